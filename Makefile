@@ -1,0 +1,30 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
+
+.PHONY: demo test test-long lint
+
+demo: .venv/.installed
+	$(BIN)/mastercopy demo
+
+test: lint
+	$(BIN)/pytest
+
+test-long: .venv/.installed-test
+	$(BIN)/pytest -m long -s
+
+lint: .venv/.installed-test
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	PYTHONPATH=. $(BIN)/lint-imports --no-cache
+	$(BIN)/shellcheck -x scripts/*.sh config_tasks/*.sh .ci/run
+
+.venv/.installed: pyproject.toml constraints.txt
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	$(INSTALL) --editable .
+	touch $@
+
+.venv/.installed-test: .venv/.installed
+	$(INSTALL) --editable '.[test]'
+	touch $@
