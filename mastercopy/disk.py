@@ -1,0 +1,65 @@
+"""Writes that survive a crash, and the checksums that show whether they did."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import xxhash
+
+CHECKSUM = "xxh3_128"
+
+
+class ChecksummedFile:
+    def __init__(self, path: Path) -> None:
+        self._file = path.open("wb")
+        self._hash = xxhash.xxh3_128()
+
+    def write(self, data: bytes | memoryview) -> None:
+        self._file.write(data)
+        self._hash.update(data)
+
+    def finish(self) -> dict[str, Any]:
+        """Make the file durable, and give its entry for the manifest."""
+        with self._file:
+            self._file.flush()
+            os.fsync(self._file.fileno())
+            return {"bytes": self._file.tell(), CHECKSUM: self._hash.hexdigest()}
+
+    def abandon(self) -> None:
+        try:
+            self._file.close()
+        except OSError:  # the disk that failed the write fails the flush too
+            return
+
+
+def checksum(path: Path) -> str:
+    digest, buffer = xxhash.xxh3_128(), memoryview(bytearray(1 << 22))
+    with path.open("rb", buffering=0) as file:
+        while count := file.readinto(buffer):
+            digest.update(buffer[:count])
+    return digest.hexdigest()
+
+
+def sync_folder(folder: Path) -> None:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def replace_text(path: Path, text: str) -> None:
+    """Readers see the old text or the new, never a part."""
+    aside = path.with_name(f".{path.name}.new")
+    file = ChecksummedFile(aside)
+    file.write(text.encode())
+    file.finish()
+    os.replace(aside, path)
+    sync_folder(path.parent)
+
+
+def unused_name(folder: Path, stem: str) -> Path:
+    number = 1
+    while (folder / f"{stem}-{number}").exists():
+        number += 1
+    return folder / f"{stem}-{number}"

@@ -1,0 +1,23 @@
+"""Errors that a user can act on. The programs print them as one line, without a traceback."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class MastercopyError(Exception):
+    """Bad input or a failed operation. The message names the cause and the remedy."""
+
+
+class CheckpointError(MastercopyError):
+    """A checkpoint is absent, damaged, unwritable or does not fit the model."""
+
+
+def some_of(names: Iterable[str], limit: int = 5) -> str:
+    listed = list(names)
+    rest = f" and {len(listed) - limit} more" if len(listed) > limit else ""
+    return ", ".join(listed[:limit]) + rest
+
+
+def did_you_mean(word: str, known: Iterable[str]) -> str:
+    close = difflib.get_close_matches(word, list(known), n=1)
+    return f" Did you mean {close[0]}?" if close else ""

@@ -1,0 +1,1 @@
+"""Writing weights in other programs' formats."""

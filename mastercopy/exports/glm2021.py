@@ -1,0 +1,51 @@
+"""Weights in the format of the 2021 GLM codebase, under the tag `release`."""
+
+import tempfile
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from mastercopy import ranks
+from mastercopy.errors import CheckpointError
+from mastercopy.live.split import Split
+from mastercopy.runfolder import RELEASE, TRACKER
+from mastercopy.sources.base import Source
+from mastercopy.sources.glm2021 import HEAD_PREFIXES, model_file, split_by_name
+from mastercopy.tensorfile import tensor_bytes
+
+_USUAL_MULTIPLE = 128
+
+
+def write_glm2021(source: Source, folder: Path, model_parallel_size: int) -> None:
+    if "transformer.final_layernorm.weight" not in source.tensors or "word_embeddings.weight" not in source.tensors:
+        raise CheckpointError(f"{source.location} is not a GPT-2 or GLM, so it has no glm form.")
+    rows, width = source.tensors["word_embeddings.weight"].shape
+    heads = source.record.get("model", {}).get("num_attention_heads", width)
+    if model_parallel_size < 1 or rows % model_parallel_size or heads % model_parallel_size:
+        raise CheckpointError(
+            f"--model-parallel-size {model_parallel_size} must divide the {rows} word rows and the attention heads."
+        )
+    if rows % _USUAL_MULTIPLE:
+        ranks.say(f"Notice: the word table has {rows} rows. Load it with --make-vocab-size-divisible-by 1.")
+    has_head = any(name.startswith(HEAD_PREFIXES) for name in source.tensors)
+    (folder / RELEASE).mkdir()
+    for rank in range(model_parallel_size):
+        with tempfile.TemporaryDirectory(dir=folder) as scratch:
+            module = {}
+            for index, (name, info) in enumerate(source.tensors.items()):
+                tensor = source.read(name)
+                if found := split_by_name(name):
+                    tensor = Split(found[0], info.shape[found[0]], model_parallel_size, found[1]).shard(tensor, rank)
+                prefix = "model." if has_head and not name.startswith(HEAD_PREFIXES) else ""
+                module[prefix + name] = _on_disk(tensor, Path(scratch, str(index)))
+            torch.save(
+                {"iteration": source.record.get("iteration", 0), "module": module}, folder / RELEASE / model_file(rank)
+            )
+    (folder / TRACKER).write_text(RELEASE)
+
+
+def _on_disk(tensor: Tensor, path: Path) -> Tensor:
+    """`torch.save` wants all tensors at once. Backed by files, they need not fit in memory."""
+    path.write_bytes(tensor_bytes(tensor))
+    return torch.from_file(str(path), size=tensor.numel(), dtype=tensor.dtype).view(tensor.shape)

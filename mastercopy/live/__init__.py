@@ -1,0 +1,1 @@
+"""Reading and writing the masters and moments of a model that is being trained."""

@@ -1,0 +1,60 @@
+"""How a tensor-parallel layer divides a parameter. Layers declare it; nothing else knows about shards."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Split:
+    """`size` entries along `dim` form `stride` runs, and each rank takes an equal share of each run."""
+
+    dim: int
+    size: int
+    ranks: int
+    stride: int = 1
+    group: Any = None
+
+    @property
+    def local_size(self) -> int:
+        return -(-self.size // self.ranks)
+
+    def shard(self, whole: Tensor, rank: int) -> Tensor:
+        """One rank's part. Zeros make up a size that does not divide."""
+        if self.ranks == 1:
+            return whole
+        if padding := self.local_size * self.ranks - self.size:
+            shape = [padding if dim == self.dim else size for dim, size in enumerate(whole.shape)]
+            whole = torch.cat([whole, whole.new_zeros(shape)], self.dim)
+        return torch.cat(whole.chunk(self.ranks * self.stride, self.dim)[rank :: self.ranks], self.dim)
+
+    def join(self, shards: Sequence[Tensor]) -> Tensor:
+        if self.ranks == 1:
+            return shards[0]
+        runs = zip(*(shard.chunk(self.stride, self.dim) for shard in shards), strict=True)
+        return torch.cat([part for run in runs for part in run], self.dim).narrow(self.dim, 0, self.size)
+
+    def own_shard(self, whole: Tensor) -> Tensor:
+        return whole if self.ranks == 1 else self.shard(whole, dist.get_rank(self.group))
+
+    def gather(self, shard: Tensor) -> Tensor:
+        """The whole tensor, on every rank of the group."""
+        if self.ranks == 1:
+            return shard
+        shards = [shard.new_empty(shard.shape) for _ in range(self.ranks)]
+        dist.all_gather(shards, shard.contiguous(), group=self.group)
+        return self.join(shards)
+
+
+def declare_split(parameter: Any, split: Split) -> None:
+    parameter.model_parallel_split = split
+    parameter.model_parallel = True  # DeepSpeed's gradient norm reads this name
+
+
+def split_of(parameter: Tensor) -> Split | None:
+    split = getattr(parameter, "model_parallel_split", None)
+    return split if split is not None and split.ranks > 1 else None

@@ -1,0 +1,113 @@
+"""A live model and optimizer, seen as whole fp32 tensors by name, whatever the layout."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from mastercopy.errors import CheckpointError
+from mastercopy.live.masters import HALF_DTYPES, fits_in
+from mastercopy.live.split import split_of
+from mastercopy.live.store import Store
+from mastercopy.live.wrappers import optimizer_layers, unwrap
+from mastercopy.live.zero import deepspeed_store
+from mastercopy.sources.base import Source, TensorInfo, stored_dtype
+
+
+class LiveState(Source):
+    """Under a sharded layout construction and every read are collectives: all ranks call, in one order."""
+
+    kind = "live model"
+
+    def __init__(self, model: nn.Module, optimizer: Any = None) -> None:
+        super().__init__("the model")
+        self.module = unwrap(model)
+        self._live: dict[str, Tensor] = {}
+        names: dict[int, str] = {}
+        for name, tensor in self.module.state_dict(keep_vars=True).items():
+            if not isinstance(tensor, Tensor):
+                raise CheckpointError(f"{name} is a {type(tensor).__name__}, and a checkpoint holds only tensors.")
+            first = names.setdefault(id(tensor), name)
+            if first == name:
+                self._live[name] = tensor
+            else:
+                self.ties[name] = first
+        tensors = list(self._live.values())
+        innermost = [None, *optimizer_layers(optimizer)][-1]
+        self._store = deepspeed_store(model, optimizer, tensors) or Store(innermost)
+        self.is_collective = self._store.is_collective or any(map(split_of, tensors))
+        self.unsaved_optimizer_state: list[str] = []
+        for name, tensor in self._live.items():
+            self.tensors[name] = TensorInfo(self._whole_shape(name), stored_dtype(tensor.dtype))
+            if isinstance(tensor, nn.Parameter):
+                self._list_optimizer_state(name)
+            else:
+                self.buffers.add(name)
+
+    def _whole_shape(self, name: str) -> tuple[int, ...]:
+        tensor = self._live[name]
+        if tensor.is_meta:
+            raise CheckpointError(f"{name} is a placeholder on the meta device. Give it values first.")
+        shape = list(self._store.shape(tensor))
+        if split := split_of(tensor):
+            shape[split.dim] = split.size
+        return tuple(shape)
+
+    def _list_optimizer_state(self, name: str) -> None:
+        holder = self._store.holder(self._live[name])
+        for key, value in sorted(self._store.optimizer_state(self._live[name]).items()):
+            is_tensor = isinstance(value, Tensor)
+            if is_tensor and key != "step" and holder is not None and value.shape == holder.shape:
+                self.moments.setdefault(name, []).append(key)
+            elif isinstance(value, int | float) or (is_tensor and value.numel() == 1):
+                self.scalars.setdefault(name, {})[key] = int(value) if key == "step" else float(value)
+            elif value is not None:
+                self.unsaved_optimizer_state.append(f"{name}.{key}")
+
+    def is_trained(self, name: str) -> bool:
+        return self._store.holder(self._live[name]) is not None
+
+    def read(self, name: str) -> Tensor:
+        tensor = self._live[name]
+        value, exact = self._store.read_master(tensor)
+        came_widened = getattr(tensor, "loaded_from_half", False)
+        if not exact or (came_widened and any(fits_in(value, half) for half in HALF_DTYPES)):
+            self.widened.add(name)
+        return self._joined(tensor, value)
+
+    def read_moment(self, name: str, key: str) -> Tensor:
+        tensor = self._live[name]
+        return self._joined(tensor, self._store.extract(tensor, self._store.optimizer_state(tensor)[key]))
+
+    @staticmethod
+    def _joined(tensor: Tensor, value: Tensor) -> Tensor:
+        split = split_of(tensor)
+        return (split.gather(value.to(tensor.device)) if split else value).to(stored_dtype(value.dtype))
+
+    def write_weights(self, value_of: Callable[[str], Tensor | None], widened: set[str] | None = None) -> None:
+        """Set each master for which `value_of` gives a value, and the working weight from it. No collective."""
+        for name, tensor in self._live.items():
+            value = value_of(name)
+            if value is not None:
+                self._store.write_master(tensor, self._own_shard(tensor, value))
+                tensor.loaded_from_half = name in (widened or ())  # type: ignore[attr-defined]
+
+    def begin_writing(self) -> None:
+        self._store.begin_writing()
+
+    def write_optimizer(self, source: Source) -> None:
+        """Replace the optimizer's state by the source's. No collective."""
+        self._store.optimizer.state.clear()
+        for name, tensor in self._live.items():
+            if not self.is_trained(name):
+                continue
+            for key in source.moments.get(name, []):
+                self._store.write_moment(tensor, key, self._own_shard(tensor, source.read_moment(name, key)))
+            for key, value in source.scalars.get(name, {}).items():
+                self._store.write_scalar(tensor, key, value)
+
+    @staticmethod
+    def _own_shard(tensor: Tensor, value: torch.Tensor) -> Tensor:
+        split = split_of(tensor)
+        return split.own_shard(value) if split else value

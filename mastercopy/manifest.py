@@ -1,0 +1,69 @@
+"""manifest.json: what a checkpoint consists of, and the means to tell that it is whole."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import xxhash
+
+from mastercopy.disk import CHECKSUM, checksum
+from mastercopy.errors import CheckpointError
+
+FILE_NAME = "manifest.json"
+FORMAT_VERSION = 1
+MAX_BYTES = 64 << 20
+_REMEDY = "Restore it from a copy, or use an earlier checkpoint."
+_FIELDS = {"files": dict, "ties": dict, "buffers": list, "widened": list, "optimizer_scalars": dict, "record": dict}
+
+
+def encode(content: dict[str, Any]) -> bytes:
+    """The file's bytes. The last field is a checksum of the others, so damage to the manifest shows too."""
+    body = {"format_version": FORMAT_VERSION, **content}
+    seal = xxhash.xxh3_128_hexdigest(json.dumps(body).encode())
+    return json.dumps({**body, CHECKSUM: seal}, indent=1).encode() + b"\n"
+
+
+def read(folder: Path) -> dict[str, Any]:
+    path = folder / FILE_NAME
+    try:
+        if path.stat().st_size > MAX_BYTES:
+            raise ValueError(f"over {MAX_BYTES >> 20} MiB")
+        raw = path.read_bytes()
+        content = json.loads(raw)
+        version = content["format_version"]
+        if version > FORMAT_VERSION:
+            raise CheckpointError(
+                f"{path} has format version {version}, newer than this release reads ({FORMAT_VERSION}). "
+                "Upgrade mastercopy."
+            )
+        del content[CHECKSUM]
+        if encode(content) != raw:
+            raise ValueError("its checksum does not match")
+        if version < 1 or not all(isinstance(content[field], kind) for field, kind in _FIELDS.items()):
+            raise ValueError("a field has the wrong type")
+    except FileNotFoundError as error:
+        raise CheckpointError(f"{path} is missing, so the checkpoint is incomplete. {_REMEDY}") from error
+    except (OSError, ValueError, KeyError, TypeError, RecursionError) as error:
+        raise CheckpointError(f"{path} is damaged ({error}). {_REMEDY}") from error
+    for name, entry in content["files"].items():
+        if not is_plain_name(name) or not isinstance(entry, dict):
+            raise CheckpointError(f"{path} lists {name!r}, which is not a file of its own folder. {_REMEDY}")
+    return content
+
+
+def is_plain_name(name: str) -> bool:
+    return name not in ("", ".", "..") and name.isprintable() and not {"/", "\\"} & set(name)
+
+
+def check_file(path: Path, entry: dict[str, Any]) -> None:
+    try:
+        size = path.stat().st_size
+        if size != entry.get("bytes"):
+            problem = f"is damaged: it has {size} bytes, not {entry.get('bytes')}"
+        elif checksum(path) != entry.get(CHECKSUM):
+            problem = "is damaged: its checksum does not match"
+        else:
+            return
+    except OSError as error:
+        problem = f"cannot be read: {error.strerror}"
+    raise CheckpointError(f"{path} {problem}. {_REMEDY}")

@@ -1,0 +1,98 @@
+"""Agreement among ranks. Messages travel as JSON over gloo: no pickle, and no wait on a GPU stream."""
+
+import json
+import os
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from mastercopy.errors import CheckpointError, MastercopyError
+
+T = TypeVar("T")
+MAIN, BACKGROUND = "main", "background"
+
+
+def rank() -> int:
+    return dist.get_rank() if dist.is_initialized() else int(os.environ.get("RANK", "0"))
+
+
+def world_size() -> int:
+    return dist.get_world_size() if dist.is_initialized() else 1
+
+
+def launched_size() -> int:
+    """The number of processes, known before they have met."""
+    return dist.get_world_size() if dist.is_initialized() else int(os.environ.get("WORLD_SIZE", "1"))
+
+
+def say(message: object) -> None:
+    if rank() == 0:
+        print(message, flush=True)
+
+
+def warn(message: str) -> None:
+    if rank() == 0:
+        print(f"WARNING: {message}", file=sys.stderr, flush=True)
+
+
+@cache
+def _channels(world: object) -> dict[str, Any]:
+    # Collectives match by order, so a second thread needs a group of its own.
+    return {name: dist.new_group(backend="gloo") for name in (MAIN, BACKGROUND)}
+
+
+def gather(value: T, channel: str = MAIN) -> list[T]:
+    """Every rank's JSON value, in rank order."""
+    if world_size() == 1:
+        return [json.loads(json.dumps(value))]
+    group = _channels(dist.group.WORLD)[channel]
+    payload = json.dumps(value).encode()
+    longest = torch.tensor([len(payload)])
+    dist.all_reduce(longest, dist.ReduceOp.MAX, group=group)
+    mine = torch.frombuffer(bytearray(payload.ljust(int(longest))), dtype=torch.uint8)
+    everyone = [torch.empty_like(mine) for _ in range(world_size())]
+    dist.all_gather(everyone, mine, group=group)
+    return [json.loads(part.numpy().tobytes()) for part in everyone]
+
+
+def total(*values: float) -> list[float]:
+    """The sum of each value over all ranks."""
+    sums = torch.tensor(values, dtype=torch.float64)
+    if world_size() > 1:
+        dist.all_reduce(sums, group=_channels(dist.group.WORLD)[MAIN])
+    return sums.tolist()
+
+
+@contextmanager
+def together(channel: str = MAIN) -> Iterator[None]:
+    """Fail on every rank if the block fails on any. The block itself must run no collective."""
+    failure: Exception | None = None
+    try:
+        yield
+    except Exception as error:
+        failure = error
+    reports = gather(None if failure is None else _describe(failure), channel)
+    if failure is not None and not isinstance(failure, MastercopyError | OSError):
+        raise failure
+    for report in filter(None, reports):
+        raise (CheckpointError if report["checkpoint"] else MastercopyError)(report["text"]) from failure
+
+
+def _describe(error: Exception) -> dict[str, Any]:
+    expected = isinstance(error, MastercopyError | OSError)
+    text = str(error) if expected else f"rank {rank()} failed with {error!r}"
+    return {"text": text, "checkpoint": isinstance(error, CheckpointError)}
+
+
+def decided_once(decide: Callable[[], T], channel: str = MAIN) -> T:
+    """Run `decide` on rank 0, and give its JSON result or its failure to every rank."""
+    result: Any = None
+    with together(channel):
+        if rank() == 0:
+            result = decide()
+    return gather(result, channel)[0]

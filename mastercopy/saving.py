@@ -1,0 +1,168 @@
+"""Writing a source as a checkpoint: gathered tensor by tensor, with the files shared among the ranks."""
+
+import shutil
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import zip_longest
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from mastercopy import manifest, publishing, ranks, tensorfile
+from mastercopy.disk import ChecksummedFile
+from mastercopy.errors import CheckpointError
+from mastercopy.sources.base import Source, TensorInfo
+
+MAX_FILE_BYTES = 2 << 30
+
+
+@dataclass(frozen=True)
+class _Entry:
+    file: str
+    name: str
+    info: TensorInfo
+    fetch: Callable[[], Tensor]
+    must_be_finite: bool
+
+
+@dataclass
+class Save:
+    """One checkpoint on its way to disk. All ranks make one, and call `now` or `in_background`."""
+
+    folder: Path
+    source: Source
+    record: Mapping[str, Any]
+    attachments: Mapping[str, bytes] = field(default_factory=dict)
+    with_optimizer: bool = True
+    once_published: Callable[[], None] = lambda: None  # runs on rank 0
+
+    def __post_init__(self) -> None:
+        source = self.source
+        self._small_files = dict(self.attachments)
+        self._files: dict[str, list[_Entry]] = {}
+        self._plan("model", {name: (name, partial(source.read, name)) for name in source.tensors})
+        if self.with_optimizer and source.moments:
+            moments = [(name, key) for name in source.tensors for key in source.moments.get(name, [])]
+            self._plan("optimizer", {f"{n}.{key}": (n, partial(source.read_moment, n, key)) for n, key in moments})
+        self._own_files = list(self._files)[ranks.rank() % ranks.world_size() :: ranks.world_size()]
+
+    def _plan(self, stem: str, contents: dict[str, tuple[str, Callable[[], Tensor]]]) -> None:
+        infos = {stored: self.source.tensors[name] for stored, (name, _) in contents.items()}
+        files = tensorfile.shard_files(stem, infos, MAX_FILE_BYTES)
+        for file, names in files.items():
+            self._files[file] = [
+                _Entry(file, name, infos[name], contents[name][1], name not in self.source.buffers) for name in names
+            ]
+        if len(files) > 1:
+            self._small_files[f"{stem}.safetensors.index.json"] = tensorfile.shard_index(files, infos)
+
+    def now(self) -> None:
+        self._write(self._gather(), ranks.MAIN)
+
+    def in_background(self) -> Future[None]:
+        """Copy this rank's share to host memory and return. The future holds any failure, on every rank."""
+        snapshot = [(entry, tensor.to("cpu", copy=True)) for entry, tensor in self._gather()]
+        ranks.total(0)  # creates the channels, which a thread must not do
+        executor = ThreadPoolExecutor(1, "mastercopy-save")
+        future = executor.submit(self._write, snapshot, ranks.BACKGROUND)
+        executor.shutdown(wait=False)
+        return future
+
+    def _gather(self) -> Iterator[tuple[_Entry, Tensor]]:
+        # Taking from the files in turn keeps every writing rank busy.
+        for entries in zip_longest(*self._files.values()):
+            for entry in filter(None, entries):
+                if entry.file in self._own_files:
+                    yield entry, entry.fetch()
+                elif self.source.is_collective:
+                    entry.fetch()
+
+    def _write(self, tensors: Iterable[tuple[_Entry, Tensor]], channel: str) -> None:
+        def begin() -> None:
+            with self._explaining():
+                publishing.begin(self.folder)
+
+        ranks.decided_once(begin, channel)
+        stream = iter(tensors)
+        try:
+            with ranks.together(channel):
+                try:
+                    with self._explaining():
+                        written = self._write_own_files(stream)
+                finally:
+                    for _ in stream:  # the other ranks are waiting in the remaining gathers
+                        pass
+            reports = ranks.gather((written, sorted(self.source.widened)), channel)
+            ranks.decided_once(partial(self._publish, reports), channel)
+        except CheckpointError:
+            if ranks.rank() == 0:
+                shutil.rmtree(publishing.staging(self.folder), ignore_errors=True)
+            raise
+
+    def _write_own_files(self, tensors: Iterator[tuple[_Entry, Tensor]]) -> dict[str, Any]:
+        files: dict[str, ChecksummedFile] = {}
+        try:
+            for name in self._own_files:
+                files[name] = ChecksummedFile(publishing.staging(self.folder) / name)
+                files[name].write(tensorfile.header({entry.name: entry.info for entry in self._files[name]}))
+            for entry, tensor in tensors:
+                self._check(entry, tensor)
+                files[entry.file].write(tensorfile.tensor_bytes(tensor))
+            return {name: file.finish() for name, file in files.items()}
+        finally:
+            for file in files.values():
+                file.abandon()
+
+    def _check(self, entry: _Entry, tensor: Tensor) -> None:
+        if (tuple(tensor.shape), tensor.dtype) != entry.info:
+            problem = f"is a placeholder of shape {tuple(tensor.shape)} and not the whole {entry.info.shape}"
+        elif entry.must_be_finite and not all_finite(tensor):
+            problem = "holds NaN or infinity"
+        else:
+            return
+        raise CheckpointError(f"{self.folder} was not saved: {entry.name} {problem}. Earlier checkpoints are intact.")
+
+    def _publish(self, reports: list[tuple[dict[str, Any], list[str]]]) -> None:
+        files = {name: entry for written, _ in reports for name, entry in written.items()}
+        with self._explaining():
+            files |= {name: self._write_small(name, data) for name, data in self._small_files.items()}
+            content = {
+                "files": dict(sorted(files.items())),
+                "record": self.record,
+                "ties": self.source.ties,
+                "buffers": sorted(self.source.buffers),
+                "widened": sorted({name for _, widened in reports for name in widened}),
+                "optimizer_scalars": self.source.scalars if self.with_optimizer else {},
+            }
+            self._write_small(manifest.FILE_NAME, manifest.encode(content))
+            publishing.publish(self.folder)
+            self.once_published()
+
+    def _write_small(self, name: str, data: bytes) -> dict[str, Any]:
+        file = ChecksummedFile(publishing.staging(self.folder) / name)
+        try:
+            file.write(data)
+            return file.finish()
+        finally:
+            file.abandon()
+
+    @contextmanager
+    def _explaining(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise CheckpointError(
+                f"cannot save {self.folder}: {error.strerror} (rank {ranks.rank()}). Earlier checkpoints are "
+                "intact. Free some space or mend the folder, then resume."
+            ) from error
+
+
+def all_finite(tensor: Tensor) -> bool:
+    if not tensor.is_floating_point() or tensor.dtype.itemsize == 1 or not tensor.numel():
+        return True
+    return bool(torch.stack(tensor.aminmax()).isfinite().all())

@@ -1,0 +1,1 @@
+"""Things that whole tensors can be read from, a format a module."""

@@ -1,0 +1,50 @@
+"""What all sources of weights have in common."""
+
+import math
+from abc import ABC, abstractmethod
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from mastercopy.live.masters import HALF_DTYPES
+
+
+class TensorInfo(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+
+def stored_dtype(dtype: torch.dtype) -> torch.dtype:
+    return torch.float32 if dtype in HALF_DTYPES else dtype
+
+
+class Source(ABC):
+    """Whole tensors by name, read one at a time so that memory stays bounded."""
+
+    kind: str
+    is_collective = False
+
+    def __init__(self, location: str) -> None:
+        self.location = location
+        self.tensors: dict[str, TensorInfo] = {}
+        self.ties: dict[str, str] = {}  # a second name of a tensor -> the name it is stored under
+        self.buffers: set[str] = set()
+        self.widened: set[str] = set()  # fp32 in form, but only half precision was to be had
+        self.moments: dict[str, list[str]] = {}  # optimizer state of the parameter's shape
+        self.scalars: dict[str, dict[str, float]] = {}  # the rest of it, such as the step count
+        self.record: dict[str, Any] = {}  # model settings, training position and the like
+
+    @abstractmethod
+    def read(self, name: str) -> Tensor: ...
+
+    def read_moment(self, name: str, key: str) -> Tensor:
+        raise KeyError(f"{name}.{key}")
+
+    def attachment(self, name: str) -> bytes | None:
+        """A small file that came with the tensors, such as the tokenizer."""
+        return None

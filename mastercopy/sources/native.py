@@ -1,0 +1,50 @@
+"""Our own checkpoints."""
+
+from pathlib import Path
+
+from torch import Tensor
+
+from mastercopy import manifest, ranks
+from mastercopy.errors import CheckpointError
+from mastercopy.sources.base import Source
+from mastercopy.tensorfile import TensorFiles
+
+
+class NativeCheckpoint(Source):
+    """Opening checks every file against its checksum. All ranks call, and share the reading."""
+
+    kind = "mastercopy checkpoint"
+
+    def __init__(self, folder: Path) -> None:
+        super().__init__(str(folder))
+        self._folder = folder
+        with ranks.together():
+            content = manifest.read(folder)
+            self._files = content["files"]
+            for name in sorted(self._files)[ranks.rank() % ranks.world_size() :: ranks.world_size()]:
+                manifest.check_file(folder / name, self._files[name])
+            self._model, self._optimizer = self._open("model"), self._open("optimizer")
+        self.tensors = self._model.tensors
+        self.ties = content["ties"]
+        self.buffers = set(content["buffers"])
+        self.widened = set(content["widened"])
+        self.scalars = content["optimizer_scalars"]
+        self.record = content["record"]
+        for stored in self._optimizer.tensors:
+            name, _, key = stored.rpartition(".")
+            self.moments.setdefault(name, []).append(key)
+
+    def _open(self, stem: str) -> TensorFiles:
+        names = [name for name in self._files if name.startswith(stem) and name.endswith(".safetensors")]
+        if stem == "model" and not names:
+            raise CheckpointError(f"{self._folder / manifest.FILE_NAME} lists no model file.")
+        return TensorFiles(self._folder / name for name in sorted(names))
+
+    def read(self, name: str) -> Tensor:
+        return self._model.read(name)
+
+    def read_moment(self, name: str, key: str) -> Tensor:
+        return self._optimizer.read(f"{name}.{key}")
+
+    def attachment(self, name: str) -> bytes | None:
+        return (self._folder / name).read_bytes() if name in self._files else None
