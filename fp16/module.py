@@ -1,0 +1,135 @@
+"""Running a model in half precision, with chosen layers kept in fp32."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import nullcontext
+from fnmatch import fnmatchcase
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_map_only
+
+from fp16 import arithmetic
+from fp16.attention import attention
+from fp16.dropout import dropout
+from mastercopy.errors import MastercopyError, did_you_mean
+from mastercopy.live.masters import note_fp32
+from mastercopy.live.wrappers import ModuleWrapper
+
+
+class FP16_Module(ModuleWrapper):
+    """Rounds a module to `dtype`, casts float inputs to it and outputs to fp32.
+
+    The fp32 values are noted first: `FP16_Optimizer` takes them as its masters, and a frozen
+    parameter is saved as it came. Layers that match `fp32_modules` keep fp32 weights and arithmetic.
+    With `round_weights=False` every weight stays fp32 and is rounded as it is used.
+    """
+
+    def __init__(
+        self,
+        module: nn.Module,
+        dtype: torch.dtype = torch.float16,
+        fp32_modules: Sequence[str] = (),
+        round_weights: bool = True,
+    ) -> None:
+        super().__init__()
+        self.module, self.dtype = module, dtype
+        kept = matching_layers(module, fp32_modules)
+        kept_tensors = {tensor for layer in kept for tensor in _own_floats(layer)}
+        for layer in module.modules():
+            if (kept or not round_weights) and next(layer.parameters(recurse=False), None) is not None:
+                _compute_in(layer, torch.float32 if layer in kept else dtype)
+            for tensor in _own_floats(layer):
+                if round_weights and tensor not in kept_tensors and tensor.dtype != dtype:
+                    note_fp32(tensor)
+                    tensor.data = tensor.data.to(dtype)
+        self._has_stock_layers = any(isinstance(layer, nn.Linear) for layer in module.modules())
+
+    def forward(self, *inputs: Any, **keywords: Any) -> Any:
+        inputs, keywords = cast_floats((inputs, keywords), self.dtype)
+        with OurArithmetic() if self._has_stock_layers else nullcontext():
+            return cast_floats(self.module(*inputs, **keywords), torch.float32)
+
+    def state_dict(self, *args: Any, **keywords: Any) -> Any:
+        return self.module.state_dict(*args, **keywords)
+
+    def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False) -> Any:
+        return self.module.load_state_dict(state_dict, strict, assign)
+
+
+def matching_layers(module: nn.Module, patterns: Iterable[str]) -> set[nn.Module]:
+    """The layers whose dotted name has a pattern as a run of its parts, or failing that, anywhere."""
+    owners = {
+        f".{path}.{name}.".lower(): layer
+        for path, layer in module.named_modules()
+        for name, _ in layer.named_parameters(recurse=False)
+    }
+    kept: set[nn.Module] = set()
+    for pattern in patterns:
+        for wildcard in (f"*.{pattern}.*", f"*{pattern}*"):
+            if found := {layer for name, layer in owners.items() if fnmatchcase(name, wildcard.lower())}:
+                kept |= found
+                break
+        else:
+            parts = sorted({part for name in owners for part in name.split(".")[:-2] if part[:1].isalpha()})
+            raise MastercopyError(
+                f"--fp32-modules {pattern!r} matches no layer.{did_you_mean(pattern, parts)} "
+                f"Layer names are made of: {', '.join(parts)}."
+            )
+    return kept
+
+
+def cast_floats(value: Any, dtype: torch.dtype) -> Any:
+    return tree_map_only(Tensor, lambda tensor: tensor.to(dtype) if tensor.is_floating_point() else tensor, value)
+
+
+def compute_dtype(layer: Any) -> torch.dtype:
+    return getattr(layer, "compute_dtype", layer.weight.dtype)
+
+
+def _own_floats(layer: nn.Module) -> list[Tensor]:
+    tensors = [*layer.parameters(recurse=False), *layer.buffers(recurse=False)]
+    return [tensor for tensor in tensors if tensor.is_floating_point()]
+
+
+def _compute_in(layer: Any, dtype: torch.dtype) -> None:
+    layer.compute_dtype = dtype
+    layer.register_forward_hook(partial(_cast_output, dtype))
+    # A half LayerNorm takes fp32 input as it is: what an fp32 layer produced may exceed the half range.
+    if dtype == torch.float32 or not isinstance(layer, nn.LayerNorm):
+        layer.register_forward_pre_hook(partial(_cast_inputs, dtype), with_kwargs=True)
+
+
+def _cast_inputs(dtype: torch.dtype, layer: nn.Module, inputs: Any, keywords: Any) -> Any:
+    return cast_floats((inputs, keywords), dtype)
+
+
+def _cast_output(dtype: torch.dtype, layer: nn.Module, inputs: Any, output: Any) -> Any:
+    return cast_floats(output, dtype)
+
+
+def _stock_attention(query: Tensor, key: Tensor, value: Tensor, *args: Any, **keywords: Any) -> Tensor:
+    mask = args[0] if args else keywords.get("attn_mask")
+    if keywords.get("enable_gqa") or (mask is not None and mask.requires_grad):
+        return F.scaled_dot_product_attention(query, key, value, *args, **keywords)
+    keywords.pop("enable_gqa", None)
+    if len({query.dtype, key.dtype, value.dtype}) > 1:
+        query, key, value = query.float(), key.float(), value.float()
+    return attention(query, key, value, *args, **keywords)
+
+
+class OurArithmetic(TorchFunctionMode):
+    """Sends the stock layers of someone else's model through the arithmetic that ours call directly."""
+
+    _REPLACEMENTS: Mapping[Any, Callable[..., Tensor]] = {
+        F.linear: arithmetic.linear,
+        F.layer_norm: arithmetic.layer_norm,
+        F.dropout: dropout,
+        F.scaled_dot_product_attention: _stock_attention,
+    }
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return self._REPLACEMENTS.get(func, func)(*args, **(kwargs or {}))

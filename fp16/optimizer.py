@@ -1,0 +1,159 @@
+"""An optimizer wrapper that updates fp32 masters and rounds the model's weights from them."""
+
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fp16.gradients import clip_factor, gradient_norm, scale_gradients
+from fp16.loss_scaler import DynamicLossScaler, LossScaler
+from mastercopy import ranks
+from mastercopy.live.masters import HALF_DTYPES, best_known, master_of, set_master
+from mastercopy.live.split import declare_split, split_of
+
+_MAX_CLOSURE_RETRIES = 64
+
+
+class FP16_Optimizer:
+    """Call `backward(loss)` in place of `loss.backward()`. A step whose gradients overflow on any rank is skipped."""
+
+    def __init__(
+        self,
+        init_optimizer: torch.optim.Optimizer,
+        static_loss_scale: float | None = 1.0,
+        dynamic_loss_scale: bool = False,
+        dynamic_loss_args: Mapping[str, Any] | None = None,
+        verbose: bool = False,
+    ) -> None:
+        self.optimizer, self.verbose = init_optimizer, verbose
+        self.loss_scaler = (
+            DynamicLossScaler(**(dynamic_loss_args or {})) if dynamic_loss_scale else LossScaler(static_loss_scale or 1)
+        )
+        self.overflow = False
+        self._norm: float | None = None  # None until the masters have this step's gradients
+        self._pairs: list[tuple[Tensor, Tensor]] = []
+        scaled = dynamic_loss_scale or self.loss_scale != 1
+        for group in init_optimizer.param_groups:
+            for index, weight in enumerate(group["params"]):
+                # An fp32 weight is its own master, unless its gradient must stay scaled while it accumulates.
+                if weight.requires_grad and (scaled or weight.dtype in HALF_DTYPES):
+                    group["params"][index] = self._add_master(weight)
+
+    def _add_master(self, weight: Tensor) -> Tensor:
+        value, _ = best_known(weight.detach(), master_of(weight))
+        master = (value.clone() if weight.dtype == torch.float32 else value).requires_grad_()
+        set_master(weight, master)
+        if split := split_of(weight):
+            declare_split(master, split)
+        if weight in self.optimizer.state:
+            self.optimizer.state[master] = self.optimizer.state.pop(weight)
+        self._pairs.append((weight, master))
+        return master
+
+    @property
+    def param_groups(self) -> list[dict[str, Any]]:
+        return self.optimizer.param_groups
+
+    @property
+    def state(self) -> Any:
+        return self.optimizer.state
+
+    @property
+    def loss_scale(self) -> float:
+        return self.loss_scaler.loss_scale
+
+    @loss_scale.setter
+    def loss_scale(self, value: float) -> None:
+        self.loss_scaler.cur_scale = value
+
+    def _masters(self) -> list[Tensor]:
+        return [master for group in self.param_groups for master in group["params"]]
+
+    def zero_grad(self, set_grads_to_None: bool = False) -> None:
+        self._norm = None
+        for tensor in (*(weight for weight, _ in self._pairs), *self._masters()):
+            if set_grads_to_None:
+                tensor.grad = None
+            elif tensor.grad is not None:
+                tensor.grad.detach().zero_()
+
+    def backward(self, loss: Tensor, update_master_grads: bool = True, retain_graph: bool = False) -> None:
+        self.loss_scaler.backward(loss.float(), retain_graph)
+        self._norm = None
+        if update_master_grads:
+            self.update_master_grads()
+
+    def update_master_grads(self) -> None:
+        """Unscale the gradients into the masters, and agree among the ranks on `overflow`."""
+        for weight, master in self._pairs:
+            master.grad = None if weight.grad is None else weight.grad.to(torch.float32, copy=True)
+        scale_gradients((master for _, master in self._pairs), 1 / self.loss_scale)
+        self._norm = gradient_norm(self._masters())
+        self.overflow = ranks.total(not math.isfinite(self._norm))[0] > 0
+
+    def clip_master_grads(self, max_norm: float, norm_type: float = 2) -> float:
+        """Returns the norm before clipping, or -1 on overflow."""
+        if self._norm is None:
+            self.update_master_grads()
+        if self.overflow or self._norm is None:
+            return -1
+        norm = self._norm if norm_type == 2 else gradient_norm(self._masters(), float(norm_type))
+        scale_gradients(self._masters(), clip_factor(norm, max_norm))
+        self._norm *= clip_factor(norm, max_norm)
+        return norm
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        result: Any
+        if closure is not None:
+            result = self.optimizer.step(lambda: self._evaluate(closure))
+        else:
+            if self._norm is None:
+                self.update_master_grads()
+            result = None if self.overflow else self.optimizer.step()
+        if not self.overflow:
+            self._master_params_to_model_params()
+        elif self.verbose:
+            ranks.say(f"Gradient overflow at loss scale {self.loss_scale:g}: the step is skipped.")
+        self.loss_scaler.update_scale(self.overflow)
+        self._norm = None
+        return result
+
+    def _evaluate(self, closure: Callable[[], Any]) -> Any:
+        self._master_params_to_model_params()
+        for _ in range(_MAX_CLOSURE_RETRIES):
+            loss = closure()
+            if not self.overflow:
+                return loss
+            self.loss_scaler.update_scale(True)
+        raise FloatingPointError("the closure's gradients overflow at every loss scale")
+
+    def inspect_master_grad_data(self) -> list[list[Tensor | None]] | None:
+        return None if self.overflow else [[master.grad for master in group["params"]] for group in self.param_groups]
+
+    @torch.no_grad()
+    def _master_params_to_model_params(self) -> None:
+        if self._pairs:
+            torch._foreach_copy_([weight for weight, _ in self._pairs], [master for _, master in self._pairs])
+
+    @torch.no_grad()
+    def _model_params_to_master_params(self) -> None:
+        """Take over weights that were changed directly. A master that still rounds to its weight keeps its bits."""
+        for weight, master in self._pairs:
+            master.copy_(best_known(weight, master)[0])
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "loss_scaler": self.loss_scaler.state_dict(),
+            "optimizer_state_dict": self.optimizer.state_dict(),
+            "masters": [master.detach() for _, master in self._pairs],
+        }
+
+    @torch.no_grad()
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        self.loss_scaler.load_state_dict(state_dict["loss_scaler"])
+        self.optimizer.load_state_dict(state_dict["optimizer_state_dict"])
+        for (_, master), saved in zip(self._pairs, state_dict["masters"], strict=True):
+            master.copy_(saved)
+        self._master_params_to_model_params()

@@ -1,0 +1,64 @@
+"""Process groups. Consecutive ranks share one copy of the model; until the groups are made, each rank has its own."""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from mastercopy.errors import MastercopyError
+
+_groups: dict[str, Any] = {}
+
+
+def initialize_model_parallel(model_parallel_size_: int) -> None:
+    size, world = model_parallel_size_, dist.get_world_size()
+    if world % size:
+        raise MastercopyError(
+            f"--model-parallel-size {size} does not divide the number of processes, {world}. "
+            f"Launch a multiple of {size}."
+        )
+    if size == 1:
+        _groups["data"] = dist.group.WORLD
+    else:
+        _groups["data"], _ = dist.new_subgroups_by_enumeration([list(range(i, world, size)) for i in range(size)])
+    _groups["model"], _ = dist.new_subgroups(size)
+
+
+def model_parallel_is_initialized() -> bool:
+    return bool(_groups)
+
+
+def destroy_model_parallel() -> None:
+    _groups.clear()
+
+
+def get_model_parallel_group() -> Any:
+    return _groups.get("model")
+
+
+def get_model_parallel_rank() -> int:
+    return dist.get_rank(_groups["model"]) if _groups else 0
+
+
+def get_model_parallel_world_size() -> int:
+    return dist.get_world_size(_groups["model"]) if _groups else 1
+
+
+def get_model_parallel_src_rank() -> int:
+    return (dist.get_rank() if dist.is_initialized() else 0) - get_model_parallel_rank()
+
+
+def get_data_parallel_group() -> Any:
+    return _groups.get("data")
+
+
+def get_data_parallel_rank() -> int:
+    return dist.get_rank(_groups.get("data")) if dist.is_initialized() else 0
+
+
+def get_data_parallel_world_size() -> int:
+    return dist.get_world_size(_groups.get("data")) if dist.is_initialized() else 1
+
+
+def current_device() -> torch.device:
+    return torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")

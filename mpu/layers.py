@@ -1,0 +1,167 @@
+"""Layers whose weights are split over the model-parallel ranks."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fp16 import arithmetic
+from fp16.apex import from_apex
+from fp16.module import compute_dtype
+from mastercopy.errors import MastercopyError
+from mastercopy.live.split import Split, declare_split
+from mpu.groups import get_model_parallel_rank
+from mpu.mappings import (
+    copy_to_model_parallel_region,
+    gather_from_model_parallel_region,
+    reduce_from_model_parallel_region,
+    scatter_to_model_parallel_region,
+    split_over_ranks,
+)
+
+InitMethod = Callable[[Tensor], Any] | None
+
+
+class _ParallelLayer(nn.Module):
+    def _add_weight(self, shape: list[int], split: Split, init_method: InitMethod, keep_whole: bool = False) -> None:
+        """The whole weight is drawn and then cut, so its values do not depend on the layout. None leaves zeros."""
+        if init_method is None:
+            shape[split.dim] = split.local_size
+            own = torch.zeros(shape)
+        else:
+            whole = torch.empty(shape)
+            init_method(whole)
+            own = split.own_shard(whole).clone()
+            self.master_weight = whole if keep_whole else None
+        self.weight = nn.Parameter(own)
+        declare_split(self.weight, split)
+
+
+def _even_split(dim: int, size: int, stride: int) -> Split:
+    split = split_over_ranks(dim, size, stride)
+    if size % (split.ranks * stride):
+        raise MastercopyError(f"a layer of width {size} does not divide over --model-parallel-size {split.ranks}.")
+    return split
+
+
+class VocabParallelEmbedding(_ParallelLayer):
+    """Each rank holds a run of the rows. The vocabulary need not divide: spare rows are never scored."""
+
+    def __init__(self, num_embeddings: int, embedding_dim: int, init_method: InitMethod = nn.init.xavier_normal_):
+        super().__init__()
+        self.num_embeddings, self.embedding_dim = num_embeddings, embedding_dim
+        self._split = split_over_ranks(0, num_embeddings)
+        self._first_id = get_model_parallel_rank() * self._split.local_size
+        self._add_weight([num_embeddings, embedding_dim], self._split, init_method)
+
+    def forward(self, input_: Tensor) -> Tensor:
+        if self._split.ranks == 1:
+            return arithmetic.embedding(input_, self.weight)
+        own_ids = input_ - self._first_id
+        elsewhere = (own_ids < 0) | (own_ids >= self._split.local_size)
+        rows = arithmetic.embedding(own_ids.masked_fill(elsewhere, 0), self.weight)
+        return reduce_from_model_parallel_region(rows.masked_fill(elsewhere.unsqueeze(-1), 0))
+
+    def parallel_logits(self, hidden: Tensor) -> Tensor:
+        """The scores of this rank's rows."""
+        logits = arithmetic.linear(copy_to_model_parallel_region(hidden.to(compute_dtype(self))), self.weight)
+        if self._first_id + self._split.local_size <= self.num_embeddings:
+            return logits
+        ids = torch.arange(self._split.local_size, device=logits.device) + self._first_id
+        return logits.masked_fill(ids >= self.num_embeddings, -math.inf)
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        return gather_from_model_parallel_region(self.parallel_logits(hidden))[..., : self.num_embeddings]
+
+
+class ColumnParallelLinear(_ParallelLayer):
+    """Each rank computes some of the outputs. With `stride` n, it takes its share of each of n runs."""
+
+    def __init__(
+        self,
+        input_size: int,
+        output_size: int,
+        bias: bool = True,
+        gather_output: bool = True,
+        init_method: InitMethod = nn.init.xavier_normal_,
+        stride: int = 1,
+        keep_master_weight_for_test: bool = False,
+    ) -> None:
+        super().__init__()
+        self.gather_output, self._stride = gather_output, stride
+        split = _even_split(0, output_size, stride)
+        self._ranks = split.ranks
+        self._add_weight([output_size, input_size], split, init_method, keep_master_weight_for_test)
+        self.bias = nn.Parameter(torch.zeros(split.local_size)) if bias else None
+        if bias:
+            declare_split(self.bias, split)
+
+    def forward(self, input_: Tensor) -> Tensor:
+        output = arithmetic.linear(copy_to_model_parallel_region(input_), self.weight, self.bias)
+        if not self.gather_output:
+            return output
+        by_rank = gather_from_model_parallel_region(output).unflatten(-1, (self._ranks, self._stride, -1))
+        return by_rank.transpose(-3, -2).flatten(-3)
+
+
+class RowParallelLinear(_ParallelLayer):
+    """Each rank takes some of the inputs, and the partial results are summed."""
+
+    def __init__(
+        self,
+        input_size: int,
+        output_size: int,
+        bias: bool = True,
+        input_is_parallel: bool = False,
+        init_method: InitMethod = nn.init.xavier_normal_,
+        stride: int = 1,
+        keep_master_weight_for_test: bool = False,
+    ) -> None:
+        super().__init__()
+        self.input_is_parallel, self._stride = input_is_parallel, stride
+        split = _even_split(1, input_size, stride)
+        self._ranks = split.ranks
+        self._add_weight([output_size, input_size], split, init_method, keep_master_weight_for_test)
+        self.bias = nn.Parameter(torch.zeros(output_size)) if bias else None
+
+    def forward(self, input_: Tensor) -> Tensor:
+        if self._ranks == 1:
+            return arithmetic.linear(input_, self.weight, self.bias)
+        if not self.input_is_parallel:
+            by_rank = input_.unflatten(-1, (self._stride, self._ranks, -1)).transpose(-3, -2).flatten(-3)
+            input_ = scatter_to_model_parallel_region(by_rank)
+        output = reduce_from_model_parallel_region(arithmetic.linear(input_, self.weight))
+        return output if self.bias is None else output + self.bias.to(output.dtype)
+
+
+class Embedding(nn.Module):
+    """A table that every rank holds whole."""
+
+    def __init__(self, num_embeddings: int, embedding_dim: int) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.zeros(num_embeddings, embedding_dim))
+
+    def forward(self, ids: Tensor) -> Tensor:
+        return arithmetic.embedding(ids, self.weight)
+
+
+class Linear(nn.Module):
+    """A linear layer that every rank holds whole."""
+
+    def __init__(self, input_size: int, output_size: int) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.zeros(output_size, input_size))
+        self.bias = nn.Parameter(torch.zeros(output_size))
+
+    def forward(self, input_: Tensor) -> Tensor:
+        return arithmetic.linear(input_, self.weight, self.bias)
+
+
+class LayerNorm(nn.LayerNorm):
+    def forward(self, input: Tensor) -> Tensor:
+        fused = from_apex("normalization.fused_layer_norm", "fused_layer_norm_affine", "fused_layer_norm_cuda")
+        if fused and input.is_cuda and self.bias is not None and self.weight.dtype == input.dtype:
+            return fused(input, self.weight, self.bias, self.normalized_shape, self.eps)
+        return arithmetic.layer_norm(input, self.normalized_shape, self.weight, self.bias, self.eps)

@@ -1,0 +1,92 @@
+"""Random streams.
+
+PyTorch's own generator runs in step on the ranks that share a model, so that they drop the same
+elements of replicated activations. A second stream, for activations that are split, differs by rank.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from typing import Any
+
+import torch
+import torch.utils.checkpoint
+import xxhash
+from torch import Tensor
+
+from mpu.groups import current_device, get_data_parallel_rank, get_model_parallel_rank
+
+MODEL_PARALLEL_STREAM = "model-parallel-rng"
+
+
+def derive_seed(*parts: object) -> int:
+    return xxhash.xxh3_64_intdigest("/".join(map(str, parts)).encode()) >> 1
+
+
+def device_generator() -> torch.Generator:
+    device = current_device()
+    return torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
+
+
+class RngTracker:
+    def __init__(self) -> None:
+        self._states: dict[str, Tensor] = {}
+
+    def add(self, name: str, seed: int) -> None:
+        self._states[name] = torch.Generator(current_device()).manual_seed(seed).get_state()
+
+    def get_states(self) -> dict[str, Tensor]:
+        return dict(self._states)
+
+    def set_states(self, states: dict[str, Tensor]) -> None:
+        self._states = dict(states)
+
+    @contextmanager
+    def fork(self, name: str = MODEL_PARALLEL_STREAM) -> Iterator[None]:
+        """Draw from the named stream inside the block."""
+        if name not in self._states:
+            self.add(name, derive_seed(torch.initial_seed(), name, get_model_parallel_rank()))
+        generator = device_generator()
+        outer = generator.get_state()
+        generator.set_state(self._states[name])
+        try:
+            yield
+        finally:
+            self._states[name] = generator.get_state()
+            generator.set_state(outer)
+
+
+_tracker = RngTracker()
+
+
+def get_cuda_rng_tracker() -> RngTracker:
+    return _tracker
+
+
+def model_parallel_cuda_manual_seed(seed: int) -> None:
+    """Seed both streams, on whichever device is in use."""
+    torch.manual_seed(derive_seed(seed, get_data_parallel_rank()))
+    _tracker.set_states({})
+    _tracker.add(MODEL_PARALLEL_STREAM, derive_seed(seed, get_data_parallel_rank(), get_model_parallel_rank()))
+
+
+@contextmanager
+def _replaying(states: dict[str, Tensor], context: AbstractContextManager[Any]) -> Iterator[None]:
+    with ExitStack() as stack:
+        stack.callback(_tracker.set_states, _tracker.get_states())
+        _tracker.set_states(states)
+        stack.enter_context(context)
+        yield
+
+
+def checkpoint(
+    function: Callable[..., Any], *args: Any, context: Callable[[], AbstractContextManager[Any]] = nullcontext
+) -> Any:
+    """Run `function` without keeping its activations, and again, inside `context`, in the backward pass."""
+    return torch.utils.checkpoint.checkpoint(
+        function,
+        *args,
+        use_reentrant=False,
+        context_fn=lambda: (nullcontext(), _replaying(_tracker.get_states(), context())),
+        determinism_check="none",  # ZeRO-3 changes a weight's shape between the two passes
+        early_stop=False,  # and needs every layer's hooks to run to the end
+    )

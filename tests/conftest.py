@@ -1,0 +1,62 @@
+import os
+import random
+
+import pytest
+import torch
+from hypothesis import settings
+
+from tests.support.programs import ROOT, write_lines
+
+settings.register_profile("quick", derandomize=True, max_examples=60, deadline=None, database=None)
+settings.load_profile("quick")
+
+WORDS = "the a river boat night field water rose slept was were tied gone brown village church by in to and".split()  # noqa: SIM905
+
+
+def sentence(rng):
+    return " ".join(rng.choices(WORDS, k=rng.randint(2, 5))) + "."
+
+
+def write_data(folder):
+    rng = random.Random(0)
+    documents = [" ".join(sentence(rng) for _ in range(rng.randint(1, 6))) for _ in range(80)]
+    (folder / "corpus.txt").write_text("\n".join(documents) + "\n")
+    labels = {"entailment": "so", "contradiction": "not", "neutral": "maybe"}
+    for split, count in (("train", 21), ("val", 10)):
+        chosen = enumerate(rng.choices(list(labels), k=count))
+        rows = [
+            {"premise": f"{labels[x]} {sentence(rng)}", "hypothesis": sentence(rng), "label": x, "idx": i}
+            for i, x in chosen
+        ]
+        write_lines(folder / "cb" / f"{split}.jsonl", rows)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _own_cache(tmp_path_factory):
+    """Tokenised corpora go to a scratch folder, while downloaded models stay where they are."""
+    cache = os.environ.get("XDG_CACHE_HOME", os.path.expanduser("~/.cache"))
+    os.environ.setdefault("HF_HOME", os.path.join(cache, "huggingface"))
+    os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(autouse=True)
+def _scratch_folder(tmp_path, monkeypatch):
+    """Each test runs in its own folder, which holds corpus.txt and a small CB."""
+    monkeypatch.chdir(tmp_path)
+    write_data(tmp_path)
+    torch.manual_seed(0)
+
+
+@pytest.fixture(scope="session")
+def shared():
+    folder = ROOT.parent / "shared"
+    if not folder.is_dir():
+        pytest.skip("the recorded outputs and public data sets in ../shared are absent")
+    return folder
+
+
+@pytest.fixture(
+    params=["cpu", pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU"))]
+)
+def device(request):
+    return torch.device(request.param)

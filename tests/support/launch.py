@@ -1,0 +1,125 @@
+"""Real ranks, in real processes, over gloo."""
+
+import multiprocessing
+import os
+import socket
+import sys
+import tempfile
+import time
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+_CONTEXT = multiprocessing.get_context("forkserver")
+_CONTEXT.set_forkserver_preload(["tests.support.preload"])
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+@dataclass
+class Outcome:
+    statuses: list
+    outputs: list
+    values: list
+
+    @property
+    def output(self):
+        return "".join(self.outputs)
+
+    def succeeded(self):
+        assert self.statuses == [0] * len(self.statuses), self.output
+        return self
+
+    def refused(self, *words):
+        """Every rank exits with 1, and one line says why."""
+        assert self.statuses == [1] * len(self.statuses), self.output
+        assert "Traceback" not in self.output, self.output
+        (line,) = [line for line in self.output.splitlines() if line.startswith("error: ")]
+        for word in words:
+            assert str(word) in line
+        return line
+
+
+def _rank(function, args, environment, cwd, scratch):
+    os.environ.clear()
+    os.environ.update(environment)
+    os.chdir(cwd)
+    stem = Path(scratch, environment["RANK"])
+    log = os.open(stem.with_suffix(".log"), os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+    os.dup2(log, 1)
+    os.dup2(log, 2)
+    torch.set_num_threads(1)
+    value = function(*args)
+    sys.stdout.flush()
+    torch.save(value, stem.with_suffix(".pt"))
+
+
+class Job:
+    def __init__(self, function, ranks, args, scratch):
+        self._scratch = Path(scratch)
+        shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "WORLD_SIZE": str(ranks)}
+        shared |= {**os.environ, "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+        self.processes = []
+        for rank in range(ranks):
+            environment = {**shared, "RANK": str(rank), "LOCAL_RANK": str(rank)}
+            self.processes.append(
+                _CONTEXT.Process(target=_rank, args=(function, args, environment, Path.cwd(), scratch))
+            )
+            self.processes[-1].start()
+
+    def _outputs(self):
+        logs = [self._scratch / f"{rank}.log" for rank in range(len(self.processes))]
+        return [log.read_text() if log.exists() else "" for log in logs]
+
+    def wait_until(self, condition, timeout=120):
+        deadline = time.monotonic() + timeout
+        while not condition():
+            alive = any(process.is_alive() for process in self.processes)
+            assert (alive or condition()) and time.monotonic() < deadline, "".join(self._outputs())  # noqa: PT018
+            time.sleep(0.002)
+
+    def wait_for_output(self, text):
+        self.wait_until(lambda: text in "".join(self._outputs()))
+
+    def finish(self, timeout=240):
+        self.wait_until(lambda: not any(process.is_alive() for process in self.processes), timeout)
+        files = [self._scratch / f"{rank}.pt" for rank in range(len(self.processes))]
+        values = [torch.load(file, weights_only=True) if file.exists() else None for file in files]
+        return Outcome([process.exitcode for process in self.processes], self._outputs(), values)
+
+
+@contextmanager
+def started(function, ranks, *args):
+    with tempfile.TemporaryDirectory() as scratch:
+        job = Job(function, ranks, args, scratch)
+        try:
+            yield job
+        finally:
+            for process in job.processes:
+                process.kill()
+                process.join()
+
+
+def launch(function, ranks, *args):
+    with started(function, ranks, *args) as job:
+        return job.finish()
+
+
+def _joined(function, *args):
+    dist.init_process_group("gloo")
+    value = function(*args)
+    dist.barrier()
+    dist.destroy_process_group()
+    return value
+
+
+def on_ranks(function, ranks, *args):
+    """What `function(*args)` returns on each rank of a process group."""
+    return launch(_joined, ranks, function, *args).succeeded().values

@@ -1,0 +1,11 @@
+"""Imported once by the fork server, so that each launch costs a fork and not seconds of imports."""
+
+import tensorboardX  # noqa: F401
+import torch._dynamo
+
+import finetune_gpt2  # noqa: F401
+import pretrain_gpt2  # noqa: F401
+from mastercopy.live.zero import import_deepspeed
+
+if not torch.cuda.device_count():  # CUDA does not survive a fork
+    import_deepspeed()
