@@ -1,0 +1,122 @@
+"""Corpus files, tokenised once into memory-mapped arrays."""
+
+import os
+import shutil
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from itertools import chain
+from pathlib import Path
+
+import numpy as np
+import xxhash
+from filelock import FileLock
+from numpy.typing import NDArray
+
+from data_utils.files import fold_quotes, read_lines, suffix_of
+from data_utils.records import read_rows
+from data_utils.tokenizer import Tokenizer
+from mastercopy.disk import CHECKSUM, ChecksummedFile, checksum, replace_text
+from mastercopy.errors import MastercopyError
+
+_LAYOUT_VERSION = 1
+_CHARACTERS_AT_ONCE = 1 << 20
+_JSON_SUFFIXES = (".jsonl", ".json", ".ndjson")
+_UNREAD_SUFFIXES = (".csv", ".tsv", ".parquet")
+
+
+@dataclass(frozen=True)
+class TokenisedFile:
+    tokens: NDArray[np.int32]
+    ends: NDArray[np.int64]  # where each document ends
+    fingerprint: str
+
+
+def default_cache() -> Path:
+    """Not beside the corpus, whose folder may be read-only."""
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "mastercopy"
+
+
+def tokenised(path: Path, tokenizer: Tokenizer, text_key: str | None, cache: Path) -> TokenisedFile:
+    """Any number of processes may call at once: one does the work, and the others wait for it."""
+    if not path.is_file():
+        problem = "is a folder" if path.is_dir() else "does not exist"
+        raise MastercopyError(
+            f"the corpus {path} {problem}. Corpora have no names here: give the path of a text or JSONL file."
+        )
+    root = cache / "corpora"
+    try:
+        root.mkdir(parents=True, exist_ok=True)
+        key = _digest(_content_hash(path, root), suffix_of(path), tokenizer.fingerprint, text_key, _LAYOUT_VERSION)
+        if (cached := _open(root / key)) is None:
+            with FileLock(root / f"{key}.lock"):
+                cached = _open(root / key) or _build(root / key, _documents(path, text_key), tokenizer)
+    except OSError as error:
+        raise MastercopyError(f"cannot tokenise {path} into {root}: {error}. Choose another --cache-dir.") from error
+    if cached is None:
+        raise MastercopyError(f"the corpus {path} holds no text.")
+    return cached
+
+
+def _digest(*parts: object) -> str:
+    return xxhash.xxh3_128_hexdigest(repr(parts).encode())
+
+
+def _content_hash(path: Path, root: Path) -> str:
+    """The file is read again only if it has been touched. No tool can set its change time back."""
+    status = path.stat()
+    stamp = root / f"{_digest(path.resolve(), status.st_size, status.st_mtime_ns, status.st_ctime_ns)}.stamp"
+    if not stamp.exists():
+        with FileLock(stamp.with_suffix(".lock")):
+            if not stamp.exists():
+                replace_text(stamp, checksum(path))
+    return stamp.read_text()
+
+
+def _documents(path: Path, text_key: str | None) -> Iterator[str]:
+    if suffix_of(path) in _UNREAD_SUFFIXES:
+        raise MastercopyError(f"{path}: {suffix_of(path)} corpora are not read. Convert it to JSONL or plain text.")
+    if suffix_of(path) not in _JSON_SUFFIXES:
+        return (line for _, line in read_lines(path))
+    return (row.text(text_key or "text") for row in read_rows(path))
+
+
+def _in_batches(documents: Iterable[str]) -> Iterator[list[str]]:
+    batch, size = [], 0
+    for document in documents:
+        batch.append(fold_quotes(document))
+        size += len(document) + 1
+        if size >= _CHARACTERS_AT_ONCE:
+            yield batch
+            batch, size = [], 0
+    yield batch
+
+
+def _build(folder: Path, documents: Iterable[str], tokenizer: Tokenizer) -> TokenisedFile | None:
+    shutil.rmtree(folder, ignore_errors=True)
+    folder.mkdir()
+    tokens, ends, count = ChecksummedFile(folder / "tokens"), ChecksummedFile(folder / "ends"), 0
+    try:
+        for batch in _in_batches(documents):
+            encoded = [ids for ids in tokenizer.encode_batch(batch) if ids]
+            lengths = np.array([len(ids) for ids in encoded], dtype=np.int64)
+            tokens.write(np.fromiter(chain.from_iterable(encoded), np.int32, lengths.sum()).data)
+            ends.write((count + lengths.cumsum()).data)
+            count += int(lengths.sum())
+        entries = tokens.finish(), ends.finish()
+    finally:
+        tokens.abandon()
+        ends.abandon()
+    if count:  # written last: it marks the folder as whole
+        fingerprint = _digest(*(entry[CHECKSUM] for entry in entries))
+        replace_text(folder / "whole", f"{entries[0]['bytes']} {entries[1]['bytes']} {fingerprint}")
+    return _open(folder)
+
+
+def _open(folder: Path) -> TokenisedFile | None:
+    try:
+        token_bytes, end_bytes, fingerprint = (folder / "whole").read_text().split()
+        tokens, ends = np.memmap(folder / "tokens", np.int32, "r"), np.memmap(folder / "ends", np.int64, "r")
+        whole = (tokens.nbytes, ends.nbytes) == (int(token_bytes), int(end_bytes))
+    except (FileNotFoundError, ValueError):
+        return None
+    return TokenisedFile(np.asarray(tokens), np.asarray(ends), fingerprint) if whole else None

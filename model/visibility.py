@@ -1,0 +1,79 @@
+"""Attention over the sequences of a batch: the only place that sees where one ends and the next begins."""
+
+from collections.abc import Sequence
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from data_utils.batching import Extent
+from fp16.attention import additive, attention
+
+
+class Visibility(Protocol):
+    def attend(self, qkv: Tensor, dropout: float, scale: float) -> Tensor:
+        """From [tokens, 3, heads, width] to [tokens, heads, width]."""
+
+
+def visibility_of(extents: Sequence[Extent], device: torch.device) -> Visibility:
+    # A CPU gains from doing no work on padding; a GPU gains more from launching one kernel.
+    return OneByOne(extents) if device.type == "cpu" else AllAtOnce.of_packed(extents, device)
+
+
+def _is_causal(extent: Extent) -> bool:
+    return extent.sep <= 1 and not extent.branches
+
+
+def _visible(extents: Sequence[Extent], device: torch.device) -> Tensor:
+    """[sequences, 1, query, key]. Padding lies after all that is real, so nothing real sees it."""
+    places = torch.arange(max(extent.length for extent in extents), device=device)
+    seps = torch.tensor([extent.sep for extent in extents], device=device)
+    visible = prefix_or_causal(seps, len(places))
+    for row, extent in zip(visible, extents, strict=True):
+        if extent.branches:
+            branch = torch.bucketize(places, torch.tensor(extent.branches, device=device), right=True)
+            row &= (branch == 0) | (branch == branch[:, None])
+    return visible
+
+
+def prefix_or_causal(seps: Tensor, length: int) -> Tensor:
+    places = torch.arange(length, device=seps.device)
+    return (places < seps.view(-1, 1, 1, 1)) | (places <= places[:, None])
+
+
+def _attend(qkv: Tensor, mask: Tensor | None, dropout: float, scale: float) -> Tensor:
+    """For [sequences, length, 3, heads, width]. No mask means left to right."""
+    query, key, value = (part.transpose(1, 2) for part in qkv.unbind(2))
+    return attention(query, key, value, mask, dropout, mask is None, scale).transpose(1, 2)
+
+
+class OneByOne:
+    def __init__(self, extents: Sequence[Extent]) -> None:
+        self._lengths = [extent.length for extent in extents]
+        cpu = torch.device("cpu")
+        self._masks = [None if _is_causal(extent) else additive(_visible([extent], cpu)) for extent in extents]
+
+    def attend(self, qkv: Tensor, dropout: float, scale: float) -> Tensor:
+        pairs = zip(qkv.split(self._lengths), self._masks, strict=True)
+        return torch.cat([_attend(one.unsqueeze(0), mask, dropout, scale).squeeze(0) for one, mask in pairs])
+
+
+class AllAtOnce:
+    """Pads for attention alone. `slots` says where each token goes; None, that the batch is rectangular."""
+
+    def __init__(self, shape: tuple[int, int], mask: Tensor | None, slots: Tensor | None = None) -> None:
+        self._shape, self._mask, self._slots = shape, mask, slots
+
+    @staticmethod
+    def of_packed(extents: Sequence[Extent], device: torch.device) -> "AllAtOnce":
+        lengths = torch.tensor([extent.length for extent in extents])
+        real = torch.arange(int(lengths.max())) < lengths[:, None]
+        slots = None if real.all() else real.flatten().nonzero().squeeze(1).to(device)
+        mask = None if all(map(_is_causal, extents)) else _visible(extents, device)
+        return AllAtOnce((real.shape[0], real.shape[1]), mask, slots)
+
+    def attend(self, qkv: Tensor, dropout: float, scale: float) -> Tensor:
+        if self._slots is not None:
+            qkv = qkv.new_zeros(self._shape[0] * self._shape[1], *qkv.shape[1:]).index_copy(0, self._slots, qkv)
+        output = _attend(qkv.unflatten(0, self._shape), self._mask, dropout, scale).flatten(0, 1)
+        return output if self._slots is None else output.index_select(0, self._slots)

@@ -1,0 +1,106 @@
+import os
+from collections import Counter
+from pathlib import Path
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from data_utils.corpus import Corpus
+from data_utils.corpus_cache import tokenised
+from data_utils.tokenizer import Tokenizer, TokenizerSpec
+from data_utils.vocabularies import BYTE, find_vocabulary
+from data_utils.windows import FramedText, LeftToRight, permuted
+from mastercopy import MastercopyError
+from tests.support.launch import on_ranks
+from tests.support.programs import write_lines
+
+
+def bytes_tokenizer(block_lm=True):
+    return Tokenizer(TokenizerSpec(BYTE, block_lm=block_lm), find_vocabulary(BYTE, None))
+
+
+def corpus_of(*paths, tokenizer=None, key=None):
+    return Corpus([tokenised(Path(path), tokenizer or bytes_tokenizer(), key, Path("cache")) for path in paths])
+
+
+def texts(corpus):
+    return [bytes_tokenizer().decode(corpus.document(index).tolist()) for index in range(len(corpus))]
+
+
+def test_text_and_jsonl_give_documents_with_folded_quotes():
+    Path("a.txt").write_text("\u201cOne\u201d\n\n \ntwo\u2028lines\n")
+    write_lines("b.jsonl", [{"body": "three\nlines"}, {"body": ""}])
+    assert texts(corpus_of("a.txt", "b.jsonl", key="body")) == ['"One"', "two\u2028lines", "three\nlines"]
+    with pytest.raises(MastercopyError, match=r"b.jsonl, line 1: the field 'text' is missing.*body"):
+        corpus_of("b.jsonl")
+
+
+def test_the_cache_is_used_until_the_file_or_the_tokenizer_changes(monkeypatch):
+    path, calls, encode = Path("data/a.txt"), [], Tokenizer.encode_batch
+    monkeypatch.setattr(Tokenizer, "encode_batch", lambda *args: calls.append(1) or encode(*args))
+    path.parent.mkdir()
+    path.write_text("a [MASK]\n")
+    before = path.stat()
+    assert [corpus_of(path).size for _ in range(2)] == [4, 4]
+    assert len(calls) == 1
+    assert corpus_of(path, tokenizer=bytes_tokenizer(block_lm=False)).size == 9
+    path.write_text("b [MASK]\n")
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert texts(corpus_of(path)) == ["b [MASK]"]
+    assert list(path.parent.iterdir()) == [path], "nothing is written beside the corpus"
+
+
+def test_a_cache_cut_short_is_made_again():
+    wanted = texts(corpus_of("corpus.txt"))
+    os.truncate(next(Path("cache").rglob("tokens")), 40)
+    assert texts(corpus_of("corpus.txt")) == wanted
+
+
+def _tokenise():
+    calls, encode = [], Tokenizer.encode_batch
+    Tokenizer.encode_batch = lambda *args: calls.append(1) or encode(*args)
+    return texts(corpus_of("corpus.txt")), len(calls)
+
+
+def test_ranks_that_start_together_tokenise_once():
+    found, calls = zip(*on_ranks(_tokenise, 4), strict=True)
+    assert found == (Path("corpus.txt").read_text().splitlines(),) * 4
+    assert sum(calls) == 1
+
+
+@pytest.mark.parametrize("seed", [None, 3])
+def test_a_split_gives_each_document_to_one_part(seed):
+    whole = corpus_of("corpus.txt")
+    parts = whole.divided([1000, 100, 1], seed)
+    assert list(map(len, parts)) == [72, 7, 1]
+    joined = [text for part in parts for text in texts(part)]
+    assert Counter(joined) == Counter(texts(whole))
+    assert (joined == texts(whole)) == (seed is None)
+
+
+@given(st.integers(1, 300), st.integers(0, 2**63))
+def test_the_keyed_order_is_a_permutation(count, key):
+    assert sorted(permuted(index, count, key) for index in range(count)) == list(range(count))
+
+
+@pytest.mark.parametrize("one_document", [False, True])
+def test_each_pass_predicts_every_token_once(one_document):
+    Path("a.txt").write_text("abcdefg\nhi\njklmnopqrstu\n")  # 24 tokens with the ends
+    sampler = LeftToRight(corpus_of("a.txt"), bytes_tokenizer(), 6, 1, one_document)
+    laps = [sampler.samples(0, range(0), range(4 * lap, 4 * lap + 4)) for lap in range(3)]
+    for samples in laps:
+        assert sorted(np.concatenate([s.targets for s in samples])) == [*range(97, 118), 256, 256, 256]
+        assert not one_document or all(256 not in sample.tokens[1:] for sample in samples)
+    assert len({str([s.tokens.tolist() for s in samples]) for samples in laps}) == 3
+
+
+@pytest.mark.parametrize("one_document", [False, True])
+def test_glm_text_is_framed_and_cut_at_sentences(one_document):
+    tokenizer, rng = bytes_tokenizer(), np.random.default_rng(0)
+    framed = FramedText(corpus_of("corpus.txt"), tokenizer, 80, one_document, 0.0)
+    drawn = [framed.draw(rng) for _ in range(200)]
+    assert all(len(text) <= 80 and text[0] == tokenizer["ENC"] for text in drawn)
+    assert (max((text == tokenizer["ENC"]).sum() for text in drawn) == 1) == one_document
+    assert not one_document or {text[-1] for text in drawn} == {ord("."), tokenizer["eos"]}
