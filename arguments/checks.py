@@ -1,0 +1,55 @@
+"""Settings that cannot work, refused before anything is built."""
+
+import re
+from collections.abc import Iterator
+from pathlib import PurePath
+
+from arguments.settings import FLAGS, PRETRAIN, Settings, spelling
+from data_utils.infilling import SHORTEST_CROP
+from mastercopy.errors import MastercopyError
+
+
+def check(args: Settings) -> None:
+    for problem in _problems(args):
+        raise MastercopyError(problem)
+
+
+def _problems(args: Settings) -> Iterator[str]:
+    for name, described in FLAGS.items():
+        value = getattr(args, name)
+        if described.range and value is not None and not described.range.holds(value):
+            yield f"{spelling(name)} must be {described.range.described}, not {value}."
+    for name in ("save", "load", "load_pretrained", "data_dir", "experiment_name"):
+        if getattr(args, name) == "":
+            yield f"{spelling(name)} is empty. Is a shell variable unset?"
+    name_parts = PurePath(args.experiment_name)
+    if name_parts.is_absolute() or ".." in name_parts.parts:
+        yield "--experiment-name must stay inside the save folder: put the path in --save."
+    if args.fp16 and args.bf16:
+        yield "--fp16 and --bf16 exclude each other. Choose one."
+    for name in ("resume", "exit_interval"):
+        if getattr(args, name) and not args.save:
+            yield f"{spelling(name)} needs --save, the folder of the checkpoints."
+    if args.cpu_optimizer and not args.zero_stage:
+        yield "offloading the optimizer (--cpu-optimizer) needs --zero-stage 1, 2 or 3."
+    if args.bert_prob + args.gap_sentence_prob > 1 + 1e-9:
+        yield "--bert-prob and --gap-sentence-prob add up to more than 1. Lower one."
+    if args.short_seq_prob and args.seq_length < SHORTEST_CROP + 2:
+        yield f"--short-seq-prob needs a --seq-length of at least {SHORTEST_CROP + 2}."
+    if args.program == PRETRAIN:
+        split_shares(args.split)
+        if not args.train_data:
+            yield "--train-data is missing. Give the path of a text or JSONL file."
+        if "train_iters" not in args.explicit:
+            yield "--train-iters is missing. Give the number of iterations to train."
+
+
+def split_shares(split: str) -> list[float]:
+    """Training, validation and test. A lone share below 1 leaves the rest to validation."""
+    parts = re.split("[,/]", split.replace(" ", ""))
+    if len(parts) > 3 or not all(re.fullmatch(r"[0-9]*\.?[0-9]+", part) for part in parts) or not float(parts[0]):
+        raise MastercopyError(f"--split {split} is not up to three shares, the first above 0. Write it as 949,50,1.")
+    shares = [float(part) for part in parts]
+    if len(shares) < 3 and sum(shares) < 1:
+        shares.append(1 - sum(shares))
+    return [*shares, 0.0, 0.0][:3]

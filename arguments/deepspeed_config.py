@@ -1,0 +1,159 @@
+"""DeepSpeed's JSON file. What it says about the run overrides the flags; the rest goes to DeepSpeed."""
+
+import copy
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from arguments.settings import Settings, spelling
+from data_utils.records import read_object
+from mastercopy import ranks
+from mastercopy.errors import MastercopyError
+
+_OVERRIDES: dict[str, tuple[str, type]] = {
+    "train_micro_batch_size_per_gpu": ("batch_size", int),
+    "gradient_accumulation_steps": ("gradient_accumulation_steps", int),
+    "gradient_clipping": ("clip_grad", float),
+    "optimizer.params.lr": ("lr", float),
+    "optimizer.params.eps": ("adam_eps", float),
+    "optimizer.params.weight_decay": ("weight_decay", float),
+    "fp16.loss_scale": ("loss_scale", float),
+    "fp16.loss_scale_window": ("loss_scale_window", float),
+    "fp16.hysteresis": ("hysteresis", int),
+    "fp16.min_loss_scale": ("min_scale", float),
+    "zero_optimization.stage": ("zero_stage", int),
+}
+_REFUSED = {
+    "scheduler": "the schedule comes from --lr-decay-style and --warmup",
+    "amp.enabled": "use --fp16 or --bf16",
+    "torch_autocast.enabled": "use --fp16 or --bf16, with --fp32-modules",
+    "data_types.keep_in_fp32_modules": "use --fp32-modules",
+    "zero_optimization.zero_quantized_weights": "quantised weights have no exact master",
+    "tensor_parallel": "use --model-parallel-size",
+}
+# These tune only speed, memory or DeepSpeed's own logging and files.
+_WITHOUT_EFFECT = ("activation_checkpointing", "steps_per_print", "optimizer.params.torch_adam")
+
+
+class _Document:
+    def __init__(self, path: str) -> None:
+        self.path = path
+        self.rest: dict[str, Any] = _without_auto(copy.deepcopy(dict(read_object(Path(path)))))
+
+    def error(self, problem: str) -> MastercopyError:
+        return MastercopyError(f"{self.path}: {problem}.")
+
+    def take(self, key: str) -> Any:
+        """Remove a dotted key and give its value, or None."""
+        *parents, last = key.split(".")
+        section: Any = self.rest
+        for parent in parents:
+            section = section.get(parent, {})
+            if not isinstance(section, dict):
+                raise self.error(f"{parent} must be a JSON object")
+        return section.pop(last, None)
+
+    def number(self, key: str, value: Any, kind: type) -> Any:
+        if isinstance(value, bool) or not isinstance(value, int | float) or (kind is int and value % 1):
+            raise self.error(f"{key} must be {'a whole' if kind is int else 'a'} number, not {value!r}")
+        return kind(value)
+
+
+def _without_auto(section: dict[str, Any]) -> dict[str, Any]:
+    """Transformers' "auto" means what leaving a key out means here: the flag decides."""
+    return {k: _without_auto(v) if isinstance(v, dict) else v for k, v in section.items() if v != "auto"}
+
+
+def with_deepspeed_config(args: Settings) -> Settings:
+    if not args.deepspeed and args.zero_stage is None:
+        return args
+    changes: dict[str, Any] = {"deepspeed": True}
+    if args.deepspeed_config:
+        document = _Document(args.deepspeed_config)
+        changes |= _overrides(document) | _precision(document, args) | _offload(document)
+        changes |= _batch(document, replace(args, **changes), changes)
+        if args.zero_stage is not None:
+            changes["zero_stage"] = args.zero_stage
+        _drop_our_sections(document)
+        overridden = [name for name in changes if name in args.explicit and changes[name] != getattr(args, name)]
+        for name in overridden:
+            ranks.say(f"Notice: {document.path} overrides {spelling(name)} with {changes[name]}.")
+        changes["deepspeed_extra"] = document.rest
+    settings = replace(args, **changes)
+    return replace(settings, zero_stage=settings.zero_stage or 0)
+
+
+def _overrides(document: _Document) -> dict[str, Any]:
+    for key, reason in _REFUSED.items():
+        if document.take(key):
+            raise document.error(f"{key} is not supported: {reason}")
+    kind = document.take("optimizer.type")
+    if str(kind or "adam").lower() not in ("adam", "adamw") or document.take("optimizer.params.adam_w_mode") is False:
+        raise document.error("the optimizer must be Adam or AdamW, with decoupled weight decay")
+    changes = {}
+    for key, (name, number) in _OVERRIDES.items():
+        if (value := document.take(key)) is not None:
+            changes[name] = document.number(key, value, number)
+    if changes.get("zero_stage", 0) not in range(4):
+        raise document.error("zero_optimization.stage must be 0, 1, 2 or 3")
+    if (betas := document.take("optimizer.params.betas")) is not None:
+        if not isinstance(betas, list) or len(betas) != 2:
+            raise document.error("optimizer.params.betas must be a list of two numbers")
+        changes["adam_beta1"], changes["adam_beta2"] = (document.number("betas", beta, float) for beta in betas)
+    if (power := document.take("fp16.initial_scale_power")) is not None:
+        changes["initial_loss_scale"] = 2.0 ** min(document.number("initial_scale_power", power, int), 127)
+    return changes
+
+
+def _precision(document: _Document, args: Settings) -> dict[str, Any]:
+    changes = {}
+    for name, key in (("fp16", "fp16"), ("bf16", "bf16"), ("bf16", "bfloat16")):
+        enabled = document.take(f"{key}.enabled")
+        if enabled is None:
+            continue
+        if not isinstance(enabled, bool):
+            raise document.error(f"{key}.enabled must be true or false, not {enabled!r}")
+        contradicting = ({"fp16", "bf16"} - {name} if enabled else {name}) & args.explicit
+        if contradicting:
+            raise document.error(f"{key}.enabled contradicts --{contradicting.pop()}. Change one of them")
+        changes[name] = enabled
+    return changes
+
+
+def _offload(document: _Document) -> dict[str, Any]:
+    retired = document.take("zero_optimization.cpu_offload")
+    device = document.take("zero_optimization.offload_optimizer.device")
+    zero = document.rest.get("zero_optimization", {})
+    if document.take("zero_optimization.cpu_offload_params"):
+        zero["offload_param"] = {"device": "cpu"}
+    if document.take("zero_optimization.cpu_offload_use_pin_memory"):
+        zero.setdefault("offload_optimizer", {})["pin_memory"] = True
+    if device not in (None, "none", "cpu") or "nvme" in str(zero.get("offload_param")):
+        raise document.error("offload goes to the device 'cpu' only")
+    return {"cpu_optimizer": True} if retired or device == "cpu" else {}
+
+
+def _batch(document: _Document, args: Settings, changes: dict[str, Any]) -> dict[str, Any]:
+    total = document.take("train_batch_size")
+    if total is None:
+        return {}
+    total, copies = document.number("train_batch_size", total, int), ranks.launched_size() // args.model_parallel_size
+    free = "gradient_accumulation_steps" if "batch_size" in changes else "batch_size"
+    fixed = max(1, copies * (args.batch_size if "batch_size" in changes else args.gradient_accumulation_steps))
+    if total % fixed or changes.get(free, total // fixed) != total // fixed:
+        raise document.error(
+            f"train_batch_size {total} is not batch size x accumulation steps x {copies} data-parallel ranks. "
+            "Remove it, or make the three agree"
+        )
+    return {free: total // fixed}
+
+
+def _drop_our_sections(document: _Document) -> None:
+    for key in _WITHOUT_EFFECT:
+        value = document.take(key)
+        if isinstance(value, dict) and any(value.values()):
+            ranks.say(f"Notice: {key} in {document.path} has no effect.")
+    sections = {name: document.rest.pop(name, {}) for name in ("fp16", "bf16", "bfloat16")}
+    sections["optimizer.params"] = document.rest.pop("optimizer", {}).get("params", {})
+    if left := [f"{name}.{key}" for name, section in sections.items() for key, value in section.items() if value]:
+        ranks.say(f"Notice: no effect in {document.path}: {', '.join(left)}.")

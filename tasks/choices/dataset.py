@@ -1,0 +1,74 @@
+"""What sets one choice task apart from another: its rows, patterns, metrics and prediction format."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from arguments import Settings
+from data_utils.files import fold_quotes
+from data_utils.records import Row
+from tasks.choices import metrics
+from tasks.choices.pattern import Pattern
+
+
+@dataclass(frozen=True)
+class Example:
+    where: str  # file and line
+    idx: Any
+    fields: Mapping[str, str]
+    label: int | None  # an index into the labels, or into `choices`
+    choices: tuple[str, ...] = ()  # where each example has its own; a pattern sees one as `{choice}`
+    gold: Any = None  # whatever else the metrics need
+
+
+class Dataset(ABC):
+    name: str
+    labels: Sequence[Any] = ()  # as the prediction file spells them
+    patterns: Sequence[Pattern]
+    text_pair: tuple[str, str]  # the classifier's two texts
+    metric_names: Sequence[str] = ("accuracy",)
+    has_own_choices = False
+    ends_answers = True  # whether an answer's score includes that of its end
+    is_generative = False  # trained on the tokens of its one choice, and right if the model would write them
+    trains = True
+    own_flags: Sequence[str] = ()
+
+    def __init__(self, args: Settings) -> None:
+        self.args = args
+
+    @abstractmethod
+    def examples(self, rows: Iterable[Row], training: bool) -> Iterator[Example]: ...
+
+    def label_words(self) -> Sequence[str]:
+        return ()
+
+    def answers(self, example: Example) -> Sequence[str]:
+        """What fills the blank, for each choice."""
+        return [f" {choice}" for choice in example.choices] if self.has_own_choices else self.label_words()
+
+    def metrics(self, examples: Sequence[Example], predicted: Sequence[int]) -> dict[str, float]:
+        gold, plain = (
+            [example.label for example in examples],
+            {"accuracy": metrics.accuracy, "f1-macro": metrics.macro_f1},
+        )
+        return {name: plain[name](gold, predicted) for name in self.metric_names}
+
+    def prediction_lines(self, examples: Sequence[Example], predicted: Sequence[int]) -> list[dict[str, Any]]:
+        return [
+            {"idx": e.idx, "label": self.labels[p] if self.labels else p}
+            for e, p in zip(examples, predicted, strict=True)
+        ]
+
+    def label_of(self, row: Row, field: str = "label") -> int | None:
+        return None if row.get(field) is None else row.choice(field, self.labels)
+
+    def plain_examples(self, rows: Iterable[Row], fields: Mapping[str, str], label: str = "label") -> Iterator[Example]:
+        """One example for each row. `fields` maps a pattern's names to the row's."""
+        for number, row in enumerate(rows):
+            texts = {name: fold_quotes(row.text(field)) for name, field in fields.items()}
+            yield Example(row.where, index_of(row, number), texts, self.label_of(row, label))
+
+
+def index_of(row: Row, default: int) -> Any:
+    return default if row.get("idx") is None else row.get("idx")

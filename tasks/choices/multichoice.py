@@ -1,0 +1,34 @@
+"""`--task multichoice`: zero-shot evaluation of rows that bring their own text and choices."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+
+from arguments import Settings
+from data_utils.records import Row
+from mastercopy.errors import MastercopyError
+from tasks.choices.dataset import Dataset, Example, index_of
+from tasks.choices.pattern import BLANK, Cut
+
+
+class MultiChoice(Dataset):
+    name = "multichoice"
+    patterns = ((Cut("{before}"), BLANK, Cut("{after}")),)
+    has_own_choices, ends_answers, trains = True, False, False
+
+    def __init__(self, args: Settings) -> None:
+        if not args.test_data:
+            raise MastercopyError("--task multichoice needs --test-data, the JSONL files to evaluate.")
+        super().__init__(replace(args, cloze_eval=True))
+
+    def examples(self, rows: Iterable[Row], training: bool) -> Iterator[Example]:
+        for number, row in enumerate(rows):
+            text, choices = row.text("inputs_pretokenized"), tuple(row.texts("choices_pretokenized"))
+            before, blank, after = text.rpartition(BLANK)
+            if not choices:
+                raise row.error("choices_pretokenized is empty")
+            label = None if row.get("label") is None else row.choice("label", range(len(choices)))
+            fields = {"before": before.rstrip(), "after": after} if blank else {"before": text, "after": ""}
+            yield Example(row.where, index_of(row, number), fields, label, choices)
+
+    def answers(self, example: Example) -> Sequence[str]:
+        return example.choices

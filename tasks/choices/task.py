@@ -1,0 +1,140 @@
+"""Training and evaluating on any choice dataset."""
+
+import json
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+from arguments import Settings
+from data_utils.batching import PackedBatch, pack, share_context
+from data_utils.records import read_rows
+from data_utils.tokenizer import Tokenizer
+from mastercopy import ranks
+from mastercopy.errors import MastercopyError
+from tasks.choices.dataset import Dataset, Example
+from tasks.choices.encoding import Text, choose_encoding
+from tasks.choices.losses import choice_scores, summed_loss
+from tasks.task import DEV, TEST, TRAIN, Evaluation, Task
+from training.evaluation import map_batches, run
+from training.job import Pass, idle_pass, token_pass
+
+_STEMS = {TRAIN: ("train",), DEV: ("val", "dev", "validation"), TEST: ("test",)}
+_SUFFIXES = (".jsonl", ".json", ".jsonl.gz")
+
+
+class ChoiceTask(Task):
+    def __init__(self, make_dataset: Callable[[Settings], Dataset], args: Settings, tokenizer: Tokenizer) -> None:
+        self.dataset = dataset = make_dataset(args)
+        super().__init__(dataset.args, tokenizer)
+        self.encoding = choose_encoding(dataset, self.args, tokenizer)
+        self.metric_names, self.trains = dataset.metric_names, dataset.trains
+        if not self.args.cloze_eval:
+            self.num_classes = 1 if dataset.has_own_choices else len(dataset.labels)
+        self.own_flags = [
+            *(
+                "cloze_eval",
+                "pattern_id",
+                "multi_token",
+                "truncation",
+                "few_superglue",
+                "valid_data",
+                "test_data",
+                "data_dir",
+            ),
+            *([] if dataset.is_generative else ["loss_func"]),
+            *(["length_penalty"] if self.encoding.sums_tokens else []),
+            *([] if self.args.cloze_eval else ["pool_token", "output_dropout"]),
+            *dataset.own_flags,
+        ]
+        self.examples: dict[str, list[Example]] = {}
+        self.texts: dict[str, list[list[Text]]] = {}
+
+    def files(self, split: str) -> list[Path]:
+        given = {DEV: self.args.valid_data, TEST: self.args.test_data}.get(split)
+        if given:
+            return [self._named(name) if name in _STEMS else Path(name) for name in given]
+        return [self._named(split)]
+
+    def _named(self, split: str) -> Path:
+        stems = _STEMS[split]
+        if self.args.few_superglue and split != TRAIN:
+            stems = ("dev32",) if split == DEV and self.dataset.name != "ReCoRD" else _STEMS[DEV]
+        candidates = [self.data_dir / f"{stem}{suffix}" for stem in stems for suffix in _SUFFIXES]
+        return next((path for path in candidates if path.exists()), candidates[0])
+
+    def load(self, split: str) -> int:
+        paths = self.files(split)
+        examples = [e for path in paths for e in self.dataset.examples(read_rows(path), training=split == TRAIN)]
+        if not examples:
+            raise MastercopyError(f"{paths[0]} holds no examples{' to train on' if split == TRAIN else ''}.")
+        unlabelled = [example for example in examples if example.label is None]
+        if unlabelled and (split == TRAIN or len(unlabelled) < len(examples)):
+            raise MastercopyError(
+                f"{unlabelled[0].where}: the label is missing. Label every row, or in a test file none."
+            )
+        self.examples[split], self.texts[split] = examples, self.encoding.encode(examples)
+        cut = sum(any(text.truncated for text in choices) for choices in self.texts[split])
+        ranks.say(
+            f"{', '.join(map(str, paths))}: {len(examples):,} examples, {cut:,} shortened to --seq-length {self.args.seq_length}."
+        )
+        return len(examples)
+
+    def is_labelled(self, split: str) -> bool:
+        return self.examples[split][0].label is not None
+
+    def _batch(self, examples: Sequence[list[Text]]) -> tuple[PackedBatch, Callable[[Tensor], Tensor]]:
+        """The batch, and the way from the model's output to the scores."""
+        samples = [[self.encoding.sample(text) for text in choices] for choices in examples]
+        shared = [
+            sample
+            for choices in samples
+            for sample in (share_context(choices) if self.encoding.sums_tokens else choices)
+        ]
+        batch = pack(shared, self.encoding.words)
+        if not self.encoding.sums_tokens and not self.dataset.has_own_choices:
+            return batch, lambda logits: logits
+        scored = [[len(sample.scored) for sample in choices] for choices in samples]
+        return batch, partial(choice_scores, scored=scored, length_penalty=self.args.length_penalty)
+
+    def training_pass(self, examples: Sequence[int], epoch: int) -> Pass:
+        texts = [self.texts[TRAIN][index] for index in examples]
+        if not texts:
+            return idle_pass(self.encoding.words)
+        if self.dataset.is_generative:
+            return token_pass([self.encoding.sample(choices[0]) for choices in texts])
+        batch, scores_of = self._batch(texts)
+        labels = torch.tensor([self.examples[TRAIN][index].label for index in examples])
+        return Pass(
+            batch,
+            lambda output: summed_loss(scores_of(output), labels.to(output.device), self.args.loss_func),
+            len(texts),
+        )
+
+    def scores(self, model: nn.Module, examples: Sequence[list[Text]]) -> Tensor:
+        batch, scores_of = self._batch(examples)
+        if not self.dataset.is_generative:
+            return scores_of(run(model, batch))
+        assert batch.targets is not None
+        written = run(model, replace(batch, targets=None)).argmax(1).cpu() == batch.targets
+        lengths = [len(self.encoding.sample(choices[0]).scored) for choices in examples]
+        return torch.tensor([[0.5, float(right.all())] for right in written.split(lengths)])
+
+    def _predict(self, model: nn.Module, examples: Sequence[list[Text]]) -> list[int | None]:
+        scores = self.scores(model, examples)
+        return [int(row.argmax()) if not row.isnan().any() else None for row in scores]
+
+    def evaluate(self, model: nn.Module, split: str) -> Evaluation:
+        examples = self.examples[split]
+        results = map_batches(model, self.texts[split], self.eval_batch_size, partial(self._predict, model))
+        predicted = [result for result in results if result is not None]
+        if len(predicted) < len(results):
+            raise MastercopyError(
+                f"{examples[results.index(None)].where}: the model's scores are NaN. In fp16, try --bf16 or --fp32-modules."
+            )
+        lines = "".join(json.dumps(line) + "\n" for line in self.dataset.prediction_lines(examples, predicted))
+        metrics = self.dataset.metrics(examples, predicted) if self.is_labelled(split) else {}
+        return Evaluation(metrics, {f"{self.dataset.name.lower()}-{split}.jsonl": lines})

@@ -1,0 +1,148 @@
+"""Finetuning on any task: epochs, validation, the best checkpoint and the result files."""
+
+import json
+import math
+from collections.abc import Callable
+from functools import lru_cache
+from pathlib import Path
+
+import numpy as np
+
+from arguments import Settings
+from arguments.settings import spelling
+from data_utils.tokenizer import Tokenizer
+from mastercopy import publishing, ranks
+from mastercopy.disk import checksum
+from mastercopy.errors import MastercopyError, did_you_mean
+from mastercopy.live.state import LiveState
+from mastercopy.loading import load_weights
+from mastercopy.runfolder import BEST
+from mastercopy.saving import Save
+from mastercopy.sources.native import NativeCheckpoint
+from tasks.registry import TASK_SPECIFIC_FLAGS
+from tasks.task import DEV, TEST, TRAIN, Task
+from training.job import Job, Pass, Progress, global_batch_size, own_shares
+from training.loop import Trainer
+from training.origin import Origin, run_folder, summary_folder
+from training.run_log import describe
+
+
+class Finetuning(Job):
+    def __init__(
+        self, args: Settings, make_task: Callable[[Settings, Tokenizer], Task], tokenizer: Tokenizer, origin: Origin
+    ) -> None:
+        self._args = args
+        with ranks.together():
+            self.task = task = make_task(args, tokenizer)
+            self._check_flags(origin)
+            self._epochs = args.epochs or 0
+            self._validates = self._epochs >= args.eval_epoch and not args.no_validation
+            self._final_split = self._choose_final_split()
+            splits = dict.fromkeys([*[TRAIN] * bool(self._epochs), *[DEV] * self._validates, self._final_split])
+            sizes = {split: task.load(split) for split in splits}
+            if self._validates and not task.is_labelled(DEV):
+                raise MastercopyError(f"{task.files(DEV)[0]} has no labels to validate on. Add --no-validation.")
+            read = [path for split in splits if split != TEST for path in task.files(split)]
+            self.data = {"--task": Path(str(args.task)).name.lower()} | {path.name: checksum(path) for path in read}
+        self._size = sizes.get(TRAIN, 0)
+        self.iterations = self._epochs * math.ceil(self._size / global_batch_size(args))
+        # Without --save the best weights still have to be somewhere until the final evaluation.
+        self._best = run_folder(args).path / BEST if args.save else summary_folder(args) / ".best"
+
+    def _check_flags(self, origin: Origin) -> None:
+        args, task = self._args, self.task
+        if task.trains and args.epochs is None:
+            raise MastercopyError("--epochs is missing. Give the number of epochs, or 0 to only evaluate.")
+        if args.epochs and not task.trains:
+            raise MastercopyError(f"--task {args.task} only evaluates. Give --epochs 0.")
+        self._metric = args.validation_metric or task.metric_names[0]
+        if self._metric not in task.metric_names:
+            raise MastercopyError(
+                f"--validation-metric {self._metric} is not one of {', '.join(task.metric_names)}."
+                + did_you_mean(self._metric, task.metric_names)
+            )
+        if idle := [
+            spelling(name) for name in TASK_SPECIFIC_FLAGS if name in args.explicit and name not in task.own_flags
+        ]:
+            ranks.say(f"Notice: no effect on this task: {', '.join(idle)}.")
+        if not (origin.pretrained or origin.loaded):
+            ranks.warn("the model starts from random weights. Give --load-pretrained to start from trained ones.")
+
+    def _choose_final_split(self) -> str:
+        if self._args.eval_valid:
+            return DEV
+        files = self.task.files(TEST)
+        if self._args.test_data or (files and any(path.exists() for path in files)):
+            return TEST
+        if files:
+            ranks.say(f"Notice: there is no {files[0]}, so the run ends with the validation split.")
+        return DEV
+
+    def begin(self, trainer: Trainer) -> None:
+        """A continued run keeps its best only if that checkpoint is still there."""
+        if trainer.progress.best and not ranks.decided_once(self._best.is_dir):
+            trainer.progress.best = None
+        self._write_best_results(trainer)
+
+    def is_finished(self, progress: Progress) -> bool:
+        return progress.samples >= self._epochs * self._size
+
+    def next_step(self, progress: Progress) -> tuple[int, list[Pass]]:
+        epoch, start = divmod(progress.samples, self._size)
+        examples = _order(self._args.seed, epoch, self._size)[start : start + global_batch_size(self._args)]
+        shares = own_shares(len(examples), self._args.gradient_accumulation_steps)
+        return len(examples), [self.task.training_pass(examples[share], epoch) for share in shares]
+
+    def after_step(self, trainer: Trainer) -> None:
+        args, (epochs, into_epoch) = self._args, divmod(trainer.progress.samples, self._size)
+        if into_epoch:
+            return
+        if self._validates and epochs % args.eval_epoch == 0:
+            self._validate(trainer, epochs - 1)
+        last_without_best = epochs == self._epochs and not trainer.progress.best
+        if epochs % args.save_epoch == 0 or last_without_best:
+            trainer.save()
+        elif args.resume:
+            trainer.save(rolling=True)
+
+    def _validate(self, trainer: Trainer, epoch: int) -> None:
+        metrics, progress = self.task.evaluate(trainer.model, DEV).metrics, trainer.progress
+        trainer.log.validation(f"Validation after epoch {epoch + 1} of {self._epochs}", metrics)
+        if progress.best and not metrics[self._metric] > progress.best["metrics"][self._metric]:
+            return
+        progress.best = {"metrics": metrics, "epoch": epoch, "iteration": progress.iteration}
+        if self._args.save:
+            trainer.save(BEST)
+        else:
+            Save(self._best, LiveState(trainer.model, trainer.optimizer), {}, with_optimizer=False).now()
+        self._write_best_results(trainer)
+
+    @staticmethod
+    def _write_best_results(trainer: Trainer) -> None:
+        if best := trainer.progress.best:
+            trainer.log.write(
+                "results.json", json.dumps({**best["metrics"], "type": "validation", "epoch": best["epoch"]}) + "\n"
+            )
+
+    def evaluate_best(self, trainer: Trainer) -> None:
+        best = trainer.progress.best
+        trainer.wait_for_save()
+        if best and best["iteration"] != trainer.progress.iteration:
+            load_weights(LiveState(trainer.model, trainer.optimizer), NativeCheckpoint(self._best))
+        if best and not self._args.save:
+            ranks.decided_once(lambda: publishing.remove(self._best))
+        metrics, files = self.task.evaluate(trainer.model, self._final_split)
+        for name, text in files.items():
+            trainer.log.write(name, text)
+        trainer.log.write("test_results.json", json.dumps({**metrics, "type": "test"}) + "\n")
+        split = "test" if self._final_split == TEST else "validation"
+        weights = f", with the weights of epoch {best['epoch'] + 1}" if best else ""
+        ranks.say(
+            f"Final evaluation on the {split} split{weights}: {describe(metrics) or 'it has no labels, so no score'}."
+        )
+        ranks.say(f"Results and predictions are in {trainer.log.folder}")
+
+
+@lru_cache(maxsize=1)
+def _order(seed: int, epoch: int, size: int) -> list[int]:
+    return np.random.default_rng([seed, epoch]).permutation(size).tolist()

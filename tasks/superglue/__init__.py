@@ -1,0 +1,1 @@
+"""The eight SuperGLUE tasks, a file each."""

@@ -1,0 +1,41 @@
+"""COPA: which of two sentences is the premise's cause, or its effect?"""
+
+import string
+from collections.abc import Iterable, Iterator, Sequence
+
+from data_utils.records import Row
+from tasks.choices.dataset import Dataset, Example, index_of
+from tasks.choices.pattern import BLANK, Cut
+
+
+class COPA(Dataset):
+    name = "COPA"
+    labels = (0, 1)
+    has_own_choices = True
+    text_pair = ("{p-}{link}", "{choice}")
+    patterns = (
+        ('"', "{c1-}", '" or "', "{c2-}", '"?', Cut(" {p-}"), "{link}", BLANK, "."),
+        ("{c1-}", " or", " {c2-}", "?", Cut(" {p-}"), "{link}", BLANK, "."),
+        ('"', "{c1-}", '" or "', "{c2-}", '"?', Cut("{p-}"), BLANK, " {choice-}"),
+    )
+
+    def examples(self, rows: Iterable[Row], training: bool) -> Iterator[Example]:
+        mirrored = []
+        for number, row in enumerate(rows):
+            first, second = (text[:1].lower() + text[1:] for text in (row.text("choice1"), row.text("choice2")))
+            fields = {
+                "p": row.text("premise"),
+                "link": (" because", ", so")[row.choice("question", ("cause", "effect"))],
+            }
+            idx, label = index_of(row, number), self.label_of(row)
+            yield Example(row.where, idx, {**fields, "c1": first, "c2": second}, label, (first, second))
+            if training and label is not None:
+                mirrored.append(
+                    Example(row.where, idx, {**fields, "c1": second, "c2": first}, 1 - label, (second, first))
+                )
+        yield from mirrored
+
+    def answers(self, example: Example) -> Sequence[str]:
+        if self.args.pattern_id == 2:
+            return [example.fields["link"].removeprefix(",")] * 2
+        return [f" {choice.rstrip(string.punctuation)}" for choice in example.choices]

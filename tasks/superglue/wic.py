@@ -1,0 +1,24 @@
+"""WiC: does a word have the same sense in two sentences?"""
+
+from collections.abc import Iterable, Iterator, Sequence
+
+from data_utils.records import Row
+from tasks.choices.dataset import Dataset, Example
+from tasks.choices.pattern import BLANK, Cut
+
+
+class WiC(Dataset):
+    name = "WiC"
+    labels = ("false", "true")
+    text_pair = ("{w}: {s1}", "{s2}")
+    patterns = (
+        (Cut('"{s1}" / "{s2}"'), ' Similar sense of "{w}"?', BLANK, "."),
+        (Cut("{s1}"), Cut(" {s2}"), " Does {w} have the same meaning in both sentences?", BLANK),
+        ("{w}", " .", ' Sense (1) (a) "', Cut("{s1}"), '"', " (", BLANK, ') "', "{s2}", '"'),
+    )
+
+    def examples(self, rows: Iterable[Row], training: bool) -> Iterator[Example]:
+        return self.plain_examples(rows, {"s1": "sentence1", "s2": "sentence2", "w": "word"})
+
+    def label_words(self) -> Sequence[str]:
+        return ("2", "b") if self.args.pattern_id == 2 else (" No", " Yes")

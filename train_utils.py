@@ -1,0 +1,199 @@
+"""Building a model and its optimizer, giving it pretrained weights, and taking one training step."""
+
+from argparse import Namespace
+from collections.abc import Callable, Iterable
+from contextlib import nullcontext
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from arguments import Settings, as_settings
+from fp16 import FP16_Module, FP16_Optimizer
+from fp16.apex import from_apex
+from mastercopy import ranks
+from mastercopy.errors import MastercopyError
+from mastercopy.live.state import LiveState
+from mastercopy.live.wrappers import unwrap
+from mastercopy.sources.base import Source
+from mastercopy.sources.glm2021 import HEAD_PREFIXES, optimizer_groups
+from model import GLMModel, RunOptions
+from model.classifier import Backbone
+from model.encoder import EncoderClassifier
+from mpu.groups import current_device
+from training import deepspeed_engine, precision
+from training.blueprint import Blueprint, settle
+from training.engines import engine_of, register
+from training.native_engine import data_parallel
+from training.origin import Origin, given_origin, open_source
+from training.schedule import AnnealingLR
+from training.weights import draw_weights, take_weights
+
+Args = Settings | Namespace
+ForwardStep = Callable[[Any, nn.Module, Any, Any, Any], tuple[Tensor, Any, Any]]
+
+
+def get_model(
+    args: Args,
+    model_type: str | None = None,
+    multi_token: bool = True,
+    num_labels: int | None = None,
+    spell_length: int | None = None,
+) -> nn.Module:
+    """A model with fresh weights, in its precision and under DDP where there are several ranks."""
+    blueprint = _blueprint_for_script(as_settings(args), model_type, num_labels, spell_length)
+    settings = replace(blueprint.args, deepspeed=False, zero_stage=None)
+    model = _build(replace(blueprint, args=settings))
+    draw_weights(LiveState(model), settings.seed)
+    return model if as_settings(args).deepspeed else data_parallel(model, settings.fp32_allreduce)
+
+
+def setup_model_and_optimizer(
+    args: Args,
+    model_type: str | None = None,
+    multi_token: bool = True,
+    num_labels: int | None = None,
+    spell_length: int | None = None,
+    *,
+    blueprint: Blueprint | None = None,
+    fresh_weights: bool = True,
+) -> tuple[nn.Module, Any, AnnealingLR]:
+    """The model under its engine, the optimizer and the schedule. Without `fresh_weights`, load some next."""
+    settings = as_settings(args)
+    blueprint = blueprint or _blueprint_for_script(settings, model_type, num_labels, spell_length)
+    model = _build(blueprint)
+    if settings.deepspeed:
+        adam = _adam(get_optimizer_param_groups(model), settings)
+        engine = deepspeed_engine.DeepSpeedEngine(model, adam, precision.loss_scaler(settings), settings)
+        register(engine)
+        model, optimizer = engine.model, engine.optimizer
+    else:
+        model = data_parallel(model, settings.fp32_allreduce)
+        optimizer = get_optimizer(get_optimizer_param_groups(model), settings)
+    if fresh_weights:
+        draw_weights(LiveState(model, optimizer), settings.seed)
+    return model, optimizer, get_learning_rate_scheduler(optimizer, settings)
+
+
+def _blueprint_for_script(
+    args: Settings, model_type: str | None, num_labels: int | None, spell_length: int | None
+) -> Blueprint:
+    if spell_length is not None:
+        raise MastercopyError("spell_length is refused: continuous prompts are not supported.")
+    if model_type not in (None, "generation", "multiple_choice", "classification"):
+        raise MastercopyError(f"model_type {model_type!r} is not None, generation, multiple_choice or classification.")
+    origin = given_origin(args) if args.load_pretrained or args.load or args.pretrained_bert else Origin()
+    blueprint = settle(args, origin, needs_tokenizer=False)
+    if model_type in (None, "generation") or args.cloze_eval:
+        return blueprint
+    return blueprint.with_head(num_labels or 1)
+
+
+def _build(blueprint: Blueprint) -> nn.Module:
+    args = blueprint.args
+    options = RunOptions(
+        args.hidden_dropout,
+        args.attention_dropout,
+        args.output_dropout,
+        args.attention_scale,
+        args.checkpoint_num_layers if args.checkpoint_activations else 0,
+    )
+    with deepspeed_engine.building(args) if args.deepspeed else nullcontext():
+        module = (EncoderClassifier if blueprint.config.encoder else GLMModel)(blueprint.config, options)
+    module.tokenizer = blueprint.tokenizer
+    if args.freeze_transformer:
+        _freeze(module, args.tune_prefix_layers or 0)
+    model: nn.Module = module
+    if args.fp16 or args.bf16:
+        rounded = precision.weight_dtype(args) != torch.float32
+        model = FP16_Module(module, precision.compute_dtype(args), precision.fp32_patterns(args), rounded)
+    return model if args.deepspeed else model.to(current_device())
+
+
+def _freeze(module: Backbone, trained_layers: int) -> None:
+    for name, parameter in module.named_parameters():
+        parameter.requires_grad_(name.startswith(HEAD_PREFIXES))
+    for block in module.blocks()[:trained_layers]:
+        block.requires_grad_(True)
+    if not any(parameter.requires_grad for parameter in module.parameters()):
+        raise MastercopyError("--freeze-transformer leaves nothing to train here. Add --tune-prefix-layers N.")
+
+
+def get_optimizer_param_groups(model: nn.Module) -> list[dict[str, Any]]:
+    """Matrices and embeddings, which decay; then biases and LayerNorm parameters, which do not."""
+    trained = {name: parameter for name, parameter in unwrap(model).named_parameters() if parameter.requires_grad}
+    decayed, plain = ([trained[name] for name in names] for names in optimizer_groups(list(trained)))
+    return [{"params": decayed}, {"params": plain, "weight_decay": 0.0}]
+
+
+def _adam(param_groups: Iterable[dict[str, Any]], args: Settings) -> torch.optim.Optimizer:
+    betas = args.adam_beta1, args.adam_beta2
+    settings: dict[str, Any] = {"lr": args.lr, "betas": betas, "eps": args.adam_eps, "weight_decay": args.weight_decay}
+    apex_adam = from_apex("optimizers", "FusedAdam", "amp_C")
+    # Apex's Adam cannot run on the host, and at stage 0 makes DeepSpeed flatten the masters in a way of its own.
+    if apex_adam and not (args.cpu_optimizer or (args.deepspeed and not args.zero_stage)):
+        return apex_adam(param_groups, **settings)
+    return torch.optim.AdamW(param_groups, fused=True, **settings)
+
+
+def get_optimizer(param_groups: Iterable[dict[str, Any]], args: Args) -> FP16_Optimizer:
+    settings = as_settings(args)
+    scaler = precision.loss_scaler(settings)
+    optimizer = FP16_Optimizer(_adam(param_groups, settings), dynamic_loss_scale=settings.fp16)
+    optimizer.loss_scaler = scaler
+    return optimizer
+
+
+def get_learning_rate_scheduler(optimizer: Any, args: Args) -> AnnealingLR:
+    settings = as_settings(args)
+    length = max(1, settings.lr_decay_iters or settings.train_iters)
+    warmup = min(settings.warmup, 0.5) * length
+    return AnnealingLR(
+        optimizer, settings.lr, warmup, length - warmup, settings.lr_decay_style, -1, settings.lr_decay_ratio
+    )
+
+
+def load_pretrained(model: nn.Module, checkpoint_path: str | Source, args: Args, task_tokens: Any = None) -> None:
+    """Set the masters and the weights from a checkpoint or a Hugging Face GPT-2. All ranks call."""
+    if task_tokens is not None:
+        raise MastercopyError("task_tokens is refused: continuous prompts are not supported.")
+    source = (
+        checkpoint_path if isinstance(checkpoint_path, Source) else open_source(str(checkpoint_path), prefer_best=True)
+    )
+    take_weights(LiveState(model), source, as_settings(args))
+    if source.moments and as_settings(args).program != "generate":
+        ranks.say("Notice: its optimizer state is unused. To continue that run, give it to --load.")
+
+
+def train_step(
+    data_iterator: Any,
+    model: nn.Module,
+    optimizer: Any,
+    lr_scheduler: Any,
+    args: Args,
+    timers: Any,
+    forward_step_func: ForwardStep,
+    mems: Any = None,
+    single_step: bool = False,
+) -> tuple[Tensor, int, Any]:
+    """One update, from `gradient_accumulation_steps` calls of `forward_step_func(data_iterator, model, args, timers, mems)`.
+
+    Gives the loss averaged over passes and ranks, 1 if the update was skipped, and `mems`. With
+    `single_step` it makes one pass, and updates when enough of them have been made.
+    """
+    settings, engine = as_settings(args), engine_of(model, optimizer)
+    needed, losses, skipped = settings.gradient_accumulation_steps, [], False
+    mems = [] if mems is None else mems
+    for _ in range(1 if single_step else needed - engine.passes):
+        engine.passes += 1
+        with engine.one_pass(last=engine.passes == needed):
+            loss, mems, _ = forward_step_func(data_iterator, model, args, timers, mems)
+            engine.backward(loss / needed)
+        losses.append(loss.detach().float().view(()))
+    if engine.passes == needed:
+        skipped = engine.update(settings.clip_grad).skipped
+        if lr_scheduler is not None and not skipped:
+            lr_scheduler.step()
+    (total,) = ranks.total(float(torch.stack(losses).mean()))
+    return torch.tensor(total / ranks.world_size()), int(skipped), mems

@@ -1,0 +1,1 @@
+"""The one training loop, its engines, and what a run starts from and writes."""

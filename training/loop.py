@@ -1,0 +1,159 @@
+"""The one training loop."""
+
+import time
+from collections.abc import Iterator
+from concurrent.futures import Future
+from dataclasses import asdict, replace
+from types import TracebackType
+from typing import Any
+
+from torch import Tensor, nn
+
+import mpu
+from arguments import Settings
+from arguments.parser import note_idle_flags
+from arguments.settings import spelling
+from mastercopy import ranks
+from mastercopy.errors import MastercopyError
+from mpu.groups import current_device
+from train_utils import load_pretrained, setup_model_and_optimizer, train_step
+from training.blueprint import Blueprint
+from training.engines import engine_of
+from training.job import Job, Pass, Progress, global_batch_size
+from training.origin import Origin, clear_the_way, run_folder
+from training.process import stop_signals
+from training.run_log import RunLog
+from utils import load_checkpoint, save_checkpoint
+
+_NOT_WORTH_LISTING = {"local_rank", "resume", "overwrite", "load", "load_pretrained", "exit_interval", "finetune"}
+
+
+class Trainer:
+    """A model with its optimizer, loaded from its origin and ready for `job`. Use it as a context manager."""
+
+    def __init__(self, blueprint: Blueprint, origin: Origin, job: Job) -> None:
+        self.args = args = replace(blueprint.args, train_iters=job.iterations)
+        self._job = job
+        self._saving: Future[None] | None = None
+        self._saved_at: int | None = None
+        note_idle_flags(args)
+        self.progress = _continued_progress(args, origin, job)
+        self.model, self.optimizer, self.schedule = setup_model_and_optimizer(
+            args, blueprint=blueprint, fresh_weights=not (origin.pretrained or origin.loaded)
+        )
+        if origin.pretrained:
+            load_pretrained(self.model, origin.pretrained, args)
+        if origin.loaded:
+            load_checkpoint(
+                self.model, self.optimizer, self.schedule, args, source=origin.loaded, exactly=origin.continues
+            )
+        if args.save and (job.iterations or args.epochs is None):
+            clear_the_way(args, origin)
+        self.log = RunLog(args, self.progress, job.iterations)
+
+    def __enter__(self) -> "Trainer":
+        return self
+
+    def __exit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> None:
+        self.log.close()
+        if error is None:
+            self.wait_for_save()
+
+    def train(self) -> bool:
+        """Gives True when the job is finished, and False when the run stopped early with a checkpoint."""
+        args, job, progress = self.args, self._job, self.progress
+        with stop_signals() as signalled, self.log.showing_progress():
+            while not job.is_finished(progress):
+                self._step()
+                job.after_step(self)
+                # Signals and background failures reach the ranks at different times, so they vote.
+                failed = self._saving is not None and self._saving.done() and self._saving.exception() is not None
+                signals, failures = ranks.total(signalled.is_set(), failed)
+                if failures:
+                    self.wait_for_save()
+                at_exit_interval = args.exit_interval and progress.iteration % args.exit_interval == 0
+                if signals or (at_exit_interval and not job.is_finished(progress)):
+                    self._stop_early("A signal" if signals else "--exit-interval")
+                    return False
+        engine = engine_of(self.model, self.optimizer)
+        if engine.scaler.futile_steps and not self.schedule.num_iters:
+            raise engine.divergence()
+        if progress.iteration and not self.schedule.num_iters:
+            ranks.warn("every step overflowed and was skipped, so nothing was learnt. Lower --initial-loss-scale.")
+        return True
+
+    def _step(self) -> None:
+        started, lr = time.perf_counter(), self.schedule.get_lr()
+        samples, passes = self._job.next_step(self.progress)
+        own_tokens = sum(len(each.batch.tokens) for each in passes if each.terms)
+        totals = ranks.total(sum(each.terms for each in passes), own_tokens)
+        count, tokens = (total / mpu.get_model_parallel_world_size() for total in totals)
+        # The engines average over passes and ranks; this turns that into the mean over the global batch.
+        weight = len(passes) * mpu.get_data_parallel_world_size() / max(count, 1)
+
+        def forward_step(queue: Iterator[Pass], model: nn.Module, *_: Any) -> tuple[Tensor, None, None]:
+            batch, loss, _terms = next(queue)
+            return loss(model(batch.to(current_device())).float()) * weight, None, None
+
+        self.model.train()
+        loss, _, _ = train_step(iter(passes), self.model, self.optimizer, self.schedule, self.args, None, forward_step)
+        self.progress.iteration += 1
+        self.progress.samples += samples
+        update = engine_of(self.model, self.optimizer).last_update
+        self.log.step(float(loss), lr, update, tokens, time.perf_counter() - started)
+
+    def _stop_early(self, cause: str) -> None:
+        self.save(even_if_diverging=True)
+        self.wait_for_save()
+        advice = (
+            "Run the same command with --resume to continue." if self.args.save else "Without --save, nothing is kept."
+        )
+        ranks.say(f"{cause} stopped the run after iteration {self.progress.iteration}. {advice}")
+
+    def save(self, tag: str | None = None, *, rolling: bool = False, even_if_diverging: bool = False) -> None:
+        """Save under `tag`, or the iteration's number. A rolling checkpoint lasts until the next numbered one."""
+        iteration = self.progress.iteration
+        if not self.args.save or (tag is None and self._saved_at == iteration):
+            return
+        if tag is None and engine_of(self.model, self.optimizer).scaler.futile_steps and not even_if_diverging:
+            ranks.warn(f"iteration {iteration} is not saved, as its gradients were not finite.")
+            return
+        self.wait_for_save()
+        progress = {"progress": asdict(self.progress), "data": self._job.data, "rolling": rolling}
+        self._saving = save_checkpoint(
+            iteration,
+            self.model,
+            self.optimizer,
+            self.schedule,
+            self.args,
+            tag,
+            progress=progress,
+            background=self.args.async_save,
+        )
+        if tag is None:
+            self._saved_at = iteration
+        ranks.say(f"{'Saving' if self._saving else 'Saved'} {run_folder(self.args).path / (tag or str(iteration))}")
+
+    def wait_for_save(self) -> None:
+        saving, self._saving = self._saving, None
+        if saving:
+            saving.result()
+
+
+def _continued_progress(args: Settings, origin: Origin, job: Job) -> Progress:
+    if not (origin.loaded and origin.continues):
+        return Progress()
+    record, location = origin.loaded.record, origin.loaded.location
+    if "progress" not in record:  # a 2021 checkpoint or a script's, which counted only iterations
+        iteration = record.get("iteration", 0)
+        return Progress(iteration, iteration * global_batch_size(args))
+    if other_data := [name for name, fingerprint in job.data.items() if record["data"].get(name) != fingerprint]:
+        changed = f"{', '.join(other_data)} changed since {location} was saved"
+        if origin.resumed or args.epochs is not None:
+            raise MastercopyError(f"{changed}. Restore the data, or start a new run from it with --load-pretrained.")
+        ranks.warn(f"{changed}.")
+    now = args.flag_values()
+    before = {name: value for name, value in record["flags"].items() if name in now and name not in _NOT_WORTH_LISTING}
+    if changes := [f"{spelling(name)} {value} -> {now[name]}" for name, value in before.items() if value != now[name]]:
+        ranks.say(f"Notice: changed since the checkpoint: {'; '.join(changes)}.")
+    return Progress(**record["progress"])

@@ -1,0 +1,147 @@
+"""What a run starts from, and what becomes of the checkpoints already in its folder."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
+from pathlib import Path
+
+from arguments import Settings
+from data_utils.hub import hub_name
+from mastercopy import manifest, ranks
+from mastercopy.errors import CheckpointError, MastercopyError
+from mastercopy.runfolder import BEST, RunFolder, locate
+from mastercopy.sources.base import Source
+from mastercopy.sources.glm2021 import MODEL_FILES, Glm2021Checkpoint
+from mastercopy.sources.native import NativeCheckpoint
+from model.huggingface import open_huggingface
+
+
+@dataclass(frozen=True)
+class Origin:
+    pretrained: Source | None = None
+    loaded: Source | None = None  # applied over `pretrained`
+    continues: bool = False  # with the optimizer, schedule and position of `loaded`
+    resumed: bool = False  # `loaded` is this run's own
+
+
+def run_folder(args: Settings) -> RunFolder:
+    if not args.save:
+        raise MastercopyError("--save is missing. Give the folder for the checkpoints.")
+    return RunFolder(Path(args.save, args.experiment_name))
+
+
+def summary_folder(args: Settings) -> Path:
+    return Path(args.summary_dir, "runs", args.experiment_name)
+
+
+def open_source(path: str, prefer_best: bool = False) -> Source:
+    """A checkpoint of ours or of 2021, by its run or tag folder, or a Hugging Face model. All ranks call."""
+    found = ranks.decided_once(lambda: _find(path, prefer_best))
+    if found is not None and _is_ours(Path(found)):
+        return NativeCheckpoint(Path(found))
+    with ranks.together():
+        source = (
+            Glm2021Checkpoint(Path(found))
+            if found and any(Path(found).glob(MODEL_FILES))
+            else open_huggingface(found or path)
+        )
+    return source
+
+
+def _is_ours(folder: Path) -> bool:
+    foreign = any(folder.glob(MODEL_FILES)) or (folder / "config.json").exists()
+    return (folder / manifest.FILE_NAME).exists() or not foreign
+
+
+def _find(path: str, prefer_best: bool) -> str | None:
+    """The folder that holds the files, or None for a name on Hugging Face."""
+    given = Path(path)
+    looks_like_a_name = hub_name(path).count("/") == 1 and not path.startswith(("/", ".", "~"))
+    if looks_like_a_name and not given.exists() and not (given.parent.is_dir() and len(given.parts) > 1):
+        return None
+    folder = locate(path, prefer_best)
+    if folder == given and _is_ours(folder) and not any(folder.glob("*.safetensors")):
+        inside = [str(run) for run in sorted(folder.iterdir()) if RunFolder(run).tags()]
+        hint = f" Did you mean {inside[0]}?" if inside else " Give a run's folder, or one of its tag folders."
+        raise CheckpointError(f"{path} holds no checkpoint.{hint}")
+    return str(folder)
+
+
+def given_origin(args: Settings) -> Origin:
+    name = args.load_pretrained
+    if args.pretrained_bert and not name and not args.load:
+        name = args.tokenizer_model_type or "bert-base-uncased"
+    pretrained = open_source(name, prefer_best=True) if name else None
+    if not args.load:
+        return Origin(pretrained)
+    loaded = open_loaded(args)
+    return Origin(pretrained, loaded, continues=continues(args, loaded))
+
+
+def open_loaded(args: Settings) -> Source:
+    """The source of `--load`. Scripts often give it the folder of `--save`, and mean this run's in it."""
+    if not args.load:
+        raise MastercopyError("--load is missing. Give the folder of a checkpoint.")
+    is_parent = args.save and Path(args.load).resolve() == Path(args.save).resolve()
+    own_tags = ranks.decided_once(run_folder(args).tags) if is_parent else []
+    return open_source(str(run_folder(args).path) if own_tags else args.load)
+
+
+def continues(args: Settings, source: Source) -> bool:
+    weights_only = source.record.get("weights_only") or Path(source.location).name == "release"
+    return not (args.finetune or weights_only or args.epochs == 0)
+
+
+@contextmanager
+def starting(args: Settings, writes_checkpoints: bool = True) -> Iterator[Origin]:
+    """Hold the run's folder for the length of the block, and give what the run starts from."""
+    folder = run_folder(args) if args.save and (writes_checkpoints or args.resume) else None
+    with folder.claimed() if folder else nullcontext():
+        tags = ranks.decided_once(folder.tags) if folder else []
+        if folder and args.resume and tags:
+            yield Origin(loaded=_newest_good(folder, tags), continues=True, resumed=True)
+            return
+        if not (args.resume or args.overwrite or args.load):
+            finished = ranks.decided_once((summary_folder(args) / "test_results.json").exists)
+            if used := folder.path if folder and tags else summary_folder(args) if finished else None:
+                raise MastercopyError(
+                    f"{used} holds an earlier run. Add --resume to continue it or --overwrite to start afresh "
+                    "(nothing is deleted), or change --experiment-name."
+                )
+        yield given_origin(args)
+
+
+def _newest_good(folder: RunFolder, tags: list[str]) -> Source:
+    problems = []
+    for tag in reversed(tags):
+        try:
+            return open_source(str(folder.folder(tag)))
+        except CheckpointError as error:
+            problems.append(error)
+            ranks.warn(f"--resume passes over the checkpoint {tag}: {error}")
+    raise CheckpointError(
+        f"none of the {len(tags)} checkpoint(s) in {folder.path} can be resumed. The newest: {problems[0]} "
+        "To start afresh, replace --resume by --overwrite."
+    )
+
+
+def clear_the_way(args: Settings, origin: Origin) -> None:
+    """Once loading has succeeded, move aside the tags that are not this run's past."""
+    folder = run_folder(args)
+    source = Path(origin.loaded.location) if origin.loaded and origin.continues else None
+    tags = ranks.decided_once(folder.tags)
+    own = ranks.decided_once(
+        lambda: [tag for tag in tags if source and folder.folder(tag).resolve() == source.resolve()]
+    )
+    leaving = tags[tags.index(own[0]) + 1 :] if own else tags
+    if origin.resumed and BEST in tags and BEST not in (*leaving, *own):
+        try:
+            open_source(str(folder.folder(BEST)))
+        except CheckpointError as error:
+            ranks.warn(f"the best checkpoint is lost, and the next validation will make a new one: {error}")
+            leaving = [BEST, *leaving]
+    if leaving:
+        target = ranks.decided_once(lambda: folder.set_aside(leaving, "damaged" if origin.resumed else "superseded"))
+        ranks.say(f"Notice: moved the earlier checkpoint(s) {', '.join(leaving)} to {target}.")
+    if own:
+        ranks.decided_once(lambda: folder.track(own[0]))

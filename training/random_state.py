@@ -1,0 +1,56 @@
+"""Every rank's random generators, as a file of a checkpoint."""
+
+import base64
+import json
+import random
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+import mpu
+from mastercopy import ranks
+from mpu.groups import current_device
+from mpu.random import derive_seed, device_generator
+from training.process import seed_everything
+
+FILE_NAME = "rng.json"
+
+
+def _layout() -> list[Any]:
+    return [ranks.world_size(), mpu.get_model_parallel_world_size(), current_device().type]
+
+
+def _encode(state: Tensor) -> str:
+    return base64.b64encode(state.numpy().tobytes()).decode()
+
+
+def _decode(text: str) -> Tensor:
+    return torch.frombuffer(bytearray(base64.b64decode(text)), dtype=torch.uint8)
+
+
+def capture() -> bytes:
+    own = {
+        "python": random.getstate(),
+        "numpy": [part.tolist() if isinstance(part, np.ndarray) else part for part in np.random.get_state()],
+        "torch": _encode(torch.get_rng_state()),
+        "device": _encode(device_generator().get_state()),
+        "streams": {name: _encode(state) for name, state in mpu.get_cuda_rng_tracker().get_states().items()},
+    }
+    return json.dumps({"layout": _layout(), "ranks": ranks.gather(own)}).encode()
+
+
+def restore(saved: bytes | None, seed: int, iteration: int) -> None:
+    """Under another layout the saved streams mean nothing, so new ones are derived from the iteration."""
+    content = json.loads(saved) if saved else {}
+    if content.get("layout") != _layout():
+        seed_everything(derive_seed(seed, iteration))
+        return
+    own = content["ranks"][ranks.rank()]
+    version, words, gaussian = own["python"]
+    random.setstate((version, tuple(words), gaussian))
+    np.random.set_state(tuple(own["numpy"]))
+    torch.set_rng_state(_decode(own["torch"]))
+    device_generator().set_state(_decode(own["device"]))
+    mpu.get_cuda_rng_tracker().set_states({name: _decode(text) for name, text in own["streams"].items()})

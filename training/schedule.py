@@ -1,0 +1,46 @@
+"""The learning rate as a function of the number of updates made."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+
+class AnnealingLR:
+    """Rises to `start_lr` over `warmup_iter` updates, falls over `num_iters` more to `decay_ratio` of it, and stays."""
+
+    def __init__(
+        self,
+        optimizer: Any,
+        start_lr: float,
+        warmup_iter: float,
+        num_iters: float,
+        decay_style: str | None = None,
+        last_iter: int = -1,
+        decay_ratio: float = 0.5,
+    ) -> None:
+        self.optimizer, self.start_lr = optimizer, start_lr
+        self.warmup_iter, self._total_iters = warmup_iter, warmup_iter + num_iters
+        self.decay_style, self._final_share = (decay_style or "constant").lower(), decay_ratio
+        self.step(last_iter + 1)
+
+    def get_lr(self) -> float:
+        if self.warmup_iter > 0 and self.num_iters <= self.warmup_iter:
+            return self.start_lr * self.num_iters / self.warmup_iter
+        span = self._total_iters - self.warmup_iter
+        done = min(1.0, (self.num_iters - self.warmup_iter) / span) if span > 0 else 1.0
+        if self.decay_style == "exponential":
+            return self.start_lr * self._final_share**done
+        left = {"linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2, "constant": 1.0}[self.decay_style]
+        return self.start_lr * (self._final_share + (1 - self._final_share) * left)
+
+    def step(self, step_num: int | None = None) -> None:
+        self.num_iters: int = self.num_iters + 1 if step_num is None else step_num
+        for group in self.optimizer.param_groups:
+            group["lr"] = self.get_lr()
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"warmup_iter": self.warmup_iter, "num_iters": self.num_iters}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.warmup_iter = state.get("warmup_iter", self.warmup_iter)
+        self.step(state["num_iters"])

@@ -1,0 +1,42 @@
+"""Setting a built model's weights from a source that it does not continue."""
+
+from arguments import Settings
+from mastercopy import ranks
+from mastercopy.errors import CheckpointError, some_of
+from mastercopy.live.state import LiveState
+from mastercopy.loading import load_weights
+from mastercopy.sources.base import Source
+from model.initial import Fitted, fresh_value
+
+
+def draw_weights(state: LiveState, seed: int) -> None:
+    config = state.module.config
+    state.begin_writing()
+    state.write_weights(lambda name: fresh_value(name, state.tensors[name].shape, config, seed))
+
+
+def check_heads(state: LiveState, source: Source) -> None:
+    """The one part of the shape that no tensor shows."""
+    recorded = source.record.get("model", {}).get("num_attention_heads")
+    built = getattr(getattr(state.module, "config", None), "num_attention_heads", recorded)
+    if recorded not in (None, built):
+        raise CheckpointError(f"{source.location} has {recorded} attention heads, and the model has {built}.")
+
+
+def take_weights(state: LiveState, source: Source, args: Settings) -> None:
+    """Load a source that may have fewer positions, fewer special tokens or another head."""
+    check_heads(state, source)
+    module = state.module
+    if not hasattr(module, "pretrained_names"):  # a script's own kind of model
+        load_weights(state, source)
+        return
+    fitted = Fitted(
+        source, state.tensors, module.config, args.seed, args.position_init == "copy", module.tokenizer is not None
+    )
+    load_weights(state, fitted, may_lack=module.pretrained_names)
+    module.pretrained_names = set(state.tensors)
+    ranks.say(
+        f"Loaded the weights of {source.location} ({source.kind})" + "".join(f"; {c}" for c in fitted.changes) + "."
+    )
+    if fitted.widened:
+        ranks.say(f"Notice: it holds only half precision for {some_of(sorted(fitted.widened), 2)}.")
