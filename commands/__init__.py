@@ -1,0 +1,35 @@
+"""The `mastercopy` subcommands, a file each. None is imported until it is asked for."""
+
+import importlib
+import sys
+from collections.abc import Sequence
+
+import mastercopy
+from mastercopy.errors import MastercopyError, did_you_mean
+
+_COMMANDS = {
+    "demo": ("commands.demo", "pretrain and finetune a small GLM, with no download"),
+    "pretrain": ("pretrain_gpt2", "pretrain a GPT-2 or GLM"),
+    "finetune": ("finetune_gpt2", "finetune on a task, or evaluate"),
+    "grid": ("commands.grid", "finetune over a grid of settings, and summarise it"),
+    "import": ("commands.import_", "convert a 2021 GLM checkpoint"),
+    "export": ("commands.export", "write a checkpoint in another format"),
+}
+
+
+def main(argv: Sequence[str]) -> None:
+    name = argv[0] if argv else "--help"
+    if name.startswith(("--local-rank=", "--local_rank=")) and len(argv) > 1:  # launchers put it first
+        main([argv[1], name, *argv[2:]])
+    elif name in ("-h", "--help"):
+        print("usage: mastercopy COMMAND [--help]\n")
+        print("\n".join(f"  {command:10}{purpose}" for command, (_, purpose) in _COMMANDS.items()))
+    elif name == "--version":
+        print(mastercopy.__version__)
+    elif name not in _COMMANDS:
+        sys.exit(f"error: {name} is not one of {', '.join(_COMMANDS)}.{did_you_mean(name, _COMMANDS)}")
+    else:
+        try:
+            importlib.import_module(_COMMANDS[name][0]).main(argv[1:])
+        except (MastercopyError, OSError) as error:
+            sys.exit(f"error: {error}")

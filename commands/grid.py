@@ -1,0 +1,202 @@
+"""`mastercopy grid`: finetune once for each combination of settings, and summarise the runs."""
+
+import argparse
+import json
+import os
+import signal
+import threading
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import product
+from pathlib import Path
+from urllib.parse import quote
+
+from commands.grid_summary import summarise
+from commands.launching import Ranks, usable_cores
+from mastercopy.errors import MastercopyError, some_of
+
+_RESULT = "test_results.json"
+_FLAGS_FILE = "grid_flags.json"
+
+
+@dataclass(frozen=True)
+class _Cell:
+    name: str
+    flags: list[str]
+    folder: Path  # of its results
+    checkpoints: Path
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        "mastercopy grid",
+        description=__doc__,
+        epilog="All other flags go to `mastercopy finetune`.",
+        allow_abbrev=False,
+    )
+    add = parser.add_argument
+    add("--lr", nargs="+", default=["6e-6", "1e-5", "2e-5"], help="learning rates (6e-6 1e-5 2e-5)")
+    add("--seed", nargs="+", default=["1234", "5678", "3456"], help="seeds (1234 5678 3456)")
+    add("--vary", action="append", default=[], metavar="FLAG=A,B", help="one more axis; a switch takes true,false")
+    add("--ranks", type=int, default=1, metavar="N", help="processes of one cell (1)")
+    add("--parallel", type=int, metavar="N", help="cells at a time (as many as the GPUs, or else the cores, allow)")
+    add(
+        "--keep",
+        choices=("all", "best", "winner"),
+        default="best",
+        help="checkpoints left: all, each cell's best, or only the best cell's",
+    )
+    add("--summarize", nargs="+", type=Path, metavar="FOLDER", help="only summarise these existing run folders")
+    add("--metric", help="the metric that the summary ranks by (the first)")
+    return parser
+
+
+def main(argv: Sequence[str]) -> None:
+    options, flags = _parser().parse_known_args(argv)
+    flags = [flag for flag in flags if flag != "--"]
+    if options.summarize:
+        if flags:
+            raise MastercopyError(f"--summarize takes only --metric, not {flags[0]}.")
+        summarise(options.summarize, options.metric)
+        return
+    if options.ranks < 1 or (options.parallel is not None and options.parallel < 1):
+        raise MastercopyError("--ranks and --parallel must be 1 or more.")
+    cells = _cells(options, flags)
+    for cell in cells:
+        _check_unchanged(cell)
+    waiting = [cell for cell in cells if not (cell.folder / _RESULT).exists()]
+    print(f"{len(cells)} cells, of which {len(cells) - len(waiting)} are finished.", flush=True)
+    failed = _run(waiting, options.ranks, options.parallel)
+    finished = [cell for cell in cells if cell not in failed]
+    if finished:
+        winner = summarise([cell.folder for cell in finished], options.metric)
+        for cell in finished if options.keep != "all" else []:
+            _prune(cell, keep_best=options.keep == "best" or cell.folder == winner)
+    if failed:
+        raise MastercopyError(
+            f"{len(failed)} cell(s) failed: {some_of(cell.name for cell in failed)}. See log.txt in each."
+        )
+
+
+def _cells(options: argparse.Namespace, flags: list[str]) -> list[_Cell]:
+    from arguments import FINETUNE, parse
+    from tasks.registry import find_task
+    from training.origin import run_folder, summary_folder
+
+    base = parse(FINETUNE, flags)
+    find_task(base.task)
+    summaries, checkpoints = summary_folder(base), run_folder(base).path
+    axes = []
+    for axis in options.vary:
+        name, _, values = axis.lstrip("-").partition("=")
+        if not values:
+            raise MastercopyError(f"--vary {axis} names no values. Write it as --vary pattern-id=0,1,2.")
+        axes.append([(name, value) for value in dict.fromkeys(values.split(","))])
+    cells = []
+    for lr, others, seed in product(dict.fromkeys(options.lr), product(*axes), dict.fromkeys(options.seed)):
+        name = "-".join([lr, seed, *(f"{flag}={quote(value, safe='')}" for flag, value in others)])
+        varied = [part for flag, value in others for part in _spelt(flag, value)]
+        own = [
+            *flags,
+            *varied,
+            "--lr",
+            lr,
+            "--seed",
+            seed,
+            "--experiment-name",
+            f"{base.experiment_name}/{name}",
+            "--resume",
+        ]
+        cells.append(_Cell(name, own, summaries / name, checkpoints / name))
+    return cells
+
+
+def _spelt(flag: str, value: str) -> list[str]:
+    return {"true": [f"--{flag}"], "false": []}.get(value, [f"--{flag}", value])
+
+
+def _check_unchanged(cell: _Cell) -> None:
+    """A table that mixed cells of different commands would mislead."""
+    path = cell.folder / _FLAGS_FILE
+    started = (cell.folder / _RESULT).exists() or (cell.checkpoints / "latest_checkpointed_iteration.txt").exists()
+    if started and path.exists() and (before := json.loads(path.read_text())) != cell.flags:
+        differing = [flag for flag in (*before, *cell.flags) if (flag in before) != (flag in cell.flags)]
+        raise MastercopyError(
+            f"{cell.folder} was run with other flags ({some_of(differing) or 'reordered'}). Restore them, or change --experiment-name."
+        )
+
+
+def _slots(ranks: int, parallel: int | None) -> list[dict[str, str]]:
+    """The environment of each place that a cell can run in."""
+    import torch
+
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    gpus = (visible.split(",") if visible else list(map(str, range(torch.cuda.device_count()))))[
+        : torch.cuda.device_count()
+    ]
+    if gpus and len(gpus) < ranks:
+        raise MastercopyError(f"--ranks {ranks} is more than the {len(gpus)} GPU(s).")
+    room = max(1, (len(gpus) or usable_cores()) // ranks)
+    count = parallel or room
+    threads = {"OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", str(max(1, usable_cores() // (count * ranks))))}
+    if not gpus:
+        return [threads] * count
+    return [{**threads, "CUDA_VISIBLE_DEVICES": ",".join(gpus[slot % room * ranks :][:ranks])} for slot in range(count)]
+
+
+def _run(waiting: list[_Cell], ranks: int, parallel: int | None) -> list[_Cell]:
+    """Gives the cells that failed."""
+    free, failed = _slots(ranks, parallel), []
+    running: dict[Ranks, tuple[_Cell, dict[str, str]]] = {}
+    stopping = threading.Event()
+
+    def stop(*_: object) -> None:
+        stopping.set()
+        for job in running:
+            job.ask_to_stop()
+
+    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1):
+        signal.signal(number, stop)
+    while running or (waiting and not stopping.is_set()):
+        if waiting and free and not stopping.is_set():
+            cell, slot = waiting.pop(0), free.pop()
+            running[_start(cell, ranks, slot)] = cell, slot
+        for job, (cell, slot) in list(running.items()):
+            if (status := job.status()) is not None:
+                del running[job]
+                free.append(slot)
+                if status == 0 and (cell.folder / _RESULT).exists():
+                    print(f"{cell.name}: finished", flush=True)
+                elif not stopping.is_set():
+                    failed.append(cell)
+                    last_line = (cell.folder / "log.txt").read_text(errors="replace").strip().rpartition("\n")[2]
+                    print(f"{cell.name}: FAILED with status {status}: {last_line}", flush=True)
+        time.sleep(0.05)
+    if stopping.is_set():
+        raise MastercopyError("the grid was interrupted. Run the same command to continue.")
+    return failed
+
+
+def _start(cell: _Cell, ranks: int, environment: dict[str, str]) -> Ranks:
+    cell.folder.mkdir(parents=True, exist_ok=True)
+    (cell.folder / _FLAGS_FILE).write_text(json.dumps(cell.flags))
+    print(f"{cell.name}: started, logging to {cell.folder / 'log.txt'}", flush=True)
+    with (cell.folder / "log.txt").open("a") as log:
+        return Ranks("finetune_gpt2.py", cell.flags, ranks, environment, log)
+
+
+def _prune(cell: _Cell, keep_best: bool) -> None:
+    from mastercopy import publishing
+    from mastercopy.runfolder import BEST, BEST_TRACKER, TRACKER, RunFolder
+
+    run = RunFolder(cell.checkpoints)
+    if not run.folder(BEST).is_dir():
+        return
+    with run.claimed():
+        run.track(BEST)
+        run.prune(keep=0, spare=BEST)
+        if not keep_best:
+            for tracker in (TRACKER, BEST_TRACKER):
+                (run.path / tracker).unlink()
+            publishing.remove(run.path / BEST)

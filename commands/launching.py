@@ -1,0 +1,68 @@
+"""Starting our programs as child processes on this machine."""
+
+import ctypes
+import os
+import signal
+import socket
+import subprocess
+import sys
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import IO
+
+_PR_SET_PDEATHSIG = 1
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def _end_with_parent() -> None:
+    # An orphan would keep its run's folder locked.
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+
+
+class Ranks:
+    """The processes of one job. If one fails, the others are stopped."""
+
+    def __init__(
+        self, program: str, flags: Sequence[str], count: int, environment: Mapping[str, str], log: IO[str] | None = None
+    ) -> None:
+        with socket.socket() as probe:
+            probe.bind(("127.0.0.1", 0))
+            rendezvous = {
+                "MASTER_ADDR": "127.0.0.1",
+                "MASTER_PORT": str(probe.getsockname()[1]),
+                "WORLD_SIZE": str(count),
+            }
+        command = [sys.executable, str(Path(__file__).parent.parent / program), *flags]
+        self._processes = [
+            subprocess.Popen(
+                command,
+                env={**os.environ, **environment, **rendezvous, "RANK": str(rank), "LOCAL_RANK": str(rank)},
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                preexec_fn=_end_with_parent,
+            )
+            for rank in range(count)
+        ]
+
+    def status(self) -> int | None:
+        """None while it runs, then 0 or the status of a rank that failed."""
+        statuses = [process.poll() for process in self._processes]
+        failure = next(filter(None, statuses), None)
+        if failure is None:
+            return None if None in statuses else 0
+        for process in self._processes:
+            try:
+                process.wait(5)  # it may be printing the cause
+            except subprocess.TimeoutExpired:
+                process.kill()
+                process.wait()
+        return failure
+
+    def ask_to_stop(self) -> None:
+        for process in self._processes:
+            process.terminate()

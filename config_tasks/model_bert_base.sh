@@ -1,0 +1,2 @@
+MODEL_TYPE=bert-base
+MODEL_ARGS="--pretrained-bert --tokenizer-model-type bert-base-uncased"

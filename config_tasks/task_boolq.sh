@@ -1,0 +1,10 @@
+TASK_NAME=BoolQ
+EXPERIMENT_NAME=$MODEL_TYPE-boolq
+DATA_PATH=$DATA_ROOT/BoolQ
+MAX_SEQ_LEN=256
+BATCH_SIZE=16
+LR_SINGLE=1e-5
+EPOCH_SINGLE=20
+XXLARGE_EPOCH=24
+TRAIN_ARGS="--lr-decay-style linear --warmup 0.1 --weight-decay 0.1 --pattern-id 4"
+COMMON_ARGS="--log-interval 50"

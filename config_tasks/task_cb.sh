@@ -1,0 +1,10 @@
+TASK_NAME=CB
+EXPERIMENT_NAME=$MODEL_TYPE-cb
+DATA_PATH=$DATA_ROOT/CB
+MAX_SEQ_LEN=256
+BATCH_SIZE=16
+LR_SINGLE=1e-5
+EPOCH_SINGLE=50
+XXLARGE_EPOCH=100
+TRAIN_ARGS="--lr-decay-style linear --warmup 0.1 --weight-decay 0.1 --pattern-id 3"
+COMMON_ARGS="--log-interval 50"

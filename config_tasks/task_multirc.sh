@@ -1,0 +1,10 @@
+TASK_NAME=MultiRC
+EXPERIMENT_NAME=$MODEL_TYPE-multirc
+DATA_PATH=$DATA_ROOT/MultiRC
+MAX_SEQ_LEN=512
+BATCH_SIZE=64
+LR_SINGLE=1e-5
+EPOCH_SINGLE=15
+XXLARGE_EPOCH=12
+TRAIN_ARGS="--lr-decay-style linear --warmup 0.1 --weight-decay 0.1 --pattern-id 0"
+COMMON_ARGS="--log-interval 50"

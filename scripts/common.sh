@@ -1,0 +1,99 @@
+# shellcheck shell=bash
+# Shared by the scripts beside it. docs/scripts.md lists the variables that they read.
+set -eo pipefail
+
+ROOT=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
+if [[ -z $PYTHON && -z $VIRTUAL_ENV && -x $ROOT/.venv/bin/python ]]; then
+  PYTHON=$ROOT/.venv/bin/python
+fi
+: "${PYTHON:=python}" "${DATA_ROOT:=data}" "${CHECKPOINT_PATH:=checkpoints}" "${SAVE_PATH:=checkpoints}"
+: "${N_GPU:=1}" "${MP_SIZE:=1}" "${NNODES:=1}" "${NODE_RANK:=0}" "${MASTER_ADDR:=127.0.0.1}"
+
+fail() {
+  echo "error: $*" >&2
+  exit 1
+}
+
+# Sources the configuration files at the front of the arguments, and leaves the rest in EXTRA_FLAGS.
+# A task file that comes alone is preceded by the model file $1.
+read_configs() {
+  local default_model=$1 files=() file
+  shift
+  while [[ $# -gt 0 && $1 != -* ]]; do
+    files+=("$1")
+    shift
+  done
+  [[ ${#files[@]} -gt 0 ]] || fail "usage: bash $0 ${default_model:+[MODEL_FILE] }CONFIG_FILE [more flags]"
+  if [[ ${#files[@]} -eq 1 && -n $default_model ]]; then
+    files=("${MODEL_CONFIG:-$ROOT/config_tasks/$default_model}" "${files[@]}")
+  fi
+  for file in "${files[@]}"; do
+    [[ -f $file ]] || fail "$file does not exist."
+    # shellcheck source=/dev/null
+    source "$file"
+  done
+  EXTRA_FLAGS=("$@")
+}
+
+# Appends to FLAGS the words of strings such as MODEL_ARGS, in which a path with spaces is quoted.
+add_flags() {
+  local words
+  for words in "$@"; do
+    eval "FLAGS+=($words)"
+  done
+}
+
+# BATCH_SIZE is the total over the ranks; the programs take the size for one.
+add_batch_size() {
+  local copies=$(($1 / MP_SIZE))
+  ((copies > 0 && BATCH_SIZE % copies == 0)) ||
+    fail "BATCH_SIZE=$BATCH_SIZE does not divide over $copies data-parallel rank(s). Change N_GPU or BATCH_SIZE."
+  FLAGS+=(--batch-size $((BATCH_SIZE / copies)))
+}
+
+# The flags that all finetuning scripts share.
+start_finetune_flags() {
+  [[ -n $TASK_NAME ]] || fail "no TASK_NAME is set. Give a task file, after the model file if there is one."
+  FLAGS=(--finetune --experiment-name "$EXPERIMENT_NAME" --task "$TASK_NAME" --save "$SAVE_PATH" --fp16 --overwrite)
+  FLAGS+=(--model-parallel-size "$MP_SIZE")
+}
+
+superglue_flags() {
+  start_finetune_flags
+  FLAGS+=(--data-dir "$DATA_PATH" --seq-length "$MAX_SEQ_LEN" --checkpoint-activations --eval-batch-size 16 --save-epoch 100000)
+  [[ $MODEL_ARGS == *--pretrained-bert* ]] || FLAGS+=(--cloze-eval)
+  add_flags "$MODEL_ARGS" "$TRAIN_ARGS" "$COMMON_ARGS"
+}
+
+# Runs a command, and copies its output to logs/<experiment name>.txt.
+logged() {
+  mkdir -p logs
+  "$@" 2>&1 | tee -a "logs/${EXPERIMENT_NAME//\//_}.txt"
+}
+
+port() {
+  if [[ -n $MASTER_PORT ]] || ((NNODES > 1)); then
+    echo "${MASTER_PORT:-29500}"
+  else
+    "$PYTHON" -c 'import socket; s = socket.socket(); s.bind(("127.0.0.1", 0)); print(s.getsockname()[1])'
+  fi
+}
+
+with_torchrun() {
+  logged "$PYTHON" -m torch.distributed.run --nproc_per_node "$N_GPU" --nnodes "$NNODES" --node_rank "$NODE_RANK" \
+    --master_addr "$MASTER_ADDR" --master_port "$(port)" "$ROOT/$1" "${FLAGS[@]}" "${EXTRA_FLAGS[@]}"
+}
+
+with_deepspeed() {
+  local nodes=(--num_gpus "$N_GPU" --master_addr "$MASTER_ADDR")
+  [[ -z $HOSTFILE ]] || nodes=(--hostfile "$HOSTFILE")
+  logged "$PYTHON" -m deepspeed.launcher.runner "${nodes[@]}" --master_port "$(port)" \
+    "$ROOT/$1" "${FLAGS[@]}" "${EXTRA_FLAGS[@]}"
+}
+
+pretrain_flags() {
+  : "${EXPERIMENT_NAME:=pretrain}"
+  FLAGS=(--save "$SAVE_PATH" --experiment-name "$EXPERIMENT_NAME" --model-parallel-size "$MP_SIZE" --resume)
+  # shellcheck disable=SC2154 # the configuration file sets it, under its 2021 name
+  add_flags "$gpt_options"
+}
