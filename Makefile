@@ -8,7 +8,7 @@ demo: .venv/.installed
 	$(BIN)/mastercopy demo
 
 test: lint
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2
 
 test-long: .venv/.installed-test
 	$(BIN)/pytest -m long -s

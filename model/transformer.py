@@ -84,7 +84,7 @@ class Transformer(nn.Module):
             hidden = hidden + self.block_position_embeddings(block_positions)
         hidden = dropout(hidden, self.options.hidden_dropout, self.training)
         layers, stretch = list(self.layers), self.options.layers_per_checkpoint
-        if stretch and self.training:
+        if stretch and self.training and any(p.requires_grad for p in self.layers.parameters()):
             for start in range(0, len(layers), stretch):
                 hidden = mpu.checkpoint(_through, layers[start : start + stretch], hidden, visibility)
         else:

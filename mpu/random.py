@@ -82,11 +82,13 @@ def checkpoint(
     function: Callable[..., Any], *args: Any, context: Callable[[], AbstractContextManager[Any]] = nullcontext
 ) -> Any:
     """Run `function` without keeping its activations, and again, inside `context`, in the backward pass."""
-    return torch.utils.checkpoint.checkpoint(
-        function,
-        *args,
-        use_reentrant=False,
-        context_fn=lambda: (nullcontext(), _replaying(_tracker.get_states(), context())),
-        determinism_check="none",  # ZeRO-3 changes a weight's shape between the two passes
-        early_stop=False,  # and needs every layer's hooks to run to the end
-    )
+    if not torch.is_grad_enabled():
+        return function(*args)
+    states = _tracker.get_states()
+
+    def run(_anchor: Tensor, *inputs: Any) -> Any:
+        with _replaying(states, context()) if torch.is_grad_enabled() else nullcontext():
+            return function(*inputs)
+
+    # ZeRO-3 works only with the re-entrant kind, which needs an input with a gradient even after frozen layers.
+    return torch.utils.checkpoint.checkpoint(run, torch.empty(0, requires_grad=True), *args, use_reentrant=True)

@@ -5,7 +5,8 @@ import pytest
 import torch
 from hypothesis import settings
 
-from tests.support.programs import ROOT, write_lines
+from tests.support.launch import ROOT
+from tests.support.programs import write_lines
 
 settings.register_profile("quick", derandomize=True, max_examples=60, deadline=None, database=None)
 settings.load_profile("quick")

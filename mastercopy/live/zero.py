@@ -6,6 +6,7 @@ into +0.0 at stage 2, and fail at stage 3 when a size does not divide over the r
 
 import logging
 import os
+import warnings
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -32,6 +33,8 @@ def import_deepspeed() -> Any:
     except ImportError as error:
         raise MastercopyError(f"DeepSpeed does not import ({error}). Install the 'deepspeed' extra.") from error
     deepspeed.utils.logger.setLevel(logging.ERROR)
+    # It calls collectives by names that PyTorch deprecates, which no user can mend.
+    warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)
     if on_cpu:
         deepspeed.get_accelerator().is_fp16_supported = lambda: True
         deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False

@@ -13,7 +13,9 @@ from tests.support.models import pretrained, random_model, recorded_model, sampl
 
 
 def gradients(model, loss):
-    return torch.autograd.grad(loss, list(model.parameters()))
+    model.zero_grad()
+    loss.backward()
+    return [parameter.grad for parameter in model.parameters()]
 
 
 @pytest.fixture(params=["one by one", "all at once"])

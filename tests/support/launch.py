@@ -13,6 +13,9 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
+ROOT = Path(__file__).parents[2]
+# The fork server does not inherit sys.path.
+os.environ["PYTHONPATH"] = str(ROOT)
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(["tests.support.preload"])
 
@@ -64,7 +67,10 @@ def _rank(function, args, environment, cwd, scratch):
 class Job:
     def __init__(self, function, ranks, args, scratch):
         self._scratch = Path(scratch)
-        shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "WORLD_SIZE": str(ranks)}
+        # As under torchrun, the launcher holds the store: no rank waits for another to open it.
+        self._store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+        shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(self._store.port), "WORLD_SIZE": str(ranks)}
+        shared |= {"TORCHELASTIC_USE_AGENT_STORE": "True", "TORCHELASTIC_RESTART_COUNT": "0"}
         shared |= {**os.environ, "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
         self.processes = []
         for rank in range(ranks):

@@ -1,5 +1,7 @@
 """Imported once by the fork server, so that each launch costs a fork and not seconds of imports."""
 
+import gc
+
 import tensorboardX  # noqa: F401
 import torch._dynamo
 
@@ -9,3 +11,5 @@ from mastercopy.live.zero import import_deepspeed
 
 if not torch.cuda.device_count():  # CUDA does not survive a fork
     import_deepspeed()
+    import deepspeed.runtime.zero.muon.muon_optimizer  # noqa: F401  # every engine would import it
+gc.freeze()

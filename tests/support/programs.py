@@ -10,7 +10,6 @@ from safetensors.torch import load_file
 
 from tests.support.launch import launch
 
-ROOT = Path(__file__).parents[2]
 # 263 word rows, and a width of 20 that 3 ranks do not divide.
 SHAPE = (
     "--tokenizer-type ByteTokenizer --num-layers 2 --hidden-size 20 --num-attention-heads 2 "

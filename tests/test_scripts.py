@@ -1,0 +1,152 @@
+"""The shipped shell scripts and configurations."""
+
+import json
+import os
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from arguments import FINETUNE, PRETRAIN, parse
+from tests.support.launch import ROOT, launch
+from tests.support.programs import SHAPE, json_lines, run_program, write_lines
+
+SMALL_MODEL = "--block-lm --num-layers 1 --hidden-size 8 --num-attention-heads 2 --max-position-embeddings 512"
+CONFIGS = ROOT / "config_tasks"
+
+
+def script(name, *arguments, **variables):
+    environment = {**os.environ, "PYTHON": sys.executable, "OMP_NUM_THREADS": "1", **variables}
+    command = ["bash", ROOT / "scripts" / name, *arguments]
+    return subprocess.run(
+        command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, timeout=900
+    )
+
+
+def executable(path, text):
+    Path(path).parent.mkdir(exist_ok=True)
+    Path(path).write_text(f"#!/usr/bin/env bash\n{text}\n")
+    Path(path).chmod(0o755)
+    return str(Path(path).absolute())
+
+
+def flags_from(name, *arguments, **variables):
+    """What a script passes to its program."""
+    done = script(
+        name,
+        *arguments,
+        PYTHON=executable("show", r"printf '%s\n' \"$@\"".replace('\\"', '"')),
+        MASTER_PORT="1",
+        **variables,
+    )
+    assert done.returncode == 0, done.stdout
+    words = done.stdout.splitlines()
+    return words[next(index for index, word in enumerate(words) if word.endswith(".py")) + 1 :]
+
+
+@pytest.fixture
+def model_file():
+    Path("model.sh").write_text(f'MODEL_TYPE=small\nMODEL_ARGS="{SMALL_MODEL}"\n')
+    return "model.sh"
+
+
+def test_every_configuration_parses_even_with_spaces_in_its_paths():
+    paths = {"CHECKPOINT_PATH": "my m\u00f6dels", "DATA_ROOT": "my $data"}
+    for model in CONFIGS.glob("model_*.sh"):
+        args = parse(FINETUNE, flags_from("finetune_superglue.sh", model, CONFIGS / "task_rte.sh", N_GPU="4", **paths))
+        assert (args.data_dir, args.batch_size, args.epochs, args.cloze_eval) == (
+            "my $data/RTE",
+            4,
+            50,
+            not args.pretrained_bert,
+        )
+        assert not args.block_lm or args.load_pretrained.startswith("my m\u00f6dels/")
+    for task in CONFIGS.glob("task_*.sh"):
+        args = parse(FINETUNE, flags_from("ds_finetune_superglue.sh", task))
+        assert (args.zero_stage, args.lr, args.num_layers) == (2, 5e-6, 48)
+    for config in CONFIGS.glob("pretrain_*.sh"):
+        args = parse(PRETRAIN, flags_from("ds_pretrain_nvidia.sh", config, **paths))
+        assert (args.train_data, args.zero_stage) == (("my $data/corpus.jsonl",), 2)
+
+
+@pytest.mark.parametrize("task", sorted(path.stem for path in CONFIGS.glob("task_*.sh")))
+@pytest.mark.parametrize("rows", [3, pytest.param(None, marks=pytest.mark.long)], ids=["few rows", "all rows"])
+def test_each_task_trains_and_predicts_alike_under_every_layout(shared, model_file, task, rows):
+    flags = flags_from("finetune_superglue.sh", model_file, CONFIGS / f"{task}.sh", DATA_ROOT="data")
+    args = parse(FINETUNE, flags)
+    extra = {"candidates": [{"text": "the river"}, {"text": "a boat"}]} if args.wsc_negative else {}
+    for split in ("train", "val"):
+        official = json_lines(shared / "data/superglue" / args.task / f"{split}.jsonl")
+        write_lines(
+            f"{args.data_dir}/{split}.jsonl", [row | extra for row in official[:: len(official) // rows if rows else 1]]
+        )
+    more = ["--epochs", "1", "--lr", "1e-2", "--initial-loss-scale", "64", "--experiment-name", "trained"]
+    if rows:  # the same flags, without the launcher's seconds of imports
+        launch(run_program, 1, "finetune", shlex.join(flags + more)).succeeded()
+    else:
+        done = script("finetune_superglue.sh", model_file, CONFIGS / f"{task}.sh", *more, DATA_ROOT="data", N_GPU="2")
+        assert done.returncode == 0, done.stdout
+    assert json.loads(Path("runs/trained/results.json").read_text())["type"] == "validation"
+    evaluate = (
+        shlex.join(flag for flag in flags if flag != "--fp16") + " --epochs 0 --load-pretrained checkpoints/trained"
+    )
+    outputs = set()
+    for number, (ranks, layout) in enumerate([(1, ""), (3, ""), (2, "--model-parallel-size 2"), (2, "--zero-stage 3")]):
+        launch(run_program, ranks, "finetune", f"{evaluate} {layout} --experiment-name {number}").succeeded()
+        outputs.add(
+            tuple(
+                Path(f"runs/{number}", name).read_text()
+                for name in (f"{args.task.lower()}-dev.jsonl", "test_results.json")
+            )
+        )
+    assert len(outputs) == 1
+
+
+two_ranks = pytest.mark.skipif(torch.cuda.device_count() == 1, reason="two ranks need two GPUs, or none")
+
+
+@two_ranks
+@pytest.mark.parametrize(
+    ("name", "more", "cell"),
+    [
+        ("finetune_superglue.sh", "", ""),
+        ("ds_finetune_superglue.sh", "", ""),
+        ("finetune_superglue_grid.sh", "--lr 1e-3 --seed 7", "1e-3-7"),
+    ],
+)
+def test_the_finetuning_scripts_run(model_file, name, more, cell):
+    Path("my data").mkdir()
+    Path("cb").rename("my data/CB")
+    done = script(
+        name, model_file, CONFIGS / "task_cb.sh", "--epochs", "1", *more.split(), DATA_ROOT="my data", N_GPU="2"
+    )
+    assert done.returncode == 0, done.stdout
+    assert Path("runs/small-cb", cell, "test_results.json").exists()
+    assert "accuracy" in Path("logs/small-cb.txt").read_text()
+
+
+def test_failures_exit_non_zero(model_file):
+    for variables, message in (
+        ({"DATA_ROOT": "nowhere"}, "nowhere/CB is not a folder"),
+        ({"N_GPU": "3"}, "does not divide"),
+    ):
+        done = script("finetune_superglue.sh", model_file, CONFIGS / "task_cb.sh", **variables)
+        assert done.returncode != 0
+        assert message in done.stdout
+
+
+@two_ranks
+def test_the_slurm_script_gives_each_task_its_rank():
+    """Against stand-ins for Slurm's two commands."""
+    executable("bin/scontrol", "echo 127.0.0.1")
+    executable(
+        "bin/srun", 'shift; SLURM_PROCID=1 SLURM_LOCALID=1 "$@" & SLURM_PROCID=0 SLURM_LOCALID=0 "$@" && wait $!'
+    )
+    Path("config.sh").write_text(f'gpt_options="{SHAPE} --train-data corpus.txt --train-iters 2 --eval-iters 0"')
+    slurm = {"SLURM_SUBMIT_DIR": str(ROOT), "SLURM_NTASKS": "2", "SLURM_JOB_ID": str(os.getpid())}
+    done = script("pretrain_slurm.sh", "config.sh", PATH=f"{Path('bin').absolute()}:{os.environ['PATH']}", **slurm)
+    assert done.returncode == 0, done.stdout
+    assert json.loads(Path("checkpoints/pretrain/2/rng.json").read_text())["layout"][0] == 2
