@@ -12,7 +12,10 @@ _COMMANDS = {
     "pretrain": ("pretrain_gpt2", "pretrain a GPT-2 or GLM"),
     "finetune": ("finetune_gpt2", "finetune on a task, or evaluate"),
     "grid": ("commands.grid", "finetune over a grid of settings, and summarise it"),
-    "import": ("commands.import_", "convert a 2021 GLM checkpoint"),
+    "inspect": ("commands.inspect", "show what a checkpoint really holds"),
+    "verify": ("commands.verify", "exit with 0 only if a checkpoint is whole"),
+    "diff": ("commands.diff", "compare two checkpoints"),
+    "import": ("commands.import_", "convert a 2021 GLM or DeepSpeed checkpoint"),
     "export": ("commands.export", "write a checkpoint in another format"),
 }
 

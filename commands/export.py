@@ -1,25 +1,62 @@
 """`mastercopy export`: write a checkpoint's weights in another format."""
 
-import argparse
 from collections.abc import Sequence
 from pathlib import Path
 
 from commands.destination import check_destination, whole_or_absent
+from commands.reporting import reporting, tool_parser
+from mastercopy.errors import MastercopyError, some_of
 
 
 def main(argv: Sequence[str]) -> None:
-    parser = argparse.ArgumentParser("mastercopy export", description=__doc__)
-    parser.add_argument("source", metavar="SRC", help="a run folder (its best, else its newest) or a tag folder")
-    parser.add_argument("destination", metavar="DST", type=Path, help="a new folder")
-    parser.add_argument("--format", required=True, choices=("glm",), help="glm: the 2021 GLM codebase's")
-    parser.add_argument("--model-parallel-size", type=int, default=1, metavar="N", help="files to split a glm into (1)")
+    parser = tool_parser("export", __doc__)
+    add = parser.add_argument
+    add("source", metavar="SRC", help="a run folder (its best, else its newest) or a tag folder")
+    add("destination", metavar="DST", type=Path, help="a new folder")
+    add(
+        "--format",
+        required=True,
+        choices=("hf", "safetensors", "glm"),
+        help="Transformers', plain files, or 2021 GLM's",
+    )
+    add("--dtype", default="fp32", choices=("fp32", "fp16", "bf16"), help="precision of the values (fp32)")
+    add("--trainable-only", action="store_true", help="leave out frozen parameters and buffers")
+    add("--model-parallel-size", type=int, default=1, metavar="N", help="files to split --format glm into (1)")
     options = parser.parse_args(argv)
-    check_destination(options.destination, options.source)
 
+    from mastercopy.examine import placeholders
     from mastercopy.exports.glm2021 import write_glm2021
-    from training.origin import open_source
+    from mastercopy.exports.huggingface import write_with_own_config
+    from mastercopy.exports.tensors import DTYPES, Rounded, write_safetensors
+    from mastercopy.sources.opening import open_any
+    from mastercopy.sources.views import View
+    from model.export import write_gpt2
 
-    source = open_source(options.source, prefer_best=True)
-    with whole_or_absent(options.destination) as folder:
-        write_glm2021(source, folder, options.model_parallel_size)
-    print(f"Wrote the weights of {source.location} to {options.destination}")
+    with reporting(options.json) as report:
+        check_destination(options.destination, options.source)
+        if options.model_parallel_size != 1 and options.format != "glm":
+            raise MastercopyError("--model-parallel-size goes with --format glm only.")
+        source, dtype = open_any(options.source, prefer_best=True, prefer_masters=True), DTYPES[options.dtype]
+        if empty := placeholders(source):
+            raise MastercopyError(f"{source.location} holds empty placeholders for {some_of(empty)}.")
+        if options.trainable_only:
+            if options.format != "safetensors" and not source.attachment("adapter_config.json"):
+                raise MastercopyError(
+                    f"--format {options.format} needs the whole model. Use safetensors with --trainable-only."
+                )
+            source = View(source, source.tensors.keys() - source.frozen - source.buffers)
+        source = Rounded(source, dtype)
+        with whole_or_absent(options.destination) as folder:
+            if options.format == "glm":
+                write_glm2021(source, folder, options.model_parallel_size)
+            elif options.format == "safetensors":
+                write_safetensors(source, folder, dtype)
+            else:
+                (write_gpt2 if "model" in source.record else write_with_own_config)(source, folder, dtype)
+        report.result = {
+            "source": source.location,
+            "path": str(options.destination),
+            "format": options.format,
+            "dtype": options.dtype,
+        }
+        report.lines = [f"Wrote the weights of {source.location} to {options.destination}, in {options.dtype}."]

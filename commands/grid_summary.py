@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from commands.reporting import table
 from mastercopy.errors import MastercopyError
 
 # These differ between runs without being a setting that is compared.
@@ -96,8 +97,7 @@ def _print_table(groups: dict[str, list[_Run]], metrics: Sequence[str], ranked: 
         spreads = ["{:.3f} ± {:.3f}".format(*_mean_and_deviation(runs, name)) for name in metrics]
         values = [run.results[ranked] for run in runs]
         rows.append([setting, str(len(runs)), *spreads, f"{statistics.median(values):.3f}", f"{max(values):.3f}"])
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    print("\n" + "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows))
+    print("", *table(rows), sep="\n")
 
 
 def _as_text(value: Any) -> Any:

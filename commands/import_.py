@@ -1,42 +1,73 @@
-"""`mastercopy import`: convert a 2021 GLM checkpoint, recovering its fp32 masters where it has them."""
+"""`mastercopy import`: convert a 2021 GLM or a DeepSpeed checkpoint, recovering the fp32 masters that it has."""
 
-import argparse
 from collections.abc import Sequence
+from dataclasses import asdict
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from commands.destination import check_destination
+from commands.reporting import reporting, tool_parser
+from mastercopy.errors import MastercopyError, some_of
+
+if TYPE_CHECKING:
+    from mastercopy.sources.base import Source
 
 
 def main(argv: Sequence[str]) -> None:
-    parser = argparse.ArgumentParser(
-        "mastercopy import",
-        description=__doc__,
-        epilog="A 2021 checkpoint records neither --num-attention-heads nor the tokenizer: add the model's flags.",
-        allow_abbrev=False,
-    )
+    epilog = "A 2021 GLM checkpoint records neither --num-attention-heads nor its tokenizer: add the model's flags."
+    parser = tool_parser("import", __doc__, epilog)
     parser.add_argument("source", metavar="SRC", help="its run folder or tag folder")
     parser.add_argument("destination", metavar="DST", type=Path, help="a new folder")
+    parser.add_argument("--base", metavar="MODEL", help="the original model, from which frozen weights are restored")
     options, model_flags = parser.parse_known_args(argv)
-    check_destination(options.destination, options.source)
 
-    from dataclasses import asdict
-
-    from arguments import parse
+    from mastercopy.examine import placeholders
     from mastercopy.saving import Save
-    from training.blueprint import settle
-    from training.origin import Origin, open_source
+    from mastercopy.sources.huggingface import CONFIG_FILES
+    from mastercopy.sources.opening import open_any
+    from mastercopy.sources.originals import WithOriginals
 
-    args, source = parse("", model_flags), open_source(options.source)
+    with reporting(options.json) as report:
+        check_destination(options.destination, options.source)
+        source = open_any(options.source, prefer_masters=True)
+        if empty := placeholders(source):
+            raise MastercopyError(
+                f"{source.location} holds empty placeholders for {some_of(empty)}: the weights are not in it."
+            )
+        files = {name: data for name in CONFIG_FILES if (data := source.attachment(name))}
+        if "model" in source.record:
+            record, files = _described(source, model_flags)
+        elif model_flags:
+            raise MastercopyError(f"{model_flags[0]} is not a flag for a {source.kind}.")
+        else:
+            record = source.record
+        if options.base:
+            source = WithOriginals(source, open_any(options.base))
+        Save(options.destination.resolve(), source, record, files).now()
+        counts = {
+            "tensors": len(source.tensors),
+            "widened": sorted(source.widened),
+            "has_optimizer": bool(source.moments),
+        }
+        report.result = {"source": source.location, "kind": source.kind, "path": str(options.destination), **counts}
+        optimizer = "with" if source.moments else "without"
+        report.lines = [f"Wrote {options.destination}: {len(source.tensors)} tensors, {optimizer} optimizer state."]
+        if source.widened:
+            advice = " --base restores frozen weights." if source.widened & source.frozen and not options.base else ""
+            report.lines.append(f"Only half precision was to be had for {some_of(sorted(source.widened), 3)}.{advice}")
+
+
+def _described(source: "Source", model_flags: Sequence[str]) -> tuple[dict[str, Any], dict[str, bytes]]:
+    """The record and the tokenizer's files of a GPT-2 or GLM, completed by its flags."""
+    from arguments import parse
+    from training.blueprint import settle
+    from training.origin import Origin
+
+    args = parse("", model_flags)
     names_tokenizer = bool(args.explicit & {"tokenizer_type", "tokenizer_model_type", "tokenizer_path"})
     blueprint = settle(args, Origin(loaded=source, continues=True), needs_tokenizer=names_tokenizer)
     head = source.tensors.get("multichoice_head.bias")
     record = source.record | {"model": asdict(blueprint.with_head(head.shape[0] if head else None).config)}
-    if blueprint.tokenizer:
-        record["tokenizer"] = blueprint.tokenizer.record()
-    Save(
-        options.destination.resolve(), source, record, blueprint.tokenizer.files() if blueprint.tokenizer else {}
-    ).now()
-    values = f"{len(source.widened)} of them only widened from half precision" if source.widened else "all true fp32"
-    print(
-        f"Wrote {options.destination}: {len(source.tensors)} tensors, {values}, {'with' if source.moments else 'without'} optimizer state."
-    )
+    if not blueprint.tokenizer:
+        return record, {}
+    return record | {"tokenizer": blueprint.tokenizer.record()}, blueprint.tokenizer.files()

@@ -8,8 +8,8 @@ from typing import Protocol
 import tokenizers
 from tokenizers import decoders, models, normalizers, pre_tokenizers
 
-from data_utils.hub import model_file
 from mastercopy.errors import MastercopyError
+from mastercopy.hub import model_file
 
 BERT, BPE, CHINESE, BYTE = "BertWordPieceTokenizer", "GPT2BPETokenizer", "ChineseSPTokenizer", "ByteTokenizer"
 FILE_NAMES = {BERT: "tokenizer.json", BPE: "tokenizer.json", CHINESE: "tokenizer.model"}

@@ -1,8 +1,7 @@
 """Running a model in half precision, with chosen layers kept in fp32."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
-from fnmatch import fnmatchcase
 from functools import partial
 from typing import Any
 
@@ -10,13 +9,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_map_only
 
 from fp16 import arithmetic
 from fp16.attention import attention
 from fp16.dropout import dropout
-from mastercopy.errors import MastercopyError, did_you_mean
+from mastercopy.live.autocast import cast_floats
 from mastercopy.live.masters import note_fp32
+from mastercopy.live.patterns import matching_layers
 from mastercopy.live.wrappers import ModuleWrapper
 
 
@@ -58,32 +57,6 @@ class FP16_Module(ModuleWrapper):
 
     def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False) -> Any:
         return self.module.load_state_dict(state_dict, strict, assign)
-
-
-def matching_layers(module: nn.Module, patterns: Iterable[str]) -> set[nn.Module]:
-    """The layers whose dotted name has a pattern as a run of its parts, or failing that, anywhere."""
-    owners = {
-        f".{path}.{name}.".lower(): layer
-        for path, layer in module.named_modules()
-        for name, _ in layer.named_parameters(recurse=False)
-    }
-    kept: set[nn.Module] = set()
-    for pattern in patterns:
-        for wildcard in (f"*.{pattern}.*", f"*{pattern}*"):
-            if found := {layer for name, layer in owners.items() if fnmatchcase(name, wildcard.lower())}:
-                kept |= found
-                break
-        else:
-            parts = sorted({part for name in owners for part in name.split(".")[:-2] if part[:1].isalpha()})
-            raise MastercopyError(
-                f"--fp32-modules {pattern!r} matches no layer.{did_you_mean(pattern, parts)} "
-                f"Layer names are made of: {', '.join(parts)}."
-            )
-    return kept
-
-
-def cast_floats(value: Any, dtype: torch.dtype) -> Any:
-    return tree_map_only(Tensor, lambda tensor: tensor.to(dtype) if tensor.is_floating_point() else tensor, value)
 
 
 def compute_dtype(layer: Any) -> torch.dtype:

@@ -5,10 +5,19 @@ from typing import TYPE_CHECKING, Any
 from mastercopy.errors import CheckpointError, MastercopyError
 
 if TYPE_CHECKING:
-    from mastercopy.api import fp32_state_dict, load, remember_fp32, save
+    from mastercopy.api import fp32_state_dict, load, remember_fp32, restore_fp32, save, whole_fp32
 
 __version__ = "0.1.0"
-__all__ = ["CheckpointError", "MastercopyError", "fp32_state_dict", "load", "remember_fp32", "save"]
+__all__ = [
+    "CheckpointError",
+    "MastercopyError",
+    "fp32_state_dict",
+    "load",
+    "remember_fp32",
+    "restore_fp32",
+    "save",
+    "whole_fp32",
+]
 
 
 def __getattr__(name: str) -> Any:

@@ -30,7 +30,8 @@ def load_weights(state: LiveState, source: Source, may_lack: Container[str] = ()
     check_match(wanted, source.tensors, source.location)
     state.begin_writing()
     with ranks.together():
-        state.write_weights(lambda name: source.read(name) if name in wanted else None, source.widened)
+        for name in wanted:
+            state.write(name, source.read(name), name in source.widened)
 
 
 def load_optimizer(state: LiveState, source: Source) -> None:

@@ -13,7 +13,15 @@ FILE_NAME = "manifest.json"
 FORMAT_VERSION = 1
 MAX_BYTES = 64 << 20
 _REMEDY = "Restore it from a copy, or use an earlier checkpoint."
-_FIELDS = {"files": dict, "ties": dict, "buffers": list, "widened": list, "optimizer_scalars": dict, "record": dict}
+_FIELDS = {
+    "files": dict,
+    "ties": dict,
+    "buffers": list,
+    "frozen": list,
+    "widened": list,
+    "optimizer_scalars": dict,
+    "record": dict,
+}
 
 
 def encode(content: dict[str, Any]) -> bytes:

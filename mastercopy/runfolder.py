@@ -43,11 +43,11 @@ class RunFolder:
         noted = self._read_tracker(BEST_TRACKER) if tag == BEST else None
         return int(self._record(tag).get("iteration", noted if noted and noted.isdecimal() else 0))
 
-    def tracked_tag(self) -> str | None:
-        tag = self._read_tracker(TRACKER)
+    def tracked_tag(self, tracker: str = TRACKER) -> str | None:
+        tag = self._read_tracker(tracker)
         if tag is not None and not (manifest.is_plain_name(tag) and self.folder(tag).is_dir()):
             raise CheckpointError(
-                f"{self.path / TRACKER} names {tag[:40]!r}, which is not a checkpoint in that folder. "
+                f"{self.path / tracker} names {tag[:40]!r}, which is not a checkpoint in that folder. "
                 f"Give the path of a tag folder (present: {', '.join(self.tags()) or 'none'})."
             )
         return tag

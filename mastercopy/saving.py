@@ -135,7 +135,8 @@ class Save:
                 "files": dict(sorted(files.items())),
                 "record": self.record,
                 "ties": self.source.ties,
-                "buffers": sorted(self.source.buffers),
+                "buffers": sorted(self.source.buffers & self.source.tensors.keys()),
+                "frozen": sorted(self.source.frozen & self.source.tensors.keys()),
                 "widened": sorted({name for _, widened in reports for name in widened}),
                 "optimizer_scalars": self.source.scalars if self.with_optimizer else {},
             }

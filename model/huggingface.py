@@ -1,18 +1,16 @@
 """Hugging Face models, read under our names."""
 
-import json
 import re
 from abc import abstractmethod
+from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 
-from data_utils.hub import model_file
 from mastercopy.errors import CheckpointError
-from mastercopy.live.masters import HALF_DTYPES
-from mastercopy.manifest import is_plain_name
-from mastercopy.sources.base import Source, TensorInfo, stored_dtype
-from mastercopy.tensorfile import TensorFiles
+from mastercopy.hub import model_file
+from mastercopy.sources.base import Source
+from mastercopy.sources.huggingface import HuggingFaceFiles, read_json
 
 _GPT2_NAMES = {
     "wte": "word_embeddings",
@@ -34,56 +32,58 @@ _GPT2_ARITHMETIC: dict[str, tuple[Any, ...]] = {
 }
 
 
-def open_huggingface(model: str) -> Source:
-    config = _read_json(model, "config.json")
-    kind = config.get("model_type")
-    if kind not in _READERS:
+GPT2_SIZES = {
+    "num_layers": "n_layer",
+    "hidden_size": "n_embd",
+    "num_attention_heads": "n_head",
+    "max_position_embeddings": "n_positions",
+    "vocab_size": "vocab_size",
+}
+
+
+def gpt2_name(ours: str) -> str:
+    layer, _, kind = ours.rpartition(".")
+    match = re.fullmatch(r"transformer\.layers\.(\d+)\.(.+)", layer)
+    theirs = next(key for key, name in _GPT2_NAMES.items() if name == (match[2] if match else layer))
+    return f"transformer.{f'h.{match[1]}.' if match else ''}{theirs}.{kind}"
+
+
+def is_transposed_in_gpt2(ours: str) -> bool:
+    return ours.endswith(".weight") and (".attention." in ours or ".mlp." in ours)
+
+
+def _config_of(files: HuggingFaceFiles) -> dict[str, Any]:
+    path = None if Path(files.location).is_file() else model_file(files.location, "config.json")
+    return read_json(path) if path else {}
+
+
+def has_our_names(files: HuggingFaceFiles) -> bool:
+    return _config_of(files).get("model_type") in _READERS
+
+
+def under_our_names(files: HuggingFaceFiles) -> Source:
+    if not has_our_names(files):
         raise CheckpointError(
-            f"{model} is a {kind!r} model. Give a GPT-2, or a BERT or RoBERTa with --pretrained-bert."
+            f"{files.location} has no config.json of a GPT-2, BERT or RoBERTa. Give one of those, or a checkpoint's folder."
         )
-    return _READERS[kind](model, config)
-
-
-def _read_json(model: str, file: str) -> dict[str, Any]:
-    path = model_file(model, file)
-    if path is None:
-        raise CheckpointError(f"{model} has no {file}.")
-    try:
-        return dict(json.loads(path.read_bytes()))
-    except (ValueError, TypeError) as error:
-        raise CheckpointError(f"{path} is not a JSON object ({error}).") from error
-
-
-def _weight_files(model: str) -> TensorFiles:
-    if single := model_file(model, "model.safetensors"):
-        return TensorFiles([single])
-    if not model_file(model, "model.safetensors.index.json"):
-        raise CheckpointError(f"{model} has no model.safetensors. Load it in Transformers and call save_pretrained.")
-    paths = []
-    for name in sorted(set(_read_json(model, "model.safetensors.index.json").get("weight_map", {}).values())):
-        path = model_file(model, name) if is_plain_name(name) else None
-        if path is None:
-            raise CheckpointError(f"the index of {model} names {name!r}, which is not a file of that model.")
-        paths.append(path)
-    return TensorFiles(paths)
+    config = _config_of(files)
+    return _READERS[config["model_type"]](files, config)
 
 
 class _HuggingFaceModel(Source):
     kind = "Hugging Face model"
 
-    def __init__(self, model: str, config: dict[str, Any]) -> None:
-        super().__init__(model)
-        self._files = _weight_files(model)
+    def __init__(self, files: HuggingFaceFiles, config: dict[str, Any]) -> None:
+        super().__init__(files.location)
+        self._files = files
         self._theirs = {ours: theirs for theirs in self._files.tensors if (ours := self._our_name(theirs))}
         for ours, theirs in self._theirs.items():
-            shape, dtype = self._files.tensors[theirs]
-            self.tensors[ours] = TensorInfo(shape[::-1] if self._is_transposed(ours) else shape, stored_dtype(dtype))
-            if dtype in HALF_DTYPES:
-                self.widened.add(ours)
+            shape = files.tensors[theirs].shape
+            self.list_stored(ours, shape[::-1] if self._is_transposed(ours) else shape, files.stored_as[theirs])
         try:
             self.record = self._describe(config)
         except KeyError as error:
-            raise CheckpointError(f"the config.json of {model} lacks {error}.") from error
+            raise CheckpointError(f"the config.json of {files.location} lacks {error}.") from error
 
     @abstractmethod
     def _our_name(self, theirs: str) -> str | None:
@@ -107,7 +107,7 @@ class _HuggingFaceModel(Source):
         }
 
     def read(self, name: str) -> Tensor:
-        tensor = self._files.read(self._theirs[name]).to(self.tensors[name].dtype)
+        tensor = self._files.read(self._theirs[name])
         return tensor.T.contiguous() if self._is_transposed(name) else tensor
 
 
@@ -121,7 +121,7 @@ class _GPT2(_HuggingFaceModel):
         return f"{f'transformer.layers.{match[1]}.' if match[1] else ''}{_GPT2_NAMES[match[2]]}.{match[3]}"
 
     def _is_transposed(self, name: str) -> bool:
-        return name.endswith(".weight") and (".attention." in name or ".mlp." in name)
+        return is_transposed_in_gpt2(name)
 
     def _describe(self, config: dict[str, Any]) -> dict[str, Any]:
         for key, supported in _GPT2_ARITHMETIC.items():
@@ -129,14 +129,7 @@ class _GPT2(_HuggingFaceModel):
                 raise CheckpointError(
                     f"{self.location} has {key} = {config[key]!r}; only {supported[0]!r} is supported."
                 )
-        shape = {
-            "num_layers": config["n_layer"],
-            "hidden_size": config["n_embd"],
-            "num_attention_heads": config["n_head"],
-            "max_position_embeddings": config["n_positions"],
-            "vocab_size": config["vocab_size"],
-            "block_lm": False,
-        }
+        shape = {ours: config[theirs] for ours, theirs in GPT2_SIZES.items()} | {"block_lm": False}
         return {"model": shape, **self._tokenizer("gpt2")}
 
 

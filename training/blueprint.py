@@ -137,7 +137,9 @@ def _recorded_tokenizer(args: Settings, asked: TokenizerSpec, source: Source) ->
     vocabulary: Vocabulary = (
         vocabulary_from(spec.type, stored) if stored else find_vocabulary(spec.type, spec.vocabulary)
     )
-    names_another = asked.vocabulary not in (None, spec.vocabulary)
+    names_another = (
+        asked.vocabulary not in (None, spec.vocabulary) and not args.pretrained_bert
+    )  # there it is the model
     if names_another and find_vocabulary(spec.type, asked.vocabulary).pieces() != vocabulary.pieces():
         name = "tokenizer_path" if spec.type == CHINESE else "tokenizer_model_type"
         raise _contradiction(args, name, source, "another vocabulary")
@@ -180,6 +182,8 @@ def _check(args: Settings, config: ModelConfig) -> None:
         raise MastercopyError(
             f"{heads} attention heads do not divide over --model-parallel-size {args.model_parallel_size}. Choose a divisor."
         )
+    if config.encoder and args.attention_scale != 1:
+        ranks.say("Notice: --attention-scale has no effect on a BERT or RoBERTa.")
     if config.encoder and args.model_parallel_size > 1:
         raise MastercopyError("a BERT or RoBERTa cannot be split by --model-parallel-size. Use --zero-stage.")
     if (args.tune_prefix_layers or 0) > config.num_layers:

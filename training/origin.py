@@ -6,14 +6,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from arguments import Settings
-from data_utils.hub import hub_name
-from mastercopy import manifest, ranks
+from mastercopy import ranks
 from mastercopy.errors import CheckpointError, MastercopyError
-from mastercopy.runfolder import BEST, RunFolder, locate
+from mastercopy.runfolder import BEST, RunFolder
 from mastercopy.sources.base import Source
-from mastercopy.sources.glm2021 import MODEL_FILES, Glm2021Checkpoint
-from mastercopy.sources.native import NativeCheckpoint
-from model.huggingface import open_huggingface
+from mastercopy.sources.huggingface import HuggingFaceFiles
+from mastercopy.sources.opening import OURS, identify, open_identified
+from model.huggingface import under_our_names
 
 
 @dataclass(frozen=True)
@@ -35,36 +34,13 @@ def summary_folder(args: Settings) -> Path:
 
 
 def open_source(path: str, prefer_best: bool = False) -> Source:
-    """A checkpoint of ours or of 2021, by its run or tag folder, or a Hugging Face model. All ranks call."""
-    found = ranks.decided_once(lambda: _find(path, prefer_best))
-    if found is not None and _is_ours(Path(found)):
-        return NativeCheckpoint(Path(found))
+    """A checkpoint of any kind, or a Hugging Face model, under our names. All ranks call."""
+    kind, where = ranks.decided_once(lambda: identify(path, prefer_best))
+    if kind == OURS:  # its ranks share the checking, and agree on the outcome
+        return open_identified(kind, where)
     with ranks.together():
-        source = (
-            Glm2021Checkpoint(Path(found))
-            if found and any(Path(found).glob(MODEL_FILES))
-            else open_huggingface(found or path)
-        )
-    return source
-
-
-def _is_ours(folder: Path) -> bool:
-    foreign = any(folder.glob(MODEL_FILES)) or (folder / "config.json").exists()
-    return (folder / manifest.FILE_NAME).exists() or not foreign
-
-
-def _find(path: str, prefer_best: bool) -> str | None:
-    """The folder that holds the files, or None for a name on Hugging Face."""
-    given = Path(path)
-    looks_like_a_name = hub_name(path).count("/") == 1 and not path.startswith(("/", ".", "~"))
-    if looks_like_a_name and not given.exists() and not (given.parent.is_dir() and len(given.parts) > 1):
-        return None
-    folder = locate(path, prefer_best)
-    if folder == given and _is_ours(folder) and not any(folder.glob("*.safetensors")):
-        inside = [str(run) for run in sorted(folder.iterdir()) if RunFolder(run).tags()]
-        hint = f" Did you mean {inside[0]}?" if inside else " Give a run's folder, or one of its tag folders."
-        raise CheckpointError(f"{path} holds no checkpoint.{hint}")
-    return str(folder)
+        source = open_identified(kind, where)
+        return under_our_names(source) if isinstance(source, HuggingFaceFiles) else source
 
 
 def given_origin(args: Settings) -> Origin:

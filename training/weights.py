@@ -12,7 +12,8 @@ from model.initial import Fitted, fresh_value
 def draw_weights(state: LiveState, seed: int) -> None:
     config = state.module.config
     state.begin_writing()
-    state.write_weights(lambda name: fresh_value(name, state.tensors[name].shape, config, seed))
+    for name, info in state.tensors.items():
+        state.write(name, fresh_value(name, info.shape, config, seed))
 
 
 def check_heads(state: LiveState, source: Source) -> None:

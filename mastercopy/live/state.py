@@ -1,13 +1,13 @@
 """A live model and optimizer, seen as whole fp32 tensors by name, whatever the layout."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from mastercopy.errors import CheckpointError
-from mastercopy.live.masters import HALF_DTYPES, fits_in
+from mastercopy.live.dtensor import DTensorStore, is_distributed
+from mastercopy.live.masters import HALF_DTYPES, fits_in, master_of
 from mastercopy.live.split import split_of
 from mastercopy.live.store import Store
 from mastercopy.live.wrappers import optimizer_layers, unwrap
@@ -25,7 +25,8 @@ class LiveState(Source):
         self.module = unwrap(model)
         self._live: dict[str, Tensor] = {}
         names: dict[int, str] = {}
-        for name, tensor in self.module.state_dict(keep_vars=True).items():
+        for key, tensor in self.module.state_dict(keep_vars=True).items():
+            name = key.replace("_orig_mod.", "")  # a part that was compiled on its own
             if not isinstance(tensor, Tensor):
                 raise CheckpointError(f"{name} is a {type(tensor).__name__}, and a checkpoint holds only tensors.")
             first = names.setdefault(id(tensor), name)
@@ -35,13 +36,16 @@ class LiveState(Source):
                 self.ties[name] = first
         tensors = list(self._live.values())
         innermost = [None, *optimizer_layers(optimizer)][-1]
-        self._store = deepspeed_store(model, optimizer, tensors) or Store(innermost)
+        plain = DTensorStore if any(map(is_distributed, tensors)) else Store
+        self._store = deepspeed_store(model, optimizer, tensors) or plain(innermost)
         self.is_collective = self._store.is_collective or any(map(split_of, tensors))
         self.unsaved_optimizer_state: list[str] = []
         for name, tensor in self._live.items():
             self.tensors[name] = TensorInfo(self._whole_shape(name), stored_dtype(tensor.dtype))
             if isinstance(tensor, nn.Parameter):
                 self._list_optimizer_state(name)
+                if not tensor.requires_grad:
+                    self.frozen.add(name)
             else:
                 self.buffers.add(name)
 
@@ -49,7 +53,13 @@ class LiveState(Source):
         tensor = self._live[name]
         if tensor.is_meta:
             raise CheckpointError(f"{name} is a placeholder on the meta device. Give it values first.")
+        if tensor.is_quantized or (hasattr(tensor, "__tensor_flatten__") and not is_distributed(tensor)):
+            raise CheckpointError(f"{name} is quantised in a form that safetensors cannot hold. Dequantise it first.")
         shape = list(self._store.shape(tensor))
+        if shape == [0] and isinstance(tensor, nn.Parameter):
+            raise CheckpointError(
+                f"{name} is an empty placeholder, as in a copy of a ZeRO-3 model. Pass the engine or its own module."
+            )
         if split := split_of(tensor):
             shape[split.dim] = split.size
         return tuple(shape)
@@ -64,6 +74,16 @@ class LiveState(Source):
                 self.scalars.setdefault(name, {})[key] = int(value) if key == "step" else float(value)
             elif value is not None:
                 self.unsaved_optimizer_state.append(f"{name}.{key}")
+
+    def tensor(self, name: str) -> Tensor:
+        return self._live[name]
+
+    def has_own_master(self, name: str) -> bool:
+        return self._store.live_master(self._live[name]) is not None
+
+    def is_only_half(self, name: str) -> bool:
+        tensor = self._live[name]
+        return tensor.dtype in HALF_DTYPES and master_of(tensor) is None and not self.is_trained(name)
 
     def is_trained(self, name: str) -> bool:
         return self._store.holder(self._live[name]) is not None
@@ -85,13 +105,11 @@ class LiveState(Source):
         split = split_of(tensor)
         return (split.gather(value.to(tensor.device)) if split else value).to(stored_dtype(value.dtype))
 
-    def write_weights(self, value_of: Callable[[str], Tensor | None], widened: set[str] | None = None) -> None:
-        """Set each master for which `value_of` gives a value, and the working weight from it. No collective."""
-        for name, tensor in self._live.items():
-            value = value_of(name)
-            if value is not None:
-                self._store.write_master(tensor, self._own_shard(tensor, value))
-                tensor.loaded_from_half = name in (widened or ())  # type: ignore[attr-defined]
+    def write(self, name: str, value: Tensor, widened: bool = False) -> None:
+        """Set a master, and the working weight from it. No collective; call `begin_writing` first."""
+        tensor = self._live[name]
+        self._store.write_master(tensor, self._own_shard(tensor, value))
+        tensor.loaded_from_half = widened  # type: ignore[attr-defined]
 
     def begin_writing(self) -> None:
         self._store.begin_writing()

@@ -44,18 +44,18 @@ class Store:
 
     def read_master(self, tensor: Tensor) -> tuple[Tensor, bool]:
         """The value, and whether it is exact rather than a widened half."""
-        master = self._live_master(tensor)
+        master = self.live_master(tensor)
         if master is not None:
             return self.extract(tensor, master), master.dtype not in HALF_DTYPES
         return self._read_untrained(tensor)
 
     def write_master(self, tensor: Tensor, value: Tensor) -> None:
-        master = self._live_master(tensor)
+        master = self.live_master(tensor)
         if master is not None:
             self.insert(tensor, master, value)
         self._write_weight(tensor, value, keep_note=master is None)
 
-    def _live_master(self, tensor: Tensor) -> Tensor | None:
+    def live_master(self, tensor: Tensor) -> Tensor | None:
         holder, master = self.holder(tensor), master_of(tensor)
         if holder is not None and holder is not tensor:
             return holder

@@ -208,3 +208,42 @@ class _PartitionedStore(Store):
         whole = torch.empty(count, piece.numel(), dtype=piece.dtype, device=tensor.device)
         dist.all_gather(list(whole), piece.to(tensor.device), group=tensor.ds_process_group)
         return whole.view(-1)[: tensor.ds_numel].view(tensor.ds_shape)
+
+
+def use_autocast(config: dict[str, Any], model: nn.Module) -> None:
+    """Turn a half-precision configuration into one with fp32 weights under autocast, which a layer can leave."""
+    dtype = next((name for name in ("fp16", "bf16") if config.get(name, {}).get("enabled") is True), None)
+    if dtype is None:
+        return
+    config[dtype] = {"enabled": False}
+    config["torch_autocast"] = {"enabled": True, "dtype": dtype, "lower_precision_safe_modules": []}
+    for parameter in model.parameters():
+        for held in (parameter, getattr(parameter, "ds_tensor", parameter)):
+            if held.dtype in HALF_DTYPES:
+                held.data = held.data.float()
+
+
+_SCALER_FIELDS = ("cur_scale", "cur_iter", "last_overflow_iter", "cur_hysteresis")
+
+
+def _scalers(engine: Any) -> tuple[Any, Any]:
+    """DeepSpeed's own dynamic loss scaler, and PyTorch's under autocast. Either may be None."""
+    zero = engine.optimizer
+    own = getattr(zero, "loss_scaler", None) or getattr(zero, "loss_scale_config", None)
+    pytorchs = getattr(zero, "torch_autocast_gradscaler", None) or getattr(engine, "torch_autocast_z0_gradscaler", None)
+    return own if engine.fp16_enabled() and engine.dynamic_loss_scale() else None, pytorchs
+
+
+def loss_scale_state(engine: Any) -> dict[str, Any]:
+    own, pytorchs = _scalers(engine)
+    state = {name: getattr(own, name) for name in _SCALER_FIELDS if hasattr(own, name)}
+    return state | ({"autocast": pytorchs.state_dict()} if pytorchs else {})
+
+
+def load_loss_scale(engine: Any, state: dict[str, Any]) -> None:
+    own, pytorchs = _scalers(engine)
+    for name in _SCALER_FIELDS:
+        if name in state and hasattr(own, name):
+            setattr(own, name, state[name])
+    if pytorchs and state.get("autocast"):
+        pytorchs.load_state_dict(state["autocast"])

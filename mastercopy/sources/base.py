@@ -28,16 +28,24 @@ class Source(ABC):
 
     kind: str
     is_collective = False
+    is_checksummed = False
 
     def __init__(self, location: str) -> None:
         self.location = location
         self.tensors: dict[str, TensorInfo] = {}
         self.ties: dict[str, str] = {}  # a second name of a tensor -> the name it is stored under
         self.buffers: set[str] = set()
+        self.frozen: set[str] = set()
+        self.stored_as: dict[str, torch.dtype] = {}  # in the files of another format
         self.widened: set[str] = set()  # fp32 in form, but only half precision was to be had
         self.moments: dict[str, list[str]] = {}  # optimizer state of the parameter's shape
         self.scalars: dict[str, dict[str, float]] = {}  # the rest of it, such as the step count
         self.record: dict[str, Any] = {}  # model settings, training position and the like
+
+    def list_stored(self, name: str, shape: tuple[int, ...], dtype: torch.dtype) -> None:
+        """Enter a tensor of another format's files. Half precision is read as fp32, and marked."""
+        self.tensors[name], self.stored_as[name] = TensorInfo(shape, stored_dtype(dtype)), dtype
+        (self.widened.add if dtype in HALF_DTYPES else self.widened.discard)(name)
 
     @abstractmethod
     def read(self, name: str) -> Tensor: ...

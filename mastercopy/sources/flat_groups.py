@@ -11,6 +11,8 @@ from torch import Tensor
 
 from mastercopy.errors import CheckpointError
 
+MOMENTS = ("exp_avg", "exp_avg_sq")
+
 
 def numbered_files(folder: Path, pattern: str) -> list[Path]:
     """The files that match, in the order of the number that the pattern captures. None may be missing."""
@@ -41,7 +43,7 @@ class FlatGroups:
             "master": [rank["single_partition_of_fp32_groups"] for rank in ranks]
         }
         states = [group_states(rank.get("base_optimizer_state", [])) for rank in ranks]
-        for key in ("exp_avg", "exp_avg_sq"):
+        for key in MOMENTS:
             if states[0] and all(key in state for rank in states for state in rank):
                 self._pieces[key] = [[state[key] for state in rank] for rank in states]
         self.step = int(first.get("base_optimizer_state_step") or (states[0] or [{}])[0].get("step", 0))
@@ -59,11 +61,15 @@ class FlatGroups:
 
     def read(self, name: str, key: str) -> Tensor:
         group, start, shape = self._places[name]
-        stop, parts = start + math.prod(shape), []
-        for rank in self._pieces[key]:
-            piece = rank[group].detach()
-            parts.append(piece[max(start, 0) : max(stop, 0)])
-            start, stop = start - len(piece), stop - len(piece)
-        if stop > 0:
-            raise CheckpointError(f"the ZeRO optimizer files end before {name} does. Copy the files of all ranks.")
-        return torch.cat(parts).view(shape)
+        return run_across([rank[group] for rank in self._pieces[key]], start, math.prod(shape), name).view(shape)
+
+
+def run_across(pieces: Sequence[Tensor], start: int, length: int, name: str) -> Tensor:
+    """A run of the vector that the pieces make when laid end to end."""
+    stop, parts = start + length, []
+    for piece in pieces:
+        parts.append(piece.detach()[max(start, 0) : max(stop, 0)])
+        start, stop = start - len(piece), stop - len(piece)
+    if stop > 0:
+        raise CheckpointError(f"the ZeRO optimizer files end before {name} does. Copy the files of all ranks.")
+    return torch.cat(parts)

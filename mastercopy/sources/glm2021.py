@@ -13,12 +13,11 @@ from mastercopy.errors import CheckpointError
 from mastercopy.live.masters import HALF_DTYPES
 from mastercopy.live.split import Split
 from mastercopy.sources.base import Source, TensorInfo, stored_dtype
-from mastercopy.sources.flat_groups import FlatGroups, numbered_files
+from mastercopy.sources.flat_groups import MOMENTS, FlatGroups, numbered_files
 from mastercopy.sources.pickles import read_pickle
 
 MODEL_FILES = "mp_rank_*_model_states.pt"
 HEAD_PREFIXES = ("pool_layer.", "multichoice_head.")
-MOMENTS = ("exp_avg", "exp_avg_sq")
 # The files do not say how a tensor was split. Name ending -> dimension and stride.
 _SPLITS = {
     "word_embeddings.weight": (0, 1),

@@ -14,6 +14,7 @@ class NativeCheckpoint(Source):
     """Opening checks every file against its checksum. All ranks call, and share the reading."""
 
     kind = "mastercopy checkpoint"
+    is_checksummed = True
 
     def __init__(self, folder: Path) -> None:
         super().__init__(str(folder))
@@ -23,10 +24,12 @@ class NativeCheckpoint(Source):
             self._files = content["files"]
             for name in sorted(self._files)[ranks.rank() % ranks.world_size() :: ranks.world_size()]:
                 manifest.check_file(folder / name, self._files[name])
+        with ranks.together():
             self._model, self._optimizer = self._open("model"), self._open("optimizer")
         self.tensors = self._model.tensors
         self.ties = content["ties"]
         self.buffers = set(content["buffers"])
+        self.frozen = set(content["frozen"])
         self.widened = set(content["widened"])
         self.scalars = content["optimizer_scalars"]
         self.record = content["record"]

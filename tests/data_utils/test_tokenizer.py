@@ -6,10 +6,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from arguments import parse
-from data_utils.hub import model_file
 from data_utils.tokenizer import Tokenizer, TokenizerSpec
 from data_utils.vocabularies import BERT, BPE, BYTE, find_vocabulary
 from mastercopy import MastercopyError
+from mastercopy.hub import model_file
 from training.blueprint import settle
 from training.origin import Origin
 

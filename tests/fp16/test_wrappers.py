@@ -10,7 +10,7 @@ from torch import nn
 import mastercopy
 from fp16 import DynamicLossScaler, FP16_Module, FP16_Optimizer
 from fp16.apex import from_apex
-from fp16.module import matching_layers
+from mastercopy.live.patterns import matching_layers
 from model import GLMModel, ModelConfig
 from tests.support.launch import on_ranks
 from tests.support.programs import assert_same_tensors

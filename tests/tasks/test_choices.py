@@ -196,7 +196,7 @@ def test_few_superglue_validates_on_dev32_and_tests_on_val():
 
 
 def test_every_layout_predicts_each_example_once_and_alike():
-    finetune("--epochs 6").succeeded()
+    finetune("--epochs 25 --lr 5e-3 --save-epoch 99 --eval-epoch 25").succeeded()
     wanted = Path("runs/glm/cb-dev.jsonl").read_text()
     assert len({line["label"] for line in json_lines("runs/glm/cb-dev.jsonl")}) > 1
     for ranks, layout in ((3, ""), (2, "--model-parallel-size 2"), (4, "--zero-stage 3")):
@@ -233,7 +233,7 @@ def _tiny_encoder(kind):
         {"vocab_size": 50265, "max_position_embeddings": 66, "type_vocab_size": 1} if kind == "roberta" else {}
     )
     model = transformers.AutoModel.from_config(config).eval()
-    model.save_pretrained(kind)
+    model.save_pretrained(f"tiny-{kind}")
     return model
 
 
@@ -244,7 +244,7 @@ def test_an_encoder_sees_what_transformers_would_show_it(kind, tokenizer):
     from transformers import AutoTokenizer
 
     original = _tiny_encoder(kind)
-    finetune(f"--pretrained-bert --tokenizer-model-type {kind} --epochs 1 --lr 0", shape="").succeeded()
+    finetune(f"--pretrained-bert --tokenizer-model-type tiny-{kind} --epochs 1 --lr 0", shape="").succeeded()
     from train_utils import get_model, load_pretrained
 
     args = parse(FINETUNE, ["--load-pretrained", "ck/glm", "--pretrained-bert", "--data-dir", "cb"])
@@ -265,7 +265,7 @@ def test_an_encoder_sees_what_transformers_would_show_it(kind, tokenizer):
 )
 def test_an_encoder_trains_on_masters_and_resumes(layout):
     _tiny_encoder("bert")
-    flags = f"--pretrained-bert --tokenizer-model-type bert --epochs 1 --resume {layout}"
+    flags = f"--pretrained-bert --tokenizer-model-type tiny-bert --epochs 1 --resume {layout}"
     masters, _ = finetune(f"{flags} --experiment-name whole", 2, spies.live_masters, shape="").succeeded().values
     assert_same_tensors(weights("ck/whole/3"), masters)
     for _ in range(2):

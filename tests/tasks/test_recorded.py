@@ -69,7 +69,8 @@ def test_cloze_inputs_match_token_for_token(shared, name):
         found = [as_recorded(task.encoding.sample(text), case["kind"] == "single_token") for text in texts]
         assert found == case["sequences"], (uid, case["pattern_id"], case["tokenizer"])
         assert list(task.dataset.answers(example)) == case["choices"]
-        assert (task.encoding.words, example.label) == (case.get("choice_token_ids"), case["label"])
+        assert task.encoding.words == case.get("choice_token_ids")
+        assert example.label == case["label"] or (name, case["split"]) == ("ReCoRD", "dev")  # which has no one label
 
 
 def _scores():

@@ -58,7 +58,6 @@ def _disk_fills(victim):
 
     def fill():
         if int(os.environ["RANK"]) == victim:
-            signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
             resource.setrlimit(resource.RLIMIT_FSIZE, (30_000, 30_000))
 
     faults.during_save("2", 2, fill)

@@ -1,0 +1,48 @@
+"""`mastercopy inspect`: what a checkpoint is, whether it is whole, and what precision its values really have."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from commands.reporting import reporting, shares, table, tool_parser
+from commands.verify import PATH_HELP, open_whole
+from mastercopy.errors import CheckpointError, some_of
+
+
+def main(argv: Sequence[str]) -> None:
+    parser = tool_parser("inspect", __doc__)
+    parser.add_argument("path", metavar="PATH", help=PATH_HELP)
+    options = parser.parse_args(argv)
+
+    from mastercopy.examine import describe
+    from mastercopy.sources.opening import identify
+
+    with reporting(options.json) as report:
+        kind, where = identify(options.path)
+        try:
+            source = open_whole(kind, where)
+            found = describe(source)
+        except CheckpointError as error:
+            report.result = {"path": where, "whole": False, "problem": str(error)}
+            report.lines = [f"{where}: NOT WHOLE", str(error)]
+            return
+        report.result = {"path": where, "kind": source.kind, "whole": not found["placeholders"], **found}
+        report.lines = _lines(report.result, checksummed=source.is_checksummed)
+
+
+def _lines(found: dict[str, Any], checksummed: bool) -> list[str]:
+    state = "NOT WHOLE" if not found["whole"] else "whole" if checksummed else "readable (the format has no checksums)"
+    step = [] if found["step"] is None else [f"step {found['step']}"]
+    facts = [found["kind"], state, *step, f"{'with' if found['has_optimizer'] else 'no'} optimizer state"]
+    rows = [(g["name"], g["tensors"], f"{g['values']:,}", g["dtype"], g["precision"]) for g in found["groups"]]
+    lines = [
+        f"{found['path']}: {', '.join(facts)}",
+        "",
+        *table([("tensors", "count", "values", "dtype", "precision"), *rows]),
+        "",
+    ]
+    lines.append(f"{sum(found['values_by_precision'].values()):,} values: {shares(found['values_by_precision'])}")
+    if found["not_finite"]:
+        lines.append(f"NaN or infinity in: {some_of(found['not_finite'])}")
+    if found["placeholders"]:
+        lines.append(f"Empty placeholders, as a ZeRO-3 model has outside its engine: {some_of(found['placeholders'])}")
+    return lines + found["oversized_files"]

@@ -1,0 +1,68 @@
+"""Weights as plain safetensors files, in a chosen precision."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from mastercopy import saving, tensorfile
+from mastercopy.disk import ChecksummedFile
+from mastercopy.errors import CheckpointError
+from mastercopy.sources.base import Source, TensorInfo
+from mastercopy.sources.views import View
+
+DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
+
+
+class Rounded(View):
+    """fp32 tensors in `dtype`. A value that it cannot hold is refused."""
+
+    def __init__(self, source: Source, dtype: torch.dtype) -> None:
+        super().__init__(source)
+        self.tensors = {
+            name: TensorInfo(info.shape, dtype) if info.dtype == torch.float32 else info
+            for name, info in self.tensors.items()
+        }
+
+    def read(self, name: str) -> Tensor:
+        value = self.inner.read(name)
+        rounded = value.to(self.tensors[name].dtype)
+        if not saving.all_finite(rounded) and (overflowed := rounded.isinf() & value.isfinite()).any():
+            raise CheckpointError(
+                f"{name} holds {float(value[overflowed].abs().max()):g}, which overflows {dtype_name(rounded.dtype)}. "
+                "Export in fp32 or bf16."
+            )
+        return rounded
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def write_tensors(source: Source, names: dict[str, str], folder: Path, stem: str = "model") -> None:
+    """`names` maps each name in the files to the source's."""
+    infos = {stored: source.tensors[name] for stored, name in names.items()}
+    files = tensorfile.shard_files(stem, infos, saving.MAX_FILE_BYTES if stem == "model" else 1 << 62)
+    for file_name, contents in files.items():
+        file = ChecksummedFile(folder / file_name)
+        try:
+            file.write(tensorfile.header({stored: infos[stored] for stored in contents}))
+            for stored in contents:
+                file.write(tensorfile.tensor_bytes(source.read(names[stored])))
+            file.finish()
+        finally:
+            file.abandon()
+    if len(files) > 1:
+        (folder / f"{stem}.safetensors.index.json").write_bytes(tensorfile.shard_index(files, infos))
+
+
+def write_json(path: Path, content: dict[str, Any]) -> None:
+    path.write_text(json.dumps(content, indent=2) + "\n")
+
+
+def write_safetensors(source: Source, folder: Path, dtype: torch.dtype) -> None:
+    """Tied tensors are written under each of their names, so that `load_state_dict` finds them all."""
+    write_tensors(source, {name: name for name in source.tensors} | source.ties, folder)
+    write_json(folder / "config.json", {**source.record.get("model", {}), "dtype": dtype_name(dtype)})

@@ -1,0 +1,30 @@
+"""Choosing layers by patterns of their names."""
+
+from collections.abc import Iterable
+from fnmatch import fnmatchcase
+
+from torch import nn
+
+from mastercopy.errors import MastercopyError, did_you_mean
+
+
+def matching_layers(module: nn.Module, patterns: Iterable[str]) -> set[nn.Module]:
+    """The layers whose dotted name has a pattern as a run of its parts, or failing that, anywhere."""
+    owners = {
+        f".{path}.{name}.".lower(): layer
+        for path, layer in module.named_modules()
+        for name, _ in layer.named_parameters(recurse=False)
+    }
+    kept: set[nn.Module] = set()
+    for pattern in patterns:
+        for wildcard in (f"*.{pattern}.*", f"*{pattern}*"):
+            if found := {layer for name, layer in owners.items() if fnmatchcase(name, wildcard.lower())}:
+                kept |= found
+                break
+        else:
+            parts = sorted({part for name in owners for part in name.split(".")[:-2] if part[:1].isalpha()})
+            raise MastercopyError(
+                f"the fp32-modules pattern {pattern!r} matches no layer.{did_you_mean(pattern, parts)} "
+                f"Layer names are made of: {', '.join(parts)}."
+            )
+    return kept

@@ -1,0 +1,73 @@
+"""The weight files of a Hugging Face model or adapter, under their own names."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from mastercopy.errors import CheckpointError
+from mastercopy.hub import model_file
+from mastercopy.manifest import is_plain_name
+from mastercopy.sources.base import Source
+from mastercopy.sources.pickles import read_pickle
+from mastercopy.tensorfile import TensorFiles
+
+WEIGHT_FILES = ("model.safetensors", "adapter_model.safetensors", "pytorch_model.bin", "adapter_model.bin")
+CONFIG_FILES = ("config.json", "adapter_config.json")
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads(path.read_bytes()))
+    except (ValueError, TypeError, RecursionError) as error:
+        raise CheckpointError(f"{path} is not a JSON object ({error}).") from error
+
+
+def weight_files(model: str, download: bool = True, revision: str | None = None) -> list[Path]:
+    if Path(model).is_file():
+        return [Path(model)]
+    for name in WEIGHT_FILES:
+        if single := model_file(model, name, download, revision):
+            return [single]
+        if index := model_file(model, f"{name}.index.json", download, revision):
+            listed = read_json(index).get("weight_map")
+            shards = sorted(set(map(str, listed.values()))) if isinstance(listed, dict) else []
+            paths = [model_file(model, shard, download, revision) if is_plain_name(shard) else None for shard in shards]
+            if None in paths:
+                raise CheckpointError(
+                    f"{index} names {shards[paths.index(None)]!r}, which is not a file of that model."
+                )
+            return [path for path in paths if path]
+    return []
+
+
+class HuggingFaceFiles(Source):
+    kind = "Hugging Face model"
+
+    def __init__(self, model: str, paths: list[Path] | None = None) -> None:
+        super().__init__(model)
+        self.paths = weight_files(model) if paths is None else paths
+        if not self.paths:
+            raise CheckpointError(f"{model} holds no weights: none of {', '.join(WEIGHT_FILES)}, whole or in shards.")
+        if self.paths[0].name.startswith("adapter_"):
+            self.kind = "PEFT adapter"
+        self._files = TensorFiles(path for path in self.paths if path.suffix == ".safetensors")
+        self._pickled = {
+            name: value
+            for path in self.paths
+            if path.suffix != ".safetensors"
+            for name, value in read_pickle(path).items()
+            if isinstance(value, Tensor)
+        }
+        listed: dict[str, Any] = {**self._files.tensors, **self._pickled}
+        for name, found in listed.items():
+            self.list_stored(name, tuple(found.shape), found.dtype)
+
+    def read(self, name: str) -> Tensor:
+        stored = self._pickled[name].detach() if name in self._pickled else self._files.read(name)
+        return stored.to(self.tensors[name].dtype)
+
+    def attachment(self, name: str) -> bytes | None:
+        path = None if Path(self.location).is_file() else model_file(self.location, name)
+        return path.read_bytes() if path else None

@@ -1,0 +1,67 @@
+"""Finding, in the files that a model came from, the fp32 values of weights that have since been rounded."""
+
+import re
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+
+from mastercopy.errors import CheckpointError
+from mastercopy.live.masters import HALF_DTYPES
+from mastercopy.sources.base import Source
+from mastercopy.sources.views import View
+
+
+def plain_name(name: str) -> str:
+    """A tensor's name without what PEFT adds to it, and with old BERT files' spelling brought up to date."""
+    name = (
+        re.sub(r"(^|\.)base_model\.model\.", r"\1", name).replace(".base_layer.", ".").replace(".original_module.", ".")
+    )
+    return re.sub(r"\.beta$", ".bias", re.sub(r"\.gamma$", ".weight", name))
+
+
+def rounds_to(original: Tensor, rounded: Tensor) -> bool:
+    return original.shape == rounded.shape and any(
+        torch.equal(original.to(half).float(), rounded) for half in HALF_DTYPES
+    )
+
+
+class Originals:
+    def __init__(self, sources: Iterable[Source]) -> None:
+        self._by_ending: dict[str, list[tuple[Source, str]]] = {}
+        for source in sources:
+            for name in source.tensors.keys() - source.widened:
+                self._by_ending.setdefault(".".join(plain_name(name).split(".")[-2:]), []).append((source, name))
+
+    def candidates(self, name: str) -> list[tuple[Source, str]]:
+        """Tensors whose name differs from this one by a prefix at most."""
+        wanted = f".{plain_name(name)}"
+        similar = self._by_ending.get(".".join(plain_name(name).split(".")[-2:]), [])
+        return [
+            (s, n) for s, n in similar if wanted.endswith(f".{plain_name(n)}") or f".{plain_name(n)}".endswith(wanted)
+        ]
+
+    def of(self, name: str, rounded: Tensor) -> Tensor | None:
+        """A value is taken only if all of it rounds to what the model has."""
+        values = (source.read(stored) for source, stored in self.candidates(name))
+        return next((value for value in values if rounds_to(value, rounded.cpu())), None)
+
+
+class WithOriginals(View):
+    """A source whose widened tensors are replaced by those of `base` that round to them."""
+
+    def __init__(self, source: Source, base: Source) -> None:
+        super().__init__(source)
+        self._originals = Originals([base])
+        self._restored = {name for name in source.widened if self._originals.of(name, source.read(name)) is not None}
+        if source.widened and not self._restored:
+            raise CheckpointError(
+                f"no fp32 tensor of {base.location} rounds to a half-precision one of {source.location}. "
+                "Give --base the model that the run started from."
+            )
+        self.widened = source.widened - self._restored
+
+    def read(self, name: str) -> Tensor:
+        value = self.inner.read(name)
+        original = self._originals.of(name, value) if name in self._restored else None
+        return value if original is None else original

@@ -1,0 +1,26 @@
+"""A source with some of its tensors left out or changed."""
+
+from collections.abc import Container
+
+from torch import Tensor
+
+from mastercopy.sources.base import Source
+
+
+class View(Source):
+    """The same source, or the part of it in `names`. Subclasses change what is read."""
+
+    def __init__(self, source: Source, names: Container[str] | None = None) -> None:
+        vars(self).update(vars(source))  # shares `widened`, which a live source fills as it is read
+        self.inner, self.kind, self.is_collective = source, source.kind, source.is_collective
+        self.tensors = {name: info for name, info in source.tensors.items() if names is None or name in names}
+        self.ties = {alias: name for alias, name in source.ties.items() if name in self.tensors}
+
+    def read(self, name: str) -> Tensor:
+        return self.inner.read(name)
+
+    def read_moment(self, name: str, key: str) -> Tensor:
+        return self.inner.read_moment(name, key)
+
+    def attachment(self, name: str) -> bytes | None:
+        return self.inner.attachment(name)
