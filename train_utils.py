@@ -177,7 +177,7 @@ def train_step(
     mems: Any = None,
     single_step: bool = False,
 ) -> tuple[Tensor, int, Any]:
-    """One update, from `gradient_accumulation_steps` calls of `forward_step_func(data_iterator, model, args, timers, mems)`.
+    """One update, from a call of `forward_step_func(data_iterator, model, args, timers, mems)` for each pass.
 
     Gives the loss averaged over passes and ranks, 1 if the update was skipped, and `mems`. With
     `single_step` it makes one pass, and updates when enough of them have been made.

@@ -31,7 +31,8 @@ def _refused(reason: str, names: str) -> dict[str, Unused]:
 UNUSED = {
     **_ignored(
         "corpora are always tokenised once and memory-mapped",
-        "lazy-loader no-lazy-loader half-lazy-loader pre-tokenize no-pre-tokenize loader-scatter= num-workers= loose-json",
+        "lazy-loader no-lazy-loader half-lazy-loader pre-tokenize no-pre-tokenize "
+        "loader-scatter= num-workers= loose-json",
     ),
     **_ignored("the data position is always restored", "resume-dataloader"),
     **_ignored("checkpoints always go to <save>/<experiment name>", "new-save-directory"),

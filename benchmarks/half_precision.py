@@ -46,10 +46,8 @@ def main() -> None:
             for name, flags in PRECISIONS.items():
                 measured[name] += speeds(flags, options.steps, Path(scratch))
     for name, values in measured.items():
-        ratio = statistics.median(values) / statistics.median(measured["fp32"])
-        print(
-            f"{name}  {statistics.median(values):7.0f} tokens/s  ({min(values):.0f} to {max(values):.0f})  {ratio:.2f}x fp32"
-        )
+        median, fp32 = statistics.median(values), statistics.median(measured["fp32"])
+        print(f"{name}  {median:7.0f} tokens/s  ({min(values):.0f} to {max(values):.0f})  {median / fp32:.2f}x fp32")
 
 
 if __name__ == "__main__":

@@ -123,7 +123,8 @@ def _check_unchanged(cell: _Cell) -> None:
     if started and path.exists() and (before := json.loads(path.read_text())) != cell.flags:
         differing = [flag for flag in (*before, *cell.flags) if (flag in before) != (flag in cell.flags)]
         raise MastercopyError(
-            f"{cell.folder} was run with other flags ({some_of(differing) or 'reordered'}). Restore them, or change --experiment-name."
+            f"{cell.folder} was run with other flags ({some_of(differing) or 'reordered'}). "
+            "Restore them, or change --experiment-name."
         )
 
 

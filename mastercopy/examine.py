@@ -3,7 +3,6 @@
 import math
 import re
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -48,8 +47,8 @@ def _oversized_files(source: Source) -> Iterator[str]:
         if path.suffix != ".safetensors":
             tensors = [value for value in read_pickle(path).values() if isinstance(value, Tensor)]
             needed, size = sum(tensor.nbytes for tensor in tensors), path.stat().st_size
-            if size > 2 * needed + 1024 * (len(tensors) + 4):
-                yield f"{Path(path).name} has {size:,} bytes for {needed:,} bytes of tensors: it drags a larger buffer along"
+            if size > 2 * needed + 512 * (len(tensors) + 4):
+                yield f"{path.name} has {size:,} bytes for {needed:,} of tensors: it drags a larger buffer along"
 
 
 def describe(source: Source) -> dict[str, Any]:

@@ -46,6 +46,12 @@ class TrainerMixin:
         super().__init__(*args, **keywords)
         self._fp32_modules = [fp32_modules] if isinstance(fp32_modules, str) else list(fp32_modules)
         matching_layers(self.model, self._fp32_modules)  # a misspelt pattern fails now
+        if self.args.save_on_each_node:
+            raise CheckpointError("save_on_each_node is not supported. Give output_dir a folder that all nodes share.")
+        if ranks.launched_size() != self.args.world_size:
+            ranks.warn(
+                "Transformers counts other ranks than were launched, so they share no data. Set use_cpu=True on a CPU."
+            )
         if self.is_deepspeed_enabled:
             zero.import_deepspeed()
 
@@ -123,7 +129,7 @@ class TrainerMixin:
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         """All ranks call."""
-        folder, writes = output_dir or self.args.output_dir, self.args.should_save
+        folder, writes = output_dir or self.args.output_dir, ranks.rank() == 0
         with api.whole_fp32(self.model_wrapped, self.optimizer, on_this_rank=writes) as model, ranks.together():
             if writes and (is_a(model, "transformers", "PreTrainedModel") or is_a(model, "peft", "PeftModel")):
                 self._stock._save(folder)
@@ -156,6 +162,7 @@ class TrainerMixin:
             self._stock._save_checkpoint(model, trial)
         finally:
             self.args.save_total_limit = limit
+        ranks.total(0)  # every rank has written its random state
         state = self._live_state()
         with_optimizer = not (self.args.save_only_model or state.unsaved_optimizer_state)
         record = {

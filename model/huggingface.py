@@ -64,7 +64,8 @@ def has_our_names(files: HuggingFaceFiles) -> bool:
 def under_our_names(files: HuggingFaceFiles) -> Source:
     if not has_our_names(files):
         raise CheckpointError(
-            f"{files.location} has no config.json of a GPT-2, BERT or RoBERTa. Give one of those, or a checkpoint's folder."
+            f"{files.location} has no config.json of a GPT-2, BERT or RoBERTa. "
+            "Give one of those, or a checkpoint's folder."
         )
     config = _config_of(files)
     return _READERS[config["model_type"]](files, config)

@@ -176,11 +176,13 @@ def _check(args: Settings, config: ModelConfig) -> None:
             (n for n in range(1, config.hidden_size + 1) if config.hidden_size % n == 0), key=lambda n: abs(n - heads)
         )
         raise MastercopyError(
-            f"--hidden-size {config.hidden_size} does not divide over --num-attention-heads {heads}. Try {fitting} heads."
+            f"--hidden-size {config.hidden_size} does not divide over --num-attention-heads {heads}. "
+            f"Try {fitting} heads."
         )
     if heads % args.model_parallel_size:
         raise MastercopyError(
-            f"{heads} attention heads do not divide over --model-parallel-size {args.model_parallel_size}. Choose a divisor."
+            f"{heads} attention heads do not divide over --model-parallel-size {args.model_parallel_size}. "
+            "Choose a divisor."
         )
     if config.encoder and args.attention_scale != 1:
         ranks.say("Notice: --attention-scale has no effect on a BERT or RoBERTa.")

@@ -43,7 +43,7 @@ class Engine(ABC):
 
     @abstractmethod
     def _apply(self, max_norm: float) -> float:
-        """Unscale, clip, update unless any rank overflowed, clear the gradients, and tell the scaler. Gives the norm."""
+        """Unscale, clip, update unless any rank overflowed, clear the gradients, tell the scaler, give the norm."""
 
     def update(self, max_norm: float) -> Update:
         scale = self.scaler.loss_scale
@@ -80,5 +80,6 @@ class Engine(ABC):
             remedy = f"Try --bf16, --fp32-modules for the layers affected, a lower --lr or a lower {lower}"
         return MastercopyError(
             f"the loss or its gradients were not finite for {self.scaler.futile_steps} steps in a row, at loss scale "
-            f"{self.scaler.loss_scale:g}. {where}. {remedy}. No such step was applied, and the last checkpoint is intact."
+            f"{self.scaler.loss_scale:g}. {where}. {remedy}. "
+            "No such step was applied, and the last checkpoint is intact."
         )

@@ -15,7 +15,7 @@ def fp32_patterns(args: Settings) -> list[str]:
 
 
 def weight_dtype(args: Settings) -> torch.dtype:
-    """DeepSpeed keeps all weights in one dtype. For some to be fp32 all are, and the others are rounded as they are used."""
+    """DeepSpeed keeps all weights in one dtype. For some to be fp32 all are, and the rest are rounded in use."""
     return torch.float32 if args.deepspeed and fp32_patterns(args) else compute_dtype(args)
 
 

@@ -92,6 +92,8 @@ def as_a_program() -> Iterator[None]:
     except MastercopyError as error:
         _print_once(f"error: {error}")
         raise SystemExit(1) from None
+    except KeyboardInterrupt:
+        raise SystemExit(128 + signal.SIGINT) from None
     if joins_here and dist.is_initialized():
         ranks.total(0)
         mpu.destroy_model_parallel()

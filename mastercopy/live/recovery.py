@@ -6,6 +6,7 @@ from torch import Tensor, nn
 
 from mastercopy import ranks
 from mastercopy.errors import MastercopyError
+from mastercopy.live.dtensor import is_distributed
 from mastercopy.live.masters import HALF_DTYPES, master_of, set_master
 from mastercopy.live.state import LiveState
 from mastercopy.live.wrappers import is_a
@@ -40,6 +41,8 @@ def recover(state: LiveState, names: list[str]) -> None:
         state.begin_writing()
     for name in dict.fromkeys(name for of_rank in hopeful for name in of_rank):
         tensor, current = state.tensor(name), state.read(name).cpu()
+        if tensor.dtype in HALF_DTYPES and tensor.shape == current.shape and not is_distributed(tensor):
+            current = tensor.detach().float().cpu()  # at stage 0 DeepSpeed has moved the master by a dummy step
         note = master_of(tensor) if is_noted(tensor, name) else None
         original = note if note is not None and rounds_to(note, current) else originals.of(name, current)
         if note is not None and (state.has_own_master(name) or tensor.dtype not in HALF_DTYPES):

@@ -53,7 +53,7 @@ def is_partitioned(tensor: Tensor) -> bool:
 def deepspeed_store(model: nn.Module, optimizer: Any, tensors: Sequence[Tensor]) -> Store | None:
     """The store of a model that DeepSpeed trains or has partitioned, else None."""
     engines: list[Any] = [layer for layer in layers(model) if is_a(layer, "deepspeed", "DeepSpeedEngine")]
-    linked = [getattr(tensor, name, None) for tensor in tensors for name in ("_z3_optimizer", "_zero_optimizer")]
+    linked = [getattr(tensor, "_z3_optimizer", None) for tensor in tensors]
     candidates: list[Any] = [*(engine.optimizer for engine in engines), *optimizer_layers(optimizer), *linked]
     try:
         for candidate in candidates:
@@ -73,6 +73,10 @@ def deepspeed_store(model: nn.Module, optimizer: Any, tensors: Sequence[Tensor])
             f"cannot find the fp32 masters in this DeepSpeed optimizer ({error}). "
             f"Use DeepSpeed {TESTED_VERSION} with ZeRO stage 1 to 3, or stage 0 with a PyTorch optimizer."
         ) from error
+    if any(hasattr(tensor, "_hp_mapping") for tensor in tensors):
+        raise CheckpointError(
+            "this module's fp32 masters are inside a DeepSpeed engine. Pass the engine, not its module."
+        )
     if any(map(is_partitioned, tensors)):
         return _PartitionedStore(None)
     return Store(engines[0].basic_optimizer) if engines else None

@@ -75,8 +75,15 @@ class DeepSpeedCheckpoint(Source):
         )
         self.kind = f"DeepSpeed ZeRO-{stage} checkpoint"
         self.ties, self.buffers = dict(first.get("shared_params") or {}), set(first.get("buffer_names", ()))
+        seen: dict[object, str] = {}
         for name, weight in first["module"].items():
-            if isinstance(weight, Tensor) and name not in self.ties:
+            if not isinstance(weight, Tensor) or name in self.ties:
+                continue
+            # Stage 0 lists no ties, but they share their memory.
+            owner = seen.setdefault((weight.data_ptr(), weight.shape, weight.stride()), name)
+            if owner != name and stage == 0 and weight.numel():
+                self.ties[name] = owner
+            else:
                 self._offer(name, tuple(weight.shape), weight.dtype, weight.detach)
         for name, shape in (first.get("frozen_param_shapes") or {}).items():
             if fragments := [
@@ -129,6 +136,8 @@ class DeepSpeedCheckpoint(Source):
                     self._offer(name, tuple(weight.shape), torch.float32, master.view(weight.shape).detach)
                     waiting.remove(name)
                     rest = rest[weight.numel() :]
+        if separate or "fp32_groups_flat" in optimizer:
+            self.frozen.update(waiting)
 
     def read(self, name: str) -> Tensor:
         return self.read_moment(name, "master")

@@ -75,7 +75,7 @@ class Encoding(ABC):
                 )
                 if kept is None:
                     raise MastercopyError(
-                        f"{example.where}: too long for --seq-length {self.args.seq_length} even when shortened. Raise it."
+                        f"{example.where}: too long for --seq-length {self.args.seq_length} even if cut. Raise it."
                     )
                 if self.sums_tokens and not len(tokens[answer]):
                     raise MastercopyError(f"{example.where}: the choice {answer!r} has no tokens.")

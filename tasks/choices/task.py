@@ -79,7 +79,8 @@ class ChoiceTask(Task):
         self.examples[split], self.texts[split] = examples, self.encoding.encode(examples)
         cut = sum(any(text.truncated for text in choices) for choices in self.texts[split])
         ranks.say(
-            f"{', '.join(map(str, paths))}: {len(examples):,} examples, {cut:,} shortened to --seq-length {self.args.seq_length}."
+            f"{', '.join(map(str, paths))}: {len(examples):,} examples, "
+            f"{cut:,} shortened to --seq-length {self.args.seq_length}."
         )
         return len(examples)
 
@@ -133,7 +134,8 @@ class ChoiceTask(Task):
         predicted = [result for result in results if result is not None]
         if len(predicted) < len(results):
             raise MastercopyError(
-                f"{examples[results.index(None)].where}: the model's scores are NaN. In fp16, try --bf16 or --fp32-modules."
+                f"{examples[results.index(None)].where}: the model's scores are NaN. "
+                "In fp16, try --bf16 or --fp32-modules."
             )
         lines = "".join(json.dumps(line) + "\n" for line in self.dataset.prediction_lines(examples, predicted))
         metrics = self.dataset.metrics(examples, predicted) if self.is_labelled(split) else {}

@@ -82,7 +82,8 @@ def _candidates(row: Row, referent: str, training: bool) -> list[list[str]]:
     others = [text for text in dict.fromkeys(fold_quotes(each.text("text")) for each in listed) if text != referent]
     if not others:
         raise row.error(
-            "--wsc-negative needs other `candidates` in each row, and the official data has none. Add them or drop the flag"
+            "--wsc-negative needs other `candidates` in each row, and the official data has none. "
+            "Add them or drop the flag"
         )
     if not training or len(others) <= _MOST_CANDIDATES:
         return [others]

@@ -12,4 +12,8 @@ from mastercopy.live.zero import import_deepspeed
 if not torch.cuda.device_count():  # CUDA does not survive a fork
     import_deepspeed()
     import deepspeed.runtime.zero.muon.muon_optimizer  # noqa: F401  # every engine would import it
+    import peft  # noqa: F401
+    from transformers import BertForSequenceClassification, T5EncoderModel  # noqa: F401
+
+    import mastercopy.hf  # noqa: F401
 gc.freeze()

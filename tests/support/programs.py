@@ -1,13 +1,16 @@
 """Running the two programs on a tiny model, and reading what they leave."""
 
 import importlib
+import io
 import json
 import shlex
+from contextlib import redirect_stdout
 from pathlib import Path
 
 import torch
 from safetensors.torch import load_file
 
+import commands
 from tests.support.launch import launch
 
 # 263 word rows, and a width of 20 that 3 ranks do not divide.
@@ -85,3 +88,10 @@ def assert_same_files(one, other):
 def relative_error(found, wanted):
     found, wanted = (torch.cat([each[name].flatten() for name in sorted(each)]) for each in (found, wanted))
     return float((found - wanted).norm() / wanted.norm())
+
+
+def tool(*arguments):
+    """The JSON result of a checkpoint tool."""
+    with redirect_stdout(io.StringIO()) as printed:
+        commands.main([*map(str, arguments), "--json"])
+    return json.loads(printed.getvalue())

@@ -49,7 +49,8 @@ def test_cloze_inputs_match_token_for_token(shared, name):
     rows = {row["idx"]: fewglue(shared, name)[row["line"] - 1] | extra for row in recorded["rows"]}
     for case in recorded["cases"]:
         write_lines(f"data/{'train' if case['split'] == 'train' else 'val'}.jsonl", [rows[case["row_idx"]]])
-        flags = f"--block-lm --cloze-eval --truncation glm --data-dir data --pattern-id {case['pattern_id']} --seq-length {case['seq_length']}"
+        flags = "--block-lm --cloze-eval --truncation glm --data-dir data"
+        flags += f" --pattern-id {case['pattern_id']} --seq-length {case['seq_length']}"
         task = find_task(name)(parse(FINETUNE, flags.split() + case["extra_flags"]), tokenizer_named(case["tokenizer"]))
         task.load(case["split"])
         examples, uid = task.examples[case["split"]], case["uid"]
@@ -97,7 +98,8 @@ def test_whole_runs_match(shared, name):
     for file, (first, last) in recorded["fewglue_train_lines"].items():
         rows = fewglue(shared, run["task"])[first - 1 : last]
         write_lines(f"data/{file}", without_labels(rows) if file == "test.jsonl" else rows)
-    flags = f"{' '.join(run['flags'])} --load-pretrained '{folder}/pretrained' --data-dir data --save ck --truncation glm --log-interval 1"
+    flags = f"{' '.join(run['flags'])} --load-pretrained '{folder}/pretrained' --data-dir data"
+    flags += " --save ck --truncation glm --log-interval 1"
     (scores,) = launch(run_program, 1, "finetune", flags, _scores).succeeded().values
 
     # 2021 scored unlabelled test rows as if they had label 0.

@@ -60,7 +60,8 @@ def test_finetuning_in_fp16_at_rate_zero_saves_the_bits_it_loaded(base):
 
 @pytest.mark.parametrize("init", ["random", "copy"])
 def test_new_positions_leave_short_inputs_alone_and_train(base, init):
-    grow = f"--load-pretrained {base} --max-position-embeddings 140 --seq-length 140 --position-init {init} --weight-decay 0"
+    grow = f"--load-pretrained {base} --max-position-embeddings 140 --seq-length 140 "
+    grow += f"--position-init {init} --weight-decay 0"
     pretrain(f"{grow} --train-iters 0 --experiment-name grown", shape="").succeeded()
     pretrain(
         f"{grow} --train-iters 2 --fp16 --loss-scale 64 --bert-prob 0 --gpt-min-ratio 0.8 --experiment-name long",
@@ -191,7 +192,8 @@ def test_resume_stops_if_no_checkpoint_is_usable(base):
 
 @pytest.mark.parametrize(("ranks", "more"), [(1, ""), (2, "--async-save")])
 def test_finetuning_resumes_bit_exactly_in_the_middle_of_an_epoch(ranks, more):
-    flags = f"--epochs 3 --batch-size {4 // ranks} --fp16 --initial-loss-scale 64 --hysteresis 1 --save-epoch 100 --resume {more}"
+    flags = f"--epochs 3 --batch-size {4 // ranks} --fp16 --initial-loss-scale 64 --hysteresis 1"
+    flags += f" --save-epoch 100 --resume {more}"
     overflow = partial(spies.poison, "word_embeddings.weight", {4, 5})
     finetune(f"{flags} --experiment-name whole", ranks, overflow).succeeded()
     assert sorted(RunFolder("ck/whole").tags()) == ["18", "best"], "one rolling checkpoint is left"

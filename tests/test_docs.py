@@ -1,0 +1,45 @@
+"""The manual's examples and links."""
+
+import os
+import re
+import shlex
+from pathlib import Path
+
+import commands
+from mastercopy.live import zero
+from tests.support import hf
+from tests.support.launch import ROOT, launch
+
+
+def _run_python(code):
+    os.environ["LOCAL_WORLD_SIZE"] = os.environ["WORLD_SIZE"]
+    exec(code, {"BASE": "base", "dataset": hf.ROWS})
+
+
+def _run_without_trainer(code):
+    zero.import_deepspeed()  # spares the test DeepSpeed's minutes of compiling
+    _run_python(code)
+
+
+def test_the_transformers_page_runs(capsys):
+    hf.save_bert()
+    (_, beginning), *blocks = re.findall(r"```(\w+)\n(.*?)```", (ROOT / "docs/transformers.md").read_text(), re.S)
+    assert len(blocks) == 11
+    for language, code in blocks:
+        if language == "python":
+            launch(_run_python if "Trainer(" in code else _run_without_trainer, 2, beginning + code).succeeded()
+            continue
+        for line in code.splitlines():
+            command, _, printed = line.replace("$BASE", "base").partition("# ")
+            commands.main(shlex.split(command)[1:])
+            assert printed in capsys.readouterr().out, line
+
+
+def test_every_link_leads_somewhere():
+    for page in (ROOT / "README.md", *ROOT.glob("docs/*.md")):
+        for target, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", page.read_text()):
+            path = Path(page.parent, target) if target else page
+            assert path.exists(), (page.name, target)
+            if anchor:
+                headings = re.findall(r"^#+ (.*)", path.read_text(), re.M)
+                assert anchor in [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings], anchor
