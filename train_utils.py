@@ -40,8 +40,15 @@ def get_model(
     multi_token: bool = True,
     num_labels: int | None = None,
     spell_length: int | None = None,
+    *,
+    for_inference: Blueprint | None = None,
 ) -> nn.Module:
-    """A model with fresh weights, in its precision and under DDP where there are several ranks."""
+    """A model with fresh weights, in its precision and under DDP where there are several ranks.
+
+    One built `for_inference` has neither: load its weights next.
+    """
+    if for_inference:
+        return _build(for_inference)
     blueprint = _blueprint_for_script(as_settings(args), model_type, num_labels, spell_length)
     settings = replace(blueprint.args, deepspeed=False, zero_stage=None)
     model = _build(replace(blueprint, args=settings))

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from pathlib import PurePath
 
-from arguments.settings import FLAGS, PRETRAIN, Settings, spelling
+from arguments.settings import FLAGS, GENERATE, PRETRAIN, Settings, spelling
 from data_utils.infilling import SHORTEST_CROP
 from mastercopy.errors import MastercopyError
 
@@ -36,6 +36,10 @@ def _problems(args: Settings) -> Iterator[str]:
         yield "--bert-prob and --gap-sentence-prob add up to more than 1. Lower one."
     if args.short_seq_prob and args.seq_length < SHORTEST_CROP + 2:
         yield f"--short-seq-prob needs a --seq-length of at least {SHORTEST_CROP + 2}."
+    if args.program == GENERATE and not (args.load_pretrained or args.load):
+        yield "--load-pretrained is missing. Give a checkpoint or a Hugging Face GPT-2."
+    if args.prompt is not None and args.input_file:
+        yield "--prompt and --input-file exclude each other. Choose one."
     if args.program == PRETRAIN:
         split_shares(args.split)
         if not args.train_data:

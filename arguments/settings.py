@@ -50,11 +50,13 @@ class Precision(_Group):
     fp32_embedding: bool = flag(False, "short for --fp32-modules '*_embeddings'", needs=_HALF)
     fp32_allreduce: bool = flag(False, "sum gradients over ranks in fp32", needs=_HALF, only=TRAINING)
     attention_scale: float = flag(1.0, "form attention scores this many times smaller", AT_LEAST_ONE)
-    loss_scale: float | None = flag(None, "a fixed loss scale; 0 or none is dynamic", NOT_NEGATIVE, needs=_FP16)
-    initial_loss_scale: float = flag(2.0**16, "where the dynamic scale starts", POSITIVE, needs=_FP16)
-    loss_scale_window: float = flag(1000, "clean steps before it doubles", AT_LEAST_ONE, needs=_FP16)
-    hysteresis: int = flag(2, "overflows before it first halves", POSITIVE, needs=_FP16)
-    min_scale: float = flag(1, "its floor", POSITIVE, needs=_FP16)
+    loss_scale: float | None = flag(
+        None, "a fixed loss scale; 0 or none is dynamic", NOT_NEGATIVE, only=TRAINING, needs=_FP16
+    )
+    initial_loss_scale: float = flag(2.0**16, "where the dynamic scale starts", POSITIVE, only=TRAINING, needs=_FP16)
+    loss_scale_window: float = flag(1000, "clean steps before it doubles", AT_LEAST_ONE, only=TRAINING, needs=_FP16)
+    hysteresis: int = flag(2, "overflows before it first halves", POSITIVE, only=TRAINING, needs=_FP16)
+    min_scale: float = flag(1, "its floor", POSITIVE, only=TRAINING, needs=_FP16)
 
 
 @dataclass(frozen=True)
@@ -64,7 +66,9 @@ class Training(_Group):
     programs: ClassVar[tuple[str, ...]] = TRAINING
     train_iters: int = flag(0, "iterations to train", NOT_NEGATIVE, only=(PRETRAIN,), common=True)
     epochs: int | None = flag(None, "epochs to train; 0 only evaluates", NOT_NEGATIVE, only=(FINETUNE,), common=True)
-    batch_size: int = flag(4, "samples in a pass of one data-parallel rank", POSITIVE, common=True)
+    batch_size: int = flag(
+        4, "samples in a pass of one data-parallel rank", POSITIVE, only=_Group.programs, common=True
+    )
     gradient_accumulation_steps: int = flag(1, "passes in an update", POSITIVE, common=True)
     lr: float = flag(1e-4, "peak learning rate", NOT_NEGATIVE, common=True)
     warmup: float = flag(0.01, "share of the schedule spent rising to it", SHARE, common=True)
@@ -136,7 +140,7 @@ class Layout(_Group):
     distributed_backend: str = flag("nccl", "gloo is used where there is no GPU", choices=("nccl", "gloo"))
     local_rank: int | None = flag(None, "set by the launcher", names=("--local_rank", "--local-rank"))
     seed: int = flag(1234, "seed of weights, data order, dropout and sampling", NOT_NEGATIVE, common=True)
-    seq_length: int = flag(512, "most tokens in a sample", POSITIVE, common=True)
+    seq_length: int = flag(512, "most tokens in a sample", POSITIVE, only=TRAINING, common=True)
 
 
 @dataclass(frozen=True)
@@ -195,7 +199,6 @@ class Task(_Group):
     validation_metric: str | None = flag(None, "the metric that picks the best, if not the task's first")
     eval_valid: bool = flag(False, "end on the validation split, not the test split")
     src_seq_length: int | None = flag(None, "seq2seq: most tokens of the source", POSITIVE)
-    tgt_seq_length: int | None = flag(None, "seq2seq: most tokens of the target", POSITIVE)
     label_smoothing: float = flag(0.0, "seq2seq: weight of the uniform target", BELOW_ONE)
     attend_padding: bool = flag(False, "seq2seq: pad the source and attend to it, as in 2021", needs=_GLM)
     blank_maskratio: float = flag(0.1, "--task blank: share of words hidden", SHARE)
@@ -208,14 +211,21 @@ class Decoding(_Group):
     """decoding"""
 
     programs: ClassVar[tuple[str, ...]] = (FINETUNE, GENERATE)
-    num_beams: int = flag(1, "beams of the search", POSITIVE)
+    prompt: str | None = flag(None, "a text to continue, or with masks to fill", only=(GENERATE,), common=True)
+    input_file: str | None = flag(
+        None, "prompts, one a line or as JSONL; the output is JSONL", only=(GENERATE,), common=True
+    )
+    tgt_seq_length: int | None = flag(None, "most tokens to write", POSITIVE, common=True)
+    num_beams: int = flag(1, "beams of the search", POSITIVE, common=True)
     length_penalty: float = flag(0.0, "a score is divided by its length to this power")
     min_tgt_length: int = flag(0, "fewest tokens to write", NOT_NEGATIVE)
     no_repeat_ngram_size: int = flag(0, "never repeat a run of this many tokens", NOT_NEGATIVE)
     select_topk: bool = flag(False, "take the likeliest candidates, and do not sample")
-    temperature: float = flag(1.0, "divides the logits before sampling", POSITIVE)
-    top_k: int = flag(0, "sample among this many tokens", NOT_NEGATIVE, names=("--top-k", "--top_k"))
-    top_p: float = flag(0.0, "sample among tokens of this total probability", SHARE, names=("--top-p", "--top_p"))
+    temperature: float = flag(1.0, "divides the logits before sampling", POSITIVE, common=True)
+    top_k: int = flag(0, "sample among this many tokens", NOT_NEGATIVE, names=("--top-k", "--top_k"), common=True)
+    top_p: float = flag(
+        0.0, "sample among tokens of this total probability", SHARE, names=("--top-p", "--top_p"), common=True
+    )
     out_seq_length: int = flag(256, "most tokens of prompt and output together", POSITIVE, only=(GENERATE,))
 
 

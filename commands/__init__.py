@@ -11,6 +11,7 @@ _COMMANDS = {
     "demo": ("commands.demo", "pretrain and finetune a small GLM, with no download"),
     "pretrain": ("pretrain_gpt2", "pretrain a GPT-2 or GLM"),
     "finetune": ("finetune_gpt2", "finetune on a task, or evaluate"),
+    "generate": ("generate_samples", "continue a text, or fill its masks"),
     "grid": ("commands.grid", "finetune over a grid of settings, and summarise it"),
     "inspect": ("commands.inspect", "show what a checkpoint really holds"),
     "verify": ("commands.verify", "exit with 0 only if a checkpoint is whole"),

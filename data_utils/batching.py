@@ -64,6 +64,8 @@ class PackedBatch:
     scored: Tensor
     targets: Tensor | None
     words: Tensor | None = None
+    label_smoothing: float = 0.0
+    cache: Any = None  # a `KeyValueCache`, while text is being written
 
     def to(self, device: torch.device) -> "PackedBatch":
         tensors = {f.name: value for f in fields(self) if isinstance(value := getattr(self, f.name), Tensor)}

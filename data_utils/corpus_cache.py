@@ -12,7 +12,7 @@ import xxhash
 from filelock import FileLock
 from numpy.typing import NDArray
 
-from data_utils.files import fold_quotes, read_lines, suffix_of
+from data_utils.files import JSON_SUFFIXES, fold_quotes, read_lines, suffix_of
 from data_utils.records import read_rows
 from data_utils.tokenizer import Tokenizer
 from mastercopy.disk import CHECKSUM, ChecksummedFile, checksum, replace_text
@@ -20,7 +20,6 @@ from mastercopy.errors import MastercopyError
 
 _LAYOUT_VERSION = 1
 _CHARACTERS_AT_ONCE = 1 << 20
-_JSON_SUFFIXES = (".jsonl", ".json", ".ndjson")
 _UNREAD_SUFFIXES = (".csv", ".tsv", ".parquet")
 
 
@@ -75,7 +74,7 @@ def _content_hash(path: Path, root: Path) -> str:
 def _documents(path: Path, text_key: str | None) -> Iterator[str]:
     if suffix_of(path) in _UNREAD_SUFFIXES:
         raise MastercopyError(f"{path}: {suffix_of(path)} corpora are not read. Convert it to JSONL or plain text.")
-    if suffix_of(path) not in _JSON_SUFFIXES:
+    if suffix_of(path) not in JSON_SUFFIXES:
         return (line for _, line in read_lines(path))
     return (row.text(text_key or "text") for row in read_rows(path))
 

@@ -12,6 +12,7 @@ from typing import Any
 from mastercopy.errors import MastercopyError
 
 MAX_LINE_CHARACTERS = 256 << 20
+JSON_SUFFIXES = (".jsonl", ".json", ".ndjson")
 _FOLDED_QUOTES = {"\u201c": '"', "\u201d": '"', "\u2018": "'", "\u2019": "'", "\u2013": "-"}
 _NOT_DATA = {
     "version https://git-lfs": "is a Git LFS pointer, not the data. Run `git lfs pull`",

@@ -10,6 +10,7 @@ from model.classifier import Backbone
 from model.config import ModelConfig, RunOptions
 from model.transformer import Transformer
 from model.visibility import AllAtOnce, prefix_or_causal, visibility_of
+from mpu.cross_entropy import smoothed_cross_entropy
 
 
 class GLMModel(Backbone):
@@ -42,7 +43,7 @@ class GLMModel(Backbone):
         return (self._padded(input_ids, position_ids, attention_mask),)
 
     def _score(self, batch: PackedBatch) -> Tensor:
-        visibility = visibility_of(batch.extents, batch.tokens.device)
+        visibility = batch.cache or visibility_of(batch.extents, batch.tokens.device)
         words = self.word_embeddings(batch.tokens)
         hidden = self.transformer(words, batch.positions, batch.block_positions, visibility, batch.scored)
         if self.config.num_classes is not None:
@@ -51,7 +52,8 @@ class GLMModel(Backbone):
             return hidden.float() @ self.word_embeddings(batch.words).float().T
         if batch.targets is None:
             return self.word_embeddings.logits(hidden)
-        return -mpu.vocab_parallel_cross_entropy(self.word_embeddings.parallel_logits(hidden), batch.targets)
+        logits = self.word_embeddings.parallel_logits(hidden)
+        return -smoothed_cross_entropy(logits, batch.targets, batch.label_smoothing, self.config.vocab_size)
 
     def _padded(self, input_ids: Tensor, position_ids: Tensor | None, attention_mask: Tensor | int | None) -> Tensor:
         count, length = input_ids.shape

@@ -18,11 +18,15 @@ class _CrossEntropy(torch.autograd.Function):
     """Works in fp32 on a few rows at a time, and keeps the logits only in the dtype they came in."""
 
     @staticmethod
-    def forward(ctx: Any, logits: Tensor, targets: Tensor) -> Tensor:
-        columns = targets - get_model_parallel_rank() * logits.shape[1]
+    def forward(ctx: Any, logits: Tensor, targets: Tensor, smoothing: float, vocabulary: int) -> Tensor:
+        first = get_model_parallel_rank() * logits.shape[1]
+        ctx.smoothing, ctx.uniform, ctx.real = smoothing, smoothing / vocabulary, max(0, vocabulary - first)
+        columns = targets - first
         here = (columns >= 0) & (columns < logits.shape[1])
         columns = columns.masked_fill(~here, 0).unsqueeze(1)
         picked = logits.gather(1, columns).squeeze(1).float().masked_fill(~here, 0)
+        if smoothing:
+            picked = (1 - smoothing) * picked + ctx.uniform * logits[:, : ctx.real].sum(1, dtype=torch.float32)
         normaliser = torch.cat([rows.float().logsumexp(1) for rows in logits.split(_rows_at_once(logits))])
         if get_model_parallel_world_size() > 1:
             everyone = picked.new_empty(get_model_parallel_world_size(), 2, len(picked))
@@ -32,17 +36,24 @@ class _CrossEntropy(torch.autograd.Function):
         return normaliser - picked
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
         logits, normaliser, columns, here = ctx.saved_tensors
         result, step = torch.empty_like(logits), _rows_at_once(logits)
-        minus_one = -here.float().unsqueeze(1)
+        at_target = (ctx.smoothing - 1) * here.float().unsqueeze(1)
         for start in range(0, len(logits), step):
             rows = slice(start, start + step)
             probabilities = logits[rows].to(torch.float32, copy=True).sub_(normaliser[rows, None]).exp_()
-            result[rows] = probabilities.scatter_add_(1, columns[rows], minus_one[rows]).mul_(grad[rows, None])
-        return result, None
+            if ctx.smoothing:
+                probabilities[:, : ctx.real] -= ctx.uniform
+            result[rows] = probabilities.scatter_add_(1, columns[rows], at_target[rows]).mul_(grad[rows, None])
+        return result, None, None, None
 
 
 def vocab_parallel_cross_entropy(vocab_parallel_logits: Tensor, target: Tensor) -> Tensor:
     """The fp32 loss of each token."""
-    return _CrossEntropy.apply(vocab_parallel_logits.flatten(0, -2), target.flatten()).view(target.shape)
+    return smoothed_cross_entropy(vocab_parallel_logits.flatten(0, -2), target.flatten(), 0.0, 1).view(target.shape)
+
+
+def smoothed_cross_entropy(logits: Tensor, targets: Tensor, smoothing: float, vocabulary: int) -> Tensor:
+    """For [tokens, this rank's rows]. The share `smoothing` of each target is spread over the `vocabulary`."""
+    return _CrossEntropy.apply(logits, targets, smoothing, vocabulary)

@@ -36,7 +36,7 @@ class Finetuning(Job):
             self.task = task = make_task(args, tokenizer)
             self._check_flags(origin)
             self._epochs = args.epochs or 0
-            self._validates = self._epochs >= args.eval_epoch and not args.no_validation
+            self._validates = self._epochs >= args.eval_epoch and not args.no_validation and bool(task.metric_names)
             self._final_split = self._choose_final_split()
             splits = dict.fromkeys([*[TRAIN] * bool(self._epochs), *[DEV] * self._validates, self._final_split])
             sizes = {split: task.load(split) for split in splits}
@@ -55,8 +55,8 @@ class Finetuning(Job):
             raise MastercopyError("--epochs is missing. Give the number of epochs, or 0 to only evaluate.")
         if args.epochs and not task.trains:
             raise MastercopyError(f"--task {args.task} only evaluates. Give --epochs 0.")
-        self._metric = args.validation_metric or task.metric_names[0]
-        if self._metric not in task.metric_names:
+        self._metric = args.validation_metric or next(iter(task.metric_names), "")
+        if self._metric and self._metric not in task.metric_names:
             raise MastercopyError(
                 f"--validation-metric {self._metric} is not one of {', '.join(task.metric_names)}."
                 + did_you_mean(self._metric, task.metric_names)
@@ -65,6 +65,11 @@ class Finetuning(Job):
             spelling(name) for name in TASK_SPECIFIC_FLAGS if name in args.explicit and name not in task.own_flags
         ]:
             ranks.say(f"Notice: no effect on this task: {', '.join(idle)}.")
+        from_2021 = any(source.record.get("from_2021") for source in (origin.pretrained, origin.loaded) if source)
+        if from_2021 and "attend_padding" in task.own_flags and not args.attend_padding:
+            ranks.say(
+                "Notice: if the 2021 code finetuned this model, it attended to padding. --attend-padding restores that."
+            )
         if not (origin.pretrained or origin.loaded):
             ranks.warn("the model starts from random weights. Give --load-pretrained to start from trained ones.")
 
@@ -72,7 +77,7 @@ class Finetuning(Job):
         if self._args.eval_valid:
             return DEV
         files = self.task.files(TEST)
-        if self._args.test_data or (files and any(path.exists() for path in files)):
+        if files and (self._args.test_data or any(path.exists() for path in files)):
             return TEST
         if files:
             ranks.say(f"Notice: there is no {files[0]}, so the run ends with the validation split.")
@@ -137,9 +142,7 @@ class Finetuning(Job):
         trainer.log.write("test_results.json", json.dumps({**metrics, "type": "test"}) + "\n")
         split = "test" if self._final_split == TEST else "validation"
         weights = f", with the weights of epoch {best['epoch'] + 1}" if best else ""
-        ranks.say(
-            f"Final evaluation on the {split} split{weights}: {describe(metrics) or 'it has no labels, so no score'}."
-        )
+        ranks.say(f"Final evaluation on the {split} split{weights}: {describe(metrics) or 'nothing to score'}.")
         ranks.say(f"Results and predictions are in {trainer.log.folder}")
 
 

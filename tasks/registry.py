@@ -11,6 +11,9 @@ from tasks.choices.dataset import Dataset
 from tasks.choices.multichoice import MultiChoice
 from tasks.choices.task import ChoiceTask
 from tasks.choices.task_file import TaskFile
+from tasks.language_modelling import Lambada, Perplexity
+from tasks.seq2seq import task as seq2seq
+from tasks.seq2seq.blank import Blank
 from tasks.superglue import boolq, cb, copa, multirc, record, rte, wic, wsc
 from tasks.task import Task
 
@@ -28,6 +31,14 @@ _DATASETS: dict[str, Callable[[Settings], Dataset]] = {
     "multichoice": MultiChoice,
 }
 _TASKS: dict[str, MakeTask] = {name: partial(ChoiceTask, dataset) for name, dataset in _DATASETS.items()}
+_TASKS |= {name: partial(seq2seq.Seq2Seq, name) for name in seq2seq.NAMES}
+_TASKS |= {
+    "blank": Blank,
+    "lambda": Lambada,
+    "lambada": Lambada,
+    "wikitext": partial(Perplexity, True),
+    "language_model": partial(Perplexity, False),
+}
 _REFUSED = dict.fromkeys(("squad", "squad_v1"), "SQuAD is not supported")
 
 TASK_SPECIFIC_FLAGS = (

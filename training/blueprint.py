@@ -99,6 +99,7 @@ def _with_recorded_shape(args: Settings, source: Source, exactly: bool) -> Setti
         raise _contradiction(args, "block_lm", source, "no blank infilling")
     if args.pretrained_bert and not is_encoder:
         raise _contradiction(args, "pretrained_bert", source, "a GPT-2 or GLM")
+    args = replace(args, attend_padding=args.attend_padding or source.record.get("attend_padding", False))
     sizes = {name: recorded[name] for name in _SIZES if name in recorded}
     return replace(args, **sizes, max_position_embeddings=positions, block_lm=args.block_lm or recorded["block_lm"])
 

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from torch import Tensor
@@ -38,10 +38,12 @@ def idle_pass(words: Sequence[int] | None = None) -> Pass:
     return Pass(pack([Sample.left_to_right([0, 0])], words), lambda output: output.sum() * 0, 0)
 
 
-def token_pass(samples: Sequence[Sample]) -> Pass:
+def token_pass(samples: Sequence[Sample], label_smoothing: float = 0.0) -> Pass:
     """Cross-entropy on every scored token."""
     count = sum(len(sample.scored) for sample in samples)
-    return Pass(pack(samples), lambda log_probs: -log_probs.sum(), count) if count else idle_pass()
+    if not count:
+        return idle_pass()
+    return Pass(replace(pack(samples), label_smoothing=label_smoothing), lambda log_probs: -log_probs.sum(), count)
 
 
 def global_batch_size(args: Settings) -> int:

@@ -151,7 +151,7 @@ class Glm2021Checkpoint(Source):
             "iteration": int(content.get("iteration", content.get("total_iters", 0))),
             "has_optimizer": bool(self.moments),
             "weights_only": tag == "release",
-            "attend_padding": True,
+            "from_2021": True,
         }
         if schedule := content.get("lr_scheduler") or content.get("client_lr_scheduler"):
             record["schedule"] = {key: schedule[key] for key in ("warmup_iter", "num_iters")}

@@ -6,6 +6,7 @@ import tensorboardX  # noqa: F401
 import torch._dynamo
 
 import finetune_gpt2  # noqa: F401
+import generate_samples  # noqa: F401
 import pretrain_gpt2  # noqa: F401
 from mastercopy.live.zero import import_deepspeed
 

@@ -1,0 +1,68 @@
+"""From a user's prompt to a request, and from the written tokens back to text."""
+
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from arguments import Settings
+from data_utils.files import JSON_SUFFIXES, read_lines, suffix_of
+from data_utils.records import read_rows
+from data_utils.tokenizer import Tokenizer
+from data_utils.vocabularies import BERT
+from mastercopy.errors import MastercopyError
+from tasks.generation.decoder import Request
+
+MASK = re.compile(r"\[[gs]?MASK\]")
+
+
+def read_prompts(path: Path) -> Iterator[tuple[str, str]]:
+    """Each with its place: a line of text, or the field `prompt` of JSONL."""
+    if suffix_of(path) in JSON_SUFFIXES:
+        return ((row.where, row.text("prompt")) for row in read_rows(path))
+    return ((f"{path}, line {number}", line) for number, line in read_lines(path) if line.strip())
+
+
+def request_for(prompt: str, number: int, where: str, args: Settings, tokenizer: Tokenizer) -> Request:
+    if not tokenizer.encode(prompt):
+        raise MastercopyError(f"{where}: the prompt is empty. Give some text.")
+    if args.block_lm:
+        text = prompt if MASK.search(prompt) else f"{prompt}[gMASK]"
+        text = text if args.task_mask else MASK.sub("[MASK]", text)
+        closing = [] if text.rstrip().endswith("[gMASK]") else [tokenizer["eos"]]
+        tokens = [tokenizer["ENC"], *tokenizer.encode(text), *closing]
+        masks = mask_places(tokens, tokenizer)
+    elif MASK.search(prompt):
+        raise MastercopyError(f"{where}: a left-to-right model continues a text, and cannot fill a mask. Use a GLM.")
+    else:
+        tokens, masks = tokenizer.encode(prompt), []
+    positions = args.max_position_embeddings
+    if len(tokens) > positions:
+        raise MastercopyError(
+            f"{where}: the prompt has {len(tokens)} tokens, and the model {positions} positions. Shorten it."
+        )
+    limits = [positions if args.block_lm else positions - len(tokens) + 1, args.tgt_seq_length or positions]
+    if "out_seq_length" in args.explicit or not args.tgt_seq_length:
+        limits.append(args.out_seq_length - len(tokens))
+    if min(limits) < 1:
+        raise MastercopyError(
+            f"{where}: the prompt's {len(tokens)} tokens fill --out-seq-length {args.out_seq_length}. Raise it."
+        )
+    return Request(number, tokens, masks, min(limits), avoids_own_ngrams=not args.block_lm)
+
+
+def mask_places(tokens: Sequence[int], tokenizer: Tokenizer) -> list[int]:
+    masks = {tokenizer[name] for name in ("MASK", "gMASK", "sMASK")}
+    return [place for place, token in enumerate(tokens) if token in masks]
+
+
+def completed(prompt: str, written: Sequence[Sequence[int]], tokenizer: Tokenizer) -> dict[str, Any]:
+    """The prompt keeps its own spelling, which decoding its tokens would not."""
+    fills = [tokenizer.decode(tokens) for tokens in written]
+    parts = MASK.split(prompt) if MASK.search(prompt) else [prompt, ""]
+    text = parts[0]
+    for fill, after in zip(fills, parts[1:], strict=True):
+        if tokenizer.spec.type == BERT:
+            fill = fill[2:] if fill.startswith("##") else f" {fill}"
+        text = (text.rstrip(" ") if fill.startswith(" ") and tokenizer.spec.block_lm else text) + fill + after
+    return {"prompt": prompt, "text": text, "fills": fills}

@@ -1,0 +1,1 @@
+"""Tasks in which the model writes a target for a source."""

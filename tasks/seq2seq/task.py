@@ -1,0 +1,152 @@
+"""Summarisation, and any other task with a source and a target."""
+
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from torch import nn
+
+from arguments import Settings
+from data_utils.batching import Ids, Sample, ids
+from data_utils.infilling import fill_in
+from data_utils.tokenizer import Tokenizer
+from mastercopy import ranks
+from mastercopy.errors import MastercopyError
+from tasks.generation.decoder import Decoder, Request, strategy_of
+from tasks.seq2seq import pairs, rouge
+from tasks.task import DEV, TEST, TRAIN, Evaluation, Task
+from training.evaluation import map_batches
+from training.job import Pass, token_pass
+
+NAMES = ("customization", "cnn_dm", "cnn_dm_original", "gigaword", "xsum")
+_DECODING_FLAGS = ("num_beams", "length_penalty", "min_tgt_length", "no_repeat_ngram_size", "select_topk")
+_TEXTS_AT_ONCE = 1024
+
+
+class WritingTask(Task):
+    """The lengths that all such tasks share."""
+
+    own_flags: Sequence[str] = ("data_dir", "src_seq_length", "tgt_seq_length", "label_smoothing", "attend_padding")
+
+    def __init__(self, args: Settings, tokenizer: Tokenizer) -> None:
+        super().__init__(args, tokenizer)
+        if args.pretrained_bert:
+            raise MastercopyError(f"a BERT or RoBERTa cannot write text, as --task {args.task} needs.")
+        self.target_length = args.tgt_seq_length or max(2, args.seq_length // 4)
+        self.source_length = args.src_seq_length or args.seq_length - self.target_length
+        lengths = self.source_length, self.target_length
+        if (max(lengths) if args.block_lm else sum(lengths)) > args.max_position_embeddings:
+            raise MastercopyError(
+                f"--src-seq-length {lengths[0]} and --tgt-seq-length {lengths[1]} do not fit the model's "
+                f"{args.max_position_embeddings} positions. Lower them, or raise --max-position-embeddings."
+            )
+
+    def padded(self, part_a: Sequence[int] | Ids) -> Ids:
+        padding = self.source_length - len(part_a) if self.args.attend_padding else 0
+        return ids([*part_a, *[self.tokenizer["eos"]] * padding])
+
+
+def as_lines(texts: Iterable[str]) -> str:
+    return "".join(" ".join(text.split()) + "\n" for text in texts)
+
+
+class Seq2Seq(WritingTask):
+    metric_names = tuple(rouge.KINDS)
+
+    def __init__(self, name: str, args: Settings, tokenizer: Tokenizer) -> None:
+        super().__init__(args, tokenizer)
+        self._name, self._rouge = name, rouge.Rouge()
+        self.own_flags = [
+            *self.own_flags,
+            *_DECODING_FLAGS,
+            *([] if args.select_topk else ["temperature", "top_k", "top_p"]),
+        ]
+        self._before, self._after = self._frame()
+        self._room = self.source_length - len(self._before) - len(self._after)
+        if self._room < 1:
+            raise MastercopyError(f"--src-seq-length {self.source_length} leaves no room for the source. Raise it.")
+        if not args.select_topk:
+            ranks.say("Notice: evaluation samples its tokens, as in 2021. --select-topk takes the likeliest.")
+        self._sources: dict[str, list[Ids]] = {}
+        self._references: dict[str, list[str]] = {}
+        self._targets: list[Ids] = []
+
+    def _frame(self) -> tuple[list[int], list[int]]:
+        """What stands before and after the source."""
+        tokenizer, is_custom = self.tokenizer, self._name == "customization"
+        if not self.args.block_lm:
+            return [], tokenizer.encode("\nOutput:" if is_custom else "\nTL;DR:")
+        if is_custom:
+            return [tokenizer["ENC"]], [tokenizer["sMASK"], tokenizer["eos"]]
+        return [tokenizer["ENC"], tokenizer["sMASK"], *tokenizer.encode(" Content:")], []
+
+    def files(self, split: str) -> list[Path]:
+        if self._name == "xsum":
+            return [self.data_dir / pairs.XSUM_SPLITS]
+        return [self.data_dir / f"{'val' if split == DEV else split}.{side}" for side in ("source", "target")]
+
+    def _read(self, split: str) -> list[pairs.Pair]:
+        if self._name == "xsum":
+            return pairs.read_xsum(self.data_dir, "validation" if split == DEV else split)
+        sources, targets = self.files(split)
+        read = pairs.read_aligned(sources, targets, needs_targets=split != TEST)
+        if self._name not in ("cnn_dm", "gigaword"):
+            return read
+        return [pairs.Pair(pairs.without_treebank_escapes(s), t and pairs.without_treebank_escapes(t)) for s, t in read]
+
+    def _encoded(self, texts: Sequence[str], most: int, keep_end: bool = False) -> tuple[list[Ids], int]:
+        """The texts' tokens, and how many were shortened."""
+        encoded: list[Any] = []  # int32, to halve the memory of a large corpus
+        cut = 0
+        for start in range(0, len(texts), _TEXTS_AT_ONCE):
+            for tokens in self.tokenizer.encode_batch(texts[start : start + _TEXTS_AT_ONCE]):
+                encoded.append(np.array(tokens[-most:] if keep_end else tokens[:most], np.int32))
+                cut += len(tokens) > most
+        return encoded, cut
+
+    def load(self, split: str) -> int:
+        read, is_custom = self._read(split), self._name == "customization"
+        space = " " if self.args.block_lm and not is_custom else ""
+        self._sources[split], cut = self._encoded(
+            [space + pair.source for pair in read], self._room, keep_end=is_custom
+        )
+        report = f"{self.files(split)[0]}: {len(read):,} examples, {cut:,} sources shortened"
+        if split == TRAIN:
+            self._targets, cut = self._encoded([f" {pair.target}" for pair in read], self.target_length)
+            report += f", {cut:,} targets shortened"
+        self._references[split] = [pair.target for pair in read if pair.target is not None]
+        ranks.say(f"{report}.")
+        return len(read)
+
+    def is_labelled(self, split: str) -> bool:
+        return bool(self._references[split])
+
+    def _request(self, split: str, index: int) -> Request:
+        tokens = [*self._before, *self._sources[split][index].tolist(), *self._after]
+        if not self.args.block_lm:
+            return Request(index, tokens, [], self.target_length)
+        return Request(index, self.padded(tokens), [len(tokens) - 2 if self._after else 1], self.target_length)
+
+    def sample(self, index: int) -> Sample:
+        request, end = self._request(TRAIN, index), self.tokenizer["eop" if self.args.block_lm else "eos"]
+        target = [*self._targets[index].tolist(), end][: self.target_length]
+        if self.args.block_lm:
+            return fill_in(request.tokens, [(request.masks[0], target)], self.tokenizer, close=False)
+        return Sample.left_to_right([*request.tokens, *target], len(request.tokens))
+
+    def training_pass(self, examples: Sequence[int], epoch: int) -> Pass:
+        return token_pass([self.sample(index) for index in examples], self.args.label_smoothing)
+
+    def evaluate(self, model: nn.Module, split: str) -> Evaluation:
+        decoder = Decoder(model, self.tokenizer, self.args, strategy_of(self.args, samples=not self.args.select_topk))
+        requests = [self._request(split, index) for index in range(len(self._sources[split]))]
+        written = [
+            self.tokenizer.decode(tokens)
+            for (tokens,) in map_batches(model, requests, self.eval_batch_size, decoder.write)
+        ]
+        files, references = {f"{split}.jsonl.hyps": as_lines(written)}, self._references[split]
+        if not references:
+            return Evaluation({}, files)
+        metrics = ranks.decided_once(lambda: self._rouge(references, written))
+        return Evaluation(metrics, files | {f"{split}.jsonl.refs": as_lines(references)})
