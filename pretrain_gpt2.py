@@ -25,7 +25,7 @@ def main(argv: Sequence[str] | None = None) -> None:
             blueprint = settle(args, origin).with_fitting_length()
             job = Pretraining(blueprint.args, blueprint.needed_tokenizer)
             with Trainer(blueprint, origin, job) as trainer:
-                if not job.iterations:
+                if job.is_finished(trainer.progress):
                     trainer.save()
                 if trainer.train() and job.test:
                     print_rank_0(f"Test: {describe(job.evaluate(trainer.model, job.test))}")

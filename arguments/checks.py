@@ -30,6 +30,8 @@ def _problems(args: Settings) -> Iterator[str]:
     for name in ("resume", "exit_interval"):
         if getattr(args, name) and not args.save:
             yield f"{spelling(name)} needs --save, the folder of the checkpoints."
+    if args.resume and args.no_save_optim and not args.no_load_optim:
+        yield "--resume needs the state that --no-save-optim leaves out. Drop one, or add --no-load-optim."
     if args.cpu_optimizer and not args.zero_stage:
         yield "offloading the optimizer (--cpu-optimizer) needs --zero-stage 1, 2 or 3."
     if args.bert_prob + args.gap_sentence_prob > 1 + 1e-9:

@@ -1,6 +1,7 @@
 """DeepSpeed's JSON file. What it says about the run overrides the flags; the rest goes to DeepSpeed."""
 
 import copy
+import difflib
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -8,7 +9,7 @@ from typing import Any
 from arguments.settings import Settings, spelling
 from data_utils.records import read_object
 from mastercopy import ranks
-from mastercopy.errors import MastercopyError
+from mastercopy.errors import MastercopyError, did_you_mean
 
 _OVERRIDES: dict[str, tuple[str, type]] = {
     "train_micro_batch_size_per_gpu": ("batch_size", int),
@@ -23,6 +24,7 @@ _OVERRIDES: dict[str, tuple[str, type]] = {
     "fp16.min_loss_scale": ("min_scale", float),
     "zero_optimization.stage": ("zero_stage", int),
 }
+_OUR_SECTIONS = {key.partition(".")[0] for key in _OVERRIDES} | {"train_batch_size", "bf16", "bfloat16"}
 _REFUSED = {
     "scheduler": "the schedule comes from --lr-decay-style and --warmup",
     "amp.enabled": "use --fp16 or --bf16",
@@ -87,9 +89,13 @@ def _overrides(document: _Document) -> dict[str, Any]:
     for key, reason in _REFUSED.items():
         if document.take(key):
             raise document.error(f"{key} is not supported: {reason}")
+    for key in document.rest.keys() - _OUR_SECTIONS:
+        if difflib.get_close_matches(key, _OUR_SECTIONS, cutoff=0.9):
+            raise document.error(f"{key} is not a key of DeepSpeed's.{did_you_mean(key, _OUR_SECTIONS)}".rstrip("?"))
     kind = document.take("optimizer.type")
-    if str(kind or "adam").lower() not in ("adam", "adamw") or document.take("optimizer.params.adam_w_mode") is False:
-        raise document.error("the optimizer must be Adam or AdamW, with decoupled weight decay")
+    variations = [document.take(f"optimizer.params.{key}") for key in ("adam_w_mode", "bias_correction")]
+    if str(kind or "adam").lower() not in ("adam", "adamw") or False in variations:
+        raise document.error("the optimizer must be Adam or AdamW, with bias correction and decoupled weight decay")
     changes = {}
     for key, (name, number) in _OVERRIDES.items():
         if (value := document.take(key)) is not None:

@@ -25,7 +25,7 @@ def main(argv: Sequence[str]) -> None:
             sources = [
                 under_our_names(s) if isinstance(s, HuggingFaceFiles) and has_our_names(s) else s for s in sources
             ]
-        report.result = compare(*sources)
+        report.result = {"first": sources[0].location, "second": sources[1].location, **compare(*sources)}
         report.lines = _lines(report.result, *(source.location for source in sources))
 
 
@@ -43,7 +43,7 @@ def _lines(found: dict[str, Any], first: str, second: str) -> list[str]:
         for name, each in found["changed"].items()
     ]
     lines = [*table([("tensor", "change", "largest", "relative norm"), *rows]), ""] if rows else []
-    lines.append(f"{found['identical']} tensors are identical, and {len(rows)} differ.")
+    lines.append(f"Between {first} and {second}, {found['identical']} tensors are identical, and {len(rows)} differ.")
     if found["only_rounding"]:
         lines.append("The difference is only half-precision rounding.")
     for key, location in (("only_in_first", first), ("only_in_second", second)):

@@ -44,6 +44,8 @@ def main(argv: Sequence[str]) -> None:
                 raise MastercopyError(
                     f"--format {options.format} needs the whole model. Use safetensors with --trainable-only."
                 )
+            if not source.frozen:
+                print(f"Notice: {source.location} records no parameter as frozen.")
             source = View(source, source.tensors.keys() - source.frozen - source.buffers)
         source = Rounded(source, dtype)
         with whole_or_absent(options.destination) as folder:

@@ -1,12 +1,15 @@
 """`mastercopy grid`: finetune once for each combination of settings, and summarise the runs."""
 
 import argparse
+import io
 import json
 import os
 import signal
+import sys
 import threading
 import time
 from collections.abc import Sequence
+from contextlib import redirect_stdout, suppress
 from dataclasses import dataclass
 from itertools import product
 from pathlib import Path
@@ -71,8 +74,11 @@ def main(argv: Sequence[str]) -> None:
     finished = [cell for cell in cells if cell not in failed]
     if finished:
         winner = summarise([cell.folder for cell in finished], options.metric)
+        has_weights = any(cell.folder == winner and (cell.checkpoints / "best").is_dir() for cell in finished)
+        if options.keep == "winner" and not has_weights:
+            print("Notice: the best cell has no `best` checkpoint, so those of the others are kept.")
         for cell in finished if options.keep != "all" else []:
-            _prune(cell, keep_best=options.keep == "best" or cell.folder == winner)
+            _prune(cell, keep_best=options.keep == "best" or cell.folder == winner or not has_weights)
     if failed:
         raise MastercopyError(
             f"{len(failed)} cell(s) failed: {some_of(cell.name for cell in failed)}. See log.txt in each."
@@ -92,6 +98,10 @@ def _cells(options: argparse.Namespace, flags: list[str]) -> list[_Cell]:
         name, _, values = axis.lstrip("-").partition("=")
         if not values:
             raise MastercopyError(f"--vary {axis} names no values. Write it as --vary pattern-id=0,1,2.")
+        if name in ("lr", "seed"):
+            raise MastercopyError(f"--vary {name}: list its values after --{name} instead.")
+        if "false" in values.split(","):
+            flags = [flag for flag in flags if flag != f"--{name}"]
         axes.append([(name, value) for value in dict.fromkeys(values.split(","))])
     cells = []
     for lr, others, seed in product(dict.fromkeys(options.lr), product(*axes), dict.fromkeys(options.seed)):
@@ -109,6 +119,12 @@ def _cells(options: argparse.Namespace, flags: list[str]) -> list[_Cell]:
             "--resume",
         ]
         cells.append(_Cell(name, own, summaries / name, checkpoints / name))
+    seen: dict[str, str] = {}
+    for cell in cells:
+        with redirect_stdout(io.StringIO()), suppress(MastercopyError):  # a bad cell fails alone, when it runs
+            settings = json.dumps(parse(FINETUNE, cell.flags).flag_values() | {"experiment_name": None})
+            if (twin := seen.setdefault(settings, cell.name)) != cell.name:
+                sys.exit(f"error: the cells {twin} and {cell.name} have the same settings. Drop one value.")
     return cells
 
 

@@ -64,12 +64,16 @@ def summarise(paths: Sequence[Path], metric: str | None) -> Path:
     for run in runs:
         if not all(isinstance(run.results.get(name), int | float) for name in metrics):
             raise MastercopyError(f"{run.folder} lacks one of {', '.join(metrics)}. Summarise one task at a time.")
+    if len(kinds := {str(run.results.get("type")) for run in runs}) > 1:
+        raise MastercopyError("some of the runs have validation scores and some only final ones. Summarise them apart.")
+    if kinds == {"test"}:
+        print("Notice: the runs did not validate, so these are the scores of their final evaluation.")
     names = [name for name in runs[0].settings if name not in _INCIDENTAL]
     axes = [name for name in names if len({json.dumps(run.settings.get(name)) for run in runs}) > 1] or ["lr"]
     groups: dict[str, list[_Run]] = {}
     for run in sorted(runs, key=lambda run: [_sort_key(run.settings.get(axis)) for axis in axes]):
         groups.setdefault(" ".join(f"{axis}={run.settings.get(axis)}" for axis in axes), []).append(run)
-    best = max(runs, key=lambda run: run.results[metric])
+    best = max(sorted(runs, key=lambda run: run.folder), key=lambda run: run.results[metric])
     _print_table(groups, metrics, metric)
     print(f"Best cell: {best.folder.name}, with {metric} {best.results[metric]:.4f}")
     target = Path(os.path.commonpath([run.folder.absolute().parent for run in runs]))

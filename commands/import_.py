@@ -12,11 +12,13 @@ from mastercopy.errors import MastercopyError, some_of
 if TYPE_CHECKING:
     from mastercopy.sources.base import Source
 
+_TOKENIZER_FLAGS = {"tokenizer_type", "tokenizer_model_type", "tokenizer_path"}
+
 
 def main(argv: Sequence[str]) -> None:
     epilog = "A 2021 GLM checkpoint records neither --num-attention-heads nor its tokenizer: add the model's flags."
     parser = tool_parser("import", __doc__, epilog)
-    parser.add_argument("source", metavar="SRC", help="its run folder or tag folder")
+    parser.add_argument("source", metavar="SRC", help="a run folder (its best, else its newest) or a tag folder")
     parser.add_argument("destination", metavar="DST", type=Path, help="a new folder")
     parser.add_argument("--base", metavar="MODEL", help="the original model, from which frozen weights are restored")
     options, model_flags = parser.parse_known_args(argv)
@@ -29,7 +31,7 @@ def main(argv: Sequence[str]) -> None:
 
     with reporting(options.json) as report:
         check_destination(options.destination, options.source)
-        source = open_any(options.source, prefer_masters=True)
+        source = open_any(options.source, prefer_best=True, prefer_masters=True)
         if empty := placeholders(source):
             raise MastercopyError(
                 f"{source.location} holds empty placeholders for {some_of(empty)}: the weights are not in it."
@@ -51,7 +53,7 @@ def main(argv: Sequence[str]) -> None:
         }
         report.result = {"source": source.location, "kind": source.kind, "path": str(options.destination), **counts}
         optimizer = "with" if source.moments else "without"
-        report.lines = [f"Wrote {options.destination}: {len(source.tensors)} tensors, {optimizer} optimizer state."]
+        report.lines = [f"Wrote {source.location} to {options.destination}, {optimizer} optimizer state."]
         if source.widened:
             advice = " --base restores frozen weights." if source.widened & source.frozen and not options.base else ""
             report.lines.append(f"Only half precision was to be had for {some_of(sorted(source.widened), 3)}.{advice}")
@@ -60,11 +62,17 @@ def main(argv: Sequence[str]) -> None:
 def _described(source: "Source", model_flags: Sequence[str]) -> tuple[dict[str, Any], dict[str, bytes]]:
     """The record and the tokenizer's files of a GPT-2 or GLM, completed by its flags."""
     from arguments import parse
+    from arguments.settings import spelling
     from training.blueprint import settle
     from training.origin import Origin
 
     args = parse("", model_flags)
-    names_tokenizer = bool(args.explicit & {"tokenizer_type", "tokenizer_model_type", "tokenizer_path"})
+    names_tokenizer = bool(args.explicit & _TOKENIZER_FLAGS)
+    read = {"num_layers", "hidden_size", "num_attention_heads", "max_position_embeddings", "block_lm"}
+    if names_tokenizer:
+        read |= {*_TOKENIZER_FLAGS, "task_mask", "fix_command_token", "block_mask_prob", "make_vocab_size_divisible_by"}
+    if idle := sorted(args.explicit - read):
+        print(f"Notice: no effect here, or without --tokenizer-type: {', '.join(map(spelling, idle))}.")
     blueprint = settle(args, Origin(loaded=source, continues=True), needs_tokenizer=names_tokenizer)
     head = source.tensors.get("multichoice_head.bias")
     record = source.record | {"model": asdict(blueprint.with_head(head.shape[0] if head else None).config)}

@@ -15,12 +15,17 @@ PATH_HELP = "a checkpoint of ours, of 2021 GLM, of DeepSpeed or of Hugging Face;
 
 def open_whole(kind: str, where: str) -> "Source":
     """Open a source, checking every checksum that it has."""
-    from mastercopy.sources.opening import open_identified
+    from mastercopy.sources.opening import HUGGING_FACE, identify, open_identified
     from mastercopy.trainer_folder import is_ours, open_state
 
     source = open_identified(kind, where)
     if is_ours(Path(where)):
         source.record, source.is_checksummed = open_state(Path(where)).record, True
+    elif kind == HUGGING_FACE and (beside := identify(where, prefer_masters=True))[0] != kind:
+        masters = open_whole(*beside)
+        source.record, source.kind = masters.record, f"{source.kind} beside a {masters.kind} that `import` can rescue"
+    if source.lacks:
+        raise CheckpointError(f"{where} lacks {source.lacks}.")
     return source
 
 

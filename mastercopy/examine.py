@@ -70,7 +70,7 @@ def describe(source: Source) -> dict[str, Any]:
         totals[group["precision"]] = totals.get(group["precision"], 0) + group["values"]
     return {
         "step": source.record.get("iteration"),
-        "has_optimizer": bool(source.moments),
+        "has_optimizer": bool(source.moments or source.record.get("has_optimizer")),
         "groups": list(groups.values()),
         "values_by_precision": totals,
         "not_finite": not_finite,

@@ -21,6 +21,8 @@ from mastercopy.live.wrappers import is_a
 from mastercopy.loading import load_optimizer, load_weights
 from mastercopy.saving import Save
 from mastercopy.sources.base import Source
+from mastercopy.sources.deepspeed import DeepSpeedCheckpoint
+from mastercopy.sources.opening import DEEPSPEED, identify, open_identified
 from mastercopy.sources.views import View
 
 __all__ = ["Trainer", "TrainerMixin"]
@@ -41,6 +43,7 @@ class TrainerMixin:
     lr_scheduler: Any
     accelerator: Any
     is_deepspeed_enabled: bool
+    _resumed: Source | None = None
 
     def __init__(self, *args: Any, fp32_modules: Sequence[str] = (), **keywords: Any) -> None:
         super().__init__(*args, **keywords)
@@ -62,12 +65,11 @@ class TrainerMixin:
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **keywords: Any) -> Any:
         if resume_from_checkpoint is True:
             resume_from_checkpoint = _newest_whole(Path(self.args.output_dir))
-        elif resume_from_checkpoint and trainer_folder.is_ours(Path(resume_from_checkpoint)):
-            trainer_folder.open_state(Path(resume_from_checkpoint))
+        self._resumed = _portable_state(Path(resume_from_checkpoint)) if resume_from_checkpoint else None
         return self._stock.train(resume_from_checkpoint and str(resume_from_checkpoint), *args, **keywords)
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
-        if not trainer_folder.is_ours(Path(resume_from_checkpoint)):
+        if self._resumed is None:
             self._stock._load_from_checkpoint(resume_from_checkpoint, model)
 
     def _prepare_for_training(self, max_steps: int, train_dataloader: Any, resume_from_checkpoint: str | None) -> Any:
@@ -78,14 +80,12 @@ class TrainerMixin:
             zero.use_autocast(self.accelerator.state.deepspeed_plugin.deepspeed_config, self.model)
         elif builds_engine:
             api.remember_fp32(self.model)
-        ours = resume_from_checkpoint is not None and trainer_folder.is_ours(Path(resume_from_checkpoint))
-        prepared = self._stock._prepare_for_training(
-            max_steps, train_dataloader, None if ours else resume_from_checkpoint
-        )
-        if builds_engine:
+        stock_resume = resume_from_checkpoint if self._resumed is None else None
+        prepared = self._stock._prepare_for_training(max_steps, train_dataloader, stock_resume)
+        if builds_engine and not stock_resume:
             api.restore_fp32(self.model_wrapped)
-        if ours and resume_from_checkpoint:
-            self._continue_from(Path(resume_from_checkpoint))
+        if self._resumed is not None and resume_from_checkpoint:
+            self._continue_from(Path(resume_from_checkpoint), self._resumed)
         return prepared
 
     def _live_state(self) -> LiveState:
@@ -93,21 +93,26 @@ class TrainerMixin:
 
     def _take_weights(self, source: Source) -> LiveState:
         state = self._live_state()
-        load_weights(state, source, may_lack=state.frozen)
+        # Stock DeepSpeed's frozen weights are rounded, and the model's own are not.
+        load_weights(
+            state, View(source, source.tensors.keys() - (source.widened & state.frozen)), may_lack=state.frozen
+        )
         return state
 
-    def _continue_from(self, folder: Path) -> None:
-        source = trainer_folder.open_state(folder)
-        state = self._take_weights(source)
+    def _continue_from(self, folder: Path, source: Source) -> None:
+        state, stock = self._take_weights(source), source if isinstance(source, DeepSpeedCheckpoint) else None
         if (folder / "optimizer.pt").exists():
             self._stock._load_optimizer_and_scheduler(str(folder))
         elif source.record["has_optimizer"]:
             load_optimizer(state, source)
-            self._restore_schedule(torch.load(folder / _SCHEDULE_FILE, weights_only=True), source.record["rates"])
+            schedule = (
+                stock.schedule if stock and stock.schedule else torch.load(folder / _SCHEDULE_FILE, weights_only=True)
+            )
+            self._restore_schedule(schedule, source.record.get("rates") or schedule.get("_last_lr", []))
         else:
-            ranks.warn(f"{folder} was saved with save_only_model: the optimizer and the schedule start afresh.")
+            ranks.warn(f"{folder} holds no optimizer state: the optimizer and the schedule start afresh.")
         if self.is_deepspeed_enabled:
-            zero.load_loss_scale(self.model_wrapped, source.record["loss_scale"])
+            zero.load_loss_scale(self.model_wrapped, stock.loss_scale if stock else source.record["loss_scale"])
         else:
             self._stock._load_scaler(str(folder))
 
@@ -117,7 +122,9 @@ class TrainerMixin:
             saved = {key: value for key, value in saved.items() if not isinstance(value, list)}
             saved, rates = self.lr_scheduler.state_dict() | saved, rates[:1] * len(groups)
         self.lr_scheduler.load_state_dict(saved)
-        for group, rate in zip(groups, rates, strict=True):
+        if not rates:  # DeepSpeed's own schedules set the rate themselves
+            self.lr_scheduler.scheduler.step(saved["last_batch_iteration"])
+        for group, rate in zip(groups, rates, strict=False):
             group["lr"] = rate
 
     def _load_best_model(self) -> None:
@@ -181,6 +188,18 @@ class Trainer(TrainerMixin, transformers.Trainer):
     """`transformers.Trainer` with the same arguments, and `fp32_modules`."""
 
 
+def _portable_state(folder: Path) -> Source | None:
+    """The masters and moments of our folder, or of the stock Trainer's under ZeRO. None leaves it to the stock code."""
+    if not (folder / "trainer_state.json").exists():
+        raise CheckpointError(f"{folder} has no trainer_state.json. Give a whole checkpoint-N folder of a Trainer.")
+    if trainer_folder.is_ours(folder):
+        return trainer_folder.open_state(folder)
+    with ranks.together():
+        kind, where = identify(str(folder), prefer_masters=True)
+        source = open_identified(kind, where) if kind == DEEPSPEED else None
+    return source if source and source.moments else None
+
+
 def _begin(folder: Path) -> None:
     if folder.exists():
         os.rename(folder, unused_name(folder.parent, f"superseded-{folder.name}"))
@@ -195,10 +214,7 @@ def _newest_whole(run: Path) -> str:
     for _, name in ranks.decided_once(listed):
         folder = Path(name)
         try:
-            if trainer_folder.is_ours(folder):
-                trainer_folder.open_state(folder)
-            elif not (folder / "trainer_state.json").exists():  # the stock Trainer writes it last
-                raise CheckpointError(f"{folder} is half-written.")
+            _portable_state(folder)
         except CheckpointError as error:
             ranks.warn(f"resuming passes over {folder}: {error}")
             ranks.decided_once(lambda: os.rename(folder, unused_name(run, f"damaged-{folder.name}")))  # noqa: B023

@@ -7,7 +7,7 @@ from typing import Any
 import xxhash
 
 from mastercopy.disk import CHECKSUM, checksum
-from mastercopy.errors import CheckpointError
+from mastercopy.errors import CheckpointError, MastercopyError
 
 FILE_NAME = "manifest.json"
 FORMAT_VERSION = 1
@@ -51,12 +51,24 @@ def read(folder: Path) -> dict[str, Any]:
             raise ValueError("a field has the wrong type")
     except FileNotFoundError as error:
         raise CheckpointError(f"{path} is missing, so the checkpoint is incomplete. {_REMEDY}") from error
-    except (OSError, ValueError, KeyError, TypeError, RecursionError) as error:
+    except OSError as error:
+        raise _unreadable(path, error) from error
+    except (ValueError, KeyError, TypeError, RecursionError) as error:
         raise CheckpointError(f"{path} is damaged ({error}). {_REMEDY}") from error
     for name, entry in content["files"].items():
         if not is_plain_name(name) or not isinstance(entry, dict):
             raise CheckpointError(f"{path} lists {name!r}, which is not a file of its own folder. {_REMEDY}")
     return content
+
+
+def _unreadable(path: Path, error: OSError) -> MastercopyError:
+    """Not a `CheckpointError`: the checkpoint may be whole, and must not be passed over."""
+    return MastercopyError(f"{path} cannot be read: {error.strerror}. Check its permissions and its disk.")
+
+
+def looks_like_ours(folder: Path) -> bool:
+    """Even if its manifest is damaged."""
+    return (folder / FILE_NAME).is_file() and any(folder.glob("model*.safetensors"))
 
 
 def is_plain_name(name: str) -> bool:
@@ -72,6 +84,8 @@ def check_file(path: Path, entry: dict[str, Any]) -> None:
             problem = "is damaged: its checksum does not match"
         else:
             return
+    except FileNotFoundError:
+        problem = "is missing"
     except OSError as error:
-        problem = f"cannot be read: {error.strerror}"
+        raise _unreadable(path, error) from error
     raise CheckpointError(f"{path} {problem}. {_REMEDY}")

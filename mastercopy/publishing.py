@@ -28,7 +28,7 @@ def readable(folder: Path) -> Path:
 
 def begin(folder: Path) -> None:
     recover(folder)
-    if folder.exists() and any(folder.iterdir()) and not (folder / manifest.FILE_NAME).exists():
+    if folder.exists() and any(folder.iterdir()) and not manifest.looks_like_ours(folder):
         raise CheckpointError(f"{folder} holds other files than a mastercopy checkpoint. Save to another folder.")
     staging(folder).mkdir(parents=True)
 

@@ -1,10 +1,7 @@
 """The folder of one run: its tags, the tracker that names the current one, and its lock."""
 
-import errno
-import fcntl
 import os
 import re
-import secrets
 import socket
 import time
 from collections.abc import Iterable, Iterator
@@ -15,6 +12,7 @@ from typing import Any
 from mastercopy import manifest, publishing, ranks
 from mastercopy.disk import replace_text, sync_folder, unused_name
 from mastercopy.errors import CheckpointError
+from mastercopy.locking import locked
 
 TRACKER = "latest_checkpointed_iteration.txt"
 BEST_TRACKER = "best_checkpointed_iteration.txt"
@@ -106,27 +104,9 @@ class RunFolder:
             yield
 
     def _lock(self, stack: ExitStack) -> str:
-        token = f"process {os.getpid()} on {socket.gethostname()}, job {secrets.token_hex(4)}"
         try:
-            self.path.mkdir(parents=True, exist_ok=True)
-            lock = stack.enter_context((self.path / ".lock").open("a+"))
-            try:
-                # The kernel drops the lock with the process, so a killed job never leaves a stale one.
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except OSError as error:
-                if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
-                    raise
-                ranks.warn(f"{self.path} is on a file system without locks: a second job would go unnoticed.")
-            lock.truncate(0)
-            lock.write(token)
-            lock.flush()
-            os.fsync(lock.fileno())
+            token = stack.enter_context(locked(self.path / ".lock"))
             publishing.recover_all(self.path)
-        except BlockingIOError as error:
-            raise CheckpointError(
-                f"{self.path} is in use by another job ({(self.path / '.lock').read_text()}). "
-                "Wait for it, or change --experiment-name."
-            ) from error
         except OSError as error:
             raise CheckpointError(f"cannot write to {self.path}: {error.strerror}. Choose another --save.") from error
         return token

@@ -65,6 +65,15 @@ superglue_flags() {
   add_flags "$MODEL_ARGS" "$TRAIN_ARGS" "$COMMON_ARGS"
 }
 
+seq2seq_flags() {
+  start_finetune_flags
+  FLAGS+=(--data-dir "$DATA_PATH" --checkpoint-activations)
+  [[ -z $EPOCH_SINGLE ]] || FLAGS+=(--epochs "$EPOCH_SINGLE")
+  [[ -z $LR_SINGLE ]] || FLAGS+=(--lr "$LR_SINGLE")
+  [[ -z $BATCH_SIZE ]] || add_batch_size $((N_GPU * NNODES))
+  add_flags "$MODEL_ARGS" "$TRAIN_ARGS" "$COMMON_ARGS" "$TASK_ARGS"
+}
+
 # Runs a command, and copies its output to logs/<experiment name>.txt.
 logged() {
   mkdir -p logs

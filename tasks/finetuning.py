@@ -13,7 +13,7 @@ from arguments.settings import spelling
 from data_utils.tokenizer import Tokenizer
 from mastercopy import publishing, ranks
 from mastercopy.disk import checksum
-from mastercopy.errors import MastercopyError, did_you_mean
+from mastercopy.errors import CheckpointError, MastercopyError, did_you_mean
 from mastercopy.live.state import LiveState
 from mastercopy.loading import load_weights
 from mastercopy.runfolder import BEST
@@ -22,6 +22,7 @@ from mastercopy.sources.native import NativeCheckpoint
 from tasks.registry import TASK_SPECIFIC_FLAGS
 from tasks.task import DEV, TEST, TRAIN, Task
 from training.job import Job, Pass, Progress, global_batch_size, own_shares
+from training.log_files import FINAL_RESULTS, RESULTS
 from training.loop import Trainer
 from training.origin import Origin, run_folder, summary_folder
 from training.run_log import describe
@@ -32,6 +33,7 @@ class Finetuning(Job):
         self, args: Settings, make_task: Callable[[Settings, Tokenizer], Task], tokenizer: Tokenizer, origin: Origin
     ) -> None:
         self._args = args
+        self._continued = Path(origin.loaded.location) if origin.loaded and origin.continues else None
         with ranks.together():
             self.task = task = make_task(args, tokenizer)
             self._check_flags(origin)
@@ -42,8 +44,9 @@ class Finetuning(Job):
             sizes = {split: task.load(split) for split in splits}
             if self._validates and not task.is_labelled(DEV):
                 raise MastercopyError(f"{task.files(DEV)[0]} has no labels to validate on. Add --no-validation.")
-            read = [path for split in splits if split != TEST for path in task.files(split)]
-            self.data = {"--task": Path(str(args.task)).name.lower()} | {path.name: checksum(path) for path in read}
+            self.data = {"--task": task.identity()}
+            for split in (split for split in splits if split != TEST):
+                self.data[f"the {split} data"] = " ".join(map(checksum, task.files(split)))
         self._size = sizes.get(TRAIN, 0)
         self.iterations = self._epochs * math.ceil(self._size / global_batch_size(args))
         # Without --save the best weights still have to be somewhere until the final evaluation.
@@ -70,7 +73,17 @@ class Finetuning(Job):
             ranks.say(
                 "Notice: if the 2021 code finetuned this model, it attended to padding. --attend-padding restores that."
             )
-        if not (origin.pretrained or origin.loaded):
+        sources = [source for source in (origin.pretrained, origin.loaded) if source]
+        heads = [source.tensors.get("multichoice_head.bias") for source in sources]
+        if (
+            task.num_classes
+            and not args.epochs
+            and not any(head and head.shape == (task.num_classes,) for head in heads)
+        ):
+            raise MastercopyError(
+                "there is no trained classifier head to evaluate. Add --cloze-eval, or train for --epochs."
+            )
+        if not sources:
             ranks.warn("the model starts from random weights. Give --load-pretrained to start from trained ones.")
 
     def _choose_final_split(self) -> str:
@@ -84,10 +97,21 @@ class Finetuning(Job):
         return DEV
 
     def begin(self, trainer: Trainer) -> None:
-        """A continued run keeps its best only if that checkpoint is still there."""
-        if trainer.progress.best and not ranks.decided_once(self._best.is_dir):
-            trainer.progress.best = None
+        """A continued run keeps its best, wherever that checkpoint is still to be had."""
+        best = trainer.progress.best
+        if best and self._continued and not ranks.decided_once(self._best.is_dir):
+            try:
+                self._copy_best(self._continued.parent / BEST, best["iteration"])
+            except CheckpointError as error:
+                ranks.warn(f"the best so far ({describe(best['metrics'])}) is forgotten: {error}")
+                trainer.progress.best = None
         self._write_best_results(trainer)
+
+    def _copy_best(self, folder: Path, iteration: int) -> None:
+        source = NativeCheckpoint(folder)
+        if source.record["iteration"] != iteration:
+            raise CheckpointError(f"{folder} is of another iteration.")
+        Save(self._best, source, source.record, source.attachments()).now()
 
     def is_finished(self, progress: Progress) -> bool:
         return progress.samples >= self._epochs * self._size
@@ -126,7 +150,7 @@ class Finetuning(Job):
     def _write_best_results(trainer: Trainer) -> None:
         if best := trainer.progress.best:
             trainer.log.write(
-                "results.json", json.dumps({**best["metrics"], "type": "validation", "epoch": best["epoch"]}) + "\n"
+                RESULTS, json.dumps({**best["metrics"], "type": "validation", "epoch": best["epoch"]}) + "\n"
             )
 
     def evaluate_best(self, trainer: Trainer) -> None:
@@ -139,7 +163,7 @@ class Finetuning(Job):
         metrics, files = self.task.evaluate(trainer.model, self._final_split)
         for name, text in files.items():
             trainer.log.write(name, text)
-        trainer.log.write("test_results.json", json.dumps({**metrics, "type": "test"}) + "\n")
+        trainer.log.write(FINAL_RESULTS, json.dumps({**metrics, "type": "test"}) + "\n")
         split = "test" if self._final_split == TEST else "validation"
         weights = f", with the weights of epoch {best['epoch'] + 1}" if best else ""
         ranks.say(f"Final evaluation on the {split} split{weights}: {describe(metrics) or 'nothing to score'}.")

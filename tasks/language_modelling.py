@@ -140,10 +140,11 @@ class Perplexity(_ZeroShot):
                 self._windows += [(tokens, end, scored) for end, scored in self._slide(len(tokens))]
         if not self._windows:
             raise MastercopyError(f"{self.files(split)[0]} holds no text of two tokens or more.")
+        unit, count = "file" if self._whole_files else "line", sum(scored for *_, scored in self._windows)
         form = "detokenised" if any(map(self._is_tokenised, self.files(split))) else "as it is"
         self._say_protocol(
-            f"each {'file' if self._whole_files else 'line'} is one text, taken {form}; a window of {self._width} tokens "
-            f"moves by {self.args.overlapping_eval}, and each of {sum(w[2] for w in self._windows):,} tokens is scored once"
+            f"each {unit} is one text, taken {form}; a window of {self._width} tokens "
+            f"moves by {self.args.overlapping_eval}, and each of {count:,} tokens is scored once"
         )
         return len(self._windows)
 

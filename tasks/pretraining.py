@@ -76,7 +76,7 @@ class Pretraining(Job):
         if self.valid and args.eval_interval and (iteration % args.eval_interval == 0 or last):
             trainer.log.validation(f"Validation after iteration {iteration}", self.evaluate(trainer.model, self.valid))
         if iteration % args.save_interval == 0 or last:
-            trainer.save(even_if_diverging=last and trainer.schedule.num_iters > 0)
+            trainer.save()
 
     def evaluate(self, model: nn.Module, sampler: Sampler) -> dict[str, float]:
         args = self._args
@@ -89,6 +89,13 @@ class Pretraining(Job):
                     total, count = total + float(each.loss(run(model, each.batch))), count + each.terms
         totals, counts = zip(*from_each_copy((total, count)), strict=True)
         loss = sum(totals) / sum(counts) if sum(counts) else math.nan
+        if not math.isfinite(loss):
+            raise MastercopyError(
+                "the held-out loss is not finite, and these weights are not saved. "
+                "Lower --lr; in fp16, try --bf16 or --fp32-modules."
+                if sum(counts)
+                else "the held-out texts are too short to hide a span in. Change --split, or give --eval-iters 0."
+            )
         return {"loss": loss, "ppl": math.exp(min(loss, 20))}
 
 

@@ -40,6 +40,10 @@ class Task(ABC):
     @abstractmethod
     def evaluate(self, model: nn.Module, split: str) -> Evaluation: ...
 
+    def identity(self) -> str:
+        """What, beside its data, must stay the same for a run to be continued."""
+        return str(self.args.task).lower()
+
     def is_labelled(self, split: str) -> bool:
         return True
 

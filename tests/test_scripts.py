@@ -11,6 +11,7 @@ import pytest
 import torch
 
 from arguments import FINETUNE, PRETRAIN, parse
+from tasks.registry import find_task
 from tests.support.launch import ROOT, launch
 from tests.support.programs import SHAPE, json_lines, run_program, write_lines
 
@@ -22,7 +23,13 @@ def script(name, *arguments, **variables):
     environment = {**os.environ, "PYTHON": sys.executable, "OMP_NUM_THREADS": "1", **variables}
     command = ["bash", ROOT / "scripts" / name, *arguments]
     return subprocess.run(
-        command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, timeout=900
+        command,
+        env=environment,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        errors="replace",
+        text=True,
+        timeout=900,
     )
 
 
@@ -150,3 +157,25 @@ def test_the_slurm_script_gives_each_task_its_rank():
     done = script("pretrain_slurm.sh", "config.sh", PATH=f"{Path('bin').absolute()}:{os.environ['PATH']}", **slurm)
     assert done.returncode == 0, done.stdout
     assert json.loads(Path("checkpoints/pretrain/2/rng.json").read_text())["layout"][0] == 2
+
+
+def test_the_seq2seq_evaluation_and_generation_scripts_run(model_file):
+    for name, pattern in (
+        ("ds_finetune_seq2seq.sh", "seq_*.sh"),
+        ("finetune_blank.sh", "seq_blank.sh"),
+        ("evaluate_lm.sh", "zero_*.sh"),
+    ):
+        for config in CONFIGS.glob(pattern):
+            assert find_task(parse(FINETUNE, flags_from(name, config)).task)
+    Path("customization").mkdir()
+    for name in ("train.source", "train.target", "val.source", "val.target"):
+        Path("customization", name).write_text("the river rose\n")
+    Path("model.sh").write_text(f'MODEL_TYPE=small\nMODEL_ARGS="{SMALL_MODEL} --tokenizer-type ByteTokenizer"\n')
+    done = script("finetune_seq2seq.sh", model_file, CONFIGS / "seq_customization.sh", "--epochs", "1", DATA_ROOT=".")
+    assert "rouge-1" in done.stdout.partition("Final evaluation")[2], done.stdout
+    trained = "--load-pretrained", "checkpoints/small-customization"
+    done = script("evaluate_lm.sh", model_file, CONFIGS / "zero_lm.sh", *trained, "--valid-data", "corpus.txt")
+    assert "adjusted ppl" in done.stdout, done.stdout
+    done = script("generate_block.sh", model_file, *trained, "--prompt", "a [MASK] rose", "--tgt-seq-length", "3")
+    assert done.returncode == 0, done.stdout
+    assert done.stdout.endswith(" rose\n")

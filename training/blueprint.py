@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from arguments import Settings
+from arguments.checks import check
 from arguments.settings import spelling
 from data_utils.tokenizer import Tokenizer, TokenizerSpec
 from data_utils.vocabularies import CHINESE, FILE_NAMES, Vocabulary, find_vocabulary, vocabulary_from
@@ -39,7 +40,9 @@ class Blueprint:
                 f"--seq-length {args.seq_length} is more than the model's {args.max_position_embeddings} positions. "
                 "Lower it, or raise --max-position-embeddings."
             )
-        return replace(self, args=replace(args, seq_length=min(args.seq_length, args.max_position_embeddings)))
+        args = replace(args, seq_length=min(args.seq_length, args.max_position_embeddings))
+        check(args)
+        return replace(self, args=args)
 
 
 def settle(args: Settings, origin: Origin, needs_tokenizer: bool = True) -> Blueprint:

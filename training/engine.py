@@ -70,7 +70,11 @@ class Engine(ABC):
     def divergence(self) -> MastercopyError:
         seen = {name for names in ranks.gather(sorted(self._non_finite)) for name in names}
         affected = [name for name, _ in unwrap(self.model).named_parameters() if name in seen]
-        where = f"The first parameter affected is {affected[0]}" if affected else "Each is finite, but their sum is not"
+        where = (
+            f"The first parameter affected is {affected[0]}"
+            if affected
+            else "No single parameter was seen to be affected"
+        )
         if len(affected) > 1:
             where += f" and the one nearest the loss is {affected[-1]}"
         dtype = next((str(layer.dtype) for layer in layers(self.model) if isinstance(layer, FP16_Module)), "")

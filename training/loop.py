@@ -1,5 +1,6 @@
 """The one training loop."""
 
+import math
 import time
 from collections.abc import Iterator
 from concurrent.futures import Future
@@ -10,22 +11,21 @@ from typing import Any
 from torch import Tensor, nn
 
 import mpu
-from arguments import Settings
+from arguments import PRETRAIN
 from arguments.parser import note_idle_flags
-from arguments.settings import spelling
 from mastercopy import ranks
 from mastercopy.errors import MastercopyError
 from mpu.groups import current_device
 from train_utils import load_pretrained, setup_model_and_optimizer, train_step
 from training.blueprint import Blueprint
+from training.continuation import continued_progress
+from training.engine import PATIENCE
 from training.engines import engine_of
-from training.job import Job, Pass, Progress, global_batch_size
+from training.job import Job, Pass
 from training.origin import Origin, clear_the_way, run_folder
 from training.process import stop_signals
 from training.run_log import RunLog
 from utils import load_checkpoint, save_checkpoint
-
-_NOT_WORTH_LISTING = {"local_rank", "resume", "overwrite", "load", "load_pretrained", "exit_interval", "finetune"}
 
 
 class Trainer:
@@ -35,9 +35,10 @@ class Trainer:
         self.args = args = replace(blueprint.args, train_iters=job.iterations)
         self._job = job
         self._saving: Future[None] | None = None
-        self._saved_at: int | None = None
         note_idle_flags(args)
-        self.progress = _continued_progress(args, origin, job)
+        self.progress = continued_progress(args, origin, job)
+        self.log = RunLog(args, self.progress, job.iterations)
+        self._last_loss, self._empty_steps = 0.0, 0
         self.model, self.optimizer, self.schedule = setup_model_and_optimizer(
             args, blueprint=blueprint, fresh_weights=not (origin.pretrained or origin.loaded)
         )
@@ -47,9 +48,12 @@ class Trainer:
             load_checkpoint(
                 self.model, self.optimizer, self.schedule, args, source=origin.loaded, exactly=origin.continues
             )
-        if args.save and (job.iterations or args.epochs is None):
-            clear_the_way(args, origin)
-        self.log = RunLog(args, self.progress, job.iterations)
+        writes = args.save and (job.iterations or args.program == PRETRAIN)
+        own_past = clear_the_way(args, origin) if writes else origin.resumed
+        self._saved_at = self.progress.iteration if own_past and job.is_finished(self.progress) else None
+        self.log.begin(args, own_past, job.is_finished(self.progress))
+        if origin.continues and job.is_finished(self.progress):
+            ranks.say("Notice: nothing is left to train. --train-iters and --epochs count from the start of the run.")
 
     def __enter__(self) -> "Trainer":
         return self
@@ -65,6 +69,8 @@ class Trainer:
         with stop_signals() as signalled, self.log.showing_progress():
             while not job.is_finished(progress):
                 self._step()
+                if job.is_finished(progress):
+                    self._refuse_a_diverged_end()
                 job.after_step(self)
                 # Signals and background failures reach the ranks at different times, so they vote.
                 failed = self._saving is not None and self._saving.done() and self._saving.exception() is not None
@@ -75,12 +81,16 @@ class Trainer:
                 if signals or (at_exit_interval and not job.is_finished(progress)):
                     self._stop_early("A signal" if signals else "--exit-interval")
                     return False
-        engine = engine_of(self.model, self.optimizer)
-        if engine.scaler.futile_steps and not self.schedule.num_iters:
-            raise engine.divergence()
-        if progress.iteration and not self.schedule.num_iters:
+            self.wait_for_save()
+        if self._last_loss and not self.schedule.num_iters:
             ranks.warn("every step overflowed and was skipped, so nothing was learnt. Lower --initial-loss-scale.")
         return True
+
+    def _refuse_a_diverged_end(self) -> None:
+        """A run may end before the engine's patience does."""
+        engine = engine_of(self.model, self.optimizer)
+        if engine.scaler.futile_steps and not (self.schedule.num_iters and math.isfinite(self._last_loss)):
+            raise engine.divergence()
 
     def _step(self) -> None:
         started, lr = time.perf_counter(), self.schedule.get_lr()
@@ -88,6 +98,12 @@ class Trainer:
         own_tokens = sum(len(each.batch.tokens) for each in passes if each.terms)
         totals = ranks.total(sum(each.terms for each in passes), own_tokens)
         count, tokens = (total / mpu.get_model_parallel_world_size() for total in totals)
+        self._empty_steps = 0 if count else self._empty_steps + 1
+        if self._empty_steps >= min(PATIENCE, self._job.iterations):
+            raise MastercopyError(
+                f"{self._empty_steps} steps in a row had no token to learn from: the texts are too short for their "
+                "spans. Raise --seq-length, or hide shorter spans."
+            )
         # The engines average over passes and ranks; this turns that into the mean over the global batch.
         weight = len(passes) * mpu.get_data_parallel_world_size() / max(count, 1)
 
@@ -100,7 +116,8 @@ class Trainer:
         self.progress.iteration += 1
         self.progress.samples += samples
         update = engine_of(self.model, self.optimizer).last_update
-        self.log.step(float(loss), lr, update, tokens, time.perf_counter() - started)
+        self._last_loss = float(loss) if count else math.nan
+        self.log.step(self._last_loss, lr, update, tokens, time.perf_counter() - started)
 
     def _stop_early(self, cause: str) -> None:
         self.save(even_if_diverging=True)
@@ -115,7 +132,8 @@ class Trainer:
         iteration = self.progress.iteration
         if not self.args.save or (tag is None and self._saved_at == iteration):
             return
-        if tag is None and engine_of(self.model, self.optimizer).scaler.futile_steps and not even_if_diverging:
+        diverging = engine_of(self.model, self.optimizer).scaler.futile_steps > 0
+        if diverging and tag is None and not (even_if_diverging or self._job.is_finished(self.progress)):
             ranks.warn(f"iteration {iteration} is not saved, as its gradients were not finite.")
             return
         self.wait_for_save()
@@ -125,7 +143,7 @@ class Trainer:
             self.model,
             self.optimizer,
             self.schedule,
-            self.args,
+            replace(self.args, keep_last=None) if diverging else self.args,  # the last good one must stay
             tag,
             progress=progress,
             background=self.args.async_save,
@@ -138,22 +156,3 @@ class Trainer:
         saving, self._saving = self._saving, None
         if saving:
             saving.result()
-
-
-def _continued_progress(args: Settings, origin: Origin, job: Job) -> Progress:
-    if not (origin.loaded and origin.continues):
-        return Progress()
-    record, location = origin.loaded.record, origin.loaded.location
-    if "progress" not in record:  # a 2021 checkpoint or a script's, which counted only iterations
-        iteration = record.get("iteration", 0)
-        return Progress(iteration, iteration * global_batch_size(args))
-    if other_data := [name for name, fingerprint in job.data.items() if record["data"].get(name) != fingerprint]:
-        changed = f"{', '.join(other_data)} changed since {location} was saved"
-        if origin.resumed or args.epochs is not None:
-            raise MastercopyError(f"{changed}. Restore the data, or start a new run from it with --load-pretrained.")
-        ranks.warn(f"{changed}.")
-    now = args.flag_values()
-    before = {name: value for name, value in record["flags"].items() if name in now and name not in _NOT_WORTH_LISTING}
-    if changes := [f"{spelling(name)} {value} -> {now[name]}" for name, value in before.items() if value != now[name]]:
-        ranks.say(f"Notice: changed since the checkpoint: {'; '.join(changes)}.")
-    return Progress(**record["progress"])

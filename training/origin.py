@@ -13,6 +13,7 @@ from mastercopy.sources.base import Source
 from mastercopy.sources.huggingface import HuggingFaceFiles
 from mastercopy.sources.opening import OURS, identify, open_identified
 from model.huggingface import under_our_names
+from training.log_files import FINAL_RESULTS
 
 
 @dataclass(frozen=True)
@@ -78,7 +79,7 @@ def starting(args: Settings, writes_checkpoints: bool = True) -> Iterator[Origin
             yield Origin(loaded=_newest_good(folder, tags), continues=True, resumed=True)
             return
         if not (args.resume or args.overwrite or args.load):
-            finished = ranks.decided_once((summary_folder(args) / "test_results.json").exists)
+            finished = ranks.decided_once((summary_folder(args) / FINAL_RESULTS).exists)
             if used := folder.path if folder and tags else summary_folder(args) if finished else None:
                 raise MastercopyError(
                     f"{used} holds an earlier run. Add --resume to continue it or --overwrite to start afresh "
@@ -101,8 +102,8 @@ def _newest_good(folder: RunFolder, tags: list[str]) -> Source:
     )
 
 
-def clear_the_way(args: Settings, origin: Origin) -> None:
-    """Once loading has succeeded, move aside the tags that are not this run's past."""
+def clear_the_way(args: Settings, origin: Origin) -> bool:
+    """Once loading has succeeded, move aside the tags that are not this run's past. Tells whether it has one here."""
     folder = run_folder(args)
     source = Path(origin.loaded.location) if origin.loaded and origin.continues else None
     tags = ranks.decided_once(folder.tags)
@@ -121,3 +122,4 @@ def clear_the_way(args: Settings, origin: Origin) -> None:
         ranks.say(f"Notice: moved the earlier checkpoint(s) {', '.join(leaving)} to {target}.")
     if own:
         ranks.decided_once(lambda: folder.track(own[0]))
+    return bool(own)

@@ -52,7 +52,12 @@ def seed_everything(seed: int) -> None:
 def _meet(backend: str, timeout: timedelta | None = None) -> None:
     if dist.is_initialized():
         return
-    if sys.platform == "linux" and os.environ.get("MASTER_ADDR", "localhost") in ("localhost", "127.0.0.1"):
+    one_node = int(os.environ.get("LOCAL_WORLD_SIZE", ranks.launched_size())) == ranks.launched_size()
+    if (
+        sys.platform == "linux"
+        and one_node
+        and os.environ.get("MASTER_ADDR", "localhost") in ("localhost", "127.0.0.1")
+    ):
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")  # or gloo looks the host's name up
     if ranks.launched_size() == 1:
         dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)

@@ -2,80 +2,69 @@
 
 import json
 import math
-import os
 import sys
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any
 
 from arguments import Settings
 from mastercopy import ranks
-from mastercopy.disk import replace_text, unused_name
+from mastercopy.disk import replace_text
 from mastercopy.errors import MastercopyError
 from training.engine import Update
 from training.job import Progress
+from training.log_files import METRICS, VALIDATIONS, LogFiles
 from training.origin import summary_folder
-
-METRICS, VALIDATIONS = "metrics.jsonl", "validation.jsonl"
-_OUTPUTS = ("config.json", METRICS, VALIDATIONS, "results.json", "test_results.json", "events.out.tfevents.*")
 
 
 class RunLog:
+    """All ranks call every method, so that a failed write stops them all."""
+
     def __init__(self, args: Settings, progress: Progress, total_iterations: int) -> None:
         self.folder = summary_folder(args)
         self._interval, self._progress, self._total = args.log_interval, progress, total_iterations
         self._first_iteration, self._started = progress.iteration, time.monotonic()
         self._tokens, self._seconds = 0.0, 0.0
-        self._events: Any = None
         self._bar: Any = None
-        ranks.decided_once(lambda: self._open(args))
+        self._on_disk(self._claim)
 
-    def _open(self, args: Settings) -> None:
-        from tensorboardX import SummaryWriter
+    def _claim(self) -> None:
+        self._files = LogFiles(self.folder)
 
-        with self._explaining():
-            self.folder.mkdir(parents=True, exist_ok=True)
-            if self._progress.iteration:
-                self._forget_after(self._progress.iteration)
-            else:
-                self._move_aside()
+    def begin(self, args: Settings, own_past: bool, finished: bool) -> None:
+        """With `own_past`, the files that are there tell how this run got to its checkpoint."""
+
+        def prepare() -> None:
+            if not own_past:
+                self._files.move_aside()
+            elif not finished:
+                self._files.rewind(self._progress.iteration, keep_copy=not args.resume)
+            self._files.start_events(self._progress.iteration + 1)
+
+        self._on_disk(prepare)
         self.write("config.json", json.dumps(args.flag_values(), indent=1) + "\n")
-        self._events = SummaryWriter(str(self.folder), purge_step=self._progress.iteration + 1)
 
-    def _forget_after(self, iteration: int) -> None:
-        """The iterations after the checkpoint are about to be made again."""
-        for path in (self.folder / METRICS, self.folder / VALIDATIONS):
-            if path.exists():
-                lines = path.read_text(errors="replace").splitlines(keepends=True)
-                replace_text(path, "".join(line for line in lines if _iteration_of(line) <= iteration))
-
-    def _move_aside(self) -> None:
-        earlier = [path for pattern in _OUTPUTS for path in self.folder.glob(pattern)]
-        if any(path.suffix in (".json", ".jsonl") and path.name != "config.json" for path in earlier):
-            target = unused_name(self.folder, "superseded")
-            target.mkdir()
-            for path in earlier:
-                os.rename(path, target / path.name)
-            ranks.say(f"Notice: moved the earlier logs and results to {target}.")
-
-    @contextmanager
-    def _explaining(self) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            raise MastercopyError(f"cannot write to {self.folder}: {error.strerror}. Check --summary-dir.") from error
+    def _on_disk(self, action: Callable[[], None]) -> None:
+        with ranks.together():
+            try:
+                if ranks.rank() == 0:
+                    action()
+            except OSError as error:
+                raise MastercopyError(
+                    f"cannot write to {self.folder}: {error.strerror}. Check --summary-dir."
+                ) from error
 
     def write(self, name: str, text: str) -> None:
-        if ranks.rank() == 0:
-            with self._explaining():
-                replace_text(self.folder / name, text)
+        self._on_disk(lambda: replace_text(self.folder / name, text))
 
-    def _append(self, name: str, line: Mapping[str, Any]) -> None:
-        finite = {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in line.items()}
-        with self._explaining(), (self.folder / name).open("a") as file:
-            file.write(json.dumps(finite) + "\n")
+    def _record(self, name: str, line: Mapping[str, Any], scalars: Mapping[str, float]) -> None:
+        def record() -> None:
+            self._files.append(name, line)
+            self._files.plot(self._progress.iteration, scalars)
+
+        self._on_disk(record)
 
     @contextmanager
     def showing_progress(self) -> Iterator[None]:
@@ -113,11 +102,9 @@ class RunLog:
         due = iteration % self._interval == 0
         if ranks.rank() == 0:
             self._show(line, due or iteration in (self._first_iteration + 1, self._total))
-            if due:
-                self._append(METRICS, line)
-                scalars = {name: value for name, value in line.items() if name not in ("iteration", "loss")}
-                self._plot(scalars | {"train_loss": line["loss"], "elapsed_time": 1000 * seconds})
         if due:
+            scalars = {name: value for name, value in line.items() if name not in ("iteration", "loss")}
+            self._record(METRICS, line, scalars | {"train_loss": line["loss"], "elapsed_time": 1000 * seconds})
             sums.clear()
             self._tokens, self._seconds = 0.0, 0.0
 
@@ -139,27 +126,14 @@ class RunLog:
             )
 
     def validation(self, title: str, metrics: Mapping[str, float]) -> None:
-        if ranks.rank() == 0:
-            ranks.say(f"{title}: {describe(metrics)}")
-            self._append(VALIDATIONS, {"iteration": self._progress.iteration, **metrics})
-            self._plot({f"valid_{name}": value for name, value in metrics.items()})
-
-    def _plot(self, scalars: Mapping[str, float]) -> None:
-        for name, value in scalars.items():
-            if math.isfinite(value):
-                self._events.add_scalar(f"Train/{name}", value, self._progress.iteration)
+        ranks.say(f"{title}: {describe(metrics)}")
+        scalars = {f"valid_{name}": value for name, value in metrics.items()}
+        self._record(VALIDATIONS, {"iteration": self._progress.iteration, **metrics}, scalars)
 
     def close(self) -> None:
-        if self._events:
-            self._events.close()
+        if ranks.rank() == 0:
+            self._files.close()
 
 
 def describe(metrics: Mapping[str, float]) -> str:
     return " | ".join(f"{name} {value:.4f}" for name, value in metrics.items())
-
-
-def _iteration_of(line: str) -> float:
-    try:
-        return json.loads(line)["iteration"] if line.endswith("\n") else math.inf
-    except (ValueError, KeyError, TypeError):  # a line that a crash cut short
-        return math.inf

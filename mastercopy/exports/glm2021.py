@@ -20,8 +20,12 @@ _USUAL_MULTIPLE = 128
 def write_glm2021(source: Source, folder: Path, model_parallel_size: int) -> None:
     if "transformer.final_layernorm.weight" not in source.tensors or "word_embeddings.weight" not in source.tensors:
         raise CheckpointError(f"{source.location} is not a GPT-2 or GLM, so it has no glm form.")
-    rows, width = source.tensors["word_embeddings.weight"].shape
-    heads = source.record.get("model", {}).get("num_attention_heads", width)
+    rows, _ = source.tensors["word_embeddings.weight"].shape
+    heads = source.record.get("model", {}).get("num_attention_heads", 1 if model_parallel_size == 1 else None)
+    if heads is None:
+        raise CheckpointError(
+            f"{source.location} does not record its heads. Convert it with `mastercopy import` first."
+        )
     if model_parallel_size < 1 or rows % model_parallel_size or heads % model_parallel_size:
         raise CheckpointError(
             f"--model-parallel-size {model_parallel_size} must divide the {rows} word rows and the attention heads."

@@ -29,6 +29,7 @@ class Source(ABC):
     kind: str
     is_collective = False
     is_checksummed = False
+    lacks = ""  # files that belong to it, although its weights can be read without them
 
     def __init__(self, location: str) -> None:
         self.location = location

@@ -97,11 +97,17 @@ class DeepSpeedCheckpoint(Source):
             raise CheckpointError(
                 f"{folder} lacks the *_optim_states.pt files, which hold the weights of a ZeRO-3 run."
             )
+        elif stage:
+            self.lacks = "the *_optim_states.pt files, which hold its fp32 masters"
         else:
             self._take_unnamed(first.get("optimizer") or {})
         # Under ZeRO-3 a frozen parameter that the save left out is still listed, as a placeholder.
         self.tensors = {name: info for name, info in self.tensors.items() if info.shape != (0,) or name in self.buffers}
         self.ties = {alias: name for alias, name in self.ties.items() if name in self.tensors}
+        self.schedule: dict[str, Any] | None = first.get("lr_scheduler")
+        self.loss_scale: dict[str, Any] = (
+            getattr(optimizers[0].get("loss_scaler"), "__dict__", {}) if optimizers else {}
+        )
         self.record = {"iteration": first.get("global_steps", 0), "has_optimizer": bool(self.moments)}
 
     def _offer(self, name: str, shape: tuple[int, ...], dtype: torch.dtype, read: Callable[[], Tensor]) -> None:

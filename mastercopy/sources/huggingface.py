@@ -18,10 +18,14 @@ CONFIG_FILES = ("config.json", "adapter_config.json")
 
 
 def read_json(path: Path) -> dict[str, Any]:
+    return parse_json(path.read_bytes(), str(path))
+
+
+def parse_json(data: bytes, where: str) -> dict[str, Any]:
     try:
-        return dict(json.loads(path.read_bytes()))
+        return dict(json.loads(data))
     except (ValueError, TypeError, RecursionError) as error:
-        raise CheckpointError(f"{path} is not a JSON object ({error}).") from error
+        raise CheckpointError(f"{where} is not a JSON object ({error}).") from error
 
 
 def weight_files(model: str, download: bool = True, revision: str | None = None) -> list[Path]:
@@ -63,6 +67,9 @@ class HuggingFaceFiles(Source):
         listed: dict[str, Any] = {**self._files.tensors, **self._pickled}
         for name, found in listed.items():
             self.list_stored(name, tuple(found.shape), found.dtype)
+
+        if not listed:
+            raise CheckpointError(f"{self.paths[0]} holds no tensors: the weights were not saved.")
 
     def read(self, name: str) -> Tensor:
         stored = self._pickled[name].detach() if name in self._pickled else self._files.read(name)

@@ -51,3 +51,6 @@ class NativeCheckpoint(Source):
 
     def attachment(self, name: str) -> bytes | None:
         return (self._folder / name).read_bytes() if name in self._files else None
+
+    def attachments(self) -> dict[str, bytes]:
+        return {name: (self._folder / name).read_bytes() for name in self._files if ".safetensors" not in name}

@@ -167,10 +167,10 @@ def choose_encoding(dataset: Dataset, args: Settings, tokenizer: Tokenizer) -> E
     if args.pattern_id >= len(dataset.patterns):
         raise MastercopyError(f"--pattern-id must be from 0 to {len(dataset.patterns) - 1} for {dataset.name}.")
     pattern = dataset.patterns[args.pattern_id]
-    if not args.block_lm:
-        return LeftToRightCloze(dataset, pattern, args, tokenizer)
     words = [tuple(tokenizer.encode(word)) for word in dataset.label_words()]
     if len(set(words)) < len(words):
         raise MastercopyError(f"the label words {list(dataset.label_words())} are not distinct for this tokenizer.")
+    if not args.block_lm:
+        return LeftToRightCloze(dataset, pattern, args, tokenizer)
     single = not dataset.has_own_choices and not args.multi_token and all(len(word) == 1 for word in words)
     return (GlmLabelWords if single else GlmCloze)(dataset, pattern, args, tokenizer)

@@ -84,6 +84,10 @@ class ChoiceTask(Task):
         )
         return len(examples)
 
+    def identity(self) -> str:
+        words = self.dataset.label_words() if self.args.cloze_eval else ()
+        return json.dumps([self.dataset.name, self.encoding.pattern, list(self.dataset.labels), words])
+
     def is_labelled(self, split: str) -> bool:
         return self.examples[split][0].label is not None
 

@@ -27,7 +27,7 @@ class TaskFile(Dataset):
                     f"{key!r} is not one of {', '.join(_KEYS)}.{did_you_mean(key, _KEYS)}".rstrip(".?")
                 )
         words = described.row("labels")
-        self.labels = list(described.get("labels"))
+        self.labels = sorted(described.get("labels"), key=str.lower)  # a head depends on the order, and JSON has none
         self._words = [words.text(label).strip() for label in self.labels]
         if len(words.names()) < max(2, len(self.labels)) or not all(self._words):
             raise described.error("'labels' must map two or more distinct labels to a word each")

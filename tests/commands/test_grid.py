@@ -74,3 +74,9 @@ def test_existing_run_folders_are_summarised(capsys):
         "60",
     ]
     assert Path("old/grid.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize(("flags", "message"), [("--lr 0.01 1e-2", "same settings"), ("--vary lr=1,2", "after --lr")])
+def test_cells_that_would_be_alike_are_refused(flags, message):
+    with pytest.raises(SystemExit, match=message):
+        commands.main(["grid", *shlex.split(f"{GRID} --epochs 1 {flags}")])

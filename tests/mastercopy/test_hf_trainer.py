@@ -54,7 +54,8 @@ def test_a_adapters_on_a_frozen_bert(stage, precision):
         assert tool("inspect", "part.bin")["oversized_files"]
 
     masters = on(2, _adapter_run, stage, precision, True)
-    for folder in ("out-True", "out-True/checkpoint-4"):
+    tool("export", "out-True", "copy", "--format", "hf")
+    for folder in ("out-True", "out-True/checkpoint-4", "copy"):
         loaded = peft.PeftModel.from_pretrained(hf.bert(), folder, is_trainable=True)
         assert_same_tensors({name: p for name, p in loaded.named_parameters() if p.requires_grad}, masters)
     data = Path("out-True/adapter_model.safetensors").read_bytes()
@@ -150,6 +151,13 @@ def test_e_a_run_continues_under_another_stage_and_rank_count(stage, precision):
     hf.save_bert()
     on(2, _resumed_run, "stock", stage, precision, False, None)
     assert 0 not in launch(_resumed_run, 2, "stock", 5 - stage, precision, False, "stock/checkpoint-2").statuses
+
+    on(2, _resumed_run, "taken-over", stage, precision, True, "stock/checkpoint-2")
+    tool("import", "stock/checkpoint-4", "stock-masters")
+    assert_same_tensors(weights("taken-over/checkpoint-4/mastercopy"), weights("stock-masters"))
+    on(3, _resumed_run, "taken-elsewhere", 5 - stage, precision, True, "stock/checkpoint-2")
+    os.truncate(next(Path("stock/checkpoint-4").rglob("*optim_states.pt")), 100)
+    assert not tool("inspect", "stock/checkpoint-4")["whole"]
 
     unbroken = on(2, _resumed_run, "whole", stage, precision, True, None)
     for name, ranks, other in (("same", 2, stage), ("other", 3, 5 - stage)):

@@ -67,9 +67,10 @@ def test_a_model_learns_to_write_its_targets_and_does_so_under_every_layout(flag
     assert result()["rouge-1"] == result()["rouge-l"] == 1
     assert manifest("ck/glm/best")["record"]["attend_padding"] == ("padding" in flags)
     write("data/test.source", PAIRS)
+    flags = f"{flags.replace('--attend-padding', '')} --load-pretrained ck/glm --epochs 1 --lr 0"
     for name, layout in (("split", "--model-parallel-size 2"), ("zero", "--zero-stage 3")):
         finetune(
-            f"{flags.replace('--attend-padding', '')} {layout} --load-pretrained ck/glm --epochs 1 --lr 0 --experiment-name {name}",
+            f"{flags} {layout} --experiment-name {name}",
             2,
         ).succeeded()
         assert Path(f"runs/{name}/test.jsonl.hyps").read_text() == Path("data/val.target").read_text()
@@ -192,7 +193,8 @@ def test_a_glms_perplexity_scores_each_token_once_under_every_layout(reading):
                 .log_softmax(0)[text[place]]
                 .item()
             )
-    flags = f"--task language_model --valid-data documents.txt --load-pretrained ck/glm --seq-length 11 --overlapping-eval 4 {reading}"
+    flags = "--task language_model --valid-data documents.txt --load-pretrained ck/glm"
+    flags += f" --seq-length 11 --overlapping-eval 4 {reading}"
     for number, (ranks, layout) in enumerate([(1, ""), (3, "--zero-stage 3"), (2, "--model-parallel-size 2")]):
         outcome = finetune(f"{flags} --eval-batch-size 2 {layout} --experiment-name {number}", ranks).succeeded()
         assert "Protocol: each line is one text" in outcome.output

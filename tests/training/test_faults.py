@@ -110,3 +110,19 @@ def test_pruning_removes_only_what_was_written_here(mode):
     pretrain(flags).succeeded()
     assert [path.name for path in Path("ck/glm/1").iterdir()] == ["notes.txt"]
     assert RunFolder("ck/glm").tags() == ["1", "4", "5"]
+
+
+def _log_disk_fills():
+    if os.environ["RANK"] == "0":
+        resource.setrlimit(resource.RLIMIT_FSIZE, (6000, 6000))
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+
+
+def test_a_full_disk_under_the_logs_fails_every_rank():
+    pretrain("--train-iters 200", 2, _log_disk_fills).refused("cannot write to runs/glm")
+
+
+def test_two_jobs_cannot_share_a_summary_folder():
+    with started(run_program, 1, "pretrain", pretrain_flags("--train-iters 100000")) as job:
+        job.wait_for_output("iteration 2/")
+        pretrain("--train-iters 1 --save elsewhere").refused("runs/glm is in use by another job")

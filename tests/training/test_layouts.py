@@ -177,13 +177,9 @@ ODD_LAYOUTS = [
 
 @each(LAYOUTS + ODD_LAYOUTS)
 def test_a_state_loaded_and_saved_again_is_byte_identical(base, ranks, layout):
-    pretrain(f"--load {base} --train-iters 4 {layout}", ranks, _save_at_once).succeeded()
+    pretrain(f"--load {base} --train-iters 4 {layout}", ranks).succeeded()
     assert_same_files("ck/glm/4", base)
     assert manifest("ck/glm/4")["optimizer_scalars"] == manifest(base)["optimizer_scalars"]
-
-
-def _save_at_once():
-    spies.after("__init__", lambda trainer: trainer.save())
 
 
 @each(LAYOUTS)

@@ -170,6 +170,7 @@ def test_going_back_to_an_earlier_tag_sets_the_later_ones_aside(base):
     pretrain(f"--load {base}/2 --experiment-name base --train-iters 3").succeeded()
     assert (RunFolder(base).tags(), RunFolder("ck/base/superseded-1").tags()) == (["2", "3"], ["4"])
     assert logged("base", "iteration") == [1, 2, 3]
+    assert logged("base/superseded-1", "iteration") == [1, 2, 3, 4]
 
 
 def test_resume_passes_over_a_damaged_checkpoint_and_load_names_it(base):
@@ -240,3 +241,24 @@ def test_a_real_overflow_is_cured_by_keeping_its_layer_in_fp32(base):
     pretrain(flags).refused("not finite")
     pretrain(f"{flags} --fp32-modules layers.1.mlp").succeeded()
     assert logged("glm", "skipped") == [0] * 8
+
+
+def test_a_run_that_ends_diverged_or_has_nothing_to_learn_fails():
+    pretrain("--train-iters 4 --bf16 --lr 1e12").refused("not finite")
+    pretrain("--train-iters 2 --avg-block-length 30 --seq-length 8 --bert-prob 1").refused("no token to learn from")
+    assert RunFolder("ck/glm").tags() == []
+
+
+def test_finetuning_continues_only_the_same_finetuning(base):
+    finetune(f"--epochs 1 --load {base}").refused("not a finetuning run", "--load-pretrained")
+    finetune("--epochs 2 --resume").succeeded()
+    finetune("--epochs 2 --resume --pattern-id 3").refused("--task (or its pattern) changed")
+    finetune("--epochs 0 --load-pretrained ck/glm --experiment-name head", shape="").refused(
+        "no trained classifier head"
+    )
+
+    finetune("--epochs 3 --lr 0 --load ck/glm --no-validation --experiment-name longer").succeeded()
+    assert_same_files("ck/longer/best", "ck/glm/best")
+    finetune("--epochs 3 --resume --exit-interval 1").succeeded()
+    assert not Path("runs/glm/test_results.json").exists()
+    assert Path("runs/glm/superseded-1/test_results.json").exists()

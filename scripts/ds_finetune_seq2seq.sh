@@ -1,0 +1,10 @@
+#!/usr/bin/env bash
+# bash scripts/ds_finetune_seq2seq.sh [MODEL_FILE] SEQ_FILE [more flags]
+# The batch size and the optimizer settings come from the JSON file DS_CONFIG.
+# shellcheck source=scripts/common.sh
+source "$(dirname "${BASH_SOURCE[0]}")/common.sh"
+
+read_configs model_blocklm_large_generation.sh "$@"
+seq2seq_flags
+FLAGS+=(--deepspeed --deepspeed_config "${DS_CONFIG:-$ROOT/config_tasks/config_blocklm_10B.json}")
+with_deepspeed finetune_gpt2.py
