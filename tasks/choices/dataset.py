@@ -70,5 +70,9 @@ class Dataset(ABC):
             yield Example(row.where, index_of(row, number), texts, self.label_of(row, label))
 
 
-def index_of(row: Row, default: int) -> Any:
-    return default if row.get("idx") is None else row.get("idx")
+def index_of(row: Row, default: int) -> int | str:
+    """A number, however it is spelt, or else a name."""
+    idx = row.get("idx")
+    if isinstance(idx, str) and not idx.strip().isdecimal():
+        return idx
+    return default if idx is None else row.integer("idx")
