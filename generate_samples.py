@@ -9,12 +9,14 @@ from pathlib import Path
 
 from torch import nn
 
+import mpu
 from arguments import GENERATE, Settings, parse
 from arguments.parser import note_idle_flags
 from mastercopy import ranks
 from mastercopy.errors import MastercopyError
 from tasks.generation.decoder import Decoder, Request, strategy_of
 from tasks.generation.prompts import completed, read_prompts, request_for
+from tasks.generation.search import Strategy
 from train_utils import get_model, load_pretrained, setup_model_and_optimizer
 from training.blueprint import Blueprint, settle
 from training.evaluation import map_batches
@@ -36,13 +38,22 @@ def main(argv: Sequence[str] | None = None) -> None:
             with ranks.together():
                 given = _given(blueprint)
             model = _load(blueprint, origin)
-        samples = not args.select_topk and bool(args.top_k or args.top_p or "temperature" in args.explicit)
-        decoder = Decoder(model, tokenizer, args, strategy_of(args, samples))
-        for prompts in [given] if given else _typed(blueprint):
+            decoder = Decoder(model, tokenizer, args, _strategy(args))
+        size = args.batch_size * mpu.get_data_parallel_world_size()
+        for prompts in [given[start : start + size] for start in range(0, len(given), size)] or _typed(blueprint):
             written = map_batches(model, [request for _, request in prompts], args.batch_size, decoder.write)
             for (prompt, _), tokens in zip(prompts, written, strict=True):
                 result = completed(prompt, tokens, tokenizer)
                 ranks.say(json.dumps(result, ensure_ascii=False) if args.input_file else result["text"])
+
+
+def _strategy(args: Settings) -> Strategy:
+    asks_to_sample = bool(args.top_k or args.top_p or "temperature" in args.explicit)
+    if asks_to_sample and args.select_topk:
+        ranks.say("Notice: --select-topk turns off --top-k, --top-p and --temperature.")
+    if args.length_penalty and args.num_beams == 1:
+        ranks.say("Notice: --length-penalty has no effect without --num-beams.")
+    return strategy_of(args, samples=asks_to_sample and not args.select_topk)
 
 
 def _load(blueprint: Blueprint, origin: Origin) -> nn.Module:
@@ -77,7 +88,7 @@ def _typed(blueprint: Blueprint) -> Iterator[Prompts]:
     def read() -> str:
         if at_terminal:
             print("Prompt ('stop' ends): ", end="", file=sys.stderr, flush=True)
-        return sys.stdin.readline()
+        return sys.stdin.buffer.readline().decode(errors="surrogateescape")
 
     for number in count():
         line = ranks.decided_once(read)

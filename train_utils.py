@@ -9,15 +9,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from arguments import Settings, as_settings
+from arguments import GENERATE, Settings, as_settings
 from fp16 import FP16_Module, FP16_Optimizer
 from fp16.apex import from_apex
 from mastercopy import ranks
 from mastercopy.errors import MastercopyError
+from mastercopy.glm_names import HEAD_PREFIXES, optimizer_groups
 from mastercopy.live.state import LiveState
 from mastercopy.live.wrappers import unwrap
 from mastercopy.sources.base import Source
-from mastercopy.sources.glm2021 import HEAD_PREFIXES, optimizer_groups
 from model import GLMModel, RunOptions
 from model.classifier import Backbone
 from model.encoder import EncoderClassifier
@@ -169,7 +169,7 @@ def load_pretrained(model: nn.Module, checkpoint_path: str | Source, args: Args,
         checkpoint_path if isinstance(checkpoint_path, Source) else open_source(str(checkpoint_path), prefer_best=True)
     )
     take_weights(LiveState(model), source, as_settings(args))
-    if source.moments and as_settings(args).program != "generate":
+    if source.moments and as_settings(args).program != GENERATE:
         ranks.say("Notice: its optimizer state is unused. To continue that run, give it to --load.")
 
 

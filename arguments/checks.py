@@ -6,6 +6,7 @@ from pathlib import PurePath
 
 from arguments.settings import FLAGS, GENERATE, PRETRAIN, Settings, spelling
 from data_utils.infilling import SHORTEST_CROP
+from mastercopy import ranks
 from mastercopy.errors import MastercopyError
 
 
@@ -19,7 +20,7 @@ def _problems(args: Settings) -> Iterator[str]:
         value = getattr(args, name)
         if described.range and value is not None and not described.range.holds(value):
             yield f"{spelling(name)} must be {described.range.described}, not {value}."
-    for name in ("save", "load", "load_pretrained", "data_dir", "experiment_name"):
+    for name in ("save", "load", "load_pretrained", "data_dir", "experiment_name", "input_file"):
         if getattr(args, name) == "":
             yield f"{spelling(name)} is empty. Is a shell variable unset?"
     name_parts = PurePath(args.experiment_name)
@@ -40,6 +41,8 @@ def _problems(args: Settings) -> Iterator[str]:
         yield f"--short-seq-prob needs a --seq-length of at least {SHORTEST_CROP + 2}."
     if args.program == GENERATE and not (args.load_pretrained or args.load):
         yield "--load-pretrained is missing. Give a checkpoint or a Hugging Face GPT-2."
+    if args.tgt_seq_length and args.min_tgt_length > args.tgt_seq_length:
+        ranks.warn("--min-tgt-length is more than --tgt-seq-length, so every text runs to that limit.")
     if args.prompt is not None and args.input_file:
         yield "--prompt and --input-file exclude each other. Choose one."
     if args.program == PRETRAIN:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field, fields
 from typing import Any, ClassVar
 
-from arguments.flag import AT_LEAST_ONE, BELOW_ONE, NOT_NEGATIVE, POSITIVE, SHARE, Flag, flag
+from arguments.flag import AT_LEAST_ONE, BELOW_ONE, NOT_NEGATIVE, POSITIVE, SHARE, Flag, Range, flag
 
 PRETRAIN, FINETUNE, GENERATE = "pretrain", "finetune", "generate"
 TRAINING = (PRETRAIN, FINETUNE)
@@ -217,11 +217,18 @@ class Decoding(_Group):
     )
     tgt_seq_length: int | None = flag(None, "most tokens to write", POSITIVE, common=True)
     num_beams: int = flag(1, "beams of the search", POSITIVE, common=True)
-    length_penalty: float = flag(0.0, "a score is divided by its length to this power")
+    length_penalty: float = flag(
+        0.0, "a score is divided by its length to this power", Range("from -10 to 10", lambda value: abs(value) <= 10)
+    )
     min_tgt_length: int = flag(0, "fewest tokens to write", NOT_NEGATIVE)
     no_repeat_ngram_size: int = flag(0, "never repeat a run of this many tokens", NOT_NEGATIVE)
     select_topk: bool = flag(False, "take the likeliest candidates, and do not sample")
-    temperature: float = flag(1.0, "divides the logits before sampling", POSITIVE, common=True)
+    temperature: float = flag(
+        1.0,
+        "divides the logits before sampling",
+        Range("0.001 or more", lambda value: 1e-3 <= value < float("inf")),
+        common=True,
+    )
     top_k: int = flag(0, "sample among this many tokens", NOT_NEGATIVE, names=("--top-k", "--top_k"), common=True)
     top_p: float = flag(
         0.0, "sample among tokens of this total probability", SHARE, names=("--top-p", "--top_p"), common=True

@@ -10,27 +10,22 @@ from itertools import product
 from pathlib import Path
 from pydoc_data.topics import topics
 
-from commands.launching import Ranks, usable_cores
+from commands.launching import Ranks
 from mastercopy.errors import MastercopyError
 
 _PRETRAIN = """--block-lm --tokenizer-type ByteTokenizer --num-layers 2 --hidden-size 96 --num-attention-heads 4
 --seq-length 64 --max-position-embeddings 64 --batch-size 16 --train-iters 400 --lr 3e-3 --warmup 0.1 --split 95,5,0
 --eval-interval 200 --eval-iters 5 --log-interval 100 --fp16 --experiment-name pretrained"""
-_FINETUNE = """--task CB --cloze-eval --pattern-id 1 --max-position-embeddings 128 --seq-length 128 --batch-size 8
---epochs 6 --lr 1e-3 --warmup 0.1 --save-epoch 100 --eval-valid --fp16 --experiment-name finetuned"""
+_FINETUNE = """--cloze-eval --max-position-embeddings 128 --seq-length 128 --batch-size 8 --epochs 3 --lr 1e-3
+--warmup 0.1 --save-epoch 100 --eval-valid --fp16 --experiment-name finetuned"""
 
-# A toy CommitmentBank, labelled by rule: the verb decides.
-_VERBS = {
-    "entailment": ("proves that", "confirms that"),
-    "contradiction": ("denies that", "disputes that"),
-    "neutral": ("asks whether", "wonders if"),
+# The task: is a line Python or English? Its rows are made from two templates.
+_TASK = {"pattern": "{line} >[MASK]", "labels": {"python": "p", "english": "e"}}
+_TEMPLATES = {
+    "python": "if {0}.is_{1}() and not self._{2}.is_{3}(): return {0}[len({2}) - 1]",
+    "english": "When the {0} is {1} and the {2} is not {3}, its last item is returned.",
 }
-_SPEAKERS = ("The manual", "The test", "This page", "The log")
-_CLAIMS = [
-    f"the {thing} is {state}"
-    for thing in ("list", "file", "loop", "name", "class")
-    for state in ("empty", "closed", "defined", "shared")
-]
+_THINGS, _STATES = ("list", "file", "queue", "buffer"), ("empty", "closed", "sorted", "shared")
 
 
 def main(argv: Sequence[str]) -> None:
@@ -45,9 +40,10 @@ def main(argv: Sequence[str]) -> None:
     corpus = ["--train-data", str(data / "manual.jsonl"), "--cache-dir", str(folder / "cache")]
     _run("pretrain", [*_PRETRAIN.split(), *corpus, *shared], ranks=1)
 
-    print("\n2. Finetune it in fp16 on two ranks, with twice the positions")
-    start = ["--load-pretrained", str(checkpoints / "pretrained"), "--data-dir", str(data)]
-    _run("finetune", [*_FINETUNE.split(), *start, *shared], ranks=2)
+    print("\n2. Finetune it in fp16 on two ranks, with twice the positions, to tell Python from English")
+    start = ["--load-pretrained", str(checkpoints / "pretrained")]
+    task = ["--task", str(data / "language.json"), "--data-dir", str(data)]
+    _run("finetune", [*_FINETUNE.split(), *start, *task, *shared], ranks=2)
 
     print("\n3. What the checkpoint holds")
     _show(checkpoints / "finetuned" / "best")
@@ -58,13 +54,14 @@ def _write_data(folder: Path) -> None:
     paragraphs = (" ".join(paragraph.split()) for text in topics.values() for paragraph in text.split("\n\n"))
     prose = dict.fromkeys(text for text in paragraphs if len(text) > 80 and text[0].isupper() and text.endswith("."))
     rows = [
-        {"premise": f"{speaker} {verb} {claim}.", "hypothesis": claim, "label": label}
-        for speaker, claim, label in product(_SPEAKERS, _CLAIMS, _VERBS)
-        for verb in _VERBS[label]
+        {"line": template.format(*words), "label": label}
+        for words in product(_THINGS, _STATES, repeat=2)
+        for label, template in _TEMPLATES.items()
     ]
     random.Random(0).shuffle(rows)
     folder.mkdir(parents=True, exist_ok=True)
     _write_lines(folder / "manual.jsonl", ({"text": text} for text in prose))
+    (folder / "language.json").write_text(json.dumps(_TASK))
     _write_lines(folder / "train.jsonl", rows[60:])
     _write_lines(folder / "val.jsonl", rows[:60])
 
@@ -77,7 +74,7 @@ def _run(command: str, flags: list[str], ranks: int) -> None:
     launcher = f"torchrun --nproc_per_node {ranks} -m " if ranks > 1 else ""
     flags = [*flags, "--distributed-backend", "gloo"]  # two ranks can then share a single GPU
     print(f"$ {launcher}mastercopy {command} {shlex.join(flags)}\n", flush=True)
-    job = Ranks(f"{command}_gpt2.py", flags, ranks, {"OMP_NUM_THREADS": str(max(1, min(4, usable_cores() // ranks)))})
+    job = Ranks(f"{command}_gpt2.py", flags, ranks, {"OMP_NUM_THREADS": "1"})
     while (status := job.status()) is None:
         time.sleep(0.1)
     if status:

@@ -59,6 +59,17 @@ def read_lines(path: Path) -> Iterator[tuple[int, str]]:
         raise MastercopyError(f"{path} is damaged after line {number} ({error}). Copy it again.") from error
 
 
+def aligned_lines(path: Path, strip: bool = True) -> list[str]:
+    """One example a line. A blank one would shift the rest or be empty, so only those at the end are allowed."""
+    lines = [line.strip() if strip or line.isspace() else line for _, line in read_lines(path)]
+    while lines and not lines[-1]:
+        lines.pop()
+    if not lines or "" in lines:
+        where = f"{path}, line {lines.index('') + 1}" if lines else path
+        raise MastercopyError(f"{where} is empty. Give it a text, or remove the example.")
+    return lines
+
+
 def _checked(line: str, path: Path, number: int) -> str:
     if len(line) > MAX_LINE_CHARACTERS:
         raise MastercopyError(f"{path}, line {number}: over {MAX_LINE_CHARACTERS:,} characters. Split the line.")

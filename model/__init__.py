@@ -1,6 +1,6 @@
 """The transformer and its heads."""
 
 from model.config import ModelConfig, RunOptions
-from model.glm import GLMModel, GPT2Model
+from model.glm import GLMModel
 
-__all__ = ["GLMModel", "GPT2Model", "ModelConfig", "RunOptions"]
+__all__ = ["GLMModel", "ModelConfig", "RunOptions"]

@@ -11,8 +11,8 @@ from data_utils.vocabularies import BYTE, CHINESE, FILE_NAMES, vocabulary_from
 from mastercopy import ranks
 from mastercopy.errors import CheckpointError
 from mastercopy.exports.tensors import dtype_name, write_json, write_tensors
+from mastercopy.glm_names import HEAD_PREFIXES
 from mastercopy.sources.base import Source, TensorInfo
-from mastercopy.sources.glm2021 import HEAD_PREFIXES
 from mastercopy.sources.views import View
 from model.huggingface import GPT2_SIZES, gpt2_name, is_transposed_in_gpt2
 

@@ -68,6 +68,3 @@ class GLMModel(Backbone):
         visibility = AllAtOnce((count, length), visible)
         hidden = self.transformer(words, positions.flatten(), block_positions.flatten(), visibility)
         return self.word_embeddings.parallel_logits(hidden).unflatten(0, (count, length))
-
-
-GPT2Model = GLMModel

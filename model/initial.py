@@ -8,8 +8,8 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
+from mastercopy.glm_names import HEAD_PREFIXES, is_decayed
 from mastercopy.sources.base import Source, TensorInfo
-from mastercopy.sources.glm2021 import HEAD_PREFIXES, is_decayed
 from model.config import ModelConfig
 from mpu.random import derive_seed
 
@@ -75,6 +75,10 @@ class Fitted(Source):
                 if rows > old_rows and width == old_width:
                     self.tensors[name] = wanted[name]
                     self.changes.append(f"grew {name} from {old_rows} to {rows} rows")
+
+    @property
+    def adds_values(self) -> bool:
+        return any(self._source.tensors.get(name) != info for name, info in self.tensors.items())
 
     def read(self, name: str) -> Tensor:
         shape = self.tensors[name].shape

@@ -18,6 +18,7 @@ from mastercopy.live.state import LiveState
 from mastercopy.loading import load_weights
 from mastercopy.runfolder import BEST
 from mastercopy.saving import Save
+from mastercopy.sources.base import Source
 from mastercopy.sources.native import NativeCheckpoint
 from tasks.registry import TASK_SPECIFIC_FLAGS
 from tasks.task import DEV, TEST, TRAIN, Task
@@ -36,7 +37,8 @@ class Finetuning(Job):
         self._continued = Path(origin.loaded.location) if origin.loaded and origin.continues else None
         with ranks.together():
             self.task = task = make_task(args, tokenizer)
-            self._check_flags(origin)
+            self._check_flags()
+            self._check_sources([source for source in (origin.pretrained, origin.loaded) if source])
             self._epochs = args.epochs or 0
             self._validates = self._epochs >= args.eval_epoch and not args.no_validation and bool(task.metric_names)
             self._final_split = self._choose_final_split()
@@ -52,7 +54,7 @@ class Finetuning(Job):
         # Without --save the best weights still have to be somewhere until the final evaluation.
         self._best = run_folder(args).path / BEST if args.save else summary_folder(args) / ".best"
 
-    def _check_flags(self, origin: Origin) -> None:
+    def _check_flags(self) -> None:
         args, task = self._args, self.task
         if task.trains and args.epochs is None:
             raise MastercopyError("--epochs is missing. Give the number of epochs, or 0 to only evaluate.")
@@ -61,28 +63,22 @@ class Finetuning(Job):
         self._metric = args.validation_metric or next(iter(task.metric_names), "")
         if self._metric and self._metric not in task.metric_names:
             raise MastercopyError(
-                f"--validation-metric {self._metric} is not one of {', '.join(task.metric_names)}."
+                f"--validation-metric {self._metric} is not among the task's: {', '.join(task.metric_names)}."
                 + did_you_mean(self._metric, task.metric_names)
             )
         if idle := [
             spelling(name) for name in TASK_SPECIFIC_FLAGS if name in args.explicit and name not in task.own_flags
         ]:
             ranks.say(f"Notice: no effect on this task: {', '.join(idle)}.")
-        from_2021 = any(source.record.get("from_2021") for source in (origin.pretrained, origin.loaded) if source)
+
+    def _check_sources(self, sources: list[Source]) -> None:
+        args, task = self._args, self.task
+        from_2021 = any(source.record.get("from_2021") for source in sources)
         if from_2021 and "attend_padding" in task.own_flags and not args.attend_padding:
-            ranks.say(
-                "Notice: if the 2021 code finetuned this model, it attended to padding. --attend-padding restores that."
-            )
-        sources = [source for source in (origin.pretrained, origin.loaded) if source]
-        heads = [source.tensors.get("multichoice_head.bias") for source in sources]
-        if (
-            task.num_classes
-            and not args.epochs
-            and not any(head and head.shape == (task.num_classes,) for head in heads)
-        ):
-            raise MastercopyError(
-                "there is no trained classifier head to evaluate. Add --cloze-eval, or train for --epochs."
-            )
+            ranks.say("Notice: models finetuned in 2021 attended to padding. --attend-padding restores that.")
+        heads = {info.shape for source in sources if (info := source.tensors.get("multichoice_head.bias"))}
+        if task.num_classes and not args.epochs and (task.num_classes,) not in heads:
+            raise MastercopyError("there is no trained classifier head to evaluate. Add --cloze-eval, or train one.")
         if not sources:
             ranks.warn("the model starts from random weights. Give --load-pretrained to start from trained ones.")
 
@@ -90,7 +86,8 @@ class Finetuning(Job):
         if self._args.eval_valid:
             return DEV
         files = self.task.files(TEST)
-        if files and (self._args.test_data or any(path.exists() for path in files)):
+        named = self._args.test_data and "test_data" in self.task.own_flags
+        if files and (named or any(path.exists() for path in files)):
             return TEST
         if files:
             ranks.say(f"Notice: there is no {files[0]}, so the run ends with the validation split.")

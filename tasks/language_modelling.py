@@ -12,7 +12,7 @@ from torch import nn
 
 from arguments import Settings
 from data_utils.batching import Sample, pack
-from data_utils.files import read_lines
+from data_utils.files import JSON_SUFFIXES, read_lines, suffix_of
 from data_utils.infilling import fill_in
 from data_utils.records import read_rows
 from data_utils.tokenizer import Tokenizer
@@ -126,6 +126,8 @@ class Perplexity(_ZeroShot):
         return self._whole_files and ".raw" not in path.suffixes
 
     def _documents(self, path: Path) -> list[str]:
+        if suffix_of(path) in JSON_SUFFIXES:
+            return [row.text("text") for row in read_rows(path)]
         lines = [line for _, line in read_lines(path)]
         return ["".join(f"{line}\n" for line in lines)] if self._whole_files else lines
 

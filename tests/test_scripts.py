@@ -8,11 +8,10 @@ import sys
 from pathlib import Path
 
 import pytest
-import torch
 
 from arguments import FINETUNE, PRETRAIN, parse
 from tasks.registry import find_task
-from tests.support.launch import ROOT, launch
+from tests.support.launch import HIDDEN_GPUS, ROOT, launch
 from tests.support.programs import SHAPE, json_lines, run_program, write_lines
 
 SMALL_MODEL = "--block-lm --num-layers 1 --hidden-size 8 --num-attention-heads 2 --max-position-embeddings 512"
@@ -20,7 +19,7 @@ CONFIGS = ROOT / "config_tasks"
 
 
 def script(name, *arguments, **variables):
-    environment = {**os.environ, "PYTHON": sys.executable, "OMP_NUM_THREADS": "1", **variables}
+    environment = {**os.environ, **HIDDEN_GPUS, "PYTHON": sys.executable, "OMP_NUM_THREADS": "1", **variables}
     command = ["bash", ROOT / "scripts" / name, *arguments]
     return subprocess.run(
         command,
@@ -112,10 +111,6 @@ def test_each_task_trains_and_predicts_alike_under_every_layout(shared, model_fi
     assert len(outputs) == 1
 
 
-two_ranks = pytest.mark.skipif(torch.cuda.device_count() == 1, reason="two ranks need two GPUs, or none")
-
-
-@two_ranks
 @pytest.mark.parametrize(
     ("name", "more", "cell"),
     [
@@ -145,7 +140,6 @@ def test_failures_exit_non_zero(model_file):
         assert message in done.stdout
 
 
-@two_ranks
 def test_the_slurm_script_gives_each_task_its_rank():
     """Against stand-ins for Slurm's two commands."""
     executable("bin/scontrol", "echo 127.0.0.1")

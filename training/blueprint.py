@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from arguments import Settings
+from arguments import FINETUNE, Settings
 from arguments.checks import check
 from arguments.settings import spelling
 from data_utils.tokenizer import Tokenizer, TokenizerSpec
@@ -102,7 +102,10 @@ def _with_recorded_shape(args: Settings, source: Source, exactly: bool) -> Setti
         raise _contradiction(args, "block_lm", source, "no blank infilling")
     if args.pretrained_bert and not is_encoder:
         raise _contradiction(args, "pretrained_bert", source, "a GPT-2 or GLM")
-    args = replace(args, attend_padding=args.attend_padding or source.record.get("attend_padding", False))
+    if source.record.get("attend_padding") and args.program == FINETUNE and not args.attend_padding:
+        ranks.say(f"Notice: {source.location} was trained with --attend-padding, so seq2seq here follows it.")
+        padded_to = args.src_seq_length or source.record["flags"]["src_seq_length"]
+        args = replace(args, attend_padding=True, src_seq_length=padded_to)
     sizes = {name: recorded[name] for name in _SIZES if name in recorded}
     return replace(args, **sizes, max_position_embeddings=positions, block_lm=args.block_lm or recorded["block_lm"])
 

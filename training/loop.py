@@ -82,7 +82,7 @@ class Trainer:
                     self._stop_early("A signal" if signals else "--exit-interval")
                     return False
             self.wait_for_save()
-        if self._last_loss and not self.schedule.num_iters:
+        if progress.iteration and not self.schedule.num_iters and not args.no_load_lr_scheduler:
             ranks.warn("every step overflowed and was skipped, so nothing was learnt. Lower --initial-loss-scale.")
         return True
 

@@ -1,6 +1,6 @@
 """Setting a built model's weights from a source that it does not continue."""
 
-from arguments import Settings
+from arguments import FINETUNE, GENERATE, Settings
 from mastercopy import ranks
 from mastercopy.errors import CheckpointError, some_of
 from mastercopy.live.state import LiveState
@@ -39,5 +39,9 @@ def take_weights(state: LiveState, source: Source, args: Settings) -> None:
     ranks.say(
         f"Loaded the weights of {source.location} ({source.kind})" + "".join(f"; {c}" for c in fitted.changes) + "."
     )
+    if fitted.adds_values and (args.program == GENERATE or (args.program == FINETUNE and not args.epochs)):
+        ranks.warn(
+            "what was added to the model is untrained, and nothing trains it here: results that use it mean little."
+        )
     if fitted.widened:
         ranks.say(f"Notice: it holds only half precision for {some_of(sorted(fitted.widened), 2)}.")

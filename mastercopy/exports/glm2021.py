@@ -8,10 +8,11 @@ from torch import Tensor
 
 from mastercopy import ranks
 from mastercopy.errors import CheckpointError
+from mastercopy.glm_names import HEAD_PREFIXES
 from mastercopy.live.split import Split
 from mastercopy.runfolder import RELEASE, TRACKER
 from mastercopy.sources.base import Source
-from mastercopy.sources.glm2021 import HEAD_PREFIXES, model_file, split_by_name
+from mastercopy.sources.glm2021 import model_file, split_by_name
 from mastercopy.tensorfile import tensor_bytes
 
 _USUAL_MULTIPLE = 128

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from mastercopy import ranks
 from mastercopy.errors import CheckpointError
+from mastercopy.glm_names import optimizer_groups
 from mastercopy.live.masters import HALF_DTYPES
 from mastercopy.live.split import Split
 from mastercopy.sources.base import Source, TensorInfo, stored_dtype
@@ -17,7 +18,6 @@ from mastercopy.sources.flat_groups import MOMENTS, FlatGroups, numbered_files
 from mastercopy.sources.pickles import read_pickle
 
 MODEL_FILES = "mp_rank_*_model_states.pt"
-HEAD_PREFIXES = ("pool_layer.", "multichoice_head.")
 # The files do not say how a tensor was split. Name ending -> dimension and stride.
 _SPLITS = {
     "word_embeddings.weight": (0, 1),
@@ -36,15 +36,6 @@ def model_file(rank: int) -> str:
 
 def split_by_name(name: str) -> tuple[int, int] | None:
     return next((split for ending, split in _SPLITS.items() if name.endswith(ending)), None)
-
-
-def is_decayed(name: str) -> bool:
-    return not name.endswith(".bias") and "layernorm" not in name.lower()
-
-
-def optimizer_groups(names: list[str]) -> list[list[str]]:
-    """The order of the optimizer's unnamed tensors."""
-    return [[name for name in names if is_decayed(name) == decayed] for decayed in (True, False)]
 
 
 class _Shard:

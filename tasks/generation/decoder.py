@@ -27,7 +27,7 @@ class Request:
     number: int  # with the seed, it decides what is sampled
     tokens: Sequence[int] | Ids
     masks: Sequence[int]
-    limit: int  # of tokens to write, for all its masks together
+    limit: int  # of tokens to write, for each mask
     avoids_own_ngrams: bool = False
 
 
@@ -63,10 +63,9 @@ class Decoder:
         return written
 
     def _search(self, request: Request, done: list[list[int]]) -> Search:
-        limit = max(1, request.limit - sum(map(len, done)))
         seed = derive_seed(self._args.seed, request.number, len(done))
         return Search(
-            self._strategy, self._ends, limit, seed, list(request.tokens) if request.avoids_own_ngrams else ()
+            self._strategy, self._ends, request.limit, seed, list(request.tokens) if request.avoids_own_ngrams else ()
         )
 
     def _prompt(self, request: Request, done: list[list[int]]) -> Sample:

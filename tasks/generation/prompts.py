@@ -6,10 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from arguments import Settings
-from data_utils.files import JSON_SUFFIXES, read_lines, suffix_of
+from data_utils.files import JSON_SUFFIXES, aligned_lines, is_encodable, suffix_of
 from data_utils.records import read_rows
 from data_utils.tokenizer import Tokenizer
 from data_utils.vocabularies import BERT
+from mastercopy import ranks
 from mastercopy.errors import MastercopyError
 from tasks.generation.decoder import Request
 
@@ -20,10 +21,12 @@ def read_prompts(path: Path) -> Iterator[tuple[str, str]]:
     """Each with its place: a line of text, or the field `prompt` of JSONL."""
     if suffix_of(path) in JSON_SUFFIXES:
         return ((row.where, row.text("prompt")) for row in read_rows(path))
-    return ((f"{path}, line {number}", line) for number, line in read_lines(path) if line.strip())
+    return ((f"{path}, line {number}", line) for number, line in enumerate(aligned_lines(path, strip=False), 1))
 
 
 def request_for(prompt: str, number: int, where: str, args: Settings, tokenizer: Tokenizer) -> Request:
+    if not is_encodable(prompt):
+        raise MastercopyError(f"{where}: the prompt has bytes that are not UTF-8 text.")
     if not tokenizer.encode(prompt):
         raise MastercopyError(f"{where}: the prompt is empty. Give some text.")
     if args.block_lm:
@@ -48,6 +51,8 @@ def request_for(prompt: str, number: int, where: str, args: Settings, tokenizer:
         raise MastercopyError(
             f"{where}: the prompt's {len(tokens)} tokens fill --out-seq-length {args.out_seq_length}. Raise it."
         )
+    if args.tgt_seq_length and limits[0] < args.tgt_seq_length:
+        ranks.warn(f"{where}: the model's positions leave room for only {limits[0]} new tokens.")
     return Request(number, tokens, masks, min(limits), avoids_own_ngrams=not args.block_lm)
 
 

@@ -9,6 +9,7 @@ from torch import nn
 
 from arguments import Settings
 from data_utils.batching import Sample
+from data_utils.files import aligned_lines
 from data_utils.infilling import fill_in
 from data_utils.tokenizer import Tokenizer
 from mastercopy import ranks
@@ -16,7 +17,6 @@ from mastercopy.errors import MastercopyError
 from tasks.generation.decoder import Decoder, Request
 from tasks.generation.prompts import completed, mask_places
 from tasks.generation.search import Strategy
-from tasks.seq2seq.pairs import aligned_lines
 from tasks.seq2seq.task import WritingTask, as_lines
 from tasks.task import DEV, TEST, TRAIN, Evaluation
 from training.evaluation import map_batches
@@ -50,7 +50,10 @@ class Blank(WritingTask):
             raise MastercopyError(
                 f"{path}, line {long[0]}: longer than --src-seq-length {self.source_length}. Raise it."
             )
-        ranks.say(f"{path}: {len(texts):,} texts, {len(long):,} shortened.")
+        short = sum(self.args.blank_maskratio * len(text.split()) < 1 for text in texts) if split == TRAIN else 0
+        if short == len(texts):
+            raise MastercopyError(f"no line of {path} has enough words to hide one. Raise --blank-maskratio.")
+        ranks.say(f"{path}: {len(texts):,} texts, {len(long):,} shortened, {short:,} too short to hide a word in.")
         return len(texts)
 
     def _hide(self, text: str, seed: Sequence[int]) -> tuple[str, list[str]]:
@@ -92,7 +95,7 @@ class Blank(WritingTask):
             for text, fills in zip(texts, written, strict=True)
         ]
         files, originals = (
-            {f"{split}.jsonl.hyps": as_lines(filled)},
+            {f"{split}.jsonl.hyps": as_lines(text.replace("[UNK]", "_UNK") for text in filled)},
             self.data_dir / ("test.txt" if split == TEST else "valid.txt"),
         )
         return Evaluation(

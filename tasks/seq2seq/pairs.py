@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 from typing import NamedTuple
 
-from data_utils.files import fold_quotes, read_lines
+from data_utils.files import aligned_lines, fold_quotes, read_lines
 from data_utils.records import Row, read_object
 from mastercopy.errors import MastercopyError
 
@@ -16,17 +16,6 @@ _ESCAPE = re.compile("|".join(_ESCAPES), re.IGNORECASE)
 class Pair(NamedTuple):
     source: str
     target: str | None
-
-
-def aligned_lines(path: Path) -> list[str]:
-    """A blank line would shift or empty an example, so only those at the end are allowed."""
-    lines = [fold_quotes(line).strip() for _, line in read_lines(path)]
-    while lines and not lines[-1]:
-        lines.pop()
-    if not lines or "" in lines:
-        where = f"{path}, line {lines.index('') + 1}" if lines else path
-        raise MastercopyError(f"{where} is empty. Give each example a text, or remove it from both files.")
-    return lines
 
 
 def read_aligned(sources: Path, targets: Path, needs_targets: bool) -> list[Pair]:

@@ -7,6 +7,8 @@ from collections.abc import Sequence
 from mastercopy.errors import MastercopyError
 
 KINDS = {"rouge-1": "rouge1", "rouge-2": "rouge2", "rouge-l": "rougeLsum"}
+# A Chinese or Japanese character, or a word of letters beyond the Latin ones.
+_OTHER_SCRIPTS = re.compile(r"([\u3040-\u9fff]|[^\W\x00-\u024f\u3040-\u9fff]+)")
 
 
 class Rouge:
@@ -15,9 +17,16 @@ class Rouge:
     def __init__(self) -> None:
         try:
             from rouge_score.rouge_scorer import RougeScorer
+            from rouge_score.tokenizers import DefaultTokenizer
         except ImportError as error:
             raise MastercopyError("seq2seq tasks need rouge-score. Install the 'seq2seq' extra.") from error
-        self._scorer = RougeScorer(list(KINDS.values()), use_stemmer=True)
+        self._latin = DefaultTokenizer(use_stemmer=True)
+        self._scorer = RougeScorer(list(KINDS.values()), tokenizer=self)
+
+    def tokenize(self, text: str) -> list[str]:
+        """The package's own words, plus those of the scripts that it drops."""
+        parts = enumerate(_OTHER_SCRIPTS.split(text.lower()))
+        return [word for index, part in parts for word in ([part] if index % 2 else self._latin.tokenize(part))]
 
     def __call__(self, references: Sequence[str], written: Sequence[str]) -> dict[str, float]:
         scores = [self._scorer.score(*map(_a_sentence_a_line, pair)) for pair in zip(references, written, strict=True)]

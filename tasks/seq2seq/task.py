@@ -9,6 +9,7 @@ from torch import nn
 
 from arguments import Settings
 from data_utils.batching import Ids, Sample, ids
+from data_utils.files import fold_quotes
 from data_utils.infilling import fill_in
 from data_utils.tokenizer import Tokenizer
 from mastercopy import ranks
@@ -35,6 +36,8 @@ class WritingTask(Task):
             raise MastercopyError(f"a BERT or RoBERTa cannot write text, as --task {args.task} needs.")
         self.target_length = args.tgt_seq_length or max(2, args.seq_length // 4)
         self.source_length = args.src_seq_length or args.seq_length - self.target_length
+        if args.src_seq_length and args.tgt_seq_length and "seq_length" in args.explicit:
+            ranks.say("Notice: --seq-length has no effect beside --src-seq-length and --tgt-seq-length.")
         lengths = self.source_length, self.target_length
         if (max(lengths) if args.block_lm else sum(lengths)) > args.max_position_embeddings:
             raise MastercopyError(
@@ -65,7 +68,7 @@ class Seq2Seq(WritingTask):
         self._before, self._after = self._frame()
         self._room = self.source_length - len(self._before) - len(self._after)
         if self._room < 1:
-            raise MastercopyError(f"--src-seq-length {self.source_length} leaves no room for the source. Raise it.")
+            raise MastercopyError("no room is left for the source. Raise --src-seq-length, or lower --tgt-seq-length.")
         if not args.select_topk:
             ranks.say("Notice: evaluation samples its tokens, as in 2021. --select-topk takes the likeliest.")
         self._sources: dict[str, list[Ids]] = {}
@@ -91,7 +94,10 @@ class Seq2Seq(WritingTask):
             return pairs.read_xsum(self.data_dir, "validation" if split == DEV else split)
         sources, targets = self.files(split)
         read = pairs.read_aligned(sources, targets, needs_targets=split != TEST)
-        if self._name not in ("cnn_dm", "gigaword"):
+        if self._name == "customization":
+            return read
+        read = [pairs.Pair(fold_quotes(source), target and fold_quotes(target)) for source, target in read]
+        if self._name == "cnn_dm_original":
             return read
         return [pairs.Pair(pairs.without_treebank_escapes(s), t and pairs.without_treebank_escapes(t)) for s, t in read]
 

@@ -93,7 +93,7 @@ def test_cached_and_uncached_glm_decoding_agree(beams):
         for request, found in zip(requests, cached, strict=True):
             done = []
             for _ in request.masks:
-                search = Search(strategy, [tokenizer["eop"], tokenizer["eos"]], max(1, 9 - sum(map(len, done))), 0)
+                search = Search(strategy, [tokenizer["eop"], tokenizer["eos"]], 9, 0)
                 while not search.done:
                     samples = [
                         fill_in(request.tokens, list(zip(request.masks, [*done, b.tokens], strict=False)), tokenizer)
@@ -131,7 +131,7 @@ def test_a_prompt_keeps_its_spelling_around_the_fills():
 
 
 def _generate(flags, typed=""):
-    sys.stdin = io.StringIO(typed)
+    sys.stdin = io.TextIOWrapper(io.BytesIO(typed.encode(errors="surrogateescape")))
     sys.stdout, shown = io.StringIO(), sys.stdout
     generate_samples.main(["--load-pretrained", "ck/glm", "--tgt-seq-length", "12", *flags])
     sys.stdout, printed = shown, sys.stdout.getvalue()
@@ -169,6 +169,7 @@ def test_every_layout_and_way_of_asking_gives_the_same_text(shape):
 def test_prompts_that_cannot_work_are_refused():
     pretrain("--train-iters 1", shape=SHAPE).succeeded()
     generate("--prompt", " ", ranks=2).refused("--prompt: the prompt is empty")
+    generate(typed="caf\udce9\n").refused("line 1", "not UTF-8")
     generate("--prompt", "x" * 65).refused("65 tokens", "64 positions")
     generate("--prompt", "x" * 20, "--out-seq-length", "20").refused("fill --out-seq-length 20")
     generate("--prompt", "a [MASK]").refused("cannot fill a mask")

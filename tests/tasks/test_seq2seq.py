@@ -150,6 +150,7 @@ def test_label_smoothing_is_pytorchs(ranks):
 def test_rouge_is_stemmed_and_keeps_short_sentences():
     scores = Rouge()(["Boats rose. It slept."], ["It slept. Boat sank."])
     assert scores == pytest.approx({"rouge-1": 0.75, "rouge-2": 1 / 3, "rouge-l": 0.75})
+    assert Rouge()(["\u0434\u0430 \u6cb3\u6c34 up"], ["\u0414\u0430 \u6cb3 up now"])["rouge-1"] == 0.75
 
 
 def test_blank_filling():

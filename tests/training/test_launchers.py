@@ -8,19 +8,15 @@ import subprocess
 import sys
 from pathlib import Path
 
-import pytest
-import torch
-
-from tests.support.launch import ROOT, free_port
+from tests.support.launch import HIDDEN_GPUS, ROOT, free_port
 from tests.support.programs import assert_same_files, finetune_flags, logged, pretrain, pretrain_flags
 
 PRETRAIN = str(ROOT / "pretrain_gpt2.py")
-pytestmark = pytest.mark.skipif(torch.cuda.device_count() == 1, reason="two ranks need two GPUs, or none")
 
 
 def start(launcher, program, flags):
     command = [sys.executable, "-m", *launcher.split(), *program, *shlex.split(flags)]
-    environment = {**os.environ, "OMP_NUM_THREADS": "1"}
+    environment = {**os.environ, **HIDDEN_GPUS, "OMP_NUM_THREADS": "1"}
     return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, env=environment)
 
 
@@ -43,7 +39,7 @@ def test_torch_distributed_launch():
         start(f"torch.distributed.launch --nproc_per_node 2 {address()}", [str(ROOT / "finetune_gpt2.py")], flags)
     )
     assert output.count("ends with the validation split") == 1
-    assert ("using gloo" in output) != torch.cuda.is_available()
+    assert output.count("using gloo") == 1
     assert json.loads(Path("runs/glm/test_results.json").read_text())["type"] == "test"
 
 
