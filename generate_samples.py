@@ -12,10 +12,11 @@ from torch import nn
 import mpu
 from arguments import GENERATE, Settings, parse
 from arguments.parser import note_idle_flags
+from data_utils.records import read_texts
 from mastercopy import ranks
 from mastercopy.errors import MastercopyError
 from tasks.generation.decoder import Decoder, Request, strategy_of
-from tasks.generation.prompts import completed, read_prompts, request_for
+from tasks.generation.prompts import completed, request_for
 from tasks.generation.search import Strategy
 from train_utils import get_model, load_pretrained, setup_model_and_optimizer
 from training.blueprint import Blueprint, settle
@@ -72,7 +73,7 @@ def _load(blueprint: Blueprint, origin: Origin) -> nn.Module:
 def _given(blueprint: Blueprint) -> Prompts:
     args, texts = blueprint.args, []
     if args.input_file:
-        texts = list(read_prompts(Path(args.input_file)))
+        texts = list(read_texts(Path(args.input_file), "prompt"))
         if not texts:
             raise MastercopyError(f"{args.input_file} holds no prompt. Put one on each line.")
     elif args.prompt is not None:

@@ -48,7 +48,7 @@ def _problems(args: Settings) -> Iterator[str]:
     if args.program == PRETRAIN:
         split_shares(args.split)
         if not args.train_data:
-            yield "--train-data is missing. Give the path of a text or JSONL file."
+            yield "--train-data is missing. Give a file, a folder or a pattern."
         if "train_iters" not in args.explicit:
             yield "--train-iters is missing. Give the number of iterations to train."
 

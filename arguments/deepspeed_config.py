@@ -1,13 +1,13 @@
 """DeepSpeed's JSON file. What it says about the run overrides the flags; the rest goes to DeepSpeed."""
 
-import copy
 import difflib
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from arguments.settings import Settings, spelling
-from data_utils.records import read_object
+from data_utils.json_files import read_object
+from data_utils.row import plain
 from mastercopy import ranks
 from mastercopy.errors import MastercopyError, did_you_mean
 
@@ -40,7 +40,14 @@ _WITHOUT_EFFECT = ("activation_checkpointing", "steps_per_print", "optimizer.par
 class _Document:
     def __init__(self, path: str) -> None:
         self.path = path
-        self.rest: dict[str, Any] = _without_auto(copy.deepcopy(dict(read_object(Path(path)))))
+        self.rest: dict[str, Any] = self._tidied(read_object(Path(path)))
+
+    def _tidied(self, section: dict[str, Any]) -> dict[str, Any]:
+        """Keys in DeepSpeed's spelling. Transformers' "auto" means what no key means here: the flag decides."""
+        keys = [plain(key) for key in section]
+        if repeated := [key for key in set(keys) if keys.count(key) > 1]:
+            raise self.error(f"{repeated[0]} is there twice. Remove one")
+        return {plain(k): self._tidied(v) if isinstance(v, dict) else v for k, v in section.items() if v != "auto"}
 
     def error(self, problem: str) -> MastercopyError:
         return MastercopyError(f"{self.path}: {problem}.")
@@ -59,11 +66,6 @@ class _Document:
         if isinstance(value, bool) or not isinstance(value, int | float) or (kind is int and value % 1):
             raise self.error(f"{key} must be {'a whole' if kind is int else 'a'} number, not {value!r}")
         return kind(value)
-
-
-def _without_auto(section: dict[str, Any]) -> dict[str, Any]:
-    """Transformers' "auto" means what leaving a key out means here: the flag decides."""
-    return {k: _without_auto(v) if isinstance(v, dict) else v for k, v in section.items() if v != "auto"}
 
 
 def with_deepspeed_config(args: Settings) -> Settings:

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 
 import mastercopy
-from mastercopy.errors import MastercopyError, did_you_mean
+from mastercopy.errors import MastercopyError, did_you_mean, printable
 
 _COMMANDS = {
     "demo": ("commands.demo", "pretrain and finetune a small GLM, with no download"),
@@ -36,4 +36,4 @@ def main(argv: Sequence[str]) -> None:
         try:
             importlib.import_module(_COMMANDS[name][0]).main(argv[1:])
         except (MastercopyError, OSError) as error:
-            sys.exit(f"error: {error}")
+            sys.exit(f"error: {printable(error)}")

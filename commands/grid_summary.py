@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from commands.reporting import table
-from mastercopy.errors import MastercopyError
+from mastercopy.errors import MastercopyError, printable
 
 # These differ between runs without being a setting that is compared.
 _INCIDENTAL = {
@@ -27,15 +27,15 @@ class _Run:
 
 
 def _read(folder: Path) -> _Run:
-    from data_utils.records import read_object
+    from data_utils.json_files import read_object
 
     results = folder / "results.json" if (folder / "results.json").exists() else folder / "test_results.json"
     lr, _, seed = folder.name.rpartition("-")
     has_config = (folder / "config.json").exists()
     return _Run(
         folder,
-        dict(read_object(folder / "config.json")) if has_config else {"lr": lr, "seed": seed},
-        dict(read_object(results)),
+        read_object(folder / "config.json") if has_config else {"lr": lr, "seed": seed},
+        read_object(results),
     )
 
 
@@ -101,7 +101,7 @@ def _print_table(groups: dict[str, list[_Run]], metrics: Sequence[str], ranked: 
         spreads = ["{:.3f} ± {:.3f}".format(*_mean_and_deviation(runs, name)) for name in metrics]
         values = [run.results[ranked] for run in runs]
         rows.append([setting, str(len(runs)), *spreads, f"{statistics.median(values):.3f}", f"{max(values):.3f}"])
-    print("", *table(rows), sep="\n")
+    print("", *map(printable, table(rows)), sep="\n")
 
 
 def _as_text(value: Any) -> Any:

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext, redirect_stdout
 from typing import Any
 
-from mastercopy.errors import MastercopyError
+from mastercopy.errors import MastercopyError, printable
 
 
 def tool_parser(name: str, description: str | None, epilog: str | None = None) -> argparse.ArgumentParser:
@@ -32,9 +32,7 @@ def reporting(as_json: bool) -> Iterator[Report]:
         if as_json:
             print(json.dumps({**report.result, "error": str(error)}))
         raise
-    # Names come from other people's files, and must not steer the terminal.
-    text = "\n".join("".join(c if c.isprintable() else repr(c)[1:-1] for c in line) for line in report.lines)
-    print(json.dumps(report.result) if as_json else text)
+    print(json.dumps(report.result) if as_json else printable("\n".join(report.lines)))
 
 
 def table(rows: Iterable[Sequence[object]]) -> list[str]:

@@ -56,7 +56,7 @@ class Corpus:
         if sum(counts) >= len(self):
             raise MastercopyError(
                 f"--split leaves none of the corpus's {len(self)} document(s) for training. A document is a line "
-                "of text or of JSONL. Use --split 1,0,0 to train on all."
+                "of text or a row. Use --split 1,0,0 to train on all."
             )
         order = self._chosen if shuffle_seed is None else np.random.default_rng(shuffle_seed).permutation(self._chosen)
         parts = np.split(order, np.cumsum([len(self) - sum(counts), *counts])[:-1])

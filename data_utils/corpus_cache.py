@@ -12,15 +12,15 @@ import xxhash
 from filelock import FileLock
 from numpy.typing import NDArray
 
-from data_utils.files import JSON_SUFFIXES, fold_quotes, read_lines, suffix_of
-from data_utils.records import read_rows
+from data_utils.files import fold_quotes, suffix_of
+from data_utils.finding import corpus_files
+from data_utils.records import read_texts
 from data_utils.tokenizer import Tokenizer
 from mastercopy.disk import CHECKSUM, ChecksummedFile, checksum, replace_text
 from mastercopy.errors import MastercopyError
 
 _LAYOUT_VERSION = 1
 _CHARACTERS_AT_ONCE = 1 << 20
-_UNREAD_SUFFIXES = (".csv", ".tsv", ".parquet")
 
 
 @dataclass(frozen=True)
@@ -35,24 +35,20 @@ def default_cache() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "mastercopy"
 
 
-def tokenised(path: Path, tokenizer: Tokenizer, text_key: str | None, cache: Path) -> TokenisedFile:
-    """Any number of processes may call at once: one does the work, and the others wait for it."""
-    if not path.is_file():
-        problem = "is a folder" if path.is_dir() else "does not exist"
-        raise MastercopyError(
-            f"the corpus {path} {problem}. Corpora have no names here: give the path of a text or JSONL file."
-        )
-    root = cache / "corpora"
+def tokenised(name: str, tokenizer: Tokenizer, text_key: str | None, cache: Path) -> TokenisedFile:
+    """A file, a folder or a pattern. Any number of processes may call at once: one works, and the others wait."""
+    root, paths = cache / "corpora", corpus_files(name)
+    documents = (text for path in paths for _, text in read_texts(path, text_key or "text"))
     try:
         root.mkdir(parents=True, exist_ok=True)
-        key = _digest(_content_hash(path, root), suffix_of(path), tokenizer.fingerprint, text_key, _LAYOUT_VERSION)
+        key = _digest(_content_hash(paths, root), tokenizer.fingerprint, text_key, _LAYOUT_VERSION)
         if (cached := _open(root / key)) is None:
             with FileLock(root / f"{key}.lock"):
-                cached = _open(root / key) or _build(root / key, _documents(path, text_key), tokenizer)
+                cached = _open(root / key) or _build(root / key, documents, tokenizer)
     except OSError as error:
-        raise MastercopyError(f"cannot tokenise {path} into {root}: {error}. Choose another --cache-dir.") from error
+        raise MastercopyError(f"cannot tokenise {name} into {root}: {error}. Choose another --cache-dir.") from error
     if cached is None:
-        raise MastercopyError(f"the corpus {path} holds no text.")
+        raise MastercopyError(f"the corpus {name} holds no text.")
     return cached
 
 
@@ -60,23 +56,15 @@ def _digest(*parts: object) -> str:
     return xxhash.xxh3_128_hexdigest(repr(parts).encode())
 
 
-def _content_hash(path: Path, root: Path) -> str:
-    """The file is read again only if it has been touched. No tool can set its change time back."""
-    status = path.stat()
-    stamp = root / f"{_digest(path.resolve(), status.st_size, status.st_mtime_ns, status.st_ctime_ns)}.stamp"
+def _content_hash(paths: list[Path], root: Path) -> str:
+    """The files are read again only if one has been touched. No tool can set a change time back."""
+    states = [(path.resolve(), (s := path.stat()).st_size, s.st_mtime_ns, s.st_ctime_ns) for path in paths]
+    stamp = root / f"{_digest(states)}.stamp"
     if not stamp.exists():
         with FileLock(stamp.with_suffix(".lock")):
             if not stamp.exists():
-                replace_text(stamp, checksum(path))
+                replace_text(stamp, _digest([(checksum(path), suffix_of(path)) for path in paths]))
     return stamp.read_text()
-
-
-def _documents(path: Path, text_key: str | None) -> Iterator[str]:
-    if suffix_of(path) in _UNREAD_SUFFIXES:
-        raise MastercopyError(f"{path}: {suffix_of(path)} corpora are not read. Convert it to JSONL or plain text.")
-    if suffix_of(path) not in JSON_SUFFIXES:
-        return (line for _, line in read_lines(path))
-    return (row.text(text_key or "text") for row in read_rows(path))
 
 
 def _in_batches(documents: Iterable[str]) -> Iterator[list[str]]:

@@ -1,8 +1,11 @@
-"""The one way users' text files are opened: any common encoding, any line ending, gzipped or not."""
+"""The one way users' text files are opened: any common encoding, any line ending, compressed or not."""
 
+import bz2
 import codecs
 import gzip
 import io
+import lzma
+import re
 import zlib
 from collections.abc import Iterator
 from contextlib import ExitStack
@@ -12,7 +15,13 @@ from typing import Any
 from mastercopy.errors import MastercopyError
 
 MAX_LINE_CHARACTERS = 256 << 20
-JSON_SUFFIXES = (".jsonl", ".json", ".ndjson")
+COMPRESSED_SUFFIXES = (".gz", ".bz2", ".xz")
+_UNPACKERS: dict[bytes, Any] = {b"\x1f\x8b": gzip.open, b"BZh[1-9]1AY": bz2.open, b"\xfd7zXZ": lzma.open}
+_OTHER_CONTAINERS = {
+    b"PK\x03\x04": "a zip archive or an Excel workbook. Unpack it, or save the sheet as CSV",
+    b"\x28\xb5\x2f\xfd": "compressed with Zstandard. Unpack it with `zstd -d`",
+    b"\xff\xff\xff\xff": "an Arrow file. Write it with `to_parquet` or `to_json`",
+}
 _FOLDED_QUOTES = {"\u201c": '"', "\u201d": '"', "\u2018": "'", "\u2019": "'", "\u2013": "-"}
 _NOT_DATA = {
     "version https://git-lfs": "is a Git LFS pointer, not the data. Run `git lfs pull`",
@@ -28,7 +37,7 @@ def fold_quotes(text: str) -> str:
 
 
 def suffix_of(path: Path) -> str:
-    return Path(path.name.lower().removesuffix(".gz")).suffix
+    return suffix_of(path.with_suffix("")) if path.suffix.lower() in COMPRESSED_SUFFIXES else path.suffix.lower()
 
 
 def _encoding(start: bytes) -> str:
@@ -43,44 +52,48 @@ def _encoding(start: bytes) -> str:
 
 def read_lines(path: Path) -> Iterator[tuple[int, str]]:
     """Numbered lines without their endings. Only LF, CRLF and CR end a line."""
-    number = 0
+    number, begun = 0, False
     try:
         with ExitStack() as stack:
             raw: Any = stack.enter_context(path.open("rb"))
-            if raw.peek(2)[:2] == b"\x1f\x8b":
-                raw = stack.enter_context(gzip.GzipFile(fileobj=raw))
-            text = stack.enter_context(io.TextIOWrapper(raw, _encoding(raw.peek(4)[:4]), "surrogateescape"))
+            if unpack := next((each for magic, each in _UNPACKERS.items() if re.match(magic, raw.peek(8))), None):
+                raw = stack.enter_context(unpack(raw))
+            start = raw.peek(4)[:4]
+            if start in _OTHER_CONTAINERS:
+                raise MastercopyError(f"{path} is {_OTHER_CONTAINERS[start]}.")
+            text = stack.enter_context(io.TextIOWrapper(raw, _encoding(start), "surrogateescape"))
             while line := text.readline(MAX_LINE_CHARACTERS + 1):
                 number += 1
+                if not begun and (begun := not line.isspace()):
+                    _refuse_what_is_not_data(line, path)
                 yield number, _checked(line, path, number)
-    except (OSError, EOFError, zlib.error, UnicodeError) as error:
+    except (OSError, EOFError, zlib.error, lzma.LZMAError, UnicodeError) as error:
         if isinstance(error, OSError) and error.strerror:
             raise MastercopyError(f"cannot read {path}: {error.strerror}. Check the path.") from error
         raise MastercopyError(f"{path} is damaged after line {number} ({error}). Copy it again.") from error
 
 
-def aligned_lines(path: Path, strip: bool = True) -> list[str]:
-    """One example a line. A blank one would shift the rest or be empty, so only those at the end are allowed."""
-    lines = [line.strip() if strip or line.isspace() else line for _, line in read_lines(path)]
-    while lines and not lines[-1]:
-        lines.pop()
-    if not lines or "" in lines:
-        where = f"{path}, line {lines.index('') + 1}" if lines else path
-        raise MastercopyError(f"{where} is empty. Give it a text, or remove the example.")
-    return lines
+def _refuse_what_is_not_data(first_line: str, path: Path) -> None:
+    for start, problem in _NOT_DATA.items():
+        if first_line[:100].lstrip().lower().startswith(start):
+            raise MastercopyError(f"{path} {problem}.")
 
 
 def _checked(line: str, path: Path, number: int) -> str:
     if len(line) > MAX_LINE_CHARACTERS:
         raise MastercopyError(f"{path}, line {number}: over {MAX_LINE_CHARACTERS:,} characters. Split the line.")
-    if number == 1:
-        for start, problem in _NOT_DATA.items():
-            if line[:100].lstrip().lower().startswith(start):
-                raise MastercopyError(f"{path} {problem}.")
     if "\0" in line or not is_encodable(line):
         raise MastercopyError(f"{path}, line {number}: bytes that are not UTF-8 text. Save the file as UTF-8.")
     # Files joined by `cat` keep their byte-order marks.
     return line.removesuffix("\n").removeprefix("\ufeff")
+
+
+def filled_lines(path: Path) -> dict[int, str]:
+    """The lines that are not blank, stripped, by their number."""
+    lines = {number: line.strip() for number, line in read_lines(path) if line.strip()}
+    if not lines:
+        raise MastercopyError(f"{path} is empty. Put one text on each line.")
+    return lines
 
 
 def is_encodable(text: str) -> bool:

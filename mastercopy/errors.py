@@ -1,6 +1,7 @@
 """Errors that a user can act on. The programs print them as one line, without a traceback."""
 
 import difflib
+import re
 from collections.abc import Iterable
 
 
@@ -10,6 +11,11 @@ class MastercopyError(Exception):
 
 class CheckpointError(MastercopyError):
     """A checkpoint is absent, damaged, unwritable or does not fit the model."""
+
+
+def printable(text: object) -> str:
+    """Text from other people's files must not steer the terminal."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]", lambda found: ascii(found[0])[1:-1], str(text))
 
 
 def some_of(names: Iterable[str], limit: int = 5) -> str:

@@ -53,7 +53,9 @@ def recover(folder: Path) -> None:
     previous, retired = _aside(folder, _PREVIOUS), _aside(folder, _RETIRED)
     if previous.exists():
         os.rename(previous, retired if folder.exists() else folder)
-    if retired.exists():
+    if retired.is_symlink():  # what it points to is not ours
+        retired.unlink()
+    elif retired.exists():
         _delete_own_files(retired, folder)
 
 

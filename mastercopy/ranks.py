@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from mastercopy.errors import CheckpointError, MastercopyError
+from mastercopy.errors import CheckpointError, MastercopyError, printable
 
 T = TypeVar("T")
 MAIN, BACKGROUND = "main", "background"
@@ -32,12 +32,12 @@ def launched_size() -> int:
 
 def say(message: object) -> None:
     if rank() == 0:
-        print(message, flush=True)
+        print(printable(message), flush=True)
 
 
 def warn(message: str) -> None:
     if rank() == 0:
-        print(f"WARNING: {message}", file=sys.stderr, flush=True)
+        print(f"WARNING: {printable(message)}", file=sys.stderr, flush=True)
 
 
 @cache

@@ -66,6 +66,7 @@ class RunFolder:
     def prune(self, keep: int | None, spare: str) -> None:
         """Remove our numbered checkpoints but the last `keep`, and rolling ones that a later one replaces."""
         ours = [tag for tag in self.tags() if tag.isdigit() and (self.path / tag / manifest.FILE_NAME).exists()]
+        ours = [tag for tag in ours if not (self.path / tag).is_symlink()]
         surplus = ours[: max(0, len(ours) - keep)] if keep is not None else []
         for tag in ours:
             if tag != spare and (tag in surplus or (tag in ours[-3:-1] and self._record(tag).get("rolling"))):

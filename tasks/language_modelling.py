@@ -12,9 +12,9 @@ from torch import nn
 
 from arguments import Settings
 from data_utils.batching import Sample, pack
-from data_utils.files import JSON_SUFFIXES, read_lines, suffix_of
+from data_utils.files import read_lines
 from data_utils.infilling import fill_in
-from data_utils.records import read_rows
+from data_utils.records import holds_rows, read_texts
 from data_utils.tokenizer import Tokenizer
 from mastercopy import ranks
 from mastercopy.errors import MastercopyError
@@ -64,11 +64,13 @@ class Lambada(_ZeroShot):
     def load(self, split: str) -> int:
         self._samples, cut = [], 0
         room = self.args.seq_length - 4 if self.args.block_lm else self.args.seq_length + 1
-        for row in (row for path in self.files(split) for row in read_rows(path)):
-            context, space, word = row.text("text").rstrip().rpartition(" ")
+        for where, text in (each for path in self.files(split) for each in read_texts(path, "text")):
+            context, space, word = text.rstrip().rpartition(" ")
             before, last = self.tokenizer.encode_batch([context, space + word])
             if not (before and 0 < len(last) < room):
-                raise row.error("the text needs a context and a last word that is shorter than --seq-length")
+                raise MastercopyError(
+                    f"{where}: the text needs a context and a last word that is shorter than --seq-length."
+                )
             cut += len(before + last) > room
             closing = [self.tokenizer["eos"]] if self.args.block_lm else []
             self._samples.append(self._sample((before + last)[-room:], len(last), closing))
@@ -126,10 +128,9 @@ class Perplexity(_ZeroShot):
         return self._whole_files and ".raw" not in path.suffixes
 
     def _documents(self, path: Path) -> list[str]:
-        if suffix_of(path) in JSON_SUFFIXES:
-            return [row.text("text") for row in read_rows(path)]
-        lines = [line for _, line in read_lines(path)]
-        return ["".join(f"{line}\n" for line in lines)] if self._whole_files else lines
+        if self._whole_files and not holds_rows(path, "text"):
+            return ["".join(f"{line}\n" for _, line in read_lines(path))]
+        return [text for _, text in read_texts(path, "text")]
 
     def load(self, split: str) -> int:
         self._windows: list[tuple[list[int], int, int]] = []

@@ -53,7 +53,7 @@ class Pretraining(Job):
 
     def _read(self, paths: Sequence[str]) -> Corpus:
         cache = Path(self._args.cache_dir) if self._args.cache_dir else default_cache()
-        return Corpus([tokenised(Path(path), self._tokenizer, self._args.text_key, cache) for path in paths])
+        return Corpus([tokenised(path, self._tokenizer, self._args.text_key, cache) for path in paths])
 
     def _sampler(self, corpus: Corpus, seed: int) -> Sampler:
         args, tokenizer = self._args, self._tokenizer

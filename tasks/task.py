@@ -13,6 +13,7 @@ from mastercopy.errors import MastercopyError
 from training.job import Pass
 
 TRAIN, DEV, TEST = "train", "dev", "test"
+STEMS = {TRAIN: ("train",), DEV: ("val", "dev", "validation", "valid"), TEST: ("test",)}  # of a split's files
 
 
 class Evaluation(NamedTuple):

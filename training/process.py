@@ -20,7 +20,7 @@ import xxhash
 import mpu
 from arguments import Settings
 from mastercopy import ranks
-from mastercopy.errors import MastercopyError
+from mastercopy.errors import MastercopyError, printable
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
@@ -95,7 +95,7 @@ def as_a_program() -> Iterator[None]:
     try:
         yield
     except MastercopyError as error:
-        _print_once(f"error: {error}")
+        _print_once(f"error: {printable(error)}")
         raise SystemExit(1) from None
     except KeyboardInterrupt:
         raise SystemExit(128 + signal.SIGINT) from None

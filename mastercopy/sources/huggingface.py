@@ -8,7 +8,7 @@ from torch import Tensor
 
 from mastercopy.errors import CheckpointError
 from mastercopy.hub import model_file
-from mastercopy.manifest import is_plain_name
+from mastercopy.manifest import MAX_BYTES, is_plain_name
 from mastercopy.sources.base import Source
 from mastercopy.sources.pickles import read_pickle
 from mastercopy.tensorfile import TensorFiles
@@ -18,6 +18,8 @@ CONFIG_FILES = ("config.json", "adapter_config.json")
 
 
 def read_json(path: Path) -> dict[str, Any]:
+    if path.stat().st_size > MAX_BYTES:
+        raise CheckpointError(f"{path} is over {MAX_BYTES >> 20} MiB, which no index or configuration is.")
     return parse_json(path.read_bytes(), str(path))
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from arguments import Settings
 from data_utils.files import fold_quotes
-from data_utils.records import Row
+from data_utils.row import Row
 from tasks.choices import metrics
 from tasks.choices.pattern import Pattern
 
@@ -25,6 +25,8 @@ class Example:
 class Dataset(ABC):
     name: str
     labels: Sequence[Any] = ()  # as the prediction file spells them
+    numbers_labels = True  # whether a file may give that index in place of the label
+    key_field: str  # one that every row has
     patterns: Sequence[Pattern]
     text_pair: tuple[str, str]  # the classifier's two texts
     metric_names: Sequence[str] = ("accuracy",)
@@ -61,7 +63,7 @@ class Dataset(ABC):
         ]
 
     def label_of(self, row: Row, field: str = "label") -> int | None:
-        return None if row.get(field) is None else row.choice(field, self.labels)
+        return row.label(field, self.labels, self.numbers_labels)
 
     def plain_examples(self, rows: Iterable[Row], fields: Mapping[str, str], label: str = "label") -> Iterator[Example]:
         """One example for each row. `fields` maps a pattern's names to the row's."""
@@ -70,9 +72,9 @@ class Dataset(ABC):
             yield Example(row.where, index_of(row, number), texts, self.label_of(row, label))
 
 
-def index_of(row: Row, default: int) -> int | str:
-    """A number, however it is spelt, or else a name."""
-    idx = row.get("idx")
-    if isinstance(idx, str) and not idx.strip().isdecimal():
-        return idx
-    return default if idx is None else row.integer("idx")
+def index_of(row: Row, default: int, part: str = "idx") -> int | str:
+    """A number, however it is spelt, or else a name. Where `idx` is an object, it is its `part`."""
+    row, name = (row.row("idx"), part) if row.is_object("idx") else (row, "idx")
+    if not row.has(name):
+        return default
+    return row.text(name) if isinstance(row.get(name), str) and not row.is_integer(name) else row.integer(name)

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
 from arguments import Settings
-from data_utils.records import Row
+from data_utils.row import Row
 from mastercopy.errors import MastercopyError
 from tasks.choices.dataset import Dataset, Example, index_of
 from tasks.choices.pattern import BLANK, Cut
@@ -12,12 +12,13 @@ from tasks.choices.pattern import BLANK, Cut
 
 class MultiChoice(Dataset):
     name = "multichoice"
+    key_field = "inputs_pretokenized"
     patterns = ((Cut("{before}"), BLANK, Cut("{after}")),)
     has_own_choices, ends_answers, trains = True, False, False
 
     def __init__(self, args: Settings) -> None:
         if not args.test_data:
-            raise MastercopyError("--task multichoice needs --test-data, the JSONL files to evaluate.")
+            raise MastercopyError("--task multichoice needs --test-data, the files to evaluate.")
         super().__init__(replace(args, cloze_eval=True))
 
     def examples(self, rows: Iterable[Row], training: bool) -> Iterator[Example]:
@@ -26,7 +27,7 @@ class MultiChoice(Dataset):
             before, blank, after = text.rpartition(BLANK)
             if not choices:
                 raise row.error("choices_pretokenized is empty")
-            label = None if row.get("label") is None else row.choice("label", range(len(choices)))
+            label = row.label("label", range(len(choices)))
             fields = {"before": before.rstrip(), "after": after} if blank else {"before": text, "after": ""}
             yield Example(row.where, index_of(row, number), fields, label, choices)
 

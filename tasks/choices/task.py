@@ -11,19 +11,17 @@ from torch import Tensor, nn
 
 from arguments import Settings
 from data_utils.batching import PackedBatch, pack, share_context
-from data_utils.records import read_rows
+from data_utils.finding import split_files
+from data_utils.records import ROW_SUFFIXES, read_rows
 from data_utils.tokenizer import Tokenizer
 from mastercopy import ranks
 from mastercopy.errors import MastercopyError
 from tasks.choices.dataset import Dataset, Example
 from tasks.choices.encoding import Text, choose_encoding
 from tasks.choices.losses import choice_scores, summed_loss
-from tasks.task import DEV, TEST, TRAIN, Evaluation, Task
+from tasks.task import DEV, STEMS, TEST, TRAIN, Evaluation, Task
 from training.evaluation import map_batches, run
 from training.job import Pass, idle_pass, token_pass
-
-_STEMS = {TRAIN: ("train",), DEV: ("val", "dev", "validation"), TEST: ("test",)}
-_SUFFIXES = (".jsonl", ".json", ".jsonl.gz")
 
 
 class ChoiceTask(Task):
@@ -56,19 +54,19 @@ class ChoiceTask(Task):
     def files(self, split: str) -> list[Path]:
         given = {DEV: self.args.valid_data, TEST: self.args.test_data}.get(split)
         if given:
-            return [self._named(name) if name in _STEMS else Path(name) for name in given]
-        return [self._named(split)]
+            return [path for name in given for path in (self._named(name) if name in STEMS else [Path(name)])]
+        return self._named(split)
 
-    def _named(self, split: str) -> Path:
-        stems = _STEMS[split]
+    def _named(self, split: str) -> list[Path]:
+        stems = STEMS[split]
         if self.args.few_superglue and split != TRAIN:
-            stems = ("dev32",) if split == DEV and self.dataset.name != "ReCoRD" else _STEMS[DEV]
-        candidates = [self.data_dir / f"{stem}{suffix}" for stem in stems for suffix in _SUFFIXES]
-        return next((path for path in candidates if path.exists()), candidates[0])
+            stems = ("dev32",) if split == DEV and self.dataset.name != "ReCoRD" else STEMS[DEV]
+        return split_files(self.data_dir, stems, ROW_SUFFIXES)
 
     def load(self, split: str) -> int:
         paths = self.files(split)
-        examples = [e for path in paths for e in self.dataset.examples(read_rows(path), training=split == TRAIN)]
+        rows = (row for path in paths for row in read_rows(path, self.dataset.key_field))
+        examples = list(self.dataset.examples(rows, training=split == TRAIN))
         if not examples:
             raise MastercopyError(f"{paths[0]} holds no examples{' to train on' if split == TRAIN else ''}.")
         unlabelled = [example for example in examples if example.label is None]

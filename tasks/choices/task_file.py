@@ -5,7 +5,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from arguments import Settings
-from data_utils.records import Row, read_object
+from data_utils.json_files import read_object
+from data_utils.row import Row, plain
 from mastercopy.errors import did_you_mean
 from tasks.choices.dataset import Dataset, Example
 from tasks.choices.pattern import BLANK, Cut, Pattern
@@ -16,6 +17,7 @@ _PLACEHOLDER = re.compile(r"( ?\{[^{}]+\}| ?\[MASK\])")
 
 class TaskFile(Dataset):
     metric_names = ("accuracy", "f1-macro")
+    numbers_labels = False
 
     def __init__(self, path: Path, args: Settings) -> None:
         super().__init__(args)
@@ -27,7 +29,7 @@ class TaskFile(Dataset):
                     f"{key!r} is not one of {', '.join(_KEYS)}.{did_you_mean(key, _KEYS)}".rstrip(".?")
                 )
         words = described.row("labels")
-        self.labels = sorted(described.get("labels"), key=str.lower)  # a head depends on the order, and JSON has none
+        self.labels = sorted(words.spellings(), key=plain)  # a head depends on the order, and JSON has none
         self._words = [words.text(label).strip() for label in self.labels]
         if len(words.names()) < max(2, len(self.labels)) or not all(self._words):
             raise described.error("'labels' must map two or more distinct labels to a word each")
@@ -37,6 +39,7 @@ class TaskFile(Dataset):
         self._fields = described.texts("fields") if described.get("fields") else in_pattern
         if not in_pattern or set(in_pattern) != set(self._fields):
             raise described.error("the pattern must use each of the fields, written as {field}, and no other")
+        self.key_field = self._fields[0]
         self.patterns = (self._pieces(pattern),)
         slots = [f"{{field{index}}}" for index in range(len(self._fields))]
         self.text_pair = slots[0], " ".join(slots[1:])

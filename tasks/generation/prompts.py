@@ -1,13 +1,11 @@
 """From a user's prompt to a request, and from the written tokens back to text."""
 
 import re
-from collections.abc import Iterator, Sequence
-from pathlib import Path
+from collections.abc import Sequence
 from typing import Any
 
 from arguments import Settings
-from data_utils.files import JSON_SUFFIXES, aligned_lines, is_encodable, suffix_of
-from data_utils.records import read_rows
+from data_utils.files import is_encodable
 from data_utils.tokenizer import Tokenizer
 from data_utils.vocabularies import BERT
 from mastercopy import ranks
@@ -15,13 +13,6 @@ from mastercopy.errors import MastercopyError
 from tasks.generation.decoder import Request
 
 MASK = re.compile(r"\[[gs]?MASK\]")
-
-
-def read_prompts(path: Path) -> Iterator[tuple[str, str]]:
-    """Each with its place: a line of text, or the field `prompt` of JSONL."""
-    if suffix_of(path) in JSON_SUFFIXES:
-        return ((row.where, row.text("prompt")) for row in read_rows(path))
-    return ((f"{path}, line {number}", line) for number, line in enumerate(aligned_lines(path, strip=False), 1))
 
 
 def request_for(prompt: str, number: int, where: str, args: Settings, tokenizer: Tokenizer) -> Request:

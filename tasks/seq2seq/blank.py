@@ -9,7 +9,7 @@ from torch import nn
 
 from arguments import Settings
 from data_utils.batching import Sample
-from data_utils.files import aligned_lines
+from data_utils.files import filled_lines
 from data_utils.infilling import fill_in
 from data_utils.tokenizer import Tokenizer
 from mastercopy import ranks
@@ -39,11 +39,12 @@ class Blank(WritingTask):
 
     def load(self, split: str) -> int:
         (path,) = self.files(split)
-        texts = [line.replace("_UNK", "[UNK]").replace("<blank>", "[MASK]") for line in aligned_lines(path)]
+        lines = filled_lines(path)
+        texts = [line.replace("_UNK", "[UNK]").replace("<blank>", "[MASK]") for line in lines.values()]
         self._texts[split] = texts = [self._hide(t, [0, n])[0] for n, t in enumerate(texts)] if split == DEV else texts
         long = [
             n
-            for n, tokens in enumerate(self.tokenizer.encode_batch([f" {t}" for t in texts]), 1)
+            for n, tokens in zip(lines, self.tokenizer.encode_batch([f" {t}" for t in texts]), strict=True)
             if len(tokens) > self.source_length
         ]
         if long and split != TRAIN:
@@ -94,10 +95,8 @@ class Blank(WritingTask):
             completed(text, fills, tokenizer)["text"] if fills else text
             for text, fills in zip(texts, written, strict=True)
         ]
-        files, originals = (
-            {f"{split}.jsonl.hyps": as_lines(text.replace("[UNK]", "_UNK") for text in filled)},
-            self.data_dir / ("test.txt" if split == TEST else "valid.txt"),
-        )
-        return Evaluation(
-            {}, files | ({f"{split}.jsonl.refs": as_lines(aligned_lines(originals))} if originals.exists() else {})
-        )
+        files = {f"{split}.jsonl.hyps": as_lines(text.replace("[UNK]", "_UNK") for text in filled)}
+        originals = self.data_dir / ("test.txt" if split == TEST else "valid.txt")
+        if originals.exists():
+            files[f"{split}.jsonl.refs"] = as_lines(filled_lines(originals).values())
+        return Evaluation({}, files)

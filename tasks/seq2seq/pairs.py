@@ -4,9 +4,11 @@ import re
 from pathlib import Path
 from typing import NamedTuple
 
-from data_utils.files import aligned_lines, fold_quotes, read_lines
-from data_utils.records import Row, read_object
+from data_utils.files import filled_lines, fold_quotes, read_lines
+from data_utils.json_files import read_object
+from data_utils.row import Row
 from mastercopy.errors import MastercopyError
+from mastercopy.manifest import is_plain_name
 
 XSUM_SPLITS = "XSum-TRAINING-DEV-TEST-SPLIT-90-5-5.json"
 _ESCAPES = {"-lrb-": "(", "-rrb-": ")", "-lsb-": "[", "-rsb-": "]", "-lcb-": "{", "-rcb-": "}", "``": '"', "''": '"'}
@@ -19,20 +21,29 @@ class Pair(NamedTuple):
 
 
 def read_aligned(sources: Path, targets: Path, needs_targets: bool) -> list[Pair]:
-    texts = aligned_lines(sources)
+    texts = filled_lines(sources)
     if not needs_targets and not targets.exists():
-        return [Pair(text, None) for text in texts]
-    wanted = aligned_lines(targets)
-    if len(wanted) != len(texts):
+        return [Pair(text, None) for text in texts.values()]
+    wanted = filled_lines(targets)
+    # Blank lines only space the texts out if both files have them in the same places, or just one has any.
+    spaced = [max(lines) - min(lines) >= len(lines) for lines in (texts, wanted)]
+    unmatched = texts.keys() ^ wanted.keys()
+    if unmatched and (all(spaced) or len(texts) != len(wanted)):
+        line = min(unmatched)
+        lacking, other, its_lines = (targets, sources, wanted) if line in texts else (sources, targets, texts)
+        if line < max(its_lines):
+            raise MastercopyError(f"{lacking}, line {line} is empty, but not in {other}. Fill it, or remove both.")
         raise MastercopyError(
             f"{sources} has {len(texts)} lines and {targets} has {len(wanted)}. Each source needs one target."
         )
-    return list(map(Pair, texts, wanted))
+    return list(map(Pair, texts.values(), wanted.values()))
 
 
 def read_xsum(folder: Path, split: str) -> list[Pair]:
     pairs = []
     for name in Row(read_object(folder / XSUM_SPLITS), str(folder / XSUM_SPLITS)).texts(split):
+        if not is_plain_name(name):
+            raise MastercopyError(f"{folder / XSUM_SPLITS} lists {name!r}, which is not an article of that folder.")
         path = folder / f"{name}.summary"
         parts = " ".join(line for _, line in read_lines(path)).split("[SN]")
         sections = {

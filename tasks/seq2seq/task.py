@@ -10,13 +10,14 @@ from torch import nn
 from arguments import Settings
 from data_utils.batching import Ids, Sample, ids
 from data_utils.files import fold_quotes
+from data_utils.finding import split_files
 from data_utils.infilling import fill_in
 from data_utils.tokenizer import Tokenizer
 from mastercopy import ranks
 from mastercopy.errors import MastercopyError
 from tasks.generation.decoder import Decoder, Request, strategy_of
 from tasks.seq2seq import pairs, rouge
-from tasks.task import DEV, TEST, TRAIN, Evaluation, Task
+from tasks.task import DEV, STEMS, TEST, TRAIN, Evaluation, Task
 from training.evaluation import map_batches
 from training.job import Pass, token_pass
 
@@ -87,7 +88,7 @@ class Seq2Seq(WritingTask):
     def files(self, split: str) -> list[Path]:
         if self._name == "xsum":
             return [self.data_dir / pairs.XSUM_SPLITS]
-        return [self.data_dir / f"{'val' if split == DEV else split}.{side}" for side in ("source", "target")]
+        return [split_files(self.data_dir, STEMS[split], [side])[0] for side in (".source", ".target")]
 
     def _read(self, split: str) -> list[pairs.Pair]:
         if self._name == "xsum":

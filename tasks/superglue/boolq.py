@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 
-from data_utils.records import Row
+from data_utils.row import Row
 from tasks.choices.dataset import Dataset, Example
 from tasks.choices.pattern import BLANK, Cut
 
@@ -15,6 +15,7 @@ _WORDINGS = (
 
 class BoolQ(Dataset):
     name = "BoolQ"
+    key_field = "passage"
     labels = ("false", "true")
     text_pair = ("{p}", "{q}")
     patterns = tuple(wording for wording in _WORDINGS for _ in range(2))  # once with each pair of words

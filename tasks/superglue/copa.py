@@ -3,13 +3,14 @@
 import string
 from collections.abc import Iterable, Iterator, Sequence
 
-from data_utils.records import Row
+from data_utils.row import Row
 from tasks.choices.dataset import Dataset, Example, index_of
 from tasks.choices.pattern import BLANK, Cut
 
 
 class COPA(Dataset):
     name = "COPA"
+    key_field = "premise"
     labels = (0, 1)
     has_own_choices = True
     text_pair = ("{p-}{link}", "{choice}")

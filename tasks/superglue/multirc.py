@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from data_utils.files import fold_quotes
-from data_utils.records import Row
+from data_utils.row import Row
 from tasks.choices import metrics
 from tasks.choices.dataset import Dataset, Example, index_of
 from tasks.choices.pattern import BLANK, Cut
@@ -12,6 +12,7 @@ from tasks.choices.pattern import BLANK, Cut
 
 class MultiRC(Dataset):
     name = "MultiRC"
+    key_field = "paragraph"
     labels = (0, 1)
     metric_names = ("f1a", "em", "acc")
     text_pair = ("{p}", "{q} Answer: {a}")
@@ -34,14 +35,26 @@ class MultiRC(Dataset):
     )
 
     def examples(self, rows: Iterable[Row], training: bool) -> Iterator[Example]:
+        numbers: dict[str, int] = {}  # for flat rows without an idx, where equal texts belong together
         for number, row in enumerate(rows):
-            passage = fold_quotes(row.row("passage").text("text")).rstrip()
-            for question_number, question in enumerate(row.row("passage").rows("questions")):
-                asked = fold_quotes(question.text("question")).rstrip()
+            if row.has("paragraph"):  # Hugging Face has a row for each answer
+                texts = row.text("paragraph"), row.text("question"), row.text("answer")
+                defaults = [*(numbers.setdefault(text, len(numbers)) for text in texts[:2]), number]
+                parts = zip(defaults, ("paragraph", "question", "answer"), strict=True)
+                idx = tuple(index_of(row, *part) for part in parts) if row.is_object("idx") else tuple(defaults)
+                yield self._example(row, idx, *texts)
+                continue
+            passage = row.row("passage")
+            for question_number, question in enumerate(passage.rows("questions")):
                 for answer_number, answer in enumerate(question.rows("answers")):
                     idx = index_of(row, number), index_of(question, question_number), index_of(answer, answer_number)
-                    fields = {"p": passage, "q": asked, "a": fold_quotes(answer.text("text"))}
-                    yield Example(row.where, idx, fields, self.label_of(answer))
+                    yield self._example(
+                        answer, idx, passage.text("text"), question.text("question"), answer.text("text")
+                    )
+
+    def _example(self, labelled: Row, idx: Any, passage: str, question: str, answer: str) -> Example:
+        fields = {"p": fold_quotes(passage).rstrip(), "q": fold_quotes(question).rstrip(), "a": fold_quotes(answer)}
+        return Example(labelled.where, idx, fields, self.label_of(labelled))
 
     def label_words(self) -> Sequence[str]:
         return (" False", " True") if self.args.pattern_id == 3 else (" No", " Yes")

@@ -2,10 +2,10 @@
 
 import random
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from data_utils.files import fold_quotes
-from data_utils.records import Row
+from data_utils.row import Row
 from tasks.choices import metrics
 from tasks.choices.dataset import Dataset, Example, index_of
 from tasks.choices.pattern import BLANK, Cut
@@ -13,8 +13,15 @@ from tasks.choices.pattern import BLANK, Cut
 _MOST_DISTRACTORS = 9
 
 
+class _Query(NamedTuple):
+    idx: int | str
+    text: str
+    answers: list[str]
+
+
 class ReCoRD(Dataset):
     name = "ReCoRD"
+    key_field = "passage"
     has_own_choices = True
     metric_names = ("EM", "F1")
     text_pair = ("{p}", "{before} {choice}{after}")
@@ -37,22 +44,35 @@ class ReCoRD(Dataset):
         return [{"idx": e.idx, "label": e.choices[index]} for e, index in zip(examples, predicted, strict=True)]
 
 
+def _flat(row: Row, number: int) -> tuple[str, list[str], list[_Query]]:
+    """Hugging Face has a row for each query."""
+    answers = row.texts("answers") if row.has("answers") else []
+    query = _Query(index_of(row, number, "query"), row.text("query"), answers)
+    return row.text("passage"), row.texts("entities"), [query]
+
+
+def _nested(row: Row, number: int) -> tuple[str, list[str], list[_Query]]:
+    text = row.row("passage").text("text")
+    entities = [text[each.integer("start") : each.integer("end") + 1] for each in row.row("passage").rows("entities")]
+    queries = []
+    for query in row.rows("qas"):
+        answers = [answer.text("text") for answer in query.rows("answers")] if query.has("answers") else []
+        queries.append(_Query(index_of(query, number), query.text("query"), answers))
+    return text, entities, queries
+
+
 def _of_passage(row: Row, number: int, training: bool, shuffler: random.Random) -> Iterator[Example]:
-    text = fold_quotes(row.row("passage").text("text"))
-    entities = sorted({text[e.integer("start") : e.integer("end") + 1] for e in row.row("passage").rows("entities")})
+    text, named, queries = (_flat if row.has("query") else _nested)(row, number)
+    entities = sorted(set(map(fold_quotes, named)))
     if not entities or not all(entities):
         raise row.error("the passage has no entities, or one that lies outside its text")
-    passage = text.replace("@highlight\n", "- ")
-    for query in row.rows("qas"):
-        before, gap, after = fold_quotes(query.text("query")).partition("@placeholder")
+    passage = fold_quotes(text).replace("@highlight\n", "- ")
+    for idx, query, given in queries:
+        before, gap, after = fold_quotes(query).partition("@placeholder")
         if not gap:
             raise row.error("a query has no @placeholder")
-        idx, fields = index_of(query, number), {"p": passage, "before": before.rstrip(), "after": after}
-        answers = (
-            sorted({fold_quotes(answer.text("text")) for answer in query.rows("answers")})
-            if query.get("answers")
-            else []
-        )
+        fields = {"p": passage, "before": before.rstrip(), "after": after}
+        answers = sorted(set(map(fold_quotes, given)))
         if not (training and answers):
             yield Example(row.where, idx, fields, 0 if answers else None, tuple(entities), answers)
             continue

@@ -2,13 +2,14 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 
-from data_utils.records import Row
+from data_utils.row import Row
 from tasks.choices.dataset import Dataset, Example
 from tasks.choices.pattern import BLANK, SEGMENT, Cut, Pattern
 
 
 class RTE(Dataset):
     name = "RTE"
+    key_field = "premise"
     labels: Sequence[str] = ("entailment", "not_entailment")
     text_pair = ("{p}", "{h}")
     patterns: Sequence[Pattern] = (

@@ -2,13 +2,14 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 
-from data_utils.records import Row
+from data_utils.row import Row
 from tasks.choices.dataset import Dataset, Example
 from tasks.choices.pattern import BLANK, Cut
 
 
 class WiC(Dataset):
     name = "WiC"
+    key_field = "sentence1"
     labels = ("false", "true")
     text_pair = ("{w}: {s1}", "{s2}")
     patterns = (

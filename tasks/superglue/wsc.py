@@ -5,7 +5,7 @@ from typing import Any
 
 from arguments import Settings
 from data_utils.files import fold_quotes
-from data_utils.records import Row
+from data_utils.row import Row
 from mastercopy import ranks
 from tasks.choices import metrics
 from tasks.choices.dataset import Dataset, Example, index_of
@@ -16,6 +16,7 @@ _MOST_CANDIDATES = 9
 
 class WSC(Dataset):
     name = "WSC"
+    key_field = "text"
     labels = ("False", "True")
     own_flags = ("wsc_negative",)
     text_pair = ("{p}", "{referent}")
@@ -40,7 +41,7 @@ class WSC(Dataset):
     def examples(self, rows: Iterable[Row], training: bool) -> Iterator[Example]:
         left_out = 0
         for number, row in enumerate(rows):
-            target, label = row.row("target"), self.label_of(row)
+            target, label = _target(row), self.label_of(row)
             referent, pronoun = fold_quotes(target.text("span1_text")), fold_quotes(target.text("span2_text"))
             fields = {"p": _marked(row, pronoun), "pronoun": pronoun, "referent": referent}
             if training and self.args.cloze_eval and label == 0:
@@ -64,9 +65,14 @@ class WSC(Dataset):
         return super().prediction_lines(examples, self._verdicts(predicted))
 
 
+def _target(row: Row) -> Row:
+    """Hugging Face's rows have its fields at the top."""
+    return row if row.has("span1_text") else row.row("target")
+
+
 def _marked(row: Row, pronoun: str) -> str:
     """The text with asterisks around the pronoun. The official indices are sometimes off by one."""
-    words, index = fold_quotes(row.text("text")).split(), row.row("target").integer("span2_index")
+    words, index = fold_quotes(row.text("text")).split(), _target(row).integer("span2_index")
     near = [place for place in (index, index - 1, index + 1) if 0 <= place < len(words)]
     exact = [place for place in near if words[place] == pronoun]
     beginning = [place for place in near if words[place].lower().startswith(pronoun.lower())]

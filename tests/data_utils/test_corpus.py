@@ -22,7 +22,7 @@ def bytes_tokenizer(block_lm=True):
 
 
 def corpus_of(*paths, tokenizer=None, key=None):
-    return Corpus([tokenised(Path(path), tokenizer or bytes_tokenizer(), key, Path("cache")) for path in paths])
+    return Corpus([tokenised(str(path), tokenizer or bytes_tokenizer(), key, Path("cache")) for path in paths])
 
 
 def texts(corpus):

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from sklearn.metrics import accuracy_score, f1_score
 
 from arguments import FINETUNE, parse
-from data_utils.records import Row
+from data_utils.row import Row
 from tasks.choices import metrics
 from tasks.choices.pattern import shortened
 from tasks.registry import find_task

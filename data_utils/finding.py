@@ -1,0 +1,70 @@
+"""From the paths that a user gives to the files that are meant."""
+
+import glob
+import os
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from data_utils.files import COMPRESSED_SUFFIXES
+from mastercopy import ranks
+from mastercopy.errors import MastercopyError, some_of
+
+_NOT_CORPUS = re.compile(r"[._].*|(readme|licen[cs]e)(\.\w+)?|(dataset_infos?|dataset_dict|state)\.json", re.IGNORECASE)
+
+
+def corpus_files(name: str) -> list[Path]:
+    """A file, all that a folder holds, or what a pattern matches, in the order of their names."""
+    matches = [name] if os.path.lexists(name) else sorted(glob.glob(name, recursive=True))
+    if not matches:
+        raise MastercopyError(
+            f"the corpus {name} does not exist. Corpora have no names here: give a file, a folder or a pattern."
+        )
+    left_out: list[str] = []
+    files = [file for match in map(Path, matches) for file in (_inside(match, left_out) if match.is_dir() else [match])]
+    if left_out:
+        ranks.say(f"Notice: not taken as part of the corpus {name}: {some_of(left_out)}.")
+    if unreadable := [file for file in files if not file.is_file()]:
+        raise MastercopyError(f"{unreadable[0]} is a broken link, a pipe or a device. A corpus must be plain files.")
+    return list(dict.fromkeys(files))
+
+
+def _inside(folder: Path, left_out: list[str]) -> list[Path]:
+    files = []
+    for entry in sorted(folder.iterdir()):
+        if _NOT_CORPUS.fullmatch(entry.name) or folder.resolve().is_relative_to(entry.resolve()):
+            left_out.append(entry.name)
+        else:
+            files += _inside(entry, left_out) if entry.is_dir() else [entry]
+    return files
+
+
+def split_files(folder: Path, stems: Sequence[str], suffixes: Sequence[str]) -> list[Path]:
+    """The one file of a split, or its numbered shards. The first stem and suffix are the official name.
+
+    That name wins over any other, and is what is given where there is none.
+    """
+    official = folder / f"{stems[0]}{suffixes[0]}"
+    if official.exists():
+        return [official]
+    ending = f"({_any_of(suffixes)})({_any_of(COMPRESSED_SUFFIXES)})?"
+    pattern = re.compile(rf"({_any_of(stems)})(?:-[0-9]+-of-(?P<shards>[0-9]+)(?:-\w+)?)?{ending}", re.IGNORECASE)
+    found: dict[tuple[str | None, ...], list[Path]] = {}
+    for path in sorted(folder.iterdir()):
+        if match := pattern.fullmatch(path.name):
+            found.setdefault(match.groups(), []).append(path)
+        elif path.name.lower() in stems and path.is_dir():
+            found[path.name, None] = [p for p in sorted(path.iterdir()) if re.fullmatch(rf"[^._].*{ending}", p.name)]
+    found = {form: paths for form, paths in found.items() if paths}
+    if len(found) > 1:
+        names = " and ".join(paths[0].name for paths in found.values())
+        raise MastercopyError(f"{folder} holds one split more than once: {names}. Keep one.")
+    for (_, shards, *_), paths in found.items():
+        if shards and len(paths) != int(shards):
+            raise MastercopyError(f"{paths[0]} is one of {int(shards)} files, but {len(paths)} are there. Copy all.")
+        return paths
+    return [official]
+
+
+def _any_of(words: Sequence[str]) -> str:
+    return "|".join(map(re.escape, words))

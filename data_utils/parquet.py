@@ -1,0 +1,61 @@
+"""Parquet files, read a batch of rows at a time."""
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from data_utils.files import read_lines
+from data_utils.row import NamedLabel, Row, plain
+from mastercopy.errors import MastercopyError
+
+MAGIC = b"PAR1"
+_ROWS_AT_ONCE, _BUFFER_BYTES = 256, 1 << 20
+
+
+def is_parquet(path: Path) -> bool:
+    try:
+        with path.open("rb") as file:
+            return file.read(len(MAGIC) + 1) == MAGIC + b"\x15"  # how its first page or its footer begins
+    except OSError:
+        return False
+
+
+def parquet_rows(path: Path, only: str | None = None) -> Iterator[Row]:
+    """With `only`, other columns than that are not read."""
+    import pyarrow.parquet
+
+    if not is_parquet(path):
+        next(read_lines(path), None)  # names a missing file, a Git LFS pointer or a web page
+    number = 0
+    try:
+        with path.open("rb") as raw:
+            file = pyarrow.parquet.ParquetFile(raw, buffer_size=_BUFFER_BYTES, pre_buffer=False)
+            columns = [name for name in file.schema_arrow.names if only and plain(name) == plain(only)]
+            classes = _class_names(file.schema_arrow.metadata or {})
+            for batch in file.iter_batches(_ROWS_AT_ONCE, columns=columns or None):
+                for fields in batch.to_pylist():
+                    number += 1
+                    named = {name: _named(fields.get(name), names) for name, names in classes.items()}
+                    yield Row(fields | named, f"{path}, row {number}")
+    except (OSError, ValueError, OverflowError, pyarrow.ArrowException) as error:
+        raise MastercopyError(
+            f"{path} is not a whole Parquet file after row {number} ({' '.join(str(error).split())}). Copy it again."
+        ) from error
+
+
+def _class_names(metadata: dict[bytes, bytes]) -> dict[str, list[str]]:
+    """Hugging Face's `datasets` stores labels as numbers, and their names beside the schema."""
+    try:
+        features = json.loads(metadata[b"huggingface"])["info"]["features"]
+        return {name: list(map(str, each["names"])) for name, each in features.items() if "names" in each}
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
+        return {}
+
+
+def _named(value: Any, names: list[str]) -> Any:
+    if type(value) is not int or not 0 <= value < len(names):
+        return value
+    label = NamedLabel(value)
+    label.name = names[value]
+    return label

@@ -1,0 +1,105 @@
+"""CSV and TSV files, as programs and spreadsheets write them."""
+
+import csv
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from itertools import islice
+from pathlib import Path
+
+from data_utils.files import MAX_LINE_CHARACTERS, read_lines
+from data_utils.row import Row, fields_of, plain
+from mastercopy import ranks
+from mastercopy.errors import MastercopyError
+
+MAX_TITLE_LINES = 20
+_QUOTED_CELL = re.compile(r'"(?:[^"]|"")*+"')
+
+
+class _BrokenRow(MastercopyError):
+    def __init__(self, path: Path, line: int, problem: str) -> None:
+        super().__init__(f"{path}, line {line}: {problem}.")
+        self.line = line
+
+
+@dataclass(frozen=True)
+class _Table:
+    path: Path
+    header_line: int
+    names: list[str]
+    delimiter: str
+    quoted: bool = True
+
+    def records(self) -> Iterator[tuple[int, list[str]]]:
+        """The cells of each row, with the line that it starts on."""
+        lines = (f"{line}\n" for _, line in islice(read_lines(self.path), self.header_line, None))
+        quoting = csv.QUOTE_MINIMAL if self.quoted else csv.QUOTE_NONE
+        reader = csv.reader(lines, delimiter=self.delimiter, quoting=quoting, strict=True)
+        start, width = self.header_line + 1, len(self.names)
+        try:
+            for cells in reader:
+                if any(map(str.strip, cells)):
+                    if len(cells) < width or any(map(str.strip, cells[width:])):
+                        remedy = "It may be cut off" if len(cells) < width else f"Quote a text with {self.delimiter!r}"
+                        raise _BrokenRow(self.path, start, f"{len(cells)} cells under a header of {width}. {remedy}")
+                    yield start, cells
+                start = self.header_line + reader.line_num + 1
+        except csv.Error as error:
+            problem = f"a quoted cell is cut off or badly closed ({error}). Write a quotation mark in it twice"
+            raise _BrokenRow(self.path, start, problem) from error
+
+    def first_fault(self) -> float:
+        try:
+            for _ in self.records():
+                pass
+        except _BrokenRow as error:
+            return error.line
+        return float("inf")
+
+
+def table_rows(path: Path, key: str, usual_delimiter: str) -> Iterator[Row]:
+    """The header is the first line that names the field `key`."""
+    csv.field_size_limit(MAX_LINE_CHARACTERS)
+    table = _find_header(path, key, usual_delimiter)
+    if table is None:
+        return
+    if table.delimiter == "\t" and _quotes_are_text(table):
+        table = replace(table, quoted=False)
+    for line, cells in table.records():
+        # A spreadsheet's filter or a second file joined on repeats the header.
+        if cells != table.names:
+            yield Row(fields_of(zip(table.names, cells, strict=False)), f"{path}, line {line}")
+
+
+def _find_header(path: Path, key: str, usual_delimiter: str) -> _Table | None:
+    above: list[str] = []
+    for number, line in islice(((n, line) for n, line in read_lines(path) if line.strip()), MAX_TITLE_LINES + 1):
+        readings = [_Table(path, number, _cells(line, each), each) for each in (usual_delimiter, *",;\t|")]
+        if headers := [table for table in readings if any(_names(name, key) for name in table.names)]:
+            if above:
+                ranks.say(f"Notice: {path}: the {len(above)} line(s) above the header in line {number} are left out.")
+            return max(headers, key=lambda table: len(table.names))
+        above.append(line)
+    if above:
+        raise MastercopyError(
+            f"{path}, line 1: no header names the column {key!r} (the file starts with {above[0][:80]!r}). "
+            "Name the columns in a line above the rows."
+        )
+    return None
+
+
+def _names(column: str, key: str) -> bool:
+    return plain(key) in (plain(column), plain(column).partition(".")[0])
+
+
+def _cells(line: str, delimiter: str) -> list[str]:
+    return next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
+
+
+def _quotes_are_text(table: _Table) -> bool:
+    """Many TSV files, GLUE's among them, quote nothing. The reading that gets further is the right one."""
+    bare = replace(table, quoted=False)
+    bare_fault, quoted_fault = bare.first_fault(), table.first_fault()
+    if bare_fault != quoted_fault or bare_fault != float("inf") or len(table.names) == 1:
+        return bare_fault > quoted_fault
+    return any('"' in cell and not _QUOTED_CELL.fullmatch(cell) for _, cells in bare.records() for cell in cells)
