@@ -62,6 +62,13 @@ class _Document:
                 raise self.error(f"{parent} must be a JSON object")
         return section.pop(last, None)
 
+    def switch(self, key: str) -> bool | None:
+        """Remove a key that is on or off, however that is spelt."""
+        value = self.take(key)
+        if value is not None and plain(value) not in ("true", "false", "1", "0"):
+            raise self.error(f"{key} must be true or false, not {value!r}")
+        return None if value is None else plain(value) in ("true", "1")
+
     def number(self, key: str, value: Any, kind: type) -> Any:
         if isinstance(value, bool) or not isinstance(value, int | float) or (kind is int and value % 1):
             raise self.error(f"{key} must be {'a whole' if kind is int else 'a'} number, not {value!r}")
@@ -95,7 +102,7 @@ def _overrides(document: _Document) -> dict[str, Any]:
         if difflib.get_close_matches(key, _OUR_SECTIONS, cutoff=0.9):
             raise document.error(f"{key} is not a key of DeepSpeed's.{did_you_mean(key, _OUR_SECTIONS)}".rstrip("?"))
     kind = document.take("optimizer.type")
-    variations = [document.take(f"optimizer.params.{key}") for key in ("adam_w_mode", "bias_correction")]
+    variations = [document.switch(f"optimizer.params.{key}") for key in ("adam_w_mode", "bias_correction")]
     if str(kind or "adam").lower() not in ("adam", "adamw") or False in variations:
         raise document.error("the optimizer must be Adam or AdamW, with bias correction and decoupled weight decay")
     changes = {}
@@ -116,11 +123,9 @@ def _overrides(document: _Document) -> dict[str, Any]:
 def _precision(document: _Document, args: Settings) -> dict[str, Any]:
     changes = {}
     for name, key in (("fp16", "fp16"), ("bf16", "bf16"), ("bf16", "bfloat16")):
-        enabled = document.take(f"{key}.enabled")
+        enabled = document.switch(f"{key}.enabled")
         if enabled is None:
             continue
-        if not isinstance(enabled, bool):
-            raise document.error(f"{key}.enabled must be true or false, not {enabled!r}")
         contradicting = ({"fp16", "bf16"} - {name} if enabled else {name}) & args.explicit
         if contradicting:
             raise document.error(f"{key}.enabled contradicts --{contradicting.pop()}. Change one of them")
@@ -129,12 +134,12 @@ def _precision(document: _Document, args: Settings) -> dict[str, Any]:
 
 
 def _offload(document: _Document) -> dict[str, Any]:
-    retired = document.take("zero_optimization.cpu_offload")
+    retired = document.switch("zero_optimization.cpu_offload")
     device = document.take("zero_optimization.offload_optimizer.device")
     zero = document.rest.get("zero_optimization", {})
-    if document.take("zero_optimization.cpu_offload_params"):
+    if document.switch("zero_optimization.cpu_offload_params"):
         zero["offload_param"] = {"device": "cpu"}
-    if document.take("zero_optimization.cpu_offload_use_pin_memory"):
+    if document.switch("zero_optimization.cpu_offload_use_pin_memory"):
         zero.setdefault("offload_optimizer", {})["pin_memory"] = True
     if device not in (None, "none", "cpu") or "nvme" in str(zero.get("offload_param")):
         raise document.error("offload goes to the device 'cpu' only")

@@ -88,7 +88,10 @@ class Seq2Seq(WritingTask):
     def files(self, split: str) -> list[Path]:
         if self._name == "xsum":
             return [self.data_dir / pairs.XSUM_SPLITS]
-        return [split_files(self.data_dir, STEMS[split], [side])[0] for side in (".source", ".target")]
+        files = [path for side in (".source", ".target") for path in split_files(self.data_dir, STEMS[split], [side])]
+        if len(files) > 2:
+            raise MastercopyError(f"{files[0]} is one of several files of a split. Join the sources, and the targets.")
+        return files
 
     def _read(self, split: str) -> list[pairs.Pair]:
         if self._name == "xsum":

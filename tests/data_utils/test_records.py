@@ -1,5 +1,4 @@
 import gzip
-import json
 import tempfile
 from pathlib import Path
 
@@ -7,34 +6,68 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from data_utils.records import Row, read_rows
+from data_utils import files
+from data_utils.records import read_rows, read_texts
+from data_utils.row import Row
 from mastercopy import MastercopyError
+from mastercopy.errors import printable
+from tests.support.forms import FORMS, TEXT_FORMS, write
+
+AWKWARD = st.sampled_from(["a\u2028b\x85c", '"so" she said', 'a, "b"; c\td', "two\nlines", "=1+1", "\u00e9\U0001f600"])
+# A table cannot tell CR from CRLF, and no text file holds NUL.
+TEXTS = st.lists(AWKWARD | st.text(st.characters(codec="utf-8", exclude_characters="\0\r\ufeff")), min_size=1, max_size=4)
 
 
-def as_lines(rows):
-    return "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
-
-
-FORMS = {
-    "plain": lambda rows: as_lines(rows).encode(),
-    "byte-order mark": lambda rows: as_lines(rows).encode("utf-8-sig"),
-    "utf-16": lambda rows: as_lines(rows).encode("utf-16"),
-    "utf-16 without a mark": lambda rows: as_lines(rows).encode("utf-16-be"),
-    "crlf and blank lines": lambda rows: ("\n" + as_lines(rows)).replace("\n", "\r\n \r\n").encode(),
-    "no final newline": lambda rows: as_lines(rows).encode()[:-1],
-    "gzip": lambda rows: gzip.compress(as_lines(rows).encode()),
-    "array": lambda rows: json.dumps(rows, indent=2).encode(),
-    "other spelling of names": lambda rows: as_lines([{"more": 1, " TEXT ": row["text"]} for row in rows]).encode(),
-}
+def read(name):
+    return [row.text("text") for row in read_rows(Path(name), "text")]
 
 
 @pytest.mark.parametrize("form", FORMS)
-@given(st.lists(st.text() | st.just("a\u2028b\x85c"), min_size=1, max_size=4))
-def test_the_same_content_reads_the_same(form, texts):
+@given(TEXTS)
+def test_the_same_rows_read_the_same(form, texts):
     with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, "rows.jsonl")
-        path.write_bytes(FORMS[form]([{"text": text} for text in texts]))
-        assert [row.text("text") for row in read_rows(path)] == texts
+        assert read(write(Path(folder, "rows"), form, [{"idx": i, "text": t} for i, t in enumerate(texts)])) == texts
+
+
+@pytest.mark.parametrize("form", TEXT_FORMS)
+@given(st.lists(AWKWARD.filter(lambda text: "\n" not in text), min_size=1))
+def test_the_same_lines_read_the_same(form, lines):
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "lines.txt")
+        path.write_bytes(TEXT_FORMS[form]("".join(f"The {line}\n" for line in lines)))
+        assert [text for _, text in read_texts(path, "text")] == [f"The {line}" for line in lines]
+
+
+def test_a_tsv_that_quotes_nothing_keeps_its_quotation_marks():
+    Path("rows.tsv").write_text('idx\ttext\n0\t"No," she said\n1\t"Open\n2\tshut"\n')
+    assert read("rows.tsv") == ['"No," she said', '"Open', 'shut"']
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("rows.csv", b"idx,text\n0,a\n1\n", "line 3: 1 cells under a header of 2. It may be cut off"),
+        ("rows.csv", b"idx,text\n0,a, b\n", "line 2: 3 cells under a header of 2. Quote"),
+        ("rows.csv", b'idx,text\n0,a\n1,"b\nc', "line 3: a quoted cell is cut off"),
+        ("rows.csv", b"0,a\n", "no header names the column 'text'"),
+        ("rows.csv", b"text,Text ,text\na,b,c\n", "line 2: the field 'text' is there twice"),
+        ("rows.csv", b"PK\x03\x04....", "Excel workbook"),
+        ("rows.parquet", b"PAR1\x15....", "not a whole Parquet file"),
+        ("rows.parquet", b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
+        ("rows.jsonl", b'{"text": "a", "text": "b"}', "line 1: the field 'text' is there twice"),
+        ("rows.jsonl", b'{"text": "%s"}' % (b"a" * 200), "line 1: over 200 characters"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_broken_tables_and_ambiguous_rows_are_refused(name, content, message, monkeypatch):
+    monkeypatch.setattr(files, "MAX_LINE_CHARACTERS", 200)
+    Path(name).write_bytes(content)
+    with pytest.raises(MastercopyError, match=f"{name}.*{message}"):
+        read(name)
+
+
+def test_a_files_text_cannot_steer_the_terminal():
+    assert printable("a\x1b[2J\r\u00e9\n") == "a\\u001b[2J\\u000d\u00e9\n"
 
 
 @pytest.mark.parametrize(
@@ -56,7 +89,7 @@ def test_the_same_content_reads_the_same(form, texts):
 def test_broken_files_are_refused_with_the_place(content, message):
     Path("rows.jsonl").write_bytes(content)
     with pytest.raises(MastercopyError, match=rf"rows\.jsonl.*{message}"):
-        [row.text("text") for row in read_rows(Path("rows.jsonl"))]
+        read("rows.jsonl")
 
 
 def test_labels_may_be_spelt_in_several_ways():

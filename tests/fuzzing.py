@@ -1,0 +1,85 @@
+"""Whatever bytes a parser is given, it ends in a result or in a clear error.
+
+For coverage-guided fuzzing, `pip install atheris` and run `python -m tests.fuzzing -max_total_time=300`.
+"""
+
+import io
+import json
+import sys
+import tempfile
+from contextlib import nullcontext, redirect_stdout, suppress
+from functools import partial
+from pathlib import Path
+
+if __name__ == "__main__":
+    import atheris
+
+OURS = ["arguments", "data_utils", "mastercopy", "tasks"]
+with atheris.instrument_imports(include=OURS) if __name__ == "__main__" else nullcontext():
+    from arguments import Settings
+    from arguments.checks import check
+    from arguments.deepspeed_config import with_deepspeed_config
+    from data_utils.records import read_rows, read_texts
+    from mastercopy import MastercopyError, manifest
+    from tasks.choices.task_file import TaskFile
+    from tasks.seq2seq.pairs import read_aligned
+    from tasks.superglue import copa, multirc, record, rte, wsc
+    from tests.support.forms import FORMS
+    from tests.support.launch import ROOT
+    from tests.tasks.test_file_forms import ROWS
+
+
+def _examples(kind, path):
+    dataset = kind(Settings(cloze_eval=True))
+    list(dataset.examples(read_rows(path, dataset.key_field), training=True))
+
+
+def _deepspeed(path):
+    check(with_deepspeed_config(Settings(deepspeed=True, deepspeed_config=str(path))))
+
+
+def _manifest(path):
+    with suppress(ValueError, TypeError, RecursionError):  # sealed, it gets past the checksum
+        path.write_bytes(manifest.encode(json.loads(path.read_bytes())))
+    manifest.read(path.parent)
+
+
+def _pairs(path):
+    path.with_suffix(".target").write_text("a\n\nb\nc\n")
+    read_aligned(path, path.with_suffix(".target"), True)
+
+
+_CONTENT = {"files": {"a": {}}, "ties": {}, "buffers": [], "frozen": [], "widened": [], "optimizer_scalars": {}}
+# A file's name, its parser, and content to start from.
+PARSERS = [
+    ("task.json", lambda path: TaskFile(path, Settings()), (ROOT / "config_tasks/example_task.json").read_bytes()),
+    ("deepspeed.json", _deepspeed, (ROOT / "config_tasks/config_blocklm_10B.json").read_bytes()),
+    ("manifest.json", _manifest, json.dumps(_CONTENT | {"record": {}}).encode()),
+    ("pairs.source", _pairs, b"one\n\ntwo\nthree\n"),
+    ("corpus.txt", lambda path: list(read_texts(path, "text")), b'{"text": "one"}\ntwo\n'),
+    *(
+        (f"rows{suffix}", partial(_examples, kind), encode(rows))
+        for kind in (copa.COPA, multirc.MultiRC, record.ReCoRD, rte.RTE, wsc.WSC)
+        for rows in ROWS[kind.name]
+        for suffix, encode in (FORMS[form] for form in ("plain", "array", "csv from pandas", "tsv"))
+    ),
+]
+
+
+def is_accepted(folder, number, content):
+    name, parse, _ = PARSERS[number % len(PARSERS)]
+    Path(folder, name).write_bytes(content)
+    try:
+        with redirect_stdout(io.StringIO()):
+            parse(Path(folder, name))
+    except MastercopyError:
+        return False
+    return True
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as scratch, tempfile.TemporaryDirectory() as inputs:
+        for number, (_, _, content) in enumerate(PARSERS):
+            Path(inputs, str(number)).write_bytes(bytes([number]) + content)
+        atheris.Setup([*sys.argv, inputs], lambda data: data and is_accepted(scratch, data[0], data[1:]))
+        atheris.Fuzz()
