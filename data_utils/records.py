@@ -14,12 +14,12 @@ _DELIMITERS = {".csv": ",", ".tsv": "\t"}
 ROW_SUFFIXES = (".jsonl", ".json", ".ndjson", *_DELIMITERS, ".parquet")
 
 
-def read_rows(path: Path, key: str, only_key: bool = False) -> Iterator[Row]:
-    """`key` is a field that every row has. It shows which line of a table is the header."""
+def read_rows(path: Path, *keys: str, only_key: bool = False) -> Iterator[Row]:
+    """Every row has one of the fields `keys`. That shows which line of a table is the header."""
     suffix = suffix_of(path)
     if suffix == ".parquet" or is_parquet(path):
-        return parquet_rows(path, key if only_key else None)
-    return table_rows(path, key, _DELIMITERS[suffix]) if suffix in _DELIMITERS else json_rows(path)
+        return parquet_rows(path, keys[0] if only_key else None)
+    return table_rows(path, keys, _DELIMITERS[suffix]) if suffix in _DELIMITERS else json_rows(path)
 
 
 def holds_rows(path: Path, key: str) -> bool:

@@ -2,7 +2,7 @@
 
 import csv
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
@@ -57,10 +57,10 @@ class _Table:
         return float("inf")
 
 
-def table_rows(path: Path, key: str, usual_delimiter: str) -> Iterator[Row]:
-    """The header is the first line that names the field `key`."""
+def table_rows(path: Path, keys: Sequence[str], usual_delimiter: str) -> Iterator[Row]:
+    """The header is the first line that names one of the fields `keys`."""
     csv.field_size_limit(MAX_LINE_CHARACTERS)
-    table = _find_header(path, key, usual_delimiter)
+    table = _find_header(path, keys, usual_delimiter)
     if table is None:
         return
     if table.delimiter == "\t" and _quotes_are_text(table):
@@ -71,18 +71,18 @@ def table_rows(path: Path, key: str, usual_delimiter: str) -> Iterator[Row]:
             yield Row(fields_of(zip(table.names, cells, strict=False)), f"{path}, line {line}")
 
 
-def _find_header(path: Path, key: str, usual_delimiter: str) -> _Table | None:
+def _find_header(path: Path, keys: Sequence[str], usual_delimiter: str) -> _Table | None:
     above: list[str] = []
     for number, line in islice(((n, line) for n, line in read_lines(path) if line.strip()), MAX_TITLE_LINES + 1):
         readings = [_Table(path, number, _cells(line, each), each) for each in (usual_delimiter, *",;\t|")]
-        if headers := [table for table in readings if any(_names(name, key) for name in table.names)]:
+        if headers := [table for table in readings if any(_names(name, key) for name in table.names for key in keys)]:
             if above:
                 ranks.say(f"Notice: {path}: the {len(above)} line(s) above the header in line {number} are left out.")
             return max(headers, key=lambda table: len(table.names))
         above.append(line)
     if above:
         raise MastercopyError(
-            f"{path}, line 1: no header names the column {key!r} (the file starts with {above[0][:80]!r}). "
+            f"{path}, line 1: no header names the column {keys[0]!r} (the file starts with {above[0][:80]!r}). "
             "Name the columns in a line above the rows."
         )
     return None

@@ -31,7 +31,7 @@ with atheris.instrument_imports(include=OURS) if __name__ == "__main__" else nul
 
 def _examples(kind, path):
     dataset = kind(Settings(cloze_eval=True))
-    list(dataset.examples(read_rows(path, dataset.key_field), training=True))
+    list(dataset.examples(read_rows(path, *dataset.key_fields), training=True))
 
 
 def _deepspeed(path):
@@ -56,7 +56,7 @@ PARSERS = [
     ("deepspeed.json", _deepspeed, (ROOT / "config_tasks/config_blocklm_10B.json").read_bytes()),
     ("manifest.json", _manifest, json.dumps(_CONTENT | {"record": {}}).encode()),
     ("pairs.source", _pairs, b"one\n\ntwo\nthree\n"),
-    ("corpus.txt", lambda path: list(read_texts(path, "text")), b'{"text": "one"}\ntwo\n'),
+    ("corpus.txt", lambda path: list(read_texts(path, "text")), b'{"text": "one"}\n\n'),
     *(
         (f"rows{suffix}", partial(_examples, kind), encode(rows))
         for kind in (copa.COPA, multirc.MultiRC, record.ReCoRD, rte.RTE, wsc.WSC)

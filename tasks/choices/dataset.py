@@ -26,7 +26,7 @@ class Dataset(ABC):
     name: str
     labels: Sequence[Any] = ()  # as the prediction file spells them
     numbers_labels = True  # whether a file may give that index in place of the label
-    key_field: str  # one that every row has
+    key_fields: Sequence[str]  # every row has one of them
     patterns: Sequence[Pattern]
     text_pair: tuple[str, str]  # the classifier's two texts
     metric_names: Sequence[str] = ("accuracy",)

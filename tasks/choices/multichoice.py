@@ -12,7 +12,7 @@ from tasks.choices.pattern import BLANK, Cut
 
 class MultiChoice(Dataset):
     name = "multichoice"
-    key_field = "inputs_pretokenized"
+    key_fields = ("inputs_pretokenized",)
     patterns = ((Cut("{before}"), BLANK, Cut("{after}")),)
     has_own_choices, ends_answers, trains = True, False, False
 

@@ -65,7 +65,7 @@ class ChoiceTask(Task):
 
     def load(self, split: str) -> int:
         paths = self.files(split)
-        rows = (row for path in paths for row in read_rows(path, self.dataset.key_field))
+        rows = (row for path in paths for row in read_rows(path, *self.dataset.key_fields))
         examples = list(self.dataset.examples(rows, training=split == TRAIN))
         if not examples:
             raise MastercopyError(f"{paths[0]} holds no examples{' to train on' if split == TRAIN else ''}.")

@@ -39,7 +39,7 @@ class TaskFile(Dataset):
         self._fields = described.texts("fields") if described.get("fields") else in_pattern
         if not in_pattern or set(in_pattern) != set(self._fields):
             raise described.error("the pattern must use each of the fields, written as {field}, and no other")
-        self.key_field = self._fields[0]
+        self.key_fields = self._fields[:1]
         self.patterns = (self._pieces(pattern),)
         slots = [f"{{field{index}}}" for index in range(len(self._fields))]
         self.text_pair = slots[0], " ".join(slots[1:])

@@ -15,7 +15,7 @@ _WORDINGS = (
 
 class BoolQ(Dataset):
     name = "BoolQ"
-    key_field = "passage"
+    key_fields = ("passage",)
     labels = ("false", "true")
     text_pair = ("{p}", "{q}")
     patterns = tuple(wording for wording in _WORDINGS for _ in range(2))  # once with each pair of words

@@ -10,7 +10,7 @@ from tasks.choices.pattern import BLANK, Cut
 
 class COPA(Dataset):
     name = "COPA"
-    key_field = "premise"
+    key_fields = ("premise",)
     labels = (0, 1)
     has_own_choices = True
     text_pair = ("{p-}{link}", "{choice}")

@@ -12,7 +12,7 @@ from tasks.choices.pattern import BLANK, Cut
 
 class MultiRC(Dataset):
     name = "MultiRC"
-    key_field = "paragraph"
+    key_fields = ("paragraph", "passage")
     labels = (0, 1)
     metric_names = ("f1a", "em", "acc")
     text_pair = ("{p}", "{q} Answer: {a}")

@@ -21,7 +21,7 @@ class _Query(NamedTuple):
 
 class ReCoRD(Dataset):
     name = "ReCoRD"
-    key_field = "passage"
+    key_fields = ("passage",)
     has_own_choices = True
     metric_names = ("EM", "F1")
     text_pair = ("{p}", "{before} {choice}{after}")

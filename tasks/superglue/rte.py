@@ -9,7 +9,7 @@ from tasks.choices.pattern import BLANK, SEGMENT, Cut, Pattern
 
 class RTE(Dataset):
     name = "RTE"
-    key_field = "premise"
+    key_fields = ("premise",)
     labels: Sequence[str] = ("entailment", "not_entailment")
     text_pair = ("{p}", "{h}")
     patterns: Sequence[Pattern] = (

@@ -9,7 +9,7 @@ from tasks.choices.pattern import BLANK, Cut
 
 class WiC(Dataset):
     name = "WiC"
-    key_field = "sentence1"
+    key_fields = ("sentence1",)
     labels = ("false", "true")
     text_pair = ("{w}: {s1}", "{s2}")
     patterns = (

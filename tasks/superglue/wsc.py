@@ -16,7 +16,7 @@ _MOST_CANDIDATES = 9
 
 class WSC(Dataset):
     name = "WSC"
-    key_field = "text"
+    key_fields = ("text",)
     labels = ("False", "True")
     own_flags = ("wsc_negative",)
     text_pair = ("{p}", "{referent}")

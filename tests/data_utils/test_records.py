@@ -15,7 +15,9 @@ from tests.support.forms import FORMS, TEXT_FORMS, write
 
 AWKWARD = st.sampled_from(["a\u2028b\x85c", '"so" she said', 'a, "b"; c\td', "two\nlines", "=1+1", "\u00e9\U0001f600"])
 # A table cannot tell CR from CRLF, and no text file holds NUL.
-TEXTS = st.lists(AWKWARD | st.text(st.characters(codec="utf-8", exclude_characters="\0\r\ufeff")), min_size=1, max_size=4)
+TEXTS = st.lists(
+    AWKWARD | st.text(st.characters(codec="utf-8", exclude_characters="\0\r\ufeff")), min_size=1, max_size=4
+)
 
 
 def read(name):

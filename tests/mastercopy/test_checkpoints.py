@@ -126,6 +126,33 @@ def test_other_peoples_files_are_left_alone():
     assert weights("one")["count"] == 1
 
 
+def test_pruning_leaves_a_linked_checkpoint_alone():
+    for path in ("elsewhere", "run/2", "run/3"):
+        mastercopy.save(path, Tied())
+    Path("run/1").symlink_to("../elsewhere")
+    runfolder.RunFolder(Path("run")).prune(1, "3")
+    assert runfolder.RunFolder(Path("run")).tags() == ["1", "3"]
+    assert weights("run/1")["count"] == 0
+
+
+JSON_VALUES = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.text(),
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.text(), inner, max_size=3),
+)
+
+
+@given(JSON_VALUES, st.integers(0), st.integers(0, 7))
+def test_a_manifest_gives_back_any_record_and_notices_any_flipped_bit(record, place, bit):
+    content = {"files": {}, "ties": {}, "buffers": [], "frozen": [], "widened": [], "optimizer_scalars": {}}
+    data = bytearray(manifest.encode(content | {"record": {"extra": record}}))
+    Path(manifest.FILE_NAME).write_bytes(data)
+    assert manifest.read(Path())["record"] == {"extra": record}
+    data[place % len(data)] ^= 1 << bit
+    Path(manifest.FILE_NAME).write_bytes(data)
+    with pytest.raises(CheckpointError):
+        manifest.read(Path())
+
+
 def test_nothing_points_outside_its_folder():
     mastercopy.save("run/1", Tied())
     Path("run", runfolder.TRACKER).write_text("../cb")

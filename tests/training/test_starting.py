@@ -116,7 +116,7 @@ def test_a_hugging_face_gpt2_becomes_a_glm():
         ("--hidden-size 21", ["does not divide", "Try"]),
         ("--fp16 --bf16", ["--fp16 and --bf16"]),
         ("--fp16 --fp32-modules nothing", ["'nothing' matches no layer"]),
-        ("--train-data wikibook", ["wikibook", "give the path"]),
+        ("--train-data wikibook", ["wikibook", "give a file"]),
         ("--model-parallel-size 3", ["--model-parallel-size 3"]),
         ("--freeze-transformer", ["nothing to train"]),
         ("--save corpus.txt/ck", ["cannot write to corpus.txt/ck"]),
