@@ -24,10 +24,13 @@ _ONEDNN_MIN_MULTIPLIES, _ONEDNN_MIN_SIDE = 1 << 25, 16
 
 
 @cache
+def _cpu_features() -> dict[str, Any]:
+    return getattr(torch.cpu, "get_capabilities", dict)()
+
+
 def cpu_multiplies_in(dtype: torch.dtype) -> bool:
     """Decided from the processor's features and not from a timing, so that runs repeat."""
-    features: dict[str, bool] = getattr(torch.cpu, "get_capabilities", dict)()
-    return dtype not in HALF_DTYPES or (_HAS_ONEDNN and any(map(features.get, _MATRIX_UNITS[dtype])))
+    return dtype not in HALF_DTYPES or (_HAS_ONEDNN and any(map(_cpu_features().get, _MATRIX_UNITS[dtype])))
 
 
 def _product(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -37,8 +40,8 @@ def _product(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
     if not cpu_multiplies_in(left.dtype):
         return _product(left.float(), right.float(), None if bias is None else bias.float()).to(left.dtype)
     large = left.numel() * len(right) >= _ONEDNN_MIN_MULTIPLIES and min(left.shape) >= _ONEDNN_MIN_SIDE
-    if left.dtype == torch.float32 and _HAS_ONEDNN and large:
-        # F.linear takes MKL for fp32, which is markedly slower on AMD processors.
+    # F.linear takes MKL for fp32, the faster on Intel's processors and the slower on AMD's. Only those have SSE4a.
+    if left.dtype == torch.float32 and large and _HAS_ONEDNN and _cpu_features().get("sse4a"):
         return torch.ops.mkldnn._linear_pointwise(left, right, bias, "none", [], "")
     return F.linear(left, right, bias)
 

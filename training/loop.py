@@ -68,7 +68,7 @@ class Trainer:
         args, job, progress = self.args, self._job, self.progress
         with stop_signals() as signalled, self.log.showing_progress():
             while not job.is_finished(progress):
-                self._step()
+                self.step()
                 if job.is_finished(progress):
                     self._refuse_a_diverged_end()
                 job.after_step(self)
@@ -92,7 +92,7 @@ class Trainer:
         if engine.scaler.futile_steps and not (self.schedule.num_iters and math.isfinite(self._last_loss)):
             raise engine.divergence()
 
-    def _step(self) -> None:
+    def step(self) -> None:
         started, lr = time.perf_counter(), self.schedule.get_lr()
         samples, passes = self._job.next_step(self.progress)
         own_tokens = sum(len(each.batch.tokens) for each in passes if each.terms)
