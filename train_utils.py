@@ -105,6 +105,7 @@ def _build(blueprint: Blueprint) -> nn.Module:
         args.output_dropout,
         args.attention_scale,
         args.checkpoint_num_layers if args.checkpoint_activations else 0,
+        args.compile,
     )
     with deepspeed_engine.building(args) if args.deepspeed else nullcontext():
         module = (EncoderClassifier if blueprint.config.encoder else GLMModel)(blueprint.config, options)
@@ -198,9 +199,10 @@ def train_step(
             loss, mems, _ = forward_step_func(data_iterator, model, args, timers, mems)
             engine.backward(loss / needed)
         losses.append(loss.detach().float().view(()))
+    # Read before the update is queued, so that a GPU runs that while the host prepares the next step.
+    (total,) = ranks.total(float(torch.stack(losses).mean()))
     if engine.passes == needed:
         skipped = engine.update(settings.clip_grad).skipped
         if lr_scheduler is not None and not skipped:
             lr_scheduler.step()
-    (total,) = ranks.total(float(torch.stack(losses).mean()))
     return torch.tensor(total / ranks.world_size()), int(skipped), mems

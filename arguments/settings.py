@@ -87,6 +87,7 @@ class Training(_Group):
     )
     checkpoint_activations: bool = flag(False, "recompute activations to save memory")
     checkpoint_num_layers: int = flag(1, "layers recomputed as one", POSITIVE, needs=("checkpoint_activations",))
+    compile: bool = flag(False, "fuse each layer's operations with torch.compile")
     log_interval: int = flag(100, "iterations in a line of the log", POSITIVE)
     summary_dir: str = flag("", "logs and results go to <this>/runs/<experiment name>")
     eval_batch_size: int | None = flag(None, "batch size of evaluation, if not --batch-size", POSITIVE)

@@ -1,58 +1,55 @@
-"""GPT-2's writing speed beside Transformers' `generate`: python benchmarks/decoding.py"""
+"""GPT-2 writing text."""
 
-import statistics
-import sys
-import time
-from collections.abc import Callable
+from collections.abc import Iterator
 from functools import partial
-from pathlib import Path
 from typing import Any
 
-import torch
-from transformers import AutoTokenizer, GPT2LMHeadModel
-
-sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
-
 from arguments import GENERATE, parse
-from mpu.groups import current_device
+from benchmarks.harness import Comparison, Contender, Turn, timed
+from benchmarks.peers import DEVICE
+from benchmarks.subjects import Setup
 from tasks.generation.decoder import Decoder, Request
 from tasks.generation.search import Strategy
 from train_utils import get_model, load_pretrained
 from training.evaluation import evaluating
 from training.process import join_ranks
 
-MODEL, NEW_TOKENS, ROUNDS = "openai-community/gpt2", 32, 3
-PROMPTS = [" ".join(["The river rose in the night, and nobody in the village slept."] * (1 + n % 3)) for n in range(8)]
-CASES = {"greedy, 1 prompt": (1, 1), "greedy, 8 prompts": (8, 1), "4 beams, 1 prompt": (1, 4)}
+_MODEL, _NEW_TOKENS = "openai-community/gpt2", 32
+_PROMPTS = [" ".join(["The river rose in the night, and nobody in the village slept."] * (1 + n % 3)) for n in range(8)]
+_CASES = {"greedy, 1 prompt": (1, 1), "greedy, 8 prompts": (8, 1), "4 beams, 1 prompt": (1, 4)}
 
 
-def seconds(write: Callable[[], Any]) -> float:
-    started = time.perf_counter()
-    write()
-    return time.perf_counter() - started
-
-
-def main() -> None:
-    args = parse(GENERATE, ["--load-pretrained", MODEL])
+def _ours(count: int, beams: int) -> Iterator[Turn]:
+    args = parse(GENERATE, ["--load-pretrained", _MODEL])
     join_ranks(args)
-    ours: Any = get_model(args)
-    load_pretrained(ours, MODEL, args)
-    theirs = GPT2LMHeadModel.from_pretrained(MODEL).to(current_device())
-    tokenizer = AutoTokenizer.from_pretrained(MODEL, padding_side="left", pad_token="<|endoftext|>")
-    print(
-        f"tokens/s on {torch.get_num_threads()} threads, {current_device()}; medians of {ROUNDS} turns after a warm-up"
-    )
-    for name, (count, beams) in CASES.items():
-        requests = [Request(n, ours.tokenizer.encode(text), [], NEW_TOKENS) for n, text in enumerate(PROMPTS[:count])]
-        decoder = Decoder(ours, ours.tokenizer, args, Strategy(beams, min_length=NEW_TOKENS))
-        inputs = tokenizer(PROMPTS[:count], padding=True, return_tensors="pt").to(current_device())
-        lengths = {"min_new_tokens": NEW_TOKENS, "max_new_tokens": NEW_TOKENS, "pad_token_id": tokenizer.pad_token_id}
-        writers = partial(decoder.write, requests), partial(theirs.generate, **inputs, **lengths, num_beams=beams)
-        with evaluating(ours):
-            turns = [[seconds(write) for write in writers] for _ in range(1 + ROUNDS)][1:]
-        mine, peer = (count * NEW_TOKENS / statistics.median(times) for times in zip(*turns, strict=True))
-        print(f"{name:20} mastercopy {mine:6.1f}   Transformers {peer:6.1f}   {mine / peer:.2f}x")
+    model: Any = get_model(args)
+    load_pretrained(model, _MODEL, args)
+    requests = [Request(n, model.tokenizer.encode(text), [], _NEW_TOKENS) for n, text in enumerate(_PROMPTS[:count])]
+    write = partial(Decoder(model, model.tokenizer, args, Strategy(beams, min_length=_NEW_TOKENS)).write, requests)
+    with evaluating(model):
+        write()
+        while True:
+            yield Turn(timed(write), count * _NEW_TOKENS)
 
 
-if __name__ == "__main__":
-    main()
+def _theirs(count: int, beams: int) -> Iterator[Turn]:
+    import transformers
+
+    transformers.logging.disable_progress_bar()
+    model = transformers.GPT2LMHeadModel.from_pretrained(_MODEL).to(DEVICE)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(_MODEL, padding_side="left", pad_token="<|endoftext|>")
+    inputs = tokenizer(_PROMPTS[:count], padding=True, return_tensors="pt").to(DEVICE)
+    lengths = {"min_new_tokens": _NEW_TOKENS, "max_new_tokens": _NEW_TOKENS, "pad_token_id": tokenizer.pad_token_id}
+    write = partial(model.generate, **inputs, **lengths, num_beams=beams)
+    write()
+    while True:
+        yield Turn(timed(write), count * _NEW_TOKENS)
+
+
+def decode(setup: Setup) -> Iterator[Comparison]:
+    for name, case in _CASES.items():
+        contenders = [
+            Contender("Transformers", partial(_theirs, *case)),
+            Contender("mastercopy", partial(_ours, *case)),
+        ]
+        yield Comparison(f"Decoding, {name}", "tokens", contenders, 5)

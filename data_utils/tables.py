@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
 from data_utils.files import MAX_LINE_CHARACTERS, read_lines
 from data_utils.row import Row, fields_of, plain
@@ -33,7 +34,7 @@ class _Table:
     def records(self) -> Iterator[tuple[int, list[str]]]:
         """The cells of each row, with the line that it starts on."""
         lines = (f"{line}\n" for _, line in islice(read_lines(self.path), self.header_line, None))
-        quoting = csv.QUOTE_MINIMAL if self.quoted else csv.QUOTE_NONE
+        quoting: Any = csv.QUOTE_MINIMAL if self.quoted else csv.QUOTE_NONE
         reader = csv.reader(lines, delimiter=self.delimiter, quoting=quoting, strict=True)
         start, width = self.header_line + 1, len(self.names)
         try:

@@ -7,7 +7,6 @@ and the result is rounded once, as a tensor core does. What is stored stays half
 
 import platform
 from collections.abc import Sequence
-from functools import cache
 from typing import Any
 
 import torch
@@ -18,30 +17,29 @@ from mastercopy.live.masters import HALF_DTYPES
 from mastercopy.live.zero import is_partitioned
 
 _MATRIX_UNITS = {torch.float16: ("amx_fp16",), torch.bfloat16: ("avx512_bf16", "amx_bf16")}
+_CPU_FEATURES: dict[str, Any] = dict(getattr(torch.cpu, "get_capabilities", dict)())
 _HAS_ONEDNN = platform.machine() == "x86_64" and torch.backends.mkldnn.is_available()
 # oneDNN generates a kernel for each new shape, which pays only for a large product.
 _ONEDNN_MIN_MULTIPLIES, _ONEDNN_MIN_SIDE = 1 << 25, 16
 
 
-@cache
-def _cpu_features() -> dict[str, Any]:
-    return getattr(torch.cpu, "get_capabilities", dict)()
-
-
 def cpu_multiplies_in(dtype: torch.dtype) -> bool:
     """Decided from the processor's features and not from a timing, so that runs repeat."""
-    return dtype not in HALF_DTYPES or (_HAS_ONEDNN and any(map(_cpu_features().get, _MATRIX_UNITS[dtype])))
+    return dtype not in HALF_DTYPES or (_HAS_ONEDNN and any(_CPU_FEATURES.get(unit) for unit in _MATRIX_UNITS[dtype]))
+
+
+def _multipliable(tensor: Tensor) -> Tensor:
+    return tensor if not tensor.is_cpu or cpu_multiplies_in(tensor.dtype) else tensor.float()
 
 
 def _product(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
-    """left @ right.T + bias, for matrices."""
-    if not left.is_cpu:
+    """left @ right.T + bias, for matrices. It is left in fp32 where they had to be widened."""
+    left, right, bias = _multipliable(left), _multipliable(right), None if bias is None else _multipliable(bias)
+    if not left.is_cpu or torch.compiler.is_compiling():
         return F.linear(left, right, bias)
-    if not cpu_multiplies_in(left.dtype):
-        return _product(left.float(), right.float(), None if bias is None else bias.float()).to(left.dtype)
     large = left.numel() * len(right) >= _ONEDNN_MIN_MULTIPLIES and min(left.shape) >= _ONEDNN_MIN_SIDE
     # F.linear takes MKL for fp32, the faster on Intel's processors and the slower on AMD's. Only those have SSE4a.
-    if left.dtype == torch.float32 and large and _HAS_ONEDNN and _cpu_features().get("sse4a"):
+    if left.dtype == torch.float32 and large and _HAS_ONEDNN and _CPU_FEATURES.get("sse4a"):
         return torch.ops.mkldnn._linear_pointwise(left, right, bias, "none", [], "")
     return F.linear(left, right, bias)
 
@@ -50,16 +48,17 @@ class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         ctx.save_for_backward(rows, weight)
-        return _product(rows, weight.to(rows.dtype), _cast(bias, rows.dtype))
+        return _product(rows, weight.to(rows.dtype), _cast(bias, rows.dtype)).to(rows.dtype)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         rows, weight = ctx.saved_tensors
         for_rows, for_weight, for_bias = ctx.needs_input_grad
+        wide = _multipliable(grad)
         return (
-            _product(grad, weight.to(grad.dtype).T) if for_rows else None,
-            _product(grad.T, rows.T) if for_weight else None,
-            grad.sum(0) if for_bias else None,
+            _product(wide, weight.to(grad.dtype).T).to(grad.dtype) if for_rows else None,
+            _product(wide.T, rows.T).to(grad.dtype) if for_weight else None,
+            wide.sum(0).to(grad.dtype) if for_bias else None,
         )
 
 

@@ -1,13 +1,17 @@
 """Scaled dot-product attention: PyTorch's fused kernel, made to serve half precision and dropout on a CPU."""
 
 import math
+from collections.abc import Iterator
+from functools import cache
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fp16.dropout import draw_seed, keep_mask
+from fp16.dropout import Masks, draw_seed
+
+_QUERIES_AT_ONCE = 128
 
 
 def attention(
@@ -19,14 +23,14 @@ def attention(
     is_causal: bool = False,
     scale: float | None = None,
 ) -> Tensor:
-    """As `scaled_dot_product_attention`, for a mask that needs no gradient."""
+    """As `scaled_dot_product_attention`, for [batch, heads, length, width] and a mask that needs no gradient."""
     if not query.is_cpu or (query.dtype in (torch.float32, torch.float64) and not dropout_p):
         return F.scaled_dot_product_attention(query, key, value, attn_mask, dropout_p, is_causal, scale=scale)
-    if is_causal:
-        attn_mask = torch.ones(query.shape[-2], key.shape[-2], dtype=torch.bool).tril_()
+    if is_causal:  # no query sees the rest
+        key, value = (each[:, :, : query.shape[2]] if each.shape[2] > query.shape[2] else each for each in (key, value))
     if attn_mask is not None:
         attn_mask = additive(attn_mask) if attn_mask.dtype == torch.bool else attn_mask.float()
-    return _CpuAttention.apply(query, key, value, attn_mask, dropout_p, scale or query.shape[-1] ** -0.5)
+    return _CpuAttention.apply(query, key, value, attn_mask, dropout_p, is_causal, scale or query.shape[-1] ** -0.5)
 
 
 def additive(visible: Tensor) -> Tensor:
@@ -38,32 +42,58 @@ class _CpuAttention(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, dropout: float, scale: float
+        ctx: Any, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, p: float, causal: bool, scale: float
     ) -> Tensor:
         ctx.save_for_backward(query, key, value, mask)
-        ctx.dropout, ctx.scale = dropout, scale
-        q, k, v = query.float(), key.float(), value.float()
-        if not dropout:
-            return F.scaled_dot_product_attention(q, k, v, mask, scale=scale).to(query.dtype)
-        ctx.seed = draw_seed()
-        weights = _probabilities(q, k, mask, scale)
-        keep, factor = keep_mask(weights.shape, dropout, ctx.seed)
-        return (weights.mul_(keep) @ v).mul_(factor).to(query.dtype)
+        ctx.scale, ctx.causal, ctx.dropout = scale, causal, (p, draw_seed() if p else 0)
+        if not p:
+            wide = query.float(), key.float(), value.float()
+            return F.scaled_dot_product_attention(*wide, mask, is_causal=causal, scale=scale).to(query.dtype)
+        q, k, v, masks = query.float() * scale, key.float(), value.float(), Masks(*ctx.dropout)
+        output = query.new_empty(len(q), q.shape[2], q.shape[1], v.shape[3]).transpose(1, 2)  # as the caller wants it
+        for rows, seen, weights in _probabilities(q, k, mask, causal):
+            output[:, :, rows] = (weights.mul_(masks.keep(weights.shape)) @ v[:, :, seen]).mul_(masks.factor)
+        return output
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         query, key, value, mask = ctx.saved_tensors
-        q, k, v, wide = query.float(), key.float(), value.float(), grad.float()
-        probabilities = weights = _probabilities(q, k, mask, ctx.scale)
-        if ctx.dropout:
-            keep, factor = keep_mask(weights.shape, ctx.dropout, ctx.seed)
-            weights, wide = probabilities * keep, wide * factor
-        for_scores = (wide @ v.mT).mul_(weights)
-        for_scores.addcmul_(probabilities, for_scores.sum(-1, keepdim=True), value=-1)
-        grads = (for_scores @ k).mul_(ctx.scale), (for_scores.mT @ q).mul_(ctx.scale), weights.mT @ wide
-        return (*(each.to(grad.dtype) for each in grads), None, None, None)
+        q, k, v, masks = query.float() * ctx.scale, key.float(), value.float(), Masks(*ctx.dropout)
+        wide, for_q = grad.float() * masks.factor, torch.empty_like(q)
+        for_k = for_v = None
+        for rows, seen, probabilities in _probabilities(q, k, mask, ctx.causal):
+            keep = masks.keep(probabilities.shape) if ctx.dropout[0] else 1
+            for_weights = (wide[:, :, rows] @ v[:, :, seen].mT).mul_(keep)
+            for_scores = torch.ops.aten._softmax_backward_data(for_weights, probabilities, -1, torch.float32)
+            torch.mul(for_scores @ k[:, :, seen], ctx.scale, out=for_q[:, :, rows])
+            for_k = _accumulated(for_k, for_scores.mT @ q[:, :, rows])
+            for_v = _accumulated(for_v, probabilities.mul_(keep).mT @ wide[:, :, rows])
+        return for_q, for_k, for_v, None, None, None, None
 
 
-def _probabilities(query: Tensor, key: Tensor, mask: Tensor | None, scale: float) -> Tensor:
-    scores = (query * scale) @ key.mT
-    return (scores if mask is None else scores.add_(mask)).softmax(-1)
+def _accumulated(earlier: Tensor | None, part: Tensor) -> Tensor:
+    """Later queries see at least the keys that earlier ones do."""
+    if earlier is not None:
+        part[:, :, : earlier.shape[2]].add_(earlier)
+    return part
+
+
+def _probabilities(
+    query: Tensor, key: Tensor, mask: Tensor | None, causal: bool
+) -> Iterator[tuple[slice, slice, Tensor]]:
+    """For a few queries at a time, so that they stay in the cache, and only over the keys that those can see."""
+    for start in range(0, query.shape[2], _QUERIES_AT_ONCE):
+        rows = slice(start, start + _QUERIES_AT_ONCE)
+        seen = slice(rows.stop if causal else None)
+        scores = query[:, :, rows] @ key[:, :, seen].mT
+        if causal:
+            diagonal = scores[..., start:]
+            diagonal.add_(_future()[: diagonal.shape[2], : diagonal.shape[3]])
+        if mask is not None:
+            scores.add_(mask.expand(*query.shape[:3], key.shape[2])[:, :, rows, seen])
+        yield rows, seen, scores.softmax(-1)
+
+
+@cache
+def _future() -> Tensor:
+    return torch.full((_QUERIES_AT_ONCE, _QUERIES_AT_ONCE), -math.inf, device="cpu").triu_(1)

@@ -86,9 +86,9 @@ def _cast_output(dtype: torch.dtype, layer: nn.Module, inputs: Any, output: Any)
 
 def _stock_attention(query: Tensor, key: Tensor, value: Tensor, *args: Any, **keywords: Any) -> Tensor:
     mask = args[0] if args else keywords.get("attn_mask")
-    if keywords.get("enable_gqa") or (mask is not None and mask.requires_grad):
+    if query.dim() != 4 or query.shape[:2] != key.shape[:2] or (mask is not None and mask.requires_grad):
         return F.scaled_dot_product_attention(query, key, value, *args, **keywords)
-    keywords.pop("enable_gqa", None)
+    keywords.pop("enable_gqa", None)  # the heads are as many
     if len({query.dtype, key.dtype, value.dtype}) > 1:
         query, key, value = query.float(), key.float(), value.float()
     return attention(query, key, value, *args, **keywords)

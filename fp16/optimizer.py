@@ -87,14 +87,24 @@ class FP16_Optimizer:
 
     def update_master_grads(self) -> None:
         """Unscale the gradients into the masters, and agree among the ranks on `overflow`."""
+        self._take_gradients(max_norm=0)
+
+    def _take_gradients(self, max_norm: float) -> float:
+        """One pass over the gradients both unscales and clips them. Gives the norm before clipping."""
         for weight, master in self._pairs:
             master.grad = None if weight.grad is None else weight.grad.to(torch.float32, copy=True)
-        scale_gradients((master for _, master in self._pairs), 1 / self.loss_scale)
-        self._norm = gradient_norm(self._masters())
-        self.overflow = ranks.total(not math.isfinite(self._norm))[0] > 0
+        norm = gradient_norm(self._masters()) / self.loss_scale
+        self.overflow = ranks.total(not math.isfinite(norm))[0] > 0
+        factor = 1 if self.overflow else clip_factor(norm, max_norm)
+        scale_gradients(self._masters(), factor / self.loss_scale)
+        self._norm = norm * factor
+        return norm
 
     def clip_master_grads(self, max_norm: float, norm_type: float = 2) -> float:
         """Returns the norm before clipping, or -1 on overflow."""
+        if self._norm is None and norm_type == 2:
+            norm = self._take_gradients(max_norm)
+            return -1 if self.overflow else norm
         if self._norm is None:
             self.update_master_grads()
         if self.overflow or self._norm is None:

@@ -31,3 +31,4 @@ class RunOptions:
     output_dropout: float = 0.0
     attention_scale: float = 1.0
     layers_per_checkpoint: int = 0  # 0 keeps all activations
+    compiled: bool = False

@@ -44,12 +44,14 @@ class GLMModel(Backbone):
 
     def _score(self, batch: PackedBatch) -> Tensor:
         visibility = batch.cache or visibility_of(batch.extents, batch.tokens.device)
-        words = self.word_embeddings(batch.tokens)
+        # One look-up serves the text and the label words: each costs a gradient as large as the table.
+        ids = batch.tokens if batch.words is None else torch.cat([batch.tokens, batch.words])
+        words, label_words = self.word_embeddings(ids).tensor_split([len(batch.tokens)])
         hidden = self.transformer(words, batch.positions, batch.block_positions, visibility, batch.scored)
         if self.config.num_classes is not None:
             return self.classify(hidden)
         if batch.words is not None:
-            return hidden.float() @ self.word_embeddings(batch.words).float().T
+            return hidden.float() @ label_words.float().T
         if batch.targets is None:
             return self.word_embeddings.logits(hidden)
         logits = self.word_embeddings.parallel_logits(hidden)

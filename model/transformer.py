@@ -1,8 +1,11 @@
 """The pre-norm transformer of GPT-2 and GLM, over tokens laid end to end."""
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 from contextlib import nullcontext
+from functools import cache
+from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
@@ -23,15 +26,15 @@ class SelfAttention(nn.Module):
         )
         self.dense = mpu.RowParallelLinear(width, width, input_is_parallel=True, init_method=None)
 
-    def forward(self, hidden: Tensor, visibility: Visibility) -> Tensor:
+    def project(self, hidden: Tensor) -> Tensor:
         qkv = self.query_key_value(hidden).unflatten(1, (3, -1, self.head_width))
-        shrink = self.options.attention_scale
-        if shrink != 1:  # q·k is formed that much smaller, and enlarged again inside the softmax
-            qkv = qkv * qkv.new_tensor([1 / shrink, 1, 1]).view(3, 1, 1)
+        shrink = self.options.attention_scale  # q·k is formed that much smaller, and enlarged again inside the softmax
+        return qkv if shrink == 1 else qkv * qkv.new_tensor([1 / shrink, 1, 1]).view(3, 1, 1)
+
+    def mix(self, qkv: Tensor, visibility: Visibility) -> Tensor:
         probability = self.options.attention_dropout if self.training else 0.0
         with mpu.get_cuda_rng_tracker().fork() if probability else nullcontext():
-            context = visibility.attend(qkv, probability, shrink * self.head_width**-0.5)
-        return self.dense(context.flatten(1))
+            return visibility.attend(qkv, probability, self.options.attention_scale * self.head_width**-0.5).flatten(1)
 
 
 class MLP(nn.Module):
@@ -52,11 +55,32 @@ class Layer(nn.Module):
         self.attention = SelfAttention(config, options)
         self.post_attention_layernorm = mpu.LayerNorm(config.hidden_size)
         self.mlp = MLP(config.hidden_size)
+        self._steps = _compiled_steps() if options.compiled else (_before_mixing, _after_mixing)
 
-    def forward(self, hidden: Tensor, visibility: Visibility) -> Tensor:
-        attended = self.attention(self.input_layernorm(hidden), visibility)
-        hidden = hidden + dropout(attended, self.dropout, self.training)
-        return hidden + dropout(self.mlp(self.post_attention_layernorm(hidden)), self.dropout, self.training)
+    def forward(self, hidden: Tensor, visibility: Visibility, wanted: Tensor | None = None) -> Tensor:
+        """The new states of the `wanted` tokens, or of all."""
+        before, after = self._steps
+        mixed = self.attention.mix(before(self, hidden), visibility)
+        return after(self, _select(hidden, wanted), _select(mixed, wanted))
+
+
+# These two treat each token alone, so one compiled form serves every layer and every batch.
+def _before_mixing(layer: Layer, hidden: Tensor) -> Tensor:
+    return layer.attention.project(layer.input_layernorm(hidden))
+
+
+def _after_mixing(layer: Layer, hidden: Tensor, mixed: Tensor) -> Tensor:
+    hidden = hidden + dropout(layer.attention.dense(mixed), layer.dropout, layer.training)
+    return hidden + dropout(layer.mlp(layer.post_attention_layernorm(hidden)), layer.dropout, layer.training)
+
+
+@cache
+def _compiled_steps() -> tuple[Any, Any]:
+    return torch.compile(_before_mixing, dynamic=True), torch.compile(_after_mixing, dynamic=True)
+
+
+def _select(hidden: Tensor, wanted: Tensor | None) -> Tensor:
+    return hidden if wanted is None else hidden.index_select(0, wanted)
 
 
 class Transformer(nn.Module):
@@ -84,15 +108,15 @@ class Transformer(nn.Module):
             hidden = hidden + self.block_position_embeddings(block_positions)
         hidden = dropout(hidden, self.options.hidden_dropout, self.training)
         layers, stretch = list(self.layers), self.options.layers_per_checkpoint
-        if stretch and self.training and any(p.requires_grad for p in self.layers.parameters()):
-            for start in range(0, len(layers), stretch):
-                hidden = mpu.checkpoint(_through, layers[start : start + stretch], hidden, visibility)
-        else:
-            hidden = _through(layers, hidden, visibility)
-        return self.final_layernorm(hidden if scored is None else hidden.index_select(0, scored))
+        if not (stretch and self.training and any(p.requires_grad for p in self.layers.parameters())):
+            return self.final_layernorm(_through(layers, hidden, visibility, scored))
+        for start in range(0, len(layers), stretch):
+            wanted = scored if start + stretch >= len(layers) else None
+            hidden = mpu.checkpoint(_through, layers[start : start + stretch], hidden, visibility, wanted)
+        return self.final_layernorm(hidden)
 
 
-def _through(layers: Iterable[nn.Module], hidden: Tensor, visibility: Visibility) -> Tensor:
-    for layer in layers:
+def _through(layers: Sequence[nn.Module], hidden: Tensor, visibility: Visibility, wanted: Tensor | None) -> Tensor:
+    for layer in layers[:-1]:
         hidden = layer(hidden, visibility)
-    return hidden
+    return layers[-1](hidden, visibility, wanted)

@@ -1,13 +1,16 @@
 """Attention over the sequences of a batch: the only place that sees where one ends and the next begins."""
 
 from collections.abc import Sequence
-from typing import Protocol
+from functools import cache, partial
+from itertools import accumulate
+from typing import Protocol, cast
 
 import torch
 from torch import Tensor
 
 from data_utils.batching import Extent
 from fp16.attention import additive, attention
+from mastercopy.live.masters import HALF_DTYPES
 
 
 class Visibility(Protocol):
@@ -17,7 +20,9 @@ class Visibility(Protocol):
 
 def visibility_of(extents: Sequence[Extent], device: torch.device) -> Visibility:
     # A CPU gains from doing no work on padding; a GPU gains more from launching one kernel.
-    return OneByOne(extents) if device.type == "cpu" else AllAtOnce.of_packed(extents, device)
+    if device.type == "cpu":
+        return OneByOne(extents)
+    return (Ragged if Ragged.serves(extents, device) else AllAtOnce.of_packed)(extents, device)
 
 
 def _is_causal(extent: Extent) -> bool:
@@ -77,3 +82,29 @@ class AllAtOnce:
             qkv = qkv.new_zeros(self._shape[0] * self._shape[1], *qkv.shape[1:]).index_copy(0, self._slots, qkv)
         output = _attend(qkv.unflatten(0, self._shape), self._mask, dropout, scale).flatten(0, 1)
         return output if self._slots is None else output.index_select(0, self._slots)
+
+
+class Ragged:
+    """FlashAttention over sequences of different lengths, without padding. It has no dropout, and no fp32."""
+
+    def __init__(self, extents: Sequence[Extent], device: torch.device) -> None:
+        lengths = [extent.length for extent in extents]
+        self._borders = torch.tensor([0, *accumulate(lengths)], dtype=torch.int32).to(device, non_blocking=True)
+        self._longest, self._window = max(lengths), (-1, 0 if all(map(_is_causal, extents)) else -1)
+        self._padded = cache(partial(AllAtOnce.of_packed, extents, device))
+
+    @staticmethod
+    def serves(extents: Sequence[Extent], device: torch.device) -> bool:
+        plain = all(map(_is_causal, extents)) or all(extent.sep == extent.length for extent in extents)
+        uneven = len({extent.length for extent in extents}) > 1
+        has_kernel = torch.backends.cuda.is_flash_attention_available()
+        return plain and uneven and has_kernel and torch.cuda.get_device_capability(device) >= (8, 0)
+
+    def attend(self, qkv: Tensor, dropout: float, scale: float) -> Tensor:
+        from torch.nn.attention.varlen import varlen_attn
+
+        if dropout or qkv.dtype not in HALF_DTYPES or qkv.shape[3] % 8 or qkv.shape[3] > 128:
+            return self._padded().attend(qkv, dropout, scale)
+        query, key, value = qkv.transpose(0, 1).contiguous()
+        sizes = self._borders, self._borders, self._longest, self._longest
+        return cast(Tensor, varlen_attn(query, key, value, *sizes, scale=scale, window_size=self._window))

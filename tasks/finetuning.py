@@ -22,7 +22,7 @@ from mastercopy.sources.base import Source
 from mastercopy.sources.native import NativeCheckpoint
 from tasks.registry import TASK_SPECIFIC_FLAGS
 from tasks.task import DEV, TEST, TRAIN, Task
-from training.job import Job, Pass, Progress, global_batch_size, own_shares
+from training.job import Job, Pass, Progress, global_batch_size, own_balanced_shares
 from training.log_files import FINAL_RESULTS, RESULTS
 from training.loop import Trainer
 from training.origin import Origin, run_folder, summary_folder
@@ -116,8 +116,8 @@ class Finetuning(Job):
     def next_step(self, progress: Progress) -> tuple[int, list[Pass]]:
         epoch, start = divmod(progress.samples, self._size)
         examples = _order(self._args.seed, epoch, self._size)[start : start + global_batch_size(self._args)]
-        shares = own_shares(len(examples), self._args.gradient_accumulation_steps)
-        return len(examples), [self.task.training_pass(examples[share], epoch) for share in shares]
+        shares = own_balanced_shares(examples, self.task.training_length, self._args.gradient_accumulation_steps)
+        return len(examples), [self.task.training_pass(share, epoch) for share in shares]
 
     def after_step(self, trainer: Trainer) -> None:
         args, (epochs, into_epoch) = self._args, divmod(trainer.progress.samples, self._size)

@@ -48,6 +48,10 @@ class Task(ABC):
     def is_labelled(self, split: str) -> bool:
         return True
 
+    def training_length(self, example: int) -> int:
+        """Roughly its tokens, by which the ranks' shares of a batch are balanced."""
+        return 1
+
     def training_pass(self, examples: Sequence[int], epoch: int) -> Pass:
         raise NotImplementedError
 

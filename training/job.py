@@ -1,5 +1,6 @@
 """What the loop asks of a kind of training: its batches, and what to do between steps."""
 
+import heapq
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
@@ -54,6 +55,20 @@ def own_shares(count: int, passes: int) -> list[slice]:
     """This rank's part of a step's `count` samples, for each of its passes."""
     shares, first = passes * mpu.get_data_parallel_world_size(), passes * mpu.get_data_parallel_rank()
     return [slice(share * count // shares, (share + 1) * count // shares) for share in range(first, first + passes)]
+
+
+def own_balanced_shares(samples: Sequence[int], size: Callable[[int], int], passes: int) -> list[list[int]]:
+    """As many samples as `own_shares` gives, dealt so that no rank waits long for one with more tokens."""
+    count = passes * mpu.get_data_parallel_world_size()
+    room = [(share + 1) * len(samples) // count - share * len(samples) // count for share in range(count)]
+    shares: list[list[int]] = [[] for _ in room]
+    lightest = [(0, share) for share in range(count) if room[share]]
+    for sample in sorted(samples, key=size, reverse=True) if count > 1 else samples:
+        load, share = heapq.heappop(lightest)
+        shares[share].append(sample)
+        if len(shares[share]) < room[share]:
+            heapq.heappush(lightest, (load + size(sample), share))
+    return shares[passes * mpu.get_data_parallel_rank() :][:passes]
 
 
 class Job(ABC):

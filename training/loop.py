@@ -15,6 +15,7 @@ from arguments import PRETRAIN
 from arguments.parser import note_idle_flags
 from mastercopy import ranks
 from mastercopy.errors import MastercopyError
+from model.flops import training_flops
 from mpu.groups import current_device
 from train_utils import load_pretrained, setup_model_and_optimizer, train_step
 from training.blueprint import Blueprint
@@ -24,7 +25,7 @@ from training.engines import engine_of
 from training.job import Job, Pass
 from training.origin import Origin, clear_the_way, run_folder
 from training.process import stop_signals
-from training.run_log import RunLog
+from training.run_log import RunLog, Work
 from utils import load_checkpoint, save_checkpoint
 
 
@@ -33,7 +34,7 @@ class Trainer:
 
     def __init__(self, blueprint: Blueprint, origin: Origin, job: Job) -> None:
         self.args = args = replace(blueprint.args, train_iters=job.iterations)
-        self._job = job
+        self._job, self._config = job, blueprint.config
         self._saving: Future[None] | None = None
         note_idle_flags(args)
         self.progress = continued_progress(args, origin, job)
@@ -92,12 +93,16 @@ class Trainer:
         if engine.scaler.futile_steps and not (self.schedule.num_iters and math.isfinite(self._last_loss)):
             raise engine.divergence()
 
-    def step(self) -> None:
+    def step(self) -> Work:
         started, lr = time.perf_counter(), self.schedule.get_lr()
         samples, passes = self._job.next_step(self.progress)
-        own_tokens = sum(len(each.batch.tokens) for each in passes if each.terms)
-        totals = ranks.total(sum(each.terms for each in passes), own_tokens)
-        count, tokens = (total / mpu.get_model_parallel_world_size() for total in totals)
+        batches = [each.batch for each in passes if each.terms]
+        totals = ranks.total(
+            sum(each.terms for each in passes),
+            sum(len(batch.tokens) for batch in batches),
+            sum(training_flops(self._config, batch) for batch in batches),
+        )
+        count, tokens, flops = (total / mpu.get_model_parallel_world_size() for total in totals)
         self._empty_steps = 0 if count else self._empty_steps + 1
         if self._empty_steps >= min(PATIENCE, self._job.iterations):
             raise MastercopyError(
@@ -117,7 +122,9 @@ class Trainer:
         self.progress.samples += samples
         update = engine_of(self.model, self.optimizer).last_update
         self._last_loss = float(loss) if count else math.nan
-        self.log.step(self._last_loss, lr, update, tokens, time.perf_counter() - started)
+        work = Work(tokens, flops, time.perf_counter() - started)
+        self.log.step(self._last_loss, lr, update, work)
+        return work
 
     def _stop_early(self, cause: str) -> None:
         self.save(even_if_diverging=True)

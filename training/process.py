@@ -3,6 +3,8 @@
 import ctypes
 import os
 import random
+import resource
+import shutil
 import signal
 import sys
 import threading
@@ -36,6 +38,8 @@ def join_ranks(args: Settings) -> None:
         torch.cuda.set_device(local_rank % torch.cuda.device_count())
     else:
         _tune_for_cpu()
+        if args.compile and not shutil.which(os.environ.get("CXX", "g++")):
+            raise MastercopyError("--compile needs a C++ compiler on a CPU. Install g++, or name another in CXX.")
         if "distributed_backend" in args.explicit and args.distributed_backend == "nccl":
             ranks.say("Notice: --distributed-backend nccl needs a GPU, and there is none: using gloo.")
     _meet(args.distributed_backend if torch.cuda.is_available() else "gloo")
@@ -68,11 +72,19 @@ def _meet(backend: str, timeout: timedelta | None = None) -> None:
 def _tune_for_cpu() -> None:
     if "OMP_NUM_THREADS" not in os.environ and (on_this_node := int(os.environ.get("LOCAL_SIZE", "1"))) > 1:
         torch.set_num_threads(max(1, torch.get_num_threads() // on_this_node))  # DeepSpeed's launcher leaves it to us
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # PyTorch then asks for huge pages
     # glibc returns each large tensor to the kernel when it is freed, and faulting it in again costs more than using it.
     with suppress(OSError, AttributeError):
         libc = ctypes.CDLL(None)
         libc.mallopt(_M_MMAP_MAX, 0)
         libc.mallopt(_M_TRIM_THRESHOLD, -1)
+
+
+def peak_memory() -> int:
+    """The most bytes that this process has held: in tensors on its GPU, or without one, resident."""
+    if torch.cuda.is_available():
+        return torch.cuda.max_memory_allocated()
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss << 10
 
 
 @contextmanager

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from datetime import timedelta
-from typing import Any
+from typing import Any, NamedTuple
 
 from arguments import Settings
 from mastercopy import ranks
@@ -17,6 +17,18 @@ from training.engine import Update
 from training.job import Progress
 from training.log_files import METRICS, VALIDATIONS, LogFiles
 from training.origin import summary_folder
+from training.process import peak_memory
+
+
+class Work(NamedTuple):
+    """What all ranks together have trained on, and in what time."""
+
+    tokens: float = 0
+    flops: float = 0
+    seconds: float = 0
+
+    def plus(self, other: "Work") -> "Work":
+        return Work(*map(sum, zip(self, other, strict=True)))
 
 
 class RunLog:
@@ -26,7 +38,7 @@ class RunLog:
         self.folder = summary_folder(args)
         self._interval, self._progress, self._total = args.log_interval, progress, total_iterations
         self._first_iteration, self._started = progress.iteration, time.monotonic()
-        self._tokens, self._seconds = 0.0, 0.0
+        self._unlogged_work = Work()
         self._bar: Any = None
         self._on_disk(self._claim)
 
@@ -84,12 +96,13 @@ class RunLog:
             yield
         self._bar = None
 
-    def step(self, loss: float, lr: float, update: Update, tokens: float, seconds: float) -> None:
+    def step(self, loss: float, lr: float, update: Update, work: Work) -> None:
         sums, iteration = self._progress.unlogged, self._progress.iteration
         counted = {"loss": loss, "losses": 1} if math.isfinite(loss) else {}
         for name, value in {**counted, "skipped": update.skipped}.items():
             sums[name] = sums.get(name, 0) + value
-        self._tokens, self._seconds = self._tokens + tokens, self._seconds + seconds
+        self._unlogged_work = done = self._unlogged_work.plus(work)
+        due = iteration % self._interval == 0
         line = {
             "iteration": iteration,
             "loss": sums["loss"] / sums["losses"] if "loss" in sums else math.nan,
@@ -97,16 +110,17 @@ class RunLog:
             "grad_norm": update.grad_norm,
             "loss_scale": float(update.loss_scale),
             "skipped": sums["skipped"],
-            "tokens_per_second": self._tokens / self._seconds,
+            "tokens_per_second": done.tokens / done.seconds,
+            "model_flops_per_second": done.flops / done.seconds,
+            "peak_memory_bytes": max(ranks.gather(peak_memory())) if due else peak_memory(),
         }
-        due = iteration % self._interval == 0
         if ranks.rank() == 0:
             self._show(line, due or iteration in (self._first_iteration + 1, self._total))
         if due:
             scalars = {name: value for name, value in line.items() if name not in ("iteration", "loss")}
-            self._record(METRICS, line, scalars | {"train_loss": line["loss"], "elapsed_time": 1000 * seconds})
+            self._record(METRICS, line, scalars | {"train_loss": line["loss"], "elapsed_time": 1000 * work.seconds})
             sums.clear()
-            self._tokens, self._seconds = 0.0, 0.0
+            self._unlogged_work = Work()
 
     def _show(self, line: Mapping[str, Any], worth_a_line: bool) -> None:
         iteration, speed = line["iteration"], f"{line['tokens_per_second']:,.0f} tokens/s"
@@ -121,9 +135,10 @@ class RunLog:
                 parts.append(f"loss scale {line['loss_scale']:g}")
             if line["skipped"]:
                 parts.append(f"{line['skipped']} skipped")
-            ranks.say(
-                " | ".join([*parts, speed, f"{timedelta(seconds=round(pace * max(0, self._total - iteration)))} left"])
-            )
+            parts += [speed, f"{line['model_flops_per_second'] / 1e9:,.1f} GFLOP/s"]
+            parts.append(f"peak {line['peak_memory_bytes'] / 2**30:.1f} GiB")
+            left = timedelta(seconds=round(pace * max(0, self._total - iteration)))
+            ranks.say(" | ".join([*parts, f"{left} left"]))
 
     def validation(self, title: str, metrics: Mapping[str, float]) -> None:
         ranks.say(f"{title}: {describe(metrics)}")

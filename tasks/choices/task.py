@@ -89,7 +89,7 @@ class ChoiceTask(Task):
     def is_labelled(self, split: str) -> bool:
         return self.examples[split][0].label is not None
 
-    def _batch(self, examples: Sequence[list[Text]]) -> tuple[PackedBatch, Callable[[Tensor], Tensor]]:
+    def batch(self, examples: Sequence[list[Text]]) -> tuple[PackedBatch, Callable[[Tensor], Tensor]]:
         """The batch, and the way from the model's output to the scores."""
         samples = [[self.encoding.sample(text) for text in choices] for choices in examples]
         shared = [
@@ -103,13 +103,17 @@ class ChoiceTask(Task):
         scored = [[len(sample.scored) for sample in choices] for choices in samples]
         return batch, partial(choice_scores, scored=scored, length_penalty=self.args.length_penalty)
 
+    def training_length(self, example: int) -> int:
+        choices = self.texts[TRAIN][example]
+        return sum(map(len, choices[0].pieces)) + sum(len(text.answer) for text in choices)
+
     def training_pass(self, examples: Sequence[int], epoch: int) -> Pass:
         texts = [self.texts[TRAIN][index] for index in examples]
         if not texts:
             return idle_pass(self.encoding.words)
         if self.dataset.is_generative:
             return token_pass([self.encoding.sample(choices[0]) for choices in texts])
-        batch, scores_of = self._batch(texts)
+        batch, scores_of = self.batch(texts)
         labels = torch.tensor([self.examples[TRAIN][index].label for index in examples])
         return Pass(
             batch,
@@ -118,7 +122,7 @@ class ChoiceTask(Task):
         )
 
     def scores(self, model: nn.Module, examples: Sequence[list[Text]]) -> Tensor:
-        batch, scores_of = self._batch(examples)
+        batch, scores_of = self.batch(examples)
         if not self.dataset.is_generative:
             return scores_of(run(model, batch))
         assert batch.targets is not None

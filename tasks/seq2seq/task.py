@@ -145,6 +145,9 @@ class Seq2Seq(WritingTask):
             return fill_in(request.tokens, [(request.masks[0], target)], self.tokenizer, close=False)
         return Sample.left_to_right([*request.tokens, *target], len(request.tokens))
 
+    def training_length(self, example: int) -> int:
+        return len(self._sources[TRAIN][example]) + len(self._targets[example])
+
     def training_pass(self, examples: Sequence[int], epoch: int) -> Pass:
         return token_pass([self.sample(index) for index in examples], self.args.label_smoothing)
 

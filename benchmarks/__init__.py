@@ -1,0 +1,1 @@
+"""mastercopy beside Transformers and DeepSpeed: python -m benchmarks"""

@@ -1,0 +1,53 @@
+"""Run mastercopy and its peers in turn on the same work, and print what each took."""
+
+import argparse
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+
+from benchmarks import decoding, reading, report, scoring, steps, storage
+from benchmarks.harness import compare
+from benchmarks.subjects import Setup
+
+_TRAINING = (steps.finetune, steps.pretrain, steps.precision, steps.ranks)
+_OTHERS = (scoring.choices, decoding.decode, storage.save, storage.sizes, reading.read)
+_BENCHMARKS = {each.__name__: each for each in (*_TRAINING, *_OTHERS)}
+_NEED_SUPERGLUE = {"finetune", "choices", "read"}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
+    parser.add_argument("names", nargs="*", help=f"some of {', '.join(_BENCHMARKS)}; by default all")
+    parser.add_argument("--superglue", type=Path, default=Path("data"), help="the folder of RTE, COPA and ReCoRD")
+    parser.add_argument("--layers", type=int, default=Setup.layers, help="of the model")
+    parser.add_argument("--width", type=int, default=Setup.width, help="of the model; a multiple of 64")
+    parser.add_argument("--turns", type=int, help="that each contender takes, if not each comparison's own number")
+    parser.add_argument("--no-compile", action="store_true", help="leave torch.compile out")
+    parser.add_argument("--plot", type=Path, help="draw the training speeds into this PNG file")
+    options = parser.parse_args()
+    names = options.names or list(_BENCHMARKS)
+    if unknown := [name for name in names if name not in _BENCHMARKS]:
+        parser.error(f"{unknown[0]} is not one of {', '.join(_BENCHMARKS)}")
+    if _NEED_SUPERGLUE & set(names) and not (options.superglue / "RTE").is_dir():
+        parser.error(f"there is no {options.superglue / 'RTE'}. Give SuperGLUE's folder to --superglue")
+    if options.plot and not any(_BENCHMARKS[name] in _TRAINING for name in names):
+        parser.error("--plot draws only benchmarks of training, and none is named")
+    setup = Setup(options.superglue.resolve(), options.layers, options.width, not options.no_compile)
+    on_gpu = torch.cuda.is_available()
+    hardware = torch.cuda.get_device_name() if on_gpu else f"{torch.get_num_threads()} CPU threads"
+    print(f"PyTorch {torch.__version__} on {hardware}; medians, and ratios to a table's first row")
+    drawn = []
+    for benchmark in map(_BENCHMARKS.__getitem__, names):
+        for comparison in benchmark(setup):
+            with tempfile.TemporaryDirectory() as folder:
+                measured = compare(replace(comparison, turns=options.turns or comparison.turns), Path(folder))
+            print(f"\n{report.table(comparison, measured)}", flush=True)
+            if options.plot and benchmark in _TRAINING:
+                drawn.append((comparison, measured))
+                report.plot(drawn, options.plot)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,40 @@
+"""Transformers' GPT-2 as a competent user trains it: SDPA, fused AdamW, clipping, and no cache."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from benchmarks.subjects import POSITIONS, VOCABULARY, Setup
+
+DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+_PADDING = VOCABULARY - 1
+
+
+def training_step(setup: Setup, kind: str, compiled: bool) -> Callable[[dict[str, Tensor]], None]:
+    import transformers
+
+    transformers.logging.set_verbosity_error()
+    shape = {"n_layer": setup.layers, "n_embd": setup.width, "n_head": setup.width // 64, "n_positions": POSITIONS}
+    config = transformers.GPT2Config(
+        **shape, vocab_size=VOCABULARY, pad_token_id=_PADDING, use_cache=False, attn_implementation="sdpa"
+    )
+    model = getattr(transformers, kind)(config).to(DEVICE).train()
+    optimizer = torch.optim.AdamW(model.parameters(), 1e-4, fused=True)
+    run: Any = torch.compile(model, dynamic=kind != "GPT2LMHeadModel") if compiled else model
+
+    def step(batch: dict[str, Tensor]) -> None:
+        run(**{name: value.to(DEVICE) for name, value in batch.items()}).loss.backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+
+    return step
+
+
+def padded(texts: Sequence[Tensor]) -> dict[str, Tensor]:
+    """To the longest text of the batch."""
+    ids = pad_sequence(list(texts), batch_first=True, padding_value=_PADDING)
+    return {"input_ids": ids, "attention_mask": (ids != _PADDING).long(), "labels": torch.arange(len(ids)) % 2}

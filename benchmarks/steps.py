@@ -1,0 +1,149 @@
+"""Whole training steps, from batching to the optimizer."""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+
+import torch
+
+from arguments import FINETUNE, parse
+from benchmarks import peers
+from benchmarks.harness import Comparison, Contender, Turn, timed
+from benchmarks.subjects import POSITIONS, VOCABULARY, Setup, finetuning, pretraining
+from data_utils.batching import Sample, pack
+from fp16.arithmetic import linear
+from model import ModelConfig
+from model.flops import training_flops
+from tasks.choices.task import ChoiceTask
+from tasks.registry import find_task
+from tasks.task import TRAIN
+from training.blueprint import settle
+from training.job import Progress
+from training.origin import Origin
+
+LIMIT = "fp32 matrix products alone"
+_SEQUENCES, _LENGTH, _WARM_UP = 4, 256, 2
+_RTE_BATCH, _RTE_STEPS = 16, 4
+_RTE_FLAGS = f"--batch-size {_RTE_BATCH} --seq-length {_LENGTH} --epochs 100"
+_FP16 = "--fp16 --initial-loss-scale 1024"
+
+
+def _products(setup: Setup) -> Iterator[Turn]:
+    """The faster of PyTorch's product and ours, at the shape of a layer's widest."""
+    rows, weight = (torch.randn(n, setup.width, device=peers.DEVICE) for n in (_SEQUENCES * _LENGTH, 4 * setup.width))
+    repeats, products = 50, (torch.nn.functional.linear, linear)
+
+    def repeatedly(product: Callable[..., object]) -> None:
+        for _ in range(repeats):
+            product(rows, weight)
+
+    while True:
+        seconds = min(timed(partial(repeatedly, product)) for product in products)
+        yield Turn(seconds, 0, 2.0 * repeats * len(rows) * weight.numel())
+
+
+def _our_pretraining(setup: Setup, flags: str = "") -> Iterator[Turn]:
+    with pretraining(setup, f"--batch-size {_SEQUENCES} --seq-length {_LENGTH} {flags}") as trainer:
+        for _ in range(_WARM_UP):
+            work = trainer.step()
+        while True:
+            seconds = timed(trainer.step)
+            if trainer.schedule.num_iters != trainer.progress.iteration:
+                raise RuntimeError("a step overflowed and skipped the optimizer, which would flatter fp16")
+            yield Turn(seconds, work.tokens, work.flops)
+
+
+def _their_pretraining(setup: Setup, compiled: bool = False) -> Iterator[Turn]:
+    ids = torch.randint(VOCABULARY - 1, (_SEQUENCES, _LENGTH))
+    step = partial(peers.training_step(setup, "GPT2LMHeadModel", compiled), {"input_ids": ids, "labels": ids})
+    config = ModelConfig(setup.layers, setup.width, setup.width // 64, POSITIONS, VOCABULARY, block_lm=False)
+    flops = training_flops(config, pack([Sample.left_to_right(range(_LENGTH + 1))] * _SEQUENCES))
+    for _ in range(_WARM_UP):
+        step()
+    while True:
+        yield Turn(timed(step), ids.numel(), flops)
+
+
+def pretrain(setup: Setup) -> Iterator[Comparison]:
+    compiled = [
+        Contender("Transformers, compiled", partial(_their_pretraining, setup, compiled=True)),
+        Contender("mastercopy --compile", partial(_our_pretraining, setup, "--compile")),
+    ]
+    contenders = [
+        Contender("Transformers", partial(_their_pretraining, setup)),
+        Contender("mastercopy", partial(_our_pretraining, setup)),
+        *compiled * setup.compiled,
+        Contender(LIMIT, partial(_products, setup)),
+    ]
+    yield Comparison(f"Pretraining, {_SEQUENCES} x {_LENGTH} tokens, fp32", "tokens", contenders, 7)
+
+
+def precision(setup: Setup) -> Iterator[Comparison]:
+    flags = {"fp32": "", "fp16": _FP16, "bf16": "--bf16"}
+    contenders = [Contender(f"mastercopy, {name}", partial(_our_pretraining, setup, flags[name])) for name in flags]
+    yield Comparison("Pretraining in half precision", "tokens", contenders, 7)
+
+
+def ranks(setup: Setup) -> Iterator[Comparison]:
+    names = {1: "mastercopy, one rank", 2: "mastercopy, two ranks"}
+    contenders = [Contender(name, partial(_our_pretraining, setup), count, 1) for count, name in names.items()]
+    if torch.cuda.device_count() != 1:
+        yield Comparison("Pretraining on ranks of one thread", "tokens", contenders, 5)
+
+
+def _typical(sizes: Sequence[int]) -> tuple[list[int], float]:
+    """Batches at even quantiles of an epoch's sizes, and the examples of the epoch that they stand for."""
+    by_size = sorted(range(len(sizes)), key=sizes.__getitem__)
+    chosen = [by_size[(2 * index + 1) * len(sizes) // (2 * _RTE_STEPS)] for index in reversed(range(_RTE_STEPS))]
+    return chosen, _RTE_BATCH * len(sizes) * sum(sizes[index] for index in chosen) / sum(sizes)
+
+
+def _our_rte(setup: Setup) -> Iterator[Turn]:
+    with finetuning(setup, "RTE", _RTE_FLAGS) as (trainer, job):
+        starts = range(0, job.task.load(TRAIN) - _RTE_BATCH + 1, _RTE_BATCH)
+        chosen, examples = _typical([len(job.next_step(Progress(samples=n))[1][0].batch.tokens) for n in starts])
+
+        def steps(batches: Sequence[int]) -> float:
+            flops = 0.0
+            for index in batches:
+                trainer.progress.samples = starts[index]
+                flops += trainer.step().flops
+            return flops
+
+        flops = steps(chosen)
+        while True:
+            yield Turn(timed(partial(steps, chosen)), examples, flops)
+
+
+def _their_rte(setup: Setup, grouped: bool = False, compiled: bool = False) -> Iterator[Turn]:
+    from transformers.trainer_pt_utils import get_length_grouped_indices
+
+    args = parse(FINETUNE, [*setup.task_flags("RTE"), *_RTE_FLAGS.split()])
+    task = find_task("RTE")(args, settle(args, Origin()).needed_tokenizer)
+    assert isinstance(task, ChoiceTask)
+    task.load(TRAIN)
+    texts = [torch.from_numpy(task.encoding.sample(text).tokens) for (text,) in task.texts[TRAIN]]
+    torch.manual_seed(0)
+    order = get_length_grouped_indices(list(map(len, texts)), _RTE_BATCH) if grouped else torch.randperm(len(texts))
+    starts = range(0, len(texts) - _RTE_BATCH + 1, _RTE_BATCH)
+    batches = [peers.padded([texts[index] for index in order[start : start + _RTE_BATCH]]) for start in starts]
+    chosen, examples = _typical([batch["input_ids"].numel() for batch in batches])
+    step = peers.training_step(setup, "GPT2ForSequenceClassification", compiled)
+
+    def steps(indices: Sequence[int]) -> None:
+        for index in indices:
+            step(batches[index])
+
+    steps(chosen if compiled else chosen[:1])
+    while True:
+        yield Turn(timed(partial(steps, chosen)), examples)
+
+
+def finetune(setup: Setup) -> Iterator[Comparison]:
+    contenders = [
+        Contender("Transformers, dynamic padding", partial(_their_rte, setup)),
+        Contender("Transformers, grouped by length", partial(_their_rte, setup, grouped=True)),
+        *[Contender("Transformers, grouped and compiled", partial(_their_rte, setup, True, True))] * setup.compiled,
+        Contender("mastercopy", partial(_our_rte, setup)),
+        Contender(LIMIT, partial(_products, setup)),
+    ]
+    yield Comparison(f"Finetuning on RTE, batch {_RTE_BATCH}, fp32", "examples", contenders)

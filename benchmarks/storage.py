@@ -1,0 +1,130 @@
+"""Saving, loading and converting checkpoints."""
+
+import os
+import resource
+import shutil
+import subprocess
+import sys
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import commands
+import mastercopy
+from arguments import PRETRAIN, parse
+from benchmarks.harness import Comparison, Contender, Turn, timed, with_extra_memory
+from benchmarks.subjects import VOCABULARY, Setup, pretraining
+from mastercopy import ranks
+from train_utils import get_model
+from training.blueprint import settle
+from training.origin import Origin, run_folder
+from training.process import join_ranks
+from utils import save_checkpoint
+
+_ZERO_2 = "--zero-stage 2 --fp16 --initial-loss-scale 1 --batch-size 1 --seq-length 8 --save saved"
+
+
+def _discard(folder: Path) -> None:
+    """Afterwards nothing is left for the disk to do in someone else's turn."""
+    ranks.decided_once(lambda: shutil.rmtree(folder, ignore_errors=True))
+    os.sync()
+
+
+def _our_save(setup: Setup, flags: str = "") -> Iterator[Turn]:
+    with pretraining(setup, f"{_ZERO_2} {flags}") as trainer:
+        trainer.step()
+        folder = run_folder(trainer.args).path / "timed"
+        while True:
+            turn = with_extra_memory(partial(trainer.save, folder.name))
+            trainer.wait_for_save()
+            ranks.decided_once(lambda: Path("size").write_text(str(sum(f.stat().st_size for f in folder.iterdir()))))
+            _discard(folder)
+            yield turn
+
+
+def _deepspeeds_save(setup: Setup) -> Iterator[Turn]:
+    with pretraining(setup, _ZERO_2) as trainer:
+        trainer.step()
+        engine: Any = trainer.model
+        convert = [sys.executable, "theirs/zero_to_fp32.py", "theirs", "theirs/fp32", "--safe_serialization"]
+
+        def converted() -> int:
+            subprocess.run(convert, check=True, capture_output=True)
+            return resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss << 10
+
+        while True:
+            saving = timed(partial(engine.save_checkpoint, "theirs"))
+            converting = timed(partial(ranks.decided_once, converted))
+            _discard(Path("theirs"))
+            yield Turn(saving + converting, memory=0, note=f"the save alone {saving:.1f} s")
+
+
+def _plain_write() -> Iterator[Turn]:
+    block = os.urandom(64 << 20)
+
+    def write() -> None:
+        with Path("plain/file").open("wb") as file:
+            for start in range(0, size := int(Path("size").read_text()), len(block)):
+                file.write(block[: size - start])
+            file.flush()
+            os.fsync(file.fileno())
+
+    while True:
+        Path("plain").mkdir()
+        turn = with_extra_memory(write)
+        _discard(Path("plain"))
+        yield turn
+
+
+def save(setup: Setup) -> Iterator[Comparison]:
+    count = 1 if torch.cuda.device_count() == 1 else 2
+    contenders = [
+        Contender("mastercopy", partial(_our_save, setup), count),
+        Contender("mastercopy --async-save, the pause", partial(_our_save, setup, "--async-save"), count),
+        Contender("DeepSpeed's save, then zero_to_fp32", partial(_deepspeeds_save, setup), count),
+        Contender("A plain write and fsync of our bytes", _plain_write),
+    ]
+    yield Comparison(f"Saving with the optimizer, ZeRO-2 on {count} ranks; extra memory", None, contenders, 5)
+
+
+def _weights_alone(setup: Setup, action: str) -> Iterator[Turn]:
+    args = parse(PRETRAIN, [*setup.flags, "--block-lm", "--train-data", "-", "--train-iters", "0", "--save", "saved"])
+    join_ranks(args)
+    blueprint = settle(args, Origin())
+    model = get_model(args, for_inference=blueprint)
+    for parameter in model.parameters():
+        parameter.data.fill_(0.1)
+    actions = {
+        "save": partial(save_checkpoint, 1, model, None, None, args),
+        "load": partial(mastercopy.load, "saved/glm", model),
+    }
+    while True:
+        yield with_extra_memory(
+            actions[action], note=f"{sum(map(torch.numel, model.parameters())) / 1e6:,.0f}M parameters"
+        )
+
+
+def _tool(line: str, discarded: str | None) -> Iterator[Turn]:
+    while True:
+        turn = with_extra_memory(partial(commands.main, line.split()))
+        for folder in (discarded or "").split():
+            _discard(Path(folder))
+        yield turn
+
+
+def sizes(setup: Setup) -> Iterator[Comparison]:
+    for each in (setup, replace(setup, layers=2 * setup.layers, width=setup.width * 8 // 3 // 64 * 64)):
+        contenders = [
+            *(Contender(action, partial(_weights_alone, each, action)) for action in ("save", "load")),
+            Contender(
+                "export --format safetensors", partial(_tool, "export saved/glm out --format safetensors", "out")
+            ),
+            Contender("export --format glm", partial(_tool, "export saved/glm old --format glm", "saved")),
+            Contender("import of that", partial(_tool, "import old new", "old new")),
+        ]
+        largest = 4 * VOCABULARY * each.width >> 20
+        yield Comparison(f"Weights alone, the largest {largest} MiB; extra memory", None, contenders, 1)
