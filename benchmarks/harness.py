@@ -11,11 +11,11 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from commands.launching import free_port
 from training.process import peak_memory
 
 
@@ -83,9 +83,12 @@ def _serve(contender: Contender, environment: dict[str, str], folder: Path, line
 
 @contextmanager
 def _started(contender: Contender, folder: Path) -> Iterator[Callable[[], Turn]]:
-    context, lines, processes = multiprocessing.get_context("spawn"), [], []
+    context, processes = multiprocessing.get_context("spawn"), []
+    lines: list[Any] = []
     threads = contender.threads or max(1, torch.get_num_threads() // contender.ranks)
-    shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port(), "WORLD_SIZE": contender.ranks}
+    store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)  # held here, as by torchrun
+    shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": store.port, "WORLD_SIZE": contender.ranks}
+    shared |= {"TORCHELASTIC_USE_AGENT_STORE": True, "TORCHELASTIC_RESTART_COUNT": 0}
 
     def take_turn() -> Turn:
         for line in lines:
@@ -93,9 +96,10 @@ def _started(contender: Contender, folder: Path) -> Iterator[Callable[[], Turn]]
         replies: dict[object, Turn] = {}
         try:
             while waiting := [line for line in lines if line not in replies]:
-                replies |= {line: line.recv() for line in wait(waiting)}  # type: ignore[union-attr]
+                ready = wait(waiting)
+                replies |= {line: line.recv() for line in waiting if line in ready}
         except (EOFError, ConnectionError):
-            sys.exit(f"error: {contender.name!r} died. Without a traceback above, it ran out of memory.")
+            sys.exit(f"error: {contender.name!r} died. Without a message above, it ran out of memory.")
         return replace(replies[lines[0]], memory=max(turn.memory or 0 for turn in replies.values()))
 
     try:

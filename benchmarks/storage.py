@@ -1,7 +1,6 @@
 """Saving, loading and converting checkpoints."""
 
 import os
-import resource
 import shutil
 import subprocess
 import sys
@@ -50,17 +49,16 @@ def _deepspeeds_save(setup: Setup) -> Iterator[Turn]:
     with pretraining(setup, _ZERO_2) as trainer:
         trainer.step()
         engine: Any = trainer.model
-        convert = [sys.executable, "theirs/zero_to_fp32.py", "theirs", "theirs/fp32", "--safe_serialization"]
+        command = [sys.executable, "theirs/zero_to_fp32.py", "theirs", "theirs/fp32", "--safe_serialization"]
 
-        def converted() -> int:
-            subprocess.run(convert, check=True, capture_output=True)
-            return resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss << 10
+        def convert() -> None:
+            subprocess.run(command, check=True, capture_output=True)
 
         while True:
-            saving = timed(partial(engine.save_checkpoint, "theirs"))
-            converting = timed(partial(ranks.decided_once, converted))
+            saving = with_extra_memory(partial(engine.save_checkpoint, "theirs"))
+            converting = timed(partial(ranks.decided_once, convert))
             _discard(Path("theirs"))
-            yield Turn(saving + converting, memory=0, note=f"the save alone {saving:.1f} s")
+            yield replace(saving, seconds=saving.seconds + converting, note=f"the save alone {saving.seconds:.1f} s")
 
 
 def _plain_write() -> Iterator[Turn]:
@@ -108,10 +106,10 @@ def _weights_alone(setup: Setup, action: str) -> Iterator[Turn]:
         )
 
 
-def _tool(line: str, discarded: str | None) -> Iterator[Turn]:
+def _tool(line: str, discarded: str) -> Iterator[Turn]:
     while True:
         turn = with_extra_memory(partial(commands.main, line.split()))
-        for folder in (discarded or "").split():
+        for folder in discarded.split():
             _discard(Path(folder))
         yield turn
 
@@ -124,7 +122,14 @@ def sizes(setup: Setup) -> Iterator[Comparison]:
                 "export --format safetensors", partial(_tool, "export saved/glm out --format safetensors", "out")
             ),
             Contender("export --format glm", partial(_tool, "export saved/glm old --format glm", "saved")),
-            Contender("import of that", partial(_tool, "import old new", "old new")),
+            Contender(
+                "import of that",
+                partial(
+                    _tool,
+                    f"import old new --num-attention-heads {each.width // 64} --tokenizer-type GPT2BPETokenizer",
+                    "old new",
+                ),
+            ),
         ]
         largest = 4 * VOCABULARY * each.width >> 20
         yield Comparison(f"Weights alone, the largest {largest} MiB; extra memory", None, contenders, 1)

@@ -7,16 +7,23 @@ from typing import Any
 import xxhash
 
 CHECKSUM = "xxh3_128"
+_WRITE_BACK_BYTES = 32 << 20
 
 
 class ChecksummedFile:
     def __init__(self, path: Path) -> None:
         self._file = path.open("wb")
         self._hash = xxhash.xxh3_128()
+        self._handed_over = 0
 
     def write(self, data: bytes | memoryview) -> None:
         self._file.write(data)
         self._hash.update(data)
+        waiting = self._file.tell() - self._handed_over
+        if waiting >= _WRITE_BACK_BYTES and hasattr(os, "posix_fadvise"):
+            # This sets the disk to work, which would otherwise begin only at `finish`.
+            os.posix_fadvise(self._file.fileno(), self._handed_over, waiting, os.POSIX_FADV_DONTNEED)
+            self._handed_over += waiting
 
     def finish(self) -> dict[str, Any]:
         """Make the file durable, and give its entry for the manifest."""

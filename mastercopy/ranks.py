@@ -46,17 +46,20 @@ def _channels(world: object) -> dict[str, Any]:
     return {name: dist.new_group(backend="gloo") for name in (MAIN, BACKGROUND)}
 
 
+def group(channel: str) -> Any:
+    return _channels(dist.group.WORLD)[channel]
+
+
 def gather(value: T, channel: str = MAIN) -> list[T]:
     """Every rank's JSON value, in rank order."""
     if world_size() == 1:
         return [json.loads(json.dumps(value))]
-    group = _channels(dist.group.WORLD)[channel]
     payload = json.dumps(value).encode()
     longest = torch.tensor([len(payload)])
-    dist.all_reduce(longest, dist.ReduceOp.MAX, group=group)
+    dist.all_reduce(longest, dist.ReduceOp.MAX, group=group(channel))
     mine = torch.frombuffer(bytearray(payload.ljust(int(longest))), dtype=torch.uint8)
     everyone = [torch.empty_like(mine) for _ in range(world_size())]
-    dist.all_gather(everyone, mine, group=group)
+    dist.all_gather(everyone, mine, group=group(channel))
     return [json.loads(part.numpy().tobytes()) for part in everyone]
 
 
@@ -64,7 +67,7 @@ def total(*values: float) -> list[float]:
     """The sum of each value over all ranks."""
     sums = torch.tensor(values, dtype=torch.float64)
     if world_size() > 1:
-        dist.all_reduce(sums, group=_channels(dist.group.WORLD)[MAIN])
+        dist.all_reduce(sums, group=group(MAIN))
     return sums.tolist()
 
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from itertools import zip_longest
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,18 +16,22 @@ from torch import Tensor
 from mastercopy import manifest, publishing, ranks, tensorfile
 from mastercopy.disk import ChecksummedFile
 from mastercopy.errors import CheckpointError
-from mastercopy.sources.base import Source, TensorInfo
+from mastercopy.relay import Relay
+from mastercopy.sources.base import Run, Source, TensorInfo
 
 MAX_FILE_BYTES = 2 << 30
 
 
-@dataclass(frozen=True)
-class _Entry:
+class _Entry(NamedTuple):
     file: str
-    name: str
+    name: str  # in the file
     info: TensorInfo
-    fetch: Callable[[], Tensor]
-    must_be_finite: bool
+    tensor: str  # in the source
+    key: str | None  # of its moment, or None for the tensor itself
+
+
+# An entry's runs, or for one that has none, the whole tensor. That only reaches the rank that writes it.
+_Content = tuple[_Entry, list[Run] | Tensor]
 
 
 @dataclass
@@ -45,19 +49,18 @@ class Save:
         source = self.source
         self._small_files = dict(self.attachments)
         self._files: dict[str, list[_Entry]] = {}
-        self._plan("model", {name: (name, partial(source.read, name)) for name in source.tensors})
+        self._plan("model", {name: (name, None) for name in source.tensors})
         if self.with_optimizer and source.moments:
             moments = [(name, key) for name in source.tensors for key in source.moments.get(name, [])]
-            self._plan("optimizer", {f"{n}.{key}": (n, partial(source.read_moment, n, key)) for n, key in moments})
-        self._own_files = list(self._files)[ranks.rank() % ranks.world_size() :: ranks.world_size()]
+            self._plan("optimizer", {f"{name}.{key}": (name, key) for name, key in moments})
+        self._writers = {file: index % ranks.world_size() for index, file in enumerate(self._files)}
+        self._own_files = [file for file, writer in self._writers.items() if writer == ranks.rank()]
 
-    def _plan(self, stem: str, contents: dict[str, tuple[str, Callable[[], Tensor]]]) -> None:
+    def _plan(self, stem: str, contents: Mapping[str, tuple[str, str | None]]) -> None:
         infos = {stored: self.source.tensors[name] for stored, (name, _) in contents.items()}
         files = tensorfile.shard_files(stem, infos, MAX_FILE_BYTES)
         for file, names in files.items():
-            self._files[file] = [
-                _Entry(file, name, infos[name], contents[name][1], name not in self.source.buffers) for name in names
-            ]
+            self._files[file] = [_Entry(file, name, infos[name], *contents[name]) for name in names]
         if len(files) > 1:
             self._small_files[f"{stem}.safetensors.index.json"] = tensorfile.shard_index(files, infos)
 
@@ -66,29 +69,44 @@ class Save:
 
     def in_background(self) -> Future[None]:
         """Copy this rank's share to host memory and return. The future holds any failure, on every rank."""
-        snapshot = [(entry, tensor.to("cpu", copy=True)) for entry, tensor in self._gather()]
+        snapshot = [(entry, _copied(content)) for entry, content in self._gather()]
         ranks.total(0)  # creates the channels, which a thread must not do
         executor = ThreadPoolExecutor(1, "mastercopy-save")
         future = executor.submit(self._write, snapshot, ranks.BACKGROUND)
         executor.shutdown(wait=False)
         return future
 
-    def _gather(self) -> Iterator[tuple[_Entry, Tensor]]:
+    def _gather(self) -> Iterator[_Content]:
         # Taking from the files in turn keeps every writing rank busy.
         for entries in zip_longest(*self._files.values()):
             for entry in filter(None, entries):
-                if entry.file in self._own_files:
-                    yield entry, entry.fetch()
+                if runs := self.source.runs(entry.tensor, entry.key):
+                    yield entry, runs
+                elif entry.file in self._own_files:
+                    yield entry, self._read(entry)
                 elif self.source.is_collective:
-                    entry.fetch()
+                    self._read(entry)
 
-    def _write(self, tensors: Iterable[tuple[_Entry, Tensor]], channel: str) -> None:
+    def _read(self, entry: _Entry) -> Tensor:
+        return self.source.read_moment(entry.tensor, entry.key) if entry.key else self.source.read(entry.tensor)
+
+    def _own_pieces(self, contents: Iterable[_Content], channel: str) -> Iterator[tuple[_Entry, Tensor]]:
+        relay = Relay(channel)
+        for entry, content in contents:
+            if isinstance(content, Tensor):
+                yield entry, content
+            else:
+                for piece in relay.pieces(content, self._writers[entry.file]):
+                    yield entry._replace(info=TensorInfo((len(piece),), entry.info.dtype)), piece
+        relay.finish()
+
+    def _write(self, contents: Iterable[_Content], channel: str) -> None:
         def begin() -> None:
             with self._explaining():
                 publishing.begin(self.folder)
 
         ranks.decided_once(begin, channel)
-        stream = iter(tensors)
+        stream = self._own_pieces(contents, channel)
         try:
             with ranks.together(channel):
                 try:
@@ -121,7 +139,7 @@ class Save:
     def _check(self, entry: _Entry, tensor: Tensor) -> None:
         if (tuple(tensor.shape), tensor.dtype) != entry.info:
             problem = f"is a placeholder of shape {tuple(tensor.shape)} and not the whole {entry.info.shape}"
-        elif entry.must_be_finite and not all_finite(tensor):
+        elif entry.tensor not in self.source.buffers and not all_finite(tensor):
             problem = "holds NaN or infinity"
         else:
             return
@@ -161,6 +179,12 @@ class Save:
                 f"cannot save {self.folder}: {error.strerror} (rank {ranks.rank()}). Earlier checkpoints are "
                 "intact. Free some space or mend the folder, then resume."
             ) from error
+
+
+def _copied(content: list[Run] | Tensor) -> list[Run] | Tensor:
+    if isinstance(content, Tensor):
+        return content.to("cpu", copy=True)
+    return [run if run.values is None else run._replace(values=run.values.to("cpu", copy=True)) for run in content]
 
 
 def all_finite(tensor: Tensor) -> bool:

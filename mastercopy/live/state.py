@@ -12,7 +12,7 @@ from mastercopy.live.split import split_of
 from mastercopy.live.store import Store
 from mastercopy.live.wrappers import optimizer_layers, unwrap
 from mastercopy.live.zero import deepspeed_store
-from mastercopy.sources.base import Source, TensorInfo, stored_dtype
+from mastercopy.sources.base import Run, Source, TensorInfo, stored_dtype
 
 
 class LiveState(Source):
@@ -99,6 +99,14 @@ class LiveState(Source):
     def read_moment(self, name: str, key: str) -> Tensor:
         tensor = self._live[name]
         return self._joined(tensor, self._store.extract(tensor, self._store.optimizer_state(tensor)[key]))
+
+    def runs(self, name: str, key: str | None = None) -> list[Run]:
+        tensor = self._live[name]
+        held = self._store.optimizer_state(tensor)[key] if key else self._store.live_master(tensor)
+        may_be_widened = not key and getattr(tensor, "loaded_from_half", False)
+        if held is None or held.dtype != torch.float32 or split_of(tensor) or may_be_widened:
+            return []
+        return self._store.runs(tensor, held)
 
     @staticmethod
     def _joined(tensor: Tensor, value: Tensor) -> Tensor:

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from mastercopy.live.masters import HALF_DTYPES, best_known, master_of, set_master
+from mastercopy.sources.base import Run
 
 
 class Store:
@@ -35,6 +36,10 @@ class Store:
     def extract(self, tensor: Tensor, held: Tensor) -> Tensor:
         """The parameter's values in `held`, which is laid out like its holder."""
         return held.detach()
+
+    def runs(self, tensor: Tensor, held: Tensor) -> list[Run]:
+        """The same values where they lie, if they are partitioned over all ranks."""
+        return []
 
     def insert(self, tensor: Tensor, held: Tensor, value: Tensor) -> None:
         held.detach().copy_(value)

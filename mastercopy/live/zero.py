@@ -19,6 +19,7 @@ from mastercopy.errors import CheckpointError, MastercopyError
 from mastercopy.live.masters import HALF_DTYPES, best_known, master_of, set_master
 from mastercopy.live.store import Store
 from mastercopy.live.wrappers import is_a, layers, optimizer_layers
+from mastercopy.sources.base import Run
 
 TESTED_VERSION = "0.20.3"
 
@@ -129,6 +130,14 @@ class _FlatStore(Store):
             dist.broadcast(run, peer, group=self._process_group)
         return whole.view(tensor.shape)
 
+    def runs(self, tensor: Tensor, held: Tensor) -> list[Run]:
+        if dist.get_world_size(self._process_group) < ranks.world_size():
+            return []
+        return [
+            Run(peer, length, held.detach()[offset : offset + length] if peer == ranks.rank() else None)
+            for peer, _, length, offset in sorted(self._runs[tensor], key=lambda run: run[1])
+        ]
+
     def insert(self, tensor: Tensor, held: Tensor, value: Tensor) -> None:
         start, length, offset = self._own_run(tensor)
         held.detach()[offset : offset + length].copy_(value.reshape(-1)[start : start + length])
@@ -162,6 +171,17 @@ class _PartitionedStore(Store):
 
     def extract(self, tensor: Tensor, held: Tensor) -> Tensor:
         return self._gather(tensor, self._piece_in(tensor, held))
+
+    def runs(self, tensor: Any, held: Tensor) -> list[Run]:
+        peers = dist.get_process_group_ranks(tensor.ds_process_group or dist.group.WORLD)
+        if len(peers) < ranks.world_size():
+            return []
+        piece = self._piece_in(tensor, held)
+        lengths = [min(len(piece), tensor.ds_numel - start) for start in range(0, tensor.ds_numel, len(piece))]
+        return [
+            Run(peer, length, piece[:length] if peer == ranks.rank() else None)
+            for peer, length in zip(peers, lengths, strict=False)
+        ]
 
     def insert(self, tensor: Tensor, held: Tensor, value: Tensor) -> None:
         self._piece_in(tensor, held).copy_(self._own_piece(tensor, value))

@@ -19,6 +19,14 @@ class TensorInfo(NamedTuple):
         return math.prod(self.shape) * self.dtype.itemsize
 
 
+class Run(NamedTuple):
+    """Consecutive fp32 values of a flattened tensor, which one rank holds."""
+
+    rank: int
+    length: int
+    values: Tensor | None  # None on the other ranks
+
+
 def stored_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.float32 if dtype in HALF_DTYPES else dtype
 
@@ -53,6 +61,10 @@ class Source(ABC):
 
     def read_moment(self, name: str, key: str) -> Tensor:
         raise KeyError(f"{name}.{key}")
+
+    def runs(self, name: str, key: str | None = None) -> list[Run]:
+        """Where a tensor, or its moment `key`, lies among the ranks. Empty if only reading gives it. No collective."""
+        return []
 
     def attachment(self, name: str) -> bytes | None:
         """A small file that came with the tensors, such as the tokenizer."""
