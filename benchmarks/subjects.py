@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stderr
 from dataclasses import dataclass
 from pathlib import Path
 from pydoc_data.topics import topics
@@ -59,6 +59,7 @@ def finetuning(setup: Setup, task: str, flags: str) -> Iterator[tuple[Trainer, F
     join_ranks(args)
     with starting(args) as origin:
         blueprint = settle(args, origin)
-        job = Finetuning(blueprint.args, find_task(task), blueprint.needed_tokenizer, origin)
+        with redirect_stderr(None):  # random weights are meant
+            job = Finetuning(blueprint.args, find_task(task), blueprint.needed_tokenizer, origin)
         with Trainer(blueprint, origin, job) as trainer:
             yield trainer, job

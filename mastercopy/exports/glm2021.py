@@ -1,8 +1,11 @@
 """Weights in the format of the 2021 GLM codebase, under the tag `release`."""
 
+import io
 import tempfile
 from pathlib import Path
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -10,6 +13,7 @@ from mastercopy import ranks
 from mastercopy.errors import CheckpointError
 from mastercopy.glm_names import HEAD_PREFIXES
 from mastercopy.live.split import Split
+from mastercopy.paging import page_out
 from mastercopy.runfolder import RELEASE, TRACKER
 from mastercopy.sources.base import Source
 from mastercopy.sources.glm2021 import model_file, split_by_name
@@ -44,9 +48,8 @@ def write_glm2021(source: Source, folder: Path, model_parallel_size: int) -> Non
                     tensor = Split(found[0], info.shape[found[0]], model_parallel_size, found[1]).shard(tensor, rank)
                 prefix = "model." if has_head and not name.startswith(HEAD_PREFIXES) else ""
                 module[prefix + name] = _on_disk(tensor, Path(scratch, str(index)))
-            torch.save(
-                {"iteration": source.record.get("iteration", 0), "module": module}, folder / RELEASE / model_file(rank)
-            )
+            with _PagingOut(io.FileIO(folder / RELEASE / model_file(rank), "w")) as file:
+                torch.save({"iteration": source.record.get("iteration", 0), "module": module}, file)
     (folder / TRACKER).write_text(RELEASE)
 
 
@@ -54,3 +57,10 @@ def _on_disk(tensor: Tensor, path: Path) -> Tensor:
     """`torch.save` wants all tensors at once. Backed by files, they need not fit in memory."""
     path.write_bytes(tensor_bytes(tensor))
     return torch.from_file(str(path), size=tensor.numel(), dtype=tensor.dtype).view(tensor.shape)
+
+
+class _PagingOut(io.BufferedWriter):
+    def write(self, data: Any) -> int:
+        written = super().write(data)
+        page_out(np.frombuffer(data, np.uint8).ctypes.data, written)
+        return written

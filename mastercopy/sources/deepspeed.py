@@ -11,6 +11,7 @@ from torch import Tensor
 
 from mastercopy.errors import CheckpointError
 from mastercopy.live.masters import HALF_DTYPES
+from mastercopy.paging import borrowed
 from mastercopy.sources.base import Source
 from mastercopy.sources.flat_groups import MOMENTS, FlatGroups, numbered_files, run_across
 from mastercopy.sources.pickles import read_pickle
@@ -46,7 +47,7 @@ class _Partitions:
 
 
 def _joined(pieces: Sequence[Tensor], shape: Sequence[int]) -> Tensor:
-    return torch.cat([piece.detach().flatten() for piece in pieces])[: math.prod(shape)].view(tuple(shape))
+    return torch.cat([borrowed(piece.flatten()) for piece in pieces])[: math.prod(shape)].view(tuple(shape))
 
 
 class DeepSpeedCheckpoint(Source):
@@ -84,7 +85,7 @@ class DeepSpeedCheckpoint(Source):
             if owner != name and stage == 0 and weight.numel():
                 self.ties[name] = owner
             else:
-                self._offer(name, tuple(weight.shape), weight.dtype, weight.detach)
+                self._offer(name, tuple(weight.shape), weight.dtype, partial(borrowed, weight))
         for name, shape in (first.get("frozen_param_shapes") or {}).items():
             if fragments := [
                 model["frozen_param_fragments"][name] for model in models if model.get("frozen_param_fragments")
@@ -136,10 +137,12 @@ class DeepSpeedCheckpoint(Source):
             rest = held.detach().flatten()
             for name in list(waiting):
                 weight = self._readers[name, "master"]()
-                master = rest[: weight.numel()]
+                master = borrowed(rest[: weight.numel()])
                 fits = held.shape == weight.shape if separate else True
                 if fits and len(master) and torch.equal(master.to(weight.dtype), weight.flatten()):
-                    self._offer(name, tuple(weight.shape), torch.float32, master.view(weight.shape).detach)
+                    self._offer(
+                        name, tuple(weight.shape), torch.float32, partial(borrowed, master.view(weight.shape).detach())
+                    )
                     waiting.remove(name)
                     rest = rest[weight.numel() :]
         if separate or "fp32_groups_flat" in optimizer:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from mastercopy.errors import CheckpointError
+from mastercopy.paging import borrowed
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
 
@@ -68,7 +69,7 @@ def run_across(pieces: Sequence[Tensor], start: int, length: int, name: str) -> 
     """A run of the vector that the pieces make when laid end to end."""
     stop, parts = start + length, []
     for piece in pieces:
-        parts.append(piece.detach()[max(start, 0) : max(stop, 0)])
+        parts.append(borrowed(piece[max(start, 0) : max(stop, 0)]))
         start, stop = start - len(piece), stop - len(piece)
     if stop > 0:
         raise CheckpointError(f"the ZeRO optimizer files end before {name} does. Copy the files of all ranks.")

@@ -13,6 +13,7 @@ from mastercopy.errors import CheckpointError
 from mastercopy.glm_names import optimizer_groups
 from mastercopy.live.masters import HALF_DTYPES
 from mastercopy.live.split import Split
+from mastercopy.paging import borrowed
 from mastercopy.sources.base import Source, TensorInfo, stored_dtype
 from mastercopy.sources.flat_groups import MOMENTS, FlatGroups, numbered_files
 from mastercopy.sources.pickles import read_pickle
@@ -84,13 +85,13 @@ class _Shard:
 
     def read(self, name: str, key: str) -> Tensor:
         if key == "weight":
-            return self.weights[name].detach()
-        return self._flat.read(name, key) if self._flat else self._state[name, key].detach()
+            return borrowed(self.weights[name])
+        return self._flat.read(name, key) if self._flat else borrowed(self._state[name, key])
 
     def masters_are_true(self) -> bool:
         """Unnamed masters are trusted only if each rounds to its weight."""
         return all(
-            self.has(name, "master") and torch.equal(self.read(name, "master").to(weight.dtype), weight)
+            self.has(name, "master") and torch.equal(self.read(name, "master").to(weight.dtype), borrowed(weight))
             for name, weight in self.weights.items()
         )
 

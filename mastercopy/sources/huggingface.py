@@ -9,6 +9,7 @@ from torch import Tensor
 from mastercopy.errors import CheckpointError
 from mastercopy.hub import model_file
 from mastercopy.manifest import MAX_BYTES, is_plain_name
+from mastercopy.paging import borrowed
 from mastercopy.sources.base import Source
 from mastercopy.sources.pickles import read_pickle
 from mastercopy.tensorfile import TensorFiles
@@ -74,7 +75,7 @@ class HuggingFaceFiles(Source):
             raise CheckpointError(f"{self.paths[0]} holds no tensors: the weights were not saved.")
 
     def read(self, name: str) -> Tensor:
-        stored = self._pickled[name].detach() if name in self._pickled else self._files.read(name)
+        stored = borrowed(self._pickled[name]) if name in self._pickled else self._files.read(name)
         return stored.to(self.tensors[name].dtype)
 
     def attachment(self, name: str) -> bytes | None:

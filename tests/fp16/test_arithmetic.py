@@ -25,8 +25,9 @@ def assert_like_double(ours, reference, inputs, dtype, roundings=1):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("rows", [(3, 5), (600,)])
-def test_linear(dtype, rows, device):
+@pytest.mark.parametrize(("rows", "on_amd"), [((3, 5), False), ((600,), False), ((600,), True)])
+def test_linear(dtype, rows, on_amd, device, monkeypatch):
+    monkeypatch.setitem(arithmetic._CPU_FEATURES, "sse4a", on_amd)
     inputs = [torch.randn(shape, device=device) for shape in ((*rows, 256), (301, 256), (301,))]
     assert_like_double(arithmetic.linear, F.linear, inputs, dtype)
 
@@ -62,23 +63,26 @@ def test_saved_activations_stay_half():
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("causal", [False, True])
-def test_attention(dtype, causal, device):
-    inputs = [torch.randn(2, 3, 17, 8, device=device) for _ in range(3)]
+@pytest.mark.parametrize(("queries", "keys"), [(17, 17), (300, 300), (130, 200), (200, 130)])
+def test_attention(dtype, causal, queries, keys, device):
+    inputs = [torch.randn(2, 3, length, 8, device=device) for length in (queries, keys, keys)]
     ours, stock = (
         lambda q, k, v, f=f: f(q, k, v, is_causal=causal) for f in (attention, F.scaled_dot_product_attention)
     )
     assert_like_double(ours, stock, inputs, dtype, roundings=1 if device.type == "cpu" else 4)
 
 
-def test_attention_dropout_has_the_gradient_of_its_own_mask():
+@pytest.mark.parametrize("by_mask", [False, True])
+def test_attention_dropout_has_the_gradient_of_its_own_mask(by_mask):
+    causal = torch.ones(300, 300, dtype=torch.bool).tril()
+
     def seeded(q, k, v):
         torch.manual_seed(5)
-        return attention(q, k, v, dropout_p=0.25, is_causal=True)
+        return attention(q, k, v, causal if by_mask else None, 0.25, not by_mask)
 
-    q, k, v = (torch.randn(1, 2, 40, 8) for _ in range(3))
-    kept = seeded(q, k, torch.eye(40).expand(1, 2, 40, 40)) > 0
-    causal = torch.ones(40, 40, dtype=torch.bool).tril()
-    assert kept.sum() / (2 * causal.sum()) == pytest.approx(0.75, abs=0.04)
+    q, k, v = (torch.randn(1, 2, 300, 8) for _ in range(3))
+    kept = seeded(q, k, torch.eye(300).expand(1, 2, 300, 300)) > 0
+    assert kept.sum() / (2 * causal.sum()) == pytest.approx(0.75, abs=0.01)
 
     def plain(q, k, v):
         return ((q @ k.mT / 8**0.5).masked_fill(~causal, -torch.inf).softmax(-1) * kept / 0.75) @ v

@@ -4,11 +4,13 @@ import pytest
 import torch
 import torch.nn.functional as F
 from safetensors.torch import load_file
+from torch.utils.flop_counter import FlopCounterMode
 
 import mpu
-from data_utils.batching import Sample, pack, share_context
-from model import RunOptions, glm
-from model.visibility import AllAtOnce
+from data_utils.batching import Extent, Sample, pack, share_context
+from model import RunOptions, glm, visibility
+from model.flops import training_flops
+from model.visibility import AllAtOnce, Ragged
 from tests.support.models import pretrained, random_model, recorded_model, sample_of
 
 
@@ -96,3 +98,39 @@ def test_recomputation_and_attention_scale_change_nothing(change, device):
         mpu.model_parallel_cuda_manual_seed(3)
         results.append([gradients(model, model(batch).sum()) for _ in range(2)])
     torch.testing.assert_close(*results)
+
+
+@pytest.mark.parametrize("stretch", [0, 1])
+def test_a_last_layer_on_the_scored_tokens_alone_changes_nothing(stretch, device):
+    model = random_model(RunOptions(layers_per_checkpoint=stretch)).to(device)
+    batch = replace(pack([Sample.left_to_right(range(9), 7), Sample.bidirectional(range(5), 2)]), targets=None).to(
+        device
+    )
+    few, every = model(batch), model(replace(batch, scored=torch.arange(13, device=device)))[batch.scored]
+    weights = torch.randn_like(few)
+    found, wanted = ((each, gradients(model, (each * weights).sum())) for each in (few, every))
+    torch.testing.assert_close(found, wanted, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
+@pytest.mark.parametrize("sees_all", [False, True])
+def test_ragged_attention_is_padded_attention(sees_all):
+    extents, device = [Extent(length, length * sees_all) for length in (5, 130, 17)], torch.device("cuda")
+    if not Ragged.serves(extents, device):
+        pytest.skip("this GPU has no FlashAttention")
+    qkv = torch.randn(152, 3, 2, 16, device=device, dtype=torch.float16, requires_grad=True)
+    outputs = [kind(extents, device).attend(qkv, 0.0, 0.2) for kind in (Ragged, AllAtOnce.of_packed)]
+    found, wanted = ((each, torch.autograd.grad(each.square().sum(), qkv)) for each in outputs)
+    torch.testing.assert_close(found, wanted, atol=2e-2, rtol=2e-2)
+
+
+@pytest.mark.parametrize("words", [None, [1, 2]])
+def test_the_flop_count_is_pytorchs_less_what_a_mask_hides(words):
+    model = random_model()
+    choices = [replace(Sample.left_to_right([3, 1, 4, 1, *ending], 4), sep=2) for ending in ([2, 6, 5], [3, 3])]
+    batch = pack([*share_context(choices), Sample.bidirectional(range(5))], words)
+    with FlopCounterMode(display=False) as counter:
+        model(batch).sum().backward()
+    dense = sum(count for op, count in counter.get_flop_counts()["Global"].items() if "attention" not in str(op))
+    pairs = sum(int(visibility._visible([extent], torch.device("cpu")).sum()) for extent in batch.extents)
+    assert training_flops(model.config, batch) == dense + 3 * 2 * 2 * pairs * 16 * 2

@@ -37,7 +37,9 @@ def test_pretraining_learns_and_writes_its_logs():
     outcome = pretrain("--train-iters 40 --log-interval 10 --eval-interval 20 --batch-size 8").succeeded()
     lines = json_lines("runs/glm/metrics.jsonl")
     assert [line["iteration"] for line in lines] == [10, 20, 30, 40]
-    assert list(lines[0]) == ["iteration", "loss", "lr", "grad_norm", "loss_scale", "skipped", "tokens_per_second"]
+    speeds = ["tokens_per_second", "model_flops_per_second", "peak_memory_bytes"]
+    assert list(lines[0]) == ["iteration", "loss", "lr", "grad_norm", "loss_scale", "skipped", *speeds]
+    assert all(lines[0][name] > 0 for name in speeds)
     assert [line["iteration"] for line in json_lines("runs/glm/validation.jsonl")] == [20, 40]
     assert json_lines("runs/glm/validation.jsonl")[-1]["loss"] < 3.2 < lines[0]["loss"]
     events = next(Path("runs/glm").glob("events.out.tfevents.*")).read_bytes()
@@ -114,6 +116,7 @@ def test_a_hugging_face_gpt2_becomes_a_glm():
         ("--experiment-name base --resume --split 8,2,0", ["--train-data", "changed"]),
         ("--seq-length 65", ["--seq-length 65", "64 positions"]),
         ("--hidden-size 21", ["does not divide", "Try"]),
+        ("--compile --zero-stage 3", ["--compile does not go with"]),
         ("--fp16 --bf16", ["--fp16 and --bf16"]),
         ("--fp16 --fp32-modules nothing", ["'nothing' matches no layer"]),
         ("--train-data wikibook", ["wikibook", "give a file"]),
