@@ -103,7 +103,7 @@ def _overrides(document: _Document) -> dict[str, Any]:
             raise document.error(f"{key} is not a key of DeepSpeed's.{did_you_mean(key, _OUR_SECTIONS)}".rstrip("?"))
     kind = document.take("optimizer.type")
     variations = [document.switch(f"optimizer.params.{key}") for key in ("adam_w_mode", "bias_correction")]
-    if str(kind or "adam").lower() not in ("adam", "adamw") or False in variations:
+    if plain(kind or "adam") not in ("adam", "adamw") or False in variations:
         raise document.error("the optimizer must be Adam or AdamW, with bias correction and decoupled weight decay")
     changes = {}
     for key, (name, number) in _OVERRIDES.items():
@@ -135,13 +135,13 @@ def _precision(document: _Document, args: Settings) -> dict[str, Any]:
 
 def _offload(document: _Document) -> dict[str, Any]:
     retired = document.switch("zero_optimization.cpu_offload")
-    device = document.take("zero_optimization.offload_optimizer.device")
+    device = plain(document.take("zero_optimization.offload_optimizer.device"))
     zero = document.rest.get("zero_optimization", {})
     if document.switch("zero_optimization.cpu_offload_params"):
         zero["offload_param"] = {"device": "cpu"}
     if document.switch("zero_optimization.cpu_offload_use_pin_memory"):
         zero.setdefault("offload_optimizer", {})["pin_memory"] = True
-    if device not in (None, "none", "cpu") or "nvme" in str(zero.get("offload_param")):
+    if device not in ("none", "cpu") or "nvme" in str(zero.get("offload_param")):
         raise document.error("offload goes to the device 'cpu' only")
     return {"cpu_optimizer": True} if retired or device == "cpu" else {}
 

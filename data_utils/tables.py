@@ -29,13 +29,14 @@ class _Table:
     header_line: int
     names: list[str]
     delimiter: str
+    spaced: bool  # whether a space follows each delimiter
     quoted: bool = True
 
     def records(self) -> Iterator[tuple[int, list[str]]]:
         """The cells of each row, with the line that it starts on."""
         lines = (f"{line}\n" for _, line in islice(read_lines(self.path), self.header_line, None))
         quoting: Any = csv.QUOTE_MINIMAL if self.quoted else csv.QUOTE_NONE
-        reader = csv.reader(lines, delimiter=self.delimiter, quoting=quoting, strict=True)
+        reader = csv.reader(lines, delimiter=self.delimiter, quoting=quoting, skipinitialspace=self.spaced, strict=True)
         start, width = self.header_line + 1, len(self.names)
         try:
             for cells in reader:
@@ -75,7 +76,9 @@ def table_rows(path: Path, keys: Sequence[str], usual_delimiter: str) -> Iterato
 def _find_header(path: Path, keys: Sequence[str], usual_delimiter: str) -> _Table | None:
     above: list[str] = []
     for number, line in islice(((n, line) for n, line in read_lines(path) if line.strip()), MAX_TITLE_LINES + 1):
-        readings = [_Table(path, number, _cells(line, each), each) for each in (usual_delimiter, *",;\t|")]
+        readings = [
+            _Table(path, number, _cells(line, each), each, f"{each} " in line) for each in (usual_delimiter, *",;\t|")
+        ]
         if headers := [table for table in readings if any(_names(name, key) for name in table.names for key in keys)]:
             if above:
                 ranks.say(f"Notice: {path}: the {len(above)} line(s) above the header in line {number} are left out.")

@@ -8,6 +8,7 @@ from typing import Any
 from arguments import Settings
 from data_utils.files import fold_quotes
 from data_utils.row import Row
+from mastercopy import ranks
 from tasks.choices import metrics
 from tasks.choices.pattern import Pattern
 
@@ -67,9 +68,13 @@ class Dataset(ABC):
 
     def plain_examples(self, rows: Iterable[Row], fields: Mapping[str, str], label: str = "label") -> Iterator[Example]:
         """One example for each row. `fields` maps a pattern's names to the row's."""
+        blank = []
         for number, row in enumerate(rows):
             texts = {name: fold_quotes(row.text(field)) for name, field in fields.items()}
+            blank += [f"{field!r} in {row.where}" for name, field in fields.items() if not texts[name].strip()]
             yield Example(row.where, index_of(row, number), texts, self.label_of(row, label))
+        if blank:
+            ranks.say(f"Notice: {len(blank):,} text(s) are empty, the first being {blank[0]}.")
 
 
 def index_of(row: Row, default: int, part: str = "idx") -> int | str:

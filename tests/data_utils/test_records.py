@@ -40,6 +40,11 @@ def test_the_same_lines_read_the_same(form, lines):
         assert [text for _, text in read_texts(path, "text")] == [f"The {line}" for line in lines]
 
 
+def test_a_space_after_each_comma_is_no_part_of_the_text():
+    Path("rows.csv").write_text('idx, text\n0, one\n1, "two, three"\n')
+    assert read("rows.csv") == ["one", "two, three"]
+
+
 def test_a_tsv_that_quotes_nothing_keeps_its_quotation_marks():
     Path("rows.tsv").write_text('idx\ttext\n0\t"No," she said\n1\t"Open\n2\tshut"\n')
     assert read("rows.tsv") == ['"No," she said', '"Open', 'shut"']

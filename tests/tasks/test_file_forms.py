@@ -99,6 +99,12 @@ def test_broken_splits_are_refused(files, message):
         examples("RTE", "data")
 
 
+def test_an_empty_text_is_reported(capsys):
+    write("data/val", "csv", [PAIR, PAIR | {"hypothesis": ""}])
+    assert len(examples("RTE", "data")) == 2
+    assert "1 text(s) are empty, the first being 'hypothesis' in data/val.csv, line 3" in capsys.readouterr().out
+
+
 def test_a_corpus_in_every_form():
     documents = ["One, two.", 'A "word"; more', "two\nlines"]
     for number, form in enumerate(FORMS):
