@@ -149,8 +149,8 @@ class Corpus(_Group):
     """corpus"""
 
     programs: ClassVar[tuple[str, ...]] = (PRETRAIN,)
-    train_data: tuple[str, ...] = flag((), "text files (a document a line) or JSONL files", common=True)
-    text_key: str | None = flag(None, "the JSONL field that holds the text, if not 'text'")
+    train_data: tuple[str, ...] = flag((), "files, folders or patterns: text, JSON, CSV or Parquet", common=True)
+    text_key: str | None = flag(None, "the field that holds the text, if not 'text'")
     split: str = flag("1000,1,1", "shares of documents for training, validation and test", common=True)
     shuffle: bool = flag(False, "split the documents at random, not in order")
     cache_dir: str | None = flag(None, "where tokenised corpora are kept, if not ~/.cache/mastercopy")
@@ -214,7 +214,7 @@ class Decoding(_Group):
     programs: ClassVar[tuple[str, ...]] = (FINETUNE, GENERATE)
     prompt: str | None = flag(None, "a text to continue, or with masks to fill", only=(GENERATE,), common=True)
     input_file: str | None = flag(
-        None, "prompts, one a line or as JSONL; the output is JSONL", only=(GENERATE,), common=True
+        None, "prompts, one a line or a row; the output is JSONL", only=(GENERATE,), common=True
     )
     tgt_seq_length: int | None = flag(None, "most tokens to write", POSITIVE, common=True)
     num_beams: int = flag(1, "beams of the search", POSITIVE, common=True)

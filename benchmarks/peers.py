@@ -1,6 +1,7 @@
 """Transformers' GPT-2 as a competent user trains it: SDPA, fused AdamW, clipping, and no cache."""
 
 from collections.abc import Callable, Sequence
+from enum import Enum, auto
 from typing import Any
 
 import torch
@@ -13,7 +14,13 @@ DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 _PADDING = VOCABULARY - 1
 
 
-def training_step(setup: Setup, kind: str, compiled: bool) -> Callable[[dict[str, Tensor]], None]:
+class Way(Enum):
+    STOCK = auto()  # GPT-2's own configuration
+    FUSED_GELU = auto()  # the same function in one kernel, as we call it
+    COMPILED = auto()
+
+
+def training_step(setup: Setup, kind: str, way: Way) -> Callable[[dict[str, Tensor]], None]:
     import transformers
 
     transformers.logging.set_verbosity_error()
@@ -21,9 +28,11 @@ def training_step(setup: Setup, kind: str, compiled: bool) -> Callable[[dict[str
     config = transformers.GPT2Config(
         **shape, vocab_size=VOCABULARY, pad_token_id=_PADDING, use_cache=False, attn_implementation="sdpa"
     )
+    if way is not Way.STOCK:
+        config.activation_function = "gelu_pytorch_tanh"
     model = getattr(transformers, kind)(config).to(DEVICE).train()
     optimizer = torch.optim.AdamW(model.parameters(), 1e-4, fused=True)
-    run: Any = torch.compile(model, dynamic=kind != "GPT2LMHeadModel") if compiled else model
+    run: Any = torch.compile(model, dynamic=kind != "GPT2LMHeadModel") if way is Way.COMPILED else model
 
     def step(batch: dict[str, Tensor]) -> None:
         run(**{name: value.to(DEVICE) for name, value in batch.items()}).loss.backward()

@@ -8,6 +8,7 @@ import torch
 from arguments import FINETUNE, parse
 from benchmarks import peers
 from benchmarks.harness import Comparison, Contender, Turn, timed
+from benchmarks.peers import Way
 from benchmarks.subjects import POSITIONS, VOCABULARY, Setup, finetuning, pretraining
 from data_utils.batching import Sample, pack
 from fp16.arithmetic import linear
@@ -19,6 +20,7 @@ from tasks.task import TRAIN
 from training.blueprint import settle
 from training.job import Progress
 from training.origin import Origin
+from training.process import tune_for_cpu
 
 LIMIT = "fp32 matrix products alone"
 _SEQUENCES, _LENGTH, _WARM_UP = 4, 256, 2
@@ -29,6 +31,7 @@ _FP16 = "--fp16 --initial-loss-scale 1024"
 
 def _products(setup: Setup) -> Iterator[Turn]:
     """The faster of PyTorch's product and ours, at the shape of a layer's widest."""
+    tune_for_cpu()
     rows, weight = (torch.randn(n, setup.width, device=peers.DEVICE) for n in (_SEQUENCES * _LENGTH, 4 * setup.width))
     repeats, products = 50, (torch.nn.functional.linear, linear)
 
@@ -52,9 +55,9 @@ def _our_pretraining(setup: Setup, flags: str = "") -> Iterator[Turn]:
             yield Turn(seconds, work.tokens, work.flops)
 
 
-def _their_pretraining(setup: Setup, compiled: bool = False) -> Iterator[Turn]:
+def _their_pretraining(setup: Setup, way: Way) -> Iterator[Turn]:
     ids = torch.randint(VOCABULARY - 1, (_SEQUENCES, _LENGTH))
-    step = partial(peers.training_step(setup, "GPT2LMHeadModel", compiled), {"input_ids": ids, "labels": ids})
+    step = partial(peers.training_step(setup, "GPT2LMHeadModel", way), {"input_ids": ids, "labels": ids})
     config = ModelConfig(setup.layers, setup.width, setup.width // 64, POSITIONS, VOCABULARY, block_lm=False)
     flops = training_flops(config, pack([Sample.left_to_right(range(_LENGTH + 1))] * _SEQUENCES))
     for _ in range(_WARM_UP):
@@ -65,11 +68,12 @@ def _their_pretraining(setup: Setup, compiled: bool = False) -> Iterator[Turn]:
 
 def pretrain(setup: Setup) -> Iterator[Comparison]:
     compiled = [
-        Contender("Transformers, compiled", partial(_their_pretraining, setup, compiled=True)),
+        Contender("Transformers, compiled", partial(_their_pretraining, setup, Way.COMPILED)),
         Contender("mastercopy --compile", partial(_our_pretraining, setup, "--compile")),
     ]
     contenders = [
-        Contender("Transformers", partial(_their_pretraining, setup)),
+        Contender("Transformers", partial(_their_pretraining, setup, Way.STOCK)),
+        Contender("Transformers, fused GELU", partial(_their_pretraining, setup, Way.FUSED_GELU)),
         Contender("mastercopy", partial(_our_pretraining, setup)),
         *compiled * setup.compiled,
         Contender(LIMIT, partial(_products, setup)),
@@ -114,7 +118,7 @@ def _our_rte(setup: Setup) -> Iterator[Turn]:
             yield Turn(timed(partial(steps, chosen)), examples, flops)
 
 
-def _their_rte(setup: Setup, grouped: bool = False, compiled: bool = False) -> Iterator[Turn]:
+def _their_rte(setup: Setup, way: Way, grouped: bool) -> Iterator[Turn]:
     from transformers.trainer_pt_utils import get_length_grouped_indices
 
     args = parse(FINETUNE, [*setup.task_flags("RTE"), *_RTE_FLAGS.split()])
@@ -127,22 +131,23 @@ def _their_rte(setup: Setup, grouped: bool = False, compiled: bool = False) -> I
     starts = range(0, len(texts) - _RTE_BATCH + 1, _RTE_BATCH)
     batches = [peers.padded([texts[index] for index in order[start : start + _RTE_BATCH]]) for start in starts]
     chosen, examples = _typical([batch["input_ids"].numel() for batch in batches])
-    step = peers.training_step(setup, "GPT2ForSequenceClassification", compiled)
+    step = peers.training_step(setup, "GPT2ForSequenceClassification", way)
 
     def steps(indices: Sequence[int]) -> None:
         for index in indices:
             step(batches[index])
 
-    steps(chosen if compiled else chosen[:1])
+    steps(chosen)
     while True:
         yield Turn(timed(partial(steps, chosen)), examples)
 
 
 def finetune(setup: Setup) -> Iterator[Comparison]:
+    compiled = Contender("Transformers, grouped by length, compiled", partial(_their_rte, setup, Way.COMPILED, True))
     contenders = [
-        Contender("Transformers, dynamic padding", partial(_their_rte, setup)),
-        Contender("Transformers, grouped by length", partial(_their_rte, setup, grouped=True)),
-        *[Contender("Transformers, grouped and compiled", partial(_their_rte, setup, True, True))] * setup.compiled,
+        Contender("Transformers, dynamic padding", partial(_their_rte, setup, Way.STOCK, False)),
+        Contender("Transformers, grouped by length, fused GELU", partial(_their_rte, setup, Way.FUSED_GELU, True)),
+        *[compiled] * setup.compiled,
         Contender("mastercopy", partial(_our_rte, setup)),
         Contender(LIMIT, partial(_products, setup)),
     ]

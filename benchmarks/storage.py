@@ -58,7 +58,11 @@ def _deepspeeds_save(setup: Setup) -> Iterator[Turn]:
             saving = with_extra_memory(partial(engine.save_checkpoint, "theirs"))
             converting = timed(partial(ranks.decided_once, convert))
             _discard(Path("theirs"))
-            yield replace(saving, seconds=saving.seconds + converting, note=f"the save alone {saving.seconds:.1f} s")
+            yield replace(
+                saving,
+                seconds=saving.seconds + converting,
+                note=f"the save alone: {saving.seconds:.1f} s, and this memory",
+            )
 
 
 def _plain_write() -> Iterator[Turn]:

@@ -54,6 +54,8 @@ def read_lines(path: Path) -> Iterator[tuple[int, str]]:
     """Numbered lines without their endings. Only LF, CRLF and CR end a line."""
     number, begun = 0, False
     try:
+        if path.is_fifo() or path.is_char_device():
+            raise MastercopyError(f"{path} is a pipe or a device, which cannot be read twice. Save it to a file.")
         with ExitStack() as stack:
             raw: Any = stack.enter_context(path.open("rb"))
             if unpack := next((each for magic, each in _UNPACKERS.items() if re.match(magic, raw.peek(8))), None):

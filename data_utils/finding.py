@@ -20,7 +20,8 @@ def corpus_files(name: str) -> list[Path]:
         raise MastercopyError(
             f"the corpus {name} does not exist. Corpora have no names here: give a file, a folder or a pattern."
         )
-    left_out: list[str] = []
+    left_out = [match for match in matches if match != name and _NOT_CORPUS.fullmatch(Path(match).name)]
+    matches = [match for match in matches if match not in left_out]
     files = [file for match in map(Path, matches) for file in (_inside(match, left_out) if match.is_dir() else [match])]
     if left_out:
         ranks.say(f"Notice: not taken as part of the corpus {name}: {some_of(left_out)}.")
@@ -48,7 +49,7 @@ def split_files(folder: Path, stems: Sequence[str], suffixes: Sequence[str]) -> 
     if official.exists():
         return [official]
     ending = f"({_any_of(suffixes)})({_any_of(COMPRESSED_SUFFIXES)})?"
-    pattern = re.compile(rf"({_any_of(stems)})(?:-[0-9]+-of-(?P<shards>[0-9]+)(?:-\w+)?)?{ending}", re.IGNORECASE)
+    pattern = re.compile(rf"({_any_of(stems)})(?:-[0-9]+-of-([0-9]+)(?:-\w+)?)?{ending}", re.IGNORECASE)
     found: dict[tuple[str | None, ...], list[Path]] = {}
     for path in sorted(folder.iterdir()):
         if match := pattern.fullmatch(path.name):
@@ -59,9 +60,10 @@ def split_files(folder: Path, stems: Sequence[str], suffixes: Sequence[str]) -> 
     if len(found) > 1:
         names = " and ".join(paths[0].name for paths in found.values())
         raise MastercopyError(f"{folder} holds one split more than once: {names}. Keep one.")
-    for (_, shards, *_), paths in found.items():
-        if shards and len(paths) != int(shards):
-            raise MastercopyError(f"{paths[0]} is one of {int(shards)} files, but {len(paths)} are there. Copy all.")
+    for paths in found.values():
+        shards = re.search("-[0-9]+-of-([0-9]+)", paths[0].name)
+        if shards and len(paths) != int(shards[1]):
+            raise MastercopyError(f"{paths[0]} is one of {int(shards[1])} files, but {len(paths)} are there. Copy all.")
         return paths
     return [official]
 

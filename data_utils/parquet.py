@@ -1,6 +1,7 @@
 """Parquet files, read a batch of rows at a time."""
 
 import json
+import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,8 @@ _ROWS_AT_ONCE, _BUFFER_BYTES = 256, 1 << 20
 
 
 def is_parquet(path: Path) -> bool:
+    if not os.path.isfile(path):
+        return False
     try:
         with path.open("rb") as file:
             return file.read(len(MAGIC) + 1) == MAGIC + b"\x15"  # how its first page or its footer begins

@@ -1,16 +1,18 @@
 """The rows or the texts of a user's file, whichever format it is in."""
 
-import json
+import re
 from collections.abc import Iterator
+from itertools import islice
 from pathlib import Path
 
 from data_utils.files import read_lines, suffix_of
 from data_utils.json_files import json_rows
 from data_utils.parquet import is_parquet, parquet_rows
-from data_utils.row import Row, plain
+from data_utils.row import Row
 from data_utils.tables import table_rows
 
 _DELIMITERS = {".csv": ",", ".tsv": "\t"}
+_JSON_START = re.compile(r'\[?\s*\{\s*"[^"]*"\s*:')
 ROW_SUFFIXES = (".jsonl", ".json", ".ndjson", *_DELIMITERS, ".parquet")
 
 
@@ -22,19 +24,16 @@ def read_rows(path: Path, *keys: str, only_key: bool = False) -> Iterator[Row]:
     return table_rows(path, keys, _DELIMITERS[suffix]) if suffix in _DELIMITERS else json_rows(path)
 
 
-def holds_rows(path: Path, key: str) -> bool:
+def holds_rows(path: Path) -> bool:
     """Whether a file is more than lines of text. JSONL under another name must not be taken for prose."""
     if suffix_of(path) in ROW_SUFFIXES or is_parquet(path):
         return True
-    first = next((line.strip() for _, line in read_lines(path) if line.strip()), "")
-    try:
-        return first.startswith("{") and plain(key) in map(plain, json.loads(first))
-    except (ValueError, RecursionError):
-        return False
+    start = "".join(islice((line.strip()[:100] for _, line in read_lines(path) if line.strip()), 3))
+    return _JSON_START.match(start) is not None
 
 
 def read_texts(path: Path, key: str) -> Iterator[tuple[str, str]]:
     """Each text with its place: the field `key` of a row, or a line that is not blank."""
-    if holds_rows(path, key):
+    if holds_rows(path):
         return ((row.where, row.text(key)) for row in read_rows(path, key, only_key=True))
     return ((f"{path}, line {number}", line) for number, line in read_lines(path) if line.strip())

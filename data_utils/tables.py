@@ -4,7 +4,7 @@ import csv
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import islice
+from itertools import islice, pairwise
 from pathlib import Path
 from typing import Any
 
@@ -67,29 +67,46 @@ def table_rows(path: Path, keys: Sequence[str], usual_delimiter: str) -> Iterato
         return
     if table.delimiter == "\t" and _quotes_are_text(table):
         table = replace(table, quoted=False)
+    header = sorted(map(plain, table.names))
     for line, cells in table.records():
-        # A spreadsheet's filter or a second file joined on repeats the header.
-        if cells != table.names:
-            yield Row(fields_of(zip(table.names, cells, strict=False)), f"{path}, line {line}")
+        if cells == table.names:  # a second file joined on repeats the header
+            continue
+        if len(cells) > 1 and sorted(map(plain, cells)) == header:
+            raise _BrokenRow(path, line, "a second header, unlike the first. Keep the two tables in two files")
+        yield Row(fields_of(zip(table.names, cells, strict=False)), f"{path}, line {line}")
 
 
 def _find_header(path: Path, keys: Sequence[str], usual_delimiter: str) -> _Table | None:
-    above: list[str] = []
-    for number, line in islice(((n, line) for n, line in read_lines(path) if line.strip()), MAX_TITLE_LINES + 1):
-        readings = [
-            _Table(path, number, _cells(line, each), each, f"{each} " in line) for each in (usual_delimiter, *",;\t|")
-        ]
-        if headers := [table for table in readings if any(_names(name, key) for name in table.names for key in keys)]:
+    lines = list(islice(((n, line) for n, line in read_lines(path) if line.strip()), MAX_TITLE_LINES + 1))
+    headers = [_as_header(path, *line, keys, usual_delimiter) for line in lines]
+    for above, (table, following) in enumerate(pairwise([*headers, None])):
+        if table and not _is_title(table, following):
             if above:
-                ranks.say(f"Notice: {path}: the {len(above)} line(s) above the header in line {number} are left out.")
-            return max(headers, key=lambda table: len(table.names))
-        above.append(line)
-    if above:
+                ranks.say(
+                    f"Notice: {path}: the {above} line(s) above the header in line {table.header_line} are left out."
+                )
+            return table
+    if lines:
         raise MastercopyError(
-            f"{path}, line 1: no header names the column {keys[0]!r} (the file starts with {above[0][:80]!r}). "
+            f"{path}, line 1: no header names the column {keys[0]!r} (the file starts with {lines[0][1][:80]!r}). "
             "Name the columns in a line above the rows."
         )
     return None
+
+
+def _is_title(line: _Table, following: _Table | None) -> bool:
+    """A title may be the name of a field, alone on its line above a header of several."""
+    is_alone = bool(line.names[0]) and not any(line.names[1:])
+    return is_alone and following is not None and len(following.names) > 1 and following.delimiter == line.delimiter
+
+
+def _as_header(path: Path, number: int, line: str, keys: Sequence[str], usual_delimiter: str) -> _Table | None:
+    readings = [
+        _Table(path, number, _cells(line, each), each, line.count(f"{each} ") == line.count(each) > 0)
+        for each in (usual_delimiter, *",;\t|")
+    ]
+    naming = [table for table in readings if any(_names(name, key) for name in table.names for key in keys)]
+    return max(naming, key=lambda table: len(table.names), default=None)
 
 
 def _names(column: str, key: str) -> bool:

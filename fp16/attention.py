@@ -82,6 +82,7 @@ def _probabilities(
     query: Tensor, key: Tensor, mask: Tensor | None, causal: bool
 ) -> Iterator[tuple[slice, slice, Tensor]]:
     """For a few queries at a time, so that they stay in the cache, and only over the keys that those can see."""
+    some_see_nothing = mask is not None and bool(mask.amax(-1).isneginf().any())  # as under left padding
     for start in range(0, query.shape[2], _QUERIES_AT_ONCE):
         rows = slice(start, start + _QUERIES_AT_ONCE)
         seen = slice(rows.stop if causal else None)
@@ -91,7 +92,7 @@ def _probabilities(
             diagonal.add_(_future()[: diagonal.shape[2], : diagonal.shape[3]])
         if mask is not None:
             scores.add_(mask.expand(*query.shape[:3], key.shape[2])[:, :, rows, seen])
-        yield rows, seen, scores.softmax(-1)
+        yield rows, seen, torch.ops.aten._safe_softmax(scores, -1) if some_see_nothing else scores.softmax(-1)
 
 
 @cache

@@ -15,7 +15,11 @@ class CheckpointError(MastercopyError):
 
 def printable(text: object) -> str:
     """Text from other people's files must not steer the terminal. The escapes are JSON's, so JSON stays valid."""
-    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]", lambda found: rf"\u{ord(found[0]):04x}", str(text))
+    return re.sub(
+        r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]",
+        lambda found: rf"\u{ord(found[0]):04x}",
+        str(text),
+    )
 
 
 def some_of(names: Iterable[str], limit: int = 5) -> str:

@@ -1,7 +1,8 @@
-"""Passing the runs of a partitioned tensor from the ranks that hold them straight to the one that writes them."""
+"""Passing the runs of partitioned tensors from the ranks that hold them straight to those that write them."""
 
-from collections import Counter, deque
-from collections.abc import Iterator, Sequence
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+from threading import Thread
 from typing import Any
 
 import torch
@@ -12,41 +13,43 @@ from mastercopy import ranks
 from mastercopy.sources.base import Run
 
 _PIECE_VALUES = 1 << 20  # few enough to stay in the cache while they are checked, hashed and written
-_PIECES_UNDER_WAY = 48  # from a GPU each is a copy in host memory
 
 
 class Relay:
-    """All ranks go through the same tensors in the same order, and then call `finish`."""
+    """Starts sending this rank's runs, with a thread for each writer, so that no writer waits for another's disk.
 
-    def __init__(self, channel: str) -> None:
+    Each writer then takes the `pieces` of its tensors in the order given here, and all ranks call `finish`.
+    """
+
+    def __init__(self, tensors: Iterable[tuple[Sequence[Run], int]], channel: str) -> None:
         self._channel = channel
-        self._sending: deque[Any] = deque()
-        self._messages: Counter[tuple[int, int]] = Counter()
         self._buffers = deque(torch.empty(2, _PIECE_VALUES, dtype=torch.float32, device="cpu"))
+        self._failures: list[Exception] = []
+        outgoing: dict[int, list[Tensor]] = {}
+        for runs, writer in tensors:
+            if writer != ranks.rank():
+                outgoing.setdefault(writer, []).extend(run.values for run in runs if run.values is not None)
+        self._senders = [Thread(target=self._send, args=each, daemon=True) for each in outgoing.items()]
+        for sender in self._senders:
+            sender.start()
 
-    def pieces(self, runs: Sequence[Run], writer: int) -> Iterator[Tensor]:
-        """On the writer, the tensor's values in order. A piece lasts until the next is asked for."""
+    def _send(self, writer: int, runs: Sequence[Tensor]) -> None:
+        try:
+            for piece in (piece for values in runs for piece in values.split(_PIECE_VALUES)):
+                dist.send(piece.cpu(), writer, ranks.group(self._channel))
+        except Exception as error:
+            self._failures.append(error)
+
+    def pieces(self, runs: Sequence[Run]) -> Iterator[Tensor]:
+        """A tensor's values in order. A piece lasts until the next is asked for."""
         for run in runs:
-            if writer == ranks.rank():
-                yield from self._received(run) if run.values is None else run.values.split(_PIECE_VALUES)
-            elif run.values is not None:
-                self._send(run.values, writer)
-
-    def _route(self, sender: int, writer: int) -> dict[str, Any]:
-        self._messages[sender, writer] += 1
-        return {"group": ranks.group(self._channel), "tag": self._messages[sender, writer]}
-
-    def _send(self, values: Tensor, writer: int) -> None:
-        for piece in values.split(_PIECE_VALUES):
-            if len(self._sending) == _PIECES_UNDER_WAY:
-                self._sending.popleft().wait()
-            self._sending.append(dist.isend(piece.cpu(), writer, **self._route(ranks.rank(), writer)))
+            yield from self._received(run) if run.values is None else run.values.split(_PIECE_VALUES)
 
     def _received(self, run: Run) -> Iterator[Tensor]:
         def request(start: int) -> tuple[Tensor, Any]:
             self._buffers.rotate()
             piece = self._buffers[0][: run.length - start]
-            return piece, dist.irecv(piece, run.rank, **self._route(run.rank, ranks.rank()))
+            return piece, dist.irecv(piece, run.rank, ranks.group(self._channel))
 
         coming = request(0)
         for start in range(_PIECE_VALUES, run.length + _PIECE_VALUES, _PIECE_VALUES):
@@ -57,5 +60,7 @@ class Relay:
             yield piece
 
     def finish(self) -> None:
-        while self._sending:
-            self._sending.popleft().wait()
+        for sender in self._senders:
+            sender.join()
+        if self._failures:
+            raise self._failures[0]

@@ -1,4 +1,4 @@
-"""Writing a source as a checkpoint: gathered tensor by tensor, with the files shared among the ranks."""
+"""Writing a source as a checkpoint: streamed tensor by tensor, with the files shared among the ranks."""
 
 import shutil
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -17,7 +17,7 @@ from mastercopy import manifest, publishing, ranks, tensorfile
 from mastercopy.disk import ChecksummedFile
 from mastercopy.errors import CheckpointError
 from mastercopy.relay import Relay
-from mastercopy.sources.base import Run, Source, TensorInfo
+from mastercopy.sources.base import Source, TensorInfo
 
 MAX_FILE_BYTES = 2 << 30
 
@@ -28,10 +28,6 @@ class _Entry(NamedTuple):
     info: TensorInfo
     tensor: str  # in the source
     key: str | None  # of its moment, or None for the tensor itself
-
-
-# An entry's runs, or for one that has none, the whole tensor. That only reaches the rank that writes it.
-_Content = tuple[_Entry, list[Run] | Tensor]
 
 
 @dataclass
@@ -55,6 +51,9 @@ class Save:
             self._plan("optimizer", {f"{name}.{key}": (name, key) for name, key in moments})
         self._writers = {file: index % ranks.world_size() for index, file in enumerate(self._files)}
         self._own_files = [file for file, writer in self._writers.items() if writer == ranks.rank()]
+        # Taking from the files in turn keeps every writing rank busy.
+        self._entries = [entry for entries in zip_longest(*self._files.values()) for entry in entries if entry]
+        self._runs = {entry: runs for entry in self._entries if (runs := source.runs(entry.tensor, entry.key))}
 
     def _plan(self, stem: str, contents: Mapping[str, tuple[str, str | None]]) -> None:
         infos = {stored: self.source.tensors[name] for stored, (name, _) in contents.items()}
@@ -69,44 +68,46 @@ class Save:
 
     def in_background(self) -> Future[None]:
         """Copy this rank's share to host memory and return. The future holds any failure, on every rank."""
-        snapshot = [(entry, _copied(content)) for entry, content in self._gather()]
+        snapshot = [_on_host(tensor) for tensor in self._gather()]
+        for runs in self._runs.values():
+            runs[:] = [run._replace(values=_on_host(run.values)) for run in runs]
         ranks.total(0)  # creates the channels, which a thread must not do
         executor = ThreadPoolExecutor(1, "mastercopy-save")
         future = executor.submit(self._write, snapshot, ranks.BACKGROUND)
         executor.shutdown(wait=False)
         return future
 
-    def _gather(self) -> Iterator[_Content]:
-        # Taking from the files in turn keeps every writing rank busy.
-        for entries in zip_longest(*self._files.values()):
-            for entry in filter(None, entries):
-                if runs := self.source.runs(entry.tensor, entry.key):
-                    yield entry, runs
-                elif entry.file in self._own_files:
-                    yield entry, self._read(entry)
-                elif self.source.is_collective:
-                    self._read(entry)
+    def _gather(self) -> Iterator[Tensor | None]:
+        """For each entry its whole tensor, if this rank writes it and it does not come in runs."""
+        for entry in self._entries:
+            if entry not in self._runs and entry.file in self._own_files:
+                yield self._read(entry)
+                continue
+            if entry not in self._runs and self.source.is_collective:
+                self._read(entry)
+            yield None
 
     def _read(self, entry: _Entry) -> Tensor:
         return self.source.read_moment(entry.tensor, entry.key) if entry.key else self.source.read(entry.tensor)
 
-    def _own_pieces(self, contents: Iterable[_Content], channel: str) -> Iterator[tuple[_Entry, Tensor]]:
-        relay = Relay(channel)
-        for entry, content in contents:
-            if isinstance(content, Tensor):
-                yield entry, content
-            else:
-                for piece in relay.pieces(content, self._writers[entry.file]):
+    def _own_pieces(self, wholes: Iterable[Tensor | None], channel: str) -> Iterator[tuple[_Entry, Tensor]]:
+        relay = Relay([(runs, self._writers[entry.file]) for entry, runs in self._runs.items()], channel)
+        for entry, whole in zip(self._entries, wholes, strict=True):
+            if whole is not None:
+                yield entry, whole
+            elif entry.file in self._own_files:
+                for piece in relay.pieces(self._runs[entry]):
                     yield entry._replace(info=TensorInfo((len(piece),), entry.info.dtype)), piece
         relay.finish()
+        self._runs.clear()
 
-    def _write(self, contents: Iterable[_Content], channel: str) -> None:
+    def _write(self, wholes: Iterable[Tensor | None], channel: str) -> None:
         def begin() -> None:
             with self._explaining():
                 publishing.begin(self.folder)
 
         ranks.decided_once(begin, channel)
-        stream = self._own_pieces(contents, channel)
+        stream = self._own_pieces(wholes, channel)
         try:
             with ranks.together(channel):
                 try:
@@ -181,10 +182,8 @@ class Save:
             ) from error
 
 
-def _copied(content: list[Run] | Tensor) -> list[Run] | Tensor:
-    if isinstance(content, Tensor):
-        return content.to("cpu", copy=True)
-    return [run if run.values is None else run._replace(values=run.values.to("cpu", copy=True)) for run in content]
+def _on_host(tensor: Tensor | None) -> Tensor | None:
+    return None if tensor is None else tensor.to("cpu", copy=True)
 
 
 def all_finite(tensor: Tensor) -> bool:

@@ -161,7 +161,8 @@ class Linear(nn.Module):
 
 class LayerNorm(nn.LayerNorm):
     def forward(self, input: Tensor) -> Tensor:
-        fused = from_apex("normalization.fused_layer_norm", "fused_layer_norm_affine", "fused_layer_norm_cuda")
-        if fused and input.is_cuda and self.bias is not None and self.weight.dtype == input.dtype:
-            return fused(input, self.weight, self.bias, self.normalized_shape, self.eps)
+        if input.is_cuda and not torch.compiler.is_compiling() and self.weight.dtype == input.dtype:
+            fused = from_apex("normalization.fused_layer_norm", "fused_layer_norm_affine", "fused_layer_norm_cuda")
+            if fused and self.bias is not None:
+                return fused(input, self.weight, self.bias, self.normalized_shape, self.eps)
         return arithmetic.layer_norm(input, self.normalized_shape, self.weight, self.bias, self.eps)

@@ -128,7 +128,7 @@ class Perplexity(_ZeroShot):
         return self._whole_files and ".raw" not in path.suffixes
 
     def _documents(self, path: Path) -> list[str]:
-        if self._whole_files and not holds_rows(path, "text"):
+        if self._whole_files and not holds_rows(path):
             return ["".join(f"{line}\n" for _, line in read_lines(path))]
         return [text for _, text in read_texts(path, "text")]
 

@@ -51,19 +51,22 @@ def global_batch_size(args: Settings) -> int:
     return args.batch_size * args.gradient_accumulation_steps * mpu.get_data_parallel_world_size()
 
 
+def _shares(count: int, passes: int) -> list[slice]:
+    shares = passes * mpu.get_data_parallel_world_size()
+    return [slice(share * count // shares, (share + 1) * count // shares) for share in range(shares)]
+
+
 def own_shares(count: int, passes: int) -> list[slice]:
     """This rank's part of a step's `count` samples, for each of its passes."""
-    shares, first = passes * mpu.get_data_parallel_world_size(), passes * mpu.get_data_parallel_rank()
-    return [slice(share * count // shares, (share + 1) * count // shares) for share in range(first, first + passes)]
+    return _shares(count, passes)[passes * mpu.get_data_parallel_rank() :][:passes]
 
 
 def own_balanced_shares(samples: Sequence[int], size: Callable[[int], int], passes: int) -> list[list[int]]:
     """As many samples as `own_shares` gives, dealt so that no rank waits long for one with more tokens."""
-    count = passes * mpu.get_data_parallel_world_size()
-    room = [(share + 1) * len(samples) // count - share * len(samples) // count for share in range(count)]
+    room = [share.stop - share.start for share in _shares(len(samples), passes)]
     shares: list[list[int]] = [[] for _ in room]
-    lightest = [(0, share) for share in range(count) if room[share]]
-    for sample in sorted(samples, key=size, reverse=True) if count > 1 else samples:
+    lightest = [(0, share) for share in range(len(room)) if room[share]]
+    for sample in sorted(samples, key=size, reverse=True) if len(room) > 1 else samples:
         load, share = heapq.heappop(lightest)
         shares[share].append(sample)
         if len(shares[share]) < room[share]:

@@ -37,7 +37,7 @@ def join_ranks(args: Settings) -> None:
             )
         torch.cuda.set_device(local_rank % torch.cuda.device_count())
     else:
-        _tune_for_cpu()
+        tune_for_cpu()
         if args.compile and not shutil.which(os.environ.get("CXX", "g++")):
             raise MastercopyError("--compile needs a C++ compiler on a CPU. Install g++, or name another in CXX.")
         if "distributed_backend" in args.explicit and args.distributed_backend == "nccl":
@@ -69,7 +69,7 @@ def _meet(backend: str, timeout: timedelta | None = None) -> None:
         dist.init_process_group(backend, timeout=timeout)
 
 
-def _tune_for_cpu() -> None:
+def tune_for_cpu() -> None:
     if "OMP_NUM_THREADS" not in os.environ and (on_this_node := int(os.environ.get("LOCAL_SIZE", "1"))) > 1:
         torch.set_num_threads(max(1, torch.get_num_threads() // on_this_node))  # DeepSpeed's launcher leaves it to us
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # PyTorch then asks for huge pages

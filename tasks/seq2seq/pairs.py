@@ -7,6 +7,7 @@ from typing import NamedTuple
 from data_utils.files import filled_lines, fold_quotes, read_lines
 from data_utils.json_files import read_object
 from data_utils.row import Row
+from mastercopy import ranks
 from mastercopy.errors import MastercopyError
 from mastercopy.manifest import is_plain_name
 
@@ -23,20 +24,25 @@ class Pair(NamedTuple):
 def read_aligned(sources: Path, targets: Path, needs_targets: bool) -> list[Pair]:
     texts = filled_lines(sources)
     if not needs_targets and not targets.exists():
+        if blank := max(texts) - len(texts):
+            ranks.say(f"Notice: {blank:,} blank line(s) of {sources} get no line in what is written.")
         return [Pair(text, None) for text in texts.values()]
     wanted = filled_lines(targets)
-    # Blank lines only space the texts out if both files have them in the same places, or just one has any.
-    spaced = [max(lines) - min(lines) >= len(lines) for lines in (texts, wanted)]
+    # A blank line may stand for an empty text, unless both files have it or the other has none at all.
     unmatched = texts.keys() ^ wanted.keys()
-    if unmatched and (all(spaced) or len(texts) != len(wanted)):
+    if unmatched and (len(texts) != len(wanted) or all(map(_has_blank_lines, (sources, targets)))):
         line = min(unmatched)
         lacking, other, its_lines = (targets, sources, wanted) if line in texts else (sources, targets, texts)
-        if line < max(its_lines):
+        if line < max(its_lines) or len(texts) == len(wanted):
             raise MastercopyError(f"{lacking}, line {line} is empty, but not in {other}. Fill it, or remove both.")
         raise MastercopyError(
             f"{sources} has {len(texts)} lines and {targets} has {len(wanted)}. Each source needs one target."
         )
     return list(map(Pair, texts.values(), wanted.values()))
+
+
+def _has_blank_lines(path: Path) -> bool:
+    return any(not line.strip() for _, line in read_lines(path))
 
 
 def read_xsum(folder: Path, split: str) -> list[Pair]:

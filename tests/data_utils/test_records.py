@@ -1,4 +1,5 @@
 import gzip
+import os
 import tempfile
 from pathlib import Path
 
@@ -45,6 +46,26 @@ def test_a_space_after_each_comma_is_no_part_of_the_text():
     assert read("rows.csv") == ["one", "two, three"]
 
 
+@pytest.mark.parametrize("content", ["Text,\nid,text\n1, a\n", "Text\nid,text\n1, a\n", 'text,"notes, misc"\n a,b\n'])
+def test_unusual_titles_and_headers(content):
+    Path("rows.csv").write_text(content)
+    assert read("rows.csv") == [" a"]
+
+
+@pytest.mark.parametrize("content", ['{"body": "a"}', '[\n{\n"body": "a"}]'])
+def test_json_under_another_name_is_not_taken_for_prose(content):
+    Path("corpus.txt").write_text(content)
+    assert [text for _, text in read_texts(Path("corpus.txt"), "body")] == ["a"]
+    with pytest.raises(MastercopyError, match="'text' is missing"):
+        list(read_texts(Path("corpus.txt"), "text"))
+
+
+def test_a_pipe_is_refused():
+    os.mkfifo("pipe")
+    with pytest.raises(MastercopyError, match="pipe is a pipe"):
+        read_texts(Path("pipe"), "text")
+
+
 def test_a_tsv_that_quotes_nothing_keeps_its_quotation_marks():
     Path("rows.tsv").write_text('idx\ttext\n0\t"No," she said\n1\t"Open\n2\tshut"\n')
     assert read("rows.tsv") == ['"No," she said', '"Open', 'shut"']
@@ -56,6 +77,7 @@ def test_a_tsv_that_quotes_nothing_keeps_its_quotation_marks():
         ("rows.csv", b"idx,text\n0,a\n1\n", "line 3: 1 cells under a header of 2. It may be cut off"),
         ("rows.csv", b"idx,text\n0,a, b\n", "line 2: 3 cells under a header of 2. Quote"),
         ("rows.csv", b'idx,text\n0,a\n1,"b\nc', "line 3: a quoted cell is cut off"),
+        ("rows.csv", b"idx,text\n0,a\ntext,idx\nb,1\n", "line 3: a second header"),
         ("rows.csv", b"0,a\n", "no header names the column 'text'"),
         ("rows.csv", b"text,Text ,text\na,b,c\n", "line 2: the field 'text' is there twice"),
         ("rows.csv", b"PK\x03\x04....", "Excel workbook"),

@@ -72,6 +72,12 @@ def test_attention(dtype, causal, queries, keys, device):
     assert_like_double(ours, stock, inputs, dtype, roundings=1 if device.type == "cpu" else 4)
 
 
+def test_a_query_that_sees_no_key_gets_zeros_as_in_pytorch():
+    visible = torch.ones(6, 6, dtype=torch.bool).tril() & (torch.arange(6) > 1)
+    ours, stock = (lambda q, k, v, f=f: f(q, k, v, visible) for f in (attention, F.scaled_dot_product_attention))
+    assert_like_double(ours, stock, list(torch.randn(3, 1, 2, 6, 8)), torch.float16)
+
+
 @pytest.mark.parametrize("by_mask", [False, True])
 def test_attention_dropout_has_the_gradient_of_its_own_mask(by_mask):
     causal = torch.ones(300, 300, dtype=torch.bool).tril()

@@ -1,13 +1,16 @@
+import errno
 from pathlib import Path
 
 import pytest
+import torch.distributed as dist
 
 from mastercopy import relay, saving
+from mastercopy.disk import ChecksummedFile
 from tests.support.programs import pretrain
 
 
 def _small_pieces_and_files():
-    relay._PIECE_VALUES, relay._PIECES_UNDER_WAY, saving.MAX_FILE_BYTES = 100, 2, 30_000
+    relay._PIECE_VALUES, saving.MAX_FILE_BYTES = 100, 30_000
 
 
 def _gathered_whole():
@@ -26,3 +29,19 @@ def test_relayed_partitions_give_the_files_of_gathered_tensors(stage):
     assert len(files) > 3 * 4
     for file in files:
         assert file.read_bytes() == Path("ck/relayed", *file.parts[2:]).read_bytes(), file
+
+
+def _a_writer_fails():
+    _small_pieces_and_files()
+    write = ChecksummedFile.write
+
+    def patched(file, data):
+        if dist.get_rank() == 1 and file._file.tell() > 5000:
+            raise OSError(errno.ENOSPC, "No space left on device")
+        write(file, data)
+
+    ChecksummedFile.write = patched
+
+
+def test_a_writer_that_fails_midway_leaves_no_sender_waiting():
+    pretrain("--train-iters 1 --zero-stage 3", 3, _a_writer_fails).refused("No space left", "rank 1")

@@ -90,6 +90,7 @@ def test_a_label_in_every_spelling(label):
         ({"val": []}, "val.jsonl holds no examples"),
         ({"dev": [PAIR], "validation": [PAIR]}, "more than once: dev.jsonl and validation.jsonl"),
         ({"dev-00000-of-00002": [PAIR]}, "one of 2 files, but 1 are there"),
+        ({"dev/part-00000-of-00002": [PAIR]}, "one of 2 files, but 1 are there"),
     ],
 )
 def test_broken_splits_are_refused(files, message):
@@ -111,7 +112,7 @@ def test_a_corpus_in_every_form():
         path = write(f"forms/{number:02}", form, [{"id": 1, "text": text} for text in documents])
         assert texts(corpus_of(path)) == documents, form
     Path("forms/README.md").write_text("Not data.\n")
-    assert texts(corpus_of("forms")) == documents * len(FORMS)
+    assert texts(corpus_of("forms")) == texts(corpus_of("forms/*")) == documents * len(FORMS)
     assert texts(corpus_of("for*/*.csv")) == documents * 3
     write("forms/more/new", "plain", [{"text": "New."}])
     assert texts(corpus_of("forms"))[-1] == "New."
@@ -135,3 +136,11 @@ def test_seq2seq_files_task_files_and_deepspeed_files_in_every_form(form):
     saved("ds.json", json.dumps({"Zero_Optimization": {"stage ": 2}, "fp16": {"enabled": "True"}}, indent=1))
     args = parse(PRETRAIN, "--train-data x --train-iters 1 --deepspeed --deepspeed_config ds.json".split())  # noqa: SIM905
     assert (args.zero_stage, args.fp16) == (2, True)
+
+
+@pytest.mark.parametrize(("sources", "targets"), [("a\n\nc\nd\n", "a\nb\nc\n\n"), ("\nb\nc\n", "a\nb\n\n")])
+def test_blank_lines_never_shift_seq2seq_pairs(sources, targets):
+    Path("a.source").write_text(sources)
+    Path("a.target").write_text(targets)
+    with pytest.raises(MastercopyError, match=r"a\.source, line [12] is empty, but not in a\.target"):
+        read_aligned(Path("a.source"), Path("a.target"), True)
