@@ -31,7 +31,7 @@ def main(argv: Sequence[str]) -> None:
     elif name == "--version":
         print(mastercopy.__version__)
     elif name not in _COMMANDS:
-        sys.exit(f"error: {name} is not one of {', '.join(_COMMANDS)}.{did_you_mean(name, _COMMANDS)}")
+        sys.exit(f"error: {printable(name)} is not one of {', '.join(_COMMANDS)}.{did_you_mean(name, _COMMANDS)}")
     else:
         try:
             importlib.import_module(_COMMANDS[name][0]).main(argv[1:])

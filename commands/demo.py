@@ -1,6 +1,5 @@
 """`mastercopy demo`: the main job in miniature, on text that every Python installation has."""
 
-import argparse
 import json
 import random
 import shlex
@@ -11,6 +10,7 @@ from pathlib import Path
 from pydoc_data.topics import topics
 
 from commands.launching import Ranks
+from commands.reporting import OneLineParser
 from mastercopy.errors import MastercopyError
 
 _PRETRAIN = """--block-lm --tokenizer-type ByteTokenizer --num-layers 2 --hidden-size 96 --num-attention-heads 4
@@ -29,7 +29,7 @@ _THINGS, _STATES = ("list", "file", "queue", "buffer"), ("empty", "closed", "sor
 
 
 def main(argv: Sequence[str]) -> None:
-    parser = argparse.ArgumentParser("mastercopy demo", description=__doc__)
+    parser = OneLineParser("mastercopy demo", description=__doc__)
     parser.add_argument("folder", nargs="?", default="mastercopy-demo", type=Path, help="where to work (%(default)s)")
     folder, started = parser.parse_args(argv).folder, time.monotonic()
     data, checkpoints = folder / "data", folder / "checkpoints"

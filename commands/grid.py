@@ -17,7 +17,8 @@ from urllib.parse import quote
 
 from commands.grid_summary import summarise
 from commands.launching import Ranks, usable_cores
-from mastercopy.errors import MastercopyError, some_of
+from commands.reporting import OneLineParser
+from mastercopy.errors import MastercopyError, printable, some_of
 
 _RESULT = "test_results.json"
 _FLAGS_FILE = "grid_flags.json"
@@ -32,7 +33,7 @@ class _Cell:
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
+    parser = OneLineParser(
         "mastercopy grid",
         description=__doc__,
         epilog="All other flags go to `mastercopy finetune`.",
@@ -183,12 +184,13 @@ def _run(waiting: list[_Cell], ranks: int, parallel: int | None) -> list[_Cell]:
             if (status := job.status()) is not None:
                 del running[job]
                 free.append(slot)
+                log = printable((cell.folder / "log.txt").read_text(errors="replace")).strip().split("\n")
                 if status == 0 and (cell.folder / _RESULT).exists():
-                    print(f"{cell.name}: finished", flush=True)
+                    warnings = dict.fromkeys(line for line in log if line.startswith("WARNING: "))
+                    print(f"{cell.name}: finished", *warnings, sep="\n  ", flush=True)
                 elif not stopping.is_set():
                     failed.append(cell)
-                    last_line = (cell.folder / "log.txt").read_text(errors="replace").strip().rpartition("\n")[2]
-                    print(f"{cell.name}: FAILED with status {status}: {last_line}", flush=True)
+                    print(f"{cell.name}: FAILED with status {status}: {log[-1]}", flush=True)
         time.sleep(0.05)
     if stopping.is_set():
         raise MastercopyError("the grid was interrupted. Run the same command to continue.")

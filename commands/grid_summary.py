@@ -47,7 +47,7 @@ def _find(paths: Sequence[Path]) -> list[Path]:
     for path in paths:
         inside = [path] if has_results(path) else sorted(filter(has_results, path.glob("*/")))
         if not inside and not path.is_file():
-            print(f"Notice: {path} holds no results, and is left out.")
+            print(f"Notice: {printable(path)} holds no results, and is left out.")
         found += inside
     if not found:
         raise MastercopyError("none of the folders holds a results.json. Give the runs/<name> folder of a grid.")
@@ -75,7 +75,7 @@ def summarise(paths: Sequence[Path], metric: str | None) -> Path:
         groups.setdefault(" ".join(f"{axis}={run.settings.get(axis)}" for axis in axes), []).append(run)
     best = max(sorted(runs, key=lambda run: run.folder), key=lambda run: run.results[metric])
     _print_table(groups, metrics, metric)
-    print(f"Best cell: {best.folder.name}, with {metric} {best.results[metric]:.4f}")
+    print(f"Best cell: {printable(best.folder.name)}, with {metric} {best.results[metric]:.4f}")
     target = Path(os.path.commonpath([run.folder.absolute().parent for run in runs]))
     _write_csv(target / "grid.csv", [run for group in groups.values() for run in group], axes, metrics)
     _plot(target / "grid.png", groups, metric)

@@ -5,13 +5,18 @@ import json
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext, redirect_stdout
-from typing import Any
+from typing import Any, NoReturn
 
 from mastercopy.errors import MastercopyError, printable
 
 
+class OneLineParser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise MastercopyError(f"{message}. See `{self.prog} --help`.")
+
+
 def tool_parser(name: str, description: str | None, epilog: str | None = None) -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(f"mastercopy {name}", description=description, epilog=epilog, allow_abbrev=False)
+    parser = OneLineParser(f"mastercopy {name}", description=description, epilog=epilog, allow_abbrev=False)
     parser.add_argument("--json", action="store_true", help="print the result as JSON")
     return parser
 

@@ -10,7 +10,10 @@ from data_utils.files import COMPRESSED_SUFFIXES
 from mastercopy import ranks
 from mastercopy.errors import MastercopyError, some_of
 
-_NOT_CORPUS = re.compile(r"[._].*|(readme|licen[cs]e)(\.\w+)?|(dataset_infos?|dataset_dict|state)\.json", re.IGNORECASE)
+_NOT_CORPUS = re.compile(
+    r"[._].*|.*(~|\.py|\.sh|sums)|(readme|licen[cs]e)(-\w+)?(\.\w+)?|(dataset_infos?|dataset_dict|state)\.json",
+    re.IGNORECASE,
+)
 
 
 def corpus_files(name: str) -> list[Path]:
@@ -18,13 +21,15 @@ def corpus_files(name: str) -> list[Path]:
     matches = [name] if os.path.lexists(name) else sorted(glob.glob(name, recursive=True))
     if not matches:
         raise MastercopyError(
-            f"the corpus {name} does not exist. Corpora have no names here: give a file, a folder or a pattern."
+            f"the corpus {name} does not exist, and matches no file. Give the path of a file or a folder, or a pattern."
         )
     left_out = [match for match in matches if match != name and _NOT_CORPUS.fullmatch(Path(match).name)]
     matches = [match for match in matches if match not in left_out]
     files = [file for match in map(Path, matches) for file in (_inside(match, left_out) if match.is_dir() else [match])]
     if left_out:
         ranks.say(f"Notice: not taken as part of the corpus {name}: {some_of(left_out)}.")
+    if files != [Path(name)]:
+        ranks.say(f"The corpus {name} is {len(files):,} file(s): {some_of(file.name for file in files)}.")
     if unreadable := [file for file in files if not file.is_file()]:
         raise MastercopyError(f"{unreadable[0]} is a broken link, a pipe or a device. A corpus must be plain files.")
     return list(dict.fromkeys(files))

@@ -71,7 +71,7 @@ class Row:
         value = self.get(name)
         if value is None:
             present = some_of(self.spellings(), 12) or "none"
-            raise self.error(f"the field {name!r} is missing or null (present: {present}). Add it")
+            raise self.error(f"the field {name!r} is missing or null (present: {present}). Add it, or check its name")
         if isinstance(value, str) and kind in (list, dict):
             value = _unpacked(value)
         if not isinstance(value, kind):

@@ -69,7 +69,7 @@ def table_rows(path: Path, keys: Sequence[str], usual_delimiter: str) -> Iterato
         table = replace(table, quoted=False)
     header = sorted(map(plain, table.names))
     for line, cells in table.records():
-        if cells == table.names:  # a second file joined on repeats the header
+        if len(cells) > 1 and cells == table.names:  # a second file joined on repeats the header
             continue
         if len(cells) > 1 and sorted(map(plain, cells)) == header:
             raise _BrokenRow(path, line, "a second header, unlike the first. Keep the two tables in two files")
@@ -121,6 +121,8 @@ def _quotes_are_text(table: _Table) -> bool:
     """Many TSV files, GLUE's among them, quote nothing. The reading that gets further is the right one."""
     bare = replace(table, quoted=False)
     bare_fault, quoted_fault = bare.first_fault(), table.first_fault()
-    if bare_fault != quoted_fault or bare_fault != float("inf") or len(table.names) == 1:
+    if bare_fault != quoted_fault or bare_fault != float("inf"):
         return bare_fault > quoted_fault
+    if len(table.names) == 1 and (line := next((n for n, cells in table.records() if "\n" in cells[0]), None)):
+        raise _BrokenRow(table.path, line, "this may begin one quoted text or several plain ones. Save it as CSV")
     return any('"' in cell and not _QUOTED_CELL.fullmatch(cell) for _, cells in bare.records() for cell in cells)

@@ -10,9 +10,11 @@ fi
 : "${N_GPU:=1}" "${MP_SIZE:=1}" "${NNODES:=1}" "${NODE_RANK:=0}" "${MASTER_ADDR:=127.0.0.1}"
 
 fail() {
-  echo "error: $*" >&2
+  echo "error: ${*//[[:cntrl:]]/?}" >&2
   exit 1
 }
+
+[[ $N_GPU$MP_SIZE$NNODES != *[!0-9]* ]] || fail "N_GPU, MP_SIZE and NNODES must be whole numbers."
 
 # Sources the configuration files at the front of the arguments, and leaves the rest in EXTRA_FLAGS.
 # A task file that comes alone is preceded by the model file $1.
@@ -45,9 +47,11 @@ add_flags() {
 
 # BATCH_SIZE is the total over the ranks; the programs take the size for one.
 add_batch_size() {
+  [[ " ${EXTRA_FLAGS[*]} " != *" --batch-size"[\ =]* ]] || return 0
+  ((MP_SIZE > 0 && $1 > 0 && $1 % MP_SIZE == 0)) || fail "MP_SIZE=$MP_SIZE does not divide the $1 rank(s). Change it or N_GPU."
   local copies=$(($1 / MP_SIZE))
-  ((copies > 0 && BATCH_SIZE % copies == 0)) ||
-    fail "BATCH_SIZE=$BATCH_SIZE does not divide over $copies data-parallel rank(s). Change N_GPU or BATCH_SIZE."
+  ((BATCH_SIZE % copies == 0)) ||
+    fail "BATCH_SIZE=$BATCH_SIZE does not divide over $copies data-parallel ranks. Change N_GPU, or add --batch-size for one rank."
   FLAGS+=(--batch-size $((BATCH_SIZE / copies)))
 }
 

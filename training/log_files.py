@@ -15,7 +15,8 @@ from mastercopy.disk import replace_text, unused_name
 from mastercopy.locking import locked
 
 METRICS, VALIDATIONS, RESULTS, FINAL_RESULTS = "metrics.jsonl", "validation.jsonl", "results.json", "test_results.json"
-_OUTPUTS = ("config.json", METRICS, VALIDATIONS, RESULTS, FINAL_RESULTS, "events.out.tfevents.*")
+CONFIG = "config.json"
+_OUTPUTS = (CONFIG, METRICS, VALIDATIONS, RESULTS, FINAL_RESULTS, "events.out.tfevents.*")
 
 
 class LogFiles:
@@ -23,6 +24,14 @@ class LogFiles:
         self.folder = folder
         self._open = ExitStack()
         self._open.enter_context(locked(folder / ".logs.lock"))
+
+    def are_of_another_run(self, save: str | None) -> bool:
+        """Runs of one name share this folder, whichever their --save."""
+        try:
+            theirs = json.loads((self.folder / CONFIG).read_text())["save"]
+        except (FileNotFoundError, ValueError, KeyError, TypeError):
+            return False
+        return not (theirs and save) or (os.path.exists(theirs) and not os.path.samefile(theirs, save))
 
     def move_aside(self) -> None:
         """For a run that is not the one that wrote here."""

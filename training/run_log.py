@@ -15,7 +15,7 @@ from mastercopy.disk import replace_text
 from mastercopy.errors import MastercopyError
 from training.engine import Update
 from training.job import Progress
-from training.log_files import METRICS, VALIDATIONS, LogFiles
+from training.log_files import CONFIG, METRICS, VALIDATIONS, LogFiles
 from training.origin import summary_folder
 from training.process import peak_memory
 
@@ -49,14 +49,14 @@ class RunLog:
         """With `own_past`, the files that are there tell how this run got to its checkpoint."""
 
         def prepare() -> None:
-            if not own_past:
+            if not own_past or self._files.are_of_another_run(args.save):
                 self._files.move_aside()
             elif not finished:
                 self._files.rewind(self._progress.iteration, keep_copy=not args.resume)
             self._files.start_events(self._progress.iteration + 1)
 
         self._on_disk(prepare)
-        self.write("config.json", json.dumps(args.flag_values(), indent=1) + "\n")
+        self.write(CONFIG, json.dumps(args.flag_values(), indent=1) + "\n")
 
     def _on_disk(self, action: Callable[[], None]) -> None:
         with ranks.together():

@@ -78,6 +78,7 @@ def test_a_tsv_that_quotes_nothing_keeps_its_quotation_marks():
         ("rows.csv", b"idx,text\n0,a, b\n", "line 2: 3 cells under a header of 2. Quote"),
         ("rows.csv", b'idx,text\n0,a\n1,"b\nc', "line 3: a quoted cell is cut off"),
         ("rows.csv", b"idx,text\n0,a\ntext,idx\nb,1\n", "line 3: a second header"),
+        ("rows.tsv", b'text\n"One\ntwo"\n', "line 2: this may begin one quoted text"),
         ("rows.csv", b"0,a\n", "no header names the column 'text'"),
         ("rows.csv", b"text,Text ,text\na,b,c\n", "line 2: the field 'text' is there twice"),
         ("rows.csv", b"PK\x03\x04....", "Excel workbook"),

@@ -119,7 +119,7 @@ def test_a_hugging_face_gpt2_becomes_a_glm():
         ("--compile --zero-stage 3", ["--compile does not go with"]),
         ("--fp16 --bf16", ["--fp16 and --bf16"]),
         ("--fp16 --fp32-modules nothing", ["'nothing' matches no layer"]),
-        ("--train-data wikibook", ["wikibook", "give a file"]),
+        ("--train-data wikibook", ["wikibook", "Give the path"]),
         ("--model-parallel-size 3", ["--model-parallel-size 3"]),
         ("--freeze-transformer", ["nothing to train"]),
         ("--save corpus.txt/ck", ["cannot write to corpus.txt/ck"]),
@@ -265,3 +265,11 @@ def test_finetuning_continues_only_the_same_finetuning(base):
     finetune("--epochs 3 --resume --exit-interval 1").succeeded()
     assert not Path("runs/glm/test_results.json").exists()
     assert Path("runs/glm/superseded-1/test_results.json").exists()
+
+
+def test_a_resumed_run_does_not_adopt_the_logs_of_another_of_its_name():
+    flags = "--train-iters 2 --exit-interval 1 --resume"
+    pretrain(flags).succeeded()
+    pretrain("--train-iters 1 --save elsewhere").succeeded()
+    pretrain(flags).succeeded()
+    assert logged("glm", "iteration") == [2]
