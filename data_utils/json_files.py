@@ -84,9 +84,8 @@ def _decode(text: str, position: int, path: Path, first_line: int = 1) -> tuple[
         raise RecursionError
     except json.JSONDecodeError as error:
         where = f"{path}, line {first_line + error.lineno - 1}, column {error.colno}"
-        raise MastercopyError(
-            f"{where}: not valid JSON ({error.msg.removesuffix(' at').removesuffix(' starting')}). Mend the line; it may be cut off."
-        ) from error
+        cause = error.msg.removesuffix(" at").removesuffix(" starting")
+        raise MastercopyError(f"{where}: not valid JSON ({cause}). Mend the line; it may be cut off.") from error
     except _RepeatedName as error:
         problem = f"the field {error.args[0]!r} is there twice, with different values. Remove one"
     except RecursionError:
