@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from itertools import cycle
 
 import torch
 
@@ -24,7 +25,7 @@ from training.process import tune_for_cpu
 
 LIMIT = "fp32 matrix products alone"
 _SEQUENCES, _LENGTH, _WARM_UP = 4, 256, 2
-_RTE_BATCH, _RTE_STEPS = 16, 4
+_RTE_BATCH, _RTE_STEPS = 16, 3
 _RTE_FLAGS = f"--batch-size {_RTE_BATCH} --seq-length {_LENGTH} --epochs 100"
 _FP16 = "--fp16 --initial-loss-scale 1024"
 
@@ -94,28 +95,30 @@ def ranks(setup: Setup) -> Iterator[Comparison]:
         yield Comparison("Pretraining on ranks of one thread", "tokens", contenders, 5)
 
 
-def _typical(sizes: Sequence[int]) -> tuple[list[int], float]:
-    """Batches at even quantiles of an epoch's sizes, and the examples of the epoch that they stand for."""
+def _typical(sizes: Sequence[int]) -> dict[int, float]:
+    """Batches at even quantiles of an epoch's sizes, the largest first, with the examples that each stands for."""
     by_size = sorted(range(len(sizes)), key=sizes.__getitem__)
     chosen = [by_size[(2 * index + 1) * len(sizes) // (2 * _RTE_STEPS)] for index in reversed(range(_RTE_STEPS))]
-    return chosen, _RTE_BATCH * len(sizes) * sum(sizes[index] for index in chosen) / sum(sizes)
+    return {index: _RTE_BATCH * len(sizes) * sizes[index] / sum(sizes) for index in chosen}
+
+
+def _a_step_a_turn(step: Callable[[int], float | None], sizes: Sequence[int]) -> Iterator[Turn]:
+    """`step` trains on a batch, and gives its FLOPs if it knows them."""
+    examples = _typical(sizes)
+    flops = {index: step(index) for index in examples}
+    for index in cycle(examples):
+        yield Turn(timed(partial(step, index)), examples[index], flops[index])
 
 
 def _our_rte(setup: Setup) -> Iterator[Turn]:
     with finetuning(setup, "RTE", _RTE_FLAGS) as (trainer, job):
         starts = range(0, job.task.load(TRAIN) - _RTE_BATCH + 1, _RTE_BATCH)
-        chosen, examples = _typical([len(job.next_step(Progress(samples=n))[1][0].batch.tokens) for n in starts])
 
-        def steps(batches: Sequence[int]) -> float:
-            flops = 0.0
-            for index in batches:
-                trainer.progress.samples = starts[index]
-                flops += trainer.step().flops
-            return flops
+        def step(index: int) -> float:
+            trainer.progress.samples = starts[index]
+            return trainer.step().flops
 
-        flops = steps(chosen)
-        while True:
-            yield Turn(timed(partial(steps, chosen)), examples, flops)
+        yield from _a_step_a_turn(step, [len(job.next_step(Progress(samples=n))[1][0].batch.tokens) for n in starts])
 
 
 def _their_rte(setup: Setup, way: Way, grouped: bool) -> Iterator[Turn]:
@@ -130,16 +133,8 @@ def _their_rte(setup: Setup, way: Way, grouped: bool) -> Iterator[Turn]:
     order = get_length_grouped_indices(list(map(len, texts)), _RTE_BATCH) if grouped else torch.randperm(len(texts))
     starts = range(0, len(texts) - _RTE_BATCH + 1, _RTE_BATCH)
     batches = [peers.padded([texts[index] for index in order[start : start + _RTE_BATCH]]) for start in starts]
-    chosen, examples = _typical([batch["input_ids"].numel() for batch in batches])
     step = peers.training_step(setup, "GPT2ForSequenceClassification", way)
-
-    def steps(indices: Sequence[int]) -> None:
-        for index in indices:
-            step(batches[index])
-
-    steps(chosen)
-    while True:
-        yield Turn(timed(partial(steps, chosen)), examples)
+    yield from _a_step_a_turn(lambda index: step(batches[index]), [batch["input_ids"].numel() for batch in batches])
 
 
 def finetune(setup: Setup) -> Iterator[Comparison]:
@@ -151,4 +146,4 @@ def finetune(setup: Setup) -> Iterator[Comparison]:
         Contender("mastercopy", partial(_our_rte, setup)),
         Contender(LIMIT, partial(_products, setup)),
     ]
-    yield Comparison(f"Finetuning on RTE, batch {_RTE_BATCH}, fp32", "examples", contenders)
+    yield Comparison(f"Finetuning on RTE, batch {_RTE_BATCH}, fp32", "examples", contenders, 3 * _RTE_STEPS)

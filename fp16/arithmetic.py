@@ -19,8 +19,6 @@ from mastercopy.live.zero import is_partitioned
 _MATRIX_UNITS = {torch.float16: ("amx_fp16",), torch.bfloat16: ("avx512_bf16", "amx_bf16")}
 _CPU_FEATURES: dict[str, Any] = dict(getattr(torch.cpu, "get_capabilities", dict)())
 _HAS_ONEDNN = platform.machine() == "x86_64" and torch.backends.mkldnn.is_available()
-# oneDNN generates a kernel for each new shape, which pays only for a large product.
-_ONEDNN_MIN_MULTIPLIES, _ONEDNN_MIN_SIDE = 1 << 25, 16
 
 
 def cpu_multiplies_in(dtype: torch.dtype) -> bool:
@@ -37,11 +35,16 @@ def _product(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
     left, right, bias = _multipliable(left), _multipliable(right), None if bias is None else _multipliable(bias)
     if not left.is_cpu or torch.compiler.is_compiling():
         return F.linear(left, right, bias)
-    large = left.numel() * len(right) >= _ONEDNN_MIN_MULTIPLIES and min(left.shape) >= _ONEDNN_MIN_SIDE
-    # F.linear takes MKL for fp32, the faster on Intel's processors and the slower on AMD's. Only those have SSE4a.
-    if left.dtype == torch.float32 and large and _HAS_ONEDNN and _CPU_FEATURES.get("sse4a"):
+    if left.dtype == torch.float32 and _HAS_ONEDNN and _onednn_is_faster(left, right):
         return torch.ops.mkldnn._linear_pointwise(left, right, bias, "none", [], "")
     return F.linear(left, right, bias)
+
+
+def _onednn_is_faster(left: Tensor, right: Tensor) -> bool:
+    """Than MKL, which F.linear takes. oneDNN generates a kernel for each new shape, so a product must be large."""
+    if _CPU_FEATURES.get("sse4a"):  # only AMD's processors have it
+        return left.numel() * len(right) >= 1 << 25 and min(left.shape) >= 16
+    return 4 <= len(left) <= 12 and right.numel() >= 1 << 19 and right.is_contiguous()  # as in decoding
 
 
 class _Linear(torch.autograd.Function):

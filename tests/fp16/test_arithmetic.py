@@ -47,6 +47,12 @@ def test_layer_norm_and_embedding_sum_many_rows_without_loss(dtype, device):
     )
 
 
+def test_a_few_rows_through_a_large_layer(monkeypatch):
+    monkeypatch.setitem(arithmetic._CPU_FEATURES, "sse4a", False)
+    inputs = [torch.randn(shape) for shape in ((8, 512), (1024, 512), (1024,))]
+    assert_like_double(arithmetic.linear, F.linear, inputs, torch.float32)
+
+
 def test_a_half_product_still_overflows():
     big = torch.full((4, 64), 100.0, dtype=torch.float16)
     assert arithmetic.linear(big, big).isinf().all()
