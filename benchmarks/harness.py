@@ -67,7 +67,7 @@ def with_extra_memory(work: Callable[[], object], amount: float = 1, note: str =
     ctypes.CDLL(None).malloc_trim(0)  # memory that was freed but kept would hide what is taken
     Path("/proc/self/clear_refs").write_text("5")
     before = high_water()
-    return Turn(timed(work), amount, memory=high_water() - before, note=note)
+    return Turn(timed(work), amount, memory=max(0, high_water() - before), note=note)
 
 
 def _serve(contender: Contender, environment: dict[str, str], folder: Path, line: Connection) -> None:
@@ -124,6 +124,8 @@ def compare(comparison: Comparison, folder: Path) -> dict[str, list[Turn]]:
         players: dict[str, Callable[[], Turn]] = {}
         for _ in range(comparison.turns):
             for contender in comparison.contenders:
+                if comparison.turns == 1:
+                    stack.close()  # those who have had their turn give their memory back
                 if contender.name not in players:
                     players[contender.name] = stack.enter_context(_started(contender, folder))
                 turns[contender.name].append(players[contender.name]())

@@ -50,7 +50,7 @@ def table(comparison: Comparison, measured: Measured) -> str:
 def plot(results: Sequence[tuple[Comparison, Measured]], path: Path) -> None:
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(8, 1.8 * len(results)), layout="constrained")
+    figure = Figure(figsize=(9, 1.8 * len(results)), layout="constrained")
     for axes, (comparison, measured) in zip(figure.subplots(len(results), squeeze=False).flat, results, strict=True):
         for name in reversed([name for name in measured if name != LIMIT]):
             values = _values(comparison, measured[name])

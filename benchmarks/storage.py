@@ -118,16 +118,29 @@ def _tool(line: str, discarded: str) -> Iterator[Turn]:
         yield turn
 
 
+def _plain_copy() -> Iterator[Turn]:
+    def copy() -> None:
+        shutil.copytree("saved", "copy")
+        os.sync()
+
+    while True:
+        turn = with_extra_memory(copy)
+        _discard(Path("copy"))
+        yield turn
+
+
 def sizes(setup: Setup) -> Iterator[Comparison]:
     for each in (setup, replace(setup, layers=2 * setup.layers, width=setup.width * 8 // 3 // 64 * 64)):
         contenders = [
-            *(Contender(action, partial(_weights_alone, each, action)) for action in ("save", "load")),
+            Contender("save", partial(_weights_alone, each, "save")),
+            Contender("A plain copy and sync of that", _plain_copy),
+            Contender("load", partial(_weights_alone, each, "load")),
             Contender(
                 "export --format safetensors", partial(_tool, "export saved/glm out --format safetensors", "out")
             ),
             Contender("export --format glm", partial(_tool, "export saved/glm old --format glm", "saved")),
             Contender(
-                "import of that",
+                "import of the glm export",
                 partial(
                     _tool,
                     f"import old new --num-attention-heads {each.width // 64} --tokenizer-type GPT2BPETokenizer",
