@@ -18,7 +18,7 @@ from mastercopy.errors import MastercopyError
 from tasks.generation.decoder import Decoder, Request, strategy_of
 from tasks.generation.prompts import completed, request_for
 from tasks.generation.search import Strategy
-from train_utils import get_model, load_pretrained, setup_model_and_optimizer
+from train_utils import get_model, load_pretrained
 from training.blueprint import Blueprint, settle
 from training.evaluation import map_batches
 from training.origin import Origin, given_origin
@@ -61,10 +61,7 @@ def _load(blueprint: Blueprint, origin: Origin) -> nn.Module:
     args: Settings = blueprint.args
     if args.pretrained_bert:
         raise MastercopyError("a BERT or RoBERTa cannot write text. Give a GPT-2 or GLM.")
-    if args.deepspeed:
-        model, _, _ = setup_model_and_optimizer(args, blueprint=blueprint, fresh_weights=False)
-    else:
-        model = get_model(args, for_inference=blueprint)
+    model = get_model(args, for_inference=blueprint)
     for source in filter(None, (origin.pretrained, origin.loaded)):
         load_pretrained(model, source, args)
     return model

@@ -1,8 +1,8 @@
 """Building a model and its optimizer, giving it pretrained weights, and taking one training step."""
 
 from argparse import Namespace
-from collections.abc import Callable, Iterable
-from contextlib import nullcontext
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -11,21 +11,23 @@ from torch import Tensor, nn
 
 from arguments import GENERATE, Settings, as_settings
 from fp16 import FP16_Module, FP16_Optimizer
-from fp16.apex import from_apex
+from fp16.apex import apex_adam
 from mastercopy import ranks
+from mastercopy.device import current_device
 from mastercopy.errors import MastercopyError
 from mastercopy.glm_names import HEAD_PREFIXES, optimizer_groups
+from mastercopy.live.masters import keep_no_notes
+from mastercopy.live.patterns import matching_layers
 from mastercopy.live.state import LiveState
 from mastercopy.live.wrappers import unwrap
 from mastercopy.sources.base import Source
 from model import GLMModel, RunOptions
 from model.classifier import Backbone
 from model.encoder import EncoderClassifier
-from mpu.groups import current_device
 from training import deepspeed_engine, precision
 from training.blueprint import Blueprint, settle
+from training.ddp import data_parallel
 from training.engines import engine_of, register
-from training.native_engine import data_parallel
 from training.origin import Origin, given_origin, open_source
 from training.schedule import AnnealingLR
 from training.weights import draw_weights, take_weights
@@ -45,15 +47,15 @@ def get_model(
 ) -> nn.Module:
     """A model with fresh weights, in its precision and under DDP where there are several ranks.
 
-    One built `for_inference` has neither: load its weights next.
+    One built `for_inference` has neither, and will keep no fp32 values: load its weights next.
     """
     if for_inference:
-        return _build(for_inference)
+        return _build_for_inference(for_inference)
     blueprint = _blueprint_for_script(as_settings(args), model_type, num_labels, spell_length)
     settings = replace(blueprint.args, deepspeed=False, zero_stage=None)
     model = _build(replace(blueprint, args=settings))
     draw_weights(LiveState(model), settings.seed)
-    return model if as_settings(args).deepspeed else data_parallel(model, settings.fp32_allreduce)
+    return model if as_settings(args).deepspeed else data_parallel(model, precision.reduces_in_fp32(settings))
 
 
 def setup_model_and_optimizer(
@@ -76,7 +78,7 @@ def setup_model_and_optimizer(
         register(engine)
         model, optimizer = engine.model, engine.optimizer
     else:
-        model = data_parallel(model, settings.fp32_allreduce)
+        model = data_parallel(model, precision.reduces_in_fp32(settings))
         optimizer = get_optimizer(get_optimizer_param_groups(model), settings)
     if fresh_weights:
         draw_weights(LiveState(model, optimizer), settings.seed)
@@ -107,16 +109,50 @@ def _build(blueprint: Blueprint) -> nn.Module:
         args.checkpoint_num_layers if args.checkpoint_activations else 0,
         args.compile,
     )
-    with deepspeed_engine.building(args) if args.deepspeed else nullcontext():
+    with _creating_weights(args):
         module = (EncoderClassifier if blueprint.config.encoder else GLMModel)(blueprint.config, options)
     module.tokenizer = blueprint.tokenizer
     if args.freeze_transformer:
         _freeze(module, args.tune_prefix_layers or 0)
-    model: nn.Module = module
-    if args.fp16 or args.bf16:
-        rounded = precision.weight_dtype(args) != torch.float32
-        model = FP16_Module(module, precision.compute_dtype(args), precision.fp32_patterns(args), rounded)
-    return model if args.deepspeed else model.to(current_device())
+    if not (args.fp16 or args.bf16):
+        return module
+    patterns = precision.fp32_patterns(args)
+    for layer in matching_layers(module, patterns):
+        layer.float()
+    rounded = precision.weight_dtype(args) != torch.float32
+    return FP16_Module(module, precision.compute_dtype(args), patterns, rounded)
+
+
+@contextmanager
+def _creating_weights(args: Settings) -> Iterator[None]:
+    """Layers that are built in this context are at once where they will stay, in their dtype.
+
+    Their values come later. Built in fp32 on the host, they would cost every rank 4 bytes a parameter there.
+    """
+    if args.zero_stage == 3:
+        with deepspeed_engine.partitioning(args):
+            yield
+        return
+    usual = torch.get_default_dtype()
+    torch.set_default_dtype(precision.weight_dtype(args))
+    try:
+        with current_device():
+            yield
+    finally:
+        torch.set_default_dtype(usual)
+
+
+def _build_for_inference(blueprint: Blueprint) -> nn.Module:
+    """Of DeepSpeed's stages only the third divides anything that inference has."""
+    args = blueprint.args
+    if args.zero_stage == 3:
+        model = deepspeed_engine.for_inference(_build(blueprint), args)
+    else:
+        if args.deepspeed:
+            ranks.say(f"Notice: ZeRO stage {args.zero_stage} has no effect where nothing is trained.")
+        model = _build(replace(blueprint, args=replace(args, deepspeed=False, zero_stage=None)))
+    keep_no_notes(model.parameters())
+    return model
 
 
 def _freeze(module: Backbone, trained_layers: int) -> None:
@@ -138,11 +174,18 @@ def get_optimizer_param_groups(model: nn.Module) -> list[dict[str, Any]]:
 def _adam(param_groups: Iterable[dict[str, Any]], args: Settings) -> torch.optim.Optimizer:
     betas = args.adam_beta1, args.adam_beta2
     settings: dict[str, Any] = {"lr": args.lr, "betas": betas, "eps": args.adam_eps, "weight_decay": args.weight_decay}
-    apex_adam = from_apex("optimizers", "FusedAdam", "amp_C")
-    # Apex's Adam cannot run on the host, and at stage 0 makes DeepSpeed flatten the masters in a way of its own.
-    if apex_adam and not (args.cpu_optimizer or (args.deepspeed and not args.zero_stage)):
-        return apex_adam(param_groups, **settings)
+    if _suits_apex(args) and (fused_adam := apex_adam()):
+        return fused_adam(param_groups, **settings)
     return torch.optim.AdamW(param_groups, fused=True, **settings)
+
+
+def _suits_apex(args: Settings) -> bool:
+    """Whether Apex's Adam is right for this run.
+
+    It cannot run on the host. At ZeRO stage 0 it makes DeepSpeed flatten the masters in a way of its own.
+    It counts a step for each call, and stage 3 calls it once for each sub-group of the parameters.
+    """
+    return not (args.no_apex or args.cpu_optimizer) and (not args.deepspeed or args.zero_stage in (1, 2))
 
 
 def get_optimizer(param_groups: Iterable[dict[str, Any]], args: Args) -> FP16_Optimizer:

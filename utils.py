@@ -9,12 +9,11 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import nn
 
 import mastercopy
 from arguments import Settings, as_settings
-from mastercopy import ranks
+from mastercopy import device, ranks
 from mastercopy.errors import CheckpointError
 from mastercopy.live.state import LiveState
 from mastercopy.loading import load_optimizer, load_weights
@@ -168,8 +167,7 @@ class _Timer:
 
 
 def _now() -> float:
-    if torch.cuda.is_initialized():
-        torch.cuda.synchronize()
+    device.synchronize()
     return time.perf_counter()
 
 

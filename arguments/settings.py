@@ -8,6 +8,7 @@ from arguments.flag import AT_LEAST_ONE, BELOW_ONE, NOT_NEGATIVE, POSITIVE, SHAR
 PRETRAIN, FINETUNE, GENERATE = "pretrain", "finetune", "generate"
 TRAINING = (PRETRAIN, FINETUNE)
 _HALF, _FP16, _GLM, _SAVE = ("fp16", "bf16"), ("fp16",), ("block_lm",), ("save",)
+_TIMEOUT = Range("from 0.01 to 100000", lambda minutes: 0.01 <= minutes <= 100_000)
 _TOKENIZERS = ("BertWordPieceTokenizer", "GPT2BPETokenizer", "ChineseSPTokenizer", "ByteTokenizer")
 
 
@@ -140,6 +141,9 @@ class Layout(_Group):
     cpu_optimizer: bool = flag(False, "keep masters and moments in host memory (ZeRO stages 1 to 3)", only=TRAINING)
     distributed_backend: str = flag("nccl", "gloo is used where there is no GPU", choices=("nccl", "gloo"))
     local_rank: int | None = flag(None, "set by the launcher", names=("--local_rank", "--local-rank"))
+    timeout_minutes: float = flag(30, "how long a rank waits for the others before it fails", _TIMEOUT)
+    deterministic: bool = flag(False, "repeat to the last bit on a GPU too, at some cost in speed")
+    no_apex: bool = flag(False, "use PyTorch's Adam and LayerNorm even where NVIDIA Apex is installed")
     seed: int = flag(1234, "seed of weights, data order, dropout and sampling", NOT_NEGATIVE, common=True)
     seq_length: int = flag(512, "most tokens in a sample", POSITIVE, only=TRAINING, common=True)
 

@@ -10,6 +10,7 @@ import torch
 from benchmarks import decoding, reading, report, scoring, steps, storage
 from benchmarks.harness import compare
 from benchmarks.subjects import Setup
+from mastercopy.device import device_name, has_gpu
 
 _TRAINING = (steps.finetune, steps.pretrain, steps.precision, steps.ranks)
 _OTHERS = (scoring.choices, decoding.decode, storage.save, storage.sizes, reading.read)
@@ -35,8 +36,7 @@ def main() -> None:
     if options.plot and not any(_BENCHMARKS[name] in _TRAINING for name in names):
         parser.error("--plot draws only benchmarks of training, and none is named")
     setup = Setup(options.superglue.resolve(), options.layers, options.width, not options.no_compile)
-    on_gpu = torch.cuda.is_available()
-    hardware = torch.cuda.get_device_name() if on_gpu else f"{torch.get_num_threads()} CPU threads"
+    hardware = device_name() if has_gpu() else f"{torch.get_num_threads()} CPU threads"
     print(f"PyTorch {torch.__version__} on {hardware}; medians, and ratios to a table's first row")
     drawn = []
     for benchmark in map(_BENCHMARKS.__getitem__, names):

@@ -6,8 +6,8 @@ from typing import Any
 
 from arguments import GENERATE, parse
 from benchmarks.harness import Comparison, Contender, Turn, timed
-from benchmarks.peers import DEVICE
 from benchmarks.subjects import Setup
+from mastercopy.device import current_device
 from tasks.generation.decoder import Decoder, Request
 from tasks.generation.search import Strategy
 from train_utils import get_model, load_pretrained
@@ -36,9 +36,9 @@ def _theirs(count: int, beams: int) -> Iterator[Turn]:
     import transformers
 
     transformers.logging.disable_progress_bar()
-    model = transformers.GPT2LMHeadModel.from_pretrained(_MODEL).to(DEVICE)
+    model = transformers.GPT2LMHeadModel.from_pretrained(_MODEL).to(current_device())
     tokenizer = transformers.AutoTokenizer.from_pretrained(_MODEL, padding_side="left", pad_token="<|endoftext|>")
-    inputs = tokenizer(_PROMPTS[:count], padding=True, return_tensors="pt").to(DEVICE)
+    inputs = tokenizer(_PROMPTS[:count], padding=True, return_tensors="pt").to(current_device())
     lengths = {"min_new_tokens": _NEW_TOKENS, "max_new_tokens": _NEW_TOKENS, "pad_token_id": tokenizer.pad_token_id}
     write = partial(model.generate, **inputs, **lengths, num_beams=beams)
     write()

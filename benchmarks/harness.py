@@ -16,7 +16,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from training.process import peak_memory
+from mastercopy.device import peak_memory, synchronize
 
 
 @dataclass(frozen=True)
@@ -47,8 +47,7 @@ class Comparison:
 
 def timed(work: Callable[[], object]) -> float:
     def now() -> float:
-        if torch.cuda.is_available():
-            torch.cuda.synchronize()
+        synchronize()
         if dist.is_initialized():
             dist.barrier()
         return time.perf_counter()

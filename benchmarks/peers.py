@@ -9,8 +9,8 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from benchmarks.subjects import POSITIONS, VOCABULARY, Setup
+from mastercopy.device import current_device
 
-DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 _PADDING = VOCABULARY - 1
 
 
@@ -30,12 +30,12 @@ def training_step(setup: Setup, kind: str, way: Way) -> Callable[[dict[str, Tens
     )
     if way is not Way.STOCK:
         config.activation_function = "gelu_pytorch_tanh"
-    model = getattr(transformers, kind)(config).to(DEVICE).train()
+    model = getattr(transformers, kind)(config).to(current_device()).train()
     optimizer = torch.optim.AdamW(model.parameters(), 1e-4, fused=True)
     run: Any = torch.compile(model, dynamic=kind != "GPT2LMHeadModel") if way is Way.COMPILED else model
 
     def step(batch: dict[str, Tensor]) -> None:
-        run(**{name: value.to(DEVICE) for name, value in batch.items()}).loss.backward()
+        run(**{name: value.to(current_device()) for name, value in batch.items()}).loss.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         optimizer.zero_grad()

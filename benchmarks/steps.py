@@ -13,15 +13,16 @@ from benchmarks.peers import Way
 from benchmarks.subjects import POSITIONS, VOCABULARY, Setup, finetuning, pretraining
 from data_utils.batching import Sample, pack
 from fp16.arithmetic import linear
+from mastercopy.device import current_device, gpu_count
 from model import ModelConfig
 from model.flops import training_flops
 from tasks.choices.task import ChoiceTask
 from tasks.registry import find_task
 from tasks.task import TRAIN
 from training.blueprint import settle
+from training.hardware import tune_for_cpu
 from training.job import Progress
 from training.origin import Origin
-from training.process import tune_for_cpu
 
 LIMIT = "fp32 matrix products alone"
 _SEQUENCES, _LENGTH, _WARM_UP = 4, 256, 2
@@ -33,7 +34,8 @@ _FP16 = "--fp16 --initial-loss-scale 1024"
 def _products(setup: Setup) -> Iterator[Turn]:
     """The faster of PyTorch's product and ours, at the shape of a layer's widest."""
     tune_for_cpu()
-    rows, weight = (torch.randn(n, setup.width, device=peers.DEVICE) for n in (_SEQUENCES * _LENGTH, 4 * setup.width))
+    rows = torch.randn(_SEQUENCES * _LENGTH, setup.width, device=current_device())
+    weight = torch.randn(4 * setup.width, setup.width, device=current_device())
     repeats, products = 50, (torch.nn.functional.linear, linear)
 
     def repeatedly(product: Callable[..., object]) -> None:
@@ -91,7 +93,7 @@ def precision(setup: Setup) -> Iterator[Comparison]:
 def ranks(setup: Setup) -> Iterator[Comparison]:
     names = {1: "mastercopy, one rank", 2: "mastercopy, two ranks"}
     contenders = [Contender(name, partial(_our_pretraining, setup), count, 1) for count, name in names.items()]
-    if torch.cuda.device_count() != 1:
+    if gpu_count() != 1:
         yield Comparison("Pretraining on ranks of one thread", "tokens", contenders, 5)
 
 

@@ -18,6 +18,7 @@ from arguments import PRETRAIN, parse
 from benchmarks.harness import Comparison, Contender, Turn, timed, with_extra_memory
 from benchmarks.subjects import VOCABULARY, Setup, pretraining
 from mastercopy import ranks
+from mastercopy.device import gpu_count
 from train_utils import get_model
 from training.blueprint import settle
 from training.origin import Origin, run_folder
@@ -83,7 +84,7 @@ def _plain_write() -> Iterator[Turn]:
 
 
 def save(setup: Setup) -> Iterator[Comparison]:
-    count = 1 if torch.cuda.device_count() == 1 else 2
+    count = 1 if gpu_count() == 1 else 2
     contenders = [
         Contender("mastercopy", partial(_our_save, setup), count),
         Contender("mastercopy --async-save, the pause", partial(_our_save, setup, "--async-save"), count),

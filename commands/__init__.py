@@ -9,6 +9,7 @@ from mastercopy.errors import MastercopyError, did_you_mean, printable
 
 _COMMANDS = {
     "demo": ("commands.demo", "pretrain and finetune a small GLM, with no download"),
+    "selftest": ("commands.selftest", "check that this machine or cluster trains, saves and resumes correctly"),
     "pretrain": ("pretrain_gpt2", "pretrain a GPT-2 or GLM"),
     "finetune": ("finetune_gpt2", "finetune on a task, or evaluate"),
     "generate": ("generate_samples", "continue a text, or fill its masks"),

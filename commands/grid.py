@@ -16,7 +16,7 @@ from pathlib import Path
 from urllib.parse import quote
 
 from commands.grid_summary import summarise
-from commands.launching import Ranks, usable_cores
+from commands.launching import Ranks
 from commands.reporting import OneLineParser
 from mastercopy.errors import MastercopyError, printable, some_of
 
@@ -147,20 +147,19 @@ def _check_unchanged(cell: _Cell) -> None:
 
 def _slots(ranks: int, parallel: int | None) -> list[dict[str, str]]:
     """The environment of each place that a cell can run in."""
-    import torch
+    from mastercopy.device import showing_gpus, visible_gpus
+    from training.hardware import usable_cores
 
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    gpus = (visible.split(",") if visible else list(map(str, range(torch.cuda.device_count()))))[
-        : torch.cuda.device_count()
-    ]
+    gpus = visible_gpus()
     if gpus and len(gpus) < ranks:
         raise MastercopyError(f"--ranks {ranks} is more than the {len(gpus)} GPU(s).")
-    room = max(1, (len(gpus) or usable_cores()) // ranks)
+    cores = len(usable_cores())
+    room = max(1, (len(gpus) or cores) // ranks)
     count = parallel or room
-    threads = {"OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", str(max(1, usable_cores() // (count * ranks))))}
+    threads = {"OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", str(max(1, cores // (count * ranks))))}
     if not gpus:
         return [threads] * count
-    return [{**threads, "CUDA_VISIBLE_DEVICES": ",".join(gpus[slot % room * ranks :][:ranks])} for slot in range(count)]
+    return [threads | showing_gpus(gpus[slot % room * ranks :][:ranks]) for slot in range(count)]
 
 
 def _run(waiting: list[_Cell], ranks: int, parallel: int | None) -> list[_Cell]:

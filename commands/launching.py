@@ -13,10 +13,6 @@ from typing import IO
 _PR_SET_PDEATHSIG = 1
 
 
-def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
 def _end_with_parent() -> None:
     # An orphan would keep its run's folder locked.
     if sys.platform == "linux":

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from contextlib import nullcontext
 from functools import cache
 from typing import Any
 
@@ -10,8 +11,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fp16.dropout import Masks, draw_seed
+from mastercopy.device import without_cudnn_attention
 
 _QUERIES_AT_ONCE = 128
+_CUDNN_LENGTH_STEP = 128
 
 
 def attention(
@@ -25,12 +28,33 @@ def attention(
 ) -> Tensor:
     """As `scaled_dot_product_attention`, for [batch, heads, length, width] and a mask that needs no gradient."""
     if not query.is_cpu or (query.dtype in (torch.float32, torch.float64) and not dropout_p):
-        return F.scaled_dot_product_attention(query, key, value, attn_mask, dropout_p, is_causal, scale=scale)
+        return fused_attention(query, key, value, attn_mask, dropout_p, is_causal, scale=scale)
     if is_causal:  # no query sees the rest
         key, value = (each[:, :, : query.shape[2]] if each.shape[2] > query.shape[2] else each for each in (key, value))
     if attn_mask is not None:
         attn_mask = additive(attn_mask) if attn_mask.dtype == torch.bool else attn_mask.float()
     return _CpuAttention.apply(query, key, value, attn_mask, dropout_p, is_causal, scale or query.shape[-1] ** -0.5)
+
+
+def fused_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    **more: Any,
+) -> Tensor:
+    """PyTorch's `scaled_dot_product_attention`, which may choose cuDNN only for the batches that suit it.
+
+    cuDNN builds a plan for each new shape, which takes up to a second, and on Blackwell it gives wrong results
+    for a single query (pytorch#193893). It is the fastest for causal batches of a few recurring lengths.
+    The choice rests on the batch alone, so a resumed run makes the same one.
+    """
+    length = query.shape[-2]
+    suits_cudnn = is_causal and length == key.shape[-2] and length % _CUDNN_LENGTH_STEP == 0
+    with nullcontext() if query.is_cpu or suits_cudnn else without_cudnn_attention():
+        return F.scaled_dot_product_attention(query, key, value, attn_mask, dropout_p, is_causal, **more)
 
 
 def additive(visible: Tensor) -> Tensor:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from fp16 import arithmetic
-from fp16.attention import attention
+from fp16.attention import attention, fused_attention
 from fp16.dropout import dropout
 from mastercopy.live.autocast import cast_floats
 from mastercopy.live.masters import note_fp32
@@ -87,7 +87,7 @@ def _cast_output(dtype: torch.dtype, layer: nn.Module, inputs: Any, output: Any)
 def _stock_attention(query: Tensor, key: Tensor, value: Tensor, *args: Any, **keywords: Any) -> Tensor:
     mask = args[0] if args else keywords.get("attn_mask")
     if query.dim() != 4 or query.shape[:2] != key.shape[:2] or (mask is not None and mask.requires_grad):
-        return F.scaled_dot_product_attention(query, key, value, *args, **keywords)
+        return fused_attention(query, key, value, *args, **keywords)
     keywords.pop("enable_gqa", None)  # the heads are as many
     if len({query.dtype, key.dtype, value.dtype}) > 1:
         query, key, value = query.float(), key.float(), value.float()

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fp16.accumulation import set_sum, take_gradient
 from fp16.gradients import clip_factor, gradient_norm, scale_gradients
 from fp16.loss_scaler import DynamicLossScaler, LossScaler
 from mastercopy import ranks
@@ -68,12 +69,19 @@ class FP16_Optimizer:
     def loss_scale(self, value: float) -> None:
         self.loss_scaler.cur_scale = value
 
+    @property
+    def weights(self) -> list[Tensor]:
+        """The model's parameters that have a master apart from themselves."""
+        return [weight for weight, _ in self._pairs]
+
     def _masters(self) -> list[Tensor]:
         return [master for group in self.param_groups for master in group["params"]]
 
     def zero_grad(self, set_grads_to_None: bool = False) -> None:
         self._norm = None
-        for tensor in (*(weight for weight, _ in self._pairs), *self._masters()):
+        for weight in self.weights:
+            set_sum(weight, None)
+        for tensor in (*self.weights, *self._masters()):
             if set_grads_to_None:
                 tensor.grad = None
             elif tensor.grad is not None:
@@ -92,7 +100,7 @@ class FP16_Optimizer:
     def _take_gradients(self, max_norm: float) -> float:
         """One pass over the gradients both unscales and clips them. Gives the norm before clipping."""
         for weight, master in self._pairs:
-            master.grad = None if weight.grad is None else weight.grad.to(torch.float32, copy=True)
+            master.grad = take_gradient(weight)
         norm = gradient_norm(self._masters()) / self.loss_scale
         self.overflow = ranks.total(not math.isfinite(norm))[0] > 0
         factor = 1 if self.overflow else clip_factor(norm, max_norm)
@@ -145,7 +153,7 @@ class FP16_Optimizer:
     @torch.no_grad()
     def _master_params_to_model_params(self) -> None:
         if self._pairs:
-            torch._foreach_copy_([weight for weight, _ in self._pairs], [master for _, master in self._pairs])
+            torch._foreach_copy_(self.weights, [master for _, master in self._pairs])
 
     @torch.no_grad()
     def _model_params_to_master_params(self) -> None:

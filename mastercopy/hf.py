@@ -84,6 +84,8 @@ class TrainerMixin:
         prepared = self._stock._prepare_for_training(max_steps, train_dataloader, stock_resume)
         if builds_engine and not stock_resume:
             api.restore_fp32(self.model_wrapped)
+        elif builds_engine:
+            self._live_state().drop_needless_notes()
         if self._resumed is not None and resume_from_checkpoint:
             self._continue_from(Path(resume_from_checkpoint), self._resumed)
         return prepared

@@ -5,6 +5,7 @@ import os
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from datetime import timedelta
 from functools import cache
 from typing import Any, TypeVar
 
@@ -15,6 +16,8 @@ from mastercopy.errors import CheckpointError, MastercopyError, printable
 
 T = TypeVar("T")
 MAIN, BACKGROUND = "main", "background"
+
+_timeout: timedelta | None = None
 
 
 def rank() -> int:
@@ -40,10 +43,27 @@ def warn(message: str) -> None:
         print(f"WARNING: {printable(message)}", file=sys.stderr, flush=True)
 
 
+def timeout() -> timedelta:
+    """How long a rank waits for the others in the groups that we make.
+
+    Unless it was set, it is that of the job's own process group, and at least gloo's usual 30 minutes.
+    """
+    if _timeout is not None:
+        return _timeout
+    world: Any = dist.group.WORLD
+    return max(dist.default_pg_timeout, world._get_backend(world._device_types[0]).options._timeout)
+
+
+def set_timeout(duration: timedelta) -> None:
+    """Call it before the ranks first exchange anything."""
+    global _timeout
+    _timeout = duration
+
+
 @cache
 def _channels(world: object) -> dict[str, Any]:
     # Collectives match by order, so a second thread needs a group of its own.
-    return {name: dist.new_group(backend="gloo") for name in (MAIN, BACKGROUND)}
+    return {name: dist.new_group(backend="gloo", timeout=timeout()) for name in (MAIN, BACKGROUND)}
 
 
 def group(channel: str) -> Any:

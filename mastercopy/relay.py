@@ -16,15 +16,21 @@ _PIECE_VALUES = 1 << 20  # few enough to stay in the cache while they are checke
 
 
 class Relay:
-    """Starts sending this rank's runs, with a thread for each writer, so that no writer waits for another's disk.
+    """Sends this rank's runs with a thread for each writer, so that no writer waits for another's disk.
 
-    Each writer then takes the `pieces` of its tensors in the order given here, and all ranks call `finish`.
+    All ranks call `start`, each writer takes the `pieces` of its tensors in that order, and all call `finish`.
+    No collective on a GPU may come in between. A sender's copy to the host would queue behind it, while the
+    collective waits for a writer that waits for that sender.
     """
 
-    def __init__(self, tensors: Iterable[tuple[Sequence[Run], int]], channel: str) -> None:
+    def __init__(self, channel: str) -> None:
         self._channel = channel
         self._buffers = deque(torch.empty(2, _PIECE_VALUES, dtype=torch.float32, device="cpu"))
         self._failures: list[Exception] = []
+        self._senders: list[Thread] = []
+
+    def start(self, tensors: Iterable[tuple[Sequence[Run], int]]) -> None:
+        """Begin to send the runs of each tensor to the rank that is given with it."""
         outgoing: dict[int, list[Tensor]] = {}
         for runs, writer in tensors:
             if writer != ranks.rank():

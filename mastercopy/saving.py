@@ -6,7 +6,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import zip_longest
+from itertools import groupby, zip_longest
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -78,12 +78,14 @@ class Save:
         return future
 
     def _gather(self) -> Iterator[Tensor | None]:
-        """For each entry its whole tensor, if this rank writes it and it does not come in runs."""
+        """For each entry that does not come in runs: its whole tensor if this rank writes it, else None."""
         for entry in self._entries:
-            if entry not in self._runs and entry.file in self._own_files:
+            if entry in self._runs:
+                continue
+            if entry.file in self._own_files:
                 yield self._read(entry)
                 continue
-            if entry not in self._runs and self.source.is_collective:
+            if self.source.is_collective:
                 self._read(entry)
             yield None
 
@@ -91,15 +93,26 @@ class Save:
         return self.source.read_moment(entry.tensor, entry.key) if entry.key else self.source.read(entry.tensor)
 
     def _own_pieces(self, wholes: Iterable[Tensor | None], channel: str) -> Iterator[tuple[_Entry, Tensor]]:
-        relay = Relay([(runs, self._writers[entry.file]) for entry, runs in self._runs.items()], channel)
-        for entry, whole in zip(self._entries, wholes, strict=True):
-            if whole is not None:
-                yield entry, whole
-            elif entry.file in self._own_files:
+        relay = Relay(channel)
+        wholes = iter(wholes)
+        # Taking the next whole tensor may be a collective, so the relay ends before each stretch of those.
+        for relayed, stretch in groupby(self._entries, self._runs.__contains__):
+            entries = list(stretch)
+            if relayed:
+                yield from self._relayed_pieces(entries, relay)
+                continue
+            for entry in entries:
+                if (whole := next(wholes)) is not None:
+                    yield entry, whole
+        self._runs.clear()
+
+    def _relayed_pieces(self, entries: list[_Entry], relay: Relay) -> Iterator[tuple[_Entry, Tensor]]:
+        relay.start((self._runs[entry], self._writers[entry.file]) for entry in entries)
+        for entry in entries:
+            if entry.file in self._own_files:
                 for piece in relay.pieces(self._runs[entry]):
                     yield entry._replace(info=TensorInfo((len(piece),), entry.info.dtype)), piece
         relay.finish()
-        self._runs.clear()
 
     def _write(self, wholes: Iterable[Tensor | None], channel: str) -> None:
         def begin() -> None:

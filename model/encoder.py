@@ -33,7 +33,7 @@ class EncoderClassifier(Backbone):
         described = transformers.AutoConfig.for_model(**{**(config.encoder or {}), **dropouts, "use_cache": False})
         with no_init_weights():  # they are always loaded, and under ZeRO-3 already partitioned by then
             self.bert = transformers.AutoModel.from_config(
-                described, add_pooling_layer=False, attn_implementation="mastercopy", dtype=torch.float32
+                described, add_pooling_layer=False, attn_implementation="mastercopy", dtype=torch.get_default_dtype()
             )
         if options.layers_per_checkpoint:
             recompute = partial(mpu.checkpoint, context=OurArithmetic)

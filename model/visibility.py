@@ -10,6 +10,7 @@ from torch import Tensor
 
 from data_utils.batching import Extent
 from fp16.attention import additive, attention
+from mastercopy.device import has_flash_attention
 from mastercopy.live.masters import HALF_DTYPES
 
 
@@ -22,7 +23,7 @@ def visibility_of(extents: Sequence[Extent], device: torch.device) -> Visibility
     # A CPU gains from doing no work on padding; a GPU gains more from launching one kernel.
     if device.type == "cpu":
         return OneByOne(extents)
-    return (Ragged if Ragged.serves(extents, device) else AllAtOnce.of_packed)(extents, device)
+    return (Ragged if Ragged.serves(extents) else AllAtOnce.of_packed)(extents, device)
 
 
 def _is_causal(extent: Extent) -> bool:
@@ -94,11 +95,10 @@ class Ragged:
         self._padded = cache(partial(AllAtOnce.of_packed, extents, device))
 
     @staticmethod
-    def serves(extents: Sequence[Extent], device: torch.device) -> bool:
+    def serves(extents: Sequence[Extent]) -> bool:
         plain = all(map(_is_causal, extents)) or all(extent.sep == extent.length for extent in extents)
         uneven = len({extent.length for extent in extents}) > 1
-        has_kernel = torch.backends.cuda.is_flash_attention_available()
-        return plain and uneven and has_kernel and torch.cuda.get_device_capability(device) >= (8, 0)
+        return plain and uneven and has_flash_attention()
 
     def attend(self, qkv: Tensor, dropout: float, scale: float) -> Tensor:
         from torch.nn.attention.varlen import varlen_attn

@@ -1,10 +1,11 @@
 """Process groups. Consecutive ranks share one copy of the model; until the groups are made, each rank has its own."""
 
+from functools import cache
 from typing import Any
 
-import torch
 import torch.distributed as dist
 
+from mastercopy import ranks
 from mastercopy.errors import MastercopyError
 
 _groups: dict[str, Any] = {}
@@ -17,11 +18,17 @@ def initialize_model_parallel(model_parallel_size_: int) -> None:
             f"--model-parallel-size {size} does not divide the number of processes, {world}. "
             f"Launch a multiple of {size}."
         )
-    if size == 1:
-        _groups["data"] = dist.group.WORLD
-    else:
-        _groups["data"], _ = dist.new_subgroups_by_enumeration([list(range(i, world, size)) for i in range(size)])
-    _groups["model"], _ = dist.new_subgroups(size)
+    _groups.update(_new_groups(dist.group.WORLD, size))
+
+
+@cache  # each NCCL group holds GPU memory for good
+def _new_groups(world: Any, size: int) -> dict[str, Any]:
+    data, timeout = world, ranks.timeout()
+    if size > 1:
+        members = [list(range(first, world.size(), size)) for first in range(size)]
+        data, _ = dist.new_subgroups_by_enumeration(members, timeout=timeout)
+    model, _ = dist.new_subgroups(size, timeout=timeout)
+    return {"data": data, "model": model}
 
 
 def model_parallel_is_initialized() -> bool:
@@ -30,6 +37,7 @@ def model_parallel_is_initialized() -> bool:
 
 def destroy_model_parallel() -> None:
     _groups.clear()
+    _new_groups.cache_clear()
 
 
 def get_model_parallel_group() -> Any:
@@ -58,7 +66,3 @@ def get_data_parallel_rank() -> int:
 
 def get_data_parallel_world_size() -> int:
     return dist.get_world_size(_groups.get("data")) if dist.is_initialized() else 1
-
-
-def current_device() -> torch.device:
-    return torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")

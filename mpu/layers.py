@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from fp16 import arithmetic
-from fp16.apex import from_apex
+from fp16.apex import apex_layer_norm
 from fp16.module import compute_dtype
 from mastercopy.errors import MastercopyError
 from mastercopy.live.split import Split, declare_split
@@ -161,8 +161,8 @@ class Linear(nn.Module):
 
 class LayerNorm(nn.LayerNorm):
     def forward(self, input: Tensor) -> Tensor:
-        if input.is_cuda and not torch.compiler.is_compiling() and self.weight.dtype == input.dtype:
-            fused = from_apex("normalization.fused_layer_norm", "fused_layer_norm_affine", "fused_layer_norm_cuda")
+        if not input.is_cpu and not torch.compiler.is_compiling() and self.weight.dtype == input.dtype:
+            fused = apex_layer_norm()
             if fused and self.bias is not None:
                 return fused(input, self.weight, self.bias, self.normalized_shape, self.eps)
         return arithmetic.layer_norm(input, self.normalized_shape, self.weight, self.bias, self.eps)

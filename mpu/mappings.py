@@ -7,9 +7,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from mastercopy.device import current_device
 from mastercopy.live.split import Split
 from mpu.groups import (
-    current_device,
     get_model_parallel_group,
     get_model_parallel_rank,
     get_model_parallel_src_rank,

@@ -13,7 +13,8 @@ import torch.utils.checkpoint
 import xxhash
 from torch import Tensor
 
-from mpu.groups import current_device, get_data_parallel_rank, get_model_parallel_rank
+from mastercopy.device import device_generator
+from mpu.groups import get_data_parallel_rank, get_model_parallel_rank
 
 MODEL_PARALLEL_STREAM = "model-parallel-rng"
 
@@ -22,17 +23,12 @@ def derive_seed(*parts: object) -> int:
     return xxhash.xxh3_64_intdigest("/".join(map(str, parts)).encode()) >> 1
 
 
-def device_generator() -> torch.Generator:
-    device = current_device()
-    return torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
-
-
 class RngTracker:
     def __init__(self) -> None:
         self._states: dict[str, Tensor] = {}
 
     def add(self, name: str, seed: int) -> None:
-        self._states[name] = torch.Generator(current_device()).manual_seed(seed).get_state()
+        self._states[name] = torch.Generator(device_generator().device).manual_seed(seed).get_state()
 
     def get_states(self) -> dict[str, Tensor]:
         return dict(self._states)

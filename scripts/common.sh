@@ -78,10 +78,13 @@ seq2seq_flags() {
   add_flags "$MODEL_ARGS" "$TRAIN_ARGS" "$COMMON_ARGS" "$TASK_ARGS"
 }
 
-# Runs a command, and copies its output to logs/<experiment name>.txt.
+# Replaces the script by a command, so that a signal to the script reaches it.
+# Its output is copied to logs/<experiment name>.txt, by a tee that outlives the signal to show the last save.
 logged() {
+  local log=logs/${EXPERIMENT_NAME//\//_}.txt
   mkdir -p logs
-  "$@" 2>&1 | tee -a "logs/${EXPERIMENT_NAME//\//_}.txt"
+  : >>"$log"
+  exec "$@" > >(trap '' INT TERM USR1 && exec tee -a "$log") 2>&1
 }
 
 port() {
@@ -93,6 +96,10 @@ port() {
 }
 
 with_torchrun() {
+  # The ranks save on SIGTERM or SIGUSR1, and torchrun would kill them 30 seconds later.
+  # A PyTorch that lacks these options would refuse them as flags, and ignores them as variables.
+  export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=${TORCH_ELASTIC_SHUTDOWN_TIMEOUT:-600}
+  export PET_SIGNALS_TO_HANDLE=${PET_SIGNALS_TO_HANDLE:-SIGTERM,SIGINT,SIGHUP,SIGQUIT,SIGUSR1}
   logged "$PYTHON" -m torch.distributed.run --nproc_per_node "$N_GPU" --nnodes "$NNODES" --node_rank "$NODE_RANK" \
     --master_addr "$MASTER_ADDR" --master_port "$(port)" "$ROOT/$1" "${FLAGS[@]}" "${EXTRA_FLAGS[@]}"
 }

@@ -5,6 +5,7 @@ import pytest
 import torch
 from hypothesis import settings
 
+from mastercopy.device import current_device, has_gpu
 from tests.support.launch import ROOT
 from tests.support.programs import write_lines
 
@@ -56,8 +57,11 @@ def shared():
     return folder
 
 
-@pytest.fixture(
-    params=["cpu", pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU"))]
-)
-def device(request):
-    return torch.device(request.param)
+def pytest_generate_tests(metafunc):
+    """A test that takes `device` runs on the CPU, and on the GPU if there is one.
+
+    Where there is none, `tests/gpu/test_kernels.py` runs pytest again on the stand-in.
+    """
+    if "device" in metafunc.fixturenames:
+        gpus = [pytest.param(current_device(), id="gpu", marks=pytest.mark.gpu)] if has_gpu() else []
+        metafunc.parametrize("device", [pytest.param(torch.device("cpu"), id="cpu"), *gpus])

@@ -7,7 +7,8 @@ unscale and clip just before Adam runs. So both are the same at every stage, and
 import copy
 import math
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -16,26 +17,30 @@ from torch import Tensor, nn
 import mpu
 from arguments import Settings
 from fp16 import LossScaler
+from fp16.accumulation import accumulate, round_sums
 from fp16.gradients import clip_factor, gradient_norm, scale_gradients
+from mastercopy.device import has_gpu
 from mastercopy.errors import MastercopyError
 from mastercopy.live import zero
 from training.engine import Engine
-from training.precision import weight_dtype
+from training.precision import accumulates_half_gradients, weight_dtype
 
 
 def _config(args: Settings) -> dict[str, Any]:
     weights = weight_dtype(args)
     config = copy.deepcopy(args.deepspeed_extra)
-    partitioning = config.setdefault("zero_optimization", {})
-    partitioning |= {"stage": args.zero_stage or 0, "memory_efficient_linear": False}
-    offload = partitioning.pop("offload_optimizer", {})
+    section = config.setdefault("zero_optimization", {})
+    section |= {"stage": args.zero_stage or 0, "memory_efficient_linear": False}
+    offload = section.pop("offload_optimizer", {})
     if args.cpu_optimizer:
-        partitioning["offload_optimizer"] = offload | {"device": "cpu"}
-    if not torch.cuda.is_available():
+        section["offload_optimizer"] = offload | {"device": "cpu"}
+    if not has_gpu():
         # The defaults are gigabytes of buffer, sized for overlap on a GPU.
-        partitioning = config["zero_optimization"] = {"reduce_bucket_size": 10**7, **partitioning}
+        section.setdefault("reduce_bucket_size", 10**7)
     if args.fp32_allreduce:
         config["communication_data_type"] = "fp32"
+    if accumulates_half_gradients(args) and args.zero_stage in (2, 3):
+        config.setdefault("data_types", {}).setdefault("grad_accum_dtype", "fp32")
     return config | {
         "train_micro_batch_size_per_gpu": args.batch_size,
         "gradient_accumulation_steps": args.gradient_accumulation_steps,
@@ -58,11 +63,9 @@ def _blaming_the_config(args: Settings) -> Iterator[None]:
         raise MastercopyError(f"DeepSpeed refuses {args.deepspeed_config}: {problem}") from error
 
 
-def building(args: Settings) -> AbstractContextManager[Any]:
-    """Under ZeRO-3, each layer that is built in this context is partitioned at once."""
+def partitioning(args: Settings) -> AbstractContextManager[Any]:
+    """For ZeRO-3: each layer that is built in this context is partitioned at once."""
     deepspeed = zero.import_deepspeed()
-    if args.zero_stage != 3:
-        return nullcontext()
     deepspeed.init_distributed(verbose=False)
     with _blaming_the_config(args):
         return deepspeed.zero.Init(
@@ -73,6 +76,13 @@ def building(args: Settings) -> AbstractContextManager[Any]:
         )
 
 
+def for_inference(module: nn.Module, args: Settings) -> nn.Module:
+    """A module that was built `partitioning`, under an engine that has no optimizer and so no masters."""
+    with _blaming_the_config(args):
+        config = _config(replace(args, cpu_optimizer=False))
+        return zero.import_deepspeed().initialize(model=module, mpu=mpu, config=config)[0]
+
+
 class DeepSpeedEngine(Engine):
     def __init__(self, module: nn.Module, adam: torch.optim.Optimizer, scaler: LossScaler, args: Settings) -> None:
         with _blaming_the_config(args):
@@ -81,13 +91,20 @@ class DeepSpeedEngine(Engine):
             )
         super().__init__(self._engine, optimizer, scaler)
         self._partitioned = bool(args.zero_stage)
+        # Stages 0 and 1 leave the gradients with the weights until the last microbatch.
+        self._summed_here = list(module.parameters()) if (args.zero_stage or 0) < 2 else []
         self._max_norm, self._scaled_norm = 0.0, math.inf
         adam.state.clear()  # stage 0 has taken a dummy step
         adam.register_step_pre_hook(self._unscale_and_clip)
 
-    def one_pass(self, last: bool) -> AbstractContextManager[Any]:
+    @contextmanager
+    def one_pass(self, last: bool) -> Iterator[None]:
         self._engine.set_gradient_accumulation_boundary(last)
-        return nullcontext()
+        if last:
+            round_sums(self._summed_here)
+        yield
+        if not last:
+            accumulate(self._summed_here)
 
     def backward(self, loss: Tensor) -> None:
         self._engine.backward(loss.float() * self.scaler.loss_scale, scale_wrt_gas=False)

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 import mpu
 from data_utils.batching import PackedBatch
 from mastercopy import ranks
-from mpu.groups import current_device
+from mastercopy.device import current_device
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")

@@ -22,6 +22,7 @@ _OUTPUTS = (CONFIG, METRICS, VALIDATIONS, RESULTS, FINAL_RESULTS, "events.out.tf
 class LogFiles:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
+        self._events: Any = None
         self._open = ExitStack()
         self._open.enter_context(locked(folder / ".logs.lock"))
 
@@ -68,14 +69,19 @@ class LogFiles:
         return target
 
     def start_events(self, first_iteration: int) -> None:
-        # SummaryWriter writes from a thread, and hangs the caller if that dies of a full disk.
-        from tensorboardX.event_file_writer import EventsWriter
-
+        try:
+            # SummaryWriter writes from a thread, and hangs the caller if that dies of a full disk.
+            from tensorboardX.event_file_writer import EventsWriter
+        except ImportError:
+            ranks.say(f"Notice: tensorboardX is not installed, so there are no TensorBoard events, only {METRICS}.")
+            return
         self._events = EventsWriter(str(self.folder.absolute() / "events"))
         self._open.callback(self._events.close)
         self._event(first_iteration, session_log={"status": "START"})  # TensorBoard drops what it has from here on
 
     def _event(self, iteration: int, **content: Any) -> None:
+        if self._events is None:
+            return
         from tensorboardX.proto.event_pb2 import Event
 
         self._events.write_event(Event(wall_time=time.time(), step=iteration, **content))

@@ -11,13 +11,13 @@ from typing import Any
 from torch import Tensor, nn
 
 import mpu
-from arguments import PRETRAIN
+from arguments import FINETUNE, PRETRAIN
 from arguments.parser import note_idle_flags
 from mastercopy import ranks
+from mastercopy.device import current_device
 from mastercopy.errors import MastercopyError
 from model.flops import training_flops
-from mpu.groups import current_device
-from train_utils import load_pretrained, setup_model_and_optimizer, train_step
+from train_utils import get_model, load_pretrained, setup_model_and_optimizer, train_step
 from training.blueprint import Blueprint
 from training.continuation import continued_progress
 from training.engine import PATIENCE
@@ -40,9 +40,16 @@ class Trainer:
         self.progress = continued_progress(args, origin, job)
         self.log = RunLog(args, self.progress, job.iterations)
         self._last_loss, self._empty_steps = 0.0, 0
-        self.model, self.optimizer, self.schedule = setup_model_and_optimizer(
-            args, blueprint=blueprint, fresh_weights=not (origin.pretrained or origin.loaded)
-        )
+        has_weights = bool(origin.pretrained or origin.loaded)
+        self.optimizer: Any = None
+        self.schedule: Any = None
+        only_evaluates = args.program == FINETUNE and not args.epochs and not origin.continues
+        if only_evaluates and has_weights:  # it needs no masters
+            self.model = get_model(args, for_inference=blueprint)
+        else:
+            self.model, self.optimizer, self.schedule = setup_model_and_optimizer(
+                args, blueprint=blueprint, fresh_weights=not has_weights
+            )
         if origin.pretrained:
             load_pretrained(self.model, origin.pretrained, args)
         if origin.loaded:

@@ -1,61 +1,18 @@
 """Training with our own fp32 masters and PyTorch's DDP."""
 
-import inspect
 import math
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
-import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-import mpu
 from fp16 import FP16_Optimizer
+from fp16.accumulation import accumulate, round_sums
 from mastercopy.live.wrappers import layers
+from training.ddp import sums_in_fp32
 from training.engine import Engine
-
-_BUCKET_MEGABYTES = 25
-
-
-class _FixedBuckets:
-    """DDP regroups the gradients after its first step, which changes the order of their sums over three
-    or more ranks. A resumed run would then differ from an unbroken one in the last bit."""
-
-    def __init__(self, reducer: Any) -> None:
-        self._reducer = reducer
-
-    def _rebuild_buckets(self) -> bool:
-        return False
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._reducer, name)
-
-
-def data_parallel(model: nn.Module, sum_in_fp32: bool) -> nn.Module:
-    if mpu.get_data_parallel_world_size() == 1:
-        return model
-    group = mpu.get_data_parallel_group()
-    # Without a list of sizes, which older PyTorch does not take, all gradients start in one bucket.
-    takes_sizes = "bucket_cap_mb_list" in inspect.signature(DistributedDataParallel).parameters
-    buckets: dict[str, Any] = {"bucket_cap_mb_list": [_BUCKET_MEGABYTES]} if takes_sizes else {}
-    wrapped: Any = DistributedDataParallel(
-        model,
-        process_group=group,
-        init_sync=False,  # every rank sets the same weights afterwards
-        gradient_as_bucket_view=True,
-        **buckets,
-    )
-    if sum_in_fp32:
-        wrapped.register_comm_hook(group, _average_in_fp32)
-    wrapped.reducer = _FixedBuckets(wrapped.reducer)
-    return wrapped
-
-
-def _average_in_fp32(group: Any, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
-    wide = bucket.buffer().float().div_(dist.get_world_size(group))
-    summed = dist.all_reduce(wide, group=group, async_op=True).get_future()
-    return summed.then(lambda done: bucket.buffer().copy_(done.value()[0]))
 
 
 class NativeEngine(Engine):
@@ -64,8 +21,14 @@ class NativeEngine(Engine):
         super().__init__(model, wrapped, wrapped.loss_scaler)
         self._ddp = next((layer for layer in layers(model) if isinstance(layer, DistributedDataParallel)), None)
 
-    def one_pass(self, last: bool) -> AbstractContextManager[Any]:
-        return nullcontext() if last or self._ddp is None else self._ddp.no_sync()
+    @contextmanager
+    def one_pass(self, last: bool) -> Iterator[None]:
+        if last and self._ddp is not None and not sums_in_fp32(self._ddp):
+            round_sums(self.optimizer.weights)
+        with nullcontext() if last or self._ddp is None else self._ddp.no_sync():
+            yield
+        if not last:
+            accumulate(self.optimizer.weights)
 
     def backward(self, loss: Tensor) -> None:
         self.optimizer.backward(loss, update_master_grads=False)

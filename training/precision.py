@@ -19,6 +19,15 @@ def weight_dtype(args: Settings) -> torch.dtype:
     return torch.float32 if args.deepspeed and fp32_patterns(args) else compute_dtype(args)
 
 
+def accumulates_half_gradients(args: Settings) -> bool:
+    return weight_dtype(args) != torch.float32 and args.gradient_accumulation_steps > 1
+
+
+def reduces_in_fp32(args: Settings) -> bool:
+    """Whether DDP averages in fp32. What was summed in fp32 over microbatches is not rounded on the way."""
+    return args.fp32_allreduce or accumulates_half_gradients(args)
+
+
 def loss_scaler(args: Settings) -> LossScaler:
     if not args.fp16 or args.loss_scale:
         return LossScaler(args.loss_scale if args.fp16 and args.loss_scale else 1)

@@ -1,9 +1,7 @@
 """A process's life as one rank: joining the others, stopping on a signal, and reporting an error once."""
 
-import ctypes
 import os
 import random
-import resource
 import shutil
 import signal
 import sys
@@ -15,34 +13,44 @@ from datetime import timedelta
 from typing import Any
 
 import numpy as np
-import torch
 import torch.distributed as dist
 import xxhash
 
 import mpu
 from arguments import Settings
-from mastercopy import ranks
+from fp16.apex import allow_apex
+from mastercopy import device, ranks
 from mastercopy.errors import MastercopyError, printable
-
-_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+from mastercopy.live.zero import import_deepspeed
+from training import hardware
 
 
 def join_ranks(args: Settings) -> None:
     """Set up the device, the process groups and the random streams. One process alone is a world of one."""
     local_rank = int(os.environ.setdefault("LOCAL_RANK", str(args.local_rank or 0)))
-    if torch.cuda.is_available():
-        if local_rank >= torch.cuda.device_count() and args.distributed_backend == "nccl":
-            raise MastercopyError(
-                f"there are more processes than the {torch.cuda.device_count()} GPU(s). Launch fewer."
-            )
-        torch.cuda.set_device(local_rank % torch.cuda.device_count())
+    allow_apex(not args.no_apex)
+    if args.deterministic:
+        device.make_deterministic()
+    if device.has_gpu():
+        hardware.take_gpu(local_rank)
     else:
-        tune_for_cpu()
+        hardware.tune_for_cpu()
         if args.compile and not shutil.which(os.environ.get("CXX", "g++")):
             raise MastercopyError("--compile needs a C++ compiler on a CPU. Install g++, or name another in CXX.")
         if "distributed_backend" in args.explicit and args.distributed_backend == "nccl":
             ranks.say("Notice: --distributed-backend nccl needs a GPU, and there is none: using gloo.")
-    _meet(args.distributed_backend if torch.cuda.is_available() else "gloo")
+    backend = args.distributed_backend if device.has_gpu() else "gloo"
+    timeout = timedelta(minutes=args.timeout_minutes)
+    if not dist.is_initialized() or "timeout_minutes" in args.explicit:  # or a script's own timeout stands
+        ranks.set_timeout(timeout)
+    if not dist.is_initialized():
+        _meet(backend, timeout)
+        if backend == "nccl":
+            hardware.refuse_shared_gpus()
+    if args.deepspeed:
+        import_deepspeed()  # a version that is refused fails now, and not after the data has been read
+    if args.cpu_optimizer:
+        hardware.share_cores()
     mpu.initialize_model_parallel(args.model_parallel_size)
     seed_everything(args.seed)
 
@@ -53,7 +61,7 @@ def seed_everything(seed: int) -> None:
     mpu.model_parallel_cuda_manual_seed(seed)
 
 
-def _meet(backend: str, timeout: timedelta | None = None) -> None:
+def _meet(backend: str, timeout: timedelta) -> None:
     if dist.is_initialized():
         return
     one_node = int(os.environ.get("LOCAL_WORLD_SIZE", ranks.launched_size())) == ranks.launched_size()
@@ -64,27 +72,9 @@ def _meet(backend: str, timeout: timedelta | None = None) -> None:
     ):
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")  # or gloo looks the host's name up
     if ranks.launched_size() == 1:
-        dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+        dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1, timeout=timeout)
     else:
         dist.init_process_group(backend, timeout=timeout)
-
-
-def tune_for_cpu() -> None:
-    if "OMP_NUM_THREADS" not in os.environ and (on_this_node := int(os.environ.get("LOCAL_SIZE", "1"))) > 1:
-        torch.set_num_threads(max(1, torch.get_num_threads() // on_this_node))  # DeepSpeed's launcher leaves it to us
-    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # PyTorch then asks for huge pages
-    # glibc returns each large tensor to the kernel when it is freed, and faulting it in again costs more than using it.
-    with suppress(OSError, AttributeError):
-        libc = ctypes.CDLL(None)
-        libc.mallopt(_M_MMAP_MAX, 0)
-        libc.mallopt(_M_TRIM_THRESHOLD, -1)
-
-
-def peak_memory() -> int:
-    """The most bytes that this process has held: in tensors on its GPU, or without one, resident."""
-    if torch.cuda.is_available():
-        return torch.cuda.max_memory_allocated()
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss << 10
 
 
 @contextmanager
@@ -108,6 +98,15 @@ def as_a_program() -> Iterator[None]:
         yield
     except MastercopyError as error:
         _print_once(f"error: {printable(error)}")
+        raise SystemExit(1) from None
+    except RuntimeError as error:
+        if "Timed out waiting" not in str(error):  # gloo's words, for which it has no class of error
+            raise
+        minutes = ranks.timeout() / timedelta(minutes=1)
+        _print_once(
+            f"error: another rank did not answer for {minutes:g} minute(s). "
+            "If it was only busy, as with a slow disk or a large corpus, raise --timeout-minutes."
+        )
         raise SystemExit(1) from None
     except KeyboardInterrupt:
         raise SystemExit(128 + signal.SIGINT) from None

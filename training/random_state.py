@@ -11,8 +11,8 @@ from torch import Tensor
 
 import mpu
 from mastercopy import ranks
-from mpu.groups import current_device
-from mpu.random import derive_seed, device_generator
+from mastercopy.device import current_device, device_generator
+from mpu.random import derive_seed
 from training.process import seed_everything
 
 FILE_NAME = "rng.json"

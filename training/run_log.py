@@ -11,13 +11,13 @@ from typing import Any, NamedTuple
 
 from arguments import Settings
 from mastercopy import ranks
+from mastercopy.device import peak_memory
 from mastercopy.disk import replace_text
 from mastercopy.errors import MastercopyError
 from training.engine import Update
 from training.job import Progress
 from training.log_files import CONFIG, METRICS, VALIDATIONS, LogFiles
 from training.origin import summary_folder
-from training.process import peak_memory
 
 
 class Work(NamedTuple):

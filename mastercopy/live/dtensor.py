@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
-from mastercopy.live.masters import HALF_DTYPES, best_known, master_of, set_master
+from mastercopy.live.masters import HALF_DTYPES, best_known, master_of, note_written
 from mastercopy.live.store import Store
 from mastercopy.live.wrappers import is_a
 
@@ -35,5 +35,5 @@ class DTensorStore(Store):
 
     def _write_weight(self, tensor: Tensor, value: Tensor, keep_note: bool) -> None:
         self.insert(tensor, tensor, value)
-        if keep_note and tensor.dtype in HALF_DTYPES:
-            set_master(tensor, value.float().to("cpu", copy=True))
+        if keep_note:
+            note_written(tensor, value)

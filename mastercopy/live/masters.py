@@ -4,6 +4,7 @@ It hangs on the tensor itself, so code that is given only the model finds it. Wh
 updates it, it requires a gradient. Otherwise it is a note of what the tensor was before rounding.
 """
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -24,6 +25,18 @@ def note_fp32(tensor: Tensor) -> None:
     """Keep the value of a tensor that is about to be rounded. Notes live in host memory."""
     if tensor.dtype == torch.float32 and tensor.numel() and not tensor.is_meta:
         set_master(tensor, tensor.detach().to("cpu", copy=True))
+
+
+def note_written(tensor: Tensor, value: Tensor) -> None:
+    """Keep the value from which a half-precision tensor was just set, unless that will never be read."""
+    if tensor.dtype in HALF_DTYPES and not getattr(tensor, "for_inference", False):
+        set_master(tensor, value.to("cpu", torch.float32, copy=True))
+
+
+def keep_no_notes(tensors: Iterable[Any]) -> None:
+    """Mark tensors that will be neither trained nor saved."""
+    for tensor in tensors:
+        tensor.for_inference = True
 
 
 def best_known(half: Tensor, noted: Tensor | None) -> tuple[Tensor, bool]:

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from mastercopy.device import synchronize
 from mastercopy.errors import CheckpointError
 from mastercopy.live.dtensor import DTensorStore, is_distributed
 from mastercopy.live.masters import HALF_DTYPES, fits_in, master_of
@@ -22,6 +23,7 @@ class LiveState(Source):
 
     def __init__(self, model: nn.Module, optimizer: Any = None) -> None:
         super().__init__("the model")
+        synchronize()  # an engine may still be moving weights on streams of its own
         self.module = unwrap(model)
         self._live: dict[str, Tensor] = {}
         names: dict[int, str] = {}
@@ -80,6 +82,10 @@ class LiveState(Source):
 
     def has_own_master(self, name: str) -> bool:
         return self._store.live_master(self._live[name]) is not None
+
+    def drop_needless_notes(self) -> None:
+        for tensor in self._live.values():
+            self._store.drop_needless_note(tensor)
 
     def is_only_half(self, name: str) -> bool:
         tensor = self._live[name]

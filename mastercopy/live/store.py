@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mastercopy.live.masters import HALF_DTYPES, best_known, master_of, set_master
+from mastercopy.live.masters import HALF_DTYPES, best_known, master_of, note_written, set_master
 from mastercopy.sources.base import Run
 
 
@@ -58,7 +58,14 @@ class Store:
         master = self.live_master(tensor)
         if master is not None:
             self.insert(tensor, master, value)
+            self.drop_needless_note(tensor)
         self._write_weight(tensor, value, keep_note=master is None)
+
+    def drop_needless_note(self, tensor: Tensor) -> None:
+        """Free the note of a tensor whose master an engine holds: nothing reads it any more."""
+        master = self.live_master(tensor)
+        if master is not None and master is not master_of(tensor):
+            set_master(tensor, None)
 
     def live_master(self, tensor: Tensor) -> Tensor | None:
         holder, master = self.holder(tensor), master_of(tensor)
@@ -73,8 +80,8 @@ class Store:
 
     def _write_weight(self, tensor: Tensor, value: Tensor, keep_note: bool) -> None:
         tensor.detach().copy_(value)
-        if keep_note and tensor.dtype in HALF_DTYPES:
-            set_master(tensor, value.to("cpu", torch.float32, copy=True))
+        if keep_note:
+            note_written(tensor, value)
 
     def optimizer_state(self, tensor: Tensor) -> dict[str, Any]:
         holder = self.holder(tensor)

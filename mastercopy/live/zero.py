@@ -8,38 +8,57 @@ import logging
 import os
 import warnings
 from collections.abc import Iterable, Sequence
+from functools import cache
 from typing import Any
 
 import torch
 import torch.distributed as dist
+from packaging.version import Version
 from torch import Tensor, nn
 
 from mastercopy import ranks
+from mastercopy.device import has_gpu
 from mastercopy.errors import CheckpointError, MastercopyError
-from mastercopy.live.masters import HALF_DTYPES, best_known, master_of, set_master
+from mastercopy.live.masters import HALF_DTYPES, best_known, master_of, note_written
 from mastercopy.live.store import Store
 from mastercopy.live.wrappers import is_a, layers, optimizer_layers
 from mastercopy.sources.base import Run
 
 TESTED_VERSION = "0.20.3"
+# Before it, DeepSpeed marks a gradient norm that is not finite as -1, squares that, and takes the step.
+_OLDEST_SAFE_VERSION = "0.19.8"
 
 
 def import_deepspeed() -> Any:
     """DeepSpeed, set up so that on a CPU it accepts fp16 and compiles nothing."""
-    on_cpu = not torch.cuda.is_available()
+    on_cpu = not has_gpu()
     if on_cpu:
         os.environ.setdefault("DS_ACCELERATOR", "cpu")
     try:
         import deepspeed
     except ImportError as error:
         raise MastercopyError(f"DeepSpeed does not import ({error}). Install the 'deepspeed' extra.") from error
+    _check_version(deepspeed.__version__)
     deepspeed.utils.logger.setLevel(logging.ERROR)
     # It calls collectives by names that PyTorch deprecates, which no user can mend.
     warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)
+    warnings.filterwarnings("ignore", r"barrier\(\): using the device under current context")  # it is the rank's own
     if on_cpu:
         deepspeed.get_accelerator().is_fp16_supported = lambda: True
         deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
     return deepspeed
+
+
+@cache
+def _check_version(version: str) -> None:
+    release = Version(version).release
+    if release < Version(_OLDEST_SAFE_VERSION).release:
+        raise MastercopyError(
+            f"DeepSpeed {version} is refused: before {_OLDEST_SAFE_VERSION} it applies steps whose gradients are NaN. "
+            f"Run `pip install deepspeed=={TESTED_VERSION}`."
+        )
+    if release != Version(TESTED_VERSION).release:
+        ranks.warn(f"DeepSpeed {version} is not the tested {TESTED_VERSION}. `mastercopy selftest` checks it.")
 
 
 def gradient_norm(engine: Any) -> float:
@@ -213,8 +232,8 @@ class _PartitionedStore(Store):
         tensor.ds_tensor.detach().copy_(piece)
         if tensor.numel():
             tensor.data.copy_(value)
-        if keep_note and tensor.dtype in HALF_DTYPES:
-            set_master(tensor, piece.to("cpu", torch.float32))
+        if keep_note:
+            note_written(tensor, piece)
 
     def _piece_in(self, tensor: Any, held: Tensor) -> Tensor:
         return held.detach().narrow(0, self._places[tensor][1], tensor.partition_numel())

@@ -11,9 +11,9 @@ from data_utils.batching import Extent, Ids, PackedBatch, Sample, pack
 from data_utils.infilling import fill_in
 from data_utils.tokenizer import Tokenizer
 from mastercopy import ranks
+from mastercopy.device import current_device
 from mastercopy.errors import MastercopyError
 from model.cache import KeyValueCache
-from mpu.groups import current_device
 from mpu.random import derive_seed
 from tasks.generation.search import Search, Strategy
 from training.evaluation import run

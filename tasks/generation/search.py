@@ -93,6 +93,8 @@ class Search:
             scores = scores.masked_fill(scores < floor, -math.inf)
         if strategy.top_p:
             ordered, order = scores.softmax(1).sort(descending=True)
-            beyond = ordered.cumsum(1) - ordered >= strategy.top_p
+            if torch.are_deterministic_algorithms_enabled():  # a GPU has no such running sum
+                ordered = ordered.cpu()
+            beyond = (ordered.cumsum(1) - ordered >= strategy.top_p).to(scores.device)
             scores = scores.masked_fill(beyond.scatter(1, order, beyond), -math.inf)
         return scores

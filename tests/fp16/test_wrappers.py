@@ -9,7 +9,6 @@ from torch import nn
 
 import mastercopy
 from fp16 import DynamicLossScaler, FP16_Module, FP16_Optimizer
-from fp16.apex import from_apex
 from mastercopy.live.patterns import matching_layers
 from model import GLMModel, ModelConfig
 from tests.support.launch import on_ranks
@@ -109,10 +108,3 @@ def test_the_loss_scaler_follows_the_recorded_one(shared):
         for overflow, scale in zip(case["overflow"], case["scale_after_step"], strict=True):
             scaler.update_scale(bool(overflow))
             assert scaler.loss_scale == scale
-
-
-def test_an_unrelated_package_named_apex_is_passed_over(tmp_path, monkeypatch):
-    (tmp_path / "apex.py").write_text("raise SyntaxError")
-    monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
-    assert from_apex.__wrapped__("optimizers", "FusedAdam", "math") is None

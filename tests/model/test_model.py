@@ -7,10 +7,10 @@ from safetensors.torch import load_file
 from torch.utils.flop_counter import FlopCounterMode
 
 import mpu
-from data_utils.batching import Extent, Sample, pack, share_context
+from data_utils.batching import Sample, pack, share_context
 from model import RunOptions, glm, visibility
 from model.flops import training_flops
-from model.visibility import AllAtOnce, Ragged
+from model.visibility import AllAtOnce
 from tests.support.models import pretrained, random_model, recorded_model, sample_of
 
 
@@ -110,18 +110,6 @@ def test_a_last_layer_on_the_scored_tokens_alone_changes_nothing(stretch, device
     weights = torch.randn_like(few)
     found, wanted = ((each, gradients(model, (each * weights).sum())) for each in (few, every))
     torch.testing.assert_close(found, wanted, atol=1e-4, rtol=1e-4)
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
-@pytest.mark.parametrize("sees_all", [False, True])
-def test_ragged_attention_is_padded_attention(sees_all):
-    extents, device = [Extent(length, length * sees_all) for length in (5, 130, 17)], torch.device("cuda")
-    if not Ragged.serves(extents, device):
-        pytest.skip("this GPU has no FlashAttention")
-    qkv = torch.randn(152, 3, 2, 16, device=device, dtype=torch.float16, requires_grad=True)
-    outputs = [kind(extents, device).attend(qkv, 0.0, 0.2) for kind in (Ragged, AllAtOnce.of_packed)]
-    found, wanted = ((each, torch.autograd.grad(each.square().sum(), qkv)) for each in outputs)
-    torch.testing.assert_close(found, wanted, atol=2e-2, rtol=2e-2)
 
 
 @pytest.mark.parametrize("words", [None, [1, 2]])

@@ -9,6 +9,7 @@ from torch import nn
 import mastercopy
 import mpu
 from fp16.dropout import dropout
+from mastercopy.device import current_device
 from mastercopy.live.split import Split, split_of
 from tests.support.launch import on_ranks
 
@@ -59,7 +60,7 @@ def test_parallel_layers_equal_dense_ones(ranks, vocabulary):
 def _masks():
     mpu.initialize_model_parallel(2)
     mpu.model_parallel_cuda_manual_seed(1)
-    ones = torch.ones(200, device=mpu.groups.current_device())
+    ones = torch.ones(200, device=current_device())
     with mpu.get_cuda_rng_tracker().fork():
         split = dropout(ones, 0.5)
     own = {"rank": torch.full((2, 3), dist.get_rank())} if mpu.get_model_parallel_rank() == 0 else None

@@ -8,6 +8,7 @@ import transformers
 from torch import nn
 
 import mastercopy.hf
+from mastercopy.device import has_gpu
 from mastercopy.live import zero
 
 ROWS = [{"input_ids": torch.arange(6) * (n + 1) % 49 + 1, "labels": n % 2} for n in range(24)]
@@ -91,7 +92,7 @@ def trainer_for(build, output, stage, precision, ours=True, fp32_modules=None, *
         bf16=precision == "bf16",
         disable_tqdm=True,
         average_tokens_across_devices=False,
-        use_cpu=not torch.cuda.is_available(),
+        use_cpu=not has_gpu(),
         dataloader_pin_memory=False,
         **defaults | arguments,
     )

@@ -6,12 +6,17 @@ import socket
 import sys
 import tempfile
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
+from multiprocessing import forkserver
 from pathlib import Path
+from unittest import mock
 
 import torch
 import torch.distributed as dist
+
+from mastercopy.device import gpu_count
+from tests import standin
 
 ROOT = Path(__file__).parents[2]
 # The fork server does not inherit sys.path.
@@ -19,6 +24,24 @@ os.environ["PYTHONPATH"] = str(ROOT)
 HIDDEN_GPUS = {"CUDA_VISIBLE_DEVICES": ""}
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(["tests.support.preload"])
+# DeepSpeed chooses its device as it is imported, so ranks on the stand-in are forked from a server of their own.
+_STANDIN_SERVER = forkserver.ForkServer()
+_STANDIN_SERVER.set_forkserver_preload(["tests.support.preload_standin"])
+HAS_REAL_GPU = gpu_count() > 0 and not standin.is_installed()
+_device = "cpu"
+
+
+@contextmanager
+def on_gpus(real=HAS_REAL_GPU):
+    """Ranks that are started inside the block run on the GPUs or, where there are none, on the stand-in."""
+    global _device
+    _device = "gpu" if real else "standin"
+    server = _STANDIN_SERVER.connect_to_new_process
+    try:
+        with nullcontext() if real else mock.patch.object(forkserver, "connect_to_new_process", server):
+            yield
+    finally:
+        _device = "cpu"
 
 
 def free_port():
@@ -72,7 +95,8 @@ class Job:
         self._store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
         shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(self._store.port), "WORLD_SIZE": str(ranks)}
         shared |= {"TORCHELASTIC_USE_AGENT_STORE": "True", "TORCHELASTIC_RESTART_COUNT": "0"}
-        shared |= {**os.environ, **HIDDEN_GPUS, "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+        shared |= {**os.environ, "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+        shared |= HIDDEN_GPUS if _device == "cpu" else {}
         self.processes = []
         for rank in range(ranks):
             environment = {**shared, "RANK": str(rank), "LOCAL_RANK": str(rank)}

@@ -67,7 +67,7 @@ def write_lines(path, rows):
 
 
 def logged(name, field):
-    return [line[field] for line in json_lines(f"runs/{name}/metrics.jsonl")]
+    return [line[field] for line in json_lines(Path("runs", name, "metrics.jsonl"))]
 
 
 def same_bits(one, other):

@@ -16,8 +16,8 @@ from data_utils.batching import pack
 from data_utils.infilling import fill_in
 from data_utils.tokenizer import Tokenizer, TokenizerSpec
 from data_utils.vocabularies import BERT, find_vocabulary
+from mastercopy.device import current_device
 from model import GLMModel, ModelConfig
-from mpu.groups import current_device
 from tasks.generation.decoder import Decoder, Request
 from tasks.generation.prompts import completed, request_for
 from tasks.generation.search import Search, Strategy

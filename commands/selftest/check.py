@@ -1,0 +1,36 @@
+"""What a check is, and what it finds."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+
+from mastercopy.device import computes_in_bf16
+
+PASSED, FAILED, SKIPPED = "passed", "failed", "skipped"
+PRECISIONS = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
+
+
+class CheckFailed(Exception):
+    pass
+
+
+class Finding(NamedTuple):
+    detail: str = ""
+    tokens_per_second: float | None = None
+
+
+class Check(NamedTuple):
+    group: str
+    name: str
+    run: Callable[[], Finding]  # all ranks call it; it raises if the check fails
+    why_skipped: str | None = None
+
+
+def require(condition: object, complaint: str) -> None:
+    if not condition:
+        raise CheckFailed(complaint)
+
+
+def why_not_in(precision: str) -> str | None:
+    return "this GPU has no bf16" if precision == "bf16" and not computes_in_bf16() else None

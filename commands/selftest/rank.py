@@ -1,0 +1,129 @@
+"""One rank's part in the selftest. A check that fails or hangs on any rank ends in a report, and never in a wait."""
+
+import gc
+import io
+import os
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Iterator
+from contextlib import redirect_stderr, redirect_stdout
+from pathlib import Path
+from typing import Any, NoReturn
+
+import torch
+import torch.distributed as dist
+
+from arguments import Settings
+from commands.selftest import kernels, storage, training
+from commands.selftest.check import FAILED, PASSED, SKIPPED, Check, CheckFailed, Finding
+from commands.selftest.report import Report, Row
+from mastercopy import ranks
+from mastercopy.errors import MastercopyError
+from training.process import as_a_program, join_ranks
+
+CHECK_SECONDS = 120  # a check that takes longer has hung
+STRAGGLER_SECONDS = 20  # how long a rank whose check failed waits for the others to end theirs
+
+
+def run_checks(save: Path | None, local_rank: int, as_json: bool) -> None:
+    # Libraries print from C, so standard output is kept for the report at the level of descriptors.
+    report = Report(os.fdopen(os.dup(sys.stdout.fileno()), "w"), as_json)
+    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
+    with as_a_program():
+        try:
+            join_ranks(Settings(local_rank=local_rank, deterministic=True, timeout_minutes=CHECK_SECONDS / 60 + 0.5))
+        except MastercopyError as error:
+            if as_json and ranks.rank() == 0:
+                report.write_error(str(error))
+            raise
+        workspace = storage.Workspace(save)
+        try:
+            runner = _Runner(report, workspace)
+            for check in _checks(workspace):
+                runner.run(check)
+        finally:
+            workspace.remove()
+        if ranks.rank() == 0:
+            report.write()
+    if not report.passed:
+        sys.exit(1)
+
+
+def _checks(workspace: storage.Workspace) -> Iterator[Check]:
+    ranks.say("Checking the kernels...")
+    torch.use_deterministic_algorithms(False)  # a run takes the fastest kernels unless it asks otherwise
+    yield from kernels.checks()
+    torch.use_deterministic_algorithms(True)
+    ranks.say("Checking the ranks and the file system...")
+    yield from storage.checks(workspace)
+    ranks.say("Training, saving and resuming...")
+    yield from training.checks(workspace.path if workspace.is_shared else None)
+
+
+def _describe(error: Exception) -> str:
+    if isinstance(error, CheckFailed | MastercopyError):
+        return str(error)
+    place = traceback.extract_tb(error.__traceback__)[-1]
+    return f"{type(error).__name__}: {error} ({'/'.join(Path(place.filename).parts[-3:])}:{place.lineno})"
+
+
+class _Runner:
+    """The ranks agree through the rendezvous store: after a failure, their collectives may no longer match."""
+
+    def __init__(self, report: Report, workspace: storage.Workspace) -> None:
+        self._report, self._workspace = report, workspace
+        self._store: Any = dist.PrefixStore("selftest", dist.distributed_c10d._get_default_store())
+
+    def run(self, check: Check) -> None:
+        if check.why_skipped:
+            self._report.rows.append(Row(check.group, check.name, SKIPPED, check.why_skipped))
+            return
+        watchdog = threading.Timer(CHECK_SECONDS, self._abort, [check, f"it did not end within {CHECK_SECONDS} s"])
+        watchdog.daemon = True
+        watchdog.start()
+        started = time.monotonic()
+        finding, failure = self._attempt(check)
+        failure = self._first_failure(check, failure)
+        watchdog.cancel()
+        status, seconds = FAILED if failure else PASSED, time.monotonic() - started
+        row = Row(check.group, check.name, status, failure or finding.detail, finding.tokens_per_second, seconds)
+        self._report.rows.append(row)
+
+    @staticmethod
+    def _attempt(check: Check) -> tuple[Finding, str]:
+        try:
+            with redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):
+                return check.run(), ""
+        except Exception as error:
+            return Finding(), f"rank {ranks.rank()}: {' '.join(_describe(error).split())}"
+        finally:
+            gc.collect()  # an engine's cycles hold its GPU memory
+            gc.freeze()  # and the next collection need not look at the survivors again
+
+    def _first_failure(self, check: Check, own: str) -> str:
+        """Wait until every rank has ended the check, and give the failure that was reported first, if any."""
+        key = str(len(self._report.rows))
+        if own:
+            self._store.compare_set(f"{key}/failure", "", own)
+        self._store.add(f"{key}/ended", 1)
+        deadline = time.monotonic() + STRAGGLER_SECONDS
+        while self._store.add(f"{key}/ended", 0) < ranks.world_size():
+            if own and time.monotonic() > deadline:
+                self._abort(check, own)
+            time.sleep(0.005)
+        return self._store.get(f"{key}/failure").decode() if self._store.check([f"{key}/failure"]) else ""
+
+    def _abort(self, check: Check, cause: str) -> NoReturn:
+        """Some rank is stuck in a collective. The first to notice reports, and the launcher ends the rest."""
+        try:
+            if self._store.add("reporters", 1) == 1:
+                self._report.rows.append(Row(check.group, check.name, FAILED, cause))
+                self._report.rows.append(Row(check.group, "all later checks", SKIPPED, "a rank is stuck"))
+                self._report.write()
+                self._workspace.remove(on_this_rank=True)
+            else:
+                time.sleep(3)
+        finally:
+            os._exit(1)

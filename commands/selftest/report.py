@@ -1,0 +1,65 @@
+"""The selftest's result, as a table or as JSON."""
+
+import json
+import time
+from collections import Counter
+from importlib import metadata
+from importlib.util import find_spec
+from typing import Any, NamedTuple, TextIO
+
+import mastercopy
+from commands.reporting import table
+from commands.selftest.check import FAILED, PASSED, SKIPPED
+from mastercopy import ranks
+from mastercopy.device import device_name
+from mastercopy.errors import printable
+
+
+class Row(NamedTuple):
+    group: str
+    name: str
+    status: str
+    detail: str
+    tokens_per_second: float | None = None
+    seconds: float = 0.0
+
+
+class Report:
+    def __init__(self, output: TextIO, as_json: bool) -> None:
+        self._output, self._as_json, self._started = output, as_json, time.monotonic()
+        self.rows: list[Row] = []
+
+    @property
+    def passed(self) -> bool:
+        return all(row.status != FAILED for row in self.rows)
+
+    def write(self) -> None:
+        result = {
+            "passed": self.passed,
+            "device": device_name(),
+            "ranks": ranks.world_size(),
+            "versions": _versions(),
+            "seconds": time.monotonic() - self._started,
+            "checks": [row._asdict() for row in self.rows],
+        }
+        print(json.dumps(result) if self._as_json else self._text(result), file=self._output, flush=True)
+
+    def write_error(self, problem: str) -> None:
+        print(json.dumps({"passed": False, "error": problem}), file=self._output, flush=True)
+
+    def _text(self, result: dict[str, Any]) -> str:
+        versions = ", ".join(f"{name} {version}" for name, version in result["versions"].items())
+        cells = [["", "check", "result", "tokens/s", ""]]
+        for row in self.rows:
+            speed = f"{row.tokens_per_second:8,.0f}" if row.tokens_per_second else ""
+            status = row.status.upper() if row.status == FAILED else row.status
+            cells.append([row.group, row.name, status, speed, row.detail])
+        counts = Counter(row.status for row in self.rows)
+        summary = ", ".join(f"{counts[status]} {status}" for status in (PASSED, FAILED, SKIPPED))
+        title = f"{result['ranks']} rank(s) on {result['device']}; {versions}"
+        return printable("\n".join([title, *table(cells), f"{summary}, in {result['seconds']:.0f} s."]))
+
+
+def _versions() -> dict[str, str]:
+    installed = {name: metadata.version(name) for name in ("torch", "deepspeed") if find_spec(name)}
+    return {"mastercopy": mastercopy.__version__, **installed}

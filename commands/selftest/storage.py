@@ -1,0 +1,109 @@
+"""Checks of what the ranks share: their collectives, and the file system of the checkpoints."""
+
+import os
+import secrets
+import shutil
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+import mastercopy
+from commands.selftest.check import Check, Finding, require
+from mastercopy import ranks
+from mastercopy.device import current_device
+from mastercopy.errors import CheckpointError
+from mastercopy.locking import locked
+from mastercopy.runfolder import RunFolder
+
+_PROBE_VALUES = 16 << 20
+
+
+class Workspace:
+    """A new folder inside `--save`, or else inside the temporary folder. All ranks make one."""
+
+    def __init__(self, save: Path | None) -> None:
+        self.is_users = save is not None
+        parent = save.absolute() if save else Path(ranks.decided_once(tempfile.gettempdir))
+        self.path = parent / f"mastercopy-selftest-{ranks.decided_once(partial(secrets.token_hex, 4))}"
+        self._new_parents = [folder for folder in self.path.parents if not os.path.exists(folder)]
+        self.is_shared = False  # every rank is known to see it and write to it
+
+    def claim(self) -> None:
+        with RunFolder(self.path).claimed():
+            self.is_shared = True
+
+    def remove(self, on_this_rank: bool = False) -> None:
+        if on_this_rank or ranks.rank() == 0:
+            shutil.rmtree(self.path, ignore_errors=True)
+            with suppress(OSError):  # someone else has put something there since
+                for folder in self._new_parents:
+                    folder.rmdir()
+
+
+def checks(workspace: Workspace) -> Iterator[Check]:
+    yield Check("ranks", "all-reduce, all-gather, broadcast", _collectives)
+    where = "--save" if workspace.is_users else "the temporary folder"
+    yield Check("files", f"all ranks share {where}", partial(_sharing, workspace))
+    why_not = None if workspace.is_users else "give --save DIR to check a file system"
+    why_not = why_not or (None if workspace.is_shared else "--save cannot be used")
+    yield Check("files", "a second job is locked out", partial(_locking, workspace.path), why_not)
+    yield Check("files", "write, replace and read back", partial(_replacing, workspace.path), why_not)
+
+
+def _collectives() -> Finding:
+    count, device = ranks.world_size(), current_device()
+    pattern = torch.arange(1 << 18, dtype=torch.float64)
+    own = (pattern + ranks.rank()).to(device)
+    total, first = own.clone(), own.clone()
+    everyone = [own.new_empty(16) for _ in range(count)]
+    dist.all_reduce(total)
+    dist.broadcast(first, 0)
+    dist.all_gather(everyone, own[:16].clone())
+    require(torch.equal(total.cpu(), count * pattern + sum(range(count))), "all-reduce gave a wrong sum")
+    require(torch.equal(first.cpu(), pattern), "broadcast changed the values")
+    require([float(part[0]) for part in everyone] == list(range(count)), "all-gather mixed the ranks up")
+    return Finding()
+
+
+def _sharing(workspace: Workspace) -> Finding:
+    workspace.claim()
+    return Finding()
+
+
+def _locking(folder: Path) -> Finding:
+    """The last rank, which is on another node if there is one, plays the second job."""
+    locked_out = False
+    with RunFolder(folder).claimed():
+        if ranks.rank() == ranks.world_size() - 1:
+            try:
+                with locked(folder / ".lock"):
+                    pass
+            except CheckpointError:
+                locked_out = True
+        locked_out = any(ranks.gather(locked_out))
+    require(locked_out, "its locks do not hold, so two jobs could share a folder. Mount it with flock")
+    return Finding()
+
+
+def _replacing(folder: Path) -> Finding:
+    """With an optimizer there are two files, so that a second rank writes one."""
+    model = nn.ParameterList([torch.arange(_PROBE_VALUES, dtype=torch.float32)])
+    optimizer = torch.optim.SGD(model.parameters(), lr=0, momentum=0.9)
+    model[0].grad = torch.ones(_PROBE_VALUES)
+    optimizer.step()
+    mastercopy.save(folder / "probe", model, optimizer, extra="old")
+    wanted = model[0].data.neg_().clone()
+    started = time.perf_counter()
+    mastercopy.save(folder / "probe", model, optimizer, extra="new")
+    seconds = time.perf_counter() - started
+    model[0].data.zero_()
+    extra = mastercopy.load(folder / "probe", model, optimizer)
+    require(extra == "new" and torch.equal(model[0], wanted), "it still shows a checkpoint that was replaced")
+    return Finding(f"{2 * wanted.nbytes / seconds / 2**20:,.0f} MiB/s, with checksums and fsync")

@@ -1,0 +1,213 @@
+"""A small model, trained, saved and resumed in each precision and under each layout, by the programs' own loop."""
+
+import filecmp
+import json
+import shlex
+import statistics
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import cache, partial
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+import mastercopy
+import mpu
+from arguments import PRETRAIN, Settings, parse
+from commands.selftest.check import PRECISIONS, Check, Finding, require, why_not_in
+from data_utils.batching import Sample
+from mastercopy import ranks
+from mastercopy.live.masters import HALF_DTYPES, fits_in
+from mastercopy.live.state import LiveState
+from mastercopy.sources.native import NativeCheckpoint
+from model import GLMModel, ModelConfig
+from training.blueprint import settle
+from training.job import Job, Pass, Progress, global_batch_size, own_shares, token_pass
+from training.loop import Trainer
+from training.origin import starting
+from training.process import join_ranks
+from training.weights import draw_weights
+
+_CONFIG = ModelConfig(2, 128, 2, 128, 384, block_lm=True)
+_STEPS, _HALFWAY, _PASSES, _DISTINCT_SAMPLES, _SEED, _LR = 4, 2, 2, 8, 1, 1e-4
+_FLAGS = f"""--block-lm --tokenizer-type ByteTokenizer --num-layers {_CONFIG.num_layers}
+--hidden-size {_CONFIG.hidden_size} --num-attention-heads {_CONFIG.num_attention_heads}
+--max-position-embeddings {_CONFIG.max_position_embeddings} --train-data - --train-iters {_STEPS} --seed {_SEED}
+--gradient-accumulation-steps {_PASSES} --lr {_LR} --lr-decay-style constant --warmup 0 --weight-decay 0
+--log-interval 1 --hidden-dropout 0 --attention-dropout 0 --deterministic"""
+_PRECISION_FLAGS = {"fp32": "", "fp16": "--fp16 --initial-loss-scale 1024", "bf16": "--bf16"}
+_LAYOUTS = {
+    "data parallel": "",
+    "tensor parallel": "--model-parallel-size 2",
+    **{f"ZeRO-{stage}": f"--zero-stage {stage}" for stage in range(4)},
+    "ZeRO-2 with offload": "--zero-stage 2 --cpu-optimizer",
+    "ZeRO-3 with offload": "--zero-stage 3 --cpu-optimizer",
+}
+# DeepSpeed's defaults would keep so small a model whole, and allocate gigabytes of buffer for it.
+_DEEPSPEED = {"zero_optimization": {"reduce_bucket_size": 100_000, "stage3_param_persistence_threshold": 1000}}
+# The relative error of the losses and of Adam's first moments, against the plain loop.
+_TOLERANCES = {"fp32": 1e-3, "fp16": 1e-2, "bf16": 6e-2}
+
+
+def checks(folder: Path | None) -> Iterator[Check]:
+    """`folder` is None where the ranks share none."""
+    if folder is None:
+        yield Check("training", "every layout", Finding, "there is no folder to save to")
+        return
+    usable = {name: flags for name, flags in _LAYOUTS.items() if not _why_not_under(flags)}
+    for name, flags in _LAYOUTS.items():
+        if name not in usable:
+            yield Check("training", name, Finding, _why_not_under(flags))
+            continue
+        for precision in PRECISIONS:
+            run = partial(_follows_and_resumes, folder / f"{name} {precision}", flags, precision)
+            yield Check("training", f"{name}, {precision}", run, why_not_in(precision))
+    for name in ("data parallel", "tensor parallel", "ZeRO-3"):
+        if name in usable:
+            run = partial(_resumes_as_finetuned, folder / f"{name} finetuned", usable[name])
+            yield Check("training", f"{name}, fp16 source, frozen, dropout", run)
+    yield Check("training", "from each layout to the next", partial(_changes_layout, folder / "moved", usable))
+
+
+def _why_not_under(flags: str) -> str | None:
+    if "--model-parallel-size" in flags and ranks.world_size() % 2:
+        return "it needs an even number of ranks"
+    if "--zero-stage" in flags and not find_spec("deepspeed"):
+        return "DeepSpeed is not installed"
+    return None
+
+
+def _sample(step: int, number: int) -> Sample:
+    """Of uneven lengths. Even steps are left to right, and odd ones have a bidirectional prefix."""
+    generator = np.random.default_rng([step, number % _DISTINCT_SAMPLES])
+    sample = Sample.left_to_right(generator.integers(32, 127, generator.integers(60, 129)))
+    return replace(sample, sep=40, scored=sample.scored[39:], targets=sample.targets[39:]) if step % 2 else sample
+
+
+class _Job(Job):
+    iterations = _STEPS
+    data: dict[str, str] = {}
+
+    def __init__(self, args: Settings) -> None:
+        self._size = global_batch_size(args)
+
+    def is_finished(self, progress: Progress) -> bool:
+        return progress.iteration >= _STEPS
+
+    def next_step(self, progress: Progress) -> tuple[int, list[Pass]]:
+        shares = [range(self._size)[share] for share in own_shares(self._size, _PASSES)]
+        return self._size, [token_pass([_sample(progress.iteration, number) for number in share]) for share in shares]
+
+    def after_step(self, trainer: Trainer) -> None:
+        if trainer.progress.iteration in (_HALFWAY, _STEPS):
+            trainer.save()
+
+
+def _global_batch_size() -> int:
+    return 2 * _PASSES * ranks.world_size()
+
+
+def _train(folder: Path, name: str, flags: str, *more: str | Path) -> list[dict[str, Any]]:
+    """Run to the last step, with checkpoints in `folder / name`, and give the lines of the log."""
+    places = ["--save", str(folder), "--summary-dir", str(folder), "--experiment-name", name]
+    args = parse(PRETRAIN, [*shlex.split(f"{_FLAGS} {flags}"), *places, *map(str, more)])
+    batch_size = _global_batch_size() * args.model_parallel_size // (_PASSES * ranks.world_size())
+    args = replace(args, batch_size=batch_size, deepspeed_extra=_DEEPSPEED)
+    join_ranks(args)
+    with starting(args) as origin, Trainer(settle(args, origin), origin, job := _Job(args)) as trainer:
+        if job.is_finished(trainer.progress):
+            trainer.save()
+        trainer.train()
+    log = trainer.log.folder / "metrics.jsonl"
+    return ranks.decided_once(lambda: list(map(json.loads, log.read_text().splitlines())) if log.exists() else [])
+
+
+def _fresh_model() -> GLMModel:
+    mpu.initialize_model_parallel(1)
+    model = GLMModel(_CONFIG)
+    draw_weights(LiveState(model), _SEED)
+    return model
+
+
+@cache
+def _plain_loop() -> tuple[list[float], dict[str, Tensor]]:
+    """The losses and first moments of the same run in fp32 on the CPU, with no engine and PyTorch's plain Adam."""
+    model, losses = _fresh_model(), []
+    adam = torch.optim.Adam(model.parameters(), _LR, foreach=False)
+    repeats = Counter(number % _DISTINCT_SAMPLES for number in range(_global_batch_size()))
+    for step in range(_STEPS):
+        total, count = torch.zeros(()), 0
+        for number, times in repeats.items():
+            sample = _sample(step, number)
+            (logits,) = model(torch.from_numpy(sample.tokens)[None], None, sample.sep)
+            targets = torch.from_numpy(sample.targets)
+            total += times * F.cross_entropy(logits[0, sample.scored], targets, reduction="sum")
+            count += times * len(sample.targets)
+        adam.zero_grad()
+        (total / count).backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        adam.step()
+        losses.append(total.item() / count)
+    return losses, {name: adam.state[weight]["exp_avg"] for name, weight in model.named_parameters()}
+
+
+def _follows_and_resumes(folder: Path, layout: str, precision: str) -> Finding:
+    wanted_losses, wanted_moments = _plain_loop()
+    log = _train_and_resume(folder, f"{layout} {_PRECISION_FLAGS[precision]}")
+    saved = NativeCheckpoint(folder / "unbroken" / str(_STEPS))
+    wanted = torch.cat([moment.flatten() for moment in wanted_moments.values()])
+    found = torch.cat([saved.read_moment(name, "exp_avg").flatten() for name in wanted_moments])
+    errors = {
+        "loss": max(abs(line["loss"] / loss - 1) for line, loss in zip(log, wanted_losses, strict=True)),
+        "gradient": float((found - wanted).norm() / wanted.norm()),
+    }
+    for name, error in errors.items():
+        require(error <= _TOLERANCES[precision], f"its {name} is {error:.1e} off that of a plain loop on the CPU")
+    for name in saved.tensors:
+        require(not any(fits_in(saved.read(name), half) for half in HALF_DTYPES), f"{name} was saved rounded")
+    speed = statistics.median(line["tokens_per_second"] for line in log[1:])
+    return Finding(", ".join(f"{name} within {error:.0e}" for name, error in errors.items()), speed)
+
+
+def _resumes_as_finetuned(folder: Path, layout: str) -> Finding:
+    source = _fresh_model().half()
+    mastercopy.save(folder / "source", source)
+    flags = f"{layout} {_PRECISION_FLAGS['fp16']} --hidden-dropout 0.1 --attention-dropout 0.1"
+    flags += " --freeze-transformer --tune-prefix-layers 1 --checkpoint-activations"
+    log = _train_and_resume(folder, flags, "--load-pretrained", folder / "source")
+    saved = NativeCheckpoint(folder / "unbroken" / str(_STEPS))
+    for name, weight in source.named_parameters():
+        changed = not torch.equal(saved.read(name), weight.float())
+        require(changed == (".layers.0." in name), f"{name} was {'changed' if changed else 'not trained'}")
+    return Finding("resumed to the last bit", statistics.median(line["tokens_per_second"] for line in log[1:]))
+
+
+def _train_and_resume(folder: Path, flags: str, *start: str | Path) -> list[dict[str, Any]]:
+    """Save as the loop waits, then resume from halfway and save in the background. Gives the unbroken run's log."""
+    log = _train(folder, "unbroken", flags, *start)
+    require(not any(line["skipped"] for line in log), "a step's gradients were not finite")
+    _train(folder, "resumed", flags, "--async-save", "--load", folder / "unbroken" / str(_HALFWAY))
+    _require_same(folder / "resumed", folder / "unbroken", "a resumed run differs from an unbroken one")
+    return log
+
+
+def _changes_layout(folder: Path, layouts: dict[str, str]) -> Finding:
+    flags = _PRECISION_FLAGS["fp16"]
+    _train(folder, previous := "start", flags)
+    for name, layout in layouts.items():
+        _train(folder, name, f"{flags} {layout}", "--load", folder / previous / str(_STEPS))
+        _require_same(folder / name, folder / "start", f"loading and saving under {name} changed the checkpoint")
+        previous = name
+    return Finding(f"the same bytes under {len(layouts)} layout(s)")
+
+
+def _require_same(one: Path, other: Path, complaint: str) -> None:
+    files = [f"{_STEPS}/{stem}.safetensors" for stem in ("model", "optimizer")]
+    same = ranks.decided_once(lambda: all(filecmp.cmp(one / file, other / file, shallow=False) for file in files))
+    require(same, complaint)

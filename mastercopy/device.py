@@ -1,0 +1,107 @@
+"""The device that this process computes on. No other module names CUDA or asks PyTorch about it.
+
+Elsewhere, a tensor is on a GPU if it is `not tensor.is_cpu`.
+"""
+
+import os
+import platform
+import resource
+import socket
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+GPU_TYPE = "cuda"
+
+
+def _runtime() -> Any:
+    return torch.get_device_module(GPU_TYPE)
+
+
+def has_gpu() -> bool:
+    return _runtime().is_available()
+
+
+def gpu_count() -> int:
+    """How many GPUs this process sees. Asking does not start CUDA, so the process can still fork."""
+    return _runtime().device_count()
+
+
+def select_gpu(index: int) -> None:
+    _runtime().set_device(index)
+
+
+def current_device() -> torch.device:
+    return torch.device(GPU_TYPE, _runtime().current_device()) if has_gpu() else torch.device("cpu")
+
+
+def device_name() -> str:
+    return _runtime().get_device_name() if has_gpu() else f"{platform.machine()} CPU"
+
+
+def gpu_identity() -> str:
+    """Name the selected GPU so that processes can compare it. Its index will not do: Slurm renumbers them."""
+    return f"GPU {_runtime().get_device_properties().uuid} on {socket.gethostname()}"
+
+
+def visible_gpus() -> list[str]:
+    """The GPUs that this process sees, in the words that `showing_gpus` takes."""
+    listed = os.environ.get("CUDA_VISIBLE_DEVICES")
+    return listed.split(",")[: gpu_count()] if listed else [str(index) for index in range(gpu_count())]
+
+
+def showing_gpus(gpus: list[str]) -> dict[str, str]:
+    """The environment in which a child process sees only `gpus`."""
+    return {"CUDA_VISIBLE_DEVICES": ",".join(gpus)}
+
+
+def synchronize() -> None:
+    """Wait for all the work that is queued on the GPU, on any stream."""
+    if _runtime().is_initialized():
+        _runtime().synchronize()
+
+
+def peak_memory() -> int:
+    """The most bytes that this process has held: in tensors on its GPU, or without one, resident."""
+    if has_gpu():
+        return _runtime().max_memory_allocated()
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss << 10
+
+
+def device_generator() -> torch.Generator:
+    """The generator that random operations on the current device draw from."""
+    if not has_gpu():
+        return torch.default_generator
+    index = _runtime().current_device()  # this starts CUDA, which has no generators until then
+    return _runtime().default_generators[index]
+
+
+def computes_in_bf16() -> bool:
+    return not has_gpu() or _runtime().get_device_capability() >= (8, 0)
+
+
+def has_flash_attention() -> bool:
+    """FlashAttention needs an Ampere GPU or a later one, as bf16 does."""
+    return has_gpu() and computes_in_bf16() and torch.backends.cuda.is_flash_attention_available()
+
+
+@contextmanager
+def without_cudnn_attention() -> Iterator[None]:
+    """Keep `scaled_dot_product_attention` from choosing cuDNN inside the block."""
+    enabled = torch.backends.cuda.cudnn_sdp_enabled()
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    try:
+        yield
+    finally:
+        torch.backends.cuda.enable_cudnn_sdp(enabled)
+
+
+def make_deterministic() -> None:
+    """Make every kernel and collective sum in a fixed order. Call it before the first of them runs."""
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    os.environ.setdefault("NCCL_ALGO", "Ring")
+    torch.use_deterministic_algorithms(True)
+    # Filling every new tensor with NaN is a debugging aid, and costs a launch each.
+    torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]

@@ -1,0 +1,61 @@
+"""Making PyTorch, the product and the libraries that it trains with take the stand-in for a CUDA device."""
+
+import os
+
+_libraries = []  # kernels stay registered for as long as these live
+
+
+def product(device_module):
+    from tests.standin.runtime import NAME
+
+    device_module.GPU_TYPE = NAME
+
+
+def pytorch(torch):
+    from tests.standin import attention, collectives, cuda_names, kernels
+
+    _libraries.extend([kernels.register(), attention.register(), collectives.register(), cuda_names.register()])
+    compile_for_gpu = torch.compile
+    # Inductor writes no code for this device. The graphs are still traced, forward and backward.
+    torch.compile = lambda *args, **keywords: compile_for_gpu(*args, **keywords | {"backend": "aot_eager"})
+    os.environ["DS_ACCELERATOR"] = "cuda"
+
+
+def deepspeed(module):
+    """Its own CUDA accelerator runs, but for the device's name and for pinned memory."""
+    from tests.standin.runtime import DEVICE, NAME
+    from tests.standin.tensors import on_device
+
+    accelerator, start = module.CUDA_Accelerator, module.CUDA_Accelerator.__init__
+
+    def start_as_standin(self):
+        start(self)
+        self._name = NAME
+
+    accelerator.__init__ = start_as_standin
+    accelerator.device_name = lambda self, index=None: NAME if index is None else str(DEVICE)
+    accelerator.current_device_name = lambda self: str(DEVICE)
+    accelerator.device = lambda self, index=None: DEVICE
+    accelerator.on_accelerator = lambda self, tensor: on_device(tensor)
+    accelerator.range_push = accelerator.range_pop = lambda *_, **__: None
+    accelerator._pin_fresh = lambda self, template, shape: template.new_empty(shape)
+    accelerator.is_triton_supported = lambda self: False
+
+
+def accelerate(state):
+    from tests.standin.runtime import DEVICE
+
+    choose_device = state.PartialState.set_device
+
+    def choose_standin(self):
+        choose_device(self)
+        if self.device.type != "cpu":
+            self.device = DEVICE
+
+    state.PartialState.set_device = choose_standin
+
+
+def accelerate_imports(module):
+    import torch
+
+    module.get_torch_accelerator_backend = lambda *_, **__: ("cuda", torch.cuda)

@@ -1,0 +1,67 @@
+"""Tensors on the stand-in device are plain `torch.Tensor`s, whose storage is a CPU tensor's."""
+
+import torch
+from torch import Tensor
+
+from tests.standin.runtime import DEVICE, NAME, memory
+
+CPU_KERNEL = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
+
+# DeepSpeed patches `torch.empty` while it builds a model.
+_empty, _set_storage = torch.empty, torch.ops.aten.set_.source_Storage_storage_offset
+_HOST = torch.device("cpu")
+
+
+def on_device(value):
+    return isinstance(value, Tensor) and not value.is_cpu and value.device.type == NAME
+
+
+def to_host(tensor):
+    """The same memory, as a CPU tensor."""
+    if not on_device(tensor):
+        return tensor
+    view = _empty(0, dtype=tensor.dtype, device=_HOST)
+    return view.set_(tensor.untyped_storage().host, tensor.storage_offset(), tensor.shape, tensor.stride())
+
+
+def to_device(host, into=None):
+    """The same memory, as a tensor on the device: a new one, or `into`."""
+    tensor = torch._C._acc.create_empty_tensor((0,), host.dtype) if into is None else into
+    storage = _storage_over(host.untyped_storage())
+    _set_storage.redispatch(CPU_KERNEL, tensor, storage, host.storage_offset(), host.shape, host.stride())
+    return tensor
+
+
+def _storage_over(host):
+    storage = torch._C._construct_storage_from_data_pointer(host.data_ptr(), DEVICE, host.nbytes())
+    storage.host, storage.allocation = host, _Allocation(host.nbytes())
+    return storage
+
+
+class _Allocation:
+    def __init__(self, size):
+        self._size, self._memory = size, memory
+        memory.allocated += size
+        memory.peak = max(memory.peak, memory.allocated)
+
+    def __del__(self):
+        self._memory.allocated -= self._size
+
+
+def map_tensors(function, value):
+    """For an operator's arguments and results. PyTorch's own `tree_map` would double the cost of a small kernel."""
+    if isinstance(value, Tensor):
+        return function(value)
+    if isinstance(value, list):
+        return [map_tensors(function, each) for each in value]
+    if isinstance(value, tuple) and not isinstance(value, torch.Size):
+        return tuple(map_tensors(function, each) for each in value)
+    if isinstance(value, dict):
+        return {key: map_tensors(function, each) for key, each in value.items()}
+    return value
+
+
+def tensors_in(value):
+    found = []
+    map_tensors(found.append, value)
+    return found

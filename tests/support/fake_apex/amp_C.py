@@ -1,0 +1,1 @@
+"""In place of the compiled extension, whose presence shows that Apex can run."""

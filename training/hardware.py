@@ -1,0 +1,62 @@
+"""Giving a rank its share of the machine: a GPU, cores, and an allocator that suits them."""
+
+import ctypes
+import os
+import socket
+from contextlib import suppress
+
+import torch
+
+from mastercopy import device, ranks
+from mastercopy.errors import MastercopyError
+
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+
+
+def take_gpu(local_rank: int) -> None:
+    """Select this rank's GPU. Under Slurm's `--gpus-per-task 1` it sees only its own, whatever its local rank."""
+    index = local_rank % device.gpu_count()
+    device.select_gpu(index)
+    os.environ["LOCAL_RANK"] = str(index)  # DeepSpeed selects the GPU again, by this variable
+
+
+def refuse_shared_gpus() -> None:
+    """NCCL cannot run two ranks on one GPU, and would say so only at its first collective. All ranks call."""
+    gpus = ranks.gather(device.gpu_identity())
+    first_users: dict[str, int] = {}
+    for rank, gpu in enumerate(gpus):
+        if first_users.setdefault(gpu, rank) != rank:
+            raise MastercopyError(
+                f"there are more processes than GPUs: ranks {first_users[gpu]} and {rank} would share {gpu}. "
+                "Launch fewer, or add --distributed-backend gloo."
+            )
+
+
+def usable_cores() -> set[int]:
+    return os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set(range(os.cpu_count() or 1))
+
+
+def share_cores() -> None:
+    """Divide a node's cores among its ranks, for an optimizer that runs on the host. All ranks call.
+
+    An OMP_NUM_THREADS that the user chose stands. The 1 that torchrun sets for several ranks does not.
+    """
+    host, own = socket.gethostname(), usable_cores()
+    everyone = ranks.gather((host, sorted(own)))
+    sharers = sum(other_host == host and not own.isdisjoint(cores) for other_host, cores in everyone)
+    chosen = os.environ.get("OMP_NUM_THREADS")
+    set_by_torchrun = chosen == "1" and int(os.environ.get("LOCAL_WORLD_SIZE", "1")) > 1
+    if set_by_torchrun or (chosen is None and sharers > 1):
+        torch.set_num_threads(max(1, len(own) // sharers))
+    ranks.say(f"The optimizer runs on the host, with {torch.get_num_threads()} thread(s) for each rank.")
+
+
+def tune_for_cpu() -> None:
+    if "OMP_NUM_THREADS" not in os.environ and (on_this_node := int(os.environ.get("LOCAL_SIZE", "1"))) > 1:
+        torch.set_num_threads(max(1, torch.get_num_threads() // on_this_node))  # DeepSpeed's launcher leaves it to us
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # PyTorch then asks for huge pages
+    # glibc returns each large tensor to the kernel when it is freed, and faulting it in again costs more than using it.
+    with suppress(OSError, AttributeError):
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_M_MMAP_MAX, 0)
+        libc.mallopt(_M_TRIM_THRESHOLD, -1)
