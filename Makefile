@@ -2,13 +2,22 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test test-long lint
+# `test-gpu` installs nothing. It takes the active environment, or else .venv where there is one.
+GPU_PYTHON ?= $(if $(VIRTUAL_ENV),$(PYTHON),$(firstword $(wildcard $(BIN)/python) $(PYTHON)))
+ifeq ($(origin PYTHON),command line)
+GPU_PYTHON := $(PYTHON)
+endif
+
+.PHONY: demo test test-gpu test-long lint
 
 demo: .venv/.installed
 	$(BIN)/mastercopy demo
 
 test: lint
 	$(BIN)/pytest --numprocesses 2
+
+test-gpu:
+	$(GPU_PYTHON) -m tests.gpu
 
 test-long: .venv/.installed-test
 	$(BIN)/pytest -m long -s

@@ -7,13 +7,21 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import decoding, reading, report, scoring, steps, storage
+from benchmarks import decoding, memory, reading, report, scoring, steps, storage
 from benchmarks.harness import compare
 from benchmarks.subjects import Setup
 from mastercopy.device import device_name, has_gpu
 
 _TRAINING = (steps.finetune, steps.pretrain, steps.precision, steps.ranks)
-_OTHERS = (scoring.choices, decoding.decode, storage.save, storage.sizes, reading.read)
+_OTHERS = (
+    steps.deterministic,
+    memory.memory,
+    scoring.choices,
+    decoding.decode,
+    storage.save,
+    storage.sizes,
+    reading.read,
+)
 _BENCHMARKS = {each.__name__: each for each in (*_TRAINING, *_OTHERS)}
 _NEED_SUPERGLUE = {"finetune", "choices", "read"}
 
@@ -27,6 +35,7 @@ def main() -> None:
     parser.add_argument("--turns", type=int, help="that each contender takes, if not each comparison's own number")
     parser.add_argument("--no-compile", action="store_true", help="leave torch.compile out")
     parser.add_argument("--plot", type=Path, help="draw the training speeds into this PNG file")
+    parser.add_argument("--baseline", type=Path, help="another checkout, whose programs `memory` runs too")
     options = parser.parse_args()
     names = options.names or list(_BENCHMARKS)
     if unknown := [name for name in names if name not in _BENCHMARKS]:
@@ -35,7 +44,10 @@ def main() -> None:
         parser.error(f"there is no {options.superglue / 'RTE'}. Give SuperGLUE's folder to --superglue")
     if options.plot and not any(_BENCHMARKS[name] in _TRAINING for name in names):
         parser.error("--plot draws only benchmarks of training, and none is named")
-    setup = Setup(options.superglue.resolve(), options.layers, options.width, not options.no_compile)
+    if options.baseline and not ("memory" in names and (options.baseline / "pretrain_gpt2.py").is_file()):
+        parser.error("--baseline must be a checkout of mastercopy, and needs the benchmark `memory`")
+    baseline = options.baseline and options.baseline.resolve()
+    setup = Setup(options.superglue.resolve(), options.layers, options.width, not options.no_compile, baseline)
     hardware = device_name() if has_gpu() else f"{torch.get_num_threads()} CPU threads"
     print(f"PyTorch {torch.__version__} on {hardware}; medians, and ratios to a table's first row")
     drawn = []

@@ -90,6 +90,12 @@ def precision(setup: Setup) -> Iterator[Comparison]:
     yield Comparison("Pretraining in half precision", "tokens", contenders, 7)
 
 
+def deterministic(setup: Setup) -> Iterator[Comparison]:
+    flags = {"mastercopy": "--bf16", "mastercopy --deterministic": "--bf16 --deterministic"}
+    contenders = [Contender(name, partial(_our_pretraining, setup, flags[name])) for name in flags]
+    yield Comparison("Pretraining to the last bit, bf16", "tokens", contenders, 7)
+
+
 def ranks(setup: Setup) -> Iterator[Comparison]:
     names = {1: "mastercopy, one rank", 2: "mastercopy, two ranks"}
     contenders = [Contender(name, partial(_our_pretraining, setup), count, 1) for count, name in names.items()]

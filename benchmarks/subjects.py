@@ -26,11 +26,21 @@ class Setup:
     layers: int = 12
     width: int = 768
     compiled: bool = True  # whether `torch.compile` takes part
+    baseline: Path | None = None  # another checkout to compare with
 
     @property
     def flags(self) -> list[str]:
-        shape = f"--num-layers {self.layers} --hidden-size {self.width} --num-attention-heads {self.width // 64}"
-        return f"{shape} --max-position-embeddings {POSITIONS} --tokenizer-type GPT2BPETokenizer".split()
+        return [*self._shape, "--tokenizer-type", "GPT2BPETokenizer"]
+
+    @property
+    def offline_flags(self) -> list[str]:
+        """The same model, with as many word rows, but with a tokenizer that needs no download."""
+        return [*self._shape, "--tokenizer-type", "ByteTokenizer", "--make-vocab-size-divisible-by", str(VOCABULARY)]
+
+    @property
+    def _shape(self) -> list[str]:
+        sizes = f"--num-layers {self.layers} --hidden-size {self.width} --num-attention-heads {self.width // 64}"
+        return f"{sizes} --max-position-embeddings {POSITIONS}".split()
 
     def task_flags(self, task: str) -> list[str]:
         return [*self.flags, "--block-lm", "--cloze-eval", "--task", task, "--data-dir", str(self.superglue / task)]
@@ -45,7 +55,7 @@ def pretraining(setup: Setup, flags: str) -> Iterator[Trainer]:
     corpus = Path(f"english-{os.getpid()}.txt")
     corpus.write_text(ENGLISH, encoding="utf-8")
     data = f"--train-data {corpus} --cache-dir cache --train-iters 10000 {flags}"
-    args = parse(PRETRAIN, [*setup.flags, *data.split(), *_own_name()])
+    args = parse(PRETRAIN, [*setup.offline_flags, *data.split(), *_own_name()])
     join_ranks(args)
     with starting(args) as origin:
         blueprint = settle(args, origin)

@@ -3,8 +3,10 @@
 import json
 import os
 import shlex
+import signal
 import subprocess
 import sys
+from itertools import takewhile
 from pathlib import Path
 
 import pytest
@@ -173,3 +175,34 @@ def test_the_seq2seq_evaluation_and_generation_scripts_run(model_file):
     done = script("generate_block.sh", model_file, *trained, "--prompt", "a [MASK] rose", "--tgt-seq-length", "3")
     assert done.returncode == 0, done.stdout
     assert done.stdout.endswith(" rose\n")
+
+
+SLOW_SAVE = """
+import os, signal, sys, time
+signal.signal(signal.SIGTERM, lambda *_: (time.sleep({seconds}), print("saved", flush=True), os._exit(0)))
+signal.signal(signal.SIGUSR1, signal.getsignal(signal.SIGTERM))
+print("training", flush=True)
+time.sleep(100)
+"""
+
+
+@pytest.mark.parametrize(
+    ("number", "to_group", "seconds"),
+    [
+        (signal.SIGTERM, True, 1),
+        (signal.SIGUSR1, False, 1),
+        pytest.param(signal.SIGTERM, False, 35, marks=pytest.mark.long),
+    ],
+)
+def test_a_signal_to_the_script_lets_the_ranks_save(model_file, number, to_group, seconds):
+    """The ranks run a program that only takes its time to stop."""
+    Path("slow.py").write_text(SLOW_SAVE.format(seconds=seconds))
+    ranks = executable("rank", f'echo "grace $TORCH_ELASTIC_SHUTDOWN_TIMEOUT"; exec {sys.executable} slow.py')
+    environment = {**os.environ, "PYTHON": sys.executable, "PYTHON_EXEC": ranks}
+    command = ["bash", ROOT / "scripts/finetune_superglue.sh", model_file, CONFIGS / "task_cb.sh"]
+    with subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, text=True, process_group=0) as process:
+        before = list(takewhile(lambda line: line != "training\n", process.stdout))
+        (os.killpg if to_group else os.kill)(process.pid, number)
+        assert "saved\n" in process.stdout.readlines()
+    assert "grace 600\n" in before
+    assert "saved" in Path("logs/small-cb.txt").read_text()

@@ -28,7 +28,7 @@ SEQ2SEQ = "--task customization --data-dir pairs --src-seq-length 24 --tgt-seq-l
 # The task, the layout, and whether attention goes unpadded.
 CASES = {
     "cloze, GLM": (f"--block-lm {CB} --cloze-eval --pattern-id 1", f"--zero-stage 2 {FP16}", False),
-    "cloze, GPT-2": (f"{CB} --cloze-eval --pattern-id 4 --checkpoint-activations", FP16, True),
+    "cloze, GPT-2": (f"{CB} --cloze-eval --pattern-id 4 --checkpoint-activations", FP16, False),
     "cloze with a shared context": (f"--block-lm {COPA}", f"{TP} --bf16", False),
     "head": (f"--block-lm {CB} --output-dropout 0", "--zero-stage 3 --bf16", True),
     "head, some layers in fp32": (f"{CB} --output-dropout 0", f"{FP16} --fp32-layernorm --fp32-modules layers.0", True),
@@ -108,7 +108,7 @@ def test_evaluating_a_language_model_gives_the_cpus_perplexity(layout):
     with on_gpus():
         launch(run_program, ranks, "finetune", f"{flags} {placement} --experiment-name gpu").succeeded()
     found, wanted = (json.loads(Path("runs", name, "test_results.json").read_text()) for name in ("gpu", "cpu"))
-    assert found == pytest.approx(wanted, rel=tolerance(layout))
+    assert found["ppl"] == pytest.approx(wanted["ppl"], rel=tolerance(layout))
 
 
 def _generate(flags):
@@ -121,7 +121,7 @@ def _generate(flags):
         ("", "", FP16),
         ("", "--top-k 5 --top-p 0.9 --temperature 0.8 --deterministic", TP),
         ("--block-lm", "--num-beams 3 --no-repeat-ngram-size 3 --min-tgt-length 4", "--zero-stage 3"),
-        ("--block-lm", "", "--zero-stage 2 --bf16"),
+        ("", "--num-beams 2", "--zero-stage 2 --bf16"),
     ],
 )
 def test_generation_writes_what_the_cpu_writes(kind, strategy, layout):

@@ -117,7 +117,7 @@ def test_a_save_that_mixes_gathered_and_relayed_tensors_ends(stage, more, monkey
 
 
 def _overflow_once():
-    spies.poison("transformer.layers.1.mlp.dense_h_to_4h.weight", {2}, RANKS - 1)
+    spies.poison("transformer.layers.1.mlp.dense_h_to_4h.weight", {3}, RANKS - 1)
 
 
 @pytest.mark.parametrize(
@@ -126,12 +126,12 @@ def _overflow_once():
 def test_a_deterministic_run_resumes_to_the_last_bit(layout, monkeypatch):
     monkeypatch.setenv("STANDIN_ATOMICS", "1")
     ranks, layout = placed(layout)
-    flags = f"--train-iters 4 --save-interval 2 --eval-iters 0 {layout} --deterministic"
+    flags = f"--train-iters 4 --save-interval 1 --eval-iters 0 {layout} --deterministic"
     run = partial(pretrain, ranks=ranks, prepare=_overflow_once, shape=f"--block-lm {SHAPE}")
     with on_gpus():
         run(f"{flags} --experiment-name whole").succeeded()
         run(f"{flags} --load ck/whole/2").succeeded()
-    assert logged("whole", "skipped") == [0, 1, 0, 0]
+    assert logged("whole", "skipped") == [0, 0, 1, 0]
     assert logged("glm", "loss") == logged("whole", "loss")[2:]
     assert_same_files("ck/glm/4", "ck/whole/4")
 

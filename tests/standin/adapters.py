@@ -19,6 +19,7 @@ def pytorch(torch):
     # Inductor writes no code for this device. The graphs are still traced, forward and backward.
     torch.compile = lambda *args, **keywords: compile_for_gpu(*args, **keywords | {"backend": "aot_eager"})
     os.environ["DS_ACCELERATOR"] = "cuda"
+    os.environ["USE_HUB_KERNELS"] = "NO"  # Transformers would download compiled CUDA kernels
 
 
 def deepspeed(module):

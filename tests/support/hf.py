@@ -65,6 +65,7 @@ def save_t5():
 def trainer_for(build, output, stage, precision, ours=True, fp32_modules=None, **arguments):
     ranks = int(os.environ["WORLD_SIZE"])
     os.environ["LOCAL_WORLD_SIZE"] = str(ranks)
+    os.environ["USE_HUB_KERNELS"] = "NO"  # on a GPU, Transformers would download some
     config = None
     if stage is not None:
         zero.import_deepspeed()  # on a CPU the stock Trainer needs this too, to run fp16 without a compiler

@@ -6,9 +6,21 @@ import pty
 import shlex
 import subprocess
 import sys
+import time
+from datetime import timedelta
+from functools import partial
 from pathlib import Path
 
-from tests.support.launch import HIDDEN_GPUS, ROOT, free_port
+import pytest
+import torch
+import torch.distributed as dist
+
+import mpu
+from arguments import get_args
+from mastercopy import ranks
+from pretrain_gpt2 import initialize_distributed
+from tests.support import spies
+from tests.support.launch import HIDDEN_GPUS, ROOT, free_port, launch
 from tests.support.programs import assert_same_files, finetune_flags, logged, pretrain, pretrain_flags
 
 PRETRAIN = str(ROOT / "pretrain_gpt2.py")
@@ -92,3 +104,53 @@ def test_a_terminal_gets_a_progress_bar():
     os.close(ours)
     assert b"tokens/s" in shown
     assert b"iteration 1/3" not in shown
+
+
+def _rank_1_is_slow(where):
+    if os.environ["RANK"] == "1":
+        spies.after(where, lambda _: time.sleep(6))
+
+
+@pytest.mark.parametrize(("where", "layout"), [("__init__", ""), ("step", "--model-parallel-size 2")])
+def test_a_rank_waits_for_as_long_as_it_is_told(where, layout):
+    outcome = pretrain(f"--train-iters 1 --timeout-minutes 0.05 {layout}", 2, partial(_rank_1_is_slow, where))
+    assert outcome.statuses == [1, 1]
+    assert "error: another rank did not answer for 0.05 minute(s)" in outcome.outputs[0]
+    assert "--timeout-minutes" in outcome.outputs[0]
+
+
+def _timeouts(own_minutes, flags):
+    if own_minutes:
+        dist.init_process_group("gloo", timeout=timedelta(minutes=own_minutes))
+    initialize_distributed(get_args(["--model-parallel-size", "2", *flags]))
+    groups = [mpu.get_data_parallel_group(), mpu.get_model_parallel_group(), dist.group.WORLD]
+    groups += [ranks.group(ranks.MAIN), ranks.group(ranks.BACKGROUND)]
+    return [group._get_backend(torch.device("cpu")).options._timeout.total_seconds() / 60 for group in groups]
+
+
+@pytest.mark.parametrize(("own_minutes", "flags"), [(None, ["--timeout-minutes", "240"]), (240, [])])
+def test_every_group_takes_the_timeout_of_the_flag_or_of_a_scripts_own_group(own_minutes, flags):
+    assert launch(_timeouts, 2, own_minutes, flags).succeeded().values[0] == [240] * 5
+
+
+def _another_deepspeed(version):
+    import deepspeed
+
+    deepspeed.__version__ = version
+
+
+def test_a_deepspeed_that_applies_nan_steps_is_refused_and_an_untested_one_is_named():
+    for version in ("0.18.9", "0.19.7+abc123"):
+        outcome = pretrain("--train-iters 1 --zero-stage 2", 2, partial(_another_deepspeed, version))
+        outcome.refused(version, "NaN", "deepspeed==0.20.3")
+    outcome = pretrain("--train-iters 1 --zero-stage 2", 2, partial(_another_deepspeed, "0.19.8")).succeeded()
+    assert outcome.output.count("0.19.8 is not the tested") == 1
+
+
+def _without_tensorboardx():
+    sys.modules["tensorboardX.event_file_writer"] = None
+
+
+def test_a_run_goes_on_without_tensorboardx():
+    assert "no TensorBoard events" in pretrain("--train-iters 2", 1, _without_tensorboardx).succeeded().output
+    assert logged("glm", "iteration") == [1, 2]

@@ -1,0 +1,59 @@
+"""The host memory of whole programs, from start to exit."""
+
+import os
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from functools import partial
+from importlib.util import find_spec
+from pathlib import Path
+
+from benchmarks.harness import Comparison, Contender, Turn
+from benchmarks.subjects import ENGLISH, Setup
+
+_HERE = Path(__file__).parents[1]
+_DATA = "--train-data english.txt --cache-dir cache --eval-iters 0 --batch-size 1 --seq-length 32 --overwrite"
+
+
+def _peak_of(checkout: Path, program: str, flags: list[str]) -> Turn:
+    command = [sys.executable, str(checkout / program), *flags]
+    started = time.perf_counter()
+    process = subprocess.Popen(command, env=os.environ | {"PYTHONPATH": _path_with(checkout)})
+    _, status, usage = os.wait4(process.pid, 0)
+    if status:
+        raise subprocess.CalledProcessError(os.waitstatus_to_exitcode(status), command)
+    return Turn(time.perf_counter() - started, memory=usage.ru_maxrss << 10)
+
+
+def _path_with(checkout: Path) -> str:
+    return os.pathsep.join(filter(None, [str(checkout), os.environ.get("PYTHONPATH")]))
+
+
+def _pretraining(checkout: Path, setup: Setup, flags: str) -> Turn:
+    Path("english.txt").write_text(ENGLISH, encoding="utf-8")
+    return _peak_of(checkout, "pretrain_gpt2.py", [*setup.offline_flags, *f"{_DATA} {flags}".split()])
+
+
+def _training(setup: Setup, stage: int, checkout: Path) -> Iterator[Turn]:
+    while True:
+        yield _pretraining(checkout, setup, f"--train-iters 2 --fp16 --initial-loss-scale 1 --zero-stage {stage}")
+
+
+def _generating(setup: Setup, checkout: Path) -> Iterator[Turn]:
+    _pretraining(checkout, setup, "--train-iters 0 --save saved")
+    flags = "--load-pretrained saved/glm --fp16 --prompt The --tgt-seq-length 4"
+    while True:
+        yield _peak_of(checkout, "generate_samples.py", flags.split())
+
+
+def memory(setup: Setup) -> Iterator[Comparison]:
+    stages = range(3) if find_spec("deepspeed") else ()
+    jobs = {f"ZeRO-{stage}": partial(_training, setup, stage) for stage in stages}
+    checkouts = {"": _HERE} | ({", baseline": setup.baseline} if setup.baseline else {})
+    contenders = [
+        Contender(f"{name}{which}", partial(turns, checkout))
+        for name, turns in (jobs | {"generate": partial(_generating, setup)}).items()
+        for which, checkout in checkouts.items()
+    ]
+    yield Comparison("fp16 on one rank; peak host memory", None, contenders, 1)

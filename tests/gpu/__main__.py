@@ -1,0 +1,27 @@
+"""`make test-gpu`: the tests of the GPU path and a short benchmark, offline, with whatever is installed."""
+
+import os
+import subprocess
+import sys
+from importlib.util import find_spec
+
+from tests.support.launch import HAS_REAL_GPU, ROOT
+from training.hardware import usable_cores
+
+
+def main():
+    os.environ["HF_HUB_OFFLINE"] = "1"
+    workers = ["--numprocesses", str(min(4, len(usable_cores())))] if find_spec("xdist") else []
+    # Only these folders hold GPU tests. The others import packages that may be missing.
+    tests = ["-m", "pytest", "-m", "gpu and not long", *workers, "tests/gpu", "tests/fp16", "tests/model"]
+    names = ["pretrain"] * bool(find_spec("transformers")) + ["deterministic"]
+    benchmark = ["-m", "benchmarks", *names, "--no-compile"]
+    if not HAS_REAL_GPU:
+        print("There is no GPU, so all runs on the stand-in device, and the speeds mean nothing.", flush=True)
+        benchmark = ["-m", "tests.standin", *benchmark, "--layers", "1", "--width", "64", "--turns", "1"]
+    statuses = [subprocess.run([sys.executable, *each], cwd=ROOT).returncode for each in (tests, benchmark)]
+    sys.exit(any(statuses))
+
+
+if __name__ == "__main__":
+    main()

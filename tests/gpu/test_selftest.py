@@ -1,0 +1,147 @@
+"""`mastercopy selftest` passes where all is well, and names each fault that is planted."""
+
+import fcntl
+import json
+import os
+import subprocess
+import sys
+import time
+from functools import partial
+from importlib.util import find_spec
+from pathlib import Path
+
+import pytest
+import torch
+
+import commands
+from commands.selftest import kernels, rank, training
+from fp16 import arithmetic
+from mastercopy import ranks
+from mastercopy.live.state import LiveState
+from tests.gpu.support import on_standin
+from tests.support.launch import HAS_REAL_GPU, launch
+from training import random_state
+
+
+@pytest.mark.gpu
+def test_on_gpus_it_passes_and_leaves_nothing_behind():
+    arguments = ["-m", "mastercopy", "selftest", "--json", "--save", "new/place"]
+    before = set(Path().iterdir())
+    if HAS_REAL_GPU:
+        done = subprocess.run([sys.executable, *arguments], capture_output=True, text=True, timeout=600)
+    else:
+        done = on_standin(*arguments, STANDIN_ATOMICS="1", HF_HUB_OFFLINE="1")
+    assert done.returncode == 0, done.stdout + done.stderr
+    result = json.loads(done.stdout)
+    rows = {row["name"]: row for row in result["checks"]}
+    assert result["passed"]
+    assert rows["data parallel, fp16"]["tokens_per_second"] > 0
+    assert rows["write, replace and read back"]["status"] == "passed"
+    assert ("ZeRO-3 with offload, fp16" in rows) == bool(find_spec("deepspeed"))
+    assert all(row["detail"] for row in rows.values() if row["status"] == "skipped")
+    assert set(Path().iterdir()) == before
+
+
+def _selftest(names, plant, *flags):
+    """Only the checks whose names hold one of `names`."""
+    checks = rank._checks
+    rank._checks = lambda workspace: (c for c in checks(workspace) if any(name in c.name for name in names))
+    plant()
+    commands.main(["selftest", *flags])
+
+
+def failures(names, plant, *flags):
+    outcome = launch(_selftest, 2, [*names, "all ranks share"], plant, "--json", *flags)
+    assert outcome.statuses == [1, 1], outcome.output
+    (line,) = [line for line in outcome.output.splitlines() if line.startswith("{")]
+    result = json.loads(line)
+    assert result["passed"] is False
+    return {row["name"]: row["detail"] for row in result["checks"] if row["status"] == "failed"}
+
+
+def _nothing():
+    pass
+
+
+def test_the_table_has_speeds_and_says_what_was_skipped():
+    outcome = launch(_selftest, 1, ["all ranks share", "locked", "data parallel, bf16", "tensor"], _nothing).succeeded()
+    lines = [" ".join(line.split()) for line in outcome.output.splitlines()]
+    assert "check result tokens/s" in lines
+    assert "training tensor parallel skipped it needs an even number of ranks" in lines
+    assert "files a second job is locked out skipped give --save DIR to check a file system" in lines
+    assert lines[-1].startswith("2 passed, 0 failed, 2 skipped")
+
+
+def _bad_kernels_on_rank_1():
+    if os.environ["RANK"] == "1":
+        backward, attend = arithmetic._Linear.backward, kernels.KeyValueCache.attend
+        arithmetic._Linear.backward = lambda ctx, grad: backward(ctx, 1.01 * grad)
+        kernels.KeyValueCache.attend = lambda *args: attend(*args).index_fill(-1, torch.tensor(5), torch.nan)
+
+
+def test_a_wrong_gradient_or_a_nan_on_one_rank_fails_its_check():
+    found = failures(["linear", "embedding", "decoding"], _bad_kernels_on_rank_1)
+    assert found.keys() == {"linear", "attention: decoding"}
+    assert found["linear"].startswith("rank 1: in fp32 it is 1.0e-02 off")
+
+
+def _rounded_saves():
+    read = LiveState.read
+    LiveState.read = lambda state, name: read(state, name).half().float()
+
+
+def _lost_random_state():
+    random_state.restore = lambda *_: None
+
+
+def _unequal_ranks():
+    sample = training._sample
+    job = training._Job.next_step
+
+    def spoilt(self, progress):
+        training._sample = lambda step, number: sample(step, number + ranks.rank())
+        try:
+            return job(self, progress)
+        finally:
+            training._sample = sample
+
+    training._Job.next_step = spoilt
+
+
+@pytest.mark.parametrize(
+    ("plant", "name", "words"),
+    [
+        (_rounded_saves, "data parallel, fp32", "a resumed run differs"),
+        (_lost_random_state, "data parallel, fp16 source, frozen, dropout", "a resumed run differs"),
+        (_unequal_ranks, "data parallel, fp32", "off that of a plain loop"),
+    ],
+)
+def test_a_wrong_run_fails_its_check(plant, name, words):
+    assert words in failures([name], plant)[name]
+
+
+def _no_locks():
+    fcntl.flock = lambda *_: None
+
+
+def test_a_file_system_without_locks_or_room_fails():
+    assert "locks do not hold" in failures(["locked"], _no_locks, "--save", "here")["a second job is locked out"]
+    found = failures(["locked", "fp16"], _nothing, "--save", "corpus.txt/inside")
+    assert list(found) == ["all ranks share --save"]
+    assert "cannot write" in found["all ranks share --save"]
+
+
+def _stuck(how):
+    rank.STRAGGLER_SECONDS, rank.CHECK_SECONDS = 1, 5
+    if os.environ["RANK"] == "1":
+        torch.distributed.broadcast = lambda *_: 1 / 0 if how == "raises" else time.sleep(60)
+
+
+@pytest.mark.parametrize(("how", "words"), [("raises", "ZeroDivisionError"), ("sleeps", "did not end within 5 s")])
+def test_a_rank_that_leaves_the_others_waiting_ends_in_a_report(how, words):
+    assert words in failures(["all-reduce"], partial(_stuck, how))["all-reduce, all-gather, broadcast"]
+
+
+def test_a_url_is_no_file_system():
+    with pytest.raises(SystemExit, match="mounted file system"):
+        commands.main(["selftest", "--save", "s3://bucket/x"])
