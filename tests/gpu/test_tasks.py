@@ -16,7 +16,6 @@ from tests.support.programs import (
     logged,
     pretrain,
     run_program,
-    weights,
     write_lines,
 )
 
@@ -126,7 +125,7 @@ def _generate(flags):
 )
 def test_generation_writes_what_the_cpu_writes(kind, strategy, layout):
     Path("corpus.txt").write_text("the river rose. a boat was tied.\n" * 40)
-    pretrain("--train-iters 25 --lr 3e-3 --eval-iters 0", shape=f"{kind} {SHAPE}").succeeded()
+    pretrain("--train-iters 80 --lr 2e-3 --eval-iters 0", shape=f"{kind} {SHAPE}").succeeded()
     ending = " [MASK] tied." if kind else ""
     Path("prompts.txt").write_text("".join(f"{text}{ending}\n" for text in ("the riv", "a boat wa", "the river rose.")))
     flags = f"--load-pretrained ck/glm --input-file prompts.txt --tgt-seq-length 6 {strategy}"
@@ -172,5 +171,5 @@ def test_the_transformers_trainer_follows_the_cpu_and_resumes(stage, precision):
         launch(_transformers_run, RANKS, "resumed", stage, precision, "gpu/checkpoint-2").succeeded()
     assert device != "cpu"
     assert losses == pytest.approx(wanted, rel=tolerance(f"--{precision}"))
-    assert_same_tensors(weights("gpu"), masters)
-    assert_same_tensors(weights("resumed"), masters)
+    for folder in ("gpu", "resumed"):
+        assert_same_tensors(dict(hf.bert(folder).named_parameters()), masters)

@@ -4,6 +4,7 @@ import functools
 
 import torch
 import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
 
 from tests.standin import counts
 from tests.standin.runtime import NAME, stream
@@ -72,8 +73,22 @@ def _replace_nccl():
     dist.Backend.default_device_backend_map[NAME] = "gloo"
 
 
+def _never_find_unused_parameters():
+    """DDP's search needs pinned memory, which the stand-in lacks. A parameter that is really unused is an error."""
+    start = DistributedDataParallel.__init__
+
+    @functools.wraps(start)
+    def start_without_search(self, module, *args, **keywords):
+        if any(map(on_device, module.parameters())):
+            keywords.pop("find_unused_parameters", None)
+        start(self, module, *args, **keywords)
+
+    DistributedDataParallel.__init__ = start_without_search
+
+
 def register():
     _replace_nccl()
+    _never_find_unused_parameters()
     library = torch.library.Library("c10d", "IMPL")
     for full_name in torch._C._dispatch_get_all_op_names():
         namespace, _, name = full_name.partition("::")
