@@ -16,6 +16,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from mastercopy import ranks
 from mastercopy.device import peak_memory, synchronize
 
 
@@ -48,8 +49,7 @@ class Comparison:
 def timed(work: Callable[[], object]) -> float:
     def now() -> float:
         synchronize()
-        if dist.is_initialized():
-            dist.barrier()
+        ranks.total(0)  # a barrier on the host
         return time.perf_counter()
 
     started = now()

@@ -8,7 +8,7 @@ import pytest
 import generate_samples
 from tests.gpu.support import FP16, RANKS, SHAPE, TP, needs, placed, tolerance
 from tests.support import script_of_2021
-from tests.support.launch import launch, on_gpus
+from tests.support.launch import HAS_REAL_GPU, launch, on_gpus
 from tests.support.programs import (
     NO_DROPOUT,
     QUICK,
@@ -162,6 +162,8 @@ def _transformers_run(output, stage, precision, resume=None):
 @pytest.mark.parametrize(("stage", "precision"), [(None, "fp16"), (2, "bf16"), (3, "fp16")])
 def test_the_transformers_trainer_follows_the_cpu_and_resumes(stage, precision):
     needs("transformers", "accelerate", *["deepspeed"] * bool(stage))
+    if not (stage or HAS_REAL_GPU):  # before 1.16, its autocast takes only the devices that it knows
+        pytest.importorskip("accelerate", minversion="1.16")
     from tests.support import hf
 
     hf.save_bert()

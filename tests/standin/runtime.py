@@ -91,7 +91,9 @@ FUNCTIONS = {
     **dict.fromkeys(["is_available", "is_initialized", "is_bf16_supported"], _constant(True)),
     **dict.fromkeys(["is_current_stream_capturing", "_is_in_bad_fork"], _constant(False)),
     **dict.fromkeys(["init", "_lazy_init", "empty_cache"], _constant(None)),
-    **dict.fromkeys(["Stream", "Event", "stream", "device", "current_stream", "default_stream"], _Stream),
+    # Dynamo files its handlers by these objects, so no two may be the same.
+    **{name: type(name, (_Stream,), {}) for name in ("Stream", "Event", "device")},
+    **{name: lambda *_: _Stream() for name in ("stream", "current_stream", "default_stream")},
     **dict.fromkeys(["memory_allocated", "memory_reserved"], lambda *_: memory.allocated),
     **dict.fromkeys(["max_memory_allocated", "max_memory_reserved"], lambda *_: memory.peak),
     **dict.fromkeys(["manual_seed", "manual_seed_all"], generator.manual_seed),
