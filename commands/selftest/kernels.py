@@ -79,7 +79,8 @@ def _require_within(error: float, dtype: torch.dtype, precision: str) -> None:
 
 def _error(found: Tensor, wanted: Tensor) -> float:
     """Relative, over all values and in the worst one. A NaN counts as infinite."""
-    difference = (found.detach().cpu().double() - wanted.detach()).nan_to_num(torch.inf)
+    wanted = wanted.detach()
+    difference = (found.detach().cpu().double() - wanted).nan_to_num(torch.inf)
     return max(float(difference.norm() / wanted.norm()), float(difference.abs().max() / wanted.abs().max()) / 2)
 
 
