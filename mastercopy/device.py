@@ -7,7 +7,7 @@ import os
 import platform
 import resource
 import socket
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -61,6 +61,13 @@ def synchronize() -> None:
     """Wait for all the work that is queued on the GPU, on any stream."""
     if _runtime().is_initialized():
         _runtime().synchronize()
+
+
+def synchronize_devices_of(tensors: Iterable[torch.Tensor]) -> None:
+    """As `synchronize`, for a library's caller, whose model need not be on the selected GPU."""
+    for each in {tensor.device for tensor in tensors}:
+        if each.type == GPU_TYPE:
+            _runtime().synchronize(each)
 
 
 def peak_memory() -> int:

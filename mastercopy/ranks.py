@@ -4,7 +4,7 @@ import json
 import os
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 from functools import cache
 from typing import Any, TypeVar
@@ -51,7 +51,9 @@ def timeout() -> timedelta:
     if _timeout is not None:
         return _timeout
     world: Any = dist.group.WORLD
-    return max(dist.default_pg_timeout, world._get_backend(world._device_types[0]).options._timeout)
+    with suppress(AttributeError, RuntimeError):  # MPI's groups have no options
+        return max(dist.default_pg_timeout, world._get_backend(world._device_types[0]).options._timeout)
+    return dist.default_pg_timeout
 
 
 def set_timeout(duration: timedelta) -> None:

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from mastercopy.device import synchronize
+from mastercopy.device import synchronize_devices_of
 from mastercopy.errors import CheckpointError
 from mastercopy.live.dtensor import DTensorStore, is_distributed
 from mastercopy.live.masters import HALF_DTYPES, fits_in, master_of
@@ -23,7 +23,6 @@ class LiveState(Source):
 
     def __init__(self, model: nn.Module, optimizer: Any = None) -> None:
         super().__init__("the model")
-        synchronize()  # an engine may still be moving weights on streams of its own
         self.module = unwrap(model)
         self._live: dict[str, Tensor] = {}
         names: dict[int, str] = {}
@@ -37,6 +36,7 @@ class LiveState(Source):
             else:
                 self.ties[name] = first
         tensors = list(self._live.values())
+        synchronize_devices_of(tensors)  # an engine may still be moving weights on streams of its own
         innermost = [None, *optimizer_layers(optimizer)][-1]
         plain = DTensorStore if any(map(is_distributed, tensors)) else Store
         self._store = deepspeed_store(model, optimizer, tensors) or plain(innermost)

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from commands import grid
 from data_utils.batching import Extent
 from fp16.attention import attention
 from mastercopy.device import current_device
@@ -45,6 +46,13 @@ def test_two_ranks_share_a_gpu_only_over_gloo(monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "5")
     pretrain("--train-iters 1", 2).refused("more processes than GPUs", "ranks 0 and 1", "--distributed-backend gloo")
     pretrain("--train-iters 1 --distributed-backend gloo", 2).succeeded()
+
+
+@pytest.mark.usefixtures("_standin")
+def test_a_grid_deals_the_visible_gpus_out_to_its_cells(monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "7,2,4,1,0")
+    (slots,) = launch(grid._slots, 1, 2, None).succeeded().values
+    assert [slot["CUDA_VISIBLE_DEVICES"] for slot in slots] == ["7,2", "4,1"]
 
 
 def _threads(variables, cores_of_ranks):

@@ -18,7 +18,11 @@ def environment():
     """Python imports `startup/sitecustomize.py` before anything else, in every descendant of the program."""
     here = Path(__file__).resolve().parent
     paths = [here / "startup", here.parents[1], *filter(None, [os.environ.get("PYTHONPATH")])]
-    return {"PYTHON": sys.executable, **os.environ, "PYTHONPATH": os.pathsep.join(map(str, paths))}
+    # PyTorch's C++ would warn that it has no timers for this device.
+    variables = {"PYTHON": sys.executable, "TORCH_CPP_LOG_LEVEL": "ERROR", **os.environ}
+    if variables.get("STANDIN_COUNTS"):
+        variables["STANDIN_COUNTS"] = os.path.abspath(variables["STANDIN_COUNTS"])
+    return variables | {"PYTHONPATH": os.pathsep.join(map(str, paths))}
 
 
 def main(arguments):
