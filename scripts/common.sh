@@ -105,10 +105,13 @@ with_torchrun() {
 }
 
 with_deepspeed() {
-  local nodes=(--num_gpus "$N_GPU" --master_addr "$MASTER_ADDR")
-  [[ -z $HOSTFILE ]] || nodes=(--hostfile "$HOSTFILE")
-  logged "$PYTHON" -m deepspeed.launcher.runner "${nodes[@]}" --master_port "$(port)" \
-    "$ROOT/$1" "${FLAGS[@]}" "${EXTRA_FLAGS[@]}"
+  # DeepSpeed's launcher passes no signal on, so it serves only to reach the nodes of a hostfile.
+  if [[ -z $HOSTFILE ]]; then
+    with_torchrun "$1"
+  else
+    logged "$PYTHON" -m deepspeed.launcher.runner --hostfile "$HOSTFILE" --master_port "$(port)" \
+      "$ROOT/$1" "${FLAGS[@]}" "${EXTRA_FLAGS[@]}"
+  fi
 }
 
 pretrain_flags() {

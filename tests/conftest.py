@@ -12,6 +12,10 @@ from tests.support.programs import write_lines
 settings.register_profile("quick", derandomize=True, max_examples=60, deadline=None, database=None)
 settings.load_profile("quick")
 
+# Some containers turn TF32 on, and the tests hold fp32 to its own precision.
+os.environ.pop("TORCH_ALLOW_TF32_CUBLAS_OVERRIDE", None)
+torch.set_float32_matmul_precision("highest")
+
 WORDS = "the a river boat night field water rose slept was were tied gone brown village church by in to and".split()  # noqa: SIM905
 
 

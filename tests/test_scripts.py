@@ -187,19 +187,19 @@ time.sleep(100)
 
 
 @pytest.mark.parametrize(
-    ("number", "to_group", "seconds"),
+    ("name", "number", "to_group", "seconds"),
     [
-        (signal.SIGTERM, True, 1),
-        (signal.SIGUSR1, False, 1),
-        pytest.param(signal.SIGTERM, False, 35, marks=pytest.mark.long),
+        ("finetune_superglue.sh", signal.SIGTERM, True, 1),
+        ("ds_finetune_superglue.sh", signal.SIGUSR1, False, 1),
+        pytest.param("finetune_superglue.sh", signal.SIGTERM, False, 35, marks=pytest.mark.long),
     ],
 )
-def test_a_signal_to_the_script_lets_the_ranks_save(model_file, number, to_group, seconds):
+def test_a_signal_to_the_script_lets_the_ranks_save(model_file, name, number, to_group, seconds):
     """The ranks run a program that only takes its time to stop."""
     Path("slow.py").write_text(SLOW_SAVE.format(seconds=seconds))
     ranks = executable("rank", f'echo "grace $TORCH_ELASTIC_SHUTDOWN_TIMEOUT"; exec {sys.executable} slow.py')
     environment = {**os.environ, "PYTHON": sys.executable, "PYTHON_EXEC": ranks}
-    command = ["bash", ROOT / "scripts/finetune_superglue.sh", model_file, CONFIGS / "task_cb.sh"]
+    command = ["bash", ROOT / "scripts" / name, model_file, CONFIGS / "task_cb.sh"]
     with subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, text=True, process_group=0) as process:
         before = list(takewhile(lambda line: line != "training\n", process.stdout))
         (os.killpg if to_group else os.kill)(process.pid, number)

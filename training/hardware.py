@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import shutil
 import socket
 from contextlib import suppress
 
@@ -30,6 +31,15 @@ def refuse_shared_gpus() -> None:
                 f"there are more processes than GPUs: ranks {first_users[gpu]} and {rank} would share {gpu}. "
                 "Launch fewer, or add --distributed-backend gloo."
             )
+
+
+def missing_compiler() -> str | None:
+    """What `torch.compile` needs on this device and does not find, with the remedy."""
+    if device.has_gpu():  # Triton builds its launchers in C
+        found = any(map(shutil.which, [os.environ["CC"]] if os.environ.get("CC") else ["gcc", "clang"]))
+        return None if found else "a C compiler on a GPU. Install gcc, or name another in CC"
+    found = bool(shutil.which(os.environ.get("CXX", "g++")))
+    return None if found else "a C++ compiler on a CPU. Install g++, or name another in CXX"
 
 
 def usable_cores() -> set[int]:

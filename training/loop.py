@@ -43,8 +43,7 @@ class Trainer:
         has_weights = bool(origin.pretrained or origin.loaded)
         self.optimizer: Any = None
         self.schedule: Any = None
-        only_evaluates = args.program == FINETUNE and not args.epochs and not origin.continues
-        if only_evaluates and has_weights:  # it needs no masters
+        if args.program == FINETUNE and not args.epochs and has_weights:  # it only evaluates, and needs no masters
             self.model = get_model(args, for_inference=blueprint)
         else:
             self.model, self.optimizer, self.schedule = setup_model_and_optimizer(
@@ -90,7 +89,7 @@ class Trainer:
                     self._stop_early("A signal" if signals else "--exit-interval")
                     return False
             self.wait_for_save()
-        if progress.iteration and not self.schedule.num_iters and not args.no_load_lr_scheduler:
+        if progress.iteration and self.schedule and not self.schedule.num_iters and not args.no_load_lr_scheduler:
             ranks.warn("every step overflowed and was skipped, so nothing was learnt. Lower --initial-loss-scale.")
         return True
 

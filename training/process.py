@@ -2,7 +2,6 @@
 
 import os
 import random
-import shutil
 import signal
 import sys
 import threading
@@ -35,10 +34,10 @@ def join_ranks(args: Settings) -> None:
         hardware.take_gpu(local_rank)
     else:
         hardware.tune_for_cpu()
-        if args.compile and not shutil.which(os.environ.get("CXX", "g++")):
-            raise MastercopyError("--compile needs a C++ compiler on a CPU. Install g++, or name another in CXX.")
         if "distributed_backend" in args.explicit and args.distributed_backend == "nccl":
             ranks.say("Notice: --distributed-backend nccl needs a GPU, and there is none: using gloo.")
+    if args.compile and (compiler := hardware.missing_compiler()):
+        raise MastercopyError(f"--compile needs {compiler}.")
     backend = args.distributed_backend if device.has_gpu() else "gloo"
     timeout = timedelta(minutes=args.timeout_minutes)
     if not dist.is_initialized() or "timeout_minutes" in args.explicit:  # or a script's own timeout stands

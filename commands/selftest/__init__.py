@@ -2,18 +2,20 @@
 
 import json
 import os
+import signal
 import sys
 import time
 from collections.abc import Sequence
 from pathlib import Path
+from typing import NoReturn
 
 import mastercopy
 from commands.launching import Ranks
 from commands.reporting import tool_parser
 from mastercopy.errors import MastercopyError
 
-_EPILOG = """Run alone, it starts a rank for each GPU, or two on a CPU. Under torchrun it uses the ranks that were
-launched. It downloads nothing, leaves nothing behind, and exits with 1 if any check fails."""
+_EPILOG = """Run alone, it starts a rank for each GPU that has a core, or two on a CPU. Under torchrun it uses the ranks
+that were launched. It downloads nothing, leaves nothing behind, and exits with 1 if any check fails."""
 
 
 def main(argv: Sequence[str]) -> None:
@@ -22,7 +24,7 @@ def main(argv: Sequence[str]) -> None:
     parser.add_argument("--local-rank", "--local_rank", type=int, default=0, help="set by the launcher")
     options = parser.parse_args(argv)
     if options.save is not None and (not options.save or "://" in options.save):
-        parser.error(f"--save must be a folder on a mounted file system, not {options.save!r}")
+        _fail(f"--save must be a folder on a mounted file system, not {options.save!r}.", options.json)
 
     if "RANK" not in os.environ and (count := _ranks_to_start()) > 1:
         _run_in_children(argv, count, options.json)
@@ -32,22 +34,27 @@ def main(argv: Sequence[str]) -> None:
     run_checks(options.save and Path(options.save), options.local_rank, options.json)
 
 
+def _fail(problem: str, as_json: bool) -> NoReturn:
+    if as_json and os.environ.get("RANK", "0") == "0":
+        print(json.dumps({"passed": False, "error": problem}))
+    raise MastercopyError(problem)
+
+
 def _ranks_to_start() -> int:
     from mastercopy.device import gpu_count
     from training.hardware import usable_cores
 
-    return min(gpu_count() or 2, len(usable_cores()))
+    return min(gpu_count() or 2, max(2, len(usable_cores())))
 
 
 def _run_in_children(argv: Sequence[str], count: int, as_json: bool) -> None:
     environment = {"OMP_NUM_THREADS": "1", "LOCAL_WORLD_SIZE": str(count), "PYTHONSAFEPATH": "1"}
     program = str(Path(mastercopy.__file__).with_name("__main__.py"))
     job = Ranks(program, ["selftest", *argv], count, environment)
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, lambda *_: job.ask_to_stop())
     while (status := job.status()) is None:
         time.sleep(0.1)
-    if status not in (0, 1):  # no rank lived to report
-        problem = f"a rank of the selftest crashed with status {status}."
-        if as_json:
-            print(json.dumps({"passed": False, "error": problem}))
-        raise MastercopyError(problem)
-    sys.exit(status)
+    if status not in (0, 1, 128 + signal.SIGINT, -signal.SIGINT, -signal.SIGTERM):  # no rank lived to report
+        _fail(f"a rank of the selftest crashed with status {status}.", as_json)
+    sys.exit(status if status >= 0 else 128 - status)

@@ -1,8 +1,6 @@
 """Each fast kernel against its reference, on this rank's device: the output and every gradient."""
 
 import itertools
-import os
-import shutil
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
@@ -25,6 +23,7 @@ from model.transformer import Layer
 from model.visibility import visibility_of
 from mpu.cross_entropy import smoothed_cross_entropy
 from train_utils import get_optimizer
+from training.hardware import missing_compiler
 
 # Relative errors: for the half precisions, a few roundings.
 _TOLERANCES = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
@@ -55,14 +54,17 @@ def checks() -> Iterator[Check]:
     for name, kernel in kernels.items():
         yield Check("kernels", name, partial(_in_each_precision, kernel))
     yield Check("kernels", f"fused Adam{', Apex' if apex_adam() else ''}", _adam)
-    has_compiler = has_gpu() or shutil.which(os.environ.get("CXX", "g++"))
-    yield Check("kernels", "--compile", _compiled_layer, None if has_compiler else "there is no C++ compiler")
     absent = {
         "bf16": why_not_in("bf16"),
         "FlashAttention": None if has_flash_attention() else "it needs an Ampere GPU or a later one",
         "Apex": None if apex_adam() or apex_layer_norm() else "it needs a GPU and NVIDIA's compiled Apex",
     }
     yield from (Check("kernels", name, Finding, reason) for name, reason in absent.items() if reason)
+
+
+def compile_check() -> Check:
+    compiler = missing_compiler()
+    return Check("kernels", "--compile", _compiled_layer, compiler and f"it needs {compiler}")
 
 
 def _in_each_precision(kernel: Kernel) -> Finding:

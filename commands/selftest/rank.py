@@ -3,6 +3,7 @@
 import gc
 import io
 import os
+import signal
 import sys
 import threading
 import time
@@ -25,6 +26,7 @@ from training.process import as_a_program, join_ranks
 
 CHECK_SECONDS = 120  # a check that takes longer has hung
 STRAGGLER_SECONDS = 20  # how long a rank whose check failed waits for the others to end theirs
+_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
 def run_checks(save: Path | None, local_rank: int, as_json: bool) -> None:
@@ -38,6 +40,8 @@ def run_checks(save: Path | None, local_rank: int, as_json: bool) -> None:
             if as_json and ranks.rank() == 0:
                 report.write_error(str(error))
             raise
+        for number in _STOP_SIGNALS:
+            signal.signal(number, _interrupt)
         workspace = storage.Workspace(save)
         try:
             runner = _Runner(report, workspace)
@@ -51,8 +55,15 @@ def run_checks(save: Path | None, local_rank: int, as_json: bool) -> None:
         sys.exit(1)
 
 
+def _interrupt(*_: object) -> NoReturn:
+    for number in _STOP_SIGNALS:  # a second one would cut the tidying up short
+        signal.signal(number, signal.SIG_IGN)
+    raise KeyboardInterrupt
+
+
 def _checks(workspace: storage.Workspace) -> Iterator[Check]:
     ranks.say("Checking the kernels...")
+    torch.set_float32_matmul_precision("highest")  # some containers turn TF32 on, which has fp16's digits
     torch.use_deterministic_algorithms(False)  # a run takes the fastest kernels unless it asks otherwise
     yield from kernels.checks()
     torch.use_deterministic_algorithms(True)
@@ -60,6 +71,9 @@ def _checks(workspace: storage.Workspace) -> Iterator[Check]:
     yield from storage.checks(workspace)
     ranks.say("Training, saving and resuming...")
     yield from training.checks(workspace.path if workspace.is_shared else None)
+    ranks.say("Compiling a layer...")  # last, as it is the likeliest to be slow
+    torch.use_deterministic_algorithms(False)
+    yield kernels.compile_check()
 
 
 def _describe(error: Exception) -> str:

@@ -17,7 +17,7 @@ from torch import nn
 import mastercopy
 from commands.selftest.check import Check, Finding, require
 from mastercopy import ranks
-from mastercopy.device import current_device
+from mastercopy.device import current_device, gpu_count
 from mastercopy.errors import CheckpointError
 from mastercopy.locking import locked
 from mastercopy.runfolder import RunFolder
@@ -49,6 +49,9 @@ class Workspace:
 
 def checks(workspace: Workspace) -> Iterator[Check]:
     yield Check("ranks", "all-reduce, all-gather, broadcast", _collectives)
+    if ranks.world_size() < gpu_count():
+        remedy = f"{ranks.world_size()} of {gpu_count()} have a rank. Launch one for each with torchrun"
+        yield Check("ranks", "the other GPUs", Finding, remedy)
     where = "--save" if workspace.is_users else "the temporary folder"
     yield Check("files", f"all ranks share {where}", partial(_sharing, workspace))
     why_not = None if workspace.is_users else "give --save DIR to check a file system"

@@ -123,7 +123,8 @@ def _train(folder: Path, name: str, flags: str, *more: str | Path) -> list[dict[
     with starting(args) as origin, Trainer(settle(args, origin), origin, job := _Job(args)) as trainer:
         if job.is_finished(trainer.progress):
             trainer.save()
-        trainer.train()
+        if not trainer.train():  # the loop took a signal
+            raise KeyboardInterrupt
     log = trainer.log.folder / "metrics.jsonl"
     return ranks.decided_once(lambda: list(map(json.loads, log.read_text().splitlines())) if log.exists() else [])
 

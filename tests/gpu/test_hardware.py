@@ -42,17 +42,23 @@ def test_slurm_may_give_each_task_a_gpu_of_its_own(layout):
 
 
 @pytest.mark.usefixtures("_standin")
-def test_two_ranks_share_a_gpu_only_over_gloo(monkeypatch):
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "5")
+def test_two_ranks_share_a_gpu_only_over_gloo():
+    os.environ["CUDA_VISIBLE_DEVICES"] = "5"  # the fixture restores it
     pretrain("--train-iters 1", 2).refused("more processes than GPUs", "ranks 0 and 1", "--distributed-backend gloo")
     pretrain("--train-iters 1 --distributed-backend gloo", 2).succeeded()
 
 
 @pytest.mark.usefixtures("_standin")
-def test_a_grid_deals_the_visible_gpus_out_to_its_cells(monkeypatch):
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "7,2,4,1,0")
+def test_a_grid_deals_the_visible_gpus_out_to_its_cells():
+    os.environ["CUDA_VISIBLE_DEVICES"] = "7,2,4,1,0"
     (slots,) = launch(grid._slots, 1, 2, None).succeeded().values
     assert [slot["CUDA_VISIBLE_DEVICES"] for slot in slots] == ["7,2", "4,1"]
+
+
+@pytest.mark.usefixtures("_standin")
+def test_compiling_for_a_gpu_needs_a_c_compiler():
+    os.environ["CC"] = "no-such-compiler"
+    pretrain("--train-iters 1 --compile", 2).refused("--compile needs a C compiler", "CC")
 
 
 def _threads(variables, cores_of_ranks):

@@ -94,13 +94,14 @@ def test_generation_in_half_precision_keeps_no_fp32_copy_anywhere(layout):
     assert sum(outcome.succeeded().values[0][0]) < PARAMETERS / 20
 
 
-def test_nor_does_the_evaluation_of_a_seq2seq_task():
+@pytest.mark.parametrize("start", ["--load-pretrained ck/trained", "--resume --experiment-name trained"])
+def test_nor_does_the_evaluation_of_a_seq2seq_task(start):
     needs("rouge_score")
-    pretrain("--train-iters 0").succeeded()
     Path("pairs").mkdir()
-    for name in ("val.source", "val.target"):
+    for name in ("train.source", "train.target", "val.source", "val.target"):
         Path("pairs", name).write_text("the river\n")
-    task = "--task customization --data-dir pairs --src-seq-length 24 --tgt-seq-length 2 --experiment-name written"
+    task = "--task customization --data-dir pairs --src-seq-length 24 --tgt-seq-length 2"
+    finetune(f"{task} --epochs 1 --experiment-name trained", shape=f"--block-lm {SHAPE}").succeeded()
     with on_gpus():
-        outcome = finetune(f"{task} --epochs 0 --load-pretrained ck/glm --fp16", 1, _while_writing, shape="")
+        outcome = finetune(f"{task} --epochs 0 {start} --fp16", 1, _while_writing, shape="")
     assert sum(outcome.succeeded().values[0][0]) < PARAMETERS / 20

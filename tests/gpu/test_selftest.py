@@ -19,7 +19,7 @@ from fp16 import arithmetic
 from mastercopy import ranks
 from mastercopy.live.state import LiveState
 from tests.gpu.support import on_standin
-from tests.support.launch import HAS_REAL_GPU, launch
+from tests.support.launch import HAS_REAL_GPU, HIDDEN_GPUS, launch
 from training import random_state
 
 
@@ -140,6 +140,17 @@ def _stuck(how):
 @pytest.mark.parametrize(("how", "words"), [("raises", "ZeroDivisionError"), ("sleeps", "did not end within 5 s")])
 def test_a_rank_that_leaves_the_others_waiting_ends_in_a_report(how, words):
     assert words in failures(["all-reduce"], partial(_stuck, how))["all-reduce, all-gather, broadcast"]
+
+
+def test_a_signal_ends_it_and_leaves_nothing_behind():
+    command = [sys.executable, "-m", "mastercopy", "selftest", "--save", "here"]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=os.environ | HIDDEN_GPUS) as process:
+        assert any(line.startswith("Training") for line in process.stderr)
+        time.sleep(1)
+        process.terminate()
+        assert "Traceback" not in process.stderr.read()
+    assert process.returncode == 130
+    assert not Path("here").exists()
 
 
 def test_a_url_is_no_file_system():

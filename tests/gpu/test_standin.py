@@ -223,6 +223,7 @@ def test_a_shell_script_passes_the_standin_on_to_its_programs():
     done = on_standin("job.sh", STANDIN_COUNTS="counts.json")
     assert done.returncode == 7, done.stderr
     assert json.loads(Path("counts.json").read_text())["launches"] > 100
+    assert "does not exist" in on_standin("job.sh", STANDIN_COUNTS="nowhere/counts.json").stderr
     assert "neither" in on_standin("no-such-program").stderr
 
 

@@ -21,7 +21,9 @@ def environment():
     # PyTorch's C++ would warn that it has no timers for this device.
     variables = {"PYTHON": sys.executable, "TORCH_CPP_LOG_LEVEL": "ERROR", **os.environ}
     if variables.get("STANDIN_COUNTS"):
-        variables["STANDIN_COUNTS"] = os.path.abspath(variables["STANDIN_COUNTS"])
+        variables["STANDIN_COUNTS"] = counts = os.path.abspath(variables["STANDIN_COUNTS"])
+        if not os.path.isdir(os.path.dirname(counts)):
+            sys.exit(f"error: the folder of STANDIN_COUNTS={counts} does not exist.")
     return variables | {"PYTHONPATH": os.pathsep.join(map(str, paths))}
 
 

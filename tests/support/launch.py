@@ -6,7 +6,7 @@ import socket
 import sys
 import tempfile
 import time
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from multiprocessing import forkserver
 from pathlib import Path
@@ -38,7 +38,10 @@ def on_gpus(real=HAS_REAL_GPU):
     _device = "gpu" if real else "standin"
     server = _STANDIN_SERVER.connect_to_new_process
     try:
-        with nullcontext() if real else mock.patch.object(forkserver, "connect_to_new_process", server):
+        with ExitStack() as stack:
+            if not real:
+                stack.enter_context(mock.patch.object(forkserver, "connect_to_new_process", server))
+                stack.enter_context(mock.patch.dict(os.environ, HIDDEN_GPUS))
             yield
     finally:
         _device = "cpu"
