@@ -1,15 +1,13 @@
 """The host memory of whole programs, from start to exit."""
 
-import os
 import subprocess
 import sys
-import time
 from collections.abc import Iterator
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 
-from benchmarks.harness import Comparison, Contender, Turn
+from benchmarks.harness import Comparison, Contender, Turn, timed
 from benchmarks.subjects import ENGLISH, Setup
 
 _HERE = Path(__file__).parents[1]
@@ -17,17 +15,9 @@ _DATA = "--train-data english.txt --cache-dir cache --eval-iters 0 --batch-size 
 
 
 def _peak_of(checkout: Path, program: str, flags: list[str]) -> Turn:
-    command = [sys.executable, str(checkout / program), *flags]
-    started = time.perf_counter()
-    process = subprocess.Popen(command, env=os.environ | {"PYTHONPATH": _path_with(checkout)})
-    _, status, usage = os.wait4(process.pid, 0)
-    if status:
-        raise subprocess.CalledProcessError(os.waitstatus_to_exitcode(status), command)
-    return Turn(time.perf_counter() - started, memory=usage.ru_maxrss << 10)
-
-
-def _path_with(checkout: Path) -> str:
-    return os.pathsep.join(filter(None, [str(checkout), os.environ.get("PYTHONPATH")]))
+    command = [sys.executable, str(_HERE / "benchmarks/peak_heap.py"), "peak", str(checkout / program), *flags]
+    seconds = timed(partial(subprocess.run, command, check=True))
+    return Turn(seconds, memory=int(Path("peak").read_text()))
 
 
 def _pretraining(checkout: Path, setup: Setup, flags: str) -> Turn:
@@ -56,4 +46,4 @@ def memory(setup: Setup) -> Iterator[Comparison]:
         for name, turns in (jobs | {"generate": partial(_generating, setup)}).items()
         for which, checkout in checkouts.items()
     ]
-    yield Comparison("fp16 on one rank; peak host memory", None, contenders, 1)
+    yield Comparison("fp16 on one rank; the most host memory allocated", None, contenders, 1)

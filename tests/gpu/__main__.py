@@ -11,7 +11,8 @@ from training.hardware import usable_cores
 
 def main():
     os.environ["HF_HUB_OFFLINE"] = "1"
-    workers = ["--numprocesses", str(min(4, len(usable_cores())))] if find_spec("xdist") else []
+    count = min(8, max(2, len(usable_cores()) // 2))
+    workers = ["--numprocesses", str(count)] if find_spec("xdist") else []
     # Only these folders hold GPU tests. The others import packages that may be missing.
     tests = ["-m", "pytest", "-m", "gpu and not long", *workers, "tests/gpu", "tests/fp16", "tests/model"]
     names = ["pretrain"] * bool(find_spec("transformers")) + ["deterministic"]

@@ -1,0 +1,37 @@
+"""`python peak_heap.py FILE PROGRAM [FLAGS]` runs a program, and writes the most bytes that it had allocated to FILE.
+
+The resident set also counts what the allocator keeps after it is freed, which differs by hundreds of MiB between runs.
+"""
+
+import ctypes
+import runpy
+import sys
+import threading
+from pathlib import Path
+
+_FIELDS = ("arena", "ordblks", "smblks", "hblks", "hblkhd", "usmblks", "fsmblks", "uordblks", "fordblks", "keepcost")
+
+
+class _Mallinfo(ctypes.Structure):
+    _fields_ = [(name, ctypes.c_size_t) for name in _FIELDS]
+
+
+def main() -> None:
+    _, output, *sys.argv = sys.argv
+    sys.path[0] = str(Path(sys.argv[0]).parent)
+    mallinfo, ended, samples = ctypes.CDLL(None).mallinfo2, threading.Event(), []
+    mallinfo.restype = _Mallinfo
+
+    def sample() -> None:
+        while not ended.wait(0.005):
+            heap = mallinfo()
+            samples.append(heap.uordblks + heap.hblkhd)  # in use on the heap, and in mappings of their own
+
+    threading.Thread(target=sample, daemon=True).start()
+    runpy.run_path(sys.argv[0], run_name="__main__")
+    ended.set()
+    Path(output).write_text(str(max(samples)))
+
+
+if __name__ == "__main__":
+    main()
