@@ -208,6 +208,7 @@ def _adam() -> Finding:
 
 def _compiled_layer() -> Finding:
     """In one precision, as each takes its own compilation."""
+    mpu.initialize_model_parallel(1)  # the last run may have been tensor parallel
     precision = "fp16" if has_gpu() else "fp32"
     config, extents = ModelConfig(1, 128, 2, 256, 1, block_lm=False), _BATCHES["causal, uneven"]
     compiled, plain = Layer(config, RunOptions(compiled=True)), Layer(config, RunOptions())

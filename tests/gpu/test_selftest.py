@@ -19,7 +19,7 @@ from fp16 import arithmetic
 from mastercopy import ranks
 from mastercopy.live.state import LiveState
 from tests.gpu.support import on_standin
-from tests.support.launch import HAS_REAL_GPU, HIDDEN_GPUS, launch
+from tests.support.launch import HAS_REAL_GPU, HIDDEN_GPUS, launch, on_gpus
 from training import random_state
 
 
@@ -70,6 +70,12 @@ def test_the_table_has_speeds_and_says_what_was_skipped():
     assert "training tensor parallel skipped it needs an even number of ranks" in lines
     assert "files a second job is locked out skipped give --save DIR to check a file system" in lines
     assert lines[-1].startswith("2 passed, 0 failed, 2 skipped")
+
+
+def test_the_compiled_layer_is_checked_whole_after_a_tensor_parallel_run():
+    with on_gpus(real=False):
+        outcome = launch(_selftest, 2, ["all ranks share", "tensor parallel, fp32", "--compile"], _nothing)
+    assert "3 passed, 0 failed" in outcome.succeeded().output
 
 
 def _bad_kernels_on_rank_1():
