@@ -10,6 +10,7 @@ import time
 import traceback
 from collections.abc import Iterator
 from contextlib import redirect_stderr, redirect_stdout
+from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -26,7 +27,6 @@ from training.process import as_a_program, join_ranks
 
 CHECK_SECONDS = 120  # a check that takes longer has hung
 STRAGGLER_SECONDS = 20  # how long a rank whose check failed waits for the others to end theirs
-_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
 def run_checks(save: Path | None, local_rank: int, as_json: bool) -> None:
@@ -40,9 +40,9 @@ def run_checks(save: Path | None, local_rank: int, as_json: bool) -> None:
             if as_json and ranks.rank() == 0:
                 report.write_error(str(error))
             raise
-        for number in _STOP_SIGNALS:
-            signal.signal(number, _interrupt)
         workspace = storage.Workspace(save)
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, partial(_interrupt, workspace))
         try:
             runner = _Runner(report, workspace)
             for check in _checks(workspace):
@@ -55,10 +55,10 @@ def run_checks(save: Path | None, local_rank: int, as_json: bool) -> None:
         sys.exit(1)
 
 
-def _interrupt(*_: object) -> NoReturn:
-    for number in _STOP_SIGNALS:  # a second one would cut the tidying up short
-        signal.signal(number, signal.SIG_IGN)
-    raise KeyboardInterrupt
+def _interrupt(workspace: storage.Workspace, *_: object) -> NoReturn:
+    """Each rank tidies up and leaves at once: unwinding would lead it into collectives that the others have left."""
+    workspace.remove(on_this_rank=True)
+    os._exit(128 + signal.SIGINT)
 
 
 def _checks(workspace: storage.Workspace) -> Iterator[Check]:

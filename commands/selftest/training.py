@@ -1,4 +1,4 @@
-"""A small model, trained, saved and resumed in each precision and under each layout, by the programs' own loop."""
+"""A small model, trained, saved and resumed in each precision and under each layout, by the programs' own trainer."""
 
 import filecmp
 import json
@@ -123,8 +123,9 @@ def _train(folder: Path, name: str, flags: str, *more: str | Path) -> list[dict[
     with starting(args) as origin, Trainer(settle(args, origin), origin, job := _Job(args)) as trainer:
         if job.is_finished(trainer.progress):
             trainer.save()
-        if not trainer.train():  # the loop took a signal
-            raise KeyboardInterrupt
+        while not job.is_finished(trainer.progress):  # `trainer.train` would take the signals that stop the selftest
+            trainer.step()
+            job.after_step(trainer)
     log = trainer.log.folder / "metrics.jsonl"
     return ranks.decided_once(lambda: list(map(json.loads, log.read_text().splitlines())) if log.exists() else [])
 
