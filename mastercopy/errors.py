@@ -13,6 +13,14 @@ class CheckpointError(MastercopyError):
     """A checkpoint is absent, damaged, unwritable or does not fit the model."""
 
 
+class DamagedCheckpoint(CheckpointError):
+    """A file is missing, or fails its checksum. No other error lets a resume pass over a checkpoint."""
+
+
+class Unsupported(CheckpointError):
+    """State lies in a layout that we do not understand. The engine's own code may still save or read it."""
+
+
 def printable(text: object) -> str:
     """Text from other people's files must not steer the terminal. The escapes are JSON's, so JSON stays valid."""
     return re.sub(

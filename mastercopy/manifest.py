@@ -7,7 +7,7 @@ from typing import Any
 import xxhash
 
 from mastercopy.disk import CHECKSUM, checksum
-from mastercopy.errors import CheckpointError, MastercopyError
+from mastercopy.errors import CheckpointError, DamagedCheckpoint, MastercopyError
 
 FILE_NAME = "manifest.json"
 FORMAT_VERSION = 1
@@ -50,11 +50,11 @@ def read(folder: Path) -> dict[str, Any]:
         if version < 1 or not all(isinstance(content[field], kind) for field, kind in _FIELDS.items()):
             raise ValueError("a field has the wrong type")
     except FileNotFoundError as error:
-        raise CheckpointError(f"{path} is missing, so the checkpoint is incomplete. {_REMEDY}") from error
+        raise DamagedCheckpoint(f"{path} is missing, so the checkpoint is incomplete. {_REMEDY}") from error
     except OSError as error:
         raise _unreadable(path, error) from error
     except (ValueError, KeyError, TypeError, RecursionError) as error:
-        raise CheckpointError(f"{path} is damaged ({error}). {_REMEDY}") from error
+        raise DamagedCheckpoint(f"{path} is damaged ({error}). {_REMEDY}") from error
     for name, entry in content["files"].items():
         if not is_plain_name(name) or not isinstance(entry, dict):
             raise CheckpointError(f"{path} lists {name!r}, which is not a file of its own folder. {_REMEDY}")
@@ -88,4 +88,4 @@ def check_file(path: Path, entry: dict[str, Any]) -> None:
         problem = "is missing"
     except OSError as error:
         raise _unreadable(path, error) from error
-    raise CheckpointError(f"{path} {problem}. {_REMEDY}")
+    raise DamagedCheckpoint(f"{path} {problem}. {_REMEDY}")

@@ -12,10 +12,12 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from mastercopy.errors import CheckpointError, MastercopyError, printable
+from mastercopy.errors import CheckpointError, DamagedCheckpoint, MastercopyError, Unsupported, printable
 
 T = TypeVar("T")
 MAIN, BACKGROUND = "main", "background"
+
+_ERRORS = (DamagedCheckpoint, Unsupported, CheckpointError, MastercopyError)  # each before those that it is a kind of
 
 _timeout: timedelta | None = None
 
@@ -105,13 +107,14 @@ def together(channel: str = MAIN) -> Iterator[None]:
     if failure is not None and not isinstance(failure, MastercopyError | OSError):
         raise failure
     for report in filter(None, reports):
-        raise (CheckpointError if report["checkpoint"] else MastercopyError)(report["text"]) from failure
+        raise _ERRORS[report["kind"]](report["text"]) from failure
 
 
 def _describe(error: Exception) -> dict[str, Any]:
     expected = isinstance(error, MastercopyError | OSError)
     text = str(error) if expected else f"rank {rank()} failed with {error!r}"
-    return {"text": text, "checkpoint": isinstance(error, CheckpointError)}
+    kinds = [index for index, kind in enumerate(_ERRORS) if isinstance(error, kind)]
+    return {"text": text, "kind": kinds[0] if kinds else -1}
 
 
 def decided_once(decide: Callable[[], T], channel: str = MAIN) -> T:

@@ -56,7 +56,10 @@ class Save:
         self._runs = {entry: runs for entry in self._entries if (runs := source.runs(entry.tensor, entry.key))}
 
     def _plan(self, stem: str, contents: Mapping[str, tuple[str, str | None]]) -> None:
-        infos = {stored: self.source.tensors[name] for stored, (name, _) in contents.items()}
+        infos = {
+            stored: self.source.moment_info(name, key) if key else self.source.tensors[name]
+            for stored, (name, key) in contents.items()
+        }
         files = tensorfile.shard_files(stem, infos, MAX_FILE_BYTES)
         for file, names in files.items():
             self._files[file] = [_Entry(file, name, infos[name], *contents[name]) for name in names]
@@ -170,7 +173,9 @@ class Save:
                 "buffers": sorted(self.source.buffers & self.source.tensors.keys()),
                 "frozen": sorted(self.source.frozen & self.source.tensors.keys()),
                 "widened": sorted({name for _, widened in reports for name in widened}),
+                "rounded_at_start": sorted(self.source.rounded_at_start & self.source.tensors.keys()),
                 "optimizer_scalars": self.source.scalars if self.with_optimizer else {},
+                "optimizer": vars(self.source.optimizer) if self.with_optimizer else {},
             }
             self._write_small(manifest.FILE_NAME, manifest.encode(content))
             publishing.publish(self.folder)

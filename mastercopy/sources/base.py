@@ -2,6 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
@@ -31,6 +32,17 @@ def stored_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.float32 if dtype in HALF_DTYPES else dtype
 
 
+@dataclass
+class OptimizerInfo:
+    """What an optimizer holds beside the state of each parameter. Any of it may be unknown, and so empty."""
+
+    class_name: str = ""
+    defaults: dict[str, Any] = field(default_factory=dict)  # the arguments that it was built with
+    groups: list[dict[str, Any]] = field(default_factory=list)  # its `param_groups`, with names under "params"
+    # For each parameter: the dtype of a moment where it is not the parameter's, and of a scalar that is a tensor.
+    forms: dict[str, dict[str, list[Any]]] = field(default_factory=dict)
+
+
 class Source(ABC):
     """Whole tensors by name, read one at a time so that memory stays bounded."""
 
@@ -47,8 +59,11 @@ class Source(ABC):
         self.frozen: set[str] = set()
         self.stored_as: dict[str, torch.dtype] = {}  # in the files of another format
         self.widened: set[str] = set()  # fp32 in form, but only half precision was to be had
+        self.rounded_at_start: set[str] = set()  # the widened ones whose fp32 originals were lost before training
         self.moments: dict[str, list[str]] = {}  # optimizer state of the parameter's shape
         self.scalars: dict[str, dict[str, float]] = {}  # the rest of it, such as the step count
+        self.optimizer = OptimizerInfo()
+        self.unread_state: list[str] = []  # optimizer state that exists, but is in none of the three above
         self.record: dict[str, Any] = {}  # model settings, training position and the like
 
     def list_stored(self, name: str, shape: tuple[int, ...], dtype: torch.dtype) -> None:
@@ -61,6 +76,9 @@ class Source(ABC):
 
     def read_moment(self, name: str, key: str) -> Tensor:
         raise KeyError(f"{name}.{key}")
+
+    def moment_info(self, name: str, key: str) -> TensorInfo:
+        return self.tensors[name]
 
     def runs(self, name: str, key: str | None = None) -> list[Run]:
         """Where a tensor, or its moment `key`, lies among the ranks. Empty if only reading gives it. No collective."""

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from mastercopy import manifest, ranks
 from mastercopy.errors import CheckpointError
-from mastercopy.sources.base import Source
+from mastercopy.sources.base import OptimizerInfo, Source, TensorInfo
 from mastercopy.tensorfile import TensorFiles
 
 
@@ -31,6 +31,8 @@ class NativeCheckpoint(Source):
         self.buffers = set(content["buffers"])
         self.frozen = set(content["frozen"])
         self.widened = set(content["widened"])
+        self.rounded_at_start = set(content.get("rounded_at_start", ()))
+        self.optimizer = OptimizerInfo(**content.get("optimizer", {}))
         self.scalars = content["optimizer_scalars"]
         self.record = content["record"]
         for stored in self._optimizer.tensors:
@@ -48,6 +50,9 @@ class NativeCheckpoint(Source):
 
     def read_moment(self, name: str, key: str) -> Tensor:
         return self._optimizer.read(f"{name}.{key}")
+
+    def moment_info(self, name: str, key: str) -> TensorInfo:
+        return self._optimizer.tensors[f"{name}.{key}"]
 
     def attachment(self, name: str) -> bytes | None:
         return (self._folder / name).read_bytes() if name in self._files else None

@@ -4,7 +4,7 @@ from collections.abc import Container
 
 from torch import Tensor
 
-from mastercopy.sources.base import Source
+from mastercopy.sources.base import Source, TensorInfo
 
 
 class View(Source):
@@ -21,6 +21,9 @@ class View(Source):
 
     def read_moment(self, name: str, key: str) -> Tensor:
         return self.inner.read_moment(name, key)
+
+    def moment_info(self, name: str, key: str) -> TensorInfo:
+        return self.inner.moment_info(name, key)._replace(shape=self.tensors[name].shape)
 
     def attachment(self, name: str) -> bytes | None:
         return self.inner.attachment(name)
