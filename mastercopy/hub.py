@@ -1,5 +1,6 @@
 """Files of a Hugging Face model, from a folder or from the hub."""
 
+from http import HTTPStatus
 from pathlib import Path
 
 from mastercopy import ranks
@@ -44,7 +45,40 @@ def model_file(model: str, file: str, download: bool = True, revision: str | Non
     except RemoteEntryNotFoundError:
         return None
     except Exception as error:  # the client's errors have no common base
-        raise MastercopyError(
-            f"{model} is not a folder here, and Hugging Face did not serve a model of that name "
-            f"({type(error).__name__}). Check the path or the name."
-        ) from error
+        raise MastercopyError(_explained(error, model, file)) from error
+
+
+def _explained(error: Exception, model: str, file: str) -> str:
+    """Why the hub did not serve a file, and what to do about it."""
+    from huggingface_hub import constants, errors
+
+    # Whatever kept the client from the hub, it reports that the cache lacks the file.
+    cause = error.__cause__ if isinstance(error, errors.LocalEntryNotFoundError) and error.__cause__ else error
+    status = getattr(getattr(cause, "response", None), "status_code", None)
+    uncached = f"{model} is not a folder here, its {file} is not in the cache, and"
+    if isinstance(cause, errors.GatedRepoError):
+        return (
+            f"{model} is gated on Hugging Face. Accept its terms at {constants.ENDPOINT}/{hub_name(model)}, "
+            "and log in with `hf auth login` or set HF_TOKEN."
+        )
+    if isinstance(cause, errors.RevisionNotFoundError):
+        return f"{model} has no such revision on Hugging Face. Check the revision."
+    if isinstance(cause, errors.RepositoryNotFoundError | errors.HFValidationError) or status == HTTPStatus.NOT_FOUND:
+        return (
+            f"{model} is not a folder here, and is absent from Hugging Face. Check the path or the name. "
+            "For a private model, log in with `hf auth login` or set HF_TOKEN."
+        )
+    if status == HTTPStatus.TOO_MANY_REQUESTS:
+        return f"{uncached} Hugging Face has rate-limited this machine. Try later, or set HF_TOKEN to raise the limit."
+    if status in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN):
+        return f"{uncached} Hugging Face denied access (HTTP {status}). Check HF_TOKEN and its permissions."
+    if isinstance(cause, errors.OfflineModeIsEnabled):
+        return f"{uncached} offline mode is on. Unset HF_HUB_OFFLINE, or give a folder that holds the model."
+    if isinstance(cause, OSError) and cause.filename:
+        return (
+            f"{file} of {model} cannot be cached in {cause.filename}: {cause.strerror}. Set HF_HOME to another folder."
+        )
+    return (
+        f"{uncached} {constants.ENDPOINT} is unreachable ({f'HTTP {status}' if status else type(cause).__name__}). "
+        "If this machine is offline, give a folder that holds the model. Else check the proxy and HF_ENDPOINT."
+    )

@@ -11,11 +11,13 @@ from mastercopy.hub import model_file
 from mastercopy.manifest import MAX_BYTES, is_plain_name
 from mastercopy.paging import borrowed
 from mastercopy.sources.base import Source
-from mastercopy.sources.pickles import read_pickle
+from mastercopy.sources.pickles import read_pickle, tensors_in
 from mastercopy.tensorfile import TensorFiles
 
 WEIGHT_FILES = ("model.safetensors", "adapter_model.safetensors", "pytorch_model.bin", "adapter_model.bin")
-CONFIG_FILES = ("config.json", "adapter_config.json")
+ADAPTER_CONFIG = "adapter_config.json"
+CONFIG_FILES = ("config.json", ADAPTER_CONFIG)
+_ADAPTER_KIND = "PEFT adapter"
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -31,10 +33,32 @@ def parse_json(data: bytes, where: str) -> dict[str, Any]:
         raise CheckpointError(f"{where} is not a JSON object ({error}).") from error
 
 
+def holds_weights(folder: Path) -> bool:
+    return any((folder / name).is_file() or (folder / f"{name}.index.json").is_file() for name in WEIGHT_FILES)
+
+
+def model_folder(folder: Path) -> Path:
+    """Where `save_pretrained(folder)` put its files: an adapter that is not the default one gets a subfolder."""
+    adapters = [path.parent for path in folder.glob(f"*/{ADAPTER_CONFIG}")]
+    is_in_subfolder = len(adapters) == 1 and (folder / "trainer_state.json").is_file() and not holds_weights(folder)
+    return adapters[0] if is_in_subfolder else folder
+
+
+def saved_file(folder: Path, name: str) -> bytes | None:
+    """A small file that `save_pretrained(folder)` wrote."""
+    path = model_folder(folder) / name
+    return path.read_bytes() if path.is_file() else None
+
+
 def weight_files(model: str, download: bool = True, revision: str | None = None) -> list[Path]:
     if Path(model).is_file():
         return [Path(model)]
-    for name in WEIGHT_FILES:
+
+    def is_at_hand(name: str) -> bool:
+        return any(model_file(model, file, False, revision) for file in (name, f"{name}.index.json"))
+
+    # A cached form comes first: asking the hub for another would fail offline.
+    for name in sorted(WEIGHT_FILES, key=is_at_hand, reverse=True):
         if single := model_file(model, name, download, revision):
             return [single]
         if index := model_file(model, f"{name}.index.json", download, revision):
@@ -58,14 +82,13 @@ class HuggingFaceFiles(Source):
         if not self.paths:
             raise CheckpointError(f"{model} holds no weights: none of {', '.join(WEIGHT_FILES)}, whole or in shards.")
         if self.paths[0].name.startswith("adapter_"):
-            self.kind = "PEFT adapter"
+            self.kind = _ADAPTER_KIND
         self._files = TensorFiles(path for path in self.paths if path.suffix == ".safetensors")
         self._pickled = {
             name: value
             for path in self.paths
             if path.suffix != ".safetensors"
-            for name, value in read_pickle(path).items()
-            if isinstance(value, Tensor)
+            for name, value in tensors_in(read_pickle(path), path).items()
         }
         listed: dict[str, Any] = {**self._files.tensors, **self._pickled}
         for name, found in listed.items():
@@ -79,5 +102,9 @@ class HuggingFaceFiles(Source):
         return stored.to(self.tensors[name].dtype)
 
     def attachment(self, name: str) -> bytes | None:
-        path = None if Path(self.location).is_file() else model_file(self.location, name)
+        if Path(self.location).is_file():
+            return None
+        # The hub is not asked for the configuration of the other kind, which would fail offline.
+        is_of_other_kind = name in CONFIG_FILES and (name == ADAPTER_CONFIG) != (self.kind == _ADAPTER_KIND)
+        path = model_file(self.location, name, download=not is_of_other_kind)
         return path.read_bytes() if path else None

@@ -1,63 +1,131 @@
-"""Reading other programs' `torch.save` files without running anything they name."""
+"""Reading other programs' `torch.save` files and pickles without running anything they name.
 
-import pickle
-import re
-import warnings
+`torch.load` either refuses a foreign object or runs it, so the two containers of `torch.save` are opened here.
+"""
+
+import io
+import struct
 import zipfile
-from functools import cache
+import zlib
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
-import numpy as np
 import torch
+from torch import Tensor, UntypedStorage
 
-from mastercopy.errors import CheckpointError
+from mastercopy.errors import CheckpointError, DamagedCheckpoint, Unsupported, some_of
+from mastercopy.sources.unpickling import Unpickler, is_unread_tensor
 
-_STAND_INS = (
-    "fp16.loss_scaler.DynamicLossScaler",
-    "fp16.loss_scaler.LossScaler",
-    "deepspeed.runtime.fp16.loss_scaler.DynamicLossScaler",
-    "deepspeed.runtime.fp16.loss_scaler.LossScaler",
-    "deepspeed.runtime.zero.config.ZeroStageEnum",
-    "deepspeed.utils.tensor_fragment.fragment_address",
-    # NumPy's arrays hold only its random state, which is of no use here.
-    "numpy.core.multiarray._reconstruct",
-    "numpy._core.multiarray._reconstruct",
-    "numpy.ndarray",
-)
+_ZIP_MAGIC = b"PK\x03\x04"
+_ZIP_ENTRY = struct.Struct("<26xHH")  # ends in the lengths of the name and of the padding that follow it
+_LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
 
 
-class StandIn:
-    """Takes the place of a known class, and only keeps what the file says about the object."""
+@contextmanager
+def _explaining(where: object) -> Iterator[None]:
+    try:
+        yield
+    except FileNotFoundError as error:
+        raise DamagedCheckpoint(f"{where} is missing. Copy it again.") from error
+    except PermissionError as error:
+        raise CheckpointError(f"{where} cannot be read: {error.strerror}. Check its permissions.") from error
+    except Exception as error:  # a damaged pickle can raise anything
+        raise CheckpointError(
+            f"{where} is damaged or no PyTorch file ({type(error).__name__}). Copy it again."
+        ) from error
 
-    def __init__(self, *arguments: Any) -> None:
-        self.arguments = arguments
 
-    def __setstate__(self, state: Any) -> None:
-        if isinstance(state, dict):
-            vars(self).update(state)
+def _start_of(entry: zipfile.ZipInfo, file: IO[bytes]) -> int:
+    if entry.compress_type != zipfile.ZIP_STORED:
+        raise NotImplementedError("torch.save does not compress")
+    file.seek(entry.header_offset)
+    return entry.header_offset + _ZIP_ENTRY.size + sum(_ZIP_ENTRY.unpack(file.read(_ZIP_ENTRY.size)))
 
 
-@cache
-def _allowed() -> list[Any]:
-    stand_ins = [(type(name.rpartition(".")[2], (StandIn,), {}), name) for name in _STAND_INS]
-    return [*stand_ins, np.dtype, np.dtypes.UInt32DType]
+def _load_zip(file: IO[bytes], whole: Any) -> Any:
+    """The tensors are views of `whole`, the storage with the bytes of `file`."""
+    entries = {entry.filename.partition("/")[2]: entry for entry in zipfile.ZipFile(file).infolist()}
+
+    def record(name: str) -> bytes:
+        entry = entries[name]
+        file.seek(_start_of(entry, file))
+        data = file.read(entry.file_size)
+        if entry.CRC not in (0, zlib.crc32(data)):  # `torch.save` may leave it out, which `ZipFile.read` refuses
+            raise zipfile.BadZipFile
+        return data
+
+    def storage(key: str, _size: int) -> Tensor:
+        entry = entries[f"data/{key}"]
+        start = _start_of(entry, file)
+        return torch.empty(0, dtype=torch.uint8).set_(whole[start : start + entry.file_size])
+
+    if "byteorder" in entries and record("byteorder") != b"little":
+        raise NotImplementedError("big-endian tensors")
+    return Unpickler(io.BytesIO(record("data.pkl")), storage).load()
+
+
+def _load_legacy(file: IO[bytes]) -> Any:
+    """The format before PyTorch 1.6: five pickles, then each storage behind its length."""
+    storages: dict[str, Tensor] = {}
+
+    def storage(key: str, size: int) -> Tensor:
+        return storages.setdefault(key, torch.empty(size, dtype=torch.uint8))
+
+    if Unpickler(file).load() != _LEGACY_MAGIC:
+        raise ValueError("no magic number")
+    _version, _machine, content, keys = (Unpickler(file, storage).load() for _ in range(4))
+    if sorted(keys) != sorted(storages):
+        raise ValueError("storages without data")
+    for key in keys:
+        file.read(8)
+        if file.readinto(storages[key].numpy()) != len(storages[key]):  # type: ignore[attr-defined]
+            raise EOFError
+    return content
+
+
+def read_saved(path: Path) -> Any:
+    """What `torch.save` wrote. Tensors are memory-mapped, unless the file is in the legacy format."""
+    with _explaining(path), path.open("rb") as file:
+        is_zip = file.read(len(_ZIP_MAGIC)) == _ZIP_MAGIC
+        file.seek(0)
+        if is_zip:
+            return _load_zip(file, UntypedStorage.from_file(str(path), False, path.stat().st_size))
+        return _load_legacy(file)
+
+
+def read_saved_part(path: Path, offset: int, length: int) -> Any:
+    """What `torch.save` wrote into a stretch of a file, checked against the CRCs that it has."""
+    with _explaining(path), path.open("rb") as file:
+        file.seek(offset)
+        data = bytearray(file.read(length))
+        part = io.BytesIO(data)
+        archive = zipfile.ZipFile(part)
+        if any(entry.CRC for entry in archive.infolist()) and archive.testzip():
+            raise zipfile.BadZipFile
+        return _load_zip(part, torch.frombuffer(data, dtype=torch.uint8).untyped_storage())
 
 
 def read_pickle(path: Path) -> dict[str, Any]:
-    try:
-        with torch.serialization.safe_globals(_allowed()), warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            content = torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
-    except Exception as error:  # a damaged pickle can raise anything
-        named = re.search(r"GLOBAL (\S+)", str(error)) if isinstance(error, pickle.UnpicklingError) else None
-        if named:
-            raise CheckpointError(
-                f"{path} names {named[1]}, which no checkpoint needs. The file was refused, and nothing in it was run."
-            ) from error
-        raise CheckpointError(
-            f"{path} is damaged or no PyTorch file ({type(error).__name__}). Copy it again."
-        ) from error
+    """A `torch.save` file that holds a dictionary."""
+    content = read_saved(path)
     if not isinstance(content, dict):
         raise CheckpointError(f"{path} holds a {type(content).__name__}, not a checkpoint's dictionary.")
     return content
+
+
+def read_plain_pickle(path: Path) -> Any:
+    """What `pickle.dump` wrote."""
+    with _explaining(path), path.open("rb") as file:
+        return Unpickler(file).load()
+
+
+def tensors_in(state_dict: Mapping[str, Any], where: object) -> dict[str, Tensor]:
+    """The tensors of a state dictionary. One that could not be read is refused, never passed over."""
+    if unread := [str(name) for name, value in state_dict.items() if is_unread_tensor(value)]:
+        raise Unsupported(
+            f"{where} holds {some_of(unread)} as sparse, quantised or sharded tensors, which are not read. "
+            "Save them as plain tensors."
+        )
+    return {name: value for name, value in state_dict.items() if isinstance(value, Tensor)}

@@ -17,7 +17,7 @@ from mastercopy.sources.pickles import read_pickle
 from tasks.choices.losses import choice_scores, summed_loss
 from tests.support.launch import launch
 from tests.support.models import recorded_model, sample_of
-from tests.support.programs import assert_same_tensors, finetune, manifest, moments, pretrain, weights
+from tests.support.programs import assert_same_tensors, finetune, manifest, moments, weights
 from training.origin import open_source
 
 FOLDERS = (
@@ -126,10 +126,10 @@ class _Payload:
         return os.mkdir, ("was-run",)
 
 
-def test_a_pickle_that_names_anything_else_is_refused_unrun():
+def test_a_foreign_object_beside_the_weights_is_not_run():
     Path("old/1").mkdir(parents=True)
-    torch.save({"module": {}, "args": _Payload()}, "old/1/mp_rank_00_model_states.pt")
-    pretrain("--load-pretrained old --train-iters 1", 2).refused("mp_rank_00_model_states.pt names", "mkdir")
+    torch.save({"module": {"a.weight": torch.ones(2)}, "args": _Payload()}, "old/1/mp_rank_00_model_states.pt")
+    assert open_source("old").read("a.weight").tolist() == [1, 1]
     assert not Path("was-run").exists()
 
 
