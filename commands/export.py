@@ -28,6 +28,7 @@ def main(argv: Sequence[str]) -> None:
     from mastercopy.exports.glm2021 import write_glm2021
     from mastercopy.exports.huggingface import write_with_own_config
     from mastercopy.exports.tensors import DTYPES, Rounded, write_safetensors
+    from mastercopy.sources.adapter import with_pefts_file
     from mastercopy.sources.opening import open_any
     from mastercopy.sources.views import View
     from model.export import write_gpt2
@@ -36,11 +37,13 @@ def main(argv: Sequence[str]) -> None:
         check_destination(options.destination, options.source)
         if options.model_parallel_size != 1 and options.format != "glm":
             raise MastercopyError("--model-parallel-size goes with --format glm only.")
-        source, dtype = open_any(options.source, prefer_best=True, prefer_masters=True), DTYPES[options.dtype]
+        source = with_pefts_file(open_any(options.source, prefer_best=True, prefer_masters=True))
+        dtype = DTYPES[options.dtype]
         if empty := placeholders(source):
             raise MastercopyError(f"{source.location} holds empty placeholders for {some_of(empty)}.")
-        if options.trainable_only:
-            if options.format != "safetensors" and not source.attachment("adapter_config.json"):
+        # An adapter leaves out the frozen base in any case, but for the tensors that PEFT needs.
+        if options.trainable_only and not (options.format == "hf" and source.attachment("adapter_config.json")):
+            if options.format != "safetensors":
                 raise MastercopyError(
                     f"--format {options.format} needs the whole model. Use safetensors with --trainable-only."
                 )

@@ -1,4 +1,4 @@
-"""`mastercopy import`: convert a 2021 GLM or a DeepSpeed checkpoint, recovering the fp32 masters that it has."""
+"""`mastercopy import`: convert a DeepSpeed, FSDP, Trainer or 2021 GLM checkpoint, with its fp32 masters."""
 
 from collections.abc import Sequence
 from dataclasses import asdict
@@ -25,13 +25,20 @@ def main(argv: Sequence[str]) -> None:
 
     from mastercopy.examine import placeholders
     from mastercopy.saving import Save
+    from mastercopy.sources.adapter import with_pefts_file
     from mastercopy.sources.huggingface import CONFIG_FILES
     from mastercopy.sources.opening import open_any
     from mastercopy.sources.originals import WithOriginals
+    from mastercopy.sources.trainer import TrainerCheckpoint
+    from mastercopy.trainer_folder import is_ours
 
     with reporting(options.json) as report:
         check_destination(options.destination, options.source)
-        source = open_any(options.source, prefer_best=True, prefer_masters=True)
+        if is_ours(Path(options.source)) and Path(options.source, "trainer_state.json").is_file():
+            source: Source = TrainerCheckpoint(Path(options.source))
+        else:
+            source = open_any(options.source, prefer_best=True, prefer_masters=True)
+        source = with_pefts_file(source)
         if empty := placeholders(source):
             raise MastercopyError(
                 f"{source.location} holds empty placeholders for {some_of(empty)}: the weights are not in it."
@@ -43,6 +50,8 @@ def main(argv: Sequence[str]) -> None:
             raise MastercopyError(f"{model_flags[0]} is not a flag for a {source.kind}.")
         else:
             record = source.record
+        if source.unread_state:
+            record = record | {"unread_state": source.unread_state}
         if options.base:
             source = WithOriginals(source, open_any(options.base))
         Save(options.destination.resolve(), source, record, files).now()
@@ -50,6 +59,7 @@ def main(argv: Sequence[str]) -> None:
             "tensors": len(source.tensors),
             "widened": sorted(source.widened),
             "has_optimizer": bool(source.moments),
+            "unread_state": source.unread_state,
         }
         report.result = {"source": source.location, "kind": source.kind, "path": str(options.destination), **counts}
         optimizer = "with" if source.moments else "without"
@@ -57,6 +67,10 @@ def main(argv: Sequence[str]) -> None:
         if source.widened:
             advice = " --base restores frozen weights." if source.widened & source.frozen and not options.base else ""
             report.lines.append(f"Only half precision was to be had for {some_of(sorted(source.widened), 3)}.{advice}")
+        if source.unread_state:
+            report.lines.append(f"Not imported, so a run cannot continue exactly: {some_of(source.unread_state)}.")
+        if "left_out" in record:
+            report.lines.append("The frozen base model is not in the source, and so not in the import.")
 
 
 def _described(source: "Source", model_flags: Sequence[str]) -> tuple[dict[str, Any], dict[str, bytes]]:

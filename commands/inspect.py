@@ -5,7 +5,7 @@ from typing import Any
 
 from commands.reporting import reporting, shares, table, tool_parser
 from commands.verify import PATH_HELP, open_whole
-from mastercopy.errors import CheckpointError, some_of
+from mastercopy.errors import CheckpointError, Unsupported, some_of
 
 
 def main(argv: Sequence[str]) -> None:
@@ -21,6 +21,8 @@ def main(argv: Sequence[str]) -> None:
         try:
             source = open_whole(kind, where)
             found = describe(source)
+        except Unsupported:  # it may well be whole
+            raise
         except CheckpointError as error:
             report.result = {"path": where, "whole": False, "problem": str(error)}
             report.lines = [f"{where}: NOT WHOLE", str(error)]
@@ -43,6 +45,8 @@ def _lines(found: dict[str, Any], checksummed: bool) -> list[str]:
     lines.append(f"{sum(found['values_by_precision'].values()):,} values: {shares(found['values_by_precision'])}")
     if found["not_finite"]:
         lines.append(f"NaN or infinity in: {some_of(found['not_finite'])}")
+    if found["unread_state"]:
+        lines.append(f"State that is not read: {some_of(found['unread_state'])}")
     if found["placeholders"]:
         lines.append(f"Empty placeholders, as a ZeRO-3 model has outside its engine: {some_of(found['placeholders'])}")
     return lines + found["oversized_files"]

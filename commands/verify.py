@@ -5,12 +5,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from commands.reporting import reporting, tool_parser
-from mastercopy.errors import CheckpointError, some_of
+from mastercopy.errors import CheckpointError, Unsupported, some_of
 
 if TYPE_CHECKING:
     from mastercopy.sources.base import Source
 
-PATH_HELP = "a checkpoint of ours, of 2021 GLM, of DeepSpeed or of Hugging Face; a run folder means its current tag"
+PATH_HELP = "a checkpoint of ours, of 2021 GLM, DeepSpeed, FSDP or Hugging Face; a run folder means its current tag"
 
 
 def open_whole(kind: str, where: str) -> "Source":
@@ -22,8 +22,12 @@ def open_whole(kind: str, where: str) -> "Source":
     if is_ours(Path(where)):
         source.record, source.is_checksummed = open_state(Path(where)).record, True
     elif kind == HUGGING_FACE and (beside := identify(where, prefer_masters=True))[0] != kind:
-        masters = open_whole(*beside)
-        source.record, source.kind = masters.record, f"{source.kind} beside a {masters.kind} that `import` can rescue"
+        try:
+            masters = open_whole(*beside)
+        except Unsupported as error:
+            raise Unsupported(f"{error} To use only the weights beside it, give the path of their file.") from error
+        source.record = masters.record
+        source.kind = f"{source.kind} beside a {masters.kind} that `import` can rescue"
     if source.lacks:
         raise CheckpointError(f"{where} lacks {source.lacks}.")
     return source
@@ -44,6 +48,8 @@ def main(argv: Sequence[str]) -> None:
             raise CheckpointError(f"{source.location} holds empty placeholders for {some_of(empty)}.")
         for name in [] if source.is_checksummed else source.tensors:
             source.read(name)
+            for key in source.moments.get(name, []):
+                source.read_moment(name, key)
         report.result = {
             "path": source.location,
             "kind": source.kind,

@@ -18,10 +18,24 @@ from mastercopy.sources.pickles import read_pickle
 TRUE_FP32, UNDECIDED = "true fp32", "constant"
 _HALVES = {name: dtype for name, dtype in DTYPES.items() if dtype in HALF_DTYPES}
 _ELEMENTS_AT_ONCE = 1 << 22
+_FLOAT4_VALUES = [sign * size for sign in (1, -1) for size in (0, 0.5, 1, 1.5, 2, 3, 4, 6)]
 
 
 def _chunks(tensor: Tensor) -> tuple[Tensor, ...]:
     return tensor.flatten().split(_ELEMENTS_AT_ONCE)
+
+
+def _as_numbers(chunk: Tensor) -> Tensor:
+    """The values in double precision. PyTorch cannot convert packed float4, so that is looked up."""
+    if chunk.dtype == torch.float4_e2m1fn_x2:
+        packed = chunk.view(torch.uint8).long()
+        return torch.tensor(_FLOAT4_VALUES, dtype=torch.float64)[torch.stack([packed & 15, packed >> 4], 1).flatten()]
+    return chunk.to(torch.complex128 if chunk.is_complex() else torch.float64)
+
+
+def _is_finite(value: Tensor) -> bool:
+    # The float8 and float4 types have no `isfinite`.
+    return all((_as_numbers(chunk) if value.itemsize == 1 else chunk).isfinite().all() for chunk in _chunks(value))
 
 
 def precision_of(source: Source, name: str, value: Tensor) -> str:
@@ -63,7 +77,7 @@ def describe(source: Source) -> dict[str, Any]:
         )
         group["tensors"] += 1
         group["values"] += value.numel()
-        if value.is_floating_point() and not all(chunk.float().isfinite().all() for chunk in _chunks(value)):
+        if not _is_finite(value):
             not_finite.append(name)
     totals: dict[str, int] = {}
     for group in groups.values():
@@ -71,6 +85,7 @@ def describe(source: Source) -> dict[str, Any]:
     return {
         "step": source.record.get("iteration"),
         "has_optimizer": bool(source.moments or source.record.get("has_optimizer")),
+        "unread_state": source.unread_state or source.record.get("unread_state", []),
         "groups": list(groups.values()),
         "values_by_precision": totals,
         "not_finite": not_finite,
@@ -80,6 +95,8 @@ def describe(source: Source) -> dict[str, Any]:
 
 
 def _difference(one: Tensor, other: Tensor) -> dict[str, Any] | None:
+    if one.dtype != other.dtype and torch.float4_e2m1fn_x2 in (one.dtype, other.dtype):
+        return {"change": "dtype"}
     if one.shape != other.shape:
         return {"change": "shape", "shapes": [list(one.shape), list(other.shape)]}
     pairs = list(zip(_chunks(one), _chunks(other), strict=True))
@@ -90,10 +107,11 @@ def _difference(one: Tensor, other: Tensor) -> dict[str, Any] | None:
         if any(all(torch.equal(pair[i].to(half).float(), pair[1 - i]) for pair in pairs) for i in (0, 1)):
             change = f"{name} rounding"
     largest, squares, norm = 0.0, 0.0, 0.0
-    for a, b in pairs:
-        gap = (a.double() - b.double()).abs().nan_to_num(math.inf, math.inf)
+    for pair in pairs:
+        a, b = map(_as_numbers, pair)
+        gap = (a - b).abs().nan_to_num(math.inf, math.inf)
         largest = max(largest, float(gap.max()) if len(gap) else 0.0)
-        squares, norm = squares + float(gap.square().sum()), norm + float(a.double().square().sum())
+        squares, norm = squares + float(gap.square().sum()), norm + float(a.abs().square().sum())
     figures = {"max_abs": largest, "relative": math.sqrt(squares / norm) if norm else math.inf}
     return {"change": change, **{key: value if math.isfinite(value) else None for key, value in figures.items()}}
 

@@ -9,7 +9,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from mastercopy.errors import CheckpointError
+from mastercopy.errors import CheckpointError, Unsupported
 from mastercopy.sources.base import TensorInfo
 
 _DTYPES = {
@@ -19,14 +19,24 @@ _DTYPES = {
     "BF16": torch.bfloat16,
     "F8_E4M3": torch.float8_e4m3fn,
     "F8_E5M2": torch.float8_e5m2,
+    "F8_E4M3FNUZ": torch.float8_e4m3fnuz,
+    "F8_E5M2FNUZ": torch.float8_e5m2fnuz,
+    "F8_E8M0": torch.float8_e8m0fnu,
+    "F4": torch.float4_e2m1fn_x2,
+    "C64": torch.complex64,
     "I64": torch.int64,
     "I32": torch.int32,
     "I16": torch.int16,
     "I8": torch.int8,
+    "U64": torch.uint64,
+    "U32": torch.uint32,
+    "U16": torch.uint16,
     "U8": torch.uint8,
     "BOOL": torch.bool,
 }
 _CODES = {dtype: code for code, dtype in _DTYPES.items()}
+# PyTorch counts pairs of these values along the last dimension, and safetensors counts the values.
+_PACKED = torch.float4_e2m1fn_x2
 
 
 def header(tensors: Mapping[str, TensorInfo]) -> bytes:
@@ -36,8 +46,11 @@ def header(tensors: Mapping[str, TensorInfo]) -> bytes:
     for name, info in tensors.items():
         if info.dtype not in _CODES:
             raise CheckpointError(f"{name} has dtype {info.dtype}, which safetensors cannot hold.")
+        if info.dtype == _PACKED and not info.shape:
+            raise CheckpointError(f"{name} is a packed float4 pair without a dimension, which safetensors cannot hold.")
+        shape = (*info.shape[:-1], 2 * info.shape[-1]) if info.dtype == _PACKED else info.shape
         span = [offset, offset + info.nbytes]
-        entries[name] = {"dtype": _CODES[info.dtype], "shape": info.shape, "data_offsets": span}
+        entries[name] = {"dtype": _CODES[info.dtype], "shape": shape, "data_offsets": span}
         offset += info.nbytes
     text = json.dumps(entries, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
@@ -45,7 +58,9 @@ def header(tensors: Mapping[str, TensorInfo]) -> bytes:
 
 
 def tensor_bytes(tensor: Tensor) -> memoryview:
-    return tensor.cpu().contiguous().view(-1).view(torch.uint8).numpy().data
+    flat = tensor.cpu().resolve_conj().resolve_neg().contiguous().view(-1)
+    # A tensor of one value or none counts as contiguous with any stride.
+    return flat.as_strided(flat.shape, (1,)).view(torch.uint8).numpy().data
 
 
 def shard_files(stem: str, tensors: Mapping[str, TensorInfo], limit: int) -> dict[str, list[str]]:
@@ -70,22 +85,36 @@ def shard_index(files: Mapping[str, list[str]], tensors: Mapping[str, TensorInfo
     return json.dumps({"metadata": {"total_size": total}, "weight_map": weight_map}, indent=2).encode()
 
 
+def _info(part: Any, where: str) -> TensorInfo:
+    shape = tuple(part.get_shape())
+    dtype = _DTYPES.get(part.get_dtype())
+    if dtype is None or (dtype == _PACKED and shape[-1] % 2):
+        raise Unsupported(f"{where} is {part.get_dtype()} of shape {list(shape)}, which PyTorch cannot hold.")
+    return TensorInfo((*shape[:-1], shape[-1] // 2) if dtype == _PACKED else shape, dtype)
+
+
 class TensorFiles:
     """Several files read as one."""
 
     def __init__(self, paths: Iterable[Path]) -> None:
         self.tensors: dict[str, TensorInfo] = {}
         self._handles: dict[str, Any] = {}
+        self._paths: dict[str, Path] = {}
         for path in paths:
             try:
                 # A memory map would keep every page that was read in the process's resident set.
                 handle = safe_open(path, framework="pt", backend="pread")
                 for name in handle.offset_keys():
-                    part = handle.get_slice(name)
-                    self.tensors[name] = TensorInfo(tuple(part.get_shape()), _DTYPES[part.get_dtype()])
+                    self.tensors[name] = _info(handle.get_slice(name), f"{name} in {path}")
                     self._handles[name] = handle
-            except (SafetensorError, OSError, KeyError) as error:
+                    self._paths[name] = path
+            except (SafetensorError, OSError) as error:
                 raise CheckpointError(f"{path} is not a whole safetensors file ({error}).") from error
 
     def read(self, name: str) -> Tensor:
+        info = self.tensors[name]
+        if not info.nbytes:
+            return torch.empty(info.shape, dtype=info.dtype)
+        if info.dtype == _PACKED:  # the pread backend gets its shape wrong
+            return safe_open(self._paths[name], framework="pt").get_tensor(name)
         return self._handles[name].get_tensor(name)

@@ -7,9 +7,13 @@ import io
 import json
 import sys
 import tempfile
+import warnings
 from contextlib import nullcontext, redirect_stdout, suppress
 from functools import partial
 from pathlib import Path
+
+import torch
+import torch.distributed.checkpoint as dcp
 
 if __name__ == "__main__":
     import atheris
@@ -21,6 +25,8 @@ with atheris.instrument_imports(include=OURS) if __name__ == "__main__" else nul
     from arguments.deepspeed_config import with_deepspeed_config
     from data_utils.records import read_rows, read_texts
     from mastercopy import MastercopyError, manifest
+    from mastercopy.sources.dcp_files import METADATA
+    from mastercopy.sources.opening import open_any
     from tasks.choices.task_file import TaskFile
     from tasks.seq2seq.pairs import read_aligned
     from tasks.superglue import copa, multirc, record, rte, wsc
@@ -49,12 +55,44 @@ def _pairs(path):
     read_aligned(path, path.with_suffix(".target"), True)
 
 
+def _read_all(path):
+    source = open_any(str(path))
+    for name in source.tensors:
+        source.read(name)
+
+
+def _saved(**options):
+    file = io.BytesIO()
+    torch.save({"w": torch.ones(2, 3), "path": Path("a")}, file, **options)
+    return file.getvalue()
+
+
+def _distributed_files():
+    with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        optimizer = {"state": {"w": {"exp_avg": torch.ones(2), "step": 1}}, "param_groups": [{"params": ["w"]}]}
+        dcp.save({"model": {"w": torch.ones(2)}, "optimizer": optimizer}, checkpoint_id=folder)
+        return Path(folder, METADATA).read_bytes(), Path(folder, "__0_0.distcp").read_bytes()
+
+
+def _distributed(path):
+    folder = path.parent / "distributed"
+    folder.mkdir(exist_ok=True)
+    path.replace(folder / METADATA)
+    (folder / "__0_0.distcp").write_bytes(_CHUNKS)
+    _read_all(folder)
+
+
+_METADATA, _CHUNKS = _distributed_files()
 _CONTENT = {"files": {"a": {}}, "ties": {}, "buffers": [], "frozen": [], "widened": [], "optimizer_scalars": {}}
 # A file's name, its parser, and content to start from.
 PARSERS = [
     ("task.json", lambda path: TaskFile(path, Settings()), (ROOT / "config_tasks/example_task.json").read_bytes()),
     ("deepspeed.json", _deepspeed, (ROOT / "config_tasks/config_blocklm_10B.json").read_bytes()),
     ("manifest.json", _manifest, json.dumps(_CONTENT | {"record": {}}).encode()),
+    ("pytorch_model.bin", _read_all, _saved()),
+    ("pytorch_model.bin", _read_all, _saved(_use_new_zipfile_serialization=False)),
+    (METADATA, _distributed, _METADATA),
     ("pairs.source", _pairs, b"one\n\ntwo\nthree\n"),
     ("corpus.txt", lambda path: list(read_texts(path, "text")), b'{"text": "one"}\n\n'),
     *(

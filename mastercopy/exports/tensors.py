@@ -28,6 +28,8 @@ class Rounded(View):
 
     def read(self, name: str) -> Tensor:
         value = self.inner.read(name)
+        if value.dtype == self.tensors[name].dtype:
+            return value
         rounded = value.to(self.tensors[name].dtype)
         if not saving.all_finite(rounded) and (overflowed := rounded.isinf() & value.isfinite()).any():
             raise CheckpointError(

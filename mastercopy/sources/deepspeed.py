@@ -1,7 +1,7 @@
 """A folder that DeepSpeed's `save_checkpoint` wrote, at any ZeRO stage, read without DeepSpeed."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -9,152 +9,216 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mastercopy.errors import CheckpointError
-from mastercopy.live.masters import HALF_DTYPES
+from mastercopy.errors import DamagedCheckpoint, Unsupported, some_of
 from mastercopy.paging import borrowed
+from mastercopy.sources import param_groups
 from mastercopy.sources.base import Source
-from mastercopy.sources.flat_groups import MOMENTS, FlatGroups, numbered_files, run_across
-from mastercopy.sources.pickles import read_pickle
+from mastercopy.sources.flat_groups import (
+    MASTER,
+    MOMENTS,
+    FlatGroups,
+    Partitions,
+    Shapes,
+    joined,
+    numbered_files,
+    rounds_to,
+)
+from mastercopy.sources.huggingface import saved_file
+from mastercopy.sources.pickles import read_pickle, tensors_in
+from mastercopy.sources.unpickling import holds_placeholder
 
-MODEL_FILES = "*mp_rank_*_model_states.pt"
-Shapes = Sequence[Mapping[str, tuple[int, ...]]]
-
-
-class _Partitions:
-    """Stage 3: each rank holds an equal, padded piece of every parameter, and lays its pieces end to end."""
-
-    def __init__(self, ranks: Sequence[Mapping[str, Any]], shapes: Shapes) -> None:
-        if ranks[0]["partition_count"] != len(ranks):
-            raise CheckpointError(
-                f"{ranks[0]['partition_count']} ranks saved optimizer files, and {len(ranks)} are here."
-            )
-        self._pieces = {"master": [rank["fp32_flat_groups"] for rank in ranks]}
-        states = [[state for _, state in sorted(rank["optimizer_state_dict"]["state"].items())] for rank in ranks]
-        if len(states[0]) == len(self._pieces["master"][0]):
-            self._pieces |= {key: [[s[key] for s in rank] for rank in states] for key in MOMENTS if key in states[0][0]}
-        self.step = int(states[0][0].get("step", 0)) if states[0] else 0
-        self._places, start = {}, 0
-        for name, shape in (entry for group in shapes for entry in group.items()):
-            size = -(-math.prod(shape) // len(ranks))
-            self._places[name], start = (start, size, shape), start + size
-
-    def has(self, key: str) -> bool:
-        return key in self._pieces
-
-    def read(self, name: str, key: str) -> Tensor:
-        start, size, shape = self._places[name]
-        return _joined([run_across(rank, start, size, name) for rank in self._pieces[key]], shape)
-
-
-def _joined(pieces: Sequence[Tensor], shape: Sequence[int]) -> Tensor:
-    return torch.cat([borrowed(piece.flatten()) for piece in pieces])[: math.prod(shape)].view(tuple(shape))
+FILES = "*mp_rank_*_states.pt"
+# A file that tells of a layout which is not read, and that layout. Experts' files start with `layer_` too.
+_OTHER_LAYOUTS = {
+    "*expert*": "expert parallelism (MoE)",
+    "layer_*": "pipeline parallelism",
+    "*mp_rank_01*": "tensor or pipeline parallelism",
+    "offloaded_tensors": "NVMe offloading",
+}
 
 
 class DeepSpeedCheckpoint(Source):
+    """Opening checks each master against the weight that was saved beside it. ZeRO-3 saves none."""
+
+    format_name = "checkpoint"
+
     def __init__(self, folder: Path) -> None:
         super().__init__(str(folder))
-        if any(folder.glob("*mp_rank_01*")) or any(folder.glob("layer_*")) or any(folder.glob("*expert*")):
-            raise CheckpointError(
-                f"{folder} was saved under tensor, pipeline or expert parallelism, and does not say how to join it."
-            )
+        for pattern, layout in _OTHER_LAYOUTS.items():
+            if any(folder.glob(pattern)):
+                raise self._unsupported(layout)
         self._folder = folder
         self._readers: dict[tuple[str, str], Callable[[], Tensor]] = {}
+        self.loss_scale: dict[str, Any] = {}
+        self.schedule: dict[str, Any] | None = None
         try:
-            self._open(folder)
-        except (KeyError, TypeError, AttributeError, IndexError, ValueError) as error:
-            raise CheckpointError(f"{folder} is not laid out as a DeepSpeed checkpoint ({error!r}).") from error
+            self._open()
+        except (KeyError, TypeError, AttributeError, IndexError, ValueError, RuntimeError) as error:
+            raise Unsupported(f"{folder} is not laid out as a DeepSpeed checkpoint ({error!r}).") from error
 
-    def _open(self, folder: Path) -> None:
-        by_rank = numbered_files(folder, r"zero_pp_rank_(\d+)_mp_rank_00_model_states\.pt")
-        models = [read_pickle(path) for path in by_rank or [folder / "mp_rank_00_model_states.pt"]]
-        files = numbered_files(folder, r".*zero_pp_rank_(\d+)_mp_rank_00_?optim_states\.pt")
-        optimizers, first = [read_pickle(path)["optimizer_state_dict"] for path in files], models[0]
-        stage = (
-            (first.get("ds_config") or {})
-            .get("zero_optimization", {})
-            .get("stage", 3 if by_rank else 2 if files else 0)
-        )
-        self.kind = f"DeepSpeed ZeRO-{stage} checkpoint"
-        self.ties, self.buffers = dict(first.get("shared_params") or {}), set(first.get("buffer_names", ()))
-        seen: dict[object, str] = {}
-        for name, weight in first["module"].items():
-            if not isinstance(weight, Tensor) or name in self.ties:
-                continue
-            # Stage 0 lists no ties, but they share their memory.
-            owner = seen.setdefault((weight.data_ptr(), weight.shape, weight.stride()), name)
-            if owner != name and stage == 0 and weight.numel():
-                self.ties[name] = owner
-            else:
-                self._offer(name, tuple(weight.shape), weight.dtype, partial(borrowed, weight))
-        for name, shape in (first.get("frozen_param_shapes") or {}).items():
-            if fragments := [
-                model["frozen_param_fragments"][name] for model in models if model.get("frozen_param_fragments")
-            ]:
-                self._offer(name, tuple(shape), fragments[0].dtype, partial(_joined, fragments, shape))
-            self.frozen.add(name)
-        if optimizers:
-            self._take_partitioned(optimizers, first["param_shapes"])
-        elif by_rank:
-            raise CheckpointError(
-                f"{folder} lacks the *_optim_states.pt files, which hold the weights of a ZeRO-3 run."
-            )
-        elif stage:
-            self.lacks = "the *_optim_states.pt files, which hold its fp32 masters"
-        else:
-            self._take_unnamed(first.get("optimizer") or {})
+    def _unsupported(self, layout: str) -> Unsupported:
+        return Unsupported(f"{self.location} was saved under DeepSpeed's {layout}, whose layout is not read.")
+
+    def _open(self) -> None:
+        by_rank = numbered_files(self._folder, r"zero_pp_rank_(\d+)_mp_rank_00_model_states\.pt")
+        models = [read_pickle(path) for path in by_rank or [self._folder / "mp_rank_00_model_states.pt"]]
+        first = models[0]
+        if first["module"] is None:
+            raise self._unsupported("pipeline parallelism")
+        if first.get("mp_world_size", 1) > 1:
+            raise self._unsupported("tensor parallelism")
+        self._stage = 3 if by_rank else _stage_of(first)
+        self.kind = f"DeepSpeed ZeRO-{self._stage} {self.format_name}"
+        self._take_weights(first)
+        self._take_frozen(models)
+        self._take_optimizer(first)
         # Under ZeRO-3 a frozen parameter that the save left out is still listed, as a placeholder.
         self.tensors = {name: info for name, info in self.tensors.items() if info.shape != (0,) or name in self.buffers}
         self.ties = {alias: name for alias, name in self.ties.items() if name in self.tensors}
-        self.schedule: dict[str, Any] | None = first.get("lr_scheduler")
-        self.loss_scale: dict[str, Any] = (
-            getattr(optimizers[0].get("loss_scaler"), "__dict__", {}) if optimizers else {}
-        )
-        self.record = {"iteration": first.get("global_steps", 0), "has_optimizer": bool(self.moments)}
+        if holds_placeholder(first.get("lr_scheduler")):
+            self.unread_state.append("lr_scheduler")
+        else:
+            self.schedule = first.get("lr_scheduler")
+        self.record = {"iteration": int(first.get("global_steps", 0)), "has_optimizer": bool(self.moments)}
 
     def _offer(self, name: str, shape: tuple[int, ...], dtype: torch.dtype, read: Callable[[], Tensor]) -> None:
         self.list_stored(name, shape, dtype)
-        self._readers[name, "master"] = read
+        self._readers[name, MASTER] = read
 
-    def _take_partitioned(self, optimizers: list[Mapping[str, Any]], listed: Any) -> None:
-        shapes = [{name: tuple(shape) for name, shape in group.items()} for group in listed]
-        groups = (_Partitions if "fp32_flat_groups" in optimizers[0] else FlatGroups)(optimizers, shapes)
-        for name, shape in (entry for group in shapes for entry in group.items()):
+    def _take_weights(self, model: Mapping[str, Any]) -> None:
+        self._weights = tensors_in(model["module"], self.location)
+        self.ties = dict(model.get("shared_params") or {})
+        self.buffers = set(model.get("buffer_names", ()))
+        seen: dict[object, str] = {}
+        for name, weight in self._weights.items():
+            if name in self.ties:
+                continue
+            # Stage 0 lists no ties, but they share their memory.
+            owner = seen.setdefault((weight.data_ptr(), weight.shape, weight.stride()), name)
+            if owner != name and self._stage == 0 and weight.numel():
+                self.ties[name] = owner
+            else:
+                self._offer(name, tuple(weight.shape), weight.dtype, partial(borrowed, weight))
+
+    def _take_frozen(self, models: list[dict[str, Any]]) -> None:
+        held = [tensors_in(model.get("frozen_param_fragments") or {}, self.location) for model in models]
+        for name, shape in (models[0].get("frozen_param_shapes") or {}).items():
+            self.frozen.add(name)
+            if not held[0]:
+                continue
+            fragments = [each[name] for each in held]
+            if len(models) < models[0].get("dp_world_size", 0) and self._stage == 3:
+                raise DamagedCheckpoint(
+                    f"{self.location} lacks the model_states.pt of rank {len(models)}, which holds a part of {name}."
+                )
+            if fragments[0].numel() != -(-math.prod(shape) // len(models)):
+                raise Unsupported(f"{self.location} holds the frozen {name} in pieces that do not make its shape.")
+            self._offer(name, tuple(shape), fragments[0].dtype, partial(joined, fragments, shape))
+
+    def _take_optimizer(self, model: Mapping[str, Any]) -> None:
+        files = numbered_files(self._folder, r".*zero_pp_rank_(\d+)_mp_rank_00_?optim_states\.pt")
+        if files:
+            self._take_partitioned([read_pickle(path)["optimizer_state_dict"] for path in files], shapes_of(model))
+        elif self._stage == 3:
+            raise DamagedCheckpoint(
+                f"{self.location} lacks the *_optim_states.pt files, which hold the weights of a ZeRO-3 run."
+            )
+        elif self._stage:
+            self.lacks = "the *_optim_states.pt files, which hold its fp32 masters"
+        else:
+            self._take_unnamed(model.get("optimizer") or {})
+
+    def _take_partitioned(self, optimizers: list[Mapping[str, Any]], shapes: Shapes) -> None:
+        groups = (Partitions if Partitions.masters_key in optimizers[0] else FlatGroups)(optimizers, shapes)
+        keys = [key for key in MOMENTS if groups.has(key)]
+        for group, dtype, step in zip(shapes, groups.dtypes, groups.steps, strict=True):
+            for name, shape in group.items():
+                self._offer(name, shape, dtype, partial(groups.read, name, MASTER))
+                self._offer_moments(name, {key: partial(groups.read, name, key) for key in keys}, step)
+        self.unread_state += groups.unread_state
+        self._finish_masters(shapes, groups.param_groups, groups.scaler)
+
+    def _offer_moments(self, name: str, readers: Mapping[str, Callable[[], Tensor]], step: int) -> None:
+        if readers:
+            self.moments[name] = list(readers)
+            if step or "exp_avg_sq" in readers:  # Lion counts no steps
+                self.scalars[name] = {"step": step}
+            self._readers |= {(name, key): read for key, read in readers.items()}
+
+    def _finish_masters(self, shapes: Shapes, groups: list[dict[str, Any]], scaler: Any) -> None:
+        """Check the masters that were offered, and note what the optimizer says of them."""
+        trained = [name for group in shapes for name in group]
+        self._check_masters(trained)
+        for name in trained:
             self.ties.pop(name, None)
-            self._offer(name, shape, torch.float32, partial(groups.read, name, "master"))
-            if keys := [key for key in MOMENTS if groups.has(key)]:
-                self.moments[name], self.scalars[name] = keys, {"step": groups.step}
-                self._readers |= {(name, key): partial(groups.read, name, key) for key in keys}
+        self.frozen |= self.tensors.keys() - self.buffers - set(trained)
+        flats = iter(shapes)
+        for group in groups:  # its "params" are flat groups, of which ZeRO-3 may make several
+            names = [name for _ in group["params"] for name in next(flats, ())]
+            self.optimizer.groups.append(param_groups.described(group, names))
+        self.unread_state += param_groups.state_in(groups)
+        self.loss_scale = getattr(scaler, "__dict__", {})
+
+    def _check_masters(self, names: list[str]) -> None:
+        saved = [name for name in names if name in self._weights and self._weights[name].numel()]
+        if wrong := [name for name in saved if not rounds_to(self.read(name), borrowed(self._weights[name]))]:
+            raise Unsupported(
+                f"in {self.location} the fp32 master does not round to the saved weight for {some_of(wrong)}. The "
+                "files are from different steps, the weights were changed outside the optimizer, or the layout is "
+                "not one that is read, such as a universal checkpoint made from round_robin_gradients."
+            )
 
     def _take_unnamed(self, optimizer: Mapping[str, Any]) -> None:
-        """Stage 0 stores masters without names: each belongs to the next half weight that it rounds to."""
+        """Stage 0 stores its state without names. Each master belongs to the next weight that it rounds to."""
+        inner = optimizer.get("optimizer_state_dict", optimizer)
+        self.unread_state += sorted({key for state in inner.get("state", {}).values() for key in state})
+        self.unread_state += param_groups.state_in(inner.get("param_groups", []))
         separate = [master for group in optimizer.get("fp32_groups", []) for master in group]
-        waiting = [
-            name
-            for name, dtype in self.stored_as.items()
-            if dtype in HALF_DTYPES and name not in self.frozen | self.buffers
-        ]
-        for held in separate or optimizer.get("fp32_groups_flat", []):
-            rest = held.detach().flatten()
-            for name in list(waiting):
-                weight = self._readers[name, "master"]()
-                master = borrowed(rest[: weight.numel()])
-                fits = held.shape == weight.shape if separate else True
-                if fits and len(master) and torch.equal(master.to(weight.dtype), weight.flatten()):
-                    self._offer(
-                        name, tuple(weight.shape), torch.float32, partial(borrowed, master.view(weight.shape).detach())
-                    )
-                    waiting.remove(name)
-                    rest = rest[weight.numel() :]
-        if separate or "fp32_groups_flat" in optimizer:
-            self.frozen.update(waiting)
+        masters = separate or optimizer.get("fp32_groups_flat", [])
+        if not masters:
+            return
+        waiting = [name for name in self.tensors if name not in self.frozen | self.buffers]
+        for held in masters:
+            rest = held.flatten()
+            candidates = [name for name in waiting if not separate or self.tensors[name].shape == held.shape]
+            # A group is mostly in the model's order. Any other takes more rounds.
+            while len(shorter := self._take_leading(rest, candidates, waiting)) < len(rest):
+                rest = shorter
+            if rest.any():
+                raise Unsupported(
+                    f"{self.location} holds fp32 masters that round to none of its weights. "
+                    f"No master was found for {some_of(waiting)}."
+                )
+        self.frozen.update(waiting)
+
+    def _take_leading(self, masters: Tensor, candidates: list[str], waiting: list[str]) -> Tensor:
+        """Give each waiting candidate in turn the leading masters, if they round to it. Returns the others."""
+        for name in candidates:
+            weight = borrowed(self._weights[name])
+            master = masters[: weight.numel()]
+            if len(master) and name in waiting and rounds_to(borrowed(master), weight.flatten()):
+                self._offer(name, tuple(weight.shape), master.dtype, partial(borrowed, master.view(weight.shape)))
+                waiting.remove(name)
+                masters = masters[weight.numel() :]
+        return masters
 
     def read(self, name: str) -> Tensor:
-        return self.read_moment(name, "master")
+        return self.read_moment(name, MASTER)
 
     def read_moment(self, name: str, key: str) -> Tensor:
         return self._readers[name, key]().to(self.tensors[name].dtype)
 
     def attachment(self, name: str) -> bytes | None:
         """Transformers' Trainer leaves the model's configuration one folder up."""
-        path = self._folder.parent / name
-        return path.read_bytes() if path.is_file() else None
+        return saved_file(self._folder.parent, name)
+
+
+def shapes_of(model: Mapping[str, Any]) -> Shapes:
+    return [{name: tuple(shape) for name, shape in group.items()} for group in model["param_shapes"]]
+
+
+def _stage_of(model: Mapping[str, Any]) -> int:
+    config = model.get("ds_config")
+    if isinstance(config, dict):  # else it is the path of a file, or absent
+        return int(config.get("zero_optimization", {}).get("stage", 0))
+    return 2 if model.get("param_shapes") else 0

@@ -16,7 +16,7 @@ from mastercopy.live.split import Split
 from mastercopy.paging import borrowed
 from mastercopy.sources.base import Source, TensorInfo, stored_dtype
 from mastercopy.sources.flat_groups import MOMENTS, FlatGroups, numbered_files
-from mastercopy.sources.pickles import read_pickle
+from mastercopy.sources.pickles import read_pickle, tensors_in
 
 MODEL_FILES = "mp_rank_*_model_states.pt"
 # The files do not say how a tensor was split. Name ending -> dimension and stride.
@@ -29,6 +29,7 @@ _SPLITS = {
     "attention.dense.weight": (1, 1),
     "dense_4h_to_h.weight": (1, 1),
 }
+_TELLING_NAMES = {"word_embeddings.weight", "transformer.layers.0.attention.query_key_value.weight"}
 
 
 def model_file(rank: int) -> str:
@@ -39,12 +40,29 @@ def split_by_name(name: str) -> tuple[int, int] | None:
     return next((split for ending, split in _SPLITS.items() if name.endswith(ending)), None)
 
 
+def _own_name(name: str) -> str:
+    """Without the wrappers' prefixes."""
+    return re.sub(r"^(module\.)*(model\.)?", "", name)
+
+
+def holds_glm(folder: Path) -> bool:
+    """DeepSpeed's engine writes files of the same name for any model, so those are told by GLM's tensors."""
+    files = sorted(folder.glob(MODEL_FILES))
+    content = read_pickle(files[0]) if files else {}
+    if not isinstance(content.get("module"), dict):
+        return False
+    if "global_steps" not in content:
+        return True
+    names = {_own_name(str(name)) for name in content["module"]}
+    return "iteration" in content and names >= _TELLING_NAMES
+
+
 class _Shard:
     """What one model-parallel rank saved. Its tensors are memory-mapped."""
 
     def __init__(self, path: Path, rank: int) -> None:
         self.content = read_pickle(path)
-        self.weights = {re.sub(r"^(module\.)*(model\.)?", "", n): t for n, t in self.content["module"].items()}
+        self.weights = {_own_name(name): t for name, t in tensors_in(self.content["module"], path).items()}
         self._groups = optimizer_groups(list(self.weights))
         self._state: dict[tuple[str, str], Tensor] = {}
         self._flat: FlatGroups | None = None
@@ -52,7 +70,7 @@ class _Shard:
         if zero_files := numbered_files(path.parent, rf".*zero_pp_rank_(\d+)_mp_rank_{rank:02d}_?optim_states\.pt"):
             shapes = [{name: tuple(self.weights[name].shape) for name in group} for group in self._groups]
             self._flat = FlatGroups([read_pickle(file)["optimizer_state_dict"] for file in zero_files], shapes)
-            self.step, self.scaler = self._flat.step, self._flat.scaler
+            self.step, self.scaler = self._flat.steps[0], self._flat.scaler
         elif optimizer := self.content.get("optimizer"):
             self._read_optimizer(optimizer)
 
@@ -66,7 +84,7 @@ class _Shard:
                 "base_optimizer_state": inner,
             }
             self._flat = FlatGroups([partition], shapes)
-            self.step = self._flat.step
+            self.step = self._flat.steps[0]
             return
         if [len(group["params"]) for group in inner["param_groups"]] != list(map(len, self._groups)):
             return
@@ -120,15 +138,14 @@ class Glm2021Checkpoint(Source):
                 raise ValueError(f"the files disagree on the shape of {name}")
             if all(shard.has(name, key) for shard in self._shards for key in MOMENTS):
                 self.moments[name], self.scalars[name] = list(MOMENTS), {"step": first.step}
+        if all(shard.masters_are_true() for shard in self._shards):
+            self._weights = "master"
+            return
         self._weights = "weight"
-        if halves := {name for name, weight in first.weights.items() if weight.dtype in HALF_DTYPES}:
-            if all(shard.masters_are_true() for shard in self._shards):
-                self._weights = "master"
-                return
-            self.widened = halves
-            if any(first.has(name, "master") for name in halves):
-                ranks.warn(f"the optimizer state in {self.location} does not belong to its weights, and is left out.")
-                self.moments, self.scalars = {}, {}
+        self.widened = {name for name, weight in first.weights.items() if weight.dtype in HALF_DTYPES}
+        if any(first.has(name, "master") for name in first.weights):
+            ranks.warn(f"the optimizer state in {self.location} does not belong to its weights, and is left out.")
+            self.moments, self.scalars = {}, {}
 
     def _split(self, name: str) -> Split | None:
         if (found := split_by_name(name)) is None:

@@ -3,60 +3,83 @@
 from pathlib import Path
 
 from mastercopy import manifest
-from mastercopy.errors import CheckpointError
+from mastercopy.errors import CheckpointError, DamagedCheckpoint
 from mastercopy.hub import is_hub_name
 from mastercopy.runfolder import RunFolder, locate
-from mastercopy.sources import deepspeed
+from mastercopy.sources import deepspeed, universal
 from mastercopy.sources.base import Source
-from mastercopy.sources.glm2021 import MODEL_FILES, Glm2021Checkpoint
-from mastercopy.sources.huggingface import CONFIG_FILES, HuggingFaceFiles, weight_files
+from mastercopy.sources.dcp import DistributedCheckpoint, holds_dcp
+from mastercopy.sources.glm2021 import Glm2021Checkpoint, holds_glm
+from mastercopy.sources.huggingface import CONFIG_FILES, HuggingFaceFiles, holds_weights, model_folder
 from mastercopy.sources.native import NativeCheckpoint
-from mastercopy.sources.pickles import read_pickle
+from mastercopy.sources.other_formats import refuse_if_known
 
-OURS, GLM_2021, DEEPSPEED, HUGGING_FACE = "ours", "glm", "deepspeed", "huggingface"
-_DEEPSPEED_TRACKER = "latest"
+OURS, GLM_2021, DEEPSPEED, DCP, HUGGING_FACE = "ours", "glm", "deepspeed", "dcp", "huggingface"
+_DEEPSPEED_TRACKERS = ("latest", "latest_universal")
+_CHECKPOINT_PREFIXES = ("checkpoint-", "step-", "step_", "global_step")
 
 
 def identify(path: str, prefer_best: bool = False, prefer_masters: bool = False) -> tuple[str, str]:
     """The format, and the folder (or file, or model name) that holds the tensors.
 
-    Transformers' Trainer leaves both rounded weights and DeepSpeed's files: `prefer_masters` takes the latter.
+    A Trainer leaves both rounded weights and DeepSpeed's or FSDP's files: `prefer_masters` takes the latter.
     """
     given = Path(path)
     if is_hub_name(path) or (given.is_file() and given.suffix in (".safetensors", ".bin")):
         return HUGGING_FACE, path
-    folder = locate(path, prefer_best)
+    try:
+        folder = locate(path, prefer_best)
+    except CheckpointError:
+        refuse_if_known(given)  # Megatron-LM's tracker has the name of ours
+        raise
     if (folder / manifest.FILE_NAME).exists():
         return OURS, str(folder)
-    tag = RunFolder(folder).tracked_tag(_DEEPSPEED_TRACKER) if (folder / _DEEPSPEED_TRACKER).is_file() else None
-    if tag and (prefer_masters or not weight_files(str(folder))):
-        folder /= tag
-    if any(folder.glob(deepspeed.MODEL_FILES)):
-        return GLM_2021 if _is_glm(folder) else DEEPSPEED, str(folder)
+    has_weights = holds_weights(model_folder(folder))
+    if prefer_masters or not has_weights:
+        folder = _deepspeed_tag(folder)
+    if any(folder.glob(deepspeed.FILES)) or (folder / universal.FOLDER / "optimizer_state.pt").exists():
+        return GLM_2021 if holds_glm(folder) else DEEPSPEED, str(folder)
+    if not has_weights:
+        refuse_if_known(folder)
+    if holds_dcp(folder) and (prefer_masters or not has_weights):
+        return DCP, str(folder)
     # What is left of a checkpoint of ours has its tracker above it, or its other files beside the weights.
     lost_manifest = folder != given or any(folder.glob("optimizer*.safetensors")) or (folder / "rng.json").exists()
-    if any((folder / name).exists() for name in CONFIG_FILES) or (not lost_manifest and weight_files(str(folder))):
+    if any((model_folder(folder) / name).exists() for name in CONFIG_FILES) or (has_weights and not lost_manifest):
         return HUGGING_FACE, str(folder)
     if lost_manifest or folder.name.isdecimal():
         return OURS, str(folder)
-    inside = [run for run in sorted(folder.iterdir()) if RunFolder(run).tags() or run.name.startswith("checkpoint-")]
+    inside = [
+        run for run in sorted(folder.iterdir()) if RunFolder(run).tags() or run.name.startswith(_CHECKPOINT_PREFIXES)
+    ]
     hint = f"Did you mean {inside[0]}?" if inside else "Give a run's folder, or one of its tag folders."
     raise CheckpointError(f"{path} holds no checkpoint. {hint}")
 
 
-def _is_glm(folder: Path) -> bool:
-    files = sorted(folder.glob(MODEL_FILES))
-    content = read_pickle(files[0]) if files else {}
-    is_transformer = any("attention.query_key_value" in str(name) for name in content.get("module") or ())
-    return bool(files) and ("global_steps" not in content or (is_transformer and "iteration" in content))
+def _deepspeed_tag(folder: Path) -> Path:
+    """The subfolder that a tracker of DeepSpeed's names, or else the folder itself."""
+    problems = []
+    for tracker in _DEEPSPEED_TRACKERS:
+        try:
+            if (folder / tracker).is_file() and (tag := RunFolder(folder).tracked_tag(tracker)):
+                return folder / tag
+        except CheckpointError as error:  # the original is often deleted once it is converted
+            problems.append(str(error))
+    if problems:
+        raise DamagedCheckpoint(problems[0])
+    return folder
 
 
 def open_identified(kind: str, where: str) -> Source:
+    folder = Path(where)
     if kind == HUGGING_FACE:
-        return HuggingFaceFiles(where)
-    if kind == OURS:
-        return NativeCheckpoint(Path(where))
-    return Glm2021Checkpoint(Path(where)) if kind == GLM_2021 else deepspeed.DeepSpeedCheckpoint(Path(where))
+        return HuggingFaceFiles(where if model_folder(folder) == folder else str(model_folder(folder)))
+    if kind == DEEPSPEED:
+        is_universal = (folder / universal.FOLDER).is_dir()
+        return (universal.UniversalCheckpoint if is_universal else deepspeed.DeepSpeedCheckpoint)(folder)
+    if kind == DCP:
+        return DistributedCheckpoint(folder)
+    return NativeCheckpoint(folder) if kind == OURS else Glm2021Checkpoint(folder)
 
 
 def open_any(path: str, prefer_best: bool = False, prefer_masters: bool = False) -> Source:

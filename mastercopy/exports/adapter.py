@@ -1,0 +1,90 @@
+"""A PEFT adapter, from a source that holds the live model: the tensors that PEFT itself would save, by its names."""
+
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from mastercopy import ranks
+from mastercopy.errors import CheckpointError, MastercopyError, some_of
+from mastercopy.exports.tensors import write_json, write_tensors
+from mastercopy.hub import model_file
+from mastercopy.sources.adapter import RECORD_KEY
+from mastercopy.sources.adapter_names import DEFAULT, adapters_in, belongs_to, saved_name, stores_its_prompt
+from mastercopy.sources.base import Source
+from mastercopy.sources.huggingface import ADAPTER_CONFIG, read_json
+
+# Types whose files hold their parameters as they are. Any other is exported only if PEFT's own file bears that out.
+_PLAIN_TYPES = ("LORA", "IA3", "LOHA", "LOKR", "OFT", "LN_TUNING", "TRAINABLE_TOKENS")
+_EMBEDDING = re.compile(
+    r".*\.(embed_tokens|lm_head|word_embeddings|wte|embed_in|embed_out|shared)(\.base_layer)?\.weight"
+)
+
+
+def write_adapter(source: Source, settings: dict[str, Any], folder: Path) -> None:
+    is_live = adapters_in(source.tensors)
+    names = _by_saved_name(source, settings) if is_live else {name: name for name in source.tensors}
+    write_tensors(source, names, folder, "adapter_model")
+    write_json(folder / ADAPTER_CONFIG, settings)
+
+
+def _by_saved_name(source: Source, settings: Mapping[str, Any]) -> dict[str, str]:
+    """For each name in the adapter's file, the source's."""
+    stored = {name: name for name in source.tensors} | source.ties
+    trained = [name for name in source.tensors if name not in source.frozen and name not in source.buffers]
+    adapter = _the_adapter(source, trained)
+    # A copy in `modules_to_save` may take the name of another tensor, so the adapter's own come last.
+    ordered = sorted(stored, key=lambda name: belongs_to(name, adapter))
+    offered = {saved_name(name, adapter, settings): stored[name] for name in ordered}
+    if expected := source.record.get(RECORD_KEY):
+        _check_against(source, offered, expected)
+        wanted = {*expected, *(name for name in trained if not adapters_in([name]))}
+    elif settings.get("peft_type") in _PLAIN_TYPES or stores_its_prompt(settings):
+        own = [name for name in stored if belongs_to(name, adapter)]
+        wanted = {saved_name(name, adapter, settings) for name in (*trained, *own)}
+        wanted |= _resized_embeddings(source, stored, settings)
+    else:
+        raise CheckpointError(
+            f"{source.location} holds a {settings.get('peft_type')} adapter without PEFT's own file, so it is not "
+            "known which tensors PEFT needs. Use --format safetensors."
+        )
+    return {name: tensor for name, tensor in offered.items() if name in wanted}
+
+
+def _the_adapter(source: Source, trained: list[str]) -> str:
+    """The adapter that was trained. Of several in a model, only the default one's configuration is at hand."""
+    present = adapters_in(source.tensors)
+    active = adapters_in(trained) or present
+    if len(present) > 1 and active != {DEFAULT}:
+        raise CheckpointError(
+            f"{source.location} holds several adapters ({some_of(sorted(present))}). Use --format safetensors."
+        )
+    return active.pop()
+
+
+def _check_against(source: Source, offered: Mapping[str, str], expected: Mapping[str, list[int]]) -> None:
+    def is_offered(name: str) -> bool:
+        # Under ZeRO-3 PEFT's file may hold empty placeholders.
+        return name in offered and expected[name] in ([0], list(source.tensors[offered[name]].shape))
+
+    if lacking := [name for name in expected if not is_offered(name)]:
+        raise CheckpointError(
+            f"PEFT's own file has {some_of(lacking)}, which cannot be made from the tensors of {source.location}. "
+            "Use that file, or --format safetensors."
+        )
+
+
+def _resized_embeddings(source: Source, stored: Mapping[str, str], settings: Mapping[str, Any]) -> set[str]:
+    """An embedding that differs in size from the base model's cannot come from there."""
+    embeddings = {
+        name: source.tensors[tensor].shape[0] for name, tensor in stored.items() if _EMBEDDING.fullmatch(name)
+    }
+    base = str(settings.get("base_model_name_or_path"))
+    try:
+        path = model_file(base, "config.json", download=False)
+    except MastercopyError:  # the path of a folder on another machine
+        path = None
+    size = read_json(path).get("vocab_size") if path else None
+    if size is None and embeddings:
+        ranks.warn(f"the vocabulary size of {base} is not known here, so the export includes the embeddings.")
+    return {name for name, rows in embeddings.items() if rows != size}

@@ -1,0 +1,181 @@
+"""A `torch.distributed.checkpoint` (DCP) folder, as FSDP jobs save it: the model and the optimizer found in it."""
+
+import re
+from collections.abc import Iterable
+from itertools import takewhile
+from pathlib import Path
+from typing import Any
+
+import xxhash
+from torch import Tensor
+
+from mastercopy.errors import CheckpointError, Unsupported, some_of
+from mastercopy.sources import param_groups
+from mastercopy.sources.base import Source, TensorInfo, stored_dtype
+from mastercopy.sources.dcp_files import METADATA, DcpFiles
+from mastercopy.sources.huggingface import read_json, saved_file
+from mastercopy.tensorfile import tensor_bytes
+
+# Transformers' Trainer saves two checkpoints in its folder.
+TRAINER_MODEL, _TRAINER_OPTIMIZER = "pytorch_model_fsdp_0", "optimizer_0"
+_MODEL_KEYS = ("model", "module", "state_dict", "model_state", "model_state_dict")
+_PROGRESS_KEYS = {"train_state", "dataloader", "lr_scheduler", "scheduler", "rng_state"}
+_STEP_KEY = re.compile(r"([^.]+\.)?(step|global_step|iteration)")
+_OPTIMIZER_KEY = re.compile(r"((?:.*?\.)??)(?:param_groups(?:\..+)?|state\..+\.exp_avg)")
+
+
+def holds_dcp(folder: Path) -> bool:
+    return (folder / METADATA).is_file() or any(folder.glob("*.distcp")) or (folder / TRAINER_MODEL).is_dir()
+
+
+class DistributedCheckpoint(Source):
+    kind = "PyTorch distributed checkpoint"
+
+    def __init__(self, folder: Path) -> None:
+        super().__init__(str(folder))
+        self._folder = folder.parent if folder.name == TRAINER_MODEL else folder
+        is_trainers = (self._folder / TRAINER_MODEL).is_dir()
+        self._model = DcpFiles(self._folder / TRAINER_MODEL if is_trainers else folder)
+        self._optimizer = self._model
+        if is_trainers and (self._folder / _TRAINER_OPTIMIZER).is_dir():
+            self._optimizer = DcpFiles(self._folder / _TRAINER_OPTIMIZER)
+        self._moment_keys: dict[tuple[str, str], str] = {}
+        try:
+            self._open()
+        except (KeyError, TypeError, AttributeError, IndexError, ValueError) as error:
+            raise Unsupported(f"{folder} is not laid out as a model with its optimizer ({error!r}).") from error
+
+    def _open(self) -> None:
+        roots = sorted({found[1] for key in self._optimizer.paths if (found := _OPTIMIZER_KEY.fullmatch(key))})
+        of_optimizers = tuple(root + part for root in roots for part in ("state.", "param_groups"))
+        others = [key for key in self._model.tensors if not key.startswith(of_optimizers)]
+        self._keys = _model_keys({key: self._model.paths[key] for key in others})
+        if not self._keys:
+            raise CheckpointError(f"{self.location} holds no model's tensors. Give the folder that has the model.")
+        if flat := [name for name in self._keys if name.endswith("_flat_param")]:
+            raise Unsupported(
+                f"{self.location} holds FSDP's LOCAL_STATE_DICT, which does not say what is in {some_of(flat)}."
+            )
+        for name, key in self._keys.items():
+            self.list_stored(name, *self._model.tensors[key])
+        for root in roots:
+            groups = self._read_groups(root)
+            self._take_state(root, groups)
+            self._take_groups(groups)
+        self._find_ties()
+        self.record = {"has_optimizer": bool(self.moments)}
+        steps = [key for key in self._model.paths if _STEP_KEY.fullmatch(key) and key not in self._keys.values()]
+        self._take_step(steps)
+        self.unread_state += sorted(set(others) - set(self._keys.values()) - set(steps))
+
+    def _entries_under(self, prefix: str) -> dict[str, str]:
+        return {key.removeprefix(prefix): key for key in self._optimizer.paths if key.startswith(prefix)}
+
+    def _read_groups(self, root: str) -> list[dict[str, Any]]:
+        if f"{root}param_groups" in self._optimizer.paths:  # before PyTorch 2.3 the list was one entry
+            return list(self._optimizer.read(f"{root}param_groups"))
+        groups: dict[str, dict[str, Any]] = {}
+        for rest, key in self._entries_under(f"{root}param_groups.").items():
+            owner, _, setting = rest.rpartition(".")
+            groups.setdefault(owner, {})[setting] = self._optimizer.read(key)
+        if all("params" in group for group in groups.values()):
+            return [groups[number] for number in sorted(groups, key=int)]
+        # `flatten_optimizer_state_dict`, which torchtitan uses, repeats a group's settings for each parameter.
+        alike: dict[str, dict[str, Any]] = {}
+        for name, group in groups.items():
+            alike.setdefault(repr(sorted(group.items())), {**group, "params": []})["params"].append(name)
+        return list(alike.values())
+
+    def _take_state(self, root: str, groups: list[dict[str, Any]]) -> None:
+        # A plain `optimizer.state_dict()` has numbers for names, unless it was given `named_parameters()`.
+        names = {
+            str(number): name
+            for group in groups
+            for number, name in zip(group["params"], group.get("param_names", ()), strict=False)
+        }
+        for rest, key in self._entries_under(f"{root}state.").items():
+            owner, _, part = rest.rpartition(".")
+            if not self._take_entry(names.get(owner, owner), part, key):
+                self.unread_state.append(key)
+
+    def _take_entry(self, name: str, part: str, key: str) -> bool:
+        """Offer one entry of a parameter's state, if it is a moment or a number."""
+        if name not in self.tensors or (name, part) in self._moment_keys or part in self.scalars.get(name, ()):
+            return False
+        info = self._optimizer.tensors.get(key)
+        if info and info.shape == self.tensors[name].shape and part != "step":
+            self.moments.setdefault(name, []).append(part)
+            self._moment_keys[name, part] = key
+            return True
+        number = _number(self._optimizer, key)
+        if number is not None:
+            self.scalars.setdefault(name, {})[part] = number
+        return number is not None
+
+    def _take_groups(self, groups: list[dict[str, Any]]) -> None:
+        self.unread_state += param_groups.state_in(groups)
+        named = [param_groups.described(group, group.get("param_names", group["params"])) for group in groups]
+        if all(name in self.tensors for group in named for name in group["params"]):
+            self.optimizer.groups += named
+
+    def _find_ties(self) -> None:
+        """DCP stores a tied tensor under each name. A name without state is tied to the trained one that it equals."""
+        trained_infos = {self.tensors[name] for name in self.moments}
+        stateless = [name for name, info in self.tensors.items() if name not in self.moments and info in trained_infos]
+        infos = {self.tensors[name] for name in stateless}
+        owners = {self._fingerprint(name): name for name in self.moments if self.tensors[name] in infos}
+        for name in stateless:
+            if (fingerprint := self._fingerprint(name)) and fingerprint in owners:
+                self.ties[name] = owners[fingerprint]
+                del self.tensors[name]
+                self.widened.discard(name)
+        if trained := {name for group in self.optimizer.groups for name in group["params"]}:
+            self.frozen = self.tensors.keys() - trained  # and buffers, which the files do not tell from them
+
+    def _fingerprint(self, name: str) -> tuple[TensorInfo, bytes] | None:
+        """None for a constant tensor, which may equal another by chance."""
+        value = self.read(name).flatten()
+        if (value == value[:1]).all():
+            return None
+        return self.tensors[name], xxhash.xxh3_128_digest(tensor_bytes(value))
+
+    def _take_step(self, keys: Iterable[str]) -> None:
+        steps = [_number(self._model, key) for key in keys]
+        if (self._folder / "trainer_state.json").is_file():
+            steps = [read_json(self._folder / "trainer_state.json").get("global_step")]
+        if len(steps) == 1 and steps[0] is not None:
+            self.record["iteration"] = int(steps[0])
+
+    def read(self, name: str) -> Tensor:
+        return self._model.read(self._keys[name]).to(self.tensors[name].dtype)
+
+    def moment_info(self, name: str, key: str) -> TensorInfo:
+        shape, dtype = self._optimizer.tensors[self._moment_keys[name, key]]
+        return TensorInfo(shape, stored_dtype(dtype))
+
+    def read_moment(self, name: str, key: str) -> Tensor:
+        return self._optimizer.read(self._moment_keys[name, key]).to(self.moment_info(name, key).dtype)
+
+    def attachment(self, name: str) -> bytes | None:
+        return saved_file(self._folder, name)
+
+
+def _number(files: DcpFiles, key: str) -> float | None:
+    if key in files.tensors:
+        return files.read(key).item() if files.tensors[key].shape == () else None
+    value = files.read(key)
+    return value if isinstance(value, int | float) else None
+
+
+def _model_keys(paths: dict[str, tuple[str, ...]]) -> dict[str, str]:
+    """The key of each of the model's tensors, by its name. Where no part is called the model, all tensors count."""
+    paths = {key: path for key, path in paths.items() if not _PROGRESS_KEYS & set(path[:-1])}
+    roots = {
+        path[: depth + 1] for path in paths.values() for depth, part in enumerate(path[:-1]) if part in _MODEL_KEYS
+    }
+    outermost = [root for root in roots if len(root) == min(map(len, roots))]
+    if len(outermost) == 1:
+        paths = {key: path for key, path in paths.items() if path[: len(outermost[0])] == outermost[0]}
+    levels = zip(*(path[:-1] for path in paths.values()), strict=False)
+    shared = len(list(takewhile(lambda parts: len(set(parts)) == 1, levels)))
+    return {".".join(path[shared:]): key for key, path in paths.items()}
