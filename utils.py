@@ -16,7 +16,7 @@ from arguments import Settings, as_settings
 from mastercopy import device, ranks
 from mastercopy.errors import CheckpointError
 from mastercopy.live.state import LiveState
-from mastercopy.loading import load_optimizer, load_weights
+from mastercopy.loading import check_optimizer_fits, load_optimizer, load_weights
 from mastercopy.manifest import is_plain_name
 from mastercopy.runfolder import RELEASE, RunFolder, locate
 from mastercopy.saving import Save
@@ -26,6 +26,8 @@ from training import random_state
 from training.engines import scaler_of
 from training.origin import continues, open_loaded, run_folder
 from training.weights import check_heads, take_weights
+
+_SET_BY_FLAGS = ("lr", "initial_lr", "betas", "eps", "weight_decay")  # keys of the optimizer's groups
 
 
 def print_rank_0(message: object) -> None:
@@ -118,9 +120,11 @@ def load_checkpoint(
             "to continue with a new optimizer, or give it to --load-pretrained."
         )
     check_heads(state, source)
+    if wants_optimizer:
+        check_optimizer_fits(state, source)
     load_weights(state, source, may_lack=getattr(state.module, "pretrained_names", ()))
     if wants_optimizer:
-        load_optimizer(state, source)
+        load_optimizer(state, source, keep=_SET_BY_FLAGS)
         if scaler := scaler_of(optimizer):
             scaler.load_state_dict(record.get("loss_scale", {}))
     if lr_scheduler is not None and "schedule" in record and not settings.no_load_lr_scheduler:

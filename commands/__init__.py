@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 
 import mastercopy
-from mastercopy.errors import MastercopyError, did_you_mean, printable
+from mastercopy.errors import MastercopyError, did_you_mean, print_warnings, printable
 
 _COMMANDS = {
     "demo": ("commands.demo", "pretrain and finetune a small GLM, with no download"),
@@ -34,6 +34,7 @@ def main(argv: Sequence[str]) -> None:
     elif name not in _COMMANDS:
         sys.exit(f"error: {printable(name)} is not one of {', '.join(_COMMANDS)}.{did_you_mean(name, _COMMANDS)}")
     else:
+        print_warnings()
         try:
             importlib.import_module(_COMMANDS[name][0]).main(argv[1:])
         except (MastercopyError, OSError) as error:

@@ -13,11 +13,12 @@ from fp16.loss_scaler import DynamicLossScaler, LossScaler
 from mastercopy import ranks
 from mastercopy.live.masters import HALF_DTYPES, best_known, master_of, set_master
 from mastercopy.live.split import declare_split, split_of
+from mastercopy.live.wrappers import OptimizerWrapper
 
 _MAX_CLOSURE_RETRIES = 64
 
 
-class FP16_Optimizer:
+class FP16_Optimizer(OptimizerWrapper):
     """Call `backward(loss)` in place of `loss.backward()`. A step whose gradients overflow on any rank is skipped."""
 
     def __init__(

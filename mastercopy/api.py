@@ -10,12 +10,14 @@ from typing import Any
 from torch import Tensor, nn
 
 from mastercopy import ranks
-from mastercopy.errors import CheckpointError, some_of
+from mastercopy.errors import CheckpointError, Unsupported, some_of
 from mastercopy.live.masters import note_fp32
-from mastercopy.live.recovery import recover, recover_frozen
+from mastercopy.live.param_groups import changed_arguments
+from mastercopy.live.recovery import recover, recover_frozen, warn_of_widened
 from mastercopy.live.state import LiveState
+from mastercopy.live.whole import whole_module
 from mastercopy.live.zero import is_partitioned
-from mastercopy.loading import load_optimizer, load_weights
+from mastercopy.loading import check_optimizer_fits, load_optimizer, load_weights
 from mastercopy.runfolder import locate
 from mastercopy.saving import Save
 from mastercopy.sources.native import NativeCheckpoint
@@ -28,34 +30,38 @@ def save(path: str | os.PathLike[str], model: nn.Module, optimizer: Any = None, 
             extra = json.loads(json.dumps(extra))
         except (TypeError, ValueError) as error:
             raise CheckpointError(f"`extra` must be a JSON value, as a checkpoint holds no pickle: {error}.") from error
-    state = _readable(model, optimizer)
-    if optimizer is not None and state.unsaved_optimizer_state:
-        raise CheckpointError(
-            f"optimizer state that lacks its parameter's shape cannot be saved: "
-            f"{some_of(state.unsaved_optimizer_state)}. Save without the optimizer."
-        )
+    state = LiveState(model, optimizer)
+    recover_frozen(state, state.tensors)
     record = {"extra": extra, "has_optimizer": optimizer is not None}
     Save(Path(path).resolve(), state, record, with_optimizer=optimizer is not None).now()
-    _warn_of_widened(state)
+    warn_of_widened(state)
 
 
 def load(path: str | os.PathLike[str], model: nn.Module, optimizer: Any = None) -> Any:
-    """Set the masters and weights, and the optimizer's state if one is given. Returns the saved `extra`."""
+    """Set the masters and weights, and the optimizer's state if one is given. Returns the saved `extra`.
+
+    The optimizer's groups get their saved rates and settings, but for arguments that its constructor now got otherwise.
+    """
     source = NativeCheckpoint(Path(ranks.decided_once(lambda: str(locate(path)))))
     if optimizer is not None and not source.record.get("has_optimizer"):
         raise CheckpointError(f"{source.location} was saved without an optimizer. Load it without one.")
     state = LiveState(model, optimizer)
+    if optimizer is not None:
+        check_optimizer_fits(state, source)
     load_weights(state, source)
     if optimizer is not None:
-        load_optimizer(state, source)
+        changed = changed_arguments(state.optimizer, source.optimizer)
+        if named := sorted(changed & source.optimizer.defaults.keys()):
+            ranks.warn(f"the optimizer was made with another {some_of(named)} than in {source.location}, and keeps it.")
+        load_optimizer(state, source, keep=changed)
     return source.record.get("extra")
 
 
 def fp32_state_dict(model: nn.Module, optimizer: Any = None) -> dict[str, Tensor]:
     """Copies of the whole fp32 masters, on the CPU of every rank. Tied names share one tensor."""
-    state = _readable(model, optimizer)
+    state = _proven(model, optimizer)
     tensors = {name: state.read(name).to("cpu", copy=True) for name in state.tensors}
-    _warn_of_widened(state)
+    warn_of_widened(state)
     return tensors | {alias: tensors[name] for alias, name in state.ties.items()}
 
 
@@ -65,23 +71,10 @@ def whole_fp32(model: nn.Module, optimizer: Any = None, *, on_this_rank: bool = 
 
     A rank that will not look at them saves their memory with `on_this_rank=False`.
     """
-    state = _readable(model, optimizer)
-    copies: dict[int, Tensor] = {}
-    for name in state.tensors:
-        value, live = state.read(name), state.tensor(name)
-        if on_this_rank:
-            value = value.to("cpu", copy=True)
-            copies[id(live)] = nn.Parameter(value, live.requires_grad) if isinstance(live, nn.Parameter) else value
-    _warn_of_widened(state)
-    tables = [table for module in state.module.modules() for table in (module._parameters, module._buffers)]
-    swaps = [(table, key, live) for table in tables for key, live in table.items() if id(live) in copies]
-    try:
-        for table, key, live in swaps:
-            table[key] = copies[id(live)]
-        yield state.module
-    finally:
-        for table, key, live in swaps:
-            table[key] = live
+    state = _proven(model, optimizer)
+    with whole_module(state, state.tensors, on_this_rank) as module:
+        warn_of_widened(state)
+        yield module
 
 
 def remember_fp32(model: nn.Module) -> None:
@@ -92,20 +85,18 @@ def remember_fp32(model: nn.Module) -> None:
 
 
 def restore_fp32(model: nn.Module, optimizer: Any = None) -> None:
-    """Once the engine is built, undo its rounding of the masters, from the notes or the model's source files."""
+    """Once the engine is built, undo its rounding of the masters, from the notes or the model's source files.
+
+    An engine or optimizer whose state could not be saved is refused here, and so before training.
+    """
     state = LiveState(model, optimizer)
-    recover(state, list(state.tensors))
+    if optimizer is not None and state.foreign_state:
+        raise Unsupported(f"this optimizer is not supported: no checkpoint could hold {some_of(state.foreign_state)}.")
+    recover(state, state.tensors)
 
 
-def _readable(model: nn.Module, optimizer: Any) -> LiveState:
+def _proven(model: nn.Module, optimizer: Any) -> LiveState:
     state = LiveState(model, optimizer)
-    recover_frozen(state)
+    recover_frozen(state, state.tensors)
+    state.check(state.tensors, with_optimizer=False)
     return state
-
-
-def _warn_of_widened(state: LiveState) -> None:
-    if widened := sorted({name for names in ranks.gather(sorted(state.widened)) for name in names}):
-        ranks.warn(
-            f"only half precision was to be had for {some_of(widened)}. "
-            "Call mastercopy.remember_fp32(model) before the model is rounded."
-        )

@@ -1,7 +1,9 @@
 """Errors that a user can act on. The programs print them as one line, without a traceback."""
 
 import difflib
+import logging
 import re
+import sys
 from collections.abc import Iterable
 
 
@@ -28,6 +30,19 @@ def printable(text: object) -> str:
         lambda found: rf"\u{ord(found[0]):04x}",
         str(text),
     )
+
+
+class _WarningPrinter(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        print(f"{record.levelname}: {record.getMessage()}", file=sys.stderr, flush=True)
+
+
+_PRINTER = _WarningPrinter()
+
+
+def print_warnings() -> None:
+    """For our own programs. The library leaves it to its caller where the log goes."""
+    logging.getLogger("mastercopy").addHandler(_PRINTER)
 
 
 def some_of(names: Iterable[str], limit: int = 5) -> str:

@@ -1,16 +1,18 @@
 """Agreement among ranks. Messages travel as JSON over gloo: no pickle, and no wait on a GPU stream."""
 
 import json
+import logging
 import os
-import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
 from functools import cache
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 import torch.distributed as dist
+import xxhash
+from torch import Tensor
 
 from mastercopy.errors import CheckpointError, DamagedCheckpoint, MastercopyError, Unsupported, printable
 
@@ -36,13 +38,14 @@ def launched_size() -> int:
 
 
 def say(message: object) -> None:
+    """For the trainer's own output. The library only warns."""
     if rank() == 0:
         print(printable(message), flush=True)
 
 
 def warn(message: str) -> None:
     if rank() == 0:
-        print(f"WARNING: {printable(message)}", file=sys.stderr, flush=True)
+        logging.getLogger("mastercopy").warning(printable(message))
 
 
 def timeout() -> timedelta:
@@ -85,6 +88,35 @@ def gather(value: T, channel: str = MAIN) -> list[T]:
     everyone = [torch.empty_like(mine) for _ in range(world_size())]
     dist.all_gather(everyone, mine, group=group(channel))
     return [json.loads(part.numpy().tobytes()) for part in everyone]
+
+
+def digest(value: Any) -> str:
+    return xxhash.xxh3_128_hexdigest(json.dumps(value).encode())
+
+
+def distinct(value: T) -> list[T]:
+    """The different JSON values that the ranks have, rank 0's first. Only one rank sends each."""
+    if world_size() == 1:
+        return [value]
+    digests = gather(digest(value))
+    senders = sorted({each: sender for sender, each in reversed(list(enumerate(digests)))}.values())
+    if len(senders) == 1:
+        return [value]
+    values = gather(value if rank() in senders else None)
+    return [cast(T, values[sender]) for sender in senders]
+
+
+def union(names: Iterable[str]) -> list[str]:
+    """The names that any rank gives, in the same order on all."""
+    return list(dict.fromkeys(name for of_rank in distinct(list(names)) for name in of_rank))
+
+
+def broadcast(tensor: Tensor, sender: int = 0) -> Tensor:
+    """A copy of the sender's host tensor. Every rank gives one of the same shape and dtype."""
+    copy = tensor.clone(memory_format=torch.contiguous_format)
+    if world_size() > 1:
+        dist.broadcast(copy.view(-1).view(torch.uint8), sender, group=group(MAIN))
+    return copy
 
 
 def total(*values: float) -> list[float]:

@@ -32,7 +32,7 @@ class _Entry(NamedTuple):
 
 @dataclass
 class Save:
-    """One checkpoint on its way to disk. All ranks make one, and call `now` or `in_background`."""
+    """One checkpoint on its way to disk. All ranks make one, which checks the source, and then start it."""
 
     folder: Path
     source: Source
@@ -43,6 +43,7 @@ class Save:
 
     def __post_init__(self) -> None:
         source = self.source
+        source.check(source.tensors, self.with_optimizer)
         self._small_files = dict(self.attachments)
         self._files: dict[str, list[_Entry]] = {}
         self._plan("model", {name: (name, None) for name in source.tensors})

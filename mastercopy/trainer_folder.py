@@ -23,11 +23,11 @@ def is_ours(folder: Path) -> bool:
 def seal(folder: Path) -> dict[str, Any]:
     """Make Transformers' files durable, and give their checksums."""
     entries = {}
-    for path in sorted(folder.iterdir()):
+    for path in sorted(folder.rglob("*")):
         if path.is_file():
             with path.open("rb") as file:
                 os.fsync(file.fileno())
-            entries[path.name] = {"bytes": path.stat().st_size, CHECKSUM: checksum(path)}
+            entries[path.relative_to(folder).as_posix()] = {"bytes": path.stat().st_size, CHECKSUM: checksum(path)}
     sync_folder(folder.parent)
     return entries
 
@@ -38,7 +38,7 @@ def open_state(folder: Path) -> NativeCheckpoint:
 
     def check_the_rest() -> None:
         for name, entry in state.record.get("trainer_files", {}).items():
-            if not manifest.is_plain_name(name):
+            if not all(map(manifest.is_plain_name, name.split("/"))):
                 raise CheckpointError(f"{state.location} lists {name!r}, which is not a file of {folder}.")
             manifest.check_file(folder / name, entry)
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from arguments import Settings
 from mastercopy import ranks
-from mastercopy.errors import CheckpointError, MastercopyError
+from mastercopy.errors import CheckpointError, DamagedCheckpoint, MastercopyError
 from mastercopy.runfolder import BEST, RunFolder
 from mastercopy.sources.base import Source
 from mastercopy.sources.huggingface import HuggingFaceFiles
@@ -93,7 +93,7 @@ def _newest_good(folder: RunFolder, tags: list[str]) -> Source:
     for tag in reversed(tags):
         try:
             return open_source(str(folder.folder(tag)))
-        except CheckpointError as error:
+        except DamagedCheckpoint as error:
             problems.append(error)
             ranks.warn(f"--resume passes over the checkpoint {tag}: {error}")
     raise CheckpointError(
@@ -114,7 +114,7 @@ def clear_the_way(args: Settings, origin: Origin) -> bool:
     if origin.resumed and BEST in tags and BEST not in (*leaving, *own):
         try:
             open_source(str(folder.folder(BEST)))
-        except CheckpointError as error:
+        except DamagedCheckpoint as error:
             ranks.warn(f"the best checkpoint is lost, and the next validation will make a new one: {error}")
             leaving = [BEST, *leaving]
     if leaving:

@@ -19,7 +19,7 @@ import mpu
 from arguments import Settings
 from fp16.apex import allow_apex
 from mastercopy import device, ranks
-from mastercopy.errors import MastercopyError, printable
+from mastercopy.errors import MastercopyError, print_warnings, printable
 from mastercopy.live.zero import import_deepspeed
 from training import hardware
 
@@ -93,6 +93,7 @@ def stop_signals() -> Iterator[threading.Event]:
 def as_a_program() -> Iterator[None]:
     """Turn a user's error into one line from one rank and exit status 1 on each, and leave the process group."""
     joins_here = not dist.is_initialized()
+    print_warnings()
     try:
         yield
     except MastercopyError as error:

@@ -11,9 +11,9 @@ from model.initial import Fitted, fresh_value
 
 def draw_weights(state: LiveState, seed: int) -> None:
     config = state.module.config
-    state.begin_writing()
-    for name, info in state.tensors.items():
-        state.write(name, fresh_value(name, info.shape, config, seed))
+    with state.writing():
+        for name, info in state.tensors.items():
+            state.write(name, fresh_value(name, info.shape, config, seed))
 
 
 def check_heads(state: LiveState, source: Source) -> None:

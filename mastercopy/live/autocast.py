@@ -6,6 +6,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
+from mastercopy import device
+
 
 def cast_floats(value: Any, dtype: torch.dtype) -> Any:
     return tree_map_only(Tensor, lambda tensor: tensor.to(dtype) if tensor.is_floating_point() else tensor, value)
@@ -18,11 +20,13 @@ def keep_out_of_autocast(layer: nn.Module) -> None:
 
 
 def _leave(layer: Any, inputs: Any, keywords: Any) -> Any:
-    device = next(layer.parameters(recurse=False)).device.type
-    layer.autocast_before = device, torch.is_autocast_enabled(device)
-    torch.set_autocast_enabled(device, False)
+    # The layer's device is not asked for: DataParallel's replicas have no parameters to tell it.
+    layer.autocast_before = {kind: torch.is_autocast_enabled(kind) for kind in ("cpu", device.GPU_TYPE)}
+    for kind in layer.autocast_before:
+        torch.set_autocast_enabled(kind, False)
     return cast_floats((inputs, keywords), torch.float32)
 
 
 def _return(layer: Any, inputs: Any, output: Any) -> None:
-    torch.set_autocast_enabled(*layer.autocast_before)
+    for kind, enabled in layer.autocast_before.items():
+        torch.set_autocast_enabled(kind, enabled)

@@ -4,8 +4,8 @@ from typing import Any
 
 from torch import Tensor
 
-from mastercopy.live.masters import HALF_DTYPES, best_known, master_of, note_written
-from mastercopy.live.store import Store
+from mastercopy import ranks
+from mastercopy.live.store import Piece, Store
 from mastercopy.live.wrappers import is_a
 
 
@@ -13,27 +13,42 @@ def is_distributed(tensor: Tensor) -> bool:
     return is_a(tensor, "torch", "DTensor")
 
 
-def _like(template: Any, value: Tensor) -> Any:
-    from torch.distributed.tensor import distribute_tensor
-
-    # Every rank has the whole value, so each cuts out its own part and nothing is sent.
-    return distribute_tensor(value.to(template.device), template.device_mesh, template.placements, src_data_rank=None)
-
-
 class DTensorStore(Store):
     is_collective = True
 
-    def extract(self, tensor: Tensor, held: Any) -> Tensor:
-        return held.detach().full_tensor() if is_distributed(held) else held.detach()
+    def extract(self, tensor: Tensor, held: Any, key: str | None = None) -> Tensor:
+        if not is_distributed(held):
+            return held.detach()
+        return held.detach().to(held.device_mesh.device_type).full_tensor()  # it may be offloaded
 
-    def insert(self, tensor: Tensor, held: Tensor, value: Tensor) -> None:
-        held.detach().copy_(_like(held, value) if is_distributed(held) else value)
+    def insert(self, tensor: Tensor, held: Any, value: Tensor, key: str | None = None) -> None:
+        if not is_distributed(held):
+            super().insert(tensor, held, value)
+            return
+        from torch.distributed.tensor import distribute_tensor
 
-    def _read_untrained(self, tensor: Tensor) -> tuple[Tensor, bool]:
-        whole = self.extract(tensor, tensor)
-        return best_known(whole, master_of(tensor)) if whole.dtype in HALF_DTYPES else (whole, True)
+        # Every rank has the whole value, so each cuts out its own part and nothing is sent.
+        distributed = distribute_tensor(value, held.device_mesh, held.placements, src_data_rank=None)
+        held.detach().to_local().copy_(distributed.to_local())
 
-    def _write_weight(self, tensor: Tensor, value: Tensor, keep_note: bool) -> None:
+    def read_weight(self, tensor: Tensor) -> Tensor:
+        return self.extract(tensor, tensor)
+
+    def _write_weight(self, tensor: Tensor, value: Tensor) -> None:
         self.insert(tensor, tensor, value)
-        if keep_note:
-            note_written(tensor, value)
+
+    def weight_piece(self, tensor: Tensor) -> Piece:
+        return self.piece(tensor, tensor)
+
+    def piece(self, tensor: Tensor, held: Any, key: str | None = None) -> Piece:
+        if not is_distributed(held):
+            return super().piece(tensor, held)
+        mesh = held.device_mesh
+        cuts = [dim for dim, placement in enumerate(held.placements) if not placement.is_replicate()]
+        is_unique = len(cuts) == mesh.ndim and mesh.size() == ranks.world_size()
+        place = None if is_unique else f"shard {[mesh.get_coordinate()[dim] for dim in cuts]}"
+        return Piece(place, held.detach().to_local())
+
+    def weights_beside(self, tensor: Tensor) -> list[tuple[Tensor, Tensor]]:
+        master = self.live_master(tensor)
+        return [] if master is None else [(self.piece(tensor, master).values, self.weight_piece(tensor).values)]

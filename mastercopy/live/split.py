@@ -2,11 +2,24 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+
+
+class Sharding(Protocol):
+    """How tensor parallelism divides one parameter among the ranks of a group."""
+
+    @property
+    def group(self) -> Any: ...
+
+    def whole_shape(self, shard_shape: tuple[int, ...]) -> tuple[int, ...]: ...
+
+    def own_shard(self, whole: Tensor) -> Tensor: ...
+
+    def gather(self, shard: Tensor) -> Tensor: ...
 
 
 @dataclass(frozen=True)
@@ -22,6 +35,9 @@ class Split:
     @property
     def local_size(self) -> int:
         return -(-self.size // self.ranks)
+
+    def whole_shape(self, shard_shape: tuple[int, ...]) -> tuple[int, ...]:
+        return tuple(self.size if dim == self.dim else size for dim, size in enumerate(shard_shape))
 
     def shard(self, whole: Tensor, rank: int) -> Tensor:
         """One rank's part. Zeros make up a size that does not divide."""

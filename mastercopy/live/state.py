@@ -1,145 +1,243 @@
 """A live model and optimizer, seen as whole fp32 tensors by name, whatever the layout."""
 
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from mastercopy import ranks
 from mastercopy.device import synchronize_devices_of
-from mastercopy.errors import CheckpointError
+from mastercopy.errors import Unsupported
+from mastercopy.live import checks, fsdp1
 from mastercopy.live.dtensor import DTensorStore, is_distributed
 from mastercopy.live.masters import HALF_DTYPES, fits_in, master_of
-from mastercopy.live.split import split_of
+from mastercopy.live.optimizer_state import OptimizerState
+from mastercopy.live.optimizers import state_out_of_reach
+from mastercopy.live.split import Sharding, split_of
 from mastercopy.live.store import Store
-from mastercopy.live.wrappers import optimizer_layers, unwrap
-from mastercopy.live.zero import deepspeed_store
+from mastercopy.live.wrappers import is_a, optimizer_layers, refuse_unknown_wrappers, unwrap
+from mastercopy.live.zero.autotp import autotp_split
+from mastercopy.live.zero.stores import deepspeed_store
 from mastercopy.sources.base import Run, Source, TensorInfo, stored_dtype
 
 
 class LiveState(Source):
-    """Under a sharded layout construction and every read are collectives: all ranks call, in one order."""
+    """Making one is a collective, and under a sharded layout so is every read: all ranks call, in one order.
+
+    A layout that we do not understand is refused at once, with `Unsupported`.
+    """
 
     kind = "live model"
+    buffers_may_differ = False  # among the ranks. Rank 0's are then saved.
 
     def __init__(self, model: nn.Module, optimizer: Any = None) -> None:
         super().__init__("the model")
-        self.module = unwrap(model)
+        self.model, self.module = model, unwrap(model)
         self._live: dict[str, Tensor] = {}
-        names: dict[int, str] = {}
-        for key, tensor in self.module.state_dict(keep_vars=True).items():
+        self._owners: dict[Tensor, nn.Module] = {}
+        self.splits: dict[str, Sharding] = {}
+        self._checked: set[str] = set()
+        self._optimizer_checked = False
+        self._from_rank_0: dict[str, Tensor] = {}
+        self._written: dict[str, int] = {}
+        with ranks.together():
+            refuse_unknown_wrappers(model)
+            self._fsdp_handles = fsdp1.handles_in(model)
+            self._find_tensors()
+        self.store = self._choose_store(optimizer)
+        with ranks.together():
+            for name in self._live:
+                self._list_tensor(name)
+        checks.check_same_tensors(self)
+        checks.check_whole_shapes(self)
+        self.is_collective = self.store.is_collective or bool(self.splits)
+
+        self.optimizer_state = OptimizerState(self.store, self._live)
+        self.moments = {name: list(keys) for name, keys in self.optimizer_state.moments.items()}
+        self.scalars, self.optimizer = self.optimizer_state.scalars, self.optimizer_state.info
+        self.foreign_state = list(state_out_of_reach(optimizer, self.store.optimizer))
+        self.unread_state = self.foreign_state + self.optimizer_state.unreadable
+
+    def unwrapped(self) -> AbstractContextManager[None]:
+        """A context in which `module` has no FSDP1 units inside it."""
+        return fsdp1.without_units(self.module, self._fsdp_handles)
+
+    def _find_tensors(self) -> None:
+        with self.unwrapped():
+            entries = self.module.state_dict(keep_vars=True)
+            for layer in self.module.modules():
+                for tensor in (*layer._parameters.values(), *layer._buffers.values()):
+                    if tensor is not None:
+                        self._owners.setdefault(tensor, layer)
+        names: dict[Tensor, str] = {}
+        for key, tensor in entries.items():
             name = key.replace("_orig_mod.", "")  # a part that was compiled on its own
             if not isinstance(tensor, Tensor):
-                raise CheckpointError(f"{name} is a {type(tensor).__name__}, and a checkpoint holds only tensors.")
-            first = names.setdefault(id(tensor), name)
+                raise Unsupported(f"{name} is a {type(tensor).__name__}, and a checkpoint holds only tensors.")
+            first = names.setdefault(tensor, name)
             if first == name:
                 self._live[name] = tensor
             else:
                 self.ties[name] = first
-        tensors = list(self._live.values())
-        synchronize_devices_of(tensors)  # an engine may still be moving weights on streams of its own
-        innermost = [None, *optimizer_layers(optimizer)][-1]
-        plain = DTensorStore if any(map(is_distributed, tensors)) else Store
-        self._store = deepspeed_store(model, optimizer, tensors) or plain(innermost)
-        self.is_collective = self._store.is_collective or any(map(split_of, tensors))
-        self.unsaved_optimizer_state: list[str] = []
-        for name, tensor in self._live.items():
-            self.tensors[name] = TensorInfo(self._whole_shape(name), stored_dtype(tensor.dtype))
-            if isinstance(tensor, nn.Parameter):
-                self._list_optimizer_state(name)
-                if not tensor.requires_grad:
-                    self.frozen.add(name)
-            else:
-                self.buffers.add(name)
+        self._find_detached()
+        synchronize_devices_of(self._live.values())  # an engine may still be moving weights on streams of its own
 
-    def _whole_shape(self, name: str) -> tuple[int, ...]:
+    def _find_detached(self) -> None:
+        """A custom `state_dict` may ignore `keep_vars`, and give a parameter's memory in another object."""
+        strangers = [name for name, tensor in self._live.items() if tensor not in self._owners]
+        if not strangers:
+            return
+        known = {_memory(tensor): tensor for tensor in self._owners if type(tensor) in (Tensor, nn.Parameter)}
+        names = {tensor: name for name, tensor in self._live.items()}
+        for name in strangers:
+            original = known.get(_memory(self._live[name])) if type(self._live[name]) is Tensor else None
+            if original is None or not original.numel():
+                continue
+            if names.setdefault(original, name) == name:
+                self._live[name] = original
+            else:
+                self.ties[name] = names[original]
+                del self._live[name]
+
+    def _choose_store(self, optimizer: Any) -> Store:
+        tensors = list(self._live.values())
+        innermost = [None, *optimizer_layers(optimizer)][-1]
+        if self._fsdp_handles:
+            return fsdp1.Fsdp1Store(innermost, self._fsdp_handles)
+        plain = DTensorStore if any(map(is_distributed, tensors)) else Store
+        return deepspeed_store(self.model, optimizer, tensors) or plain(innermost)
+
+    def _list_tensor(self, name: str) -> None:
         tensor = self._live[name]
         if tensor.is_meta:
-            raise CheckpointError(f"{name} is a placeholder on the meta device. Give it values first.")
+            raise Unsupported(f"{name} is a placeholder on the meta device. Give it values first.")
         if tensor.is_quantized or (hasattr(tensor, "__tensor_flatten__") and not is_distributed(tensor)):
-            raise CheckpointError(f"{name} is quantised in a form that safetensors cannot hold. Dequantise it first.")
-        shape = list(self._store.shape(tensor))
-        if shape == [0] and isinstance(tensor, nn.Parameter):
-            raise CheckpointError(
+            raise Unsupported(f"{name} is quantised in a form that safetensors cannot hold. Dequantise it first.")
+        if is_a(tensor, "torch", "ShardedTensor") or tensor.layout != torch.strided:
+            raise Unsupported(f"{name} is a sparse or sharded tensor of a kind that is not supported. Make it dense.")
+        if not self._fsdp_handles:
+            fsdp1.refuse_flattened(name, tensor)
+        shape = self.store.shape(tensor)
+        if shape == (0,) and isinstance(tensor, nn.Parameter):
+            raise Unsupported(
                 f"{name} is an empty placeholder, as in a copy of a ZeRO-3 model. Pass the engine or its own module."
             )
-        if split := split_of(tensor):
-            shape[split.dim] = split.size
-        return tuple(shape)
-
-    def _list_optimizer_state(self, name: str) -> None:
-        holder = self._store.holder(self._live[name])
-        for key, value in sorted(self._store.optimizer_state(self._live[name]).items()):
-            is_tensor = isinstance(value, Tensor)
-            if is_tensor and key != "step" and holder is not None and value.shape == holder.shape:
-                self.moments.setdefault(name, []).append(key)
-            elif isinstance(value, int | float) or (is_tensor and value.numel() == 1):
-                self.scalars.setdefault(name, {})[key] = int(value) if key == "step" else float(value)
-            elif value is not None:
-                self.unsaved_optimizer_state.append(f"{name}.{key}")
+        if split := split_of(tensor) or autotp_split(name, tensor):
+            self.splits[name] = split
+            shape = split.whole_shape(shape)
+        self.tensors[name] = TensorInfo(shape, stored_dtype(self.store.dtype(tensor)))
+        if not isinstance(tensor, nn.Parameter):
+            self.buffers.add(name)
+        elif not tensor.requires_grad:
+            self.frozen.add(name)
+        if getattr(tensor, "rounded_at_start", False):
+            self.rounded_at_start.add(name)
 
     def tensor(self, name: str) -> Tensor:
         return self._live[name]
 
-    def has_own_master(self, name: str) -> bool:
-        return self._store.live_master(self._live[name]) is not None
+    def owner(self, name: str) -> nn.Module | None:
+        """The layer that holds a tensor. None for one that `state_dict` computes, which cannot be written."""
+        return self._owners.get(self._live[name])
 
-    def drop_needless_notes(self) -> None:
-        for tensor in self._live.values():
-            self._store.drop_needless_note(tensor)
+    def is_trained(self, name: str) -> bool:
+        return self.store.holder(self._live[name]) is not None
 
     def is_only_half(self, name: str) -> bool:
         tensor = self._live[name]
-        return tensor.dtype in HALF_DTYPES and master_of(tensor) is None and not self.is_trained(name)
+        return self.store.dtype(tensor) in HALF_DTYPES and master_of(tensor) is None and not self.is_trained(name)
 
-    def is_trained(self, name: str) -> bool:
-        return self._store.holder(self._live[name]) is not None
+    def drop_needless_notes(self) -> None:
+        for tensor in self._live.values():
+            self.store.drop_needless_note(tensor)
+
+    # Reading
+
+    def check(self, names: Iterable[str], with_optimizer: bool) -> None:
+        names = list(names)
+        if unchecked := [name for name in names if name not in self._checked]:
+            checks.check_masters(self, unchecked)
+            for name in checks.check_replicas(self, unchecked):
+                self._from_rank_0[name] = ranks.broadcast(self.read(name).cpu())
+            self._checked.update(unchecked)
+        if with_optimizer and not self._optimizer_checked:
+            checks.check_optimizer(self, names)
+            self._optimizer_checked = True
 
     def read(self, name: str) -> Tensor:
+        if name in self._from_rank_0:
+            return self._from_rank_0[name]
         tensor = self._live[name]
-        value, exact = self._store.read_master(tensor)
-        came_widened = getattr(tensor, "loaded_from_half", False)
-        if not exact or (came_widened and any(fits_in(value, half) for half in HALF_DTYPES)):
+        value, exact = self.store.read_master(tensor)
+        came_widened = getattr(tensor, "loaded_from_half", False) and any(fits_in(value, each) for each in HALF_DTYPES)
+        if not exact or came_widened or name in self.rounded_at_start:
             self.widened.add(name)
-        return self._joined(tensor, value)
+        return self._joined(name, value)
+
+    def read_weight(self, name: str) -> Tensor:
+        """The whole weight that the model computes with, widened."""
+        return self._joined(name, self.store.read_weight(self._live[name]))
+
+    def held_moment(self, name: str, key: str) -> Tensor:
+        """This rank's tensor that contains the moment. It is empty where the rank holds none of it."""
+        tensor = self._live[name]
+        if self.store.has_state_here(tensor):
+            return self.store.optimizer_state(tensor)[key]
+        return torch.empty(0, dtype=self.optimizer_state.moments[name][key])
+
+    def moment_info(self, name: str, key: str) -> TensorInfo:
+        return TensorInfo(self.tensors[name].shape, stored_dtype(self.optimizer_state.moments[name][key]))
 
     def read_moment(self, name: str, key: str) -> Tensor:
-        tensor = self._live[name]
-        return self._joined(tensor, self._store.extract(tensor, self._store.optimizer_state(tensor)[key]))
+        return self._joined(name, self.store.extract(self._live[name], self.held_moment(name, key), key))
 
     def runs(self, name: str, key: str | None = None) -> list[Run]:
         tensor = self._live[name]
-        held = self._store.optimizer_state(tensor)[key] if key else self._store.live_master(tensor)
-        may_be_widened = not key and getattr(tensor, "loaded_from_half", False)
-        if held is None or held.dtype != torch.float32 or split_of(tensor) or may_be_widened:
+        held = self.held_moment(name, key) if key else self.store.live_master(tensor)
+        may_be_widened = not key and (getattr(tensor, "loaded_from_half", False) or name in self.rounded_at_start)
+        if held is None or held.dtype != torch.float32 or name in self.splits or may_be_widened:
             return []
-        return self._store.runs(tensor, held)
+        return self.store.runs(tensor, held, key)
 
-    @staticmethod
-    def _joined(tensor: Tensor, value: Tensor) -> Tensor:
-        split = split_of(tensor)
-        return (split.gather(value.to(tensor.device)) if split else value).to(stored_dtype(value.dtype))
+    def _joined(self, name: str, value: Tensor) -> Tensor:
+        if name in self.splits:
+            value = self.splits[name].gather(value.to(self._live[name].device))
+        return value.to(stored_dtype(value.dtype))
+
+    # Writing
+
+    @contextmanager
+    def writing(self) -> Iterator[None]:
+        """The context of `write`. It checks the layout before and the weights after. All ranks write alike."""
+        checks.check_masters(self, self._live, overwriting=True)
+        self.store.begin_writing()
+        self._written.clear()
+        yield
+        torch.clear_autocast_cache()
+        checks.check_written(self, self._written)
+        self.store.end_writing()
 
     def write(self, name: str, value: Tensor, widened: bool = False) -> None:
-        """Set a master, and the working weight from it. No collective; call `begin_writing` first."""
+        """Set a master, and the working weight from it. No collective."""
         tensor = self._live[name]
-        self._store.write_master(tensor, self._own_shard(tensor, value))
+        shard = self._own_shard(name, value)
+        self.store.write_master(tensor, shard)
+        self._written[name] = checks.weight_fingerprint(shard, self.store.dtype(tensor))
         tensor.loaded_from_half = widened  # type: ignore[attr-defined]
 
-    def begin_writing(self) -> None:
-        self._store.begin_writing()
+    def mark_rounded_at_start(self, name: str, rounded: bool = True) -> None:
+        self._live[name].rounded_at_start = rounded  # type: ignore[attr-defined]
+        (self.rounded_at_start.add if rounded else self.rounded_at_start.discard)(name)
 
     def write_optimizer(self, source: Source) -> None:
-        """Replace the optimizer's state by the source's. No collective."""
-        self._store.optimizer.state.clear()
-        for name, tensor in self._live.items():
-            if not self.is_trained(name):
-                continue
-            for key in source.moments.get(name, []):
-                self._store.write_moment(tensor, key, self._own_shard(tensor, source.read_moment(name, key)))
-            for key, value in source.scalars.get(name, {}).items():
-                self._store.write_scalar(tensor, key, value)
+        """Replace the state of the optimizer's parameters by the source's. No collective."""
+        self.optimizer_state.write(source, self._own_shard)
 
-    @staticmethod
-    def _own_shard(tensor: Tensor, value: torch.Tensor) -> Tensor:
-        split = split_of(tensor)
-        return split.own_shard(value) if split else value
+    def _own_shard(self, name: str, value: Tensor) -> Tensor:
+        return self.splits[name].own_shard(value) if name in self.splits else value
+
+
+def _memory(tensor: Tensor) -> tuple[Any, ...]:
+    return tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype

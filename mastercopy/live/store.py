@@ -1,6 +1,7 @@
 """The few operations that every engine offers on a parameter, and their plain PyTorch form."""
 
-from typing import Any
+from collections.abc import Iterable
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,63 +10,48 @@ from mastercopy.live.masters import HALF_DTYPES, best_known, master_of, note_wri
 from mastercopy.sources.base import Run
 
 
+class Piece(NamedTuple):
+    """The values of a tensor that one rank holds. Ranks that name the same `place` must hold the same values."""
+
+    place: str | None  # None if no other rank can hold them
+    values: Tensor
+
+
 class Store:
     """Masters and moments that each rank holds whole. Engines that partition them override this.
 
     Values are whole as far as data parallelism goes, but still tensor-parallel shards.
+    A parameter's `holder` is the tensor under which the optimizer files its state.
+    `held` is the tensor that contains its master, or with a `key`, that moment.
     """
 
     is_collective = False
+    has_stepped = False  # as far as the engine knows; a plain optimizer does not tell
 
     def __init__(self, optimizer: Any, masters: dict[Tensor, Tensor] | None = None) -> None:
         self.optimizer = optimizer
         self._masters = masters or {}
-        groups = optimizer.param_groups if optimizer is not None else []
-        self._groups = {holder: group for group in groups for holder in group["params"]}
+        self.groups: list[dict[str, Any]] = getattr(optimizer, "param_groups", [])
+        self._group_of = {holder: group for group in self.groups for holder in group["params"]}
+
+    # Where things are
 
     def shape(self, tensor: Tensor) -> tuple[int, ...]:
         return tuple(tensor.shape)
 
+    def dtype(self, tensor: Tensor) -> torch.dtype:
+        return tensor.dtype
+
     def holder(self, tensor: Tensor) -> Tensor | None:
-        """The tensor under which the optimizer files this parameter's state, if it trains it."""
+        """None if the optimizer does not train the parameter."""
         for candidate in (self._masters.get(tensor), master_of(tensor), tensor):
-            if candidate is not None and candidate in self._groups:
+            if candidate is not None and candidate in self._group_of:
                 return candidate
         return None
 
-    def extract(self, tensor: Tensor, held: Tensor) -> Tensor:
-        """The parameter's values in `held`, which is laid out like its holder."""
-        return held.detach()
-
-    def runs(self, tensor: Tensor, held: Tensor) -> list[Run]:
-        """The same values where they lie, if they are partitioned over all ranks."""
-        return []
-
-    def insert(self, tensor: Tensor, held: Tensor, value: Tensor) -> None:
-        held.detach().copy_(value)
-
-    def begin_writing(self) -> None:
-        """Drop whatever the engine has cached from the present weights."""
-
-    def read_master(self, tensor: Tensor) -> tuple[Tensor, bool]:
-        """The value, and whether it is exact rather than a widened half."""
-        master = self.live_master(tensor)
-        if master is not None:
-            return self.extract(tensor, master), master.dtype not in HALF_DTYPES
-        return self._read_untrained(tensor)
-
-    def write_master(self, tensor: Tensor, value: Tensor) -> None:
-        master = self.live_master(tensor)
-        if master is not None:
-            self.insert(tensor, master, value)
-            self.drop_needless_note(tensor)
-        self._write_weight(tensor, value, keep_note=master is None)
-
-    def drop_needless_note(self, tensor: Tensor) -> None:
-        """Free the note of a tensor whose master an engine holds: nothing reads it any more."""
-        master = self.live_master(tensor)
-        if master is not None and master is not master_of(tensor):
-            set_master(tensor, None)
+    def group(self, tensor: Tensor) -> dict[str, Any] | None:
+        holder = self.holder(tensor)
+        return None if holder is None else self._group_of[holder]
 
     def live_master(self, tensor: Tensor) -> Tensor | None:
         holder, master = self.holder(tensor), master_of(tensor)
@@ -73,42 +59,128 @@ class Store:
             return holder
         return master if master is not None and master.requires_grad else None
 
-    def _read_untrained(self, tensor: Tensor) -> tuple[Tensor, bool]:
-        if tensor.dtype in HALF_DTYPES:
-            return best_known(tensor.detach(), master_of(tensor))
-        return tensor.detach(), True
+    def trained_besides(self, tensors: Iterable[Tensor]) -> list[Tensor]:
+        """The parameters that the optimizer trains, and that are none of `tensors`."""
+        found = {self.holder(tensor) for tensor in tensors}
+        return [holder for holder in self._group_of if holder not in found and holder.requires_grad]
 
-    def _write_weight(self, tensor: Tensor, value: Tensor, keep_note: bool) -> None:
+    # Reading and writing values
+
+    def extract(self, tensor: Tensor, held: Tensor, key: str | None = None) -> Tensor:
+        return held.detach()
+
+    def runs(self, tensor: Tensor, held: Tensor, key: str | None = None) -> list[Run]:
+        """The same values where they lie, if they are partitioned over all ranks."""
+        return []
+
+    def insert(self, tensor: Tensor, held: Tensor, value: Tensor, key: str | None = None) -> None:
+        held.detach().copy_(value)
+
+    def read_weight(self, tensor: Tensor) -> Tensor:
+        """The values that the next forward pass will use."""
+        return tensor.detach()
+
+    def read_master(self, tensor: Tensor) -> tuple[Tensor, bool]:
+        """The value, and whether it is exact rather than a widened half."""
+        master = self.live_master(tensor)
+        if master is not None:
+            return self.extract(tensor, master), master.dtype not in HALF_DTYPES
+        return self._read_without_master(tensor)
+
+    def _read_without_master(self, tensor: Tensor) -> tuple[Tensor, bool]:
+        weight = self.read_weight(tensor)
+        return best_known(weight, master_of(tensor)) if weight.dtype in HALF_DTYPES else (weight, True)
+
+    def begin_writing(self) -> None:
+        """Drop whatever the engine has cached from the present weights."""
+
+    def end_writing(self) -> None:
+        """Leave the engine as it is after a step."""
+
+    def write_master(self, tensor: Tensor, value: Tensor) -> None:
+        master = self.live_master(tensor)
+        if master is not None:
+            self.insert(tensor, master, value)
+        self._write_weight(tensor, value)
+        if master is None:
+            self._note(tensor, value)
+        elif master is not master_of(tensor):
+            set_master(tensor, None)
+
+    def _write_weight(self, tensor: Tensor, value: Tensor) -> None:
         tensor.detach().copy_(value)
-        if keep_note:
-            note_written(tensor, value)
+
+    def _note(self, tensor: Tensor, value: Tensor) -> None:
+        note_written(tensor, value)
+
+    def drop_needless_note(self, tensor: Tensor) -> None:
+        """Free a note that nothing reads any more, because an engine or the tensor itself holds the fp32 values."""
+        master = self.live_master(tensor)
+        if master is not master_of(tensor) and (master is not None or self.dtype(tensor) not in HALF_DTYPES):
+            set_master(tensor, None)
+
+    # What the checks compare. None of these is a collective.
+
+    def weight_piece(self, tensor: Tensor) -> Piece:
+        return Piece("whole", tensor.detach())
+
+    def piece(self, tensor: Tensor, held: Tensor, key: str | None = None) -> Piece:
+        return Piece("whole", held.detach())
+
+    def weights_beside(self, tensor: Tensor) -> list[tuple[Tensor, Tensor]]:
+        """This rank's values of the master, paired with each copy of the weight that must be their rounding."""
+        master = self.live_master(tensor)
+        return [] if master is None else [(master.detach(), tensor.detach())]
+
+    def is_linked(self, tensor: Tensor) -> bool:
+        """Whether the weight lies in the very memory that the engine fills from what we take for its master."""
+        return True
+
+    # The optimizer's state
+
+    def has_state_here(self, tensor: Tensor) -> bool:
+        """Whether this rank holds some of the parameter's optimizer state, once there is any."""
+        return self.holder(tensor) is not None
 
     def optimizer_state(self, tensor: Tensor) -> dict[str, Any]:
         holder = self.holder(tensor)
         state = dict(self.optimizer.state.get(holder, {})) if holder is not None else {}
-        if state and self._counts_steps_by_group():
-            state["step"] = self._groups[holder].get("step", 0)
+        if holder is not None and state and self.counts_steps_by_group():
+            state["step"] = self._group_of[holder].get("step", 0)
         return state
 
-    def write_moment(self, tensor: Tensor, key: str, value: Tensor) -> None:
+    def moment_shape(self, tensor: Tensor, key: str) -> tuple[int, ...]:
+        """The shape of `held` for state that has a value for each of the parameter's."""
+        holder = self.holder(tensor)
+        assert holder is not None
+        return tuple(holder.shape)
+
+    def chooses_dtype(self, tensor: Tensor, key: str) -> bool:
+        """Whether the engine, and not the optimizer, decides on this moment's dtype."""
+        return False
+
+    def clear_state(self) -> None:
+        self.optimizer.state.clear()
+
+    def write_moment(self, tensor: Tensor, key: str, value: Tensor, dtype: torch.dtype | None) -> None:
+        """`dtype` is the holder's unless it is given."""
         holder = self.holder(tensor)
         assert holder is not None
         state = self.optimizer.state[holder]
         if state.get(key) is None:
-            state[key] = torch.zeros_like(holder, requires_grad=False)
-        self.insert(tensor, state[key], value)
+            shape = self.moment_shape(tensor, key)
+            # Only `zeros_like` keeps a DTensor's placements and a convolution's memory format.
+            template = holder if shape == holder.shape else holder.new_empty(shape)
+            state[key] = torch.zeros_like(template, dtype=dtype, requires_grad=False)
+        self.insert(tensor, state[key], value, key)
 
-    def write_scalar(self, tensor: Tensor, key: str, value: float) -> None:
+    def write_scalar(self, tensor: Tensor, key: str, value: Any) -> None:
         holder = self.holder(tensor)
         assert holder is not None
-        if key == "step" and self._counts_steps_by_group():
-            self._groups[holder]["step"] = int(value)
-        elif any(base.__module__.startswith("torch.optim.") for base in type(self.optimizer).__mro__[:-2]):
-            on_device = self.optimizer.defaults.get("fused") or self.optimizer.defaults.get("capturable")
-            device = holder.device if on_device else "cpu"
-            self.optimizer.state[holder][key] = torch.tensor(float(value), device=device)
+        if key == "step" and self.counts_steps_by_group():
+            self._group_of[holder]["step"] = int(value)
         else:
             self.optimizer.state[holder][key] = value
 
-    def _counts_steps_by_group(self) -> bool:
+    def counts_steps_by_group(self) -> bool:
         return type(self.optimizer).__module__.startswith("apex.")

@@ -1,16 +1,35 @@
-"""Looking through wrappers, by what the objects are."""
+"""Looking through the wrappers that we understand, by what the objects are, and refusing the others."""
 
 from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from torch import nn
 from torch.nn.parallel import DataParallel, DistributedDataParallel
+
+from mastercopy.errors import Unsupported
+
+# Modules that shard weights, or keep their masters, in ways that we do not read.
+_REFUSED = {
+    "colossalai": ("GeminiDDP", "LowLevelZeroModel", "HybridParallelModule"),
+    "deepspeed": ("InferenceEngine",),
+    "fairscale": ("FullyShardedDataParallel", "FlattenParamsWrapper"),
+    "megatron": ("FullyShardedDataParallel", "DistributedDataParallel", "Float16Module"),
+    "smdistributed": ("DistributedModel",),
+    "torch_xla": ("XlaFullyShardedDataParallel", "SpmdFullyShardedDataParallel"),
+}
 
 
 class ModuleWrapper(nn.Module):
     """Base of wrappers whose `module` is the real model, and which leave no trace in its names."""
 
     module: nn.Module
+
+
+class OptimizerWrapper:
+    """Base of wrappers whose `optimizer` holds all the moments, and whose masters hang on the weights."""
+
+    optimizer: Any
 
 
 def is_a(value: object, package: str, *class_names: str) -> bool:
@@ -20,12 +39,15 @@ def is_a(value: object, package: str, *class_names: str) -> bool:
     )
 
 
+def is_fsdp1(module: object) -> bool:
+    return is_a(module, "torch", "FullyShardedDataParallel")
+
+
 def layers(model: Any) -> Iterator[nn.Module]:
     """The model as given, then each thing inside it, down to the bare module."""
     yield model
-    if isinstance(model, ModuleWrapper | DistributedDataParallel | DataParallel) or is_a(
-        model, "deepspeed", "DeepSpeedEngine"
-    ):
+    is_simple = isinstance(model, ModuleWrapper | DistributedDataParallel | DataParallel)
+    if is_simple or is_fsdp1(model) or is_a(model, "deepspeed", "DeepSpeedEngine"):
         yield from layers(model.module)
     elif is_a(model, "torch", "OptimizedModule"):
         yield from layers(model._orig_mod)
@@ -35,8 +57,28 @@ def unwrap(model: nn.Module) -> Any:
     return [*layers(model)][-1]
 
 
+def refuse_unknown_wrappers(model: nn.Module) -> None:
+    for module in {type(module): module for module in model.modules()}.values():
+        for package, class_names in _REFUSED.items():
+            if is_a(module, package, *class_names):
+                raise Unsupported(
+                    f"{package}'s {type(module).__name__} is not supported. Use DDP, FSDP or DeepSpeed's ZeRO."
+                )
+
+
 def optimizer_layers(optimizer: Any) -> Iterator[Any]:
     """The optimizer as given, then each one it wraps, down to the one that holds the moments."""
     while optimizer is not None:
         yield optimizer
         optimizer = vars(optimizer).get("optimizer")
+
+
+@contextmanager
+def replacing(target: object, **attributes: Any) -> Iterator[None]:
+    """Give an object other attributes inside the block, without a module's `__setattr__` seeing it."""
+    before = {name: vars(target)[name] for name in attributes}
+    vars(target).update(attributes)
+    try:
+        yield
+    finally:
+        vars(target).update(before)

@@ -2,6 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -70,6 +71,9 @@ class Source(ABC):
         """Enter a tensor of another format's files. Half precision is read as fp32, and marked."""
         self.tensors[name], self.stored_as[name] = TensorInfo(shape, stored_dtype(dtype)), dtype
         (self.widened.add if dtype in HALF_DTYPES else self.widened.discard)(name)
+
+    def check(self, names: Iterable[str], with_optimizer: bool) -> None:  # noqa: B027
+        """Prove that reading `names` will give the right values. Files were checked as they were opened."""
 
     @abstractmethod
     def read(self, name: str) -> Tensor: ...

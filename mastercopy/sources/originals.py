@@ -14,15 +14,14 @@ from mastercopy.sources.views import View
 
 def plain_name(name: str) -> str:
     """A tensor's name without what PEFT adds to it, and with old BERT files' spelling brought up to date."""
-    name = (
-        re.sub(r"(^|\.)base_model\.model\.", r"\1", name).replace(".base_layer.", ".").replace(".original_module.", ".")
-    )
+    name = re.sub(r"(^|\.)base_model\.model\.", r"\1", name)
+    name = re.sub(r"\.(base_layer|original_module)(?=\.)", "", name)
     return re.sub(r"\.beta$", ".bias", re.sub(r"\.gamma$", ".weight", name))
 
 
 def rounds_to(original: Tensor, rounded: Tensor) -> bool:
     return original.shape == rounded.shape and any(
-        torch.equal(original.to(half).float(), rounded) for half in HALF_DTYPES
+        torch.equal(original.to(half).to(rounded.dtype), rounded) for half in HALF_DTYPES
     )
 
 
@@ -30,11 +29,12 @@ class Originals:
     def __init__(self, sources: Iterable[Source]) -> None:
         self._by_ending: dict[str, list[tuple[Source, str]]] = {}
         for source in sources:
-            for name in source.tensors.keys() - source.widened:
+            for name in source.tensors:
                 self._by_ending.setdefault(".".join(plain_name(name).split(".")[-2:]), []).append((source, name))
 
     def candidates(self, name: str) -> list[tuple[Source, str]]:
         """Tensors whose name differs from this one by a prefix at most."""
+        name = re.sub(r"\.(modules_to_save\.[^.]+|token_adapter)(?=\.)", "", name)  # PEFT's copies of a layer
         wanted = f".{plain_name(name)}"
         similar = self._by_ending.get(".".join(plain_name(name).split(".")[-2:]), [])
         return [
@@ -43,7 +43,7 @@ class Originals:
 
     def of(self, name: str, rounded: Tensor) -> Tensor | None:
         """A value is taken only if all of it rounds to what the model has."""
-        values = (source.read(stored) for source, stored in self.candidates(name))
+        values = (source.read(stored) for source, stored in self.candidates(name) if stored not in source.widened)
         return next((value for value in values if rounds_to(value, rounded.cpu())), None)
 
 

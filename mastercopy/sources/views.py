@@ -1,6 +1,6 @@
 """A source with some of its tensors left out or changed."""
 
-from collections.abc import Container
+from collections.abc import Container, Iterable
 
 from torch import Tensor
 
@@ -15,6 +15,9 @@ class View(Source):
         self.inner, self.kind, self.is_collective = source, source.kind, source.is_collective
         self.tensors = {name: info for name, info in source.tensors.items() if names is None or name in names}
         self.ties = {alias: name for alias, name in source.ties.items() if name in self.tensors}
+
+    def check(self, names: Iterable[str], with_optimizer: bool) -> None:
+        self.inner.check(names, with_optimizer)
 
     def read(self, name: str) -> Tensor:
         return self.inner.read(name)

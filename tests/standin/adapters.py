@@ -12,9 +12,10 @@ def product(device_module):
 
 
 def pytorch(torch):
-    from tests.standin import attention, autocast, collectives, cuda_names, kernels
+    from tests.standin import attention, autocast, collectives, cuda_names, kernels, tensors
 
     _libraries.extend(part.register() for part in (kernels, attention, autocast, collectives, cuda_names))
+    tensors.allow_resizing()
     compile_for_gpu = torch.compile
     # Inductor writes no code for this device. The graphs are still traced, forward and backward.
     torch.compile = lambda *args, **keywords: compile_for_gpu(*args, **keywords | {"backend": "aot_eager"})

@@ -38,14 +38,37 @@ def _storage_over(host):
     return storage
 
 
+def allow_resizing():
+    """FSDP frees a storage and later allocates it again, under the same tensors.
+
+    Here the memory stays, and is filled with NaN so that a read of it shows.
+    """
+    resize, nbytes = torch.UntypedStorage.resize_, torch.UntypedStorage.nbytes
+
+    def resize_in_place(storage, size):
+        if not hasattr(storage, "host"):
+            return resize(storage, size)
+        if size > storage.host.nbytes():
+            raise RuntimeError("the stand-in cannot grow a storage past its first size")
+        storage.host[min(size, storage.allocation.size) :].fill_(255)
+        storage.allocation = _Allocation(size)
+        return storage
+
+    def size_in_use(storage):
+        return storage.allocation.size if hasattr(storage, "allocation") else nbytes(storage)
+
+    torch.UntypedStorage.resize_ = resize_in_place
+    torch.UntypedStorage.nbytes = torch.UntypedStorage.size = size_in_use
+
+
 class _Allocation:
     def __init__(self, size):
-        self._size, self._memory = size, memory
+        self.size, self._memory = size, memory
         memory.allocated += size
         memory.peak = max(memory.peak, memory.allocated)
 
     def __del__(self):
-        self._memory.allocated -= self._size
+        self._memory.allocated -= self.size
 
 
 def map_tensors(function, value):

@@ -1,0 +1,280 @@
+"""The methods of Transformers' Trainer that save and resume."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from transformers.integrations.deepspeed import deepspeed_load_checkpoint
+from transformers.trainer_utils import rotate_checkpoints
+
+from mastercopy import api, ranks, trainer_folder
+from mastercopy.errors import CheckpointError, Unsupported, some_of
+from mastercopy.hf import folders
+from mastercopy.hf.frozen import WithFrozen, frozen_fingerprints, unchanged_frozen
+from mastercopy.hf.model_files import frozen_base, write_model
+from mastercopy.hf.schedule import restore_schedule
+from mastercopy.live import zero
+from mastercopy.live.autocast import keep_out_of_autocast
+from mastercopy.live.masters import set_master
+from mastercopy.live.patterns import matching_layers
+from mastercopy.live.recovery import recover, recover_frozen
+from mastercopy.live.state import LiveState
+from mastercopy.live.wrappers import is_a, replacing
+from mastercopy.loading import check_optimizer_fits, load_optimizer, load_weights
+from mastercopy.saving import Save
+from mastercopy.sources.base import Source
+from mastercopy.sources.deepspeed import DeepSpeedCheckpoint
+from mastercopy.sources.views import View
+
+_SCHEDULE_FILE = "scheduler.pt"
+
+
+@dataclass
+class _Plan:
+    """What we have proven that we can save. The stock code saves the rest."""
+
+    state: LiveState | None = None
+    model_names: frozenset[str] = frozenset()  # for the model's own files
+    state_names: frozenset[str] = frozenset()  # for our checkpoint beside them
+    with_optimizer: bool = False
+
+
+class TrainerMixin:
+    """Put it before a subclass of Transformers' Trainer: `class Mine(TrainerMixin, Seq2SeqTrainer)`.
+
+    Layers that match `fp32_modules` keep fp32 weights and arithmetic under mixed precision.
+    """
+
+    args: Any
+    state: Any
+    model: Any
+    model_wrapped: Any
+    optimizer: Any
+    lr_scheduler: Any
+    accelerator: Any
+    is_deepspeed_enabled: bool
+    is_fsdp_enabled: bool
+
+    def __init__(self, *args: Any, fp32_modules: Sequence[str] = (), **keywords: Any) -> None:
+        self._resumed: Source | None = None
+        self._checkpoint_plan: _Plan | None = None
+        self._frozen_at_start: dict[str, int] = {}
+        self._left_to_stock: set[str] = set()
+        super().__init__(*args, **keywords)
+        self._fp32_modules = [fp32_modules] if isinstance(fp32_modules, str) else list(fp32_modules)
+        matching_layers(self.model, self._fp32_modules)  # a misspelt pattern fails now
+        if self._fp32_modules and self.is_fsdp_enabled and (self.args.fp16 or self.args.bf16):
+            raise Unsupported("fp32_modules is not supported under FSDP, which rounds whole units. Use ZeRO or DDP.")
+        if ranks.launched_size() != self.args.world_size:
+            ranks.warn(
+                "Transformers counts other ranks than were launched, so they share no data. Set use_cpu=True on a CPU."
+            )
+        if self.is_deepspeed_enabled:
+            zero.import_deepspeed()
+
+    @property
+    def _stock(self) -> Any:
+        return super()
+
+    def _live_state(self) -> LiveState:
+        if self.args.save_on_each_node:
+            raise Unsupported("save_on_each_node is not supported. Give output_dir a folder that all nodes share.")
+        state = LiveState(self.model_wrapped, self.optimizer)
+        state.buffers_may_differ = True  # the stock code saves rank 0's too
+        return state
+
+    def _leave_to_stock(self, what: str, reason: object) -> None:
+        if what not in self._left_to_stock:
+            self._left_to_stock.add(what)
+            consequence = "may be rounded" if what == "checkpoints" else "resumes only under the same layout"
+            ranks.warn(f"saving {what} is left to Transformers' own code, so what is saved {consequence}: {reason}")
+
+    # Starting and resuming
+
+    def train(self, resume_from_checkpoint: Any = None, *args: Any, **keywords: Any) -> Any:
+        if self.args.save_on_each_node:  # no rank can speak for the others' disks
+            return self._stock.train(resume_from_checkpoint, *args, **keywords)
+        folder = None
+        self._resumed = None
+        if resume_from_checkpoint is True:
+            folder, self._resumed = folders.newest_whole(Path(self.args.output_dir))
+        elif resume_from_checkpoint:
+            folder = Path(resume_from_checkpoint)
+            self._resumed = folders.portable_state(folder)
+        return self._stock.train(folder and str(folder), *args, **keywords)
+
+    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
+        if self._resumed is None:
+            self._stock._load_from_checkpoint(resume_from_checkpoint, model)
+
+    def _prepare_for_training(self, max_steps: int, train_dataloader: Any, resume_from_checkpoint: str | None) -> Any:
+        builds_engine = self.is_deepspeed_enabled and self.model_wrapped is self.model
+        for layer in matching_layers(self.model, self._fp32_modules):
+            keep_out_of_autocast(layer)
+        if builds_engine and self._fp32_modules:
+            zero.use_autocast(self.accelerator.state.deepspeed_plugin.deepspeed_config, self.model)
+        elif builds_engine:
+            api.remember_fp32(self.model)
+        stock_resume = resume_from_checkpoint if self._resumed is None else None
+        prepared = self._stock._prepare_for_training(max_steps, train_dataloader, stock_resume)
+
+        state = self._take_over(restores_masters=builds_engine and not stock_resume)
+        if state is not None:  # before a resume, so that what the checkpoint changes goes on being saved
+            self._frozen_at_start = frozen_fingerprints(state)
+        if self._resumed is not None and resume_from_checkpoint:
+            self._continue_from(Path(resume_from_checkpoint), self._resumed, state)
+        if stock_resume:
+            self._frozen_at_start = {} if state is None else self._base_of(state)
+        return prepared
+
+    def _base_of(self, state: LiveState) -> dict[str, int]:
+        """After a resume by the stock code, only an adapter's base is known to be as the model was built."""
+        base = frozen_base(self, state)
+        return {name: number for name, number in self._frozen_at_start.items() if name in base}
+
+    def _take_over(self, restores_masters: bool) -> LiveState | None:
+        """The state of the engine that was just built, or None if we do not understand it."""
+        try:
+            state = self._live_state()
+            if restores_masters:
+                recover(state, state.tensors)
+        except Unsupported as reason:
+            self._leave_to_stock("checkpoints", reason)
+            for tensor in (*self.model.parameters(), *self.model.buffers()):
+                set_master(tensor, None)
+            return None
+        state.drop_needless_notes()
+        if state.foreign_state and not self.args.save_only_model:
+            self._leave_to_stock("the optimizer", f"our checkpoints cannot hold {some_of(state.foreign_state)}.")
+        return state
+
+    def _continue_from(self, folder: Path, source: Source, state: LiveState | None) -> None:
+        is_stocks = isinstance(source, DeepSpeedCheckpoint)
+        if is_stocks and (state is None or state.foreign_state):
+            self._resume_by_stock(folder)
+            return
+        if state is None:
+            raise CheckpointError(f"{folder} cannot be resumed under this layout, for the reason that was just given.")
+        if source.record["has_optimizer"]:
+            check_optimizer_fits(state, source)
+            self._take_weights(state, source, folder)
+            self._take_optimizer(state, source, folder)
+            return
+        if folders.stock_optimizer_engine(folder):
+            self._resume_by_stock(folder)
+        else:
+            ranks.warn(f"{folder} holds no optimizer state: the optimizer and the schedule start afresh.")
+        self._take_weights(state, source, folder)
+
+    def _take_weights(self, state: LiveState, source: Source, folder: Path) -> None:
+        weights = WithFrozen(source, folder, state)
+        load_weights(state, weights, may_lack={*state.frozen, *weights.present, *source.record.get("left_out", ())})
+
+    def _take_optimizer(self, state: LiveState, source: Source, folder: Path) -> None:
+        stock = source if isinstance(source, DeepSpeedCheckpoint) else None
+        schedule = (stock and stock.schedule) or torch.load(folder / _SCHEDULE_FILE, weights_only=True)
+        restore_schedule(self.lr_scheduler, schedule, state, source)
+        load_optimizer(state, source)
+        if self.is_deepspeed_enabled:
+            zero.load_loss_scale(self.model_wrapped, stock.loss_scale if stock else source.record["loss_scale"])
+        else:
+            self._stock._load_scaler(str(folder))
+
+    def _resume_by_stock(self, folder: Path) -> None:
+        saved_under = folders.stock_optimizer_engine(folder)
+        engine = folders.ZERO if self.is_deepspeed_enabled else folders.FSDP if self.is_fsdp_enabled else folders.PLAIN
+        if saved_under != engine:
+            raise CheckpointError(
+                f"the optimizer state in {folder} was saved by Transformers' own code under {saved_under}, "
+                f"and does not load under {engine}. Resume it under the layout that saved it."
+            )
+        if self.is_deepspeed_enabled:
+            is_adapter = is_a(self.model, "peft", "PeftModel")
+            deepspeed_load_checkpoint(self.model_wrapped, str(folder), load_module_strict=not is_adapter)
+        self._stock._load_optimizer_and_scheduler(str(folder))
+        self._stock._load_scaler(str(folder))
+
+    def _load_best_model(self) -> None:
+        folder = Path(self.state.best_model_checkpoint)
+        if trainer_folder.is_ours(folder):
+            self._take_weights(self._live_state(), trainer_folder.open_state(folder), folder)
+        else:
+            self._stock._load_best_model()
+
+    # Saving
+
+    def _plan(self, for_checkpoint: bool) -> _Plan:
+        """Run every check, before anything is written."""
+        try:
+            state = self._live_state()
+            base = frozen_base(self, state)
+            model_names = frozenset(state.tensors.keys() - base)
+            state_names: frozenset[str] = frozenset()
+            if for_checkpoint:
+                unchanged = unchanged_frozen(state, self._frozen_at_start)
+                # An adapter's files are not read on a resume, so all that they hold goes into our checkpoint.
+                state_names = frozenset(state.tensors.keys() - (unchanged & base if base else unchanged))
+            names = [name for name in state.tensors if name in model_names or name in state_names]
+            recover_frozen(state, names)
+            state.check(names, with_optimizer=False)
+        except Unsupported as reason:
+            self._leave_to_stock("checkpoints", reason)
+            return _Plan()
+        plan = _Plan(state, model_names, state_names)
+        if for_checkpoint and not self.args.save_only_model:
+            try:
+                state.check(names, with_optimizer=True)
+                plan.with_optimizer = True
+            except Unsupported as reason:
+                self._leave_to_stock("the optimizer", reason)
+        return plan
+
+    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
+        """All ranks call."""
+        plan = self._checkpoint_plan or self._plan(for_checkpoint=False)
+        if plan.state is None:
+            self._stock.save_model(output_dir, _internal_call)
+            return
+        write_model(self, plan.state, plan.model_names, output_dir or self.args.output_dir)
+        if self.args.push_to_hub and not _internal_call:
+            self._stock.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)
+
+    def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
+        if not (self._checkpoint_plan and self._checkpoint_plan.with_optimizer):
+            self._stock._save_optimizer_and_scheduler(output_dir)
+        elif self.args.should_save:
+            torch.save(self.lr_scheduler.state_dict(), Path(output_dir, _SCHEDULE_FILE))
+
+    def _save_checkpoint(self, model: Any, trial: Any) -> None:
+        plan = self._plan(for_checkpoint=True)
+        run = Path(self._stock._get_output_dir(trial=trial))
+        folder = run / f"checkpoint-{self.state.global_step}"
+        if not self.args.save_on_each_node:
+            folders.begin(folder, is_ours=plan.state is not None)
+        # Older checkpoints must outlive the writing of our part.
+        limit = self.args.save_total_limit
+        with (
+            replacing(self, _checkpoint_plan=plan),
+            replacing(self.args, save_total_limit=limit if plan.state is None else None),
+        ):
+            self._stock._save_checkpoint(model, trial)
+        if plan.state is None:
+            return
+        ranks.total(0)  # every rank has written its random state
+        record = {
+            "iteration": self.state.global_step,
+            "has_optimizer": plan.with_optimizer,
+            "left_out": sorted(plan.state.tensors.keys() - plan.state_names),
+            "loss_scale": zero.loss_scale_state(self.model_wrapped) if self.is_deepspeed_enabled else {},
+            "trainer_files": ranks.decided_once(lambda: trainer_folder.seal(folder)),
+        }
+        tensors = View(plan.state, plan.state_names)
+        Save(folder / trainer_folder.STATE, tensors, record, with_optimizer=plan.with_optimizer).now()
+        ranks.decided_once(lambda: rotate_checkpoints(str(run), limit, self.state.best_model_checkpoint))
+
+
+class Trainer(TrainerMixin, transformers.Trainer):
+    """`transformers.Trainer` with the same arguments, and `fp32_modules`."""

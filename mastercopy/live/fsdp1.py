@@ -1,0 +1,160 @@
+"""FullyShardedDataParallel (FSDP1). Every use of its private names is in this module.
+
+Each FSDP unit joins its parameters into one flat parameter, of which a rank keeps a shard.
+"""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from mastercopy import ranks
+from mastercopy.errors import Unsupported
+from mastercopy.live.flat import FlatStore, Part
+from mastercopy.live.store import Piece, Store
+from mastercopy.live.wrappers import is_fsdp1, replacing
+
+
+def handles_in(model: nn.Module) -> list[Any]:
+    """The handle of each unit's flat parameter."""
+    units: list[Any] = [module for module in model.modules() if is_fsdp1(module)]
+    for unit in units:
+        unit.check_is_root()  # this makes FSDP set itself up, as its first forward pass would
+    return [unit._handle for unit in units if unit._handle is not None]
+
+
+def _parameters(handle: Any) -> list[nn.Parameter]:
+    """The unit's original parameters. Without `use_orig_params` they are gone, and empty ones stand for them."""
+    flat = handle.flat_param
+    if flat._params is not None:
+        return flat._params
+    if not hasattr(flat, "stand_ins"):
+        flat.stand_ins = [nn.Parameter(flat._local_shard.new_empty(0), flat.requires_grad) for _ in flat._shapes]
+    return flat.stand_ins
+
+
+@contextmanager
+def without_units(module: nn.Module, handles: list[Any]) -> Iterator[None]:
+    """Inside the block, `module` has the layers and the parameter names that it had before FSDP wrapped it."""
+    with ExitStack() as stack:
+        for layer in list(module.modules()) if handles else []:
+            children = {name: child.module if is_fsdp1(child) else child for name, child in layer._modules.items()}  # type: ignore[union-attr]
+            parameters = {name: value for name, value in layer._parameters.items() if name != "_flat_param"}
+            stack.enter_context(replacing(layer, _modules=children, _parameters=parameters))
+        for handle in handles:
+            infos = handle.flat_param._param_infos
+            owned = {(layer, name): value for (name, layer, _), value in zip(infos, _parameters(handle), strict=True)}
+            for name, layer, _, first_name, first_layer, _ in handle.flat_param._shared_param_infos:
+                owned[layer, name] = owned[first_layer, first_name]
+            for (layer, name), parameter in owned.items():
+                layer._parameters[name] = parameter
+                if name in vars(layer):  # a view of the flat parameter, which would hide the entry
+                    stack.callback(vars(layer).update, {name: vars(layer).pop(name)})
+        yield
+
+
+def refuse_flattened(name: str, tensor: Tensor) -> None:
+    if getattr(tensor, "_fsdp_flattened", False) or getattr(tensor, "_is_flat_param", False):
+        raise Unsupported(f"{name} is a shard of an FSDP unit. Pass the FSDP wrapper, not the module inside it.")
+
+
+class _Place(NamedTuple):
+    handle: Any
+    shape: tuple[int, ...]
+    parts: list[Part]
+
+    @property
+    def shard(self) -> Tensor:
+        return self.handle.flat_param._local_shard
+
+    @property
+    def keeps_originals(self) -> bool:
+        return self.handle.flat_param._params is not None
+
+
+class Fsdp1Store(FlatStore):
+    """The shards are the masters. Buffers, and parameters that FSDP ignores, are plain tensors."""
+
+    def __init__(self, optimizer: Any, handles: list[Any]) -> None:
+        super().__init__(optimizer)
+        self._handles = handles
+        self._places: dict[Tensor, _Place] = {}
+        own = [
+            [(info.intra_param_start_idx, info.numel_in_shard, info.offset_in_shard) for info in infos]
+            for infos in (handle.flat_param._shard_param_infos for handle in handles)
+        ]
+        everyone = ranks.gather(own)
+        for number, handle in enumerate(handles):
+            is_sharded = handle.uses_sharded_strategy
+            peers = dist.get_process_group_ranks(handle.process_group) if is_sharded else [ranks.rank()]
+            for index, parameter in enumerate(_parameters(handle)):
+                parts = [Part(peer, *everyone[peer][number][index]) for peer in peers]
+                shape = tuple(handle.flat_param._shapes[index])
+                self._places[parameter] = _Place(handle, shape, [part for part in parts if part.length])
+
+    def shape(self, tensor: Tensor) -> tuple[int, ...]:
+        return self._places[tensor].shape if tensor in self._places else tuple(tensor.shape)
+
+    def dtype(self, tensor: Tensor) -> torch.dtype:
+        return self._places[tensor].shard.dtype if tensor in self._places else tensor.dtype
+
+    def device(self, tensor: Tensor) -> torch.device:
+        return self._places[tensor].handle.device if tensor in self._places else tensor.device
+
+    def process_group(self, tensor: Tensor) -> Any:
+        place = self._places.get(tensor)
+        return place.handle.process_group if place and place.handle.uses_sharded_strategy else None
+
+    def parts(self, tensor: Tensor, key: str | None) -> list[Part]:
+        place = self._places.get(tensor)
+        if place is None:
+            return [Part(ranks.rank(), 0, tensor.numel(), 0)]
+        if key and place.keeps_originals:  # each parameter has moments of its own
+            return [part._replace(offset=0) for part in place.parts]
+        return place.parts
+
+    def holder(self, tensor: Tensor) -> Tensor | None:
+        place = self._places.get(tensor)
+        return super().holder(place.handle.flat_param if place and not place.keeps_originals else tensor)
+
+    def live_master(self, tensor: Tensor) -> Tensor | None:
+        return None
+
+    def read_weight(self, tensor: Tensor) -> Tensor:
+        return self.extract(tensor, self._places[tensor].shard) if tensor in self._places else tensor.detach()
+
+    def begin_writing(self) -> None:
+        for handle in self._handles:  # the outermost unit stays gathered after a forward pass
+            handle.reshard(free_unsharded_flat_param=not handle.needs_unshard())
+
+    def _write_weight(self, tensor: Tensor, value: Tensor) -> None:
+        if tensor in self._places:
+            self.insert(tensor, self._places[tensor].shard, value)
+        else:
+            super()._write_weight(tensor, value)
+
+    def weight_piece(self, tensor: Tensor) -> Piece:
+        if tensor in self._places:
+            return self.piece(tensor, self._places[tensor].shard)
+        return Store.weight_piece(self, tensor)
+
+    def weights_beside(self, tensor: Tensor) -> list[tuple[Tensor, Tensor]]:
+        place = self._places.get(tensor)
+        if place is None or not place.keeps_originals:
+            return []
+        part = self.own_part(tensor, None)
+        if tensor.numel() != part.length:  # the unit is gathered
+            return [(part.within(place.shard), part.of(tensor))]
+        return [(part.within(place.shard), tensor.detach().view(-1))]
+
+    def has_state_here(self, tensor: Tensor) -> bool:
+        return super().has_state_here(tensor) and self.own_part(tensor, None).length > 0
+
+    def moment_shape(self, tensor: Tensor, key: str) -> tuple[int, ...]:
+        place = self._places.get(tensor)
+        if place and not place.keeps_originals:
+            return tuple(place.shard.shape)
+        return (self.own_part(tensor, key).length,) if self.process_group(tensor) else self.shape(tensor)

@@ -1,0 +1,99 @@
+"""DeepSpeed: importing it, and its loss scale. Every use of its private names is in this package."""
+
+import logging
+import os
+import warnings
+from functools import cache
+from typing import Any
+
+from packaging.version import Version
+from torch import Tensor, nn
+
+from mastercopy import ranks
+from mastercopy.device import has_gpu
+from mastercopy.errors import MastercopyError
+from mastercopy.live.masters import HALF_DTYPES
+
+TESTED_VERSION = "0.20.3"
+# Before it, DeepSpeed marks a gradient norm that is not finite as -1, squares that, and takes the step.
+_OLDEST_SAFE_VERSION = "0.19.8"
+
+
+def import_deepspeed() -> Any:
+    """DeepSpeed, set up so that on a CPU it accepts fp16 and compiles nothing."""
+    on_cpu = not has_gpu()
+    if on_cpu:
+        os.environ.setdefault("DS_ACCELERATOR", "cpu")
+    try:
+        import deepspeed
+    except ImportError as error:
+        raise MastercopyError(f"DeepSpeed does not import ({error}). Install the 'deepspeed' extra.") from error
+    _check_version(deepspeed.__version__)
+    deepspeed.utils.logger.setLevel(logging.ERROR)
+    # It calls collectives by names that PyTorch deprecates, which no user can mend.
+    warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)
+    warnings.filterwarnings("ignore", r"barrier\(\): using the device under current context")  # it is the rank's own
+    if on_cpu:
+        deepspeed.get_accelerator().is_fp16_supported = lambda: True
+        deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    return deepspeed
+
+
+@cache
+def _check_version(version: str) -> None:
+    release = Version(version).release
+    if release < Version(_OLDEST_SAFE_VERSION).release:
+        raise MastercopyError(
+            f"DeepSpeed {version} is refused: before {_OLDEST_SAFE_VERSION} it applies steps whose gradients are NaN. "
+            f"Run `pip install deepspeed=={TESTED_VERSION}`."
+        )
+    if release != Version(TESTED_VERSION).release:
+        ranks.warn(f"DeepSpeed {version} is not the tested {TESTED_VERSION}. `mastercopy selftest` checks it.")
+
+
+def gradient_norm(engine: Any) -> float:
+    """The global norm of the step under way, at ZeRO stages 1 to 3. DeepSpeed publishes it only afterwards."""
+    return float(engine.optimizer._global_grad_norm)
+
+
+def is_partitioned(tensor: Tensor) -> bool:
+    return hasattr(tensor, "ds_id")
+
+
+def use_autocast(config: dict[str, Any], model: nn.Module) -> None:
+    """Turn a half-precision configuration into one with fp32 weights under autocast, which a layer can leave."""
+    dtype = next((name for name in ("fp16", "bf16") if config.get(name, {}).get("enabled") is True), None)
+    if dtype is None:
+        return
+    config[dtype] = {"enabled": False}
+    config["torch_autocast"] = {"enabled": True, "dtype": dtype, "lower_precision_safe_modules": []}
+    for parameter in model.parameters():
+        for held in (parameter, getattr(parameter, "ds_tensor", parameter)):
+            if held.dtype in HALF_DTYPES:
+                held.data = held.data.float()
+
+
+_SCALER_FIELDS = ("cur_scale", "cur_iter", "last_overflow_iter", "cur_hysteresis")
+
+
+def _scalers(engine: Any) -> tuple[Any, Any]:
+    """DeepSpeed's own dynamic loss scaler, and PyTorch's under autocast. Either may be None."""
+    zero = engine.optimizer
+    own = getattr(zero, "loss_scaler", None) or getattr(zero, "loss_scale_config", None)
+    pytorchs = getattr(zero, "torch_autocast_gradscaler", None) or getattr(engine, "torch_autocast_z0_gradscaler", None)
+    return own if engine.fp16_enabled() and engine.dynamic_loss_scale() else None, pytorchs
+
+
+def loss_scale_state(engine: Any) -> dict[str, Any]:
+    own, pytorchs = _scalers(engine)
+    state = {name: getattr(own, name) for name in _SCALER_FIELDS if hasattr(own, name)}
+    return state | ({"autocast": pytorchs.state_dict()} if pytorchs else {})
+
+
+def load_loss_scale(engine: Any, state: dict[str, Any]) -> None:
+    own, pytorchs = _scalers(engine)
+    for name in _SCALER_FIELDS:
+        if name in state and hasattr(own, name):
+            setattr(own, name, state[name])
+    if pytorchs and state.get("autocast"):
+        pytorchs.load_state_dict(state["autocast"])
