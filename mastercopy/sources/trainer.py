@@ -8,6 +8,7 @@ from mastercopy.errors import CheckpointError, some_of
 from mastercopy.sources.base import Source
 from mastercopy.sources.completed import Completed
 from mastercopy.sources.huggingface import ADAPTER_CONFIG, HuggingFaceFiles, model_folder, saved_file
+from mastercopy.sources.reloaded import ReloadedModel, model_class
 from mastercopy.trainer_folder import open_state
 
 
@@ -16,17 +17,13 @@ class TrainerCheckpoint(Completed):
 
     def __init__(self, folder: Path) -> None:
         state = open_state(folder)
-        files = HuggingFaceFiles(str(model_folder(folder)))
+        files: Source = HuggingFaceFiles(str(model_folder(folder)))
         record = {key: value for key, value in state.record.items() if key != "trainer_files"}
         if saved_file(folder, ADAPTER_CONFIG):
             record.setdefault("left_out", [])
-            frozen = []
-        elif "left_out" in record:
-            frozen = record.pop("left_out")
+            frozen: list[str] = []
         else:
-            frozen = _unlisted_frozen(state, files)
-        if absent := [name for name in frozen if name not in files.tensors]:
-            raise _not_whole(files, f"its model files have no {some_of(absent)}, which are frozen")
+            files, frozen = _frozen_part(state, files, record.pop("left_out", None))
         super().__init__(state, files, frozen)
         self.location = str(folder)
         self.kind = "mastercopy Trainer checkpoint"
@@ -36,24 +33,32 @@ class TrainerCheckpoint(Completed):
         return saved_file(Path(self.location), name)
 
 
-def _unlisted_frozen(state: Source, files: Source) -> list[str]:
-    """Earlier releases do not list the frozen tensors, so these are told from renamed ones by counting."""
-    extra = [name for name in files.tensors if name not in state.tensors and name not in state.ties]
-    shared = {state.ties.get(name, name) for name in files.tensors}
-    renamed = [name for name in state.tensors if name not in shared]
-    if not extra or not renamed:
-        return extra
-    if _count(files, extra) == _count(state, renamed):
-        return []
-    raise _not_whole(files, f"it does not say which of {some_of(extra)} are frozen")
+def _frozen_part(state: Source, files: Source, listed: list[str] | None) -> tuple[Source, list[str]]:
+    """A source of the tensors that the state leaves out, and their names. Earlier releases did not list them."""
+
+    def beyond_state(source: Source) -> list[str]:
+        return [name for name in source.tensors if name not in state.tensors and name not in state.ties]
+
+    def not_in(source: Source) -> list[str]:
+        held = {state.ties.get(name, name) for name in source.tensors}
+        return [name for name in state.tensors if name not in held]
+
+    if listed is not None and files.tensors.keys() >= set(listed):
+        return files, listed
+    if listed is None and _count(files, beyond_state(files)) == _count(state, not_in(files)):
+        return files, []  # the files hold the same values, if under other names
+    if model_class(Path(files.location)):
+        files = ReloadedModel(Path(files.location))
+    frozen = beyond_state(files) if listed is None else listed
+    # Without a list, a renamed tensor cannot be told from a frozen one.
+    absent = not_in(files) if listed is None and frozen else [name for name in frozen if name not in files.tensors]
+    if absent:
+        raise CheckpointError(
+            f"{files.location} cannot be imported whole: its model files have no {some_of(absent)}. They may hold "
+            "them under other names. Resume from the folder itself, or take its weights with `mastercopy export`."
+        )
+    return files, frozen
 
 
 def _count(source: Source, names: Iterable[str]) -> int:
     return sum(math.prod(source.tensors[name].shape) for name in names)
-
-
-def _not_whole(files: Source, problem: str) -> CheckpointError:
-    return CheckpointError(
-        f"{files.location} cannot be imported whole: {problem}. Transformers saves this model under other names "
-        "than it has in memory. Resume from the folder itself, or take its weights with `mastercopy export`."
-    )

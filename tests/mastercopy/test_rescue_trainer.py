@@ -40,6 +40,7 @@ ADAPTERS = {
     "vera": (peft.VeraConfig, ON_QUERIES | {"r": 4}),
     "p-tuning": (peft.PromptEncoderConfig, {"num_virtual_tokens": 3, "encoder_hidden_size": 4}),
 }
+FULL = ("llama", "llama-embed_tokens", "mixtral", "mixtral-experts", "mixtral-mlp")  # after the dash, what is frozen
 OURS = ("added-tokens", "named", "prompt")
 
 
@@ -97,7 +98,7 @@ def _save_stock(folder):
 def _save_ours(folder):
     os.chdir(folder)
     os.environ["LOCAL_WORLD_SIZE"] = "1"
-    models = {case: full_model(case) for case in ("llama", "llama-embed_tokens", "mixtral", "mixtral-experts")}
+    models = {case: full_model(case) for case in FULL}
     for case, model in (models | {case: adapted(folder, case) for case in OURS}).items():
         optimizer = _train(mastercopy.hf.Trainer, model, case).optimizer
         state = {name: optimizer.state.get(p, {}) for name, p in model.named_parameters()}
@@ -126,7 +127,7 @@ def copy_of(folder, lists_frozen):
 
 
 @pytest.mark.parametrize("lists_frozen", [True, False])
-@pytest.mark.parametrize("case", ["llama", "llama-embed_tokens", "mixtral"])
+@pytest.mark.parametrize("case", FULL)
 def test_our_trainers_folder_is_imported_whole_with_its_moments(saved, case, lists_frozen):
     tool("import", copy_of(saved / case / "checkpoint-1", lists_frozen), "rescued")
     state, held = torch.load(saved / f"{case}.pt")
@@ -142,8 +143,9 @@ def test_our_trainers_folder_is_imported_whole_with_its_moments(saved, case, lis
         assert_same_tensors(transformers.AutoModelForCausalLM.from_pretrained(f"hf-{number}").state_dict(), state)
 
 
-def test_frozen_tensors_under_other_names_are_refused(saved):
-    with pytest.raises(SystemExit, match=r"cannot be imported whole.*experts"):
+def test_renamed_frozen_tensors_of_an_unknown_class_are_refused(saved, monkeypatch):
+    monkeypatch.setattr("mastercopy.sources.trainer.model_class", lambda folder: None)
+    with pytest.raises(SystemExit, match="cannot be imported whole"):
         tool("import", saved / "mixtral-experts/checkpoint-1", "rescued")
 
 
