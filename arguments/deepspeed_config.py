@@ -10,6 +10,7 @@ from data_utils.json_files import read_object
 from data_utils.row import plain
 from mastercopy import ranks
 from mastercopy.errors import MastercopyError, did_you_mean
+from mastercopy.live.zero.settings import refusals
 
 _OVERRIDES: dict[str, tuple[str, type]] = {
     "train_micro_batch_size_per_gpu": ("batch_size", int),
@@ -30,7 +31,6 @@ _REFUSED = {
     "amp.enabled": "use --fp16 or --bf16",
     "torch_autocast.enabled": "use --fp16 or --bf16, with --fp32-modules",
     "data_types.keep_in_fp32_modules": "use --fp32-modules",
-    "zero_optimization.zero_quantized_weights": "quantised weights have no exact master",
     "tensor_parallel": "use --model-parallel-size",
 }
 # These tune only speed, memory or DeepSpeed's own logging and files.
@@ -98,6 +98,8 @@ def _overrides(document: _Document) -> dict[str, Any]:
     for key, reason in _REFUSED.items():
         if document.take(key):
             raise document.error(f"{key} is not supported: {reason}")
+    for refusal in refusals(document.rest):
+        raise document.error(refusal)
     for key in document.rest.keys() - _OUR_SECTIONS:
         if difflib.get_close_matches(key, _OUR_SECTIONS, cutoff=0.9):
             raise document.error(f"{key} is not a key of DeepSpeed's.{did_you_mean(key, _OUR_SECTIONS)}".rstrip("?"))

@@ -19,6 +19,7 @@ _OTHERS = (
     scoring.choices,
     decoding.decode,
     storage.save,
+    storage.checks,
     storage.sizes,
     reading.read,
 )

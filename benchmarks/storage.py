@@ -19,13 +19,15 @@ from benchmarks.harness import Comparison, Contender, Turn, timed, with_extra_me
 from benchmarks.subjects import VOCABULARY, Setup, pretraining
 from mastercopy import ranks
 from mastercopy.device import gpu_count
+from mastercopy.live.state import LiveState
 from train_utils import get_model
 from training.blueprint import settle
 from training.origin import Origin, run_folder
 from training.process import join_ranks
 from utils import save_checkpoint
 
-_ZERO_2 = "--zero-stage 2 --fp16 --initial-loss-scale 1 --batch-size 1 --seq-length 8 --save saved"
+_RUN = "--fp16 --initial-loss-scale 1 --batch-size 1 --seq-length 8 --save saved"
+_ZERO_2 = f"--zero-stage 2 {_RUN}"
 
 
 def _discard(folder: Path) -> None:
@@ -92,6 +94,33 @@ def save(setup: Setup) -> Iterator[Comparison]:
         Contender("A plain write and fsync of our bytes", _plain_write),
     ]
     yield Comparison(f"Saving with the optimizer, ZeRO-2 on {count} ranks; extra memory", None, contenders, 5)
+
+
+def _checking(setup: Setup, layout: str, whole_save: bool) -> Iterator[Turn]:
+    with pretraining(setup, f"{_RUN} {layout}") as trainer:
+        trainer.step()
+        folder = run_folder(trainer.args).path / "timed"
+
+        def check() -> None:
+            state = LiveState(trainer.model, trainer.optimizer)
+            state.check(state.tensors, with_optimizer=True)
+
+        while True:
+            turn = with_extra_memory(partial(trainer.save, folder.name) if whole_save else check)
+            _discard(folder)
+            yield turn
+
+
+def checks(setup: Setup) -> Iterator[Comparison]:
+    count = 1 if gpu_count() == 1 else 2
+    layouts = {"DDP": "", "ZeRO-2": "--zero-stage 2", "ZeRO-3": "--zero-stage 3"}
+    layouts["tensor parallelism"] = f"--model-parallel-size {count}"
+    for name, layout in layouts.items():
+        contenders = [
+            Contender("A save with the optimizer", partial(_checking, setup, layout, True), count),
+            Contender("Its checks alone", partial(_checking, setup, layout, False), count),
+        ]
+        yield Comparison(f"Checking a save, {name} on {count} ranks; extra memory", None, contenders, 5)
 
 
 def _weights_alone(setup: Setup, action: str) -> Iterator[Turn]:

@@ -48,7 +48,10 @@ def load(path: str | os.PathLike[str], model: nn.Module, optimizer: Any = None) 
     state = LiveState(model, optimizer)
     if optimizer is not None:
         check_optimizer_fits(state, source)
-    load_weights(state, source)
+    base = state.frozen & set(source.record.get("left_out", ()))  # of an adapter that a Trainer saved
+    load_weights(state, source, may_lack=base)
+    if base:
+        ranks.warn(f"{source.location} leaves out frozen weights, which stay as they are: {some_of(sorted(base))}.")
     if optimizer is not None:
         changed = changed_arguments(state.optimizer, source.optimizer)
         if named := sorted(changed & source.optimizer.defaults.keys()):

@@ -3,12 +3,14 @@
 from collections.abc import Container, Mapping
 
 import torch
+from torch import Tensor
 
 from mastercopy import ranks
 from mastercopy.errors import CheckpointError, some_of
 from mastercopy.live import optimizers, param_groups
 from mastercopy.live.state import LiveState
 from mastercopy.sources.base import Source, TensorInfo
+from mastercopy.sources.views import View
 
 
 def check_match(wanted: Mapping[str, TensorInfo], offered: Mapping[str, TensorInfo], location: str) -> None:
@@ -28,7 +30,24 @@ def check_match(wanted: Mapping[str, TensorInfo], offered: Mapping[str, TensorIn
         )
 
 
+class _TiedLike(View):
+    """A source with the model's ties. Some formats record none, and store a tied tensor under each of its names."""
+
+    def __init__(self, source: Source, state: LiveState) -> None:
+        super().__init__(source)
+        self._stored = {alias: name for alias, name in source.ties.items() if alias in state.tensors}
+        self.tensors |= {alias: source.tensors[name] for alias, name in self._stored.items()}
+        self.widened = source.widened | {alias for alias, name in self._stored.items() if name in source.widened}
+        for alias, name in state.ties.items():
+            if alias in self.tensors and name in self.tensors and torch.equal(self.read(alias), self.read(name)):
+                del self.tensors[alias]
+
+    def read(self, name: str) -> Tensor:
+        return self.inner.read(self._stored.get(name, name))
+
+
 def load_weights(state: LiveState, source: Source, may_lack: Container[str] = ()) -> None:
+    source = _TiedLike(source, state)
     wanted = {name: info for name, info in state.tensors.items() if name in source.tensors or name not in may_lack}
     check_match(wanted, source.tensors, source.location)
     computed = [name for name in wanted if state.owner(name) is None]
@@ -65,6 +84,11 @@ def check_optimizer_fits(state: LiveState, source: Source) -> None:
         if state.foreign_state:
             raise CheckpointError(
                 f"{source.location} cannot restore {some_of(state.foreign_state)}. Load it without the optimizer."
+            )
+        if source.unread_state:
+            raise CheckpointError(
+                f"{source.location} lacks {some_of(source.unread_state)}, which its optimizer held and which could not "
+                "be read. Load it without the optimizer."
             )
         for group, described in zip(state.store.groups, state.optimizer.groups, strict=True):
             expected = optimizers.expected_keys(state.store.optimizer, group)

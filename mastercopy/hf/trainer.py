@@ -1,6 +1,7 @@
 """The methods of Transformers' Trainer that save and resume."""
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -42,6 +43,18 @@ class _Plan:
     with_optimizer: bool = False
 
 
+def _is_sharded_at_load(model: Any) -> bool:
+    return getattr(model, "is_distributed_loading_by_transformers", False)
+
+
+def _allowing_checkpoints(given: Sequence[Any]) -> AbstractContextManager[None]:
+    """The stock Trainer refuses to checkpoint the optimizer of a model that was sharded as it loaded. We can."""
+    settings = [each for each in given if isinstance(each, transformers.TrainingArguments)]
+    if settings and any(isinstance(each, torch.nn.Module) and _is_sharded_at_load(each) for each in given):
+        return replacing(settings[0], save_only_model=True)
+    return nullcontext()
+
+
 class TrainerMixin:
     """Put it before a subclass of Transformers' Trainer: `class Mine(TrainerMixin, Seq2SeqTrainer)`.
 
@@ -63,7 +76,8 @@ class TrainerMixin:
         self._checkpoint_plan: _Plan | None = None
         self._frozen_at_start: dict[str, int] = {}
         self._left_to_stock: set[str] = set()
-        super().__init__(*args, **keywords)
+        with _allowing_checkpoints((*args, *keywords.values())):
+            super().__init__(*args, **keywords)
         self._fp32_modules = [fp32_modules] if isinstance(fp32_modules, str) else list(fp32_modules)
         matching_layers(self.model, self._fp32_modules)  # a misspelt pattern fails now
         if self._fp32_modules and self.is_fsdp_enabled and (self.args.fp16 or self.args.bf16):
@@ -87,6 +101,11 @@ class TrainerMixin:
         return state
 
     def _leave_to_stock(self, what: str, reason: object) -> None:
+        saves_optimizer = not self.args.save_only_model and self.args.save_strategy != "no"
+        if saves_optimizer and _is_sharded_at_load(self.model):
+            raise Unsupported(
+                f"{reason} Transformers' own code cannot save this optimizer either: set save_only_model."
+            )
         if what not in self._left_to_stock:
             self._left_to_stock.add(what)
             consequence = "may be rounded" if what == "checkpoints" else "resumes only under the same layout"

@@ -40,11 +40,11 @@ def _rounds(master: Tensor, weight: Tensor) -> Tensor | bool:
     if master.shape != weight.shape:
         return False
     size = _VALUES_AT_ONCE_ON_A_CPU if weight.is_cpu else _VALUES_AT_ONCE_ON_A_GPU
-    verdict: Tensor | bool = True
+    verdicts = []
     for exact, half in zip(master.reshape(-1).split(size), weight.reshape(-1).split(size), strict=True):
         rounded = exact.to(half.dtype).to(half.device)
         if half.is_cpu and tensor_bytes(rounded).tobytes() == tensor_bytes(half).tobytes():
             continue
         # A NaN is reported by the save itself, in better words.
-        verdict = ((rounded == half) | rounded.isnan()).all() & verdict
-    return verdict
+        verdicts.append(((rounded == half) | rounded.isnan()).all())
+    return torch.stack(verdicts).all() if verdicts else True

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from mastercopy import ranks
 from mastercopy.errors import Unsupported
 from mastercopy.live.flat import FlatStore, Part
-from mastercopy.live.store import Piece, Store
+from mastercopy.live.store import Piece, Store, best_of
 from mastercopy.live.wrappers import is_fsdp1, replacing
 
 
@@ -63,12 +63,17 @@ def refuse_flattened(name: str, tensor: Tensor) -> None:
 
 class _Place(NamedTuple):
     handle: Any
+    number: int  # among the unit's parameters
     shape: tuple[int, ...]
     parts: list[Part]
 
     @property
     def shard(self) -> Tensor:
         return self.handle.flat_param._local_shard
+
+    @property
+    def unpadded_size(self) -> int:
+        return self.handle.flat_param._unpadded_unsharded_size.numel()
 
     @property
     def keeps_originals(self) -> bool:
@@ -93,7 +98,7 @@ class Fsdp1Store(FlatStore):
             for index, parameter in enumerate(_parameters(handle)):
                 parts = [Part(peer, *everyone[peer][number][index]) for peer in peers]
                 shape = tuple(handle.flat_param._shapes[index])
-                self._places[parameter] = _Place(handle, shape, [part for part in parts if part.length])
+                self._places[parameter] = _Place(handle, index, shape, [part for part in parts if part.length])
 
     def shape(self, tensor: Tensor) -> tuple[int, ...]:
         return self._places[tensor].shape if tensor in self._places else tuple(tensor.shape)
@@ -124,7 +129,17 @@ class Fsdp1Store(FlatStore):
         return None
 
     def read_weight(self, tensor: Tensor) -> Tensor:
+        place = self._places.get(tensor)
+        if place and place.handle.uses_sharded_strategy and not place.handle.needs_unshard():
+            gathered = place.handle._get_padded_unsharded_flat_param()
+            return place.handle._get_unflat_views(gathered[: place.unpadded_size])[place.number].detach()
+        return self._from_shards(tensor)
+
+    def _from_shards(self, tensor: Tensor) -> Tensor:
         return self.extract(tensor, self._places[tensor].shard) if tensor in self._places else tensor.detach()
+
+    def _read_without_master(self, tensor: Tensor) -> tuple[Tensor, bool]:
+        return best_of(self._from_shards(tensor), tensor)  # a gathered copy may be rounded
 
     def begin_writing(self) -> None:
         for handle in self._handles:  # the outermost unit stays gathered after a forward pass

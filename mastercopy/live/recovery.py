@@ -18,7 +18,7 @@ from mastercopy.sources.huggingface import HuggingFaceFiles, weight_files
 from mastercopy.sources.originals import Originals, rounds_to
 
 
-def _source_files(model: nn.Module) -> Originals:
+def _source_files(model: nn.Module) -> list[Source]:
     """The files that the Transformers models inside `model` were loaded from, where they are still on this machine."""
     outermost: dict[tuple[str, str | None], Any] = {}
     for module in model.modules():
@@ -32,7 +32,7 @@ def _source_files(model: nn.Module) -> Originals:
                 sources += [AsLoaded(files, module), files]
         except MastercopyError as error:
             ranks.warn(f"the original fp32 weights cannot be read again: {error}")
-    return Originals(sources)
+    return sources
 
 
 class _Search:
@@ -40,7 +40,9 @@ class _Search:
 
     def __init__(self, state: LiveState) -> None:
         self._state = state
-        self._files = _source_files(state.module)
+        sources = _source_files(state.module)
+        self._files = Originals(sources)
+        self.has_files = bool(sources)
         self._aliases: dict[str, list[str]] = {}
         for alias, name in state.ties.items():
             self._aliases.setdefault(name, []).append(alias)
@@ -92,7 +94,7 @@ def recover(state: LiveState, names: Iterable[str]) -> None:
             accounted_for.update(name for name in hopeful if _recover_one(state, search, name))
     for name in names:
         state.store.drop_needless_note(state.tensor(name))
-    _mark_lost(state, [name for name in names if name not in accounted_for])
+    _mark_lost(state, [name for name in names if name not in accounted_for], search.has_files)
     state.widened.clear()
 
 
@@ -112,17 +114,18 @@ def _recover_one(state: LiveState, search: _Search, name: str) -> bool:
     return True
 
 
-def _mark_lost(state: LiveState, names: list[str]) -> None:
+def _mark_lost(state: LiveState, names: list[str], has_files: bool) -> None:
     """Mark those that Transformers read from a file straight into ZeRO-3's half-precision partitions."""
 
-    def is_lost(name: str) -> bool:
-        tensor = state.tensor(name)
-        if not (is_partitioned(tensor) and getattr(tensor, "_is_hf_initialized", False)):
-            return False
-        values = state.store.weight_piece(tensor).values
+    def is_rounded(name: str) -> bool:
+        values = state.store.weight_piece(state.tensor(name)).values
         return values.is_floating_point() and any(fits_in(values, half) for half in HALF_DTYPES)
 
-    everyone = ranks.distinct([name for name in names if is_lost(name)])
+    partitioned = [name for name in names if is_partitioned(state.tensor(name))]
+    loaded = [name for name in partitioned if getattr(state.tensor(name), "_is_hf_initialized", False)]
+    # A copy or a resized tensor lacks that flag. Only the files could tell it from a new one.
+    suspects = partitioned if loaded and not has_files else loaded
+    everyone = ranks.distinct([name for name in suspects if is_rounded(name)])
     lost = set.intersection(*map(set, everyone))
     for name in lost:
         state.mark_rounded_at_start(name)

@@ -17,6 +17,11 @@ class Piece(NamedTuple):
     values: Tensor
 
 
+def best_of(weight: Tensor, tensor: Tensor) -> tuple[Tensor, bool]:
+    """The whole weight of `tensor`, or its note where that is more precise, and whether the result is exact."""
+    return best_known(weight, master_of(tensor)) if weight.dtype in HALF_DTYPES else (weight, True)
+
+
 class Store:
     """Masters and moments that each rank holds whole. Engines that partition them override this.
 
@@ -88,14 +93,13 @@ class Store:
         return self._read_without_master(tensor)
 
     def _read_without_master(self, tensor: Tensor) -> tuple[Tensor, bool]:
-        weight = self.read_weight(tensor)
-        return best_known(weight, master_of(tensor)) if weight.dtype in HALF_DTYPES else (weight, True)
+        return best_of(self.read_weight(tensor), tensor)
 
     def begin_writing(self) -> None:
         """Drop whatever the engine has cached from the present weights."""
 
     def end_writing(self) -> None:
-        """Leave the engine as it is after a step."""
+        """Give the engine back what it expects to have cached."""
 
     def write_master(self, tensor: Tensor, value: Tensor) -> None:
         master = self.live_master(tensor)

@@ -23,7 +23,9 @@ def tolerance(flags):
     return next(value for flag, value in TOLERANCES.items() if flag in flags)
 
 
-def needs(*packages):
+def needs(*packages, ranks=1):
+    if ranks > RANKS:
+        pytest.skip(f"it takes {ranks} GPUs")
     for package in packages:
         if not find_spec(package):
             pytest.skip(f"{package} is not installed")

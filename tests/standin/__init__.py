@@ -25,6 +25,7 @@ def is_installed():
 # For each module, the function of `tests.standin.adapters` that is run once it has been imported.
 _ADAPTERS = {
     "torch": "pytorch",
+    "torch.distributed.fsdp._fully_shard._fsdp_param_group": "fsdp2",
     "mastercopy.device": "product",
     "deepspeed.accelerator.cuda_accelerator": "deepspeed",
     "accelerate.utils.imports": "accelerate_imports",

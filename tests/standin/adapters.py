@@ -1,6 +1,7 @@
 """Making PyTorch, the product and the libraries that it trains with take the stand-in for a CUDA device."""
 
 import os
+from unittest import mock
 
 _libraries = []  # kernels stay registered for as long as these live
 
@@ -21,6 +22,14 @@ def pytorch(torch):
     torch.compile = lambda *args, **keywords: compile_for_gpu(*args, **keywords | {"backend": "aot_eager"})
     os.environ["DS_ACCELERATOR"] = "cuda"
     os.environ["USE_HUB_KERNELS"] = "NO"  # Transformers would download compiled CUDA kernels
+
+
+def fsdp2(module):
+    """After a backward pass it asks `torch.accelerator` for a stream, where Dynamo needs PyTorch's own answer."""
+    from tests.standin.runtime import FUNCTIONS
+
+    with_our_stream = mock.patch("torch.accelerator.current_stream", FUNCTIONS["current_stream"])
+    module.FSDPParamGroup.finalize_backward = with_our_stream(module.FSDPParamGroup.finalize_backward)
 
 
 def deepspeed(module):

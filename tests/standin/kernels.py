@@ -95,6 +95,8 @@ class _Kernel:
             )
 
     def _compute(self, args, keywords):
+        if self._name == "histc":  # only CUDA's takes integers
+            return self._operator(args[0].double(), *args[1:], **keywords).to(args[0].dtype)
         dtypes = {tensor.dtype for tensor in tensors_in(args) if tensor.is_floating_point()} if self._widened else ()
         half = next((dtype for dtype in dtypes if dtype in HALF), None)
         if half is None:
@@ -115,6 +117,10 @@ class _Kernel:
         return map_tensors(lambda tensor: tensor.to(half), result)
 
 
+def _convolution_backward(gradient, inputs, weight, *settings):
+    return _Kernel(aten.convolution_backward.default)(gradient, inputs, weight, weight.shape[:1], *settings)
+
+
 def register():
     library = torch.library.Library("aten", "IMPL")
     has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
@@ -127,6 +133,8 @@ def register():
                 continue
             if stem.startswith("_foreach_") or name == "copy_" or has_kernel(full_name, "CPU"):
                 library.impl(name, _Kernel(getattr(getattr(aten, stem), overload or "default")), "PrivateUse1")
+        library.impl("convolution_overrideable", _Kernel(aten.convolution.default), "PrivateUse1")
+        library.impl("convolution_backward_overrideable", _convolution_backward, "PrivateUse1")
         library.impl("record_stream", lambda *_: None, "PrivateUse1")
         for key in ("PrivateUse1", "AutogradPrivateUse1"):
             # `parameter.data = ...` may change the device, as it may between the CPU and CUDA.

@@ -19,7 +19,7 @@ if standin.is_installed() or not gpu_count():  # CUDA does not survive a fork
         import deepspeed.runtime.zero.muon.muon_optimizer  # noqa: F401  # every engine would import it
     if find_spec("peft"):
         import peft  # noqa: F401
-        from transformers import BertForSequenceClassification, T5EncoderModel  # noqa: F401
+        from transformers import BertForSequenceClassification, LlamaForCausalLM, T5EncoderModel  # noqa: F401
 
         import mastercopy.hf  # noqa: F401
 if find_spec("tensorboardX"):

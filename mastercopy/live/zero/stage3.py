@@ -22,6 +22,7 @@ class Stage3Store(EngineStore):
     def __init__(self, zero: Any) -> None:
         super().__init__(zero.optimizer if zero is not None else None)
         self._zero = zero
+        self._had_gathered = False
         self._places: dict[Tensor, tuple[int, int]] = {}  # the sub-group, and the offset in its vectors
         if zero is None:
             return
@@ -100,12 +101,21 @@ class Stage3Store(EngineStore):
 
     def begin_writing(self) -> None:
         cache = self._zero or getattr(self.engine, "optimizer", None)  # an engine for inference has one too
+        self._had_gathered = any(map(_is_gathered, getattr(cache, "persistent_parameters", ())))
         if cache is not None:
             cache.empty_partition_cache()
 
     def end_writing(self) -> None:
-        if self._zero is not None:
+        """A step leaves the small parameters gathered, which under quantisation changes what they compute.
+
+        Before the first step they otherwise stay apart: that is how the engine learns which layers borrow them.
+        """
+        if self._zero is not None and (self._had_gathered or self._quantises):
             self._zero.checkpoint_event_epilogue()
+
+    @property
+    def _quantises(self) -> bool:
+        return self._zero.parameter_offload.zero_quantized_weights
 
     def _write_weight(self, tensor: Any, value: Tensor) -> None:
         if not is_partitioned(tensor):
@@ -132,7 +142,7 @@ class Stage3Store(EngineStore):
         master = self.piece(tensor, holder).values
         pairs = [(master, self.weight_piece(tensor).values)]
         # Quantised or under autocast, a gathered copy is coarser than the pieces.
-        is_coarser = self._zero.parameter_offload.zero_quantized_weights or hasattr(tensor, "comm_dtype")
+        is_coarser = self._quantises or hasattr(tensor, "comm_dtype")
         if _is_gathered(tensor) and not is_coarser:
             pairs.append((master, _padded_piece(tensor, tensor.detach())[: len(master)]))
         return pairs

@@ -1,0 +1,210 @@
+"""The Trainer restores all that a checkpoint holds, keeps the originals, and is never worse than the stock one."""
+
+import copy
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+import transformers
+from torch import nn
+
+import mastercopy.hf
+from mastercopy import CheckpointError
+from mastercopy import manifest as manifests
+from mastercopy.live.autocast import keep_out_of_autocast
+from mastercopy.live.state import LiveState
+from tests.support import architectures, hf, witness
+from tests.support.cases import LEFT_TO_STOCK, Case, trainer_of
+from tests.support.launch import launch
+from tests.support.programs import assert_same_tensors, manifest, weights
+
+
+def rewrite_manifest(folder, change):
+    content = manifests.read(Path(folder))
+    change(content)
+    Path(folder, "manifest.json").write_bytes(manifests.encode(content))
+
+
+def as_first_released(content):
+    """Its manifests named no groups, and its records listed their rates."""
+    content["record"]["rates"] = [group["lr"] for group in content.pop("optimizer")["groups"]]
+    del content["rounded_at_start"], content["record"]["left_out"]
+
+
+class Distilling(nn.Module):
+    """A teacher that follows its student, and a frozen layer that each process draws afresh."""
+
+    def __init__(self, seed):
+        super().__init__()
+        self.student = nn.Embedding(50, 8)
+        self.teacher = copy.deepcopy(self.student).requires_grad_(False)
+        self.projection = nn.Linear(8, 8, bias=False).requires_grad_(False)
+        self.projection.weight.data.normal_(generator=torch.Generator().manual_seed(seed))
+
+    def forward(self, input_ids, labels):
+        self.teacher.weight.data.lerp_(self.student.weight.data, 0.5)
+        return {"loss": self.projection(self.student(input_ids) - self.teacher(input_ids.flip(1))).square().mean()}
+
+
+def _distil(output, stage, resume=None):
+    trainer = hf.trainer_for(lambda: Distilling(seed=len(output)), output, stage, "bf16", learning_rate=0.1)
+    trainer.train(resume_from_checkpoint=resume)
+    return witness.whole_weights(trainer)
+
+
+@pytest.mark.parametrize("stage", [None, 2])
+def test_weights_without_gradients_are_restored(stage):
+    unbroken = launch(_distil, 2, "unbroken", stage).succeeded().values[0]
+    assert weights("unbroken/checkpoint-2/mastercopy").keys() == {"student.weight", "teacher.weight"}
+    assert_same_tensors(launch(_distil, 2, "resumed", stage, "unbroken/checkpoint-2").succeeded().values[0], unbroken)
+    assert_same_tensors(weights("resumed/checkpoint-4"), weights("unbroken/checkpoint-4"))
+
+
+class WithLoraPlus(mastercopy.hf.Trainer):
+    """Four groups with three rates, of which two groups are empty."""
+
+    def create_optimizer(self, model=None):
+        from peft.optimizers import create_loraplus_optimizer
+
+        self.optimizer = create_loraplus_optimizer(self.model, torch.optim.AdamW, lr=0.01, loraplus_lr_ratio=16)
+        return self.optimizer
+
+    def training_step(self, *args, **keywords):
+        self.rates.append([group["lr"] for group in self.optimizer.param_groups if group["params"]])
+        return super().training_step(*args, **keywords)
+
+
+def _rates(engine, output, resume=None):
+    trainer = trainer_of(Case("lora", engine, "fp32", ranks=1), output, WithLoraPlus)
+    trainer.rates = []
+    trainer.train(resume_from_checkpoint=resume)
+    return trainer.rates[-2:]
+
+
+def test_each_group_keeps_its_rate_where_an_engine_drops_the_empty_ones():
+    architectures.save_base("lora")
+    wanted = launch(_rates, 1, "ddp", "plain").succeeded().values[0]
+    assert wanted[0][1] == pytest.approx(16 * wanted[0][0])
+    assert launch(_rates, 1, "zero2", "zero").succeeded().values[0] == wanted
+    for is_old in (False, True):
+        for engine, source in (("zero2", "plain"), ("ddp", "zero")):
+            if is_old:
+                rewrite_manifest(f"{source}/checkpoint-2/mastercopy", as_first_released)
+            assert launch(_rates, 1, engine, "resumed", f"{source}/checkpoint-2").succeeded().values[0] == wanted
+
+
+def test_only_damage_is_renamed():
+    def trainer(**more):
+        args = transformers.TrainingArguments("out", use_cpu=True, max_steps=2, save_steps=1, **more)
+        return mastercopy.hf.Trainer(Distilling(0), args, train_dataset=hf.ROWS)
+
+    trainer().train()
+    with pytest.raises(CheckpointError, match="does not fit this SGD"):
+        trainer(optim="sgd").train(resume_from_checkpoint=True)
+    rewrite_manifest("out/checkpoint-2/mastercopy", lambda content: content.update(format_version=2))
+    with pytest.raises(CheckpointError, match="Upgrade mastercopy"):
+        trainer().train(resume_from_checkpoint=True)
+    assert sorted(os.listdir("out")) == ["checkpoint-1", "checkpoint-2"]
+
+
+class Pruning(transformers.TrainerCallback):
+    def on_step_end(self, args, state, control, model, **_):
+        model.lm_head.weight.data[0] = 0
+
+
+def _pruned(kind, output, resume=None):
+    trainer = trainer_of(Case("llama", "zero2"), output, kind)
+    trainer.add_callback(Pruning)
+    trainer.train(resume_from_checkpoint=resume)
+
+
+def _with_adafactor(engine, output, resume=None):
+    trainer = trainer_of(Case("llama", engine, optimizer="adafactor"), output)
+    trainer.train(resume_from_checkpoint=resume)
+    return witness.whole_weights(trainer)
+
+
+def test_what_we_cannot_prove_is_left_to_the_stock_code_and_said_once():
+    architectures.save_base("llama")
+    (notice,) = launch(_pruned, 2, mastercopy.hf.Trainer, "out").succeeded().output.split(LEFT_TO_STOCK)[1:]
+    assert "lm_head.weight" in notice
+    assert not Path("out/checkpoint-4/mastercopy").exists()
+    assert not weights("out/checkpoint-4")["lm_head.weight"][0].any()
+    launch(_pruned, 2, transformers.Trainer, "stock", "out/checkpoint-2").succeeded()
+    launch(_pruned, 2, mastercopy.hf.Trainer, "ours", "out/checkpoint-2").succeeded()
+    assert_same_tensors(weights("ours/checkpoint-4"), weights("stock/checkpoint-4"))
+
+    assert launch(_with_adafactor, 2, "ddp", "factored").succeeded().output.count(LEFT_TO_STOCK) == 1
+    assert "does not load under DeepSpeed" in launch(_with_adafactor, 2, "zero2", "no", "factored/checkpoint-2").output
+
+
+def _with_lost_originals(output, resume=None):
+    trainer = trainer_of(Case("lora+head", "zero3"), output)
+    dist.barrier()
+    if dist.get_rank() == 0 and not resume:
+        os.rename("base", "moved")
+    dist.barrier()
+    trainer.train(resume_from_checkpoint=resume)
+
+
+def test_a_trained_tensor_whose_original_is_lost_stays_marked():
+    architectures.save_base("llama")
+    output = launch(_with_lost_originals, 2, "out").succeeded().output
+    assert output.count("only half precision was to be had") == 1
+    shutil.copytree("moved", "base")
+    launch(_with_lost_originals, 2, "resumed", "out/checkpoint-2").succeeded()
+    for run in ("out", "resumed"):
+        marked = manifest(f"{run}/checkpoint-4/mastercopy")["widened"]
+        assert marked == ["base_model.model.lm_head.modules_to_save.default.weight"]
+
+
+def _with_added_tokens():
+    import peft
+
+    def build():
+        model = transformers.AutoModelForSequenceClassification.from_pretrained("base", pad_token_id=0)
+        model.resize_token_embeddings(55, mean_resizing=False)
+        return peft.get_peft_model(model, peft.LoraConfig(task_type="SEQ_CLS"))
+
+    trainer = hf.trainer_for(build, "out", 3, "bf16")
+    read = []
+    trainer.add_callback(
+        type("Reset", (transformers.TrainerCallback,), {"on_train_begin": lambda *_, **__: read.clear()})
+    )
+    real = LiveState.read
+    with mock.patch.object(LiveState, "read", lambda self, name: read.append(name) or real(self, name)):
+        trainer.train()
+        trainer.save_model()
+    return sorted(set(read))
+
+
+def test_an_adapters_checkpoint_gathers_of_the_base_only_what_peft_saves():
+    architectures.save_base("llama")
+    outcome = launch(_with_added_tokens, 2).succeeded()
+    of_the_base = [name for name in outcome.values[0] if "lora_" not in name and "modules_to_save" not in name]
+    assert of_the_base == ["base_model.model.model.embed_tokens.weight"]
+    saved = weights("out/checkpoint-4/mastercopy")[of_the_base[0]]
+    assert torch.equal(saved[:52], weights("base")["model.embed_tokens.weight"])
+    assert "ZeRO-3 rounded" not in outcome.output  # a new head had no original to lose
+
+
+def test_a_layer_stays_in_fp32_in_a_replica_of_dataparallel():
+    layer = nn.Linear(4, 4)
+    keep_out_of_autocast(layer)
+    replica = layer._replicate_for_data_parallel()  # its weights are plain attributes
+    replica.weight, replica.bias = layer.weight.clone(), layer.bias.clone()
+    with torch.autocast("cpu", torch.bfloat16):
+        assert replica(torch.ones(4, dtype=torch.bfloat16)).dtype == torch.float32
+        assert torch.is_autocast_enabled("cpu")
+
+
+def test_a_missing_private_method_fails_the_import():
+    code = "import transformers; del transformers.Trainer._prepare_for_training; import mastercopy.hf"
+    printed = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stderr
+    assert "ImportError: mastercopy.hf needs Trainer._prepare_for_training" in printed
