@@ -106,7 +106,7 @@ def _checking(setup: Setup, layout: str, whole_save: bool) -> Iterator[Turn]:
             state.check(state.tensors, with_optimizer=True)
 
         while True:
-            turn = with_extra_memory(partial(trainer.save, folder.name) if whole_save else check)
+            turn = Turn(timed(partial(trainer.save, folder.name) if whole_save else check))
             _discard(folder)
             yield turn
 
@@ -120,7 +120,7 @@ def checks(setup: Setup) -> Iterator[Comparison]:
             Contender("A save with the optimizer", partial(_checking, setup, layout, True), count),
             Contender("Its checks alone", partial(_checking, setup, layout, False), count),
         ]
-        yield Comparison(f"Checking a save, {name} on {count} ranks; extra memory", None, contenders, 5)
+        yield Comparison(f"Checking a save, {name} on {count} ranks", None, contenders, 5)
 
 
 def _weights_alone(setup: Setup, action: str) -> Iterator[Turn]:

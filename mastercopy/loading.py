@@ -126,7 +126,6 @@ def load_optimizer(state: LiveState, source: Source, keep: Container[str] = ()) 
     if has_state and (fresh := [name for name in state.tensors if state.is_trained(name) and name not in has_state]):
         ranks.warn(f"{source.location} holds no optimizer state for {some_of(fresh)}, which start without any.")
     with ranks.together():
-        holders = (state.store.holder(state.tensor(name)) for name in state.tensors)
-        device = next((holder.device for holder in holders if holder is not None), torch.device("cpu"))
+        device = next((holder.device for holder in state.optimizer_state.holders.values()), torch.device("cpu"))
         param_groups.restore(state.store.groups, state.optimizer, source.optimizer, keep, device)
         state.write_optimizer(source)

@@ -80,11 +80,11 @@ def check_masters(state: "LiveState", names: Iterable[str], overwriting: bool = 
             )
 
 
-def differing_replicas(state: "LiveState", pieces: Mapping[tuple[str, str], Piece]) -> list[tuple[str, str]]:
+def differing_replicas(state: "LiveState", pieces: Iterable[tuple[tuple[str, str], Piece]]) -> list[tuple[str, str]]:
     """Those of `pieces`, by tensor and role, that another rank holds at the same place with other values."""
     if ranks.world_size() == 1:
         return []
-    shared = {label: piece for label, piece in pieces.items() if piece.place and piece.values.numel()}
+    shared = {label: piece for label, piece in pieces if piece.place and piece.values.numel()}
     by_place: dict[str, list[Any]] = {}
     numbers = fingerprints(piece.values for piece in shared.values())
     for ((name, role), piece), number in zip(shared.items(), numbers, strict=True):
@@ -118,7 +118,7 @@ def _weight_pieces(state: "LiveState", names: Iterable[str]) -> Iterator[tuple[t
 
 def check_replicas(state: "LiveState", names: Iterable[str]) -> list[str]:
     """Ranks must agree on whatever several of them hold. Gives the buffers that each may keep for itself."""
-    differing = dict.fromkeys(name for name, _ in differing_replicas(state, dict(_weight_pieces(state, names))))
+    differing = dict.fromkeys(name for name, _ in differing_replicas(state, _weight_pieces(state, names)))
     local = [name for name in differing if _is_rank_local(state, name)]
     wrong = [name for name in differing if name not in local and not _only_drifted(state, name)]
     if wrong:
@@ -165,12 +165,12 @@ def check_optimizer(state: "LiveState", names: Iterable[str]) -> None:
                 f"the optimizer has stepped, but lacks {some_of(gaps)}. Something has cleared that state or moved it "
                 "elsewhere. Save right after a step, or without the optimizer."
             )
-    pieces = {
-        (name, key): state.store.piece(state.tensor(name), state.held_moment(name, key), key)
+    pieces = (
+        ((name, key), state.store.piece(state.tensor(name), state.held_moment(name, key), key))
         for name in names
         for key in state.moments.get(name, [])
         if not _may_drift(state, name)
-    }
+    )
     if differing := differing_replicas(state, pieces):
         raise CheckpointError(
             f"the ranks hold different values of {some_of('.'.join(label) for label in differing)}, so no one copy is "

@@ -13,6 +13,10 @@ def is_distributed(tensor: Tensor) -> bool:
     return is_a(tensor, "torch", "DTensor")
 
 
+def local_values(tensor: Any) -> Tensor:
+    return tensor.detach().to_local() if is_distributed(tensor) else tensor.detach()
+
+
 class DTensorStore(Store):
     is_collective = True
 
@@ -29,7 +33,7 @@ class DTensorStore(Store):
 
         # Every rank has the whole value, so each cuts out its own part and nothing is sent.
         distributed = distribute_tensor(value, held.device_mesh, held.placements, src_data_rank=None)
-        held.detach().to_local().copy_(distributed.to_local())
+        local_values(held).copy_(distributed.to_local())
 
     def read_weight(self, tensor: Tensor) -> Tensor:
         return self.extract(tensor, tensor)
@@ -47,8 +51,8 @@ class DTensorStore(Store):
         cuts = [dim for dim, placement in enumerate(held.placements) if not placement.is_replicate()]
         is_unique = len(cuts) == mesh.ndim and mesh.size() == ranks.world_size()
         place = None if is_unique else f"shard {[mesh.get_coordinate()[dim] for dim in cuts]}"
-        return Piece(place, held.detach().to_local())
+        return Piece(place, local_values(held))
 
     def weights_beside(self, tensor: Tensor) -> list[tuple[Tensor, Tensor]]:
         master = self.live_master(tensor)
-        return [] if master is None else [(self.piece(tensor, master).values, self.weight_piece(tensor).values)]
+        return [] if master is None else [(local_values(master), local_values(tensor))]

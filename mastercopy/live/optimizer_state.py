@@ -1,6 +1,7 @@
 """Listing a live optimizer's state by parameter name, so that all of it is accounted for, and writing it back."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -8,13 +9,15 @@ from torch import Tensor
 
 from mastercopy import ranks
 from mastercopy.live import optimizers, param_groups
+from mastercopy.live.dtensor import is_distributed, local_values
 from mastercopy.live.param_groups import dtype_named, name_of
 from mastercopy.live.store import Store
 from mastercopy.sources.base import OptimizerInfo, Source
 
 _MOMENT, _SCALAR, _OTHER = "moment", "scalar", "other"
 _RECOMPUTED = ("RMS",)  # Adafactor's: each rank has its own under ZeRO, and no step reads the last one's
-Entries = dict[str, list[Any]]  # for each key of a parameter's state: its kind, its dtype or value, and its form
+_Form = Sequence[Any]  # the name of a tensor's dtype, then a scalar's shape. It is empty for a Python number.
+_Entry = Sequence[Any]  # a key of a parameter's state, then its description
 
 
 class OptimizerState:
@@ -22,7 +25,9 @@ class OptimizerState:
 
     def __init__(self, store: Store, tensors: Mapping[str, Tensor]) -> None:
         self._store = store
-        self._tensors = {name: tensor for name, tensor in tensors.items() if store.holder(tensor) is not None}
+        self.holders = {name: holder for name, each in tensors.items() if (holder := store.holder(each)) is not None}
+        self._tensors = {name: tensors[name] for name in self.holders}
+        self._usual_form = ("float32",) if optimizers.pytorch_base(store.optimizer) else ()  # of a scalar
         self.moments: dict[str, dict[str, torch.dtype]] = {}
         self.scalars: dict[str, dict[str, float]] = {}
         self.info = OptimizerInfo()
@@ -32,50 +37,57 @@ class OptimizerState:
             self._list_groups()
 
     def _list_parameters(self) -> None:
-        here = {name: tensor for name, tensor in self._tensors.items() if self._store.has_state_here(tensor)}
-        everyone = ranks.distinct({name: self._entries(tensor) for name, tensor in here.items()})
+        here = (name for name, tensor in self._tensors.items() if self._store.has_state_here(tensor))
+        everyone = ranks.distinct({name: self._entries(name) for name in here})
         for name in self._tensors:
             versions = [of_rank[name] for of_rank in everyone if name in of_rank]
-            for key in sorted({key for version in versions for key in version}):
-                found = [version.get(key) for version in versions]
-                if key not in _RECOMPUTED and any(repr(each) != repr(found[0]) for each in found):
-                    self.unreadable.append(f"{name}.{key} (the ranks differ on it)")
-                else:
-                    self._enter(name, key, *next(filter(None, found)))
+            for entry in versions[0] if len(versions) == 1 else self._agreed(name, versions):
+                self._enter(name, *entry)
 
-    def _entries(self, tensor: Tensor) -> Entries:
-        state = self._store.optimizer_state(tensor)
-        return {key: self._entry(tensor, key, value) for key, value in state.items() if value is not None}
+    def _agreed(self, name: str, versions: Sequence[Sequence[_Entry]]) -> Iterator[_Entry]:
+        by_key = [{entry[0]: entry for entry in version} for version in versions]
+        for key in sorted(set().union(*by_key)):
+            found = [version.get(key) for version in by_key]
+            if key in _RECOMPUTED or all(repr(each) == repr(found[0]) for each in found):
+                yield next(filter(None, found))
+            else:
+                self.unreadable.append(f"{name}.{key} (the ranks differ on it)")
 
-    def _entry(self, tensor: Tensor, key: str, value: Any) -> list[Any]:
+    def _entries(self, name: str) -> tuple[_Entry, ...]:
+        state = self._store.optimizer_state(self._tensors[name])
+        return tuple((key, *self._describe(name, key, state[key])) for key in sorted(state) if state[key] is not None)
+
+    def _describe(self, name: str, key: str, value: Any) -> tuple[str, Any, _Form | None]:
+        """The value's kind, its dtype or number, and its form unless that is the usual one."""
+        tensor = self._tensors[name]
         if isinstance(value, int | float):
-            return [_SCALAR, value, None]
+            return _SCALAR, value, () if self._usual_form else None
         if not isinstance(value, Tensor) or value.is_sparse or _is_quantised(value):
-            return [_OTHER, None, None]
+            return _OTHER, None, None
+        dtype = name_of(value.dtype)
         if key != "step" and value.shape == self._store.moment_shape(tensor, key):
-            holder = self._store.holder(tensor)
-            is_usual = holder is None or value.dtype == holder.dtype or self._store.chooses_dtype(tensor, key)
-            return [_MOMENT, name_of(value.dtype), None if is_usual else [name_of(value.dtype)]]
+            is_usual = value.dtype == self.holders[name].dtype or self._store.chooses_dtype(tensor, key)
+            return _MOMENT, dtype, None if is_usual else (dtype,)
         if value.numel() == 1 and not value.is_complex():
-            number = value.item()
-            return [_SCALAR, int(number) if key == "step" else number, [name_of(value.dtype), *value.shape]]
-        return [_OTHER, None, None]
+            number, form = value.item(), (dtype, *value.shape)
+            return _SCALAR, int(number) if key == "step" else number, None if form == self._usual_form else form
+        return _OTHER, None, None
 
-    def _enter(self, name: str, key: str, kind: str, content: Any, form: list[Any] | None) -> None:
+    def _enter(self, name: str, key: str, kind: str, content: Any, form: _Form | None) -> None:
         if kind == _MOMENT:
             self.moments.setdefault(name, {})[key] = dtype_named(content)
         elif kind == _SCALAR:
             self.scalars.setdefault(name, {})[key] = content
         else:
             self.unreadable.append(f"{name}.{key}")
-        if form:
-            self.info.forms.setdefault(name, {})[key] = form
+        if form is not None:
+            self.info.forms.setdefault(name, {})[key] = list(form)
 
     def _list_groups(self) -> None:
         optimizer, groups = self._store.optimizer, self._store.groups
         names: dict[int, list[str]] = {id(group): [] for group in groups}
-        for name, tensor in self._tensors.items():
-            names[id(self._store.group(tensor))].append(name)
+        for name, holder in self.holders.items():
+            names[id(self._store.group(holder))].append(name)
         first, *others = ranks.distinct([param_groups.encode(group) for group in groups])
         self.info.class_name = optimizers.class_name(optimizer)
         self.info.defaults = param_groups.encode(getattr(optimizer, "defaults", {}))
@@ -92,7 +104,7 @@ class OptimizerState:
         """Names for what the optimizer trains or keeps that belongs to none of the model's parameters."""
         for tensor in self._store.trained_besides(self._tensors.values()):
             yield f"a parameter of shape {list(self._store.shape(tensor))} that is not in the model's state_dict"
-        holders = {self._store.holder(tensor) for tensor in self._tensors.values()}
+        holders = set(self.holders.values())
         for key, value in getattr(self._store.optimizer, "state", {}).items():
             if key not in holders and not (isinstance(value, dict) and not value):
                 yield "that of a tensor which it no longer trains" if isinstance(key, Tensor) else f"state[{key!r}]"
@@ -108,47 +120,43 @@ class OptimizerState:
             expected = optimizers.expected_keys(self._store.optimizer, group)
             for name in described["params"]:
                 missing = sorted(expected - self.keys(name)) if expected else []
-                if missing and (self.keys(name) or self._was_stepped(self._tensors[name])):
+                if missing and (self.keys(name) or self._was_stepped(name)):
                     yield f"{name}.{missing[0]}"
 
-    def _was_stepped(self, tensor: Tensor) -> bool:
-        holder = self._store.holder(tensor)
-        assert holder is not None
+    def _was_stepped(self, name: str) -> bool:
+        tensor, holder = self._tensors[name], self.holders[name]
         if self._store.has_stepped and holder.shape != self._store.shape(tensor):  # a vector is stepped as a whole
             return True
-        if holder.grad is None or not self._store.has_state_here(tensor):
-            return False
-        holders = [each for group in self._store.groups for each in group["params"]]
-        gradients = [self._store.piece(each, each.grad).values for each in holders if each.grad is not None]
-        return all(gradient.isfinite().all() for gradient in gradients)  # or the step was skipped
+        return holder.grad is not None and self._store.has_state_here(tensor) and self._gradients_are_finite
 
-    def write(self, source: Source, shard_of: Any) -> None:
+    @cached_property
+    def _gradients_are_finite(self) -> bool:
+        """If they are not, the step was skipped."""
+        gradients = (holder.grad for holder in self.holders.values() if holder.grad is not None)
+        return all(local_values(gradient).isfinite().all() for gradient in gradients)
+
+    def write(self, source: Source, shard_of: Callable[[str, Tensor], Tensor]) -> None:
         """Replace the state of every parameter by the source's. No collective."""
         self._store.clear_state()
-        forms = source.optimizer.forms if source.optimizer.class_name == self.info.class_name else None
+        forms = source.optimizer.forms if source.optimizer.class_name == self.info.class_name else {}
         names = [name for name, tensor in self._tensors.items() if self._store.has_state_here(tensor)]
         # Parameters that share a holder share a step count. It is the last that is written, so the highest.
         for name in sorted(names, key=lambda name: source.scalars.get(name, {}).get("step", 0)):
             tensor = self._tensors[name]
-            own_forms = (forms or {}).get(name, {})
+            own_forms = forms.get(name, {})
             for key in source.moments.get(name, []):
                 dtype = dtype_named(own_forms[key][0]) if key in own_forms else None
                 self._store.write_moment(tensor, key, shard_of(name, source.read_moment(name, key)), dtype)
             for key, value in source.scalars.get(name, {}).items():
-                form = self._usual_form() if forms is None else own_forms.get(key)
-                self._store.write_scalar(tensor, key, value if form is None else self._tensor(tensor, key, value, form))
+                form = own_forms.get(key, self._usual_form)
+                self._store.write_scalar(tensor, key, self._as_tensor(name, key, value, form) if form else value)
 
-    def _usual_form(self) -> list[Any] | None:
-        return ["float32"] if optimizers.pytorch_base(self._store.optimizer) else None
-
-    def _tensor(self, tensor: Tensor, key: str, value: float, form: list[Any]) -> Tensor:
-        holder, group = self._store.holder(tensor), self._store.group(tensor)
-        assert holder is not None
-        assert group is not None
-        stays_on_host = key == "step" or optimizers.pytorch_base(self._store.optimizer)
-        on_device = group.get("fused") or group.get("capturable") or not stays_on_host
-        return torch.full(form[1:], value, dtype=dtype_named(form[0]), device=holder.device if on_device else "cpu")
+    def _as_tensor(self, name: str, key: str, value: float, form: _Form) -> Tensor:
+        group = self._store.group(self.holders[name])
+        stays_on_host = (key == "step" or self._usual_form) and not (group.get("fused") or group.get("capturable"))
+        device = "cpu" if stays_on_host else self.holders[name].device
+        return torch.full(form[1:], value, dtype=dtype_named(form[0]), device=device)
 
 
 def _is_quantised(value: Tensor) -> bool:
-    return hasattr(value, "__tensor_flatten__") and not hasattr(value, "device_mesh")
+    return hasattr(value, "__tensor_flatten__") and not is_distributed(value)

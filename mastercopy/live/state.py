@@ -115,7 +115,7 @@ class LiveState(Source):
             raise Unsupported(f"{name} is a placeholder on the meta device. Give it values first.")
         if tensor.is_quantized or (hasattr(tensor, "__tensor_flatten__") and not is_distributed(tensor)):
             raise Unsupported(f"{name} is quantised in a form that safetensors cannot hold. Dequantise it first.")
-        if is_a(tensor, "torch", "ShardedTensor") or tensor.layout != torch.strided:
+        if tensor.layout != torch.strided or is_a(tensor, "torch", "ShardedTensor"):
             raise Unsupported(f"{name} is a sparse or sharded tensor of a kind that is not supported. Make it dense.")
         if not self._fsdp_handles:
             fsdp1.refuse_flattened(name, tensor)
@@ -143,7 +143,7 @@ class LiveState(Source):
         return self._owners.get(self._live[name])
 
     def is_trained(self, name: str) -> bool:
-        return self.store.holder(self._live[name]) is not None
+        return name in self.optimizer_state.holders
 
     def is_only_half(self, name: str) -> bool:
         tensor = self._live[name]
@@ -182,9 +182,8 @@ class LiveState(Source):
 
     def held_moment(self, name: str, key: str) -> Tensor:
         """This rank's tensor that contains the moment. It is empty where the rank holds none of it."""
-        tensor = self._live[name]
-        if self.store.has_state_here(tensor):
-            return self.store.optimizer_state(tensor)[key]
+        if self.store.has_state_here(self._live[name]):
+            return self.store.optimizer.state[self.optimizer_state.holders[name]][key]
         return torch.empty(0, dtype=self.optimizer_state.moments[name][key])
 
     def moment_info(self, name: str, key: str) -> TensorInfo:
@@ -194,6 +193,8 @@ class LiveState(Source):
         return self._joined(name, self.store.extract(self._live[name], self.held_moment(name, key), key))
 
     def runs(self, name: str, key: str | None = None) -> list[Run]:
+        if not self.store.is_collective:
+            return []
         tensor = self._live[name]
         held = self.held_moment(name, key) if key else self.store.live_master(tensor)
         may_be_widened = not key and (getattr(tensor, "loaded_from_half", False) or name in self.rounded_at_start)

@@ -49,14 +49,13 @@ class Store:
 
     def holder(self, tensor: Tensor) -> Tensor | None:
         """None if the optimizer does not train the parameter."""
-        for candidate in (self._masters.get(tensor), master_of(tensor), tensor):
-            if candidate is not None and candidate in self._group_of:
-                return candidate
-        return None
+        if tensor in self._group_of:
+            return tensor
+        master = self._masters.get(tensor, master_of(tensor))
+        return master if master in self._group_of else None
 
-    def group(self, tensor: Tensor) -> dict[str, Any] | None:
-        holder = self.holder(tensor)
-        return None if holder is None else self._group_of[holder]
+    def group(self, holder: Tensor) -> dict[str, Any]:
+        return self._group_of[holder]
 
     def live_master(self, tensor: Tensor) -> Tensor | None:
         holder, master = self.holder(tensor), master_of(tensor)

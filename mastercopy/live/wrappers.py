@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import lru_cache
 from typing import Any
 
 from torch import nn
@@ -34,9 +35,13 @@ class OptimizerWrapper:
 
 def is_a(value: object, package: str, *class_names: str) -> bool:
     """`isinstance` for an optional package, without importing it."""
-    return any(
-        base.__name__ in class_names and base.__module__.partition(".")[0] == package for base in type(value).__mro__
-    )
+    kind: Any = type(value)
+    return _derives(kind, package, class_names)
+
+
+@lru_cache(4096)
+def _derives(kind: type, package: str, class_names: tuple[str, ...]) -> bool:
+    return any(base.__name__ in class_names and base.__module__.partition(".")[0] == package for base in kind.__mro__)
 
 
 def is_fsdp1(module: object) -> bool:

@@ -40,7 +40,8 @@ class OptimizerInfo:
     class_name: str = ""
     defaults: dict[str, Any] = field(default_factory=dict)  # the arguments that it was built with
     groups: list[dict[str, Any]] = field(default_factory=list)  # its `param_groups`, with names under "params"
-    # For each parameter: the dtype of a moment where it is not the parameter's, and of a scalar that is a tensor.
+    # For each parameter, the state whose form is unusual: [dtype] of a moment, [dtype, *shape] of a scalar tensor,
+    # or [] for a Python number. Usually a moment has the master's dtype, and a scalar is fp32 in PyTorch's optimizers.
     forms: dict[str, dict[str, list[Any]]] = field(default_factory=dict)
 
 

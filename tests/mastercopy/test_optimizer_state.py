@@ -210,8 +210,6 @@ def test_four_times_the_tensors_take_at_most_five_times_as_long():
 
     turns = torch.tensor([[seconds(5000), seconds(20000)] for _ in range(5)])
     few, many = turns.median(0).values.tolist()
-    print(
-        f"\nSeconds to save and to load. 5,000 tensors: {few[0]:.2f}, {few[1]:.2f}. 20,000: {many[0]:.2f}, {many[1]:.2f}."
-    )
+    print(f"\nSeconds to save, load. 5,000 tensors: {few[0]:.2f}, {few[1]:.2f}. 20,000: {many[0]:.2f}, {many[1]:.2f}.")
     assert many[0] <= 5 * few[0]
     assert many[1] <= 5 * few[1]

@@ -80,6 +80,7 @@ class Stage3Store(EngineStore):
         tensor.all_gather()
         whole = tensor.detach().clone()
         tensor.partition()
+        tensor.ds_secondary_tensor = secondary  # as it was: partitioning makes one
         if secondary is not None:  # under ZeRO++ a forward pass gathers these instead
             start = len(secondary) * dist.get_rank(tensor.ds_zero_param_process_group)
             stretch = whole.view(-1)[start : start + len(secondary)]
