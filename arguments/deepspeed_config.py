@@ -98,6 +98,8 @@ def _overrides(document: _Document) -> dict[str, Any]:
     for key, reason in _REFUSED.items():
         if document.take(key):
             raise document.error(f"{key} is not supported: {reason}")
+    if document.take("compile.deepcompile"):  # it waits for a call of `engine.compile`, which we never make
+        ranks.say(f"Notice: compile.deepcompile in {document.path} has no effect.")
     for refusal in refusals(document.rest):
         raise document.error(refusal)
     for key in document.rest.keys() - _OUR_SECTIONS:

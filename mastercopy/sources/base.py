@@ -48,7 +48,7 @@ class OptimizerInfo:
 class Source(ABC):
     """Whole tensors by name, read one at a time so that memory stays bounded."""
 
-    kind: str
+    kind = "model"
     is_collective = False
     is_checksummed = False
     lacks = ""  # files that belong to it, although its weights can be read without them

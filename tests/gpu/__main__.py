@@ -13,8 +13,10 @@ def main():
     os.environ["HF_HUB_OFFLINE"] = "1"
     count = min(8, max(2, len(usable_cores()) // 2))
     workers = ["--numprocesses", str(count)] if find_spec("xdist") else []
-    # Only these folders hold GPU tests. The others import packages that may be missing.
-    tests = ["-m", "pytest", "-m", "gpu and not long", *workers, "tests/gpu", "tests/fp16", "tests/model"]
+    # Only these hold GPU tests. The others import packages that may be missing.
+    paths = ["tests/gpu", "tests/fp16", "tests/model", "tests/mastercopy/test_checks.py"]
+    paths += ["tests/mastercopy/test_sweep.py"] * bool(find_spec("transformers"))
+    tests = ["-m", "pytest", "-m", "gpu and not long", *workers, *paths]
     names = ["pretrain"] * bool(find_spec("transformers")) + ["deterministic"]
     benchmark = ["-m", "benchmarks", *names, "--no-compile"]
     if not HAS_REAL_GPU:

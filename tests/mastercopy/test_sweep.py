@@ -6,7 +6,7 @@ import random
 import pytest
 
 from tests.gpu.support import needs
-from tests.support import architectures
+from tests.support import architectures, quantizer
 from tests.support.cases import Case, prove
 
 OFFLOAD = {"offload_optimizer": {"device": "cpu"}}
@@ -35,6 +35,7 @@ STAGE_3_SETTINGS = [
     [
         Case("gpt2", "zero2", "fp16", ranks=3, zero={"round_robin_gradients": True, "parameter_alignment": True}),
         Case("lora", "zero3", zero={"zero_hpz_partition_size": 2}, arguments=EVALUATING),
+        Case("llama", "zero3", "fp16", zero={"zero_hpz_partition_size": 2, **quantizer.REPEATABLE}),
         Case("neox", "zero1", config=AUTOTP),
         Case("llama", "zero2", optimizer="muon", ranks=3),
         Case("prompt", "zero3"),
@@ -42,7 +43,7 @@ STAGE_3_SETTINGS = [
         Case("mixtral", "zero3", arguments={"learning_rate": 0}),
         Case("t5", "ddp", "fp32", "schedule_free_adamw", ranks=1, arguments=EVALUATING),
         Case("llama", "sharded-at-load", "fp32"),
-        Case("llama", "zero1", config={"novelty": {"enabled": True}}, left_to_stock="novelty"),
+        Case("llama", "zero1", config={"compile": {"deepcompile": True}}, left_to_stock="deepcompile"),
     ],
     ids=str,
 )
@@ -62,7 +63,7 @@ def test_common_layouts(case):
     ids=str,
 )
 def test_common_layouts_on_the_gpu_path(case):
-    needs("transformers", "accelerate", "peft", *["deepspeed"] * case.engine.startswith("zero"), ranks=2)
+    needs("transformers", "accelerate", *["deepspeed"] * case.engine.startswith("zero"), ranks=2)
     prove(case)
 
 
@@ -82,8 +83,8 @@ def _draw_deepspeed(rng, case):
         case.config["data_types"] = {"grad_accum_dtype": "fp32"}
     if "zero_hpz_partition_size" in case.zero:
         case.ranks = rng.choice([2, 4])
-        if case.precision == "fp16":
-            case.zero["zero_quantized_weights"] = True
+        if case.precision != "fp32" and case.model in ("llama", "neox", "gpt2") and not case.config:
+            case.zero |= quantizer.REPEATABLE
     if rng.random() < 0.08 and case.model != "prompt":  # under ZeRO-3 the stock code hangs on that
         case.left_to_stock = "deepcompile"
         case.config["compile"] = {"deepcompile": True}

@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 
 import mastercopy.hf
 from mastercopy.device import has_gpu
-from tests.support import architectures, witness
+from tests.support import architectures, quantizer, witness
 from tests.support.launch import launch, on_gpus
 from tests.support.programs import assert_same_files, assert_same_tensors, manifest, weights
 
@@ -73,6 +73,8 @@ def trainer_of(case, output, kind=mastercopy.hf.Trainer):
     arguments |= {"fp16": case.precision == "fp16", "bf16": case.precision == "bf16", "use_cpu": not has_gpu()}
     if case.optimizer == "muon":  # compiled, its last bits depend on the shapes that the process has seen
         torch.compiler.set_stance("force_eager")
+    if "zero_quantized_weights" in case.zero:
+        quantizer.imitate()
     loading, more = {}, {}
     if case.engine.startswith("zero"):
         arguments["deepspeed"] = _deepspeed_config(case)

@@ -189,8 +189,14 @@ def test_resume_passes_over_a_damaged_checkpoint_and_load_names_it(base):
 
 def test_resume_stops_if_no_checkpoint_is_usable(base):
     Path("ck/base/2/manifest.json").unlink()
+    Path("ck/base/4/model.safetensors").unlink()
+    pretrain("--train-iters 6 --resume --experiment-name base").refused("none of the 2", "model.safetensors is missing")
+    assert RunFolder(base).tags() == ["2", "4"]
+
+
+def test_resume_does_not_take_a_newer_format_for_damage(base):
     Path("ck/base/4/manifest.json").write_bytes(manifests.encode({"format_version": 99}))
-    pretrain("--train-iters 6 --resume --experiment-name base").refused("none of the 2", "format version 99")
+    pretrain("--train-iters 6 --resume --experiment-name base").refused("format version 99", "Upgrade")
     assert RunFolder(base).tags() == ["2", "4"]
 
 

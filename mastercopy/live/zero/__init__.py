@@ -39,6 +39,10 @@ def import_deepspeed() -> Any:
     return deepspeed
 
 
+def is_tested_version() -> bool:
+    return Version(import_deepspeed().__version__).release == Version(TESTED_VERSION).release
+
+
 @cache
 def _check_version(version: str) -> None:
     release = Version(version).release

@@ -9,6 +9,7 @@ from torch import Tensor
 from mastercopy.errors import Unsupported
 from mastercopy.live.split import split_of
 from mastercopy.live.wrappers import is_a
+from mastercopy.live.zero import is_tested_version
 
 # Sections with an `enabled` key that leave weights, masters and moments where we look for them.
 UNDERSTOOD_SECTIONS = {
@@ -67,7 +68,8 @@ def refusals(config: Mapping[str, Any]) -> Iterator[str]:
     if section("expert_parallel").get("enabled"):
         yield "expert_parallel is not supported: each rank holds other experts"
     for key in sorted(config.keys() - UNDERSTOOD_SECTIONS - {"expert_parallel"}):
-        if section(key).get("enabled"):
+        # The tested version ignores every other section, such as one of the user's own.
+        if section(key).get("enabled") and not is_tested_version():
             yield f"{key} is not supported: it is not a setting that mastercopy knows"
 
 
