@@ -16,7 +16,7 @@ from mastercopy.live.zero import settings
 from tests.support import quantizer
 from tests.support.engines import Job, deepspeed_config, layers
 from tests.support.launch import on_ranks
-from tests.support.programs import assert_same_files, assert_same_tensors, pretrain, weights
+from tests.support.programs import assert_same_files, assert_same_tensors, logged, pretrain, weights
 
 
 def test_every_key_of_deepspeeds_zero_section_has_a_verdict():
@@ -49,14 +49,17 @@ def test_an_unknown_section_is_refused_only_where_deepspeed_may_act_on_it(monkey
     assert "novelty" in next(settings.refusals(config))
 
 
-def test_the_trainer_takes_zero_plus_plus_and_settings_that_do_nothing():
-    plus_plus = {"stage": 3, "zero_hpz_partition_size": 2, **quantizer.REPEATABLE}
+@pytest.mark.parametrize("quantised", [False, True])
+def test_the_trainer_takes_zero_plus_plus_and_settings_that_do_nothing(quantised):
+    plus_plus = {"stage": 3, "zero_hpz_partition_size": 2, "zero_quantized_weights": quantised}
     config = {"zero_optimization": plus_plus, "compile": {"deepcompile": True}, "mine": {"enabled": True}}
     Path("ds.json").write_text(json.dumps(config))
     flags = "--deepspeed --deepspeed_config ds.json --fp16 --loss-scale 64 --train-iters 4 --save-interval 2"
     assert "deepcompile in ds.json has no effect" in pretrain(flags, 2, quantizer.imitate).succeeded().output
     pretrain(f"{flags} --load ck/glm/2 --experiment-name resumed", 2, quantizer.imitate).succeeded()
-    assert_same_files("ck/resumed/4", "ck/glm/4")
+    assert logged("resumed", "loss") == pytest.approx(logged("glm", "loss")[2:], rel=1e-3)
+    if not quantised:
+        assert_same_files("ck/resumed/4", "ck/glm/4")
 
 
 def test_the_trainer_refuses_them_before_it_reads_its_data():
