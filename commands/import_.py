@@ -30,7 +30,7 @@ def main(argv: Sequence[str]) -> None:
     from mastercopy.sources.opening import open_any
     from mastercopy.sources.originals import WithOriginals
     from mastercopy.sources.trainer import TrainerCheckpoint
-    from mastercopy.trainer_folder import is_ours
+    from mastercopy.trainer_folder import is_ours, stock_optimizer_files
 
     with reporting(options.json) as report:
         check_destination(options.destination, options.source)
@@ -50,25 +50,30 @@ def main(argv: Sequence[str]) -> None:
             raise MastercopyError(f"{model_flags[0]} is not a flag for a {source.kind}.")
         else:
             record = source.record
-        if source.unread_state:
-            record = record | {"unread_state": source.unread_state}
+        has_optimizer = bool(source.moments or source.record.get("has_optimizer"))
+        unread = {"unread_state": source.unread_state, "unread_other": source.unread_other}
+        if not (has_optimizer or source.unread_state):
+            unread["unread_state"] = list(stock_optimizer_files(Path(options.source)).values())
+        record = record | {key: names for key, names in unread.items() if names}
         if options.base:
             source = WithOriginals(source, open_any(options.base))
         Save(options.destination.resolve(), source, record, files).now()
         counts = {
             "tensors": len(source.tensors),
             "widened": sorted(source.widened),
-            "has_optimizer": bool(source.moments),
-            "unread_state": source.unread_state,
+            "has_optimizer": has_optimizer,
+            "unread_state": unread["unread_state"] + unread["unread_other"],
         }
         report.result = {"source": source.location, "kind": source.kind, "path": str(options.destination), **counts}
-        optimizer = "with" if source.moments else "without"
+        optimizer = "with" if has_optimizer else "without"
         report.lines = [f"Wrote {source.location} to {options.destination}, {optimizer} optimizer state."]
         if source.widened:
             advice = " --base restores frozen weights." if source.widened & source.frozen and not options.base else ""
             report.lines.append(f"Only half precision was to be had for {some_of(sorted(source.widened), 3)}.{advice}")
-        if source.unread_state:
-            report.lines.append(f"Not imported, so a run cannot continue exactly: {some_of(source.unread_state)}.")
+        if names := unread["unread_state"]:
+            report.lines.append(f"Not imported, so a run cannot continue exactly: {some_of(names)}.")
+        if names := unread["unread_other"]:
+            report.lines.append(f"Not imported, as neither the model's nor its optimizer's: {some_of(names)}.")
         if "left_out" in record:
             report.lines.append("The frozen base model is not in the source, and so not in the import.")
 

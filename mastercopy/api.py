@@ -9,10 +9,10 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from mastercopy import ranks
+from mastercopy import manifest, ranks
 from mastercopy.errors import CheckpointError, Unsupported, some_of
 from mastercopy.live.masters import note_fp32
-from mastercopy.live.param_groups import changed_arguments
+from mastercopy.live.program_settings import changed_settings, watch_rates
 from mastercopy.live.recovery import recover, recover_frozen, warn_of_widened
 from mastercopy.live.state import LiveState
 from mastercopy.live.whole import whole_module
@@ -40,9 +40,9 @@ def save(path: str | os.PathLike[str], model: nn.Module, optimizer: Any = None, 
 def load(path: str | os.PathLike[str], model: nn.Module, optimizer: Any = None) -> Any:
     """Set the masters and weights, and the optimizer's state if one is given. Returns the saved `extra`.
 
-    The optimizer's groups get their saved rates and settings, but for arguments that its constructor now got otherwise.
+    The optimizer's groups get their saved rates and settings, but for those that the program now sets otherwise.
     """
-    source = NativeCheckpoint(Path(ranks.decided_once(lambda: str(locate(path)))))
+    source = NativeCheckpoint(Path(ranks.decided_once(lambda: _own_checkpoint(path))))
     if optimizer is not None and not source.record.get("has_optimizer"):
         raise CheckpointError(f"{source.location} was saved without an optimizer. Load it without one.")
     state = LiveState(model, optimizer)
@@ -53,10 +53,11 @@ def load(path: str | os.PathLike[str], model: nn.Module, optimizer: Any = None) 
     if base:
         ranks.warn(f"{source.location} leaves out frozen weights, which stay as they are: {some_of(sorted(base))}.")
     if optimizer is not None:
-        changed = changed_arguments(state.optimizer, source.optimizer)
-        if named := sorted(changed & source.optimizer.defaults.keys()):
+        changed = changed_settings(state.optimizer, source.optimizer)
+        if named := sorted(changed - {"initial_lr"}):
             ranks.warn(f"the optimizer was made with another {some_of(named)} than in {source.location}, and keeps it.")
         load_optimizer(state, source, keep=changed)
+        watch_rates(state.store.optimizer, before=state.optimizer, saved=source.optimizer)
     return source.record.get("extra")
 
 
@@ -96,6 +97,13 @@ def restore_fp32(model: nn.Module, optimizer: Any = None) -> None:
     if optimizer is not None and state.foreign_state:
         raise Unsupported(f"this optimizer is not supported: no checkpoint could hold {some_of(state.foreign_state)}.")
     recover(state, state.tensors)
+
+
+def _own_checkpoint(path: str | os.PathLike[str]) -> str:
+    folder = locate(path)
+    if (folder / "trainer_state.json").is_file() and not (folder / manifest.FILE_NAME).exists():
+        raise CheckpointError(f"{folder} is a Trainer's folder. Convert it first, with `mastercopy import`.")
+    return str(folder)
 
 
 def _proven(model: nn.Module, optimizer: Any) -> LiveState:

@@ -85,7 +85,7 @@ def describe(source: Source) -> dict[str, Any]:
     return {
         "step": source.record.get("iteration"),
         "has_optimizer": bool(source.moments or source.record.get("has_optimizer")),
-        "unread_state": source.unread_state or source.record.get("unread_state", []),
+        "unread_state": source.unread_state + source.unread_other,
         "groups": list(groups.values()),
         "values_by_precision": totals,
         "not_finite": not_finite,

@@ -5,6 +5,7 @@ import logging
 import os
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from datetime import timedelta
 from functools import cache
 from typing import Any, TypeVar, cast
@@ -22,6 +23,7 @@ MAIN, BACKGROUND = "main", "background"
 _ERRORS = (DamagedCheckpoint, Unsupported, CheckpointError, MastercopyError)  # each before those that it is a kind of
 
 _timeout: timedelta | None = None
+_is_alone = ContextVar("is_alone", default=False)
 
 
 def rank() -> int:
@@ -29,7 +31,17 @@ def rank() -> int:
 
 
 def world_size() -> int:
-    return dist.get_world_size() if dist.is_initialized() else 1
+    return dist.get_world_size() if dist.is_initialized() and not _is_alone.get() else 1
+
+
+@contextmanager
+def alone() -> Iterator[None]:
+    """Inside the block rank 0 counts as the only rank, and so waits for no other."""
+    token = _is_alone.set(True)
+    try:
+        yield
+    finally:
+        _is_alone.reset(token)
 
 
 def launched_size() -> int:

@@ -14,10 +14,22 @@ from mastercopy.errors import CheckpointError
 from mastercopy.sources.native import NativeCheckpoint
 
 STATE = "mastercopy"
+PLAIN, ZERO, FSDP = "plain PyTorch or DDP", "DeepSpeed", "FSDP"
+_STOCK_OPTIMIZER_FILES = {PLAIN: ("optimizer.pt",), ZERO: ("global_step*",), FSDP: ("optimizer.bin", "optimizer_0")}
 
 
 def is_ours(folder: Path) -> bool:
     return publishing.readable(folder / STATE).is_dir()
+
+
+def stock_optimizer_files(folder: Path) -> dict[str, str]:
+    """Where Transformers' own code saved an optimizer in this folder, by the engine that it ran under."""
+    return {
+        engine: path.name
+        for engine, patterns in _STOCK_OPTIMIZER_FILES.items()
+        for pattern in patterns
+        for path in folder.glob(pattern)
+    }
 
 
 def seal(folder: Path) -> dict[str, Any]:

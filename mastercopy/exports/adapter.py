@@ -38,11 +38,11 @@ def _by_saved_name(source: Source, settings: Mapping[str, Any]) -> dict[str, str
     offered = {saved_name(name, adapter, settings): stored[name] for name in ordered}
     if expected := source.record.get(RECORD_KEY):
         _check_against(source, offered, expected)
-        wanted = {*expected, *(name for name in trained if not adapters_in([name]))}
+        wanted = {*expected, *(saved_name(name, adapter, settings) for name in trained if not adapters_in([name]))}
     elif settings.get("peft_type") in _PLAIN_TYPES or stores_its_prompt(settings):
         own = [name for name in stored if belongs_to(name, adapter)]
         wanted = {saved_name(name, adapter, settings) for name in (*trained, *own)}
-        wanted |= _resized_embeddings(source, stored, settings)
+        wanted |= {saved_name(name, adapter, settings) for name in _resized_embeddings(source, stored, settings)}
     else:
         raise CheckpointError(
             f"{source.location} holds a {settings.get('peft_type')} adapter without PEFT's own file, so it is not "

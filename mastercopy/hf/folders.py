@@ -10,16 +10,15 @@ from mastercopy.errors import CheckpointError, DamagedCheckpoint, Unsupported
 from mastercopy.sources.base import Source
 from mastercopy.sources.opening import DEEPSPEED, identify, open_identified
 
-PLAIN, ZERO, FSDP = "plain PyTorch or DDP", "DeepSpeed", "FSDP"
-_STOCK_OPTIMIZER_FILES = {PLAIN: ("optimizer.pt",), ZERO: ("global_step*",), FSDP: ("optimizer.bin", "optimizer_0")}
 
-
-def stock_optimizer_engine(folder: Path) -> str | None:
-    """The engine whose optimizer the stock code saved in this folder, if it did."""
-    for engine, patterns in _STOCK_OPTIMIZER_FILES.items():
-        if any(any(folder.glob(pattern)) for pattern in patterns):
-            return engine
-    return None
+def check_stock_engine(folder: Path, engine: str) -> None:
+    """Under another engine, the stock code would go on without the optimizer's state, or fail to find it."""
+    saved_under = list(trainer_folder.stock_optimizer_files(folder))
+    if saved_under and engine not in saved_under:
+        raise CheckpointError(
+            f"the optimizer state in {folder} was saved by Transformers' own code under {saved_under[0]}, "
+            f"and does not load under {engine}. Resume it under the layout that saved it."
+        )
 
 
 def portable_state(folder: Path) -> Source | None:
@@ -28,7 +27,7 @@ def portable_state(folder: Path) -> Source | None:
         raise DamagedCheckpoint(f"{folder} has no trainer_state.json. Give a whole checkpoint-N folder of a Trainer.")
     if trainer_folder.is_ours(folder):
         return trainer_folder.open_state(folder)
-    if stock_optimizer_engine(folder) != ZERO:
+    if trainer_folder.ZERO not in trainer_folder.stock_optimizer_files(folder):
         return None
     try:
         with ranks.together():
@@ -36,7 +35,7 @@ def portable_state(folder: Path) -> Source | None:
             source = open_identified(kind, where) if kind == DEEPSPEED else None
     except Unsupported:
         return None
-    return source if source and source.moments and not source.unread_state else None
+    return source if source and source.moments and not (source.unread_state or source.unread_other) else None
 
 
 def newest_whole(run: Path) -> tuple[Path, Source | None]:

@@ -14,14 +14,17 @@ from transformers.trainer_utils import rotate_checkpoints
 from mastercopy import api, ranks, trainer_folder
 from mastercopy.errors import CheckpointError, Unsupported, some_of
 from mastercopy.hf import folders
+from mastercopy.hf.attendance import with_or_without_the_others
 from mastercopy.hf.frozen import WithFrozen, frozen_fingerprints, unchanged_frozen
 from mastercopy.hf.model_files import frozen_base, write_model
 from mastercopy.hf.schedule import restore_schedule
 from mastercopy.live import zero
 from mastercopy.live.autocast import keep_out_of_autocast
+from mastercopy.live.dtensor import is_distributed
 from mastercopy.live.masters import set_master
 from mastercopy.live.patterns import matching_layers
 from mastercopy.live.recovery import recover, recover_frozen
+from mastercopy.live.split import split_of
 from mastercopy.live.state import LiveState
 from mastercopy.live.wrappers import is_a, replacing
 from mastercopy.loading import check_optimizer_fits, load_optimizer, load_weights
@@ -93,11 +96,18 @@ class TrainerMixin:
     def _stock(self) -> Any:
         return super()
 
+    @property
+    def _engine_name(self) -> str:
+        if self.is_deepspeed_enabled:
+            return trainer_folder.ZERO
+        return trainer_folder.FSDP if self.is_fsdp_enabled else trainer_folder.PLAIN
+
     def _live_state(self) -> LiveState:
         if self.args.save_on_each_node:
             raise Unsupported("save_on_each_node is not supported. Give output_dir a folder that all nodes share.")
         state = LiveState(self.model_wrapped, self.optimizer)
-        state.buffers_may_differ = True  # the stock code saves rank 0's too
+        # Ranks may draw a new layer each for itself. The engine will give them all rank 0's.
+        state.weights_may_differ = self.model_wrapped is self.model and not self.state.global_step
         return state
 
     def _leave_to_stock(self, what: str, reason: object) -> None:
@@ -123,6 +133,8 @@ class TrainerMixin:
         elif resume_from_checkpoint:
             folder = Path(resume_from_checkpoint)
             self._resumed = folders.portable_state(folder)
+        if folder and self._resumed is None:
+            folders.check_stock_engine(folder, self._engine_name)
         return self._stock.train(folder and str(folder), *args, **keywords)
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
@@ -182,7 +194,7 @@ class TrainerMixin:
             self._take_weights(state, source, folder)
             self._take_optimizer(state, source, folder)
             return
-        if folders.stock_optimizer_engine(folder):
+        if trainer_folder.stock_optimizer_files(folder):
             self._resume_by_stock(folder)
         else:
             ranks.warn(f"{folder} holds no optimizer state: the optimizer and the schedule start afresh.")
@@ -203,13 +215,7 @@ class TrainerMixin:
             self._stock._load_scaler(str(folder))
 
     def _resume_by_stock(self, folder: Path) -> None:
-        saved_under = folders.stock_optimizer_engine(folder)
-        engine = folders.ZERO if self.is_deepspeed_enabled else folders.FSDP if self.is_fsdp_enabled else folders.PLAIN
-        if saved_under != engine:
-            raise CheckpointError(
-                f"the optimizer state in {folder} was saved by Transformers' own code under {saved_under}, "
-                f"and does not load under {engine}. Resume it under the layout that saved it."
-            )
+        folders.check_stock_engine(folder, self._engine_name)
         if self.is_deepspeed_enabled:
             is_adapter = is_a(self.model, "peft", "PeftModel")
             deepspeed_load_checkpoint(self.model_wrapped, str(folder), load_module_strict=not is_adapter)
@@ -252,7 +258,18 @@ class TrainerMixin:
         return plan
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
-        """All ranks call."""
+        """All ranks call. Where every rank holds the whole model, rank 0 may also call alone."""
+        if self._checkpoint_plan or self.args.save_on_each_node or not self._holds_everything():
+            self._save_model(output_dir, _internal_call)
+        else:
+            with_or_without_the_others(self.state.global_step, lambda: self._save_model(output_dir, _internal_call))
+
+    def _holds_everything(self) -> bool:
+        if self._engine_name != trainer_folder.PLAIN:
+            return False
+        return not any(is_distributed(each) or split_of(each) for each in self.model.parameters())
+
+    def _save_model(self, output_dir: str | None, _internal_call: bool) -> None:
         plan = self._checkpoint_plan or self._plan(for_checkpoint=False)
         if plan.state is None:
             self._stock.save_model(output_dir, _internal_call)

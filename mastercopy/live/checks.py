@@ -117,9 +117,9 @@ def _weight_pieces(state: "LiveState", names: Iterable[str]) -> Iterator[tuple[t
 
 
 def check_replicas(state: "LiveState", names: Iterable[str]) -> list[str]:
-    """Ranks must agree on whatever several of them hold. Gives the buffers that each may keep for itself."""
+    """Ranks must agree on whatever several of them hold. Gives the tensors that each may keep for itself."""
     differing = dict.fromkeys(name for name, _ in differing_replicas(state, _weight_pieces(state, names)))
-    local = [name for name in differing if _is_rank_local(state, name)]
+    local = [name for name in differing if name in state.buffers or state.weights_may_differ]
     wrong = [name for name in differing if name not in local and not _only_drifted(state, name)]
     if wrong:
         raise CheckpointError(
@@ -127,17 +127,20 @@ def check_replicas(state: "LiveState", names: Iterable[str]) -> list[str]:
             "in a way that is not supported (Megatron's layers, expert parallelism), or the ranks do not share their "
             "gradients or their start. Wrap the model in DDP, FSDP or DeepSpeed."
         )
+    if unexplained := [name for name in local if name in state.buffers and not _usually_differs(state, name)]:
+        ranks.warn(
+            f"the ranks hold different values of the buffer {some_of(unexplained)}. "
+            "Rank 0's are saved, and a load gives them to every rank."
+        )
     return local
 
 
-def _is_rank_local(state: "LiveState", name: str) -> bool:
+def _usually_differs(state: "LiveState", name: str) -> bool:
     """Running statistics follow each rank's own batches, and DDP overwrites buffers with rank 0's."""
-    if name not in state.buffers:
-        return False
     under_ddp = any(
         isinstance(each, DistributedDataParallel) and each.broadcast_buffers for each in layers(state.model)
     )
-    return under_ddp or state.buffers_may_differ or isinstance(state.owner(name), nn.modules.batchnorm._NormBase)
+    return under_ddp or isinstance(state.owner(name), nn.modules.batchnorm._NormBase)
 
 
 def _may_drift(state: "LiveState", name: str) -> bool:

@@ -91,7 +91,7 @@ class OptimizerState:
         first, *others = ranks.distinct([param_groups.encode(group) for group in groups])
         self.info.class_name = optimizers.class_name(optimizer)
         self.info.defaults = param_groups.encode(getattr(optimizer, "defaults", {}))
-        self.info.groups = [param_groups.encode(group) | {"params": names[id(group)]} for group in groups]
+        self.info.groups = [param_groups.described(group, names[id(group)]) for group in groups]
         for index, group in enumerate(first):
             differing = {key for other in others for key in group if repr(other[index].get(key)) != repr(group[key])}
             self.unreadable += [f"param_groups[{index}].{key} (the ranks differ on it)" for key in sorted(differing)]
@@ -102,9 +102,11 @@ class OptimizerState:
 
     def strays(self) -> Iterator[str]:
         """Names for what the optimizer trains or keeps that belongs to none of the model's parameters."""
-        for tensor in self._store.trained_besides(self._tensors.values()):
-            yield f"a parameter of shape {list(self._store.shape(tensor))} that is not in the model's state_dict"
-        holders = set(self.holders.values())
+        if others := self._store.trained_besides(self._tensors.values()):
+            shape = list(self._store.shape(others[0]))
+            more = f" ({len(others)} in all)" if len(others) > 1 else ""
+            yield f"a parameter of shape {shape} that is not in the model's state_dict{more}"
+        holders = {*self.holders.values(), *others}
         for key, value in getattr(self._store.optimizer, "state", {}).items():
             if key not in holders and not (isinstance(value, dict) and not value):
                 yield "that of a tensor which it no longer trains" if isinstance(key, Tensor) else f"state[{key!r}]"
@@ -127,7 +129,15 @@ class OptimizerState:
         tensor, holder = self._tensors[name], self.holders[name]
         if self._store.has_stepped and holder.shape != self._store.shape(tensor):  # a vector is stepped as a whole
             return True
-        return holder.grad is not None and self._store.has_state_here(tensor) and self._gradients_are_finite
+        if holder.grad is None or not self._store.has_state_here(tensor):
+            return False
+        # Between a backward pass and its step, a parameter may have its first gradient.
+        return holder._version >= self._fewest_writes and self._gradients_are_finite
+
+    @cached_property
+    def _fewest_writes(self) -> int:
+        """Of any parameter that has state. PyTorch counts the writes to each tensor, and a step is at least one."""
+        return min((holder._version for name, holder in self.holders.items() if self.keys(name)), default=0)
 
     @cached_property
     def _gradients_are_finite(self) -> bool:

@@ -1,6 +1,6 @@
 """An optimizer's `param_groups`: rates, settings, and the state that some optimizers keep there."""
 
-from collections.abc import Container, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,8 +13,8 @@ from mastercopy.errors import some_of
 from mastercopy.sources.base import OptimizerInfo
 
 _MAX_VALUES = 1024  # of a tensor that goes into the manifest
-# These list parameters or choose a kernel, and so belong to the running program.
-_NEVER_SAVED = ("params", "param_names", "foreach", "fused", "capturable", "differentiable")
+# These list parameters, or choose a kernel or an algorithm, and so belong to the running program.
+_NEVER_SAVED = ("params", "param_names", "foreach", "fused", "capturable", "differentiable", "decoupled_weight_decay")
 RATE_KEYS = ("lr", "initial_lr")
 
 
@@ -70,6 +70,11 @@ def encode(group: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
+def described(group: Mapping[str, Any], names: Iterable[str]) -> dict[str, Any]:
+    """A group as `OptimizerInfo` lists it."""
+    return encode(group) | {"params": list(names)}
+
+
 def too_large(groups: Sequence[Mapping[str, Any]]) -> Iterator[str]:
     for index, group in enumerate(groups):
         for key in group.keys() - _NEVER_SAVED:
@@ -83,23 +88,18 @@ def origins(live: OptimizerInfo, saved: OptimizerInfo) -> list[list[int]]:
     return [sorted({index_of[name] for name in group["params"] if name in index_of}) for group in live.groups]
 
 
-def changed_arguments(live: OptimizerInfo, saved: OptimizerInfo) -> set[str]:
-    """The keys for which the program has given the optimizer's constructor another value than it did then."""
-    changed = {key for key, value in saved.defaults.items() if live.defaults.get(key, value) != value}
-    return changed | set(RATE_KEYS) if "lr" in changed else changed
-
-
 def restore(
     groups: list[dict[str, Any]], live: OptimizerInfo, saved: OptimizerInfo, keep: Container[str], device: torch.device
 ) -> None:
     """Set each of `groups`, which `live` describes, from the saved group of the same parameters."""
     sources = origins(live, saved)
+    is_same_class = saved.class_name in ("", live.class_name)  # other programs' files do not name it
     unclear = set()
     for group, indices in zip(groups, sources, strict=True):
         theirs = [saved.groups[index] for index in indices]
         siblings = [each for each, others in zip(live.groups, sources, strict=True) if set(others) & set(indices)]
         for key in theirs[0] if theirs else ():
-            if key == "params" or key in keep or (live.class_name != saved.class_name and key not in RATE_KEYS):
+            if key == "params" or key in keep or not (is_same_class or key in RATE_KEYS):
                 continue
             # Where groups were joined or parted, a value that tells them apart has no one successor.
             if _agree(theirs, key) and _agree(siblings, key):

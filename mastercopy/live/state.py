@@ -30,7 +30,7 @@ class LiveState(Source):
     """
 
     kind = "live model"
-    buffers_may_differ = False  # among the ranks. Rank 0's are then saved.
+    weights_may_differ = False  # among the ranks. Rank 0's are then saved.
 
     def __init__(self, model: nn.Module, optimizer: Any = None) -> None:
         super().__init__("the model")

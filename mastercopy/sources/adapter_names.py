@@ -35,6 +35,9 @@ def stores_its_prompt(settings: Mapping[str, Any]) -> bool:
 
 def saved_name(name: str, adapter: str, settings: Mapping[str, Any]) -> str:
     """The name in `adapter_model.safetensors` of a live tensor."""
+    # Transformers' `add_adapter` does not wrap the model, but saves it as if PEFT had. It takes no prompts.
+    if not name.startswith("base_model.") and "num_virtual_tokens" not in settings:
+        name = f"base_model.model.{name}"
     if not belongs_to(name, adapter):
         return name
     if name == f"prompt_encoder.{adapter}.embedding.weight" and stores_its_prompt(settings):

@@ -66,6 +66,7 @@ class Source(ABC):
         self.scalars: dict[str, dict[str, float]] = {}  # the rest of it, such as the step count
         self.optimizer = OptimizerInfo()
         self.unread_state: list[str] = []  # optimizer state that exists, but is in none of the three above
+        self.unread_other: list[str] = []  # what is neither the model's nor its optimizer's, such as an EMA copy
         self.record: dict[str, Any] = {}  # model settings, training position and the like
 
     def list_stored(self, name: str, shape: tuple[int, ...], dtype: torch.dtype) -> None:

@@ -1,6 +1,7 @@
 """A `torch.distributed.checkpoint` (DCP) folder, as FSDP jobs save it: the model and the optimizer found in it."""
 
 import re
+from collections import Counter
 from collections.abc import Iterable
 from itertools import takewhile
 from pathlib import Path
@@ -10,7 +11,7 @@ import xxhash
 from torch import Tensor
 
 from mastercopy.errors import CheckpointError, Unsupported, some_of
-from mastercopy.sources import param_groups
+from mastercopy.live import param_groups
 from mastercopy.sources.base import Source, TensorInfo, stored_dtype
 from mastercopy.sources.dcp_files import METADATA, DcpFiles
 from mastercopy.sources.huggingface import read_json, saved_file
@@ -58,15 +59,32 @@ class DistributedCheckpoint(Source):
             )
         for name, key in self._keys.items():
             self.list_stored(name, *self._model.tensors[key])
-        for root in roots:
-            groups = self._read_groups(root)
-            self._take_state(root, groups)
-            self._take_groups(groups)
+        self._take_optimizers({root: self._read_groups(root) for root in roots})
         self._find_ties()
-        self.record = {"has_optimizer": bool(self.moments)}
+        self.record = {"has_optimizer": bool(self.moments or self.optimizer.groups)}
         steps = [key for key in self._model.paths if _STEP_KEY.fullmatch(key) and key not in self._keys.values()]
         self._take_step(steps)
-        self.unread_state += sorted(set(others) - set(self._keys.values()) - set(steps))
+        self.unread_other += sorted(set(others) - set(self._keys.values()) - set(steps))
+
+    def _take_optimizers(self, groups_by_root: dict[str, list[dict[str, Any]]]) -> None:
+        """Several may share the model between them. Where two name the same parameter, neither is known to be its."""
+        claims = {root: self._claimed(root, groups) for root, groups in groups_by_root.items()}
+        claimants = Counter(name for names in claims.values() for name in names)
+        for root, groups in groups_by_root.items():
+            label = root.removesuffix(".")
+            if any(claimants[name] > 1 for name in claims[root]):
+                self.unread_state.append(f"{label} (another optimizer has parameters of the same names)")
+            elif claimants and not claims[root]:  # it trains another model
+                self.unread_other.append(label)
+            else:
+                self._take_state(root, groups)
+                self._take_groups(groups)
+
+    def _claimed(self, root: str, groups: list[dict[str, Any]]) -> set[str]:
+        """The model's tensors that an optimizer names."""
+        listed = {name for group in groups for name in _names_in(group)}
+        with_state = {rest.rpartition(".")[0] for rest in self._entries_under(f"{root}state.")}
+        return (listed | with_state) & self.tensors.keys()
 
     def _entries_under(self, prefix: str) -> dict[str, str]:
         return {key.removeprefix(prefix): key for key in self._optimizer.paths if key.startswith(prefix)}
@@ -113,8 +131,8 @@ class DistributedCheckpoint(Source):
         return number is not None
 
     def _take_groups(self, groups: list[dict[str, Any]]) -> None:
-        self.unread_state += param_groups.state_in(groups)
-        named = [param_groups.described(group, group.get("param_names", group["params"])) for group in groups]
+        self.unread_state += param_groups.too_large(groups)
+        named = [param_groups.described(group, _names_in(group)) for group in groups]
         if all(name in self.tensors for group in named for name in group["params"]):
             self.optimizer.groups += named
 
@@ -158,6 +176,10 @@ class DistributedCheckpoint(Source):
 
     def attachment(self, name: str) -> bytes | None:
         return saved_file(self._folder, name)
+
+
+def _names_in(group: dict[str, Any]) -> list[Any]:
+    return list(group.get("param_names", group["params"]))
 
 
 def _number(files: DcpFiles, key: str) -> float | None:

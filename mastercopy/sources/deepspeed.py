@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from mastercopy.errors import DamagedCheckpoint, Unsupported, some_of
+from mastercopy.live import param_groups
 from mastercopy.paging import borrowed
-from mastercopy.sources import param_groups
 from mastercopy.sources.base import Source
 from mastercopy.sources.flat_groups import (
     MASTER,
@@ -76,7 +76,7 @@ class DeepSpeedCheckpoint(Source):
         self.tensors = {name: info for name, info in self.tensors.items() if info.shape != (0,) or name in self.buffers}
         self.ties = {alias: name for alias, name in self.ties.items() if name in self.tensors}
         if holds_placeholder(first.get("lr_scheduler")):
-            self.unread_state.append("lr_scheduler")
+            self.unread_other.append("lr_scheduler")
         else:
             self.schedule = first.get("lr_scheduler")
         self.record = {"iteration": int(first.get("global_steps", 0)), "has_optimizer": bool(self.moments)}
@@ -156,7 +156,7 @@ class DeepSpeedCheckpoint(Source):
         for group in groups:  # its "params" are flat groups, of which ZeRO-3 may make several
             names = [name for _ in group["params"] for name in next(flats, ())]
             self.optimizer.groups.append(param_groups.described(group, names))
-        self.unread_state += param_groups.state_in(groups)
+        self.unread_state += param_groups.too_large(groups)
         self.loss_scale = getattr(scaler, "__dict__", {})
 
     def _check_masters(self, names: list[str]) -> None:
@@ -172,7 +172,6 @@ class DeepSpeedCheckpoint(Source):
         """Stage 0 stores its state without names. Each master belongs to the next weight that it rounds to."""
         inner = optimizer.get("optimizer_state_dict", optimizer)
         self.unread_state += sorted({key for state in inner.get("state", {}).values() for key in state})
-        self.unread_state += param_groups.state_in(inner.get("param_groups", []))
         separate = [master for group in optimizer.get("fp32_groups", []) for master in group]
         masters = separate or optimizer.get("fp32_groups_flat", [])
         if not masters:

@@ -35,7 +35,8 @@ class NativeCheckpoint(Source):
         self.optimizer = OptimizerInfo(**content.get("optimizer", {}))
         self.scalars = content["optimizer_scalars"]
         self.record = content["record"]
-        self.unread_state = [name for name in self.record.get("unread_state", ()) if name != "lr_scheduler"]
+        self.unread_state = self.record.get("unread_state", [])
+        self.unread_other = self.record.get("unread_other", [])
         for stored in self._optimizer.tensors:
             name, _, key = stored.rpartition(".")
             self.moments.setdefault(name, []).append(key)

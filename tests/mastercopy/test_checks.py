@@ -2,6 +2,7 @@
 
 import os
 from contextlib import contextmanager, nullcontext
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -12,15 +13,16 @@ from hypothesis import strategies as st
 from torch import nn
 
 import mastercopy
-from mastercopy import CheckpointError, saving
+from mastercopy import CheckpointError, ranks, saving
 from mastercopy.device import current_device
 from mastercopy.live import fingerprints
 from mastercopy.live.fsdp1 import Fsdp1Store
 from mastercopy.live.zero.stage3 import Stage3Store
+from mastercopy.sources.native import NativeCheckpoint
 from tests.gpu.support import needs
 from tests.support.engines import Job, join, layers
 from tests.support.launch import launch, on_gpus
-from tests.support.programs import assert_same_files, assert_same_tensors, weights
+from tests.support.programs import assert_same_files, assert_same_tensors
 
 
 @contextmanager
@@ -103,10 +105,11 @@ def _buffers():
     mastercopy.load("norm", job.model)
     assert torch.equal(model[1].running_mean, mean)
     model.register_buffer("queue", torch.full((3,), dist.get_rank(), device=current_device()))
-    with refused("different values of queue"):
-        mastercopy.save("refused", job.module)
-    mastercopy.save("queue", job.model)  # DDP gives every rank rank 0's buffers
-    assert weights("queue")["queue"].tolist() == [0, 0, 0]
+    for saved in (job.model, job.module):  # DDP gives every rank rank 0's buffers
+        with mock.patch.object(saving, "MAX_FILE_BYTES", 24), mock.patch.object(ranks, "warn") as warn:
+            mastercopy.save("queue", saved)
+        assert ("different values of the buffer queue." in str(warn.call_args)) == (saved is job.module)
+        assert NativeCheckpoint(Path("queue")).read("queue").tolist() == [0, 0, 0]
 
 
 def _shards_of_zeros():

@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import sys
+import time
 from pathlib import Path
 from unittest import mock
 
@@ -17,6 +18,7 @@ from torch import nn
 import mastercopy.hf
 from mastercopy import CheckpointError
 from mastercopy import manifest as manifests
+from mastercopy.hf import attendance
 from mastercopy.live.autocast import keep_out_of_autocast
 from mastercopy.live.state import LiveState
 from tests.support import architectures, hf, witness
@@ -142,6 +144,37 @@ def test_what_we_cannot_prove_is_left_to_the_stock_code_and_said_once():
 
     assert launch(_with_adafactor, 2, "ddp", "factored").succeeded().output.count(LEFT_TO_STOCK) == 1
     assert "does not load under DeepSpeed" in launch(_with_adafactor, 2, "zero2", "no", "factored/checkpoint-2").output
+
+
+def _stock_with_sgd(kind, engine, resume=None):
+    trainer_of(Case("llama", engine, optimizer="nesterov"), engine, kind).train(resume_from_checkpoint=resume)
+
+
+def test_stock_state_that_only_deepspeed_reads_is_not_dropped():
+    architectures.save_base("llama")
+    launch(_stock_with_sgd, 1, transformers.Trainer, "zero2").succeeded()
+    output = launch(_stock_with_sgd, 1, mastercopy.hf.Trainer, "ddp", "zero2/checkpoint-2").output
+    assert "under DeepSpeed, and does not load under plain PyTorch" in output
+
+
+def _saving_on_rank_0():
+    trainer = hf.trainer_for(lambda: Distilling(seed=dist.get_rank()), "out", None, "bf16")
+    trainer.save_model("untrained")
+    assert_same_tensors({"p": weights("untrained")["projection.weight"]}, {"p": Distilling(0).projection.weight})
+    trainer.train()
+    with mock.patch.object(attendance, "PATIENCE_SECONDS", 0.2):
+        if trainer.is_world_process_zero():
+            trainer.save_model("alone")
+        dist.barrier()
+        assert_same_tensors(weights("alone"), trainer.model.state_dict())
+        trainer.state.global_step += 1
+        time.sleep(dist.get_rank())
+        trainer.save_model("late")
+        assert_same_tensors(weights("late"), trainer.model.state_dict())
+
+
+def test_under_ddp_rank_0_may_save_alone_or_before_training():
+    launch(_saving_on_rank_0, 2).succeeded()
 
 
 def _with_lost_originals(output, resume=None):

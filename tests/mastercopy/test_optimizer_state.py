@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from safetensors.torch import load_file
 from schedulefree import AdamWScheduleFree
 from torch import nn
+from torch.optim import lr_scheduler
 
 import mastercopy
 from mastercopy import CheckpointError
@@ -80,9 +81,75 @@ def test_what_the_program_has_changed_stays_and_is_logged(caplog, capsys):
         mastercopy.load("one", model, other)
     found = [(group["lr"], group["betas"], group["weight_decay"]) for group in other.param_groups]
     assert found == [(0.5, (0.5, 0.6), 0.01), (0.5, (0.5, 0.6), 0.0)]
-    assert "another lr" in caplog.text
-    assert "keep their own weight_decay" in caplog.text
+    assert "another lr, weight_decay" in caplog.text
     assert not capsys.readouterr().out
+
+
+def _scheduled(make_scheduler, norm_rate=0.3):
+    model = Tied()
+    groups = [{"params": model.words.parameters()}, {"params": model.norm.parameters(), "lr": norm_rate}]
+    optimizer = torch.optim.AdamW(groups, lr=0.1)
+    return model, optimizer, make_scheduler(optimizer)
+
+
+def _rates(optimizer):
+    return [group["lr"] for group in optimizer.param_groups]
+
+
+@pytest.mark.filterwarnings("ignore:Detected call of")
+@pytest.mark.parametrize("replays", [False, True])
+@pytest.mark.parametrize(
+    "kind",
+    [
+        partial(lr_scheduler.StepLR, step_size=2),
+        partial(lr_scheduler.CosineAnnealingLR, T_max=9),
+        partial(lr_scheduler.LambdaLR, lr_lambda=lambda step: 1 / (1 + step)),
+        partial(lr_scheduler.OneCycleLR, max_lr=[0.1, 0.3], total_steps=9),
+    ],
+)
+def test_a_schedule_goes_on_whether_it_is_loaded_or_replayed(kind, replays):
+    def step(model, optimizer, scheduler):
+        train(model, optimizer)
+        scheduler.step()
+
+    first, second = _scheduled(kind), _scheduled(kind)
+    for _ in range(3):
+        step(*first)
+    mastercopy.save("one", *first[:2])
+    mastercopy.load("one", *second[:2])
+    if replays:
+        for _ in range(3):
+            second[2].step()
+    else:
+        second[2].load_state_dict(first[2].state_dict())
+    for _ in range(2):
+        step(*first)
+        step(*second)
+    assert _rates(second[1]) == _rates(first[1])
+    assert_same_tensors(first[0].state_dict(), second[0].state_dict())
+
+
+def test_a_new_rate_for_one_group_stays_or_is_reported(caplog):
+    decaying = partial(lr_scheduler.StepLR, step_size=1)
+    mastercopy.save("scheduled", *_scheduled(decaying)[:2])
+    model, optimizer, _ = _scheduled(decaying, norm_rate=0.7)
+    mastercopy.load("scheduled", model, optimizer)
+    assert (_rates(optimizer), "another lr" in caplog.text) == ([0.1, 0.7], True)
+    # Without a scheduler, nothing tells whether the saved run began with another rate or came to it.
+    mastercopy.save("by-hand", *_scheduled(id)[:2])
+    model, optimizer, _ = _scheduled(id, norm_rate=0.7)
+    mastercopy.load("by-hand", model, optimizer)
+    assert (_rates(optimizer), "from 0.7 to the saved 0.3" in caplog.text) == ([0.1, 0.3], True)
+
+
+def test_a_first_gradient_before_its_step_is_no_lost_state():
+    model = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2))
+    optimizer = adam_for(model)
+    model[0](torch.ones(2)).sum().backward()
+    optimizer.step()
+    model(torch.ones(2)).sum().backward()
+    mastercopy.save("one", model, optimizer)
+    assert manifest("one")["optimizer_scalars"].keys() == {"0.weight", "0.bias"}
 
 
 @pytest.mark.parametrize(

@@ -129,6 +129,37 @@ def test_what_is_not_imported_is_named():
     assert list(open_any("b").tensors) == ["left.w", "right.w"]
 
 
+def _states(model, optimizer):
+    return dict(zip(("model", "optimizer"), get_state_dict(model, optimizer), strict=True))
+
+
+@pytest.mark.parametrize("kind", [torch.optim.AdamW, torch.optim.RMSprop, torch.optim.SGD])
+def test_an_import_continues_with_all_that_its_groups_held(kind):
+    def build(seed):
+        model = Model(seed)
+        optimizer = kind([{"params": [p for p in model.parameters() if p.requires_grad], "layer_id": 3}], lr=0.01)
+        cycles = kind is torch.optim.AdamW
+        return model, optimizer, torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.01, 9, cycle_momentum=cycles)
+
+    first, second = build(0), build(1)
+    trained(*first[:2])
+    first[2].step()
+    other = torch.nn.Linear(2, 2)
+    others = {"ema": {"w": torch.ones(2)}, "critic_optimizer": _states(other, adam_for(other))["optimizer"]}
+    dcp.save(_states(*first[:2]) | others, checkpoint_id="a")
+    assert tool("import", "a", "rescued")["unread_state"] == ["critic_optimizer", "ema.w"]
+    mastercopy.load("rescued", *second[:2])
+    assert_same_tensors(trained(*second[:2])[0].state_dict(), trained(*first[:2])[0].state_dict())
+
+
+def test_neither_of_two_optimizers_with_the_same_names_is_taken():
+    critic = _states(*trained(Model(1)))
+    content = _states(*trained(Model())) | {"critic": critic["model"], "critic_optimizer": critic["optimizer"]}
+    dcp.save(content, checkpoint_id="a")
+    assert not tool("import", "a", "rescued")["has_optimizer"]
+    assert "critic_optimizer (another optimizer" in tool("inspect", "rescued")["unread_state"][0]
+
+
 def test_numbered_state_is_read_where_the_optimizer_knows_the_names():
     model = Model()
     _, optimizer = trained(model, torch.optim.AdamW(model.named_parameters()))

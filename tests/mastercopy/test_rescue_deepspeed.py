@@ -190,7 +190,6 @@ def test_stage_0_masters_are_found_in_any_order(saved):
         *((f"{name}-{stage}", "momentum_buffer") for name in ("sgd", "muon") for stage in (2, 3)),
         *((case, "max_exp_avg_sq") for case in ("amsgrad-2", "amsgrad-3", "universal-amsgrad-2")),
         ("schedule-free", "z"),
-        ("schedule-free", "param_groups.weight_sum"),
     ],
 )
 def test_state_that_is_not_read_is_named(saved, case, unread):

@@ -93,6 +93,9 @@ def _save_stock(folder):
         trainer = _train(transformers.Trainer, model, f"stock-{case}", 1 + number % 2)
         trainer.deepspeed.save_checkpoint(f"engine-{case}")  # with the frozen base, and without PEFT's file
         model.active_peft_config.save_pretrained(f"engine-{case}")
+    model = base_model(folder)
+    model.add_adapter(peft.LoraConfig())
+    _train(transformers.Trainer, model, "stock-unwrapped", 2)
 
 
 def _save_ours(folder):
@@ -163,7 +166,14 @@ def test_our_trainers_adapter_is_imported_with_its_moments(saved, case):
         assert_same_tensors(load_file(adapter_file(f"hf-{number}")), load_file(adapter_file(folder)))
 
 
-@pytest.mark.parametrize("case", [case for case in ADAPTERS if case != "p-tuning"])
+def test_an_optimizer_that_the_stock_code_saved_is_named_as_not_imported():
+    _train(transformers.Trainer, full_model("llama"), "stock")
+    assert tool("import", "stock/checkpoint-1", "rescued")["unread_state"] == ["optimizer.pt"]
+    with pytest.raises(mastercopy.CheckpointError, match=r"Trainer's folder.*mastercopy import"):
+        mastercopy.load("stock/checkpoint-1", full_model("llama"))
+
+
+@pytest.mark.parametrize("case", ["unwrapped", *(case for case in ADAPTERS if case != "p-tuning")])
 def test_an_exported_adapter_is_pefts_own(saved, case):
     folder = saved / f"stock-{case}/checkpoint-1"
     tool("import", folder, "rescued")
