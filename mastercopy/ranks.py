@@ -1,8 +1,10 @@
 """Agreement among ranks. Messages travel as JSON over gloo: no pickle, and no wait on a GPU stream."""
 
+import atexit
 import json
 import logging
 import os
+import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
@@ -81,6 +83,8 @@ def set_timeout(duration: timedelta) -> None:
 
 @cache
 def _channels(world: object) -> dict[str, Any]:
+    # A thread of gloo's frees a collective's tensors just after it ends, and aborts the process if Python is exiting.
+    atexit.register(time.sleep, 0.05)
     # Collectives match by order, so a second thread needs a group of its own.
     return {name: dist.new_group(backend="gloo", timeout=timeout()) for name in (MAIN, BACKGROUND)}
 
