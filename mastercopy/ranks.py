@@ -4,12 +4,10 @@ import atexit
 import json
 import logging
 import os
-import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from datetime import timedelta
-from functools import cache
 from typing import Any, TypeVar, cast
 
 import torch
@@ -25,6 +23,7 @@ MAIN, BACKGROUND = "main", "background"
 _ERRORS = (DamagedCheckpoint, Unsupported, CheckpointError, MastercopyError)  # each before those that it is a kind of
 
 _timeout: timedelta | None = None
+_channels: dict[object, dict[str, Any]] = {}  # our own groups, for each default group that there has been
 _is_alone = ContextVar("is_alone", default=False)
 
 
@@ -81,16 +80,20 @@ def set_timeout(duration: timedelta) -> None:
     _timeout = duration
 
 
-@cache
-def _channels(world: object) -> dict[str, Any]:
-    # A thread of gloo's frees a collective's tensors just after it ends, and aborts the process if Python is exiting.
-    atexit.register(time.sleep, 0.05)
-    # Collectives match by order, so a second thread needs a group of its own.
-    return {name: dist.new_group(backend="gloo", timeout=timeout()) for name in (MAIN, BACKGROUND)}
-
-
 def group(channel: str) -> Any:
-    return _channels(dist.group.WORLD)[channel]
+    world = dist.group.WORLD
+    if world not in _channels:
+        # Collectives match by order, so a second thread needs a group of its own.
+        _channels[world] = {name: dist.new_group(backend="gloo", timeout=timeout()) for name in (MAIN, BACKGROUND)}
+    return _channels[world][channel]
+
+
+@atexit.register
+def _close_channels() -> None:
+    """Join gloo's threads. One that frees its last tensors while Python is shutting down aborts the process."""
+    for channel in _channels.get(dist.group.WORLD, {}).values():
+        dist.destroy_process_group(channel)
+    _channels.clear()
 
 
 def gather(value: T, channel: str = MAIN) -> list[T]:

@@ -13,7 +13,7 @@ import torch.distributed as dist
 from mastercopy import ranks
 
 gc.freeze()
-for attempt in range(4):
+for attempt in range(6):
     children = []
     for rank in range(2):
         if child := os.fork():
@@ -25,14 +25,14 @@ for attempt in range(4):
         for thread in map(int, os.listdir("/proc/self/task")):
             os.sched_setaffinity(thread, {cores[rank % len(cores)]})
             if thread != os.getpid():
-                os.sched_setscheduler(thread, os.SCHED_BATCH, os.sched_param(0))
-                os.setpriority(os.PRIO_PROCESS, thread, 19)
+                os.sched_setscheduler(thread, os.SCHED_IDLE, os.sched_param(0))
         ranks.gather("last words")
         sys.exit(0)
     assert [os.waitpid(child, 0)[1] for child in children] == [0, 0]
 """
 
 
+@pytest.mark.long  # beside other work, the threads starve for many seconds
 @pytest.mark.skipif(sys.platform != "linux", reason="it sets the priority of threads")
 def test_gloos_threads_do_not_abort_the_exit():
     subprocess.run([sys.executable, "-c", _PROGRAM], env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"}, check=True)
