@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from mastercopy import manifest, ranks
 from mastercopy.errors import CheckpointError, Unsupported, some_of
 from mastercopy.live.masters import note_fp32
-from mastercopy.live.program_settings import changed_settings, watch_rates
+from mastercopy.live.program_settings import follow_the_scheduler, left_to_the_program
 from mastercopy.live.recovery import recover, recover_frozen, warn_of_widened
 from mastercopy.live.state import LiveState
 from mastercopy.live.whole import whole_module
@@ -40,7 +40,7 @@ def save(path: str | os.PathLike[str], model: nn.Module, optimizer: Any = None, 
 def load(path: str | os.PathLike[str], model: nn.Module, optimizer: Any = None) -> Any:
     """Set the masters and weights, and the optimizer's state if one is given. Returns the saved `extra`.
 
-    The optimizer's groups get their saved rates and settings, but for those that the program now sets otherwise.
+    The optimizer's groups get their saved rates and settings, but for those that the program or its scheduler sets.
     """
     source = NativeCheckpoint(Path(ranks.decided_once(lambda: _own_checkpoint(path))))
     if optimizer is not None and not source.record.get("has_optimizer"):
@@ -53,11 +53,8 @@ def load(path: str | os.PathLike[str], model: nn.Module, optimizer: Any = None) 
     if base:
         ranks.warn(f"{source.location} leaves out frozen weights, which stay as they are: {some_of(sorted(base))}.")
     if optimizer is not None:
-        changed = changed_settings(state.optimizer, source.optimizer)
-        if named := sorted(changed - {"initial_lr"}):
-            ranks.warn(f"the optimizer was made with another {some_of(named)} than in {source.location}, and keeps it.")
-        load_optimizer(state, source, keep=changed)
-        watch_rates(state.store.optimizer, before=state.optimizer, saved=source.optimizer)
+        load_optimizer(state, source, keep=left_to_the_program(state, source))
+        follow_the_scheduler(state, source.optimizer, optimizer)
     return source.record.get("extra")
 
 

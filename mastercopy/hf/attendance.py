@@ -1,5 +1,6 @@
 """Finding out whether all ranks have called `save_model`. The stock Trainer lets rank 0 call it alone under DDP."""
 
+import os
 import time
 from collections import Counter
 from collections.abc import Callable
@@ -22,11 +23,11 @@ def with_or_without_the_others(step: int, save: Callable[[], None]) -> None:
         save()
         return
     _calls_at_step[step] += 1
-    store = dist.PrefixStore(f"mastercopy/{step}/{_calls_at_step[step]}", dist.distributed_c10d._get_default_store())
-    store.add("present", 1)
+    attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT")  # torchrun's store outlives a restart
+    call = f"mastercopy/{attempt}/{step}/{_calls_at_step[step]}"
+    store = dist.PrefixStore(call, dist.distributed_c10d._get_default_store())
     if ranks.rank() != 0:
-        store.wait(["verdict"], ranks.timeout())
-        if store.get("verdict").decode() == _ALL:
+        if _verdict(store) == _ALL:
             save()
     elif _all_come(store):
         store.set("verdict", _ALL)
@@ -39,9 +40,18 @@ def with_or_without_the_others(step: int, save: Callable[[], None]) -> None:
             store.set("verdict", _ALONE)
 
 
+def _verdict(store: dist.Store) -> str:
+    try:
+        store.add("present", 1)
+        store.wait(["verdict"], ranks.timeout())
+        return store.get("verdict").decode()
+    except dist.DistNetworkError:  # rank 0 kept the store, and has ended
+        return _ALONE
+
+
 def _all_come(store: dist.Store) -> bool:
     deadline = time.monotonic() + PATIENCE_SECONDS
-    while store.add("present", 0) < ranks.world_size():
+    while store.add("present", 0) < ranks.world_size() - 1:
         if time.monotonic() > deadline:
             return False
         time.sleep(0.01)

@@ -15,7 +15,7 @@ from mastercopy.sources.base import OptimizerInfo
 _MAX_VALUES = 1024  # of a tensor that goes into the manifest
 # These list parameters, or choose a kernel or an algorithm, and so belong to the running program.
 _NEVER_SAVED = ("params", "param_names", "foreach", "fused", "capturable", "differentiable", "decoupled_weight_decay")
-RATE_KEYS = ("lr", "initial_lr")
+_RATE_KEYS = ("lr", "initial_lr")
 
 
 def dtype_named(name: str) -> torch.dtype:
@@ -70,6 +70,10 @@ def encode(group: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
+def decode(group: Mapping[str, Any], device: torch.device) -> dict[str, Any]:
+    return {key: _decode(value, device) for key, value in group.items()}
+
+
 def described(group: Mapping[str, Any], names: Iterable[str]) -> dict[str, Any]:
     """A group as `OptimizerInfo` lists it."""
     return encode(group) | {"params": list(names)}
@@ -99,11 +103,11 @@ def restore(
         theirs = [saved.groups[index] for index in indices]
         siblings = [each for each, others in zip(live.groups, sources, strict=True) if set(others) & set(indices)]
         for key in theirs[0] if theirs else ():
-            if key == "params" or key in keep or not (is_same_class or key in RATE_KEYS):
+            if key == "params" or key in keep or not (is_same_class or key in _RATE_KEYS):
                 continue
             # Where groups were joined or parted, a value that tells them apart has no one successor.
             if _agree(theirs, key) and _agree(siblings, key):
-                _set(group, key, _decode(theirs[0][key], device))
+                set_value(group, key, _decode(theirs[0][key], device))
             else:
                 unclear.add(key)
     if unclear:
@@ -114,9 +118,9 @@ def _agree(groups: list[dict[str, Any]], key: str) -> bool:
     return all(group.get(key) == groups[0].get(key) for group in groups)
 
 
-def _set(group: dict[str, Any], key: str, value: Any) -> None:
+def set_value(group: dict[str, Any], key: str, value: Any) -> None:
     present = group.get(key)
-    if isinstance(present, Tensor) and present.numel() == 1 and key in RATE_KEYS:  # a captured graph may read it
+    if isinstance(present, Tensor) and present.numel() == 1 and key in _RATE_KEYS:  # a captured graph may read it
         present.fill_(float(value))
     else:
         group[key] = value

@@ -1,54 +1,98 @@
 """What `mastercopy.load` leaves to the program: the optimizer's settings that it has changed, and its schedule."""
 
-import math
+import gc
 from typing import Any
 
+import torch
+from torch.optim.lr_scheduler import LRScheduler
+
 from mastercopy import ranks
-from mastercopy.live.param_groups import RATE_KEYS, origins
-from mastercopy.sources.base import OptimizerInfo
+from mastercopy.errors import some_of
+from mastercopy.live import optimizers, param_groups
+from mastercopy.live.state import LiveState
+from mastercopy.live.wrappers import optimizer_layers
+from mastercopy.sources.base import OptimizerInfo, Source
 
-_SET_BY_GROUP = ("weight_decay", "eps", "betas", "momentum")
-_CYCLED = ("betas", "momentum")  # by a scheduler that leaves "max_momentum" in the group
-
-
-def changed_settings(live: OptimizerInfo, saved: OptimizerInfo) -> set[str]:
-    """The keys to which the program now gives another value than it did then, for all groups or for one."""
-    changed = {key for key, value in saved.defaults.items() if live.defaults.get(key, value) != value}
-    for ours, indices in zip(live.groups, origins(live, saved), strict=True):
-        for theirs in (saved.groups[index] for index in indices):
-            for key, (now, then) in _starting_values(ours, theirs, saved.defaults).items():
-                if now not in (then, saved.defaults.get(key)):
-                    changed.add(key)
-    return changed | set(RATE_KEYS) if "lr" in changed else changed
+_USUAL_SETTINGS = ("lr", "weight_decay", "eps", "betas", "momentum")
+_SCHEDULERS_BOUNDS = ("initial_lr", "max_lr", "min_lr", "max_momentum", "base_momentum")
+_Group = dict[str, Any]
 
 
-def _starting_values(ours: dict[str, Any], theirs: dict[str, Any], defaults: dict[str, Any]) -> dict[str, Any]:
-    """The settings that the live and the saved group each began with, as far as the saved one tells."""
-    keys = [key for key in _SET_BY_GROUP if not (key in _CYCLED and "max_momentum" in theirs)]
-    pairs = {key: (ours[key], theirs[key]) for key in keys if key in ours and key in theirs}
-    if "initial_lr" in theirs or ("lr" in defaults and theirs.get("lr") == defaults["lr"]):
-        pairs["lr"] = ours.get("initial_lr", ours.get("lr")), theirs.get("initial_lr", theirs["lr"])
-    return pairs
-
-
-def watch_rates(optimizer: Any, before: OptimizerInfo, saved: OptimizerInfo) -> None:
-    """Call it once a load has set the rates, with the optimizer as it was described before."""
-    moved = [
-        (group, old["lr"], group["lr"])
-        for group, old in zip(optimizer.param_groups, before.groups, strict=True)
-        if isinstance(old.get("lr"), float) and isinstance(group["lr"], float) and old["lr"] != group["lr"]
+def left_to_the_program(state: LiveState, source: Source) -> set[str]:
+    """The keys of the groups that a load must not set. Says which settings differ from the saved ones."""
+    live, saved = state.optimizer, source.optimizer
+    pairs = [
+        (ours, saved.groups[index])
+        for ours, indices in zip(live.groups, param_groups.origins(live, saved), strict=True)
+        for index in indices
     ]
-    for group, old, loaded in moved:
-        if "initial_lr" not in group and old != saved.defaults.get("lr"):
-            ranks.warn(f"the load has set a group's rate from {old:g} to the saved {loaded:g}. Change it afterwards.")
+    scheduled = {key for _, theirs in pairs for key in _scheduled_keys(theirs)}
+    # PyTorch's optimizers keep no state in their groups. Of another's keys, only the usual ones are known not to be.
+    keeps_no_state = any(
+        optimizers.expected_keys(state.store.optimizer, each) is not None for each in state.store.groups
+    )
+    kept = {key for key, value in saved.defaults.items() if live.defaults.get(key, value) != value}
+    replaced: set[str] = set()
+    for ours, theirs in pairs:
+        for key in ours.keys() & theirs.keys() - {"params", *scheduled, *_SCHEDULERS_BOUNDS}:
+            if ours[key] != theirs[key] and (keeps_no_state or key in _USUAL_SETTINGS):
+                (kept if _is_set_by_the_program(key, ours, live, saved) else replaced).add(key)
+    if named := sorted(kept - scheduled):
+        ranks.warn(f"the optimizer was made with another {some_of(named)} than in {source.location}, and keeps it.")
+    if named := sorted(replaced - kept):
+        ranks.warn(f"the optimizer takes the saved {some_of(named)} of its groups. Set others after the load.")
+    return kept | scheduled | set(_SCHEDULERS_BOUNDS)
 
-    def undo_replay(*_: Any) -> None:
-        """A program may step its scheduler up to the saved step. One that multiplies has then decayed twice."""
-        while moved:
-            group, old, loaded = moved.pop()
-            if "initial_lr" in group and old and math.isclose(group["lr"], loaded * loaded / old):
-                group["lr"] = loaded
-                ranks.warn(f"the schedule was replayed after the load, so the rate is set back to {loaded:g}.")
 
-    if moved and hasattr(optimizer, "_optimizer_step_pre_hooks"):
-        optimizer.register_step_pre_hook(undo_replay)
+def _scheduled_keys(group: _Group) -> list[str]:
+    """The values that a scheduler of PyTorch's sets at each step."""
+    cycled = [key for key in ("betas", "momentum") if key in group and "max_momentum" in group]
+    return ["lr", *cycled] if "initial_lr" in group else []
+
+
+def _is_set_by_the_program(key: str, ours: _Group, live: OptimizerInfo, saved: OptimizerInfo) -> bool:
+    """Rather than changed by the saved run. No file tells what each group began with, and others' lack `defaults`."""
+    if key not in live.defaults:
+        return False
+    return not saved.defaults or (key != "lr" and ours[key] != live.defaults[key])
+
+
+def follow_the_scheduler(state: LiveState, saved: OptimizerInfo, optimizer: Any) -> None:
+    """At the next step, give the groups their saved rates if the program has loaded its scheduler's state.
+
+    That alone sets no rate. Nor can the load: a program may replay its scheduler, or start a new one, from the rate
+    that the group has now.
+    """
+    origins = param_groups.origins(state.optimizer, saved)
+    waiting = [
+        (group, float(group["lr"]), param_groups.decode(saved.groups[indices[0]], torch.device("cpu")))
+        for group, indices in zip(state.store.groups, origins, strict=True)
+        if len(indices) == 1 and _scheduled_keys(saved.groups[indices[0]])
+    ]
+    layers = [*optimizer_layers(optimizer), state.store.optimizer]
+    hooks = vars(state.store.optimizer).get("_optimizer_step_pre_hooks", {})
+    for number in [number for number, hook in hooks.items() if getattr(hook, "__module__", "") == __name__]:
+        del hooks[number]  # of an earlier load
+
+    def before_step(*_: Any) -> None:
+        if not waiting:
+            return
+        if _a_scheduler_has([float(theirs["lr"]) for _, _, theirs in waiting], layers):
+            for group, rate_at_load, theirs in waiting:
+                if float(group["lr"]) == rate_at_load and group.get("initial_lr") == theirs["initial_lr"]:
+                    for key in _scheduled_keys(theirs):
+                        param_groups.set_value(group, key, theirs[key])
+        rates = [(float(group["lr"]), float(theirs["lr"])) for group, _, theirs in waiting]
+        if differing := [f"{now:g} and not {then:g}" for now, then in rates if now != then]:
+            ranks.warn(f"the first step after the load has another rate than was saved: {some_of(differing)}.")
+        waiting.clear()
+
+    if waiting and isinstance(state.store.optimizer, torch.optim.Optimizer):
+        state.store.optimizer.register_step_pre_hook(before_step)
+
+
+def _a_scheduler_has(rates: list[float], layers: list[Any]) -> bool:
+    """An optimizer does not know its schedulers, so the garbage collector is asked for them."""
+    schedulers = (each for each in gc.get_objects() if issubclass(type(each), LRScheduler))
+    ours = (each for each in schedulers if any(getattr(each, "optimizer", None) is layer for layer in layers))
+    return any(set(rates) <= set(map(float, getattr(each, "_last_lr", ()))) for each in ours)

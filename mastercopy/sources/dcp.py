@@ -59,32 +59,42 @@ class DistributedCheckpoint(Source):
             )
         for name, key in self._keys.items():
             self.list_stored(name, *self._model.tensors[key])
-        self._take_optimizers({root: self._read_groups(root) for root in roots})
+        left_over = set(others) - set(self._keys.values())
+        self._take_optimizers({root: self._read_groups(root) for root in roots}, left_over)
         self._find_ties()
         self.record = {"has_optimizer": bool(self.moments or self.optimizer.groups)}
         steps = [key for key in self._model.paths if _STEP_KEY.fullmatch(key) and key not in self._keys.values()]
         self._take_step(steps)
-        self.unread_other += sorted(set(others) - set(self._keys.values()) - set(steps))
+        self.unread_other += sorted(left_over - set(steps))
 
-    def _take_optimizers(self, groups_by_root: dict[str, list[dict[str, Any]]]) -> None:
+    def _take_optimizers(self, groups_by_root: dict[str, list[dict[str, Any]]], left_over: set[str]) -> None:
         """Several may share the model between them. Where two name the same parameter, neither is known to be its."""
-        claims = {root: self._claimed(root, groups) for root, groups in groups_by_root.items()}
+        named = {root: self._named_by(root, groups) for root, groups in groups_by_root.items()}
+        claims = {root: names & self.tensors.keys() for root, names in named.items()}
+        claims = {root: set() if self._is_anothers(root, names, left_over) else names for root, names in claims.items()}
         claimants = Counter(name for names in claims.values() for name in names)
         for root, groups in groups_by_root.items():
             label = root.removesuffix(".")
             if any(claimants[name] > 1 for name in claims[root]):
                 self.unread_state.append(f"{label} (another optimizer has parameters of the same names)")
-            elif claimants and not claims[root]:  # it trains another model
-                self.unread_other.append(label)
+            elif named[root] and not claims[root]:  # it trains another model, or ours under other names
+                (self.unread_other if claimants else self.unread_state).append(label)
             else:
                 self._take_state(root, groups)
                 self._take_groups(groups)
 
-    def _claimed(self, root: str, groups: list[dict[str, Any]]) -> set[str]:
-        """The model's tensors that an optimizer names."""
-        listed = {name for group in groups for name in _names_in(group)}
+    def _is_anothers(self, root: str, names: set[str], left_over: set[str]) -> bool:
+        """As `critic_optimizer` or `critic.optimizer` is, where a part called `critic` has tensors of those names."""
+        part = re.sub(r"[._]?opt\w*\.$", "", root) + "."
+        if not names or any(key.startswith(part) for key in self._keys.values()):
+            return False
+        return any(key.startswith(part) and key.endswith(f".{min(names)}") for key in left_over)
+
+    def _named_by(self, root: str, groups: list[dict[str, Any]]) -> set[str]:
+        """The parameters that an optimizer has names for, and not numbers."""
+        listed = {str(name) for group in groups for name in _names_in(group)}
         with_state = {rest.rpartition(".")[0] for rest in self._entries_under(f"{root}state.")}
-        return (listed | with_state) & self.tensors.keys()
+        return {name for name in listed | with_state if not name.isdecimal()}
 
     def _entries_under(self, prefix: str) -> dict[str, str]:
         return {key.removeprefix(prefix): key for key in self._optimizer.paths if key.startswith(prefix)}

@@ -102,7 +102,7 @@ def _rates(optimizer):
     "kind",
     [
         partial(lr_scheduler.StepLR, step_size=2),
-        partial(lr_scheduler.CosineAnnealingLR, T_max=9),
+        partial(lr_scheduler.CosineAnnealingLR, T_max=9, eta_min=0.01),
         partial(lr_scheduler.LambdaLR, lr_lambda=lambda step: 1 / (1 + step)),
         partial(lr_scheduler.OneCycleLR, max_lr=[0.1, 0.3], total_steps=9),
     ],
@@ -129,17 +129,33 @@ def test_a_schedule_goes_on_whether_it_is_loaded_or_replayed(kind, replays):
     assert_same_tensors(first[0].state_dict(), second[0].state_dict())
 
 
-def test_a_new_rate_for_one_group_stays_or_is_reported(caplog):
-    decaying = partial(lr_scheduler.StepLR, step_size=1)
-    mastercopy.save("scheduled", *_scheduled(decaying)[:2])
-    model, optimizer, _ = _scheduled(decaying, norm_rate=0.7)
-    mastercopy.load("scheduled", model, optimizer)
-    assert (_rates(optimizer), "another lr" in caplog.text) == ([0.1, 0.7], True)
+@pytest.mark.filterwarnings("ignore:Detected call of")
+@pytest.mark.parametrize(
+    ("norm_rate", "replayed", "wanted"), [(0.3, 0, [0.1, 0.3]), (0.3, 3, [0.0125, 0.0375]), (0.7, None, [0.025, 0.7])]
+)
+def test_a_schedule_that_the_program_starts_or_changes_is_its_own(norm_rate, replayed, wanted, caplog):
+    halving = partial(lr_scheduler.ExponentialLR, gamma=0.5)
+    first, second = _scheduled(halving), _scheduled(halving, norm_rate)
+    for _ in range(2):
+        train(*first[:2])
+        first[2].step()
+    mastercopy.save("one", *first[:2])
+    mastercopy.load("one", *second[:2])
+    if replayed is None:
+        second[2].load_state_dict(first[2].state_dict())
+    for _ in range(replayed or 0):
+        second[2].step()
+    train(*second[:2])
+    assert _rates(second[1]) == wanted
+    assert "another rate than was saved" in caplog.text
+
+
+def test_a_rate_that_the_load_replaces_is_reported(caplog):
     # Without a scheduler, nothing tells whether the saved run began with another rate or came to it.
     mastercopy.save("by-hand", *_scheduled(id)[:2])
     model, optimizer, _ = _scheduled(id, norm_rate=0.7)
     mastercopy.load("by-hand", model, optimizer)
-    assert (_rates(optimizer), "from 0.7 to the saved 0.3" in caplog.text) == ([0.1, 0.3], True)
+    assert (_rates(optimizer), "takes the saved lr" in caplog.text) == ([0.1, 0.3], True)
 
 
 def test_a_first_gradient_before_its_step_is_no_lost_state():

@@ -4,6 +4,7 @@ import json
 import os
 import pickle
 import shutil
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
@@ -149,15 +150,30 @@ def test_an_import_continues_with_all_that_its_groups_held(kind):
     dcp.save(_states(*first[:2]) | others, checkpoint_id="a")
     assert tool("import", "a", "rescued")["unread_state"] == ["critic_optimizer", "ema.w"]
     mastercopy.load("rescued", *second[:2])
+    second[2].load_state_dict(first[2].state_dict())
     assert_same_tensors(trained(*second[:2])[0].state_dict(), trained(*first[:2])[0].state_dict())
 
 
-def test_neither_of_two_optimizers_with_the_same_names_is_taken():
-    critic = _states(*trained(Model(1)))
-    content = _states(*trained(Model())) | {"critic": critic["model"], "critic_optimizer": critic["optimizer"]}
-    dcp.save(content, checkpoint_id="a")
-    assert not tool("import", "a", "rescued")["has_optimizer"]
-    assert "critic_optimizer (another optimizer" in tool("inspect", "rescued")["unread_state"][0]
+def test_a_critics_optimizer_is_never_taken_for_the_models():
+    model, optimizer = trained(Model())
+    ours, critic = _states(model, optimizer), _states(*trained(Model(1)))
+    beside = {"critic": critic["model"], "critic_optimizer": critic["optimizer"]}
+    layouts = {
+        "beside": (ours | beside, None),
+        "inside": (ours | {"critic": critic}, None),
+        "unclear": (ours | {"another": critic["optimizer"]}, "without an optimizer"),
+        "only": ({"model": ours["model"], "critic": critic}, "without an optimizer"),
+        "numbered": (ours | beside | {"optimizer": optimizer.state_dict()}, "without an optimizer"),
+        "half": (ours | {"second": optimizer.state_dict()}, "lacks second.state"),
+    }
+    for layout, (content, refusal) in layouts.items():
+        dcp.save(content, checkpoint_id=layout)
+        assert tool("import", layout, f"from-{layout}")["unread_state"]
+        other = Model(2)
+        loaded = adam_for(other)
+        with pytest.raises(CheckpointError, match=refusal) if refusal else nullcontext():
+            mastercopy.load(f"from-{layout}", other, loaded)
+            assert_same_tensors(loaded.state[other.small.weight], optimizer.state[model.small.weight])
 
 
 def test_numbered_state_is_read_where_the_optimizer_knows_the_names():
