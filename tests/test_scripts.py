@@ -118,7 +118,7 @@ def test_each_task_trains_and_predicts_alike_under_every_layout(shared, model_fi
     [
         ("finetune_superglue.sh", "", ""),
         ("ds_finetune_superglue.sh", "", ""),
-        ("finetune_superglue_grid.sh", "--lr 1e-3 --seed 7", "1e-3-7"),
+        pytest.param("finetune_superglue_grid.sh", "--lr 1e-3 --seed 7", "1e-3-7", marks=pytest.mark.long),
     ],
 )
 def test_the_finetuning_scripts_run(model_file, name, more, cell):
@@ -155,6 +155,7 @@ def test_the_slurm_script_gives_each_task_its_rank():
     assert json.loads(Path("checkpoints/pretrain/2/rng.json").read_text())["layout"][0] == 2
 
 
+@pytest.mark.long
 def test_the_seq2seq_evaluation_and_generation_scripts_run(model_file):
     for name, pattern in (
         ("ds_finetune_seq2seq.sh", "seq_*.sh"),

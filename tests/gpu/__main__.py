@@ -16,7 +16,7 @@ def main():
     # Only these hold GPU tests. The others import packages that may be missing.
     paths = ["tests/gpu", "tests/fp16", "tests/model", "tests/mastercopy/test_checks.py"]
     paths += ["tests/mastercopy/test_sweep.py"] * bool(find_spec("transformers"))
-    tests = ["-m", "pytest", "-m", "gpu and not long", *workers, *paths]
+    tests = ["-m", "pytest", "-m", "gpu", "--ignore", "tests/gpu/test_main_job.py", *workers, *paths]
     names = ["pretrain"] * bool(find_spec("transformers")) + ["deterministic"]
     benchmark = ["-m", "benchmarks", *names, "--no-compile"]
     if not HAS_REAL_GPU:

@@ -24,6 +24,7 @@ from training import random_state
 
 
 @pytest.mark.gpu
+@pytest.mark.long
 def test_on_gpus_it_passes_and_leaves_nothing_behind():
     arguments = ["-m", "mastercopy", "selftest", "--json", "--save", "new/place"]
     before = set(Path().iterdir())

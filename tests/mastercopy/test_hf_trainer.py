@@ -19,7 +19,15 @@ from tests.support import hf
 from tests.support.launch import launch
 from tests.support.programs import assert_same_tensors, same_bits, tool, weights
 
-everywhere = pytest.mark.parametrize(("stage", "precision"), [(2, "fp16"), (2, "bf16"), (3, "fp16"), (3, "bf16")])
+everywhere = pytest.mark.parametrize(
+    ("stage", "precision"),
+    [
+        (2, "fp16"),
+        (3, "bf16"),
+        pytest.param(2, "bf16", marks=pytest.mark.long),
+        pytest.param(3, "fp16", marks=pytest.mark.long),
+    ],
+)
 HALF = {"fp16": torch.float16, "bf16": torch.bfloat16}
 
 

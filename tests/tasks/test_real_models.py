@@ -22,9 +22,8 @@ def results_of(flags):
     return json.loads(Path("runs/glm/test_results.json").read_text())
 
 
-@pytest.mark.parametrize(
-    ("count", "accuracy", "perplexity"), [(200, 37.0, 35.74), pytest.param(5153, 32.56, 40.06, marks=pytest.mark.long)]
-)
+@pytest.mark.parametrize(("count", "accuracy", "perplexity"), [(200, 37.0, 35.74), (5153, 32.56, 40.06)])
+@pytest.mark.long
 def test_gpt2_on_lambada(shared, count, accuracy, perplexity):
     write_lines("passages.jsonl", json_lines(shared / "data/lambada/lambada_test.jsonl")[:count])
     found = results_of(

@@ -53,7 +53,12 @@ def _pairs():
 
 @pytest.mark.usefixtures("_pairs")
 @pytest.mark.parametrize(
-    "flags", ["--block-lm --task customization", "--task cnn_dm", "--block-lm --task gigaword --attend-padding"]
+    "flags",
+    [
+        "--block-lm --task customization",
+        "--task cnn_dm",
+        pytest.param("--block-lm --task gigaword --attend-padding", marks=pytest.mark.long),
+    ],
 )
 def test_a_model_learns_to_write_its_targets_and_does_so_under_every_layout(flags):
     flags += f" --data-dir data {LENGTHS} --select-topk --num-beams 2 --eval-batch-size 1"

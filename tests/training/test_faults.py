@@ -22,7 +22,7 @@ def last_tag(tag):
     return BEST if tag == BEST else "3"
 
 
-@pytest.mark.parametrize("tag", ["2", BEST])
+@pytest.mark.parametrize("tag", ["2", pytest.param(BEST, marks=pytest.mark.long)])
 def test_a_kill_before_each_step_of_a_save(tag):
     faults.run(tag, "--batch-size 22 --experiment-name whole", 1, faults.every_validation_is_better).succeeded()
     resumed_from = []

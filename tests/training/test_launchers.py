@@ -55,6 +55,7 @@ def test_torch_distributed_launch():
     assert json.loads(Path("runs/glm/test_results.json").read_text())["type"] == "test"
 
 
+@pytest.mark.long
 def test_two_launchers_as_two_nodes_train_save_and_resume_as_one():
     flags = "--train-iters 4 --bf16 --resume"
     pretrain(f"{flags} --experiment-name one", 2).succeeded()
@@ -74,6 +75,7 @@ def test_two_launchers_as_two_nodes_train_save_and_resume_as_one():
     assert_same_files("ck/glm/4", "ck/one/4")
 
 
+@pytest.mark.long
 def test_the_deepspeed_launcher_with_a_2021_style_file():
     config = {
         "train_micro_batch_size_per_gpu": 3,

@@ -143,7 +143,7 @@ def _batches():
 
 
 @each(LAYOUTS)
-@pytest.mark.parametrize("clip", [0, 0.05])
+@pytest.mark.parametrize("clip", [pytest.param(0, marks=pytest.mark.long), 0.05])
 def test_the_file_holds_the_live_masters_of_a_correct_run(base, plain_runs, ranks, layout, clip):
     outcome = pretrain(f"{three_steps(base, clip)} {batch_of_12(ranks, layout)}", ranks, spies.live_masters).succeeded()
     saved, size = weights("ck/glm/3"), 2 if TP in layout else 1
@@ -328,6 +328,7 @@ def _whole_weights_held():
     return mode.peaks
 
 
+@pytest.mark.long
 def test_under_zero_3_no_rank_holds_the_whole_model():
     config = {
         "zero_optimization": {
