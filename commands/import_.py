@@ -50,9 +50,8 @@ def main(argv: Sequence[str]) -> None:
             raise MastercopyError(f"{model_flags[0]} is not a flag for a {source.kind}.")
         else:
             record = source.record
-        has_optimizer = bool(source.moments or source.record.get("has_optimizer"))
         unread = {"unread_state": source.unread_state, "unread_other": source.unread_other}
-        if not (has_optimizer or source.unread_state):
+        if not (source.has_optimizer or source.unread_state):
             unread["unread_state"] = list(stock_optimizer_files(Path(options.source)).values())
         record = record | {key: names for key, names in unread.items() if names}
         if options.base:
@@ -61,11 +60,11 @@ def main(argv: Sequence[str]) -> None:
         counts = {
             "tensors": len(source.tensors),
             "widened": sorted(source.widened),
-            "has_optimizer": has_optimizer,
+            "has_optimizer": source.has_optimizer,
             "unread_state": unread["unread_state"] + unread["unread_other"],
         }
         report.result = {"source": source.location, "kind": source.kind, "path": str(options.destination), **counts}
-        optimizer = "with" if has_optimizer else "without"
+        optimizer = "with" if source.has_optimizer else "without"
         report.lines = [f"Wrote {source.location} to {options.destination}, {optimizer} optimizer state."]
         if source.widened:
             advice = " --base restores frozen weights." if source.widened & source.frozen and not options.base else ""

@@ -84,7 +84,7 @@ def describe(source: Source) -> dict[str, Any]:
         totals[group["precision"]] = totals.get(group["precision"], 0) + group["values"]
     return {
         "step": source.record.get("iteration"),
-        "has_optimizer": bool(source.moments or source.record.get("has_optimizer")),
+        "has_optimizer": source.has_optimizer,
         "unread_state": source.unread_state + source.unread_other,
         "groups": list(groups.values()),
         "values_by_precision": totals,

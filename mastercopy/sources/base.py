@@ -69,6 +69,11 @@ class Source(ABC):
         self.unread_other: list[str] = []  # what is neither the model's nor its optimizer's, such as an EMA copy
         self.record: dict[str, Any] = {}  # model settings, training position and the like
 
+    @property
+    def has_optimizer(self) -> bool:
+        """An optimizer may have no moments, as plain SGD has none."""
+        return bool(self.moments or self.record.get("has_optimizer"))
+
     def list_stored(self, name: str, shape: tuple[int, ...], dtype: torch.dtype) -> None:
         """Enter a tensor of another format's files. Half precision is read as fp32, and marked."""
         self.tensors[name], self.stored_as[name] = TensorInfo(shape, stored_dtype(dtype)), dtype

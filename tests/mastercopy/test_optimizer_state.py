@@ -85,6 +85,15 @@ def test_what_the_program_has_changed_stays_and_is_logged(caplog, capsys):
     assert not capsys.readouterr().out
 
 
+def test_groups_that_were_joined_keep_their_own_value(caplog):
+    model, optimizer, _ = _scheduled(id)
+    mastercopy.save("one", model, optimizer)
+    joined = torch.optim.AdamW(model.parameters(), lr=0.1)
+    mastercopy.load("one", model, joined)
+    assert _rates(joined) == [0.1]
+    assert "keep their own lr" in caplog.text
+
+
 def _scheduled(make_scheduler, norm_rate=0.3):
     model = Tied()
     groups = [{"params": model.words.parameters()}, {"params": model.norm.parameters(), "lr": norm_rate}]

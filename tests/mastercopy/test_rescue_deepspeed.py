@@ -195,6 +195,8 @@ def test_stage_0_masters_are_found_in_any_order(saved):
 def test_state_that_is_not_read_is_named(saved, case, unread):
     assert unread in tool("import", saved / case, "rescued")["unread_state"]
     assert unread in tool("inspect", "rescued")["unread_state"]
+    if case == "schedule-free":
+        assert all(group["weight_sum"] > 0 for group in manifest("rescued")["optimizer"]["groups"])
     if case.startswith("sgd"):
         assert_close(weights("rescued"), trained_alone(lambda groups: torch.optim.SGD(groups, momentum=0.9))[0])
 
