@@ -21,20 +21,33 @@ from mastercopy.loading import check_optimizer_fits, load_optimizer, load_weight
 from mastercopy.runfolder import locate
 from mastercopy.saving import Save
 from mastercopy.sources.native import NativeCheckpoint
+from mastercopy.urls import refuse_url
 
 
 def save(path: str | os.PathLike[str], model: nn.Module, optimizer: Any = None, *, extra: Any = None) -> None:
     """Write the fp32 masters, the optimizer's state if one is given, and the JSON value `extra` to a folder."""
     with ranks.together():
-        try:
-            extra = json.loads(json.dumps(extra))
-        except (TypeError, ValueError) as error:
-            raise CheckpointError(f"`extra` must be a JSON value, as a checkpoint holds no pickle: {error}.") from error
+        refuse_url(path)
+        extra = _as_json(extra)
     state = LiveState(model, optimizer)
     recover_frozen(state, state.tensors)
     record = {"extra": extra, "has_optimizer": optimizer is not None}
     Save(Path(path).resolve(), state, record, with_optimizer=optimizer is not None).now()
     warn_of_widened(state)
+
+
+def _as_json(extra: Any) -> Any:
+    try:
+        text = json.dumps(extra)
+        value = json.loads(text)
+    except (TypeError, ValueError, RecursionError) as error:
+        raise CheckpointError(f"`extra` must be a JSON value, as a checkpoint holds no pickle: {error}.") from error
+    if len(text) > manifest.MAX_BYTES:
+        raise CheckpointError(
+            f"`extra` takes {len(text) / 2**20:.1f} MiB as JSON, and a manifest holds {manifest.MAX_BYTES >> 20} MiB. "
+            "Nothing was saved. Keep large values in a file of their own."
+        )
+    return value
 
 
 def load(path: str | os.PathLike[str], model: nn.Module, optimizer: Any = None) -> Any:

@@ -67,6 +67,6 @@ def replace_text(path: Path, text: str) -> None:
 
 def unused_name(folder: Path, stem: str) -> Path:
     number = 1
-    while (folder / f"{stem}-{number}").exists():
+    while os.path.lexists(folder / f"{stem}-{number}"):
         number += 1
     return folder / f"{stem}-{number}"

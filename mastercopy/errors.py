@@ -10,6 +10,9 @@ from collections.abc import Iterable
 class MastercopyError(Exception):
     """Bad input or a failed operation. The message names the cause and the remedy."""
 
+    def __str__(self) -> str:
+        return printable(super().__str__())
+
 
 class CheckpointError(MastercopyError):
     """A checkpoint is absent, damaged, unwritable or does not fit the model."""
@@ -19,15 +22,22 @@ class DamagedCheckpoint(CheckpointError):
     """A file is missing, or fails its checksum. No other error lets a resume pass over a checkpoint."""
 
 
+class NewerFormat(CheckpointError):
+    """A later release wrote the checkpoint. It is not damaged, and is never passed over, pruned or replaced."""
+
+
 class Unsupported(CheckpointError):
     """State lies in a layout that we do not understand. The engine's own code may still save or read it."""
 
 
-def printable(text: object) -> str:
-    """Text from other people's files must not steer the terminal. The escapes are JSON's, so JSON stays valid."""
+def printable(text: object, keep: str = "") -> str:
+    """Escape control characters but those in `keep`, so that a name can neither steer a terminal nor forge a line.
+
+    The escapes are JSON's, so JSON stays valid.
+    """
     return re.sub(
-        r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]",
-        lambda found: rf"\u{ord(found[0]):04x}",
+        r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]",
+        lambda found: found[0] if found[0] in keep else rf"\u{ord(found[0]):04x}",
         str(text),
     )
 

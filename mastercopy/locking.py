@@ -1,37 +1,120 @@
-"""One job at a time in a folder."""
+"""File locks, so that one process at a time writes in a place. The kernel drops them with the process."""
 
 import errno
 import fcntl
 import os
 import secrets
 import socket
+import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import BinaryIO
 
 from mastercopy import ranks
 from mastercopy.errors import CheckpointError
 
+_TAKEN = (errno.EAGAIN, errno.EACCES)  # SMB may give either
+_NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
+_held: dict[Path, "FolderLock"] = {}
+
+
+def _try_lock(path: Path, warn_without_locks: bool = False) -> BinaryIO | None:
+    """Open and lock a file. Gives None if another process has the lock."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    while True:
+        file = path.open("a+b")
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError as error:
+            if error.errno not in _NO_LOCKS:
+                file.close()
+                if error.errno in _TAKEN:
+                    return None
+                raise
+            if warn_without_locks:
+                ranks.warn(f"{path.parent} is on a file system without locks: a second job would go unnoticed.")
+            return file
+        if _is_at(file, path):
+            return file
+        file.close()  # its last holder removed it as we opened it
+
+
+def _is_at(file: BinaryIO, path: Path) -> bool:
+    try:
+        return os.path.samestat(os.fstat(file.fileno()), path.stat())
+    except OSError as error:
+        if error.errno not in (errno.ENOENT, errno.ESTALE):
+            raise
+        return False
+
 
 @contextmanager
-def locked(path: Path) -> Iterator[str]:
-    """Hold the lock file `path`, and give the text that it then has. The kernel drops the lock with the process."""
-    token = f"process {os.getpid()} on {socket.gethostname()}, job {secrets.token_hex(4)}"
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with path.open("a+") as lock:
+def taking_turns(path: Path) -> Iterator[None]:
+    """Wait for the lock file `path` and hold it. The file is removed afterwards."""
+    deadline = time.monotonic() + ranks.timeout().total_seconds()
+    while (file := _try_lock(path)) is None:
+        if time.monotonic() > deadline:
+            raise CheckpointError(f"another process still holds {path}. End it, or save to another folder.")
+        time.sleep(0.02)
+    with file:
         try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError as error:
+            yield
+        finally:
+            with suppress(OSError):
+                path.unlink()
+                fcntl.flock(file, fcntl.LOCK_UN)  # a forked data loader would keep it past the close
+
+
+def holder(path: Path) -> str | None:
+    """Who holds the lock `path`. That is in a second file, because on SMB a locked file cannot be read."""
+    try:
+        return _holder_file(path).read_text(errors="replace")
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+
+
+def _holder_file(path: Path) -> Path:
+    return path.with_name(f"{path.name}.holder")
+
+
+class FolderLock:
+    """A job's hold on the folder of the lock file `path`. A second job is refused."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self.token = f"process {os.getpid()} on {socket.gethostname()}, job {secrets.token_hex(4)}"
+
+    def __enter__(self) -> "FolderLock":
+        self._file = self._acquire()
+        _held[self._path] = self
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        _held.pop(self._path, None)
+        with self._file, suppress(OSError):
+            if holder(self._path) == self.token:
+                _holder_file(self._path).unlink()
+
+    def _acquire(self) -> BinaryIO:
+        file = _try_lock(self._path, warn_without_locks=True)
+        if file is None:
             raise CheckpointError(
-                f"{path.parent} is in use by another job ({path.read_text()}). "
+                f"{self._path.parent} is in use by another job ({holder(self._path) or 'unnamed'}). "
                 "Wait for it, or change --experiment-name."
-            ) from error
-        except OSError as error:
-            if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
-                raise
-            ranks.warn(f"{path.parent} is on a file system without locks: a second job would go unnoticed.")
-        lock.truncate(0)
-        lock.write(token)
-        lock.flush()
-        os.fsync(lock.fileno())
-        yield token
+            )
+        _holder_file(self._path).write_text(self.token)
+        return file
+
+    def renew(self) -> None:
+        """Lock the folder again if it was removed or renamed under the job."""
+        if not _is_at(self._file, self._path):
+            lost, self._file = self._file, self._acquire()
+            lost.close()
+            ranks.warn(f"{self._path.parent} was removed or moved during the run. The run goes on in a new one.")
+
+
+def renew(path: Path) -> None:
+    """Renew the `FolderLock` on `path`, if this process has one."""
+    if path in _held:
+        _held[path].renew()

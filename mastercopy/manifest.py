@@ -1,18 +1,20 @@
 """manifest.json: what a checkpoint consists of, and the means to tell that it is whole."""
 
 import json
+import re
 from pathlib import Path
 from typing import Any
 
 import xxhash
 
 from mastercopy.disk import CHECKSUM, checksum
-from mastercopy.errors import CheckpointError, DamagedCheckpoint, MastercopyError
+from mastercopy.errors import CheckpointError, DamagedCheckpoint, MastercopyError, NewerFormat
 
 FILE_NAME = "manifest.json"
 FORMAT_VERSION = 1
 MAX_BYTES = 64 << 20
 _REMEDY = "Restore it from a copy, or use an earlier checkpoint."
+_VERSION = re.compile(rb'\s*\{\s*"format_version"\s*:\s*"?([0-9]{1,9}(?:\.[0-9]{1,9})?)')
 _FIELDS = {
     "files": dict,
     "ties": dict,
@@ -34,16 +36,15 @@ def encode(content: dict[str, Any]) -> bytes:
 def read(folder: Path) -> dict[str, Any]:
     path = folder / FILE_NAME
     try:
+        with path.open("rb") as file:  # a later format may be larger, or laid out in another way
+            if stated := _VERSION.match(file.read(200)):
+                _refuse_newer(path, float(stated[1]))
         if path.stat().st_size > MAX_BYTES:
             raise ValueError(f"over {MAX_BYTES >> 20} MiB")
         raw = path.read_bytes()
         content = json.loads(raw)
         version = content["format_version"]
-        if version > FORMAT_VERSION:
-            raise CheckpointError(
-                f"{path} has format version {version}, newer than this release reads ({FORMAT_VERSION}). "
-                "Upgrade mastercopy."
-            )
+        _refuse_newer(path, version)
         del content[CHECKSUM]
         if encode(content) != raw:
             raise ValueError("its checksum does not match")
@@ -61,14 +62,25 @@ def read(folder: Path) -> dict[str, Any]:
     return content
 
 
+def _refuse_newer(path: Path, version: float) -> None:
+    if version > FORMAT_VERSION:
+        raise NewerFormat(
+            f"{path} has format version {version:g}, newer than this release reads ({FORMAT_VERSION}). "
+            "Upgrade mastercopy."
+        )
+
+
 def _unreadable(path: Path, error: OSError) -> MastercopyError:
     """Not a `CheckpointError`: the checkpoint may be whole, and must not be passed over."""
     return MastercopyError(f"{path} cannot be read: {error.strerror}. Check its permissions and its disk.")
 
 
 def looks_like_ours(folder: Path) -> bool:
-    """Even if its manifest is damaged."""
-    return (folder / FILE_NAME).is_file() and any(folder.glob("model*.safetensors"))
+    """Even if its manifest or its other files are damaged."""
+    try:
+        return (folder / FILE_NAME).is_file() and (any(folder.glob("model*.safetensors")) or bool(read(folder)))
+    except CheckpointError as error:
+        return isinstance(error, NewerFormat)
 
 
 def is_plain_name(name: str) -> bool:

@@ -1,14 +1,23 @@
 """Putting a checkpoint folder in place, or taking it away, so that a crash at any point leaves it whole or absent."""
 
+import errno
+import glob
 import os
+import re
 import shutil
+import stat
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 
-from mastercopy import manifest
+from mastercopy import manifest, ranks
 from mastercopy.disk import sync_folder, unused_name
-from mastercopy.errors import CheckpointError
+from mastercopy.errors import CheckpointError, MastercopyError, NewerFormat
+from mastercopy.locking import taking_turns
 
-_PARTIAL, _PREVIOUS, _RETIRED = "partial", "previous", "retired"
+_PARTIAL, _PREVIOUS, _RETIRED, _LOCK = "partial", "previous", "retired", "saving"
+_LEFTOVER = re.compile(rf"\.(.+)\.({_PARTIAL}|{_PREVIOUS}|{_LOCK}|{_RETIRED}(?:-[0-9]+)?)", re.DOTALL)
+_STILL_OPEN = (".nfs", ".fuse_hidden", ".__smb")  # how network file systems name a deleted file that is still open
 
 
 def _aside(folder: Path, state: str) -> Path:
@@ -26,11 +35,48 @@ def readable(folder: Path) -> Path:
     return _aside(folder, _PREVIOUS) if _aside(folder, _PREVIOUS).is_dir() else folder
 
 
-def begin(folder: Path) -> None:
-    recover(folder)
-    if folder.exists() and any(folder.iterdir()) and not manifest.looks_like_ours(folder):
-        raise CheckpointError(f"{folder} holds other files than a mastercopy checkpoint. Save to another folder.")
-    staging(folder).mkdir(parents=True)
+def _turn(folder: Path) -> AbstractContextManager[None]:
+    return taking_turns(_aside(folder, _LOCK))
+
+
+@contextmanager
+def staged(folder: Path) -> Iterator[None]:
+    """Make the empty staging folder, once any other saver on this path has done. What is not published is removed."""
+    with _turn(folder):
+        _recover(folder)
+        if holds_other_files(folder):
+            raise CheckpointError(f"{folder} holds other files than a mastercopy checkpoint. Save to another folder.")
+        staging(folder).mkdir()
+        try:
+            yield
+        finally:
+            shutil.rmtree(staging(folder), ignore_errors=True)
+
+
+def holds_other_files(folder: Path) -> bool:
+    return folder.exists() and any(folder.iterdir()) and not manifest.looks_like_ours(folder)
+
+
+def why_kept(folder: Path) -> str | None:
+    """Why the checkpoint in `folder` may be neither deleted nor replaced, if so."""
+    if not (folder / manifest.FILE_NAME).exists():
+        return None
+    try:
+        names = [*manifest.read(folder)["files"], manifest.FILE_NAME]
+    except NewerFormat:
+        return "has a newer format"
+    except CheckpointError:
+        names = []
+    # The mode counts too, as root may write to anything.
+    paths = [path for path in (folder, *(folder / name for name in names)) if path.exists()]
+    if not os.access(folder, os.W_OK) or not all(path.stat().st_mode & stat.S_IWUSR for path in paths):
+        return "is write-protected"
+    return None
+
+
+def refuse_if_kept(folder: Path) -> None:
+    if reason := why_kept(folder):
+        raise CheckpointError(f"{folder} {reason}, and was not replaced. Save to another folder.")
 
 
 def publish(folder: Path) -> None:
@@ -39,35 +85,50 @@ def publish(folder: Path) -> None:
         os.rename(folder, _aside(folder, _PREVIOUS))
     os.rename(staging(folder), folder)
     sync_folder(folder.parent)
-    recover(folder)
+    _recover(folder)
 
 
 def remove(folder: Path) -> None:
-    os.rename(folder, _aside(folder, _RETIRED))
-    recover(folder)
+    _retire(folder, folder)
+    _recover(folder)
 
 
-def recover(folder: Path) -> None:
-    """Finish or undo whatever was under way on `folder`."""
+def _retire(old: Path, folder: Path) -> None:
+    os.rename(old, unused_name(folder.parent, _aside(folder, _RETIRED).name))
+
+
+def _recover(folder: Path) -> None:
+    """Finish or undo whatever was under way on `folder`. What cannot be deleted now is tried again later."""
     shutil.rmtree(staging(folder), ignore_errors=True)
-    previous, retired = _aside(folder, _PREVIOUS), _aside(folder, _RETIRED)
-    if previous.exists():
-        os.rename(previous, retired if folder.exists() else folder)
-    if retired.is_symlink():  # what it points to is not ours
-        retired.unlink()
-    elif retired.exists():
-        _delete_own_files(retired, folder)
+    previous = _aside(folder, _PREVIOUS)
+    if previous.exists() and folder.exists():
+        _retire(previous, folder)
+    elif previous.exists():
+        os.rename(previous, folder)
+    for retired in sorted(folder.parent.glob(f"{glob.escape(_aside(folder, _RETIRED).name)}*")):
+        try:
+            _delete_own_files(retired, folder)
+        except (OSError, MastercopyError) as error:
+            ranks.warn(f"an old checkpoint is left in {retired}, as it could not be deleted: {error}")
 
 
 def recover_all(parent: Path) -> None:
-    for entry in list(parent.glob(".*.*")):
-        name, _, state = entry.name[1:].rpartition(".")
-        if name and state in (_PARTIAL, _PREVIOUS, _RETIRED):
-            recover(parent / name)
+    matches = (_LEFTOVER.fullmatch(entry.name) for entry in parent.glob(".*.*"))
+    for name in sorted({match[1] for match in matches if match}):
+        with _turn(parent / name):
+            _recover(parent / name)
 
 
 def _delete_own_files(retired: Path, folder: Path) -> None:
     """Delete what the manifest lists. Anything else is someone's, and goes back to where they put it."""
+    if retired.is_symlink():  # what it points to is not ours
+        retired.unlink()
+        return
+    if reason := why_kept(retired):
+        target = unused_name(folder.parent, f"superseded-{folder.name}") if os.path.lexists(folder) else folder
+        os.rename(retired, target)
+        ranks.warn(f"an old checkpoint {reason}, and is kept as {target}.")
+        return
     if (retired / manifest.FILE_NAME).exists():
         try:
             own = [*manifest.read(retired)["files"], manifest.FILE_NAME]
@@ -77,7 +138,12 @@ def _delete_own_files(retired: Path, folder: Path) -> None:
         for name in own:
             (retired / name).unlink(missing_ok=True)
     for entry in list(retired.iterdir()):
-        folder.mkdir(exist_ok=True)
-        target = folder / entry.name
-        os.rename(entry, unused_name(folder, entry.name) if target.exists() else target)
-    retired.rmdir()
+        if not entry.name.startswith(_STILL_OPEN):
+            folder.mkdir(exist_ok=True)
+            target = folder / entry.name
+            os.rename(entry, unused_name(folder, entry.name) if target.exists() else target)
+    try:
+        retired.rmdir()
+    except OSError as error:
+        if error.errno != errno.ENOTEMPTY:
+            raise

@@ -4,10 +4,12 @@ import atexit
 import json
 import logging
 import os
+import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from datetime import timedelta
+from functools import cache
 from typing import Any, TypeVar, cast
 
 import torch
@@ -19,11 +21,13 @@ from mastercopy.errors import CheckpointError, DamagedCheckpoint, MastercopyErro
 
 T = TypeVar("T")
 MAIN, BACKGROUND = "main", "background"
+_REPORTING_SECONDS = 2.0
 
 _ERRORS = (DamagedCheckpoint, Unsupported, CheckpointError, MastercopyError)  # each before those that it is a kind of
 
 _timeout: timedelta | None = None
 _channels: dict[object, dict[str, Any]] = {}  # our own groups, for each default group that there has been
+_reporters: dict[str, threading.Thread] = {}  # for each channel, the last that reported a crash
 _is_alone = ContextVar("is_alone", default=False)
 
 
@@ -50,15 +54,20 @@ def launched_size() -> int:
     return dist.get_world_size() if dist.is_initialized() else int(os.environ.get("WORLD_SIZE", "1"))
 
 
-def say(message: object) -> None:
+def say(message: object, keep: str = "") -> None:
     """For the trainer's own output. The library only warns."""
     if rank() == 0:
-        print(printable(message), flush=True)
+        print(printable(message, keep), flush=True)
 
 
 def warn(message: str) -> None:
     if rank() == 0:
         logging.getLogger("mastercopy").warning(printable(message))
+
+
+@cache
+def warn_once(message: str) -> None:
+    warn(message)
 
 
 def timeout() -> timedelta:
@@ -148,22 +157,45 @@ def total(*values: float) -> list[float]:
 
 @contextmanager
 def together(channel: str = MAIN) -> Iterator[None]:
-    """Fail on every rank if the block fails on any. The block itself must run no collective."""
+    """Fail on every rank if the block fails on any. An error that users can mend must not come between collectives."""
     failure: Exception | None = None
     try:
         yield
     except Exception as error:
         failure = error
-    reports = gather(None if failure is None else _describe(failure), channel)
     if failure is not None and not isinstance(failure, MastercopyError | OSError):
+        _report_crash(_describe(failure), channel)
         raise failure
+    reports = gather(None if failure is None else _describe(failure), channel)
     for report in filter(None, reports):
         raise _ERRORS[report["kind"]](report["text"]) from failure
 
 
+def _report_crash(report: dict[str, Any], channel: str) -> None:
+    """Tell the other ranks, but wait only briefly: they may be in a collective that this rank will never join."""
+    if world_size() == 1:
+        return
+    earlier = _reporters.get(channel)
+
+    def send() -> None:
+        if earlier:
+            earlier.join()
+        with suppress(RuntimeError):
+            gather(report, channel)
+
+    _reporters[channel] = threading.Thread(target=send, daemon=True)
+    _reporters[channel].start()
+    _reporters[channel].join(_REPORTING_SECONDS)
+
+
+def describe_crash(error: BaseException) -> str:
+    """One line for an error that is not the user's."""
+    first_line = str(error).strip().partition("\n")[0]
+    return f"rank {rank()} failed with {type(error).__name__}: {first_line}".removesuffix(": ")
+
+
 def _describe(error: Exception) -> dict[str, Any]:
-    expected = isinstance(error, MastercopyError | OSError)
-    text = str(error) if expected else f"rank {rank()} failed with {error!r}"
+    text = str(error) if isinstance(error, MastercopyError | OSError) else describe_crash(error)
     kinds = [index for index, kind in enumerate(_ERRORS) if isinstance(error, kind)]
     return {"text": text, "kind": kinds[0] if kinds else -1}
 

@@ -26,6 +26,7 @@ class Relay:
     def __init__(self, channel: str) -> None:
         self._channel = channel
         self._buffers = deque(torch.empty(2, _PIECE_VALUES, dtype=torch.float32, device="cpu"))
+        self._filler = torch.zeros(_PIECE_VALUES, dtype=torch.float32, device="cpu")
         self._failures: list[Exception] = []
         self._senders: list[Thread] = []
 
@@ -42,7 +43,11 @@ class Relay:
     def _send(self, writer: int, runs: Sequence[Tensor]) -> None:
         try:
             for piece in (piece for values in runs for piece in values.split(_PIECE_VALUES)):
-                dist.send(piece.cpu(), writer, ranks.group(self._channel))
+                try:
+                    dist.send(piece.cpu(), writer, ranks.group(self._channel))
+                except Exception as error:  # the writer must not be left waiting, and `finish` fails the save
+                    self._failures.append(error)
+                    dist.send(self._filler[: len(piece)], writer, ranks.group(self._channel))
         except Exception as error:
             self._failures.append(error)
 

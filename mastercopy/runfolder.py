@@ -1,48 +1,81 @@
-"""The folder of one run: its tags, the tracker that names the current one, and its lock."""
+"""The folder of one run: its tags, the tracker that names the current one, its identity and its lock."""
 
+import json
 import os
-import re
 import socket
+import stat
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any
 
-from mastercopy import manifest, publishing, ranks
+from mastercopy import locking, manifest, publishing, ranks
 from mastercopy.disk import replace_text, sync_folder, unused_name
-from mastercopy.errors import CheckpointError
-from mastercopy.locking import locked
+from mastercopy.errors import CheckpointError, MastercopyError
+from mastercopy.tags import BEST, TAG_NAME, RunId, Tag, read_tag
+from mastercopy.urls import refuse_url
 
 TRACKER = "latest_checkpointed_iteration.txt"
 BEST_TRACKER = "best_checkpointed_iteration.txt"
-BEST, RELEASE = "best", "release"
 SHARING_TIMEOUT_SECONDS = 10.0
-_TAG = re.compile(rf"[0-9]+|{BEST}|{RELEASE}")
+_LOCK, _IDENTITY = ".lock", ".run.json"
 
 
 class RunFolder:
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(path)
+        self._lock_file = self.path / _LOCK
 
     def folder(self, tag: str) -> Path:
         return publishing.readable(self.path / tag)
 
-    def tags(self) -> list[str]:
-        """Oldest first. At one iteration the numbered tag is the later, as `best` is written before it."""
-        names = {entry.name for entry in self.path.glob("*") if _TAG.fullmatch(entry.name) and entry.is_dir()}
-        if self.folder(BEST).is_dir():
-            names.add(BEST)
-        return sorted(names, key=lambda tag: (self.iteration(tag), tag != BEST))
+    # What it holds
 
-    def iteration(self, tag: str) -> int:
-        if tag.isdigit():
-            return int(tag)
-        noted = self._read_tracker(BEST_TRACKER) if tag == BEST else None
-        return int(self._record(tag).get("iteration", noted if noted and noted.isdecimal() else 0))
+    def describe(self, name: str) -> Tag | None:
+        noted = self.read_tracker(BEST_TRACKER) if name == BEST else name
+        return read_tag(name, self.folder(name), int(noted) if noted and noted.isdecimal() else 0)
+
+    def checkpoints(self) -> list[Tag]:
+        """All that lie under the name of a tag, and this run's own under any name. The oldest come first."""
+        names = {entry.name for entry in self.path.glob("*") if not entry.name.startswith(".")}
+        tags = [tag for name in names | {BEST} if (tag := self.describe(name))] if self.path.is_dir() else []
+        run = self.identity()
+        tracked = self.tracked()
+        has_tracker = self.read_tracker(TRACKER) is not None
+
+        def may_be_own(tag: Tag) -> bool:
+            if tag.problem:  # it may be the tracked one, renamed
+                return (has_tracker or run is not None) and tracked in (None, tag)
+            if run is None:
+                return has_tracker and bool(tag.settings) and (tracked is None or tag.settings == tracked.settings)
+            return bool(tag.settings or tag == tracked) and tag.belongs_to(run)
+
+        tags = [tag for tag in tags if TAG_NAME.fullmatch(tag.name) or may_be_own(tag)]
+        # At one iteration the numbered tag is the latest: `best` is written before it, and a copy is only a copy.
+        return sorted(tags, key=lambda tag: (tag.iteration, tag.is_as_saved, tag.name == BEST, tag.name))
+
+    def tags(self) -> list[str]:
+        return [tag.name for tag in self.checkpoints()]
+
+    def identity(self) -> RunId | None:
+        """The run that last saved here. Where a copy has lost the hidden file, the tracked checkpoint tells."""
+        if noted := self._noted_identity():
+            return noted
+        tracked = self.tracked()
+        return tracked.run if tracked else None
+
+    def _noted_identity(self) -> RunId | None:
+        try:
+            return RunId.of(json.loads(self.read_tracker(_IDENTITY) or ""))
+        except ValueError:
+            return None
+
+    def tracked(self) -> Tag | None:
+        name = self.read_tracker(TRACKER)
+        return self.describe(name) if name and manifest.is_plain_name(name) else None
 
     def tracked_tag(self, tracker: str = TRACKER) -> str | None:
-        tag = self._read_tracker(tracker)
+        tag = self.read_tracker(tracker)
         if tag is not None and not (manifest.is_plain_name(tag) and self.folder(tag).is_dir()):
             raise CheckpointError(
                 f"{self.path / tracker} names {tag[:40]!r}, which is not a checkpoint in that folder. "
@@ -50,7 +83,7 @@ class RunFolder:
             )
         return tag
 
-    def _read_tracker(self, name: str) -> str | None:
+    def read_tracker(self, name: str) -> str | None:
         try:
             with (self.path / name).open("rb") as file:
                 raw = file.read(200)
@@ -58,42 +91,108 @@ class RunFolder:
             return None
         return raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig", "replace").strip()
 
+    # Changing it
+
+    def prepare(self, tag: str, run: RunId | None) -> str:
+        """Make sure that the folder is still this job's, and give the name under which to save `tag`.
+
+        A folder of that number that is no checkpoint may be another job's, so ours gets a leading zero.
+        """
+        try:
+            locking.renew(self._lock_file)
+        except OSError as error:
+            raise CheckpointError(f"cannot write to {self.path}: {error.strerror}. Mend it, then resume.") from error
+        if run and self.identity() not in (None, run):
+            raise CheckpointError(f"{self.path} now holds another run, so nothing was saved. Change --experiment-name.")
+        name = tag
+        while tag.isdecimal() and os.path.lexists(path := self.path / name) and self.describe(name) is None:
+            if path.is_dir() and not any(path.iterdir()):
+                break
+            name = f"0{name}"
+        if name != tag:
+            ranks.warn(
+                f"{self.path / tag} is not a checkpoint and is left alone, so that iteration is saved as {name}."
+            )
+        return name
+
+    def make_room(self, name: str, run: RunId | None) -> None:
+        """Move aside what lies under `name`, unless it is an earlier version of the checkpoint that comes there."""
+        present = self.describe(name)
+        if present is None:
+            return
+        is_ours = present.has_manifest and present.belongs_to(run) and (present.is_as_saved or not name.isdecimal())
+        if not is_ours or publishing.why_kept(self.path / name):
+            target = self._move([name], "superseded")
+            ranks.warn(f"{self.path / name} was in the way of a new checkpoint, and is moved to {target.path}.")
+
     def track(self, tag: str) -> None:
-        if self.folder(BEST).is_dir():
-            replace_text(self.path / BEST_TRACKER, str(self.iteration(BEST)))
+        described = self.describe(tag)
+        if described and described.run and described.run != self._noted_identity():
+            replace_text(self.path / _IDENTITY, json.dumps(described.run._asdict()))
+        if best := self.describe(BEST):
+            replace_text(self.path / BEST_TRACKER, str(best.iteration))
         replace_text(self.path / TRACKER, tag)
 
     def prune(self, keep: int | None, spare: str) -> None:
-        """Remove our numbered checkpoints but the last `keep`, and rolling ones that a later one replaces."""
-        ours = [tag for tag in self.tags() if tag.isdigit() and (self.path / tag / manifest.FILE_NAME).exists()]
-        ours = [tag for tag in ours if not (self.path / tag).is_symlink()]
-        surplus = ours[: max(0, len(ours) - keep)] if keep is not None else []
-        for tag in ours:
-            if tag != spare and (tag in surplus or (tag in ours[-3:-1] and self._record(tag).get("rolling"))):
-                publishing.remove(self.path / tag)
+        """Remove the run's numbered checkpoints but the last `keep`, and rolling ones that a later one replaces.
 
-    def _record(self, tag: str) -> dict[str, Any]:
+        Copies, links and what a link points to stay. A failure is only a warning.
+        """
+        run = self.identity()
+        ours = [tag for tag in self.checkpoints() if tag.is_as_saved and tag.belongs_to(run)]
+        surplus = [tag for tag in (ours if keep == 0 else ours[:-1]) if tag.is_rolling]
+        lasting = [tag for tag in ours if not tag.is_rolling]
+        if keep is not None:
+            surplus += lasting[: max(0, len(lasting) - keep)]
+        linked = {os.path.realpath(entry) for entry in self.path.glob("*") if entry.is_symlink()}
+        for tag in surplus:
+            if tag.name != spare and os.path.realpath(self.path / tag.name) not in linked:
+                self.remove(tag.name)
+
+    def remove(self, name: str) -> None:
+        """Delete a checkpoint, unless it is protected. A failure is only a warning."""
+        folder = self.path / name
         try:
-            return manifest.read(self.folder(tag))["record"]
-        except CheckpointError:
-            return {}
+            if reason := publishing.why_kept(folder):
+                ranks.warn_once(f"{folder} {reason}, and is not pruned.")
+            else:
+                publishing.remove(folder)
+        except (OSError, MastercopyError) as error:
+            ranks.warn_once(f"{folder} could not be pruned: {error}")
 
     def set_aside(self, tags: Iterable[str], stem: str) -> str:
         """Move tags to a new `<stem>-N` subfolder, which is then a run folder itself."""
-        target = RunFolder(unused_name(self.path, stem))
-        target.path.mkdir()
         moving = list(tags)
-        for tag in reversed(moving):
-            os.rename(self.path / tag, target.path / tag)
-        target.track(moving[-1])
+        target = self._move(moving, stem)
         if BEST in moving:
             (self.path / BEST_TRACKER).unlink(missing_ok=True)
         if remaining := self.tags():
             self.track(remaining[-1])
         else:
-            (self.path / TRACKER).unlink(missing_ok=True)
-        sync_folder(self.path)
+            self.forget()
         return str(target.path)
+
+    def forget(self) -> None:
+        """Remove the trackers and the identity of a run that has no checkpoint left here."""
+        for name in (TRACKER, BEST_TRACKER, _IDENTITY):
+            (self.path / name).unlink(missing_ok=True)
+        sync_folder(self.path)
+
+    def _move(self, names: list[str], stem: str) -> "RunFolder":
+        target = RunFolder(unused_name(self.path, stem))
+        target.path.mkdir()
+        for name in names:  # the latest goes last, so that a crash meanwhile leaves the run where it was
+            source = self.path / name
+            if source.is_symlink():  # a relative link would point elsewhere from there
+                pointed = os.readlink(source)
+                (target.path / name).symlink_to(pointed if pointed.rstrip("/") in names else Path("..", pointed))
+                source.unlink()
+            else:
+                _move_folder(source, target.path / name)
+        target.track(names[-1])
+        return target
+
+    # Holding it
 
     @contextmanager
     def claimed(self) -> Iterator[None]:
@@ -105,17 +204,24 @@ class RunFolder:
             yield
 
     def _lock(self, stack: ExitStack) -> str:
+        for part in (self.path, *self.path.parents):
+            if part.is_symlink() and not os.path.exists(part):
+                raise CheckpointError(
+                    f"{part} is a link to {os.readlink(part)}, which is missing. Mount that, or choose another --save."
+                )
         try:
-            token = stack.enter_context(locked(self.path / ".lock"))
+            if manifest.looks_like_ours(self.path):
+                raise CheckpointError(f"{self.path} is a checkpoint, not a run's folder. Change --experiment-name.")
+            lock = stack.enter_context(locking.FolderLock(self._lock_file))
             publishing.recover_all(self.path)
         except OSError as error:
             raise CheckpointError(f"cannot write to {self.path}: {error.strerror}. Choose another --save.") from error
-        return token
+        return lock.token
 
     def _check_shared(self, token: str) -> None:
         where = f"rank {ranks.rank()} on {socket.gethostname()}"
         deadline = time.monotonic() + SHARING_TIMEOUT_SECONDS
-        while self._read_tracker(".lock") != token:  # a network file system may lag
+        while locking.holder(self._lock_file) != token:  # a network file system may lag
             if time.monotonic() > deadline:
                 raise CheckpointError(
                     f"{self.path} is not shared: {where} does not see what rank 0 wrote there. "
@@ -132,14 +238,28 @@ class RunFolder:
             ) from error
 
 
+def _move_folder(source: Path, target: Path) -> None:
+    """A folder can change its parent only while it is writable. Its mode is put back."""
+    mode = source.stat().st_mode
+    is_protected = not mode & stat.S_IWUSR
+    if is_protected:
+        source.chmod(mode | stat.S_IWUSR)
+    os.rename(source, target)
+    if is_protected:
+        target.chmod(mode)
+
+
 def locate(path: str | os.PathLike[str], prefer_best: bool = False) -> Path:
     """The tag folder that a user means by `path`: itself, or the current one of a run folder."""
+    refuse_url(path)
     folder = publishing.readable(Path(path))
     if not folder.is_dir():
         problem = "is a file. Give the folder of the checkpoint" if folder.exists() else "does not exist"
         raise CheckpointError(f"{path} {problem}.")
     run = RunFolder(folder)
-    if prefer_best and run.folder(BEST).is_dir():
+    if prefer_best and (best := run.describe(BEST)):
+        if best.is_link and best.problem:
+            raise CheckpointError(best.problem)
         return run.folder(BEST)
     tag = run.tracked_tag() or [None, *run.tags()][-1]
     return folder if tag is None or (folder / manifest.FILE_NAME).exists() else run.folder(tag)

@@ -1,9 +1,8 @@
 """Writing a source as a checkpoint: streamed tensor by tensor, with the files shared among the ranks."""
 
-import shutil
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import groupby, zip_longest
@@ -39,7 +38,9 @@ class Save:
     record: Mapping[str, Any]
     attachments: Mapping[str, bytes] = field(default_factory=dict)
     with_optimizer: bool = True
-    once_published: Callable[[], None] = lambda: None  # runs on rank 0
+    # These two run on rank 0, just before and after the checkpoint is put in place.
+    make_room: Callable[[Path], None] = publishing.refuse_if_kept
+    once_published: Callable[[], None] = lambda: None
 
     def __post_init__(self) -> None:
         source = self.source
@@ -86,24 +87,24 @@ class Save:
         for entry in self._entries:
             if entry in self._runs:
                 continue
-            if entry.file in self._own_files:
-                yield self._read(entry)
-                continue
-            if self.source.is_collective:
-                self._read(entry)
-            yield None
+            is_own = entry.file in self._own_files
+            # If one rank fails to join a tensor, the others must not go on to gather the next.
+            with ranks.together() if self.source.is_collective else nullcontext():
+                whole = self._read(entry) if is_own or self.source.is_collective else None
+            yield whole if is_own else None
+            del whole
 
     def _read(self, entry: _Entry) -> Tensor:
         return self.source.read_moment(entry.tensor, entry.key) if entry.key else self.source.read(entry.tensor)
 
     def _own_pieces(self, wholes: Iterable[Tensor | None], channel: str) -> Iterator[tuple[_Entry, Tensor]]:
-        relay = Relay(channel)
         wholes = iter(wholes)
         # Taking the next whole tensor may be a collective, so the relay ends before each stretch of those.
         for relayed, stretch in groupby(self._entries, self._runs.__contains__):
             entries = list(stretch)
             if relayed:
-                yield from self._relayed_pieces(entries, relay)
+                with ranks.together(channel):
+                    yield from self._relayed_pieces(entries, Relay(channel))
                 continue
             for entry in entries:
                 if (whole := next(wholes)) is not None:
@@ -121,11 +122,11 @@ class Save:
     def _write(self, wholes: Iterable[Tensor | None], channel: str) -> None:
         def begin() -> None:
             with self._explaining():
-                publishing.begin(self.folder)
+                stack.enter_context(publishing.staged(self.folder))
 
-        ranks.decided_once(begin, channel)
-        stream = self._own_pieces(wholes, channel)
-        try:
+        with ExitStack() as stack:
+            ranks.decided_once(begin, channel)
+            stream = self._own_pieces(wholes, channel)
             with ranks.together(channel):
                 try:
                     with self._explaining():
@@ -135,10 +136,6 @@ class Save:
                         pass
             reports = ranks.gather((written, sorted(self.source.widened)), channel)
             ranks.decided_once(partial(self._publish, reports), channel)
-        except CheckpointError:
-            if ranks.rank() == 0:
-                shutil.rmtree(publishing.staging(self.folder), ignore_errors=True)
-            raise
 
     def _write_own_files(self, tensors: Iterator[tuple[_Entry, Tensor]]) -> dict[str, Any]:
         files: dict[str, ChecksummedFile] = {}
@@ -179,8 +176,24 @@ class Save:
                 "optimizer": vars(self.source.optimizer) if self.with_optimizer else {},
             }
             self._write_small(manifest.FILE_NAME, manifest.encode(content))
+            self._check_that_it_opens()
+            self.make_room(self.folder)
             publishing.publish(self.folder)
             self.once_published()
+
+    def _check_that_it_opens(self) -> None:
+        """Read back all but the values, as a load would. Readers have limits that writing does not meet."""
+        staged = publishing.staging(self.folder)
+        try:
+            manifest.read(staged)
+            for file, entries in self._files.items():
+                if tensorfile.TensorFiles([staged / file]).tensors != {entry.name: entry.info for entry in entries}:
+                    raise CheckpointError(f"{file} does not list the tensors that were written.")
+        except CheckpointError as error:
+            problem = str(error).replace(f"{staged}/", "").partition(" Restore it")[0]
+            raise CheckpointError(
+                f"{self.folder} was not saved, as it would not load: {problem} Earlier checkpoints are intact."
+            ) from error
 
     def _write_small(self, name: str, data: bytes) -> dict[str, Any]:
         file = ChecksummedFile(publishing.staging(self.folder) / name)

@@ -111,6 +111,9 @@ class TensorFiles:
             except (SafetensorError, OSError) as error:
                 raise CheckpointError(f"{path} is not a whole safetensors file ({error}).") from error
 
+    def close(self) -> None:
+        self._handles.clear()
+
     def read(self, name: str) -> Tensor:
         info = self.tensors[name]
         if not info.nbytes:

@@ -14,9 +14,10 @@ from mastercopy.errors import CheckpointError
 from mastercopy.glm_names import HEAD_PREFIXES
 from mastercopy.live.split import Split
 from mastercopy.paging import page_out
-from mastercopy.runfolder import RELEASE, TRACKER
+from mastercopy.runfolder import TRACKER
 from mastercopy.sources.base import Source
 from mastercopy.sources.glm2021 import model_file, split_by_name
+from mastercopy.tags import RELEASE
 from mastercopy.tensorfile import tensor_bytes
 
 _USUAL_MULTIPLE = 128

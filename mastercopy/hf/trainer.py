@@ -32,6 +32,7 @@ from mastercopy.saving import Save
 from mastercopy.sources.base import Source
 from mastercopy.sources.deepspeed import DeepSpeedCheckpoint
 from mastercopy.sources.views import View
+from mastercopy.urls import refuse_url
 
 _SCHEDULE_FILE = "scheduler.pt"
 
@@ -79,7 +80,10 @@ class TrainerMixin:
         self._checkpoint_plan: _Plan | None = None
         self._frozen_at_start: dict[str, int] = {}
         self._left_to_stock: set[str] = set()
-        with _allowing_checkpoints((*args, *keywords.values())):
+        given = (*args, *keywords.values())
+        for settings in (each for each in given if isinstance(each, transformers.TrainingArguments)):
+            refuse_url(settings.output_dir, "output_dir")
+        with _allowing_checkpoints(given):
             super().__init__(*args, **keywords)
         self._fp32_modules = [fp32_modules] if isinstance(fp32_modules, str) else list(fp32_modules)
         matching_layers(self.model, self._fp32_modules)  # a misspelt pattern fails now
@@ -124,6 +128,8 @@ class TrainerMixin:
     # Starting and resuming
 
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **keywords: Any) -> Any:
+        if not isinstance(resume_from_checkpoint, bool):
+            refuse_url(resume_from_checkpoint, "resume_from_checkpoint")
         if self.args.save_on_each_node:  # no rank can speak for the others' disks
             return self._stock.train(resume_from_checkpoint, *args, **keywords)
         folder = None
@@ -157,6 +163,7 @@ class TrainerMixin:
             self._frozen_at_start = frozen_fingerprints(state)
         if self._resumed is not None and resume_from_checkpoint:
             self._continue_from(Path(resume_from_checkpoint), self._resumed, state)
+            self._resumed.close()
         if stock_resume:
             self._frozen_at_start = {} if state is None else self._base_of(state)
         return prepared
@@ -259,6 +266,7 @@ class TrainerMixin:
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         """All ranks call. Where every rank holds the whole model, rank 0 may also call alone."""
+        refuse_url(output_dir, "output_dir")
         if self._checkpoint_plan or self.args.save_on_each_node or not self._holds_everything():
             self._save_model(output_dir, _internal_call)
         else:

@@ -95,6 +95,9 @@ class Source(ABC):
         """Where a tensor, or its moment `key`, lies among the ranks. Empty if only reading gives it. No collective."""
         return []
 
+    def close(self) -> None:  # noqa: B027
+        """Let go of its files, once the tensors are read. A network file system cannot delete an open file."""
+
     def attachment(self, name: str) -> bytes | None:
         """A small file that came with the tensors, such as the tokenizer."""
         return None

@@ -21,11 +21,14 @@ class NativeCheckpoint(Source):
         self._folder = folder
         with ranks.together():
             content = manifest.read(folder)
+            inode = (folder / manifest.FILE_NAME).stat().st_ino
             self._files = content["files"]
             for name in sorted(self._files)[ranks.rank() % ranks.world_size() :: ranks.world_size()]:
                 manifest.check_file(folder / name, self._files[name])
         with ranks.together():
             self._model, self._optimizer = self._open("model"), self._open("optimizer")
+            if (folder / manifest.FILE_NAME).stat().st_ino != inode:
+                raise CheckpointError(f"{folder} was replaced while it was being opened. Load it again.")
         self.tensors = self._model.tensors
         self.ties = content["ties"]
         self.buffers = set(content["buffers"])
@@ -55,6 +58,10 @@ class NativeCheckpoint(Source):
 
     def moment_info(self, name: str, key: str) -> TensorInfo:
         return self._optimizer.tensors[f"{name}.{key}"]
+
+    def close(self) -> None:
+        self._model.close()
+        self._optimizer.close()
 
     def attachment(self, name: str) -> bytes | None:
         return (self._folder / name).read_bytes() if name in self._files else None

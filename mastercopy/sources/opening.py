@@ -13,6 +13,7 @@ from mastercopy.sources.glm2021 import Glm2021Checkpoint, holds_glm
 from mastercopy.sources.huggingface import CONFIG_FILES, HuggingFaceFiles, holds_weights, model_folder
 from mastercopy.sources.native import NativeCheckpoint
 from mastercopy.sources.other_formats import refuse_if_known
+from mastercopy.urls import refuse_url
 
 OURS, GLM_2021, DEEPSPEED, DCP, HUGGING_FACE = "ours", "glm", "deepspeed", "dcp", "huggingface"
 _DEEPSPEED_TRACKERS = ("latest", "latest_universal")
@@ -24,6 +25,7 @@ def identify(path: str, prefer_best: bool = False, prefer_masters: bool = False)
 
     A Trainer leaves both rounded weights and DeepSpeed's or FSDP's files: `prefer_masters` takes the latter.
     """
+    refuse_url(path)
     given = Path(path)
     if is_hub_name(path) or (given.is_file() and given.suffix in (".safetensors", ".bin")):
         return HUGGING_FACE, path
