@@ -1,5 +1,10 @@
 """Finetune a model on a task and evaluate it. With --epochs 0, only evaluate."""
 
+from training import signals
+
+if __name__ == "__main__":
+    signals.report_until_listening()  # the imports below take seconds
+
 from collections.abc import Sequence
 
 from arguments import FINETUNE, parse
@@ -12,7 +17,7 @@ from training.process import as_a_program, join_ranks
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    with as_a_program():
+    with as_a_program(trains=True):
         args = parse(FINETUNE, argv)
         make_task = find_task(args.task)
         join_ranks(args)

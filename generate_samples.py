@@ -45,7 +45,7 @@ def main(argv: Sequence[str] | None = None) -> None:
             written = map_batches(model, [request for _, request in prompts], args.batch_size, decoder.write)
             for (prompt, _), tokens in zip(prompts, written, strict=True):
                 result = completed(prompt, tokens, tokenizer)
-                ranks.say(json.dumps(result, ensure_ascii=False) if args.input_file else result["text"])
+                ranks.say(json.dumps(result, ensure_ascii=False) if args.input_file else result["text"], keep="\n\t")
 
 
 def _strategy(args: Settings) -> Strategy:

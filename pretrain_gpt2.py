@@ -1,5 +1,10 @@
 """Pretrain a GPT-2, or with --block-lm a GLM."""
 
+from training import signals
+
+if __name__ == "__main__":
+    signals.report_until_listening()  # the imports below take seconds
+
 from argparse import Namespace
 from collections.abc import Sequence
 
@@ -18,7 +23,7 @@ def initialize_distributed(args: Settings | Namespace) -> None:
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    with as_a_program():
+    with as_a_program(trains=True):
         args = parse(PRETRAIN, argv)
         initialize_distributed(args)
         with starting(args) as origin:

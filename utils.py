@@ -18,9 +18,11 @@ from mastercopy.errors import CheckpointError
 from mastercopy.live.state import LiveState
 from mastercopy.loading import check_optimizer_fits, load_optimizer, load_weights
 from mastercopy.manifest import is_plain_name
-from mastercopy.runfolder import RELEASE, RunFolder, locate
+from mastercopy.runfolder import RunFolder, locate
 from mastercopy.saving import Save
 from mastercopy.sources.base import Source
+from mastercopy.tags import RELEASE, RunId
+from mastercopy.urls import refuse_url
 from model import ModelConfig
 from training import random_state
 from training.engines import scaler_of
@@ -31,7 +33,7 @@ _SET_BY_FLAGS = ("lr", "initial_lr", "betas", "eps", "weight_decay")  # keys of 
 
 
 def print_rank_0(message: object) -> None:
-    ranks.say(message)
+    ranks.say(message, keep="\n\t")
 
 
 def save_checkpoint(
@@ -47,6 +49,7 @@ def save_checkpoint(
     no_save_optim: bool = False,
     *,
     progress: Mapping[str, Any] | None = None,
+    run: RunId | None = None,
     background: bool = False,
 ) -> Future[None] | None:
     """Write `<save>/<experiment name>/<tag>`. All ranks call.
@@ -77,11 +80,19 @@ def save_checkpoint(
         "versions": _versions(settings),
     }
 
-    def move_tracker_then_prune() -> None:
-        folder.track(tag)
-        folder.prune(settings.keep_last, spare=tag)
+    name, identity = ranks.decided_once(lambda: (folder.prepare(tag, run), run or folder.identity()))
+    if identity:  # a script's checkpoint joins the run that is in the folder
+        run = RunId(*identity)
+        record["run"] = run._asdict()
 
-    save = Save(folder.path / tag, state, record, files, with_optimizer, move_tracker_then_prune)
+    def move_tracker_then_prune() -> None:
+        folder.track(name)
+        folder.prune(settings.keep_last, spare=name)
+
+    def make_room(_: Path) -> None:
+        folder.make_room(name, run)
+
+    save = Save(folder.path / name, state, record, files, with_optimizer, make_room, move_tracker_then_prune)
     if background:
         return save.in_background()
     save.now()
@@ -141,6 +152,7 @@ def load_checkpoint(
 
 def get_checkpoint_iteration(load_path: str) -> tuple[str, str | int, bool, bool]:
     """The run folder, its current tag, whether that is `release`, and whether a checkpoint was found."""
+    refuse_url(load_path)
     path = Path(load_path)
     if not RunFolder(path).tags() and not (any(path.glob("*.safetensors")) or any(path.glob("*.pt"))):
         return load_path, 0, False, False

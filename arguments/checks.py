@@ -8,6 +8,20 @@ from arguments.settings import FLAGS, GENERATE, PRETRAIN, Settings, spelling
 from data_utils.infilling import SHORTEST_CROP
 from mastercopy import ranks
 from mastercopy.errors import MastercopyError
+from mastercopy.urls import refuse_url
+
+_PATHS = (
+    *("save", "load", "load_pretrained", "experiment_name", "summary_dir", "cache_dir", "deepspeed_config"),
+    *("task", "data_dir", "train_data", "valid_data", "test_data", "input_file"),
+    *("tokenizer_path", "tokenizer_model_type"),
+)
+
+
+def refuse_urls(args: Settings) -> None:
+    for name in _PATHS:
+        value = getattr(args, name)
+        for path in value if isinstance(value, tuple) else [value]:
+            refuse_url(path, spelling(name))
 
 
 def check(args: Settings) -> None:

@@ -155,6 +155,10 @@ def _batch(document: _Document, args: Settings, changes: dict[str, Any]) -> dict
     if total is None:
         return {}
     total, copies = document.number("train_batch_size", total, int), ranks.launched_size() // args.model_parallel_size
+    if args.global_batch_size not in (None, total):
+        raise document.error(f"train_batch_size contradicts --global-batch-size {args.global_batch_size}. Remove one")
+    if args.global_batch_size:
+        return {}
     free = "gradient_accumulation_steps" if "batch_size" in changes else "batch_size"
     fixed = max(1, copies * (args.batch_size if "batch_size" in changes else args.gradient_accumulation_steps))
     if total % fixed or changes.get(free, total // fixed) != total // fixed:

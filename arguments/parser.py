@@ -7,7 +7,8 @@ from dataclasses import Field, fields
 from typing import Any, NoReturn, get_origin
 from typing import get_args as type_arguments
 
-from arguments.checks import check
+from arguments.batch import with_accumulation
+from arguments.checks import check, refuse_urls
 from arguments.deepspeed_config import with_deepspeed_config
 from arguments.settings import FLAGS, GROUPS, Settings, spelling
 from arguments.unused import UNUSED
@@ -70,9 +71,11 @@ def parse(program: str, argv: Sequence[str] | None = None) -> Settings:
         ranks.say(f"Notice: no effect on `{program}`: {', '.join(map(spelling, idle))}.")
     given = {name: value for name, value in given.items() if name not in idle}
     settings = Settings(program=program, explicit=frozenset(given), **given)
+    refuse_urls(settings)
     settings = with_deepspeed_config(settings)
     check(settings)
-    return settings
+    fixes_passes = "gradient_accumulation_steps" in given or settings.gradient_accumulation_steps > 1
+    return with_accumulation(settings, fixes_passes)
 
 
 def _answer_unused(given: dict[str, tuple[str, ...]]) -> None:
@@ -93,11 +96,18 @@ def note_idle_flags(args: Settings) -> None:
             idle.setdefault(" or ".join(map(spelling, described.needs)), []).append(spelling(name))
     for needed, names in idle.items():
         ranks.say(f"Notice: no effect without {needed}: {', '.join(names)}.")
+    gave_hysteresis = "hysteresis" in args.explicit or args.hysteresis != _DEFAULTS.hysteresis
+    if args.fp16 and args.loss_scale and "on_overflow" in args.explicit and args.on_overflow == "retry":
+        ranks.say("Notice: --on-overflow retry has no effect at a fixed --loss-scale: such a step is skipped.")
+    elif args.fp16 and gave_hysteresis and args.on_overflow == "retry":
+        ranks.say("Notice: no effect without --on-overflow skip: --hysteresis.")
 
 
 def get_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
     """The settings as an object that a script of its own may change in place."""
     settings = parse("", argv)
+    if "on_overflow" in settings.explicit and settings.on_overflow == "retry":
+        ranks.say("Notice: --on-overflow retry has no effect in a script: `train_step` skips a step that overflows.")
     return argparse.Namespace(**vars(settings), iteration=0, rank=ranks.rank(), world_size=ranks.launched_size())
 
 

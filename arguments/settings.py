@@ -56,7 +56,16 @@ class Precision(_Group):
     )
     initial_loss_scale: float = flag(2.0**16, "where the dynamic scale starts", POSITIVE, only=TRAINING, needs=_FP16)
     loss_scale_window: float = flag(1000, "clean steps before it doubles", AT_LEAST_ONE, only=TRAINING, needs=_FP16)
-    hysteresis: int = flag(2, "overflows before it first halves", POSITIVE, only=TRAINING, needs=_FP16)
+    on_overflow: str = flag(
+        "retry",
+        "run the batch again at a lower scale, or skip it",
+        choices=("retry", "skip"),
+        only=TRAINING,
+        needs=_FP16,
+    )
+    hysteresis: int = flag(
+        2, "with --on-overflow skip: overflows before it first halves", POSITIVE, only=TRAINING, needs=_FP16
+    )
     min_scale: float = flag(1, "its floor", POSITIVE, only=TRAINING, needs=_FP16)
 
 
@@ -67,8 +76,11 @@ class Training(_Group):
     programs: ClassVar[tuple[str, ...]] = TRAINING
     train_iters: int = flag(0, "iterations to train", NOT_NEGATIVE, only=(PRETRAIN,), common=True)
     epochs: int | None = flag(None, "epochs to train; 0 only evaluates", NOT_NEGATIVE, only=(FINETUNE,), common=True)
+    global_batch_size: int | None = flag(
+        None, "samples in an update, on any number of ranks; sets the accumulation", POSITIVE, common=True
+    )
     batch_size: int = flag(
-        4, "samples in a pass of one data-parallel rank", POSITIVE, only=_Group.programs, common=True
+        4, "most samples in a pass of one data-parallel rank", POSITIVE, only=_Group.programs, common=True
     )
     gradient_accumulation_steps: int = flag(1, "passes in an update", POSITIVE, common=True)
     lr: float = flag(1e-4, "peak learning rate", NOT_NEGATIVE, common=True)

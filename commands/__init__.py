@@ -1,11 +1,13 @@
 """The `mastercopy` subcommands, a file each. None is imported until it is asked for."""
 
 import importlib
+import signal
 import sys
 from collections.abc import Sequence
 
 import mastercopy
 from mastercopy.errors import MastercopyError, did_you_mean, print_warnings, printable
+from training import signals
 
 _COMMANDS = {
     "demo": ("commands.demo", "pretrain and finetune a small GLM, with no download"),
@@ -35,7 +37,13 @@ def main(argv: Sequence[str]) -> None:
         sys.exit(f"error: {printable(name)} is not one of {', '.join(_COMMANDS)}.{did_you_mean(name, _COMMANDS)}")
     else:
         print_warnings()
+        earlier = signals.report_until_listening() if name in ("pretrain", "finetune") else {}
         try:
             importlib.import_module(_COMMANDS[name][0]).main(argv[1:])
         except (MastercopyError, OSError) as error:
             sys.exit(f"error: {printable(error)}")
+        except KeyboardInterrupt:
+            print(f"Ctrl-C ended `mastercopy {name}`.", file=sys.stderr)
+            sys.exit(128 + signal.SIGINT)
+        finally:
+            signals.restore(earlier)

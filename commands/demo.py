@@ -11,7 +11,8 @@ from pydoc_data.topics import topics
 
 from commands.launching import Ranks
 from commands.reporting import OneLineParser
-from mastercopy.errors import MastercopyError
+from mastercopy.errors import MastercopyError, printable
+from mastercopy.urls import refuse_url
 
 _PRETRAIN = """--block-lm --tokenizer-type ByteTokenizer --num-layers 2 --hidden-size 96 --num-attention-heads 4
 --seq-length 64 --max-position-embeddings 64 --batch-size 16 --train-iters 400 --lr 3e-3 --warmup 0.1 --split 95,5,0
@@ -32,6 +33,7 @@ def main(argv: Sequence[str]) -> None:
     parser = OneLineParser("mastercopy demo", description=__doc__)
     parser.add_argument("folder", nargs="?", default="mastercopy-demo", type=Path, help="where to work (%(default)s)")
     folder, started = parser.parse_args(argv).folder, time.monotonic()
+    refuse_url(folder, "the folder")
     data, checkpoints = folder / "data", folder / "checkpoints"
     _write_data(data)
     shared = ["--save", str(checkpoints), "--summary-dir", str(folder), "--overwrite"]
@@ -73,7 +75,7 @@ def _write_lines(path: Path, rows: Iterable[Mapping[str, str]]) -> None:
 def _run(command: str, flags: list[str], ranks: int) -> None:
     launcher = f"torchrun --nproc_per_node {ranks} -m " if ranks > 1 else ""
     flags = [*flags, "--distributed-backend", "gloo"]  # two ranks can then share a single GPU
-    print(f"$ {launcher}mastercopy {command} {shlex.join(flags)}\n", flush=True)
+    print(f"$ {launcher}mastercopy {command} {printable(shlex.join(flags))}\n", flush=True)
     job = Ranks(f"{command}_gpt2.py", flags, ranks, {"OMP_NUM_THREADS": "1"})
     while (status := job.status()) is None:
         time.sleep(0.1)
@@ -85,7 +87,7 @@ def _show(folder: Path) -> None:
     from mastercopy.sources.native import NativeCheckpoint
 
     checkpoint = NativeCheckpoint(folder)
-    print(f"{folder}/")
+    print(f"{printable(folder)}/")
     for path in sorted(folder.iterdir()):
         print(f"  {path.name:24}{path.stat().st_size:>12,} bytes")
     tensors = [checkpoint.read(name) for name in checkpoint.tensors]

@@ -8,9 +8,11 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from mastercopy.errors import MastercopyError
+from mastercopy.urls import refuse_url
 
 
 def check_destination(destination: Path, source: str) -> None:
+    refuse_url(destination, "DST")
     if destination.exists() and (not destination.is_dir() or any(destination.iterdir())):
         raise MastercopyError(f"{destination} exists and is not an empty folder. Name a new one.")
     if destination.resolve().is_relative_to(Path(source).resolve()):

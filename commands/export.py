@@ -5,7 +5,7 @@ from pathlib import Path
 
 from commands.destination import check_destination, whole_or_absent
 from commands.reporting import reporting, tool_parser
-from mastercopy.errors import MastercopyError, some_of
+from mastercopy.errors import MastercopyError, printable, some_of
 
 
 def main(argv: Sequence[str]) -> None:
@@ -48,7 +48,7 @@ def main(argv: Sequence[str]) -> None:
                     f"--format {options.format} needs the whole model. Use safetensors with --trainable-only."
                 )
             if not source.frozen:
-                print(f"Notice: {source.location} records no parameter as frozen.")
+                print(f"Notice: {printable(source.location)} records no parameter as frozen.")
             source = View(source, source.tensors.keys() - source.frozen - source.buffers)
         source = Rounded(source, dtype)
         with whole_or_absent(options.destination) as folder:

@@ -15,12 +15,13 @@ from itertools import product
 from pathlib import Path
 from urllib.parse import quote
 
+from commands.grid_runs import FINAL_RESULTS, changed_inputs
 from commands.grid_summary import summarise
 from commands.launching import Ranks
 from commands.reporting import OneLineParser
-from mastercopy.errors import MastercopyError, printable, some_of
+from mastercopy.errors import MastercopyError, did_you_mean, printable, some_of
+from mastercopy.urls import refuse_url
 
-_RESULT = "test_results.json"
 _FLAGS_FILE = "grid_flags.json"
 
 
@@ -62,14 +63,16 @@ def main(argv: Sequence[str]) -> None:
     if options.summarize:
         if flags:
             raise MastercopyError(f"--summarize takes only --metric, not {flags[0]}.")
+        for folder in options.summarize:
+            refuse_url(folder, "--summarize")
         summarise(options.summarize, options.metric)
         return
     if options.ranks < 1 or (options.parallel is not None and options.parallel < 1):
         raise MastercopyError("--ranks and --parallel must be 1 or more.")
     cells = _cells(options, flags)
     for cell in cells:
-        _check_unchanged(cell)
-    waiting = [cell for cell in cells if not (cell.folder / _RESULT).exists()]
+        _check_unchanged(cell, options.ranks)
+    waiting = [cell for cell in cells if not (cell.folder / FINAL_RESULTS).exists()]
     print(f"{len(cells)} cells, of which {len(cells) - len(waiting)} are finished.", flush=True)
     failed = _run(waiting, options.ranks, options.parallel)
     finished = [cell for cell in cells if cell not in failed]
@@ -88,11 +91,10 @@ def main(argv: Sequence[str]) -> None:
 
 def _cells(options: argparse.Namespace, flags: list[str]) -> list[_Cell]:
     from arguments import FINETUNE, parse
-    from tasks.registry import find_task
     from training.origin import run_folder, summary_folder
 
     base = parse(FINETUNE, flags)
-    find_task(base.task)
+    _check_metric(options.metric, base.task)
     summaries, checkpoints = summary_folder(base), run_folder(base).path
     axes = []
     for axis in options.vary:
@@ -103,6 +105,8 @@ def _cells(options: argparse.Namespace, flags: list[str]) -> list[_Cell]:
             raise MastercopyError(f"--vary {name}: list its values after --{name} instead.")
         if "false" in values.split(","):
             flags = [flag for flag in flags if flag != f"--{name}"]
+        for task in values.split(",") if name == "task" else []:
+            _check_metric(options.metric, task)
         axes.append([(name, value) for value in dict.fromkeys(values.split(","))])
     cells = []
     for lr, others, seed in product(dict.fromkeys(options.lr), product(*axes), dict.fromkeys(options.seed)):
@@ -125,24 +129,52 @@ def _cells(options: argparse.Namespace, flags: list[str]) -> list[_Cell]:
         with redirect_stdout(io.StringIO()), suppress(MastercopyError):  # a bad cell fails alone, when it runs
             settings = json.dumps(parse(FINETUNE, cell.flags).flag_values() | {"experiment_name": None})
             if (twin := seen.setdefault(settings, cell.name)) != cell.name:
-                sys.exit(f"error: the cells {twin} and {cell.name} have the same settings. Drop one value.")
+                sys.exit(printable(f"error: the cells {twin} and {cell.name} have the same settings. Drop one value."))
     return cells
+
+
+def _check_metric(metric: str | None, task: str | None) -> None:
+    from tasks.registry import metric_names
+
+    names = metric_names(task)
+    if metric and metric not in names:
+        raise MastercopyError(
+            f"--metric {metric} is not among those of {task}: {', '.join(names) or 'none'}."
+            + did_you_mean(metric, names)
+        )
 
 
 def _spelt(flag: str, value: str) -> list[str]:
     return {"true": [f"--{flag}"], "false": []}.get(value, [f"--{flag}", value])
 
 
-def _check_unchanged(cell: _Cell) -> None:
-    """A table that mixed cells of different commands would mislead."""
+def _check_unchanged(cell: _Cell, ranks: int) -> None:
+    """A table that mixed cells of different commands or data would mislead."""
     path = cell.folder / _FLAGS_FILE
-    started = (cell.folder / _RESULT).exists() or (cell.checkpoints / "latest_checkpointed_iteration.txt").exists()
-    if started and path.exists() and (before := json.loads(path.read_text())) != cell.flags:
+    started = (cell.folder / FINAL_RESULTS).exists() or (
+        cell.checkpoints / "latest_checkpointed_iteration.txt"
+    ).exists()
+    before = json.loads(path.read_text()) if started and path.exists() else cell.flags
+    if cell.flags not in (before, _with_global_batch(before, ranks)):
         differing = [flag for flag in (*before, *cell.flags) if (flag in before) != (flag in cell.flags)]
         raise MastercopyError(
             f"{cell.folder} was run with other flags ({some_of(differing) or 'reordered'}). "
             "Restore them, or change --experiment-name."
         )
+    if changed := changed_inputs(cell.folder):
+        raise MastercopyError(
+            f"{some_of(changed)} changed since {cell.folder} was run. Restore that, or change --experiment-name."
+        )
+
+
+def _with_global_batch(flags: list[str], ranks: int) -> list[str]:
+    """The flags of the first release's grid script, as today's spells them."""
+    try:
+        place = flags.index("--batch-size") + 1
+        total = int(flags[place]) * ranks // int(flags[flags.index("--model-parallel-size") + 1])
+    except ValueError:
+        return flags
+    return [*flags[: place + 1], "--global-batch-size", str(total), *flags[place + 1 :]]
 
 
 def _slots(ranks: int, parallel: int | None) -> list[dict[str, str]]:
@@ -168,10 +200,12 @@ def _run(waiting: list[_Cell], ranks: int, parallel: int | None) -> list[_Cell]:
     running: dict[Ranks, tuple[_Cell, dict[str, str]]] = {}
     stopping = threading.Event()
 
-    def stop(*_: object) -> None:
+    def stop(number: int, _: object) -> None:
+        is_second_ctrl_c = number == signal.SIGINT and stopping.is_set()
         stopping.set()
         for job in running:
-            job.ask_to_stop()
+            # A terminal has sent Ctrl-C to the cells too, and they would take SIGTERM for a second one.
+            job.send_signal(signal.SIGKILL if is_second_ctrl_c else signal.SIGUSR1)
 
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1):
         signal.signal(number, stop)
@@ -183,38 +217,45 @@ def _run(waiting: list[_Cell], ranks: int, parallel: int | None) -> list[_Cell]:
             if (status := job.status()) is not None:
                 del running[job]
                 free.append(slot)
-                log = printable((cell.folder / "log.txt").read_text(errors="replace")).strip().split("\n")
-                if status == 0 and (cell.folder / _RESULT).exists():
+                log = (cell.folder / "log.txt").read_text(errors="replace").strip().split("\n")
+                if status == 0 and (cell.folder / FINAL_RESULTS).exists():
                     warnings = dict.fromkeys(line for line in log if line.startswith("WARNING: "))
-                    print(f"{cell.name}: finished", *warnings, sep="\n  ", flush=True)
+                    _say(f"{cell.name}: finished", *warnings)
                 elif not stopping.is_set():
                     failed.append(cell)
-                    print(f"{cell.name}: FAILED with status {status}: {log[-1]}", flush=True)
+                    _say(f"{cell.name}: FAILED with status {status}: {log[-1]}")
         time.sleep(0.05)
     if stopping.is_set():
         raise MastercopyError("the grid was interrupted. Run the same command to continue.")
     return failed
 
 
+def _say(*lines: str) -> None:
+    print(*map(printable, lines), sep="\n  ", flush=True)
+
+
 def _start(cell: _Cell, ranks: int, environment: dict[str, str]) -> Ranks:
     cell.folder.mkdir(parents=True, exist_ok=True)
     (cell.folder / _FLAGS_FILE).write_text(json.dumps(cell.flags))
-    print(f"{cell.name}: started, logging to {cell.folder / 'log.txt'}", flush=True)
+    _say(f"{cell.name}: started, logging to {cell.folder / 'log.txt'}")
     with (cell.folder / "log.txt").open("a") as log:
         return Ranks("finetune_gpt2.py", cell.flags, ranks, environment, log)
 
 
 def _prune(cell: _Cell, keep_best: bool) -> None:
-    from mastercopy import publishing
-    from mastercopy.runfolder import BEST, BEST_TRACKER, TRACKER, RunFolder
+    from mastercopy import ranks
+    from mastercopy.runfolder import RunFolder
+    from mastercopy.tags import BEST
 
     run = RunFolder(cell.checkpoints)
     if not run.folder(BEST).is_dir():
         return
-    with run.claimed():
-        run.track(BEST)
-        run.prune(keep=0, spare=BEST)
-        if not keep_best:
-            for tracker in (TRACKER, BEST_TRACKER):
-                (run.path / tracker).unlink()
-            publishing.remove(run.path / BEST)
+    try:
+        with run.claimed():
+            run.track(BEST)
+            run.prune(keep=0, spare=BEST)
+            if not keep_best:
+                run.forget()
+                run.remove(BEST)
+    except (MastercopyError, OSError) as error:
+        ranks.warn(f"the checkpoints of {cell.name} could not be pruned: {error}")

@@ -2,65 +2,56 @@
 
 import csv
 import json
+import math
 import os
 import statistics
 from collections.abc import Sequence
-from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
+from commands.grid_runs import Run, read_runs
 from commands.reporting import table
 from mastercopy.errors import MastercopyError, printable
 
 # These differ between runs without being a setting that is compared.
 _INCIDENTAL = {
     *("seed", "experiment_name", "save", "summary_dir", "log_dir", "resume", "overwrite", "load", "train_iters"),
-    *("local_rank", "rank", "master_port", "iteration", "train_iters_per_epoch"),
+    *("local_rank", "rank", "master_port", "iteration", "train_iters_per_epoch", "global_batch_size"),
 }
-
-
-@dataclass(frozen=True)
-class _Run:
-    folder: Path
-    settings: dict[str, Any]
-    results: dict[str, Any]
-
-
-def _read(folder: Path) -> _Run:
-    from data_utils.json_files import read_object
-
-    results = folder / "results.json" if (folder / "results.json").exists() else folder / "test_results.json"
-    lr, _, seed = folder.name.rpartition("-")
-    has_config = (folder / "config.json").exists()
-    return _Run(
-        folder,
-        read_object(folder / "config.json") if has_config else {"lr": lr, "seed": seed},
-        read_object(results),
-    )
-
-
-def _find(paths: Sequence[Path]) -> list[Path]:
-    def has_results(folder: Path) -> bool:
-        return not folder.name.startswith("superseded-") and any(folder.glob("*results.json"))
-
-    found: list[Path] = []
-    for path in paths:
-        inside = [path] if has_results(path) else sorted(filter(has_results, path.glob("*/")))
-        if not inside and not path.is_file():
-            print(f"Notice: {printable(path)} holds no results, and is left out.")
-        found += inside
-    if not found:
-        raise MastercopyError("none of the folders holds a results.json. Give the runs/<name> folder of a grid.")
-    return list(dict.fromkeys(found))
+_LOWER_IS_BETTER = ("ppl", "perplexity", "loss")
 
 
 def summarise(paths: Sequence[Path], metric: str | None) -> Path:
-    """Gives the folder of the best run."""
-    runs = [_read(folder) for folder in _find(paths)]
-    metrics = [name for name in runs[0].results if name not in ("type", "epoch")]
+    """Print and write the summary. Gives the folder of the best run of the setting with the best mean."""
+    runs = read_runs(paths)
+    metrics = _common_metrics(runs)
     metric = metric or runs[0].settings.get("validation_metric") or next(iter(metrics), "")
     if metric not in metrics:
         raise MastercopyError(f"{runs[0].folder} has no metric {metric!r}. It has: {', '.join(metrics) or 'none'}.")
+    axes, everything = _by_setting(runs)
+    groups = _without_untrained(everything)
+    _print_table(groups, metrics, metric)
+
+    def merit(setting: str) -> tuple[bool, float]:
+        """A setting under which some seed learnt nothing comes after all the others."""
+        mean, _ = _mean_and_deviation(groups[setting], metric)
+        return len(groups[setting]) == len(everything[setting]), _goodness(metric, mean)
+
+    setting = max(groups, key=merit)
+    best = _best_of(groups[setting], metric)
+    mean, _ = _mean_and_deviation(groups[setting], metric)
+    print(printable(f"Best cell: {best.folder.name}, with {metric} {best.results[metric]:.4f}"))
+    print(printable(f"It is the best seed of {setting}, the setting with the best mean ({mean:.4f})."))
+    target = Path(os.path.commonpath([run.folder.absolute().parent for run in runs]))
+    _write_csv(target / "grid.csv", [run for group in groups.values() for run in group], axes, metrics)
+    _plot(target / "grid.png", groups, metric)
+    print(printable(f"Wrote {target / 'grid.csv'} and {target / 'grid.png'}"))
+    return best.folder
+
+
+def _common_metrics(runs: Sequence[Run]) -> list[str]:
+    metrics = [name for name in runs[0].results if name not in ("type", "epoch")]
     for run in runs:
         if not all(isinstance(run.results.get(name), int | float) for name in metrics):
             raise MastercopyError(f"{run.folder} lacks one of {', '.join(metrics)}. Summarise one task at a time.")
@@ -68,19 +59,58 @@ def summarise(paths: Sequence[Path], metric: str | None) -> Path:
         raise MastercopyError("some of the runs have validation scores and some only final ones. Summarise them apart.")
     if kinds == {"test"}:
         print("Notice: the runs did not validate, so these are the scores of their final evaluation.")
+    return metrics
+
+
+def _by_setting(runs: Sequence[Run]) -> tuple[list[str], dict[str, list[Run]]]:
+    """Give the flags in which the runs differ, and the runs of each combination of their values."""
     names = [name for name in runs[0].settings if name not in _INCIDENTAL]
-    axes = [name for name in names if len({json.dumps(run.settings.get(name)) for run in runs}) > 1] or ["lr"]
-    groups: dict[str, list[_Run]] = {}
+    axes = [name for name in names if len({json.dumps(run.settings.get(name)) for run in runs}) > 1]
+    # The number of ranks is no flag, but changes the global batch.
+    global_batches = {run.settings.get("global_batch_size") for run in runs} - {None}
+    if len(global_batches) > 1 and not {"batch_size", "gradient_accumulation_steps"} & set(axes):
+        axes.append("global_batch_size")
+    axes = axes or ["lr"]
+    groups: dict[str, list[Run]] = {}
     for run in sorted(runs, key=lambda run: [_sort_key(run.settings.get(axis)) for axis in axes]):
         groups.setdefault(" ".join(f"{axis}={run.settings.get(axis)}" for axis in axes), []).append(run)
-    best = max(sorted(runs, key=lambda run: run.folder), key=lambda run: run.results[metric])
-    _print_table(groups, metrics, metric)
-    print(f"Best cell: {printable(best.folder.name)}, with {metric} {best.results[metric]:.4f}")
-    target = Path(os.path.commonpath([run.folder.absolute().parent for run in runs]))
-    _write_csv(target / "grid.csv", [run for group in groups.values() for run in group], axes, metrics)
-    _plot(target / "grid.png", groups, metric)
-    print(f"Wrote {target / 'grid.csv'} and {target / 'grid.png'}")
-    return best.folder
+    for group in groups.values():
+        _check_same_data([run for run in group if run.provenance])
+    return axes, groups
+
+
+def _check_same_data(runs: Sequence[Run]) -> None:
+    for one, other in pairwise(runs):
+        first, second = (run.provenance.get("data", {}) for run in (one, other))
+        if differing := [name for name in first if first[name] != second.get(name)]:
+            raise MastercopyError(
+                f"{one.folder} and {other.folder} differ in {', '.join(differing)}, and cannot be averaged. "
+                "Summarise one task at a time."
+            )
+
+
+def _without_untrained(groups: dict[str, list[Run]]) -> dict[str, list[Run]]:
+    untrained = [run for runs in groups.values() for run in runs if run.learnt_nothing()]
+    kept = {setting: [run for run in runs if run not in untrained] for setting, runs in groups.items()}
+    if not any(kept.values()):
+        raise MastercopyError(
+            "no cell learnt anything, so there is nothing to rank: every step was skipped or had a rate of 0. "
+            "See log.txt in each."
+        )
+    for run in untrained:
+        print(f"Notice: {printable(run.folder.name)} learnt nothing, and is left out: no update changed its weights.")
+    return {setting: runs for setting, runs in kept.items() if runs}
+
+
+def _goodness(metric: str, value: float) -> float:
+    """Turn a score into a number of which more is better."""
+    if math.isnan(value):
+        return -math.inf
+    return -value if metric.endswith(_LOWER_IS_BETTER) else value
+
+
+def _best_of(runs: Sequence[Run], metric: str) -> Run:
+    return max(sorted(runs, key=lambda run: run.folder), key=lambda run: _goodness(metric, run.results[metric]))
 
 
 def _sort_key(value: Any) -> tuple[float, str]:
@@ -90,26 +120,31 @@ def _sort_key(value: Any) -> tuple[float, str]:
         return 0.0, str(value)
 
 
-def _mean_and_deviation(runs: Sequence[_Run], metric: str) -> tuple[float, float]:
+def _mean_and_deviation(runs: Sequence[Run], metric: str) -> tuple[float, float]:
     values = [run.results[metric] for run in runs]
+    if not all(map(math.isfinite, values)):
+        return sum(values), math.nan
     return statistics.fmean(values), statistics.stdev(values) if len(values) > 1 else 0.0
 
 
-def _print_table(groups: dict[str, list[_Run]], metrics: Sequence[str], ranked: str) -> None:
+def _print_table(groups: dict[str, list[Run]], metrics: Sequence[str], ranked: str) -> None:
     rows = [["setting", "seeds", *(f"{name} (mean ± sd)" for name in metrics), f"median {ranked}", f"best {ranked}"]]
     for setting, runs in groups.items():
         spreads = ["{:.3f} ± {:.3f}".format(*_mean_and_deviation(runs, name)) for name in metrics]
-        values = [run.results[ranked] for run in runs]
-        rows.append([setting, str(len(runs)), *spreads, f"{statistics.median(values):.3f}", f"{max(values):.3f}"])
-    print("", *map(printable, table(rows)), sep="\n")
+        median = statistics.median(run.results[ranked] for run in runs)
+        best = _best_of(runs, ranked).results[ranked]
+        rows.append([setting, str(len(runs)), *spreads, f"{median:.3f}", f"{best:.3f}"])
+    print("", *table(rows), sep="\n")
 
 
 def _as_text(value: Any) -> Any:
     """A spreadsheet would run text that starts like a formula."""
-    return f"'{value}" if isinstance(value, str) and value.startswith(("=", "+", "-", "@", "\t", "\r")) else value
+    if not isinstance(value, str):
+        return value
+    return printable(f"'{value}" if value.startswith(("=", "+", "-", "@")) else value)
 
 
-def _write_csv(path: Path, runs: Sequence[_Run], axes: Sequence[str], metrics: Sequence[str]) -> None:
+def _write_csv(path: Path, runs: Sequence[Run], axes: Sequence[str], metrics: Sequence[str]) -> None:
     rows: list[list[Any]] = [["run", *axes, "seed", *metrics, "epoch"]]
     for run in runs:
         rows.append(
@@ -119,7 +154,7 @@ def _write_csv(path: Path, runs: Sequence[_Run], axes: Sequence[str], metrics: S
         csv.writer(file).writerows(map(_as_text, row) for row in rows)
 
 
-def _plot(path: Path, groups: dict[str, list[_Run]], metric: str) -> None:
+def _plot(path: Path, groups: dict[str, list[Run]], metric: str) -> None:
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(7, 1.5 + 0.4 * len(groups)), layout="constrained")
@@ -128,6 +163,6 @@ def _plot(path: Path, groups: dict[str, list[_Run]], metric: str) -> None:
         mean, deviation = _mean_and_deviation(runs, metric)
         axes.errorbar(mean, row, xerr=deviation, fmt="s", color="C0", capsize=4)
         axes.plot([run.results[metric] for run in runs], [row] * len(runs), ".", color="C1", zorder=3)
-    axes.set_yticks(range(len(groups)), list(groups), parse_math=False)
-    axes.set(xlabel=f"{metric}: each seed, and mean ± standard deviation", ylim=(len(groups) - 0.5, -0.5))
+    axes.set_yticks(range(len(groups)), list(map(printable, groups)), parse_math=False)
+    axes.set(xlabel=f"{printable(metric)}: each seed, and mean ± standard deviation", ylim=(len(groups) - 0.5, -0.5))
     figure.savefig(path, dpi=120)

@@ -59,6 +59,6 @@ class Ranks:
                 process.wait()
         return failure
 
-    def ask_to_stop(self) -> None:
+    def send_signal(self, number: int) -> None:
         for process in self._processes:
-            process.terminate()
+            process.send_signal(number)

@@ -37,11 +37,11 @@ def reporting(as_json: bool) -> Iterator[Report]:
         if as_json:
             print(json.dumps({**report.result, "error": str(error)}))
         raise
-    print(json.dumps(report.result) if as_json else printable("\n".join(report.lines)))
+    print(json.dumps(report.result) if as_json else "\n".join(map(printable, report.lines)))
 
 
 def table(rows: Iterable[Sequence[object]]) -> list[str]:
-    cells = [list(map(str, row)) for row in rows]
+    cells = [list(map(printable, row)) for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]
 

@@ -1,6 +1,7 @@
 """Corpus files, tokenised once into memory-mapped arrays."""
 
 import os
+import re
 import shutil
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -16,6 +17,7 @@ from data_utils.files import fold_quotes, suffix_of
 from data_utils.finding import corpus_files
 from data_utils.records import read_texts
 from data_utils.tokenizer import Tokenizer
+from mastercopy import ranks
 from mastercopy.disk import CHECKSUM, ChecksummedFile, checksum, replace_text
 from mastercopy.errors import MastercopyError
 
@@ -35,16 +37,22 @@ def default_cache() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "mastercopy"
 
 
-def tokenised(name: str, tokenizer: Tokenizer, text_key: str | None, cache: Path) -> TokenisedFile:
-    """A file, a folder or a pattern. Any number of processes may call at once: one works, and the others wait."""
+def tokenised(name: str, tokenizer: Tokenizer, text_key: str | None, cache: Path, verify: bool = True) -> TokenisedFile:
+    """A file, a folder or a pattern. Any number of processes may call at once: one works, and the others wait.
+
+    With `verify` the cached tokens are read through, and made again if they are damaged.
+    """
     root, paths = cache / "corpora", corpus_files(name)
     documents = (text for path in paths for _, text in read_texts(path, text_key or "text"))
     try:
         root.mkdir(parents=True, exist_ok=True)
         key = _digest(_content_hash(paths, root), tokenizer.fingerprint, text_key, _LAYOUT_VERSION)
-        if (cached := _open(root / key)) is None:
+        if (cached := _open(root / key, verify)) is None:
             with FileLock(root / f"{key}.lock"):
-                cached = _open(root / key) or _build(root / key, documents, tokenizer)
+                cached = _open(root / key, verify)
+                if cached is None and (root / key / "whole").exists():
+                    ranks.warn(f"the cached tokens in {root / key} are damaged, so {name} is tokenised again.")
+                cached = cached or _build(root / key, documents, tokenizer)
     except OSError as error:
         raise MastercopyError(f"cannot tokenise {name} into {root}: {error}. Choose another --cache-dir.") from error
     if cached is None:
@@ -60,9 +68,13 @@ def _content_hash(paths: list[Path], root: Path) -> str:
     """The files are read again only if one has been touched. No tool can set a change time back."""
     states = [(path.resolve(), (s := path.stat()).st_size, s.st_mtime_ns, s.st_ctime_ns) for path in paths]
     stamp = root / f"{_digest(states)}.stamp"
-    if not stamp.exists():
+
+    def is_whole() -> bool:
+        return stamp.exists() and bool(re.fullmatch(rb"[0-9a-f]{32}", stamp.read_bytes()))
+
+    if not is_whole():
         with FileLock(stamp.with_suffix(".lock")):
-            if not stamp.exists():
+            if not is_whole():
                 replace_text(stamp, _digest([(checksum(path), suffix_of(path)) for path in paths]))
     return stamp.read_text()
 
@@ -96,14 +108,16 @@ def _build(folder: Path, documents: Iterable[str], tokenizer: Tokenizer) -> Toke
     if count:  # written last: it marks the folder as whole
         fingerprint = _digest(*(entry[CHECKSUM] for entry in entries))
         replace_text(folder / "whole", f"{entries[0]['bytes']} {entries[1]['bytes']} {fingerprint}")
-    return _open(folder)
+    return _open(folder, verify=False)
 
 
-def _open(folder: Path) -> TokenisedFile | None:
+def _open(folder: Path, verify: bool) -> TokenisedFile | None:
     try:
         token_bytes, end_bytes, fingerprint = (folder / "whole").read_text().split()
         tokens, ends = np.memmap(folder / "tokens", np.int32, "r"), np.memmap(folder / "ends", np.int64, "r")
         whole = (tokens.nbytes, ends.nbytes) == (int(token_bytes), int(end_bytes))
+        if whole and verify:
+            whole = fingerprint == _digest(checksum(folder / "tokens"), checksum(folder / "ends"))
     except (FileNotFoundError, ValueError):
         return None
     return TokenisedFile(np.asarray(tokens), np.asarray(ends), fingerprint) if whole else None

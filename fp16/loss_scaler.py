@@ -54,7 +54,8 @@ class DynamicLossScaler(LossScaler):
         self.clean_steps = 0
 
     def update_scale(self, overflow: bool) -> None:
-        super().update_scale(overflow and self.cur_scale <= self.min_scale)
+        if not overflow or self.cur_scale <= self.min_scale:
+            super().update_scale(overflow)
         self.clean_steps = 0 if overflow else self.clean_steps + 1
         if overflow and self.cur_hysteresis > 1:
             self.cur_hysteresis -= 1

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
+from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
 
 from fp16 import arithmetic
 from fp16.attention import attention, fused_attention
@@ -95,7 +95,11 @@ def _stock_attention(query: Tensor, key: Tensor, value: Tensor, *args: Any, **ke
 
 
 class OurArithmetic(TorchFunctionMode):
-    """Sends the stock layers of someone else's model through the arithmetic that ours call directly."""
+    """Sends the stock layers of someone else's model through the arithmetic that ours call directly.
+
+    It leaves alone what `torch.utils.checkpoint` runs. That is recomputed in the backward pass, outside this
+    mode, and would draw other dropout masks there. `mpu.checkpoint` enters the mode both times.
+    """
 
     _REPLACEMENTS: Mapping[Any, Callable[..., Tensor]] = {
         F.linear: arithmetic.linear,
@@ -104,5 +108,24 @@ class OurArithmetic(TorchFunctionMode):
         F.scaled_dot_product_attention: _stock_attention,
     }
 
+    def __init__(self) -> None:
+        super().__init__()
+        self._autograd_state = _autograd_state()
+
+    def applies(self) -> bool:
+        return torch.compiler.is_compiling() or _autograd_state() == self._autograd_state
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return self._REPLACEMENTS.get(func, func)(*args, **(kwargs or {}))
+        if func in self._REPLACEMENTS and self.applies():
+            func = self._REPLACEMENTS[func]
+        return func(*args, **(kwargs or {}))
+
+
+def _autograd_state() -> tuple[bool, Any]:
+    """One kind of activation checkpointing turns gradients off, and the other installs hooks on saved tensors."""
+    hooks = None if torch.compiler.is_compiling() else torch._C._autograd._top_saved_tensors_default_hooks(True)
+    return torch.is_grad_enabled(), hooks
+
+
+def uses_our_arithmetic() -> bool:
+    return any(isinstance(mode, OurArithmetic) and mode.applies() for mode in _get_current_function_mode_stack())

@@ -1,6 +1,5 @@
 """BERT and RoBERTa through Transformers, under our classifier head."""
 
-from functools import partial
 from typing import Any
 
 import torch
@@ -36,8 +35,7 @@ class EncoderClassifier(Backbone):
                 described, add_pooling_layer=False, attn_implementation="mastercopy", dtype=torch.get_default_dtype()
             )
         if options.layers_per_checkpoint:
-            recompute = partial(mpu.checkpoint, context=OurArithmetic)
-            self.bert._set_gradient_checkpointing(True, recompute)
+            self.bert._set_gradient_checkpointing(True, mpu.checkpoint)
         self.add_head()
 
     def blocks(self) -> list[nn.Module]:

@@ -13,6 +13,7 @@ import torch.utils.checkpoint
 import xxhash
 from torch import Tensor
 
+from fp16.module import OurArithmetic, uses_our_arithmetic
 from mastercopy.device import device_generator
 from mpu.groups import get_data_parallel_rank, get_model_parallel_rank
 
@@ -81,9 +82,10 @@ def checkpoint(
     if not torch.is_grad_enabled():
         return function(*args)
     states = _tracker.get_states()
+    arithmetic = OurArithmetic if uses_our_arithmetic() else nullcontext
 
     def run(_anchor: Tensor, *inputs: Any) -> Any:
-        with _replaying(states, context()) if torch.is_grad_enabled() else nullcontext():
+        with _replaying(states, context()) if torch.is_grad_enabled() else nullcontext(), arithmetic():
             return function(*inputs)
 
     # ZeRO-3 works only with the re-entrant kind, which needs an input with a gradient even after frozen layers.

@@ -45,14 +45,20 @@ add_flags() {
   done
 }
 
-# BATCH_SIZE is the total over the ranks; the programs take the size for one.
+# BATCH_SIZE is the total over the $1 ranks. It becomes --global-batch-size, unless other flags decide the batch.
 add_batch_size() {
   [[ " ${EXTRA_FLAGS[*]} " != *" --batch-size"[\ =]* ]] || return 0
   ((MP_SIZE > 0 && $1 > 0 && $1 % MP_SIZE == 0)) || fail "MP_SIZE=$MP_SIZE does not divide the $1 rank(s). Change it or N_GPU."
   local copies=$(($1 / MP_SIZE))
-  ((BATCH_SIZE % copies == 0)) ||
-    fail "BATCH_SIZE=$BATCH_SIZE does not divide over $copies data-parallel ranks. Change N_GPU, or add --batch-size for one rank."
-  FLAGS+=(--batch-size $((BATCH_SIZE / copies)))
+  local others="${EXTRA_FLAGS[*]} $MODEL_ARGS $TRAIN_ARGS $COMMON_ARGS $TASK_ARGS"
+  FLAGS+=(--batch-size $(((BATCH_SIZE + copies - 1) / copies)))
+  if [[ $others == *--global-batch-size* ]]; then
+    return 0
+  elif [[ ! $others =~ --(batch-size|gradient-accumulation-steps|deepspeed.config) ]]; then
+    FLAGS+=(--global-batch-size "$BATCH_SIZE")
+  elif ((BATCH_SIZE % copies)); then
+    fail "BATCH_SIZE=$BATCH_SIZE does not divide over $copies data-parallel ranks. Change N_GPU, or add --global-batch-size."
+  fi
 }
 
 # The flags that all finetuning scripts share.
@@ -100,7 +106,8 @@ with_torchrun() {
   # A PyTorch that lacks these options would refuse them as flags, and ignores them as variables.
   export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=${TORCH_ELASTIC_SHUTDOWN_TIMEOUT:-600}
   export PET_SIGNALS_TO_HANDLE=${PET_SIGNALS_TO_HANDLE:-SIGTERM,SIGINT,SIGHUP,SIGQUIT,SIGUSR1}
-  logged "$PYTHON" -m torch.distributed.run --nproc_per_node "$N_GPU" --nnodes "$NNODES" --node_rank "$NODE_RANK" \
+  export PYTHONPATH=$ROOT${PYTHONPATH:+:$PYTHONPATH}
+  logged "$PYTHON" -P -m commands.torchrun --nproc_per_node "$N_GPU" --nnodes "$NNODES" --node_rank "$NODE_RANK" \
     --master_addr "$MASTER_ADDR" --master_port "$(port)" "$ROOT/$1" "${FLAGS[@]}" "${EXTRA_FLAGS[@]}"
 }
 

@@ -5,6 +5,6 @@
 source "$(dirname "${BASH_SOURCE[0]}")/common.sh"
 
 read_configs model_blocklm_large_generation.sh "$@"
+EXTRA_FLAGS=(--deepspeed --deepspeed_config "${DS_CONFIG:-$ROOT/config_tasks/config_blocklm_10B.json}" "${EXTRA_FLAGS[@]}")
 seq2seq_flags
-FLAGS+=(--deepspeed --deepspeed_config "${DS_CONFIG:-$ROOT/config_tasks/config_blocklm_10B.json}")
 with_deepspeed finetune_gpt2.py

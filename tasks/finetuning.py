@@ -16,14 +16,14 @@ from mastercopy.disk import checksum
 from mastercopy.errors import CheckpointError, MastercopyError, did_you_mean
 from mastercopy.live.state import LiveState
 from mastercopy.loading import load_weights
-from mastercopy.runfolder import BEST
 from mastercopy.saving import Save
 from mastercopy.sources.base import Source
 from mastercopy.sources.native import NativeCheckpoint
+from mastercopy.tags import BEST
 from tasks.registry import TASK_SPECIFIC_FLAGS
 from tasks.task import DEV, TEST, TRAIN, Task
 from training.job import Job, Pass, Progress, global_batch_size, own_balanced_shares
-from training.log_files import FINAL_RESULTS, RESULTS
+from training.log_files import FINAL_RESULTS, PROVENANCE, RESULTS
 from training.loop import Trainer
 from training.origin import Origin, run_folder, summary_folder
 from training.run_log import describe
@@ -34,7 +34,7 @@ class Finetuning(Job):
         self, args: Settings, make_task: Callable[[Settings, Tokenizer], Task], tokenizer: Tokenizer, origin: Origin
     ) -> None:
         self._args = args
-        self._continued = Path(origin.loaded.location) if origin.loaded and origin.continues else None
+        self._continued = origin.continued
         with ranks.together():
             self.task = task = make_task(args, tokenizer)
             self._check_flags()
@@ -47,8 +47,11 @@ class Finetuning(Job):
             if self._validates and not task.is_labelled(DEV):
                 raise MastercopyError(f"{task.files(DEV)[0]} has no labels to validate on. Add --no-validation.")
             self.data = {"--task": task.identity()}
+            read = [Path(str(args.task)), *(path for split in splits for path in task.files(split))]
+            self._checksums = {path: checksum(path) for path in read if path.is_file()}
             for split in (split for split in splits if split != TEST):
-                self.data[f"the {split} data"] = " ".join(map(checksum, task.files(split)))
+                self.data[f"the {split} data"] = " ".join(self._checksums[path] for path in task.files(split))
+                self.data |= task.fingerprints(split)
         self._size = sizes.get(TRAIN, 0)
         self.iterations = self._epochs * math.ceil(self._size / global_batch_size(args))
         # Without --save the best weights still have to be somewhere until the final evaluation.
@@ -96,22 +99,42 @@ class Finetuning(Job):
     def begin(self, trainer: Trainer) -> None:
         """A continued run keeps its best, wherever that checkpoint is still to be had."""
         best = trainer.progress.best
-        if best and self._continued and not ranks.decided_once(self._best.is_dir):
+        if best and self._continued and not ranks.decided_once(lambda: self._holds_best(best["iteration"])):
             try:
-                self._copy_best(self._continued.parent / BEST, best["iteration"])
+                self._copy_best(trainer, self._continued.parent / BEST, best["iteration"])
             except CheckpointError as error:
                 ranks.warn(f"the best so far ({describe(best['metrics'])}) is forgotten: {error}")
                 trainer.progress.best = None
         self._write_best_results(trainer)
 
-    def _copy_best(self, folder: Path, iteration: int) -> None:
+    def _holds_best(self, iteration: int) -> bool:
+        present = run_folder(self._args).describe(BEST) if self._args.save else None
+        if present and present.iteration != iteration:
+            raise CheckpointError(
+                f"{self._best} holds iteration {present.iteration}, but this run's best is that of {iteration}. "
+                "Put that one back, or move this one out of the folder."
+            )
+        return present is not None
+
+    def _copy_best(self, trainer: Trainer, folder: Path, iteration: int) -> None:
         source = NativeCheckpoint(folder)
         if source.record["iteration"] != iteration:
             raise CheckpointError(f"{folder} is of another iteration.")
-        Save(self._best, source, source.record, source.attachments()).now()
+        record = source.record | {"run": trainer.run and trainer.run._asdict()}
+        Save(self._best, source, record, source.attachments()).now()
 
     def is_finished(self, progress: Progress) -> bool:
         return progress.samples >= self._epochs * self._size
+
+    def steps_left(self, progress: Progress) -> int:
+        if self.is_finished(progress):
+            return 0
+        epoch, start = divmod(progress.samples, self._size)
+        size = global_batch_size(self._args)
+        return math.ceil((self._size - start) / size) + (self._epochs - epoch - 1) * math.ceil(self._size / size)
+
+    def share_done(self, progress: Progress) -> float:
+        return progress.samples / (self._epochs * self._size)
 
     def next_step(self, progress: Progress) -> tuple[int, list[Pass]]:
         epoch, start = divmod(progress.samples, self._size)
@@ -134,9 +157,13 @@ class Finetuning(Job):
     def _validate(self, trainer: Trainer, epoch: int) -> None:
         metrics, progress = self.task.evaluate(trainer.model, DEV).metrics, trainer.progress
         trainer.log.validation(f"Validation after epoch {epoch + 1} of {self._epochs}", metrics)
-        if progress.best and not metrics[self._metric] > progress.best["metrics"][self._metric]:
-            return
+        if best := progress.best:
+            # Weights that no update had touched give way to the first that are trained, whatever their score.
+            was_untrained = best.get("updates") == 0 and trainer.updates > 0
+            if not (was_untrained or metrics[self._metric] > best["metrics"][self._metric]):
+                return
         progress.best = {"metrics": metrics, "epoch": epoch, "iteration": progress.iteration}
+        progress.best["updates"] = trainer.updates
         if self._args.save:
             trainer.save(BEST)
         else:
@@ -160,6 +187,13 @@ class Finetuning(Job):
         metrics, files = self.task.evaluate(trainer.model, self._final_split)
         for name, text in files.items():
             trainer.log.write(name, text)
+        provenance = {
+            "updates": (best or {}).get("updates", trainer.updates) if self._epochs else None,
+            "global_batch_size": global_batch_size(self._args) if self._epochs else None,
+            "data": self.data,
+            "files": {str(path.absolute()): value for path, value in self._checksums.items()},
+        }
+        trainer.log.write(PROVENANCE, json.dumps(provenance, indent=1) + "\n")
         trainer.log.write(FINAL_RESULTS, json.dumps({**metrics, "type": "test"}) + "\n")
         split = "test" if self._final_split == TEST else "validation"
         weights = f", with the weights of epoch {best['epoch'] + 1}" if best else ""

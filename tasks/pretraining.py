@@ -1,6 +1,7 @@
 """Pretraining on a corpus: left to right, or by blank infilling."""
 
 import math
+import os
 from collections.abc import Sequence
 from dataclasses import fields
 from pathlib import Path
@@ -36,6 +37,10 @@ class Pretraining(Job):
         self._args, self._tokenizer, self.iterations = args, tokenizer, args.train_iters
         shares = split_shares(args.split)
         shares[1:] = [0 if args.valid_data else shares[1], 0 if args.test_data else shares[2]]
+        with ranks.together():  # one rank of each node checks the cache, before any other maps it
+            if os.environ.get("LOCAL_RANK", "0") == "0":
+                for paths in filter(None, (args.train_data, args.valid_data, args.test_data)):
+                    self._read(paths, verify=True)
         with ranks.together():
             train, valid, test = self._read(args.train_data).divided(shares, args.seed if args.shuffle else None)
             valid = self._read(args.valid_data) if args.valid_data else valid
@@ -51,9 +56,9 @@ class Pretraining(Job):
             self._sampler(c, _EVALUATION_SEED) if c and args.eval_iters else None for c in (valid, test)
         )
 
-    def _read(self, paths: Sequence[str]) -> Corpus:
+    def _read(self, paths: Sequence[str], verify: bool = False) -> Corpus:
         cache = Path(self._args.cache_dir) if self._args.cache_dir else default_cache()
-        return Corpus([tokenised(path, self._tokenizer, self._args.text_key, cache) for path in paths])
+        return Corpus([tokenised(path, self._tokenizer, self._args.text_key, cache, verify) for path in paths])
 
     def _sampler(self, corpus: Corpus, seed: int) -> Sampler:
         args, tokenizer = self._args, self._tokenizer
@@ -81,7 +86,7 @@ class Pretraining(Job):
     def evaluate(self, model: nn.Module, sampler: Sampler) -> dict[str, float]:
         args = self._args
         passes = 1 if args.eval_batch_size else args.gradient_accumulation_steps
-        size = (args.eval_batch_size or args.batch_size) * passes * mpu.get_data_parallel_world_size()
+        size = (args.eval_batch_size or 0) * mpu.get_data_parallel_world_size() or global_batch_size(args)
         total, count = 0.0, 0
         with evaluating(model):
             for step in range(args.eval_iters):

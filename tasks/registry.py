@@ -1,8 +1,9 @@
 """Tasks by name. A new task is a file and a line here."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from arguments import Settings
 from data_utils.tokenizer import Tokenizer
@@ -19,7 +20,7 @@ from tasks.task import Task
 
 MakeTask = Callable[[Settings, Tokenizer], Task]
 
-_DATASETS: dict[str, Callable[[Settings], Dataset]] = {
+_DATASETS: dict[str, type[Dataset]] = {
     "boolq": boolq.BoolQ,
     "cb": cb.CB,
     "copa": copa.COPA,
@@ -80,3 +81,10 @@ def find_task(name: str | None) -> MakeTask:
     raise MastercopyError(
         f"--task {name} is neither a task file nor one of {known}.{did_you_mean(name.lower(), _TASKS)}"
     )
+
+
+def metric_names(name: str | None) -> Sequence[str]:
+    """Give a task's metrics, without the tokenizer that making the task takes."""
+    make: Any = find_task(name)
+    kind = getattr(make, "func", make)
+    return _DATASETS.get(str(name).lower(), TaskFile).metric_names if kind is ChoiceTask else kind.metric_names

@@ -22,7 +22,7 @@ class Evaluation(NamedTuple):
 
 
 class Task(ABC):
-    metric_names: Sequence[str]  # the first picks the best epoch; higher is better
+    metric_names: Sequence[str]  # the first picks the best epoch
     num_classes: int | None = None  # outputs of a classifier head, if the task needs one
     trains = True
     own_flags: Sequence[str] = ()  # of the flags that only some tasks read, those that this one does
@@ -44,6 +44,10 @@ class Task(ABC):
     def identity(self) -> str:
         """What, beside its data, must stay the same for a run to be continued."""
         return str(self.args.task).lower()
+
+    def fingerprints(self, split: str) -> dict[str, str]:
+        """Of what decides a loaded split's examples, beside `identity` and the `files`. The keys name them."""
+        return {}
 
     def is_labelled(self, split: str) -> bool:
         return True

@@ -80,6 +80,22 @@ def test_every_configuration_parses_even_with_spaces_in_its_paths():
         assert (args.train_data, args.zero_stage) == (("my $data/corpus.jsonl",), 2)
 
 
+@pytest.mark.parametrize(
+    ("more", "ranks", "wanted"),
+    [
+        ("", 3, (16, 6, 1)),
+        ("--global-batch-size 64", 2, (64, 8, 4)),
+        ("--batch-size 2", 2, (None, 2, 1)),
+        ("--gradient-accumulation-steps 2", 4, (None, 4, 2)),
+    ],
+)
+def test_a_task_files_batch_is_global_unless_flags_say_otherwise(model_file, monkeypatch, more, ranks, wanted):
+    flags = flags_from("finetune_superglue.sh", model_file, CONFIGS / "task_cb.sh", *more.split(), N_GPU=str(ranks))
+    monkeypatch.setenv("WORLD_SIZE", str(ranks))
+    args = parse(FINETUNE, flags)
+    assert (args.global_batch_size, args.batch_size, args.gradient_accumulation_steps) == wanted
+
+
 @pytest.mark.parametrize("task", sorted(path.stem for path in CONFIGS.glob("task_*.sh")))
 @pytest.mark.parametrize("rows", [3, pytest.param(None, marks=pytest.mark.long)], ids=["few rows", "all rows"])
 def test_each_task_trains_and_predicts_alike_under_every_layout(shared, model_file, task, rows):
@@ -135,11 +151,11 @@ def test_the_finetuning_scripts_run(model_file, name, more, cell):
 def test_failures_exit_non_zero(model_file):
     for variables, message in (
         ({"DATA_ROOT": "nowhere"}, "nowhere/CB is not a folder"),
-        ({"N_GPU": "3"}, "does not divide"),
+        ({"N_GPU": "3", "MP_SIZE": "2"}, "does not divide"),
     ):
         done = script("finetune_superglue.sh", model_file, CONFIGS / "task_cb.sh", **variables)
         assert done.returncode != 0
-        assert message in done.stdout
+        assert message in done.stdout.splitlines()[-1]
 
 
 def test_the_slurm_script_gives_each_task_its_rank():

@@ -4,8 +4,11 @@ from arguments import FINETUNE, Settings
 from arguments.settings import spelling
 from mastercopy import ranks
 from mastercopy.errors import MastercopyError
+from mastercopy.sources.base import Source
+from training import random_state
 from training.job import Job, Progress, global_batch_size
 from training.origin import Origin
+from training.schedule import AnnealingLR
 
 _NOT_WORTH_LISTING = {"local_rank", "resume", "overwrite", "load", "load_pretrained", "exit_interval", "finetune"}
 
@@ -21,7 +24,9 @@ def continued_progress(args: Settings, origin: Origin, job: Job) -> Progress:
     if "progress" not in record:  # a 2021 checkpoint or a script's, which counted only iterations
         iteration = record.get("iteration", 0)
         return Progress(iteration, iteration * global_batch_size(args))
-    if other_data := [name for name, fingerprint in job.data.items() if record["data"].get(name) != fingerprint]:
+    # The first release fingerprinted less.
+    recorded = record["data"] if "run" in record else job.data | record["data"]
+    if other_data := [name for name, fingerprint in job.data.items() if recorded.get(name) != fingerprint]:
         changed = (
             f"{', '.join(other_data).replace('--task', '--task (or its pattern)')} changed since {location} was saved"
         )
@@ -37,3 +42,43 @@ def continued_progress(args: Settings, origin: Origin, job: Job) -> Progress:
             f"--load-pretrained {args.load_pretrained} is unused: --resume continues a run that began otherwise."
         )
     return Progress(**record["progress"])
+
+
+def updates_made(origin: Origin) -> int:
+    """How many updates had changed the weights. Where that is not recorded, the schedule's count stands in."""
+    record = origin.loaded.record if origin.loaded and origin.continues else {}
+    return record.get("updates", record.get("schedule", {}).get("num_iters", 0))
+
+
+def follow_the_global_batch(
+    args: Settings, source: Source, job: Job, progress: Progress, schedule: AnnealingLR
+) -> None:
+    """If the global batch is not the checkpoint's, say so, and keep the schedule's place."""
+    before, now = _saved_global_batch_size(source), global_batch_size(args)
+    if before in (None, now):
+        return
+    ranks.warn(
+        f"the global batch changes from {before} to {now} samples. The rate goes on from where it was, and its "
+        f"schedule is spread over the steps that are left. To keep the batch, give --global-batch-size {before}."
+    )
+    saved, flags = source.record.get("schedule"), source.record["flags"]
+    if not saved or args.no_load_lr_scheduler:
+        return
+    old_length = max(1, flags["lr_decay_iters"] or flags["train_iters"]) + saved.get("added_iters", 0)
+    share = None if args.lr_decay_iters else job.share_done(progress)
+    if share is None:
+        share = saved["num_iters"] / old_length
+    left = args.lr_decay_iters - progress.iteration if args.lr_decay_iters else job.steps_left(progress)
+    if share < 1 and left > 0:
+        schedule.resume_at(share, min(args.warmup, 0.5), left)
+
+
+def _saved_global_batch_size(source: Source) -> int | None:
+    record = source.record
+    if "global_batch_size" in record:
+        return record["global_batch_size"]
+    saved_rng = source.attachment(random_state.FILE_NAME) if "progress" in record else None
+    if not saved_rng:
+        return None
+    per_rank = record["flags"]["batch_size"] * record["flags"]["gradient_accumulation_steps"]
+    return per_rank * random_state.saved_data_parallel_size(saved_rng)

@@ -19,6 +19,7 @@ PATIENCE = 5  # steps in a row that may be non-finite when no lower loss scale i
 class Update(NamedTuple):
     grad_norm: float  # before clipping; not finite if the step was skipped
     loss_scale: float
+    retries: int = 0  # times that the batch was run again, at a lower scale
 
     @property
     def skipped(self) -> bool:

@@ -48,7 +48,8 @@ def token_pass(samples: Sequence[Sample], label_smoothing: float = 0.0) -> Pass:
 
 
 def global_batch_size(args: Settings) -> int:
-    return args.batch_size * args.gradient_accumulation_steps * mpu.get_data_parallel_world_size()
+    per_rank = args.batch_size * args.gradient_accumulation_steps
+    return args.global_batch_size or per_rank * mpu.get_data_parallel_world_size()
 
 
 def _shares(count: int, passes: int) -> list[slice]:
@@ -80,6 +81,13 @@ class Job(ABC):
 
     @abstractmethod
     def is_finished(self, progress: Progress) -> bool: ...
+
+    def steps_left(self, progress: Progress) -> int:
+        return max(0, self.iterations - progress.iteration)
+
+    def share_done(self, progress: Progress) -> float | None:
+        """The share of its samples that the run has seen, where its length is counted in samples."""
+        return None
 
     @abstractmethod
     def next_step(self, progress: Progress) -> tuple[int, list[Pass]]:

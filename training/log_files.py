@@ -12,11 +12,11 @@ from typing import Any
 
 from mastercopy import ranks
 from mastercopy.disk import replace_text, unused_name
-from mastercopy.locking import locked
+from mastercopy.locking import FolderLock
 
 METRICS, VALIDATIONS, RESULTS, FINAL_RESULTS = "metrics.jsonl", "validation.jsonl", "results.json", "test_results.json"
-CONFIG = "config.json"
-_OUTPUTS = (CONFIG, METRICS, VALIDATIONS, RESULTS, FINAL_RESULTS, "events.out.tfevents.*")
+CONFIG, PROVENANCE = "config.json", "provenance.json"
+_OUTPUTS = (CONFIG, PROVENANCE, METRICS, VALIDATIONS, RESULTS, FINAL_RESULTS, "events.out.tfevents.*")
 
 
 class LogFiles:
@@ -24,7 +24,7 @@ class LogFiles:
         self.folder = folder
         self._events: Any = None
         self._open = ExitStack()
-        self._open.enter_context(locked(folder / ".logs.lock"))
+        self.lock = self._open.enter_context(FolderLock(folder / ".logs.lock"))
 
     def are_of_another_run(self, save: str | None) -> bool:
         """Runs of one name share this folder, whichever their --save."""

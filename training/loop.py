@@ -1,9 +1,11 @@
 """The one training loop."""
 
 import math
+import signal
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
+from contextlib import nullcontext, suppress
 from dataclasses import asdict, replace
 from types import TracebackType
 from typing import Any
@@ -16,15 +18,17 @@ from arguments.parser import note_idle_flags
 from mastercopy import ranks
 from mastercopy.device import current_device
 from mastercopy.errors import MastercopyError
+from mastercopy.tags import RunId
 from model.flops import training_flops
 from train_utils import get_model, load_pretrained, setup_model_and_optimizer, train_step
+from training import resuming, signals
 from training.blueprint import Blueprint
-from training.continuation import continued_progress
-from training.engine import PATIENCE
+from training.continuation import continued_progress, follow_the_global_batch, updates_made
+from training.engine import PATIENCE, Update
 from training.engines import engine_of
-from training.job import Job, Pass
-from training.origin import Origin, clear_the_way, run_folder
-from training.process import stop_signals
+from training.job import Job, Pass, global_batch_size
+from training.origin import Origin, open_source, run_folder
+from training.overflow import step_with_retries
 from training.run_log import RunLog, Work
 from utils import load_checkpoint, save_checkpoint
 
@@ -38,7 +42,10 @@ class Trainer:
         self._saving: Future[None] | None = None
         note_idle_flags(args)
         self.progress = continued_progress(args, origin, job)
-        self.log = RunLog(args, self.progress, job.iterations)
+        self.updates = updates_made(origin)  # those that changed the weights: at a rate above 0, and not skipped
+        self._skipped_steps = 0
+        left = job.steps_left(self.progress)
+        self.log = RunLog(args, self.progress, self.progress.iteration + left if left else job.iterations)
         self._last_loss, self._empty_steps = 0.0, 0
         has_weights = bool(origin.pretrained or origin.loaded)
         self.optimizer: Any = None
@@ -55,8 +62,18 @@ class Trainer:
             load_checkpoint(
                 self.model, self.optimizer, self.schedule, args, source=origin.loaded, exactly=origin.continues
             )
-        writes = args.save and (job.iterations or args.program == PRETRAIN)
-        own_past = clear_the_way(args, origin) if writes else origin.resumed
+        if origin.loaded and origin.continues and self.schedule and not job.is_finished(self.progress):
+            follow_the_global_batch(args, origin.loaded, job, self.progress, self.schedule)
+        for source in filter(None, (origin.pretrained, origin.loaded)):
+            source.close()
+        self.run: RunId | None = None
+        own_past = origin.resumed
+        if args.save and (job.iterations or args.program == PRETRAIN):
+            folder = run_folder(args)
+            stem = "damaged" if origin.resumed else "superseded"
+            self.run, own_past = resuming.clear_the_way(folder, origin.continued, stem)
+            if origin.resumed and origin.continued:
+                resuming.check_best(folder, origin.continued, open_source)
         self._saved_at = self.progress.iteration if own_past and job.is_finished(self.progress) else None
         self.log.begin(args, own_past, job.is_finished(self.progress))
         if origin.continues and job.is_finished(self.progress):
@@ -67,13 +84,15 @@ class Trainer:
 
     def __exit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> None:
         self.log.close()
-        if error is None:
+        with (
+            suppress(Exception) if error else nullcontext()
+        ):  # a checkpoint on its way is worth having, whatever failed
             self.wait_for_save()
 
     def train(self) -> bool:
         """Gives True when the job is finished, and False when the run stopped early with a checkpoint."""
         args, job, progress = self.args, self._job, self.progress
-        with stop_signals() as signalled, self.log.showing_progress():
+        with signals.deferred() as received, self.log.showing_progress():
             while not job.is_finished(progress):
                 self.step()
                 if job.is_finished(progress):
@@ -81,16 +100,21 @@ class Trainer:
                 job.after_step(self)
                 # Signals and background failures reach the ranks at different times, so they vote.
                 failed = self._saving is not None and self._saving.done() and self._saving.exception() is not None
-                signals, failures = ranks.total(signalled.is_set(), failed)
+                interrupts, stops, failures = ranks.total(received() == signal.SIGINT, received() != 0, failed)
                 if failures:
                     self.wait_for_save()
                 at_exit_interval = args.exit_interval and progress.iteration % args.exit_interval == 0
-                if signals or (at_exit_interval and not job.is_finished(progress)):
-                    self._stop_early("A signal" if signals else "--exit-interval")
+                if interrupts:
+                    self._stop_early("Ctrl-C")
+                    raise KeyboardInterrupt
+                if stops or (at_exit_interval and not job.is_finished(progress)):
+                    self._stop_early("A signal" if stops else "--exit-interval")
                     return False
             self.wait_for_save()
-        if progress.iteration and self.schedule and not self.schedule.num_iters and not args.no_load_lr_scheduler:
-            ranks.warn("every step overflowed and was skipped, so nothing was learnt. Lower --initial-loss-scale.")
+        if self._skipped_steps and not self.updates:
+            ranks.warn("the steps overflowed and were skipped, so nothing was learnt. Lower the loss scale.")
+        advice = "with --resume to finish it" if self.run else "again"
+        signals.begin_phase(f"in its final evaluation, so that has no results. Run the same command {advice}.")
         return True
 
     def _refuse_a_diverged_end(self) -> None:
@@ -122,15 +146,29 @@ class Trainer:
             batch, loss, _terms = next(queue)
             return loss(model(batch.to(current_device())).float()) * weight, None, None
 
+        def run_batch() -> float:
+            result = train_step(iter(passes), self.model, self.optimizer, self.schedule, self.args, None, forward_step)
+            return float(result[0])
+
         self.model.train()
-        loss, _, _ = train_step(iter(passes), self.model, self.optimizer, self.schedule, self.args, None, forward_step)
+        loss, update = self._update(run_batch)
         self.progress.iteration += 1
         self.progress.samples += samples
-        update = engine_of(self.model, self.optimizer).last_update
-        self._last_loss = float(loss) if count else math.nan
+        self.updates += lr > 0 and not update.skipped
+        self._skipped_steps += update.skipped
+        self._last_loss = loss if count else math.nan
         work = Work(tokens, flops, time.perf_counter() - started)
         self.log.step(self._last_loss, lr, update, work)
         return work
+
+    def _update(self, run_batch: Callable[[], float]) -> tuple[float, Update]:
+        engine = engine_of(self.model, self.optimizer)
+        if self.args.on_overflow == "skip":
+            return run_batch(), engine.last_update
+        loss, update = step_with_retries(engine, run_batch)
+        if update.skipped and update.retries:
+            ranks.warn(f"iteration {self.progress.iteration + 1} is skipped: it is not finite at any loss scale.")
+        return loss, update
 
     def _stop_early(self, cause: str) -> None:
         self.save(even_if_diverging=True)
@@ -151,6 +189,7 @@ class Trainer:
             return
         self.wait_for_save()
         progress = {"progress": asdict(self.progress), "data": self._job.data, "rolling": rolling}
+        progress |= {"updates": self.updates, "global_batch_size": global_batch_size(self.args)}
         self._saving = save_checkpoint(
             iteration,
             self.model,
@@ -159,6 +198,7 @@ class Trainer:
             replace(self.args, keep_last=None) if diverging else self.args,  # the last good one must stay
             tag,
             progress=progress,
+            run=self.run,
             background=self.args.async_save,
         )
         if tag is None:

@@ -7,13 +7,15 @@ from pathlib import Path
 
 from arguments import Settings
 from mastercopy import ranks
-from mastercopy.errors import CheckpointError, DamagedCheckpoint, MastercopyError
-from mastercopy.runfolder import BEST, RunFolder
+from mastercopy.errors import MastercopyError
+from mastercopy.runfolder import RunFolder
 from mastercopy.sources.base import Source
 from mastercopy.sources.huggingface import HuggingFaceFiles
 from mastercopy.sources.opening import OURS, identify, open_identified
+from mastercopy.urls import refuse_url
 from model.huggingface import under_our_names
 from training.log_files import FINAL_RESULTS
+from training.resuming import latest_checkpoint
 
 
 @dataclass(frozen=True)
@@ -23,10 +25,15 @@ class Origin:
     continues: bool = False  # with the optimizer, schedule and position of `loaded`
     resumed: bool = False  # `loaded` is this run's own
 
+    @property
+    def continued(self) -> Path | None:
+        return Path(self.loaded.location) if self.loaded and self.continues else None
+
 
 def run_folder(args: Settings) -> RunFolder:
     if not args.save:
         raise MastercopyError("--save is missing. Give the folder for the checkpoints.")
+    refuse_url(args.save, "--save")
     return RunFolder(Path(args.save, args.experiment_name))
 
 
@@ -74,11 +81,11 @@ def starting(args: Settings, writes_checkpoints: bool = True) -> Iterator[Origin
     """Hold the run's folder for the length of the block, and give what the run starts from."""
     folder = run_folder(args) if args.save and (writes_checkpoints or args.resume) else None
     with folder.claimed() if folder else nullcontext():
-        tags = ranks.decided_once(folder.tags) if folder else []
-        if folder and args.resume and tags:
-            yield Origin(loaded=_newest_good(folder, tags), continues=True, resumed=True)
+        if folder and args.resume and (latest := latest_checkpoint(folder, open_source)):
+            yield Origin(loaded=latest, continues=True, resumed=True)
             return
         if not (args.resume or args.overwrite or args.load):
+            tags = ranks.decided_once(folder.tags) if folder else []
             finished = ranks.decided_once((summary_folder(args) / FINAL_RESULTS).exists)
             if used := folder.path if folder and tags else summary_folder(args) if finished else None:
                 raise MastercopyError(
@@ -86,40 +93,3 @@ def starting(args: Settings, writes_checkpoints: bool = True) -> Iterator[Origin
                     "(nothing is deleted), or change --experiment-name."
                 )
         yield given_origin(args)
-
-
-def _newest_good(folder: RunFolder, tags: list[str]) -> Source:
-    problems = []
-    for tag in reversed(tags):
-        try:
-            return open_source(str(folder.folder(tag)))
-        except DamagedCheckpoint as error:
-            problems.append(error)
-            ranks.warn(f"--resume passes over the checkpoint {tag}: {error}")
-    raise CheckpointError(
-        f"none of the {len(tags)} checkpoint(s) in {folder.path} can be resumed. The newest: {problems[0]} "
-        "To start afresh, replace --resume by --overwrite."
-    )
-
-
-def clear_the_way(args: Settings, origin: Origin) -> bool:
-    """Once loading has succeeded, move aside the tags that are not this run's past. Tells whether it has one here."""
-    folder = run_folder(args)
-    source = Path(origin.loaded.location) if origin.loaded and origin.continues else None
-    tags = ranks.decided_once(folder.tags)
-    own = ranks.decided_once(
-        lambda: [tag for tag in tags if source and folder.folder(tag).resolve() == source.resolve()]
-    )
-    leaving = tags[tags.index(own[0]) + 1 :] if own else tags
-    if origin.resumed and BEST in tags and BEST not in (*leaving, *own):
-        try:
-            open_source(str(folder.folder(BEST)))
-        except DamagedCheckpoint as error:
-            ranks.warn(f"the best checkpoint is lost, and the next validation will make a new one: {error}")
-            leaving = [BEST, *leaving]
-    if leaving:
-        target = ranks.decided_once(lambda: folder.set_aside(leaving, "damaged" if origin.resumed else "superseded"))
-        ranks.say(f"Notice: moved the earlier checkpoint(s) {', '.join(leaving)} to {target}.")
-    if own:
-        ranks.decided_once(lambda: folder.track(own[0]))
-    return bool(own)

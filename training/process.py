@@ -2,18 +2,19 @@
 
 import os
 import random
+import re
 import signal
 import sys
-import threading
-import time
+import traceback
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from datetime import timedelta
-from typing import Any
+from pathlib import Path
+from typing import NoReturn
 
 import numpy as np
+import torch
 import torch.distributed as dist
-import xxhash
 
 import mpu
 from arguments import Settings
@@ -21,7 +22,8 @@ from fp16.apex import allow_apex
 from mastercopy import device, ranks
 from mastercopy.errors import MastercopyError, print_warnings, printable
 from mastercopy.live.zero import import_deepspeed
-from training import hardware
+from training import hardware, signals
+from training.watchdog import LOST_RANK, Watchdog
 
 
 def join_ranks(args: Settings) -> None:
@@ -42,10 +44,11 @@ def join_ranks(args: Settings) -> None:
     timeout = timedelta(minutes=args.timeout_minutes)
     if not dist.is_initialized() or "timeout_minutes" in args.explicit:  # or a script's own timeout stands
         ranks.set_timeout(timeout)
-    if not dist.is_initialized():
-        _meet(backend, timeout)
-        if backend == "nccl":
-            hardware.refuse_shared_gpus()
+    meets_here = not dist.is_initialized()
+    _meet(backend, timeout)
+    _start_watchdog()
+    if meets_here and backend == "nccl":
+        hardware.refuse_shared_gpus()
     if args.deepspeed:
         import_deepspeed()  # a version that is refused fails now, and not after the data has been read
     if args.cpu_optimizer:
@@ -76,61 +79,104 @@ def _meet(backend: str, timeout: timedelta) -> None:
         dist.init_process_group(backend, timeout=timeout)
 
 
-@contextmanager
-def stop_signals() -> Iterator[threading.Event]:
-    """Inside the block, SIGTERM and SIGUSR1 only set the event."""
-    received = threading.Event()
-    numbers = (signal.SIGTERM, signal.SIGUSR1) if threading.current_thread() is threading.main_thread() else ()
-    earlier = {number: signal.signal(number, lambda *_: received.set()) for number in numbers}
-    try:
-        yield received
-    finally:
-        for number, handler in earlier.items():
-            signal.signal(number, handler)
+class _Program:
+    """What `as_a_program` shares with `join_ranks`, which a user's script calls too."""
+
+    wants_watchdog = False
+    watchdog: Watchdog | None = None
+
+
+def _start_watchdog() -> None:
+    if _Program.wants_watchdog and _Program.watchdog is None and dist.get_world_size() > 1:
+        _Program.watchdog = Watchdog()
 
 
 @contextmanager
-def as_a_program() -> Iterator[None]:
-    """Turn a user's error into one line from one rank and exit status 1 on each, and leave the process group."""
+def as_a_program(trains: bool = False, watched: bool = True) -> Iterator[None]:
+    """Turn a failure on any rank into one line from one rank and a non-zero exit on all. Leave the process group.
+
+    A program that is not `watched` has its own means to end ranks that wait for a failed one.
+    """
     joins_here = not dist.is_initialized()
     print_warnings()
+    _Program.wants_watchdog = watched
     try:
-        yield
-    except MastercopyError as error:
-        _print_once(f"error: {printable(error)}")
-        raise SystemExit(1) from None
-    except RuntimeError as error:
-        if "Timed out waiting" not in str(error):  # gloo's words, for which it has no class of error
-            raise
-        minutes = ranks.timeout() / timedelta(minutes=1)
-        _print_once(
-            f"error: another rank did not answer for {minutes:g} minute(s). "
-            "If it was only busy, as with a slow disk or a large corpus, raise --timeout-minutes."
-        )
-        raise SystemExit(1) from None
-    except KeyboardInterrupt:
-        raise SystemExit(128 + signal.SIGINT) from None
+        with signals.listening(_end_by_signal) if trains else nullcontext():
+            with _reporting_failures():
+                yield
+                if dist.is_initialized():
+                    ranks.total(0)
+            if _Program.watchdog:
+                _Program.watchdog.finish()
+    finally:
+        _Program.wants_watchdog = False
+        _Program.watchdog = None
     if joins_here and dist.is_initialized():
-        ranks.total(0)
         mpu.destroy_model_parallel()
         dist.destroy_process_group()
 
 
-def _print_once(line: str) -> None:
-    """A launcher kills the other ranks as soon as one exits, so none leaves before the line is out."""
-    store: Any = None
-    key = f"mastercopy/{xxhash.xxh3_64_hexdigest(line.encode(errors='replace'))}"
-    place = 1
-    if ranks.launched_size() > 1:
+def _end_by_signal(line: str, status: int) -> None:
+    if _Program.watchdog is None:
+        signals.exit_now(line, status)
+    _Program.watchdog.raise_alarm(line, status)
+
+
+@contextmanager
+def _reporting_failures() -> Iterator[None]:
+    try:
+        yield
+    except KeyboardInterrupt:
+        _fail(None, 128 + signal.SIGINT)
+    except SystemExit as error:
+        if _Program.watchdog is None:
+            raise
+        if isinstance(error.code, int) and error.code > 0:
+            _fail(None, error.code)
+        _fail(f"error: {printable(ranks.describe_crash(error))}", 1)
+    except Exception as error:
+        problem = _explained(error)
+        if problem is None and ranks.launched_size() == 1:
+            raise
+        if os.environ.get("MASTERCOPY_TRACEBACK"):
+            traceback.print_exc()
+        _fail(f"error: {printable(problem or _located(error))}", 1)
+
+
+def _explained(error: Exception) -> str | None:
+    """What to say of an error that a user can mend."""
+    if isinstance(error, MastercopyError):
+        return str(error)
+    if isinstance(error, torch.OutOfMemoryError | MemoryError) or "DefaultCPUAllocator" in str(error):
+        return (
+            f"{ranks.describe_crash(error).rstrip('.')}. It is out of memory: lower --batch-size, "
+            "or add --checkpoint-activations or --zero-stage."
+        )
+    # These are gloo's words, for which it has no classes of error.
+    if isinstance(error, RuntimeError) and "Timed out waiting" in str(error):
+        return (
+            f"another rank did not answer for {ranks.timeout() / timedelta(minutes=1):g} minute(s). "
+            "If it was only busy, as with a slow disk or a large corpus, raise --timeout-minutes."
+        )
+    if isinstance(error, RuntimeError) and re.search("Connection (closed|reset) by peer|Broken pipe", str(error)):
+        return LOST_RANK
+    return None
+
+
+def _located(error: Exception) -> str:
+    place = traceback.extract_tb(error.__traceback__)[-1]
+    where = f"{'/'.join(Path(place.filename).parts[-2:])}, line {place.lineno}"
+    return f"{ranks.describe_crash(error)} ({where}). Set MASTERCOPY_TRACEBACK=1 for the traceback."
+
+
+def _fail(line: str | None, status: int) -> NoReturn:
+    if line and ranks.launched_size() > 1 and _Program.watchdog is None:  # the others must hear of it
         with suppress(RuntimeError, ValueError):
-            _meet("gloo", timedelta(seconds=60))
-            store = dist.distributed_c10d._get_default_store()
-            place = store.add(key, 1)
-    if place == 1:
+            _meet("nccl" if device.has_gpu() else "gloo", timedelta(seconds=60))
+            _Program.wants_watchdog = True
+            _start_watchdog()
+    if _Program.watchdog:
+        _Program.watchdog.fail(line, status)
+    elif line:
         print(line, file=sys.stderr, flush=True)
-    if store is not None:
-        with suppress(RuntimeError):
-            store.add(f"{key}/done", 1)
-            deadline = time.monotonic() + 3
-            while store.add(f"{key}/done", 0) < ranks.launched_size() and time.monotonic() < deadline:
-                time.sleep(0.02)
+    raise SystemExit(status) from None

@@ -3,6 +3,7 @@
 import base64
 import json
 import random
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -28,6 +29,25 @@ def _encode(state: Tensor) -> str:
 
 def _decode(text: str) -> Tensor:
     return torch.frombuffer(bytearray(base64.b64decode(text)), dtype=torch.uint8)
+
+
+def bookmark() -> Callable[[], None]:
+    """Give a function that rewinds dropout's generators to where they are now."""
+    host = torch.get_rng_state()
+    device = device_generator().get_state()
+    streams = mpu.get_cuda_rng_tracker().get_states()
+
+    def rewind() -> None:
+        torch.set_rng_state(host)
+        device_generator().set_state(device)
+        mpu.get_cuda_rng_tracker().set_states(streams)
+
+    return rewind
+
+
+def saved_data_parallel_size(saved: bytes) -> int:
+    world_size, model_parallel_size, _ = json.loads(saved)["layout"]
+    return world_size // model_parallel_size
 
 
 def capture() -> bytes:

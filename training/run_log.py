@@ -40,7 +40,7 @@ class RunLog:
         self._first_iteration, self._started = progress.iteration, time.monotonic()
         self._unlogged_work = Work()
         self._bar: Any = None
-        self._on_disk(self._claim)
+        self._on_disk(self._claim, is_claimed=False)
 
     def _claim(self) -> None:
         self._files = LogFiles(self.folder)
@@ -58,10 +58,12 @@ class RunLog:
         self._on_disk(prepare)
         self.write(CONFIG, json.dumps(args.flag_values(), indent=1) + "\n")
 
-    def _on_disk(self, action: Callable[[], None]) -> None:
+    def _on_disk(self, action: Callable[[], None], is_claimed: bool = True) -> None:
         with ranks.together():
             try:
                 if ranks.rank() == 0:
+                    if is_claimed:
+                        self._files.lock.renew()
                     action()
             except OSError as error:
                 raise MastercopyError(
@@ -99,7 +101,7 @@ class RunLog:
     def step(self, loss: float, lr: float, update: Update, work: Work) -> None:
         sums, iteration = self._progress.unlogged, self._progress.iteration
         counted = {"loss": loss, "losses": 1} if math.isfinite(loss) else {}
-        for name, value in {**counted, "skipped": update.skipped}.items():
+        for name, value in {**counted, "skipped": update.skipped, "retries": update.retries}.items():
             sums[name] = sums.get(name, 0) + value
         self._unlogged_work = done = self._unlogged_work.plus(work)
         due = iteration % self._interval == 0
@@ -110,6 +112,7 @@ class RunLog:
             "grad_norm": update.grad_norm,
             "loss_scale": float(update.loss_scale),
             "skipped": sums["skipped"],
+            "retries": sums["retries"],
             "tokens_per_second": done.tokens / done.seconds,
             "model_flops_per_second": done.flops / done.seconds,
             "peak_memory_bytes": max(ranks.gather(peak_memory())) if due else peak_memory(),
@@ -135,6 +138,8 @@ class RunLog:
                 parts.append(f"loss scale {line['loss_scale']:g}")
             if line["skipped"]:
                 parts.append(f"{line['skipped']} skipped")
+            if line["retries"]:
+                parts.append(f"{line['retries']} retries")
             parts += [speed, f"{line['model_flops_per_second'] / 1e9:,.1f} GFLOP/s"]
             parts.append(f"peak {line['peak_memory_bytes'] / 2**30:.1f} GiB")
             left = timedelta(seconds=round(pace * max(0, self._total - iteration)))

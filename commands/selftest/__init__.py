@@ -52,7 +52,7 @@ def _run_in_children(argv: Sequence[str], count: int, as_json: bool) -> None:
     program = str(Path(mastercopy.__file__).with_name("__main__.py"))
     job = Ranks(program, ["selftest", *argv], count, environment)
     for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, lambda *_: job.ask_to_stop())
+        signal.signal(number, lambda *_: job.send_signal(signal.SIGTERM))
     while (status := job.status()) is None:
         time.sleep(0.1)
     if status not in (0, 1, 128 + signal.SIGINT, -signal.SIGINT, -signal.SIGTERM):  # no rank lived to report

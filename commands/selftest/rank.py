@@ -33,7 +33,7 @@ def run_checks(save: Path | None, local_rank: int, as_json: bool) -> None:
     # Libraries print from C, so standard output is kept for the report at the level of descriptors.
     report = Report(os.fdopen(os.dup(sys.stdout.fileno()), "w"), as_json)
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
-    with as_a_program():
+    with as_a_program(watched=False):
         try:
             join_ranks(Settings(local_rank=local_rank, deterministic=True, timeout_minutes=CHECK_SECONDS / 60 + 0.5))
         except MastercopyError as error:

@@ -57,7 +57,7 @@ class Report:
         counts = Counter(row.status for row in self.rows)
         summary = ", ".join(f"{counts[status]} {status}" for status in (PASSED, FAILED, SKIPPED))
         title = f"{result['ranks']} rank(s) on {result['device']}; {versions}"
-        return printable("\n".join([title, *table(cells), f"{summary}, in {result['seconds']:.0f} s."]))
+        return "\n".join([printable(title), *table(cells), f"{summary}, in {result['seconds']:.0f} s."])
 
 
 def _versions() -> dict[str, str]:

@@ -19,7 +19,7 @@ from commands.selftest.check import Check, Finding, require
 from mastercopy import ranks
 from mastercopy.device import current_device, gpu_count
 from mastercopy.errors import CheckpointError
-from mastercopy.locking import locked
+from mastercopy.locking import FolderLock
 from mastercopy.runfolder import RunFolder
 
 _PROBE_VALUES = 16 << 20
@@ -86,7 +86,7 @@ def _locking(folder: Path) -> Finding:
     with RunFolder(folder).claimed():
         if ranks.rank() == ranks.world_size() - 1:
             try:
-                with locked(folder / ".lock"):
+                with FolderLock(folder / ".lock"):
                     pass
             except CheckpointError:
                 locked_out = True

@@ -46,6 +46,10 @@ class Dataset(ABC):
     def label_words(self) -> Sequence[str]:
         return ()
 
+    def fingerprints(self) -> dict[str, str]:
+        """Of the settings that decide which examples a file gives."""
+        return {}
+
     def answers(self, example: Example) -> Sequence[str]:
         """What fills the blank, for each choice."""
         return [f" {choice}" for choice in example.choices] if self.has_own_choices else self.label_words()

@@ -86,6 +86,9 @@ class ChoiceTask(Task):
         words = self.dataset.label_words() if self.args.cloze_eval else ()
         return json.dumps([self.dataset.name, self.encoding.pattern, list(self.dataset.labels), words])
 
+    def fingerprints(self, split: str) -> dict[str, str]:
+        return self.dataset.fingerprints()
+
     def is_labelled(self, split: str) -> bool:
         return self.examples[split][0].label is not None
 

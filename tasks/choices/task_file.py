@@ -1,5 +1,6 @@
 """A user's own classification task, described by a small JSON file."""
 
+import json
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
@@ -61,6 +62,12 @@ class TaskFile(Dataset):
 
     def examples(self, rows: Iterable[Row], training: bool) -> Iterator[Example]:
         return self.plain_examples(rows, {f"field{i}": name for i, name in enumerate(self._fields)}, self._label_field)
+
+    def fingerprints(self) -> dict[str, str]:
+        return {
+            "the task file's fields": json.dumps(list(map(plain, self._fields))),
+            "the task file's label_field": plain(self._label_field),
+        }
 
     def label_words(self) -> Sequence[str]:
         return self._words

@@ -75,6 +75,7 @@ class Seq2Seq(WritingTask):
         self._sources: dict[str, list[Ids]] = {}
         self._references: dict[str, list[str]] = {}
         self._targets: list[Ids] = []
+        self._articles: dict[str, str] = {}  # XSum's one file only lists them
 
     def _frame(self) -> tuple[list[int], list[int]]:
         """What stands before and after the source."""
@@ -117,6 +118,8 @@ class Seq2Seq(WritingTask):
 
     def load(self, split: str) -> int:
         read, is_custom = self._read(split), self._name == "customization"
+        if self._name == "xsum":
+            self._articles[split] = ranks.digest(list(map(ranks.digest, read)))
         space = " " if self.args.block_lm and not is_custom else ""
         self._sources[split], cut = self._encoded(
             [space + pair.source for pair in read], self._room, keep_end=is_custom
@@ -128,6 +131,9 @@ class Seq2Seq(WritingTask):
         self._references[split] = [pair.target for pair in read if pair.target is not None]
         ranks.say(f"{report}.")
         return len(read)
+
+    def fingerprints(self, split: str) -> dict[str, str]:
+        return {f"the {split} articles": self._articles[split]} if split in self._articles else {}
 
     def is_labelled(self, split: str) -> bool:
         return bool(self._references[split])

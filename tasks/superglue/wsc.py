@@ -38,6 +38,9 @@ class WSC(Dataset):
         self.has_own_choices = args.cloze_eval
         self.is_generative = args.cloze_eval and not args.wsc_negative
 
+    def fingerprints(self) -> dict[str, str]:
+        return {"--wsc-negative": str(self._ranks_candidates)}
+
     def examples(self, rows: Iterable[Row], training: bool) -> Iterator[Example]:
         left_out = 0
         for number, row in enumerate(rows):

@@ -1,6 +1,9 @@
 import csv
 import json
+import math
+import os
 import shlex
+import signal
 import subprocess
 import sys
 import time
@@ -10,7 +13,7 @@ import pytest
 
 import commands
 from mastercopy.runfolder import RunFolder
-from tests.support.programs import SHAPE, assert_same_files
+from tests.support.programs import SHAPE, assert_same_files, write_lines
 
 GRID = f"{SHAPE} --block-lm --cloze-eval --task CB --data-dir cb --pattern-id 1 --save ck --parallel 2"
 
@@ -46,6 +49,9 @@ def test_a_grid_killed_halfway_ends_with_the_table_of_an_unbroken_one():
     assert_same_files("ck/glm/1e-2-1/best", "ck/whole/1e-2-1/best")
     with pytest.raises(SystemExit, match="was run with other flags"):
         commands.main(["grid", *shlex.split(f"{GRID} {flags} --epochs 13")])
+    Path("cb/train.jsonl").write_text(Path("cb/val.jsonl").read_text())
+    with pytest.raises(SystemExit, match=r"train\.jsonl changed since"):
+        commands.main(["grid", *shlex.split(f"{GRID} {flags}")])
 
 
 def test_a_failed_cell_fails_the_command_but_not_the_other_cells():
@@ -80,3 +86,71 @@ def test_existing_run_folders_are_summarised(capsys):
 def test_cells_that_would_be_alike_are_refused(flags, message):
     with pytest.raises(SystemExit, match=message):
         commands.main(["grid", *shlex.split(f"{GRID} --epochs 1 {flags}")])
+
+
+def write_runs(metric, scores, **provenance):
+    for name, score in scores.items():
+        write_lines(f"old/{name}/results.json", [{metric: score, "type": "validation", "epoch": 0}])
+        if provenance:
+            write_lines(f"old/{name}/provenance.json", [provenance])
+
+
+def summary(capsys):
+    commands.main(["grid", "--summarize", "old"])
+    return capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("metric", "scores", "winner"),
+    [
+        ("accuracy", {"1e-5-1": 99, "1e-5-2": 20, "2e-5-1": 70, "2e-5-2": 80}, "2e-5-2"),
+        ("ppl", {"1e-5-1": 30, "1e-5-2": 20, "2e-5-1": 70, "2e-5-2": 80}, "1e-5-2"),
+        ("avg loss", {"1e-5-1": math.nan, "1e-5-2": 1, "2e-5-1": math.inf, "2e-5-2": 2, "3e-5-1": 5}, "3e-5-1"),
+    ],
+)
+def test_the_best_cell_is_of_the_setting_with_the_best_mean(capsys, metric, scores, winner):
+    write_runs(metric, scores)
+    assert f"Best cell: {winner}," in summary(capsys)
+
+
+def test_cells_that_learnt_nothing_are_not_ranked(capsys):
+    write_runs("accuracy", {"1e-5-1": 90}, updates=0)
+    with pytest.raises(SystemExit, match="no cell learnt anything"):
+        summary(capsys)
+    write_runs("accuracy", {"1e-5-2": 80, "2e-5-1": 60, "2e-5-2": 50}, updates=4)
+    output = summary(capsys)
+    assert "1e-5-1 learnt nothing" in output
+    assert "Best cell: 2e-5-1," in output
+
+
+def test_runs_on_other_data_or_batches_are_not_averaged(capsys):
+    write_runs("accuracy", {"1e-5-1": 90}, global_batch_size=16, data={"the task file's label_field": "stars"})
+    write_runs("accuracy", {"1e-5-2": 50}, global_batch_size=16, data={"the task file's label_field": "topic"})
+    with pytest.raises(SystemExit, match="differ in the task file's label_field"):
+        summary(capsys)
+    write_runs("accuracy", {"1e-5-2": 50}, global_batch_size=32)
+    assert "best seed of global_batch_size=16" in summary(capsys)
+
+
+def test_an_unknown_metric_is_refused_before_any_cell_starts():
+    with pytest.raises(SystemExit, match="Did you mean f1-macro"):
+        commands.main(["grid", *shlex.split(f"{GRID} --epochs 1 --lr 1e-2 --seed 1 --metric f1macro")])
+    assert not Path("runs").exists()
+
+
+def test_control_characters_in_a_grids_names_stay_text(capsys):
+    write_runs("accuracy", {"\x1b[2J/\x1b[31m\n-1": 90})
+    commands.main(["grid", "--summarize", "old/\x1b[2J"])
+    assert "\x1b" not in capsys.readouterr().out + Path("old/\x1b[2J/grid.csv").read_text()
+
+
+@pytest.mark.long
+def test_ctrl_c_lets_the_running_cells_save():
+    command = [sys.executable, "-m", "mastercopy", "grid", *shlex.split(f"{GRID} --epochs 9999 --lr 1e-2 --seed 1")]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, process_group=0) as process:
+        while not RunFolder("ck/glm/1e-2-1").tags():
+            assert process.poll() is None
+            time.sleep(0.05)
+        os.killpg(process.pid, signal.SIGINT)
+        assert "Run the same command to continue" in process.stderr.read()
+    assert "Ctrl-C stopped the run after iteration" in Path("runs/glm/1e-2-1/log.txt").read_text()

@@ -11,11 +11,15 @@ from pathlib import Path
 import pytest
 
 from mastercopy import runfolder
-from mastercopy.runfolder import BEST, RunFolder
+from mastercopy.runfolder import RunFolder
 from mastercopy.sources.native import NativeCheckpoint
+from mastercopy.tags import BEST
 from tests.support import faults
 from tests.support.launch import started
 from tests.support.programs import assert_same_files, logged, pretrain, pretrain_flags, run_program
+
+FP16 = "--fp16 --initial-loss-scale 64"
+LAYOUTS = ["", f"--zero-stage 3 {FP16}", "--zero-stage 2 --bf16", "--model-parallel-size 2", "--zero-stage 1"]
 
 
 def last_tag(tag):
@@ -35,13 +39,15 @@ def test_a_kill_before_each_step_of_a_save(tag):
     assert set(resumed_from) == {1, 2}
 
 
-@pytest.mark.parametrize("count", [8, pytest.param(200, marks=pytest.mark.long)])
+@pytest.mark.parametrize("count", [5, pytest.param(200, marks=pytest.mark.long)])
 def test_kills_at_random_moments_of_a_save(count):
     rng, tally = random.Random(count), Counter()
-    for tag in ("2", BEST):
-        faults.run(tag, f"--experiment-name whole-{tag}", 2, faults.every_validation_is_better).succeeded()
     for trial in range(count):
-        tag, mode = ("2", BEST)[trial % 2], ("", "--async-save")[trial // 2 % 2]
+        layout, tag = LAYOUTS[trial % 5], ("2", BEST)[trial % 2]
+        mode = layout + " --async-save" * (trial // 2 % 2)
+        whole = f"whole-{trial % 10}"
+        if not Path("ck", whole).exists():
+            faults.run(tag, f"{layout} --experiment-name {whole}", 2, faults.every_validation_is_better).succeeded()
         victims = (0, 1) if trial // 4 % 2 else (rng.randrange(2),)
         outcome = faults.run(
             tag, f"{mode} --experiment-name {trial}", 2, partial(faults.kill_after, tag, rng.random(), victims)
@@ -49,7 +55,7 @@ def test_kills_at_random_moments_of_a_save(count):
         assert -signal.SIGKILL in outcome.statuses
         assert 0 not in outcome.statuses
         tally[faults.assert_resumes_from_a_whole_checkpoint(tag, str(trial), mode, 2)] += 1
-        assert_same_files(f"ck/{trial}/{last_tag(tag)}", f"ck/whole-{tag}/{last_tag(tag)}")
+        assert_same_files(f"ck/{trial}/{last_tag(tag)}", f"ck/{whole}/{last_tag(tag)}")
     print(f"\n{count} kills; restarts by the iteration that they resumed from: {dict(tally)}")
 
 
@@ -71,7 +77,7 @@ def test_a_full_disk_fails_every_rank_and_spares_the_earlier_checkpoint(victim, 
     pretrain(f"{faults.PRETRAIN} {flags}", 2, partial(_disk_fills, victim)).refused(
         "cannot save ck/glm/2", f"rank {victim}"
     )
-    assert {path.name for path in Path("ck/glm").iterdir()} == {".lock", "1", runfolder.TRACKER}
+    assert {path.name for path in Path("ck/glm").iterdir()} == {".lock", ".run.json", "1", runfolder.TRACKER}
     assert NativeCheckpoint(runfolder.locate("ck/glm")).record["iteration"] == 1
 
 
@@ -109,7 +115,7 @@ def test_pruning_removes_only_what_was_written_here(mode):
     Path("ck/glm/1/notes.txt").write_text("mine")
     pretrain(flags).succeeded()
     assert [path.name for path in Path("ck/glm/1").iterdir()] == ["notes.txt"]
-    assert RunFolder("ck/glm").tags() == ["1", "4", "5"]
+    assert RunFolder("ck/glm").tags() == ["4", "5"]
 
 
 def _log_disk_fills():

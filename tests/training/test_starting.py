@@ -38,7 +38,7 @@ def test_pretraining_learns_and_writes_its_logs():
     lines = json_lines("runs/glm/metrics.jsonl")
     assert [line["iteration"] for line in lines] == [10, 20, 30, 40]
     speeds = ["tokens_per_second", "model_flops_per_second", "peak_memory_bytes"]
-    assert list(lines[0]) == ["iteration", "loss", "lr", "grad_norm", "loss_scale", "skipped", *speeds]
+    assert list(lines[0]) == ["iteration", "loss", "lr", "grad_norm", "loss_scale", "skipped", "retries", *speeds]
     assert all(lines[0][name] > 0 for name in speeds)
     assert [line["iteration"] for line in json_lines("runs/glm/validation.jsonl")] == [20, 40]
     assert json_lines("runs/glm/validation.jsonl")[-1]["loss"] < 3.2 < lines[0]["loss"]
@@ -202,7 +202,7 @@ def test_resume_does_not_take_a_newer_format_for_damage(base):
 
 @pytest.mark.parametrize(("ranks", "more"), [(1, ""), (2, "--async-save")])
 def test_finetuning_resumes_bit_exactly_in_the_middle_of_an_epoch(ranks, more):
-    flags = f"--epochs 3 --batch-size {4 // ranks} --fp16 --initial-loss-scale 64 --hysteresis 1"
+    flags = f"--epochs 3 --batch-size {4 // ranks} --fp16 --initial-loss-scale 64 --hysteresis 1 --on-overflow skip"
     flags += f" --save-epoch 100 --resume {more}"
     overflow = partial(spies.poison, "word_embeddings.weight", {4, 5})
     finetune(f"{flags} --experiment-name whole", ranks, overflow).succeeded()

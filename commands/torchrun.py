@@ -1,0 +1,28 @@
+"""torchrun as the shell scripts start it: without its own traceback, which would bury the ranks' last line."""
+
+import logging
+import signal
+import sys
+
+from torch.distributed.elastic.multiprocessing.api import SignalException
+from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
+from torch.distributed.run import parse_args, run
+
+
+def main() -> None:
+    for part in ("multiprocessing.api", "agent.server.api"):
+        logging.getLogger(f"torch.distributed.elastic.{part}").setLevel(logging.CRITICAL)
+    try:
+        run(parse_args(sys.argv[1:]))
+    except SignalException as error:
+        sys.exit(128 + error.sigval)
+    except ChildFailedError as error:
+        for rank, failure in sorted(error.failures.items()):
+            if failure.exitcode < 0 and failure.exitcode != -signal.SIGTERM:  # with which torchrun ends the rest
+                print(f"error: rank {rank} was ended by {failure.signal_name()}.", file=sys.stderr)
+        statuses = [failure.exitcode for failure in error.failures.values()]
+        sys.exit(max(1, *statuses))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,93 @@
+"""What the library publishes opens, and takes the place of nothing that it should not."""
+
+import os
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+
+import commands
+import mastercopy
+from mastercopy import manifest
+from tests.support import filesystems
+from tests.support.launch import launch
+
+
+@pytest.mark.parametrize(
+    "extra", ["x" * (65 << 20), [[0]] * (4 << 20)], ids=["too large", "too large once it is indented"]
+)
+def test_a_checkpoint_that_would_not_open_replaces_nothing(extra):
+    model = nn.Linear(2, 2)
+    mastercopy.save("ck", model, extra="good")
+    with pytest.raises(mastercopy.CheckpointError, match=f"{manifest.MAX_BYTES >> 20} MiB"):
+        mastercopy.save("ck", model, extra=extra)
+    assert mastercopy.load("ck", model) == "good"
+    assert list(Path().glob(".ck*")) == []
+
+
+def _save_again_and_again():
+    """The two processes share no process group."""
+    model, value = nn.Linear(200, 200), int(os.environ.pop("RANK"))
+    os.environ["WORLD_SIZE"] = "1"
+    nn.init.constant_(model.weight, value)
+    Path(f"ready-{value}").touch()
+    while len(list(Path().glob("ready-*"))) < 2:
+        pass
+    for _ in range(20):
+        mastercopy.save("ck", model, extra=value)
+
+
+def test_two_savers_on_one_path_take_turns():
+    launch(_save_again_and_again, 2).succeeded()
+    model = nn.Linear(200, 200)
+    value = mastercopy.load("ck", model)
+    assert torch.all(model.weight == value)
+    assert list(Path().glob(".ck*")) == []
+
+
+def test_a_write_protected_checkpoint_is_not_replaced():
+    model = nn.Linear(2, 2)
+    mastercopy.save("ck", model, extra="kept")
+    filesystems.write_protect("ck")
+    with pytest.raises(mastercopy.CheckpointError, match="write-protected"):
+        mastercopy.save("ck", model)
+    assert mastercopy.load("ck", model) == "kept"
+
+
+@pytest.mark.parametrize("url", ["s3://bucket/x", Path("gs://bucket/x"), "HTTPS://127.0.0.1/x", "zip::s3://bucket/x"])
+def test_no_url_becomes_a_local_folder(url):
+    model = nn.Linear(2, 2)
+    mastercopy.save("ck", model)
+    before = sorted(Path().iterdir())
+    for call in (mastercopy.save, mastercopy.load):
+        with pytest.raises(mastercopy.CheckpointError, match="is a URL"):
+            call(url, model)
+    for command in (
+        ["export", "ck", url, "--format", "safetensors"],
+        ["import", "ck", url],
+        ["inspect", url],
+        ["demo", url],
+        ["grid", "--summarize", url],
+    ):
+        with pytest.raises(SystemExit, match="is a URL"):
+            commands.main(list(map(str, command)))
+    assert sorted(Path().iterdir()) == before
+
+
+def test_control_characters_in_names_stay_text(capsys):
+    name, escaped = "a\x1b[2J\nerror: forged", r"a\u001b[2J\u000aerror: forged"
+    mastercopy.save(name, nn.ModuleDict({name: nn.Linear(2, 2)}))
+    with pytest.raises(mastercopy.CheckpointError) as error:
+        mastercopy.load(name, nn.Linear(2, 2))
+    assert str(error.value).count(escaped) == 3
+    for command in (
+        ["inspect", name],
+        ["verify", name],
+        ["export", name, f"{name}-out", "--trainable-only", "--format", "safetensors"],
+    ):
+        commands.main(command)
+        printed = capsys.readouterr().out
+        assert escaped in printed
+        assert "\x1b" not in printed
+        assert "\nerror" not in printed

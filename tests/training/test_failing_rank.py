@@ -1,0 +1,171 @@
+"""A failure on one rank, at any stage, ends both within seconds and with one line."""
+
+import os
+import pkgutil
+import shlex
+import signal
+import time
+from functools import partial
+from pathlib import Path
+
+import pytest
+import torch
+
+import generate_samples
+from mastercopy.sources.native import NativeCheckpoint
+from tests.support.launch import started
+from tests.support.programs import finetune_flags, pretrain, pretrain_flags, run_program
+
+TP, ZERO = "--model-parallel-size 2", "--zero-stage 3"
+SECONDS = 10
+# The program, its layout, the rank that fails, and the function in which it does.
+STAGES = [
+    ("save", TP, 1, "mastercopy.live.split:Split.join"),
+    ("save", ZERO, 1, "mastercopy.relay:Relay.__init__"),
+    ("save", f"{ZERO} --async-save", 0, "mastercopy.relay:Relay._received"),
+    ("save", "", 0, "mastercopy.publishing:publish"),
+    ("load", ZERO, 1, "mastercopy.live.state:LiveState.write"),
+    ("evaluate", ZERO, 1, "tasks.choices.task:ChoiceTask.evaluate"),
+    ("decode", TP, 1, "tasks.generation.decoder:Decoder.write"),
+]
+MORE_STAGES = [
+    ("save", "", 1, "training.random_state:capture"),
+    ("save", ZERO, 1, "mastercopy.live.state:LiveState.check"),
+    ("save", ZERO, 0, "mastercopy.live.state:LiveState.runs"),
+    ("save", "", 0, "mastercopy.runfolder:RunFolder.prepare"),
+    ("save", "", 0, "mastercopy.publishing:staged"),
+    ("save", TP, 0, "mastercopy.live.split:Split.join"),
+    ("save", TP, 1, "mastercopy.live.split:Split.gather"),
+    ("save", f"{TP} --async-save", 1, "mastercopy.saving:_on_host"),
+    ("save", ZERO, 1, "mastercopy.relay:Relay.start"),
+    ("save", ZERO, 1, "mastercopy.relay:Relay.pieces"),
+    ("save", "--zero-stage 2", 0, "mastercopy.relay:Relay.finish"),
+    ("save", ZERO, 1, "mastercopy.disk:ChecksummedFile.write"),
+    ("save", "--async-save", 1, "mastercopy.disk:ChecksummedFile.write"),
+    ("save", "", 0, "mastercopy.manifest:encode"),
+    ("save", "", 0, "mastercopy.runfolder:RunFolder.track"),
+    ("load", "", 0, "mastercopy.runfolder:RunFolder.checkpoints"),
+    ("load", "", 1, "mastercopy.manifest:read"),
+    ("load", "", 1, "mastercopy.manifest:check_file"),
+    ("load", ZERO, 0, "mastercopy.tensorfile:TensorFiles.read"),
+    ("load", TP, 1, "mastercopy.live.split:Split.own_shard"),
+    ("load", ZERO, 1, "mastercopy.live.state:LiveState.write_optimizer"),
+    ("load", "", 1, "training.random_state:restore"),
+    ("step", "", 1, "training.loop:Trainer.step"),
+    ("step", ZERO, 0, "torch:Tensor.backward"),
+    ("step", "", 1, "tasks.pretraining:Pretraining.evaluate"),
+    ("evaluate", "", 1, "training.evaluation:from_each_copy"),
+    ("evaluate", TP, 0, "model:GLMModel.forward"),
+    ("evaluate", "", 0, "tasks.choices.dataset:Dataset.metrics"),
+    ("evaluate", "", 1, "tasks.finetuning:Finetuning.evaluate_best"),
+    ("decode", "", 1, "tasks.generation.decoder:Decoder.write"),
+    ("decode", TP, 0, "model:GLMModel.forward"),
+    ("decode", "", 0, "generate_samples:completed"),
+]
+
+
+def _fail_in(place, victim, failure):
+    def fail(*_, **__):
+        Path("failed").touch()
+        failure()
+
+    if int(os.environ["RANK"]) == victim:
+        module, _, path = place.partition(":")
+        owner, _, name = path.rpartition(".")
+        setattr(pkgutil.resolve_name(f"{module}:{owner}"), name, fail)
+
+
+def _run_out_of_memory():
+    raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB\nA second line")
+
+
+def _run(program, flags, prepare):
+    if program != "generate":
+        return run_program(program, flags, prepare)
+    prepare()
+    return generate_samples.main(shlex.split(flags))
+
+
+@pytest.fixture(scope="module")
+def base(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("base")
+    (folder / "corpus.txt").write_text("the river rose in the night\n" * 40)
+    (folder / "prompts.txt").write_text("a [MASK] rose\nthe [MASK] slept\n")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(folder)
+        pretrain("--train-iters 1").succeeded()
+    return folder
+
+
+def outcome_of(kind, layout, prepare, base):
+    model = f"--load-pretrained {base}/ck/glm"
+    program, flags = {
+        "save": ("pretrain", pretrain_flags("--train-iters 3 --save-interval 1")),
+        "step": ("pretrain", pretrain_flags("--train-iters 3 --eval-interval 1")),
+        "load": ("pretrain", pretrain_flags(f"--train-iters 3 --load {base}/ck/glm --train-data {base}/corpus.txt")),
+        "evaluate": ("finetune", finetune_flags(f"--epochs 0 --cloze-eval {model}")),
+        "decode": ("generate", f"{model} --input-file {base}/prompts.txt --batch-size 1 --tgt-seq-length 4"),
+    }[kind]
+    with started(_run, 2, program, f"{flags} {layout}", prepare) as job:
+        job.wait_until(Path("failed").exists)
+        outcome = job.finish(timeout=SECONDS)
+    for dump in ("frame #", "terminate called", "Traceback", "c10::"):
+        assert dump not in outcome.output
+    for file in Path("ck").glob("glm/[0-9]*/manifest.json"):
+        NativeCheckpoint(file.parent)
+    return outcome
+
+
+@pytest.mark.parametrize(
+    ("kind", "layout", "victim", "place"),
+    [*STAGES, *(pytest.param(*stage, marks=pytest.mark.long) for stage in MORE_STAGES)],
+)
+def test_an_error_on_one_rank_ends_both(base, kind, layout, victim, place):
+    outcome = outcome_of(kind, layout, partial(_fail_in, place, victim, _run_out_of_memory), base)
+    outcome.refused(f"rank {victim} failed", "out of memory")
+    assert "A second line" not in outcome.output
+
+
+def _overflow_on_rank_one():
+    from model import GLMModel
+
+    forward = GLMModel.forward
+
+    def patched(*args, **keywords):
+        Path("failed").touch()
+        result = forward(*args, **keywords)
+        return result * torch.inf if os.environ["RANK"] == "1" else result
+
+    GLMModel.forward = patched
+
+
+def test_an_overflow_on_the_prompts_of_one_rank_ends_both(base):
+    outcome_of("decode", "", _overflow_on_rank_one, base).refused("not finite")
+
+
+def _be_killed():
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def _busy_while_the_other_dies():
+    _fail_in("training.loop:Trainer.step", 1, _be_killed)
+    _fail_in("training.loop:Trainer.step", 0, partial(time.sleep, 600))
+
+
+def test_a_busy_rank_notices_that_another_was_killed(base):
+    outcome = outcome_of("step", "", _busy_while_the_other_dies, base)
+    assert outcome.statuses == [1, -signal.SIGKILL]
+    assert outcome.output.count("error: another rank has ended") == 1
+
+
+@pytest.mark.gpu
+def test_a_failure_on_one_gpu_ends_both(base):
+    from tests.gpu.support import needs
+    from tests.support.launch import on_gpus
+
+    needs(ranks=2)
+    with on_gpus():
+        outcome = outcome_of(
+            "save", TP, partial(_fail_in, "mastercopy.live.split:Split.gather", 1, _run_out_of_memory), base
+        )
+    outcome.refused("rank 1 failed", "out of memory")

@@ -1,0 +1,85 @@
+"""Pruning, protected checkpoints and network file systems: a save neither destroys nor blocks."""
+
+import errno
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+
+from mastercopy.sources.native import NativeCheckpoint
+from tests.support import filesystems, spies
+from tests.support.launch import started
+from tests.support.programs import finetune, pretrain, pretrain_flags, run_program
+
+RUN = "--train-iters 4 --save-interval 1 --eval-iters 0 --keep-last 1 --resume"
+
+
+def folders():
+    return sorted(path.name for path in Path("ck/glm").iterdir() if path.is_dir())
+
+
+def test_a_rolling_checkpoint_does_not_count_among_the_last():
+    finetune("--epochs 6 --batch-size 21 --save-epoch 2 --keep-last 2 --resume --exit-interval 5").succeeded()
+    assert folders() == ["2", "4", "5", "best"]
+
+
+def test_a_write_protected_checkpoint_is_kept_and_stops_nothing():
+    pretrain(f"{RUN} --exit-interval 1").succeeded()
+    filesystems.write_protect("ck/glm/1")
+    outcome = pretrain(f"{RUN} --exit-interval 3", 1, filesystems.obey_permissions).succeeded()
+    assert outcome.output.count("ck/glm/1 is write-protected, and is not pruned") == 1
+    pretrain(RUN).succeeded()  # root could delete it
+    assert folders() == ["1", "4"]
+    assert NativeCheckpoint(Path("ck/glm/1")).record["iteration"] == 1
+
+
+def _deleting_fails():
+    unlink = os.unlink
+
+    def patched(path, **keywords):
+        if str(path).endswith(".safetensors"):
+            raise OSError(errno.EIO, "Input/output error")
+        unlink(path, **keywords)
+
+    os.unlink = patched
+
+
+def test_a_failure_to_prune_is_a_warning_and_the_next_start_tidies_up():
+    outcome = pretrain(f"{RUN} --exit-interval 3 --async-save", 2, _deleting_fails).succeeded()
+    assert "could not be deleted" in outcome.output
+    pretrain(RUN).succeeded()
+    assert folders() == ["4"]
+
+
+@pytest.mark.parametrize("behaviour", [filesystems.like_nfs, filesystems.like_smb])
+def test_a_resumed_run_prunes_on_a_network_file_system(behaviour):
+    pretrain(f"{RUN} --exit-interval 1", 2).succeeded()
+    assert "WARNING" not in pretrain(RUN, 2, behaviour).succeeded().output
+    assert folders() == ["4"]
+
+
+def _remove_the_folders_after_a_step():
+    def remove(trainer):
+        if trainer.progress.iteration == 2:
+            shutil.rmtree("ck")
+
+    spies.after("step", remove)
+
+
+def test_a_run_folder_that_is_removed_comes_back_locked():
+    flags = f"{RUN} --train-iters 100000"
+    with started(run_program, 1, "pretrain", pretrain_flags(flags), _remove_the_folders_after_a_step) as job:
+        job.wait_for_output("Saved ck/glm/3")
+        pretrain(f"{RUN} --summary-dir elsewhere").refused("ck/glm is in use by another job")
+
+
+@pytest.mark.parametrize(
+    "flag",
+    ["--save", "--summary-dir", "--cache-dir", "--load", "--load-pretrained", "--train-data", "--deepspeed_config"],
+)
+def test_a_url_is_refused_without_its_password(flag):
+    before = sorted(Path().iterdir())
+    line = pretrain(f"--train-iters 1 {flag} s3://me:secret@bucket/x").refused("URL", "s3://")
+    assert "secret" not in line
+    assert sorted(Path().iterdir()) == before

@@ -1,0 +1,124 @@
+"""Which checkpoint `--resume` continues, and what becomes of the others in the run's folder."""
+
+import secrets
+from collections.abc import Callable
+from pathlib import Path
+
+from mastercopy import ranks
+from mastercopy.errors import CheckpointError, DamagedCheckpoint
+from mastercopy.runfolder import TRACKER, RunFolder
+from mastercopy.sources.base import Source
+from mastercopy.tags import BEST, TAG_NAME, RunId, Tag
+
+_AFRESH = "To start afresh, replace --resume by --overwrite."
+
+
+def latest_checkpoint(folder: RunFolder, open_source: Callable[[str], Source]) -> Source | None:
+    """Open the run's own latest whole checkpoint. Gives None if it has saved none. All ranks call."""
+    candidates = ranks.decided_once(lambda: _candidates(folder))
+    damage = []
+    for name, is_own in reversed(candidates):
+        try:
+            source = open_source(str(folder.folder(name)))
+        except DamagedCheckpoint as error:
+            damage.append(error)
+            ranks.warn(f"--resume passes over the checkpoint {name}: {error}")
+            continue
+        if not is_own:
+            raise _of_another_run(folder, name)
+        return source
+    if damage:
+        raise CheckpointError(
+            f"none of the {len(damage)} checkpoint(s) in {folder.path} can be resumed. "
+            f"The newest: {damage[0]} {_AFRESH}"
+        )
+    return None
+
+
+def _candidates(folder: RunFolder) -> list[tuple[str, bool]]:
+    """Each checkpoint's name, oldest first, and whether it is the run's own. Stops where the latest is unclear."""
+    tags = folder.checkpoints()
+    tracked = folder.tracked()
+    for tag in tags:
+        is_outdated = tracked and tracked.has_manifest and tag.name.isdecimal() and tag.iteration < tracked.iteration
+        if tag.problem and not is_outdated:
+            raise CheckpointError(tag.problem)
+    run = _run_of(folder, tags)
+    described = [tag for tag in tags if tag.has_manifest]
+    for tag in described:
+        if not tag.belongs_to(run):
+            raise _of_another_run(folder, tag.name)
+        if tag.name.isdecimal() and int(tag.name) != tag.iteration:
+            ranks.say(f"Notice: {folder.path / tag.name} holds iteration {tag.iteration}, and counts as that.")
+    if run is None and tracked and tracked.settings and described[-1].settings not in ("", tracked.settings):
+        raise _of_another_run(folder, described[-1].name)
+    _check_tracker(folder, tags)
+    return [(tag.name, tag.belongs_to(run)) for tag in tags]
+
+
+def _run_of(folder: RunFolder, tags: list[Tag]) -> RunId | None:
+    return folder.identity() or next((tag.run for tag in reversed(tags) if tag.run), None)
+
+
+def _check_tracker(folder: RunFolder, tags: list[Tag]) -> None:
+    named = folder.read_tracker(TRACKER)
+    if named is None or folder.tracked():
+        return
+    missing = f"{folder.path / TRACKER} names the checkpoint {named[:40]!r}, which is not there"
+    if not tags:
+        raise CheckpointError(f"{missing}, and the folder holds no other. Put it back. {_AFRESH}")
+    ranks.warn(f"{missing}. The latest that is there is {tags[-1].name}.")
+
+
+def _of_another_run(folder: RunFolder, name: str) -> CheckpointError:
+    return CheckpointError(
+        f"{folder.path / name} was saved by another run, so it is unclear what --resume should continue. "
+        "Move it out of that folder, or replace --resume by --load and the checkpoint to continue."
+    )
+
+
+def clear_the_way(folder: RunFolder, continued: Path | None, stem: str) -> tuple[RunId, bool]:
+    """Move the checkpoints that are not the run's past to `<stem>-N`. Call it once loading has succeeded.
+
+    Gives the run's identity, and whether the checkpoint that it continues lies in this folder. All ranks call.
+    """
+    run, is_here = ranks.decided_once(lambda: _clear_the_way(folder, continued, stem))
+    return RunId(*run), is_here
+
+
+def _clear_the_way(folder: RunFolder, continued: Path | None, stem: str) -> tuple[RunId, bool]:
+    tags = folder.checkpoints()
+    own = [tag for tag in tags if continued and folder.folder(tag.name).resolve() == continued.resolve()]
+    if not own:
+        # A copy under a name of the user's stays where it is: the new identity disowns it.
+        move_aside(folder, [tag.name for tag in tags if TAG_NAME.fullmatch(tag.name)], stem)
+        folder.forget()
+        return RunId(secrets.token_hex(8)), False
+    start = own[-1]
+    run = _run_of(folder, tags)
+    if run is None or not start.belongs_to(run):
+        run = start.run or RunId(secrets.token_hex(8), unnamed_until=start.iteration)
+    later = tags[tags.index(start) + 1 :]
+    foreign = [tag for tag in tags if tag.has_manifest and not tag.belongs_to(run) and TAG_NAME.fullmatch(tag.name)]
+    move_aside(folder, [tag.name for tag in tags if tag in later or tag in foreign], stem)
+    if folder.identity() not in (None, run):
+        folder.forget()
+    folder.track(start.name)
+    return run, True
+
+
+def move_aside(folder: RunFolder, names: list[str], stem: str) -> None:
+    if names:
+        ranks.say(f"Notice: moved the earlier checkpoint(s) {', '.join(names)} to {folder.set_aside(names, stem)}.")
+
+
+def check_best(folder: RunFolder, continued: Path, open_source: Callable[[str], Source]) -> None:
+    """Move `best` aside if it is damaged, so that the run makes a new one. All ranks call."""
+    best = folder.folder(BEST)
+    if not ranks.decided_once(lambda: folder.describe(BEST) is not None and best.resolve() != continued.resolve()):
+        return
+    try:
+        open_source(str(best))
+    except DamagedCheckpoint as error:
+        ranks.warn(f"the best checkpoint is lost, and the next validation will make a new one: {error}")
+        ranks.decided_once(lambda: move_aside(folder, [BEST], "damaged"))
