@@ -29,7 +29,7 @@ def test_a_few_shot_run_makes_every_update_of_its_fp32_twin(shared, layout):
     assert logged("whole", "skipped") == [0] * 4
     assert logged("whole", "retries")[0] > 10
     assert f"{logged('whole', 'retries')[0]} retries" in outcome.output
-    assert {scalars["step"] for scalars in manifest("ck/whole/best")["scalars"].values()} == {4}
+    assert {scalars["step"] for scalars in manifest("ck/whole/best")["optimizer_scalars"].values()} == {4}
     for field in ("loss", "grad_norm"):
         assert logged("whole", field) == pytest.approx(logged("twin", field), rel=0.01)
     assert logged("whole", "lr") == logged("twin", "lr")

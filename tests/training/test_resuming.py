@@ -32,7 +32,7 @@ def names(folder):
 def test_a_copy_under_a_higher_number_is_not_the_latest():
     pretrain(f"{RUN} --exit-interval 4").succeeded()
     shutil.copytree("ck/glm/2", "ck/glm/20261225")
-    assert "ck/glm/4 (mastercopy) after iteration 4" in pretrain(f"{RUN} --keep-last 1").succeeded().output
+    assert "ck/glm/4 (mastercopy checkpoint) after iteration 4" in pretrain(f"{RUN} --keep-last 1").succeeded().output
     assert names("ck/glm") == ["20261225", "8"]
 
 
@@ -40,7 +40,10 @@ def test_a_run_leaves_the_runs_below_it_alone():
     pretrain(f"{RUN} --train-iters 2 --experiment-name exp/2").succeeded()
     outcome = pretrain(f"{RUN} --train-iters 4 --experiment-name exp --exit-interval 2").succeeded()
     assert "Continuing" not in outcome.output
-    assert "ck/exp/02 (mastercopy) after" in pretrain(f"{RUN} --train-iters 4 --experiment-name exp").succeeded().output
+    assert (
+        "ck/exp/02 (mastercopy checkpoint) after"
+        in pretrain(f"{RUN} --train-iters 4 --experiment-name exp").succeeded().output
+    )
     assert (names("ck/exp"), names("ck/exp/2")) == (["02", "2", "4"], ["2"])
 
 
