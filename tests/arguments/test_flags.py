@@ -113,3 +113,26 @@ def test_a_script_may_change_its_arguments_in_place():
     args.hidden_size, args.fp32_modules = 8, ["mlp"]
     assert (as_settings(args).hidden_size, as_settings(args).fp32_modules) == (8, ("mlp",))
     assert "hidden_size" in as_settings(args).explicit
+
+
+@pytest.mark.parametrize(("ranks", "batch_and_passes"), [(1, (6, 4)), (2, (6, 2)), (3, (4, 2)), (4, (6, 1))])
+def test_a_script_gets_even_passes_that_add_up_to_the_global_batch(monkeypatch, ranks, batch_and_passes):
+    monkeypatch.setenv("WORLD_SIZE", str(ranks))
+    args = get_args(["--global-batch-size", "24", "--batch-size", "7"])
+    assert (args.batch_size, args.gradient_accumulation_steps) == batch_and_passes
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        ("--global-batch-size 7", "Choose a multiple of 2"),
+        ("--global-batch-size 32 --batch-size 4 --gradient-accumulation-steps 2", "Leave the accumulation out"),
+        ("--global-batch-size 8 --deepspeed --deepspeed_config ds.json", "contradicts --global-batch-size 8"),
+        ("--global-batch-size 0", "--global-batch-size"),
+    ],
+)
+def test_a_global_batch_that_cannot_be_had_is_refused(monkeypatch, flags, words):
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    Path("ds.json").write_text('{"train_batch_size": 16}')
+    with pytest.raises(MastercopyError, match=words):
+        get_args(flags.split())

@@ -5,19 +5,20 @@ from pathlib import Path
 
 import pytest
 import torch
+import transformers
 from torch import nn
 
 import commands
 import mastercopy
+import mastercopy.hf
 from mastercopy import manifest
 from tests.support import filesystems
 from tests.support.launch import launch
 
 
-@pytest.mark.parametrize(
-    "extra", ["x" * (65 << 20), [[0]] * (4 << 20)], ids=["too large", "too large once it is indented"]
-)
-def test_a_checkpoint_that_would_not_open_replaces_nothing(extra):
+@pytest.mark.parametrize("is_indented", [False, True], ids=["too large", "too large once it is indented"])
+def test_a_checkpoint_that_would_not_open_replaces_nothing(is_indented):
+    extra = ["x" * (63 << 20), [0] * (1 << 18)] if is_indented else "x" * (65 << 20)
     model = nn.Linear(2, 2)
     mastercopy.save("ck", model, extra="good")
     with pytest.raises(mastercopy.CheckpointError, match=f"{manifest.MAX_BYTES >> 20} MiB"):
@@ -73,6 +74,16 @@ def test_no_url_becomes_a_local_folder(url):
         with pytest.raises(SystemExit, match="is a URL"):
             commands.main(list(map(str, command)))
     assert sorted(Path().iterdir()) == before
+
+
+def test_the_transformers_trainer_refuses_urls():
+    def trainer(output):
+        return mastercopy.hf.Trainer(nn.Linear(2, 2), transformers.TrainingArguments(output, use_cpu=True))
+
+    for call in (trainer, trainer("out").save_model, trainer("out").train):
+        with pytest.raises(mastercopy.CheckpointError, match="is a URL"):
+            call("s3://bucket/x")
+    assert not Path("s3:").exists()
 
 
 def test_control_characters_in_names_stay_text(capsys):

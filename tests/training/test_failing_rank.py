@@ -13,7 +13,8 @@ import torch
 
 import generate_samples
 from mastercopy.sources.native import NativeCheckpoint
-from tests.support.launch import started
+from tests.gpu.support import needs
+from tests.support.launch import on_gpus, started
 from tests.support.programs import finetune_flags, pretrain, pretrain_flags, run_program
 
 TP, ZERO = "--model-parallel-size 2", "--zero-stage 3"
@@ -160,9 +161,6 @@ def test_a_busy_rank_notices_that_another_was_killed(base):
 
 @pytest.mark.gpu
 def test_a_failure_on_one_gpu_ends_both(base):
-    from tests.gpu.support import needs
-    from tests.support.launch import on_gpus
-
     needs(ranks=2)
     with on_gpus():
         outcome = outcome_of(

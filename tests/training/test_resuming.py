@@ -154,3 +154,12 @@ def test_a_changed_global_batch_is_reported_and_the_rate_keeps_its_place_by_samp
     assert "the global batch changes from 2 to 4" in outcome.output
     assert "--global-batch-size 2" in outcome.output
     assert manifest("ck/glm/12")["record"]["global_batch_size"] == 4
+
+
+def test_pretraining_with_another_global_batch_goes_on_at_its_rate_and_ends_at_the_floor():
+    flags = "--train-iters 8 --eval-iters 0 --lr-decay-style linear --lr-decay-ratio 0 --batch-size 2 --resume"
+    pretrain(f"{flags} --exit-interval 4").succeeded()
+    outcome = pretrain(f"{flags} --global-batch-size 4 --train-iters 6").succeeded()
+    samples_before = [0, 2, 4, 6, 8, 12]
+    assert logged("glm", "lr") == pytest.approx([1e-2 * (1 - seen / 16) for seen in samples_before])
+    assert "the global batch changes from 2 to 4" in outcome.output
