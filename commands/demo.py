@@ -31,9 +31,10 @@ _THINGS, _STATES = ("list", "file", "queue", "buffer"), ("empty", "closed", "sor
 
 def main(argv: Sequence[str]) -> None:
     parser = OneLineParser("mastercopy demo", description=__doc__)
-    parser.add_argument("folder", nargs="?", default="mastercopy-demo", type=Path, help="where to work (%(default)s)")
-    folder, started = parser.parse_args(argv).folder, time.monotonic()
-    refuse_url(folder, "the folder")
+    parser.add_argument("folder", nargs="?", default="mastercopy-demo", help="where to work (%(default)s)")
+    typed, started = parser.parse_args(argv).folder, time.monotonic()
+    refuse_url(typed, "the folder")
+    folder = Path(typed)
     data, checkpoints = folder / "data", folder / "checkpoints"
     _write_data(data)
     shared = ["--save", str(checkpoints), "--summary-dir", str(folder), "--overwrite"]

@@ -11,12 +11,14 @@ from mastercopy.errors import MastercopyError
 from mastercopy.urls import refuse_url
 
 
-def check_destination(destination: Path, source: str) -> None:
-    refuse_url(destination, "DST")
+def checked_destination(typed: str, source: str) -> Path:
+    refuse_url(typed, "DST")
+    destination = Path(typed)
     if destination.exists() and (not destination.is_dir() or any(destination.iterdir())):
         raise MastercopyError(f"{destination} exists and is not an empty folder. Name a new one.")
     if destination.resolve().is_relative_to(Path(source).resolve()):
         raise MastercopyError(f"{destination} lies inside the source, {source}. Name a folder outside it.")
+    return destination
 
 
 @contextmanager

@@ -1,9 +1,8 @@
 """`mastercopy export`: write a checkpoint's weights in another format."""
 
 from collections.abc import Sequence
-from pathlib import Path
 
-from commands.destination import check_destination, whole_or_absent
+from commands.destination import checked_destination, whole_or_absent
 from commands.reporting import reporting, tool_parser
 from mastercopy.errors import MastercopyError, printable, some_of
 
@@ -12,7 +11,7 @@ def main(argv: Sequence[str]) -> None:
     parser = tool_parser("export", __doc__)
     add = parser.add_argument
     add("source", metavar="SRC", help="a run folder (its best, else its newest) or a tag folder")
-    add("destination", metavar="DST", type=Path, help="a new folder")
+    add("destination", metavar="DST", help="a new folder")
     add(
         "--format",
         required=True,
@@ -34,7 +33,7 @@ def main(argv: Sequence[str]) -> None:
     from model.export import write_gpt2
 
     with reporting(options.json) as report:
-        check_destination(options.destination, options.source)
+        options.destination = checked_destination(options.destination, options.source)
         if options.model_parallel_size != 1 and options.format != "glm":
             raise MastercopyError("--model-parallel-size goes with --format glm only.")
         source = with_pefts_file(open_any(options.source, prefer_best=True, prefer_masters=True))

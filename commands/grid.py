@@ -8,8 +8,8 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Sequence
-from contextlib import redirect_stdout, suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, redirect_stdout, suppress
 from dataclasses import dataclass
 from itertools import product
 from pathlib import Path
@@ -52,7 +52,7 @@ def _parser() -> argparse.ArgumentParser:
         default="best",
         help="checkpoints left: all, each cell's best, or only the best cell's",
     )
-    add("--summarize", nargs="+", type=Path, metavar="FOLDER", help="only summarise these existing run folders")
+    add("--summarize", nargs="+", metavar="FOLDER", help="only summarise these existing run folders")
     add("--metric", help="the metric that the summary ranks by (the first)")
     return parser
 
@@ -65,11 +65,12 @@ def main(argv: Sequence[str]) -> None:
             raise MastercopyError(f"--summarize takes only --metric, not {flags[0]}.")
         for folder in options.summarize:
             refuse_url(folder, "--summarize")
-        summarise(options.summarize, options.metric)
+        summarise(list(map(Path, options.summarize)), options.metric)
         return
     if options.ranks < 1 or (options.parallel is not None and options.parallel < 1):
         raise MastercopyError("--ranks and --parallel must be 1 or more.")
-    cells = _cells(options, flags)
+    with _world_of(options.ranks):
+        cells = _cells(options, flags)
     for cell in cells:
         _check_unchanged(cell, options.ranks)
     waiting = [cell for cell in cells if not (cell.folder / FINAL_RESULTS).exists()]
@@ -87,6 +88,18 @@ def main(argv: Sequence[str]) -> None:
         raise MastercopyError(
             f"{len(failed)} cell(s) failed: {some_of(cell.name for cell in failed)}. See log.txt in each."
         )
+
+
+@contextmanager
+def _world_of(ranks: int) -> Iterator[None]:
+    """Whether flags are valid depends on the number of ranks."""
+    earlier = os.environ.copy()
+    os.environ["WORLD_SIZE"] = str(ranks)
+    try:
+        yield
+    finally:
+        del os.environ["WORLD_SIZE"]
+        os.environ.update(earlier)
 
 
 def _cells(options: argparse.Namespace, flags: list[str]) -> list[_Cell]:

@@ -16,6 +16,7 @@ class Run:
     settings: dict[str, Any]
     results: dict[str, Any]
     provenance: dict[str, Any]  # empty for a run of the first release, or of the 2021 code
+    fixes_global_batch: bool
 
     def learnt_nothing(self) -> bool:
         if self.provenance:
@@ -48,9 +49,9 @@ def _read(folder: Path) -> Run:
     lr, _, seed = folder.name.rpartition("-")
     has_config = (folder / "config.json").exists()
     settings: dict[str, Any] = read_object(folder / "config.json") if has_config else {"lr": lr, "seed": seed}
-    provenance = _provenance(folder)
-    settings["global_batch_size"] = provenance.get("global_batch_size")
-    return Run(folder, settings, read_object(results), provenance)
+    provenance, given = _provenance(folder), settings.get("global_batch_size")
+    settings["global_batch_size"] = given or provenance.get("global_batch_size")
+    return Run(folder, settings, read_object(results), provenance, fixes_global_batch=bool(given))
 
 
 def _provenance(folder: Path) -> dict[str, Any]:

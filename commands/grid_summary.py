@@ -64,19 +64,29 @@ def _common_metrics(runs: Sequence[Run]) -> list[str]:
 
 def _by_setting(runs: Sequence[Run]) -> tuple[list[str], dict[str, list[Run]]]:
     """Give the flags in which the runs differ, and the runs of each combination of their values."""
-    names = [name for name in runs[0].settings if name not in _INCIDENTAL]
-    axes = [name for name in names if len({json.dumps(run.settings.get(name)) for run in runs}) > 1]
-    # The number of ranks is no flag, but changes the global batch.
-    global_batches = {run.settings.get("global_batch_size") for run in runs} - {None}
-    if len(global_batches) > 1 and not {"batch_size", "gradient_accumulation_steps"} & set(axes):
-        axes.append("global_batch_size")
-    axes = axes or ["lr"]
+    axes = _axes(runs) or ["lr"]
     groups: dict[str, list[Run]] = {}
     for run in sorted(runs, key=lambda run: [_sort_key(run.settings.get(axis)) for axis in axes]):
         groups.setdefault(" ".join(f"{axis}={run.settings.get(axis)}" for axis in axes), []).append(run)
     for group in groups.values():
         _check_same_data([run for run in group if run.provenance])
     return axes, groups
+
+
+def _axes(runs: Sequence[Run]) -> list[str]:
+    def combinations(among: Sequence[Run], names: Sequence[str]) -> int:
+        return len({json.dumps([run.settings.get(name) for name in names]) for run in among})
+
+    axes = [name for name in runs[0].settings if name not in _INCIDENTAL and combinations(runs, [name]) > 1]
+    # Under --global-batch-size the accumulation follows from the number of ranks, unless the grid varies it.
+    others = [name for name in axes if name != "gradient_accumulation_steps"]
+    is_told_apart = combinations(runs, [*others, "global_batch_size", "seed"]) == len(runs)
+    if is_told_apart and all(run.fixes_global_batch for run in runs):
+        axes = others
+    # Without that flag the number of ranks changes the global batch.
+    known = [run for run in runs if run.settings["global_batch_size"]]
+    with_batch = [*axes, "global_batch_size"]
+    return with_batch if combinations(known, with_batch) > combinations(known, axes) else axes
 
 
 def _check_same_data(runs: Sequence[Run]) -> None:

@@ -5,7 +5,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from commands.destination import check_destination
+from commands.destination import checked_destination
 from commands.reporting import reporting, tool_parser
 from mastercopy.errors import MastercopyError, some_of
 
@@ -19,7 +19,7 @@ def main(argv: Sequence[str]) -> None:
     epilog = "A 2021 GLM checkpoint records neither --num-attention-heads nor its tokenizer: add the model's flags."
     parser = tool_parser("import", __doc__, epilog)
     parser.add_argument("source", metavar="SRC", help="a run folder (its best, else its newest) or a tag folder")
-    parser.add_argument("destination", metavar="DST", type=Path, help="a new folder")
+    parser.add_argument("destination", metavar="DST", help="a new folder")
     parser.add_argument("--base", metavar="MODEL", help="the original model, from which frozen weights are restored")
     options, model_flags = parser.parse_known_args(argv)
 
@@ -33,7 +33,7 @@ def main(argv: Sequence[str]) -> None:
     from mastercopy.trainer_folder import is_ours, stock_optimizer_files
 
     with reporting(options.json) as report:
-        check_destination(options.destination, options.source)
+        options.destination = checked_destination(options.destination, options.source)
         if is_ours(Path(options.source)) and Path(options.source, "trainer_state.json").is_file():
             source: Source = TrainerCheckpoint(Path(options.source))
         else:

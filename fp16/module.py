@@ -1,5 +1,7 @@
 """Running a model in half precision, with chosen layers kept in fp32."""
 
+import sys
+import traceback
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from functools import partial
@@ -17,6 +19,8 @@ from mastercopy.live.autocast import cast_floats
 from mastercopy.live.masters import note_fp32
 from mastercopy.live.patterns import matching_layers
 from mastercopy.live.wrappers import ModuleWrapper
+
+_STOCK_CHECKPOINT = "torch.utils.checkpoint"
 
 
 class FP16_Module(ModuleWrapper):
@@ -97,8 +101,8 @@ def _stock_attention(query: Tensor, key: Tensor, value: Tensor, *args: Any, **ke
 class OurArithmetic(TorchFunctionMode):
     """Sends the stock layers of someone else's model through the arithmetic that ours call directly.
 
-    It leaves alone what `torch.utils.checkpoint` runs. That is recomputed in the backward pass, outside this
-    mode, and would draw other dropout masks there. `mpu.checkpoint` enters the mode both times.
+    What `torch.utils.checkpoint` runs is recomputed in the backward pass, outside this mode, so it must draw
+    PyTorch's dropout masks the first time too. `mpu.checkpoint` enters the mode both times.
     """
 
     _REPLACEMENTS: Mapping[Any, Callable[..., Tensor]] = {
@@ -110,22 +114,35 @@ class OurArithmetic(TorchFunctionMode):
 
     def __init__(self) -> None:
         super().__init__()
-        self._autograd_state = _autograd_state()
+        # A checkpoint around the whole block enters the mode again, so only one that starts inside it counts.
+        self._outer = None if torch.compiler.is_compiling() else (_checkpoint_depth(), _checkpoint_hook())
 
-    def applies(self) -> bool:
-        return torch.compiler.is_compiling() or _autograd_state() == self._autograd_state
+    def applies_to(self, func: Any) -> bool:
+        if torch.compiler.is_compiling() or self._outer is None:
+            return True
+        if func in (F.dropout, F.scaled_dot_product_attention):
+            return _checkpoint_depth() == self._outer[0]
+        return _checkpoint_hook() is self._outer[1]
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in self._REPLACEMENTS and self.applies():
+        if func in self._REPLACEMENTS and self.applies_to(func):
             func = self._REPLACEMENTS[func]
         return func(*args, **(kwargs or {}))
 
 
-def _autograd_state() -> tuple[bool, Any]:
-    """One kind of activation checkpointing turns gradients off, and the other installs hooks on saved tensors."""
-    hooks = None if torch.compiler.is_compiling() else torch._C._autograd._top_saved_tensors_default_hooks(True)
-    return torch.is_grad_enabled(), hooks
+def _checkpoint_depth() -> int:
+    """Nothing but the call stack shows every kind of checkpoint, with gradients on or off."""
+    return sum(
+        frame.f_globals.get("__name__") == _STOCK_CHECKPOINT for frame, _ in traceback.walk_stack(sys._getframe())
+    )
+
+
+def _checkpoint_hook() -> Any:
+    """The non-re-entrant kind has this hook, and wants the same tensors saved both times."""
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
+    return hooks[0] if hooks and getattr(hooks[0], "__module__", "") == _STOCK_CHECKPOINT else None
 
 
 def uses_our_arithmetic() -> bool:
-    return any(isinstance(mode, OurArithmetic) and mode.applies() for mode in _get_current_function_mode_stack())
+    modes = _get_current_function_mode_stack()
+    return any(isinstance(mode, OurArithmetic) and mode.applies_to(F.dropout) for mode in modes)

@@ -85,7 +85,10 @@ def publish(folder: Path) -> None:
         os.rename(folder, _aside(folder, _PREVIOUS))
     os.rename(staging(folder), folder)
     sync_folder(folder.parent)
-    _recover(folder)
+    try:
+        _recover(folder)
+    except OSError as error:
+        ranks.warn(f"the checkpoint that {folder} replaced could not be deleted: {error}")
 
 
 def remove(folder: Path) -> None:

@@ -46,9 +46,10 @@ class RunFolder:
         def may_be_own(tag: Tag) -> bool:
             if tag.problem:  # it may be the tracked one, renamed
                 return (has_tracker or run is not None) and tracked in (None, tag)
-            if run is None:
-                return has_tracker and bool(tag.settings) and (tracked is None or tag.settings == tracked.settings)
-            return bool(tag.settings or tag == tracked) and tag.belongs_to(run)
+            if tag == tracked:
+                return bool(tag.settings) if run is None else tag.belongs_to(run)
+            # Only an identity tells a copy of this run's checkpoint from that of an earlier try with the same settings.
+            return bool(tag.settings and tag.run) and (tag.run == run if run else has_tracker and not tracked)
 
         tags = [tag for tag in tags if TAG_NAME.fullmatch(tag.name) or may_be_own(tag)]
         # At one iteration the numbered tag is the latest: `best` is written before it, and a copy is only a copy.
@@ -138,6 +139,16 @@ class RunFolder:
 
         Copies, links and what a link points to stay. A failure is only a warning.
         """
+        try:
+            surplus = self._surplus(keep)
+        except OSError as error:
+            ranks.warn_once(f"{self.path} could not be pruned: {error}")
+            return
+        for name in surplus:
+            if name != spare:
+                self.remove(name)
+
+    def _surplus(self, keep: int | None) -> list[str]:
         run = self.identity()
         ours = [tag for tag in self.checkpoints() if tag.is_as_saved and tag.belongs_to(run)]
         surplus = [tag for tag in (ours if keep == 0 else ours[:-1]) if tag.is_rolling]
@@ -145,9 +156,7 @@ class RunFolder:
         if keep is not None:
             surplus += lasting[: max(0, len(lasting) - keep)]
         linked = {os.path.realpath(entry) for entry in self.path.glob("*") if entry.is_symlink()}
-        for tag in surplus:
-            if tag.name != spare and os.path.realpath(self.path / tag.name) not in linked:
-                self.remove(tag.name)
+        return [tag.name for tag in surplus if os.path.realpath(self.path / tag.name) not in linked]
 
     def remove(self, name: str) -> None:
         """Delete a checkpoint, unless it is protected. A failure is only a warning."""

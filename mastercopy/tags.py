@@ -19,14 +19,15 @@ class RunId(NamedTuple):
     """The identity of a run, which each of its checkpoints records."""
 
     name: str
-    # The first release recorded none. If the run began under it: the last iteration of that time.
+    # The first release recorded none. If the run began under it: the last iteration of that time, and its settings.
     unnamed_until: int = -1
+    unnamed_settings: str = ""
 
     @staticmethod
     def of(value: Any) -> "RunId | None":
         match value:
-            case {"name": str(name), "unnamed_until": int(iteration)}:
-                return RunId(name, iteration)
+            case {"name": str(name), "unnamed_until": int(iteration), "unnamed_settings": str(settings)}:
+                return RunId(name, iteration, settings)
         return None
 
 
@@ -38,18 +39,30 @@ class Tag:
     problem: str = ""  # why it cannot be told what the folder holds; damage is not such a problem
     run: RunId | None = None
     settings: str = ""  # a digest of some, by which to tell runs apart that have no identity
+    saved_as: str = ""  # the name that it was given, where that is recorded
     is_rolling: bool = False
     is_link: bool = False
 
     @property
+    def is_renamed(self) -> bool:
+        """Whether a user gave it its name, by copying, moving or linking."""
+        if not self.has_manifest or self.name in (BEST, RELEASE):
+            return False
+        return self.name.lstrip("0") != (self.saved_as or str(self.iteration)).lstrip("0")
+
+    @property
     def is_as_saved(self) -> bool:
-        """Whether it lies under the number of its iteration, and so is no copy, link or renamed folder."""
-        return self.has_manifest and not self.is_link and self.name.isdecimal() and int(self.name) == self.iteration
+        """Whether it is a numbered checkpoint that lies where it was saved."""
+        return self.has_manifest and self.name.isdecimal() and not (self.is_link or self.is_renamed)
 
     def belongs_to(self, run: RunId | None) -> bool:
         if run is None or self.run is not None:
             return self.run == run
-        return self.iteration <= run.unnamed_until
+        return self.predates(run) and self.settings in ("", run.unnamed_settings)
+
+    def predates(self, run: RunId) -> bool:
+        """Whether the first release may have left it in the run's folder."""
+        return self.run is None and self.iteration <= run.unnamed_until
 
 
 def read_tag(name: str, folder: Path, presumed_iteration: int) -> Tag | None:
@@ -82,6 +95,7 @@ def _facts(folder: Path, *_version_of_the_file: int) -> dict[str, Any]:
     record = manifest.read(folder)["record"]
     flags = record.get("flags", {})
     facts: dict[str, Any] = {"run": RunId.of(record.get("run")), "is_rolling": bool(record.get("rolling"))}
+    facts["saved_as"] = str(record.get("tag", ""))
     if "progress" in record:
         facts["settings"] = ranks.digest([record.get("model"), flags.get("experiment_name"), flags.get("seed")])
     return facts | ({"iteration": record["iteration"]} if isinstance(record.get("iteration"), int) else {})

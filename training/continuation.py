@@ -1,5 +1,8 @@
 """Whether a checkpoint's run is the one being started, and where it stood."""
 
+from collections.abc import Mapping
+from typing import Any
+
 from arguments import FINETUNE, Settings
 from arguments.settings import spelling
 from mastercopy import ranks
@@ -57,20 +60,30 @@ def follow_the_global_batch(
     before, now = _saved_global_batch_size(source), global_batch_size(args)
     if before in (None, now):
         return
-    ranks.warn(
-        f"the global batch changes from {before} to {now} samples. The rate goes on from where it was, and its "
-        f"schedule is spread over the steps that are left. To keep the batch, give --global-batch-size {before}."
-    )
-    saved, flags = source.record.get("schedule"), source.record["flags"]
+    change = f"the global batch changes from {before} to {now} samples."
+    if place := _place_in_schedule(args, source.record, job, progress, before / now):
+        schedule.resume_at(place[0], min(args.warmup, 0.5), place[1])
+        change += " The rate goes on from where it was, and its schedule is spread over the steps that are left."
+    ranks.warn(f"{change} To keep the batch, give --global-batch-size {before}.")
+
+
+def _place_in_schedule(
+    args: Settings, record: Mapping[str, Any], job: Job, progress: Progress, steps_for_an_old_one: float
+) -> tuple[float, float] | None:
+    """The share of the saved schedule that has passed, and the steps for the rest. None if it has no rest."""
+    saved, flags = record.get("schedule"), record["flags"]
     if not saved or args.no_load_lr_scheduler:
-        return
+        return None
     old_length = max(1, flags["lr_decay_iters"] or flags["train_iters"]) + saved.get("added_iters", 0)
-    share = None if args.lr_decay_iters else job.share_done(progress)
-    if share is None:
-        share = saved["num_iters"] / old_length
-    left = args.lr_decay_iters - progress.iteration if args.lr_decay_iters else job.steps_left(progress)
-    if share < 1 and left > 0:
-        schedule.resume_at(share, min(args.warmup, 0.5), left)
+    share, share_of_samples = saved["num_iters"] / old_length, job.share_done(progress)
+    left: float
+    if not args.lr_decay_iters:
+        share, left = share if share_of_samples is None else share_of_samples, job.steps_left(progress)
+    elif share_of_samples is None or args.lr_decay_iters != flags["lr_decay_iters"]:
+        left = args.lr_decay_iters - progress.iteration
+    else:  # the run's length is in samples, so the schedule's stays so too
+        left = (old_length - saved["num_iters"]) * steps_for_an_old_one
+    return (share, left) if share < 1 and left > 0 else None
 
 
 def _saved_global_batch_size(source: Source) -> int | None:

@@ -84,9 +84,8 @@ class Trainer:
 
     def __exit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> None:
         self.log.close()
-        with (
-            suppress(Exception) if error else nullcontext()
-        ):  # a checkpoint on its way is worth having, whatever failed
+        # A checkpoint on its way is worth having, whatever failed.
+        with suppress(Exception) if error else nullcontext():
             self.wait_for_save()
 
     def train(self) -> bool:
@@ -114,7 +113,7 @@ class Trainer:
         if self._skipped_steps and not self.updates:
             ranks.warn("the steps overflowed and were skipped, so nothing was learnt. Lower the loss scale.")
         advice = "with --resume to finish it" if self.run else "again"
-        signals.begin_phase(f"in its final evaluation, so that has no results. Run the same command {advice}.")
+        signals.begin_phase(f"in its final evaluation. Run the same command {advice}.")
         return True
 
     def _refuse_a_diverged_end(self) -> None:

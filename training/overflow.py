@@ -27,6 +27,7 @@ def step_with_retries(engine: Engine, step: Callable[[], float]) -> tuple[float,
         rewind()
         retries += 1
         loss = step()
-    if engine.last_update.skipped:  # the scale was not the cause, and at its floor later gradients would underflow
+    if engine.last_update.skipped or (retries and not math.isfinite(loss)):
+        # The scale was not the cause, and at its floor later gradients would underflow.
         scaler.load_state_dict(before)
     return loss, engine.last_update._replace(retries=retries)

@@ -119,7 +119,7 @@ def as_a_program(trains: bool = False, watched: bool = True) -> Iterator[None]:
 def _end_by_signal(line: str, status: int) -> None:
     if _Program.watchdog is None:
         signals.exit_now(line, status)
-    _Program.watchdog.raise_alarm(line, status)
+    _Program.watchdog.abort(line, status)
 
 
 @contextmanager

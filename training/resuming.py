@@ -43,17 +43,22 @@ def _candidates(folder: RunFolder) -> list[tuple[str, bool]]:
         is_outdated = tracked and tracked.has_manifest and tag.name.isdecimal() and tag.iteration < tracked.iteration
         if tag.problem and not is_outdated:
             raise CheckpointError(tag.problem)
-    run = _run_of(folder, tags)
     described = [tag for tag in tags if tag.has_manifest]
+    run = _run_of(folder, tags) or _unnamed_run(tracked, described)
     for tag in described:
-        if not tag.belongs_to(run):
+        if not (tag.belongs_to(run) or tag.predates(run)):
             raise _of_another_run(folder, tag.name)
-        if tag.name.isdecimal() and int(tag.name) != tag.iteration:
+        if tag.name.isdecimal() and tag.is_renamed:
             ranks.say(f"Notice: {folder.path / tag.name} holds iteration {tag.iteration}, and counts as that.")
-    if run is None and tracked and tracked.settings and described[-1].settings not in ("", tracked.settings):
-        raise _of_another_run(folder, described[-1].name)
     _check_tracker(folder, tags)
     return [(tag.name, tag.belongs_to(run)) for tag in tags]
+
+
+def _unnamed_run(tracked: Tag | None, described: list[Tag]) -> RunId:
+    """A run of the first release is known by the settings of its current tag, or else by those that all tags share."""
+    witnesses = [tracked] if tracked and tracked.settings else described
+    settings = {tag.settings for tag in witnesses if tag.settings}
+    return RunId("", described[-1].iteration if described else -1, settings.pop() if len(settings) == 1 else "")
 
 
 def _run_of(folder: RunFolder, tags: list[Tag]) -> RunId | None:
@@ -61,8 +66,13 @@ def _run_of(folder: RunFolder, tags: list[Tag]) -> RunId | None:
 
 
 def _check_tracker(folder: RunFolder, tags: list[Tag]) -> None:
-    named = folder.read_tracker(TRACKER)
-    if named is None or folder.tracked():
+    named, tracked = folder.read_tracker(TRACKER), folder.tracked()
+    if tracked and tags and tags[-1].is_renamed and tags[-1].iteration > tracked.iteration and tracked.has_manifest:
+        raise CheckpointError(
+            f"{folder.path / TRACKER} names {tracked.name}, but {folder.path / tags[-1].name} holds the later "
+            f"iteration {tags[-1].iteration}. Move that out of the folder, or name it in that file."
+        )
+    if named is None or tracked:
         return
     missing = f"{folder.path / TRACKER} names the checkpoint {named[:40]!r}, which is not there"
     if not tags:
@@ -97,9 +107,10 @@ def _clear_the_way(folder: RunFolder, continued: Path | None, stem: str) -> tupl
     start = own[-1]
     run = _run_of(folder, tags)
     if run is None or not start.belongs_to(run):
-        run = start.run or RunId(secrets.token_hex(8), unnamed_until=start.iteration)
+        run = start.run or RunId(secrets.token_hex(8), start.iteration, start.settings)
     later = tags[tags.index(start) + 1 :]
-    foreign = [tag for tag in tags if tag.has_manifest and not tag.belongs_to(run) and TAG_NAME.fullmatch(tag.name)]
+    named = [tag for tag in tags if tag.has_manifest and TAG_NAME.fullmatch(tag.name)]
+    foreign = [tag for tag in named if not (tag.belongs_to(run) or tag.predates(run))]
     move_aside(folder, [tag.name for tag in tags if tag in later or tag in foreign], stem)
     if folder.identity() not in (None, run):
         folder.forget()

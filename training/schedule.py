@@ -43,7 +43,7 @@ class AnnealingLR:
         for group in self.optimizer.param_groups:
             group["lr"] = self.get_lr()
 
-    def resume_at(self, share: float, warmup_share: float, steps_left: int) -> None:
+    def resume_at(self, share: float, warmup_share: float, steps_left: float) -> None:
         """Go to a share of the schedule, and spread the rest of it over `steps_left` updates."""
         self._added_iters = steps_left / (1 - share) - self._planned_iters
         self.warmup_iter = warmup_share * self._total_iters

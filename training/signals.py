@@ -9,6 +9,7 @@ from typing import Any, NoReturn
 
 NUMBERS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
 _STARTING = "during start-up, before any training. Run the same command again."
+_exiting = threading.RLock()
 
 
 def name(number: int) -> str:
@@ -17,6 +18,7 @@ def name(number: int) -> str:
 
 def exit_now(line: str | None, status: int) -> NoReturn:
     """End the process from any thread. A checkpoint that is being written is not published, as after a kill."""
+    _exiting.acquire()  # of two threads, only one prints
     with suppress(OSError):
         if os.isatty(1):
             os.write(1, b"\x1b[?25h\n")  # the progress bar hid the cursor
@@ -66,7 +68,7 @@ def listening(end: Callable[[str, int], None] = exit_now) -> Iterator[None]:
     listener = threading.Thread(target=_listen, args=(reading,), daemon=True)
     listener.start()
     earlier_descriptor = signal.set_wakeup_fd(writing)
-    earlier = {number: signal.signal(number, lambda number, _: _note(number)) for number in NUMBERS}
+    earlier = {number: signal.signal(number, _handle) for number in NUMBERS}
     try:
         yield
     finally:
@@ -86,6 +88,13 @@ def _listen(descriptor: int) -> None:
 
 def _note(number: int) -> None:
     _state.received = _state.received or number
+
+
+def _handle(number: int, _: object) -> None:
+    """This runs in the main thread, which must do no more work if the signal ends the run."""
+    _note(number)
+    if _state.phase is not None:
+        _end(number)
 
 
 def _react(number: int) -> None:

@@ -46,14 +46,19 @@ class Watchdog:
 
     def fail(self, line: str | None, status: int) -> None:
         """Have one rank print why the job failed. This returns if all ranks call it, and else ends the process."""
-        self.raise_alarm(line, status)
+        self._raise_alarm(line, status)
         self._main_thread_waits = True
         self._news.set()
         self._thread.join()
         dist.destroy_process_group(self._group)
 
-    def raise_alarm(self, line: str | None, status: int) -> None:
-        """End the job within seconds. Any thread may call."""
+    def abort(self, line: str, status: int) -> None:
+        """End the job within seconds, and hold the calling thread until then. Any thread may call."""
+        self._raise_alarm(line, status)
+        if not self._main_thread_waits:
+            self._thread.join()
+
+    def _raise_alarm(self, line: str | None, status: int) -> None:
         if self._status != _RUNNING:
             return
         self._line = line

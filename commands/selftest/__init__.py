@@ -13,6 +13,7 @@ import mastercopy
 from commands.launching import Ranks
 from commands.reporting import tool_parser
 from mastercopy.errors import MastercopyError
+from mastercopy.urls import refuse_url
 
 _EPILOG = """Run alone, it starts a rank for each GPU that has a core, or two on a CPU. Under torchrun it uses the ranks
 that were launched. It downloads nothing, leaves nothing behind, and exits with 1 if any check fails."""
@@ -23,8 +24,12 @@ def main(argv: Sequence[str]) -> None:
     parser.add_argument("--save", metavar="DIR", help="check this folder's file system, and save there")
     parser.add_argument("--local-rank", "--local_rank", type=int, default=0, help="set by the launcher")
     options = parser.parse_args(argv)
-    if options.save is not None and (not options.save or "://" in options.save):
-        _fail(f"--save must be a folder on a mounted file system, not {options.save!r}.", options.json)
+    if options.save == "":
+        _fail("--save is empty. Give a folder on a mounted file system.", options.json)
+    try:
+        refuse_url(options.save, "--save")
+    except MastercopyError as error:
+        _fail(str(error), options.json)
 
     if "RANK" not in os.environ and (count := _ranks_to_start()) > 1:
         _run_in_children(argv, count, options.json)

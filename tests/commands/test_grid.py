@@ -132,6 +132,22 @@ def test_runs_on_other_data_or_batches_are_not_averaged(capsys):
     assert "best seed of global_batch_size=16" in summary(capsys)
 
 
+def test_a_given_global_batch_is_an_axis_and_the_accumulation_that_follows_is_none(capsys):
+    for batch, seed, passes in ((4, 1, 1), (8, 1, 1), (16, 1, 2), (16, 2, 1)):
+        write_runs("accuracy", {f"{batch}-{seed}": batch})
+        settings = {"seed": seed, "global_batch_size": batch, "gradient_accumulation_steps": passes}
+        write_lines(f"old/{batch}-{seed}/config.json", [settings])
+    rows = [line.split()[:2] for line in summary(capsys).splitlines() if line.startswith("g")]
+    assert rows == [["global_batch_size=4", "1"], ["global_batch_size=8", "1"], ["global_batch_size=16", "2"]]
+
+
+def test_flags_are_checked_for_the_ranks_of_a_cell():
+    flags = "--epochs 1 --ranks 2 --global-batch-size 16 --batch-size 4 --gradient-accumulation-steps 2 --seed 1"
+    with pytest.raises(SystemExit, match="have the same settings"):
+        commands.main(["grid", *shlex.split(f"{GRID} {flags} --lr 1e-2 0.01")])
+    assert "WORLD_SIZE" not in os.environ
+
+
 def test_an_unknown_metric_is_refused_before_any_cell_starts():
     with pytest.raises(SystemExit, match="Did you mean f1-macro"):
         commands.main(["grid", *shlex.split(f"{GRID} --epochs 1 --lr 1e-2 --seed 1 --metric f1macro")])

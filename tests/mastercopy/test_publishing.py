@@ -60,7 +60,8 @@ def test_a_write_protected_checkpoint_is_not_replaced():
 def test_no_url_becomes_a_local_folder(url):
     model = nn.Linear(2, 2)
     mastercopy.save("ck", model)
-    before = sorted(Path().iterdir())
+    Path("s3:").mkdir()  # as the first release left one
+    before = sorted(Path().rglob("*"))
     for call in (mastercopy.save, mastercopy.load):
         with pytest.raises(mastercopy.CheckpointError, match="is a URL"):
             call(url, model)
@@ -69,11 +70,12 @@ def test_no_url_becomes_a_local_folder(url):
         ["import", "ck", url],
         ["inspect", url],
         ["demo", url],
+        ["selftest", "--save", url],
         ["grid", "--summarize", url],
     ):
         with pytest.raises(SystemExit, match="is a URL"):
             commands.main(list(map(str, command)))
-    assert sorted(Path().iterdir()) == before
+    assert sorted(Path().rglob("*")) == before
 
 
 def test_the_transformers_trainer_refuses_urls():

@@ -1,7 +1,9 @@
 import errno
+from itertools import count
 from pathlib import Path
 
 import pytest
+import torch
 import torch.distributed as dist
 
 from mastercopy import relay, saving
@@ -41,6 +43,23 @@ def _a_writer_fails():
         write(file, data)
 
     ChecksummedFile.write = patched
+
+
+def _a_sender_fails():
+    _small_pieces_and_files()
+    send, calls = dist.send, count()
+
+    def patched(*args):
+        if dist.get_rank() == 1 and next(calls) == 3:
+            raise torch.OutOfMemoryError("out of memory")
+        send(*args)
+
+    dist.send = patched
+
+
+def test_a_sender_that_fails_midway_leaves_no_writer_waiting():
+    pretrain("--train-iters 1 --zero-stage 3", 2, _a_sender_fails).refused("rank 1 failed", "out of memory")
+    assert not Path("ck/glm/1").exists()
 
 
 def test_a_writer_that_fails_midway_leaves_no_sender_waiting():

@@ -119,7 +119,11 @@ class History:
     def obstacles(self):
         """What a resume may stop for."""
         strangers = [each.path for each in visible() if each.rate != self.rate and each.path.name.isdecimal()]
-        return strangers + [path for path in FOLDER.iterdir() if not path.exists()]
+        tracker = FOLDER / "latest_checkpointed_iteration.txt"
+        tracked = read(FOLDER / tracker.read_text()) if tracker.exists() else None
+        renamed = [each for each in self.own() if each.path.name.lstrip("0") != str(each.iteration)]
+        ahead = [each.path for each in renamed if tracked and each.iteration > tracked.iteration]
+        return strangers + ahead + [path for path in FOLDER.iterdir() if not path.exists()]
 
     # What the program does
 

@@ -3,6 +3,7 @@
 import shutil
 from contextlib import nullcontext
 from functools import partial
+from itertools import permutations
 from pathlib import Path
 
 import pytest
@@ -114,12 +115,17 @@ class _Stock(nn.Module):
         return self.recompute(self.layers, inputs)
 
 
+def _nested(outer, inner, function, inputs):
+    return outer(partial(inner, function), inputs)
+
+
 def _recomputed_gradients():
     """The output is linear in the last weight, so the gradient must predict it: no run without recomputing is used."""
     mpu.initialize_model_parallel(1)
     errors = []
     stock = torch.utils.checkpoint.checkpoint
-    for recompute in (mpu.checkpoint, partial(stock, use_reentrant=True), partial(stock, use_reentrant=False)):
+    kinds = [mpu.checkpoint, partial(stock, use_reentrant=True), partial(stock, use_reentrant=False)]
+    for recompute in (*kinds, *(partial(_nested, *pair) for pair in permutations(kinds, 2))):
         mpu.model_parallel_cuda_manual_seed(0)
         model = FP16_Module(_Stock(recompute))
         last = model.module.layers[2]
@@ -133,3 +139,15 @@ def _recomputed_gradients():
 def test_stock_layers_are_recomputed_with_the_masks_of_their_forward_pass():
     (errors,) = on_ranks(_recomputed_gradients, 1)
     assert max(errors) < 5e-3
+
+
+@pytest.mark.parametrize("context", [torch.no_grad, torch.inference_mode, torch.autograd.graph.save_on_cpu])
+def test_a_frozen_part_is_not_taken_for_a_recomputed_one(context):
+    def run(layers, inputs):
+        with context():
+            return layers(inputs)
+
+    model, inputs = FP16_Module(_Stock(run), round_weights=False).eval(), torch.randn(8, 16)
+    found = model(inputs)
+    model.module.recompute = lambda layers, inputs: layers(inputs)
+    assert torch.equal(found, model(inputs))

@@ -7,7 +7,9 @@ from pathlib import Path
 import pytest
 
 from mastercopy import manifest as manifests
+from mastercopy.runfolder import TRACKER
 from tasks.seq2seq.pairs import XSUM_SPLITS
+from tests.support import faults
 from tests.support.launch import ROOT, launch
 from tests.support.programs import (
     NO_DROPOUT,
@@ -79,6 +81,50 @@ def test_a_folder_of_the_first_release_resumes_and_is_pruned_as_the_runs_own():
     assert logged("glm", "loss") == pytest.approx([5.572488, 5.540480], abs=1e-3)  # of the run that saved it
 
 
+def test_a_renamed_checkpoint_that_is_later_than_the_tracked_one_stops_a_resume():
+    pretrain(f"{RUN} --exit-interval 4").succeeded()
+    Path("ck/glm/4").rename("ck/glm/4.bad")
+    Path("ck/glm", TRACKER).write_text("2\n")
+    pretrain(RUN).refused("names 2", "4.bad holds the later iteration 4")
+    Path("ck/glm", TRACKER).write_text("4.bad\n")
+    assert "Continuing ck/glm/4.bad" in pretrain(RUN).succeeded().output
+
+
+def as_of_the_first_release():
+    for folder in (file.parent for file in Path("ck").rglob("manifest.json")):
+        content = manifests.read(folder)
+        for field in ("run", "tag", "updates", "global_batch_size"):
+            content["record"].pop(field, None)
+        (folder / "manifest.json").write_bytes(manifests.encode(content))
+    for file in Path("ck").rglob(".run.json"):
+        file.unlink()
+
+
+def test_without_identities_an_earlier_try_or_a_stranger_is_neither_continued_nor_pruned():
+    pretrain(f"{RUN} --lr 0.5").succeeded()
+    shutil.copytree("ck/glm/8", "ck/glm/first-try")
+    pretrain("--train-iters 8 --save-interval 2 --eval-iters 0 --overwrite --exit-interval 4").succeeded()
+    pretrain(f"{RUN} --exit-interval 3 --seed 77 --experiment-name other").succeeded()
+    shutil.copytree("ck/other/3", "ck/glm/3")
+    as_of_the_first_release()
+    shutil.copytree("ck/glm", "ck/broken")
+    Path("ck/broken/4/model.safetensors").unlink()
+    pretrain(f"{RUN} --experiment-name broken").refused("ck/broken/3 was saved by another run")
+
+    assert "Continuing ck/glm/4 " in pretrain(f"{RUN} --keep-last 1 --exit-interval 6").succeeded().output
+    assert "Continuing ck/glm/6 " in pretrain(f"{RUN} --keep-last 1").succeeded().output
+    assert names("ck/glm") == ["3", "8", "first-try", "superseded-1"]
+
+
+def test_a_best_of_another_iteration_stops_a_resume():
+    flags = "--epochs 4 --batch-size 21 --resume --exit-interval 1"
+    finetune(flags, 1, faults.every_validation_is_better).succeeded()
+    shutil.copytree("ck/glm/best", "earlier")
+    finetune(flags, 1, faults.every_validation_is_better).succeeded()
+    shutil.copytree("earlier", "ck/glm/best", dirs_exist_ok=True)
+    finetune(flags).refused("best holds iteration 1", "best is that of 2")
+
+
 def test_a_task_file_that_reads_other_columns_is_another_task():
     rows = [{"a": "one", "b": "two", "x": label, "y": "good"} for label in ("good", "bad")]
     for split in ("train", "val"):
@@ -144,11 +190,13 @@ def _passes():
     return sizes
 
 
-def test_a_changed_global_batch_is_reported_and_the_rate_keeps_its_place_by_samples():
+@pytest.mark.parametrize("length", ["", "--lr-decay-iters 16"])
+def test_a_changed_global_batch_is_reported_and_the_rate_keeps_its_place_by_samples(length):
     write_lines("cb/train.jsonl", [{"premise": "a", "hypothesis": "b", "label": "neutral"}] * 16)
     flags = "--epochs 2 --batch-size 2 --lr-decay-style linear --lr-decay-ratio 0 --no-validation --resume"
-    finetune(f"{flags} --exit-interval 8").succeeded()
-    outcome = finetune(flags, 2).succeeded()
+    finetune(f"{flags} {length} --exit-interval 8").succeeded()
+    outcome = finetune(f"{flags} {length} --exit-interval 10", 2).succeeded()
+    assert "global batch changes" not in finetune(f"{flags} {length} --global-batch-size 4").succeeded().output
     samples_before = [*range(0, 16, 2), *range(16, 32, 4)]
     assert logged("glm", "lr") == pytest.approx([1e-2 * (1 - seen / 32) for seen in samples_before])
     assert "the global batch changes from 2 to 4" in outcome.output

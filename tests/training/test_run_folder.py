@@ -6,11 +6,15 @@ import shutil
 from pathlib import Path
 
 import pytest
+from torch import nn
 
+from arguments import get_args
 from mastercopy.sources.native import NativeCheckpoint
+from pretrain_gpt2 import initialize_distributed
 from tests.support import filesystems, spies
-from tests.support.launch import started
+from tests.support.launch import launch, started
 from tests.support.programs import finetune, pretrain, pretrain_flags, run_program
+from utils import save_checkpoint
 
 RUN = "--train-iters 4 --save-interval 1 --eval-iters 0 --keep-last 1 --resume"
 
@@ -83,3 +87,30 @@ def test_a_url_is_refused_without_its_password(flag):
     line = pretrain(f"--train-iters 1 {flag} s3://me:secret@bucket/x").refused("URL", "s3://")
     assert "secret" not in line
     assert sorted(Path().iterdir()) == before
+
+
+def _save_under_the_numbers_of_epochs():
+    args = get_args(["--save", "ck", "--experiment-name", "glm", "--keep-last", "1"])
+    initialize_distributed(args)
+    for epoch in (1, 2, 3, 3):
+        save_checkpoint(100 * epoch, nn.Linear(2, 2), None, None, args, tag=str(epoch))
+
+
+def test_a_scripts_own_numbers_are_pruned_and_replaced():
+    launch(_save_under_the_numbers_of_epochs, 1).succeeded()
+    assert folders() == ["3"]
+
+
+def _another_run_moves_in():
+    def swap(trainer):
+        if trainer.progress.iteration == 2:
+            os.rename("ck/glm", "ck/moved")
+            os.rename("ck/other", "ck/glm")
+
+    spies.after("step", swap)
+
+
+def test_a_run_does_not_save_among_the_checkpoints_of_one_that_took_its_place():
+    pretrain(f"{RUN} --experiment-name other").succeeded()
+    pretrain(RUN, 1, _another_run_moves_in).refused("ck/glm now holds another run")
+    assert folders() == ["4"]

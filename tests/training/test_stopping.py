@@ -13,7 +13,7 @@ import pytest
 
 from mastercopy.runfolder import RunFolder
 from tests.support.launch import HIDDEN_GPUS, ROOT, started
-from tests.support.programs import SHAPE, finetune, finetune_flags, logged, pretrain_flags, run_program
+from tests.support.programs import SHAPE, finetune, finetune_flags, logged, pretrain, pretrain_flags, run_program
 
 
 def _stall_in(owner, name):
@@ -81,6 +81,26 @@ def test_a_signal_outside_training_says_what_happened(stage, number, words):
     assert not Path("runs/glm/test_results.json").exists()
     if stage == "evaluate_best":
         assert "Final evaluation" in finetune(flags, 2).succeeded().output
+
+
+def _interrupt_the_start():
+    from training.run_log import RunLog
+
+    start = RunLog.__init__
+
+    def patched(*args):
+        os.kill(os.getpid(), signal.SIGINT)
+        start(*args)
+
+    RunLog.__init__ = patched
+
+
+def test_a_run_that_a_signal_has_ended_does_no_more_work():
+    pretrain("--train-iters 2").succeeded()
+    outcome = pretrain("--train-iters 1 --overwrite", 2, _interrupt_the_start)
+    assert outcome.statuses == [130, 130]
+    assert outcome.output.count("Ctrl-C") == 1
+    assert [path.name for path in Path("ck/glm").glob("*/")] == ["2"]
 
 
 def test_a_signal_while_the_libraries_load_says_what_happened():
