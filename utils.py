@@ -63,7 +63,7 @@ def save_checkpoint(
         raise CheckpointError(f"the tag {tag!r} is not the name of a folder.")
     state = LiveState(model, optimizer)
     with_optimizer = optimizer is not None and not (no_save_optim or settings.no_save_optim)
-    record: dict[str, Any] = {"iteration": iteration, "tag": tag, "has_optimizer": with_optimizer, **(progress or {})}
+    record: dict[str, Any] = {"iteration": iteration, "has_optimizer": with_optimizer, **(progress or {})}
     files = {} if settings.no_save_rng else {random_state.FILE_NAME: random_state.capture()}
     if isinstance(config := getattr(state.module, "config", None), ModelConfig):
         record["model"] = asdict(config)
@@ -81,6 +81,7 @@ def save_checkpoint(
     }
 
     name, identity = ranks.decided_once(lambda: (folder.prepare(tag, run), run or folder.identity()))
+    record["tag"] = name
     if identity:  # a script's checkpoint joins the run that is in the folder
         run = RunId(*identity)
         record["run"] = run._asdict()

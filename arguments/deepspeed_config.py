@@ -82,6 +82,8 @@ def with_deepspeed_config(args: Settings) -> Settings:
     if args.deepspeed_config:
         document = _Document(args.deepspeed_config)
         changes |= _overrides(document) | _precision(document, args) | _offload(document)
+        if args.global_batch_size:  # the accumulation follows from it, on any number of ranks
+            changes.pop("gradient_accumulation_steps", None)
         changes |= _batch(document, replace(args, **changes), changes)
         if args.zero_stage is not None:
             changes["zero_stage"] = args.zero_stage

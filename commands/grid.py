@@ -80,10 +80,13 @@ def main(argv: Sequence[str]) -> None:
     if finished:
         winner = summarise([cell.folder for cell in finished], options.metric)
         has_weights = any(cell.folder == winner and (cell.checkpoints / "best").is_dir() for cell in finished)
-        if options.keep == "winner" and not has_weights:
+        if failed:
+            print("Notice: this ranking lacks the cells that failed, so every cell keeps its `best` checkpoint.")
+        elif options.keep == "winner" and not has_weights:
             print("Notice: the best cell has no `best` checkpoint, so those of the others are kept.")
+        only_winner = options.keep == "winner" and has_weights and not failed
         for cell in finished if options.keep != "all" else []:
-            _prune(cell, keep_best=options.keep == "best" or cell.folder == winner or not has_weights)
+            _prune(cell, keep_best=cell.folder == winner or not only_winner)
     if failed:
         raise MastercopyError(
             f"{len(failed)} cell(s) failed: {some_of(cell.name for cell in failed)}. See log.txt in each."

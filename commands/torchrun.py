@@ -1,5 +1,10 @@
 """torchrun as the shell scripts start it: without its own traceback, which would bury the ranks' last line."""
 
+from training import signals
+
+if __name__ == "__main__":
+    signals.report_until_listening()  # the imports below take seconds
+
 import logging
 import signal
 import sys

@@ -190,6 +190,8 @@ class RunFolder:
     def _move(self, names: list[str], stem: str) -> "RunFolder":
         target = RunFolder(unused_name(self.path, stem))
         target.path.mkdir()
+        moving = {os.path.realpath(self.path / name): name for name in names if not (self.path / name).is_symlink()}
+        links = {entry: os.path.realpath(entry) for entry in self.path.glob("*") if entry.is_symlink()}
         for name in names:  # the latest goes last, so that a crash meanwhile leaves the run where it was
             source = self.path / name
             if source.is_symlink():  # a relative link would point elsewhere from there
@@ -198,6 +200,10 @@ class RunFolder:
                 source.unlink()
             else:
                 _move_folder(source, target.path / name)
+        for link, pointed in links.items():  # or it would come to mean the next checkpoint of that name
+            if pointed in moving and link.name not in names:
+                link.unlink()
+                link.symlink_to(Path(target.path.name, moving[pointed]))
         target.track(names[-1])
         return target
 

@@ -48,7 +48,7 @@ class Tag:
         """Whether a user gave it its name, by copying, moving or linking."""
         if not self.has_manifest or self.name in (BEST, RELEASE):
             return False
-        return self.name.lstrip("0") != (self.saved_as or str(self.iteration)).lstrip("0")
+        return self.name != (self.saved_as or str(self.iteration))
 
     @property
     def is_as_saved(self) -> bool:

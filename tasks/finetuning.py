@@ -16,6 +16,7 @@ from mastercopy.disk import checksum
 from mastercopy.errors import CheckpointError, MastercopyError, did_you_mean
 from mastercopy.live.state import LiveState
 from mastercopy.loading import load_weights
+from mastercopy.runfolder import RunFolder
 from mastercopy.saving import Save
 from mastercopy.sources.base import Source
 from mastercopy.sources.native import NativeCheckpoint
@@ -101,7 +102,7 @@ class Finetuning(Job):
         best = trainer.progress.best
         if best and self._continued and not ranks.decided_once(lambda: self._holds_best(best["iteration"])):
             try:
-                self._copy_best(trainer, self._continued.parent / BEST, best["iteration"])
+                self._copy_best(trainer, RunFolder(self._continued.parent), best["iteration"])
             except CheckpointError as error:
                 ranks.warn(f"the best so far ({describe(best['metrics'])}) is forgotten: {error}")
                 trainer.progress.best = None
@@ -116,11 +117,16 @@ class Finetuning(Job):
             )
         return present is not None
 
-    def _copy_best(self, trainer: Trainer, folder: Path, iteration: int) -> None:
-        source = NativeCheckpoint(folder)
-        if source.record["iteration"] != iteration:
-            raise CheckpointError(f"{folder} is of another iteration.")
-        record = source.record | {"run": trainer.run and trainer.run._asdict()}
+    def _copy_best(self, trainer: Trainer, folder: RunFolder, iteration: int) -> None:
+        def names() -> list[str]:
+            run = folder.identity()
+            own = [tag for tag in folder.checkpoints() if tag.name == BEST or tag.belongs_to(run)]
+            return [tag.name for tag in own if tag.iteration == iteration]
+
+        if not (found := ranks.decided_once(names)):
+            raise CheckpointError(f"{folder.path} no longer holds its iteration, {iteration}.")
+        source = NativeCheckpoint(folder.folder(BEST if BEST in found else found[-1]))
+        record = source.record | {"run": trainer.run and trainer.run._asdict(), "tag": BEST, "rolling": False}
         Save(self._best, source, record, source.attachments()).now()
 
     def is_finished(self, progress: Progress) -> bool:
@@ -158,12 +164,12 @@ class Finetuning(Job):
         metrics, progress = self.task.evaluate(trainer.model, DEV).metrics, trainer.progress
         trainer.log.validation(f"Validation after epoch {epoch + 1} of {self._epochs}", metrics)
         if best := progress.best:
-            # Weights that no update had touched give way to the first that are trained, whatever their score.
-            was_untrained = best.get("updates") == 0 and trainer.updates > 0
+            # Weights that overflows kept untrained give way to the first that are trained, whatever their score.
+            was_untrained = best.get("updates") == 0 and best["skipped"] and trainer.updates > 0
             if not (was_untrained or metrics[self._metric] > best["metrics"][self._metric]):
                 return
         progress.best = {"metrics": metrics, "epoch": epoch, "iteration": progress.iteration}
-        progress.best["updates"] = trainer.updates
+        progress.best |= {"updates": trainer.updates, "skipped": trainer.schedule.num_iters < progress.iteration}
         if self._args.save:
             trainer.save(BEST)
         else:
@@ -182,6 +188,8 @@ class Finetuning(Job):
         trainer.wait_for_save()
         if best and best["iteration"] != trainer.progress.iteration:
             load_weights(LiveState(trainer.model, trainer.optimizer), NativeCheckpoint(self._best))
+        if best and best.get("updates") == 0 and trainer.updates:
+            ranks.warn(f"no later epoch beat epoch {best['epoch'] + 1}, by which the weights had not yet changed.")
         if best and not self._args.save:
             ranks.decided_once(lambda: publishing.remove(self._best))
         metrics, files = self.task.evaluate(trainer.model, self._final_split)

@@ -85,6 +85,6 @@ class Engine(ABC):
             remedy = f"Try --bf16, --fp32-modules for the layers affected, a lower --lr or a lower {lower}"
         return MastercopyError(
             f"the loss or its gradients were not finite for {self.scaler.futile_steps} steps in a row, at loss scale "
-            f"{self.scaler.loss_scale:g}. {where}. {remedy}. "
-            "No such step was applied, and the last checkpoint is intact."
+            f"{self.last_update.loss_scale:g}. {where}. {remedy}. "
+            "No such step was applied or saved."
         )

@@ -112,6 +112,10 @@ class Trainer:
             self.wait_for_save()
         if self._skipped_steps and not self.updates:
             ranks.warn("the steps overflowed and were skipped, so nothing was learnt. Lower the loss scale.")
+        elif progress.iteration and not self.updates:
+            ranks.warn(
+                "every step had a rate of 0, so nothing was learnt. Take more steps, or change --warmup or --lr."
+            )
         advice = "with --resume to finish it" if self.run else "again"
         signals.begin_phase(f"in its final evaluation. Run the same command {advice}.")
         return True
@@ -166,7 +170,7 @@ class Trainer:
             return run_batch(), engine.last_update
         loss, update = step_with_retries(engine, run_batch)
         if update.skipped and update.retries:
-            ranks.warn(f"iteration {self.progress.iteration + 1} is skipped: it is not finite at any loss scale.")
+            ranks.warn(f"iteration {self.progress.iteration + 1} is skipped: it is not finite even at --min-scale.")
         return loss, update
 
     def _stop_early(self, cause: str) -> None:
@@ -187,6 +191,8 @@ class Trainer:
             ranks.warn(f"iteration {iteration} is not saved, as its gradients were not finite.")
             return
         self.wait_for_save()
+        folder = run_folder(self.args)
+        name = ranks.decided_once(lambda: folder.prepare(tag or str(iteration), self.run))
         progress = {"progress": asdict(self.progress), "data": self._job.data, "rolling": rolling}
         progress |= {"updates": self.updates, "global_batch_size": global_batch_size(self.args)}
         self._saving = save_checkpoint(
@@ -195,14 +201,14 @@ class Trainer:
             self.optimizer,
             self.schedule,
             replace(self.args, keep_last=None) if diverging else self.args,  # the last good one must stay
-            tag,
+            name,
             progress=progress,
             run=self.run,
             background=self.args.async_save,
         )
         if tag is None:
             self._saved_at = iteration
-        ranks.say(f"{'Saving' if self._saving else 'Saved'} {run_folder(self.args).path / (tag or str(iteration))}")
+        ranks.say(f"{'Saving' if self._saving else 'Saved'} {folder.path / name}")
 
     def wait_for_save(self) -> None:
         saving, self._saving = self._saving, None

@@ -72,6 +72,11 @@ def _check_tracker(folder: RunFolder, tags: list[Tag]) -> None:
             f"{folder.path / TRACKER} names {tracked.name}, but {folder.path / tags[-1].name} holds the later "
             f"iteration {tags[-1].iteration}. Move that out of the folder, or name it in that file."
         )
+    if tracked and tags and tags[-1].iteration > tracked.iteration:
+        ranks.say(
+            f"Notice: {folder.path / TRACKER} names {tracked.name}, but {tags[-1].name} is later. "
+            "To go back to a checkpoint, replace --resume by --load and its folder."
+        )
     if named is None or tracked:
         return
     missing = f"{folder.path / TRACKER} names the checkpoint {named[:40]!r}, which is not there"

@@ -139,7 +139,7 @@ class RunLog:
             if line["skipped"]:
                 parts.append(f"{line['skipped']} skipped")
             if line["retries"]:
-                parts.append(f"{line['retries']} retries")
+                parts.append(f"{line['retries']} {'retry' if line['retries'] == 1 else 'retries'}")
             parts += [speed, f"{line['model_flops_per_second'] / 1e9:,.1f} GFLOP/s"]
             parts.append(f"peak {line['peak_memory_bytes'] / 2**30:.1f} GiB")
             left = timedelta(seconds=round(pace * max(0, self._total - iteration)))

@@ -13,6 +13,7 @@ from mastercopy.sources.glm2021 import Glm2021Checkpoint, holds_glm
 from mastercopy.sources.huggingface import CONFIG_FILES, HuggingFaceFiles, holds_weights, model_folder
 from mastercopy.sources.native import NativeCheckpoint
 from mastercopy.sources.other_formats import refuse_if_known
+from mastercopy.tags import TAG_NAME
 from mastercopy.urls import refuse_url
 
 OURS, GLM_2021, DEEPSPEED, DCP, HUGGING_FACE = "ours", "glm", "deepspeed", "dcp", "huggingface"
@@ -51,6 +52,8 @@ def identify(path: str, prefer_best: bool = False, prefer_masters: bool = False)
         return HUGGING_FACE, str(folder)
     if lost_manifest or folder.name.isdecimal():
         return OURS, str(folder)
+    for numbered in (each for each in folder.iterdir() if TAG_NAME.fullmatch(each.name)):
+        refuse_if_known(numbered)
     inside = [
         run for run in sorted(folder.iterdir()) if RunFolder(run).tags() or run.name.startswith(_CHECKPOINT_PREFIXES)
     ]

@@ -136,3 +136,9 @@ def test_a_global_batch_that_cannot_be_had_is_refused(monkeypatch, flags, words)
     Path("ds.json").write_text('{"train_batch_size": 16}')
     with pytest.raises(MastercopyError, match=words):
         get_args(flags.split())
+
+
+def test_a_global_batch_replaces_the_accumulation_of_a_deepspeed_file():
+    Path("ds.json").write_text('{"train_micro_batch_size_per_gpu": 4, "gradient_accumulation_steps": 2}')
+    args = get_args(["--global-batch-size", "16", "--deepspeed", "--deepspeed_config", "ds.json"])
+    assert (args.batch_size, args.gradient_accumulation_steps) == (4, 4)

@@ -60,6 +60,8 @@ def test_a_failed_cell_fails_the_command_but_not_the_other_cells():
     assert process.returncode == 1
     assert "1e-2-1-pattern-id=9: FAILED with status 1: error: --pattern-id" in output
     assert "pattern_id=3" in table(output)
+    assert len(list(Path("ck/glm").glob("*/best"))) == 2  # the winner is not known yet
+    assert grid("--lr 1e-2 --seed 1 --epochs 1 --vary pattern-id=1,3 --keep winner").wait(200) == 0
     assert len(list(Path("ck/glm").glob("*/best"))) == 1
 
 

@@ -97,7 +97,7 @@ def test_broken_tables_and_ambiguous_rows_are_refused(name, content, message, mo
 
 
 def test_a_files_text_cannot_steer_the_terminal():
-    assert printable("a\x1b[2J\r\u00e9\n") == "a\\u001b[2J\\u000d\u00e9\n"
+    assert printable("a\x1b[2J\r\u00e9\n") == "a\\u001b[2J\\u000d\u00e9\\u000a"
 
 
 @pytest.mark.parametrize(

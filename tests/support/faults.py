@@ -15,7 +15,7 @@ from mastercopy.tags import BEST
 from tests.support.programs import finetune, pretrain
 
 PRETRAIN = "--train-iters 3 --save-interval 1 --keep-last 1 --resume --batch-size 2 --eval-interval 0"
-FINETUNE = "--epochs 3 --batch-size 11 --resume --save-epoch 100"
+FINETUNE = "--epochs 3 --global-batch-size 22 --batch-size 22 --resume --save-epoch 100"
 
 
 def every_validation_is_better():

@@ -85,6 +85,10 @@ def test_skipping_can_be_asked_for_and_says_when_nothing_was_learnt():
     assert "nothing was learnt" in outcome.output
 
 
+def test_a_run_whose_only_step_has_a_rate_of_zero_says_so():
+    assert "nothing was learnt" in finetune("--epochs 1 --batch-size 21 --warmup 0.1").succeeded().output
+
+
 def _one_public_step():
     args = get_args(f"{TOO_HIGH} --block-lm --num-layers 1 --hidden-size 16 --num-attention-heads 2".split())
     args.vocab_size = 21

@@ -42,6 +42,7 @@ def test_a_run_leaves_the_runs_below_it_alone():
     pretrain(f"{RUN} --train-iters 2 --experiment-name exp/2").succeeded()
     outcome = pretrain(f"{RUN} --train-iters 4 --experiment-name exp --exit-interval 2").succeeded()
     assert "Continuing" not in outcome.output
+    assert "Saved ck/exp/02" in outcome.output
     assert (
         "ck/exp/02 (mastercopy checkpoint) after"
         in pretrain(f"{RUN} --train-iters 4 --experiment-name exp").succeeded().output
@@ -123,6 +124,14 @@ def test_a_best_of_another_iteration_stops_a_resume():
     finetune(flags, 1, faults.every_validation_is_better).succeeded()
     shutil.copytree("earlier", "ck/glm/best", dirs_exist_ok=True)
     finetune(flags).refused("best holds iteration 1", "best is that of 2")
+
+
+def test_a_best_that_was_renamed_is_found_again():
+    flags = "--epochs 3 --batch-size 21 --lr 1e-9 --save-epoch 9 --resume"
+    finetune(f"{flags} --exit-interval 2").succeeded()
+    Path("ck/glm/best").rename("ck/glm/mine")
+    assert "with the weights of epoch 1" in finetune(flags).succeeded().output
+    assert_same_files("ck/glm/best", "ck/glm/mine")
 
 
 def test_a_task_file_that_reads_other_columns_is_another_task():

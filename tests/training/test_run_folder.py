@@ -114,3 +114,13 @@ def test_a_run_does_not_save_among_the_checkpoints_of_one_that_took_its_place():
     pretrain(f"{RUN} --experiment-name other").succeeded()
     pretrain(RUN, 1, _another_run_moves_in).refused("ck/glm now holds another run")
     assert folders() == ["4"]
+
+
+def test_a_padded_copy_is_kept_and_a_link_follows_its_checkpoint_aside():
+    pretrain(f"{RUN} --exit-interval 1").succeeded()
+    shutil.copytree("ck/glm/1", "ck/glm/001")
+    pretrain(RUN).succeeded()
+    assert folders() == ["001", "4"]
+    Path("ck/glm/good").symlink_to("4")
+    pretrain("--train-iters 4 --overwrite").succeeded()
+    assert Path("ck/glm/good").resolve() == Path("ck/glm/superseded-1/4").resolve()

@@ -103,10 +103,11 @@ def test_a_run_that_a_signal_has_ended_does_no_more_work():
     assert [path.name for path in Path("ck/glm").glob("*/")] == ["2"]
 
 
-def test_a_signal_while_the_libraries_load_says_what_happened():
-    command = [sys.executable, "-X", "importtime", ROOT / "pretrain_gpt2.py"]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
-        next(line for line in process.stderr if "torch" in line)
+@pytest.mark.parametrize("program", ["pretrain_gpt2", "commands.torchrun"])
+def test_a_signal_while_the_libraries_load_says_what_happened(program):
+    command = [sys.executable, "-X", "importtime", "-m", program]
+    with subprocess.Popen(command, cwd=ROOT, stderr=subprocess.PIPE, text=True) as process:
+        next(line for line in process.stderr if " torch" in line)
         process.send_signal(signal.SIGINT)
         output = process.stderr.read()
     assert output.endswith("Ctrl-C ended the run during start-up, before any training. Run the same command again.\n")
