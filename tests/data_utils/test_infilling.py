@@ -61,7 +61,10 @@ def test_worked_samples_match_token_for_token(shared):
         assert sample.sep == case["sep"]
 
 
-@pytest.mark.parametrize("name", ["ds_block_base.sh", "ds_block_10B.sh", "ds_block_10B.sh (May 2021 flags)"])
+@pytest.mark.parametrize(
+    "name",
+    ["ds_block_base.sh", "ds_block_10B.sh", pytest.param("ds_block_10B.sh (May 2021 flags)", marks=pytest.mark.long)],
+)
 def test_span_statistics_match_the_recorded_ones(shared, name):
     config = json.loads((shared / "glm2021/blank_infilling_stats.json").read_text())["configs"][name]
     (source, tokenizer), recorded = infilling(config["flags"], synthetic_text), config["synthetic"]

@@ -159,7 +159,9 @@ def _transformers_run(output, stage, precision, resume=None):
     return hf.losses_of(trainer), masters, next(trainer.model.parameters()).device.type
 
 
-@pytest.mark.parametrize(("stage", "precision"), [(None, "fp16"), (2, "bf16"), (3, "fp16")])
+@pytest.mark.parametrize(
+    ("stage", "precision"), [(None, "fp16"), pytest.param(2, "bf16", marks=pytest.mark.long), (3, "fp16")]
+)
 def test_the_transformers_trainer_follows_the_cpu_and_resumes(stage, precision):
     needs("transformers", "accelerate", *["deepspeed"] * bool(stage))
     if not (stage or HAS_REAL_GPU):  # before 1.16, its autocast takes only the devices that it knows

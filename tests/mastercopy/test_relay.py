@@ -22,7 +22,7 @@ def _gathered_whole():
     LiveState.runs = lambda *_: []
 
 
-@pytest.mark.parametrize("stage", [2, 3])
+@pytest.mark.parametrize("stage", [pytest.param(2, marks=pytest.mark.long), 3])
 def test_relayed_partitions_give_the_files_of_gathered_tensors(stage):
     flags = f"--train-iters 3 --save-interval 1 --zero-stage {stage} --fp16 --initial-loss-scale 8"
     pretrain(f"{flags} --async-save --experiment-name relayed", 3, _small_pieces_and_files).succeeded()
