@@ -86,6 +86,8 @@ def _rank(function, args, environment, cwd, scratch):
     os.dup2(log, 1)
     os.dup2(log, 2)
     torch.set_num_threads(1)
+    # As under torchrun. A rank's own workers would otherwise start a fork server, and import everything again.
+    multiprocessing.set_start_method(None, force=True)
     value = function(*args)
     sys.stdout.flush()
     torch.save(value, stem.with_suffix(".pt"))
@@ -123,7 +125,10 @@ class Job:
         self.wait_until(lambda: text in "".join(self._outputs()))
 
     def finish(self, timeout=240):
-        self.wait_until(lambda: not any(process.is_alive() for process in self.processes), timeout)
+        deadline = time.monotonic() + timeout
+        for process in self.processes:
+            process.join(max(deadline - time.monotonic(), 0))
+            assert not process.is_alive(), "".join(self._outputs())
         files = [self._scratch / f"{rank}.pt" for rank in range(len(self.processes))]
         values = [torch.load(file, weights_only=True) if file.exists() else None for file in files]
         return Outcome([process.exitcode for process in self.processes], self._outputs(), values)
