@@ -1,6 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
-INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
+INSTALL := $(BIN)/pip install --quiet --no-compile --constraint constraints.txt
+# pip would compile on one core. Like pip, this passes over files written for a newer Python.
+COMPILE := $(BIN)/python -m compileall -qq -j 0 -x '/site-packages/.*/tests/' . || true
 
 # `test-gpu` installs nothing. It takes the active environment, or else .venv where there is one.
 GPU_PYTHON ?= $(if $(VIRTUAL_ENV),$(PYTHON),$(firstword $(wildcard $(BIN)/python) $(PYTHON)))
@@ -32,8 +34,10 @@ lint: .venv/.installed-test
 .venv/.installed: pyproject.toml constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
 	$(INSTALL) --editable .
+	$(COMPILE)
 	touch $@
 
 .venv/.installed-test: .venv/.installed
 	$(INSTALL) --editable '.[test]'
+	$(COMPILE)
 	touch $@

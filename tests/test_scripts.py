@@ -133,7 +133,7 @@ def test_each_task_trains_and_predicts_alike_under_every_layout(shared, model_fi
     ("name", "more", "cell"),
     [
         ("finetune_superglue.sh", "", ""),
-        ("ds_finetune_superglue.sh", "", ""),
+        pytest.param("ds_finetune_superglue.sh", "", "", marks=pytest.mark.long),
         pytest.param("finetune_superglue_grid.sh", "--lr 1e-3 --seed 7", "1e-3-7", marks=pytest.mark.long),
     ],
 )

@@ -27,8 +27,9 @@ def table(output):
     return output[output.index("setting") : output.index("Wrote")]
 
 
-def test_a_grid_killed_halfway_ends_with_the_table_of_an_unbroken_one():
-    flags = "--lr 3e-3 1e-2 --seed 1 2 --epochs 12 --save-epoch 99"
+@pytest.mark.parametrize(("seeds", "cells"), [("1 --parallel 1", 2), pytest.param("1 2", 4, marks=pytest.mark.long)])
+def test_a_grid_killed_halfway_ends_with_the_table_of_an_unbroken_one(seeds, cells):
+    flags = f"--lr 3e-3 1e-2 --seed {seeds} --epochs 12 --save-epoch 99"
     whole = grid(f"{flags} --experiment-name whole").communicate(timeout=200)[0]
     killed, deadline = grid(flags), time.monotonic() + 200
     while not RunFolder("ck/glm/1e-2-1").tags():
@@ -37,11 +38,11 @@ def test_a_grid_killed_halfway_ends_with_the_table_of_an_unbroken_one():
     killed.kill()
     killed.communicate()
     finished = list(Path("runs/glm").glob("*/test_results.json"))
-    assert 0 < len(finished) < 4
+    assert 0 < len(finished) < cells
     again = grid(flags)
     output = again.communicate(timeout=200)[0]
     assert again.returncode == 0, output
-    assert output.count("started") == 4 - len(finished)
+    assert output.count("started") == cells - len(finished)
     assert "Continuing" in Path("runs/glm/1e-2-1/log.txt").read_text()
     assert table(output) == table(whole)
     assert Path("runs/glm/grid.csv").read_text() == Path("runs/whole/grid.csv").read_text()

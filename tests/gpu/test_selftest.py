@@ -73,6 +73,7 @@ def test_the_table_has_speeds_and_says_what_was_skipped():
     assert lines[-1].startswith("2 passed, 0 failed, 2 skipped")
 
 
+@pytest.mark.long
 def test_the_compiled_layer_is_checked_whole_after_a_tensor_parallel_run():
     with on_gpus(real=False):
         outcome = launch(_selftest, 2, ["all ranks share", "tensor parallel, fp32", "--compile"], _nothing)
@@ -149,6 +150,7 @@ def test_a_rank_that_leaves_the_others_waiting_ends_in_a_report(how, words):
     assert words in failures(["all-reduce"], partial(_stuck, how))["all-reduce, all-gather, broadcast"]
 
 
+@pytest.mark.long
 def test_a_signal_ends_it_and_leaves_nothing_behind():
     command = [sys.executable, "-m", "mastercopy", "selftest", "--save", "here"]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=os.environ | HIDDEN_GPUS) as process:

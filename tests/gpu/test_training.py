@@ -40,7 +40,12 @@ LAYOUTS += ["--zero-stage 2 --cpu-optimizer", "--zero-stage 3 --cpu-optimizer"]
 PRECISIONS = [FP16, "--bf16", ""]
 # Each layout meets each source, and each source and each ZeRO stage meets two or three precisions.
 CASES = [
-    (layout, source, PRECISIONS[(row + 2 * column) % 3] if layout != "--zero-stage 0" else PRECISIONS[column])
+    pytest.param(
+        layout,
+        source,
+        PRECISIONS[(row + 2 * column) % 3] if layout != "--zero-stage 0" else PRECISIONS[column],
+        marks=[pytest.mark.long] * (source == "frozen" and layout not in ("", TP, "--zero-stage 3")),
+    )
     for row, layout in enumerate(LAYOUTS)
     for column, source in enumerate(SOURCES)
 ]

@@ -58,7 +58,10 @@ def test_common_layouts(case):
         Case("mixtral", "fsdp2", on_gpu=True),
         Case("gpt2", "fsdp1", on_gpu=True, arguments=EVALUATING),
         Case("llama", "fsdp1-flat", "fp32", on_gpu=True),
-        Case("llama", "zero3", optimizer="muon", zero={"zero_hpz_partition_size": 2}, on_gpu=True),
+        pytest.param(
+            Case("llama", "zero3", optimizer="muon", zero={"zero_hpz_partition_size": 2}, on_gpu=True),
+            marks=pytest.mark.long,
+        ),
     ],
     ids=str,
 )

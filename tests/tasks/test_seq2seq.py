@@ -56,7 +56,7 @@ def _pairs():
     "flags",
     [
         "--block-lm --task customization",
-        "--task cnn_dm",
+        pytest.param("--task cnn_dm", marks=pytest.mark.long),
         pytest.param("--block-lm --task gigaword --attend-padding", marks=pytest.mark.long),
     ],
 )

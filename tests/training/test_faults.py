@@ -39,7 +39,7 @@ def test_a_kill_before_each_step_of_a_save(tag):
     assert set(resumed_from) == {1, 2}
 
 
-@pytest.mark.parametrize("count", [5, pytest.param(200, marks=pytest.mark.long)])
+@pytest.mark.parametrize("count", [2, pytest.param(200, marks=pytest.mark.long)])
 def test_kills_at_random_moments_of_a_save(count):
     rng, tally = random.Random(count), Counter()
     for trial in range(count):

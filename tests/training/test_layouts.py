@@ -56,10 +56,12 @@ LAYOUTS = [
 TOLERANCES = {"--fp16": 5e-3, "--bf16": 4e-2, "": 1e-4}
 
 
-def each(layouts):
-    return pytest.mark.parametrize(
-        ("ranks", "layout"), layouts, ids=[f"{n}:{' '.join(flags.split())}" for n, flags in layouts]
-    )
+def each(layouts, long=()):
+    cases = [
+        pytest.param(n, flags, id=f"{n}:{' '.join(flags.split())}", marks=[pytest.mark.long] * ((n, flags) in long))
+        for n, flags in (*layouts, *long)
+    ]
+    return pytest.mark.parametrize(("ranks", "layout"), cases)
 
 
 def batch_of_12(ranks, layout):
@@ -220,16 +222,13 @@ RESUMED = [
     (3, ""),
     *((2, f"{engine} {FP16}") for engine in ENGINES),
     (3, "--zero-stage 2"),
-    (3, "--zero-stage 3 --bf16"),
-]
-RESUMED += [
     (2, f"--zero-stage 2 --cpu-optimizer {FP16}"),
-    (2, f"--zero-stage 3 --cpu-optimizer {FP16}"),
     (4, f"{TP} --zero-stage 1 {FP16} --checkpoint-activations"),
 ]
+MORE_RESUMED = [(3, "--zero-stage 3 --bf16"), (2, f"--zero-stage 3 --cpu-optimizer {FP16}")]
 
 
-@each(RESUMED)
+@each(RESUMED, long=MORE_RESUMED)
 def test_resuming_is_bit_exact_with_dropout_and_across_overflows(ranks, layout):
     flags = f"{layout} --train-iters 6 --warmup 0.3 --gradient-accumulation-steps 2 --batch-size 2"
     flags += " --loss-scale-window 2 --log-interval 2"
