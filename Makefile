@@ -15,8 +15,9 @@ endif
 demo: .venv/.installed
 	$(BIN)/mastercopy demo
 
+# OpenMP's idle threads would spin, on cores that the other worker needs.
 test: lint
-	$(BIN)/pytest --numprocesses 2
+	OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses 2
 
 test-gpu:
 	$(GPU_PYTHON) -m tests.gpu

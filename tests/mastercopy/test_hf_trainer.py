@@ -154,7 +154,10 @@ def _resumed_run(output, stage, precision, ours, resume, arguments=None):
     return hf.losses_of(trainer)
 
 
-@everywhere
+@pytest.mark.parametrize(
+    ("stage", "precision"),
+    [(3, "bf16"), *(pytest.param(*case, marks=pytest.mark.long) for case in ((2, "fp16"), (2, "bf16"), (3, "fp16")))],
+)
 def test_e_a_run_continues_under_another_stage_and_rank_count(stage, precision):
     hf.save_bert()
     on(2, _resumed_run, "stock", stage, precision, False, None)

@@ -91,6 +91,7 @@ def _save_all(folder):
 
     os.chdir(folder)
     os.environ["LOCAL_WORLD_SIZE"] = "2"
+    torch.compiler.set_stance("force_eager")  # Muon would take long to compile
     for case, partitioning in EXACT.items():
         model = Linear()
         more = {"data_types": {"grad_accum_dtype": "fp32"}} if case == "bf16-optimizer" else {}
