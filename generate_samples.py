@@ -36,7 +36,7 @@ def main(argv: Sequence[str] | None = None) -> None:
             blueprint = settle(args, origin)
             args, tokenizer = blueprint.args, blueprint.needed_tokenizer
             note_idle_flags(args)
-            with ranks.together():
+            with ranks.all_or_fail():
                 given = _given(blueprint)
             model = _load(blueprint, origin)
             decoder = Decoder(model, tokenizer, args, _strategy(args))
@@ -45,15 +45,15 @@ def main(argv: Sequence[str] | None = None) -> None:
             written = map_batches(model, [request for _, request in prompts], args.batch_size, decoder.write)
             for (prompt, _), tokens in zip(prompts, written, strict=True):
                 result = completed(prompt, tokens, tokenizer)
-                ranks.say(json.dumps(result, ensure_ascii=False) if args.input_file else result["text"], keep="\n\t")
+                ranks.log(json.dumps(result, ensure_ascii=False) if args.input_file else result["text"], keep="\n\t")
 
 
 def _strategy(args: Settings) -> Strategy:
     asks_to_sample = bool(args.top_k or args.top_p or "temperature" in args.explicit)
     if asks_to_sample and args.select_topk:
-        ranks.say("Notice: --select-topk turns off --top-k, --top-p and --temperature.")
+        ranks.log("Notice: --select-topk turns off --top-k, --top-p and --temperature.")
     if args.length_penalty and args.num_beams == 1:
-        ranks.say("Notice: --length-penalty has no effect without --num-beams.")
+        ranks.log("Notice: --length-penalty has no effect without --num-beams.")
     return strategy_of(args, samples=asks_to_sample and not args.select_topk)
 
 
@@ -81,7 +81,7 @@ def _given(blueprint: Blueprint) -> Prompts:
 
 
 def _typed(blueprint: Blueprint) -> Iterator[Prompts]:
-    at_terminal = ranks.decided_once(sys.stdin.isatty)
+    at_terminal = ranks.run_on_rank_0(sys.stdin.isatty)
 
     def read() -> str:
         if at_terminal:
@@ -89,7 +89,7 @@ def _typed(blueprint: Blueprint) -> Iterator[Prompts]:
         return sys.stdin.buffer.readline().decode(errors="surrogateescape")
 
     for number in count():
-        line = ranks.decided_once(read)
+        line = ranks.run_on_rank_0(read)
         if not line or line.strip() == "stop":
             return
         prompt = line.rstrip("\r\n")

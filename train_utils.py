@@ -16,7 +16,7 @@ from mastercopy import ranks
 from mastercopy.device import current_device
 from mastercopy.errors import MastercopyError
 from mastercopy.glm_names import HEAD_PREFIXES, optimizer_groups
-from mastercopy.live.masters import keep_no_notes
+from mastercopy.live.masters import skip_fp32_backups
 from mastercopy.live.patterns import matching_layers
 from mastercopy.live.state import LiveState
 from mastercopy.live.wrappers import unwrap
@@ -149,9 +149,9 @@ def _build_for_inference(blueprint: Blueprint) -> nn.Module:
         model = deepspeed_engine.for_inference(_build(blueprint), args)
     else:
         if args.deepspeed:
-            ranks.say(f"Notice: ZeRO stage {args.zero_stage} has no effect where nothing is trained.")
+            ranks.log(f"Notice: ZeRO stage {args.zero_stage} has no effect where nothing is trained.")
         model = _build(replace(blueprint, args=replace(args, deepspeed=False, zero_stage=None)))
-    keep_no_notes(model.parameters())
+    skip_fp32_backups(model.parameters())
     return model
 
 
@@ -214,7 +214,7 @@ def load_pretrained(model: nn.Module, checkpoint_path: str | Source, args: Args,
     )
     take_weights(LiveState(model), source, as_settings(args))
     if source.moments and as_settings(args).program != GENERATE:
-        ranks.say("Notice: its optimizer state is unused. To continue that run, give it to --load.")
+        ranks.log("Notice: its optimizer state is unused. To continue that run, give it to --load.")
 
 
 def train_step(
@@ -243,7 +243,7 @@ def train_step(
             engine.backward(loss / needed)
         losses.append(loss.detach().float().view(()))
     # Read before the update is queued, so that a GPU runs that while the host prepares the next step.
-    (total,) = ranks.total(float(torch.stack(losses).mean()))
+    (total,) = ranks.all_sum(float(torch.stack(losses).mean()))
     if engine.passes == needed:
         skipped = engine.update(settings.clip_grad).skipped
         if lr_scheduler is not None and not skipped:

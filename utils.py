@@ -33,7 +33,7 @@ _SET_BY_FLAGS = ("lr", "initial_lr", "betas", "eps", "weight_decay")  # keys of 
 
 
 def print_rank_0(message: object) -> None:
-    ranks.say(message, keep="\n\t")
+    ranks.log(message, keep="\n\t")
 
 
 def save_checkpoint(
@@ -80,7 +80,7 @@ def save_checkpoint(
         "versions": _versions(settings),
     }
 
-    name, identity = ranks.decided_once(lambda: (folder.prepare(tag, run), run or folder.identity()))
+    name, identity = ranks.run_on_rank_0(lambda: (folder.prepare(tag, run), run or folder.identity()))
     record["tag"] = name
     if identity:  # a script's checkpoint joins the run that is in the folder
         run = RunId(*identity)
@@ -147,7 +147,7 @@ def load_checkpoint(
     iteration = record.get("iteration", 0)
     saved_rng = None if no_load_rng or settings.no_load_rng else source.attachment(random_state.FILE_NAME)
     random_state.restore(saved_rng, settings.seed, iteration)
-    ranks.say(f"Continuing {source.location} ({source.kind}) after iteration {iteration}.")
+    ranks.log(f"Continuing {source.location} ({source.kind}) after iteration {iteration}.")
     return iteration
 
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from pathlib import PurePath
 
-from arguments.settings import FLAGS, GENERATE, PRETRAIN, Settings, spelling
+from arguments.settings import FLAGS, GENERATE, PRETRAIN, Settings, flag_name
 from data_utils.infilling import SHORTEST_CROP
 from mastercopy import ranks
 from mastercopy.errors import MastercopyError
@@ -21,7 +21,7 @@ def refuse_urls(args: Settings) -> None:
     for name in _PATHS:
         value = getattr(args, name)
         for path in value if isinstance(value, tuple) else [value]:
-            refuse_url(path, spelling(name))
+            refuse_url(path, flag_name(name))
 
 
 def check(args: Settings) -> None:
@@ -33,10 +33,10 @@ def _problems(args: Settings) -> Iterator[str]:
     for name, described in FLAGS.items():
         value = getattr(args, name)
         if described.range and value is not None and not described.range.holds(value):
-            yield f"{spelling(name)} must be {described.range.described}, not {value}."
+            yield f"{flag_name(name)} must be {described.range.described}, not {value}."
     for name in ("save", "load", "load_pretrained", "data_dir", "experiment_name", "input_file"):
         if getattr(args, name) == "":
-            yield f"{spelling(name)} is empty. Is a shell variable unset?"
+            yield f"{flag_name(name)} is empty. Is a shell variable unset?"
     name_parts = PurePath(args.experiment_name)
     if name_parts.is_absolute() or ".." in name_parts.parts:
         yield "--experiment-name must stay inside the save folder: put the path in --save."
@@ -44,7 +44,7 @@ def _problems(args: Settings) -> Iterator[str]:
         yield "--fp16 and --bf16 exclude each other. Choose one."
     for name in ("resume", "exit_interval"):
         if getattr(args, name) and not args.save:
-            yield f"{spelling(name)} needs --save, the folder of the checkpoints."
+            yield f"{flag_name(name)} needs --save, the folder of the checkpoints."
     if args.resume and args.no_save_optim and not args.no_load_optim:
         yield "--resume needs the state that --no-save-optim leaves out. Drop one, or add --no-load-optim."
     if args.compile and (args.pretrained_bert or args.zero_stage == 3 or args.model_parallel_size > 1):

@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from arguments.settings import Settings, spelling
+from arguments.settings import Settings, flag_name
 from data_utils.json_files import read_object
 from data_utils.row import plain
 from mastercopy import ranks
@@ -90,7 +90,7 @@ def with_deepspeed_config(args: Settings) -> Settings:
         _drop_our_sections(document)
         overridden = [name for name in changes if name in args.explicit and changes[name] != getattr(args, name)]
         for name in overridden:
-            ranks.say(f"Notice: {document.path} overrides {spelling(name)} with {changes[name]}.")
+            ranks.log(f"Notice: {document.path} overrides {flag_name(name)} with {changes[name]}.")
         changes["deepspeed_extra"] = document.rest
     settings = replace(args, **changes)
     return replace(settings, zero_stage=settings.zero_stage or 0)
@@ -101,7 +101,7 @@ def _overrides(document: _Document) -> dict[str, Any]:
         if document.take(key):
             raise document.error(f"{key} is not supported: {reason}")
     if document.take("compile.deepcompile"):  # it waits for a call of `engine.compile`, which we never make
-        ranks.say(f"Notice: compile.deepcompile in {document.path} has no effect.")
+        ranks.log(f"Notice: compile.deepcompile in {document.path} has no effect.")
     for refusal in refusals(document.rest):
         raise document.error(refusal)
     for key in document.rest.keys() - _OUR_SECTIONS:
@@ -175,8 +175,8 @@ def _drop_our_sections(document: _Document) -> None:
     for key in _WITHOUT_EFFECT:
         value = document.take(key)
         if isinstance(value, dict) and any(value.values()):
-            ranks.say(f"Notice: {key} in {document.path} has no effect.")
+            ranks.log(f"Notice: {key} in {document.path} has no effect.")
     sections = {name: document.rest.pop(name, {}) for name in ("fp16", "bf16", "bfloat16")}
     sections["optimizer.params"] = document.rest.pop("optimizer", {}).get("params", {})
     if left := [f"{name}.{key}" for name, section in sections.items() for key, value in section.items() if value]:
-        ranks.say(f"Notice: no effect in {document.path}: {', '.join(left)}.")
+        ranks.log(f"Notice: no effect in {document.path}: {', '.join(left)}.")

@@ -10,7 +10,7 @@ from typing import get_args as type_arguments
 from arguments.batch import with_accumulation
 from arguments.checks import check, refuse_urls
 from arguments.deepspeed_config import with_deepspeed_config
-from arguments.settings import FLAGS, GROUPS, Settings, spelling
+from arguments.settings import FLAGS, GROUPS, Settings, flag_name
 from arguments.unused import UNUSED
 from mastercopy import ranks
 from mastercopy.errors import MastercopyError, did_you_mean
@@ -46,7 +46,7 @@ def _parser(program: str, show_all: bool) -> _Parser:
             described, default = FLAGS[field.name], field.default
             text = described.help + (f" (default {default})" if default and default is not True else "")
             shown = _is_read_by(program, field.name) and (show_all or described.common)
-            names = described.names or [spelling(field.name)]
+            names = described.names or [flag_name(field.name)]
             section.add_argument(
                 *names, dest=field.name, help=text if shown else argparse.SUPPRESS, **_describe_value(field)
             )
@@ -61,14 +61,14 @@ def parse(program: str, argv: Sequence[str] | None = None) -> Settings:
     argv = sys.argv[1:] if argv is None else argv
     parsed, unknown = _parser(program, "--help-all" in argv).parse_known_args(argv)
     if unknown:
-        suggestion = did_you_mean(unknown[0].partition("=")[0], map(spelling, FLAGS))
+        suggestion = did_you_mean(unknown[0].partition("=")[0], map(flag_name, FLAGS))
         raise MastercopyError(f"{unknown[0]} is not a flag.{suggestion or ' See --help-all.'}")
     given: dict[str, Any] = {
         name: tuple(value) if isinstance(value, list) else value for name, value in vars(parsed).items()
     }
     _answer_unused({name: given.pop(name) for name in UNUSED if name in given})
     if idle := [name for name in given if not _is_read_by(program, name)]:
-        ranks.say(f"Notice: no effect on `{program}`: {', '.join(map(spelling, idle))}.")
+        ranks.log(f"Notice: no effect on `{program}`: {', '.join(map(flag_name, idle))}.")
     given = {name: value for name, value in given.items() if name not in idle}
     settings = Settings(program=program, explicit=frozenset(given), **given)
     refuse_urls(settings)
@@ -85,7 +85,7 @@ def _answer_unused(given: dict[str, tuple[str, ...]]) -> None:
         if unused.refused and not asks_for_nothing:
             raise MastercopyError(f"{name} is refused: {unused.reason}.")
     for name in given:
-        ranks.say(f"Notice: {name} has no effect: {UNUSED[name].reason}.")
+        ranks.log(f"Notice: {name} has no effect: {UNUSED[name].reason}.")
 
 
 def note_idle_flags(args: Settings) -> None:
@@ -93,21 +93,21 @@ def note_idle_flags(args: Settings) -> None:
     idle: dict[str, list[str]] = {}
     for name, described in FLAGS.items():
         if name in args.explicit and described.needs and not any(getattr(args, other) for other in described.needs):
-            idle.setdefault(" or ".join(map(spelling, described.needs)), []).append(spelling(name))
+            idle.setdefault(" or ".join(map(flag_name, described.needs)), []).append(flag_name(name))
     for needed, names in idle.items():
-        ranks.say(f"Notice: no effect without {needed}: {', '.join(names)}.")
+        ranks.log(f"Notice: no effect without {needed}: {', '.join(names)}.")
     gave_hysteresis = "hysteresis" in args.explicit or args.hysteresis != _DEFAULTS.hysteresis
     if args.fp16 and args.loss_scale and "on_overflow" in args.explicit and args.on_overflow == "retry":
-        ranks.say("Notice: --on-overflow retry has no effect at a fixed --loss-scale: such a step is skipped.")
+        ranks.log("Notice: --on-overflow retry has no effect at a fixed --loss-scale: such a step is skipped.")
     elif args.fp16 and gave_hysteresis and args.on_overflow == "retry":
-        ranks.say("Notice: no effect without --on-overflow skip: --hysteresis.")
+        ranks.log("Notice: no effect without --on-overflow skip: --hysteresis.")
 
 
 def get_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
     """The settings as an object that a script of its own may change in place."""
     settings = parse("", argv)
     if "on_overflow" in settings.explicit and settings.on_overflow == "retry":
-        ranks.say("Notice: --on-overflow retry has no effect in a script: `train_step` skips a step that overflows.")
+        ranks.log("Notice: --on-overflow retry has no effect in a script: `train_step` skips a step that overflows.")
     return argparse.Namespace(**vars(settings), iteration=0, rank=ranks.rank(), world_size=ranks.launched_size())
 
 

@@ -267,5 +267,5 @@ class Settings(Task, Corpus, Model, Infilling, Precision, Training, Checkpoints,
         return {name: list(value) if isinstance(value := getattr(self, name), tuple) else value for name in FLAGS}
 
 
-def spelling(name: str) -> str:
+def flag_name(name: str) -> str:
     return (FLAGS[name].names or [f"--{name.replace('_', '-')}"])[0]

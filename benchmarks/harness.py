@@ -49,7 +49,7 @@ class Comparison:
 def timed(work: Callable[[], object]) -> float:
     def now() -> float:
         synchronize()
-        ranks.total(0)  # a barrier on the host
+        ranks.all_sum(0)  # a barrier on the host
         return time.perf_counter()
 
     started = now()

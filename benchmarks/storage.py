@@ -32,7 +32,7 @@ _ZERO_2 = f"--zero-stage 2 {_RUN}"
 
 def _discard(folder: Path) -> None:
     """Afterwards nothing is left for the disk to do in someone else's turn."""
-    ranks.decided_once(lambda: shutil.rmtree(folder, ignore_errors=True))
+    ranks.run_on_rank_0(lambda: shutil.rmtree(folder, ignore_errors=True))
     os.sync()
 
 
@@ -43,7 +43,7 @@ def _our_save(setup: Setup, flags: str = "") -> Iterator[Turn]:
         while True:
             turn = with_extra_memory(partial(trainer.save, folder.name))
             trainer.wait_for_save()
-            ranks.decided_once(lambda: Path("size").write_text(str(sum(f.stat().st_size for f in folder.iterdir()))))
+            ranks.run_on_rank_0(lambda: Path("size").write_text(str(sum(f.stat().st_size for f in folder.iterdir()))))
             _discard(folder)
             yield turn
 
@@ -59,7 +59,7 @@ def _deepspeeds_save(setup: Setup) -> Iterator[Turn]:
 
         while True:
             saving = with_extra_memory(partial(engine.save_checkpoint, "theirs"))
-            converting = timed(partial(ranks.decided_once, convert))
+            converting = timed(partial(ranks.run_on_rank_0, convert))
             _discard(Path("theirs"))
             yield replace(
                 saving,

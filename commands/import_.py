@@ -80,7 +80,7 @@ def main(argv: Sequence[str]) -> None:
 def _described(source: "Source", model_flags: Sequence[str]) -> tuple[dict[str, Any], dict[str, bytes]]:
     """The record and the tokenizer's files of a GPT-2 or GLM, completed by its flags."""
     from arguments import parse
-    from arguments.settings import spelling
+    from arguments.settings import flag_name
     from training.blueprint import settle
     from training.origin import Origin
 
@@ -90,7 +90,7 @@ def _described(source: "Source", model_flags: Sequence[str]) -> tuple[dict[str, 
     if names_tokenizer:
         read |= {*_TOKENIZER_FLAGS, "task_mask", "fix_command_token", "block_mask_prob", "make_vocab_size_divisible_by"}
     if idle := sorted(args.explicit - read):
-        print(f"Notice: no effect here, or without --tokenizer-type: {', '.join(map(spelling, idle))}.")
+        print(f"Notice: no effect here, or without --tokenizer-type: {', '.join(map(flag_name, idle))}.")
     blueprint = settle(args, Origin(loaded=source, continues=True), needs_tokenizer=names_tokenizer)
     head = source.tensors.get("multichoice_head.bias")
     record = source.record | {"model": asdict(blueprint.with_head(head.shape[0] if head else None).config)}

@@ -16,7 +16,7 @@ def ids(values: Any) -> Ids:
     return np.asarray(values, dtype=np.int64)
 
 
-class Extent(NamedTuple):
+class SequenceInfo(NamedTuple):
     """Who sees whom in a sequence: a token sees the first `sep`, itself, and those before it.
 
     Alternative endings start at `branches`. Each sees what precedes the first, and not the others.
@@ -60,7 +60,7 @@ class PackedBatch:
     tokens: Tensor
     positions: Tensor
     block_positions: Tensor
-    extents: tuple[Extent, ...]
+    sequences: tuple[SequenceInfo, ...]
     scored: Tensor
     targets: Tensor | None
     words: Tensor | None = None
@@ -82,7 +82,7 @@ def pack(samples: Sequence[Sample], words: Sequence[int] | None = None) -> Packe
         tokens=joined(sample.tokens for sample in samples),
         positions=joined(sample.positions for sample in samples),
         block_positions=joined(sample.block_positions for sample in samples),
-        extents=tuple(Extent(len(sample.tokens), sample.sep, sample.branches) for sample in samples),
+        sequences=tuple(SequenceInfo(len(sample.tokens), sample.sep, sample.branches) for sample in samples),
         scored=joined(sample.scored + start for sample, start in zip(samples, starts, strict=False)),
         targets=joined(sample.targets for sample in samples),
         words=None if words is None else torch.tensor(words),

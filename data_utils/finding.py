@@ -27,9 +27,9 @@ def corpus_files(name: str) -> list[Path]:
     matches = [match for match in matches if match not in left_out]
     files = [file for match in map(Path, matches) for file in (_inside(match, left_out) if match.is_dir() else [match])]
     if left_out:
-        ranks.say(f"Notice: not taken as part of the corpus {name}: {some_of(left_out)}.")
+        ranks.log(f"Notice: not taken as part of the corpus {name}: {some_of(left_out)}.")
     if files != [Path(name)]:
-        ranks.say(f"The corpus {name} is {len(files):,} file(s): {some_of(file.name for file in files)}.")
+        ranks.log(f"The corpus {name} is {len(files):,} file(s): {some_of(file.name for file in files)}.")
     if unreadable := [file for file in files if not file.is_file()]:
         raise MastercopyError(f"{unreadable[0]} is a broken link, a pipe or a device. A corpus must be plain files.")
     return list(dict.fromkeys(files))

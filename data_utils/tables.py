@@ -82,7 +82,7 @@ def _find_header(path: Path, keys: Sequence[str], usual_delimiter: str) -> _Tabl
     for above, (table, following) in enumerate(pairwise([*headers, None])):
         if table and not _is_title(table, following):
             if above:
-                ranks.say(
+                ranks.log(
                     f"Notice: {path}: the {above} line(s) above the header in line {table.header_line} are left out."
                 )
             return table

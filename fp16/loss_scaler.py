@@ -13,7 +13,7 @@ class LossScaler:
 
     def __init__(self, scale: float = 1) -> None:
         self.cur_scale = scale
-        self.futile_steps = 0  # overflows in a row that a lower scale cannot be tried on
+        self.consecutive_overflows = 0  # overflows in a row that a lower scale cannot be tried on
 
     @property
     def loss_scale(self) -> float:
@@ -23,7 +23,7 @@ class LossScaler:
         return any(param.grad is not None and not param.grad.isfinite().all() for param in params)
 
     def update_scale(self, overflow: bool) -> None:
-        self.futile_steps = self.futile_steps + 1 if overflow else 0
+        self.consecutive_overflows = self.consecutive_overflows + 1 if overflow else 0
 
     def backward(self, loss: Tensor, retain_graph: bool = False) -> None:
         (loss * self.cur_scale).backward(retain_graph=retain_graph)

@@ -16,7 +16,7 @@ from fp16 import arithmetic
 from fp16.attention import attention, fused_attention
 from fp16.dropout import dropout
 from mastercopy.live.autocast import cast_floats
-from mastercopy.live.masters import note_fp32
+from mastercopy.live.masters import back_up_fp32
 from mastercopy.live.patterns import matching_layers
 from mastercopy.live.wrappers import ModuleWrapper
 
@@ -47,7 +47,7 @@ class FP16_Module(ModuleWrapper):
                 _compute_in(layer, torch.float32 if layer in kept else dtype)
             for tensor in _own_floats(layer):
                 if round_weights and tensor not in kept_tensors and tensor.dtype != dtype:
-                    note_fp32(tensor)
+                    back_up_fp32(tensor)
                     tensor.data = tensor.data.to(dtype)
         self._has_stock_layers = any(isinstance(layer, nn.Linear) for layer in module.modules())
 

@@ -11,7 +11,7 @@ from fp16.accumulation import set_sum, take_gradient
 from fp16.gradients import clip_factor, gradient_norm, scale_gradients
 from fp16.loss_scaler import DynamicLossScaler, LossScaler
 from mastercopy import ranks
-from mastercopy.live.masters import HALF_DTYPES, best_known, master_of, set_master
+from mastercopy.live.masters import HALF_DTYPES, best_fp32_value, master_of, set_master
 from mastercopy.live.split import declare_split, split_of
 from mastercopy.live.wrappers import OptimizerWrapper
 
@@ -44,7 +44,7 @@ class FP16_Optimizer(OptimizerWrapper):
                     group["params"][index] = self._add_master(weight)
 
     def _add_master(self, weight: Tensor) -> Tensor:
-        value, _ = best_known(weight.detach(), master_of(weight))
+        value, _ = best_fp32_value(weight.detach(), master_of(weight))
         master = (value.clone() if weight.dtype == torch.float32 else value).requires_grad_()
         set_master(weight, master)
         if split := split_of(weight):
@@ -103,7 +103,7 @@ class FP16_Optimizer(OptimizerWrapper):
         for weight, master in self._pairs:
             master.grad = take_gradient(weight)
         norm = gradient_norm(self._masters()) / self.loss_scale
-        self.overflow = ranks.total(not math.isfinite(norm))[0] > 0
+        self.overflow = ranks.all_sum(not math.isfinite(norm))[0] > 0
         factor = 1 if self.overflow else clip_factor(norm, max_norm)
         scale_gradients(self._masters(), factor / self.loss_scale)
         self._norm = norm * factor
@@ -134,7 +134,7 @@ class FP16_Optimizer(OptimizerWrapper):
         if not self.overflow:
             self._master_params_to_model_params()
         elif self.verbose:
-            ranks.say(f"Gradient overflow at loss scale {self.loss_scale:g}: the step is skipped.")
+            ranks.log(f"Gradient overflow at loss scale {self.loss_scale:g}: the step is skipped.")
         self.loss_scaler.update_scale(self.overflow)
         self._norm = None
         return result
@@ -160,7 +160,7 @@ class FP16_Optimizer(OptimizerWrapper):
     def _model_params_to_master_params(self) -> None:
         """Take over weights that were changed directly. A master that still rounds to its weight keeps its bits."""
         for weight, master in self._pairs:
-            master.copy_(best_known(weight, master)[0])
+            master.copy_(best_fp32_value(weight, master)[0])
 
     def state_dict(self) -> dict[str, Any]:
         return {

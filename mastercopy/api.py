@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from mastercopy import manifest, ranks
 from mastercopy.errors import CheckpointError, Unsupported, some_of
-from mastercopy.live.masters import note_fp32
+from mastercopy.live.masters import back_up_fp32
 from mastercopy.live.program_settings import follow_the_scheduler, left_to_the_program
 from mastercopy.live.recovery import recover, recover_frozen, warn_of_widened
 from mastercopy.live.state import LiveState
@@ -26,7 +26,7 @@ from mastercopy.urls import refuse_url
 
 def save(path: str | os.PathLike[str], model: nn.Module, optimizer: Any = None, *, extra: Any = None) -> None:
     """Write the fp32 masters, the optimizer's state if one is given, and the JSON value `extra` to a folder."""
-    with ranks.together():
+    with ranks.all_or_fail():
         refuse_url(path)
         extra = _as_json(extra)
     state = LiveState(model, optimizer)
@@ -55,7 +55,7 @@ def load(path: str | os.PathLike[str], model: nn.Module, optimizer: Any = None) 
 
     The optimizer's groups get their saved rates and settings, but for those that the program or its scheduler sets.
     """
-    source = NativeCheckpoint(Path(ranks.decided_once(lambda: _own_checkpoint(path))))
+    source = NativeCheckpoint(Path(ranks.run_on_rank_0(lambda: _own_checkpoint(path))))
     if optimizer is not None and not source.record.get("has_optimizer"):
         raise CheckpointError(f"{source.location} was saved without an optimizer. Load it without one.")
     state = LiveState(model, optimizer)
@@ -95,7 +95,7 @@ def remember_fp32(model: nn.Module) -> None:
     """Note a model's fp32 values in host memory, before an engine rounds them. Frozen ones are saved from the note."""
     for tensor in model.state_dict(keep_vars=True).values():
         if isinstance(tensor, Tensor) and not is_partitioned(tensor):
-            note_fp32(tensor)
+            back_up_fp32(tensor)
 
 
 def restore_fp32(model: nn.Module, optimizer: Any = None) -> None:

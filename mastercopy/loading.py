@@ -51,7 +51,7 @@ def load_weights(state: LiveState, source: Source, may_lack: Container[str] = ()
     wanted = {name: info for name, info in state.tensors.items() if name in source.tensors or name not in may_lack}
     check_match(wanted, source.tensors, source.location)
     computed = [name for name in wanted if state.owner(name) is None]
-    with state.writing(), ranks.together():
+    with state.writing(), ranks.all_or_fail():
         for name in wanted:
             state.write(name, source.read(name), name in source.widened)
             state.mark_rounded_at_start(name, name in source.rounded_at_start)
@@ -68,7 +68,7 @@ def _load_computed(state: LiveState, source: Source, names: list[str]) -> None:
             name for name in names if not torch.equal(entries[name].cpu(), source.read(name).to(entries[name].dtype))
         ]
 
-    with ranks.together(), state.unwrapped():
+    with ranks.all_or_fail(), state.unwrapped():
         if differing() and not state.is_collective:
             state.module.load_state_dict(state.module.state_dict() | {name: source.read(name) for name in names})
         if wrong := differing():
@@ -80,7 +80,7 @@ def _load_computed(state: LiveState, source: Source, names: list[str]) -> None:
 
 def check_optimizer_fits(state: LiveState, source: Source) -> None:
     """Refuse state that the optimizer would ignore or misread. Call it before anything is loaded."""
-    with ranks.together():
+    with ranks.all_or_fail():
         if state.foreign_state:
             raise CheckpointError(
                 f"{source.location} cannot restore {some_of(state.foreign_state)}. Load it without the optimizer."
@@ -125,7 +125,7 @@ def load_optimizer(state: LiveState, source: Source, keep: Container[str] = ()) 
         ranks.warn(f"{source.location} holds optimizer state for parameters not trained here: {some_of(untrained)}.")
     if has_state and (fresh := [name for name in state.tensors if state.is_trained(name) and name not in has_state]):
         ranks.warn(f"{source.location} holds no optimizer state for {some_of(fresh)}, which start without any.")
-    with ranks.together():
+    with ranks.all_or_fail():
         device = next((holder.device for holder in state.optimizer_state.holders.values()), torch.device("cpu"))
         param_groups.restore(state.store.groups, state.optimizer, source.optimizer, keep, device)
         state.write_optimizer(source)

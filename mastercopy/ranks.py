@@ -54,7 +54,7 @@ def launched_size() -> int:
     return dist.get_world_size() if dist.is_initialized() else int(os.environ.get("WORLD_SIZE", "1"))
 
 
-def say(message: object, keep: str = "") -> None:
+def log(message: object, keep: str = "") -> None:
     """For the trainer's own output. The library only warns."""
     if rank() == 0:
         print(printable(message, keep), flush=True)
@@ -147,7 +147,7 @@ def broadcast(tensor: Tensor, sender: int = 0) -> Tensor:
     return copy
 
 
-def total(*values: float) -> list[float]:
+def all_sum(*values: float) -> list[float]:
     """The sum of each value over all ranks."""
     sums = torch.tensor(values, dtype=torch.float64)
     if world_size() > 1:
@@ -156,7 +156,7 @@ def total(*values: float) -> list[float]:
 
 
 @contextmanager
-def together(channel: str = MAIN) -> Iterator[None]:
+def all_or_fail(channel: str = MAIN) -> Iterator[None]:
     """Fail on every rank if the block fails on any. An error that users can mend must not come between collectives."""
     failure: Exception | None = None
     try:
@@ -200,10 +200,10 @@ def _describe(error: Exception) -> dict[str, Any]:
     return {"text": text, "kind": kinds[0] if kinds else -1}
 
 
-def decided_once(decide: Callable[[], T], channel: str = MAIN) -> T:
+def run_on_rank_0(decide: Callable[[], T], channel: str = MAIN) -> T:
     """Run `decide` on rank 0, and give its JSON result or its failure to every rank."""
     result: Any = None
-    with together(channel):
+    with all_or_fail(channel):
         if rank() == 0:
             result = decide()
     return gather(result, channel)[0]

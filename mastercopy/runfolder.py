@@ -213,8 +213,8 @@ class RunFolder:
     def claimed(self) -> Iterator[None]:
         """Hold the folder for one job, once every rank is known to see it and write to it. All ranks call."""
         with ExitStack() as stack:
-            token = ranks.decided_once(lambda: self._lock(stack))
-            with ranks.together():
+            token = ranks.run_on_rank_0(lambda: self._lock(stack))
+            with ranks.all_or_fail():
                 self._check_shared(token)
             yield
 

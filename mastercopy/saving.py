@@ -76,7 +76,7 @@ class Save:
         snapshot = [_on_host(tensor) for tensor in self._gather()]
         for runs in self._runs.values():
             runs[:] = [run._replace(values=_on_host(run.values)) for run in runs]
-        ranks.total(0)  # creates the channels, which a thread must not do
+        ranks.all_sum(0)  # creates the channels, which a thread must not do
         executor = ThreadPoolExecutor(1, "mastercopy-save")
         future = executor.submit(self._write, snapshot, ranks.BACKGROUND)
         executor.shutdown(wait=False)
@@ -89,7 +89,7 @@ class Save:
                 continue
             is_own = entry.file in self._own_files
             # If one rank fails to join a tensor, the others must not go on to gather the next.
-            with ranks.together() if self.source.is_collective else nullcontext():
+            with ranks.all_or_fail() if self.source.is_collective else nullcontext():
                 whole = self._read(entry) if is_own or self.source.is_collective else None
             yield whole if is_own else None
             del whole
@@ -103,7 +103,7 @@ class Save:
         for relayed, stretch in groupby(self._entries, self._runs.__contains__):
             entries = list(stretch)
             if relayed:
-                with ranks.together(channel):
+                with ranks.all_or_fail(channel):
                     yield from self._relayed_pieces(entries, Relay(channel))
                 continue
             for entry in entries:
@@ -125,9 +125,9 @@ class Save:
                 stack.enter_context(publishing.staged(self.folder))
 
         with ExitStack() as stack:
-            ranks.decided_once(begin, channel)
+            ranks.run_on_rank_0(begin, channel)
             stream = self._own_pieces(wholes, channel)
-            with ranks.together(channel):
+            with ranks.all_or_fail(channel):
                 try:
                     with self._explaining():
                         written = self._write_own_files(stream)
@@ -135,7 +135,7 @@ class Save:
                     for _ in stream:  # the other ranks are waiting in the remaining gathers
                         pass
             reports = ranks.gather((written, sorted(self.source.widened)), channel)
-            ranks.decided_once(partial(self._publish, reports), channel)
+            ranks.run_on_rank_0(partial(self._publish, reports), channel)
 
     def _write_own_files(self, tensors: Iterator[tuple[_Entry, Tensor]]) -> dict[str, Any]:
         files: dict[str, ChecksummedFile] = {}

@@ -54,5 +54,5 @@ def open_state(folder: Path) -> NativeCheckpoint:
                 raise CheckpointError(f"{state.location} lists {name!r}, which is not a file of {folder}.")
             manifest.check_file(folder / name, entry)
 
-    ranks.decided_once(check_the_rest)
+    ranks.run_on_rank_0(check_the_rest)
     return state

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from data_utils.batching import Extent
+from data_utils.batching import SequenceInfo
 from fp16.attention import attention
 from model.visibility import visibility_of
 
@@ -16,7 +16,7 @@ class KeyValueCache:
     A prompt has `beams` rows. Prompts start at column 0, and what is written starts after the longest.
     """
 
-    def __init__(self, prompts: Sequence[Extent], beams: int, room: int, device: torch.device) -> None:
+    def __init__(self, prompts: Sequence[SequenceInfo], beams: int, room: int, device: torch.device) -> None:
         self._prompts, self._beams = visibility_of(prompts, device), beams
         self._lengths = [prompt.length for prompt in prompts]
         self._start = self._filled = max(self._lengths)

@@ -49,7 +49,7 @@ class EncoderClassifier(Backbone):
                 input_ids=batch.tokens[None],
                 position_ids=batch.positions[None] + first_position,
                 token_type_ids=batch.block_positions[None].clamp(max=settings.type_vocab_size - 1),
-                visibility=visibility_of(batch.extents, batch.tokens.device),
+                visibility=visibility_of(batch.sequences, batch.tokens.device),
             ).last_hidden_state
         return self.classify(hidden[0, batch.scored])
 

@@ -1,6 +1,6 @@
 """The arithmetic that a batch needs: a multiplication and an addition count as two operations."""
 
-from data_utils.batching import Extent, PackedBatch
+from data_utils.batching import PackedBatch, SequenceInfo
 from model.config import ModelConfig
 
 
@@ -11,7 +11,7 @@ def training_flops(config: ModelConfig, batch: PackedBatch) -> float:
     # After its attention, our last layer works on the scored tokens alone.
     in_last_layer = tokens if config.encoder else scored
     dense = layers * tokens * 3 * width + ((layers - 1) * tokens + in_last_layer) * (width + 2 * inner)
-    attention = layers * 2 * sum(map(_visible_pairs, batch.extents))
+    attention = layers * 2 * sum(map(_visible_pairs, batch.sequences))
     if config.num_classes is not None:
         outputs = width + config.num_classes
     else:
@@ -19,7 +19,7 @@ def training_flops(config: ModelConfig, batch: PackedBatch) -> float:
     return 6.0 * width * (dense + attention + scored * outputs)
 
 
-def _visible_pairs(extent: Extent) -> int:
+def _visible_pairs(extent: SequenceInfo) -> int:
     def up_to(count: int) -> int:
         return count * (count + 1) // 2
 

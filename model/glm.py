@@ -43,7 +43,7 @@ class GLMModel(Backbone):
         return (self._padded(input_ids, position_ids, attention_mask),)
 
     def _score(self, batch: PackedBatch) -> Tensor:
-        visibility = batch.cache or visibility_of(batch.extents, batch.tokens.device)
+        visibility = batch.cache or visibility_of(batch.sequences, batch.tokens.device)
         # One look-up serves the text and the label words: each costs a gradient as large as the table.
         ids = batch.tokens if batch.words is None else torch.cat([batch.tokens, batch.words])
         words, label_words = self.word_embeddings(ids).tensor_split([len(batch.tokens)])

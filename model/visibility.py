@@ -8,7 +8,7 @@ from typing import Protocol, cast
 import torch
 from torch import Tensor
 
-from data_utils.batching import Extent
+from data_utils.batching import SequenceInfo
 from fp16.attention import additive, attention
 from mastercopy.device import has_flash_attention
 from mastercopy.live.masters import HALF_DTYPES
@@ -19,23 +19,23 @@ class Visibility(Protocol):
         """From [tokens, 3, heads, width] to [tokens, heads, width]."""
 
 
-def visibility_of(extents: Sequence[Extent], device: torch.device) -> Visibility:
+def visibility_of(sequences: Sequence[SequenceInfo], device: torch.device) -> Visibility:
     # A CPU gains from doing no work on padding; a GPU gains more from launching one kernel.
     if device.type == "cpu":
-        return OneByOne(extents)
-    return (Ragged if Ragged.serves(extents) else AllAtOnce.of_packed)(extents, device)
+        return OneByOne(sequences)
+    return (Ragged if Ragged.serves(sequences) else AllAtOnce.of_packed)(sequences, device)
 
 
-def _is_causal(extent: Extent) -> bool:
+def _is_causal(extent: SequenceInfo) -> bool:
     return extent.sep <= 1 and not extent.branches
 
 
-def _visible(extents: Sequence[Extent], device: torch.device) -> Tensor:
+def _visible(sequences: Sequence[SequenceInfo], device: torch.device) -> Tensor:
     """[sequences, 1, query, key]. Padding lies after all that is real, so nothing real sees it."""
-    places = torch.arange(max(extent.length for extent in extents), device=device)
-    seps = torch.tensor([extent.sep for extent in extents], device=device)
+    places = torch.arange(max(extent.length for extent in sequences), device=device)
+    seps = torch.tensor([extent.sep for extent in sequences], device=device)
     visible = prefix_or_causal(seps, len(places))
-    for row, extent in zip(visible, extents, strict=True):
+    for row, extent in zip(visible, sequences, strict=True):
         if extent.branches:
             branch = torch.bucketize(places, torch.tensor(extent.branches, device=device), right=True)
             row &= (branch == 0) | (branch == branch[:, None])
@@ -54,10 +54,10 @@ def _attend(qkv: Tensor, mask: Tensor | None, dropout: float, scale: float) -> T
 
 
 class OneByOne:
-    def __init__(self, extents: Sequence[Extent]) -> None:
-        self._lengths = [extent.length for extent in extents]
+    def __init__(self, sequences: Sequence[SequenceInfo]) -> None:
+        self._lengths = [extent.length for extent in sequences]
         cpu = torch.device("cpu")
-        self._masks = [None if _is_causal(extent) else additive(_visible([extent], cpu)) for extent in extents]
+        self._masks = [None if _is_causal(extent) else additive(_visible([extent], cpu)) for extent in sequences]
 
     def attend(self, qkv: Tensor, dropout: float, scale: float) -> Tensor:
         pairs = zip(qkv.split(self._lengths), self._masks, strict=True)
@@ -71,11 +71,11 @@ class AllAtOnce:
         self._shape, self._mask, self._slots = shape, mask, slots
 
     @staticmethod
-    def of_packed(extents: Sequence[Extent], device: torch.device) -> "AllAtOnce":
-        lengths = torch.tensor([extent.length for extent in extents])
+    def of_packed(sequences: Sequence[SequenceInfo], device: torch.device) -> "AllAtOnce":
+        lengths = torch.tensor([extent.length for extent in sequences])
         real = torch.arange(int(lengths.max())) < lengths[:, None]
         slots = None if real.all() else real.flatten().nonzero().squeeze(1).to(device)
-        mask = None if all(map(_is_causal, extents)) else _visible(extents, device)
+        mask = None if all(map(_is_causal, sequences)) else _visible(sequences, device)
         return AllAtOnce((real.shape[0], real.shape[1]), mask, slots)
 
     def attend(self, qkv: Tensor, dropout: float, scale: float) -> Tensor:
@@ -88,16 +88,16 @@ class AllAtOnce:
 class Ragged:
     """FlashAttention over sequences of different lengths, without padding. It has no dropout, and no fp32."""
 
-    def __init__(self, extents: Sequence[Extent], device: torch.device) -> None:
-        lengths = [extent.length for extent in extents]
+    def __init__(self, sequences: Sequence[SequenceInfo], device: torch.device) -> None:
+        lengths = [extent.length for extent in sequences]
         self._borders = torch.tensor([0, *accumulate(lengths)], dtype=torch.int32).to(device, non_blocking=True)
-        self._longest, self._window = max(lengths), (-1, 0 if all(map(_is_causal, extents)) else -1)
-        self._padded = cache(partial(AllAtOnce.of_packed, extents, device))
+        self._longest, self._window = max(lengths), (-1, 0 if all(map(_is_causal, sequences)) else -1)
+        self._padded = cache(partial(AllAtOnce.of_packed, sequences, device))
 
     @staticmethod
-    def serves(extents: Sequence[Extent]) -> bool:
-        plain = all(map(_is_causal, extents)) or all(extent.sep == extent.length for extent in extents)
-        uneven = len({extent.length for extent in extents}) > 1
+    def serves(sequences: Sequence[SequenceInfo]) -> bool:
+        plain = all(map(_is_causal, sequences)) or all(extent.sep == extent.length for extent in sequences)
+        uneven = len({extent.length for extent in sequences}) > 1
         return plain and uneven and has_flash_attention()
 
     def attend(self, qkv: Tensor, dropout: float, scale: float) -> Tensor:

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from arguments import Settings
-from arguments.settings import spelling
+from arguments.settings import flag_name
 from data_utils.tokenizer import Tokenizer
 from mastercopy import publishing, ranks
 from mastercopy.disk import checksum
@@ -36,7 +36,7 @@ class Finetuning(Job):
     ) -> None:
         self._args = args
         self._continued = origin.continued
-        with ranks.together():
+        with ranks.all_or_fail():
             self.task = task = make_task(args, tokenizer)
             self._check_flags()
             self._check_sources([source for source in (origin.pretrained, origin.loaded) if source])
@@ -71,15 +71,15 @@ class Finetuning(Job):
                 + did_you_mean(self._metric, task.metric_names)
             )
         if idle := [
-            spelling(name) for name in TASK_SPECIFIC_FLAGS if name in args.explicit and name not in task.own_flags
+            flag_name(name) for name in TASK_SPECIFIC_FLAGS if name in args.explicit and name not in task.own_flags
         ]:
-            ranks.say(f"Notice: no effect on this task: {', '.join(idle)}.")
+            ranks.log(f"Notice: no effect on this task: {', '.join(idle)}.")
 
     def _check_sources(self, sources: list[Source]) -> None:
         args, task = self._args, self.task
         from_2021 = any(source.record.get("from_2021") for source in sources)
         if from_2021 and "attend_padding" in task.own_flags and not args.attend_padding:
-            ranks.say("Notice: models finetuned in 2021 attended to padding. --attend-padding restores that.")
+            ranks.log("Notice: models finetuned in 2021 attended to padding. --attend-padding restores that.")
         heads = {info.shape for source in sources if (info := source.tensors.get("multichoice_head.bias"))}
         if task.num_classes and not args.epochs and (task.num_classes,) not in heads:
             raise MastercopyError("there is no trained classifier head to evaluate. Add --cloze-eval, or train one.")
@@ -94,13 +94,13 @@ class Finetuning(Job):
         if files and (named or any(path.exists() for path in files)):
             return TEST
         if files:
-            ranks.say(f"Notice: there is no {files[0]}, so the run ends with the validation split.")
+            ranks.log(f"Notice: there is no {files[0]}, so the run ends with the validation split.")
         return DEV
 
     def begin(self, trainer: Trainer) -> None:
         """A continued run keeps its best, wherever that checkpoint is still to be had."""
         best = trainer.progress.best
-        if best and self._continued and not ranks.decided_once(lambda: self._holds_best(best["iteration"])):
+        if best and self._continued and not ranks.run_on_rank_0(lambda: self._holds_best(best["iteration"])):
             try:
                 self._copy_best(trainer, RunFolder(self._continued.parent), best["iteration"])
             except CheckpointError as error:
@@ -123,7 +123,7 @@ class Finetuning(Job):
             own = [tag for tag in folder.checkpoints() if tag.name == BEST or tag.belongs_to(run)]
             return [tag.name for tag in own if tag.iteration == iteration]
 
-        if not (found := ranks.decided_once(names)):
+        if not (found := ranks.run_on_rank_0(names)):
             raise CheckpointError(f"{folder.path} no longer holds its iteration, {iteration}.")
         source = NativeCheckpoint(folder.folder(BEST if BEST in found else found[-1]))
         record = source.record | {"run": trainer.run and trainer.run._asdict(), "tag": BEST, "rolling": False}
@@ -191,7 +191,7 @@ class Finetuning(Job):
         if best and best.get("updates") == 0 and trainer.updates:
             ranks.warn(f"no later epoch beat epoch {best['epoch'] + 1}, by which the weights had not yet changed.")
         if best and not self._args.save:
-            ranks.decided_once(lambda: publishing.remove(self._best))
+            ranks.run_on_rank_0(lambda: publishing.remove(self._best))
         metrics, files = self.task.evaluate(trainer.model, self._final_split)
         for name, text in files.items():
             trainer.log.write(name, text)
@@ -205,8 +205,8 @@ class Finetuning(Job):
         trainer.log.write(FINAL_RESULTS, json.dumps({**metrics, "type": "test"}) + "\n")
         split = "test" if self._final_split == TEST else "validation"
         weights = f", with the weights of epoch {best['epoch'] + 1}" if best else ""
-        ranks.say(f"Final evaluation on the {split} split{weights}: {describe(metrics) or 'nothing to score'}.")
-        ranks.say(f"Results and predictions are in {trainer.log.folder}")
+        ranks.log(f"Final evaluation on the {split} split{weights}: {describe(metrics) or 'nothing to score'}.")
+        ranks.log(f"Results and predictions are in {trainer.log.folder}")
 
 
 @lru_cache(maxsize=1)

@@ -55,7 +55,7 @@ class _ZeroShot(Task):
         reading = "left to right, with no added token"
         if self.args.block_lm:
             reading = f"as a GLM, with {'one token' if self.args.unidirectional else 'the context'} in Part A"
-        ranks.say(f"Protocol: {protocol}; read {reading}.")
+        ranks.log(f"Protocol: {protocol}; read {reading}.")
 
 
 class Lambada(_ZeroShot):

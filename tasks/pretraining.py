@@ -37,17 +37,17 @@ class Pretraining(Job):
         self._args, self._tokenizer, self.iterations = args, tokenizer, args.train_iters
         shares = split_shares(args.split)
         shares[1:] = [0 if args.valid_data else shares[1], 0 if args.test_data else shares[2]]
-        with ranks.together():  # one rank of each node checks the cache, before any other maps it
+        with ranks.all_or_fail():  # one rank of each node checks the cache, before any other maps it
             if os.environ.get("LOCAL_RANK", "0") == "0":
                 for paths in filter(None, (args.train_data, args.valid_data, args.test_data)):
                     self._read(paths, verify=True)
-        with ranks.together():
+        with ranks.all_or_fail():
             train, valid, test = self._read(args.train_data).divided(shares, args.seed if args.shuffle else None)
             valid = self._read(args.valid_data) if args.valid_data else valid
             test = self._read(args.test_data) if args.test_data else test
         assert train is not None
         parts = {"training": train, "validation": valid, "test": test}
-        ranks.say(
+        ranks.log(
             "Corpus: " + "; ".join(f"{n} {len(c):,} documents, {c.size:,} tokens" for n, c in parts.items() if c) + "."
         )
         self.data = {"--train-data (or its --split)": train.fingerprint}

@@ -6,7 +6,7 @@ from typing import Any
 
 from arguments import FINETUNE, Settings
 from arguments.checks import check
-from arguments.settings import spelling
+from arguments.settings import flag_name
 from data_utils.tokenizer import Tokenizer, TokenizerSpec
 from data_utils.vocabularies import CHINESE, FILE_NAMES, Vocabulary, find_vocabulary, vocabulary_from
 from mastercopy import ranks
@@ -50,7 +50,7 @@ def settle(args: Settings, origin: Origin, needs_tokenizer: bool = True) -> Blue
     sources = [source for source in (origin.loaded, origin.pretrained) if source]
     source = next((each for each in sources if "vocab_size" in each.record.get("model", {})), None)
     recorded = source.record["model"] if source else {}
-    with ranks.together():
+    with ranks.all_or_fail():
         if source:
             args = _with_recorded_shape(args, source, origin.continues and source is origin.loaded)
         names_one = source is not None and "tokenizer" in source.record
@@ -76,7 +76,7 @@ def settle(args: Settings, origin: Origin, needs_tokenizer: bool = True) -> Blue
 
 def _contradiction(args: Settings, name: str, source: Source, recorded: Any) -> MastercopyError:
     value = getattr(args, name)
-    given = spelling(name) if value is True else f"{spelling(name)} {value}"
+    given = flag_name(name) if value is True else f"{flag_name(name)} {value}"
     return MastercopyError(
         f"{given} contradicts {source.location}, which has {recorded}. Leave the flag out: the checkpoint records it."
     )
@@ -86,7 +86,7 @@ def _with_recorded_shape(args: Settings, source: Source, exactly: bool) -> Setti
     recorded = source.record["model"]
     for name in _SIZES:
         if name not in recorded and name not in args.explicit:
-            raise MastercopyError(f"{source.location} does not record {spelling(name)}. Give that flag.")
+            raise MastercopyError(f"{source.location} does not record {flag_name(name)}. Give that flag.")
         if name in args.explicit and getattr(args, name) != recorded.get(name, getattr(args, name)):
             raise _contradiction(args, name, source, recorded[name])
     positions = recorded["max_position_embeddings"]
@@ -103,7 +103,7 @@ def _with_recorded_shape(args: Settings, source: Source, exactly: bool) -> Setti
     if args.pretrained_bert and not is_encoder:
         raise _contradiction(args, "pretrained_bert", source, "a GPT-2 or GLM")
     if source.record.get("attend_padding") and args.program == FINETUNE and not args.attend_padding:
-        ranks.say(f"Notice: {source.location} was trained with --attend-padding, so seq2seq here follows it.")
+        ranks.log(f"Notice: {source.location} was trained with --attend-padding, so seq2seq here follows it.")
         padded_to = args.src_seq_length or source.record["flags"]["src_seq_length"]
         args = replace(args, attend_padding=True, src_seq_length=padded_to)
     sizes = {name: recorded[name] for name in _SIZES if name in recorded}
@@ -192,7 +192,7 @@ def _check(args: Settings, config: ModelConfig) -> None:
             "Choose a divisor."
         )
     if config.encoder and args.attention_scale != 1:
-        ranks.say("Notice: --attention-scale has no effect on a BERT or RoBERTa.")
+        ranks.log("Notice: --attention-scale has no effect on a BERT or RoBERTa.")
     if config.encoder and args.model_parallel_size > 1:
         raise MastercopyError("a BERT or RoBERTa cannot be split by --model-parallel-size. Use --zero-stage.")
     if (args.tune_prefix_layers or 0) > config.num_layers:

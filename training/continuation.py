@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from arguments import FINETUNE, Settings
-from arguments.settings import spelling
+from arguments.settings import flag_name
 from mastercopy import ranks
 from mastercopy.errors import MastercopyError
 from mastercopy.sources.base import Source
@@ -40,14 +40,14 @@ def continued_progress(args: Settings, origin: Origin, job: Job) -> Progress:
     derived = {"train_iters": args.program == FINETUNE, "gradient_accumulation_steps": args.global_batch_size}
     listed = {name for name in now.keys() - _NOT_WORTH_LISTING if not derived.get(name)}
     before = {name: value for name, value in record["flags"].items() if name in listed}
-    if changes := [f"{spelling(name)} {value} -> {now[name]}" for name, value in before.items() if value != now[name]]:
-        ranks.say(f"Notice: changed since the checkpoint: {'; '.join(changes)}.")
+    if changes := [f"{flag_name(name)} {value} -> {now[name]}" for name, value in before.items() if value != now[name]]:
+        ranks.log(f"Notice: changed since the checkpoint: {'; '.join(changes)}.")
     if origin.resumed and args.load_pretrained not in (None, record["flags"].get("load_pretrained")):
         ranks.warn(
             f"--load-pretrained {args.load_pretrained} is unused: --resume continues a run that began otherwise."
         )
     if origin.resumed and args.load:
-        ranks.say(f"Notice: --load {args.load} is unused: --resume continues this run's latest checkpoint.")
+        ranks.log(f"Notice: --load {args.load} is unused: --resume continues this run's latest checkpoint.")
     return Progress(**record["progress"])
 
 

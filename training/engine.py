@@ -49,9 +49,9 @@ class Engine(ABC):
     def update(self, max_norm: float) -> Update:
         scale = self.scaler.loss_scale
         self.last_update, self.passes = Update(self._apply(max_norm), scale), 0
-        if self.scaler.futile_steps >= PATIENCE:
+        if self.scaler.consecutive_overflows >= PATIENCE:
             raise self.divergence()
-        self._watch(bool(self.scaler.futile_steps))
+        self._watch(bool(self.scaler.consecutive_overflows))
         return self.last_update
 
     def _watch(self, wanted: bool) -> None:
@@ -84,7 +84,7 @@ class Engine(ABC):
             lower = "--min-scale" if isinstance(self.scaler, DynamicLossScaler) else "--loss-scale"
             remedy = f"Try --bf16, --fp32-modules for the layers affected, a lower --lr or a lower {lower}"
         return MastercopyError(
-            f"the loss or its gradients were not finite for {self.scaler.futile_steps} steps in a row, at loss scale "
-            f"{self.last_update.loss_scale:g}. {where}. {remedy}. "
+            f"the loss or its gradients were not finite for {self.scaler.consecutive_overflows} steps in a row, "
+            f"at loss scale {self.last_update.loss_scale:g}. {where}. {remedy}. "
             "No such step was applied or saved."
         )

@@ -58,7 +58,7 @@ def share_cores() -> None:
     set_by_torchrun = chosen == "1" and int(os.environ.get("LOCAL_WORLD_SIZE", "1")) > 1
     if set_by_torchrun or (chosen is None and sharers > 1):
         torch.set_num_threads(max(1, len(own) // sharers))
-    ranks.say(f"The optimizer runs on the host, with {torch.get_num_threads()} thread(s) for each rank.")
+    ranks.log(f"The optimizer runs on the host, with {torch.get_num_threads()} thread(s) for each rank.")
 
 
 def tune_for_cpu() -> None:

@@ -65,7 +65,7 @@ class LogFiles:
     def _superseded(self) -> Path:
         target = unused_name(self.folder, "superseded")
         target.mkdir()
-        ranks.say(f"Notice: the earlier logs and results are kept in {target}.")
+        ranks.log(f"Notice: the earlier logs and results are kept in {target}.")
         return target
 
     def start_events(self, first_iteration: int) -> None:
@@ -73,7 +73,7 @@ class LogFiles:
             # SummaryWriter writes from a thread, and hangs the caller if that dies of a full disk.
             from tensorboardX.event_file_writer import EventsWriter
         except ImportError:
-            ranks.say(f"Notice: tensorboardX is not installed, so there are no TensorBoard events, only {METRICS}.")
+            ranks.log(f"Notice: tensorboardX is not installed, so there are no TensorBoard events, only {METRICS}.")
             return
         self._events = EventsWriter(str(self.folder.absolute() / "events"))
         self._open.callback(self._events.close)

@@ -21,7 +21,7 @@ from mastercopy.errors import MastercopyError
 from mastercopy.tags import RunId
 from model.flops import training_flops
 from train_utils import get_model, load_pretrained, setup_model_and_optimizer, train_step
-from training import resuming, signals
+from training import run_history, signals
 from training.blueprint import Blueprint
 from training.continuation import continued_progress, follow_the_global_batch, updates_made
 from training.engine import PATIENCE, Update
@@ -71,13 +71,13 @@ class Trainer:
         if args.save and (job.iterations or args.program == PRETRAIN):
             folder = run_folder(args)
             stem = "damaged" if origin.resumed else "superseded"
-            self.run, own_past = resuming.clear_the_way(folder, origin.continued, stem)
+            self.run, own_past = run_history.archive_old_checkpoints(folder, origin.continued, stem)
             if origin.resumed and origin.continued:
-                resuming.check_best(folder, origin.continued, open_source)
+                run_history.check_best(folder, origin.continued, open_source)
         self._saved_at = self.progress.iteration if own_past and job.is_finished(self.progress) else None
         self.log.begin(args, own_past, job.is_finished(self.progress))
         if origin.continues and job.is_finished(self.progress):
-            ranks.say("Notice: nothing is left to train. --train-iters and --epochs count from the start of the run.")
+            ranks.log("Notice: nothing is left to train. --train-iters and --epochs count from the start of the run.")
 
     def __enter__(self) -> "Trainer":
         return self
@@ -99,7 +99,7 @@ class Trainer:
                 job.after_step(self)
                 # Signals and background failures reach the ranks at different times, so they vote.
                 failed = self._saving is not None and self._saving.done() and self._saving.exception() is not None
-                interrupts, stops, failures = ranks.total(received() == signal.SIGINT, received() != 0, failed)
+                interrupts, stops, failures = ranks.all_sum(received() == signal.SIGINT, received() != 0, failed)
                 if failures:
                     self.wait_for_save()
                 at_exit_interval = args.exit_interval and progress.iteration % args.exit_interval == 0
@@ -123,14 +123,14 @@ class Trainer:
     def _refuse_a_diverged_end(self) -> None:
         """A run may end before the engine's patience does."""
         engine = engine_of(self.model, self.optimizer)
-        if engine.scaler.futile_steps and not (self.schedule.num_iters and math.isfinite(self._last_loss)):
+        if engine.scaler.consecutive_overflows and not (self.schedule.num_iters and math.isfinite(self._last_loss)):
             raise engine.divergence()
 
     def step(self) -> Work:
         started, lr = time.perf_counter(), self.schedule.get_lr()
         samples, passes = self._job.next_step(self.progress)
         batches = [each.batch for each in passes if each.terms]
-        totals = ranks.total(
+        totals = ranks.all_sum(
             sum(each.terms for each in passes),
             sum(len(batch.tokens) for batch in batches),
             sum(training_flops(self._config, batch) for batch in batches),
@@ -179,20 +179,20 @@ class Trainer:
         advice = (
             "Run the same command with --resume to continue." if self.args.save else "Without --save, nothing is kept."
         )
-        ranks.say(f"{cause} stopped the run after iteration {self.progress.iteration}. {advice}")
+        ranks.log(f"{cause} stopped the run after iteration {self.progress.iteration}. {advice}")
 
     def save(self, tag: str | None = None, *, rolling: bool = False, even_if_diverging: bool = False) -> None:
         """Save under `tag`, or the iteration's number. A rolling checkpoint lasts until the next numbered one."""
         iteration = self.progress.iteration
         if not self.args.save or (tag is None and self._saved_at == iteration):
             return
-        diverging = engine_of(self.model, self.optimizer).scaler.futile_steps > 0
+        diverging = engine_of(self.model, self.optimizer).scaler.consecutive_overflows > 0
         if diverging and tag is None and not (even_if_diverging or self._job.is_finished(self.progress)):
             ranks.warn(f"iteration {iteration} is not saved, as its gradients were not finite.")
             return
         self.wait_for_save()
         folder = run_folder(self.args)
-        name = ranks.decided_once(lambda: folder.prepare(tag or str(iteration), self.run))
+        name = ranks.run_on_rank_0(lambda: folder.prepare(tag or str(iteration), self.run))
         progress = {"progress": asdict(self.progress), "data": self._job.data, "rolling": rolling}
         progress |= {"updates": self.updates, "global_batch_size": global_batch_size(self.args)}
         self._saving = save_checkpoint(
@@ -208,7 +208,7 @@ class Trainer:
         )
         if tag is None:
             self._saved_at = iteration
-        ranks.say(f"{'Saving' if self._saving else 'Saved'} {folder.path / name}")
+        ranks.log(f"{'Saving' if self._saving else 'Saved'} {folder.path / name}")
 
     def wait_for_save(self) -> None:
         saving, self._saving = self._saving, None

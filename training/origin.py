@@ -15,7 +15,7 @@ from mastercopy.sources.opening import OURS, identify, open_identified
 from mastercopy.urls import refuse_url
 from model.huggingface import under_our_names
 from training.log_files import FINAL_RESULTS
-from training.resuming import latest_checkpoint
+from training.run_history import latest_checkpoint
 
 
 @dataclass(frozen=True)
@@ -43,10 +43,10 @@ def summary_folder(args: Settings) -> Path:
 
 def open_source(path: str, prefer_best: bool = False) -> Source:
     """A checkpoint of any kind, or a Hugging Face model, under our names. All ranks call."""
-    kind, where = ranks.decided_once(lambda: identify(path, prefer_best))
+    kind, where = ranks.run_on_rank_0(lambda: identify(path, prefer_best))
     if kind == OURS:  # its ranks share the checking, and agree on the outcome
         return open_identified(kind, where)
-    with ranks.together():
+    with ranks.all_or_fail():
         source = open_identified(kind, where)
         return under_our_names(source) if isinstance(source, HuggingFaceFiles) else source
 
@@ -67,7 +67,7 @@ def open_loaded(args: Settings) -> Source:
     if not args.load:
         raise MastercopyError("--load is missing. Give the folder of a checkpoint.")
     is_parent = args.save and Path(args.load).resolve() == Path(args.save).resolve()
-    own_tags = ranks.decided_once(run_folder(args).tags) if is_parent else []
+    own_tags = ranks.run_on_rank_0(run_folder(args).tags) if is_parent else []
     return open_source(str(run_folder(args).path) if own_tags else args.load)
 
 
@@ -85,8 +85,8 @@ def starting(args: Settings, writes_checkpoints: bool = True) -> Iterator[Origin
             yield Origin(loaded=latest, continues=True, resumed=True)
             return
         if not (args.resume or args.overwrite or args.load):
-            tags = ranks.decided_once(folder.tags) if folder else []
-            finished = ranks.decided_once((summary_folder(args) / FINAL_RESULTS).exists)
+            tags = ranks.run_on_rank_0(folder.tags) if folder else []
+            finished = ranks.run_on_rank_0((summary_folder(args) / FINAL_RESULTS).exists)
             if used := folder.path if folder and tags else summary_folder(args) if finished else None:
                 raise MastercopyError(
                     f"{used} holds an earlier run. Add --resume to continue it or --overwrite to start afresh "

@@ -37,7 +37,7 @@ def join_ranks(args: Settings) -> None:
     else:
         hardware.tune_for_cpu()
         if "distributed_backend" in args.explicit and args.distributed_backend == "nccl":
-            ranks.say("Notice: --distributed-backend nccl needs a GPU, and there is none: using gloo.")
+            ranks.log("Notice: --distributed-backend nccl needs a GPU, and there is none: using gloo.")
     if args.compile and (compiler := hardware.missing_compiler()):
         raise MastercopyError(f"--compile needs {compiler}.")
     backend = args.distributed_backend if device.has_gpu() else "gloo"
@@ -105,7 +105,7 @@ def as_a_program(trains: bool = False, watched: bool = True) -> Iterator[None]:
             with _reporting_failures():
                 yield
                 if dist.is_initialized():
-                    ranks.total(0)
+                    ranks.all_sum(0)
             if _Program.watchdog:
                 _Program.watchdog.finish()
     finally:

@@ -59,7 +59,7 @@ class RunLog:
         self.write(CONFIG, json.dumps(args.flag_values(), indent=1) + "\n")
 
     def _on_disk(self, action: Callable[[], None], is_claimed: bool = True) -> None:
-        with ranks.together():
+        with ranks.all_or_fail():
             try:
                 if ranks.rank() == 0:
                     if is_claimed:
@@ -143,10 +143,10 @@ class RunLog:
             parts += [speed, f"{line['model_flops_per_second'] / 1e9:,.1f} GFLOP/s"]
             parts.append(f"peak {line['peak_memory_bytes'] / 2**30:.1f} GiB")
             left = timedelta(seconds=round(pace * max(0, self._total - iteration)))
-            ranks.say(" | ".join([*parts, f"{left} left"]))
+            ranks.log(" | ".join([*parts, f"{left} left"]))
 
     def validation(self, title: str, metrics: Mapping[str, float]) -> None:
-        ranks.say(f"{title}: {describe(metrics)}")
+        ranks.log(f"{title}: {describe(metrics)}")
         scalars = {f"valid_{name}": value for name, value in metrics.items()}
         self._record(VALIDATIONS, {"iteration": self._progress.iteration, **metrics}, scalars)
 

@@ -36,7 +36,7 @@ def take_weights(state: LiveState, source: Source, args: Settings) -> None:
     )
     load_weights(state, fitted, may_lack=module.pretrained_names)
     module.pretrained_names = set(state.tensors)
-    ranks.say(
+    ranks.log(
         f"Loaded the weights of {source.location} ({source.kind})" + "".join(f"; {c}" for c in fitted.changes) + "."
     )
     if fitted.adds_values and (args.program == GENERATE or (args.program == FINETUNE and not args.epochs)):
@@ -44,4 +44,4 @@ def take_weights(state: LiveState, source: Source, args: Settings) -> None:
             "what was added to the model is untrained, and nothing trains it here: results that use it mean little."
         )
     if fitted.widened:
-        ranks.say(f"Notice: it holds only half precision for {some_of(sorted(fitted.widened), 2)}.")
+        ranks.log(f"Notice: it holds only half precision for {some_of(sorted(fitted.widened), 2)}.")

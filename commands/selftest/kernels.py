@@ -12,7 +12,7 @@ import mpu
 from arguments import Settings
 from commands.selftest import references
 from commands.selftest.check import PRECISIONS, Check, Finding, require, why_not_in
-from data_utils.batching import Extent
+from data_utils.batching import SequenceInfo
 from fp16 import arithmetic
 from fp16.apex import apex_adam, apex_layer_norm
 from fp16.dropout import dropout
@@ -30,11 +30,11 @@ _TOLERANCES = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 _HIDDEN, _VOCABULARY, _HEADS, _HEAD_SIZES = 768, 50257, 4, (64, 128)
 _UNEVEN = (201, 5, 130)
 _BATCHES = {
-    "causal, equal lengths": [Extent(256)] * 2,
-    "causal, uneven": [Extent(length) for length in _UNEVEN],
-    "bidirectional, uneven": [Extent(length, length) for length in _UNEVEN],
-    "GLM's prefix": [Extent(length, length * 2 // 3) for length in _UNEVEN],
-    "shared context": [Extent(150, 90, (100, 117, 140)), Extent(77, 0, (60, 70))],
+    "causal, equal lengths": [SequenceInfo(256)] * 2,
+    "causal, uneven": [SequenceInfo(length) for length in _UNEVEN],
+    "bidirectional, uneven": [SequenceInfo(length, length) for length in _UNEVEN],
+    "GLM's prefix": [SequenceInfo(length, length * 2 // 3) for length in _UNEVEN],
+    "shared context": [SequenceInfo(150, 90, (100, 117, 140)), SequenceInfo(77, 0, (60, 70))],
 }
 
 Kernel = Callable[[torch.dtype], float]  # gives its largest relative error
@@ -47,7 +47,7 @@ def checks() -> Iterator[Check]:
         "embedding": _embedding,
         "dropout": _dropout,
         "cross-entropy": _cross_entropy,
-        **{f"attention: {name}": partial(_attention, extents) for name, extents in _BATCHES.items()},
+        **{f"attention: {name}": partial(_attention, sequences) for name, sequences in _BATCHES.items()},
         "attention: dropout": _attention_dropout,
         "attention: decoding": _decoding,
     }
@@ -153,11 +153,11 @@ def _cross_entropy(dtype: torch.dtype) -> float:
     return _compare(kernel, reference, [3 * torch.randn(len(targets), _VOCABULARY)], dtype)
 
 
-def _attention(extents: Sequence[Extent], dtype: torch.dtype) -> float:
-    errors, tokens = [], sum(extent.length for extent in extents)
+def _attention(sequences: Sequence[SequenceInfo], dtype: torch.dtype) -> float:
+    errors, tokens = [], sum(extent.length for extent in sequences)
     for size in _HEAD_SIZES:
-        kernel = partial(visibility_of(extents, current_device()).attend, dropout=0.0, scale=size**-0.5)
-        reference = partial(references.attention, extents=extents, scale=size**-0.5)
+        kernel = partial(visibility_of(sequences, current_device()).attend, dropout=0.0, scale=size**-0.5)
+        reference = partial(references.attention, sequences=sequences, scale=size**-0.5)
         errors.append(_compare(kernel, reference, [torch.randn(tokens, 3, _HEADS, size)], dtype))
     return max(errors)
 
@@ -166,13 +166,13 @@ def _attention_dropout(dtype: torch.dtype) -> float:
     """Where the values are the identity matrix, the output shows which probabilities were kept."""
     errors = []
     for size in _HEAD_SIZES:
-        extents = [Extent(size)]
-        kernel = _repeatable(partial(visibility_of(extents, current_device()).attend, dropout=0.25, scale=size**-0.5))
+        sequences = [SequenceInfo(size)]
+        kernel = _repeatable(partial(visibility_of(sequences, current_device()).attend, dropout=0.25, scale=size**-0.5))
         probe = torch.zeros(size, 3, _HEADS, size)
         probe[:, 2] = torch.eye(size)[:, None]
         kept = kernel(probe.to(current_device(), dtype).requires_grad_()).cpu().transpose(0, 1) != 0
         _require_share(kept[:, torch.ones(size, size, dtype=torch.bool).tril()], 0.75)
-        reference = partial(references.attention, extents=extents, scale=size**-0.5, kept=kept / 0.75)
+        reference = partial(references.attention, sequences=sequences, scale=size**-0.5, kept=kept / 0.75)
         errors.append(_compare(kernel, reference, [torch.randn(probe.shape)], dtype))
     return max(errors)
 
@@ -182,8 +182,8 @@ def _decoding(dtype: torch.dtype) -> float:
     errors, steps = [], 4
     for size, lengths in itertools.product(_HEAD_SIZES, [(255, 255), _UNEVEN]):
         texts = [torch.randn(length + steps, 3, _HEADS, size).to(dtype) for length in lengths]
-        wanted = [references.attention(text.double(), [Extent(len(text))], size**-0.5) for text in texts]
-        cache = KeyValueCache([Extent(length) for length in lengths], 1, steps, current_device())
+        wanted = [references.attention(text.double(), [SequenceInfo(len(text))], size**-0.5) for text in texts]
+        cache = KeyValueCache([SequenceInfo(length) for length in lengths], 1, steps, current_device())
         cache.attend(torch.cat([text[:-steps] for text in texts]).to(current_device()), 0.0, size**-0.5)
         for place in range(-steps, 0):
             cache.advance(range(len(texts)))
@@ -210,12 +210,12 @@ def _compiled_layer() -> Finding:
     """In one precision, as each takes its own compilation."""
     mpu.initialize_model_parallel(1)  # the last run may have been tensor parallel
     precision = "fp16" if has_gpu() else "fp32"
-    config, extents = ModelConfig(1, 128, 2, 256, 1, block_lm=False), _BATCHES["causal, uneven"]
+    config, sequences = ModelConfig(1, 128, 2, 256, 1, block_lm=False), _BATCHES["causal, uneven"]
     compiled, plain = Layer(config, RunOptions(compiled=True)), Layer(config, RunOptions())
     names = [name for name, _ in plain.named_parameters()]
 
     def through(layer: nn.Module, hidden: Tensor, *weights: Tensor) -> Any:
-        arguments = hidden, visibility_of(extents, hidden.device)
+        arguments = hidden, visibility_of(sequences, hidden.device)
         return torch.func.functional_call(layer, dict(zip(names, weights, strict=True)), arguments)
 
     inputs = [torch.randn(sum(_UNEVEN), 128), *(0.2 * torch.randn_like(weight) for weight in plain.parameters())]

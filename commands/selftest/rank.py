@@ -62,16 +62,16 @@ def _interrupt(workspace: storage.Workspace, *_: object) -> NoReturn:
 
 
 def _checks(workspace: storage.Workspace) -> Iterator[Check]:
-    ranks.say("Checking the kernels...")
+    ranks.log("Checking the kernels...")
     torch.set_float32_matmul_precision("highest")  # some containers turn TF32 on, which has fp16's digits
     torch.use_deterministic_algorithms(False)  # a run takes the fastest kernels unless it asks otherwise
     yield from kernels.checks()
     torch.use_deterministic_algorithms(True)
-    ranks.say("Checking the ranks and the file system...")
+    ranks.log("Checking the ranks and the file system...")
     yield from storage.checks(workspace)
-    ranks.say("Training, saving and resuming...")
+    ranks.log("Training, saving and resuming...")
     yield from training.checks(workspace.path if workspace.is_shared else None)
-    ranks.say("Compiling a layer...")  # last, as it is the likeliest to be slow
+    ranks.log("Compiling a layer...")  # last, as it is the likeliest to be slow
     torch.use_deterministic_algorithms(False)
     yield kernels.compile_check()
 

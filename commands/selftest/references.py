@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from data_utils.batching import Extent
+from data_utils.batching import SequenceInfo
 
 
 def linear(rows: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
@@ -23,17 +23,17 @@ def cross_entropy(logits: Tensor, targets: Tensor, smoothing: float) -> Tensor:
     return -(1 - smoothing) * log_probs[torch.arange(len(targets)), targets] - smoothing * log_probs.mean(1)
 
 
-def attention(qkv: Tensor, extents: Sequence[Extent], scale: float, kept: Tensor | float = 1.0) -> Tensor:
+def attention(qkv: Tensor, sequences: Sequence[SequenceInfo], scale: float, kept: Tensor | float = 1.0) -> Tensor:
     """From [tokens, 3, heads, width] to [tokens, heads, width]. Dropout multiplies the probabilities by `kept`."""
     outputs = []
-    for sequence, extent in zip(qkv.split([extent.length for extent in extents]), extents, strict=True):
+    for sequence, extent in zip(qkv.split([extent.length for extent in sequences]), sequences, strict=True):
         query, key, value = sequence.permute(1, 2, 0, 3)
         scores = (query @ key.mT * scale).masked_fill(~_visible(extent), -math.inf)
         outputs.append(((scores.softmax(-1) * kept) @ value).transpose(0, 1))
     return torch.cat(outputs)
 
 
-def _visible(extent: Extent) -> Tensor:
+def _visible(extent: SequenceInfo) -> Tensor:
     visible = torch.ones(extent.length, extent.length, dtype=torch.bool).tril()
     visible[:, : extent.sep] = True
     for start in extent.branches:

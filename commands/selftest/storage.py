@@ -30,8 +30,8 @@ class Workspace:
 
     def __init__(self, save: Path | None) -> None:
         self.is_users = save is not None
-        parent = save.absolute() if save else Path(ranks.decided_once(tempfile.gettempdir))
-        self.path = parent / f"mastercopy-selftest-{ranks.decided_once(partial(secrets.token_hex, 4))}"
+        parent = save.absolute() if save else Path(ranks.run_on_rank_0(tempfile.gettempdir))
+        self.path = parent / f"mastercopy-selftest-{ranks.run_on_rank_0(partial(secrets.token_hex, 4))}"
         self._new_parents = [folder for folder in self.path.parents if not os.path.exists(folder)]
         self.is_shared = False  # every rank is known to see it and write to it
 

@@ -127,7 +127,7 @@ def _train(folder: Path, name: str, flags: str, *more: str | Path) -> list[dict[
             trainer.step()
             job.after_step(trainer)
     log = trainer.log.folder / "metrics.jsonl"
-    return ranks.decided_once(lambda: list(map(json.loads, log.read_text().splitlines())) if log.exists() else [])
+    return ranks.run_on_rank_0(lambda: list(map(json.loads, log.read_text().splitlines())) if log.exists() else [])
 
 
 def _fresh_model() -> GLMModel:
@@ -211,5 +211,5 @@ def _changes_layout(folder: Path, layouts: dict[str, str]) -> Finding:
 
 def _require_same(one: Path, other: Path, complaint: str) -> None:
     files = [f"{_STEPS}/{stem}.safetensors" for stem in ("model", "optimizer")]
-    same = ranks.decided_once(lambda: all(filecmp.cmp(one / file, other / file, shallow=False) for file in files))
+    same = ranks.run_on_rank_0(lambda: all(filecmp.cmp(one / file, other / file, shallow=False) for file in files))
     require(same, complaint)

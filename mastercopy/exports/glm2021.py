@@ -37,7 +37,7 @@ def write_glm2021(source: Source, folder: Path, model_parallel_size: int) -> Non
             f"--model-parallel-size {model_parallel_size} must divide the {rows} word rows and the attention heads."
         )
     if rows % _USUAL_MULTIPLE:
-        ranks.say(f"Notice: the word table has {rows} rows. Load it with --make-vocab-size-divisible-by 1.")
+        ranks.log(f"Notice: the word table has {rows} rows. Load it with --make-vocab-size-divisible-by 1.")
     has_head = any(name.startswith(HEAD_PREFIXES) for name in source.tensors)
     (folder / RELEASE).mkdir()
     for rank in range(model_parallel_size):

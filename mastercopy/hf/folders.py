@@ -30,7 +30,7 @@ def portable_state(folder: Path) -> Source | None:
     if trainer_folder.ZERO not in trainer_folder.stock_optimizer_files(folder):
         return None
     try:
-        with ranks.together():
+        with ranks.all_or_fail():
             kind, where = identify(str(folder), prefer_masters=True)
             source = open_identified(kind, where) if kind == DEEPSPEED else None
     except Unsupported:
@@ -45,7 +45,7 @@ def newest_whole(run: Path) -> tuple[Path, Source | None]:
         matches = (re.fullmatch(r"checkpoint-([0-9]+)", path.name) for path in run.glob("checkpoint-*"))
         return sorted(((int(match[1]), str(run / match[0])) for match in matches if match), reverse=True)
 
-    for _, name in ranks.decided_once(listed):
+    for _, name in ranks.run_on_rank_0(listed):
         folder = Path(name)
         try:
             return folder, portable_state(folder)
@@ -62,11 +62,11 @@ def _set_aside(folder: Path, reason: str) -> None:
         if folder.exists():
             os.rename(folder, unused_name(folder.parent, f"{reason}-{folder.name}"))
 
-    ranks.decided_once(rename)
+    ranks.run_on_rank_0(rename)
 
 
 def begin(folder: Path, is_ours: bool) -> None:
     """All ranks call. A folder of that name from an earlier run is kept under another."""
     _set_aside(folder, "superseded")
     if is_ours:  # empty, this marks the folder as unfinished
-        ranks.decided_once(lambda: (folder / trainer_folder.STATE).mkdir(parents=True))
+        ranks.run_on_rank_0(lambda: (folder / trainer_folder.STATE).mkdir(parents=True))

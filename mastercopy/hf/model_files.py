@@ -27,7 +27,7 @@ def frozen_base(trainer: Any, state: LiveState) -> set[str]:
     """The frozen tensors that the model's own files leave out. All ranks call."""
     if not _saves_only_adapters(trainer, state.module):
         return set()
-    return state.frozen - set(ranks.decided_once(lambda: _saved_by_peft(state)))
+    return state.frozen - set(ranks.run_on_rank_0(lambda: _saved_by_peft(state)))
 
 
 def _saved_by_peft(state: LiveState) -> list[str]:
@@ -53,7 +53,7 @@ def write_model(trainer: Any, state: LiveState, names: Container[str], folder: s
     writes = ranks.rank() == 0
     with whole_module(state, names, on_this_rank=writes) as model:
         warn_of_widened(state)
-        with ranks.together():
+        with ranks.all_or_fail():
             if writes:
                 _write(trainer, model, folder)
 

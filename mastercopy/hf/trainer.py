@@ -307,17 +307,17 @@ class TrainerMixin:
             self._stock._save_checkpoint(model, trial)
         if plan.state is None:
             return
-        ranks.total(0)  # every rank has written its random state
+        ranks.all_sum(0)  # every rank has written its random state
         record = {
             "iteration": self.state.global_step,
             "has_optimizer": plan.with_optimizer,
             "left_out": sorted(plan.state.tensors.keys() - plan.state_names),
             "loss_scale": zero.loss_scale_state(self.model_wrapped) if self.is_deepspeed_enabled else {},
-            "trainer_files": ranks.decided_once(lambda: trainer_folder.seal(folder)),
+            "trainer_files": ranks.run_on_rank_0(lambda: trainer_folder.seal(folder)),
         }
         tensors = View(plan.state, plan.state_names)
         Save(folder / trainer_folder.STATE, tensors, record, with_optimizer=plan.with_optimizer).now()
-        ranks.decided_once(lambda: rotate_checkpoints(str(run), limit, self.state.best_model_checkpoint))
+        ranks.run_on_rank_0(lambda: rotate_checkpoints(str(run), limit, self.state.best_model_checkpoint))
 
 
 class Trainer(TrainerMixin, transformers.Trainer):

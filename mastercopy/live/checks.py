@@ -66,7 +66,7 @@ def check_masters(state: "LiveState", names: Iterable[str], overwriting: bool = 
     Before `overwriting` both, a weight that was changed by hand passes if its address proves where its master lies.
     """
     store = state.store
-    with ranks.together():
+    with ranks.all_or_fail():
         pairs = [(name, pair) for name in names for pair in store.weights_beside(state.tensor(name))]
         verdicts = roundings_hold(pair for _, pair in pairs)
         wrong = dict.fromkeys(name for (name, _), holds in zip(pairs, verdicts, strict=True) if not holds)
@@ -152,12 +152,12 @@ def _only_drifted(state: "LiveState", name: str) -> bool:
         return False
     value = state.read(name).cpu().float()
     first = ranks.broadcast(value)
-    return not ranks.total(float((value - first).norm()) > _DRIFT * float(first.norm()))[0]
+    return not ranks.all_sum(float((value - first).norm()) > _DRIFT * float(first.norm()))[0]
 
 
 def check_optimizer(state: "LiveState", names: Iterable[str]) -> None:
     """All of the optimizer's state must be there, be accounted for, and be the same in each replica."""
-    with ranks.together():
+    with ranks.all_or_fail():
         if unsaved := [*state.unread_state, *state.optimizer_state.strays()]:
             raise Unsupported(
                 f"some optimizer state cannot be saved: {some_of(unsaved)}. A checkpoint holds numbers, and tensors "
@@ -193,7 +193,7 @@ def check_written(state: "LiveState", expected: Mapping[str, int]) -> None:
         tensor = state.tensor(name)
         if weight_fingerprint(store.read_weight(tensor), store.dtype(tensor)) != number:
             stale.append(name)
-    with ranks.together():
+    with ranks.all_or_fail():
         if stale:
             raise CheckpointError(
                 f"the model does not compute with the loaded values of {some_of(stale)}. The engine keeps another copy "

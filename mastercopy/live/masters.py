@@ -21,25 +21,25 @@ def set_master(tensor: Any, master: Tensor | None) -> None:
     tensor.fp32_master = master
 
 
-def note_fp32(tensor: Tensor) -> None:
+def back_up_fp32(tensor: Tensor) -> None:
     """Keep the value of a tensor that is about to be rounded. Notes live in host memory."""
     if tensor.dtype == torch.float32 and tensor.numel() and not tensor.is_meta:
         set_master(tensor, tensor.detach().to("cpu", copy=True))
 
 
-def note_written(tensor: Tensor, value: Tensor) -> None:
+def back_up_written(tensor: Tensor, value: Tensor) -> None:
     """Keep the value from which a half-precision tensor was just set, unless that will never be read."""
     if tensor.dtype in HALF_DTYPES and not getattr(tensor, "for_inference", False):
         set_master(tensor, value.to("cpu", torch.float32, copy=True))
 
 
-def keep_no_notes(tensors: Iterable[Any]) -> None:
+def skip_fp32_backups(tensors: Iterable[Any]) -> None:
     """Mark tensors that will be neither trained nor saved."""
     for tensor in tensors:
         tensor.for_inference = True
 
 
-def best_known(half: Tensor, noted: Tensor | None) -> tuple[Tensor, bool]:
+def best_fp32_value(half: Tensor, noted: Tensor | None) -> tuple[Tensor, bool]:
     """The fp32 value of `half`, and whether it is exact. A note counts only where it still rounds to `half`."""
     if noted is None:
         return half.float(), False

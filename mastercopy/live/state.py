@@ -42,12 +42,12 @@ class LiveState(Source):
         self._optimizer_checked = False
         self._from_rank_0: dict[str, Tensor] = {}
         self._written: dict[str, int] = {}
-        with ranks.together():
+        with ranks.all_or_fail():
             refuse_unknown_wrappers(model)
             self._fsdp_handles = fsdp1.handles_in(model)
             self._find_tensors()
         self.store = self._choose_store(optimizer)
-        with ranks.together():
+        with ranks.all_or_fail():
             for name in self._live:
                 self._list_tensor(name)
         checks.check_same_tensors(self)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from mastercopy.live.masters import HALF_DTYPES, best_known, master_of, note_written, set_master
+from mastercopy.live.masters import HALF_DTYPES, back_up_written, best_fp32_value, master_of, set_master
 from mastercopy.sources.base import Run
 
 
@@ -19,7 +19,7 @@ class Piece(NamedTuple):
 
 def best_of(weight: Tensor, tensor: Tensor) -> tuple[Tensor, bool]:
     """The whole weight of `tensor`, or its note where that is more precise, and whether the result is exact."""
-    return best_known(weight, master_of(tensor)) if weight.dtype in HALF_DTYPES else (weight, True)
+    return best_fp32_value(weight, master_of(tensor)) if weight.dtype in HALF_DTYPES else (weight, True)
 
 
 class Store:
@@ -114,7 +114,7 @@ class Store:
         tensor.detach().copy_(value)
 
     def _note(self, tensor: Tensor, value: Tensor) -> None:
-        note_written(tensor, value)
+        back_up_written(tensor, value)
 
     def drop_needless_note(self, tensor: Tensor) -> None:
         """Free a note that nothing reads any more, because an engine or the tensor itself holds the fp32 values."""

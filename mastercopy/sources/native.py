@@ -19,13 +19,13 @@ class NativeCheckpoint(Source):
     def __init__(self, folder: Path) -> None:
         super().__init__(str(folder))
         self._folder = folder
-        with ranks.together():
+        with ranks.all_or_fail():
             content = manifest.read(folder)
             inode = (folder / manifest.FILE_NAME).stat().st_ino
             self._files = content["files"]
             for name in sorted(self._files)[ranks.rank() % ranks.world_size() :: ranks.world_size()]:
                 manifest.check_file(folder / name, self._files[name])
-        with ranks.together():
+        with ranks.all_or_fail():
             self._model, self._optimizer = self._open("model"), self._open("optimizer")
             if (folder / manifest.FILE_NAME).stat().st_ino != inode:
                 raise CheckpointError(f"{folder} was replaced while it was being opened. Load it again.")

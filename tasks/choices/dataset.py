@@ -78,7 +78,7 @@ class Dataset(ABC):
             blank += [f"{field!r} in {row.where}" for name, field in fields.items() if not texts[name].strip()]
             yield Example(row.where, index_of(row, number), texts, self.label_of(row, label))
         if blank:
-            ranks.say(f"Notice: {len(blank):,} text(s) are empty, the first being {blank[0]}.")
+            ranks.log(f"Notice: {len(blank):,} text(s) are empty, the first being {blank[0]}.")
 
 
 def index_of(row: Row, default: int, part: str = "idx") -> int | str:

@@ -76,7 +76,7 @@ class ChoiceTask(Task):
             )
         self.examples[split], self.texts[split] = examples, self.encoding.encode(examples)
         cut = sum(any(text.truncated for text in choices) for choices in self.texts[split])
-        ranks.say(
+        ranks.log(
             f"{', '.join(map(str, paths))}: {len(examples):,} examples, "
             f"{cut:,} shortened to --seq-length {self.args.seq_length}."
         )

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from arguments import Settings
-from data_utils.batching import Extent, Ids, PackedBatch, Sample, pack
+from data_utils.batching import Ids, PackedBatch, Sample, SequenceInfo, pack
 from data_utils.infilling import fill_in
 from data_utils.tokenizer import Tokenizer
 from mastercopy import ranks
@@ -58,7 +58,7 @@ class Decoder:
             for (_, done), search in zip(pending, searches, strict=True):
                 done.append(search.best)
         # Under ZeRO-3 a forward pass is a collective, so a rank that has finished goes on until all have.
-        while self._args.zero_stage == 3 and ranks.total(0)[0]:
+        while self._args.zero_stage == 3 and ranks.all_sum(0)[0]:
             run(self._model, replace(idle_pass().batch, targets=None))
         return written
 
@@ -76,7 +76,7 @@ class Decoder:
 
     def _log_probs(self, batch: PackedBatch) -> Tensor:
         if self._args.zero_stage == 3:
-            ranks.total(1)
+            ranks.all_sum(1)
         logits = run(self._model, batch)
         if not logits.sum().isfinite():
             raise MastercopyError("the model's logits are not finite. In fp16, try --bf16 or --fp32-modules.")
@@ -84,7 +84,7 @@ class Decoder:
 
     def _run(self, prompts: list[Sample], searches: list[Search], room: int) -> None:
         width, batch = self._strategy.beams, replace(pack(prompts), targets=None)
-        cache = KeyValueCache(batch.extents, width, room, current_device())
+        cache = KeyValueCache(batch.sequences, width, room, current_device())
         log_probs = self._log_probs(replace(batch, cache=cache)).unsqueeze(1)
         last = batch.scored.repeat_interleave(width)
         positions, block_positions = batch.positions[last], batch.block_positions[last]
@@ -107,7 +107,7 @@ class Decoder:
                 tokens,
                 positions,
                 block_positions,
-                (Extent(1),) * len(beams),
+                (SequenceInfo(1),) * len(beams),
                 torch.arange(len(beams)),
                 None,
                 cache=cache,

@@ -54,7 +54,7 @@ class Blank(WritingTask):
         short = sum(self.args.blank_maskratio * len(text.split()) < 1 for text in texts) if split == TRAIN else 0
         if short == len(texts):
             raise MastercopyError(f"no line of {path} has enough words to hide one. Raise --blank-maskratio.")
-        ranks.say(f"{path}: {len(texts):,} texts, {len(long):,} shortened, {short:,} too short to hide a word in.")
+        ranks.log(f"{path}: {len(texts):,} texts, {len(long):,} shortened, {short:,} too short to hide a word in.")
         return len(texts)
 
     def _hide(self, text: str, seed: Sequence[int]) -> tuple[str, list[str]]:

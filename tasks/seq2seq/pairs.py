@@ -25,7 +25,7 @@ def read_aligned(sources: Path, targets: Path, needs_targets: bool) -> list[Pair
     texts = filled_lines(sources)
     if not needs_targets and not targets.exists():
         if blank := max(texts) - len(texts):
-            ranks.say(f"Notice: {blank:,} blank line(s) of {sources} get no line in what is written.")
+            ranks.log(f"Notice: {blank:,} blank line(s) of {sources} get no line in what is written.")
         return [Pair(text, None) for text in texts.values()]
     wanted = filled_lines(targets)
     # A blank line may stand for an empty text, unless both files have it or the other has none at all.

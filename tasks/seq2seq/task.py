@@ -38,7 +38,7 @@ class WritingTask(Task):
         self.target_length = args.tgt_seq_length or max(2, args.seq_length // 4)
         self.source_length = args.src_seq_length or args.seq_length - self.target_length
         if args.src_seq_length and args.tgt_seq_length and "seq_length" in args.explicit:
-            ranks.say("Notice: --seq-length has no effect beside --src-seq-length and --tgt-seq-length.")
+            ranks.log("Notice: --seq-length has no effect beside --src-seq-length and --tgt-seq-length.")
         lengths = self.source_length, self.target_length
         if (max(lengths) if args.block_lm else sum(lengths)) > args.max_position_embeddings:
             raise MastercopyError(
@@ -71,7 +71,7 @@ class Seq2Seq(WritingTask):
         if self._room < 1:
             raise MastercopyError("no room is left for the source. Raise --src-seq-length, or lower --tgt-seq-length.")
         if not args.select_topk:
-            ranks.say("Notice: evaluation samples its tokens, as in 2021. --select-topk takes the likeliest.")
+            ranks.log("Notice: evaluation samples its tokens, as in 2021. --select-topk takes the likeliest.")
         self._sources: dict[str, list[Ids]] = {}
         self._references: dict[str, list[str]] = {}
         self._targets: list[Ids] = []
@@ -129,7 +129,7 @@ class Seq2Seq(WritingTask):
             self._targets, cut = self._encoded([f" {pair.target}" for pair in read], self.target_length)
             report += f", {cut:,} targets shortened"
         self._references[split] = [pair.target for pair in read if pair.target is not None]
-        ranks.say(f"{report}.")
+        ranks.log(f"{report}.")
         return len(read)
 
     def fingerprints(self, split: str) -> dict[str, str]:
@@ -167,5 +167,5 @@ class Seq2Seq(WritingTask):
         files, references = {f"{split}.jsonl.hyps": as_lines(written)}, self._references[split]
         if not references:
             return Evaluation({}, files)
-        metrics = ranks.decided_once(lambda: self._rouge(references, written))
+        metrics = ranks.run_on_rank_0(lambda: self._rouge(references, written))
         return Evaluation(metrics, files | {f"{split}.jsonl.refs": as_lines(references)})

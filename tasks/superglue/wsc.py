@@ -56,7 +56,7 @@ class WSC(Dataset):
                     aim = 0 if training and label is not None else label
                     yield Example(row.where, index_of(row, number), fields, aim, (referent, *others))
         if left_out:
-            ranks.say(f"Notice: cloze training on WSC uses only the True rows, and leaves out {left_out}.")
+            ranks.log(f"Notice: cloze training on WSC uses only the True rows, and leaves out {left_out}.")
 
     def _verdicts(self, predicted: Sequence[int]) -> Sequence[int]:
         return [int(choice == 0) for choice in predicted] if self._ranks_candidates else predicted

@@ -5,7 +5,7 @@ import pytest
 
 from arguments import FINETUNE, GENERATE, PRETRAIN, Settings, as_settings, get_args, parse
 from arguments.parser import note_idle_flags
-from arguments.settings import FLAGS, spelling
+from arguments.settings import FLAGS, flag_name
 from arguments.unused import UNUSED
 from mastercopy import MastercopyError
 from tests.support.programs import pretrain
@@ -15,7 +15,7 @@ OUR_DEFAULTS = {"text_key": None, "train_data": (), "valid_data": (), "test_data
 
 def test_every_2021_flag_is_implemented_with_its_default_or_in_the_table(shared):
     recorded = json.loads((shared / "glm2021/flags.json").read_text())
-    fields = {name: field for field, flag in FLAGS.items() for name in flag.names or [spelling(field)]}
+    fields = {name: field for field, flag in FLAGS.items() for name in flag.names or [flag_name(field)]}
     assert not fields.keys() & UNUSED.keys()
     assert recorded["passed_by_scripts_but_not_defined"].keys() <= UNUSED.keys()
     for flag in recorded["flags"]:

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from commands import grid
-from data_utils.batching import Extent
+from data_utils.batching import SequenceInfo
 from fp16.attention import attention
 from mastercopy.device import current_device
 from model.cache import KeyValueCache
@@ -99,21 +99,21 @@ def _attention_backends():
     def qkv(tokens):
         return torch.ones(tokens, 3, 2, 64, dtype=torch.bfloat16, device=current_device())
 
-    def packed(*extents, dropout=0.1):
-        visibility_of(extents, current_device()).attend(qkv(sum(each.length for each in extents)), dropout, 1.0)
+    def packed(*sequences, dropout=0.1):
+        visibility_of(sequences, current_device()).attend(qkv(sum(each.length for each in sequences)), dropout, 1.0)
 
     def decode():
-        cache = KeyValueCache([Extent(127)], 1, 1, current_device())
+        cache = KeyValueCache([SequenceInfo(127)], 1, 1, current_device())
         cache.attend(qkv(127), 0.0, 1.0)
         cache.advance([0])
         cache.attend(qkv(1), 0.0, 1.0)
 
     one_query = qkv(1).permute(1, 2, 0, 3).unsqueeze(1)
     found = {
-        "pretraining": backends(lambda: packed(Extent(256), Extent(256))),
-        "a length that may never recur": backends(lambda: packed(Extent(77), Extent(30))),
-        "a prefix": backends(lambda: packed(Extent(128, 50), Extent(128, 60))),
-        "uneven, without dropout": backends(lambda: packed(Extent(77), Extent(30), dropout=0.0)),
+        "pretraining": backends(lambda: packed(SequenceInfo(256), SequenceInfo(256))),
+        "a length that may never recur": backends(lambda: packed(SequenceInfo(77), SequenceInfo(30))),
+        "a prefix": backends(lambda: packed(SequenceInfo(128, 50), SequenceInfo(128, 60))),
+        "uneven, without dropout": backends(lambda: packed(SequenceInfo(77), SequenceInfo(30), dropout=0.0)),
         "decoding": backends(decode),
         "a single token": backends(lambda: attention(*one_query, is_causal=True)),
     }

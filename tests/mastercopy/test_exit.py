@@ -20,7 +20,7 @@ for attempt in range(6):
             children.append(child)
             continue
         dist.init_process_group("gloo", init_method=f"file://{os.getcwd()}/meeting-{attempt}", rank=rank, world_size=2)
-        ranks.total(0)
+        ranks.all_sum(0)
         cores = sorted(os.sched_getaffinity(0))
         for thread in map(int, os.listdir("/proc/self/task")):
             os.sched_setaffinity(thread, {cores[rank % len(cores)]})

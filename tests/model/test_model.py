@@ -120,5 +120,5 @@ def test_the_flop_count_is_pytorchs_less_what_a_mask_hides(words):
     with FlopCounterMode(display=False) as counter:
         model(batch).sum().backward()
     dense = sum(count for op, count in counter.get_flop_counts()["Global"].items() if "attention" not in str(op))
-    pairs = sum(int(visibility._visible([extent], torch.device("cpu")).sum()) for extent in batch.extents)
+    pairs = sum(int(visibility._visible([extent], torch.device("cpu")).sum()) for extent in batch.sequences)
     assert training_flops(model.config, batch) == dense + 3 * 2 * 2 * pairs * 16 * 2

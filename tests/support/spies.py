@@ -81,7 +81,7 @@ def samples_seen():
         seen[progress.iteration + 1] = [
             tokens.tolist()
             for each in passes
-            for tokens in each.batch.tokens.split([e.length for e in each.batch.extents])
+            for tokens in each.batch.tokens.split([e.length for e in each.batch.sequences])
         ]
         return count, passes
 

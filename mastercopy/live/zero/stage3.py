@@ -9,7 +9,7 @@ from torch import Tensor
 
 from mastercopy import ranks
 from mastercopy.errors import Unsupported
-from mastercopy.live.masters import HALF_DTYPES, best_known, master_of, note_written
+from mastercopy.live.masters import HALF_DTYPES, back_up_written, best_fp32_value, master_of
 from mastercopy.live.store import Piece
 from mastercopy.live.zero import is_partitioned
 from mastercopy.live.zero.stage0 import MUON_MOMENTUM, EngineStore
@@ -97,7 +97,7 @@ class Stage3Store(EngineStore):
                 noted = _padded_piece(tensor, noted)
             piece = piece.clone()
             piece[_own_length(tensor) :] = 0  # DeepSpeed leaves the padding uninitialised
-            piece, exact = best_known(piece, noted)
+            piece, exact = best_fp32_value(piece, noted)
         return _gather(tensor, piece), exact
 
     def begin_writing(self) -> None:
@@ -128,7 +128,7 @@ class Stage3Store(EngineStore):
             tensor.data.copy_(value)
 
     def _note(self, tensor: Tensor, value: Tensor) -> None:
-        note_written(tensor, _padded_piece(tensor, value) if is_partitioned(tensor) else value)
+        back_up_written(tensor, _padded_piece(tensor, value) if is_partitioned(tensor) else value)
 
     def weight_piece(self, tensor: Any) -> Piece:
         return _unpadded(tensor, tensor.ds_tensor.detach()) if is_partitioned(tensor) else super().weight_piece(tensor)

@@ -15,7 +15,7 @@ _AFRESH = "To start afresh, replace --resume by --overwrite."
 
 def latest_checkpoint(folder: RunFolder, open_source: Callable[[str], Source]) -> Source | None:
     """Open the run's own latest whole checkpoint. Gives None if it has saved none. All ranks call."""
-    candidates = ranks.decided_once(lambda: _candidates(folder))
+    candidates = ranks.run_on_rank_0(lambda: _candidates(folder))
     damage = []
     for name, is_own in reversed(candidates):
         try:
@@ -49,7 +49,7 @@ def _candidates(folder: RunFolder) -> list[tuple[str, bool]]:
         if not (tag.belongs_to(run) or tag.predates(run)):
             raise _of_another_run(folder, tag.name)
         if tag.name.isdecimal() and tag.is_renamed:
-            ranks.say(f"Notice: {folder.path / tag.name} holds iteration {tag.iteration}, and counts as that.")
+            ranks.log(f"Notice: {folder.path / tag.name} holds iteration {tag.iteration}, and counts as that.")
     _check_tracker(folder, tags)
     return [(tag.name, tag.belongs_to(run)) for tag in tags]
 
@@ -73,7 +73,7 @@ def _check_tracker(folder: RunFolder, tags: list[Tag]) -> None:
             f"iteration {tags[-1].iteration}. Move that out of the folder, or name it in that file."
         )
     if tracked and tags and tags[-1].iteration > tracked.iteration:
-        ranks.say(
+        ranks.log(
             f"Notice: {folder.path / TRACKER} names {tracked.name}, but {tags[-1].name} is later. "
             "To go back to a checkpoint, replace --resume by --load and its folder."
         )
@@ -92,16 +92,16 @@ def _of_another_run(folder: RunFolder, name: str) -> CheckpointError:
     )
 
 
-def clear_the_way(folder: RunFolder, continued: Path | None, stem: str) -> tuple[RunId, bool]:
+def archive_old_checkpoints(folder: RunFolder, continued: Path | None, stem: str) -> tuple[RunId, bool]:
     """Move the checkpoints that are not the run's past to `<stem>-N`. Call it once loading has succeeded.
 
     Gives the run's identity, and whether the checkpoint that it continues lies in this folder. All ranks call.
     """
-    run, is_here = ranks.decided_once(lambda: _clear_the_way(folder, continued, stem))
+    run, is_here = ranks.run_on_rank_0(lambda: _archive_old_checkpoints(folder, continued, stem))
     return RunId(*run), is_here
 
 
-def _clear_the_way(folder: RunFolder, continued: Path | None, stem: str) -> tuple[RunId, bool]:
+def _archive_old_checkpoints(folder: RunFolder, continued: Path | None, stem: str) -> tuple[RunId, bool]:
     tags = folder.checkpoints()
     own = [tag for tag in tags if continued and folder.folder(tag.name).resolve() == continued.resolve()]
     if not own:
@@ -125,16 +125,16 @@ def _clear_the_way(folder: RunFolder, continued: Path | None, stem: str) -> tupl
 
 def move_aside(folder: RunFolder, names: list[str], stem: str) -> None:
     if names:
-        ranks.say(f"Notice: moved the earlier checkpoint(s) {', '.join(names)} to {folder.set_aside(names, stem)}.")
+        ranks.log(f"Notice: moved the earlier checkpoint(s) {', '.join(names)} to {folder.set_aside(names, stem)}.")
 
 
 def check_best(folder: RunFolder, continued: Path, open_source: Callable[[str], Source]) -> None:
     """Move `best` aside if it is damaged, so that the run makes a new one. All ranks call."""
     best = folder.folder(BEST)
-    if not ranks.decided_once(lambda: folder.describe(BEST) is not None and best.resolve() != continued.resolve()):
+    if not ranks.run_on_rank_0(lambda: folder.describe(BEST) is not None and best.resolve() != continued.resolve()):
         return
     try:
         open_source(str(best))
     except DamagedCheckpoint as error:
         ranks.warn(f"the best checkpoint is lost, and the next validation will make a new one: {error}")
-        ranks.decided_once(lambda: move_aside(folder, [BEST], "damaged"))
+        ranks.run_on_rank_0(lambda: move_aside(folder, [BEST], "damaged"))
