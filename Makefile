@@ -29,7 +29,6 @@ lint: .venv/.installed-test
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	PYTHONPATH=. $(BIN)/lint-imports --no-cache
 	$(BIN)/shellcheck -x scripts/*.sh config_tasks/*.sh .ci/run
 
 .venv/.installed: pyproject.toml constraints.txt

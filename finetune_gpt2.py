@@ -8,26 +8,26 @@ if __name__ == "__main__":
 from collections.abc import Sequence
 
 from arguments import FINETUNE, parse
-from tasks.finetuning import Finetuning
+from model.spec import resolve_model_spec
 from tasks.registry import find_task
-from training.blueprint import settle
-from training.loop import Trainer
-from training.origin import starting
-from training.process import as_a_program, join_ranks
+from training.build import build_trainer
+from training.finetuning import Finetuning
+from training.process import init_distributed, run_as_program
+from training.resume import decide_start
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    with as_a_program(trains=True):
+    with run_as_program(trains=True):
         args = parse(FINETUNE, argv)
         make_task = find_task(args.task)
-        join_ranks(args)
-        with starting(args, writes_checkpoints=bool(args.epochs)) as origin:
-            blueprint = settle(args, origin).with_fitting_length()
-            job = Finetuning(blueprint.args, make_task, blueprint.needed_tokenizer, origin)
-            with Trainer(blueprint.with_head(job.task.num_classes), origin, job) as trainer:
-                job.begin(trainer)
+        init_distributed(args)
+        with decide_start(args, saves=bool(args.epochs)) as start:
+            spec = resolve_model_spec(args, start.sources, start.checkpoint)
+            job = Finetuning(args, spec, make_task, start.sources)
+            with build_trainer(args, spec.with_head(job.task.num_classes), job, start) as trainer:
                 if trainer.train():
-                    job.evaluate_best(trainer)
+                    trainer.checkpointer.load_best()
+                    job.report(trainer.engine.model, trainer.progress, trainer.log)
 
 
 if __name__ == "__main__":

@@ -9,31 +9,32 @@ from argparse import Namespace
 from collections.abc import Sequence
 
 from arguments import PRETRAIN, Settings, as_settings, parse
-from tasks.pretraining import Pretraining
-from training.blueprint import settle
-from training.loop import Trainer
-from training.origin import starting
-from training.process import as_a_program, join_ranks
-from training.run_log import describe
-from utils import print_rank_0
+from mastercopy import ranks
+from model.spec import resolve_model_spec
+from training.build import build_trainer
+from training.pretraining import Pretraining
+from training.process import init_distributed, run_as_program
+from training.resume import decide_start
+from training.run_log import format_metrics
 
 
 def initialize_distributed(args: Settings | Namespace) -> None:
-    join_ranks(as_settings(args))
+    """Set up the device, the process groups and the random streams, for a user's own script."""
+    init_distributed(as_settings(args))
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    with as_a_program(trains=True):
+    with run_as_program(trains=True):
         args = parse(PRETRAIN, argv)
-        initialize_distributed(args)
-        with starting(args) as origin:
-            blueprint = settle(args, origin).with_fitting_length()
-            job = Pretraining(blueprint.args, blueprint.needed_tokenizer)
-            with Trainer(blueprint, origin, job) as trainer:
-                if job.is_finished(trainer.progress):
+        init_distributed(args)
+        with decide_start(args) as start:
+            spec = resolve_model_spec(args, start.sources, start.checkpoint)
+            job = Pretraining(args, spec)
+            with build_trainer(args, spec, job, start) as trainer:
+                if job.is_finished(trainer.progress):  # a run with no step left still leaves a checkpoint
                     trainer.save()
                 if trainer.train() and job.test:
-                    print_rank_0(f"Test: {describe(job.evaluate(trainer.model, job.test))}")
+                    ranks.log(f"Test: {format_metrics(job.evaluate(trainer.engine.model, job.test))}")
 
 
 if __name__ == "__main__":

@@ -1,39 +1,132 @@
-"""Building a model and its optimizer, giving it pretrained weights, and taking one training step."""
+"""Building a model under its engine, and taking one training step. The 2021 signatures follow at the end."""
 
 from argparse import Namespace
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
-from dataclasses import replace
+from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from arguments import GENERATE, Settings, as_settings
+import mpu
+from arguments import Settings, as_settings
+from arguments.no_effect import report_no_effect
+from engines import precision
+from engines.ddp import DDPEngine, with_masters
+from engines.engine import Engine, ParamGroups, StepResult
+from engines.microbatch import Microbatch
+from engines.registry import choose_engine
+from engines.schedule import AnnealingLR
 from fp16 import FP16_Module, FP16_Optimizer
-from fp16.apex import apex_adam
-from mastercopy import ranks
+from mastercopy import glm_names, ranks
 from mastercopy.device import current_device
 from mastercopy.errors import MastercopyError
-from mastercopy.glm_names import HEAD_PREFIXES, optimizer_groups
 from mastercopy.live.masters import skip_fp32_backups
 from mastercopy.live.patterns import matching_layers
 from mastercopy.live.state import LiveState
-from mastercopy.live.wrappers import unwrap
-from mastercopy.sources.base import Source
-from model import GLMModel, RunOptions
-from model.classifier import Backbone
-from model.encoder import EncoderClassifier
-from training import deepspeed_engine, precision
-from training.blueprint import Blueprint, settle
-from training.ddp import data_parallel
-from training.engines import engine_of, register
-from training.origin import Origin, given_origin, open_source
-from training.schedule import AnnealingLR
-from training.weights import draw_weights, take_weights
+from mastercopy.live.wrappers import is_a, unwrap
+from model import RunOptions
+from model.backbone import Backbone
+from model.family import UnknownLayer
+from model.registry import family_of
+from model.spec import ModelSpec, resolve_model_spec
+from utils import load_initial_weights, loads_only_weights, open_loaded, open_pretrained, open_source
 
 Args = Settings | Namespace
-ForwardStep = Callable[[Any, nn.Module, Any, Any, Any], tuple[Tensor, Any, Any]]
+UNUSED_OPTIMIZER = "Notice: its optimizer state is unused. To continue that run, give it to --load."
+
+
+def build_engine(args: Settings, spec: ModelSpec, trains: bool = True, for_script: bool = False) -> Engine:
+    """Build the model, and its optimizer if it `trains`, under the run's engine. Draw or load its weights next."""
+    engine = choose_engine(args, trains)
+    if args.deepspeed and isinstance(engine, DDPEngine):
+        report_no_effect([f"ZeRO stage {args.zero_stage}"], "where nothing is trained")
+    module = _build_module(args, spec, engine, for_script)
+    engine.set_up(module, _param_groups(module, spec.family.is_decayed) if trains else None)
+    if not trains:
+        skip_fp32_backups(module.parameters())
+    return engine
+
+
+def _build_module(args: Settings, spec: ModelSpec, engine: Engine, for_script: bool) -> nn.Module:
+    per_checkpoint = args.checkpoint_num_layers if args.checkpoint_activations else 0
+    dropouts = args.hidden_dropout, args.attention_dropout, args.output_dropout
+    options = RunOptions(*dropouts, args.attention_scale, per_checkpoint, args.compile)
+    with engine.building():
+        module = spec.family.build(spec.config, options, for_script)
+    module.tokenizer = spec.optional_tokenizer
+    if args.freeze_transformer:
+        _freeze(module, args.tune_prefix_layers or 0)
+    if not (args.fp16 or args.bf16):
+        return module
+    patterns = precision.fp32_patterns(args)
+    for layer in matching_layers(module, patterns):
+        layer.float()
+    return FP16_Module(module, precision.compute_dtype(args), patterns, engine.weight_dtype != torch.float32)
+
+
+def _freeze(module: Backbone, trained_layers: int) -> None:
+    for name, parameter in module.named_parameters():
+        parameter.requires_grad_(name.startswith(glm_names.HEAD_PREFIXES))
+    for block in module.blocks()[:trained_layers]:
+        block.requires_grad_(True)
+    if not any(parameter.requires_grad for parameter in module.parameters()):
+        raise MastercopyError("--freeze-transformer leaves nothing to train here. Add --tune-prefix-layers N.")
+
+
+def draw_weights(live: LiveState, seed: int) -> None:
+    """Set the masters and weights to their family's random initial values. Every rank must call this."""
+    family = family_of(live.module.config)
+    with live.writing():
+        for name, info in live.tensors.items():
+            live.write(name, family.initial_value(live.module, name, info.shape, seed))
+
+
+def _param_groups(model: nn.Module, is_decayed: Callable[[Any, str], bool]) -> list[dict[str, Any]]:
+    module = unwrap(model)
+    trained = [(p, is_decayed(module, name)) for name, p in module.named_parameters() if p.requires_grad]
+    others = [p for p, decays in trained if not decays]
+    return [{"params": [p for p, decays in trained if decays]}, {"params": others, "weight_decay": 0.0}]
+
+
+def build_schedule(optimizer: Any, args: Settings, iterations: int) -> AnnealingLR:
+    """Build the learning-rate schedule of a run of that many iterations."""
+    length = max(1, args.lr_decay_iters or iterations)
+    warmup = min(args.warmup, 0.5) * length
+    return AnnealingLR(optimizer, args.lr, warmup, length - warmup, args.lr_decay_style, -1, args.lr_decay_ratio)
+
+
+def run_step(engine: Engine, schedule: AnnealingLR, microbatches: list[Microbatch], num_targets: float) -> StepResult:
+    """Run this rank's microbatches forward and backward, then update the weights. Every rank must call this.
+
+    The loss is normalised here and nowhere else, to the mean over the `num_targets` of the global batch.
+    """
+    # Gradients are averaged over microbatches and ranks, so each one's sum is divided by the average count.
+    weight = len(microbatches) * mpu.get_data_parallel_world_size() / max(num_targets, 1)
+    losses = []
+    for number, (batch, summed_loss, _) in enumerate(microbatches, 1):
+        with engine.microbatch(is_last=number == len(microbatches)):
+            loss = summed_loss(engine.model(batch.to(current_device()))) * weight
+            engine.backward(loss / len(microbatches))
+        losses.append(loss.detach())
+    return _update(engine, schedule, _mean_loss(losses), engine.args.clip_grad)
+
+
+def _mean_loss(losses: list[Tensor]) -> float:
+    """Average over microbatches and ranks. Read before the update is queued, it lets a GPU run ahead of the host."""
+    return ranks.all_sum(float(torch.stack(losses).mean()))[0] / ranks.world_size()
+
+
+def _update(engine: Engine, schedule: Any, loss: float, max_norm: float) -> StepResult:
+    scale = engine.scaler.loss_scale
+    # The loss is reported at the precision that it has, that of fp32.
+    result = StepResult(torch.tensor(loss).item(), engine.update(max_norm), scale)
+    if schedule is not None and not result.skipped:
+        schedule.step()
+    return result
+
+
+# The signatures of the 2021 codebase, for users' own scripts. Our programs do not call them.
 
 
 def get_model(
@@ -42,20 +135,13 @@ def get_model(
     multi_token: bool = True,
     num_labels: int | None = None,
     spell_length: int | None = None,
-    *,
-    for_inference: Blueprint | None = None,
 ) -> nn.Module:
-    """A model with fresh weights, in its precision and under DDP where there are several ranks.
-
-    One built `for_inference` has neither, and will keep no fp32 values: load its weights next.
-    """
-    if for_inference:
-        return _build_for_inference(for_inference)
-    blueprint = _blueprint_for_script(as_settings(args), model_type, num_labels, spell_length)
-    settings = replace(blueprint.args, deepspeed=False, zero_stage=None)
-    model = _build(replace(blueprint, args=settings))
-    draw_weights(LiveState(model), settings.seed)
-    return model if as_settings(args).deepspeed else data_parallel(model, precision.reduces_in_fp32(settings))
+    """Build a model with random weights, in its precision. Unless DeepSpeed is asked for, it is under DDP."""
+    args = as_settings(args)
+    engine = DDPEngine(args)
+    module = _build_module(args, _script_spec(args, model_type, num_labels, spell_length), engine, for_script=True)
+    draw_weights(LiveState(module), args.seed)
+    return module if args.deepspeed else engine.data_parallel(module)
 
 
 def setup_model_and_optimizer(
@@ -64,157 +150,61 @@ def setup_model_and_optimizer(
     multi_token: bool = True,
     num_labels: int | None = None,
     spell_length: int | None = None,
-    *,
-    blueprint: Blueprint | None = None,
-    fresh_weights: bool = True,
 ) -> tuple[nn.Module, Any, AnnealingLR]:
-    """The model under its engine, the optimizer and the schedule. Without `fresh_weights`, load some next."""
-    settings = as_settings(args)
-    blueprint = blueprint or _blueprint_for_script(settings, model_type, num_labels, spell_length)
-    model = _build(blueprint)
-    if settings.deepspeed:
-        adam = _adam(get_optimizer_param_groups(model), settings)
-        engine = deepspeed_engine.DeepSpeedEngine(model, adam, precision.loss_scaler(settings), settings)
-        register(engine)
-        model, optimizer = engine.model, engine.optimizer
-    else:
-        model = data_parallel(model, precision.reduces_in_fp32(settings))
-        optimizer = get_optimizer(get_optimizer_param_groups(model), settings)
-    if fresh_weights:
-        draw_weights(LiveState(model, optimizer), settings.seed)
-    return model, optimizer, get_learning_rate_scheduler(optimizer, settings)
+    """Build a model with random weights under its engine, and return it with its optimizer and schedule."""
+    args = as_settings(args)
+    engine = build_engine(args, _script_spec(args, model_type, num_labels, spell_length), for_script=True)
+    draw_weights(LiveState(engine.model, engine.optimizer), args.seed)
+    engine.optimizer.mastercopy_engine = engine  # these signatures pass the optimizer around, and never the engine
+    return engine.model, engine.optimizer, get_learning_rate_scheduler(engine.optimizer, args)
 
 
-def _blueprint_for_script(
-    args: Settings, model_type: str | None, num_labels: int | None, spell_length: int | None
-) -> Blueprint:
+def _script_spec(args: Settings, model_type: str | None, num_labels: int | None, spell_length: int | None) -> ModelSpec:
     if spell_length is not None:
         raise MastercopyError("spell_length is refused: continuous prompts are not supported.")
     if model_type not in (None, "generation", "multiple_choice", "classification"):
         raise MastercopyError(f"model_type {model_type!r} is not None, generation, multiple_choice or classification.")
-    origin = given_origin(args) if args.load_pretrained or args.load or args.pretrained_bert else Origin()
-    blueprint = settle(args, origin, needs_tokenizer=False)
-    if model_type in (None, "generation") or args.cloze_eval:
-        return blueprint
-    return blueprint.with_head(num_labels or 1)
-
-
-def _build(blueprint: Blueprint) -> nn.Module:
-    args = blueprint.args
-    options = RunOptions(
-        args.hidden_dropout,
-        args.attention_dropout,
-        args.output_dropout,
-        args.attention_scale,
-        args.checkpoint_num_layers if args.checkpoint_activations else 0,
-        args.compile,
-    )
-    with _creating_weights(args):
-        module = (EncoderClassifier if blueprint.config.encoder else GLMModel)(blueprint.config, options)
-    module.tokenizer = blueprint.tokenizer
-    if args.freeze_transformer:
-        _freeze(module, args.tune_prefix_layers or 0)
-    if not (args.fp16 or args.bf16):
-        return module
-    patterns = precision.fp32_patterns(args)
-    for layer in matching_layers(module, patterns):
-        layer.float()
-    rounded = precision.weight_dtype(args) != torch.float32
-    return FP16_Module(module, precision.compute_dtype(args), patterns, rounded)
-
-
-@contextmanager
-def _creating_weights(args: Settings) -> Iterator[None]:
-    """Layers that are built in this context are at once where they will stay, in their dtype.
-
-    Their values come later. Built in fp32 on the host, they would cost every rank 4 bytes a parameter there.
-    """
-    if args.zero_stage == 3:
-        with deepspeed_engine.partitioning(args):
-            yield
-        return
-    usual = torch.get_default_dtype()
-    torch.set_default_dtype(precision.weight_dtype(args))
-    try:
-        with current_device():
-            yield
-    finally:
-        torch.set_default_dtype(usual)
-
-
-def _build_for_inference(blueprint: Blueprint) -> nn.Module:
-    """Of DeepSpeed's stages only the third divides anything that inference has."""
-    args = blueprint.args
-    if args.zero_stage == 3:
-        model = deepspeed_engine.for_inference(_build(blueprint), args)
-    else:
-        if args.deepspeed:
-            ranks.log(f"Notice: ZeRO stage {args.zero_stage} has no effect where nothing is trained.")
-        model = _build(replace(blueprint, args=replace(args, deepspeed=False, zero_stage=None)))
-    skip_fp32_backups(model.parameters())
-    return model
-
-
-def _freeze(module: Backbone, trained_layers: int) -> None:
-    for name, parameter in module.named_parameters():
-        parameter.requires_grad_(name.startswith(HEAD_PREFIXES))
-    for block in module.blocks()[:trained_layers]:
-        block.requires_grad_(True)
-    if not any(parameter.requires_grad for parameter in module.parameters()):
-        raise MastercopyError("--freeze-transformer leaves nothing to train here. Add --tune-prefix-layers N.")
+    sources = [source for source in (open_pretrained(args), open_loaded(args) if args.load else None) if source]
+    continued = sources[-1] if args.load and not loads_only_weights(args, sources[-1]) else None
+    spec = resolve_model_spec(args, sources, continued, needs_tokenizer=False)
+    return spec if model_type in (None, "generation") or args.cloze_eval else spec.with_head(num_labels or 1)
 
 
 def get_optimizer_param_groups(model: nn.Module) -> list[dict[str, Any]]:
-    """Matrices and embeddings, which decay; then biases and LayerNorm parameters, which do not."""
-    trained = {name: parameter for name, parameter in unwrap(model).named_parameters() if parameter.requires_grad}
-    decayed, plain = ([trained[name] for name in names] for names in optimizer_groups(list(trained)))
-    return [{"params": decayed}, {"params": plain, "weight_decay": 0.0}]
+    """Return two groups of trainable parameters: those with weight decay, then the biases and norms without it.
 
-
-def _adam(param_groups: Iterable[dict[str, Any]], args: Settings) -> torch.optim.Optimizer:
-    betas = args.adam_beta1, args.adam_beta2
-    settings: dict[str, Any] = {"lr": args.lr, "betas": betas, "eps": args.adam_eps, "weight_decay": args.weight_decay}
-    if _suits_apex(args) and (fused_adam := apex_adam()):
-        return fused_adam(param_groups, **settings)
-    return torch.optim.AdamW(param_groups, fused=True, **settings)
-
-
-def _suits_apex(args: Settings) -> bool:
-    """Whether Apex's Adam is right for this run.
-
-    It cannot run on the host. At ZeRO stage 0 it makes DeepSpeed flatten the masters in a way of its own.
-    It counts a step for each call, and stage 3 calls it once for each sub-group of the parameters.
+    Our families decide by the type of each layer. A script's own layers are judged by GLM's rule for names.
     """
-    return not (args.no_apex or args.cpu_optimizer) and (not args.deepspeed or args.zero_stage in (1, 2))
+
+    def is_decayed(module: nn.Module, name: str) -> bool:
+        if isinstance(module, Backbone):
+            with suppress(UnknownLayer):
+                return family_of(module.config).is_decayed(module, name)
+        return glm_names.is_decayed(name)
+
+    return _param_groups(model, is_decayed)
 
 
-def get_optimizer(param_groups: Iterable[dict[str, Any]], args: Args) -> FP16_Optimizer:
-    settings = as_settings(args)
-    scaler = precision.loss_scaler(settings)
-    optimizer = FP16_Optimizer(_adam(param_groups, settings), dynamic_loss_scale=settings.fp16)
-    optimizer.loss_scaler = scaler
-    return optimizer
+def get_optimizer(param_groups: ParamGroups, args: Args) -> FP16_Optimizer:
+    """Build AdamW over fp32 masters, with the loss scaling that the flags ask for."""
+    engine = choose_engine(as_settings(args))
+    return with_masters(engine.adam(param_groups), engine.scaler, engine.args.fp16)
 
 
 def get_learning_rate_scheduler(optimizer: Any, args: Args) -> AnnealingLR:
-    settings = as_settings(args)
-    length = max(1, settings.lr_decay_iters or settings.train_iters)
-    warmup = min(settings.warmup, 0.5) * length
-    return AnnealingLR(
-        optimizer, settings.lr, warmup, length - warmup, settings.lr_decay_style, -1, settings.lr_decay_ratio
-    )
+    """Build the learning-rate schedule of a run of `args.train_iters` iterations."""
+    args = as_settings(args)
+    return build_schedule(optimizer, args, args.train_iters)
 
 
-def load_pretrained(model: nn.Module, checkpoint_path: str | Source, args: Args, task_tokens: Any = None) -> None:
-    """Set the masters and the weights from a checkpoint or a Hugging Face GPT-2. All ranks call."""
+def load_pretrained(model: nn.Module, checkpoint_path: str, args: Args, task_tokens: Any = None) -> None:
+    """Set the masters and the weights from a checkpoint or a Hugging Face model. Every rank must call this."""
     if task_tokens is not None:
         raise MastercopyError("task_tokens is refused: continuous prompts are not supported.")
-    source = (
-        checkpoint_path if isinstance(checkpoint_path, Source) else open_source(str(checkpoint_path), prefer_best=True)
-    )
-    take_weights(LiveState(model), source, as_settings(args))
-    if source.moments and as_settings(args).program != GENERATE:
-        ranks.log("Notice: its optimizer state is unused. To continue that run, give it to --load.")
+    source = open_source(str(checkpoint_path), prefer_best=True)
+    load_initial_weights(LiveState(model), source, as_settings(args))
+    if source.moments:
+        ranks.log(UNUSED_OPTIMIZER)
 
 
 def train_step(
@@ -224,28 +214,38 @@ def train_step(
     lr_scheduler: Any,
     args: Args,
     timers: Any,
-    forward_step_func: ForwardStep,
+    forward_step_func: Callable[..., tuple[Tensor, Any, Any]],
     mems: Any = None,
     single_step: bool = False,
 ) -> tuple[Tensor, int, Any]:
-    """One update, from a call of `forward_step_func(data_iterator, model, args, timers, mems)` for each pass.
+    """Take one step, calling `forward_step_func(data_iterator, model, args, timers, mems)` for each microbatch.
 
-    Gives the loss averaged over passes and ranks, 1 if the update was skipped, and `mems`. With
-    `single_step` it makes one pass, and updates when enough of them have been made.
+    It returns the loss averaged over microbatches and ranks, 1 if the update was skipped, and `mems`.
+    With `single_step` it runs one microbatch, and updates once enough of them have run.
     """
-    settings, engine = as_settings(args), engine_of(model, optimizer)
-    needed, losses, skipped = settings.gradient_accumulation_steps, [], False
+    settings = as_settings(args)
+    engine = _script_engine(model, optimizer, settings)
+    needed = settings.gradient_accumulation_steps
     mems = [] if mems is None else mems
-    for _ in range(1 if single_step else needed - engine.passes):
-        engine.passes += 1
-        with engine.one_pass(last=engine.passes == needed):
+    losses = []
+    for _ in range(1 if single_step else needed - engine.pending_microbatches):
+        engine.pending_microbatches += 1
+        with engine.microbatch(is_last=engine.pending_microbatches == needed):
             loss, mems, _ = forward_step_func(data_iterator, model, args, timers, mems)
             engine.backward(loss / needed)
         losses.append(loss.detach().float().view(()))
-    # Read before the update is queued, so that a GPU runs that while the host prepares the next step.
-    (total,) = ranks.all_sum(float(torch.stack(losses).mean()))
-    if engine.passes == needed:
-        skipped = engine.update(settings.clip_grad).skipped
-        if lr_scheduler is not None and not skipped:
-            lr_scheduler.step()
-    return torch.tensor(total / ranks.world_size()), int(skipped), mems
+    mean = _mean_loss(losses)
+    skipped = engine.pending_microbatches == needed and _update(engine, lr_scheduler, mean, settings.clip_grad).skipped
+    return torch.tensor(mean), int(skipped), mems
+
+
+def _script_engine(model: nn.Module, optimizer: Any, args: Settings) -> Engine:
+    """Return the engine that is attached to a script's optimizer. A model or optimizer of its own gets a new one."""
+    engine = vars(optimizer).get("mastercopy_engine")
+    if engine and (engine.model is model or not isinstance(engine, DDPEngine)):
+        return engine
+    if is_a(model, "deepspeed", "DeepSpeedEngine"):
+        raise MastercopyError("a DeepSpeed model must come from setup_model_and_optimizer to be trained here.")
+    optimizer.mastercopy_engine = DDPEngine(args)
+    optimizer.mastercopy_engine.adopt(model, engine.optimizer if engine else optimizer)
+    return optimizer.mastercopy_engine

@@ -1,39 +1,195 @@
-"""Saving and continuing a run, and the two small helpers that 2021 scripts import beside them."""
+"""Opening, saving and loading a run's checkpoints. The signatures of the 2021 codebase follow at the end."""
 
 import time
 from argparse import Namespace
-from collections.abc import Iterable, Mapping
+from collections import defaultdict
+from collections.abc import Iterable
 from concurrent.futures import Future
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from importlib import metadata
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import nn
 
 import mastercopy
-from arguments import Settings, as_settings
+from arguments import FINETUNE, GENERATE, Settings, as_settings
+from engines import random_state
+from fp16 import FP16_Optimizer, LossScaler
 from mastercopy import device, ranks
-from mastercopy.errors import CheckpointError
+from mastercopy.errors import CheckpointError, MastercopyError, some_of
 from mastercopy.live.state import LiveState
 from mastercopy.loading import check_optimizer_fits, load_optimizer, load_weights
 from mastercopy.manifest import is_plain_name
+from mastercopy.run_record import RunRecord
 from mastercopy.runfolder import RunFolder, locate
 from mastercopy.saving import Save
 from mastercopy.sources.base import Source
+from mastercopy.sources.huggingface import HuggingFaceFiles
+from mastercopy.sources.opening import OURS, identify, open_identified
 from mastercopy.tags import RELEASE, RunId
 from mastercopy.urls import refuse_url
-from model import ModelConfig
-from training import random_state
-from training.engines import scaler_of
-from training.origin import continues, open_loaded, run_folder
-from training.weights import check_heads, take_weights
+from model.adapting import AdaptedSource
+from model.backbone import Backbone
+from model.registry import open_huggingface
 
 _SET_BY_FLAGS = ("lr", "initial_lr", "betas", "eps", "weight_decay")  # keys of the optimizer's groups
 
 
-def print_rank_0(message: object) -> None:
-    ranks.log(message, keep="\n\t")
+class RunState(NamedTuple):
+    """The live objects that a checkpoint is saved from and loaded into. All but the model may be None."""
+
+    model: nn.Module
+    optimizer: Any
+    schedule: Any
+    scaler: LossScaler | None
+
+
+def run_folder(args: Settings) -> RunFolder:
+    """Return the folder of this run's checkpoints, `<save>/<experiment name>`."""
+    if not args.save:
+        raise MastercopyError("--save is missing. Give the folder for the checkpoints.")
+    refuse_url(args.save, "--save")
+    return RunFolder(Path(args.save, args.experiment_name))
+
+
+def open_source(path: str, prefer_best: bool = False) -> Source:
+    """Open a checkpoint of any kind, or a Hugging Face model, under our tensor names. Every rank must call this."""
+    kind, where = ranks.run_on_rank_0(lambda: identify(path, prefer_best))
+    if kind == OURS:  # its ranks share the checking, and agree on the outcome
+        return open_identified(kind, where)
+    with ranks.all_or_fail():
+        source = open_identified(kind, where)
+        return open_huggingface(source) if isinstance(source, HuggingFaceFiles) else source
+
+
+def open_pretrained(args: Settings) -> Source | None:
+    """Open what `--load-pretrained` or `--pretrained-bert` names, if anything."""
+    name = args.load_pretrained
+    if args.pretrained_bert and not name and not args.load:
+        name = args.tokenizer_model_type or "bert-base-uncased"
+    return open_source(name, prefer_best=True) if name else None
+
+
+def open_loaded(args: Settings) -> Source:
+    """Open what `--load` names. If that is the folder of `--save`, as in many scripts, it means this run's in it."""
+    if not args.load:
+        raise MastercopyError("--load is missing. Give the folder of a checkpoint.")
+    is_parent = args.save and Path(args.load).resolve() == Path(args.save).resolve()
+    own_tags = ranks.run_on_rank_0(run_folder(args).tags) if is_parent else []
+    return open_source(str(run_folder(args).path) if own_tags else args.load)
+
+
+def loads_only_weights(args: Settings, source: Source) -> bool:
+    """Return whether `--load` takes only the weights of `source`, and so begins a new run."""
+    is_release = RunRecord.of(source).weights_only or Path(source.location).name == RELEASE
+    return args.finetune or is_release or args.epochs == 0
+
+
+def save_run(
+    state: RunState, record: RunRecord, args: Settings, run: RunId | None, keep_last: int | None, background: bool
+) -> tuple[Path, Future[None] | None]:
+    """Save a checkpoint as `record.tag`, move the tracker to it, and prune. Every rank must call this.
+
+    It completes `record` from `state`. It returns the folder, and the future of a `background` save.
+    """
+    folder = run_folder(args)
+    live = LiveState(state.model, state.optimizer)
+    # A script has no `run`, and its checkpoint joins the one that is in the folder.
+    name, identity = ranks.run_on_rank_0(lambda: (folder.prepare(str(record.tag), run), run or folder.identity()))
+    run = RunId(*identity) if identity else None
+    files = {} if args.no_save_rng else {random_state.FILE_NAME: random_state.capture()}
+    if isinstance(live.module, Backbone):
+        record = replace(record, model=asdict(live.module.config))
+        if tokenizer := live.module.tokenizer:
+            record = replace(record, tokenizer=tokenizer.record())
+            files |= tokenizer.files()
+    libraries = ["torch", "safetensors", "tokenizers", *(["deepspeed"] if args.deepspeed else [])]
+    record = replace(
+        record,
+        has_optimizer=record.has_optimizer and state.optimizer is not None and not args.no_save_optim,
+        schedule=None if state.schedule is None else state.schedule.state_dict(),
+        loss_scale=state.scaler.state_dict() if state.scaler else None,
+        versions={"mastercopy": mastercopy.__version__} | {each: metadata.version(each) for each in libraries},
+        tag=name,
+        run=run._asdict() if run else None,
+    )
+
+    def make_room(_: Path) -> None:
+        folder.make_room(name, run)
+
+    def track_and_prune() -> None:
+        folder.track(name)
+        folder.prune(keep_last, spare=name)
+
+    save = Save(folder.path / name, live, record.to_json(), files, record.has_optimizer, make_room, track_and_prune)
+    if background:
+        return save.folder, save.in_background()
+    save.now()
+    return save.folder, None
+
+
+def load_run(state: RunState, source: Source, args: Settings, optimizer: bool = True, rng: bool = True) -> None:
+    """Restore a run exactly: masters, optimizer, loss scale, schedule and random state. Every rank must call this."""
+    record = RunRecord.of(source)
+    live = LiveState(state.model, state.optimizer)
+    with_optimizer = optimizer and state.optimizer is not None and not args.no_load_optim
+    if with_optimizer and not record.has_optimizer:
+        raise CheckpointError(
+            f"{source.location} holds no optimizer state, so it cannot be continued exactly. Add --no-load-optim "
+            "to continue with a new optimizer, or give it to --load-pretrained."
+        )
+    _check_heads(live, source)
+    if with_optimizer:
+        check_optimizer_fits(live, source)
+    load_weights(live, source, may_lack=getattr(live.module, "pretrained_names", ()))
+    if with_optimizer:
+        load_optimizer(live, source, keep=_SET_BY_FLAGS)
+        if state.scaler:
+            state.scaler.load_state_dict(record.loss_scale or {})
+    if state.schedule is not None and record.schedule and not args.no_load_lr_scheduler:
+        schedule = dict(record.schedule)
+        if record.flags.get("warmup", args.warmup) != args.warmup:
+            schedule.pop("warmup_iter", None)
+        state.schedule.load_state_dict(schedule)
+    saved_rng = source.attachment(random_state.FILE_NAME) if rng and not args.no_load_rng else None
+    random_state.restore(saved_rng, args.seed, record.iteration)
+    ranks.log(f"Continuing {source.location} ({source.kind}) after iteration {record.iteration}.")
+
+
+def load_initial_weights(live: LiveState, source: Source, args: Settings) -> None:
+    """Load only the weights, from a source that may have fewer positions, fewer special tokens or another head."""
+    _check_heads(live, source)
+    module = live.module
+    if not isinstance(module, Backbone):  # a script's own kind of model
+        load_weights(live, source)
+        return
+    adapted = AdaptedSource(source, live, args.seed, args.position_init == "copy")
+    load_weights(live, adapted, may_lack=module.pretrained_names)
+    module.pretrained_names = set(live.tensors)
+    ranks.log("; ".join([f"Loaded the weights of {source.location} ({source.kind})", *adapted.changes]) + ".")
+    if adapted.adds_values and (args.program == GENERATE or (args.program == FINETUNE and not args.epochs)):
+        ranks.warn("what was added to the model is untrained, and nothing trains it: results that use it mean little.")
+    if adapted.widened:
+        ranks.log(f"Notice: it holds only half precision for {some_of(sorted(adapted.widened), 2)}.")
+
+
+def _check_heads(live: LiveState, source: Source) -> None:
+    """Check the number of attention heads, the one part of the model's shape that no tensor shows."""
+    recorded = (RunRecord.of(source).model or {}).get("num_attention_heads")
+    built = getattr(getattr(live.module, "config", None), "num_attention_heads", recorded)
+    if recorded not in (None, built):
+        raise CheckpointError(f"{source.location} has {recorded} attention heads, and the model has {built}.")
+
+
+# The signatures of the 2021 codebase, for users' own scripts. Our programs do not call them.
+
+
+def _script_state(model: nn.Module, optimizer: Any, schedule: Any) -> RunState:
+    if isinstance(optimizer, FP16_Optimizer):
+        return RunState(model, optimizer, schedule, optimizer.loss_scaler)
+    engine = getattr(optimizer, "mastercopy_engine", None)  # set by `train_utils`
+    return RunState(model, optimizer, schedule, engine and engine.scaler)
 
 
 def save_checkpoint(
@@ -47,62 +203,19 @@ def save_checkpoint(
     only_changed_parameters: bool = False,
     no_deepspeed: bool = False,
     no_save_optim: bool = False,
-    *,
-    progress: Mapping[str, Any] | None = None,
-    run: RunId | None = None,
-    background: bool = False,
-) -> Future[None] | None:
-    """Write `<save>/<experiment name>/<tag>`. All ranks call.
+) -> None:
+    """Write a checkpoint to `<save>/<experiment name>/<tag>`. Every rank must call this.
 
     A checkpoint is always whole, agreed among the ranks and the same for every engine, so `barrier`,
     `only_changed_parameters` and `no_deepspeed` change nothing.
     """
-    settings = as_settings(args)
-    folder, tag = run_folder(settings), str(iteration if tag is None else tag)
+    args = as_settings(args)
+    tag = str(iteration if tag is None else tag)
     if not is_plain_name(tag):
         raise CheckpointError(f"the tag {tag!r} is not the name of a folder.")
-    state = LiveState(model, optimizer)
-    with_optimizer = optimizer is not None and not (no_save_optim or settings.no_save_optim)
-    record: dict[str, Any] = {"iteration": iteration, "has_optimizer": with_optimizer, **(progress or {})}
-    files = {} if settings.no_save_rng else {random_state.FILE_NAME: random_state.capture()}
-    if isinstance(config := getattr(state.module, "config", None), ModelConfig):
-        record["model"] = asdict(config)
-        if tokenizer := state.module.tokenizer:
-            record["tokenizer"] = tokenizer.record()
-            files |= tokenizer.files()
-    if lr_scheduler is not None:
-        record["schedule"] = lr_scheduler.state_dict()
-    if scaler := scaler_of(optimizer):
-        record["loss_scale"] = scaler.state_dict()
-    record |= {
-        "attend_padding": settings.attend_padding,
-        "flags": settings.flag_values(),
-        "versions": _versions(settings),
-    }
-
-    name, identity = ranks.run_on_rank_0(lambda: (folder.prepare(tag, run), run or folder.identity()))
-    record["tag"] = name
-    if identity:  # a script's checkpoint joins the run that is in the folder
-        run = RunId(*identity)
-        record["run"] = run._asdict()
-
-    def move_tracker_then_prune() -> None:
-        folder.track(name)
-        folder.prune(settings.keep_last, spare=name)
-
-    def make_room(_: Path) -> None:
-        folder.make_room(name, run)
-
-    save = Save(folder.path / name, state, record, files, with_optimizer, make_room, move_tracker_then_prune)
-    if background:
-        return save.in_background()
-    save.now()
-    return None
-
-
-def _versions(args: Settings) -> dict[str, str]:
-    libraries = ["torch", "safetensors", "tokenizers", *(["deepspeed"] if args.deepspeed else [])]
-    return {"mastercopy": mastercopy.__version__, **{name: metadata.version(name) for name in libraries}}
+    flags = args.flag_values()
+    record = RunRecord(iteration, not no_save_optim, attend_padding=flags["attend_padding"], flags=flags, tag=tag)
+    save_run(_script_state(model, optimizer, lr_scheduler), record, args, None, args.keep_last, background=False)
 
 
 def load_checkpoint(
@@ -113,52 +226,30 @@ def load_checkpoint(
     no_deepspeed: bool = False,
     no_load_optim: bool = False,
     no_load_rng: bool = False,
-    *,
-    source: Source | None = None,
-    exactly: bool | None = None,
 ) -> int:
-    """Continue from `args.load`, and give the iteration reached. With `args.finetune`, take only its weights."""
-    settings = as_settings(args)
-    source = source or open_loaded(settings)
-    state = LiveState(model, optimizer)
-    if not (continues(settings, source) if exactly is None else exactly):
-        take_weights(state, source, settings)
+    """Continue from `args.load`, and return the iteration reached. With `args.finetune`, take only its weights."""
+    args = as_settings(args)
+    source = open_loaded(args)
+    if loads_only_weights(args, source):
+        load_initial_weights(LiveState(model, optimizer), source, args)
         return 0
-    record = source.record
-    wants_optimizer = optimizer is not None and not (no_load_optim or settings.no_load_optim)
-    if wants_optimizer and not record.get("has_optimizer"):
-        raise CheckpointError(
-            f"{source.location} holds no optimizer state, so it cannot be continued exactly. Add --no-load-optim "
-            "to continue with a new optimizer, or give it to --load-pretrained."
-        )
-    check_heads(state, source)
-    if wants_optimizer:
-        check_optimizer_fits(state, source)
-    load_weights(state, source, may_lack=getattr(state.module, "pretrained_names", ()))
-    if wants_optimizer:
-        load_optimizer(state, source, keep=_SET_BY_FLAGS)
-        if scaler := scaler_of(optimizer):
-            scaler.load_state_dict(record.get("loss_scale", {}))
-    if lr_scheduler is not None and "schedule" in record and not settings.no_load_lr_scheduler:
-        new_warmup = record.get("flags", {}).get("warmup", settings.warmup) != settings.warmup
-        lr_scheduler.load_state_dict(
-            {k: v for k, v in record["schedule"].items() if k != "warmup_iter" or not new_warmup}
-        )
-    iteration = record.get("iteration", 0)
-    saved_rng = None if no_load_rng or settings.no_load_rng else source.attachment(random_state.FILE_NAME)
-    random_state.restore(saved_rng, settings.seed, iteration)
-    ranks.log(f"Continuing {source.location} ({source.kind}) after iteration {iteration}.")
-    return iteration
+    load_run(_script_state(model, optimizer, lr_scheduler), source, args, not no_load_optim, not no_load_rng)
+    return RunRecord.of(source).iteration
 
 
 def get_checkpoint_iteration(load_path: str) -> tuple[str, str | int, bool, bool]:
-    """The run folder, its current tag, whether that is `release`, and whether a checkpoint was found."""
+    """Return the run folder, its current tag, whether that is `release`, and whether a checkpoint was found."""
     refuse_url(load_path)
     path = Path(load_path)
     if not RunFolder(path).tags() and not (any(path.glob("*.safetensors")) or any(path.glob("*.pt"))):
         return load_path, 0, False, False
     folder = locate(path)
     return str(folder.parent), folder.name, folder.name == RELEASE, True
+
+
+def print_rank_0(message: object) -> None:
+    """Print on rank 0 alone."""
+    ranks.log(message, keep="\n\t")
 
 
 class _Timer:
@@ -173,13 +264,15 @@ class _Timer:
         self._started = _now()
 
     def stop(self) -> None:
-        self._total, self._started = self.elapsed(reset=False), None
+        self._total = self.elapsed(reset=False)
+        self._started = None
 
     def elapsed(self, reset: bool = True) -> float:
         now = _now()
         total = self._total + (0 if self._started is None else now - self._started)
         if reset:
-            self._total, self._started = 0.0, None if self._started is None else now
+            self._total = 0.0
+            self._started = None if self._started is None else now
         return total
 
 
@@ -192,11 +285,12 @@ class Timers:
     """Named stopwatches: `timers("forward").start()`."""
 
     def __init__(self) -> None:
-        self._timers: dict[str, _Timer] = {}
+        self._timers: dict[str, _Timer] = defaultdict(_Timer)
 
     def __call__(self, name: str) -> _Timer:
-        return self._timers.setdefault(name, _Timer())
+        return self._timers[name]
 
     def log(self, names: Iterable[str], normalizer: float = 1.0, reset: bool = True) -> None:
+        """Print the milliseconds of each named timer, divided by `normalizer`."""
         times = (f"{name}: {self(name).elapsed(reset) * 1000 / normalizer:.2f}" for name in names)
         print_rank_0(" | ".join(["time (ms)", *times]))

@@ -1,11 +1,10 @@
-"""Settings that cannot work, refused before anything is built."""
+"""Refusing settings that cannot work, before anything is built."""
 
 import re
 from collections.abc import Iterator
 from pathlib import PurePath
 
 from arguments.settings import FLAGS, GENERATE, PRETRAIN, Settings, flag_name
-from data_utils.infilling import SHORTEST_CROP
 from mastercopy import ranks
 from mastercopy.errors import MastercopyError
 from mastercopy.urls import refuse_url
@@ -18,6 +17,7 @@ _PATHS = (
 
 
 def refuse_urls(args: Settings) -> None:
+    """Raise an error if a flag that takes a path was given a URL."""
     for name in _PATHS:
         value = getattr(args, name)
         for path in value if isinstance(value, tuple) else [value]:
@@ -25,15 +25,16 @@ def refuse_urls(args: Settings) -> None:
 
 
 def check(args: Settings) -> None:
+    """Raise an error for the first value that is out of range, missing, or in conflict with another."""
     for problem in _problems(args):
         raise MastercopyError(problem)
 
 
 def _problems(args: Settings) -> Iterator[str]:
-    for name, described in FLAGS.items():
+    for name, flag in FLAGS.items():
         value = getattr(args, name)
-        if described.range and value is not None and not described.range.holds(value):
-            yield f"{flag_name(name)} must be {described.range.described}, not {value}."
+        if flag.range and value is not None and not flag.range.holds(value):
+            yield f"{flag_name(name)} must be {flag.range.description}, not {value}."
     for name in ("save", "load", "load_pretrained", "data_dir", "experiment_name", "input_file"):
         if getattr(args, name) == "":
             yield f"{flag_name(name)} is empty. Is a shell variable unset?"
@@ -53,8 +54,6 @@ def _problems(args: Settings) -> Iterator[str]:
         yield "offloading the optimizer (--cpu-optimizer) needs --zero-stage 1, 2 or 3."
     if args.bert_prob + args.gap_sentence_prob > 1 + 1e-9:
         yield "--bert-prob and --gap-sentence-prob add up to more than 1. Lower one."
-    if args.short_seq_prob and args.seq_length < SHORTEST_CROP + 2:
-        yield f"--short-seq-prob needs a --seq-length of at least {SHORTEST_CROP + 2}."
     if args.program == GENERATE and not (args.load_pretrained or args.load):
         yield "--load-pretrained is missing. Give a checkpoint or a Hugging Face GPT-2."
     if args.tgt_seq_length and args.min_tgt_length > args.tgt_seq_length:
@@ -70,7 +69,10 @@ def _problems(args: Settings) -> Iterator[str]:
 
 
 def split_shares(split: str) -> list[float]:
-    """Training, validation and test. A lone share below 1 leaves the rest to validation."""
+    """Parse `--split` into the shares of training, validation and test.
+
+    If fewer than three are given and they sum to less than 1, the next gets the rest.
+    """
     parts = re.split("[,/]", split.replace(" ", ""))
     if len(parts) > 3 or not all(re.fullmatch(r"[0-9]*\.?[0-9]+", part) for part in parts) or not float(parts[0]):
         raise MastercopyError(f"--split {split} is not up to three shares, the first above 0. Write it as 949,50,1.")

@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from arguments.no_effect import report_no_effect
 from arguments.settings import Settings, flag_name
 from data_utils.json_files import read_object
 from data_utils.row import plain
@@ -38,22 +39,24 @@ _WITHOUT_EFFECT = ("activation_checkpointing", "steps_per_print", "optimizer.par
 
 
 class _Document:
+    """The JSON file. We remove each key that we act on, and what stays in `rest` goes to DeepSpeed."""
+
     def __init__(self, path: str) -> None:
         self.path = path
-        self.rest: dict[str, Any] = self._tidied(read_object(Path(path)))
+        self.rest: dict[str, Any] = self._normalised(read_object(Path(path)))
 
-    def _tidied(self, section: dict[str, Any]) -> dict[str, Any]:
-        """Keys in DeepSpeed's spelling. Transformers' "auto" means what no key means here: the flag decides."""
+    def _normalised(self, section: dict[str, Any]) -> dict[str, Any]:
+        """Respell the keys as DeepSpeed does, and drop Transformers' "auto" values, which leave it to the flag."""
         keys = [plain(key) for key in section]
         if repeated := [key for key in set(keys) if keys.count(key) > 1]:
             raise self.error(f"{repeated[0]} is there twice. Remove one")
-        return {plain(k): self._tidied(v) if isinstance(v, dict) else v for k, v in section.items() if v != "auto"}
+        return {plain(k): self._normalised(v) if isinstance(v, dict) else v for k, v in section.items() if v != "auto"}
 
     def error(self, problem: str) -> MastercopyError:
         return MastercopyError(f"{self.path}: {problem}.")
 
     def take(self, key: str) -> Any:
-        """Remove a dotted key and give its value, or None."""
+        """Remove a dotted key and return its value, or None."""
         *parents, last = key.split(".")
         section: Any = self.rest
         for parent in parents:
@@ -63,7 +66,7 @@ class _Document:
         return section.pop(last, None)
 
     def switch(self, key: str) -> bool | None:
-        """Remove a key that is on or off, however that is spelt."""
+        """Remove a key and return whether it is on, however that is spelt, or None if it is absent."""
         value = self.take(key)
         if value is not None and plain(value) not in ("true", "false", "1", "0"):
             raise self.error(f"{key} must be true or false, not {value!r}")
@@ -76,6 +79,7 @@ class _Document:
 
 
 def with_deepspeed_config(args: Settings) -> Settings:
+    """Apply `--deepspeed_config` over the flags, with a notice for each given flag that it overrides."""
     if not args.deepspeed and args.zero_stage is None:
         return args
     changes: dict[str, Any] = {"deepspeed": True}
@@ -101,7 +105,7 @@ def _overrides(document: _Document) -> dict[str, Any]:
         if document.take(key):
             raise document.error(f"{key} is not supported: {reason}")
     if document.take("compile.deepcompile"):  # it waits for a call of `engine.compile`, which we never make
-        ranks.log(f"Notice: compile.deepcompile in {document.path} has no effect.")
+        report_no_effect([f"compile.deepcompile in {document.path}"], "here")
     for refusal in refusals(document.rest):
         raise document.error(refusal)
     for key in document.rest.keys() - _OUR_SECTIONS:
@@ -156,16 +160,17 @@ def _batch(document: _Document, args: Settings, changes: dict[str, Any]) -> dict
     total = document.take("train_batch_size")
     if total is None:
         return {}
-    total, copies = document.number("train_batch_size", total, int), ranks.launched_size() // args.model_parallel_size
+    total = document.number("train_batch_size", total, int)
+    replicas = ranks.launched_size() // args.model_parallel_size
     if args.global_batch_size not in (None, total):
         raise document.error(f"train_batch_size contradicts --global-batch-size {args.global_batch_size}. Remove one")
     if args.global_batch_size:
         return {}
     free = "gradient_accumulation_steps" if "batch_size" in changes else "batch_size"
-    fixed = max(1, copies * (args.batch_size if "batch_size" in changes else args.gradient_accumulation_steps))
+    fixed = max(1, replicas * (args.gradient_accumulation_steps if free == "batch_size" else args.batch_size))
     if total % fixed or changes.get(free, total // fixed) != total // fixed:
         raise document.error(
-            f"train_batch_size {total} is not batch size x accumulation steps x {copies} data-parallel ranks. "
+            f"train_batch_size {total} is not batch size x accumulation steps x {replicas} data-parallel ranks. "
             "Remove it, or make the three agree"
         )
     return {free: total // fixed}
@@ -175,8 +180,8 @@ def _drop_our_sections(document: _Document) -> None:
     for key in _WITHOUT_EFFECT:
         value = document.take(key)
         if isinstance(value, dict) and any(value.values()):
-            ranks.log(f"Notice: {key} in {document.path} has no effect.")
+            report_no_effect([f"{key} in {document.path}"], "here")
     sections = {name: document.rest.pop(name, {}) for name in ("fp16", "bf16", "bfloat16")}
     sections["optimizer.params"] = document.rest.pop("optimizer", {}).get("params", {})
-    if left := [f"{name}.{key}" for name, section in sections.items() for key, value in section.items() if value]:
-        ranks.log(f"Notice: no effect in {document.path}: {', '.join(left)}.")
+    left = [f"{name}.{key}" for name, section in sections.items() for key, value in section.items() if value]
+    report_no_effect(left, f"in {document.path}")

@@ -6,7 +6,9 @@ from typing import Any, NamedTuple
 
 
 class Range(NamedTuple):
-    described: str
+    """The numbers that a flag accepts."""
+
+    description: str
     holds: Callable[[float], bool]
 
 
@@ -19,14 +21,18 @@ AT_LEAST_ONE = Range("1 or more", lambda value: 1 <= value < float("inf"))
 
 @dataclass(frozen=True)
 class Flag:
+    """A flag's help and valid values, and when it has an effect."""
+
     help: str
     range: Range | None = None
     choices: Sequence[Any] | None = None
     only: Sequence[str] = ()  # the programs that read it, if not all that read its group
     needs: Sequence[str] = ()  # settings of which one must be on for it to have an effect
+    per_task: bool = False  # whether only the tasks that list it in `own_flags` read it
     names: Sequence[str] = ()  # its spellings, if not the field's name with hyphens
     common: bool = False  # shown by --help, and not only by --help-all
 
 
 def flag(default: Any, help: str, range: Range | None = None, **more: Any) -> Any:
+    """Declare a field of the settings. `more` takes the other fields of `Flag`."""
     return field(default=default, metadata={"flag": Flag(help, range, **more)})

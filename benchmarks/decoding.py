@@ -1,18 +1,20 @@
-"""GPT-2 writing text."""
+"""Benchmarks of GPT-2's text generation."""
 
 from collections.abc import Iterator
 from functools import partial
-from typing import Any
 
 from arguments import GENERATE, parse
 from benchmarks.harness import Comparison, Contender, Turn, timed
 from benchmarks.subjects import Setup
 from mastercopy.device import current_device
+from model.spec import resolve_model_spec
+from tasks.evaluation import evaluating
 from tasks.generation.decoder import Decoder, Request
 from tasks.generation.search import Strategy
-from train_utils import get_model, load_pretrained
-from training.evaluation import evaluating
-from training.process import join_ranks
+from train_utils import build_engine
+from training.process import init_distributed
+from training.resume import start_from_flags
+from utils import RunState
 
 _MODEL, _NEW_TOKENS = "openai-community/gpt2", 32
 _PROMPTS = [" ".join(["The river rose in the night, and nobody in the village slept."] * (1 + n % 3)) for n in range(8)]
@@ -21,11 +23,13 @@ _CASES = {"greedy, 1 prompt": (1, 1), "greedy, 8 prompts": (8, 1), "4 beams, 1 p
 
 def _ours(count: int, beams: int) -> Iterator[Turn]:
     args = parse(GENERATE, ["--load-pretrained", _MODEL])
-    join_ranks(args)
-    model: Any = get_model(args)
-    load_pretrained(model, _MODEL, args)
-    requests = [Request(n, model.tokenizer.encode(text), [], _NEW_TOKENS) for n, text in enumerate(_PROMPTS[:count])]
-    write = partial(Decoder(model, model.tokenizer, args, Strategy(beams, min_length=_NEW_TOKENS)).write, requests)
+    init_distributed(args)
+    start = start_from_flags(args)
+    spec = resolve_model_spec(args, start.sources)
+    model = build_engine(args, spec, trains=False).model
+    start.load(RunState(model, None, None, None), args)
+    requests = [Request(n, spec.tokenizer.encode(text), [], _NEW_TOKENS) for n, text in enumerate(_PROMPTS[:count])]
+    write = partial(Decoder(model, spec.tokenizer, args, Strategy(beams, min_length=_NEW_TOKENS)).generate, requests)
     with evaluating(model):
         write()
         while True:

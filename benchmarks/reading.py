@@ -1,4 +1,4 @@
-"""Tokenising a corpus and reading a task's rows, at two sizes."""
+"""Benchmarks of tokenising a corpus and of reading a task's rows, at two sizes."""
 
 import json
 import tempfile
@@ -16,6 +16,7 @@ from data_utils.corpus import Corpus
 from data_utils.corpus_cache import tokenised
 from data_utils.tokenizer import Tokenizer, TokenizerSpec
 from data_utils.vocabularies import BPE, find_vocabulary
+from model.spec import resolve_model_spec
 from tasks.registry import find_task
 from tasks.task import TRAIN
 
@@ -28,7 +29,8 @@ def _tokenizer() -> Tokenizer:
 
 
 def _the_tokenizer_alone() -> Iterator[Turn]:
-    bare, texts = tokenizers.Tokenizer.from_buffer(_tokenizer().vocabulary.data), _PARAGRAPHS * _COPIES
+    bare = tokenizers.Tokenizer.from_buffer(_tokenizer().vocabulary.data)
+    texts = _PARAGRAPHS * _COPIES
 
     def encode() -> list[list[int]]:
         return [encoding.ids for encoding in bare.encode_batch_fast(texts, add_special_tokens=False)]
@@ -38,7 +40,8 @@ def _the_tokenizer_alone() -> Iterator[Turn]:
 
 
 def _our_corpus(copies: int) -> Iterator[Turn]:
-    tokenizer, corpus = _tokenizer(), Path(f"corpus-{copies}.txt")
+    tokenizer = _tokenizer()
+    corpus = Path(f"corpus-{copies}.txt")
     corpus.write_text("\n".join(_PARAGRAPHS * copies), encoding="utf-8")
 
     def start(cache: str) -> Corpus:
@@ -53,15 +56,13 @@ def _our_corpus(copies: int) -> Iterator[Turn]:
 
 def _our_rows(setup: Setup, copies: int) -> Iterator[Turn]:
     rows = list(map(json.loads, (setup.superglue / "RTE/train.jsonl").read_text(encoding="utf-8").splitlines()))
-    # Equal texts would be tokenised only once.
-    distinct = [
-        row | {key: f"{n} {row[key]}" for key in ("premise", "hypothesis")} for n in range(copies) for row in rows
-    ]
+    keys = ("premise", "hypothesis")  # equal texts would be tokenised only once
+    distinct = [row | {key: f"{n} {row[key]}" for key in keys} for n in range(copies) for row in rows]
     Path(f"rows-{copies}").mkdir()
     Path(f"rows-{copies}/train.jsonl").write_text("\n".join(map(json.dumps, distinct)))
     args = parse(FINETUNE, [*setup.task_flags("RTE"), "--data-dir", f"rows-{copies}"])
     while True:
-        task = find_task("RTE")(args, _tokenizer())
+        task = find_task("RTE")(args, resolve_model_spec(args))
         yield with_extra_memory(partial(task.load, TRAIN), len(distinct), f"{len(distinct):,} rows")
 
 

@@ -1,4 +1,4 @@
-"""Whole training steps, from batching to the optimizer."""
+"""Benchmarks of whole training steps, from batching to the optimizer."""
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -12,17 +12,16 @@ from benchmarks.harness import Comparison, Contender, Turn, timed
 from benchmarks.peers import Way
 from benchmarks.subjects import POSITIONS, VOCABULARY, Setup, finetuning, pretraining
 from data_utils.batching import Sample, pack
-from fp16.arithmetic import linear
+from kernels import linear
 from mastercopy.device import current_device, gpu_count
+from mastercopy.run_record import Progress
 from model import ModelConfig
-from model.flops import training_flops
+from model.registry import family_of
+from model.spec import resolve_model_spec
 from tasks.choices.task import ChoiceTask
 from tasks.registry import find_task
 from tasks.task import TRAIN
-from training.blueprint import settle
 from training.hardware import tune_for_cpu
-from training.job import Progress
-from training.origin import Origin
 
 LIMIT = "fp32 matrix products alone"
 _SEQUENCES, _LENGTH, _WARM_UP = 4, 256, 2
@@ -32,7 +31,7 @@ _FP16 = "--fp16 --initial-loss-scale 1024"
 
 
 def _products(setup: Setup) -> Iterator[Turn]:
-    """The faster of PyTorch's product and ours, at the shape of a layer's widest."""
+    """Time the faster of PyTorch's matrix product and ours, at the shape of a layer's largest."""
     tune_for_cpu()
     rows = torch.randn(_SEQUENCES * _LENGTH, setup.width, device=current_device())
     weight = torch.randn(4 * setup.width, setup.width, device=current_device())
@@ -62,7 +61,7 @@ def _their_pretraining(setup: Setup, way: Way) -> Iterator[Turn]:
     ids = torch.randint(VOCABULARY - 1, (_SEQUENCES, _LENGTH))
     step = partial(peers.training_step(setup, "GPT2LMHeadModel", way), {"input_ids": ids, "labels": ids})
     config = ModelConfig(setup.layers, setup.width, setup.width // 64, POSITIONS, VOCABULARY, block_lm=False)
-    flops = training_flops(config, pack([Sample.left_to_right(range(_LENGTH + 1))] * _SEQUENCES))
+    flops = family_of(config).training_flops(config, pack([Sample.left_to_right(range(_LENGTH + 1))] * _SEQUENCES))
     for _ in range(_WARM_UP):
         step()
     while True:
@@ -104,14 +103,14 @@ def ranks(setup: Setup) -> Iterator[Comparison]:
 
 
 def _typical(sizes: Sequence[int]) -> dict[int, float]:
-    """Batches at even quantiles of an epoch's sizes, the largest first, with the examples that each stands for."""
+    """Pick batches at even quantiles of an epoch's sizes, largest first, each with the examples it stands for."""
     by_size = sorted(range(len(sizes)), key=sizes.__getitem__)
     chosen = [by_size[(2 * index + 1) * len(sizes) // (2 * _RTE_STEPS)] for index in reversed(range(_RTE_STEPS))]
     return {index: _RTE_BATCH * len(sizes) * sizes[index] / sum(sizes) for index in chosen}
 
 
 def _a_step_a_turn(step: Callable[[int], float | None], sizes: Sequence[int]) -> Iterator[Turn]:
-    """`step` trains on a batch, and gives its FLOPs if it knows them."""
+    """Time one step in each turn. `step` trains on a batch, and returns its FLOPs if it knows them."""
     examples = _typical(sizes)
     flops = {index: step(index) for index in examples}
     for index in cycle(examples):
@@ -126,14 +125,14 @@ def _our_rte(setup: Setup) -> Iterator[Turn]:
             trainer.progress.samples = starts[index]
             return trainer.step().flops
 
-        yield from _a_step_a_turn(step, [len(job.next_step(Progress(samples=n))[1][0].batch.tokens) for n in starts])
+        yield from _a_step_a_turn(step, [len(job.next_batch(Progress(samples=n))[1][0].batch.tokens) for n in starts])
 
 
 def _their_rte(setup: Setup, way: Way, grouped: bool) -> Iterator[Turn]:
     from transformers.trainer_pt_utils import get_length_grouped_indices
 
     args = parse(FINETUNE, [*setup.task_flags("RTE"), *_RTE_FLAGS.split()])
-    task = find_task("RTE")(args, settle(args, Origin()).needed_tokenizer)
+    task = find_task("RTE")(args, resolve_model_spec(args))
     assert isinstance(task, ChoiceTask)
     task.load(TRAIN)
     texts = [torch.from_numpy(task.encoding.sample(text).tokens) for (text,) in task.texts[TRAIN]]

@@ -1,4 +1,4 @@
-"""Saving, loading and converting checkpoints."""
+"""Benchmarks of saving, loading and converting checkpoints."""
 
 import os
 import shutil
@@ -20,18 +20,17 @@ from benchmarks.subjects import VOCABULARY, Setup, pretraining
 from mastercopy import ranks
 from mastercopy.device import gpu_count
 from mastercopy.live.state import LiveState
-from train_utils import get_model
-from training.blueprint import settle
-from training.origin import Origin, run_folder
-from training.process import join_ranks
-from utils import save_checkpoint
+from model.spec import resolve_model_spec
+from train_utils import build_engine
+from training.process import init_distributed
+from utils import run_folder, save_checkpoint
 
 _RUN = "--fp16 --initial-loss-scale 1 --batch-size 1 --seq-length 8 --save saved"
 _ZERO_2 = f"--zero-stage 2 {_RUN}"
 
 
 def _discard(folder: Path) -> None:
-    """Afterwards nothing is left for the disk to do in someone else's turn."""
+    """Delete a folder and sync, so that no disk work spills into the next contender's turn."""
     ranks.run_on_rank_0(lambda: shutil.rmtree(folder, ignore_errors=True))
     os.sync()
 
@@ -41,8 +40,8 @@ def _our_save(setup: Setup, flags: str = "") -> Iterator[Turn]:
         trainer.step()
         folder = run_folder(trainer.args).path / "timed"
         while True:
-            turn = with_extra_memory(partial(trainer.save, folder.name))
-            trainer.wait_for_save()
+            turn = with_extra_memory(partial(trainer.checkpointer.save, folder.name))
+            trainer.checkpointer.wait()
             ranks.run_on_rank_0(lambda: Path("size").write_text(str(sum(f.stat().st_size for f in folder.iterdir()))))
             _discard(folder)
             yield turn
@@ -51,7 +50,7 @@ def _our_save(setup: Setup, flags: str = "") -> Iterator[Turn]:
 def _deepspeeds_save(setup: Setup) -> Iterator[Turn]:
     with pretraining(setup, _ZERO_2) as trainer:
         trainer.step()
-        engine: Any = trainer.model
+        engine: Any = trainer.engine.model
         command = [sys.executable, "theirs/zero_to_fp32.py", "theirs", "theirs/fp32", "--safe_serialization"]
 
         def convert() -> None:
@@ -102,11 +101,11 @@ def _checking(setup: Setup, layout: str, whole_save: bool) -> Iterator[Turn]:
         folder = run_folder(trainer.args).path / "timed"
 
         def check() -> None:
-            state = LiveState(trainer.model, trainer.optimizer)
+            state = LiveState(trainer.engine.model, trainer.engine.optimizer)
             state.check(state.tensors, with_optimizer=True)
 
         while True:
-            turn = Turn(timed(partial(trainer.save, folder.name) if whole_save else check))
+            turn = Turn(timed(partial(trainer.checkpointer.save, folder.name) if whole_save else check))
             _discard(folder)
             yield turn
 
@@ -125,19 +124,17 @@ def checks(setup: Setup) -> Iterator[Comparison]:
 
 def _weights_alone(setup: Setup, action: str) -> Iterator[Turn]:
     args = parse(PRETRAIN, [*setup.flags, "--block-lm", "--train-data", "-", "--train-iters", "0", "--save", "saved"])
-    join_ranks(args)
-    blueprint = settle(args, Origin())
-    model = get_model(args, for_inference=blueprint)
+    init_distributed(args)
+    model = build_engine(args, resolve_model_spec(args), trains=False).model
     for parameter in model.parameters():
         parameter.data.fill_(0.1)
     actions = {
         "save": partial(save_checkpoint, 1, model, None, None, args),
         "load": partial(mastercopy.load, "saved/glm", model),
     }
+    note = f"{sum(map(torch.numel, model.parameters())) / 1e6:,.0f}M parameters"
     while True:
-        yield with_extra_memory(
-            actions[action], note=f"{sum(map(torch.numel, model.parameters())) / 1e6:,.0f}M parameters"
-        )
+        yield with_extra_memory(actions[action], note=note)
 
 
 def _tool(line: str, discarded: str) -> Iterator[Turn]:
@@ -161,22 +158,15 @@ def _plain_copy() -> Iterator[Turn]:
 
 def sizes(setup: Setup) -> Iterator[Comparison]:
     for each in (setup, replace(setup, layers=2 * setup.layers, width=setup.width * 8 // 3 // 64 * 64)):
+        model_flags = f"--num-attention-heads {each.width // 64} --tokenizer-type GPT2BPETokenizer"
+        export = partial(_tool, "export saved/glm out --format safetensors", "out")
         contenders = [
             Contender("save", partial(_weights_alone, each, "save")),
             Contender("A plain copy and sync of that", _plain_copy),
             Contender("load", partial(_weights_alone, each, "load")),
-            Contender(
-                "export --format safetensors", partial(_tool, "export saved/glm out --format safetensors", "out")
-            ),
+            Contender("export --format safetensors", export),
             Contender("export --format glm", partial(_tool, "export saved/glm old --format glm", "saved")),
-            Contender(
-                "import of the glm export",
-                partial(
-                    _tool,
-                    f"import old new --num-attention-heads {each.width // 64} --tokenizer-type GPT2BPETokenizer",
-                    "old new",
-                ),
-            ),
+            Contender("import of the glm export", partial(_tool, f"import old new {model_flags}", "old new")),
         ]
         largest = 4 * VOCABULARY * each.width >> 20
         yield Comparison(f"Weights alone, the largest {largest} MiB; extra memory", None, contenders, 1)

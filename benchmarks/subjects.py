@@ -1,4 +1,4 @@
-"""The model that every contender runs, and our programs stopped short of their loop."""
+"""The model that every contender runs, and our trainer set up for it, ready to be stepped by hand."""
 
 import os
 from collections.abc import Iterator
@@ -8,13 +8,14 @@ from pathlib import Path
 from pydoc_data.topics import topics
 
 from arguments import FINETUNE, PRETRAIN, parse
-from tasks.finetuning import Finetuning
-from tasks.pretraining import Pretraining
+from model.spec import resolve_model_spec
 from tasks.registry import find_task
-from training.blueprint import settle
+from training.build import build_trainer
+from training.finetuning import Finetuning
 from training.loop import Trainer
-from training.origin import starting
-from training.process import join_ranks
+from training.pretraining import Pretraining
+from training.process import init_distributed
+from training.resume import decide_start
 
 ENGLISH = "\n".join(topics.values()) + "\n"
 VOCABULARY, POSITIONS = 50304, 1024
@@ -22,6 +23,8 @@ VOCABULARY, POSITIONS = 50304, 1024
 
 @dataclass(frozen=True)
 class Setup:
+    """The size of the benchmarked model, and where its data is."""
+
     superglue: Path
     layers: int = 12
     width: int = 768
@@ -34,7 +37,7 @@ class Setup:
 
     @property
     def offline_flags(self) -> list[str]:
-        """The same model, with as many word rows, but with a tokenizer that needs no download."""
+        """The flags of the same model, with as many word rows but a tokenizer that needs no download."""
         return [*self._shape, "--tokenizer-type", "ByteTokenizer", "--make-vocab-size-divisible-by", str(VOCABULARY)]
 
     @property
@@ -56,20 +59,18 @@ def pretraining(setup: Setup, flags: str) -> Iterator[Trainer]:
     corpus.write_text(ENGLISH, encoding="utf-8")
     data = f"--train-data {corpus} --cache-dir cache --train-iters 10000 {flags}"
     args = parse(PRETRAIN, [*setup.offline_flags, *data.split(), *_own_name()])
-    join_ranks(args)
-    with starting(args) as origin:
-        blueprint = settle(args, origin)
-        with Trainer(blueprint, origin, Pretraining(blueprint.args, blueprint.needed_tokenizer)) as trainer:
-            yield trainer
+    init_distributed(args)
+    spec = resolve_model_spec(args)
+    with decide_start(args) as start, build_trainer(args, spec, Pretraining(args, spec), start) as trainer:
+        yield trainer
 
 
 @contextmanager
 def finetuning(setup: Setup, task: str, flags: str) -> Iterator[tuple[Trainer, Finetuning]]:
     args = parse(FINETUNE, [*setup.task_flags(task), *flags.split(), *_own_name()])
-    join_ranks(args)
-    with starting(args) as origin:
-        blueprint = settle(args, origin)
-        with redirect_stderr(None):  # random weights are meant
-            job = Finetuning(blueprint.args, find_task(task), blueprint.needed_tokenizer, origin)
-        with Trainer(blueprint, origin, job) as trainer:
-            yield trainer, job
+    init_distributed(args)
+    spec = resolve_model_spec(args)
+    with redirect_stderr(None):  # random weights are meant
+        job = Finetuning(args, spec, find_task(task), [])
+    with decide_start(args) as start, build_trainer(args, spec, job, start) as trainer:
+        yield trainer, job

@@ -10,7 +10,7 @@ from pathlib import Path
 from pydoc_data.topics import topics
 
 from commands.launching import Ranks
-from commands.reporting import OneLineParser
+from mastercopy.command_line import Parser
 from mastercopy.errors import MastercopyError, printable
 from mastercopy.urls import refuse_url
 
@@ -30,7 +30,7 @@ _THINGS, _STATES = ("list", "file", "queue", "buffer"), ("empty", "closed", "sor
 
 
 def main(argv: Sequence[str]) -> None:
-    parser = OneLineParser("mastercopy demo", description=__doc__)
+    parser = Parser("mastercopy demo", description=__doc__)
     parser.add_argument("folder", nargs="?", default="mastercopy-demo", help="where to work (%(default)s)")
     typed, started = parser.parse_args(argv).folder, time.monotonic()
     refuse_url(typed, "the folder")

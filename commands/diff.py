@@ -17,13 +17,13 @@ def main(argv: Sequence[str]) -> None:
     from mastercopy.examine import compare
     from mastercopy.sources.huggingface import HuggingFaceFiles
     from mastercopy.sources.opening import open_any
-    from model.huggingface import has_our_names, under_our_names
+    from model.registry import has_known_family, open_huggingface
 
     with reporting(options.json) as report:
         sources = [open_any(options.first), open_any(options.second)]
         if any("model" in source.record for source in sources):
             sources = [
-                under_our_names(s) if isinstance(s, HuggingFaceFiles) and has_our_names(s) else s for s in sources
+                open_huggingface(s) if isinstance(s, HuggingFaceFiles) and has_known_family(s) else s for s in sources
             ]
         report.result = {"first": sources[0].location, "second": sources[1].location, **compare(*sources)}
         report.lines = _lines(report.result, *(source.location for source in sources))

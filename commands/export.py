@@ -12,12 +12,7 @@ def main(argv: Sequence[str]) -> None:
     add = parser.add_argument
     add("source", metavar="SRC", help="a run folder (its best, else its newest) or a tag folder")
     add("destination", metavar="DST", help="a new folder")
-    add(
-        "--format",
-        required=True,
-        choices=("hf", "safetensors", "glm"),
-        help="Transformers', plain files, or 2021 GLM's",
-    )
+    add("--format", required=True, choices=("hf", "safetensors", "glm"), help="Transformers, plain files, or 2021 GLM")
     add("--dtype", default="fp32", choices=("fp32", "fp16", "bf16"), help="precision of the values (fp32)")
     add("--trainable-only", action="store_true", help="leave out frozen parameters and buffers")
     add("--model-parallel-size", type=int, default=1, metavar="N", help="files to split --format glm into (1)")
@@ -30,7 +25,7 @@ def main(argv: Sequence[str]) -> None:
     from mastercopy.sources.adapter import with_pefts_file
     from mastercopy.sources.opening import open_any
     from mastercopy.sources.views import View
-    from model.export import write_gpt2
+    from model.registry import family_of
 
     with reporting(options.json) as report:
         options.destination = checked_destination(options.destination, options.source)
@@ -55,12 +50,10 @@ def main(argv: Sequence[str]) -> None:
                 write_glm2021(source, folder, options.model_parallel_size)
             elif options.format == "safetensors":
                 write_safetensors(source, folder, dtype)
+            elif "model" in source.record:
+                family_of(source.record["model"]).write_huggingface(source, folder, dtype)
             else:
-                (write_gpt2 if "model" in source.record else write_with_own_config)(source, folder, dtype)
-        report.result = {
-            "source": source.location,
-            "path": str(options.destination),
-            "format": options.format,
-            "dtype": options.dtype,
-        }
+                write_with_own_config(source, folder, dtype)
+        report.result = {"source": source.location, "path": str(options.destination)}
+        report.result |= {"format": options.format, "dtype": options.dtype}
         report.lines = [f"Wrote the weights of {source.location} to {options.destination}, in {options.dtype}."]

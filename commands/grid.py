@@ -18,7 +18,7 @@ from urllib.parse import quote
 from commands.grid_runs import FINAL_RESULTS, changed_inputs
 from commands.grid_summary import summarise
 from commands.launching import Ranks
-from commands.reporting import OneLineParser
+from mastercopy.command_line import Parser
 from mastercopy.errors import MastercopyError, did_you_mean, printable, some_of
 from mastercopy.urls import refuse_url
 
@@ -34,7 +34,7 @@ class _Cell:
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = OneLineParser(
+    parser = Parser(
         "mastercopy grid",
         description=__doc__,
         epilog="All other flags go to `mastercopy finetune`.",
@@ -107,7 +107,8 @@ def _world_of(ranks: int) -> Iterator[None]:
 
 def _cells(options: argparse.Namespace, flags: list[str]) -> list[_Cell]:
     from arguments import FINETUNE, parse
-    from training.origin import run_folder, summary_folder
+    from training.run_log import summary_folder
+    from utils import run_folder
 
     base = parse(FINETUNE, flags)
     _check_metric(options.metric, base.task)

@@ -68,7 +68,7 @@ def main(argv: Sequence[str]) -> None:
         report.lines = [f"Wrote {source.location} to {options.destination}, {optimizer} optimizer state."]
         if source.widened:
             advice = " --base restores frozen weights." if source.widened & source.frozen and not options.base else ""
-            report.lines.append(f"Only half precision was to be had for {some_of(sorted(source.widened), 3)}.{advice}")
+            report.lines.append(f"Only half-precision values exist for {some_of(sorted(source.widened), 3)}.{advice}")
         if names := unread["unread_state"]:
             report.lines.append(f"Not imported, so a run cannot continue exactly: {some_of(names)}.")
         if names := unread["unread_other"]:
@@ -78,22 +78,21 @@ def main(argv: Sequence[str]) -> None:
 
 
 def _described(source: "Source", model_flags: Sequence[str]) -> tuple[dict[str, Any], dict[str, bytes]]:
-    """The record and the tokenizer's files of a GPT-2 or GLM, completed by its flags."""
+    """Complete a GPT-2's or GLM's record from the flags, and return it with the tokenizer's files."""
     from arguments import parse
+    from arguments.no_effect import report_no_effect
     from arguments.settings import flag_name
-    from training.blueprint import settle
-    from training.origin import Origin
+    from model.spec import resolve_model_spec
 
     args = parse("", model_flags)
     names_tokenizer = bool(args.explicit & _TOKENIZER_FLAGS)
     read = {"num_layers", "hidden_size", "num_attention_heads", "max_position_embeddings", "block_lm"}
     if names_tokenizer:
         read |= {*_TOKENIZER_FLAGS, "task_mask", "fix_command_token", "block_mask_prob", "make_vocab_size_divisible_by"}
-    if idle := sorted(args.explicit - read):
-        print(f"Notice: no effect here, or without --tokenizer-type: {', '.join(map(flag_name, idle))}.")
-    blueprint = settle(args, Origin(loaded=source, continues=True), needs_tokenizer=names_tokenizer)
+    report_no_effect([flag_name(name) for name in sorted(args.explicit - read)], "here, or without --tokenizer-type")
+    spec = resolve_model_spec(args, [source], continued=source, needs_tokenizer=names_tokenizer)
     head = source.tensors.get("multichoice_head.bias")
-    record = source.record | {"model": asdict(blueprint.with_head(head.shape[0] if head else None).config)}
-    if not blueprint.tokenizer:
+    record = source.record | {"model": asdict(spec.with_head(head.shape[0] if head else None).config)}
+    if not spec.optional_tokenizer:
         return record, {}
-    return record | {"tokenizer": blueprint.tokenizer.record()}, blueprint.tokenizer.files()
+    return record | {"tokenizer": spec.tokenizer.record()}, spec.tokenizer.files()

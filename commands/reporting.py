@@ -1,34 +1,34 @@
 """What the checkpoint tools share: a result as text or, with --json, as one JSON object."""
 
-import argparse
 import json
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext, redirect_stdout
-from typing import Any, NoReturn
+from dataclasses import dataclass, field
+from typing import Any
 
+from mastercopy.command_line import Parser
 from mastercopy.errors import MastercopyError, printable
 
 
-class OneLineParser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        raise MastercopyError(f"{message}. See `{self.prog} --help`.")
-
-
-def tool_parser(name: str, description: str | None, epilog: str | None = None) -> argparse.ArgumentParser:
-    parser = OneLineParser(f"mastercopy {name}", description=description, epilog=epilog, allow_abbrev=False)
+def tool_parser(name: str, description: str | None, epilog: str | None = None) -> Parser:
+    """Return the parser of a checkpoint tool, with its `--json` flag."""
+    parser = Parser(f"mastercopy {name}", description=description, epilog=epilog, allow_abbrev=False)
     parser.add_argument("--json", action="store_true", help="print the result as JSON")
     return parser
 
 
+@dataclass
 class Report:
-    def __init__(self) -> None:
-        self.result: dict[str, Any] = {}
-        self.lines: list[str] = []
+    """A tool's outcome: `result` is printed under `--json`, and `lines` otherwise."""
+
+    result: dict[str, Any] = field(default_factory=dict)
+    lines: list[str] = field(default_factory=list)
 
 
 @contextmanager
 def reporting(as_json: bool) -> Iterator[Report]:
+    """Yield a report to fill, and print it afterwards. With `as_json`, standard output holds only the JSON."""
     report = Report()
     try:
         with redirect_stdout(sys.stderr) if as_json else nullcontext():
@@ -41,10 +41,12 @@ def reporting(as_json: bool) -> Iterator[Report]:
 
 
 def table(rows: Iterable[Sequence[object]]) -> list[str]:
+    """Format rows as lines of aligned columns."""
     cells = [list(map(printable, row)) for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]
 
 
 def shares(counts: Mapping[str, int]) -> str:
+    """Format counts as percentages of their sum."""
     return ", ".join(f"{count / max(1, sum(counts.values())):.1%} {name}" for name, count in counts.items() if count)

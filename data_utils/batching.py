@@ -1,79 +1,72 @@
-"""Sequences, and batches of them laid end to end without padding."""
+"""Samples, and packed batches: samples laid end to end without padding."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, fields, replace
-from typing import Any, NamedTuple
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from kernels.sequences import SequenceInfo
+
 Ids = NDArray[np.int64]
 
 
 def ids(values: Any) -> Ids:
+    """Convert token ids or positions to an int64 array."""
     return np.asarray(values, dtype=np.int64)
-
-
-class SequenceInfo(NamedTuple):
-    """Who sees whom in a sequence: a token sees the first `sep`, itself, and those before it.
-
-    Alternative endings start at `branches`. Each sees what precedes the first, and not the others.
-    """
-
-    length: int
-    sep: int = 0
-    branches: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True)
 class Sample:
+    """One sequence for the model. `sep` and `branches` are those of `SequenceInfo`."""
+
     tokens: Ids
     positions: Ids
     block_positions: Ids
     sep: int
-    scored: Ids  # the places whose output is wanted; one may be listed twice
+    scored: Ids  # the indices whose output is needed; one may be listed twice
     targets: Ids  # the token that each should predict
     branches: tuple[int, ...] = ()
 
     @staticmethod
     def left_to_right(text: Sequence[int] | Ids, first_target: int = 1) -> "Sample":
-        """Predict each token of `text` from `first_target` on."""
+        """Make a causal sample that predicts each token of `text` from index `first_target` on."""
         tokens = ids(text)
-        places = np.arange(len(tokens) - 1)
-        return Sample(tokens[:-1], places, np.zeros_like(places), 0, places[first_target - 1 :], tokens[first_target:])
+        positions = np.arange(len(tokens) - 1)
+        return Sample(tokens[:-1], positions, 0 * positions, 0, positions[first_target - 1 :], tokens[first_target:])
 
     @staticmethod
     def bidirectional(text: Sequence[int] | Ids, read_at: int = 0) -> "Sample":
-        places = np.arange(len(text))
-        return Sample(ids(text), places, np.zeros_like(places), len(text), ids([read_at]), ids([0]))
+        """Make a sample in which all tokens see each other, and only index `read_at` is scored."""
+        positions = np.arange(len(text))
+        return Sample(ids(text), positions, 0 * positions, len(text), ids([read_at]), ids([0]))
 
 
 @dataclass(frozen=True)
 class PackedBatch:
-    """The model's input. It gives, for each scored place, the log-probability of its target.
-
-    With `words` it gives the logits of those tokens instead, and with no `targets` all the logits.
-    """
+    """The model's input: the fields of several samples, concatenated."""
 
     tokens: Tensor
     positions: Tensor
     block_positions: Tensor
     sequences: tuple[SequenceInfo, ...]
     scored: Tensor
-    targets: Tensor | None
-    words: Tensor | None = None
+    targets: Tensor | None  # None asks for logits over the vocabulary, and not the targets' log-probabilities
+    label_ids: Tensor | None = None  # asks for the logits of these tokens alone
     label_smoothing: float = 0.0
-    cache: Any = None  # a `KeyValueCache`, while text is being written
 
     def to(self, device: torch.device) -> "PackedBatch":
-        tensors = {f.name: value for f in fields(self) if isinstance(value := getattr(self, f.name), Tensor)}
+        tensors = {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
         moved: dict[str, Any] = {name: value.to(device, non_blocking=True) for name, value in tensors.items()}
         return replace(self, **moved)
 
 
-def pack(samples: Sequence[Sample], words: Sequence[int] | None = None) -> PackedBatch:
+def pack(samples: Sequence[Sample], label_ids: Sequence[int] | None = None) -> PackedBatch:
+    """Lay samples end to end as one batch."""
+
     def joined(arrays: Iterable[Ids]) -> Tensor:
         return torch.from_numpy(np.concatenate(list(arrays)))
 
@@ -85,14 +78,14 @@ def pack(samples: Sequence[Sample], words: Sequence[int] | None = None) -> Packe
         sequences=tuple(SequenceInfo(len(sample.tokens), sample.sep, sample.branches) for sample in samples),
         scored=joined(sample.scored + start for sample, start in zip(samples, starts, strict=False)),
         targets=joined(sample.targets for sample in samples),
-        words=None if words is None else torch.tensor(words),
+        label_ids=None if label_ids is None else torch.tensor(label_ids),
     )
 
 
 def share_context(choices: Sequence[Sample]) -> list[Sample]:
     """Join neighbouring samples that begin alike into one with branches, so that their context runs once.
 
-    The scored places keep their order.
+    The scored tokens keep their order.
     """
     groups: list[tuple[int, list[Sample]]] = []
     for sample in choices:
@@ -118,15 +111,7 @@ def _branched(shared: int, group: list[Sample]) -> Sample:
         return np.concatenate([getattr(group[0], field)[:shared], *(getattr(s, field)[shared:] for s in group)])
 
     starts = np.cumsum([shared, *(len(sample.tokens) - shared for sample in group[:-1])]).tolist()
-    scored = [
-        np.where(s.scored < shared, s.scored, s.scored - shared + at) for s, at in zip(group, starts, strict=True)
-    ]
-    return Sample(
-        joined("tokens"),
-        joined("positions"),
-        joined("block_positions"),
-        group[0].sep,
-        np.concatenate(scored),
-        np.concatenate([sample.targets for sample in group]),
-        tuple(starts),
-    )
+    scored = [s.scored + (s.scored >= shared) * (start - shared) for s, start in zip(group, starts, strict=True)]
+    targets = np.concatenate([sample.targets for sample in group])
+    tokens, positions, block_positions = map(joined, ("tokens", "positions", "block_positions"))
+    return Sample(tokens, positions, block_positions, group[0].sep, np.concatenate(scored), targets, tuple(starts))

@@ -1,4 +1,4 @@
-"""What a model is, and how it is run."""
+"""A model's shape, and the options of one run of it."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -6,20 +6,16 @@ from typing import Any
 
 @dataclass(frozen=True)
 class ModelConfig:
-    """Everything that decides the tensors and their meaning. A checkpoint records it."""
+    """The model's shape: everything that decides its tensors and their meaning. A checkpoint records it."""
 
     num_layers: int
     hidden_size: int
     num_attention_heads: int
     max_position_embeddings: int
     vocab_size: int
-    block_lm: bool
+    block_lm: bool  # whether it fills blanks, as a GLM
     num_classes: int | None = None  # outputs of the classifier head, if there is one
     encoder: dict[str, Any] | None = None  # the Transformers configuration of a BERT or RoBERTa
-
-    @property
-    def position_rows(self) -> int:
-        return self.max_position_embeddings + self.block_lm
 
 
 @dataclass(frozen=True)

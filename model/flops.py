@@ -1,28 +1,34 @@
-"""The arithmetic that a batch needs: a multiplication and an addition count as two operations."""
+"""Counting a transformer's floating-point operations. A multiplication and an addition count as two."""
 
-from data_utils.batching import PackedBatch, SequenceInfo
+from data_utils.batching import PackedBatch
+from kernels.sequences import SequenceInfo
 from model.config import ModelConfig
 
 
-def training_flops(config: ModelConfig, batch: PackedBatch) -> float:
-    """The matrix products of a forward and a backward pass, with nothing frozen, recomputed or padded."""
-    width, layers, tokens, scored = config.hidden_size, config.num_layers, len(batch.tokens), len(batch.scored)
-    inner = config.encoder["intermediate_size"] if config.encoder else 4 * width
-    # After its attention, our last layer works on the scored tokens alone.
-    in_last_layer = tokens if config.encoder else scored
-    dense = layers * tokens * 3 * width + ((layers - 1) * tokens + in_last_layer) * (width + 2 * inner)
-    attention = layers * 2 * sum(map(_visible_pairs, batch.sequences))
+def transformer_flops(config: ModelConfig, batch: PackedBatch, mlp_size: int, last_block_tokens: int) -> float:
+    """Count the matrix products of a forward and a backward pass, with nothing frozen, recomputed or padded.
+
+    After its attention, the last block works on `last_block_tokens` tokens.
+    """
+    hidden = config.hidden_size
+    block_tokens = config.num_layers * len(batch.tokens)
+    after_attention = block_tokens - len(batch.tokens) + last_block_tokens
+    dense = block_tokens * 3 * hidden + after_attention * (hidden + 2 * mlp_size)
+    attention = config.num_layers * 2 * sum(map(_visible_pairs, batch.sequences))
     if config.num_classes is not None:
-        outputs = width + config.num_classes
+        outputs = hidden + config.num_classes
     else:
-        outputs = config.vocab_size if batch.words is None else len(batch.words)
-    return 6.0 * width * (dense + attention + scored * outputs)
+        outputs = config.vocab_size if batch.label_ids is None else len(batch.label_ids)
+    return 6.0 * hidden * (dense + attention + len(batch.scored) * outputs)
 
 
-def _visible_pairs(extent: SequenceInfo) -> int:
-    def up_to(count: int) -> int:
-        return count * (count + 1) // 2
+def _visible_pairs(sequence: SequenceInfo) -> int:
+    """Count the pairs of a query and a key that it sees."""
 
-    trunk, *ends = *extent.branches, extent.length
-    endings = [end - start for start, end in zip(extent.branches, ends, strict=True)]
-    return extent.sep**2 + up_to(trunk) - up_to(extent.sep) + sum(each * trunk + up_to(each) for each in endings)
+    def causal(length: int) -> int:
+        return length * (length + 1) // 2
+
+    context, *ends = *sequence.branches, sequence.length
+    endings = [end - start for start, end in zip(sequence.branches, ends, strict=True)]
+    in_context = sequence.sep**2 + causal(context) - causal(sequence.sep)
+    return in_context + sum(length * context + causal(length) for length in endings)

@@ -7,8 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fp16 import arithmetic
-from fp16.apex import apex_layer_norm
+import kernels
 from fp16.module import compute_dtype
 from mastercopy.errors import MastercopyError
 from mastercopy.live.split import Split, declare_split
@@ -26,7 +25,10 @@ InitMethod = Callable[[Tensor], Any] | None
 
 class _ParallelLayer(nn.Module):
     def _add_weight(self, shape: list[int], split: Split, init_method: InitMethod, keep_whole: bool = False) -> None:
-        """The whole weight is drawn and then cut, so its values do not depend on the layout. None leaves zeros."""
+        """Draw the whole weight and keep this rank's shard, so that values do not depend on the layout.
+
+        Without an `init_method` it is zeros.
+        """
         if init_method is None:
             shape[split.dim] = split.local_size
             own = torch.zeros(shape)
@@ -42,42 +44,44 @@ class _ParallelLayer(nn.Module):
 def _even_split(dim: int, size: int, stride: int) -> Split:
     split = split_over_ranks(dim, size, stride)
     if size % (split.ranks * stride):
-        raise MastercopyError(f"a layer of width {size} does not divide over --model-parallel-size {split.ranks}.")
+        raise MastercopyError(f"a layer of size {size} does not divide over --model-parallel-size {split.ranks}.")
     return split
 
 
 class VocabParallelEmbedding(_ParallelLayer):
-    """Each rank holds a run of the rows. The vocabulary need not divide: spare rows are never scored."""
+    """An embedding whose rows are split over the ranks. The vocabulary need not divide: padding is never scored."""
 
     def __init__(self, num_embeddings: int, embedding_dim: int, init_method: InitMethod = nn.init.xavier_normal_):
         super().__init__()
-        self.num_embeddings, self.embedding_dim = num_embeddings, embedding_dim
+        self.num_embeddings = num_embeddings
+        self.embedding_dim = embedding_dim
         self._split = split_over_ranks(0, num_embeddings)
         self._first_id = get_model_parallel_rank() * self._split.local_size
         self._add_weight([num_embeddings, embedding_dim], self._split, init_method)
 
     def forward(self, input_: Tensor) -> Tensor:
         if self._split.ranks == 1:
-            return arithmetic.embedding(input_, self.weight)
+            return kernels.embedding(input_, self.weight)
         own_ids = input_ - self._first_id
         elsewhere = (own_ids < 0) | (own_ids >= self._split.local_size)
-        rows = arithmetic.embedding(own_ids.masked_fill(elsewhere, 0), self.weight)
+        rows = kernels.embedding(own_ids.masked_fill(elsewhere, 0), self.weight)
         return reduce_from_model_parallel_region(rows.masked_fill(elsewhere.unsqueeze(-1), 0))
 
     def parallel_logits(self, hidden: Tensor) -> Tensor:
-        """The scores of this rank's rows."""
-        logits = arithmetic.linear(copy_to_model_parallel_region(hidden.to(compute_dtype(self))), self.weight)
+        """Return the logits of this rank's rows, with the table as the output weight. Padding rows get -inf."""
+        logits = kernels.linear(copy_to_model_parallel_region(hidden.to(compute_dtype(self))), self.weight)
         if self._first_id + self._split.local_size <= self.num_embeddings:
             return logits
         ids = torch.arange(self._split.local_size, device=logits.device) + self._first_id
         return logits.masked_fill(ids >= self.num_embeddings, -math.inf)
 
     def logits(self, hidden: Tensor) -> Tensor:
+        """Return the logits of the whole vocabulary, on every rank."""
         return gather_from_model_parallel_region(self.parallel_logits(hidden))[..., : self.num_embeddings]
 
 
 class ColumnParallelLinear(_ParallelLayer):
-    """Each rank computes some of the outputs. With `stride` n, it takes its share of each of n runs."""
+    """A linear layer whose outputs are split over the ranks. With `stride` n, each of n equal parts is split."""
 
     def __init__(
         self,
@@ -90,24 +94,23 @@ class ColumnParallelLinear(_ParallelLayer):
         keep_master_weight_for_test: bool = False,
     ) -> None:
         super().__init__()
-        self.gather_output, self._stride = gather_output, stride
-        split = _even_split(0, output_size, stride)
-        self._ranks = split.ranks
+        self.gather_output = gather_output
+        self._split = split = _even_split(0, output_size, stride)
         self._add_weight([output_size, input_size], split, init_method, keep_master_weight_for_test)
         self.bias = nn.Parameter(torch.zeros(split.local_size)) if bias else None
         if bias:
             declare_split(self.bias, split)
 
     def forward(self, input_: Tensor) -> Tensor:
-        output = arithmetic.linear(copy_to_model_parallel_region(input_), self.weight, self.bias)
+        output = kernels.linear(copy_to_model_parallel_region(input_), self.weight, self.bias)
         if not self.gather_output:
             return output
-        by_rank = gather_from_model_parallel_region(output).unflatten(-1, (self._ranks, self._stride, -1))
+        by_rank = gather_from_model_parallel_region(output).unflatten(-1, (self._split.ranks, self._split.stride, -1))
         return by_rank.transpose(-3, -2).flatten(-3)
 
 
 class RowParallelLinear(_ParallelLayer):
-    """Each rank takes some of the inputs, and the partial results are summed."""
+    """A linear layer whose inputs are split over the ranks. Their partial results are summed."""
 
     def __init__(
         self,
@@ -120,31 +123,30 @@ class RowParallelLinear(_ParallelLayer):
         keep_master_weight_for_test: bool = False,
     ) -> None:
         super().__init__()
-        self.input_is_parallel, self._stride = input_is_parallel, stride
-        split = _even_split(1, input_size, stride)
-        self._ranks = split.ranks
+        self.input_is_parallel = input_is_parallel
+        self._split = split = _even_split(1, input_size, stride)
         self._add_weight([output_size, input_size], split, init_method, keep_master_weight_for_test)
         self.bias = nn.Parameter(torch.zeros(output_size)) if bias else None
 
     def forward(self, input_: Tensor) -> Tensor:
-        if self._ranks == 1:
-            return arithmetic.linear(input_, self.weight, self.bias)
+        if self._split.ranks == 1:
+            return kernels.linear(input_, self.weight, self.bias)
         if not self.input_is_parallel:
-            by_rank = input_.unflatten(-1, (self._stride, self._ranks, -1)).transpose(-3, -2).flatten(-3)
+            by_rank = input_.unflatten(-1, (self._split.stride, self._split.ranks, -1)).transpose(-3, -2).flatten(-3)
             input_ = scatter_to_model_parallel_region(by_rank)
-        output = reduce_from_model_parallel_region(arithmetic.linear(input_, self.weight))
+        output = reduce_from_model_parallel_region(kernels.linear(input_, self.weight))
         return output if self.bias is None else output + self.bias.to(output.dtype)
 
 
 class Embedding(nn.Module):
-    """A table that every rank holds whole."""
+    """An embedding that every rank holds whole."""
 
     def __init__(self, num_embeddings: int, embedding_dim: int) -> None:
         super().__init__()
         self.weight = nn.Parameter(torch.zeros(num_embeddings, embedding_dim))
 
     def forward(self, ids: Tensor) -> Tensor:
-        return arithmetic.embedding(ids, self.weight)
+        return kernels.embedding(ids, self.weight)
 
 
 class Linear(nn.Module):
@@ -156,13 +158,11 @@ class Linear(nn.Module):
         self.bias = nn.Parameter(torch.zeros(output_size))
 
     def forward(self, input_: Tensor) -> Tensor:
-        return arithmetic.linear(input_, self.weight, self.bias)
+        return kernels.linear(input_, self.weight, self.bias)
 
 
 class LayerNorm(nn.LayerNorm):
+    """PyTorch's layer norm, on our kernels or on Apex's."""
+
     def forward(self, input: Tensor) -> Tensor:
-        if not input.is_cpu and not torch.compiler.is_compiling() and self.weight.dtype == input.dtype:
-            fused = apex_layer_norm()
-            if fused and self.bias is not None:
-                return fused(input, self.weight, self.bias, self.normalized_shape, self.eps)
-        return arithmetic.layer_norm(input, self.normalized_shape, self.weight, self.bias, self.eps)
+        return kernels.layer_norm(input, self.normalized_shape, self.weight, self.bias, self.eps, may_use_apex=True)

@@ -1,4 +1,4 @@
-"""Random streams.
+"""The random streams of tensor parallelism, and activation checkpointing that replays them.
 
 PyTorch's own generator runs in step on the ranks that share a model, so that they drop the same
 elements of replicated activations. A second stream, for activations that are split, differs by rank.
@@ -13,7 +13,7 @@ import torch.utils.checkpoint
 import xxhash
 from torch import Tensor
 
-from fp16.module import OurArithmetic, uses_our_arithmetic
+from kernels.override import KernelOverride, is_overriding
 from mastercopy.device import device_generator
 from mpu.groups import get_data_parallel_rank, get_model_parallel_rank
 
@@ -21,10 +21,13 @@ MODEL_PARALLEL_STREAM = "model-parallel-rng"
 
 
 def derive_seed(*parts: object) -> int:
+    """Hash any values into a seed that is the same in every process."""
     return xxhash.xxh3_64_intdigest("/".join(map(str, parts)).encode()) >> 1
 
 
 class RngTracker:
+    """Named states of the device's random generator, as in Megatron's `CudaRNGStatesTracker`."""
+
     def __init__(self) -> None:
         self._states: dict[str, Tensor] = {}
 
@@ -60,7 +63,7 @@ def get_cuda_rng_tracker() -> RngTracker:
 
 
 def model_parallel_cuda_manual_seed(seed: int) -> None:
-    """Seed both streams, on whichever device is in use."""
+    """Seed PyTorch's generator and the model-parallel stream, on whichever device is in use."""
     torch.manual_seed(derive_seed(seed, get_data_parallel_rank()))
     _tracker.set_states({})
     _tracker.add(MODEL_PARALLEL_STREAM, derive_seed(seed, get_data_parallel_rank(), get_model_parallel_rank()))
@@ -82,10 +85,10 @@ def checkpoint(
     if not torch.is_grad_enabled():
         return function(*args)
     states = _tracker.get_states()
-    arithmetic = OurArithmetic if uses_our_arithmetic() else nullcontext
+    override = KernelOverride if is_overriding() else nullcontext
 
     def run(_anchor: Tensor, *inputs: Any) -> Any:
-        with _replaying(states, context()) if torch.is_grad_enabled() else nullcontext(), arithmetic():
+        with _replaying(states, context()) if torch.is_grad_enabled() else nullcontext(), override():
             return function(*inputs)
 
     # ZeRO-3 works only with the re-entrant kind, which needs an input with a gradient even after frozen layers.

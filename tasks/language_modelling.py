@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import pairwise
 from pathlib import Path
 
 import torch
@@ -15,11 +16,11 @@ from data_utils.batching import Sample, pack
 from data_utils.files import read_lines
 from data_utils.infilling import fill_in
 from data_utils.records import holds_rows, read_texts
-from data_utils.tokenizer import Tokenizer
 from mastercopy import ranks
 from mastercopy.errors import MastercopyError
+from model.spec import ModelSpec
+from tasks.evaluation import map_batches, run_model
 from tasks.task import DEV, Evaluation, Task
-from training.evaluation import map_batches, run
 
 _LARGEST_EXPONENT = 20
 
@@ -32,10 +33,9 @@ class _ZeroShot(Task):
     trains = False
     own_flags: Sequence[str] = ("valid_data", "unidirectional")
 
-    def __init__(self, args: Settings, tokenizer: Tokenizer) -> None:
-        super().__init__(args, tokenizer)
-        if args.pretrained_bert:
-            raise MastercopyError(f"--task {args.task} needs a GPT-2 or GLM.")
+    def __init__(self, args: Settings, spec: ModelSpec) -> None:
+        super().__init__(args, spec)
+        spec.require_language_model(f"--task {args.task}")
         if not args.valid_data:
             raise MastercopyError(f"--task {args.task} needs --valid-data, the file to evaluate.")
 
@@ -43,40 +43,41 @@ class _ZeroShot(Task):
         return list(map(Path, self.args.valid_data)) if split == DEV else []
 
     def _sample(self, text: Sequence[int], scored: int, closing: Sequence[int] = ()) -> Sample:
-        """Predict the last `scored` tokens of `text`."""
-        if not self.args.block_lm:
+        """Make a sample that predicts the last `scored` tokens of `text`."""
+        if not self.spec.config.block_lm:
             return Sample.left_to_right(text, len(text) - scored)
         known = 1 if self.args.unidirectional else len(text) - scored
         part_a = [self.tokenizer["ENC"], *text[:known], self.tokenizer["gMASK"], *closing]
         sample = fill_in(part_a, [(known + 1, text[known:])], self.tokenizer, close=False)
         return replace(sample, scored=sample.scored[-scored:], targets=sample.targets[-scored:])
 
-    def _say_protocol(self, protocol: str) -> None:
+    def _log_protocol(self, protocol: str) -> None:
         reading = "left to right, with no added token"
-        if self.args.block_lm:
+        if self.spec.config.block_lm:
             reading = f"as a GLM, with {'one token' if self.args.unidirectional else 'the context'} in Part A"
         ranks.log(f"Protocol: {protocol}; read {reading}.")
 
 
 class Lambada(_ZeroShot):
+    """LAMBADA: predicting the last word of each passage."""
+
     metric_names = ("accuracy", "ppl")
 
     def load(self, split: str) -> int:
-        self._samples, cut = [], 0
-        room = self.args.seq_length - 4 if self.args.block_lm else self.args.seq_length + 1
+        self._samples = []
+        cut = 0
+        room = self.spec.seq_length - 4 if self.spec.config.block_lm else self.spec.seq_length + 1
         for where, text in (each for path in self.files(split) for each in read_texts(path, "text")):
             context, space, word = text.rstrip().rpartition(" ")
             before, last = self.tokenizer.encode_batch([context, space + word])
             if not (before and 0 < len(last) < room):
-                raise MastercopyError(
-                    f"{where}: the text needs a context and a last word that is shorter than --seq-length."
-                )
+                raise MastercopyError(f"{where}: the text needs a context, and a last word shorter than --seq-length.")
             cut += len(before + last) > room
-            closing = [self.tokenizer["eos"]] if self.args.block_lm else []
+            closing = [self.tokenizer["eos"]] if self.spec.config.block_lm else []
             self._samples.append(self._sample((before + last)[-room:], len(last), closing))
         if not self._samples:
             raise MastercopyError(f"{self.files(split)[0]} holds no passage.")
-        self._say_protocol(
+        self._log_protocol(
             f"{len(self._samples):,} passages ({cut:,} shortened), right if each token of the whole last word is "
             "the likeliest; perplexity is per last word"
         )
@@ -85,26 +86,22 @@ class Lambada(_ZeroShot):
     def evaluate(self, model: nn.Module, split: str) -> Evaluation:
         results = map_batches(model, self._samples, self.eval_batch_size, partial(self._judge, model))
         right, losses = zip(*results, strict=True)
-        return Evaluation(
-            {"accuracy": 100.0 * sum(right) / len(right), "ppl": _perplexity(sum(losses) / len(losses))}, {}
-        )
+        accuracy = 100.0 * sum(right) / len(right)
+        return Evaluation({"accuracy": accuracy, "ppl": _perplexity(sum(losses) / len(losses))}, {})
 
     @staticmethod
     def _judge(model: nn.Module, samples: Sequence[Sample]) -> list[tuple[bool, float]]:
-        logits, results = run(model, replace(pack(samples), targets=None)).cpu(), []
+        logits = run_model(model, replace(pack(samples), targets=None)).logits.cpu()
+        results = []
         for rows, sample in zip(logits.split([len(sample.scored) for sample in samples]), samples, strict=True):
             targets = torch.from_numpy(sample.targets)
-            results.append(
-                (
-                    torch.equal(rows.argmax(1), targets),
-                    float(nn.functional.cross_entropy(rows, targets, reduction="sum")),
-                )
-            )
+            loss = float(nn.functional.cross_entropy(rows, targets, reduction="sum"))
+            results.append((torch.equal(rows.argmax(1), targets), loss))
         return results
 
 
 def detokenised(text: str) -> str:
-    """WikiText as people would write it."""
+    """Undo WikiText's tokenisation: the spaces around punctuation, and its @-@ escapes."""
     text = re.sub(r" @([-,.])@ ", r"\1", text)
     text = re.sub(r" ([,.:;!?)\]}]|'s)(?=\s)", r"\1", text)
     text = re.sub(r"([(\[{]) ", r"\1", text)
@@ -113,16 +110,17 @@ def detokenised(text: str) -> str:
 
 
 class Perplexity(_ZeroShot):
+    """Perplexity over a sliding window, of whole files as in WikiText, or of each line."""
+
     metric_names = ("avg loss", "ppl", "adjusted ppl")
     own_flags = (*_ZeroShot.own_flags, "overlapping_eval")
 
-    def __init__(self, whole_files: bool, args: Settings, tokenizer: Tokenizer) -> None:
-        super().__init__(args, tokenizer)
-        self._whole_files, self._width = whole_files, args.seq_length - 1
-        if args.overlapping_eval >= self._width:
-            raise MastercopyError(
-                f"--overlapping-eval must be below {self._width}, the window of --seq-length - 1 tokens."
-            )
+    def __init__(self, whole_files: bool, args: Settings, spec: ModelSpec) -> None:
+        super().__init__(args, spec)
+        self._whole_files = whole_files
+        self._window = spec.seq_length - 1
+        if args.overlapping_eval >= self._window:
+            raise MastercopyError(f"--overlapping-eval must be below {self._window}, which is --seq-length - 1.")
 
     def _is_tokenised(self, path: Path) -> bool:
         return self._whole_files and ".raw" not in path.suffixes
@@ -143,28 +141,27 @@ class Perplexity(_ZeroShot):
                 self._windows += [(tokens, end, scored) for end, scored in self._slide(len(tokens))]
         if not self._windows:
             raise MastercopyError(f"{self.files(split)[0]} holds no text of two tokens or more.")
-        unit, count = "file" if self._whole_files else "line", sum(scored for *_, scored in self._windows)
+        unit = "file" if self._whole_files else "line"
+        count = sum(scored for *_, scored in self._windows)
         form = "detokenised" if any(map(self._is_tokenised, self.files(split))) else "as it is"
-        self._say_protocol(
-            f"each {unit} is one text, taken {form}; a window of {self._width} tokens "
+        self._log_protocol(
+            f"each {unit} is one text, taken {form}; a window of {self._window} tokens "
             f"moves by {self.args.overlapping_eval}, and each of {count:,} tokens is scored once"
         )
         return len(self._windows)
 
     def _slide(self, length: int) -> Iterator[tuple[int, int]]:
-        """Where each window ends, and how many of its last tokens are new."""
-        done, end = 1, min(self._width, length)
-        while done < length:
-            yield end, end - done
-            done, end = end, min(end + self.args.overlapping_eval, length)
+        """Yield the end of each window, and how many of its last tokens are new."""
+        ends = [*range(self._window, length, self.args.overlapping_eval), length] if length > 1 else []
+        return ((end, end - done) for done, end in pairwise([1, *ends]))
 
     def evaluate(self, model: nn.Module, split: str) -> Evaluation:
         def losses(windows: Sequence[tuple[list[int], int, int]]) -> list[float]:
-            samples = [self._sample(tokens[max(0, end - self._width) : end], scored) for tokens, end, scored in windows]
-            return [-float(part.sum()) for part in run(model, pack(samples)).split([scored for *_, scored in windows])]
+            samples = [self._sample(text[max(0, end - self._window) : end], scored) for text, end, scored in windows]
+            log_probs = run_model(model, pack(samples)).log_probs
+            return [-float(part.sum()) for part in log_probs.split([scored for *_, scored in windows])]
 
         total = sum(map_batches(model, self._windows, self.eval_batch_size, losses))
         loss = total / sum(scored for *_, scored in self._windows)
-        return Evaluation(
-            {"avg loss": loss, "ppl": _perplexity(loss), "adjusted ppl": _perplexity(total / max(1, self._words))}, {}
-        )
+        per_word = total / max(1, self._words)
+        return Evaluation({"avg loss": loss, "ppl": _perplexity(loss), "adjusted ppl": _perplexity(per_word)}, {})

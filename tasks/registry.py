@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from arguments import Settings
-from data_utils.tokenizer import Tokenizer
 from mastercopy.errors import MastercopyError, did_you_mean
+from model.spec import ModelSpec
 from tasks.choices.dataset import Dataset
 from tasks.choices.multichoice import MultiChoice
 from tasks.choices.task import ChoiceTask
@@ -18,7 +18,7 @@ from tasks.seq2seq.blank import Blank
 from tasks.superglue import boolq, cb, copa, multirc, record, rte, wic, wsc
 from tasks.task import Task
 
-MakeTask = Callable[[Settings, Tokenizer], Task]
+MakeTask = Callable[[Settings, ModelSpec], Task]
 
 _DATASETS: dict[str, type[Dataset]] = {
     "boolq": boolq.BoolQ,
@@ -42,33 +42,9 @@ _TASKS |= {
 }
 _REFUSED = dict.fromkeys(("squad", "squad_v1"), "SQuAD is not supported")
 
-TASK_SPECIFIC_FLAGS = (
-    *(
-        "cloze_eval",
-        "pattern_id",
-        "multi_token",
-        "loss_func",
-        "pool_token",
-        "truncation",
-        "wsc_negative",
-        "few_superglue",
-    ),
-    *("src_seq_length", "tgt_seq_length", "label_smoothing", "attend_padding", "blank_maskratio"),
-    *("overlapping_eval", "unidirectional", "output_dropout", "valid_data", "test_data", "data_dir"),
-    *(
-        "num_beams",
-        "length_penalty",
-        "min_tgt_length",
-        "no_repeat_ngram_size",
-        "select_topk",
-        "temperature",
-        "top_k",
-        "top_p",
-    ),
-)
-
 
 def find_task(name: str | None) -> MakeTask:
+    """Return the constructor of the task that `--task` names, by its name or the path of its task file."""
     known = ", ".join(_TASKS)
     if not name:
         raise MastercopyError(f"--task is missing. Give one of {known}, or the path of a task file.")
@@ -84,7 +60,7 @@ def find_task(name: str | None) -> MakeTask:
 
 
 def metric_names(name: str | None) -> Sequence[str]:
-    """Give a task's metrics, without the tokenizer that making the task takes."""
+    """Return the names of a task's metrics, without building the task."""
     make: Any = find_task(name)
     kind = getattr(make, "func", make)
     return _DATASETS.get(str(name).lower(), TaskFile).metric_names if kind is ChoiceTask else kind.metric_names

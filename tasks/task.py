@@ -8,55 +8,63 @@ from typing import NamedTuple
 from torch import nn
 
 from arguments import Settings
-from data_utils.tokenizer import Tokenizer
+from engines.microbatch import Microbatch
 from mastercopy.errors import MastercopyError
-from training.job import Pass
+from model.spec import ModelSpec
 
 TRAIN, DEV, TEST = "train", "dev", "test"
 STEMS = {TRAIN: ("train",), DEV: ("val", "dev", "validation", "valid"), TEST: ("test",)}  # of a split's files
 
 
 class Evaluation(NamedTuple):
+    """The outcome of evaluating one split."""
+
     metrics: dict[str, float]  # empty for a split without labels
     files: dict[str, str]  # predictions, by file name
 
 
 class Task(ABC):
+    """A finetuning task: it reads its splits, turns examples into microbatches, and evaluates a model."""
+
     metric_names: Sequence[str]  # the first picks the best epoch
     num_classes: int | None = None  # outputs of a classifier head, if the task needs one
     trains = True
     own_flags: Sequence[str] = ()  # of the flags that only some tasks read, those that this one does
 
-    def __init__(self, args: Settings, tokenizer: Tokenizer) -> None:
-        self.args, self.tokenizer = args, tokenizer
+    def __init__(self, args: Settings, spec: ModelSpec) -> None:
+        self.args = args
+        self.spec = spec
+        self.tokenizer = spec.tokenizer
 
     @abstractmethod
     def files(self, split: str) -> list[Path]:
-        """The files that a split is read from, whether or not they exist."""
+        """Return the files that a split is read from, whether or not they exist."""
 
     @abstractmethod
     def load(self, split: str) -> int:
-        """Read and check a split, before any model is built. Gives the number of its examples."""
+        """Read and check a split, before any model is built. Return the number of its examples."""
 
     @abstractmethod
-    def evaluate(self, model: nn.Module, split: str) -> Evaluation: ...
+    def evaluate(self, model: nn.Module, split: str) -> Evaluation:
+        """Score the model on a loaded split. Every rank must call this."""
 
     def identity(self) -> str:
-        """What, beside its data, must stay the same for a run to be continued."""
+        """Describe the task's settings that must stay the same when a run is continued."""
         return str(self.args.task).lower()
 
     def fingerprints(self, split: str) -> dict[str, str]:
-        """Of what decides a loaded split's examples, beside `identity` and the `files`. The keys name them."""
+        """Return named fingerprints of whatever else decides a split's examples, beside `identity` and its files."""
         return {}
 
     def is_labelled(self, split: str) -> bool:
         return True
 
     def training_length(self, example: int) -> int:
-        """Roughly its tokens, by which the ranks' shares of a batch are balanced."""
+        """Estimate a training example's tokens, so that a batch can be balanced over the ranks."""
         return 1
 
-    def training_pass(self, examples: Sequence[int], epoch: int) -> Pass:
+    def microbatch(self, examples: Sequence[int], epoch: int) -> Microbatch:
+        """Make a microbatch of the training examples with these indices. There may be none."""
         raise NotImplementedError
 
     @property

@@ -1,1 +1,1 @@
-"""The one training loop, its engines, and what a run starts from and writes."""
+"""The one training loop, the two jobs that it runs, how a run starts, and what it writes."""

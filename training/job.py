@@ -1,98 +1,52 @@
-"""What the loop asks of a kind of training: its batches, and what to do between steps."""
+"""What the loop asks of a job, pretraining or finetuning: its batches, and what is due after a step."""
 
-import heapq
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Container
 
-from torch import Tensor
+from torch import nn
 
-import mpu
-from arguments import Settings
-from data_utils.batching import PackedBatch, Sample, pack
-
-if TYPE_CHECKING:
-    from training.loop import Trainer
-
-
-@dataclass
-class Progress:
-    """Where a run stands. It counts over all ranks, so it means the same under any layout."""
-
-    iteration: int = 0
-    samples: int = 0
-    best: dict[str, Any] | None = None  # the best validation so far
-    unlogged: dict[str, float] = field(default_factory=dict)  # sums since the last line of the log
-
-
-class Pass(NamedTuple):
-    """One forward and backward pass of one rank."""
-
-    batch: PackedBatch
-    loss: Callable[[Tensor], Tensor]  # from the model's output to the sum of the losses
-    terms: int  # how many losses that is; the step's loss is their mean over all passes and ranks
-
-
-def idle_pass(words: Sequence[int] | None = None) -> Pass:
-    """For a rank without samples, which must still go through every collective."""
-    return Pass(pack([Sample.left_to_right([0, 0])], words), lambda output: output.sum() * 0, 0)
-
-
-def token_pass(samples: Sequence[Sample], label_smoothing: float = 0.0) -> Pass:
-    """Cross-entropy on every scored token."""
-    count = sum(len(sample.scored) for sample in samples)
-    if not count:
-        return idle_pass()
-    return Pass(replace(pack(samples), label_smoothing=label_smoothing), lambda log_probs: -log_probs.sum(), count)
-
-
-def global_batch_size(args: Settings) -> int:
-    per_rank = args.batch_size * args.gradient_accumulation_steps
-    return args.global_batch_size or per_rank * mpu.get_data_parallel_world_size()
-
-
-def _shares(count: int, passes: int) -> list[slice]:
-    shares = passes * mpu.get_data_parallel_world_size()
-    return [slice(share * count // shares, (share + 1) * count // shares) for share in range(shares)]
-
-
-def own_shares(count: int, passes: int) -> list[slice]:
-    """This rank's part of a step's `count` samples, for each of its passes."""
-    return _shares(count, passes)[passes * mpu.get_data_parallel_rank() :][:passes]
-
-
-def own_balanced_shares(samples: Sequence[int], size: Callable[[int], int], passes: int) -> list[list[int]]:
-    """As many samples as `own_shares` gives, dealt so that no rank waits long for one with more tokens."""
-    room = [share.stop - share.start for share in _shares(len(samples), passes)]
-    shares: list[list[int]] = [[] for _ in room]
-    lightest = [(0, share) for share in range(len(room)) if room[share]]
-    for sample in sorted(samples, key=size, reverse=True) if len(room) > 1 else samples:
-        load, share = heapq.heappop(lightest)
-        shares[share].append(sample)
-        if len(shares[share]) < room[share]:
-            heapq.heappush(lightest, (load + size(sample), share))
-    return shares[passes * mpu.get_data_parallel_rank() :][:passes]
+from arguments.settings import FLAGS
+from engines.microbatch import Microbatch
+from mastercopy.run_record import Best, Progress
 
 
 class Job(ABC):
-    iterations: int
+    """The data of a run and its plan. A job answers the loop's questions, and never calls the loop."""
+
+    iterations: int  # of the whole run
     data: dict[str, str]  # fingerprints of what must not change when a run is resumed
+    trains = True  # or it only evaluates
+    task_flags: Container[str] = FLAGS  # of the flags that depend on the task, those that it reads
 
     @abstractmethod
-    def is_finished(self, progress: Progress) -> bool: ...
+    def next_batch(self, progress: Progress) -> tuple[int, list[Microbatch]]:
+        """Return the number of samples that the next step takes over all ranks, and this rank's microbatches."""
+
+    @abstractmethod
+    def save_is_due(self, progress: Progress) -> bool:
+        """Return whether to save a numbered checkpoint after this step."""
+
+    def rolling_save_is_due(self, progress: Progress) -> bool:
+        """Return whether to save a checkpoint that lasts only until the next one."""
+        return False
+
+    def validation_is_due(self, progress: Progress) -> bool:
+        return False
+
+    def validate(self, model: nn.Module, progress: Progress) -> tuple[str, dict[str, float]]:
+        """Run the validation, and return its title for the log and its metrics."""
+        raise NotImplementedError
+
+    def new_best(self, metrics: dict[str, float], progress: Progress, has_skipped: bool) -> Best | None:
+        """Describe a validation that beats `progress.best`. Return None if it does not, or no best is kept."""
+        return None
 
     def steps_left(self, progress: Progress) -> int:
         return max(0, self.iterations - progress.iteration)
 
-    def share_done(self, progress: Progress) -> float | None:
-        """The share of its samples that the run has seen, where its length is counted in samples."""
+    def is_finished(self, progress: Progress) -> bool:
+        return self.steps_left(progress) == 0
+
+    def fraction_done(self, progress: Progress) -> float | None:
+        """Return the fraction of its samples that the run has seen, if its length is counted in samples."""
         return None
-
-    @abstractmethod
-    def next_step(self, progress: Progress) -> tuple[int, list[Pass]]:
-        """The number of samples that the step takes over all ranks, and this rank's passes."""
-
-    @abstractmethod
-    def after_step(self, trainer: "Trainer") -> None:
-        """Validate and save, where they are due."""

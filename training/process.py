@@ -1,7 +1,6 @@
-"""A process's life as one rank: joining the others, stopping on a signal, and reporting an error once."""
+"""Running a process as one rank of a job: joining the other ranks, and ending all of them with one line on an error."""
 
 import os
-import random
 import re
 import signal
 import sys
@@ -12,13 +11,13 @@ from datetime import timedelta
 from pathlib import Path
 from typing import NoReturn
 
-import numpy as np
 import torch
 import torch.distributed as dist
 
 import mpu
 from arguments import Settings
-from fp16.apex import allow_apex
+from engines.random_state import seed_everything
+from kernels.dispatch import configure_kernels
 from mastercopy import device, ranks
 from mastercopy.errors import MastercopyError, print_warnings, printable
 from mastercopy.live.zero import import_deepspeed
@@ -26,10 +25,10 @@ from training import hardware, signals
 from training.watchdog import LOST_RANK, Watchdog
 
 
-def join_ranks(args: Settings) -> None:
-    """Set up the device, the process groups and the random streams. One process alone is a world of one."""
+def init_distributed(args: Settings) -> None:
+    """Set up the device, the process groups and the random streams. A lone process gets a group of its own."""
     local_rank = int(os.environ.setdefault("LOCAL_RANK", str(args.local_rank or 0)))
-    allow_apex(not args.no_apex)
+    configure_kernels(use_reference=args.reference_kernels, allow_apex=not args.no_apex)
     if args.deterministic:
         device.make_deterministic()
     if device.has_gpu():
@@ -44,10 +43,10 @@ def join_ranks(args: Settings) -> None:
     timeout = timedelta(minutes=args.timeout_minutes)
     if not dist.is_initialized() or "timeout_minutes" in args.explicit:  # or a script's own timeout stands
         ranks.set_timeout(timeout)
-    meets_here = not dist.is_initialized()
-    _meet(backend, timeout)
+    is_new_group = not dist.is_initialized()
+    _init_process_group(backend, timeout)
     _start_watchdog()
-    if meets_here and backend == "nccl":
+    if is_new_group and backend == "nccl":
         hardware.refuse_shared_gpus()
     if args.deepspeed:
         import_deepspeed()  # a version that is refused fails now, and not after the data has been read
@@ -57,21 +56,12 @@ def join_ranks(args: Settings) -> None:
     seed_everything(args.seed)
 
 
-def seed_everything(seed: int) -> None:
-    random.seed(seed)
-    np.random.seed(seed % 2**32)
-    mpu.model_parallel_cuda_manual_seed(seed)
-
-
-def _meet(backend: str, timeout: timedelta) -> None:
+def _init_process_group(backend: str, timeout: timedelta) -> None:
     if dist.is_initialized():
         return
     one_node = int(os.environ.get("LOCAL_WORLD_SIZE", ranks.launched_size())) == ranks.launched_size()
-    if (
-        sys.platform == "linux"
-        and one_node
-        and os.environ.get("MASTER_ADDR", "localhost") in ("localhost", "127.0.0.1")
-    ):
+    is_loopback = os.environ.get("MASTER_ADDR", "localhost") in ("localhost", "127.0.0.1")
+    if sys.platform == "linux" and one_node and is_loopback:
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")  # or gloo looks the host's name up
     if ranks.launched_size() == 1:
         dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1, timeout=timeout)
@@ -80,7 +70,7 @@ def _meet(backend: str, timeout: timedelta) -> None:
 
 
 class _Program:
-    """What `as_a_program` shares with `join_ranks`, which a user's script calls too."""
+    """The state that `run_as_program` shares with `init_distributed`. A user's script calls only the second."""
 
     wants_watchdog = False
     watchdog: Watchdog | None = None
@@ -92,12 +82,13 @@ def _start_watchdog() -> None:
 
 
 @contextmanager
-def as_a_program(trains: bool = False, watched: bool = True) -> Iterator[None]:
-    """Turn a failure on any rank into one line from one rank and a non-zero exit on all. Leave the process group.
+def run_as_program(trains: bool = False, watched: bool = True) -> Iterator[None]:
+    """Turn a failure on any rank into one line from one rank and a non-zero exit on all.
 
+    It destroys the process group afterwards. A program that `trains` also handles signals.
     A program that is not `watched` has its own means to end ranks that wait for a failed one.
     """
-    joins_here = not dist.is_initialized()
+    owns_group = not dist.is_initialized()
     print_warnings()
     _Program.wants_watchdog = watched
     try:
@@ -111,7 +102,7 @@ def as_a_program(trains: bool = False, watched: bool = True) -> Iterator[None]:
     finally:
         _Program.wants_watchdog = False
         _Program.watchdog = None
-    if joins_here and dist.is_initialized():
+    if owns_group and dist.is_initialized():
         mpu.destroy_model_parallel()
         dist.destroy_process_group()
 
@@ -135,16 +126,16 @@ def _reporting_failures() -> Iterator[None]:
             _fail(None, error.code)
         _fail(f"error: {printable(ranks.describe_crash(error))}", 1)
     except Exception as error:
-        problem = _explained(error)
+        problem = _user_message(error)
         if problem is None and ranks.launched_size() == 1:
             raise
         if os.environ.get("MASTERCOPY_TRACEBACK"):
             traceback.print_exc()
-        _fail(f"error: {printable(problem or _located(error))}", 1)
+        _fail(f"error: {printable(problem or _crash_message(error))}", 1)
 
 
-def _explained(error: Exception) -> str | None:
-    """What to say of an error that a user can mend."""
+def _user_message(error: Exception) -> str | None:
+    """Return the message for an error that a user can fix, or None for any other."""
     if isinstance(error, MastercopyError):
         return str(error)
     if isinstance(error, torch.OutOfMemoryError | MemoryError) or "DefaultCPUAllocator" in str(error):
@@ -163,7 +154,7 @@ def _explained(error: Exception) -> str | None:
     return None
 
 
-def _located(error: Exception) -> str:
+def _crash_message(error: Exception) -> str:
     place = traceback.extract_tb(error.__traceback__)[-1]
     where = f"{'/'.join(Path(place.filename).parts[-2:])}, line {place.lineno}"
     return f"{ranks.describe_crash(error)} ({where}). Set MASTERCOPY_TRACEBACK=1 for the traceback."
@@ -172,7 +163,7 @@ def _located(error: Exception) -> str:
 def _fail(line: str | None, status: int) -> NoReturn:
     if line and ranks.launched_size() > 1 and _Program.watchdog is None:  # the others must hear of it
         with suppress(RuntimeError, ValueError):
-            _meet("nccl" if device.has_gpu() else "gloo", timedelta(seconds=60))
+            _init_process_group("nccl" if device.has_gpu() else "gloo", timedelta(seconds=60))
             _Program.wants_watchdog = True
             _start_watchdog()
     if _Program.watchdog:

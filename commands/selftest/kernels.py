@@ -1,4 +1,4 @@
-"""Each fast kernel against its reference, on this rank's device: the output and every gradient."""
+"""Checks of each fast kernel on this rank's device: its output and every gradient, against a float64 reference."""
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
@@ -8,26 +8,25 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+import kernels
 import mpu
 from arguments import Settings
-from commands.selftest import references
 from commands.selftest.check import PRECISIONS, Check, Finding, require, why_not_in
-from data_utils.batching import SequenceInfo
-from fp16 import arithmetic
-from fp16.apex import apex_adam, apex_layer_norm
-from fp16.dropout import dropout
+from kernels import reference
+from kernels.chunked_loss import LossOptions
+from kernels.dispatch import apex_kernel
+from kernels.sequences import SequenceInfo
 from mastercopy.device import current_device, device_generator, has_flash_attention, has_gpu
 from model import ModelConfig, RunOptions
-from model.cache import KeyValueCache
-from model.transformer import Layer
-from model.visibility import visibility_of
-from mpu.cross_entropy import smoothed_cross_entropy
+from model.glm.transformer import Block
+from model.kv_cache import KeyValueCache
 from train_utils import get_optimizer
 from training.hardware import missing_compiler
 
 # Relative errors: for the half precisions, a few roundings.
 _TOLERANCES = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
-_HIDDEN, _VOCABULARY, _HEADS, _HEAD_SIZES = 768, 50257, 4, (64, 128)
+_HIDDEN, _VOCABULARY = 768, 50257
+_HEADS, _HEAD_SIZES = 4, (64, 128)
 _UNEVEN = (201, 5, 130)
 _BATCHES = {
     "causal, equal lengths": [SequenceInfo(256)] * 2,
@@ -37,27 +36,31 @@ _BATCHES = {
     "shared context": [SequenceInfo(150, 90, (100, 117, 140)), SequenceInfo(77, 0, (60, 70))],
 }
 
-Kernel = Callable[[torch.dtype], float]  # gives its largest relative error
+Function = Callable[..., Tensor]
+Kernel = Callable[[torch.dtype], float]  # returns its largest relative error
 
 
 def checks() -> Iterator[Check]:
-    kernels: dict[str, Kernel] = {
+    """Yield the check of each kernel, and a skipped one for each fast path that this machine lacks."""
+    apex_adam = apex_kernel("FusedAdam")
+    apex_norm = apex_kernel("fused_layer_norm_affine")
+    cases: dict[str, Kernel] = {
         "linear": _linear,
-        f"layer norm{', Apex' if apex_layer_norm() else ''}": _layer_norm,
+        f"layer norm{', Apex' if apex_norm else ''}": _layer_norm,
         "embedding": _embedding,
         "dropout": _dropout,
         "cross-entropy": _cross_entropy,
         **{f"attention: {name}": partial(_attention, sequences) for name, sequences in _BATCHES.items()},
-        "attention: dropout": _attention_dropout,
+        "attention: dropout": lambda dtype: max(_attention_dropout(size, dtype) for size in _HEAD_SIZES),
         "attention: decoding": _decoding,
     }
-    for name, kernel in kernels.items():
+    for name, kernel in cases.items():
         yield Check("kernels", name, partial(_in_each_precision, kernel))
-    yield Check("kernels", f"fused Adam{', Apex' if apex_adam() else ''}", _adam)
+    yield Check("kernels", f"fused Adam{', Apex' if apex_adam else ''}", _adam)
     absent = {
         "bf16": why_not_in("bf16"),
         "FlashAttention": None if has_flash_attention() else "it needs an Ampere GPU or a later one",
-        "Apex": None if apex_adam() or apex_layer_norm() else "it needs a GPU and NVIDIA's compiled Apex",
+        "Apex": None if apex_adam or apex_norm else "it needs a GPU and NVIDIA's compiled Apex",
     }
     yield from (Check("kernels", name, Finding, reason) for name, reason in absent.items() if reason)
 
@@ -80,18 +83,17 @@ def _require_within(error: float, dtype: torch.dtype, precision: str) -> None:
 
 
 def _error(found: Tensor, wanted: Tensor) -> float:
-    """Relative, over all values and in the worst one. A NaN counts as infinite."""
+    """Return the relative error, overall or of the worst value. A NaN counts as infinite."""
     wanted = wanted.detach()
     difference = (found.detach().cpu().double() - wanted).nan_to_num(torch.inf)
     return max(float(difference.norm() / wanted.norm()), float(difference.abs().max() / wanted.abs().max()) / 2)
 
 
-def _compare(
-    kernel: Callable[..., Tensor], reference: Callable[..., Tensor], inputs: Sequence[Tensor], dtype: torch.dtype
-) -> float:
+def _compare(kernel: Function, plain: Function, inputs: Sequence[Tensor], dtype: torch.dtype) -> float:
+    """Return the largest relative error of the kernel's output and gradients, against `plain` in float64."""
     narrow = [each.to(dtype).to(current_device(), copy=True).requires_grad_() for each in inputs]
     wide = [each.to(dtype).double().requires_grad_() for each in inputs]
-    found, wanted = kernel(*narrow), reference(*wide)
+    found, wanted = kernel(*narrow), plain(*wide)
     errors = [_error(found, wanted)]
     grad = torch.randn(wanted.shape).to(found.dtype)
     found_grads = torch.autograd.grad(found, narrow, grad.to(found.device))
@@ -100,10 +102,10 @@ def _compare(
 
 
 def _linear(dtype: torch.dtype) -> float:
-    """Many rows as in training, and a few as in decoding."""
+    """Check many rows, as in training, and a few, as in decoding."""
     weight, bias = torch.randn(3 * _HIDDEN, _HIDDEN) / _HIDDEN**0.5, torch.randn(3 * _HIDDEN)
     batches = [torch.randn(count, _HIDDEN) for count in (201, 8)]
-    return max(_compare(arithmetic.linear, references.linear, [rows, weight, bias], dtype) for rows in batches)
+    return max(_compare(kernels.linear, reference.linear, [rows, weight, bias], dtype) for rows in batches)
 
 
 def _layer_norm(dtype: torch.dtype) -> float:
@@ -111,28 +113,28 @@ def _layer_norm(dtype: torch.dtype) -> float:
         return torch.func.functional_call(mpu.LayerNorm(_HIDDEN), {"weight": weight, "bias": bias}, rows)
 
     inputs = [torch.randn(1000, _HIDDEN) + 1, torch.randn(_HIDDEN), torch.randn(_HIDDEN)]
-    return _compare(kernel, references.layer_norm, inputs, dtype)
+    return _compare(kernel, reference.layer_norm, inputs, dtype)
 
 
 def _embedding(dtype: torch.dtype) -> float:
     ids = torch.randint(10, (4000,))  # each row's gradient is a long sum
-    kernel = partial(arithmetic.embedding, ids.to(current_device()))
-    return _compare(kernel, lambda table: table[ids], [torch.randn(12, _HIDDEN)], dtype)
+    kernel = partial(kernels.embedding, ids.to(current_device()))
+    return _compare(kernel, partial(reference.embedding, ids), [torch.randn(12, _HIDDEN)], dtype)
 
 
-def _repeatable(draw: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
-    """`draw`, with the same random numbers at each call."""
+def _repeatable(draw: Function) -> Function:
+    """Wrap `draw` so that each call gets the same random numbers."""
     state = device_generator().get_state()
 
-    def again(values: Tensor) -> Tensor:
+    def again(*inputs: Tensor) -> Tensor:
         device_generator().set_state(state)
-        return draw(values)
+        return draw(*inputs)
 
     return again
 
 
 def _dropout(dtype: torch.dtype) -> float:
-    kernel = _repeatable(partial(dropout, p=0.25))
+    kernel = _repeatable(partial(kernels.dropout, p=0.25))
     kept = kernel(torch.ones(200, _HIDDEN, dtype=dtype, device=current_device())).cpu() != 0
     _require_share(kept, 0.75)
     return _compare(kernel, lambda rows: rows * kept / 0.75, [torch.randn(200, _HIDDEN)], dtype)
@@ -145,50 +147,58 @@ def _require_share(kept: Tensor, wanted: float) -> None:
 
 def _cross_entropy(dtype: torch.dtype) -> float:
     targets = torch.randint(_VOCABULARY, (24,))
+    options = LossOptions(_VOCABULARY, smoothing=0.1, inplace=True)
 
     def kernel(logits: Tensor) -> Tensor:
-        return smoothed_cross_entropy(logits.clone(), targets.to(logits.device), 0.1, _VOCABULARY)
+        return kernels.cross_entropy(logits.clone(), targets.to(logits.device), options)
 
-    reference = partial(references.cross_entropy, targets=targets, smoothing=0.1)
-    return _compare(kernel, reference, [3 * torch.randn(len(targets), _VOCABULARY)], dtype)
+    plain = partial(reference.cross_entropy, targets=targets, options=options)
+    return _compare(kernel, plain, [3 * torch.randn(len(targets), _VOCABULARY)], dtype)
 
 
 def _attention(sequences: Sequence[SequenceInfo], dtype: torch.dtype) -> float:
-    errors, tokens = [], sum(extent.length for extent in sequences)
-    for size in _HEAD_SIZES:
-        kernel = partial(visibility_of(sequences, current_device()).attend, dropout=0.0, scale=size**-0.5)
-        reference = partial(references.attention, sequences=sequences, scale=size**-0.5)
-        errors.append(_compare(kernel, reference, [torch.randn(tokens, 3, _HEADS, size)], dtype))
-    return max(errors)
-
-
-def _attention_dropout(dtype: torch.dtype) -> float:
-    """Where the values are the identity matrix, the output shows which probabilities were kept."""
+    """Check each head size, and keys with as many heads as the queries and with half as many."""
     errors = []
-    for size in _HEAD_SIZES:
-        sequences = [SequenceInfo(size)]
-        kernel = _repeatable(partial(visibility_of(sequences, current_device()).attend, dropout=0.25, scale=size**-0.5))
-        probe = torch.zeros(size, 3, _HEADS, size)
-        probe[:, 2] = torch.eye(size)[:, None]
-        kept = kernel(probe.to(current_device(), dtype).requires_grad_()).cpu().transpose(0, 1) != 0
-        _require_share(kept[:, torch.ones(size, size, dtype=torch.bool).tril()], 0.75)
-        reference = partial(references.attention, sequences=sequences, scale=size**-0.5, kept=kept / 0.75)
-        errors.append(_compare(kernel, reference, [torch.randn(probe.shape)], dtype))
+    tokens = sum(sequence.length for sequence in sequences)
+    for size, key_heads in zip(_HEAD_SIZES, (_HEADS, _HEADS // 2), strict=True):
+        backends = kernels.PackedAttention(sequences), reference.ReferenceAttention(sequences)
+        kernel, plain = (partial(backend.attend, dropout=0.0, scale=size**-0.5) for backend in backends)
+        inputs = [torch.randn(tokens, heads, size) for heads in (_HEADS, key_heads, key_heads)]
+        errors.append(_compare(kernel, plain, inputs, dtype))
     return max(errors)
+
+
+def _attention_dropout(size: int, dtype: torch.dtype) -> float:
+    """Check against the kernel's own mask. With the identity matrix as the values, the output shows that mask."""
+    sequences = [SequenceInfo(size)]
+    kernel = _repeatable(partial(kernels.PackedAttention(sequences).attend, dropout=0.25, scale=size**-0.5))
+    identity = torch.eye(size)[:, None].repeat(1, _HEADS, 1)
+    probe = [each.to(current_device(), dtype).requires_grad_() for each in (0 * identity, 0 * identity, identity)]
+    kept = kernel(*probe).cpu() != 0  # [query, head, key]
+    _require_share(kept.transpose(0, 1)[:, torch.ones(size, size, dtype=torch.bool).tril()], 0.75)
+
+    def plain(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        probabilities = reference.ReferenceAttention(sequences).attend(query, key, identity.double(), 0.0, size**-0.5)
+        return torch.einsum("qhk,khd->qhd", probabilities * kept / 0.75, value)
+
+    return _compare(kernel, plain, list(torch.randn(3, *identity.shape)), dtype)
 
 
 def _decoding(dtype: torch.dtype) -> float:
-    """One query for each row against the cache: after prompts of one length, and of several."""
-    errors, steps = [], 4
+    """Check one query for each row against the cache: after prompts of one length, and of several."""
+    errors = []
+    steps = 4
     for size, lengths in itertools.product(_HEAD_SIZES, [(255, 255), _UNEVEN]):
-        texts = [torch.randn(length + steps, 3, _HEADS, size).to(dtype) for length in lengths]
-        wanted = [references.attention(text.double(), [SequenceInfo(len(text))], size**-0.5) for text in texts]
-        cache = KeyValueCache([SequenceInfo(length) for length in lengths], 1, steps, current_device())
-        cache.attend(torch.cat([text[:-steps] for text in texts]).to(current_device()), 0.0, size**-0.5)
-        for place in range(-steps, 0):
+        scale = size**-0.5
+        texts = [torch.randn(3, length + steps, _HEADS, size).to(dtype) for length in lengths]
+        by_head = [text.double().transpose(1, 2) for text in texts]
+        wanted = [reference.attention(q, k, v, None, 0.0, True, scale) for q, k, v in by_head]
+        cache: Any = KeyValueCache([SequenceInfo(length) for length in lengths], 1, steps, current_device())
+        cache.attend(*torch.cat([text[:, :-steps] for text in texts], 1).to(current_device()), 0.0, scale)
+        for index in range(-steps, 0):
             cache.advance(range(len(texts)))
-            found = cache.attend(torch.stack([text[place] for text in texts]).to(current_device()), 0.0, size**-0.5)
-            errors.append(_error(found, torch.stack([each[place] for each in wanted])))
+            found = cache.attend(*torch.stack([text[:, index] for text in texts], 1).to(current_device()), 0.0, scale)
+            errors.append(_error(found, torch.stack([each[:, index] for each in wanted])))
     return max(errors)
 
 
@@ -200,22 +210,26 @@ def _adam() -> Finding:
         optimizer.zero_grad()
         optimizer.backward((weight * grad.to(weight.device)).sum())
         optimizer.step()
-    wanted = references.adamw(start.double(), [grad.double() for grad in grads], lr=0.1, decay=0.1)
+    wanted = start.double()
+    plain = torch.optim.AdamW([wanted], lr=0.1, weight_decay=0.1, foreach=False)
+    for grad in grads:
+        wanted.grad = grad.double()
+        plain.step()
     error = _error(weight.cpu() - start, wanted - start)
     _require_within(error, torch.float32, "fp32")
     return Finding(f"error {error:.0e} in fp32")
 
 
 def _compiled_layer() -> Finding:
-    """In one precision, as each takes its own compilation."""
+    """Check a compiled block against a plain one. One precision must do, as each takes its own compilation."""
     mpu.initialize_model_parallel(1)  # the last run may have been tensor parallel
     precision = "fp16" if has_gpu() else "fp32"
-    config, sequences = ModelConfig(1, 128, 2, 256, 1, block_lm=False), _BATCHES["causal, uneven"]
-    compiled, plain = Layer(config, RunOptions(compiled=True)), Layer(config, RunOptions())
+    config = ModelConfig(1, 128, 2, 256, 1, block_lm=False)
+    compiled, plain = Block(config, RunOptions(compiled=True)), Block(config, RunOptions())
     names = [name for name, _ in plain.named_parameters()]
 
     def through(layer: nn.Module, hidden: Tensor, *weights: Tensor) -> Any:
-        arguments = hidden, visibility_of(sequences, hidden.device)
+        arguments = hidden, kernels.PackedAttention(_BATCHES["causal, uneven"])
         return torch.func.functional_call(layer, dict(zip(names, weights, strict=True)), arguments)
 
     inputs = [torch.randn(sum(_UNEVEN), 128), *(0.2 * torch.randn_like(weight) for weight in plain.parameters())]

@@ -1,4 +1,4 @@
-"""One rank's part in the selftest. A check that fails or hangs on any rank ends in a report, and never in a wait."""
+"""Running the selftest on one rank. A check that fails or hangs on any rank ends in a report, and never in a wait."""
 
 import gc
 import io
@@ -23,19 +23,21 @@ from commands.selftest.check import FAILED, PASSED, SKIPPED, Check, CheckFailed,
 from commands.selftest.report import Report, Row
 from mastercopy import ranks
 from mastercopy.errors import MastercopyError
-from training.process import as_a_program, join_ranks
+from training.process import init_distributed, run_as_program
 
 CHECK_SECONDS = 120  # a check that takes longer has hung
 STRAGGLER_SECONDS = 20  # how long a rank whose check failed waits for the others to end theirs
 
 
 def run_checks(save: Path | None, local_rank: int, as_json: bool) -> None:
+    """Run every check on this rank, print the report from rank 0, and exit with 1 if any failed."""
     # Libraries print from C, so standard output is kept for the report at the level of descriptors.
     report = Report(os.fdopen(os.dup(sys.stdout.fileno()), "w"), as_json)
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
-    with as_a_program(watched=False):
+    with run_as_program(watched=False):
         try:
-            join_ranks(Settings(local_rank=local_rank, deterministic=True, timeout_minutes=CHECK_SECONDS / 60 + 0.5))
+            timeout = CHECK_SECONDS / 60 + 0.5
+            init_distributed(Settings(local_rank=local_rank, deterministic=True, timeout_minutes=timeout))
         except MastercopyError as error:
             if as_json and ranks.rank() == 0:
                 report.write_error(str(error))
@@ -56,7 +58,7 @@ def run_checks(save: Path | None, local_rank: int, as_json: bool) -> None:
 
 
 def _interrupt(workspace: storage.Workspace, *_: object) -> NoReturn:
-    """Each rank tidies up and leaves at once: unwinding would lead it into collectives that the others have left."""
+    """Clean up and exit at once: unwinding would lead it into collectives that the others have left."""
     workspace.remove(on_this_rank=True)
     os._exit(128 + signal.SIGINT)
 
@@ -84,7 +86,7 @@ def _describe(error: Exception) -> str:
 
 
 class _Runner:
-    """The ranks agree through the rendezvous store: after a failure, their collectives may no longer match."""
+    """A runner of checks. Ranks agree through the rendezvous store, as collectives may not match after a failure."""
 
     def __init__(self, report: Report, workspace: storage.Workspace) -> None:
         self._report, self._workspace = report, workspace
@@ -117,7 +119,7 @@ class _Runner:
             gc.freeze()  # and the next collection need not look at the survivors again
 
     def _first_failure(self, check: Check, own: str) -> str:
-        """Wait until every rank has ended the check, and give the failure that was reported first, if any."""
+        """Wait until every rank has ended the check, and return the failure that was reported first, if any."""
         key = str(len(self._report.rows))
         if own:
             self._store.compare_set(f"{key}/failure", "", own)
@@ -130,7 +132,7 @@ class _Runner:
         return self._store.get(f"{key}/failure").decode() if self._store.check([f"{key}/failure"]) else ""
 
     def _abort(self, check: Check, cause: str) -> NoReturn:
-        """Some rank is stuck in a collective. The first to notice reports, and the launcher ends the rest."""
+        """Exit because some rank is stuck in a collective. The first to notice reports; the launcher ends the rest."""
         try:
             if self._store.add("reporters", 1) == 1:
                 self._report.rows.append(Row(check.group, check.name, FAILED, cause))

@@ -1,4 +1,4 @@
-"""A small model, trained, saved and resumed in each precision and under each layout, by the programs' own trainer."""
+"""Checks that the programs' own trainer trains, saves and resumes a small model in each precision and layout."""
 
 import filecmp
 import json
@@ -22,24 +22,30 @@ import mpu
 from arguments import PRETRAIN, Settings, parse
 from commands.selftest.check import PRECISIONS, Check, Finding, require, why_not_in
 from data_utils.batching import Sample
+from engines.microbatch import Microbatch, global_batch_size, local_shards, token_microbatch
 from mastercopy import ranks
 from mastercopy.live.masters import HALF_DTYPES, fits_in
 from mastercopy.live.state import LiveState
+from mastercopy.run_record import Progress
 from mastercopy.sources.native import NativeCheckpoint
 from model import GLMModel, ModelConfig
-from training.blueprint import settle
-from training.job import Job, Pass, Progress, global_batch_size, own_shares, token_pass
-from training.loop import Trainer
-from training.origin import starting
-from training.process import join_ranks
-from training.weights import draw_weights
+from model.spec import resolve_model_spec
+from train_utils import draw_weights
+from training.build import build_trainer
+from training.job import Job
+from training.process import init_distributed
+from training.resume import decide_start
 
 _CONFIG = ModelConfig(2, 128, 2, 128, 384, block_lm=True)
-_STEPS, _HALFWAY, _PASSES, _DISTINCT_SAMPLES, _SEED, _LR = 4, 2, 2, 8, 1, 1e-4
+_STEPS, _HALFWAY = 4, 2
+_MICROBATCHES = 2
+_DISTINCT_SAMPLES = 8
+_SEED = 1
+_LR = 1e-4
 _FLAGS = f"""--block-lm --tokenizer-type ByteTokenizer --num-layers {_CONFIG.num_layers}
 --hidden-size {_CONFIG.hidden_size} --num-attention-heads {_CONFIG.num_attention_heads}
 --max-position-embeddings {_CONFIG.max_position_embeddings} --train-data - --train-iters {_STEPS} --seed {_SEED}
---gradient-accumulation-steps {_PASSES} --lr {_LR} --lr-decay-style constant --warmup 0 --weight-decay 0
+--gradient-accumulation-steps {_MICROBATCHES} --lr {_LR} --lr-decay-style constant --warmup 0 --weight-decay 0
 --log-interval 1 --hidden-dropout 0 --attention-dropout 0 --deterministic"""
 _PRECISION_FLAGS = {"fp32": "", "fp16": "--fp16 --initial-loss-scale 1024", "bf16": "--bf16"}
 _LAYOUTS = {
@@ -56,7 +62,7 @@ _TOLERANCES = {"fp32": 1e-3, "fp16": 1e-2, "bf16": 6e-2}
 
 
 def checks(folder: Path | None) -> Iterator[Check]:
-    """`folder` is None where the ranks share none."""
+    """Yield the training checks, which save in `folder`. They are skipped if it is None, as the ranks share none."""
     if folder is None:
         yield Check("training", "every layout", Finding, "there is no folder to save to")
         return
@@ -84,7 +90,7 @@ def _why_not_under(flags: str) -> str | None:
 
 
 def _sample(step: int, number: int) -> Sample:
-    """Of uneven lengths. Even steps are left to right, and odd ones have a bidirectional prefix."""
+    """Make a sample of random length: left to right in even steps, and with a bidirectional prefix in odd ones."""
     generator = np.random.default_rng([step, number % _DISTINCT_SAMPLES])
     sample = Sample.left_to_right(generator.integers(32, 127, generator.integers(60, 129)))
     return replace(sample, sep=40, scored=sample.scored[39:], targets=sample.targets[39:]) if step % 2 else sample
@@ -97,35 +103,34 @@ class _Job(Job):
     def __init__(self, args: Settings) -> None:
         self._size = global_batch_size(args)
 
-    def is_finished(self, progress: Progress) -> bool:
-        return progress.iteration >= _STEPS
+    def next_batch(self, progress: Progress) -> tuple[int, list[Microbatch]]:
+        shards = [range(self._size)[shard] for shard in local_shards(self._size, _MICROBATCHES)]
+        return self._size, [token_microbatch([_sample(progress.iteration, n) for n in shard]) for shard in shards]
 
-    def next_step(self, progress: Progress) -> tuple[int, list[Pass]]:
-        shares = [range(self._size)[share] for share in own_shares(self._size, _PASSES)]
-        return self._size, [token_pass([_sample(progress.iteration, number) for number in share]) for share in shares]
-
-    def after_step(self, trainer: Trainer) -> None:
-        if trainer.progress.iteration in (_HALFWAY, _STEPS):
-            trainer.save()
+    def save_is_due(self, progress: Progress) -> bool:
+        return progress.iteration in (_HALFWAY, _STEPS)
 
 
 def _global_batch_size() -> int:
-    return 2 * _PASSES * ranks.world_size()
+    return 2 * _MICROBATCHES * ranks.world_size()
 
 
 def _train(folder: Path, name: str, flags: str, *more: str | Path) -> list[dict[str, Any]]:
-    """Run to the last step, with checkpoints in `folder / name`, and give the lines of the log."""
+    """Run to the last step, with checkpoints in `folder / name`, and return the lines of the log."""
     places = ["--save", str(folder), "--summary-dir", str(folder), "--experiment-name", name]
-    args = parse(PRETRAIN, [*shlex.split(f"{_FLAGS} {flags}"), *places, *map(str, more)])
-    batch_size = _global_batch_size() * args.model_parallel_size // (_PASSES * ranks.world_size())
-    args = replace(args, batch_size=batch_size, deepspeed_extra=_DEEPSPEED)
-    join_ranks(args)
-    with starting(args) as origin, Trainer(settle(args, origin), origin, job := _Job(args)) as trainer:
-        if job.is_finished(trainer.progress):
+    batch = f"--global-batch-size {_global_batch_size()} --batch-size {4 if '--model-parallel' in flags else 2}"
+    args = parse(PRETRAIN, [*shlex.split(f"{_FLAGS} {batch} {flags}"), *places, *map(str, more)])
+    args.deepspeed_extra.update(_DEEPSPEED)
+    init_distributed(args)
+    job = _Job(args)
+    with decide_start(args) as start:
+        spec = resolve_model_spec(args, start.sources, start.checkpoint)
+        with build_trainer(args, spec, job, start) as trainer:
+            while not job.is_finished(trainer.progress):  # `train` would take the signals that stop the selftest
+                trainer.step()
+                if job.save_is_due(trainer.progress):
+                    trainer.save()
             trainer.save()
-        while not job.is_finished(trainer.progress):  # `trainer.train` would take the signals that stop the selftest
-            trainer.step()
-            job.after_step(trainer)
     log = trainer.log.folder / "metrics.jsonl"
     return ranks.run_on_rank_0(lambda: list(map(json.loads, log.read_text().splitlines())) if log.exists() else [])
 
@@ -139,8 +144,9 @@ def _fresh_model() -> GLMModel:
 
 @cache
 def _plain_loop() -> tuple[list[float], dict[str, Tensor]]:
-    """The losses and first moments of the same run in fp32 on the CPU, with no engine and PyTorch's plain Adam."""
-    model, losses = _fresh_model(), []
+    """Return the losses and first moments of the same run in fp32 on the CPU, with no engine and plain Adam."""
+    model = _fresh_model()
+    losses = []
     adam = torch.optim.Adam(model.parameters(), _LR, foreach=False)
     repeats = Counter(number % _DISTINCT_SAMPLES for number in range(_global_batch_size()))
     for step in range(_STEPS):
@@ -191,7 +197,7 @@ def _resumes_as_finetuned(folder: Path, layout: str) -> Finding:
 
 
 def _train_and_resume(folder: Path, flags: str, *start: str | Path) -> list[dict[str, Any]]:
-    """Save as the loop waits, then resume from halfway and save in the background. Gives the unbroken run's log."""
+    """Train, then resume from halfway with background saves and compare. Return the unbroken run's log."""
     log = _train(folder, "unbroken", flags, *start)
     require(not any(line["skipped"] for line in log), "a step's gradients were not finite")
     _train(folder, "resumed", flags, "--async-save", "--load", folder / "unbroken" / str(_HALFWAY))

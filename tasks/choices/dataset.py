@@ -1,4 +1,4 @@
-"""What sets one choice task apart from another: its rows, patterns, metrics and prediction format."""
+"""The definition of a choice task: its rows, patterns, metrics and prediction format."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -15,6 +15,8 @@ from tasks.choices.pattern import Pattern
 
 @dataclass(frozen=True)
 class Example:
+    """One question with its choices, as read from a file."""
+
     where: str  # file and line
     idx: Any
     fields: Mapping[str, str]
@@ -24,6 +26,8 @@ class Example:
 
 
 class Dataset(ABC):
+    """A choice task, such as one of SuperGLUE's. `ChoiceTask` trains and evaluates on it."""
+
     name: str
     labels: Sequence[Any] = ()  # as the prediction file spells them
     numbers_labels = True  # whether a file may give that index in place of the label
@@ -35,43 +39,44 @@ class Dataset(ABC):
     ends_answers = True  # whether an answer's score includes that of its end
     is_generative = False  # trained on the tokens of its one choice, and right if the model would write them
     trains = True
+    is_always_cloze = False  # even without --cloze-eval
     own_flags: Sequence[str] = ()
 
     def __init__(self, args: Settings) -> None:
         self.args = args
+        self.is_cloze = args.cloze_eval or self.is_always_cloze
 
     @abstractmethod
-    def examples(self, rows: Iterable[Row], training: bool) -> Iterator[Example]: ...
+    def examples(self, rows: Iterable[Row], training: bool) -> Iterator[Example]:
+        """Turn the rows of a file into examples."""
 
     def label_words(self) -> Sequence[str]:
+        """Return the word that fills the pattern's blank for each label."""
         return ()
 
     def fingerprints(self) -> dict[str, str]:
-        """Of the settings that decide which examples a file gives."""
+        """Return named fingerprints of the settings that decide which examples a file yields."""
         return {}
 
     def answers(self, example: Example) -> Sequence[str]:
-        """What fills the blank, for each choice."""
+        """Return the text that fills the blank, for each choice."""
         return [f" {choice}" for choice in example.choices] if self.has_own_choices else self.label_words()
 
     def metrics(self, examples: Sequence[Example], predicted: Sequence[int]) -> dict[str, float]:
-        gold, plain = (
-            [example.label for example in examples],
-            {"accuracy": metrics.accuracy, "f1-macro": metrics.macro_f1},
-        )
-        return {name: plain[name](gold, predicted) for name in self.metric_names}
+        gold = [example.label for example in examples]
+        functions = {"accuracy": metrics.accuracy, "f1-macro": metrics.macro_f1}
+        return {name: functions[name](gold, predicted) for name in self.metric_names}
 
     def prediction_lines(self, examples: Sequence[Example], predicted: Sequence[int]) -> list[dict[str, Any]]:
-        return [
-            {"idx": e.idx, "label": self.labels[p] if self.labels else p}
-            for e, p in zip(examples, predicted, strict=True)
-        ]
+        """Return the rows of the prediction file, in SuperGLUE's submission format."""
+        labels = [self.labels[index] for index in predicted] if self.labels else predicted
+        return [{"idx": example.idx, "label": label} for example, label in zip(examples, labels, strict=True)]
 
     def label_of(self, row: Row, field: str = "label") -> int | None:
         return row.label(field, self.labels, self.numbers_labels)
 
     def plain_examples(self, rows: Iterable[Row], fields: Mapping[str, str], label: str = "label") -> Iterator[Example]:
-        """One example for each row. `fields` maps a pattern's names to the row's."""
+        """Yield one example for each row. `fields` maps a pattern's field names to the row's."""
         blank = []
         for number, row in enumerate(rows):
             texts = {name: fold_quotes(row.text(field)) for name, field in fields.items()}
@@ -82,7 +87,7 @@ class Dataset(ABC):
 
 
 def index_of(row: Row, default: int, part: str = "idx") -> int | str:
-    """A number, however it is spelt, or else a name. Where `idx` is an object, it is its `part`."""
+    """Return a row's `idx` as a number, or as text if it is not one. If `idx` is an object, return its field `part`."""
     row, name = (row.row("idx"), part) if row.is_object("idx") else (row, "idx")
     if not row.has(name):
         return default

@@ -1,4 +1,4 @@
-"""From the model's output to a score for each choice, and from the scores to a loss."""
+"""Scoring each choice from the model's output, and the loss on those scores."""
 
 from collections.abc import Sequence
 
@@ -11,16 +11,17 @@ ABSENT_CHOICE = -10000.0
 
 
 def choice_scores(output: Tensor, scored: Sequence[Sequence[int]], length_penalty: float) -> Tensor:
-    """[examples, choices], from one value for each scored place. `scored` counts the places of each choice."""
+    """Sum the values of the scored tokens into [examples, choices]. `scored` counts the tokens of each choice."""
     counts = [count for example in scored for count in example]
     sums = pad_sequence(list(output.flatten().split(counts)), batch_first=True).sum(1)
     scores = sums / torch.tensor(counts, device=output.device) ** length_penalty
-    return pad_sequence(
-        list(scores.split([len(example) for example in scored])), batch_first=True, padding_value=ABSENT_CHOICE
-    )
+    by_example = list(scores.split([len(example) for example in scored]))
+    return pad_sequence(by_example, batch_first=True, padding_value=ABSENT_CHOICE)
 
 
 def summed_loss(scores: Tensor, labels: Tensor, kind: str) -> Tensor:
+    """Return the `--loss-func` of that `kind`, summed over the examples."""
+    labels = labels.to(scores.device)
     gold = scores.gather(1, labels.unsqueeze(1))
     if kind == "hinge":
         return (1 + scores - gold).clamp(min=0).scatter(1, labels.unsqueeze(1), 0.0).sum()

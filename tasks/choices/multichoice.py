@@ -1,7 +1,6 @@
 """`--task multichoice`: zero-shot evaluation of rows that bring their own text and choices."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import replace
 
 from arguments import Settings
 from data_utils.row import Row
@@ -14,16 +13,18 @@ class MultiChoice(Dataset):
     name = "multichoice"
     key_fields = ("inputs_pretokenized",)
     patterns = ((Cut("{before}"), BLANK, Cut("{after}")),)
-    has_own_choices, ends_answers, trains = True, False, False
+    has_own_choices = is_always_cloze = True
+    ends_answers = trains = False
 
     def __init__(self, args: Settings) -> None:
         if not args.test_data:
             raise MastercopyError("--task multichoice needs --test-data, the files to evaluate.")
-        super().__init__(replace(args, cloze_eval=True))
+        super().__init__(args)
 
     def examples(self, rows: Iterable[Row], training: bool) -> Iterator[Example]:
         for number, row in enumerate(rows):
-            text, choices = row.text("inputs_pretokenized"), tuple(row.texts("choices_pretokenized"))
+            text = row.text("inputs_pretokenized")
+            choices = tuple(row.texts("choices_pretokenized"))
             before, blank, after = text.rpartition(BLANK)
             if not choices:
                 raise row.error("choices_pretokenized is empty")

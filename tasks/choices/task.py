@@ -4,7 +4,9 @@ import json
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import chain
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -13,41 +15,37 @@ from arguments import Settings
 from data_utils.batching import PackedBatch, pack, share_context
 from data_utils.finding import split_files
 from data_utils.records import ROW_SUFFIXES, read_rows
-from data_utils.tokenizer import Tokenizer
+from engines.microbatch import Microbatch, empty_microbatch, token_microbatch
 from mastercopy import ranks
 from mastercopy.errors import MastercopyError
+from model.backbone import ModelOutput
+from model.spec import ModelSpec
 from tasks.choices.dataset import Dataset, Example
 from tasks.choices.encoding import Text, choose_encoding
 from tasks.choices.losses import choice_scores, summed_loss
+from tasks.evaluation import map_batches, run_model
 from tasks.task import DEV, STEMS, TEST, TRAIN, Evaluation, Task
-from training.evaluation import map_batches, run
-from training.job import Pass, idle_pass, token_pass
+
+_FLAGS = ("cloze_eval", "pattern_id", "multi_token", "truncation", "few_superglue", "valid_data", "test_data")
 
 
 class ChoiceTask(Task):
-    def __init__(self, make_dataset: Callable[[Settings], Dataset], args: Settings, tokenizer: Tokenizer) -> None:
+    """A task in which the model picks one of several choices, by a cloze pattern or with a classifier head."""
+
+    def __init__(self, make_dataset: Callable[[Settings], Dataset], args: Settings, spec: ModelSpec) -> None:
+        super().__init__(args, spec)
         self.dataset = dataset = make_dataset(args)
-        super().__init__(dataset.args, tokenizer)
-        self.encoding = choose_encoding(dataset, self.args, tokenizer)
-        self.metric_names, self.trains = dataset.metric_names, dataset.trains
-        if not self.args.cloze_eval:
+        self.encoding = choose_encoding(dataset, spec)
+        self.metric_names = dataset.metric_names
+        self.trains = dataset.trains
+        self.own_flags = [*_FLAGS, "data_dir", *dataset.own_flags]
+        if not dataset.is_cloze:
             self.num_classes = 1 if dataset.has_own_choices else len(dataset.labels)
-        self.own_flags = [
-            *(
-                "cloze_eval",
-                "pattern_id",
-                "multi_token",
-                "truncation",
-                "few_superglue",
-                "valid_data",
-                "test_data",
-                "data_dir",
-            ),
-            *([] if dataset.is_generative else ["loss_func"]),
-            *(["length_penalty"] if self.encoding.sums_tokens else []),
-            *([] if self.args.cloze_eval else ["pool_token", "output_dropout"]),
-            *dataset.own_flags,
-        ]
+            self.own_flags += ["pool_token", "output_dropout"]
+        if not dataset.is_generative:
+            self.own_flags += ["loss_func"]
+        if self.encoding.sums_tokens:
+            self.own_flags += ["length_penalty"]
         self.examples: dict[str, list[Example]] = {}
         self.texts: dict[str, list[list[Text]]] = {}
 
@@ -71,19 +69,17 @@ class ChoiceTask(Task):
             raise MastercopyError(f"{paths[0]} holds no examples{' to train on' if split == TRAIN else ''}.")
         unlabelled = [example for example in examples if example.label is None]
         if unlabelled and (split == TRAIN or len(unlabelled) < len(examples)):
-            raise MastercopyError(
-                f"{unlabelled[0].where}: the label is missing. Label every row, or in a test file none."
-            )
-        self.examples[split], self.texts[split] = examples, self.encoding.encode(examples)
+            where = unlabelled[0].where
+            raise MastercopyError(f"{where}: the label is missing. Label every row, or in a test file none.")
+        self.examples[split] = examples
+        self.texts[split] = self.encoding.encode(examples)
         cut = sum(any(text.truncated for text in choices) for choices in self.texts[split])
-        ranks.log(
-            f"{', '.join(map(str, paths))}: {len(examples):,} examples, "
-            f"{cut:,} shortened to --seq-length {self.args.seq_length}."
-        )
+        names = ", ".join(map(str, paths))
+        ranks.log(f"{names}: {len(examples):,} examples, {cut:,} shortened to --seq-length {self.spec.seq_length}.")
         return len(examples)
 
     def identity(self) -> str:
-        words = self.dataset.label_words() if self.args.cloze_eval else ()
+        words = self.dataset.label_words() if self.dataset.is_cloze else ()
         return json.dumps([self.dataset.name, self.encoding.pattern, list(self.dataset.labels), words])
 
     def fingerprints(self, split: str) -> dict[str, str]:
@@ -92,46 +88,43 @@ class ChoiceTask(Task):
     def is_labelled(self, split: str) -> bool:
         return self.examples[split][0].label is not None
 
-    def batch(self, examples: Sequence[list[Text]]) -> tuple[PackedBatch, Callable[[Tensor], Tensor]]:
-        """The batch, and the way from the model's output to the scores."""
+    def batch(self, examples: Sequence[list[Text]]) -> tuple[PackedBatch, Callable[[ModelOutput], Tensor]]:
+        """Pack examples, and return the batch with the function that turns the model's output into their scores."""
+        sums_tokens = self.encoding.sums_tokens
         samples = [[self.encoding.sample(text) for text in choices] for choices in examples]
-        shared = [
-            sample
-            for choices in samples
-            for sample in (share_context(choices) if self.encoding.sums_tokens else choices)
-        ]
-        batch = pack(shared, self.encoding.words)
-        if not self.encoding.sums_tokens and not self.dataset.has_own_choices:
-            return batch, lambda logits: logits
+        packed = chain.from_iterable(map(share_context, samples) if sums_tokens else samples)
         scored = [[len(sample.scored) for sample in choices] for choices in samples]
-        return batch, partial(choice_scores, scored=scored, length_penalty=self.args.length_penalty)
+
+        def scores(output: Any) -> Tensor:
+            if not sums_tokens and not self.dataset.has_own_choices:
+                return output.logits
+            return choice_scores(output.log_probs if sums_tokens else output.logits, scored, self.args.length_penalty)
+
+        return pack(list(packed), self.encoding.label_ids), scores
 
     def training_length(self, example: int) -> int:
         choices = self.texts[TRAIN][example]
         return sum(map(len, choices[0].pieces)) + sum(len(text.answer) for text in choices)
 
-    def training_pass(self, examples: Sequence[int], epoch: int) -> Pass:
+    def microbatch(self, examples: Sequence[int], epoch: int) -> Microbatch:
         texts = [self.texts[TRAIN][index] for index in examples]
         if not texts:
-            return idle_pass(self.encoding.words)
+            return empty_microbatch(self.encoding.label_ids)
         if self.dataset.is_generative:
-            return token_pass([self.encoding.sample(choices[0]) for choices in texts])
+            return token_microbatch([self.encoding.sample(choices[0]) for choices in texts])
         batch, scores_of = self.batch(texts)
         labels = torch.tensor([self.examples[TRAIN][index].label for index in examples])
-        return Pass(
-            batch,
-            lambda output: summed_loss(scores_of(output), labels.to(output.device), self.args.loss_func),
-            len(texts),
-        )
+        return Microbatch(batch, lambda output: summed_loss(scores_of(output), labels, self.args.loss_func), len(texts))
 
     def scores(self, model: nn.Module, examples: Sequence[list[Text]]) -> Tensor:
+        """Return the score of each choice, as [examples, choices]."""
         batch, scores_of = self.batch(examples)
         if not self.dataset.is_generative:
-            return scores_of(run(model, batch))
+            return scores_of(run_model(model, batch))
         assert batch.targets is not None
-        written = run(model, replace(batch, targets=None)).argmax(1).cpu() == batch.targets
+        is_right = run_model(model, replace(batch, targets=None)).logits.argmax(1).cpu() == batch.targets
         lengths = [len(self.encoding.sample(choices[0]).scored) for choices in examples]
-        return torch.tensor([[0.5, float(right.all())] for right in written.split(lengths)])
+        return torch.tensor([[0.5, float(right.all())] for right in is_right.split(lengths)])
 
     def _predict(self, model: nn.Module, examples: Sequence[list[Text]]) -> list[int | None]:
         scores = self.scores(model, examples)
@@ -142,10 +135,8 @@ class ChoiceTask(Task):
         results = map_batches(model, self.texts[split], self.eval_batch_size, partial(self._predict, model))
         predicted = [result for result in results if result is not None]
         if len(predicted) < len(results):
-            raise MastercopyError(
-                f"{examples[results.index(None)].where}: the model's scores are NaN. "
-                "In fp16, try --bf16 or --fp32-modules."
-            )
+            where = examples[results.index(None)].where
+            raise MastercopyError(f"{where}: the model's scores are NaN. In fp16, try --bf16 or --fp32-modules.")
         lines = "".join(json.dumps(line) + "\n" for line in self.dataset.prediction_lines(examples, predicted))
         metrics = self.dataset.metrics(examples, predicted) if self.is_labelled(split) else {}
         return Evaluation(metrics, {f"{self.dataset.name.lower()}-{split}.jsonl": lines})

@@ -1,1 +1,1 @@
-"""Writing text: the search for likely tokens, and prompts."""
+"""Generating text: the search for likely tokens, and prompts."""

@@ -1,4 +1,4 @@
-"""From a user's prompt to a request, and from the written tokens back to text."""
+"""Turning a user's prompt into a request, and the generated tokens back into text."""
 
 import re
 from collections.abc import Sequence
@@ -10,32 +10,33 @@ from data_utils.tokenizer import Tokenizer
 from data_utils.vocabularies import BERT
 from mastercopy import ranks
 from mastercopy.errors import MastercopyError
+from model.spec import ModelSpec
 from tasks.generation.decoder import Request
 
 MASK = re.compile(r"\[[gs]?MASK\]")
 
 
-def request_for(prompt: str, number: int, where: str, args: Settings, tokenizer: Tokenizer) -> Request:
+def request_for(prompt: str, number: int, where: str, args: Settings, spec: ModelSpec) -> Request:
+    """Tokenise a prompt, and work out how many tokens may follow it. `where` names it in errors."""
+    tokenizer = spec.tokenizer
     if not is_encodable(prompt):
         raise MastercopyError(f"{where}: the prompt has bytes that are not UTF-8 text.")
     if not tokenizer.encode(prompt):
         raise MastercopyError(f"{where}: the prompt is empty. Give some text.")
-    if args.block_lm:
+    if spec.config.block_lm:
         text = prompt if MASK.search(prompt) else f"{prompt}[gMASK]"
-        text = text if args.task_mask else MASK.sub("[MASK]", text)
+        text = text if tokenizer.spec.task_mask else MASK.sub("[MASK]", text)
         closing = [] if text.rstrip().endswith("[gMASK]") else [tokenizer["eos"]]
         tokens = [tokenizer["ENC"], *tokenizer.encode(text), *closing]
-        masks = mask_places(tokens, tokenizer)
     elif MASK.search(prompt):
         raise MastercopyError(f"{where}: a left-to-right model continues a text, and cannot fill a mask. Use a GLM.")
     else:
-        tokens, masks = tokenizer.encode(prompt), []
-    positions = args.max_position_embeddings
+        tokens = tokenizer.encode(prompt)
+    positions = spec.config.max_position_embeddings
     if len(tokens) > positions:
-        raise MastercopyError(
-            f"{where}: the prompt has {len(tokens)} tokens, and the model {positions} positions. Shorten it."
-        )
-    limits = [positions if args.block_lm else positions - len(tokens) + 1, args.tgt_seq_length or positions]
+        sizes = f"the prompt has {len(tokens)} tokens, and the model {positions} positions"
+        raise MastercopyError(f"{where}: {sizes}. Shorten it.")
+    limits = [positions if spec.config.block_lm else positions - len(tokens) + 1, args.tgt_seq_length or positions]
     if "out_seq_length" in args.explicit or not args.tgt_seq_length:
         limits.append(args.out_seq_length - len(tokens))
     if min(limits) < 1:
@@ -44,17 +45,19 @@ def request_for(prompt: str, number: int, where: str, args: Settings, tokenizer:
         )
     if args.tgt_seq_length and limits[0] < args.tgt_seq_length:
         ranks.warn(f"{where}: the model's positions leave room for only {limits[0]} new tokens.")
-    return Request(number, tokens, masks, min(limits), avoids_own_ngrams=not args.block_lm)
+    masks = mask_indices(tokens, tokenizer) if spec.config.block_lm else []
+    return Request(number, tokens, masks, min(limits), avoids_own_ngrams=not spec.config.block_lm)
 
 
-def mask_places(tokens: Sequence[int], tokenizer: Tokenizer) -> list[int]:
+def mask_indices(tokens: Sequence[int], tokenizer: Tokenizer) -> list[int]:
+    """Return the indices of the mask tokens, of any kind."""
     masks = {tokenizer[name] for name in ("MASK", "gMASK", "sMASK")}
-    return [place for place, token in enumerate(tokens) if token in masks]
+    return [index for index, token in enumerate(tokens) if token in masks]
 
 
-def completed(prompt: str, written: Sequence[Sequence[int]], tokenizer: Tokenizer) -> dict[str, Any]:
-    """The prompt keeps its own spelling, which decoding its tokens would not."""
-    fills = [tokenizer.decode(tokens) for tokens in written]
+def completed(prompt: str, spans: Sequence[Sequence[int]], tokenizer: Tokenizer) -> dict[str, Any]:
+    """Put the generated spans into the prompt. It works on the prompt's own text, which decoding would respell."""
+    fills = [tokenizer.decode(tokens) for tokens in spans]
     parts = MASK.split(prompt) if MASK.search(prompt) else [prompt, ""]
     text = parts[0]
     for fill, after in zip(fills, parts[1:], strict=True):

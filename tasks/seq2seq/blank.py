@@ -11,25 +11,27 @@ from arguments import Settings
 from data_utils.batching import Sample
 from data_utils.files import filled_lines
 from data_utils.infilling import fill_in
-from data_utils.tokenizer import Tokenizer
+from engines.microbatch import Microbatch, token_microbatch
 from mastercopy import ranks
 from mastercopy.errors import MastercopyError
+from model.spec import ModelSpec
+from tasks.evaluation import map_batches
 from tasks.generation.decoder import Decoder, Request
-from tasks.generation.prompts import completed, mask_places
+from tasks.generation.prompts import completed, mask_indices
 from tasks.generation.search import Strategy
-from tasks.seq2seq.task import WritingTask, as_lines
+from tasks.seq2seq.task import GenerationTask, as_lines
 from tasks.task import DEV, TEST, TRAIN, Evaluation
-from training.evaluation import map_batches
-from training.job import Pass, token_pass
 
 
-class Blank(WritingTask):
+class Blank(GenerationTask):
+    """Text infilling: random words are masked for training, and the test file has `<blank>` for each gap."""
+
     metric_names = ()
-    own_flags = (*WritingTask.own_flags, "blank_maskratio")
+    own_flags = (*GenerationTask.own_flags, "blank_maskratio")
 
-    def __init__(self, args: Settings, tokenizer: Tokenizer) -> None:
-        super().__init__(args, tokenizer)
-        if not args.block_lm:
+    def __init__(self, args: Settings, spec: ModelSpec) -> None:
+        super().__init__(args, spec)
+        if not spec.config.block_lm:
             raise MastercopyError("--task blank needs a GLM. Add --block-lm.")
         self._texts: dict[str, list[str]] = {}
 
@@ -41,16 +43,14 @@ class Blank(WritingTask):
         (path,) = self.files(split)
         lines = filled_lines(path)
         texts = [line.replace("_UNK", "[UNK]").replace("<blank>", "[MASK]") for line in lines.values()]
-        self._texts[split] = texts = [self._hide(t, [0, n])[0] for n, t in enumerate(texts)] if split == DEV else texts
-        long = [
-            n
-            for n, tokens in zip(lines, self.tokenizer.encode_batch([f" {t}" for t in texts]), strict=True)
-            if len(tokens) > self.source_length
-        ]
+        if split == DEV:
+            texts = [self._hide(text, [0, number])[0] for number, text in enumerate(texts)]
+        self._texts[split] = texts
+        encoded = self.tokenizer.encode_batch([f" {text}" for text in texts])
+        limit = self.source_length
+        long = [number for number, tokens in zip(lines, encoded, strict=True) if len(tokens) > limit]
         if long and split != TRAIN:
-            raise MastercopyError(
-                f"{path}, line {long[0]}: longer than --src-seq-length {self.source_length}. Raise it."
-            )
+            raise MastercopyError(f"{path}, line {long[0]}: longer than --src-seq-length {limit}. Raise it.")
         short = sum(self.args.blank_maskratio * len(text.split()) < 1 for text in texts) if split == TRAIN else 0
         if short == len(texts):
             raise MastercopyError(f"no line of {path} has enough words to hide one. Raise --blank-maskratio.")
@@ -58,43 +58,33 @@ class Blank(WritingTask):
         return len(texts)
 
     def _hide(self, text: str, seed: Sequence[int]) -> tuple[str, list[str]]:
-        """The text with masks for random words, and what each mask stands for. Neighbours share a mask."""
+        """Mask random words, with one mask for neighbours. Return the text, and the words behind each mask."""
         words = text.split()
         hidden = np.random.default_rng(seed).permutation(len(words)) < int(self.args.blank_maskratio * len(words))
-        runs = [
-            (is_hidden, " ".join(word for _, word in run))
-            for is_hidden, run in groupby(zip(hidden, words, strict=True), lambda pair: pair[0])
-        ]
-        return " ".join("[MASK]" if is_hidden else run for is_hidden, run in runs), [
-            run for is_hidden, run in runs if is_hidden
-        ]
+        groups = groupby(range(len(words)), hidden.__getitem__)
+        spans = [(is_hidden, " ".join(words[index] for index in indices)) for is_hidden, indices in groups]
+        masked = " ".join("[MASK]" if is_hidden else span for is_hidden, span in spans)
+        return masked, [span for is_hidden, span in spans if is_hidden]
 
     def sample(self, index: int, epoch: int) -> Sample | None:
         masked, hidden = self._hide(self._texts[TRAIN][index], [self.args.seed, epoch, index])
         part_a, *spans = self.tokenizer.encode_batch([f" {text}" for text in (masked, *hidden)])
         part_a = part_a[: self.source_length]
         fitting = np.searchsorted(np.cumsum([len(span) + 1 for span in spans]), self.target_length, "right")
-        blanks = list(zip(mask_places(part_a, self.tokenizer), spans[:fitting], strict=False))
+        blanks = list(zip(mask_indices(part_a, self.tokenizer), spans[:fitting], strict=False))
         return fill_in(self.padded(part_a), blanks, self.tokenizer) if blanks else None
 
-    def training_pass(self, examples: Sequence[int], epoch: int) -> Pass:
-        return token_pass(
-            list(filter(None, (self.sample(index, epoch) for index in examples))), self.args.label_smoothing
-        )
+    def microbatch(self, examples: Sequence[int], epoch: int) -> Microbatch:
+        samples = [self.sample(index, epoch) for index in examples]
+        return token_microbatch(list(filter(None, samples)), self.args.label_smoothing)
 
     def evaluate(self, model: nn.Module, split: str) -> Evaluation:
-        texts, tokenizer = self._texts[split], self.tokenizer
-        encoded = tokenizer.encode_batch([f" {text}" for text in texts])
-        requests = [
-            Request(n, self.padded(t), mask_places(t, tokenizer), self.target_length) for n, t in enumerate(encoded)
-        ]
-        written = map_batches(
-            model, requests, self.eval_batch_size, Decoder(model, tokenizer, self.args, Strategy()).write
-        )
-        filled = [
-            completed(text, fills, tokenizer)["text"] if fills else text
-            for text, fills in zip(texts, written, strict=True)
-        ]
+        texts = self._texts[split]
+        encoded = enumerate(self.tokenizer.encode_batch([f" {text}" for text in texts]))
+        requests = [Request(n, self.padded(t), mask_indices(t, self.tokenizer), self.target_length) for n, t in encoded]
+        decoder = Decoder(model, self.tokenizer, self.args, Strategy())
+        outputs = zip(texts, map_batches(model, requests, self.eval_batch_size, decoder.generate), strict=True)
+        filled = [completed(text, spans, self.tokenizer)["text"] if spans else text for text, spans in outputs]
         files = {f"{split}.jsonl.hyps": as_lines(text.replace("[UNK]", "_UNK") for text in filled)}
         originals = self.data_dir / ("test.txt" if split == TEST else "valid.txt")
         if originals.exists():

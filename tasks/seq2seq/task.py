@@ -8,69 +8,71 @@ import numpy as np
 from torch import nn
 
 from arguments import Settings
+from arguments.no_effect import report_no_effect
 from data_utils.batching import Ids, Sample, ids
 from data_utils.files import fold_quotes
 from data_utils.finding import split_files
 from data_utils.infilling import fill_in
-from data_utils.tokenizer import Tokenizer
+from engines.microbatch import Microbatch, token_microbatch
 from mastercopy import ranks
 from mastercopy.errors import MastercopyError
+from model.spec import ModelSpec
+from tasks.evaluation import map_batches
 from tasks.generation.decoder import Decoder, Request, strategy_of
 from tasks.seq2seq import pairs, rouge
 from tasks.task import DEV, STEMS, TEST, TRAIN, Evaluation, Task
-from training.evaluation import map_batches
-from training.job import Pass, token_pass
 
 NAMES = ("customization", "cnn_dm", "cnn_dm_original", "gigaword", "xsum")
 _DECODING_FLAGS = ("num_beams", "length_penalty", "min_tgt_length", "no_repeat_ngram_size", "select_topk")
 _TEXTS_AT_ONCE = 1024
 
 
-class WritingTask(Task):
-    """The lengths that all such tasks share."""
+class GenerationTask(Task):
+    """The base of the tasks that generate text. It works out the lengths of the source and the target."""
 
     own_flags: Sequence[str] = ("data_dir", "src_seq_length", "tgt_seq_length", "label_smoothing", "attend_padding")
 
-    def __init__(self, args: Settings, tokenizer: Tokenizer) -> None:
-        super().__init__(args, tokenizer)
-        if args.pretrained_bert:
-            raise MastercopyError(f"a BERT or RoBERTa cannot write text, as --task {args.task} needs.")
-        self.target_length = args.tgt_seq_length or max(2, args.seq_length // 4)
-        self.source_length = args.src_seq_length or args.seq_length - self.target_length
-        if args.src_seq_length and args.tgt_seq_length and "seq_length" in args.explicit:
-            ranks.log("Notice: --seq-length has no effect beside --src-seq-length and --tgt-seq-length.")
+    def __init__(self, args: Settings, spec: ModelSpec) -> None:
+        super().__init__(args, spec)
+        spec.require_language_model(f"--task {args.task}")
+        self.target_length = args.tgt_seq_length or max(2, spec.seq_length // 4)
+        self.source_length = spec.src_seq_length or spec.seq_length - self.target_length
+        if spec.src_seq_length and args.tgt_seq_length and "seq_length" in args.explicit:
+            report_no_effect(["--seq-length"], "beside --src-seq-length and --tgt-seq-length")
         lengths = self.source_length, self.target_length
-        if (max(lengths) if args.block_lm else sum(lengths)) > args.max_position_embeddings:
+        if (max(lengths) if spec.config.block_lm else sum(lengths)) > spec.config.max_position_embeddings:
             raise MastercopyError(
                 f"--src-seq-length {lengths[0]} and --tgt-seq-length {lengths[1]} do not fit the model's "
-                f"{args.max_position_embeddings} positions. Lower them, or raise --max-position-embeddings."
+                f"{spec.config.max_position_embeddings} positions. Lower them, or raise --max-position-embeddings."
             )
 
     def padded(self, part_a: Sequence[int] | Ids) -> Ids:
-        padding = self.source_length - len(part_a) if self.args.attend_padding else 0
+        """Pad a source to the source length under `--attend-padding`, and otherwise leave it as it is."""
+        padding = self.source_length - len(part_a) if self.spec.attend_padding else 0
         return ids([*part_a, *[self.tokenizer["eos"]] * padding])
 
 
 def as_lines(texts: Iterable[str]) -> str:
+    """Join texts into the contents of a file that has each on one line."""
     return "".join(" ".join(text.split()) + "\n" for text in texts)
 
 
-class Seq2Seq(WritingTask):
+class Seq2Seq(GenerationTask):
+    """Generating a target from a source, scored by ROUGE."""
+
     metric_names = tuple(rouge.KINDS)
 
-    def __init__(self, name: str, args: Settings, tokenizer: Tokenizer) -> None:
-        super().__init__(args, tokenizer)
-        self._name, self._rouge = name, rouge.Rouge()
-        self.own_flags = [
-            *self.own_flags,
-            *_DECODING_FLAGS,
-            *([] if args.select_topk else ["temperature", "top_k", "top_p"]),
-        ]
+    def __init__(self, name: str, args: Settings, spec: ModelSpec) -> None:
+        super().__init__(args, spec)
+        self._name = name
+        self._rouge = rouge.Rouge()
+        self.own_flags = [*self.own_flags, *_DECODING_FLAGS]
         self._before, self._after = self._frame()
         self._room = self.source_length - len(self._before) - len(self._after)
         if self._room < 1:
             raise MastercopyError("no room is left for the source. Raise --src-seq-length, or lower --tgt-seq-length.")
         if not args.select_topk:
+            self.own_flags += ["temperature", "top_k", "top_p"]
             ranks.log("Notice: evaluation samples its tokens, as in 2021. --select-topk takes the likeliest.")
         self._sources: dict[str, list[Ids]] = {}
         self._references: dict[str, list[str]] = {}
@@ -78,9 +80,10 @@ class Seq2Seq(WritingTask):
         self._articles: dict[str, str] = {}  # XSum's one file only lists them
 
     def _frame(self) -> tuple[list[int], list[int]]:
-        """What stands before and after the source."""
-        tokenizer, is_custom = self.tokenizer, self._name == "customization"
-        if not self.args.block_lm:
+        """Return the tokens that go before the source, and those that go after it."""
+        tokenizer = self.tokenizer
+        is_custom = self._name == "customization"
+        if not self.spec.config.block_lm:
             return [], tokenizer.encode("\nOutput:" if is_custom else "\nTL;DR:")
         if is_custom:
             return [tokenizer["ENC"]], [tokenizer["sMASK"], tokenizer["eos"]]
@@ -107,7 +110,7 @@ class Seq2Seq(WritingTask):
         return [pairs.Pair(pairs.without_treebank_escapes(s), t and pairs.without_treebank_escapes(t)) for s, t in read]
 
     def _encoded(self, texts: Sequence[str], most: int, keep_end: bool = False) -> tuple[list[Ids], int]:
-        """The texts' tokens, and how many were shortened."""
+        """Tokenise texts and cut each to `most` tokens. Also return how many were cut."""
         encoded: list[Any] = []  # int32, to halve the memory of a large corpus
         cut = 0
         for start in range(0, len(texts), _TEXTS_AT_ONCE):
@@ -117,13 +120,12 @@ class Seq2Seq(WritingTask):
         return encoded, cut
 
     def load(self, split: str) -> int:
-        read, is_custom = self._read(split), self._name == "customization"
+        read = self._read(split)
+        is_custom = self._name == "customization"
         if self._name == "xsum":
             self._articles[split] = ranks.digest(list(map(ranks.digest, read)))
-        space = " " if self.args.block_lm and not is_custom else ""
-        self._sources[split], cut = self._encoded(
-            [space + pair.source for pair in read], self._room, keep_end=is_custom
-        )
+        space = " " if self.spec.config.block_lm and not is_custom else ""
+        self._sources[split], cut = self._encoded([space + pair.source for pair in read], self._room, is_custom)
         report = f"{self.files(split)[0]}: {len(read):,} examples, {cut:,} sources shortened"
         if split == TRAIN:
             self._targets, cut = self._encoded([f" {pair.target}" for pair in read], self.target_length)
@@ -140,32 +142,32 @@ class Seq2Seq(WritingTask):
 
     def _request(self, split: str, index: int) -> Request:
         tokens = [*self._before, *self._sources[split][index].tolist(), *self._after]
-        if not self.args.block_lm:
+        if not self.spec.config.block_lm:
             return Request(index, tokens, [], self.target_length)
         return Request(index, self.padded(tokens), [len(tokens) - 2 if self._after else 1], self.target_length)
 
     def sample(self, index: int) -> Sample:
-        request, end = self._request(TRAIN, index), self.tokenizer["eop" if self.args.block_lm else "eos"]
+        request = self._request(TRAIN, index)
+        end = self.tokenizer["eop" if self.spec.config.block_lm else "eos"]
         target = [*self._targets[index].tolist(), end][: self.target_length]
-        if self.args.block_lm:
+        if self.spec.config.block_lm:
             return fill_in(request.tokens, [(request.masks[0], target)], self.tokenizer, close=False)
         return Sample.left_to_right([*request.tokens, *target], len(request.tokens))
 
     def training_length(self, example: int) -> int:
         return len(self._sources[TRAIN][example]) + len(self._targets[example])
 
-    def training_pass(self, examples: Sequence[int], epoch: int) -> Pass:
-        return token_pass([self.sample(index) for index in examples], self.args.label_smoothing)
+    def microbatch(self, examples: Sequence[int], epoch: int) -> Microbatch:
+        return token_microbatch([self.sample(index) for index in examples], self.args.label_smoothing)
 
     def evaluate(self, model: nn.Module, split: str) -> Evaluation:
-        decoder = Decoder(model, self.tokenizer, self.args, strategy_of(self.args, samples=not self.args.select_topk))
+        decoder = Decoder(model, self.tokenizer, self.args, strategy_of(self.args, not self.args.select_topk))
         requests = [self._request(split, index) for index in range(len(self._sources[split]))]
-        written = [
-            self.tokenizer.decode(tokens)
-            for (tokens,) in map_batches(model, requests, self.eval_batch_size, decoder.write)
-        ]
-        files, references = {f"{split}.jsonl.hyps": as_lines(written)}, self._references[split]
+        outputs = map_batches(model, requests, self.eval_batch_size, decoder.generate)
+        texts = [self.tokenizer.decode(tokens) for (tokens,) in outputs]
+        files = {f"{split}.jsonl.hyps": as_lines(texts)}
+        references = self._references[split]
         if not references:
             return Evaluation({}, files)
-        metrics = ranks.run_on_rank_0(lambda: self._rouge(references, written))
+        metrics = ranks.run_on_rank_0(lambda: self._rouge(references, texts))
         return Evaluation(metrics, files | {f"{split}.jsonl.refs": as_lines(references)})

@@ -4,9 +4,9 @@ from pathlib import Path
 import pytest
 
 from arguments import FINETUNE, GENERATE, PRETRAIN, Settings, as_settings, get_args, parse
-from arguments.parser import note_idle_flags
+from arguments.legacy import LEGACY_FLAGS
+from arguments.no_effect import report_unused_flags
 from arguments.settings import FLAGS, flag_name
-from arguments.unused import UNUSED
 from mastercopy import MastercopyError
 from tests.support.programs import pretrain
 
@@ -16,11 +16,11 @@ OUR_DEFAULTS = {"text_key": None, "train_data": (), "valid_data": (), "test_data
 def test_every_2021_flag_is_implemented_with_its_default_or_in_the_table(shared):
     recorded = json.loads((shared / "glm2021/flags.json").read_text())
     fields = {name: field for field, flag in FLAGS.items() for name in flag.names or [flag_name(field)]}
-    assert not fields.keys() & UNUSED.keys()
-    assert recorded["passed_by_scripts_but_not_defined"].keys() <= UNUSED.keys()
+    assert not fields.keys() & LEGACY_FLAGS.keys()
+    assert recorded["passed_by_scripts_but_not_defined"].keys() <= LEGACY_FLAGS.keys()
     for flag in recorded["flags"]:
-        if flag["name"] in UNUSED:
-            unused = UNUSED[flag["name"]]
+        if flag["name"] in LEGACY_FLAGS:
+            unused = LEGACY_FLAGS[flag["name"]]
             assert bool(unused.nargs) == (flag["type"] != "switch"), flag["name"]
             may_be_refused = ("Transformer-XL", "sentinel", "language filtering", "prompts")
             assert not (unused.refused and flag["used_by_shipped_scripts"]) or any(
@@ -49,7 +49,7 @@ def test_every_2021_command_parses_or_is_refused_for_a_listed_reason(shared):
                 assert args.flag_values()[name] == value
     for message, command in refusals:
         flag = message.split()[0]
-        listed = flag in UNUSED and UNUSED[flag].reason in message
+        listed = flag in LEGACY_FLAGS and LEGACY_FLAGS[flag].reason in message
         assert listed or "without a value" in (command["rejected_by_original"] or ""), (message, command["script"])
     assert len(refusals) < len(recorded["commands"]) / 4
 
@@ -87,10 +87,12 @@ def test_the_last_of_a_repeated_flag_wins_and_abbreviations_work():
 
 
 def test_no_flag_is_ignored_in_silence(capsys):
-    note_idle_flags(parse(FINETUNE, ["--lazy-loader", "--mem-length", "0", "--eval-iters", "3", "--loss-scale", "8"]))
+    args = parse(FINETUNE, ["--lazy-loader", "--mem-length", "0", "--eval-iters", "3", "--loss-scale", "8"])
+    report_unused_flags(FINETUNE, args.explicit, args.flag_values())
     said = capsys.readouterr().out
     assert all(
-        flag in said for flag in ("--lazy-loader", "--mem-length", "--eval-iters", "without --fp16: --loss-scale")
+        flag in said
+        for flag in ("--lazy-loader", "--mem-length", "--eval-iters", "--loss-scale has no effect without --fp16")
     )
     for flags, message in (
         ("--mem-length 10", "Transformer-XL"),

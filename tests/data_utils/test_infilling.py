@@ -11,14 +11,13 @@ from arguments import parse
 from data_utils import spans
 from data_utils.batching import ids
 from data_utils.infilling import BlankInfilling, Objectives, hide, hide_suffix
-from training.blueprint import settle
-from training.origin import Origin
+from model.spec import resolve_model_spec
 
 BYTES = ["--block-lm", "--tokenizer-type", "ByteTokenizer", "--task-mask"]
 
 
 def tokenizer_of(flags):
-    return settle(parse("", flags), Origin()).tokenizer
+    return resolve_model_spec(parse("", flags)).tokenizer
 
 
 def infilling(flags, draw_text):

@@ -10,16 +10,15 @@ from data_utils.tokenizer import Tokenizer, TokenizerSpec
 from data_utils.vocabularies import BERT, BPE, BYTE, find_vocabulary
 from mastercopy import MastercopyError
 from mastercopy.hub import model_file
-from training.blueprint import settle
-from training.origin import Origin
+from model.spec import resolve_model_spec
 
 
 def test_ids_match_the_recorded_ones(shared):
     path = ["--tokenizer-path", str(shared / "data/chinese/cog-pretrain.model")]
     for entry in json.loads((shared / "glm2021/tokenizers.json").read_text()):
-        blueprint = settle(parse("", entry["flags"] + path), Origin())
-        tokenizer = blueprint.tokenizer
-        assert (tokenizer.num_tokens, blueprint.config.vocab_size) == (entry["num_tokens"], entry["padded_vocab_size"])
+        spec = resolve_model_spec(parse("", entry["flags"] + path))
+        tokenizer = spec.tokenizer
+        assert (tokenizer.num_tokens, spec.config.vocab_size) == (entry["num_tokens"], entry["padded_vocab_size"])
         assert {**tokenizer.commands, "pad": tokenizer["eos"]} == {c["name"]: c["id"] for c in entry["command_tokens"]}
         for case in entry["encodings"]:
             assert tokenizer.encode(case["text"]) == case["ids"]

@@ -9,11 +9,10 @@ import pytest
 import torch
 
 from commands import grid
-from data_utils.batching import SequenceInfo
-from fp16.attention import attention
+from kernels import PackedAttention, attention
+from kernels.sequences import SequenceInfo
 from mastercopy.device import current_device
-from model.cache import KeyValueCache
-from model.visibility import visibility_of
+from model.kv_cache import KeyValueCache
 from tests.gpu.support import FP16, needs
 from tests.support.launch import ROOT, launch, on_gpus
 from tests.support.programs import NO_DROPOUT, logged, manifest, moments, pretrain, relative_error, weights
@@ -97,18 +96,18 @@ def _attention_backends():
         return sorted({name.split()[0] for name in counts.attention})
 
     def qkv(tokens):
-        return torch.ones(tokens, 3, 2, 64, dtype=torch.bfloat16, device=current_device())
+        return torch.ones(3, tokens, 2, 64, dtype=torch.bfloat16, device=current_device())
 
     def packed(*sequences, dropout=0.1):
-        visibility_of(sequences, current_device()).attend(qkv(sum(each.length for each in sequences)), dropout, 1.0)
+        PackedAttention(sequences).attend(*qkv(sum(each.length for each in sequences)), dropout, 1.0)
 
     def decode():
         cache = KeyValueCache([SequenceInfo(127)], 1, 1, current_device())
-        cache.attend(qkv(127), 0.0, 1.0)
+        cache.attend(*qkv(127), 0.0, 1.0)
         cache.advance([0])
-        cache.attend(qkv(1), 0.0, 1.0)
+        cache.attend(*qkv(1), 0.0, 1.0)
 
-    one_query = qkv(1).permute(1, 2, 0, 3).unsqueeze(1)
+    one_query = qkv(1).transpose(1, 2).unsqueeze(1)
     found = {
         "pretraining": backends(lambda: packed(SequenceInfo(256), SequenceInfo(256))),
         "a length that may never recur": backends(lambda: packed(SequenceInfo(77), SequenceInfo(30))),

@@ -74,8 +74,8 @@ def test_nor_does_the_model_pass_through_the_host_as_it_is_built():
 
 
 def _while_writing():
-    seen, write = [], Decoder.write
-    Decoder.write = lambda *args: seen.append(_fp32_values()) or write(*args)
+    seen, write = [], Decoder.generate
+    Decoder.generate = lambda *args: seen.append(_fp32_values()) or write(*args)
     return seen
 
 

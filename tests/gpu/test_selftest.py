@@ -15,12 +15,12 @@ import torch
 
 import commands
 from commands.selftest import kernels, rank, training
-from fp16 import arithmetic
+from engines import random_state
+from kernels import widened
 from mastercopy import ranks
 from mastercopy.live.state import LiveState
 from tests.gpu.support import on_standin
 from tests.support.launch import HAS_REAL_GPU, HIDDEN_GPUS, launch, on_gpus
-from training import random_state
 
 
 @pytest.mark.gpu
@@ -82,8 +82,8 @@ def test_the_compiled_layer_is_checked_whole_after_a_tensor_parallel_run():
 
 def _bad_kernels_on_rank_1():
     if os.environ["RANK"] == "1":
-        backward, attend = arithmetic._Linear.backward, kernels.KeyValueCache.attend
-        arithmetic._Linear.backward = lambda ctx, grad: backward(ctx, 1.01 * grad)
+        backward, attend = widened.Linear.backward, kernels.KeyValueCache.attend
+        widened.Linear.backward = lambda ctx, grad: backward(ctx, 1.01 * grad)
         kernels.KeyValueCache.attend = lambda *args: attend(*args).index_fill(-1, torch.tensor(5), torch.nan)
 
 
@@ -104,7 +104,7 @@ def _lost_random_state():
 
 def _unequal_ranks():
     sample = training._sample
-    job = training._Job.next_step
+    job = training._Job.next_batch
 
     def spoilt(self, progress):
         training._sample = lambda step, number: sample(step, number + ranks.rank())
@@ -113,7 +113,7 @@ def _unequal_ranks():
         finally:
             training._sample = sample
 
-    training._Job.next_step = spoilt
+    training._Job.next_batch = spoilt
 
 
 @pytest.mark.parametrize(

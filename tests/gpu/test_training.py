@@ -26,7 +26,7 @@ from tests.support.programs import (
     tool,
     weights,
 )
-from training.loop import Trainer
+from training.checkpointer import Checkpointer
 
 pytestmark = pytest.mark.gpu
 
@@ -68,18 +68,18 @@ def base(tmp_path_factory):
 def _saving_both_ways():
     """Each checkpoint is written as the loop waits, and again in the background. Tensors go in several pieces."""
     relay._PIECE_VALUES = 5000
-    save, devices = Trainer.save, []
+    save, devices = Checkpointer.save, []
 
-    def twice(trainer, *args, **keywords):
-        devices.extend(str(parameter.device.type) for parameter in unwrap(trainer.model).parameters())
-        save(trainer, *args, **keywords)
-        blocking = trainer.args
-        trainer.args = replace(blocking, async_save=True, experiment_name="background")
-        save(trainer, str(trainer.progress.iteration))
-        trainer.wait_for_save()
-        trainer.args = blocking
+    def twice(saver, *args, **keywords):
+        devices.extend(str(parameter.device.type) for parameter in unwrap(saver.state.model).parameters())
+        save(saver, *args, **keywords)
+        blocking = saver.args
+        saver.args = replace(blocking, async_save=True, experiment_name="background")
+        save(saver, str(saver.progress.iteration))
+        saver.wait()
+        saver.args = blocking
 
-    Trainer.save = twice
+    Checkpointer.save = twice
     return devices
 
 

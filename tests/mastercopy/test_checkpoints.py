@@ -166,7 +166,7 @@ def test_nothing_points_outside_its_folder():
 
 
 def test_every_flipped_bit_and_truncation_is_caught():
-    from training.origin import open_source
+    from utils import open_source
 
     pretrain("--train-iters 1 --tokenizer-type BertWordPieceTokenizer --hidden-size 4").succeeded()
     files, rng = sorted(Path("ck/glm/1").iterdir()), random.Random(0)

@@ -16,9 +16,9 @@ from mastercopy import CheckpointError
 from mastercopy.sources.pickles import read_pickle
 from tasks.choices.losses import choice_scores, summed_loss
 from tests.support.launch import launch
-from tests.support.models import recorded_model, sample_of
+from tests.support.models import packed, recorded_model, sample_of
 from tests.support.programs import assert_same_tensors, finetune, manifest, moments, weights
-from training.origin import open_source
+from utils import open_source
 
 FOLDERS = (
     "a_fp32 b_fp16 b2_fp16_aged c_mp2 c2_change_mp d_cloze_may2021 d2_cloze_2023 d3_classifier e_release f_zero2_bf16"
@@ -54,7 +54,9 @@ def test_the_classifier_head_gives_its_logits(shared):
     rows = list(zip(tensors["cls_input_ids"], tensors["cls_position_ids"], tensors["cls_sep"].tolist(), strict=True))
     for pool, place in {"cls": lambda sep: 0, "start": lambda sep: sep, "pad": lambda sep: sep - 1}.items():
         batch = pack([sample_of(ids, positions, sep, [place(sep)], [0]) for ids, positions, sep in rows])
-        torch.testing.assert_close(recorded_model(folder, 3)(batch), tensors[f"cls_logits_{pool}"], atol=1e-4, rtol=0)
+        torch.testing.assert_close(
+            packed(recorded_model(folder, 3))(batch).logits, tensors[f"cls_logits_{pool}"], atol=1e-4, rtol=0
+        )
 
 
 @pytest.mark.parametrize("penalty", [0, 1])
@@ -69,7 +71,9 @@ def test_cloze_scores_and_all_four_losses(shared, penalty):
         for ids, p, sep, mask, targets in zip(*fields, strict=True)
     ]
     scores = choice_scores(
-        recorded_model(folder)(pack(samples)), tensors["cloze_logit_mask"].sum(-1).long().tolist(), penalty
+        packed(recorded_model(folder))(pack(samples)).log_probs,
+        tensors["cloze_logit_mask"].sum(-1).long().tolist(),
+        penalty,
     )
     torch.testing.assert_close(scores, tensors[f"cloze_scores_lp{penalty}"], atol=1e-4, rtol=0)
     for kind in ("cross_entropy", "hinge", "generative", "mix"):

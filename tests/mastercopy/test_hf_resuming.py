@@ -189,7 +189,7 @@ def _with_lost_originals(output, resume=None):
 def test_a_trained_tensor_whose_original_is_lost_stays_marked():
     architectures.save_base("llama")
     output = launch(_with_lost_originals, 2, "out").succeeded().output
-    assert output.count("only half precision was to be had") == 1
+    assert output.count("only half-precision values exist") == 1
     shutil.copytree("moved", "base")
     launch(_with_lost_originals, 2, "resumed", "out/checkpoint-2").succeeded()
     for run in ("out", "resumed"):

@@ -235,7 +235,7 @@ def _frozen_without_its_source():
 
 def test_frozen_weights_whose_source_is_gone_are_marked():
     hf.save_bert()
-    assert "only half precision was to be had" in launch(_frozen_without_its_source, 2).succeeded().output
+    assert "only half-precision values exist" in launch(_frozen_without_its_source, 2).succeeded().output
     assert "widened bf16" in tool("inspect", "everything")["values_by_precision"]
     assert tool("diff", "moved", "everything")["only_rounding"]
 

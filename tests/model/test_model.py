@@ -8,10 +8,12 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import mpu
 from data_utils.batching import Sample, pack, share_context
-from model import RunOptions, glm, visibility
-from model.flops import training_flops
-from model.visibility import AllAtOnce
-from tests.support.models import pretrained, random_model, recorded_model, sample_of
+from kernels import dispatch
+from kernels.packed_attention import PaddedAttention
+from kernels.sequences import attention_mask
+from model import RunOptions
+from model.registry import family_of
+from tests.support.models import packed, pretrained, random_model, recorded_model, sample_of
 
 
 def gradients(model, loss):
@@ -20,10 +22,10 @@ def gradients(model, loss):
     return [parameter.grad for parameter in model.parameters()]
 
 
-@pytest.fixture(params=["one by one", "all at once"])
+@pytest.fixture(params=["looped", "padded"])
 def _either_attention(request, monkeypatch):
-    if request.param == "all at once":  # the way of a GPU, here on any device
-        monkeypatch.setattr(glm, "visibility_of", AllAtOnce.of_packed)
+    if request.param == "padded":  # the way of a GPU, here on any device
+        monkeypatch.setattr(dispatch, "LoopedAttention", PaddedAttention.of)
 
 
 def test_logits_match_the_2021_codebase(shared):
@@ -54,10 +56,10 @@ def test_packed_and_padded_batches_agree(seps, device):
         sample_of(ids[i, :n], positions[i, :, :n], seps[i], places[counted[i]], targets[i, counted[i]])
         for i, n in enumerate(lengths)
     ]
-    packed = -model(pack(samples).to(device)).mean()
+    unpadded = -packed(model)(pack(samples).to(device)).log_probs.mean()
     (logits,) = model(ids.to(device), positions.to(device), torch.tensor(seps))
     padded = F.cross_entropy(logits.cpu()[counted], targets[counted]).to(device)
-    torch.testing.assert_close((packed, gradients(model, packed)), (padded, gradients(model, padded)))
+    torch.testing.assert_close((unpadded, gradients(model, unpadded)), (padded, gradients(model, padded)))
 
 
 def test_the_padded_call_takes_a_scalar_or_a_matrix_as_its_mask():
@@ -71,21 +73,23 @@ def test_the_padded_call_takes_a_scalar_or_a_matrix_as_its_mask():
 @pytest.mark.usefixtures("_either_attention")
 @pytest.mark.parametrize("sep", [0, 4])
 def test_a_shared_context_gives_the_same_scores_and_gradients(sep, device):
-    model, context = random_model().to(device), [3, 1, 4, 1, 5, 9]
+    model, context = packed(random_model()).to(device), [3, 1, 4, 1, 5, 9]
     choices = [
         replace(Sample.left_to_right([*context, *ending], 6), sep=sep) for ending in ([2, 6, 5], [3], [5, 8], [2, 7])
     ]
     (joined,) = share_context(choices)
     assert len(joined.tokens) == 6 + 2 + 0 + 1 + 1
-    together, apart = model(pack([joined]).to(device)), model(pack(choices).to(device))
+    together, apart = (model(pack(each).to(device)).log_probs for each in ([joined], choices))
     torch.testing.assert_close(
         (together, gradients(model, together.sum())), (apart, gradients(model, apart.sum())), atol=1e-4, rtol=1e-4
     )
 
 
 def test_label_word_logits_are_those_of_the_whole_vocabulary():
-    model, samples = random_model(), [Sample.left_to_right([1, 2, 3, 4])]
-    torch.testing.assert_close(model(pack(samples, [7, 2])), model(replace(pack(samples), targets=None))[:, [7, 2]])
+    model, samples = packed(random_model()), [Sample.left_to_right([1, 2, 3, 4])]
+    torch.testing.assert_close(
+        model(pack(samples, [7, 2])).logits, model(replace(pack(samples), targets=None)).logits[:, [7, 2]]
+    )
 
 
 @pytest.mark.parametrize(
@@ -94,19 +98,19 @@ def test_label_word_logits_are_those_of_the_whole_vocabulary():
 def test_recomputation_and_attention_scale_change_nothing(change, device):
     results, batch = [], pack([Sample.left_to_right(range(20)), Sample.left_to_right(range(7))]).to(device)
     for options in (RunOptions(0.2, 0.2), RunOptions(0.2, 0.2, **change)):
-        model = random_model(options).to(device)
+        model = packed(random_model(options)).to(device)
         mpu.model_parallel_cuda_manual_seed(3)
-        results.append([gradients(model, model(batch).sum()) for _ in range(2)])
+        results.append([gradients(model, model(batch).log_probs.sum()) for _ in range(2)])
     torch.testing.assert_close(*results)
 
 
-@pytest.mark.parametrize("stretch", [0, 1])
-def test_a_last_layer_on_the_scored_tokens_alone_changes_nothing(stretch, device):
-    model = random_model(RunOptions(layers_per_checkpoint=stretch)).to(device)
+@pytest.mark.parametrize("per_checkpoint", [0, 1])
+def test_a_last_layer_on_the_scored_tokens_alone_changes_nothing(per_checkpoint, device):
+    model = packed(random_model(RunOptions(layers_per_checkpoint=per_checkpoint))).to(device)
     batch = replace(pack([Sample.left_to_right(range(9), 7), Sample.bidirectional(range(5), 2)]), targets=None).to(
         device
     )
-    few, every = model(batch), model(replace(batch, scored=torch.arange(13, device=device)))[batch.scored]
+    few, every = model(batch).logits, model(replace(batch, scored=torch.arange(13, device=device))).logits[batch.scored]
     weights = torch.randn_like(few)
     found, wanted = ((each, gradients(model, (each * weights).sum())) for each in (few, every))
     torch.testing.assert_close(found, wanted, atol=1e-4, rtol=1e-4)
@@ -114,11 +118,11 @@ def test_a_last_layer_on_the_scored_tokens_alone_changes_nothing(stretch, device
 
 @pytest.mark.parametrize("words", [None, [1, 2]])
 def test_the_flop_count_is_pytorchs_less_what_a_mask_hides(words):
-    model = random_model()
+    model = packed(random_model())
     choices = [replace(Sample.left_to_right([3, 1, 4, 1, *ending], 4), sep=2) for ending in ([2, 6, 5], [3, 3])]
     batch = pack([*share_context(choices), Sample.bidirectional(range(5))], words)
     with FlopCounterMode(display=False) as counter:
-        model(batch).sum().backward()
+        model(batch)[0 if words else 1].sum().backward()
     dense = sum(count for op, count in counter.get_flop_counts()["Global"].items() if "attention" not in str(op))
-    pairs = sum(int(visibility._visible([extent], torch.device("cpu")).sum()) for extent in batch.sequences)
-    assert training_flops(model.config, batch) == dense + 3 * 2 * 2 * pairs * 16 * 2
+    pairs = sum(int(attention_mask([extent], torch.device("cpu")).sum()) for extent in batch.sequences)
+    assert family_of(model.config).training_flops(model.config, batch) == dense + 3 * 2 * 2 * pairs * 16 * 2

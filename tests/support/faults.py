@@ -96,6 +96,6 @@ def assert_resumes_from_a_whole_checkpoint(tag, name, flags, ranks):
     assert NativeCheckpoint(locate(folder.path, prefer_best=tag == BEST)).record["iteration"] in (1, 2, 3)
     outcome = run(tag, f"{flags} --experiment-name {name}", ranks, every_validation_is_better).succeeded()
     assert f"after iteration {max(found)}." in outcome.output
-    assert "passes over" not in outcome.output
+    assert "resuming skips" not in outcome.output
     assert [path.name for path in folder.path.glob(".*") if path.is_dir()] == []
     return max(found)

@@ -7,8 +7,10 @@ from data_utils.batching import Sample
 from mastercopy.live.state import LiveState
 from mastercopy.loading import load_weights
 from model import GLMModel, ModelConfig
+from model.glm.model import GLM
+from model.spec import ModelSpec
 from train_utils import get_model, load_pretrained
-from training.origin import open_source
+from utils import open_source
 
 
 def random_model(options=None, block_lm=True):
@@ -29,6 +31,19 @@ def recorded_model(folder, num_classes=None):
     model = GLMModel(ModelConfig(2, 32, 4, 64, 256, True, num_classes))
     load_weights(LiveState(model), open_source(str(folder)))
     return model.eval()
+
+
+def packed(model):
+    """A script's model with the call of our programs, on packed batches. It shares the weights."""
+    twin = GLM.__new__(GLM)
+    twin.__dict__ = model.__dict__
+    return twin
+
+
+def spec_of(args, tokenizer):
+    """The flags' model, with a tokenizer that the test made."""
+    config = ModelConfig(1, 8, 1, args.max_position_embeddings, tokenizer.rows_needed, tokenizer.spec.block_lm)
+    return ModelSpec(config, tokenizer, args.seq_length, args.attend_padding, args.src_seq_length)
 
 
 def sample_of(tokens, positions, sep, scored, targets):

@@ -25,18 +25,19 @@ def live_masters():
     seen = {}
 
     def look(trainer):
-        trained = {name: p for name, p in unwrap(trainer.model).named_parameters() if p.requires_grad}
+        trained = {name: p for name, p in unwrap(trainer.engine.model).named_parameters() if p.requires_grad}
         if trainer.args.zero_stage:
             from deepspeed.utils import safe_get_full_fp32_param
 
             masters = {name: safe_get_full_fp32_param(parameter) for name, parameter in trained.items()}
         else:
             order = sorted(trained, key=lambda name: name.endswith("bias") or "layernorm" in name.lower())
-            adam = getattr(trainer.optimizer, "optimizer", trainer.optimizer)
+            adam = getattr(trainer.engine.optimizer, "optimizer", trainer.engine.optimizer)
             masters = dict(zip(order, [p for group in adam.param_groups for p in group["params"]], strict=True))
         seen.update({name: master.detach().cpu().clone() for name, master in masters.items()})
 
     after("save", look)
+    after("_stop_early", look)
     return seen
 
 
@@ -65,16 +66,16 @@ def poison(name, iterations, rank=0):
             due = trainer.progress.iteration + 1 in iterations and dist.get_rank() == rank
             return torch.full_like(grad, math.inf) if due else grad
 
-        unwrap(trainer.model).get_parameter(name).register_hook(spoil)
+        unwrap(trainer.engine.model).get_parameter(name).register_hook(spoil)
 
     after("__init__", install)
 
 
 def samples_seen():
     """The tokens of each sample that this rank trains on, by iteration."""
-    from tasks.pretraining import Pretraining
+    from training.pretraining import Pretraining
 
-    seen, original = {}, Pretraining.next_step
+    seen, original = {}, Pretraining.next_batch
 
     def patched(job, progress):
         count, passes = original(job, progress)
@@ -85,5 +86,5 @@ def samples_seen():
         ]
         return count, passes
 
-    Pretraining.next_step = patched
+    Pretraining.next_batch = patched
     return seen

@@ -10,6 +10,7 @@ from sklearn.metrics import accuracy_score, f1_score
 
 from arguments import FINETUNE, parse
 from data_utils.row import Row
+from model.spec import resolve_model_spec
 from tasks.choices import metrics
 from tasks.choices.pattern import shortened
 from tasks.registry import find_task
@@ -19,7 +20,7 @@ from tasks.superglue.wsc import WSC
 from tests.data_utils.test_corpus import bytes_tokenizer
 from tests.support import spies
 from tests.support.launch import ROOT
-from tests.support.models import pretrained
+from tests.support.models import pretrained, spec_of
 from tests.support.programs import (
     SHAPE,
     assert_same_tensors,
@@ -32,6 +33,7 @@ from tests.support.programs import (
     weights,
     write_lines,
 )
+from utils import open_source
 
 
 def result(name, file="test_results.json"):
@@ -40,7 +42,7 @@ def result(name, file="test_results.json"):
 
 def task_of(name, flags, block_lm=True):
     args = parse(FINETUNE, f"{'--block-lm' * block_lm} --cloze-eval {flags}".split())
-    return find_task(name)(args, bytes_tokenizer(block_lm))
+    return find_task(name)(args, spec_of(args, bytes_tokenizer(block_lm)))
 
 
 @given(st.lists(st.tuples(st.integers(0, 2), st.integers(0, 2)), min_size=1))
@@ -109,7 +111,7 @@ def test_a_left_to_right_model_scores_the_text_from_the_blank_onward():
         ids = torch.tensor(list(f"Up? {word}, It rose.".encode()))
         wanted.append(model(ids[None, :-1])[0][0].log_softmax(1).gather(1, ids[1:, None])[2:].sum())
     torch.testing.assert_close(
-        task.scores(model.to(torch.accelerator.current_accelerator() or "cpu"), task.texts["dev"])[0].cpu(),
+        task.scores(packed(model).to(torch.accelerator.current_accelerator() or "cpu"), task.texts["dev"])[0].cpu(),
         torch.stack(wanted),
     )
 
@@ -250,7 +252,7 @@ def test_an_encoder_sees_what_transformers_would_show_it(kind, tokenizer):
     args = parse(FINETUNE, ["--load-pretrained", "ck/glm", "--pretrained-bert", "--data-dir", "cb"])
     model = get_model(args, "classification", num_labels=3).eval()
     load_pretrained(model, "ck/glm", args)
-    task = find_task("CB")(args, model.tokenizer)
+    task = find_task("CB")(args, resolve_model_spec(args, [open_source("ck/glm")]))
     task.load("dev")
     rows = json_lines("cb/val.jsonl")
     inputs = AutoTokenizer.from_pretrained(tokenizer)(

@@ -17,15 +17,16 @@ from data_utils.infilling import fill_in
 from data_utils.tokenizer import Tokenizer, TokenizerSpec
 from data_utils.vocabularies import BERT, find_vocabulary
 from mastercopy.device import current_device
-from model import GLMModel, ModelConfig
+from model import ModelConfig
+from model.glm.model import GLM
+from tasks.evaluation import evaluating, run_model
 from tasks.generation.decoder import Decoder, Request
 from tasks.generation.prompts import completed, request_for
 from tasks.generation.search import Search, Strategy
 from tests.data_utils.test_corpus import bytes_tokenizer
 from tests.support.launch import launch
-from tests.support.models import pretrained
+from tests.support.models import packed, pretrained, spec_of
 from tests.support.programs import SHAPE, pretrain, tool, weights
-from training.evaluation import evaluating, run
 
 PROMPTS = [
     f"{start} {rest}"
@@ -45,11 +46,11 @@ STRATEGIES = {
 def assert_writes_like_transformers(name, ours, theirs, length):
     from transformers import GPT2LMHeadModel
 
-    model, reference = pretrained(name).to(current_device()), GPT2LMHeadModel.from_pretrained(name)
+    model, reference = packed(pretrained(name)).to(current_device()), GPT2LMHeadModel.from_pretrained(name)
     prompts, end = model.tokenizer.encode_batch(PROMPTS), model.tokenizer["eos"]
     with evaluating(model):
         requests = [Request(n, tokens, [], length, avoids_own_ngrams=True) for n, tokens in enumerate(prompts)]
-        written = Decoder(model, model.tokenizer, Settings(), Strategy(**ours)).write(requests)
+        written = Decoder(model, model.tokenizer, Settings(), Strategy(**ours)).generate(requests)
     for tokens, (found,) in zip(prompts, written, strict=True):
         ids = torch.tensor([tokens])
         wanted = reference.generate(
@@ -80,16 +81,16 @@ def test_a_small_model_that_often_ends_writes_what_transformers_writes(strategy)
 @pytest.mark.parametrize("beams", [1, 3])
 def test_cached_and_uncached_glm_decoding_agree(beams):
     tokenizer, strategy = bytes_tokenizer(), Strategy(beams, length_penalty=1.0)
-    model = GLMModel(ModelConfig(2, 16, 2, 40, 263, True)).to(current_device())
+    model = GLM(ModelConfig(2, 16, 2, 40, 263, True)).to(current_device())
     for parameter in model.parameters():
         parameter.data.normal_(std=0.5)
     args = Settings(block_lm=True, max_position_embeddings=40, tgt_seq_length=9)
     requests = [
-        request_for(text, 0, "", args, tokenizer)
+        request_for(text, 0, "", args, spec_of(args, tokenizer))
         for text in ("a [MASK] and [MASK] c", "go on", "[MASK] is the longest of the three")
     ]
     with evaluating(model):
-        cached = Decoder(model, tokenizer, args, strategy).write(requests)
+        cached = Decoder(model, tokenizer, args, strategy).generate(requests)
         for request, found in zip(requests, cached, strict=True):
             done = []
             for _ in request.masks:
@@ -100,7 +101,7 @@ def test_cached_and_uncached_glm_decoding_agree(beams):
                         for b in search.beams
                     ]
                     batch = pack([replace(sample, scored=sample.scored[-1:]) for sample in samples])
-                    search.extend(run(model, replace(batch, targets=None)).log_softmax(1))
+                    search.extend(run_model(model, replace(batch, targets=None)).logits.log_softmax(1))
                 done.append(search.best)
             assert found == done
 

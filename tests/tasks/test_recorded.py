@@ -9,11 +9,11 @@ import pytest
 import torch
 
 from arguments import FINETUNE, parse
+from model.spec import resolve_model_spec
 from tasks.registry import find_task
 from tests.support.launch import launch
+from tests.support.models import spec_of
 from tests.support.programs import json_lines, logged, run_program, write_lines
-from training.blueprint import settle
-from training.origin import Origin
 
 TASKS = ["BoolQ", "CB", "COPA", "MultiRC", "ReCoRD", "RTE", "WiC", "WSC"]
 TOKENIZERS = {"bert": [], "roberta": ["--tokenizer-type", "GPT2BPETokenizer", "--tokenizer-model-type", "roberta"]}
@@ -21,7 +21,7 @@ TOKENIZERS = {"bert": [], "roberta": ["--tokenizer-type", "GPT2BPETokenizer", "-
 
 @cache
 def tokenizer_named(name):
-    return settle(parse("", ["--block-lm", *TOKENIZERS[name]]), Origin()).tokenizer
+    return resolve_model_spec(parse("", ["--block-lm", *TOKENIZERS[name]])).tokenizer
 
 
 def fewglue(shared, task):
@@ -51,7 +51,8 @@ def test_cloze_inputs_match_token_for_token(shared, name):
         write_lines(f"data/{'train' if case['split'] == 'train' else 'val'}.jsonl", [rows[case["row_idx"]]])
         flags = "--block-lm --cloze-eval --truncation glm --data-dir data"
         flags += f" --pattern-id {case['pattern_id']} --seq-length {case['seq_length']}"
-        task = find_task(name)(parse(FINETUNE, flags.split() + case["extra_flags"]), tokenizer_named(case["tokenizer"]))
+        args = parse(FINETUNE, flags.split() + case["extra_flags"])
+        task = find_task(name)(args, spec_of(args, tokenizer_named(case["tokenizer"])))
         task.load(case["split"])
         examples, uid = task.examples[case["split"]], case["uid"]
         if name == "MultiRC":
@@ -70,7 +71,7 @@ def test_cloze_inputs_match_token_for_token(shared, name):
         found = [as_recorded(task.encoding.sample(text), case["kind"] == "single_token") for text in texts]
         assert found == case["sequences"], (uid, case["pattern_id"], case["tokenizer"])
         assert list(task.dataset.answers(example)) == case["choices"]
-        assert task.encoding.words == case.get("choice_token_ids")
+        assert task.encoding.label_ids == case.get("choice_token_ids")
         assert example.label == case["label"] or (name, case["split"]) == ("ReCoRD", "dev")  # which has no one label
 
 

@@ -18,7 +18,7 @@ from tasks.seq2seq.pairs import XSUM_SPLITS
 from tasks.seq2seq.rouge import Rouge
 from tests.data_utils.test_corpus import bytes_tokenizer
 from tests.support.launch import launch, on_ranks
-from tests.support.models import pretrained
+from tests.support.models import pretrained, spec_of
 from tests.support.programs import NO_DROPOUT, QUICK, SHAPE, manifest, pretrain, run_program, tool, write_lines
 
 PAIRS = {"qqq qq": "boat", "zz zzzz": "the river", "kkkk": "night"}
@@ -39,9 +39,8 @@ def result(name="glm"):
 
 
 def task_of(name, flags):
-    return find_task(name)(
-        parse(FINETUNE, f"--task {name} --block-lm --data-dir data {flags}".split()), bytes_tokenizer()
-    )
+    args = parse(FINETUNE, f"--task {name} --block-lm --data-dir data {flags}".split())
+    return find_task(name)(args, spec_of(args, bytes_tokenizer()))
 
 
 @pytest.fixture

@@ -27,10 +27,10 @@ STAGES = [
     ("save", "", 0, "mastercopy.publishing:publish"),
     ("load", ZERO, 1, "mastercopy.live.state:LiveState.write"),
     ("evaluate", ZERO, 1, "tasks.choices.task:ChoiceTask.evaluate"),
-    ("decode", TP, 1, "tasks.generation.decoder:Decoder.write"),
+    ("decode", TP, 1, "tasks.generation.decoder:Decoder.generate"),
 ]
 MORE_STAGES = [
-    ("save", "", 1, "training.random_state:capture"),
+    ("save", "", 1, "engines.random_state:capture"),
     ("save", ZERO, 1, "mastercopy.live.state:LiveState.check"),
     ("save", ZERO, 0, "mastercopy.live.state:LiveState.runs"),
     ("save", "", 0, "mastercopy.runfolder:RunFolder.prepare"),
@@ -51,16 +51,16 @@ MORE_STAGES = [
     ("load", ZERO, 0, "mastercopy.tensorfile:TensorFiles.read"),
     ("load", TP, 1, "mastercopy.live.split:Split.own_shard"),
     ("load", ZERO, 1, "mastercopy.live.state:LiveState.write_optimizer"),
-    ("load", "", 1, "training.random_state:restore"),
+    ("load", "", 1, "engines.random_state:restore"),
     ("step", "", 1, "training.loop:Trainer.step"),
     ("step", ZERO, 0, "torch:Tensor.backward"),
-    ("step", "", 1, "tasks.pretraining:Pretraining.evaluate"),
-    ("evaluate", "", 1, "training.evaluation:from_each_copy"),
-    ("evaluate", TP, 0, "model:GLMModel.forward"),
+    ("step", "", 1, "training.pretraining:Pretraining.evaluate"),
+    ("evaluate", "", 1, "tasks.evaluation:gather_data_parallel"),
+    ("evaluate", TP, 0, "model.glm.model:GLM.forward"),
     ("evaluate", "", 0, "tasks.choices.dataset:Dataset.metrics"),
-    ("evaluate", "", 1, "tasks.finetuning:Finetuning.evaluate_best"),
-    ("decode", "", 1, "tasks.generation.decoder:Decoder.write"),
-    ("decode", TP, 0, "model:GLMModel.forward"),
+    ("evaluate", "", 1, "training.finetuning:Finetuning.report"),
+    ("decode", "", 1, "tasks.generation.decoder:Decoder.generate"),
+    ("decode", TP, 0, "model.glm.model:GLM.forward"),
     ("decode", "", 0, "generate_samples:completed"),
 ]
 
@@ -128,16 +128,16 @@ def test_an_error_on_one_rank_ends_both(base, kind, layout, victim, place):
 
 
 def _overflow_on_rank_one():
-    from model import GLMModel
+    from model.glm.model import GLM
 
-    forward = GLMModel.forward
+    forward = GLM.forward
 
     def patched(*args, **keywords):
         Path("failed").touch()
         result = forward(*args, **keywords)
-        return result * torch.inf if os.environ["RANK"] == "1" else result
+        return result._replace(logits=result.logits * torch.inf) if os.environ["RANK"] == "1" else result
 
-    GLMModel.forward = patched
+    GLM.forward = patched
 
 
 def test_an_overflow_on_the_prompts_of_one_rank_ends_both(base):

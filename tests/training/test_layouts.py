@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from data_utils.batching import ids
-from fp16 import arithmetic
+from kernels import widened
 from tests.conftest import write_data
 from tests.support import spies
 from tests.support.models import pretrained
@@ -125,7 +125,7 @@ def plain_runs(base):
 def _batches():
     from tasks import pretraining
 
-    steps, original = [], pretraining.token_pass
+    steps, original = [], pretraining.token_microbatch
 
     def noting(samples):
         def tensor(values):
@@ -140,7 +140,7 @@ def _batches():
         del steps[3:]
         return original(samples)
 
-    pretraining.token_pass = noting
+    pretraining.token_microbatch = noting
     return steps
 
 
@@ -283,11 +283,10 @@ def test_a_rank_left_without_samples_changes_nothing(engine):
 
 
 def _product_dtypes():
-    seen, product = [], arithmetic._product
-    arithmetic._product = lambda left, right, bias=None: (
-        seen.append((str(left.dtype), len(right))) or product(left, right, bias)
+    seen, forward = [], widened.Linear.forward
+    widened.Linear.forward = lambda ctx, rows, weight, *more: (
+        seen.append((str(rows.dtype), len(weight))) or forward(ctx, rows, weight, *more)
     )
-    arithmetic.cpu_multiplies_in = lambda dtype: True
     return seen
 
 

@@ -186,16 +186,16 @@ def test_a_global_batch_size_gives_the_same_run_on_any_number_of_ranks(run):
 
 def _passes():
     """The number of samples in each training pass of this rank."""
-    from training import job
+    from engines import microbatch
 
-    sizes, shares = [], job._shares
+    sizes, shares = [], microbatch._shards
 
     def patched(*args):
         found = shares(*args)
         sizes.extend(each.stop - each.start for each in found)
         return found
 
-    job._shares = patched
+    microbatch._shards = patched
     return sizes
 
 

@@ -4,9 +4,9 @@ import shutil
 
 import pytest
 
+from engines.microbatch import balanced_local_shards
 from tests.support.launch import on_ranks
 from tests.support.programs import NO_DROPOUT, assert_same_files, logged, pretrain
-from training.job import own_balanced_shares
 
 SIZES = [90, 80, 70, 9, 8, 7, 6, 5, 4, 3, 2]
 
@@ -14,7 +14,7 @@ needs_a_compiler = pytest.mark.skipif(not shutil.which("g++"), reason="no C++ co
 
 
 def _shares():
-    return [own_balanced_shares(range(count), SIZES.__getitem__, 2) for count in (11, 3)]
+    return [balanced_local_shards(range(count), SIZES.__getitem__, 2) for count in (11, 3)]
 
 
 def test_balanced_shares_hold_each_sample_once_and_spread_the_long_ones():

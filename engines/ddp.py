@@ -1,0 +1,132 @@
+"""Training under PyTorch's DDP, with our own fp32 masters. One rank alone trains the same way, without the DDP."""
+
+import inspect
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+import mpu
+from engines.engine import Engine, ParamGroups
+from fp16 import FP16_Optimizer, LossScaler
+from fp16.accumulation import accumulate, round_sums, set_sum, take_sum
+from mastercopy.live.wrappers import layers
+
+BUCKET_MEGABYTES = 25
+
+
+class DDPEngine(Engine):
+    """The engine in which every data-parallel rank holds all the masters and moments."""
+
+    def set_up(self, module: nn.Module, param_groups: ParamGroups | None) -> None:
+        self.model = module
+        if param_groups is not None:
+            self.adopt(self.data_parallel(module), with_masters(self.adam(param_groups), self.scaler, self.args.fp16))
+
+    def adopt(self, model: nn.Module, optimizer: Any) -> None:
+        """Take a model and an optimizer that are already built, as a script's are."""
+        self.model = model
+        self.optimizer = optimizer if isinstance(optimizer, FP16_Optimizer) else FP16_Optimizer(optimizer)
+        self.scaler = self.optimizer.loss_scaler
+        self._ddp = next((layer for layer in layers(model) if isinstance(layer, DistributedDataParallel)), None)
+
+    def data_parallel(self, module: nn.Module) -> nn.Module:
+        """Wrap a module in DDP, with buckets that never change, if there are several data-parallel ranks."""
+        if mpu.get_data_parallel_world_size() == 1:
+            return module
+        group = mpu.get_data_parallel_group()
+        with _bucket_sizes() as sizes:
+            # DDP need not broadcast the weights: every rank sets the same ones afterwards.
+            ddp: Any = DistributedDataParallel(
+                module, process_group=group, init_sync=False, gradient_as_bucket_view=True, **sizes
+            )
+        # What was summed in fp32 over microbatches is not rounded on the way.
+        ddp.sums_in_fp32 = self.args.fp32_allreduce or self.accumulates_half_gradients
+        if ddp.sums_in_fp32:
+            ddp.register_comm_hook(group, _average_in_fp32)
+        ddp.reducer = _FixedBuckets(ddp.reducer)
+        return ddp
+
+    @contextmanager
+    def microbatch(self, is_last: bool) -> Iterator[None]:
+        # A DDP that a script made itself reads only `weight.grad`.
+        if is_last and self._ddp is not None and not getattr(self._ddp, "sums_in_fp32", False):
+            round_sums(self.optimizer.weights)
+        with nullcontext() if is_last or self._ddp is None else self._ddp.no_sync():
+            yield
+        if not is_last:
+            accumulate(self.optimizer.weights)
+
+    def backward(self, loss: Tensor) -> None:
+        self.optimizer.backward(loss, update_master_grads=False)
+
+    def _update(self, max_norm: float) -> float:
+        norm = self.optimizer.clip_master_grads(max_norm)
+        self.optimizer.step()
+        self.optimizer.zero_grad(set_grads_to_None=True)
+        return math.inf if self.optimizer.overflow else norm
+
+
+def with_masters(adam: torch.optim.Optimizer, scaler: LossScaler, scales: bool) -> FP16_Optimizer:
+    """Wrap an optimizer so that it updates fp32 masters. If the loss `scales`, fp32 weights get masters too."""
+    optimizer = FP16_Optimizer(adam, dynamic_loss_scale=scales)
+    optimizer.loss_scaler = scaler
+    return optimizer
+
+
+@contextmanager
+def _bucket_sizes() -> Iterator[dict[str, Any]]:
+    """Yield the keywords with which DDP has small buckets from its first step.
+
+    Left alone it starts with one bucket, which is reduced only once the backward pass has ended.
+    """
+    if "bucket_cap_mb_list" in inspect.signature(DistributedDataParallel).parameters:
+        yield {"bucket_cap_mb_list": [BUCKET_MEGABYTES]}
+        return
+    distributed: Any = dist
+    assign = distributed._compute_bucket_assignment_by_size
+    distributed._compute_bucket_assignment_by_size = lambda parameters, _, *more: assign(
+        parameters, [BUCKET_MEGABYTES << 20], *more
+    )
+    try:
+        yield {}
+    finally:
+        distributed._compute_bucket_assignment_by_size = assign
+
+
+class _FixedBuckets:
+    """A wrapper of DDP's reducer that keeps it from regrouping the gradients after its first step.
+
+    That would change the order of sums over three or more ranks, and so the last bit of a resumed run.
+    """
+
+    def __init__(self, reducer: Any) -> None:
+        self._reducer = reducer
+
+    def _rebuild_buckets(self) -> bool:
+        return False
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._reducer, name)
+
+
+def _average_in_fp32(group: Any, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
+    """Average a bucket over the ranks. Where earlier microbatches left fp32 sums, the result replaces those."""
+    narrow = bucket.buffer()
+    weights = bucket.parameters()
+    wide = narrow.float()
+    sums = [take_sum(weight) for weight in weights]
+    accumulates = any(total is not None for total in sums)
+    if accumulates:
+        parts = wide.split([weight.numel() for weight in weights])
+        for weight, part, total in zip(weights, parts, sums, strict=True):
+            part = part.view(weight.shape)
+            set_sum(weight, part if total is None else part.add_(total))
+    wide.div_(dist.get_world_size(group))
+    averaged = dist.all_reduce(wide, group=group, async_op=True).get_future()
+    return averaged.then(lambda _: narrow.zero_() if accumulates else narrow.copy_(wide))

@@ -1,0 +1,131 @@
+"""Training under DeepSpeed.
+
+DeepSpeed partitions, reduces and steps. It is told of no loss scale and no clipping: we scale the loss, and
+unscale and clip just before Adam runs. So both are the same at every stage, and the same as without DeepSpeed.
+"""
+
+import copy
+import math
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+import mpu
+from arguments import Settings
+from engines.engine import Engine, ParamGroups
+from engines.precision import fp32_patterns
+from fp16.accumulation import accumulate, round_sums
+from fp16.gradients import clip_factor, gradient_norm, scale_gradients
+from mastercopy.device import has_gpu
+from mastercopy.errors import MastercopyError
+from mastercopy.live import zero
+
+
+class DeepSpeedEngine(Engine):
+    """The engine of ZeRO stages 0 to 3. Its `model` is DeepSpeed's own engine."""
+
+    model: Any
+
+    def __init__(self, args: Settings) -> None:
+        super().__init__(args)
+        self._stage = args.zero_stage or 0
+        self.forward_is_collective = self._stage == 3
+        if fp32_patterns(args):  # DeepSpeed keeps all weights in one dtype, so the others are rounded as they are used
+            self.weight_dtype = torch.float32
+        # Apex's Adam cannot run on the host. At stage 0 it makes DeepSpeed flatten the masters in a way of its own.
+        # It counts a step for each call, and stage 3 calls it once for each sub-group of the parameters.
+        self.suits_apex &= self._stage in (1, 2) and not args.cpu_optimizer
+
+    def building(self) -> AbstractContextManager[Any]:
+        if self._stage < 3:
+            return super().building()
+        deepspeed = zero.import_deepspeed()
+        deepspeed.init_distributed(verbose=False)
+        config = self._config(self.args.cpu_optimizer)
+        group = mpu.get_data_parallel_group()
+        with self._blaming_the_config():  # zero.Init partitions each layer as soon as it is built
+            return deepspeed.zero.Init(
+                data_parallel_group=group, config_dict_or_path=config, dtype=self.weight_dtype, mpu=mpu
+            )
+
+    def set_up(self, module: nn.Module, param_groups: ParamGroups | None) -> None:
+        initialize = zero.import_deepspeed().initialize
+        adam = None if param_groups is None else self.adam(param_groups)
+        config = self._config(offload=adam is not None and self.args.cpu_optimizer)
+        with self._blaming_the_config():
+            self.model, optimizer, *_ = initialize(model=module, optimizer=adam, mpu=mpu, config=config)
+        if adam is not None:
+            self.optimizer = optimizer
+            # Stages 0 and 1 leave the gradients with the weights until the last microbatch.
+            self._summed_here = list(module.parameters()) if self._stage < 2 else []
+            adam.state.clear()  # stage 0 has taken a dummy step
+            adam.register_step_pre_hook(self._unscale_and_clip)
+
+    @contextmanager
+    def microbatch(self, is_last: bool) -> Iterator[None]:
+        self.model.set_gradient_accumulation_boundary(is_last)
+        if is_last:
+            round_sums(self._summed_here)
+        yield
+        if not is_last:
+            accumulate(self._summed_here)
+
+    def backward(self, loss: Tensor) -> None:
+        self.model.backward(loss.float() * self.scaler.loss_scale, scale_wrt_gas=False)
+
+    def _update(self, max_norm: float) -> float:
+        self._max_norm = max_norm
+        # From stage 1 on DeepSpeed finds the norm, and on overflow never calls Adam.
+        self._scaled_norm = math.inf if self._stage else gradient_norm(self.model.parameters())
+        if self._stage or math.isfinite(self._scaled_norm):
+            self.model.step()
+        else:
+            self.model.zero_grad()
+        norm = self._scaled_norm / self.scaler.loss_scale
+        self.scaler.update_scale(not math.isfinite(norm))
+        return norm
+
+    def _unscale_and_clip(self, adam: torch.optim.Optimizer, *_: Any) -> None:
+        if self._stage:
+            self._scaled_norm = zero.gradient_norm(self.model)
+        scale = self.scaler.loss_scale
+        factor = clip_factor(self._scaled_norm / scale, self._max_norm) / scale
+        scale_gradients((master for group in adam.param_groups for master in group["params"]), factor)
+
+    def _config(self, offload: bool) -> dict[str, Any]:
+        args = self.args
+        config = copy.deepcopy(args.deepspeed_extra)
+        section = config.setdefault("zero_optimization", {})
+        section |= {"stage": self._stage, "memory_efficient_linear": False}
+        offload_settings = section.pop("offload_optimizer", {})
+        if offload:
+            section["offload_optimizer"] = offload_settings | {"device": "cpu"}
+        if not has_gpu():  # the defaults are gigabytes of buffer, sized for overlap on a GPU
+            section.setdefault("reduce_bucket_size", 10**7)
+        if args.fp32_allreduce:
+            config["communication_data_type"] = "fp32"
+        if self.accumulates_half_gradients and self._stage >= 2:
+            config.setdefault("data_types", {}).setdefault("grad_accum_dtype", "fp32")
+        return config | {
+            "train_micro_batch_size_per_gpu": args.batch_size,
+            "gradient_accumulation_steps": args.gradient_accumulation_steps,
+            "gradient_clipping": 0.0,
+            "fp16": {"enabled": self.weight_dtype == torch.float16, "loss_scale": 1.0},
+            "bf16": {"enabled": self.weight_dtype == torch.bfloat16},
+            "zero_allow_untested_optimizer": True,
+            "zero_force_ds_cpu_optimizer": False,
+        }
+
+    @contextmanager
+    def _blaming_the_config(self) -> Iterator[None]:
+        """Report DeepSpeed's validation errors as faults of the user's JSON file, if there is one."""
+        try:
+            yield
+        except (ValueError, AssertionError) as error:
+            if not self.args.deepspeed_config:
+                raise
+            problem = " ".join(str(error).split("[type=")[0].split())
+            raise MastercopyError(f"DeepSpeed refuses {self.args.deepspeed_config}: {problem}") from error

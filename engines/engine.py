@@ -1,0 +1,124 @@
+"""What the trainer asks of an engine, and what is the same in all of them."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from contextlib import AbstractContextManager
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from arguments import Settings
+from engines import precision
+from fp16 import DynamicLossScaler
+from kernels.dispatch import adamw
+from mastercopy import ranks
+from mastercopy.errors import MastercopyError
+from mastercopy.live.wrappers import unwrap
+
+MAX_FAILED_STEPS = 5  # in a row, that are not finite when no lower loss scale is left to try
+
+ParamGroups = Iterable[dict[str, Any]]
+
+
+class StepResult(NamedTuple):
+    """What one training step did. It is the same on every rank."""
+
+    loss: float
+    grad_norm: float  # before clipping; not finite if the update was skipped
+    loss_scale: float
+    retries: int = 0  # times that the batch was run again, at a lower scale
+
+    @property
+    def skipped(self) -> bool:
+        return not math.isfinite(self.grad_norm)
+
+
+class Engine(ABC):
+    """A way to run a model over the ranks. Build the model inside `building`, then hand it to `set_up`."""
+
+    forward_is_collective = False  # if so, every rank must run equally many forward passes
+    model: nn.Module  # the module inside the engine's wrappers
+    optimizer: Any = None
+
+    def __init__(self, args: Settings) -> None:
+        self.args = args
+        self.scaler = precision.loss_scaler(args)
+        self.weight_dtype = precision.compute_dtype(args)
+        self.suits_apex = not args.no_apex  # whether Apex's Adam is right under this engine
+        self.pending_microbatches = 0  # that a script's `train_step` has run since the last update
+        self._last_scale = self.scaler.loss_scale
+        self._gradient_hooks: list[Any] = []
+        self._non_finite: set[str] = set()
+
+    @abstractmethod
+    def set_up(self, module: nn.Module, param_groups: ParamGroups | None) -> None:
+        """Set `model` and `optimizer`. Without `param_groups` the model is only for inference."""
+
+    @abstractmethod
+    def microbatch(self, is_last: bool) -> AbstractContextManager[Any]:
+        """Surround one forward and backward pass. The last of a step averages the gradients over the ranks."""
+
+    @abstractmethod
+    def backward(self, loss: Tensor) -> None:
+        """Scale the loss, and add its gradients to those of the step."""
+
+    @abstractmethod
+    def _update(self, max_norm: float) -> float:
+        """Unscale, clip and apply the gradients unless any rank overflowed. Clear them, and update the scaler."""
+
+    @property
+    def accumulates_half_gradients(self) -> bool:
+        return self.weight_dtype != torch.float32 and self.args.gradient_accumulation_steps > 1
+
+    def building(self) -> AbstractContextManager[Any]:
+        """Return a context in which new layers are at once on their device and in their dtype."""
+        return precision.creating_weights_in(self.weight_dtype)
+
+    def adam(self, param_groups: ParamGroups) -> torch.optim.Optimizer:
+        """Build AdamW with the flags' settings."""
+        args = self.args
+        settings = {"lr": args.lr, "eps": args.adam_eps, "weight_decay": args.weight_decay}
+        return adamw(self.suits_apex)(param_groups, betas=(args.adam_beta1, args.adam_beta2), **settings)
+
+    def update(self, max_norm: float) -> float:
+        """Apply the step's gradients, and return their norm before clipping. It is not finite if they overflowed."""
+        self._last_scale = self.scaler.loss_scale
+        self.pending_microbatches = 0
+        norm = self._update(max_norm)
+        if self.scaler.consecutive_overflows >= MAX_FAILED_STEPS:
+            raise self.divergence_error()
+        self._watch_gradients(self.scaler.consecutive_overflows > 0)
+        return norm
+
+    def _watch_gradients(self, enabled: bool) -> None:
+        """Record which gradients are not finite. It costs a wait for the device, so it is on only while steps fail."""
+        if enabled and not self._gradient_hooks:
+            trained = [(name, p) for name, p in unwrap(self.model).named_parameters() if p.requires_grad]
+            self._gradient_hooks = [p.register_hook(partial(self._inspect, name)) for name, p in trained]
+        elif not enabled:
+            while self._gradient_hooks:
+                self._gradient_hooks.pop().remove()
+            self._non_finite.clear()
+
+    def _inspect(self, name: str, grad: Tensor) -> None:
+        if not grad.isfinite().all():
+            self._non_finite.add(name)
+
+    def divergence_error(self) -> MastercopyError:
+        """Describe a run whose steps are not finite, with the parameters affected. Every rank must call this."""
+        seen = ranks.union(sorted(self._non_finite))
+        affected = [name for name, _ in unwrap(self.model).named_parameters() if name in seen]
+        where = f"The first parameter affected is {affected[0]}" if affected else "No single parameter was affected"
+        if len(affected) > 1:
+            where += f" and the one nearest the loss is {affected[-1]}"
+        remedy = "Lower --lr, lengthen --warmup, or check the data and the loaded weights"
+        if self.args.fp16:
+            lower = "--min-scale" if isinstance(self.scaler, DynamicLossScaler) else "--loss-scale"
+            remedy = f"Try --bf16, --fp32-modules for the layers affected, a lower --lr or a lower {lower}"
+        return MastercopyError(
+            f"the loss or its gradients were not finite for {self.scaler.consecutive_overflows} steps in a row, "
+            f"at loss scale {self._last_scale:g}. {where}. {remedy}. No such step was applied or saved."
+        )

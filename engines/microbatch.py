@@ -1,0 +1,66 @@
+"""Microbatches, and how a step's samples are divided over them and over the data-parallel ranks."""
+
+import heapq
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from torch import Tensor
+
+import mpu
+from arguments import Settings
+from data_utils.batching import PackedBatch, Sample, pack
+
+
+class Microbatch(NamedTuple):
+    """The input of one forward and backward pass on one rank, with its loss function."""
+
+    batch: PackedBatch
+    loss: Callable[..., Tensor]  # from the `ModelOutput` to the sum of the losses
+    num_targets: int  # the tokens or examples in that sum
+
+
+def empty_microbatch(label_ids: Sequence[int] | None = None) -> Microbatch:
+    """Make a microbatch of zero loss for a rank that has no samples, but must still join every collective."""
+    batch = pack([Sample.left_to_right([0, 0])], label_ids)
+    return Microbatch(batch, lambda output: 0 * next(each for each in output if each is not None).sum(), 0)
+
+
+def token_microbatch(samples: Sequence[Sample], label_smoothing: float = 0.0) -> Microbatch:
+    """Make a microbatch whose loss is the cross-entropy of every scored token."""
+    count = sum(len(sample.scored) for sample in samples)
+    if not count:
+        return empty_microbatch()
+    batch = replace(pack(samples), label_smoothing=label_smoothing)
+    return Microbatch(batch, lambda output: -output.log_probs.sum(), count)
+
+
+def global_batch_size(args: Settings) -> int:
+    """Return the number of samples in a step, over all ranks."""
+    per_rank = args.batch_size * args.gradient_accumulation_steps
+    return args.global_batch_size or per_rank * mpu.get_data_parallel_world_size()
+
+
+def _shards(count: int, microbatches: int) -> list[slice]:
+    total = microbatches * mpu.get_data_parallel_world_size()
+    return [slice(shard * count // total, (shard + 1) * count // total) for shard in range(total)]
+
+
+def local_shards(count: int, microbatches: int) -> list[slice]:
+    """Return this rank's slices of a step's `count` samples, one for each microbatch."""
+    first = microbatches * mpu.get_data_parallel_rank()
+    return _shards(count, microbatches)[first : first + microbatches]
+
+
+def balanced_local_shards(samples: Sequence[int], length: Callable[[int], int], microbatches: int) -> list[list[int]]:
+    """Return this rank's samples for each microbatch, chosen so that all ranks get about equally many tokens."""
+    sizes = [shard.stop - shard.start for shard in _shards(len(samples), microbatches)]
+    shards: list[list[int]] = [[] for _ in sizes]
+    lightest = [(0, shard) for shard, size in enumerate(sizes) if size]
+    for sample in sorted(samples, key=length, reverse=True) if len(sizes) > 1 else samples:
+        tokens, shard = heapq.heappop(lightest)
+        shards[shard].append(sample)
+        if len(shards[shard]) < sizes[shard]:
+            heapq.heappush(lightest, (tokens + length(sample), shard))
+    first = microbatches * mpu.get_data_parallel_rank()
+    return shards[first : first + microbatches]

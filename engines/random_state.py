@@ -1,0 +1,84 @@
+"""Seeding, saving and restoring the random generators of every rank."""
+
+import base64
+import json
+import random
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+import mpu
+from mastercopy import ranks
+from mastercopy.device import current_device, device_generator
+from mpu.random import derive_seed
+
+FILE_NAME = "rng.json"
+
+
+def seed_everything(seed: int) -> None:
+    """Seed the generators of Python, NumPy and PyTorch."""
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+    mpu.model_parallel_cuda_manual_seed(seed)
+
+
+def _layout() -> list[Any]:
+    return [ranks.world_size(), mpu.get_model_parallel_world_size(), current_device().type]
+
+
+def _encode(state: Tensor) -> str:
+    return base64.b64encode(state.numpy().tobytes()).decode()
+
+
+def _decode(text: str) -> Tensor:
+    return torch.frombuffer(bytearray(base64.b64decode(text)), dtype=torch.uint8)
+
+
+def bookmark() -> Callable[[], None]:
+    """Return a function that rewinds dropout's generators to where they are now."""
+    host = torch.get_rng_state()
+    device = device_generator().get_state()
+    streams = mpu.get_cuda_rng_tracker().get_states()
+
+    def rewind() -> None:
+        torch.set_rng_state(host)
+        device_generator().set_state(device)
+        mpu.get_cuda_rng_tracker().set_states(streams)
+
+    return rewind
+
+
+def saved_data_parallel_size(saved: bytes) -> int:
+    """Return the number of data-parallel ranks of the run that saved this random state."""
+    world_size, model_parallel_size, _ = json.loads(saved)["layout"]
+    return world_size // model_parallel_size
+
+
+def capture() -> bytes:
+    """Return the random state of all ranks, as the contents of `FILE_NAME`. Every rank must call this."""
+    own = {
+        "python": random.getstate(),
+        "numpy": [part.tolist() if isinstance(part, np.ndarray) else part for part in np.random.get_state()],
+        "torch": _encode(torch.get_rng_state()),
+        "device": _encode(device_generator().get_state()),
+        "streams": {name: _encode(state) for name, state in mpu.get_cuda_rng_tracker().get_states().items()},
+    }
+    return json.dumps({"layout": _layout(), "ranks": ranks.gather(own)}).encode()
+
+
+def restore(saved: bytes | None, seed: int, iteration: int) -> None:
+    """Set the generators to what `capture` saved. Under another layout, reseed them from the iteration."""
+    content = json.loads(saved) if saved else {}
+    if content.get("layout") != _layout():
+        seed_everything(derive_seed(seed, iteration))
+        return
+    own = content["ranks"][ranks.rank()]
+    version, words, gaussian = own["python"]
+    random.setstate((version, tuple(words), gaussian))
+    np.random.set_state(tuple(own["numpy"]))
+    torch.set_rng_state(_decode(own["torch"]))
+    device_generator().set_state(_decode(own["device"]))
+    mpu.get_cuda_rng_tracker().set_states({name: _decode(text) for name, text in own["streams"].items()})

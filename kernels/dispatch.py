@@ -1,0 +1,198 @@
+"""The one place that looks at the device and picks each kernel's backend.
+
+A choice depends on the hardware's features and the tensors alone, never on a timing, so that runs repeat.
+"""
+
+import platform
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from kernels import reference, widened
+from kernels.apex import import_apex
+from kernels.chunked_loss import ChunkedCrossEntropy, LossOptions
+from kernels.cpu_attention import cpu_attention
+from kernels.cpu_dropout import Masks, draw_seed
+from kernels.packed_attention import AttentionBackend, LoopedAttention, PaddedAttention, VarlenAttention, repeat_heads
+from kernels.sequences import SequenceInfo
+from mastercopy.device import has_flash_attention, has_gpu, without_cudnn_attention
+from mastercopy.live.masters import HALF_DTYPES
+from mastercopy.live.zero import is_partitioned
+
+_MATRIX_UNITS = {torch.float16: ("amx_fp16",), torch.bfloat16: ("avx512_bf16", "amx_bf16")}
+_CPU_FEATURES: dict[str, Any] = dict(getattr(torch.cpu, "get_capabilities", dict)())
+_HAS_ONEDNN = platform.machine() == "x86_64" and torch.backends.mkldnn.is_available()
+_CUDNN_LENGTH_STEP = 128
+
+_use_reference = False
+_allow_apex = True
+
+
+def configure_kernels(use_reference: bool = False, allow_apex: bool = True) -> None:
+    """Force the plain reference of every kernel in this process, or only keep NVIDIA Apex out."""
+    global _use_reference, _allow_apex
+    _use_reference = use_reference
+    _allow_apex = allow_apex and not use_reference
+
+
+def apex_kernel(name: str) -> Any:
+    """Return Apex's kernel of that name if it is allowed and can run here, else None."""
+    return import_apex(name) if _allow_apex and has_gpu() else None
+
+
+def adamw(may_use_apex: bool) -> Callable[..., torch.optim.Optimizer]:
+    """Return the constructor of the fastest AdamW."""
+    if _use_reference:
+        return partial(torch.optim.AdamW, foreach=False)
+    return (may_use_apex and apex_kernel("FusedAdam")) or partial(torch.optim.AdamW, fused=True)
+
+
+def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """Compute `F.linear` in the dtype of `input`, whatever that of the weight."""
+    if _use_reference:
+        return reference.linear(input, weight, bias)
+    # Otherwise F.linear would keep a gathered or rounded copy of the weight until the backward pass.
+    if not input.is_cpu and weight.dtype == input.dtype and not is_partitioned(weight):
+        return F.linear(input, weight, bias)
+    if input.dim() != 2:
+        return linear(input.reshape(-1, input.shape[-1]), weight, bias).view(*input.shape[:-1], len(weight))
+    dtype = torch.float32 if input.is_cpu and not cpu_multiplies_in(input.dtype) else input.dtype
+    may_use_onednn = input.is_cpu and dtype == torch.float32 and _HAS_ONEDNN and not torch.compiler.is_compiling()
+    return widened.Linear.apply(input, weight, bias, _cpu_matmul if may_use_onednn else F.linear, dtype)
+
+
+def cpu_multiplies_in(dtype: torch.dtype) -> bool:
+    """Return whether this processor has matrix units for `dtype`."""
+    return dtype not in HALF_DTYPES or (_HAS_ONEDNN and any(_CPU_FEATURES.get(unit) for unit in _MATRIX_UNITS[dtype]))
+
+
+def _cpu_matmul(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
+    """Compute `F.linear`, with oneDNN for the shapes that it multiplies faster than MKL does."""
+    if _CPU_FEATURES.get("sse4a"):  # an AMD processor; oneDNN generates a kernel for each shape, so it must be large
+        use_onednn = left.numel() * len(right) >= 1 << 25 and min(left.shape) >= 16
+    else:  # the few rows of decoding
+        use_onednn = 4 <= len(left) <= 12 and right.numel() >= 1 << 19 and right.is_contiguous()
+    if use_onednn:
+        return torch.ops.mkldnn._linear_pointwise(left, right, bias, "none", [], "")
+    return F.linear(left, right, bias)
+
+
+def layer_norm(
+    input: Tensor,
+    normalized_shape: Sequence[int],
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+    may_use_apex: bool = False,
+) -> Tensor:
+    """Compute `F.layer_norm` in the dtype of `input`, whatever that of the weight."""
+    if weight is not None and bias is not None:
+        if _use_reference:
+            return reference.layer_norm(input, weight, bias, eps)
+        if input.is_cpu and input.dtype in HALF_DTYPES:
+            return widened.LayerNorm.apply(input, weight, bias, eps)
+        is_eager_gpu = not (input.is_cpu or torch.compiler.is_compiling())
+        fused = may_use_apex and is_eager_gpu and apex_kernel("fused_layer_norm_affine")
+        if fused and weight.dtype == input.dtype:
+            return fused(input, weight, bias, normalized_shape, eps)
+    weight, bias = (widened.cast(each, input.dtype) for each in (weight, bias))
+    return F.layer_norm(input, normalized_shape, weight, bias, eps)
+
+
+def embedding(ids: Tensor, weight: Tensor) -> Tensor:
+    """Look up the rows `ids` of a table."""
+    if _use_reference:
+        return reference.embedding(ids, weight)
+    if weight.is_cpu and weight.dtype in HALF_DTYPES:
+        return widened.Embedding.apply(ids, weight)
+    return F.embedding(ids, weight)
+
+
+def dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
+    """Compute `F.dropout`, which is also its reference. On a CPU the mask comes from NumPy."""
+    if _use_reference or not (input.is_cpu and training and 0 < p < 1) or inplace or torch.compiler.is_compiling():
+        return F.dropout(input, p, training, inplace)
+    masks = Masks(p, draw_seed())
+    return (input * masks.draw(input.shape, torch.uint8)).mul_(masks.factor)
+
+
+def cross_entropy(logits: Tensor, targets: Tensor, options: LossOptions) -> Tensor:
+    """Return each token's fp32 loss, from logits of [tokens, this rank's slice of the vocabulary]."""
+    if _use_reference:
+        return reference.cross_entropy(logits, targets, options)
+    # The fp32 working copy should fit a CPU's cache. On a GPU it only needs to be bounded.
+    chunk = max(1, (1 << 17 if logits.is_cpu else 1 << 26) // logits.shape[1])
+    return ChunkedCrossEntropy.apply(logits, targets, options, chunk)
+
+
+def attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+) -> Tensor:
+    """Compute `F.scaled_dot_product_attention` over [batch, heads, length, head_dim]. The mask gets no gradient.
+
+    Keys and values may have fewer heads than queries.
+    """
+    if _use_reference:
+        return reference.attention(query, key, value, attn_mask, dropout_p, is_causal, scale or query.shape[-1] ** -0.5)
+    key, value = (repeat_heads(each, query.shape[1]) for each in (key, value))
+    if query.is_cpu and (query.dtype in HALF_DTYPES or dropout_p):
+        return cpu_attention(query, key, value, attn_mask, dropout_p, is_causal, scale or query.shape[-1] ** -0.5)
+    return fused_attention(query, key, value, attn_mask, dropout_p, is_causal, scale=scale)
+
+
+def fused_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    **more: Any,
+) -> Tensor:
+    """Call `F.scaled_dot_product_attention`, and let it choose cuDNN only for the batches that suit it.
+
+    cuDNN builds a plan for each new shape, which takes up to a second, and on Blackwell it gives wrong results
+    for a single query (pytorch#193893). It is the fastest for causal batches of a few recurring lengths.
+    """
+    length = query.shape[-2]
+    suits_cudnn = is_causal and length == key.shape[-2] and length % _CUDNN_LENGTH_STEP == 0
+    with nullcontext() if query.is_cpu or suits_cudnn else without_cudnn_attention():
+        return F.scaled_dot_product_attention(query, key, value, attn_mask, dropout_p, is_causal, **more)
+
+
+class PackedAttention:
+    """The `AttentionBackend` of a packed batch: it hands each call to the fastest backend that can take it."""
+
+    def __init__(self, sequences: Sequence[SequenceInfo]) -> None:
+        self._sequences = sequences
+        self._backends: dict[tuple[Any, ...], AttentionBackend] = {}  # their masks are built once for all layers
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, dropout: float, scale: float) -> Tensor:
+        case = query.dtype, query.shape[-1], dropout
+        if case not in self._backends:
+            self._backends[case] = self._choose(query, dropout)
+        return self._backends[case].attend(query, key, value, dropout, scale)
+
+    def _choose(self, query: Tensor, dropout: float) -> AttentionBackend:
+        sequences = self._sequences
+        if _use_reference:
+            return reference.ReferenceAttention(sequences)
+        if query.is_cpu:  # a CPU gains from doing no work on padding, and a GPU more from launching one kernel
+            return LoopedAttention(attention, sequences, query.device)
+        needs_no_mask = all(each.is_causal for each in sequences) or all(each.sep == each.length for each in sequences)
+        is_uneven = len({each.length for each in sequences}) > 1
+        suits_flash = query.dtype in HALF_DTYPES and query.shape[-1] in range(8, 129, 8) and not dropout
+        if needs_no_mask and is_uneven and suits_flash and has_flash_attention():
+            return VarlenAttention(sequences, query.device)
+        return PaddedAttention.of(attention, sequences, query.device)

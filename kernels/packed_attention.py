@@ -1,0 +1,89 @@
+"""Three backends for attention over a packed batch. Nothing else in a model sees where its sequences end."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import Protocol, cast
+
+import torch
+from torch import Tensor
+
+from kernels.cpu_attention import additive_mask
+from kernels.sequences import SequenceInfo, attention_mask
+
+Kernel = Callable[..., Tensor]  # attention over a rectangular batch, with the arguments of `kernels.attention`
+
+
+class AttentionBackend(Protocol):
+    """Attention over the sequences of one batch. All layers of a model call the same object."""
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, dropout: float, scale: float) -> Tensor:
+        """Compute attention over [tokens, heads, head_dim]. Keys and values may have fewer heads than queries."""
+
+
+def _attend(kernel: Kernel, qkv: Sequence[Tensor], mask: Tensor | None, dropout: float, scale: float) -> Tensor:
+    """Run `kernel` on tensors of [sequences, length, heads, head_dim]. Without a mask, attention is causal."""
+    return kernel(*(each.transpose(1, 2) for each in qkv), mask, dropout, mask is None, scale).transpose(1, 2)
+
+
+class LoopedAttention:
+    """The backend that runs one sequence at a time, and so does no work on padding."""
+
+    def __init__(self, kernel: Kernel, sequences: Sequence[SequenceInfo], device: torch.device) -> None:
+        self._kernel = kernel
+        self._lengths = [sequence.length for sequence in sequences]
+        self._masks = [None if each.is_causal else additive_mask(attention_mask([each], device)) for each in sequences]
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, dropout: float, scale: float) -> Tensor:
+        queries, keys, values = (each[None].split(self._lengths, dim=1) for each in (query, key, value))
+        sequences = zip(queries, keys, values, self._masks, strict=True)
+        return torch.cat([_attend(self._kernel, qkv, mask, dropout, scale).squeeze(0) for *qkv, mask in sequences])
+
+
+@dataclass
+class PaddedAttention:
+    """The backend that pads the sequences to one length, for attention alone, and launches one kernel."""
+
+    kernel: Kernel
+    shape: tuple[int, ...]  # sequences and their padded length
+    mask: Tensor | None
+    slots: Tensor | None = None  # each token's index in the padded batch, or None if there is no padding
+
+    @staticmethod
+    def of(kernel: Kernel, sequences: Sequence[SequenceInfo], device: torch.device) -> "PaddedAttention":
+        lengths = torch.tensor([sequence.length for sequence in sequences])
+        is_token = torch.arange(int(lengths.max())) < lengths[:, None]
+        slots = None if is_token.all() else is_token.flatten().nonzero().squeeze(1).to(device)
+        mask = None if all(sequence.is_causal for sequence in sequences) else attention_mask(sequences, device)
+        return PaddedAttention(kernel, is_token.shape, mask, slots)
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, dropout: float, scale: float) -> Tensor:
+        padded = [self._pad(each).unflatten(0, self.shape) for each in (query, key, value)]
+        output = _attend(self.kernel, padded, self.mask, dropout, scale).flatten(0, 1)
+        return output if self.slots is None else output.index_select(0, self.slots)
+
+    def _pad(self, tokens: Tensor) -> Tensor:
+        if self.slots is None:
+            return tokens
+        return tokens.new_zeros(self.shape[0] * self.shape[1], *tokens.shape[1:]).index_copy(0, self.slots, tokens)
+
+
+class VarlenAttention:
+    """The backend that runs FlashAttention over sequences of different lengths. It has no dropout and no fp32."""
+
+    def __init__(self, sequences: Sequence[SequenceInfo], device: torch.device) -> None:
+        lengths = [sequence.length for sequence in sequences]
+        offsets = torch.tensor([0, *accumulate(lengths)], dtype=torch.int32).to(device, non_blocking=True)
+        self._sizes = offsets, offsets, max(lengths), max(lengths)  # of the queries and of the keys
+        self._window = (-1, 0) if all(sequence.is_causal for sequence in sequences) else (-1, -1)
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, dropout: float, scale: float) -> Tensor:
+        from torch.nn.attention.varlen import varlen_attn
+
+        query, key, value = (repeat_heads(each, query.shape[1]).contiguous() for each in (query, key, value))
+        return cast(Tensor, varlen_attn(query, key, value, *self._sizes, scale=scale, window_size=self._window))
+
+
+def repeat_heads(tensor: Tensor, heads: int) -> Tensor:
+    """Repeat the heads in dimension 1 until there are `heads`, as grouped-query attention shares them."""
+    return tensor if tensor.shape[1] == heads else tensor.repeat_interleave(heads // tensor.shape[1], dim=1)

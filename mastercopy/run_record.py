@@ -1,0 +1,67 @@
+"""The `record` of a manifest, as our trainer writes it: what a checkpoint says about its run."""
+
+from dataclasses import asdict, dataclass, field, fields
+from typing import Any, NotRequired, TypedDict
+
+from mastercopy.sources.base import Source
+
+
+class Best(TypedDict):
+    """The best validation so far. The first release recorded neither `updates` nor `skipped`."""
+
+    metrics: dict[str, float]
+    epoch: int  # from 0
+    iteration: int
+    updates: NotRequired[int]
+    skipped: NotRequired[bool]  # whether any step until then was skipped
+
+
+@dataclass
+class Progress:
+    """Where a run stands. It counts over all ranks, so it means the same under any layout."""
+
+    iteration: int = 0
+    samples: int = 0
+    best: Best | None = None
+    unlogged: dict[str, float] = field(default_factory=dict)  # sums since the last line of the log
+    updates: int = 0  # steps that changed the weights: not skipped, and at a rate above 0
+
+
+@dataclass
+class RunRecord:
+    """What a checkpoint records beside its tensors. A field that is None is absent from the JSON."""
+
+    iteration: int = 0
+    has_optimizer: bool = False
+    progress: Progress | None = None  # this and the next three come from our programs, and not from a script
+    data: dict[str, str] | None = None  # fingerprints of the training and validation data
+    rolling: bool | None = None  # whether the next numbered checkpoint replaces this one
+    global_batch_size: int | None = None
+    model: dict[str, Any] | None = None  # the fields of `ModelConfig`; another format may lack some
+    tokenizer: dict[str, Any] | None = None  # the fields of `TokenizerSpec`
+    schedule: dict[str, Any] | None = None
+    loss_scale: dict[str, Any] | None = None
+    attend_padding: bool = False
+    flags: dict[str, Any] = field(default_factory=dict)
+    versions: dict[str, str] | None = None
+    tag: str | None = None
+    run: dict[str, Any] | None = None  # the fields of `RunId`
+    usual_tokenizer: dict[str, Any] | None = None  # this and the next two come from the readers of other formats
+    weights_only: bool | None = None
+    from_2021: bool | None = None
+
+    @staticmethod
+    def of(source: Source) -> "RunRecord":
+        """Read a source's record. Keys that this release does not know are left out."""
+        known = {each.name: source.record[each.name] for each in fields(RunRecord) if each.name in source.record}
+        if "progress" in known:
+            # Where updates were not counted, the schedule's count stands in.
+            updates = source.record.get("updates", known.get("schedule", {}).get("num_iters", 0))
+            known["progress"] = Progress(**known["progress"], updates=updates)
+        return RunRecord(**known)
+
+    def to_json(self) -> dict[str, Any]:
+        content = {name: value for name, value in asdict(self).items() if value is not None}
+        if self.progress:  # the first release reads `progress`, and knows no `updates` in it
+            content["updates"] = content["progress"].pop("updates")
+        return content

@@ -1,0 +1,1 @@
+"""BERT and RoBERTa, built by Transformers and finetuned under our classifier head."""

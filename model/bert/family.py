@@ -1,0 +1,76 @@
+"""The family of BERT and RoBERTa, and a reader of their Hugging Face files."""
+
+import re
+from dataclasses import replace
+from typing import Any
+
+from torch import nn
+
+from arguments import Settings
+from arguments.no_effect import report_no_effect
+from data_utils.batching import Ids, PackedBatch, Sample, ids
+from data_utils.tokenizer import Tokenizer
+from data_utils.vocabularies import BERT, BPE
+from mastercopy.errors import MastercopyError
+from model.bert.model import BertClassifier
+from model.config import ModelConfig, RunOptions
+from model.family import Family
+from model.flops import transformer_flops
+from model.huggingface import HuggingFaceModel
+from mpu.layers import Linear
+
+
+class BertReader(HuggingFaceModel):
+    """A Hugging Face BERT or RoBERTa, under our names."""
+
+    def our_name(self, theirs: str) -> str | None:
+        name = re.sub(r"^(bert|roberta)\.", "", theirs).replace(".gamma", ".weight").replace(".beta", ".bias")
+        if name.startswith("pooler.dense."):
+            return name.replace("pooler.dense", "pool_layer")
+        if name.startswith(("cls.", "lm_head.", "classifier.")) or name.endswith("_ids"):
+            return None
+        return f"bert.{name}"
+
+    def describe(self, config: dict[str, Any]) -> dict[str, Any]:
+        is_roberta = config["model_type"] == "roberta"
+        shape = {name: config[name] for name in ("hidden_size", "num_attention_heads", "vocab_size")}
+        shape |= {"num_layers": config["num_hidden_layers"], "block_lm": False, "encoder": config}
+        shape["max_position_embeddings"] = config["max_position_embeddings"] - 2 * is_roberta  # it counts from 2
+        tokenizer = (BPE, "roberta") if is_roberta else (BERT, "bert-base-uncased")
+        return {"model": shape, **self.describe_tokenizer(*tokenizer)}
+
+
+class BertFamily(Family):
+    name = "BERT or RoBERTa"
+    is_language_model = False
+    matrix_layers = (nn.Linear, nn.Embedding, Linear)
+    norm_layers = (nn.LayerNorm,)
+    huggingface_reader = BertReader
+
+    def build(self, config: ModelConfig, options: RunOptions, for_script: bool = False) -> BertClassifier:
+        return BertClassifier(config, options)
+
+    def check_settings(self, args: Settings) -> None:
+        if args.model_parallel_size > 1:
+            raise MastercopyError(f"a {self.name} cannot be split by --model-parallel-size. Use --zero-stage.")
+        if args.compile and args.program:
+            raise MastercopyError(f"--compile does not go with a {self.name}. Leave it out.")
+        if args.attention_scale != 1:
+            report_no_effect(["--attention-scale"], f"on a {self.name}")
+
+    def training_flops(self, config: ModelConfig, batch: PackedBatch) -> float:
+        return transformer_flops(config, batch, (config.encoder or {})["intermediate_size"], len(batch.tokens))
+
+    def classifier_overhead(self, tokenizer: Tokenizer) -> int:
+        return 2 + len(_separators(tokenizer))
+
+    def classifier_sample(self, first: Ids, second: Ids, tokenizer: Tokenizer, pool_token: str) -> Sample:
+        sep, *more_seps = _separators(tokenizer)
+        head = [tokenizer["ENC"], *first, sep]
+        tail = [*more_seps, *second, sep] if len(second) else []
+        return replace(Sample.bidirectional(head + tail), block_positions=ids([0] * len(head) + [1] * len(tail)))
+
+
+def _separators(tokenizer: Tokenizer) -> list[int]:
+    """Return the tokens between two texts: BERT has one, and RoBERTa, whose separator is its end token, two."""
+    return [tokenizer["sep"]] * (2 if tokenizer["sep"] == tokenizer["eos"] else 1)

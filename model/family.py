@@ -1,0 +1,87 @@
+"""What the trainer asks of a model family. Nothing outside a family's folder knows its layers or their names."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from arguments import Settings
+from data_utils.batching import Ids, PackedBatch, Sample
+from data_utils.tokenizer import Tokenizer
+from mastercopy.errors import CheckpointError
+from mastercopy.sources.base import Source
+from model.backbone import Backbone
+from model.config import ModelConfig, RunOptions
+from model.huggingface import HuggingFaceModel
+from mpu.random import derive_seed
+
+INIT_STD = 0.02
+
+
+class UnknownLayer(TypeError):
+    """A model has a parameter for which its family states no initial value and no weight decay."""
+
+
+class Family(ABC):
+    """One model architecture: how to build it, initialise it, count its FLOPs, and read and write it."""
+
+    name: str  # as messages call it
+    is_language_model: bool  # whether it predicts tokens, as pretraining, cloze tasks and generation need
+    can_fill_blanks = False  # whether --block-lm can turn it into a GLM
+    matrix_layers: tuple[type[nn.Module], ...]  # their weights are drawn at random, and decay
+    norm_layers: tuple[type[nn.Module], ...]  # their weights start at one, and do not decay
+    position_tables: Sequence[str] = ()  # the tensors that grow with --max-position-embeddings
+    word_table = ""  # the tensor that grows when the tokenizer gains special tokens
+    huggingface_reader: type[HuggingFaceModel]
+
+    @abstractmethod
+    def build(self, config: ModelConfig, options: RunOptions, for_script: bool = False) -> Backbone:
+        """Build the model, without setting its weights. A 2021 script calls it with padded tensors."""
+
+    @abstractmethod
+    def training_flops(self, config: ModelConfig, batch: PackedBatch) -> float:
+        """Count the operations in the matrix products of one forward and backward pass."""
+
+    @abstractmethod
+    def classifier_sample(self, first: Ids, second: Ids, tokenizer: Tokenizer, pool_token: str) -> Sample:
+        """Join two texts with special tokens, and mark the token that the classifier head reads."""
+
+    @abstractmethod
+    def classifier_overhead(self, tokenizer: Tokenizer) -> int:
+        """Return the most special tokens that `classifier_sample` adds."""
+
+    def check_settings(self, args: Settings) -> None:  # noqa: B027
+        """Refuse the flags that this family cannot follow, and report those that it ignores."""
+
+    def write_huggingface(self, source: Source, folder: Path, dtype: torch.dtype) -> None:
+        """Write a checkpoint as a folder that Transformers loads."""
+        raise CheckpointError(
+            f"{source.location} has our classifier head, which Transformers lacks. Use --format safetensors."
+        )
+
+    def added_as_zeros(self, recorded: Mapping[str, Any]) -> Sequence[str]:
+        """Return the tensors that a pretrained model of the `recorded` shape lacks, and that start as zeros."""
+        return ()
+
+    def init_std(self, layer: nn.Module, config: ModelConfig) -> float:
+        """Return the standard deviation of the initial weight of one of the `matrix_layers`."""
+        return INIT_STD
+
+    def is_decayed(self, model: Backbone, name: str) -> bool:
+        """Return whether weight decay applies to a parameter. The type of its layer decides, and not its name."""
+        path, _, attribute = name.rpartition(".")
+        layer = model.get_submodule(path)
+        if attribute not in ("weight", "bias") or not isinstance(layer, (*self.matrix_layers, *self.norm_layers)):
+            raise UnknownLayer(f"{type(self).__name__} has no rule for {name}, of a {type(layer).__name__}")
+        return attribute == "weight" and isinstance(layer, self.matrix_layers)
+
+    def initial_value(self, model: Backbone, name: str, shape: tuple[int, ...], seed: int) -> Tensor:
+        """Draw a whole parameter from the seed and its name alone, so that it is the same under any layout."""
+        path, _, attribute = name.rpartition(".")
+        if not self.is_decayed(model, name):
+            return torch.zeros(shape) if attribute == "bias" else torch.ones(shape)
+        std = self.init_std(model.get_submodule(path), model.config)
+        return torch.empty(shape).normal_(std=std, generator=torch.Generator().manual_seed(derive_seed(seed, name)))

@@ -1,0 +1,72 @@
+"""The names and settings of Transformers' GPT-2, and a reader of its files."""
+
+import re
+from typing import Any
+
+from mastercopy.errors import CheckpointError
+from model.huggingface import HuggingFaceModel
+
+_GPT2_NAMES = {
+    "wte": "word_embeddings",
+    "wpe": "transformer.position_embeddings",
+    "ln_f": "transformer.final_layernorm",
+    "ln_1": "input_layernorm",
+    "attn.c_attn": "attention.query_key_value",
+    "attn.c_proj": "attention.dense",
+    "ln_2": "post_attention_layernorm",
+    "mlp.c_fc": "mlp.dense_h_to_4h",
+    "mlp.c_proj": "mlp.dense_4h_to_h",
+}
+_GPT2_ARITHMETIC: dict[str, tuple[Any, ...]] = {
+    "activation_function": ("gelu_new", "gelu_pytorch_tanh", "gelu_fast"),
+    "layer_norm_epsilon": (1e-5,),
+    "scale_attn_weights": (True,),
+    "scale_attn_by_inverse_layer_idx": (False,),
+    "tie_word_embeddings": (True,),
+}
+GPT2_SIZES = {
+    "num_layers": "n_layer",
+    "hidden_size": "n_embd",
+    "num_attention_heads": "n_head",
+    "max_position_embeddings": "n_positions",
+    "vocab_size": "vocab_size",
+}
+
+
+def gpt2_name(ours: str) -> str:
+    """Return the name that Transformers' GPT-2 has for one of our tensors."""
+    layer, _, kind = ours.rpartition(".")
+    theirs = {our_layer: their_layer for their_layer, our_layer in _GPT2_NAMES.items()}
+    if in_block := re.fullmatch(r"transformer\.layers\.(\d+)\.(.+)", layer):
+        return f"transformer.h.{in_block[1]}.{theirs[in_block[2]]}.{kind}"
+    return f"transformer.{theirs[layer]}.{kind}"
+
+
+def is_transposed_in_gpt2(ours: str) -> bool:
+    """Return whether GPT-2 stores one of our tensors transposed, as its Conv1D layers do."""
+    return ours.endswith(".weight") and (".attention." in ours or ".mlp." in ours)
+
+
+class GPT2Reader(HuggingFaceModel):
+    """A Hugging Face GPT-2, under our names."""
+
+    def our_name(self, theirs: str) -> str | None:
+        if theirs == "lm_head.weight" or theirs.endswith((".attn.bias", ".attn.masked_bias")):
+            return None
+        match = re.fullmatch(r"(?:transformer\.)?(?:h\.(\d+)\.)?(.+)\.(weight|bias)", theirs)
+        if match is None or match[2] not in _GPT2_NAMES:
+            return theirs
+        block = f"transformer.layers.{match[1]}." if match[1] else ""
+        return f"{block}{_GPT2_NAMES[match[2]]}.{match[3]}"
+
+    def is_transposed(self, name: str) -> bool:
+        return is_transposed_in_gpt2(name)
+
+    def describe(self, config: dict[str, Any]) -> dict[str, Any]:
+        for key, supported in _GPT2_ARITHMETIC.items():
+            if config.get(key, supported[0]) not in supported:
+                raise CheckpointError(
+                    f"{self.location} has {key} = {config[key]!r}; only {supported[0]!r} is supported."
+                )
+        shape = {ours: config[theirs] for ours, theirs in GPT2_SIZES.items()} | {"block_lm": False}
+        return {"model": shape, **self.describe_tokenizer("GPT2BPETokenizer", "gpt2")}

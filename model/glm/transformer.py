@@ -1,0 +1,118 @@
+"""The pre-norm transformer of GPT-2 and GLM. Hidden states are [tokens, hidden_size], with sequences end to end."""
+
+from contextlib import nullcontext
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+import kernels
+import mpu
+from kernels.packed_attention import AttentionBackend
+from model.config import ModelConfig, RunOptions
+from mpu.layers import Embedding
+
+
+class SelfAttention(nn.Module):
+    """Multi-head self-attention, with the heads split over the model-parallel ranks."""
+
+    def __init__(self, config: ModelConfig, options: RunOptions) -> None:
+        super().__init__()
+        size = config.hidden_size
+        self.options = options
+        self.head_dim = size // config.num_attention_heads
+        self.query_key_value = mpu.ColumnParallelLinear(size, 3 * size, gather_output=False, init_method=None, stride=3)
+        self.dense = mpu.RowParallelLinear(size, size, input_is_parallel=True, init_method=None)
+
+    def forward(self, hidden: Tensor, backend: AttentionBackend, indices: Tensor | None) -> Tensor:
+        query, key, value = self.query_key_value(hidden).unflatten(1, (3, -1, self.head_dim)).unbind(1)
+        attend = torch.compiler.disable(self._attend) if self.options.compiled else self._attend
+        return self.dense(attend(query, key, value, backend, indices))
+
+    def _attend(
+        self, query: Tensor, key: Tensor, value: Tensor, backend: AttentionBackend, indices: Tensor | None
+    ) -> Tensor:
+        """Run the attention kernel. It stays uncompiled, so that one compiled block serves every batch."""
+        shrink = self.options.attention_scale
+        if shrink != 1:  # q·k is formed that much smaller, and enlarged again inside the softmax
+            query = query * query.new_tensor(1 / shrink)
+        dropout = self.options.attention_dropout if self.training else 0.0
+        with mpu.get_cuda_rng_tracker().fork() if dropout else nullcontext():
+            context = backend.attend(query, key, value, dropout, shrink * self.head_dim**-0.5)
+        return _select(context.flatten(1), indices)
+
+
+class MLP(nn.Module):
+    def __init__(self, size: int) -> None:
+        super().__init__()
+        self.dense_h_to_4h = mpu.ColumnParallelLinear(size, 4 * size, gather_output=False, init_method=None)
+        self.dense_4h_to_h = mpu.RowParallelLinear(4 * size, size, input_is_parallel=True, init_method=None)
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        return self.dense_4h_to_h(F.gelu(self.dense_h_to_4h(hidden), approximate="tanh"))
+
+
+class Block(nn.Module):
+    """One transformer block: attention and an MLP, each behind a layer norm and added to the residual stream."""
+
+    def __init__(self, config: ModelConfig, options: RunOptions) -> None:
+        super().__init__()
+        self.dropout = options.hidden_dropout
+        self.input_layernorm = mpu.LayerNorm(config.hidden_size)
+        self.attention = SelfAttention(config, options)
+        self.post_attention_layernorm = mpu.LayerNorm(config.hidden_size)
+        self.mlp = MLP(config.hidden_size)
+        if options.compiled:
+            self.compile(dynamic=True)
+
+    def forward(self, hidden: Tensor, backend: AttentionBackend, indices: Tensor | None = None) -> Tensor:
+        """Return the new hidden states of all tokens, or only of those at `indices`."""
+        update = self.attention(self.input_layernorm(hidden), backend, indices)
+        hidden = _select(hidden, indices) + kernels.dropout(update, self.dropout, self.training)
+        update = self.mlp(self.post_attention_layernorm(hidden))
+        return hidden + kernels.dropout(update, self.dropout, self.training)
+
+
+def _select(hidden: Tensor, indices: Tensor | None) -> Tensor:
+    return hidden if indices is None else hidden.index_select(0, indices)
+
+
+class Transformer(nn.Module):
+    """The position embeddings, the blocks and the final layer norm."""
+
+    def __init__(self, config: ModelConfig, options: RunOptions) -> None:
+        super().__init__()
+        self.options = options
+        rows = config.max_position_embeddings + config.block_lm  # a GLM's tables have one more
+        self.position_embeddings = Embedding(rows, config.hidden_size)
+        self.block_position_embeddings = Embedding(rows, config.hidden_size) if config.block_lm else None
+        self.layers = nn.ModuleList(Block(config, options) for _ in range(config.num_layers))
+        self.final_layernorm = mpu.LayerNorm(config.hidden_size)
+
+    def forward(
+        self,
+        embeddings: Tensor,
+        positions: Tensor,
+        block_positions: Tensor | None,
+        backend: AttentionBackend,
+        indices: Tensor | None = None,
+    ) -> Tensor:
+        """Return the final hidden states of all tokens, or only of those at `indices`."""
+        hidden = embeddings + self.position_embeddings(positions)
+        if self.block_position_embeddings is not None:
+            hidden = hidden + self.block_position_embeddings(block_positions)
+        hidden = kernels.dropout(hidden, self.options.hidden_dropout, self.training)
+        blocks = list(self.layers)
+        per_checkpoint = self.options.layers_per_checkpoint
+        if not (per_checkpoint and self.training and any(p.requires_grad for p in self.layers.parameters())):
+            return self.final_layernorm(_run_blocks(blocks, hidden, backend, indices))
+        for start in range(0, len(blocks), per_checkpoint):
+            end = start + per_checkpoint
+            hidden = mpu.checkpoint(_run_blocks, blocks[start:end], hidden, backend, None if blocks[end:] else indices)
+        return self.final_layernorm(hidden)
+
+
+def _run_blocks(blocks: list[nn.Module], hidden: Tensor, backend: AttentionBackend, indices: Tensor | None) -> Tensor:
+    for block in blocks[:-1]:
+        hidden = block(hidden, backend)
+    return blocks[-1](hidden, backend, indices)

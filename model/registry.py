@@ -1,0 +1,34 @@
+"""The model families, by Transformers' `model_type`. A new family is a folder and an entry here."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from mastercopy.errors import CheckpointError
+from mastercopy.sources.base import Source
+from mastercopy.sources.huggingface import HuggingFaceFiles
+from model.bert.family import BertFamily
+from model.config import ModelConfig
+from model.family import Family
+from model.glm.family import GLMFamily
+from model.huggingface import read_config
+
+FAMILIES: dict[str, Family] = {"gpt2": GLMFamily(), "bert": BertFamily(), "roberta": BertFamily()}
+
+
+def family_of(config: ModelConfig | Mapping[str, Any]) -> Family:
+    """Return the family of a model's config, or of the same config as a checkpoint records it."""
+    encoder = config.encoder if isinstance(config, ModelConfig) else config.get("encoder")
+    return FAMILIES[encoder["model_type"] if encoder else "gpt2"]
+
+
+def has_known_family(files: HuggingFaceFiles) -> bool:
+    return read_config(files).get("model_type") in FAMILIES
+
+
+def open_huggingface(files: HuggingFaceFiles) -> Source:
+    """Present a Hugging Face model's tensors under its family's names here."""
+    if not has_known_family(files):
+        known = ", or a ".join(dict.fromkeys(family.name for family in FAMILIES.values()))
+        raise CheckpointError(f"{files.location} has no config.json of a {known}. Give one, or a checkpoint's folder.")
+    config = read_config(files)
+    return FAMILIES[config["model_type"]].huggingface_reader(files, config)

@@ -1,0 +1,199 @@
+"""Resolving a run's model: what the checkpoint records, completed by the flags and checked against them.
+
+Only this module reads the flags of the model's shape and tokenizer. Everything else asks the `ModelSpec`.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from arguments import FINETUNE, Settings
+from arguments.settings import TRAINING, flag_name
+from data_utils.tokenizer import Tokenizer, TokenizerSpec
+from data_utils.vocabularies import CHINESE, FILE_NAMES, find_vocabulary, vocabulary_from
+from mastercopy import ranks
+from mastercopy.errors import MastercopyError
+from mastercopy.run_record import RunRecord
+from mastercopy.sources.base import Source
+from model.config import ModelConfig
+from model.family import Family
+from model.registry import family_of
+
+_SIZES = ("num_layers", "hidden_size", "num_attention_heads")
+_SHAPE = (*_SIZES, "max_position_embeddings", "vocab_size", "block_lm")
+
+
+@dataclass(frozen=True)
+class ModelSpec:
+    """A run's model, with the input settings that its checkpoint can change."""
+
+    config: ModelConfig
+    optional_tokenizer: Tokenizer | None  # a script may bring its own
+    seq_length: int
+    attend_padding: bool = False
+    src_seq_length: int | None = None
+
+    @property
+    def family(self) -> Family:
+        return family_of(self.config)
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        assert self.optional_tokenizer is not None
+        return self.optional_tokenizer
+
+    def with_head(self, num_classes: int | None) -> "ModelSpec":
+        """Return the same model with a classifier head of that many outputs, or with none."""
+        return replace(self, config=replace(self.config, num_classes=num_classes))
+
+    def require_language_model(self, purpose: str) -> None:
+        """Refuse a model that does not predict tokens. `purpose` names what needs one that does."""
+        if not self.family.is_language_model:
+            raise MastercopyError(f"{purpose} needs a GPT-2 or GLM. A {self.family.name} takes only a classifier head.")
+
+    def flag_values(self, args: Settings) -> dict[str, Any]:
+        """Return every flag's value as the run uses it, for its logs and checkpoints."""
+        values = args.flag_values() | {name: getattr(self.config, name) for name in _SHAPE}
+        values |= {name: getattr(self, name) for name in ("seq_length", "attend_padding", "src_seq_length")}
+        values |= {name: getattr(self.tokenizer.spec, name) for name in ("task_mask", "fix_command_token")}
+        return values | {"tokenizer_type": self.tokenizer.spec.type, "pretrained_bert": self.config.encoder is not None}
+
+
+def resolve_model_spec(
+    args: Settings, sources: Sequence[Source] = (), continued: Source | None = None, needs_tokenizer: bool = True
+) -> ModelSpec:
+    """Take the model from the last of `sources` that records one, or else from the flags. Every rank must call this.
+
+    The `continued` source may not change its shape. Without `needs_tokenizer`, a model whose source
+    names no tokenizer gets none, and `--vocab-size` rows.
+    """
+    source = next((each for each in reversed(sources) if "vocab_size" in (RunRecord.of(each).model or {})), None)
+    record = RunRecord.of(source) if source else RunRecord()
+    with ranks.all_or_fail():
+        config = ModelConfig(**{name: getattr(args, name) for name in _SHAPE})
+        if source:
+            config = _recorded_config(args, source, record.model or {}, may_change=source is not continued)
+        tokenizer = _tokenizer(args, config.block_lm, source) if needs_tokenizer or record.tokenizer else None
+        config = replace(config, vocab_size=_vocabulary_rows(args, config, source, tokenizer))
+        _check(args, config)
+    length = min(args.seq_length, config.max_position_embeddings)
+    if source and record.attend_padding and args.program == FINETUNE and not args.attend_padding:
+        ranks.log(f"Notice: {source.location} was trained with --attend-padding, so seq2seq here follows it.")
+        return ModelSpec(config, tokenizer, length, True, args.src_seq_length or record.flags["src_seq_length"])
+    return ModelSpec(config, tokenizer, length, args.attend_padding, args.src_seq_length)
+
+
+def _contradiction(args: Settings, name: str, source: Source, recorded: Any) -> MastercopyError:
+    value = getattr(args, name)
+    given = flag_name(name) if value is True else f"{flag_name(name)} {value}"
+    return MastercopyError(
+        f"{given} contradicts {source.location}, which has {recorded}. Leave the flag out: the checkpoint records it."
+    )
+
+
+def _recorded_config(args: Settings, source: Source, recorded: dict[str, Any], may_change: bool) -> ModelConfig:
+    """Return the recorded shape. If it `may_change`, flags can add positions and blank infilling."""
+    family = family_of(recorded)
+    for name in _SIZES:
+        if name not in recorded and name not in args.explicit:
+            raise MastercopyError(f"{source.location} does not record {flag_name(name)}. Give that flag.")
+        if name in args.explicit and name in recorded and getattr(args, name) != recorded[name]:
+            raise _contradiction(args, name, source, recorded[name])
+    positions = recorded["max_position_embeddings"]
+    if "max_position_embeddings" in args.explicit and args.max_position_embeddings > positions:
+        if not (may_change and family.position_tables):
+            raise MastercopyError(
+                f"--max-position-embeddings {args.max_position_embeddings} is more than the {positions} of "
+                f"{source.location}. Only a GPT-2 or GLM given to --load-pretrained can grow."
+            )
+        positions = args.max_position_embeddings
+    if args.block_lm and not recorded["block_lm"] and not (may_change and family.can_fill_blanks):
+        raise _contradiction(args, "block_lm", source, "no blank infilling")
+    if args.pretrained_bert and not recorded.get("encoder"):
+        raise _contradiction(args, "pretrained_bert", source, f"a {family.name}")
+    shape = {name: recorded.get(name, getattr(args, name)) for name in _SHAPE}
+    shape |= {"max_position_embeddings": positions, "block_lm": args.block_lm or recorded["block_lm"]}
+    return ModelConfig(**shape, encoder=recorded.get("encoder"))
+
+
+def _tokenizer(args: Settings, block_lm: bool, source: Source | None) -> Tokenizer:
+    vocabulary = args.tokenizer_model_type
+    if args.tokenizer_type == CHINESE:
+        has_file = "tokenizer_path" in args.explicit or Path(args.tokenizer_path).exists()
+        vocabulary = args.tokenizer_path if has_file else None
+    spec = TokenizerSpec(args.tokenizer_type, vocabulary)
+    if block_lm:
+        spec = replace(spec, block_lm=True, task_mask=args.task_mask, fix_command_token=args.fix_command_token)
+        spec = replace(spec, block_mask=args.block_mask_prob > 0)
+    record = RunRecord.of(source) if source else RunRecord()
+    if source and record.tokenizer:
+        return _recorded_tokenizer(args, spec, TokenizerSpec(**record.tokenizer), source)
+    if record.usual_tokenizer and "tokenizer_type" not in args.explicit:
+        spec = replace(spec, **record.usual_tokenizer)
+    if spec.type == CHINESE and spec.task_mask and not spec.fix_command_token and source is None:
+        ranks.warn("without --fix-command-token, [gMASK] and the end of a span share an id. Add it for a new model.")
+    return Tokenizer(spec, find_vocabulary(spec.type, spec.vocabulary))
+
+
+def _recorded_tokenizer(args: Settings, asked: TokenizerSpec, spec: TokenizerSpec, source: Source) -> Tokenizer:
+    """Return the source's tokenizer, `spec`, with any special tokens that the flags have `asked` to add."""
+    if "tokenizer_type" in args.explicit and asked.type != spec.type:
+        raise _contradiction(args, "tokenizer_type", source, spec.type)
+    stored = source.attachment(FILE_NAMES.get(spec.type, ""))
+    vocabulary = vocabulary_from(spec.type, stored) if stored else find_vocabulary(spec.type, spec.vocabulary)
+    # With --pretrained-bert, --tokenizer-model-type names the model.
+    names_another = asked.vocabulary not in (None, spec.vocabulary) and not args.pretrained_bert
+    if names_another and find_vocabulary(spec.type, asked.vocabulary).pieces() != vocabulary.pieces():
+        name = "tokenizer_path" if spec.type == CHINESE else "tokenizer_model_type"
+        raise _contradiction(args, name, source, "another vocabulary")
+    if not spec.block_lm:
+        return Tokenizer(replace(asked, type=spec.type, vocabulary=spec.vocabulary), vocabulary)
+    for name in ("task_mask", "fix_command_token"):
+        if getattr(asked, name) and not getattr(spec, name):
+            raise _contradiction(args, name, source, "been trained without it")
+    return Tokenizer(replace(spec, block_mask=spec.block_mask or asked.block_mask), vocabulary)
+
+
+def _vocabulary_rows(args: Settings, config: ModelConfig, source: Source | None, tokenizer: Tokenizer | None) -> int:
+    """Return the rows of the word table, and check that a source's table suits the tokenizer."""
+    rows = config.vocab_size
+    if tokenizer is None:
+        return args.vocab_size if "vocab_size" in args.explicit else rows
+    multiple = args.make_vocab_size_divisible_by
+    padded = -(-tokenizer.rows_needed // multiple) * multiple
+    if source is None:
+        return padded
+    record = RunRecord.of(source)
+    may_grow = record.tokenizer or config.block_lm != (record.model or {})["block_lm"]
+    least = len(tokenizer.pieces) if may_grow else tokenizer.rows_needed
+    if rows < least or (rows > padded and not record.tokenizer):
+        raise MastercopyError(
+            f"{source.location} has {rows} word rows, but {tokenizer.spec.type} has {tokenizer.num_tokens} tokens. "
+            "Give the --tokenizer-type and --tokenizer-model-type that it was trained with."
+        )
+    return max(rows, tokenizer.rows_needed)
+
+
+def _check(args: Settings, config: ModelConfig) -> None:
+    size = config.hidden_size
+    heads = config.num_attention_heads
+    if size % heads:
+        nearest = min((n for n in range(1, size + 1) if size % n == 0), key=lambda n: abs(n - heads))
+        raise MastercopyError(
+            f"--hidden-size {size} does not divide over --num-attention-heads {heads}. Try {nearest} heads."
+        )
+    if heads % args.model_parallel_size:
+        raise MastercopyError(
+            f"{heads} attention heads do not divide over --model-parallel-size {args.model_parallel_size}. "
+            "Choose a divisor."
+        )
+    family_of(config).check_settings(args)
+    if (args.tune_prefix_layers or 0) > config.num_layers:
+        raise MastercopyError(f"--tune-prefix-layers is more than the model's {config.num_layers} layers.")
+    # The default length gives way to a short position table. A length that was asked for does not.
+    if args.program in TRAINING and "seq_length" in args.explicit and args.seq_length > config.max_position_embeddings:
+        raise MastercopyError(
+            f"--seq-length {args.seq_length} is more than the model's {config.max_position_embeddings} positions. "
+            "Lower it, or raise --max-position-embeddings."
+        )

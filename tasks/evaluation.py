@@ -1,0 +1,56 @@
+"""Running a model over a data set once, with the batches shared among the data-parallel ranks."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+
+import mpu
+from data_utils.batching import PackedBatch
+from mastercopy import ranks
+from mastercopy.device import current_device
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+
+@contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    """Turn off dropout and gradients inside the block."""
+    was_training = model.training
+    model.eval()
+    try:
+        with torch.no_grad():
+            yield
+    finally:
+        model.train(was_training)
+
+
+def run_model(model: nn.Module, batch: PackedBatch, *more: Any) -> Any:
+    """Move a batch to the device, and return the model's `ModelOutput` for it."""
+    return model(batch.to(current_device()), *more)
+
+
+def gather_data_parallel(value: Result) -> list[Result]:
+    """Return the JSON value of each data-parallel rank, on every rank."""
+    return ranks.gather(value)[:: mpu.get_model_parallel_world_size()]
+
+
+def map_batches(
+    model: nn.Module, items: Sequence[Item], batch_size: int, process: Callable[[Sequence[Item]], list[Result]]
+) -> list[Result]:
+    """Apply `process` to batches of `items`, and return its JSON results in order, on every rank.
+
+    The batches are the same under any layout.
+    """
+    batches = [items[start : start + batch_size] for start in range(0, len(items), batch_size)]
+    size = mpu.get_data_parallel_world_size()
+    rank = mpu.get_data_parallel_rank()
+    with evaluating(model):
+        # Under ZeRO-3 a forward pass is a collective, so a rank that has run out repeats an item.
+        rounds = range(rank, len(batches) + rank, size)
+        results = [process(batches[index] if index < len(batches) else items[:1]) for index in rounds]
+    by_rank = gather_data_parallel(results)
+    return [result for index in range(len(batches)) for result in by_rank[index % size][index // size]]

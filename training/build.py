@@ -1,0 +1,58 @@
+"""Setting up a `Trainer`: checking the run, building its model, loading it, and only then changing its folders."""
+
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
+
+from arguments import Settings
+from arguments.no_effect import report_unused_flags
+from engines.microbatch import global_batch_size
+from mastercopy import ranks
+from mastercopy.run_record import RunRecord
+from mastercopy.runfolder import RunFolder
+from model.spec import ModelSpec
+from train_utils import build_engine, build_schedule
+from training.checkpointer import Checkpointer
+from training.job import Job
+from training.loop import Trainer
+from training.resume import RunStart
+from training.run_log import RunLog
+from utils import RunState
+
+
+@contextmanager
+def build_trainer(args: Settings, spec: ModelSpec, job: Job, start: RunStart) -> Iterator[Trainer]:
+    """Yield a trainer that stands where `start` says. Afterwards, finish any background save and close the logs."""
+    flags = spec.flag_values(args) | {"train_iters": job.iterations}
+    report_unused_flags(args.program, args.explicit, flags, job.task_flags)
+    progress = start.progress(args, flags, job)
+    is_finished = job.is_finished(progress)
+    last_iteration = job.iterations if is_finished else progress.iteration + job.steps_left(progress)
+    with closing(RunLog(args, progress, last_iteration)) as log:
+        engine = build_engine(args, spec, job.trains)
+        schedule = build_schedule(engine.optimizer, args, job.iterations) if job.trains else None
+        state = RunState(engine.model, engine.optimizer, schedule, engine.scaler)
+        start.load(state, args)
+        if schedule and not is_finished:
+            start.adapt_schedule(schedule, args, job, progress)
+
+        run, continues_here = start.archive_other_checkpoints(args, job)
+        log.begin(flags, keep_history=continues_here, is_finished=is_finished)
+        record = RunRecord(has_optimizer=True, data=job.data, flags=flags, attend_padding=spec.attend_padding)
+        record.global_batch_size = global_batch_size(args)
+        checkpointer = Checkpointer(args, state, progress, record, run)
+        if continues_here and is_finished:
+            checkpointer.saved_iteration = progress.iteration
+        if start.checkpoint_folder:
+            if is_finished:
+                ranks.log(
+                    "Notice: nothing is left to train. --train-iters and --epochs count from the start of the run."
+                )
+            checkpointer.carry_over_best(RunFolder(start.checkpoint_folder.parent))
+            log.best_results()
+        try:
+            yield Trainer(args, spec, job, engine, schedule, progress, checkpointer, log)
+        except BaseException:
+            with suppress(Exception):  # a checkpoint on its way is worth having, whatever failed
+                checkpointer.wait()
+            raise
+        checkpointer.wait()

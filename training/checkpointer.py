@@ -1,0 +1,110 @@
+"""Saving a run's checkpoints, one at a time, and keeping its best weights for the final evaluation."""
+
+from concurrent.futures import Future
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from arguments import Settings
+from mastercopy import publishing, ranks
+from mastercopy.errors import CheckpointError
+from mastercopy.live.state import LiveState
+from mastercopy.loading import load_weights
+from mastercopy.run_record import Progress, RunRecord
+from mastercopy.runfolder import RunFolder
+from mastercopy.saving import Save
+from mastercopy.sources.native import NativeCheckpoint
+from mastercopy.tags import BEST, RunId
+from training.run_log import format_metrics, summary_folder
+from utils import RunState, run_folder, save_run
+
+
+@dataclass
+class Checkpointer:
+    """The saver of one run. Every rank must call each method but `has_failed`."""
+
+    args: Settings
+    state: RunState
+    progress: Progress
+    record: RunRecord  # what all the run's checkpoints have in common
+    run: RunId | None  # None if the run saves nothing
+    saved_iteration: int | None = None  # the last one that has a numbered checkpoint
+    _pending: Future[None] | None = None
+
+    def save(self, tag: str, rolling: bool = False) -> None:
+        """Save under `tag`, once any earlier save has ended. With `--async-save` it returns before this one has."""
+        self.wait()
+        progress = self.progress
+        record = replace(self.record, iteration=progress.iteration, progress=progress, rolling=rolling, tag=tag)
+        is_diverging = self.state.scaler and self.state.scaler.consecutive_overflows
+        keep_last = None if is_diverging else self.args.keep_last  # the last good checkpoint must stay
+        folder, self._pending = save_run(self.state, record, self.args, self.run, keep_last, self.args.async_save)
+        ranks.log(f"{'Saving' if self._pending else 'Saved'} {folder}")
+
+    def save_iteration(self, rolling: bool = False) -> None:
+        """Save under the iteration's number, unless that is done already or there is no `--save`."""
+        if self.args.save and self.saved_iteration != self.progress.iteration:
+            self.save(str(self.progress.iteration), rolling)
+            self.saved_iteration = self.progress.iteration
+
+    def has_failed(self) -> bool:
+        """Return whether a background save has ended in an error, which `wait` would raise."""
+        return self._pending is not None and self._pending.done() and self._pending.exception() is not None
+
+    def wait(self) -> None:
+        """Wait for a background save, and raise its error if it had one."""
+        pending = self._pending
+        self._pending = None
+        if pending:
+            pending.result()
+
+    @property
+    def _best_folder(self) -> Path:
+        # Without --save the best weights still have to be somewhere until the final evaluation.
+        return run_folder(self.args).path / BEST if self.args.save else summary_folder(self.args) / ".best"
+
+    def save_best(self) -> None:
+        if self.args.save:
+            self.save(BEST)
+        else:
+            Save(self._best_folder, LiveState(self.state.model, self.state.optimizer), {}, with_optimizer=False).now()
+
+    def load_best(self) -> None:
+        """Put the best weights back into the model, if the run has any."""
+        best = self.progress.best
+        if best and best["iteration"] != self.progress.iteration:
+            load_weights(LiveState(self.state.model, self.state.optimizer), NativeCheckpoint(self._best_folder))
+        if best and not self.args.save:
+            ranks.run_on_rank_0(lambda: publishing.remove(self._best_folder))
+
+    def carry_over_best(self, earlier: RunFolder) -> None:
+        """Copy a continued run's best checkpoint from its `earlier` folder, if it is not here. Forget a lost one."""
+        best = self.progress.best
+        if not best or ranks.run_on_rank_0(lambda: self._holds_best(best["iteration"])):
+            return
+        try:
+            self._copy_best(earlier, best["iteration"])
+        except CheckpointError as error:
+            ranks.warn(f"the best so far ({format_metrics(best['metrics'])}) is forgotten: {error}")
+            self.progress.best = None
+
+    def _holds_best(self, iteration: int) -> bool:
+        present = run_folder(self.args).describe(BEST) if self.args.save else None
+        if present and present.iteration != iteration:
+            raise CheckpointError(
+                f"{self._best_folder} holds iteration {present.iteration}, but this run's best is that of {iteration}. "
+                "Put that one back, or move this one out of the folder."
+            )
+        return present is not None
+
+    def _copy_best(self, folder: RunFolder, iteration: int) -> None:
+        def find() -> list[str]:
+            run = folder.identity()
+            own = [tag for tag in folder.checkpoints() if tag.name == BEST or tag.belongs_to(run)]
+            return [tag.name for tag in own if tag.iteration == iteration]
+
+        names = ranks.run_on_rank_0(find)
+        if not names:
+            raise CheckpointError(f"{folder.path} no longer holds its iteration, {iteration}.")
+        source = NativeCheckpoint(folder.folder(BEST if BEST in names else names[-1]))
+        record = source.record | {"run": self.run and self.run._asdict(), "tag": BEST, "rolling": False}
+        Save(self._best_folder, source, record, source.attachments()).now()

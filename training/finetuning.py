@@ -1,0 +1,159 @@
+"""The finetuning job, for any task: epochs, validation, the choice of the best, and the result files."""
+
+import json
+import math
+from collections.abc import Sequence
+from functools import lru_cache
+from pathlib import Path
+
+import numpy as np
+from torch import nn
+
+from arguments import Settings
+from engines.microbatch import Microbatch, balanced_local_shards, global_batch_size
+from mastercopy import ranks
+from mastercopy.disk import checksum
+from mastercopy.errors import MastercopyError, did_you_mean
+from mastercopy.run_record import Best, Progress, RunRecord
+from mastercopy.sources.base import Source
+from model.spec import ModelSpec
+from tasks.registry import MakeTask
+from tasks.task import DEV, TEST, TRAIN
+from training.job import Job
+from training.log_files import FINAL_RESULTS, PROVENANCE
+from training.run_log import RunLog, format_metrics
+
+
+class Finetuning(Job):
+    """Epochs over a task's training split. Building it reads and checks all the data, before any model exists."""
+
+    def __init__(self, args: Settings, spec: ModelSpec, make_task: MakeTask, sources: Sequence[Source]) -> None:
+        self._args = args
+        self._epochs = args.epochs or 0
+        with ranks.all_or_fail():
+            self.task = make_task(args, spec)
+            self._metric = args.validation_metric or next(iter(self.task.metric_names), "")
+            self._check_flags()
+            self._check_sources(sources)
+            self._validates = self._epochs >= args.eval_epoch and not args.no_validation and bool(self._metric)
+            self._final_split = self._choose_final_split()
+            self._size = self._load_splits().get(TRAIN, 0)
+        self.trains = self._epochs > 0
+        self.task_flags = self.task.own_flags
+        self.iterations = self._epochs * math.ceil(self._size / global_batch_size(args))
+
+    def _check_flags(self) -> None:
+        names = self.task.metric_names
+        if self.task.trains and self._args.epochs is None:
+            raise MastercopyError("--epochs is missing. Give the number of epochs, or 0 to only evaluate.")
+        if self._epochs and not self.task.trains:
+            raise MastercopyError(f"--task {self._args.task} only evaluates. Give --epochs 0.")
+        if self._metric and self._metric not in names:
+            hint = did_you_mean(self._metric, names)
+            raise MastercopyError(
+                f"--validation-metric {self._metric} is not among the task's: {', '.join(names)}.{hint}"
+            )
+
+    def _check_sources(self, sources: Sequence[Source]) -> None:
+        task = self.task
+        from_2021 = any(RunRecord.of(source).from_2021 for source in sources)
+        if from_2021 and "attend_padding" in task.own_flags and not task.spec.attend_padding:
+            ranks.log("Notice: models finetuned in 2021 attended to padding. --attend-padding restores that.")
+        heads = {info.shape for source in sources if (info := source.tensors.get("multichoice_head.bias"))}
+        if task.num_classes and not self._epochs and (task.num_classes,) not in heads:
+            raise MastercopyError("there is no trained classifier head to evaluate. Add --cloze-eval, or train one.")
+        if not sources:
+            ranks.warn("the model starts from random weights. Give --load-pretrained to start from trained ones.")
+
+    def _choose_final_split(self) -> str:
+        if self._args.eval_valid:
+            return DEV
+        files = self.task.files(TEST)
+        named = self._args.test_data and "test_data" in self.task.own_flags
+        if files and (named or any(path.exists() for path in files)):
+            return TEST
+        if files:
+            ranks.log(f"Notice: there is no {files[0]}, so the run ends with the validation split.")
+        return DEV
+
+    def _load_splits(self) -> dict[str, int]:
+        """Read the splits that the run needs, take their fingerprints, and return their sizes."""
+        task = self.task
+        needed = {TRAIN: self._epochs > 0, DEV: self._validates, TEST: False} | {self._final_split: True}
+        sizes = {split: task.load(split) for split in needed if needed[split]}
+        if self._validates and not task.is_labelled(DEV):
+            raise MastercopyError(f"{task.files(DEV)[0]} has no labels to validate on. Add --no-validation.")
+        paths = [Path(str(self._args.task)), *(path for split in sizes for path in task.files(split))]
+        self._checksums = {path: checksum(path) for path in paths if path.is_file()}
+        self.data = {"--task": task.identity()}
+        for split in (split for split in sizes if split != TEST):
+            self.data[f"the {split} data"] = " ".join(self._checksums[path] for path in task.files(split))
+            self.data |= task.fingerprints(split)
+        return sizes
+
+    def steps_left(self, progress: Progress) -> int:
+        if progress.samples >= self._epochs * self._size:
+            return 0
+        epoch, start = divmod(progress.samples, self._size)
+        size = global_batch_size(self._args)
+        return math.ceil((self._size - start) / size) + (self._epochs - epoch - 1) * math.ceil(self._size / size)
+
+    def fraction_done(self, progress: Progress) -> float:
+        return progress.samples / (self._epochs * self._size)
+
+    def next_batch(self, progress: Progress) -> tuple[int, list[Microbatch]]:
+        epoch, start = divmod(progress.samples, self._size)
+        examples = _order(self._args.seed, epoch, self._size)[start : start + global_batch_size(self._args)]
+        shards = balanced_local_shards(examples, self.task.training_length, self._args.gradient_accumulation_steps)
+        return len(examples), [self.task.microbatch(shard, epoch) for shard in shards]
+
+    def validation_is_due(self, progress: Progress) -> bool:
+        return self._validates and progress.samples % (self._args.eval_epoch * self._size) == 0
+
+    def save_is_due(self, progress: Progress) -> bool:
+        ends_without_best = self.is_finished(progress) and not progress.best
+        return ends_without_best or progress.samples % (self._args.save_epoch * self._size) == 0
+
+    def rolling_save_is_due(self, progress: Progress) -> bool:
+        return self._args.resume and progress.samples % self._size == 0
+
+    def validate(self, model: nn.Module, progress: Progress) -> tuple[str, dict[str, float]]:
+        title = f"Validation after epoch {progress.samples // self._size} of {self._epochs}"
+        return title, self.task.evaluate(model, DEV).metrics
+
+    def new_best(self, metrics: dict[str, float], progress: Progress, has_skipped: bool) -> Best | None:
+        if best := progress.best:
+            # Weights that overflows kept untrained give way to the first that are trained, whatever their score.
+            was_untrained = best.get("updates") == 0 and best["skipped"] and progress.updates > 0
+            if not (was_untrained or metrics[self._metric] > best["metrics"][self._metric]):
+                return None
+        epoch = progress.samples // self._size - 1
+        position = Best(metrics=metrics, epoch=epoch, iteration=progress.iteration)
+        return position | {"updates": progress.updates, "skipped": has_skipped}
+
+    def report(self, model: nn.Module, progress: Progress, log: RunLog) -> None:
+        """Run the final evaluation on `model`, which holds the best weights, and write the result files."""
+        best = progress.best
+        updates = best.get("updates", progress.updates) if best else progress.updates
+        if best and progress.updates and not updates:
+            ranks.warn(f"no later epoch beat epoch {best['epoch'] + 1}, by which the weights had not yet changed.")
+        metrics, files = self.task.evaluate(model, self._final_split)
+        for name, text in files.items():
+            log.write(name, text)
+        provenance = {
+            "updates": updates if self.trains else None,
+            "global_batch_size": global_batch_size(self._args) if self.trains else None,
+            "data": self.data,
+            "files": {str(path.absolute()): value for path, value in self._checksums.items()},
+        }
+        log.write(PROVENANCE, json.dumps(provenance, indent=1) + "\n")
+        log.write(FINAL_RESULTS, json.dumps({**metrics, "type": "test"}) + "\n")
+        split = "test" if self._final_split == TEST else "validation"
+        weights = f", with the weights of epoch {best['epoch'] + 1}" if best else ""
+        ranks.log(f"Final evaluation on the {split} split{weights}: {format_metrics(metrics) or 'nothing to score'}.")
+        ranks.log(f"Results and predictions are in {log.folder}")
+
+
+@lru_cache(maxsize=1)
+def _order(seed: int, epoch: int, size: int) -> list[int]:
+    return np.random.default_rng([seed, epoch]).permutation(size).tolist()

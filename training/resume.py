@@ -1,0 +1,151 @@
+"""How a run starts: from random weights, from pretrained ones, or from a checkpoint. Only this module decides."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
+from enum import Enum, auto
+from pathlib import Path
+from typing import Any
+
+from arguments import FINETUNE, GENERATE, Settings
+from engines.microbatch import global_batch_size
+from engines.schedule import AnnealingLR
+from mastercopy import ranks
+from mastercopy.errors import MastercopyError
+from mastercopy.live.state import LiveState
+from mastercopy.run_record import Progress, RunRecord
+from mastercopy.runfolder import RunFolder
+from mastercopy.sources.base import Source
+from mastercopy.tags import RunId
+from train_utils import UNUSED_OPTIMIZER, draw_weights
+from training import changes, run_history
+from training.job import Job
+from training.log_files import FINAL_RESULTS
+from training.run_log import summary_folder
+from utils import (
+    RunState,
+    load_initial_weights,
+    load_run,
+    loads_only_weights,
+    open_loaded,
+    open_pretrained,
+    open_source,
+    run_folder,
+)
+
+
+class Mode(Enum):
+    """The three ways in which a run can start."""
+
+    NEW = auto()  # at iteration 0, with the weights of its sources, or with random ones
+    LOAD = auto()  # where the checkpoint of --load stood
+    RESUME = auto()  # where its own latest checkpoint stood, under --resume
+
+
+@dataclass(frozen=True)
+class RunStart:
+    """What a run starts from. Every rank must call each method."""
+
+    mode: Mode = Mode.NEW
+    pretrained: Source | None = None
+    loaded: Source | None = None  # applied over `pretrained`
+
+    @property
+    def sources(self) -> list[Source]:
+        return [source for source in (self.pretrained, self.loaded) if source]
+
+    @property
+    def checkpoint(self) -> Source | None:
+        """The checkpoint that the run continues, with its optimizer, schedule and data position. None if it is new."""
+        return None if self.mode is Mode.NEW else self.loaded
+
+    @property
+    def checkpoint_folder(self) -> Path | None:
+        return Path(self.checkpoint.location) if self.checkpoint else None
+
+    def progress(self, args: Settings, flags: dict[str, Any], job: Job) -> Progress:
+        """Return where the run stands, once its data and `flags` have been compared with the checkpoint's."""
+        if not self.checkpoint:
+            return Progress()
+        record = RunRecord.of(self.checkpoint)
+        location = self.checkpoint.location
+        if args.program == FINETUNE and "--task" not in (record.data or {}):
+            raise MastercopyError(
+                f"{location} is not a finetuning run of ours, and cannot be continued. Give it to --load-pretrained."
+            )
+        if record.progress is None:  # a 2021 checkpoint or a script's, which counted only iterations
+            updates = (record.schedule or {}).get("num_iters", 0)
+            return Progress(record.iteration, record.iteration * global_batch_size(args), updates=updates)
+        changes.check_data(record, location, job, refuse=self.mode is Mode.RESUME or args.program == FINETUNE)
+        changes.report_flags(record, flags, args)
+        if self.mode is Mode.RESUME and args.load_pretrained not in (None, record.flags.get("load_pretrained")):
+            ranks.warn(
+                f"--load-pretrained {args.load_pretrained} is unused: --resume continues a run that began otherwise."
+            )
+        if self.mode is Mode.RESUME and args.load:
+            ranks.log(f"Notice: --load {args.load} is unused: --resume continues this run's latest checkpoint.")
+        return record.progress
+
+    def load(self, state: RunState, args: Settings) -> None:
+        """Set the weights, and for a continued run the rest of `state` too. Then close the sources."""
+        if not self.sources:
+            draw_weights(LiveState(state.model, state.optimizer), args.seed)
+        for source in self.sources:
+            if source is self.checkpoint and args.program != GENERATE:
+                load_run(state, source, args)
+            else:
+                load_initial_weights(LiveState(state.model, state.optimizer), source, args)
+            if source is self.pretrained and source.moments and args.program != GENERATE:
+                ranks.log(UNUSED_OPTIMIZER)
+            source.close()
+
+    def adapt_schedule(self, schedule: AnnealingLR, args: Settings, job: Job, progress: Progress) -> None:
+        """Keep the learning rate's place in its schedule, if the run continues with another global batch."""
+        if self.checkpoint:
+            changes.follow_global_batch(args, self.checkpoint, job, progress, schedule)
+
+    def archive_other_checkpoints(self, args: Settings, job: Job) -> tuple[RunId | None, bool]:
+        """Move aside the checkpoints in the run's folder that it does not descend from. Call it after `load`.
+
+        It returns the run's identity, and whether the checkpoint that it continues is in that folder.
+        """
+        is_resumed = self.mode is Mode.RESUME
+        if not (args.save and job.trains):
+            return None, is_resumed
+        folder = run_folder(args)
+        archive = "damaged" if is_resumed else "superseded"
+        result = run_history.archive_old_checkpoints(folder, self.checkpoint_folder, archive)
+        if is_resumed and self.checkpoint_folder:
+            run_history.check_best(folder, self.checkpoint_folder, open_source)
+        return result
+
+
+@contextmanager
+def decide_start(args: Settings, saves: bool = True) -> Iterator[RunStart]:
+    """Lock the run's folder for the length of the block, and yield what the run starts from.
+
+    `--resume` takes the folder's latest checkpoint. If there is none, or without it, the loading flags decide.
+    """
+    folder = run_folder(args) if args.save and (saves or args.resume) else None
+    with folder.claimed() if folder else nullcontext():
+        if not (args.resume or args.overwrite or args.load):
+            _refuse_used_folder(args, folder)
+        latest = run_history.latest_checkpoint(folder, open_source) if folder and args.resume else None
+        yield RunStart(Mode.RESUME, loaded=latest) if latest else start_from_flags(args)
+
+
+def start_from_flags(args: Settings) -> RunStart:
+    """Open what `--load-pretrained` and `--load` name."""
+    pretrained = open_pretrained(args)
+    loaded = open_loaded(args) if args.load else None
+    return RunStart(Mode.LOAD if loaded and not loads_only_weights(args, loaded) else Mode.NEW, pretrained, loaded)
+
+
+def _refuse_used_folder(args: Settings, folder: RunFolder | None) -> None:
+    has_checkpoints = folder and ranks.run_on_rank_0(folder.tags)
+    if has_checkpoints or ranks.run_on_rank_0((summary_folder(args) / FINAL_RESULTS).exists):
+        used = folder.path if folder and has_checkpoints else summary_folder(args)
+        raise MastercopyError(
+            f"{used} holds an earlier run. Add --resume to continue it or --overwrite to start afresh "
+            "(nothing is deleted), or change --experiment-name."
+        )
