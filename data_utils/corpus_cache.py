@@ -10,15 +10,14 @@ from pathlib import Path
 
 import numpy as np
 import xxhash
-from filelock import FileLock
 from numpy.typing import NDArray
 
 from data_utils.files import fold_quotes, suffix_of
 from data_utils.finding import corpus_files
 from data_utils.records import read_texts
 from data_utils.tokenizer import Tokenizer
-from mastercopy import ranks
-from mastercopy.disk import CHECKSUM, ChecksummedFile, checksum, replace_text
+from mastercopy import locking, publishing, ranks
+from mastercopy.disk import CHECKSUM, ChecksummedFile, checksum, replace_text, write_file
 from mastercopy.errors import MastercopyError
 
 _LAYOUT_VERSION = 1
@@ -48,7 +47,7 @@ def tokenised(name: str, tokenizer: Tokenizer, text_key: str | None, cache: Path
         root.mkdir(parents=True, exist_ok=True)
         key = _digest(_content_hash(paths, root), tokenizer.fingerprint, text_key, _LAYOUT_VERSION)
         if (cached := _open(root / key, verify)) is None:
-            with FileLock(root / f"{key}.lock"):
+            with locking.exclusive(root / f"{key}.lock"):
                 cached = _open(root / key, verify)
                 if cached is None and (root / key / "whole").exists():
                     ranks.warn(f"the cached tokens in {root / key} are damaged, so {name} is tokenised again.")
@@ -73,7 +72,7 @@ def _content_hash(paths: list[Path], root: Path) -> str:
         return stamp.exists() and bool(re.fullmatch(rb"[0-9a-f]{32}", stamp.read_bytes()))
 
     if not is_whole():
-        with FileLock(stamp.with_suffix(".lock")):
+        with locking.exclusive(stamp.with_suffix(".lock")):
             if not is_whole():
                 replace_text(stamp, _digest([(checksum(path), suffix_of(path)) for path in paths]))
     return stamp.read_text()
@@ -91,23 +90,24 @@ def _in_batches(documents: Iterable[str]) -> Iterator[list[str]]:
 
 
 def _build(folder: Path, documents: Iterable[str], tokenizer: Tokenizer) -> TokenisedFile | None:
-    shutil.rmtree(folder, ignore_errors=True)
-    folder.mkdir()
-    tokens, ends, count = ChecksummedFile(folder / "tokens"), ChecksummedFile(folder / "ends"), 0
-    try:
-        for batch in _in_batches(documents):
-            encoded = [ids for ids in tokenizer.encode_batch(batch) if ids]
-            lengths = np.array([len(ids) for ids in encoded], dtype=np.int64)
-            tokens.write(np.fromiter(chain.from_iterable(encoded), np.int32, lengths.sum()).data)
-            ends.write((count + lengths.cumsum()).data)
-            count += int(lengths.sum())
-        entries = tokens.finish(), ends.finish()
-    finally:
-        tokens.abandon()
-        ends.abandon()
-    if count:  # written last: it marks the folder as whole
-        fingerprint = _digest(*(entry[CHECKSUM] for entry in entries))
-        replace_text(folder / "whole", f"{entries[0]['bytes']} {entries[1]['bytes']} {fingerprint}")
+    """Tokenise the documents into `folder`, and open it. Return None if they hold no text. The caller has the lock."""
+    # Remove a damaged entry, and the staging folders of processes that were killed.
+    for leftover in (folder, *folder.parent.glob(f"{publishing.staging(folder).name}*")):
+        shutil.rmtree(leftover, ignore_errors=True)
+    with publishing.whole_or_absent(folder) as new:
+        with ChecksummedFile(new / "tokens") as tokens, ChecksummedFile(new / "ends") as ends:
+            count = 0
+            for batch in _in_batches(documents):
+                encoded = [ids for ids in tokenizer.encode_batch(batch) if ids]
+                lengths = np.array([len(ids) for ids in encoded], dtype=np.int64)
+                tokens.write(np.fromiter(chain.from_iterable(encoded), np.int32, lengths.sum()).data)
+                ends.write((count + lengths.cumsum()).data)
+                count += int(lengths.sum())
+            token_entry = tokens.finish()
+            end_entry = ends.finish()
+        if count:  # without this file the entry does not open
+            fingerprint = _digest(token_entry[CHECKSUM], end_entry[CHECKSUM])
+            write_file(new / "whole", f"{token_entry['bytes']} {end_entry['bytes']} {fingerprint}".encode())
     return _open(folder, verify=False)
 
 

@@ -1,6 +1,7 @@
 """Writes that survive a crash, and the checksums that show whether they did."""
 
 import os
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,13 @@ class ChecksummedFile:
         self._file = path.open("wb")
         self._hash = xxhash.xxh3_128()
         self._handed_over = 0
+
+    def __enter__(self) -> "ChecksummedFile":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        with suppress(OSError):  # if a write has failed, the flush on closing fails too
+            self._file.close()
 
     def write(self, data: bytes | memoryview) -> None:
         self._file.write(data)
@@ -32,11 +40,12 @@ class ChecksummedFile:
             os.fsync(self._file.fileno())
             return {"bytes": self._file.tell(), CHECKSUM: self._hash.hexdigest()}
 
-    def abandon(self) -> None:
-        try:
-            self._file.close()
-        except OSError:  # the disk that failed the write fails the flush too
-            return
+
+def write_file(path: Path, data: bytes) -> dict[str, Any]:
+    """Write `data` to a file, sync it to disk, and return its entry for the manifest."""
+    with ChecksummedFile(path) as file:
+        file.write(data)
+        return file.finish()
 
 
 def checksum(path: Path) -> str:
@@ -57,11 +66,9 @@ def sync_folder(folder: Path) -> None:
 
 def replace_text(path: Path, text: str) -> None:
     """Readers see the old text or the new, never a part."""
-    aside = path.with_name(f".{path.name}.new")
-    file = ChecksummedFile(aside)
-    file.write(text.encode())
-    file.finish()
-    os.replace(aside, path)
+    temporary = path.with_name(f".{path.name}.new")
+    write_file(temporary, text.encode())
+    os.replace(temporary, path)
     sync_folder(path.parent)
 
 

@@ -2,12 +2,13 @@
 
 import errno
 import fcntl
+import math
 import os
 import secrets
 import socket
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
@@ -19,7 +20,7 @@ _NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
 _held: dict[Path, "FolderLock"] = {}
 
 
-def _try_lock(path: Path, warn_without_locks: bool = False) -> BinaryIO | None:
+def _try_lock(path: Path, without_flock: Callable[[], object]) -> BinaryIO | None:
     """Open and lock a file. Gives None if another process has the lock."""
     path.parent.mkdir(parents=True, exist_ok=True)
     while True:
@@ -32,8 +33,7 @@ def _try_lock(path: Path, warn_without_locks: bool = False) -> BinaryIO | None:
                 if error.errno in _TAKEN:
                     return None
                 raise
-            if warn_without_locks:
-                ranks.warn(f"{path.parent} is on a file system without locks: a second job would go unnoticed.")
+            without_flock()
             return file
         if _is_at(file, path):
             return file
@@ -50,10 +50,16 @@ def _is_at(file: BinaryIO, path: Path) -> bool:
 
 
 @contextmanager
-def taking_turns(path: Path) -> Iterator[None]:
-    """Wait for the lock file `path` and hold it. The file is removed afterwards."""
-    deadline = time.monotonic() + ranks.timeout().total_seconds()
-    while (file := _try_lock(path)) is None:
+def taking_turns(
+    path: Path, seconds: float | None = None, without_flock: Callable[[], object] = lambda: None
+) -> Iterator[None]:
+    """Hold the lock file `path` during the block, and remove it afterwards.
+
+    Wait for it at most `seconds`, or by default as long as the ranks wait for each other. On a file system without
+    `flock`, call `without_flock` and run the block unlocked.
+    """
+    deadline = time.monotonic() + (seconds or ranks.timeout().total_seconds())
+    while (file := _try_lock(path, without_flock)) is None:
         if time.monotonic() > deadline:
             raise CheckpointError(f"another process still holds {path}. End it, or save to another folder.")
         time.sleep(0.02)
@@ -64,6 +70,49 @@ def taking_turns(path: Path) -> Iterator[None]:
             with suppress(OSError):
                 path.unlink()
                 fcntl.flock(file, fcntl.LOCK_UN)  # a forked data loader would keep it past the close
+
+
+@contextmanager
+def exclusive(path: Path) -> Iterator[None]:
+    """Hold the lock file `path` during the block, waiting without limit. Without `flock`, use a marker file instead.
+
+    Checkpoints do not use this: a marker that a crash left on another host would block every later save.
+    """
+    marker = path.with_name(f"{path.name}.held")
+    with ExitStack() as stack, taking_turns(path, math.inf, lambda: stack.enter_context(_marker_lock(marker))):
+        yield
+
+
+@contextmanager
+def _marker_lock(marker: Path) -> Iterator[None]:
+    """Wait until this process can create the file `marker`, and remove it after the block."""
+    while True:
+        with suppress(FileExistsError), marker.open("x") as file:
+            file.write(f"{os.getpid()} {socket.gethostname()}")
+            break
+        ranks.warn_once(f"waiting for the process named in {marker}. If it has ended, delete that file.")
+        with suppress(FileNotFoundError):
+            if _is_abandoned(marker):
+                marker.unlink()
+        time.sleep(0.05)
+    try:
+        yield
+    finally:
+        marker.unlink(missing_ok=True)
+
+
+def _is_abandoned(marker: Path) -> bool:
+    """Return whether the process that created `marker` has ended. Of one on another host that cannot be known."""
+    pid, _, host = marker.read_text().partition(" ")
+    if not pid.isdecimal():  # it has yet to write its name, or was killed before it could
+        return time.time() - marker.stat().st_mtime > 10
+    if host != socket.gethostname():
+        return False
+    try:
+        os.kill(int(pid), 0)  # this sends no signal
+    except OSError as error:
+        return isinstance(error, ProcessLookupError)
+    return int(pid) == os.getpid()  # a restarted container reuses its process ids
 
 
 def holder(path: Path) -> str | None:
@@ -97,7 +146,8 @@ class FolderLock:
                 _holder_file(self._path).unlink()
 
     def _acquire(self) -> BinaryIO:
-        file = _try_lock(self._path, warn_without_locks=True)
+        warning = f"{self._path.parent} is on a file system without locks: a second job would go unnoticed."
+        file = _try_lock(self._path, without_flock=lambda: ranks.warn(warning))
         if file is None:
             raise CheckpointError(
                 f"{self._path.parent} is in use by another job ({holder(self._path) or 'unnamed'}). "

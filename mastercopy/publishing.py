@@ -4,6 +4,7 @@ import errno
 import glob
 import os
 import re
+import secrets
 import shutil
 import stat
 from collections.abc import Iterator
@@ -40,21 +41,45 @@ def _turn(folder: Path) -> AbstractContextManager[None]:
 
 
 @contextmanager
+def _temporary_folder(path: Path) -> Iterator[Path]:
+    """Create the folder `path`, and delete it after the block unless it has been renamed."""
+    path.mkdir(parents=True)
+    try:
+        yield path
+    finally:
+        shutil.rmtree(path, ignore_errors=True)
+
+
+def _rename_into_place(written: Path, folder: Path, replace: bool) -> None:
+    """Rename `written` to `folder` durably. Without `replace`, this fails unless `folder` is absent or empty."""
+    sync_folder(written)
+    if replace and folder.exists():
+        os.rename(folder, _aside(folder, _PREVIOUS))
+    os.rename(written, folder)
+    sync_folder(folder.parent)
+
+
+@contextmanager
+def whole_or_absent(folder: Path) -> Iterator[Path]:
+    """Yield a new folder to write in, which becomes `folder` if the block succeeds. No file is ever replaced.
+
+    Each call has a staging folder of its own, so it needs no lock.
+    """
+    folder = folder.resolve()
+    with _temporary_folder(_aside(folder, f"{_PARTIAL}-{secrets.token_hex(4)}")) as written:
+        yield written
+        _rename_into_place(written, folder, replace=False)
+
+
+@contextmanager
 def staged(folder: Path) -> Iterator[None]:
-    """Make the empty staging folder, once any other saver on this path has done. What is not published is removed."""
+    """Lock a checkpoint's path and create its empty staging folder, which is deleted unless `publish` is called."""
     with _turn(folder):
         _recover(folder)
-        if holds_other_files(folder):
+        if folder.exists() and any(folder.iterdir()) and not manifest.looks_like_ours(folder):
             raise CheckpointError(f"{folder} holds other files than a mastercopy checkpoint. Save to another folder.")
-        staging(folder).mkdir()
-        try:
+        with _temporary_folder(staging(folder)):
             yield
-        finally:
-            shutil.rmtree(staging(folder), ignore_errors=True)
-
-
-def holds_other_files(folder: Path) -> bool:
-    return folder.exists() and any(folder.iterdir()) and not manifest.looks_like_ours(folder)
 
 
 def why_kept(folder: Path) -> str | None:
@@ -80,11 +105,7 @@ def refuse_if_kept(folder: Path) -> None:
 
 
 def publish(folder: Path) -> None:
-    sync_folder(staging(folder))
-    if folder.exists():
-        os.rename(folder, _aside(folder, _PREVIOUS))
-    os.rename(staging(folder), folder)
-    sync_folder(folder.parent)
+    _rename_into_place(staging(folder), folder, replace=True)
     try:
         _recover(folder)
     except OSError as error:

@@ -5,16 +5,18 @@ import os
 import socket
 import stat
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from typing import TypeVar
 
 from mastercopy import locking, manifest, publishing, ranks
 from mastercopy.disk import replace_text, sync_folder, unused_name
-from mastercopy.errors import CheckpointError, MastercopyError
+from mastercopy.errors import CheckpointError, DamagedCheckpoint, MastercopyError
 from mastercopy.tags import BEST, TAG_NAME, RunId, Tag, read_tag
 from mastercopy.urls import refuse_url
 
+T = TypeVar("T")
 TRACKER = "latest_checkpointed_iteration.txt"
 BEST_TRACKER = "best_checkpointed_iteration.txt"
 SHARING_TIMEOUT_SECONDS = 10.0
@@ -278,3 +280,20 @@ def locate(path: str | os.PathLike[str], prefer_best: bool = False) -> Path:
         return run.folder(BEST)
     tag = run.tracked_tag() or [None, *run.tags()][-1]
     return folder if tag is None or (folder / manifest.FILE_NAME).exists() else run.folder(tag)
+
+
+def open_first_whole(
+    folders: Iterable[Path], open_one: Callable[[Path], T], on_damage: Callable[[Path, DamagedCheckpoint], None]
+) -> tuple[Path, T] | None:
+    """Open the first of `folders` that is not damaged, and return it with what `open_one` returned, or None.
+
+    Each damaged folder before it gets a warning and a call of `on_damage`. Any other error is raised, as that
+    checkpoint may be whole.
+    """
+    for folder in folders:
+        try:
+            return folder, open_one(folder)
+        except DamagedCheckpoint as error:
+            ranks.warn(f"resuming skips the checkpoint {folder}: {error}")
+            on_damage(folder, error)
+    return None

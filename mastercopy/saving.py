@@ -5,7 +5,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import groupby, zip_longest
+from itertools import groupby, starmap, zip_longest
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from mastercopy import manifest, publishing, ranks, tensorfile
-from mastercopy.disk import ChecksummedFile
+from mastercopy.disk import write_file
 from mastercopy.errors import CheckpointError
 from mastercopy.relay import Relay
 from mastercopy.sources.base import Source, TensorInfo
@@ -45,14 +45,16 @@ class Save:
     def __post_init__(self) -> None:
         source = self.source
         source.check(source.tensors, self.with_optimizer)
+        self._staging = publishing.staging(self.folder)
         self._small_files = dict(self.attachments)
+        self._layout: tensorfile.Layout = {}
         self._files: dict[str, list[_Entry]] = {}
         self._plan("model", {name: (name, None) for name in source.tensors})
         if self.with_optimizer and source.moments:
             moments = [(name, key) for name in source.tensors for key in source.moments.get(name, [])]
             self._plan("optimizer", {f"{name}.{key}": (name, key) for name, key in moments})
         self._writers = {file: index % ranks.world_size() for index, file in enumerate(self._files)}
-        self._own_files = [file for file, writer in self._writers.items() if writer == ranks.rank()]
+        self._own_files = {file: self._layout[file] for file, writer in self._writers.items() if writer == ranks.rank()}
         # Taking from the files in turn keeps every writing rank busy.
         self._entries = [entry for entries in zip_longest(*self._files.values()) for entry in entries if entry]
         self._runs = {entry: runs for entry in self._entries if (runs := source.runs(entry.tensor, entry.key))}
@@ -62,11 +64,12 @@ class Save:
             stored: self.source.moment_info(name, key) if key else self.source.tensors[name]
             for stored, (name, key) in contents.items()
         }
-        files = tensorfile.shard_files(stem, infos, MAX_FILE_BYTES)
-        for file, names in files.items():
+        layout = tensorfile.shard_files(stem, infos, MAX_FILE_BYTES)
+        self._layout |= layout
+        for file, names in layout.items():
             self._files[file] = [_Entry(file, name, infos[name], *contents[name]) for name in names]
-        if len(files) > 1:
-            self._small_files[f"{stem}.safetensors.index.json"] = tensorfile.shard_index(files, infos)
+        if len(layout) > 1:
+            self._small_files[f"{stem}.safetensors.index.json"] = tensorfile.shard_index(layout)
 
     def now(self) -> None:
         self._write(self._gather(), ranks.MAIN)
@@ -130,40 +133,26 @@ class Save:
             with ranks.all_or_fail(channel):
                 try:
                     with self._explaining():
-                        written = self._write_own_files(stream)
+                        written = tensorfile.write_files(self._staging, self._own_files, starmap(self._checked, stream))
                 finally:
                     for _ in stream:  # the other ranks are waiting in the remaining gathers
                         pass
             reports = ranks.gather((written, sorted(self.source.widened)), channel)
             ranks.run_on_rank_0(partial(self._publish, reports), channel)
 
-    def _write_own_files(self, tensors: Iterator[tuple[_Entry, Tensor]]) -> dict[str, Any]:
-        files: dict[str, ChecksummedFile] = {}
-        try:
-            for name in self._own_files:
-                files[name] = ChecksummedFile(publishing.staging(self.folder) / name)
-                files[name].write(tensorfile.header({entry.name: entry.info for entry in self._files[name]}))
-            for entry, tensor in tensors:
-                self._check(entry, tensor)
-                files[entry.file].write(tensorfile.tensor_bytes(tensor))
-            return {name: file.finish() for name, file in files.items()}
-        finally:
-            for file in files.values():
-                file.abandon()
-
-    def _check(self, entry: _Entry, tensor: Tensor) -> None:
+    def _checked(self, entry: _Entry, tensor: Tensor) -> tuple[str, Tensor]:
         if (tuple(tensor.shape), tensor.dtype) != entry.info:
             problem = f"is a placeholder of shape {tuple(tensor.shape)} and not the whole {entry.info.shape}"
         elif entry.tensor not in self.source.buffers and not all_finite(tensor):
             problem = "holds NaN or infinity"
         else:
-            return
+            return entry.file, tensor
         raise CheckpointError(f"{self.folder} was not saved: {entry.name} {problem}. Earlier checkpoints are intact.")
 
     def _publish(self, reports: list[tuple[dict[str, Any], list[str]]]) -> None:
         files = {name: entry for written, _ in reports for name, entry in written.items()}
         with self._explaining():
-            files |= {name: self._write_small(name, data) for name, data in self._small_files.items()}
+            files |= {name: write_file(self._staging / name, data) for name, data in self._small_files.items()}
             content = {
                 "files": dict(sorted(files.items())),
                 "record": self.record,
@@ -175,7 +164,7 @@ class Save:
                 "optimizer_scalars": self.source.scalars if self.with_optimizer else {},
                 "optimizer": vars(self.source.optimizer) if self.with_optimizer else {},
             }
-            self._write_small(manifest.FILE_NAME, manifest.encode(content))
+            write_file(self._staging / manifest.FILE_NAME, manifest.encode(content))
             self._check_that_it_opens()
             self.make_room(self.folder)
             publishing.publish(self.folder)
@@ -183,25 +172,16 @@ class Save:
 
     def _check_that_it_opens(self) -> None:
         """Read back all but the values, as a load would. Readers have limits that writing does not meet."""
-        staged = publishing.staging(self.folder)
         try:
-            manifest.read(staged)
-            for file, entries in self._files.items():
-                if tensorfile.TensorFiles([staged / file]).tensors != {entry.name: entry.info for entry in entries}:
+            manifest.read(self._staging)
+            for file, tensors in self._layout.items():
+                if tensorfile.TensorFiles([self._staging / file]).tensors != tensors:
                     raise CheckpointError(f"{file} does not list the tensors that were written.")
         except CheckpointError as error:
-            problem = str(error).replace(f"{staged}/", "").partition(" Restore it")[0]
+            problem = str(error).replace(f"{self._staging}/", "").partition(" Restore it")[0]
             raise CheckpointError(
                 f"{self.folder} was not saved, as it would not load: {problem} Earlier checkpoints are intact."
             ) from error
-
-    def _write_small(self, name: str, data: bytes) -> dict[str, Any]:
-        file = ChecksummedFile(publishing.staging(self.folder) / name)
-        try:
-            file.write(data)
-            return file.finish()
-        finally:
-            file.abandon()
 
     @contextmanager
     def _explaining(self) -> Iterator[None]:

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterable, Mapping
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -9,8 +10,11 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from mastercopy.disk import ChecksummedFile
 from mastercopy.errors import CheckpointError, Unsupported
 from mastercopy.sources.base import TensorInfo
+
+Layout = dict[str, dict[str, TensorInfo]]  # for each file name, the tensors in that file, in order
 
 _DTYPES = {
     "F64": torch.float64,
@@ -63,25 +67,40 @@ def tensor_bytes(tensor: Tensor) -> memoryview:
     return flat.as_strided(flat.shape, (1,)).view(torch.uint8).numpy().data
 
 
-def shard_files(stem: str, tensors: Mapping[str, TensorInfo], limit: int) -> dict[str, list[str]]:
+def write_files(folder: Path, layout: Layout, pieces: Iterable[tuple[str, Tensor]]) -> dict[str, Any]:
+    """Stream tensors into the files of `layout`, sync them to disk, and return their entries for the manifest.
+
+    `pieces` yields a file's name and its next tensor, or the next part of one. The files may take turns.
+    """
+    with ExitStack() as stack:
+        files = {name: stack.enter_context(ChecksummedFile(folder / name)) for name in layout}
+        for name, file in files.items():
+            file.write(header(layout[name]))
+        for name, piece in pieces:
+            files[name].write(tensor_bytes(piece))
+            del piece  # free it before the next one is read
+        return {name: file.finish() for name, file in files.items()}
+
+
+def shard_files(stem: str, tensors: Mapping[str, TensorInfo], limit: int) -> Layout:
     """Deal tensors into files of at most `limit` bytes, named as Hugging Face names them."""
-    shards: list[list[str]] = [[]]
+    shards: list[dict[str, TensorInfo]] = [{}]
     size = 0
     # Wide dtypes go first, so that every tensor is aligned.
-    for name in sorted(tensors, key=lambda name: -tensors[name].dtype.itemsize):
-        if shards[-1] and size + tensors[name].nbytes > limit:
-            shards.append([])
+    for name, info in sorted(tensors.items(), key=lambda item: -item[1].dtype.itemsize):
+        if shards[-1] and size + info.nbytes > limit:
+            shards.append({})
             size = 0
-        shards[-1].append(name)
-        size += tensors[name].nbytes
+        shards[-1][name] = info
+        size += info.nbytes
     if len(shards) == 1:
         return {f"{stem}.safetensors": shards[0]}
-    return {f"{stem}-{i:05d}-of-{len(shards):05d}.safetensors": names for i, names in enumerate(shards, 1)}
+    return {f"{stem}-{i:05d}-of-{len(shards):05d}.safetensors": shard for i, shard in enumerate(shards, 1)}
 
 
-def shard_index(files: Mapping[str, list[str]], tensors: Mapping[str, TensorInfo]) -> bytes:
-    weight_map = {name: file for file, names in files.items() for name in names}
-    total = sum(info.nbytes for info in tensors.values())
+def shard_index(layout: Layout) -> bytes:
+    weight_map = {name: file for file, tensors in layout.items() for name in tensors}
+    total = sum(layout[file][name].nbytes for name, file in weight_map.items())
     return json.dumps({"metadata": {"total_size": total}, "weight_map": weight_map}, indent=2).encode()
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from mastercopy import ranks
 from mastercopy.errors import CheckpointError, DamagedCheckpoint
-from mastercopy.runfolder import TRACKER, RunFolder
+from mastercopy.runfolder import TRACKER, RunFolder, open_first_whole
 from mastercopy.sources.base import Source
 from mastercopy.tags import BEST, TAG_NAME, RunId, Tag
 
@@ -15,17 +15,13 @@ _AFRESH = "To start afresh, replace --resume by --overwrite."
 
 def latest_checkpoint(folder: RunFolder, open_source: Callable[[str], Source]) -> Source | None:
     """Open the run's own latest whole checkpoint. Gives None if it has saved none. All ranks call."""
-    candidates = ranks.run_on_rank_0(lambda: _candidates(folder))
-    damage = []
-    for name, is_own in reversed(candidates):
-        try:
-            source = open_source(str(folder.folder(name)))
-        except DamagedCheckpoint as error:
-            damage.append(error)
-            ranks.warn(f"--resume passes over the checkpoint {name}: {error}")
-            continue
-        if not is_own:
-            raise _of_another_run(folder, name)
+    is_own = ranks.run_on_rank_0(lambda: _candidates(folder))
+    names = {folder.folder(name): name for name in reversed(is_own)}
+    damage: list[DamagedCheckpoint] = []
+    if found := open_first_whole(names, lambda path: open_source(str(path)), lambda _, error: damage.append(error)):
+        path, source = found
+        if not is_own[names[path]]:
+            raise _of_another_run(folder, names[path])
         return source
     if damage:
         raise CheckpointError(
@@ -35,7 +31,7 @@ def latest_checkpoint(folder: RunFolder, open_source: Callable[[str], Source]) -
     return None
 
 
-def _candidates(folder: RunFolder) -> list[tuple[str, bool]]:
+def _candidates(folder: RunFolder) -> dict[str, bool]:
     """Each checkpoint's name, oldest first, and whether it is the run's own. Stops where the latest is unclear."""
     tags = folder.checkpoints()
     tracked = folder.tracked()
@@ -51,7 +47,7 @@ def _candidates(folder: RunFolder) -> list[tuple[str, bool]]:
         if tag.name.isdecimal() and tag.is_renamed:
             ranks.log(f"Notice: {folder.path / tag.name} holds iteration {tag.iteration}, and counts as that.")
     _check_tracker(folder, tags)
-    return [(tag.name, tag.belongs_to(run)) for tag in tags]
+    return {tag.name: tag.belongs_to(run) for tag in tags}
 
 
 def _unnamed_run(tracked: Tag | None, described: list[Tag]) -> RunId:

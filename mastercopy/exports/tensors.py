@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from mastercopy import saving, tensorfile
-from mastercopy.disk import ChecksummedFile
 from mastercopy.errors import CheckpointError
 from mastercopy.sources.base import Source, TensorInfo
 from mastercopy.sources.views import View
@@ -46,18 +45,11 @@ def dtype_name(dtype: torch.dtype) -> str:
 def write_tensors(source: Source, names: dict[str, str], folder: Path, stem: str = "model") -> None:
     """`names` maps each name in the files to the source's."""
     infos = {stored: source.tensors[name] for stored, name in names.items()}
-    files = tensorfile.shard_files(stem, infos, saving.MAX_FILE_BYTES if stem == "model" else 1 << 62)
-    for file_name, contents in files.items():
-        file = ChecksummedFile(folder / file_name)
-        try:
-            file.write(tensorfile.header({stored: infos[stored] for stored in contents}))
-            for stored in contents:
-                file.write(tensorfile.tensor_bytes(source.read(names[stored])))
-            file.finish()
-        finally:
-            file.abandon()
-    if len(files) > 1:
-        (folder / f"{stem}.safetensors.index.json").write_bytes(tensorfile.shard_index(files, infos))
+    layout = tensorfile.shard_files(stem, infos, saving.MAX_FILE_BYTES if stem == "model" else 1 << 62)
+    for file, tensors in layout.items():
+        tensorfile.write_files(folder, {file: tensors}, ((file, source.read(names[stored])) for stored in tensors))
+    if len(layout) > 1:
+        (folder / f"{stem}.safetensors.index.json").write_bytes(tensorfile.shard_index(layout))
 
 
 def write_json(path: Path, content: dict[str, Any]) -> None:

@@ -7,6 +7,7 @@ from pathlib import Path
 from mastercopy import ranks, trainer_folder
 from mastercopy.disk import unused_name
 from mastercopy.errors import CheckpointError, DamagedCheckpoint, Unsupported
+from mastercopy.runfolder import open_first_whole
 from mastercopy.sources.base import Source
 from mastercopy.sources.opening import DEEPSPEED, identify, open_identified
 
@@ -45,13 +46,9 @@ def newest_whole(run: Path) -> tuple[Path, Source | None]:
         matches = (re.fullmatch(r"checkpoint-([0-9]+)", path.name) for path in run.glob("checkpoint-*"))
         return sorted(((int(match[1]), str(run / match[0])) for match in matches if match), reverse=True)
 
-    for _, name in ranks.run_on_rank_0(listed):
-        folder = Path(name)
-        try:
-            return folder, portable_state(folder)
-        except DamagedCheckpoint as error:
-            ranks.warn(f"resuming passes over {folder}: {error}")
-            _set_aside(folder, "damaged")
+    folders = [Path(name) for _, name in ranks.run_on_rank_0(listed)]
+    if found := open_first_whole(folders, portable_state, lambda folder, _: _set_aside(folder, "damaged")):
+        return found
     raise CheckpointError(
         f"{run} holds no whole checkpoint to resume from. Leave resume_from_checkpoint out to start afresh."
     )

@@ -1,5 +1,11 @@
+import errno
+import fcntl
 import os
+import socket
+import subprocess
+import time
 from collections import Counter
+from datetime import timedelta
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +18,7 @@ from data_utils.corpus_cache import tokenised
 from data_utils.tokenizer import Tokenizer, TokenizerSpec
 from data_utils.vocabularies import BYTE, find_vocabulary
 from data_utils.windows import FramedText, LeftToRight, permuted
-from mastercopy import MastercopyError
+from mastercopy import MastercopyError, locking, ranks
 from tests.support.launch import on_ranks
 from tests.support.programs import write_lines
 
@@ -58,16 +64,46 @@ def test_a_cache_cut_short_is_made_again():
     assert texts(corpus_of("corpus.txt")) == wanted
 
 
-def _tokenise():
+def _no_flock(*_):
+    raise OSError(errno.ENOSYS, "Function not implemented")
+
+
+def _tokenise(has_flock):
     calls, encode = [], Tokenizer.encode_batch
-    Tokenizer.encode_batch = lambda *args: calls.append(1) or encode(*args)
+    Tokenizer.encode_batch = lambda *args: calls.append(1) or time.sleep(1) or encode(*args)
+    ranks.timeout = lambda: timedelta(seconds=0.1)  # tokenising may take longer than any collective
+    if not has_flock:
+        fcntl.flock = _no_flock
     return texts(corpus_of("corpus.txt")), len(calls)
 
 
-def test_ranks_that_start_together_tokenise_once():
-    found, calls = zip(*on_ranks(_tokenise, 4), strict=True)
+@pytest.mark.parametrize("has_flock", [True, False])
+def test_ranks_that_start_together_tokenise_once(has_flock):
+    found, calls = zip(*on_ranks(_tokenise, 4, has_flock), strict=True)
     assert found == (Path("corpus.txt").read_text().splitlines(),) * 4
     assert sum(calls) == 1
+    assert sorted(path.suffix for path in Path("cache/corpora").iterdir()) == ["", ".stamp"]
+
+
+@pytest.mark.parametrize("content", ["{ended} {host}", "{own} {host}", ""])
+def test_without_flock_the_marker_of_a_dead_process_blocks_nothing(monkeypatch, content):
+    monkeypatch.setattr(fcntl, "flock", _no_flock)
+    with subprocess.Popen(["true"]) as ended:
+        pass
+    Path("a.lock.held").write_text(content.format(ended=ended.pid, own=os.getpid(), host=socket.gethostname()))
+    os.utime("a.lock.held", (0, 0))
+    with locking.exclusive(Path("a.lock")):
+        pass
+    assert not list(Path().glob("a.lock*"))
+
+
+def test_what_a_killed_process_left_in_the_cache_is_removed():
+    corpus_of("corpus.txt")
+    entry = next(Path("cache").rglob("tokens")).parent
+    leftover = entry.rename(entry.with_name(f".{entry.name}.partial-0123abcd"))
+    corpus_of("corpus.txt")
+    assert entry.is_dir()
+    assert not leftover.exists()
 
 
 @pytest.mark.parametrize("seed", [None, 3])

@@ -193,7 +193,7 @@ def test_e_a_run_continues_under_another_stage_and_rank_count(stage, precision):
     ("ranks", "stage", "arguments"),
     [(1, None, {"optim": "adafactor"}), (2, None, {}), (2, 0, {}), (2, 1, {"save_total_limit": 2})],
 )
-def test_resuming_passes_over_half_written_and_damaged_folders(ranks, stage, arguments):
+def test_resuming_skips_half_written_and_damaged_folders(ranks, stage, arguments):
     hf.save_bert()
     arguments = {"save_steps": 1, "save_total_limit": None} | arguments
     on(ranks, _resumed_run, "whole", stage, "bf16", True, None, arguments)
@@ -201,7 +201,7 @@ def test_resuming_passes_over_half_written_and_damaged_folders(ranks, stage, arg
     os.truncate("broken/checkpoint-4/model.safetensors", 100)
     Path("broken/checkpoint-5/mastercopy").mkdir(parents=True)
     outcome = launch(_resumed_run, ranks, "broken", stage, "bf16", True, True, arguments).succeeded()
-    assert outcome.output.count("resuming passes over") == 2
+    assert outcome.output.count("resuming skips the checkpoint") == 2
     assert_same_tensors(weights("broken"), weights("whole"))
     assert len(list(Path("whole").glob("checkpoint-*"))) == (arguments["save_total_limit"] or 4)
     assert tool("verify", "broken/checkpoint-4")["checksummed"]

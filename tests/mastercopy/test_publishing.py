@@ -11,7 +11,7 @@ from torch import nn
 import commands
 import mastercopy
 import mastercopy.hf
-from mastercopy import manifest
+from mastercopy import manifest, publishing
 from tests.support import filesystems
 from tests.support.launch import launch
 
@@ -54,6 +54,21 @@ def test_a_write_protected_checkpoint_is_not_replaced():
     with pytest.raises(mastercopy.CheckpointError, match="write-protected"):
         mastercopy.save("ck", model)
     assert mastercopy.load("ck", model) == "kept"
+
+
+def test_a_new_folder_never_replaces_files_and_leaves_nothing_beside_it():
+    def write(meanwhile=lambda: None):
+        with publishing.whole_or_absent(Path("parent/out")) as folder:
+            (folder / "ours").touch()
+            meanwhile()
+
+    Path("parent/out").mkdir(parents=True)
+    with pytest.raises(OSError, match=r"not empty|exists"):
+        write(meanwhile=Path("parent/out/theirs").touch)
+    assert sorted(path.name for path in Path("parent").rglob("*")) == ["out", "theirs"]
+    Path("parent/out/theirs").unlink()
+    write()
+    assert sorted(path.name for path in Path("parent").rglob("*")) == ["ours", "out"]
 
 
 @pytest.mark.parametrize("url", ["s3://bucket/x", Path("gs://bucket/x"), "HTTPS://127.0.0.1/x", "zip::s3://bucket/x"])
