@@ -26,28 +26,32 @@ _CHARACTERS_AT_ONCE = 1 << 20
 
 @dataclass(frozen=True)
 class TokenisedFile:
+    """The tokens of all documents of a corpus, in one array."""
+
     tokens: NDArray[np.int32]
     ends: NDArray[np.int64]  # where each document ends
     fingerprint: str
 
 
 def default_cache() -> Path:
-    """Not beside the corpus, whose folder may be read-only."""
+    """Return the default cache folder. It is not beside the corpus, whose folder may be read-only."""
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "mastercopy"
 
 
 def tokenised(name: str, tokenizer: Tokenizer, text_key: str | None, cache: Path, verify: bool = True) -> TokenisedFile:
-    """A file, a folder or a pattern. Any number of processes may call at once: one works, and the others wait.
+    """Return the tokens of the corpus `name`, a file, folder or pattern. Tokenise it first if it is not cached.
 
-    With `verify` the cached tokens are read through, and made again if they are damaged.
+    Any number of processes may call this at once: one tokenises, and the others wait. With `verify`, the cached tokens
+    are checked against their checksum, and made again if they are damaged.
     """
-    root, paths = cache / "corpora", corpus_files(name)
+    root = cache / "corpora"
+    paths = corpus_files(name)
     documents = (text for path in paths for _, text in read_texts(path, text_key or "text"))
     try:
         root.mkdir(parents=True, exist_ok=True)
         key = _digest(_content_hash(paths, root), tokenizer.fingerprint, text_key, _LAYOUT_VERSION)
         if (cached := _open(root / key, verify)) is None:
-            with locking.exclusive(root / f"{key}.lock"):
+            with locking.patient_lock(root / f"{key}.lock"):
                 cached = _open(root / key, verify)
                 if cached is None and (root / key / "whole").exists():
                     ranks.warn(f"the cached tokens in {root / key} are damaged, so {name} is tokenised again.")
@@ -64,28 +68,35 @@ def _digest(*parts: object) -> str:
 
 
 def _content_hash(paths: list[Path], root: Path) -> str:
-    """The files are read again only if one has been touched. No tool can set a change time back."""
-    states = [(path.resolve(), (s := path.stat()).st_size, s.st_mtime_ns, s.st_ctime_ns) for path in paths]
+    """Return a hash of the files' content, which is cached in a stamp file under `root`.
+
+    The files are read again only if a size or a time has changed. That includes the ctime, which no tool can set back.
+    """
+    stats = [(path.resolve(), path.stat()) for path in paths]
+    states = [(path, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for path, stat in stats]
     stamp = root / f"{_digest(states)}.stamp"
 
     def is_whole() -> bool:
         return stamp.exists() and bool(re.fullmatch(rb"[0-9a-f]{32}", stamp.read_bytes()))
 
     if not is_whole():
-        with locking.exclusive(stamp.with_suffix(".lock")):
+        with locking.patient_lock(stamp.with_suffix(".lock")):
             if not is_whole():
                 replace_text(stamp, _digest([(checksum(path), suffix_of(path)) for path in paths]))
     return stamp.read_text()
 
 
 def _in_batches(documents: Iterable[str]) -> Iterator[list[str]]:
-    batch, size = [], 0
+    """Yield the documents, with their quotes folded, in batches of about a million characters."""
+    batch = []
+    size = 0
     for document in documents:
         batch.append(fold_quotes(document))
         size += len(document) + 1
         if size >= _CHARACTERS_AT_ONCE:
             yield batch
-            batch, size = [], 0
+            batch = []
+            size = 0
     yield batch
 
 
@@ -112,9 +123,11 @@ def _build(folder: Path, documents: Iterable[str], tokenizer: Tokenizer) -> Toke
 
 
 def _open(folder: Path, verify: bool) -> TokenisedFile | None:
+    """Memory-map a cache entry, or return None if it is missing or damaged."""
     try:
         token_bytes, end_bytes, fingerprint = (folder / "whole").read_text().split()
-        tokens, ends = np.memmap(folder / "tokens", np.int32, "r"), np.memmap(folder / "ends", np.int64, "r")
+        tokens = np.memmap(folder / "tokens", np.int32, "r")
+        ends = np.memmap(folder / "ends", np.int64, "r")
         whole = (tokens.nbytes, ends.nbytes) == (int(token_bytes), int(end_bytes))
         if whole and verify:
             whole = fingerprint == _digest(checksum(folder / "tokens"), checksum(folder / "ends"))

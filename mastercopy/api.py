@@ -37,6 +37,7 @@ def save(path: str | os.PathLike[str], model: nn.Module, optimizer: Any = None, 
 
 
 def _as_json(extra: Any) -> Any:
+    """Return `extra` as it will be read back from JSON. Raise if it is not JSON, or is too large for a manifest."""
     try:
         text = json.dumps(extra)
         value = json.loads(text)
@@ -51,17 +52,17 @@ def _as_json(extra: Any) -> Any:
 
 
 def load(path: str | os.PathLike[str], model: nn.Module, optimizer: Any = None) -> Any:
-    """Set the masters and weights, and the optimizer's state if one is given. Returns the saved `extra`.
+    """Load the masters and weights, and the optimizer's state if one is given. Return the saved `extra`.
 
-    The optimizer's groups get their saved rates and settings, but for those that the program or its scheduler sets.
+    The optimizer's groups get their saved rates and settings, except those that the program or its scheduler sets.
     """
-    source = NativeCheckpoint(Path(ranks.run_on_rank_0(lambda: _own_checkpoint(path))))
+    source = NativeCheckpoint(Path(ranks.run_on_rank_0(lambda: _locate_native(path))))
     if optimizer is not None and not source.record.get("has_optimizer"):
         raise CheckpointError(f"{source.location} was saved without an optimizer. Load it without one.")
     state = LiveState(model, optimizer)
     if optimizer is not None:
         check_optimizer_fits(state, source)
-    base = state.frozen & set(source.record.get("left_out", ()))  # of an adapter that a Trainer saved
+    base = state.frozen & set(source.record.get("left_out", ()))  # a Trainer saves an adapter without its base
     load_weights(state, source, may_lack=base)
     if base:
         ranks.warn(f"{source.location} leaves out frozen weights, which stay as they are: {some_of(sorted(base))}.")
@@ -72,8 +73,8 @@ def load(path: str | os.PathLike[str], model: nn.Module, optimizer: Any = None) 
 
 
 def fp32_state_dict(model: nn.Module, optimizer: Any = None) -> dict[str, Tensor]:
-    """Copies of the whole fp32 masters, on the CPU of every rank. Tied names share one tensor."""
-    state = _proven(model, optimizer)
+    """Return copies of the whole fp32 masters, on the CPU of every rank. Tied names share one tensor."""
+    state = _checked_state(model, optimizer)
     tensors = {name: state.read(name).to("cpu", copy=True) for name in state.tensors}
     warn_of_widened(state)
     return tensors | {alias: tensors[name] for alias, name in state.ties.items()}
@@ -81,27 +82,31 @@ def fp32_state_dict(model: nn.Module, optimizer: Any = None) -> dict[str, Tensor
 
 @contextmanager
 def whole_fp32(model: nn.Module, optimizer: Any = None, *, on_this_rank: bool = True) -> Iterator[Any]:
-    """Gives the bare module, whose tensors inside the block are whole fp32 copies on the CPU.
+    """Yield the unwrapped module, whose tensors are whole fp32 copies on the CPU inside the block.
 
-    A rank that will not look at them saves their memory with `on_this_rank=False`.
+    A rank that does not need the tensors can pass `on_this_rank=False` to save the memory.
     """
-    state = _proven(model, optimizer)
+    state = _checked_state(model, optimizer)
     with whole_module(state, state.tensors, on_this_rank) as module:
         warn_of_widened(state)
         yield module
 
 
 def remember_fp32(model: nn.Module) -> None:
-    """Note a model's fp32 values in host memory, before an engine rounds them. Frozen ones are saved from the note."""
+    """Back up a model's fp32 values in host memory before an engine rounds them.
+
+    Frozen weights are later saved from this backup.
+    """
     for tensor in model.state_dict(keep_vars=True).values():
         if isinstance(tensor, Tensor) and not is_partitioned(tensor):
             back_up_fp32(tensor)
 
 
 def restore_fp32(model: nn.Module, optimizer: Any = None) -> None:
-    """Once the engine is built, undo its rounding of the masters, from the notes or the model's source files.
+    """Undo an engine's rounding of the masters, from the fp32 backups or from the model's source files.
 
-    An engine or optimizer whose state could not be saved is refused here, and so before training.
+    Call it once the engine is built. An engine or optimizer whose state could not be saved is refused here, before
+    training starts.
     """
     state = LiveState(model, optimizer)
     if optimizer is not None and state.foreign_state:
@@ -109,14 +114,16 @@ def restore_fp32(model: nn.Module, optimizer: Any = None) -> None:
     recover(state, state.tensors)
 
 
-def _own_checkpoint(path: str | os.PathLike[str]) -> str:
+def _locate_native(path: str | os.PathLike[str]) -> str:
+    """Return the checkpoint folder that `path` refers to. Refuse a Trainer's folder."""
     folder = locate(path)
     if (folder / "trainer_state.json").is_file() and not (folder / manifest.FILE_NAME).exists():
         raise CheckpointError(f"{folder} is a Trainer's folder. Convert it first, with `mastercopy import`.")
     return str(folder)
 
 
-def _proven(model: nn.Module, optimizer: Any) -> LiveState:
+def _checked_state(model: nn.Module, optimizer: Any) -> LiveState:
+    """Return the model's live state, after checking that its masters can be read correctly."""
     state = LiveState(model, optimizer)
     recover_frozen(state, state.tensors)
     state.check(state.tensors, with_optimizer=False)

@@ -25,7 +25,7 @@ def has_gpu() -> bool:
 
 
 def gpu_count() -> int:
-    """How many GPUs this process sees. Asking does not start CUDA, so the process can still fork."""
+    """Return how many GPUs this process sees. This does not start CUDA, so the process can still fork."""
     return _runtime().device_count()
 
 
@@ -34,6 +34,7 @@ def select_gpu(index: int) -> None:
 
 
 def current_device() -> torch.device:
+    """Return the selected GPU, or the CPU if there is none."""
     return torch.device(GPU_TYPE, _runtime().current_device()) if has_gpu() else torch.device("cpu")
 
 
@@ -42,18 +43,18 @@ def device_name() -> str:
 
 
 def gpu_identity() -> str:
-    """Name the selected GPU so that processes can compare it. Its index will not do: Slurm renumbers them."""
+    """Return a name for the selected GPU that processes can compare. Slurm renumbers GPUs, so an index is no use."""
     return f"GPU {_runtime().get_device_properties().uuid} on {socket.gethostname()}"
 
 
 def visible_gpus() -> list[str]:
-    """The GPUs that this process sees, in the words that `showing_gpus` takes."""
+    """Return the ids of the GPUs that this process sees, in the form that `showing_gpus` takes."""
     listed = os.environ.get("CUDA_VISIBLE_DEVICES")
     return listed.split(",")[: gpu_count()] if listed else [str(index) for index in range(gpu_count())]
 
 
 def showing_gpus(gpus: list[str]) -> dict[str, str]:
-    """The environment in which a child process sees only `gpus`."""
+    """Return the environment variables that make a child process see only `gpus`."""
     return {"CUDA_VISIBLE_DEVICES": ",".join(gpus)}
 
 
@@ -64,21 +65,21 @@ def synchronize() -> None:
 
 
 def synchronize_devices_of(tensors: Iterable[torch.Tensor]) -> None:
-    """As `synchronize`, for a library's caller, whose model need not be on the selected GPU."""
+    """Wait for the GPUs that hold `tensors`. A library user's model may not be on the selected GPU."""
     for each in {tensor.device for tensor in tensors}:
         if each.type == GPU_TYPE:
             _runtime().synchronize(each)
 
 
 def peak_memory() -> int:
-    """The most bytes that this process has held: in tensors on its GPU, or without one, resident."""
+    """Return this process's peak memory in bytes: of tensors on its GPU, or resident memory if it has no GPU."""
     if has_gpu():
         return _runtime().max_memory_allocated()
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss << 10
 
 
 def device_generator() -> torch.Generator:
-    """The generator that random operations on the current device draw from."""
+    """Return the generator that random operations on the current device draw from."""
     if not has_gpu():
         return torch.default_generator
     index = _runtime().current_device()  # this starts CUDA, which has no generators until then
@@ -86,11 +87,12 @@ def device_generator() -> torch.Generator:
 
 
 def computes_in_bf16() -> bool:
+    """Return whether the device supports bf16 arithmetic, as a CPU and an Ampere or later GPU do."""
     return not has_gpu() or _runtime().get_device_capability() >= (8, 0)
 
 
 def has_flash_attention() -> bool:
-    """FlashAttention needs an Ampere GPU or a later one, as bf16 does."""
+    """Return whether FlashAttention is available. Like bf16, it needs an Ampere GPU or a later one."""
     return has_gpu() and computes_in_bf16() and torch.backends.cuda.is_flash_attention_available()
 
 

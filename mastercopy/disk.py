@@ -1,4 +1,4 @@
-"""Writes that survive a crash, and the checksums that show whether they did."""
+"""Writes that survive a crash, and checksums to detect damaged files."""
 
 import os
 from contextlib import suppress
@@ -12,10 +12,12 @@ _WRITE_BACK_BYTES = 32 << 20
 
 
 class ChecksummedFile:
+    """A new file that computes its checksum as it is written. Use it in a `with` block, and call `finish` last."""
+
     def __init__(self, path: Path) -> None:
         self._file = path.open("wb")
         self._hash = xxhash.xxh3_128()
-        self._handed_over = 0
+        self._written_back = 0
 
     def __enter__(self) -> "ChecksummedFile":
         return self
@@ -27,14 +29,14 @@ class ChecksummedFile:
     def write(self, data: bytes | memoryview) -> None:
         self._file.write(data)
         self._hash.update(data)
-        waiting = self._file.tell() - self._handed_over
-        if waiting >= _WRITE_BACK_BYTES and hasattr(os, "posix_fadvise"):
-            # This sets the disk to work, which would otherwise begin only at `finish`.
-            os.posix_fadvise(self._file.fileno(), self._handed_over, waiting, os.POSIX_FADV_DONTNEED)
-            self._handed_over += waiting
+        pending = self._file.tell() - self._written_back
+        if pending >= _WRITE_BACK_BYTES and hasattr(os, "posix_fadvise"):
+            # This starts writing to disk now. Otherwise that would begin only at `finish`.
+            os.posix_fadvise(self._file.fileno(), self._written_back, pending, os.POSIX_FADV_DONTNEED)
+            self._written_back += pending
 
     def finish(self) -> dict[str, Any]:
-        """Make the file durable, and give its entry for the manifest."""
+        """Sync the file to disk, close it, and return its size and checksum as an entry for the manifest."""
         with self._file:
             self._file.flush()
             os.fsync(self._file.fileno())
@@ -49,7 +51,9 @@ def write_file(path: Path, data: bytes) -> dict[str, Any]:
 
 
 def checksum(path: Path) -> str:
-    digest, buffer = xxhash.xxh3_128(), memoryview(bytearray(1 << 22))
+    """Return the XXH3-128 hash of a file's content, in hexadecimal."""
+    digest = xxhash.xxh3_128()
+    buffer = memoryview(bytearray(1 << 22))
     with path.open("rb", buffering=0) as file:
         while count := file.readinto(buffer):
             digest.update(buffer[:count])
@@ -57,6 +61,7 @@ def checksum(path: Path) -> str:
 
 
 def sync_folder(folder: Path) -> None:
+    """Sync a folder's entries to disk, so that files created or renamed in it survive a crash."""
     descriptor = os.open(folder, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -65,7 +70,7 @@ def sync_folder(folder: Path) -> None:
 
 
 def replace_text(path: Path, text: str) -> None:
-    """Readers see the old text or the new, never a part."""
+    """Replace a file's text atomically: readers see the old text or the new, never a part."""
     temporary = path.with_name(f".{path.name}.new")
     write_file(temporary, text.encode())
     os.replace(temporary, path)
@@ -73,6 +78,7 @@ def replace_text(path: Path, text: str) -> None:
 
 
 def unused_name(folder: Path, stem: str) -> Path:
+    """Return the first path `<folder>/<stem>-N` that does not exist, counting from 1."""
     number = 1
     while os.path.lexists(folder / f"{stem}-{number}"):
         number += 1

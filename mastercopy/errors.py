@@ -19,19 +19,19 @@ class CheckpointError(MastercopyError):
 
 
 class DamagedCheckpoint(CheckpointError):
-    """A file is missing, or fails its checksum. No other error lets a resume pass over a checkpoint."""
+    """A checkpoint's file is missing or fails its checksum. Only this error lets a resume skip a checkpoint."""
 
 
 class NewerFormat(CheckpointError):
-    """A later release wrote the checkpoint. It is not damaged, and is never passed over, pruned or replaced."""
+    """A later release wrote the checkpoint. It is not damaged, and is never skipped, pruned or replaced."""
 
 
 class Unsupported(CheckpointError):
-    """State lies in a layout that we do not understand. The engine's own code may still save or read it."""
+    """The state has a layout that mastercopy does not support. The engine's own code may still save or read it."""
 
 
 def printable(text: object, keep: str = "") -> str:
-    """Escape control characters but those in `keep`, so that a name can neither steer a terminal nor forge a line.
+    """Escape control characters except those in `keep`, so that a name cannot control a terminal or forge a line.
 
     The escapes are JSON's, so JSON stays valid.
     """
@@ -51,16 +51,18 @@ _PRINTER = _WarningPrinter()
 
 
 def print_warnings() -> None:
-    """For our own programs. The library leaves it to its caller where the log goes."""
+    """Print the library's warnings to stderr. Only our programs call this: library users set up their own logging."""
     logging.getLogger("mastercopy").addHandler(_PRINTER)
 
 
 def some_of(names: Iterable[str], limit: int = 5) -> str:
+    """Join the first `limit` names with commas, and say how many more there are."""
     listed = list(names)
     rest = f" and {len(listed) - limit} more" if len(listed) > limit else ""
     return ", ".join(listed[:limit]) + rest
 
 
 def did_you_mean(word: str, known: Iterable[str]) -> str:
+    """Return a sentence that suggests the known word closest to `word`, or "" if none is close."""
     close = difflib.get_close_matches(word, list(known), n=1)
     return f" Did you mean {close[0]}?" if close else ""

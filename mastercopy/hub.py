@@ -16,18 +16,25 @@ _SHORT_NAMES = {
 
 
 def hub_name(name: str) -> str:
-    return _SHORT_NAMES.get(name, f"google-bert/{name}" if name.startswith("bert-") and "/" not in name else name)
+    """Expand a short model name, such as `gpt2`, to its `owner/model` on the hub. Other names are unchanged."""
+    return f"google-bert/{name}" if name.startswith("bert-") and "/" not in name else _SHORT_NAMES.get(name, name)
 
 
 def is_hub_name(path: str) -> bool:
-    """`owner/model`, unless that or its first part is on this disk: a mistyped path must not be looked up."""
+    """Return whether `path` names a model on the hub.
+
+    It does not if it or its first part exists on this disk: a mistyped path must not be looked up online.
+    """
     given = Path(path)
     looks_like_one = hub_name(path).count("/") == 1 and not path.startswith(("/", ".", "~"))
     return looks_like_one and not given.exists() and not (len(given.parts) > 1 and given.parent.is_dir())
 
 
 def model_file(model: str, file: str, download: bool = True, revision: str | None = None) -> Path | None:
-    """The file's local path, or None if the model has no such file."""
+    """Return the local path of a model's file, or None if the model has no such file.
+
+    `model` is a folder or a name on the hub. Without `download`, a hub file that is not cached counts as absent.
+    """
     if Path(model).is_dir():
         return Path(model, file) if Path(model, file).is_file() else None
     import huggingface_hub as hub
@@ -37,7 +44,7 @@ def model_file(model: str, file: str, download: bool = True, revision: str | Non
     if ranks.rank():
         disable_progress_bars()
     try:
-        # The cached copy comes first: a job should neither wait for the network nor change under way.
+        # The cached copy comes first: a job should neither wait for the network nor change while it runs.
         cached = hub.try_to_load_from_cache(hub_name(model), file, revision=revision)
         if cached is not None or not download:
             return Path(cached) if isinstance(cached, str) else None
@@ -45,14 +52,14 @@ def model_file(model: str, file: str, download: bool = True, revision: str | Non
     except RemoteEntryNotFoundError:
         return None
     except Exception as error:  # the client's errors have no common base
-        raise MastercopyError(_explained(error, model, file)) from error
+        raise MastercopyError(_error_message(error, model, file)) from error
 
 
-def _explained(error: Exception, model: str, file: str) -> str:
-    """Why the hub did not serve a file, and what to do about it."""
+def _error_message(error: Exception, model: str, file: str) -> str:
+    """Explain why the hub did not serve a file, and what to do about it."""
     from huggingface_hub import constants, errors
 
-    # Whatever kept the client from the hub, it reports that the cache lacks the file.
+    # The client reports any failure to reach the hub as a cache miss, with the real error as its cause.
     cause = error.__cause__ if isinstance(error, errors.LocalEntryNotFoundError) and error.__cause__ else error
     status = getattr(getattr(cause, "response", None), "status_code", None)
     uncached = f"{model} is not a folder here, its {file} is not in the cache, and"
@@ -75,10 +82,10 @@ def _explained(error: Exception, model: str, file: str) -> str:
     if isinstance(cause, errors.OfflineModeIsEnabled):
         return f"{uncached} offline mode is on. Unset HF_HUB_OFFLINE, or give a folder that holds the model."
     if isinstance(cause, OSError) and cause.filename:
-        return (
-            f"{file} of {model} cannot be cached in {cause.filename}: {cause.strerror}. Set HF_HOME to another folder."
-        )
+        where = cause.filename
+        return f"{file} of {model} cannot be cached in {where}: {cause.strerror}. Set HF_HOME to another folder."
+    reason = f"HTTP {status}" if status else type(cause).__name__
     return (
-        f"{uncached} {constants.ENDPOINT} is unreachable ({f'HTTP {status}' if status else type(cause).__name__}). "
+        f"{uncached} {constants.ENDPOINT} is unreachable ({reason}). "
         "If this machine is offline, give a folder that holds the model. Else check the proxy and HF_ENDPOINT."
     )

@@ -1,4 +1,4 @@
-"""Strict loading: a source must hold what the model holds, no more and no less."""
+"""Loading weights and optimizer state. It is strict: a source must hold exactly what the model holds."""
 
 from collections.abc import Container, Mapping
 
@@ -13,25 +13,29 @@ from mastercopy.sources.base import Source, TensorInfo
 from mastercopy.sources.views import View
 
 
-def check_match(wanted: Mapping[str, TensorInfo], offered: Mapping[str, TensorInfo], location: str) -> None:
+def check_match(expected: Mapping[str, TensorInfo], found: Mapping[str, TensorInfo], location: str) -> None:
+    """Check that the tensors found in the source at `location` have the expected names and shapes."""
     misshapen = [
-        f"{name} is {list(offered[name].shape)} there and {list(info.shape)} here"
-        for name, info in wanted.items()
-        if name in offered and offered[name].shape != info.shape
+        f"{name} is {list(found[name].shape)} there and {list(info.shape)} here"
+        for name, info in expected.items()
+        if name in found and found[name].shape != info.shape
     ]
     findings = {
-        "missing": [name for name in wanted if name not in offered],
-        "unexpected": [name for name in offered if name not in wanted],
+        "missing": [name for name in expected if name not in found],
+        "unexpected": [name for name in found if name not in expected],
         "wrong shape": misshapen,
     }
-    if problems := "; ".join(f"{label}: {some_of(names)}" for label, names in findings.items() if names):
-        raise CheckpointError(
-            f"{location} does not fit the model: {problems}. Check the path and the model's settings."
-        )
+    problems = "; ".join(f"{label}: {some_of(names)}" for label, names in findings.items() if names)
+    if problems:
+        remedy = "Check the path and the model's settings."
+        raise CheckpointError(f"{location} does not fit the model: {problems}. {remedy}")
 
 
 class _TiedLike(View):
-    """A source with the model's ties. Some formats record none, and store a tied tensor under each of its names."""
+    """A view of a source whose tensors are tied as the model's are.
+
+    Some formats record no ties, and store a tied tensor under each of its names.
+    """
 
     def __init__(self, source: Source, state: LiveState) -> None:
         super().__init__(source)
@@ -47,12 +51,16 @@ class _TiedLike(View):
 
 
 def load_weights(state: LiveState, source: Source, may_lack: Container[str] = ()) -> None:
+    """Load a source's tensors into the model's masters and weights. Every rank must call this.
+
+    Only the names in `may_lack` may be missing from the source.
+    """
     source = _TiedLike(source, state)
-    wanted = {name: info for name, info in state.tensors.items() if name in source.tensors or name not in may_lack}
-    check_match(wanted, source.tensors, source.location)
-    computed = [name for name in wanted if state.owner(name) is None]
+    expected = {name: info for name, info in state.tensors.items() if name in source.tensors or name not in may_lack}
+    check_match(expected, source.tensors, source.location)
+    computed = [name for name in expected if state.owner(name) is None]
     with state.writing(), ranks.all_or_fail():
-        for name in wanted:
+        for name in expected:
             state.write(name, source.read(name), name in source.widened)
             state.mark_rounded_at_start(name, name in source.rounded_at_start)
     if computed:
@@ -60,13 +68,11 @@ def load_weights(state: LiveState, source: Source, may_lack: Container[str] = ()
 
 
 def _load_computed(state: LiveState, source: Source, names: list[str]) -> None:
-    """Entries that a module makes for its `state_dict`, such as extra state, go back through its own code."""
+    """Load the entries that a module computes for its `state_dict`, such as extra state, with `load_state_dict`."""
 
     def differing() -> list[str]:
-        entries = state.module.state_dict()
-        return [
-            name for name in names if not torch.equal(entries[name].cpu(), source.read(name).to(entries[name].dtype))
-        ]
+        live = state.module.state_dict()
+        return [name for name in names if not torch.equal(live[name].cpu(), source.read(name).to(live[name].dtype))]
 
     with ranks.all_or_fail(), state.unwrapped():
         if differing() and not state.is_collective:
@@ -74,7 +80,7 @@ def _load_computed(state: LiveState, source: Source, names: list[str]) -> None:
         if wrong := differing():
             raise CheckpointError(
                 f"{some_of(wrong)} could not be loaded: the model's state_dict computes them, and they did not take "
-                "the saved values. Do not train on with this model. Load it before it is sharded."
+                "the saved values. Do not continue training this model. Load it before it is sharded."
             )
 
 
@@ -90,40 +96,39 @@ def check_optimizer_fits(state: LiveState, source: Source) -> None:
                 f"{source.location} lacks {some_of(source.unread_state)}, which its optimizer held and which could not "
                 "be read. Load it without the optimizer."
             )
+        saved_class = source.optimizer.class_name
+        live_class = state.optimizer.class_name
         for group, described in zip(state.store.groups, state.optimizer.groups, strict=True):
             expected = optimizers.expected_keys(state.store.optimizer, group)
             for name in described["params"]:
                 saved = {*source.moments.get(name, ()), *source.scalars.get(name, ())}
-                if saved and not _fits(saved, expected, source.optimizer.class_name, state.optimizer.class_name):
-                    raise _misfit(state, source, name, saved, expected)
+                if saved and not _fits(saved, expected, saved_class, live_class):
+                    needs = "" if expected is None else f", which keeps {', '.join(sorted(expected)) or 'none'}"
+                    raise CheckpointError(
+                        f"the optimizer state in {source.location} does not fit this {live_class}{needs}: for {name}, "
+                        f"{saved_class or 'the optimizer'} saved {', '.join(sorted(saved))}. "
+                        "Use the optimizer and settings of the saved run, or load only the weights."
+                    )
 
 
 def _fits(saved: set[str], expected: frozenset[str] | None, saved_class: str, live_class: str) -> bool:
+    """Return whether a parameter's saved state keys suit the optimizer. `expected` is None if its keys are unknown."""
     if expected is None:
         return saved_class in ("", live_class)
     surplus = saved - expected
-    if saved_class == live_class:  # a program may file values of its own beside the optimizer's
+    if saved_class == live_class:  # a program may store its own values beside the optimizer's
         surplus &= set(optimizers.SWITCHES.values())
     return expected <= saved and not surplus
 
 
-def _misfit(
-    state: LiveState, source: Source, name: str, saved: set[str], expected: frozenset[str] | None
-) -> CheckpointError:
-    needs = "" if expected is None else f", which keeps {', '.join(sorted(expected)) or 'none'}"
-    return CheckpointError(
-        f"the optimizer state in {source.location} does not fit this {state.optimizer.class_name}{needs}: for {name}, "
-        f"{source.optimizer.class_name or 'the optimizer'} saved {', '.join(sorted(saved))}. "
-        "Use the optimizer and settings of the saved run, or load only the weights."
-    )
-
-
 def load_optimizer(state: LiveState, source: Source, keep: Container[str] = ()) -> None:
-    """Set the optimizer's state, and the values in its groups but those under the keys in `keep`."""
+    """Load the optimizer's state and the settings of its groups, except the settings named in `keep`."""
     has_state = source.moments.keys() | source.scalars.keys()
-    if untrained := [name for name in state.tensors if name in has_state and not state.is_trained(name)]:
+    untrained = [name for name in state.tensors if name in has_state and not state.is_trained(name)]
+    fresh = [name for name in state.tensors if name not in has_state and state.is_trained(name)]
+    if untrained:
         ranks.warn(f"{source.location} holds optimizer state for parameters not trained here: {some_of(untrained)}.")
-    if has_state and (fresh := [name for name in state.tensors if state.is_trained(name) and name not in has_state]):
+    if has_state and fresh:
         ranks.warn(f"{source.location} holds no optimizer state for {some_of(fresh)}, which start without any.")
     with ranks.all_or_fail():
         device = next((holder.device for holder in state.optimizer_state.holders.values()), torch.device("cpu"))

@@ -1,4 +1,4 @@
-"""File locks, so that one process at a time writes in a place. The kernel drops them with the process."""
+"""File locks, so that one process at a time writes in a place. The kernel releases an `flock` when its process ends."""
 
 import errno
 import fcntl
@@ -15,13 +15,16 @@ from typing import BinaryIO
 from mastercopy import ranks
 from mastercopy.errors import CheckpointError
 
-_TAKEN = (errno.EAGAIN, errno.EACCES)  # SMB may give either
+_TAKEN = (errno.EAGAIN, errno.EACCES)  # SMB may return either
 _NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
 _held: dict[Path, "FolderLock"] = {}
 
 
 def _try_lock(path: Path, without_flock: Callable[[], object]) -> BinaryIO | None:
-    """Open and lock a file. Gives None if another process has the lock."""
+    """Open and lock a file, or return None if another process has the lock.
+
+    On a file system without `flock`, call `without_flock` and return the file unlocked.
+    """
     path.parent.mkdir(parents=True, exist_ok=True)
     while True:
         file = path.open("a+b")
@@ -41,6 +44,7 @@ def _try_lock(path: Path, without_flock: Callable[[], object]) -> BinaryIO | Non
 
 
 def _is_at(file: BinaryIO, path: Path) -> bool:
+    """Return whether `path` still names the open `file`."""
     try:
         return os.path.samestat(os.fstat(file.fileno()), path.stat())
     except OSError as error:
@@ -50,7 +54,7 @@ def _is_at(file: BinaryIO, path: Path) -> bool:
 
 
 @contextmanager
-def taking_turns(
+def file_lock(
     path: Path, seconds: float | None = None, without_flock: Callable[[], object] = lambda: None
 ) -> Iterator[None]:
     """Hold the lock file `path` during the block, and remove it afterwards.
@@ -73,13 +77,13 @@ def taking_turns(
 
 
 @contextmanager
-def exclusive(path: Path) -> Iterator[None]:
+def patient_lock(path: Path) -> Iterator[None]:
     """Hold the lock file `path` during the block, waiting without limit. Without `flock`, use a marker file instead.
 
     Checkpoints do not use this: a marker that a crash left on another host would block every later save.
     """
     marker = path.with_name(f"{path.name}.held")
-    with ExitStack() as stack, taking_turns(path, math.inf, lambda: stack.enter_context(_marker_lock(marker))):
+    with ExitStack() as stack, file_lock(path, math.inf, lambda: stack.enter_context(_marker_lock(marker))):
         yield
 
 
@@ -102,7 +106,7 @@ def _marker_lock(marker: Path) -> Iterator[None]:
 
 
 def _is_abandoned(marker: Path) -> bool:
-    """Return whether the process that created `marker` has ended. Of one on another host that cannot be known."""
+    """Return whether the process that created `marker` has ended. One on another host is presumed alive."""
     pid, _, host = marker.read_text().partition(" ")
     if not pid.isdecimal():  # it has yet to write its name, or was killed before it could
         return time.time() - marker.stat().st_mtime > 10
@@ -116,7 +120,10 @@ def _is_abandoned(marker: Path) -> bool:
 
 
 def holder(path: Path) -> str | None:
-    """Who holds the lock `path`. That is in a second file, because on SMB a locked file cannot be read."""
+    """Return the token of the job that holds the `FolderLock` on `path`, or None.
+
+    The token is in a second file, because on SMB a locked file cannot be read.
+    """
     try:
         return _holder_file(path).read_text(errors="replace")
     except (FileNotFoundError, NotADirectoryError):
@@ -128,7 +135,7 @@ def _holder_file(path: Path) -> Path:
 
 
 class FolderLock:
-    """A job's hold on the folder of the lock file `path`. A second job is refused."""
+    """A lock that one job holds on the folder of the lock file `path`. A second job is refused, and does not wait."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
@@ -159,7 +166,8 @@ class FolderLock:
     def renew(self) -> None:
         """Lock the folder again if it was removed or renamed under the job."""
         if not _is_at(self._file, self._path):
-            lost, self._file = self._file, self._acquire()
+            lost = self._file
+            self._file = self._acquire()
             lost.close()
             ranks.warn(f"{self._path.parent} was removed or moved during the run. The run goes on in a new one.")
 

@@ -1,4 +1,4 @@
-"""manifest.json: what a checkpoint consists of, and the means to tell that it is whole."""
+"""Reading and writing manifest.json, which lists a checkpoint's files with their sizes and checksums."""
 
 import json
 import re
@@ -27,13 +27,14 @@ _FIELDS = {
 
 
 def encode(content: dict[str, Any]) -> bytes:
-    """The file's bytes. The last field is a checksum of the others, so damage to the manifest shows too."""
+    """Return the bytes of a manifest. Its last field is a checksum of the others, so that damage to it is detected."""
     body = {"format_version": FORMAT_VERSION, **content}
-    seal = xxhash.xxh3_128_hexdigest(json.dumps(body).encode())
-    return json.dumps({**body, CHECKSUM: seal}, indent=1).encode() + b"\n"
+    digest = xxhash.xxh3_128_hexdigest(json.dumps(body).encode())
+    return json.dumps({**body, CHECKSUM: digest}, indent=1).encode() + b"\n"
 
 
 def read(folder: Path) -> dict[str, Any]:
+    """Read and validate the manifest in `folder`. The files that it lists are not checked."""
     path = folder / FILE_NAME
     try:
         with path.open("rb") as file:  # a later format may be larger, or laid out in another way
@@ -64,19 +65,17 @@ def read(folder: Path) -> dict[str, Any]:
 
 def _refuse_newer(path: Path, version: float) -> None:
     if version > FORMAT_VERSION:
-        raise NewerFormat(
-            f"{path} has format version {version:g}, newer than this release reads ({FORMAT_VERSION}). "
-            "Upgrade mastercopy."
-        )
+        problem = f"has format version {version:g}, newer than this release reads ({FORMAT_VERSION})"
+        raise NewerFormat(f"{path} {problem}. Upgrade mastercopy.")
 
 
 def _unreadable(path: Path, error: OSError) -> MastercopyError:
-    """Not a `CheckpointError`: the checkpoint may be whole, and must not be passed over."""
+    """Build the error for an unreadable file. It is no `CheckpointError`, so that a resume does not skip it."""
     return MastercopyError(f"{path} cannot be read: {error.strerror}. Check its permissions and its disk.")
 
 
 def looks_like_ours(folder: Path) -> bool:
-    """Even if its manifest or its other files are damaged."""
+    """Return whether `folder` holds a mastercopy checkpoint, even one with a damaged manifest or damaged files."""
     try:
         return (folder / FILE_NAME).is_file() and (any(folder.glob("model*.safetensors")) or bool(read(folder)))
     except CheckpointError as error:
@@ -84,10 +83,12 @@ def looks_like_ours(folder: Path) -> bool:
 
 
 def is_plain_name(name: str) -> bool:
+    """Return whether `name` is a single printable file name, which cannot lead out of its folder."""
     return name not in ("", ".", "..") and name.isprintable() and not {"/", "\\"} & set(name)
 
 
 def check_file(path: Path, entry: dict[str, Any]) -> None:
+    """Check a file's size and checksum against its manifest entry. Raise `DamagedCheckpoint` if they differ."""
     try:
         size = path.stat().st_size
         if size != entry.get("bytes"):

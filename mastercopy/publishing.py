@@ -1,4 +1,4 @@
-"""Putting a checkpoint folder in place, or taking it away, so that a crash at any point leaves it whole or absent."""
+"""Writing, replacing and deleting a folder atomically, so that a crash at any point leaves it whole or absent."""
 
 import errno
 import glob
@@ -8,36 +8,41 @@ import secrets
 import shutil
 import stat
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
 
 from mastercopy import manifest, ranks
 from mastercopy.disk import sync_folder, unused_name
 from mastercopy.errors import CheckpointError, MastercopyError, NewerFormat
-from mastercopy.locking import taking_turns
+from mastercopy.locking import file_lock
 
-_PARTIAL, _PREVIOUS, _RETIRED, _LOCK = "partial", "previous", "retired", "saving"
+# The suffixes of the hidden `.<name>.<suffix>` entries beside a checkpoint.
+_PARTIAL = "partial"  # the staging folder
+_PREVIOUS = "previous"  # the old checkpoint, while a new one replaces it
+_RETIRED = "retired"  # an old checkpoint that is being deleted
+_LOCK = "saving"
 _LEFTOVER = re.compile(rf"\.(.+)\.({_PARTIAL}|{_PREVIOUS}|{_LOCK}|{_RETIRED}(?:-[0-9]+)?)", re.DOTALL)
 _STILL_OPEN = (".nfs", ".fuse_hidden", ".__smb")  # how network file systems name a deleted file that is still open
 
 
-def _aside(folder: Path, state: str) -> Path:
-    return folder.with_name(f".{folder.name}.{state}")
+def _sibling(folder: Path, suffix: str) -> Path:
+    return folder.with_name(f".{folder.name}.{suffix}")
 
 
 def staging(folder: Path) -> Path:
-    return _aside(folder, _PARTIAL)
+    """Return the hidden folder in which a checkpoint is written before `publish` renames it to `folder`."""
+    return _sibling(folder, _PARTIAL)
 
 
 def readable(folder: Path) -> Path:
-    """Where the checkpoint named `folder` is: between the two renames of a replacement, the old one is aside."""
+    """Return the path from which to read the checkpoint `folder`.
+
+    That is `folder` itself, except between the two renames of a replacement, when it is the old checkpoint's hidden
+    name.
+    """
     if folder.exists() or not folder.name:
         return folder
-    return _aside(folder, _PREVIOUS) if _aside(folder, _PREVIOUS).is_dir() else folder
-
-
-def _turn(folder: Path) -> AbstractContextManager[None]:
-    return taking_turns(_aside(folder, _LOCK))
+    return _sibling(folder, _PREVIOUS) if _sibling(folder, _PREVIOUS).is_dir() else folder
 
 
 @contextmanager
@@ -54,7 +59,7 @@ def _rename_into_place(written: Path, folder: Path, replace: bool) -> None:
     """Rename `written` to `folder` durably. Without `replace`, this fails unless `folder` is absent or empty."""
     sync_folder(written)
     if replace and folder.exists():
-        os.rename(folder, _aside(folder, _PREVIOUS))
+        os.rename(folder, _sibling(folder, _PREVIOUS))
     os.rename(written, folder)
     sync_folder(folder.parent)
 
@@ -66,7 +71,7 @@ def whole_or_absent(folder: Path) -> Iterator[Path]:
     Each call has a staging folder of its own, so it needs no lock.
     """
     folder = folder.resolve()
-    with _temporary_folder(_aside(folder, f"{_PARTIAL}-{secrets.token_hex(4)}")) as written:
+    with _temporary_folder(_sibling(folder, f"{_PARTIAL}-{secrets.token_hex(4)}")) as written:
         yield written
         _rename_into_place(written, folder, replace=False)
 
@@ -74,7 +79,7 @@ def whole_or_absent(folder: Path) -> Iterator[Path]:
 @contextmanager
 def staged(folder: Path) -> Iterator[None]:
     """Lock a checkpoint's path and create its empty staging folder, which is deleted unless `publish` is called."""
-    with _turn(folder):
+    with file_lock(_sibling(folder, _LOCK)):
         _recover(folder)
         if folder.exists() and any(folder.iterdir()) and not manifest.looks_like_ours(folder):
             raise CheckpointError(f"{folder} holds other files than a mastercopy checkpoint. Save to another folder.")
@@ -82,8 +87,8 @@ def staged(folder: Path) -> Iterator[None]:
             yield
 
 
-def why_kept(folder: Path) -> str | None:
-    """Why the checkpoint in `folder` may be neither deleted nor replaced, if so."""
+def why_protected(folder: Path) -> str | None:
+    """Return why the checkpoint in `folder` must not be deleted or replaced, or None if it may be."""
     if not (folder / manifest.FILE_NAME).exists():
         return None
     try:
@@ -92,19 +97,20 @@ def why_kept(folder: Path) -> str | None:
         return "has a newer format"
     except CheckpointError:
         names = []
-    # The mode counts too, as root may write to anything.
+    # Check the mode bits too, because `os.access` lets root write to anything.
     paths = [path for path in (folder, *(folder / name for name in names)) if path.exists()]
     if not os.access(folder, os.W_OK) or not all(path.stat().st_mode & stat.S_IWUSR for path in paths):
         return "is write-protected"
     return None
 
 
-def refuse_if_kept(folder: Path) -> None:
-    if reason := why_kept(folder):
+def refuse_if_protected(folder: Path) -> None:
+    if reason := why_protected(folder):
         raise CheckpointError(f"{folder} {reason}, and was not replaced. Save to another folder.")
 
 
 def publish(folder: Path) -> None:
+    """Rename the staging folder to `folder`, then delete the checkpoint that it replaces. Call it inside `staged`."""
     _rename_into_place(staging(folder), folder, replace=True)
     try:
         _recover(folder)
@@ -113,23 +119,25 @@ def publish(folder: Path) -> None:
 
 
 def remove(folder: Path) -> None:
+    """Delete a checkpoint. It is renamed first, so that a crash leaves no partial checkpoint under its name."""
     _retire(folder, folder)
     _recover(folder)
 
 
 def _retire(old: Path, folder: Path) -> None:
-    os.rename(old, unused_name(folder.parent, _aside(folder, _RETIRED).name))
+    """Rename `old` to a hidden name beside `folder`, under which `_recover` will delete it."""
+    os.rename(old, unused_name(folder.parent, _sibling(folder, _RETIRED).name))
 
 
 def _recover(folder: Path) -> None:
-    """Finish or undo whatever was under way on `folder`. What cannot be deleted now is tried again later."""
+    """Finish or undo any interrupted save or deletion of `folder`. What cannot be deleted now is tried again later."""
     shutil.rmtree(staging(folder), ignore_errors=True)
-    previous = _aside(folder, _PREVIOUS)
+    previous = _sibling(folder, _PREVIOUS)
     if previous.exists() and folder.exists():
         _retire(previous, folder)
     elif previous.exists():
         os.rename(previous, folder)
-    for retired in sorted(folder.parent.glob(f"{glob.escape(_aside(folder, _RETIRED).name)}*")):
+    for retired in sorted(folder.parent.glob(f"{glob.escape(_sibling(folder, _RETIRED).name)}*")):
         try:
             _delete_own_files(retired, folder)
         except (OSError, MastercopyError) as error:
@@ -137,18 +145,22 @@ def _recover(folder: Path) -> None:
 
 
 def recover_all(parent: Path) -> None:
+    """Finish or undo every interrupted save or deletion of a checkpoint in `parent`."""
     matches = (_LEFTOVER.fullmatch(entry.name) for entry in parent.glob(".*.*"))
     for name in sorted({match[1] for match in matches if match}):
-        with _turn(parent / name):
+        with file_lock(_sibling(parent / name, _LOCK)):
             _recover(parent / name)
 
 
 def _delete_own_files(retired: Path, folder: Path) -> None:
-    """Delete what the manifest lists. Anything else is someone's, and goes back to where they put it."""
+    """Delete the files that a retired checkpoint's manifest lists, and move any others back to `folder`.
+
+    A protected or damaged checkpoint is kept whole, under a visible name.
+    """
     if retired.is_symlink():  # what it points to is not ours
         retired.unlink()
         return
-    if reason := why_kept(retired):
+    if reason := why_protected(retired):
         target = unused_name(folder.parent, f"superseded-{folder.name}") if os.path.lexists(folder) else folder
         os.rename(retired, target)
         ranks.warn(f"an old checkpoint {reason}, and is kept as {target}.")

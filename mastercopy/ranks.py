@@ -1,4 +1,7 @@
-"""Agreement among ranks. Messages travel as JSON over gloo: no pickle, and no wait on a GPU stream."""
+"""Logging, small collectives and error handling across ranks.
+
+Messages travel as JSON over gloo, so they need no pickle and never wait on a GPU stream.
+"""
 
 import atexit
 import json
@@ -20,28 +23,31 @@ from torch import Tensor
 from mastercopy.errors import CheckpointError, DamagedCheckpoint, MastercopyError, Unsupported, printable
 
 T = TypeVar("T")
-MAIN, BACKGROUND = "main", "background"
+MAIN = "main"
+BACKGROUND = "background"
 _REPORTING_SECONDS = 2.0
 
-_ERRORS = (DamagedCheckpoint, Unsupported, CheckpointError, MastercopyError)  # each before those that it is a kind of
+_ERRORS = (DamagedCheckpoint, Unsupported, CheckpointError, MastercopyError)  # subclasses first
 
 _timeout: timedelta | None = None
-_channels: dict[object, dict[str, Any]] = {}  # our own groups, for each default group that there has been
-_reporters: dict[str, threading.Thread] = {}  # for each channel, the last that reported a crash
+_channels: dict[object, dict[str, Any]] = {}  # our own groups by channel, for each default process group so far
+_reporters: dict[str, threading.Thread] = {}  # for each channel, the last thread that reported a crash
 _is_alone = ContextVar("is_alone", default=False)
 
 
 def rank() -> int:
+    """Return this process's global rank, even before the process group is initialised."""
     return dist.get_rank() if dist.is_initialized() else int(os.environ.get("RANK", "0"))
 
 
 def world_size() -> int:
+    """Return the number of ranks that take part in collectives: 1 without a process group, or inside `alone`."""
     return dist.get_world_size() if dist.is_initialized() and not _is_alone.get() else 1
 
 
 @contextmanager
 def alone() -> Iterator[None]:
-    """Inside the block rank 0 counts as the only rank, and so waits for no other."""
+    """Treat rank 0 as the only rank inside the block, so that it waits for no other."""
     token = _is_alone.set(True)
     try:
         yield
@@ -50,17 +56,18 @@ def alone() -> Iterator[None]:
 
 
 def launched_size() -> int:
-    """The number of processes, known before they have met."""
+    """Return the number of launched processes, even before the process group is initialised."""
     return dist.get_world_size() if dist.is_initialized() else int(os.environ.get("WORLD_SIZE", "1"))
 
 
 def log(message: object, keep: str = "") -> None:
-    """For the trainer's own output. The library only warns."""
+    """Print a message on rank 0, escaping control characters not in `keep`. The library itself only warns."""
     if rank() == 0:
         print(printable(message, keep), flush=True)
 
 
 def warn(message: str) -> None:
+    """Log a warning on rank 0, to the logger `mastercopy`."""
     if rank() == 0:
         logging.getLogger("mastercopy").warning(printable(message))
 
@@ -71,9 +78,9 @@ def warn_once(message: str) -> None:
 
 
 def timeout() -> timedelta:
-    """How long a rank waits for the others in the groups that we make.
+    """Return how long a rank waits for the others in the process groups that we create.
 
-    Unless it was set, it is that of the job's own process group, and at least gloo's usual 30 minutes.
+    Unless `set_timeout` was called, it is the timeout of the job's own group, and at least gloo's usual 30 minutes.
     """
     if _timeout is not None:
         return _timeout
@@ -84,12 +91,13 @@ def timeout() -> timedelta:
 
 
 def set_timeout(duration: timedelta) -> None:
-    """Call it before the ranks first exchange anything."""
+    """Set the timeout of the process groups that we create. Call it before the ranks first exchange anything."""
     global _timeout
     _timeout = duration
 
 
 def group(channel: str) -> Any:
+    """Return the gloo process group of a channel. The first call creates the groups, so every rank must make it."""
     world = dist.group.WORLD
     if world not in _channels:
         # Collectives match by order, so a second thread needs a group of its own.
@@ -106,7 +114,7 @@ def _close_channels() -> None:
 
 
 def gather(value: T, channel: str = MAIN) -> list[T]:
-    """Every rank's JSON value, in rank order."""
+    """Return every rank's JSON value, in rank order, on all ranks."""
     if world_size() == 1:
         return [json.loads(json.dumps(value))]
     payload = json.dumps(value).encode()
@@ -119,15 +127,16 @@ def gather(value: T, channel: str = MAIN) -> list[T]:
 
 
 def digest(value: Any) -> str:
+    """Return a hash of a JSON value."""
     return xxhash.xxh3_128_hexdigest(json.dumps(value).encode())
 
 
 def distinct(value: T) -> list[T]:
-    """The different JSON values that the ranks have, rank 0's first. Only one rank sends each."""
+    """Return the different JSON values that the ranks have, rank 0's first. Only one rank sends each."""
     if world_size() == 1:
         return [value]
     digests = gather(digest(value))
-    senders = sorted({each: sender for sender, each in reversed(list(enumerate(digests)))}.values())
+    senders = sorted(digests.index(each) for each in set(digests))
     if len(senders) == 1:
         return [value]
     values = gather(value if rank() in senders else None)
@@ -135,12 +144,12 @@ def distinct(value: T) -> list[T]:
 
 
 def union(names: Iterable[str]) -> list[str]:
-    """The names that any rank gives, in the same order on all."""
+    """Return the union of all ranks' names, in the same order on every rank."""
     return list(dict.fromkeys(name for of_rank in distinct(list(names)) for name in of_rank))
 
 
 def broadcast(tensor: Tensor, sender: int = 0) -> Tensor:
-    """A copy of the sender's host tensor. Every rank gives one of the same shape and dtype."""
+    """Return a copy of the sender's CPU tensor. Every rank must pass one of the same shape and dtype."""
     copy = tensor.clone(memory_format=torch.contiguous_format)
     if world_size() > 1:
         dist.broadcast(copy.view(-1).view(torch.uint8), sender, group=group(MAIN))
@@ -148,7 +157,7 @@ def broadcast(tensor: Tensor, sender: int = 0) -> Tensor:
 
 
 def all_sum(*values: float) -> list[float]:
-    """The sum of each value over all ranks."""
+    """Return the sum of each value over all ranks."""
     sums = torch.tensor(values, dtype=torch.float64)
     if world_size() > 1:
         dist.all_reduce(sums, group=group(MAIN))
@@ -157,7 +166,11 @@ def all_sum(*values: float) -> list[float]:
 
 @contextmanager
 def all_or_fail(channel: str = MAIN) -> Iterator[None]:
-    """Fail on every rank if the block fails on any. An error that users can mend must not come between collectives."""
+    """Raise on every rank if the block raises on any.
+
+    A `MastercopyError` or `OSError` waits for the other ranks to leave the block, so it must not be raised before a
+    collective inside the block.
+    """
     failure: Exception | None = None
     try:
         yield
@@ -172,7 +185,7 @@ def all_or_fail(channel: str = MAIN) -> Iterator[None]:
 
 
 def _report_crash(report: dict[str, Any], channel: str) -> None:
-    """Tell the other ranks, but wait only briefly: they may be in a collective that this rank will never join."""
+    """Send a crash report to the other ranks. Wait only briefly: they may be in a collective that we never join."""
     if world_size() == 1:
         return
     earlier = _reporters.get(channel)
@@ -189,21 +202,22 @@ def _report_crash(report: dict[str, Any], channel: str) -> None:
 
 
 def describe_crash(error: BaseException) -> str:
-    """One line for an error that is not the user's."""
+    """Describe an unexpected error in one line that names this rank."""
     first_line = str(error).strip().partition("\n")[0]
     return f"rank {rank()} failed with {type(error).__name__}: {first_line}".removesuffix(": ")
 
 
 def _describe(error: Exception) -> dict[str, Any]:
+    """Return an error as JSON: its text, and the index in `_ERRORS` of the class that the ranks will raise."""
     text = str(error) if isinstance(error, MastercopyError | OSError) else describe_crash(error)
-    kinds = [index for index, kind in enumerate(_ERRORS) if isinstance(error, kind)]
-    return {"text": text, "kind": kinds[0] if kinds else -1}
+    kinds = (index for index, kind in enumerate(_ERRORS) if isinstance(error, kind))
+    return {"text": text, "kind": next(kinds, _ERRORS.index(MastercopyError))}
 
 
-def run_on_rank_0(decide: Callable[[], T], channel: str = MAIN) -> T:
-    """Run `decide` on rank 0, and give its JSON result or its failure to every rank."""
+def run_on_rank_0(function: Callable[[], T], channel: str = MAIN) -> T:
+    """Run `function` on rank 0, and return its JSON result or raise its error on every rank."""
     result: Any = None
     with all_or_fail(channel):
         if rank() == 0:
-            result = decide()
+            result = function()
     return gather(result, channel)[0]

@@ -1,4 +1,4 @@
-"""Passing the runs of partitioned tensors from the ranks that hold them straight to those that write them."""
+"""Sending the parts (runs) of partitioned tensors from the ranks that hold them to the ranks that write them."""
 
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
@@ -16,7 +16,7 @@ _PIECE_VALUES = 1 << 20  # few enough to stay in the cache while they are checke
 
 
 class Relay:
-    """Sends this rank's runs with a thread for each writer, so that no writer waits for another's disk.
+    """One exchange of runs. Each rank sends from a thread per writer, so that no writer waits for another's disk.
 
     All ranks call `start`, each writer takes the `pieces` of its tensors in that order, and all call `finish`.
     No collective on a GPU may come in between. A sender's copy to the host would queue behind it, while the
@@ -31,7 +31,7 @@ class Relay:
         self._senders: list[Thread] = []
 
     def start(self, tensors: Iterable[tuple[Sequence[Run], int]]) -> None:
-        """Begin to send the runs of each tensor to the rank that is given with it."""
+        """Start sending this rank's runs. `tensors` holds, for each tensor, its runs and the rank that writes it."""
         outgoing: dict[int, list[Tensor]] = {}
         for runs, writer in tensors:
             if writer != ranks.rank():
@@ -52,25 +52,28 @@ class Relay:
             self._failures.append(error)
 
     def pieces(self, runs: Sequence[Run]) -> Iterator[Tensor]:
-        """A tensor's values in order. A piece lasts until the next is asked for."""
+        """Yield a tensor's values in order, in small pieces. Each is valid only until the next is requested."""
         for run in runs:
             yield from self._received(run) if run.values is None else run.values.split(_PIECE_VALUES)
 
     def _received(self, run: Run) -> Iterator[Tensor]:
+        """Yield the pieces of another rank's run, receiving them into two buffers in turn."""
+
         def request(start: int) -> tuple[Tensor, Any]:
             self._buffers.rotate()
             piece = self._buffers[0][: run.length - start]
             return piece, dist.irecv(piece, run.rank, ranks.group(self._channel))
 
-        coming = request(0)
+        pending = request(0)
         for start in range(_PIECE_VALUES, run.length + _PIECE_VALUES, _PIECE_VALUES):
-            piece, arrival = coming
+            piece, arrival = pending
             arrival.wait()
-            if start < run.length:  # the next one travels while this is written
-                coming = request(start)
+            if start < run.length:  # receive the next piece while this one is written
+                pending = request(start)
             yield piece
 
     def finish(self) -> None:
+        """Wait until this rank has sent everything, and raise the first error of its sending threads."""
         for sender in self._senders:
             sender.join()
         if self._failures:

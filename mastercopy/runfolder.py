@@ -1,5 +1,6 @@
 """The folder of one run: its tags, the tracker that names the current one, its identity and its lock."""
 
+import codecs
 import json
 import os
 import socket
@@ -20,25 +21,29 @@ T = TypeVar("T")
 TRACKER = "latest_checkpointed_iteration.txt"
 BEST_TRACKER = "best_checkpointed_iteration.txt"
 SHARING_TIMEOUT_SECONDS = 10.0
-_LOCK, _IDENTITY = ".lock", ".run.json"
+_IDENTITY = ".run.json"
 
 
 class RunFolder:
+    """A run's folder. Each checkpoint is a subfolder, whose name is its tag: an iteration, `best` or `release`."""
+
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(path)
-        self._lock_file = self.path / _LOCK
+        self._lock_file = self.path / ".lock"
 
     def folder(self, tag: str) -> Path:
+        """Return the path from which to read the checkpoint `tag`."""
         return publishing.readable(self.path / tag)
 
-    # What it holds
+    # Reading
 
     def describe(self, name: str) -> Tag | None:
-        noted = self.read_tracker(BEST_TRACKER) if name == BEST else name
-        return read_tag(name, self.folder(name), int(noted) if noted and noted.isdecimal() else 0)
+        """Describe the subfolder `name`, or return None if it holds no checkpoint."""
+        number = self.read_tracker(BEST_TRACKER) if name == BEST else name
+        return read_tag(name, self.folder(name), int(number) if number and number.isdecimal() else 0)
 
     def checkpoints(self) -> list[Tag]:
-        """All that lie under the name of a tag, and this run's own under any name. The oldest come first."""
+        """List the checkpoints, oldest first: all that are named like a tag, and this run's own under any name."""
         names = {entry.name for entry in self.path.glob("*") if not entry.name.startswith(".")}
         tags = [tag for name in names | {BEST} if (tag := self.describe(name))] if self.path.is_dir() else []
         run = self.identity()
@@ -58,26 +63,29 @@ class RunFolder:
         return sorted(tags, key=lambda tag: (tag.iteration, tag.is_as_saved, tag.name == BEST, tag.name))
 
     def tags(self) -> list[str]:
+        """Return the names of the checkpoints, oldest first."""
         return [tag.name for tag in self.checkpoints()]
 
     def identity(self) -> RunId | None:
-        """The run that last saved here. Where a copy has lost the hidden file, the tracked checkpoint tells."""
-        if noted := self._noted_identity():
-            return noted
+        """Return the id of the run that last saved here, from `.run.json` or else from the tracked checkpoint."""
+        if stored := self._stored_identity():
+            return stored
         tracked = self.tracked()
         return tracked.run if tracked else None
 
-    def _noted_identity(self) -> RunId | None:
+    def _stored_identity(self) -> RunId | None:
         try:
             return RunId.of(json.loads(self.read_tracker(_IDENTITY) or ""))
         except ValueError:
             return None
 
     def tracked(self) -> Tag | None:
+        """Describe the checkpoint that the tracker file names, or return None if there is none."""
         name = self.read_tracker(TRACKER)
         return self.describe(name) if name and manifest.is_plain_name(name) else None
 
     def tracked_tag(self, tracker: str = TRACKER) -> str | None:
+        """Return the tag in a tracker file, or None if there is no such file. Raise if it names no subfolder."""
         tag = self.read_tracker(tracker)
         if tag is not None and not (manifest.is_plain_name(tag) and self.folder(tag).is_dir()):
             raise CheckpointError(
@@ -87,76 +95,79 @@ class RunFolder:
         return tag
 
     def read_tracker(self, name: str) -> str | None:
+        """Return the text of a small file in this folder, in UTF-8 or UTF-16, or None if it is missing."""
         try:
             with (self.path / name).open("rb") as file:
                 raw = file.read(200)
         except (FileNotFoundError, NotADirectoryError):
             return None
-        return raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig", "replace").strip()
+        is_utf16 = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        return raw.decode("utf-16" if is_utf16 else "utf-8-sig", "replace").strip()
 
-    # Changing it
+    # Changing
 
     def prepare(self, tag: str, run: RunId | None) -> str:
-        """Make sure that the folder is still this job's, and give the name under which to save `tag`.
+        """Check that the folder still belongs to this job, and return the name under which to save `tag`.
 
-        A folder of that number that is no checkpoint may be another job's, so ours gets a leading zero.
+        If a folder of that number exists and is not a checkpoint, it may be another job's, so the name gets a leading
+        zero.
         """
         try:
             locking.renew(self._lock_file)
         except OSError as error:
-            raise CheckpointError(f"cannot write to {self.path}: {error.strerror}. Mend it, then resume.") from error
+            raise CheckpointError(f"cannot write to {self.path}: {error.strerror}. Fix it, then resume.") from error
         if run and self.identity() not in (None, run):
             raise CheckpointError(f"{self.path} now holds another run, so nothing was saved. Change --experiment-name.")
         name = tag
-        while tag.isdecimal() and os.path.lexists(path := self.path / name) and self.describe(name) is None:
+        while tag.isdecimal() and os.path.lexists(self.path / name) and self.describe(name) is None:
+            path = self.path / name
             if path.is_dir() and not any(path.iterdir()):
                 break
             name = f"0{name}"
         if name != tag:
-            ranks.warn(
-                f"{self.path / tag} is not a checkpoint and is left alone, so that iteration is saved as {name}."
-            )
+            taken = self.path / tag
+            ranks.warn(f"{taken} is not a checkpoint and is left alone, so that iteration is saved as {name}.")
         return name
 
     def make_room(self, name: str, run: RunId | None) -> None:
-        """Move aside what lies under `name`, unless it is an earlier version of the checkpoint that comes there."""
+        """Move the checkpoint `name` to `superseded-N`, unless this run saved it there and may replace it."""
         present = self.describe(name)
         if present is None:
             return
         is_ours = present.has_manifest and present.belongs_to(run) and (present.is_as_saved or not name.isdecimal())
-        if not is_ours or publishing.why_kept(self.path / name):
+        if not is_ours or publishing.why_protected(self.path / name):
             target = self._move([name], "superseded")
             ranks.warn(f"{self.path / name} was in the way of a new checkpoint, and is moved to {target.path}.")
 
     def track(self, tag: str) -> None:
+        """Make `tag` the current checkpoint, and update the run's identity file and the tracker of `best`."""
         described = self.describe(tag)
-        if described and described.run and described.run != self._noted_identity():
+        if described and described.run and described.run != self._stored_identity():
             replace_text(self.path / _IDENTITY, json.dumps(described.run._asdict()))
         if best := self.describe(BEST):
             replace_text(self.path / BEST_TRACKER, str(best.iteration))
         replace_text(self.path / TRACKER, tag)
 
     def prune(self, keep: int | None, spare: str) -> None:
-        """Remove the run's numbered checkpoints but the last `keep`, and rolling ones that a later one replaces.
+        """Delete the run's numbered checkpoints except the last `keep`, and rolling ones that have a successor.
 
-        Copies, links and what a link points to stay. A failure is only a warning.
+        The checkpoint `spare`, copies, links and the targets of links stay. A failure is only a warning.
         """
         try:
-            surplus = self._surplus(keep)
+            for name in self._surplus(keep):
+                if name != spare:
+                    self.remove(name)
         except OSError as error:
             ranks.warn_once(f"{self.path} could not be pruned: {error}")
-            return
-        for name in surplus:
-            if name != spare:
-                self.remove(name)
 
     def _surplus(self, keep: int | None) -> list[str]:
         run = self.identity()
         ours = [tag for tag in self.checkpoints() if tag.is_as_saved and tag.belongs_to(run)]
-        surplus = [tag for tag in (ours if keep == 0 else ours[:-1]) if tag.is_rolling]
-        lasting = [tag for tag in ours if not tag.is_rolling]
+        outdated = ours if keep == 0 else ours[:-1]  # all but the newest
+        surplus = [tag for tag in outdated if tag.is_rolling]
+        permanent = [tag for tag in ours if not tag.is_rolling]
         if keep is not None:
-            surplus += lasting[: max(0, len(lasting) - keep)]
+            surplus += permanent[: max(0, len(permanent) - keep)]
         linked = {os.path.realpath(entry) for entry in self.path.glob("*") if entry.is_symlink()}
         return [tag.name for tag in surplus if os.path.realpath(self.path / tag.name) not in linked]
 
@@ -164,18 +175,17 @@ class RunFolder:
         """Delete a checkpoint, unless it is protected. A failure is only a warning."""
         folder = self.path / name
         try:
-            if reason := publishing.why_kept(folder):
+            if reason := publishing.why_protected(folder):
                 ranks.warn_once(f"{folder} {reason}, and is not pruned.")
             else:
                 publishing.remove(folder)
         except (OSError, MastercopyError) as error:
             ranks.warn_once(f"{folder} could not be pruned: {error}")
 
-    def set_aside(self, tags: Iterable[str], stem: str) -> str:
-        """Move tags to a new `<stem>-N` subfolder, which is then a run folder itself."""
-        moving = list(tags)
-        target = self._move(moving, stem)
-        if BEST in moving:
+    def set_aside(self, tags: list[str], stem: str) -> str:
+        """Move tags to a new `<stem>-N` subfolder, which is then a run folder itself, and return its path."""
+        target = self._move(tags, stem)
+        if BEST in tags:
             (self.path / BEST_TRACKER).unlink(missing_ok=True)
         if remaining := self.tags():
             self.track(remaining[-1])
@@ -190,6 +200,7 @@ class RunFolder:
         sync_folder(self.path)
 
     def _move(self, names: list[str], stem: str) -> "RunFolder":
+        """Move checkpoints to a new `<stem>-N` run folder, keeping links to them valid, and return that folder."""
         target = RunFolder(unused_name(self.path, stem))
         target.path.mkdir()
         moving = {os.path.realpath(self.path / name): name for name in names if not (self.path / name).is_symlink()}
@@ -202,18 +213,18 @@ class RunFolder:
                 source.unlink()
             else:
                 _move_folder(source, target.path / name)
-        for link, pointed in links.items():  # or it would come to mean the next checkpoint of that name
+        for link, pointed in links.items():  # repoint them, or they would reach the next checkpoint of that name
             if pointed in moving and link.name not in names:
                 link.unlink()
                 link.symlink_to(Path(target.path.name, moving[pointed]))
         target.track(names[-1])
         return target
 
-    # Holding it
+    # Locking
 
     @contextmanager
     def claimed(self) -> Iterator[None]:
-        """Hold the folder for one job, once every rank is known to see it and write to it. All ranks call."""
+        """Lock the folder for this job, and check that every rank can see and write it. All ranks must call this."""
         with ExitStack() as stack:
             token = ranks.run_on_rank_0(lambda: self._lock(stack))
             with ranks.all_or_fail():
@@ -221,6 +232,7 @@ class RunFolder:
             yield
 
     def _lock(self, stack: ExitStack) -> str:
+        """Take the lock until `stack` closes, clean up after interrupted saves, and return the lock's token."""
         for part in (self.path, *self.path.parents):
             if part.is_symlink() and not os.path.exists(part):
                 raise CheckpointError(
@@ -236,6 +248,7 @@ class RunFolder:
         return lock.token
 
     def _check_shared(self, token: str) -> None:
+        """Check that this rank sees the token that rank 0 wrote, and can write to the folder."""
         where = f"rank {ranks.rank()} on {socket.gethostname()}"
         deadline = time.monotonic() + SHARING_TIMEOUT_SECONDS
         while locking.holder(self._lock_file) != token:  # a network file system may lag
@@ -250,13 +263,12 @@ class RunFolder:
             probe.touch()
             probe.unlink()
         except OSError as error:
-            raise CheckpointError(
-                f"{where} cannot write to {self.path}: {error.strerror}. Choose another --save."
-            ) from error
+            message = f"{where} cannot write to {self.path}: {error.strerror}. Choose another --save."
+            raise CheckpointError(message) from error
 
 
 def _move_folder(source: Path, target: Path) -> None:
-    """A folder can change its parent only while it is writable. Its mode is put back."""
+    """Move a folder and keep its mode. A write-protected one is made writable first, as the rename requires."""
     mode = source.stat().st_mode
     is_protected = not mode & stat.S_IWUSR
     if is_protected:
@@ -267,7 +279,10 @@ def _move_folder(source: Path, target: Path) -> None:
 
 
 def locate(path: str | os.PathLike[str], prefer_best: bool = False) -> Path:
-    """The tag folder that a user means by `path`: itself, or the current one of a run folder."""
+    """Return the checkpoint folder that `path` refers to: itself, or a run folder's current checkpoint.
+
+    With `prefer_best`, a run folder's `best` is taken if it has one.
+    """
     refuse_url(path)
     folder = publishing.readable(Path(path))
     if not folder.is_dir():
@@ -278,7 +293,7 @@ def locate(path: str | os.PathLike[str], prefer_best: bool = False) -> Path:
         if best.is_link and best.problem:
             raise CheckpointError(best.problem)
         return run.folder(BEST)
-    tag = run.tracked_tag() or [None, *run.tags()][-1]
+    tag = run.tracked_tag() or next(reversed(run.tags()), None)
     return folder if tag is None or (folder / manifest.FILE_NAME).exists() else run.folder(tag)
 
 

@@ -5,7 +5,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import groupby, starmap, zip_longest
+from itertools import chain, groupby, starmap, zip_longest
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -22,16 +22,18 @@ MAX_FILE_BYTES = 2 << 30
 
 
 class _Entry(NamedTuple):
+    """One tensor to be written."""
+
     file: str
     name: str  # in the file
     info: TensorInfo
     tensor: str  # in the source
-    key: str | None  # of its moment, or None for the tensor itself
+    key: str | None  # the optimizer moment, such as "exp_avg", or None for the tensor itself
 
 
 @dataclass
 class Save:
-    """One checkpoint on its way to disk. All ranks make one, which checks the source, and then start it."""
+    """One save of a checkpoint. Every rank creates it, which checks the source, then calls `now` or `in_background`."""
 
     folder: Path
     source: Source
@@ -39,7 +41,7 @@ class Save:
     attachments: Mapping[str, bytes] = field(default_factory=dict)
     with_optimizer: bool = True
     # These two run on rank 0, just before and after the checkpoint is put in place.
-    make_room: Callable[[Path], None] = publishing.refuse_if_kept
+    make_room: Callable[[Path], None] = publishing.refuse_if_protected
     once_published: Callable[[], None] = lambda: None
 
     def __post_init__(self) -> None:
@@ -56,10 +58,12 @@ class Save:
         self._writers = {file: index % ranks.world_size() for index, file in enumerate(self._files)}
         self._own_files = {file: self._layout[file] for file, writer in self._writers.items() if writer == ranks.rank()}
         # Taking from the files in turn keeps every writing rank busy.
-        self._entries = [entry for entries in zip_longest(*self._files.values()) for entry in entries if entry]
-        self._runs = {entry: runs for entry in self._entries if (runs := source.runs(entry.tensor, entry.key))}
+        self._entries = list(filter(None, chain.from_iterable(zip_longest(*self._files.values()))))
+        all_runs = {entry: source.runs(entry.tensor, entry.key) for entry in self._entries}
+        self._runs = {entry: runs for entry, runs in all_runs.items() if runs}
 
     def _plan(self, stem: str, contents: Mapping[str, tuple[str, str | None]]) -> None:
+        """Assign tensors to files named after `stem`. `contents` maps each stored name to its tensor and moment."""
         infos = {
             stored: self.source.moment_info(name, key) if key else self.source.tensors[name]
             for stored, (name, key) in contents.items()
@@ -72,21 +76,22 @@ class Save:
             self._small_files[f"{stem}.safetensors.index.json"] = tensorfile.shard_index(layout)
 
     def now(self) -> None:
+        """Write the checkpoint, and return once it is in place."""
         self._write(self._gather(), ranks.MAIN)
 
     def in_background(self) -> Future[None]:
-        """Copy this rank's share to host memory and return. The future holds any failure, on every rank."""
+        """Copy this rank's part to host memory, and write it in a thread. The future holds any error, on all ranks."""
         snapshot = [_on_host(tensor) for tensor in self._gather()]
         for runs in self._runs.values():
             runs[:] = [run._replace(values=_on_host(run.values)) for run in runs]
-        ranks.all_sum(0)  # creates the channels, which a thread must not do
+        ranks.all_sum(0)  # creates the process groups, which only the main thread may do
         executor = ThreadPoolExecutor(1, "mastercopy-save")
         future = executor.submit(self._write, snapshot, ranks.BACKGROUND)
         executor.shutdown(wait=False)
         return future
 
     def _gather(self) -> Iterator[Tensor | None]:
-        """For each entry that does not come in runs: its whole tensor if this rank writes it, else None."""
+        """Yield, for each entry that is not relayed, its whole tensor if this rank writes it, and else None."""
         for entry in self._entries:
             if entry in self._runs:
                 continue
@@ -101,10 +106,11 @@ class Save:
         return self.source.read_moment(entry.tensor, entry.key) if entry.key else self.source.read(entry.tensor)
 
     def _own_pieces(self, wholes: Iterable[Tensor | None], channel: str) -> Iterator[tuple[_Entry, Tensor]]:
+        """Yield the tensors that this rank writes, in order: relayed ones in pieces, and the others from `wholes`."""
         wholes = iter(wholes)
-        # Taking the next whole tensor may be a collective, so the relay ends before each stretch of those.
-        for relayed, stretch in groupby(self._entries, self._runs.__contains__):
-            entries = list(stretch)
+        # Taking the next whole tensor may be a collective, so each relay ends before whole tensors follow.
+        for relayed, group in groupby(self._entries, self._runs.__contains__):
+            entries = list(group)
             if relayed:
                 with ranks.all_or_fail(channel):
                     yield from self._relayed_pieces(entries, Relay(channel))
@@ -115,6 +121,7 @@ class Save:
         self._runs.clear()
 
     def _relayed_pieces(self, entries: list[_Entry], relay: Relay) -> Iterator[tuple[_Entry, Tensor]]:
+        """Send this rank's runs of `entries` to their writers, and yield the pieces that it writes itself."""
         relay.start((self._runs[entry], self._writers[entry.file]) for entry in entries)
         for entry in entries:
             if entry.file in self._own_files:
@@ -123,8 +130,10 @@ class Save:
         relay.finish()
 
     def _write(self, wholes: Iterable[Tensor | None], channel: str) -> None:
+        """Write this rank's files into the staging folder, then have rank 0 publish it."""
+
         def begin() -> None:
-            with self._explaining():
+            with self._reporting_os_errors():
                 stack.enter_context(publishing.staged(self.folder))
 
         with ExitStack() as stack:
@@ -132,7 +141,7 @@ class Save:
             stream = self._own_pieces(wholes, channel)
             with ranks.all_or_fail(channel):
                 try:
-                    with self._explaining():
+                    with self._reporting_os_errors():
                         written = tensorfile.write_files(self._staging, self._own_files, starmap(self._checked, stream))
                 finally:
                     for _ in stream:  # the other ranks are waiting in the remaining gathers
@@ -141,6 +150,7 @@ class Save:
             ranks.run_on_rank_0(partial(self._publish, reports), channel)
 
     def _checked(self, entry: _Entry, tensor: Tensor) -> tuple[str, Tensor]:
+        """Check that a tensor is whole and, unless it is a buffer, finite. Return its file's name and the tensor."""
         if (tuple(tensor.shape), tensor.dtype) != entry.info:
             problem = f"is a placeholder of shape {tuple(tensor.shape)} and not the whole {entry.info.shape}"
         elif entry.tensor not in self.source.buffers and not all_finite(tensor):
@@ -150,8 +160,12 @@ class Save:
         raise CheckpointError(f"{self.folder} was not saved: {entry.name} {problem}. Earlier checkpoints are intact.")
 
     def _publish(self, reports: list[tuple[dict[str, Any], list[str]]]) -> None:
+        """Write the small files and the manifest, and put the checkpoint in place. Only rank 0 calls this.
+
+        `reports` holds each rank's manifest entries and the names that it found to be widened from half precision.
+        """
         files = {name: entry for written, _ in reports for name, entry in written.items()}
-        with self._explaining():
+        with self._reporting_os_errors():
             files |= {name: write_file(self._staging / name, data) for name, data in self._small_files.items()}
             content = {
                 "files": dict(sorted(files.items())),
@@ -165,13 +179,13 @@ class Save:
                 "optimizer": vars(self.source.optimizer) if self.with_optimizer else {},
             }
             write_file(self._staging / manifest.FILE_NAME, manifest.encode(content))
-            self._check_that_it_opens()
+            self._check_readable()
             self.make_room(self.folder)
             publishing.publish(self.folder)
             self.once_published()
 
-    def _check_that_it_opens(self) -> None:
-        """Read back all but the values, as a load would. Readers have limits that writing does not meet."""
+    def _check_readable(self) -> None:
+        """Read back the manifest and headers as a load would, since readers have limits that writers lack."""
         try:
             manifest.read(self._staging)
             for file, tensors in self._layout.items():
@@ -184,13 +198,13 @@ class Save:
             ) from error
 
     @contextmanager
-    def _explaining(self) -> Iterator[None]:
+    def _reporting_os_errors(self) -> Iterator[None]:
         try:
             yield
         except OSError as error:
             raise CheckpointError(
                 f"cannot save {self.folder}: {error.strerror} (rank {ranks.rank()}). Earlier checkpoints are "
-                "intact. Free some space or mend the folder, then resume."
+                "intact. Free some space or fix the folder, then resume."
             ) from error
 
 
@@ -199,6 +213,7 @@ def _on_host(tensor: Tensor | None) -> Tensor | None:
 
 
 def all_finite(tensor: Tensor) -> bool:
+    """Return whether a tensor has no NaN or infinity. Only real floats of 16 bits or more are checked."""
     if not tensor.is_floating_point() or tensor.dtype.itemsize == 1 or not tensor.numel():
         return True
     return bool(torch.stack(tensor.aminmax()).isfinite().all())

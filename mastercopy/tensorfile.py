@@ -1,4 +1,4 @@
-"""safetensors files. The library reads them; it can write only from memory, so we stream the writes."""
+"""Reading and writing safetensors files. The safetensors package writes only from memory, so we stream the writes."""
 
 import json
 from collections.abc import Iterable, Mapping
@@ -44,7 +44,7 @@ _PACKED = torch.float4_e2m1fn_x2
 
 
 def header(tensors: Mapping[str, TensorInfo]) -> bytes:
-    """The start of a file whose tensors follow in this order."""
+    """Return the header of a file whose tensors follow in this order."""
     entries: dict[str, Any] = {"__metadata__": {"format": "pt"}}
     offset = 0
     for name, info in tensors.items():
@@ -62,6 +62,7 @@ def header(tensors: Mapping[str, TensorInfo]) -> bytes:
 
 
 def tensor_bytes(tensor: Tensor) -> memoryview:
+    """Return a tensor's raw bytes in row-major order, without a copy if it is contiguous and on the CPU."""
     flat = tensor.cpu().resolve_conj().resolve_neg().contiguous().view(-1)
     # A tensor of one value or none counts as contiguous with any stride.
     return flat.as_strided(flat.shape, (1,)).view(torch.uint8).numpy().data
@@ -83,7 +84,10 @@ def write_files(folder: Path, layout: Layout, pieces: Iterable[tuple[str, Tensor
 
 
 def shard_files(stem: str, tensors: Mapping[str, TensorInfo], limit: int) -> Layout:
-    """Deal tensors into files of at most `limit` bytes, named as Hugging Face names them."""
+    """Divide tensors among files of at most `limit` bytes, named as Hugging Face names them.
+
+    A tensor larger than `limit` gets a file of its own.
+    """
     shards: list[dict[str, TensorInfo]] = [{}]
     size = 0
     # Wide dtypes go first, so that every tensor is aligned.
@@ -99,6 +103,7 @@ def shard_files(stem: str, tensors: Mapping[str, TensorInfo], limit: int) -> Lay
 
 
 def shard_index(layout: Layout) -> bytes:
+    """Return the content of the `.index.json` file that says which shard holds each tensor."""
     weight_map = {name: file for file, tensors in layout.items() for name in tensors}
     total = sum(layout[file][name].nbytes for name, file in weight_map.items())
     return json.dumps({"metadata": {"total_size": total}, "weight_map": weight_map}, indent=2).encode()
@@ -113,7 +118,7 @@ def _info(part: Any, where: str) -> TensorInfo:
 
 
 class TensorFiles:
-    """Several files read as one."""
+    """A reader for the tensors of several safetensors files, by name."""
 
     def __init__(self, paths: Iterable[Path]) -> None:
         self.tensors: dict[str, TensorInfo] = {}

@@ -1,6 +1,6 @@
-"""A `checkpoint-N` folder of `mastercopy.hf.Trainer`.
+"""The layout of a `checkpoint-N` folder of `mastercopy.hf.Trainer`.
 
-It is Transformers' own, plus a checkpoint of ours in a subfolder. That is published last and lists the
+It holds Transformers' own files, plus a mastercopy checkpoint in a subfolder. That is published last and lists the
 checksums of the other files, so it also tells whether the folder is whole.
 """
 
@@ -14,26 +14,24 @@ from mastercopy.errors import CheckpointError
 from mastercopy.sources.native import NativeCheckpoint
 
 STATE = "mastercopy"
-PLAIN, ZERO, FSDP = "plain PyTorch or DDP", "DeepSpeed", "FSDP"
-_STOCK_OPTIMIZER_FILES = {PLAIN: ("optimizer.pt",), ZERO: ("global_step*",), FSDP: ("optimizer.bin", "optimizer_0")}
+PLAIN = "plain PyTorch or DDP"
+ZERO = "DeepSpeed"
+FSDP = "FSDP"
+_STOCK_OPTIMIZER_FILES = {"optimizer.pt": PLAIN, "global_step*": ZERO, "optimizer.bin": FSDP, "optimizer_0": FSDP}
 
 
 def is_ours(folder: Path) -> bool:
+    """Return whether a Trainer's folder has a mastercopy subfolder, finished or not."""
     return publishing.readable(folder / STATE).is_dir()
 
 
 def stock_optimizer_files(folder: Path) -> dict[str, str]:
-    """Where Transformers' own code saved an optimizer in this folder, by the engine that it ran under."""
-    return {
-        engine: path.name
-        for engine, patterns in _STOCK_OPTIMIZER_FILES.items()
-        for pattern in patterns
-        for path in folder.glob(pattern)
-    }
+    """Find the optimizer state that Transformers' own code saved in `folder`. Return its file name by engine."""
+    return {engine: path.name for pattern, engine in _STOCK_OPTIMIZER_FILES.items() for path in folder.glob(pattern)}
 
 
-def seal(folder: Path) -> dict[str, Any]:
-    """Make Transformers' files durable, and give their checksums."""
+def sync_and_checksum(folder: Path) -> dict[str, Any]:
+    """Sync all files under `folder` to disk, and return their sizes and checksums by relative path."""
     entries = {}
     for path in sorted(folder.rglob("*")):
         if path.is_file():
@@ -45,14 +43,14 @@ def seal(folder: Path) -> dict[str, Any]:
 
 
 def open_state(folder: Path) -> NativeCheckpoint:
-    """All ranks call."""
+    """Open the mastercopy checkpoint in a Trainer's folder, and check the other files. Every rank must call this."""
     state = NativeCheckpoint(publishing.readable(folder / STATE))
 
-    def check_the_rest() -> None:
+    def check_trainer_files() -> None:
         for name, entry in state.record.get("trainer_files", {}).items():
             if not all(map(manifest.is_plain_name, name.split("/"))):
                 raise CheckpointError(f"{state.location} lists {name!r}, which is not a file of {folder}.")
             manifest.check_file(folder / name, entry)
 
-    ranks.run_on_rank_0(check_the_rest)
+    ranks.run_on_rank_0(check_trainer_files)
     return state

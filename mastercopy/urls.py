@@ -9,7 +9,7 @@ _URL = re.compile(r"\s*([a-z][a-z0-9+._:-]*:)/(/?)", re.IGNORECASE)
 
 
 def refuse_url(path: str | os.PathLike[str] | None, what: str = "the path") -> None:
-    """The message gives only the scheme, as the rest may hold a password."""
+    """Raise if `path` is a URL. The message shows only the scheme, as the rest may hold a password."""
     found = _URL.match(os.fspath(path or ""))
     # `Path` folds the two slashes into one, and a folder may really have such a name.
     if found and (found[2] or not os.path.isdir(found[1])):

@@ -1,4 +1,4 @@
-"""Which checkpoint `--resume` continues, and what becomes of the others in the run's folder."""
+"""Choosing the checkpoint that `--resume` continues, and moving aside the others in the run's folder."""
 
 import secrets
 from collections.abc import Callable
@@ -14,14 +14,14 @@ _AFRESH = "To start afresh, replace --resume by --overwrite."
 
 
 def latest_checkpoint(folder: RunFolder, open_source: Callable[[str], Source]) -> Source | None:
-    """Open the run's own latest whole checkpoint. Gives None if it has saved none. All ranks call."""
+    """Open the run's latest whole checkpoint, or return None if it has saved none. Every rank must call this."""
     is_own = ranks.run_on_rank_0(lambda: _candidates(folder))
     names = {folder.folder(name): name for name in reversed(is_own)}
     damage: list[DamagedCheckpoint] = []
     if found := open_first_whole(names, lambda path: open_source(str(path)), lambda _, error: damage.append(error)):
         path, source = found
         if not is_own[names[path]]:
-            raise _of_another_run(folder, names[path])
+            raise _other_run_error(folder, names[path])
         return source
     if damage:
         raise CheckpointError(
@@ -32,43 +32,46 @@ def latest_checkpoint(folder: RunFolder, open_source: Callable[[str], Source]) -
 
 
 def _candidates(folder: RunFolder) -> dict[str, bool]:
-    """Each checkpoint's name, oldest first, and whether it is the run's own. Stops where the latest is unclear."""
+    """Map each checkpoint's name, oldest first, to whether this run saved it. Raise if the latest is unclear."""
     tags = folder.checkpoints()
     tracked = folder.tracked()
     for tag in tags:
         is_outdated = tracked and tracked.has_manifest and tag.name.isdecimal() and tag.iteration < tracked.iteration
         if tag.problem and not is_outdated:
             raise CheckpointError(tag.problem)
-    described = [tag for tag in tags if tag.has_manifest]
-    run = _run_of(folder, tags) or _unnamed_run(tracked, described)
-    for tag in described:
+    readable = [tag for tag in tags if tag.has_manifest]
+    run = _run_of(folder, tags) or _unnamed_run(tracked, readable)
+    for tag in readable:
         if not (tag.belongs_to(run) or tag.predates(run)):
-            raise _of_another_run(folder, tag.name)
+            raise _other_run_error(folder, tag.name)
         if tag.name.isdecimal() and tag.is_renamed:
             ranks.log(f"Notice: {folder.path / tag.name} holds iteration {tag.iteration}, and counts as that.")
     _check_tracker(folder, tags)
     return {tag.name: tag.belongs_to(run) for tag in tags}
 
 
-def _unnamed_run(tracked: Tag | None, described: list[Tag]) -> RunId:
-    """A run of the first release is known by the settings of its current tag, or else by those that all tags share."""
-    witnesses = [tracked] if tracked and tracked.settings else described
-    settings = {tag.settings for tag in witnesses if tag.settings}
-    return RunId("", described[-1].iteration if described else -1, settings.pop() if len(settings) == 1 else "")
+def _unnamed_run(tracked: Tag | None, readable: list[Tag]) -> RunId:
+    """Make up an id for a run of the first release, from the settings of its current tag or those all tags share."""
+    known = [tracked] if tracked and tracked.settings else readable
+    settings = {tag.settings for tag in known if tag.settings}
+    return RunId("", readable[-1].iteration if readable else -1, settings.pop() if len(settings) == 1 else "")
 
 
 def _run_of(folder: RunFolder, tags: list[Tag]) -> RunId | None:
+    """Return the folder's run id, or else that of its newest checkpoint that records one."""
     return folder.identity() or next((tag.run for tag in reversed(tags) if tag.run), None)
 
 
 def _check_tracker(folder: RunFolder, tags: list[Tag]) -> None:
-    named, tracked = folder.read_tracker(TRACKER), folder.tracked()
-    if tracked and tags and tags[-1].is_renamed and tags[-1].iteration > tracked.iteration and tracked.has_manifest:
-        raise CheckpointError(
-            f"{folder.path / TRACKER} names {tracked.name}, but {folder.path / tags[-1].name} holds the later "
-            f"iteration {tags[-1].iteration}. Move that out of the folder, or name it in that file."
-        )
+    """Report a tracker that does not name the latest checkpoint. Raise if it is unclear what to resume."""
+    named = folder.read_tracker(TRACKER)
+    tracked = folder.tracked()
     if tracked and tags and tags[-1].iteration > tracked.iteration:
+        if tags[-1].is_renamed and tracked.has_manifest:
+            raise CheckpointError(
+                f"{folder.path / TRACKER} names {tracked.name}, but {folder.path / tags[-1].name} holds the later "
+                f"iteration {tags[-1].iteration}. Move that out of the folder, or name it in that file."
+            )
         ranks.log(
             f"Notice: {folder.path / TRACKER} names {tracked.name}, but {tags[-1].name} is later. "
             "To go back to a checkpoint, replace --resume by --load and its folder."
@@ -81,7 +84,7 @@ def _check_tracker(folder: RunFolder, tags: list[Tag]) -> None:
     ranks.warn(f"{missing}. The latest that is there is {tags[-1].name}.")
 
 
-def _of_another_run(folder: RunFolder, name: str) -> CheckpointError:
+def _other_run_error(folder: RunFolder, name: str) -> CheckpointError:
     return CheckpointError(
         f"{folder.path / name} was saved by another run, so it is unclear what --resume should continue. "
         "Move it out of that folder, or replace --resume by --load and the checkpoint to continue."
@@ -89,9 +92,10 @@ def _of_another_run(folder: RunFolder, name: str) -> CheckpointError:
 
 
 def archive_old_checkpoints(folder: RunFolder, continued: Path | None, stem: str) -> tuple[RunId, bool]:
-    """Move the checkpoints that are not the run's past to `<stem>-N`. Call it once loading has succeeded.
+    """Move to `<stem>-N` the checkpoints that are later than the loaded one, `continued`, or of another run.
 
-    Gives the run's identity, and whether the checkpoint that it continues lies in this folder. All ranks call.
+    If `continued` is not in this folder, all tags move. Return the run's id, and whether `continued` is in this folder.
+    Every rank must call this, once loading has succeeded.
     """
     run, is_here = ranks.run_on_rank_0(lambda: _archive_old_checkpoints(folder, continued, stem))
     return RunId(*run), is_here
@@ -101,7 +105,7 @@ def _archive_old_checkpoints(folder: RunFolder, continued: Path | None, stem: st
     tags = folder.checkpoints()
     own = [tag for tag in tags if continued and folder.folder(tag.name).resolve() == continued.resolve()]
     if not own:
-        # A copy under a name of the user's stays where it is: the new identity disowns it.
+        # A copy that the user named stays where it is. With the new run id, it no longer counts as this run's.
         move_aside(folder, [tag.name for tag in tags if TAG_NAME.fullmatch(tag.name)], stem)
         folder.forget()
         return RunId(secrets.token_hex(8)), False
@@ -120,12 +124,13 @@ def _archive_old_checkpoints(folder: RunFolder, continued: Path | None, stem: st
 
 
 def move_aside(folder: RunFolder, names: list[str], stem: str) -> None:
+    """Move the checkpoints `names`, if any, to a new `<stem>-N` subfolder, and print a notice."""
     if names:
         ranks.log(f"Notice: moved the earlier checkpoint(s) {', '.join(names)} to {folder.set_aside(names, stem)}.")
 
 
 def check_best(folder: RunFolder, continued: Path, open_source: Callable[[str], Source]) -> None:
-    """Move `best` aside if it is damaged, so that the run makes a new one. All ranks call."""
+    """Move `best` aside if it is damaged, so that the run makes a new one. Every rank must call this."""
     best = folder.folder(BEST)
     if not ranks.run_on_rank_0(lambda: folder.describe(BEST) is not None and best.resolve() != continued.resolve()):
         return

@@ -1,4 +1,4 @@
-"""A PEFT adapter, from a source that holds the live model: the tensors that PEFT itself would save, by its names."""
+"""Exporting a PEFT adapter from a source that holds the live model: the tensors that PEFT would save, by its names."""
 
 import re
 from collections.abc import Mapping
@@ -14,7 +14,7 @@ from mastercopy.sources.adapter_names import DEFAULT, adapters_in, belongs_to, s
 from mastercopy.sources.base import Source
 from mastercopy.sources.huggingface import ADAPTER_CONFIG, read_json
 
-# Types whose files hold their parameters as they are. Any other is exported only if PEFT's own file bears that out.
+# Types whose files hold their parameters unchanged. Any other is exported only if PEFT's own file confirms this.
 _PLAIN_TYPES = ("LORA", "IA3", "LOHA", "LOKR", "OFT", "LN_TUNING", "TRAINABLE_TOKENS")
 _EMBEDDING = re.compile(
     r".*\.(embed_tokens|lm_head|word_embeddings|wte|embed_in|embed_out|shared)(\.base_layer)?\.weight"
@@ -22,6 +22,7 @@ _EMBEDDING = re.compile(
 
 
 def write_adapter(source: Source, settings: dict[str, Any], folder: Path) -> None:
+    """Write the adapter's tensors and its configuration, `settings`, as PEFT would."""
     is_live = adapters_in(source.tensors)
     names = _by_saved_name(source, settings) if is_live else {name: name for name in source.tensors}
     write_tensors(source, names, folder, "adapter_model")
@@ -29,30 +30,30 @@ def write_adapter(source: Source, settings: dict[str, Any], folder: Path) -> Non
 
 
 def _by_saved_name(source: Source, settings: Mapping[str, Any]) -> dict[str, str]:
-    """For each name in the adapter's file, the source's."""
+    """Map each name that belongs in the adapter's file to the source's name for that tensor."""
     stored = {name: name for name in source.tensors} | source.ties
     trained = [name for name in source.tensors if name not in source.frozen and name not in source.buffers]
-    adapter = _the_adapter(source, trained)
+    adapter = _trained_adapter(source, trained)
     # A copy in `modules_to_save` may take the name of another tensor, so the adapter's own come last.
     ordered = sorted(stored, key=lambda name: belongs_to(name, adapter))
-    offered = {saved_name(name, adapter, settings): stored[name] for name in ordered}
+    available = {saved_name(name, adapter, settings): stored[name] for name in ordered}
     if expected := source.record.get(RECORD_KEY):
-        _check_against(source, offered, expected)
-        wanted = {*expected, *(saved_name(name, adapter, settings) for name in trained if not adapters_in([name]))}
+        _check_against(source, available, expected)
+        needed = {*expected, *(saved_name(name, adapter, settings) for name in trained if not adapters_in([name]))}
     elif settings.get("peft_type") in _PLAIN_TYPES or stores_its_prompt(settings):
         own = [name for name in stored if belongs_to(name, adapter)]
-        wanted = {saved_name(name, adapter, settings) for name in (*trained, *own)}
-        wanted |= {saved_name(name, adapter, settings) for name in _resized_embeddings(source, stored, settings)}
+        needed = {saved_name(name, adapter, settings) for name in (*trained, *own)}
+        needed |= {saved_name(name, adapter, settings) for name in _resized_embeddings(source, stored, settings)}
     else:
         raise CheckpointError(
             f"{source.location} holds a {settings.get('peft_type')} adapter without PEFT's own file, so it is not "
             "known which tensors PEFT needs. Use --format safetensors."
         )
-    return {name: tensor for name, tensor in offered.items() if name in wanted}
+    return {name: tensor for name, tensor in available.items() if name in needed}
 
 
-def _the_adapter(source: Source, trained: list[str]) -> str:
-    """The adapter that was trained. Of several in a model, only the default one's configuration is at hand."""
+def _trained_adapter(source: Source, trained: list[str]) -> str:
+    """Return the name of the adapter to export. Of several it must be the default, whose configuration we have."""
     present = adapters_in(source.tensors)
     active = adapters_in(trained) or present
     if len(present) > 1 and active != {DEFAULT}:
@@ -62,20 +63,25 @@ def _the_adapter(source: Source, trained: list[str]) -> str:
     return active.pop()
 
 
-def _check_against(source: Source, offered: Mapping[str, str], expected: Mapping[str, list[int]]) -> None:
-    def is_offered(name: str) -> bool:
-        # Under ZeRO-3 PEFT's file may hold empty placeholders.
-        return name in offered and expected[name] in ([0], list(source.tensors[offered[name]].shape))
+def _check_against(source: Source, available: Mapping[str, str], expected: Mapping[str, list[int]]) -> None:
+    """Check that the source has every tensor in `expected`, the names and shapes in PEFT's own file."""
 
-    if lacking := [name for name in expected if not is_offered(name)]:
+    def is_available(name: str) -> bool:
+        # Under ZeRO-3 PEFT's file may hold empty placeholders.
+        return name in available and expected[name] in ([0], list(source.tensors[available[name]].shape))
+
+    if missing := [name for name in expected if not is_available(name)]:
         raise CheckpointError(
-            f"PEFT's own file has {some_of(lacking)}, which cannot be made from the tensors of {source.location}. "
+            f"PEFT's own file has {some_of(missing)}, which cannot be made from the tensors of {source.location}. "
             "Use that file, or --format safetensors."
         )
 
 
 def _resized_embeddings(source: Source, stored: Mapping[str, str], settings: Mapping[str, Any]) -> set[str]:
-    """An embedding that differs in size from the base model's cannot come from there."""
+    """Return the embeddings whose size differs from the base model's vocabulary, or all if that is unknown.
+
+    They cannot be loaded from the base model, so the export must include them.
+    """
     embeddings = {
         name: source.tensors[tensor].shape[0] for name, tensor in stored.items() if _EMBEDDING.fullmatch(name)
     }

@@ -24,14 +24,13 @@ _USUAL_MULTIPLE = 128
 
 
 def write_glm2021(source: Source, folder: Path, model_parallel_size: int) -> None:
+    """Write a GPT-2's or GLM's weights as one pickle for each tensor-parallel rank, with a tracker file."""
     if "transformer.final_layernorm.weight" not in source.tensors or "word_embeddings.weight" not in source.tensors:
-        raise CheckpointError(f"{source.location} is not a GPT-2 or GLM, so it has no glm form.")
+        raise CheckpointError(f"{source.location} is not a GPT-2 or GLM, so --format glm cannot hold it.")
     rows, _ = source.tensors["word_embeddings.weight"].shape
     heads = source.record.get("model", {}).get("num_attention_heads", 1 if model_parallel_size == 1 else None)
     if heads is None:
-        raise CheckpointError(
-            f"{source.location} does not record its heads. Convert it with `mastercopy import` first."
-        )
+        raise CheckpointError(f"{source.location} records no head count. Convert it with `mastercopy import` first.")
     if model_parallel_size < 1 or rows % model_parallel_size or heads % model_parallel_size:
         raise CheckpointError(
             f"--model-parallel-size {model_parallel_size} must divide the {rows} word rows and the attention heads."
@@ -46,7 +45,8 @@ def write_glm2021(source: Source, folder: Path, model_parallel_size: int) -> Non
             for index, (name, info) in enumerate(source.tensors.items()):
                 tensor = source.read(name)
                 if found := split_by_name(name):
-                    tensor = Split(found[0], info.shape[found[0]], model_parallel_size, found[1]).shard(tensor, rank)
+                    dim, stride = found
+                    tensor = Split(dim, info.shape[dim], model_parallel_size, stride).shard(tensor, rank)
                 prefix = "model." if has_head and not name.startswith(HEAD_PREFIXES) else ""
                 module[prefix + name] = _on_disk(tensor, Path(scratch, str(index)))
             with _PagingOut(io.FileIO(folder / RELEASE / model_file(rank), "w")) as file:
@@ -55,12 +55,14 @@ def write_glm2021(source: Source, folder: Path, model_parallel_size: int) -> Non
 
 
 def _on_disk(tensor: Tensor, path: Path) -> Tensor:
-    """`torch.save` wants all tensors at once. Backed by files, they need not fit in memory."""
+    """Return a copy of `tensor` mapped from `path`. `torch.save` needs all tensors at once, which may exceed memory."""
     path.write_bytes(tensor_bytes(tensor))
     return torch.from_file(str(path), size=tensor.numel(), dtype=tensor.dtype).view(tensor.shape)
 
 
 class _PagingOut(io.BufferedWriter):
+    """A file writer that releases the memory-mapped pages of the data that it has written."""
+
     def write(self, data: Any) -> int:
         written = super().write(data)
         page_out(np.frombuffer(data, np.uint8).ctypes.data, written)

@@ -16,7 +16,7 @@ DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 
 
 class Rounded(View):
-    """fp32 tensors in `dtype`. A value that it cannot hold is refused."""
+    """A view of a source with its fp32 tensors rounded to `dtype`. Reading a value that overflows is an error."""
 
     def __init__(self, source: Source, dtype: torch.dtype) -> None:
         super().__init__(source)
@@ -30,11 +30,11 @@ class Rounded(View):
         if value.dtype == self.tensors[name].dtype:
             return value
         rounded = value.to(self.tensors[name].dtype)
-        if not saving.all_finite(rounded) and (overflowed := rounded.isinf() & value.isfinite()).any():
-            raise CheckpointError(
-                f"{name} holds {float(value[overflowed].abs().max()):g}, which overflows {dtype_name(rounded.dtype)}. "
-                "Export in fp32 or bf16."
-            )
+        if not saving.all_finite(rounded):
+            overflowed = value[rounded.isinf() & value.isfinite()]
+            if overflowed.numel():
+                problem = f"holds {float(overflowed.abs().max()):g}, which overflows {dtype_name(rounded.dtype)}"
+                raise CheckpointError(f"{name} {problem}. Export in fp32 or bf16.")
         return rounded
 
 
@@ -43,7 +43,10 @@ def dtype_name(dtype: torch.dtype) -> str:
 
 
 def write_tensors(source: Source, names: dict[str, str], folder: Path, stem: str = "model") -> None:
-    """`names` maps each name in the files to the source's."""
+    """Write tensors as `<stem>.safetensors`. `names` maps each name in the file to the source's name.
+
+    A large model is sharded, with an index. Any other stem, such as an adapter's, stays in one file.
+    """
     infos = {stored: source.tensors[name] for stored, name in names.items()}
     layout = tensorfile.shard_files(stem, infos, saving.MAX_FILE_BYTES if stem == "model" else 1 << 62)
     for file, tensors in layout.items():
@@ -57,6 +60,6 @@ def write_json(path: Path, content: dict[str, Any]) -> None:
 
 
 def write_safetensors(source: Source, folder: Path, dtype: torch.dtype) -> None:
-    """Tied tensors are written under each of their names, so that `load_state_dict` finds them all."""
+    """Write a source's tensors and a config.json. Tied tensors go under each name, as `load_state_dict` expects."""
     write_tensors(source, {name: name for name in source.tensors} | source.ties, folder)
     write_json(folder / "config.json", {**source.record.get("model", {}), "dtype": dtype_name(dtype)})

@@ -10,14 +10,15 @@ import torch.distributed as dist
 from mastercopy import ranks
 
 PATIENCE_SECONDS = 10.0
-_ALL, _ALONE = "all", "alone"
+_ALL = "all"
+_ALONE = "alone"
 _calls_at_step: Counter[int] = Counter()
 
 
-def with_or_without_the_others(step: int, save: Callable[[], None]) -> None:
-    """Run `save` on all ranks if they come in time, and else on rank 0 as if it were the only one.
+def on_all_ranks_or_rank_0(step: int, save: Callable[[], None]) -> None:
+    """Run `save` on all ranks if they all call this in time, and else on rank 0 as if it were the only one.
 
-    A rank that comes late waits until rank 0 is done. A collective could not be called off, so this uses the store.
+    A late rank waits until rank 0 is done. The ranks meet through the store, since a collective cannot be cancelled.
     """
     if ranks.world_size() == 1:
         save()
@@ -27,9 +28,9 @@ def with_or_without_the_others(step: int, save: Callable[[], None]) -> None:
     call = f"mastercopy/{attempt}/{step}/{_calls_at_step[step]}"
     store = dist.PrefixStore(call, dist.distributed_c10d._get_default_store())
     if ranks.rank() != 0:
-        if _verdict(store) == _ALL:
+        if _wait_for_verdict(store) == _ALL:
             save()
-    elif _all_come(store):
+    elif _all_arrive(store):
         store.set("verdict", _ALL)
         save()
     else:
@@ -40,16 +41,18 @@ def with_or_without_the_others(step: int, save: Callable[[], None]) -> None:
             store.set("verdict", _ALONE)
 
 
-def _verdict(store: dist.Store) -> str:
+def _wait_for_verdict(store: dist.Store) -> str:
+    """Report this rank as present, and wait for rank 0 to say whether all ranks save or it saved alone."""
     try:
         store.add("present", 1)
         store.wait(["verdict"], ranks.timeout())
         return store.get("verdict").decode()
-    except dist.DistNetworkError:  # rank 0 kept the store, and has ended
+    except dist.DistNetworkError:  # rank 0 hosted the store, and has exited
         return _ALONE
 
 
-def _all_come(store: dist.Store) -> bool:
+def _all_arrive(store: dist.Store) -> bool:
+    """Wait up to `PATIENCE_SECONDS` for the other ranks, and return whether they all arrived."""
     deadline = time.monotonic() + PATIENCE_SECONDS
     while store.add("present", 0) < ranks.world_size() - 1:
         if time.monotonic() > deadline:

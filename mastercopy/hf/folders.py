@@ -1,4 +1,4 @@
-"""Choosing, opening and beginning a Trainer's `checkpoint-N` folders."""
+"""Choosing, opening and preparing a Trainer's `checkpoint-N` folders."""
 
 import os
 import re
@@ -13,7 +13,10 @@ from mastercopy.sources.opening import DEEPSPEED, identify, open_identified
 
 
 def check_stock_engine(folder: Path, engine: str) -> None:
-    """Under another engine, the stock code would go on without the optimizer's state, or fail to find it."""
+    """Check that any optimizer state that the stock Trainer saved in `folder` was saved under `engine`.
+
+    Under another engine, the stock code would continue without the optimizer's state, or fail to find it.
+    """
     saved_under = list(trainer_folder.stock_optimizer_files(folder))
     if saved_under and engine not in saved_under:
         raise CheckpointError(
@@ -22,8 +25,11 @@ def check_stock_engine(folder: Path, engine: str) -> None:
         )
 
 
-def portable_state(folder: Path) -> Source | None:
-    """The masters and moments of our folder, or of the stock Trainer's under ZeRO. None leaves it to the stock code."""
+def open_portable_state(folder: Path) -> Source | None:
+    """Open the masters and moments in a folder of our Trainer, or of the stock Trainer under ZeRO.
+
+    Return None if only the stock code can resume from the folder. Every rank must call this.
+    """
     if not (folder / "trainer_state.json").exists():
         raise DamagedCheckpoint(f"{folder} has no trainer_state.json. Give a whole checkpoint-N folder of a Trainer.")
     if trainer_folder.is_ours(folder):
@@ -39,15 +45,18 @@ def portable_state(folder: Path) -> Source | None:
     return source if source and source.moments and not (source.unread_state or source.unread_other) else None
 
 
-def newest_whole(run: Path) -> tuple[Path, Source | None]:
-    """The folder to resume from, and its state. Damaged ones are renamed; any other fault stops the run."""
+def open_latest(run: Path) -> tuple[Path, Source | None]:
+    """Return the newest whole `checkpoint-N` folder, and its portable state if it has one.
+
+    Damaged folders are skipped and renamed. Any other error stops the run.
+    """
 
     def listed() -> list[tuple[int, str]]:
         matches = (re.fullmatch(r"checkpoint-([0-9]+)", path.name) for path in run.glob("checkpoint-*"))
         return sorted(((int(match[1]), str(run / match[0])) for match in matches if match), reverse=True)
 
     folders = [Path(name) for _, name in ranks.run_on_rank_0(listed)]
-    if found := open_first_whole(folders, portable_state, lambda folder, _: _set_aside(folder, "damaged")):
+    if found := open_first_whole(folders, open_portable_state, lambda folder, _: _set_aside(folder, "damaged")):
         return found
     raise CheckpointError(
         f"{run} holds no whole checkpoint to resume from. Leave resume_from_checkpoint out to start afresh."
@@ -55,6 +64,8 @@ def newest_whole(run: Path) -> tuple[Path, Source | None]:
 
 
 def _set_aside(folder: Path, reason: str) -> None:
+    """Rename `folder` to `<reason>-<name>-N` if it exists. Every rank must call this."""
+
     def rename() -> None:
         if folder.exists():
             os.rename(folder, unused_name(folder.parent, f"{reason}-{folder.name}"))
@@ -62,8 +73,8 @@ def _set_aside(folder: Path, reason: str) -> None:
     ranks.run_on_rank_0(rename)
 
 
-def begin(folder: Path, is_ours: bool) -> None:
-    """All ranks call. A folder of that name from an earlier run is kept under another."""
+def prepare_for_saving(folder: Path, is_ours: bool) -> None:
+    """Rename any earlier folder of this name, and mark a new one of ours as unfinished. Every rank must call this."""
     _set_aside(folder, "superseded")
-    if is_ours:  # empty, this marks the folder as unfinished
+    if is_ours:  # while it is empty, this subfolder marks the checkpoint as unfinished
         ranks.run_on_rank_0(lambda: (folder / trainer_folder.STATE).mkdir(parents=True))

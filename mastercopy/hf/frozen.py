@@ -18,23 +18,23 @@ from mastercopy.sources.views import View
 
 
 def frozen_fingerprints(state: LiveState) -> dict[str, int]:
-    """Of this rank's part of each frozen weight. Nothing is gathered."""
+    """Return a fingerprint of this rank's part of each frozen weight. Nothing is gathered."""
     names = sorted(state.frozen)
     pieces = (state.store.weight_piece(state.tensor(name)).values for name in names)
     return dict(zip(names, fingerprints(pieces), strict=True))
 
 
 def unchanged_frozen(state: LiveState, earlier: Mapping[str, int]) -> set[str]:
-    """All ranks call."""
+    """Return the frozen weights whose fingerprints still match `earlier` on all ranks. Every rank must call this."""
     changed = (name for name, number in frozen_fingerprints(state).items() if earlier.get(name) != number)
     return state.frozen - set(ranks.union(changed))
 
 
 class WithFrozen(View):
-    """A checkpoint's weights, with those frozen ones of it that the model does not have already. All ranks make one.
+    """A view of a checkpoint's weights that omits the frozen ones which the model already has.
 
-    They come from the model's own files in `folder` where `source` leaves them out.
-    A frozen weight that is only the rounding of the model's is passed over: the model's is the exact one.
+    Weights that `source` leaves out are read from the model's own files in `folder`. A saved frozen weight that is only
+    a rounding of the model's is skipped, as the model's is the exact one. Every rank must create this view.
     """
 
     def __init__(self, source: Source, folder: Path, state: LiveState) -> None:
@@ -42,11 +42,8 @@ class WithFrozen(View):
         self.widened = set(source.widened)
         self._files = _model_files(folder, state) if state.tensors.keys() - source.tensors.keys() else None
         self._from_files = {name for name in getattr(self._files, "tensors", ()) if name not in source.tensors}
-        doubtful = [
-            name
-            for name in state.tensors
-            if name in self._from_files or (name in state.frozen and name in self.widened)
-        ]
+        frozen_and_widened = state.frozen & self.widened
+        doubtful = [name for name in state.tensors if name in self._from_files or name in frozen_and_widened]
         self.tensors = {name: info for name, info in self.tensors.items() if name not in doubtful}
         self.present = set(doubtful)  # in the checkpoint, whether or not they need loading
         differing = [name for name in doubtful if self._differs(name, state)]
@@ -55,7 +52,8 @@ class WithFrozen(View):
             self.widened.add(name)
 
     def _differs(self, name: str, state: LiveState) -> bool:
-        present, saved = state.read(name).cpu(), self.read(name)
+        present = state.read(name).cpu()
+        saved = self.read(name)
         return not (torch.equal(present, saved) or rounds_to(present, saved))
 
     def read(self, name: str) -> Tensor:
@@ -63,6 +61,7 @@ class WithFrozen(View):
 
 
 def _model_files(folder: Path, state: LiveState) -> Source | None:
+    """Open the model's weight files in `folder`, or return None if it has none or only an adapter's."""
     paths = weight_files(str(folder))
     if not paths or paths[0].name.startswith("adapter_"):
         return None

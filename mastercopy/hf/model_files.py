@@ -1,4 +1,4 @@
-"""Which tensors `save_model` needs, and letting Transformers or PEFT write them from whole fp32 copies."""
+"""Choosing the tensors that `save_model` needs, and having Transformers or PEFT write them from whole fp32 copies."""
 
 import warnings
 from collections.abc import Container
@@ -18,29 +18,31 @@ def _saves_only_adapters(trainer: Any, model: Any) -> bool:
     has_adapters = is_a(model, "peft", "PeftModel") or getattr(model, "_hf_peft_config_loaded", False)
     if not (has_adapters and hasattr(model, "save_pretrained")):
         return False
-    # Someone's own saving code may want the base too, as to merge the adapter into it.
+    # Custom saving code may need the base too, for example to merge the adapter into it.
     methods = (type(model).save_pretrained, type(trainer)._save)
     return all(method.__module__.startswith(("peft.", "transformers.")) for method in methods)
 
 
 def frozen_base(trainer: Any, state: LiveState) -> set[str]:
-    """The frozen tensors that the model's own files leave out. All ranks call."""
+    """Return the frozen tensors that an adapter's files leave out: none for other models. All ranks must call this."""
     if not _saves_only_adapters(trainer, state.module):
         return set()
     return state.frozen - set(ranks.run_on_rank_0(lambda: _saved_by_peft(state)))
 
 
 def _saved_by_peft(state: LiveState) -> list[str]:
-    """Ask PEFT, on tensors that take no memory. It also saves adapters that are frozen, and resized embeddings."""
+    """Return the names of the tensors that PEFT would save, by asking it with stand-ins that take no memory.
+
+    Besides trained tensors, it saves frozen adapters and resized embeddings.
+    """
     from peft import get_peft_model_state_dict
 
-    blanks = {
-        name: torch.zeros((), dtype=info.dtype, device="cpu").expand(info.shape) for name, info in state.tensors.items()
-    }
+    infos = state.tensors.items()
+    blanks = {name: torch.zeros((), dtype=dtype, device="cpu").expand(shape) for name, (shape, dtype) in infos}
     names = {blank.data_ptr(): name for name, blank in blanks.items()}
     saved = [name for name in state.tensors if name.startswith("prompt_encoder.")]  # PEFT runs these
     with holding(state, blanks.__getitem__) as model, warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # the save itself gives them
+        warnings.simplefilter("ignore")  # the save itself will issue the same warnings
         for adapter, config in model.peft_config.items():
             if not config.is_prompt_learning:
                 tensors = get_peft_model_state_dict(model, model.state_dict(), adapter).values()
@@ -49,7 +51,7 @@ def _saved_by_peft(state: LiveState) -> list[str]:
 
 
 def write_model(trainer: Any, state: LiveState, names: Container[str], folder: str) -> None:
-    """All ranks call, and rank 0 writes."""
+    """Gather the tensors `names` in fp32, and write the model's own files on rank 0. Every rank must call this."""
     writes = ranks.rank() == 0
     with whole_module(state, names, on_this_rank=writes) as model:
         warn_of_widened(state)
@@ -62,7 +64,8 @@ def _write(trainer: Any, model: Any, folder: str) -> None:
     with ExitStack() as stack:
         stack.enter_context(replacing(trainer, model=model))
         # A model that was sharded as it loaded would gather its tensors again, and wait for the other ranks.
-        for config in (vars(layer).get("config") for layer in model.modules()):
+        for layer in model.modules():
+            config = vars(layer).get("config")
             if getattr(config, "distributed_config", None) is not None:
                 stack.enter_context(replacing(config, distributed_config=None))
         if is_a(model, "transformers", "PreTrainedModel") or is_a(model, "peft", "PeftModel"):

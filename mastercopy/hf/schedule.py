@@ -1,4 +1,4 @@
-"""Restoring a learning-rate schedule, whose lists go by parameter group, under an engine that drops empty groups."""
+"""Restoring a learning-rate scheduler. Its state has lists by parameter group, and some engines drop empty groups."""
 
 from typing import Any
 
@@ -11,12 +11,14 @@ _BY_GROUP = ("base_lrs", "_last_lr", "lr_lambdas", "min_lrs", "max_lrs", "base_m
 
 
 def restore_schedule(scheduler: Any, saved: dict[str, Any], state: LiveState, source: Source) -> None:
-    """Load the schedule's state. The groups' present rates come with the optimizer's state, where that names them."""
+    """Load a scheduler's saved state, matching the saved parameter groups to the optimizer's.
+
+    If the checkpoint names its groups' parameters, `load_optimizer` restores the current rates. Otherwise this does.
+    """
     live = scheduler.state_dict()
     if source.optimizer.groups:
-        origins = [
-            indices[0] if indices else None for indices in param_groups.origins(state.optimizer, source.optimizer)
-        ]
+        matches = param_groups.origins(state.optimizer, source.optimizer)
+        origins = [indices[0] if indices else None for indices in matches]
         scheduler.load_state_dict(_regrouped(saved, live, origins, len(source.optimizer.groups)))
         return
     rates = source.record.get("rates") or saved["_last_lr"]
@@ -30,23 +32,27 @@ def restore_schedule(scheduler: Any, saved: dict[str, Any], state: LiveState, so
 def _origins_by_rate(
     saved: dict[str, Any], live: dict[str, Any], rates: list[float], state: LiveState, source: Source
 ) -> list[int | None]:
-    """For a checkpoint that lists rates without the names of their parameters."""
+    """Return the index of the saved group for each live group, in a checkpoint that lists rates but no names."""
     groups = state.optimizer.groups
     if len(rates) == len(groups):
         return list(range(len(groups)))
     if len(set(rates)) == 1:
         return [0] * len(groups)
-    theirs = saved.get("base_lrs", [])
-    ours = live.get("base_lrs", [None] * len(groups))
-    if any(rate not in theirs and group["params"] for rate, group in zip(ours, groups, strict=False)):
+    saved_rates = saved.get("base_lrs", [])
+    live_rates = live.get("base_lrs", [None] * len(groups))
+    if any(rate not in saved_rates and group["params"] for rate, group in zip(live_rates, groups, strict=False)):
         raise CheckpointError(
             f"{source.location} has rates for {len(rates)} parameter groups, and this optimizer has {len(groups)} that "
             "do not match them. Resume with the groups and learning rates of the saved run."
         )
-    return [theirs.index(rate) if rate in theirs else None for rate in ours]
+    return [saved_rates.index(rate) if rate in saved_rates else None for rate in live_rates]
 
 
 def _regrouped(saved: Any, live: Any, origins: list[int | None], saved_count: int) -> Any:
+    """Return the `saved` state with its per-group lists rearranged for the live groups.
+
+    `origins` holds each live group's saved index, or None for a group that keeps its `live` value.
+    """
     if isinstance(saved, list) and isinstance(live, list) and len(saved) == len(live):  # chained schedules
         return [_regrouped(*pair, origins, saved_count) for pair in zip(saved, live, strict=True)]
     if not (isinstance(saved, dict) and isinstance(live, dict)):

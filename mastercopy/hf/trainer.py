@@ -1,7 +1,7 @@
 """The methods of Transformers' Trainer that save and resume."""
 
 from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,7 +14,7 @@ from transformers.trainer_utils import rotate_checkpoints
 from mastercopy import api, ranks, trainer_folder
 from mastercopy.errors import CheckpointError, Unsupported, some_of
 from mastercopy.hf import folders
-from mastercopy.hf.attendance import with_or_without_the_others
+from mastercopy.hf.attendance import on_all_ranks_or_rank_0
 from mastercopy.hf.frozen import WithFrozen, frozen_fingerprints, unchanged_frozen
 from mastercopy.hf.model_files import frozen_base, write_model
 from mastercopy.hf.schedule import restore_schedule
@@ -38,8 +38,8 @@ _SCHEDULE_FILE = "scheduler.pt"
 
 
 @dataclass
-class _Plan:
-    """What we have proven that we can save. The stock code saves the rest."""
+class _SavePlan:
+    """The parts of a save that passed our checks. Transformers' own (stock) code saves the rest."""
 
     state: LiveState | None = None
     model_names: frozenset[str] = frozenset()  # for the model's own files
@@ -51,18 +51,11 @@ def _is_sharded_at_load(model: Any) -> bool:
     return getattr(model, "is_distributed_loading_by_transformers", False)
 
 
-def _allowing_checkpoints(given: Sequence[Any]) -> AbstractContextManager[None]:
-    """The stock Trainer refuses to checkpoint the optimizer of a model that was sharded as it loaded. We can."""
-    settings = [each for each in given if isinstance(each, transformers.TrainingArguments)]
-    if settings and any(isinstance(each, torch.nn.Module) and _is_sharded_at_load(each) for each in given):
-        return replacing(settings[0], save_only_model=True)
-    return nullcontext()
-
-
 class TrainerMixin:
-    """Put it before a subclass of Transformers' Trainer: `class Mine(TrainerMixin, Seq2SeqTrainer)`.
+    """A mixin that gives a Transformers Trainer exact fp32 checkpoints, which resume under any engine.
 
-    Layers that match `fp32_modules` keep fp32 weights and arithmetic under mixed precision.
+    Put it before a subclass of that Trainer: `class Mine(TrainerMixin, Seq2SeqTrainer)`. Layers that match
+    `fp32_modules` keep fp32 weights and arithmetic under mixed precision.
     """
 
     args: Any
@@ -77,13 +70,16 @@ class TrainerMixin:
 
     def __init__(self, *args: Any, fp32_modules: Sequence[str] = (), **keywords: Any) -> None:
         self._resumed: Source | None = None
-        self._checkpoint_plan: _Plan | None = None
+        self._checkpoint_plan: _SavePlan | None = None
         self._frozen_at_start: dict[str, int] = {}
         self._left_to_stock: set[str] = set()
         given = (*args, *keywords.values())
-        for settings in (each for each in given if isinstance(each, transformers.TrainingArguments)):
-            refuse_url(settings.output_dir, "output_dir")
-        with _allowing_checkpoints(given):
+        settings = [each for each in given if isinstance(each, transformers.TrainingArguments)]
+        for each in settings:
+            refuse_url(each.output_dir, "output_dir")
+        # The stock Trainer refuses to checkpoint the optimizer of a model that was sharded as it loaded. Ours can.
+        is_sharded = any(isinstance(each, torch.nn.Module) and _is_sharded_at_load(each) for each in given)
+        with replacing(settings[0], save_only_model=True) if settings and is_sharded else nullcontext():
             super().__init__(*args, **keywords)
         self._fp32_modules = [fp32_modules] if isinstance(fp32_modules, str) else list(fp32_modules)
         matching_layers(self.model, self._fp32_modules)  # a misspelt pattern fails now
@@ -98,6 +94,7 @@ class TrainerMixin:
 
     @property
     def _stock(self) -> Any:
+        """Return `super()`, untyped, for calls to Transformers' own methods."""
         return super()
 
     @property
@@ -110,16 +107,16 @@ class TrainerMixin:
         if self.args.save_on_each_node:
             raise Unsupported("save_on_each_node is not supported. Give output_dir a folder that all nodes share.")
         state = LiveState(self.model_wrapped, self.optimizer)
-        # Ranks may draw a new layer each for itself. The engine will give them all rank 0's.
+        # Each rank may have initialised a new layer differently. The engine will broadcast rank 0's.
         state.weights_may_differ = self.model_wrapped is self.model and not self.state.global_step
         return state
 
     def _leave_to_stock(self, what: str, reason: object) -> None:
+        """Warn once that the stock code will save `what`, or raise if it cannot do so either."""
         saves_optimizer = not self.args.save_only_model and self.args.save_strategy != "no"
         if saves_optimizer and _is_sharded_at_load(self.model):
-            raise Unsupported(
-                f"{reason} Transformers' own code cannot save this optimizer either: set save_only_model."
-            )
+            remedy = "Transformers' own code cannot save this optimizer either: set save_only_model."
+            raise Unsupported(f"{reason} {remedy}")
         if what not in self._left_to_stock:
             self._left_to_stock.add(what)
             consequence = "may be rounded" if what == "checkpoints" else "resumes only under the same layout"
@@ -130,15 +127,15 @@ class TrainerMixin:
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **keywords: Any) -> Any:
         if not isinstance(resume_from_checkpoint, bool):
             refuse_url(resume_from_checkpoint, "resume_from_checkpoint")
-        if self.args.save_on_each_node:  # no rank can speak for the others' disks
+        if self.args.save_on_each_node:  # no rank can see the others' disks
             return self._stock.train(resume_from_checkpoint, *args, **keywords)
         folder = None
         self._resumed = None
         if resume_from_checkpoint is True:
-            folder, self._resumed = folders.newest_whole(Path(self.args.output_dir))
+            folder, self._resumed = folders.open_latest(Path(self.args.output_dir))
         elif resume_from_checkpoint:
             folder = Path(resume_from_checkpoint)
-            self._resumed = folders.portable_state(folder)
+            self._resumed = folders.open_portable_state(folder)
         if folder and self._resumed is None:
             folders.check_stock_engine(folder, self._engine_name)
         return self._stock.train(folder and str(folder), *args, **keywords)
@@ -158,23 +155,26 @@ class TrainerMixin:
         stock_resume = resume_from_checkpoint if self._resumed is None else None
         prepared = self._stock._prepare_for_training(max_steps, train_dataloader, stock_resume)
 
-        state = self._take_over(restores_masters=builds_engine and not stock_resume)
-        if state is not None:  # before a resume, so that what the checkpoint changes goes on being saved
+        state = self._attach_to_engine(restores_masters=builds_engine and not stock_resume)
+        if state is not None:  # before a resume, so that weights which the resume changes are saved again
             self._frozen_at_start = frozen_fingerprints(state)
         if self._resumed is not None and resume_from_checkpoint:
             self._continue_from(Path(resume_from_checkpoint), self._resumed, state)
             self._resumed.close()
         if stock_resume:
-            self._frozen_at_start = {} if state is None else self._base_of(state)
+            self._frozen_at_start = {} if state is None else self._base_fingerprints(state)
         return prepared
 
-    def _base_of(self, state: LiveState) -> dict[str, int]:
-        """After a resume by the stock code, only an adapter's base is known to be as the model was built."""
+    def _base_fingerprints(self, state: LiveState) -> dict[str, int]:
+        """Return the starting fingerprints of an adapter's frozen base.
+
+        After a resume by the stock code, only those weights are known to be as they were when the model was built.
+        """
         base = frozen_base(self, state)
         return {name: number for name, number in self._frozen_at_start.items() if name in base}
 
-    def _take_over(self, restores_masters: bool) -> LiveState | None:
-        """The state of the engine that was just built, or None if we do not understand it."""
+    def _attach_to_engine(self, restores_masters: bool) -> LiveState | None:
+        """Return the live state of the engine that was just built, or None if its layout is unsupported."""
         try:
             state = self._live_state()
             if restores_masters:
@@ -190,28 +190,29 @@ class TrainerMixin:
         return state
 
     def _continue_from(self, folder: Path, source: Source, state: LiveState | None) -> None:
-        is_stocks = isinstance(source, DeepSpeedCheckpoint)
-        if is_stocks and (state is None or state.foreign_state):
+        """Restore the weights, optimizer and schedule from `folder`. The stock code restores what we cannot."""
+        saved_by_stock = isinstance(source, DeepSpeedCheckpoint)
+        if saved_by_stock and (state is None or state.foreign_state):
             self._resume_by_stock(folder)
             return
         if state is None:
             raise CheckpointError(f"{folder} cannot be resumed under this layout, for the reason that was just given.")
         if source.record["has_optimizer"]:
             check_optimizer_fits(state, source)
-            self._take_weights(state, source, folder)
-            self._take_optimizer(state, source, folder)
+            self._restore_weights(state, source, folder)
+            self._restore_optimizer(state, source, folder)
             return
         if trainer_folder.stock_optimizer_files(folder):
             self._resume_by_stock(folder)
         else:
             ranks.warn(f"{folder} holds no optimizer state: the optimizer and the schedule start afresh.")
-        self._take_weights(state, source, folder)
+        self._restore_weights(state, source, folder)
 
-    def _take_weights(self, state: LiveState, source: Source, folder: Path) -> None:
+    def _restore_weights(self, state: LiveState, source: Source, folder: Path) -> None:
         weights = WithFrozen(source, folder, state)
         load_weights(state, weights, may_lack={*state.frozen, *weights.present, *source.record.get("left_out", ())})
 
-    def _take_optimizer(self, state: LiveState, source: Source, folder: Path) -> None:
+    def _restore_optimizer(self, state: LiveState, source: Source, folder: Path) -> None:
         stock = source if isinstance(source, DeepSpeedCheckpoint) else None
         schedule = (stock and stock.schedule) or torch.load(folder / _SCHEDULE_FILE, weights_only=True)
         restore_schedule(self.lr_scheduler, schedule, state, source)
@@ -232,14 +233,14 @@ class TrainerMixin:
     def _load_best_model(self) -> None:
         folder = Path(self.state.best_model_checkpoint)
         if trainer_folder.is_ours(folder):
-            self._take_weights(self._live_state(), trainer_folder.open_state(folder), folder)
+            self._restore_weights(self._live_state(), trainer_folder.open_state(folder), folder)
         else:
             self._stock._load_best_model()
 
     # Saving
 
-    def _plan(self, for_checkpoint: bool) -> _Plan:
-        """Run every check, before anything is written."""
+    def _plan(self, for_checkpoint: bool) -> _SavePlan:
+        """Run every check before anything is written, and return what we can save."""
         try:
             state = self._live_state()
             base = frozen_base(self, state)
@@ -254,8 +255,8 @@ class TrainerMixin:
             state.check(names, with_optimizer=False)
         except Unsupported as reason:
             self._leave_to_stock("checkpoints", reason)
-            return _Plan()
-        plan = _Plan(state, model_names, state_names)
+            return _SavePlan()
+        plan = _SavePlan(state, model_names, state_names)
         if for_checkpoint and not self.args.save_only_model:
             try:
                 state.check(names, with_optimizer=True)
@@ -265,14 +266,17 @@ class TrainerMixin:
         return plan
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
-        """All ranks call. Where every rank holds the whole model, rank 0 may also call alone."""
+        """Save the model's own files in fp32.
+
+        Every rank must call this, except that rank 0 may call it alone if each rank holds the whole model.
+        """
         refuse_url(output_dir, "output_dir")
-        if self._checkpoint_plan or self.args.save_on_each_node or not self._holds_everything():
+        if self._checkpoint_plan or self.args.save_on_each_node or not self._is_unsharded():
             self._save_model(output_dir, _internal_call)
         else:
-            with_or_without_the_others(self.state.global_step, lambda: self._save_model(output_dir, _internal_call))
+            on_all_ranks_or_rank_0(self.state.global_step, lambda: self._save_model(output_dir, _internal_call))
 
-    def _holds_everything(self) -> bool:
+    def _is_unsharded(self) -> bool:
         if self._engine_name != trainer_folder.PLAIN:
             return False
         return not any(is_distributed(each) or split_of(each) for each in self.model.parameters())
@@ -297,23 +301,21 @@ class TrainerMixin:
         run = Path(self._stock._get_output_dir(trial=trial))
         folder = run / f"checkpoint-{self.state.global_step}"
         if not self.args.save_on_each_node:
-            folders.begin(folder, is_ours=plan.state is not None)
-        # Older checkpoints must outlive the writing of our part.
+            folders.prepare_for_saving(folder, is_ours=plan.state is not None)
+        # Older checkpoints must not be deleted before our part is written.
         limit = self.args.save_total_limit
-        with (
-            replacing(self, _checkpoint_plan=plan),
-            replacing(self.args, save_total_limit=limit if plan.state is None else None),
-        ):
+        stock_limit = limit if plan.state is None else None
+        with replacing(self, _checkpoint_plan=plan), replacing(self.args, save_total_limit=stock_limit):
             self._stock._save_checkpoint(model, trial)
         if plan.state is None:
             return
-        ranks.all_sum(0)  # every rank has written its random state
+        ranks.all_sum(0)  # wait until every rank has written its random state
         record = {
             "iteration": self.state.global_step,
             "has_optimizer": plan.with_optimizer,
             "left_out": sorted(plan.state.tensors.keys() - plan.state_names),
             "loss_scale": zero.loss_scale_state(self.model_wrapped) if self.is_deepspeed_enabled else {},
-            "trainer_files": ranks.run_on_rank_0(lambda: trainer_folder.seal(folder)),
+            "trainer_files": ranks.run_on_rank_0(lambda: trainer_folder.sync_and_checksum(folder)),
         }
         tensors = View(plan.state, plan.state_names)
         Save(folder / trainer_folder.STATE, tensors, record, with_optimizer=plan.with_optimizer).now()

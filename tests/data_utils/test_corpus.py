@@ -92,7 +92,7 @@ def test_without_flock_the_marker_of_a_dead_process_blocks_nothing(monkeypatch, 
         pass
     Path("a.lock.held").write_text(content.format(ended=ended.pid, own=os.getpid(), host=socket.gethostname()))
     os.utime("a.lock.held", (0, 0))
-    with locking.exclusive(Path("a.lock")):
+    with locking.patient_lock(Path("a.lock")):
         pass
     assert not list(Path().glob("a.lock*"))
 
