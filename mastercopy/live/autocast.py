@@ -10,23 +10,25 @@ from mastercopy import device
 
 
 def cast_floats(value: Any, dtype: torch.dtype) -> Any:
+    """Cast every floating-point tensor in a nested structure to `dtype`."""
     return tree_map_only(Tensor, lambda tensor: tensor.to(dtype) if tensor.is_floating_point() else tensor, value)
 
 
 def keep_out_of_autocast(layer: nn.Module) -> None:
-    if _leave not in layer._forward_pre_hooks.values():
-        layer.register_forward_pre_hook(_leave, with_kwargs=True)
-        layer.register_forward_hook(_return, always_call=True)
+    """Add hooks that run `layer` with autocast off and its inputs in fp32. A second call does nothing."""
+    if _disable_autocast not in layer._forward_pre_hooks.values():
+        layer.register_forward_pre_hook(_disable_autocast, with_kwargs=True)
+        layer.register_forward_hook(_restore_autocast, always_call=True)
 
 
-def _leave(layer: Any, inputs: Any, keywords: Any) -> Any:
-    # The layer's device is not asked for: DataParallel's replicas have no parameters to tell it.
+def _disable_autocast(layer: Any, inputs: Any, keywords: Any) -> Any:
+    # Cover both device types: a DataParallel replica has no parameters that would tell us its device.
     layer.autocast_before = {kind: torch.is_autocast_enabled(kind) for kind in ("cpu", device.GPU_TYPE)}
     for kind in layer.autocast_before:
         torch.set_autocast_enabled(kind, False)
     return cast_floats((inputs, keywords), torch.float32)
 
 
-def _return(layer: Any, inputs: Any, output: Any) -> None:
+def _restore_autocast(layer: Any, inputs: Any, output: Any) -> None:
     for kind, enabled in layer.autocast_before.items():
         torch.set_autocast_enabled(kind, enabled)

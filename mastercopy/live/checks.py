@@ -1,7 +1,7 @@
-"""Proofs that what we take for a model's state is that state. Each is a collective, and fails on all ranks.
+"""Checks that the values a store finds really are the model's state. Each is a collective, and fails on all ranks.
 
-A store says where values lie. These checks compare its answers with what does not depend on them:
-the weights that the model computes with, the other ranks, and the sizes that the layers declare.
+They compare the store's answers with independent evidence: the weights that the model computes with, the other ranks'
+copies, and the sizes that the layers declare.
 """
 
 from collections.abc import Iterable, Iterator, Mapping
@@ -14,19 +14,19 @@ from torch.nn.parallel import DistributedDataParallel
 
 from mastercopy import ranks
 from mastercopy.errors import CheckpointError, Unsupported, some_of
-from mastercopy.live.fingerprints import fingerprints, roundings_hold
+from mastercopy.live.fingerprints import compare_rounded, fingerprints
 from mastercopy.live.store import Piece
 from mastercopy.live.wrappers import layers
 
 if TYPE_CHECKING:
     from mastercopy.live.state import LiveState
 
-# A GPU sums some gradients in no fixed order, so what tensor-parallel ranks each train for themselves drifts apart.
+# A GPU sums some gradients in no fixed order, so weights that tensor-parallel ranks replicate drift apart slightly.
 _DRIFT = 1e-3
-_MASTER = "master"
 
 
 def check_same_tensors(state: "LiveState") -> None:
+    """Check that all ranks list the same tensors, with the same shapes and dtypes, in the same order."""
     listed = {name: f"{list(info.shape)} in {info.dtype}" for name, info in state.tensors.items()}
     first, *others = ranks.distinct(listed)
     for other in others:
@@ -41,7 +41,7 @@ def check_same_tensors(state: "LiveState") -> None:
 
 
 def check_whole_shapes(state: "LiveState") -> None:
-    """A layer's weight must not be one rank's share of the size that the layer declares."""
+    """Check that no linear or embedding weight is only one rank's share of the size that its layer declares."""
     if ranks.world_size() == 1:
         return
     for name, info in state.tensors.items():
@@ -61,14 +61,15 @@ def check_whole_shapes(state: "LiveState") -> None:
 
 
 def check_masters(state: "LiveState", names: Iterable[str], overwriting: bool = False) -> None:
-    """Each master must round to the weight that the model computes with.
+    """Check that each master rounds to the weight that the model computes with.
 
-    Before `overwriting` both, a weight that was changed by hand passes if its address proves where its master lies.
+    With `overwriting`, both are about to be replaced. A weight that was changed directly then passes, provided that its
+    address proves that we have found the right master.
     """
     store = state.store
     with ranks.all_or_fail():
-        pairs = [(name, pair) for name in names for pair in store.weights_beside(state.tensor(name))]
-        verdicts = roundings_hold(pair for _, pair in pairs)
+        pairs = [(name, pair) for name in names for pair in store.master_weight_pairs(state.tensor(name))]
+        verdicts = compare_rounded(pair for _, pair in pairs)
         wrong = dict.fromkeys(name for (name, _), holds in zip(pairs, verdicts, strict=True) if not holds)
         wrong_names = [name for name in wrong if not (overwriting and store.is_linked(state.tensor(name)))]
         if wrong_names:
@@ -81,7 +82,7 @@ def check_masters(state: "LiveState", names: Iterable[str], overwriting: bool = 
 
 
 def differing_replicas(state: "LiveState", pieces: Iterable[tuple[tuple[str, str], Piece]]) -> list[tuple[str, str]]:
-    """Those of `pieces`, by tensor and role, that another rank holds at the same place with other values."""
+    """Return the (name, role) labels of those `pieces` whose replicas on different ranks have different values."""
     if ranks.world_size() == 1:
         return []
     shared = {label: piece for label, piece in pieces if piece.place and piece.values.numel()}
@@ -91,7 +92,7 @@ def differing_replicas(state: "LiveState", pieces: Iterable[tuple[tuple[str, str
         split = state.splits.get(name)
         place = f"{piece.place} of shard {dist.get_rank(split.group)}" if split else str(piece.place)
         by_place.setdefault(place, []).append([name, role, number])
-    # One number a place is all that travels, unless the ranks differ there.
+    # Exchange one digest per place, and the individual hashes only for places where the digests differ.
     summaries = ranks.gather({place: ranks.digest(entries) for place, entries in by_place.items()})
     disputed = [place for place in by_place if len({each[place] for each in summaries if place in each}) > 1]
     seen: dict[tuple[str, str, str], int] = {}
@@ -105,19 +106,23 @@ def differing_replicas(state: "LiveState", pieces: Iterable[tuple[tuple[str, str
 
 
 def _weight_pieces(state: "LiveState", names: Iterable[str]) -> Iterator[tuple[tuple[str, str], Piece]]:
+    """Yield this rank's labelled piece of each master, and of each weight that the master's piece does not cover."""
     for name in names:
         tensor = state.tensor(name)
         piece = state.store.weight_piece(tensor)
         master = state.store.live_master(tensor)
         master_piece = None if master is None else state.store.piece(tensor, master)
         if master_piece is not None:
-            yield (name, _MASTER), master_piece
-        if master_piece is None or master_piece.place != piece.place:  # or it is that master's rounding
+            yield (name, "master"), master_piece
+        if master_piece is None or master_piece.place != piece.place:  # else it is just that master, rounded
             yield (name, "weight"), piece
 
 
 def check_replicas(state: "LiveState", names: Iterable[str]) -> list[str]:
-    """Ranks must agree on whatever several of them hold. Gives the tensors that each may keep for itself."""
+    """Check that ranks agree on every tensor that several of them hold.
+
+    Return the names of those that differ and are allowed to, such as buffers.
+    """
     differing = dict.fromkeys(name for name, _ in differing_replicas(state, _weight_pieces(state, names)))
     local = [name for name in differing if name in state.buffers or state.weights_may_differ]
     wrong = [name for name in differing if name not in local and not _only_drifted(state, name)]
@@ -136,18 +141,22 @@ def check_replicas(state: "LiveState", names: Iterable[str]) -> list[str]:
 
 
 def _usually_differs(state: "LiveState", name: str) -> bool:
-    """Running statistics follow each rank's own batches, and DDP overwrites buffers with rank 0's."""
-    under_ddp = any(
-        isinstance(each, DistributedDataParallel) and each.broadcast_buffers for each in layers(state.model)
-    )
+    """Return whether a buffer is expected to differ among the ranks.
+
+    Running statistics follow each rank's own batches, and DDP overwrites buffers with rank 0's.
+    """
+    ddp_wrappers = (each for each in layers(state.model) if isinstance(each, DistributedDataParallel))
+    under_ddp = any(wrapper.broadcast_buffers for wrapper in ddp_wrappers)
     return under_ddp or isinstance(state.owner(name), nn.modules.batchnorm._NormBase)
 
 
 def _may_drift(state: "LiveState", name: str) -> bool:
+    """Return whether a tensor is on a GPU and replicated across tensor-parallel ranks."""
     return bool(state.splits) and name not in state.splits and not state.tensor(name).is_cpu
 
 
 def _only_drifted(state: "LiveState", name: str) -> bool:
+    """Return whether a tensor may drift, and every rank's copy is within `_DRIFT` of rank 0's."""
     if not _may_drift(state, name):
         return False
     value = state.read(name).cpu().float()
@@ -156,20 +165,20 @@ def _only_drifted(state: "LiveState", name: str) -> bool:
 
 
 def check_optimizer(state: "LiveState", names: Iterable[str]) -> None:
-    """All of the optimizer's state must be there, be accounted for, and be the same in each replica."""
+    """Check that the optimizer's state is complete, can all be saved, and is the same in every replica."""
     with ranks.all_or_fail():
-        if unsaved := [*state.unread_state, *state.optimizer_state.strays()]:
+        if unsaved := [*state.unread_state, *state.optimizer_state.orphaned_state()]:
             raise Unsupported(
                 f"some optimizer state cannot be saved: {some_of(unsaved)}. A checkpoint holds numbers, and tensors "
                 "of a parameter's shape. Use an optimizer such as AdamW on this model alone, or save without it."
             )
-        if gaps := list(state.optimizer_state.gaps()):
+        if absent := list(state.optimizer_state.missing_state()):
             raise Unsupported(
-                f"the optimizer has stepped, but lacks {some_of(gaps)}. Something has cleared that state or moved it "
+                f"the optimizer has stepped, but lacks {some_of(absent)}. Something has cleared that state or moved it "
                 "elsewhere. Save right after a step, or without the optimizer."
             )
     pieces = (
-        ((name, key), state.store.piece(state.tensor(name), state.held_moment(name, key), key))
+        ((name, key), state.store.piece(state.tensor(name), state.local_moment(name, key), key))
         for name in names
         for key in state.moments.get(name, [])
         if not _may_drift(state, name)
@@ -182,11 +191,12 @@ def check_optimizer(state: "LiveState", names: Iterable[str]) -> None:
 
 
 def weight_fingerprint(value: Tensor, dtype: torch.dtype) -> int:
+    """Return the hash of `value` after rounding it to `dtype` on the CPU."""
     return fingerprints([value.to("cpu", dtype)])[0]
 
 
 def check_written(state: "LiveState", expected: Mapping[str, int]) -> None:
-    """The weights that the next forward pass will use must be those that were written."""
+    """Check that the weights that the next forward pass will use have the `expected` hashes."""
     store = state.store
     stale = []
     for name, number in expected.items():

@@ -10,30 +10,39 @@ from mastercopy.live.wrappers import is_a
 
 
 def is_distributed(tensor: Tensor) -> bool:
+    """Return whether `tensor` is a DTensor."""
     return is_a(tensor, "torch", "DTensor")
 
 
+def is_quantised_subclass(tensor: Tensor) -> bool:
+    """Return whether `tensor` is a wrapper subclass other than DTensor, as torchao's quantised tensors are."""
+    return hasattr(tensor, "__tensor_flatten__") and not is_distributed(tensor)
+
+
 def local_values(tensor: Any) -> Tensor:
+    """Return this rank's shard of a DTensor, or a plain tensor as it is, detached."""
     return tensor.detach().to_local() if is_distributed(tensor) else tensor.detach()
 
 
 class DTensorStore(Store):
+    """A store for a model in which some or all parameters are DTensors."""
+
     is_collective = True
 
-    def extract(self, tensor: Tensor, held: Any, key: str | None = None) -> Tensor:
-        if not is_distributed(held):
-            return held.detach()
-        return held.detach().to(held.device_mesh.device_type).full_tensor()  # it may be offloaded
+    def extract(self, tensor: Tensor, local: Any, key: str | None = None) -> Tensor:
+        if not is_distributed(local):
+            return local.detach()
+        return local.detach().to(local.device_mesh.device_type).full_tensor()  # it may be offloaded
 
-    def insert(self, tensor: Tensor, held: Any, value: Tensor, key: str | None = None) -> None:
-        if not is_distributed(held):
-            super().insert(tensor, held, value)
+    def insert(self, tensor: Tensor, local: Any, value: Tensor, key: str | None = None) -> None:
+        if not is_distributed(local):
+            super().insert(tensor, local, value)
             return
         from torch.distributed.tensor import distribute_tensor
 
         # Every rank has the whole value, so each cuts out its own part and nothing is sent.
-        distributed = distribute_tensor(value, held.device_mesh, held.placements, src_data_rank=None)
-        local_values(held).copy_(distributed.to_local())
+        distributed = distribute_tensor(value, local.device_mesh, local.placements, src_data_rank=None)
+        local_values(local).copy_(distributed.to_local())
 
     def read_weight(self, tensor: Tensor) -> Tensor:
         return self.extract(tensor, tensor)
@@ -44,15 +53,11 @@ class DTensorStore(Store):
     def weight_piece(self, tensor: Tensor) -> Piece:
         return self.piece(tensor, tensor)
 
-    def piece(self, tensor: Tensor, held: Any, key: str | None = None) -> Piece:
-        if not is_distributed(held):
-            return super().piece(tensor, held)
-        mesh = held.device_mesh
-        cuts = [dim for dim, placement in enumerate(held.placements) if not placement.is_replicate()]
-        is_unique = len(cuts) == mesh.ndim and mesh.size() == ranks.world_size()
-        place = None if is_unique else f"shard {[mesh.get_coordinate()[dim] for dim in cuts]}"
-        return Piece(place, local_values(held))
-
-    def weights_beside(self, tensor: Tensor) -> list[tuple[Tensor, Tensor]]:
-        master = self.live_master(tensor)
-        return [] if master is None else [(local_values(master), local_values(tensor))]
+    def piece(self, tensor: Tensor, local: Any, key: str | None = None) -> Piece:
+        if not is_distributed(local):
+            return super().piece(tensor, local)
+        mesh = local.device_mesh
+        sharded_dims = [dim for dim, placement in enumerate(local.placements) if not placement.is_replicate()]
+        is_unique = len(sharded_dims) == mesh.ndim and mesh.size() == ranks.world_size()
+        place = None if is_unique else f"shard {[mesh.get_coordinate()[dim] for dim in sharded_dims]}"
+        return Piece(place, local_values(local))

@@ -1,4 +1,4 @@
-"""Telling cheaply whether tensors are equal, without moving a GPU's to the host."""
+"""Cheap tests of whether tensors are equal, which do not copy GPU tensors to the host."""
 
 from collections.abc import Iterable
 
@@ -14,14 +14,16 @@ _VALUES_AT_ONCE_ON_A_GPU = 1 << 25
 
 
 def fingerprints(tensors: Iterable[Tensor]) -> list[int]:
-    """A number for each tensor's bits. Numbers compare only among tensors on the same kind of device."""
+    """Return a hash of each tensor's bits. Hashes are comparable only among tensors on the same type of device."""
     found = [xxhash.xxh3_64_intdigest(tensor_bytes(each)) if each.is_cpu else _weighted_sum(each) for each in tensors]
     sums = [each for each in found if isinstance(each, Tensor)]
-    read = iter(torch.stack([each.to(sums[0].device) for each in sums]).tolist() if sums else ())  # one wait for all
-    return [next(read) if isinstance(each, Tensor) else each for each in found]
+    stacked = torch.stack([each.to(sums[0].device) for each in sums]) if sums else torch.empty(0, device="cpu")
+    on_host = iter(stacked.tolist())  # synchronises only once
+    return [next(on_host) if isinstance(each, Tensor) else each for each in found]
 
 
 def _weighted_sum(tensor: Tensor) -> Tensor:
+    """Return a position-dependent checksum of the tensor's bits, computed on its own device."""
     bits = tensor.contiguous().view(-1).view(torch.int16 if tensor.element_size() % 2 == 0 else torch.uint8)
     rest = len(bits) % _COLUMNS
     columns = bits[rest:].view(-1, _COLUMNS).sum(0, dtype=torch.int32)
@@ -30,10 +32,10 @@ def _weighted_sum(tensor: Tensor) -> Tensor:
     return (columns * weights).sum()
 
 
-def roundings_hold(pairs: Iterable[tuple[Tensor, Tensor]]) -> list[bool]:
-    """For each master and weight, whether the first rounds to the second."""
+def compare_rounded(pairs: Iterable[tuple[Tensor, Tensor]]) -> list[bool]:
+    """Return, for each (master, weight) pair, whether the master rounds to the weight."""
     verdicts = [_rounds(master, weight) for master, weight in pairs]
-    return [bool(verdict) for verdict in verdicts]  # read last, so that a GPU is kept busy
+    return [bool(verdict) for verdict in verdicts]  # synchronise last, to keep the GPU busy
 
 
 def _rounds(master: Tensor, weight: Tensor) -> Tensor | bool:
@@ -45,6 +47,6 @@ def _rounds(master: Tensor, weight: Tensor) -> Tensor | bool:
         rounded = exact.to(half.dtype).to(half.device)
         if half.is_cpu and tensor_bytes(rounded).tobytes() == tensor_bytes(half).tobytes():
             continue
-        # A NaN is reported by the save itself, in better words.
+        # Let a NaN pass: the save itself reports it with a clearer message.
         verdicts.append(((rounded == half) | rounded.isnan()).all())
     return torch.stack(verdicts).all() if verdicts else True

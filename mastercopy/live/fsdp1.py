@@ -1,6 +1,6 @@
-"""FullyShardedDataParallel (FSDP1). Every use of its private names is in this module.
+"""Support for FullyShardedDataParallel (FSDP1). Every use of its private names is in this module.
 
-Each FSDP unit joins its parameters into one flat parameter, of which a rank keeps a shard.
+Each FSDP unit concatenates its parameters into one flat parameter, of which each rank keeps a shard.
 """
 
 from collections.abc import Iterator
@@ -14,12 +14,12 @@ from torch import Tensor, nn
 from mastercopy import ranks
 from mastercopy.errors import Unsupported
 from mastercopy.live.flat import FlatStore, Part
-from mastercopy.live.store import Piece, Store, best_of
+from mastercopy.live.store import Piece, Store, best_fp32_weight
 from mastercopy.live.wrappers import is_fsdp1, replacing
 
 
 def handles_in(model: nn.Module) -> list[Any]:
-    """The handle of each unit's flat parameter."""
+    """Return the flat parameter's handle for each FSDP unit in the model."""
     units: list[Any] = [module for module in model.modules() if is_fsdp1(module)]
     for unit in units:
         unit.check_is_root()  # this makes FSDP set itself up, as its first forward pass would
@@ -27,7 +27,7 @@ def handles_in(model: nn.Module) -> list[Any]:
 
 
 def _parameters(handle: Any) -> list[nn.Parameter]:
-    """The unit's original parameters. Without `use_orig_params` they are gone, and empty ones stand for them."""
+    """Return the unit's original parameters, or empty stand-ins if FSDP dropped them (no `use_orig_params`)."""
     flat = handle.flat_param
     if flat._params is not None:
         return flat._params
@@ -38,7 +38,7 @@ def _parameters(handle: Any) -> list[nn.Parameter]:
 
 @contextmanager
 def without_units(module: nn.Module, handles: list[Any]) -> Iterator[None]:
-    """Inside the block, `module` has the layers and the parameter names that it had before FSDP wrapped it."""
+    """Give `module`, inside the block, the layers and parameter names that it had before FSDP wrapped it."""
     with ExitStack() as stack:
         for layer in list(module.modules()) if handles else []:
             children = {name: child.module if is_fsdp1(child) else child for name, child in layer._modules.items()}  # type: ignore[union-attr]
@@ -57,11 +57,14 @@ def without_units(module: nn.Module, handles: list[Any]) -> Iterator[None]:
 
 
 def refuse_flattened(name: str, tensor: Tensor) -> None:
+    """Raise `Unsupported` if the tensor belongs to an FSDP unit, whose wrapper we were not given."""
     if getattr(tensor, "_fsdp_flattened", False) or getattr(tensor, "_is_flat_param", False):
         raise Unsupported(f"{name} is a shard of an FSDP unit. Pass the FSDP wrapper, not the module inside it.")
 
 
 class _Place(NamedTuple):
+    """The location of one parameter in its FSDP unit."""
+
     handle: Any
     number: int  # among the unit's parameters
     shape: tuple[int, ...]
@@ -72,26 +75,22 @@ class _Place(NamedTuple):
         return self.handle.flat_param._local_shard
 
     @property
-    def unpadded_size(self) -> int:
-        return self.handle.flat_param._unpadded_unsharded_size.numel()
-
-    @property
-    def keeps_originals(self) -> bool:
+    def uses_orig_params(self) -> bool:
         return self.handle.flat_param._params is not None
 
 
 class Fsdp1Store(FlatStore):
-    """The shards are the masters. Buffers, and parameters that FSDP ignores, are plain tensors."""
+    """The store for FSDP1, whose shards are the masters. Buffers and ignored parameters are plain tensors."""
 
     def __init__(self, optimizer: Any, handles: list[Any]) -> None:
         super().__init__(optimizer)
         self._handles = handles
         self._places: dict[Tensor, _Place] = {}
-        own = [
-            [(info.intra_param_start_idx, info.numel_in_shard, info.offset_in_shard) for info in infos]
-            for infos in (handle.flat_param._shard_param_infos for handle in handles)
-        ]
-        everyone = ranks.gather(own)
+        own_ranges = []  # for each unit and parameter, the (start, length, offset) of this rank's part
+        for handle in handles:
+            infos = handle.flat_param._shard_param_infos
+            own_ranges.append([(i.intra_param_start_idx, i.numel_in_shard, i.offset_in_shard) for i in infos])
+        everyone = ranks.gather(own_ranges)
         for number, handle in enumerate(handles):
             is_sharded = handle.uses_sharded_strategy
             peers = dist.get_process_group_ranks(handle.process_group) if is_sharded else [ranks.rank()]
@@ -117,13 +116,13 @@ class Fsdp1Store(FlatStore):
         place = self._places.get(tensor)
         if place is None:
             return [Part(ranks.rank(), 0, tensor.numel(), 0)]
-        if key and place.keeps_originals:  # each parameter has moments of its own
+        if key and place.uses_orig_params:  # each parameter has moments of its own
             return [part._replace(offset=0) for part in place.parts]
         return place.parts
 
-    def holder(self, tensor: Tensor) -> Tensor | None:
+    def optimizer_param(self, tensor: Tensor) -> Tensor | None:
         place = self._places.get(tensor)
-        return super().holder(place.handle.flat_param if place and not place.keeps_originals else tensor)
+        return super().optimizer_param(place.handle.flat_param if place and not place.uses_orig_params else tensor)
 
     def live_master(self, tensor: Tensor) -> Tensor | None:
         return None
@@ -132,14 +131,15 @@ class Fsdp1Store(FlatStore):
         place = self._places.get(tensor)
         if place and place.handle.uses_sharded_strategy and not place.handle.needs_unshard():
             gathered = place.handle._get_padded_unsharded_flat_param()
-            return place.handle._get_unflat_views(gathered[: place.unpadded_size])[place.number].detach()
+            size = place.handle.flat_param._unpadded_unsharded_size.numel()
+            return place.handle._get_unflat_views(gathered[:size])[place.number].detach()
         return self._from_shards(tensor)
 
     def _from_shards(self, tensor: Tensor) -> Tensor:
         return self.extract(tensor, self._places[tensor].shard) if tensor in self._places else tensor.detach()
 
     def _read_without_master(self, tensor: Tensor) -> tuple[Tensor, bool]:
-        return best_of(self._from_shards(tensor), tensor)  # a gathered copy may be rounded
+        return best_fp32_weight(self._from_shards(tensor), tensor)  # a gathered copy may be rounded
 
     def begin_writing(self) -> None:
         for handle in self._handles:  # the outermost unit stays gathered after a forward pass
@@ -156,20 +156,20 @@ class Fsdp1Store(FlatStore):
             return self.piece(tensor, self._places[tensor].shard)
         return Store.weight_piece(self, tensor)
 
-    def weights_beside(self, tensor: Tensor) -> list[tuple[Tensor, Tensor]]:
+    def master_weight_pairs(self, tensor: Tensor) -> list[tuple[Tensor, Tensor]]:
         place = self._places.get(tensor)
-        if place is None or not place.keeps_originals:
+        if place is None or not place.uses_orig_params:
             return []
         part = self.own_part(tensor, None)
         if tensor.numel() != part.length:  # the unit is gathered
-            return [(part.within(place.shard), part.of(tensor))]
-        return [(part.within(place.shard), tensor.detach().view(-1))]
+            return [(part.in_vector(place.shard), part.in_param(tensor))]
+        return [(part.in_vector(place.shard), tensor.detach().view(-1))]
 
     def has_state_here(self, tensor: Tensor) -> bool:
         return super().has_state_here(tensor) and self.own_part(tensor, None).length > 0
 
     def moment_shape(self, tensor: Tensor, key: str) -> tuple[int, ...]:
         place = self._places.get(tensor)
-        if place and not place.keeps_originals:
+        if place and not place.uses_orig_params:
             return tuple(place.shard.shape)
         return (self.own_part(tensor, key).length,) if self.process_group(tensor) else self.shape(tensor)

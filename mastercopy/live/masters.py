@@ -1,7 +1,7 @@
-"""The fp32 value behind a half-precision tensor.
+"""The fp32 value of a half-precision tensor: its master, or a backup.
 
-It hangs on the tensor itself, so code that is given only the model finds it. While an optimizer
-updates it, it requires a gradient. Otherwise it is a note of what the tensor was before rounding.
+The value is an attribute of the tensor itself, so code that has only the model can find it. If it requires a gradient,
+it is a master that an optimizer updates. Otherwise it is a backup of the tensor from before it was rounded.
 """
 
 from collections.abc import Iterable
@@ -14,6 +14,7 @@ HALF_DTYPES = (torch.float16, torch.bfloat16)
 
 
 def master_of(tensor: Tensor) -> Tensor | None:
+    """Return the tensor's fp32 master or backup, or None if it has neither."""
     return getattr(tensor, "fp32_master", None)
 
 
@@ -22,31 +23,35 @@ def set_master(tensor: Any, master: Tensor | None) -> None:
 
 
 def back_up_fp32(tensor: Tensor) -> None:
-    """Keep the value of a tensor that is about to be rounded. Notes live in host memory."""
+    """Keep a copy, in host memory, of an fp32 tensor that is about to be rounded."""
     if tensor.dtype == torch.float32 and tensor.numel() and not tensor.is_meta:
         set_master(tensor, tensor.detach().to("cpu", copy=True))
 
 
 def back_up_written(tensor: Tensor, value: Tensor) -> None:
-    """Keep the value from which a half-precision tensor was just set, unless that will never be read."""
+    """Keep an fp32 copy of the `value` that a half-precision tensor was just set to, unless it is for inference."""
     if tensor.dtype in HALF_DTYPES and not getattr(tensor, "for_inference", False):
         set_master(tensor, value.to("cpu", torch.float32, copy=True))
 
 
 def skip_fp32_backups(tensors: Iterable[Any]) -> None:
-    """Mark tensors that will be neither trained nor saved."""
+    """Mark tensors that will be neither trained nor saved, so that loading them keeps no fp32 backups."""
     for tensor in tensors:
         tensor.for_inference = True
 
 
-def best_fp32_value(half: Tensor, noted: Tensor | None) -> tuple[Tensor, bool]:
-    """The fp32 value of `half`, and whether it is exact. A note counts only where it still rounds to `half`."""
-    if noted is None:
+def best_fp32_value(half: Tensor, backup: Tensor | None) -> tuple[Tensor, bool]:
+    """Return the fp32 value of `half`, and whether all of it is exact.
+
+    Each element comes from the backup if that still rounds to `half`, and is otherwise widened from `half`.
+    """
+    if backup is None:
         return half.float(), False
-    noted = noted.detach().to(half.device)
-    current = noted.to(half.dtype) == half
-    return (noted, True) if current.all() else (torch.where(current, noted, half.float()), False)
+    backup = backup.detach().to(half.device)
+    still_valid = backup.to(half.dtype) == half
+    return (backup, True) if still_valid.all() else (torch.where(still_valid, backup, half.float()), False)
 
 
 def fits_in(values: Tensor, dtype: torch.dtype) -> bool:
+    """Return whether `dtype` represents all of `values` exactly."""
     return torch.equal(values.to(dtype).to(values.dtype), values)

@@ -1,4 +1,4 @@
-"""Listing a live optimizer's state by parameter name, so that all of it is accounted for, and writing it back."""
+"""Listing all of a live optimizer's state by parameter name, and writing it back."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property
@@ -9,23 +9,27 @@ from torch import Tensor
 
 from mastercopy import ranks
 from mastercopy.live import optimizers, param_groups
-from mastercopy.live.dtensor import is_distributed, local_values
-from mastercopy.live.param_groups import dtype_named, name_of
+from mastercopy.live.dtensor import is_quantised_subclass, local_values
+from mastercopy.live.param_groups import dtype_from_name, dtype_name
 from mastercopy.live.store import Store
 from mastercopy.sources.base import OptimizerInfo, Source
 
 _MOMENT, _SCALAR, _OTHER = "moment", "scalar", "other"
-_RECOMPUTED = ("RMS",)  # Adafactor's: each rank has its own under ZeRO, and no step reads the last one's
+_RECOMPUTED = ("RMS",)  # Adafactor's: it differs among ZeRO's ranks, and each step computes it anew
 _Form = Sequence[Any]  # the name of a tensor's dtype, then a scalar's shape. It is empty for a Python number.
 _Entry = Sequence[Any]  # a key of a parameter's state, then its description
 
 
 class OptimizerState:
-    """Making one is a collective. All ranks then have the same lists, even of state that only some hold."""
+    """The moments, scalars and parameter groups of an optimizer, by parameter name.
+
+    Constructing one is a collective. All ranks then have the same lists, even of state that only some of them hold.
+    """
 
     def __init__(self, store: Store, tensors: Mapping[str, Tensor]) -> None:
         self._store = store
-        self.holders = {name: holder for name, each in tensors.items() if (holder := store.holder(each)) is not None}
+        params = {name: store.optimizer_param(tensor) for name, tensor in tensors.items()}
+        self.holders = {name: param for name, param in params.items() if param is not None}
         self._tensors = {name: tensors[name] for name in self.holders}
         self._usual_form = ("float32",) if optimizers.pytorch_base(store.optimizer) else ()  # of a scalar
         self.moments: dict[str, dict[str, torch.dtype]] = {}
@@ -41,10 +45,12 @@ class OptimizerState:
         everyone = ranks.distinct({name: self._entries(name) for name in here})
         for name in self._tensors:
             versions = [of_rank[name] for of_rank in everyone if name in of_rank]
-            for entry in versions[0] if len(versions) == 1 else self._agreed(name, versions):
-                self._enter(name, *entry)
+            entries = versions[0] if len(versions) == 1 else self._agreed(name, versions)
+            for entry in entries:
+                self._add_entry(name, *entry)
 
     def _agreed(self, name: str, versions: Sequence[Sequence[_Entry]]) -> Iterator[_Entry]:
+        """Yield the entries of a parameter's state that all ranks agree on, and list the others as unreadable."""
         by_key = [{entry[0]: entry for entry in version} for version in versions]
         for key in sorted(set().union(*by_key)):
             found = [version.get(key) for version in by_key]
@@ -54,28 +60,30 @@ class OptimizerState:
                 self.unreadable.append(f"{name}.{key} (the ranks differ on it)")
 
     def _entries(self, name: str) -> tuple[_Entry, ...]:
+        """Return (key, kind, content, form) for each entry of this rank's state for a parameter."""
         state = self._store.optimizer_state(self._tensors[name])
         return tuple((key, *self._describe(name, key, state[key])) for key in sorted(state) if state[key] is not None)
 
     def _describe(self, name: str, key: str, value: Any) -> tuple[str, Any, _Form | None]:
-        """The value's kind, its dtype or number, and its form unless that is the usual one."""
+        """Return a value's kind, its content (a moment's dtype or a scalar's number), and its form if unusual."""
         tensor = self._tensors[name]
         if isinstance(value, int | float):
             return _SCALAR, value, () if self._usual_form else None
-        if not isinstance(value, Tensor) or value.is_sparse or _is_quantised(value):
+        if not isinstance(value, Tensor) or value.is_sparse or is_quantised_subclass(value):
             return _OTHER, None, None
-        dtype = name_of(value.dtype)
+        dtype = dtype_name(value.dtype)
         if key != "step" and value.shape == self._store.moment_shape(tensor, key):
             is_usual = value.dtype == self.holders[name].dtype or self._store.chooses_dtype(tensor, key)
             return _MOMENT, dtype, None if is_usual else (dtype,)
         if value.numel() == 1 and not value.is_complex():
-            number, form = value.item(), (dtype, *value.shape)
-            return _SCALAR, int(number) if key == "step" else number, None if form == self._usual_form else form
+            number = int(value.item()) if key == "step" else value.item()
+            form = (dtype, *value.shape)
+            return _SCALAR, number, None if form == self._usual_form else form
         return _OTHER, None, None
 
-    def _enter(self, name: str, key: str, kind: str, content: Any, form: _Form | None) -> None:
+    def _add_entry(self, name: str, key: str, kind: str, content: Any, form: _Form | None) -> None:
         if kind == _MOMENT:
-            self.moments.setdefault(name, {})[key] = dtype_named(content)
+            self.moments.setdefault(name, {})[key] = dtype_from_name(content)
         elif kind == _SCALAR:
             self.scalars.setdefault(name, {})[key] = content
         else:
@@ -84,37 +92,38 @@ class OptimizerState:
             self.info.forms.setdefault(name, {})[key] = list(form)
 
     def _list_groups(self) -> None:
-        optimizer, groups = self._store.optimizer, self._store.groups
+        groups = self._store.groups
         names: dict[int, list[str]] = {id(group): [] for group in groups}
-        for name, holder in self.holders.items():
-            names[id(self._store.group(holder))].append(name)
+        for name, param in self.holders.items():
+            names[id(self._store.group(param))].append(name)
         first, *others = ranks.distinct([param_groups.encode(group) for group in groups])
-        self.info.class_name = optimizers.class_name(optimizer)
-        self.info.defaults = param_groups.encode(getattr(optimizer, "defaults", {}))
-        self.info.groups = [param_groups.described(group, names[id(group)]) for group in groups]
+        self.info.class_name = type(self._store.optimizer).__name__
+        self.info.defaults = param_groups.encode(getattr(self._store.optimizer, "defaults", {}))
+        self.info.groups = [param_groups.describe(group, names[id(group)]) for group in groups]
         for index, group in enumerate(first):
             differing = {key for other in others for key in group if repr(other[index].get(key)) != repr(group[key])}
             self.unreadable += [f"param_groups[{index}].{key} (the ranks differ on it)" for key in sorted(differing)]
-        self.unreadable += param_groups.too_large(groups)
+        self.unreadable += param_groups.unsavable_entries(groups)
 
     def keys(self, name: str) -> set[str]:
+        """Return the keys of a parameter's moments and scalars."""
         return {*self.moments.get(name, ()), *self.scalars.get(name, ())}
 
-    def strays(self) -> Iterator[str]:
-        """Names for what the optimizer trains or keeps that belongs to none of the model's parameters."""
-        if others := self._store.trained_besides(self._tensors.values()):
+    def orphaned_state(self) -> Iterator[str]:
+        """Yield descriptions of what the optimizer trains or keeps that belongs to no parameter of the model."""
+        if others := self._store.other_trained_params(self._tensors.values()):
             shape = list(self._store.shape(others[0]))
             more = f" ({len(others)} in all)" if len(others) > 1 else ""
             yield f"a parameter of shape {shape} that is not in the model's state_dict{more}"
-        holders = {*self.holders.values(), *others}
+        known = {*self.holders.values(), *others}
         for key, value in getattr(self._store.optimizer, "state", {}).items():
-            if key not in holders and not (isinstance(value, dict) and not value):
-                yield "that of a tensor which it no longer trains" if isinstance(key, Tensor) else f"state[{key!r}]"
+            if key not in known and not (isinstance(value, dict) and not value):
+                yield "the state of a tensor no longer trained" if isinstance(key, Tensor) else f"state[{key!r}]"
 
-    def gaps(self) -> Iterator[str]:
-        """Names for state that a step must have left, and that is not there.
+    def missing_state(self) -> Iterator[str]:
+        """Yield the names of state that a step must have created, but that is absent.
 
-        A parameter that has never had a gradient rightly has none.
+        A parameter that has never had a gradient is not expected to have any state.
         """
         if not (self.moments or self.scalars or self._store.has_stepped):
             return
@@ -126,47 +135,53 @@ class OptimizerState:
                     yield f"{name}.{missing[0]}"
 
     def _was_stepped(self, name: str) -> bool:
-        tensor, holder = self._tensors[name], self.holders[name]
-        if self._store.has_stepped and holder.shape != self._store.shape(tensor):  # a vector is stepped as a whole
+        """Return whether the optimizer must have updated this parameter at least once."""
+        tensor = self._tensors[name]
+        param = self.holders[name]
+        if self._store.has_stepped and param.shape != self._store.shape(tensor):  # a vector is stepped as a whole
             return True
-        if holder.grad is None or not self._store.has_state_here(tensor):
+        if param.grad is None or not self._store.has_state_here(tensor):
             return False
         # Between a backward pass and its step, a parameter may have its first gradient.
-        return holder._version >= self._fewest_writes and self._gradients_are_finite
+        return param._version >= self._fewest_writes and self._gradients_are_finite
 
     @cached_property
     def _fewest_writes(self) -> int:
-        """Of any parameter that has state. PyTorch counts the writes to each tensor, and a step is at least one."""
-        return min((holder._version for name, holder in self.holders.items() if self.keys(name)), default=0)
+        """Return the lowest version counter among the parameters that have state.
+
+        PyTorch counts the in-place writes to each tensor, and every step makes at least one.
+        """
+        return min((param._version for name, param in self.holders.items() if self.keys(name)), default=0)
 
     @cached_property
     def _gradients_are_finite(self) -> bool:
-        """If they are not, the step was skipped."""
-        gradients = (holder.grad for holder in self.holders.values() if holder.grad is not None)
+        """Return whether all local gradients are finite. If they are not, the step was skipped."""
+        gradients = (param.grad for param in self.holders.values() if param.grad is not None)
         return all(local_values(gradient).isfinite().all() for gradient in gradients)
 
     def write(self, source: Source, shard_of: Callable[[str, Tensor], Tensor]) -> None:
-        """Replace the state of every parameter by the source's. No collective."""
+        """Replace the state of every parameter by the source's. This is not a collective.
+
+        `shard_of` returns this rank's tensor-parallel shard of a named whole tensor.
+        """
         self._store.clear_state()
         forms = source.optimizer.forms if source.optimizer.class_name == self.info.class_name else {}
         names = [name for name, tensor in self._tensors.items() if self._store.has_state_here(tensor)]
-        # Parameters that share a holder share a step count. It is the last that is written, so the highest.
+        # Parameters in one flat vector share a step count. Sort them so that the highest count is written last.
         for name in sorted(names, key=lambda name: source.scalars.get(name, {}).get("step", 0)):
             tensor = self._tensors[name]
             own_forms = forms.get(name, {})
             for key in source.moments.get(name, []):
-                dtype = dtype_named(own_forms[key][0]) if key in own_forms else None
+                dtype = dtype_from_name(own_forms[key][0]) if key in own_forms else None
                 self._store.write_moment(tensor, key, shard_of(name, source.read_moment(name, key)), dtype)
             for key, value in source.scalars.get(name, {}).items():
                 form = own_forms.get(key, self._usual_form)
                 self._store.write_scalar(tensor, key, self._as_tensor(name, key, value, form) if form else value)
 
     def _as_tensor(self, name: str, key: str, value: float, form: _Form) -> Tensor:
+        """Return a scalar as a tensor of the given form, on the device where the optimizer expects it."""
         group = self._store.group(self.holders[name])
         stays_on_host = (key == "step" or self._usual_form) and not (group.get("fused") or group.get("capturable"))
         device = "cpu" if stays_on_host else self.holders[name].device
-        return torch.full(form[1:], value, dtype=dtype_named(form[0]), device=device)
-
-
-def _is_quantised(value: Tensor) -> bool:
-    return hasattr(value, "__tensor_flatten__") and not is_distributed(value)
+        dtype, *shape = form
+        return torch.full(shape, value, dtype=dtype_from_name(dtype), device=device)

@@ -1,4 +1,4 @@
-"""What we know of optimizers: which state each kind keeps, and whether a wrapper keeps any of its own."""
+"""Facts about optimizers: which state each kind keeps, and whether a wrapper keeps any of its own."""
 
 import re
 from collections.abc import Iterator
@@ -17,19 +17,15 @@ SWITCHES = {"amsgrad": "max_exp_avg_sq", "momentum": "momentum_buffer", "centere
 _ADAM_NAMES = re.compile(r"(Fused|DeepSpeedCPU)Adam")
 
 
-def class_name(optimizer: Any) -> str:
-    return type(optimizer).__name__
-
-
 def pytorch_base(optimizer: Any) -> type | None:
-    """The optimizer of PyTorch's that this is, or derives from."""
+    """Return the PyTorch optimizer class that `optimizer` is or derives from, or None if that is only `Optimizer`."""
     bases = [base for base in type(optimizer).__mro__ if base.__module__.startswith("torch.optim.")]
     return bases[0] if len(bases) > 1 else None
 
 
 def expected_keys(optimizer: Any, group: dict[str, Any]) -> frozenset[str] | None:
-    """The state that a step leaves for a parameter of this group, or None if we do not know the optimizer."""
-    if _ADAM_NAMES.fullmatch(class_name(optimizer)):
+    """Return the state keys that a step creates for a parameter of this group, or None for an unknown optimizer."""
+    if _ADAM_NAMES.fullmatch(type(optimizer).__name__):
         return frozenset({"step", "exp_avg", "exp_avg_sq"})
     base = pytorch_base(optimizer)
     if base in (None, torch.optim.LBFGS, torch.optim.SparseAdam):
@@ -41,6 +37,7 @@ def expected_keys(optimizer: Any, group: dict[str, Any]) -> frozenset[str] | Non
 
 @cache
 def _keys_after_a_step(kind: type, **switches: Any) -> frozenset[str]:
+    """Step an optimizer of this kind on a dummy parameter, and return the state keys that it creates."""
     parameter = torch.ones(2, 2, dtype=torch.float32, device="cpu", requires_grad=True)
     parameter.grad = torch.ones_like(parameter)
     optimizer = kind([parameter], **switches)
@@ -48,28 +45,27 @@ def _keys_after_a_step(kind: type, **switches: Any) -> frozenset[str]:
     return frozenset(key for key, value in optimizer.state[parameter].items() if value is not None)
 
 
-def state_out_of_reach(given: Any, innermost: Any) -> Iterator[str]:
-    """Names for what the optimizer or its wrappers keep outside the innermost one's `state` and `param_groups`.
+def unreachable_state(given: Any, innermost: Any) -> Iterator[str]:
+    """Yield the names of state that is kept outside the innermost optimizer's `state` and `param_groups`.
 
-    It needs no step to have been taken.
+    `given` is the optimizer with all its wrappers. This works before the first step, too.
     """
     if innermost is not None and not (hasattr(innermost, "param_groups") and hasattr(innermost, "state")):
-        yield f"all that {class_name(innermost)} holds, as it is no PyTorch optimizer"
+        yield f"all that {type(innermost).__name__} holds, as it is not a PyTorch optimizer"
         return
     for layer in dict.fromkeys([*optimizer_layers(given), *optimizer_layers(innermost)]):
         if not _is_understood_wrapper(layer):
-            yield from (f"{class_name(layer)}.{name}" for name in _own_state(layer, innermost))
+            yield from (f"{type(layer).__name__}.{name}" for name in _own_state(layer, innermost))
 
 
 def _is_understood_wrapper(layer: Any) -> bool:
-    return (
-        isinstance(layer, OptimizerWrapper)
-        or is_a(layer, "accelerate", "AcceleratedOptimizer")
-        or is_a(layer, "deepspeed", "DeepSpeedOptimizer", "DeepSpeedZeRoOffload")
-    )
+    if isinstance(layer, OptimizerWrapper) or is_a(layer, "accelerate", "AcceleratedOptimizer"):
+        return True
+    return is_a(layer, "deepspeed", "DeepSpeedOptimizer", "DeepSpeedZeRoOffload")
 
 
 def _own_state(layer: Any, innermost: Any) -> Iterator[str]:
+    """Yield the names of attributes or `state_dict` entries in which `layer` keeps state of its own."""
     state = getattr(innermost, "state", None)
     for name, value in vars(layer).items():
         if name == "optimizer" or value is state or name in ("param_groups", "defaults"):
@@ -86,9 +82,7 @@ def _own_state(layer: Any, innermost: Any) -> Iterator[str]:
             saved = layer.state_dict()
         except (KeyError, RuntimeError):  # under ZeRO-3 it cannot list its parameters between steps
             return
-        yield from (key for key, value in saved.items() if not _is_in(key, value))
-
-
-def _is_in(key: str, value: Any) -> bool:
-    """Whether an entry of a `state_dict` is the plain optimizer's, or nests just that."""
-    return key in ("state", "param_groups") or (isinstance(value, dict) and value.keys() == {"state", "param_groups"})
+        for key, value in saved.items():
+            nests_plain_state = isinstance(value, dict) and value.keys() == {"state", "param_groups"}
+            if key not in ("state", "param_groups") and not nests_plain_state:
+                yield key

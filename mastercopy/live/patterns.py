@@ -9,7 +9,11 @@ from mastercopy.errors import MastercopyError, did_you_mean
 
 
 def matching_layers(module: nn.Module, patterns: Iterable[str]) -> set[nn.Module]:
-    """The layers whose dotted name has a pattern as a run of its parts, or failing that, anywhere."""
+    """Return the layers that own a parameter whose dotted name matches one of the glob `patterns`, ignoring case.
+
+    A pattern is matched against whole components of the names. If that finds nothing, it may match any substring. Raise
+    if a pattern matches no layer.
+    """
     owners = {
         f".{path}.{name}.".lower(): layer
         for path, layer in module.named_modules()

@@ -1,4 +1,4 @@
-"""A Transformers model's files under the names, and in the shapes, that its loaded form has."""
+"""A Transformers model's weight files, presented with the names and shapes of the loaded model."""
 
 from collections import defaultdict
 from copy import deepcopy
@@ -15,9 +15,9 @@ from mastercopy.sources.views import View
 
 
 class AsLoaded(View):
-    """Transformers renames, joins and splits tensors as it loads them. This does the same, one result at a time.
+    """A view of weight files that renames, joins and splits tensors as Transformers does when it loads them.
 
-    The listed shape of a converted tensor is that of the first tensor that it is made from.
+    One conversion is held in memory at a time. The listed shape of a converted tensor is that of its first input.
     """
 
     def __init__(self, files: Source, model: Any) -> None:
@@ -35,7 +35,7 @@ class AsLoaded(View):
         own_names = {plain_name(name): True for name, _ in (*model.named_parameters(), *model.named_buffers())}
         for stored in sorted(files.tensors, key=dot_natural_key):
             name, pattern = rename_source_key(stored, renamings, converters, model.base_model_prefix, own_names)
-            if name not in own_names and stored in own_names:  # as Transformers does, where a rule misfires
+            if name not in own_names and stored in own_names:  # as Transformers does, where a rule matches by mistake
                 name, pattern = stored, None
             self._inputs[name].append((stored, pattern))
             targets = self._converters[pattern].target_patterns if pattern else [name]

@@ -1,4 +1,4 @@
-"""What `mastercopy.load` leaves to the program: the optimizer's settings that it has changed, and its schedule."""
+"""The optimizer settings that `mastercopy.load` does not overwrite: those the program changed, and scheduled ones."""
 
 import gc
 from typing import Any
@@ -19,24 +19,23 @@ _Group = dict[str, Any]
 
 
 def left_to_the_program(state: LiveState, source: Source) -> set[str]:
-    """The keys of the groups that a load must not set. Says which settings differ from the saved ones."""
-    live, saved = state.optimizer, source.optimizer
-    pairs = [
-        (ours, saved.groups[index])
-        for ours, indices in zip(live.groups, param_groups.origins(live, saved), strict=True)
-        for index in indices
-    ]
+    """Return the `param_groups` keys that a load must not set, and warn of settings that differ from the saved ones."""
+    live = state.optimizer
+    saved = source.optimizer
+    pairs = []
+    for ours, indices in zip(live.groups, param_groups.origins(live, saved), strict=True):
+        pairs += [(ours, saved.groups[index]) for index in indices]
     scheduled = {key for _, theirs in pairs for key in _scheduled_keys(theirs)}
-    # PyTorch's optimizers keep no state in their groups. Of another's keys, only the usual ones are known not to be.
-    keeps_no_state = any(
-        optimizers.expected_keys(state.store.optimizer, each) is not None for each in state.store.groups
-    )
+    # Known optimizers keep only settings in their groups. In any other, a key may be state, unless it is a usual one.
+    optimizer = state.store.optimizer
+    keeps_no_state = any(optimizers.expected_keys(optimizer, group) is not None for group in state.store.groups)
     kept = {key for key, value in saved.defaults.items() if live.defaults.get(key, value) != value}
     replaced: set[str] = set()
     for ours, theirs in pairs:
         for key in ours.keys() & theirs.keys() - {"params", *scheduled, *_SCHEDULERS_BOUNDS}:
             if ours[key] != theirs[key] and (keeps_no_state or key in _USUAL_SETTINGS):
-                (kept if _is_set_by_the_program(key, ours, live, saved) else replaced).add(key)
+                target = kept if _is_set_by_the_program(key, ours, live, saved) else replaced
+                target.add(key)
     if named := sorted(kept - scheduled):
         ranks.warn(f"the optimizer was made with another {some_of(named)} than in {source.location}, and keeps it.")
     if named := sorted(replaced - kept):
@@ -45,39 +44,39 @@ def left_to_the_program(state: LiveState, source: Source) -> set[str]:
 
 
 def _scheduled_keys(group: _Group) -> list[str]:
-    """The values that a scheduler of PyTorch's sets at each step."""
+    """Return the keys of a group that a PyTorch scheduler sets at each step."""
     cycled = [key for key in ("betas", "momentum") if key in group and "max_momentum" in group]
     return ["lr", *cycled] if "initial_lr" in group else []
 
 
 def _is_set_by_the_program(key: str, ours: _Group, live: OptimizerInfo, saved: OptimizerInfo) -> bool:
-    """Rather than changed by the saved run. No file tells what each group began with, and others' lack `defaults`."""
+    """Return whether a setting differs because this program chose it, rather than because the saved run changed it.
+
+    This is a guess: no file records what each group began with, and other programs' files lack `defaults`.
+    """
     if key not in live.defaults:
         return False
     return not saved.defaults or (key != "lr" and ours[key] != live.defaults[key])
 
 
 def follow_the_scheduler(state: LiveState, saved: OptimizerInfo, optimizer: Any) -> None:
-    """At the next step, give the groups their saved rates if the program has loaded its scheduler's state.
+    """Restore the saved learning rates just before the next step, if by then the program has loaded its scheduler.
 
-    That alone sets no rate. Nor can the load: a program may replay its scheduler, or start a new one, from the rate
-    that the group has now.
+    Loading a scheduler's state does not set the groups' rates. The load cannot set them either: the program may replay
+    its scheduler, or start a new one, from the rate that the group has now.
     """
-    origins = param_groups.origins(state.optimizer, saved)
-    waiting = [
-        (group, float(group["lr"]), param_groups.decode(saved.groups[indices[0]], torch.device("cpu")))
-        for group, indices in zip(state.store.groups, origins, strict=True)
-        if len(indices) == 1 and _scheduled_keys(saved.groups[indices[0]])
-    ]
+    waiting = []  # (live group, its rate now, saved group)
+    for group, indices in zip(state.store.groups, param_groups.origins(state.optimizer, saved), strict=True):
+        if len(indices) == 1 and _scheduled_keys(saved.groups[indices[0]]):
+            theirs = param_groups.decode(saved.groups[indices[0]], torch.device("cpu"))
+            waiting.append((group, float(group["lr"]), theirs))
     layers = [*optimizer_layers(optimizer), state.store.optimizer]
     hooks = vars(state.store.optimizer).get("_optimizer_step_pre_hooks", {})
     for number in [number for number, hook in hooks.items() if getattr(hook, "__module__", "") == __name__]:
-        del hooks[number]  # of an earlier load
+        del hooks[number]  # left by an earlier load
 
     def before_step(*_: Any) -> None:
-        if not waiting:
-            return
-        if _a_scheduler_has([float(theirs["lr"]) for _, _, theirs in waiting], layers):
+        if waiting and _a_scheduler_has([float(theirs["lr"]) for _, _, theirs in waiting], layers):
             for group, rate_at_load, theirs in waiting:
                 if float(group["lr"]) == rate_at_load and group.get("initial_lr") == theirs["initial_lr"]:
                     for key in _scheduled_keys(theirs):
@@ -92,7 +91,10 @@ def follow_the_scheduler(state: LiveState, saved: OptimizerInfo, optimizer: Any)
 
 
 def _a_scheduler_has(rates: list[float], layers: list[Any]) -> bool:
-    """An optimizer does not know its schedulers, so the garbage collector is asked for them."""
+    """Return whether a scheduler of one of the optimizer's `layers` last computed all of these rates.
+
+    An optimizer has no reference to its schedulers, so they are found through the garbage collector.
+    """
     schedulers = (each for each in gc.get_objects() if issubclass(type(each), LRScheduler))
     ours = (each for each in schedulers if any(getattr(each, "optimizer", None) is layer for layer in layers))
     return any(set(rates) <= set(map(float, getattr(each, "_last_lr", ()))) for each in ours)

@@ -1,4 +1,4 @@
-"""Giving a model back the fp32 values that an engine, or `from_pretrained` under ZeRO-3, rounded."""
+"""Restoring a model's fp32 values after an engine, or `from_pretrained` under ZeRO-3, rounded them."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -19,7 +19,7 @@ from mastercopy.sources.originals import Originals, rounds_to
 
 
 def _source_files(model: nn.Module) -> list[Source]:
-    """The files that the Transformers models inside `model` were loaded from, where they are still on this machine."""
+    """Return the files that the Transformers models inside `model` were loaded from, if still on this machine."""
     outermost: dict[tuple[str, str | None], Any] = {}
     for module in model.modules():
         if is_a(module, "transformers", "PreTrainedModel") and module.name_or_path:
@@ -36,40 +36,44 @@ def _source_files(model: nn.Module) -> list[Source]:
 
 
 class _Search:
-    """The places where this rank may find a tensor's fp32 values: its note, and the model's files."""
+    """This rank's search for a tensor's original fp32 values, in its fp32 backup and in the model's files."""
 
     def __init__(self, state: LiveState) -> None:
         self._state = state
         sources = _source_files(state.module)
         self._files = Originals(sources)
         self.has_files = bool(sources)
-        self._aliases: dict[str, list[str]] = {}
-        for alias, name in state.ties.items():
-            self._aliases.setdefault(name, []).append(alias)
 
-    def note(self, name: str) -> Tensor | None:
-        note = master_of(self._state.tensor(name))
-        is_whole = note is not None and not note.requires_grad and note.shape == self._state.tensors[name].shape
-        return note if is_whole else None
+    def backup(self, name: str) -> Tensor | None:
+        """Return the tensor's fp32 backup, if it has one that covers the whole tensor."""
+        backup = master_of(self._state.tensor(name))
+        is_whole = backup is not None and not backup.requires_grad and backup.shape == self._state.tensors[name].shape
+        return backup if is_whole else None
 
     def _stored(self, name: str) -> list[tuple[Source, str]]:
-        return [found for each in (name, *self._aliases.get(name, ())) for found in self._files.candidates(each)]
+        """Return the tensors in the model's files that match `name` or a name tied to it."""
+        aliases = [alias for alias, target in self._state.ties.items() if target == name]
+        return [found for each in (name, *aliases) for found in self._files.candidates(each)]
 
-    def is_as_stored(self, name: str) -> bool:
-        """Whether the files have it in no more precision than the model does."""
+    def is_stored_as_half(self, name: str) -> bool:
+        """Return whether the files hold the tensor only in the same half-precision dtype as the model does."""
         dtypes = {source.stored_as[stored] for source, stored in self._stored(name)}
         return dtypes <= set(HALF_DTYPES) and dtypes == {self._state.store.dtype(self._state.tensor(name))}
 
-    def is_hopeful(self, name: str) -> bool:
+    def may_be_recoverable(self, name: str) -> bool:
+        """Return whether a backup or a file may hold more precise values than the model does."""
         if not self._state.tensors[name].dtype.is_floating_point:
             return False
-        return self.note(name) is not None or (bool(self._stored(name)) and not self.is_as_stored(name))
+        return self.backup(name) is not None or (bool(self._stored(name)) and not self.is_stored_as_half(name))
 
     def original(self, name: str, weight: Tensor) -> Tensor | None:
-        """Values that are `weight` or round to it. Rows that were added after loading stay as they are."""
-        note = self.note(name)
-        if note is not None and (torch.equal(note, weight) or rounds_to(note, weight)):
-            return note
+        """Return original values that equal `weight` or round to it, or None.
+
+        Rows that were added after loading are taken from `weight`.
+        """
+        backup = self.backup(name)
+        if backup is not None and (torch.equal(backup, weight) or rounds_to(backup, weight)):
+            return backup
         for source, stored in self._stored(name):
             try:
                 value = source.read(stored).to(weight.dtype)
@@ -83,26 +87,29 @@ class _Search:
 
 
 def recover(state: LiveState, names: Iterable[str]) -> None:
-    """Set each of `names` to its noted value, or else to the one in the source files, if that rounds to it."""
+    """Restore each of `names` from its fp32 backup, or else from the model's files, if those values round to it."""
     names = list(names)
     search = _Search(state)
     # Reading is a collective, so a rank that cannot see the files must still read what the others do.
-    hopeful = ranks.union(name for name in names if search.is_hopeful(name))
-    accounted_for = set(ranks.union(name for name in names if search.is_as_stored(name)))
-    if hopeful:
+    recoverable = ranks.union(name for name in names if search.may_be_recoverable(name))
+    accounted_for = set(ranks.union(name for name in names if search.is_stored_as_half(name)))
+    if recoverable:
         with state.writing():
-            accounted_for.update(name for name in hopeful if _recover_one(state, search, name))
+            accounted_for.update(name for name in recoverable if _recover_one(state, search, name))
     for name in names:
-        state.store.drop_needless_note(state.tensor(name))
+        state.store.drop_unused_backup(state.tensor(name))
     _mark_lost(state, [name for name in names if name not in accounted_for], search.has_files)
     state.widened.clear()
 
 
 def _recover_one(state: LiveState, search: _Search, name: str) -> bool:
-    """Whether the tensor's original is known. Every rank takes the same one, or replicas would part."""
+    """Restore one tensor, and return whether any rank found its original.
+
+    If only some ranks find it, all take the first one's copy, so that the replicas stay equal.
+    """
     weight = state.read_weight(name).cpu()
     original = search.original(name, weight)
-    if search.note(name) is not None:
+    if search.backup(name) is not None:
         set_master(state.tensor(name), None)
     found = ranks.gather(original is not None)
     if not any(found):
@@ -115,7 +122,7 @@ def _recover_one(state: LiveState, search: _Search, name: str) -> bool:
 
 
 def _mark_lost(state: LiveState, names: list[str], has_files: bool) -> None:
-    """Mark those that Transformers read from a file straight into ZeRO-3's half-precision partitions."""
+    """Mark and report the tensors that Transformers loaded straight into ZeRO-3's half-precision partitions."""
 
     def is_rounded(name: str) -> bool:
         values = state.store.weight_piece(state.tensor(name)).values
@@ -123,7 +130,7 @@ def _mark_lost(state: LiveState, names: list[str], has_files: bool) -> None:
 
     partitioned = [name for name in names if is_partitioned(state.tensor(name))]
     loaded = [name for name in partitioned if getattr(state.tensor(name), "_is_hf_initialized", False)]
-    # A copy or a resized tensor lacks that flag. Only the files could tell it from a new one.
+    # A copy or a resized tensor lacks that flag. Without the files it looks like a newly made one.
     suspects = partitioned if loaded and not has_files else loaded
     everyone = ranks.distinct([name for name in suspects if is_rounded(name)])
     lost = set.intersection(*map(set, everyone))
@@ -131,27 +138,29 @@ def _mark_lost(state: LiveState, names: list[str], has_files: bool) -> None:
         state.mark_rounded_at_start(name)
     if lost:
         ranks.warn(
-            f"only half precision was to be had for {some_of(sorted(lost))}: ZeRO-3 rounded the weights as they were "
+            f"only half-precision values exist for {some_of(sorted(lost))}: ZeRO-3 rounded the weights as they were "
             "loaded, and their originals are not in the model's files. Checkpoints mark them as widened. "
             "Load the model from a folder that stays in place."
         )
 
 
 def recover_frozen(state: LiveState, names: Iterable[str]) -> None:
-    """Once for each of `names` that has neither a master nor a note."""
-    unsought = ranks.union(
-        name for name in names if state.is_only_half(name) and not hasattr(state.tensor(name), "fp32_sought")
-    )
-    for name in unsought:
-        state.tensor(name).fp32_sought = True  # type: ignore[attr-defined]
-    if unsought:
-        recover(state, [name for name in unsought if name not in state.rounded_at_start])
+    """Try to restore those of `names` that exist only in half precision. Each tensor is tried only once."""
+    only_half = filter(state.is_only_half, names)
+    untried = ranks.union(name for name in only_half if not hasattr(state.tensor(name), "fp32_recovery_tried"))
+    for name in untried:
+        state.tensor(name).fp32_recovery_tried = True  # type: ignore[attr-defined]
+    if untried:
+        recover(state, [name for name in untried if name not in state.rounded_at_start])
 
 
 def warn_of_widened(state: LiveState) -> None:
-    """Say which of the tensors that were read are not exact. Those that ZeRO-3 rounded were reported at the start."""
+    """Warn about the tensors that were read from half precision and so are not exact.
+
+    Those that ZeRO-3 rounded are left out, because they were reported at the start.
+    """
     if widened := ranks.union(sorted(state.widened - state.rounded_at_start)):
         ranks.warn(
-            f"only half precision was to be had for {some_of(widened)}. "
+            f"only half-precision values exist for {some_of(widened)}. "
             "Call mastercopy.remember_fp32(model) before the model is rounded."
         )

@@ -1,4 +1,4 @@
-"""How a tensor-parallel layer divides a parameter. Layers declare it; nothing else knows about shards."""
+"""How a tensor-parallel layer splits a parameter. Each layer declares it, so no other code has to know."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ from torch import Tensor
 
 
 class Sharding(Protocol):
-    """How tensor parallelism divides one parameter among the ranks of a group."""
+    """A description of how tensor parallelism divides one parameter among the ranks of a group."""
 
     @property
     def group(self) -> Any: ...
@@ -24,7 +24,10 @@ class Sharding(Protocol):
 
 @dataclass(frozen=True)
 class Split:
-    """`size` entries along `dim` form `stride` runs, and each rank takes an equal share of each run."""
+    """An even split of dimension `dim`, whose whole length is `size`, over `ranks` ranks.
+
+    The dimension consists of `stride` blocks, such as query, key and value. Each rank gets an equal share of each.
+    """
 
     dim: int
     size: int
@@ -34,13 +37,14 @@ class Split:
 
     @property
     def local_size(self) -> int:
+        """Return the length of one rank's shard along `dim`, including padding."""
         return -(-self.size // self.ranks)
 
     def whole_shape(self, shard_shape: tuple[int, ...]) -> tuple[int, ...]:
         return tuple(self.size if dim == self.dim else size for dim, size in enumerate(shard_shape))
 
     def shard(self, whole: Tensor, rank: int) -> Tensor:
-        """One rank's part. Zeros make up a size that does not divide."""
+        """Return the shard of `rank`. A size that does not divide evenly is padded with zeros."""
         if self.ranks == 1:
             return whole
         if padding := self.local_size * self.ranks - self.size:
@@ -49,16 +53,17 @@ class Split:
         return torch.cat(whole.chunk(self.ranks * self.stride, self.dim)[rank :: self.ranks], self.dim)
 
     def join(self, shards: Sequence[Tensor]) -> Tensor:
+        """Return the whole tensor, without padding, from the shards of all ranks."""
         if self.ranks == 1:
             return shards[0]
-        runs = zip(*(shard.chunk(self.stride, self.dim) for shard in shards), strict=True)
-        return torch.cat([part for run in runs for part in run], self.dim).narrow(self.dim, 0, self.size)
+        blocks = zip(*(shard.chunk(self.stride, self.dim) for shard in shards), strict=True)
+        return torch.cat([part for block in blocks for part in block], self.dim).narrow(self.dim, 0, self.size)
 
     def own_shard(self, whole: Tensor) -> Tensor:
         return whole if self.ranks == 1 else self.shard(whole, dist.get_rank(self.group))
 
     def gather(self, shard: Tensor) -> Tensor:
-        """The whole tensor, on every rank of the group."""
+        """Return the whole tensor. Every rank of the group must call this."""
         if self.ranks == 1:
             return shard
         shards = [shard.new_empty(shard.shape) for _ in range(self.ranks)]
@@ -67,10 +72,12 @@ class Split:
 
 
 def declare_split(parameter: Any, split: Split) -> None:
+    """Mark a parameter as one rank's shard under `split`."""
     parameter.model_parallel_split = split
     parameter.model_parallel = True  # DeepSpeed's gradient norm reads this name
 
 
 def split_of(parameter: Tensor) -> Split | None:
+    """Return the parameter's declared split, or None if it has none or is on a single rank."""
     split = getattr(parameter, "model_parallel_split", None)
     return split if split is not None and split.ranks > 1 else None

@@ -1,4 +1,4 @@
-"""A live model and optimizer, seen as whole fp32 tensors by name, whatever the layout."""
+"""`LiveState`: a model and its optimizer in memory, presented as whole fp32 tensors by name under any layout."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -11,10 +11,10 @@ from mastercopy import ranks
 from mastercopy.device import synchronize_devices_of
 from mastercopy.errors import Unsupported
 from mastercopy.live import checks, fsdp1
-from mastercopy.live.dtensor import DTensorStore, is_distributed
+from mastercopy.live.dtensor import DTensorStore, is_distributed, is_quantised_subclass
 from mastercopy.live.masters import HALF_DTYPES, fits_in, master_of
 from mastercopy.live.optimizer_state import OptimizerState
-from mastercopy.live.optimizers import state_out_of_reach
+from mastercopy.live.optimizers import unreachable_state
 from mastercopy.live.split import Sharding, split_of
 from mastercopy.live.store import Store
 from mastercopy.live.wrappers import is_a, optimizer_layers, refuse_unknown_wrappers, unwrap
@@ -24,17 +24,19 @@ from mastercopy.sources.base import Run, Source, TensorInfo, stored_dtype
 
 
 class LiveState(Source):
-    """Making one is a collective, and under a sharded layout so is every read: all ranks call, in one order.
+    """A `Source` that reads and writes the masters and moments of a model in memory.
 
-    A layout that we do not understand is refused at once, with `Unsupported`.
+    Constructing one is a collective. Under a sharded layout so is every read: all ranks must call, in the same order.
+    The constructor raises `Unsupported` for a layout that we do not understand.
     """
 
     kind = "live model"
-    weights_may_differ = False  # among the ranks. Rank 0's are then saved.
+    weights_may_differ = False  # if True, ranks may hold different weights, and rank 0's are saved
 
     def __init__(self, model: nn.Module, optimizer: Any = None) -> None:
         super().__init__("the model")
-        self.model, self.module = model, unwrap(model)
+        self.model = model
+        self.module = unwrap(model)
         self._live: dict[str, Tensor] = {}
         self._owners: dict[Tensor, nn.Module] = {}
         self.splits: dict[str, Sharding] = {}
@@ -56,15 +58,17 @@ class LiveState(Source):
 
         self.optimizer_state = OptimizerState(self.store, self._live)
         self.moments = {name: list(keys) for name, keys in self.optimizer_state.moments.items()}
-        self.scalars, self.optimizer = self.optimizer_state.scalars, self.optimizer_state.info
-        self.foreign_state = list(state_out_of_reach(optimizer, self.store.optimizer))
+        self.scalars = self.optimizer_state.scalars
+        self.optimizer = self.optimizer_state.info
+        self.foreign_state = list(unreachable_state(optimizer, self.store.optimizer))
         self.unread_state = self.foreign_state + self.optimizer_state.unreadable
 
     def unwrapped(self) -> AbstractContextManager[None]:
-        """A context in which `module` has no FSDP1 units inside it."""
+        """Return a context in which `module` has no FSDP1 units inside it."""
         return fsdp1.without_units(self.module, self._fsdp_handles)
 
     def _find_tensors(self) -> None:
+        """List the model's tensors by name. Further names of the same tensor become ties."""
         with self.unwrapped():
             entries = self.module.state_dict(keep_vars=True)
             for layer in self.module.modules():
@@ -76,23 +80,25 @@ class LiveState(Source):
             name = key.replace("_orig_mod.", "")  # a part that was compiled on its own
             if not isinstance(tensor, Tensor):
                 raise Unsupported(f"{name} is a {type(tensor).__name__}, and a checkpoint holds only tensors.")
-            first = names.setdefault(tensor, name)
-            if first == name:
+            if names.setdefault(tensor, name) == name:
                 self._live[name] = tensor
             else:
-                self.ties[name] = first
+                self.ties[name] = names[tensor]
         self._find_detached()
         synchronize_devices_of(self._live.values())  # an engine may still be moving weights on streams of its own
 
     def _find_detached(self) -> None:
-        """A custom `state_dict` may ignore `keep_vars`, and give a parameter's memory in another object."""
-        strangers = [name for name, tensor in self._live.items() if tensor not in self._owners]
-        if not strangers:
+        """Replace detached `state_dict` entries by the parameters or buffers whose memory they share.
+
+        A custom `state_dict` returns such entries if it ignores `keep_vars`.
+        """
+        detached = [name for name, tensor in self._live.items() if tensor not in self._owners]
+        if not detached:
             return
-        known = {_memory(tensor): tensor for tensor in self._owners if type(tensor) in (Tensor, nn.Parameter)}
+        known = {_memory_key(tensor): tensor for tensor in self._owners if type(tensor) in (Tensor, nn.Parameter)}
         names = {tensor: name for name, tensor in self._live.items()}
-        for name in strangers:
-            original = known.get(_memory(self._live[name])) if type(self._live[name]) is Tensor else None
+        for name in detached:
+            original = known.get(_memory_key(self._live[name])) if type(self._live[name]) is Tensor else None
             if original is None or not original.numel():
                 continue
             if names.setdefault(original, name) == name:
@@ -103,17 +109,18 @@ class LiveState(Source):
 
     def _choose_store(self, optimizer: Any) -> Store:
         tensors = list(self._live.values())
-        innermost = [None, *optimizer_layers(optimizer)][-1]
+        innermost = None if optimizer is None else list(optimizer_layers(optimizer))[-1]
         if self._fsdp_handles:
             return fsdp1.Fsdp1Store(innermost, self._fsdp_handles)
         plain = DTensorStore if any(map(is_distributed, tensors)) else Store
         return deepspeed_store(self.model, optimizer, tensors) or plain(innermost)
 
     def _list_tensor(self, name: str) -> None:
+        """Record a tensor's whole shape, dtype and role. Raise `Unsupported` if it cannot be saved."""
         tensor = self._live[name]
         if tensor.is_meta:
             raise Unsupported(f"{name} is a placeholder on the meta device. Give it values first.")
-        if tensor.is_quantized or (hasattr(tensor, "__tensor_flatten__") and not is_distributed(tensor)):
+        if tensor.is_quantized or is_quantised_subclass(tensor):
             raise Unsupported(f"{name} is quantised in a form that safetensors cannot hold. Dequantise it first.")
         if tensor.layout != torch.strided or is_a(tensor, "torch", "ShardedTensor"):
             raise Unsupported(f"{name} is a sparse or sharded tensor of a kind that is not supported. Make it dense.")
@@ -136,22 +143,25 @@ class LiveState(Source):
             self.rounded_at_start.add(name)
 
     def tensor(self, name: str) -> Tensor:
+        """Return the model's own parameter or buffer, which may be a shard or a placeholder."""
         return self._live[name]
 
     def owner(self, name: str) -> nn.Module | None:
-        """The layer that holds a tensor. None for one that `state_dict` computes, which cannot be written."""
+        """Return the layer that holds a tensor, or None if `state_dict` computes it, so that it cannot be written."""
         return self._owners.get(self._live[name])
 
     def is_trained(self, name: str) -> bool:
         return name in self.optimizer_state.holders
 
     def is_only_half(self, name: str) -> bool:
+        """Return whether a tensor is in half precision, is not trained, and has no master or fp32 backup."""
         tensor = self._live[name]
         return self.store.dtype(tensor) in HALF_DTYPES and master_of(tensor) is None and not self.is_trained(name)
 
     def drop_needless_notes(self) -> None:
+        """Free the fp32 backups of tensors whose fp32 values are now held elsewhere."""
         for tensor in self._live.values():
-            self.store.drop_needless_note(tensor)
+            self.store.drop_unused_backup(tensor)
 
     # Reading
 
@@ -174,14 +184,14 @@ class LiveState(Source):
         came_widened = getattr(tensor, "loaded_from_half", False) and any(fits_in(value, each) for each in HALF_DTYPES)
         if not exact or came_widened or name in self.rounded_at_start:
             self.widened.add(name)
-        return self._joined(name, value)
+        return self._gather_whole(name, value)
 
     def read_weight(self, name: str) -> Tensor:
-        """The whole weight that the model computes with, widened."""
-        return self._joined(name, self.store.read_weight(self._live[name]))
+        """Return the whole weight that the model computes with. Half precision is widened to fp32."""
+        return self._gather_whole(name, self.store.read_weight(self._live[name]))
 
-    def held_moment(self, name: str, key: str) -> Tensor:
-        """This rank's tensor that contains the moment. It is empty where the rank holds none of it."""
+    def local_moment(self, name: str, key: str) -> Tensor:
+        """Return this rank's tensor that contains the moment, or an empty tensor if the rank holds none of it."""
         if self.store.has_state_here(self._live[name]):
             return self.store.optimizer.state[self.optimizer_state.holders[name]][key]
         return torch.empty(0, dtype=self.optimizer_state.moments[name][key])
@@ -190,19 +200,20 @@ class LiveState(Source):
         return TensorInfo(self.tensors[name].shape, stored_dtype(self.optimizer_state.moments[name][key]))
 
     def read_moment(self, name: str, key: str) -> Tensor:
-        return self._joined(name, self.store.extract(self._live[name], self.held_moment(name, key), key))
+        return self._gather_whole(name, self.store.extract(self._live[name], self.local_moment(name, key), key))
 
     def runs(self, name: str, key: str | None = None) -> list[Run]:
         if not self.store.is_collective:
             return []
         tensor = self._live[name]
-        held = self.held_moment(name, key) if key else self.store.live_master(tensor)
+        local = self.local_moment(name, key) if key else self.store.live_master(tensor)
         may_be_widened = not key and (getattr(tensor, "loaded_from_half", False) or name in self.rounded_at_start)
-        if held is None or held.dtype != torch.float32 or name in self.splits or may_be_widened:
+        if local is None or local.dtype != torch.float32 or name in self.splits or may_be_widened:
             return []
-        return self.store.runs(tensor, held, key)
+        return self.store.runs(tensor, local, key)
 
-    def _joined(self, name: str, value: Tensor) -> Tensor:
+    def _gather_whole(self, name: str, value: Tensor) -> Tensor:
+        """Gather the tensor-parallel shards of `value`, and widen half precision to fp32."""
         if name in self.splits:
             value = self.splits[name].gather(value.to(self._live[name].device))
         return value.to(stored_dtype(value.dtype))
@@ -211,7 +222,10 @@ class LiveState(Source):
 
     @contextmanager
     def writing(self) -> Iterator[None]:
-        """The context of `write`. It checks the layout before and the weights after. All ranks write alike."""
+        """Enter the context that `write` needs: it checks the layout on entry and the new weights on exit.
+
+        All ranks must make the same writes.
+        """
         checks.check_masters(self, self._live, overwriting=True)
         self.store.begin_writing()
         self._written.clear()
@@ -221,7 +235,10 @@ class LiveState(Source):
         self.store.end_writing()
 
     def write(self, name: str, value: Tensor, widened: bool = False) -> None:
-        """Set a master, and the working weight from it. No collective."""
+        """Set a tensor's master and working weight from the whole `value`. This is not a collective.
+
+        `widened` says that `value` was widened from half precision.
+        """
         tensor = self._live[name]
         shard = self._own_shard(name, value)
         self.store.write_master(tensor, shard)
@@ -229,16 +246,20 @@ class LiveState(Source):
         tensor.loaded_from_half = widened  # type: ignore[attr-defined]
 
     def mark_rounded_at_start(self, name: str, rounded: bool = True) -> None:
+        """Record whether a tensor's fp32 values were lost before training began."""
         self._live[name].rounded_at_start = rounded  # type: ignore[attr-defined]
-        (self.rounded_at_start.add if rounded else self.rounded_at_start.discard)(name)
+        if rounded:
+            self.rounded_at_start.add(name)
+        else:
+            self.rounded_at_start.discard(name)
 
     def write_optimizer(self, source: Source) -> None:
-        """Replace the state of the optimizer's parameters by the source's. No collective."""
+        """Replace the state of the optimizer's parameters by the source's. This is not a collective."""
         self.optimizer_state.write(source, self._own_shard)
 
     def _own_shard(self, name: str, value: Tensor) -> Tensor:
         return self.splits[name].own_shard(value) if name in self.splits else value
 
 
-def _memory(tensor: Tensor) -> tuple[Any, ...]:
+def _memory_key(tensor: Tensor) -> tuple[Any, ...]:
     return tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype

@@ -1,4 +1,4 @@
-"""The few operations that every engine offers on a parameter, and their plain PyTorch form."""
+"""`Store`: the operations on a parameter that every engine must support, implemented for plain PyTorch."""
 
 from collections.abc import Iterable
 from typing import Any, NamedTuple
@@ -11,23 +11,26 @@ from mastercopy.sources.base import Run
 
 
 class Piece(NamedTuple):
-    """The values of a tensor that one rank holds. Ranks that name the same `place` must hold the same values."""
+    """The part of a tensor that one rank holds. Ranks that report the same `place` must hold the same values."""
 
     place: str | None  # None if no other rank can hold them
     values: Tensor
 
 
-def best_of(weight: Tensor, tensor: Tensor) -> tuple[Tensor, bool]:
-    """The whole weight of `tensor`, or its note where that is more precise, and whether the result is exact."""
+def best_fp32_weight(weight: Tensor, tensor: Tensor) -> tuple[Tensor, bool]:
+    """Return `weight`, refined by the fp32 backup of `tensor` if it is in half precision, and whether it is exact."""
     return best_fp32_value(weight, master_of(tensor)) if weight.dtype in HALF_DTYPES else (weight, True)
 
 
 class Store:
-    """Masters and moments that each rank holds whole. Engines that partition them override this.
+    """Access to the fp32 masters and optimizer moments of a model, where each rank holds them whole.
 
-    Values are whole as far as data parallelism goes, but still tensor-parallel shards.
-    A parameter's `holder` is the tensor under which the optimizer files its state.
-    `held` is the tensor that contains its master, or with a `key`, that moment.
+    Engines that partition them subclass this. Values that are read or written are whole with respect to data
+    parallelism, but are still tensor-parallel shards. The methods share these arguments:
+
+    `tensor` is a parameter or buffer of the model.
+    `key` names a moment, such as "exp_avg". None means the master.
+    `local` is this rank's tensor that contains the master or the moment. It may be a flat vector of many parameters.
     """
 
     is_collective = False
@@ -37,153 +40,167 @@ class Store:
         self.optimizer = optimizer
         self._masters = masters or {}
         self.groups: list[dict[str, Any]] = getattr(optimizer, "param_groups", [])
-        self._group_of = {holder: group for group in self.groups for holder in group["params"]}
+        self._group_of = {param: group for group in self.groups for param in group["params"]}
 
-    # Where things are
+    # Locating a parameter's state
 
     def shape(self, tensor: Tensor) -> tuple[int, ...]:
+        """Return the shape that the tensor has when it is not partitioned."""
         return tuple(tensor.shape)
 
     def dtype(self, tensor: Tensor) -> torch.dtype:
         return tensor.dtype
 
-    def holder(self, tensor: Tensor) -> Tensor | None:
-        """None if the optimizer does not train the parameter."""
+    def optimizer_param(self, tensor: Tensor) -> Tensor | None:
+        """Return the tensor that keys this parameter's optimizer state, or None if the optimizer does not train it.
+
+        This is the parameter itself, its fp32 master, or a flat vector that contains either.
+        """
         if tensor in self._group_of:
             return tensor
         master = self._masters.get(tensor, master_of(tensor))
         return master if master in self._group_of else None
 
-    def group(self, holder: Tensor) -> dict[str, Any]:
-        return self._group_of[holder]
+    def group(self, param: Tensor) -> dict[str, Any]:
+        """Return the entry of `param_groups` that an optimizer parameter belongs to."""
+        return self._group_of[param]
 
     def live_master(self, tensor: Tensor) -> Tensor | None:
-        holder, master = self.holder(tensor), master_of(tensor)
-        if holder is not None and holder is not tensor:
-            return holder
+        """Return the separate tensor in which the optimizer updates this parameter's master, or None."""
+        param = self.optimizer_param(tensor)
+        if param is not None and param is not tensor:
+            return param
+        master = master_of(tensor)
         return master if master is not None and master.requires_grad else None
 
-    def trained_besides(self, tensors: Iterable[Tensor]) -> list[Tensor]:
-        """The parameters that the optimizer trains, and that are none of `tensors`."""
-        found = {self.holder(tensor) for tensor in tensors}
-        return [holder for holder in self._group_of if holder not in found and holder.requires_grad]
+    def other_trained_params(self, tensors: Iterable[Tensor]) -> list[Tensor]:
+        """Return the parameters that the optimizer trains and that are not among `tensors`."""
+        found = {self.optimizer_param(tensor) for tensor in tensors}
+        return [param for param in self._group_of if param not in found and param.requires_grad]
 
     # Reading and writing values
 
-    def extract(self, tensor: Tensor, held: Tensor, key: str | None = None) -> Tensor:
-        return held.detach()
+    def extract(self, tensor: Tensor, local: Tensor, key: str | None = None) -> Tensor:
+        """Return the parameter's whole master or moment from `local`, gathering it if it is partitioned."""
+        return local.detach()
 
-    def runs(self, tensor: Tensor, held: Tensor, key: str | None = None) -> list[Run]:
-        """The same values where they lie, if they are partitioned over all ranks."""
+    def runs(self, tensor: Tensor, local: Tensor, key: str | None = None) -> list[Run]:
+        """Return each rank's slice of the master or moment, or [] unless it is partitioned over all ranks."""
         return []
 
-    def insert(self, tensor: Tensor, held: Tensor, value: Tensor, key: str | None = None) -> None:
-        held.detach().copy_(value)
+    def insert(self, tensor: Tensor, local: Tensor, value: Tensor, key: str | None = None) -> None:
+        """Copy this rank's part of the whole `value` into `local`."""
+        local.detach().copy_(value)
 
     def read_weight(self, tensor: Tensor) -> Tensor:
-        """The values that the next forward pass will use."""
+        """Return the values that the next forward pass will use."""
         return tensor.detach()
 
     def read_master(self, tensor: Tensor) -> tuple[Tensor, bool]:
-        """The value, and whether it is exact rather than a widened half."""
+        """Return the whole master, and whether it is exact rather than widened from half precision."""
         master = self.live_master(tensor)
         if master is not None:
             return self.extract(tensor, master), master.dtype not in HALF_DTYPES
         return self._read_without_master(tensor)
 
     def _read_without_master(self, tensor: Tensor) -> tuple[Tensor, bool]:
-        return best_of(self.read_weight(tensor), tensor)
+        return best_fp32_weight(self.read_weight(tensor), tensor)
 
     def begin_writing(self) -> None:
         """Drop whatever the engine has cached from the present weights."""
 
     def end_writing(self) -> None:
-        """Give the engine back what it expects to have cached."""
+        """Rebuild the caches that the engine expects to find."""
 
     def write_master(self, tensor: Tensor, value: Tensor) -> None:
+        """Set the master, or the fp32 backup if there is no master, and the working weight to `value`."""
         master = self.live_master(tensor)
         if master is not None:
             self.insert(tensor, master, value)
         self._write_weight(tensor, value)
         if master is None:
-            self._note(tensor, value)
+            self._back_up(tensor, value)
         elif master is not master_of(tensor):
             set_master(tensor, None)
 
     def _write_weight(self, tensor: Tensor, value: Tensor) -> None:
         tensor.detach().copy_(value)
 
-    def _note(self, tensor: Tensor, value: Tensor) -> None:
+    def _back_up(self, tensor: Tensor, value: Tensor) -> None:
         back_up_written(tensor, value)
 
-    def drop_needless_note(self, tensor: Tensor) -> None:
-        """Free a note that nothing reads any more, because an engine or the tensor itself holds the fp32 values."""
+    def drop_unused_backup(self, tensor: Tensor) -> None:
+        """Free the tensor's fp32 backup if the engine or the tensor itself now holds the fp32 values."""
         master = self.live_master(tensor)
         if master is not master_of(tensor) and (master is not None or self.dtype(tensor) not in HALF_DTYPES):
             set_master(tensor, None)
 
-    # What the checks compare. None of these is a collective.
+    # Local values for the checks to compare. None of these is a collective.
 
     def weight_piece(self, tensor: Tensor) -> Piece:
+        """Return this rank's part of the working weight."""
         return Piece("whole", tensor.detach())
 
-    def piece(self, tensor: Tensor, held: Tensor, key: str | None = None) -> Piece:
-        return Piece("whole", held.detach())
+    def piece(self, tensor: Tensor, local: Tensor, key: str | None = None) -> Piece:
+        """Return this rank's part of the master or moment."""
+        return Piece("whole", local.detach())
 
-    def weights_beside(self, tensor: Tensor) -> list[tuple[Tensor, Tensor]]:
-        """This rank's values of the master, paired with each copy of the weight that must be their rounding."""
+    def master_weight_pairs(self, tensor: Tensor) -> list[tuple[Tensor, Tensor]]:
+        """Return a (master, weight) pair for each local copy of the weight. The master must round to the weight."""
         master = self.live_master(tensor)
-        return [] if master is None else [(master.detach(), tensor.detach())]
+        return [] if master is None else [(self.piece(tensor, master).values, self.weight_piece(tensor).values)]
 
     def is_linked(self, tensor: Tensor) -> bool:
-        """Whether the weight lies in the very memory that the engine fills from what we take for its master."""
+        """Return whether the weight's address shows that the engine updates it from the master that we found."""
         return True
 
     # The optimizer's state
 
     def has_state_here(self, tensor: Tensor) -> bool:
-        """Whether this rank holds some of the parameter's optimizer state, once there is any."""
-        return self.holder(tensor) is not None
+        """Return whether this rank holds some of the parameter's optimizer state, or will after a step."""
+        return self.optimizer_param(tensor) is not None
 
     def optimizer_state(self, tensor: Tensor) -> dict[str, Any]:
-        holder = self.holder(tensor)
-        state = dict(self.optimizer.state.get(holder, {})) if holder is not None else {}
-        if holder is not None and state and self.counts_steps_by_group():
-            state["step"] = self._group_of[holder].get("step", 0)
+        """Return this rank's optimizer state for the parameter, including a step count kept in its group."""
+        param = self.optimizer_param(tensor)
+        state = dict(self.optimizer.state.get(param, {})) if param is not None else {}
+        if param is not None and state and self.counts_steps_by_group():
+            state["step"] = self._group_of[param].get("step", 0)
         return state
 
     def moment_shape(self, tensor: Tensor, key: str) -> tuple[int, ...]:
-        """The shape of `held` for state that has a value for each of the parameter's."""
-        holder = self.holder(tensor)
-        assert holder is not None
-        return tuple(holder.shape)
+        """Return the shape of `local` for state that has one value per element of the parameter."""
+        param = self.optimizer_param(tensor)
+        assert param is not None
+        return tuple(param.shape)
 
     def chooses_dtype(self, tensor: Tensor, key: str) -> bool:
-        """Whether the engine, and not the optimizer, decides on this moment's dtype."""
+        """Return whether the engine, rather than the optimizer, decides this moment's dtype."""
         return False
 
     def clear_state(self) -> None:
         self.optimizer.state.clear()
 
     def write_moment(self, tensor: Tensor, key: str, value: Tensor, dtype: torch.dtype | None) -> None:
-        """`dtype` is the holder's unless it is given."""
-        holder = self.holder(tensor)
-        assert holder is not None
-        state = self.optimizer.state[holder]
+        """Set a moment from its whole `value`. A new moment gets `dtype`, or else the optimizer parameter's dtype."""
+        param = self.optimizer_param(tensor)
+        assert param is not None
+        state = self.optimizer.state[param]
         if state.get(key) is None:
             shape = self.moment_shape(tensor, key)
             # Only `zeros_like` keeps a DTensor's placements and a convolution's memory format.
-            template = holder if shape == holder.shape else holder.new_empty(shape)
+            template = param if shape == param.shape else param.new_empty(shape)
             state[key] = torch.zeros_like(template, dtype=dtype, requires_grad=False)
         self.insert(tensor, state[key], value, key)
 
     def write_scalar(self, tensor: Tensor, key: str, value: Any) -> None:
-        holder = self.holder(tensor)
-        assert holder is not None
+        param = self.optimizer_param(tensor)
+        assert param is not None
         if key == "step" and self.counts_steps_by_group():
-            self._group_of[holder]["step"] = int(value)
+            self._group_of[param]["step"] = int(value)
         else:
-            self.optimizer.state[holder][key] = value
+            self.optimizer.state[param][key] = value
 
     def counts_steps_by_group(self) -> bool:
+        """Return whether the optimizer keeps its step count in `param_groups`, as Apex's do."""
         return type(self.optimizer).__module__.startswith("apex.")

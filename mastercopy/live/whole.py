@@ -1,4 +1,4 @@
-"""Letting code that knows nothing of sharding see a module with whole tensors."""
+"""Contexts in which a sharded module temporarily holds whole tensors, for code that knows nothing of sharding."""
 
 from collections import OrderedDict
 from collections.abc import Callable, Container, Iterator
@@ -17,10 +17,14 @@ _ENGINES = ("deepspeed.", "torch.distributed.fsdp.")
 
 @contextmanager
 def holding(state: LiveState, value_of: Callable[[str], Tensor]) -> Iterator[Any]:
-    """Gives the bare module, which inside the block holds other tensors and starts no engine's collective."""
+    """Yield the bare module with each tensor replaced by `value_of(name)`.
+
+    DeepSpeed's and FSDP's hooks are removed inside the block, so using the module starts no collective.
+    """
     values: dict[Tensor, Tensor] = {}
     for name in state.tensors:
-        live, value = state.tensor(name), value_of(name)
+        live = state.tensor(name)
+        value = value_of(name)
         values[live] = nn.Parameter(value, live.requires_grad) if isinstance(live, nn.Parameter) else value
     with state.unwrapped(), ExitStack() as stack:
         for layer in state.module.modules():
@@ -34,17 +38,16 @@ def holding(state: LiveState, value_of: Callable[[str], Tensor]) -> Iterator[Any
 
 
 def _without_engines(hooks: dict[int, Any]) -> dict[int, Any]:
-    kept = {
-        key: hook for key, hook in hooks.items() if not (getattr(hook, "__module__", "") or "").startswith(_ENGINES)
-    }
+    """Return `hooks` without those that DeepSpeed or FSDP registered."""
+    kept = {key: hook for key, hook in hooks.items() if not str(getattr(hook, "__module__", "")).startswith(_ENGINES)}
     return OrderedDict(kept) if len(kept) < len(hooks) else hooks
 
 
 @contextmanager
 def whole_module(state: LiveState, names: Container[str], on_this_rank: bool) -> Iterator[Any]:
-    """The bare module with fp32 copies of `names` on the CPU, and its other tensors on the meta device.
+    """Yield the bare module with whole fp32 copies of `names` on the CPU, and its other tensors on the meta device.
 
-    All ranks enter. A rank that is not to have the copies gets the module as it is.
+    Every rank must enter. Unless `on_this_rank`, a rank only takes part in the gathers, and gets the module unchanged.
     """
     if not on_this_rank:
         for name in state.tensors:

@@ -1,4 +1,4 @@
-"""Looking through the wrappers that we understand, by what the objects are, and refusing the others."""
+"""Unwrapping models and optimizers by the types of their wrappers, and refusing unsupported wrappers."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -22,19 +22,19 @@ _REFUSED = {
 
 
 class ModuleWrapper(nn.Module):
-    """Base of wrappers whose `module` is the real model, and which leave no trace in its names."""
+    """Base class of wrappers whose `module` is the real model, and which add no prefix to its tensor names."""
 
     module: nn.Module
 
 
 class OptimizerWrapper:
-    """Base of wrappers whose `optimizer` holds all the moments, and whose masters hang on the weights."""
+    """Base class of wrappers whose `optimizer` holds all moments, and whose masters are attached to the weights."""
 
     optimizer: Any
 
 
 def is_a(value: object, package: str, *class_names: str) -> bool:
-    """`isinstance` for an optional package, without importing it."""
+    """Return whether `value` is an instance of one of the named classes of `package`, without importing it."""
     kind: Any = type(value)
     return _derives(kind, package, class_names)
 
@@ -49,7 +49,7 @@ def is_fsdp1(module: object) -> bool:
 
 
 def layers(model: Any) -> Iterator[nn.Module]:
-    """The model as given, then each thing inside it, down to the bare module."""
+    """Yield `model`, then each module that it wraps in turn, down to the bare module."""
     yield model
     is_simple = isinstance(model, ModuleWrapper | DistributedDataParallel | DataParallel)
     if is_simple or is_fsdp1(model) or is_a(model, "deepspeed", "DeepSpeedEngine"):
@@ -59,20 +59,21 @@ def layers(model: Any) -> Iterator[nn.Module]:
 
 
 def unwrap(model: nn.Module) -> Any:
+    """Return the bare module inside all wrappers."""
     return [*layers(model)][-1]
 
 
 def refuse_unknown_wrappers(model: nn.Module) -> None:
-    for module in {type(module): module for module in model.modules()}.values():
+    """Raise `Unsupported` if the model is or contains a wrapper whose layout we cannot read."""
+    one_of_each_type = {type(module): module for module in model.modules()}
+    for kind, module in one_of_each_type.items():
         for package, class_names in _REFUSED.items():
             if is_a(module, package, *class_names):
-                raise Unsupported(
-                    f"{package}'s {type(module).__name__} is not supported. Use DDP, FSDP or DeepSpeed's ZeRO."
-                )
+                raise Unsupported(f"{package}'s {kind.__name__} is not supported. Use DDP, FSDP or DeepSpeed's ZeRO.")
 
 
 def optimizer_layers(optimizer: Any) -> Iterator[Any]:
-    """The optimizer as given, then each one it wraps, down to the one that holds the moments."""
+    """Yield `optimizer`, then each optimizer that it wraps in turn, down to the one that holds the moments."""
     while optimizer is not None:
         yield optimizer
         optimizer = vars(optimizer).get("optimizer")
@@ -80,7 +81,7 @@ def optimizer_layers(optimizer: Any) -> Iterator[Any]:
 
 @contextmanager
 def replacing(target: object, **attributes: Any) -> Iterator[None]:
-    """Give an object other attributes inside the block, without a module's `__setattr__` seeing it."""
+    """Replace attributes of `target` inside the block, bypassing a module's `__setattr__`."""
     before = {name: vars(target)[name] for name in attributes}
     vars(target).update(attributes)
     try:

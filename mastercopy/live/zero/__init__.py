@@ -1,4 +1,4 @@
-"""DeepSpeed: importing it, and its loss scale. Every use of its private names is in this package."""
+"""DeepSpeed's import, configuration and loss scale. Every use of its private names is in this package."""
 
 import logging
 import os
@@ -15,12 +15,12 @@ from mastercopy.errors import MastercopyError
 from mastercopy.live.masters import HALF_DTYPES
 
 TESTED_VERSION = "0.20.3"
-# Before it, DeepSpeed marks a gradient norm that is not finite as -1, squares that, and takes the step.
+# Older versions mark a gradient norm that is not finite as -1, square that, and take the step.
 _OLDEST_SAFE_VERSION = "0.19.8"
 
 
 def import_deepspeed() -> Any:
-    """DeepSpeed, set up so that on a CPU it accepts fp16 and compiles nothing."""
+    """Import and return DeepSpeed, set up so that on a CPU it accepts fp16 and compiles nothing."""
     on_cpu = not has_gpu()
     if on_cpu:
         os.environ.setdefault("DS_ACCELERATOR", "cpu")
@@ -30,7 +30,7 @@ def import_deepspeed() -> Any:
         raise MastercopyError(f"DeepSpeed does not import ({error}). Install the 'deepspeed' extra.") from error
     _check_version(deepspeed.__version__)
     deepspeed.utils.logger.setLevel(logging.ERROR)
-    # It calls collectives by names that PyTorch deprecates, which no user can mend.
+    # It calls collectives by names that PyTorch deprecates, which no user can fix.
     warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)
     warnings.filterwarnings("ignore", r"barrier\(\): using the device under current context")  # it is the rank's own
     if on_cpu:
@@ -56,48 +56,56 @@ def _check_version(version: str) -> None:
 
 
 def gradient_norm(engine: Any) -> float:
-    """The global norm of the step under way, at ZeRO stages 1 to 3. DeepSpeed publishes it only afterwards."""
+    """Return the global gradient norm of the step in progress, at ZeRO stages 1 to 3.
+
+    DeepSpeed's public API reports it only after the step.
+    """
     return float(engine.optimizer._global_grad_norm)
 
 
 def is_partitioned(tensor: Tensor) -> bool:
+    """Return whether ZeRO-3 partitions this parameter."""
     return hasattr(tensor, "ds_id")
 
 
 def use_autocast(config: dict[str, Any], model: nn.Module) -> None:
-    """Turn a half-precision configuration into one with fp32 weights under autocast, which a layer can leave."""
+    """Change a half-precision `config` and `model` to fp32 weights under autocast, so that a layer can opt out."""
     dtype = next((name for name in ("fp16", "bf16") if config.get(name, {}).get("enabled") is True), None)
     if dtype is None:
         return
     config[dtype] = {"enabled": False}
     config["torch_autocast"] = {"enabled": True, "dtype": dtype, "lower_precision_safe_modules": []}
     for parameter in model.parameters():
-        for held in (parameter, getattr(parameter, "ds_tensor", parameter)):
-            if held.dtype in HALF_DTYPES:
-                held.data = held.data.float()
+        for tensor in (parameter, getattr(parameter, "ds_tensor", parameter)):
+            if tensor.dtype in HALF_DTYPES:
+                tensor.data = tensor.data.float()
 
 
 _SCALER_FIELDS = ("cur_scale", "cur_iter", "last_overflow_iter", "cur_hysteresis")
 
 
 def _scalers(engine: Any) -> tuple[Any, Any]:
-    """DeepSpeed's own dynamic loss scaler, and PyTorch's under autocast. Either may be None."""
+    """Return DeepSpeed's own dynamic loss scaler, and PyTorch's under autocast. Either may be None."""
     zero = engine.optimizer
     own = getattr(zero, "loss_scaler", None) or getattr(zero, "loss_scale_config", None)
-    pytorchs = getattr(zero, "torch_autocast_gradscaler", None) or getattr(engine, "torch_autocast_z0_gradscaler", None)
-    return own if engine.fp16_enabled() and engine.dynamic_loss_scale() else None, pytorchs
+    torch_scaler = getattr(zero, "torch_autocast_gradscaler", None) or getattr(
+        engine, "torch_autocast_z0_gradscaler", None
+    )
+    return own if engine.fp16_enabled() and engine.dynamic_loss_scale() else None, torch_scaler
 
 
 def loss_scale_state(engine: Any) -> dict[str, Any]:
-    own, pytorchs = _scalers(engine)
+    """Return the state of the engine's loss scalers, for `load_loss_scale`."""
+    own, torch_scaler = _scalers(engine)
     state = {name: getattr(own, name) for name in _SCALER_FIELDS if hasattr(own, name)}
-    return state | ({"autocast": pytorchs.state_dict()} if pytorchs else {})
+    return state | ({"autocast": torch_scaler.state_dict()} if torch_scaler else {})
 
 
 def load_loss_scale(engine: Any, state: dict[str, Any]) -> None:
-    own, pytorchs = _scalers(engine)
+    """Restore the engine's loss scalers from what `loss_scale_state` returned."""
+    own, torch_scaler = _scalers(engine)
     for name in _SCALER_FIELDS:
         if name in state and hasattr(own, name):
             setattr(own, name, state[name])
-    if pytorchs and state.get("autocast"):
-        pytorchs.load_state_dict(state["autocast"])
+    if torch_scaler and state.get("autocast"):
+        torch_scaler.load_state_dict(state["autocast"])

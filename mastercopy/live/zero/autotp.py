@@ -1,4 +1,4 @@
-"""DeepSpeed's automatic tensor parallelism. Its layers describe their shards, for universal checkpoints."""
+"""DeepSpeed's automatic tensor parallelism (AutoTP), read from the shard maps it keeps for universal checkpoints."""
 
 import math
 from typing import Any
@@ -10,6 +10,8 @@ from mastercopy.errors import Unsupported
 
 
 class AutoTpSplit:
+    """The `Sharding` of a parameter that AutoTP split, as described by its `ParamAffineMap`."""
+
     def __init__(self, shards: Any, group: Any) -> None:
         self._map = shards
         self.group = group
@@ -33,7 +35,7 @@ class AutoTpSplit:
 
 
 def autotp_split(name: str, tensor: Any) -> AutoTpSplit | None:
-    """None for a tensor that AutoTP left whole."""
+    """Return how AutoTP split a tensor, or None if it is whole. Raise `Unsupported` if the shards cannot be joined."""
     if not getattr(tensor, "ds_is_replaced_module", False):
         return None
     layer = tensor.gather_params.__self__
@@ -44,7 +46,7 @@ def autotp_split(name: str, tensor: Any) -> AutoTpSplit | None:
         from deepspeed.checkpoint.affine import ParamAffineMap
 
         shards = ParamAffineMap.from_dict(description["affine_map"])
-        # A shard that is scaled, or that several ranks train apart, has no one master.
+        # A shard that is scaled, or that several ranks train separately, has no single master.
         pieces = [piece for of_rank in shards.pieces_by_rank.values() for piece in of_rank]
         if all(piece.scale == 1 and len(piece.locations) == 1 for piece in pieces):
             return AutoTpSplit(shards, layer.mp_group)

@@ -1,4 +1,4 @@
-"""Which of DeepSpeed's settings we understand, from a reading of the whole configuration of the tested version."""
+"""The DeepSpeed settings that we support or refuse. The lists cover the whole configuration of the tested version."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -19,11 +19,11 @@ UNDERSTOOD_SECTIONS = {
 }
 # Keys of `zero_optimization`, without their `stage3_`.
 UNDERSTOOD_ZERO_KEYS = {
-    # These move state, and the stores follow it.
+    # These change where state is kept, and the stores handle that.
     *("stage", "sub_group_size", "round_robin_gradients", "parameter_alignment", "zero_hpz_partition_size"),
     *("offload_optimizer", "offload_param", "cpu_offload", "cpu_offload_param", "save_muon_momentum_buffer_in_memory"),
     "zero_quantized_nontrainable_weights",  # refused by the store, once a weight is really quantised
-    # These decide how gradients and gathered weights travel, and how long they stay.
+    # These control how gradients and weights are communicated, and how long gathered copies are kept.
     *("contiguous_gradients", "reduce_scatter", "reduce_bucket_size", "use_multi_rank_bucket_allreduce"),
     *("allgather_partitions", "allgather_bucket_size", "allgather_sequential", "overlap_comm", "compute_grad_norm"),
     *("retain_gpu_grad_partition_until_step", "ignore_unused_parameters", "cpu_offload_use_pin_memory"),
@@ -42,7 +42,7 @@ REFUSED_ZERO_KEYS = {
 
 
 def refusals(config: Mapping[str, Any]) -> Iterator[str]:
-    """A clause for each setting that puts state where we do not look, or that we do not know."""
+    """Yield the reason for refusing each setting that is unknown, or that puts state where we cannot read it."""
 
     def section(*path: str) -> Mapping[str, Any]:
         found: Any = config
@@ -58,8 +58,7 @@ def refusals(config: Mapping[str, Any]) -> Iterator[str]:
     for key in ("offload_optimizer", "offload_param"):
         if section("zero_optimization", key).get("device") == "nvme":
             yield f"zero_optimization.{key}.device nvme is not supported: the state is then in files"
-    offload = section("zero_optimization", "offload_optimizer")
-    if offload.get("super_offload"):
+    if section("zero_optimization", "offload_optimizer").get("super_offload"):
         yield "zero_optimization.offload_optimizer.super_offload is not supported: another process holds the moments"
     if section("weight_quantization").get("quantized_initialization"):
         yield "weight_quantization is not supported: quantised weights have no exact master"
@@ -74,6 +73,7 @@ def refusals(config: Mapping[str, Any]) -> Iterator[str]:
 
 
 def refuse_unknown_engine(engine: Any, tensors: Sequence[Tensor]) -> None:
+    """Raise `Unsupported` if the engine's settings or its kind of parallelism are not supported."""
     for refusal in refusals(engine._config._param_dict):
         raise Unsupported(f"DeepSpeed's {refusal}. Remove it from the configuration.")
     if is_a(engine, "deepspeed", "PipelineEngine") and engine.num_stages > 1:

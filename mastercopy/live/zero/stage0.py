@@ -1,4 +1,4 @@
-"""What DeepSpeed's stages share, and stage 0, where each parameter has a master of its own."""
+"""The base store for all ZeRO stages, and the store for stage 0, where each parameter has its own master."""
 
 from itertools import chain
 from typing import Any
@@ -12,11 +12,13 @@ MUON_MOMENTUM = "momentum_buffer"
 
 
 class EngineStore(Store):
+    """A store for a DeepSpeed engine, which also knows whether the engine has taken a step."""
+
     engine: Any = None
 
     @property
     def has_stepped(self) -> bool:  # type: ignore[override]
-        if self.engine is None or self.engine.torch_autocast_enabled():  # PyTorch's scaler skips steps unseen
+        if self.engine is None or self.engine.torch_autocast_enabled():  # PyTorch's scaler skips steps uncounted
             return False
         return self._steps_taken() > getattr(self.engine, "steps_before_loading", 0)
 
@@ -29,10 +31,11 @@ class EngineStore(Store):
             self.engine.steps_before_loading = self._steps_taken()
 
     def chooses_dtype(self, tensor: Tensor, key: str) -> bool:
-        """Muon's momentum has the dtype in which the engine keeps or sends gradients."""
+        """Return True for Muon's momentum, which has the dtype in which the engine keeps or sends gradients."""
         is_muon = is_a(self.optimizer, "deepspeed", "MuonWithAuxAdam") and getattr(tensor, "use_muon", False)
         return is_muon and key == MUON_MOMENTUM
 
 
 def unfused_store(zero: Any) -> EngineStore:
+    """Return the store for DeepSpeed's `FP16_UnfusedOptimizer`."""
     return EngineStore(zero.optimizer, dict(zip(chain(*zero.fp16_groups), chain(*zero.fp32_groups), strict=True)))

@@ -1,4 +1,4 @@
-"""DeepSpeed's layouts in which the masters of a parameter group are one vector: chiefly stages 1 and 2."""
+"""Stores for the DeepSpeed layouts that keep each parameter group's masters in one vector: mainly stages 1 and 2."""
 
 from collections.abc import Iterable
 from itertools import accumulate, pairwise
@@ -14,56 +14,62 @@ from mastercopy.live.zero.stage0 import MUON_MOMENTUM, EngineStore
 
 
 class _GroupStore(EngineStore, FlatStore):
-    """Each group's vector is cut evenly over the ranks. At stage 0, FusedAdam's is whole on each."""
+    """A store in which each group's vector is split evenly over the ranks, or is whole (FusedAdam at stage 0)."""
 
     def __init__(self, zero: Any) -> None:
         super().__init__(zero.optimizer)
         self._zero = zero
-        self._holders: dict[Tensor, Tensor] = {}
+        self._flat_masters: dict[Tensor, Tensor] = {}
         self._parts: dict[Tensor, list[Part]] = {}
         self._process_groups: dict[Tensor, Any] = {}
         self._half_vectors: dict[Tensor, Tensor] = {}
 
-    def add_group(self, index: int, parameters: list[Tensor], halves: Tensor, gaps: Iterable[int], group: Any) -> None:
-        """`halves` is this rank's stretch of the weights. A gap of padding follows each parameter."""
-        holder = self.groups[index]["params"][0]
-        self._process_groups[holder], self._half_vectors[holder] = group, halves
+    def add_group(self, index: int, parameters: list[Tensor], halves: Tensor, group: Any, paddings: Any = None) -> None:
+        """Record where the parameters of group `index` are in its vector, which the ranks of `group` share.
+
+        `halves` is this rank's slice of the half-precision weights. `paddings[index]` has each parameter's padding.
+        """
+        flat_master = self.groups[index]["params"][0]
+        self._process_groups[flat_master] = group
+        self._half_vectors[flat_master] = halves
+        gaps = paddings[index] if paddings else [0] * len(parameters)
         peers = [ranks.rank()] if group is None else dist.get_process_group_ranks(group)
-        size = holder.numel()
+        size = flat_master.numel()
         lengths = (parameter.numel() + gap for parameter, gap in zip(parameters, gaps, strict=True))
         for parameter, first in zip(parameters, accumulate(lengths, initial=0), strict=False):
             end = first + parameter.numel()
             if end > size * len(peers):
                 raise AttributeError("the ranks' partitions are shorter than the parameters")
             borders = [first, *range(first - first % size + size, end, size), end]
-            self._holders[parameter] = holder
+            self._flat_masters[parameter] = flat_master
             self._parts[parameter] = [
                 Part(peers[start // size], start - first, stop - start, start % size)
                 for start, stop in pairwise(borders)
                 if stop > start
             ]
 
-    def holder(self, tensor: Tensor) -> Tensor | None:
-        return self._holders.get(tensor)
+    def optimizer_param(self, tensor: Tensor) -> Tensor | None:
+        return self._flat_masters.get(tensor)
 
-    def trained_besides(self, tensors: Iterable[Tensor]) -> list[Tensor]:
-        return list(self._holders.keys() - set(tensors))
+    def other_trained_params(self, tensors: Iterable[Tensor]) -> list[Tensor]:
+        return list(self._flat_masters.keys() - set(tensors))
 
     def process_group(self, tensor: Tensor) -> Any:
-        return self._process_groups[self._holders[tensor]]
+        return self._process_groups[self._flat_masters[tensor]]
 
     def parts(self, tensor: Tensor, key: str | None) -> list[Part]:
         return self._parts[tensor]
 
-    def weights_beside(self, tensor: Tensor) -> list[tuple[Tensor, Tensor]]:
-        if tensor not in self._holders:
+    def master_weight_pairs(self, tensor: Tensor) -> list[tuple[Tensor, Tensor]]:
+        if tensor not in self._flat_masters:
             return []
         part = self.own_part(tensor, None)
-        return [(part.within(self._holders[tensor]), part.of(tensor))]
+        return [(part.in_vector(self._flat_masters[tensor]), part.in_param(tensor))]
 
     def is_linked(self, tensor: Tensor) -> bool:
         part = self.own_part(tensor, None)
-        return part.of(tensor).data_ptr() == part.within(self._half_vectors[self._holders[tensor]]).data_ptr()
+        halves = self._half_vectors[self._flat_masters[tensor]]
+        return part.in_param(tensor).data_ptr() == part.in_vector(halves).data_ptr()
 
     def clear_state(self) -> None:
         super().clear_state()
@@ -71,7 +77,10 @@ class _GroupStore(EngineStore, FlatStore):
 
 
 class Stage2Store(_GroupStore):
-    """Stages 1 and 2. Without offload, a rank keeps Muon's whole momentum of each matrix that it has a part of."""
+    """The store for ZeRO stages 1 and 2.
+
+    Without offload, a rank keeps Muon's whole momentum for each matrix that it holds a part of.
+    """
 
     def __init__(self, zero: Any) -> None:
         super().__init__(zero)
@@ -81,31 +90,34 @@ class Stage2Store(_GroupStore):
         for index, parameters in enumerate(zero.round_robin_bit16_groups):
             group = zero.real_dp_process_group[index] or dist.group.WORLD
             halves = zero.parallel_partitioned_bit16_groups[index][dist.get_rank(group)]
-            self.add_group(index, parameters, halves, paddings[index] if paddings else [0] * len(parameters), group)
+            self.add_group(index, parameters, halves, group, paddings)
             if self.chooses_dtype(parameters[0], MUON_MOMENTUM) and not zero.cpu_offload:
                 self._add_momentum(parameters)
 
     def _add_momentum(self, parameters: list[Tensor]) -> None:
+        """Record where each rank keeps its whole copy of Muon's momentum for these parameters."""
         filled: dict[int, int] = {}
         for parameter in parameters:
             self._momentum_parts[parameter] = []
             for rank in (part.rank for part in self._parts[parameter]):
                 self._momentum_parts[parameter].append(Part(rank, 0, parameter.numel(), filled.get(rank, 0)))
                 filled[rank] = filled.get(rank, 0) + parameter.numel()
-        self._momentum_sizes[self._holders[parameters[0]]] = filled.get(ranks.rank(), 0)
+        self._momentum_sizes[self._flat_masters[parameters[0]]] = filled.get(ranks.rank(), 0)
 
     def _copies(self, tensor: Tensor, key: str | None) -> list[Part]:
+        """Return the ranks' whole copies of a parameter's Muon momentum, or [] for any other state."""
         return self._momentum_parts.get(tensor, []) if key == MUON_MOMENTUM else []
 
     def parts(self, tensor: Tensor, key: str | None) -> list[Part]:
-        return self._copies(tensor, key)[:1] or super().parts(tensor, key)
+        copies = self._copies(tensor, key)
+        return [copies[0]] if copies else super().parts(tensor, key)
 
     def own_part(self, tensor: Tensor, key: str | None) -> Part:
         mine = [part for part in self._copies(tensor, key) if part.rank == ranks.rank()]
         return mine[0] if mine else super().own_part(tensor, key)
 
-    def piece(self, tensor: Tensor, held: Tensor, key: str | None = None) -> Piece:
-        piece = super().piece(tensor, held, key)
+    def piece(self, tensor: Tensor, local: Tensor, key: str | None = None) -> Piece:
+        piece = super().piece(tensor, local, key)
         return piece._replace(place="whole") if len(self._copies(tensor, key)) > 1 else piece
 
     def has_state_here(self, tensor: Tensor) -> bool:
@@ -115,21 +127,23 @@ class Stage2Store(_GroupStore):
 
     def moment_shape(self, tensor: Tensor, key: str) -> tuple[int, ...]:
         if self._copies(tensor, key):
-            return (self._momentum_sizes[self._holders[tensor]],)
+            return (self._momentum_sizes[self._flat_masters[tensor]],)
         return super().moment_shape(tensor, key)
 
 
 def bf16_store(zero: Any) -> _GroupStore:
+    """Return the store for DeepSpeed's `BF16_Optimizer`."""
     store = _GroupStore(zero)
     for index, parameters in enumerate(zero.bf16_groups):
         group = zero.real_dp_process_group[index] or dist.group.WORLD
         halves = zero.bf16_partitioned_groups[index][dist.get_rank(group)]
-        store.add_group(index, parameters, halves, [0] * len(parameters), group)
+        store.add_group(index, parameters, halves, group)
     return store
 
 
 def fused_store(zero: Any) -> _GroupStore:
+    """Return the store for DeepSpeed's fused `FP16_Optimizer`, whose vectors are whole on every rank."""
     store = _GroupStore(zero)
     for index, parameters in enumerate(zero.fp16_groups):
-        store.add_group(index, parameters, zero.fp16_groups_flat[index], [0] * len(parameters), None)
+        store.add_group(index, parameters, zero.fp16_groups_flat[index], group=None)
     return store

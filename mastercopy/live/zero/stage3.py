@@ -1,4 +1,4 @@
-"""DeepSpeed's stage 3, where each parameter is padded and cut into equal pieces, one a rank."""
+"""The store for ZeRO stage 3, where each parameter is padded and split into one equal piece per rank."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -17,6 +17,8 @@ from mastercopy.sources.base import Run
 
 
 class Stage3Store(EngineStore):
+    """The store for ZeRO-3. `zero` is DeepSpeed's optimizer, or None for a partitioned model without one."""
+
     is_collective = True
 
     def __init__(self, zero: Any) -> None:
@@ -47,57 +49,56 @@ class Stage3Store(EngineStore):
     def dtype(self, tensor: Any) -> torch.dtype:
         return tensor.ds_tensor.dtype if is_partitioned(tensor) else tensor.dtype
 
-    def holder(self, tensor: Tensor) -> Tensor | None:
+    def optimizer_param(self, tensor: Tensor) -> Tensor | None:
         return self._zero.fp32_partitioned_groups_flat[self._places[tensor][0]] if tensor in self._places else None
 
-    def trained_besides(self, tensors: Iterable[Tensor]) -> list[Tensor]:
+    def other_trained_params(self, tensors: Iterable[Tensor]) -> list[Tensor]:
         return list(self._places.keys() - set(tensors))
 
-    def extract(self, tensor: Tensor, held: Tensor, key: str | None = None) -> Tensor:
-        return _gather(tensor, self._piece_in(tensor, held))
+    def extract(self, tensor: Tensor, local: Tensor, key: str | None = None) -> Tensor:
+        return _gather(tensor, self._piece_in(tensor, local))
 
-    def runs(self, tensor: Any, held: Tensor, key: str | None = None) -> list[Run]:
+    def runs(self, tensor: Any, local: Tensor, key: str | None = None) -> list[Run]:
         peers = dist.get_process_group_ranks(tensor.ds_process_group or dist.group.WORLD)
         if len(peers) < ranks.world_size():
             return []
-        piece = self._piece_in(tensor, held)
+        piece = self._piece_in(tensor, local)
         lengths = [min(len(piece), tensor.ds_numel - start) for start in range(0, tensor.ds_numel, len(piece))]
         return [
             Run(peer, length, piece[:length] if peer == ranks.rank() else None)
             for peer, length in zip(peers, lengths, strict=False)
         ]
 
-    def insert(self, tensor: Tensor, held: Tensor, value: Tensor, key: str | None = None) -> None:
-        self._piece_in(tensor, held).copy_(_padded_piece(tensor, value))
+    def insert(self, tensor: Tensor, local: Tensor, value: Tensor, key: str | None = None) -> None:
+        self._piece_in(tensor, local).copy_(_padded_piece(tensor, value))
 
     def read_weight(self, tensor: Any) -> Tensor:
-        """By DeepSpeed's own gather, which shares none of our assumptions."""
-        if not is_partitioned(tensor):
-            return tensor.detach()
-        if _is_gathered(tensor):
+        """Gather the weight with DeepSpeed's own code, so that the result does not depend on our idea of the layout."""
+        if not is_partitioned(tensor) or _is_gathered(tensor):
             return tensor.detach()
         secondary = tensor.ds_secondary_tensor
         tensor.all_gather()
         whole = tensor.detach().clone()
         tensor.partition()
-        tensor.ds_secondary_tensor = secondary  # as it was: partitioning makes one
+        tensor.ds_secondary_tensor = secondary  # restore it, because partitioning creates one
         if secondary is not None:  # under ZeRO++ a forward pass gathers these instead
             start = len(secondary) * dist.get_rank(tensor.ds_zero_param_process_group)
-            stretch = whole.view(-1)[start : start + len(secondary)]
-            stretch.copy_(secondary[: len(stretch)])
+            own_range = whole.view(-1)[start : start + len(secondary)]
+            own_range.copy_(secondary[: len(own_range)])
         return whole
 
     def _read_without_master(self, tensor: Any) -> tuple[Tensor, bool]:
         if not is_partitioned(tensor):
             return super()._read_without_master(tensor)
-        piece, exact = tensor.ds_tensor.detach(), True
-        if piece.dtype in HALF_DTYPES:
-            noted = master_of(tensor)
-            if noted is not None and noted.shape == tensor.ds_shape:
-                noted = _padded_piece(tensor, noted)
-            piece = piece.clone()
-            piece[_own_length(tensor) :] = 0  # DeepSpeed leaves the padding uninitialised
-            piece, exact = best_fp32_value(piece, noted)
+        piece = tensor.ds_tensor.detach()
+        if piece.dtype not in HALF_DTYPES:
+            return _gather(tensor, piece), True
+        backup = master_of(tensor)
+        if backup is not None and backup.shape == tensor.ds_shape:
+            backup = _padded_piece(tensor, backup)
+        piece = piece.clone()
+        piece[_own_length(tensor) :] = 0  # DeepSpeed leaves the padding uninitialised
+        piece, exact = best_fp32_value(piece, backup)
         return _gather(tensor, piece), exact
 
     def begin_writing(self) -> None:
@@ -107,9 +108,10 @@ class Stage3Store(EngineStore):
             cache.empty_partition_cache()
 
     def end_writing(self) -> None:
-        """A step leaves the small parameters gathered, which under quantisation changes what they compute.
+        """Gather the small, persistent parameters again if they were gathered before, or if weights are quantised.
 
-        Before the first step they otherwise stay apart: that is how the engine learns which layers borrow them.
+        A step leaves them gathered, which under quantisation changes what they compute. Otherwise they must stay
+        partitioned until the first step: that is how the engine learns which other layers use them.
         """
         if self._zero is not None and (self._had_gathered or self._quantises):
             self._zero.checkpoint_event_epilogue()
@@ -127,22 +129,22 @@ class Stage3Store(EngineStore):
         if _is_gathered(tensor):
             tensor.data.copy_(value)
 
-    def _note(self, tensor: Tensor, value: Tensor) -> None:
+    def _back_up(self, tensor: Tensor, value: Tensor) -> None:
         back_up_written(tensor, _padded_piece(tensor, value) if is_partitioned(tensor) else value)
 
     def weight_piece(self, tensor: Any) -> Piece:
         return _unpadded(tensor, tensor.ds_tensor.detach()) if is_partitioned(tensor) else super().weight_piece(tensor)
 
-    def piece(self, tensor: Tensor, held: Tensor, key: str | None = None) -> Piece:
-        return _unpadded(tensor, self._piece_in(tensor, held))
+    def piece(self, tensor: Tensor, local: Tensor, key: str | None = None) -> Piece:
+        return _unpadded(tensor, self._piece_in(tensor, local))
 
-    def weights_beside(self, tensor: Any) -> list[tuple[Tensor, Tensor]]:
-        holder = self.holder(tensor)
-        if holder is None:
+    def master_weight_pairs(self, tensor: Any) -> list[tuple[Tensor, Tensor]]:
+        param = self.optimizer_param(tensor)
+        if param is None:
             return []
-        master = self.piece(tensor, holder).values
+        master = self.piece(tensor, param).values
         pairs = [(master, self.weight_piece(tensor).values)]
-        # Quantised or under autocast, a gathered copy is coarser than the pieces.
+        # Quantised or under autocast, a gathered copy is less precise than the pieces.
         is_coarser = self._quantises or hasattr(tensor, "comm_dtype")
         if _is_gathered(tensor) and not is_coarser:
             pairs.append((master, _padded_piece(tensor, tensor.detach())[: len(master)]))
@@ -153,15 +155,16 @@ class Stage3Store(EngineStore):
         return halves is not None and self._piece_in(tensor, halves).data_ptr() == tensor.ds_tensor.data_ptr()
 
     def clear_state(self) -> None:
-        """The engine made Muon's momentum buffers itself, and keeps references to them."""
-        holders = {self.holder(tensor) for tensor in self._places if self.chooses_dtype(tensor, MUON_MOMENTUM)}
-        kept = {holder: self.optimizer.state[holder][MUON_MOMENTUM] for holder in holders}
+        """Clear the state, but zero Muon's momentum buffers in place: the engine made them and keeps references."""
+        params = {self.optimizer_param(tensor) for tensor in self._places if self.chooses_dtype(tensor, MUON_MOMENTUM)}
+        kept = {param: self.optimizer.state[param][MUON_MOMENTUM] for param in params}
         super().clear_state()
-        for holder, momentum in kept.items():
-            self.optimizer.state[holder][MUON_MOMENTUM] = momentum.zero_()
+        for param, momentum in kept.items():
+            self.optimizer.state[param][MUON_MOMENTUM] = momentum.zero_()
 
-    def _piece_in(self, tensor: Any, held: Tensor) -> Tensor:
-        return held.detach().narrow(0, self._places[tensor][1], tensor.partition_numel())
+    def _piece_in(self, tensor: Any, local: Tensor) -> Tensor:
+        """Return the parameter's piece, padding included, as a view of this rank's flat vector."""
+        return local.detach().narrow(0, self._places[tensor][1], tensor.partition_numel())
 
 
 def _is_gathered(tensor: Any) -> bool:
@@ -177,7 +180,9 @@ def _own_length(tensor: Any) -> int:
 
 
 def _padded_piece(tensor: Any, whole: Tensor) -> Tensor:
-    real = whole.reshape(-1)[_own_start(tensor) :][: _own_length(tensor)]
+    """Return this rank's piece of `whole`, padded with zeros to the size of a partition."""
+    start = _own_start(tensor)
+    real = whole.reshape(-1)[start : start + _own_length(tensor)]
     return torch.cat([real, real.new_zeros(tensor.partition_numel() - len(real))])
 
 
@@ -187,6 +192,7 @@ def _unpadded(tensor: Any, piece: Tensor) -> Piece:
 
 
 def _gather(tensor: Any, piece: Tensor) -> Tensor:
+    """Return the whole tensor from every rank's padded piece."""
     count = dist.get_world_size(tensor.ds_process_group)
     whole = torch.empty(count, piece.numel(), dtype=piece.dtype, device=tensor.device)
     dist.all_gather(list(whole), piece.to(tensor.device), group=tensor.ds_process_group)

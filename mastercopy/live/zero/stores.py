@@ -28,7 +28,7 @@ _STORES: dict[str, Any] = {
 
 
 def deepspeed_store(model: nn.Module, optimizer: Any, tensors: Sequence[Tensor]) -> Store | None:
-    """The store of a model that DeepSpeed trains or has partitioned, else None."""
+    """Return the store for a model that DeepSpeed trains or has partitioned, or None for any other model."""
     engine: Any = next((layer for layer in layers(model) if is_a(layer, "deepspeed", "DeepSpeedEngine")), None)
     linked = dict.fromkeys(getattr(tensor, "_z3_optimizer", None) for tensor in tensors)
     candidates = [getattr(engine, "optimizer", None), *optimizer_layers(optimizer), *linked]
