@@ -1,1 +1,1 @@
-"""Things that whole tensors can be read from, a format a module."""
+"""Readers of whole tensors, with one module for each checkpoint format."""

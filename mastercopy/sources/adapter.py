@@ -1,4 +1,4 @@
-"""A live PEFT model's tensors, completed by the file that PEFT itself saved in the same Trainer folder."""
+"""Completing a PEFT model's checkpoint from the file that PEFT itself saved in the same Trainer folder."""
 
 from pathlib import Path
 
@@ -11,7 +11,10 @@ RECORD_KEY = "adapter_tensors"  # the shapes of the tensors in PEFT's file, by n
 
 
 def with_pefts_file(source: Source) -> Source:
-    """Add the frozen tensors that only PEFT saved, such as a grown embedding. Any other source is returned as it is."""
+    """Return `source` with the frozen tensors added that only PEFT saved, such as a resized embedding.
+
+    A source that is not a PEFT model in a Trainer's folder is returned unchanged.
+    """
     places = (Path(source.location), Path(source.location).parent)
     folder = next((model_folder(place) for place in places if (place / "trainer_state.json").is_file()), None)
     adapters = adapters_in(source.tensors)

@@ -1,4 +1,4 @@
-"""How PEFT names an adapter's tensors: in a live model they carry the adapter's name, and in its files they do not."""
+"""PEFT's names for an adapter's tensors, which include the adapter's name in a live model but not in its files."""
 
 import re
 from collections.abc import Iterable, Mapping
@@ -13,7 +13,7 @@ _BY_ADAPTER = re.compile(
 
 
 def adapters_in(names: Iterable[str]) -> set[str]:
-    """The names of the adapters that live tensors belong to."""
+    """Return the names of the adapters that these tensors of a live model belong to."""
     adapters = set()
     for name in names:
         if found := _BY_ADAPTER.search(name):
@@ -28,14 +28,14 @@ def belongs_to(name: str, adapter: str) -> bool:
 
 
 def stores_its_prompt(settings: Mapping[str, Any]) -> bool:
-    """Whether the prompt in an adapter's file is a parameter, and not the output of a network."""
+    """Return whether the prompt in an adapter's file is a parameter, rather than the output of a network."""
     kind = settings.get("peft_type")
     return kind == "PROMPT_TUNING" or (kind == "PREFIX_TUNING" and not settings.get("prefix_projection"))
 
 
 def saved_name(name: str, adapter: str, settings: Mapping[str, Any]) -> str:
-    """The name in `adapter_model.safetensors` of a live tensor."""
-    # Transformers' `add_adapter` does not wrap the model, but saves it as if PEFT had. It takes no prompts.
+    """Return the name that a live tensor has in `adapter_model.safetensors`."""
+    # Transformers' `add_adapter` does not wrap the model, but saves it as if PEFT had. It cannot add prompts.
     if not name.startswith("base_model.") and "num_virtual_tokens" not in settings:
         name = f"base_model.model.{name}"
     if not belongs_to(name, adapter):

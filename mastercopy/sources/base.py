@@ -1,4 +1,4 @@
-"""What all sources of weights have in common."""
+"""`Source`, the interface shared by everything that weights can be read from."""
 
 import math
 from abc import ABC, abstractmethod
@@ -22,7 +22,7 @@ class TensorInfo(NamedTuple):
 
 
 class Run(NamedTuple):
-    """Consecutive fp32 values of a flattened tensor, which one rank holds."""
+    """A contiguous slice of a flattened fp32 tensor, and the rank that holds it."""
 
     rank: int
     length: int
@@ -30,12 +30,13 @@ class Run(NamedTuple):
 
 
 def stored_dtype(dtype: torch.dtype) -> torch.dtype:
+    """Return the dtype in which a checkpoint stores `dtype`: half precision becomes fp32."""
     return torch.float32 if dtype in HALF_DTYPES else dtype
 
 
 @dataclass
 class OptimizerInfo:
-    """What an optimizer holds beside the state of each parameter. Any of it may be unknown, and so empty."""
+    """What an optimizer holds besides the state of each parameter. A field is empty if it is unknown."""
 
     class_name: str = ""
     defaults: dict[str, Any] = field(default_factory=dict)  # the arguments that it was built with
@@ -46,12 +47,12 @@ class OptimizerInfo:
 
 
 class Source(ABC):
-    """Whole tensors by name, read one at a time so that memory stays bounded."""
+    """A collection of whole tensors by name, which are read one at a time so that memory stays bounded."""
 
     kind = "model"
     is_collective = False
     is_checksummed = False
-    lacks = ""  # files that belong to it, although its weights can be read without them
+    lacks = ""  # describes files that are missing, although the weights can be read without them
 
     def __init__(self, location: str) -> None:
         self.location = location
@@ -59,8 +60,8 @@ class Source(ABC):
         self.ties: dict[str, str] = {}  # a second name of a tensor -> the name it is stored under
         self.buffers: set[str] = set()
         self.frozen: set[str] = set()
-        self.stored_as: dict[str, torch.dtype] = {}  # in the files of another format
-        self.widened: set[str] = set()  # fp32 in form, but only half precision was to be had
+        self.stored_as: dict[str, torch.dtype] = {}  # each tensor's dtype in the files of another format
+        self.widened: set[str] = set()  # read as fp32, but widened from half precision
         self.rounded_at_start: set[str] = set()  # the widened ones whose fp32 originals were lost before training
         self.moments: dict[str, list[str]] = {}  # optimizer state of the parameter's shape
         self.scalars: dict[str, dict[str, float]] = {}  # the rest of it, such as the step count
@@ -71,33 +72,42 @@ class Source(ABC):
 
     @property
     def has_optimizer(self) -> bool:
-        """An optimizer may have no moments, as plain SGD has none."""
+        """Return whether there is optimizer state. It may have no moments, as with plain SGD."""
         return bool(self.moments or self.record.get("has_optimizer"))
 
     def list_stored(self, name: str, shape: tuple[int, ...], dtype: torch.dtype) -> None:
-        """Enter a tensor of another format's files. Half precision is read as fp32, and marked."""
-        self.tensors[name], self.stored_as[name] = TensorInfo(shape, stored_dtype(dtype)), dtype
-        (self.widened.add if dtype in HALF_DTYPES else self.widened.discard)(name)
+        """Add a tensor from another format's files. Half precision is listed as fp32 and marked as widened."""
+        self.tensors[name] = TensorInfo(shape, stored_dtype(dtype))
+        self.stored_as[name] = dtype
+        if dtype in HALF_DTYPES:
+            self.widened.add(name)
+        else:
+            self.widened.discard(name)
 
     def check(self, names: Iterable[str], with_optimizer: bool) -> None:  # noqa: B027
-        """Prove that reading `names` will give the right values. Files were checked as they were opened."""
+        """Check that reading `names` will return the right values. Files need nothing: they are checked on opening."""
 
     @abstractmethod
-    def read(self, name: str) -> Tensor: ...
+    def read(self, name: str) -> Tensor:
+        """Return the whole tensor, in the dtype that `tensors` lists."""
 
     def read_moment(self, name: str, key: str) -> Tensor:
+        """Return the whole optimizer moment `key` of a parameter."""
         raise KeyError(f"{name}.{key}")
 
     def moment_info(self, name: str, key: str) -> TensorInfo:
         return self.tensors[name]
 
     def runs(self, name: str, key: str | None = None) -> list[Run]:
-        """Where a tensor, or its moment `key`, lies among the ranks. Empty if only reading gives it. No collective."""
+        """Return each rank's slice of a tensor or of its moment `key`, or [] if it must be read whole.
+
+        This is not a collective.
+        """
         return []
 
     def close(self) -> None:  # noqa: B027
-        """Let go of its files, once the tensors are read. A network file system cannot delete an open file."""
+        """Close the files once the tensors are read. A network file system cannot delete an open file."""
 
     def attachment(self, name: str) -> bytes | None:
-        """A small file that came with the tensors, such as the tokenizer."""
+        """Return a small file that came with the tensors, such as the tokenizer, or None if it is absent."""
         return None

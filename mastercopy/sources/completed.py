@@ -1,4 +1,4 @@
-"""A source that lacks frozen tensors, completed by those of another."""
+"""Filling in the frozen tensors that a source lacks."""
 
 from collections.abc import Collection
 
@@ -9,6 +9,8 @@ from mastercopy.sources.views import View
 
 
 class Completed(View):
+    """A view of `source` with the tensors named in `frozen` added from `other`."""
+
     def __init__(self, source: Source, other: Source, frozen: Collection[str]) -> None:
         super().__init__(source)
         self._other = other

@@ -1,4 +1,4 @@
-"""A `torch.distributed.checkpoint` (DCP) folder, as FSDP jobs save it: the model and the optimizer found in it."""
+"""The reader for the model and optimizer in a `torch.distributed.checkpoint` (DCP) folder, as FSDP jobs save it."""
 
 import re
 from collections import Counter
@@ -30,15 +30,20 @@ def holds_dcp(folder: Path) -> bool:
 
 
 class DistributedCheckpoint(Source):
+    """A DCP checkpoint. Programs nest their state differently, so its parts are recognised by their keys.
+
+    An optimizer's `root` is the prefix of its keys, such as "optimizer.".
+    """
+
     kind = "PyTorch distributed checkpoint"
 
     def __init__(self, folder: Path) -> None:
         super().__init__(str(folder))
         self._folder = folder.parent if folder.name == TRAINER_MODEL else folder
-        is_trainers = (self._folder / TRAINER_MODEL).is_dir()
-        self._model = DcpFiles(self._folder / TRAINER_MODEL if is_trainers else folder)
+        is_from_trainer = (self._folder / TRAINER_MODEL).is_dir()
+        self._model = DcpFiles(self._folder / TRAINER_MODEL if is_from_trainer else folder)
         self._optimizer = self._model
-        if is_trainers and (self._folder / _TRAINER_OPTIMIZER).is_dir():
+        if is_from_trainer and (self._folder / _TRAINER_OPTIMIZER).is_dir():
             self._optimizer = DcpFiles(self._folder / _TRAINER_OPTIMIZER)
         self._moment_keys: dict[tuple[str, str], str] = {}
         try:
@@ -60,18 +65,21 @@ class DistributedCheckpoint(Source):
         for name, key in self._keys.items():
             self.list_stored(name, *self._model.tensors[key])
         left_over = set(others) - set(self._keys.values())
-        self._take_optimizers({root: self._read_groups(root) for root in roots}, left_over)
+        self._list_optimizers({root: self._read_groups(root) for root in roots}, left_over)
         self._find_ties()
         self.record = {"has_optimizer": bool(self.moments or self.optimizer.groups)}
         steps = [key for key in self._model.paths if _STEP_KEY.fullmatch(key) and key not in self._keys.values()]
-        self._take_step(steps)
+        self._record_step(steps)
         self.unread_other += sorted(left_over - set(steps))
 
-    def _take_optimizers(self, groups_by_root: dict[str, list[dict[str, Any]]], left_over: set[str]) -> None:
-        """Several may share the model between them. Where two name the same parameter, neither is known to be its."""
+    def _list_optimizers(self, groups_by_root: dict[str, list[dict[str, Any]]], left_over: set[str]) -> None:
+        """List the state of each optimizer that trains this model.
+
+        Several optimizers may share the model. If two name the same parameter, the state of both is left unread.
+        """
         named = {root: self._named_by(root, groups) for root, groups in groups_by_root.items()}
         claims = {root: names & self.tensors.keys() for root, names in named.items()}
-        claims = {root: set() if self._is_anothers(root, names, left_over) else names for root, names in claims.items()}
+        claims |= {root: set() for root, names in claims.items() if self._trains_another_model(root, names, left_over)}
         claimants = Counter(name for names in claims.values() for name in names)
         for root, groups in groups_by_root.items():
             label = root.removesuffix(".")
@@ -80,26 +88,31 @@ class DistributedCheckpoint(Source):
             elif named[root] and not claims[root]:  # it trains another model, or ours under other names
                 (self.unread_other if claimants else self.unread_state).append(label)
             else:
-                self._take_state(root, groups)
-                self._take_groups(groups)
+                self._list_state(root, groups)
+                self._list_groups(groups)
 
-    def _is_anothers(self, root: str, names: set[str], left_over: set[str]) -> bool:
-        """As `critic_optimizer` or `critic.optimizer` is, where a part called `critic` has tensors of those names."""
+    def _trains_another_model(self, root: str, names: set[str], left_over: set[str]) -> bool:
+        """Return whether the optimizer at `root` belongs to another model in the checkpoint.
+
+        For example, `critic_optimizer` or `critic.optimizer` does if a part called `critic` has tensors of these names.
+        """
         part = re.sub(r"[._]?opt\w*\.$", "", root) + "."
         if not names or any(key.startswith(part) for key in self._keys.values()):
             return False
         return any(key.startswith(part) and key.endswith(f".{min(names)}") for key in left_over)
 
     def _named_by(self, root: str, groups: list[dict[str, Any]]) -> set[str]:
-        """The parameters that an optimizer has names for, and not numbers."""
+        """Return the names of an optimizer's parameters, leaving out those that it knows only by number."""
         listed = {str(name) for group in groups for name in _names_in(group)}
         with_state = {rest.rpartition(".")[0] for rest in self._entries_under(f"{root}state.")}
         return {name for name in listed | with_state if not name.isdecimal()}
 
     def _entries_under(self, prefix: str) -> dict[str, str]:
+        """Return the optimizer's keys that start with `prefix`, indexed by the rest of the key."""
         return {key.removeprefix(prefix): key for key in self._optimizer.paths if key.startswith(prefix)}
 
     def _read_groups(self, root: str) -> list[dict[str, Any]]:
+        """Return an optimizer's `param_groups`, in whichever of three forms they were saved."""
         if f"{root}param_groups" in self._optimizer.paths:  # before PyTorch 2.3 the list was one entry
             return list(self._optimizer.read(f"{root}param_groups"))
         groups: dict[str, dict[str, Any]] = {}
@@ -114,20 +127,19 @@ class DistributedCheckpoint(Source):
             alike.setdefault(repr(sorted(group.items())), {**group, "params": []})["params"].append(name)
         return list(alike.values())
 
-    def _take_state(self, root: str, groups: list[dict[str, Any]]) -> None:
+    def _list_state(self, root: str, groups: list[dict[str, Any]]) -> None:
+        """List an optimizer's moments and scalars, and record any other entry as unread."""
         # A plain `optimizer.state_dict()` has numbers for names, unless it was given `named_parameters()`.
-        names = {
-            str(number): name
-            for group in groups
-            for number, name in zip(group["params"], group.get("param_names", ()), strict=False)
-        }
+        names: dict[str, str] = {}
+        for group in groups:
+            names.update(zip(map(str, group["params"]), group.get("param_names", ()), strict=False))
         for rest, key in self._entries_under(f"{root}state.").items():
             owner, _, part = rest.rpartition(".")
-            if not self._take_entry(names.get(owner, owner), part, key):
+            if not self._list_entry(names.get(owner, owner), part, key):
                 self.unread_state.append(key)
 
-    def _take_entry(self, name: str, part: str, key: str) -> bool:
-        """Offer one entry of a parameter's state, if it is a moment or a number."""
+    def _list_entry(self, name: str, part: str, key: str) -> bool:
+        """List one entry of a parameter's state if it is a moment or a number, and return whether it was listed."""
         if name not in self.tensors or (name, part) in self._moment_keys or part in self.scalars.get(name, ()):
             return False
         info = self._optimizer.tensors.get(key)
@@ -140,34 +152,39 @@ class DistributedCheckpoint(Source):
             self.scalars.setdefault(name, {})[part] = number
         return number is not None
 
-    def _take_groups(self, groups: list[dict[str, Any]]) -> None:
-        self.unread_state += param_groups.too_large(groups)
-        named = [param_groups.described(group, _names_in(group)) for group in groups]
+    def _list_groups(self, groups: list[dict[str, Any]]) -> None:
+        self.unread_state += param_groups.unsavable_entries(groups)
+        named = [param_groups.describe(group, _names_in(group)) for group in groups]
         if all(name in self.tensors for group in named for name in group["params"]):
             self.optimizer.groups += named
 
     def _find_ties(self) -> None:
-        """DCP stores a tied tensor under each name. A name without state is tied to the trained one that it equals."""
+        """Find tied tensors, which DCP stores under each of their names, and then the frozen ones.
+
+        A tensor without optimizer state is taken to be tied to a trained tensor that it equals.
+        """
         trained_infos = {self.tensors[name] for name in self.moments}
         stateless = [name for name, info in self.tensors.items() if name not in self.moments and info in trained_infos]
         infos = {self.tensors[name] for name in stateless}
         owners = {self._fingerprint(name): name for name in self.moments if self.tensors[name] in infos}
         for name in stateless:
-            if (fingerprint := self._fingerprint(name)) and fingerprint in owners:
+            fingerprint = self._fingerprint(name)
+            if fingerprint and fingerprint in owners:
                 self.ties[name] = owners[fingerprint]
                 del self.tensors[name]
                 self.widened.discard(name)
         if trained := {name for group in self.optimizer.groups for name in group["params"]}:
-            self.frozen = self.tensors.keys() - trained  # and buffers, which the files do not tell from them
+            self.frozen = self.tensors.keys() - trained  # and buffers, which the files do not distinguish
 
     def _fingerprint(self, name: str) -> tuple[TensorInfo, bytes] | None:
-        """None for a constant tensor, which may equal another by chance."""
+        """Return a tensor's shape, dtype and hash, or None if it is constant and so may equal another by chance."""
         value = self.read(name).flatten()
         if (value == value[:1]).all():
             return None
         return self.tensors[name], xxhash.xxh3_128_digest(tensor_bytes(value))
 
-    def _take_step(self, keys: Iterable[str]) -> None:
+    def _record_step(self, keys: Iterable[str]) -> None:
+        """Record the training step from the Trainer's state, or else from `keys` if there is exactly one."""
         steps = [_number(self._model, key) for key in keys]
         if (self._folder / "trainer_state.json").is_file():
             steps = [read_json(self._folder / "trainer_state.json").get("global_step")]
@@ -193,6 +210,7 @@ def _names_in(group: dict[str, Any]) -> list[Any]:
 
 
 def _number(files: DcpFiles, key: str) -> float | None:
+    """Return an entry's value if it is a Python number or a 0-dimensional tensor, and otherwise None."""
     if key in files.tensors:
         return files.read(key).item() if files.tensors[key].shape == () else None
     value = files.read(key)
@@ -200,11 +218,14 @@ def _number(files: DcpFiles, key: str) -> float | None:
 
 
 def _model_keys(paths: dict[str, tuple[str, ...]]) -> dict[str, str]:
-    """The key of each of the model's tensors, by its name. Where no part is called the model, all tensors count."""
+    """Return the DCP key of each of the model's tensors, by the tensor's name.
+
+    If no single part of the checkpoint has a name like "model", all tensors count as the model's.
+    """
     paths = {key: path for key, path in paths.items() if not _PROGRESS_KEYS & set(path[:-1])}
-    roots = {
-        path[: depth + 1] for path in paths.values() for depth, part in enumerate(path[:-1]) if part in _MODEL_KEYS
-    }
+    roots = set()
+    for path in paths.values():
+        roots |= {path[: depth + 1] for depth, part in enumerate(path[:-1]) if part in _MODEL_KEYS}
     outermost = [root for root in roots if len(root) == min(map(len, roots))]
     if len(outermost) == 1:
         paths = {key: path for key, path in paths.items() if path[: len(outermost[0])] == outermost[0]}

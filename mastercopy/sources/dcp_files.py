@@ -1,4 +1,4 @@
-"""The files of `torch.distributed.checkpoint` (DCP): entries by key, each tensor joined from its chunks."""
+"""Low-level reading of `torch.distributed.checkpoint` (DCP) files: entries by key, and tensors from their chunks."""
 
 import math
 from pathlib import Path
@@ -28,7 +28,10 @@ class _Chunk(NamedTuple):
 
 
 class DcpFiles:
-    """Opening checks that every file is there at its full length, and that the chunks make whole tensors."""
+    """The entries of one DCP folder.
+
+    Opening it checks that every file is present at its full length, and that the chunks make up whole tensors.
+    """
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
@@ -36,16 +39,16 @@ class DcpFiles:
         self.tensors: dict[str, TensorInfo] = {}  # the other entries are pickled objects
         self._chunks: dict[str, list[_Chunk]] = {}
         self._places: dict[tuple[str, tuple[int, ...]], _Place] = {}
-        metadata = read_plain_pickle(folder / METADATA)
+        path = folder / METADATA
+        metadata = read_plain_pickle(path)
         try:
             self._list_places(metadata.storage_data)
             self._list_entries(metadata.state_dict_metadata, metadata.planner_data or {})
         except (KeyError, TypeError, AttributeError, IndexError, ValueError) as error:
-            raise CheckpointError(
-                f"{folder / METADATA} does not describe a distributed checkpoint ({error!r})."
-            ) from error
+            raise CheckpointError(f"{path} does not describe a distributed checkpoint ({error!r}).") from error
 
     def _list_places(self, storage: dict[Any, Any]) -> None:
+        """Record the file and byte range of each chunk, and check that the files are long enough."""
         ends: dict[Path, int] = {}
         for index, stored in storage.items():
             if not all(map(is_plain_name, stored.relative_path.split("/"))):
@@ -64,6 +67,7 @@ class DcpFiles:
                 raise CheckpointError(f"{path} is cut off: it has {path.stat().st_size} bytes of {end}. Copy it again.")
 
     def _list_entries(self, entries: dict[str, Any], paths: dict[str, Any]) -> None:
+        """Record the path of each entry, and the shape, dtype and chunks of each tensor."""
         for key, entry in entries.items():
             if not isinstance(key, str):
                 raise TypeError("a key is not a string")
@@ -87,6 +91,7 @@ class DcpFiles:
                 )
 
     def read(self, key: str) -> Any:
+        """Return an entry: a whole tensor, or an unpickled object."""
         if key not in self.tensors:
             return read_saved_part(*self._places[key, ()])
         shape, dtype = self.tensors[key]
@@ -101,7 +106,10 @@ class DcpFiles:
 
 
 def _cover_exactly(chunks: list[_Chunk], shape: tuple[int, ...]) -> bool:
-    """Cut the tensor at every chunk's edges, and count the chunks over each cell."""
+    """Return whether the chunks cover a tensor of `shape` with no gap and no overlap.
+
+    The tensor is cut into cells at every chunk's edges, and each cell must be in exactly one chunk.
+    """
     spans = [[(start, start + size) for start, size in zip(*chunk, strict=True)] for chunk in chunks]
     if any(len(span) != len(shape) for span in spans):
         return False

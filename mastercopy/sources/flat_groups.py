@@ -1,4 +1,4 @@
-"""ZeRO's optimizer files, in which the tensors of a group lie end to end and are divided among the ranks."""
+"""ZeRO's optimizer files, in which the tensors of a group are concatenated and divided among the ranks."""
 
 import math
 import re
@@ -19,15 +19,15 @@ Shapes = Sequence[Mapping[str, tuple[int, ...]]]  # for each flat group, the sha
 
 
 def numbered_files(folder: Path, pattern: str) -> list[Path]:
-    """The files that match, in the order of the number that the pattern captures. None may be missing."""
+    """Return the files that match `pattern`, ordered by the rank that it captures. Raise if there is a gap."""
     found = {int(match[1]): path for path in folder.iterdir() if (match := re.fullmatch(pattern, path.name))}
     if absent := sorted(set(range(len(found))) - set(found)):
-        raise DamagedCheckpoint(f"{folder} has {found[max(found)].name} but not its like for rank {absent[0]}.")
+        raise DamagedCheckpoint(f"{folder} has {found[max(found)].name} but no such file for rank {absent[0]}.")
     return [found[rank] for rank in range(len(found))]
 
 
 def group_states(base: Any) -> list[dict[str, Any]]:
-    """The state of each flat group, from an optimizer's `state_dict`."""
+    """Return the state of each flat group from an optimizer's `state_dict`."""
     if isinstance(base, list):  # DeepSpeed's "elastic" form, the default in 2021
         return base
     return [
@@ -38,7 +38,7 @@ def group_states(base: Any) -> list[dict[str, Any]]:
 
 
 class ZeroGroups(ABC):
-    """The masters and moments in the optimizer files of all ranks. Subclasses know where a tensor lies."""
+    """The masters and moments in the optimizer files of all ranks. Subclasses locate a tensor in them."""
 
     masters_key: str
     optimizer_key: str
@@ -64,13 +64,16 @@ class ZeroGroups(ABC):
         self.param_groups: list[dict[str, Any]] = base["param_groups"] if isinstance(base, dict) else []
 
     def has(self, key: str) -> bool:
+        """Return whether the files hold the moment `key` for every group."""
         return key in self._pieces
 
     @abstractmethod
-    def read(self, name: str, key: str) -> Tensor: ...
+    def read(self, name: str, key: str) -> Tensor:
+        """Return a parameter's whole moment `key`, or its master if `key` is `MASTER`."""
 
 
 def _check_count(saved: int | list[int], found: int) -> None:
+    """Check that the number of optimizer files equals the partition count saved in them."""
     expected = max(saved) if isinstance(saved, list) else saved
     if expected > found:
         raise DamagedCheckpoint(f"{expected} ranks saved ZeRO optimizer files, and {found} are here. Copy them all.")
@@ -82,7 +85,7 @@ def _check_count(saved: int | list[int], found: int) -> None:
 
 
 class FlatGroups(ZeroGroups):
-    """Stages 1 and 2: each rank holds one stretch of a group."""
+    """The layout of stages 1 and 2: each rank holds one contiguous slice of each group."""
 
     masters_key = "single_partition_of_fp32_groups"
     optimizer_key = "base_optimizer_state"
@@ -99,11 +102,11 @@ class FlatGroups(ZeroGroups):
 
     def read(self, name: str, key: str) -> Tensor:
         group, start, shape = self._places[name]
-        return _run_across([rank[group] for rank in self._pieces[key]], start, math.prod(shape), name).view(shape)
+        return _slice_across([rank[group] for rank in self._pieces[key]], start, math.prod(shape), name).view(shape)
 
 
-class Partitions(ZeroGroups):
-    """Stage 3: each rank holds an equal, padded piece of every parameter, and lays its pieces end to end."""
+class Stage3Groups(ZeroGroups):
+    """The layout of stage 3: each rank holds an equal, padded piece of every parameter, concatenated."""
 
     masters_key = "fp32_flat_groups"
     optimizer_key = "optimizer_state_dict"
@@ -117,7 +120,7 @@ class Partitions(ZeroGroups):
                 size = -(-math.prod(shape) // len(ranks))
                 self._places[name] = start, size, shape
                 start += size
-        # These files hold no weights to compare the masters with. Their sizes are the only witness of the layout.
+        # These files hold no weights to compare the masters with. Only their sizes can confirm the layout.
         for key, pieces in self._pieces.items():
             for rank, flats in enumerate(pieces):
                 if (held := sum(map(len, flats))) != start:
@@ -128,16 +131,16 @@ class Partitions(ZeroGroups):
 
     def read(self, name: str, key: str) -> Tensor:
         start, size, shape = self._places[name]
-        return joined([_run_across(rank, start, size, name) for rank in self._pieces[key]], shape)
+        return joined([_slice_across(rank, start, size, name) for rank in self._pieces[key]], shape)
 
 
 def joined(pieces: Sequence[Tensor], shape: Sequence[int]) -> Tensor:
-    """A tensor from the ranks' pieces of it, without their padding."""
+    """Return a tensor of `shape` from the ranks' pieces of it, dropping the padding."""
     return torch.cat([borrowed(piece.flatten()) for piece in pieces])[: math.prod(shape)].view(tuple(shape))
 
 
-def _run_across(pieces: Sequence[Tensor], start: int, length: int, name: str) -> Tensor:
-    """A run of the vector that the pieces make when laid end to end."""
+def _slice_across(pieces: Sequence[Tensor], start: int, length: int, name: str) -> Tensor:
+    """Return `length` values from `start` of the concatenation of `pieces`, without building all of it."""
     stop = start + length
     parts = []
     for piece in pieces:
@@ -147,11 +150,3 @@ def _run_across(pieces: Sequence[Tensor], start: int, length: int, name: str) ->
     if stop > 0:
         raise CheckpointError(f"the ZeRO optimizer files end before {name} does. Copy the files of all ranks.")
     return torch.cat(parts)
-
-
-def rounds_to(master: Tensor, weight: Tensor) -> bool:
-    """Whether a weight is its master in the weight's precision. A run that diverged has NaN in both."""
-    rounded = master.to(weight.dtype)
-    if rounded.shape != weight.shape:
-        return False
-    return torch.equal(rounded, weight) or bool(((rounded == weight) | (rounded.isnan() & weight.isnan())).all())

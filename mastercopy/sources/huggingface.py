@@ -1,4 +1,4 @@
-"""The weight files of a Hugging Face model or adapter, under their own names."""
+"""The reader for the weight files of a Hugging Face model or adapter."""
 
 import json
 from pathlib import Path
@@ -21,6 +21,7 @@ _ADAPTER_KIND = "PEFT adapter"
 
 
 def read_json(path: Path) -> dict[str, Any]:
+    """Return the JSON object in a file. Raise `CheckpointError` if it is malformed or implausibly large."""
     if path.stat().st_size > MAX_BYTES:
         raise CheckpointError(f"{path} is over {MAX_BYTES >> 20} MiB, which no index or configuration is.")
     return parse_json(path.read_bytes(), str(path))
@@ -38,27 +39,28 @@ def holds_weights(folder: Path) -> bool:
 
 
 def model_folder(folder: Path) -> Path:
-    """Where `save_pretrained(folder)` put its files: an adapter that is not the default one gets a subfolder."""
+    """Return the folder in which `save_pretrained(folder)` put its files. A non-default adapter gets a subfolder."""
     adapters = [path.parent for path in folder.glob(f"*/{ADAPTER_CONFIG}")]
     is_in_subfolder = len(adapters) == 1 and (folder / "trainer_state.json").is_file() and not holds_weights(folder)
     return adapters[0] if is_in_subfolder else folder
 
 
 def saved_file(folder: Path, name: str) -> bytes | None:
-    """A small file that `save_pretrained(folder)` wrote."""
+    """Return the contents of a small file that `save_pretrained(folder)` wrote, or None if it is absent."""
     path = model_folder(folder) / name
     return path.read_bytes() if path.is_file() else None
 
 
 def weight_files(model: str, download: bool = True, revision: str | None = None) -> list[Path]:
+    """Return the weight files of `model`, which is a file, a folder or a hub name, or [] if it has none."""
     if Path(model).is_file():
         return [Path(model)]
 
-    def is_at_hand(name: str) -> bool:
+    def is_local(name: str) -> bool:
         return any(model_file(model, file, False, revision) for file in (name, f"{name}.index.json"))
 
     # A cached form comes first: asking the hub for another would fail offline.
-    for name in sorted(WEIGHT_FILES, key=is_at_hand, reverse=True):
+    for name in sorted(WEIGHT_FILES, key=is_local, reverse=True):
         if single := model_file(model, name, download, revision):
             return [single]
         if index := model_file(model, f"{name}.index.json", download, revision):
@@ -66,14 +68,15 @@ def weight_files(model: str, download: bool = True, revision: str | None = None)
             shards = sorted(set(map(str, listed.values()))) if isinstance(listed, dict) else []
             paths = [model_file(model, shard, download, revision) if is_plain_name(shard) else None for shard in shards]
             if None in paths:
-                raise CheckpointError(
-                    f"{index} names {shards[paths.index(None)]!r}, which is not a file of that model."
-                )
+                absent = shards[paths.index(None)]
+                raise CheckpointError(f"{index} names {absent!r}, which is not a file of that model.")
             return [path for path in paths if path]
     return []
 
 
 class HuggingFaceFiles(Source):
+    """The tensors in a Hugging Face model's or adapter's weight files, under the names that they have there."""
+
     kind = "Hugging Face model"
 
     def __init__(self, model: str, paths: list[Path] | None = None) -> None:
@@ -84,16 +87,13 @@ class HuggingFaceFiles(Source):
         if self.paths[0].name.startswith("adapter_"):
             self.kind = _ADAPTER_KIND
         self._files = TensorFiles(path for path in self.paths if path.suffix == ".safetensors")
-        self._pickled = {
-            name: value
-            for path in self.paths
-            if path.suffix != ".safetensors"
-            for name, value in tensors_in(read_pickle(path), path).items()
-        }
+        self._pickled: dict[str, Tensor] = {}
+        for path in self.paths:
+            if path.suffix != ".safetensors":
+                self._pickled |= tensors_in(read_pickle(path), path)
         listed: dict[str, Any] = {**self._files.tensors, **self._pickled}
         for name, found in listed.items():
             self.list_stored(name, tuple(found.shape), found.dtype)
-
         if not listed:
             raise CheckpointError(f"{self.paths[0]} holds no tensors: the weights were not saved.")
 
@@ -104,7 +104,7 @@ class HuggingFaceFiles(Source):
     def attachment(self, name: str) -> bytes | None:
         if Path(self.location).is_file():
             return None
-        # The hub is not asked for the configuration of the other kind, which would fail offline.
+        # Do not ask the hub for a model's adapter config, or an adapter's model config: that would fail offline.
         is_of_other_kind = name in CONFIG_FILES and (name == ADAPTER_CONFIG) != (self.kind == _ADAPTER_KIND)
         path = model_file(self.location, name, download=not is_of_other_kind)
         return path.read_bytes() if path else None

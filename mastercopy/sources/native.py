@@ -1,4 +1,4 @@
-"""Our own checkpoints."""
+"""The reader for mastercopy's own checkpoints."""
 
 from pathlib import Path
 
@@ -11,7 +11,10 @@ from mastercopy.tensorfile import TensorFiles
 
 
 class NativeCheckpoint(Source):
-    """Opening checks every file against its checksum. All ranks call, and share the reading."""
+    """A checkpoint in our own format.
+
+    Opening it checks every file against its checksum. Every rank must open it, and each checks a share of the files.
+    """
 
     kind = "mastercopy checkpoint"
     is_checksummed = True
@@ -26,7 +29,8 @@ class NativeCheckpoint(Source):
             for name in sorted(self._files)[ranks.rank() % ranks.world_size() :: ranks.world_size()]:
                 manifest.check_file(folder / name, self._files[name])
         with ranks.all_or_fail():
-            self._model, self._optimizer = self._open("model"), self._open("optimizer")
+            self._model = self._open("model")
+            self._optimizer = self._open("optimizer")
             if (folder / manifest.FILE_NAME).stat().st_ino != inode:
                 raise CheckpointError(f"{folder} was replaced while it was being opened. Load it again.")
         self.tensors = self._model.tensors
@@ -67,4 +71,5 @@ class NativeCheckpoint(Source):
         return (self._folder / name).read_bytes() if name in self._files else None
 
     def attachments(self) -> dict[str, bytes]:
+        """Return the contents of all the small files that came with the tensors, by name."""
         return {name: (self._folder / name).read_bytes() for name in self._files if ".safetensors" not in name}

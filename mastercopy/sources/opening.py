@@ -1,4 +1,4 @@
-"""Telling what a path holds, and opening it."""
+"""Identifying the checkpoint format at a path, and opening it."""
 
 from pathlib import Path
 
@@ -22,9 +22,9 @@ _CHECKPOINT_PREFIXES = ("checkpoint-", "step-", "step_", "global_step")
 
 
 def identify(path: str, prefer_best: bool = False, prefer_masters: bool = False) -> tuple[str, str]:
-    """The format, and the folder (or file, or model name) that holds the tensors.
+    """Return the format at `path`, and the folder (or file, or model name) that holds the tensors.
 
-    A Trainer leaves both rounded weights and DeepSpeed's or FSDP's files: `prefer_masters` takes the latter.
+    A Trainer saves both rounded weights and DeepSpeed's or FSDP's files. `prefer_masters` chooses the latter.
     """
     refuse_url(path)
     given = Path(path)
@@ -46,7 +46,7 @@ def identify(path: str, prefer_best: bool = False, prefer_masters: bool = False)
         refuse_if_known(folder)
     if holds_dcp(folder) and (prefer_masters or not has_weights):
         return DCP, str(folder)
-    # What is left of a checkpoint of ours has its tracker above it, or its other files beside the weights.
+    # Recognise a checkpoint of ours that lost its manifest by the tracker above it, or by its other files.
     lost_manifest = folder != given or any(folder.glob("optimizer*.safetensors")) or (folder / "rng.json").exists()
     if any((model_folder(folder) / name).exists() for name in CONFIG_FILES) or (has_weights and not lost_manifest):
         return HUGGING_FACE, str(folder)
@@ -54,15 +54,14 @@ def identify(path: str, prefer_best: bool = False, prefer_masters: bool = False)
         return OURS, str(folder)
     for numbered in (each for each in folder.iterdir() if TAG_NAME.fullmatch(each.name)):
         refuse_if_known(numbered)
-    inside = [
-        run for run in sorted(folder.iterdir()) if RunFolder(run).tags() or run.name.startswith(_CHECKPOINT_PREFIXES)
-    ]
+    children = sorted(folder.iterdir())
+    inside = [run for run in children if RunFolder(run).tags() or run.name.startswith(_CHECKPOINT_PREFIXES)]
     hint = f"Did you mean {inside[0]}?" if inside else "Give a run's folder, or one of its tag folders."
     raise CheckpointError(f"{path} holds no checkpoint. {hint}")
 
 
 def _deepspeed_tag(folder: Path) -> Path:
-    """The subfolder that a tracker of DeepSpeed's names, or else the folder itself."""
+    """Return the subfolder that a DeepSpeed tracker file names, or the folder itself if there is no tracker."""
     problems = []
     for tracker in _DEEPSPEED_TRACKERS:
         try:
@@ -76,16 +75,18 @@ def _deepspeed_tag(folder: Path) -> Path:
 
 
 def open_identified(kind: str, where: str) -> Source:
+    """Open a checkpoint from the format and location that `identify` returned."""
     folder = Path(where)
     if kind == HUGGING_FACE:
         return HuggingFaceFiles(where if model_folder(folder) == folder else str(model_folder(folder)))
     if kind == DEEPSPEED:
         is_universal = (folder / universal.FOLDER).is_dir()
-        return (universal.UniversalCheckpoint if is_universal else deepspeed.DeepSpeedCheckpoint)(folder)
+        return universal.UniversalCheckpoint(folder) if is_universal else deepspeed.DeepSpeedCheckpoint(folder)
     if kind == DCP:
         return DistributedCheckpoint(folder)
     return NativeCheckpoint(folder) if kind == OURS else Glm2021Checkpoint(folder)
 
 
 def open_any(path: str, prefer_best: bool = False, prefer_masters: bool = False) -> Source:
+    """Open the checkpoint at `path`, in any format that we read."""
     return open_identified(*identify(path, prefer_best, prefer_masters))

@@ -13,36 +13,46 @@ from mastercopy.sources.views import View
 
 
 def plain_name(name: str) -> str:
-    """A tensor's name without what PEFT adds to it, and with old BERT files' spelling brought up to date."""
+    """Return a tensor's name without what PEFT adds to it, and with old BERT's gamma and beta as weight and bias."""
     name = re.sub(r"(^|\.)base_model\.model\.", r"\1", name)
     name = re.sub(r"\.(base_layer|original_module)(?=\.)", "", name)
     return re.sub(r"\.beta$", ".bias", re.sub(r"\.gamma$", ".weight", name))
 
 
 def rounds_to(original: Tensor, rounded: Tensor) -> bool:
+    """Return whether rounding `original` to fp16 or to bf16 yields exactly `rounded`."""
     return original.shape == rounded.shape and any(
         torch.equal(original.to(half).to(rounded.dtype), rounded) for half in HALF_DTYPES
     )
 
 
+def _ending(name: str) -> str:
+    """Return the last two components of a tensor's plain name, such as "q_proj.weight"."""
+    return ".".join(plain_name(name).split(".")[-2:])
+
+
 class Originals:
+    """An index of the tensors in `sources`, for finding the one that a model's weight was loaded from."""
+
     def __init__(self, sources: Iterable[Source]) -> None:
         self._by_ending: dict[str, list[tuple[Source, str]]] = {}
         for source in sources:
             for name in source.tensors:
-                self._by_ending.setdefault(".".join(plain_name(name).split(".")[-2:]), []).append((source, name))
+                self._by_ending.setdefault(_ending(name), []).append((source, name))
 
     def candidates(self, name: str) -> list[tuple[Source, str]]:
-        """Tensors whose name differs from this one by a prefix at most."""
+        """Return (source, name) for each tensor whose name differs from `name` by at most a prefix."""
         name = re.sub(r"\.(modules_to_save\.[^.]+|token_adapter)(?=\.)", "", name)  # PEFT's copies of a layer
         wanted = f".{plain_name(name)}"
-        similar = self._by_ending.get(".".join(plain_name(name).split(".")[-2:]), [])
-        return [
-            (s, n) for s, n in similar if wanted.endswith(f".{plain_name(n)}") or f".{plain_name(n)}".endswith(wanted)
-        ]
+        found = []
+        for source, stored in self._by_ending.get(_ending(name), []):
+            offered = f".{plain_name(stored)}"
+            if wanted.endswith(offered) or offered.endswith(wanted):
+                found.append((source, stored))
+        return found
 
     def of(self, name: str, rounded: Tensor) -> Tensor | None:
-        """A value is taken only if all of it rounds to what the model has."""
+        """Return the first full-precision candidate whose values all round to `rounded`, or None."""
         values = (source.read(stored) for source, stored in self.candidates(name) if stored not in source.widened)
         return next((value for value in values if rounds_to(value, rounded.cpu())), None)
 

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from mastercopy.errors import CheckpointError, DamagedCheckpoint, Unsupported, some_of
-from mastercopy.sources.unpickling import Unpickler, is_unread_tensor
+from mastercopy.sources.unpickling import Unpickler, UnreadTensor
 
 _ZIP_MAGIC = b"PK\x03\x04"
 _ZIP_ENTRY = struct.Struct("<26xHH")  # ends in the lengths of the name and of the padding that follow it
@@ -24,7 +24,8 @@ _LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
 
 
 @contextmanager
-def _explaining(where: object) -> Iterator[None]:
+def _explain_errors(where: object) -> Iterator[None]:
+    """Turn any error in reading `where` into a `CheckpointError` that names the file and a remedy."""
     try:
         yield
     except FileNotFoundError as error:
@@ -32,12 +33,12 @@ def _explaining(where: object) -> Iterator[None]:
     except PermissionError as error:
         raise CheckpointError(f"{where} cannot be read: {error.strerror}. Check its permissions.") from error
     except Exception as error:  # a damaged pickle can raise anything
-        raise CheckpointError(
-            f"{where} is damaged or no PyTorch file ({type(error).__name__}). Copy it again."
-        ) from error
+        cause = type(error).__name__
+        raise CheckpointError(f"{where} is damaged or is not a PyTorch file ({cause}). Copy it again.") from error
 
 
 def _start_of(entry: zipfile.ZipInfo, file: IO[bytes]) -> int:
+    """Return the offset in `file` at which a zip entry's data starts."""
     if entry.compress_type != zipfile.ZIP_STORED:
         raise NotImplementedError("torch.save does not compress")
     file.seek(entry.header_offset)
@@ -45,7 +46,7 @@ def _start_of(entry: zipfile.ZipInfo, file: IO[bytes]) -> int:
 
 
 def _load_zip(file: IO[bytes], whole: Any) -> Any:
-    """The tensors are views of `whole`, the storage with the bytes of `file`."""
+    """Load a zip file of `torch.save`. Its tensors are views of `whole`, a storage with the bytes of `file`."""
     entries = {entry.filename.partition("/")[2]: entry for entry in zipfile.ZipFile(file).infolist()}
 
     def record(name: str) -> bytes:
@@ -67,7 +68,7 @@ def _load_zip(file: IO[bytes], whole: Any) -> Any:
 
 
 def _load_legacy(file: IO[bytes]) -> Any:
-    """The format before PyTorch 1.6: five pickles, then each storage behind its length."""
+    """Load the format from before PyTorch 1.6: five pickles, then each storage preceded by its length."""
     storages: dict[str, Tensor] = {}
 
     def storage(key: str, size: int) -> Tensor:
@@ -86,8 +87,8 @@ def _load_legacy(file: IO[bytes]) -> Any:
 
 
 def read_saved(path: Path) -> Any:
-    """What `torch.save` wrote. Tensors are memory-mapped, unless the file is in the legacy format."""
-    with _explaining(path), path.open("rb") as file:
+    """Return what `torch.save` wrote to a file. Tensors are memory-mapped, unless it is in the legacy format."""
+    with _explain_errors(path), path.open("rb") as file:
         is_zip = file.read(len(_ZIP_MAGIC)) == _ZIP_MAGIC
         file.seek(0)
         if is_zip:
@@ -96,8 +97,8 @@ def read_saved(path: Path) -> Any:
 
 
 def read_saved_part(path: Path, offset: int, length: int) -> Any:
-    """What `torch.save` wrote into a stretch of a file, checked against the CRCs that it has."""
-    with _explaining(path), path.open("rb") as file:
+    """Return what `torch.save` wrote to a byte range of a file, after checking any CRCs that it has."""
+    with _explain_errors(path), path.open("rb") as file:
         file.seek(offset)
         data = bytearray(file.read(length))
         part = io.BytesIO(data)
@@ -108,7 +109,7 @@ def read_saved_part(path: Path, offset: int, length: int) -> Any:
 
 
 def read_pickle(path: Path) -> dict[str, Any]:
-    """A `torch.save` file that holds a dictionary."""
+    """Return the dictionary in a `torch.save` file. Raise if the file holds anything else."""
     content = read_saved(path)
     if not isinstance(content, dict):
         raise CheckpointError(f"{path} holds a {type(content).__name__}, not a checkpoint's dictionary.")
@@ -116,14 +117,14 @@ def read_pickle(path: Path) -> dict[str, Any]:
 
 
 def read_plain_pickle(path: Path) -> Any:
-    """What `pickle.dump` wrote."""
-    with _explaining(path), path.open("rb") as file:
+    """Return what `pickle.dump` wrote to a file."""
+    with _explain_errors(path), path.open("rb") as file:
         return Unpickler(file).load()
 
 
 def tensors_in(state_dict: Mapping[str, Any], where: object) -> dict[str, Tensor]:
-    """The tensors of a state dictionary. One that could not be read is refused, never passed over."""
-    if unread := [str(name) for name, value in state_dict.items() if is_unread_tensor(value)]:
+    """Return the tensors of a state dict. Raise `Unsupported` if one could not be read, rather than skip it."""
+    if unread := [str(name) for name, value in state_dict.items() if isinstance(value, UnreadTensor)]:
         raise Unsupported(
             f"{where} holds {some_of(unread)} as sparse, quantised or sharded tensors, which are not read. "
             "Save them as plain tensors."

@@ -1,4 +1,4 @@
-"""A saved Transformers model under the names that it has in memory, which only Transformers can tell."""
+"""A saved Transformers model, loaded by Transformers itself to get the names that its tensors have in memory."""
 
 from importlib.util import find_spec
 from pathlib import Path
@@ -13,7 +13,7 @@ from mastercopy.sources.huggingface import read_json
 
 
 def model_class(folder: Path) -> Any:
-    """The class that saved the folder, if the installed Transformers has it. No code of the folder's is run."""
+    """Return the Transformers class that saved the folder, or None if it is not installed. No saved code is run."""
     if not (folder / "config.json").is_file() or not find_spec("transformers"):
         return None
     import transformers
@@ -24,7 +24,7 @@ def model_class(folder: Path) -> Any:
 
 
 class ReloadedModel(Source):
-    """Unlike other sources, it may hold the whole model in memory."""
+    """A model loaded with `from_pretrained`. Unlike other sources, it may hold the whole model in memory."""
 
     kind = "Hugging Face model"
 

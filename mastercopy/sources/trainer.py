@@ -1,4 +1,4 @@
-"""A `checkpoint-N` of our Trainer as one source: its state, completed by the frozen tensors in Transformers' files."""
+"""The reader for a `checkpoint-N` folder that our Trainer wrote."""
 
 import math
 from collections.abc import Iterable
@@ -13,7 +13,10 @@ from mastercopy.trainer_folder import open_state
 
 
 class TrainerCheckpoint(Completed):
-    """The names are the live model's. A PEFT model's frozen base is in neither part, and stays left out."""
+    """Our Trainer's saved state, completed by the frozen tensors in Transformers' own files.
+
+    Tensors have the live model's names. A PEFT model's frozen base is in neither place, and so is left out.
+    """
 
     def __init__(self, folder: Path) -> None:
         state = open_state(folder)
@@ -34,7 +37,10 @@ class TrainerCheckpoint(Completed):
 
 
 def _frozen_part(state: Source, files: Source, listed: list[str] | None) -> tuple[Source, list[str]]:
-    """A source of the tensors that the state leaves out, and their names. Earlier releases did not list them."""
+    """Return a source of the tensors that `state` leaves out, and their names.
+
+    `listed` has the names that the checkpoint recorded. It is None for earlier releases, which recorded none.
+    """
 
     def beyond_state(source: Source) -> list[str]:
         return [name for name in source.tensors if name not in state.tensors and name not in state.ties]
@@ -61,4 +67,5 @@ def _frozen_part(state: Source, files: Source, listed: list[str] | None) -> tupl
 
 
 def _count(source: Source, names: Iterable[str]) -> int:
+    """Return the total number of elements in the named tensors."""
     return sum(math.prod(source.tensors[name].shape) for name in names)

@@ -1,4 +1,4 @@
-"""DeepSpeed's universal checkpoints, which `ds_to_universal` makes: a folder of files for each parameter."""
+"""The reader for DeepSpeed's universal checkpoints (`ds_to_universal`), which have a folder for each parameter."""
 
 import math
 from collections.abc import Mapping
@@ -19,7 +19,7 @@ FOLDER = "zero"
 
 
 def _read(path: Path, shape: tuple[int, ...]) -> Tensor:
-    """Stages 1 and 2 give a dictionary with the tensor in its shape, and stage 3 the flat tensor."""
+    """Read one tensor in `shape`. Stages 1 and 2 save it in a dictionary, and stage 3 as a flat tensor."""
     content = read_saved(path)
     tensor = content.get("param") if isinstance(content, dict) else content
     if not isinstance(tensor, Tensor) or tensor.numel() != math.prod(shape):
@@ -28,25 +28,28 @@ def _read(path: Path, shape: tuple[int, ...]) -> Tensor:
 
 
 class UniversalCheckpoint(DeepSpeedCheckpoint):
-    """Frozen weights and buffers come from the model's files: the converter's copies of them are only widened."""
+    """A DeepSpeed universal checkpoint.
+
+    Frozen weights and buffers come from the model's files, because the converter's copies are merely widened.
+    """
 
     format_name = "universal checkpoint"
 
-    def _take_optimizer(self, model: Mapping[str, Any]) -> None:
+    def _list_optimizer(self, model: Mapping[str, Any]) -> None:
         common = read_pickle(self._folder / FOLDER / "optimizer_state.pt")
         shapes = shapes_of(model)
         # Stage 3 has no step for each parameter, but it keeps the whole optimizer of rank 0.
         states = group_states(common["optimizer_state_dict"]) if self._stage == 3 else [{}] * len(shapes)
         for group, state in zip(shapes, states, strict=True):
             for name, shape in group.items():
-                self._take_parameter(name, shape, int(state.get("step", 0)))
+                self._list_parameter(name, shape, int(state.get("step", 0)))
         dropped = {key for state in states for key in state} - {"step", *MOMENTS}
         if any(group.get("amsgrad") for group in common["param_groups"]):
             dropped.add("max_exp_avg_sq")
         self.unread_state += sorted(dropped)
         self._finish_masters(shapes, common["param_groups"], common.get("loss_scaler"))
 
-    def _take_parameter(self, name: str, shape: tuple[int, ...], step: int) -> None:
+    def _list_parameter(self, name: str, shape: tuple[int, ...], step: int) -> None:
         if not is_plain_name(name):
             raise Unsupported(f"{self.location} lists the parameter {name!r}, which cannot be a folder of its own.")
         folder = self._folder / FOLDER / name
@@ -64,5 +67,5 @@ class UniversalCheckpoint(DeepSpeedCheckpoint):
             step = int(read_saved(folder / "step.pt"))
         elif self._stage < 3 and any(folder.parent.glob("*/step.pt")):
             raise DamagedCheckpoint(f"{folder / 'step.pt'} is missing. Copy it again.")
-        self._offer(name, shape, master.dtype, partial(_read, folder / "fp32.pt", shape))
-        self._offer_moments(name, {key: partial(_read, path, shape) for key, path in moments.items()}, step)
+        self._register(name, shape, master.dtype, partial(_read, folder / "fp32.pt", shape))
+        self._register_moments(name, {key: partial(_read, path, shape) for key, path in moments.items()}, step)

@@ -31,7 +31,7 @@ _DTYPES = {str(value): value for value in vars(torch).values() if isinstance(val
 
 
 class Placeholder:
-    """Stands for an object of another program. It keeps what the file says about the object, and does nothing."""
+    """A stand-in for another program's object. It keeps what the file says about the object, and runs nothing."""
 
     __slots__ = ("__dict__", "pickled_arguments", "pickled_state")
     pickled_name = ""  # of the class or function, with its module
@@ -56,13 +56,13 @@ class Placeholder:
         return f"<{type(self).pickled_name}>"
 
     def _ignore(self, *_: Any) -> None:
-        """Takes the items of a subclass of `dict`, `list` or `set`."""
+        """Discard the items that a pickle adds to a subclass of `dict`, `list` or `set`."""
 
     __setitem__ = append = extend = add = _ignore
 
 
-class _UnreadTensor(Placeholder):
-    """A sparse, quantised or distributed tensor, or one of another subclass."""
+class UnreadTensor(Placeholder):
+    """A stand-in for a sparse, quantised or distributed tensor, or for another subclass of `Tensor`."""
 
 
 class _Storage(NamedTuple):
@@ -71,13 +71,13 @@ class _Storage(NamedTuple):
 
 
 def _placeholder_class(name: str) -> type[Placeholder]:
-    base = _UnreadTensor if name.startswith("torch._utils._rebuild") else Placeholder
+    base = UnreadTensor if name.startswith("torch._utils._rebuild") else Placeholder
     return type(base.__name__, (base,), {"pickled_name": name})
 
 
 def _tensor(storage: _Storage, offset: int, size: Any, stride: Any, _grad: Any, _hooks: Any, flags: Any = None) -> Any:
     if flags or storage.dtype is None:  # a conjugate or negated view
-        return _UnreadTensor()
+        return UnreadTensor()
     return storage.data.view(storage.dtype).as_strided(size, stride, offset)
 
 
@@ -88,11 +88,11 @@ def _tensor_with_dtype(storage: _Storage, *arguments: Any) -> Any:
 
 def _tensor_with_attributes(build: Callable[..., Any], kind: type[Placeholder], arguments: Any, _state: Any) -> Any:
     is_plain = kind.pickled_name in ("torch.Tensor", "torch.nn.parameter.Parameter")
-    return build(*arguments) if is_plain else _UnreadTensor()
+    return build(*arguments) if is_plain else UnreadTensor()
 
 
 def _numpy_scalar(dtype: Placeholder, data: Any) -> Any:
-    """A number, such as a learning rate that NumPy computed, is read as Python's."""
+    """Return a NumPy scalar, such as a learning rate that NumPy computed, as a Python number."""
     code = dtype.pickled_arguments[0]
     if not re.fullmatch(r"b1|[iu][1248]|f[248]", code):
         return _placeholder_class("numpy.generic")()
@@ -118,9 +118,12 @@ _BUILDERS: dict[str, Any] = {
 }
 
 
-# The unpickler in C sizes its memo by a number in the file, so one damaged byte can cost it all memory.
+# Not the C unpickler: it sizes its memo by a number in the file, so one damaged byte can exhaust memory.
 class Unpickler(pickle._Unpickler):
-    """`storage` gives the bytes of a `torch.save` file's storage, from its key and its size."""
+    """An unpickler that builds only plain data, dense tensors and placeholders.
+
+    `storage(key, size)` returns the bytes of one storage of a `torch.save` file.
+    """
 
     def __init__(self, file: IO[bytes], storage: Callable[[str, int], Tensor] | None = None) -> None:
         super().__init__(file, encoding="utf-8")
@@ -145,11 +148,8 @@ class Unpickler(pickle._Unpickler):
         return _Storage(self._storage(key, count * (dtype.itemsize if dtype else 1)), dtype)
 
 
-def is_unread_tensor(value: Any) -> bool:
-    return isinstance(value, _UnreadTensor)
-
-
 def holds_placeholder(value: Any) -> bool:
+    """Return whether a value is or contains an object that could not be unpickled."""
     if isinstance(value, Mapping):
         return any(map(holds_placeholder, value.values()))
     if isinstance(value, list | tuple | set):

@@ -8,11 +8,13 @@ from mastercopy.sources.base import Source, TensorInfo
 
 
 class View(Source):
-    """The same source, or the part of it in `names`. Subclasses change what is read."""
+    """A source that forwards to another, optionally limited to `names`. Subclasses change what is read."""
 
     def __init__(self, source: Source, names: Container[str] | None = None) -> None:
         vars(self).update(vars(source))  # shares `widened`, which a live source fills as it is read
-        self.inner, self.kind, self.is_collective = source, source.kind, source.is_collective
+        self.inner = source
+        self.kind = source.kind
+        self.is_collective = source.is_collective
         self.tensors = {name: info for name, info in source.tensors.items() if names is None or name in names}
         self.ties = {alias: name for alias, name in source.ties.items() if name in self.tensors}
 

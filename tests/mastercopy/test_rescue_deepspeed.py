@@ -39,7 +39,7 @@ CONVERTED = ("stage-1", "stage-2", "stage-3", "sub-groups", "aligned", "bf16-opt
 
 
 class Linear(nn.Module):
-    """Its gradients are small whole numbers, which half precision holds exactly."""
+    """A model whose gradients are small whole numbers, which half precision holds exactly."""
 
     def __init__(self):
         super().__init__()
@@ -158,7 +158,7 @@ def trained_alone(build):
 
 
 def assert_close(found, wanted):
-    """To the last bits, in which the vector and the scalar forms of a kernel differ."""
+    """Compare up to the last bits, in which the vector and the scalar forms of a kernel differ."""
     torch.testing.assert_close(found, dict(wanted), rtol=1e-6, atol=1e-7)
 
 
@@ -245,7 +245,7 @@ def test_a_missing_file_is_damage(saved, case, pattern):
 def test_an_unreadable_file_is_not_called_missing(saved):
     shutil.copytree(saved / "stage-2", "copy")
     os.truncate("copy/tag/mp_rank_00_model_states.pt", 100)
-    with pytest.raises(CheckpointError, match="damaged or no PyTorch file") as raised:
+    with pytest.raises(CheckpointError, match="damaged or is not a PyTorch file") as raised:
         open_any("copy")
     assert type(raised.value) is CheckpointError
 
