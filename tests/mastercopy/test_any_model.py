@@ -113,5 +113,5 @@ def _remembered(stage):
 
 
 @pytest.mark.parametrize("stage", range(4))
-def test_values_noted_before_an_engine_rounds_them_are_kept(stage):
+def test_values_backed_up_before_an_engine_rounds_them_are_kept(stage):
     on_ranks(_remembered, 2, stage)

@@ -1,4 +1,4 @@
-"""Each fault that the checks claim to catch is planted, and each harmless neighbour of it is let through."""
+"""The checks catch each fault that they claim to, and accept the harmless cases that resemble it."""
 
 import os
 from contextlib import contextmanager, nullcontext
@@ -27,7 +27,7 @@ from tests.support.programs import assert_same_files, assert_same_tensors
 
 @contextmanager
 def refused(message, job=None):
-    """On every rank, with nothing published and nothing changed."""
+    """Expect the block to fail on every rank, with nothing published and nothing changed."""
     before = job.snapshot() if job else {}
     with pytest.raises(CheckpointError, match=message):
         yield
@@ -45,13 +45,13 @@ def _masters_that_do_not_round():
         for attempt in (lambda: mastercopy.save("refused", job.model), lambda: mastercopy.fp32_state_dict(job.model)):  # noqa: B023
             with refused(r"master does not round .*: 2\.weight\. .*zero_optimization", job):
                 attempt()
-        mastercopy.load("good", job.model, job.optimizer)  # the layout is sound, so this mends it
+        mastercopy.load("good", job.model, job.optimizer)  # the layout is sound, so this repairs it
         mastercopy.save("again", job.model, job.optimizer)
         assert_same_files("again", "good")
 
 
 def _masters_elsewhere():
-    """The engine's order of parameters is not the one that it tells."""
+    """The engine's order of parameters is not the one that it reports."""
     job = Job(2, round_robin_gradients=True).step()
     mastercopy.save("good", job.model, job.optimizer)
     job.step()

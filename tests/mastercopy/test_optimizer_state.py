@@ -24,7 +24,7 @@ from tests.support.programs import assert_same_files, assert_same_tensors, manif
 
 
 class Peculiar(torch.optim.Optimizer):
-    """Moments in three dtypes, counters of three kinds, and a tensor in its group."""
+    """An optimizer with moments in three dtypes, counters of three kinds, and a tensor in its group."""
 
     def __init__(self, parameters, lr):
         super().__init__(parameters, {"lr": lr, "schedule": torch.sin})

@@ -1,4 +1,4 @@
-"""`torch.distributed.checkpoint` folders. The witness is PyTorch's own gathering of the live state."""
+"""`torch.distributed.checkpoint` folders. The reference is PyTorch's own gathering of the live state."""
 
 import json
 import os
@@ -26,7 +26,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is")
 
 
 class Model(torch.nn.Module):
-    """Its head is tied, and some ranks get no row of `small`."""
+    """A model with a tied head, in which some ranks get no row of `small`."""
 
     def __init__(self, seed=0):
         super().__init__()

@@ -129,7 +129,7 @@ def _is_held(dtype):
     return True
 
 
-def holder_of(tensors):
+def module_with(tensors):
     module = torch.nn.Module()
     for name, tensor in tensors.items():
         module.register_buffer(name, tensor)
@@ -152,10 +152,10 @@ def test_every_dtype_of_safetensors_survives_every_tool(seed):
     tensors, others = ({f"t{n}": random_bits(*each) for n, each in enumerate(shapes.items())} for _ in range(2))
     widened = {name: t.float() if t.dtype in (torch.float16, torch.bfloat16) else t for name, t in tensors.items()}
 
-    mastercopy.save("saved", holder_of(tensors))
-    mastercopy.save("others", holder_of(others))
+    mastercopy.save("saved", module_with(tensors))
+    mastercopy.save("others", module_with(others))
     assert_same_tensors(weights("saved"), widened)
-    loaded = holder_of(others)
+    loaded = module_with(others)
     mastercopy.load("saved", loaded)
     assert_same_tensors(loaded.state_dict(), tensors)
 
