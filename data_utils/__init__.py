@@ -1,1 +1,1 @@
-"""From users' files to packed batches."""
+"""Reading users' data files, tokenising them, and building packed batches."""

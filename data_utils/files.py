@@ -1,4 +1,4 @@
-"""The one way users' text files are opened: any common encoding, any line ending, compressed or not."""
+"""Reading users' text files, in any common encoding, with any line ending, compressed or not."""
 
 import bz2
 import codecs
@@ -16,8 +16,8 @@ from mastercopy.errors import MastercopyError
 
 MAX_LINE_CHARACTERS = 256 << 20
 COMPRESSED_SUFFIXES = (".gz", ".bz2", ".xz")
-_UNPACKERS: dict[bytes, Any] = {b"\x1f\x8b": gzip.open, b"BZh[1-9]1AY": bz2.open, b"\xfd7zXZ": lzma.open}
-_OTHER_CONTAINERS = {
+_DECOMPRESSORS: dict[bytes, Any] = {b"\x1f\x8b": gzip.open, b"BZh[1-9]1AY": bz2.open, b"\xfd7zXZ": lzma.open}
+_UNSUPPORTED_FORMATS = {
     b"PK\x03\x04": "a zip archive or an Excel workbook. Unpack it, or save the sheet as CSV",
     b"\x28\xb5\x2f\xfd": "compressed with Zstandard. Unpack it with `zstd -d`",
     b"\xff\xff\xff\xff": "an Arrow file. Write it with `to_parquet` or `to_json`",
@@ -31,16 +31,19 @@ _NOT_DATA = {
 
 
 def fold_quotes(text: str) -> str:
+    """Replace curly quotation marks and en dashes with their ASCII forms."""
     for curly, plain in _FOLDED_QUOTES.items():
         text = text.replace(curly, plain)
     return text
 
 
 def suffix_of(path: Path) -> str:
+    """Return the file's suffix in lower case, ignoring compression: `.csv` for `a.CSV.gz`."""
     return suffix_of(path.with_suffix("")) if path.suffix.lower() in COMPRESSED_SUFFIXES else path.suffix.lower()
 
 
-def _encoding(start: bytes) -> str:
+def _detect_encoding(start: bytes) -> str:
+    """Guess the encoding from a file's first four bytes: by its byte-order mark, or by where the zero bytes are."""
     if start.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
         return "utf-32"
     if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
@@ -51,37 +54,43 @@ def _encoding(start: bytes) -> str:
 
 
 def read_lines(path: Path) -> Iterator[tuple[int, str]]:
-    """Numbered lines without their endings. Only LF, CRLF and CR end a line."""
-    number, begun = 0, False
+    """Yield each line's number, from 1, and its text without the ending. Only LF, CRLF and CR end a line."""
+    number = 0
+    seen_text = False
     try:
         if path.is_fifo() or path.is_char_device():
             raise MastercopyError(f"{path} is a pipe or a device, which cannot be read twice. Save it to a file.")
         with ExitStack() as stack:
             raw: Any = stack.enter_context(path.open("rb"))
-            if unpack := next((each for magic, each in _UNPACKERS.items() if re.match(magic, raw.peek(8))), None):
-                raw = stack.enter_context(unpack(raw))
+            for magic, decompress in _DECOMPRESSORS.items():
+                if re.match(magic, raw.peek(8)):
+                    raw = stack.enter_context(decompress(raw))
+                    break
             start = raw.peek(4)[:4]
-            if start in _OTHER_CONTAINERS:
-                raise MastercopyError(f"{path} is {_OTHER_CONTAINERS[start]}.")
-            text = stack.enter_context(io.TextIOWrapper(raw, _encoding(start), "surrogateescape"))
+            if start in _UNSUPPORTED_FORMATS:
+                raise MastercopyError(f"{path} is {_UNSUPPORTED_FORMATS[start]}.")
+            text = stack.enter_context(io.TextIOWrapper(raw, _detect_encoding(start), "surrogateescape"))
             while line := text.readline(MAX_LINE_CHARACTERS + 1):
                 number += 1
-                if not begun and (begun := not line.isspace()):
-                    _refuse_what_is_not_data(line, path)
-                yield number, _checked(line, path, number)
+                if not seen_text and not line.isspace():
+                    seen_text = True
+                    _check_is_data(line, path)
+                yield number, _clean_line(line, path, number)
     except (OSError, EOFError, zlib.error, lzma.LZMAError, UnicodeError) as error:
         if isinstance(error, OSError) and error.strerror:
             raise MastercopyError(f"cannot read {path}: {error.strerror}. Check the path.") from error
         raise MastercopyError(f"{path} is damaged after line {number} ({error}). Copy it again.") from error
 
 
-def _refuse_what_is_not_data(first_line: str, path: Path) -> None:
+def _check_is_data(first_line: str, path: Path) -> None:
+    """Raise if the file is what a failed download leaves: a Git LFS pointer or a web page."""
     for start, problem in _NOT_DATA.items():
         if first_line[:100].lstrip().lower().startswith(start):
             raise MastercopyError(f"{path} {problem}.")
 
 
-def _checked(line: str, path: Path, number: int) -> str:
+def _clean_line(line: str, path: Path, number: int) -> str:
+    """Check a line's length and encoding, and return it without its ending or a byte-order mark."""
     if len(line) > MAX_LINE_CHARACTERS:
         raise MastercopyError(f"{path}, line {number}: over {MAX_LINE_CHARACTERS:,} characters. Split the line.")
     if "\0" in line or not is_encodable(line):
@@ -91,7 +100,7 @@ def _checked(line: str, path: Path, number: int) -> str:
 
 
 def filled_lines(path: Path) -> dict[int, str]:
-    """The lines that are not blank, stripped, by their number."""
+    """Return the stripped non-blank lines, keyed by line number. Raise if there are none."""
     lines = {number: line.strip() for number, line in read_lines(path) if line.strip()}
     if not lines:
         raise MastercopyError(f"{path} is empty. Put one text on each line.")
@@ -99,6 +108,7 @@ def filled_lines(path: Path) -> dict[int, str]:
 
 
 def is_encodable(text: str) -> bool:
+    """Return whether the text can be encoded as UTF-8, which fails if it holds a lone surrogate."""
     try:
         return text.isascii() or bool(text.encode())
     except UnicodeEncodeError:

@@ -1,4 +1,4 @@
-"""From the paths that a user gives to the files that are meant."""
+"""Expanding the paths that a user gives into lists of data files."""
 
 import glob
 import os
@@ -17,17 +17,18 @@ _NOT_CORPUS = re.compile(
 
 
 def corpus_files(name: str) -> list[Path]:
-    """A file, all that a folder holds, or what a pattern matches, in the order of their names."""
+    """Return the files that `name` stands for, sorted by name. It may be a file, a folder or a glob pattern."""
     matches = [name] if os.path.lexists(name) else sorted(glob.glob(name, recursive=True))
     if not matches:
         raise MastercopyError(
             f"the corpus {name} does not exist, and matches no file. Give the path of a file or a folder, or a pattern."
         )
-    left_out = [match for match in matches if match != name and _NOT_CORPUS.fullmatch(Path(match).name)]
-    matches = [match for match in matches if match not in left_out]
-    files = [file for match in map(Path, matches) for file in (_inside(match, left_out) if match.is_dir() else [match])]
-    if left_out:
-        ranks.log(f"Notice: not taken as part of the corpus {name}: {some_of(left_out)}.")
+    files: list[Path] = []
+    skipped = [match for match in matches if match != name and _NOT_CORPUS.fullmatch(Path(match).name)]
+    for path in [Path(match) for match in matches if match not in skipped]:
+        files += _files_under(path, skipped) if path.is_dir() else [path]
+    if skipped:
+        ranks.log(f"Notice: not taken as part of the corpus {name}: {some_of(skipped)}.")
     if files != [Path(name)]:
         ranks.log(f"The corpus {name} is {len(files):,} file(s): {some_of(file.name for file in files)}.")
     if unreadable := [file for file in files if not file.is_file()]:
@@ -35,20 +36,22 @@ def corpus_files(name: str) -> list[Path]:
     return list(dict.fromkeys(files))
 
 
-def _inside(folder: Path, left_out: list[str]) -> list[Path]:
+def _files_under(folder: Path, skipped: list[str]) -> list[Path]:
+    """List a folder's files recursively. READMEs and the like, and links that loop, are added to `skipped` instead."""
     files = []
     for entry in sorted(folder.iterdir()):
         if _NOT_CORPUS.fullmatch(entry.name) or folder.resolve().is_relative_to(entry.resolve()):
-            left_out.append(entry.name)
+            skipped.append(entry.name)
         else:
-            files += _inside(entry, left_out) if entry.is_dir() else [entry]
+            files += _files_under(entry, skipped) if entry.is_dir() else [entry]
     return files
 
 
 def split_files(folder: Path, stems: Sequence[str], suffixes: Sequence[str]) -> list[Path]:
-    """The one file of a split, or its numbered shards. The first stem and suffix are the official name.
+    """Return the file that holds a dataset split, or its numbered shards.
 
-    That name wins over any other, and is what is given where there is none.
+    The first stem with the first suffix is the official name. It is preferred to any other, and it is also
+    returned if nothing matches.
     """
     official = folder / f"{stems[0]}{suffixes[0]}"
     if official.exists():
@@ -65,12 +68,11 @@ def split_files(folder: Path, stems: Sequence[str], suffixes: Sequence[str]) -> 
     if len(found) > 1:
         names = " and ".join(paths[0].name for paths in found.values())
         raise MastercopyError(f"{folder} holds one split more than once: {names}. Keep one.")
-    for paths in found.values():
-        shards = re.search("-[0-9]+-of-([0-9]+)", paths[0].name)
-        if shards and len(paths) != int(shards[1]):
-            raise MastercopyError(f"{paths[0]} is one of {int(shards[1])} files, but {len(paths)} are there. Copy all.")
-        return paths
-    return [official]
+    paths = next(iter(found.values()), [official])
+    shards = re.search("-[0-9]+-of-([0-9]+)", paths[0].name)
+    if shards and len(paths) != int(shards[1]):
+        raise MastercopyError(f"{paths[0]} is one of {int(shards[1])} files, but {len(paths)} are there. Copy all.")
+    return paths
 
 
 def _any_of(words: Sequence[str]) -> str:

@@ -1,4 +1,4 @@
-"""GLM's blank infilling: Part A is the text with masks, Part B the hidden spans."""
+"""GLM's blank infilling. Part A is the text with mask tokens, and Part B holds the spans that they replace."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -9,14 +9,17 @@ from numpy.random import Generator
 from data_utils import spans
 from data_utils.batching import Ids, Sample, ids
 from data_utils.tokenizer import Tokenizer
-from data_utils.windows import cut_back, window_start
+from data_utils.windows import truncate_at_sentence, window_start
 
+Tokens = Sequence[int] | Ids
 SHORTEST_CROP = 32
 _STEP, _TEXT, _SPANS = range(3)  # independent random streams
 
 
 @dataclass(frozen=True)
 class Objectives:
+    """The flags, under their own names, that set the mix of pretraining objectives and how spans are masked."""
+
     seq_length: int
     bert_prob: float
     gap_sentence_prob: float
@@ -31,103 +34,120 @@ class Objectives:
     no_block_position: bool
 
 
-def fill_in(
-    part_a: Sequence[int] | Ids,
-    blanks: Sequence[tuple[int, Sequence[int] | Ids]],
-    tokenizer: Tokenizer,
-    close: bool = True,
-) -> Sample:
-    """`blanks` pairs a mask's place with its tokens, in the order of generation. `close` asks for eop after each."""
+def fill_in(part_a: Tokens, blanks: Sequence[tuple[int, Tokens]], tokenizer: Tokenizer, close: bool = True) -> Sample:
+    """Build a sample from Part A, which already holds its mask tokens, and the spans that fill them.
+
+    `blanks` holds (position of the mask, tokens of the span), in the order of generation.
+    With `close`, each span's targets end with the eop token.
+    """
     sep = len(part_a)
-    tokens, positions, blocks, targets = [ids(part_a)], [np.arange(sep)], [np.zeros(sep, np.int64)], []
-    for place, hidden in blanks:
-        wanted = ids(np.append(hidden, tokenizer["eop"]) if close else hidden)
-        targets.append(wanted)
-        tokens.append(np.append(tokenizer["sop"], wanted[:-1]))
-        positions.append(np.full(len(wanted), place))
-        blocks.append(np.arange(1, len(wanted) + 1))
+    tokens, positions, blocks = [ids(part_a)], [np.arange(sep)], [np.zeros(sep, np.int64)]
+    targets = []
+    for mask_position, span in blanks:
+        target = ids(np.append(span, tokenizer["eop"]) if close else span)
+        targets.append(target)
+        tokens.append(np.append(tokenizer["sop"], target[:-1]))
+        positions.append(np.full(len(target), mask_position))
+        blocks.append(np.arange(1, len(target) + 1))
     joined = np.concatenate(tokens)
-    scored = np.arange(sep, len(joined))
-    return Sample(joined, np.concatenate(positions), np.concatenate(blocks), sep, scored, np.concatenate(targets))
+    part_b = np.arange(sep, len(joined))
+    return Sample(joined, np.concatenate(positions), np.concatenate(blocks), sep, part_b, np.concatenate(targets))
 
 
-def hide(text: Ids, in_order: Sequence[spans.Span], mask: int, tokenizer: Tokenizer) -> Sample:
-    masked, kept = text.copy(), np.ones(len(text), dtype=bool)
+def mask_spans(text: Ids, in_order: Sequence[spans.Span], mask: int, tokenizer: Tokenizer) -> Sample:
+    """Build a sample in which each span is replaced by the token `mask`, and predicted in the order given."""
+    masked = text.copy()
+    kept = np.ones(len(text), dtype=bool)
     for start, stop in in_order:
-        masked[start], kept[start + 1 : stop] = mask, False
-    new_place = kept.cumsum() - 1
-    return fill_in(masked[kept], [(new_place[start], text[start:stop]) for start, stop in in_order], tokenizer)
+        masked[start] = mask
+        kept[start + 1 : stop] = False
+    new_position = kept.cumsum() - 1
+    return fill_in(masked[kept], [(new_position[start], text[start:stop]) for start, stop in in_order], tokenizer)
 
 
-def hide_suffix(text: Ids, start: int, tokenizer: Tokenizer) -> Sample:
+def mask_suffix(text: Ids, start: int, tokenizer: Tokenizer) -> Sample:
+    """Build a sample that predicts the text from `start` on, after a gMASK. CLS tokens are not scored."""
     sample = fill_in(np.append(text[:start], tokenizer["gMASK"]), [(start, text[start:])], tokenizer, close=False)
     counted = sample.targets != tokenizer["ENC"]
     return replace(sample, scored=sample.scored[counted], targets=sample.targets[counted])
 
 
+@dataclass
 class BlankInfilling:
-    """What a step shares depends on the seed and the step; the rest on the seed and the sample's number."""
+    """The sampler of GLM's pretraining.
 
-    def __init__(self, draw_text: Callable[[Generator], Ids], tokenizer: Tokenizer, settings: Objectives, seed: int):
-        self._draw_text, self._tokenizer, self._settings, self._seed = draw_text, tokenizer, settings, seed
+    The objective and the lengths that a step's samples share depend only on the seed and the step.
+    A sample's text and spans are drawn from the seed and the sample's number.
+    """
+
+    draw_text: Callable[[Generator], Ids]
+    tokenizer: Tokenizer
+    settings: Objectives
+    seed: int
 
     def _rng(self, stream: int, number: int) -> Generator:
-        return np.random.default_rng([self._seed, stream, number])
+        return np.random.default_rng([self.seed, stream, number])
 
     def plan(self, step: int) -> tuple[str, int | None, float]:
-        """A step's objective, the length its texts are cropped to, and the draw that sizes a long span."""
-        settings, rng = self._settings, self._rng(_STEP, step)
-        single, objective, crop, size = rng.random(4).tolist()
-        if single < settings.single_span_prob:
-            return "single", None, size
-        cropped = int(rng.integers(SHORTEST_CROP, settings.seq_length - 1)) if crop < settings.short_seq_prob else None
-        if objective < settings.bert_prob:
-            return "bert", cropped, size
-        return "sentence" if objective < settings.bert_prob + settings.gap_sentence_prob else "gpt", cropped, size
+        """Return a step's objective, the length to crop its texts to, and a draw in [0, 1) that sizes a long span."""
+        settings = self.settings
+        rng = self._rng(_STEP, step)
+        single_draw, objective_draw, crop_draw, size_draw = rng.random(4).tolist()
+        if single_draw < settings.single_span_prob:
+            return "single", None, size_draw
+        is_cropped = crop_draw < settings.short_seq_prob
+        crop = int(rng.integers(SHORTEST_CROP, settings.seq_length - 1)) if is_cropped else None
+        if objective_draw < settings.bert_prob:
+            return "bert", crop, size_draw
+        objective = "sentence" if objective_draw < settings.bert_prob + settings.gap_sentence_prob else "gpt"
+        return objective, crop, size_draw
 
     def samples(self, step: int, everyone: range, own: range) -> list[Sample]:
-        """The samples numbered `own`, of a step that takes `everyone` over all ranks."""
-        objective, crop, size = self.plan(step)
+        """Return the samples numbered `own`. `everyone` holds the numbers of the step's samples on all ranks."""
+        objective, crop, size_draw = self.plan(step)
         texts = {number: self._texts(number, crop) for number in (everyone if objective == "gpt" else own)}
         lengths = [len(text) for each in texts.values() for text in each] or [0]
-        shortest = max(1, int(self._settings.gpt_min_ratio * min(lengths)))
-        long_span = shortest + int(size * max(0, max(lengths) - 1 - shortest))
+        shortest = max(1, int(self.settings.gpt_min_ratio * min(lengths)))
+        long_span = shortest + int(size_draw * max(0, max(lengths) - 1 - shortest))
         built = []
         for number in own:
             rng = self._rng(_SPANS, number)
             built += [self._sample(text, objective, long_span, rng) for text in texts[number] if len(text) > 2]
         samples = [sample for sample in built if sample is not None]
-        if self._settings.no_block_position:
+        if self.settings.no_block_position:
             return [replace(sample, block_positions=sample.block_positions.clip(max=1)) for sample in samples]
         return samples
 
     def _texts(self, number: int, crop: int | None) -> list[Ids]:
+        """Draw the text of sample `number`. With `crop`, return windows of it: its CLS and at most `crop` tokens."""
         rng = self._rng(_TEXT, number)
-        text = self._draw_text(rng)
+        text = self.draw_text(rng)
         if crop is None:
             return [text]
-        body, count = text[1:], (self._settings.seq_length - 1) // crop
-        starts = [window_start(body, crop, self._tokenizer, rng) for _ in range(count)]
-        return [np.append(text[0], cut_back(body[start:], crop, self._tokenizer)) for start in starts]
+        cls, body = text[0], text[1:]
+        count = (self.settings.seq_length - 1) // crop
+        starts = [window_start(body, crop, self.tokenizer, rng) for _ in range(count)]
+        return [np.append(cls, truncate_at_sentence(body[start:], crop, self.tokenizer)) for start in starts]
 
     def _sample(self, text: Ids, objective: str, long_span: int, rng: Generator) -> Sample | None:
-        settings, tokenizer = self._settings, self._tokenizer
+        """Mask one text for the objective. Return None if no span fits."""
+        settings, tokenizer = self.settings, self.tokenizer
         if objective == "gpt":
             length = min(long_span, len(text) - 2)
             several_documents = np.isin(text[1:-1], (tokenizer["eos"], tokenizer["ENC"])).any()
             if rng.random() < settings.gpt_infill_prob or several_documents:
-                return hide_suffix(text, len(text) - length, tokenizer)
-            chosen, mask = spans.placed([length], text, tokenizer, rng), "gMASK"
+                return mask_suffix(text, len(text) - length, tokenizer)
+            chosen, mask = spans.place_randomly([length], text, tokenizer, rng), "gMASK"
         elif objective == "sentence":
-            chosen, mask = spans.sentences(text, settings.gap_sentence_ratio, tokenizer, rng), "sMASK"
+            chosen, mask = spans.choose_sentences(text, settings.gap_sentence_ratio, tokenizer, rng), "sMASK"
         else:
-            total = 1 if objective == "single" else max(1, int(spans.MASKED_SHARE * len(text)))
-            lengths = spans.short_lengths(total, settings.avg_block_length, rng)
-            chosen, mask = spans.placed(lengths, text, tokenizer, rng), "MASK"
+            total = 1 if objective == "single" else max(1, int(spans.MASK_RATIO * len(text)))
+            lengths = spans.draw_lengths(total, settings.avg_block_length, rng)
+            chosen, mask = spans.place_randomly(lengths, text, tokenizer, rng), "MASK"
         if not chosen:
             return None
         in_order = chosen if settings.no_shuffle_block else [chosen[index] for index in rng.permutation(len(chosen))]
-        sample = hide(text, in_order, tokenizer[mask], tokenizer)
+        sample = mask_spans(text, in_order, tokenizer[mask], tokenizer)
         if mask == "MASK" and settings.block_mask_prob:
             blanked = (sample.block_positions > 1) & (rng.random(len(sample.tokens)) < settings.block_mask_prob)
             sample.tokens[blanked] = tokenizer["dBLOCK"]

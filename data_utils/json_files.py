@@ -1,4 +1,4 @@
-"""JSON files: an object a line, an array of objects, or one object."""
+"""Reading JSON files that hold an object on each line, an array of objects, or a single object."""
 
 import json
 import re
@@ -16,14 +16,12 @@ _WHITESPACE = re.compile(r"\s*")
 
 
 def json_rows(path: Path) -> Iterator[Row]:
+    """Yield a row for each JSON object in the file."""
     lines = ((number, line) for number, line in read_lines(path) if line.strip())
-    first = next(lines, None)
-    if first is None:
-        return
-    if first[1].lstrip().startswith("[") or first[1].strip() == "{":
-        yield from _rows_across_lines(path)
-        return
-    for number, line in chain([first], lines):
+    for index, (number, line) in enumerate(lines):
+        if index == 0 and (line.lstrip().startswith("[") or line.strip() == "{"):
+            yield from _rows_across_lines(path)
+            return
         value, end = _decode(line, _skip_space(line, 0), path, number)
         if line[end:].strip():
             raise MastercopyError(f"{path}, line {number}: text follows the JSON object. Put one object on each line.")
@@ -31,30 +29,35 @@ def json_rows(path: Path) -> Iterator[Row]:
 
 
 def _rows_across_lines(path: Path) -> Iterator[Row]:
-    text = _whole_text(path)
+    """Yield the rows of a file whose objects may span lines: an array, or pretty-printed objects one after another."""
+    text = _read_text(path)
     position = _skip_space(text, 0)
     in_array = text[position] == "["
-    position, line, counted = _skip_space(text, position + in_array), 1, 0
+    if in_array:
+        position = _skip_space(text, position + 1)
+    line, line_counted_to = 1, 0
     while text[position : position + 1] != ("]" if in_array else ""):
-        line, counted = line + text.count("\n", counted, position), position
+        line += text.count("\n", line_counted_to, position)
+        line_counted_to = position
         value, end = _decode(text, position, path)
         yield Row(value, f"{path}, line {line}")
         position = _skip_space(text, end)
-        if in_array and text[position : position + 1] == ",":
+        if in_array and text.startswith(",", position):
             position = _skip_space(text, position + 1)
     if text[position + 1 :].strip():
         raise MastercopyError(f"{path}: text follows the JSON array. Keep one array, or one object on each line.")
 
 
 def read_object(path: Path) -> dict[str, Any]:
-    text = _whole_text(path)
+    """Read a file that must hold exactly one JSON object."""
+    text = _read_text(path)
     value, end = _decode(text, _skip_space(text, 0), path)
     if not isinstance(value, dict) or text[end:].strip():
         raise MastercopyError(f"{path} must hold one JSON object.")
     return value
 
 
-def _whole_text(path: Path) -> str:
+def _read_text(path: Path) -> str:
     return "\n".join(line for _, line in read_lines(path))
 
 
@@ -63,20 +66,23 @@ def _skip_space(text: str, position: int) -> int:
 
 
 class _RepeatedName(Exception):
-    pass
+    """A JSON object has the same field twice, with different values."""
 
 
-def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def _object_without_conflicts(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     fields = dict(pairs)
-    if len(fields) < len(pairs) and (repeated := [name for name, value in pairs if fields[name] != value]):
-        raise _RepeatedName(repeated[0])
+    if len(fields) < len(pairs):
+        for name, value in pairs:
+            if fields[name] != value:
+                raise _RepeatedName(name)
     return fields
 
 
-_DECODER = json.JSONDecoder(strict=False, object_pairs_hook=_object)
+_DECODER = json.JSONDecoder(strict=False, object_pairs_hook=_object_without_conflicts)
 
 
 def _decode(text: str, position: int, path: Path, first_line: int = 1) -> tuple[Any, int]:
+    """Return the JSON value at `position`, and where it ends. `first_line` is the text's line in the file."""
     try:
         value, end = _DECODER.raw_decode(text, position)
         if not _is_too_deep(value):
@@ -85,7 +91,7 @@ def _decode(text: str, position: int, path: Path, first_line: int = 1) -> tuple[
     except json.JSONDecodeError as error:
         where = f"{path}, line {first_line + error.lineno - 1}, column {error.colno}"
         cause = error.msg.removesuffix(" at").removesuffix(" starting")
-        raise MastercopyError(f"{where}: not valid JSON ({cause}). Mend the line; it may be cut off.") from error
+        raise MastercopyError(f"{where}: not valid JSON ({cause}). Fix the line; it may be cut off.") from error
     except _RepeatedName as error:
         problem = f"the field {error.args[0]!r} is there twice, with different values. Remove one"
     except RecursionError:
@@ -100,6 +106,7 @@ def _is_too_deep(value: Any) -> bool:
     level = [value] if isinstance(value, dict | list) else []
     for _ in range(MAX_NESTING):
         children = chain.from_iterable(each.values() if isinstance(each, dict) else each for each in level)
-        if not (level := [child for child in children if isinstance(child, dict | list)]):
+        level = [child for child in children if isinstance(child, dict | list)]
+        if not level:
             return False
     return True

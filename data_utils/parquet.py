@@ -11,10 +11,12 @@ from data_utils.row import NamedLabel, Row, plain
 from mastercopy.errors import MastercopyError
 
 MAGIC = b"PAR1"
-_ROWS_AT_ONCE, _BUFFER_BYTES = 256, 1 << 20
+_BATCH_ROWS = 256
+_BUFFER_BYTES = 1 << 20
 
 
 def is_parquet(path: Path) -> bool:
+    """Return whether the file begins like a Parquet file, whatever its name."""
     if not os.path.isfile(path):
         return False
     try:
@@ -25,30 +27,30 @@ def is_parquet(path: Path) -> bool:
 
 
 def parquet_rows(path: Path, only: str | None = None) -> Iterator[Row]:
-    """With `only`, other columns than that are not read."""
+    """Yield the file's rows. If `only` names a column that exists, read just that column."""
     import pyarrow.parquet
 
     if not is_parquet(path):
-        next(read_lines(path), None)  # names a missing file, a Git LFS pointer or a web page
+        next(read_lines(path), None)  # raises a clearer error for a missing file, a Git LFS pointer or a web page
     number = 0
     try:
         with path.open("rb") as raw:
             file = pyarrow.parquet.ParquetFile(raw, buffer_size=_BUFFER_BYTES, pre_buffer=False)
             columns = [name for name in file.schema_arrow.names if only and plain(name) == plain(only)]
             classes = _class_names(file.schema_arrow.metadata or {})
-            for batch in file.iter_batches(_ROWS_AT_ONCE, columns=columns or None):
+            for batch in file.iter_batches(_BATCH_ROWS, columns=columns or None):
                 for fields in batch.to_pylist():
                     number += 1
-                    named = {name: _named(fields.get(name), names) for name, names in classes.items()}
+                    named = {name: _with_class_name(fields.get(name), names) for name, names in classes.items()}
                     yield Row(fields | named, f"{path}, row {number}")
     except (OSError, ValueError, OverflowError, pyarrow.ArrowException) as error:
-        raise MastercopyError(
-            f"{path} is not a whole Parquet file after row {number} ({' '.join(str(error).split())}). Copy it again."
-        ) from error
+        cause = " ".join(str(error).split())
+        message = f"{path} is not a whole Parquet file after row {number} ({cause}). Copy it again."
+        raise MastercopyError(message) from error
 
 
 def _class_names(metadata: dict[bytes, bytes]) -> dict[str, list[str]]:
-    """Hugging Face's `datasets` stores labels as numbers, and their names beside the schema."""
+    """Return each label column's class names, which Hugging Face's `datasets` stores in the schema's metadata."""
     try:
         features = json.loads(metadata[b"huggingface"])["info"]["features"]
         return {name: list(map(str, each["names"])) for name, each in features.items() if "names" in each}
@@ -56,7 +58,8 @@ def _class_names(metadata: dict[bytes, bytes]) -> dict[str, list[str]]:
         return {}
 
 
-def _named(value: Any, names: list[str]) -> Any:
+def _with_class_name(value: Any, names: list[str]) -> Any:
+    """Return a valid class number as a `NamedLabel`, and any other value unchanged."""
     if type(value) is not int or not 0 <= value < len(names):
         return value
     label = NamedLabel(value)

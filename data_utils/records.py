@@ -1,4 +1,4 @@
-"""The rows or the texts of a user's file, whichever format it is in."""
+"""Reading the rows or the texts of a user's file, whichever format it is in."""
 
 import re
 from collections.abc import Iterator
@@ -17,7 +17,11 @@ ROW_SUFFIXES = (".jsonl", ".json", ".ndjson", *_DELIMITERS, ".parquet")
 
 
 def read_rows(path: Path, *keys: str, only_key: bool = False) -> Iterator[Row]:
-    """Every row has one of the fields `keys`. That shows which line of a table is the header."""
+    """Return the rows of a JSON, CSV, TSV or Parquet file.
+
+    `keys` are fields of which every row has at least one; a table's header is recognised by them.
+    With `only_key`, a Parquet file's columns other than `keys[0]` are not read.
+    """
     suffix = suffix_of(path)
     if suffix == ".parquet" or is_parquet(path):
         return parquet_rows(path, keys[0] if only_key else None)
@@ -25,7 +29,7 @@ def read_rows(path: Path, *keys: str, only_key: bool = False) -> Iterator[Row]:
 
 
 def holds_rows(path: Path) -> bool:
-    """Whether a file is more than lines of text. JSONL under another name must not be taken for prose."""
+    """Return whether a file holds rows rather than plain text. JSON is recognised under any file name."""
     if suffix_of(path) in ROW_SUFFIXES or is_parquet(path):
         return True
     start = "".join(islice((line.strip()[:100] for _, line in read_lines(path) if line.strip()), 3))
@@ -33,7 +37,7 @@ def holds_rows(path: Path) -> bool:
 
 
 def read_texts(path: Path, key: str) -> Iterator[tuple[str, str]]:
-    """Each text with its place: the field `key` of a row, or a line that is not blank."""
+    """Return (location, text) pairs: the field `key` of each row, or each non-blank line of a plain text file."""
     if holds_rows(path):
         return ((row.where, row.text(key)) for row in read_rows(path, key, only_key=True))
     return ((f"{path}, line {number}", line) for number, line in read_lines(path) if line.strip())

@@ -1,8 +1,9 @@
-"""Choosing the spans that blank infilling hides. A span is a half-open range of places."""
+"""Choosing the spans that blank infilling masks. A span is a half-open range of token positions."""
 
 import math
 from collections.abc import Sequence
 from functools import cache
+from itertools import pairwise
 
 import numpy as np
 from numpy.random import Generator
@@ -11,53 +12,58 @@ from data_utils.batching import Ids
 from data_utils.tokenizer import Tokenizer
 
 Span = tuple[int, int]
-MASKED_SHARE = 0.15
+MASK_RATIO = 0.15
 LONGEST_SHORT_SPAN = 39
 
 
 def _documents(text: Ids, tokenizer: Tokenizer, stop: int) -> list[Span]:
-    """The runs of ordinary tokens before `stop`."""
-    frames = np.flatnonzero((text[:stop] == tokenizer["ENC"]) | (text[:stop] == tokenizer["eos"])).tolist()
-    return [(a + 1, b) for a, b in zip([-1, *frames], [*frames, stop], strict=True) if b > a + 1]
+    """Return the spans of `text[:stop]` between its CLS and EOS tokens."""
+    borders = np.flatnonzero((text[:stop] == tokenizer["ENC"]) | (text[:stop] == tokenizer["eos"])).tolist()
+    return [(left + 1, right) for left, right in pairwise([-1, *borders, stop]) if right > left + 1]
 
 
 @cache
 def _length_distribution(mean: float) -> np.ndarray:
-    """Cumulative Poisson probabilities of 1 to LONGEST_SHORT_SPAN."""
+    """Return the cumulative Poisson distribution over the lengths 1 to LONGEST_SHORT_SPAN."""
     weights = np.cumsum([mean**k / math.factorial(k) for k in range(1, LONGEST_SHORT_SPAN + 1)])
     return weights / weights[-1]
 
 
-def short_lengths(total: int, mean: float, rng: Generator) -> list[int]:
-    """Lengths drawn until they reach `total`, in random order."""
+def draw_lengths(total: int, mean: float, rng: Generator) -> list[int]:
+    """Draw Poisson span lengths until they add up to at least `total`, and return them in random order."""
     lengths = np.searchsorted(_length_distribution(mean), rng.random(total)) + 1
     return rng.permutation(lengths[: np.searchsorted(lengths.cumsum(), total) + 1]).tolist()
 
 
-def placed(lengths: Sequence[int], text: Ids, tokenizer: Tokenizer, rng: Generator) -> list[Span]:
-    """Spans that neither touch each other nor leave their document. None at all if they do not fit."""
+def place_randomly(lengths: Sequence[int], text: Ids, tokenizer: Tokenizer, rng: Generator) -> list[Span]:
+    """Place spans of the given lengths so that none touches another or crosses a document border.
+
+    Each document takes spans up to MASK_RATIO of its length, and the longest takes all that remain.
+    The result is sorted, and empty if the spans do not fit.
+    """
     documents = sorted(_documents(text, tokenizer, len(text) - 1), key=lambda span: span[1] - span[0])
     spans: list[Span] = []
-    waiting = np.array(lengths, dtype=np.int64)
+    unplaced = np.array(lengths, dtype=np.int64)
     for start, stop in documents:
-        quota = int((stop - start) * MASKED_SHARE)
-        count = (
-            len(waiting) if (start, stop) == documents[-1] else int(np.searchsorted(waiting.cumsum(), quota, "right"))
-        )
-        here, waiting = waiting[:count], waiting[count:]
+        quota = int((stop - start) * MASK_RATIO)
+        is_longest = (start, stop) == documents[-1]
+        count = len(unplaced) if is_longest else int(np.searchsorted(unplaced.cumsum(), quota, "right"))
+        here, unplaced = unplaced[:count], unplaced[count:]
         free = stop - start - int(here.sum()) - (count - 1)
         if free < 0:
             return []
-        starts = start + np.sort(rng.integers(free + 1, size=count)) + (here + 1).cumsum() - (here + 1)
+        taken_before = (here + 1).cumsum() - (here + 1)  # by the earlier spans, each with a gap of one token
+        starts = start + np.sort(rng.integers(free + 1, size=count)) + taken_before
         spans += zip(starts.tolist(), (starts + here).tolist(), strict=True)
     return sorted(spans)
 
 
-def sentences(text: Ids, share: float, tokenizer: Tokenizer, rng: Generator) -> list[Span]:
+def choose_sentences(text: Ids, ratio: float, tokenizer: Tokenizer, rng: Generator) -> list[Span]:
+    """Choose random sentences until they cover `ratio` of the text, and return their spans in order."""
     found: list[Span] = []
     for start, stop in _documents(text, tokenizer, len(text)):
         ends = (start + 1 + np.flatnonzero(tokenizer.ends_sentence[text[start : stop - 1]])).tolist()
-        found += zip([start, *ends], [*ends, stop], strict=True)
+        found += pairwise([start, *ends, stop])
     shuffled = [found[index] for index in rng.permutation(len(found))]
     totals = np.cumsum([stop - start for start, stop in shuffled])
-    return sorted(shuffled[: np.searchsorted(totals, int(share * len(text))) + 1])
+    return sorted(shuffled[: np.searchsorted(totals, int(ratio * len(text))) + 1])

@@ -1,4 +1,4 @@
-"""A base vocabulary plus GLM's command tokens, at the ids that the 2021 models expect."""
+"""The tokenizer: a base vocabulary plus GLM's command tokens, at the ids that the 2021 models expect."""
 
 import re
 from collections.abc import Sequence
@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from data_utils.vocabularies import BERT, BPE, BYTE, CHINESE, FILE_NAMES, Vocabulary
 from mastercopy.errors import MastercopyError
 
-_STRINGS = {
+_COMMAND_TEXT = {
     "eos": "<|endoftext|>",
     "sep": "[SEP]",
     "ENC": "[CLS]",
@@ -33,8 +33,10 @@ _BPE_NEWLINE = "\u010a"
 
 @dataclass(frozen=True)
 class TokenizerSpec:
+    """The settings that define a tokenizer, as a checkpoint records them."""
+
     type: str
-    vocabulary: str | None = None  # where it came from
+    vocabulary: str | None = None  # the name or path that it was loaded from
     block_lm: bool = False
     task_mask: bool = False
     block_mask: bool = False
@@ -42,30 +44,36 @@ class TokenizerSpec:
 
 
 class Tokenizer:
+    """A vocabulary with command tokens, whose ids are looked up by name: `tokenizer["eos"]`."""
+
     def __init__(self, spec: TokenizerSpec, vocabulary: Vocabulary) -> None:
         self.spec, self.vocabulary = spec, vocabulary
         self.pieces = vocabulary.pieces()
         self.num_tokens = len(self.pieces)
         self.commands = self._base_commands()
         self._add_commands()
-        strings = _STRINGS | ({"eos": "[PAD]"} if spec.type == BERT else {})
+        strings = _COMMAND_TEXT | ({"eos": "[PAD]"} if spec.type == BERT else {})
         self._ids = {strings[name]: id for name, id in self.commands.items()}
         self._strings = {id: string for string, id in self._ids.items()}
         self._command_pattern = re.compile(f"({'|'.join(map(re.escape, self._ids))})")
         self._strips_space = {strings[name] for name in _MASKS} if spec.type in (BPE, CHINESE) else set()
 
     def _base_commands(self) -> dict[str, int]:
+        """Return the ids of the command tokens that the base vocabulary already has."""
         if self.spec.type == BERT:
-            own = {"eos": "[PAD]", "sep": "[SEP]", "ENC": "[CLS]", "MASK": "[MASK]", "unk": "[UNK]"}
+            pieces = {"eos": "[PAD]", "sep": "[SEP]", "ENC": "[CLS]", "MASK": "[MASK]", "unk": "[UNK]"}
         elif self.spec.type == BPE and self.pieces[:3] == ["<s>", "<pad>", "</s>"]:
-            own = {"eos": "</s>", "sep": "</s>", "ENC": "<s>", "MASK": "<mask>", "unk": "<unk>"}
+            pieces = {"eos": "</s>", "sep": "</s>", "ENC": "<s>", "MASK": "<mask>", "unk": "<unk>"}
         else:
-            own = {"eos": _STRINGS["eos"]} if self.spec.type == BPE else {}
-        return {name: self.pieces.index(piece) for name, piece in own.items() if piece in self.pieces}
+            pieces = {"eos": _COMMAND_TEXT["eos"]} if self.spec.type == BPE else {}
+        return {name: self.pieces.index(piece) for name, piece in pieces.items() if piece in self.pieces}
 
     def _add_commands(self) -> None:
+        """Append the remaining command tokens, in the order of the 2021 code."""
         spec = self.spec
-        self._append("eos", *(("sep", "ENC", "MASK", "unk") if spec.type == CHINESE else ()))
+        self._append("eos")
+        if spec.type == CHINESE:
+            self._append("sep", "ENC", "MASK", "unk")
         if not spec.block_lm:
             return
         if spec.type == CHINESE:
@@ -79,38 +87,42 @@ class Tokenizer:
             self._append("dBLOCK")
 
     def _append(self, *names: str) -> None:
+        """Assign the next free id to each of these commands that has none yet."""
         for name in names:
             if name not in self.commands:
                 self.commands[name] = self.num_tokens
                 self.num_tokens += 1
 
     def __getitem__(self, command: str) -> int:
+        """Return a command token's id. gMASK and sMASK fall back to MASK if the model lacks them."""
         if command in _MASKS and command not in self.commands:
             command = "MASK"
         if command not in self.commands:
-            raise MastercopyError(f"this model has no {_STRINGS[command]} token. Add --block-lm to give it one.")
+            raise MastercopyError(f"this model has no {_COMMAND_TEXT[command]} token. Add --block-lm to give it one.")
         return self.commands[command]
 
     @property
     def rows_needed(self) -> int:
+        """Return the number of embedding rows needed to cover every id."""
         return max(self.num_tokens, *(id + 1 for id in self.commands.values()))
 
     def encode(self, text: str) -> list[int]:
         return self.encode_batch([text])[0]
 
     def encode_batch(self, texts: Sequence[str]) -> list[list[int]]:
-        """Nothing is added to the texts. A command's string becomes its id, and blank text gives no ids."""
-        cut = [self._cut_at_commands(text) for text in texts]
-        plain = iter(self.vocabulary.encode([part for parts in cut for part in parts[::2]]))
+        """Encode texts without adding any tokens. A command's string becomes its id, and blank text has no ids."""
+        split_texts = [self._split_at_commands(text) for text in texts]
+        plain = iter(self.vocabulary.encode([part for parts in split_texts for part in parts[::2]]))
         encoded = []
-        for parts in cut:
+        for parts in split_texts:
             ids = next(plain)
             for command in parts[1::2]:
                 ids += [self._ids[command], *next(plain)]
             encoded.append(ids)
         return encoded
 
-    def _cut_at_commands(self, text: str) -> list[str]:
+    def _split_at_commands(self, text: str) -> list[str]:
+        """Split a text into a list with plain text at the even indices, and command strings at the odd ones."""
         parts = self._command_pattern.split(text) if text and not text.isspace() else [""]
         for index in range(1, len(parts), 2):
             if parts[index] in self._strips_space:
@@ -120,13 +132,15 @@ class Tokenizer:
     def decode(self, ids: Sequence[int]) -> str:
         parts = []
         for is_plain, run in groupby(ids, lambda id: id < len(self.pieces) and id not in self._strings):
-            listed = list(run)
-            parts += [self.vocabulary.decode(listed)] if is_plain else [self._strings.get(id, "") for id in listed]
+            if is_plain:
+                parts.append(self.vocabulary.decode(list(run)))
+            else:
+                parts += [self._strings.get(id, "") for id in run]
         return (" " if self.spec.type == BERT else "").join(parts)
 
     @cached_property
     def ends_sentence(self) -> NDArray[np.bool_]:
-        """For each id, whether a sentence ends with it."""
+        """Return a table that says, for each id, whether the token ends a sentence."""
         table = np.zeros(self.rows_needed, dtype=bool)
         pieces = [piece.replace(_BPE_NEWLINE, "\n") for piece in self.pieces] if self.spec.type == BPE else self.pieces
         table[: len(pieces)] = [_SENTENCE_END.search(piece) is not None for piece in pieces]
@@ -134,10 +148,13 @@ class Tokenizer:
 
     @cached_property
     def fingerprint(self) -> str:
+        """Return a hash of the tokenizer's type, command ids and vocabulary."""
         return xxhash.xxh3_128_hexdigest(repr((self.spec.type, self._ids)).encode() + self.vocabulary.data)
 
     def record(self) -> dict[str, Any]:
+        """Return the spec as a dict, for a checkpoint's record."""
         return asdict(self.spec)
 
     def files(self) -> dict[str, bytes]:
+        """Return the vocabulary files that a checkpoint keeps, by name."""
         return {} if self.spec.type == BYTE else {FILE_NAMES[self.spec.type]: self.vocabulary.data}

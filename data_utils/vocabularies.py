@@ -15,14 +15,16 @@ BERT, BPE, CHINESE, BYTE = "BertWordPieceTokenizer", "GPT2BPETokenizer", "Chines
 FILE_NAMES = {BERT: "tokenizer.json", BPE: "tokenizer.json", CHINESE: "tokenizer.model"}
 DEFAULT_NAMES = {BERT: "bert-base-uncased", BPE: "gpt2", CHINESE: "chinese_sentencepiece/cog-pretrain.model"}
 _SAME_VOCABULARY = {"bert-large-uncased": "bert-base-uncased", "roberta-large": "roberta", "roberta-base": "roberta"}
-_FOLDER_OF_2021 = Path(".pytorch_pretrained_bert")
+_CACHE_OF_2021 = Path(".pytorch_pretrained_bert")
 
 
 class Vocabulary(Protocol):
-    data: bytes  # the file that a checkpoint keeps
+    """A mapping between text and ids that knows nothing of command tokens."""
+
+    data: bytes  # the content of the file that a checkpoint keeps
 
     def pieces(self) -> list[str]:
-        """The string of each id."""
+        """Return the string of each id."""
 
     def encode(self, texts: Sequence[str]) -> list[list[int]]: ...
 
@@ -78,29 +80,33 @@ class _SentencePiece:
 
 
 def vocabulary_from(kind: str, data: bytes) -> Vocabulary:
-    return _Bytes() if kind == BYTE else _SentencePiece(data) if kind == CHINESE else _HuggingFace(data)
+    """Rebuild a vocabulary from the content of the file that a checkpoint keeps."""
+    if kind == BYTE:
+        return _Bytes()
+    return _SentencePiece(data) if kind == CHINESE else _HuggingFace(data)
 
 
 def find_vocabulary(kind: str, name: str | None) -> Vocabulary:
-    """`name` is a folder, a Hugging Face model or, for SentencePiece, a file."""
+    """Load the vocabulary called `name`: a folder, a Hugging Face model or, for SentencePiece, a file."""
     if kind == BYTE:
         return _Bytes()
     name = name or DEFAULT_NAMES[kind]
     flag = "--tokenizer-path" if kind == CHINESE else "--tokenizer-model-type"
     try:
-        data = Path(name).read_bytes() if kind == CHINESE else _bare(_find_tokenizer(kind, name))
+        data = Path(name).read_bytes() if kind == CHINESE else _serialise(_find_tokenizer(kind, name))
         return vocabulary_from(kind, data)
     except Exception as error:  # the tokenizers library raises bare Exception
         raise MastercopyError(f"{flag} {name} gives no vocabulary for {kind}: {error}") from error
 
 
 def _find_tokenizer(kind: str, name: str) -> tokenizers.Tokenizer:
+    """Load a tokenizer from the 2021 code's cache folder, or else from a model's tokenizer.json or vocabulary files."""
     files = ["vocab.txt"] if kind == BERT else ["vocab.json", "merges.txt"]
-    paths: list[Path | None] = [_FOLDER_OF_2021 / f"{name}-{file}" for file in files]
+    paths: list[Path | None] = [_CACHE_OF_2021 / f"{name}-{file}" for file in files]
     if not all(path and path.is_file() for path in paths):
         name = name if Path(name).is_dir() else _SAME_VOCABULARY.get(name, name)
-        if whole := model_file(name, "tokenizer.json"):
-            tokenizer = tokenizers.Tokenizer.from_file(str(whole))
+        if tokenizer_json := model_file(name, "tokenizer.json"):
+            tokenizer = tokenizers.Tokenizer.from_file(str(tokenizer_json))
             if not isinstance(tokenizer.model, models.WordPiece if kind == BERT else models.BPE):
                 raise MastercopyError(f"it is {type(tokenizer.model).__name__}. Change --tokenizer-type.")
             return tokenizer
@@ -117,12 +123,11 @@ def _find_tokenizer(kind: str, name: str) -> tokenizers.Tokenizer:
     return tokenizer
 
 
-def _bare(tokenizer: tokenizers.Tokenizer) -> bytes:
-    """The tokenizer without padding, truncation and its own special strings: ours take their place."""
+def _serialise(tokenizer: tokenizers.Tokenizer) -> bytes:
+    """Return the tokenizer as JSON, without its padding, truncation and special tokens, which ours replace."""
     is_wordpiece = isinstance(tokenizer.model, models.WordPiece)
     tokenizer.decoder = decoders.WordPiece(cleanup=False) if is_wordpiece else decoders.ByteLevel()
-    described = json.loads(tokenizer.to_str()) | {"padding": None, "truncation": None, "post_processor": None}
-    described["added_tokens"] = [
-        t for t in described["added_tokens"] if t["content"] not in described["model"]["vocab"]
-    ]
-    return json.dumps(described, ensure_ascii=False, separators=(",", ":")).encode()
+    config = json.loads(tokenizer.to_str()) | {"padding": None, "truncation": None, "post_processor": None}
+    vocab = config["model"]["vocab"]
+    config["added_tokens"] = [token for token in config["added_tokens"] if token["content"] not in vocab]
+    return json.dumps(config, ensure_ascii=False, separators=(",", ":")).encode()

@@ -1,4 +1,7 @@
-"""The text of pretraining samples. Each depends on the seed and its own number alone."""
+"""Choosing the text of pretraining samples. Each depends only on the seed and the sample's number."""
+
+from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
 import xxhash
@@ -9,68 +12,77 @@ from data_utils.corpus import Corpus
 from data_utils.tokenizer import Tokenizer
 
 
-def permuted(index: int, count: int, key: int) -> int:
-    """Entry `index` of a keyed permutation of range(count), with no table: a Feistel network."""
+def permuted_index(index: int, count: int, key: int) -> int:
+    """Return entry `index` of a permutation of range(count) chosen by `key`. A Feistel network needs no table."""
     half = ((count - 1).bit_length() + 1) // 2
     mask = (1 << half) - 1
     while True:
         left, right = index >> half, index & mask
-        for turn in range(4):
-            left, right = right, left ^ (xxhash.xxh3_64_intdigest(f"{key}/{turn}/{right}".encode()) & mask)
+        for round_number in range(4):
+            left, right = right, left ^ (xxhash.xxh3_64_intdigest(f"{key}/{round_number}/{right}".encode()) & mask)
         index = left << half | right
         if index < count:
             return index
 
 
+@dataclass
 class LeftToRight:
-    """Each pass cuts the corpus into windows from a new offset, and visits each once in a new order."""
+    """The sampler of causal pretraining.
 
-    def __init__(self, corpus: Corpus, tokenizer: Tokenizer, length: int, seed: int, one_document: bool) -> None:
-        self._corpus, self._end, self._length, self._seed = corpus, tokenizer["eos"], length, seed
-        self._one_document = one_document
+    Each epoch cuts the corpus into windows from a new offset, and visits each window once, in a new order.
+    """
+
+    corpus: Corpus
+    tokenizer: Tokenizer
+    length: int
+    seed: int
+    one_document: bool  # whether a window is split into a sample for each document
 
     def samples(self, step: int, everyone: range, own: range) -> list[Sample]:
+        """Return the samples of the windows numbered `own`."""
         return [sample for number in own for sample in self._window(number)]
 
     def _window(self, number: int) -> list[Sample]:
-        count = -(-self._corpus.size // self._length)
-        lap, index = divmod(number, count)
-        key = xxhash.xxh3_64_intdigest(f"{self._seed}/{lap}".encode())
-        start = (key + permuted(index, count, key) * self._length) % self._corpus.size
-        text = self._corpus.stream(start, self._length + 1, self._end)
-        borders = np.flatnonzero((text[1:-1] == self._end) & self._one_document) + 1
-        return [
-            Sample.left_to_right(text[a : b + 1]) for a, b in zip([0, *borders], [*borders, len(text)], strict=True)
-        ]
+        eos = self.tokenizer["eos"]
+        count = -(-self.corpus.size // self.length)  # rounded up
+        epoch, index = divmod(number, count)
+        key = xxhash.xxh3_64_intdigest(f"{self.seed}/{epoch}".encode())
+        start = (key + permuted_index(index, count, key) * self.length) % self.corpus.size
+        text = self.corpus.stream(start, self.length + 1, eos)
+        borders = (np.flatnonzero(text[1:-1] == eos) + 1).tolist() if self.one_document else []
+        return [Sample.left_to_right(text[first : last + 1]) for first, last in pairwise([0, *borders, len(text)])]
 
 
+@dataclass
 class FramedText:
-    """GLM's text: documents drawn in proportion to their length, each between CLS and EOS, cut at sentences."""
+    """The source of texts for GLM's pretraining: whole documents where they fit, each between CLS and EOS."""
 
-    def __init__(
-        self, corpus: Corpus, tokenizer: Tokenizer, length: int, one_document: bool, non_sentence_start: float
-    ) -> None:
-        self._corpus, self._tokenizer, self._length = corpus, tokenizer, length
-        self._one_document, self._non_sentence_start = one_document, non_sentence_start
+    corpus: Corpus
+    tokenizer: Tokenizer
+    length: int
+    one_document: bool
+    non_sentence_start: float  # the probability that a window may start in the middle of a sentence
 
     def draw(self, rng: Generator) -> Ids:
-        start, end = [self._tokenizer["ENC"]], [self._tokenizer["eos"]]
+        """Return at most `length` tokens of documents drawn in proportion to their length, cut at sentence borders."""
+        cls, eos = self.tokenizer["ENC"], self.tokenizer["eos"]
         parts: list[Ids] = []
-        room = self._length
+        room = self.length
         while room > 1:
-            document = self._corpus.document(self._corpus.document_at(int(rng.integers(self._corpus.size))))
-            whole = len(document) + 2 <= room
-            if not whole and not parts:
-                document = document[window_start(document, room - 1, self._tokenizer, rng, self._non_sentence_start) :]
-            parts.append(cut_back(ids(np.concatenate([start, document[:room], end])), room, self._tokenizer))
+            document = self.corpus.document(self.corpus.document_at(int(rng.integers(self.corpus.size))))
+            fits = len(document) + 2 <= room
+            if not fits and not parts:
+                document = document[window_start(document, room - 1, self.tokenizer, rng, self.non_sentence_start) :]
+            framed = ids(np.concatenate([[cls], document[:room], [eos]]))
+            parts.append(truncate_at_sentence(framed, room, self.tokenizer))
             room -= len(parts[-1])
-            if self._one_document or not whole:
+            if self.one_document or not fits:
                 break
         return np.concatenate(parts)
 
 
 def window_start(text: np.ndarray, length: int, tokenizer: Tokenizer, rng: Generator, anywhere: float = 0.0) -> int:
-    """A random start for a window, moved to a nearby start of a sentence except with probability `anywhere`."""
+    """Draw the start of a window, and move it to a nearby sentence start, except with probability `anywhere`."""
     start = int(rng.integers(max(0, len(text) - length) + 1))
     if rng.random() < anywhere or start == 0:
         return start
@@ -79,11 +91,13 @@ def window_start(text: np.ndarray, length: int, tokenizer: Tokenizer, rng: Gener
         return start + int(ahead[0]) if len(ahead) else start
     earliest = max(0, start - length // 2)
     behind = np.flatnonzero(tokenizer.ends_sentence[text[earliest:start]])
-    return earliest + int(behind[-1]) + 1 if len(behind) else start if earliest else 0
+    if len(behind):
+        return earliest + int(behind[-1]) + 1
+    return start if earliest else 0  # the start of the text is also the start of a sentence
 
 
-def cut_back(text: Ids, length: int, tokenizer: Tokenizer) -> Ids:
-    """At most `length` tokens, ending with a sentence unless that leaves under half."""
+def truncate_at_sentence(text: Ids, length: int, tokenizer: Tokenizer) -> Ids:
+    """Cut the text to at most `length` tokens, at the end of a sentence unless that leaves less than half of them."""
     if len(text) <= length:
         return text
     ends = np.flatnonzero(tokenizer.ends_sentence[text[:length]]) + 1

@@ -23,41 +23,43 @@ class TaskFile(Dataset):
     def __init__(self, path: Path, args: Settings) -> None:
         super().__init__(args)
         self.name = path.name.partition(".")[0]
-        self._described = described = Row(read_object(path), str(path))
-        for key in described.names():
+        self._spec = spec = Row(read_object(path), str(path))
+        for key in spec.names():
             if key not in _KEYS:
-                raise described.error(
-                    f"{key!r} is not one of {', '.join(_KEYS)}.{did_you_mean(key, _KEYS)}".rstrip(".?")
-                )
-        words = described.row("labels")
-        self.labels = sorted(words.spellings(), key=plain)  # a head depends on the order, and JSON has none
+                problem = f"{key!r} is not one of {', '.join(_KEYS)}.{did_you_mean(key, _KEYS)}"
+                raise spec.error(problem.rstrip(".?"))
+        words = spec.row("labels")
+        self.labels = sorted(words.original_names(), key=plain)  # a head needs a fixed order; JSON has none
         self._words = [words.text(label).strip() for label in self.labels]
         if len(words.names()) < max(2, len(self.labels)) or not all(self._words):
-            raise described.error("'labels' must map two or more distinct labels to a word each")
-        self._label_field = described.text("label_field") if described.get("label_field") else "label"
-        pattern = described.text("pattern")
+            raise spec.error("'labels' must map two or more distinct labels to a word each")
+        self._label_field = spec.text("label_field") if spec.get("label_field") else "label"
+        pattern = spec.text("pattern")
         in_pattern = list(dict.fromkeys(re.findall(r"\{([^{}]+)\}", pattern)))
-        self._fields = described.texts("fields") if described.get("fields") else in_pattern
+        self._fields = spec.texts("fields") if spec.get("fields") else in_pattern
         if not in_pattern or set(in_pattern) != set(self._fields):
-            raise described.error("the pattern must use each of the fields, written as {field}, and no other")
+            raise spec.error("the pattern must use each of the fields, written as {field}, and no other")
         self.key_fields = self._fields[:1]
-        self.patterns = (self._pieces(pattern),)
+        self.patterns = (self._parse_pattern(pattern),)
         slots = [f"{{field{index}}}" for index in range(len(self._fields))]
         self.text_pair = slots[0], " ".join(slots[1:])
 
-    def _pieces(self, pattern: str) -> Pattern:
+    def _parse_pattern(self, pattern: str) -> Pattern:
+        """Split the user's pattern into pieces. A space before [MASK] is moved to the front of the label words."""
         if pattern.count(BLANK) != 1:
-            raise self._described.error(f"the pattern must hold {BLANK} once, where the label word goes")
+            raise self._spec.error(f"the pattern must hold {BLANK} once, where the label word goes")
         pieces: list[str] = []
         for index, part in enumerate(_PLACEHOLDER.split(pattern)):
-            space, name = " " * part.startswith(" "), part.removeprefix(" ")
-            if index % 2 == 0:
+            space = " " if part.startswith(" ") else ""
+            name = part.removeprefix(" ")
+            if index % 2 == 0:  # literal text between the placeholders
                 pieces += [part.replace("{", "{{").replace("}", "}}")] if part else []
             elif name == BLANK:
                 pieces.append(BLANK)
                 self._words = [space + word for word in self._words]
             else:
-                pieces.append(Cut(f"{space}{{field{self._fields.index(name[1:-1])}}}"))
+                number = self._fields.index(name.strip("{}"))
+                pieces.append(Cut(f"{space}{{field{number}}}"))
         return tuple(pieces)
 
     def examples(self, rows: Iterable[Row], training: bool) -> Iterator[Example]:

@@ -11,7 +11,7 @@ from data_utils.corpus import Corpus
 from data_utils.corpus_cache import tokenised
 from data_utils.tokenizer import Tokenizer, TokenizerSpec
 from data_utils.vocabularies import BYTE, find_vocabulary
-from data_utils.windows import FramedText, LeftToRight, permuted
+from data_utils.windows import FramedText, LeftToRight, permuted_index
 from mastercopy import MastercopyError
 from tests.support.launch import on_ranks
 from tests.support.programs import write_lines
@@ -82,7 +82,7 @@ def test_a_split_gives_each_document_to_one_part(seed):
 
 @given(st.integers(1, 300), st.integers(0, 2**63))
 def test_the_keyed_order_is_a_permutation(count, key):
-    assert sorted(permuted(index, count, key) for index in range(count)) == list(range(count))
+    assert sorted(permuted_index(index, count, key) for index in range(count)) == list(range(count))
 
 
 @pytest.mark.parametrize("one_document", [False, True])

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from arguments import parse
 from data_utils import spans
 from data_utils.batching import ids
-from data_utils.infilling import BlankInfilling, Objectives, hide, hide_suffix
+from data_utils.infilling import BlankInfilling, Objectives, mask_spans, mask_suffix
 from training.blueprint import settle
 from training.origin import Origin
 
@@ -44,9 +44,9 @@ def test_worked_samples_match_token_for_token(shared):
         )
         mask = tokenizer[{"bert": "MASK", "sentence": "sMASK", "gpt": "gMASK"}[case["mode"]]]
         sample = (
-            hide_suffix(text, hidden[0][0], tokenizer)
+            mask_suffix(text, hidden[0][0], tokenizer)
             if case["objective"] == "suffix"
-            else hide(text, hidden, mask, tokenizer)
+            else mask_spans(text, hidden, mask, tokenizer)
         )
         found = [sample.tokens, sample.positions, sample.block_positions, sample.scored, sample.targets]
         scored = np.flatnonzero(case["loss_mask"])
@@ -109,8 +109,8 @@ def test_span_statistics_match_the_recorded_ones(shared, name):
 def test_short_spans_stay_apart_and_inside_their_documents(lengths, seed):
     tokenizer, rng = tokenizer_of(BYTES), np.random.default_rng(seed)
     text = ids([token for n in lengths for token in (tokenizer["ENC"], *[97] * n, tokenizer["eos"])])
-    wanted = spans.short_lengths(max(1, int(0.15 * len(text))), 3, rng)
-    found = spans.placed(wanted, text, tokenizer, rng)
+    wanted = spans.draw_lengths(max(1, int(0.15 * len(text))), 3, rng)
+    found = spans.place_randomly(wanted, text, tokenizer, rng)
     assert sorted(stop - start for start, stop in found) in ([], sorted(wanted))
     assert all((text[start:stop] == 97).all() for start, stop in found)
     assert all(one[1] < other[0] for one, other in zip(found, found[1:], strict=False))  # noqa: RUF007

@@ -1,3 +1,5 @@
+"""Reading rows and texts from users' files, in every supported format, and the errors for broken files."""
+
 import gzip
 import os
 import tempfile
@@ -123,8 +125,7 @@ def test_broken_files_are_refused_with_the_place(content, message):
 
 
 def test_labels_may_be_spelt_in_several_ways():
-    assert {Row({"label": value}, "").choice("label", ("false", "true")) for value in (True, " True", 1, "1", 1.0)} == {
-        1
-    }
+    for value in (True, " True", 1, "1", 1.0):
+        assert Row({"label": value}, "").choice("label", ("false", "true")) == 1
     with pytest.raises(MastercopyError, match="here: the label 'yes' is not one of false, true"):
         Row({"label": "yes"}, "here").choice("label", ("false", "true"))
