@@ -13,16 +13,8 @@ from benchmarks.subjects import Setup
 from mastercopy.device import device_name, has_gpu
 
 _TRAINING = (steps.finetune, steps.pretrain, steps.precision, steps.ranks)
-_OTHERS = (
-    steps.deterministic,
-    memory.memory,
-    scoring.choices,
-    decoding.decode,
-    storage.save,
-    storage.checks,
-    storage.sizes,
-    reading.read,
-)
+_STORAGE = (storage.save, storage.checks, storage.sizes)
+_OTHERS = (steps.deterministic, memory.memory, scoring.choices, decoding.decode, *_STORAGE, reading.read)
 _BENCHMARKS = {each.__name__: each for each in (*_TRAINING, *_OTHERS)}
 _NEED_SUPERGLUE = {"finetune", "choices", "read"}
 
@@ -31,9 +23,9 @@ def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
     parser.add_argument("names", nargs="*", help=f"some of {', '.join(_BENCHMARKS)}; by default all")
     parser.add_argument("--superglue", type=Path, default=Path("data"), help="the folder of RTE, COPA and ReCoRD")
-    parser.add_argument("--layers", type=int, default=Setup.layers, help="of the model")
-    parser.add_argument("--width", type=int, default=Setup.width, help="of the model; a multiple of 64")
-    parser.add_argument("--turns", type=int, help="that each contender takes, if not each comparison's own number")
+    parser.add_argument("--layers", type=int, default=Setup.layers, help="the model's number of layers")
+    parser.add_argument("--width", type=int, default=Setup.width, help="the model's hidden size; a multiple of 64")
+    parser.add_argument("--turns", type=int, help="measurements of each contender; by default the comparison's own")
     parser.add_argument("--no-compile", action="store_true", help="leave torch.compile out")
     parser.add_argument("--plot", type=Path, help="draw the training speeds into this PNG file")
     parser.add_argument("--baseline", type=Path, help="another checkout, whose programs `memory` runs too")
@@ -51,15 +43,15 @@ def main() -> None:
     setup = Setup(options.superglue.resolve(), options.layers, options.width, not options.no_compile, baseline)
     hardware = device_name() if has_gpu() else f"{torch.get_num_threads()} CPU threads"
     print(f"PyTorch {torch.__version__} on {hardware}; medians, and ratios to a table's first row")
-    drawn = []
+    plotted = []
     for benchmark in map(_BENCHMARKS.__getitem__, names):
         for comparison in benchmark(setup):
             with tempfile.TemporaryDirectory() as folder:
                 measured = compare(replace(comparison, turns=options.turns or comparison.turns), Path(folder))
             print(f"\n{report.table(comparison, measured)}", flush=True)
             if options.plot and benchmark in _TRAINING:
-                drawn.append((comparison, measured))
-                report.plot(drawn, options.plot)
+                plotted.append((comparison, measured))
+                report.plot(plotted, options.plot)
 
 
 if __name__ == "__main__":

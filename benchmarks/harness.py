@@ -1,4 +1,4 @@
-"""Contenders, each in processes of its own, which take turns so that a machine's drift meets them all alike."""
+"""Running a comparison. Each contender has its own processes, and they take turns so that drift affects all alike."""
 
 import ctypes
 import multiprocessing
@@ -22,8 +22,10 @@ from mastercopy.device import peak_memory, synchronize
 
 @dataclass(frozen=True)
 class Turn:
+    """One measurement of a contender."""
+
     seconds: float
-    amount: float = 1  # of the comparison's unit
+    amount: float = 1  # the work done, in the comparison's unit
     flops: float | None = None
     memory: int | None = None  # the process's peak, unless the turn measured what it added
     result: Sequence[float] = ()  # must be the same for every contender
@@ -32,8 +34,10 @@ class Turn:
 
 @dataclass(frozen=True)
 class Contender:
+    """One implementation in a comparison."""
+
     name: str
-    turns: Callable[[], Iterator[Turn]]  # sets up and warms up before the first
+    turns: Callable[[], Iterator[Turn]]  # sets up and warms up before it yields the first turn
     ranks: int = 1
     threads: int | None = None
 
@@ -47,6 +51,8 @@ class Comparison:
 
 
 def timed(work: Callable[[], object]) -> float:
+    """Return the seconds that `work` takes, waiting for the device and for all ranks before and after it."""
+
     def now() -> float:
         synchronize()
         ranks.all_sum(0)  # a barrier on the host
@@ -58,58 +64,60 @@ def timed(work: Callable[[], object]) -> float:
 
 
 def with_extra_memory(work: Callable[[], object], amount: float = 1, note: str = "") -> Turn:
-    """A turn whose memory is how far `work` raises the resident set above where it began."""
+    """Time `work`, and record as its memory how far it raises the resident set above the starting level."""
 
-    def high_water() -> int:
+    def peak_rss() -> int:
         return int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]) << 10
 
     ctypes.CDLL(None).malloc_trim(0)  # memory that was freed but kept would hide what is taken
-    Path("/proc/self/clear_refs").write_text("5")
-    before = high_water()
-    return Turn(timed(work), amount, memory=max(0, high_water() - before), note=note)
+    Path("/proc/self/clear_refs").write_text("5")  # resets the peak
+    before = peak_rss()
+    return Turn(timed(work), amount, memory=max(0, peak_rss() - before), note=note)
 
 
-def _serve(contender: Contender, environment: dict[str, str], folder: Path, line: Connection) -> None:
-    os.environ.update(environment)
+def _serve(contender: Contender, environment: dict[str, Any], folder: Path, pipe: Connection) -> None:
+    """Run one rank of a contender in a child process, taking a turn whenever the parent asks for one."""
+    os.environ.update({name: str(value) for name, value in environment.items()})
     os.chdir(folder)
     os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-    torch.set_num_threads(int(environment["OMP_NUM_THREADS"]))
+    torch.set_num_threads(environment["OMP_NUM_THREADS"])
     turns = contender.turns()
-    while line.recv():
+    while pipe.recv():
         turn = next(turns)
-        line.send(turn if turn.memory is not None else replace(turn, memory=peak_memory()))
+        pipe.send(turn if turn.memory is not None else replace(turn, memory=peak_memory()))
 
 
 @contextmanager
-def _started(contender: Contender, folder: Path) -> Iterator[Callable[[], Turn]]:
-    context, processes = multiprocessing.get_context("spawn"), []
-    lines: list[Any] = []
+def _launch(contender: Contender, folder: Path) -> Iterator[Callable[[], Turn]]:
+    """Start a contender's processes, and yield a function that makes them take one turn."""
+    context = multiprocessing.get_context("spawn")
+    processes = []
+    pipes: list[Any] = []
     threads = contender.threads or max(1, torch.get_num_threads() // contender.ranks)
     store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)  # held here, as by torchrun
     shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": store.port, "WORLD_SIZE": contender.ranks}
     shared |= {"TORCHELASTIC_USE_AGENT_STORE": True, "TORCHELASTIC_RESTART_COUNT": 0}
 
     def take_turn() -> Turn:
-        for line in lines:
-            line.send(True)
+        for pipe in pipes:
+            pipe.send(True)
         replies: dict[object, Turn] = {}
         try:
-            while waiting := [line for line in lines if line not in replies]:
+            while waiting := [pipe for pipe in pipes if pipe not in replies]:
                 ready = wait(waiting)
-                replies |= {line: line.recv() for line in waiting if line in ready}
+                replies |= {pipe: pipe.recv() for pipe in waiting if pipe in ready}
         except (EOFError, ConnectionError):
             sys.exit(f"error: {contender.name!r} died. Without a message above, it ran out of memory.")
-        return replace(replies[lines[0]], memory=max(turn.memory or 0 for turn in replies.values()))
+        return replace(replies[pipes[0]], memory=max(turn.memory or 0 for turn in replies.values()))
 
     try:
         for rank in range(contender.ranks):
             environment = shared | {"RANK": rank, "LOCAL_RANK": rank, "OMP_NUM_THREADS": threads}
             ours, theirs = context.Pipe()
-            variables = {name: str(value) for name, value in environment.items()}
-            processes.append(context.Process(target=_serve, args=(contender, variables, folder, theirs)))
+            processes.append(context.Process(target=_serve, args=(contender, environment, folder, theirs)))
             processes[-1].start()
             theirs.close()
-            lines.append(ours)
+            pipes.append(ours)
         yield take_turn
     finally:
         for process in processes:
@@ -118,14 +126,15 @@ def _started(contender: Contender, folder: Path) -> Iterator[Callable[[], Turn]]
 
 
 def compare(comparison: Comparison, folder: Path) -> dict[str, list[Turn]]:
+    """Run the contenders in turn, with `folder` as their working directory. Return each one's turns by name."""
     turns: dict[str, list[Turn]] = {contender.name: [] for contender in comparison.contenders}
     with ExitStack() as stack:
-        players: dict[str, Callable[[], Turn]] = {}
+        running: dict[str, Callable[[], Turn]] = {}
         for _ in range(comparison.turns):
             for contender in comparison.contenders:
                 if comparison.turns == 1:
-                    stack.close()  # those who have had their turn give their memory back
-                if contender.name not in players:
-                    players[contender.name] = stack.enter_context(_started(contender, folder))
-                turns[contender.name].append(players[contender.name]())
+                    stack.close()  # end the contenders that are done, to free their memory
+                if contender.name not in running:
+                    running[contender.name] = stack.enter_context(_launch(contender, folder))
+                turns[contender.name].append(running[contender.name]())
     return turns

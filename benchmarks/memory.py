@@ -1,4 +1,4 @@
-"""The host memory of whole programs, from start to exit."""
+"""A benchmark of the peak host memory of whole programs, from start to exit."""
 
 import subprocess
 import sys
@@ -10,12 +10,13 @@ from pathlib import Path
 from benchmarks.harness import Comparison, Contender, Turn, timed
 from benchmarks.subjects import ENGLISH, Setup
 
-_HERE = Path(__file__).parents[1]
+_THIS_CHECKOUT = Path(__file__).parents[1]
 _DATA = "--train-data english.txt --cache-dir cache --eval-iters 0 --batch-size 1 --seq-length 32 --overwrite"
 
 
 def _peak_of(checkout: Path, program: str, flags: list[str]) -> Turn:
-    command = [sys.executable, str(_HERE / "benchmarks/peak_heap.py"), "peak", str(checkout / program), *flags]
+    """Run one of a checkout's programs, and return its time and its peak of allocated memory."""
+    command = [sys.executable, str(Path(__file__).with_name("peak_heap.py")), "peak", str(checkout / program), *flags]
     seconds = timed(partial(subprocess.run, command, check=True))
     return Turn(seconds, memory=int(Path("peak").read_text()))
 
@@ -38,12 +39,13 @@ def _generating(setup: Setup, checkout: Path) -> Iterator[Turn]:
 
 
 def memory(setup: Setup) -> Iterator[Comparison]:
+    """Compare the peak memory of pretraining at ZeRO stages 0 to 2, if DeepSpeed is installed, and of generation."""
     stages = range(3) if find_spec("deepspeed") else ()
     jobs = {f"ZeRO-{stage}": partial(_training, setup, stage) for stage in stages}
-    checkouts = {"": _HERE} | ({", baseline": setup.baseline} if setup.baseline else {})
-    contenders = [
-        Contender(f"{name}{which}", partial(turns, checkout))
-        for name, turns in (jobs | {"generate": partial(_generating, setup)}).items()
-        for which, checkout in checkouts.items()
-    ]
+    jobs["generate"] = partial(_generating, setup)
+    contenders = []
+    for name, turns in jobs.items():
+        contenders.append(Contender(name, partial(turns, _THIS_CHECKOUT)))
+        if setup.baseline:
+            contenders.append(Contender(f"{name}, baseline", partial(turns, setup.baseline)))
     yield Comparison("fp16 on one rank; the most host memory allocated", None, contenders, 1)

@@ -1,6 +1,6 @@
-"""`python peak_heap.py FILE PROGRAM [FLAGS]` runs a program, and writes the most bytes that it had allocated to FILE.
+"""`python peak_heap.py FILE PROGRAM [FLAGS]` runs a program, and writes its peak of allocated bytes to FILE.
 
-The resident set also counts what the allocator keeps after it is freed, which differs by hundreds of MiB between runs.
+The resident set would also count freed memory that the allocator keeps, which varies by hundreds of MiB between runs.
 """
 
 import ctypes
@@ -19,8 +19,10 @@ class _Mallinfo(ctypes.Structure):
 def main() -> None:
     _, output, *sys.argv = sys.argv
     sys.path[0] = str(Path(sys.argv[0]).parent)
-    mallinfo, ended, samples = ctypes.CDLL(None).mallinfo2, threading.Event(), []
+    mallinfo = ctypes.CDLL(None).mallinfo2
     mallinfo.restype = _Mallinfo
+    ended = threading.Event()
+    samples = []
 
     def sample() -> None:
         while not ended.wait(0.005):

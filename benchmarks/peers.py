@@ -1,4 +1,4 @@
-"""Transformers' GPT-2 as a competent user trains it: SDPA, fused AdamW, clipping, and no cache."""
+"""The baseline: Transformers' GPT-2, trained with SDPA, fused AdamW, gradient clipping and no key-value cache."""
 
 from collections.abc import Callable, Sequence
 from enum import Enum, auto
@@ -16,11 +16,12 @@ _PADDING = VOCABULARY - 1
 
 class Way(Enum):
     STOCK = auto()  # GPT-2's own configuration
-    FUSED_GELU = auto()  # the same function in one kernel, as we call it
+    FUSED_GELU = auto()  # the same GELU in one kernel, as in our model
     COMPILED = auto()
 
 
 def training_step(setup: Setup, kind: str, way: Way) -> Callable[[dict[str, Tensor]], None]:
+    """Build a model of the Transformers class named `kind`, and return a function that trains it on one batch."""
     import transformers
 
     transformers.logging.set_verbosity_error()
@@ -44,6 +45,6 @@ def training_step(setup: Setup, kind: str, way: Way) -> Callable[[dict[str, Tens
 
 
 def padded(texts: Sequence[Tensor]) -> dict[str, Tensor]:
-    """To the longest text of the batch."""
+    """Build a classification batch with dummy labels, padded to the length of its longest text."""
     ids = pad_sequence(list(texts), batch_first=True, padding_value=_PADDING)
     return {"input_ids": ids, "attention_mask": (ids != _PADDING).long(), "labels": torch.arange(len(ids)) % 2}

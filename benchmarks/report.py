@@ -1,4 +1,4 @@
-"""A comparison as a Markdown table, and those of training as a plot."""
+"""Showing a comparison as a Markdown table, and training comparisons as a plot."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -10,11 +10,12 @@ from benchmarks.steps import LIMIT
 Measured = Mapping[str, Sequence[Turn]]
 
 
-def _figure(value: float) -> str:
+def _format_number(value: float) -> str:
     return f"{value:,.0f}" if value >= 100 else f"{value:#.3g}"
 
 
 def _values(comparison: Comparison, turns: Sequence[Turn]) -> list[float]:
+    """Return each turn's rate, or its seconds if the comparison has no unit."""
     return [turn.amount / turn.seconds if comparison.unit else turn.seconds for turn in turns]
 
 
@@ -23,22 +24,25 @@ def _flop_rate(turns: Sequence[Turn]) -> float:
 
 
 def table(comparison: Comparison, measured: Measured) -> str:
-    first, limit = next(iter(measured.values())), _flop_rate(measured[LIMIT]) if LIMIT in measured else None
+    """Format a comparison as a Markdown table, with a row for each contender."""
+    first = next(iter(measured.values()))
+    limit = _flop_rate(measured[LIMIT]) if LIMIT in measured else None
     unit = f"{comparison.unit}/s" if comparison.unit else "seconds"
     lines = [f"| {comparison.title} | {unit} | Range | Ratio | MiB | |", "|---|--:|--:|--:|--:|---|"]
     for name, turns in measured.items():
         if name == LIMIT:
             continue
-        values, notes = _values(comparison, turns), [turns[-1].note]
+        values = _values(comparison, turns)
+        notes = [turns[-1].note]
         if limit and turns[0].flops:
             notes.append(f"{_flop_rate(turns) / limit:.0%} of {limit / 1e9:,.0f} GFLOP/s")
         if turns[0].result and turns is not first:
-            apart = max(abs(one - other) for one, other in zip(turns[0].result, first[0].result, strict=True))
-            notes.append(f"scores within {apart:.0e}")
+            difference = max(abs(one - other) for one, other in zip(turns[0].result, first[0].result, strict=True))
+            notes.append(f"scores within {difference:.0e}")
         cells = [
             name,
-            _figure(median(values)),
-            f"{_figure(min(values))} to {_figure(max(values))}" if len(values) > 1 else "",
+            _format_number(median(values)),
+            f"{_format_number(min(values))} to {_format_number(max(values))}" if len(values) > 1 else "",
             f"{median(values) / median(_values(comparison, first)):.2f}",
             f"{max(turn.memory or 0 for turn in turns) >> 20:,}",
             "; ".join(filter(None, notes)),
@@ -48,13 +52,15 @@ def table(comparison: Comparison, measured: Measured) -> str:
 
 
 def plot(results: Sequence[tuple[Comparison, Measured]], path: Path) -> None:
+    """Save a bar chart of each comparison to `path`, showing medians and ranges."""
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(9, 1.8 * len(results)), layout="constrained")
     for axes, (comparison, measured) in zip(figure.subplots(len(results), squeeze=False).flat, results, strict=True):
         for name in reversed([name for name in measured if name != LIMIT]):
             values = _values(comparison, measured[name])
-            middle, colour = median(values), "#1f6fb2" if name.startswith("mastercopy") else "#b0b0b0"
+            middle = median(values)
+            colour = "#1f6fb2" if name.startswith("mastercopy") else "#b0b0b0"
             axes.barh(name, middle, xerr=[[middle - min(values)], [max(values) - middle]], color=colour)
         axes.set_title(f"{comparison.title} ({comparison.unit + '/s' if comparison.unit else 'seconds'})", loc="left")
         axes.spines[["top", "right"]].set_visible(False)

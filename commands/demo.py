@@ -26,15 +26,17 @@ _TEMPLATES = {
     "python": "if {0}.is_{1}() and not self._{2}.is_{3}(): return {0}[len({2}) - 1]",
     "english": "When the {0} is {1} and the {2} is not {3}, its last item is returned.",
 }
-_THINGS, _STATES = ("list", "file", "queue", "buffer"), ("empty", "closed", "sorted", "shared")
+_THINGS = ("list", "file", "queue", "buffer")
+_STATES = ("empty", "closed", "sorted", "shared")
 
 
 def main(argv: Sequence[str]) -> None:
     parser = OneLineParser("mastercopy demo", description=__doc__)
     parser.add_argument("folder", nargs="?", default="mastercopy-demo", help="where to work (%(default)s)")
-    typed, started = parser.parse_args(argv).folder, time.monotonic()
-    refuse_url(typed, "the folder")
-    folder = Path(typed)
+    options = parser.parse_args(argv)
+    started = time.monotonic()
+    refuse_url(options.folder, "the folder")
+    folder = Path(options.folder)
     data, checkpoints = folder / "data", folder / "checkpoints"
     _write_data(data)
     shared = ["--save", str(checkpoints), "--summary-dir", str(folder), "--overwrite"]
@@ -49,11 +51,12 @@ def main(argv: Sequence[str]) -> None:
     _run("finetune", [*_FINETUNE.split(), *start, *task, *shared], ranks=2)
 
     print("\n3. What the checkpoint holds")
-    _show(checkpoints / "finetuned" / "best")
+    _describe_checkpoint(checkpoints / "finetuned" / "best")
     print(f"\nDone in {time.monotonic() - started:.0f} s.")
 
 
 def _write_data(folder: Path) -> None:
+    """Write the pretraining corpus, and the finetuning task with its training and validation rows."""
     paragraphs = (" ".join(paragraph.split()) for text in topics.values() for paragraph in text.split("\n\n"))
     prose = dict.fromkeys(text for text in paragraphs if len(text) > 80 and text[0].isupper() and text.endswith("."))
     rows = [
@@ -63,28 +66,27 @@ def _write_data(folder: Path) -> None:
     ]
     random.Random(0).shuffle(rows)
     folder.mkdir(parents=True, exist_ok=True)
-    _write_lines(folder / "manual.jsonl", ({"text": text} for text in prose))
+    _write_jsonl(folder / "manual.jsonl", ({"text": text} for text in prose))
     (folder / "language.json").write_text(json.dumps(_TASK))
-    _write_lines(folder / "train.jsonl", rows[60:])
-    _write_lines(folder / "val.jsonl", rows[:60])
+    _write_jsonl(folder / "train.jsonl", rows[60:])
+    _write_jsonl(folder / "val.jsonl", rows[:60])
 
 
-def _write_lines(path: Path, rows: Iterable[Mapping[str, str]]) -> None:
+def _write_jsonl(path: Path, rows: Iterable[Mapping[str, str]]) -> None:
     path.write_text("".join(json.dumps(row) + "\n" for row in rows))
 
 
 def _run(command: str, flags: list[str], ranks: int) -> None:
+    """Print a command as a user would type it, and run it on `ranks` processes."""
     launcher = f"torchrun --nproc_per_node {ranks} -m " if ranks > 1 else ""
     flags = [*flags, "--distributed-backend", "gloo"]  # two ranks can then share a single GPU
     print(f"$ {launcher}mastercopy {command} {printable(shlex.join(flags))}\n", flush=True)
-    job = Ranks(f"{command}_gpt2.py", flags, ranks, {"OMP_NUM_THREADS": "1"})
-    while (status := job.status()) is None:
-        time.sleep(0.1)
+    status = Ranks(f"{command}_gpt2.py", flags, ranks, {"OMP_NUM_THREADS": "1"}).wait()
     if status:
         raise MastercopyError(f"`mastercopy {command}` failed with status {status}.")
 
 
-def _show(folder: Path) -> None:
+def _describe_checkpoint(folder: Path) -> None:
     from mastercopy.sources.native import NativeCheckpoint
 
     checkpoint = NativeCheckpoint(folder)
@@ -92,6 +94,7 @@ def _show(folder: Path) -> None:
     for path in sorted(folder.iterdir()):
         print(f"  {path.name:24}{path.stat().st_size:>12,} bytes")
     tensors = [checkpoint.read(name) for name in checkpoint.tensors]
-    values, finer = sum(t.numel() for t in tensors), sum(int((t.half().float() != t).sum()) for t in tensors)
+    values = sum(tensor.numel() for tensor in tensors)
+    finer = sum(int((tensor.half().float() != tensor).sum()) for tensor in tensors)  # values that fp16 would round
     print(f"All checksums match. It has {len(tensors)} tensors with {values:,} fp32 values, and Adam's moments.")
     print(f"{finer / values:.1%} of the values cannot be written in fp16: they are the masters, not rounded weights.")

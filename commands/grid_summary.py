@@ -1,4 +1,4 @@
-"""A table, a CSV and a plot of finished runs, with the seeds of each setting taken together."""
+"""Summarising finished runs in a table, a CSV file and a plot, with the seeds of each setting averaged."""
 
 import csv
 import json
@@ -23,26 +23,25 @@ _LOWER_IS_BETTER = ("ppl", "perplexity", "loss")
 
 
 def summarise(paths: Sequence[Path], metric: str | None) -> Path:
-    """Print and write the summary. Gives the folder of the best run of the setting with the best mean."""
+    """Print a table of the runs, and write grid.csv and grid.png.
+
+    Return the folder of the best run of the setting with the best mean.
+    """
     runs = read_runs(paths)
     metrics = _common_metrics(runs)
     metric = metric or runs[0].settings.get("validation_metric") or next(iter(metrics), "")
     if metric not in metrics:
         raise MastercopyError(f"{runs[0].folder} has no metric {metric!r}. It has: {', '.join(metrics) or 'none'}.")
-    axes, everything = _by_setting(runs)
-    groups = _without_untrained(everything)
+    axes, all_groups = _group_by_setting(runs)
+    groups = _without_untrained(all_groups)
     _print_table(groups, metrics, metric)
-
-    def merit(setting: str) -> tuple[bool, float]:
-        """A setting under which some seed learnt nothing comes after all the others."""
-        mean, _ = _mean_and_deviation(groups[setting], metric)
-        return len(groups[setting]) == len(everything[setting]), _goodness(metric, mean)
-
-    setting = max(groups, key=merit)
+    means = {setting: _mean_and_deviation(group, metric)[0] for setting, group in groups.items()}
+    # A setting with a seed that learnt nothing can win only if every setting has such a seed.
+    complete = [setting for setting in groups if len(groups[setting]) == len(all_groups[setting])]
+    setting = max(complete or groups, key=lambda setting: _higher_is_better(metric, means[setting]))
     best = _best_of(groups[setting], metric)
-    mean, _ = _mean_and_deviation(groups[setting], metric)
     print(printable(f"Best cell: {best.folder.name}, with {metric} {best.results[metric]:.4f}"))
-    print(printable(f"It is the best seed of {setting}, the setting with the best mean ({mean:.4f})."))
+    print(printable(f"It is the best seed of {setting}, the setting with the best mean ({means[setting]:.4f})."))
     target = Path(os.path.commonpath([run.folder.absolute().parent for run in runs]))
     _write_csv(target / "grid.csv", [run for group in groups.values() for run in group], axes, metrics)
     _plot(target / "grid.png", groups, metric)
@@ -51,45 +50,51 @@ def summarise(paths: Sequence[Path], metric: str | None) -> Path:
 
 
 def _common_metrics(runs: Sequence[Run]) -> list[str]:
+    """Return the first run's metrics, after checking that all runs have them, from the same kind of evaluation."""
     metrics = [name for name in runs[0].results if name not in ("type", "epoch")]
     for run in runs:
         if not all(isinstance(run.results.get(name), int | float) for name in metrics):
             raise MastercopyError(f"{run.folder} lacks one of {', '.join(metrics)}. Summarise one task at a time.")
-    if len(kinds := {str(run.results.get("type")) for run in runs}) > 1:
+    kinds = {str(run.results.get("type")) for run in runs}
+    if len(kinds) > 1:
         raise MastercopyError("some of the runs have validation scores and some only final ones. Summarise them apart.")
     if kinds == {"test"}:
         print("Notice: the runs did not validate, so these are the scores of their final evaluation.")
     return metrics
 
 
-def _by_setting(runs: Sequence[Run]) -> tuple[list[str], dict[str, list[Run]]]:
-    """Give the flags in which the runs differ, and the runs of each combination of their values."""
-    axes = _axes(runs) or ["lr"]
+def _group_by_setting(runs: Sequence[Run]) -> tuple[list[str], dict[str, list[Run]]]:
+    """Return the flags in which the runs differ, and the runs grouped by their values of those flags."""
+    axes = _varied_flags(runs) or ["lr"]
     groups: dict[str, list[Run]] = {}
     for run in sorted(runs, key=lambda run: [_sort_key(run.settings.get(axis)) for axis in axes]):
-        groups.setdefault(" ".join(f"{axis}={run.settings.get(axis)}" for axis in axes), []).append(run)
+        setting = " ".join(f"{axis}={run.settings.get(axis)}" for axis in axes)
+        groups.setdefault(setting, []).append(run)
     for group in groups.values():
         _check_same_data([run for run in group if run.provenance])
     return axes, groups
 
 
-def _axes(runs: Sequence[Run]) -> list[str]:
-    def combinations(among: Sequence[Run], names: Sequence[str]) -> int:
-        return len({json.dumps([run.settings.get(name) for name in names]) for run in among})
+def _varied_flags(runs: Sequence[Run]) -> list[str]:
+    """Return the flags whose values differ between the runs, other than incidental ones such as the seed."""
 
-    axes = [name for name in runs[0].settings if name not in _INCIDENTAL and combinations(runs, [name]) > 1]
+    def count_distinct(subset: Sequence[Run], names: Sequence[str]) -> int:
+        return len({json.dumps([run.settings.get(name) for name in names]) for run in subset})
+
+    axes = [name for name in runs[0].settings if name not in _INCIDENTAL and count_distinct(runs, [name]) > 1]
     # Under --global-batch-size the accumulation follows from the number of ranks, unless the grid varies it.
     others = [name for name in axes if name != "gradient_accumulation_steps"]
-    is_told_apart = combinations(runs, [*others, "global_batch_size", "seed"]) == len(runs)
+    is_told_apart = count_distinct(runs, [*others, "global_batch_size", "seed"]) == len(runs)
     if is_told_apart and all(run.fixes_global_batch for run in runs):
         axes = others
     # Without that flag the number of ranks changes the global batch.
     known = [run for run in runs if run.settings["global_batch_size"]]
     with_batch = [*axes, "global_batch_size"]
-    return with_batch if combinations(known, with_batch) > combinations(known, axes) else axes
+    return with_batch if count_distinct(known, with_batch) > count_distinct(known, axes) else axes
 
 
 def _check_same_data(runs: Sequence[Run]) -> None:
+    """Raise if runs that are to be averaged recorded different data."""
     for one, other in pairwise(runs):
         first, second = (run.provenance.get("data", {}) for run in (one, other))
         if differing := [name for name in first if first[name] != second.get(name)]:
@@ -100,6 +105,7 @@ def _check_same_data(runs: Sequence[Run]) -> None:
 
 
 def _without_untrained(groups: dict[str, list[Run]]) -> dict[str, list[Run]]:
+    """Drop the runs that learnt nothing, with a notice for each. Raise if none is left."""
     untrained = [run for runs in groups.values() for run in runs if run.learnt_nothing()]
     kept = {setting: [run for run in runs if run not in untrained] for setting, runs in groups.items()}
     if not any(kept.values()):
@@ -112,18 +118,19 @@ def _without_untrained(groups: dict[str, list[Run]]) -> dict[str, list[Run]]:
     return {setting: runs for setting, runs in kept.items() if runs}
 
 
-def _goodness(metric: str, value: float) -> float:
-    """Turn a score into a number of which more is better."""
+def _higher_is_better(metric: str, value: float) -> float:
+    """Convert a metric's value so that higher is always better, and NaN is worst."""
     if math.isnan(value):
         return -math.inf
     return -value if metric.endswith(_LOWER_IS_BETTER) else value
 
 
 def _best_of(runs: Sequence[Run], metric: str) -> Run:
-    return max(sorted(runs, key=lambda run: run.folder), key=lambda run: _goodness(metric, run.results[metric]))
+    return max(sorted(runs, key=lambda run: run.folder), key=lambda run: _higher_is_better(metric, run.results[metric]))
 
 
 def _sort_key(value: Any) -> tuple[float, str]:
+    """Return a key that sorts numbers by value, and anything else as text."""
     try:
         return float(value), ""
     except (TypeError, ValueError):
@@ -147,8 +154,8 @@ def _print_table(groups: dict[str, list[Run]], metrics: Sequence[str], ranked: s
     print("", *table(rows), sep="\n")
 
 
-def _as_text(value: Any) -> Any:
-    """A spreadsheet would run text that starts like a formula."""
+def _escape_formula(value: Any) -> Any:
+    """Prefix an apostrophe to text that a spreadsheet would run as a formula."""
     if not isinstance(value, str):
         return value
     return printable(f"'{value}" if value.startswith(("=", "+", "-", "@")) else value)
@@ -157,11 +164,11 @@ def _as_text(value: Any) -> Any:
 def _write_csv(path: Path, runs: Sequence[Run], axes: Sequence[str], metrics: Sequence[str]) -> None:
     rows: list[list[Any]] = [["run", *axes, "seed", *metrics, "epoch"]]
     for run in runs:
-        rows.append(
-            [run.folder.name, *map(run.settings.get, [*axes, "seed"]), *map(run.results.get, [*metrics, "epoch"])]
-        )
+        settings = map(run.settings.get, [*axes, "seed"])
+        results = map(run.results.get, [*metrics, "epoch"])
+        rows.append([run.folder.name, *settings, *results])
     with path.open("w", newline="", encoding="utf-8") as file:
-        csv.writer(file).writerows(map(_as_text, row) for row in rows)
+        csv.writer(file).writerows(map(_escape_formula, row) for row in rows)
 
 
 def _plot(path: Path, groups: dict[str, list[Run]], metric: str) -> None:

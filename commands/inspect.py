@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from commands.reporting import reporting, shares, table, tool_parser
-from commands.verify import PATH_HELP, open_whole
+from commands.verify import PATH_HELP, open_verified
 from mastercopy.errors import CheckpointError, Unsupported, some_of
 
 
@@ -19,29 +19,27 @@ def main(argv: Sequence[str]) -> None:
     with reporting(options.json) as report:
         kind, where = identify(options.path)
         try:
-            source = open_whole(kind, where)
+            source = open_verified(kind, where)
             found = describe(source)
-        except Unsupported:  # it may well be whole
+        except Unsupported:  # we cannot read it, which does not mean that it is damaged
             raise
         except CheckpointError as error:
             report.result = {"path": where, "whole": False, "problem": str(error)}
             report.lines = [f"{where}: NOT WHOLE", str(error)]
             return
         report.result = {"path": where, "kind": source.kind, "whole": not found["placeholders"], **found}
-        report.lines = _lines(report.result, checksummed=source.is_checksummed)
+        report.lines = _format_report(report.result, checksummed=source.is_checksummed)
 
 
-def _lines(found: dict[str, Any], checksummed: bool) -> list[str]:
-    state = "NOT WHOLE" if not found["whole"] else "whole" if checksummed else "readable (the format has no checksums)"
-    step = [] if found["step"] is None else [f"step {found['step']}"]
-    facts = [found["kind"], state, *step, f"{'with' if found['has_optimizer'] else 'no'} optimizer state"]
-    rows = [(g["name"], g["tensors"], f"{g['values']:,}", g["dtype"], g["precision"]) for g in found["groups"]]
-    lines = [
-        f"{found['path']}: {', '.join(facts)}",
-        "",
-        *table([("tensors", "count", "values", "dtype", "precision"), *rows]),
-        "",
-    ]
+def _format_report(found: dict[str, Any], checksummed: bool) -> list[str]:
+    state = "whole" if checksummed else "readable (the format has no checksums)"
+    facts = [found["kind"], state if found["whole"] else "NOT WHOLE"]
+    if found["step"] is not None:
+        facts.append(f"step {found['step']}")
+    facts.append("with optimizer state" if found["has_optimizer"] else "no optimizer state")
+    rows = [("tensors", "count", "values", "dtype", "precision")]
+    rows += [(g["name"], g["tensors"], f"{g['values']:,}", g["dtype"], g["precision"]) for g in found["groups"]]
+    lines = [f"{found['path']}: {', '.join(facts)}", "", *table(rows), ""]
     lines.append(f"{sum(found['values_by_precision'].values()):,} values: {shares(found['values_by_precision'])}")
     if found["not_finite"]:
         lines.append(f"NaN or infinity in: {some_of(found['not_finite'])}")

@@ -6,6 +6,7 @@ import signal
 import socket
 import subprocess
 import sys
+import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import IO
@@ -14,24 +15,21 @@ _PR_SET_PDEATHSIG = 1
 
 
 def _end_with_parent() -> None:
-    # An orphan would keep its run's folder locked.
+    """Have Linux kill this process when its parent exits, since an orphan would keep its run's folder locked."""
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
 
 
 class Ranks:
-    """The processes of one job. If one fails, the others are stopped."""
+    """The processes of one job, which start when this is created. If one fails, `status` stops the others."""
 
     def __init__(
         self, program: str, flags: Sequence[str], count: int, environment: Mapping[str, str], log: IO[str] | None = None
     ) -> None:
         with socket.socket() as probe:
             probe.bind(("127.0.0.1", 0))
-            rendezvous = {
-                "MASTER_ADDR": "127.0.0.1",
-                "MASTER_PORT": str(probe.getsockname()[1]),
-                "WORLD_SIZE": str(count),
-            }
+            port = probe.getsockname()[1]
+        rendezvous = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "WORLD_SIZE": str(count)}
         command = [sys.executable, str(Path(__file__).parent.parent / program), *flags]
         self._processes = [
             subprocess.Popen(
@@ -46,7 +44,7 @@ class Ranks:
         ]
 
     def status(self) -> int | None:
-        """None while it runs, then 0 or the status of a rank that failed."""
+        """Return None while the job runs, then 0 or the exit status of a rank that failed."""
         statuses = [process.poll() for process in self._processes]
         failure = next(filter(None, statuses), None)
         if failure is None:
@@ -58,6 +56,12 @@ class Ranks:
                 process.kill()
                 process.wait()
         return failure
+
+    def wait(self) -> int:
+        """Wait for the job to end, and return its `status`."""
+        while (status := self.status()) is None:
+            time.sleep(0.1)
+        return status
 
     def send_signal(self, number: int) -> None:
         for process in self._processes:

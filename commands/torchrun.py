@@ -1,4 +1,4 @@
-"""torchrun as the shell scripts start it: without its own traceback, which would bury the ranks' last line."""
+"""The shell scripts' wrapper of torchrun. It drops torchrun's traceback, which would bury the ranks' error line."""
 
 from training import signals
 
@@ -23,7 +23,7 @@ def main() -> None:
         sys.exit(128 + error.sigval)
     except ChildFailedError as error:
         for rank, failure in sorted(error.failures.items()):
-            if failure.exitcode < 0 and failure.exitcode != -signal.SIGTERM:  # with which torchrun ends the rest
+            if failure.exitcode < 0 and failure.exitcode != -signal.SIGTERM:  # torchrun stops the rest by SIGTERM
                 print(f"error: rank {rank} was ended by {failure.signal_name()}.", file=sys.stderr)
         statuses = [failure.exitcode for failure in error.failures.values()]
         sys.exit(max(1, *statuses))

@@ -4,7 +4,6 @@ import json
 import os
 import signal
 import sys
-import time
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NoReturn
@@ -31,7 +30,8 @@ def main(argv: Sequence[str]) -> None:
     except MastercopyError as error:
         _fail(str(error), options.json)
 
-    if "RANK" not in os.environ and (count := _ranks_to_start()) > 1:
+    count = 1 if "RANK" in os.environ else _ranks_to_start()
+    if count > 1:
         _run_in_children(argv, count, options.json)
         return
     from commands.selftest.rank import run_checks
@@ -40,12 +40,14 @@ def main(argv: Sequence[str]) -> None:
 
 
 def _fail(problem: str, as_json: bool) -> NoReturn:
+    """Raise an error. With --json, rank 0 first prints it as the result."""
     if as_json and os.environ.get("RANK", "0") == "0":
         print(json.dumps({"passed": False, "error": problem}))
     raise MastercopyError(problem)
 
 
 def _ranks_to_start() -> int:
+    """Return the number of GPUs, or 2 if there are none, limited to the usable cores (counted as at least 2)."""
     from mastercopy.device import gpu_count
     from training.hardware import usable_cores
 
@@ -53,13 +55,13 @@ def _ranks_to_start() -> int:
 
 
 def _run_in_children(argv: Sequence[str], count: int, as_json: bool) -> None:
+    """Run the selftest in `count` child processes, and exit with their status."""
     environment = {"OMP_NUM_THREADS": "1", "LOCAL_WORLD_SIZE": str(count), "PYTHONSAFEPATH": "1"}
     program = str(Path(mastercopy.__file__).with_name("__main__.py"))
     job = Ranks(program, ["selftest", *argv], count, environment)
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda *_: job.send_signal(signal.SIGTERM))
-    while (status := job.status()) is None:
-        time.sleep(0.1)
-    if status not in (0, 1, 128 + signal.SIGINT, -signal.SIGINT, -signal.SIGTERM):  # no rank lived to report
+    status = job.wait()
+    if status not in (0, 1, 128 + signal.SIGINT, -signal.SIGINT, -signal.SIGTERM):  # no rank could report it
         _fail(f"a rank of the selftest crashed with status {status}.", as_json)
     sys.exit(status if status >= 0 else 128 - status)

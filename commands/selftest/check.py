@@ -1,4 +1,4 @@
-"""What a check is, and what it finds."""
+"""The types and helpers that the selftest's checks share."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -12,10 +12,12 @@ PRECISIONS = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat
 
 
 class CheckFailed(Exception):
-    pass
+    """A check found a wrong result."""
 
 
 class Finding(NamedTuple):
+    """What a check that passed has to report."""
+
     detail: str = ""
     tokens_per_second: float | None = None
 
@@ -28,9 +30,11 @@ class Check(NamedTuple):
 
 
 def require(condition: object, complaint: str) -> None:
+    """Fail the running check with the message `complaint` unless `condition` holds."""
     if not condition:
         raise CheckFailed(complaint)
 
 
 def why_not_in(precision: str) -> str | None:
+    """Return the reason to skip the checks in this precision, or None if the device supports it."""
     return "this GPU has no bf16" if precision == "bf16" and not computes_in_bf16() else None

@@ -25,8 +25,11 @@ class Row(NamedTuple):
 
 
 class Report:
+    """The results of the checks so far, a row each."""
+
     def __init__(self, output: TextIO, as_json: bool) -> None:
-        self._output, self._as_json, self._started = output, as_json, time.monotonic()
+        self._output, self._as_json = output, as_json
+        self._started = time.monotonic()
         self.rows: list[Row] = []
 
     @property
@@ -34,6 +37,7 @@ class Report:
         return all(row.status != FAILED for row in self.rows)
 
     def write(self) -> None:
+        """Print the results, as JSON or as a table."""
         result = {
             "passed": self.passed,
             "device": device_name(),
@@ -45,6 +49,7 @@ class Report:
         print(json.dumps(result) if self._as_json else self._text(result), file=self._output, flush=True)
 
     def write_error(self, problem: str) -> None:
+        """Print, as JSON, an error that kept the checks from running."""
         print(json.dumps({"passed": False, "error": problem}), file=self._output, flush=True)
 
     def _text(self, result: dict[str, Any]) -> str:

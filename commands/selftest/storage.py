@@ -26,20 +26,17 @@ _PROBE_VALUES = 16 << 20
 
 
 class Workspace:
-    """A new folder inside `--save`, or else inside the temporary folder. All ranks make one."""
+    """A scratch folder inside `--save`, or else inside the temporary folder. Every rank must construct this."""
 
     def __init__(self, save: Path | None) -> None:
-        self.is_users = save is not None
+        self.is_under_save = save is not None
         parent = save.absolute() if save else Path(ranks.run_on_rank_0(tempfile.gettempdir))
         self.path = parent / f"mastercopy-selftest-{ranks.run_on_rank_0(partial(secrets.token_hex, 4))}"
         self._new_parents = [folder for folder in self.path.parents if not os.path.exists(folder)]
         self.is_shared = False  # every rank is known to see it and write to it
 
-    def claim(self) -> None:
-        with RunFolder(self.path).claimed():
-            self.is_shared = True
-
     def remove(self, on_this_rank: bool = False) -> None:
+        """Delete the folder and the parents created for it. Only rank 0 does so, unless `on_this_rank` is set."""
         if on_this_rank or ranks.rank() == 0:
             shutil.rmtree(self.path, ignore_errors=True)
             with suppress(OSError):  # someone else has put something there since
@@ -48,40 +45,44 @@ class Workspace:
 
 
 def checks(workspace: Workspace) -> Iterator[Check]:
-    yield Check("ranks", "all-reduce, all-gather, broadcast", _collectives)
+    """Yield the checks of the collectives and the file system. Each must run before the next is taken."""
+    yield Check("ranks", "all-reduce, all-gather, broadcast", _check_collectives)
     if ranks.world_size() < gpu_count():
         remedy = f"{ranks.world_size()} of {gpu_count()} have a rank. Launch one for each with torchrun"
         yield Check("ranks", "the other GPUs", Finding, remedy)
-    where = "--save" if workspace.is_users else "the temporary folder"
-    yield Check("files", f"all ranks share {where}", partial(_sharing, workspace))
-    why_not = None if workspace.is_users else "give --save DIR to check a file system"
-    why_not = why_not or (None if workspace.is_shared else "--save cannot be used")
-    yield Check("files", "a second job is locked out", partial(_locking, workspace.path), why_not)
-    yield Check("files", "write, replace and read back", partial(_replacing, workspace.path), why_not)
+    where = "--save" if workspace.is_under_save else "the temporary folder"
+    yield Check("files", f"all ranks share {where}", partial(_check_sharing, workspace))
+    why_not = None if workspace.is_shared else "--save cannot be used"
+    if not workspace.is_under_save:
+        why_not = "give --save DIR to check a file system"
+    yield Check("files", "a second job is locked out", partial(_check_locking, workspace.path), why_not)
+    yield Check("files", "write, replace and read back", partial(_check_replacing, workspace.path), why_not)
 
 
-def _collectives() -> Finding:
-    count, device = ranks.world_size(), current_device()
+def _check_collectives() -> Finding:
+    count = ranks.world_size()
     pattern = torch.arange(1 << 18, dtype=torch.float64)
-    own = (pattern + ranks.rank()).to(device)
+    own = (pattern + ranks.rank()).to(current_device())
     total, first = own.clone(), own.clone()
-    everyone = [own.new_empty(16) for _ in range(count)]
+    gathered = [own.new_empty(16) for _ in range(count)]
     dist.all_reduce(total)
     dist.broadcast(first, 0)
-    dist.all_gather(everyone, own[:16].clone())
+    dist.all_gather(gathered, own[:16].clone())
     require(torch.equal(total.cpu(), count * pattern + sum(range(count))), "all-reduce gave a wrong sum")
     require(torch.equal(first.cpu(), pattern), "broadcast changed the values")
-    require([float(part[0]) for part in everyone] == list(range(count)), "all-gather mixed the ranks up")
+    require([float(part[0]) for part in gathered] == list(range(count)), "all-gather mixed the ranks up")
     return Finding()
 
 
-def _sharing(workspace: Workspace) -> Finding:
-    workspace.claim()
+def _check_sharing(workspace: Workspace) -> Finding:
+    """Check that every rank can see the workspace and write to it."""
+    with RunFolder(workspace.path).claimed():
+        workspace.is_shared = True
     return Finding()
 
 
-def _locking(folder: Path) -> Finding:
-    """The last rank, which is on another node if there is one, plays the second job."""
+def _check_locking(folder: Path) -> Finding:
+    """Check that a second job is locked out. The last rank plays it, since it is on another node if there is one."""
     locked_out = False
     with RunFolder(folder).claimed():
         if ranks.rank() == ranks.world_size() - 1:
@@ -95,18 +96,21 @@ def _locking(folder: Path) -> Finding:
     return Finding()
 
 
-def _replacing(folder: Path) -> Finding:
-    """With an optimizer there are two files, so that a second rank writes one."""
+def _check_replacing(folder: Path) -> Finding:
+    """Check that a checkpoint saved over another reads back as the new one, and measure the speed of saving.
+
+    The optimizer adds a second file, so that a second rank writes too.
+    """
     model = nn.ParameterList([torch.arange(_PROBE_VALUES, dtype=torch.float32)])
     optimizer = torch.optim.SGD(model.parameters(), lr=0, momentum=0.9)
     model[0].grad = torch.ones(_PROBE_VALUES)
     optimizer.step()
     mastercopy.save(folder / "probe", model, optimizer, extra="old")
-    wanted = model[0].data.neg_().clone()
+    expected = model[0].data.neg_().clone()
     started = time.perf_counter()
     mastercopy.save(folder / "probe", model, optimizer, extra="new")
     seconds = time.perf_counter() - started
     model[0].data.zero_()
     extra = mastercopy.load(folder / "probe", model, optimizer)
-    require(extra == "new" and torch.equal(model[0], wanted), "it still shows a checkpoint that was replaced")
-    return Finding(f"{2 * wanted.nbytes / seconds / 2**20:,.0f} MiB/s, with checksums and fsync")
+    require(extra == "new" and torch.equal(model[0], expected), "it still shows a checkpoint that was replaced")
+    return Finding(f"{2 * expected.nbytes / seconds / 2**20:,.0f} MiB/s, with checksums and fsync")

@@ -14,7 +14,7 @@ class Cut(str):
 
 
 class _Marker(str):
-    pass
+    """A piece that marks a position in the pattern, and has no text of its own."""
 
 
 BLANK = _Marker("[MASK]")
@@ -23,34 +23,34 @@ Pattern = tuple[str, ...]
 
 
 class Filled(NamedTuple):
-    texts: list[str]  # the blank's is empty
-    blank: int
-    cuttable: list[tuple[int, int]]  # index of the piece, and its segment
-
-
-class _Fields(dict[str, str]):
-    def __missing__(self, name: str) -> str:
-        if not name.endswith("-"):
-            raise KeyError(name)
-        return self[name[:-1]].rstrip(string.punctuation)
+    texts: list[str]  # one for each piece; empty for BLANK and SEGMENT
+    blank: int  # the index of BLANK, or -1
+    cuttable: list[tuple[int, int]]  # the index and the segment of each piece that may be shortened
 
 
 def fill(pattern: Pattern, fields: Mapping[str, str]) -> Filled:
-    values, segment = _Fields(fields), 0
-    texts: list[str] = []
-    cuttable, blank = [], -1
-    for piece in pattern:
-        segment += piece is SEGMENT
-        if piece is BLANK:
-            blank = len(texts)
+    """Substitute an example's fields into a pattern."""
+    values = dict(fields) | {f"{name}-": text.rstrip(string.punctuation) for name, text in fields.items()}
+    texts = ["" if isinstance(piece, _Marker) else piece.format_map(values) for piece in pattern]
+    cuttable = []
+    blank = -1
+    segment = 0
+    for index, piece in enumerate(pattern):
+        if piece is SEGMENT:
+            segment += 1
+        elif piece is BLANK:
+            blank = index
         elif isinstance(piece, Cut):
-            cuttable.append((len(texts), segment))
-        texts.append("" if isinstance(piece, _Marker) else piece.format_map(values))
+            cuttable.append((index, segment))
     return Filled(texts, blank, cuttable)
 
 
 def shortened(lengths: Sequence[int], cuttable: Sequence[tuple[int, int]], room: int, rule: str) -> list[int] | None:
-    """The lengths of the pieces once they total at most `room`, or None if they cannot."""
+    """Return the pieces' lengths after cutting them to a total of at most `room`, or None if that is impossible.
+
+    Tokens are removed one at a time: from the longest cuttable piece if `rule` is "longest", and otherwise,
+    as in 2021, from the last cuttable piece of the segment that has more cuttable tokens.
+    """
     kept = list(lengths)
     for _ in range(sum(kept) - room):
         left = [(index, segment) for index, segment in cuttable if kept[index]]
@@ -60,5 +60,6 @@ def shortened(lengths: Sequence[int], cuttable: Sequence[tuple[int, int]], room:
             kept[max((index for index, _ in left), key=kept.__getitem__)] -= 1
         else:
             first, second = (sum(kept[index] for index, segment in left if segment == which) for which in (0, 1))
-            kept[[index for index, segment in left if segment == (first <= second)][-1]] -= 1
+            longer = 0 if first > second else 1
+            kept[max(index for index, segment in left if segment == longer)] -= 1
     return kept

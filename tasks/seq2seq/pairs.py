@@ -1,4 +1,4 @@
-"""Reading sources and targets."""
+"""Reading the (source, target) pairs of seq2seq tasks."""
 
 import re
 from pathlib import Path
@@ -22,23 +22,25 @@ class Pair(NamedTuple):
 
 
 def read_aligned(sources: Path, targets: Path, needs_targets: bool) -> list[Pair]:
-    texts = filled_lines(sources)
+    """Pair the non-blank lines of two files. Without `needs_targets`, the file of targets may be missing."""
+    source_lines = filled_lines(sources)
     if not needs_targets and not targets.exists():
-        if blank := max(texts) - len(texts):
+        if blank := max(source_lines) - len(source_lines):
             ranks.log(f"Notice: {blank:,} blank line(s) of {sources} get no line in what is written.")
-        return [Pair(text, None) for text in texts.values()]
-    wanted = filled_lines(targets)
-    # A blank line may stand for an empty text, unless both files have it or the other has none at all.
-    unmatched = texts.keys() ^ wanted.keys()
-    if unmatched and (len(texts) != len(wanted) or all(map(_has_blank_lines, (sources, targets)))):
+        return [Pair(text, None) for text in source_lines.values()]
+    target_lines = filled_lines(targets)
+    # A blank line could be an empty text, and skipping it would shift the pairs. It is safe to skip if the other
+    # file has it too, or if the other file has as many texts and no blank lines.
+    unmatched = source_lines.keys() ^ target_lines.keys()
+    if unmatched and (len(source_lines) != len(target_lines) or all(map(_has_blank_lines, (sources, targets)))):
         line = min(unmatched)
-        lacking, other, its_lines = (targets, sources, wanted) if line in texts else (sources, targets, texts)
-        if line < max(its_lines) or len(texts) == len(wanted):
+        lacking, other = (targets, sources) if line in source_lines else (sources, targets)
+        last_line = max(target_lines if line in source_lines else source_lines)  # of the file that lacks this one
+        if line < last_line or len(source_lines) == len(target_lines):
             raise MastercopyError(f"{lacking}, line {line} is empty, but not in {other}. Fill it, or remove both.")
-        raise MastercopyError(
-            f"{sources} has {len(texts)} lines and {targets} has {len(wanted)}. Each source needs one target."
-        )
-    return list(map(Pair, texts.values(), wanted.values()))
+        counts = f"{sources} has {len(source_lines)} lines and {targets} has {len(target_lines)}"
+        raise MastercopyError(f"{counts}. Each source needs one target.")
+    return list(map(Pair, source_lines.values(), target_lines.values()))
 
 
 def _has_blank_lines(path: Path) -> bool:
@@ -46,23 +48,25 @@ def _has_blank_lines(path: Path) -> bool:
 
 
 def read_xsum(folder: Path, split: str) -> list[Pair]:
+    """Read one split of XSum in its original form: a .summary file for each article, and a JSON list of the splits."""
+    listing = folder / XSUM_SPLITS
     pairs = []
-    for name in Row(read_object(folder / XSUM_SPLITS), str(folder / XSUM_SPLITS)).texts(split):
+    for name in Row(read_object(listing), str(listing)).texts(split):
         if not is_plain_name(name):
-            raise MastercopyError(f"{folder / XSUM_SPLITS} lists {name!r}, which is not an article of that folder.")
+            raise MastercopyError(f"{listing} lists {name!r}, which is not an article of that folder.")
         path = folder / f"{name}.summary"
         parts = " ".join(line for _, line in read_lines(path)).split("[SN]")
-        sections = {
-            key: " ".join(fold_quotes(text).split()) for key, text in zip(parts[1::2], parts[2::2], strict=False)
-        }
+        headed = zip(parts[1::2], parts[2::2], strict=False)  # the file is [SN]heading[SN]text, repeated
+        sections = {heading: " ".join(fold_quotes(text).split()) for heading, text in headed}
         if "RESTBODY" not in sections or not sections.get("FIRST-SENTENCE"):
             raise MastercopyError(f"{path} lacks its [SN]RESTBODY[SN] or [SN]FIRST-SENTENCE[SN] section.")
         pairs.append(Pair(sections["RESTBODY"], sections["FIRST-SENTENCE"]))
     if not pairs:
-        raise MastercopyError(f"{folder / XSUM_SPLITS} lists no article for {split}.")
+        raise MastercopyError(f"{listing} lists no article for {split}.")
     return pairs
 
 
 def without_treebank_escapes(text: str) -> str:
+    """Undo Penn Treebank tokenisation of brackets, quotes and contractions, and turn <S_SEP> into [SEP]."""
     text = _ESCAPE.sub(lambda match: _ESCAPES[match[0].lower()], text)
     return re.sub(r" (n't|'(?:s|d|m|ll|re|ve))\b", r"\1", text).replace("<S_SEP>", "[SEP]")

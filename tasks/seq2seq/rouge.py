@@ -12,7 +12,7 @@ _OTHER_SCRIPTS = re.compile(r"([\u3040-\u9fff]|[^\W\x00-\u024f\u3040-\u9fff]+)")
 
 
 class Rouge:
-    """Stemmed F-measures from 0 to 1. ROUGE-L is the summary-level one."""
+    """A scorer that returns mean F-measures from 0 to 1, with stemming. ROUGE-L is the summary-level variant."""
 
     def __init__(self) -> None:
         try:
@@ -24,14 +24,14 @@ class Rouge:
         self._scorer = RougeScorer(list(KINDS.values()), tokenizer=self)
 
     def tokenize(self, text: str) -> list[str]:
-        """The package's own words, plus those of the scripts that it drops."""
+        """Split a text into words as `rouge-score` does, but keep the non-Latin scripts, which it drops."""
         parts = enumerate(_OTHER_SCRIPTS.split(text.lower()))
         return [word for index, part in parts for word in ([part] if index % 2 else self._latin.tokenize(part))]
 
     def __call__(self, references: Sequence[str], written: Sequence[str]) -> dict[str, float]:
-        scores = [self._scorer.score(*map(_a_sentence_a_line, pair)) for pair in zip(references, written, strict=True)]
+        scores = [self._scorer.score(*map(_sentence_per_line, pair)) for pair in zip(references, written, strict=True)]
         return {name: statistics.fmean(score[kind].fmeasure for score in scores) for name, kind in KINDS.items()}
 
 
-def _a_sentence_a_line(text: str) -> str:
+def _sentence_per_line(text: str) -> str:
     return re.sub(r"\[SEP\]|(?<=[.?!])\s+", "\n", text)

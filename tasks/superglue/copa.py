@@ -24,16 +24,15 @@ class COPA(Dataset):
         mirrored = []
         for number, row in enumerate(rows):
             first, second = (text[:1].lower() + text[1:] for text in (row.text("choice1"), row.text("choice2")))
-            fields = {
-                "p": row.text("premise"),
-                "link": (" because", ", so")[row.choice("question", ("cause", "effect"))],
-            }
-            idx, label = index_of(row, number), self.label_of(row)
-            yield Example(row.where, idx, {**fields, "c1": first, "c2": second}, label, (first, second))
-            if training and label is not None:
-                mirrored.append(
-                    Example(row.where, idx, {**fields, "c1": second, "c2": first}, 1 - label, (second, first))
-                )
+            premise = row.text("premise")
+            link = " because" if row.choice("question", ("cause", "effect")) == 0 else ", so"
+            idx = index_of(row, number)
+            label = self.label_of(row)
+            fields = {"p": premise, "link": link, "c1": first, "c2": second}
+            yield Example(row.where, idx, fields, label, (first, second))
+            if training and label is not None:  # train on the choices in the other order too
+                swapped = fields | {"c1": second, "c2": first}
+                mirrored.append(Example(row.where, idx, swapped, 1 - label, (second, first)))
         yield from mirrored
 
     def answers(self, example: Example) -> Sequence[str]:

@@ -9,6 +9,8 @@ from tasks.choices import metrics
 from tasks.choices.dataset import Dataset, Example, index_of
 from tasks.choices.pattern import BLANK, Cut
 
+_PASSAGE = Cut("{p-}")
+
 
 class MultiRC(Dataset):
     name = "MultiRC"
@@ -17,40 +19,30 @@ class MultiRC(Dataset):
     metric_names = ("f1a", "em", "acc")
     text_pair = ("{p}", "{q} Answer: {a}")
     patterns = (
-        (Cut("{p-}"), ".", " Question:", " {q-}?", " Is it", " {a}", "?", BLANK, "."),
-        (Cut("{p-}"), ".", " Question:", " {q-}", "?", ' Is the correct answer "', "{a}", '"?', BLANK, "."),
-        (
-            Cut("{p-}"),
-            ". Based on the previous passage,",
-            " {q-}",
-            "?",
-            ' Is "',
-            "{a}",
-            '" a correct answer?',
-            BLANK,
-            ".",
-        ),
-        (Cut("{p-}"), " {q-}", "- [", BLANK, "]", "{a}"),
-        (Cut("{p-}"), ".", " Question:", " {q-}", "?", " {a}", "?", BLANK, "."),
+        (_PASSAGE, ".", " Question:", " {q-}?", " Is it", " {a}", "?", BLANK, "."),
+        (_PASSAGE, ".", " Question:", " {q-}", "?", ' Is the correct answer "', "{a}", '"?', BLANK, "."),
+        (_PASSAGE, ". Based on the previous passage,", " {q-}", "?", ' Is "', "{a}", '" a correct answer?', BLANK, "."),
+        (_PASSAGE, " {q-}", "- [", BLANK, "]", "{a}"),
+        (_PASSAGE, ".", " Question:", " {q-}", "?", " {a}", "?", BLANK, "."),
     )
 
     def examples(self, rows: Iterable[Row], training: bool) -> Iterator[Example]:
-        numbers: dict[str, int] = {}  # for flat rows without an idx, where equal texts belong together
+        numbers: dict[str, int] = {}  # numbers the passages and questions of flat rows that have no idx
         for number, row in enumerate(rows):
             if row.has("paragraph"):  # Hugging Face has a row for each answer
                 texts = row.text("paragraph"), row.text("question"), row.text("answer")
-                defaults = [*(numbers.setdefault(text, len(numbers)) for text in texts[:2]), number]
-                parts = zip(defaults, ("paragraph", "question", "answer"), strict=True)
-                idx = tuple(index_of(row, *part) for part in parts) if row.is_object("idx") else tuple(defaults)
+                idx: tuple[Any, ...] = (*(numbers.setdefault(text, len(numbers)) for text in texts[:2]), number)
+                if row.is_object("idx"):
+                    parts = zip(idx, ("paragraph", "question", "answer"), strict=True)
+                    idx = tuple(index_of(row, default, part) for default, part in parts)
                 yield self._example(row, idx, *texts)
                 continue
             passage = row.row("passage")
             for question_number, question in enumerate(passage.rows("questions")):
                 for answer_number, answer in enumerate(question.rows("answers")):
                     idx = index_of(row, number), index_of(question, question_number), index_of(answer, answer_number)
-                    yield self._example(
-                        answer, idx, passage.text("text"), question.text("question"), answer.text("text")
-                    )
+                    texts = passage.text("text"), question.text("question"), answer.text("text")
+                    yield self._example(answer, idx, *texts)
 
     def _example(self, labelled: Row, idx: Any, passage: str, question: str, answer: str) -> Example:
         fields = {"p": fold_quotes(passage).rstrip(), "q": fold_quotes(question).rstrip(), "a": fold_quotes(answer)}
@@ -71,10 +63,8 @@ class MultiRC(Dataset):
         for example, label in zip(examples, predicted, strict=True):
             passage, question, answer = example.idx
             passages.setdefault(passage, {}).setdefault(question, []).append({"idx": answer, "label": label})
-        return [
-            {
-                "idx": passage,
-                "passage": {"questions": [{"idx": q, "answers": answers} for q, answers in questions.items()]},
-            }
-            for passage, questions in passages.items()
-        ]
+        lines = []
+        for passage, questions in passages.items():
+            answered = [{"idx": question, "answers": answers} for question, answers in questions.items()]
+            lines.append({"idx": passage, "passage": {"questions": answered}})
+        return lines

@@ -10,7 +10,7 @@ from tasks.choices import metrics
 from tasks.choices.dataset import Dataset, Example, index_of
 from tasks.choices.pattern import BLANK, Cut
 
-_MOST_DISTRACTORS = 9
+_MAX_DISTRACTORS = 9
 
 
 class _Query(NamedTuple):
@@ -29,9 +29,9 @@ class ReCoRD(Dataset):
 
     def examples(self, rows: Iterable[Row], training: bool) -> Iterator[Example]:
         shuffler = random.Random(42)
-        examples = [
-            example for number, row in enumerate(rows) for example in _of_passage(row, number, training, shuffler)
-        ]
+        examples: list[Example] = []
+        for number, row in enumerate(rows):
+            examples += _passage_examples(row, number, training, shuffler)
         return iter(sorted(examples, key=lambda example: len(example.choices)))
 
     def metrics(self, examples: Sequence[Example], predicted: Sequence[int]) -> dict[str, float]:
@@ -44,14 +44,15 @@ class ReCoRD(Dataset):
         return [{"idx": e.idx, "label": e.choices[index]} for e, index in zip(examples, predicted, strict=True)]
 
 
-def _flat(row: Row, number: int) -> tuple[str, list[str], list[_Query]]:
-    """Hugging Face has a row for each query."""
+def _read_flat_row(row: Row, number: int) -> tuple[str, list[str], list[_Query]]:
+    """Return the passage, entities and query of a row in Hugging Face's format, which has a row for each query."""
     answers = row.texts("answers") if row.has("answers") else []
     query = _Query(index_of(row, number, "query"), row.text("query"), answers)
     return row.text("passage"), row.texts("entities"), [query]
 
 
-def _nested(row: Row, number: int) -> tuple[str, list[str], list[_Query]]:
+def _read_nested_row(row: Row, number: int) -> tuple[str, list[str], list[_Query]]:
+    """Return the passage, entities and queries of a row in the official format."""
     text = row.row("passage").text("text")
     entities = [text[each.integer("start") : each.integer("end") + 1] for each in row.row("passage").rows("entities")]
     queries = []
@@ -61,11 +62,12 @@ def _nested(row: Row, number: int) -> tuple[str, list[str], list[_Query]]:
     return text, entities, queries
 
 
-def _of_passage(row: Row, number: int, training: bool, shuffler: random.Random) -> Iterator[Example]:
-    text, named, queries = (_flat if row.has("query") else _nested)(row, number)
+def _passage_examples(row: Row, number: int, training: bool, shuffler: random.Random) -> Iterator[Example]:
+    """Yield an example for each query or, in training, for each right answer, placed first among some wrong ones."""
+    text, named, queries = (_read_flat_row if row.has("query") else _read_nested_row)(row, number)
     entities = sorted(set(map(fold_quotes, named)))
     if not entities or not all(entities):
-        raise row.error("the passage has no entities, or one that lies outside its text")
+        raise row.error("the passage has no entities, or one that is outside its text")
     passage = fold_quotes(text).replace("@highlight\n", "- ")
     for idx, query, given in queries:
         before, gap, after = fold_quotes(query).partition("@placeholder")
@@ -78,6 +80,6 @@ def _of_passage(row: Row, number: int, training: bool, shuffler: random.Random) 
             continue
         for answer in answers:
             distractors = [entity for entity in entities if entity not in answers]
-            if len(distractors) > _MOST_DISTRACTORS:
+            if len(distractors) > _MAX_DISTRACTORS:
                 shuffler.shuffle(distractors)
-            yield Example(row.where, idx, fields, 0, (answer, *distractors[:_MOST_DISTRACTORS]), answers)
+            yield Example(row.where, idx, fields, 0, (answer, *distractors[:_MAX_DISTRACTORS]), answers)

@@ -11,7 +11,8 @@ from tasks.choices import metrics
 from tasks.choices.dataset import Dataset, Example, index_of
 from tasks.choices.pattern import BLANK, Cut
 
-_MOST_CANDIDATES = 9
+_MAX_CANDIDATES = 9
+_QUESTION = " Question: In the passage above, what does the pronoun '*{pronoun}*' refer to?"
 
 
 class WSC(Dataset):
@@ -23,13 +24,7 @@ class WSC(Dataset):
     patterns = (
         (Cut("{p}"), " The pronoun '*{pronoun}*' refers to", BLANK, "."),
         (Cut("{p}"), " In the previous sentence, the pronoun '*{pronoun}*' refers to", BLANK, "."),
-        (
-            Cut("{p}"),
-            " Question: In the passage above, what does the pronoun '*{pronoun}*' refer to?",
-            " Answer:",
-            BLANK,
-            ".",
-        ),
+        (Cut("{p}"), _QUESTION, " Answer:", BLANK, "."),
     )
 
     def __init__(self, args: Settings) -> None:
@@ -44,21 +39,23 @@ class WSC(Dataset):
     def examples(self, rows: Iterable[Row], training: bool) -> Iterator[Example]:
         left_out = 0
         for number, row in enumerate(rows):
-            target, label = _target(row), self.label_of(row)
+            target = _target(row)
+            label = self.label_of(row)
             referent, pronoun = fold_quotes(target.text("span1_text")), fold_quotes(target.text("span2_text"))
-            fields = {"p": _marked(row, pronoun), "pronoun": pronoun, "referent": referent}
+            fields = {"p": _mark_pronoun(row, pronoun), "pronoun": pronoun, "referent": referent}
             if training and self.args.cloze_eval and label == 0:
                 left_out += 1
             elif not self._ranks_candidates:
                 yield Example(row.where, index_of(row, number), fields, label, (referent,))
             else:
-                for others in _candidates(row, referent, training):
-                    aim = 0 if training and label is not None else label
-                    yield Example(row.where, index_of(row, number), fields, aim, (referent, *others))
+                for others in _candidate_groups(row, referent, training):
+                    example_label = 0 if training and label is not None else label
+                    yield Example(row.where, index_of(row, number), fields, example_label, (referent, *others))
         if left_out:
             ranks.log(f"Notice: cloze training on WSC uses only the True rows, and leaves out {left_out}.")
 
     def _verdicts(self, predicted: Sequence[int]) -> Sequence[int]:
+        """Convert predicted choices to labels. When candidates are ranked, True means that the referent won."""
         return [int(choice == 0) for choice in predicted] if self._ranks_candidates else predicted
 
     def metrics(self, examples: Sequence[Example], predicted: Sequence[int]) -> dict[str, float]:
@@ -69,24 +66,29 @@ class WSC(Dataset):
 
 
 def _target(row: Row) -> Row:
-    """Hugging Face's rows have its fields at the top."""
+    """Return the object that holds the two spans: `target`, or the row itself in Hugging Face's format."""
     return row if row.has("span1_text") else row.row("target")
 
 
-def _marked(row: Row, pronoun: str) -> str:
-    """The text with asterisks around the pronoun. The official indices are sometimes off by one."""
-    words, index = fold_quotes(row.text("text")).split(), _target(row).integer("span2_index")
-    near = [place for place in (index, index - 1, index + 1) if 0 <= place < len(words)]
-    exact = [place for place in near if words[place] == pronoun]
-    beginning = [place for place in near if words[place].lower().startswith(pronoun.lower())]
+def _mark_pronoun(row: Row, pronoun: str) -> str:
+    """Return the text with asterisks around the pronoun, allowing for official indices that are off by one."""
+    words = fold_quotes(row.text("text")).split()
+    index = _target(row).integer("span2_index")
+    near = [position for position in (index, index - 1, index + 1) if 0 <= position < len(words)]
+    exact = [position for position in near if words[position] == pronoun]
+    beginning = [position for position in near if words[position].lower().startswith(pronoun.lower())]
     if not (exact or beginning):
         raise row.error(f"the pronoun {pronoun!r} is not at or next to word {index} (span2_index) of the text")
-    place = (exact or beginning)[0]
-    words[place] = f"*{words[place][: len(pronoun)]}* {words[place][len(pronoun) :]}".rstrip()
+    position = (exact or beginning)[0]
+    words[position] = f"*{words[position][: len(pronoun)]}* {words[position][len(pronoun) :]}".rstrip()
     return " ".join(words)
 
 
-def _candidates(row: Row, referent: str, training: bool) -> list[list[str]]:
+def _candidate_groups(row: Row, referent: str, training: bool) -> list[list[str]]:
+    """Return the candidates other than the referent, as one group.
+
+    In training, more than _MAX_CANDIDATES are split into groups of that size, and the last is filled from the start.
+    """
     listed = row.rows("candidates") if row.get("candidates") else []
     others = [text for text in dict.fromkeys(fold_quotes(each.text("text")) for each in listed) if text != referent]
     if not others:
@@ -94,6 +96,6 @@ def _candidates(row: Row, referent: str, training: bool) -> list[list[str]]:
             "--wsc-negative needs other `candidates` in each row, and the official data has none. "
             "Add them or drop the flag"
         )
-    if not training or len(others) <= _MOST_CANDIDATES:
+    if not training or len(others) <= _MAX_CANDIDATES:
         return [others]
-    return [(others * 2)[start : start + _MOST_CANDIDATES] for start in range(0, len(others), _MOST_CANDIDATES)]
+    return [(others * 2)[start : start + _MAX_CANDIDATES] for start in range(0, len(others), _MAX_CANDIDATES)]
