@@ -23,18 +23,19 @@ def accumulate(weights: Iterable[Tensor]) -> None:
 
 
 def set_sum(weight: Any, total: Tensor | None) -> None:
+    """Store the weight's fp32 gradient sum, or clear it with None."""
     weight.fp32_grad_sum = total
 
 
 def take_sum(weight: Tensor) -> Tensor | None:
-    """Give the weight's fp32 sum, if it has one, and forget it."""
+    """Return the weight's fp32 gradient sum, or None if it has none, and clear it."""
     total = getattr(weight, "fp32_grad_sum", None)
     set_sum(weight, None)
     return total
 
 
 def take_gradient(weight: Tensor) -> Tensor | None:
-    """Give the weight's whole gradient in fp32, and forget its sum. `weight.grad` stays as it is."""
+    """Return the weight's total gradient in fp32, and clear its sum. `weight.grad` is left unchanged."""
     total = take_sum(weight)
     if weight.grad is None:
         return total
@@ -42,7 +43,7 @@ def take_gradient(weight: Tensor) -> Tensor | None:
 
 
 def round_sums(weights: Iterable[Tensor]) -> None:
-    """Round the sums back into `weight.grad` before a last microbatch, for a reduction that reads only that."""
+    """Round the sums back into `weight.grad` before the last microbatch, for a reduction that reads only `grad`."""
     for weight in weights:
         if (total := take_sum(weight)) is not None:
             weight.grad = total.to(weight.dtype)

@@ -1,4 +1,4 @@
-"""The factor that lifts small gradients into fp16's range."""
+"""Loss scaling, which keeps small gradients from underflowing in fp16."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -9,34 +9,41 @@ INITIAL_SCALE = 2**16
 
 
 class LossScaler:
-    """A fixed scale. Overflow is still detected, and the step skipped."""
+    """A fixed loss scale. Overflow is still detected, and the step skipped."""
 
     def __init__(self, scale: float = 1) -> None:
         self.cur_scale = scale
-        self.consecutive_overflows = 0  # overflows in a row that a lower scale cannot be tried on
+        self.consecutive_overflows = 0  # counted only while the scale cannot be lowered
 
     @property
     def loss_scale(self) -> float:
         return self.cur_scale
 
     def has_overflow(self, params: Iterable[Tensor]) -> bool:
+        """Return whether any of the gradients holds NaN or infinity."""
         return any(param.grad is not None and not param.grad.isfinite().all() for param in params)
 
     def update_scale(self, overflow: bool) -> None:
+        """Record whether the last step overflowed. A dynamic scaler also adjusts its scale."""
         self.consecutive_overflows = self.consecutive_overflows + 1 if overflow else 0
 
     def backward(self, loss: Tensor, retain_graph: bool = False) -> None:
+        """Backpropagate the scaled loss."""
         (loss * self.cur_scale).backward(retain_graph=retain_graph)
 
     def state_dict(self) -> dict[str, Any]:
         return {}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """A fixed scale comes from the settings, so there is nothing to restore."""
+        """Do nothing, since a fixed scale comes from the settings."""
 
 
 class DynamicLossScaler(LossScaler):
-    """Falls on overflow, after `delayed_shift` - 1 free ones, and rises after `scale_window` clean steps."""
+    """A loss scale that falls on overflow, and rises after `scale_window` steps in a row without one.
+
+    The first `delayed_shift` - 1 overflows do not lower it. That allowance is renewed when the scale rises or,
+    with `consecutive_hysteresis`, after every step without overflow.
+    """
 
     def __init__(
         self,
@@ -48,8 +55,11 @@ class DynamicLossScaler(LossScaler):
         consecutive_hysteresis: bool = False,
     ) -> None:
         super().__init__(max(init_scale, min_scale))
-        self.scale_factor, self.scale_window, self.min_scale = scale_factor, scale_window, min_scale
-        self.delayed_shift, self.consecutive_hysteresis = delayed_shift, consecutive_hysteresis
+        self.scale_factor = scale_factor
+        self.scale_window = scale_window
+        self.min_scale = min_scale
+        self.delayed_shift = delayed_shift
+        self.consecutive_hysteresis = consecutive_hysteresis
         self.cur_hysteresis = delayed_shift
         self.clean_steps = 0
 
@@ -73,4 +83,5 @@ class DynamicLossScaler(LossScaler):
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         if state:
             self.cur_scale = max(state["scale"], self.min_scale)
-            self.cur_hysteresis, self.clean_steps = state["hysteresis"], state["clean_steps"]
+            self.cur_hysteresis = state["hysteresis"]
+            self.clean_steps = state["clean_steps"]

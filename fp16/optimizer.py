@@ -19,7 +19,10 @@ _MAX_CLOSURE_RETRIES = 64
 
 
 class FP16_Optimizer(OptimizerWrapper):
-    """Call `backward(loss)` in place of `loss.backward()`. A step whose gradients overflow on any rank is skipped."""
+    """An optimizer wrapper that scales the loss, and updates fp32 master copies of the weights.
+
+    Call `backward(loss)` in place of `loss.backward()`. A step whose gradients overflow on any rank is skipped.
+    """
 
     def __init__(
         self,
@@ -29,13 +32,14 @@ class FP16_Optimizer(OptimizerWrapper):
         dynamic_loss_args: Mapping[str, Any] | None = None,
         verbose: bool = False,
     ) -> None:
-        self.optimizer, self.verbose = init_optimizer, verbose
-        self.loss_scaler = (
-            DynamicLossScaler(**(dynamic_loss_args or {})) if dynamic_loss_scale else LossScaler(static_loss_scale or 1)
-        )
+        self.optimizer = init_optimizer
+        self.verbose = verbose
+        self.loss_scaler = LossScaler(static_loss_scale or 1)
+        if dynamic_loss_scale:
+            self.loss_scaler = DynamicLossScaler(**(dynamic_loss_args or {}))
         self.overflow = False
         self._norm: float | None = None  # None until the masters have this step's gradients
-        self._pairs: list[tuple[Tensor, Tensor]] = []
+        self._pairs: list[tuple[Tensor, Tensor]] = []  # (the model's weight, its master)
         scaled = dynamic_loss_scale or self.loss_scale != 1
         for group in init_optimizer.param_groups:
             for index, weight in enumerate(group["params"]):
@@ -44,6 +48,7 @@ class FP16_Optimizer(OptimizerWrapper):
                     group["params"][index] = self._add_master(weight)
 
     def _add_master(self, weight: Tensor) -> Tensor:
+        """Create a weight's fp32 master, move the weight's optimizer state to it, and return it."""
         value, _ = best_fp32_value(weight.detach(), master_of(weight))
         master = (value.clone() if weight.dtype == torch.float32 else value).requires_grad_()
         set_master(weight, master)
@@ -72,10 +77,11 @@ class FP16_Optimizer(OptimizerWrapper):
 
     @property
     def weights(self) -> list[Tensor]:
-        """The model's parameters that have a master apart from themselves."""
+        """Return the model's parameters that have a separate master."""
         return [weight for weight, _ in self._pairs]
 
     def _masters(self) -> list[Tensor]:
+        """Return every tensor that the inner optimizer updates, including weights that are their own master."""
         return [master for group in self.param_groups for master in group["params"]]
 
     def zero_grad(self, set_grads_to_None: bool = False) -> None:
@@ -89,17 +95,18 @@ class FP16_Optimizer(OptimizerWrapper):
                 tensor.grad.detach().zero_()
 
     def backward(self, loss: Tensor, update_master_grads: bool = True, retain_graph: bool = False) -> None:
+        """Backpropagate the scaled loss. To accumulate gradients, pass `update_master_grads=False`."""
         self.loss_scaler.backward(loss.float(), retain_graph)
         self._norm = None
         if update_master_grads:
             self.update_master_grads()
 
     def update_master_grads(self) -> None:
-        """Unscale the gradients into the masters, and agree among the ranks on `overflow`."""
-        self._take_gradients(max_norm=0)
+        """Copy the unscaled gradients to the masters, and set `overflow` if any rank overflowed."""
+        self._unscale_and_clip(max_norm=0)
 
-    def _take_gradients(self, max_norm: float) -> float:
-        """One pass over the gradients both unscales and clips them. Gives the norm before clipping."""
+    def _unscale_and_clip(self, max_norm: float) -> float:
+        """Copy the gradients to the masters, and unscale and clip them in one pass. Return the norm before clipping."""
         for weight, master in self._pairs:
             master.grad = take_gradient(weight)
         norm = gradient_norm(self._masters()) / self.loss_scale
@@ -110,9 +117,9 @@ class FP16_Optimizer(OptimizerWrapper):
         return norm
 
     def clip_master_grads(self, max_norm: float, norm_type: float = 2) -> float:
-        """Returns the norm before clipping, or -1 on overflow."""
+        """Clip the masters' gradients. Return their norm before clipping, or -1 on overflow."""
         if self._norm is None and norm_type == 2:
-            norm = self._take_gradients(max_norm)
+            norm = self._unscale_and_clip(max_norm)
             return -1 if self.overflow else norm
         if self._norm is None:
             self.update_master_grads()
@@ -124,6 +131,7 @@ class FP16_Optimizer(OptimizerWrapper):
         return norm
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Update the masters and round the weights from them, unless a gradient overflowed. Then update the scale."""
         result: Any
         if closure is not None:
             result = self.optimizer.step(lambda: self._evaluate(closure))
@@ -140,6 +148,7 @@ class FP16_Optimizer(OptimizerWrapper):
         return result
 
     def _evaluate(self, closure: Callable[[], Any]) -> Any:
+        """Call the closure, lowering a dynamic scale and retrying until its gradients do not overflow."""
         self._master_params_to_model_params()
         for _ in range(_MAX_CLOSURE_RETRIES):
             loss = closure()
@@ -149,6 +158,7 @@ class FP16_Optimizer(OptimizerWrapper):
         raise FloatingPointError("the closure's gradients overflow at every loss scale")
 
     def inspect_master_grad_data(self) -> list[list[Tensor | None]] | None:
+        """Return the masters' gradients, a list for each parameter group, or None on overflow."""
         return None if self.overflow else [[master.grad for master in group["params"]] for group in self.param_groups]
 
     @torch.no_grad()
@@ -158,7 +168,7 @@ class FP16_Optimizer(OptimizerWrapper):
 
     @torch.no_grad()
     def _model_params_to_master_params(self) -> None:
-        """Take over weights that were changed directly. A master that still rounds to its weight keeps its bits."""
+        """Copy weights that were changed directly to their masters. Values that still round to the weight are kept."""
         for weight, master in self._pairs:
             master.copy_(best_fp32_value(weight, master)[0])
 

@@ -1,4 +1,7 @@
-"""Process groups. Consecutive ranks share one copy of the model; until the groups are made, each rank has its own."""
+"""The model-parallel and data-parallel process groups.
+
+Consecutive ranks share one replica of the model. Until the groups are created, each rank is a replica of its own.
+"""
 
 from functools import cache
 from typing import Any
@@ -12,7 +15,9 @@ _groups: dict[str, Any] = {}
 
 
 def initialize_model_parallel(model_parallel_size_: int) -> None:
-    size, world = model_parallel_size_, dist.get_world_size()
+    """Create the groups for a model that is split over this many ranks. Every rank must call this."""
+    size = model_parallel_size_
+    world = dist.get_world_size()
     if world % size:
         raise MastercopyError(
             f"--model-parallel-size {size} does not divide the number of processes, {world}. "
@@ -21,9 +26,10 @@ def initialize_model_parallel(model_parallel_size_: int) -> None:
     _groups.update(_new_groups(dist.group.WORLD, size))
 
 
-@cache  # each NCCL group holds GPU memory for good
+@cache  # an NCCL group never frees its GPU memory, so groups are reused
 def _new_groups(world: Any, size: int) -> dict[str, Any]:
-    data, timeout = world, ranks.timeout()
+    timeout = ranks.timeout()
+    data = world
     if size > 1:
         members = [list(range(first, world.size(), size)) for first in range(size)]
         data, _ = dist.new_subgroups_by_enumeration(members, timeout=timeout)
@@ -36,6 +42,7 @@ def model_parallel_is_initialized() -> bool:
 
 
 def destroy_model_parallel() -> None:
+    """Forget the groups, without destroying them in `torch.distributed`."""
     _groups.clear()
     _new_groups.cache_clear()
 
@@ -53,6 +60,7 @@ def get_model_parallel_world_size() -> int:
 
 
 def get_model_parallel_src_rank() -> int:
+    """Return the global rank of the first member of this rank's model-parallel group."""
     return (dist.get_rank() if dist.is_initialized() else 0) - get_model_parallel_rank()
 
 

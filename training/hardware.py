@@ -1,4 +1,4 @@
-"""Giving a rank its share of the machine: a GPU, cores, and an allocator that suits them."""
+"""Assigning a rank its share of the machine: a GPU, CPU cores, and memory allocator settings."""
 
 import ctypes
 import os
@@ -22,10 +22,12 @@ def take_gpu(local_rank: int) -> None:
 
 
 def refuse_shared_gpus() -> None:
-    """NCCL cannot run two ranks on one GPU, and would say so only at its first collective. All ranks call."""
-    gpus = ranks.gather(device.gpu_identity())
+    """Raise if two ranks share a GPU, which NCCL would report only at its first collective.
+
+    Every rank must call this.
+    """
     first_users: dict[str, int] = {}
-    for rank, gpu in enumerate(gpus):
+    for rank, gpu in enumerate(ranks.gather(device.gpu_identity())):
         if first_users.setdefault(gpu, rank) != rank:
             raise MastercopyError(
                 f"there are more processes than GPUs: ranks {first_users[gpu]} and {rank} would share {gpu}. "
@@ -34,26 +36,29 @@ def refuse_shared_gpus() -> None:
 
 
 def missing_compiler() -> str | None:
-    """What `torch.compile` needs on this device and does not find, with the remedy."""
+    """Describe the compiler that `torch.compile` lacks on this device, with the remedy. Return None if it has one."""
     if device.has_gpu():  # Triton builds its launchers in C
-        found = any(map(shutil.which, [os.environ["CC"]] if os.environ.get("CC") else ["gcc", "clang"]))
+        compilers = [os.environ["CC"]] if os.environ.get("CC") else ["gcc", "clang"]
+        found = any(map(shutil.which, compilers))
         return None if found else "a C compiler on a GPU. Install gcc, or name another in CC"
     found = bool(shutil.which(os.environ.get("CXX", "g++")))
     return None if found else "a C++ compiler on a CPU. Install g++, or name another in CXX"
 
 
 def usable_cores() -> set[int]:
+    """Return the ids of the CPU cores that this process may run on."""
     return os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set(range(os.cpu_count() or 1))
 
 
 def share_cores() -> None:
-    """Divide a node's cores among its ranks, for an optimizer that runs on the host. All ranks call.
+    """Divide a node's cores among its ranks, for an optimizer that runs on the host. Every rank must call this.
 
-    An OMP_NUM_THREADS that the user chose stands. The 1 that torchrun sets for several ranks does not.
+    An OMP_NUM_THREADS that the user set is kept. The value 1 that torchrun sets for several ranks is overridden.
     """
-    host, own = socket.gethostname(), usable_cores()
-    everyone = ranks.gather((host, sorted(own)))
-    sharers = sum(other_host == host and not own.isdisjoint(cores) for other_host, cores in everyone)
+    host = socket.gethostname()
+    own = usable_cores()
+    all_ranks = ranks.gather((host, sorted(own)))
+    sharers = sum(other_host == host and not own.isdisjoint(cores) for other_host, cores in all_ranks)
     chosen = os.environ.get("OMP_NUM_THREADS")
     set_by_torchrun = chosen == "1" and int(os.environ.get("LOCAL_WORLD_SIZE", "1")) > 1
     if set_by_torchrun or (chosen is None and sharers > 1):
@@ -62,8 +67,10 @@ def share_cores() -> None:
 
 
 def tune_for_cpu() -> None:
-    if "OMP_NUM_THREADS" not in os.environ and (on_this_node := int(os.environ.get("LOCAL_SIZE", "1"))) > 1:
-        torch.set_num_threads(max(1, torch.get_num_threads() // on_this_node))  # DeepSpeed's launcher leaves it to us
+    """Set the number of threads and the memory allocator's options for training on a CPU."""
+    local_ranks = int(os.environ.get("LOCAL_SIZE", "1"))  # set by DeepSpeed's launcher, which leaves the threads to us
+    if local_ranks > 1 and "OMP_NUM_THREADS" not in os.environ:
+        torch.set_num_threads(max(1, torch.get_num_threads() // local_ranks))
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # PyTorch then asks for huge pages
     # glibc returns each large tensor to the kernel when it is freed, and faulting it in again costs more than using it.
     with suppress(OSError, AttributeError):

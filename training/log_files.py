@@ -1,4 +1,4 @@
-"""The files of a run's summary folder. They are written by rank 0 alone."""
+"""The logs, results and TensorBoard events in a run's summary folder. Only rank 0 writes them."""
 
 import json
 import math
@@ -16,44 +16,49 @@ from mastercopy.locking import FolderLock
 
 METRICS, VALIDATIONS, RESULTS, FINAL_RESULTS = "metrics.jsonl", "validation.jsonl", "results.json", "test_results.json"
 CONFIG, PROVENANCE = "config.json", "provenance.json"
-_OUTPUTS = (CONFIG, PROVENANCE, METRICS, VALIDATIONS, RESULTS, FINAL_RESULTS, "events.out.tfevents.*")
+_LOGS_AND_RESULTS = (METRICS, VALIDATIONS, RESULTS, FINAL_RESULTS)
+_OUTPUTS = (CONFIG, PROVENANCE, *_LOGS_AND_RESULTS, "events.out.tfevents.*")
 
 
 class LogFiles:
+    """The files of one summary folder, which stays locked until `close`."""
+
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self._events: Any = None
-        self._open = ExitStack()
-        self.lock = self._open.enter_context(FolderLock(folder / ".logs.lock"))
+        self._resources = ExitStack()
+        self.lock = self._resources.enter_context(FolderLock(folder / ".logs.lock"))
 
     def are_of_another_run(self, save: str | None) -> bool:
-        """Runs of one name share this folder, whichever their --save."""
+        """Return whether the files here may be from a run with a different --save.
+
+        Runs with the same name share this folder, whatever their --save.
+        """
         try:
-            theirs = json.loads((self.folder / CONFIG).read_text())["save"]
+            recorded = json.loads((self.folder / CONFIG).read_text())["save"]
         except (FileNotFoundError, ValueError, KeyError, TypeError):
             return False
-        return not (theirs and save) or (os.path.exists(theirs) and not os.path.samefile(theirs, save))
+        return not (recorded and save) or (os.path.exists(recorded) and not os.path.samefile(recorded, save))
 
     def move_aside(self) -> None:
-        """For a run that is not the one that wrote here."""
+        """Move an earlier run's files to a new `superseded-N` folder, if it left any logs or results."""
         earlier = [path for pattern in _OUTPUTS for path in self.folder.glob(pattern)]
-        if any(path.name in (METRICS, VALIDATIONS, RESULTS, FINAL_RESULTS) for path in earlier):
-            target = self._superseded()
+        if any(path.name in _LOGS_AND_RESULTS for path in earlier):
+            target = self._new_superseded_folder()
             for path in earlier:
                 os.rename(path, target / path.name)
 
     def rewind(self, iteration: int, keep_copy: bool) -> None:
-        """The iterations after the checkpoint are about to be made again, and the results with them."""
-        present = [self.folder / name for name in (METRICS, VALIDATIONS, RESULTS, FINAL_RESULTS)]
-        present = [path for path in present if path.exists()]
-        logs = {
-            path: path.read_text(errors="replace").splitlines(keepends=True)
-            for path in present
-            if path.suffix == ".jsonl"
-        }
+        """Drop the log lines after `iteration` and delete the results, since the run is about to repeat them.
+
+        First copy the files to `superseded-N` if there are final results, or if `keep_copy` is set and lines would go.
+        """
+        present = [self.folder / name for name in _LOGS_AND_RESULTS if (self.folder / name).exists()]
+        log_paths = [path for path in present if path.suffix == ".jsonl"]
+        logs = {path: path.read_text(errors="replace").splitlines(keepends=True) for path in log_paths}
         goes_back = any(_iteration_of(line) > iteration for lines in logs.values() for line in lines)
         if (keep_copy and goes_back) or self.folder / FINAL_RESULTS in present:
-            target = self._superseded()
+            target = self._new_superseded_folder()
             for path in present:
                 shutil.copy(path, target)
         for path in present:
@@ -62,13 +67,14 @@ class LogFiles:
             else:
                 path.unlink()
 
-    def _superseded(self) -> Path:
+    def _new_superseded_folder(self) -> Path:
         target = unused_name(self.folder, "superseded")
         target.mkdir()
         ranks.log(f"Notice: the earlier logs and results are kept in {target}.")
         return target
 
     def start_events(self, first_iteration: int) -> None:
+        """Open a TensorBoard event file, if tensorboardX is installed."""
         try:
             # SummaryWriter writes from a thread, and hangs the caller if that dies of a full disk.
             from tensorboardX.event_file_writer import EventsWriter
@@ -76,10 +82,10 @@ class LogFiles:
             ranks.log(f"Notice: tensorboardX is not installed, so there are no TensorBoard events, only {METRICS}.")
             return
         self._events = EventsWriter(str(self.folder.absolute() / "events"))
-        self._open.callback(self._events.close)
-        self._event(first_iteration, session_log={"status": "START"})  # TensorBoard drops what it has from here on
+        self._resources.callback(self._events.close)
+        self._write_event(first_iteration, session_log={"status": "START"})  # hides older events from this step on
 
-    def _event(self, iteration: int, **content: Any) -> None:
+    def _write_event(self, iteration: int, **content: Any) -> None:
         if self._events is None:
             return
         from tensorboardX.proto.event_pb2 import Event
@@ -88,22 +94,24 @@ class LogFiles:
         self._events.flush()
 
     def plot(self, iteration: int, scalars: Mapping[str, float]) -> None:
-        values = [
-            {"tag": f"Train/{name}", "simple_value": value} for name, value in scalars.items() if math.isfinite(value)
-        ]
-        self._event(iteration, summary={"value": values})
+        """Write the finite scalars to TensorBoard."""
+        finite = {name: value for name, value in scalars.items() if math.isfinite(value)}
+        values = [{"tag": f"Train/{name}", "simple_value": value} for name, value in finite.items()]
+        self._write_event(iteration, summary={"value": values})
 
     def append(self, name: str, line: Mapping[str, Any]) -> None:
+        """Append a JSON line to the file `name`, with null in place of NaN and infinity."""
         finite = {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in line.items()}
         with (self.folder / name).open("a") as file:
             file.write(json.dumps(finite) + "\n")
 
     def close(self) -> None:
         with suppress(OSError):  # every event was flushed, and a failure reported, as it was written
-            self._open.close()
+            self._resources.close()
 
 
 def _iteration_of(line: str) -> float:
+    """Return the iteration of a log line, or infinity if the line is incomplete, so that `rewind` drops it."""
     try:
         return json.loads(line)["iteration"] if line.endswith("\n") else math.inf
     except (ValueError, KeyError, TypeError):  # a line that a crash cut short

@@ -1,4 +1,7 @@
-"""What Ctrl-C, SIGTERM and SIGUSR1 do to a run. It imports no library, so a program can listen before it loads any."""
+"""Handling Ctrl-C, SIGTERM and SIGUSR1 during a run.
+
+This imports only the standard library, so a program can handle signals before its slow imports.
+"""
 
 import os
 import signal
@@ -7,17 +10,20 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, NoReturn
 
-NUMBERS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
+_HANDLED = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
 _STARTING = "during start-up, before any training. Run the same command again."
 _exiting = threading.RLock()
 
 
-def name(number: int) -> str:
+def _describe(number: int) -> str:
     return "Ctrl-C" if number == signal.SIGINT else f"A signal ({signal.Signals(number).name})"
 
 
 def exit_now(line: str | None, status: int) -> NoReturn:
-    """End the process from any thread. A checkpoint that is being written is not published, as after a kill."""
+    """Print `line` and end the process, from any thread.
+
+    As after a kill, a checkpoint that is being written is not published.
+    """
     _exiting.acquire()  # of two threads, only one prints
     with suppress(OSError):
         if os.isatty(1):
@@ -28,26 +34,27 @@ def exit_now(line: str | None, status: int) -> NoReturn:
 
 
 def report_until_listening() -> dict[signal.Signals, Any]:
-    """Handle the signals while a program imports its libraries. Gives the earlier handlers."""
+    """Make a signal print a message and exit while a program imports its libraries. Return the previous handlers."""
 
     def report(number: int, _: object) -> None:
-        exit_now(f"{name(number)} ended the run {_STARTING}" if _is_first_rank() else None, 128 + number)
+        exit_now(f"{_describe(number)} ended the run {_STARTING}" if _is_local_rank_0() else None, 128 + number)
 
-    return {number: signal.signal(number, report) for number in NUMBERS}
+    return {number: signal.signal(number, report) for number in _HANDLED}
 
 
 def restore(handlers: dict[signal.Signals, Any]) -> None:
+    """Reinstall the handlers that `report_until_listening` returned."""
     for number, handler in handlers.items():
         signal.signal(number, handler)
 
 
 class _State:
-    def __init__(self) -> None:
-        self.phase: str | None = _STARTING  # what to say of a signal now; None while it only asks for a stop
-        self.received = 0  # the signal that asked for a stop
-        self.interrupts = 0
-        self.end: Callable[[str, int], None] = exit_now
-        self.is_listening = False
+    def __init__(self, end: Callable[[str, int], None] = exit_now, is_listening: bool = False) -> None:
+        self.end = end
+        self.is_listening = is_listening
+        self.phase: str | None = _STARTING  # completes the message "... ended the run"; None while signals are deferred
+        self.received = 0  # the first signal that arrived
+        self.interrupted = False  # whether Ctrl-C has been pressed
 
 
 _state = _State()
@@ -55,25 +62,26 @@ _state = _State()
 
 @contextmanager
 def listening(end: Callable[[str, int], None] = exit_now) -> Iterator[None]:
-    """Handle the signals inside the block. `end` is given the line and the exit status of one that ends the run.
+    """Handle signals inside the block. One that ends the run calls `end` with a message and an exit status.
 
-    A thread reacts to them, as Python runs no handler while the main thread waits in a collective.
+    A listener thread reacts too, because Python runs no handler while the main thread waits in a collective.
     """
+    global _state
     if _state.is_listening or threading.current_thread() is not threading.main_thread():
         yield
         return
-    vars(_state).update(vars(_State()), end=end, is_listening=True)
+    _state = _State(end=end, is_listening=True)
     reading, writing = os.pipe()
     os.set_blocking(writing, False)
     listener = threading.Thread(target=_listen, args=(reading,), daemon=True)
     listener.start()
-    earlier_descriptor = signal.set_wakeup_fd(writing)
-    earlier = {number: signal.signal(number, _handle) for number in NUMBERS}
+    previous_descriptor = signal.set_wakeup_fd(writing)
+    previous_handlers = {number: signal.signal(number, _handle_in_main_thread) for number in _HANDLED}
     try:
         yield
     finally:
-        restore(earlier)
-        signal.set_wakeup_fd(earlier_descriptor)
+        restore(previous_handlers)
+        signal.set_wakeup_fd(previous_descriptor)
         os.close(writing)
         listener.join()
         os.close(reading)
@@ -82,53 +90,57 @@ def listening(end: Callable[[str, int], None] = exit_now) -> Iterator[None]:
 
 def _listen(descriptor: int) -> None:
     while data := os.read(descriptor, 1):
-        if data[0] in NUMBERS:
-            _react(data[0])
+        if data[0] in _HANDLED:
+            _handle_in_listener(data[0])
 
 
-def _note(number: int) -> None:
+def _handle_in_main_thread(number: int, _: object) -> None:
+    """Record a signal and, unless signals are deferred, end the run before the main thread does more work."""
     _state.received = _state.received or number
-
-
-def _handle(number: int, _: object) -> None:
-    """This runs in the main thread, which must do no more work if the signal ends the run."""
-    _note(number)
     if _state.phase is not None:
-        _end(number)
+        _end_run(number)
 
 
-def _react(number: int) -> None:
+def _handle_in_listener(number: int) -> None:
+    """Record a signal and end the run, unless signals are deferred. A second Ctrl-C ends it even then."""
     # torchrun passes the second Ctrl-C on as SIGTERM.
-    if _state.interrupts and number != signal.SIGUSR1:
+    if _state.interrupted and number != signal.SIGUSR1:
         line = "A second Ctrl-C ended the run at once. --resume continues from its last whole checkpoint."
-        exit_now(line if _is_first_rank() else None, 128 + signal.SIGINT)
-    _state.interrupts += number == signal.SIGINT
-    _note(number)
+        exit_now(line if _is_local_rank_0() else None, 128 + signal.SIGINT)
+    if number == signal.SIGINT:
+        _state.interrupted = True
+    _state.received = _state.received or number
     if _state.phase is not None:
-        _end(number)
-    elif number == signal.SIGINT and _is_first_rank():
+        _end_run(number)
+    elif number == signal.SIGINT and _is_local_rank_0():
         with suppress(OSError):
             os.write(2, b"Stopping after this step. Press Ctrl-C again to end at once.\n")
 
 
-def _is_first_rank() -> bool:
+def _is_local_rank_0() -> bool:
     return os.environ.get("LOCAL_RANK", "0") == "0"
 
 
-def _end(number: int) -> None:
-    _state.end(f"{name(number)} ended the run {_state.phase}", 128 + number)
+def _end_run(number: int) -> None:
+    _state.end(f"{_describe(number)} ended the run {_state.phase}", 128 + number)
 
 
 @contextmanager
 def deferred() -> Iterator[Callable[[], int]]:
-    """Inside the block a signal only asks for a stop. Gives a function that tells which signal did, or 0."""
+    """Make signals only request a stop, from here until `begin_phase`.
+
+    Yield a function that returns the number of the signal received, or 0.
+    """
     with listening():
         _state.phase = None
         yield lambda: _state.received
 
 
 def begin_phase(description: str) -> None:
-    """From now on a signal ends the run, with this said of it. So does one that the last step came too late for."""
+    """Make signals end the run again, with `description` completing the message "... ended the run".
+
+    A signal that arrived too late for the last training step ends the run now.
+    """
     _state.phase = description
     if _state.is_listening and _state.received:
-        _end(_state.received)
+        _end_run(_state.received)
