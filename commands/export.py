@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from commands.destination import checked_destination, whole_or_absent
+from commands.destination import checked_destination
 from commands.reporting import reporting, tool_parser
 from mastercopy.errors import MastercopyError, printable, some_of
 
@@ -22,6 +22,7 @@ def main(argv: Sequence[str]) -> None:
     from mastercopy.exports.glm2021 import write_glm2021
     from mastercopy.exports.huggingface import write_with_own_config
     from mastercopy.exports.tensors import DTYPES, Rounded, write_safetensors
+    from mastercopy.publishing import whole_or_absent
     from mastercopy.sources.adapter import with_pefts_file
     from mastercopy.sources.opening import open_any
     from mastercopy.sources.views import View

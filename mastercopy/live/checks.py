@@ -207,6 +207,6 @@ def check_written(state: "LiveState", expected: Mapping[str, int]) -> None:
         if stale:
             raise CheckpointError(
                 f"the model does not compute with the loaded values of {some_of(stale)}. The engine keeps another copy "
-                "of them, as under ZeRO++ or FSDP between a forward and a backward pass. Do not train on with it: "
+                "of them, as under ZeRO++ or FSDP between a forward and a backward pass. Do not continue training it: "
                 "build it again, and load before its first forward pass."
             )

@@ -20,7 +20,7 @@ from tasks.superglue.wsc import WSC
 from tests.data_utils.test_corpus import bytes_tokenizer
 from tests.support import spies
 from tests.support.launch import ROOT
-from tests.support.models import pretrained, spec_of
+from tests.support.models import packed, pretrained, spec_of
 from tests.support.programs import (
     SHAPE,
     assert_same_tensors,

@@ -181,7 +181,7 @@ def test_resume_passes_over_a_damaged_checkpoint_and_load_names_it(base):
     Path("ck/base/4/optimizer.safetensors").write_bytes(b"")
     pretrain(f"--train-iters 4 --load {base}", 2).refused("ck/base/4/optimizer.safetensors is damaged")
     outcome = pretrain("--train-iters 4 --resume --experiment-name base").succeeded()
-    assert "WARNING: --resume passes over the checkpoint 4" in outcome.output
+    assert "WARNING: resuming skips the checkpoint ck/base/4" in outcome.output
     assert Path("ck/base/damaged-1/4").is_dir()
     assert_same_files("ck/base/4", "whole")
     assert logged("base", "iteration") == [1, 2, 3, 4]
