@@ -3,7 +3,7 @@
 from training import signals
 
 if __name__ == "__main__":
-    signals.report_until_listening()  # the imports below take seconds
+    signals.install_startup_handlers()  # the imports below take seconds
 
 from collections.abc import Sequence
 

@@ -37,7 +37,7 @@ def main(argv: Sequence[str]) -> None:
         sys.exit(f"error: {printable(name)} is not one of {', '.join(_COMMANDS)}.{did_you_mean(name, _COMMANDS)}")
     else:
         print_warnings()
-        earlier = signals.report_until_listening() if name in ("pretrain", "finetune") else {}
+        earlier = signals.install_startup_handlers() if name in ("pretrain", "finetune") else {}
         try:
             importlib.import_module(_COMMANDS[name][0]).main(argv[1:])
         except (MastercopyError, OSError) as error:

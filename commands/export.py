@@ -23,7 +23,7 @@ def main(argv: Sequence[str]) -> None:
     from mastercopy.exports.huggingface import write_with_own_config
     from mastercopy.exports.tensors import DTYPES, Rounded, write_safetensors
     from mastercopy.publishing import whole_or_absent
-    from mastercopy.sources.adapter import with_pefts_file
+    from mastercopy.sources.adapter import with_peft_file
     from mastercopy.sources.opening import open_any
     from mastercopy.sources.views import View
     from model.registry import family_of
@@ -32,7 +32,7 @@ def main(argv: Sequence[str]) -> None:
         options.destination = checked_destination(options.destination, options.source)
         if options.model_parallel_size != 1 and options.format != "glm":
             raise MastercopyError("--model-parallel-size goes with --format glm only.")
-        source = with_pefts_file(open_any(options.source, prefer_best=True, prefer_masters=True))
+        source = with_peft_file(open_any(options.source, prefer_best=True, prefer_masters=True))
         dtype = DTYPES[options.dtype]
         if empty := placeholders(source):
             raise MastercopyError(f"{source.location} holds empty placeholders for {some_of(empty)}.")

@@ -196,7 +196,7 @@ def _with_global_batch(flags: list[str], ranks: int) -> list[str]:
 
 def _slots(ranks: int, parallel: int | None) -> list[dict[str, str]]:
     """The environment of each place that a cell can run in."""
-    from mastercopy.device import showing_gpus, visible_gpus
+    from mastercopy.device import env_for_gpus, visible_gpus
     from training.hardware import usable_cores
 
     gpus = visible_gpus()
@@ -208,7 +208,7 @@ def _slots(ranks: int, parallel: int | None) -> list[dict[str, str]]:
     threads = {"OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", str(max(1, cores // (count * ranks))))}
     if not gpus:
         return [threads] * count
-    return [threads | showing_gpus(gpus[slot % room * ranks :][:ranks]) for slot in range(count)]
+    return [threads | env_for_gpus(gpus[slot % room * ranks :][:ranks]) for slot in range(count)]
 
 
 def _run(waiting: list[_Cell], ranks: int, parallel: int | None) -> list[_Cell]:
@@ -268,7 +268,7 @@ def _prune(cell: _Cell, keep_best: bool) -> None:
     if not run.folder(BEST).is_dir():
         return
     try:
-        with run.claimed():
+        with run.locked():
             run.track(BEST)
             run.prune(keep=0, spare=BEST)
             if not keep_best:

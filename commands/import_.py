@@ -25,7 +25,7 @@ def main(argv: Sequence[str]) -> None:
 
     from mastercopy.examine import placeholders
     from mastercopy.saving import Save
-    from mastercopy.sources.adapter import with_pefts_file
+    from mastercopy.sources.adapter import with_peft_file
     from mastercopy.sources.huggingface import CONFIG_FILES
     from mastercopy.sources.opening import open_any
     from mastercopy.sources.originals import WithOriginals
@@ -38,7 +38,7 @@ def main(argv: Sequence[str]) -> None:
             source: Source = TrainerCheckpoint(Path(options.source))
         else:
             source = open_any(options.source, prefer_best=True, prefer_masters=True)
-        source = with_pefts_file(source)
+        source = with_peft_file(source)
         if empty := placeholders(source):
             raise MastercopyError(
                 f"{source.location} holds empty placeholders for {some_of(empty)}: the weights are not in it."

@@ -31,8 +31,8 @@ def open_verified(kind: str, where: str) -> "Source":
                 raise Unsupported(f"{error} To use only the weights beside it, give the path of their file.") from error
             source.record = masters.record
             source.kind = f"{source.kind} beside a {masters.kind} that `import` can rescue"
-    if source.lacks:
-        raise CheckpointError(f"{where} lacks {source.lacks}.")
+    if source.missing_files:
+        raise CheckpointError(f"{where} lacks {source.missing_files}.")
     return source
 
 

@@ -62,7 +62,7 @@ class Corpus:
             offset = 0
         return ids(np.concatenate(parts)[:length])
 
-    def divided(self, shares: Sequence[float], shuffle_seed: int | None) -> list["Corpus | None"]:
+    def split(self, shares: Sequence[float], shuffle_seed: int | None) -> list["Corpus | None"]:
         """Split the documents in proportion to `shares`, of which the first is for training.
 
         A held-out share of zero becomes None, and any other gets at least one document.

@@ -99,7 +99,7 @@ def _clean_line(line: str, path: Path, number: int) -> str:
     return line.removesuffix("\n").removeprefix("\ufeff")
 
 
-def filled_lines(path: Path) -> dict[int, str]:
+def nonblank_lines(path: Path) -> dict[int, str]:
     """Return the stripped non-blank lines, keyed by line number. Raise if there are none."""
     lines = {number: line.strip() for number, line in read_lines(path) if line.strip()}
     if not lines:

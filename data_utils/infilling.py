@@ -34,7 +34,9 @@ class Objectives:
     no_block_position: bool
 
 
-def fill_in(part_a: Tokens, blanks: Sequence[tuple[int, Tokens]], tokenizer: Tokenizer, close: bool = True) -> Sample:
+def infilling_sample(
+    part_a: Tokens, blanks: Sequence[tuple[int, Tokens]], tokenizer: Tokenizer, close: bool = True
+) -> Sample:
     """Build a sample from Part A, which already holds its mask tokens, and the spans that fill them.
 
     `blanks` holds (position of the mask, tokens of the span), in the order of generation.
@@ -62,12 +64,16 @@ def mask_spans(text: Ids, in_order: Sequence[spans.Span], mask: int, tokenizer: 
         masked[start] = mask
         kept[start + 1 : stop] = False
     new_position = kept.cumsum() - 1
-    return fill_in(masked[kept], [(new_position[start], text[start:stop]) for start, stop in in_order], tokenizer)
+    return infilling_sample(
+        masked[kept], [(new_position[start], text[start:stop]) for start, stop in in_order], tokenizer
+    )
 
 
 def mask_suffix(text: Ids, start: int, tokenizer: Tokenizer) -> Sample:
     """Build a sample that predicts the text from `start` on, after a gMASK. CLS tokens are not scored."""
-    sample = fill_in(np.append(text[:start], tokenizer["gMASK"]), [(start, text[start:])], tokenizer, close=False)
+    sample = infilling_sample(
+        np.append(text[:start], tokenizer["gMASK"]), [(start, text[start:])], tokenizer, close=False
+    )
     counted = sample.targets != tokenizer["ENC"]
     return replace(sample, scored=sample.scored[counted], targets=sample.targets[counted])
 

@@ -102,7 +102,7 @@ class Tokenizer:
         return self.commands[command]
 
     @property
-    def rows_needed(self) -> int:
+    def min_vocab_size(self) -> int:
         """Return the number of embedding rows needed to cover every id."""
         return max(self.num_tokens, *(id + 1 for id in self.commands.values()))
 
@@ -141,7 +141,7 @@ class Tokenizer:
     @cached_property
     def ends_sentence(self) -> NDArray[np.bool_]:
         """Return a table that says, for each id, whether the token ends a sentence."""
-        table = np.zeros(self.rows_needed, dtype=bool)
+        table = np.zeros(self.min_vocab_size, dtype=bool)
         pieces = [piece.replace(_BPE_NEWLINE, "\n") for piece in self.pieces] if self.spec.type == BPE else self.pieces
         table[: len(pieces)] = [_SENTENCE_END.search(piece) is not None for piece in pieces]
         return table

@@ -26,7 +26,7 @@ def permuted_index(index: int, count: int, key: int) -> int:
 
 
 @dataclass
-class LeftToRight:
+class CausalSampler:
     """The sampler of causal pretraining.
 
     Each epoch cuts the corpus into windows from a new offset, and visits each window once, in a new order.
@@ -54,7 +54,7 @@ class LeftToRight:
 
 
 @dataclass
-class FramedText:
+class DocumentSampler:
     """The source of texts for GLM's pretraining: whole documents where they fit, each between CLS and EOS."""
 
     corpus: Corpus

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from mastercopy import manifest, ranks
 from mastercopy.errors import CheckpointError, Unsupported, some_of
 from mastercopy.live.masters import back_up_fp32
-from mastercopy.live.program_settings import follow_the_scheduler, left_to_the_program
+from mastercopy.live.program_settings import keys_not_to_load, restore_scheduled_lr
 from mastercopy.live.recovery import recover, recover_frozen, warn_of_widened
 from mastercopy.live.state import LiveState
 from mastercopy.live.whole import whole_module
@@ -67,8 +67,8 @@ def load(path: str | os.PathLike[str], model: nn.Module, optimizer: Any = None) 
     if base:
         ranks.warn(f"{source.location} leaves out frozen weights, which stay as they are: {some_of(sorted(base))}.")
     if optimizer is not None:
-        load_optimizer(state, source, keep=left_to_the_program(state, source))
-        follow_the_scheduler(state, source.optimizer, optimizer)
+        load_optimizer(state, source, keep=keys_not_to_load(state, source))
+        restore_scheduled_lr(state, source.optimizer, optimizer)
     return source.record.get("extra")
 
 
@@ -109,8 +109,10 @@ def restore_fp32(model: nn.Module, optimizer: Any = None) -> None:
     training starts.
     """
     state = LiveState(model, optimizer)
-    if optimizer is not None and state.foreign_state:
-        raise Unsupported(f"this optimizer is not supported: no checkpoint could hold {some_of(state.foreign_state)}.")
+    if optimizer is not None and state.unreachable_state:
+        raise Unsupported(
+            f"this optimizer is not supported: no checkpoint could hold {some_of(state.unreachable_state)}."
+        )
     recover(state, state.tensors)
 
 

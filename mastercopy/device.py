@@ -48,12 +48,12 @@ def gpu_identity() -> str:
 
 
 def visible_gpus() -> list[str]:
-    """Return the ids of the GPUs that this process sees, in the form that `showing_gpus` takes."""
+    """Return the ids of the GPUs that this process sees, in the form that `env_for_gpus` takes."""
     listed = os.environ.get("CUDA_VISIBLE_DEVICES")
     return listed.split(",")[: gpu_count()] if listed else [str(index) for index in range(gpu_count())]
 
 
-def showing_gpus(gpus: list[str]) -> dict[str, str]:
+def env_for_gpus(gpus: list[str]) -> dict[str, str]:
     """Return the environment variables that make a child process see only `gpus`."""
     return {"CUDA_VISIBLE_DEVICES": ",".join(gpus)}
 
@@ -86,14 +86,14 @@ def device_generator() -> torch.Generator:
     return _runtime().default_generators[index]
 
 
-def computes_in_bf16() -> bool:
+def supports_bf16() -> bool:
     """Return whether the device supports bf16 arithmetic, as a CPU and an Ampere or later GPU do."""
     return not has_gpu() or _runtime().get_device_capability() >= (8, 0)
 
 
 def has_flash_attention() -> bool:
     """Return whether FlashAttention is available. Like bf16, it needs an Ampere GPU or a later one."""
-    return has_gpu() and computes_in_bf16() and torch.backends.cuda.is_flash_attention_available()
+    return has_gpu() and supports_bf16() and torch.backends.cuda.is_flash_attention_available()
 
 
 @contextmanager

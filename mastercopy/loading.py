@@ -87,9 +87,9 @@ def _load_computed(state: LiveState, source: Source, names: list[str]) -> None:
 def check_optimizer_fits(state: LiveState, source: Source) -> None:
     """Refuse state that the optimizer would ignore or misread. Call it before anything is loaded."""
     with ranks.all_or_fail():
-        if state.foreign_state:
+        if state.unreachable_state:
             raise CheckpointError(
-                f"{source.location} cannot restore {some_of(state.foreign_state)}. Load it without the optimizer."
+                f"{source.location} cannot restore {some_of(state.unreachable_state)}. Load it without the optimizer."
             )
         if source.unread_state:
             raise CheckpointError(
@@ -117,7 +117,7 @@ def _fits(saved: set[str], expected: frozenset[str] | None, saved_class: str, li
         return saved_class in ("", live_class)
     surplus = saved - expected
     if saved_class == live_class:  # a program may store its own values beside the optimizer's
-        surplus &= set(optimizers.SWITCHES.values())
+        surplus &= set(optimizers.OPTIONAL_STATE_KEYS.values())
     return expected <= saved and not surplus
 
 
@@ -131,6 +131,8 @@ def load_optimizer(state: LiveState, source: Source, keep: Container[str] = ()) 
     if has_state and fresh:
         ranks.warn(f"{source.location} holds no optimizer state for {some_of(fresh)}, which start without any.")
     with ranks.all_or_fail():
-        device = next((holder.device for holder in state.optimizer_state.holders.values()), torch.device("cpu"))
+        device = next(
+            (holder.device for holder in state.optimizer_state.optimizer_params.values()), torch.device("cpu")
+        )
         param_groups.restore(state.store.groups, state.optimizer, source.optimizer, keep, device)
         state.write_optimizer(source)

@@ -1,4 +1,4 @@
-"""Sending the parts (runs) of partitioned tensors from the ranks that hold them to the ranks that write them."""
+"""Sending the slices of partitioned tensors from the ranks that hold them to the ranks that write them."""
 
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
@@ -10,13 +10,13 @@ import torch.distributed as dist
 from torch import Tensor
 
 from mastercopy import ranks
-from mastercopy.sources.base import Run
+from mastercopy.sources.base import FlatSlice
 
 _PIECE_VALUES = 1 << 20  # few enough to stay in the cache while they are checked, hashed and written
 
 
 class Relay:
-    """One exchange of runs. Each rank sends from a thread per writer, so that no writer waits for another's disk.
+    """One exchange of slices. Each rank sends from a thread per writer, so that no writer waits for another's disk.
 
     All ranks call `start`, each writer takes the `pieces` of its tensors in that order, and all call `finish`.
     No collective on a GPU may come in between. A sender's copy to the host would queue behind it, while the
@@ -30,19 +30,19 @@ class Relay:
         self._failures: list[Exception] = []
         self._senders: list[Thread] = []
 
-    def start(self, tensors: Iterable[tuple[Sequence[Run], int]]) -> None:
-        """Start sending this rank's runs. `tensors` holds, for each tensor, its runs and the rank that writes it."""
+    def start(self, tensors: Iterable[tuple[Sequence[FlatSlice], int]]) -> None:
+        """Start sending this rank's slices. `tensors` holds, for each tensor, its slices and the rank that writes it."""
         outgoing: dict[int, list[Tensor]] = {}
-        for runs, writer in tensors:
+        for slices, writer in tensors:
             if writer != ranks.rank():
-                outgoing.setdefault(writer, []).extend(run.values for run in runs if run.values is not None)
+                outgoing.setdefault(writer, []).extend(part.values for part in slices if part.values is not None)
         self._senders = [Thread(target=self._send, args=each, daemon=True) for each in outgoing.items()]
         for sender in self._senders:
             sender.start()
 
-    def _send(self, writer: int, runs: Sequence[Tensor]) -> None:
+    def _send(self, writer: int, slices: Sequence[Tensor]) -> None:
         try:
-            for piece in (piece for values in runs for piece in values.split(_PIECE_VALUES)):
+            for piece in (piece for values in slices for piece in values.split(_PIECE_VALUES)):
                 try:
                     dist.send(piece.cpu(), writer, ranks.group(self._channel))
                 except Exception as error:  # the writer must not be left waiting, and `finish` fails the save
@@ -51,24 +51,24 @@ class Relay:
         except Exception as error:
             self._failures.append(error)
 
-    def pieces(self, runs: Sequence[Run]) -> Iterator[Tensor]:
+    def pieces(self, slices: Sequence[FlatSlice]) -> Iterator[Tensor]:
         """Yield a tensor's values in order, in small pieces. Each is valid only until the next is requested."""
-        for run in runs:
-            yield from self._received(run) if run.values is None else run.values.split(_PIECE_VALUES)
+        for part in slices:
+            yield from self._received(part) if part.values is None else part.values.split(_PIECE_VALUES)
 
-    def _received(self, run: Run) -> Iterator[Tensor]:
-        """Yield the pieces of another rank's run, receiving them into two buffers in turn."""
+    def _received(self, part: FlatSlice) -> Iterator[Tensor]:
+        """Yield the pieces of another rank's slice, receiving them into two buffers in turn."""
 
         def request(start: int) -> tuple[Tensor, Any]:
             self._buffers.rotate()
-            piece = self._buffers[0][: run.length - start]
-            return piece, dist.irecv(piece, run.rank, ranks.group(self._channel))
+            piece = self._buffers[0][: part.length - start]
+            return piece, dist.irecv(piece, part.rank, ranks.group(self._channel))
 
         pending = request(0)
-        for start in range(_PIECE_VALUES, run.length + _PIECE_VALUES, _PIECE_VALUES):
+        for start in range(_PIECE_VALUES, part.length + _PIECE_VALUES, _PIECE_VALUES):
             piece, arrival = pending
             arrival.wait()
-            if start < run.length:  # receive the next piece while this one is written
+            if start < part.length:  # receive the next piece while this one is written
                 pending = request(start)
             yield piece
 

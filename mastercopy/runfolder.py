@@ -223,7 +223,7 @@ class RunFolder:
     # Locking
 
     @contextmanager
-    def claimed(self) -> Iterator[None]:
+    def locked(self) -> Iterator[None]:
         """Lock the folder for this job, and check that every rank can see and write it. All ranks must call this."""
         with ExitStack() as stack:
             token = ranks.run_on_rank_0(lambda: self._lock(stack))

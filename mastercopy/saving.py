@@ -59,8 +59,8 @@ class Save:
         self._own_files = {file: self._layout[file] for file, writer in self._writers.items() if writer == ranks.rank()}
         # Taking from the files in turn keeps every writing rank busy.
         self._entries = list(filter(None, chain.from_iterable(zip_longest(*self._files.values()))))
-        all_runs = {entry: source.runs(entry.tensor, entry.key) for entry in self._entries}
-        self._runs = {entry: runs for entry, runs in all_runs.items() if runs}
+        all_slices = {entry: source.flat_slices(entry.tensor, entry.key) for entry in self._entries}
+        self._slices = {entry: slices for entry, slices in all_slices.items() if slices}
 
     def _plan(self, stem: str, contents: Mapping[str, tuple[str, str | None]]) -> None:
         """Assign tensors to files named after `stem`. `contents` maps each stored name to its tensor and moment."""
@@ -82,8 +82,8 @@ class Save:
     def in_background(self) -> Future[None]:
         """Copy this rank's part to host memory, and write it in a thread. The future holds any error, on all ranks."""
         snapshot = [_on_host(tensor) for tensor in self._gather()]
-        for runs in self._runs.values():
-            runs[:] = [run._replace(values=_on_host(run.values)) for run in runs]
+        for slices in self._slices.values():
+            slices[:] = [part._replace(values=_on_host(part.values)) for part in slices]
         ranks.all_sum(0)  # creates the process groups, which only the main thread may do
         executor = ThreadPoolExecutor(1, "mastercopy-save")
         future = executor.submit(self._write, snapshot, ranks.BACKGROUND)
@@ -93,7 +93,7 @@ class Save:
     def _gather(self) -> Iterator[Tensor | None]:
         """Yield, for each entry that is not relayed, its whole tensor if this rank writes it, and else None."""
         for entry in self._entries:
-            if entry in self._runs:
+            if entry in self._slices:
                 continue
             is_own = entry.file in self._own_files
             # If one rank fails to join a tensor, the others must not go on to gather the next.
@@ -109,7 +109,7 @@ class Save:
         """Yield the tensors that this rank writes, in order: relayed ones in pieces, and the others from `wholes`."""
         wholes = iter(wholes)
         # Taking the next whole tensor may be a collective, so each relay ends before whole tensors follow.
-        for relayed, group in groupby(self._entries, self._runs.__contains__):
+        for relayed, group in groupby(self._entries, self._slices.__contains__):
             entries = list(group)
             if relayed:
                 with ranks.all_or_fail(channel):
@@ -118,14 +118,14 @@ class Save:
             for entry in entries:
                 if (whole := next(wholes)) is not None:
                     yield entry, whole
-        self._runs.clear()
+        self._slices.clear()
 
     def _relayed_pieces(self, entries: list[_Entry], relay: Relay) -> Iterator[tuple[_Entry, Tensor]]:
-        """Send this rank's runs of `entries` to their writers, and yield the pieces that it writes itself."""
-        relay.start((self._runs[entry], self._writers[entry.file]) for entry in entries)
+        """Send this rank's slices of `entries` to their writers, and yield the pieces that it writes itself."""
+        relay.start((self._slices[entry], self._writers[entry.file]) for entry in entries)
         for entry in entries:
             if entry.file in self._own_files:
-                for piece in relay.pieces(self._runs[entry]):
+                for piece in relay.pieces(self._slices[entry]):
                     yield entry._replace(info=TensorInfo((len(piece),), entry.info.dtype)), piece
         relay.finish()
 

@@ -161,18 +161,18 @@ def _vocabulary_rows(args: Settings, config: ModelConfig, source: Source | None,
     if tokenizer is None:
         return args.vocab_size if "vocab_size" in args.explicit else rows
     multiple = args.make_vocab_size_divisible_by
-    padded = -(-tokenizer.rows_needed // multiple) * multiple
+    padded = -(-tokenizer.min_vocab_size // multiple) * multiple
     if source is None:
         return padded
     record = RunRecord.of(source)
     may_grow = record.tokenizer or config.block_lm != (record.model or {})["block_lm"]
-    least = len(tokenizer.pieces) if may_grow else tokenizer.rows_needed
+    least = len(tokenizer.pieces) if may_grow else tokenizer.min_vocab_size
     if rows < least or (rows > padded and not record.tokenizer):
         raise MastercopyError(
             f"{source.location} has {rows} word rows, but {tokenizer.spec.type} has {tokenizer.num_tokens} tokens. "
             "Give the --tokenizer-type and --tokenizer-model-type that it was trained with."
         )
-    return max(rows, tokenizer.rows_needed)
+    return max(rows, tokenizer.min_vocab_size)
 
 
 def _check(args: Settings, config: ModelConfig) -> None:

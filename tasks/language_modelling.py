@@ -14,7 +14,7 @@ from torch import nn
 from arguments import Settings
 from data_utils.batching import Sample, pack
 from data_utils.files import read_lines
-from data_utils.infilling import fill_in
+from data_utils.infilling import infilling_sample
 from data_utils.records import holds_rows, read_texts
 from mastercopy import ranks
 from mastercopy.errors import MastercopyError
@@ -48,7 +48,7 @@ class _ZeroShot(Task):
             return Sample.left_to_right(text, len(text) - scored)
         known = 1 if self.args.unidirectional else len(text) - scored
         part_a = [self.tokenizer["ENC"], *text[:known], self.tokenizer["gMASK"], *closing]
-        sample = fill_in(part_a, [(known + 1, text[known:])], self.tokenizer, close=False)
+        sample = infilling_sample(part_a, [(known + 1, text[known:])], self.tokenizer, close=False)
         return replace(sample, scored=sample.scored[-scored:], targets=sample.targets[-scored:])
 
     def _log_protocol(self, protocol: str) -> None:

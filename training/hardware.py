@@ -14,7 +14,7 @@ from mastercopy.errors import MastercopyError
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
 
-def take_gpu(local_rank: int) -> None:
+def select_local_gpu(local_rank: int) -> None:
     """Select this rank's GPU. Under Slurm's `--gpus-per-task 1` it sees only its own, whatever its local rank."""
     index = local_rank % device.gpu_count()
     device.select_gpu(index)

@@ -29,7 +29,7 @@ class LogFiles:
         self._resources = ExitStack()
         self.lock = self._resources.enter_context(FolderLock(folder / ".logs.lock"))
 
-    def are_of_another_run(self, save: str | None) -> bool:
+    def belong_to_another_run(self, save: str | None) -> bool:
         """Return whether the files here may be from a run with a different --save.
 
         Runs with the same name share this folder, whatever their --save.
@@ -93,7 +93,7 @@ class LogFiles:
         self._events.write_event(Event(wall_time=time.time(), step=iteration, **content))
         self._events.flush()
 
-    def plot(self, iteration: int, scalars: Mapping[str, float]) -> None:
+    def write_scalars(self, iteration: int, scalars: Mapping[str, float]) -> None:
         """Write the finite scalars to TensorBoard."""
         finite = {name: value for name, value in scalars.items() if math.isfinite(value)}
         values = [{"tag": f"Train/{name}", "simple_value": value} for name, value in finite.items()]

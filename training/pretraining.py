@@ -14,7 +14,7 @@ from arguments.checks import split_shares
 from data_utils.corpus import Corpus
 from data_utils.corpus_cache import default_cache, tokenised
 from data_utils.infilling import SHORTEST_CROP, BlankInfilling, Objectives
-from data_utils.windows import FramedText, LeftToRight
+from data_utils.windows import CausalSampler, DocumentSampler
 from engines.microbatch import Microbatch, global_batch_size, local_shards, token_microbatch
 from mastercopy import ranks
 from mastercopy.errors import MastercopyError
@@ -26,7 +26,7 @@ from training.job import Job
 _SHORTEST_GLM_SAMPLE = 4
 _EVALUATION_SEED = 0  # the same held-out samples for every run, so that losses compare
 
-Sampler = LeftToRight | BlankInfilling
+Sampler = CausalSampler | BlankInfilling
 
 
 class Pretraining(Job):
@@ -60,7 +60,7 @@ class Pretraining(Job):
         train_share, valid_share, test_share = split_shares(args.split)
         shares = [train_share, 0 if args.valid_data else valid_share, 0 if args.test_data else test_share]
         with ranks.all_or_fail():
-            train, valid, test = self._read(args.train_data).divided(shares, args.seed if args.shuffle else None)
+            train, valid, test = self._read(args.train_data).split(shares, args.seed if args.shuffle else None)
             valid = self._read(args.valid_data) if args.valid_data else valid
             return train, valid, self._read(args.test_data) if args.test_data else test
 
@@ -71,8 +71,10 @@ class Pretraining(Job):
     def _sampler(self, corpus: Corpus, seed: int) -> Sampler:
         args, spec = self._args, self._spec
         if not spec.config.block_lm:
-            return LeftToRight(corpus, spec.tokenizer, spec.seq_length, seed, args.sample_one_document)
-        text = FramedText(corpus, spec.tokenizer, spec.seq_length, args.sample_one_document, args.non_sentence_start)
+            return CausalSampler(corpus, spec.tokenizer, spec.seq_length, seed, args.sample_one_document)
+        text = DocumentSampler(
+            corpus, spec.tokenizer, spec.seq_length, args.sample_one_document, args.non_sentence_start
+        )
         flags = spec.flag_values(args)
         objectives = Objectives(**{field.name: flags[field.name] for field in fields(Objectives)})
         return BlankInfilling(text.draw, spec.tokenizer, objectives, seed)

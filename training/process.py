@@ -32,7 +32,7 @@ def init_distributed(args: Settings) -> None:
     if args.deterministic:
         device.make_deterministic()
     if device.has_gpu():
-        hardware.take_gpu(local_rank)
+        hardware.select_local_gpu(local_rank)
     else:
         hardware.tune_for_cpu()
         if "distributed_backend" in args.explicit and args.distributed_backend == "nccl":

@@ -127,7 +127,7 @@ def decide_start(args: Settings, saves: bool = True) -> Iterator[RunStart]:
     `--resume` takes the folder's latest checkpoint. If there is none, or without it, the loading flags decide.
     """
     folder = run_folder(args) if args.save and (saves or args.resume) else None
-    with folder.claimed() if folder else nullcontext():
+    with folder.locked() if folder else nullcontext():
         if not (args.resume or args.overwrite or args.load):
             _refuse_used_folder(args, folder)
         latest = run_history.latest_checkpoint(folder, open_source) if folder and args.resume else None

@@ -57,7 +57,7 @@ class RunLog:
         """Start the logs. Earlier ones are moved aside, or with `keep_history` cut back to the run's checkpoint."""
 
         def prepare() -> None:
-            if not keep_history or self._files.are_of_another_run(self._args.save):
+            if not keep_history or self._files.belong_to_another_run(self._args.save):
                 self._files.move_aside()
             elif not is_finished:
                 self._files.rewind(self._progress.iteration, keep_copy=not self._args.resume)
@@ -85,7 +85,7 @@ class RunLog:
     def _record(self, name: str, line: Mapping[str, Any], scalars: Mapping[str, float]) -> None:
         def record() -> None:
             self._files.append(name, line)
-            self._files.plot(self._progress.iteration, scalars)
+            self._files.write_scalars(self._progress.iteration, scalars)
 
         self._on_disk(record)
 

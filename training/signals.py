@@ -33,7 +33,7 @@ def exit_now(line: str | None, status: int) -> NoReturn:
     os._exit(status)
 
 
-def report_until_listening() -> dict[signal.Signals, Any]:
+def install_startup_handlers() -> dict[signal.Signals, Any]:
     """Make a signal print a message and exit while a program imports its libraries. Return the previous handlers."""
 
     def report(number: int, _: object) -> None:
@@ -43,7 +43,7 @@ def report_until_listening() -> dict[signal.Signals, Any]:
 
 
 def restore(handlers: dict[signal.Signals, Any]) -> None:
-    """Reinstall the handlers that `report_until_listening` returned."""
+    """Reinstall the handlers that `install_startup_handlers` returned."""
     for number, handler in handlers.items():
         signal.signal(number, handler)
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import torch
 
-from mastercopy.device import computes_in_bf16
+from mastercopy.device import supports_bf16
 
 PASSED, FAILED, SKIPPED = "passed", "failed", "skipped"
 PRECISIONS = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
@@ -35,6 +35,6 @@ def require(condition: object, complaint: str) -> None:
         raise CheckFailed(complaint)
 
 
-def why_not_in(precision: str) -> str | None:
+def skip_reason(precision: str) -> str | None:
     """Return the reason to skip the checks in this precision, or None if the device supports it."""
-    return "this GPU has no bf16" if precision == "bf16" and not computes_in_bf16() else None
+    return "this GPU has no bf16" if precision == "bf16" and not supports_bf16() else None

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 import kernels
 import mpu
 from arguments import Settings
-from commands.selftest.check import PRECISIONS, Check, Finding, require, why_not_in
+from commands.selftest.check import PRECISIONS, Check, Finding, require, skip_reason
 from kernels import reference
 from kernels.chunked_loss import LossOptions
 from kernels.dispatch import apex_kernel
@@ -58,7 +58,7 @@ def checks() -> Iterator[Check]:
         yield Check("kernels", name, partial(_in_each_precision, kernel))
     yield Check("kernels", f"fused Adam{', Apex' if apex_adam else ''}", _adam)
     absent = {
-        "bf16": why_not_in("bf16"),
+        "bf16": skip_reason("bf16"),
         "FlashAttention": None if has_flash_attention() else "it needs an Ampere GPU or a later one",
         "Apex": None if apex_adam or apex_norm else "it needs a GPU and NVIDIA's compiled Apex",
     }
@@ -71,7 +71,7 @@ def compile_check() -> Check:
 
 
 def _in_each_precision(kernel: Kernel) -> Finding:
-    errors = {name: kernel(dtype) for name, dtype in PRECISIONS.items() if not why_not_in(name)}
+    errors = {name: kernel(dtype) for name, dtype in PRECISIONS.items() if not skip_reason(name)}
     for name, error in errors.items():
         _require_within(error, PRECISIONS[name], name)
     return Finding("error " + ", ".join(f"{error:.0e} in {name}" for name, error in errors.items()))

@@ -76,7 +76,7 @@ def _check_collectives() -> Finding:
 
 def _check_sharing(workspace: Workspace) -> Finding:
     """Check that every rank can see the workspace and write to it."""
-    with RunFolder(workspace.path).claimed():
+    with RunFolder(workspace.path).locked():
         workspace.is_shared = True
     return Finding()
 
@@ -84,7 +84,7 @@ def _check_sharing(workspace: Workspace) -> Finding:
 def _check_locking(folder: Path) -> Finding:
     """Check that a second job is locked out. The last rank plays it, since it is on another node if there is one."""
     locked_out = False
-    with RunFolder(folder).claimed():
+    with RunFolder(folder).locked():
         if ranks.rank() == ranks.world_size() - 1:
             try:
                 with FolderLock(folder / ".lock"):

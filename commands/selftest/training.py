@@ -20,7 +20,7 @@ from torch import Tensor
 import mastercopy
 import mpu
 from arguments import PRETRAIN, Settings, parse
-from commands.selftest.check import PRECISIONS, Check, Finding, require, why_not_in
+from commands.selftest.check import PRECISIONS, Check, Finding, require, skip_reason
 from data_utils.batching import Sample
 from engines.microbatch import Microbatch, global_batch_size, local_shards, token_microbatch
 from mastercopy import ranks
@@ -73,7 +73,7 @@ def checks(folder: Path | None) -> Iterator[Check]:
             continue
         for precision in PRECISIONS:
             run = partial(_follows_and_resumes, folder / f"{name} {precision}", flags, precision)
-            yield Check("training", f"{name}, {precision}", run, why_not_in(precision))
+            yield Check("training", f"{name}, {precision}", run, skip_reason(precision))
     for name in ("data parallel", "tensor parallel", "ZeRO-3"):
         if name in usable:
             run = partial(_resumes_as_finetuned, folder / f"{name} finetuned", usable[name])

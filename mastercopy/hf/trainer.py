@@ -184,15 +184,15 @@ class TrainerMixin:
             for tensor in (*self.model.parameters(), *self.model.buffers()):
                 set_master(tensor, None)
             return None
-        state.drop_needless_notes()
-        if state.foreign_state and not self.args.save_only_model:
-            self._leave_to_stock("the optimizer", f"our checkpoints cannot hold {some_of(state.foreign_state)}.")
+        state.drop_unused_backups()
+        if state.unreachable_state and not self.args.save_only_model:
+            self._leave_to_stock("the optimizer", f"our checkpoints cannot hold {some_of(state.unreachable_state)}.")
         return state
 
     def _continue_from(self, folder: Path, source: Source, state: LiveState | None) -> None:
         """Restore the weights, optimizer and schedule from `folder`. The stock code restores what we cannot."""
         saved_by_stock = isinstance(source, DeepSpeedCheckpoint)
-        if saved_by_stock and (state is None or state.foreign_state):
+        if saved_by_stock and (state is None or state.unreachable_state):
             self._resume_by_stock(folder)
             return
         if state is None:

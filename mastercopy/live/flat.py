@@ -8,7 +8,7 @@ from torch import Tensor
 
 from mastercopy import ranks
 from mastercopy.live.store import Piece, Store
-from mastercopy.sources.base import Run
+from mastercopy.sources.base import FlatSlice
 
 
 class Part(NamedTuple):
@@ -64,11 +64,11 @@ class FlatStore(Store):
         group = self.process_group(tensor)
         return group is not None and dist.get_world_size(group) == ranks.world_size()
 
-    def runs(self, tensor: Tensor, local: Tensor, key: str | None = None) -> list[Run]:
+    def flat_slices(self, tensor: Tensor, local: Tensor, key: str | None = None) -> list[FlatSlice]:
         if not self._spans_all_ranks(tensor):
             return []
         return [
-            Run(part.rank, part.length, part.in_vector(local) if part.rank == ranks.rank() else None)
+            FlatSlice(part.rank, part.length, part.in_vector(local) if part.rank == ranks.rank() else None)
             for part in self.parts(tensor, key)
         ]
 

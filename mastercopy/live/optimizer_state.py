@@ -29,8 +29,8 @@ class OptimizerState:
     def __init__(self, store: Store, tensors: Mapping[str, Tensor]) -> None:
         self._store = store
         params = {name: store.optimizer_param(tensor) for name, tensor in tensors.items()}
-        self.holders = {name: param for name, param in params.items() if param is not None}
-        self._tensors = {name: tensors[name] for name in self.holders}
+        self.optimizer_params = {name: param for name, param in params.items() if param is not None}
+        self._tensors = {name: tensors[name] for name in self.optimizer_params}
         self._usual_form = ("float32",) if optimizers.pytorch_base(store.optimizer) else ()  # of a scalar
         self.moments: dict[str, dict[str, torch.dtype]] = {}
         self.scalars: dict[str, dict[str, float]] = {}
@@ -73,7 +73,7 @@ class OptimizerState:
             return _OTHER, None, None
         dtype = dtype_name(value.dtype)
         if key != "step" and value.shape == self._store.moment_shape(tensor, key):
-            is_usual = value.dtype == self.holders[name].dtype or self._store.chooses_dtype(tensor, key)
+            is_usual = value.dtype == self.optimizer_params[name].dtype or self._store.chooses_dtype(tensor, key)
             return _MOMENT, dtype, None if is_usual else (dtype,)
         if value.numel() == 1 and not value.is_complex():
             number = int(value.item()) if key == "step" else value.item()
@@ -94,7 +94,7 @@ class OptimizerState:
     def _list_groups(self) -> None:
         groups = self._store.groups
         names: dict[int, list[str]] = {id(group): [] for group in groups}
-        for name, param in self.holders.items():
+        for name, param in self.optimizer_params.items():
             names[id(self._store.group(param))].append(name)
         first, *others = ranks.distinct([param_groups.encode(group) for group in groups])
         self.info.class_name = type(self._store.optimizer).__name__
@@ -115,7 +115,7 @@ class OptimizerState:
             shape = list(self._store.shape(others[0]))
             more = f" ({len(others)} in all)" if len(others) > 1 else ""
             yield f"a parameter of shape {shape} that is not in the model's state_dict{more}"
-        known = {*self.holders.values(), *others}
+        known = {*self.optimizer_params.values(), *others}
         for key, value in getattr(self._store.optimizer, "state", {}).items():
             if key not in known and not (isinstance(value, dict) and not value):
                 yield "the state of a tensor no longer trained" if isinstance(key, Tensor) else f"state[{key!r}]"
@@ -137,7 +137,7 @@ class OptimizerState:
     def _was_stepped(self, name: str) -> bool:
         """Return whether the optimizer must have updated this parameter at least once."""
         tensor = self._tensors[name]
-        param = self.holders[name]
+        param = self.optimizer_params[name]
         if self._store.has_stepped and param.shape != self._store.shape(tensor):  # a vector is stepped as a whole
             return True
         if param.grad is None or not self._store.has_state_here(tensor):
@@ -151,12 +151,12 @@ class OptimizerState:
 
         PyTorch counts the in-place writes to each tensor, and every step makes at least one.
         """
-        return min((param._version for name, param in self.holders.items() if self.keys(name)), default=0)
+        return min((param._version for name, param in self.optimizer_params.items() if self.keys(name)), default=0)
 
     @cached_property
     def _gradients_are_finite(self) -> bool:
         """Return whether all local gradients are finite. If they are not, the step was skipped."""
-        gradients = (param.grad for param in self.holders.values() if param.grad is not None)
+        gradients = (param.grad for param in self.optimizer_params.values() if param.grad is not None)
         return all(local_values(gradient).isfinite().all() for gradient in gradients)
 
     def write(self, source: Source, shard_of: Callable[[str, Tensor], Tensor]) -> None:
@@ -180,8 +180,8 @@ class OptimizerState:
 
     def _as_tensor(self, name: str, key: str, value: float, form: _Form) -> Tensor:
         """Return a scalar as a tensor of the given form, on the device where the optimizer expects it."""
-        group = self._store.group(self.holders[name])
+        group = self._store.group(self.optimizer_params[name])
         stays_on_host = (key == "step" or self._usual_form) and not (group.get("fused") or group.get("capturable"))
-        device = "cpu" if stays_on_host else self.holders[name].device
+        device = "cpu" if stays_on_host else self.optimizer_params[name].device
         dtype, *shape = form
         return torch.full(shape, value, dtype=dtype_from_name(dtype), device=device)

@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_leaves
 from mastercopy.live.wrappers import OptimizerWrapper, is_a, optimizer_layers
 
 # Arguments of PyTorch's optimizers that add state, with the key that each adds.
-SWITCHES = {"amsgrad": "max_exp_avg_sq", "momentum": "momentum_buffer", "centered": "grad_avg"}
+OPTIONAL_STATE_KEYS = {"amsgrad": "max_exp_avg_sq", "momentum": "momentum_buffer", "centered": "grad_avg"}
 _ADAM_NAMES = re.compile(r"(Fused|DeepSpeedCPU)Adam")
 
 
@@ -32,7 +32,7 @@ def expected_keys(optimizer: Any, group: dict[str, Any]) -> frozenset[str] | Non
         return None
     if not type(optimizer).step.__module__.startswith("torch.optim."):
         return None
-    return _keys_after_a_step(base, **{key: group[key] for key in SWITCHES if key in optimizer.defaults})
+    return _keys_after_a_step(base, **{key: group[key] for key in OPTIONAL_STATE_KEYS if key in optimizer.defaults})
 
 
 @cache

@@ -18,7 +18,7 @@ _SCHEDULERS_BOUNDS = ("initial_lr", "max_lr", "min_lr", "max_momentum", "base_mo
 _Group = dict[str, Any]
 
 
-def left_to_the_program(state: LiveState, source: Source) -> set[str]:
+def keys_not_to_load(state: LiveState, source: Source) -> set[str]:
     """Return the `param_groups` keys that a load must not set, and warn of settings that differ from the saved ones."""
     live = state.optimizer
     saved = source.optimizer
@@ -59,7 +59,7 @@ def _is_set_by_the_program(key: str, ours: _Group, live: OptimizerInfo, saved: O
     return not saved.defaults or (key != "lr" and ours[key] != live.defaults[key])
 
 
-def follow_the_scheduler(state: LiveState, saved: OptimizerInfo, optimizer: Any) -> None:
+def restore_scheduled_lr(state: LiveState, saved: OptimizerInfo, optimizer: Any) -> None:
     """Restore the saved learning rates just before the next step, if by then the program has loaded its scheduler.
 
     Loading a scheduler's state does not set the groups' rates. The load cannot set them either: the program may replay

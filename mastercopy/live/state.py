@@ -20,7 +20,7 @@ from mastercopy.live.store import Store
 from mastercopy.live.wrappers import is_a, optimizer_layers, refuse_unknown_wrappers, unwrap
 from mastercopy.live.zero.autotp import autotp_split
 from mastercopy.live.zero.stores import deepspeed_store
-from mastercopy.sources.base import Run, Source, TensorInfo, stored_dtype
+from mastercopy.sources.base import FlatSlice, Source, TensorInfo, stored_dtype
 
 
 class LiveState(Source):
@@ -60,8 +60,8 @@ class LiveState(Source):
         self.moments = {name: list(keys) for name, keys in self.optimizer_state.moments.items()}
         self.scalars = self.optimizer_state.scalars
         self.optimizer = self.optimizer_state.info
-        self.foreign_state = list(unreachable_state(optimizer, self.store.optimizer))
-        self.unread_state = self.foreign_state + self.optimizer_state.unreadable
+        self.unreachable_state = list(unreachable_state(optimizer, self.store.optimizer))
+        self.unread_state = self.unreachable_state + self.optimizer_state.unreadable
 
     def unwrapped(self) -> AbstractContextManager[None]:
         """Return a context in which `module` has no FSDP1 units inside it."""
@@ -151,14 +151,14 @@ class LiveState(Source):
         return self._owners.get(self._live[name])
 
     def is_trained(self, name: str) -> bool:
-        return name in self.optimizer_state.holders
+        return name in self.optimizer_state.optimizer_params
 
     def is_only_half(self, name: str) -> bool:
         """Return whether a tensor is in half precision, is not trained, and has no master or fp32 backup."""
         tensor = self._live[name]
         return self.store.dtype(tensor) in HALF_DTYPES and master_of(tensor) is None and not self.is_trained(name)
 
-    def drop_needless_notes(self) -> None:
+    def drop_unused_backups(self) -> None:
         """Free the fp32 backups of tensors whose fp32 values are now held elsewhere."""
         for tensor in self._live.values():
             self.store.drop_unused_backup(tensor)
@@ -193,7 +193,7 @@ class LiveState(Source):
     def local_moment(self, name: str, key: str) -> Tensor:
         """Return this rank's tensor that contains the moment, or an empty tensor if the rank holds none of it."""
         if self.store.has_state_here(self._live[name]):
-            return self.store.optimizer.state[self.optimizer_state.holders[name]][key]
+            return self.store.optimizer.state[self.optimizer_state.optimizer_params[name]][key]
         return torch.empty(0, dtype=self.optimizer_state.moments[name][key])
 
     def moment_info(self, name: str, key: str) -> TensorInfo:
@@ -202,7 +202,7 @@ class LiveState(Source):
     def read_moment(self, name: str, key: str) -> Tensor:
         return self._gather_whole(name, self.store.extract(self._live[name], self.local_moment(name, key), key))
 
-    def runs(self, name: str, key: str | None = None) -> list[Run]:
+    def flat_slices(self, name: str, key: str | None = None) -> list[FlatSlice]:
         if not self.store.is_collective:
             return []
         tensor = self._live[name]
@@ -210,7 +210,7 @@ class LiveState(Source):
         may_be_widened = not key and (getattr(tensor, "loaded_from_half", False) or name in self.rounded_at_start)
         if local is None or local.dtype != torch.float32 or name in self.splits or may_be_widened:
             return []
-        return self.store.runs(tensor, local, key)
+        return self.store.flat_slices(tensor, local, key)
 
     def _gather_whole(self, name: str, value: Tensor) -> Tensor:
         """Gather the tensor-parallel shards of `value`, and widen half precision to fp32."""

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from mastercopy.live.masters import HALF_DTYPES, back_up_written, best_fp32_value, master_of, set_master
-from mastercopy.sources.base import Run
+from mastercopy.sources.base import FlatSlice
 
 
 class Piece(NamedTuple):
@@ -84,7 +84,7 @@ class Store:
         """Return the parameter's whole master or moment from `local`, gathering it if it is partitioned."""
         return local.detach()
 
-    def runs(self, tensor: Tensor, local: Tensor, key: str | None = None) -> list[Run]:
+    def flat_slices(self, tensor: Tensor, local: Tensor, key: str | None = None) -> list[FlatSlice]:
         """Return each rank's slice of the master or moment, or [] unless it is partitioned over all ranks."""
         return []
 

@@ -10,7 +10,7 @@ from mastercopy.sources.huggingface import ADAPTER_CONFIG, HuggingFaceFiles, hol
 RECORD_KEY = "adapter_tensors"  # the shapes of the tensors in PEFT's file, by name
 
 
-def with_pefts_file(source: Source) -> Source:
+def with_peft_file(source: Source) -> Source:
     """Return `source` with the frozen tensors added that only PEFT saved, such as a resized embedding.
 
     A source that is not a PEFT model in a Trainer's folder is returned unchanged.

@@ -21,7 +21,7 @@ class TensorInfo(NamedTuple):
         return math.prod(self.shape) * self.dtype.itemsize
 
 
-class Run(NamedTuple):
+class FlatSlice(NamedTuple):
     """A contiguous slice of a flattened fp32 tensor, and the rank that holds it."""
 
     rank: int
@@ -52,7 +52,7 @@ class Source(ABC):
     kind = "model"
     is_collective = False
     is_checksummed = False
-    lacks = ""  # describes files that are missing, although the weights can be read without them
+    missing_files = ""  # describes files that are missing, although the weights can be read without them
 
     def __init__(self, location: str) -> None:
         self.location = location
@@ -98,7 +98,7 @@ class Source(ABC):
     def moment_info(self, name: str, key: str) -> TensorInfo:
         return self.tensors[name]
 
-    def runs(self, name: str, key: str | None = None) -> list[Run]:
+    def flat_slices(self, name: str, key: str | None = None) -> list[FlatSlice]:
         """Return each rank's slice of a tensor or of its moment `key`, or [] if it must be read whole.
 
         This is not a collective.

@@ -122,7 +122,7 @@ class DeepSpeedCheckpoint(Source):
                 f"{self.location} lacks the *_optim_states.pt files, which hold the weights of a ZeRO-3 run."
             )
         elif self._stage:
-            self.lacks = "the *_optim_states.pt files, which hold its fp32 masters"
+            self.missing_files = "the *_optim_states.pt files, which hold its fp32 masters"
         else:
             self._list_unnamed(model.get("optimizer") or {})
 

@@ -8,7 +8,7 @@ from torch import nn
 
 import mpu
 from data_utils.batching import Ids, PackedBatch, Sample
-from data_utils.infilling import fill_in
+from data_utils.infilling import infilling_sample
 from data_utils.tokenizer import Tokenizer
 from model.config import ModelConfig, RunOptions
 from model.family import INIT_STD, Family
@@ -54,5 +54,5 @@ class GLMFamily(Family):
             return replace(Sample.bidirectional(tokens, len(tokens) - 1), sep=0)
         part_a = [tokenizer["ENC"], *first, *([tokenizer["sep"], *second] if len(second) else []), tokenizer["eos"]]
         if pool_token == "start":
-            return fill_in(part_a, [(0, [])], tokenizer)
+            return infilling_sample(part_a, [(0, [])], tokenizer)
         return Sample.bidirectional(part_a, 0 if pool_token == "cls" else len(part_a) - 1)

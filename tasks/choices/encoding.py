@@ -8,7 +8,7 @@ from itertools import islice
 import numpy as np
 
 from data_utils.batching import Ids, Sample, ids
-from data_utils.infilling import fill_in
+from data_utils.infilling import infilling_sample
 from mastercopy.errors import MastercopyError
 from model.spec import ModelSpec
 from tasks.choices.dataset import Dataset, Example
@@ -98,7 +98,7 @@ class GlmCloze(Encoding):
         tokenizer = self.spec.tokenizer
         before = text.before()
         part_a = np.concatenate([[tokenizer["ENC"]], before, [tokenizer["MASK"]], text.after(), [tokenizer["eos"]]])
-        return fill_in(part_a, [(1 + len(before), text.answer)], tokenizer, close=self.dataset.ends_answers)
+        return infilling_sample(part_a, [(1 + len(before), text.answer)], tokenizer, close=self.dataset.ends_answers)
 
 
 class GlmLabelWords(GlmCloze):

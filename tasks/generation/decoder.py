@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from arguments import Settings
 from data_utils.batching import Ids, PackedBatch, Sample, pack
-from data_utils.infilling import fill_in
+from data_utils.infilling import infilling_sample
 from data_utils.tokenizer import Tokenizer
 from engines.microbatch import empty_microbatch
 from engines.registry import choose_engine
@@ -73,7 +73,7 @@ class Decoder:
     def _prompt(self, request: Request, done: list[list[int]]) -> Sample:
         if not self._fills_blanks:
             return Sample.left_to_right([*request.tokens, 0], len(request.tokens))
-        sample = fill_in(request.tokens, list(zip(request.masks, [*done, []], strict=False)), self._tokenizer)
+        sample = infilling_sample(request.tokens, list(zip(request.masks, [*done, []], strict=False)), self._tokenizer)
         return replace(sample, scored=sample.scored[-1:], targets=sample.targets[-1:])
 
     def _log_probs(self, batch: PackedBatch, cache: KeyValueCache) -> Tensor:
@@ -82,7 +82,7 @@ class Decoder:
         logits = run_model(self._model, batch, cache).logits
         if not logits.sum().isfinite():
             raise MastercopyError("the model's logits are not finite. In fp16, try --bf16 or --fp32-modules.")
-        return logits.log_softmax(1)[:, : self._tokenizer.rows_needed]  # the rest of the table is padding
+        return logits.log_softmax(1)[:, : self._tokenizer.min_vocab_size]  # the rest of the table is padding
 
     def _decode(self, prompts: list[Sample], searches: list[Search], max_new_tokens: int) -> None:
         num_beams = self._strategy.beams

@@ -9,8 +9,8 @@ from torch import nn
 
 from arguments import Settings
 from data_utils.batching import Sample
-from data_utils.files import filled_lines
-from data_utils.infilling import fill_in
+from data_utils.files import nonblank_lines
+from data_utils.infilling import infilling_sample
 from engines.microbatch import Microbatch, token_microbatch
 from mastercopy import ranks
 from mastercopy.errors import MastercopyError
@@ -41,7 +41,7 @@ class Blank(GenerationTask):
 
     def load(self, split: str) -> int:
         (path,) = self.files(split)
-        lines = filled_lines(path)
+        lines = nonblank_lines(path)
         texts = [line.replace("_UNK", "[UNK]").replace("<blank>", "[MASK]") for line in lines.values()]
         if split == DEV:
             texts = [self._hide(text, [0, number])[0] for number, text in enumerate(texts)]
@@ -72,7 +72,7 @@ class Blank(GenerationTask):
         part_a = part_a[: self.source_length]
         fitting = np.searchsorted(np.cumsum([len(span) + 1 for span in spans]), self.target_length, "right")
         blanks = list(zip(mask_indices(part_a, self.tokenizer), spans[:fitting], strict=False))
-        return fill_in(self.padded(part_a), blanks, self.tokenizer) if blanks else None
+        return infilling_sample(self.padded(part_a), blanks, self.tokenizer) if blanks else None
 
     def microbatch(self, examples: Sequence[int], epoch: int) -> Microbatch:
         samples = [self.sample(index, epoch) for index in examples]
@@ -88,5 +88,5 @@ class Blank(GenerationTask):
         files = {f"{split}.jsonl.hyps": as_lines(text.replace("[UNK]", "_UNK") for text in filled)}
         originals = self.data_dir / ("test.txt" if split == TEST else "valid.txt")
         if originals.exists():
-            files[f"{split}.jsonl.refs"] = as_lines(filled_lines(originals).values())
+            files[f"{split}.jsonl.refs"] = as_lines(nonblank_lines(originals).values())
         return Evaluation({}, files)

@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 from typing import NamedTuple
 
-from data_utils.files import filled_lines, fold_quotes, read_lines
+from data_utils.files import fold_quotes, nonblank_lines, read_lines
 from data_utils.json_files import read_object
 from data_utils.row import Row
 from mastercopy import ranks
@@ -23,12 +23,12 @@ class Pair(NamedTuple):
 
 def read_aligned(sources: Path, targets: Path, needs_targets: bool) -> list[Pair]:
     """Pair the non-blank lines of two files. Without `needs_targets`, the file of targets may be missing."""
-    source_lines = filled_lines(sources)
+    source_lines = nonblank_lines(sources)
     if not needs_targets and not targets.exists():
         if blank := max(source_lines) - len(source_lines):
             ranks.log(f"Notice: {blank:,} blank line(s) of {sources} get no line in what is written.")
         return [Pair(text, None) for text in source_lines.values()]
-    target_lines = filled_lines(targets)
+    target_lines = nonblank_lines(targets)
     # A blank line could be an empty text, and skipping it would shift the pairs. It is safe to skip if the other
     # file has it too, or if the other file has as many texts and no blank lines.
     unmatched = source_lines.keys() ^ target_lines.keys()

@@ -12,7 +12,7 @@ from arguments.no_effect import report_no_effect
 from data_utils.batching import Ids, Sample, ids
 from data_utils.files import fold_quotes
 from data_utils.finding import split_files
-from data_utils.infilling import fill_in
+from data_utils.infilling import infilling_sample
 from engines.microbatch import Microbatch, token_microbatch
 from mastercopy import ranks
 from mastercopy.errors import MastercopyError
@@ -151,7 +151,7 @@ class Seq2Seq(GenerationTask):
         end = self.tokenizer["eop" if self.spec.config.block_lm else "eos"]
         target = [*self._targets[index].tolist(), end][: self.target_length]
         if self.spec.config.block_lm:
-            return fill_in(request.tokens, [(request.masks[0], target)], self.tokenizer, close=False)
+            return infilling_sample(request.tokens, [(request.masks[0], target)], self.tokenizer, close=False)
         return Sample.left_to_right([*request.tokens, *target], len(request.tokens))
 
     def training_length(self, example: int) -> int:

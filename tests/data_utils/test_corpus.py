@@ -17,7 +17,7 @@ from data_utils.corpus import Corpus
 from data_utils.corpus_cache import tokenised
 from data_utils.tokenizer import Tokenizer, TokenizerSpec
 from data_utils.vocabularies import BYTE, find_vocabulary
-from data_utils.windows import FramedText, LeftToRight, permuted_index
+from data_utils.windows import CausalSampler, DocumentSampler, permuted_index
 from mastercopy import MastercopyError, locking, ranks
 from tests.support.launch import on_ranks
 from tests.support.programs import write_lines
@@ -109,7 +109,7 @@ def test_what_a_killed_process_left_in_the_cache_is_removed():
 @pytest.mark.parametrize("seed", [None, 3])
 def test_a_split_gives_each_document_to_one_part(seed):
     whole = corpus_of("corpus.txt")
-    parts = whole.divided([1000, 100, 1], seed)
+    parts = whole.split([1000, 100, 1], seed)
     assert list(map(len, parts)) == [72, 7, 1]
     joined = [text for part in parts for text in texts(part)]
     assert Counter(joined) == Counter(texts(whole))
@@ -124,7 +124,7 @@ def test_the_keyed_order_is_a_permutation(count, key):
 @pytest.mark.parametrize("one_document", [False, True])
 def test_each_pass_predicts_every_token_once(one_document):
     Path("a.txt").write_text("abcdefg\nhi\njklmnopqrstu\n")  # 24 tokens with the ends
-    sampler = LeftToRight(corpus_of("a.txt"), bytes_tokenizer(), 6, 1, one_document)
+    sampler = CausalSampler(corpus_of("a.txt"), bytes_tokenizer(), 6, 1, one_document)
     laps = [sampler.samples(0, range(0), range(4 * lap, 4 * lap + 4)) for lap in range(3)]
     for samples in laps:
         assert sorted(np.concatenate([s.targets for s in samples])) == [*range(97, 118), 256, 256, 256]
@@ -135,7 +135,7 @@ def test_each_pass_predicts_every_token_once(one_document):
 @pytest.mark.parametrize("one_document", [False, True])
 def test_glm_text_is_framed_and_cut_at_sentences(one_document):
     tokenizer, rng = bytes_tokenizer(), np.random.default_rng(0)
-    framed = FramedText(corpus_of("corpus.txt"), tokenizer, 80, one_document, 0.0)
+    framed = DocumentSampler(corpus_of("corpus.txt"), tokenizer, 80, one_document, 0.0)
     drawn = [framed.draw(rng) for _ in range(200)]
     assert all(len(text) <= 80 and text[0] == tokenizer["ENC"] for text in drawn)
     assert (max((text == tokenizer["ENC"]).sum() for text in drawn) == 1) == one_document

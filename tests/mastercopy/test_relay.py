@@ -19,7 +19,7 @@ def _gathered_whole():
     from mastercopy.live.state import LiveState
 
     _small_pieces_and_files()
-    LiveState.runs = lambda *_: []
+    LiveState.flat_slices = lambda *_: []
 
 
 @pytest.mark.parametrize("stage", [pytest.param(2, marks=pytest.mark.long), 3])

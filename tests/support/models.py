@@ -42,7 +42,7 @@ def packed(model):
 
 def spec_of(args, tokenizer):
     """The flags' model, with a tokenizer that the test made."""
-    config = ModelConfig(1, 8, 1, args.max_position_embeddings, tokenizer.rows_needed, tokenizer.spec.block_lm)
+    config = ModelConfig(1, 8, 1, args.max_position_embeddings, tokenizer.min_vocab_size, tokenizer.spec.block_lm)
     return ModelSpec(config, tokenizer, args.seq_length, args.attend_padding, args.src_seq_length)
 
 

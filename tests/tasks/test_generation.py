@@ -13,7 +13,7 @@ from safetensors.torch import save_file
 import generate_samples
 from arguments import Settings
 from data_utils.batching import pack
-from data_utils.infilling import fill_in
+from data_utils.infilling import infilling_sample
 from data_utils.tokenizer import Tokenizer, TokenizerSpec
 from data_utils.vocabularies import BERT, find_vocabulary
 from mastercopy.device import current_device
@@ -97,7 +97,9 @@ def test_cached_and_uncached_glm_decoding_agree(beams):
                 search = Search(strategy, [tokenizer["eop"], tokenizer["eos"]], 9, 0)
                 while not search.done:
                     samples = [
-                        fill_in(request.tokens, list(zip(request.masks, [*done, b.tokens], strict=False)), tokenizer)
+                        infilling_sample(
+                            request.tokens, list(zip(request.masks, [*done, b.tokens], strict=False)), tokenizer
+                        )
                         for b in search.beams
                     ]
                     batch = pack([replace(sample, scored=sample.scored[-1:]) for sample in samples])

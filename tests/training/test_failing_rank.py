@@ -32,7 +32,7 @@ STAGES = [
 MORE_STAGES = [
     ("save", "", 1, "engines.random_state:capture"),
     ("save", ZERO, 1, "mastercopy.live.state:LiveState.check"),
-    ("save", ZERO, 0, "mastercopy.live.state:LiveState.runs"),
+    ("save", ZERO, 0, "mastercopy.live.state:LiveState.flat_slices"),
     ("save", "", 0, "mastercopy.runfolder:RunFolder.prepare"),
     ("save", "", 0, "mastercopy.publishing:staged"),
     ("save", TP, 0, "mastercopy.live.split:Split.join"),

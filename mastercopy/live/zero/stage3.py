@@ -13,7 +13,7 @@ from mastercopy.live.masters import HALF_DTYPES, back_up_written, best_fp32_valu
 from mastercopy.live.store import Piece
 from mastercopy.live.zero import is_partitioned
 from mastercopy.live.zero.stage0 import MUON_MOMENTUM, EngineStore
-from mastercopy.sources.base import Run
+from mastercopy.sources.base import FlatSlice
 
 
 class Stage3Store(EngineStore):
@@ -58,14 +58,14 @@ class Stage3Store(EngineStore):
     def extract(self, tensor: Tensor, local: Tensor, key: str | None = None) -> Tensor:
         return _gather(tensor, self._piece_in(tensor, local))
 
-    def runs(self, tensor: Any, local: Tensor, key: str | None = None) -> list[Run]:
+    def flat_slices(self, tensor: Any, local: Tensor, key: str | None = None) -> list[FlatSlice]:
         peers = dist.get_process_group_ranks(tensor.ds_process_group or dist.group.WORLD)
         if len(peers) < ranks.world_size():
             return []
         piece = self._piece_in(tensor, local)
         lengths = [min(len(piece), tensor.ds_numel - start) for start in range(0, tensor.ds_numel, len(piece))]
         return [
-            Run(peer, length, piece[:length] if peer == ranks.rank() else None)
+            FlatSlice(peer, length, piece[:length] if peer == ranks.rank() else None)
             for peer, length in zip(peers, lengths, strict=False)
         ]
 
