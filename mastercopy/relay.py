@@ -31,7 +31,7 @@ class Relay:
         self._senders: list[Thread] = []
 
     def start(self, tensors: Iterable[tuple[Sequence[FlatSlice], int]]) -> None:
-        """Start sending this rank's slices. `tensors` holds, for each tensor, its slices and the rank that writes it."""
+        """Start sending this rank's slices. `tensors` holds each tensor's slices and the rank that writes it."""
         outgoing: dict[int, list[Tensor]] = {}
         for slices, writer in tensors:
             if writer != ranks.rank():
