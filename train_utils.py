@@ -11,9 +11,8 @@ from torch import Tensor, nn
 import mpu
 from arguments import Settings, as_settings
 from arguments.no_effect import report_no_effect
-from engines import precision
 from engines.ddp import DDPEngine, with_masters
-from engines.engine import Engine, ParamGroups, StepResult
+from engines.engine import Engine, ParamGroups, StepResult, compute_dtype, fp32_patterns
 from engines.microbatch import Microbatch
 from engines.registry import choose_engine
 from engines.schedule import AnnealingLR
@@ -21,8 +20,8 @@ from fp16 import FP16_Module, FP16_Optimizer
 from mastercopy import glm_names, ranks
 from mastercopy.device import current_device
 from mastercopy.errors import MastercopyError
+from mastercopy.live.fp32_layers import matching_layers
 from mastercopy.live.masters import skip_fp32_backups
-from mastercopy.live.patterns import matching_layers
 from mastercopy.live.state import LiveState
 from mastercopy.live.wrappers import is_a, unwrap
 from model import RunOptions
@@ -59,10 +58,10 @@ def _build_module(args: Settings, spec: ModelSpec, engine: Engine, for_script: b
         _freeze(module, args.tune_prefix_layers or 0)
     if not (args.fp16 or args.bf16):
         return module
-    patterns = precision.fp32_patterns(args)
+    patterns = fp32_patterns(args)
     for layer in matching_layers(module, patterns):
         layer.float()
-    return FP16_Module(module, precision.compute_dtype(args), patterns, engine.weight_dtype != torch.float32)
+    return FP16_Module(module, compute_dtype(args), patterns, engine.weight_dtype != torch.float32)
 
 
 def _freeze(module: Backbone, trained_layers: int) -> None:

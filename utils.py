@@ -17,7 +17,7 @@ from arguments import FINETUNE, GENERATE, Settings, as_settings
 from engines import random_state
 from fp16 import FP16_Optimizer, LossScaler
 from mastercopy import device, ranks
-from mastercopy.errors import CheckpointError, MastercopyError, some_of
+from mastercopy.errors import CheckpointError, MastercopyError, refuse_url, some_of
 from mastercopy.live.state import LiveState
 from mastercopy.loading import check_optimizer_fits, load_optimizer, load_weights
 from mastercopy.manifest import is_plain_name
@@ -28,7 +28,6 @@ from mastercopy.sources.base import Source
 from mastercopy.sources.huggingface import HuggingFaceFiles
 from mastercopy.sources.opening import OURS, identify, open_identified
 from mastercopy.tags import RELEASE, RunId
-from mastercopy.urls import refuse_url
 from model.adapting import AdaptedSource
 from model.backbone import Backbone
 from model.registry import open_huggingface

@@ -6,8 +6,7 @@ from pathlib import PurePath
 
 from arguments.settings import FLAGS, GENERATE, PRETRAIN, Settings, flag_name
 from mastercopy import ranks
-from mastercopy.errors import MastercopyError
-from mastercopy.urls import refuse_url
+from mastercopy.errors import MastercopyError, refuse_url
 
 _PATHS = (
     *("save", "load", "load_pretrained", "experiment_name", "summary_dir", "cache_dir", "deepspeed_config"),

@@ -1,7 +1,8 @@
-"""Telling the user of flags that have no effect on a run. No flag is ignored in silence."""
+"""Flags that have no effect on a run, and those of the 2021 codebase that are refused. None is ignored in silence."""
 
 from collections.abc import Container, Mapping, Sequence
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 from arguments.settings import FLAGS, Settings, flag_name, is_read_by
 from mastercopy import ranks
@@ -50,3 +51,70 @@ def _why_unused(
     if name == "on_overflow" and values[name] == "retry" and values["loss_scale"]:
         return "at a fixed --loss-scale, where a step that overflows is skipped"
     return None
+
+
+class LegacyFlag(NamedTuple):
+    """A 2021 flag that is refused, or accepted and ignored, for `reason`."""
+
+    refused: bool
+    reason: str
+    nargs: int | str  # values it takes
+    harmless: str | None  # the value that leaves the feature off
+
+
+def _flags(refused: bool, reason: str, names: str) -> dict[str, LegacyFlag]:
+    """Parse a list of flags: `a` is a switch, `a=` takes a value, `a=*` several, and `a=0` accepts only 0."""
+    table = {}
+    for entry in names.split():
+        name, takes_value, value = entry.partition("=")
+        nargs: int | str = "*" if value == "*" else len(takes_value)
+        table[f"--{name}"] = LegacyFlag(refused, reason, nargs, value if value not in ("", "*") else None)
+    return table
+
+
+_ignored = partial(_flags, False)
+_refused = partial(_flags, True)
+
+LEGACY_FLAGS = {
+    **_ignored(
+        "corpora are always tokenised once and memory-mapped",
+        "lazy-loader no-lazy-loader half-lazy-loader pre-tokenize no-pre-tokenize "
+        "loader-scatter= num-workers= loose-json",
+    ),
+    **_ignored("the data position is always restored", "resume-dataloader"),
+    **_ignored("checkpoints always go to <save>/<experiment name>", "new-save-directory"),
+    **_ignored("every engine reads the same checkpoint", "no-deepspeed-load"),
+    **_ignored("gradients are always averaged by PyTorch's DDP or by DeepSpeed", "DDP-impl="),
+    **_ignored("--checkpoint-activations serves every engine", "deepspeed-activation-checkpointing"),
+    **_ignored("an offloaded optimizer is always PyTorch's Adam", "cpu_torch_adam"),
+    **_ignored("a context that choices share always runs once", "fast-decode"),
+    **_ignored("GLM never read it", "layernorm-epsilon= intermediate-size= deep-init fp32-tokentypes"),
+    **_refused("Transformer-XL memory is not supported", "transformer-xl mem-length=0"),
+    **_refused("encoder-decoder models are not supported", "encoder-decoder"),
+    **_refused("non-autoregressive decoding is not supported", "nonautoregressive"),
+    **_refused("sentinel tokens are not supported", "sentinel-token"),
+    **_refused("masked-LM pretraining is not supported", "masked-lm max-preds-per-seq= eval-max-preds-per-seq="),
+    **_refused("TFRecords are not read: give text or JSONL files", "use-tfrecords input-data-sizes-file="),
+    **_refused(
+        "multi-task training is not supported",
+        "multi-task-data=* multi-task-ratio=0 multi-seq-length= multi-batch-size= block-lm-ratio=0",
+    ),
+    **_refused("language filtering is not built in: filter the corpus beforehand", "filter-english"),
+    **_refused(
+        "continuous and prefix prompts are not supported",
+        "continuous-prompt num-prompt-tokens=0 prompt-func= prefix-prompt=0 prompt-init",
+    ),
+    **_refused("use --sample-one-document to keep documents apart", "reset-position-ids reset-attention-mask"),
+    **_refused("a split follows from --split, --shuffle and --seed", "load-splits= save-splits= save-test-data="),
+    **_refused(
+        "a corpus is text or JSONL, read by --text-key and cut by --seq-length",
+        "delim= eval-text-key= presplit-sentences eval-seq-length=",
+    ),
+    **_refused("padding is never attended to unless --attend-padding asks for it", "mask-pad-token"),
+    **_refused("launch with torchrun or the deepspeed launcher", "deepspeed_mpi"),
+    **_refused("evaluate the starting weights with --epochs 0", "start-validation"),
+    **_refused(
+        "this experiment of the 2021 codebase is not supported",
+        "context-mask-ratio=0 random-position switch-linear segment-length=0 adapet",
+    ),
+}

@@ -1,21 +1,19 @@
 """Parsing a command line into settings."""
 
 import argparse
+import math
 import sys
 from collections.abc import Sequence
-from dataclasses import Field, fields
+from dataclasses import Field, fields, replace
 from typing import Any, get_origin
 from typing import get_args as type_arguments
 
-from arguments.batch import with_accumulation
 from arguments.checks import check, refuse_urls
 from arguments.deepspeed_config import with_deepspeed_config
-from arguments.legacy import LEGACY_FLAGS
-from arguments.no_effect import report_no_effect, report_unused_flags
+from arguments.no_effect import LEGACY_FLAGS, report_no_effect, report_unused_flags
 from arguments.settings import FLAGS, GROUPS, Settings, flag_name, is_read_by
 from mastercopy import ranks
-from mastercopy.command_line import Parser
-from mastercopy.errors import MastercopyError, did_you_mean
+from mastercopy.errors import MastercopyError, Parser, did_you_mean
 
 
 def _describe_value(field: Field[Any]) -> dict[str, Any]:
@@ -97,3 +95,30 @@ def as_settings(args: Settings | argparse.Namespace) -> Settings:
     values["explicit"] = frozenset(values.get("explicit", ())) | changed
     values["deepspeed"] = values.get("deepspeed", False) or values.get("zero_stage") is not None
     return Settings(**values)
+
+
+def with_accumulation(args: Settings) -> Settings:
+    """Fill in the accumulation, unless it was given: the fewest microbatches that respect `--batch-size`."""
+    total = args.global_batch_size
+    if total is None:
+        return args
+    is_given = "gradient_accumulation_steps" in args.explicit or args.gradient_accumulation_steps > 1
+    data_parallel_size = max(1, ranks.launched_size() // args.model_parallel_size)
+    per_rank = math.ceil(total / data_parallel_size)
+    steps = args.gradient_accumulation_steps if is_given else math.ceil(per_rank / args.batch_size)
+    if steps * args.batch_size < per_rank:
+        raise MastercopyError(
+            f"--global-batch-size {total} does not fit {data_parallel_size} data-parallel rank(s) with --batch-size "
+            f"{args.batch_size} and --gradient-accumulation-steps {steps}. Leave the accumulation out."
+        )
+    if args.program:  # our programs can split a batch unevenly
+        return replace(args, gradient_accumulation_steps=steps)
+    # A user's script reads `batch_size`, and takes that many samples in every microbatch.
+    while per_rank % steps and not is_given:
+        steps += 1
+    if total % (data_parallel_size * steps):
+        raise MastercopyError(
+            f"--global-batch-size {total} does not divide over {data_parallel_size} data-parallel rank(s) "
+            f"with {steps} microbatch(es) each. Choose a multiple of {data_parallel_size * steps}."
+        )
+    return replace(args, gradient_accumulation_steps=steps, batch_size=per_rank // steps)

@@ -7,14 +7,14 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import decoding, memory, reading, report, scoring, steps, storage
+from benchmarks import inference, memory, reading, report, steps, storage
 from benchmarks.harness import compare
 from benchmarks.subjects import Setup
 from mastercopy.device import device_name, has_gpu
 
 _TRAINING = (steps.finetune, steps.pretrain, steps.precision, steps.ranks)
 _STORAGE = (storage.save, storage.checks, storage.sizes)
-_OTHERS = (steps.deterministic, memory.memory, scoring.choices, decoding.decode, *_STORAGE, reading.read)
+_OTHERS = (steps.deterministic, memory.memory, inference.choices, inference.decode, *_STORAGE, reading.read)
 _BENCHMARKS = {each.__name__: each for each in (*_TRAINING, *_OTHERS)}
 _NEED_SUPERGLUE = {"finetune", "choices", "read"}
 

@@ -2,8 +2,7 @@
 
 from collections.abc import Sequence
 
-from commands.destination import checked_destination
-from commands.reporting import reporting, tool_parser
+from commands.reporting import checked_destination, reporting, tool_parser
 from mastercopy.errors import MastercopyError, printable, some_of
 
 
@@ -24,8 +23,8 @@ def main(argv: Sequence[str]) -> None:
     from mastercopy.exports.tensors import DTYPES, Rounded, write_safetensors
     from mastercopy.publishing import whole_or_absent
     from mastercopy.sources.adapter import with_peft_file
+    from mastercopy.sources.base import View
     from mastercopy.sources.opening import open_any
-    from mastercopy.sources.views import View
     from model.registry import family_of
 
     with reporting(options.json) as report:

@@ -15,12 +15,9 @@ from itertools import product
 from pathlib import Path
 from urllib.parse import quote
 
-from commands.grid_runs import FINAL_RESULTS, changed_inputs
-from commands.grid_summary import summarise
+from commands.grid_summary import FINAL_RESULTS, changed_inputs, summarise
 from commands.launching import Ranks
-from mastercopy.command_line import Parser
-from mastercopy.errors import MastercopyError, did_you_mean, printable, some_of
-from mastercopy.urls import refuse_url
+from mastercopy.errors import MastercopyError, Parser, did_you_mean, printable, refuse_url, some_of
 
 _FLAGS_FILE = "grid_flags.json"
 

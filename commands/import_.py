@@ -5,8 +5,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from commands.destination import checked_destination
-from commands.reporting import reporting, tool_parser
+from commands.reporting import checked_destination, reporting, tool_parser
 from mastercopy.errors import MastercopyError, some_of
 
 if TYPE_CHECKING:

@@ -1,14 +1,14 @@
-"""What the checkpoint tools share: a result as text or, with --json, as one JSON object."""
+"""What the checkpoint tools share: their parser, their destination folder, and a result as text or JSON."""
 
 import json
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext, redirect_stdout
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
-from mastercopy.command_line import Parser
-from mastercopy.errors import MastercopyError, printable
+from mastercopy.errors import MastercopyError, Parser, printable, refuse_url
 
 
 def tool_parser(name: str, description: str | None, epilog: str | None = None) -> Parser:
@@ -50,3 +50,14 @@ def table(rows: Iterable[Sequence[object]]) -> list[str]:
 def shares(counts: Mapping[str, int]) -> str:
     """Format counts as percentages of their sum."""
     return ", ".join(f"{count / max(1, sum(counts.values())):.1%} {name}" for name, count in counts.items() if count)
+
+
+def checked_destination(typed: str, source: str) -> Path:
+    """Return the destination that the user typed, after checking that it is new or empty and outside `source`."""
+    refuse_url(typed, "DST")
+    destination = Path(typed)
+    if destination.exists() and (not destination.is_dir() or any(destination.iterdir())):
+        raise MastercopyError(f"{destination} exists and is not an empty folder. Name a new one.")
+    if destination.resolve().is_relative_to(Path(source).resolve()):
+        raise MastercopyError(f"{destination} is inside the source, {source}. Name a folder outside it.")
+    return destination

@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from kernels.sequences import SequenceInfo
+from kernels.packed_attention import SequenceInfo
 
 Ids = NDArray[np.int64]
 

@@ -14,7 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 import mpu
 from engines.engine import Engine, ParamGroups
 from fp16 import FP16_Optimizer, LossScaler
-from fp16.accumulation import accumulate, round_sums, set_sum, take_sum
+from fp16.gradients import accumulate, round_sums, set_sum, take_sum
 from mastercopy.live.wrappers import layers
 
 BUCKET_MEGABYTES = 25

@@ -15,10 +15,8 @@ from torch import Tensor, nn
 
 import mpu
 from arguments import Settings
-from engines.engine import Engine, ParamGroups
-from engines.precision import fp32_patterns
-from fp16.accumulation import accumulate, round_sums
-from fp16.gradients import clip_factor, gradient_norm, scale_gradients
+from engines.engine import Engine, ParamGroups, fp32_patterns
+from fp16.gradients import accumulate, clip_factor, gradient_norm, round_sums, scale_gradients
 from mastercopy.device import has_gpu
 from mastercopy.errors import MastercopyError
 from mastercopy.live import zero

@@ -2,8 +2,8 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
-from contextlib import AbstractContextManager
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -11,10 +11,10 @@ import torch
 from torch import Tensor, nn
 
 from arguments import Settings
-from engines import precision
-from fp16 import DynamicLossScaler
+from fp16 import DynamicLossScaler, LossScaler
 from kernels.dispatch import adamw
 from mastercopy import ranks
+from mastercopy.device import current_device
 from mastercopy.errors import MastercopyError
 from mastercopy.live.wrappers import unwrap
 
@@ -45,8 +45,8 @@ class Engine(ABC):
 
     def __init__(self, args: Settings) -> None:
         self.args = args
-        self.scaler = precision.loss_scaler(args)
-        self.weight_dtype = precision.compute_dtype(args)
+        self.scaler = loss_scaler(args)
+        self.weight_dtype = compute_dtype(args)
         self.suits_apex = not args.no_apex  # whether Apex's Adam is right under this engine
         self.pending_microbatches = 0  # that a script's `train_step` has run since the last update
         self._last_scale = self.scaler.loss_scale
@@ -75,7 +75,7 @@ class Engine(ABC):
 
     def building(self) -> AbstractContextManager[Any]:
         """Return a context in which new layers are at once on their device and in their dtype."""
-        return precision.creating_weights_in(self.weight_dtype)
+        return creating_weights_in(self.weight_dtype)
 
     def adam(self, param_groups: ParamGroups) -> torch.optim.Optimizer:
         """Build AdamW with the flags' settings."""
@@ -122,3 +122,36 @@ class Engine(ABC):
             f"the loss or its gradients were not finite for {self.scaler.consecutive_overflows} steps in a row, "
             f"at loss scale {self._last_scale:g}. {where}. {remedy}. No such step was applied or saved."
         )
+
+
+def compute_dtype(args: Settings) -> torch.dtype:
+    if args.fp16:
+        return torch.float16
+    return torch.bfloat16 if args.bf16 else torch.float32
+
+
+def fp32_patterns(args: Settings) -> list[str]:
+    """Return the patterns of the layers that stay in fp32."""
+    shorthands = {"*layernorm": args.fp32_layernorm, "*_embeddings": args.fp32_embedding}
+    return [*args.fp32_modules, *(pattern for pattern, given in shorthands.items() if given)]
+
+
+def loss_scaler(args: Settings) -> LossScaler:
+    """Build the run's loss scaler. Outside fp16 it has a scale of 1, and only detects overflow."""
+    if not args.fp16:
+        return LossScaler(1)
+    if args.loss_scale:
+        return LossScaler(args.loss_scale)
+    return DynamicLossScaler(args.initial_loss_scale, 2.0, args.loss_scale_window, args.min_scale, args.hysteresis)
+
+
+@contextmanager
+def creating_weights_in(dtype: torch.dtype) -> Iterator[None]:
+    """Create new layers on the device and in `dtype`. In fp32 on the host they would cost 4 bytes a parameter."""
+    usual = torch.get_default_dtype()
+    torch.set_default_dtype(dtype)
+    try:
+        with current_device():
+            yield
+    finally:
+        torch.set_default_dtype(usual)

@@ -9,9 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from kernels.override import KernelOverride
-from mastercopy.live.autocast import cast_floats
+from mastercopy.live.fp32_layers import cast_floats, matching_layers
 from mastercopy.live.masters import back_up_fp32
-from mastercopy.live.patterns import matching_layers
 from mastercopy.live.wrappers import ModuleWrapper
 
 

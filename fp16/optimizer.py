@@ -7,8 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fp16.accumulation import set_sum, take_gradient
-from fp16.gradients import clip_factor, gradient_norm, scale_gradients
+from fp16.gradients import clip_factor, gradient_norm, scale_gradients, set_sum, take_gradient
 from fp16.loss_scaler import DynamicLossScaler, LossScaler
 from mastercopy import ranks
 from mastercopy.live.masters import HALF_DTYPES, best_fp32_value, master_of, set_master

@@ -3,10 +3,11 @@
 A choice depends on the hardware's features and the tensors alone, never on a timing, so that runs repeat.
 """
 
+import importlib
 import platform
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -14,12 +15,17 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from kernels import reference, widened
-from kernels.apex import import_apex
 from kernels.chunked_loss import ChunkedCrossEntropy, LossOptions
 from kernels.cpu_attention import cpu_attention
 from kernels.cpu_dropout import Masks, draw_seed
-from kernels.packed_attention import AttentionBackend, LoopedAttention, PaddedAttention, VarlenAttention, repeat_heads
-from kernels.sequences import SequenceInfo
+from kernels.packed_attention import (
+    AttentionBackend,
+    LoopedAttention,
+    PaddedAttention,
+    SequenceInfo,
+    VarlenAttention,
+    repeat_heads,
+)
 from mastercopy.device import has_flash_attention, has_gpu, without_cudnn_attention
 from mastercopy.live.masters import HALF_DTYPES
 from mastercopy.live.zero import is_partitioned
@@ -31,6 +37,10 @@ _CUDNN_LENGTH_STEP = 128
 
 _use_reference = False
 _allow_apex = True
+_PLACES = {  # each kernel's module, and the compiled extension that it needs
+    "FusedAdam": ("apex.optimizers", "amp_C"),
+    "fused_layer_norm_affine": ("apex.normalization.fused_layer_norm", "fused_layer_norm_cuda"),
+}
 
 
 def configure_kernels(use_reference: bool = False, allow_apex: bool = True) -> None:
@@ -196,3 +206,14 @@ class PackedAttention:
         if needs_no_mask and is_uneven and suits_flash and has_flash_attention():
             return VarlenAttention(sequences, query.device)
         return PaddedAttention.of(attention, sequences, query.device)
+
+
+@cache
+def import_apex(name: str) -> Any:
+    """Return Apex's kernel of that name, or None if it cannot be imported."""
+    module, extension = _PLACES[name]
+    try:
+        importlib.import_module(extension)
+        return getattr(importlib.import_module(module), name)
+    except Exception:  # PyPI's unrelated `apex` fails to import in many ways
+        return None

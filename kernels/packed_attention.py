@@ -1,17 +1,48 @@
-"""Three backends for attention over a packed batch. Nothing else in a model sees where its sequences end."""
+"""Attention over a packed batch: its masks and three backends. Nothing else in a model sees where sequences end."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
-from typing import Protocol, cast
+from typing import NamedTuple, Protocol, cast
 
 import torch
 from torch import Tensor
 
 from kernels.cpu_attention import additive_mask
-from kernels.sequences import SequenceInfo, attention_mask
 
 Kernel = Callable[..., Tensor]  # attention over a rectangular batch, with the arguments of `kernels.attention`
+
+
+class SequenceInfo(NamedTuple):
+    """The length and attention pattern of one sequence. A token sees itself, earlier tokens, and the first `sep`.
+
+    Alternative endings start at `branches`. Each sees the tokens before the first ending, and no other ending.
+    """
+
+    length: int
+    sep: int = 0
+    branches: tuple[int, ...] = ()
+
+    @property
+    def is_causal(self) -> bool:
+        return self.sep <= 1 and not self.branches
+
+
+def attention_mask(sequences: Sequence[SequenceInfo], device: torch.device) -> Tensor:
+    """Return the boolean [sequences, 1, query, key] mask for sequences that are padded on the right."""
+    positions = torch.arange(max(sequence.length for sequence in sequences), device=device)
+    mask = prefix_mask(torch.tensor([sequence.sep for sequence in sequences], device=device), len(positions))
+    for row, sequence in zip(mask, sequences, strict=True):
+        if sequence.branches:
+            branch = torch.bucketize(positions, torch.tensor(sequence.branches, device=device), right=True)
+            row &= (branch == 0) | (branch == branch[:, None])
+    return mask
+
+
+def prefix_mask(seps: Tensor, length: int) -> Tensor:
+    """Return causal masks, one for each of `seps`, in which that many first tokens are visible to all."""
+    positions = torch.arange(length, device=seps.device)
+    return (positions < seps.view(-1, 1, 1, 1)) | (positions <= positions[:, None])
 
 
 class AttentionBackend(Protocol):

@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from kernels.chunked_loss import LossOptions
-from kernels.sequences import SequenceInfo
+from kernels.packed_attention import SequenceInfo
 
 
 def _wide(tensor: Tensor, rounded_to: torch.dtype | None = None) -> Tensor:

@@ -10,7 +10,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from mastercopy import manifest, ranks
-from mastercopy.errors import CheckpointError, Unsupported, some_of
+from mastercopy.errors import CheckpointError, Unsupported, refuse_url, some_of
 from mastercopy.live.masters import back_up_fp32
 from mastercopy.live.program_settings import keys_not_to_load, restore_scheduled_lr
 from mastercopy.live.recovery import recover, recover_frozen, warn_of_widened
@@ -21,7 +21,6 @@ from mastercopy.loading import check_optimizer_fits, load_optimizer, load_weight
 from mastercopy.runfolder import locate
 from mastercopy.saving import Save
 from mastercopy.sources.native import NativeCheckpoint
-from mastercopy.urls import refuse_url
 
 
 def save(path: str | os.PathLike[str], model: nn.Module, optimizer: Any = None, *, extra: Any = None) -> None:

@@ -1,10 +1,15 @@
 """Errors that a user can act on. The programs print them as one line, without a traceback."""
 
+import argparse
 import difflib
 import logging
+import os
 import re
 import sys
 from collections.abc import Iterable
+from typing import NoReturn
+
+_URL = re.compile(r"\s*([a-z][a-z0-9+._:-]*:)/(/?)", re.IGNORECASE)
 
 
 class MastercopyError(Exception):
@@ -66,3 +71,21 @@ def did_you_mean(word: str, known: Iterable[str]) -> str:
     """Return a sentence that suggests the known word closest to `word`, or "" if none is close."""
     close = difflib.get_close_matches(word, list(known), n=1)
     return f" Did you mean {close[0]}?" if close else ""
+
+
+class Parser(argparse.ArgumentParser):
+    """An argument parser that raises a one-line `MastercopyError`, where argparse prints its usage and exits."""
+
+    def error(self, message: str) -> NoReturn:
+        raise MastercopyError(f"{message.removeprefix('argument ')}. See `{self.prog} --help`.")
+
+
+def refuse_url(path: str | os.PathLike[str] | None, what: str = "the path") -> None:
+    """Raise if `path` is a URL. The message shows only the scheme, as the rest may hold a password."""
+    found = _URL.match(os.fspath(path or ""))
+    # `Path` folds the two slashes into one, and a folder may really have such a name.
+    if found and (found[2] or not os.path.isdir(found[1])):
+        raise CheckpointError(
+            f"{what} is a URL ({found[1]}//...), and only mounted file systems are supported. "
+            "Give a local path, and copy the files to or from there."
+        )

@@ -9,8 +9,7 @@ from mastercopy import ranks
 from mastercopy.errors import CheckpointError, some_of
 from mastercopy.live import optimizers, param_groups
 from mastercopy.live.state import LiveState
-from mastercopy.sources.base import Source, TensorInfo
-from mastercopy.sources.views import View
+from mastercopy.sources.base import Source, TensorInfo, View
 
 
 def check_match(expected: Mapping[str, TensorInfo], found: Mapping[str, TensorInfo], location: str) -> None:

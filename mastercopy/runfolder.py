@@ -13,9 +13,8 @@ from typing import TypeVar
 
 from mastercopy import locking, manifest, publishing, ranks
 from mastercopy.disk import replace_text, sync_folder, unused_name
-from mastercopy.errors import CheckpointError, DamagedCheckpoint, MastercopyError
+from mastercopy.errors import CheckpointError, DamagedCheckpoint, MastercopyError, refuse_url
 from mastercopy.tags import BEST, TAG_NAME, RunId, Tag, read_tag
-from mastercopy.urls import refuse_url
 
 T = TypeVar("T")
 TRACKER = "latest_checkpointed_iteration.txt"

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from arguments import Settings
 from data_utils.batching import Ids, PackedBatch, Sample
 from data_utils.tokenizer import Tokenizer
+from kernels.packed_attention import SequenceInfo
 from mastercopy.errors import CheckpointError
 from mastercopy.sources.base import Source
 from model.backbone import Backbone
@@ -85,3 +86,32 @@ class Family(ABC):
             return torch.zeros(shape) if attribute == "bias" else torch.ones(shape)
         std = self.init_std(model.get_submodule(path), model.config)
         return torch.empty(shape).normal_(std=std, generator=torch.Generator().manual_seed(derive_seed(seed, name)))
+
+
+def transformer_flops(config: ModelConfig, batch: PackedBatch, mlp_size: int, last_block_tokens: int) -> float:
+    """Count the matrix products of a forward and a backward pass, with nothing frozen, recomputed or padded.
+
+    After its attention, the last block works on `last_block_tokens` tokens.
+    """
+    hidden = config.hidden_size
+    block_tokens = config.num_layers * len(batch.tokens)
+    after_attention = block_tokens - len(batch.tokens) + last_block_tokens
+    dense = block_tokens * 3 * hidden + after_attention * (hidden + 2 * mlp_size)
+    attention = config.num_layers * 2 * sum(map(_visible_pairs, batch.sequences))
+    if config.num_classes is not None:
+        outputs = hidden + config.num_classes
+    else:
+        outputs = config.vocab_size if batch.label_ids is None else len(batch.label_ids)
+    return 6.0 * hidden * (dense + attention + len(batch.scored) * outputs)
+
+
+def _visible_pairs(sequence: SequenceInfo) -> int:
+    """Count the pairs of a query and a key that it sees."""
+
+    def causal(length: int) -> int:
+        return length * (length + 1) // 2
+
+    context, *ends = *sequence.branches, sequence.length
+    endings = [end - start for start, end in zip(sequence.branches, ends, strict=True)]
+    in_context = sequence.sep**2 + causal(context) - causal(sequence.sep)
+    return in_context + sum(length * context + causal(length) for length in endings)

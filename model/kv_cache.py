@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 import kernels
-from kernels.sequences import SequenceInfo
+from kernels.packed_attention import SequenceInfo
 
 
 class KeyValueCache:

@@ -11,8 +11,7 @@ from typing import NoReturn
 import mastercopy
 from commands.launching import Ranks
 from commands.reporting import tool_parser
-from mastercopy.errors import MastercopyError
-from mastercopy.urls import refuse_url
+from mastercopy.errors import MastercopyError, refuse_url
 
 _EPILOG = """Run alone, it starts a rank for each GPU that has a core, or two on a CPU. Under torchrun it uses the ranks
 that were launched. It downloads nothing, leaves nothing behind, and exits with 1 if any check fails."""

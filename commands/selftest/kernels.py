@@ -15,7 +15,7 @@ from commands.selftest.check import PRECISIONS, Check, Finding, require, skip_re
 from kernels import reference
 from kernels.chunked_loss import LossOptions
 from kernels.dispatch import apex_kernel
-from kernels.sequences import SequenceInfo
+from kernels.packed_attention import SequenceInfo
 from mastercopy.device import current_device, device_generator, has_flash_attention, has_gpu
 from model import ModelConfig, RunOptions
 from model.glm.transformer import Block

@@ -19,8 +19,7 @@ import torch.distributed as dist
 
 from arguments import Settings
 from commands.selftest import kernels, storage, training
-from commands.selftest.check import FAILED, PASSED, SKIPPED, Check, CheckFailed, Finding
-from commands.selftest.report import Report, Row
+from commands.selftest.check import FAILED, PASSED, SKIPPED, Check, CheckFailed, Finding, Report, Row
 from mastercopy import ranks
 from mastercopy.errors import MastercopyError
 from training.process import init_distributed, run_as_program

@@ -9,8 +9,7 @@ from torch import Tensor
 
 from mastercopy import saving, tensorfile
 from mastercopy.errors import CheckpointError
-from mastercopy.sources.base import Source, TensorInfo
-from mastercopy.sources.views import View
+from mastercopy.sources.base import Source, TensorInfo, View
 
 DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 

@@ -11,10 +11,9 @@ from mastercopy.live.fingerprints import fingerprints
 from mastercopy.live.pretrained import AsLoaded
 from mastercopy.live.state import LiveState
 from mastercopy.live.wrappers import is_a
-from mastercopy.sources.base import Source
+from mastercopy.sources.base import Source, View
 from mastercopy.sources.huggingface import HuggingFaceFiles, weight_files
 from mastercopy.sources.originals import rounds_to
-from mastercopy.sources.views import View
 
 
 def frozen_fingerprints(state: LiveState) -> dict[str, int]:

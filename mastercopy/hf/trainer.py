@@ -12,27 +12,24 @@ from transformers.integrations.deepspeed import deepspeed_load_checkpoint
 from transformers.trainer_utils import rotate_checkpoints
 
 from mastercopy import api, ranks, trainer_folder
-from mastercopy.errors import CheckpointError, Unsupported, some_of
+from mastercopy.errors import CheckpointError, Unsupported, refuse_url, some_of
 from mastercopy.hf import folders
 from mastercopy.hf.attendance import on_all_ranks_or_rank_0
 from mastercopy.hf.frozen import WithFrozen, frozen_fingerprints, unchanged_frozen
 from mastercopy.hf.model_files import frozen_base, write_model
 from mastercopy.hf.schedule import restore_schedule
 from mastercopy.live import zero
-from mastercopy.live.autocast import keep_out_of_autocast
 from mastercopy.live.dtensor import is_distributed
+from mastercopy.live.fp32_layers import keep_out_of_autocast, matching_layers
 from mastercopy.live.masters import set_master
-from mastercopy.live.patterns import matching_layers
 from mastercopy.live.recovery import recover, recover_frozen
 from mastercopy.live.split import split_of
 from mastercopy.live.state import LiveState
 from mastercopy.live.wrappers import is_a, replacing
 from mastercopy.loading import check_optimizer_fits, load_optimizer, load_weights
 from mastercopy.saving import Save
-from mastercopy.sources.base import Source
+from mastercopy.sources.base import Source, View
 from mastercopy.sources.deepspeed import DeepSpeedCheckpoint
-from mastercopy.sources.views import View
-from mastercopy.urls import refuse_url
 
 _SCHEDULE_FILE = "scheduler.pt"
 

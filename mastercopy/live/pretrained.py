@@ -9,9 +9,8 @@ import torch
 from torch import Tensor
 
 from mastercopy.errors import CheckpointError
-from mastercopy.sources.base import Source
+from mastercopy.sources.base import Source, View
 from mastercopy.sources.originals import plain_name
-from mastercopy.sources.views import View
 
 
 class AsLoaded(View):

@@ -1,8 +1,8 @@
-"""`Source`, the interface shared by everything that weights can be read from."""
+"""`Source`: whole tensors by name, wherever they are held, and views that leave some out or change them."""
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Collection, Container, Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -111,3 +111,44 @@ class Source(ABC):
     def attachment(self, name: str) -> bytes | None:
         """Return a small file that came with the tensors, such as the tokenizer, or None if it is absent."""
         return None
+
+
+class View(Source):
+    """A source that forwards to another, optionally limited to `names`. Subclasses change what is read."""
+
+    def __init__(self, source: Source, names: Container[str] | None = None) -> None:
+        vars(self).update(vars(source))  # shares `widened`, which a live source fills as it is read
+        self.inner = source
+        self.kind = source.kind
+        self.is_collective = source.is_collective
+        self.tensors = {name: info for name, info in source.tensors.items() if names is None or name in names}
+        self.ties = {alias: name for alias, name in source.ties.items() if name in self.tensors}
+
+    def check(self, names: Iterable[str], with_optimizer: bool) -> None:
+        self.inner.check(names, with_optimizer)
+
+    def read(self, name: str) -> Tensor:
+        return self.inner.read(name)
+
+    def read_moment(self, name: str, key: str) -> Tensor:
+        return self.inner.read_moment(name, key)
+
+    def moment_info(self, name: str, key: str) -> TensorInfo:
+        return self.inner.moment_info(name, key)._replace(shape=self.tensors[name].shape)
+
+    def attachment(self, name: str) -> bytes | None:
+        return self.inner.attachment(name)
+
+
+class Completed(View):
+    """A view of `source` with the tensors named in `frozen` added from `other`."""
+
+    def __init__(self, source: Source, other: Source, frozen: Collection[str]) -> None:
+        super().__init__(source)
+        self._other = other
+        self.tensors |= {name: other.tensors[name] for name in frozen}
+        self.frozen = source.frozen | set(frozen)
+        self.widened = (source.widened | other.widened.intersection(frozen)) & self.tensors.keys()
+
+    def read(self, name: str) -> Tensor:
+        return (self.inner if name in self.inner.tensors else self._other).read(name)

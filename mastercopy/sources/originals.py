@@ -8,8 +8,7 @@ from torch import Tensor
 
 from mastercopy.errors import CheckpointError
 from mastercopy.live.masters import HALF_DTYPES
-from mastercopy.sources.base import Source
-from mastercopy.sources.views import View
+from mastercopy.sources.base import Source, View
 
 
 def plain_name(name: str) -> str:

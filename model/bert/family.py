@@ -14,8 +14,7 @@ from data_utils.vocabularies import BERT, BPE
 from mastercopy.errors import MastercopyError
 from model.bert.model import BertClassifier
 from model.config import ModelConfig, RunOptions
-from model.family import Family
-from model.flops import transformer_flops
+from model.family import Family, transformer_flops
 from model.huggingface import HuggingFaceModel
 from mpu.layers import Linear
 

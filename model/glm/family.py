@@ -11,10 +11,8 @@ from data_utils.batching import Ids, PackedBatch, Sample
 from data_utils.infilling import infilling_sample
 from data_utils.tokenizer import Tokenizer
 from model.config import ModelConfig, RunOptions
-from model.family import INIT_STD, Family
-from model.flops import transformer_flops
-from model.glm.export import write_gpt2
-from model.glm.huggingface import GPT2Reader
+from model.family import INIT_STD, Family, transformer_flops
+from model.glm.huggingface import GPT2Reader, write_gpt2
 from model.glm.model import GLM, GLMModel
 from mpu.layers import Embedding, Linear
 

@@ -6,8 +6,7 @@ from torch import Tensor, nn
 import kernels
 import mpu
 from data_utils.batching import PackedBatch
-from kernels.packed_attention import PaddedAttention
-from kernels.sequences import prefix_mask
+from kernels.packed_attention import PaddedAttention, prefix_mask
 from mastercopy.errors import MastercopyError
 from model.backbone import Backbone, ModelOutput
 from model.config import ModelConfig, RunOptions

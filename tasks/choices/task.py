@@ -9,7 +9,9 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
 
 from arguments import Settings
 from data_utils.batching import PackedBatch, pack, share_context
@@ -22,11 +24,11 @@ from model.backbone import ModelOutput
 from model.spec import ModelSpec
 from tasks.choices.dataset import Dataset, Example
 from tasks.choices.encoding import Text, choose_encoding
-from tasks.choices.losses import choice_scores, summed_loss
 from tasks.evaluation import map_batches, run_model
 from tasks.task import DEV, STEMS, TEST, TRAIN, Evaluation, Task
 
 _FLAGS = ("cloze_eval", "pattern_id", "multi_token", "truncation", "few_superglue", "valid_data", "test_data")
+ABSENT_CHOICE = -10000.0
 
 
 class ChoiceTask(Task):
@@ -140,3 +142,24 @@ class ChoiceTask(Task):
         lines = "".join(json.dumps(line) + "\n" for line in self.dataset.prediction_lines(examples, predicted))
         metrics = self.dataset.metrics(examples, predicted) if self.is_labelled(split) else {}
         return Evaluation(metrics, {f"{self.dataset.name.lower()}-{split}.jsonl": lines})
+
+
+def choice_scores(output: Tensor, scored: Sequence[Sequence[int]], length_penalty: float) -> Tensor:
+    """Sum the values of the scored tokens into [examples, choices]. `scored` counts the tokens of each choice."""
+    counts = [count for example in scored for count in example]
+    sums = pad_sequence(list(output.flatten().split(counts)), batch_first=True).sum(1)
+    scores = sums / torch.tensor(counts, device=output.device) ** length_penalty
+    by_example = list(scores.split([len(example) for example in scored]))
+    return pad_sequence(by_example, batch_first=True, padding_value=ABSENT_CHOICE)
+
+
+def summed_loss(scores: Tensor, labels: Tensor, kind: str) -> Tensor:
+    """Return the `--loss-func` of that `kind`, summed over the examples."""
+    labels = labels.to(scores.device)
+    gold = scores.gather(1, labels.unsqueeze(1))
+    if kind == "hinge":
+        return (1 + scores - gold).clamp(min=0).scatter(1, labels.unsqueeze(1), 0.0).sum()
+    if kind == "generative":
+        return -gold.sum()
+    cross_entropy = F.cross_entropy(scores, labels, reduction="sum")
+    return cross_entropy - gold.sum() if kind == "mix" else cross_entropy

@@ -12,7 +12,7 @@ from data_utils.infilling import infilling_sample
 from data_utils.tokenizer import Tokenizer
 from engines.microbatch import empty_microbatch
 from engines.registry import choose_engine
-from kernels.sequences import SequenceInfo
+from kernels.packed_attention import SequenceInfo
 from mastercopy import ranks
 from mastercopy.device import current_device
 from mastercopy.errors import MastercopyError

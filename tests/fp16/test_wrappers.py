@@ -9,7 +9,7 @@ from torch import nn
 
 import mastercopy
 from fp16 import DynamicLossScaler, FP16_Module, FP16_Optimizer
-from mastercopy.live.patterns import matching_layers
+from mastercopy.live.fp32_layers import matching_layers
 from model import GLMModel, ModelConfig
 from tests.support.launch import on_ranks
 from tests.support.programs import assert_same_tensors

@@ -10,7 +10,7 @@ import torch
 
 from commands import grid
 from kernels import PackedAttention, attention
-from kernels.sequences import SequenceInfo
+from kernels.packed_attention import SequenceInfo
 from mastercopy.device import current_device
 from model.kv_cache import KeyValueCache
 from tests.gpu.support import FP16, needs

@@ -19,7 +19,7 @@ import mastercopy.hf
 from mastercopy import CheckpointError
 from mastercopy import manifest as manifests
 from mastercopy.hf import attendance
-from mastercopy.live.autocast import keep_out_of_autocast
+from mastercopy.live.fp32_layers import keep_out_of_autocast
 from mastercopy.live.state import LiveState
 from tests.support import architectures, hf, witness
 from tests.support.cases import LEFT_TO_STOCK, Case, trainer_of

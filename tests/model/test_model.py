@@ -9,8 +9,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import mpu
 from data_utils.batching import Sample, pack, share_context
 from kernels import dispatch
-from kernels.packed_attention import PaddedAttention
-from kernels.sequences import attention_mask
+from kernels.packed_attention import PaddedAttention, attention_mask
 from model import RunOptions
 from model.registry import family_of
 from tests.support.models import packed, pretrained, random_model, recorded_model, sample_of

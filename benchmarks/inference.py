@@ -1,16 +1,20 @@
-"""Benchmarks of GPT-2's text generation."""
+"""Benchmarks of inference: generating text, and scoring choices with and without a shared context."""
 
 from collections.abc import Iterator
+from contextlib import nullcontext
 from functools import partial
+from unittest.mock import patch
 
 from arguments import GENERATE, parse
 from benchmarks.harness import Comparison, Contender, Turn, timed
-from benchmarks.subjects import Setup
+from benchmarks.subjects import Setup, finetuning
 from mastercopy.device import current_device
 from model.spec import resolve_model_spec
+from tasks.choices.task import ChoiceTask
 from tasks.evaluation import evaluating
 from tasks.generation.decoder import Decoder, Request
 from tasks.generation.search import Strategy
+from tasks.task import DEV
 from train_utils import build_engine
 from training.process import init_distributed
 from training.resume import start_from_flags
@@ -19,6 +23,7 @@ from utils import RunState
 _MODEL, _NEW_TOKENS = "openai-community/gpt2", 32
 _PROMPTS = [" ".join(["The river rose in the night, and nobody in the village slept."] * (1 + n % 3)) for n in range(8)]
 _CASES = {"greedy, 1 prompt": (1, 1), "greedy, 8 prompts": (8, 1), "4 beams, 1 prompt": (1, 4)}
+_EXAMPLES = {"COPA": 32, "ReCoRD": 2}
 
 
 def _ours(count: int, beams: int) -> Iterator[Turn]:
@@ -57,3 +62,26 @@ def decode(setup: Setup) -> Iterator[Comparison]:
             Contender("mastercopy", partial(_ours, *case)),
         ]
         yield Comparison(f"Decoding, {name}", "tokens", contenders, 5)
+
+
+def _scoring(setup: Setup, name: str, shared: bool) -> Iterator[Turn]:
+    apart = patch("tasks.choices.task.share_context", list)
+    with finetuning(setup, name, "--epochs 0") as (trainer, job), evaluating(trainer.engine.model):
+        task, count = job.task, _EXAMPLES[name]
+        assert isinstance(task, ChoiceTask)
+        texts = task.texts[DEV]
+        examples = [texts[(2 * index + 1) * len(texts) // (2 * count)] for index in range(count)]
+        with nullcontext() if shared else apart:
+            score = partial(task.scores, trainer.engine.model, examples)
+            scores, note = score().flatten(), f"{len(task.batch(examples)[0].tokens):,} tokens"
+            while True:
+                yield Turn(timed(score), count, result=scores[scores.isfinite()].tolist(), note=note)
+
+
+def choices(setup: Setup) -> Iterator[Comparison]:
+    for name in _EXAMPLES:
+        contenders = [
+            Contender("The context again for each choice", partial(_scoring, setup, name, shared=False)),
+            Contender("mastercopy", partial(_scoring, setup, name, shared=True)),
+        ]
+        yield Comparison(f"Evaluating {name}", "examples", contenders)
