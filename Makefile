@@ -10,7 +10,7 @@ ifeq ($(origin PYTHON),command line)
 GPU_PYTHON := $(PYTHON)
 endif
 
-.PHONY: demo test test-gpu test-long lint
+.PHONY: demo test test-quick test-gpu test-long lint
 
 demo: .venv/.installed
 	$(BIN)/mastercopy demo
@@ -18,6 +18,15 @@ demo: .venv/.installed
 # OpenMP's idle threads would spin, on cores that the other worker needs.
 test: lint
 	OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses 2
+
+# The kernels, models, flags and checkpoint format, and a few whole runs against their stored losses.
+QUICK := tests/test_architecture.py tests/test_compatibility.py tests/arguments tests/data_utils tests/fp16 tests/kernels \
+	tests/model tests/mpu tests/mastercopy/test_checkpoints.py tests/mastercopy/test_run_record.py \
+	tests/training/test_recorded_losses.py tests/training/test_resuming.py
+
+test-quick: .venv/.installed-test
+	$(BIN)/ruff check .
+	OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses 2 --exitfirst $(QUICK)
 
 test-gpu:
 	$(GPU_PYTHON) -m tests.gpu

@@ -252,12 +252,12 @@ def print_rank_0(message: object) -> None:
 
 
 class _Timer:
-    def __init__(self) -> None:
-        self.reset()
+    _total = 0.0
+    _started: float | None = None
 
     def reset(self) -> None:
         self._total = 0.0
-        self._started: float | None = None
+        self._started = None
 
     def start(self) -> None:
         self._started = _now()

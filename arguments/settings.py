@@ -47,6 +47,7 @@ _HALF = ("fp16", "bf16")
 _GLM = ("block_lm",)
 _SAVE = ("save",)
 _CLOZE = ("cloze_eval",)
+_RECOMPUTE = ("checkpoint_activations",)
 _CONTINUING = ("load", "resume")
 _TIMEOUT = Range("from 0.01 to 100000", lambda minutes: 0.01 <= minutes <= 100_000)
 _EXPONENT = Range("from -10 to 10", lambda value: abs(value) <= 10)
@@ -247,9 +248,7 @@ class Speed(_Group):
     """speed and memory"""
 
     checkpoint_activations: bool = flag(False, "recompute activations to save memory", only=TRAINING)
-    checkpoint_num_layers: int = flag(
-        1, "layers in each recomputed segment", POSITIVE, only=TRAINING, needs=("checkpoint_activations",)
-    )
+    checkpoint_num_layers: int = flag(1, "layers in each recomputed segment", POSITIVE, only=TRAINING, needs=_RECOMPUTE)
     compile: bool = flag(False, "fuse each layer's operations with torch.compile", only=TRAINING)
     no_apex: bool = flag(False, "use PyTorch's Adam and LayerNorm even where NVIDIA Apex is installed")
     reference_kernels: bool = flag(False, "run the slow, plain reference of every kernel, to rule out a fault in one")

@@ -57,11 +57,9 @@ def _theirs(count: int, beams: int) -> Iterator[Turn]:
 
 def decode(setup: Setup) -> Iterator[Comparison]:
     for name, case in _CASES.items():
-        contenders = [
-            Contender("Transformers", partial(_theirs, *case)),
-            Contender("mastercopy", partial(_ours, *case)),
-        ]
-        yield Comparison(f"Decoding, {name}", "tokens", contenders, 5)
+        theirs = Contender("Transformers", partial(_theirs, *case))
+        ours = Contender("mastercopy", partial(_ours, *case))
+        yield Comparison(f"Decoding, {name}", "tokens", [theirs, ours], 5)
 
 
 def _scoring(setup: Setup, name: str, shared: bool) -> Iterator[Turn]:
@@ -80,8 +78,6 @@ def _scoring(setup: Setup, name: str, shared: bool) -> Iterator[Turn]:
 
 def choices(setup: Setup) -> Iterator[Comparison]:
     for name in _EXAMPLES:
-        contenders = [
-            Contender("The context again for each choice", partial(_scoring, setup, name, shared=False)),
-            Contender("mastercopy", partial(_scoring, setup, name, shared=True)),
-        ]
-        yield Comparison(f"Evaluating {name}", "examples", contenders)
+        apart = Contender("The context again for each choice", partial(_scoring, setup, name, shared=False))
+        shared = Contender("mastercopy", partial(_scoring, setup, name, shared=True))
+        yield Comparison(f"Evaluating {name}", "examples", [apart, shared])

@@ -26,9 +26,8 @@ def training_step(setup: Setup, kind: str, way: Way) -> Callable[[dict[str, Tens
 
     transformers.logging.set_verbosity_error()
     shape = {"n_layer": setup.layers, "n_embd": setup.width, "n_head": setup.width // 64, "n_positions": POSITIONS}
-    config = transformers.GPT2Config(
-        **shape, vocab_size=VOCABULARY, pad_token_id=_PADDING, use_cache=False, attn_implementation="sdpa"
-    )
+    shape |= {"vocab_size": VOCABULARY, "pad_token_id": _PADDING}
+    config = transformers.GPT2Config(**shape, use_cache=False, attn_implementation="sdpa")
     if way is not Way.STOCK:
         config.activation_function = "gelu_pytorch_tanh"
     model = getattr(transformers, kind)(config).to(current_device()).train()

@@ -73,8 +73,6 @@ def read(setup: Setup) -> Iterator[Comparison]:
         Contender("mastercopy, ten times the corpus", partial(_our_corpus, 10 * _COPIES)),
     ]
     yield Comparison("Tokenising a corpus; extra memory", "thousand characters", corpora)
-    rows = [
-        Contender("mastercopy", partial(_our_rows, setup, 1)),
-        Contender("mastercopy, ten times the rows", partial(_our_rows, setup, 10)),
-    ]
-    yield Comparison("Reading and encoding RTE; extra memory", "rows", rows)
+    once = Contender("mastercopy", partial(_our_rows, setup, 1))
+    ten_times = Contender("mastercopy, ten times the rows", partial(_our_rows, setup, 10))
+    yield Comparison("Reading and encoding RTE; extra memory", "rows", [once, ten_times])

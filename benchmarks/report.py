@@ -39,14 +39,10 @@ def table(comparison: Comparison, measured: Measured) -> str:
         if turns[0].result and turns is not first:
             difference = max(abs(one - other) for one, other in zip(turns[0].result, first[0].result, strict=True))
             notes.append(f"scores within {difference:.0e}")
-        cells = [
-            name,
-            _format_number(median(values)),
-            f"{_format_number(min(values))} to {_format_number(max(values))}" if len(values) > 1 else "",
-            f"{median(values) / median(_values(comparison, first)):.2f}",
-            f"{max(turn.memory or 0 for turn in turns) >> 20:,}",
-            "; ".join(filter(None, notes)),
-        ]
+        spread = f"{_format_number(min(values))} to {_format_number(max(values))}" if len(values) > 1 else ""
+        ratio = f"{median(values) / median(_values(comparison, first)):.2f}"
+        memory = f"{max(turn.memory or 0 for turn in turns) >> 20:,}"
+        cells = [name, _format_number(median(values)), spread, ratio, memory, "; ".join(filter(None, notes))]
         lines.append(f"| {' | '.join(cells)} |")
     return "\n".join(lines)
 

@@ -12,7 +12,7 @@ from benchmarks.harness import Comparison, Contender, Turn, timed
 from benchmarks.peers import Way
 from benchmarks.subjects import POSITIONS, VOCABULARY, Setup, finetuning, pretraining
 from data_utils.batching import Sample, pack
-from kernels import linear
+from kernels.dispatch import linear
 from mastercopy.device import current_device, gpu_count
 from mastercopy.run_record import Progress
 from model import ModelConfig

@@ -60,11 +60,8 @@ def _deepspeeds_save(setup: Setup) -> Iterator[Turn]:
             saving = with_extra_memory(partial(engine.save_checkpoint, "theirs"))
             converting = timed(partial(ranks.run_on_rank_0, convert))
             _discard(Path("theirs"))
-            yield replace(
-                saving,
-                seconds=saving.seconds + converting,
-                note=f"the save alone: {saving.seconds:.1f} s, and this memory",
-            )
+            note = f"the save alone: {saving.seconds:.1f} s, and this memory"
+            yield replace(saving, seconds=saving.seconds + converting, note=note)
 
 
 def _plain_write() -> Iterator[Turn]:
@@ -115,10 +112,8 @@ def checks(setup: Setup) -> Iterator[Comparison]:
     layouts = {"DDP": "", "ZeRO-2": "--zero-stage 2", "ZeRO-3": "--zero-stage 3"}
     layouts["tensor parallelism"] = f"--model-parallel-size {count}"
     for name, layout in layouts.items():
-        contenders = [
-            Contender("A save with the optimizer", partial(_checking, setup, layout, True), count),
-            Contender("Its checks alone", partial(_checking, setup, layout, False), count),
-        ]
+        parts = {"A save with the optimizer": True, "Its checks alone": False}
+        contenders = [Contender(part, partial(_checking, setup, layout, whole), count) for part, whole in parts.items()]
         yield Comparison(f"Checking a save, {name} on {count} ranks", None, contenders, 5)
 
 
@@ -128,13 +123,11 @@ def _weights_alone(setup: Setup, action: str) -> Iterator[Turn]:
     model = build_engine(args, resolve_model_spec(args), trains=False).model
     for parameter in model.parameters():
         parameter.data.fill_(0.1)
-    actions = {
-        "save": partial(save_checkpoint, 1, model, None, None, args),
-        "load": partial(mastercopy.load, "saved/glm", model),
-    }
+    save = partial(save_checkpoint, 1, model, None, None, args)
+    work = save if action == "save" else partial(mastercopy.load, "saved/glm", model)
     note = f"{sum(map(torch.numel, model.parameters())) / 1e6:,.0f}M parameters"
     while True:
-        yield with_extra_memory(actions[action], note=note)
+        yield with_extra_memory(work, note=note)
 
 
 def _tool(line: str, discarded: str) -> Iterator[Turn]:

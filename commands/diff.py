@@ -21,10 +21,10 @@ def main(argv: Sequence[str]) -> None:
 
     with reporting(options.json) as report:
         sources = [open_any(options.first), open_any(options.second)]
-        if any("model" in source.record for source in sources):
-            sources = [
-                open_huggingface(s) if isinstance(s, HuggingFaceFiles) and has_known_family(s) else s for s in sources
-            ]
+        is_ours = any("model" in source.record for source in sources)
+        for index, source in enumerate(sources):
+            if is_ours and isinstance(source, HuggingFaceFiles) and has_known_family(source):
+                sources[index] = open_huggingface(source)
         report.result = {"first": sources[0].location, "second": sources[1].location, **compare(*sources)}
         report.lines = _lines(report.result, *(source.location for source in sources))
 
@@ -33,15 +33,10 @@ def _lines(found: dict[str, Any], first: str, second: str) -> list[str]:
     def figure(value: float | None) -> str:
         return "-" if value is None else f"{value:.3g}"
 
-    rows = [
-        (
-            name,
-            " to ".join(map(str, each.get("shapes", ()))) or each["change"],
-            figure(each.get("max_abs")),
-            figure(each.get("relative")),
-        )
-        for name, each in found["changed"].items()
-    ]
+    rows = []
+    for name, each in found["changed"].items():
+        change = " to ".join(map(str, each.get("shapes", ()))) or each["change"]
+        rows.append((name, change, figure(each.get("max_abs")), figure(each.get("relative"))))
     lines = [*table([("tensor", "change", "largest", "relative norm"), *rows]), ""] if rows else []
     lines.append(f"Between {first} and {second}, {found['identical']} tensors are identical, and {len(rows)} differ.")
     if found["only_rounding"]:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from commands.reporting import checked_destination, reporting, tool_parser
-from mastercopy.errors import MastercopyError, printable, some_of
+from mastercopy.errors import MastercopyError, printable
 
 
 def main(argv: Sequence[str]) -> None:
@@ -17,7 +17,7 @@ def main(argv: Sequence[str]) -> None:
     add("--model-parallel-size", type=int, default=1, metavar="N", help="files to split --format glm into (1)")
     options = parser.parse_args(argv)
 
-    from mastercopy.examine import placeholders
+    from mastercopy.examine import refuse_placeholders
     from mastercopy.exports.glm2021 import write_glm2021
     from mastercopy.exports.huggingface import write_with_own_config
     from mastercopy.exports.tensors import DTYPES, Rounded, write_safetensors
@@ -33,13 +33,12 @@ def main(argv: Sequence[str]) -> None:
             raise MastercopyError("--model-parallel-size goes with --format glm only.")
         source = with_peft_file(open_any(options.source, prefer_best=True, prefer_masters=True))
         dtype = DTYPES[options.dtype]
-        if empty := placeholders(source):
-            raise MastercopyError(f"{source.location} holds empty placeholders for {some_of(empty)}.")
+        refuse_placeholders(source)
         # An adapter leaves out the frozen base in any case, but for the tensors that PEFT needs.
         if options.trainable_only and not (options.format == "hf" and source.attachment("adapter_config.json")):
             if options.format != "safetensors":
                 raise MastercopyError(
-                    f"--format {options.format} needs the whole model. Use safetensors with --trainable-only."
+                    f"--trainable-only needs --format safetensors: {options.format} is a whole model."
                 )
             if not source.frozen:
                 print(f"Notice: {printable(source.location)} records no parameter as frozen.")

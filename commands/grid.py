@@ -31,24 +31,16 @@ class _Cell:
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = Parser(
-        "mastercopy grid",
-        description=__doc__,
-        epilog="All other flags go to `mastercopy finetune`.",
-        allow_abbrev=False,
-    )
+    epilog = "All other flags go to `mastercopy finetune`."
+    parser = Parser("mastercopy grid", description=__doc__, epilog=epilog, allow_abbrev=False)
     add = parser.add_argument
     add("--lr", nargs="+", default=["6e-6", "1e-5", "2e-5"], help="learning rates (6e-6 1e-5 2e-5)")
     add("--seed", nargs="+", default=["1234", "5678", "3456"], help="seeds (1234 5678 3456)")
     add("--vary", action="append", default=[], metavar="FLAG=A,B", help="one more axis; a switch takes true,false")
     add("--ranks", type=int, default=1, metavar="N", help="processes of one cell (1)")
     add("--parallel", type=int, metavar="N", help="cells at a time (as many as the GPUs, or else the cores, allow)")
-    add(
-        "--keep",
-        choices=("all", "best", "winner"),
-        default="best",
-        help="checkpoints left: all, each cell's best, or only the best cell's",
-    )
+    keep = "which checkpoints to keep: all, each cell's best, or only the best cell's"
+    add("--keep", choices=("all", "best", "winner"), default="best", help=keep)
     add("--summarize", nargs="+", metavar="FOLDER", help="only summarise these existing run folders")
     add("--metric", help="the metric that the summary ranks by (the first)")
     return parser
@@ -85,14 +77,12 @@ def main(argv: Sequence[str]) -> None:
         for cell in finished if options.keep != "all" else []:
             _prune(cell, keep_best=cell.folder == winner or not only_winner)
     if failed:
-        raise MastercopyError(
-            f"{len(failed)} cell(s) failed: {some_of(cell.name for cell in failed)}. See log.txt in each."
-        )
+        raise MastercopyError(f"{len(failed)} cell(s) failed: {some_of(c.name for c in failed)}. See log.txt in each.")
 
 
 @contextmanager
 def _world_of(ranks: int) -> Iterator[None]:
-    """Whether flags are valid depends on the number of ranks."""
+    """Pretend to have this many ranks inside the block, since that decides whether some flags are valid."""
     earlier = os.environ.copy()
     os.environ["WORLD_SIZE"] = str(ranks)
     try:
@@ -125,18 +115,9 @@ def _cells(options: argparse.Namespace, flags: list[str]) -> list[_Cell]:
     cells = []
     for lr, others, seed in product(dict.fromkeys(options.lr), product(*axes), dict.fromkeys(options.seed)):
         name = "-".join([lr, seed, *(f"{flag}={quote(value, safe='')}" for flag, value in others)])
-        varied = [part for flag, value in others for part in _spelt(flag, value)]
-        own = [
-            *flags,
-            *varied,
-            "--lr",
-            lr,
-            "--seed",
-            seed,
-            "--experiment-name",
-            f"{base.experiment_name}/{name}",
-            "--resume",
-        ]
+        varied = [part for flag, value in others for part in _as_flags(flag, value)]
+        run = ["--experiment-name", f"{base.experiment_name}/{name}", "--resume"]
+        own = [*flags, *varied, "--lr", lr, "--seed", seed, *run]
         cells.append(_Cell(name, own, summaries / name, checkpoints / name))
     seen: dict[str, str] = {}
     for cell in cells:
@@ -152,22 +133,19 @@ def _check_metric(metric: str | None, task: str | None) -> None:
 
     names = metric_names(task)
     if metric and metric not in names:
-        raise MastercopyError(
-            f"--metric {metric} is not among those of {task}: {', '.join(names) or 'none'}."
-            + did_you_mean(metric, names)
-        )
+        known = ", ".join(names) or "none"
+        raise MastercopyError(f"--metric {metric} is not among those of {task}: {known}.{did_you_mean(metric, names)}")
 
 
-def _spelt(flag: str, value: str) -> list[str]:
+def _as_flags(flag: str, value: str) -> list[str]:
     return {"true": [f"--{flag}"], "false": []}.get(value, [f"--{flag}", value])
 
 
 def _check_unchanged(cell: _Cell, ranks: int) -> None:
-    """A table that mixed cells of different commands or data would mislead."""
+    """Refuse a cell that was begun with other flags or data, as its results would not compare with the rest."""
     path = cell.folder / _FLAGS_FILE
-    started = (cell.folder / FINAL_RESULTS).exists() or (
-        cell.checkpoints / "latest_checkpointed_iteration.txt"
-    ).exists()
+    tracker = cell.checkpoints / "latest_checkpointed_iteration.txt"
+    started = tracker.exists() or (cell.folder / FINAL_RESULTS).exists()
     before = json.loads(path.read_text()) if started and path.exists() else cell.flags
     if cell.flags not in (before, _with_global_batch(before, ranks)):
         differing = [flag for flag in (*before, *cell.flags) if (flag in before) != (flag in cell.flags)]
@@ -182,7 +160,7 @@ def _check_unchanged(cell: _Cell, ranks: int) -> None:
 
 
 def _with_global_batch(flags: list[str], ranks: int) -> list[str]:
-    """The flags of the first release's grid script, as today's spells them."""
+    """Translate the flags of the first release's grid script to today's, which give `--global-batch-size`."""
     try:
         place = flags.index("--batch-size") + 1
         total = int(flags[place]) * ranks // int(flags[flags.index("--model-parallel-size") + 1])
@@ -192,7 +170,7 @@ def _with_global_batch(flags: list[str], ranks: int) -> list[str]:
 
 
 def _slots(ranks: int, parallel: int | None) -> list[dict[str, str]]:
-    """The environment of each place that a cell can run in."""
+    """Return the environment of each slot in which a cell can run: its threads, and its GPUs if there are any."""
     from mastercopy.device import env_for_gpus, visible_gpus
     from training.hardware import usable_cores
 
@@ -209,8 +187,9 @@ def _slots(ranks: int, parallel: int | None) -> list[dict[str, str]]:
 
 
 def _run(waiting: list[_Cell], ranks: int, parallel: int | None) -> list[_Cell]:
-    """Gives the cells that failed."""
-    free, failed = _slots(ranks, parallel), []
+    """Run the waiting cells, several at a time, and return those that failed."""
+    free = _slots(ranks, parallel)
+    failed = []
     running: dict[Ranks, tuple[_Cell, dict[str, str]]] = {}
     stopping = threading.Event()
 
@@ -234,24 +213,24 @@ def _run(waiting: list[_Cell], ranks: int, parallel: int | None) -> list[_Cell]:
                 log = (cell.folder / "log.txt").read_text(errors="replace").strip().split("\n")
                 if status == 0 and (cell.folder / FINAL_RESULTS).exists():
                     warnings = dict.fromkeys(line for line in log if line.startswith("WARNING: "))
-                    _say(f"{cell.name}: finished", *warnings)
+                    _print_lines(f"{cell.name}: finished", *warnings)
                 elif not stopping.is_set():
                     failed.append(cell)
-                    _say(f"{cell.name}: FAILED with status {status}: {log[-1]}")
+                    _print_lines(f"{cell.name}: FAILED with status {status}: {log[-1]}")
         time.sleep(0.05)
     if stopping.is_set():
         raise MastercopyError("the grid was interrupted. Run the same command to continue.")
     return failed
 
 
-def _say(*lines: str) -> None:
+def _print_lines(*lines: str) -> None:
     print(*map(printable, lines), sep="\n  ", flush=True)
 
 
 def _start(cell: _Cell, ranks: int, environment: dict[str, str]) -> Ranks:
     cell.folder.mkdir(parents=True, exist_ok=True)
     (cell.folder / _FLAGS_FILE).write_text(json.dumps(cell.flags))
-    _say(f"{cell.name}: started, logging to {cell.folder / 'log.txt'}")
+    _print_lines(f"{cell.name}: started, logging to {cell.folder / 'log.txt'}")
     with (cell.folder / "log.txt").open("a") as log:
         return Ranks("finetune_gpt2.py", cell.flags, ranks, environment, log)
 

@@ -22,7 +22,7 @@ def main(argv: Sequence[str]) -> None:
     parser.add_argument("--base", metavar="MODEL", help="the original model, from which frozen weights are restored")
     options, model_flags = parser.parse_known_args(argv)
 
-    from mastercopy.examine import placeholders
+    from mastercopy.examine import refuse_placeholders
     from mastercopy.saving import Save
     from mastercopy.sources.adapter import with_peft_file
     from mastercopy.sources.huggingface import CONFIG_FILES
@@ -38,10 +38,7 @@ def main(argv: Sequence[str]) -> None:
         else:
             source = open_any(options.source, prefer_best=True, prefer_masters=True)
         source = with_peft_file(source)
-        if empty := placeholders(source):
-            raise MastercopyError(
-                f"{source.location} holds empty placeholders for {some_of(empty)}: the weights are not in it."
-            )
+        refuse_placeholders(source)
         files = {name: data for name in CONFIG_FILES if (data := source.attachment(name))}
         if "model" in source.record:
             record, files = _described(source, model_flags)

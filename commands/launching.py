@@ -8,6 +8,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import IO
 
@@ -31,17 +32,9 @@ class Ranks:
             port = probe.getsockname()[1]
         rendezvous = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "WORLD_SIZE": str(count)}
         command = [sys.executable, str(Path(__file__).parent.parent / program), *flags]
-        self._processes = [
-            subprocess.Popen(
-                command,
-                env={**os.environ, **environment, **rendezvous, "RANK": str(rank), "LOCAL_RANK": str(rank)},
-                stdin=subprocess.DEVNULL,
-                stdout=log,
-                stderr=log,
-                preexec_fn=_end_with_parent,
-            )
-            for rank in range(count)
-        ]
+        start = partial(subprocess.Popen, stdin=subprocess.DEVNULL, stdout=log, stderr=log, preexec_fn=_end_with_parent)
+        shared = {**os.environ, **environment, **rendezvous}
+        self._processes = [start(command, env=shared | {"RANK": str(n), "LOCAL_RANK": str(n)}) for n in range(count)]
 
     def status(self) -> int | None:
         """Return None while the job runs, then 0 or the exit status of a rank that failed."""

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from commands.reporting import reporting, tool_parser
-from mastercopy.errors import CheckpointError, Unsupported, some_of
+from mastercopy.errors import CheckpointError, Unsupported
 
 if TYPE_CHECKING:
     from mastercopy.sources.base import Source
@@ -41,14 +41,13 @@ def main(argv: Sequence[str]) -> None:
     parser.add_argument("path", metavar="PATH", help=PATH_HELP)
     options = parser.parse_args(argv)
 
-    from mastercopy.examine import placeholders
+    from mastercopy.examine import refuse_placeholders
     from mastercopy.sources.opening import identify
 
     with reporting(options.json) as report:
         report.result = {"path": options.path, "whole": False}
         source = open_verified(*identify(options.path))
-        if empty := placeholders(source):
-            raise CheckpointError(f"{source.location} holds empty placeholders for {some_of(empty)}.")
+        refuse_placeholders(source)
         checksummed = source.is_checksummed
         if not checksummed:
             for name in source.tensors:

@@ -1,5 +1,6 @@
 """Corpus files, tokenised once into memory-mapped arrays."""
 
+import math
 import os
 import re
 import shutil
@@ -17,7 +18,7 @@ from data_utils.finding import corpus_files
 from data_utils.records import read_texts
 from data_utils.tokenizer import Tokenizer
 from mastercopy import locking, publishing, ranks
-from mastercopy.disk import CHECKSUM, ChecksummedFile, checksum, replace_text, write_file
+from mastercopy.disk import CHECKSUM, ChecksummedFile, checksum, write_file
 from mastercopy.errors import MastercopyError
 
 _LAYOUT_VERSION = 1
@@ -41,8 +42,8 @@ def default_cache() -> Path:
 def tokenised(name: str, tokenizer: Tokenizer, text_key: str | None, cache: Path, verify: bool = True) -> TokenisedFile:
     """Return the tokens of the corpus `name`, a file, folder or pattern. Tokenise it first if it is not cached.
 
-    Any number of processes may call this at once: one tokenises, and the others wait. With `verify`, the cached tokens
-    are checked against their checksum, and made again if they are damaged.
+    Any number of processes may call this at once: one tokenises, and the others wait. On a file system without locks
+    each tokenises, and the first to finish wins. With `verify`, damaged tokens are found by checksum and made again.
     """
     root = cache / "corpora"
     paths = corpus_files(name)
@@ -51,7 +52,7 @@ def tokenised(name: str, tokenizer: Tokenizer, text_key: str | None, cache: Path
         root.mkdir(parents=True, exist_ok=True)
         key = _digest(_content_hash(paths, root), tokenizer.fingerprint, text_key, _LAYOUT_VERSION)
         if (cached := _open(root / key, verify)) is None:
-            with locking.patient_lock(root / f"{key}.lock"):
+            with locking.file_lock(root / f"{key}.lock", math.inf):
                 cached = _open(root / key, verify)
                 if cached is None and (root / key / "whole").exists():
                     ranks.warn(f"the cached tokens in {root / key} are damaged, so {name} is tokenised again.")
@@ -76,14 +77,16 @@ def _content_hash(paths: list[Path], root: Path) -> str:
     states = [(path, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for path, stat in stats]
     stamp = root / f"{_digest(states)}.stamp"
 
-    def is_whole() -> bool:
-        return stamp.exists() and bool(re.fullmatch(rb"[0-9a-f]{32}", stamp.read_bytes()))
+    def read() -> str | None:
+        text = stamp.read_text(errors="replace") if stamp.exists() else ""
+        return text if re.fullmatch("[0-9a-f]{32}", text) else None  # or it is cut short
 
-    if not is_whole():
-        with locking.patient_lock(stamp.with_suffix(".lock")):
-            if not is_whole():
-                replace_text(stamp, _digest([(checksum(path), suffix_of(path)) for path in paths]))
-    return stamp.read_text()
+    if digest := read():
+        return digest
+    with locking.file_lock(stamp.with_suffix(".lock"), math.inf):
+        digest = read() or _digest([(checksum(path), suffix_of(path)) for path in paths])
+        stamp.write_text(digest)
+    return digest
 
 
 def _in_batches(documents: Iterable[str]) -> Iterator[list[str]]:
@@ -101,25 +104,32 @@ def _in_batches(documents: Iterable[str]) -> Iterator[list[str]]:
 
 
 def _build(folder: Path, documents: Iterable[str], tokenizer: Tokenizer) -> TokenisedFile | None:
-    """Tokenise the documents into `folder`, and open it. Return None if they hold no text. The caller has the lock."""
-    # Remove a damaged entry, and the staging folders of processes that were killed.
-    for leftover in (folder, *folder.parent.glob(f"{publishing.staging(folder).name}*")):
+    """Tokenise the documents into `folder`, and open it. Return None if they hold no text."""
+    shutil.rmtree(folder, ignore_errors=True)  # a damaged entry
+    try:
+        with publishing.whole_or_absent(folder) as new:
+            _write_tokens(new, documents, tokenizer)
+    except OSError:
+        if not folder.exists():  # if it does, another process without a lock was first
+            raise
+    for leftover in folder.parent.glob(f"{publishing.staging(folder).name}*"):  # of killed or slower processes
         shutil.rmtree(leftover, ignore_errors=True)
-    with publishing.whole_or_absent(folder) as new:
-        with ChecksummedFile(new / "tokens") as tokens, ChecksummedFile(new / "ends") as ends:
-            count = 0
-            for batch in _in_batches(documents):
-                encoded = [ids for ids in tokenizer.encode_batch(batch) if ids]
-                lengths = np.array([len(ids) for ids in encoded], dtype=np.int64)
-                tokens.write(np.fromiter(chain.from_iterable(encoded), np.int32, lengths.sum()).data)
-                ends.write((count + lengths.cumsum()).data)
-                count += int(lengths.sum())
-            token_entry = tokens.finish()
-            end_entry = ends.finish()
-        if count:  # without this file the entry does not open
-            fingerprint = _digest(token_entry[CHECKSUM], end_entry[CHECKSUM])
-            write_file(new / "whole", f"{token_entry['bytes']} {end_entry['bytes']} {fingerprint}".encode())
     return _open(folder, verify=False)
+
+
+def _write_tokens(folder: Path, documents: Iterable[str], tokenizer: Tokenizer) -> None:
+    count = 0
+    with ChecksummedFile(folder / "tokens") as tokens, ChecksummedFile(folder / "ends") as ends:
+        for batch in _in_batches(documents):
+            encoded = [ids for ids in tokenizer.encode_batch(batch) if ids]
+            lengths = np.array([len(ids) for ids in encoded], dtype=np.int64)
+            tokens.write(np.fromiter(chain.from_iterable(encoded), np.int32, lengths.sum()).data)
+            ends.write((count + lengths.cumsum()).data)
+            count += int(lengths.sum())
+        token_entry, end_entry = tokens.finish(), ends.finish()
+    if count:  # without this file the entry does not open
+        fingerprint = _digest(token_entry[CHECKSUM], end_entry[CHECKSUM])
+        write_file(folder / "whole", f"{token_entry['bytes']} {end_entry['bytes']} {fingerprint}".encode())
 
 
 def _open(folder: Path, verify: bool) -> TokenisedFile | None:

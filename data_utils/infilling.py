@@ -64,16 +64,14 @@ def mask_spans(text: Ids, in_order: Sequence[spans.Span], mask: int, tokenizer: 
         masked[start] = mask
         kept[start + 1 : stop] = False
     new_position = kept.cumsum() - 1
-    return infilling_sample(
-        masked[kept], [(new_position[start], text[start:stop]) for start, stop in in_order], tokenizer
-    )
+    targets = [(new_position[start], text[start:stop]) for start, stop in in_order]
+    return infilling_sample(masked[kept], targets, tokenizer)
 
 
 def mask_suffix(text: Ids, start: int, tokenizer: Tokenizer) -> Sample:
     """Build a sample that predicts the text from `start` on, after a gMASK. CLS tokens are not scored."""
-    sample = infilling_sample(
-        np.append(text[:start], tokenizer["gMASK"]), [(start, text[start:])], tokenizer, close=False
-    )
+    part_a = np.append(text[:start], tokenizer["gMASK"])
+    sample = infilling_sample(part_a, [(start, text[start:])], tokenizer, close=False)
     counted = sample.targets != tokenizer["ENC"]
     return replace(sample, scored=sample.scored[counted], targets=sample.targets[counted])
 

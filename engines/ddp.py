@@ -90,9 +90,8 @@ def _bucket_sizes() -> Iterator[dict[str, Any]]:
         return
     distributed: Any = dist
     assign = distributed._compute_bucket_assignment_by_size
-    distributed._compute_bucket_assignment_by_size = lambda parameters, _, *more: assign(
-        parameters, [BUCKET_MEGABYTES << 20], *more
-    )
+    limits = [BUCKET_MEGABYTES << 20]
+    distributed._compute_bucket_assignment_by_size = lambda parameters, _, *more: assign(parameters, limits, *more)
     try:
         yield {}
     finally:

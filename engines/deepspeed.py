@@ -7,7 +7,7 @@ unscale and clip just before Adam runs. So both are the same at every stage, and
 import copy
 import math
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -37,7 +37,7 @@ class DeepSpeedEngine(Engine):
         # It counts a step for each call, and stage 3 calls it once for each sub-group of the parameters.
         self.suits_apex &= self._stage in (1, 2) and not args.cpu_optimizer
 
-    def building(self) -> AbstractContextManager[Any]:
+    def building(self) -> Any:
         if self._stage < 3:
             return super().building()
         deepspeed = zero.import_deepspeed()

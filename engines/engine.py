@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from typing import Any, NamedTuple
@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from arguments import Settings
+from engines import random_state
 from fp16 import DynamicLossScaler, LossScaler
 from kernels.dispatch import adamw
 from mastercopy import ranks
@@ -73,9 +74,16 @@ class Engine(ABC):
     def accumulates_half_gradients(self) -> bool:
         return self.weight_dtype != torch.float32 and self.args.gradient_accumulation_steps > 1
 
-    def building(self) -> AbstractContextManager[Any]:
-        """Return a context in which new layers are at once on their device and in their dtype."""
-        return creating_weights_in(self.weight_dtype)
+    @contextmanager
+    def building(self) -> Iterator[None]:
+        """Create new layers on their device and in their dtype. In fp32 on the host, each rank would hold them all."""
+        usual = torch.get_default_dtype()
+        torch.set_default_dtype(self.weight_dtype)
+        try:
+            with current_device():
+                yield
+        finally:
+            torch.set_default_dtype(usual)
 
     def adam(self, param_groups: ParamGroups) -> torch.optim.Optimizer:
         """Build AdamW with the flags' settings."""
@@ -145,13 +153,23 @@ def loss_scaler(args: Settings) -> LossScaler:
     return DynamicLossScaler(args.initial_loss_scale, 2.0, args.loss_scale_window, args.min_scale, args.hysteresis)
 
 
-@contextmanager
-def creating_weights_in(dtype: torch.dtype) -> Iterator[None]:
-    """Create new layers on the device and in `dtype`. In fp32 on the host they would cost 4 bytes a parameter."""
-    usual = torch.get_default_dtype()
-    torch.set_default_dtype(dtype)
-    try:
-        with current_device():
-            yield
-    finally:
-        torch.set_default_dtype(usual)
+def retry_overflows(step: Callable[[], StepResult], scaler: LossScaler) -> StepResult:
+    """Call `step` at ever lower loss scales until its gradients fit. Each try draws the same dropout masks.
+
+    The ranks agree on the loss and on an overflow, so they all try equally often.
+    """
+    if not isinstance(scaler, DynamicLossScaler):
+        return step()
+    rewind = random_state.bookmark()
+    before = scaler.state_dict()
+    result = step()
+    while result.skipped and result.loss_scale > scaler.min_scale:
+        # The scale plays no part in the forward pass. If that overflowed, one try at the floor shows it.
+        lower = result.loss_scale / scaler.scale_factor if math.isfinite(result.loss) else 0
+        scaler.cur_scale = max(lower, scaler.min_scale)
+        rewind()
+        result = step()._replace(retries=result.retries + 1)
+    if result.skipped or (result.retries and not math.isfinite(result.loss)):
+        # The scale was not the cause, and at its floor later gradients would underflow.
+        scaler.load_state_dict(before)
+    return result

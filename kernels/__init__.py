@@ -6,10 +6,6 @@ from functools import cache
 from importlib.util import find_spec
 from typing import Any
 
-from kernels.dispatch import PackedAttention, attention, cross_entropy, dropout, embedding, layer_norm, linear
-
-__all__ = ["PackedAttention", "attention", "cross_entropy", "dropout", "embedding", "layer_norm", "linear"]
-
 # Hugging Face has a package of this name too, and Transformers imports it wherever it is installed.
 # This folder hides it, so its modules and names are offered here beside ours.
 __path__ = pkgutil.extend_path(__path__, __name__)

@@ -12,7 +12,7 @@ class LossOptions(NamedTuple):
 
     vocab_size: int  # logits past it are padding, and must be -inf
     smoothing: float = 0.0  # the share of each target that is spread over the vocabulary
-    group: Any = None  # the ranks that each hold an equal slice of the logits, if they are split
+    group: Any = None  # the ranks that each hold an equal slice of the logits
     inplace: bool = False  # whether the backward pass may write the gradient over the logits
 
 
@@ -31,7 +31,7 @@ class ChunkedCrossEntropy(torch.autograd.Function):
         if smoothing:
             picked = (1 - smoothing) * picked + smoothing / vocab_size * logits[:, real].sum(1, dtype=torch.float32)
         normaliser = torch.cat([rows.float().logsumexp(1) for rows in logits.split(chunk)])
-        if group:
+        if group and group.size() > 1:
             by_rank = picked.new_empty(dist.get_world_size(group), 2, len(picked))
             dist.all_gather(list(by_rank), torch.stack([picked, normaliser]), group=group)
             picked = by_rank[:, 0].sum(0)

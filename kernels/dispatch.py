@@ -6,7 +6,7 @@ A choice depends on the hardware's features and the tensors alone, never on a ti
 import importlib
 import platform
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from functools import cache, partial
 from typing import Any
 
@@ -14,18 +14,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from kernels import reference, widened
+from kernels import packed_attention, reference, widened
 from kernels.chunked_loss import ChunkedCrossEntropy, LossOptions
 from kernels.cpu_attention import cpu_attention
 from kernels.cpu_dropout import Masks, draw_seed
-from kernels.packed_attention import (
-    AttentionBackend,
-    LoopedAttention,
-    PaddedAttention,
-    SequenceInfo,
-    VarlenAttention,
-    repeat_heads,
-)
+from kernels.packed_attention import AttentionBackend, SequenceInfo, repeat_heads
 from mastercopy.device import has_flash_attention, has_gpu, without_cudnn_attention
 from mastercopy.live.masters import HALF_DTYPES
 from mastercopy.live.zero import is_partitioned
@@ -158,27 +151,19 @@ def attention(
     key, value = (repeat_heads(each, query.shape[1]) for each in (key, value))
     if query.is_cpu and (query.dtype in HALF_DTYPES or dropout_p):
         return cpu_attention(query, key, value, attn_mask, dropout_p, is_causal, scale or query.shape[-1] ** -0.5)
-    return fused_attention(query, key, value, attn_mask, dropout_p, is_causal, scale=scale)
+    with cudnn_where_it_suits(query, key, is_causal):
+        return F.scaled_dot_product_attention(query, key, value, attn_mask, dropout_p, is_causal, scale=scale)
 
 
-def fused_attention(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    attn_mask: Tensor | None = None,
-    dropout_p: float = 0.0,
-    is_causal: bool = False,
-    **more: Any,
-) -> Tensor:
-    """Call `F.scaled_dot_product_attention`, and let it choose cuDNN only for the batches that suit it.
+def cudnn_where_it_suits(query: Tensor, key: Tensor, is_causal: bool) -> AbstractContextManager[None]:
+    """Return a context in which PyTorch's attention may choose cuDNN only if this batch suits it.
 
     cuDNN builds a plan for each new shape, which takes up to a second, and on Blackwell it gives wrong results
     for a single query (pytorch#193893). It is the fastest for causal batches of a few recurring lengths.
     """
     length = query.shape[-2]
     suits_cudnn = is_causal and length == key.shape[-2] and length % _CUDNN_LENGTH_STEP == 0
-    with nullcontext() if query.is_cpu or suits_cudnn else without_cudnn_attention():
-        return F.scaled_dot_product_attention(query, key, value, attn_mask, dropout_p, is_causal, **more)
+    return nullcontext() if query.is_cpu or suits_cudnn else without_cudnn_attention()
 
 
 class PackedAttention:
@@ -199,13 +184,13 @@ class PackedAttention:
         if _use_reference:
             return reference.ReferenceAttention(sequences)
         if query.is_cpu:  # a CPU gains from doing no work on padding, and a GPU more from launching one kernel
-            return LoopedAttention(attention, sequences, query.device)
+            return packed_attention.LoopedAttention(attention, sequences, query.device)
         needs_no_mask = all(each.is_causal for each in sequences) or all(each.sep == each.length for each in sequences)
         is_uneven = len({each.length for each in sequences}) > 1
         suits_flash = query.dtype in HALF_DTYPES and query.shape[-1] in range(8, 129, 8) and not dropout
         if needs_no_mask and is_uneven and suits_flash and has_flash_attention():
-            return VarlenAttention(sequences, query.device)
-        return PaddedAttention.of(attention, sequences, query.device)
+            return packed_attention.VarlenAttention(sequences, query.device)
+        return packed_attention.PaddedAttention.of(attention, sequences, query.device)
 
 
 @cache

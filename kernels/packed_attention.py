@@ -10,7 +10,7 @@ from torch import Tensor
 
 from kernels.cpu_attention import additive_mask
 
-Kernel = Callable[..., Tensor]  # attention over a rectangular batch, with the arguments of `kernels.attention`
+Kernel = Callable[..., Tensor]  # attention over a rectangular batch, with the arguments of `dispatch.attention`
 
 
 class SequenceInfo(NamedTuple):

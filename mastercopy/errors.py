@@ -9,6 +9,7 @@ import sys
 from collections.abc import Iterable
 from typing import NoReturn
 
+_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 _URL = re.compile(r"\s*([a-z][a-z0-9+._:-]*:)/(/?)", re.IGNORECASE)
 
 
@@ -40,11 +41,7 @@ def printable(text: object, keep: str = "") -> str:
 
     The escapes are JSON's, so JSON stays valid.
     """
-    return re.sub(
-        r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]",
-        lambda found: found[0] if found[0] in keep else rf"\u{ord(found[0]):04x}",
-        str(text),
-    )
+    return _CONTROL.sub(lambda found: found[0] if found[0] in keep else rf"\u{ord(found[0]):04x}", str(text))
 
 
 class _WarningPrinter(logging.Handler):

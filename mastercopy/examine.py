@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from mastercopy.errors import CheckpointError, some_of
 from mastercopy.exports.tensors import DTYPES, dtype_name
 from mastercopy.live.masters import HALF_DTYPES, fits_in
 from mastercopy.sources.base import Source
@@ -59,6 +60,11 @@ def precision_of(source: Source, name: str, value: Tensor) -> str:
 def placeholders(source: Source) -> list[str]:
     """Return the names of parameters that were saved as empty tensors, as ZeRO-3 leaves them in a model."""
     return [name for name, info in source.tensors.items() if info.shape == (0,) and name not in source.buffers]
+
+
+def refuse_placeholders(source: Source) -> None:
+    if empty := placeholders(source):
+        raise CheckpointError(f"{source.location} holds empty placeholders for {some_of(empty)}, not their weights.")
 
 
 def _oversized_files(source: Source) -> Iterator[str]:

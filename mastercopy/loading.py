@@ -14,11 +14,8 @@ from mastercopy.sources.base import Source, TensorInfo, View
 
 def check_match(expected: Mapping[str, TensorInfo], found: Mapping[str, TensorInfo], location: str) -> None:
     """Check that the tensors found in the source at `location` have the expected names and shapes."""
-    misshapen = [
-        f"{name} is {list(found[name].shape)} there and {list(info.shape)} here"
-        for name, info in expected.items()
-        if name in found and found[name].shape != info.shape
-    ]
+    differing = [name for name in expected if name in found and found[name].shape != expected[name].shape]
+    misshapen = [f"{n} is {list(found[n].shape)} there and {list(expected[n].shape)} here" for n in differing]
     findings = {
         "missing": [name for name in expected if name not in found],
         "unexpected": [name for name in found if name not in expected],
@@ -130,8 +127,7 @@ def load_optimizer(state: LiveState, source: Source, keep: Container[str] = ()) 
     if has_state and fresh:
         ranks.warn(f"{source.location} holds no optimizer state for {some_of(fresh)}, which start without any.")
     with ranks.all_or_fail():
-        device = next(
-            (holder.device for holder in state.optimizer_state.optimizer_params.values()), torch.device("cpu")
-        )
+        params = state.optimizer_state.optimizer_params.values()
+        device = next((param.device for param in params), torch.device("cpu"))
         param_groups.restore(state.store.groups, state.optimizer, source.optimizer, keep, device)
         state.write_optimizer(source)

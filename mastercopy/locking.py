@@ -2,13 +2,12 @@
 
 import errno
 import fcntl
-import math
 import os
 import secrets
 import socket
 import time
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
@@ -20,10 +19,10 @@ _NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
 _held: dict[Path, "FolderLock"] = {}
 
 
-def _try_lock(path: Path, without_flock: Callable[[], object]) -> BinaryIO | None:
+def _try_lock(path: Path, warn_without_flock: bool = False) -> BinaryIO | None:
     """Open and lock a file, or return None if another process has the lock.
 
-    On a file system without `flock`, call `without_flock` and return the file unlocked.
+    On a file system without `flock`, return the file unlocked.
     """
     path.parent.mkdir(parents=True, exist_ok=True)
     while True:
@@ -36,7 +35,8 @@ def _try_lock(path: Path, without_flock: Callable[[], object]) -> BinaryIO | Non
                 if error.errno in _TAKEN:
                     return None
                 raise
-            without_flock()
+            if warn_without_flock:
+                ranks.warn(f"{path.parent} is on a file system without locks: a second job would go unnoticed.")
             return file
         if _is_at(file, path):
             return file
@@ -54,16 +54,13 @@ def _is_at(file: BinaryIO, path: Path) -> bool:
 
 
 @contextmanager
-def file_lock(
-    path: Path, seconds: float | None = None, without_flock: Callable[[], object] = lambda: None
-) -> Iterator[None]:
-    """Hold the lock file `path` during the block, and remove it afterwards.
+def file_lock(path: Path, seconds: float | None = None) -> Iterator[None]:
+    """Hold the lock file `path` during the block, and remove it afterwards. Without `flock`, run the block unlocked.
 
-    Wait for it at most `seconds`, or by default as long as the ranks wait for each other. On a file system without
-    `flock`, call `without_flock` and run the block unlocked.
+    Wait for the lock at most `seconds`, or by default as long as the ranks wait for each other.
     """
     deadline = time.monotonic() + (seconds or ranks.timeout().total_seconds())
-    while (file := _try_lock(path, without_flock)) is None:
+    while (file := _try_lock(path)) is None:
         if time.monotonic() > deadline:
             raise CheckpointError(f"another process still holds {path}. End it, or save to another folder.")
         time.sleep(0.02)
@@ -74,49 +71,6 @@ def file_lock(
             with suppress(OSError):
                 path.unlink()
                 fcntl.flock(file, fcntl.LOCK_UN)  # a forked data loader would keep it past the close
-
-
-@contextmanager
-def patient_lock(path: Path) -> Iterator[None]:
-    """Hold the lock file `path` during the block, waiting without limit. Without `flock`, use a marker file instead.
-
-    Checkpoints do not use this: a marker that a crash left on another host would block every later save.
-    """
-    marker = path.with_name(f"{path.name}.held")
-    with ExitStack() as stack, file_lock(path, math.inf, lambda: stack.enter_context(_marker_lock(marker))):
-        yield
-
-
-@contextmanager
-def _marker_lock(marker: Path) -> Iterator[None]:
-    """Wait until this process can create the file `marker`, and remove it after the block."""
-    while True:
-        with suppress(FileExistsError), marker.open("x") as file:
-            file.write(f"{os.getpid()} {socket.gethostname()}")
-            break
-        ranks.warn_once(f"waiting for the process named in {marker}. If it has ended, delete that file.")
-        with suppress(FileNotFoundError):
-            if _is_abandoned(marker):
-                marker.unlink()
-        time.sleep(0.05)
-    try:
-        yield
-    finally:
-        marker.unlink(missing_ok=True)
-
-
-def _is_abandoned(marker: Path) -> bool:
-    """Return whether the process that created `marker` has ended. One on another host is presumed alive."""
-    pid, _, host = marker.read_text().partition(" ")
-    if not pid.isdecimal():  # it has yet to write its name, or was killed before it could
-        return time.time() - marker.stat().st_mtime > 10
-    if host != socket.gethostname():
-        return False
-    try:
-        os.kill(int(pid), 0)  # this sends no signal
-    except OSError as error:
-        return isinstance(error, ProcessLookupError)
-    return int(pid) == os.getpid()  # a restarted container reuses its process ids
 
 
 def holder(path: Path) -> str | None:
@@ -153,8 +107,7 @@ class FolderLock:
                 _holder_file(self._path).unlink()
 
     def _acquire(self) -> BinaryIO:
-        warning = f"{self._path.parent} is on a file system without locks: a second job would go unnoticed."
-        file = _try_lock(self._path, without_flock=lambda: ranks.warn(warning))
+        file = _try_lock(self._path, warn_without_flock=True)
         if file is None:
             raise CheckpointError(
                 f"{self._path.parent} is in use by another job ({holder(self._path) or 'unnamed'}). "

@@ -1,13 +1,39 @@
-"""What the models of all families share: their result, and the classifier head."""
+"""What the models of all families share: their config, their options, their result and the classifier head."""
 
-from typing import NamedTuple
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-import kernels
 from data_utils.tokenizer import Tokenizer
-from model.config import ModelConfig, RunOptions
+from kernels.dispatch import dropout
 from mpu.layers import Linear
+
+
+@dataclass(frozen=True)
+class ModelConfig:
+    """The model's shape: everything that decides its tensors and their meaning. A checkpoint records it."""
+
+    num_layers: int
+    hidden_size: int
+    num_attention_heads: int
+    max_position_embeddings: int
+    vocab_size: int
+    block_lm: bool  # whether it fills blanks, as a GLM
+    num_classes: int | None = None  # outputs of the classifier head, if there is one
+    encoder: dict[str, Any] | None = None  # the Transformers configuration of a BERT or RoBERTa
+
+
+@dataclass(frozen=True)
+class RunOptions:
+    """Settings that may change from one run of a model to the next."""
+
+    hidden_dropout: float = 0.0
+    attention_dropout: float = 0.0
+    output_dropout: float = 0.0
+    attention_scale: float = 1.0
+    layers_per_checkpoint: int = 0  # 0 keeps all activations
+    compiled: bool = False
 
 
 class ModelOutput(NamedTuple):
@@ -38,7 +64,7 @@ class Backbone(nn.Module):
 
     def classify(self, hidden: Tensor) -> Tensor:
         """Return the head's logits for each row of hidden states."""
-        pooled = kernels.dropout(self.pool_layer(hidden).tanh(), self.options.output_dropout, self.training)
+        pooled = dropout(self.pool_layer(hidden).tanh(), self.options.output_dropout, self.training)
         return self.multichoice_head(pooled)
 
     def blocks(self) -> list[nn.Module]:

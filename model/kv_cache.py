@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-import kernels
+from kernels.dispatch import PackedAttention, attention
 from kernels.packed_attention import SequenceInfo
 
 
@@ -16,7 +16,7 @@ class KeyValueCache:
     """
 
     def __init__(self, prompts: Sequence[SequenceInfo], beams: int, max_new_tokens: int, device: torch.device) -> None:
-        self._prefill = kernels.PackedAttention(prompts)
+        self._prefill = PackedAttention(prompts)
         self._beams = beams
         self._lengths = [prompt.length for prompt in prompts]
         self._start = self._filled = max(self._lengths)
@@ -35,7 +35,7 @@ class KeyValueCache:
         self._next_layer += 1
         cached[:, :, :, -1] = new
         mask = self._mask[..., : self._filled] if min(self._lengths) < self._start else None
-        return kernels.attention(query[:, :, None], cached[0], cached[1], mask, scale=scale).squeeze(2)
+        return attention(query[:, :, None], cached[0], cached[1], mask, scale=scale).squeeze(2)
 
     def _store_prompts(self, new: Tensor) -> None:
         _, _, heads, head_dim = new.shape

@@ -6,11 +6,10 @@ from typing import Any
 from mastercopy.errors import CheckpointError
 from mastercopy.sources.base import Source
 from mastercopy.sources.huggingface import HuggingFaceFiles
+from model.backbone import ModelConfig
 from model.bert.family import BertFamily
-from model.config import ModelConfig
-from model.family import Family
+from model.family import Family, read_config
 from model.glm.family import GLMFamily
-from model.huggingface import read_config
 
 FAMILIES: dict[str, Family] = {"gpt2": GLMFamily(), "bert": BertFamily(), "roberta": BertFamily()}
 

@@ -16,7 +16,7 @@ from mastercopy import ranks
 from mastercopy.errors import MastercopyError
 from mastercopy.run_record import RunRecord
 from mastercopy.sources.base import Source
-from model.config import ModelConfig
+from model.backbone import ModelConfig
 from model.family import Family
 from model.registry import family_of
 

@@ -7,18 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-import kernels
 from fp16.module import compute_dtype
+from kernels.dispatch import embedding, layer_norm, linear
 from mastercopy.errors import MastercopyError
 from mastercopy.live.split import Split, declare_split
+from mpu import mappings
 from mpu.groups import get_model_parallel_rank
-from mpu.mappings import (
-    copy_to_model_parallel_region,
-    gather_from_model_parallel_region,
-    reduce_from_model_parallel_region,
-    scatter_to_model_parallel_region,
-    split_over_ranks,
-)
 
 InitMethod = Callable[[Tensor], Any] | None
 
@@ -42,7 +36,7 @@ class _ParallelLayer(nn.Module):
 
 
 def _even_split(dim: int, size: int, stride: int) -> Split:
-    split = split_over_ranks(dim, size, stride)
+    split = mappings.split_over_ranks(dim, size, stride)
     if size % (split.ranks * stride):
         raise MastercopyError(f"a layer of size {size} does not divide over --model-parallel-size {split.ranks}.")
     return split
@@ -55,21 +49,21 @@ class VocabParallelEmbedding(_ParallelLayer):
         super().__init__()
         self.num_embeddings = num_embeddings
         self.embedding_dim = embedding_dim
-        self._split = split_over_ranks(0, num_embeddings)
+        self._split = mappings.split_over_ranks(0, num_embeddings)
         self._first_id = get_model_parallel_rank() * self._split.local_size
         self._add_weight([num_embeddings, embedding_dim], self._split, init_method)
 
     def forward(self, input_: Tensor) -> Tensor:
         if self._split.ranks == 1:
-            return kernels.embedding(input_, self.weight)
+            return embedding(input_, self.weight)
         own_ids = input_ - self._first_id
         elsewhere = (own_ids < 0) | (own_ids >= self._split.local_size)
-        rows = kernels.embedding(own_ids.masked_fill(elsewhere, 0), self.weight)
-        return reduce_from_model_parallel_region(rows.masked_fill(elsewhere.unsqueeze(-1), 0))
+        rows = embedding(own_ids.masked_fill(elsewhere, 0), self.weight)
+        return mappings.reduce_from_model_parallel_region(rows.masked_fill(elsewhere.unsqueeze(-1), 0))
 
     def parallel_logits(self, hidden: Tensor) -> Tensor:
         """Return the logits of this rank's rows, with the table as the output weight. Padding rows get -inf."""
-        logits = kernels.linear(copy_to_model_parallel_region(hidden.to(compute_dtype(self))), self.weight)
+        logits = linear(mappings.copy_to_model_parallel_region(hidden.to(compute_dtype(self))), self.weight)
         if self._first_id + self._split.local_size <= self.num_embeddings:
             return logits
         ids = torch.arange(self._split.local_size, device=logits.device) + self._first_id
@@ -77,7 +71,7 @@ class VocabParallelEmbedding(_ParallelLayer):
 
     def logits(self, hidden: Tensor) -> Tensor:
         """Return the logits of the whole vocabulary, on every rank."""
-        return gather_from_model_parallel_region(self.parallel_logits(hidden))[..., : self.num_embeddings]
+        return mappings.gather_from_model_parallel_region(self.parallel_logits(hidden))[..., : self.num_embeddings]
 
 
 class ColumnParallelLinear(_ParallelLayer):
@@ -102,11 +96,11 @@ class ColumnParallelLinear(_ParallelLayer):
             declare_split(self.bias, split)
 
     def forward(self, input_: Tensor) -> Tensor:
-        output = kernels.linear(copy_to_model_parallel_region(input_), self.weight, self.bias)
+        output = linear(mappings.copy_to_model_parallel_region(input_), self.weight, self.bias)
         if not self.gather_output:
             return output
-        by_rank = gather_from_model_parallel_region(output).unflatten(-1, (self._split.ranks, self._split.stride, -1))
-        return by_rank.transpose(-3, -2).flatten(-3)
+        whole = mappings.gather_from_model_parallel_region(output)
+        return whole.unflatten(-1, (self._split.ranks, self._split.stride, -1)).transpose(-3, -2).flatten(-3)
 
 
 class RowParallelLinear(_ParallelLayer):
@@ -130,11 +124,11 @@ class RowParallelLinear(_ParallelLayer):
 
     def forward(self, input_: Tensor) -> Tensor:
         if self._split.ranks == 1:
-            return kernels.linear(input_, self.weight, self.bias)
+            return linear(input_, self.weight, self.bias)
         if not self.input_is_parallel:
             by_rank = input_.unflatten(-1, (self._split.stride, self._split.ranks, -1)).transpose(-3, -2).flatten(-3)
-            input_ = scatter_to_model_parallel_region(by_rank)
-        output = reduce_from_model_parallel_region(kernels.linear(input_, self.weight))
+            input_ = mappings.scatter_to_model_parallel_region(by_rank)
+        output = mappings.reduce_from_model_parallel_region(linear(input_, self.weight))
         return output if self.bias is None else output + self.bias.to(output.dtype)
 
 
@@ -146,7 +140,7 @@ class Embedding(nn.Module):
         self.weight = nn.Parameter(torch.zeros(num_embeddings, embedding_dim))
 
     def forward(self, ids: Tensor) -> Tensor:
-        return kernels.embedding(ids, self.weight)
+        return embedding(ids, self.weight)
 
 
 class Linear(nn.Module):
@@ -158,11 +152,11 @@ class Linear(nn.Module):
         self.bias = nn.Parameter(torch.zeros(output_size))
 
     def forward(self, input_: Tensor) -> Tensor:
-        return kernels.linear(input_, self.weight, self.bias)
+        return linear(input_, self.weight, self.bias)
 
 
 class LayerNorm(nn.LayerNorm):
     """PyTorch's layer norm, on our kernels or on Apex's."""
 
     def forward(self, input: Tensor) -> Tensor:
-        return kernels.layer_norm(input, self.normalized_shape, self.weight, self.bias, self.eps, may_use_apex=True)
+        return layer_norm(input, self.normalized_shape, self.weight, self.bias, self.eps, may_use_apex=True)

@@ -54,9 +54,8 @@ def find_task(name: str | None) -> MakeTask:
         raise MastercopyError(f"--task {name} is refused: {_REFUSED[name.lower()]}.")
     if Path(name).is_file():
         return partial(ChoiceTask, partial(TaskFile, Path(name)))
-    raise MastercopyError(
-        f"--task {name} is neither a task file nor one of {known}.{did_you_mean(name.lower(), _TASKS)}"
-    )
+    hint = did_you_mean(name.lower(), _TASKS)
+    raise MastercopyError(f"--task {name} is neither a task file nor one of {known}.{hint}")
 
 
 def metric_names(name: str | None) -> Sequence[str]:

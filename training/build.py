@@ -44,9 +44,7 @@ def build_trainer(args: Settings, spec: ModelSpec, job: Job, start: RunStart) ->
             checkpointer.saved_iteration = progress.iteration
         if start.checkpoint_folder:
             if is_finished:
-                ranks.log(
-                    "Notice: nothing is left to train. --train-iters and --epochs count from the start of the run."
-                )
+                ranks.log("Notice: nothing is left to train. --train-iters and --epochs count from the run's start.")
             checkpointer.carry_over_best(RunFolder(start.checkpoint_folder.parent))
             log.best_results()
         try:

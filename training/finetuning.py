@@ -50,9 +50,7 @@ class Finetuning(Job):
             raise MastercopyError(f"--task {self._args.task} only evaluates. Give --epochs 0.")
         if self._metric and self._metric not in names:
             hint = did_you_mean(self._metric, names)
-            raise MastercopyError(
-                f"--validation-metric {self._metric} is not among the task's: {', '.join(names)}.{hint}"
-            )
+            raise MastercopyError(f"--validation-metric {self._metric} is not one of {', '.join(names)}.{hint}")
 
     def _check_sources(self, sources: Sequence[Source]) -> None:
         task = self.task

@@ -9,9 +9,8 @@ from typing import Any
 
 import mpu
 from arguments import Settings
-from engines.engine import MAX_FAILED_STEPS, Engine
+from engines.engine import MAX_FAILED_STEPS, Engine, retry_overflows
 from engines.microbatch import Microbatch
-from engines.overflow import retry_overflows
 from mastercopy import ranks
 from mastercopy.errors import MastercopyError
 from mastercopy.run_record import Progress
@@ -146,6 +145,4 @@ class Trainer:
         if self._skipped_steps and not self.progress.updates:
             ranks.warn("the steps overflowed and were skipped, so nothing was learnt. Lower the loss scale.")
         elif self.progress.iteration and not self.progress.updates:
-            ranks.warn(
-                "every step had a rate of 0, so nothing was learnt. Take more steps, or change --warmup or --lr."
-            )
+            ranks.warn("every step had a rate of 0, so nothing was learnt. Train longer, or change --warmup or --lr.")

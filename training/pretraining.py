@@ -70,11 +70,10 @@ class Pretraining(Job):
 
     def _sampler(self, corpus: Corpus, seed: int) -> Sampler:
         args, spec = self._args, self._spec
+        length = spec.seq_length
         if not spec.config.block_lm:
-            return CausalSampler(corpus, spec.tokenizer, spec.seq_length, seed, args.sample_one_document)
-        text = DocumentSampler(
-            corpus, spec.tokenizer, spec.seq_length, args.sample_one_document, args.non_sentence_start
-        )
+            return CausalSampler(corpus, spec.tokenizer, length, seed, args.sample_one_document)
+        text = DocumentSampler(corpus, spec.tokenizer, length, args.sample_one_document, args.non_sentence_start)
         flags = spec.flag_values(args)
         objectives = Objectives(**{field.name: flags[field.name] for field in fields(Objectives)})
         return BlankInfilling(text.draw, spec.tokenizer, objectives, seed)
@@ -109,7 +108,7 @@ class Pretraining(Job):
         total, count = map(sum, zip(*gather_data_parallel((total, count)), strict=True))
         if not count:
             raise MastercopyError(
-                "the held-out texts are too short to mask a span in. Change --split, or give --eval-iters 0."
+                "the held-out texts are too short for a span. Change --split, or give --eval-iters 0."
             )
         if not math.isfinite(total):
             raise MastercopyError(

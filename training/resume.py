@@ -7,6 +7,7 @@ from enum import Enum, auto
 from pathlib import Path
 from typing import Any
 
+import utils
 from arguments import FINETUNE, GENERATE, Settings
 from arguments.settings import flag_name
 from engines import random_state
@@ -24,16 +25,6 @@ from training import run_history
 from training.job import Job
 from training.log_files import FINAL_RESULTS
 from training.run_log import summary_folder
-from utils import (
-    RunState,
-    load_initial_weights,
-    load_run,
-    loads_only_weights,
-    open_loaded,
-    open_pretrained,
-    open_source,
-    run_folder,
-)
 
 _NOT_WORTH_LISTING = {"local_rank", "resume", "overwrite", "load", "load_pretrained", "exit_interval", "finetune"}
 
@@ -83,30 +74,48 @@ class RunStart:
         _check_data(record, location, job, refuse=self.mode is Mode.RESUME or args.program == FINETUNE)
         _report_flags(record, flags, args)
         if self.mode is Mode.RESUME and args.load_pretrained not in (None, record.flags.get("load_pretrained")):
-            ranks.warn(
-                f"--load-pretrained {args.load_pretrained} is unused: --resume continues a run that began otherwise."
-            )
+            ranks.warn(f"--load-pretrained {args.load_pretrained} is unused: the resumed run did not start from it.")
         if self.mode is Mode.RESUME and args.load:
             ranks.log(f"Notice: --load {args.load} is unused: --resume continues this run's latest checkpoint.")
         return record.progress
 
-    def load(self, state: RunState, args: Settings) -> None:
+    def load(self, state: utils.RunState, args: Settings) -> None:
         """Set the weights, and for a continued run the rest of `state` too. Then close the sources."""
         if not self.sources:
             draw_weights(LiveState(state.model, state.optimizer), args.seed)
         for source in self.sources:
             if source is self.checkpoint and args.program != GENERATE:
-                load_run(state, source, args)
+                utils.load_run(state, source, args)
             else:
-                load_initial_weights(LiveState(state.model, state.optimizer), source, args)
+                utils.load_initial_weights(LiveState(state.model, state.optimizer), source, args)
             if source is self.pretrained and source.moments and args.program != GENERATE:
                 ranks.log(UNUSED_OPTIMIZER)
             source.close()
 
     def adapt_schedule(self, schedule: AnnealingLR, args: Settings, job: Job, progress: Progress) -> None:
-        """Keep the learning rate's place in its schedule, if the run continues with another global batch."""
-        if self.checkpoint:
-            _follow_global_batch(args, self.checkpoint, job, progress, schedule)
+        """Warn if the global batch is not the checkpoint's, and spread the rest of the schedule over the steps left."""
+        before = _saved_global_batch_size(self.checkpoint) if self.checkpoint else None
+        now = global_batch_size(args)
+        if self.checkpoint is None or before in (None, now):
+            return
+        change = f"the global batch changes from {before} to {now} samples."
+        record = RunRecord.of(self.checkpoint)
+        if record.schedule and not args.no_load_lr_scheduler:
+            old_decay_iters = record.flags["lr_decay_iters"]
+            old_length = max(1, old_decay_iters or record.flags["train_iters"]) + record.schedule.get("added_iters", 0)
+            done = record.schedule["num_iters"] / old_length
+            by_samples = job.fraction_done(progress)
+            steps_left: float = job.steps_left(progress)
+            if not args.lr_decay_iters:
+                done = done if by_samples is None else by_samples
+            elif by_samples is None or args.lr_decay_iters != old_decay_iters:
+                steps_left = args.lr_decay_iters - progress.iteration
+            else:  # the run's length is in samples, so the schedule's stays so too
+                steps_left = (old_length - record.schedule["num_iters"]) * (before / now)
+            if done < 1 and steps_left > 0:
+                schedule.resume_at(done, min(args.warmup, 0.5), steps_left)
+                change += " The rate goes on from where it was, and its schedule is spread over the steps left."
+        ranks.warn(f"{change} To keep the batch, give --global-batch-size {before}.")
 
     def archive_other_checkpoints(self, args: Settings, job: Job) -> tuple[RunId | None, bool]:
         """Move aside the checkpoints in the run's folder that it does not descend from. Call it after `load`.
@@ -116,11 +125,11 @@ class RunStart:
         is_resumed = self.mode is Mode.RESUME
         if not (args.save and job.trains):
             return None, is_resumed
-        folder = run_folder(args)
+        folder = utils.run_folder(args)
         archive = "damaged" if is_resumed else "superseded"
         result = run_history.archive_old_checkpoints(folder, self.checkpoint_folder, archive)
         if is_resumed and self.checkpoint_folder:
-            run_history.check_best(folder, self.checkpoint_folder, open_source)
+            run_history.check_best(folder, self.checkpoint_folder, utils.open_source)
         return result
 
 
@@ -130,19 +139,21 @@ def decide_start(args: Settings, saves: bool = True) -> Iterator[RunStart]:
 
     `--resume` takes the folder's latest checkpoint. If there is none, or without it, the loading flags decide.
     """
-    folder = run_folder(args) if args.save and (saves or args.resume) else None
+    folder = utils.run_folder(args) if args.save and (saves or args.resume) else None
     with folder.locked() if folder else nullcontext():
         if not (args.resume or args.overwrite or args.load):
             _refuse_used_folder(args, folder)
-        latest = run_history.latest_checkpoint(folder, open_source) if folder and args.resume else None
+        latest = run_history.latest_checkpoint(folder, utils.open_source) if folder and args.resume else None
         yield RunStart(Mode.RESUME, loaded=latest) if latest else start_from_flags(args)
 
 
 def start_from_flags(args: Settings) -> RunStart:
     """Open what `--load-pretrained` and `--load` name."""
-    pretrained = open_pretrained(args)
-    loaded = open_loaded(args) if args.load else None
-    return RunStart(Mode.LOAD if loaded and not loads_only_weights(args, loaded) else Mode.NEW, pretrained, loaded)
+    pretrained = utils.open_pretrained(args)
+    loaded = utils.open_loaded(args) if args.load else None
+    return RunStart(
+        Mode.LOAD if loaded and not utils.loads_only_weights(args, loaded) else Mode.NEW, pretrained, loaded
+    )
 
 
 def _refuse_used_folder(args: Settings, folder: RunFolder | None) -> None:
@@ -174,37 +185,6 @@ def _report_flags(record: RunRecord, flags: dict[str, Any], args: Settings) -> N
     before = {name: value for name, value in record.flags.items() if name in listed and value != flags[name]}
     if changes := "; ".join(f"{flag_name(name)} {value} -> {flags[name]}" for name, value in before.items()):
         ranks.log(f"Notice: changed since the checkpoint: {changes}.")
-
-
-def _follow_global_batch(args: Settings, source: Source, job: Job, progress: Progress, schedule: AnnealingLR) -> None:
-    """Warn if the global batch is not the checkpoint's, and stretch the rest of the schedule over the steps left."""
-    before = _saved_global_batch_size(source)
-    now = global_batch_size(args)
-    if before in (None, now):
-        return
-    change = f"the global batch changes from {before} to {now} samples."
-    record = RunRecord.of(source)
-    if record.schedule and not args.no_load_lr_scheduler:
-        fraction, steps_left = _place_in_schedule(args, record, job, progress, before / now)
-        if fraction < 1 and steps_left > 0:
-            schedule.resume_at(fraction, min(args.warmup, 0.5), steps_left)
-            change += " The rate goes on from where it was, and its schedule is spread over the steps that are left."
-    ranks.warn(f"{change} To keep the batch, give --global-batch-size {before}.")
-
-
-def _place_in_schedule(
-    args: Settings, record: RunRecord, job: Job, progress: Progress, ratio: float
-) -> tuple[float, float]:
-    """Return the fraction of the saved schedule that is done, and the steps left. `ratio` is old batch / new."""
-    saved = record.schedule or {}
-    old_length = max(1, record.flags["lr_decay_iters"] or record.flags["train_iters"]) + saved.get("added_iters", 0)
-    by_steps = saved["num_iters"] / old_length
-    by_samples = job.fraction_done(progress)
-    if not args.lr_decay_iters:
-        return by_steps if by_samples is None else by_samples, job.steps_left(progress)
-    if by_samples is None or args.lr_decay_iters != record.flags["lr_decay_iters"]:
-        return by_steps, args.lr_decay_iters - progress.iteration
-    return by_steps, (old_length - saved["num_iters"]) * ratio  # the run's length is in samples, so the schedule's is
 
 
 def _saved_global_batch_size(source: Source) -> int | None:

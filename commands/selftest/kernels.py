@@ -8,11 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-import kernels
 import mpu
 from arguments import Settings
 from commands.selftest.check import PRECISIONS, Check, Finding, require, skip_reason
-from kernels import reference
+from kernels import dispatch, reference
 from kernels.chunked_loss import LossOptions
 from kernels.dispatch import apex_kernel
 from kernels.packed_attention import SequenceInfo
@@ -105,7 +104,7 @@ def _linear(dtype: torch.dtype) -> float:
     """Check many rows, as in training, and a few, as in decoding."""
     weight, bias = torch.randn(3 * _HIDDEN, _HIDDEN) / _HIDDEN**0.5, torch.randn(3 * _HIDDEN)
     batches = [torch.randn(count, _HIDDEN) for count in (201, 8)]
-    return max(_compare(kernels.linear, reference.linear, [rows, weight, bias], dtype) for rows in batches)
+    return max(_compare(dispatch.linear, reference.linear, [rows, weight, bias], dtype) for rows in batches)
 
 
 def _layer_norm(dtype: torch.dtype) -> float:
@@ -118,7 +117,7 @@ def _layer_norm(dtype: torch.dtype) -> float:
 
 def _embedding(dtype: torch.dtype) -> float:
     ids = torch.randint(10, (4000,))  # each row's gradient is a long sum
-    kernel = partial(kernels.embedding, ids.to(current_device()))
+    kernel = partial(dispatch.embedding, ids.to(current_device()))
     return _compare(kernel, partial(reference.embedding, ids), [torch.randn(12, _HIDDEN)], dtype)
 
 
@@ -134,7 +133,7 @@ def _repeatable(draw: Function) -> Function:
 
 
 def _dropout(dtype: torch.dtype) -> float:
-    kernel = _repeatable(partial(kernels.dropout, p=0.25))
+    kernel = _repeatable(partial(dispatch.dropout, p=0.25))
     kept = kernel(torch.ones(200, _HIDDEN, dtype=dtype, device=current_device())).cpu() != 0
     _require_share(kept, 0.75)
     return _compare(kernel, lambda rows: rows * kept / 0.75, [torch.randn(200, _HIDDEN)], dtype)
@@ -150,7 +149,7 @@ def _cross_entropy(dtype: torch.dtype) -> float:
     options = LossOptions(_VOCABULARY, smoothing=0.1, inplace=True)
 
     def kernel(logits: Tensor) -> Tensor:
-        return kernels.cross_entropy(logits.clone(), targets.to(logits.device), options)
+        return dispatch.cross_entropy(logits.clone(), targets.to(logits.device), options)
 
     plain = partial(reference.cross_entropy, targets=targets, options=options)
     return _compare(kernel, plain, [3 * torch.randn(len(targets), _VOCABULARY)], dtype)
@@ -161,7 +160,7 @@ def _attention(sequences: Sequence[SequenceInfo], dtype: torch.dtype) -> float:
     errors = []
     tokens = sum(sequence.length for sequence in sequences)
     for size, key_heads in zip(_HEAD_SIZES, (_HEADS, _HEADS // 2), strict=True):
-        backends = kernels.PackedAttention(sequences), reference.ReferenceAttention(sequences)
+        backends = dispatch.PackedAttention(sequences), reference.ReferenceAttention(sequences)
         kernel, plain = (partial(backend.attend, dropout=0.0, scale=size**-0.5) for backend in backends)
         inputs = [torch.randn(tokens, heads, size) for heads in (_HEADS, key_heads, key_heads)]
         errors.append(_compare(kernel, plain, inputs, dtype))
@@ -171,7 +170,7 @@ def _attention(sequences: Sequence[SequenceInfo], dtype: torch.dtype) -> float:
 def _attention_dropout(size: int, dtype: torch.dtype) -> float:
     """Check against the kernel's own mask. With the identity matrix as the values, the output shows that mask."""
     sequences = [SequenceInfo(size)]
-    kernel = _repeatable(partial(kernels.PackedAttention(sequences).attend, dropout=0.25, scale=size**-0.5))
+    kernel = _repeatable(partial(dispatch.PackedAttention(sequences).attend, dropout=0.25, scale=size**-0.5))
     identity = torch.eye(size)[:, None].repeat(1, _HEADS, 1)
     probe = [each.to(current_device(), dtype).requires_grad_() for each in (0 * identity, 0 * identity, identity)]
     kept = kernel(*probe).cpu() != 0  # [query, head, key]
@@ -229,7 +228,7 @@ def _compiled_layer() -> Finding:
     names = [name for name, _ in plain.named_parameters()]
 
     def through(layer: nn.Module, hidden: Tensor, *weights: Tensor) -> Any:
-        arguments = hidden, kernels.PackedAttention(_BATCHES["causal, uneven"])
+        arguments = hidden, dispatch.PackedAttention(_BATCHES["causal, uneven"])
         return torch.func.functional_call(layer, dict(zip(names, weights, strict=True)), arguments)
 
     inputs = [torch.randn(sum(_UNEVEN), 128), *(0.2 * torch.randn_like(weight) for weight in plain.parameters())]

@@ -34,9 +34,7 @@ def write_with_own_config(source: Source, folder: Path, dtype: torch.dtype) -> N
         write_tensors(source, {name: name for name in source.tensors} | aliases, folder)
         write_json(folder / "config.json", settings | {"dtype": dtype_name(dtype)})
     else:
-        raise CheckpointError(
-            f"{source.location} does not say which Transformers model it is. Use --format safetensors."
-        )
+        raise CheckpointError(f"{source.location} names no Transformers model. Use --format safetensors.")
 
 
 def write_adapter(source: Source, settings: dict[str, Any], folder: Path) -> None:
@@ -100,9 +98,7 @@ def _resized_embeddings(source: Source, stored: Mapping[str, str], settings: Map
 
     They cannot be loaded from the base model, so the export must include them.
     """
-    embeddings = {
-        name: source.tensors[tensor].shape[0] for name, tensor in stored.items() if _EMBEDDING.fullmatch(name)
-    }
+    embeddings = {name: source.tensors[stored[name]].shape[0] for name in stored if _EMBEDDING.fullmatch(name)}
     base = str(settings.get("base_model_name_or_path"))
     try:
         path = model_file(base, "config.json", download=False)

@@ -19,10 +19,8 @@ class Rounded(View):
 
     def __init__(self, source: Source, dtype: torch.dtype) -> None:
         super().__init__(source)
-        self.tensors = {
-            name: TensorInfo(info.shape, dtype) if info.dtype == torch.float32 else info
-            for name, info in self.tensors.items()
-        }
+        fp32 = {name: info for name, info in self.tensors.items() if info.dtype == torch.float32}
+        self.tensors |= {name: TensorInfo(info.shape, dtype) for name, info in fp32.items()}
 
     def read(self, name: str) -> Tensor:
         value = self.inner.read(name)

@@ -58,9 +58,7 @@ def open_latest(run: Path) -> tuple[Path, Source | None]:
     folders = [Path(name) for _, name in ranks.run_on_rank_0(listed)]
     if found := open_first_whole(folders, open_portable_state, lambda folder, _: _set_aside(folder, "damaged")):
         return found
-    raise CheckpointError(
-        f"{run} holds no whole checkpoint to resume from. Leave resume_from_checkpoint out to start afresh."
-    )
+    raise CheckpointError(f"{run} holds no whole checkpoint. Leave resume_from_checkpoint out to start afresh.")
 
 
 def _set_aside(folder: Path, reason: str) -> None:

@@ -15,8 +15,7 @@ from mastercopy import api, ranks, trainer_folder
 from mastercopy.errors import CheckpointError, Unsupported, refuse_url, some_of
 from mastercopy.hf import folders
 from mastercopy.hf.attendance import on_all_ranks_or_rank_0
-from mastercopy.hf.frozen import WithFrozen, frozen_fingerprints, unchanged_frozen
-from mastercopy.hf.model_files import frozen_base, write_model
+from mastercopy.hf.model_files import WithFrozen, frozen_base, frozen_fingerprints, unchanged_frozen, write_model
 from mastercopy.hf.schedule import restore_schedule
 from mastercopy.live import zero
 from mastercopy.live.dtensor import is_distributed
@@ -83,9 +82,7 @@ class TrainerMixin:
         if self._fp32_modules and self.is_fsdp_enabled and (self.args.fp16 or self.args.bf16):
             raise Unsupported("fp32_modules is not supported under FSDP, which rounds whole units. Use ZeRO or DDP.")
         if ranks.launched_size() != self.args.world_size:
-            ranks.warn(
-                "Transformers counts other ranks than were launched, so they share no data. Set use_cpu=True on a CPU."
-            )
+            ranks.warn("Transformers does not see all ranks, so they share no data. Set use_cpu=True on a CPU.")
         if self.is_deepspeed_enabled:
             zero.import_deepspeed()
 

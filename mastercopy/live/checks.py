@@ -4,28 +4,45 @@ They compare the store's answers with independent evidence: the weights that the
 copies, and the sizes that the layers declare.
 """
 
-from collections.abc import Iterable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
 
 import torch
 import torch.distributed as dist
+import xxhash
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from mastercopy import ranks
 from mastercopy.errors import CheckpointError, Unsupported, some_of
-from mastercopy.live.fingerprints import compare_rounded, fingerprints
-from mastercopy.live.store import Piece
+from mastercopy.live.optimizer_state import OptimizerState
+from mastercopy.live.split import Sharding
+from mastercopy.live.store import Piece, Store
 from mastercopy.live.wrappers import layers
+from mastercopy.sources.base import Source
+from mastercopy.tensorfile import tensor_bytes
 
-if TYPE_CHECKING:
-    from mastercopy.live.state import LiveState
-
+_COLUMNS = 1021  # a prime, so that no usual row length lines up with it
+_VALUES_AT_ONCE_ON_A_CPU = 1 << 17  # they stay in the cache between rounding and comparing
+_VALUES_AT_ONCE_ON_A_GPU = 1 << 25
 # A GPU sums some gradients in no fixed order, so weights that tensor-parallel ranks replicate drift apart slightly.
 _DRIFT = 1e-3
 
 
-def check_same_tensors(state: "LiveState") -> None:
+class CheckedState(Source):
+    """What the checks read of a model in memory. `LiveState` implements it, and calls the checks."""
+
+    model: nn.Module
+    store: Store
+    splits: dict[str, Sharding]
+    optimizer_state: OptimizerState
+    weights_may_differ = False  # if True, ranks may hold different weights, and rank 0's are saved
+    tensor: Callable[..., Tensor]
+    owner: Callable[..., nn.Module | None]
+    local_moment: Callable[..., Tensor]
+
+
+def check_same_tensors(state: CheckedState) -> None:
     """Check that all ranks list the same tensors, with the same shapes and dtypes, in the same order."""
     listed = {name: f"{list(info.shape)} in {info.dtype}" for name, info in state.tensors.items()}
     first, *others = ranks.distinct(listed)
@@ -40,7 +57,7 @@ def check_same_tensors(state: "LiveState") -> None:
         )
 
 
-def check_whole_shapes(state: "LiveState") -> None:
+def check_whole_shapes(state: CheckedState) -> None:
     """Check that no linear or embedding weight is only one rank's share of the size that its layer declares."""
     if ranks.world_size() == 1:
         return
@@ -60,7 +77,7 @@ def check_whole_shapes(state: "LiveState") -> None:
             )
 
 
-def check_masters(state: "LiveState", names: Iterable[str], overwriting: bool = False) -> None:
+def check_masters(state: CheckedState, names: Iterable[str], overwriting: bool = False) -> None:
     """Check that each master rounds to the weight that the model computes with.
 
     With `overwriting`, both are about to be replaced. A weight that was changed directly then passes, provided that its
@@ -81,7 +98,7 @@ def check_masters(state: "LiveState", names: Iterable[str], overwriting: bool = 
             )
 
 
-def differing_replicas(state: "LiveState", pieces: Iterable[tuple[tuple[str, str], Piece]]) -> list[tuple[str, str]]:
+def differing_replicas(state: CheckedState, pieces: Iterable[tuple[tuple[str, str], Piece]]) -> list[tuple[str, str]]:
     """Return the (name, role) labels of those `pieces` whose replicas on different ranks have different values."""
     if ranks.world_size() == 1:
         return []
@@ -105,7 +122,7 @@ def differing_replicas(state: "LiveState", pieces: Iterable[tuple[tuple[str, str
     return list(differing)
 
 
-def _weight_pieces(state: "LiveState", names: Iterable[str]) -> Iterator[tuple[tuple[str, str], Piece]]:
+def _weight_pieces(state: CheckedState, names: Iterable[str]) -> Iterator[tuple[tuple[str, str], Piece]]:
     """Yield this rank's labelled piece of each master, and of each weight that the master's piece does not cover."""
     for name in names:
         tensor = state.tensor(name)
@@ -118,7 +135,7 @@ def _weight_pieces(state: "LiveState", names: Iterable[str]) -> Iterator[tuple[t
             yield (name, "weight"), piece
 
 
-def check_replicas(state: "LiveState", names: Iterable[str]) -> list[str]:
+def check_replicas(state: CheckedState, names: Iterable[str]) -> list[str]:
     """Check that ranks agree on every tensor that several of them hold.
 
     Return the names of those that differ and are allowed to, such as buffers.
@@ -140,7 +157,7 @@ def check_replicas(state: "LiveState", names: Iterable[str]) -> list[str]:
     return local
 
 
-def _usually_differs(state: "LiveState", name: str) -> bool:
+def _usually_differs(state: CheckedState, name: str) -> bool:
     """Return whether a buffer is expected to differ among the ranks.
 
     Running statistics follow each rank's own batches, and DDP overwrites buffers with rank 0's.
@@ -150,12 +167,12 @@ def _usually_differs(state: "LiveState", name: str) -> bool:
     return under_ddp or isinstance(state.owner(name), nn.modules.batchnorm._NormBase)
 
 
-def _may_drift(state: "LiveState", name: str) -> bool:
+def _may_drift(state: CheckedState, name: str) -> bool:
     """Return whether a tensor is on a GPU and replicated across tensor-parallel ranks."""
     return bool(state.splits) and name not in state.splits and not state.tensor(name).is_cpu
 
 
-def _only_drifted(state: "LiveState", name: str) -> bool:
+def _only_drifted(state: CheckedState, name: str) -> bool:
     """Return whether a tensor may drift, and every rank's copy is within `_DRIFT` of rank 0's."""
     if not _may_drift(state, name):
         return False
@@ -164,7 +181,7 @@ def _only_drifted(state: "LiveState", name: str) -> bool:
     return not ranks.all_sum(float((value - first).norm()) > _DRIFT * float(first.norm()))[0]
 
 
-def check_optimizer(state: "LiveState", names: Iterable[str]) -> None:
+def check_optimizer(state: CheckedState, names: Iterable[str]) -> None:
     """Check that the optimizer's state is complete, can all be saved, and is the same in every replica."""
     with ranks.all_or_fail():
         if unsaved := [*state.unread_state, *state.optimizer_state.orphaned_state()]:
@@ -195,7 +212,7 @@ def weight_fingerprint(value: Tensor, dtype: torch.dtype) -> int:
     return fingerprints([value.to("cpu", dtype)])[0]
 
 
-def check_written(state: "LiveState", expected: Mapping[str, int]) -> None:
+def check_written(state: CheckedState, expected: Mapping[str, int]) -> None:
     """Check that the weights that the next forward pass will use have the `expected` hashes."""
     store = state.store
     stale = []
@@ -210,3 +227,42 @@ def check_written(state: "LiveState", expected: Mapping[str, int]) -> None:
                 "of them, as under ZeRO++ or FSDP between a forward and a backward pass. Do not continue training it: "
                 "build it again, and load before its first forward pass."
             )
+
+
+def fingerprints(tensors: Iterable[Tensor]) -> list[int]:
+    """Return a hash of each tensor's bits. Hashes are comparable only among tensors on the same type of device."""
+    found = [xxhash.xxh3_64_intdigest(tensor_bytes(each)) if each.is_cpu else _weighted_sum(each) for each in tensors]
+    sums = [each for each in found if isinstance(each, Tensor)]
+    stacked = torch.stack([each.to(sums[0].device) for each in sums]) if sums else torch.empty(0, device="cpu")
+    on_host = iter(stacked.tolist())  # synchronises only once
+    return [next(on_host) if isinstance(each, Tensor) else each for each in found]
+
+
+def _weighted_sum(tensor: Tensor) -> Tensor:
+    """Return a position-dependent checksum of the tensor's bits, computed on its own device."""
+    bits = tensor.contiguous().view(-1).view(torch.int16 if tensor.element_size() % 2 == 0 else torch.uint8)
+    rest = len(bits) % _COLUMNS
+    columns = bits[rest:].view(-1, _COLUMNS).sum(0, dtype=torch.int32)
+    columns[:rest] += bits[:rest]
+    weights = torch.arange(1, 2 * _COLUMNS, 2, device=bits.device) ** 3
+    return (columns * weights).sum()
+
+
+def compare_rounded(pairs: Iterable[tuple[Tensor, Tensor]]) -> list[bool]:
+    """Return, for each (master, weight) pair, whether the master rounds to the weight."""
+    verdicts = [_rounds(master, weight) for master, weight in pairs]
+    return [bool(verdict) for verdict in verdicts]  # synchronise last, to keep the GPU busy
+
+
+def _rounds(master: Tensor, weight: Tensor) -> Tensor | bool:
+    if master.shape != weight.shape:
+        return False
+    size = _VALUES_AT_ONCE_ON_A_CPU if weight.is_cpu else _VALUES_AT_ONCE_ON_A_GPU
+    verdicts = []
+    for exact, half in zip(master.reshape(-1).split(size), weight.reshape(-1).split(size), strict=True):
+        rounded = exact.to(half.dtype).to(half.device)
+        if half.is_cpu and tensor_bytes(rounded).tobytes() == tensor_bytes(half).tobytes():
+            continue
+        # Let a NaN pass: the save itself reports it with a clearer message.
+        verdicts.append(((rounded == half) | rounded.isnan()).all())
+    return torch.stack(verdicts).all() if verdicts else True

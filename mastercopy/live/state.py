@@ -15,7 +15,7 @@ from mastercopy.live.dtensor import DTensorStore, is_distributed, is_quantised_s
 from mastercopy.live.masters import HALF_DTYPES, fits_in, master_of
 from mastercopy.live.optimizer_state import OptimizerState
 from mastercopy.live.optimizers import unreachable_state
-from mastercopy.live.split import Sharding, split_of
+from mastercopy.live.split import split_of
 from mastercopy.live.store import Store
 from mastercopy.live.wrappers import is_a, optimizer_layers, refuse_unknown_wrappers, unwrap
 from mastercopy.live.zero.autotp import autotp_split
@@ -23,7 +23,7 @@ from mastercopy.live.zero.stores import deepspeed_store
 from mastercopy.sources.base import FlatSlice, Source, TensorInfo, stored_dtype
 
 
-class LiveState(Source):
+class LiveState(checks.CheckedState):
     """A `Source` that reads and writes the masters and moments of a model in memory.
 
     Constructing one is a collective. Under a sharded layout so is every read: all ranks must call, in the same order.
@@ -31,7 +31,6 @@ class LiveState(Source):
     """
 
     kind = "live model"
-    weights_may_differ = False  # if True, ranks may hold different weights, and rank 0's are saved
 
     def __init__(self, model: nn.Module, optimizer: Any = None) -> None:
         super().__init__("the model")
@@ -39,7 +38,7 @@ class LiveState(Source):
         self.module = unwrap(model)
         self._live: dict[str, Tensor] = {}
         self._owners: dict[Tensor, nn.Module] = {}
-        self.splits: dict[str, Sharding] = {}
+        self.splits = {}
         self._checked: set[str] = set()
         self._optimizer_checked = False
         self._from_rank_0: dict[str, Tensor] = {}

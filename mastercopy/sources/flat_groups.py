@@ -30,11 +30,8 @@ def group_states(base: Any) -> list[dict[str, Any]]:
     """Return the state of each flat group from an optimizer's `state_dict`."""
     if isinstance(base, list):  # DeepSpeed's "elastic" form, the default in 2021
         return base
-    return [
-        {"step": group.get("step", 0), **base["state"].get(index, {})}
-        for group in base["param_groups"]
-        for index in group["params"]
-    ]
+    steps = [(index, group.get("step", 0)) for group in base["param_groups"] for index in group["params"]]
+    return [{"step": step, **base["state"].get(index, {})} for index, step in steps]
 
 
 class ZeroGroups(ABC):

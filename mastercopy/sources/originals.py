@@ -20,9 +20,8 @@ def plain_name(name: str) -> str:
 
 def rounds_to(original: Tensor, rounded: Tensor) -> bool:
     """Return whether rounding `original` to fp16 or to bf16 yields exactly `rounded`."""
-    return original.shape == rounded.shape and any(
-        torch.equal(original.to(half).to(rounded.dtype), rounded) for half in HALF_DTYPES
-    )
+    rounds = (torch.equal(original.to(half).to(rounded.dtype), rounded) for half in HALF_DTYPES)
+    return original.shape == rounded.shape and any(rounds)
 
 
 def _ending(name: str) -> str:

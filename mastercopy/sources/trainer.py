@@ -93,14 +93,9 @@ class ReloadedModel(Source):
     def __init__(self, folder: Path) -> None:
         super().__init__(str(folder))
         # The configuration may name an attention kernel, which Transformers would download and run.
-        model, report = model_class(folder).from_pretrained(
-            folder,
-            dtype=torch.float32,
-            attn_implementation="eager",
-            use_safetensors=True,
-            trust_remote_code=False,
-            output_loading_info=True,
-        )
+        safely = {"use_safetensors": True, "trust_remote_code": False, "attn_implementation": "eager"}
+        load = model_class(folder).from_pretrained
+        model, report = load(folder, dtype=torch.float32, output_loading_info=True, **safely)
         if unmatched := sorted({*report["missing_keys"], *report["unexpected_keys"]}):
             raise CheckpointError(f"{folder} does not fit its own {type(model).__name__}: {some_of(unmatched)}.")
         self._values: dict[str, Tensor] = model.state_dict(keep_vars=True)

@@ -12,10 +12,9 @@ from data_utils.batching import Ids, PackedBatch, Sample, ids
 from data_utils.tokenizer import Tokenizer
 from data_utils.vocabularies import BERT, BPE
 from mastercopy.errors import MastercopyError
+from model.backbone import ModelConfig, RunOptions
 from model.bert.model import BertClassifier
-from model.config import ModelConfig, RunOptions
-from model.family import Family, transformer_flops
-from model.huggingface import HuggingFaceModel
+from model.family import Family, HuggingFaceModel, transformer_flops
 from mpu.layers import Linear
 
 

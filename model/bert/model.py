@@ -5,13 +5,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-import kernels
 import mpu
 from data_utils.batching import PackedBatch
+from kernels.dispatch import PackedAttention
 from kernels.override import KernelOverride
 from mastercopy.errors import MastercopyError
-from model.backbone import Backbone, ModelOutput
-from model.config import ModelConfig, RunOptions
+from model.backbone import Backbone, ModelConfig, ModelOutput, RunOptions
 
 
 class BertClassifier(Backbone):
@@ -48,7 +47,7 @@ class BertClassifier(Backbone):
                 input_ids=batch.tokens[None],
                 position_ids=batch.positions[None] + first_position,
                 token_type_ids=batch.block_positions[None].clamp(max=settings.type_vocab_size - 1),
-                backend=kernels.PackedAttention(batch.sequences),
+                backend=PackedAttention(batch.sequences),
             ).last_hidden_state
         return ModelOutput(logits=self.classify(hidden[0, batch.scored]))
 

@@ -10,7 +10,7 @@ import mpu
 from data_utils.batching import Ids, PackedBatch, Sample
 from data_utils.infilling import infilling_sample
 from data_utils.tokenizer import Tokenizer
-from model.config import ModelConfig, RunOptions
+from model.backbone import ModelConfig, RunOptions
 from model.family import INIT_STD, Family, transformer_flops
 from model.glm.huggingface import GPT2Reader, write_gpt2
 from model.glm.model import GLM, GLMModel

@@ -15,7 +15,7 @@ from mastercopy.errors import CheckpointError
 from mastercopy.exports.tensors import dtype_name, write_json, write_tensors
 from mastercopy.glm_names import HEAD_PREFIXES
 from mastercopy.sources.base import Source, TensorInfo, View
-from model.huggingface import HuggingFaceModel
+from model.family import HuggingFaceModel
 
 _GPT2_NAMES = {
     "wte": "word_embeddings",
@@ -76,9 +76,7 @@ class GPT2Reader(HuggingFaceModel):
     def describe(self, config: dict[str, Any]) -> dict[str, Any]:
         for key, supported in _GPT2_ARITHMETIC.items():
             if config.get(key, supported[0]) not in supported:
-                raise CheckpointError(
-                    f"{self.location} has {key} = {config[key]!r}; only {supported[0]!r} is supported."
-                )
+                raise CheckpointError(f"{self.location} has {key} = {config[key]!r}; it must be {supported[0]!r}.")
         shape = {ours: config[theirs] for ours, theirs in GPT2_SIZES.items()} | {"block_lm": False}
         return {"model": shape, **self.describe_tokenizer("GPT2BPETokenizer", "gpt2")}
 

@@ -3,13 +3,12 @@
 import torch
 from torch import Tensor, nn
 
-import kernels
 import mpu
 from data_utils.batching import PackedBatch
+from kernels.dispatch import PackedAttention, attention
 from kernels.packed_attention import PaddedAttention, prefix_mask
 from mastercopy.errors import MastercopyError
-from model.backbone import Backbone, ModelOutput
-from model.config import ModelConfig, RunOptions
+from model.backbone import Backbone, ModelConfig, ModelOutput, RunOptions
 from model.glm.transformer import Transformer
 from model.kv_cache import KeyValueCache
 from mpu.cross_entropy import smoothed_cross_entropy
@@ -31,8 +30,8 @@ class GLM(Backbone):
         # One look-up serves the text and the label tokens: each would cost a gradient as large as the table.
         ids = batch.tokens if batch.label_ids is None else torch.cat([batch.tokens, batch.label_ids])
         embeddings, label_embeddings = self.word_embeddings(ids).tensor_split([len(batch.tokens)])
-        backend = cache or kernels.PackedAttention(batch.sequences)
-        hidden = self.transformer(embeddings, batch.positions, batch.block_positions, backend, batch.scored)
+        hidden = self.transformer.embed(embeddings, batch.positions, batch.block_positions)
+        hidden = self.transformer(hidden, cache or PackedAttention(batch.sequences), batch.scored)
         if self.config.num_classes is not None:
             return ModelOutput(logits=self.classify(hidden))
         if batch.label_ids is not None:
@@ -68,7 +67,7 @@ class GLMModel(GLM):
         block_positions = position_ids[:, 1] if has_block_positions else torch.zeros_like(positions)
         mask = torch.as_tensor(0 if attention_mask is None else attention_mask, device=input_ids.device)
         visible = mask != 0 if mask.dim() > 1 else prefix_mask(mask, shape[1])
-        backend = PaddedAttention(kernels.attention, shape, visible)
         embeddings = self.word_embeddings(input_ids.flatten())
-        hidden = self.transformer(embeddings, positions.flatten(), block_positions.flatten(), backend)
+        hidden = self.transformer.embed(embeddings, positions.flatten(), block_positions.flatten())
+        hidden = self.transformer(hidden, PaddedAttention(attention, shape, visible))
         return (self.word_embeddings.parallel_logits(hidden).unflatten(0, shape),)

@@ -6,10 +6,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-import kernels
 import mpu
+from kernels.dispatch import dropout
 from kernels.packed_attention import AttentionBackend
-from model.config import ModelConfig, RunOptions
+from model.backbone import ModelConfig, RunOptions
 from mpu.layers import Embedding
 
 
@@ -36,9 +36,9 @@ class SelfAttention(nn.Module):
         shrink = self.options.attention_scale
         if shrink != 1:  # q·k is formed that much smaller, and enlarged again inside the softmax
             query = query * query.new_tensor(1 / shrink)
-        dropout = self.options.attention_dropout if self.training else 0.0
-        with mpu.get_cuda_rng_tracker().fork() if dropout else nullcontext():
-            context = backend.attend(query, key, value, dropout, shrink * self.head_dim**-0.5)
+        probability = self.options.attention_dropout if self.training else 0.0
+        with mpu.get_cuda_rng_tracker().fork() if probability else nullcontext():
+            context = backend.attend(query, key, value, probability, shrink * self.head_dim**-0.5)
         return _select(context.flatten(1), indices)
 
 
@@ -68,9 +68,9 @@ class Block(nn.Module):
     def forward(self, hidden: Tensor, backend: AttentionBackend, indices: Tensor | None = None) -> Tensor:
         """Return the new hidden states of all tokens, or only of those at `indices`."""
         update = self.attention(self.input_layernorm(hidden), backend, indices)
-        hidden = _select(hidden, indices) + kernels.dropout(update, self.dropout, self.training)
+        hidden = _select(hidden, indices) + dropout(update, self.dropout, self.training)
         update = self.mlp(self.post_attention_layernorm(hidden))
-        return hidden + kernels.dropout(update, self.dropout, self.training)
+        return hidden + dropout(update, self.dropout, self.training)
 
 
 def _select(hidden: Tensor, indices: Tensor | None) -> Tensor:
@@ -89,19 +89,15 @@ class Transformer(nn.Module):
         self.layers = nn.ModuleList(Block(config, options) for _ in range(config.num_layers))
         self.final_layernorm = mpu.LayerNorm(config.hidden_size)
 
-    def forward(
-        self,
-        embeddings: Tensor,
-        positions: Tensor,
-        block_positions: Tensor | None,
-        backend: AttentionBackend,
-        indices: Tensor | None = None,
-    ) -> Tensor:
-        """Return the final hidden states of all tokens, or only of those at `indices`."""
+    def embed(self, embeddings: Tensor, positions: Tensor, block_positions: Tensor) -> Tensor:
+        """Add the position embeddings to the word embeddings, and apply dropout."""
         hidden = embeddings + self.position_embeddings(positions)
         if self.block_position_embeddings is not None:
             hidden = hidden + self.block_position_embeddings(block_positions)
-        hidden = kernels.dropout(hidden, self.options.hidden_dropout, self.training)
+        return dropout(hidden, self.options.hidden_dropout, self.training)
+
+    def forward(self, hidden: Tensor, backend: AttentionBackend, indices: Tensor | None = None) -> Tensor:
+        """Return the final hidden states of all tokens, or only of those at `indices`."""
         blocks = list(self.layers)
         per_checkpoint = self.options.layers_per_checkpoint
         if not (per_checkpoint and self.training and any(p.requires_grad for p in self.layers.parameters())):

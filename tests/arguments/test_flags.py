@@ -102,6 +102,23 @@ def test_no_flag_is_ignored_in_silence(capsys):
             parse(FINETUNE, flags.split())
 
 
+@pytest.mark.parametrize(
+    ("flags", "notices"),
+    [
+        ("--eval-iters 3 --split 1", ["--split, --eval-iters have no effect on `finetune`"]),
+        ("--num-beams 2 --pattern-id 1 --cloze-eval", ["--num-beams has no effect on this task"]),
+        ("--pattern-id 1", ["--pattern-id has no effect without --cloze-eval"]),
+        ("--fp32-layernorm", ["--fp32-layernorm has no effect without --fp16 or --bf16"]),
+        ("--fp16 --hysteresis 3", ["--hysteresis has no effect without --on-overflow skip"]),
+        ("--fp16 --hysteresis 3 --on-overflow skip --task-mask", []),  # the checkpoint has said --block-lm
+    ],
+)
+def test_a_flag_without_effect_gets_one_notice_with_the_reason(flags, notices, capsys):
+    args = parse(FINETUNE, flags.split())
+    report_unused_flags(FINETUNE, args.explicit, args.flag_values() | {"block_lm": True}, ["cloze_eval", "pattern_id"])
+    assert capsys.readouterr().out.splitlines() == [f"Notice: {notice}." for notice in notices]
+
+
 @pytest.mark.parametrize("program", [PRETRAIN, FINETUNE])
 def test_help_is_short(program, capsys):
     with pytest.raises(SystemExit):

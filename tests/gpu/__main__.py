@@ -14,7 +14,7 @@ def main():
     count = min(8, max(2, len(usable_cores()) // 2))
     workers = ["--numprocesses", str(count)] if find_spec("xdist") else []
     # Only these hold GPU tests. The others import packages that may be missing.
-    paths = ["tests/gpu", "tests/fp16", "tests/model", "tests/mastercopy/test_checks.py"]
+    paths = ["tests/gpu", "tests/fp16", "tests/kernels", "tests/model", "tests/mastercopy/test_checks.py"]
     paths += ["tests/mastercopy/test_sweep.py"] * bool(find_spec("transformers"))
     tests = ["-m", "pytest", "-m", "gpu", "--ignore", "tests/gpu/test_main_job.py", *workers, *paths]
     names = ["pretrain"] * bool(find_spec("transformers")) + ["deterministic"]

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from commands import grid
-from kernels import PackedAttention, attention
+from kernels.dispatch import PackedAttention, attention
 from kernels.packed_attention import SequenceInfo
 from mastercopy.device import current_device
 from model.kv_cache import KeyValueCache

@@ -9,14 +9,15 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import generate_samples
-from arguments import get_args
+from arguments import parse
+from model.spec import resolve_model_spec
 from pretrain_gpt2 import initialize_distributed
 from tasks.generation.decoder import Decoder
 from tests.gpu.support import FP16, needs
 from tests.support import spies
 from tests.support.launch import launch, on_gpus
 from tests.support.programs import SHAPE, finetune, pretrain
-from train_utils import setup_model_and_optimizer
+from train_utils import build_engine
 
 pytestmark = pytest.mark.gpu
 
@@ -60,10 +61,10 @@ class _HostAllocations(TorchDispatchMode):
 
 
 def _host_values_while_building(flags):
-    args = get_args(shlex.split(flags))
+    args = parse("", shlex.split(flags))
     initialize_distributed(args)
     with _HostAllocations() as allocated:
-        setup_model_and_optimizer(args, fresh_weights=False)
+        build_engine(args, resolve_model_spec(args, needs_tokenizer=False))
     return allocated.values
 
 

@@ -2,8 +2,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-import kernels
-from kernels import attention, dispatch, dropout
+from kernels import dispatch
+from kernels.dispatch import attention, dropout
 
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
 
@@ -28,18 +28,18 @@ def assert_like_double(ours, reference, inputs, dtype, roundings=1):
 def test_linear(dtype, rows, on_amd, device, monkeypatch):
     monkeypatch.setitem(dispatch._CPU_FEATURES, "sse4a", on_amd)
     inputs = [torch.randn(shape, device=device) for shape in ((*rows, 256), (301, 256), (301,))]
-    assert_like_double(kernels.linear, F.linear, inputs, dtype)
+    assert_like_double(dispatch.linear, F.linear, inputs, dtype)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_layer_norm_and_embedding_sum_many_rows_without_loss(dtype, device):
     inputs = [torch.randn(shape, device=device) for shape in ((4000, 16), (16,), (16,))]
     assert_like_double(
-        lambda x, w, b: kernels.layer_norm(x, [16], w, b), lambda x, w, b: F.layer_norm(x, [16], w, b), inputs, dtype
+        lambda x, w, b: dispatch.layer_norm(x, [16], w, b), lambda x, w, b: F.layer_norm(x, [16], w, b), inputs, dtype
     )
     ids = torch.randint(3, (4000,), device=device)
     assert_like_double(
-        lambda w: kernels.embedding(ids, w),
+        lambda w: dispatch.embedding(ids, w),
         lambda w: F.embedding(ids, w),
         [torch.randn(5, 16, device=device)],
         dtype,
@@ -49,19 +49,19 @@ def test_layer_norm_and_embedding_sum_many_rows_without_loss(dtype, device):
 def test_a_few_rows_through_a_large_layer(monkeypatch):
     monkeypatch.setitem(dispatch._CPU_FEATURES, "sse4a", False)
     inputs = [torch.randn(shape) for shape in ((8, 512), (1024, 512), (1024,))]
-    assert_like_double(kernels.linear, F.linear, inputs, torch.float32)
+    assert_like_double(dispatch.linear, F.linear, inputs, torch.float32)
 
 
 def test_a_half_product_still_overflows():
     big = torch.full((4, 64), 100.0, dtype=torch.float16)
-    assert kernels.linear(big, big).isinf().all()
+    assert dispatch.linear(big, big).isinf().all()
 
 
 def test_saved_activations_stay_half():
     saved = []
     x, weight = (torch.randn(shape).half().requires_grad_() for shape in ((1, 2, 8, 16), (16, 16)))
     with torch.autograd.graph.saved_tensors_hooks(lambda tensor: saved.append(tensor) or tensor, lambda tensor: tensor):
-        y = kernels.linear(x, weight)
+        y = dispatch.linear(x, weight)
         attention(y, y, y, dropout_p=0.1)
     assert {tensor.dtype for tensor in saved} == {torch.float16}
 

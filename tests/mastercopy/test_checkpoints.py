@@ -89,7 +89,7 @@ def test_tied_weights_stay_tied_under_deepspeed(stage, precision):
 def test_half_weights_without_masters_are_marked_as_widened(capsys):
     mastercopy.save("half", Tied().half())
     assert "words.weight" in manifest.read(Path("half"))["widened"]
-    assert "only half precision" in capsys.readouterr().err
+    assert "only half-precision values" in capsys.readouterr().err
     model = FP16_Module(Tied())
     mastercopy.save("exact", model)
     assert manifest.read(Path("exact"))["widened"] == []

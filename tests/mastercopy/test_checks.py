@@ -15,7 +15,7 @@ from torch import nn
 import mastercopy
 from mastercopy import CheckpointError, ranks, saving
 from mastercopy.device import current_device
-from mastercopy.live import fingerprints
+from mastercopy.live import checks
 from mastercopy.live.fsdp1 import Fsdp1Store
 from mastercopy.live.zero.stage3 import Stage3Store
 from mastercopy.sources.native import NativeCheckpoint
@@ -199,6 +199,6 @@ def test_a_gpus_fingerprint_sees_one_bit_and_a_swap(size, dtype, rng):
     flipped.view(torch.uint8)[rng.randrange(values.nbytes)] ^= 1 << rng.randrange(8)
     at = rng.randrange(size - 1)
     swapped[[at, at + 1]] = values[[at + 1, at]]
-    sums = [int(fingerprints._weighted_sum(each)) for each in (values, values.clone(), flipped, swapped, -values)]
+    sums = [int(checks._weighted_sum(each)) for each in (values, values.clone(), flipped, swapped, -values)]
     assert sums[0] == sums[1]
     assert sums[0] not in sums[2:]

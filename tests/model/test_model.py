@@ -8,7 +8,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import mpu
 from data_utils.batching import Sample, pack, share_context
-from kernels import dispatch
+from kernels import packed_attention
 from kernels.packed_attention import PaddedAttention, attention_mask
 from model import RunOptions
 from model.registry import family_of
@@ -24,7 +24,7 @@ def gradients(model, loss):
 @pytest.fixture(params=["looped", "padded"])
 def _either_attention(request, monkeypatch):
     if request.param == "padded":  # the way of a GPU, here on any device
-        monkeypatch.setattr(dispatch, "LoopedAttention", PaddedAttention.of)
+        monkeypatch.setattr(packed_attention, "LoopedAttention", PaddedAttention.of)
 
 
 def test_logits_match_the_2021_codebase(shared):

@@ -2,13 +2,13 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from fp16.dropout import dropout
 from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
 import mastercopy
 import mpu
+from kernels.dispatch import dropout
 from mastercopy.device import current_device
 from mastercopy.live.split import Split, split_of
 from tests.support.launch import on_ranks

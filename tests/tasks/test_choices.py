@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from sklearn.metrics import accuracy_score, f1_score
 
-from arguments import FINETUNE, parse
+from arguments import FINETUNE, Settings, parse
 from data_utils.row import Row
 from model.spec import resolve_model_spec
 from tasks.choices import metrics
@@ -62,13 +62,13 @@ def test_hand_worked_multirc_and_record():
         {"question": "?", "answers": [{"text": "a", "label": label} for label in labels]}
         for labels in ([1, 0], [1, 1, 0])
     ]
-    dataset = MultiRC(None)
+    dataset = MultiRC(Settings())
     examples = list(dataset.examples([Row({"passage": {"text": "p", "questions": questions}}, "")], False))
     assert dataset.metrics(examples, [1, 0, 1, 0, 1]) == pytest.approx({"f1a": 2 / 3, "em": 0.5, "acc": 60.0})
 
     passage = {"text": "The Red Se\u00e1, Red Hill", "entities": [{"start": 0, "end": 10}, {"start": 13, "end": 20}]}
     queries = [{"query": "@placeholder", "answers": [{"text": "red sea!"}, {"text": "x"}]}] * 2
-    dataset = ReCoRD(None)
+    dataset = ReCoRD(Settings())
     examples = list(dataset.examples([Row({"passage": passage, "qas": queries}, "")], False))
     assert dataset.metrics(examples, [0, 1]) == {"EM": 50.0, "F1": 75.0}
 

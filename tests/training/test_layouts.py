@@ -123,7 +123,7 @@ def plain_runs(base):
 
 
 def _batches():
-    from tasks import pretraining
+    from training import pretraining
 
     steps, original = [], pretraining.token_microbatch
 

@@ -65,12 +65,12 @@ def test_a_second_ctrl_c_ends_a_stuck_run_at_once():
     ("stage", "number", "words"),
     [
         ("__init__", signal.SIGTERM, "A signal (SIGTERM) ended the run during start-up"),
-        ("evaluate_best", signal.SIGINT, "Ctrl-C ended the run in its final evaluation"),
+        ("report", signal.SIGINT, "Ctrl-C ended the run in its final evaluation"),
     ],
 )
 def test_a_signal_outside_training_says_what_happened(stage, number, words):
     flags = "--cloze-eval --epochs 1 --resume"
-    stall = partial(_stall_in, "tasks.finetuning:Finetuning", stage)
+    stall = partial(_stall_in, "training.finetuning:Finetuning", stage)
     with started(run_program, 2, "finetune", finetune_flags(flags), stall) as job:
         job.wait_until(_both_stalled)
         _signal_all(job, number)
@@ -79,7 +79,7 @@ def test_a_signal_outside_training_says_what_happened(stage, number, words):
     assert outcome.output.count(words) == 1
     assert "Traceback" not in outcome.output
     assert not Path("runs/glm/test_results.json").exists()
-    if stage == "evaluate_best":
+    if stage == "report":
         assert "Final evaluation" in finetune(flags, 2).succeeded().output
 
 

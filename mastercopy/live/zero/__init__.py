@@ -88,9 +88,8 @@ def _scalers(engine: Any) -> tuple[Any, Any]:
     """Return DeepSpeed's own dynamic loss scaler, and PyTorch's under autocast. Either may be None."""
     zero = engine.optimizer
     own = getattr(zero, "loss_scaler", None) or getattr(zero, "loss_scale_config", None)
-    torch_scaler = getattr(zero, "torch_autocast_gradscaler", None) or getattr(
-        engine, "torch_autocast_z0_gradscaler", None
-    )
+    stage0_scaler = getattr(engine, "torch_autocast_z0_gradscaler", None)
+    torch_scaler = getattr(zero, "torch_autocast_gradscaler", None) or stage0_scaler
     return own if engine.fp16_enabled() and engine.dynamic_loss_scale() else None, torch_scaler
 
 

@@ -34,10 +34,8 @@ class Stage3Store(EngineStore):
             for parameter in parameters:
                 self._places[parameter] = index, zero.grad_position[zero.get_param_id(parameter)][1]
         # Between steps DeepSpeed leaves the optimizer's own lists of parameters empty.
-        self._group_of = {
-            flat: self.groups[zero.sub_group_to_group_id[index]]
-            for index, flat in enumerate(zero.fp32_partitioned_groups_flat)
-        }
+        flats = enumerate(zero.fp32_partitioned_groups_flat)
+        self._group_of = {flat: self.groups[zero.sub_group_to_group_id[index]] for index, flat in flats}
 
     def shape(self, tensor: Any) -> tuple[int, ...]:
         if not is_partitioned(tensor):

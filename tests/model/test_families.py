@@ -1,0 +1,73 @@
+"""A family answers for its own model, whatever its layers are called."""
+
+import pytest
+import torch
+from torch import nn
+
+from arguments import Settings
+from mastercopy import glm_names
+from mastercopy.live.state import LiveState
+from model import ModelConfig, RunOptions, registry
+from model.backbone import Backbone
+from model.bert.family import BertFamily
+from model.family import UnknownLayer
+from model.glm.family import GLMFamily
+from model.spec import resolve_model_spec
+from train_utils import build_engine, draw_weights, get_model, get_optimizer_param_groups
+
+SMALL = Settings(num_layers=2, hidden_size=64, num_attention_heads=2, vocab_size=50, weight_decay=0.1)
+
+
+class Misleading(Backbone):
+    """By GLM's names, the norm would decay and start at random, and the matrix would start as ones."""
+
+    def __init__(self, config, options):
+        super().__init__(config, options)
+        self.norm = nn.RMSNorm(64)
+        self.after_layernorm = nn.Linear(64, 64)
+
+
+class MisleadingFamily(GLMFamily):
+    matrix_layers = (nn.Linear,)
+    norm_layers = (nn.RMSNorm,)
+
+    def build(self, config, options, for_script=False):
+        return Misleading(config, options)
+
+
+def test_initial_values_and_decay_follow_the_type_of_a_layer(monkeypatch):
+    monkeypatch.setitem(registry.FAMILIES, "gpt2", MisleadingFamily())
+    engine = build_engine(SMALL, resolve_model_spec(SMALL, needs_tokenizer=False))
+    draw_weights(LiveState(engine.model, engine.optimizer), seed=1)
+    norm, layer = engine.model.norm, engine.model.after_layernorm
+    assert (norm.weight == 1).all()
+    assert (layer.bias == 0).all()
+    assert float(layer.weight.detach().std()) == pytest.approx(0.02, rel=0.1)
+    decay = {
+        parameter: group["weight_decay"] for group in engine.optimizer.param_groups for parameter in group["params"]
+    }
+    assert [decay[each] for each in (norm.weight, layer.weight, layer.bias)] == [0, 0.1, 0]
+
+
+def test_a_layer_that_its_family_does_not_list_is_refused(monkeypatch):
+    monkeypatch.setitem(registry.FAMILIES, "gpt2", MisleadingFamily())
+    monkeypatch.setattr(MisleadingFamily, "norm_layers", ())
+    with pytest.raises(UnknownLayer, match=r"no rule for norm\.weight, of a RMSNorm"):
+        build_engine(SMALL, resolve_model_spec(SMALL, needs_tokenizer=False))
+
+
+@pytest.mark.parametrize("family", [GLMFamily(), BertFamily()])
+def test_decay_is_what_released_checkpoints_were_trained_with(family):
+    encoder = {"model_type": "bert", "hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+    model = family.build(ModelConfig(1, 8, 2, 16, 31, True, 3, encoder), RunOptions())
+    names = [name for name, _ in model.named_parameters()]
+    assert [family.is_decayed(model, name) for name in names] == list(map(glm_names.is_decayed, names))
+
+
+def test_a_script_may_add_layers_of_its_own_to_our_model():
+    model = get_model(SMALL).cpu()
+    model.adapter = nn.Conv1d(2, 2, 1)
+    model.prompt = nn.Parameter(torch.zeros(3, 64))
+    decayed, others = (set(group["params"]) for group in get_optimizer_param_groups(model))
+    assert {model.adapter.weight, model.prompt} <= decayed
+    assert {model.adapter.bias, model.transformer.final_layernorm.weight} <= others
