@@ -35,6 +35,17 @@ def test_the_transformers_page_runs(capsys):
             assert printed in capsys.readouterr().out, line
 
 
+def test_the_architecture_page_names_files_and_definitions_that_exist():
+    page = (ROOT / "docs/architecture.md").read_text()
+    source = "".join(path.read_text() for path in ROOT.glob("[!.]*/**/*.py") if "tests" not in path.parts[-3:])
+    source += "".join(path.read_text() for path in ROOT.glob("*.py"))
+    for name in re.findall(r"`([\w./]+)`", page):
+        if "/" in name:
+            assert (ROOT / name).exists() or name == "mastercopy/trainer/" or name.startswith(".."), name
+        elif not name.endswith(".py"):
+            assert all(re.search(rf"\b{part}\b", source) for part in name.split(".")), name
+
+
 def test_every_link_leads_somewhere():
     for page in (ROOT / "README.md", *ROOT.glob("docs/*.md")):
         for target, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", page.read_text()):

@@ -86,10 +86,10 @@ def test_tied_weights_stay_tied_under_deepspeed(stage, precision):
     assert {name for name in end if same_bits(start[name], end[name])} == {"frozen.weight", "frozen.bias", "count"}
 
 
-def test_half_weights_without_masters_are_marked_as_widened(capsys):
+def test_half_weights_without_masters_are_marked_as_widened(caplog):
     mastercopy.save("half", Tied().half())
     assert "words.weight" in manifest.read(Path("half"))["widened"]
-    assert "only half-precision values" in capsys.readouterr().err
+    assert "only half-precision values" in caplog.text
     model = FP16_Module(Tied())
     mastercopy.save("exact", model)
     assert manifest.read(Path("exact"))["widened"] == []
