@@ -8,8 +8,7 @@ from itertools import count
 from pathlib import Path
 
 import mpu
-from arguments import GENERATE, Settings, parse
-from arguments.no_effect import report_no_effect, report_unused_flags
+from arguments import GENERATE, Settings, parse, report_no_effect, report_unused_flags
 from data_utils.records import read_texts
 from mastercopy import ranks
 from mastercopy.errors import MastercopyError

@@ -9,8 +9,7 @@ import torch
 from torch import Tensor, nn
 
 import mpu
-from arguments import Settings, as_settings
-from arguments.no_effect import report_no_effect
+from arguments import Settings, as_settings, report_no_effect
 from engines.ddp import DDPEngine, with_masters
 from engines.engine import Engine, ParamGroups, StepResult, compute_dtype, fp32_patterns
 from engines.microbatch import Microbatch

@@ -1,4 +1,4 @@
-"""Every flag that is implemented, in the groups that `--help` shows. The others are in `arguments.legacy`."""
+"""Every flag that is implemented, in the groups that `--help` shows. The others are in `arguments.no_effect`."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -14,11 +14,11 @@ class Range(NamedTuple):
     holds: Callable[[float], bool]
 
 
-POSITIVE = Range("above 0", lambda value: 0 < value < float("inf"))
-NOT_NEGATIVE = Range("0 or more", lambda value: 0 <= value < float("inf"))
+POSITIVE = Range("above 0", lambda value: 0 < value < math.inf)
+NOT_NEGATIVE = Range("0 or more", lambda value: 0 <= value < math.inf)
 SHARE = Range("from 0 to 1", lambda value: 0 <= value <= 1)
 BELOW_ONE = Range("at least 0 and below 1", lambda value: 0 <= value < 1)
-AT_LEAST_ONE = Range("1 or more", lambda value: 1 <= value < float("inf"))
+AT_LEAST_ONE = Range("1 or more", lambda value: 1 <= value < math.inf)
 
 
 @dataclass(frozen=True)

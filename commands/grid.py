@@ -115,7 +115,9 @@ def _cells(options: argparse.Namespace, flags: list[str]) -> list[_Cell]:
     cells = []
     for lr, others, seed in product(dict.fromkeys(options.lr), product(*axes), dict.fromkeys(options.seed)):
         name = "-".join([lr, seed, *(f"{flag}={quote(value, safe='')}" for flag, value in others)])
-        varied = [part for flag, value in others for part in _as_flags(flag, value)]
+        varied: list[str] = []
+        for flag, value in others:
+            varied += {"true": [f"--{flag}"], "false": []}.get(value, [f"--{flag}", value])
         run = ["--experiment-name", f"{base.experiment_name}/{name}", "--resume"]
         own = [*flags, *varied, "--lr", lr, "--seed", seed, *run]
         cells.append(_Cell(name, own, summaries / name, checkpoints / name))
@@ -135,10 +137,6 @@ def _check_metric(metric: str | None, task: str | None) -> None:
     if metric and metric not in names:
         known = ", ".join(names) or "none"
         raise MastercopyError(f"--metric {metric} is not among those of {task}: {known}.{did_you_mean(metric, names)}")
-
-
-def _as_flags(flag: str, value: str) -> list[str]:
-    return {"true": [f"--{flag}"], "false": []}.get(value, [f"--{flag}", value])
 
 
 def _check_unchanged(cell: _Cell, ranks: int) -> None:

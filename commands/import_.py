@@ -75,9 +75,7 @@ def main(argv: Sequence[str]) -> None:
 
 def _described(source: "Source", model_flags: Sequence[str]) -> tuple[dict[str, Any], dict[str, bytes]]:
     """Complete a GPT-2's or GLM's record from the flags, and return it with the tokenizer's files."""
-    from arguments import parse
-    from arguments.no_effect import report_no_effect
-    from arguments.settings import flag_name
+    from arguments import flag_name, parse, report_no_effect
     from model.spec import resolve_model_spec
 
     args = parse("", model_flags)

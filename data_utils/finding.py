@@ -21,7 +21,7 @@ def corpus_files(name: str) -> list[Path]:
     matches = [name] if os.path.lexists(name) else sorted(glob.glob(name, recursive=True))
     if not matches:
         raise MastercopyError(
-            f"the corpus {name} does not exist, and matches no file. Give the path of a file or a folder, or a pattern."
+            f"the corpus {name} does not exist. Give a file, a folder or a pattern that matches some."
         )
     files: list[Path] = []
     skipped = [match for match in matches if match != name and _NOT_CORPUS.fullmatch(Path(match).name)]

@@ -16,8 +16,7 @@ from torch import Tensor
 
 from kernels import packed_attention, reference, widened
 from kernels.chunked_loss import ChunkedCrossEntropy, LossOptions
-from kernels.cpu_attention import cpu_attention
-from kernels.cpu_dropout import Masks, draw_seed
+from kernels.cpu import Masks, cpu_attention, draw_seed
 from kernels.packed_attention import AttentionBackend, SequenceInfo, repeat_heads
 from mastercopy.device import has_flash_attention, has_gpu, without_cudnn_attention
 from mastercopy.live.masters import HALF_DTYPES

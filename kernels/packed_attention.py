@@ -8,7 +8,7 @@ from typing import NamedTuple, Protocol, cast
 import torch
 from torch import Tensor
 
-from kernels.cpu_attention import additive_mask
+from kernels.cpu import additive_mask
 
 Kernel = Callable[..., Tensor]  # attention over a rectangular batch, with the arguments of `dispatch.attention`
 

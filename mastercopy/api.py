@@ -109,9 +109,8 @@ def restore_fp32(model: nn.Module, optimizer: Any = None) -> None:
     """
     state = LiveState(model, optimizer)
     if optimizer is not None and state.unreachable_state:
-        raise Unsupported(
-            f"this optimizer is not supported: no checkpoint could hold {some_of(state.unreachable_state)}."
-        )
+        names = some_of(state.unreachable_state)
+        raise Unsupported(f"this optimizer is not supported: no checkpoint could hold {names}.")
     recover(state, state.tensors)
 
 

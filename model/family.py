@@ -105,9 +105,7 @@ class Family(ABC):
 
     def write_huggingface(self, source: Source, folder: Path, dtype: torch.dtype) -> None:
         """Write a checkpoint as a folder that Transformers loads."""
-        raise CheckpointError(
-            f"{source.location} has our classifier head, which Transformers lacks. Use --format safetensors."
-        )
+        raise CheckpointError(f"Transformers lacks our classifier head in {source.location}. Use --format safetensors.")
 
     def added_as_zeros(self, recorded: Mapping[str, Any]) -> Sequence[str]:
         """Return the tensors that a pretrained model of the `recorded` shape lacks, and that start as zeros."""

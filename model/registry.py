@@ -17,7 +17,10 @@ FAMILIES: dict[str, Family] = {"gpt2": GLMFamily(), "bert": BertFamily(), "rober
 def family_of(config: ModelConfig | Mapping[str, Any]) -> Family:
     """Return the family of a model's config, or of the same config as a checkpoint records it."""
     encoder = config.encoder if isinstance(config, ModelConfig) else config.get("encoder")
-    return FAMILIES[encoder["model_type"] if encoder else "gpt2"]
+    model_type = encoder["model_type"] if encoder else "gpt2"
+    if model_type not in FAMILIES:
+        raise CheckpointError(f"this release has no model of the type {model_type!r}. Upgrade mastercopy.")
+    return FAMILIES[model_type]
 
 
 def has_known_family(files: HuggingFaceFiles) -> bool:

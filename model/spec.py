@@ -8,8 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from arguments import FINETUNE, Settings
-from arguments.settings import TRAINING, flag_name
+from arguments import FINETUNE, TRAINING, Settings, flag_name
 from data_utils.tokenizer import Tokenizer, TokenizerSpec
 from data_utils.vocabularies import CHINESE, FILE_NAMES, find_vocabulary, vocabulary_from
 from mastercopy import ranks
@@ -180,9 +179,8 @@ def _check(args: Settings, config: ModelConfig) -> None:
     heads = config.num_attention_heads
     if size % heads:
         nearest = min((n for n in range(1, size + 1) if size % n == 0), key=lambda n: abs(n - heads))
-        raise MastercopyError(
-            f"--hidden-size {size} does not divide over --num-attention-heads {heads}. Try {nearest} heads."
-        )
+        problem = f"--hidden-size {size} does not divide over --num-attention-heads {heads}"
+        raise MastercopyError(f"{problem}. Try {nearest} heads.")
     if heads % args.model_parallel_size:
         raise MastercopyError(
             f"{heads} attention heads do not divide over --model-parallel-size {args.model_parallel_size}. "

@@ -37,7 +37,7 @@ def test_the_transformers_page_runs(capsys):
 
 def test_the_architecture_page_names_files_and_definitions_that_exist():
     page = (ROOT / "docs/architecture.md").read_text()
-    source = "".join(path.read_text() for path in ROOT.glob("[!.]*/**/*.py") if "tests" not in path.parts[-3:])
+    source = "".join(path.read_text() for path in ROOT.glob("[!.]*/**/*.py") if path != Path(__file__))
     source += "".join(path.read_text() for path in ROOT.glob("*.py"))
     for name in re.findall(r"`([\w./]+)`", page):
         if "/" in name:

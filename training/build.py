@@ -3,8 +3,7 @@
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 
-from arguments import Settings
-from arguments.no_effect import report_unused_flags
+from arguments import Settings, report_unused_flags
 from engines.microbatch import global_batch_size
 from mastercopy import ranks
 from mastercopy.run_record import RunRecord

@@ -8,8 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import utils
-from arguments import FINETUNE, GENERATE, Settings
-from arguments.settings import flag_name
+from arguments import FINETUNE, GENERATE, Settings, flag_name
 from engines import random_state
 from engines.microbatch import global_batch_size
 from engines.schedule import AnnealingLR

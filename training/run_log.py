@@ -74,9 +74,8 @@ class RunLog:
                         self._files.lock.renew()
                     action()
             except OSError as error:
-                raise MastercopyError(
-                    f"cannot write to {self.folder}: {error.strerror}. Check --summary-dir."
-                ) from error
+                problem = f"cannot write to {self.folder}: {error.strerror}"
+                raise MastercopyError(f"{problem}. Check --summary-dir.") from error
 
     def write(self, name: str, text: str) -> None:
         """Write a file of the summary folder atomically."""

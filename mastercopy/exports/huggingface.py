@@ -73,9 +73,8 @@ def _trained_adapter(source: Source, trained: list[str]) -> str:
     present = adapters_in(source.tensors)
     active = adapters_in(trained) or present
     if len(present) > 1 and active != {DEFAULT}:
-        raise CheckpointError(
-            f"{source.location} holds several adapters ({some_of(sorted(present))}). Use --format safetensors."
-        )
+        names = some_of(sorted(present))
+        raise CheckpointError(f"{source.location} holds several adapters ({names}). Use --format safetensors.")
     return active.pop()
 
 

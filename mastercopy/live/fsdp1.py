@@ -13,8 +13,7 @@ from torch import Tensor, nn
 
 from mastercopy import ranks
 from mastercopy.errors import Unsupported
-from mastercopy.live.flat import FlatStore, Part
-from mastercopy.live.store import Piece, Store, best_fp32_weight
+from mastercopy.live.store import FlatStore, Part, Piece, Store, best_fp32_weight
 from mastercopy.live.wrappers import is_fsdp1, replacing
 
 

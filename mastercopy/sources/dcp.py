@@ -60,7 +60,7 @@ class DistributedCheckpoint(Source):
             raise CheckpointError(f"{self.location} holds no model's tensors. Give the folder that has the model.")
         if flat := [name for name in self._keys if name.endswith("_flat_param")]:
             raise Unsupported(
-                f"{self.location} holds FSDP's LOCAL_STATE_DICT, which does not say what is in {some_of(flat)}."
+                f"{self.location} holds FSDP's LOCAL_STATE_DICT, which has no layout for {some_of(flat)}."
             )
         for name, key in self._keys.items():
             self.list_stored(name, *self._model.tensors[key])

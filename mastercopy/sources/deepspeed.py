@@ -118,9 +118,7 @@ class DeepSpeedCheckpoint(Source):
         if files:
             self._list_partitioned([read_pickle(path)["optimizer_state_dict"] for path in files], shapes_of(model))
         elif self._stage == 3:
-            raise DamagedCheckpoint(
-                f"{self.location} lacks the *_optim_states.pt files, which hold the weights of a ZeRO-3 run."
-            )
+            raise DamagedCheckpoint(f"{self.location} lacks the *_optim_states.pt files, which hold ZeRO-3's weights.")
         elif self._stage:
             self.missing_files = "the *_optim_states.pt files, which hold its fp32 masters"
         else:

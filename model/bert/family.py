@@ -6,8 +6,7 @@ from typing import Any
 
 from torch import nn
 
-from arguments import Settings
-from arguments.no_effect import report_no_effect
+from arguments import Settings, report_no_effect
 from data_utils.batching import Ids, PackedBatch, Sample, ids
 from data_utils.tokenizer import Tokenizer
 from data_utils.vocabularies import BERT, BPE

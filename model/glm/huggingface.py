@@ -100,9 +100,7 @@ def write_gpt2(source: Source, folder: Path, dtype: torch.dtype) -> None:
             "bidirectional Part A. Use --format glm or safetensors."
         )
     if any(name.startswith(HEAD_PREFIXES) for name in source.tensors):
-        raise CheckpointError(
-            f"{source.location} has our classifier head, which Transformers lacks. Use --format safetensors."
-        )
+        raise CheckpointError(f"Transformers lacks our classifier head in {source.location}. Use --format safetensors.")
     if "num_attention_heads" not in shape:
         raise CheckpointError(f"{source.location} records no head count. Convert it with `mastercopy import` first.")
     write_tensors(_Transposed(source), {gpt2_name(name): name for name in source.tensors}, folder)

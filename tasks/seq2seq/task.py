@@ -7,8 +7,7 @@ from typing import Any
 import numpy as np
 from torch import nn
 
-from arguments import Settings
-from arguments.no_effect import report_no_effect
+from arguments import Settings, report_no_effect
 from data_utils.batching import Ids, Sample, ids
 from data_utils.files import fold_quotes
 from data_utils.finding import split_files

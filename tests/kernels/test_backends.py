@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from kernels import chunked_loss, cpu_attention, cpu_dropout, dispatch, widened
+from kernels import chunked_loss, cpu, dispatch, widened
 from kernels.packed_attention import LoopedAttention, PaddedAttention, SequenceInfo
 from kernels.reference import ReferenceAttention
 from model.kv_cache import KeyValueCache
@@ -61,10 +61,10 @@ def _without_fast_kernels():
         raise AssertionError("a fast kernel ran")
 
     functions = widened.Linear, widened.LayerNorm, widened.Embedding, chunked_loss.ChunkedCrossEntropy
-    for function in (*functions, cpu_attention._Attention):
+    for function in (*functions, cpu._Attention):
         function.apply = refuse
     F.scaled_dot_product_attention = F.linear = F.layer_norm = torch._fused_adamw_ = refuse
-    cpu_dropout.Masks.draw = refuse
+    cpu.Masks.draw = refuse
 
 
 @pytest.mark.parametrize(

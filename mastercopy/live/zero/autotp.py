@@ -50,6 +50,4 @@ def autotp_split(name: str, tensor: Any) -> AutoTpSplit | None:
         pieces = [piece for of_rank in shards.pieces_by_rank.values() for piece in of_rank]
         if all(piece.scale == 1 and len(piece.locations) == 1 for piece in pieces):
             return AutoTpSplit(shards, layer.mp_group)
-    raise Unsupported(
-        f"AutoTP's {type(layer).__name__} splits {name} in a way that is not supported. Turn off tensor_parallel."
-    )
+    raise Unsupported(f"how AutoTP's {type(layer).__name__} splits {name} is not supported. Turn off tensor_parallel.")

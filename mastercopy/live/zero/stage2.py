@@ -8,8 +8,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from mastercopy import ranks
-from mastercopy.live.flat import FlatStore, Part
-from mastercopy.live.store import Piece
+from mastercopy.live.store import FlatStore, Part, Piece
 from mastercopy.live.zero.stage0 import MUON_MOMENTUM, EngineStore
 
 

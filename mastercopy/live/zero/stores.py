@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from mastercopy.errors import CheckpointError, Unsupported
+from mastercopy.errors import Unsupported
 from mastercopy.live.store import Store
 from mastercopy.live.wrappers import is_a, layers, optimizer_layers
 from mastercopy.live.zero import TESTED_VERSION, is_partitioned
@@ -54,9 +54,7 @@ def _store_of(zero: Any, engine: Any, tensors: Sequence[Tensor]) -> EngineStore 
             raise Unsupported(f"DeepSpeed's {kind} is not supported. Use plain ZeRO, at any stage.")
         return _STORES[kind](zero)
     if any(hasattr(tensor, "_hp_mapping") for tensor in tensors):
-        raise CheckpointError(
-            "this module's fp32 masters are inside a DeepSpeed engine. Pass the engine, not its module."
-        )
+        raise Unsupported("this module's masters are inside a DeepSpeed engine. Pass the engine, not its module.")
     if any(map(is_partitioned, tensors)):
         return Stage3Store(None)
     return None if engine is None else EngineStore(engine.basic_optimizer)
