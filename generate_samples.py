@@ -10,8 +10,7 @@ from pathlib import Path
 import mpu
 from arguments import GENERATE, Settings, parse, report_no_effect, report_unused_flags
 from data_utils.records import read_texts
-from mastercopy import ranks
-from mastercopy.errors import MastercopyError
+from mastercopy import MastercopyError, ranks
 from model.spec import ModelSpec, resolve_model_spec
 from tasks.evaluation import map_batches
 from tasks.generation.decoder import Decoder, Request, strategy_of

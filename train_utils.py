@@ -2,7 +2,6 @@
 
 from argparse import Namespace
 from collections.abc import Callable
-from contextlib import suppress
 from typing import Any
 
 import torch
@@ -16,16 +15,14 @@ from engines.microbatch import Microbatch
 from engines.registry import choose_engine
 from engines.schedule import AnnealingLR
 from fp16 import FP16_Module, FP16_Optimizer
-from mastercopy import glm_names, ranks
+from mastercopy import MastercopyError, glm_names, ranks
 from mastercopy.device import current_device
-from mastercopy.errors import MastercopyError
 from mastercopy.live.fp32_layers import matching_layers
 from mastercopy.live.masters import skip_fp32_backups
 from mastercopy.live.state import LiveState
 from mastercopy.live.wrappers import is_a, unwrap
 from model import RunOptions
 from model.backbone import Backbone
-from model.family import UnknownLayer
 from model.registry import family_of
 from model.spec import ModelSpec, resolve_model_spec
 from utils import load_initial_weights, loads_only_weights, open_loaded, open_pretrained, open_source
@@ -34,25 +31,26 @@ Args = Settings | Namespace
 UNUSED_OPTIMIZER = "Notice: its optimizer state is unused. To continue that run, give it to --load."
 
 
-def build_engine(args: Settings, spec: ModelSpec, trains: bool = True, for_script: bool = False) -> Engine:
+def build_engine(args: Settings, spec: ModelSpec, trains: bool = True, padded: bool = False) -> Engine:
     """Build the model, and its optimizer if it `trains`, under the run's engine. Draw or load its weights next."""
     engine = choose_engine(args, trains)
     if args.deepspeed and isinstance(engine, DDPEngine):
         report_no_effect([f"ZeRO stage {args.zero_stage}"], "where nothing is trained")
-    module = _build_module(args, spec, engine, for_script)
-    engine.set_up(module, _param_groups(module, spec.family.is_decayed) if trains else None)
+    module = _build_module(args, spec, engine, padded)
+    engine.set_up(module, get_optimizer_param_groups(module) if trains else None)
     if not trains:
         skip_fp32_backups(module.parameters())
     return engine
 
 
-def _build_module(args: Settings, spec: ModelSpec, engine: Engine, for_script: bool) -> nn.Module:
+def _build_module(args: Settings, spec: ModelSpec, engine: Engine, padded: bool) -> nn.Module:
     per_checkpoint = args.checkpoint_num_layers if args.checkpoint_activations else 0
     dropouts = args.hidden_dropout, args.attention_dropout, args.output_dropout
     options = RunOptions(*dropouts, args.attention_scale, per_checkpoint, args.compile)
     with engine.building():
-        module = spec.family.build(spec.config, options, for_script)
+        module = spec.family.build(spec.config, options, padded)
     module.tokenizer = spec.optional_tokenizer
+    module.weight_decay_by_name = {name: spec.family.is_decayed(module, name) for name, _ in module.named_parameters()}
     if args.freeze_transformer:
         _freeze(module, args.tune_prefix_layers or 0)
     if not (args.fp16 or args.bf16):
@@ -80,11 +78,18 @@ def draw_weights(live: LiveState, seed: int) -> None:
             live.write(name, family.initial_value(live.module, name, info.shape, seed))
 
 
-def _param_groups(model: nn.Module, is_decayed: Callable[[Any, str], bool]) -> list[dict[str, Any]]:
+def get_optimizer_param_groups(model: nn.Module) -> list[dict[str, Any]]:
+    """Return two groups of trainable parameters: those with weight decay, then the biases and norms without it.
+
+    A family has decided for the layers that it built. A script's own layers are judged by GLM's rule for names.
+    """
     module = unwrap(model)
-    trained = [(p, is_decayed(module, name)) for name, p in module.named_parameters() if p.requires_grad]
-    others = [p for p, decays in trained if not decays]
-    return [{"params": [p for p, decays in trained if decays]}, {"params": others, "weight_decay": 0.0}]
+    by_family = getattr(module, "weight_decay_by_name", {})
+    groups: dict[bool, list[Tensor]] = {True: [], False: []}
+    for name, parameter in module.named_parameters():
+        if parameter.requires_grad:
+            groups[by_family.get(name, glm_names.is_decayed(name))].append(parameter)
+    return [{"params": groups[True]}, {"params": groups[False], "weight_decay": 0.0}]
 
 
 def build_schedule(optimizer: Any, args: Settings, iterations: int) -> AnnealingLR:
@@ -107,7 +112,7 @@ def run_step(engine: Engine, schedule: AnnealingLR, microbatches: list[Microbatc
             loss = summed_loss(engine.model(batch.to(current_device()))) * weight
             engine.backward(loss / len(microbatches))
         losses.append(loss.detach())
-    return _update(engine, schedule, _mean_loss(losses), engine.args.clip_grad)
+    return _finish_step(engine, schedule, _mean_loss(losses), engine.args.clip_grad)
 
 
 def _mean_loss(losses: list[Tensor]) -> float:
@@ -115,7 +120,7 @@ def _mean_loss(losses: list[Tensor]) -> float:
     return ranks.all_sum(float(torch.stack(losses).mean()))[0] / ranks.world_size()
 
 
-def _update(engine: Engine, schedule: Any, loss: float, max_norm: float) -> StepResult:
+def _finish_step(engine: Engine, schedule: Any, loss: float, max_norm: float) -> StepResult:
     scale = engine.scaler.loss_scale
     # The loss is reported at the precision that it has, that of fp32.
     result = StepResult(torch.tensor(loss).item(), engine.update(max_norm), scale)
@@ -137,7 +142,7 @@ def get_model(
     """Build a model with random weights, in its precision. Unless DeepSpeed is asked for, it is under DDP."""
     args = as_settings(args)
     engine = DDPEngine(args)
-    module = _build_module(args, _script_spec(args, model_type, num_labels, spell_length), engine, for_script=True)
+    module = _build_module(args, _script_spec(args, model_type, num_labels, spell_length), engine, padded=True)
     draw_weights(LiveState(module), args.seed)
     return module if args.deepspeed else engine.data_parallel(module)
 
@@ -151,9 +156,10 @@ def setup_model_and_optimizer(
 ) -> tuple[nn.Module, Any, AnnealingLR]:
     """Build a model with random weights under its engine, and return it with its optimizer and schedule."""
     args = as_settings(args)
-    engine = build_engine(args, _script_spec(args, model_type, num_labels, spell_length), for_script=True)
+    engine = build_engine(args, _script_spec(args, model_type, num_labels, spell_length), padded=True)
     draw_weights(LiveState(engine.model, engine.optimizer), args.seed)
-    engine.optimizer.mastercopy_engine = engine  # these signatures pass the optimizer around, and never the engine
+    if not isinstance(engine, DDPEngine):  # these signatures pass the optimizer around, and never the engine
+        engine.optimizer.mastercopy_engine = engine
     return engine.model, engine.optimizer, get_learning_rate_scheduler(engine.optimizer, args)
 
 
@@ -166,21 +172,6 @@ def _script_spec(args: Settings, model_type: str | None, num_labels: int | None,
     continued = sources[-1] if args.load and not loads_only_weights(args, sources[-1]) else None
     spec = resolve_model_spec(args, sources, continued, needs_tokenizer=False)
     return spec if model_type in (None, "generation") or args.cloze_eval else spec.with_head(num_labels or 1)
-
-
-def get_optimizer_param_groups(model: nn.Module) -> list[dict[str, Any]]:
-    """Return two groups of trainable parameters: those with weight decay, then the biases and norms without it.
-
-    Our families decide by the type of each layer. A script's own layers are judged by GLM's rule for names.
-    """
-
-    def is_decayed(module: nn.Module, name: str) -> bool:
-        if isinstance(module, Backbone):
-            with suppress(UnknownLayer):
-                return family_of(module.config).is_decayed(module, name)
-        return glm_names.is_decayed(name)
-
-    return _param_groups(model, is_decayed)
 
 
 def get_optimizer(param_groups: ParamGroups, args: Args) -> FP16_Optimizer:
@@ -233,7 +224,9 @@ def train_step(
             engine.backward(loss / needed)
         losses.append(loss.detach().float().view(()))
     mean = _mean_loss(losses)
-    skipped = engine.pending_microbatches == needed and _update(engine, lr_scheduler, mean, settings.clip_grad).skipped
+    skipped = (
+        engine.pending_microbatches == needed and _finish_step(engine, lr_scheduler, mean, settings.clip_grad).skipped
+    )
     return torch.tensor(mean), int(skipped), mems
 
 

@@ -29,7 +29,7 @@ from mastercopy.sources.huggingface import HuggingFaceFiles
 from mastercopy.sources.opening import OURS, identify, open_identified
 from mastercopy.tags import RELEASE, RunId
 from model.adapting import AdaptedSource
-from model.backbone import Backbone
+from model.backbone import ModelConfig
 from model.registry import open_huggingface
 
 _SET_BY_FLAGS = ("lr", "initial_lr", "betas", "eps", "weight_decay")  # keys of the optimizer's groups
@@ -98,7 +98,7 @@ def save_run(
     name, identity = ranks.run_on_rank_0(lambda: (folder.prepare(str(record.tag), run), run or folder.identity()))
     run = RunId(*identity) if identity else None
     files = {} if args.no_save_rng else {random_state.FILE_NAME: random_state.capture()}
-    if isinstance(live.module, Backbone):
+    if isinstance(getattr(live.module, "config", None), ModelConfig):  # a wrapper such as PEFT's passes it on
         record = replace(record, model=asdict(live.module.config))
         if tokenizer := live.module.tokenizer:
             record = replace(record, tokenizer=tokenizer.record())
@@ -160,7 +160,7 @@ def load_initial_weights(live: LiveState, source: Source, args: Settings) -> Non
     """Load only the weights, from a source that may have fewer positions, fewer special tokens or another head."""
     _check_heads(live, source)
     module = live.module
-    if not isinstance(module, Backbone):  # a script's own kind of model
+    if not hasattr(module, "pretrained_names"):  # a script's own kind of model
         load_weights(live, source)
         return
     adapted = AdaptedSource(source, live, args.seed, args.position_init == "copy")

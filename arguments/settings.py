@@ -79,7 +79,9 @@ class Task(_Group):
     cloze_eval: bool = per_task(False, "score label words in a pattern, with no classifier head", common=True)
     pattern_id: int = per_task(0, "which of the task's patterns to use", NOT_NEGATIVE, needs=_CLOZE, common=True)
     multi_token: bool = per_task(False, "score label words by likelihood, even single tokens", needs=_CLOZE)
-    loss_func: str = per_task("cross_entropy", "loss on the scores of the choices", choices=_LOSSES)
+    loss_func: str = per_task(
+        "cross_entropy", "loss on the choices' scores; mix is cross_entropy plus generative", choices=_LOSSES
+    )
     pool_token: str = per_task("cls", "token that a GLM's head reads", choices=("start", "pad", "cls"), needs=_GLM)
     truncation: str = per_task("longest", "shorten the longest text first, or as in 2021", choices=("longest", "glm"))
     wsc_negative: bool = per_task(False, "WSC: rank the referent against each row's `candidates`", needs=_CLOZE)
@@ -131,9 +133,11 @@ class Infilling(_Group):
 
     programs: ClassVar[Programs] = (PRETRAIN,)
     bert_prob: float = for_glm(0.5, "fraction of steps that mask short spans", SHARE, common=True)
-    gap_sentence_prob: float = for_glm(0.0, "fraction of steps that mask sentences; the rest mask one long span", SHARE)
+    gap_sentence_prob: float = for_glm(0.0, "fraction of steps that mask whole sentences", SHARE)
     gap_sentence_ratio: float = for_glm(0.15, "fraction of the text that masked sentences cover", SHARE)
-    gpt_infill_prob: float = for_glm(0.5, "probability that a long span is the end of the text", SHARE)
+    gpt_infill_prob: float = for_glm(
+        0.5, "the other steps mask one long span: probability that it ends the text", SHARE
+    )
     gpt_min_ratio: float = for_glm(0.5, "smallest fraction of the text that a long span covers", SHARE)
     avg_block_length: int = for_glm(3, "Poisson mean of a short span's length", POSITIVE)
     block_mask_prob: float = for_glm(0.0, "probability that an input token of a short span is masked too", SHARE)
@@ -162,14 +166,14 @@ class Training(_Group):
     lr_decay_iters: int | None = flag(None, "length of the schedule, if not that of the run", POSITIVE)
     weight_decay: float = flag(0.01, "decoupled weight decay, on matrices and embeddings", NOT_NEGATIVE)
     clip_grad: float = flag(1.0, "maximum gradient norm; 0 turns clipping off", NOT_NEGATIVE)
-    optimizer: str = flag("adam", "the optimizer", choices=("adam",))
+    optimizer: str = flag("adam", "the optimizer, which is AdamW", choices=("adam",))
     adam_beta1: float = flag(0.9, "decay rate of Adam's first moment", BELOW_ONE)
     adam_beta2: float = flag(0.999, "decay rate of Adam's second moment", BELOW_ONE)
     adam_eps: float = flag(1e-8, "Adam's epsilon", POSITIVE)
     hidden_dropout: float = flag(0.1, "dropout on embeddings and sublayer outputs", BELOW_ONE)
     attention_dropout: float = flag(0.1, "dropout on attention probabilities", BELOW_ONE)
     output_dropout: float = per_task(0.1, "dropout in the classifier head", BELOW_ONE, only=(FINETUNE,))
-    freeze_transformer: bool = flag(False, "train only the head and --tune-prefix-layers")
+    freeze_transformer: bool = flag(False, "train only --tune-prefix-layers, and the classifier head if there is one")
     tune_prefix_layers: int | None = flag(None, "train the first N layers", NOT_NEGATIVE, needs=("freeze_transformer",))
 
 
@@ -178,8 +182,8 @@ class Evaluation(_Group):
     """evaluation"""
 
     programs: ClassVar[Programs] = (FINETUNE,)
-    valid_data: tuple[str, ...] = per_task((), "validation files; for SuperGLUE, the name of a split", only=TRAINING)
-    test_data: tuple[str, ...] = per_task((), "test files; for SuperGLUE, the name of a split", only=TRAINING)
+    valid_data: tuple[str, ...] = per_task((), "validation files, or the name of a task's split", only=TRAINING)
+    test_data: tuple[str, ...] = per_task((), "test files, or the name of a task's split", only=TRAINING)
     eval_batch_size: int | None = flag(None, "batch size of evaluation, if not --batch-size", POSITIVE, only=TRAINING)
     eval_interval: int = common(1000, "iterations between validations; 0 for none", NOT_NEGATIVE, only=(PRETRAIN,))
     eval_iters: int = flag(100, "batches in a validation", NOT_NEGATIVE, only=(PRETRAIN,))
@@ -191,11 +195,12 @@ class Evaluation(_Group):
 
 @dataclass(frozen=True)
 class Run(_Group):
-    """seed and logs"""
+    """name, logs, reproducibility and debugging"""
 
     programs: ClassVar[Programs] = TRAINING
     seed: int = common(1234, "seed of weights, data order, dropout and sampling", NOT_NEGATIVE, only=_ALL)
     deterministic: bool = flag(False, "give bit-identical results on a GPU too, at some cost in speed", only=_ALL)
+    reference_kernels: bool = flag(False, "run the slow, plain version of every kernel, to rule out a bug", only=_ALL)
     experiment_name: str = common("glm", "name of the run, and of its folders")
     summary_dir: str = flag("", "logs and results go to <this>/runs/<experiment name>")
     log_interval: int = flag(100, "iterations between lines of the log", POSITIVE)
@@ -234,7 +239,7 @@ class Precision(_Group):
     fp32_layernorm: bool = flag(False, "short for --fp32-modules '*layernorm'", needs=_HALF)
     fp32_embedding: bool = flag(False, "short for --fp32-modules '*_embeddings'", needs=_HALF)
     fp32_allreduce: bool = flag(False, "sum gradients over ranks in fp32", needs=_HALF, only=TRAINING)
-    attention_scale: float = flag(1.0, "divide queries by this, and undo it in the softmax", AT_LEAST_ONE)
+    attention_scale: float = flag(1.0, "shrink attention scores by this factor, against fp16 overflow", AT_LEAST_ONE)
     loss_scale: float | None = for_fp16(None, "a fixed loss scale; without it, or at 0, it is dynamic", NOT_NEGATIVE)
     initial_loss_scale: float = for_fp16(2.0**16, "first value of the dynamic loss scale", POSITIVE)
     loss_scale_window: float = for_fp16(1000, "steps without overflow before the loss scale doubles", AT_LEAST_ONE)
@@ -251,7 +256,6 @@ class Speed(_Group):
     checkpoint_num_layers: int = flag(1, "layers in each recomputed segment", POSITIVE, only=TRAINING, needs=_RECOMPUTE)
     compile: bool = flag(False, "fuse each layer's operations with torch.compile", only=TRAINING)
     no_apex: bool = flag(False, "use PyTorch's Adam and LayerNorm even where NVIDIA Apex is installed")
-    reference_kernels: bool = flag(False, "run the slow, plain reference of every kernel, to rule out a fault in one")
 
 
 @dataclass(frozen=True)
@@ -281,7 +285,7 @@ class Decoding(_Group):
     num_beams: int = per_task(1, "number of beams in beam search", POSITIVE, common=True)
     length_penalty: float = per_task(0.0, "divide a score by its length to this power", _EXPONENT)
     no_repeat_ngram_size: int = per_task(0, "never repeat an n-gram of this size", NOT_NEGATIVE)
-    select_topk: bool = per_task(False, "take the likeliest candidates, and do not sample")
+    select_topk: bool = per_task(False, "greedy or beam search, with no sampling; unrelated to --top-k")
     temperature: float = per_task(1.0, "divide the logits by this before sampling", _TEMPERATURE, common=True)
     top_k: int = per_task(0, "sample among the N likeliest", NOT_NEGATIVE, names=("--top-k", "--top_k"), common=True)
     top_p: float = per_task(0.0, "nucleus sampling: mass to keep", SHARE, names=("--top-p", "--top_p"), common=True)

@@ -7,7 +7,7 @@ import xxhash
 
 from data_utils.batching import Ids, ids
 from data_utils.corpus_cache import TokenisedFile
-from mastercopy.errors import MastercopyError
+from mastercopy import MastercopyError
 
 
 class Corpus:

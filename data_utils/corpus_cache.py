@@ -17,9 +17,8 @@ from data_utils.files import fold_quotes, suffix_of
 from data_utils.finding import corpus_files
 from data_utils.records import read_texts
 from data_utils.tokenizer import Tokenizer
-from mastercopy import locking, publishing, ranks
+from mastercopy import MastercopyError, locking, publishing, ranks
 from mastercopy.disk import CHECKSUM, ChecksummedFile, checksum, write_file
-from mastercopy.errors import MastercopyError
 
 _LAYOUT_VERSION = 1
 _CHARACTERS_AT_ONCE = 1 << 20
@@ -53,9 +52,12 @@ def tokenised(name: str, tokenizer: Tokenizer, text_key: str | None, cache: Path
         key = _digest(_content_hash(paths, root), tokenizer.fingerprint, text_key, _LAYOUT_VERSION)
         if (cached := _open(root / key, verify)) is None:
             with locking.file_lock(root / f"{key}.lock", math.inf):
+                existed = (root / key).exists()  # asked first, as a process without a lock may publish it meanwhile
                 cached = _open(root / key, verify)
-                if cached is None and (root / key / "whole").exists():
-                    ranks.warn(f"the cached tokens in {root / key} are damaged, so {name} is tokenised again.")
+                if existed and cached is None:
+                    if (root / key / "whole").exists():
+                        ranks.warn(f"the cached tokens in {root / key} are damaged, so {name} is tokenised again.")
+                    shutil.rmtree(root / key, ignore_errors=True)
                 cached = cached or _build(root / key, documents, tokenizer)
     except OSError as error:
         raise MastercopyError(f"cannot tokenise {name} into {root}: {error}. Choose another --cache-dir.") from error
@@ -105,12 +107,11 @@ def _in_batches(documents: Iterable[str]) -> Iterator[list[str]]:
 
 def _build(folder: Path, documents: Iterable[str], tokenizer: Tokenizer) -> TokenisedFile | None:
     """Tokenise the documents into `folder`, and open it. Return None if they hold no text."""
-    shutil.rmtree(folder, ignore_errors=True)  # a damaged entry
     try:
         with publishing.whole_or_absent(folder) as new:
             _write_tokens(new, documents, tokenizer)
     except OSError:
-        if not folder.exists():  # if it does, another process without a lock was first
+        if _open(folder, verify=True) is None:  # or else another process without a lock was first
             raise
     for leftover in folder.parent.glob(f"{publishing.staging(folder).name}*"):  # of killed or slower processes
         shutil.rmtree(leftover, ignore_errors=True)

@@ -12,7 +12,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from mastercopy.errors import MastercopyError
+from mastercopy import MastercopyError
 
 MAX_LINE_CHARACTERS = 256 << 20
 COMPRESSED_SUFFIXES = (".gz", ".bz2", ".xz")

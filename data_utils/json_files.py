@@ -9,7 +9,7 @@ from typing import Any
 
 from data_utils.files import read_lines
 from data_utils.row import Row
-from mastercopy.errors import MastercopyError
+from mastercopy import MastercopyError
 
 MAX_NESTING = 100
 _WHITESPACE = re.compile(r"\s*")

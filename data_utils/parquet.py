@@ -8,7 +8,7 @@ from typing import Any
 
 from data_utils.files import read_lines
 from data_utils.row import NamedLabel, Row, plain
-from mastercopy.errors import MastercopyError
+from mastercopy import MastercopyError
 
 MAGIC = b"PAR1"
 _BATCH_ROWS = 256

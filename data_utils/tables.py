@@ -10,8 +10,7 @@ from typing import Any
 
 from data_utils.files import MAX_LINE_CHARACTERS, read_lines
 from data_utils.row import Row, merge_fields, plain
-from mastercopy import ranks
-from mastercopy.errors import MastercopyError
+from mastercopy import MastercopyError, ranks
 
 MAX_TITLE_LINES = 20
 _QUOTED_CELL = re.compile(r'"(?:[^"]|"")*+"')

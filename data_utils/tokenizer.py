@@ -12,7 +12,7 @@ import xxhash
 from numpy.typing import NDArray
 
 from data_utils.vocabularies import BERT, BPE, BYTE, CHINESE, FILE_NAMES, Vocabulary
-from mastercopy.errors import MastercopyError
+from mastercopy import MastercopyError
 
 _COMMAND_TEXT = {
     "eos": "<|endoftext|>",

@@ -8,7 +8,7 @@ from typing import Protocol
 import tokenizers
 from tokenizers import decoders, models, normalizers, pre_tokenizers
 
-from mastercopy.errors import MastercopyError
+from mastercopy import MastercopyError, ranks
 from mastercopy.hub import model_file
 
 BERT, BPE, CHINESE, BYTE = "BertWordPieceTokenizer", "GPT2BPETokenizer", "ChineseSPTokenizer", "ByteTokenizer"
@@ -109,6 +109,8 @@ def _find_tokenizer(kind: str, name: str) -> tokenizers.Tokenizer:
             tokenizer = tokenizers.Tokenizer.from_file(str(tokenizer_json))
             if not isinstance(tokenizer.model, models.WordPiece if kind == BERT else models.BPE):
                 raise MastercopyError(f"it is {type(tokenizer.model).__name__}. Change --tokenizer-type.")
+            if kind != BERT and tokenizer.decoder and not isinstance(tokenizer.decoder, decoders.ByteLevel):
+                ranks.warn(f"{name} is not a byte-level BPE like GPT-2's: its text and end token will come out wrong.")
             return tokenizer
         paths = [model_file(name, file) for file in files]
     if not all(paths):

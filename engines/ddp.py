@@ -65,16 +65,16 @@ class DDPEngine(Engine):
     def backward(self, loss: Tensor) -> None:
         self.optimizer.backward(loss, update_master_grads=False)
 
-    def _update(self, max_norm: float) -> float:
+    def _apply_gradients(self, max_norm: float) -> float:
         norm = self.optimizer.clip_master_grads(max_norm)
         self.optimizer.step()
         self.optimizer.zero_grad(set_grads_to_None=True)
         return math.inf if self.optimizer.overflow else norm
 
 
-def with_masters(adam: torch.optim.Optimizer, scaler: LossScaler, scales: bool) -> FP16_Optimizer:
-    """Wrap an optimizer so that it updates fp32 masters. If the loss `scales`, fp32 weights get masters too."""
-    optimizer = FP16_Optimizer(adam, dynamic_loss_scale=scales)
+def with_masters(adam: torch.optim.Optimizer, scaler: LossScaler, scales_loss: bool) -> FP16_Optimizer:
+    """Wrap an optimizer so that it updates fp32 masters. With `scales_loss`, fp32 weights get masters too."""
+    optimizer = FP16_Optimizer(adam, dynamic_loss_scale=scales_loss)
     optimizer.loss_scaler = scaler
     return optimizer
 
@@ -116,16 +116,16 @@ class _FixedBuckets:
 
 def _average_in_fp32(group: Any, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
     """Average a bucket over the ranks. Where earlier microbatches left fp32 sums, the result replaces those."""
-    narrow = bucket.buffer()
+    half = bucket.buffer()
     weights = bucket.parameters()
-    wide = narrow.float()
+    full = half.float()
     sums = [take_sum(weight) for weight in weights]
     accumulates = any(total is not None for total in sums)
     if accumulates:
-        parts = wide.split([weight.numel() for weight in weights])
+        parts = full.split([weight.numel() for weight in weights])
         for weight, part, total in zip(weights, parts, sums, strict=True):
             part = part.view(weight.shape)
             set_sum(weight, part if total is None else part.add_(total))
-    wide.div_(dist.get_world_size(group))
-    averaged = dist.all_reduce(wide, group=group, async_op=True).get_future()
-    return averaged.then(lambda _: narrow.zero_() if accumulates else narrow.copy_(wide))
+    full.div_(dist.get_world_size(group))
+    averaged = dist.all_reduce(full, group=group, async_op=True).get_future()
+    return averaged.then(lambda _: half.zero_() if accumulates else half.copy_(full))

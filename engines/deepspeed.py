@@ -17,8 +17,8 @@ import mpu
 from arguments import Settings
 from engines.engine import Engine, ParamGroups, fp32_patterns
 from fp16.gradients import accumulate, clip_factor, gradient_norm, round_sums, scale_gradients
+from mastercopy import MastercopyError
 from mastercopy.device import has_gpu
-from mastercopy.errors import MastercopyError
 from mastercopy.live import zero
 
 
@@ -74,7 +74,7 @@ class DeepSpeedEngine(Engine):
     def backward(self, loss: Tensor) -> None:
         self.model.backward(loss.float() * self.scaler.loss_scale, scale_wrt_gas=False)
 
-    def _update(self, max_norm: float) -> float:
+    def _apply_gradients(self, max_norm: float) -> float:
         self._max_norm = max_norm
         # From stage 1 on DeepSpeed finds the norm, and on overflow never calls Adam.
         self._scaled_norm = math.inf if self._stage else gradient_norm(self.model.parameters())

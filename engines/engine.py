@@ -14,9 +14,8 @@ from arguments import Settings
 from engines import random_state
 from fp16 import DynamicLossScaler, LossScaler
 from kernels.dispatch import adamw
-from mastercopy import ranks
+from mastercopy import MastercopyError, ranks
 from mastercopy.device import current_device
-from mastercopy.errors import MastercopyError
 from mastercopy.live.wrappers import unwrap
 
 MAX_FAILED_STEPS = 5  # in a row, that are not finite when no lower loss scale is left to try
@@ -41,7 +40,7 @@ class Engine(ABC):
     """A way to run a model over the ranks. Build the model inside `building`, then hand it to `set_up`."""
 
     forward_is_collective = False  # if so, every rank must run equally many forward passes
-    model: nn.Module  # the module inside the engine's wrappers
+    model: nn.Module  # what to call: the module with the engine's wrappers around it
     optimizer: Any = None
 
     def __init__(self, args: Settings) -> None:
@@ -56,7 +55,7 @@ class Engine(ABC):
 
     @abstractmethod
     def set_up(self, module: nn.Module, param_groups: ParamGroups | None) -> None:
-        """Set `model` and `optimizer`. Without `param_groups` the model is only for inference."""
+        """Wrap `module`, and set `model` and `optimizer`. Without `param_groups` the model is only for inference."""
 
     @abstractmethod
     def microbatch(self, is_last: bool) -> AbstractContextManager[Any]:
@@ -67,8 +66,11 @@ class Engine(ABC):
         """Scale the loss, and add its gradients to those of the step."""
 
     @abstractmethod
-    def _update(self, max_norm: float) -> float:
-        """Unscale, clip and apply the gradients unless any rank overflowed. Clear them, and update the scaler."""
+    def _apply_gradients(self, max_norm: float) -> float:
+        """Unscale, clip and apply the gradients unless any rank overflowed. Clear them, and update the scaler.
+
+        Return their norm before clipping, which must be inf or NaN after an overflow.
+        """
 
     @property
     def accumulates_half_gradients(self) -> bool:
@@ -92,10 +94,13 @@ class Engine(ABC):
         return adamw(self.suits_apex)(param_groups, betas=(args.adam_beta1, args.adam_beta2), **settings)
 
     def update(self, max_norm: float) -> float:
-        """Apply the step's gradients, and return their norm before clipping. It is not finite if they overflowed."""
+        """Apply the step's gradients, and return their norm before clipping.
+
+        If they overflowed, the norm is inf or NaN and the update is skipped. Too many such steps in a row are an error.
+        """
         self._last_scale = self.scaler.loss_scale
         self.pending_microbatches = 0
-        norm = self._update(max_norm)
+        norm = self._apply_gradients(max_norm)
         if self.scaler.consecutive_overflows >= MAX_FAILED_STEPS:
             raise self.divergence_error()
         self._watch_gradients(self.scaler.consecutive_overflows > 0)

@@ -116,7 +116,7 @@ def embedding(ids: Tensor, weight: Tensor) -> Tensor:
 
 
 def dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
-    """Compute `F.dropout`, which is also its reference. On a CPU the mask comes from NumPy."""
+    """Apply dropout. On a CPU the mask comes from NumPy. Elsewhere, and as the reference, this is `F.dropout`."""
     if _use_reference or not (input.is_cpu and training and 0 < p < 1) or inplace or torch.compiler.is_compiling():
         return F.dropout(input, p, training, inplace)
     masks = Masks(p, draw_seed())

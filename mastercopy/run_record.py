@@ -61,7 +61,8 @@ class RunRecord:
         return RunRecord(**known)
 
     def to_json(self) -> dict[str, Any]:
-        content = {name: value for name, value in asdict(self).items() if value is not None}
+        content = {name: value for name, value in vars(self).items() if value is not None}
         if self.progress:  # the first release reads `progress`, and knows no `updates` in it
+            content["progress"] = asdict(self.progress)
             content["updates"] = content["progress"].pop("updates")
         return content

@@ -30,10 +30,10 @@ class AdaptedSource(Source):
             if name in live.tensors and name not in self.tensors:
                 self.tensors[name] = live.tensors[name]
                 self.changes.append(f"added {name} as zeros")
-        for name in self._family.position_tables:
-            self._grow(name)
-        if live.module.tokenizer:  # only then is the source's vocabulary known to be a part of ours
-            self._grow(self._family.word_table)
+        # Without a tokenizer, the source's vocabulary is not known to be a part of ours.
+        for name in (*self._family.position_tables, *(self._family.word_tables if live.module.tokenizer else ())):
+            if name in self.tensors and name in live.tensors:
+                self._grow(name)
 
     def _replace_head(self) -> list[str]:
         """List the model's head in place of the source's, and return its tensors that must be drawn afresh."""
@@ -47,8 +47,6 @@ class AdaptedSource(Source):
         return fresh
 
     def _grow(self, name: str) -> None:
-        if name not in self.tensors or name not in self._live.tensors:
-            return
         old, new = self.tensors[name].shape, self._live.tensors[name].shape
         if new[0] > old[0] and new[1:] == old[1:]:
             self.tensors[name] = self._live.tensors[name]
@@ -68,7 +66,7 @@ class AdaptedSource(Source):
         old = self._source.read(name)
         if tuple(old.shape) == shape:
             return old
-        if name == self._family.word_table:
+        if name in self._family.word_tables:
             # A trained model's logits lie far from zero, so a row near zero would take over the softmax.
             added = old.mean(0) + 0.1 * self._draw(name)[len(old) :]
         elif self._copy_positions:

@@ -21,7 +21,7 @@ class ModelConfig:
     vocab_size: int
     block_lm: bool  # whether it fills blanks, as a GLM
     num_classes: int | None = None  # outputs of the classifier head, if there is one
-    encoder: dict[str, Any] | None = None  # the Transformers configuration of a BERT or RoBERTa
+    encoder: dict[str, Any] | None = None  # the Transformers config of any family but GLM; format 1 named it so
 
 
 @dataclass(frozen=True)
@@ -46,6 +46,9 @@ class ModelOutput(NamedTuple):
 class Backbone(nn.Module):
     """The base of every family's model. Its `forward` takes a `PackedBatch` and returns a `ModelOutput`.
 
+    With a classifier head it returns the head's logits. Otherwise the batch decides: the logits of its `label_ids` if
+    it has some, else the log-probabilities of its `targets` if it has some, else the logits of the whole vocabulary.
+
     The head's layers sit beside the others, so that those have the same names with and without it.
     """
 
@@ -54,6 +57,7 @@ class Backbone(nn.Module):
         self.config = config
         self.options = options
         self.tokenizer: Tokenizer | None = None  # saved with the model
+        self.weight_decay_by_name: dict[str, bool] = {}  # as its family decides
         self.pretrained_names: set[str] = set()  # tensors already loaded, which a second checkpoint may lack
 
     def add_head(self) -> None:

@@ -12,7 +12,7 @@ from arguments import Settings
 from data_utils.batching import Ids, PackedBatch, Sample
 from data_utils.tokenizer import Tokenizer
 from kernels.packed_attention import SequenceInfo
-from mastercopy.errors import CheckpointError
+from mastercopy import CheckpointError
 from mastercopy.hub import model_file
 from mastercopy.sources.base import Source
 from mastercopy.sources.huggingface import HuggingFaceFiles, read_json
@@ -20,6 +20,7 @@ from model.backbone import Backbone, ModelConfig, RunOptions
 from mpu.random import derive_seed
 
 INIT_STD = 0.02
+RUN_FLAGS = ("hidden_dropout", "attention_dropout", "checkpoint_activations", "attention_scale", "compile")
 
 
 def read_config(files: HuggingFaceFiles) -> dict[str, Any]:
@@ -68,25 +69,22 @@ class HuggingFaceModel(Source):
         return tensor.T.contiguous() if self.is_transposed(name) else tensor
 
 
-class UnknownLayer(TypeError):
-    """A model has a parameter for which its family states no initial value and no weight decay."""
-
-
 class Family(ABC):
     """One model architecture: how to build it, initialise it, count its FLOPs, and read and write it."""
 
     name: str  # as messages call it
-    is_language_model: bool  # whether it predicts tokens, as pretraining, cloze tasks and generation need
+    is_encoder = False  # if so it predicts no tokens, as pretraining, cloze tasks and generation need
+    own_flags: Sequence[str] = ()  # of `RUN_FLAGS`, those that its model follows; the others get a notice
     can_fill_blanks = False  # whether --block-lm can turn it into a GLM
     matrix_layers: tuple[type[nn.Module], ...]  # their weights are drawn at random, and decay
     norm_layers: tuple[type[nn.Module], ...]  # their weights start at one, and do not decay
     position_tables: Sequence[str] = ()  # the tensors that grow with --max-position-embeddings
-    word_table = ""  # the tensor that grows when the tokenizer gains special tokens
+    word_tables: Sequence[str] = ()  # the tensors that grow when the tokenizer gains special tokens
     huggingface_reader: type[HuggingFaceModel]
 
     @abstractmethod
-    def build(self, config: ModelConfig, options: RunOptions, for_script: bool = False) -> Backbone:
-        """Build the model, without setting its weights. A 2021 script calls it with padded tensors."""
+    def build(self, config: ModelConfig, options: RunOptions, padded: bool = False) -> Backbone:
+        """Build the model, without setting its weights. With `padded` it takes the padded tensors of a 2021 script."""
 
     @abstractmethod
     def training_flops(self, config: ModelConfig, batch: PackedBatch) -> float:
@@ -100,12 +98,12 @@ class Family(ABC):
     def classifier_overhead(self, tokenizer: Tokenizer) -> int:
         """Return the most special tokens that `classifier_sample` adds."""
 
-    def check_settings(self, args: Settings) -> None:  # noqa: B027
-        """Refuse the flags that this family cannot follow, and report those that it ignores."""
+    def check_settings(self, args: Settings, config: ModelConfig) -> None:  # noqa: B027
+        """Refuse the flags that cannot work with this model, such as a tensor parallelism that does not divide it."""
 
     def write_huggingface(self, source: Source, folder: Path, dtype: torch.dtype) -> None:
         """Write a checkpoint as a folder that Transformers loads."""
-        raise CheckpointError(f"Transformers lacks our classifier head in {source.location}. Use --format safetensors.")
+        raise CheckpointError(f"a {self.name} cannot be exported as --format hf. Use --format safetensors.")
 
     def added_as_zeros(self, recorded: Mapping[str, Any]) -> Sequence[str]:
         """Return the tensors that a pretrained model of the `recorded` shape lacks, and that start as zeros."""
@@ -120,7 +118,7 @@ class Family(ABC):
         path, _, attribute = name.rpartition(".")
         layer = model.get_submodule(path)
         if attribute not in ("weight", "bias") or not isinstance(layer, (*self.matrix_layers, *self.norm_layers)):
-            raise UnknownLayer(f"{type(self).__name__} has no rule for {name}, of a {type(layer).__name__}")
+            raise TypeError(f"{type(self).__name__} has no rule for {name}, of a {type(layer).__name__}")
         return attribute == "weight" and isinstance(layer, self.matrix_layers)
 
     def initial_value(self, model: Backbone, name: str, shape: tuple[int, ...], seed: int) -> Tensor:
@@ -135,6 +133,7 @@ class Family(ABC):
 def transformer_flops(config: ModelConfig, batch: PackedBatch, mlp_size: int, last_block_tokens: int) -> float:
     """Count the matrix products of a forward and a backward pass, with nothing frozen, recomputed or padded.
 
+    It assumes as many key and value heads as query heads, and an MLP of two matrices.
     After its attention, the last block works on `last_block_tokens` tokens.
     """
     hidden = config.hidden_size

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from mastercopy.errors import CheckpointError
+from mastercopy import CheckpointError
 from mastercopy.sources.base import Source
 from mastercopy.sources.huggingface import HuggingFaceFiles
 from model.backbone import ModelConfig

@@ -8,15 +8,14 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from arguments import FINETUNE, TRAINING, Settings, flag_name
+from arguments import FINETUNE, TRAINING, Settings, flag_name, report_no_effect
 from data_utils.tokenizer import Tokenizer, TokenizerSpec
 from data_utils.vocabularies import CHINESE, FILE_NAMES, find_vocabulary, vocabulary_from
-from mastercopy import ranks
-from mastercopy.errors import MastercopyError
+from mastercopy import MastercopyError, ranks
 from mastercopy.run_record import RunRecord
 from mastercopy.sources.base import Source
 from model.backbone import ModelConfig
-from model.family import Family
+from model.family import RUN_FLAGS, Family
 from model.registry import family_of
 
 _SIZES = ("num_layers", "hidden_size", "num_attention_heads")
@@ -48,15 +47,15 @@ class ModelSpec:
 
     def require_language_model(self, purpose: str) -> None:
         """Refuse a model that does not predict tokens. `purpose` names what needs one that does."""
-        if not self.family.is_language_model:
-            raise MastercopyError(f"{purpose} needs a GPT-2 or GLM. A {self.family.name} takes only a classifier head.")
+        if self.family.is_encoder:
+            raise MastercopyError(f"{purpose} needs a language model. A {self.family.name} is only a classifier.")
 
     def flag_values(self, args: Settings) -> dict[str, Any]:
         """Return every flag's value as the run uses it, for its logs and checkpoints."""
         values = args.flag_values() | {name: getattr(self.config, name) for name in _SHAPE}
         values |= {name: getattr(self, name) for name in ("seq_length", "attend_padding", "src_seq_length")}
         values |= {name: getattr(self.tokenizer.spec, name) for name in ("task_mask", "fix_command_token")}
-        return values | {"tokenizer_type": self.tokenizer.spec.type, "pretrained_bert": self.config.encoder is not None}
+        return values | {"tokenizer_type": self.tokenizer.spec.type, "pretrained_bert": self.family.is_encoder}
 
 
 def resolve_model_spec(
@@ -109,7 +108,7 @@ def _recorded_config(args: Settings, source: Source, recorded: dict[str, Any], m
         positions = args.max_position_embeddings
     if args.block_lm and not recorded["block_lm"] and not (may_change and family.can_fill_blanks):
         raise _contradiction(args, "block_lm", source, "no blank infilling")
-    if args.pretrained_bert and not recorded.get("encoder"):
+    if args.pretrained_bert and not family.is_encoder:
         raise _contradiction(args, "pretrained_bert", source, f"a {family.name}")
     shape = {name: recorded.get(name, getattr(args, name)) for name in _SHAPE}
     shape |= {"max_position_embeddings": positions, "block_lm": args.block_lm or recorded["block_lm"]}
@@ -186,7 +185,10 @@ def _check(args: Settings, config: ModelConfig) -> None:
             f"{heads} attention heads do not divide over --model-parallel-size {args.model_parallel_size}. "
             "Choose a divisor."
         )
-    family_of(config).check_settings(args)
+    family = family_of(config)
+    family.check_settings(args, config)
+    ignored = [flag_name(name) for name in RUN_FLAGS if name in args.explicit and name not in family.own_flags]
+    report_no_effect(ignored, f"on a {family.name}")
     if (args.tune_prefix_layers or 0) > config.num_layers:
         raise MastercopyError(f"--tune-prefix-layers is more than the model's {config.num_layers} layers.")
     # The default length gives way to a short position table. A length that was asked for does not.

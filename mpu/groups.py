@@ -8,8 +8,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from mastercopy import ranks
-from mastercopy.errors import MastercopyError
+from mastercopy import MastercopyError, ranks
 
 _groups: dict[str, Any] = {}
 

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from fp16.module import compute_dtype
 from kernels.dispatch import embedding, layer_norm, linear
-from mastercopy.errors import MastercopyError
+from mastercopy import MastercopyError
 from mastercopy.live.split import Split, declare_split
 from mpu import mappings
 from mpu.groups import get_model_parallel_rank

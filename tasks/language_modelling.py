@@ -16,8 +16,7 @@ from data_utils.batching import Sample, pack
 from data_utils.files import read_lines
 from data_utils.infilling import infilling_sample
 from data_utils.records import holds_rows, read_texts
-from mastercopy import ranks
-from mastercopy.errors import MastercopyError
+from mastercopy import MastercopyError, ranks
 from model.spec import ModelSpec
 from tasks.evaluation import map_batches, run_model
 from tasks.task import DEV, Evaluation, Task

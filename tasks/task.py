@@ -9,7 +9,7 @@ from torch import nn
 
 from arguments import Settings
 from engines.microbatch import Microbatch
-from mastercopy.errors import MastercopyError
+from mastercopy import MastercopyError
 from model.spec import ModelSpec
 
 TRAIN, DEV, TEST = "train", "dev", "test"

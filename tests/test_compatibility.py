@@ -1,10 +1,19 @@
 """The two promises: programs keep working, and stored data keeps opening."""
 
-import pytest
+from argparse import Namespace
 
+import pytest
+import torch
+
+from arguments import get_args
+from fp16 import LossScaler
+from mastercopy import MastercopyError
+from pretrain_gpt2 import initialize_distributed
 from tests.support import script_of_2021
 from tests.support.launch import ROOT, launch
-from tests.support.programs import NO_DROPOUT, assert_same_tensors, logged, run_program, weights
+from tests.support.programs import NO_DROPOUT, SHAPE, assert_same_tensors, logged, manifest, run_program, weights
+from train_utils import setup_model_and_optimizer, train_step
+from utils import load_checkpoint, save_checkpoint
 
 
 @pytest.mark.parametrize(("ranks", "flags"), [(1, ""), (2, ""), (2, "--model-parallel-size 2"), (2, "--zero-stage 3")])
@@ -23,3 +32,46 @@ def test_a_format_1_checkpoint_opens_and_resumes():
     launch(run_program, 1, "pretrain", f"{flags} --log-interval 1 {NO_DROPOUT}").succeeded()
     assert logged("glm", "loss") == pytest.approx([5.572488, 5.540480], abs=1e-3)  # of the run that saved it
     assert logged("glm", "loss_scale") == [64, 64]
+
+
+class _Wrapper(torch.nn.Module):
+    """Like PEFT's, it passes on the attributes of the model inside."""
+
+    def __init__(self, inner):
+        super().__init__()
+        self.inner, self.config, self.tokenizer = inner, inner.config, inner.tokenizer
+
+
+def _script(flags):
+    args = get_args([*SHAPE.split(), "--save", "ck", "--load", "ck/glm", *flags])
+    initialize_distributed(args)
+    return args, *setup_model_and_optimizer(Namespace(**vars(args) | {"load": None}))
+
+
+def _with_pytorchs_scheduler():
+    args, model, optimizer, _ = _script([])
+    wrapped, schedule = _Wrapper(model), torch.optim.lr_scheduler.MultiStepLR(optimizer.optimizer, [2, 5])
+    save_checkpoint(3, wrapped, optimizer, schedule, args)
+    return load_checkpoint(wrapped, optimizer, schedule, args)
+
+
+def test_a_script_may_wrap_the_model_and_bring_its_own_scheduler():
+    assert launch(_with_pytorchs_scheduler, 1).succeeded().values == [3]
+    record = manifest("ck/glm/3")["record"]
+    assert (record["schedule"]["milestones"], record["model"]["hidden_size"]) == ({"2": 1, "5": 1}, 20)
+
+
+def _diverging_under_its_own_scaler():
+    args, model, optimizer, schedule = _script(["--fp16"])
+    optimizer.loss_scaler = LossScaler(8)
+
+    def forward_step(*_):
+        return model(torch.zeros(1, 4, dtype=torch.long))[0].sum() * torch.nan, [], None
+
+    with pytest.raises(MastercopyError, match="5 steps in a row, at loss scale 8"):  # noqa: PT012
+        for _ in range(5):
+            train_step(None, model, optimizer, schedule, args, None, forward_step)
+
+
+def test_a_script_may_replace_the_loss_scaler():
+    launch(_diverging_under_its_own_scaler, 1).succeeded()

@@ -23,7 +23,7 @@ def build_trainer(args: Settings, spec: ModelSpec, job: Job, start: RunStart) ->
     """Yield a trainer that stands where `start` says. Afterwards, finish any background save and close the logs."""
     flags = spec.flag_values(args) | {"train_iters": job.iterations}
     report_unused_flags(args.program, args.explicit, flags, job.task_flags)
-    progress = start.progress(args, flags, job)
+    progress = start.check_and_read_progress(args, flags, job)
     is_finished = job.is_finished(progress)
     last_iteration = job.iterations if is_finished else progress.iteration + job.steps_left(progress)
     with closing(RunLog(args, progress, last_iteration)) as log:

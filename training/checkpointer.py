@@ -5,8 +5,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from arguments import Settings
-from mastercopy import publishing, ranks
-from mastercopy.errors import CheckpointError
+from mastercopy import CheckpointError, publishing, ranks
 from mastercopy.live.state import LiveState
 from mastercopy.loading import load_weights
 from mastercopy.run_record import Progress, RunRecord

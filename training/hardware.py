@@ -8,8 +8,7 @@ from contextlib import suppress
 
 import torch
 
-from mastercopy import device, ranks
-from mastercopy.errors import MastercopyError
+from mastercopy import MastercopyError, device, ranks
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 

@@ -11,8 +11,7 @@ import mpu
 from arguments import Settings
 from engines.engine import MAX_FAILED_STEPS, Engine, retry_overflows
 from engines.microbatch import Microbatch
-from mastercopy import ranks
-from mastercopy.errors import MastercopyError
+from mastercopy import MastercopyError, ranks
 from mastercopy.run_record import Progress
 from model.spec import ModelSpec
 from train_utils import run_step
@@ -70,8 +69,8 @@ class Trainer:
 
         self.progress.iteration += 1
         self.progress.samples += samples
-        self.progress.updates += lr > 0 and not result.skipped
-        self._skipped_steps += result.skipped
+        self.progress.updates += int(lr > 0 and not result.skipped)
+        self._skipped_steps += int(result.skipped)
         if result.skipped and result.retries:
             ranks.warn(f"iteration {self.progress.iteration} is skipped: it is not finite even at --min-scale.")
         if not num_targets:
@@ -85,7 +84,8 @@ class Trainer:
         """Validate, log the metrics, and save the weights as `best` if they beat all earlier ones."""
         title, metrics = self.job.validate(self.engine.model, self.progress)
         self.log.validation(title, metrics)
-        if best := self.job.new_best(metrics, self.progress, self.schedule.num_iters < self.progress.iteration):
+        has_skipped = self.schedule.num_iters < self.progress.iteration  # a skipped step does not move the schedule
+        if best := self.job.new_best(metrics, self.progress, has_skipped):
             self.progress.best = best
             self.checkpointer.save_best()
             self.log.best_results()
@@ -133,10 +133,10 @@ class Trainer:
                 f"{self._empty_steps} steps in a row had no token to learn from: the texts are too short for their "
                 "spans. Raise --seq-length, or mask shorter spans."
             )
-        return [total / mpu.get_model_parallel_world_size() for total in totals]
+        return [total / mpu.get_model_parallel_world_size() for total in totals]  # its ranks share a batch
 
     def _fail_if_it_ends_diverged(self, loss: float) -> None:
-        """Fail if the run ends on an overflow, with a loss that is not finite or without any update."""
+        """Fail if the run's last step overflowed, and either its loss is not finite or no update was ever applied."""
         ends_on_overflow = self.job.is_finished(self.progress) and self.engine.scaler.consecutive_overflows
         if ends_on_overflow and not (self.schedule.num_iters and math.isfinite(loss)):
             raise self.engine.divergence_error()

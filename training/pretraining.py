@@ -16,8 +16,7 @@ from data_utils.corpus_cache import default_cache, tokenised
 from data_utils.infilling import SHORTEST_CROP, BlankInfilling, Objectives
 from data_utils.windows import CausalSampler, DocumentSampler
 from engines.microbatch import Microbatch, global_batch_size, local_shards, token_microbatch
-from mastercopy import ranks
-from mastercopy.errors import MastercopyError
+from mastercopy import MastercopyError, ranks
 from mastercopy.run_record import Progress
 from model.spec import ModelSpec
 from tasks.evaluation import evaluating, gather_data_parallel, run_model

@@ -86,7 +86,7 @@ def run_as_program(trains: bool = False, watched: bool = True) -> Iterator[None]
     """Turn a failure on any rank into one line from one rank and a non-zero exit on all.
 
     It destroys the process group afterwards. A program that `trains` also handles signals.
-    A program that is not `watched` has its own means to end ranks that wait for a failed one.
+    With `watched=False` no watchdog starts, and the caller must end ranks that wait for a failed one.
     """
     owns_group = not dist.is_initialized()
     print_warnings()

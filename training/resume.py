@@ -12,8 +12,7 @@ from arguments import FINETUNE, GENERATE, Settings, flag_name
 from engines import random_state
 from engines.microbatch import global_batch_size
 from engines.schedule import AnnealingLR
-from mastercopy import ranks
-from mastercopy.errors import MastercopyError
+from mastercopy import MastercopyError, ranks
 from mastercopy.live.state import LiveState
 from mastercopy.run_record import Progress, RunRecord
 from mastercopy.runfolder import RunFolder
@@ -57,8 +56,11 @@ class RunStart:
     def checkpoint_folder(self) -> Path | None:
         return Path(self.checkpoint.location) if self.checkpoint else None
 
-    def progress(self, args: Settings, flags: dict[str, Any], job: Job) -> Progress:
-        """Return where the run stands, once its data and `flags` have been compared with the checkpoint's."""
+    def check_and_read_progress(self, args: Settings, flags: dict[str, Any], job: Job) -> Progress:
+        """Return the checkpoint's iteration and data position, or zeros for a new run.
+
+        It refuses or warns if the data has changed since, and lists the `flags` that have.
+        """
         if not self.checkpoint:
             return Progress()
         record = RunRecord.of(self.checkpoint)

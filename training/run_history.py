@@ -15,12 +15,12 @@ _AFRESH = "To start afresh, replace --resume by --overwrite."
 
 def latest_checkpoint(folder: RunFolder, open_source: Callable[[str], Source]) -> Source | None:
     """Open the run's latest whole checkpoint, or return None if it has saved none. Every rank must call this."""
-    is_own = ranks.run_on_rank_0(lambda: _candidates(folder))
-    names = {folder.folder(name): name for name in reversed(is_own)}
+    is_own_by_name = ranks.run_on_rank_0(lambda: _candidates(folder))
+    names = {folder.folder(name): name for name in reversed(is_own_by_name)}
     damage: list[DamagedCheckpoint] = []
     if found := open_first_whole(names, lambda path: open_source(str(path)), lambda _, error: damage.append(error)):
         path, source = found
-        if not is_own[names[path]]:
+        if not is_own_by_name[names[path]]:
             raise _other_run_error(folder, names[path])
         return source
     if damage:

@@ -12,10 +12,9 @@ from typing import Any, NamedTuple
 
 from arguments import Settings
 from engines.engine import StepResult
-from mastercopy import ranks
+from mastercopy import MastercopyError, ranks
 from mastercopy.device import peak_memory
 from mastercopy.disk import replace_text
-from mastercopy.errors import MastercopyError
 from mastercopy.run_record import Progress
 from training.log_files import CONFIG, METRICS, RESULTS, VALIDATIONS, LogFiles
 

@@ -1,4 +1,4 @@
-"""A check of the selftest, and the report of all checks as a table or as JSON."""
+"""`Check`, one item of the selftest, and the report of all items as a table or as JSON."""
 
 import json
 import time

@@ -20,8 +20,7 @@ import torch.distributed as dist
 from arguments import Settings
 from commands.selftest import kernels, storage, training
 from commands.selftest.check import FAILED, PASSED, SKIPPED, Check, CheckFailed, Finding, Report, Row
-from mastercopy import ranks
-from mastercopy.errors import MastercopyError
+from mastercopy import MastercopyError, ranks
 from training.process import init_distributed, run_as_program
 
 CHECK_SECONDS = 120  # a check that takes longer has hung

@@ -16,9 +16,8 @@ from torch import nn
 
 import mastercopy
 from commands.selftest.check import Check, Finding, require
-from mastercopy import ranks
+from mastercopy import CheckpointError, ranks
 from mastercopy.device import current_device, gpu_count
-from mastercopy.errors import CheckpointError
 from mastercopy.locking import FolderLock
 from mastercopy.runfolder import RunFolder
 

@@ -83,7 +83,7 @@ class Store:
     # Reading and writing values
 
     def extract(self, tensor: Tensor, local: Tensor, key: str | None = None) -> Tensor:
-        """Return the parameter's whole master or moment from `local`, gathering it if it is partitioned."""
+        """Return a parameter's whole master, or its moment `key`, gathering it from each rank's `local` tensor."""
         return local.detach()
 
     def flat_slices(self, tensor: Tensor, local: Tensor, key: str | None = None) -> list[FlatSlice]:

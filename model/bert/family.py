@@ -6,11 +6,11 @@ from typing import Any
 
 from torch import nn
 
-from arguments import Settings, report_no_effect
+from arguments import Settings
 from data_utils.batching import Ids, PackedBatch, Sample, ids
 from data_utils.tokenizer import Tokenizer
 from data_utils.vocabularies import BERT, BPE
-from mastercopy.errors import MastercopyError
+from mastercopy import MastercopyError
 from model.backbone import ModelConfig, RunOptions
 from model.bert.model import BertClassifier
 from model.family import Family, HuggingFaceModel, transformer_flops
@@ -39,21 +39,20 @@ class BertReader(HuggingFaceModel):
 
 class BertFamily(Family):
     name = "BERT or RoBERTa"
-    is_language_model = False
+    is_encoder = True
+    own_flags = ("hidden_dropout", "attention_dropout", "checkpoint_activations")
     matrix_layers = (nn.Linear, nn.Embedding, Linear)
     norm_layers = (nn.LayerNorm,)
     huggingface_reader = BertReader
 
-    def build(self, config: ModelConfig, options: RunOptions, for_script: bool = False) -> BertClassifier:
+    def build(self, config: ModelConfig, options: RunOptions, padded: bool = False) -> BertClassifier:
         return BertClassifier(config, options)
 
-    def check_settings(self, args: Settings) -> None:
+    def check_settings(self, args: Settings, config: ModelConfig) -> None:
         if args.model_parallel_size > 1:
             raise MastercopyError(f"a {self.name} cannot be split by --model-parallel-size. Use --zero-stage.")
         if args.compile and args.program:
             raise MastercopyError(f"--compile does not go with a {self.name}. Leave it out.")
-        if args.attention_scale != 1:
-            report_no_effect(["--attention-scale"], f"on a {self.name}")
 
     def training_flops(self, config: ModelConfig, batch: PackedBatch) -> float:
         return transformer_flops(config, batch, (config.encoder or {})["intermediate_size"], len(batch.tokens))

@@ -9,7 +9,7 @@ import mpu
 from data_utils.batching import PackedBatch
 from kernels.dispatch import PackedAttention
 from kernels.override import KernelOverride
-from mastercopy.errors import MastercopyError
+from mastercopy import MastercopyError
 from model.backbone import Backbone, ModelConfig, ModelOutput, RunOptions
 
 

@@ -11,7 +11,7 @@ from data_utils.batching import Ids, PackedBatch, Sample
 from data_utils.infilling import infilling_sample
 from data_utils.tokenizer import Tokenizer
 from model.backbone import ModelConfig, RunOptions
-from model.family import INIT_STD, Family, transformer_flops
+from model.family import INIT_STD, RUN_FLAGS, Family, transformer_flops
 from model.glm.huggingface import GPT2Reader, write_gpt2
 from model.glm.model import GLM, GLMModel
 from mpu.layers import Embedding, Linear
@@ -21,17 +21,17 @@ _BLOCK_POSITIONS = "transformer.block_position_embeddings.weight"
 
 class GLMFamily(Family):
     name = "GPT-2 or GLM"
-    is_language_model = True
+    own_flags = RUN_FLAGS
     can_fill_blanks = True
     matrix_layers = (mpu.ColumnParallelLinear, mpu.RowParallelLinear, mpu.VocabParallelEmbedding, Embedding, Linear)
     norm_layers = (mpu.LayerNorm,)
     position_tables = ("transformer.position_embeddings.weight", _BLOCK_POSITIONS)
-    word_table = "word_embeddings.weight"
+    word_tables = ("word_embeddings.weight",)
     huggingface_reader = GPT2Reader
     write_huggingface = staticmethod(write_gpt2)
 
-    def build(self, config: ModelConfig, options: RunOptions, for_script: bool = False) -> GLM:
-        return GLMModel(config, options) if for_script else GLM(config, options)
+    def build(self, config: ModelConfig, options: RunOptions, padded: bool = False) -> GLM:
+        return GLMModel(config, options) if padded else GLM(config, options)
 
     def init_std(self, layer: nn.Module, config: ModelConfig) -> float:
         feeds_residual = isinstance(layer, mpu.RowParallelLinear)

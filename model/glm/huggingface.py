@@ -10,8 +10,7 @@ from torch import Tensor
 
 from data_utils.tokenizer import Tokenizer, TokenizerSpec
 from data_utils.vocabularies import BYTE, CHINESE, FILE_NAMES, vocabulary_from
-from mastercopy import ranks
-from mastercopy.errors import CheckpointError
+from mastercopy import CheckpointError, ranks
 from mastercopy.exports.tensors import dtype_name, write_json, write_tensors
 from mastercopy.glm_names import HEAD_PREFIXES
 from mastercopy.sources.base import Source, TensorInfo, View

@@ -7,7 +7,7 @@ import mpu
 from data_utils.batching import PackedBatch
 from kernels.dispatch import PackedAttention, attention
 from kernels.packed_attention import PaddedAttention, prefix_mask
-from mastercopy.errors import MastercopyError
+from mastercopy import MastercopyError
 from model.backbone import Backbone, ModelConfig, ModelOutput, RunOptions
 from model.glm.transformer import Transformer
 from model.kv_cache import KeyValueCache

@@ -9,7 +9,7 @@ import numpy as np
 
 from data_utils.batching import Ids, Sample, ids
 from data_utils.infilling import infilling_sample
-from mastercopy.errors import MastercopyError
+from mastercopy import MastercopyError
 from model.spec import ModelSpec
 from tasks.choices.dataset import Dataset, Example
 from tasks.choices.pattern import BLANK, Cut, Filled, Pattern, fill, shortened
@@ -150,6 +150,8 @@ def choose_encoding(dataset: Dataset, spec: ModelSpec) -> Encoding:
     words = [tuple(spec.tokenizer.encode(word)) for word in dataset.label_words()]
     if len(set(words)) < len(words):
         raise MastercopyError(f"the label words {list(dataset.label_words())} are not distinct for this tokenizer.")
+    if not dataset.has_own_choices and len(words) != len(dataset.labels):
+        raise MastercopyError(f"{dataset.name} has {len(dataset.labels)} labels, but {len(words)} label words.")
     if not spec.config.block_lm:
         return LeftToRightCloze(dataset, pattern, spec)
     if dataset.has_own_choices or args.multi_token or any(len(word) != 1 for word in words):

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from arguments import Settings
 from data_utils.row import Row
-from mastercopy.errors import MastercopyError
+from mastercopy import MastercopyError
 from tasks.choices.dataset import Dataset, Example, index_of
 from tasks.choices.pattern import BLANK, Cut
 

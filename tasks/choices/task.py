@@ -18,8 +18,7 @@ from data_utils.batching import PackedBatch, pack, share_context
 from data_utils.finding import split_files
 from data_utils.records import ROW_SUFFIXES, read_rows
 from engines.microbatch import Microbatch, empty_microbatch, token_microbatch
-from mastercopy import ranks
-from mastercopy.errors import MastercopyError
+from mastercopy import MastercopyError, ranks
 from model.backbone import ModelOutput
 from model.spec import ModelSpec
 from tasks.choices.dataset import Dataset, Example

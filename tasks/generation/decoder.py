@@ -13,9 +13,8 @@ from data_utils.tokenizer import Tokenizer
 from engines.microbatch import empty_microbatch
 from engines.registry import choose_engine
 from kernels.packed_attention import SequenceInfo
-from mastercopy import ranks
+from mastercopy import MastercopyError, ranks
 from mastercopy.device import current_device
-from mastercopy.errors import MastercopyError
 from model.kv_cache import KeyValueCache
 from mpu.random import derive_seed
 from tasks.evaluation import run_model
@@ -34,7 +33,7 @@ class Request:
 
 
 def strategy_of(args: Settings, do_sample: bool) -> Strategy:
-    """Collect the decoding flags."""
+    """Build the decoding `Strategy` (beams, sampling and length limits) from the flags."""
     sampling = do_sample, args.temperature, args.top_k, args.top_p
     return Strategy(args.num_beams, *sampling, args.length_penalty, args.min_tgt_length, args.no_repeat_ngram_size)
 
@@ -51,7 +50,10 @@ class Decoder:
         self._in_lockstep = choose_engine(args, trains=False).forward_is_collective
 
     def generate(self, requests: Sequence[Request]) -> list[list[list[int]]]:
-        """Return for each request the tokens of each mask, or of its one continuation. Every rank must call this."""
+        """Return, for each request, a list of tokens for each mask. A left-to-right model returns one list for each.
+
+        Every rank must call this.
+        """
         outputs: list[list[list[int]]] = [[] for _ in requests]
         spans = [len(request.masks) if self._fills_blanks else 1 for request in requests]
         for span in range(max(spans)):
@@ -61,7 +63,7 @@ class Decoder:
             self._decode(prompts, searches, max(request.limit for request in requests))
             for index, search in zip(pending, searches, strict=True):
                 outputs[index].append(search.best)
-        while self._in_lockstep and ranks.all_sum(0)[0]:  # a rank that has finished goes on until all have
+        while self._in_lockstep and ranks.all_sum(0)[0]:  # counts the ranks that are still decoding, and keeps up
             run_model(self._model, replace(empty_microbatch().batch, targets=None))
         return outputs
 
@@ -78,7 +80,7 @@ class Decoder:
 
     def _log_probs(self, batch: PackedBatch, cache: KeyValueCache) -> Tensor:
         if self._in_lockstep:
-            ranks.all_sum(1)
+            ranks.all_sum(1)  # tells the ranks that have finished to run one more forward pass
         logits = run_model(self._model, batch, cache).logits
         if not logits.sum().isfinite():
             raise MastercopyError("the model's logits are not finite. In fp16, try --bf16 or --fp32-modules.")

@@ -8,8 +8,7 @@ from arguments import Settings
 from data_utils.files import is_encodable
 from data_utils.tokenizer import Tokenizer
 from data_utils.vocabularies import BERT
-from mastercopy import ranks
-from mastercopy.errors import MastercopyError
+from mastercopy import MastercopyError, ranks
 from model.spec import ModelSpec
 from tasks.generation.decoder import Request
 

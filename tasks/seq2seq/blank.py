@@ -12,8 +12,7 @@ from data_utils.batching import Sample
 from data_utils.files import nonblank_lines
 from data_utils.infilling import infilling_sample
 from engines.microbatch import Microbatch, token_microbatch
-from mastercopy import ranks
-from mastercopy.errors import MastercopyError
+from mastercopy import MastercopyError, ranks
 from model.spec import ModelSpec
 from tasks.evaluation import map_batches
 from tasks.generation.decoder import Decoder, Request

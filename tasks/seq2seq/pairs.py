@@ -7,8 +7,7 @@ from typing import NamedTuple
 from data_utils.files import fold_quotes, nonblank_lines, read_lines
 from data_utils.json_files import read_object
 from data_utils.row import Row
-from mastercopy import ranks
-from mastercopy.errors import MastercopyError
+from mastercopy import MastercopyError, ranks
 from mastercopy.manifest import is_plain_name
 
 XSUM_SPLITS = "XSum-TRAINING-DEV-TEST-SPLIT-90-5-5.json"

@@ -4,7 +4,7 @@ import re
 import statistics
 from collections.abc import Sequence
 
-from mastercopy.errors import MastercopyError
+from mastercopy import MastercopyError
 
 KINDS = {"rouge-1": "rouge1", "rouge-2": "rouge2", "rouge-l": "rougeLsum"}
 # A Chinese or Japanese character, or a word of letters beyond the Latin ones.

@@ -13,8 +13,7 @@ from data_utils.files import fold_quotes
 from data_utils.finding import split_files
 from data_utils.infilling import infilling_sample
 from engines.microbatch import Microbatch, token_microbatch
-from mastercopy import ranks
-from mastercopy.errors import MastercopyError
+from mastercopy import MastercopyError, ranks
 from model.spec import ModelSpec
 from tasks.evaluation import map_batches
 from tasks.generation.decoder import Decoder, Request, strategy_of

@@ -95,6 +95,7 @@ def test_no_flag_is_ignored_in_silence(capsys):
     )
     for flags, message in (
         ("--mem-length 10", "Transformer-XL"),
+        ("--compile --reference-kernels", "Drop one"),
         ("--lr nan", "--lr must be"),
         ("--epochs", "--epochs: expected one"),
     ):

@@ -11,6 +11,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from data_utils import corpus_cache
 from data_utils.corpus import Corpus
 from data_utils.corpus_cache import tokenised
 from data_utils.tokenizer import Tokenizer, TokenizerSpec
@@ -81,6 +82,31 @@ def test_ranks_that_start_together_share_one_entry_and_with_locks_tokenise_once(
     assert found == (Path("corpus.txt").read_text().splitlines(),) * 4
     assert sum(calls) == 1 or not has_flock
     assert sorted(path.suffix for path in Path("cache/corpora").iterdir()) == ["", ".stamp"]
+
+
+def test_without_locks_an_entry_that_another_process_publishes_first_is_kept(monkeypatch, caplog):
+    monkeypatch.setattr(fcntl, "flock", _no_flock)
+    build, published = corpus_cache._build, []
+
+    def after_another(folder, documents, tokenizer):
+        documents = list(documents)
+        build(folder, documents, tokenizer)
+        published.append((folder / "tokens").stat().st_ino)
+        return build(folder, documents, tokenizer)
+
+    monkeypatch.setattr(corpus_cache, "_build", after_another)
+    assert texts(corpus_of("corpus.txt")) == Path("corpus.txt").read_text().splitlines()
+    assert [path.stat().st_ino for path in Path("cache").rglob("tokens")] == published
+    assert "damaged" not in caplog.text
+
+
+def test_a_damaged_entry_that_cannot_be_deleted_is_refused(monkeypatch):
+    corpus_of("corpus.txt")
+    tokens = next(Path("cache").rglob("tokens"))
+    tokens.write_bytes(bytes(tokens.stat().st_size))
+    monkeypatch.setattr("shutil.rmtree", lambda *_, **__: None)
+    with pytest.raises(MastercopyError, match="Choose another --cache-dir"):
+        corpus_of("corpus.txt")
 
 
 def test_what_a_killed_process_left_in_the_cache_is_removed():

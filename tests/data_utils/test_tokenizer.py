@@ -2,6 +2,7 @@ import json
 from pathlib import Path
 
 import pytest
+import tokenizers
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -45,3 +46,12 @@ def test_the_vocabulary_files_of_2021_give_the_same_ids(kind, name, files):
 def test_a_folder_without_a_vocabulary_is_refused():
     with pytest.raises(MastercopyError, match=r"--tokenizer-model-type cb .*vocab\.txt"):
         find_vocabulary(BERT, "cb")
+
+
+@pytest.mark.parametrize(("decoder", "warns"), [("Metaspace", True), ("ByteLevel", False)])
+def test_a_bpe_that_is_not_byte_level_gets_a_warning(decoder, warns, tmp_path, caplog):
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE({"a": 0}, []))
+    tokenizer.decoder = getattr(tokenizers.decoders, decoder)()
+    tokenizer.save(str(tmp_path / "tokenizer.json"))
+    find_vocabulary("GPT2BPETokenizer", str(tmp_path))
+    assert ("not a byte-level BPE" in caplog.text) == warns

@@ -4,13 +4,13 @@ import pytest
 import torch
 from torch import nn
 
-from arguments import Settings
+import mpu
+from arguments import Settings, parse
 from mastercopy import glm_names
 from mastercopy.live.state import LiveState
 from model import ModelConfig, RunOptions, registry
 from model.backbone import Backbone
 from model.bert.family import BertFamily
-from model.family import UnknownLayer
 from model.glm.family import GLMFamily
 from model.spec import resolve_model_spec
 from train_utils import build_engine, draw_weights, get_model, get_optimizer_param_groups
@@ -31,7 +31,7 @@ class MisleadingFamily(GLMFamily):
     matrix_layers = (nn.Linear,)
     norm_layers = (nn.RMSNorm,)
 
-    def build(self, config, options, for_script=False):
+    def build(self, config, options, padded=False):
         return Misleading(config, options)
 
 
@@ -46,13 +46,22 @@ def test_initial_values_and_decay_follow_the_type_of_a_layer(monkeypatch):
     decay = {
         parameter: group["weight_decay"] for group in engine.optimizer.param_groups for parameter in group["params"]
     }
+    model = get_model(SMALL)
+    assert get_optimizer_param_groups(model)[0]["params"] == [model.after_layernorm.weight]
     assert [decay[each] for each in (norm.weight, layer.weight, layer.bias)] == [0, 0.1, 0]
+
+
+def test_an_option_that_the_family_does_not_follow_gets_a_notice(monkeypatch, capsys):
+    monkeypatch.setattr(GLMFamily, "own_flags", ("hidden_dropout",))
+    args = parse("", ["--hidden-dropout", "0.2", "--attention-dropout", "0.2", "--checkpoint-activations"])
+    resolve_model_spec(args, needs_tokenizer=False)
+    assert "--attention-dropout, --checkpoint-activations have no effect on a GPT-2" in capsys.readouterr().out
 
 
 def test_a_layer_that_its_family_does_not_list_is_refused(monkeypatch):
     monkeypatch.setitem(registry.FAMILIES, "gpt2", MisleadingFamily())
     monkeypatch.setattr(MisleadingFamily, "norm_layers", ())
-    with pytest.raises(UnknownLayer, match=r"no rule for norm\.weight, of a RMSNorm"):
+    with pytest.raises(TypeError, match=r"no rule for norm\.weight, of a RMSNorm"):
         build_engine(SMALL, resolve_model_spec(SMALL, needs_tokenizer=False))
 
 
@@ -67,7 +76,8 @@ def test_decay_is_what_released_checkpoints_were_trained_with(family):
 def test_a_script_may_add_layers_of_its_own_to_our_model():
     model = get_model(SMALL).cpu()
     model.adapter = nn.Conv1d(2, 2, 1)
+    model.ln_out = mpu.LayerNorm(64)  # as in the first release, its name decides
     model.prompt = nn.Parameter(torch.zeros(3, 64))
     decayed, others = (set(group["params"]) for group in get_optimizer_param_groups(model))
-    assert {model.adapter.weight, model.prompt} <= decayed
+    assert {model.adapter.weight, model.prompt, model.ln_out.weight} <= decayed
     assert {model.adapter.bias, model.transformer.final_layernorm.weight} <= others

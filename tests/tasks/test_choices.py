@@ -10,6 +10,7 @@ from sklearn.metrics import accuracy_score, f1_score
 
 from arguments import FINETUNE, Settings, parse
 from data_utils.row import Row
+from mastercopy import MastercopyError
 from model.spec import resolve_model_spec
 from tasks.choices import metrics
 from tasks.choices.pattern import shortened
@@ -99,6 +100,12 @@ def test_the_question_survives_truncation():
         assert ("is it so" in task.tokenizer.decode(sample.tokens.tolist())) == survives
     assert shortened([5, 9, 2], [(0, 0), (1, 0)], 10, "longest") == [4, 4, 2]
     assert shortened([5, 9, 2], [(0, 0), (1, 0)], 1, "longest") is None
+
+
+def test_a_dataset_needs_a_word_for_each_label(monkeypatch):
+    monkeypatch.setattr("tasks.superglue.cb.CB.label_words", lambda _: (" a", " b"))
+    with pytest.raises(MastercopyError, match="CB has 3 labels, but 2 label words"):
+        task_of("CB", "--data-dir cb")
 
 
 def test_a_left_to_right_model_scores_the_text_from_the_blank_onward():
