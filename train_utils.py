@@ -176,8 +176,7 @@ def _script_spec(args: Settings, model_type: str | None, num_labels: int | None,
 
 def get_optimizer(param_groups: ParamGroups, args: Args) -> FP16_Optimizer:
     """Build AdamW over fp32 masters, with the loss scaling that the flags ask for."""
-    engine = choose_engine(as_settings(args))
-    return with_masters(engine.adam(param_groups), engine.scaler, engine.args.fp16)
+    return with_masters(choose_engine(as_settings(args)), param_groups)
 
 
 def get_learning_rate_scheduler(optimizer: Any, args: Args) -> AnnealingLR:
@@ -224,9 +223,8 @@ def train_step(
             engine.backward(loss / needed)
         losses.append(loss.detach().float().view(()))
     mean = _mean_loss(losses)
-    skipped = (
-        engine.pending_microbatches == needed and _finish_step(engine, lr_scheduler, mean, settings.clip_grad).skipped
-    )
+    is_due = engine.pending_microbatches == needed
+    skipped = is_due and _finish_step(engine, lr_scheduler, mean, settings.clip_grad).skipped
     return torch.tensor(mean), int(skipped), mems
 
 

@@ -37,9 +37,7 @@ def main(argv: Sequence[str]) -> None:
         # An adapter leaves out the frozen base in any case, but for the tensors that PEFT needs.
         if options.trainable_only and not (options.format == "hf" and source.attachment("adapter_config.json")):
             if options.format != "safetensors":
-                raise MastercopyError(
-                    f"--trainable-only needs --format safetensors: {options.format} is a whole model."
-                )
+                raise MastercopyError("--trainable-only needs --format safetensors: the others hold whole models.")
             if not source.frozen:
                 print(f"Notice: {printable(source.location)} records no parameter as frozen.")
             source = View(source, source.tensors.keys() - source.frozen - source.buffers)

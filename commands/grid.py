@@ -147,14 +147,11 @@ def _check_unchanged(cell: _Cell, ranks: int) -> None:
     before = json.loads(path.read_text()) if started and path.exists() else cell.flags
     if cell.flags not in (before, _with_global_batch(before, ranks)):
         differing = [flag for flag in (*before, *cell.flags) if (flag in before) != (flag in cell.flags)]
-        raise MastercopyError(
-            f"{cell.folder} was run with other flags ({some_of(differing) or 'reordered'}). "
-            "Restore them, or change --experiment-name."
-        )
+        problem = f"{cell.folder} was run with other flags ({some_of(differing) or 'reordered'})"
+        raise MastercopyError(f"{problem}. Restore them, or change --experiment-name.")
     if changed := changed_inputs(cell.folder):
-        raise MastercopyError(
-            f"{some_of(changed)} changed since {cell.folder} was run. Restore that, or change --experiment-name."
-        )
+        problem = f"{some_of(changed)} changed since {cell.folder} was run"
+        raise MastercopyError(f"{problem}. Restore that, or change --experiment-name.")
 
 
 def _with_global_batch(flags: list[str], ranks: int) -> list[str]:

@@ -157,10 +157,8 @@ def _check_same_data(runs: Sequence[Run]) -> None:
     for one, other in pairwise(runs):
         first, second = (run.provenance.get("data", {}) for run in (one, other))
         if differing := [name for name in first if first[name] != second.get(name)]:
-            raise MastercopyError(
-                f"{one.folder} and {other.folder} differ in {', '.join(differing)}, and cannot be averaged. "
-                "Summarise one task at a time."
-            )
+            problem = f"{one.folder} and {other.folder} differ in {', '.join(differing)}"
+            raise MastercopyError(f"{problem}, and cannot be averaged. Summarise one task at a time.")
 
 
 def _without_untrained(groups: dict[str, list[Run]]) -> dict[str, list[Run]]:
@@ -168,10 +166,8 @@ def _without_untrained(groups: dict[str, list[Run]]) -> dict[str, list[Run]]:
     untrained = [run for runs in groups.values() for run in runs if run.learnt_nothing()]
     kept = {setting: [run for run in runs if run not in untrained] for setting, runs in groups.items()}
     if not any(kept.values()):
-        raise MastercopyError(
-            "no cell learnt anything, so there is nothing to rank: every step was skipped or had a rate of 0. "
-            "See log.txt in each."
-        )
+        problem = "no cell learnt anything, so there is nothing to rank"
+        raise MastercopyError(f"{problem}: every step was skipped or had a rate of 0. See log.txt in each.")
     for run in untrained:
         print(f"Notice: {printable(run.folder.name)} learnt nothing, and is left out: no update changed its weights.")
     return {setting: runs for setting, runs in kept.items() if runs}

@@ -13,7 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import mpu
 from engines.engine import Engine, ParamGroups
-from fp16 import FP16_Optimizer, LossScaler
+from fp16 import FP16_Optimizer
 from fp16.gradients import accumulate, round_sums, set_sum, take_sum
 from mastercopy.live.wrappers import layers
 
@@ -26,7 +26,7 @@ class DDPEngine(Engine):
     def set_up(self, module: nn.Module, param_groups: ParamGroups | None) -> None:
         self.model = module
         if param_groups is not None:
-            self.adopt(self.data_parallel(module), with_masters(self.adam(param_groups), self.scaler, self.args.fp16))
+            self.adopt(self.data_parallel(module), with_masters(self, param_groups))
 
     def adopt(self, model: nn.Module, optimizer: Any) -> None:
         """Take a model and an optimizer that are already built, as a script's are."""
@@ -72,10 +72,10 @@ class DDPEngine(Engine):
         return math.inf if self.optimizer.overflow else norm
 
 
-def with_masters(adam: torch.optim.Optimizer, scaler: LossScaler, scales_loss: bool) -> FP16_Optimizer:
-    """Wrap an optimizer so that it updates fp32 masters. With `scales_loss`, fp32 weights get masters too."""
-    optimizer = FP16_Optimizer(adam, dynamic_loss_scale=scales_loss)
-    optimizer.loss_scaler = scaler
+def with_masters(engine: Engine, param_groups: ParamGroups) -> FP16_Optimizer:
+    """Build an engine's Adam inside a wrapper that holds the fp32 masters and the engine's loss scaler."""
+    optimizer = FP16_Optimizer(engine.adam(param_groups), dynamic_loss_scale=engine.args.fp16)
+    optimizer.loss_scaler = engine.scaler
     return optimizer
 
 

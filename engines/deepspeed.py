@@ -43,11 +43,9 @@ class DeepSpeedEngine(Engine):
         deepspeed = zero.import_deepspeed()
         deepspeed.init_distributed(verbose=False)
         config = self._config(self.args.cpu_optimizer)
-        group = mpu.get_data_parallel_group()
+        groups = {"data_parallel_group": mpu.get_data_parallel_group(), "mpu": mpu}
         with self._blaming_the_config():  # zero.Init partitions each layer as soon as it is built
-            return deepspeed.zero.Init(
-                data_parallel_group=group, config_dict_or_path=config, dtype=self.weight_dtype, mpu=mpu
-            )
+            return deepspeed.zero.Init(config_dict_or_path=config, dtype=self.weight_dtype, **groups)
 
     def set_up(self, module: nn.Module, param_groups: ParamGroups | None) -> None:
         initialize = zero.import_deepspeed().initialize

@@ -60,9 +60,8 @@ class LayerNorm(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         input, mean, inverse_std, weight, bias = ctx.saved_tensors
         wide = [cast(each, input.dtype, torch.float32) for each in (weight, bias)]
-        grads = torch.ops.aten.native_layer_norm_backward(
-            grad.float(), input.float(), weight.shape, mean, inverse_std, *wide, ctx.needs_input_grad[:3]
-        )
+        backward = torch.ops.aten.native_layer_norm_backward
+        grads = backward(grad.float(), input.float(), weight.shape, mean, inverse_std, *wide, ctx.needs_input_grad[:3])
         return (*(cast(each, input.dtype) for each in grads), None)
 
 

@@ -84,9 +84,8 @@ def check_optimizer_fits(state: LiveState, source: Source) -> None:
     """Refuse state that the optimizer would ignore or misread. Call it before anything is loaded."""
     with ranks.all_or_fail():
         if state.unreachable_state:
-            raise CheckpointError(
-                f"{source.location} cannot restore {some_of(state.unreachable_state)}. Load it without the optimizer."
-            )
+            names = some_of(state.unreachable_state)
+            raise CheckpointError(f"{source.location} cannot restore {names}. Load it without the optimizer.")
         if source.unread_state:
             raise CheckpointError(
                 f"{source.location} lacks {some_of(source.unread_state)}, which its optimizer held and which could not "

@@ -109,10 +109,8 @@ class FolderLock:
     def _acquire(self) -> BinaryIO:
         file = _try_lock(self._path, warn_without_flock=True)
         if file is None:
-            raise CheckpointError(
-                f"{self._path.parent} is in use by another job ({holder(self._path) or 'unnamed'}). "
-                "Wait for it, or change --experiment-name."
-            )
+            problem = f"{self._path.parent} is in use by another job ({holder(self._path) or 'unnamed'})"
+            raise CheckpointError(f"{problem}. Wait for it, or change --experiment-name.")
         _holder_file(self._path).write_text(self.token)
         return file
 

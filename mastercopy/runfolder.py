@@ -234,9 +234,8 @@ class RunFolder:
         """Take the lock until `stack` closes, clean up after interrupted saves, and return the lock's token."""
         for part in (self.path, *self.path.parents):
             if part.is_symlink() and not os.path.exists(part):
-                raise CheckpointError(
-                    f"{part} is a link to {os.readlink(part)}, which is missing. Mount that, or choose another --save."
-                )
+                problem = f"{part} is a link to {os.readlink(part)}, which is missing"
+                raise CheckpointError(f"{problem}. Mount that, or choose another --save.")
         try:
             if manifest.looks_like_ours(self.path):
                 raise CheckpointError(f"{self.path} is a checkpoint, not a run's folder. Change --experiment-name.")

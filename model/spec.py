@@ -85,9 +85,8 @@ def resolve_model_spec(
 def _contradiction(args: Settings, name: str, source: Source, recorded: Any) -> MastercopyError:
     value = getattr(args, name)
     given = flag_name(name) if value is True else f"{flag_name(name)} {value}"
-    return MastercopyError(
-        f"{given} contradicts {source.location}, which has {recorded}. Leave the flag out: the checkpoint records it."
-    )
+    problem = f"{given} contradicts {source.location}, which has {recorded}"
+    return MastercopyError(f"{problem}. Leave the flag out: the checkpoint records it.")
 
 
 def _recorded_config(args: Settings, source: Source, recorded: dict[str, Any], may_change: bool) -> ModelConfig:
@@ -181,10 +180,8 @@ def _check(args: Settings, config: ModelConfig) -> None:
         problem = f"--hidden-size {size} does not divide over --num-attention-heads {heads}"
         raise MastercopyError(f"{problem}. Try {nearest} heads.")
     if heads % args.model_parallel_size:
-        raise MastercopyError(
-            f"{heads} attention heads do not divide over --model-parallel-size {args.model_parallel_size}. "
-            "Choose a divisor."
-        )
+        layout = f"--model-parallel-size {args.model_parallel_size}"
+        raise MastercopyError(f"{heads} attention heads do not divide over {layout}. Choose a divisor.")
     family = family_of(config)
     family.check_settings(args, config)
     ignored = [flag_name(name) for name in RUN_FLAGS if name in args.explicit and name not in family.own_flags]

@@ -18,10 +18,8 @@ def initialize_model_parallel(model_parallel_size_: int) -> None:
     size = model_parallel_size_
     world = dist.get_world_size()
     if world % size:
-        raise MastercopyError(
-            f"--model-parallel-size {size} does not divide the number of processes, {world}. "
-            f"Launch a multiple of {size}."
-        )
+        problem = f"--model-parallel-size {size} does not divide the number of processes, {world}"
+        raise MastercopyError(f"{problem}. Launch a multiple of {size}.")
     _groups.update(_new_groups(dist.group.WORLD, size))
 
 

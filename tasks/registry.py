@@ -33,14 +33,8 @@ _DATASETS: dict[str, type[Dataset]] = {
 }
 _TASKS: dict[str, MakeTask] = {name: partial(ChoiceTask, dataset) for name, dataset in _DATASETS.items()}
 _TASKS |= {name: partial(seq2seq.Seq2Seq, name) for name in seq2seq.NAMES}
-_TASKS |= {
-    "blank": Blank,
-    "lambda": Lambada,
-    "lambada": Lambada,
-    "wikitext": partial(Perplexity, True),
-    "language_model": partial(Perplexity, False),
-}
-_REFUSED = dict.fromkeys(("squad", "squad_v1"), "SQuAD is not supported")
+_TASKS |= {"blank": Blank, "lambda": Lambada, "lambada": Lambada}
+_TASKS |= {"wikitext": partial(Perplexity, True), "language_model": partial(Perplexity, False)}
 
 
 def find_task(name: str | None) -> MakeTask:
@@ -50,8 +44,8 @@ def find_task(name: str | None) -> MakeTask:
         raise MastercopyError(f"--task is missing. Give one of {known}, or the path of a task file.")
     if name.lower() in _TASKS:
         return _TASKS[name.lower()]
-    if name.lower() in _REFUSED:
-        raise MastercopyError(f"--task {name} is refused: {_REFUSED[name.lower()]}.")
+    if name.lower() in ("squad", "squad_v1"):
+        raise MastercopyError(f"--task {name} is refused: SQuAD is not supported.")
     if Path(name).is_file():
         return partial(ChoiceTask, partial(TaskFile, Path(name)))
     hint = did_you_mean(name.lower(), _TASKS)

@@ -106,14 +106,10 @@ class Pretraining(Job):
                     count += each.num_targets
         total, count = map(sum, zip(*gather_data_parallel((total, count)), strict=True))
         if not count:
-            raise MastercopyError(
-                "the held-out texts are too short for a span. Change --split, or give --eval-iters 0."
-            )
+            raise MastercopyError("the held-out texts are too short for a span. Change --split, or set --eval-iters 0.")
         if not math.isfinite(total):
-            raise MastercopyError(
-                "the held-out loss is not finite, and these weights are not saved. "
-                "Lower --lr; in fp16, try --bf16 or --fp32-modules."
-            )
+            remedy = "Lower --lr; in fp16, try --bf16 or --fp32-modules."
+            raise MastercopyError(f"the held-out loss is not finite, and these weights are not saved. {remedy}")
         return {"loss": total / count, "ppl": math.exp(min(total / count, 20))}
 
 

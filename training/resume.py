@@ -66,9 +66,8 @@ class RunStart:
         record = RunRecord.of(self.checkpoint)
         location = self.checkpoint.location
         if args.program == FINETUNE and "--task" not in (record.data or {}):
-            raise MastercopyError(
-                f"{location} is not a finetuning run of ours, and cannot be continued. Give it to --load-pretrained."
-            )
+            problem = f"{location} is not a finetuning run of ours, and cannot be continued"
+            raise MastercopyError(f"{problem}. Give it to --load-pretrained.")
         if record.progress is None:  # a 2021 checkpoint or a script's, which counted only iterations
             updates = (record.schedule or {}).get("num_iters", 0)
             return Progress(record.iteration, record.iteration * global_batch_size(args), updates=updates)
@@ -152,9 +151,8 @@ def start_from_flags(args: Settings) -> RunStart:
     """Open what `--load-pretrained` and `--load` name."""
     pretrained = utils.open_pretrained(args)
     loaded = utils.open_loaded(args) if args.load else None
-    return RunStart(
-        Mode.LOAD if loaded and not utils.loads_only_weights(args, loaded) else Mode.NEW, pretrained, loaded
-    )
+    continues = loaded and not utils.loads_only_weights(args, loaded)
+    return RunStart(Mode.LOAD if continues else Mode.NEW, pretrained, loaded)
 
 
 def _refuse_used_folder(args: Settings, folder: RunFolder | None) -> None:

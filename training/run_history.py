@@ -24,10 +24,8 @@ def latest_checkpoint(folder: RunFolder, open_source: Callable[[str], Source]) -
             raise _other_run_error(folder, names[path])
         return source
     if damage:
-        raise CheckpointError(
-            f"none of the {len(damage)} checkpoint(s) in {folder.path} can be resumed. "
-            f"The newest: {damage[0]} {_AFRESH}"
-        )
+        problem = f"none of the {len(damage)} checkpoint(s) in {folder.path} can be resumed"
+        raise CheckpointError(f"{problem}. The newest: {damage[0]} {_AFRESH}")
     return None
 
 

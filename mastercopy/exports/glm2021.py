@@ -13,10 +13,10 @@ from mastercopy import ranks
 from mastercopy.errors import CheckpointError
 from mastercopy.glm_names import HEAD_PREFIXES
 from mastercopy.live.split import Split
-from mastercopy.paging import page_out
 from mastercopy.runfolder import TRACKER
 from mastercopy.sources.base import Source
 from mastercopy.sources.glm2021 import model_file, split_by_name
+from mastercopy.sources.pickles import page_out
 from mastercopy.tags import RELEASE
 from mastercopy.tensorfile import tensor_bytes
 
@@ -32,9 +32,8 @@ def write_glm2021(source: Source, folder: Path, model_parallel_size: int) -> Non
     if heads is None:
         raise CheckpointError(f"{source.location} records no head count. Convert it with `mastercopy import` first.")
     if model_parallel_size < 1 or rows % model_parallel_size or heads % model_parallel_size:
-        raise CheckpointError(
-            f"--model-parallel-size {model_parallel_size} must divide the {rows} word rows and the attention heads."
-        )
+        flag = f"--model-parallel-size {model_parallel_size}"
+        raise CheckpointError(f"{flag} must divide the {rows} word rows and the attention heads.")
     if rows % _USUAL_MULTIPLE:
         ranks.log(f"Notice: the word table has {rows} rows. Load it with --make-vocab-size-divisible-by 1.")
     has_head = any(name.startswith(HEAD_PREFIXES) for name in source.tensors)

@@ -150,10 +150,8 @@ def check_replicas(state: CheckedState, names: Iterable[str]) -> list[str]:
             "gradients or their start. Wrap the model in DDP, FSDP or DeepSpeed."
         )
     if unexplained := [name for name in local if name in state.buffers and not _usually_differs(state, name)]:
-        ranks.warn(
-            f"the ranks hold different values of the buffer {some_of(unexplained)}. "
-            "Rank 0's are saved, and a load gives them to every rank."
-        )
+        problem = f"the ranks hold different values of the buffer {some_of(unexplained)}"
+        ranks.warn(f"{problem}. Rank 0's are saved, and a load gives them to every rank.")
     return local
 
 

@@ -160,7 +160,5 @@ def warn_of_widened(state: LiveState) -> None:
     Those that ZeRO-3 rounded are left out, because they were reported at the start.
     """
     if widened := ranks.union(sorted(state.widened - state.rounded_at_start)):
-        ranks.warn(
-            f"only half-precision values exist for {some_of(widened)}. "
-            "Call mastercopy.remember_fp32(model) before the model is rounded."
-        )
+        remedy = "Call mastercopy.remember_fp32(model) before the model is rounded."
+        ranks.warn(f"only half-precision values exist for {some_of(widened)}. {remedy}")

@@ -127,9 +127,8 @@ class LiveState(checks.CheckedState):
             fsdp1.refuse_flattened(name, tensor)
         shape = self.store.shape(tensor)
         if shape == (0,) and isinstance(tensor, nn.Parameter):
-            raise Unsupported(
-                f"{name} is an empty placeholder, as in a copy of a ZeRO-3 model. Pass the engine or its own module."
-            )
+            remedy = "Pass the engine or its own module."
+            raise Unsupported(f"{name} is an empty placeholder, as in a copy of a ZeRO-3 model. {remedy}")
         if split := split_of(tensor) or autotp_split(name, tensor):
             self.splits[name] = split
             shape = split.whole_shape(shape)

@@ -59,9 +59,7 @@ class DistributedCheckpoint(Source):
         if not self._keys:
             raise CheckpointError(f"{self.location} holds no model's tensors. Give the folder that has the model.")
         if flat := [name for name in self._keys if name.endswith("_flat_param")]:
-            raise Unsupported(
-                f"{self.location} holds FSDP's LOCAL_STATE_DICT, which has no layout for {some_of(flat)}."
-            )
+            raise Unsupported(f"{self.location} is FSDP's LOCAL_STATE_DICT, which has no layout for {some_of(flat)}.")
         for name, key in self._keys.items():
             self.list_stored(name, *self._model.tensors[key])
         left_over = set(others) - set(self._keys.values())

@@ -52,9 +52,8 @@ class DcpFiles:
         ends: dict[Path, int] = {}
         for index, stored in storage.items():
             if not all(map(is_plain_name, stored.relative_path.split("/"))):
-                raise CheckpointError(
-                    f"{self.folder / METADATA} lists {stored.relative_path!r}, which is not a file of its own folder."
-                )
+                listed = f"{self.folder / METADATA} lists {stored.relative_path!r}"
+                raise CheckpointError(f"{listed}, which is not a file of its own folder.")
             if transforms := getattr(stored, "transform_descriptors", None):
                 raise Unsupported(f"{self.folder} was saved through the extension {transforms[0]}, which is not read.")
             place = _Place(self.folder / stored.relative_path, stored.offset, stored.length)
@@ -85,10 +84,8 @@ class DcpFiles:
             self._chunks[key] = [chunk for chunk in chunks if math.prod(chunk.sizes)]
             is_stored = all((key, chunk.starts) in self._places for chunk in self._chunks[key])
             if not is_stored or not _cover_exactly(self._chunks[key], self.tensors[key].shape):
-                raise CheckpointError(
-                    f"the chunks of {key} in {self.folder} leave a gap or overlap: they do not make a tensor of "
-                    f"shape {list(entry.size)}."
-                )
+                problem = f"the chunks of {key} in {self.folder} leave a gap or overlap"
+                raise CheckpointError(f"{problem}: they do not make a tensor of shape {list(entry.size)}.")
 
     def read(self, key: str) -> Any:
         """Return an entry: a whole tensor, or an unpickled object."""

@@ -11,11 +11,10 @@ from torch import Tensor
 
 from mastercopy.errors import DamagedCheckpoint, Unsupported, some_of
 from mastercopy.live import param_groups
-from mastercopy.paging import borrowed
 from mastercopy.sources.base import Source
 from mastercopy.sources.flat_groups import MASTER, MOMENTS, FlatGroups, Shapes, Stage3Groups, joined, numbered_files
 from mastercopy.sources.huggingface import saved_file
-from mastercopy.sources.pickles import read_pickle, tensors_in
+from mastercopy.sources.pickles import borrowed, read_pickle, tensors_in
 from mastercopy.sources.unpickling import holds_placeholder
 
 FILES = "*mp_rank_*_states.pt"
@@ -105,9 +104,8 @@ class DeepSpeedCheckpoint(Source):
                 continue
             fragments = [each[name] for each in stored]
             if len(models) < models[0].get("dp_world_size", 0) and self._stage == 3:
-                raise DamagedCheckpoint(
-                    f"{self.location} lacks the model_states.pt of rank {len(models)}, which holds a part of {name}."
-                )
+                missing = f"the model_states.pt of rank {len(models)}"
+                raise DamagedCheckpoint(f"{self.location} lacks {missing}, which holds a part of {name}.")
             if fragments[0].numel() != -(-math.prod(shape) // len(models)):
                 raise Unsupported(f"{self.location} holds the frozen {name} in pieces that do not make its shape.")
             self._register(name, tuple(shape), fragments[0].dtype, partial(joined, fragments, shape))
@@ -181,10 +179,8 @@ class DeepSpeedCheckpoint(Source):
             while len(shorter := self._match_leading(rest, candidates, waiting)) < len(rest):
                 rest = shorter
             if rest.any():
-                raise Unsupported(
-                    f"{self.location} holds fp32 masters that round to none of its weights. "
-                    f"No master was found for {some_of(waiting)}."
-                )
+                problem = f"{self.location} holds fp32 masters that round to none of its weights"
+                raise Unsupported(f"{problem}. No master was found for {some_of(waiting)}.")
         self.frozen.update(waiting)
 
     def _match_leading(self, masters: Tensor, candidates: list[str], waiting: list[str]) -> Tensor:

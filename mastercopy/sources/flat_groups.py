@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from mastercopy.errors import CheckpointError, DamagedCheckpoint, Unsupported
-from mastercopy.paging import borrowed
+from mastercopy.sources.pickles import borrowed
 
 MASTER = "master"
 MOMENTS = ("exp_avg", "exp_avg_sq")
@@ -75,10 +75,8 @@ def _check_count(saved: int | list[int], found: int) -> None:
     if expected > found:
         raise DamagedCheckpoint(f"{expected} ranks saved ZeRO optimizer files, and {found} are here. Copy them all.")
     if expected < found:
-        raise Unsupported(
-            f"{found} ZeRO optimizer files are here for {expected} partitions: they were saved under MiCS, "
-            "or some are left from another run."
-        )
+        problem = f"{found} ZeRO optimizer files are here for {expected} partitions"
+        raise Unsupported(f"{problem}: they were saved under MiCS, or some are left from another run.")
 
 
 class FlatGroups(ZeroGroups):

@@ -13,10 +13,9 @@ from mastercopy.errors import CheckpointError
 from mastercopy.glm_names import optimizer_groups
 from mastercopy.live.masters import HALF_DTYPES
 from mastercopy.live.split import Split
-from mastercopy.paging import borrowed
 from mastercopy.sources.base import Source, TensorInfo, stored_dtype
 from mastercopy.sources.flat_groups import MOMENTS, FlatGroups, numbered_files
-from mastercopy.sources.pickles import read_pickle, tensors_in
+from mastercopy.sources.pickles import borrowed, read_pickle, tensors_in
 
 MODEL_FILES = "mp_rank_*_model_states.pt"
 # The files do not say how a tensor was split. Name ending -> dimension and stride.

@@ -9,9 +9,8 @@ from torch import Tensor
 from mastercopy.errors import CheckpointError
 from mastercopy.hub import model_file
 from mastercopy.manifest import MAX_BYTES, is_plain_name
-from mastercopy.paging import borrowed
 from mastercopy.sources.base import Source
-from mastercopy.sources.pickles import read_pickle, tensors_in
+from mastercopy.sources.pickles import borrowed, read_pickle, tensors_in
 from mastercopy.tensorfile import TensorFiles
 
 WEIGHT_FILES = ("model.safetensors", "adapter_model.safetensors", "pytorch_model.bin", "adapter_model.bin")

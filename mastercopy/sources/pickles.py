@@ -1,10 +1,15 @@
 """Reading other programs' `torch.save` files and pickles without running anything they name.
 
 `torch.load` either refuses a foreign object or runs it, so the two containers of `torch.save` are opened here.
+Their tensors are memory-mapped, and `borrowed` releases the pages after use.
 """
 
+import ctypes
 import io
+import mmap
 import struct
+import sys
+import weakref
 import zipfile
 import zlib
 from collections.abc import Iterator, Mapping
@@ -21,6 +26,8 @@ from mastercopy.sources.unpickling import Unpickler, UnreadTensor
 _ZIP_MAGIC = b"PK\x03\x04"
 _ZIP_ENTRY = struct.Struct("<26xHH")  # ends in the lengths of the name and of the padding that follow it
 _LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
+_MADV_PAGEOUT = 21
+_MIN_BYTES = 1 << 20
 
 
 @contextmanager
@@ -125,8 +132,20 @@ def read_plain_pickle(path: Path) -> Any:
 def tensors_in(state_dict: Mapping[str, Any], where: object) -> dict[str, Tensor]:
     """Return the tensors of a state dict. Raise `Unsupported` if one could not be read, rather than skip it."""
     if unread := [str(name) for name, value in state_dict.items() if isinstance(value, UnreadTensor)]:
-        raise Unsupported(
-            f"{where} holds {some_of(unread)} as sparse, quantised or sharded tensors, which are not read. "
-            "Save them as plain tensors."
-        )
+        problem = f"{where} holds {some_of(unread)} as sparse, quantised or sharded tensors"
+        raise Unsupported(f"{problem}, which are not read. Save them as plain tensors.")
     return {name: value for name, value in state_dict.items() if isinstance(value, Tensor)}
+
+
+def page_out(address: int, size: int) -> None:
+    """Ask Linux to reclaim the pages of a memory range. Do nothing for a small range, or on other systems."""
+    if sys.platform == "linux" and size >= _MIN_BYTES:
+        start = address - address % mmap.PAGESIZE
+        ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(address + size - start), _MADV_PAGEOUT)
+
+
+def borrowed(mapped: Tensor) -> Tensor:
+    """Return a view of a memory-mapped tensor, whose pages are reclaimed when the view is garbage-collected."""
+    view = mapped.detach()
+    weakref.finalize(view, page_out, view.data_ptr(), view.nbytes)
+    return view

@@ -39,9 +39,8 @@ def request_for(prompt: str, number: int, where: str, args: Settings, spec: Mode
     if "out_seq_length" in args.explicit or not args.tgt_seq_length:
         limits.append(args.out_seq_length - len(tokens))
     if min(limits) < 1:
-        raise MastercopyError(
-            f"{where}: the prompt's {len(tokens)} tokens fill --out-seq-length {args.out_seq_length}. Raise it."
-        )
+        limit = f"--out-seq-length {args.out_seq_length}"
+        raise MastercopyError(f"{where}: the prompt's {len(tokens)} tokens fill {limit}. Raise it.")
     if args.tgt_seq_length and limits[0] < args.tgt_seq_length:
         ranks.warn(f"{where}: the model's positions leave room for only {limits[0]} new tokens.")
     masks = mask_indices(tokens, tokenizer) if spec.config.block_lm else []

@@ -92,10 +92,8 @@ def _candidate_groups(row: Row, referent: str, training: bool) -> list[list[str]
     listed = row.rows("candidates") if row.get("candidates") else []
     others = [text for text in dict.fromkeys(fold_quotes(each.text("text")) for each in listed) if text != referent]
     if not others:
-        raise row.error(
-            "--wsc-negative needs other `candidates` in each row, and the official data has none. "
-            "Add them or drop the flag"
-        )
+        problem = "--wsc-negative needs other `candidates` in each row, and the official data has none"
+        raise row.error(f"{problem}. Add them or drop the flag")
     if not training or len(others) <= _MAX_CANDIDATES:
         return [others]
     return [(others * 2)[start : start + _MAX_CANDIDATES] for start in range(0, len(others), _MAX_CANDIDATES)]
