@@ -20,7 +20,8 @@ def corpus_files(name: str) -> list[Path]:
     """Return the files that `name` stands for, sorted by name. It may be a file, a folder or a glob pattern."""
     matches = [name] if os.path.lexists(name) else sorted(glob.glob(name, recursive=True))
     if not matches:
-        raise MastercopyError(f"the corpus {name} does not exist. Give a file, a folder or a pattern that matches.")
+        remedy = "Give the path of a file or a folder, or a pattern."
+        raise MastercopyError(f"the corpus {name} does not exist, and matches no file. {remedy}")
     files: list[Path] = []
     skipped = [match for match in matches if match != name and _NOT_CORPUS.fullmatch(Path(match).name)]
     for path in [Path(match) for match in matches if match not in skipped]:
