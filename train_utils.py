@@ -11,12 +11,12 @@ import mpu
 from arguments import Settings, as_settings, report_no_effect
 from engines.ddp import DDPEngine, with_masters
 from engines.engine import Engine, ParamGroups, StepResult, compute_dtype, fp32_patterns
-from engines.microbatch import Microbatch
+from engines.microbatch import Counts, Microbatch
 from engines.registry import choose_engine
 from engines.schedule import AnnealingLR
 from fp16 import FP16_Module, FP16_Optimizer
 from mastercopy import MastercopyError, glm_names, ranks
-from mastercopy.device import current_device
+from mastercopy.device import current_device, sum_on_device, to_device
 from mastercopy.live.fp32_layers import matching_layers
 from mastercopy.live.masters import skip_fp32_backups
 from mastercopy.live.state import LiveState
@@ -99,34 +99,42 @@ def build_schedule(optimizer: Any, args: Settings, iterations: int) -> Annealing
     return AnnealingLR(optimizer, args.lr, warmup, length - warmup, args.lr_decay_style, -1, args.lr_decay_ratio)
 
 
-def run_step(engine: Engine, schedule: AnnealingLR, microbatches: list[Microbatch], num_targets: float) -> StepResult:
+def run_step(
+    engine: Engine,
+    schedule: AnnealingLR,
+    microbatches: list[Microbatch],
+    counts: Counts,
+    meanwhile: Callable[[], object] = lambda: None,
+) -> StepResult:
     """Run this rank's microbatches forward and backward, then update the weights. Every rank must call this.
 
-    The loss is normalised here and nowhere else, to the mean over the `num_targets` of the global batch.
+    `counts` are this rank's. The loss is normalised here and nowhere else, to the mean over all ranks' targets.
+    The host calls `meanwhile` before it waits for the device to finish the backward pass.
     """
-    # Gradients are averaged over microbatches and ranks, so each one's sum is divided by the average count.
-    weight = len(microbatches) * mpu.get_data_parallel_world_size() / max(num_targets, 1)
-    losses = []
+    sharers = mpu.get_model_parallel_world_size()  # the ranks of one model see the same samples
+    values = to_device(torch.tensor([0, *counts], dtype=torch.float64), current_device())
+    num_targets = (sum_on_device(values[1].clone()) / sharers).clamp(min=1)
+    # Gradients are averaged over the ranks, so each one's sum is divided by the average count.
+    weight = (mpu.get_data_parallel_world_size() / num_targets).float()
     for number, (batch, summed_loss, _) in enumerate(microbatches, 1):
         with engine.microbatch(is_last=number == len(microbatches)):
             loss = summed_loss(engine.model(batch.to(current_device()))) * weight
-            engine.backward(loss / len(microbatches))
-        losses.append(loss.detach())
-    return _finish_step(engine, schedule, _mean_loss(losses), engine.args.clip_grad)
+            engine.backward(loss)
+        values[0].add_(loss.detach())
+    meanwhile()
+    result, totals = _finish_step(engine, schedule, values, engine.args.clip_grad)
+    return result._replace(counts=Counts(*(total / sharers for total in totals)))
 
 
-def _mean_loss(losses: list[Tensor]) -> float:
-    """Average over microbatches and ranks. Read before the update is queued, it lets a GPU run ahead of the host."""
-    return ranks.all_sum(float(torch.stack(losses).mean()))[0] / ranks.world_size()
-
-
-def _finish_step(engine: Engine, schedule: Any, loss: float, max_norm: float) -> StepResult:
+def _finish_step(engine: Engine, schedule: Any, values: Tensor, max_norm: float) -> tuple[StepResult, list[float]]:
+    """Update the weights. `values` holds this rank's loss, then any numbers whose sums over the ranks are returned."""
     scale = engine.scaler.loss_scale
+    norm, (loss, *totals) = engine.update(max_norm, values)
     # The loss is reported at the precision that it has, that of fp32.
-    result = StepResult(torch.tensor(loss).item(), engine.update(max_norm), scale)
+    result = StepResult(torch.tensor(loss / ranks.world_size()).item(), norm, scale)
     if schedule is not None and not result.skipped:
         schedule.step()
-    return result
+    return result, totals
 
 
 # The signatures of the 2021 codebase, for users' own scripts. Our programs do not call them.
@@ -222,10 +230,11 @@ def train_step(
             loss, mems, _ = forward_step_func(data_iterator, model, args, timers, mems)
             engine.backward(loss / needed)
         losses.append(loss.detach().float().view(()))
-    mean = _mean_loss(losses)
-    is_due = engine.pending_microbatches == needed
-    skipped = is_due and _finish_step(engine, lr_scheduler, mean, settings.clip_grad).skipped
-    return torch.tensor(mean), int(skipped), mems
+    own_loss = torch.stack(losses).mean().to(current_device(), torch.float64)
+    if engine.pending_microbatches < needed:
+        return torch.tensor(float(sum_on_device(own_loss)) / ranks.world_size()), 0, mems
+    result, _ = _finish_step(engine, lr_scheduler, own_loss.view(1), settings.clip_grad)
+    return torch.tensor(result.loss), int(result.skipped), mems
 
 
 def _script_engine(model: nn.Module, optimizer: Any, args: Settings) -> Engine:

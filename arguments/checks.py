@@ -47,10 +47,11 @@ def _problems(args: Settings) -> Iterator[str]:
             yield f"{flag_name(name)} needs --save, the folder of the checkpoints."
     if args.resume and args.no_save_optim and not args.no_load_optim:
         yield "--resume needs the state that --no-save-optim leaves out. Drop one, or add --no-load-optim."
-    if args.compile and (args.pretrained_bert or args.zero_stage == 3 or args.model_parallel_size > 1):
-        yield "--compile does not go with --pretrained-bert, ZeRO stage 3 or --model-parallel-size. Drop one."
-    if args.compile and args.reference_kernels:
-        yield "--compile would replace the kernels that --reference-kernels asks for. Drop one."
+    if args.compile and (args.pretrained_bert or args.zero_stage == 3):
+        yield "--compile does not go with --pretrained-bert or ZeRO stage 3. Drop one."
+    for name in ("compile", "tf32"):
+        if getattr(args, name) and args.reference_kernels:
+            yield f"{flag_name(name)} would replace the kernels that --reference-kernels asks for. Drop one."
     if args.cpu_optimizer and not args.zero_stage:
         yield "offloading the optimizer (--cpu-optimizer) needs --zero-stage 1, 2 or 3."
     if args.bert_prob + args.gap_sentence_prob > 1 + 1e-9:

@@ -239,6 +239,7 @@ class Precision(_Group):
     fp32_layernorm: bool = flag(False, "short for --fp32-modules '*layernorm'", needs=_HALF)
     fp32_embedding: bool = flag(False, "short for --fp32-modules '*_embeddings'", needs=_HALF)
     fp32_allreduce: bool = flag(False, "sum gradients over ranks in fp32", needs=_HALF, only=TRAINING)
+    tf32: bool = flag(False, "on an Ampere GPU or a later one, round the operands of fp32 products to TF32")
     attention_scale: float = flag(1.0, "shrink attention scores by this factor, against fp16 overflow", AT_LEAST_ONE)
     loss_scale: float | None = for_fp16(None, "a fixed loss scale; without it, or at 0, it is dynamic", NOT_NEGATIVE)
     initial_loss_scale: float = for_fp16(2.0**16, "first value of the dynamic loss scale", POSITIVE)
@@ -254,7 +255,7 @@ class Speed(_Group):
 
     checkpoint_activations: bool = flag(False, "recompute activations to save memory", only=TRAINING)
     checkpoint_num_layers: int = flag(1, "layers in each recomputed segment", POSITIVE, only=TRAINING, needs=_RECOMPUTE)
-    compile: bool = flag(False, "fuse each layer's operations with torch.compile", only=TRAINING)
+    compile: bool = flag(False, "fuse the operations of each layer and of the loss with torch.compile", only=TRAINING)
     no_apex: bool = flag(False, "use PyTorch's Adam and LayerNorm even where NVIDIA Apex is installed")
 
 

@@ -1,6 +1,6 @@
 """Samples, and packed batches: samples laid end to end without padding."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from kernels.packed_attention import SequenceInfo
+from mastercopy.device import pinned, to_device
 
 Ids = NDArray[np.int64]
 
@@ -57,11 +58,17 @@ class PackedBatch:
     targets: Tensor | None  # None asks for logits over the vocabulary, and not the targets' log-probabilities
     label_ids: Tensor | None = None  # asks for the logits of these tokens alone
     label_smoothing: float = 0.0
+    sums_losses: bool = False  # asks for the sum of the targets' losses, which costs less than each one's
 
     def to(self, device: torch.device) -> "PackedBatch":
-        tensors = {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
-        moved: dict[str, Any] = {name: value.to(device, non_blocking=True) for name, value in tensors.items()}
-        return replace(self, **moved)
+        return self._map(lambda tensor: to_device(tensor, device))
+
+    def pinned(self) -> "PackedBatch":
+        """Return the batch in memory from which `to` needs no further copy on the host."""
+        return self._map(pinned)
+
+    def _map(self, function: Callable[[Tensor], Any]) -> "PackedBatch":
+        return replace(self, **{name: function(each) for name, each in vars(self).items() if isinstance(each, Tensor)})
 
 
 def pack(samples: Sequence[Sample], label_ids: Sequence[int] | None = None) -> PackedBatch:

@@ -1,7 +1,7 @@
 """GLM's blank infilling. Part A is the text with mask tokens, and Part B holds the spans that they replace."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 from numpy.random import Generator
@@ -13,6 +13,7 @@ from data_utils.windows import truncate_at_sentence, window_start
 
 Tokens = Sequence[int] | Ids
 SHORTEST_CROP = 32
+_SIZING_SAMPLES = 64  # of a step, whose texts size its long span; every rank draws them, however many ranks there are
 _STEP, _TEXT, _SPANS = range(3)  # independent random streams
 
 
@@ -88,6 +89,7 @@ class BlankInfilling:
     tokenizer: Tokenizer
     settings: Objectives
     seed: int
+    _lengths: dict[tuple[range, int | None], list[int]] = field(default_factory=dict, init=False)
 
     def _rng(self, stream: int, number: int) -> Generator:
         return np.random.default_rng([self.seed, stream, number])
@@ -109,18 +111,24 @@ class BlankInfilling:
     def samples(self, step: int, everyone: range, own: range) -> list[Sample]:
         """Return the samples numbered `own`. `everyone` holds the numbers of the step's samples on all ranks."""
         objective, crop, size_draw = self.plan(step)
-        texts = {number: self._texts(number, crop) for number in (everyone if objective == "gpt" else own)}
-        lengths = [len(text) for each in texts.values() for text in each] or [0]
-        shortest = max(1, int(self.settings.gpt_min_ratio * min(lengths)))
-        long_span = shortest + int(size_draw * max(0, max(lengths) - 1 - shortest))
+        long_span = self._long_span(everyone[:_SIZING_SAMPLES], crop, size_draw) if objective == "gpt" else 0
         built = []
         for number in own:
             rng = self._rng(_SPANS, number)
-            built += [self._sample(text, objective, long_span, rng) for text in texts[number] if len(text) > 2]
+            texts = self._texts(number, crop)
+            built += [self._sample(text, objective, long_span, rng) for text in texts if len(text) > 2]
         samples = [sample for sample in built if sample is not None]
         if self.settings.no_block_position:
             return [replace(sample, block_positions=sample.block_positions.clip(max=1)) for sample in samples]
         return samples
+
+    def _long_span(self, numbers: range, crop: int | None, size_draw: float) -> int:
+        """Return the length of a step's long span, which lies between a share of its shortest text and its longest."""
+        if (numbers, crop) not in self._lengths:  # each microbatch of the step asks
+            self._lengths = {(numbers, crop): [len(text) for each in numbers for text in self._texts(each, crop)]}
+        lengths = self._lengths[numbers, crop] or [0]
+        shortest = max(1, int(self.settings.gpt_min_ratio * min(lengths)))
+        return shortest + int(size_draw * max(0, max(lengths) - 1 - shortest))
 
     def _texts(self, number: int, crop: int | None) -> list[Ids]:
         """Draw the text of sample `number`. With `crop`, return windows of it: its CLS and at most `crop` tokens."""

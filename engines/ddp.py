@@ -1,7 +1,6 @@
 """Training under PyTorch's DDP, with our own fp32 masters. One rank alone trains the same way, without the DDP."""
 
 import inspect
-import math
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any
@@ -65,11 +64,14 @@ class DDPEngine(Engine):
     def backward(self, loss: Tensor) -> None:
         self.optimizer.backward(loss, update_master_grads=False)
 
-    def _apply_gradients(self, max_norm: float) -> float:
-        norm = self.optimizer.clip_master_grads(max_norm)
+    def _scaled_norm(self) -> Tensor:
+        return self.optimizer.gather_gradients()
+
+    def _apply_gradients(self, scaled_norm: float, max_norm: float) -> float:
+        norm = self.optimizer.unscale_gradients(scaled_norm, max_norm)
         self.optimizer.step()
         self.optimizer.zero_grad(set_grads_to_None=True)
-        return math.inf if self.optimizer.overflow else norm
+        return norm
 
 
 def with_masters(engine: Engine, param_groups: ParamGroups) -> FP16_Optimizer:

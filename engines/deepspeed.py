@@ -72,23 +72,26 @@ class DeepSpeedEngine(Engine):
     def backward(self, loss: Tensor) -> None:
         self.model.backward(loss.float() * self.scaler.loss_scale, scale_wrt_gas=False)
 
-    def _apply_gradients(self, max_norm: float) -> float:
+    def _scaled_norm(self) -> Tensor | None:
+        return None if self._stage else gradient_norm(self.model.parameters())
+
+    def _apply_gradients(self, scaled_norm: float, max_norm: float) -> float:
         self._max_norm = max_norm
         # From stage 1 on DeepSpeed finds the norm, and on overflow never calls Adam.
-        self._scaled_norm = math.inf if self._stage else gradient_norm(self.model.parameters())
-        if self._stage or math.isfinite(self._scaled_norm):
+        self._step_norm = math.inf if self._stage else scaled_norm
+        if self._stage or math.isfinite(self._step_norm):
             self.model.step()
         else:
             self.model.zero_grad()
-        norm = self._scaled_norm / self.scaler.loss_scale
+        norm = self._step_norm / self.scaler.loss_scale
         self.scaler.update_scale(not math.isfinite(norm))
         return norm
 
     def _unscale_and_clip(self, adam: torch.optim.Optimizer, *_: Any) -> None:
         if self._stage:
-            self._scaled_norm = zero.gradient_norm(self.model)
+            self._step_norm = zero.gradient_norm(self.model)
         scale = self.scaler.loss_scale
-        factor = clip_factor(self._scaled_norm / scale, self._max_norm) / scale
+        factor = clip_factor(self._step_norm / scale, self._max_norm) / scale
         scale_gradients((master for group in adam.param_groups for master in group["params"]), factor)
 
     def _config(self, offload: bool) -> dict[str, Any]:
@@ -101,6 +104,7 @@ class DeepSpeedEngine(Engine):
             section["offload_optimizer"] = offload_settings | {"device": "cpu"}
         if not has_gpu():  # the defaults are gigabytes of buffer, sized for overlap on a GPU
             section.setdefault("reduce_bucket_size", 10**7)
+        config.setdefault("timers", {}).setdefault("throughput", {"enabled": False})  # it waits for the GPU
         if args.fp32_allreduce:
             config["communication_data_type"] = "fp32"
         if self.accumulates_half_gradients and self._stage >= 2:

@@ -12,10 +12,11 @@ from torch import Tensor, nn
 
 from arguments import Settings
 from engines import random_state
+from engines.microbatch import Counts
 from fp16 import DynamicLossScaler, LossScaler
 from kernels.dispatch import adamw
 from mastercopy import MastercopyError, ranks
-from mastercopy.device import current_device
+from mastercopy.device import current_device, sum_on_device
 from mastercopy.live.wrappers import unwrap
 
 MAX_FAILED_STEPS = 5  # in a row, that are not finite when no lower loss scale is left to try
@@ -30,6 +31,7 @@ class StepResult(NamedTuple):
     grad_norm: float  # before clipping; not finite if the update was skipped
     loss_scale: float
     retries: int = 0  # times that the batch was run again, at a lower scale
+    counts: Counts = Counts()  # of the global batch
 
     @property
     def skipped(self) -> bool:
@@ -66,10 +68,15 @@ class Engine(ABC):
         """Scale the loss, and add its gradients to those of the step."""
 
     @abstractmethod
-    def _apply_gradients(self, max_norm: float) -> float:
+    def _scaled_norm(self) -> Tensor | None:
+        """Queue the work that finds this rank's gradient norm. Return None if only the update itself finds it."""
+
+    @abstractmethod
+    def _apply_gradients(self, scaled_norm: float, max_norm: float) -> float:
         """Unscale, clip and apply the gradients unless any rank overflowed. Clear them, and update the scaler.
 
-        Return their norm before clipping, which must be inf or NaN after an overflow.
+        `scaled_norm` is the value of `_scaled_norm`, or inf if that is not finite on some rank.
+        Return the norm before clipping, which must be inf or NaN after an overflow.
         """
 
     @property
@@ -93,18 +100,24 @@ class Engine(ABC):
         settings = {"lr": args.lr, "eps": args.adam_eps, "weight_decay": args.weight_decay}
         return adamw(self.suits_apex)(param_groups, betas=(args.adam_beta1, args.adam_beta2), **settings)
 
-    def update(self, max_norm: float) -> float:
-        """Apply the step's gradients, and return their norm before clipping.
+    def update(self, max_norm: float, values: Tensor) -> tuple[float, list[float]]:
+        """Apply the step's gradients. Return their norm before clipping, and the sums of `values` over all ranks.
 
-        If they overflowed, the norm is inf or NaN and the update is skipped. Too many such steps in a row are an error.
+        Both come from the device in one read, so that a step waits for it only once.
+        After an overflow the norm is inf or NaN and the update is skipped. Too many such steps in a row are an error.
         """
         self._last_scale = self.scaler.loss_scale
         self.pending_microbatches = 0
-        norm = self._apply_gradients(max_norm)
+        own_norm = self._scaled_norm()
+        own_norm = values.new_zeros(1) if own_norm is None else own_norm.to(values.device).view(1)
+        report = torch.cat([values, own_norm, own_norm])
+        sum_on_device(report[:-1])
+        *sums, all_norms, scaled_norm = report.tolist()
+        norm = self._apply_gradients(scaled_norm if math.isfinite(all_norms) else math.inf, max_norm)
         if self.scaler.consecutive_overflows >= MAX_FAILED_STEPS:
             raise self.divergence_error()
         self._watch_gradients(self.scaler.consecutive_overflows > 0)
-        return norm
+        return norm, sums
 
     def _watch_gradients(self, enabled: bool) -> None:
         """Record which gradients are not finite. It costs a wait for the device, so it is on only while steps fail."""

@@ -11,6 +11,8 @@ import mpu
 from arguments import Settings
 from data_utils.batching import PackedBatch, Sample, pack
 
+_BALANCED_RANKS = 8  # that share out their samples; with all ranks, the cost would grow with their number
+
 
 class Microbatch(NamedTuple):
     """The input of one forward and backward pass on one rank, with its loss function."""
@@ -18,6 +20,14 @@ class Microbatch(NamedTuple):
     batch: PackedBatch
     loss: Callable[..., Tensor]  # from the `ModelOutput` to the sum of the losses
     num_targets: int  # the tokens or examples in that sum
+
+
+class Counts(NamedTuple):
+    """The size of a step, on one rank or on all."""
+
+    targets: float = 0
+    tokens: float = 0
+    flops: float = 0
 
 
 def empty_microbatch(label_ids: Sequence[int] | None = None) -> Microbatch:
@@ -31,8 +41,8 @@ def token_microbatch(samples: Sequence[Sample], label_smoothing: float = 0.0) ->
     count = sum(len(sample.scored) for sample in samples)
     if not count:
         return empty_microbatch()
-    batch = replace(pack(samples), label_smoothing=label_smoothing)
-    return Microbatch(batch, lambda output: -output.log_probs.sum(), count)
+    batch = replace(pack(samples), label_smoothing=label_smoothing, sums_losses=True)
+    return Microbatch(batch, lambda output: output.loss, count)
 
 
 def global_batch_size(args: Settings) -> int:
@@ -41,26 +51,32 @@ def global_batch_size(args: Settings) -> int:
     return args.global_batch_size or per_rank * mpu.get_data_parallel_world_size()
 
 
-def _shards(count: int, microbatches: int) -> list[slice]:
+def _shards(count: int, microbatches: int, ranks: range) -> list[slice]:
+    """Return the slices of a step's `count` samples for each microbatch of these data-parallel ranks."""
     total = microbatches * mpu.get_data_parallel_world_size()
-    return [slice(shard * count // total, (shard + 1) * count // total) for shard in range(total)]
+    shards = range(microbatches * ranks.start, microbatches * ranks.stop)
+    return [slice(shard * count // total, (shard + 1) * count // total) for shard in shards]
 
 
 def local_shards(count: int, microbatches: int) -> list[slice]:
     """Return this rank's slices of a step's `count` samples, one for each microbatch."""
-    first = microbatches * mpu.get_data_parallel_rank()
-    return _shards(count, microbatches)[first : first + microbatches]
+    rank = mpu.get_data_parallel_rank()
+    return _shards(count, microbatches, range(rank, rank + 1))
 
 
 def balanced_local_shards(samples: Sequence[int], length: Callable[[int], int], microbatches: int) -> list[list[int]]:
-    """Return this rank's samples for each microbatch, chosen so that all ranks get about equally many tokens."""
-    sizes = [shard.stop - shard.start for shard in _shards(len(samples), microbatches)]
+    """Return this rank's samples for each microbatch, so that neighbouring ranks get about equally many tokens."""
+    place = mpu.get_data_parallel_rank() % _BALANCED_RANKS
+    first_rank = mpu.get_data_parallel_rank() - place
+    neighbours = range(first_rank, min(first_rank + _BALANCED_RANKS, mpu.get_data_parallel_world_size()))
+    slices = _shards(len(samples), microbatches, neighbours)
+    theirs = samples[slices[0].start : slices[-1].stop]
+    sizes = [each.stop - each.start for each in slices]
     shards: list[list[int]] = [[] for _ in sizes]
     lightest = [(0, shard) for shard, size in enumerate(sizes) if size]
-    for sample in sorted(samples, key=length, reverse=True) if len(sizes) > 1 else samples:
+    for sample in sorted(theirs, key=length, reverse=True) if len(sizes) > 1 else theirs:
         tokens, shard = heapq.heappop(lightest)
         shards[shard].append(sample)
         if len(shards[shard]) < sizes[shard]:
             heapq.heappush(lightest, (tokens + length(sample), shard))
-    first = microbatches * mpu.get_data_parallel_rank()
-    return shards[first : first + microbatches]
+    return shards[microbatches * place : microbatches * (place + 1)]

@@ -6,25 +6,30 @@ So the sum is kept beside the weight, and a weight's whole gradient is that sum 
 """
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from kernels.dispatch import gradient_norms
 from mastercopy.live.masters import HALF_DTYPES
 from mastercopy.live.split import split_of
 
 
-def gradient_norm(parameters: Iterable[Tensor], norm_type: float = 2) -> float:
-    """Return the gradient norm of the whole model: every shard of a split parameter counts, and a replica once."""
+def gradient_norm(parameters: Iterable[Tensor], norm_type: float = 2) -> Tensor:
+    """Return the gradient norm of the whole model: every shard of a split parameter counts, and a replica once.
+
+    It is a float64 tensor beside the gradients, so that the caller decides when to wait for it.
+    """
+    trained: list[Any] = [parameter for parameter in parameters if parameter.grad is not None]
+    if not trained:
+        return torch.zeros((), dtype=torch.float64)
     by_group: dict[Any, list[Tensor]] = {}
-    for parameter in parameters:
-        if parameter.grad is not None:
-            split = split_of(parameter)
-            norm = torch.linalg.vector_norm(parameter.grad, norm_type, dtype=torch.float32)
-            by_group.setdefault(split.group if split else None, []).append(norm)
+    for parameter, norm in zip(trained, gradient_norms([each.grad for each in trained], norm_type), strict=True):
+        split = split_of(parameter)
+        by_group.setdefault(split.group if split else None, []).append(norm)
     norms = []
     for group, local_norms in by_group.items():
         local = torch.stack(local_norms)
@@ -33,7 +38,7 @@ def gradient_norm(parameters: Iterable[Tensor], norm_type: float = 2) -> float:
             gathered = [torch.empty_like(local) for _ in range(dist.get_world_size(group))]
             dist.all_gather(gathered, local, group=group)
         norms += gathered
-    return float(torch.linalg.vector_norm(torch.cat(norms).double(), norm_type)) if norms else 0.0
+    return torch.linalg.vector_norm(torch.cat(norms), norm_type, dtype=torch.float64)
 
 
 def clip_factor(norm: float, max_norm: float) -> float:
@@ -50,18 +55,27 @@ def scale_gradients(parameters: Iterable[Tensor], factor: float) -> None:
 def clip_grad_norm(parameters: Tensor | Iterable[Tensor], max_norm: float, norm_type: float = 2) -> float:
     """Clip the gradients in place, unless their norm is not finite. Return the norm before clipping."""
     listed = [parameters] if isinstance(parameters, Tensor) else list(parameters)
-    norm = gradient_norm(listed, float(norm_type))
+    norm = float(gradient_norm(listed, float(norm_type)))
     if math.isfinite(norm):
         scale_gradients(listed, clip_factor(norm, max_norm))
     return norm
 
 
+def copy_all(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+    """Copy each source to its target. A GPU does that in one launch only for lists of one dtype each."""
+    by_dtypes: dict[Any, list[tuple[Tensor, Tensor]]] = {}
+    for target, source in zip(targets, sources, strict=True):
+        by_dtypes.setdefault((target.dtype, source.dtype), []).append((target, source))
+    for pairs in by_dtypes.values():
+        torch._foreach_copy_([target for target, _ in pairs], [source for _, source in pairs])
+
+
 def accumulate(weights: Iterable[Tensor]) -> None:
     """Move the half-precision gradients of `weights` into their fp32 sums."""
-    for weight in weights:
-        if weight.grad is not None and weight.dtype in HALF_DTYPES:
-            set_sum(weight, take_gradient(weight))
-            weight.grad = None
+    moved = [weight for weight in weights if weight.grad is not None and weight.dtype in HALF_DTYPES]
+    for weight, total in zip(moved, take_gradients(moved), strict=True):
+        set_sum(weight, total)
+        weight.grad = None
 
 
 def set_sum(weight: Any, total: Tensor | None) -> None:
@@ -76,12 +90,19 @@ def take_sum(weight: Tensor) -> Tensor | None:
     return total
 
 
-def take_gradient(weight: Tensor) -> Tensor | None:
-    """Return the weight's total gradient in fp32, and clear its sum. `weight.grad` is left unchanged."""
-    total = take_sum(weight)
-    if weight.grad is None:
-        return total
-    return weight.grad.to(torch.float32, copy=True) if total is None else total.add_(weight.grad)
+def take_gradients(weights: Sequence[Tensor]) -> list[Tensor | None]:
+    """Return each weight's total gradient in fp32, and clear its sum. `weight.grad` is left unchanged."""
+    totals = [take_sum(weight) for weight in weights]
+    grads: list[Any] = [weight.grad for weight in weights]
+    added = [index for index, grad in enumerate(grads) if grad is not None and totals[index] is not None]
+    copied = [index for index, grad in enumerate(grads) if grad is not None and totals[index] is None]
+    for index in copied:
+        totals[index] = torch.empty_like(grads[index], dtype=torch.float32)
+    wide: list[Any] = totals
+    copy_all([wide[index] for index in copied], [grads[index] for index in copied])
+    if added:
+        torch._foreach_add_([wide[index] for index in added], [grads[index] for index in added])
+    return totals
 
 
 def round_sums(weights: Iterable[Tensor]) -> None:

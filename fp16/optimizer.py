@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fp16.gradients import clip_factor, gradient_norm, scale_gradients, set_sum, take_gradient
+from fp16.gradients import clip_factor, copy_all, gradient_norm, scale_gradients, set_sum, take_gradients
 from fp16.loss_scaler import DynamicLossScaler, LossScaler
 from mastercopy import ranks
 from mastercopy.live.masters import HALF_DTYPES, best_fp32_value, master_of, set_master
@@ -106,10 +106,23 @@ class FP16_Optimizer(OptimizerWrapper):
 
     def _unscale_and_clip(self, max_norm: float) -> float:
         """Copy the gradients to the masters, and unscale and clip them in one pass. Return the norm before clipping."""
-        for weight, master in self._pairs:
-            master.grad = take_gradient(weight)
-        norm = gradient_norm(self._masters()) / self.loss_scale
-        self.overflow = ranks.all_sum(not math.isfinite(norm))[0] > 0
+        scaled_norm = float(self.gather_gradients())
+        overflows = ranks.all_sum(not math.isfinite(scaled_norm))[0]
+        return self.unscale_gradients(math.inf if overflows else scaled_norm, max_norm)
+
+    def gather_gradients(self) -> Tensor:
+        """Copy the gradients to the masters, still scaled, and return their norm without waiting for it."""
+        for (_, master), grad in zip(self._pairs, take_gradients(self.weights), strict=True):
+            master.grad = grad
+        return gradient_norm(self._masters())
+
+    def unscale_gradients(self, scaled_norm: float, max_norm: float) -> float:
+        """Unscale and clip what was gathered, and return the norm before clipping.
+
+        If any rank overflowed, `scaled_norm` must not be finite on any.
+        """
+        norm = scaled_norm / self.loss_scale
+        self.overflow = not math.isfinite(norm)
         factor = 1 if self.overflow else clip_factor(norm, max_norm)
         scale_gradients(self._masters(), factor / self.loss_scale)
         self._norm = norm * factor
@@ -124,7 +137,7 @@ class FP16_Optimizer(OptimizerWrapper):
             self.update_master_grads()
         if self.overflow or self._norm is None:
             return -1
-        norm = self._norm if norm_type == 2 else gradient_norm(self._masters(), float(norm_type))
+        norm = self._norm if norm_type == 2 else float(gradient_norm(self._masters(), float(norm_type)))
         scale_gradients(self._masters(), clip_factor(norm, max_norm))
         self._norm *= clip_factor(norm, max_norm)
         return norm
@@ -162,8 +175,7 @@ class FP16_Optimizer(OptimizerWrapper):
 
     @torch.no_grad()
     def _master_params_to_model_params(self) -> None:
-        if self._pairs:
-            torch._foreach_copy_(self.weights, [master for _, master in self._pairs])
+        copy_all(self.weights, [master for _, master in self._pairs])
 
     @torch.no_grad()
     def _model_params_to_master_params(self) -> None:

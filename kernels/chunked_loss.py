@@ -1,5 +1,7 @@
 """Cross-entropy that needs no fp32 copy of all the logits, and whose vocabulary may be split over ranks."""
 
+from collections.abc import Callable
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -10,46 +12,121 @@ from torch import Tensor
 class LossOptions(NamedTuple):
     """What cross-entropy needs to know beside the logits and the targets."""
 
-    vocab_size: int  # logits past it are padding, and must be -inf
+    vocab_size: int  # logits past it are padding
     smoothing: float = 0.0  # the share of each target that is spread over the vocabulary
     group: Any = None  # the ranks that each hold an equal slice of the logits
-    inplace: bool = False  # whether the backward pass may write the gradient over the logits
+    summed: bool = False  # whether the sum over the tokens is wanted, and not each token's loss
+    compiled: bool = False  # whether `torch.compile` may fuse the arithmetic
+
+
+class Slice(NamedTuple):
+    """This rank's columns of the logits, and the distribution that they are trained toward."""
+
+    first_id: int
+    real: int  # the columns that are not padding
+    on_target: float  # the probability that only the target has
+    uniform: float  # the probability that every word has
+
+    @staticmethod
+    def of(width: int, options: LossOptions) -> "Slice":
+        first_id = dist.get_rank(options.group) * width if options.group else 0
+        real = min(width, max(0, options.vocab_size - first_id))
+        return Slice(first_id, real, 1 - options.smoothing, options.smoothing / options.vocab_size)
+
+
+class RowKernels(NamedTuple):
+    """The two passes that cross-entropy makes over a matrix of logits. Both compute in fp32.
+
+    `statistics(logits, targets, slice)` returns [2, rows]: the mean logit under the target distribution, and the
+    log-sum-exp. `gradient(logits, targets, slice, normaliser, factors)` writes each row's gradient, times its factor,
+    over the logits.
+    """
+
+    statistics: Callable[[Tensor, Tensor, Slice], Tensor]
+    gradient: Callable[[Tensor, Tensor, Slice, Tensor, Tensor], None]
+
+
+def plain_row_kernels(working_values: int) -> RowKernels:
+    """Return the kernels made of PyTorch's operators. They widen about `working_values` logits at a time."""
+    return RowKernels(partial(_statistics, working_values), partial(_gradient, working_values))
+
+
+def _target_columns(targets: Tensor, part: Slice) -> tuple[Tensor, Tensor]:
+    """Return each target's column, or 0 where another rank has it, and whether this rank has it."""
+    columns = (targets - part.first_id).unsqueeze(1)
+    is_local = (columns >= 0) & (columns < part.real)
+    return columns * is_local, is_local
+
+
+def _statistics(working_values: int, logits: Tensor, targets: Tensor, part: Slice) -> Tensor:
+    columns, is_local = _target_columns(targets, part)
+    real = logits[:, : part.real]
+    expected = part.on_target * logits.gather(1, columns).float().masked_fill(~is_local, 0).squeeze(1)
+    if part.uniform:
+        expected += part.uniform * real.sum(1, dtype=torch.float32)
+    pieces = real.split(max(1, working_values // logits.shape[1]))
+    return torch.stack([expected, torch.cat([rows.float().logsumexp(1) for rows in pieces])])
+
+
+def _gradient(
+    working_values: int, logits: Tensor, targets: Tensor, part: Slice, normaliser: Tensor, factors: Tensor
+) -> None:
+    columns, is_local = _target_columns(targets, part)
+    by_row = logits, columns, -part.on_target * is_local, normaliser[:, None], factors[:, None]
+    count = max(1, working_values // logits.shape[1])
+    for rows, column, at_target, shift, factor in zip(*(each.split(count) for each in by_row), strict=True):
+        probabilities = rows.float().sub_(shift).exp_()
+        if part.uniform:
+            probabilities -= part.uniform
+        rows.copy_(probabilities.scatter_add_(1, column, at_target).mul_(factor))
+    logits[:, part.real :] = 0
+
+
+@cache
+def compiled_row_kernels() -> RowKernels:
+    """Return the kernels that `torch.compile` generates, for any number of rows."""
+    return RowKernels(torch.compile(_fused_statistics, dynamic=True), torch.compile(_fused_gradient, dynamic=True))
+
+
+def _fused_statistics(logits: Tensor, targets: Tensor, part: Slice) -> Tensor:
+    columns, is_local = _target_columns(targets, part)
+    real = logits[:, : part.real].float()
+    expected = part.on_target * logits.gather(1, columns).float().masked_fill(~is_local, 0).squeeze(1)
+    return torch.stack([expected + part.uniform * real.sum(1), real.logsumexp(1)])
+
+
+def _fused_gradient(logits: Tensor, targets: Tensor, part: Slice, normaliser: Tensor, factors: Tensor) -> None:
+    columns = torch.arange(logits.shape[1], dtype=torch.int32, device=logits.device)
+    wanted = part.uniform + part.on_target * (columns == (targets - part.first_id).int()[:, None])
+    gradient = ((logits.float() - normaliser[:, None]).exp() - wanted) * factors[:, None]
+    logits.copy_(gradient.masked_fill(columns >= part.real, 0))
+
+
+def losses_and_normaliser(statistics: Tensor, group: Any) -> tuple[Tensor, Tensor]:
+    """Join the ranks' `statistics`, and return each token's loss and its log-sum-exp over the whole vocabulary."""
+    expected, normaliser = statistics
+    if group and group.size() > 1:
+        by_rank = statistics.new_empty(group.size(), *statistics.shape)
+        dist.all_gather(list(by_rank), statistics, group=group)
+        expected = by_rank[:, 0].sum(0)
+        normaliser = by_rank[:, 1].logsumexp(0)
+    return normaliser - expected, normaliser
 
 
 class ChunkedCrossEntropy(torch.autograd.Function):
-    """Cross-entropy that works in fp32 on `chunk` rows at a time, and saves the logits in their own dtype."""
+    """Each token's loss from logits that the caller already has. They are saved in their own dtype."""
 
     @staticmethod
-    def forward(ctx: Any, logits: Tensor, targets: Tensor, options: LossOptions, chunk: int) -> Tensor:
-        vocab_size, smoothing, group, _ = options
-        first_id = dist.get_rank(group) * logits.shape[1] if group else 0
-        real = slice(max(0, vocab_size - first_id))  # the columns that are not padding
-        columns = targets - first_id
-        is_local = (columns >= 0) & (columns < logits.shape[1])
-        columns = columns.masked_fill(~is_local, 0).unsqueeze(1)
-        picked = logits.gather(1, columns).squeeze(1).float().masked_fill(~is_local, 0)
-        if smoothing:
-            picked = (1 - smoothing) * picked + smoothing / vocab_size * logits[:, real].sum(1, dtype=torch.float32)
-        normaliser = torch.cat([rows.float().logsumexp(1) for rows in logits.split(chunk)])
-        if group and group.size() > 1:
-            by_rank = picked.new_empty(dist.get_world_size(group), 2, len(picked))
-            dist.all_gather(list(by_rank), torch.stack([picked, normaliser]), group=group)
-            picked = by_rank[:, 0].sum(0)
-            normaliser = by_rank[:, 1].logsumexp(0)
-        ctx.save_for_backward(logits, normaliser, columns, is_local)
-        ctx.settings = options, chunk, real
-        return normaliser - picked
+    def forward(ctx: Any, logits: Tensor, targets: Tensor, options: LossOptions, kernels: RowKernels) -> Tensor:
+        ctx.part = Slice.of(logits.shape[1], options)
+        ctx.kernels = kernels
+        losses, normaliser = losses_and_normaliser(kernels.statistics(logits, targets, ctx.part), options.group)
+        ctx.save_for_backward(logits, targets, normaliser)
+        return losses
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
-        logits, normaliser, columns, is_local = ctx.saved_tensors
-        (vocab_size, smoothing, _, inplace), chunk, real = ctx.settings
-        result = logits.detach() if inplace else torch.empty_like(logits)
-        at_target = (smoothing - 1) * is_local.float().unsqueeze(1)
-        for start in range(0, len(logits), chunk):
-            rows = slice(start, start + chunk)
-            probabilities = logits[rows].to(torch.float32, copy=not inplace).sub_(normaliser[rows, None]).exp_()
-            if smoothing:
-                probabilities[:, real] -= smoothing / vocab_size
-            result[rows] = probabilities.scatter_add_(1, columns[rows], at_target[rows]).mul_(grad[rows, None])
+        logits, targets, normaliser = ctx.saved_tensors
+        result = logits.detach().clone()
+        ctx.kernels.gradient(result, targets, ctx.part, normaliser, grad)
         return result, None, None, None

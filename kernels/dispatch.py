@@ -15,10 +15,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from kernels import packed_attention, reference, widened
-from kernels.chunked_loss import ChunkedCrossEntropy, LossOptions
+from kernels.chunked_loss import ChunkedCrossEntropy, LossOptions, RowKernels, compiled_row_kernels, plain_row_kernels
 from kernels.cpu import Masks, cpu_attention, draw_seed
+from kernels.output_loss import OutputBackend, SummedLoss, TokenLosses, add_product, add_rounded_product
 from kernels.packed_attention import AttentionBackend, SequenceInfo, repeat_heads
-from mastercopy.device import has_flash_attention, has_gpu, without_cudnn_attention
+from kernels.varlen_attention import VarlenAttention
+from mastercopy import ranks
+from mastercopy.device import current_device, has_flash_attention, has_gpu, is_ampere_or_later, without_cudnn_attention
 from mastercopy.live.masters import HALF_DTYPES
 from mastercopy.live.zero import is_partitioned
 
@@ -26,6 +29,9 @@ _MATRIX_UNITS = {torch.float16: ("amx_fp16",), torch.bfloat16: ("avx512_bf16", "
 _CPU_FEATURES: dict[str, Any] = dict(getattr(torch.cpu, "get_capabilities", dict)())
 _HAS_ONEDNN = platform.machine() == "x86_64" and torch.backends.mkldnn.is_available()
 _CUDNN_LENGTH_STEP = 128
+_VOCABULARY_ALIGNMENT = 64  # cuBLAS's fastest kernels need the rows of the logits to start on such borders
+_CPU_CHUNK_LOGITS = 1 << 25
+_GPU_CHUNK_LOGITS = 1 << 28
 
 _use_reference = False
 _allow_apex = True
@@ -127,9 +133,58 @@ def cross_entropy(logits: Tensor, targets: Tensor, options: LossOptions) -> Tens
     """Return each token's fp32 loss, from logits of [tokens, this rank's slice of the vocabulary]."""
     if _use_reference:
         return reference.cross_entropy(logits, targets, options)
+    return ChunkedCrossEntropy.apply(logits.contiguous(), targets, options, _row_kernels(logits, options))
+
+
+def output_loss(hidden: Tensor, weight: Tensor, targets: Tensor, options: LossOptions) -> Tensor:
+    """Return the fp32 cross-entropy of the logits `hidden @ weight.T`: each token's, or their sum."""
+    if _use_reference:
+        return reference.output_loss(hidden, weight, targets, options)
+    rows = _row_kernels(hidden, options)
+    if not hidden.is_cpu:
+        backend = OutputBackend(rows, hidden.dtype, add_product, _GPU_CHUNK_LOGITS, _VOCABULARY_ALIGNMENT)
+    elif hidden.dtype == torch.bfloat16 and cpu_multiplies_in(hidden.dtype):  # rounded to fp16, a sum may overflow
+        backend = OutputBackend(rows, hidden.dtype, add_rounded_product, _CPU_CHUNK_LOGITS)
+    else:
+        backend = OutputBackend(rows, torch.float32, add_product, _CPU_CHUNK_LOGITS)
+    if options.summed and torch.is_grad_enabled():
+        return SummedLoss.apply(hidden, weight, targets, options, backend)
+    losses = TokenLosses.apply(hidden, weight, targets, options, backend)
+    return losses.sum() if options.summed else losses
+
+
+def _row_kernels(rows: Tensor, options: LossOptions) -> RowKernels:
+    if not rows.is_cpu and (fused := triton_row_kernels()):
+        return fused
+    if options.compiled:
+        return compiled_row_kernels()
     # The fp32 working copy should fit a CPU's cache. On a GPU it only needs to be bounded.
-    chunk = max(1, (1 << 17 if logits.is_cpu else 1 << 26) // logits.shape[1])
-    return ChunkedCrossEntropy.apply(logits, targets, options, chunk)
+    return plain_row_kernels(1 << 19 if rows.is_cpu else 1 << 26)
+
+
+@cache
+def triton_row_kernels() -> RowKernels | None:
+    """Return our Triton kernels if they run here. Triton comes with PyTorch, but needs gcc and Python's headers."""
+    if not is_ampere_or_later():
+        return None
+    try:
+        from kernels import triton_loss
+
+        triton_loss.try_out(current_device())
+    except Exception as error:  # Triton has no class for a missing compiler or driver
+        problem = f"{type(error).__name__}: {' '.join(str(error).split())[:200]}"
+        ranks.warn(f"Triton does not run ({problem}), so the loss is slower. Install gcc and Python's headers.")
+        return None
+    return triton_loss.ROW_KERNELS
+
+
+def gradient_norms(grads: list[Tensor], norm_type: float) -> Sequence[Tensor]:
+    """Return the fp32 norm of each tensor."""
+    if _use_reference:
+        return [reference.norm(grad, norm_type) for grad in grads]
+    if norm_type == 2 and all(grad.is_cpu and grad.dtype == torch.float32 for grad in grads):
+        return [grad.flatten().dot(grad.flatten()).sqrt() for grad in grads]  # a CPU's norm uses only one core
+    return torch._foreach_norm(grads, norm_type, dtype=torch.float32)
 
 
 def attention(
@@ -173,22 +228,22 @@ class PackedAttention:
         self._backends: dict[tuple[Any, ...], AttentionBackend] = {}  # their masks are built once for all layers
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, dropout: float, scale: float) -> Tensor:
-        case = query.dtype, query.shape[-1], dropout
+        case = query.dtype, query.shape[-1]
         if case not in self._backends:
-            self._backends[case] = self._choose(query, dropout)
+            self._backends[case] = self._choose(query)
         return self._backends[case].attend(query, key, value, dropout, scale)
 
-    def _choose(self, query: Tensor, dropout: float) -> AttentionBackend:
+    def _choose(self, query: Tensor) -> AttentionBackend:
         sequences = self._sequences
         if _use_reference:
             return reference.ReferenceAttention(sequences)
         if query.is_cpu:  # a CPU gains from doing no work on padding, and a GPU more from launching one kernel
             return packed_attention.LoopedAttention(attention, sequences, query.device)
-        needs_no_mask = all(each.is_causal for each in sequences) or all(each.sep == each.length for each in sequences)
-        is_uneven = len({each.length for each in sequences}) > 1
-        suits_flash = query.dtype in HALF_DTYPES and query.shape[-1] in range(8, 129, 8) and not dropout
-        if needs_no_mask and is_uneven and suits_flash and has_flash_attention():
-            return packed_attention.VarlenAttention(sequences, query.device)
+        # A causal batch of one length needs no padding, and may suit cuDNN, which is faster still.
+        is_rectangular = len({each.length for each in sequences}) == 1 and all(each.is_causal for each in sequences)
+        suits_flash = query.dtype in HALF_DTYPES and query.shape[-1] in range(8, 129, 8)
+        if suits_flash and not is_rectangular and has_flash_attention():
+            return VarlenAttention(sequences, query.device)
         return packed_attention.PaddedAttention.of(attention, sequences, query.device)
 
 

@@ -1,14 +1,14 @@
-"""Attention over a packed batch: its masks and three backends. Nothing else in a model sees where sequences end."""
+"""Attention over a packed batch: its masks and two backends. Only attention sees where sequences end."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from itertools import accumulate
-from typing import NamedTuple, Protocol, cast
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
 from kernels.cpu import additive_mask
+from mastercopy.device import to_device
 
 Kernel = Callable[..., Tensor]  # attention over a rectangular batch, with the arguments of `dispatch.attention`
 
@@ -31,10 +31,10 @@ class SequenceInfo(NamedTuple):
 def attention_mask(sequences: Sequence[SequenceInfo], device: torch.device) -> Tensor:
     """Return the boolean [sequences, 1, query, key] mask for sequences that are padded on the right."""
     positions = torch.arange(max(sequence.length for sequence in sequences), device=device)
-    mask = prefix_mask(torch.tensor([sequence.sep for sequence in sequences], device=device), len(positions))
+    mask = prefix_mask(to_device(torch.tensor([sequence.sep for sequence in sequences]), device), len(positions))
     for row, sequence in zip(mask, sequences, strict=True):
         if sequence.branches:
-            branch = torch.bucketize(positions, torch.tensor(sequence.branches, device=device), right=True)
+            branch = torch.bucketize(positions, to_device(torch.tensor(sequence.branches), device), right=True)
             row &= (branch == 0) | (branch == branch[:, None])
     return mask
 
@@ -84,7 +84,7 @@ class PaddedAttention:
     def of(kernel: Kernel, sequences: Sequence[SequenceInfo], device: torch.device) -> "PaddedAttention":
         lengths = torch.tensor([sequence.length for sequence in sequences])
         is_token = torch.arange(int(lengths.max())) < lengths[:, None]
-        slots = None if is_token.all() else is_token.flatten().nonzero().squeeze(1).to(device)
+        slots = None if is_token.all() else to_device(is_token.flatten().nonzero().squeeze(1), device)
         mask = None if all(sequence.is_causal for sequence in sequences) else attention_mask(sequences, device)
         return PaddedAttention(kernel, is_token.shape, mask, slots)
 
@@ -97,22 +97,6 @@ class PaddedAttention:
         if self.slots is None:
             return tokens
         return tokens.new_zeros(self.shape[0] * self.shape[1], *tokens.shape[1:]).index_copy(0, self.slots, tokens)
-
-
-class VarlenAttention:
-    """The backend that runs FlashAttention over sequences of different lengths. It has no dropout and no fp32."""
-
-    def __init__(self, sequences: Sequence[SequenceInfo], device: torch.device) -> None:
-        lengths = [sequence.length for sequence in sequences]
-        offsets = torch.tensor([0, *accumulate(lengths)], dtype=torch.int32).to(device, non_blocking=True)
-        self._sizes = offsets, offsets, max(lengths), max(lengths)  # of the queries and of the keys
-        self._window = (-1, 0) if all(sequence.is_causal for sequence in sequences) else (-1, -1)
-
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, dropout: float, scale: float) -> Tensor:
-        from torch.nn.attention.varlen import varlen_attn
-
-        query, key, value = (repeat_heads(each, query.shape[1]).contiguous() for each in (query, key, value))
-        return cast(Tensor, varlen_attn(query, key, value, *self._sizes, scale=scale, window_size=self._window))
 
 
 def repeat_heads(tensor: Tensor, heads: int) -> Tensor:

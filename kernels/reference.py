@@ -48,6 +48,15 @@ def cross_entropy(logits: Tensor, targets: Tensor, options: LossOptions) -> Tens
     return (1 - options.smoothing) * losses - options.smoothing * log_probs.mean(1) if options.smoothing else losses
 
 
+def output_loss(hidden: Tensor, weight: Tensor, targets: Tensor, options: LossOptions) -> Tensor:
+    losses = cross_entropy(linear(hidden, weight), targets, options)
+    return losses.sum() if options.summed else losses
+
+
+def norm(tensor: Tensor, norm_type: float) -> Tensor:
+    return torch.linalg.vector_norm(_wide(tensor), norm_type)
+
+
 def attention(
     query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, dropout: float, causal: bool, scale: float
 ) -> Tensor:

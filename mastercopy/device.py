@@ -12,6 +12,9 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
+import torch.distributed as dist
+
+from mastercopy import ranks
 
 GPU_TYPE = "cuda"
 
@@ -71,6 +74,25 @@ def synchronize_devices_of(tensors: Iterable[torch.Tensor]) -> None:
             _runtime().synchronize(each)
 
 
+def pinned(tensor: torch.Tensor) -> torch.Tensor:
+    """Return a host tensor in page-locked memory, from which a GPU copies while the host goes on."""
+    return tensor.pin_memory() if has_gpu() else tensor
+
+
+def to_device(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """Copy a host tensor to a device, without waiting for the work that is queued there."""
+    if tensor.is_cpu and device.type != "cpu":
+        return tensor.pin_memory().to(device, non_blocking=True)
+    return tensor.to(device)
+
+
+def sum_on_device(values: torch.Tensor) -> torch.Tensor:
+    """Replace `values` by their sum over all ranks. On a GPU this only queues the work."""
+    if ranks.world_size() > 1:
+        dist.all_reduce(values)
+    return values
+
+
 def peak_memory() -> int:
     """Return this process's peak memory in bytes: of tensors on its GPU, or resident memory if it has no GPU."""
     if has_gpu():
@@ -91,9 +113,19 @@ def supports_bf16() -> bool:
     return not has_gpu() or _runtime().get_device_capability() >= (8, 0)
 
 
+def is_ampere_or_later() -> bool:
+    """Return whether there is a GPU of the generations that have TF32, and that Triton supports."""
+    return has_gpu() and supports_bf16()
+
+
 def has_flash_attention() -> bool:
     """Return whether FlashAttention is available. Like bf16, it needs an Ampere GPU or a later one."""
-    return has_gpu() and supports_bf16() and torch.backends.cuda.is_flash_attention_available()
+    return is_ampere_or_later() and torch.backends.cuda.is_flash_attention_available()
+
+
+def allow_tf32(allowed: bool) -> None:
+    """Let a GPU round the operands of fp32 products to TF32's 10 bits of mantissa, or forbid that."""
+    torch.backends.cuda.matmul.allow_tf32 = allowed
 
 
 @contextmanager

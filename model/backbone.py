@@ -37,17 +37,18 @@ class RunOptions:
 
 
 class ModelOutput(NamedTuple):
-    """A model's result, with a row for each scored token of the batch. One of the two fields is set."""
+    """A model's result, with a row for each scored token of the batch. One of the fields is set."""
 
     logits: Tensor | None = None  # over the head's classes, the batch's label tokens or the whole vocabulary
     log_probs: Tensor | None = None  # of the batch's targets
+    loss: Tensor | None = None  # the sum of their cross-entropies, if the batch asks for that
 
 
 class Backbone(nn.Module):
     """The base of every family's model. Its `forward` takes a `PackedBatch` and returns a `ModelOutput`.
 
     With a classifier head it returns the head's logits. Otherwise the batch decides: the logits of its `label_ids` if
-    it has some, else the log-probabilities of its `targets` if it has some, else the logits of the whole vocabulary.
+    it has some, else the log-probabilities of its `targets` or their summed loss, else the logits of all words.
 
     The head's layers sit beside the others, so that those have the same names with and without it.
     """

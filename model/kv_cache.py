@@ -7,6 +7,7 @@ from torch import Tensor
 
 from kernels.dispatch import PackedAttention, attention
 from kernels.packed_attention import SequenceInfo
+from mastercopy.device import to_device
 
 
 class KeyValueCache:
@@ -21,7 +22,7 @@ class KeyValueCache:
         self._lengths = [prompt.length for prompt in prompts]
         self._start = self._filled = max(self._lengths)
         columns = torch.arange(self._start + max_new_tokens, device=device)
-        lengths = torch.tensor(self._lengths, device=device).repeat_interleave(beams)
+        lengths = to_device(torch.tensor(self._lengths).repeat_interleave(beams), device)
         self._mask = ((columns < lengths[:, None]) | (columns >= self._start))[:, None, None]
         self._layers: list[Tensor] = []  # each [key or value, row, head, column, head_dim]
         self._next_layer = 0
@@ -47,8 +48,9 @@ class KeyValueCache:
     def advance(self, parents: Sequence[int]) -> None:
         """Make room for the next token. Each row continues the row `parents[row]`, a beam of the same prompt."""
         if list(parents) != list(range(len(parents))):
+            rows = to_device(torch.tensor(parents), self._mask.device)
             for cached in self._layers:
                 generated = cached[:, :, :, self._start : self._filled]
-                generated.copy_(generated[:, list(parents)])
+                generated.copy_(generated.index_select(1, rows))
         self._filled += 1
         self._next_layer = 0

@@ -12,12 +12,3 @@ def vocab_parallel_cross_entropy(vocab_parallel_logits: Tensor, target: Tensor) 
     vocab_size = vocab_parallel_logits.shape[-1] * get_model_parallel_world_size()
     options = LossOptions(vocab_size, group=get_model_parallel_group())
     return dispatch.cross_entropy(vocab_parallel_logits.flatten(0, -2), target.flatten(), options).view(target.shape)
-
-
-def smoothed_cross_entropy(logits: Tensor, targets: Tensor, smoothing: float, vocab_size: int) -> Tensor:
-    """Return the label-smoothed fp32 loss of each token, from logits of [tokens, this rank's rows].
-
-    The backward pass writes the gradient over the logits, which are a step's largest tensor.
-    """
-    options = LossOptions(vocab_size, smoothing, get_model_parallel_group(), inplace=True)
-    return dispatch.cross_entropy(logits, targets, options)

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from fp16.module import compute_dtype
-from kernels.dispatch import embedding, layer_norm, linear
+from kernels.chunked_loss import LossOptions
+from kernels.dispatch import embedding, layer_norm, linear, output_loss
 from mastercopy import MastercopyError
 from mastercopy.live.split import Split, declare_split
 from mpu import mappings
@@ -72,6 +73,14 @@ class VocabParallelEmbedding(_ParallelLayer):
     def logits(self, hidden: Tensor) -> Tensor:
         """Return the logits of the whole vocabulary, on every rank."""
         return mappings.gather_from_model_parallel_region(self.parallel_logits(hidden))[..., : self.num_embeddings]
+
+    def cross_entropy(
+        self, hidden: Tensor, targets: Tensor, smoothing: float = 0.0, summed: bool = False, compiled: bool = False
+    ) -> Tensor:
+        """Return the fp32 loss of each token, or their sum. The logits of all tokens are never held at once."""
+        options = LossOptions(self.num_embeddings, smoothing, self._split.group, summed, compiled)
+        hidden = mappings.copy_to_model_parallel_region(hidden.to(compute_dtype(self)))
+        return output_loss(hidden, self.weight, targets, options)
 
 
 class ColumnParallelLinear(_ParallelLayer):

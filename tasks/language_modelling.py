@@ -157,7 +157,7 @@ class Perplexity(_ZeroShot):
     def evaluate(self, model: nn.Module, split: str) -> Evaluation:
         def losses(windows: Sequence[tuple[list[int], int, int]]) -> list[float]:
             samples = [self._sample(text[max(0, end - self._window) : end], scored) for text, end, scored in windows]
-            log_probs = run_model(model, pack(samples)).log_probs
+            log_probs = run_model(model, pack(samples)).log_probs.cpu()
             return [-float(part.sum()) for part in log_probs.split([scored for *_, scored in windows])]
 
         total = sum(map_batches(model, self._windows, self.eval_batch_size, losses))

@@ -10,6 +10,7 @@ from mastercopy.run_record import RunRecord
 from mastercopy.runfolder import RunFolder
 from model.spec import ModelSpec
 from train_utils import build_engine, build_schedule
+from training.batches import Batches
 from training.checkpointer import Checkpointer
 from training.job import Job
 from training.loop import Trainer
@@ -47,7 +48,7 @@ def build_trainer(args: Settings, spec: ModelSpec, job: Job, start: RunStart) ->
             checkpointer.carry_over_best(RunFolder(start.checkpoint_folder.parent))
             log.best_results()
         try:
-            yield Trainer(args, spec, job, engine, schedule, progress, checkpointer, log)
+            yield Trainer(args, spec, job, Batches(job, spec), engine, schedule, progress, checkpointer, log)
         except BaseException:
             with suppress(Exception):  # a checkpoint on its way is worth having, whatever failed
                 checkpointer.wait()

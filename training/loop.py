@@ -7,15 +7,14 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-import mpu
 from arguments import Settings
 from engines.engine import MAX_FAILED_STEPS, Engine, retry_overflows
-from engines.microbatch import Microbatch
 from mastercopy import MastercopyError, ranks
 from mastercopy.run_record import Progress
 from model.spec import ModelSpec
 from train_utils import run_step
 from training import signals
+from training.batches import Batches
 from training.checkpointer import Checkpointer
 from training.job import Job
 from training.run_log import RunLog, Work
@@ -28,6 +27,7 @@ class Trainer:
     args: Settings
     spec: ModelSpec
     job: Job
+    batches: Batches
     engine: Engine
     schedule: Any  # an `AnnealingLR`, or None if the job only evaluates
     progress: Progress
@@ -61,11 +61,12 @@ class Trainer:
         """Train on the job's next batch, and log the step."""
         started = time.perf_counter()
         lr = self.schedule.get_lr()
-        samples, microbatches = self.job.next_batch(self.progress)
-        num_targets, tokens, flops = self._count(microbatches)
+        samples, microbatches, own_counts = self.batches.at(self.progress)
+        look_ahead = partial(self.batches.build_next, self.progress, samples)
         self.engine.model.train()
-        attempt = partial(run_step, self.engine, self.schedule, microbatches, num_targets)
+        attempt = partial(run_step, self.engine, self.schedule, microbatches, own_counts, look_ahead)
         result = retry_overflows(attempt, self.engine.scaler) if self.args.on_overflow == "retry" else attempt()
+        self._fail_if_steps_stay_empty(result.counts.targets)
 
         self.progress.iteration += 1
         self.progress.samples += samples
@@ -73,9 +74,9 @@ class Trainer:
         self._skipped_steps += int(result.skipped)
         if result.skipped and result.retries:
             ranks.warn(f"iteration {self.progress.iteration} is skipped: it is not finite even at --min-scale.")
-        if not num_targets:
+        if not result.counts.targets:
             result = result._replace(loss=math.nan)
-        work = Work(tokens, flops, time.perf_counter() - started)
+        work = Work(result.counts.tokens, result.counts.flops, time.perf_counter() - started)
         self.log.step(result, lr, work)
         self._fail_if_it_ends_diverged(result.loss)
         return work
@@ -119,21 +120,13 @@ class Trainer:
         if cause == "Ctrl-C":
             raise KeyboardInterrupt
 
-    def _count(self, microbatches: list[Microbatch]) -> list[float]:
-        """Count the targets, tokens and FLOPs of the global batch. Fail if batch after batch has no target."""
-        batches = [each.batch for each in microbatches if each.num_targets]
-        totals = ranks.all_sum(
-            sum(each.num_targets for each in microbatches),
-            sum(len(batch.tokens) for batch in batches),
-            sum(self.spec.family.training_flops(self.spec.config, batch) for batch in batches),
-        )
-        self._empty_steps = 0 if totals[0] else self._empty_steps + 1
+    def _fail_if_steps_stay_empty(self, num_targets: float) -> None:
+        self._empty_steps = 0 if num_targets else self._empty_steps + 1
         if self._empty_steps >= min(MAX_FAILED_STEPS, self.job.iterations):
             raise MastercopyError(
                 f"{self._empty_steps} steps in a row had no token to learn from: the texts are too short for their "
                 "spans. Raise --seq-length, or mask shorter spans."
             )
-        return [total / mpu.get_model_parallel_world_size() for total in totals]  # its ranks share a batch
 
     def _fail_if_it_ends_diverged(self, loss: float) -> None:
         """Fail if the run's last step overflowed, and either its loss is not finite or no update was ever applied."""

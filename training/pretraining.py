@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import fields
 from pathlib import Path
 
+import torch
 from torch import nn
 
 import mpu
@@ -98,12 +99,14 @@ class Pretraining(Job):
         args = self._args
         per_step = 1 if args.eval_batch_size else args.gradient_accumulation_steps
         size = (args.eval_batch_size or 0) * mpu.get_data_parallel_world_size() or global_batch_size(args)
-        total = count = 0.0
+        losses = []
+        count = 0.0
         with evaluating(model):
             for step in range(args.eval_iters):
                 for each in _microbatches(sampler, step, range(step * size, (step + 1) * size), per_step):
-                    total += float(each.loss(run_model(model, each.batch)))
+                    losses.append(each.loss(run_model(model, each.batch)))
                     count += each.num_targets
+        total = sum(torch.stack(losses).tolist())
         total, count = map(sum, zip(*gather_data_parallel((total, count)), strict=True))
         if not count:
             raise MastercopyError("the held-out texts are too short for a span. Change --split, or set --eval-iters 0.")

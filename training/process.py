@@ -15,7 +15,7 @@ import torch
 import torch.distributed as dist
 
 import mpu
-from arguments import Settings
+from arguments import Settings, report_no_effect
 from engines.random_state import seed_everything
 from kernels.dispatch import configure_kernels
 from mastercopy import device, ranks
@@ -37,6 +37,10 @@ def init_distributed(args: Settings) -> None:
         hardware.tune_for_cpu()
         if "distributed_backend" in args.explicit and args.distributed_backend == "nccl":
             ranks.log("Notice: --distributed-backend nccl needs a GPU, and there is none: using gloo.")
+    if args.tf32 and device.is_ampere_or_later():
+        device.allow_tf32(True)
+    elif args.tf32:
+        report_no_effect(["--tf32"], "without an Ampere GPU or a later one")
     if args.compile and (compiler := hardware.missing_compiler()):
         raise MastercopyError(f"--compile needs {compiler}.")
     backend = args.distributed_backend if device.has_gpu() else "gloo"

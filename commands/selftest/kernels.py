@@ -15,7 +15,14 @@ from kernels import dispatch, reference
 from kernels.chunked_loss import LossOptions
 from kernels.dispatch import apex_kernel
 from kernels.packed_attention import SequenceInfo
-from mastercopy.device import current_device, device_generator, has_flash_attention, has_gpu
+from mastercopy.device import (
+    allow_tf32,
+    current_device,
+    device_generator,
+    has_flash_attention,
+    has_gpu,
+    is_ampere_or_later,
+)
 from model import ModelConfig, RunOptions
 from model.glm.transformer import Block
 from model.kv_cache import KeyValueCache
@@ -25,6 +32,7 @@ from training.hardware import missing_compiler
 # Relative errors: for the half precisions, a few roundings.
 _TOLERANCES = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 _HIDDEN, _VOCABULARY = 768, 50257
+_LOSS_TOKENS, _LOSS_WORDS = 75, 9003  # more words than one tile of the Triton kernels
 _HEADS, _HEAD_SIZES = 4, (64, 128)
 _UNEVEN = (201, 5, 130)
 _BATCHES = {
@@ -34,6 +42,7 @@ _BATCHES = {
     "GLM's prefix": [SequenceInfo(length, length * 2 // 3) for length in _UNEVEN],
     "shared context": [SequenceInfo(150, 90, (100, 117, 140)), SequenceInfo(77, 0, (60, 70))],
 }
+_NEEDS_AMPERE = "it needs an Ampere GPU or a later one"
 
 Function = Callable[..., Tensor]
 Kernel = Callable[[torch.dtype], float]  # returns its largest relative error
@@ -43,22 +52,28 @@ def checks() -> Iterator[Check]:
     """Yield the check of each kernel, and a skipped one for each fast path that this machine lacks."""
     apex_adam = apex_kernel("FusedAdam")
     apex_norm = apex_kernel("fused_layer_norm_affine")
+    triton = ", Triton" if dispatch.triton_row_kernels() else ""
     cases: dict[str, Kernel] = {
         "linear": _linear,
         f"layer norm{', Apex' if apex_norm else ''}": _layer_norm,
         "embedding": _embedding,
         "dropout": _dropout,
-        "cross-entropy": _cross_entropy,
+        f"cross-entropy{triton}": _cross_entropy,
+        f"output loss, summed{triton}": partial(_output_loss, True),
+        f"output loss, by token{triton}": partial(_output_loss, False),
+        "gradient norms": _gradient_norms,
         **{f"attention: {name}": partial(_attention, sequences) for name, sequences in _BATCHES.items()},
-        "attention: dropout": lambda dtype: max(_attention_dropout(size, dtype) for size in _HEAD_SIZES),
+        "attention: dropout": _attention_dropouts,
         "attention: decoding": _decoding,
     }
     for name, kernel in cases.items():
         yield Check("kernels", name, partial(_in_each_precision, kernel))
     yield Check("kernels", f"fused Adam{', Apex' if apex_adam else ''}", _adam)
+    yield Check("kernels", "--tf32", _tf32, None if is_ampere_or_later() else _NEEDS_AMPERE)
     absent = {
         "bf16": skip_reason("bf16"),
-        "FlashAttention": None if has_flash_attention() else "it needs an Ampere GPU or a later one",
+        "FlashAttention": None if has_flash_attention() else _NEEDS_AMPERE,
+        "Triton": None if triton else f"{_NEEDS_AMPERE}, Triton, gcc and Python's headers",
         "Apex": None if apex_adam or apex_norm else "it needs a GPU and NVIDIA's compiled Apex",
     }
     yield from (Check("kernels", name, Finding, reason) for name, reason in absent.items() if reason)
@@ -146,13 +161,38 @@ def _require_share(kept: Tensor, wanted: float) -> None:
 
 def _cross_entropy(dtype: torch.dtype) -> float:
     targets = torch.randint(_VOCABULARY, (24,))
-    options = LossOptions(_VOCABULARY, smoothing=0.1, inplace=True)
+    options = LossOptions(_VOCABULARY, smoothing=0.1)
 
     def kernel(logits: Tensor) -> Tensor:
-        return dispatch.cross_entropy(logits.clone(), targets.to(logits.device), options)
+        return dispatch.cross_entropy(logits, targets.to(logits.device), options)
 
     plain = partial(reference.cross_entropy, targets=targets, options=options)
     return _compare(kernel, plain, [3 * torch.randn(len(targets), _VOCABULARY)], dtype)
+
+
+def _output_loss(summed: bool, dtype: torch.dtype, compiled: bool = False) -> float:
+    """Check several chunks of tokens, and a vocabulary that is not aligned and ends in padding."""
+    targets = torch.randint(_LOSS_WORDS - 1, (_LOSS_TOKENS,))
+    options = LossOptions(_LOSS_WORDS - 1, smoothing=0.1 * summed, summed=summed, compiled=compiled)
+    kernel = partial(dispatch.output_loss, targets=targets.to(current_device()), options=options)
+    plain = partial(reference.output_loss, targets=targets, options=options)
+    return _compare(kernel, plain, [torch.randn(_LOSS_TOKENS, 64), torch.randn(_LOSS_WORDS, 64) / 8], dtype)
+
+
+def _gradient_norms(dtype: torch.dtype) -> float:
+    grads = [(100 * torch.randn(shape)).to(dtype) for shape in ((3000, _HIDDEN), (_HIDDEN,), (1,))]
+    found = dispatch.gradient_norms([grad.to(current_device()) for grad in grads], 2)
+    return max(_error(norm, grad.double().norm()) for norm, grad in zip(found, grads, strict=True))
+
+
+def _tf32() -> Finding:
+    allow_tf32(True)
+    try:
+        error = _linear(torch.float32)
+    finally:
+        allow_tf32(False)
+    _require_within(error, torch.float16, "TF32")  # it has the same digits
+    return Finding(f"error {error:.0e}")
 
 
 def _attention(sequences: Sequence[SequenceInfo], dtype: torch.dtype) -> float:
@@ -167,14 +207,21 @@ def _attention(sequences: Sequence[SequenceInfo], dtype: torch.dtype) -> float:
     return max(errors)
 
 
-def _attention_dropout(size: int, dtype: torch.dtype) -> float:
+def _attention_dropouts(dtype: torch.dtype) -> float:
+    """Check a rectangular batch, an uneven one with a prefix, and branches: a GPU runs each in its own way."""
+    batches = [[SequenceInfo(64)], [SequenceInfo(90, 50), SequenceInfo(38)], [SequenceInfo(64, 20, (30, 45))]]
+    return max(_attention_dropout(sequences, dtype) for sequences in batches)
+
+
+def _attention_dropout(sequences: Sequence[SequenceInfo], dtype: torch.dtype) -> float:
     """Check against the kernel's own mask. With the identity matrix as the values, the output shows that mask."""
-    sequences = [SequenceInfo(size)]
+    size = sum(sequence.length for sequence in sequences)
     kernel = _repeatable(partial(dispatch.PackedAttention(sequences).attend, dropout=0.25, scale=size**-0.5))
     identity = torch.eye(size)[:, None].repeat(1, _HEADS, 1)
     probe = [each.to(current_device(), dtype).requires_grad_() for each in (0 * identity, 0 * identity, identity)]
     kept = kernel(*probe).cpu() != 0  # [query, head, key]
-    _require_share(kept.transpose(0, 1)[:, torch.ones(size, size, dtype=torch.bool).tril()], 0.75)
+    is_visible = reference.ReferenceAttention(sequences).attend(0 * identity, 0 * identity, identity, 0.0, 1.0) > 0
+    _require_share(kept[is_visible], 0.75)
 
     def plain(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         probabilities = reference.ReferenceAttention(sequences).attend(query, key, identity.double(), 0.0, size**-0.5)
@@ -220,7 +267,7 @@ def _adam() -> Finding:
 
 
 def _compiled_layer() -> Finding:
-    """Check a compiled block against a plain one. One precision must do, as each takes its own compilation."""
+    """Check a compiled block and loss against plain ones. One precision must do, as each is compiled anew."""
     mpu.initialize_model_parallel(1)  # the last run may have been tensor parallel
     precision = "fp16" if has_gpu() else "fp32"
     config = ModelConfig(1, 128, 2, 256, 1, block_lm=False)
@@ -233,5 +280,6 @@ def _compiled_layer() -> Finding:
 
     inputs = [torch.randn(sum(_UNEVEN), 128), *(0.2 * torch.randn_like(weight) for weight in plain.parameters())]
     error = _compare(partial(through, compiled), partial(through, plain), inputs, PRECISIONS[precision])
+    error = max(error, _output_loss(True, PRECISIONS[precision], compiled=True))
     _require_within(error, PRECISIONS[precision], precision)
     return Finding(f"error {error:.0e} in {precision}")

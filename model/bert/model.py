@@ -49,7 +49,7 @@ class BertClassifier(Backbone):
                 token_type_ids=batch.block_positions[None].clamp(max=settings.type_vocab_size - 1),
                 backend=PackedAttention(batch.sequences),
             ).last_hidden_state
-        return ModelOutput(logits=self.classify(hidden[0, batch.scored]))
+        return ModelOutput(logits=self.classify(hidden[0].index_select(0, batch.scored)))
 
 
 def _packed_attention(_: nn.Module, q: Tensor, k: Tensor, v: Tensor, mask: None, **more: Any) -> tuple[Tensor, None]:

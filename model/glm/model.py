@@ -11,7 +11,6 @@ from mastercopy import MastercopyError
 from model.backbone import Backbone, ModelConfig, ModelOutput, RunOptions
 from model.glm.transformer import Transformer
 from model.kv_cache import KeyValueCache
-from mpu.cross_entropy import smoothed_cross_entropy
 
 
 class GLM(Backbone):
@@ -38,9 +37,9 @@ class GLM(Backbone):
             return ModelOutput(logits=hidden.float() @ label_embeddings.float().T)
         if batch.targets is None:
             return ModelOutput(logits=self.word_embeddings.logits(hidden))
-        logits = self.word_embeddings.parallel_logits(hidden)
-        losses = smoothed_cross_entropy(logits, batch.targets, batch.label_smoothing, self.config.vocab_size)
-        return ModelOutput(log_probs=-losses)
+        settings = batch.label_smoothing, batch.sums_losses, self.options.compiled
+        loss = self.word_embeddings.cross_entropy(hidden, batch.targets, *settings)
+        return ModelOutput(loss=loss) if batch.sums_losses else ModelOutput(log_probs=-loss)
 
 
 class GLMModel(GLM):

@@ -23,23 +23,24 @@ class SelfAttention(nn.Module):
         self.head_dim = size // config.num_attention_heads
         self.query_key_value = mpu.ColumnParallelLinear(size, 3 * size, gather_output=False, init_method=None, stride=3)
         self.dense = mpu.RowParallelLinear(size, size, input_is_parallel=True, init_method=None)
+        self._attend = torch.compiler.disable(_attend) if options.compiled else _attend
 
     def forward(self, hidden: Tensor, backend: AttentionBackend, indices: Tensor | None) -> Tensor:
         query, key, value = self.query_key_value(hidden).unflatten(1, (3, -1, self.head_dim)).unbind(1)
-        attend = torch.compiler.disable(self._attend) if self.options.compiled else self._attend
-        return self.dense(attend(query, key, value, backend, indices))
+        return self.dense(self._attend(self, query, key, value, backend, indices))
 
-    def _attend(
-        self, query: Tensor, key: Tensor, value: Tensor, backend: AttentionBackend, indices: Tensor | None
-    ) -> Tensor:
-        """Run the attention kernel. It stays uncompiled, so that one compiled block serves every batch."""
-        shrink = self.options.attention_scale
-        if shrink != 1:  # q·k is formed that much smaller, and enlarged again inside the softmax
-            query = query * query.new_tensor(1 / shrink)
-        probability = self.options.attention_dropout if self.training else 0.0
-        with mpu.get_cuda_rng_tracker().fork() if probability else nullcontext():
-            context = backend.attend(query, key, value, probability, shrink * self.head_dim**-0.5)
-        return _select(context.flatten(1), indices)
+
+def _attend(
+    layer: SelfAttention, query: Tensor, key: Tensor, value: Tensor, backend: AttentionBackend, indices: Tensor | None
+) -> Tensor:
+    """Run the attention kernel. It stays uncompiled, so that one compiled block serves every batch."""
+    shrink = layer.options.attention_scale
+    if shrink != 1:  # q·k is formed that much smaller, and enlarged again inside the softmax
+        query = query * query.new_full((), 1 / shrink)
+    probability = layer.options.attention_dropout if layer.training else 0.0
+    with mpu.get_cuda_rng_tracker().fork() if probability else nullcontext():
+        context = backend.attend(query, key, value, probability, shrink * layer.head_dim**-0.5)
+    return _select(context.flatten(1), indices)
 
 
 class MLP(nn.Module):

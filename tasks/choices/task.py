@@ -19,6 +19,7 @@ from data_utils.finding import split_files
 from data_utils.records import ROW_SUFFIXES, read_rows
 from engines.microbatch import Microbatch, empty_microbatch, token_microbatch
 from mastercopy import MastercopyError, ranks
+from mastercopy.device import to_device
 from model.backbone import ModelOutput
 from model.spec import ModelSpec
 from tasks.choices.dataset import Dataset, Example
@@ -129,7 +130,7 @@ class ChoiceTask(Task):
 
     def _predict(self, model: nn.Module, examples: Sequence[list[Text]]) -> list[int | None]:
         scores = self.scores(model, examples)
-        return [int(row.argmax()) if not row.isnan().any() else None for row in scores]
+        return [int(row.argmax()) if not row.isnan().any() else None for row in scores.cpu()]
 
     def evaluate(self, model: nn.Module, split: str) -> Evaluation:
         examples = self.examples[split]
@@ -145,16 +146,18 @@ class ChoiceTask(Task):
 
 def choice_scores(output: Tensor, scored: Sequence[Sequence[int]], length_penalty: float) -> Tensor:
     """Sum the values of the scored tokens into [examples, choices]. `scored` counts the tokens of each choice."""
-    counts = [count for example in scored for count in example]
-    sums = pad_sequence(list(output.flatten().split(counts)), batch_first=True).sum(1)
-    scores = sums / torch.tensor(counts, device=output.device) ** length_penalty
-    by_example = list(scores.split([len(example) for example in scored]))
-    return pad_sequence(by_example, batch_first=True, padding_value=ABSENT_CHOICE)
+    # Each choice is padded to the longest with the index of a zero, so that the launches do not grow with the batch.
+    counts = pad_sequence([torch.tensor(example) for example in scored], batch_first=True)
+    is_scored = torch.arange(int(counts.max())) < counts.unsqueeze(2)
+    indices = (is_scored.flatten().cumsum(0) * is_scored.flatten()).view(is_scored.shape)
+    indices, counts = (to_device(each, output.device) for each in (indices, counts))
+    sums = F.pad(output.flatten(), (1, 0)).index_select(0, indices.flatten()).view(indices.shape).sum(2)
+    return (sums / counts.clamp(min=1) ** length_penalty).masked_fill(counts == 0, ABSENT_CHOICE)
 
 
 def summed_loss(scores: Tensor, labels: Tensor, kind: str) -> Tensor:
     """Return the `--loss-func` of that `kind`, summed over the examples."""
-    labels = labels.to(scores.device)
+    labels = to_device(labels, scores.device)
     gold = scores.gather(1, labels.unsqueeze(1))
     if kind == "hinge":
         return (1 + scores - gold).clamp(min=0).scatter(1, labels.unsqueeze(1), 0.0).sum()

@@ -13,12 +13,12 @@ from data_utils.tokenizer import Tokenizer
 from engines.microbatch import empty_microbatch
 from engines.registry import choose_engine
 from kernels.packed_attention import SequenceInfo
-from mastercopy import MastercopyError, ranks
+from mastercopy import ranks
 from mastercopy.device import current_device
 from model.kv_cache import KeyValueCache
 from mpu.random import derive_seed
 from tasks.evaluation import run_model
-from tasks.generation.search import Search, Strategy
+from tasks.generation.search import Search, Strategy, extend
 
 
 @dataclass(frozen=True)
@@ -82,8 +82,6 @@ class Decoder:
         if self._in_lockstep:
             ranks.all_sum(1)  # tells the ranks that have finished to run one more forward pass
         logits = run_model(self._model, batch, cache).logits
-        if not logits.sum().isfinite():
-            raise MastercopyError("the model's logits are not finite. In fp16, try --bf16 or --fp32-modules.")
         return logits.log_softmax(1)[:, : self._tokenizer.min_vocab_size]  # the rest of the table is padding
 
     def _decode(self, prompts: list[Sample], searches: list[Search], max_new_tokens: int) -> None:
@@ -98,9 +96,7 @@ class Decoder:
         step = PackedBatch(*inputs, sequences, scored=rows, targets=None)
         counter = "block_positions" if self._fills_blanks else "positions"  # the one that counts generated tokens
         while True:
-            for search, by_beam in zip(searches, log_probs, strict=True):
-                if not search.done:
-                    search.extend(by_beam[: len(search.beams)])
+            extend(searches, log_probs)
             if all(search.done for search in searches):
                 return
             # Rows that have nothing to do repeat a beam, or stay where they are.

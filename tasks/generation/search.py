@@ -1,12 +1,17 @@
-"""Choosing the next tokens of one prompt. Greedy search and plain sampling are a beam search of width one."""
+"""Choosing the prompts' next tokens. Greedy search and plain sampling are a beam search of width one."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
+
+from mastercopy import MastercopyError
+from mastercopy.device import to_device
+
+_FIXED_POINT = 2.0**60  # a probability of 1, as an integer
 
 
 @dataclass(frozen=True)
@@ -28,11 +33,11 @@ class _Beam(NamedTuple):
 
 
 class Search:
-    """The state of the beam search for one prompt. Call `extend` until `done` is set, then read `best`."""
+    """The state of the beam search for one prompt. `extend` it until `done` is set, then read `best`."""
 
     def __init__(self, strategy: Strategy, ends: Sequence[int], limit: int, seed: int, history: Sequence[int] = ()):
         """Start a search for at most `limit` tokens. The n-grams of `history` count as already generated."""
-        self._strategy = strategy
+        self.strategy = strategy
         self._ends = list(ends)
         self._limit = limit
         self._history = list(history)
@@ -47,23 +52,34 @@ class Search:
         tokens = (self._finished or self.beams)[0].tokens
         return tokens[:-1] if tokens and tokens[-1] in self._ends else tokens
 
-    def extend(self, log_probs: Tensor) -> None:
-        """Extend the beams by one token. `log_probs` has a row for each of `beams`."""
-        strategy = self._strategy
+    @property
+    def num_candidates(self) -> int:
+        """Return how many continuations to look at, so that enough of them do not end."""
+        return self.strategy.beams * (1 + len(self._ends))
+
+    def banned(self, beam: _Beam) -> list[int]:
+        """Return the tokens that the minimum length and the n-gram ban keep from following a beam."""
+        tokens = self._ends if len(beam.tokens) < self.strategy.min_length else []
+        if size := self.strategy.no_repeat_ngram_size:
+            text = self._history + beam.tokens
+            prefix = text[len(text) - size + 1 :]  # the next token completes an n-gram that starts with this
+            starts = (start for start in range(len(text) - size + 1) if text[start : start + size - 1] == prefix)
+            tokens = tokens + [text[start + size - 1] for start in starts]
+        return tokens
+
+    def draw_noise(self, noise: Tensor) -> None:
+        """Fill a row for each beam with exponential draws. They come from the host, so every device gets the same."""
+        noise[: len(self.beams)].exponential_(generator=self._generator)
+
+    def take(self, candidates: Iterable[tuple[int, int, float]]) -> None:
+        """Extend the beams by one token. Each candidate, from the best on, is a beam's index, a token and a score."""
+        strategy = self.strategy
         length = len(self.beams[0].tokens) + 1
-        scores = self._constrain(log_probs) + log_probs.new_tensor([beam.score for beam in self.beams])[:, None]
-        ranking = scores
-        if strategy.samples:  # the top scores after adding Gumbel noise are a sample without replacement
-            noise = torch.empty(scores.shape).exponential_(generator=self._generator).log_()
-            ranking = scores - noise.to(scores.device)
-        candidates = min(strategy.beams * (1 + len(self._ends)), scores.numel())
-        top = ranking.flatten().topk(candidates).indices
         running = []
-        for rank, (index, score) in enumerate(zip(top.tolist(), scores.flatten()[top].tolist(), strict=True)):
-            parent, token = divmod(index, scores.shape[1])
-            tokens = [*self.beams[parent].tokens, token]
+        for rank, (parent, token, score) in enumerate(candidates):
             if score == -math.inf:
                 break
+            tokens = [*self.beams[parent].tokens, token]
             if token not in self._ends and length < self._limit:
                 running.append(_Beam(tokens, score, parent))
             elif rank < strategy.beams:
@@ -78,33 +94,62 @@ class Search:
 
         A search of width one stops as soon as its beam has finished.
         """
-        if len(self._finished) < self._strategy.beams:
+        if len(self._finished) < self.strategy.beams:
             return False
-        best_running = max(beam.score for beam in running) / length**self._strategy.length_penalty
-        return self._strategy.beams == 1 or best_running <= self._finished[-1].score
+        best_running = max(beam.score for beam in running) / length**self.strategy.length_penalty
+        return self.strategy.beams == 1 or best_running <= self._finished[-1].score
 
-    def _constrain(self, log_probs: Tensor) -> Tensor:
-        """Apply the minimum length and the n-gram ban and, when sampling, the temperature, top-k and top-p."""
-        strategy = self._strategy
-        scores = log_probs.clone()
-        if len(self.beams[0].tokens) < strategy.min_length:
-            scores[:, self._ends] = -math.inf
-        if size := strategy.no_repeat_ngram_size:
-            for row, beam in zip(scores, self.beams, strict=True):
-                text = self._history + beam.tokens
-                prefix = text[len(text) - size + 1 :]  # the next token completes an n-gram that starts with this
-                banned = [text[i + size - 1] for i in range(len(text) - size + 1) if text[i : i + size - 1] == prefix]
-                row[banned] = -math.inf
-        if not strategy.samples:
-            return scores
-        scores = (scores / strategy.temperature).log_softmax(1).nan_to_num(-math.inf, neginf=-math.inf)
-        if strategy.top_k:
-            floor = scores.topk(min(strategy.top_k, scores.shape[1])).values[:, -1:]
-            scores = scores.masked_fill(scores < floor, -math.inf)
-        if strategy.top_p:
-            ordered, order = scores.softmax(1).sort(descending=True)
-            if torch.are_deterministic_algorithms_enabled():  # cumsum on a GPU is not deterministic
-                ordered = ordered.cpu()
-            beyond = (ordered.cumsum(1) - ordered >= strategy.top_p).to(scores.device)
-            scores = scores.masked_fill(beyond.scatter(1, order, beyond), -math.inf)
-        return scores
+
+def extend(searches: Sequence[Search], log_probs: Tensor) -> None:
+    """Extend each search that is not done by one token, with one wait for the device. They share a strategy.
+
+    `log_probs` is [searches, beams, vocabulary]. Rows past a search's present beams are passed over.
+    """
+    _, width, vocab_size = log_probs.shape
+    device = log_probs.device
+    strategy = searches[0].strategy
+    indices = [index for index, search in enumerate(searches) if not search.done]
+    running = [searches[index] for index in indices]
+    scores = log_probs.index_select(0, to_device(torch.tensor(indices), device))
+    banned = [
+        (index * width + row) * vocab_size + token
+        for index, search in enumerate(running)
+        for row, beam in enumerate(search.beams)
+        for token in search.banned(beam)
+    ]
+    if banned:
+        scores.view(-1).index_fill_(0, to_device(torch.tensor(banned), device), -math.inf)
+    if strategy.samples:
+        scores = _sampling_distribution(scores, strategy)
+    so_far = [[beam.score for beam in each.beams] + [-math.inf] * (width - len(each.beams)) for each in running]
+    scores += to_device(torch.tensor(so_far, dtype=scores.dtype), device).unsqueeze(2)
+
+    ranking = scores
+    if strategy.samples:  # the top scores after adding Gumbel noise are a sample without replacement
+        noise = torch.ones(scores.shape)
+        for search, rows in zip(running, noise, strict=True):
+            search.draw_noise(rows)
+        ranking = scores - to_device(noise, device).log_()
+    top = ranking.flatten(1).topk(min(running[0].num_candidates, width * vocab_size)).indices
+    report = top, scores.flatten(1).gather(1, top), log_probs.sum().expand(top.shape)
+    places, top_scores, totals = torch.stack([each.double() for each in report]).tolist()
+
+    if not math.isfinite(totals[0][0]):
+        raise MastercopyError("the model's logits are not finite. In fp16, try --bf16 or --fp32-modules.")
+    for search, its_places, its_scores in zip(running, places, top_scores, strict=True):
+        pairs = zip(its_places, its_scores, strict=True)
+        search.take((*divmod(int(place), vocab_size), score) for place, score in pairs)
+
+
+def _sampling_distribution(scores: Tensor, strategy: Strategy) -> Tensor:
+    """Apply the temperature, top-k and top-p to log-probabilities."""
+    scores = (scores / strategy.temperature).log_softmax(-1).nan_to_num(-math.inf, neginf=-math.inf)
+    if strategy.top_k:
+        floor = scores.topk(min(strategy.top_k, scores.shape[-1])).values[..., -1:]
+        scores = scores.masked_fill(scores < floor, -math.inf)
+    if strategy.top_p:
+        ordered, order = scores.softmax(-1).sort(descending=True)
+        shares = (ordered * _FIXED_POINT).long()  # a GPU's running sum of floats is not deterministic
+        beyond = shares.cumsum(-1) - shares >= max(1, int(strategy.top_p * _FIXED_POINT))
+        scores = scores.masked_fill(beyond.scatter(-1, order, beyond), -math.inf)
+    return scores

@@ -110,7 +110,7 @@ def _attention_backends():
     one_query = qkv(1).transpose(1, 2).unsqueeze(1)
     found = {
         "pretraining": backends(lambda: packed(SequenceInfo(256), SequenceInfo(256))),
-        "a length that may never recur": backends(lambda: packed(SequenceInfo(77), SequenceInfo(30))),
+        "a length that may never recur": backends(lambda: packed(SequenceInfo(77), SequenceInfo(77))),
         "a prefix": backends(lambda: packed(SequenceInfo(128, 50), SequenceInfo(128, 60))),
         "uneven, without dropout": backends(lambda: packed(SequenceInfo(77), SequenceInfo(30), dropout=0.0)),
         "decoding": backends(decode),
@@ -125,7 +125,7 @@ def test_cudnn_gets_only_causal_batches_of_recurring_lengths():
     assert backends == {
         "pretraining": ["cudnn"],
         "a length that may never recur": ["flash"],
-        "a prefix": ["efficient"],
+        "a prefix": ["varlen"],
         "uneven, without dropout": ["varlen"],
         "decoding": ["flash"],
         "a single token": ["flash"],

@@ -44,10 +44,8 @@ def _deterministic_running_sum(gpu):
 
 
 def _varlen(gpu, dtype=torch.float16, size=8, index=torch.int32, longest=4):
-    from torch.nn.attention.varlen import varlen_attn
-
     qkv, borders = gpu.new_ones(3, 4, 1, size, dtype=dtype), gpu.new_tensor([0, 4], dtype=index)
-    return varlen_attn(*qkv, borders, borders, longest, longest)
+    return torch.ops.aten._flash_attention_forward(*qkv, borders, borders, longest, longest, 0.0, False, False)[0]
 
 
 def _attend(gpu, mask):

@@ -12,6 +12,13 @@ def product(device_module):
     device_module.GPU_TYPE = NAME
 
 
+def triton_loss(module):
+    from tests.standin import triton_interpreter
+
+    module.launch = triton_interpreter.launch
+    module.TILE |= {"ROWS": 64}  # the interpreter takes milliseconds for each program
+
+
 def pytorch(torch):
     from tests.standin import attention, autocast, collectives, cuda_names, kernels, tensors
 
@@ -20,6 +27,7 @@ def pytorch(torch):
     compile_for_gpu = torch.compile
     # Inductor writes no code for this device. The graphs are still traced, forward and backward.
     torch.compile = lambda *args, **keywords: compile_for_gpu(*args, **keywords | {"backend": "aot_eager"})
+    os.environ["TRITON_INTERPRET"] = "1"
     os.environ["DS_ACCELERATOR"] = "cuda"
     os.environ["USE_HUB_KERNELS"] = "NO"  # Transformers would download compiled CUDA kernels
 

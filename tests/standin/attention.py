@@ -1,7 +1,5 @@
 """CUDA's fused attention: one launch each way, with the kernels' own demands on their inputs."""
 
-import importlib
-
 import torch
 
 from tests.standin import counts
@@ -67,7 +65,7 @@ def _scaled_dot_product(query, key, value, attn_mask=None, dropout_p=0.0, is_cau
     return _Fused.apply(attend, query, key, value)
 
 
-def _variable_length(query, key, value, cu_seq_q, cu_seq_k, max_q, max_k, *, scale=None, window_size=(-1, -1)):
+def _variable_length(query, key, value, cu_seq_q, cu_seq_k, max_q, max_k, dropout_p, is_causal, debug, *, scale=None):
     _require_alike(query, key, value)
     _require(query.dtype in HALF, "FlashAttention only supports fp16 and bf16")
     _require(query.shape[2] % 8 == 0 and query.shape[2] <= 256, "the head size must be a multiple of 8, up to 256")
@@ -76,25 +74,25 @@ def _variable_length(query, key, value, cu_seq_q, cu_seq_k, max_q, max_k, *, sca
         _require(on_device(borders) and borders.dtype == torch.int32, "cu_seqlens must be int32, on the device")
     query_lengths, key_lengths = (to_host(borders).diff().tolist() for borders in (cu_seq_q, cu_seq_k))
     _require(max_q >= max(query_lengths) and max_k >= max(key_lengths), "a sequence is longer than max_seqlen")
-    _require(tuple(window_size) in ((-1, -1), (-1, 0)), "the stand-in has no sliding window")
+    _require(min(query_lengths + key_lengths) > 0 and not debug, "the stand-in takes no empty sequence and no debug")
     counts.attention["varlen"] += 1
 
     def attend_one(q, k, v):
         # FlashAttention aligns the diagonal with the bottom right corner.
-        mask = torch.ones(len(q), len(k), dtype=torch.bool).tril(len(k) - len(q)) if window_size[1] == 0 else None
+        mask = torch.ones(len(q), len(k), dtype=torch.bool).tril(len(k) - len(q)) if is_causal else None
         heads_first = (each.transpose(0, 1) for each in (q, k, v))
-        return aten.scaled_dot_product_attention(*heads_first, mask, scale=scale).transpose(0, 1)
+        return aten.scaled_dot_product_attention(*heads_first, mask, dropout_p, scale=scale).transpose(0, 1)
 
     def attend(q, k, v):
         return torch.cat(list(map(attend_one, q.split(query_lengths), k.split(key_lengths), v.split(key_lengths))))
 
-    return _Fused.apply(attend, query, key, value)
+    return _Fused.apply(attend, query, key, value), *(query.new_empty(0) for _ in range(4))
 
 
 def register():
     library = torch.library.Library("aten", "IMPL")
     for key in ("PrivateUse1", "AutogradPrivateUse1"):
         library.impl("scaled_dot_product_attention", _scaled_dot_product, key)
-    importlib.import_module("torch.nn.attention.varlen").varlen_attn = _variable_length
+        library.impl("_flash_attention_forward", _variable_length, key)
     torch.backends.cuda.is_flash_attention_available = lambda: True
     return library

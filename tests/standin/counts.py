@@ -11,6 +11,8 @@ launches = Counter()  # by operator; a `foreach` operator or a collective is one
 waits = Counter()  # of the host for the device, by the line that caused them
 host_rounds = Counter()  # collectives on host tensors among two or more ranks, by line
 attention = Counter()  # forward calls, by backend and shape
+unpinned_copies = Counter()  # queued from pageable memory, for which CUDA may wait; by line
+traffic = None  # while it is a list, each launch adds (operator, shape, bytes) for what it reads and writes
 
 _PLUMBING = tuple(f"{os.sep}{part}" for part in ("torch/", "standin/", "mastercopy/ranks.py", "contextlib.py"))
 
@@ -23,8 +25,13 @@ def caller():
     return f"{'/'.join(frame.f_code.co_filename.split(os.sep)[-2:])}:{frame.f_lineno}"
 
 
+def touch(operator, tensors):
+    if traffic is not None:
+        traffic.extend((operator, tuple(tensor.shape), tensor.nbytes) for tensor in tensors)
+
+
 def totals():
-    counters = {"launches": launches, "waits": waits, "host_rounds": host_rounds}
+    counters = {"launches": launches, "waits": waits, "host_rounds": host_rounds, "unpinned_copies": unpinned_copies}
     details = {name: dict(counter.most_common()) for name, counter in (counters | {"attention": attention}).items()}
     return {name: counter.total() for name, counter in counters.items()} | {"details": details}
 

@@ -7,6 +7,7 @@ import torch
 import torch.utils._device
 
 from tests.standin.runtime import DEVICE, FUNCTIONS
+from tests.standin.tensors import pin
 
 
 def _translated(value):
@@ -33,7 +34,7 @@ def register():
     torch.tensor, torch.as_tensor = _translating(torch.tensor), _translating(torch.as_tensor)
     torch.Tensor.to = _translating(torch.Tensor.to)
     torch.Tensor.cuda = lambda tensor, device=None, non_blocking=False: tensor.to(DEVICE, non_blocking=non_blocking)
-    torch.Tensor.pin_memory = lambda tensor, *_: tensor.clone()
+    torch.Tensor.pin_memory = pin
     torch.Tensor.record_stream = lambda *_: None
     # Every other factory allocates through one of these two.
     library = torch.library.Library("aten", "IMPL")

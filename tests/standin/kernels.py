@@ -10,7 +10,7 @@ from torch import Tensor
 
 from tests.standin import counts
 from tests.standin.runtime import DEVICE, drawing_on_device, wait_for_device
-from tests.standin.tensors import CPU_KERNEL, map_tensors, on_device, tensors_in, to_device, to_host
+from tests.standin.tensors import CPU_KERNEL, is_pinned, map_tensors, on_device, tensors_in, to_device, to_host
 
 aten = torch.ops.aten
 HALF = (torch.float16, torch.bfloat16)
@@ -43,7 +43,7 @@ class _Kernel:
         self._operator, self._name = operator, operator.overloadpacket.__name__
         self._reads_back = bool(_READS_BACK & set(operator.tags)) and self._name not in _INDEXING
         self._draws = torch.Tag.nondeterministic_seeded in operator.tags
-        self._widened = self._name in _WIDENED and not operator._schema.is_mutable
+        self._widened = self._name in _WIDENED and (self._name == "mm" or not operator._schema.is_mutable)
 
     def __call__(self, *args, **keywords):
         if self._name in _VIEWS:
@@ -66,6 +66,8 @@ class _Kernel:
                 to_device(host, into=tensor)
         if self._name not in _NO_LAUNCH:
             counts.launches[self._name] += 1
+            read = tensors_in([host_args, host_keywords | {"out": None}])
+            counts.touch(self._name, read + tensors_in(result))
         return map_tensors(lambda host: given[id(host)][0] if id(host) in given else to_device(host), result)
 
     def _follow_cudas_rules(self, tensors, args, keywords):
@@ -74,6 +76,8 @@ class _Kernel:
         if name in _COPIES:
             non_blocking = args[2:] == (True,) or keywords.get("non_blocking")
             waits = on_host and not non_blocking
+            if non_blocking and any(tensor.is_cpu and not is_pinned(tensor) for tensor in tensors_in(args[1])):
+                counts.unpinned_copies[counts.caller()] += 1
         elif name in _INDEXING and on_device(args[0]):
             indices = tensors_in(args[1])
             self._refuse([value for value in tensors_in(args[2:]) if not on_device(value)])
@@ -111,6 +115,8 @@ class _Kernel:
         if len(dtypes) > 1 and self._name != "native_layer_norm_backward":  # which also takes the fp32 statistics
             raise RuntimeError(f"{self._operator} expected one dtype, but got {sorted(map(str, dtypes))}")
         wide = map_tensors(lambda tensor: tensor.float() if tensor.dtype == half else tensor, args)
+        if "out" in keywords:
+            return keywords["out"].copy_(self._operator(*wide, **keywords | {"out": wide[0].new_empty(0)}))
         result = self._operator(*wide, **keywords)
         if self._name == "native_layer_norm":
             return result[0].to(half), *result[1:]
@@ -119,6 +125,17 @@ class _Kernel:
 
 def _convolution_backward(gradient, inputs, weight, *settings):
     return _Kernel(aten.convolution_backward.default)(gradient, inputs, weight, weight.shape[:1], *settings)
+
+
+def _product_into_fp32(total, left, right, out_dtype, *, beta=1, alpha=1, out):
+    """Only CUDA has this form of `addmm`."""
+    tensors = total, left, right, out
+    if not (all(map(on_device, tensors)) and left.dtype == right.dtype and total.dtype == out_dtype == torch.float32):
+        raise RuntimeError("addmm with out_dtype expected operands of one dtype and an fp32 sum, on the same device")
+    counts.launches["addmm"] += 1
+    counts.touch("addmm", [left, right, out])
+    torch.addmm(to_host(total), to_host(left).float(), to_host(right).float(), beta=beta, alpha=alpha, out=to_host(out))
+    return out
 
 
 def register():
@@ -135,6 +152,7 @@ def register():
                 library.impl(name, _Kernel(getattr(getattr(aten, stem), overload or "default")), "PrivateUse1")
         library.impl("convolution_overrideable", _Kernel(aten.convolution.default), "PrivateUse1")
         library.impl("convolution_backward_overrideable", _convolution_backward, "PrivateUse1")
+        library.impl("addmm.dtype_out", _product_into_fp32, "PrivateUse1")
         library.impl("record_stream", lambda *_: None, "PrivateUse1")
         for key in ("PrivateUse1", "AutogradPrivateUse1"):
             # `parameter.data = ...` may change the device, as it may between the CPU and CUDA.

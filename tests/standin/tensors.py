@@ -16,6 +16,18 @@ def on_device(value):
     return isinstance(value, Tensor) and not value.is_cpu and value.device.type == NAME
 
 
+def pin(tensor, *_):
+    """A copy of a host tensor that counts as page-locked."""
+    if not is_pinned(tensor):
+        tensor = tensor.clone()
+        tensor.untyped_storage().is_page_locked = True
+    return tensor
+
+
+def is_pinned(tensor):
+    return getattr(tensor.untyped_storage(), "is_page_locked", False)
+
+
 def to_host(tensor):
     """The same memory, as a CPU tensor."""
     if not on_device(tensor):

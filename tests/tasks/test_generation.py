@@ -22,7 +22,7 @@ from model.glm.model import GLM
 from tasks.evaluation import evaluating, run_model
 from tasks.generation.decoder import Decoder, Request
 from tasks.generation.prompts import completed, request_for
-from tasks.generation.search import Search, Strategy
+from tasks.generation.search import Search, Strategy, extend
 from tests.data_utils.test_corpus import bytes_tokenizer
 from tests.support.launch import launch
 from tests.support.models import packed, pretrained, spec_of
@@ -103,7 +103,7 @@ def test_cached_and_uncached_glm_decoding_agree(beams):
                         for b in search.beams
                     ]
                     batch = pack([replace(sample, scored=sample.scored[-1:]) for sample in samples])
-                    search.extend(run_model(model, replace(batch, targets=None)).logits.log_softmax(1))
+                    extend([search], run_model(model, replace(batch, targets=None)).logits.log_softmax(1)[None])
                 done.append(search.best)
             assert found == done
 
@@ -121,7 +121,7 @@ def test_sampling_follows_its_distribution(settings, wanted):
     drawn = Counter()
     for seed in range(3000):
         search = Search(Strategy(samples=True, **settings), [1], 1, seed)
-        search.extend(torch.tensor([[0.5, 0.3, 0.15, 0.05]]).log())
+        extend([search], torch.tensor([[[0.5, 0.3, 0.15, 0.05]]]).log())
         drawn[(search.best or [1])[0]] += 1
     assert [drawn[token] / 3000 for token in range(4)] == pytest.approx([w / sum(wanted) for w in wanted], abs=0.03)
     assert all(drawn[token] == 0 for token in range(4) if not wanted[token])

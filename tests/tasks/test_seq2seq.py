@@ -11,7 +11,6 @@ import torch.nn.functional as F
 
 import mpu
 from arguments import FINETUNE, parse
-from mpu.cross_entropy import smoothed_cross_entropy
 from tasks.language_modelling import detokenised
 from tasks.registry import find_task
 from tasks.seq2seq.pairs import XSUM_SPLITS
@@ -139,7 +138,7 @@ def _smoothed():
     torch.manual_seed(0)
     words, targets = mpu.VocabParallelEmbedding(7, 4), torch.randint(7, (5,))
     hidden = torch.randn(5, 4, requires_grad=True)
-    ours = smoothed_cross_entropy(words.parallel_logits(hidden), targets, 0.2, 7)
+    ours = words.cross_entropy(hidden, targets, 0.2)
     wanted = F.cross_entropy(words.logits(hidden), targets, label_smoothing=0.2, reduction="none")
     torch.testing.assert_close(
         *((loss, torch.autograd.grad(loss.sum(), (hidden, words.weight))) for loss in (ours, wanted))

@@ -1,0 +1,53 @@
+"""Our Triton kernels on the stand-in. They run in Triton's interpreter, which shows each load and store."""
+
+import importlib
+from collections import Counter
+from unittest import mock
+
+import numpy as np
+import torch
+
+from tests.standin import counts
+from tests.standin.tensors import map_tensors, on_device, tensors_in, to_host
+
+
+def launch(kernel, grid, *arguments, **constants):
+    if not all(map(on_device, tensors_in(arguments))):
+        raise ValueError("Pointer argument cannot be accessed from Triton (cpu tensor?)")
+    counts.launches[kernel.__name__] += 1
+    arguments = map_tensors(to_host, arguments)
+    tensors, moved = tensors_in(arguments), Counter()
+    interpreter = importlib.import_module("triton.runtime.interpreter")
+    memory = interpreter._interpreter
+
+    def watch(addresses, mask):
+        used = addresses[mask]
+        for index, tensor in enumerate(tensors):
+            if len(used) and tensor.data_ptr() <= used.min() and used.max() < tensor.data_ptr() + tensor.nbytes:
+                moved[index] += len(used) * tensor.element_size()
+                return
+        if len(used):
+            raise RuntimeError("CUDA error: an illegal memory access was encountered")
+
+    def load(addresses, mask, *more):
+        watch(addresses, mask)
+        return memory.load(addresses, mask, *more)
+
+    def store(addresses, values, mask):
+        watch(addresses, mask)
+        return memory.store(addresses, values, mask)
+
+    convert = interpreter._convert_float
+
+    def round_to_nearest(values, source, target, *more):
+        """The interpreter truncates to bf16, where a GPU rounds."""
+        if not (source.is_fp32() and target.is_bf16()):
+            return convert(values, source, target, *more)
+        return torch.tensor(values).bfloat16().view(torch.uint16).numpy()
+
+    watched = mock.Mock(wraps=memory, load=load, store=store)
+    patches = mock.patch.multiple(interpreter, _interpreter=watched, _convert_float=round_to_nearest)
+    with patches, np.errstate(all="ignore"):
+        kernel[grid](*arguments, **constants)
+    if counts.traffic is not None:
+        counts.traffic.extend((kernel.__name__, tuple(tensors[index].shape), size) for index, size in moved.items())

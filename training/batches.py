@@ -1,0 +1,52 @@
+"""Building each step's batch ahead of it, while the device is busy with the step before."""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+from engines.microbatch import Counts, Microbatch
+from mastercopy.run_record import Progress
+from model.spec import ModelSpec
+from training.job import Job
+
+
+class StepBatch(NamedTuple):
+    """What one rank trains on in one step."""
+
+    samples: int  # over all ranks
+    microbatches: list[Microbatch]  # in pinned memory
+    counts: Counts
+
+
+class Batches:
+    """A job's batches. The last one built is kept, so a batch that was asked for ahead costs nothing when it is due.
+
+    There is no thread: it would compete for the interpreter with the host's launches.
+    """
+
+    def __init__(self, job: Job, spec: ModelSpec) -> None:
+        self._job = job
+        self._spec = spec
+        self._kept: dict[tuple[int, int], StepBatch] = {}
+
+    def at(self, progress: Progress) -> StepBatch:
+        """Return the batch of the step that follows `progress`."""
+        position = progress.iteration, progress.samples
+        if position not in self._kept:
+            self._kept = {position: self._build(progress)}
+        return self._kept[position]
+
+    def build_next(self, progress: Progress, samples: int) -> None:
+        """Build the batch after the present one, which has that many samples, unless the job ends first."""
+        later = replace(progress, iteration=progress.iteration + 1, samples=progress.samples + samples)
+        if not self._job.is_finished(later):
+            self.at(later)
+
+    def _build(self, progress: Progress) -> StepBatch:
+        samples, microbatches = self._job.next_batch(progress)
+        scored = [each.batch for each in microbatches if each.num_targets]
+        counts = Counts(
+            targets=sum(each.num_targets for each in microbatches),
+            tokens=sum(len(batch.tokens) for batch in scored),
+            flops=sum(self._spec.family.training_flops(self._spec.config, batch) for batch in scored),
+        )
+        return StepBatch(samples, [each._replace(batch=each.batch.pinned()) for each in microbatches], counts)
