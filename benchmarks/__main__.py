@@ -1,22 +1,31 @@
 """Run mastercopy and its peers in turn on the same work, and print what each took."""
 
 import argparse
+import re
 import tempfile
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import torch
 
-from benchmarks import inference, memory, reading, report, steps, storage
+from benchmarks import inference, memory, reading, report, rte, steps, storage
 from benchmarks.harness import compare
-from benchmarks.subjects import Setup
-from mastercopy.device import device_name, has_gpu
+from benchmarks.ratios import CONFIDENCE
+from benchmarks.subjects import POSITIONS, Setup
+from mastercopy.device import device_name, has_gpu, is_ampere_or_later
 
-_TRAINING = (steps.finetune, steps.pretrain, steps.precision, steps.ranks)
+_TRAINING = (rte.finetune, steps.pretrain, steps.precision, steps.ranks)
 _STORAGE = (storage.save, storage.checks, storage.sizes)
 _OTHERS = (steps.deterministic, memory.memory, inference.choices, inference.decode, *_STORAGE, reading.read)
 _BENCHMARKS = {each.__name__: each for each in (*_TRAINING, *_OTHERS)}
-_NEED_SUPERGLUE = {"finetune", "choices", "read"}
+_NEED_SUPERGLUE = {"choices", "read"}
+_ON_A_GPU: dict[str, Any] = {"precision": "bf16", "batch_size": 16, "seq_length": 1024, "steps": 20}
+
+
+def _processor() -> str:
+    names = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    return names[0] if names else device_name()
 
 
 def main() -> None:
@@ -25,6 +34,10 @@ def main() -> None:
     parser.add_argument("--superglue", type=Path, default=Path("data"), help="the folder of RTE, COPA and ReCoRD")
     parser.add_argument("--layers", type=int, default=Setup.layers, help="the model's number of layers")
     parser.add_argument("--width", type=int, default=Setup.width, help="the model's hidden size; a multiple of 64")
+    parser.add_argument("--batch-size", type=int, help="sequences in a pretraining step: 4, and on a GPU 16")
+    parser.add_argument("--seq-length", type=int, help="their length: 256, and on a GPU 1024")
+    parser.add_argument("--dropout", type=float, help="of every contender that trains: 0.1")
+    parser.add_argument("--steps", type=int, help="training steps in one turn: 1, and on a GPU 20")
     parser.add_argument("--turns", type=int, help="measurements of each contender; by default the comparison's own")
     parser.add_argument("--no-compile", action="store_true", help="leave torch.compile out")
     parser.add_argument("--plot", type=Path, help="draw the training speeds into this PNG file")
@@ -41,8 +54,17 @@ def main() -> None:
         parser.error("--baseline must be a checkout of mastercopy, and needs the benchmark `memory`")
     baseline = options.baseline and options.baseline.resolve()
     setup = Setup(options.superglue.resolve(), options.layers, options.width, not options.no_compile, baseline)
-    hardware = device_name() if has_gpu() else f"{torch.get_num_threads()} CPU threads"
-    print(f"PyTorch {torch.__version__} on {hardware}; medians, and ratios to a table's first row")
+    for name in ("layers", "width", "batch_size", "seq_length", "steps", "turns"):
+        if (value := getattr(options, name)) is not None and value < 1:
+            parser.error(f"--{name.replace('_', '-')} must be 1 or more")
+    if (options.seq_length or 0) > POSITIONS or not 0 <= (options.dropout or 0) < 1:
+        parser.error(f"--seq-length must be at most {POSITIONS}, and --dropout at least 0 and below 1")
+    given = {name: getattr(options, name) for name in ("batch_size", "seq_length", "dropout", "steps")}
+    chosen = {name: value for name, value in given.items() if value is not None}
+    setup = replace(setup, **(_ON_A_GPU if is_ampere_or_later() else {}) | chosen)
+    hardware = device_name() if has_gpu() else f"{torch.get_num_threads()} threads of {_processor()}"
+    print(f"PyTorch {torch.__version__} on {hardware}")
+    print(f"A ratio is the median of the turns' ratios to the row marked 1, with its {CONFIDENCE:.0%} interval.")
     plotted = []
     for benchmark in map(_BENCHMARKS.__getitem__, names):
         for comparison in benchmark(setup):

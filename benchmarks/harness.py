@@ -17,7 +17,8 @@ import torch
 import torch.distributed as dist
 
 from mastercopy import ranks
-from mastercopy.device import peak_memory, synchronize
+from mastercopy.device import has_gpu, peak_memory, synchronize
+from training.hardware import tune_for_cpu
 
 
 @dataclass(frozen=True)
@@ -40,13 +41,14 @@ class Contender:
     turns: Callable[[], Iterator[Turn]]  # sets up and warms up before it yields the first turn
     ranks: int = 1
     threads: int | None = None
+    is_baseline: bool = False  # ratios are to the fastest such contender, or else to the first
 
 
 @dataclass(frozen=True)
 class Comparison:
     title: str
     unit: str | None  # None shows seconds, and not a rate
-    contenders: Sequence[Contender]  # ratios are to the first
+    contenders: Sequence[Contender]
     turns: int = 3
 
 
@@ -81,6 +83,8 @@ def _serve(contender: Contender, environment: dict[str, Any], folder: Path, pipe
     os.chdir(folder)
     os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     torch.set_num_threads(environment["OMP_NUM_THREADS"])
+    if not has_gpu():
+        tune_for_cpu()  # as our programs do for themselves
     turns = contender.turns()
     while pipe.recv():
         turn = next(turns)

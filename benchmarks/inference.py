@@ -59,12 +59,12 @@ def decode(setup: Setup) -> Iterator[Comparison]:
     for name, case in _CASES.items():
         theirs = Contender("Transformers", partial(_theirs, *case))
         ours = Contender("mastercopy", partial(_ours, *case))
-        yield Comparison(f"Decoding, {name}", "tokens", [theirs, ours], 5)
+        yield Comparison(f"Decoding, {name}", "tokens", [theirs, ours], 9)
 
 
 def _scoring(setup: Setup, name: str, shared: bool) -> Iterator[Turn]:
     apart = patch("tasks.choices.task.share_context", list)
-    with finetuning(setup, name, "--epochs 0") as (trainer, job), evaluating(trainer.engine.model):
+    with finetuning([*setup.task_flags(name), "--epochs", "0"]) as (trainer, job), evaluating(trainer.engine.model):
         task, count = job.task, _EXAMPLES[name]
         assert isinstance(task, ChoiceTask)
         texts = task.texts[DEV]
@@ -80,4 +80,4 @@ def choices(setup: Setup) -> Iterator[Comparison]:
     for name in _EXAMPLES:
         apart = Contender("The context again for each choice", partial(_scoring, setup, name, shared=False))
         shared = Contender("mastercopy", partial(_scoring, setup, name, shared=True))
-        yield Comparison(f"Evaluating {name}", "examples", [apart, shared])
+        yield Comparison(f"Evaluating {name}", "examples", [apart, shared], 6)

@@ -1,7 +1,10 @@
-"""The baseline: Transformers' GPT-2, trained with SDPA, fused AdamW, gradient clipping and no key-value cache."""
+"""The baseline: Transformers' GPT-2, set up for speed.
+
+It has SDPA, a fused GELU, an aligned vocabulary, fused AdamW and no key-value cache. It clips its gradients, as we do.
+In bf16 it runs under autocast, which keeps fp32 masters, with TF32 for what is left in fp32.
+"""
 
 from collections.abc import Callable, Sequence
-from enum import Enum, auto
 from typing import Any
 
 import torch
@@ -9,18 +12,12 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from benchmarks.subjects import POSITIONS, VOCABULARY, Setup
-from mastercopy.device import current_device
+from mastercopy.device import allow_tf32, current_device, pinned, to_device
 
 _PADDING = VOCABULARY - 1
 
 
-class Way(Enum):
-    STOCK = auto()  # GPT-2's own configuration
-    FUSED_GELU = auto()  # the same GELU in one kernel, as in our model
-    COMPILED = auto()
-
-
-def training_step(setup: Setup, kind: str, way: Way) -> Callable[[dict[str, Tensor]], None]:
+def training_step(setup: Setup, kind: str, compiled: bool) -> Callable[[dict[str, Tensor]], None]:
     """Build a model of the Transformers class named `kind`, and return a function that trains it on one batch."""
     import transformers
 
@@ -28,14 +25,19 @@ def training_step(setup: Setup, kind: str, way: Way) -> Callable[[dict[str, Tens
     shape = {"n_layer": setup.layers, "n_embd": setup.width, "n_head": setup.width // 64, "n_positions": POSITIONS}
     shape |= {"vocab_size": VOCABULARY, "pad_token_id": _PADDING}
     config = transformers.GPT2Config(**shape, use_cache=False, attn_implementation="sdpa")
-    if way is not Way.STOCK:
-        config.activation_function = "gelu_pytorch_tanh"
-    model = getattr(transformers, kind)(config).to(current_device()).train()
+    config.activation_function = "gelu_pytorch_tanh"
+    config.attn_pdrop = config.embd_pdrop = config.resid_pdrop = setup.dropout
+    device = current_device()
+    is_half = setup.dtype != torch.float32
+    allow_tf32(is_half)
+    model = getattr(transformers, kind)(config).to(device).train()
     optimizer = torch.optim.AdamW(model.parameters(), 1e-4, fused=True)
-    run: Any = torch.compile(model, dynamic=kind != "GPT2LMHeadModel") if way is Way.COMPILED else model
+    run: Any = torch.compile(model, dynamic=kind != "GPT2LMHeadModel") if compiled else model
 
     def step(batch: dict[str, Tensor]) -> None:
-        run(**{name: value.to(current_device()) for name, value in batch.items()}).loss.backward()
+        with torch.autocast(device.type, torch.bfloat16, enabled=is_half):
+            loss = run(**{name: to_device(value, device) for name, value in batch.items()}).loss
+        loss.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         optimizer.zero_grad()
@@ -46,4 +48,5 @@ def training_step(setup: Setup, kind: str, way: Way) -> Callable[[dict[str, Tens
 def padded(texts: Sequence[Tensor]) -> dict[str, Tensor]:
     """Build a classification batch with dummy labels, padded to the length of its longest text."""
     ids = pad_sequence(list(texts), batch_first=True, padding_value=_PADDING)
-    return {"input_ids": ids, "attention_mask": (ids != _PADDING).long(), "labels": torch.arange(len(ids)) % 2}
+    # The padding is on the right, so causal attention needs no mask, and is faster without one.
+    return {"input_ids": pinned(ids), "labels": pinned(torch.arange(len(ids)) % 2)}

@@ -5,6 +5,7 @@ from pathlib import Path
 from statistics import median
 
 from benchmarks.harness import Comparison, Turn
+from benchmarks.ratios import Ratio
 from benchmarks.steps import LIMIT
 
 Measured = Mapping[str, Sequence[Turn]]
@@ -19,14 +20,20 @@ def _values(comparison: Comparison, turns: Sequence[Turn]) -> list[float]:
     return [turn.amount / turn.seconds if comparison.unit else turn.seconds for turn in turns]
 
 
-def _flop_rate(turns: Sequence[Turn]) -> float:
-    return median((turn.flops or 0) / turn.seconds for turn in turns)
+def _flop_rates(turns: Sequence[Turn]) -> list[float]:
+    return [(turn.flops or 0) / turn.seconds for turn in turns]
+
+
+def _baseline(comparison: Comparison, measured: Measured) -> str:
+    """Return the name of the contender that the ratios are to."""
+    names = [each.name for each in comparison.contenders if each.is_baseline] or [comparison.contenders[0].name]
+    return max(names, key=lambda name: median(turn.amount / turn.seconds for turn in measured[name]))
 
 
 def table(comparison: Comparison, measured: Measured) -> str:
     """Format a comparison as a Markdown table, with a row for each contender."""
     first = next(iter(measured.values()))
-    limit = _flop_rate(measured[LIMIT]) if LIMIT in measured else None
+    baseline = _baseline(comparison, measured)
     unit = f"{comparison.unit}/s" if comparison.unit else "seconds"
     lines = [f"| {comparison.title} | {unit} | Range | Ratio | MiB | |", "|---|--:|--:|--:|--:|---|"]
     for name, turns in measured.items():
@@ -34,13 +41,14 @@ def table(comparison: Comparison, measured: Measured) -> str:
             continue
         values = _values(comparison, turns)
         notes = [turns[-1].note]
-        if limit and turns[0].flops:
-            notes.append(f"{_flop_rate(turns) / limit:.0%} of {limit / 1e9:,.0f} GFLOP/s")
+        if LIMIT in measured and turns[0].flops:
+            limit = _flop_rates(measured[LIMIT])
+            notes.append(f"{Ratio.of(_flop_rates(turns), limit).median:.0%} of {median(limit) / 1e9:,.0f} GFLOP/s")
         if turns[0].result and turns is not first:
             difference = max(abs(one - other) for one, other in zip(turns[0].result, first[0].result, strict=True))
             notes.append(f"scores within {difference:.0e}")
         spread = f"{_format_number(min(values))} to {_format_number(max(values))}" if len(values) > 1 else ""
-        ratio = f"{median(values) / median(_values(comparison, first)):.2f}"
+        ratio = "1" if name == baseline else str(Ratio.of(values, _values(comparison, measured[baseline])))
         memory = f"{max(turn.memory or 0 for turn in turns) >> 20:,}"
         cells = [name, _format_number(median(values)), spread, ratio, memory, "; ".join(filter(None, notes))]
         lines.append(f"| {' | '.join(cells)} |")

@@ -87,9 +87,9 @@ def save(setup: Setup) -> Iterator[Comparison]:
         Contender("mastercopy", partial(_our_save, setup), count),
         Contender("mastercopy --async-save, the pause", partial(_our_save, setup, "--async-save"), count),
         Contender("DeepSpeed's save, then zero_to_fp32", partial(_deepspeeds_save, setup), count),
-        Contender("A plain write and fsync of our bytes", _plain_write),
+        Contender("A plain write and fsync of our bytes", _plain_write, is_baseline=True),
     ]
-    yield Comparison(f"Saving with the optimizer, ZeRO-2 on {count} ranks; extra memory", None, contenders, 5)
+    yield Comparison(f"Saving with the optimizer, ZeRO-2 on {count} ranks; extra memory", None, contenders, 9)
 
 
 def _checking(setup: Setup, layout: str, whole_save: bool) -> Iterator[Turn]:
@@ -114,7 +114,7 @@ def checks(setup: Setup) -> Iterator[Comparison]:
     for name, layout in layouts.items():
         parts = {"A save with the optimizer": True, "Its checks alone": False}
         contenders = [Contender(part, partial(_checking, setup, layout, whole), count) for part, whole in parts.items()]
-        yield Comparison(f"Checking a save, {name} on {count} ranks", None, contenders, 5)
+        yield Comparison(f"Checking a save, {name} on {count} ranks", None, contenders, 6)
 
 
 def _weights_alone(setup: Setup, action: str) -> Iterator[Turn]:

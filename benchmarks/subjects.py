@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from pydoc_data.topics import topics
 
+import torch
+
 from arguments import FINETUNE, PRETRAIN, parse
 from model.spec import resolve_model_spec
 from tasks.registry import find_task
@@ -23,13 +25,28 @@ VOCABULARY, POSITIONS = 50304, 1024
 
 @dataclass(frozen=True)
 class Setup:
-    """The size of the benchmarked model, and where its data is."""
+    """The benchmarked model, how it is trained, and where its data is."""
 
     superglue: Path
     layers: int = 12
     width: int = 768
     compiled: bool = True  # whether `torch.compile` takes part
     baseline: Path | None = None  # another checkout to compare with
+    # The defaults are a CPU's.
+    precision: str = "fp32"  # or "bf16"
+    batch_size: int = 4  # of pretraining, as is the length
+    seq_length: int = 256
+    dropout: float = 0.1
+    steps: int = 1  # in one turn
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return torch.bfloat16 if self.precision == "bf16" else torch.float32
+
+    @property
+    def training_flags(self) -> str:
+        precision = "--bf16" if self.precision == "bf16" else ""
+        return f"{precision} --hidden-dropout {self.dropout} --attention-dropout {self.dropout}"
 
     @property
     def flags(self) -> list[str]:
@@ -57,7 +74,7 @@ def _own_name() -> list[str]:
 def pretraining(setup: Setup, flags: str) -> Iterator[Trainer]:
     corpus = Path(f"english-{os.getpid()}.txt")
     corpus.write_text(ENGLISH, encoding="utf-8")
-    data = f"--train-data {corpus} --cache-dir cache --train-iters 10000 {flags}"
+    data = f"--train-data {corpus} --cache-dir cache --train-iters 10000 --log-interval 10000 {flags}"
     args = parse(PRETRAIN, [*setup.offline_flags, *data.split(), *_own_name()])
     init_distributed(args)
     spec = resolve_model_spec(args)
@@ -66,11 +83,11 @@ def pretraining(setup: Setup, flags: str) -> Iterator[Trainer]:
 
 
 @contextmanager
-def finetuning(setup: Setup, task: str, flags: str) -> Iterator[tuple[Trainer, Finetuning]]:
-    args = parse(FINETUNE, [*setup.task_flags(task), *flags.split(), *_own_name()])
+def finetuning(flags: list[str]) -> Iterator[tuple[Trainer, Finetuning]]:
+    args = parse(FINETUNE, [*flags, *_own_name()])
     init_distributed(args)
     spec = resolve_model_spec(args)
     with redirect_stderr(None):  # random weights are meant
-        job = Finetuning(args, spec, find_task(task), [])
+        job = Finetuning(args, spec, find_task(args.task), [])
     with decide_start(args) as start, build_trainer(args, spec, job, start) as trainer:
         yield trainer, job

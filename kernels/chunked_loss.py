@@ -31,7 +31,7 @@ class Slice(NamedTuple):
     def of(width: int, options: LossOptions) -> "Slice":
         first_id = dist.get_rank(options.group) * width if options.group else 0
         real = min(width, max(0, options.vocab_size - first_id))
-        return Slice(first_id, real, 1 - options.smoothing, options.smoothing / options.vocab_size)
+        return Slice(first_id, real, 1.0 - options.smoothing, options.smoothing / options.vocab_size)
 
 
 class RowKernels(NamedTuple):

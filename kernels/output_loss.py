@@ -28,7 +28,7 @@ class OutputBackend(NamedTuple):
 def add_product(total: Tensor, left: Tensor, right: Tensor, beta: int) -> None:
     """Set an fp32 `total` to `beta * total + left @ right`. Only a GPU takes half-precision operands."""
     if left.dtype == torch.float32:
-        total.addmm_(left, right, beta=beta)
+        torch.addmm(total, left, right, beta=beta, out=total)
     else:
         torch.addmm(total, left, right, out_dtype=torch.float32, beta=beta, out=total)
 

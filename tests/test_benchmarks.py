@@ -1,9 +1,39 @@
+import random
 import subprocess
 import sys
 
 import pytest
 
+from benchmarks.ratios import Ratio
+from tests.gpu.__main__ import SMALL
+from tests.gpu.support import on_standin
 from tests.support.launch import ROOT
+
+
+def test_a_ratio_is_taken_turn_by_turn_so_that_drift_cancels():
+    drift = [1, 9, 3, 7, 2, 8, 4, 6, 5]
+    gains = [1.5, 1.11, 1.12, 1.13, 1.14, 1.15, 1.16, 1.17, 0.5]
+    values = [gain * speed for gain, speed in zip(gains, drift, strict=True)]
+    assert str(Ratio.of(values, drift)) == "1.14 (1.11 to 1.17)"  # of nine, the sign test leaves out one at each end
+    assert str(Ratio.of(values, [1.15 * speed for speed in drift])) == "0.99 (0.97 to 1.02), a tie"
+    assert str(Ratio.of(values[:5], drift[:5])) == "1.13 (too few turns)"
+
+
+@pytest.mark.parametrize("turns", [6, 9, 15, 30])
+def test_the_interval_holds_the_true_median_as_often_as_it_says(turns):
+    rng = random.Random(turns)
+    samples = ([2 * rng.lognormvariate(0, 1) for _ in range(turns)] for _ in range(2000))
+    intervals = [Ratio.of(sample, [1] * turns).interval for sample in samples]
+    assert 0.945 <= sum(low <= 2 <= high for low, high in intervals) / 2000 <= 0.98
+
+
+@pytest.mark.long
+def test_on_a_gpu_the_benchmarks_run_in_bf16_with_no_data_and_no_download():
+    done = on_standin("-m", "benchmarks", "pretrain", "finetune", *SMALL.split(), HF_HUB_OFFLINE="1", HF_HOME="empty")
+    assert done.returncode == 0, done.stderr
+    assert "Pretraining, 2 x 16 tokens, bf16" in done.stdout
+    assert "Finetuning on rows of RTE's lengths, batch 16, bf16" in done.stdout
+    assert done.stdout.count("| mastercopy --compile |") == 2
 
 
 @pytest.mark.long
@@ -11,5 +41,5 @@ def test_the_benchmarks_run_on_a_small_model(shared, tmp_path):
     flags = ["--layers", "1", "--width", "128", "--turns", "1", "--no-compile", "--plot", tmp_path / "speed.png"]
     command = [sys.executable, "-m", "benchmarks", *flags, "--superglue", shared / "data/superglue"]
     printed = subprocess.run(command, cwd=ROOT, check=True, stdout=subprocess.PIPE, text=True).stdout
-    assert printed.count("| Range |") == 20
+    assert printed.count("| Range |") == 21
     assert (tmp_path / "speed.png").stat().st_size

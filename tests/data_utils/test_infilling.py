@@ -136,6 +136,18 @@ def test_a_sample_does_not_depend_on_the_rank_that_builds_it():
         ]
 
 
+def test_a_long_span_costs_a_rank_no_more_texts_with_more_ranks_or_microbatches():
+    def drawn_and_built(global_batch, own):
+        drawn = []
+        source, _ = infilling([*BYTES, "--bert-prob", "0"], lambda *args: drawn.append(1) or synthetic_text(*args))
+        built = [each.tokens.tolist() for shard in own for each in source.samples(0, range(global_batch), shard)]
+        return len(drawn), built
+
+    count, built = drawn_and_built(100, [range(90, 94)])
+    assert (count, len(built)) == (64 + 4, 4)
+    assert drawn_and_built(100_000, [range(90, 91), range(91, 94)]) == (count, built)
+
+
 def test_spans_in_order_and_without_block_positions():
     source, _ = infilling([*BYTES, "--bert-prob", "1", "--no-shuffle-block", "--no-block-position"], synthetic_text)
     (sample,) = source.samples(0, range(1), range(1))

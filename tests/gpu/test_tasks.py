@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 import generate_samples
+from kernels.varlen_attention import VarlenAttention
 from tests.gpu.support import FP16, RANKS, SHAPE, TP, needs, placed, tolerance
 from tests.support import script_of_2021
 from tests.support.launch import HAS_REAL_GPU, launch, on_gpus
@@ -26,9 +27,9 @@ COPA = "--task COPA --data-dir copa --cloze-eval"
 SEQ2SEQ = "--task customization --data-dir pairs --src-seq-length 24 --tgt-seq-length 8 --label-smoothing 0.1"
 # The task, the layout, and whether attention goes unpadded.
 CASES = {
-    "cloze, GLM": (f"--block-lm {CB} --cloze-eval --pattern-id 1", f"--zero-stage 2 {FP16}", False),
-    "cloze, GPT-2": (f"{CB} --cloze-eval --pattern-id 4 --checkpoint-activations", FP16, False),
-    "cloze with a shared context": (f"--block-lm {COPA}", f"{TP} --bf16", False),
+    "cloze, GLM": (f"--block-lm {CB} --cloze-eval --pattern-id 1", f"--zero-stage 2 {FP16}", True),
+    "cloze, GPT-2": (f"{CB} --cloze-eval --pattern-id 4 --checkpoint-activations", FP16, True),
+    "cloze with a shared context": (f"--block-lm {COPA}", f"{TP} --bf16", True),
     "head": (f"--block-lm {CB} --output-dropout 0", "--zero-stage 3 --bf16", True),
     "head, some layers in fp32": (f"{CB} --output-dropout 0", f"{FP16} --fp32-layernorm --fp32-modules layers.0", True),
     "seq2seq": (f"--block-lm {SEQ2SEQ} --num-beams 2 --select-topk --no-repeat-ngram-size 2", "--zero-stage 1", False),
@@ -42,7 +43,7 @@ def write_tasks():
         {"premise": f"The {one} rose.", "choice1": f"It was {other}.", "choice2": "No.", "question": "cause"}
         for one, other in zip(words, words[::-1], strict=True)
     ]
-    Path("pairs").mkdir()
+    Path("pairs").mkdir(exist_ok=True)
     for split in ("train", "val"):
         write_lines(f"copa/{split}.jsonl", [row | {"label": n % 2, "idx": n} for n, row in enumerate(rows * 2)])
         Path(f"pairs/{split}.source").write_text("".join(f"{word} {word}\n" for word in words * 2))
@@ -50,10 +51,8 @@ def write_tasks():
 
 
 def _unpadded_calls():
-    from torch.nn.attention import varlen
-
-    calls, attend = [], varlen.varlen_attn
-    varlen.varlen_attn = lambda query, *args, **keywords: calls.append(len(query)) or attend(query, *args, **keywords)
+    calls, attend = [], VarlenAttention.attend
+    VarlenAttention.attend = lambda backend, query, *args: calls.append(len(query)) or attend(backend, query, *args)
     return calls
 
 

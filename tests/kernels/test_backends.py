@@ -1,5 +1,6 @@
 """The attention backends against PyTorch's own, and the switch that forces the references."""
 
+import random
 import subprocess
 import sys
 from pathlib import Path
@@ -44,6 +45,29 @@ def test_keys_and_values_may_have_fewer_heads_than_queries(backend, dtype, sep, 
     )
     tolerance = 1e-5 if dtype == torch.float32 else 2e-2
     torch.testing.assert_close(found, wanted, atol=tolerance, rtol=tolerance)
+
+
+def random_sequence(rng):
+    length = rng.randint(1, 12)
+    sep = rng.choice([0, 1, length, rng.randint(0, length)])
+    # A branch may be empty, where one choice is the start of another.
+    branches = sorted(rng.choices(range(max(sep, 1), length + 1), k=rng.choice([0, 0, 2, 4])))
+    return SequenceInfo(length, sep, tuple(branches))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_any_batch_of_prefixes_and_branches_attends_as_its_masks_say(dtype, device):
+    for seed in range(60):
+        rng = random.Random(seed)
+        sequences = [random_sequence(rng) for _ in range(rng.randint(1, 4))]
+        qkv = torch.randn(sum(each.length for each in sequences), 3, 2, 8).to(device, dtype).requires_grad_()
+        weights = torch.randn(len(qkv), 2, 8).to(device)
+        results = []
+        for backend in (dispatch.PackedAttention, ReferenceAttention):
+            output = backend(sequences).attend(*qkv.unbind(1), 0.0, 0.3)
+            results.append((output, *torch.autograd.grad((output * weights).sum(), qkv)))
+        tolerance = 1e-5 if dtype == torch.float32 else 1e-2
+        torch.testing.assert_close(*results, atol=tolerance, rtol=tolerance, msg=str(sequences))
 
 
 def test_the_cache_holds_fewer_heads_than_the_queries_have():

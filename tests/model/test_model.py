@@ -119,9 +119,10 @@ def test_a_last_layer_on_the_scored_tokens_alone_changes_nothing(per_checkpoint,
 def test_the_flop_count_is_pytorchs_less_what_a_mask_hides(words):
     model = packed(random_model())
     choices = [replace(Sample.left_to_right([3, 1, 4, 1, *ending], 4), sep=2) for ending in ([2, 6, 5], [3, 3])]
-    batch = pack([*share_context(choices), Sample.bidirectional(range(5))], words)
+    batch = replace(pack([*share_context(choices), Sample.bidirectional(range(5))], words), sums_losses=True)
     with FlopCounterMode(display=False) as counter:
-        model(batch)[0 if words else 1].sum().backward()
+        output = model(batch)
+        (output.logits.sum() if words else output.loss).backward()
     dense = sum(count for op, count in counter.get_flop_counts()["Global"].items() if "attention" not in str(op))
     pairs = sum(int(attention_mask([extent], torch.device("cpu")).sum()) for extent in batch.sequences)
     assert family_of(model.config).training_flops(model.config, batch) == dense + 3 * 2 * 2 * pairs * 16 * 2

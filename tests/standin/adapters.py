@@ -12,6 +12,10 @@ def product(device_module):
     device_module.GPU_TYPE = NAME
 
 
+def triton(knobs):
+    knobs.runtime.interpret = True
+
+
 def triton_loss(module):
     from tests.standin import triton_interpreter
 
@@ -27,7 +31,6 @@ def pytorch(torch):
     compile_for_gpu = torch.compile
     # Inductor writes no code for this device. The graphs are still traced, forward and backward.
     torch.compile = lambda *args, **keywords: compile_for_gpu(*args, **keywords | {"backend": "aot_eager"})
-    os.environ["TRITON_INTERPRET"] = "1"
     os.environ["DS_ACCELERATOR"] = "cuda"
     os.environ["USE_HUB_KERNELS"] = "NO"  # Transformers would download compiled CUDA kernels
 

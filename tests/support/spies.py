@@ -73,18 +73,15 @@ def poison(name, iterations, rank=0):
 
 def samples_seen():
     """The tokens of each sample that this rank trains on, by iteration."""
-    from training.pretraining import Pretraining
+    seen, step = {}, Trainer.step
 
-    seen, original = {}, Pretraining.next_batch
-
-    def patched(job, progress):
-        count, passes = original(job, progress)
-        seen[progress.iteration + 1] = [
+    def patched(trainer):
+        seen[trainer.progress.iteration + 1] = [
             tokens.tolist()
-            for each in passes
+            for each in trainer.batches.at(trainer.progress).microbatches
             for tokens in each.batch.tokens.split([e.length for e in each.batch.sequences])
         ]
-        return count, passes
+        return step(trainer)
 
-    Pretraining.next_batch = patched
+    Trainer.step = patched
     return seen

@@ -4,6 +4,7 @@ import shutil
 
 import pytest
 
+import mpu
 from engines.microbatch import balanced_local_shards
 from tests.support.launch import on_ranks
 from tests.support.programs import NO_DROPOUT, assert_same_files, logged, pretrain
@@ -25,17 +26,44 @@ def test_balanced_shares_hold_each_sample_once_and_spread_the_long_ones():
         assert max(sum(SIZES[sample] for sample in share) for share in shares) <= 100
 
 
+def test_a_ranks_work_on_its_share_does_not_grow_with_the_ranks(monkeypatch):
+    def share(rank, ranks):
+        monkeypatch.setattr(mpu, "get_data_parallel_rank", lambda: rank)
+        monkeypatch.setattr(mpu, "get_data_parallel_world_size", lambda: ranks)
+        looked_at = set()
+        shards = balanced_local_shards(range(5 * ranks), lambda n: looked_at.add(n) or n * 7 % 11, 2)
+        return [sample for shard in shards for sample in shard], len(looked_at)
+
+    assert sorted(sample for rank in range(21) for sample in share(rank, 21)[0]) == list(range(5 * 21))
+    assert share(3, 8)[1] == share(3, 4096)[1] == 40
+
+
+def _compiled_functions():
+    from torch._dynamo import convert_frame
+
+    names, compile_frame = [], convert_frame._compile
+    convert_frame._compile = lambda code, *args, **more: (
+        names.append(code.co_name) or compile_frame(code, *args, **more)
+    )
+    return names
+
+
 @needs_a_compiler
-def test_compiled_layers_follow_plain_ones():
-    for name, flag in (("plain", ""), ("compiled", "--compile")):
-        pretrain(f"--train-iters 4 {NO_DROPOUT} --eval-iters 0 --experiment-name {name} {flag}").succeeded()
+@pytest.mark.parametrize("ranks", [pytest.param(1, marks=pytest.mark.long), 2])
+def test_compiled_layers_and_loss_follow_plain_ones(ranks):
+    flags = f"--train-iters 4 {NO_DROPOUT} --eval-iters 0 --model-parallel-size {ranks}"
+    pretrain(f"{flags} --experiment-name plain", ranks).succeeded()
+    compiled = pretrain(f"{flags} --experiment-name compiled --compile", ranks, _compiled_functions).succeeded()
+    assert {"forward", "_fused_statistics", "_fused_gradient"} <= set(compiled.values[0])
     for field in ("loss", "grad_norm"):
         assert logged("compiled", field) == pytest.approx(logged("plain", field), rel=1e-4)
 
 
 @needs_a_compiler
 @pytest.mark.long
-@pytest.mark.parametrize("layout", ["--fp16 --checkpoint-activations", "--bf16 --zero-stage 2"])
+@pytest.mark.parametrize(
+    "layout", ["--fp16 --checkpoint-activations", "--bf16 --zero-stage 2", "--fp16 --model-parallel-size 2"]
+)
 def test_a_compiled_run_resumes_bit_exactly(layout):
     flags = f"--train-iters 4 --compile --resume {layout}"
     pretrain(f"{flags} --experiment-name whole", 2).succeeded()

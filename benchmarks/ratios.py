@@ -1,0 +1,34 @@
+"""Comparing two contenders turn by turn, so that a machine's drift cancels."""
+
+import math
+from collections.abc import Sequence
+from statistics import median
+from typing import NamedTuple
+
+CONFIDENCE = 0.95
+
+
+class Ratio(NamedTuple):
+    """The median of the turns' ratios, with an interval that holds the true median at `CONFIDENCE`."""
+
+    median: float
+    interval: tuple[float, float] | None  # None if there are too few turns for one
+
+    @staticmethod
+    def of(values: Sequence[float], baseline: Sequence[float]) -> "Ratio":
+        """Use the sign test's interval, which assumes nothing about the distribution. It needs six turns."""
+        ratios = sorted(value / other for value, other in zip(values, baseline, strict=True))
+        count = len(ratios)
+        interval = None
+        chance_below = 0.0  # that the true median lies below `ratios[index]`
+        for index in range(count // 2):
+            chance_below += math.comb(count, index) / 2**count
+            if 1 - 2 * chance_below >= CONFIDENCE:
+                interval = ratios[index], ratios[-1 - index]
+        return Ratio(median(ratios), interval)
+
+    def __str__(self) -> str:
+        if self.interval is None:
+            return f"{self.median:.2f} (too few turns)"
+        low, high = self.interval
+        return f"{self.median:.2f} ({low:.2f} to {high:.2f}){', a tie' if low <= 1 <= high else ''}"

@@ -1,0 +1,113 @@
+"""The benchmark of finetuning on RTE, or without its files on rows of the same lengths."""
+
+import json
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from itertools import cycle
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from arguments import FINETUNE, parse
+from benchmarks import peers
+from benchmarks.harness import Comparison, Contender, Turn, timed
+from benchmarks.steps import matrix_rate
+from benchmarks.subjects import ENGLISH, Setup, finetuning
+from mastercopy.run_record import Progress
+from model.spec import resolve_model_spec
+from tasks.choices.task import ChoiceTask
+from tasks.registry import find_task
+from tasks.task import TRAIN
+
+_BATCH, _TYPICAL_BATCHES = 16, 3
+_ROWS = 2490
+# The lengths of RTE's training examples in pattern 0 and GPT-2's tokens, at every 5% from the shortest to the longest.
+_LENGTHS = (23, 35, 39, 43, 46, 49, 51, 54, 56, 59, 62, 65, 68, 72, 79, 90, 109, 126, 140, 162, 256)
+_ADDED_TOKENS = 4  # CLS, the mask, EOS and the start of Part B
+
+
+def _has_files(setup: Setup) -> bool:
+    return (setup.superglue / "RTE").is_dir()
+
+
+def _flags(setup: Setup) -> list[str]:
+    training = f"--batch-size {_BATCH} --seq-length 256 --epochs 100 {setup.training_flags}".split()
+    return [*(setup.task_flags("RTE") if _has_files(setup) else _write_imitation(setup)), *training]
+
+
+def _write_imitation(setup: Setup) -> list[str]:
+    """Write a task whose examples have as many bytes as RTE's have tokens, and return its flags."""
+    lengths = np.interp(np.linspace(0, 1, _ROWS), np.linspace(0, 1, len(_LENGTHS)), _LENGTHS).round().astype(int)
+    letters = "".join(letter for letter in ENGLISH if letter.isascii() and letter.isalpha())
+    rows = [{"text": letters[n : n + length - _ADDED_TOKENS], "label": "yn"[n % 2]} for n, length in enumerate(lengths)]
+    for name in ("train.jsonl", "val.jsonl"):
+        Path(name).write_text("".join(json.dumps(row) + "\n" for row in rows))
+    Path("task.json").write_text(json.dumps({"pattern": "{text}[MASK]", "labels": {"y": "y", "n": "n"}}))
+    return [*setup.offline_flags, "--block-lm", "--cloze-eval", "--task", "task.json", "--data-dir", "."]
+
+
+def _turns(step: Callable[[int], float], sizes: Sequence[int], setup: Setup) -> Iterator[Turn]:
+    """Time runs of steps that start at even quantiles of an epoch's batch sizes.
+
+    `step` trains on a batch, and returns its FLOPs or 0. A batch counts for its share of the epoch's tokens.
+    """
+    by_size = sorted(range(len(sizes)), key=sizes.__getitem__)
+    starts = [by_size[(2 * index + 1) * len(sizes) // (2 * _TYPICAL_BATCHES)] for index in range(_TYPICAL_BATCHES)]
+    runs = [[(start + index) % len(sizes) for index in range(setup.steps)] for start in reversed(starts)]
+
+    def train(run: list[int]) -> float:
+        return sum(map(step, run))
+
+    for run, flops in cycle([(run, train(run)) for run in runs]):  # this warms up, on the largest first
+        examples = _BATCH * len(sizes) * sum(sizes[index] for index in run) / sum(sizes)
+        yield Turn(timed(partial(train, run)), examples, flops)
+
+
+def _ours(setup: Setup, flags: str = "") -> Iterator[Turn]:
+    with finetuning([*_flags(setup), *flags.split()]) as (trainer, job):
+        starts = range(0, job.task.load(TRAIN) - _BATCH + 1, _BATCH)
+
+        def step(index: int) -> float:
+            trainer.progress.samples = starts[index]
+            return trainer.step().flops
+
+        sizes = [int(trainer.batches.at(Progress(samples=start)).counts.tokens) for start in starts]
+        yield from _turns(step, sizes, setup)
+
+
+def _theirs(setup: Setup, compiled: bool) -> Iterator[Turn]:
+    from transformers.trainer_pt_utils import get_length_grouped_indices
+
+    args = parse(FINETUNE, _flags(setup))
+    task = find_task(args.task)(args, resolve_model_spec(args))
+    assert isinstance(task, ChoiceTask)
+    task.load(TRAIN)
+    texts = [torch.from_numpy(task.encoding.sample(text).tokens) for (text,) in task.texts[TRAIN]]
+    torch.manual_seed(0)
+    order = get_length_grouped_indices(list(map(len, texts)), _BATCH)
+    starts = range(0, len(texts) - _BATCH + 1, _BATCH)
+    batches = [peers.padded([texts[index] for index in order[start : start + _BATCH]]) for start in starts]
+    train = peers.training_step(setup, "GPT2ForSequenceClassification", compiled)
+
+    def step(index: int) -> float:
+        train(batches[index])
+        return 0
+
+    yield from _turns(step, [batch["input_ids"].numel() for batch in batches], setup)
+
+
+def finetune(setup: Setup) -> Iterator[Comparison]:
+    compiled = [
+        Contender("Transformers, grouped by length, compiled", partial(_theirs, setup, True), is_baseline=True),
+        Contender("mastercopy --compile", partial(_ours, setup, "--compile")),
+    ]
+    contenders = [
+        Contender("Transformers, grouped by length", partial(_theirs, setup, False), is_baseline=True),
+        Contender("mastercopy", partial(_ours, setup)),
+        *compiled * setup.compiled,
+        matrix_rate(setup),
+    ]
+    data = "RTE" if _has_files(setup) else "rows of RTE's lengths"
+    title = f"Finetuning on {data}, batch {_BATCH}, {setup.precision}"
+    yield Comparison(title, "examples", contenders, 5 * _TYPICAL_BATCHES)
