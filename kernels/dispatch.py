@@ -14,10 +14,18 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from kernels import packed_attention, reference, widened
+from kernels import cpu, packed_attention, reference, widened
 from kernels.chunked_loss import ChunkedCrossEntropy, LossOptions, RowKernels, compiled_row_kernels, plain_row_kernels
-from kernels.cpu import Masks, cpu_attention, draw_seed
-from kernels.output_loss import OutputBackend, SummedLoss, TokenLosses, add_product, add_rounded_product
+from kernels.cpu_attention import TiledAttention, cpu_attention, needs_gradient
+from kernels.output_loss import (
+    OutputBackend,
+    SummedLoss,
+    TiedEmbedding,
+    TiedGradient,
+    TokenLosses,
+    add_product,
+    add_rounded_product,
+)
 from kernels.packed_attention import AttentionBackend, SequenceInfo, repeat_heads
 from kernels.varlen_attention import VarlenAttention
 from mastercopy import ranks
@@ -28,6 +36,8 @@ from mastercopy.live.zero import is_partitioned
 _MATRIX_UNITS = {torch.float16: ("amx_fp16",), torch.bfloat16: ("avx512_bf16", "amx_bf16")}
 _CPU_FEATURES: dict[str, Any] = dict(getattr(torch.cpu, "get_capabilities", dict)())
 _HAS_ONEDNN = platform.machine() == "x86_64" and torch.backends.mkldnn.is_available()
+# Whole steps are slower with oneDNN than with MKL, but for the few rows of decoding, as measured on Intel's AVX-512.
+_ONEDNN_DECODES = _HAS_ONEDNN and bool(_CPU_FEATURES.get("avx512_f")) and not _CPU_FEATURES.get("sse4a")
 _CUDNN_LENGTH_STEP = 128
 _VOCABULARY_ALIGNMENT = 64  # cuBLAS's fastest kernels need the rows of the logits to start on such borders
 _CPU_CHUNK_LOGITS = 1 << 25
@@ -70,7 +80,7 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     if input.dim() != 2:
         return linear(input.reshape(-1, input.shape[-1]), weight, bias).view(*input.shape[:-1], len(weight))
     dtype = torch.float32 if input.is_cpu and not cpu_multiplies_in(input.dtype) else input.dtype
-    may_use_onednn = input.is_cpu and dtype == torch.float32 and _HAS_ONEDNN and not torch.compiler.is_compiling()
+    may_use_onednn = input.is_cpu and dtype == torch.float32 and not torch.compiler.is_compiling()
     return widened.Linear.apply(input, weight, bias, _cpu_matmul if may_use_onednn else F.linear, dtype)
 
 
@@ -80,12 +90,8 @@ def cpu_multiplies_in(dtype: torch.dtype) -> bool:
 
 
 def _cpu_matmul(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
-    """Compute `F.linear`, with oneDNN for the shapes that it multiplies faster than MKL does."""
-    if _CPU_FEATURES.get("sse4a"):  # an AMD processor; oneDNN generates a kernel for each shape, so it must be large
-        use_onednn = left.numel() * len(right) >= 1 << 25 and min(left.shape) >= 16
-    else:  # the few rows of decoding
-        use_onednn = 4 <= len(left) <= 12 and right.numel() >= 1 << 19 and right.is_contiguous()
-    if use_onednn:
+    """Compute `F.linear` in fp32."""
+    if _ONEDNN_DECODES and 4 <= len(left) <= 12 and right.numel() >= 1 << 19 and right.is_contiguous():
         return torch.ops.mkldnn._linear_pointwise(left, right, bias, "none", [], "")
     return F.linear(left, right, bias)
 
@@ -112,10 +118,12 @@ def layer_norm(
     return F.layer_norm(input, normalized_shape, weight, bias, eps)
 
 
-def embedding(ids: Tensor, weight: Tensor) -> Tensor:
-    """Look up the rows `ids` of a table."""
+def embedding(ids: Tensor, weight: Tensor, tie: TiedGradient | None = None) -> Tensor:
+    """Look up the rows `ids` of a table. Give `output_loss` the same `tie` if it uses the table too."""
     if _use_reference:
         return reference.embedding(ids, weight)
+    if tie is not None and needs_gradient(weight):
+        return TiedEmbedding.apply(ids, weight, tie)
     if weight.is_cpu and weight.dtype in HALF_DTYPES:
         return widened.Embedding.apply(ids, weight)
     return F.embedding(ids, weight)
@@ -123,10 +131,18 @@ def embedding(ids: Tensor, weight: Tensor) -> Tensor:
 
 def dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
     """Apply dropout. On a CPU the mask comes from NumPy. Elsewhere, and as the reference, this is `F.dropout`."""
-    if _use_reference or not (input.is_cpu and training and 0 < p < 1) or inplace or torch.compiler.is_compiling():
+    if _use_reference or not (input.is_cpu and training and 0 < p < 1) or inplace:
         return F.dropout(input, p, training, inplace)
-    masks = Masks(p, draw_seed())
-    return (input * masks.draw(input.shape, torch.uint8)).mul_(masks.factor)
+    return cpu.dropout(input, p)
+
+
+def gelu(input: Tensor) -> Tensor:
+    """Compute GELU's tanh approximation."""
+    if _use_reference:
+        return reference.gelu(input)
+    if input.is_cpu and torch.compiler.is_compiling():
+        return cpu.gelu_by_sigmoid(input)
+    return F.gelu(input, approximate="tanh")
 
 
 def cross_entropy(logits: Tensor, targets: Tensor, options: LossOptions) -> Tensor:
@@ -136,7 +152,9 @@ def cross_entropy(logits: Tensor, targets: Tensor, options: LossOptions) -> Tens
     return ChunkedCrossEntropy.apply(logits.contiguous(), targets, options, _row_kernels(logits, options))
 
 
-def output_loss(hidden: Tensor, weight: Tensor, targets: Tensor, options: LossOptions) -> Tensor:
+def output_loss(
+    hidden: Tensor, weight: Tensor, targets: Tensor, options: LossOptions, tie: TiedGradient | None = None
+) -> Tensor:
     """Return the fp32 cross-entropy of the logits `hidden @ weight.T`: each token's, or their sum."""
     if _use_reference:
         return reference.output_loss(hidden, weight, targets, options)
@@ -148,8 +166,8 @@ def output_loss(hidden: Tensor, weight: Tensor, targets: Tensor, options: LossOp
     else:
         backend = OutputBackend(rows, torch.float32, add_product, _CPU_CHUNK_LOGITS)
     if options.summed and torch.is_grad_enabled():
-        return SummedLoss.apply(hidden, weight, targets, options, backend)
-    losses = TokenLosses.apply(hidden, weight, targets, options, backend)
+        return SummedLoss.apply(hidden, weight, targets, options, backend, tie)
+    losses = TokenLosses.apply(hidden, weight, targets, options, backend, tie)
     return losses.sum() if options.summed else losses
 
 
@@ -228,15 +246,17 @@ class PackedAttention:
         self._backends: dict[tuple[Any, ...], AttentionBackend] = {}  # their masks are built once for all layers
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, dropout: float, scale: float) -> Tensor:
-        case = query.dtype, query.shape[-1]
+        case = query.dtype, query.shape[-1], dropout
         if case not in self._backends:
-            self._backends[case] = self._choose(query)
+            self._backends[case] = self._choose(query, dropout)
         return self._backends[case].attend(query, key, value, dropout, scale)
 
-    def _choose(self, query: Tensor) -> AttentionBackend:
+    def _choose(self, query: Tensor, dropout: float) -> AttentionBackend:
         sequences = self._sequences
         if _use_reference:
             return reference.ReferenceAttention(sequences)
+        if query.is_cpu and (dropout or (query.dtype in HALF_DTYPES and needs_gradient(query))):
+            return TiledAttention(sequences)
         if query.is_cpu:  # a CPU gains from doing no work on padding, and a GPU more from launching one kernel
             return packed_attention.LoopedAttention(attention, sequences, query.device)
         # A causal batch of one length needs no padding, and may suit cuDNN, which is faster still.

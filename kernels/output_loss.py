@@ -38,6 +38,46 @@ def add_rounded_product(total: Tensor, left: Tensor, right: Tensor, beta: int) -
     (total.add_ if beta else total.copy_)(left @ right)
 
 
+class TiedGradient:
+    """A link between one pass's look-up in a table and the loss that uses the table as its output layer.
+
+    The loss leaves its gradient here, in fp32, and the look-up adds its rows to that.
+    Autograd would fill a second gradient as large as the table with zeros, and add the two.
+    """
+
+    is_awaited = False  # whether a `TiedEmbedding` will take it
+    gradient: Tensor | None = None
+
+
+class TiedEmbedding(torch.autograd.Function):
+    """A table look-up that completes a `TiedGradient`. The loss depends on it, so its backward pass comes later."""
+
+    @staticmethod
+    def forward(ctx: Any, ids: Tensor, weight: Tensor, tie: TiedGradient) -> Tensor:
+        ctx.save_for_backward(ids)
+        ctx.tie = tie
+        ctx.shape = weight.shape
+        tie.is_awaited = True
+        return F.embedding(ids, weight)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[None, Tensor, None]:
+        total = ctx.tie.gradient
+        ctx.tie.gradient = None
+        if total is None:
+            total = grad.new_zeros(ctx.shape, dtype=torch.float32)
+        total.index_add_(0, ctx.saved_tensors[0].flatten(), grad.reshape(-1, ctx.shape[1]).float())
+        return None, total.to(grad.dtype), None
+
+
+def _hand_over(ctx: Any, grad_hidden: Tensor | None, grad_weight: Tensor | None) -> tuple[Tensor | None, ...]:
+    """Return a loss's gradients to autograd, but leave the weight's with a look-up that awaits it."""
+    if ctx.tie is not None and ctx.tie.is_awaited:
+        ctx.tie.gradient = grad_weight
+        grad_weight = None
+    return cast(grad_hidden, ctx.dtype), cast(grad_weight, ctx.dtype), None, None, None, None
+
+
 class _Chunks:
     """One pass over the chunks of tokens, with the fp32 gradients that it has summed so far."""
 
@@ -82,7 +122,13 @@ class SummedLoss(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, options: LossOptions, backend: OutputBackend
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        targets: Tensor,
+        options: LossOptions,
+        backend: OutputBackend,
+        tie: TiedGradient | None,
     ) -> Tensor:
         part = Slice.of(len(weight), options)
         chunks = _Chunks(hidden, weight, backend, ctx.needs_input_grad[:2])
@@ -96,13 +142,13 @@ class SummedLoss(torch.autograd.Function):
             chunks.add_gradients(rows, logits)
         ctx.save_for_backward(*chunks.gradients())
         ctx.dtype = hidden.dtype
+        ctx.tie = tie
         return torch.cat(by_chunk).sum()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         factor = grad / _EARLY_SCALE
-        scaled = (None if each is None else each.mul_(factor).to(ctx.dtype) for each in ctx.saved_tensors)
-        return (*scaled, None, None, None)
+        return _hand_over(ctx, *(None if each is None else each.mul_(factor) for each in ctx.saved_tensors))
 
 
 class TokenLosses(torch.autograd.Function):
@@ -110,10 +156,18 @@ class TokenLosses(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, options: LossOptions, backend: OutputBackend
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        targets: Tensor,
+        options: LossOptions,
+        backend: OutputBackend,
+        tie: TiedGradient | None,
     ) -> Tensor:
         ctx.part = Slice.of(len(weight), options)
         ctx.backend = backend
+        ctx.dtype = hidden.dtype
+        ctx.tie = tie
         chunks = _Chunks(hidden, weight, backend, needs_grad=(False, False))
         statistics = [backend.rows.statistics(logits, targets[rows], ctx.part) for rows, logits in chunks.logits()]
         losses, normaliser = losses_and_normaliser(torch.cat(statistics, 1), options.group)
@@ -127,4 +181,4 @@ class TokenLosses(torch.autograd.Function):
         for rows, logits in chunks.logits():
             ctx.backend.rows.gradient(logits, targets[rows], ctx.part, normaliser[rows], grad[rows])
             chunks.add_gradients(rows, logits)
-        return (*(cast(each, hidden.dtype) for each in chunks.gradients()), None, None, None)
+        return _hand_over(ctx, *chunks.gradients())

@@ -1,5 +1,6 @@
 """Attention over a packed batch: its masks and two backends. Only attention sees where sequences end."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
@@ -7,7 +8,6 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from kernels.cpu import additive_mask
 from mastercopy.device import to_device
 
 Kernel = Callable[..., Tensor]  # attention over a rectangular batch, with the arguments of `dispatch.attention`
@@ -37,6 +37,11 @@ def attention_mask(sequences: Sequence[SequenceInfo], device: torch.device) -> T
             branch = torch.bucketize(positions, to_device(torch.tensor(sequence.branches), device), right=True)
             row &= (branch == 0) | (branch == branch[:, None])
     return mask
+
+
+def additive_mask(visible: Tensor) -> Tensor:
+    """Turn a boolean mask into one that is added to the scores: 0 where it is true, and -inf elsewhere."""
+    return torch.where(visible, 0.0, -math.inf)
 
 
 def prefix_mask(seps: Tensor, length: int) -> Tensor:

@@ -37,6 +37,11 @@ def embedding(ids: Tensor, weight: Tensor) -> Tensor:
     return F.embedding(ids, _wide(weight)).to(weight.dtype)
 
 
+def gelu(input: Tensor) -> Tensor:
+    x = _wide(input)
+    return (x / 2 * (1 + (math.sqrt(2 / math.pi) * (x + 0.044715 * x**3)).tanh())).to(input.dtype)
+
+
 def cross_entropy(logits: Tensor, targets: Tensor, options: LossOptions) -> Tensor:
     if options.group:
         slices = [torch.empty_like(logits) for _ in range(dist.get_world_size(options.group))]

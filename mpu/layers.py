@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from fp16.module import compute_dtype
 from kernels.chunked_loss import LossOptions
 from kernels.dispatch import embedding, layer_norm, linear, output_loss
+from kernels.output_loss import TiedGradient
 from mastercopy import MastercopyError
 from mastercopy.live.split import Split, declare_split
 from mpu import mappings
@@ -54,12 +55,12 @@ class VocabParallelEmbedding(_ParallelLayer):
         self._first_id = get_model_parallel_rank() * self._split.local_size
         self._add_weight([num_embeddings, embedding_dim], self._split, init_method)
 
-    def forward(self, input_: Tensor) -> Tensor:
+    def forward(self, input_: Tensor, tie: TiedGradient | None = None) -> Tensor:
         if self._split.ranks == 1:
-            return embedding(input_, self.weight)
+            return embedding(input_, self.weight, tie)
         own_ids = input_ - self._first_id
         elsewhere = (own_ids < 0) | (own_ids >= self._split.local_size)
-        rows = embedding(own_ids.masked_fill(elsewhere, 0), self.weight)
+        rows = embedding(own_ids.masked_fill(elsewhere, 0), self.weight, tie)
         return mappings.reduce_from_model_parallel_region(rows.masked_fill(elsewhere.unsqueeze(-1), 0))
 
     def parallel_logits(self, hidden: Tensor) -> Tensor:
@@ -75,12 +76,21 @@ class VocabParallelEmbedding(_ParallelLayer):
         return mappings.gather_from_model_parallel_region(self.parallel_logits(hidden))[..., : self.num_embeddings]
 
     def cross_entropy(
-        self, hidden: Tensor, targets: Tensor, smoothing: float = 0.0, summed: bool = False, compiled: bool = False
+        self,
+        hidden: Tensor,
+        targets: Tensor,
+        smoothing: float = 0.0,
+        summed: bool = False,
+        compiled: bool = False,
+        tie: TiedGradient | None = None,
     ) -> Tensor:
-        """Return the fp32 loss of each token, or their sum. The logits of all tokens are never held at once."""
+        """Return the fp32 loss of each token, or their sum. The logits of all tokens are never held at once.
+
+        Given the `tie` of the look-up that `hidden` comes from, the two build one gradient of the table.
+        """
         options = LossOptions(self.num_embeddings, smoothing, self._split.group, summed, compiled)
         hidden = mappings.copy_to_model_parallel_region(hidden.to(compute_dtype(self)))
-        return output_loss(hidden, self.weight, targets, options)
+        return output_loss(hidden, self.weight, targets, options, tie)
 
 
 class ColumnParallelLinear(_ParallelLayer):

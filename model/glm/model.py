@@ -6,6 +6,7 @@ from torch import Tensor, nn
 import mpu
 from data_utils.batching import PackedBatch
 from kernels.dispatch import PackedAttention, attention
+from kernels.output_loss import TiedGradient
 from kernels.packed_attention import PaddedAttention, prefix_mask
 from mastercopy import MastercopyError
 from model.backbone import Backbone, ModelConfig, ModelOutput, RunOptions
@@ -28,7 +29,9 @@ class GLM(Backbone):
     def forward(self, batch: PackedBatch, cache: KeyValueCache | None = None) -> ModelOutput:
         # One look-up serves the text and the label tokens: each would cost a gradient as large as the table.
         ids = batch.tokens if batch.label_ids is None else torch.cat([batch.tokens, batch.label_ids])
-        embeddings, label_embeddings = self.word_embeddings(ids).tensor_split([len(batch.tokens)])
+        has_loss = self.config.num_classes is None and batch.label_ids is None and batch.targets is not None
+        tie = TiedGradient() if has_loss else None
+        embeddings, label_embeddings = self.word_embeddings(ids, tie).tensor_split([len(batch.tokens)])
         hidden = self.transformer.embed(embeddings, batch.positions, batch.block_positions)
         hidden = self.transformer(hidden, cache or PackedAttention(batch.sequences), batch.scored)
         if self.config.num_classes is not None:
@@ -38,7 +41,7 @@ class GLM(Backbone):
         if batch.targets is None:
             return ModelOutput(logits=self.word_embeddings.logits(hidden))
         settings = batch.label_smoothing, batch.sums_losses, self.options.compiled
-        loss = self.word_embeddings.cross_entropy(hidden, batch.targets, *settings)
+        loss = self.word_embeddings.cross_entropy(hidden, batch.targets, *settings, tie)
         return ModelOutput(loss=loss) if batch.sums_losses else ModelOutput(log_probs=-loss)
 
 

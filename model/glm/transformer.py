@@ -3,11 +3,10 @@
 from contextlib import nullcontext
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 import mpu
-from kernels.dispatch import dropout
+from kernels.dispatch import dropout, gelu
 from kernels.packed_attention import AttentionBackend
 from model.backbone import ModelConfig, RunOptions
 from mpu.layers import Embedding
@@ -50,7 +49,7 @@ class MLP(nn.Module):
         self.dense_4h_to_h = mpu.RowParallelLinear(4 * size, size, input_is_parallel=True, init_method=None)
 
     def forward(self, hidden: Tensor) -> Tensor:
-        return self.dense_4h_to_h(F.gelu(self.dense_h_to_4h(hidden), approximate="tanh"))
+        return self.dense_4h_to_h(gelu(self.dense_h_to_4h(hidden)))
 
 
 class Block(nn.Module):

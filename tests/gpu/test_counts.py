@@ -142,8 +142,8 @@ def _order_of_work():
 
 def test_a_batch_is_built_and_pinned_between_the_backward_pass_and_the_update_of_the_step_before():
     (events,) = launch(run_program, 1, "pretrain", f"{PRETRAINING} --num-layers 1", _order_of_work).succeeded().values
-    # A backward pass ends with two embeddings, and an update calls Adam twice.
-    assert events == [["build", 0, 0], ["build", 2, 0], ["build", 4, 2]]
+    # A backward pass ends with the position embeddings, and an update calls Adam twice.
+    assert events == [["build", 0, 0], ["build", 1, 0], ["build", 2, 2]]
 
 
 TOKENS, WORDS, PADDED_WORDS = 130, 1001, 1024

@@ -9,7 +9,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from kernels import chunked_loss, cpu, dispatch, output_loss, widened
+from kernels import chunked_loss, cpu, cpu_attention, dispatch, output_loss, widened
 from kernels.packed_attention import LoopedAttention, PaddedAttention, SequenceInfo
 from kernels.reference import ReferenceAttention
 from model.kv_cache import KeyValueCache
@@ -85,7 +85,13 @@ def _without_fast_kernels():
         raise AssertionError("a fast kernel ran")
 
     functions = widened.Linear, widened.LayerNorm, widened.Embedding, chunked_loss.ChunkedCrossEntropy
-    for function in (*functions, output_loss.SummedLoss, output_loss.TokenLosses, cpu._Attention):
+    for function in (
+        *functions,
+        output_loss.SummedLoss,
+        output_loss.TokenLosses,
+        output_loss.TiedEmbedding,
+        cpu_attention._Attention,
+    ):
         function.apply = refuse
     F.scaled_dot_product_attention = F.linear = F.layer_norm = torch._fused_adamw_ = torch._foreach_norm = refuse
     cpu.Masks.draw = refuse

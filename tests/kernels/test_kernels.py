@@ -63,7 +63,7 @@ def test_saved_activations_stay_half():
     with torch.autograd.graph.saved_tensors_hooks(lambda tensor: saved.append(tensor) or tensor, lambda tensor: tensor):
         y = dispatch.linear(x, weight)
         attention(y, y, y, dropout_p=0.1)
-    assert {tensor.dtype for tensor in saved} == {torch.float16}
+    assert {tensor.dtype for tensor in saved if tensor.is_floating_point()} == {torch.float16}
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
