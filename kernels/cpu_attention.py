@@ -152,12 +152,12 @@ def _probabilities(q: Tensor, k: Tensor, tile: _Tile) -> Tensor:
     scores = q[..., tile.queries, :] @ k[..., tile.keys, :].mT
     if tile.is_causal:
         diagonal = scores[..., tile.queries.start - tile.keys.start :]
-        diagonal.add_(_causal_mask()[: diagonal.shape[-2], : diagonal.shape[-1]])
+        diagonal.add_(_causal_mask(_QUERY_CHUNK)[: diagonal.shape[-2], : diagonal.shape[-1]])
     if tile.mask is not None:
         scores.add_(tile.mask)
     return torch.ops.aten._safe_softmax(scores, -1) if tile.has_blind_queries else scores.softmax(-1)
 
 
 @cache
-def _causal_mask() -> Tensor:
-    return torch.full((_QUERY_CHUNK, _QUERY_CHUNK), -math.inf, device="cpu").triu_(1)
+def _causal_mask(size: int) -> Tensor:
+    return torch.full((size, size), -math.inf, device="cpu").triu_(1)

@@ -14,6 +14,7 @@ from commands.selftest.check import PRECISIONS, Check, Finding, require, skip_re
 from kernels import dispatch, reference
 from kernels.chunked_loss import LossOptions
 from kernels.dispatch import apex_kernel
+from kernels.output_loss import TiedGradient
 from kernels.packed_attention import SequenceInfo
 from mastercopy.device import (
     allow_tf32,
@@ -57,10 +58,12 @@ def checks() -> Iterator[Check]:
         "linear": _linear,
         f"layer norm{', Apex' if apex_norm else ''}": _layer_norm,
         "embedding": _embedding,
+        "GELU": lambda dtype: _compare(dispatch.gelu, reference.gelu, [3 * torch.randn(200, _HIDDEN)], dtype),
         "dropout": _dropout,
         f"cross-entropy{triton}": _cross_entropy,
         f"output loss, summed{triton}": partial(_output_loss, True),
         f"output loss, by token{triton}": partial(_output_loss, False),
+        "tied embedding": _tied_table,
         "gradient norms": _gradient_norms,
         **{f"attention: {name}": partial(_attention, sequences) for name, sequences in _BATCHES.items()},
         "attention: dropout": _attention_dropouts,
@@ -177,6 +180,22 @@ def _output_loss(summed: bool, dtype: torch.dtype, compiled: bool = False) -> fl
     kernel = partial(dispatch.output_loss, targets=targets.to(current_device()), options=options)
     plain = partial(reference.output_loss, targets=targets, options=options)
     return _compare(kernel, plain, [torch.randn(_LOSS_TOKENS, 64), torch.randn(_LOSS_WORDS, 64) / 8], dtype)
+
+
+def _tied_table(dtype: torch.dtype) -> float:
+    """Check a table that is both looked up and the output layer."""
+    ids, targets = torch.randint(10, (2, _LOSS_TOKENS))
+    options = LossOptions(100, summed=True)
+
+    def kernel(table: Tensor) -> Tensor:
+        tie = TiedGradient()
+        hidden = dispatch.embedding(ids.to(table.device), table, tie)
+        return dispatch.output_loss(hidden, table, targets.to(table.device), options, tie)
+
+    def plain(table: Tensor) -> Tensor:
+        return reference.output_loss(reference.embedding(ids, table), table, targets, options)
+
+    return _compare(kernel, plain, [torch.randn(100, 64) / 8], dtype)
 
 
 def _gradient_norms(dtype: torch.dtype) -> float:

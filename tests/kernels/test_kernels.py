@@ -24,9 +24,8 @@ def assert_like_double(ours, reference, inputs, dtype, roundings=1):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize(("rows", "on_amd"), [((3, 5), False), ((600,), False), ((600,), True)])
-def test_linear(dtype, rows, on_amd, device, monkeypatch):
-    monkeypatch.setitem(dispatch._CPU_FEATURES, "sse4a", on_amd)
+@pytest.mark.parametrize("rows", [(3, 5), (600,)])
+def test_linear(dtype, rows, device):
     inputs = [torch.randn(shape, device=device) for shape in ((*rows, 256), (301, 256), (301,))]
     assert_like_double(dispatch.linear, F.linear, inputs, dtype)
 
@@ -47,7 +46,7 @@ def test_layer_norm_and_embedding_sum_many_rows_without_loss(dtype, device):
 
 
 def test_a_few_rows_through_a_large_layer(monkeypatch):
-    monkeypatch.setitem(dispatch._CPU_FEATURES, "sse4a", False)
+    monkeypatch.setattr(dispatch, "_ONEDNN_DECODES", dispatch._HAS_ONEDNN)
     inputs = [torch.randn(shape) for shape in ((8, 512), (1024, 512), (1024,))]
     assert_like_double(dispatch.linear, F.linear, inputs, torch.float32)
 
@@ -84,15 +83,16 @@ def test_a_query_that_sees_no_key_gets_zeros_as_in_pytorch():
 
 
 @pytest.mark.parametrize("by_mask", [False, True])
-def test_attention_dropout_has_the_gradient_of_its_own_mask(by_mask):
-    causal = torch.ones(300, 300, dtype=torch.bool).tril()
+@pytest.mark.parametrize("length", [200, 300], ids=["probabilities kept", "computed again"])
+def test_attention_dropout_has_the_gradient_of_its_own_mask(by_mask, length):
+    causal = torch.ones(length, length, dtype=torch.bool).tril()
 
     def seeded(q, k, v):
         torch.manual_seed(5)
         return attention(q, k, v, causal if by_mask else None, 0.25, not by_mask)
 
-    q, k, v = (torch.randn(1, 2, 300, 8) for _ in range(3))
-    kept = seeded(q, k, torch.eye(300).expand(1, 2, 300, 300)) > 0
+    q, k, v = (torch.randn(1, 2, length, 8) for _ in range(3))
+    kept = seeded(q, k, torch.eye(length).expand(1, 2, length, length)) > 0
     assert kept.sum() / (2 * causal.sum()) == pytest.approx(0.75, abs=0.01)
 
     def plain(q, k, v):

@@ -15,6 +15,7 @@ import torch.nn.functional as F
 
 from kernels import dispatch
 from kernels.chunked_loss import LossOptions, Slice
+from kernels.output_loss import TiedGradient
 from mastercopy.device import current_device
 from tests.gpu.support import needs
 from tests.support.launch import launch, on_gpus
@@ -58,6 +59,19 @@ def test_any_sizes_give_pytorchs_loss_and_gradients(seed, device, monkeypatch):
     grads = (torch.autograd.grad((each.cpu() * weights).sum(), inputs) for each in (found, wanted))
     for one, other in zip(*grads, strict=True):
         assert_close(one, other, dtype)
+
+
+@pytest.mark.parametrize("dtype", TOLERANCES)
+@pytest.mark.parametrize("summed", [False, True])
+def test_a_tied_table_gets_the_gradients_of_both_its_uses(dtype, summed, device):
+    table = (torch.randn(70, 16) / 4).to(device, dtype).requires_grad_()
+    ids, targets = torch.randint(9, [2, 200])
+    options, tie = LossOptions(70, summed=summed), TiedGradient()
+    hidden = 3 * dispatch.embedding(ids.to(device), table, tie)
+    found = dispatch.output_loss(hidden, table, targets.to(device), options, tie)
+    wanted = pytorchs(3 * table.cpu().double()[ids], table, targets, options)
+    assert_close(*(torch.autograd.grad(each.sum(), table)[0] for each in (found, wanted)), dtype)
+    assert tie.gradient is None
 
 
 def test_in_fp16_the_loss_scale_still_saves_the_gradients_of_unlikely_words(device):

@@ -7,7 +7,7 @@ import pytest
 import mpu
 from engines.microbatch import balanced_local_shards
 from tests.support.launch import on_ranks
-from tests.support.programs import NO_DROPOUT, assert_same_files, logged, pretrain
+from tests.support.programs import assert_same_files, logged, pretrain
 
 SIZES = [90, 80, 70, 9, 8, 7, 6, 5, 4, 3, 2]
 
@@ -51,7 +51,8 @@ def _compiled_functions():
 @needs_a_compiler
 @pytest.mark.parametrize("ranks", [pytest.param(1, marks=pytest.mark.long), 2])
 def test_compiled_layers_and_loss_follow_plain_ones(ranks):
-    flags = f"--train-iters 4 {NO_DROPOUT} --eval-iters 0 --model-parallel-size {ranks}"
+    """With dropout: a CPU draws the same masks in both."""
+    flags = f"--train-iters 4 --eval-iters 0 --model-parallel-size {ranks}"
     pretrain(f"{flags} --experiment-name plain", ranks).succeeded()
     compiled = pretrain(f"{flags} --experiment-name compiled --compile", ranks, _compiled_functions).succeeded()
     assert {"forward", "_fused_statistics", "_fused_gradient"} <= set(compiled.values[0])
