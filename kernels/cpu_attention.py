@@ -40,8 +40,8 @@ def cpu_attention(
     if mask is not None:
         mask = additive_mask(mask) if mask.dtype == torch.bool else mask.float()
     if not (dropout or needs_gradient(query, key, value)):
-        wide = (each.float() for each in (query, key, value))
-        return F.scaled_dot_product_attention(*wide, mask, is_causal=causal, scale=scale).to(query.dtype)
+        q, k, v = (each.float() for each in (query, key, value))
+        return F.scaled_dot_product_attention(q, k, v, mask, is_causal=causal, scale=scale).to(query.dtype)
     is_blind = mask is not None and bool(mask.amax(-1).isneginf().any())
     tiles = []
     for start, stop in _chunks(query.shape[2]):
