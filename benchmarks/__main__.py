@@ -37,7 +37,7 @@ def main() -> None:
     parser.add_argument("--batch-size", type=int, help="sequences in a pretraining step: 4, and on a GPU 16")
     parser.add_argument("--seq-length", type=int, help="their length: 256, and on a GPU 1024")
     parser.add_argument("--dropout", type=float, help="of every contender that trains: 0.1")
-    parser.add_argument("--steps", type=int, help="training steps in one turn: 1, and on a GPU 20")
+    parser.add_argument("--steps", type=int, help="steps in a turn: 1, and on a GPU 20; above 1, RTE takes an epoch")
     parser.add_argument("--turns", type=int, help="measurements of each contender; by default the comparison's own")
     parser.add_argument("--no-compile", action="store_true", help="leave torch.compile out")
     parser.add_argument("--plot", type=Path, help="draw the training speeds into this PNG file")
@@ -57,8 +57,12 @@ def main() -> None:
     for name in ("layers", "width", "batch_size", "seq_length", "steps", "turns"):
         if (value := getattr(options, name)) is not None and value < 1:
             parser.error(f"--{name.replace('_', '-')} must be 1 or more")
-    if (options.seq_length or 0) > POSITIONS or not 0 <= (options.dropout or 0) < 1:
-        parser.error(f"--seq-length must be at most {POSITIONS}, and --dropout at least 0 and below 1")
+    if options.width % 64:
+        parser.error("--width must be a multiple of 64, the size of a head")
+    if (options.seq_length or 0) > POSITIONS:
+        parser.error(f"--seq-length must be at most {POSITIONS}")
+    if not 0 <= (options.dropout or 0) < 1:
+        parser.error("--dropout must be at least 0 and below 1")
     given = {name: getattr(options, name) for name in ("batch_size", "seq_length", "dropout", "steps")}
     chosen = {name: value for name, value in given.items() if value is not None}
     setup = replace(setup, **(_ON_A_GPU if is_ampere_or_later() else {}) | chosen)

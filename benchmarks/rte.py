@@ -3,7 +3,6 @@
 import json
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from itertools import cycle
 from pathlib import Path
 
 import numpy as np
@@ -48,20 +47,22 @@ def _write_imitation(setup: Setup) -> list[str]:
 
 
 def _turns(step: Callable[[int], float], sizes: Sequence[int], setup: Setup) -> Iterator[Turn]:
-    """Time runs of steps that start at even quantiles of an epoch's batch sizes.
+    """Time an epoch in each turn or, where a turn is one step, three batches at even quantiles of its sizes.
 
-    `step` trains on a batch, and returns its FLOPs or 0. A batch counts for its share of the epoch's tokens.
+    `step` trains on a batch, and returns its FLOPs or 0. The batches count for their share of the epoch's tokens.
     """
-    by_size = sorted(range(len(sizes)), key=sizes.__getitem__)
-    starts = [by_size[(2 * index + 1) * len(sizes) // (2 * _TYPICAL_BATCHES)] for index in range(_TYPICAL_BATCHES)]
-    runs = [[(start + index) % len(sizes) for index in range(setup.steps)] for start in reversed(starts)]
+    batches = list(range(len(sizes)))
+    if setup.steps == 1:
+        batches.sort(key=sizes.__getitem__, reverse=True)
+        batches = [batches[(2 * index + 1) * len(sizes) // (2 * _TYPICAL_BATCHES)] for index in range(_TYPICAL_BATCHES)]
 
-    def train(run: list[int]) -> float:
-        return sum(map(step, run))
+    def train() -> float:
+        return sum(map(step, batches))
 
-    for run, flops in cycle([(run, train(run)) for run in runs]):  # this warms up, on the largest first
-        examples = _BATCH * len(sizes) * sum(sizes[index] for index in run) / sum(sizes)
-        yield Turn(timed(partial(train, run)), examples, flops)
+    flops = train()  # this warms up
+    examples = _BATCH * len(sizes) * sum(sizes[index] for index in batches) / sum(sizes)
+    while True:
+        yield Turn(timed(train), examples, flops)
 
 
 def _ours(setup: Setup, flags: str = "") -> Iterator[Turn]:
@@ -110,4 +111,4 @@ def finetune(setup: Setup) -> Iterator[Comparison]:
     ]
     data = "RTE" if _has_files(setup) else "rows of RTE's lengths"
     title = f"Finetuning on {data}, batch {_BATCH}, {setup.precision}"
-    yield Comparison(title, "examples", contenders, 5 * _TYPICAL_BATCHES)
+    yield Comparison(title, "examples", contenders, 9)

@@ -13,7 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 import mpu
 from engines.engine import Engine, ParamGroups
 from fp16 import FP16_Optimizer
-from fp16.gradients import accumulate, round_sums, set_sum, take_sum
+from fp16.gradients import accumulate, has_sum, round_sums, set_sum, take_sum
 from mastercopy.live.wrappers import layers
 
 BUCKET_MEGABYTES = 25
@@ -53,13 +53,19 @@ class DDPEngine(Engine):
 
     @contextmanager
     def microbatch(self, is_last: bool) -> Iterator[None]:
+        weights = self.optimizer.weights
         # A DDP that a script made itself reads only `weight.grad`.
         if is_last and self._ddp is not None and not getattr(self._ddp, "sums_in_fp32", False):
-            round_sums(self.optimizer.weights)
+            round_sums(weights)
         with nullcontext() if is_last or self._ddp is None else self._ddp.no_sync():
             yield
         if not is_last:
-            accumulate(self.optimizer.weights)
+            accumulate(weights)
+        elif self._ddp is None:
+            accumulate(filter(has_sum, weights))
+        else:  # the reduction has added this microbatch to the sums
+            for weight in filter(has_sum, weights):
+                weight.grad = None
 
     def backward(self, loss: Tensor) -> None:
         self.optimizer.backward(loss, update_master_grads=False)

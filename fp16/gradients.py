@@ -83,6 +83,10 @@ def set_sum(weight: Any, total: Tensor | None) -> None:
     weight.fp32_grad_sum = total
 
 
+def has_sum(weight: Tensor) -> bool:
+    return getattr(weight, "fp32_grad_sum", None) is not None
+
+
 def take_sum(weight: Tensor) -> Tensor | None:
     """Return the weight's fp32 gradient sum, or None if it has none, and clear it."""
     total = getattr(weight, "fp32_grad_sum", None)
@@ -92,16 +96,18 @@ def take_sum(weight: Tensor) -> Tensor | None:
 
 def take_gradients(weights: Sequence[Tensor]) -> list[Tensor | None]:
     """Return each weight's total gradient in fp32, and clear its sum. `weight.grad` is left unchanged."""
-    totals = [take_sum(weight) for weight in weights]
-    grads: list[Any] = [weight.grad for weight in weights]
-    added = [index for index, grad in enumerate(grads) if grad is not None and totals[index] is not None]
-    copied = [index for index, grad in enumerate(grads) if grad is not None and totals[index] is None]
-    for index in copied:
-        totals[index] = torch.empty_like(grads[index], dtype=torch.float32)
-    wide: list[Any] = totals
-    copy_all([wide[index] for index in copied], [grads[index] for index in copied])
-    if added:
-        torch._foreach_add_([wide[index] for index in added], [grads[index] for index in added])
+    totals = []
+    widened, grads = [], []
+    for weight in weights:
+        total = take_sum(weight)
+        if weight.grad is not None and total is not None:
+            total.add_(weight.grad)  # a GPU has no `foreach` that adds two dtypes
+        elif weight.grad is not None:
+            total = torch.empty_like(weight.grad, dtype=torch.float32)
+            widened.append(total)
+            grads.append(weight.grad)
+        totals.append(total)
+    copy_all(widened, grads)
     return totals
 
 

@@ -10,7 +10,9 @@ from torch import Tensor
 from kernels.chunked_loss import LossOptions, RowKernels, Slice, losses_and_normaliser
 from kernels.widened import cast
 
-_FEW_TOKENS = 64  # their logits are smaller than the table, which a second chunk would read again
+# More tokens make at least two chunks, so that their logits are never whole.
+# So few have logits that are smaller than the table, which a second chunk would read again.
+_FEW_TOKENS = 64
 # Before the loss scale is known, the logits' gradients are this much larger, so that small ones survive in fp16.
 _EARLY_SCALE = 2.0**15
 

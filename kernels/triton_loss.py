@@ -13,9 +13,12 @@ from torch import Tensor
 from kernels.chunked_loss import RowKernels, Slice
 
 TILE = {"ROWS": 1, "COLUMNS": 4096, "num_warps": 8}  # what one program works on at a time
+# These differ from chunk to chunk, and Triton would compile a kernel for each kind of value.
+_SIZES = ["count", "first_id", "real"]
+_BY_ROW = ["targets", "normalisers", "factors"]
 
 
-@triton.jit(do_not_specialize=["count", "first_id", "real"])
+@triton.jit(do_not_specialize=_SIZES, do_not_specialize_on_alignment=_BY_ROW)
 def statistics_kernel(
     logits: tl.tensor,
     targets: tl.tensor,
@@ -49,7 +52,7 @@ def statistics_kernel(
     tl.store(results + count + rows, largest + tl.log(total), is_row)
 
 
-@triton.jit(do_not_specialize=["count", "first_id", "real"])
+@triton.jit(do_not_specialize=_SIZES, do_not_specialize_on_alignment=_BY_ROW)
 def gradient_kernel(
     logits: tl.tensor,
     targets: tl.tensor,

@@ -12,6 +12,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
 from kernels.packed_attention import SequenceInfo, repeat_heads
 from mastercopy.device import to_device
@@ -59,6 +60,7 @@ class _Call:
         self._is_causal = is_causal
         self.query_indices = _indices([each.queries for each in segments])
         key_indices = _indices([part for each in segments for part in (each.context, each.queries)])
+        self._repeats_keys = len(key_indices) > 2 * tokens  # a context is copied for each of its branches
         self._queries = _selection(self.query_indices, tokens, device)
         self._keys = _selection(key_indices, tokens, device)
         query_lengths = [len(each.queries) for each in segments]
@@ -68,7 +70,16 @@ class _Call:
         self._longest = max(query_lengths), max(key_lengths)
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, dropout: float, scale: float) -> Tensor:
-        qkv = _select(query, self._queries), _select(key, self._keys), _select(value, self._keys)
+        if self._repeats_keys and torch.is_grad_enabled():
+            # No layer keeps the copies, and their gradients are summed in fp32.
+            return checkpoint(self._launch, query, key, value, dropout, scale, torch.float32, use_reentrant=False)
+        return self._launch(query, key, value, dropout, scale, key.dtype)
+
+    def _launch(
+        self, query: Tensor, key: Tensor, value: Tensor, dropout: float, scale: float, copy_dtype: torch.dtype
+    ) -> Tensor:
+        key, value = (_select(each.to(copy_dtype), self._keys).to(each.dtype) for each in (key, value))
+        qkv = _select(query, self._queries), key, value
         # PyTorch's public `varlen_attn` calls this operator too, but offers no dropout.
         kernel = torch.ops.aten._flash_attention_forward
         return kernel(*qkv, *self._borders, *self._longest, dropout, self._is_causal, False, scale=scale)[0]

@@ -3,11 +3,14 @@ import subprocess
 import sys
 
 import pytest
+import torch
 
+from benchmarks import peers
 from benchmarks.ratios import Ratio
+from benchmarks.subjects import Setup
 from tests.gpu.__main__ import SMALL
 from tests.gpu.support import on_standin
-from tests.support.launch import ROOT
+from tests.support.launch import ROOT, launch
 
 
 def test_a_ratio_is_taken_turn_by_turn_so_that_drift_cancels():
@@ -25,6 +28,25 @@ def test_the_interval_holds_the_true_median_as_often_as_it_says(turns):
     samples = ([2 * rng.lognormvariate(0, 1) for _ in range(turns)] for _ in range(2000))
     intervals = [Ratio.of(sample, [1] * turns).interval for sample in samples]
     assert 0.945 <= sum(low <= 2 <= high for low, high in intervals) / 2000 <= 0.98
+
+
+def _compiled_peer(kind):
+    graphs, compile_with = [], torch.compile
+
+    def recording(graph, _):
+        graphs.append([node.kwargs for node in graph.graph.nodes if "scaled_dot_product" in str(node.target)])
+        return graph
+
+    torch.compile = lambda model, **options: compile_with(model, backend=recording, **options)
+    ids = torch.randint(9, (2, 5))
+    batch = {"input_ids": ids, "labels": ids} if "LM" in kind else peers.padded([ids[0], ids[1, :3]])
+    peers.training_step(Setup(ROOT, layers=1, width=64), kind, compiled=True)(batch)
+    return [[(call["attn_mask"], call["is_causal"]) for call in calls] for calls in graphs]
+
+
+@pytest.mark.parametrize("kind", ["GPT2LMHeadModel", "GPT2ForSequenceClassification"])
+def test_the_compiled_peer_is_one_graph_whose_attention_has_no_mask(kind):
+    assert launch(_compiled_peer, 1, kind).succeeded().values == [[[(None, True)]]]
 
 
 @pytest.mark.long

@@ -1,9 +1,11 @@
 """Building each step's batch ahead of it, while the device is busy with the step before."""
 
+from contextlib import suppress
 from dataclasses import replace
 from typing import NamedTuple
 
 from engines.microbatch import Counts, Microbatch
+from mastercopy import MastercopyError
 from mastercopy.run_record import Progress
 from model.spec import ModelSpec
 from training.job import Job
@@ -39,7 +41,8 @@ class Batches:
         """Build the batch after the present one, which has that many samples, unless the job ends first."""
         later = replace(progress, iteration=progress.iteration + 1, samples=progress.samples + samples)
         if not self._job.is_finished(later):
-            self.at(later)
+            with suppress(MastercopyError):  # bad data fails its own step, after this one is applied and saved
+                self.at(later)
 
     def _build(self, progress: Progress) -> StepBatch:
         samples, microbatches = self._job.next_batch(progress)

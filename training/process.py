@@ -43,6 +43,8 @@ def init_distributed(args: Settings) -> None:
         report_no_effect(["--tf32"], "without an Ampere GPU or a later one")
     if args.compile and (compiler := hardware.missing_compiler()):
         raise MastercopyError(f"--compile needs {compiler}.")
+    if args.compile:
+        _keep_compiling()
     backend = args.distributed_backend if device.has_gpu() else "gloo"
     timeout = timedelta(minutes=args.timeout_minutes)
     if not dist.is_initialized() or "timeout_minutes" in args.explicit:  # or a script's own timeout stands
@@ -58,6 +60,17 @@ def init_distributed(args: Settings) -> None:
         hardware.share_cores()
     mpu.initialize_model_parallel(args.model_parallel_size)
     seed_everything(args.seed)
+
+
+def _keep_compiling() -> None:
+    """Keep a block from falling back to eager mode, whose dropout masks on a GPU are not the compiled ones.
+
+    Between a checkpointed pass and its recomputation, that would give wrong gradients.
+    """
+    from torch._dynamo import config
+
+    config.recompile_limit = max(config.recompile_limit, 128)  # grad modes, dtypes and sizes of 1 multiply
+    config.fail_on_recompile_limit_hit = True
 
 
 def _init_process_group(backend: str, timeout: timedelta) -> None:

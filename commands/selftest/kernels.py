@@ -228,7 +228,11 @@ def _attention(sequences: Sequence[SequenceInfo], dtype: torch.dtype) -> float:
 
 def _attention_dropouts(dtype: torch.dtype) -> float:
     """Check a rectangular batch, an uneven one with a prefix, and branches: a GPU runs each in its own way."""
-    batches = [[SequenceInfo(64)], [SequenceInfo(90, 50), SequenceInfo(38)], [SequenceInfo(64, 20, (30, 45))]]
+    batches = [
+        [SequenceInfo(64)],
+        [SequenceInfo(90, 50), SequenceInfo(38)],
+        [SequenceInfo(64, 20, (30, 35, 45, 50, 60))],
+    ]
     return max(_attention_dropout(sequences, dtype) for sequences in batches)
 
 
@@ -301,4 +305,19 @@ def _compiled_layer() -> Finding:
     error = _compare(partial(through, compiled), partial(through, plain), inputs, PRECISIONS[precision])
     error = max(error, _output_loss(True, PRECISIONS[precision], compiled=True))
     _require_within(error, PRECISIONS[precision], precision)
+    if has_gpu():  # a CPU's masks are not the compiler's
+        _require_same_masks_when_recomputed(config, PRECISIONS[precision])
     return Finding(f"error {error:.0e} in {precision}")
+
+
+def _require_same_masks_when_recomputed(config: ModelConfig, dtype: torch.dtype) -> None:
+    """Activation checkpointing runs a block without gradients and then with them, which are two compiled graphs."""
+    block = Block(config, RunOptions(hidden_dropout=0.5, compiled=True)).to(current_device(), dtype)
+    nn.init.ones_(block.get_parameter("attention.dense.bias"))
+    nn.init.constant_(block.get_parameter("mlp.dense_4h_to_h.bias"), 2)  # all else is zero, so the masks show
+    run = _repeatable(partial(block, backend=dispatch.PackedAttention(_BATCHES["causal, uneven"])))
+    hidden = torch.zeros(sum(_UNEVEN), config.hidden_size, dtype=dtype, device=current_device())
+    with torch.no_grad():
+        first = run(hidden)
+    _require_share(first.cpu() != 0, 0.75)
+    require(torch.equal(first, run(hidden.requires_grad_())), "a recomputed layer draws other dropout masks")

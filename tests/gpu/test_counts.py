@@ -89,6 +89,7 @@ RECIPES = {
         "--fp32-layernorm --attention-scale 2",
         "varlen",
     ),
+    "GLM, accumulated": ("pretrain", f"{PRETRAINING} --block-lm --bf16 --gradient-accumulation-steps 2", "varlen"),
     "GLM in fp32": ("pretrain", f"{PRETRAINING} --block-lm --tf32", "efficient"),
     "COPA": ("finetune", f"{SHAPE} {FINETUNING} --block-lm {COPA} --bf16 --loss-func mix", "varlen"),
     "CB with a head": ("finetune", f"{SHAPE} {FINETUNING} --block-lm {CB} {FP16} --epochs 2", "varlen"),

@@ -65,10 +65,18 @@ class _Kernel:
             if host.shape != tensor.shape or host.stride() != tensor.stride():  # an `out=` tensor was resized
                 to_device(host, into=tensor)
         if self._name not in _NO_LAUNCH:
-            counts.launches[self._name] += 1
+            counts.launches[self._name] += self._launches(args)
             read = tensors_in([host_args, host_keywords | {"out": None}])
             counts.touch(self._name, read + tensors_in(result))
         return map_tensors(lambda host: given[id(host)][0] if id(host) in given else to_device(host), result)
+
+    def _launches(self, args):
+        """A `foreach` over several dtypes falls back to a launch a tensor. Only a copy may convert."""
+        if not self._name.startswith("_foreach_"):
+            return 1
+        dtypes = [{each.dtype for each in tensors_in(part)} for part in args if isinstance(part, list)]
+        groups = dtypes if self._name == "_foreach_copy_" else [set().union(*dtypes)]
+        return 1 if all(len(group) <= 1 for group in groups) else len(args[0])
 
     def _follow_cudas_rules(self, tensors, args, keywords):
         name = self._name

@@ -6,8 +6,10 @@ import pytest
 
 import mpu
 from engines.microbatch import balanced_local_shards
+from mastercopy import MastercopyError
 from tests.support.launch import on_ranks
-from tests.support.programs import assert_same_files, logged, pretrain
+from tests.support.programs import assert_same_files, logged, manifest, pretrain
+from training.pretraining import Pretraining
 
 SIZES = [90, 80, 70, 9, 8, 7, 6, 5, 4, 3, 2]
 
@@ -36,6 +38,22 @@ def test_a_ranks_work_on_its_share_does_not_grow_with_the_ranks(monkeypatch):
 
     assert sorted(sample for rank in range(21) for sample in share(rank, 21)[0]) == list(range(5 * 21))
     assert share(3, 8)[1] == share(3, 4096)[1] == 40
+
+
+def _bad_third_batch():
+    next_batch = Pretraining.next_batch
+
+    def failing(job, progress):
+        if progress.iteration == 2:
+            raise MastercopyError("the third batch is bad.")
+        return next_batch(job, progress)
+
+    Pretraining.next_batch = failing
+
+
+def test_a_bad_batch_that_is_built_ahead_does_not_cost_the_step_before_it():
+    pretrain("--train-iters 4 --save-interval 2", 1, _bad_third_batch).refused("the third batch is bad")
+    assert manifest("ck/glm/2")["record"]["iteration"] == 2
 
 
 def _compiled_functions():
