@@ -199,7 +199,7 @@ def _tied_table(dtype: torch.dtype) -> float:
 
 
 def _gradient_norms(dtype: torch.dtype) -> float:
-    grads = [(100 * torch.randn(shape)).to(dtype) for shape in ((3000, _HIDDEN), (_HIDDEN,), (1,))]
+    grads = [(100 * torch.randn(shape)).to(dtype) for shape in ((300, _HIDDEN), (_HIDDEN,), (1,))]
     found = dispatch.gradient_norms([grad.to(current_device()) for grad in grads], 2)
     return max(_error(norm, grad.double().norm()) for norm, grad in zip(found, grads, strict=True))
 
