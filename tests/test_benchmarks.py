@@ -30,7 +30,7 @@ def test_the_interval_holds_the_true_median_as_often_as_it_says(turns):
     assert 0.945 <= sum(low <= 2 <= high for low, high in intervals) / 2000 <= 0.98
 
 
-def _compiled_peer(kind):
+def _compiled_peer(kind, precision):
     graphs, compile_with = [], torch.compile
 
     def recording(graph, _):
@@ -40,22 +40,25 @@ def _compiled_peer(kind):
     torch.compile = lambda model, **options: compile_with(model, backend=recording, **options)
     ids = torch.randint(9, (2, 5))
     batch = {"input_ids": ids, "labels": ids} if "LM" in kind else peers.padded([ids[0], ids[1, :3]])
-    peers.training_step(Setup(ROOT, layers=1, width=64), kind, compiled=True)(batch)
+    peers.training_step(Setup(ROOT, layers=1, width=64, precision=precision), kind, compiled=True)(batch)
     return [[(call["attn_mask"], call["is_causal"]) for call in calls] for calls in graphs]
 
 
 @pytest.mark.parametrize("kind", ["GPT2LMHeadModel", "GPT2ForSequenceClassification"])
-def test_the_compiled_peer_is_one_graph_whose_attention_has_no_mask(kind):
-    assert launch(_compiled_peer, 1, kind).succeeded().values == [[[(None, True)]]]
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_the_compiled_peer_is_one_graph_whose_attention_has_no_mask(kind, precision):
+    assert launch(_compiled_peer, 1, kind, precision).succeeded().values == [[[(None, True)]]]
 
 
 @pytest.mark.long
 def test_on_a_gpu_the_benchmarks_run_in_bf16_with_no_data_and_no_download():
-    done = on_standin("-m", "benchmarks", "pretrain", "finetune", *SMALL.split(), HF_HUB_OFFLINE="1", HF_HOME="empty")
+    """The stand-in's attention is Python that a compiler cannot trace, so the compiled peer is left out."""
+    flags = f"pretrain finetune --no-compile {SMALL}"
+    done = on_standin("-m", "benchmarks", *flags.split(), HF_HUB_OFFLINE="1", HF_HOME="empty")
     assert done.returncode == 0, done.stderr
     assert "Pretraining, 2 x 16 tokens, bf16" in done.stdout
     assert "Finetuning on rows of RTE's lengths, batch 16, bf16" in done.stdout
-    assert done.stdout.count("| mastercopy --compile |") == 2
+    assert done.stdout.count("| mastercopy |") == 2
 
 
 @pytest.mark.long
