@@ -29,26 +29,23 @@ class Masks:
         self._bits = np.random.SFC64(seed)
         self.factor = _LEVELS / (_LEVELS - self._threshold)
 
-    def draw(self, shape: torch.Size, dtype: torch.dtype = torch.float32) -> Tensor:
-        """Return the next mask, which is 1 where a value is kept and 0 where it is dropped."""
+    def draw(self, shape: torch.Size) -> Tensor:
+        """Return the next uint8 mask, which is 1 where a value is kept and 0 where it is dropped."""
         count = math.prod(shape)
         draws = self._bits.random_raw((count + 3) // 4).view(np.uint16)[:count]
-        return torch.from_numpy((draws >= self._threshold).view(np.uint8)).view(shape).to(dtype)
+        return torch.from_numpy((draws >= self._threshold).view(np.uint8)).view(shape)
 
 
 def dropout(input: Tensor, p: float) -> Tensor:
     """Apply dropout, with the same masks whether or not it is compiled."""
-    if torch.compiler.is_compiling():
-        keep = _draw_mask(input.detach(), p)
-    else:
-        keep = Masks(p, draw_seed()).draw(input.shape, torch.uint8)
+    keep = _draw_mask(input.detach(), p) if torch.compiler.is_compiling() else Masks(p, draw_seed()).draw(input.shape)
     return (input * keep).mul_(_LEVELS / (_LEVELS - _threshold(p)))
 
 
 @torch.library.custom_op("mastercopy::draw_mask", mutates_args=(), tags=(torch.Tag.nondeterministic_seeded,))
 def _draw_mask(like: Tensor, p: float) -> Tensor:
     """Draw a mask inside a compiled graph. The generator that Inductor writes for a CPU is slower too."""
-    return Masks(p, draw_seed()).draw(like.shape, torch.uint8)
+    return Masks(p, draw_seed()).draw(like.shape)
 
 
 _draw_mask.register_fake(lambda like, p: like.new_empty(like.shape, dtype=torch.uint8))

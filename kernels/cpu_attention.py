@@ -98,7 +98,7 @@ class _Attention(torch.autograd.Function):
             masks = Masks(p, seed)
             for tile in sequence:
                 weights = probabilities = _probabilities(q, k, tile)
-                keep = masks.draw(weights.shape, torch.uint8) if p else None
+                keep = masks.draw(weights.shape) if p else None
                 if saves and _is_short(sequence):
                     kept += [probabilities.to(query.dtype), keep]
                 if keep is not None:
@@ -123,7 +123,7 @@ class _Attention(torch.autograd.Function):
                     probabilities, keep = next(saved).float(), next(saved)
                 else:
                     probabilities = _probabilities(scaled_q, k, tile)
-                    keep = masks.draw(probabilities.shape, torch.uint8) if p else None
+                    keep = masks.draw(probabilities.shape) if p else None
                 queries, keys = (..., tile.queries, slice(None)), (..., tile.keys, slice(None))
                 weights = probabilities
                 grad_weights = grad[queries] @ v[keys].mT

@@ -96,12 +96,17 @@ class PaddedAttention:
     def attend(self, query: Tensor, key: Tensor, value: Tensor, dropout: float, scale: float) -> Tensor:
         padded = [self._pad(each).unflatten(0, self.shape) for each in (query, key, value)]
         output = _attend(self.kernel, padded, self.mask, dropout, scale).flatten(0, 1)
-        return output if self.slots is None else output.index_select(0, self.slots)
+        return select_tokens(output, self.slots)
 
     def _pad(self, tokens: Tensor) -> Tensor:
         if self.slots is None:
             return tokens
         return tokens.new_zeros(self.shape[0] * self.shape[1], *tokens.shape[1:]).index_copy(0, self.slots, tokens)
+
+
+def select_tokens(tensor: Tensor, indices: Tensor | None) -> Tensor:
+    """Return the rows at `indices`, or with None all of them."""
+    return tensor if indices is None else tensor.index_select(0, indices)
 
 
 def repeat_heads(tensor: Tensor, heads: int) -> Tensor:

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from kernels.packed_attention import SequenceInfo, repeat_heads
+from kernels.packed_attention import SequenceInfo, repeat_heads, select_tokens
 from mastercopy.device import to_device
 
 
@@ -49,10 +49,6 @@ def _selection(indices: np.ndarray, tokens: int, device: torch.device) -> Tensor
     return None if np.array_equal(indices, np.arange(tokens)) else to_device(torch.from_numpy(indices), device)
 
 
-def _select(tensor: Tensor, indices: Tensor | None) -> Tensor:
-    return tensor if indices is None else tensor.index_select(0, indices)
-
-
 class _Call:
     """One launch of the kernel, over segments with the same kind of mask."""
 
@@ -78,8 +74,8 @@ class _Call:
     def _launch(
         self, query: Tensor, key: Tensor, value: Tensor, dropout: float, scale: float, copy_dtype: torch.dtype
     ) -> Tensor:
-        key, value = (_select(each.to(copy_dtype), self._keys).to(each.dtype) for each in (key, value))
-        qkv = _select(query, self._queries), key, value
+        key, value = (select_tokens(each.to(copy_dtype), self._keys).to(each.dtype) for each in (key, value))
+        qkv = select_tokens(query, self._queries), key, value
         # PyTorch's public `varlen_attn` calls this operator too, but offers no dropout.
         kernel = torch.ops.aten._flash_attention_forward
         return kernel(*qkv, *self._borders, *self._longest, dropout, self._is_causal, False, scale=scale)[0]
@@ -98,4 +94,4 @@ class VarlenAttention:
     def attend(self, query: Tensor, key: Tensor, value: Tensor, dropout: float, scale: float) -> Tensor:
         key, value = (repeat_heads(each, query.shape[1]) for each in (key, value))
         outputs = [call.attend(query, key, value, dropout, scale) for call in self._calls]
-        return _select(torch.cat(outputs) if len(outputs) > 1 else outputs[0], self._batch_order)
+        return select_tokens(torch.cat(outputs) if len(outputs) > 1 else outputs[0], self._batch_order)

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 import mpu
 from kernels.dispatch import dropout, gelu
-from kernels.packed_attention import AttentionBackend
+from kernels.packed_attention import AttentionBackend, select_tokens
 from model.backbone import ModelConfig, RunOptions
 from mpu.layers import Embedding
 
@@ -39,7 +39,7 @@ def _attend(
     probability = layer.options.attention_dropout if layer.training else 0.0
     with mpu.get_cuda_rng_tracker().fork() if probability else nullcontext():
         context = backend.attend(query, key, value, probability, shrink * layer.head_dim**-0.5)
-    return _select(context.flatten(1), indices)
+    return select_tokens(context.flatten(1), indices)
 
 
 class MLP(nn.Module):
@@ -68,13 +68,9 @@ class Block(nn.Module):
     def forward(self, hidden: Tensor, backend: AttentionBackend, indices: Tensor | None = None) -> Tensor:
         """Return the new hidden states of all tokens, or only of those at `indices`."""
         update = self.attention(self.input_layernorm(hidden), backend, indices)
-        hidden = _select(hidden, indices) + dropout(update, self.dropout, self.training)
+        hidden = select_tokens(hidden, indices) + dropout(update, self.dropout, self.training)
         update = self.mlp(self.post_attention_layernorm(hidden))
         return hidden + dropout(update, self.dropout, self.training)
-
-
-def _select(hidden: Tensor, indices: Tensor | None) -> Tensor:
-    return hidden if indices is None else hidden.index_select(0, indices)
 
 
 class Transformer(nn.Module):
