@@ -24,7 +24,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         with decide_start(args, saves=bool(args.epochs)) as start:
             spec = resolve_model_spec(args, start.sources, start.checkpoint)
             job = Finetuning(args, spec, make_task, start.sources)
-            with build_trainer(args, spec.with_head(job.task.num_classes), job, start) as trainer:
+            with build_trainer(args, job.task.model_spec, job, start) as trainer:
                 if trainer.train():
                     trainer.checkpointer.load_best()
                     job.report(trainer.engine.model, trainer.progress, trainer.log)

@@ -21,11 +21,12 @@ from mastercopy.live.fp32_layers import matching_layers
 from mastercopy.live.masters import skip_fp32_backups
 from mastercopy.live.state import LiveState
 from mastercopy.live.wrappers import is_a, unwrap
-from model import RunOptions
-from model.backbone import Backbone
+from model import lora
+from model.backbone import Backbone, PromptConfig
+from model.initial_weights import load_initial_weights, start_prompt_from_words
 from model.registry import family_of
 from model.spec import ModelSpec, resolve_model_spec
-from utils import load_initial_weights, loads_only_weights, open_loaded, open_pretrained, open_source
+from utils import loads_only_weights, open_loaded, open_pretrained, open_source
 
 Args = Settings | Namespace
 UNUSED_OPTIMIZER = "Notice: its optimizer state is unused. To continue that run, give it to --load."
@@ -44,26 +45,29 @@ def build_engine(args: Settings, spec: ModelSpec, trains: bool = True, padded: b
 
 
 def _build_module(args: Settings, spec: ModelSpec, engine: Engine, padded: bool) -> nn.Module:
-    per_checkpoint = args.checkpoint_num_layers if args.checkpoint_activations else 0
-    dropouts = args.hidden_dropout, args.attention_dropout, args.output_dropout
-    options = RunOptions(*dropouts, args.attention_scale, per_checkpoint, args.compile)
     with engine.building():
-        module = spec.family.build(spec.config, options, padded)
+        module = spec.family.build(spec.config, spec.run_options(args), padded)
+        if spec.config.lora:
+            lora.add_adapters(module, spec.config.lora)
     module.tokenizer = spec.optional_tokenizer
     module.weight_decay_by_name = {name: spec.family.is_decayed(module, name) for name, _ in module.named_parameters()}
-    if args.freeze_transformer:
+    if spec.config.lora:
+        _freeze(module, 0)
+    elif args.freeze_transformer:
         _freeze(module, args.tune_prefix_layers or 0)
     if not (args.fp16 or args.bf16):
         return module
-    patterns = fp32_patterns(args)
+    patterns = fp32_patterns(args, spec.family)
     for layer in matching_layers(module, patterns):
         layer.float()
     return FP16_Module(module, compute_dtype(args), patterns, engine.weight_dtype != torch.float32)
 
 
 def _freeze(module: Backbone, trained_layers: int) -> None:
+    """Freeze all but the first `trained_layers` blocks, and what was added: a head, a prompt and adapters."""
+    added = (*glm_names.HEAD_PREFIXES, glm_names.PROMPT_PREFIX)
     for name, parameter in module.named_parameters():
-        parameter.requires_grad_(name.startswith(glm_names.HEAD_PREFIXES))
+        parameter.requires_grad_(name.startswith(added) or lora.is_adapter_tensor(name))
     for block in module.blocks()[:trained_layers]:
         block.requires_grad_(True)
     if not any(parameter.requires_grad for parameter in module.parameters()):
@@ -96,7 +100,8 @@ def build_schedule(optimizer: Any, args: Settings, iterations: int) -> Annealing
     """Build the learning-rate schedule of a run of that many iterations."""
     length = max(1, args.lr_decay_iters or iterations)
     warmup = min(args.warmup, 0.5) * length
-    return AnnealingLR(optimizer, args.lr, warmup, length - warmup, args.lr_decay_style, -1, args.lr_decay_ratio)
+    decay = {"decay_ratio": args.lr_decay_ratio, "decay_fraction": args.lr_decay_fraction}
+    return AnnealingLR(optimizer, args.lr, warmup, length - warmup, args.lr_decay_style, -1, **decay)
 
 
 def run_step(
@@ -172,13 +177,15 @@ def setup_model_and_optimizer(
 
 
 def _script_spec(args: Settings, model_type: str | None, num_labels: int | None, spell_length: int | None) -> ModelSpec:
-    if spell_length is not None:
-        raise MastercopyError("spell_length is refused: continuous prompts are not supported.")
     if model_type not in (None, "generation", "multiple_choice", "classification"):
         raise MastercopyError(f"model_type {model_type!r} is not None, generation, multiple_choice or classification.")
     sources = [source for source in (open_pretrained(args), open_loaded(args) if args.load else None) if source]
     continued = sources[-1] if args.load and not loads_only_weights(args, sources[-1]) else None
     spec = resolve_model_spec(args, sources, continued, needs_tokenizer=False)
+    if spell_length:
+        spec.require_language_model("spell_length")
+        prefix = min(args.prefix_prompt, spell_length)
+        spec = spec.with_prompt(PromptConfig(prefix, spell_length - prefix, args.prompt_func))
     return spec if model_type in (None, "generation") or args.cloze_eval else spec.with_head(num_labels or 1)
 
 
@@ -194,11 +201,16 @@ def get_learning_rate_scheduler(optimizer: Any, args: Args) -> AnnealingLR:
 
 
 def load_pretrained(model: nn.Module, checkpoint_path: str, args: Args, task_tokens: Any = None) -> None:
-    """Set the masters and the weights from a checkpoint or a Hugging Face model. Every rank must call this."""
-    if task_tokens is not None:
-        raise MastercopyError("task_tokens is refused: continuous prompts are not supported.")
+    """Set the masters and the weights from a checkpoint or a Hugging Face model. Every rank must call this.
+
+    `task_tokens` are the ids of the label words, from which `args.prompt_init` starts a new prompt.
+    """
     source = open_source(str(checkpoint_path), prefer_best=True)
-    load_initial_weights(LiveState(model), source, as_settings(args))
+    args = as_settings(args)
+    live = LiveState(model)
+    load_initial_weights(live, source, args)
+    if args.prompt_init and isinstance(live.module, Backbone) and live.module.config.prompt:
+        start_prompt_from_words(live, [int(token) for token in ([] if task_tokens is None else task_tokens)], args.seed)
     if source.moments:
         ranks.log(UNUSED_OPTIMIZER)
 

@@ -5,7 +5,7 @@ from argparse import Namespace
 from collections import defaultdict
 from collections.abc import Iterable
 from concurrent.futures import Future
-from dataclasses import asdict, replace
+from dataclasses import replace
 from importlib import metadata
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,23 +13,24 @@ from typing import Any, NamedTuple
 from torch import nn
 
 import mastercopy
-from arguments import FINETUNE, GENERATE, Settings, as_settings
+from arguments import Settings, as_settings
 from engines import random_state
 from fp16 import FP16_Optimizer, LossScaler
 from mastercopy import device, ranks
-from mastercopy.errors import CheckpointError, MastercopyError, refuse_url, some_of
+from mastercopy.errors import CheckpointError, MastercopyError, refuse_url
 from mastercopy.live.state import LiveState
 from mastercopy.loading import check_optimizer_fits, load_optimizer, load_weights
 from mastercopy.manifest import is_plain_name
 from mastercopy.run_record import RunRecord
 from mastercopy.runfolder import RunFolder, locate
 from mastercopy.saving import Save
+from mastercopy.sharing import SharedFiles
 from mastercopy.sources.base import Source
 from mastercopy.sources.huggingface import HuggingFaceFiles
 from mastercopy.sources.opening import OURS, identify, open_identified
 from mastercopy.tags import RELEASE, RunId
-from model.adapting import AdaptedSource
-from model.backbone import ModelConfig
+from model.backbone import Backbone, ModelConfig
+from model.initial_weights import check_heads, load_initial_weights
 from model.registry import open_huggingface
 
 _SET_BY_FLAGS = ("lr", "initial_lr", "betas", "eps", "weight_decay")  # keys of the optimizer's groups
@@ -86,11 +87,18 @@ def loads_only_weights(args: Settings, source: Source) -> bool:
 
 
 def save_run(
-    state: RunState, record: RunRecord, args: Settings, run: RunId | None, keep_last: int | None, background: bool
+    state: RunState,
+    record: RunRecord,
+    args: Settings,
+    run: RunId | None,
+    keep_last: int | None,
+    background: bool,
+    shared: SharedFiles | None = None,
 ) -> tuple[Path, Future[None] | None]:
     """Save a checkpoint as `record.tag`, move the tracker to it, and prune. Every rank must call this.
 
     It completes `record` from `state`. It returns the folder, and the future of a `background` save.
+    With `shared`, frozen tensors get files of their own, which are linked where an earlier save has written them.
     """
     folder = run_folder(args)
     live = LiveState(state.model, state.optimizer)
@@ -99,7 +107,7 @@ def save_run(
     run = RunId(*identity) if identity else None
     files = {} if args.no_save_rng else {random_state.FILE_NAME: random_state.capture()}
     if isinstance(getattr(live.module, "config", None), ModelConfig):  # a wrapper such as PEFT's passes it on
-        record = replace(record, model=asdict(live.module.config))
+        record = replace(record, model=live.module.config.record(), base_model=getattr(live.module, "base_model", None))
         if tokenizer := live.module.tokenizer:
             record = replace(record, tokenizer=tokenizer.record())
             files |= tokenizer.files()
@@ -121,7 +129,8 @@ def save_run(
         folder.track(name)
         folder.prune(keep_last, spare=name)
 
-    save = Save(folder.path / name, live, record.to_json(), files, record.has_optimizer, make_room, track_and_prune)
+    hooks = make_room, track_and_prune
+    save = Save(folder.path / name, live, record.to_json(), files, record.has_optimizer, *hooks, shared)
     if background:
         return save.folder, save.in_background()
     save.now()
@@ -138,10 +147,12 @@ def load_run(state: RunState, source: Source, args: Settings, optimizer: bool = 
             f"{source.location} holds no optimizer state, so it cannot be continued exactly. Add --no-load-optim "
             "to continue with a new optimizer, or give it to --load-pretrained."
         )
-    _check_heads(live, source)
+    check_heads(live, source)
     if with_optimizer:
         check_optimizer_fits(live, source)
     load_weights(live, source, may_lack=getattr(live.module, "pretrained_names", ()))
+    if isinstance(live.module, Backbone):
+        live.module.base_model = record.base_model
     if with_optimizer:
         load_optimizer(live, source, keep=_SET_BY_FLAGS)
         if state.scaler:
@@ -154,31 +165,6 @@ def load_run(state: RunState, source: Source, args: Settings, optimizer: bool = 
     saved_rng = source.attachment(random_state.FILE_NAME) if rng and not args.no_load_rng else None
     random_state.restore(saved_rng, args.seed, record.iteration)
     ranks.log(f"Continuing {source.location} ({source.kind}) after iteration {record.iteration}.")
-
-
-def load_initial_weights(live: LiveState, source: Source, args: Settings) -> None:
-    """Load only the weights, from a source that may have fewer positions, fewer special tokens or another head."""
-    _check_heads(live, source)
-    module = live.module
-    if not hasattr(module, "pretrained_names"):  # a script's own kind of model
-        load_weights(live, source)
-        return
-    adapted = AdaptedSource(source, live, args.seed, args.position_init == "copy")
-    load_weights(live, adapted, may_lack=module.pretrained_names)
-    module.pretrained_names = set(live.tensors)
-    ranks.log("; ".join([f"Loaded the weights of {source.location} ({source.kind})", *adapted.changes]) + ".")
-    if adapted.adds_values and (args.program == GENERATE or (args.program == FINETUNE and not args.epochs)):
-        ranks.warn("what was added to the model is untrained, and nothing trains it: results that use it mean little.")
-    if adapted.widened:
-        ranks.log(f"Notice: it holds only half precision for {some_of(sorted(adapted.widened), 2)}.")
-
-
-def _check_heads(live: LiveState, source: Source) -> None:
-    """Check the number of attention heads, the one part of the model's shape that no tensor shows."""
-    recorded = (RunRecord.of(source).model or {}).get("num_attention_heads")
-    built = getattr(getattr(live.module, "config", None), "num_attention_heads", recorded)
-    if recorded not in (None, built):
-        raise CheckpointError(f"{source.location} has {recorded} attention heads, and the model has {built}.")
 
 
 # The signatures of the 2021 codebase, for users' own scripts. Our programs do not call them.

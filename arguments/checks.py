@@ -52,12 +52,14 @@ def _problems(args: Settings) -> Iterator[str]:
     for name in ("compile", "tf32"):
         if getattr(args, name) and args.reference_kernels:
             yield f"{flag_name(name)} would replace the kernels that --reference-kernels asks for. Drop one."
+    if args.continuous_prompt and args.program and not args.cloze_eval:
+        yield "--continuous-prompt puts its vectors into a cloze pattern. Add --cloze-eval."
     if args.cpu_optimizer and not args.zero_stage:
         yield "offloading the optimizer (--cpu-optimizer) needs --zero-stage 1, 2 or 3."
     if args.bert_prob + args.gap_sentence_prob > 1 + 1e-9:
         yield "--bert-prob and --gap-sentence-prob add up to more than 1. Lower one."
     if args.program == GENERATE and not (args.load_pretrained or args.load):
-        yield "--load-pretrained is missing. Give a checkpoint or a Hugging Face GPT-2."
+        yield "--load-pretrained is missing. Give a checkpoint or a Hugging Face model."
     if args.tgt_seq_length and args.min_tgt_length > args.tgt_seq_length:
         ranks.warn("--min-tgt-length is more than --tgt-seq-length, so every text runs to that limit.")
     if args.prompt is not None and args.input_file:

@@ -46,6 +46,8 @@ def _why_unused(
         return "on this task"
     if flag.needs and not any(values[other] for other in flag.needs):
         return f"without {' or '.join(map(flag_name, flag.needs))}"
+    if name == "lr_decay_fraction" and values["lr_decay_style"] != "wsd":
+        return "without --lr-decay-style wsd"
     if name == "hysteresis" and values["on_overflow"] == "retry":
         return "without --on-overflow skip"
     if name == "on_overflow" and values[name] == "retry" and values["loss_scale"]:
@@ -88,7 +90,7 @@ LEGACY_FLAGS = {
     **_ignored("--checkpoint-activations serves every engine", "deepspeed-activation-checkpointing"),
     **_ignored("an offloaded optimizer is always PyTorch's Adam", "cpu_torch_adam"),
     **_ignored("a context that choices share always runs once", "fast-decode"),
-    **_ignored("GLM never read it", "layernorm-epsilon= intermediate-size= deep-init fp32-tokentypes"),
+    **_ignored("GLM never read it", "deep-init fp32-tokentypes"),
     **_refused("Transformer-XL memory is not supported", "transformer-xl mem-length=0"),
     **_refused("encoder-decoder models are not supported", "encoder-decoder"),
     **_refused("non-autoregressive decoding is not supported", "nonautoregressive"),
@@ -100,10 +102,6 @@ LEGACY_FLAGS = {
         "multi-task-data=* multi-task-ratio=0 multi-seq-length= multi-batch-size= block-lm-ratio=0",
     ),
     **_refused("language filtering is not built in: filter the corpus beforehand", "filter-english"),
-    **_refused(
-        "continuous and prefix prompts are not supported",
-        "continuous-prompt num-prompt-tokens=0 prompt-func= prefix-prompt=0 prompt-init",
-    ),
     **_refused("use --sample-one-document to keep documents apart", "reset-position-ids reset-attention-mask"),
     **_refused("a split follows from --split, --shuffle and --seed", "load-splits= save-splits= save-test-data="),
     **_refused(

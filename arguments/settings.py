@@ -47,13 +47,22 @@ _HALF = ("fp16", "bf16")
 _GLM = ("block_lm",)
 _SAVE = ("save",)
 _CLOZE = ("cloze_eval",)
+_PROMPT = ("continuous_prompt",)
+_LORA = ("lora_rank",)
 _RECOMPUTE = ("checkpoint_activations",)
 _CONTINUING = ("load", "resume")
 _TIMEOUT = Range("from 0.01 to 100000", lambda minutes: 0.01 <= minutes <= 100_000)
+_ABOVE_ONE = Range("above 1", lambda value: 1 < value < math.inf)
 _EXPONENT = Range("from -10 to 10", lambda value: abs(value) <= 10)
 _TEMPERATURE = Range("0.001 or more", lambda value: 1e-3 <= value < math.inf)
-_TOKENIZERS = ("BertWordPieceTokenizer", "GPT2BPETokenizer", "ChineseSPTokenizer", "ByteTokenizer")
-_DECAY_STYLES = ("constant", "linear", "cosine", "exponential")
+_TOKENIZERS = (
+    "BertWordPieceTokenizer",
+    "GPT2BPETokenizer",
+    "ChineseSPTokenizer",
+    "ByteTokenizer",
+    "HuggingFaceTokenizer",
+)
+_DECAY_STYLES = ("constant", "linear", "cosine", "exponential", "wsd")
 _LOSSES = ("cross_entropy", "hinge", "generative", "mix")
 _CONFIG_NAMES = ("--deepspeed_config", "--deepspeed-config", "--deepscale_config")
 
@@ -111,12 +120,21 @@ class Corpus(_Group):
 class Model(_Group):
     """model and tokenizer (taken from the checkpoint, where it records them)"""
 
+    model_family: str = common("gpt2", "architecture of a new model", choices=("gpt2", "llama"))
     block_lm: bool = common(False, "a GLM (blank infilling) and not a left-to-right GPT-2")
     num_layers: int = common(24, "number of transformer layers", POSITIVE)
     hidden_size: int = common(1024, "size of the hidden states", POSITIVE)
     num_attention_heads: int = common(16, "number of attention heads", POSITIVE)
-    max_position_embeddings: int = common(512, "number of positions; more than a checkpoint has adds rows", POSITIVE)
+    max_position_embeddings: int = common(512, "number of positions; may exceed a checkpoint's", POSITIVE)
     position_init: str = flag("random", "how to initialise added positions", choices=("random", "copy"), only=TRAINING)
+    rope_scaling: str | None = flag(None, "Llama: how to reach the added positions", choices=("linear", "yarn"))
+    num_key_value_heads: int | None = flag(None, "Llama: key and value heads, if fewer than the queries'", POSITIVE)
+    intermediate_size: int | None = flag(None, "Llama: size of the MLP, if not about 8/3 of the hidden size")
+    layernorm_epsilon: float = flag(1e-5, "Llama: epsilon of RMSNorm")
+    rope_theta: float = flag(10000.0, "Llama: base of the rotary frequencies", _ABOVE_ONE)
+    no_tie_embeddings: bool = flag(False, "Llama: give the output layer a weight of its own")
+    attention_bias: bool = flag(False, "Llama: add biases to attention's projections")
+    mlp_bias: bool = flag(False, "Llama: add biases to the MLP's projections")
     pretrained_bert: bool = flag(False, "finetune the BERT or RoBERTa of --tokenizer-model-type", only=(FINETUNE,))
     tokenizer_type: str = common(_TOKENIZERS[0], "kind of tokenizer", choices=_TOKENIZERS)
     tokenizer_model_type: str | None = flag(None, "the vocabulary: a folder, or a model's name such as roberta")
@@ -163,6 +181,7 @@ class Training(_Group):
     warmup: float = common(0.01, "fraction of the schedule over which the learning rate rises", SHARE)
     lr_decay_style: str = flag("linear", "how the learning rate falls", choices=_DECAY_STYLES)
     lr_decay_ratio: float = flag(0.1, "the final learning rate, as a fraction of the peak", SHARE)
+    lr_decay_fraction: float = flag(0.1, "wsd: fraction of the schedule, at its end, over which the rate falls", SHARE)
     lr_decay_iters: int | None = flag(None, "length of the schedule, if not that of the run", POSITIVE)
     weight_decay: float = flag(0.01, "decoupled weight decay, on matrices and embeddings", NOT_NEGATIVE)
     clip_grad: float = flag(1.0, "maximum gradient norm; 0 turns clipping off", NOT_NEGATIVE)
@@ -173,8 +192,31 @@ class Training(_Group):
     hidden_dropout: float = flag(0.1, "dropout on embeddings and sublayer outputs", BELOW_ONE)
     attention_dropout: float = flag(0.1, "dropout on attention probabilities", BELOW_ONE)
     output_dropout: float = per_task(0.1, "dropout in the classifier head", BELOW_ONE, only=(FINETUNE,))
-    freeze_transformer: bool = flag(False, "train only --tune-prefix-layers, and the classifier head if there is one")
+    freeze_transformer: bool = flag(False, "train only --tune-prefix-layers, a classifier head and a prompt")
     tune_prefix_layers: int | None = flag(None, "train the first N layers", NOT_NEGATIVE, needs=("freeze_transformer",))
+
+
+@dataclass(frozen=True)
+class Lora(_Group):
+    """LoRA (taken from the checkpoint, where it records it)"""
+
+    programs: ClassVar[Programs] = TRAINING
+    lora_rank: int = common(0, "freeze the model and train adapters of this rank; 0 trains it in full", NOT_NEGATIVE)
+    lora_alpha: float | None = flag(None, "scale by alpha / rank; twice the rank if not given", POSITIVE, needs=_LORA)
+    lora_dropout: float = flag(0.0, "dropout on the adapters' inputs", BELOW_ONE, needs=_LORA)
+    lora_modules: tuple[str, ...] = flag((), "layers to adapt, such as q_proj v_proj; by default all", needs=_LORA)
+
+
+@dataclass(frozen=True)
+class PTuning(_Group):
+    """P-tuning (taken from the checkpoint, where it records it)"""
+
+    programs: ClassVar[Programs] = (FINETUNE,)
+    continuous_prompt: bool = per_task(False, "add trained vectors to the cloze pattern")
+    num_prompt_tokens: int = per_task(0, "vectors in the pattern's three slots", NOT_NEGATIVE, needs=_PROMPT)
+    prefix_prompt: int = per_task(0, "further vectors, at the start", NOT_NEGATIVE, needs=_PROMPT)
+    prompt_func: str = per_task("lstm", "the vectors' encoder", choices=("lstm", "mlp", "none"), needs=_PROMPT)
+    prompt_init: bool = per_task(False, "start a new prompt from word embeddings", needs=_PROMPT)
 
 
 @dataclass(frozen=True)
@@ -236,8 +278,8 @@ class Precision(_Group):
     fp16: bool = common(False, "fp16 weights and arithmetic over fp32 masters, with loss scaling")
     bf16: bool = common(False, "bf16 weights and arithmetic over fp32 masters")
     fp32_modules: tuple[str, ...] = common((), "patterns of layer names to keep in fp32", needs=_HALF)
-    fp32_layernorm: bool = flag(False, "short for --fp32-modules '*layernorm'", needs=_HALF)
-    fp32_embedding: bool = flag(False, "short for --fp32-modules '*_embeddings'", needs=_HALF)
+    fp32_layernorm: bool = flag(False, "keep the norms in fp32", needs=_HALF)
+    fp32_embedding: bool = flag(False, "keep the embeddings in fp32", needs=_HALF)
     fp32_allreduce: bool = flag(False, "sum gradients over ranks in fp32", needs=_HALF, only=TRAINING)
     tf32: bool = flag(False, "on an Ampere GPU or a later one, round the operands of fp32 products to TF32")
     attention_scale: float = flag(1.0, "shrink attention scores by this factor, against fp16 overflow", AT_LEAST_ONE)
@@ -294,7 +336,20 @@ class Decoding(_Group):
 
 @dataclass(frozen=True)
 class Settings(
-    Task, Corpus, Model, Infilling, Training, Evaluation, Run, Checkpoints, Precision, Speed, Parallelism, Decoding
+    Task,
+    Corpus,
+    Model,
+    Infilling,
+    Training,
+    Lora,
+    PTuning,
+    Evaluation,
+    Run,
+    Checkpoints,
+    Precision,
+    Speed,
+    Parallelism,
+    Decoding,
 ):
     """What the user asked for. It never changes after parsing: what a checkpoint decides is in the `ModelSpec`."""
 

@@ -1,7 +1,6 @@
 """`mastercopy import`: convert a DeepSpeed, FSDP, Trainer or 2021 GLM checkpoint, with its fp32 masters."""
 
 from collections.abc import Sequence
-from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -86,7 +85,7 @@ def _described(source: "Source", model_flags: Sequence[str]) -> tuple[dict[str, 
     report_no_effect([flag_name(name) for name in sorted(args.explicit - read)], "here, or without --tokenizer-type")
     spec = resolve_model_spec(args, [source], continued=source, needs_tokenizer=names_tokenizer)
     head = source.tensors.get("multichoice_head.bias")
-    record = source.record | {"model": asdict(spec.with_head(head.shape[0] if head else None).config)}
+    record = source.record | {"model": spec.with_head(head.shape[0] if head else None).config.record()}
     if not spec.optional_tokenizer:
         return record, {}
     return record | {"tokenizer": spec.tokenizer.record()}, spec.tokenizer.files()

@@ -20,9 +20,17 @@ def ids(values: Any) -> Ids:
     return np.asarray(values, dtype=np.int64)
 
 
+def prompt_tokens(start: int, stop: int) -> Ids:
+    """Return the tokens that stand for these vectors of the continuous prompt in a `Sample`."""
+    return ~np.arange(start, stop, dtype=np.int64)
+
+
 @dataclass(frozen=True)
 class Sample:
-    """One sequence for the model. `sep` and `branches` are those of `SequenceInfo`."""
+    """One sequence for the model. `sep` and `branches` are those of `SequenceInfo`.
+
+    A token below zero, as `prompt_tokens` gives them, stands for a vector of the continuous prompt.
+    """
 
     tokens: Ids
     positions: Ids
@@ -37,7 +45,8 @@ class Sample:
         """Make a causal sample that predicts each token of `text` from index `first_target` on."""
         tokens = ids(text)
         positions = np.arange(len(tokens) - 1)
-        return Sample(tokens[:-1], positions, 0 * positions, 0, positions[first_target - 1 :], tokens[first_target:])
+        scored = positions[first_target - 1 :][tokens[first_target:] >= 0]  # a prompt's vector is never predicted
+        return Sample(tokens[:-1], positions, 0 * positions, 0, scored, tokens[scored + 1])
 
     @staticmethod
     def bidirectional(text: Sequence[int] | Ids, read_at: int = 0) -> "Sample":
@@ -59,6 +68,7 @@ class PackedBatch:
     label_ids: Tensor | None = None  # asks for the logits of these tokens alone
     label_smoothing: float = 0.0
     sums_losses: bool = False  # asks for the sum of the targets' losses, which costs less than each one's
+    prompt_places: Tensor | None = None  # a row of the tokens that the prompt's vectors replace, and one of the vectors
 
     def to(self, device: torch.device) -> "PackedBatch":
         return self._map(lambda tensor: to_device(tensor, device))
@@ -78,14 +88,17 @@ def pack(samples: Sequence[Sample], label_ids: Sequence[int] | None = None) -> P
         return torch.from_numpy(np.concatenate(list(arrays)))
 
     starts = np.cumsum([0, *(len(sample.tokens) for sample in samples)])
+    tokens = np.concatenate([sample.tokens for sample in samples])
+    places = np.flatnonzero(tokens < 0)
     return PackedBatch(
-        tokens=joined(sample.tokens for sample in samples),
+        tokens=torch.from_numpy(tokens.clip(min=0)),
         positions=joined(sample.positions for sample in samples),
         block_positions=joined(sample.block_positions for sample in samples),
         sequences=tuple(SequenceInfo(len(sample.tokens), sample.sep, sample.branches) for sample in samples),
         scored=joined(sample.scored + start for sample, start in zip(samples, starts, strict=False)),
         targets=joined(sample.targets for sample in samples),
         label_ids=None if label_ids is None else torch.tensor(label_ids),
+        prompt_places=torch.from_numpy(np.stack([places, ~tokens[places]])) if len(places) else None,
     )
 
 
@@ -121,4 +134,5 @@ def _branched(shared: int, group: list[Sample]) -> Sample:
     scored = [s.scored + (s.scored >= shared) * (start - shared) for s, start in zip(group, starts, strict=True)]
     targets = np.concatenate([sample.targets for sample in group])
     tokens, positions, block_positions = map(joined, ("tokens", "positions", "block_positions"))
-    return Sample(tokens, positions, block_positions, group[0].sep, np.concatenate(scored), targets, tuple(starts))
+    branches = tuple(starts) if len(tokens) > shared else ()  # endings of one token add no input
+    return Sample(tokens, positions, block_positions, group[0].sep, np.concatenate(scored), targets, branches)

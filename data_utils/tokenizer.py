@@ -11,7 +11,8 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from data_utils.vocabularies import BERT, BPE, BYTE, CHINESE, FILE_NAMES, Vocabulary
+from data_utils.huggingface_vocabulary import HuggingFaceVocabulary
+from data_utils.vocabularies import BERT, BPE, BYTE, CHINESE, FILE_NAMES, HUGGING_FACE, Vocabulary
 from mastercopy import MastercopyError
 
 _COMMAND_TEXT = {
@@ -28,6 +29,7 @@ _COMMAND_TEXT = {
 }
 _MASKS = ("MASK", "gMASK", "sMASK")
 _SENTENCE_END = re.compile("[.?!;:\n\u3002\uff1f\uff01\uff1b\u2026]")
+_NEVER = "(?!)"  # a regular expression that matches nothing
 _BPE_NEWLINE = "\u010a"
 
 
@@ -50,12 +52,17 @@ class Tokenizer:
         self.spec, self.vocabulary = spec, vocabulary
         self.pieces = vocabulary.pieces()
         self.num_tokens = len(self.pieces)
-        self.commands = self._base_commands()
+        own = vocabulary if isinstance(vocabulary, HuggingFaceVocabulary) else None
+        self.commands = {"eos": own.end_ids[0]} if own else self._base_commands()
         self._add_commands()
+        self.start_ids = own.start_ids if own and not spec.block_lm else []  # before every left-to-right text
+        self.marks_start = bool(own and own.marks_start)  # whether `continuing` changes any ids
+        self.end_ids = own.end_ids if own else [self["eos"]]  # at which generation stops
         strings = _COMMAND_TEXT | ({"eos": "[PAD]"} if spec.type == BERT else {})
-        self._ids = {strings[name]: id for name, id in self.commands.items()}
+        # A model's own tokenizer finds its own end token in a text.
+        self._ids = {strings[name]: id for name, id in self.commands.items() if not (own and name == "eos")}
         self._strings = {id: string for string, id in self._ids.items()}
-        self._command_pattern = re.compile(f"({'|'.join(map(re.escape, self._ids))})")
+        self._command_pattern = re.compile(f"({'|'.join(map(re.escape, self._ids)) or _NEVER})")
         self._strips_space = {strings[name] for name in _MASKS} if spec.type in (BPE, CHINESE) else set()
 
     def _base_commands(self) -> dict[str, int]:
@@ -106,13 +113,16 @@ class Tokenizer:
         """Return the number of embedding rows needed to cover every id."""
         return max(self.num_tokens, *(id + 1 for id in self.commands.values()))
 
-    def encode(self, text: str) -> list[int]:
-        return self.encode_batch([text])[0]
+    def encode(self, text: str, continuing: bool = False) -> list[int]:
+        return self.encode_batch([text], continuing)[0]
 
-    def encode_batch(self, texts: Sequence[str]) -> list[list[int]]:
-        """Encode texts without adding any tokens. A command's string becomes its id, and blank text has no ids."""
+    def encode_batch(self, texts: Sequence[str], continuing: bool = False) -> list[list[int]]:
+        """Encode texts without adding any tokens. A command's string becomes its id, and blank text has no ids.
+
+        Texts that are `continuing` will follow other tokens, so they get no space that only a text's start would.
+        """
         split_texts = [self._split_at_commands(text) for text in texts]
-        plain = iter(self.vocabulary.encode([part for parts in split_texts for part in parts[::2]]))
+        plain = iter(self.vocabulary.encode([part for parts in split_texts for part in parts[::2]], continuing))
         encoded = []
         for parts in split_texts:
             ids = next(plain)
@@ -142,7 +152,8 @@ class Tokenizer:
     def ends_sentence(self) -> NDArray[np.bool_]:
         """Return a table that says, for each id, whether the token ends a sentence."""
         table = np.zeros(self.min_vocab_size, dtype=bool)
-        pieces = [piece.replace(_BPE_NEWLINE, "\n") for piece in self.pieces] if self.spec.type == BPE else self.pieces
+        is_bpe = self.spec.type in (BPE, HUGGING_FACE)
+        pieces = [piece.replace(_BPE_NEWLINE, "\n") for piece in self.pieces] if is_bpe else self.pieces
         table[: len(pieces)] = [_SENTENCE_END.search(piece) is not None for piece in pieces]
         return table
 
@@ -157,4 +168,6 @@ class Tokenizer:
 
     def files(self) -> dict[str, bytes]:
         """Return the vocabulary files that a checkpoint keeps, by name."""
+        if isinstance(self.vocabulary, HuggingFaceVocabulary):
+            return self.vocabulary.files
         return {} if self.spec.type == BYTE else {FILE_NAMES[self.spec.type]: self.vocabulary.data}

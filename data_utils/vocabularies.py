@@ -1,18 +1,20 @@
-"""The base vocabularies: WordPiece, byte-level BPE, SentencePiece and plain bytes."""
+"""The base vocabularies: WordPiece, byte-level BPE, SentencePiece, plain bytes, and a Hugging Face model's own."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Protocol
 
 import tokenizers
 from tokenizers import decoders, models, normalizers, pre_tokenizers
 
+from data_utils.huggingface_vocabulary import HuggingFaceVocabulary
 from mastercopy import MastercopyError, ranks
-from mastercopy.hub import model_file
+from mastercopy.hub import model_file, optional_file
 
 BERT, BPE, CHINESE, BYTE = "BertWordPieceTokenizer", "GPT2BPETokenizer", "ChineseSPTokenizer", "ByteTokenizer"
-FILE_NAMES = {BERT: "tokenizer.json", BPE: "tokenizer.json", CHINESE: "tokenizer.model"}
+HUGGING_FACE = "HuggingFaceTokenizer"
+FILE_NAMES = {BERT: "tokenizer.json", BPE: "tokenizer.json", HUGGING_FACE: "tokenizer.json", CHINESE: "tokenizer.model"}
 DEFAULT_NAMES = {BERT: "bert-base-uncased", BPE: "gpt2", CHINESE: "chinese_sentencepiece/cog-pretrain.model"}
 _SAME_VOCABULARY = {"bert-large-uncased": "bert-base-uncased", "roberta-large": "roberta", "roberta-base": "roberta"}
 _CACHE_OF_2021 = Path(".pytorch_pretrained_bert")
@@ -26,7 +28,8 @@ class Vocabulary(Protocol):
     def pieces(self) -> list[str]:
         """Return the string of each id."""
 
-    def encode(self, texts: Sequence[str]) -> list[list[int]]: ...
+    def encode(self, texts: Sequence[str], continuing: bool = False) -> list[list[int]]:
+        """Return the ids of texts. Those that are `continuing` are later pieces of a text, and not its start."""
 
     def decode(self, ids: Sequence[int]) -> str: ...
 
@@ -37,14 +40,14 @@ class _Bytes:
     def pieces(self) -> list[str]:
         return [chr(byte) for byte in range(256)]
 
-    def encode(self, texts: Sequence[str]) -> list[list[int]]:
+    def encode(self, texts: Sequence[str], continuing: bool = False) -> list[list[int]]:
         return [list(text.encode()) for text in texts]
 
     def decode(self, ids: Sequence[int]) -> str:
         return bytes(ids).decode(errors="replace")
 
 
-class _HuggingFace:
+class _WordPieceOrBpe:
     def __init__(self, data: bytes) -> None:
         self.data = data
         self._tokenizer = tokenizers.Tokenizer.from_buffer(data)
@@ -53,7 +56,7 @@ class _HuggingFace:
         ids = self._tokenizer.get_vocab()
         return sorted(ids, key=ids.__getitem__)
 
-    def encode(self, texts: Sequence[str]) -> list[list[int]]:
+    def encode(self, texts: Sequence[str], continuing: bool = False) -> list[list[int]]:
         return [encoding.ids for encoding in self._tokenizer.encode_batch_fast(texts, add_special_tokens=False)]
 
     def decode(self, ids: Sequence[int]) -> str:
@@ -72,31 +75,54 @@ class _SentencePiece:
     def pieces(self) -> list[str]:
         return self._model.id_to_piece(list(range(self._model.get_piece_size())))
 
-    def encode(self, texts: Sequence[str]) -> list[list[int]]:
+    def encode(self, texts: Sequence[str], continuing: bool = False) -> list[list[int]]:
         return self._model.encode(list(texts))
 
     def decode(self, ids: Sequence[int]) -> str:
         return self._model.decode(list(ids))
 
 
-def vocabulary_from(kind: str, data: bytes) -> Vocabulary:
-    """Rebuild a vocabulary from the content of the file that a checkpoint keeps."""
+def stored_vocabulary(kind: str, read: Callable[[str], bytes | None]) -> Vocabulary | None:
+    """Rebuild a vocabulary from the files that a checkpoint keeps. Return None if `read` does not find them."""
     if kind == BYTE:
         return _Bytes()
-    return _SentencePiece(data) if kind == CHINESE else _HuggingFace(data)
+    data = read(FILE_NAMES[kind])
+    if not data:
+        return None
+    return HuggingFaceVocabulary(read) if kind == HUGGING_FACE else _from_bytes(kind, data)
+
+
+def _from_bytes(kind: str, data: bytes) -> Vocabulary:
+    return _SentencePiece(data) if kind == CHINESE else _WordPieceOrBpe(data)
 
 
 def find_vocabulary(kind: str, name: str | None) -> Vocabulary:
     """Load the vocabulary called `name`: a folder, a Hugging Face model or, for SentencePiece, a file."""
     if kind == BYTE:
         return _Bytes()
+    if kind == HUGGING_FACE:
+        return _models_own(name)
     name = name or DEFAULT_NAMES[kind]
     flag = "--tokenizer-path" if kind == CHINESE else "--tokenizer-model-type"
     try:
         data = Path(name).read_bytes() if kind == CHINESE else _serialise(_find_tokenizer(kind, name))
-        return vocabulary_from(kind, data)
+        return _from_bytes(kind, data)
     except Exception as error:  # the tokenizers library raises bare Exception
         raise MastercopyError(f"{flag} {name} gives no vocabulary for {kind}: {error}") from error
+
+
+def _models_own(name: str | None) -> Vocabulary:
+    if not name:
+        raise MastercopyError(f"{HUGGING_FACE} needs --tokenizer-model-type, a Hugging Face model's folder or name.")
+
+    def read(file: str) -> bytes | None:
+        path = model_file(name, file) if file == FILE_NAMES[HUGGING_FACE] else optional_file(name, file)
+        return path.read_bytes() if path else None
+
+    try:
+        return HuggingFaceVocabulary(read)
+    except Exception as error:  # the tokenizers library raises bare Exception
+        raise MastercopyError(f"the tokenizer of {name} cannot be read: {error}") from error
 
 
 def _find_tokenizer(kind: str, name: str) -> tokenizers.Tokenizer:

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 import mpu
 from arguments import Settings
-from engines.engine import Engine, ParamGroups, fp32_patterns
+from engines.engine import Engine, ParamGroups
 from fp16.gradients import accumulate, clip_factor, gradient_norm, round_sums, scale_gradients
 from mastercopy import MastercopyError
 from mastercopy.device import has_gpu
@@ -31,7 +31,8 @@ class DeepSpeedEngine(Engine):
         super().__init__(args)
         self._stage = args.zero_stage or 0
         self.forward_is_collective = self._stage == 3
-        if fp32_patterns(args):  # DeepSpeed keeps all weights in one dtype, so the others are rounded as they are used
+        # DeepSpeed keeps all weights in one dtype, so beside fp32 layers the others are rounded as they are used.
+        if args.fp32_modules or args.fp32_layernorm or args.fp32_embedding:
             self.weight_dtype = torch.float32
         # Apex's Adam cannot run on the host. At stage 0 it makes DeepSpeed flatten the masters in a way of its own.
         # It counts a step for each call, and stage 3 calls it once for each sub-group of the parameters.

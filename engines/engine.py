@@ -18,6 +18,7 @@ from kernels.dispatch import adamw
 from mastercopy import MastercopyError, ranks
 from mastercopy.device import current_device, sum_on_device
 from mastercopy.live.wrappers import unwrap
+from model.family import Family
 
 MAX_FAILED_STEPS = 5  # in a row, that are not finite when no lower loss scale is left to try
 
@@ -156,9 +157,9 @@ def compute_dtype(args: Settings) -> torch.dtype:
     return torch.bfloat16 if args.bf16 else torch.float32
 
 
-def fp32_patterns(args: Settings) -> list[str]:
+def fp32_patterns(args: Settings, family: Family) -> list[str]:
     """Return the patterns of the layers that stay in fp32."""
-    shorthands = {"*layernorm": args.fp32_layernorm, "*_embeddings": args.fp32_embedding}
+    shorthands = {family.norm_pattern: args.fp32_layernorm, family.embedding_pattern: args.fp32_embedding}
     return [*args.fp32_modules, *(pattern for pattern, given in shorthands.items() if given)]
 
 

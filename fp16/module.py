@@ -68,8 +68,8 @@ def _own_floats(layer: nn.Module) -> list[Tensor]:
 def _compute_in(layer: Any, dtype: torch.dtype) -> None:
     layer.compute_dtype = dtype
     layer.register_forward_hook(partial(_cast_output, dtype))
-    # A half LayerNorm takes fp32 input as it is: what an fp32 layer produced may exceed the half range.
-    if dtype == torch.float32 or not isinstance(layer, nn.LayerNorm):
+    # A half norm takes fp32 input as it is: what an fp32 layer produced may exceed the half range.
+    if dtype == torch.float32 or not (isinstance(layer, nn.LayerNorm) or getattr(layer, "takes_fp32_input", False)):
         layer.register_forward_pre_hook(partial(_cast_inputs, dtype), with_kwargs=True)
 
 

@@ -14,7 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from kernels import cpu, packed_attention, reference, widened
+from kernels import cpu, llama, packed_attention, reference, widened
 from kernels.chunked_loss import ChunkedCrossEntropy, LossOptions, RowKernels, compiled_row_kernels, plain_row_kernels
 from kernels.cpu_attention import TiledAttention, cpu_attention, needs_gradient
 from kernels.output_loss import (
@@ -116,6 +116,29 @@ def layer_norm(
             return fused(input, weight, bias, normalized_shape, eps)
     weight, bias = (widened.cast(each, input.dtype) for each in (weight, bias))
     return F.layer_norm(input, normalized_shape, weight, bias, eps)
+
+
+def rms_norm(input: Tensor, weight: Tensor, eps: float) -> Tensor:
+    """Compute RMSNorm over the last dimension, in the dtype of `input`, whatever that of the weight."""
+    if _use_reference:
+        return reference.rms_norm(input, weight, eps)
+    if input.is_cpu and not torch.compiler.is_compiling():
+        return llama.RMSNorm.apply(input, weight, eps)
+    return F.rms_norm(input, input.shape[-1:], weight.to(input.dtype), eps)
+
+
+def rotate(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """Rotate [tokens, heads, head_dim] by the angles whose fp32 cosines and sines are [tokens, 1, head_dim / 2]."""
+    return (reference.rotate if _use_reference else llama.Rotation.apply)(heads, cos, sin)
+
+
+def swiglu(gate: Tensor, up: Tensor) -> Tensor:
+    """Compute `silu(gate) * up`, in the wider of their dtypes."""
+    if gate.dtype != up.dtype:
+        gate, up = gate.float(), up.float()
+    if _use_reference or torch.compiler.is_compiling():  # the compiler fuses the plain form
+        return reference.swiglu(gate, up)
+    return llama.SwiGLU.apply(gate, up)
 
 
 def embedding(ids: Tensor, weight: Tensor, tie: TiedGradient | None = None) -> Tensor:

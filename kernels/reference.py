@@ -33,6 +33,20 @@ def layer_norm(input: Tensor, weight: Tensor, bias: Tensor, eps: float = 1e-5) -
     return (normalised * _wide(weight, input.dtype) + _wide(bias, input.dtype)).to(input.dtype)
 
 
+def rms_norm(input: Tensor, weight: Tensor, eps: float) -> Tensor:
+    normalised = _wide(input) / (_wide(input).square().mean(-1, keepdim=True) + eps).sqrt()
+    return (normalised * _wide(weight, input.dtype)).to(input.dtype)
+
+
+def rotate(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    first, second = _wide(heads).chunk(2, -1)
+    return torch.cat([first * cos - second * sin, second * cos + first * sin], -1).to(heads.dtype)
+
+
+def swiglu(gate: Tensor, up: Tensor) -> Tensor:
+    return (_wide(gate) * _wide(gate).sigmoid() * _wide(up)).to(gate.dtype)
+
+
 def embedding(ids: Tensor, weight: Tensor) -> Tensor:
     return F.embedding(ids, _wide(weight)).to(weight.dtype)
 

@@ -30,7 +30,7 @@ class Linear(torch.autograd.Function):
     def forward(
         ctx: Any, rows: Tensor, weight: Tensor, bias: Tensor | None, matmul: Callable[..., Tensor], dtype: torch.dtype
     ) -> Tensor:
-        ctx.save_for_backward(rows, weight)
+        ctx.save_for_backward(rows if ctx.needs_input_grad[1] else None, weight)  # a frozen weight needs no rows
         ctx.matmul = matmul
         ctx.dtype = dtype
         return matmul(rows.to(dtype), cast(weight, rows.dtype, dtype), cast(bias, rows.dtype, dtype)).to(rows.dtype)

@@ -3,7 +3,7 @@
 import os
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import xxhash
 
@@ -58,6 +58,28 @@ def checksum(path: Path) -> str:
         while count := file.readinto(buffer):
             digest.update(buffer[:count])
     return digest.hexdigest()
+
+
+class Stamp(NamedTuple):
+    """What the file system says of a file. Any write changes it, as no tool can set the ctime back."""
+
+    inode: int
+    size: int
+    mtime: int
+    ctime: int
+
+    @staticmethod
+    def of(path: Path) -> "Stamp | None":
+        """Return a file's stamp, or None if it is missing or unreadable."""
+        try:
+            status = path.stat()
+        except OSError:
+            return None
+        return Stamp(status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+
+    def is_same_data(self, other: "Stamp") -> bool:
+        """Return whether at most the ctime differs, as after a link was added or removed."""
+        return self._replace(ctime=other.ctime) == other
 
 
 def sync_folder(folder: Path) -> None:

@@ -1,6 +1,7 @@
 """Rules that depend on the names of a GPT-2's or GLM's parameters."""
 
 HEAD_PREFIXES = ("pool_layer.", "multichoice_head.")
+PROMPT_PREFIX = "prompt_spell."
 
 
 def is_decayed(name: str) -> bool:

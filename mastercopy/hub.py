@@ -55,13 +55,35 @@ def model_file(model: str, file: str, download: bool = True, revision: str | Non
         raise MastercopyError(_error_message(error, model, file)) from error
 
 
+def optional_file(model: str, file: str) -> Path | None:
+    """Do as `model_file`, for a file that many models lack.
+
+    A mirror's plain 404 means that it is absent, and so does offline mode.
+    """
+    try:
+        return model_file(model, file)
+    except MastercopyError as error:
+        from huggingface_hub.errors import OfflineModeIsEnabled
+
+        cause, status = _cause_and_status(error.__cause__ or error)
+        if status == HTTPStatus.NOT_FOUND or isinstance(cause, OfflineModeIsEnabled):
+            return None
+        raise
+
+
+def _cause_and_status(error: BaseException) -> tuple[BaseException, int | None]:
+    """The client reports any failure to reach the hub as a cache miss, with the real error as its cause."""
+    from huggingface_hub.errors import LocalEntryNotFoundError
+
+    cause = error.__cause__ if isinstance(error, LocalEntryNotFoundError) and error.__cause__ else error
+    return cause, getattr(getattr(cause, "response", None), "status_code", None)
+
+
 def _error_message(error: Exception, model: str, file: str) -> str:
     """Explain why the hub did not serve a file, and what to do about it."""
     from huggingface_hub import constants, errors
 
-    # The client reports any failure to reach the hub as a cache miss, with the real error as its cause.
-    cause = error.__cause__ if isinstance(error, errors.LocalEntryNotFoundError) and error.__cause__ else error
-    status = getattr(getattr(cause, "response", None), "status_code", None)
+    cause, status = _cause_and_status(error)
     uncached = f"{model} is not a folder here, its {file} is not in the cache, and"
     if isinstance(cause, errors.GatedRepoError):
         return (

@@ -92,7 +92,9 @@ def why_protected(folder: Path) -> str | None:
     if not (folder / manifest.FILE_NAME).exists():
         return None
     try:
-        names = [*manifest.read(folder)["files"], manifest.FILE_NAME]
+        content = manifest.read(folder)
+        # The mode of a shared file is that of every checkpoint that links it.
+        names = [*(content["files"].keys() - content.get("shared", ())), manifest.FILE_NAME]
     except NewerFormat:
         return "has a newer format"
     except CheckpointError:

@@ -39,6 +39,7 @@ class RunRecord:
     global_batch_size: int | None = None
     model: dict[str, Any] | None = None  # the fields of `ModelConfig`; another format may lack some
     tokenizer: dict[str, Any] | None = None  # the fields of `TokenizerSpec`
+    base_model: str | None = None  # the Hugging Face model that a LoRA run's frozen weights are
     schedule: dict[str, Any] | None = None
     loss_scale: dict[str, Any] | None = None
     attend_padding: bool = False

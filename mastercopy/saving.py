@@ -1,6 +1,6 @@
 """Writing a source as a checkpoint: streamed tensor by tensor, with the files shared among the ranks."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
@@ -16,9 +16,11 @@ from mastercopy import manifest, publishing, ranks, tensorfile
 from mastercopy.disk import write_file
 from mastercopy.errors import CheckpointError
 from mastercopy.relay import Relay
+from mastercopy.sharing import Link, SharedFiles
 from mastercopy.sources.base import Source, TensorInfo
 
 MAX_FILE_BYTES = 2 << 30
+_SMALLEST_SHARED_BYTES = 16 << 10
 
 
 class _Entry(NamedTuple):
@@ -43,15 +45,18 @@ class Save:
     # These two run on rank 0, just before and after the checkpoint is put in place.
     make_room: Callable[[Path], None] = publishing.refuse_if_protected
     once_published: Callable[[], None] = lambda: None
+    shared: SharedFiles | None = None  # if given, frozen tensors get files of their own, which a later save links
 
     def __post_init__(self) -> None:
         source = self.source
-        source.check(source.tensors, self.with_optimizer)
         self._staging = publishing.staging(self.folder)
         self._small_files = dict(self.attachments)
         self._layout: tensorfile.Layout = {}
         self._files: dict[str, list[_Entry]] = {}
-        self._plan("model", {name: (name, None) for name in source.tensors})
+        frozen = source.frozen if self.shared else set()
+        self._plan("model", {name: (name, None) for name in source.tensors}, apart=frozen)
+        self._find_links(frozen)
+        source.check([entry.tensor for entries in self._files.values() for entry in entries], self.with_optimizer)
         if self.with_optimizer and source.moments:
             moments = [(name, key) for name in source.tensors for key in source.moments.get(name, [])]
             self._plan("optimizer", {f"{name}.{key}": (name, key) for name, key in moments})
@@ -62,18 +67,31 @@ class Save:
         all_slices = {entry: source.flat_slices(entry.tensor, entry.key) for entry in self._entries}
         self._slices = {entry: slices for entry, slices in all_slices.items() if slices}
 
-    def _plan(self, stem: str, contents: Mapping[str, tuple[str, str | None]]) -> None:
+    def _plan(self, stem: str, contents: Mapping[str, tuple[str, str | None]], apart: Container[str] = ()) -> None:
         """Assign tensors to files named after `stem`. `contents` maps each stored name to its tensor and moment."""
         infos = {
             stored: self.source.moment_info(name, key) if key else self.source.tensors[name]
             for stored, (name, key) in contents.items()
         }
-        layout = tensorfile.shard_files(stem, infos, MAX_FILE_BYTES)
+        layout = tensorfile.shard_files(stem, infos, MAX_FILE_BYTES, apart)
         self._layout |= layout
         for file, names in layout.items():
             self._files[file] = [_Entry(file, name, infos[name], *contents[name]) for name in names]
         if len(layout) > 1:
             self._small_files[f"{stem}.safetensors.index.json"] = tensorfile.shard_index(layout)
+
+    def _find_links(self, frozen: set[str]) -> None:
+        """Decide which files later saves may share, and leave out those that an earlier one has written."""
+        self._links: list[Link] = []
+        self._shareable: dict[str, Any] = {}
+        if not (self.shared and frozen):
+            return
+        layout = {file: tensors for file, tensors in self._layout.items() if tensors.keys() <= frozen}
+        small = {name: data for name, data in self._small_files.items() if len(data) >= _SMALLEST_SHARED_BYTES}
+        self._shareable = layout | small
+        names, self._links = self.shared.find_links(self.source, layout, small)
+        for name in names:
+            del (self._files if name in layout else self._small_files)[name]
 
     def now(self) -> None:
         """Write the checkpoint, and return once it is in place."""
@@ -135,6 +153,8 @@ class Save:
         def begin() -> None:
             with self._reporting_os_errors():
                 stack.enter_context(publishing.staged(self.folder))
+                for link in self._links:
+                    link.place(self._staging / link.path.name)
 
         with ExitStack() as stack:
             ranks.run_on_rank_0(begin, channel)
@@ -165,6 +185,8 @@ class Save:
         `reports` holds each rank's manifest entries and the names that it found to be widened from half precision.
         """
         files = {name: entry for written, _ in reports for name, entry in written.items()}
+        files |= {link.path.name: link.entry for link in self._links}
+        widened = sorted({name for _, names in reports for name in names})
         with self._reporting_os_errors():
             files |= {name: write_file(self._staging / name, data) for name, data in self._small_files.items()}
             content = {
@@ -173,16 +195,21 @@ class Save:
                 "ties": self.source.ties,
                 "buffers": sorted(self.source.buffers & self.source.tensors.keys()),
                 "frozen": sorted(self.source.frozen & self.source.tensors.keys()),
-                "widened": sorted({name for _, widened in reports for name in widened}),
+                "widened": widened,
                 "rounded_at_start": sorted(self.source.rounded_at_start & self.source.tensors.keys()),
                 "optimizer_scalars": self.source.scalars if self.with_optimizer else {},
                 "optimizer": vars(self.source.optimizer) if self.with_optimizer else {},
             }
+            if self._shareable:
+                content["shared"] = sorted(self._shareable)
             write_file(self._staging / manifest.FILE_NAME, manifest.encode(content))
             self._check_readable()
             self.make_room(self.folder)
             publishing.publish(self.folder)
             self.once_published()
+        if self.shared and self._shareable:
+            linked = [link.path.name for link in self._links]
+            self.shared.remember(self.folder, files, self._shareable, linked, widened)
 
     def _check_readable(self) -> None:
         """Read back the manifest and headers as a load would, since readers have limits that writers lack."""

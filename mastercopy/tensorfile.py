@@ -1,7 +1,7 @@
 """Reading and writing safetensors files. The safetensors package writes only from memory, so we stream the writes."""
 
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -83,16 +83,16 @@ def write_files(folder: Path, layout: Layout, pieces: Iterable[tuple[str, Tensor
         return {name: file.finish() for name, file in files.items()}
 
 
-def shard_files(stem: str, tensors: Mapping[str, TensorInfo], limit: int) -> Layout:
+def shard_files(stem: str, tensors: Mapping[str, TensorInfo], limit: int, apart: Container[str] = ()) -> Layout:
     """Divide tensors among files of at most `limit` bytes, named as Hugging Face names them.
 
-    A tensor larger than `limit` gets a file of its own.
+    A tensor larger than `limit` gets a file of its own. Those named in `apart` come first, and share none with others.
     """
     shards: list[dict[str, TensorInfo]] = [{}]
     size = 0
     # Wide dtypes go first, so that every tensor is aligned.
-    for name, info in sorted(tensors.items(), key=lambda item: -item[1].dtype.itemsize):
-        if shards[-1] and size + info.nbytes > limit:
+    for name, info in sorted(tensors.items(), key=lambda item: (item[0] not in apart, -item[1].dtype.itemsize)):
+        if shards[-1] and (size + info.nbytes > limit or (name in apart) != (next(iter(shards[-1])) in apart)):
             shards.append({})
             size = 0
         shards[-1][name] = info

@@ -1,11 +1,14 @@
-"""Adapting pretrained weights to a new run's model: another head, more positions or more special tokens."""
+"""Adapting pretrained weights to a new run's model: another head, prompt or adapter, more positions or tokens."""
 
 import torch
 from torch import Tensor
 
-from mastercopy.glm_names import HEAD_PREFIXES
+from mastercopy.errors import some_of
+from mastercopy.glm_names import HEAD_PREFIXES, PROMPT_PREFIX
 from mastercopy.live.state import LiveState
-from mastercopy.sources.base import Source
+from mastercopy.sources.base import Source, TensorInfo
+from model import lora
+from model.backbone import LoraConfig, PromptConfig
 from model.registry import family_of
 
 
@@ -17,39 +20,73 @@ class AdaptedSource(Source):
 
     def __init__(self, source: Source, live: LiveState, seed: int, copy_positions: bool) -> None:
         super().__init__(source.location)
-        self._source = source
         self._live = live
-        self._family = family_of(live.module.config)
+        self._config = live.module.config
+        self._recorded = source.record.get("model", {})
+        self._family = family_of(self._config)
         self._seed = seed
         self._copy_positions = copy_positions
         self.changes: list[str] = []
+        self.merges_adapter = LoraConfig.recorded(self._recorded) not in (None, self._config.lora)
+        if self.merges_adapter:
+            source = lora.merged(source)
+            self.changes.append("merged its LoRA adapters into the weights")
+        self._source = source
         self.tensors = dict(source.tensors)
-        self._new_head = self._replace_head()
-        self.widened = source.widened - set(self._new_head)
-        for name in self._family.added_as_zeros(source.record.get("model", {})):
+        self.drawn = {*self._replace_head(), *self._replace_prompt(), *self._add_adapters()}
+        self.widened = source.widened - self.drawn
+        self.grown: list[str] = []  # tensors of the backbone that gain untrained values
+        for name in self._family.added_as_zeros(self._recorded):
             if name in live.tensors and name not in self.tensors:
                 self.tensors[name] = live.tensors[name]
+                self.grown.append(name)
                 self.changes.append(f"added {name} as zeros")
         # Without a tokenizer, the source's vocabulary is not known to be a part of ours.
         for name in (*self._family.position_tables, *(self._family.word_tables if live.module.tokenizer else ())):
             if name in self.tensors and name in live.tensors:
                 self._grow(name)
 
+    def _swap(self, prefixes: str | tuple[str, ...]) -> tuple[dict[str, TensorInfo], dict[str, TensorInfo]]:
+        """List the model's tensors of these prefixes in place of the source's. Return the source's and the model's."""
+        old = {name: self.tensors.pop(name) for name in list(self.tensors) if name.startswith(prefixes)}
+        new = {name: info for name, info in self._live.tensors.items() if name.startswith(prefixes)}
+        self.tensors |= new
+        return old, new
+
     def _replace_head(self) -> list[str]:
         """List the model's head in place of the source's, and return its tensors that must be drawn afresh."""
-        old = {name: self.tensors.pop(name) for name in list(self.tensors) if name.startswith(HEAD_PREFIXES)}
-        new = {name: info for name, info in self._live.tensors.items() if name.startswith(HEAD_PREFIXES)}
-        self.tensors |= new
+        old, new = self._swap(HEAD_PREFIXES)
         if unused := [name for name in old if new.get(name) != old[name]]:
             self.changes.append(f"left out the old head: {', '.join(unused)}")
         if fresh := [name for name in new if old.get(name) != new[name]]:
             self.changes.append(f"started a new head: {', '.join(fresh)}")
         return fresh
 
+    def _replace_prompt(self) -> list[str]:
+        """Do the same for the continuous prompt, which is kept only whole. A 2021 checkpoint records no places."""
+        old, new = self._swap(PROMPT_PREFIX)
+        if old == new and PromptConfig.recorded(self._recorded) in (None, self._config.prompt):
+            return []
+        if old:
+            self.changes.append(f"left out the old continuous prompt: {some_of(old, 1)}")
+        if new:
+            self.changes.append(f"started a new continuous prompt of {self._config.prompt.length} vectors")
+        return list(new)
+
+    def _add_adapters(self) -> list[str]:
+        """List the model's LoRA adapters if the source has none, and return their tensors."""
+        if not self._config.lora or any(map(lora.is_adapter_tensor, self.tensors)):
+            return []
+        new = {name: info for name, info in self._live.tensors.items() if lora.is_adapter_tensor(name)}
+        self.tensors |= new
+        self.changes.append(f"started LoRA adapters of rank {self._config.lora.rank} on {len(new) // 2} layers")
+        return list(new)
+
     def _grow(self, name: str) -> None:
         old, new = self.tensors[name].shape, self._live.tensors[name].shape
         if new[0] > old[0] and new[1:] == old[1:]:
             self.tensors[name] = self._live.tensors[name]
+            self.grown.append(name)
             self.changes.append(f"grew {name} from {old[0]} to {new[0]} rows")
 
     @property
@@ -59,7 +96,7 @@ class AdaptedSource(Source):
 
     def read(self, name: str) -> Tensor:
         shape = self.tensors[name].shape
-        if name in self._new_head:
+        if name in self.drawn:
             return self._draw(name)
         if name not in self._source.tensors:
             return torch.zeros(shape)

@@ -1,6 +1,7 @@
 """What the models of all families share: their config, their options, their result and the classifier head."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -8,6 +9,43 @@ from torch import Tensor, nn
 from data_utils.tokenizer import Tokenizer
 from kernels.dispatch import dropout
 from mpu.layers import Linear
+
+
+@dataclass(frozen=True)
+class LoraConfig:
+    """The low-rank adapters of a model."""
+
+    rank: int
+    alpha: float
+    layers: tuple[str, ...]  # that have one in every block, by their names inside it
+
+    @staticmethod
+    def recorded(model: Mapping[str, Any]) -> "LoraConfig | None":
+        """Return the adapters of a model's config, as a checkpoint records it."""
+        lora = model.get("lora")
+        return LoraConfig(lora["rank"], lora["alpha"], tuple(lora["layers"])) if lora else None
+
+    @property
+    def scale(self) -> float:
+        return self.alpha / self.rank
+
+
+@dataclass(frozen=True)
+class PromptConfig:
+    """The continuous prompt of P-tuning."""
+
+    prefix: int  # vectors at the start of the text
+    in_slots: int  # vectors in the pattern's slots
+    encoder: str  # "lstm", "mlp" or "none"
+
+    @staticmethod
+    def recorded(model: Mapping[str, Any]) -> "PromptConfig | None":
+        """Return the prompt of a model's config, as a checkpoint records it."""
+        return PromptConfig(**model["prompt"]) if model.get("prompt") else None
+
+    @property
+    def length(self) -> int:
+        return self.prefix + self.in_slots
 
 
 @dataclass(frozen=True)
@@ -22,6 +60,12 @@ class ModelConfig:
     block_lm: bool  # whether it fills blanks, as a GLM
     num_classes: int | None = None  # outputs of the classifier head, if there is one
     encoder: dict[str, Any] | None = None  # the Transformers config of any family but GLM; format 1 named it so
+    lora: LoraConfig | None = None
+    prompt: PromptConfig | None = None
+
+    def record(self) -> dict[str, Any]:
+        """Return the config as a checkpoint records it."""
+        return {name: value for name, value in asdict(self).items() if value or name not in ("lora", "prompt")}
 
 
 @dataclass(frozen=True)
@@ -34,6 +78,7 @@ class RunOptions:
     attention_scale: float = 1.0
     layers_per_checkpoint: int = 0  # 0 keeps all activations
     compiled: bool = False
+    lora_dropout: float = 0.0
 
 
 class ModelOutput(NamedTuple):
@@ -60,6 +105,8 @@ class Backbone(nn.Module):
         self.tokenizer: Tokenizer | None = None  # saved with the model
         self.weight_decay_by_name: dict[str, bool] = {}  # as its family decides
         self.pretrained_names: set[str] = set()  # tensors already loaded, which a second checkpoint may lack
+        self.drawn_names: set[str] = set()  # those of them that no checkpoint held
+        self.base_model: str | None = None  # the Hugging Face model that its weights are, apart from LoRA's
 
     def add_head(self) -> None:
         """Add the classifier head, if the config asks for one."""

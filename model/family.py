@@ -2,25 +2,34 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+import mpu
 from arguments import Settings
 from data_utils.batching import Ids, PackedBatch, Sample
 from data_utils.tokenizer import Tokenizer
 from kernels.packed_attention import SequenceInfo
-from mastercopy import CheckpointError
+from mastercopy import CheckpointError, MastercopyError
+from mastercopy.glm_names import PROMPT_PREFIX
 from mastercopy.hub import model_file
 from mastercopy.sources.base import Source
 from mastercopy.sources.huggingface import HuggingFaceFiles, read_json
+from model import lora, prompt
 from model.backbone import Backbone, ModelConfig, RunOptions
 from mpu.random import derive_seed
 
 INIT_STD = 0.02
 RUN_FLAGS = ("hidden_dropout", "attention_dropout", "checkpoint_activations", "attention_scale", "compile")
+LLAMA_FLAGS = (
+    *("num_key_value_heads", "intermediate_size", "layernorm_epsilon", "rope_theta"),
+    *("no_tie_embeddings", "attention_bias", "mlp_bias", "rope_scaling"),
+)
+FAMILY_FLAGS = (*RUN_FLAGS, *LLAMA_FLAGS, "position_init")
 
 
 def read_config(files: HuggingFaceFiles) -> dict[str, Any]:
@@ -73,13 +82,18 @@ class Family(ABC):
     """One model architecture: how to build it, initialise it, count its FLOPs, and read and write it."""
 
     name: str  # as messages call it
+    flag_value: str | None = None  # of --model-family, if that can start one afresh
     is_encoder = False  # if so it predicts no tokens, as pretraining, cloze tasks and generation need
-    own_flags: Sequence[str] = ()  # of `RUN_FLAGS`, those that its model follows; the others get a notice
+    own_flags: Sequence[str] = ()  # of `FAMILY_FLAGS`, those that its model follows; the others get a notice
     can_fill_blanks = False  # whether --block-lm can turn it into a GLM
     matrix_layers: tuple[type[nn.Module], ...]  # their weights are drawn at random, and decay
     norm_layers: tuple[type[nn.Module], ...]  # their weights start at one, and do not decay
     position_tables: Sequence[str] = ()  # the tensors that grow with --max-position-embeddings
     word_tables: Sequence[str] = ()  # the tensors that grow when the tokenizer gains special tokens
+    norm_pattern = "*layernorm"  # the layers of --fp32-layernorm
+    embedding_pattern = "*_embeddings"  # the layers of --fp32-embedding
+    lora_layers: Mapping[str, str]  # a block's linear layers, each with its name in Transformers
+    stores_transposed = False  # whether Transformers holds their weights as [input, output]
     huggingface_reader: type[HuggingFaceModel]
 
     @abstractmethod
@@ -98,12 +112,43 @@ class Family(ABC):
     def classifier_overhead(self, tokenizer: Tokenizer) -> int:
         """Return the most special tokens that `classifier_sample` adds."""
 
+    def new_config(self, args: Settings, config: ModelConfig) -> ModelConfig:
+        """Complete the config of a model that starts afresh, from the family's own flags."""
+        return config
+
+    def flag_values(self, config: ModelConfig) -> dict[str, Any]:
+        """Return the values that the family's own flags of shape have for a model."""
+        return {}
+
+    def default_dropouts(self, config: ModelConfig) -> dict[str, float]:
+        """Return the dropout flags whose default is not the usual one for this model."""
+        return {}
+
+    def with_positions(self, config: ModelConfig, positions: int, args: Settings) -> ModelConfig:
+        """Return a pretrained model's config with at least as many `positions`, or refuse to add them."""
+        if positions > config.max_position_embeddings and not self.position_tables:
+            limit = f"the {config.max_position_embeddings} of this {self.name}, which cannot grow"
+            raise MastercopyError(f"--max-position-embeddings {positions} is more than {limit}. Leave the flag out.")
+        return replace(config, max_position_embeddings=positions)
+
+    def remedy_for_length(self, config: ModelConfig) -> str:
+        """Say what to do about a length beyond the model's positions."""
+        return "Lower it, or raise --max-position-embeddings."
+
     def check_settings(self, args: Settings, config: ModelConfig) -> None:  # noqa: B027
         """Refuse the flags that cannot work with this model, such as a tensor parallelism that does not divide it."""
 
+    def check_exportable(self, source: Source) -> None:
+        """Refuse a checkpoint that `write_huggingface` cannot write."""
+        raise CheckpointError(f"a {self.name} cannot be exported as --format hf. Use --format safetensors.")
+
     def write_huggingface(self, source: Source, folder: Path, dtype: torch.dtype) -> None:
         """Write a checkpoint as a folder that Transformers loads."""
-        raise CheckpointError(f"a {self.name} cannot be exported as --format hf. Use --format safetensors.")
+        raise NotImplementedError
+
+    def huggingface_name(self, ours: str) -> str:
+        """Return the name that one of our tensors has in Transformers."""
+        return ours
 
     def added_as_zeros(self, recorded: Mapping[str, Any]) -> Sequence[str]:
         """Return the tensors that a pretrained model of the `recorded` shape lacks, and that start as zeros."""
@@ -111,11 +156,14 @@ class Family(ABC):
 
     def init_std(self, layer: nn.Module, config: ModelConfig) -> float:
         """Return the standard deviation of the initial weight of one of the `matrix_layers`."""
-        return INIT_STD
+        feeds_residual = isinstance(layer, mpu.RowParallelLinear)
+        return INIT_STD / (2 * config.num_layers) ** 0.5 if feeds_residual else INIT_STD
 
     def is_decayed(self, model: Backbone, name: str) -> bool:
         """Return whether weight decay applies to a parameter. The type of its layer decides, and not its name."""
         path, _, attribute = name.rpartition(".")
+        if name.startswith(PROMPT_PREFIX):  # as in 2021, the LSTM's biases decay too
+            return attribute != "bias"
         layer = model.get_submodule(path)
         if attribute not in ("weight", "bias") or not isinstance(layer, (*self.matrix_layers, *self.norm_layers)):
             raise TypeError(f"{type(self).__name__} has no rule for {name}, of a {type(layer).__name__}")
@@ -124,28 +172,52 @@ class Family(ABC):
     def initial_value(self, model: Backbone, name: str, shape: tuple[int, ...], seed: int) -> Tensor:
         """Draw a whole parameter from the seed and its name alone, so that it is the same under any layout."""
         path, _, attribute = name.rpartition(".")
+        rng = torch.Generator().manual_seed(derive_seed(seed, name))
+        if lora.is_adapter_tensor(name):
+            return lora.initial_value(name, shape, rng)
+        if name.startswith(PROMPT_PREFIX) and model.config.prompt:
+            return prompt.initial_value(name, shape, model.config.prompt, model.config.hidden_size, rng)
         if not self.is_decayed(model, name):
             return torch.zeros(shape) if attribute == "bias" else torch.ones(shape)
         std = self.init_std(model.get_submodule(path), model.config)
-        return torch.empty(shape).normal_(std=std, generator=torch.Generator().manual_seed(derive_seed(seed, name)))
+        return torch.empty(shape).normal_(std=std, generator=rng)
 
 
-def transformer_flops(config: ModelConfig, batch: PackedBatch, mlp_size: int, last_block_tokens: int) -> float:
-    """Count the matrix products of a forward and a backward pass, with nothing frozen, recomputed or padded.
+def left_to_right_classifier_sample(first: Ids, second: Ids, tokenizer: Tokenizer) -> Sample:
+    """End each text with the end token. The head reads the last, which alone sees all the others."""
+    tokens = [*tokenizer.start_ids, *first, tokenizer["eos"], *second, tokenizer["eos"]]
+    return replace(Sample.bidirectional(tokens, len(tokens) - 1), sep=0)
 
-    It assumes as many key and value heads as query heads, and an MLP of two matrices.
+
+class BlockSizes(NamedTuple):
+    """The numbers in a block that its FLOPs depend on."""
+
+    query_size: int  # of all heads together
+    qkv_weights: int
+    later_weights: int  # of attention's output and the MLP
+
+    @staticmethod
+    def plain(hidden: int, mlp_size: int) -> "BlockSizes":
+        """Describe a block with as many key and value heads as query heads, and an MLP of two matrices."""
+        return BlockSizes(hidden, 3 * hidden * hidden, hidden * (hidden + 2 * mlp_size))
+
+
+def transformer_flops(config: ModelConfig, batch: PackedBatch, block: BlockSizes, last_block_tokens: int) -> float:
+    """Count the matrix products of a forward and a backward pass, with nothing recomputed or padded.
+
     After its attention, the last block works on `last_block_tokens` tokens.
+    Under LoRA the weights get no gradients, and the adapters are not counted. Otherwise nothing counts as frozen.
     """
     hidden = config.hidden_size
     block_tokens = config.num_layers * len(batch.tokens)
     after_attention = block_tokens - len(batch.tokens) + last_block_tokens
-    dense = block_tokens * 3 * hidden + after_attention * (hidden + 2 * mlp_size)
-    attention = config.num_layers * 2 * sum(map(_visible_pairs, batch.sequences))
+    dense = block_tokens * block.qkv_weights + after_attention * block.later_weights
+    attention = config.num_layers * 2 * block.query_size * sum(map(_visible_pairs, batch.sequences))
     if config.num_classes is not None:
         outputs = hidden + config.num_classes
     else:
         outputs = config.vocab_size if batch.label_ids is None else len(batch.label_ids)
-    return 6.0 * hidden * (dense + attention + len(batch.scored) * outputs)
+    return (4.0 if config.lora else 6.0) * (dense + len(batch.scored) * hidden * outputs) + 6.0 * attention
 
 
 def _visible_pairs(sequence: SequenceInfo) -> int:

@@ -10,8 +10,16 @@ from model.backbone import ModelConfig
 from model.bert.family import BertFamily
 from model.family import Family, read_config
 from model.glm.family import GLMFamily
+from model.llama.config import TYPES as LLAMA_TYPES
+from model.llama.family import LlamaFamily
 
 FAMILIES: dict[str, Family] = {"gpt2": GLMFamily(), "bert": BertFamily(), "roberta": BertFamily()}
+FAMILIES |= dict.fromkeys(LLAMA_TYPES, LlamaFamily())
+
+
+def family_named(flag_value: str) -> Family:
+    """Return the family that `--model-family` names."""
+    return next(family for family in FAMILIES.values() if family.flag_value == flag_value)
 
 
 def family_of(config: ModelConfig | Mapping[str, Any]) -> Family:
@@ -29,8 +37,12 @@ def has_known_family(files: HuggingFaceFiles) -> bool:
 
 def open_huggingface(files: HuggingFaceFiles) -> Source:
     """Present a Hugging Face model's tensors under its family's names here."""
-    if not has_known_family(files):
-        known = ", or a ".join(dict.fromkeys(family.name for family in FAMILIES.values()))
-        raise CheckpointError(f"{files.location} has no config.json of a {known}. Give one, or a checkpoint's folder.")
     config = read_config(files)
-    return FAMILIES[config["model_type"]].huggingface_reader(files, config)
+    model_type = config.get("model_type")
+    known = f"one of {', '.join(FAMILIES)}"
+    if model_type is None:
+        problem = f"{files.location} has no config.json with a model_type, {known}"
+        raise CheckpointError(f"{problem}. Give such a model, or a checkpoint's folder.")
+    if not isinstance(model_type, str) or model_type not in FAMILIES:
+        raise CheckpointError(f"{files.location} has model_type = {model_type!r:.60}, which is not {known}.")
+    return FAMILIES[model_type].huggingface_reader(files, config)

@@ -1,6 +1,7 @@
 """Resolving a run's model: what the checkpoint records, completed by the flags and checked against them.
 
-Only this module reads the flags of the model's shape and tokenizer. Everything else asks the `ModelSpec`.
+Only this module, and the family that it asks, read the flags of the model's shape and tokenizer.
+Everything else asks the `ModelSpec`.
 """
 
 from collections.abc import Sequence
@@ -8,15 +9,16 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from arguments import FINETUNE, TRAINING, Settings, flag_name, report_no_effect
+from arguments import FINETUNE, GENERATE, TRAINING, Settings, flag_name, report_no_effect
 from data_utils.tokenizer import Tokenizer, TokenizerSpec
-from data_utils.vocabularies import CHINESE, FILE_NAMES, find_vocabulary, vocabulary_from
+from data_utils.vocabularies import CHINESE, find_vocabulary, stored_vocabulary
 from mastercopy import MastercopyError, ranks
 from mastercopy.run_record import RunRecord
 from mastercopy.sources.base import Source
-from model.backbone import ModelConfig
-from model.family import RUN_FLAGS, Family
-from model.registry import family_of
+from model.backbone import LoraConfig, ModelConfig, PromptConfig, RunOptions
+from model.family import FAMILY_FLAGS, Family
+from model.registry import family_named, family_of
+from model.tuning import resolve_lora, resolve_prompt, tuning_flags
 
 _SIZES = ("num_layers", "hidden_size", "num_attention_heads")
 _SHAPE = (*_SIZES, "max_position_embeddings", "vocab_size", "block_lm")
@@ -45,6 +47,28 @@ class ModelSpec:
         """Return the same model with a classifier head of that many outputs, or with none."""
         return replace(self, config=replace(self.config, num_classes=num_classes))
 
+    def with_prompt(self, prompt: PromptConfig | None) -> "ModelSpec":
+        """Return the same model with that continuous prompt, or with none."""
+        return replace(self, config=replace(self.config, prompt=prompt))
+
+    def run_options(self, args: Settings) -> RunOptions:
+        """Return the options with which this run builds the model."""
+        dropouts = self._dropouts(args)
+        return RunOptions(
+            hidden_dropout=dropouts["hidden_dropout"],
+            attention_dropout=dropouts["attention_dropout"],
+            output_dropout=args.output_dropout,
+            attention_scale=args.attention_scale,
+            layers_per_checkpoint=args.checkpoint_num_layers if args.checkpoint_activations else 0,
+            compiled=args.compile,
+            lora_dropout=args.lora_dropout,
+        )
+
+    def _dropouts(self, args: Settings) -> dict[str, float]:
+        given = {"hidden_dropout": args.hidden_dropout, "attention_dropout": args.attention_dropout}
+        defaults = self.family.default_dropouts(self.config)
+        return given | {name: value for name, value in defaults.items() if name not in args.explicit}
+
     def require_language_model(self, purpose: str) -> None:
         """Refuse a model that does not predict tokens. `purpose` names what needs one that does."""
         if self.family.is_encoder:
@@ -55,6 +79,8 @@ class ModelSpec:
         values = args.flag_values() | {name: getattr(self.config, name) for name in _SHAPE}
         values |= {name: getattr(self, name) for name in ("seq_length", "attend_padding", "src_seq_length")}
         values |= {name: getattr(self.tokenizer.spec, name) for name in ("task_mask", "fix_command_token")}
+        values |= self.family.flag_values(self.config) | self._dropouts(args) | tuning_flags(self.config)
+        values["model_family"] = self.family.flag_value or args.model_family
         return values | {"tokenizer_type": self.tokenizer.spec.type, "pretrained_bert": self.family.is_encoder}
 
 
@@ -69,9 +95,11 @@ def resolve_model_spec(
     source = next((each for each in reversed(sources) if "vocab_size" in (RunRecord.of(each).model or {})), None)
     record = RunRecord.of(source) if source else RunRecord()
     with ranks.all_or_fail():
-        config = ModelConfig(**{name: getattr(args, name) for name in _SHAPE})
         if source:
             config = _recorded_config(args, source, record.model or {}, may_change=source is not continued)
+        else:
+            config = _new_config(args)
+        config = _with_tuning(args, config, source if source is continued else None)
         tokenizer = _tokenizer(args, config.block_lm, source) if needs_tokenizer or record.tokenizer else None
         config = replace(config, vocab_size=_vocabulary_rows(args, config, source, tokenizer))
         _check(args, config)
@@ -84,9 +112,17 @@ def resolve_model_spec(
 
 def _contradiction(args: Settings, name: str, source: Source, recorded: Any) -> MastercopyError:
     value = getattr(args, name)
+    value = " ".join(value) if isinstance(value, tuple) else value
     given = flag_name(name) if value is True else f"{flag_name(name)} {value}"
     problem = f"{given} contradicts {source.location}, which has {recorded}"
     return MastercopyError(f"{problem}. Leave the flag out: the checkpoint records it.")
+
+
+def _new_config(args: Settings) -> ModelConfig:
+    family = family_named(args.model_family)
+    if args.block_lm and not family.can_fill_blanks:
+        raise MastercopyError(f"--block-lm makes a GLM, and a {family.name} reads left to right. Drop one flag.")
+    return family.new_config(args, ModelConfig(**{name: getattr(args, name) for name in _SHAPE}))
 
 
 def _recorded_config(args: Settings, source: Source, recorded: dict[str, Any], may_change: bool) -> ModelConfig:
@@ -97,21 +133,40 @@ def _recorded_config(args: Settings, source: Source, recorded: dict[str, Any], m
             raise MastercopyError(f"{source.location} does not record {flag_name(name)}. Give that flag.")
         if name in args.explicit and name in recorded and getattr(args, name) != recorded[name]:
             raise _contradiction(args, name, source, recorded[name])
-    positions = recorded["max_position_embeddings"]
-    if "max_position_embeddings" in args.explicit and args.max_position_embeddings > positions:
-        if not (may_change and family.position_tables):
-            raise MastercopyError(
-                f"--max-position-embeddings {args.max_position_embeddings} is more than the {positions} of "
-                f"{source.location}. Only a GPT-2 or GLM given to --load-pretrained can grow."
-            )
-        positions = args.max_position_embeddings
     if args.block_lm and not recorded["block_lm"] and not (may_change and family.can_fill_blanks):
         raise _contradiction(args, "block_lm", source, "no blank infilling")
     if args.pretrained_bert and not family.is_encoder:
         raise _contradiction(args, "pretrained_bert", source, f"a {family.name}")
+    if "model_family" in args.explicit and args.model_family != family.flag_value:
+        raise _contradiction(args, "model_family", source, f"a {family.name}")
     shape = {name: recorded.get(name, getattr(args, name)) for name in _SHAPE}
-    shape |= {"max_position_embeddings": positions, "block_lm": args.block_lm or recorded["block_lm"]}
-    return ModelConfig(**shape, encoder=recorded.get("encoder"))
+    shape["block_lm"] = args.block_lm or recorded["block_lm"]
+    tuning: dict[str, Any] = {"lora": LoraConfig.recorded(recorded), "prompt": PromptConfig.recorded(recorded)}
+    config = ModelConfig(**shape, encoder=recorded.get("encoder"), **tuning)
+    for name, value in family.flag_values(config).items():
+        if name in args.explicit and getattr(args, name) != value and not (may_change and name == "rope_scaling"):
+            raise _contradiction(args, name, source, value)
+    positions = config.max_position_embeddings
+    if "max_position_embeddings" in args.explicit and args.max_position_embeddings > positions:
+        if not may_change:
+            raise MastercopyError(
+                f"--max-position-embeddings {args.max_position_embeddings} is more than the {positions} of "
+                f"{source.location}. Only a model given to --load-pretrained can grow."
+            )
+        positions = args.max_position_embeddings
+    return family.with_positions(config, positions, args)
+
+
+def _with_tuning(args: Settings, config: ModelConfig, continued: Source | None) -> ModelConfig:
+    """Return the config with the run's adapters and prompt. Those of a `continued` checkpoint may not change."""
+    lora = resolve_lora(args, family_of(config), config.lora)
+    tuned = replace(config, lora=lora, prompt=resolve_prompt(args, config.prompt, continued is not None))
+    if continued and args.program != GENERATE:
+        recorded = tuning_flags(config)
+        for name, value in tuning_flags(tuned).items():
+            if name in args.explicit and value != recorded.get(name):
+                raise _contradiction(args, name, continued, recorded.get(name) or "none")
+    return tuned
 
 
 def _tokenizer(args: Settings, block_lm: bool, source: Source | None) -> Tokenizer:
@@ -137,8 +192,7 @@ def _recorded_tokenizer(args: Settings, asked: TokenizerSpec, spec: TokenizerSpe
     """Return the source's tokenizer, `spec`, with any special tokens that the flags have `asked` to add."""
     if "tokenizer_type" in args.explicit and asked.type != spec.type:
         raise _contradiction(args, "tokenizer_type", source, spec.type)
-    stored = source.attachment(FILE_NAMES.get(spec.type, ""))
-    vocabulary = vocabulary_from(spec.type, stored) if stored else find_vocabulary(spec.type, spec.vocabulary)
+    vocabulary = stored_vocabulary(spec.type, source.attachment) or find_vocabulary(spec.type, spec.vocabulary)
     # With --pretrained-bert, --tokenizer-model-type names the model.
     names_another = asked.vocabulary not in (None, spec.vocabulary) and not args.pretrained_bert
     if names_another and find_vocabulary(spec.type, asked.vocabulary).pieces() != vocabulary.pieces():
@@ -175,7 +229,7 @@ def _vocabulary_rows(args: Settings, config: ModelConfig, source: Source | None,
 def _check(args: Settings, config: ModelConfig) -> None:
     size = config.hidden_size
     heads = config.num_attention_heads
-    if size % heads:
+    if size % heads and not (config.encoder or {}).get("head_dim"):
         nearest = min((n for n in range(1, size + 1) if size % n == 0), key=lambda n: abs(n - heads))
         problem = f"--hidden-size {size} does not divide over --num-attention-heads {heads}"
         raise MastercopyError(f"{problem}. Try {nearest} heads.")
@@ -184,7 +238,7 @@ def _check(args: Settings, config: ModelConfig) -> None:
         raise MastercopyError(f"{heads} attention heads do not divide over {layout}. Choose a divisor.")
     family = family_of(config)
     family.check_settings(args, config)
-    ignored = [flag_name(name) for name in RUN_FLAGS if name in args.explicit and name not in family.own_flags]
+    ignored = [flag_name(name) for name in FAMILY_FLAGS if name in args.explicit and name not in family.own_flags]
     report_no_effect(ignored, f"on a {family.name}")
     if (args.tune_prefix_layers or 0) > config.num_layers:
         raise MastercopyError(f"--tune-prefix-layers is more than the model's {config.num_layers} layers.")
@@ -192,5 +246,5 @@ def _check(args: Settings, config: ModelConfig) -> None:
     if args.program in TRAINING and "seq_length" in args.explicit and args.seq_length > config.max_position_embeddings:
         raise MastercopyError(
             f"--seq-length {args.seq_length} is more than the model's {config.max_position_embeddings} positions. "
-            "Lower it, or raise --max-position-embeddings."
+            f"{family.remedy_for_length(config)}"
         )

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from fp16.module import compute_dtype
 from kernels.chunked_loss import LossOptions
-from kernels.dispatch import embedding, layer_norm, linear, output_loss
+from kernels.dispatch import embedding, layer_norm, linear, output_loss, rms_norm
 from kernels.output_loss import TiedGradient
 from mastercopy import MastercopyError
 from mastercopy.live.split import Split, declare_split
@@ -94,7 +94,10 @@ class VocabParallelEmbedding(_ParallelLayer):
 
 
 class ColumnParallelLinear(_ParallelLayer):
-    """A linear layer whose outputs are split over the ranks. With `stride` n, each of n equal parts is split."""
+    """A linear layer whose outputs are split over the ranks. With `stride` n, each of n equal parts is split.
+
+    With `input_is_copied`, the caller has called `copy_to_model_parallel_region`, so that several layers share it.
+    """
 
     def __init__(
         self,
@@ -105,9 +108,15 @@ class ColumnParallelLinear(_ParallelLayer):
         init_method: InitMethod = nn.init.xavier_normal_,
         stride: int = 1,
         keep_master_weight_for_test: bool = False,
+        *,
+        input_is_copied: bool = False,
     ) -> None:
         super().__init__()
+        self.in_features = input_size
+        self.out_features = output_size
+        self.stride = stride
         self.gather_output = gather_output
+        self.input_is_copied = input_is_copied
         self._split = split = _even_split(0, output_size, stride)
         self._add_weight([output_size, input_size], split, init_method, keep_master_weight_for_test)
         self.bias = nn.Parameter(torch.zeros(split.local_size)) if bias else None
@@ -115,7 +124,9 @@ class ColumnParallelLinear(_ParallelLayer):
             declare_split(self.bias, split)
 
     def forward(self, input_: Tensor) -> Tensor:
-        output = linear(mappings.copy_to_model_parallel_region(input_), self.weight, self.bias)
+        if not self.input_is_copied:
+            input_ = mappings.copy_to_model_parallel_region(input_)
+        output = linear(input_, self.weight, self.bias)
         if not self.gather_output:
             return output
         whole = mappings.gather_from_model_parallel_region(output)
@@ -136,6 +147,8 @@ class RowParallelLinear(_ParallelLayer):
         keep_master_weight_for_test: bool = False,
     ) -> None:
         super().__init__()
+        self.in_features = input_size
+        self.out_features = output_size
         self.input_is_parallel = input_is_parallel
         self._split = split = _even_split(1, input_size, stride)
         self._add_weight([output_size, input_size], split, init_method, keep_master_weight_for_test)
@@ -162,16 +175,40 @@ class Embedding(nn.Module):
         return embedding(ids, self.weight)
 
 
-class Linear(nn.Module):
-    """A linear layer that every rank holds whole."""
+def _replicated(weight: Tensor, in_region: bool) -> Tensor:
+    """Return a weight that every rank holds whole.
 
-    def __init__(self, input_size: int, output_size: int) -> None:
+    Inside the model-parallel region each rank finds only a part of its gradient, so there the parts are summed.
+    """
+    return mappings.copy_to_model_parallel_region(weight) if in_region else weight
+
+
+class Linear(nn.Module):
+    """A linear layer that every rank holds whole. One that works `in_region` can have no bias."""
+
+    def __init__(self, input_size: int, output_size: int, bias: bool = True, in_region: bool = False) -> None:
         super().__init__()
+        self.in_region = in_region
         self.weight = nn.Parameter(torch.zeros(output_size, input_size))
-        self.bias = nn.Parameter(torch.zeros(output_size))
+        self.bias = nn.Parameter(torch.zeros(output_size)) if bias else None
 
     def forward(self, input_: Tensor) -> Tensor:
-        return linear(input_, self.weight, self.bias)
+        return linear(input_, _replicated(self.weight, self.in_region), self.bias)
+
+
+class RMSNorm(nn.Module):
+    """RMSNorm over the last dimension. One that works `in_region` normalises each rank's own heads."""
+
+    takes_fp32_input = True
+
+    def __init__(self, size: int, eps: float, in_region: bool = False) -> None:
+        super().__init__()
+        self.eps = eps
+        self.in_region = in_region
+        self.weight = nn.Parameter(torch.ones(size))
+
+    def forward(self, input_: Tensor) -> Tensor:
+        return rms_norm(input_, _replicated(self.weight, self.in_region), self.eps)
 
 
 class LayerNorm(nn.LayerNorm):

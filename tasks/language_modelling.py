@@ -44,14 +44,15 @@ class _ZeroShot(Task):
     def _sample(self, text: Sequence[int], scored: int, closing: Sequence[int] = ()) -> Sample:
         """Make a sample that predicts the last `scored` tokens of `text`."""
         if not self.spec.config.block_lm:
-            return Sample.left_to_right(text, len(text) - scored)
+            framed = [*self.tokenizer.start_ids, *text]
+            return Sample.left_to_right(framed, len(framed) - scored)
         known = 1 if self.args.unidirectional else len(text) - scored
         part_a = [self.tokenizer["ENC"], *text[:known], self.tokenizer["gMASK"], *closing]
         sample = infilling_sample(part_a, [(known + 1, text[known:])], self.tokenizer, close=False)
         return replace(sample, scored=sample.scored[-scored:], targets=sample.targets[-scored:])
 
     def _log_protocol(self, protocol: str) -> None:
-        reading = "left to right, with no added token"
+        reading = f"left to right, {'after the start token' if self.tokenizer.start_ids else 'with no added token'}"
         if self.spec.config.block_lm:
             reading = f"as a GLM, with {'one token' if self.args.unidirectional else 'the context'} in Part A"
         ranks.log(f"Protocol: {protocol}; read {reading}.")
@@ -66,9 +67,11 @@ class Lambada(_ZeroShot):
         self._samples = []
         cut = 0
         room = self.spec.seq_length - 4 if self.spec.config.block_lm else self.spec.seq_length + 1
+        room -= len(self.tokenizer.start_ids)
         for where, text in (each for path in self.files(split) for each in read_texts(path, "text")):
             context, space, word = text.rstrip().rpartition(" ")
-            before, last = self.tokenizer.encode_batch([context, space + word])
+            before = self.tokenizer.encode(context)
+            last = self.tokenizer.encode(space + word, continuing=True)
             if not (before and 0 < len(last) < room):
                 raise MastercopyError(f"{where}: the text needs a context, and a last word shorter than --seq-length.")
             cut += len(before + last) > room

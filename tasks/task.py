@@ -10,6 +10,7 @@ from torch import nn
 from arguments import Settings
 from engines.microbatch import Microbatch
 from mastercopy import MastercopyError
+from model.backbone import PromptConfig
 from model.spec import ModelSpec
 
 TRAIN, DEV, TEST = "train", "dev", "test"
@@ -28,6 +29,8 @@ class Task(ABC):
 
     metric_names: Sequence[str]  # the first picks the best epoch
     num_classes: int | None = None  # outputs of a classifier head, if the task needs one
+    label_tokens: Sequence[int] = ()  # of a cloze pattern's label words
+    prompt: PromptConfig | None = None  # the continuous prompt, if the task has places for one
     trains = True
     own_flags: Sequence[str] = ()  # of the flags that only some tasks read, those that this one does
 
@@ -66,6 +69,11 @@ class Task(ABC):
     def microbatch(self, examples: Sequence[int], epoch: int) -> Microbatch:
         """Make a microbatch of the training examples with these indices. There may be none."""
         raise NotImplementedError
+
+    @property
+    def model_spec(self) -> ModelSpec:
+        """The model, with the head or the prompt that the task needs."""
+        return self.spec.with_head(self.num_classes).with_prompt(self.prompt)
 
     @property
     def data_dir(self) -> Path:

@@ -8,6 +8,7 @@ from engines.microbatch import global_batch_size
 from mastercopy import ranks
 from mastercopy.run_record import RunRecord
 from mastercopy.runfolder import RunFolder
+from mastercopy.sources.native import NativeCheckpoint
 from model.spec import ModelSpec
 from train_utils import build_engine, build_schedule
 from training.batches import Batches
@@ -31,7 +32,7 @@ def build_trainer(args: Settings, spec: ModelSpec, job: Job, start: RunStart) ->
         engine = build_engine(args, spec, job.trains)
         schedule = build_schedule(engine.optimizer, args, job.iterations) if job.trains else None
         state = RunState(engine.model, engine.optimizer, schedule, engine.scaler)
-        start.load(state, args)
+        start.load(state, args, job.label_tokens)
         if schedule and not is_finished:
             start.adapt_schedule(schedule, args, job, progress)
 
@@ -40,6 +41,8 @@ def build_trainer(args: Settings, spec: ModelSpec, job: Job, start: RunStart) ->
         record = RunRecord(has_optimizer=True, data=job.data, flags=flags, attend_padding=spec.attend_padding)
         record.global_batch_size = global_batch_size(args)
         checkpointer = Checkpointer(args, state, progress, record, run)
+        if continues_here and isinstance(start.checkpoint, NativeCheckpoint):
+            checkpointer.share_files_of(start.checkpoint)
         if continues_here and is_finished:
             checkpointer.saved_iteration = progress.iteration
         if start.checkpoint_folder:

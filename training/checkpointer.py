@@ -1,7 +1,7 @@
 """Saving a run's checkpoints, one at a time, and keeping its best weights for the final evaluation."""
 
 from concurrent.futures import Future
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from arguments import Settings
@@ -11,6 +11,7 @@ from mastercopy.loading import load_weights
 from mastercopy.run_record import Progress, RunRecord
 from mastercopy.runfolder import RunFolder
 from mastercopy.saving import Save
+from mastercopy.sharing import SharedFiles
 from mastercopy.sources.native import NativeCheckpoint
 from mastercopy.tags import BEST, RunId
 from training.run_log import format_metrics, summary_folder
@@ -28,6 +29,14 @@ class Checkpointer:
     run: RunId | None  # None if the run saves nothing
     saved_iteration: int | None = None  # the last one that has a numbered checkpoint
     _pending: Future[None] | None = None
+    _shared: SharedFiles = field(default_factory=SharedFiles)
+
+    def share_files_of(self, checkpoint: NativeCheckpoint) -> None:
+        """Let later saves link the frozen tensors of the checkpoint that the run has just continued."""
+        self._shared.adopt(checkpoint, self._live())
+
+    def _live(self) -> LiveState:
+        return LiveState(self.state.model, self.state.optimizer)
 
     def save(self, tag: str, rolling: bool = False) -> None:
         """Save under `tag`, once any earlier save has ended. With `--async-save` it returns before this one has."""
@@ -36,7 +45,8 @@ class Checkpointer:
         record = replace(self.record, iteration=progress.iteration, progress=progress, rolling=rolling, tag=tag)
         is_diverging = self.state.scaler and self.state.scaler.consecutive_overflows
         keep_last = None if is_diverging else self.args.keep_last  # the last good checkpoint must stay
-        folder, self._pending = save_run(self.state, record, self.args, self.run, keep_last, self.args.async_save)
+        background = self.args.async_save
+        folder, self._pending = save_run(self.state, record, self.args, self.run, keep_last, background, self._shared)
         ranks.log(f"{'Saving' if self._pending else 'Saved'} {folder}")
 
     def save_iteration(self, rolling: bool = False) -> None:
@@ -65,13 +75,13 @@ class Checkpointer:
         if self.args.save:
             self.save(BEST)
         else:
-            Save(self._best_folder, LiveState(self.state.model, self.state.optimizer), {}, with_optimizer=False).now()
+            Save(self._best_folder, self._live(), {}, with_optimizer=False, shared=self._shared).now()
 
     def load_best(self) -> None:
         """Put the best weights back into the model, if the run has any."""
         best = self.progress.best
         if best and best["iteration"] != self.progress.iteration:
-            load_weights(LiveState(self.state.model, self.state.optimizer), NativeCheckpoint(self._best_folder))
+            load_weights(self._live(), NativeCheckpoint(self._best_folder))
         if best and not self.args.save:
             ranks.run_on_rank_0(lambda: publishing.remove(self._best_folder))
 
@@ -106,4 +116,4 @@ class Checkpointer:
             raise CheckpointError(f"{folder.path} no longer holds its iteration, {iteration}.")
         source = NativeCheckpoint(folder.folder(BEST if BEST in names else names[-1]))
         record = source.record | {"run": self.run and self.run._asdict(), "tag": BEST, "rolling": False}
-        Save(self._best_folder, source, record, source.attachments()).now()
+        Save(self._best_folder, source, record, source.attachments(), shared=SharedFiles()).now()

@@ -39,6 +39,7 @@ class Finetuning(Job):
             self._final_split = self._choose_final_split()
             self._size = self._load_splits().get(TRAIN, 0)
         self.trains = self._epochs > 0
+        self.label_tokens = self.task.label_tokens
         self.task_flags = self.task.own_flags
         self.iterations = self._epochs * math.ceil(self._size / global_batch_size(args))
 

@@ -1,7 +1,7 @@
 """What the loop asks of a job, pretraining or finetuning: its batches, and what is due after a step."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Container
+from collections.abc import Container, Sequence
 
 from torch import nn
 
@@ -17,6 +17,7 @@ class Job(ABC):
     data: dict[str, str]  # fingerprints of what must not change when a run is resumed
     trains = True  # or it only evaluates
     task_flags: Container[str] = FLAGS  # of the flags that depend on the task, those that it reads
+    label_tokens: Sequence[int] = ()  # of a cloze task's label words
 
     @abstractmethod
     def next_batch(self, progress: Progress) -> tuple[int, list[Microbatch]]:

@@ -1,6 +1,6 @@
 """How a run starts: from random weights, from pretrained ones, or from a checkpoint. Only this module decides."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from enum import Enum, auto
@@ -14,10 +14,12 @@ from engines.microbatch import global_batch_size
 from engines.schedule import AnnealingLR
 from mastercopy import MastercopyError, ranks
 from mastercopy.live.state import LiveState
+from mastercopy.live.wrappers import unwrap
 from mastercopy.run_record import Progress, RunRecord
 from mastercopy.runfolder import RunFolder
 from mastercopy.sources.base import Source
 from mastercopy.tags import RunId
+from model.initial_weights import load_initial_weights, start_prompt_from_words
 from train_utils import UNUSED_OPTIMIZER, draw_weights
 from training import run_history
 from training.job import Job
@@ -79,18 +81,26 @@ class RunStart:
             ranks.log(f"Notice: --load {args.load} is unused: --resume continues this run's latest checkpoint.")
         return record.progress
 
-    def load(self, state: utils.RunState, args: Settings) -> None:
-        """Set the weights, and for a continued run the rest of `state` too. Then close the sources."""
+    def load(self, state: utils.RunState, args: Settings, label_tokens: Sequence[int] = ()) -> None:
+        """Set the weights, and for a continued run the rest of `state` too. Then close the sources.
+
+        `label_tokens` are for `--prompt-init`.
+        """
+        config = unwrap(state.model).config
         if not self.sources:
+            if config.lora:
+                ranks.warn("LoRA freezes the model's random weights. Give --load-pretrained, or drop --lora-rank.")
             draw_weights(LiveState(state.model, state.optimizer), args.seed)
         for source in self.sources:
             if source is self.checkpoint and args.program != GENERATE:
                 utils.load_run(state, source, args)
             else:
-                utils.load_initial_weights(LiveState(state.model, state.optimizer), source, args)
+                load_initial_weights(LiveState(state.model, state.optimizer), source, args)
             if source is self.pretrained and source.moments and args.program != GENERATE:
                 ranks.log(UNUSED_OPTIMIZER)
             source.close()
+        if args.prompt_init and config.prompt and self.mode is Mode.NEW:
+            start_prompt_from_words(LiveState(state.model, state.optimizer), label_tokens, args.seed)
 
     def adapt_schedule(self, schedule: AnnealingLR, args: Settings, job: Job, progress: Progress) -> None:
         """Warn if the global batch is not the checkpoint's, and spread the rest of the schedule over the steps left."""

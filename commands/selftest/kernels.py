@@ -57,6 +57,9 @@ def checks() -> Iterator[Check]:
     cases: dict[str, Kernel] = {
         "linear": _linear,
         f"layer norm{', Apex' if apex_norm else ''}": _layer_norm,
+        "RMSNorm": _rms_norm,
+        "rotary positions": _rotation,
+        "SwiGLU": lambda dtype: _compare(dispatch.swiglu, reference.swiglu, [*3 * torch.randn(2, 200, _HIDDEN)], dtype),
         "embedding": _embedding,
         "GELU": lambda dtype: _compare(dispatch.gelu, reference.gelu, [3 * torch.randn(200, _HIDDEN)], dtype),
         "dropout": _dropout,
@@ -131,6 +134,23 @@ def _layer_norm(dtype: torch.dtype) -> float:
 
     inputs = [torch.randn(1000, _HIDDEN) + 1, torch.randn(_HIDDEN), torch.randn(_HIDDEN)]
     return _compare(kernel, reference.layer_norm, inputs, dtype)
+
+
+def _rms_norm(dtype: torch.dtype) -> float:
+    """Check hidden states, and heads. The squares of the values overflow fp16."""
+    kernel, plain = (partial(each.rms_norm, eps=1e-5) for each in (dispatch, reference))
+    shapes = (1000, _HIDDEN), (200, _HEADS, 64)
+    return max(_compare(kernel, plain, [200 * torch.randn(each) + 99, torch.randn(each[-1])], dtype) for each in shapes)
+
+
+def _rotation(dtype: torch.dtype) -> float:
+    angles = 10 * torch.randn(200, 1, 32)
+
+    def kernel(heads: Tensor) -> Tensor:
+        return dispatch.rotate(heads, angles.cos().to(heads.device), angles.sin().to(heads.device))
+
+    plain = partial(reference.rotate, cos=angles.cos(), sin=angles.sin())
+    return _compare(kernel, plain, [torch.randn(200, _HEADS, 64)], dtype)
 
 
 def _embedding(dtype: torch.dtype) -> float:

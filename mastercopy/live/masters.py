@@ -34,6 +34,13 @@ def back_up_written(tensor: Tensor, value: Tensor) -> None:
         set_master(tensor, value.to("cpu", torch.float32, copy=True))
 
 
+def drop_backup_that_fits(tensor: Tensor, dtype: torch.dtype) -> None:
+    """Free a backup that adds nothing to the weight, as that of a frozen bf16 model which runs in bf16."""
+    backup = master_of(tensor)
+    if backup is not None and not backup.requires_grad and fits_in(backup, dtype):
+        set_master(tensor, None)
+
+
 def skip_fp32_backups(tensors: Iterable[Any]) -> None:
     """Mark tensors that will be neither trained nor saved, so that loading them keeps no fp32 backups."""
     for tensor in tensors:

@@ -12,7 +12,7 @@ from mastercopy.device import synchronize_devices_of
 from mastercopy.errors import Unsupported
 from mastercopy.live import checks, fsdp1
 from mastercopy.live.dtensor import DTensorStore, is_distributed, is_quantised_subclass
-from mastercopy.live.masters import HALF_DTYPES, fits_in, master_of
+from mastercopy.live.masters import HALF_DTYPES, drop_backup_that_fits, fits_in, master_of
 from mastercopy.live.optimizer_state import OptimizerState
 from mastercopy.live.optimizers import unreachable_state
 from mastercopy.live.split import split_of
@@ -21,6 +21,8 @@ from mastercopy.live.wrappers import is_a, optimizer_layers, refuse_unknown_wrap
 from mastercopy.live.zero.autotp import autotp_split
 from mastercopy.live.zero.stores import deepspeed_store
 from mastercopy.sources.base import FlatSlice, Source, TensorInfo, stored_dtype
+
+_SAMPLED_VALUES = 256
 
 
 class LiveState(checks.CheckedState):
@@ -210,6 +212,17 @@ class LiveState(checks.CheckedState):
             return []
         return self.store.flat_slices(tensor, local, key)
 
+    def frozen_fingerprint(self) -> str:
+        """Hash how often each frozen tensor was written, and an even sample of this rank's values.
+
+        Nothing but `write` should change them. The sample shows an engine that does, at a tiny part of the cost.
+        """
+        names = [name for name in self.tensors if name in self.frozen]
+        pieces = [self.store.weight_piece(self._live[name]).values.reshape(-1) for name in names]
+        samples = [piece[:: len(piece) // _SAMPLED_VALUES | 1].contiguous() for piece in pieces]
+        writes = [getattr(self._live[name], "times_written", 0) for name in names]
+        return ranks.digest([names, writes, checks.fingerprints(samples)])
+
     def _gather_whole(self, name: str, value: Tensor) -> Tensor:
         """Gather the tensor-parallel shards of `value`, and widen half precision to fp32."""
         if name in self.splits:
@@ -242,6 +255,9 @@ class LiveState(checks.CheckedState):
         self.store.write_master(tensor, shard)
         self._written[name] = checks.weight_fingerprint(shard, self.store.dtype(tensor))
         tensor.loaded_from_half = widened  # type: ignore[attr-defined]
+        tensor.times_written = getattr(tensor, "times_written", 0) + 1  # type: ignore[attr-defined]
+        if widened and name in self.frozen and not self.is_trained(name):
+            drop_backup_that_fits(tensor, self.store.dtype(tensor))
 
     def mark_rounded_at_start(self, name: str, rounded: bool = True) -> None:
         """Record whether a tensor's fp32 values were lost before training began."""

@@ -105,6 +105,10 @@ class Source(ABC):
         """
         return []
 
+    def frozen_fingerprint(self) -> str:
+        """Return a digest that changes if this rank's frozen tensors do. Those in files never change."""
+        return ""
+
     def close(self) -> None:  # noqa: B027
         """Close the files once the tensors are read. A network file system cannot delete an open file."""
 

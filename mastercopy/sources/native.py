@@ -1,10 +1,13 @@
 """The reader for mastercopy's own checkpoints."""
 
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from torch import Tensor
 
 from mastercopy import manifest, ranks
+from mastercopy.disk import Stamp
 from mastercopy.errors import CheckpointError
 from mastercopy.sources.base import OptimizerInfo, Source, TensorInfo
 from mastercopy.tensorfile import TensorFiles
@@ -26,6 +29,7 @@ class NativeCheckpoint(Source):
             content = manifest.read(folder)
             inode = (folder / manifest.FILE_NAME).stat().st_ino
             self._files = content["files"]
+            self._shared = {name: Stamp.of(folder / name) for name in content.get("shared", ()) if name in self._files}
             for name in sorted(self._files)[ranks.rank() % ranks.world_size() :: ranks.world_size()]:
                 manifest.check_file(folder / name, self._files[name])
         with ranks.all_or_fail():
@@ -62,6 +66,13 @@ class NativeCheckpoint(Source):
 
     def moment_info(self, name: str, key: str) -> TensorInfo:
         return self._optimizer.tensors[f"{name}.{key}"]
+
+    def shared_files(self) -> Iterator[tuple[str, dict[str, Any], Any, Stamp | None]]:
+        """Yield each shared file's name, its entry, its tensors or bytes, and its stamp from before it was checked."""
+        for name, stamp in self._shared.items():
+            path = self._folder / name
+            content = TensorFiles([path]).tensors if name.endswith(".safetensors") else path.read_bytes()
+            yield name, self._files[name], content, stamp
 
     def close(self) -> None:
         self._model.close()

@@ -13,8 +13,17 @@ from data_utils.vocabularies import BERT, BPE
 from mastercopy import MastercopyError
 from model.backbone import ModelConfig, RunOptions
 from model.bert.model import BertClassifier
-from model.family import Family, HuggingFaceModel, transformer_flops
+from model.family import BlockSizes, Family, HuggingFaceModel, transformer_flops
 from mpu.layers import Linear
+
+_LINEAR_LAYERS = (
+    "attention.self.query",
+    "attention.self.key",
+    "attention.self.value",
+    "attention.output.dense",
+    "intermediate.dense",
+    "output.dense",
+)
 
 
 class BertReader(HuggingFaceModel):
@@ -43,6 +52,7 @@ class BertFamily(Family):
     own_flags = ("hidden_dropout", "attention_dropout", "checkpoint_activations")
     matrix_layers = (nn.Linear, nn.Embedding, Linear)
     norm_layers = (nn.LayerNorm,)
+    lora_layers = {name: name for name in _LINEAR_LAYERS}
     huggingface_reader = BertReader
 
     def build(self, config: ModelConfig, options: RunOptions, padded: bool = False) -> BertClassifier:
@@ -55,7 +65,8 @@ class BertFamily(Family):
             raise MastercopyError(f"--compile does not go with a {self.name}. Leave it out.")
 
     def training_flops(self, config: ModelConfig, batch: PackedBatch) -> float:
-        return transformer_flops(config, batch, (config.encoder or {})["intermediate_size"], len(batch.tokens))
+        block = BlockSizes.plain(config.hidden_size, (config.encoder or {})["intermediate_size"])
+        return transformer_flops(config, batch, block, len(batch.tokens))
 
     def classifier_overhead(self, tokenizer: Tokenizer) -> int:
         return 2 + len(_separators(tokenizer))

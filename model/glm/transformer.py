@@ -1,14 +1,12 @@
 """The pre-norm transformer of GPT-2 and GLM. Hidden states are [tokens, hidden_size], with sequences end to end."""
 
-from contextlib import nullcontext
-
-import torch
 from torch import Tensor, nn
 
 import mpu
 from kernels.dispatch import dropout, gelu
 from kernels.packed_attention import AttentionBackend, select_tokens
 from model.backbone import ModelConfig, RunOptions
+from model.blocks import attention_call, run_blocks
 from mpu.layers import Embedding
 
 
@@ -22,24 +20,11 @@ class SelfAttention(nn.Module):
         self.head_dim = size // config.num_attention_heads
         self.query_key_value = mpu.ColumnParallelLinear(size, 3 * size, gather_output=False, init_method=None, stride=3)
         self.dense = mpu.RowParallelLinear(size, size, input_is_parallel=True, init_method=None)
-        self._attend = torch.compiler.disable(_attend) if options.compiled else _attend
+        self._attend = attention_call(options)
 
     def forward(self, hidden: Tensor, backend: AttentionBackend, indices: Tensor | None) -> Tensor:
         query, key, value = self.query_key_value(hidden).unflatten(1, (3, -1, self.head_dim)).unbind(1)
-        return self.dense(self._attend(self, query, key, value, backend, indices))
-
-
-def _attend(
-    layer: SelfAttention, query: Tensor, key: Tensor, value: Tensor, backend: AttentionBackend, indices: Tensor | None
-) -> Tensor:
-    """Run the attention kernel. It stays uncompiled, so that one compiled block serves every batch."""
-    shrink = layer.options.attention_scale
-    if shrink != 1:  # q·k is formed that much smaller, and enlarged again inside the softmax
-        query = query * query.new_full((), 1 / shrink)
-    probability = layer.options.attention_dropout if layer.training else 0.0
-    with mpu.get_cuda_rng_tracker().fork() if probability else nullcontext():
-        context = backend.attend(query, key, value, probability, shrink * layer.head_dim**-0.5)
-    return select_tokens(context.flatten(1), indices)
+        return self.dense(self._attend(query, key, value, backend, indices, self.options, self.training))
 
 
 class MLP(nn.Module):
@@ -94,17 +79,5 @@ class Transformer(nn.Module):
 
     def forward(self, hidden: Tensor, backend: AttentionBackend, indices: Tensor | None = None) -> Tensor:
         """Return the final hidden states of all tokens, or only of those at `indices`."""
-        blocks = list(self.layers)
-        per_checkpoint = self.options.layers_per_checkpoint
-        if not (per_checkpoint and self.training and any(p.requires_grad for p in self.layers.parameters())):
-            return self.final_layernorm(_run_blocks(blocks, hidden, backend, indices))
-        for start in range(0, len(blocks), per_checkpoint):
-            end = start + per_checkpoint
-            hidden = mpu.checkpoint(_run_blocks, blocks[start:end], hidden, backend, None if blocks[end:] else indices)
+        hidden = run_blocks(self.layers, hidden, backend, indices, self.options.layers_per_checkpoint)
         return self.final_layernorm(hidden)
-
-
-def _run_blocks(blocks: list[nn.Module], hidden: Tensor, backend: AttentionBackend, indices: Tensor | None) -> Tensor:
-    for block in blocks[:-1]:
-        hidden = block(hidden, backend)
-    return blocks[-1](hidden, backend, indices)

@@ -50,6 +50,9 @@ class Dataset(ABC):
     def examples(self, rows: Iterable[Row], training: bool) -> Iterator[Example]:
         """Turn the rows of a file into examples."""
 
+    def use_prompt(self) -> None:  # noqa: B027
+        """Change whatever differs in a run with a continuous prompt."""
+
     def label_words(self) -> Sequence[str]:
         """Return the word that fills the pattern's blank for each label."""
         return ()

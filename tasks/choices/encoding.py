@@ -1,18 +1,20 @@
 """Turning an example into the model's samples: one for all its choices, or one for each."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from itertools import islice
 
 import numpy as np
 
-from data_utils.batching import Ids, Sample, ids
+from arguments import report_no_effect
+from data_utils.batching import Ids, Sample, ids, prompt_tokens
 from data_utils.infilling import infilling_sample
 from mastercopy import MastercopyError
+from model.backbone import PromptConfig
 from model.spec import ModelSpec
 from tasks.choices.dataset import Dataset, Example
-from tasks.choices.pattern import BLANK, Cut, Filled, Pattern, fill, shortened
+from tasks.choices.pattern import BLANK, Cut, Filled, Pattern, fill, shortened, slot_indices, without_slots
 
 _TEXTS_AT_ONCE = 4096
 
@@ -25,9 +27,10 @@ class Text:
     blank: int
     answer: Ids
     truncated: bool
+    prefix: Ids  # of a continuous prompt
 
     def before(self) -> Ids:
-        return np.concatenate([ids([]), *self.pieces[: self.blank]])
+        return np.concatenate([self.prefix, *self.pieces[: self.blank]])
 
     def after(self) -> Ids:
         return np.concatenate(self.pieces[self.blank :])
@@ -41,6 +44,7 @@ class Encoding(ABC):
     pattern: Pattern
     spec: ModelSpec
     label_ids: list[int] | None = None  # the label words' tokens, if their logits are the scores
+    prompt: PromptConfig | None = None
     sums_tokens = False  # whether a choice's score is the log-likelihood of its scored tokens
 
     @abstractmethod
@@ -58,32 +62,62 @@ class Encoding(ABC):
     def encode(self, examples: Sequence[Example]) -> list[list[Text]]:
         """Fill the pattern for each choice of each example, tokenise it, and shorten it to fit."""
         filled = [self._fill(example) for example in examples]
-        distinct = iter({text: None for each in filled for pieces, answer in each for text in (*pieces.texts, answer)})
+        texts = (text for each in filled for pieces, answer in each for text in (*pieces.texts, answer))
+        tokens = self._tokenised(texts, continuing=True)
+        openings = tokens
+        if self.spec.tokenizer.marks_start:
+            first_pieces = (pieces.texts[_opening(pieces)] for each in filled for pieces, _ in each)
+            openings = self._tokenised(first_pieces, continuing=False)
+        pairs = zip(examples, filled, strict=True)
+        return [list(self._fit(example, choices, tokens, openings)) for example, choices in pairs]
+
+    def _tokenised(self, texts: Iterable[str], continuing: bool) -> dict[str, Ids]:
+        distinct = iter(dict.fromkeys(texts))
         tokens: dict[str, Ids] = {}
-        while texts := list(islice(distinct, _TEXTS_AT_ONCE)):
-            tokens |= zip(texts, map(ids, self.spec.tokenizer.encode_batch(texts)), strict=True)
-        return [list(self._fit(example, choices, tokens)) for example, choices in zip(examples, filled, strict=True)]
+        while batch := list(islice(distinct, _TEXTS_AT_ONCE)):
+            tokens |= zip(batch, map(ids, self.spec.tokenizer.encode_batch(batch, continuing)), strict=True)
+        return tokens
 
     def _fill(self, example: Example) -> list[tuple[Filled, str]]:
         answers = self.answers(example)
         pairs = zip(example.choices or [""] * len(answers), answers, strict=False)
         return [(fill(self.pattern, {**example.fields, "choice": choice}), answer) for choice, answer in pairs]
 
-    def _fit(self, example: Example, choices: list[tuple[Filled, str]], tokens: dict[str, Ids]) -> Iterator[Text]:
+    def _prompt_tokens(self) -> tuple[Ids, dict[int, Ids]]:
+        """Return the prompt's prefix, and its tokens in each slot by the slot's index in the pattern."""
+        prefix, length = (self.prompt.prefix, self.prompt.length) if self.prompt else (0, 0)
+        slots = slot_indices(self.pattern)
+        per_slot = -(-(length - prefix) // max(1, len(slots)))  # rounded up, so the last may get fewer
+        borders = [min(length, prefix + number * per_slot) for number in range(len(slots) + 1)]
+        return prompt_tokens(0, prefix), {slot: prompt_tokens(*borders[n : n + 2]) for n, slot in enumerate(slots)}
+
+    def _fit(
+        self, example: Example, choices: list[tuple[Filled, str]], tokens: dict[str, Ids], openings: dict[str, Ids]
+    ) -> Iterator[Text]:
         rule = self.dataset.args.truncation
         limit = self.spec.seq_length
+        prefix, slots = self._prompt_tokens()
         longest = max(len(tokens[answer]) for _, answer in choices)
-        for (pieces, blank, cuttable), answer in choices:
+        for filled, answer in choices:
+            pieces = [slots.get(index, tokens[text]) for index, text in enumerate(filled.texts)]
+            if opening := filled.texts[_opening(filled)]:
+                pieces[_opening(filled)] = openings[opening]
             # Making room for the longest answer gives all choices one context, which then runs once.
             answer_length = longest if rule == "longest" else len(tokens[answer])
-            lengths = [len(tokens[piece]) for piece in pieces]
-            kept = shortened(lengths, cuttable, limit - self.added_tokens() - answer_length, rule)
+            lengths = list(map(len, pieces))
+            room = limit - self.added_tokens() - len(prefix) - answer_length
+            kept = shortened(lengths, filled.cuttable, room, rule)
             if kept is None:
                 raise MastercopyError(f"{example.where}: too long for --seq-length {limit} even if cut. Raise it.")
             if self.sums_tokens and not len(tokens[answer]):
                 raise MastercopyError(f"{example.where}: the choice {answer!r} has no tokens.")
-            cut = [tokens[piece][:length] for piece, length in zip(pieces, kept, strict=True)]
-            yield Text(cut, blank, tokens[answer], kept != lengths)
+            cut = [piece[:length] for piece, length in zip(pieces, kept, strict=True)]
+            yield Text(cut, filled.blank, tokens[answer], kept != lengths, prefix)
+
+
+def _opening(filled: Filled) -> int:
+    """Return the index of the piece that begins the text. It may be the blank."""
+    return next((index for index, text in enumerate(filled.texts) if text or index == filled.blank), 0)
 
 
 class GlmCloze(Encoding):
@@ -111,15 +145,17 @@ class GlmLabelWords(GlmCloze):
 
 
 class LeftToRightCloze(Encoding):
-    """A GPT-2's cloze: a choice's score is the likelihood of the filled-in text from the blank onward."""
+    """A left-to-right cloze: a choice's score is the likelihood of the filled-in text from the blank onward."""
 
     sums_tokens = True
 
     def added_tokens(self) -> int:
-        return int(self.pattern[0] is BLANK)
+        return len(self.spec.tokenizer.start_ids) or int(self.pattern[0] is BLANK)
 
     def sample(self, text: Text) -> Sample:
-        before = text.before() if len(text.before()) else ids([self.spec.tokenizer["eos"]])
+        tokenizer = self.spec.tokenizer
+        before = np.concatenate([ids(tokenizer.start_ids), text.before()])
+        before = before if len(before) else ids([tokenizer["eos"]])
         after = ids([]) if self.dataset.is_generative else text.after()
         return Sample.left_to_right(np.concatenate([before, text.answer, after]), len(before))
 
@@ -146,14 +182,25 @@ def choose_encoding(dataset: Dataset, spec: ModelSpec) -> Encoding:
     spec.require_language_model("--cloze-eval")
     if args.pattern_id >= len(dataset.patterns):
         raise MastercopyError(f"--pattern-id must be from 0 to {len(dataset.patterns) - 1} for {dataset.name}.")
-    pattern = dataset.patterns[args.pattern_id]
-    words = [tuple(spec.tokenizer.encode(word)) for word in dataset.label_words()]
+    pattern, prompt = _pattern_and_prompt(dataset, spec.config.prompt)
+    words = [tuple(spec.tokenizer.encode(word, continuing=True)) for word in dataset.label_words()]
     if len(set(words)) < len(words):
         raise MastercopyError(f"the label words {list(dataset.label_words())} are not distinct for this tokenizer.")
     if not dataset.has_own_choices and len(words) != len(dataset.labels):
         raise MastercopyError(f"{dataset.name} has {len(dataset.labels)} labels, but {len(words)} label words.")
     if not spec.config.block_lm:
-        return LeftToRightCloze(dataset, pattern, spec)
+        return LeftToRightCloze(dataset, pattern, spec, prompt=prompt)
     if dataset.has_own_choices or args.multi_token or any(len(word) != 1 for word in words):
-        return GlmCloze(dataset, pattern, spec)
-    return GlmLabelWords(dataset, pattern, spec, label_ids=[word[0] for word in words])
+        return GlmCloze(dataset, pattern, spec, prompt=prompt)
+    return GlmLabelWords(dataset, pattern, spec, label_ids=[word[0] for word in words], prompt=prompt)
+
+
+def _pattern_and_prompt(dataset: Dataset, asked: PromptConfig | None) -> tuple[Pattern, PromptConfig | None]:
+    """Return the pattern, and as much of the prompt as it has places for. Only a prompt keeps its slots."""
+    if asked:
+        dataset.use_prompt()
+    pattern = dataset.patterns[dataset.args.pattern_id]
+    if asked and asked.in_slots and not slot_indices(pattern):
+        report_no_effect(["--num-prompt-tokens"], f"on {dataset.name}, whose pattern has no slots")
+        asked = replace(asked, in_slots=0) if asked.prefix else None
+    return pattern if asked and asked.in_slots else without_slots(pattern), asked

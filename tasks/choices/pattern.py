@@ -19,13 +19,22 @@ class _Marker(str):
 
 BLANK = _Marker("[MASK]")
 SEGMENT = _Marker("")  # divides the two segments that the 2021 truncation rule weighs against each other
+SLOT = _Marker("[SLOT]")  # takes vectors of a continuous prompt; a pattern has three of them, or none
 Pattern = tuple[str, ...]
 
 
 class Filled(NamedTuple):
-    texts: list[str]  # one for each piece; empty for BLANK and SEGMENT
+    texts: list[str]  # one for each piece; empty for the markers
     blank: int  # the index of BLANK, or -1
     cuttable: list[tuple[int, int]]  # the index and the segment of each piece that may be shortened
+
+
+def without_slots(pattern: Pattern) -> Pattern:
+    return tuple(piece for piece in pattern if piece is not SLOT)
+
+
+def slot_indices(pattern: Pattern) -> list[int]:
+    return [index for index, piece in enumerate(pattern) if piece is SLOT]
 
 
 def fill(pattern: Pattern, fields: Mapping[str, str]) -> Filled:

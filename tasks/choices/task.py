@@ -28,6 +28,7 @@ from tasks.evaluation import map_batches, run_model
 from tasks.task import DEV, STEMS, TEST, TRAIN, Evaluation, Task
 
 _FLAGS = ("cloze_eval", "pattern_id", "multi_token", "truncation", "few_superglue", "valid_data", "test_data")
+_PROMPT_FLAGS = ("continuous_prompt", "num_prompt_tokens", "prefix_prompt", "prompt_func", "prompt_init")
 ABSENT_CHOICE = -10000.0
 
 
@@ -44,6 +45,11 @@ class ChoiceTask(Task):
         if not dataset.is_cloze:
             self.num_classes = 1 if dataset.has_own_choices else len(dataset.labels)
             self.own_flags += ["pool_token", "output_dropout"]
+        else:
+            self.prompt = self.encoding.prompt
+            words = self.tokenizer.encode_batch(dataset.label_words(), continuing=True)
+            self.label_tokens = list(chain.from_iterable(words))
+            self.own_flags += _PROMPT_FLAGS
         if not dataset.is_generative:
             self.own_flags += ["loss_func"]
         if self.encoding.sums_tokens:

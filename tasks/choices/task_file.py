@@ -10,7 +10,7 @@ from data_utils.json_files import read_object
 from data_utils.row import Row, plain
 from mastercopy.errors import did_you_mean
 from tasks.choices.dataset import Dataset, Example
-from tasks.choices.pattern import BLANK, Cut, Pattern
+from tasks.choices.pattern import BLANK, SLOT, Cut, Pattern
 
 _KEYS = ("fields", "pattern", "labels", "label_field")
 _PLACEHOLDER = re.compile(r"( ?\{[^{}]+\}| ?\[MASK\])")
@@ -48,14 +48,14 @@ class TaskFile(Dataset):
         """Split the user's pattern into pieces. A space before [MASK] is moved to the front of the label words."""
         if pattern.count(BLANK) != 1:
             raise self._spec.error(f"the pattern must hold {BLANK} once, where the label word goes")
-        pieces: list[str] = []
+        pieces: list[str] = [SLOT, SLOT]
         for index, part in enumerate(_PLACEHOLDER.split(pattern)):
             space = " " if part.startswith(" ") else ""
             name = part.removeprefix(" ")
             if index % 2 == 0:  # literal text between the placeholders
                 pieces += [part.replace("{", "{{").replace("}", "}}")] if part else []
             elif name == BLANK:
-                pieces.append(BLANK)
+                pieces += [SLOT, BLANK]
                 self._words = [space + word for word in self._words]
             else:
                 number = self._fields.index(name.strip("{}"))

@@ -68,7 +68,7 @@ class Decoder:
         return outputs
 
     def _search(self, request: Request, span: int) -> Search:
-        ends = [self._tokenizer[name] for name in (("eop", "eos") if self._fills_blanks else ("eos",))]
+        ends = [self._tokenizer["eop"], self._tokenizer["eos"]] if self._fills_blanks else self._tokenizer.end_ids
         history = list(request.tokens) if request.avoids_own_ngrams else []
         return Search(self._strategy, ends, request.limit, derive_seed(self._seed, request.number, span), history)
 

@@ -82,7 +82,7 @@ class Seq2Seq(GenerationTask):
         tokenizer = self.tokenizer
         is_custom = self._name == "customization"
         if not self.spec.config.block_lm:
-            return [], tokenizer.encode("\nOutput:" if is_custom else "\nTL;DR:")
+            return tokenizer.start_ids, tokenizer.encode("\nOutput:" if is_custom else "\nTL;DR:", continuing=True)
         if is_custom:
             return [tokenizer["ENC"]], [tokenizer["sMASK"], tokenizer["eos"]]
         return [tokenizer["ENC"], tokenizer["sMASK"], *tokenizer.encode(" Content:")], []
@@ -107,12 +107,14 @@ class Seq2Seq(GenerationTask):
             return read
         return [pairs.Pair(pairs.without_treebank_escapes(s), t and pairs.without_treebank_escapes(t)) for s, t in read]
 
-    def _encoded(self, texts: Sequence[str], most: int, keep_end: bool = False) -> tuple[list[Ids], int]:
+    def _encoded(
+        self, texts: Sequence[str], most: int, keep_end: bool = False, continuing: bool = False
+    ) -> tuple[list[Ids], int]:
         """Tokenise texts and cut each to `most` tokens. Also return how many were cut."""
         encoded: list[Any] = []  # int32, to halve the memory of a large corpus
         cut = 0
         for start in range(0, len(texts), _TEXTS_AT_ONCE):
-            for tokens in self.tokenizer.encode_batch(texts[start : start + _TEXTS_AT_ONCE]):
+            for tokens in self.tokenizer.encode_batch(texts[start : start + _TEXTS_AT_ONCE], continuing):
                 encoded.append(np.array(tokens[-most:] if keep_end else tokens[:most], np.int32))
                 cut += len(tokens) > most
         return encoded, cut
@@ -126,7 +128,9 @@ class Seq2Seq(GenerationTask):
         self._sources[split], cut = self._encoded([space + pair.source for pair in read], self._room, is_custom)
         report = f"{self.files(split)[0]}: {len(read):,} examples, {cut:,} sources shortened"
         if split == TRAIN:
-            self._targets, cut = self._encoded([f" {pair.target}" for pair in read], self.target_length)
+            self._targets, cut = self._encoded(
+                [f" {pair.target}" for pair in read], self.target_length, continuing=True
+            )
             report += f", {cut:,} targets shortened"
         self._references[split] = [pair.target for pair in read if pair.target is not None]
         ranks.log(f"{report}.")

@@ -4,12 +4,12 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from data_utils.row import Row
 from tasks.choices.dataset import Dataset, Example
-from tasks.choices.pattern import BLANK, Cut
+from tasks.choices.pattern import BLANK, SLOT, Cut
 
 _WORDINGS = (
-    (Cut("{p}"), " Question:", Cut(" {q}"), "? Answer:", BLANK, "."),
-    (Cut("{p}"), " Based on the previous passage,", Cut(" {q}"), "?", BLANK, "."),
-    ("Based on the following passage", Cut(" {q}"), "?", BLANK, ".", Cut(" {p}")),
+    (SLOT, Cut("{p}"), SLOT, " Question:", Cut(" {q}"), "? Answer:", SLOT, BLANK, "."),
+    (SLOT, Cut("{p}"), " Based on the previous passage,", SLOT, Cut(" {q}"), "?", SLOT, BLANK, "."),
+    ("Based on the following passage", SLOT, Cut(" {q}"), "?", SLOT, BLANK, ".", SLOT, Cut(" {p}")),
 )
 
 

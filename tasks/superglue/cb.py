@@ -1,6 +1,6 @@
 """CommitmentBank: RTE with a third, neutral label."""
 
-from tasks.choices.pattern import BLANK, Cut
+from tasks.choices.pattern import BLANK, SLOT, Cut
 from tasks.superglue.rte import RTE
 
 
@@ -10,5 +10,5 @@ class CB(RTE):
     metric_names = ("accuracy", "f1-macro")
     patterns = (
         *RTE.patterns[:4],
-        (Cut("{p}"), " question:", Cut(" {h}"), " true, false or neither?", " answer:", BLANK),
+        (SLOT, Cut("{p}"), SLOT, " question:", Cut(" {h}"), " true, false or neither?", SLOT, " answer:", BLANK),
     )

@@ -5,7 +5,10 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from data_utils.row import Row
 from tasks.choices.dataset import Dataset, Example, index_of
-from tasks.choices.pattern import BLANK, Cut
+from tasks.choices.pattern import BLANK, SLOT, Cut, Pattern
+
+_PREDICTING_THE_LINK = ('"', "{c1-}", '" or "', "{c2-}", '"?', Cut("{p-}"), BLANK, " {choice-}")
+_WITH_PROMPT = (SLOT, '"', "{c1-}", '" or "', "{c2-}", '"', SLOT, Cut(" {p-}"), "{link}", BLANK, ".", SLOT)
 
 
 class COPA(Dataset):
@@ -14,11 +17,14 @@ class COPA(Dataset):
     labels = (0, 1)
     has_own_choices = True
     text_pair = ("{p-}{link}", "{choice}")
-    patterns = (
-        ('"', "{c1-}", '" or "', "{c2-}", '"?', Cut(" {p-}"), "{link}", BLANK, "."),
-        ("{c1-}", " or", " {c2-}", "?", Cut(" {p-}"), "{link}", BLANK, "."),
-        ('"', "{c1-}", '" or "', "{c2-}", '"?', Cut("{p-}"), BLANK, " {choice-}"),
+    patterns: Sequence[Pattern] = (
+        (SLOT, '"', "{c1-}", '" or "', "{c2-}", '"?', SLOT, Cut(" {p-}"), "{link}", SLOT, BLANK, "."),
+        (SLOT, "{c1-}", " or", " {c2-}", "?", SLOT, Cut(" {p-}"), "{link}", SLOT, BLANK, "."),
+        _PREDICTING_THE_LINK,
     )
+
+    def use_prompt(self) -> None:
+        self.patterns = (*self.patterns[:2], _WITH_PROMPT)
 
     def examples(self, rows: Iterable[Row], training: bool) -> Iterator[Example]:
         mirrored = []
@@ -36,6 +42,6 @@ class COPA(Dataset):
         yield from mirrored
 
     def answers(self, example: Example) -> Sequence[str]:
-        if self.args.pattern_id == 2:
+        if self.patterns[self.args.pattern_id] is _PREDICTING_THE_LINK:
             return [example.fields["link"].removeprefix(",")] * 2
         return [f" {choice.rstrip(string.punctuation)}" for choice in example.choices]

@@ -7,9 +7,11 @@ from data_utils.files import fold_quotes
 from data_utils.row import Row
 from tasks.choices import metrics
 from tasks.choices.dataset import Dataset, Example, index_of
-from tasks.choices.pattern import BLANK, Cut
+from tasks.choices.pattern import BLANK, SLOT, Cut
 
 _PASSAGE = Cut("{p-}")
+_IS_CORRECT = ' Is the correct answer "'
+_BASED_ON = ". Based on the previous passage,"
 
 
 class MultiRC(Dataset):
@@ -19,11 +21,11 @@ class MultiRC(Dataset):
     metric_names = ("f1a", "em", "acc")
     text_pair = ("{p}", "{q} Answer: {a}")
     patterns = (
-        (_PASSAGE, ".", " Question:", " {q-}?", " Is it", " {a}", "?", BLANK, "."),
-        (_PASSAGE, ".", " Question:", " {q-}", "?", ' Is the correct answer "', "{a}", '"?', BLANK, "."),
-        (_PASSAGE, ". Based on the previous passage,", " {q-}", "?", ' Is "', "{a}", '" a correct answer?', BLANK, "."),
-        (_PASSAGE, " {q-}", "- [", BLANK, "]", "{a}"),
-        (_PASSAGE, ".", " Question:", " {q-}", "?", " {a}", "?", BLANK, "."),
+        (_PASSAGE, ".", SLOT, " Question:", " {q-}?", SLOT, " Is it", " {a}", "?", SLOT, BLANK, "."),
+        (_PASSAGE, ".", SLOT, " Question:", " {q-}", "?", SLOT, _IS_CORRECT, "{a}", '"?', SLOT, BLANK, "."),
+        (_PASSAGE, _BASED_ON, SLOT, " {q-}", "?", SLOT, ' Is "', "{a}", '" a correct answer?', SLOT, BLANK, "."),
+        (SLOT, _PASSAGE, SLOT, " {q-}", "- [", BLANK, "]", SLOT, "{a}"),
+        (_PASSAGE, ".", SLOT, " Question:", " {q-}", "?", SLOT, " {a}", "?", SLOT, BLANK, "."),
     )
 
     def examples(self, rows: Iterable[Row], training: bool) -> Iterator[Example]:

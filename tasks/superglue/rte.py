@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from data_utils.row import Row
 from tasks.choices.dataset import Dataset, Example
-from tasks.choices.pattern import BLANK, SEGMENT, Cut, Pattern
+from tasks.choices.pattern import BLANK, SEGMENT, SLOT, Cut, Pattern
 
 
 class RTE(Dataset):
@@ -13,11 +13,11 @@ class RTE(Dataset):
     labels: Sequence[str] = ("entailment", "not_entailment")
     text_pair = ("{p}", "{h}")
     patterns: Sequence[Pattern] = (
-        ('"', Cut("{h-}"), '" ?', SEGMENT, BLANK, ",", ' "', Cut("{p}"), '"'),
-        (Cut("{h-}"), "?", SEGMENT, BLANK, ",", Cut(" {p}")),
-        ('"', Cut("{h-}"), '" ?', SEGMENT, BLANK, '. "', Cut("{p}"), '"'),
-        (Cut("{h-}"), "?", SEGMENT, BLANK, ".", Cut(" {p}")),
-        (Cut("{p}"), " question:", Cut(" {h-}"), " True or False?", " answer:", BLANK),
+        (SLOT, '"', Cut("{h-}"), '" ?', SEGMENT, SLOT, BLANK, ",", SLOT, ' "', Cut("{p}"), '"'),
+        (SLOT, Cut("{h-}"), "?", SEGMENT, SLOT, BLANK, ",", SLOT, Cut(" {p}")),
+        (SLOT, '"', Cut("{h-}"), '" ?', SEGMENT, SLOT, BLANK, '. "', SLOT, Cut("{p}"), '"'),
+        (SLOT, Cut("{h-}"), "?", SEGMENT, SLOT, BLANK, ".", SLOT, Cut(" {p}")),
+        (SLOT, Cut("{p}"), SLOT, " question:", Cut(" {h-}"), " True or False?", SLOT, " answer:", BLANK),
     )
 
     def examples(self, rows: Iterable[Row], training: bool) -> Iterator[Example]:

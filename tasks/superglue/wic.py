@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from data_utils.row import Row
 from tasks.choices.dataset import Dataset, Example
-from tasks.choices.pattern import BLANK, Cut
+from tasks.choices.pattern import BLANK, SLOT, Cut
 
 
 class WiC(Dataset):
@@ -13,9 +13,9 @@ class WiC(Dataset):
     labels = ("false", "true")
     text_pair = ("{w}: {s1}", "{s2}")
     patterns = (
-        (Cut('"{s1}" / "{s2}"'), ' Similar sense of "{w}"?', BLANK, "."),
-        (Cut("{s1}"), Cut(" {s2}"), " Does {w} have the same meaning in both sentences?", BLANK),
-        ("{w}", " .", ' Sense (1) (a) "', Cut("{s1}"), '"', " (", BLANK, ') "', "{s2}", '"'),
+        (SLOT, Cut('"{s1}" / "{s2}"'), SLOT, ' Similar sense of "{w}"?', SLOT, BLANK, "."),
+        (Cut("{s1}"), SLOT, Cut(" {s2}"), SLOT, " Does {w} have the same meaning in both sentences?", SLOT, BLANK),
+        (SLOT, "{w}", " .", SLOT, ' Sense (1) (a) "', Cut("{s1}"), '"', SLOT, " (", BLANK, ') "', "{s2}", '"'),
     )
 
     def examples(self, rows: Iterable[Row], training: bool) -> Iterator[Example]:

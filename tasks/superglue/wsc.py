@@ -9,7 +9,7 @@ from data_utils.row import Row
 from mastercopy import ranks
 from tasks.choices import metrics
 from tasks.choices.dataset import Dataset, Example, index_of
-from tasks.choices.pattern import BLANK, Cut
+from tasks.choices.pattern import BLANK, SLOT, Cut
 
 _MAX_CANDIDATES = 9
 _QUESTION = " Question: In the passage above, what does the pronoun '*{pronoun}*' refer to?"
@@ -22,9 +22,9 @@ class WSC(Dataset):
     own_flags = ("wsc_negative",)
     text_pair = ("{p}", "{referent}")
     patterns = (
-        (Cut("{p}"), " The pronoun '*{pronoun}*' refers to", BLANK, "."),
-        (Cut("{p}"), " In the previous sentence, the pronoun '*{pronoun}*' refers to", BLANK, "."),
-        (Cut("{p}"), _QUESTION, " Answer:", BLANK, "."),
+        (SLOT, Cut("{p}"), SLOT, " The pronoun '*{pronoun}*' refers to", SLOT, BLANK, "."),
+        (SLOT, Cut("{p}"), SLOT, " In the previous sentence, the pronoun '*{pronoun}*' refers to", SLOT, BLANK, "."),
+        (SLOT, Cut("{p}"), SLOT, _QUESTION, SLOT, " Answer:", BLANK, "."),
     )
 
     def __init__(self, args: Settings) -> None:

@@ -26,6 +26,9 @@ def test_rates_match_the_recorded_ones_but_stay_at_their_floor(shared):
     [
         ("linear", [0, 0.5, 1, 0.625, 0.25, 0.25]),
         ("exponential", [0, 0.5, 1, 0.5, 0.25, 0.25]),
+        ("wsd --lr-decay-fraction 0.25", [0, 0.5, 1, 1, 0.25, 0.25]),
+        ("wsd --lr-decay-fraction 0.375", [0, 0.5, 1, 0.75, 0.25, 0.25]),
+        ("wsd --lr-decay-fraction 1", [0, 0.5, 1, 0.625, 0.25, 0.25]),
         ("constant", [0, 0.5, 1, 1, 1, 1]),
     ],
 )

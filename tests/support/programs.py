@@ -46,7 +46,8 @@ def finetune(flags, ranks=1, prepare=None, shape=f"--block-lm {SHAPE} --cloze-ev
 
 
 def weights(folder):
-    return load_file(Path(folder, "model.safetensors"))
+    files = sorted(Path(folder).glob("model-*.safetensors")) or [Path(folder, "model.safetensors")]
+    return {name: tensor for file in files for name, tensor in load_file(file).items()}
 
 
 def moments(folder):
@@ -81,7 +82,8 @@ def assert_same_tensors(one, other):
 
 
 def assert_same_files(one, other):
-    for name in ("model.safetensors", "optimizer.safetensors"):
+    shards = [path.name for folder in (one, other) for path in Path(folder).glob("model-*.safetensors")]
+    for name in {*(shards or ["model.safetensors"]), "optimizer.safetensors"}:
         assert Path(one, name).read_bytes() == Path(other, name).read_bytes(), name
 
 

@@ -1,0 +1,60 @@
+"""What the transformers of several families share: calling the attention kernel, and running a stack of blocks."""
+
+from collections.abc import Callable
+from contextlib import nullcontext
+
+import torch
+from torch import Tensor, nn
+
+import mpu
+from kernels.packed_attention import AttentionBackend, select_tokens
+from model.backbone import RunOptions
+
+
+def attention_call(options: RunOptions) -> Callable[..., Tensor]:
+    """Return `attend`, kept out of `--compile`, so that one compiled block serves every batch."""
+    return torch.compiler.disable(attend) if options.compiled else attend
+
+
+def attend(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    backend: AttentionBackend,
+    indices: Tensor | None,
+    options: RunOptions,
+    training: bool,
+) -> Tensor:
+    """Run attention over [tokens, heads, head_dim]. Return the joined heads of all tokens, or of those at `indices`."""
+    if not query.dtype == key.dtype == value.dtype:  # --fp32-modules has named only some of their layers
+        query, key, value = query.float(), key.float(), value.float()
+    shrink = options.attention_scale
+    if shrink != 1:  # q·k is formed that much smaller, and enlarged again inside the softmax
+        query = query * query.new_full((), 1 / shrink)
+    probability = options.attention_dropout if training else 0.0
+    with mpu.get_cuda_rng_tracker().fork() if probability else nullcontext():
+        context = backend.attend(query, key, value, probability, shrink * query.shape[-1] ** -0.5)
+    return select_tokens(context.flatten(1), indices)
+
+
+def run_blocks(
+    layers: nn.ModuleList, hidden: Tensor, backend: AttentionBackend, indices: Tensor | None, per_checkpoint: int
+) -> Tensor:
+    """Return the last block's hidden states of all tokens, or only of those at `indices`.
+
+    In training, segments of `per_checkpoint` blocks are recomputed in the backward pass.
+    """
+    blocks = list(layers)
+    recomputes = per_checkpoint and layers.training
+    if not (recomputes and (hidden.requires_grad or any(each.requires_grad for each in layers.parameters()))):
+        return _run_segment(blocks, hidden, backend, indices)
+    for start in range(0, len(blocks), per_checkpoint):
+        end = start + per_checkpoint
+        hidden = mpu.checkpoint(_run_segment, blocks[start:end], hidden, backend, None if blocks[end:] else indices)
+    return hidden
+
+
+def _run_segment(blocks: list[nn.Module], hidden: Tensor, backend: AttentionBackend, indices: Tensor | None) -> Tensor:
+    for block in blocks[:-1]:
+        hidden = block(hidden, backend)
+    return blocks[-1](hidden, backend, indices)

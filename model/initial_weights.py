@@ -1,0 +1,77 @@
+"""Starting a model from a source's weights, and saying what was changed on the way."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+
+from arguments import FINETUNE, GENERATE, Settings, report_no_effect
+from mastercopy import ranks
+from mastercopy.errors import CheckpointError, some_of
+from mastercopy.hub import hub_name, is_hub_name
+from mastercopy.live.state import LiveState
+from mastercopy.loading import load_weights
+from mastercopy.run_record import RunRecord
+from mastercopy.sources.base import Source
+from model import prompt
+from model.adapting import AdaptedSource
+from model.backbone import ModelConfig
+from model.family import HuggingFaceModel
+from mpu.random import derive_seed
+
+
+def load_initial_weights(live: LiveState, source: Source, args: Settings) -> None:
+    """Load only the weights, from a source that may have fewer positions or tokens, or other added parts."""
+    check_heads(live, source)
+    module = live.module
+    if not hasattr(module, "pretrained_names"):  # a script's own kind of model
+        load_weights(live, source)
+        return
+    adapted = AdaptedSource(source, live, args.seed, args.position_init == "copy")
+    load_weights(live, adapted, may_lack=module.pretrained_names)
+    module.pretrained_names = set(live.tensors)
+    module.drawn_names = adapted.drawn
+    module.base_model = _base_model(source, adapted, module.config)
+    ranks.log("; ".join([f"Loaded the weights of {source.location} ({source.kind})", *adapted.changes]) + ".")
+    if adapted.adds_values and (args.program == GENERATE or (args.program == FINETUNE and not args.epochs)):
+        ranks.warn("what was added to the model is untrained, and nothing trains it: results that use it mean little.")
+    elif frozen := [name for name in adapted.grown if name in live.frozen]:
+        ranks.warn(f"what was added to {some_of(frozen)} is frozen, and stays untrained. Train it in full first.")
+    if adapted.widened:
+        ranks.log(f"Notice: it holds only half precision for {some_of(sorted(adapted.widened), 2)}.")
+
+
+def _base_model(source: Source, adapted: AdaptedSource, config: ModelConfig) -> str | None:
+    """Return the Hugging Face model on which a LoRA run's adapters work, if it trains on one that is unchanged."""
+    record = RunRecord.of(source)
+    if (
+        not config.lora
+        or adapted.grown
+        or adapted.merges_adapter
+        or (record.model or {}).get("encoder") != config.encoder
+    ):
+        return None
+    if isinstance(source, HuggingFaceModel):
+        return hub_name(source.location) if is_hub_name(source.location) else str(Path(source.location).resolve())
+    return record.base_model
+
+
+def check_heads(live: LiveState, source: Source) -> None:
+    """Check the number of attention heads, the one part of the model's shape that no tensor shows."""
+    recorded = (RunRecord.of(source).model or {}).get("num_attention_heads")
+    built = getattr(getattr(live.module, "config", None), "num_attention_heads", recorded)
+    if recorded not in (None, built):
+        raise CheckpointError(f"{source.location} has {recorded} attention heads, and the model has {built}.")
+
+
+def start_prompt_from_words(live: LiveState, label_tokens: Sequence[int], seed: int) -> None:
+    """Do what `--prompt-init` asks, unless a checkpoint has brought a trained prompt. Every rank must call this."""
+    module = live.module
+    if module.pretrained_names and prompt.TABLE not in module.drawn_names:
+        report_no_effect(["--prompt-init"], "on the checkpoint's trained prompt")
+        return
+    name = next(name for name in live.tensors if live.owner(name) is module.input_table())
+    rng = torch.Generator().manual_seed(derive_seed(seed, "--prompt-init"))
+    table = prompt.table_from_words(live.read(name).cpu(), module.config.prompt.length, sorted(set(label_tokens)), rng)
+    with live.writing():
+        live.write(prompt.TABLE, table)

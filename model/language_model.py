@@ -1,0 +1,113 @@
+"""What the models that predict tokens share: the way from a batch to the transformer, and on to the result."""
+
+import torch
+from torch import Tensor
+
+import mpu
+from data_utils.batching import PackedBatch
+from kernels.dispatch import PackedAttention, attention
+from kernels.output_loss import TiedGradient
+from kernels.packed_attention import AttentionBackend, PaddedAttention, prefix_mask
+from mastercopy import MastercopyError
+from model.backbone import Backbone, ModelOutput
+from model.kv_cache import KeyValueCache
+from model.prompt import PromptEncoder
+
+
+class LanguageModel(Backbone):
+    """A word table, a family's transformer, and an output layer. Its weights are zeros until drawn or loaded."""
+
+    def input_table(self) -> mpu.VocabParallelEmbedding:
+        raise NotImplementedError
+
+    def output_table(self) -> mpu.VocabParallelEmbedding:
+        return self.input_table()
+
+    def transform(
+        self,
+        embeddings: Tensor,
+        positions: Tensor,
+        block_positions: Tensor,
+        backend: AttentionBackend,
+        indices: Tensor | None = None,
+    ) -> Tensor:
+        """Return the final hidden states of all tokens, or only of those at `indices`."""
+        raise NotImplementedError
+
+    def add_prompt(self) -> None:
+        """Add the continuous prompt, if the config asks for one."""
+        if self.config.prompt:
+            self.prompt_spell = PromptEncoder(self.config.prompt, self.config.hidden_size)
+
+    def _with_prompt(self, embeddings: Tensor, places: Tensor | None) -> Tensor:
+        """Replace word embeddings by the prompt's vectors. `places` holds the tokens' indices, then the vectors'."""
+        if self.config.prompt is None:
+            if places is not None:
+                raise MastercopyError("the model has no continuous prompt. Build it with spell_length.")
+            return embeddings
+        # The encoder runs even for no place, as the other ranks wait for its gradients.
+        tokens, vectors = embeddings.new_empty(2, 0, dtype=torch.long) if places is None else places
+        return embeddings.index_copy(0, tokens, self.prompt_spell(vectors).to(embeddings.dtype))
+
+    def forward(self, batch: PackedBatch, cache: KeyValueCache | None = None) -> ModelOutput:
+        table = self.output_table()
+        has_loss = self.config.num_classes is None and batch.label_ids is None and batch.targets is not None
+        tie = TiedGradient() if has_loss and table is self.input_table() else None
+        # One look-up serves the text and the label tokens: each would cost a gradient as large as the table.
+        ids = batch.tokens if batch.label_ids is None else torch.cat([batch.tokens, batch.label_ids])
+        embeddings, label_embeddings = self.input_table()(ids, tie).tensor_split([len(batch.tokens)])
+        embeddings = self._with_prompt(embeddings, batch.prompt_places)
+        backend = cache or PackedAttention(batch.sequences)
+        hidden = self.transform(embeddings, batch.positions, batch.block_positions, backend, batch.scored)
+        if self.config.num_classes is not None:
+            return ModelOutput(logits=self.classify(hidden))
+        if batch.label_ids is not None:
+            assert table is self.input_table()  # only a GLM's cloze asks for these
+            return ModelOutput(logits=hidden.float() @ label_embeddings.float().T)
+        if batch.targets is None:
+            return ModelOutput(logits=table.logits(hidden))
+        settings = batch.label_smoothing, batch.sums_losses, self.options.compiled
+        loss = table.cross_entropy(hidden, batch.targets, *settings, tie)
+        return ModelOutput(loss=loss) if batch.sums_losses else ModelOutput(log_probs=-loss)
+
+
+class PaddedModel(LanguageModel):
+    """A language model as the scripts of the 2021 codebase call it, on padded tensors."""
+
+    def forward(  # type: ignore[override]
+        self,
+        input_ids: Tensor,
+        position_ids: Tensor | None = None,
+        attention_mask: Tensor | int | None = None,
+        *mems: Tensor,
+        return_memory: bool = False,
+        detach_memory: bool = True,
+        prompt_pos: Tensor | None = None,
+    ) -> tuple[Tensor]:
+        """Return `(logits,)` for every position, split by vocabulary over the model-parallel ranks."""
+        if mems or return_memory:
+            raise MastercopyError("the model has no Transformer-XL memory.")
+        shape = input_ids.shape
+        if position_ids is None:
+            position_ids = torch.arange(shape[1], device=input_ids.device)
+        has_block_positions = position_ids.dim() == 3
+        positions = position_ids[:, 0] if has_block_positions else position_ids.expand(shape)
+        block_positions = position_ids[:, 1] if has_block_positions else torch.zeros_like(positions)
+        mask = torch.as_tensor(0 if attention_mask is None else attention_mask, device=input_ids.device)
+        visible = mask != 0 if mask.dim() > 1 else prefix_mask(mask, shape[1])
+        places = None if prompt_pos is None else self._places(prompt_pos, shape)
+        embeddings = self._with_prompt(self.input_table()(input_ids.flatten()), places)
+        backend = PaddedAttention(attention, shape, visible)
+        hidden = self.transform(embeddings, positions.flatten(), block_positions.flatten(), backend)
+        return (self.output_table().parallel_logits(hidden).unflatten(0, shape),)
+
+    def _places(self, prompt_pos: Tensor, shape: torch.Size) -> Tensor:
+        """Turn each row's positions of the prompt's vectors into indices of the flattened batch."""
+        rows, length = shape
+        by_row = prompt_pos.flatten(0, -2)  # it may be [batch, choices, vectors]
+        if self.config.prompt and by_row.shape != (rows, self.config.prompt.length):
+            wanted = [rows, self.config.prompt.length]
+            raise MastercopyError(f"prompt_pos is {list(prompt_pos.shape)}, and must be {wanted}: rows and vectors.")
+        tokens = by_row + length * torch.arange(rows, device=by_row.device).unsqueeze(1)
+        vectors = torch.arange(by_row.shape[1], device=by_row.device).repeat(rows)
+        return torch.stack([tokens.flatten(), vectors])

@@ -1,0 +1,184 @@
+"""Reading a Llama's Transformers config. What changes the arithmetic is either implemented or refused by name."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from mastercopy import MastercopyError
+from model.llama.rotary import ORIGINAL_LENGTH, SCALINGS
+
+# Each `model_type`, with its class in Transformers and the defaults in which it differs from `_DEFAULTS`.
+TYPES: dict[str, tuple[str, dict[str, Any]]] = {
+    "llama": ("LlamaForCausalLM", {"max_position_embeddings": 2048}),
+    "mistral": (
+        "MistralForCausalLM",
+        {"max_position_embeddings": 131072, "num_key_value_heads": 8, "sliding_window": 4096},
+    ),
+    "qwen2": ("Qwen2ForCausalLM", {"num_key_value_heads": 32, "sliding_window": 4096}),
+    "qwen3": ("Qwen3ForCausalLM", {"num_key_value_heads": 32, "sliding_window": 4096, "head_dim": 128}),
+}
+_DEFAULTS = {"max_position_embeddings": 32768, "rms_norm_eps": 1e-6, "rope_theta": 10000.0, "max_window_layers": 28}
+# Keys of Transformers and of related architectures, each with the values at which it changes nothing.
+_NOT_IMPLEMENTED: dict[str, tuple[Any, ...]] = {
+    "hidden_act": ("silu", "swish"),
+    "is_causal": (True,),
+    "partial_rotary_factor": (1,),
+    **dict.fromkeys(("embedding_multiplier", "residual_multiplier", "logits_scaling", "logit_scale"), (1,)),
+    **dict.fromkeys(("rope_interleaved", "use_mrope", "use_bidirectional_attention", "use_qk_norm", "alibi"), (False,)),
+    **dict.fromkeys(("num_local_experts", "num_experts"), (0, 1)),
+    **dict.fromkeys(("attention_multiplier", "attn_logit_softcapping", "final_logit_softcapping", "clip_qkv"), ()),
+    **dict.fromkeys(("attention_chunk_size", "dual_chunk_attention_config", "no_rope_layers", "per_layer_config"), ()),
+    "quantization_config": (),
+}
+_LAYER_TYPES = ("full_attention", "sliding_attention")
+_HARMLESS_ROPE_KEYS = ("type", "rope_type", "rope_theta", "partial_rotary_factor", "finetuned", ORIGINAL_LENGTH)
+
+
+class ConfigError(MastercopyError):
+    """A config that cannot be followed. Its text completes "the config.json of X"."""
+
+
+@dataclass(frozen=True)
+class LlamaConfig:
+    """The arithmetic of one model of the family."""
+
+    hidden_size: int
+    heads: int
+    key_value_heads: int
+    head_dim: int
+    mlp_size: int
+    norm_eps: float
+    qkv_bias: bool
+    output_bias: bool  # of attention
+    mlp_bias: bool
+    normalises_heads: bool  # queries and keys, as Qwen3 does
+    is_tied: bool
+    attention_dropout: float
+    max_positions: int
+    window: int | None  # a sliding window that is shorter than that
+    rope: dict[str, Any]  # as Transformers' `rope_parameters`, with all that its kind needs
+
+    @staticmethod
+    def of(config: Mapping[str, Any] | None) -> "LlamaConfig":
+        """Read a config.json as Transformers does. Raise `ConfigError` if we would not compute the same."""
+        assert config is not None
+        kind = config["model_type"]
+        values = {**_DEFAULTS, **TYPES[kind][1], **config}
+        _refuse_unimplemented(values)
+        for key in ("vocab_size", "num_hidden_layers"):
+            _count(values, key)
+        heads = _count(values, "num_attention_heads")
+        attention_bias = kind in ("llama", "qwen3") and bool(values.get("attention_bias"))
+        result = LlamaConfig(
+            hidden_size=_count(values, "hidden_size"),
+            heads=heads,
+            key_value_heads=_count(values, "num_key_value_heads", heads),
+            head_dim=_count(values, "head_dim", values["hidden_size"] // heads),
+            mlp_size=_count(values, "intermediate_size"),
+            norm_eps=_number(values, "rms_norm_eps"),
+            qkv_bias=attention_bias or kind == "qwen2",
+            output_bias=attention_bias,
+            mlp_bias=kind == "llama" and bool(values.get("mlp_bias")),
+            normalises_heads=kind == "qwen3",
+            is_tied=bool(values.get("tie_word_embeddings")),
+            attention_dropout=_number(values, "attention_dropout") if values.get("attention_dropout") else 0.0,
+            max_positions=_count(values, "max_position_embeddings"),
+            window=_window(values),
+            rope=_rope(values),
+        )
+        if heads % result.key_value_heads:
+            raise ConfigError(f"has num_key_value_heads = {result.key_value_heads}, which must divide {heads} heads")
+        if result.head_dim % 2 or not result.head_dim:
+            raise ConfigError(f"has head_dim = {result.head_dim}, which rotary positions need to be even")
+        return result
+
+    @property
+    def usable_positions(self) -> int:
+        """A sliding window is not implemented, and changes nothing in a sequence that fits it."""
+        return self.window or self.max_positions
+
+
+def _not_implemented(key: str, value: Any) -> ConfigError:
+    return ConfigError(f"has {key} = {str(value)[:60]}, which changes the arithmetic and is not implemented")
+
+
+def _refuse_unimplemented(values: Mapping[str, Any]) -> None:
+    for key, harmless in _NOT_IMPLEMENTED.items():
+        if values.get(key) not in (None, {}, *harmless):
+            raise _not_implemented(key, values[key])
+    if "AutoModel" in str(values.get("auto_map")):  # it has code of its own
+        raise _not_implemented("auto_map", values["auto_map"])
+
+
+def _number(values: Mapping[str, Any], key: str) -> Any:
+    if key not in values:
+        raise ConfigError(f"lacks {key}")
+    if type(values[key]) not in (int, float) or not 0 < values[key] < math.inf:
+        raise ConfigError(f"has {key} = {values[key]!r:.60}, which is not a number above 0")
+    return values[key]
+
+
+def _count(values: Mapping[str, Any], key: str, default: int | None = None) -> int:
+    if values.get(key) is None and default is not None:
+        return default
+    if not isinstance(_number(values, key), int):
+        raise ConfigError(f"has {key} = {values[key]}, which is not a whole number")
+    return values[key]
+
+
+def _window(values: Mapping[str, Any]) -> int | None:
+    layer_types = values.get("layer_types") or []
+    if not isinstance(layer_types, list) or any(each not in _LAYER_TYPES for each in layer_types):
+        raise _not_implemented("layer_types", layer_types)
+    slides = True
+    if values["model_type"].startswith("qwen"):
+        first_sliding = _count(values, "max_window_layers") if values["max_window_layers"] else 0
+        has_sliding = "sliding_attention" in layer_types if layer_types else first_sliding < values["num_hidden_layers"]
+        slides = bool(values.get("use_sliding_window")) and has_sliding
+    if not slides or values.get("sliding_window") is None:
+        return None
+    window = _count(values, "sliding_window")
+    return window if window < values["max_position_embeddings"] else None
+
+
+def _rope_key(config: Mapping[str, Any]) -> str:
+    """Return the key of the rotary settings. Transformers 5 reads both, and earlier ones only `rope_scaling`."""
+    return "rope_parameters" if config.get("rope_parameters") and not config.get("rope_scaling") else "rope_scaling"
+
+
+def _rope(values: Mapping[str, Any]) -> dict[str, Any]:
+    section = _rope_key(values)
+    given = values.get(section) or {}
+    if not isinstance(given, dict):
+        raise _not_implemented(section, given)
+    kind = given.get("rope_type", given.get("type", "default"))
+    if not isinstance(kind, str) or kind not in SCALINGS:
+        raise _not_implemented(f"{section}.rope_type", kind)
+    needed, optional = SCALINGS[kind]
+    for key, value in given.items():
+        if key not in (*needed, *optional, *_HARMLESS_ROPE_KEYS) or (key == "partial_rotary_factor" and value != 1):
+            raise _not_implemented(f"{section}.{key}", value)
+    rope = {"rope_theta": values["rope_theta"], ORIGINAL_LENGTH: values["max_position_embeddings"], **given}
+    rope[ORIGINAL_LENGTH] = values.get(ORIGINAL_LENGTH) or rope[ORIGINAL_LENGTH]
+    if kind == "yarn" and rope.get("factor") is None:
+        rope["factor"] = values["max_position_embeddings"] / _number(rope, ORIGINAL_LENGTH)
+    present = [key for key in optional if rope.get(key) and key != "truncate"]
+    numbers = {key: _number(rope, key) for key in ("rope_theta", *needed, *present)}
+    if numbers["rope_theta"] <= 1:
+        raise ConfigError(f"has rope_theta = {numbers['rope_theta']}, which is not above 1")
+    return {"rope_type": kind, **numbers, **({"truncate": rope["truncate"]} if "truncate" in rope else {})}
+
+
+def extended(config: Mapping[str, Any], positions: int, scaling: str) -> dict[str, Any]:
+    """Return a config.json whose rotary positions are stretched to `positions`. It may be scaled that way already."""
+    old = LlamaConfig.of(config)
+    rope: dict[str, Any] = old.rope | {"rope_type": scaling}
+    if scaling == "linear":
+        rope["factor"] = rope.get("factor", 1) * positions / old.max_positions
+    else:
+        rope.setdefault(ORIGINAL_LENGTH, config.get(ORIGINAL_LENGTH) or old.max_positions)
+        rope["factor"] = max(rope.get("factor", 1.0), positions / rope[ORIGINAL_LENGTH])
+    section = _rope_key(config)
+    beside = {"rope_theta": rope.pop("rope_theta")} if section == "rope_scaling" else {}
+    return {**config, **beside, "max_position_embeddings": positions, section: rope}

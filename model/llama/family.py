@@ -1,0 +1,134 @@
+"""The family of Llama."""
+
+from dataclasses import replace
+from typing import Any
+
+import mpu
+from arguments import Settings, flag_name, report_no_effect
+from data_utils.batching import Ids, PackedBatch, Sample
+from data_utils.tokenizer import Tokenizer
+from mastercopy import MastercopyError, ranks
+from model.backbone import ModelConfig, RunOptions
+from model.exporting import refuse_head_or_prompt
+from model.family import LLAMA_FLAGS, RUN_FLAGS, BlockSizes, Family, left_to_right_classifier_sample, transformer_flops
+from model.llama.config import LlamaConfig, extended
+from model.llama.huggingface import LlamaReader, write_llama
+from model.llama.model import Llama, PaddedLlama
+from mpu.layers import Linear, RMSNorm
+
+_LINEAR_LAYERS = (
+    *("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj", "self_attn.o_proj"),
+    *("mlp.gate_proj", "mlp.up_proj", "mlp.down_proj"),
+)
+_MLP_MULTIPLE = 256
+_WINDOW_REMEDY = "Lower it: beyond that the model needs its sliding_window, which is not implemented."
+
+
+class LlamaFamily(Family):
+    name = "Llama"
+    flag_value = "llama"
+    own_flags = (*RUN_FLAGS, *LLAMA_FLAGS)
+    matrix_layers = (mpu.ColumnParallelLinear, mpu.RowParallelLinear, mpu.VocabParallelEmbedding, Linear)
+    norm_layers = (RMSNorm,)
+    norm_pattern = "*norm"
+    embedding_pattern = "embed_tokens"
+    lora_layers = {name: name for name in _LINEAR_LAYERS}
+    huggingface_reader = LlamaReader
+    check_exportable = staticmethod(refuse_head_or_prompt)
+    write_huggingface = staticmethod(write_llama)
+
+    def build(self, config: ModelConfig, options: RunOptions, padded: bool = False) -> Llama:
+        return PaddedLlama(config, options) if padded else Llama(config, options)
+
+    def new_config(self, args: Settings, config: ModelConfig) -> ModelConfig:
+        heads = config.num_attention_heads
+        for name in ("intermediate_size", "layernorm_epsilon"):  # other families accept any value, as in 2021
+            if getattr(args, name) is not None and not 0 < getattr(args, name) < float("inf"):
+                raise MastercopyError(f"{flag_name(name)} must be above 0, not {getattr(args, name)}.")
+        if config.hidden_size % (2 * heads):
+            problem = f"--hidden-size {config.hidden_size} does not give {heads} heads an even size"
+            raise MastercopyError(f"{problem}, which rotary positions need. Choose a multiple of {2 * heads}.")
+        if heads % (args.num_key_value_heads or heads):
+            raise MastercopyError(f"--num-key-value-heads must divide --num-attention-heads {heads}.")
+        if args.rope_scaling:
+            report_no_effect(["--rope-scaling"], "on a new model")
+        usual_mlp_size = -(-8 * config.hidden_size // (3 * _MLP_MULTIPLE)) * _MLP_MULTIPLE
+        encoder = {name: getattr(config, name) for name in ("hidden_size", "vocab_size", "max_position_embeddings")}
+        encoder |= {
+            "model_type": "llama",
+            "num_hidden_layers": config.num_layers,
+            "num_attention_heads": heads,
+            "num_key_value_heads": args.num_key_value_heads or heads,
+            "intermediate_size": args.intermediate_size or usual_mlp_size,
+            "rms_norm_eps": args.layernorm_epsilon,
+            "rope_theta": args.rope_theta,
+            "tie_word_embeddings": not args.no_tie_embeddings,
+            "attention_bias": args.attention_bias,
+            "mlp_bias": args.mlp_bias,
+        }
+        return replace(config, encoder=encoder)
+
+    def flag_values(self, config: ModelConfig) -> dict[str, Any]:
+        llama = LlamaConfig.of(config.encoder)
+        return {
+            "num_key_value_heads": llama.key_value_heads,
+            "intermediate_size": llama.mlp_size,
+            "layernorm_epsilon": llama.norm_eps,
+            "rope_theta": llama.rope["rope_theta"],
+            "rope_scaling": None if llama.rope["rope_type"] == "default" else llama.rope["rope_type"],
+            "no_tie_embeddings": not llama.is_tied,
+            "attention_bias": llama.qkv_bias,
+            "mlp_bias": llama.mlp_bias,
+        }
+
+    def default_dropouts(self, config: ModelConfig) -> dict[str, float]:
+        return {"hidden_dropout": 0.0, "attention_dropout": LlamaConfig.of(config.encoder).attention_dropout}
+
+    def with_positions(self, config: ModelConfig, positions: int, args: Settings) -> ModelConfig:
+        old = LlamaConfig.of(config.encoder)
+        kind = old.rope["rope_type"]
+        if positions <= old.usable_positions:
+            if args.rope_scaling not in (None, kind):
+                flag = f"--rope-scaling {args.rope_scaling}"
+                raise MastercopyError(f"{flag} needs a --max-position-embeddings above the model's {positions}.")
+            return config
+        problem = f"--max-position-embeddings {positions} is more than the model's {old.usable_positions}"
+        if old.window:
+            raise MastercopyError(f"{problem}. {_WINDOW_REMEDY}")
+        if kind == "llama3" or kind not in ("default", args.rope_scaling or kind):
+            remedy = "Leave the flag out" if kind == "llama3" else f"Give --rope-scaling {kind}"
+            raise MastercopyError(f"{problem}, which are already scaled with rope_type {kind}. {remedy}.")
+        if not args.rope_scaling:
+            raise MastercopyError(f"{problem}. Add --rope-scaling {'linear or yarn' if kind == 'default' else kind}.")
+        encoder = extended(config.encoder or {}, positions, args.rope_scaling)
+        new = LlamaConfig.of(encoder)
+        if new.window:
+            raise MastercopyError(f"{problem}. {_WINDOW_REMEDY}")
+        scaling = f"{args.rope_scaling} scaling by {new.rope['factor']:g}"
+        ranks.log(f"Extended the rotary positions from {old.max_positions} to {positions}, with {scaling}.")
+        return replace(config, max_position_embeddings=positions, encoder=encoder)
+
+    def remedy_for_length(self, config: ModelConfig) -> str:
+        if LlamaConfig.of(config.encoder).window:
+            return _WINDOW_REMEDY
+        return "Lower it, or raise --max-position-embeddings with --rope-scaling."
+
+    def check_settings(self, args: Settings, config: ModelConfig) -> None:
+        llama = LlamaConfig.of(config.encoder)
+        for count, what in ((llama.key_value_heads, "key and value heads"), (llama.mlp_size, "units of the MLP")):
+            if count % args.model_parallel_size:
+                layout = f"--model-parallel-size {args.model_parallel_size}"
+                raise MastercopyError(f"{count} {what} do not divide over {layout}. Choose a divisor.")
+
+    def training_flops(self, config: ModelConfig, batch: PackedBatch) -> float:
+        llama = LlamaConfig.of(config.encoder)
+        query_size = llama.heads * llama.head_dim
+        qkv_weights = llama.hidden_size * (query_size + 2 * llama.key_value_heads * llama.head_dim)
+        block = BlockSizes(query_size, qkv_weights, llama.hidden_size * (query_size + 3 * llama.mlp_size))
+        return transformer_flops(config, batch, block, last_block_tokens=len(batch.scored))
+
+    def classifier_overhead(self, tokenizer: Tokenizer) -> int:
+        return 2 + len(tokenizer.start_ids)
+
+    def classifier_sample(self, first: Ids, second: Ids, tokenizer: Tokenizer, pool_token: str) -> Sample:
+        return left_to_right_classifier_sample(first, second, tokenizer)

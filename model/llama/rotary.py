@@ -1,0 +1,92 @@
+"""Rotary positions: their frequencies under each kind of scaling, and applying them to queries and keys."""
+
+import math
+from collections.abc import Mapping
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kernels.dispatch import rotate
+from kernels.packed_attention import AttentionBackend
+from mastercopy.device import to_device
+
+ORIGINAL_LENGTH = "original_max_position_embeddings"
+# For each kind of scaling, the numbers that it needs and the settings that it may have, by Transformers' names.
+SCALINGS: dict[str, tuple[tuple[str, ...], tuple[str, ...]]] = {
+    "default": ((), ()),
+    "linear": (("factor",), ()),
+    "llama3": (("factor", "low_freq_factor", "high_freq_factor", ORIGINAL_LENGTH), ()),
+    "yarn": (
+        ("factor", ORIGINAL_LENGTH),
+        ("attention_factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim", "truncate"),
+    ),
+}
+
+
+def frequencies(rope: Mapping[str, Any], head_dim: int) -> Tensor:
+    """Return the fp32 angle by which each pair of a head turns from one position to the next."""
+    pairs = torch.arange(head_dim // 2, dtype=torch.float32, device="cpu")
+    plain = 1 / rope["rope_theta"] ** (2 * pairs / head_dim)
+    if rope["rope_type"] == "default":
+        return plain
+    slowed = plain / rope["factor"]
+    if rope["rope_type"] == "linear":
+        return slowed
+    # The others keep the pairs that turn often within the original length, slow the slowest, and blend between.
+    if rope["rope_type"] == "llama3":
+        turns = plain * rope[ORIGINAL_LENGTH] / (2 * math.pi)
+        share_slowed = (rope["high_freq_factor"] - turns) / (rope["high_freq_factor"] - rope["low_freq_factor"])
+    else:
+        first, last = _yarn_blended_pairs(rope, head_dim)
+        share_slowed = (pairs - first) / (last - first or 1e-3)
+    return plain.lerp(slowed, share_slowed.clamp(0, 1))
+
+
+def _yarn_blended_pairs(rope: Mapping[str, Any], head_dim: int) -> tuple[float, float]:
+    def pair_that_turns(times: float) -> float:
+        return head_dim / 2 * math.log(rope[ORIGINAL_LENGTH] / (2 * math.pi * times), rope["rope_theta"])
+
+    first = pair_that_turns(rope.get("beta_fast") or 32)
+    last = pair_that_turns(rope.get("beta_slow") or 1)
+    if rope.get("truncate", True):
+        first, last = math.floor(first), math.ceil(last)
+    return max(first, 0), min(last, head_dim - 1)
+
+
+def magnitude(rope: Mapping[str, Any]) -> float:
+    """Return the factor by which YaRN enlarges queries and keys, to keep attention as sharp over more positions."""
+    if rope["rope_type"] != "yarn":
+        return 1.0
+    if rope.get("attention_factor") is not None:
+        return rope["attention_factor"]
+    growth = 0.1 * math.log(max(rope["factor"], 1))
+    if rope.get("mscale") and rope.get("mscale_all_dim"):
+        return (1 + rope["mscale"] * growth) / (1 + rope["mscale_all_dim"] * growth)
+    return 1 + growth
+
+
+class Rotary:
+    """A model's rotary positions.
+
+    Its frequencies are no buffer, and are not made with the model: engines round both to half precision.
+    """
+
+    def __init__(self, rope: Mapping[str, Any], head_dim: int) -> None:
+        self._frequencies_on = cache(lambda device: to_device(frequencies(rope, head_dim), device))
+        self._magnitude = magnitude(rope)
+
+    def around(self, backend: AttentionBackend, positions: Tensor) -> AttentionBackend:
+        """Return `backend` with the rotation of tokens at these positions before it."""
+        angles = positions.float().view(-1, 1, 1) * self._frequencies_on(positions.device)
+        return _RotatedAttention(backend, angles.cos() * self._magnitude, angles.sin() * self._magnitude)
+
+
+class _RotatedAttention:
+    def __init__(self, backend: AttentionBackend, cos: Tensor, sin: Tensor) -> None:
+        self._backend = backend
+        self._angles = cos, sin
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, dropout: float, scale: float) -> Tensor:
+        return self._backend.attend(rotate(query, *self._angles), rotate(key, *self._angles), value, dropout, scale)

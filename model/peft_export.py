@@ -1,0 +1,55 @@
+"""Writing a checkpoint's LoRA adapters as PEFT saves them."""
+
+from pathlib import Path
+
+import torch
+
+from mastercopy import CheckpointError, ranks
+from mastercopy.exports.tensors import Rounded, write_json, write_tensors
+from mastercopy.run_record import RunRecord
+from mastercopy.sources.base import Source
+from mastercopy.sources.huggingface import ADAPTER_CONFIG
+from model import lora
+from model.backbone import LoraConfig
+from model.exporting import write_tokenizer
+from model.registry import family_of
+
+_BASE = "base"
+
+
+def write_adapter(source: Source, folder: Path, destination: Path, dtype: torch.dtype) -> None:
+    """Write the adapters into `folder`, which will become `destination`.
+
+    They name their base if that is a Hugging Face model, unchanged. Any other base is written beside them.
+    """
+    record = RunRecord.of(source)
+    model = record.model or {}
+    config = LoraConfig.recorded(model)
+    if config is None:
+        raise CheckpointError(f"{source.location} was not trained with --lora-rank. Leave --adapter out.")
+    family = family_of(model)
+    family.check_exportable(source)
+    rounded = Rounded(source, dtype)
+    base = record.base_model
+    if base is None:
+        base = str(destination.resolve() / _BASE)
+        (folder / _BASE).mkdir()
+        family.write_huggingface(lora.Base(rounded), folder / _BASE, dtype)
+        ranks.log(f"Notice: the adapter's base is not an unchanged Hugging Face model, so it is written to {base}.")
+    adapters = filter(lora.is_adapter_tensor, source.tensors)
+    names = {f"base_model.model.{family.huggingface_name(name)}": name for name in adapters}
+    write_tensors(rounded, names, folder, "adapter_model")
+    write_tokenizer(source, folder)
+    settings = {
+        "peft_type": "LORA",
+        "task_type": "CAUSAL_LM",
+        "base_model_name_or_path": base,
+        "r": config.rank,
+        "lora_alpha": int(config.alpha) if float(config.alpha).is_integer() else config.alpha,
+        "lora_dropout": record.flags.get("lora_dropout", 0.0),
+        "target_modules": [family.lora_layers[name] for name in config.layers],
+        "fan_in_fan_out": family.stores_transposed,
+        "bias": "none",
+        "inference_mode": True,
+    }
+    write_json(folder / ADAPTER_CONFIG, settings)

@@ -1,0 +1,64 @@
+"""Resolving what a run adds to its model, LoRA's adapters and P-tuning's prompt, from its flags and its checkpoint."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from arguments import FINETUNE, GENERATE, Settings
+from mastercopy.errors import MastercopyError, did_you_mean
+from model.backbone import LoraConfig, ModelConfig, PromptConfig
+from model.family import Family
+
+_EVERY_LAYER = ("all", "all-linear")
+
+
+def resolve_lora(args: Settings, family: Family, recorded: LoraConfig | None) -> LoraConfig | None:
+    """Return the checkpoint's adapters, with whatever the flags change."""
+    rank = recorded.rank if recorded and "lora_rank" not in args.explicit else args.lora_rank
+    if not rank:
+        return None
+    if args.freeze_transformer and args.tune_prefix_layers:
+        raise MastercopyError("--tune-prefix-layers trains weights that LoRA freezes. Drop it, or give --lora-rank 0.")
+    alpha = args.lora_alpha or (recorded.alpha if recorded and recorded.rank == rank else 2.0 * rank)
+    layers = recorded.layers if recorded and not args.lora_modules else _named_layers(args.lora_modules, family)
+    return LoraConfig(rank, alpha, layers)
+
+
+def _named_layers(given: Sequence[str], family: Family) -> tuple[str, ...]:
+    """Return the layers whose name, ours or Transformers', ends in one of the `given` words. No word means all."""
+    words = " ".join(given).replace(",", " ").lower().split() or _EVERY_LAYER
+    chosen = set()
+    for word in words:
+        names = family.lora_layers.items()
+        found = {ours for ours, theirs in names if any(f".{each}".endswith(f".{word}") for each in (ours, theirs))}
+        if not found and word not in _EVERY_LAYER:
+            hint = did_you_mean(word, [name.rpartition(".")[2] for name in family.lora_layers])
+            known = ", ".join(family.lora_layers)
+            raise MastercopyError(f"--lora-modules {word} is not a layer that a {family.name} adapts: {known}.{hint}")
+        chosen |= found or set(family.lora_layers)
+    return tuple(name for name in family.lora_layers if name in chosen)
+
+
+def resolve_prompt(args: Settings, recorded: PromptConfig | None, is_continued: bool) -> PromptConfig | None:
+    """Return the checkpoint's prompt, with whatever the flags change. Only a cloze task has one."""
+    if args.program != FINETUNE or not args.cloze_eval:
+        return recorded if is_continued and args.program != GENERATE else None
+    if not (recorded or args.continuous_prompt):
+        return None
+    values = _prompt_flags(recorded) if recorded else {}
+    names = "prefix_prompt", "num_prompt_tokens", "prompt_func"
+    prompt = PromptConfig(*(values[n] if recorded and n not in args.explicit else getattr(args, n) for n in names))
+    if not (prompt.length or recorded):
+        raise MastercopyError("--continuous-prompt has no vectors. Add --num-prompt-tokens N or --prefix-prompt N.")
+    return prompt if prompt.length else None
+
+
+def _prompt_flags(prompt: PromptConfig) -> dict[str, Any]:
+    return {"prefix_prompt": prompt.prefix, "num_prompt_tokens": prompt.in_slots, "prompt_func": prompt.encoder}
+
+
+def tuning_flags(config: ModelConfig) -> dict[str, Any]:
+    """Return the values that the flags of LoRA and P-tuning have for a model."""
+    values: dict[str, Any] = {"lora_rank": 0, "continuous_prompt": config.prompt is not None}
+    if lora := config.lora:
+        values |= {"lora_rank": lora.rank, "lora_alpha": lora.alpha, "lora_modules": list(lora.layers)}
+    return values | (_prompt_flags(config.prompt) if config.prompt else {})
