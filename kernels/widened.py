@@ -77,5 +77,5 @@ class Embedding(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[None, Tensor]:
         used, slots = ctx.saved_tensors[0].flatten().unique(return_inverse=True)
-        sums = torch.zeros(len(used), ctx.shape[1]).index_add_(0, slots, grad.reshape(len(slots), -1).float())
+        sums = torch.zeros(len(used), ctx.shape[1]).index_add_(0, slots, grad.reshape(-1, ctx.shape[1]).float())
         return None, grad.new_zeros(ctx.shape).index_copy_(0, used, sums.to(grad.dtype))
