@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from benchmarks import inference, memory, reading, report, rte, steps, storage
+from benchmarks import inference, llama, memory, reading, report, rte, steps, storage
 from benchmarks.harness import compare
 from benchmarks.ratios import CONFIDENCE
 from benchmarks.subjects import POSITIONS, Setup
@@ -18,8 +18,8 @@ from mastercopy.device import device_name, has_gpu, is_ampere_or_later
 _TRAINING = (rte.finetune, steps.pretrain, steps.precision, steps.ranks)
 _STORAGE = (storage.save, storage.checks, storage.sizes)
 _OTHERS = (steps.deterministic, memory.memory, inference.choices, inference.decode, *_STORAGE, reading.read)
-_BENCHMARKS = {each.__name__: each for each in (*_TRAINING, *_OTHERS)}
-_NEED_SUPERGLUE = {"choices", "read"}
+_BENCHMARKS = {each.__name__: each for each in (*_TRAINING, llama.llama, llama.frozen, *_OTHERS)}
+_NEED_SUPERGLUE = {"choices", "read", "llama", "frozen"}
 _ON_A_GPU: dict[str, Any] = {"precision": "bf16", "batch_size": 16, "seq_length": 1024, "steps": 20}
 
 
@@ -34,6 +34,7 @@ def main() -> None:
     parser.add_argument("--superglue", type=Path, default=Path("data"), help="the folder of RTE, COPA and ReCoRD")
     parser.add_argument("--layers", type=int, default=Setup.layers, help="the model's number of layers")
     parser.add_argument("--width", type=int, default=Setup.width, help="the model's hidden size; a multiple of 64")
+    parser.add_argument("--llama", default=Setup.llama, help="the Llama of `llama` and `frozen`, by name or folder")
     parser.add_argument("--batch-size", type=int, help="sequences in a pretraining step: 4, and on a GPU 16")
     parser.add_argument("--seq-length", type=int, help="their length: 256, and on a GPU 1024")
     parser.add_argument("--dropout", type=float, help="of every contender that trains: 0.1")
@@ -54,6 +55,7 @@ def main() -> None:
         parser.error("--baseline must be a checkout of mastercopy, and needs the benchmark `memory`")
     baseline = options.baseline and options.baseline.resolve()
     setup = Setup(options.superglue.resolve(), options.layers, options.width, not options.no_compile, baseline)
+    setup = replace(setup, llama=str(Path(options.llama).resolve()) if Path(options.llama).is_dir() else options.llama)
     for name in ("layers", "width", "batch_size", "seq_length", "steps", "turns"):
         if (value := getattr(options, name)) is not None and value < 1:
             parser.error(f"--{name.replace('_', '-')} must be 1 or more")

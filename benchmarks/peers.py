@@ -1,23 +1,25 @@
-"""The baseline: Transformers' GPT-2, set up for speed.
+"""The baselines: Transformers' GPT-2 and Llama, and PEFT, set up for speed.
 
-It has SDPA, a fused GELU, an aligned vocabulary, fused AdamW, no mask and no key-value cache. It clips, as we do.
-In bf16 it runs under autocast, which keeps fp32 masters, with TF32 for what is left in fp32.
+They have SDPA, a fused GELU, an aligned vocabulary, fused AdamW, no mask and no key-value cache. They clip, as we do.
+In bf16 they run under autocast, which keeps fp32 masters, with TF32 for what is left in fp32.
 """
 
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
 from benchmarks.subjects import POSITIONS, VOCABULARY, Setup
 from mastercopy.device import allow_tf32, current_device, pinned, to_device
 
-_PADDING = VOCABULARY - 1
+PADDING = VOCABULARY - 1
+
+Step = Callable[[dict[str, Tensor]], None]
 
 
-def training_step(setup: Setup, kind: str, compiled: bool) -> Callable[[dict[str, Tensor]], None]:
+def training_step(setup: Setup, kind: str, compiled: bool) -> Step:
     """Build a model of the Transformers class named `kind`, and return a function that trains it on one batch."""
     import transformers
     from transformers.models.gpt2 import modeling_gpt2
@@ -27,30 +29,59 @@ def training_step(setup: Setup, kind: str, compiled: bool) -> Callable[[dict[str
     # and lose FlashAttention.
     modeling_gpt2.create_causal_mask = lambda **_: None
     shape = {"n_layer": setup.layers, "n_embd": setup.width, "n_head": setup.width // 64, "n_positions": POSITIONS}
-    shape |= {"vocab_size": VOCABULARY, "pad_token_id": _PADDING}
+    shape |= {"vocab_size": VOCABULARY, "pad_token_id": PADDING}
     config = transformers.GPT2Config(**shape, use_cache=False, attn_implementation="sdpa")
     config.activation_function = "gelu_pytorch_tanh"
     config.attn_pdrop = config.embd_pdrop = config.resid_pdrop = setup.dropout
+    model = getattr(transformers, kind)(config).to(current_device()).train()
+    model.loss_type = "ForCausalLM"  # or a warning splits the graph between the logits and the loss
+    run = torch.compile(model, fullgraph=True, dynamic=kind != "GPT2LMHeadModel") if compiled else model
+    return _step_of(model, run, setup)
+
+
+def llama_step(setup: Setup, lora_rank: int, compiled: bool) -> tuple[Step, int]:
+    """Load a Llama as a classifier, with LoRA on every linear layer if it has a rank. Return its step and padding."""
+    import peft
+    import transformers
+    from transformers.models.llama import modeling_llama
+
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    modeling_llama.create_causal_mask = lambda **_: None
+    dtype = setup.dtype if lora_rank else torch.float32  # frozen weights need no masters
+    model = transformers.LlamaForSequenceClassification.from_pretrained(setup.llama, dtype=dtype, use_cache=False)
+    padding = model.config.pad_token_id = model.config.vocab_size - 1
+    blocks = model.model.layers
+    if lora_rank:
+        settings = peft.LoraConfig(
+            r=lora_rank, lora_alpha=2 * lora_rank, target_modules="all-linear", task_type="SEQ_CLS"
+        )
+        model = peft.get_peft_model(model, settings)
+    model.to(current_device()).train()
+    for block in blocks if compiled else ():  # one compiled block serves them all
+        block.compile(fullgraph=True, dynamic=True)
+    return _step_of(model, model, setup), padding
+
+
+def _step_of(model: nn.Module, run: Any, setup: Setup) -> Step:
     device = current_device()
     is_half = setup.dtype != torch.float32
     allow_tf32(is_half)
-    model = getattr(transformers, kind)(config).to(device).train()
-    model.loss_type = "ForCausalLM"  # or a warning splits the graph between the logits and the loss
-    optimizer = torch.optim.AdamW(model.parameters(), 1e-4, fused=True)
-    run: Any = torch.compile(model, fullgraph=True, dynamic=kind != "GPT2LMHeadModel") if compiled else model
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    optimizer = torch.optim.AdamW(trained, 1e-5, fused=True)
 
     def step(batch: dict[str, Tensor]) -> None:
         with torch.autocast(device.type, torch.bfloat16, enabled=is_half):
             loss = run(**{name: to_device(value, device) for name, value in batch.items()}).loss
         loss.backward()
-        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        torch.nn.utils.clip_grad_norm_(trained, 1.0)
         optimizer.step()
         optimizer.zero_grad()
 
     return step
 
 
-def padded(texts: Sequence[Tensor]) -> dict[str, Tensor]:
+def padded(texts: Sequence[Tensor], padding: int = PADDING) -> dict[str, Tensor]:
     """Build a classification batch with dummy labels, padded to the length of its longest text."""
-    ids = pad_sequence(list(texts), batch_first=True, padding_value=_PADDING)
+    ids = pad_sequence(list(texts), batch_first=True, padding_value=padding)
     return {"input_ids": pinned(ids), "labels": pinned(torch.arange(len(ids)) % 2)}

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from arguments import FINETUNE, parse
+from arguments import FINETUNE, Settings, parse
 from benchmarks import peers
 from benchmarks.harness import Comparison, Contender, Turn, timed
 from benchmarks.steps import matrix_rate
@@ -18,6 +18,7 @@ from model.spec import resolve_model_spec
 from tasks.choices.task import ChoiceTask
 from tasks.registry import find_task
 from tasks.task import TRAIN
+from training.resume import start_from_flags
 
 _BATCH, _TYPICAL_BATCHES = 16, 3
 _ROWS = 2490
@@ -46,7 +47,7 @@ def _write_imitation(setup: Setup) -> list[str]:
     return [*setup.offline_flags, "--block-lm", "--cloze-eval", "--task", "task.json", "--data-dir", "."]
 
 
-def _turns(step: Callable[[int], float], sizes: Sequence[int], setup: Setup) -> Iterator[Turn]:
+def _turns(step: Callable[[int], float], sizes: Sequence[int], batch_size: int, setup: Setup) -> Iterator[Turn]:
     """Time an epoch in each turn or, where a turn is one step, three batches at even quantiles of its sizes.
 
     `step` trains on a batch, and returns its FLOPs or 0. The batches count for their share of the epoch's tokens.
@@ -60,42 +61,52 @@ def _turns(step: Callable[[int], float], sizes: Sequence[int], setup: Setup) -> 
         return sum(map(step, batches))
 
     flops = train()  # this warms up
-    examples = _BATCH * len(sizes) * sum(sizes[index] for index in batches) / sum(sizes)
+    examples = batch_size * len(sizes) * sum(sizes[index] for index in batches) / sum(sizes)
     while True:
         yield Turn(timed(train), examples, flops)
 
 
-def _ours(setup: Setup, flags: str = "") -> Iterator[Turn]:
-    with finetuning([*_flags(setup), *flags.split()]) as (trainer, job):
-        starts = range(0, job.task.load(TRAIN) - _BATCH + 1, _BATCH)
+def our_turns(flags: list[str], setup: Setup) -> Iterator[Turn]:
+    with finetuning(flags) as (trainer, job):
+        size = trainer.args.batch_size
+        starts = range(0, job.task.load(TRAIN) - size + 1, size)
 
         def step(index: int) -> float:
             trainer.progress.samples = starts[index]
             return trainer.step().flops
 
         sizes = [int(trainer.batches.at(Progress(samples=start)).counts.tokens) for start in starts]
-        yield from _turns(step, sizes, setup)
+        yield from _turns(step, sizes, size, setup)
 
 
-def _theirs(setup: Setup, compiled: bool) -> Iterator[Turn]:
+def their_turns(args: Settings, train: peers.Step, padding: int, setup: Setup) -> Iterator[Turn]:
+    """Time a peer on the tokens that we would train on, in batches that are grouped by length."""
     from transformers.trainer_pt_utils import get_length_grouped_indices
 
-    args = parse(FINETUNE, _flags(setup))
-    task = find_task(args.task)(args, resolve_model_spec(args))
+    task = find_task(args.task)(args, resolve_model_spec(args, start_from_flags(args).sources))
     assert isinstance(task, ChoiceTask)
     task.load(TRAIN)
     texts = [torch.from_numpy(task.encoding.sample(text).tokens) for (text,) in task.texts[TRAIN]]
+    size = args.batch_size
     torch.manual_seed(0)
-    order = get_length_grouped_indices(list(map(len, texts)), _BATCH)
-    starts = range(0, len(texts) - _BATCH + 1, _BATCH)
-    batches = [peers.padded([texts[index] for index in order[start : start + _BATCH]]) for start in starts]
-    train = peers.training_step(setup, "GPT2ForSequenceClassification", compiled)
+    order = get_length_grouped_indices(list(map(len, texts)), size)
+    starts = range(0, len(texts) - size + 1, size)
+    batches = [peers.padded([texts[index] for index in order[start : start + size]], padding) for start in starts]
 
     def step(index: int) -> float:
         train(batches[index])
         return 0
 
-    yield from _turns(step, [batch["input_ids"].numel() for batch in batches], setup)
+    yield from _turns(step, [batch["input_ids"].numel() for batch in batches], size, setup)
+
+
+def _ours(setup: Setup, flags: str = "") -> Iterator[Turn]:
+    yield from our_turns([*_flags(setup), *flags.split()], setup)
+
+
+def _theirs(setup: Setup, compiled: bool) -> Iterator[Turn]:
+    train = peers.training_step(setup, "GPT2ForSequenceClassification", compiled)
+    yield from their_turns(parse(FINETUNE, _flags(setup)), train, peers.PADDING, setup)
 
 
 def finetune(setup: Setup) -> Iterator[Comparison]:

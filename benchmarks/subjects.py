@@ -32,6 +32,7 @@ class Setup:
     width: int = 768
     compiled: bool = True  # whether `torch.compile` takes part
     baseline: Path | None = None  # another checkout to compare with
+    llama: str = "HuggingFaceTB/SmolLM2-135M"  # the pretrained model of the benchmarks that need one
     # The defaults are a CPU's.
     precision: str = "fp32"  # or "bf16"
     batch_size: int = 4  # of pretraining, as is the length
@@ -86,8 +87,9 @@ def pretraining(setup: Setup, flags: str) -> Iterator[Trainer]:
 def finetuning(flags: list[str]) -> Iterator[tuple[Trainer, Finetuning]]:
     args = parse(FINETUNE, [*flags, *_own_name()])
     init_distributed(args)
-    spec = resolve_model_spec(args)
-    with redirect_stderr(None):  # random weights are meant
-        job = Finetuning(args, spec, find_task(args.task), [])
-    with decide_start(args) as start, build_trainer(args, spec, job, start) as trainer:
-        yield trainer, job
+    with decide_start(args) as start:
+        spec = resolve_model_spec(args, start.sources)
+        with redirect_stderr(None):  # random weights are meant
+            job = Finetuning(args, spec, find_task(args.task), start.sources)
+        with build_trainer(args, job.task.model_spec, job, start) as trainer:
+            yield trainer, job

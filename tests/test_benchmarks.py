@@ -10,6 +10,7 @@ from benchmarks.ratios import Ratio
 from benchmarks.subjects import Setup
 from tests.gpu.__main__ import SMALL
 from tests.gpu.support import on_standin
+from tests.support import llamas
 from tests.support.launch import ROOT, launch
 
 
@@ -64,7 +65,8 @@ def test_on_a_gpu_the_benchmarks_run_in_bf16_with_no_data_and_no_download():
 @pytest.mark.long
 def test_the_benchmarks_run_on_a_small_model(shared, tmp_path):
     flags = ["--layers", "1", "--width", "128", "--turns", "1", "--no-compile", "--plot", tmp_path / "speed.png"]
+    flags += ["--llama", llamas.save("smollm2", tmp_path / "llama", max_position_embeddings=256)]
     command = [sys.executable, "-m", "benchmarks", *flags, "--superglue", shared / "data/superglue"]
     printed = subprocess.run(command, cwd=ROOT, check=True, stdout=subprocess.PIPE, text=True).stdout
-    assert printed.count("| Range |") == 21
+    assert printed.count("| Range |") == 25
     assert (tmp_path / "speed.png").stat().st_size
