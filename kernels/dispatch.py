@@ -93,6 +93,8 @@ def _cpu_matmul(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tens
     """Compute `F.linear` in fp32."""
     if _ONEDNN_DECODES and 4 <= len(left) <= 12 and right.numel() >= 1 << 19 and right.is_contiguous():
         return torch.ops.mkldnn._linear_pointwise(left, right, bias, "none", [], "")
+    if bias is None and not left.is_contiguous() and 16 * len(right) <= len(left):
+        return F.linear(right, left).T.contiguous()  # as for the gradient of LoRA's B, which is then 4 times as fast
     return F.linear(left, right, bias)
 
 
@@ -243,8 +245,12 @@ def attention(
     """
     if _use_reference:
         return reference.attention(query, key, value, attn_mask, dropout_p, is_causal, scale or query.shape[-1] ** -0.5)
+    if query.is_cpu and query.dtype not in HALF_DTYPES and not dropout_p:  # this kernel shares heads by itself
+        return F.scaled_dot_product_attention(
+            query, key, value, attn_mask, 0.0, is_causal, scale=scale, enable_gqa=True
+        )
     key, value = (repeat_heads(each, query.shape[1]) for each in (key, value))
-    if query.is_cpu and (query.dtype in HALF_DTYPES or dropout_p):
+    if query.is_cpu:
         return cpu_attention(query, key, value, attn_mask, dropout_p, is_causal, scale or query.shape[-1] ** -0.5)
     with cudnn_where_it_suits(query, key, is_causal):
         return F.scaled_dot_product_attention(query, key, value, attn_mask, dropout_p, is_causal, scale=scale)

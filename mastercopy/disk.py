@@ -8,14 +8,15 @@ from typing import Any, NamedTuple
 import xxhash
 
 CHECKSUM = "xxh3_128"
-_WRITE_BACK_BYTES = 32 << 20
+_WRITE_BACK_BYTES = 2 << 20
+_BUFFER_BYTES = 1 << 20  # a system call for each small tensor would take longer than the disk
 
 
 class ChecksummedFile:
     """A new file that computes its checksum as it is written. Use it in a `with` block, and call `finish` last."""
 
     def __init__(self, path: Path) -> None:
-        self._file = path.open("wb")
+        self._file = path.open("wb", buffering=_BUFFER_BYTES)
         self._hash = xxhash.xxh3_128()
         self._written_back = 0
 

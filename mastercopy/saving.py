@@ -1,5 +1,6 @@
 """Writing a source as a checkpoint: streamed tensor by tensor, with the files shared among the ranks."""
 
+import math
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, nullcontext
@@ -9,6 +10,7 @@ from itertools import chain, groupby, starmap, zip_longest
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -20,6 +22,7 @@ from mastercopy.sharing import Link, SharedFiles
 from mastercopy.sources.base import Source, TensorInfo
 
 MAX_FILE_BYTES = 2 << 30
+_FEW_VALUES = 1 << 15  # up to which NumPy checks them faster than PyTorch starts its threads
 _SMALLEST_SHARED_BYTES = 16 << 10
 
 
@@ -243,4 +246,6 @@ def all_finite(tensor: Tensor) -> bool:
     """Return whether a tensor has no NaN or infinity. Only real floats of 16 bits or more are checked."""
     if not tensor.is_floating_point() or tensor.dtype.itemsize == 1 or not tensor.numel():
         return True
-    return bool(torch.stack(tensor.aminmax()).isfinite().all())
+    if tensor.dtype == torch.float32 and tensor.is_cpu and tensor.numel() <= _FEW_VALUES:
+        return bool(np.isfinite(tensor.numpy(force=True)).all())
+    return all(map(math.isfinite, tensor.aminmax()))

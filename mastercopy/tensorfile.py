@@ -63,6 +63,8 @@ def header(tensors: Mapping[str, TensorInfo]) -> bytes:
 
 def tensor_bytes(tensor: Tensor) -> memoryview:
     """Return a tensor's raw bytes in row-major order, without a copy if it is contiguous and on the CPU."""
+    if tensor.dtype == torch.float32 and tensor.is_cpu and tensor.numel():  # the usual case, in fewer calls
+        return tensor.numpy(force=True).ravel().data.cast("B")
     flat = tensor.cpu().resolve_conj().resolve_neg().contiguous().view(-1)
     # A tensor of one value or none counts as contiguous with any stride.
     return flat.as_strided(flat.shape, (1,)).view(torch.uint8).numpy().data

@@ -1,5 +1,6 @@
 """Setting up a `Trainer`: checking the run, building its model, loading it, and only then changing its folders."""
 
+import gc
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 
@@ -51,9 +52,20 @@ def build_trainer(args: Settings, spec: ModelSpec, job: Job, start: RunStart) ->
             checkpointer.carry_over_best(RunFolder(start.checkpoint_folder.parent))
             log.best_results()
         try:
-            yield Trainer(args, spec, job, Batches(job, spec), engine, schedule, progress, checkpointer, log)
+            with _collecting_only_new_objects():
+                yield Trainer(args, spec, job, Batches(job, spec), engine, schedule, progress, checkpointer, log)
         except BaseException:
             with suppress(Exception):  # a checkpoint on its way is worth having, whatever failed
                 checkpointer.wait()
             raise
         checkpointer.wait()
+
+
+@contextmanager
+def _collecting_only_new_objects() -> Iterator[None]:
+    """Keep Python's collector from walking the libraries and the data, which stalls a step or a save by 0.1 s."""
+    gc.freeze()
+    try:
+        yield
+    finally:
+        gc.unfreeze()

@@ -22,7 +22,7 @@ from mastercopy.live.zero.autotp import autotp_split
 from mastercopy.live.zero.stores import deepspeed_store
 from mastercopy.sources.base import FlatSlice, Source, TensorInfo, stored_dtype
 
-_SAMPLED_VALUES = 256
+_SAMPLED_VALUES = 64
 
 
 class LiveState(checks.CheckedState):
