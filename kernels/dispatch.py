@@ -14,7 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from kernels import cpu, llama, packed_attention, reference, widened
+from kernels import cpu, grouped_attention, llama, packed_attention, reference, widened
 from kernels.chunked_loss import ChunkedCrossEntropy, LossOptions, RowKernels, compiled_row_kernels, plain_row_kernels
 from kernels.cpu_attention import TiledAttention, cpu_attention, needs_gradient
 from kernels.output_loss import (
@@ -38,6 +38,7 @@ _CPU_FEATURES: dict[str, Any] = dict(getattr(torch.cpu, "get_capabilities", dict
 _HAS_ONEDNN = platform.machine() == "x86_64" and torch.backends.mkldnn.is_available()
 # Whole steps are slower with oneDNN than with MKL, but for the few rows of decoding, as measured on Intel's AVX-512.
 _ONEDNN_DECODES = _HAS_ONEDNN and bool(_CPU_FEATURES.get("avx512_f")) and not _CPU_FEATURES.get("sse4a")
+_MOST_DECODED_ROWS = 12
 _CUDNN_LENGTH_STEP = 128
 _VOCABULARY_ALIGNMENT = 64  # cuBLAS's fastest kernels need the rows of the logits to start on such borders
 _CPU_CHUNK_LOGITS = 1 << 25
@@ -75,13 +76,28 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     if _use_reference:
         return reference.linear(input, weight, bias)
     # Otherwise F.linear would keep a gathered or rounded copy of the weight until the backward pass.
-    if not input.is_cpu and weight.dtype == input.dtype and not is_partitioned(weight):
+    if (
+        weight.dtype == input.dtype
+        and not is_partitioned(weight)
+        and (not input.is_cpu or _is_plain_product(input, weight))
+    ):
         return F.linear(input, weight, bias)
     if input.dim() != 2:
         return linear(input.reshape(-1, input.shape[-1]), weight, bias).view(*input.shape[:-1], len(weight))
     dtype = torch.float32 if input.is_cpu and not cpu_multiplies_in(input.dtype) else input.dtype
     may_use_onednn = input.is_cpu and dtype == torch.float32 and not torch.compiler.is_compiling()
     return widened.Linear.apply(input, weight, bias, _cpu_matmul if may_use_onednn else F.linear, dtype)
+
+
+def _is_plain_product(input: Tensor, weight: Tensor) -> bool:
+    """Return whether `_cpu_matmul` has nothing to add to a CPU's `F.linear`, which costs less to call."""
+    if input.dtype != torch.float32:
+        return False
+    return torch.compiler.is_compiling() or (len(input) > _MOST_DECODED_ROWS and not _is_narrow(*weight.shape))
+
+
+def _is_narrow(rows: int, columns: int) -> bool:
+    return 16 * columns <= rows
 
 
 def cpu_multiplies_in(dtype: torch.dtype) -> bool:
@@ -91,9 +107,9 @@ def cpu_multiplies_in(dtype: torch.dtype) -> bool:
 
 def _cpu_matmul(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
     """Compute `F.linear` in fp32."""
-    if _ONEDNN_DECODES and 4 <= len(left) <= 12 and right.numel() >= 1 << 19 and right.is_contiguous():
+    if _ONEDNN_DECODES and 4 <= len(left) <= _MOST_DECODED_ROWS and right.numel() >= 1 << 19 and right.is_contiguous():
         return torch.ops.mkldnn._linear_pointwise(left, right, bias, "none", [], "")
-    if bias is None and not left.is_contiguous() and 16 * len(right) <= len(left):
+    if bias is None and not left.is_contiguous() and _is_narrow(len(left), len(right)):
         return F.linear(right, left).T.contiguous()  # as for the gradient of LoRA's B, which is then 4 times as fast
     return F.linear(left, right, bias)
 
@@ -272,18 +288,23 @@ class PackedAttention:
 
     def __init__(self, sequences: Sequence[SequenceInfo]) -> None:
         self._sequences = sequences
+        self._is_training = torch.is_grad_enabled()  # noted now: a layer that will be recomputed runs without gradients
         self._backends: dict[tuple[Any, ...], AttentionBackend] = {}  # their masks are built once for all layers
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, dropout: float, scale: float) -> Tensor:
-        case = query.dtype, query.shape[-1], dropout
+        case = query.dtype, query.shape[1:], key.shape[1], dropout
         if case not in self._backends:
-            self._backends[case] = self._choose(query, dropout)
+            self._backends[case] = self._choose(query, key, dropout)
         return self._backends[case].attend(query, key, value, dropout, scale)
 
-    def _choose(self, query: Tensor, dropout: float) -> AttentionBackend:
+    def _choose(self, query: Tensor, key: Tensor, dropout: float) -> AttentionBackend:
         sequences = self._sequences
         if _use_reference:
             return reference.ReferenceAttention(sequences)
+        group = query.shape[1] // key.shape[1]
+        are_short = all(each.length <= grouped_attention.LONGEST for each in sequences)
+        if query.is_cpu and group > 1 and are_short and not dropout and self._is_training:
+            return grouped_attention.GroupedAttention(sequences, group)
         if query.is_cpu and (dropout or (query.dtype in HALF_DTYPES and needs_gradient(query))):
             return TiledAttention(sequences)
         if query.is_cpu:  # a CPU gains from doing no work on padding, and a GPU more from launching one kernel

@@ -223,3 +223,12 @@ def test_a_signal_to_the_script_lets_the_ranks_save(model_file, name, number, to
         assert "saved\n" in process.stdout.readlines()
     assert "grace 600\n" in before
     assert "saved" in Path("logs/small-cb.txt").read_text()
+
+
+def test_the_prompt_script_trains_three_vectors_in_the_task_files_pattern(model_file):
+    flags = flags_from("ds_finetune_superglue_prompt.sh", model_file, CONFIGS / "task_cb.sh")
+    more = "--data-dir cb --epochs 1 --tokenizer-type ByteTokenizer"
+    launch(run_program, 2, "finetune", f"{shlex.join(flags)} {more}").succeeded()
+    record = json.loads(Path("checkpoints/small-cb/best/manifest.json").read_text())["record"]
+    assert record["model"]["prompt"] == {"prefix": 0, "in_slots": 3, "encoder": "lstm"}
+    assert (record["flags"]["pattern_id"], record["flags"]["deepspeed"], record["flags"]["fp16"]) == (3, True, True)

@@ -23,6 +23,7 @@ pytestmark = pytest.mark.gpu
 SHAPE = "--tokenizer-type ByteTokenizer --num-layers 12 --hidden-size 32 --num-attention-heads 2"
 SHAPE += " --max-position-embeddings 128 --make-vocab-size-divisible-by 1"
 PRETRAINING = f"{SHAPE} --train-data corpus.txt --seq-length 48 --train-iters 3 --eval-iters 0"
+LLAMA = "--model-family llama --num-key-value-heads 1"
 FINETUNING = "--seq-length 128 --epochs 3 --no-validation --batch-size 8"
 
 
@@ -94,6 +95,12 @@ RECIPES = {
     "COPA": ("finetune", f"{SHAPE} {FINETUNING} --block-lm {COPA} --bf16 --loss-func mix", "varlen"),
     "CB with a head": ("finetune", f"{SHAPE} {FINETUNING} --block-lm {CB} {FP16} --epochs 2", "varlen"),
     "CB by cloze, GPT-2": ("finetune", f"{SHAPE} {FINETUNING} {CB} --cloze-eval --pattern-id 4 --bf16", "varlen"),
+    "Llama": ("pretrain", f"{PRETRAINING} {LLAMA} --bf16 --seq-length 128 --no-tie-embeddings", "cudnn"),
+    "Llama with LoRA and a prompt": (
+        "finetune",
+        f"{SHAPE} {FINETUNING} {LLAMA} {CB} --cloze-eval --bf16 --lora-rank 2 --continuous-prompt --prefix-prompt 3",
+        "varlen",
+    ),
     "seq2seq": ("finetune", f"{SHAPE} {FINETUNING} --block-lm {SEQ2SEQ} --bf16", "varlen"),
     "BERT": ("finetune", f"{FINETUNING} {CB} --pretrained-bert --tokenizer-model-type encoder --bf16", "varlen"),
 }

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from data_utils.batching import ids
-from kernels import widened
+from kernels import dispatch, widened
 from tests.conftest import write_data
 from tests.support import spies
 from tests.support.models import pretrained
@@ -284,6 +284,7 @@ def test_a_rank_left_without_samples_changes_nothing(engine):
 
 def _product_dtypes():
     seen, forward = [], widened.Linear.forward
+    dispatch._is_plain_product = lambda *_: False
     widened.Linear.forward = lambda ctx, rows, weight, *more: (
         seen.append((str(rows.dtype), len(weight))) or forward(ctx, rows, weight, *more)
     )
