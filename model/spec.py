@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from arguments import FINETUNE, GENERATE, TRAINING, Settings, flag_name, report_no_effect
+from arguments import FINETUNE, TRAINING, Settings, flag_name, report_no_effect
 from data_utils.tokenizer import Tokenizer, TokenizerSpec
 from data_utils.vocabularies import CHINESE, find_vocabulary, stored_vocabulary
 from mastercopy import MastercopyError, ranks
@@ -158,15 +158,20 @@ def _recorded_config(args: Settings, source: Source, recorded: dict[str, Any], m
 
 
 def _with_tuning(args: Settings, config: ModelConfig, continued: Source | None) -> ModelConfig:
-    """Return the config with the run's adapters and prompt. Those of a `continued` checkpoint may not change."""
-    lora = resolve_lora(args, family_of(config), config.lora)
-    tuned = replace(config, lora=lora, prompt=resolve_prompt(args, config.prompt, continued is not None))
-    if continued and args.program != GENERATE:
-        recorded = tuning_flags(config)
-        for name, value in tuning_flags(tuned).items():
-            if name in args.explicit and value != recorded.get(name):
-                raise _contradiction(args, name, continued, recorded.get(name) or "none")
-    return tuned
+    """Return the config with the run's adapters and prompt. The adapters of a `continued` checkpoint may not change."""
+    adapted = replace(config, lora=resolve_lora(args, family_of(config), config.lora))
+    if continued:
+        check_same_tuning(args, adapted, continued)
+    return replace(adapted, prompt=resolve_prompt(args, config.prompt, continued is not None))
+
+
+def check_same_tuning(args: Settings, config: ModelConfig, continued: Source) -> None:
+    """Refuse flags that give the model other adapters or another prompt than the checkpoint that it continues has."""
+    model = RunRecord.of(continued).model or {}
+    recorded = tuning_flags(replace(config, lora=LoraConfig.recorded(model), prompt=PromptConfig.recorded(model)))
+    for name, value in tuning_flags(config).items():
+        if name in args.explicit and value != recorded.get(name):
+            raise _contradiction(args, name, continued, recorded.get(name) or "none")
 
 
 def _tokenizer(args: Settings, block_lm: bool, source: Source | None) -> Tokenizer:

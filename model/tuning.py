@@ -47,7 +47,7 @@ def resolve_prompt(args: Settings, recorded: PromptConfig | None, is_continued: 
     values = _prompt_flags(recorded) if recorded else {}
     names = "prefix_prompt", "num_prompt_tokens", "prompt_func"
     prompt = PromptConfig(*(values[n] if recorded and n not in args.explicit else getattr(args, n) for n in names))
-    if not (prompt.length or recorded):
+    if not (prompt.length or recorded or is_continued):
         raise MastercopyError("--continuous-prompt has no vectors. Add --num-prompt-tokens N or --prefix-prompt N.")
     return prompt if prompt.length else None
 

@@ -10,7 +10,7 @@ from mastercopy import ranks
 from mastercopy.run_record import RunRecord
 from mastercopy.runfolder import RunFolder
 from mastercopy.sources.native import NativeCheckpoint
-from model.spec import ModelSpec
+from model.spec import ModelSpec, check_same_tuning
 from train_utils import build_engine, build_schedule
 from training.batches import Batches
 from training.checkpointer import Checkpointer
@@ -27,6 +27,8 @@ def build_trainer(args: Settings, spec: ModelSpec, job: Job, start: RunStart) ->
     flags = spec.flag_values(args) | {"train_iters": job.iterations}
     report_unused_flags(args.program, args.explicit, flags, job.task_flags)
     progress = start.check_and_read_progress(args, flags, job)
+    if start.checkpoint:  # only now has the task decided how much of a prompt it takes
+        check_same_tuning(args, spec.config, start.checkpoint)
     is_finished = job.is_finished(progress)
     last_iteration = job.iterations if is_finished else progress.iteration + job.steps_left(progress)
     with closing(RunLog(args, progress, last_iteration)) as log:

@@ -29,6 +29,7 @@ from tests.support.programs import (
     pretrain,
     same_bits,
     weights,
+    write_lines,
 )
 from train_utils import build_engine, get_model, get_optimizer_param_groups, load_pretrained
 from training.resume import start_from_flags
@@ -91,7 +92,7 @@ def test_the_vectors_stand_where_they_did_in_2021(name):
         ("--num-prompt-tokens 1 --prefix-prompt 2", "012H?_, P"),
         ("--num-prompt-tokens 0 --prefix-prompt 2", "01H?_, P"),
         ("--num-prompt-tokens 7 --prefix-prompt 1", "0123H?456_,7 P"),
-        ("--prefix-prompt 1 --seq-length 16 --multi-token", "01?2_,3 P"),
+        ("--prefix-prompt 1 --seq-length 16 --multi-token", "01H?2_,3 "),
     ],
 )
 def test_slots_fill_from_the_left_after_the_prefix_and_are_never_cut(flags, wanted):
@@ -270,3 +271,14 @@ def test_transformers_has_no_place_for_a_prompt():
     finetune(f"{PROMPT} --epochs 1", shape=SHAPE).succeeded()
     with pytest.raises(SystemExit, match="lacks our continuous prompt"):
         commands.main(["export", "ck/glm", "out", "--format", "hf"])
+
+
+@pytest.mark.parametrize("flags", ["", "--prefix-prompt 2"])
+def test_a_task_without_slots_resumes_by_the_same_command(flags):
+    row = {"passage": "Ann met Bo.", "query": "@placeholder left.", "entities": ["Ann", "Bo"], "answers": ["Bo"]}
+    for split in ("train", "val"):
+        write_lines(f"record/{split}.jsonl", [row])
+    flags += f" --task ReCoRD --data-dir record --pattern-id 0 {PROMPT} --epochs 2 --resume --exit-interval 1"
+    for _ in range(2):
+        finetune(flags).succeeded()
+    assert (TABLE in weights("ck/glm/2")) == ("prefix" in flags)

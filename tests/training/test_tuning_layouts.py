@@ -1,5 +1,6 @@
 """The Llama family, LoRA and P-tuning under every engine and precision, on the CPU and on the GPU path."""
 
+import json
 import os
 from contextlib import nullcontext
 from pathlib import Path
@@ -81,6 +82,17 @@ def test_each_recipe_follows_its_plain_run_and_keeps_its_frozen_bits(base, engin
         frozen = manifest(found)["frozen"]
         assert (bool(frozen), manifest(found)["widened"]) == (name != "llama", [])
         assert_same_tensors(*({key: weights(folder)[key] for key in frozen} for folder in (found, plain)))
+
+
+@pytest.mark.parametrize("precision", ["", pytest.param("--bf16", marks=pytest.mark.long)])
+def test_zero_3_gathers_every_weight_when_it_keeps_none(base, precision):
+    """By default DeepSpeed keeps weights as small as ours whole, which would hide one that is used ungathered."""
+    limits = ("param_persistence_threshold", "max_live_parameters", "max_reuse_distance", "prefetch_bucket_size")
+    zero = {"stage": 3, **{f"stage3_{name}": 0 for name in limits}}
+    Path("zero3.json").write_text(json.dumps({"zero_optimization": zero}))
+    each_recipe(base, f"--deepspeed --deepspeed_config zero3.json --batch-size 5 {precision}", 2)
+    for name in RECIPES:
+        assert relative_error(moments(f"ck/{name}/2"), moments(base / "ck" / name / "2")) < PRECISIONS[precision]
 
 
 @pytest.mark.parametrize("recipe", ["lora", "prompt", "llama"])
