@@ -122,7 +122,7 @@ def _write_tokens(folder: Path, documents: Iterable[str], tokenizer: Tokenizer) 
     count = 0
     with ChecksummedFile(folder / "tokens") as tokens, ChecksummedFile(folder / "ends") as ends:
         for batch in _in_batches(documents):
-            encoded = [tokenizer.start_ids + ids for ids in tokenizer.encode_batch(batch) if ids]
+            encoded = [tokenizer.started(ids) for ids in tokenizer.encode_batch(batch) if ids]
             lengths = np.array([len(ids) for ids in encoded], dtype=np.int64)
             tokens.write(np.fromiter(chain.from_iterable(encoded), np.int32, lengths.sum()).data)
             ends.write((count + lengths.cumsum()).data)

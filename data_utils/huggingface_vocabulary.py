@@ -25,6 +25,9 @@ class HuggingFaceVocabulary:
         if TOKENIZER not in self.files:
             remedy = "Transformers writes one: AutoTokenizer.from_pretrained(folder).save_pretrained(folder)"
             raise MastercopyError(f"it holds no {TOKENIZER}. {remedy}.")
+        if GENERATION not in self.files and (config := read("config.json")):  # where Transformers then looks
+            ids = {key: value for key, value in parse_json(config, "config.json").items() if key.endswith("_token_id")}
+            self.files[GENERATION] = json.dumps(ids).encode()
         self.data = self.files[TOKENIZER]
         description = self._json(TOKENIZER) | {"padding": None, "truncation": None}
         self._opening = tokenizers.Tokenizer.from_str(json.dumps(description))

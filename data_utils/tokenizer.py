@@ -131,6 +131,10 @@ class Tokenizer:
             encoded.append(ids)
         return encoded
 
+    def started(self, ids: list[int]) -> list[int]:
+        """Put the start tokens before a text's ids, unless it was written with them, as a chat template does."""
+        return ids if ids[: len(self.start_ids)] == self.start_ids else self.start_ids + ids
+
     def _split_at_commands(self, text: str) -> list[str]:
         """Split a text into a list with plain text at the even indices, and command strings at the odd ones."""
         parts = self._command_pattern.split(text) if text and not text.isspace() else [""]

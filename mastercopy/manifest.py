@@ -14,6 +14,10 @@ FILE_NAME = "manifest.json"
 FORMAT_VERSION = 1
 MAX_BYTES = 64 << 20
 _REMEDY = "Restore it from a copy, or use an earlier checkpoint."
+_SHARED_REMEDY = (
+    "The run's other checkpoints may link the same file. Copy a whole one over it: "
+    "the same command writes one, under another --experiment-name and with --exit-interval 1."
+)
 _VERSION = re.compile(rb'\s*\{\s*"format_version"\s*:\s*"?([0-9]{1,9}(?:\.[0-9]{1,9})?)')
 _FIELDS = {
     "files": dict,
@@ -87,7 +91,7 @@ def is_plain_name(name: str) -> bool:
     return name not in ("", ".", "..") and name.isprintable() and not {"/", "\\"} & set(name)
 
 
-def check_file(path: Path, entry: dict[str, Any]) -> None:
+def check_file(path: Path, entry: dict[str, Any], is_shared: bool = False) -> None:
     """Check a file's size and checksum against its manifest entry. Raise `DamagedCheckpoint` if they differ."""
     try:
         size = path.stat().st_size
@@ -101,4 +105,4 @@ def check_file(path: Path, entry: dict[str, Any]) -> None:
         problem = "is missing"
     except OSError as error:
         raise _unreadable(path, error) from error
-    raise DamagedCheckpoint(f"{path} {problem}. {_REMEDY}")
+    raise DamagedCheckpoint(f"{path} {problem}. {_SHARED_REMEDY if is_shared else _REMEDY}")

@@ -23,7 +23,7 @@ from mastercopy.sources.base import Source, TensorInfo
 
 MAX_FILE_BYTES = 2 << 30
 _FEW_VALUES = 1 << 15  # up to which NumPy checks them faster than PyTorch starts its threads
-_SMALLEST_SHARED_BYTES = 16 << 10
+_SMALLEST_SHARED_BYTES = 128 << 10  # to share a file is to share its damage
 
 
 class _Entry(NamedTuple):
@@ -90,7 +90,8 @@ class Save:
         if not (self.shared and frozen):
             return
         layout = {file: tensors for file, tensors in self._layout.items() if tensors.keys() <= frozen}
-        small = {name: data for name, data in self._small_files.items() if len(data) >= _SMALLEST_SHARED_BYTES}
+        small = {name: data for name, data in self._small_files.items() if name not in self.shared.never}
+        small = {name: data for name, data in small.items() if len(data) >= _SMALLEST_SHARED_BYTES}
         self._shareable = layout | small
         names, self._links = self.shared.find_links(self.source, layout, small)
         for name in names:

@@ -8,7 +8,7 @@ and then too.
 import os
 import threading
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -61,7 +61,8 @@ class Link:
 class SharedFiles:
     """The files that one run's checkpoints have in common: those of frozen tensors, and small ones that repeat."""
 
-    def __init__(self) -> None:
+    def __init__(self, never: Container[str] = ()) -> None:
+        self.never = never  # small files that stay each checkpoint's own, even if they repeat
         self._files: dict[str, _SharedFile] = {}
         self._fingerprint: str | None = None  # of this rank's frozen values, when they were last saved or loaded
         self._widened: set[str] = set()

@@ -66,6 +66,7 @@ class AdaptedSource(Source):
         """Do the same for the continuous prompt, which is kept only whole. A 2021 checkpoint records no places."""
         old, new = self._swap(PROMPT_PREFIX)
         if old == new and PromptConfig.recorded(self._recorded) in (None, self._config.prompt):
+            self.changes += [f"kept its continuous prompt of {self._config.prompt.length} vectors"] if new else []
             return []
         if old:
             self.changes.append(f"left out the old continuous prompt: {some_of(old, 1)}")

@@ -133,7 +133,7 @@ class Family(ABC):
 
     def remedy_for_length(self, config: ModelConfig) -> str:
         """Say what to do about a length beyond the model's positions."""
-        return "Lower it, or raise --max-position-embeddings."
+        return "Lower the length, or raise --max-position-embeddings."
 
     def check_settings(self, args: Settings, config: ModelConfig) -> None:  # noqa: B027
         """Refuse the flags that cannot work with this model, such as a tensor parallelism that does not divide it."""

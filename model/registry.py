@@ -5,7 +5,7 @@ from typing import Any
 
 from mastercopy import CheckpointError
 from mastercopy.sources.base import Source
-from mastercopy.sources.huggingface import HuggingFaceFiles
+from mastercopy.sources.huggingface import ADAPTER_CONFIG, HuggingFaceFiles
 from model.backbone import ModelConfig
 from model.bert.family import BertFamily
 from model.family import Family, read_config
@@ -40,6 +40,9 @@ def open_huggingface(files: HuggingFaceFiles) -> Source:
     config = read_config(files)
     model_type = config.get("model_type")
     known = f"one of {', '.join(FAMILIES)}"
+    if model_type is None and files.attachment(ADAPTER_CONFIG):
+        remedy = "Give the checkpoint that it was exported from, or merge it into its base with PEFT's merge_and_unload"
+        raise CheckpointError(f"{files.location} is a PEFT adapter, and not a whole model. {remedy}.")
     if model_type is None:
         problem = f"{files.location} has no config.json with a model_type, {known}"
         raise CheckpointError(f"{problem}. Give such a model, or a checkpoint's folder.")

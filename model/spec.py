@@ -80,6 +80,7 @@ class ModelSpec:
         values |= {name: getattr(self, name) for name in ("seq_length", "attend_padding", "src_seq_length")}
         values |= {name: getattr(self.tokenizer.spec, name) for name in ("task_mask", "fix_command_token")}
         values |= self.family.flag_values(self.config) | self._dropouts(args) | tuning_flags(self.config)
+        values["continuous_prompt"] = args.continuous_prompt  # without it, the other flags of P-tuning are not read
         values["model_family"] = self.family.flag_value or args.model_family
         return values | {"tokenizer_type": self.tokenizer.spec.type, "pretrained_bert": self.family.is_encoder}
 

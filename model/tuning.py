@@ -42,8 +42,8 @@ def resolve_prompt(args: Settings, recorded: PromptConfig | None, is_continued: 
     """Return the checkpoint's prompt, with whatever the flags change. Only a cloze task has one."""
     if args.program != FINETUNE or not args.cloze_eval:
         return recorded if is_continued and args.program != GENERATE else None
-    if not (recorded or args.continuous_prompt):
-        return None
+    if not args.continuous_prompt:
+        return recorded
     values = _prompt_flags(recorded) if recorded else {}
     names = "prefix_prompt", "num_prompt_tokens", "prompt_func"
     prompt = PromptConfig(*(values[n] if recorded and n not in args.explicit else getattr(args, n) for n in names))

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from arguments import Settings
+from engines import random_state
 from mastercopy import CheckpointError, publishing, ranks
 from mastercopy.live.state import LiveState
 from mastercopy.loading import load_weights
@@ -18,6 +19,10 @@ from training.run_log import format_metrics, summary_folder
 from utils import RunState, run_folder, save_run
 
 
+def _no_shared_files_yet() -> SharedFiles:
+    return SharedFiles(never=[random_state.FILE_NAME])
+
+
 @dataclass
 class Checkpointer:
     """The saver of one run. Every rank must call each method but `has_failed`."""
@@ -29,7 +34,7 @@ class Checkpointer:
     run: RunId | None  # None if the run saves nothing
     saved_iteration: int | None = None  # the last one that has a numbered checkpoint
     _pending: Future[None] | None = None
-    _shared: SharedFiles = field(default_factory=SharedFiles)
+    _shared: SharedFiles = field(default_factory=_no_shared_files_yet)
 
     def share_files_of(self, checkpoint: NativeCheckpoint) -> None:
         """Let later saves link the frozen tensors of the checkpoint that the run has just continued."""
@@ -116,4 +121,4 @@ class Checkpointer:
             raise CheckpointError(f"{folder.path} no longer holds its iteration, {iteration}.")
         source = NativeCheckpoint(folder.folder(BEST if BEST in names else names[-1]))
         record = source.record | {"run": self.run and self.run._asdict(), "tag": BEST, "rolling": False}
-        Save(self._best_folder, source, record, source.attachments(), shared=SharedFiles()).now()
+        Save(self._best_folder, source, record, source.attachments(), shared=_no_shared_files_yet()).now()

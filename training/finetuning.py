@@ -16,6 +16,7 @@ from mastercopy.disk import checksum
 from mastercopy.errors import MastercopyError, did_you_mean
 from mastercopy.run_record import Best, Progress, RunRecord
 from mastercopy.sources.base import Source
+from model.backbone import PromptConfig
 from model.spec import ModelSpec
 from tasks.registry import MakeTask
 from tasks.task import DEV, TEST, TRAIN
@@ -61,6 +62,13 @@ class Finetuning(Job):
         heads = {info.shape for source in sources if (info := source.tensors.get("multichoice_head.bias"))}
         if task.num_classes and not self._epochs and (task.num_classes,) not in heads:
             raise MastercopyError("there is no trained classifier head to evaluate. Add --cloze-eval, or train one.")
+        for record in map(RunRecord.of, sources[-1:]):
+            keeps_prompt = task.prompt and task.prompt == PromptConfig.recorded(record.model or {})
+            if keeps_prompt and (record.data or {}).get("--task", task.identity()) != task.identity():
+                trained_with = f"--task {record.flags.get('task')} --pattern-id {record.flags.get('pattern_id')}"
+                ranks.warn(
+                    f"the checkpoint's prompt was trained with {trained_with}, and this task or pattern differs."
+                )
         if not sources:
             ranks.warn("the model starts from random weights. Give --load-pretrained to start from trained ones.")
 

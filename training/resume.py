@@ -99,7 +99,7 @@ class RunStart:
             if source is self.pretrained and source.moments and args.program != GENERATE:
                 ranks.log(UNUSED_OPTIMIZER)
             source.close()
-        if args.prompt_init and config.prompt and self.mode is Mode.NEW:
+        if args.continuous_prompt and args.prompt_init and config.prompt and self.mode is Mode.NEW:
             start_prompt_from_words(LiveState(state.model, state.optimizer), label_tokens, args.seed)
 
     def adapt_schedule(self, schedule: AnnealingLR, args: Settings, job: Job, progress: Progress) -> None:

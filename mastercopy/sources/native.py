@@ -31,7 +31,7 @@ class NativeCheckpoint(Source):
             self._files = content["files"]
             self._shared = {name: Stamp.of(folder / name) for name in content.get("shared", ()) if name in self._files}
             for name in sorted(self._files)[ranks.rank() % ranks.world_size() :: ranks.world_size()]:
-                manifest.check_file(folder / name, self._files[name])
+                manifest.check_file(folder / name, self._files[name], name in self._shared)
         with ranks.all_or_fail():
             self._model = self._open("model")
             self._optimizer = self._open("optimizer")

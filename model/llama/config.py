@@ -87,6 +87,8 @@ class LlamaConfig:
             window=_window(values),
             rope=_rope(values),
         )
+        if result.attention_dropout >= 1:
+            raise ConfigError(f"has attention_dropout = {result.attention_dropout}, which is not below 1")
         if heads % result.key_value_heads:
             raise ConfigError(f"has num_key_value_heads = {result.key_value_heads}, which must divide {heads} heads")
         if result.head_dim % 2 or not result.head_dim:
@@ -163,7 +165,7 @@ def _rope(values: Mapping[str, Any]) -> dict[str, Any]:
     rope[ORIGINAL_LENGTH] = values.get(ORIGINAL_LENGTH) or rope[ORIGINAL_LENGTH]
     if kind == "yarn" and rope.get("factor") is None:
         rope["factor"] = values["max_position_embeddings"] / _number(rope, ORIGINAL_LENGTH)
-    present = [key for key in optional if rope.get(key) and key != "truncate"]
+    present = [key for key in optional if rope.get(key) is not None and key != "truncate"]
     numbers = {key: _number(rope, key) for key in ("rope_theta", *needed, *present)}
     if numbers["rope_theta"] <= 1:
         raise ConfigError(f"has rope_theta = {numbers['rope_theta']}, which is not above 1")

@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 import mpu
-from arguments import Settings, flag_name, report_no_effect
+from arguments import Settings, flag_name
 from data_utils.batching import Ids, PackedBatch, Sample
 from data_utils.tokenizer import Tokenizer
 from mastercopy import MastercopyError, ranks
@@ -21,7 +21,7 @@ _LINEAR_LAYERS = (
     *("mlp.gate_proj", "mlp.up_proj", "mlp.down_proj"),
 )
 _MLP_MULTIPLE = 256
-_WINDOW_REMEDY = "Lower it: beyond that the model needs its sliding_window, which is not implemented."
+_WINDOW_REMEDY = "Lower the length: beyond that the model needs its sliding_window, which is not implemented."
 
 
 class LlamaFamily(Family):
@@ -51,7 +51,7 @@ class LlamaFamily(Family):
         if heads % (args.num_key_value_heads or heads):
             raise MastercopyError(f"--num-key-value-heads must divide --num-attention-heads {heads}.")
         if args.rope_scaling:
-            report_no_effect(["--rope-scaling"], "on a new model")
+            raise MastercopyError("--rope-scaling stretches a trained model's positions. Leave it out for a new one.")
         usual_mlp_size = -(-8 * config.hidden_size // (3 * _MLP_MULTIPLE)) * _MLP_MULTIPLE
         encoder = {name: getattr(config, name) for name in ("hidden_size", "vocab_size", "max_position_embeddings")}
         encoder |= {
@@ -111,7 +111,7 @@ class LlamaFamily(Family):
     def remedy_for_length(self, config: ModelConfig) -> str:
         if LlamaConfig.of(config.encoder).window:
             return _WINDOW_REMEDY
-        return "Lower it, or raise --max-position-embeddings with --rope-scaling."
+        return "Lower the length, or raise --max-position-embeddings with --rope-scaling."
 
     def check_settings(self, args: Settings, config: ModelConfig) -> None:
         llama = LlamaConfig.of(config.encoder)

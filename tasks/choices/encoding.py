@@ -154,8 +154,7 @@ class LeftToRightCloze(Encoding):
 
     def sample(self, text: Text) -> Sample:
         tokenizer = self.spec.tokenizer
-        before = np.concatenate([ids(tokenizer.start_ids), text.before()])
-        before = before if len(before) else ids([tokenizer["eos"]])
+        before = ids(tokenizer.started(text.before().tolist()) or [tokenizer["eos"]])
         after = ids([]) if self.dataset.is_generative else text.after()
         return Sample.left_to_right(np.concatenate([before, text.answer, after]), len(before))
 

@@ -30,7 +30,7 @@ def request_for(prompt: str, number: int, where: str, args: Settings, spec: Mode
     elif MASK.search(prompt):
         raise MastercopyError(f"{where}: a left-to-right model continues a text, and cannot fill a mask. Use a GLM.")
     else:
-        tokens = [*tokenizer.start_ids, *tokenizer.encode(prompt)]
+        tokens = tokenizer.started(tokenizer.encode(prompt))
     positions = spec.config.max_position_embeddings
     if len(tokens) > positions:
         sizes = f"the prompt has {len(tokens)} tokens, and the model {positions} positions"

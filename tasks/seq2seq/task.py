@@ -41,7 +41,7 @@ class GenerationTask(Task):
         if (max(lengths) if spec.config.block_lm else sum(lengths)) > spec.config.max_position_embeddings:
             raise MastercopyError(
                 f"--src-seq-length {lengths[0]} and --tgt-seq-length {lengths[1]} do not fit the model's "
-                f"{spec.config.max_position_embeddings} positions. Lower them, or raise --max-position-embeddings."
+                f"{spec.config.max_position_embeddings} positions. {spec.family.remedy_for_length(spec.config)}"
             )
 
     def padded(self, part_a: Sequence[int] | Ids) -> Ids:
@@ -145,7 +145,7 @@ class Seq2Seq(GenerationTask):
     def _request(self, split: str, index: int) -> Request:
         tokens = [*self._before, *self._sources[split][index].tolist(), *self._after]
         if not self.spec.config.block_lm:
-            return Request(index, tokens, [], self.target_length)
+            return Request(index, self.tokenizer.started(tokens[len(self._before) :]), [], self.target_length)
         return Request(index, self.padded(tokens), [len(tokens) - 2 if self._after else 1], self.target_length)
 
     def sample(self, index: int) -> Sample:

@@ -149,6 +149,8 @@ def test_a_config_with_any_value_is_read_or_refused_clearly(kind, key, value):
         ({"hidden_act": "gelu"}, "hidden_act = gelu"),
         ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "rope_scaling.rope_type = dynamic"),
         ({"rope_parameters": {"rope_type": "default", "mrope_section": [1]}}, "rope_parameters.mrope_section"),
+        ({"rope_scaling": {"type": "yarn", "factor": 2, "attention_factor": 0}}, "attention_factor = 0"),
+        ({"attention_dropout": 1.5}, "attention_dropout"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"rope_interleaved": True}, "rope_interleaved"),
         ({"quantization_config": {"bits": 4}}, "quantization_config"),

@@ -1,6 +1,7 @@
 """LoRA against PEFT."""
 
 import json
+import shutil
 from pathlib import Path
 
 import peft
@@ -100,6 +101,21 @@ def test_an_adapter_on_a_changed_base_brings_that_base():
     exported = peft.AutoPeftModelForCausalLM.from_pretrained("adapter")
     assert exported.config.rope_parameters["rope_type"] == "yarn"
     assert_close(our_logits(ours("--load-pretrained ck/glm")[0]), their_logits(exported))
+
+
+def test_a_base_that_has_changed_or_gone_since_is_not_named():
+    pretrain(f"--load-pretrained {llamas.save('llama2')} {LORA} --train-iters 2", shape="").succeeded()
+    wanted = our_logits(ours("--load-pretrained ck/glm")[0])
+    shutil.rmtree("llama2")
+    tool("export", "ck/glm", "gone", "--format", "hf", "--adapter")
+    tool("export", "ck/glm", "llama2", "--format", "hf")
+    tool("export", "ck/glm", "replaced", "--format", "hf", "--adapter")
+    llamas.change_config(llamas.save("llama2"), rms_norm_eps=0.5)
+    tool("export", "ck/glm", "edited", "--format", "hf", "--adapter")
+    for folder in ("gone", "replaced", "edited"):
+        assert_close(wanted, their_logits(peft.AutoPeftModelForCausalLM.from_pretrained(folder)))
+    with pytest.raises(MastercopyError, match="is a PEFT adapter"):
+        ours("--load-pretrained gone")
 
 
 def test_a_new_run_keeps_the_adapters_or_merges_them_and_a_continued_one_cannot_change_them():

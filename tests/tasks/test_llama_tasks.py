@@ -118,6 +118,16 @@ def test_documents_and_seq2seq_pairs_begin_as_the_tokenizer_begins_a_text(name):
     assert corpus.tokens.tolist() == encode("the river rose")
 
 
+def test_end_tokens_come_from_the_config_if_need_be_and_a_text_starts_only_once():
+    llamas.change_config(llamas.save("llama3"), eos_token_id=[2, 3])
+    Path("llama3/generation_config.json").unlink()
+    pretrain("--load-pretrained llama3 --train-iters 0", shape="").succeeded()
+    tokenizer = ours("--load-pretrained ck/glm")[1].tokenizer
+    assert tokenizer.end_ids == [2, 3]
+    for text in ("a boat", "<s>a boat"):
+        assert tokenizer.started(tokenizer.encode(text)) == whole_text("llama3")("a boat")
+
+
 def test_a_classifier_trains_under_ddp_and_keeps_the_unused_output_layer():
     finetune(f"--load-pretrained {llamas.save('llama2')} --epochs 4 --lr 3e-3", 2, shape="").succeeded()
     assert sum(logged("glm", "loss")[-3:]) < sum(logged("glm", "loss")[:3])

@@ -214,7 +214,10 @@ def test_a_frozen_run_trains_the_prompt_alone_and_its_checkpoint_needs_no_flags(
         .succeeded()
         .output
     )
-    assert "prompt" not in output
+    assert "kept its continuous prompt of 3 vectors" in output
+    assert "warning" not in output.lower()
+    other = "--load-pretrained ck/glm --cloze-eval --epochs 0 --pattern-id 3 --experiment-name other"
+    assert "trained with --task CB --pattern-id 1, and this" in finetune(other, shape="").succeeded().output
     assert json_lines("runs/again/cb-dev.jsonl") == json_lines("runs/glm/cb-dev.jsonl")
     finetune(f"{flags} --prompt-func mlp", shape="").refused("--prompt-func mlp contradicts")
     output = (
@@ -280,5 +283,5 @@ def test_a_task_without_slots_resumes_by_the_same_command(flags):
         write_lines(f"record/{split}.jsonl", [row])
     flags += f" --task ReCoRD --data-dir record --pattern-id 0 {PROMPT} --epochs 2 --resume --exit-interval 1"
     for _ in range(2):
-        finetune(flags).succeeded()
+        assert "without --continuous-prompt" not in finetune(flags).succeeded().output
     assert (TABLE in weights("ck/glm/2")) == ("prefix" in flags)

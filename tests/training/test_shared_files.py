@@ -75,6 +75,7 @@ def test_later_tags_link_one_file_across_a_resume_and_outlive_each_other(ranks, 
     assert copies(1, 2, 3, 4) == [0, 0, 0, 0]
     index = json.loads((RUN / "4/model.safetensors.index.json").read_text())["weight_map"]
     assert {name for name, file in index.items() if file == FROZEN} == weights("base").keys()
+    assert manifest(RUN / "4")["shared"] == [FROZEN]
     shutil.rmtree(RUN / "1")
     shutil.move(RUN / "2", "ck/moved")
     shutil.copytree(RUN / "3", "ck/copied")
@@ -83,7 +84,7 @@ def test_later_tags_link_one_file_across_a_resume_and_outlive_each_other(ranks, 
 
 def _counting_checks():
     checked, check = [], sharing.manifest.check_file
-    sharing.manifest.check_file = lambda path, entry: checked.append(str(path)) or check(path, entry)
+    sharing.manifest.check_file = lambda path, *more: checked.append(str(path)) or check(path, *more)
     return checked
 
 
@@ -99,6 +100,7 @@ def test_a_damaged_file_is_never_linked_again(ranks):
     assert output.count("is damaged, so it is written afresh") == 1
     assert copies(1, 2, 3, 4) == [0, 0, 1, 1]
     assert_whole(3, 4)
+    pretrain("--load ck/glm/2 --train-iters 4 --experiment-name x", shape="").refused("may link the same file")
     shutil.copyfile(RUN / "3" / FROZEN, RUN / "2" / FROZEN)  # as the warning advises
     assert_whole(1, 2)
 
