@@ -34,6 +34,13 @@ def test_a_format_1_checkpoint_opens_and_resumes():
     assert logged("glm", "loss_scale") == [64, 64]
 
 
+def test_a_format_1_llama_with_lora_and_a_prompt_opens_and_resumes():
+    fixture = ROOT / "tests/fixtures/format-1-adapters"
+    flags = f"--load '{fixture}/2' --task '{fixture}/task.json' --data-dir '{fixture}' --cloze-eval --epochs 4"
+    launch(run_program, 1, "finetune", f"{flags} --lr 1e-2 --warmup 0 --log-interval 1 --no-validation").succeeded()
+    assert logged("glm", "loss") == pytest.approx([0.691840, 0.691010], abs=1e-5)  # of the run that saved it
+
+
 class _Wrapper(torch.nn.Module):
     """Like PEFT's, it passes on the attributes of the model inside."""
 
