@@ -42,7 +42,7 @@ def llama(setup: Setup) -> Iterator[Comparison]:
             *compiled * setup.compiled,
         ]
         title = f"{Path(setup.llama).name} on RTE {how}, batch {_BATCH}, {setup.precision}"
-        yield Comparison(title, "examples", contenders, 7)
+        yield Comparison(title, "examples", contenders, 11)
 
 
 def _saves(setup: Setup, layers: str, is_first: bool) -> Iterator[Turn]:

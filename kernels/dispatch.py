@@ -90,10 +90,16 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 
 
 def _is_plain_product(input: Tensor, weight: Tensor) -> bool:
-    """Return whether `_cpu_matmul` has nothing to add to a CPU's `F.linear`, which costs less to call."""
+    """Return whether `_cpu_matmul` has nothing to add to a CPU's `F.linear`, which costs less to call.
+
+    In training the answer must not depend on the batch. The two deliver the gradients of the weight and the bias in
+    different orders, and ZeRO adds up the ranks' gradients in the order in which they arrive.
+    """
     if input.dtype != torch.float32:
         return False
-    return torch.compiler.is_compiling() or (len(input) > _MOST_DECODED_ROWS and not _is_narrow(*weight.shape))
+    if torch.compiler.is_compiling():
+        return True
+    return not _is_narrow(*weight.shape) and (torch.is_grad_enabled() or len(input) > _MOST_DECODED_ROWS)
 
 
 def _is_narrow(rows: int, columns: int) -> bool:

@@ -62,7 +62,9 @@ def _cases():
     for row, engine in enumerate(ENGINES):
         for column, precision in enumerate(PRECISIONS):
             for on_gpu in (False, True):
-                marks = [pytest.mark.gpu] * on_gpu + [pytest.mark.long] * ((row + on_gpu) % 3 != column)
+                # ZeRO-2 in fp32 shows most sharply if the ranks' gradients arrive in different orders.
+                is_quick = (row + on_gpu) % 3 == column or (engine, precision) == ("--zero-stage 2", "")
+                marks = [pytest.mark.gpu] * on_gpu + [pytest.mark.long] * (not is_quick)
                 yield pytest.param(engine, precision, on_gpu, marks=marks)
     for engine in ("", "--zero-stage 3"):
         yield engine, f"{FP16} --fp32-layernorm --fp32-embedding --fp32-modules mlp", False
