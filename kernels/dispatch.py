@@ -17,6 +17,7 @@ from torch import Tensor
 from kernels import cpu, grouped_attention, llama, packed_attention, reference, widened
 from kernels.chunked_loss import ChunkedCrossEntropy, LossOptions, RowKernels, compiled_row_kernels, plain_row_kernels
 from kernels.cpu_attention import TiledAttention, cpu_attention, needs_gradient
+from kernels.lora import AdaptedLinear
 from kernels.output_loss import (
     OutputBackend,
     SummedLoss,
@@ -104,6 +105,19 @@ def _is_plain_product(input: Tensor, weight: Tensor) -> bool:
 
 def _is_narrow(rows: int, columns: int) -> bool:
     return 16 * columns <= rows
+
+
+def adapted_linear(
+    rows: Tensor, weight: Tensor, bias: Tensor | None, a: Tensor, b: Tensor, scale: float
+) -> Tensor | None:
+    """Compute a frozen linear layer with its LoRA factors in one operation. Return None where that cannot be done."""
+    if _use_reference or torch.compiler.is_compiling() or rows.dim() != 2:
+        return None
+    is_frozen = not (weight.requires_grad or (bias is not None and bias.requires_grad))
+    has_one_dtype = rows.dtype == weight.dtype == a.dtype == b.dtype
+    if not (is_frozen and has_one_dtype) or (rows.is_cpu and rows.dtype != torch.float32):
+        return None
+    return AdaptedLinear.apply(rows, weight, bias, a, b, scale)
 
 
 def cpu_multiplies_in(dtype: torch.dtype) -> bool:

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor, nn
 
 import mpu
-from kernels.dispatch import dropout
+from kernels.dispatch import adapted_linear, dropout
+from mastercopy.live.zero import is_partitioned
 from mastercopy.sources.base import Source, View
 from model.backbone import Backbone, LoraConfig
 from mpu.layers import Linear
@@ -26,8 +27,7 @@ def add_adapters(model: Backbone, config: LoraConfig) -> None:
         for name in config.layers:
             layer = block.get_submodule(name)
             layer.lora_A, layer.lora_B = _factors(layer, config.rank)
-            is_split = isinstance(layer, mpu.RowParallelLinear) and mpu.get_model_parallel_world_size() > 1
-            layer.register_forward_hook(partial(_add_update, config.scale, model.options.lora_dropout, is_split))
+            layer.forward = partial(_forward, layer, config.scale, model.options.lora_dropout)  # type: ignore[method-assign]
 
 
 def _factors(layer: Any, rank: int) -> tuple[nn.Module, nn.Module]:
@@ -47,11 +47,20 @@ def _factors(layer: Any, rank: int) -> tuple[nn.Module, nn.Module]:
     return Linear(inputs, rank, bias=False), Linear(rank, outputs, bias=False)
 
 
-def _add_update(scale: float, p: float, is_split: bool, layer: Any, inputs: tuple[Tensor], output: Tensor) -> Tensor:
-    (rows,) = inputs
-    if p and layer.training:
+def _forward(layer: Any, scale: float, probability: float, rows: Tensor) -> Tensor:
+    """Run a linear layer, and add its adapter's update."""
+    drops = probability and layer.training
+    is_whole = mpu.get_model_parallel_world_size() == 1
+    # Reading a child's weight here would have ZeRO-3 gather it, so that is ruled out first.
+    if is_whole and not drops and not is_partitioned(layer.weight):
+        output = adapted_linear(rows, layer.weight, layer.bias, layer.lora_A.weight, layer.lora_B.weight, scale)
+        if output is not None:
+            return output
+    output = type(layer).forward(layer, rows)
+    if drops:
+        is_split = isinstance(layer, mpu.RowParallelLinear) and not is_whole
         with mpu.get_cuda_rng_tracker().fork() if is_split else nullcontext():
-            rows = dropout(rows, p)
+            rows = dropout(rows, probability)
     return output + layer.lora_B(scale * layer.lora_A(rows))
 
 

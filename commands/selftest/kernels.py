@@ -57,6 +57,7 @@ def checks() -> Iterator[Check]:
     cases: dict[str, Kernel] = {
         "linear": _linear,
         f"layer norm{', Apex' if apex_norm else ''}": _layer_norm,
+        "linear with LoRA": _adapted_linear,
         "RMSNorm": _rms_norm,
         "rotary positions": _rotation,
         "SwiGLU": lambda dtype: _compare(dispatch.swiglu, reference.swiglu, [*3 * torch.randn(2, 200, _HIDDEN)], dtype),
@@ -134,6 +135,22 @@ def _layer_norm(dtype: torch.dtype) -> float:
 
     inputs = [torch.randn(1000, _HIDDEN) + 1, torch.randn(_HIDDEN), torch.randn(_HIDDEN)]
     return _compare(kernel, reference.layer_norm, inputs, dtype)
+
+
+def _adapted_linear(dtype: torch.dtype) -> float:
+    frozen = [(torch.randn(shape) / _HIDDEN**0.5).to(dtype) for shape in ((200, _HIDDEN), (200,))]
+
+    def plain(rows: Tensor, a: Tensor, b: Tensor) -> Tensor:
+        weight, bias = (each.to(rows) for each in frozen)
+        return reference.linear(rows, weight, bias) + reference.linear(reference.linear(rows, a), b) / 4
+
+    def kernel(rows: Tensor, a: Tensor, b: Tensor) -> Tensor:
+        weight, bias = (each.to(rows) for each in frozen)
+        output = dispatch.adapted_linear(rows, weight, bias, a, b, 0.25)
+        return plain(rows, a, b) if output is None else output  # a CPU has it only in fp32
+
+    inputs = [torch.randn(201, _HIDDEN), torch.randn(8, _HIDDEN) / _HIDDEN**0.5, torch.randn(200, 8)]
+    return _compare(kernel, plain, inputs, dtype)
 
 
 def _rms_norm(dtype: torch.dtype) -> float:

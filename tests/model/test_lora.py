@@ -176,7 +176,7 @@ def test_dropout_falls_on_the_adapters_input_alone():
     layer, seen = model.model.layers[0].mlp.up_proj, []
     layer.lora_A.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0]))
     assert torch.equal(our_logits(model.train()), our_logits(model.eval()))  # B is zero
-    assert [float((rows == 0).float().mean()) for rows in seen] == pytest.approx([0.5, 0], abs=0.05)
+    assert [float((rows == 0).float().mean()) for rows in seen] == pytest.approx([0.5], abs=0.05)
 
 
 @pytest.mark.parametrize(
