@@ -1,4 +1,4 @@
-"""Pretrain a GPT-2, or with --block-lm a GLM."""
+"""Pretrain a GPT-2, a Llama or, with --block-lm, a GLM."""
 
 from training import signals
 

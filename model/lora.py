@@ -27,7 +27,7 @@ def add_adapters(model: Backbone, config: LoraConfig) -> None:
         for name in config.layers:
             layer = block.get_submodule(name)
             layer.lora_A, layer.lora_B = _factors(layer, config.rank)
-            layer.forward = partial(_forward, layer, config.scale, model.options.lora_dropout)  # type: ignore[method-assign]
+            layer.forward = partial(_forward, layer, config.scale, model.options.lora_dropout)
 
 
 def _factors(layer: Any, rank: int) -> tuple[nn.Module, nn.Module]:
