@@ -216,6 +216,10 @@ def _changes_layout(folder: Path, layouts: dict[str, str]) -> Finding:
 
 
 def _require_same(one: Path, other: Path, complaint: str) -> None:
-    files = [f"{_STEPS}/{stem}.safetensors" for stem in ("model", "optimizer")]
-    same = ranks.run_on_rank_0(lambda: all(filecmp.cmp(one / file, other / file, shallow=False) for file in files))
-    require(same, complaint)
+    def have_same_files() -> bool:
+        folders = one / str(_STEPS), other / str(_STEPS)
+        names = sorted({path.name for folder in folders for path in folder.glob("*.safetensors")})
+        same, _, _ = filecmp.cmpfiles(*folders, names, shallow=False)
+        return bool(names) and same == names
+
+    require(ranks.run_on_rank_0(have_same_files), complaint)

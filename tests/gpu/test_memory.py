@@ -27,6 +27,7 @@ PARAMETERS = 20 * (263 + 2 * 65) + 2 * 12 * 20 * 20
 
 def _fp32_values():
     """How many fp32 values are alive on the host, and on the device."""
+    gc.unfreeze()  # or the objects from before the loop would not be listed
     storages = {
         (tensor.is_cpu, tensor.untyped_storage().data_ptr()): tensor.untyped_storage().nbytes() // 4
         for tensor in gc.get_objects()

@@ -90,7 +90,7 @@ def _bad_kernels_on_rank_1():
 def test_a_wrong_gradient_or_a_nan_on_one_rank_fails_its_check():
     found = failures(["linear", "embedding", "decoding"], _bad_kernels_on_rank_1)
     assert found.keys() == {"linear", "attention: decoding"}
-    assert found["linear"].startswith("rank 1: in fp32 it is 1.0e-02 off")
+    assert found["linear"].startswith("rank 1: in fp16 it is 1.0e-02 off")
 
 
 def _rounded_saves():
