@@ -2,7 +2,7 @@
 
 from arguments.no_effect import report_no_effect, report_unused_flags
 from arguments.parser import as_settings, get_args, parse
-from arguments.settings import FINETUNE, GENERATE, PRETRAIN, TRAINING, Settings, flag_name
+from arguments.settings import FINETUNE, GENERATE, PREDICT, PRETRAIN, RUNS_TASK, TRAINING, Settings, flag_name
 
-__all__ = ["FINETUNE", "GENERATE", "PRETRAIN", "TRAINING", "Settings", "as_settings", "get_args", "parse"]
-__all__ += ["flag_name", "report_no_effect", "report_unused_flags"]
+__all__ = ["FINETUNE", "GENERATE", "PREDICT", "PRETRAIN", "RUNS_TASK", "TRAINING", "Settings"]
+__all__ += ["as_settings", "flag_name", "get_args", "parse", "report_no_effect", "report_unused_flags"]

@@ -3,17 +3,23 @@
 import argparse
 import math
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import Field, fields, replace
 from typing import Any, get_origin
 from typing import get_args as type_arguments
 
 from arguments.checks import check, refuse_urls
+from arguments.config_file import SWITCH_VALUES, split_config
 from arguments.deepspeed_config import with_deepspeed_config
 from arguments.no_effect import LEGACY_FLAGS, report_no_effect, report_unused_flags
-from arguments.settings import FLAGS, GROUPS, Settings, flag_name, is_read_by
+from arguments.settings import FLAGS, GROUPS, PREDICT, SWITCHES, Settings, flag_name, is_read_by
+from data_utils.row import plain
 from mastercopy import ranks
 from mastercopy.errors import MastercopyError, Parser, did_you_mean
+
+_SWITCHES = {flag_name(name): name for name in SWITCHES}
+_PREDICT_HELP = ("task", "cloze_eval", "pattern_id", "text_key", "batch_size", "fp16", "bf16")
+_CLOSE = 0.8  # how alike a suggested flag must be, from 0 to 1
 
 
 def _describe_value(field: Field[Any]) -> dict[str, Any]:
@@ -27,16 +33,19 @@ def _describe_value(field: Field[Any]) -> dict[str, Any]:
     return {"type": kind, "metavar": "X" if kind is str else "N"}
 
 
-def _parser(program: str, show_all: bool) -> Parser:
+def flag_parser(program: str, show_all: bool = False) -> Parser:
+    """Return a parser of all flags, whose help shows those of `program`."""
     name = f"mastercopy {program}" if program else None
     parser = Parser(name, usage="%(prog)s [flags]", argument_default=argparse.SUPPRESS)
     parser.add_argument("--help-all", action="help", help="show every flag")
+    parser.add_argument("--config", metavar="FILE", help="flags in a YAML or JSON file; the command line wins")
     for group in GROUPS:
         section = parser.add_argument_group(group.__doc__)
         for field in fields(group):
             flag = FLAGS[field.name]
             text = f"{flag.help} (default {field.default})" if field.default else flag.help
-            if not (is_read_by(program, field.name) and (show_all or flag.common)):
+            is_common = field.name in _PREDICT_HELP if program == PREDICT else flag.common
+            if not (is_read_by(program, field.name) and (show_all or is_common)):
                 text = argparse.SUPPRESS
             names = flag.names or [flag_name(field.name)]
             section.add_argument(*names, dest=field.name, help=text, **_describe_value(field))
@@ -50,14 +59,54 @@ def _parser(program: str, show_all: bool) -> Parser:
 
 
 def parse(program: str, argv: Sequence[str] | None = None) -> Settings:
-    """Parse and check a command line. `program` is PRETRAIN, FINETUNE or GENERATE, or "" for a user's own script."""
+    """Parse and check a command line. `program` is one of ours, such as PRETRAIN, or "" for a user's own script."""
     argv = sys.argv[1:] if argv is None else argv
-    parsed, unknown = _parser(program, "--help-all" in argv).parse_known_args(argv)
+    return settings_of(program, read_flags(program, flag_parser(program, "--help-all" in argv), argv))
+
+
+def read_flags(program: str, parser: Parser, argv: Sequence[str]) -> dict[str, Any]:
+    """Return the values that a command line gives, over those of its `--config` files."""
+    entries, rest = split_config(argv)
+    of_files = flag_parser(program) if entries else parser
+    given: dict[str, Any] = {}
+    for where, words in entries:
+        try:
+            given |= _values(program, of_files, words)
+        except MastercopyError as error:
+            raise MastercopyError(f"{where}: {error}") from error
+    return given | _values(program, parser, rest)
+
+
+def _values(program: str, parser: Parser, argv: Sequence[str]) -> dict[str, Any]:
+    """Parse flags. A switch may be written with a value, as in `--fp16=false`."""
+    words = []
+    turned_off = {}
+    for word in argv:
+        flag, has_value, value = word.partition("=")
+        if flag not in _SWITCHES:
+            words.append(word)
+        elif has_value and plain(value) not in SWITCH_VALUES:
+            raise MastercopyError(f"{flag} is a switch: its value is true or false, and not {value!r}.")
+        else:
+            words.append(flag)
+            turned_off[_SWITCHES[flag]] = bool(has_value) and not SWITCH_VALUES[plain(value)]
+    parsed, unknown = parser.parse_known_args(words)
     if unknown:
-        suggestion = did_you_mean(unknown[0].partition("=")[0], map(flag_name, FLAGS))
-        raise MastercopyError(f"{unknown[0]} is not a flag.{suggestion or ' See --help-all.'}")
-    given = _with_tuples(vars(parsed))
-    _answer_legacy_flags({name: given.pop(name) for name in LEGACY_FLAGS if name in given})
+        raise MastercopyError(f"{unknown[0]} is not a flag.{_suggestion(unknown[0], program) or ' See --help-all.'}")
+    return _with_tuples(vars(parsed)) | {name: False for name, is_off in turned_off.items() if is_off}
+
+
+def _suggestion(typed: str, program: str) -> str:
+    """Suggest one of the program's flags, if one is close. The hyphens that all begin with do not count."""
+    known = ["config", *(flag_name(name)[2:] for name in FLAGS if is_read_by(program, name))]
+    spelt = typed.partition("=")[0].lstrip("-").replace("_", "-").lower()
+    return did_you_mean(spelt, known, _CLOSE, prefix="--") if typed.startswith("-") else ""
+
+
+def settings_of(program: str, values: Mapping[str, Any]) -> Settings:
+    """Check the `values` that the user gave, and complete them."""
+    _answer_legacy_flags({name: values[name] for name in LEGACY_FLAGS if name in values})
+    given = {name: value for name, value in values.items() if name in FLAGS and value is not False}
     report_unused_flags(program, given)
     given = {name: value for name, value in given.items() if is_read_by(program, name)}
     settings = Settings(program=program, explicit=frozenset(given), **given)
@@ -65,6 +114,11 @@ def parse(program: str, argv: Sequence[str] | None = None) -> Settings:
     settings = with_deepspeed_config(settings)
     check(settings)
     return with_accumulation(settings)
+
+
+def with_values(args: Settings, values: Mapping[str, Any]) -> Settings:
+    """Return the settings with values that the user did not give, such as those that a checkpoint records."""
+    return replace(args, **values)
 
 
 def _with_tuples(values: dict[str, Any]) -> dict[str, Any]:

@@ -40,9 +40,11 @@ def flag(default: Any, help: str, range: Range | None = None, **more: Any) -> An
     return field(default=default, metadata={"flag": Flag(help, range, **more)})
 
 
-PRETRAIN, FINETUNE, GENERATE = "pretrain", "finetune", "generate"
+PRETRAIN, FINETUNE, GENERATE, PREDICT = "pretrain", "finetune", "generate", "predict"
 TRAINING = (PRETRAIN, FINETUNE)
-_ALL = (*TRAINING, GENERATE)
+RUNS_TASK = (FINETUNE, PREDICT)
+_ALL = (*TRAINING, GENERATE, PREDICT)
+_LOADING = (*TRAINING, GENERATE)  # `predict` takes its checkpoint as an argument
 _HALF = ("fp16", "bf16")
 _GLM = ("block_lm",)
 _SAVE = ("save",)
@@ -69,6 +71,7 @@ _CONFIG_NAMES = ("--deepspeed_config", "--deepspeed-config", "--deepscale_config
 Programs = tuple[str, ...]
 common = partial(flag, common=True)  # shown by --help
 per_task = partial(flag, per_task=True)
+per_finetuning = partial(per_task, only=(FINETUNE,))
 for_glm = partial(flag, needs=_GLM)
 for_fp16 = partial(flag, only=TRAINING, needs=("fp16",))
 
@@ -82,25 +85,25 @@ class _Group:
 class Task(_Group):
     """task"""
 
-    programs: ClassVar[Programs] = (FINETUNE,)
+    programs: ClassVar[Programs] = RUNS_TASK
     task: str | None = common(None, "a task's name, such as CB, or the path of a task file")
-    data_dir: str | None = per_task(None, "folder of the training, validation and test files", common=True)
+    data_dir: str | None = per_finetuning(None, "folder of the training, validation and test files", common=True)
     cloze_eval: bool = per_task(False, "score label words in a pattern, with no classifier head", common=True)
     pattern_id: int = per_task(0, "which of the task's patterns to use", NOT_NEGATIVE, needs=_CLOZE, common=True)
     multi_token: bool = per_task(False, "score label words by likelihood, even single tokens", needs=_CLOZE)
-    loss_func: str = per_task(
+    loss_func: str = per_finetuning(
         "cross_entropy", "loss on the choices' scores; mix is cross_entropy plus generative", choices=_LOSSES
     )
     pool_token: str = per_task("cls", "token that a GLM's head reads", choices=("start", "pad", "cls"), needs=_GLM)
     truncation: str = per_task("longest", "shorten the longest text first, or as in 2021", choices=("longest", "glm"))
     wsc_negative: bool = per_task(False, "WSC: rank the referent against each row's `candidates`", needs=_CLOZE)
-    few_superglue: bool = per_task(False, "validate on dev32.jsonl and test on val.jsonl")
+    few_superglue: bool = per_finetuning(False, "validate on dev32.jsonl and test on val.jsonl")
     src_seq_length: int | None = per_task(None, "seq2seq: maximum tokens of the source", POSITIVE)
-    label_smoothing: float = per_task(0.0, "seq2seq: weight of the uniform target", BELOW_ONE)
+    label_smoothing: float = per_finetuning(0.0, "seq2seq: weight of the uniform target", BELOW_ONE)
     attend_padding: bool = per_task(False, "seq2seq: pad the source and attend to the padding, as in 2021", needs=_GLM)
-    blank_maskratio: float = per_task(0.1, "--task blank: fraction of words to mask", SHARE)
-    overlapping_eval: int = per_task(32, "perplexity: stride of the sliding window, in tokens", POSITIVE)
-    unidirectional: bool = per_task(False, "perplexity and LAMBADA: have a GLM read left to right", needs=_GLM)
+    blank_maskratio: float = per_finetuning(0.1, "--task blank: fraction of words to mask", SHARE)
+    overlapping_eval: int = per_finetuning(32, "perplexity: stride of the sliding window, in tokens", POSITIVE)
+    unidirectional: bool = per_finetuning(False, "perplexity and LAMBADA: have a GLM read left to right", needs=_GLM)
 
 
 @dataclass(frozen=True)
@@ -109,7 +112,9 @@ class Corpus(_Group):
 
     programs: ClassVar[Programs] = (PRETRAIN,)
     train_data: tuple[str, ...] = common((), "files, folders or patterns: text, JSON, CSV or Parquet")
-    text_key: str | None = flag(None, "the field that holds the text, if not 'text'")
+    text_key: str | None = per_task(
+        None, "the field that holds the text, if not the usual one", only=(PRETRAIN, PREDICT)
+    )
     split: str = common("1000,1,1", "proportions of documents for training, validation and test")
     shuffle: bool = flag(False, "split the documents at random, not in order")
     cache_dir: str | None = flag(None, "where tokenised corpora are kept, if not ~/.cache/mastercopy")
@@ -173,7 +178,7 @@ class Training(_Group):
     programs: ClassVar[Programs] = TRAINING
     train_iters: int = common(0, "number of iterations to train", NOT_NEGATIVE, only=(PRETRAIN,))
     epochs: int | None = common(None, "number of epochs to train; 0 only evaluates", NOT_NEGATIVE, only=(FINETUNE,))
-    seq_length: int = common(512, "maximum tokens in a sample", POSITIVE)
+    seq_length: int = common(512, "maximum tokens in a sample", POSITIVE, only=(*TRAINING, PREDICT))
     global_batch_size: int | None = common(None, "samples in a step, over all ranks; sets the accumulation", POSITIVE)
     batch_size: int = common(4, "maximum samples in a microbatch of one rank", POSITIVE, only=_ALL)
     gradient_accumulation_steps: int = common(1, "microbatches in a step", POSITIVE)
@@ -211,12 +216,12 @@ class Lora(_Group):
 class PTuning(_Group):
     """P-tuning (taken from the checkpoint, where it records it)"""
 
-    programs: ClassVar[Programs] = (FINETUNE,)
+    programs: ClassVar[Programs] = RUNS_TASK
     continuous_prompt: bool = per_task(False, "add trained vectors to the cloze pattern")
     num_prompt_tokens: int = per_task(0, "vectors in the pattern's three slots", NOT_NEGATIVE, needs=_PROMPT)
     prefix_prompt: int = per_task(0, "further vectors, at the start", NOT_NEGATIVE, needs=_PROMPT)
     prompt_func: str = per_task("lstm", "the vectors' encoder", choices=("lstm", "mlp", "none"), needs=_PROMPT)
-    prompt_init: bool = per_task(False, "start a new prompt from word embeddings", needs=_PROMPT)
+    prompt_init: bool = per_finetuning(False, "start a new prompt from word embeddings", needs=_PROMPT)
 
 
 @dataclass(frozen=True)
@@ -232,6 +237,7 @@ class Evaluation(_Group):
     eval_epoch: int = flag(1, "epochs between validations", POSITIVE)
     no_validation: bool = flag(False, "never validate, and evaluate the last weights")
     validation_metric: str | None = flag(None, "the metric that picks the best epoch, if not the task's first")
+    early_stopping: int | None = common(None, "stop after this many validations with no new best", POSITIVE)
     eval_valid: bool = flag(False, "run the final evaluation on the validation split, not the test split")
 
 
@@ -246,6 +252,7 @@ class Run(_Group):
     experiment_name: str = common("glm", "name of the run, and of its folders")
     summary_dir: str = flag("", "logs and results go to <this>/runs/<experiment name>")
     log_interval: int = flag(100, "iterations between lines of the log", POSITIVE)
+    report_to: str | None = flag(None, "also send the metrics to Weights & Biases", choices=("wandb",))
 
 
 @dataclass(frozen=True)
@@ -253,10 +260,14 @@ class Checkpoints(_Group):
     """checkpoints"""
 
     programs: ClassVar[Programs] = TRAINING
-    load_pretrained: str | None = common(None, "start from a checkpoint's or Hugging Face model's weights", only=_ALL)
+    load_pretrained: str | None = common(
+        None, "start from a checkpoint's or Hugging Face model's weights", only=_LOADING
+    )
     save: str | None = common(None, "checkpoints go to <this>/<experiment name>")
     resume: bool = common(False, "continue from this run's newest good checkpoint, if it has one")
-    load: str | None = common(None, "continue from this checkpoint, with its optimizer and data position", only=_ALL)
+    load: str | None = common(
+        None, "continue from this checkpoint, with its optimizer and data position", only=_LOADING
+    )
     finetune: bool = flag(False, "make --load take only the weights")
     overwrite: bool = common(False, "start afresh in a used folder, moving its checkpoints aside")
     save_interval: int = common(5000, "iterations between saves", POSITIVE, only=(PRETRAIN,), needs=_SAVE)
@@ -319,7 +330,7 @@ class Parallelism(_Group):
 class Decoding(_Group):
     """decoding"""
 
-    programs: ClassVar[Programs] = (FINETUNE, GENERATE)
+    programs: ClassVar[Programs] = (*RUNS_TASK, GENERATE)
     prompt: str | None = common(None, "a text to continue, or with masks to fill", only=(GENERATE,))
     input_file: str | None = common(None, "prompts, one on each line or row; the output is JSONL", only=(GENERATE,))
     tgt_seq_length: int | None = per_task(None, "maximum tokens to generate", POSITIVE, common=True)
@@ -365,6 +376,7 @@ class Settings(
 
 GROUPS: tuple[Any, ...] = Settings.__bases__
 FLAGS: dict[str, Flag] = {each.name: each.metadata["flag"] for group in GROUPS for each in fields(group)}
+SWITCHES = frozenset(each.name for each in fields(Settings) if each.type is bool)
 
 
 def flag_name(name: str) -> str:

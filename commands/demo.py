@@ -1,10 +1,12 @@
 """`mastercopy demo`: the main job in miniature, on text that every Python installation has."""
 
+import io
 import json
 import random
 import shlex
 import time
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import redirect_stdout
 from itertools import product
 from pathlib import Path
 from pydoc_data.topics import topics
@@ -26,6 +28,7 @@ _TEMPLATES = {
 }
 _THINGS = ("list", "file", "queue", "buffer")
 _STATES = ("empty", "closed", "sorted", "shared")
+_NEW_WORDS = ("stack", "full", "table", "open")
 
 
 def main(argv: Sequence[str]) -> None:
@@ -50,7 +53,12 @@ def main(argv: Sequence[str]) -> None:
 
     print("\n3. What the checkpoint holds")
     _describe_checkpoint(checkpoints / "finetuned" / "best")
-    print(f"\nDone in {time.monotonic() - started:.0f} s.")
+
+    print(f"\nThat took {time.monotonic() - started:.0f} s.")
+
+    print("\n4. Label two new lines")
+    _write_jsonl(data / "new.jsonl", ({"line": each.format(*_NEW_WORDS)} for each in _TEMPLATES.values()))
+    _predict([str(checkpoints / "finetuned"), str(data / "new.jsonl")])
 
 
 def _write_data(folder: Path) -> None:
@@ -82,6 +90,16 @@ def _run(command: str, flags: list[str], ranks: int) -> None:
     status = Ranks(f"{command}_gpt2.py", flags, ranks, {"OMP_NUM_THREADS": "1"}).wait()
     if status:
         raise MastercopyError(f"`mastercopy {command}` failed with status {status}.")
+
+
+def _predict(arguments: list[str]) -> None:
+    from commands import predict
+
+    print(f"$ mastercopy predict {printable(shlex.join(arguments))}\n", flush=True)
+    with redirect_stdout(io.TextIOWrapper(io.BytesIO(), "utf-8")) as rows:  # so that they come last
+        predict.main(arguments)
+    rows.seek(0)
+    print(rows.read(), end="")
 
 
 def _describe_checkpoint(folder: Path) -> None:

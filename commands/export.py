@@ -1,13 +1,20 @@
 """`mastercopy export`: write a checkpoint's weights in another format."""
 
 from collections.abc import Sequence
+from contextlib import redirect_stdout
+from typing import TYPE_CHECKING
 
 from commands.reporting import checked_destination, reporting, tool_parser
 from mastercopy.errors import MastercopyError, printable
 
+if TYPE_CHECKING:
+    from mastercopy.sources.base import Source
+    from tasks.task import Task
+
 
 def main(argv: Sequence[str]) -> None:
-    parser = tool_parser("export", __doc__)
+    epilog = "If a checkpoint records no task, --format hf takes that of `mastercopy predict`'s flags, such as --task."
+    parser = tool_parser("export", __doc__, epilog)
     add = parser.add_argument
     add("source", metavar="SRC", help="a run folder (its best, else its newest) or a tag folder")
     add("destination", metavar="DST", help="a new folder")
@@ -18,7 +25,7 @@ def main(argv: Sequence[str]) -> None:
     )
     add("--trainable-only", action="store_true", help="leave out frozen parameters and buffers")
     add("--model-parallel-size", type=int, default=1, metavar="N", help="files to split --format glm into (1)")
-    options = parser.parse_args(argv)
+    options, task_flags = parser.parse_known_args(argv)
 
     from mastercopy.examine import refuse_placeholders
     from mastercopy.exports.glm2021 import write_glm2021
@@ -29,8 +36,7 @@ def main(argv: Sequence[str]) -> None:
     from mastercopy.sources.base import View
     from mastercopy.sources.opening import open_any
     from model import lora
-    from model.peft_export import write_adapter
-    from model.registry import family_of
+    from tasks.exporting import export_model
 
     with reporting(options.json) as report:
         options.destination = checked_destination(options.destination, options.source)
@@ -39,6 +45,9 @@ def main(argv: Sequence[str]) -> None:
         if options.adapter and options.format != "hf":
             raise MastercopyError("--adapter goes with --format hf only.")
         source = with_peft_file(open_any(options.source, prefer_best=True, prefer_masters=True))
+        is_our_model = options.format == "hf" and "model" in source.record
+        if task_flags and not is_our_model:
+            raise MastercopyError(f"{task_flags[0]} is not a flag of this export. See `mastercopy export --help`.")
         dtype = DTYPES[options.dtype]
         refuse_placeholders(source)
         # An adapter leaves out the frozen base in any case, but for the tensors that PEFT needs.
@@ -56,14 +65,34 @@ def main(argv: Sequence[str]) -> None:
                 write_glm2021(rounded, folder, options.model_parallel_size)
             elif options.format == "safetensors":
                 write_safetensors(rounded, folder, dtype)
+            elif is_our_model:
+                export_model(source, _task(source, task_flags), folder, options.destination, dtype, options.adapter)
             elif options.adapter and not is_peft_model:
-                write_adapter(source, folder, options.destination, dtype)
-            elif "model" in source.record:
-                family = family_of(source.record["model"])
-                family.check_exportable(source)
-                family.write_huggingface(rounded, folder, dtype)
+                raise MastercopyError(f"{source.location} was not trained with --lora-rank. Leave --adapter out.")
             else:
                 write_with_own_config(rounded, folder, dtype)
         report.result = {"source": source.location, "path": str(options.destination)}
         report.result |= {"format": options.format, "dtype": options.dtype}
         report.lines = [f"Wrote the weights of {source.location} to {options.destination}, in {options.dtype}."]
+
+
+def _task(source: "Source", flags: Sequence[str]) -> "Task | None":
+    """Return the task that the checkpoint records or the flags give. A pretrained model has none."""
+    from arguments import PREDICT, flag_name, report_no_effect
+    from arguments.parser import flag_parser, read_flags, settings_of
+    from mastercopy import ranks
+    from tasks.recorded import TASK_FLAGS, UnknownTask, recorded_task, was_finetuned
+
+    given = read_flags(PREDICT, flag_parser(PREDICT), flags)
+    if not (given or was_finetuned(source)):
+        return None
+    args = settings_of(PREDICT, given)
+    report_no_effect([flag_name(name) for name in sorted(args.explicit) if name not in TASK_FLAGS], "on an export")
+    try:
+        with redirect_stdout(None):  # its notices are about running the task
+            return recorded_task(source, args, given)
+    except UnknownTask as error:
+        if given:
+            raise
+        ranks.warn(f"the export lacks its labels' names and its pipeline: {error}")
+        return None

@@ -47,7 +47,7 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def main(argv: Sequence[str]) -> None:
-    options, flags = _parser().parse_known_args(argv)
+    options, flags = _parser().parse_known_args(_with_config(argv))
     flags = [flag for flag in flags if flag != "--"]
     if options.summarize:
         if flags:
@@ -78,6 +78,16 @@ def main(argv: Sequence[str]) -> None:
             _prune(cell, keep_best=cell.folder == winner or not only_winner)
     if failed:
         raise MastercopyError(f"{len(failed)} cell(s) failed: {some_of(c.name for c in failed)}. See log.txt in each.")
+
+
+def _with_config(argv: Sequence[str]) -> Sequence[str]:
+    """Spell out the flags of `--config` files, so that the grid takes its own from them, and notices a change."""
+    if not any(word.startswith("--conf") for word in argv):
+        return argv
+    from arguments.config_file import split_config
+
+    entries, rest = split_config(argv)
+    return [*(word for entry in entries for word in entry.words), *rest]
 
 
 @contextmanager

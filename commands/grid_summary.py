@@ -13,12 +13,14 @@ from typing import Any
 
 from commands.reporting import table
 from data_utils.json_files import read_object
+from data_utils.spreadsheets import escape_formula
 from mastercopy.errors import MastercopyError, printable
 
 # These differ between runs without being a setting that is compared.
 _INCIDENTAL = {
     *("seed", "experiment_name", "save", "summary_dir", "log_dir", "resume", "overwrite", "load", "train_iters"),
     *("local_rank", "rank", "master_port", "iteration", "train_iters_per_epoch", "global_batch_size"),
+    *("report_to", "_origin"),
 }
 _LOWER_IS_BETTER = ("ppl", "perplexity", "loss")
 FINAL_RESULTS = "test_results.json"
@@ -31,6 +33,10 @@ class Run:
     results: dict[str, Any]
     provenance: dict[str, Any]  # empty for a run of the first release, or of the 2021 code
     fixes_global_batch: bool  # whether it was started with --global-batch-size
+
+    def majority_score(self, metric: str) -> float | None:
+        """Return the score of always answering the commonest label, on the split of the run's results."""
+        return self.provenance.get("majority_class", {}).get(self.results.get("type"), {}).get(metric)
 
     def learnt_nothing(self) -> bool:
         """Return whether no update changed the run's weights."""
@@ -103,7 +109,7 @@ def summarise(paths: Sequence[Path], metric: str | None) -> Path:
     print(printable(f"It is the best seed of {setting}, the setting with the best mean ({means[setting]:.4f})."))
     target = Path(os.path.commonpath([run.folder.absolute().parent for run in runs]))
     _write_csv(target / "grid.csv", [run for group in groups.values() for run in group], axes, metrics)
-    _plot(target / "grid.png", groups, metric)
+    plot(groups, metric, target.name).savefig(target / "grid.png", dpi=120)
     print(printable(f"Wrote {target / 'grid.csv'} and {target / 'grid.png'}"))
     return best.folder
 
@@ -209,11 +215,8 @@ def _print_table(groups: dict[str, list[Run]], metrics: Sequence[str], ranked: s
     print("", *table(rows), sep="\n")
 
 
-def _escape_formula(value: Any) -> Any:
-    """Prefix an apostrophe to text that a spreadsheet would run as a formula."""
-    if not isinstance(value, str):
-        return value
-    return printable(f"'{value}" if value.startswith(("=", "+", "-", "@")) else value)
+def _as_cell(value: Any) -> Any:
+    return printable(escape_formula(value)) if isinstance(value, str) else value
 
 
 def _write_csv(path: Path, runs: Sequence[Run], axes: Sequence[str], metrics: Sequence[str]) -> None:
@@ -223,13 +226,14 @@ def _write_csv(path: Path, runs: Sequence[Run], axes: Sequence[str], metrics: Se
         results = map(run.results.get, [*metrics, "epoch"])
         rows.append([run.folder.name, *settings, *results])
     with path.open("w", newline="", encoding="utf-8") as file:
-        csv.writer(file).writerows(map(_escape_formula, row) for row in rows)
+        csv.writer(file).writerows(map(_as_cell, row) for row in rows)
 
 
-def _plot(path: Path, groups: dict[str, list[Run]], metric: str) -> None:
+def plot(groups: dict[str, list[Run]], metric: str, name: str) -> Any:
+    """Return a figure of each setting's scores, with a line at that of always answering the commonest label."""
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(7, 1.5 + 0.4 * len(groups)), layout="constrained")
+    figure = Figure(figsize=(7, 2 + 0.4 * len(groups)), layout="constrained")
     axes = figure.subplots()
     for row, runs in enumerate(groups.values()):
         mean, deviation = _mean_and_deviation(runs, metric)
@@ -237,4 +241,12 @@ def _plot(path: Path, groups: dict[str, list[Run]], metric: str) -> None:
         axes.plot([run.results[metric] for run in runs], [row] * len(runs), ".", color="C1", zorder=3)
     axes.set_yticks(range(len(groups)), list(map(printable, groups)), parse_math=False)
     axes.set(xlabel=f"{printable(metric)}: each seed, and mean ± standard deviation", ylim=(len(groups) - 0.5, -0.5))
-    figure.savefig(path, dpi=120)
+    runs = [run for group in groups.values() for run in group]
+    tasks = ", ".join(dict.fromkeys(Path(str(run.settings["task"])).stem for run in runs if run.settings.get("task")))
+    split = "final" if runs[0].results.get("type") == "test" else "validation"
+    figure.suptitle(printable(f"{name}: {split} {metric}{f' on {tasks}' if tasks else ''}"), parse_math=False)
+    if baselines := sorted({score for run in runs if (score := run.majority_score(metric)) is not None}):
+        for score in baselines:
+            axes.axvline(score, color="gray", linestyle="--", label=f"majority class ({score:.4g})")
+        figure.legend(loc="outside lower right", frameon=False)
+    return figure

@@ -22,7 +22,7 @@ _UNSUPPORTED_FORMATS = {
     b"\x28\xb5\x2f\xfd": "compressed with Zstandard. Unpack it with `zstd -d`",
     b"\xff\xff\xff\xff": "an Arrow file. Write it with `to_parquet` or `to_json`",
 }
-_FOLDED_QUOTES = {"\u201c": '"', "\u201d": '"', "\u2018": "'", "\u2019": "'", "\u2013": "-"}
+FOLDED_QUOTES = {"\u201c": '"', "\u201d": '"', "\u2018": "'", "\u2019": "'", "\u2013": "-"}
 _NOT_DATA = {
     "version https://git-lfs": "is a Git LFS pointer, not the data. Run `git lfs pull`",
     "<!doctype html": "is a web page, not the data. Download the raw file",
@@ -32,7 +32,7 @@ _NOT_DATA = {
 
 def fold_quotes(text: str) -> str:
     """Replace curly quotation marks and en dashes with their ASCII forms."""
-    for curly, plain in _FOLDED_QUOTES.items():
+    for curly, plain in FOLDED_QUOTES.items():
         text = text.replace(curly, plain)
     return text
 
@@ -53,8 +53,8 @@ def _detect_encoding(start: bytes) -> str:
     return "utf-8-sig"
 
 
-def read_lines(path: Path) -> Iterator[tuple[int, str]]:
-    """Yield each line's number, from 1, and its text without the ending. Only LF, CRLF and CR end a line."""
+def read_lines(path: Path, keep_endings: bool = False) -> Iterator[tuple[int, str]]:
+    """Yield each line's number, from 1, and its text, usually without the ending. Only LF, CRLF and CR end a line."""
     number = 0
     seen_text = False
     try:
@@ -69,13 +69,14 @@ def read_lines(path: Path) -> Iterator[tuple[int, str]]:
             start = raw.peek(4)[:4]
             if start in _UNSUPPORTED_FORMATS:
                 raise MastercopyError(f"{path} is {_UNSUPPORTED_FORMATS[start]}.")
-            text = stack.enter_context(io.TextIOWrapper(raw, _detect_encoding(start), "surrogateescape"))
+            newline = "" if keep_endings else None
+            text = stack.enter_context(io.TextIOWrapper(raw, _detect_encoding(start), "surrogateescape", newline))
             while line := text.readline(MAX_LINE_CHARACTERS + 1):
                 number += 1
                 if not seen_text and not line.isspace():
                     seen_text = True
                     _check_is_data(line, path)
-                yield number, _clean_line(line, path, number)
+                yield number, _clean_line(line if keep_endings else line.removesuffix("\n"), path, number)
     except (OSError, EOFError, zlib.error, lzma.LZMAError, UnicodeError) as error:
         if isinstance(error, OSError) and error.strerror:
             raise MastercopyError(f"cannot read {path}: {error.strerror}. Check the path.") from error
@@ -90,13 +91,13 @@ def _check_is_data(first_line: str, path: Path) -> None:
 
 
 def _clean_line(line: str, path: Path, number: int) -> str:
-    """Check a line's length and encoding, and return it without its ending or a byte-order mark."""
+    """Check a line's length and encoding, and return it without a byte-order mark."""
     if len(line) > MAX_LINE_CHARACTERS:
         raise MastercopyError(f"{path}, line {number}: over {MAX_LINE_CHARACTERS:,} characters. Split the line.")
     if "\0" in line or not is_encodable(line):
         raise MastercopyError(f"{path}, line {number}: bytes that are not UTF-8 text. Save the file as UTF-8.")
     # Files joined by `cat` keep their byte-order marks.
-    return line.removesuffix("\n").removeprefix("\ufeff")
+    return line.removeprefix("\ufeff")
 
 
 def nonblank_lines(path: Path) -> dict[int, str]:

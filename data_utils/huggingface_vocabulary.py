@@ -33,6 +33,7 @@ class HuggingFaceVocabulary:
         self._opening = tokenizers.Tokenizer.from_str(json.dumps(description))
         stages = {stage: _without_added_space(description.get(stage)) for stage in _STAGES}
         self._continuing = tokenizers.Tokenizer.from_str(json.dumps(description | stages))
+        self.stages = {"opening": {stage: description.get(stage) for stage in _STAGES}, "continuing": stages}
         self.marks_start = self.encode(["a"]) != self.encode(["a"], continuing=True)
         self.start_ids = self._find_start_ids()
         self.end_ids = self._find_end_ids()

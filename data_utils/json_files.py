@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Iterator
+from functools import partial
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -51,7 +52,7 @@ def _rows_across_lines(path: Path) -> Iterator[Row]:
 def read_object(path: Path) -> dict[str, Any]:
     """Read a file that must hold exactly one JSON object."""
     text = _read_text(path)
-    value, end = _decode(text, _skip_space(text, 0), path)
+    value, end = _decode(text, _skip_space(text, 0), path, decoder=_DECODER)
     if not isinstance(value, dict) or text[end:].strip():
         raise MastercopyError(f"{path} must hold one JSON object.")
     return value
@@ -63,6 +64,13 @@ def _read_text(path: Path) -> str:
 
 def _skip_space(text: str, position: int) -> int:
     return _WHITESPACE.match(text, position).end()  # type: ignore[union-attr]
+
+
+class WrittenFloat(float):
+    """A number that remembers how the file spelt it, such as 1.10."""
+
+    def __init__(self, text: str) -> None:
+        self.text = text
 
 
 class _RepeatedName(Exception):
@@ -78,13 +86,17 @@ def _object_without_conflicts(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return fields
 
 
-_DECODER = json.JSONDecoder(strict=False, object_pairs_hook=_object_without_conflicts)
+_decoder = partial(json.JSONDecoder, strict=False, object_pairs_hook=_object_without_conflicts)
+_DECODER = _decoder()
+_ROW_DECODER = _decoder(parse_float=WrittenFloat)
 
 
-def _decode(text: str, position: int, path: Path, first_line: int = 1) -> tuple[Any, int]:
+def _decode(
+    text: str, position: int, path: Path, first_line: int = 1, decoder: json.JSONDecoder = _ROW_DECODER
+) -> tuple[Any, int]:
     """Return the JSON value at `position`, and where it ends. `first_line` is the text's line in the file."""
     try:
-        value, end = _DECODER.raw_decode(text, position)
+        value, end = decoder.raw_decode(text, position)
         if not _is_too_deep(value):
             return value, end
         raise RecursionError

@@ -15,6 +15,15 @@ _BATCH_ROWS = 256
 _BUFFER_BYTES = 1 << 20
 
 
+class ParquetRow(Row):
+    """A row that keeps its Arrow values, which Python's cannot always stand for."""
+
+    def __init__(self, fields: dict[str, Any], where: str, batch: Any, index: int) -> None:
+        super().__init__(fields, where)
+        self.batch = batch
+        self.index = index
+
+
 def is_parquet(path: Path) -> bool:
     """Return whether the file begins like a Parquet file, whatever its name."""
     if not os.path.isfile(path):
@@ -39,14 +48,22 @@ def parquet_rows(path: Path, only: str | None = None) -> Iterator[Row]:
             columns = [name for name in file.schema_arrow.names if only and plain(name) == plain(only)]
             classes = _class_names(file.schema_arrow.metadata or {})
             for batch in file.iter_batches(_BATCH_ROWS, columns=columns or None):
-                for fields in batch.to_pylist():
+                for index, fields in enumerate(_with_nanoseconds_as_text(batch).to_pylist()):
                     number += 1
                     named = {name: _with_class_name(fields.get(name), names) for name, names in classes.items()}
-                    yield Row(fields | named, f"{path}, row {number}")
+                    yield ParquetRow(fields | named, f"{path}, row {number}", batch, index)
     except (OSError, ValueError, OverflowError, pyarrow.ArrowException) as error:
         cause = " ".join(str(error).split())
         message = f"{path} is not a whole Parquet file after row {number} ({cause}). Copy it again."
         raise MastercopyError(message) from error
+
+
+def _with_nanoseconds_as_text(batch: Any) -> Any:
+    """Python's times end at microseconds, and Arrow refuses to round a finer one."""
+    for index, field in enumerate(batch.schema):
+        if getattr(field.type, "unit", None) == "ns":
+            batch = batch.set_column(index, field.name, batch.column(index).cast("string"))
+    return batch
 
 
 def _class_names(metadata: dict[bytes, bytes]) -> dict[str, list[str]]:

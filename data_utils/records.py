@@ -11,9 +11,9 @@ from data_utils.parquet import is_parquet, parquet_rows
 from data_utils.row import Row
 from data_utils.tables import table_rows
 
-_DELIMITERS = {".csv": ",", ".tsv": "\t"}
+DELIMITERS = {".csv": ",", ".tsv": "\t"}
 _JSON_START = re.compile(r'\[?\s*\{\s*"[^"]*"\s*:')
-ROW_SUFFIXES = (".jsonl", ".json", ".ndjson", *_DELIMITERS, ".parquet")
+ROW_SUFFIXES = (".jsonl", ".json", ".ndjson", *DELIMITERS, ".parquet")
 
 
 def read_rows(path: Path, *keys: str, only_key: bool = False) -> Iterator[Row]:
@@ -25,7 +25,7 @@ def read_rows(path: Path, *keys: str, only_key: bool = False) -> Iterator[Row]:
     suffix = suffix_of(path)
     if suffix == ".parquet" or is_parquet(path):
         return parquet_rows(path, keys[0] if only_key else None)
-    return table_rows(path, keys, _DELIMITERS[suffix]) if suffix in _DELIMITERS else json_rows(path)
+    return table_rows(path, keys, DELIMITERS[suffix]) if suffix in DELIMITERS else json_rows(path)
 
 
 def holds_rows(path: Path) -> bool:

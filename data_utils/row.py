@@ -40,13 +40,14 @@ class NamedLabel(int):
 class Row:
     """One record of a data file, with typed access to its fields. `where` is its location, for error messages.
 
-    Field names are matched regardless of case and surrounding spaces.
+    Field names are matched regardless of case and surrounding spaces. `cells` has the record as the file has it.
     """
 
-    def __init__(self, fields: object, where: str) -> None:
+    def __init__(self, fields: object, where: str, cells: Iterable[tuple[str, Any]] | None = None) -> None:
         self.where = where
         if not isinstance(fields, dict):
             raise self.error(f"expected a JSON object, found {reprlib.repr(fields)}")
+        self.cells = fields.items() if cells is None else cells
         self._original = fields
         self._fields = merge_fields((plain(name), value) for name, value in fields.items())
 

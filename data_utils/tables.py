@@ -14,6 +14,7 @@ from mastercopy import MastercopyError, ranks
 
 MAX_TITLE_LINES = 20
 _QUOTED_CELL = re.compile(r'"(?:[^"]|"")*+"')
+_LINE_ENDING = re.compile(r"\r\n?")
 
 
 class _BrokenRow(MastercopyError):
@@ -35,7 +36,7 @@ class _Table:
 
     def records(self) -> Iterator[tuple[int, list[str]]]:
         """Yield the line that each non-blank row starts on, and the row's cells."""
-        lines = (f"{line}\n" for _, line in islice(read_lines(self.path), self.header_line, None))
+        lines = (line for _, line in islice(read_lines(self.path, keep_endings=True), self.header_line, None))
         quoting: Any = csv.QUOTE_MINIMAL if self.quoted else csv.QUOTE_NONE
         reader = csv.reader(lines, delimiter=self.delimiter, quoting=quoting, skipinitialspace=self.spaced, strict=True)
         start = self.header_line + 1
@@ -76,7 +77,9 @@ def table_rows(path: Path, keys: Sequence[str], usual_delimiter: str) -> Iterato
             continue
         if len(cells) > 1 and sorted(map(plain, cells)) == header:
             raise _BrokenRow(path, line, "a second header, unlike the first. Keep the two tables in two files")
-        yield Row(merge_fields(zip(table.names, cells, strict=False)), f"{path}, line {line}")
+        written = list(zip(table.names, cells, strict=False))
+        fields = merge_fields((name, _LINE_ENDING.sub("\n", cell)) for name, cell in written)
+        yield Row(fields, f"{path}, line {line}", written)
 
 
 def _find_header(path: Path, keys: Sequence[str], usual_delimiter: str) -> _Table | None:
@@ -131,7 +134,7 @@ def _quotes_are_text(table: _Table) -> bool:
         return unquoted_breaks_at > quoted_breaks_at
     if len(table.names) == 1:
         for line, cells in table.records():
-            if "\n" in cells[0]:
+            if "\n" in cells[0] or "\r" in cells[0]:
                 problem = "this may begin one quoted text or several plain ones. Save it as CSV"
                 raise _BrokenRow(table.path, line, problem)
     return any('"' in cell and not _QUOTED_CELL.fullmatch(cell) for _, cells in unquoted.records() for cell in cells)

@@ -60,17 +60,29 @@ class Tokenizer:
         self.end_ids = own.end_ids if own else [self["eos"]]  # at which generation stops
         strings = _COMMAND_TEXT | ({"eos": "[PAD]"} if spec.type == BERT else {})
         # A model's own tokenizer finds its own end token in a text.
-        self._ids = {strings[name]: id for name, id in self.commands.items() if not (own and name == "eos")}
-        self._strings = {id: string for string, id in self._ids.items()}
-        self._command_pattern = re.compile(f"({'|'.join(map(re.escape, self._ids)) or _NEVER})")
-        self._strips_space = {strings[name] for name in _MASKS} if spec.type in (BPE, CHINESE) else set()
+        self.command_ids = {strings[name]: id for name, id in self.commands.items() if not (own and name == "eos")}
+        self.command_strings = {id: string for string, id in self.command_ids.items()}
+        self._command_pattern = re.compile(f"({'|'.join(map(re.escape, self.command_ids)) or _NEVER})")
+        self.strips_space = {strings[name] for name in _MASKS} if spec.type in (BPE, CHINESE) else set()
+
+    @property
+    def has_robertas_vocabulary(self) -> bool:
+        """Return whether the vocabulary begins as RoBERTa's, in its own spelling or in that of our export."""
+        return self.spec.type == BPE and self.pieces[:3] in (["<s>", "<pad>", "</s>"], ["[CLS]", "<pad>", "[SEP]"])
+
+    @property
+    def never_generated(self) -> tuple[int, ...]:
+        """Return the ids to ban. Hugging Face's glm-10b-chinese has the row of eop for gMASK too, so the two tie."""
+        may_tie = self.spec.type == CHINESE and self.spec.fix_command_token and self.spec.task_mask
+        return (self["gMASK"],) if may_tie else ()
 
     def _base_commands(self) -> dict[str, int]:
         """Return the ids of the command tokens that the base vocabulary already has."""
         if self.spec.type == BERT:
             pieces = {"eos": "[PAD]", "sep": "[SEP]", "ENC": "[CLS]", "MASK": "[MASK]", "unk": "[UNK]"}
-        elif self.spec.type == BPE and self.pieces[:3] == ["<s>", "<pad>", "</s>"]:
-            pieces = {"eos": "</s>", "sep": "</s>", "ENC": "<s>", "MASK": "<mask>", "unk": "<unk>"}
+        elif self.has_robertas_vocabulary:
+            own = {"eos": "</s>", "sep": "</s>", "ENC": "<s>", "MASK": "<mask>", "unk": "<unk>"}
+            pieces = own if self.pieces[0] == "<s>" else {name: _COMMAND_TEXT[name] for name in own} | {"eos": "[SEP]"}
         else:
             pieces = {"eos": _COMMAND_TEXT["eos"]} if self.spec.type == BPE else {}
         return {name: self.pieces.index(piece) for name, piece in pieces.items() if piece in self.pieces}
@@ -127,7 +139,7 @@ class Tokenizer:
         for parts in split_texts:
             ids = next(plain)
             for command in parts[1::2]:
-                ids += [self._ids[command], *next(plain)]
+                ids += [self.command_ids[command], *next(plain)]
             encoded.append(ids)
         return encoded
 
@@ -139,17 +151,17 @@ class Tokenizer:
         """Split a text into a list with plain text at the even indices, and command strings at the odd ones."""
         parts = self._command_pattern.split(text) if text and not text.isspace() else [""]
         for index in range(1, len(parts), 2):
-            if parts[index] in self._strips_space:
+            if parts[index] in self.strips_space:
                 parts[index - 1] = parts[index - 1].rstrip()
         return parts
 
     def decode(self, ids: Sequence[int]) -> str:
         parts = []
-        for is_plain, run in groupby(ids, lambda id: id < len(self.pieces) and id not in self._strings):
+        for is_plain, run in groupby(ids, lambda id: id < len(self.pieces) and id not in self.command_strings):
             if is_plain:
                 parts.append(self.vocabulary.decode(list(run)))
             else:
-                parts += [self._strings.get(id, "") for id in run]
+                parts += [self.command_strings.get(id, "") for id in run]
         return (" " if self.spec.type == BERT else "").join(parts)
 
     @cached_property
@@ -164,7 +176,7 @@ class Tokenizer:
     @cached_property
     def fingerprint(self) -> str:
         """Return a hash of the tokenizer's type, command ids and vocabulary."""
-        return xxhash.xxh3_128_hexdigest(repr((self.spec.type, self._ids)).encode() + self.vocabulary.data)
+        return xxhash.xxh3_128_hexdigest(repr((self.spec.type, self.command_ids)).encode() + self.vocabulary.data)
 
     def record(self) -> dict[str, Any]:
         """Return the spec as a dict, for a checkpoint's record."""

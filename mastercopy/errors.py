@@ -64,10 +64,10 @@ def some_of(names: Iterable[str], limit: int = 5) -> str:
     return ", ".join(listed[:limit]) + rest
 
 
-def did_you_mean(word: str, known: Iterable[str]) -> str:
-    """Return a sentence that suggests the known word closest to `word`, or "" if none is close."""
-    close = difflib.get_close_matches(word, list(known), n=1)
-    return f" Did you mean {close[0]}?" if close else ""
+def did_you_mean(word: str, known: Iterable[str], cutoff: float = 0.6, prefix: str = "") -> str:
+    """Return a sentence that suggests the known word closest to `word`, after `prefix`, or "" if none is close."""
+    close = difflib.get_close_matches(word, list(known), n=1, cutoff=cutoff)
+    return f" Did you mean {prefix}{close[0]}?" if close else ""
 
 
 class Parser(argparse.ArgumentParser):

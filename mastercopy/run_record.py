@@ -25,6 +25,7 @@ class Progress:
     best: Best | None = None
     unlogged: dict[str, float] = field(default_factory=dict)  # sums since the last line of the log
     updates: int = 0  # steps that changed the weights: not skipped, and at a rate above 0
+    validations_since_best: int = 0
 
 
 @dataclass
@@ -37,6 +38,7 @@ class RunRecord:
     data: dict[str, str] | None = None  # fingerprints of the training and validation data
     rolling: bool | None = None  # whether the next numbered checkpoint replaces this one
     global_batch_size: int | None = None
+    task_file: dict[str, Any] | None = None  # the content of the file that --task named
     model: dict[str, Any] | None = None  # the fields of `ModelConfig`; another format may lack some
     tokenizer: dict[str, Any] | None = None  # the fields of `TokenizerSpec`
     base_model: str | None = None  # the Hugging Face model that a LoRA run's frozen weights are
@@ -58,12 +60,13 @@ class RunRecord:
         if "progress" in known:
             # Where updates were not counted, the schedule's count stands in.
             updates = source.record.get("updates", known.get("schedule", {}).get("num_iters", 0))
-            known["progress"] = Progress(**known["progress"], updates=updates)
+            since_best = source.record.get("validations_since_best", 0)
+            known["progress"] = Progress(**known["progress"], updates=updates, validations_since_best=since_best)
         return RunRecord(**known)
 
     def to_json(self) -> dict[str, Any]:
         content = {name: value for name, value in vars(self).items() if value is not None}
-        if self.progress:  # the first release reads `progress`, and knows no `updates` in it
+        if self.progress:  # the first release reads `progress`, and knows neither of these in it
             content["progress"] = asdict(self.progress)
-            content["updates"] = content["progress"].pop("updates")
+            content |= {name: content["progress"].pop(name) for name in ("updates", "validations_since_best")}
         return content

@@ -1,7 +1,7 @@
 """What the trainer asks of a model family. Nothing outside a family's folder knows its layers or their names."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,8 +11,9 @@ from torch import Tensor, nn
 
 import mpu
 from arguments import Settings
-from data_utils.batching import Ids, PackedBatch, Sample
+from data_utils.batching import Ids, PackedBatch, Sample, ids
 from data_utils.tokenizer import Tokenizer
+from data_utils.tokenizer_export import FIRST, SECOND, Framing
 from kernels.packed_attention import SequenceInfo
 from mastercopy import CheckpointError, MastercopyError
 from mastercopy.glm_names import PROMPT_PREFIX
@@ -21,6 +22,7 @@ from mastercopy.sources.base import Source
 from mastercopy.sources.huggingface import HuggingFaceFiles, read_json
 from model import lora, prompt
 from model.backbone import Backbone, ModelConfig, RunOptions
+from model.exporting import Export, head_size
 from mpu.random import derive_seed
 
 INIT_STD = 0.02
@@ -93,8 +95,7 @@ class Family(ABC):
     norm_pattern = "*layernorm"  # the layers of --fp32-layernorm
     embedding_pattern = "*_embeddings"  # the layers of --fp32-embedding
     lora_layers: Mapping[str, str]  # a block's linear layers, each with its name in Transformers
-    stores_transposed = False  # whether Transformers holds their weights as [input, output]
-    huggingface_reader: type[HuggingFaceModel]
+    huggingface_reader: Callable[[HuggingFaceFiles, dict[str, Any]], HuggingFaceModel]
 
     @abstractmethod
     def build(self, config: ModelConfig, options: RunOptions, padded: bool = False) -> Backbone:
@@ -138,17 +139,23 @@ class Family(ABC):
     def check_settings(self, args: Settings, config: ModelConfig) -> None:  # noqa: B027
         """Refuse the flags that cannot work with this model, such as a tensor parallelism that does not divide it."""
 
-    def check_exportable(self, source: Source) -> None:
-        """Refuse a checkpoint that `write_huggingface` cannot write."""
-        raise CheckpointError(f"a {self.name} cannot be exported as --format hf. Use --format safetensors.")
+    @abstractmethod
+    def write_huggingface(self, export: Export) -> None:
+        """Write the weights, config and tokenizer of a folder that Transformers loads."""
 
-    def write_huggingface(self, source: Source, folder: Path, dtype: torch.dtype) -> None:
-        """Write a checkpoint as a folder that Transformers loads."""
-        raise NotImplementedError
+    @abstractmethod
+    def huggingface_name(self, ours: str, source: Source) -> str:
+        """Return the name that one of a checkpoint's tensors has in its export."""
 
-    def huggingface_name(self, ours: str) -> str:
-        """Return the name that one of our tensors has in Transformers."""
-        return ours
+    def adapter_settings(self, source: Source) -> dict[str, Any]:
+        """Return what PEFT must know of the exported model to put adapters on it."""
+        return {"task_type": None if head_size(source) else "CAUSAL_LM", "fan_in_fan_out": False}
+
+    def classifier_framing(self, tokenizer: Tokenizer, pool_token: str) -> Framing:
+        """Return the tokens that `classifier_sample` puts around one text, and around two."""
+        samples = [self.classifier_sample(ids([FIRST]), ids(each), tokenizer, pool_token) for each in ([], [SECOND])]
+        single, pair = ([*zip(each.tokens.tolist(), each.block_positions.tolist(), strict=True)] for each in samples)
+        return Framing(single, pair)
 
     def added_as_zeros(self, recorded: Mapping[str, Any]) -> Sequence[str]:
         """Return the tensors that a pretrained model of the `recorded` shape lacks, and that start as zeros."""

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import torch
 
-from arguments import FINETUNE, GENERATE, Settings, report_no_effect
+from arguments import FINETUNE, GENERATE, PREDICT, Settings, report_no_effect
 from mastercopy import ranks
 from mastercopy.errors import CheckpointError, some_of
 from mastercopy.hub import hub_name, is_hub_name
@@ -33,7 +33,7 @@ def load_initial_weights(live: LiveState, source: Source, args: Settings) -> Non
     module.drawn_names = adapted.drawn
     module.base_model = _base_model(source, adapted, module.config)
     ranks.log("; ".join([f"Loaded the weights of {source.location} ({source.kind})", *adapted.changes]) + ".")
-    if adapted.adds_values and (args.program == GENERATE or (args.program == FINETUNE and not args.epochs)):
+    if adapted.adds_values and (args.program in (GENERATE, PREDICT) or (args.program == FINETUNE and not args.epochs)):
         ranks.warn("what was added to the model is untrained, and nothing trains it: results that use it mean little.")
     elif frozen := [name for name in adapted.grown if name in live.frozen]:
         ranks.warn(f"what was added to {some_of(frozen)} is frozen, and stays untrained. Train it in full first.")

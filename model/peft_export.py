@@ -1,9 +1,13 @@
 """Writing a checkpoint's LoRA adapters as PEFT saves them."""
 
+import shutil
+from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
 import torch
 
+from data_utils.huggingface_vocabulary import FILES
 from mastercopy import CheckpointError, MastercopyError, ranks
 from mastercopy.exports.tensors import Rounded, write_json, write_tensors
 from mastercopy.hub import is_hub_name
@@ -12,16 +16,17 @@ from mastercopy.sources.base import Source
 from mastercopy.sources.huggingface import ADAPTER_CONFIG, HuggingFaceFiles, weight_files
 from model import lora
 from model.backbone import LoraConfig
-from model.exporting import write_tokenizer
+from model.exporting import Export, head_size
 from model.registry import family_of, open_huggingface
 
 _BASE = "base"
+_TOKENIZER_FILES = (*FILES, "tokenizer.model")
 
 
-def write_adapter(source: Source, folder: Path, destination: Path, dtype: torch.dtype) -> None:
-    """Write the adapters into `folder`, which will become `destination`.
+def write_adapter(source: Source, base: Export, destination: Path, write_base: Callable[[Export], None]) -> str:
+    """Write the adapters into the folder of `base`, which will become `destination`. Return their base's name.
 
-    They name their base if that is a Hugging Face model, unchanged. Any other base is written beside them.
+    That is a Hugging Face model if it is one, unchanged. Any other base is written beside them, with its head.
     """
     record = RunRecord.of(source)
     model = record.model or {}
@@ -29,33 +34,37 @@ def write_adapter(source: Source, folder: Path, destination: Path, dtype: torch.
     if config is None:
         raise CheckpointError(f"{source.location} was not trained with --lora-rank. Leave --adapter out.")
     family = family_of(model)
-    family.check_exportable(source)
-    rounded = Rounded(source, dtype)
-    base = record.base_model
-    if base is None or not _is_still_the_base(base, lora.Base(source)):
-        base = str(destination.resolve() / _BASE)
+    folder = base.folder
+    name = record.base_model
+    is_ours_alone = head_size(source) or model.get("prompt") or model.get("block_lm")
+    if name is None or is_ours_alone or not _is_still_the_base(name, lora.Base(source)):
+        name = str(destination.resolve() / _BASE)
         (folder / _BASE).mkdir()
-        family.write_huggingface(lora.Base(rounded), folder / _BASE, dtype)
+        write_base(replace(base, folder=folder / _BASE))
         ranks.log(
-            f"Notice: the adapter's base is no Hugging Face model as that now stands, so it is written to {base}."
+            f"Notice: the adapter's base is no Hugging Face model as that now stands, so it is written to {name}."
         )
+        for file in (folder / _BASE).iterdir():
+            if file.name in _TOKENIZER_FILES:
+                shutil.copyfile(file, folder / file.name)
+    else:
+        base.write_tokenizer()
     adapters = filter(lora.is_adapter_tensor, source.tensors)
-    names = {f"base_model.model.{family.huggingface_name(name)}": name for name in adapters}
-    write_tensors(rounded, names, folder, "adapter_model")
-    write_tokenizer(source, folder)
+    names = {f"base_model.model.{family.huggingface_name(each, source)}": each for each in adapters}
+    write_tensors(Rounded(source, base.dtype), names, folder, "adapter_model")
+    layers = config.layers if model.get("block_lm") else [family.lora_layers[layer] for layer in config.layers]
     settings = {
         "peft_type": "LORA",
-        "task_type": "CAUSAL_LM",
-        "base_model_name_or_path": base,
+        "base_model_name_or_path": name,
         "r": config.rank,
         "lora_alpha": int(config.alpha) if float(config.alpha).is_integer() else config.alpha,
         "lora_dropout": record.flags.get("lora_dropout", 0.0),
-        "target_modules": [family.lora_layers[name] for name in config.layers],
-        "fan_in_fan_out": family.stores_transposed,
+        "target_modules": list(layers),
         "bias": "none",
         "inference_mode": True,
     }
-    write_json(folder / ADAPTER_CONFIG, settings)
+    write_json(folder / ADAPTER_CONFIG, settings | family.adapter_settings(source))
+    return name
 
 
 def _is_still_the_base(name: str, frozen: Source) -> bool:

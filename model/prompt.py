@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from kernels.dispatch import embedding
 from mastercopy.glm_names import PROMPT_PREFIX
+from mastercopy.sources.base import Source
 from model.backbone import PromptConfig
 from mpu.layers import Embedding, Linear
 
@@ -91,3 +92,12 @@ def table_from_words(words: Tensor, length: int, label_tokens: Sequence[int], rn
 
     share = torch.rand(length, 1, generator=rng)
     return share * pick(common) + (1 - share) * pick(label_tokens or common)
+
+
+def vectors(source: Source, config: PromptConfig, size: int) -> Tensor:
+    """Return the vectors that a checkpoint's prompt puts into a text, in fp32."""
+    encoder = PromptEncoder(config, size)
+    names = [name for name in source.tensors if name.startswith(PROMPT_PREFIX)]
+    encoder.load_state_dict({name.removeprefix(PROMPT_PREFIX): source.read(name) for name in names})
+    with torch.no_grad():
+        return encoder(torch.arange(config.length))

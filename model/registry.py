@@ -13,7 +13,8 @@ from model.glm.family import GLMFamily
 from model.llama.config import TYPES as LLAMA_TYPES
 from model.llama.family import LlamaFamily
 
-FAMILIES: dict[str, Family] = {"gpt2": GLMFamily(), "bert": BertFamily(), "roberta": BertFamily()}
+FAMILIES: dict[str, Family] = dict.fromkeys(("gpt2", "glm"), GLMFamily())
+FAMILIES |= dict.fromkeys(("bert", "roberta"), BertFamily())
 FAMILIES |= dict.fromkeys(LLAMA_TYPES, LlamaFamily())
 
 
@@ -46,6 +47,9 @@ def open_huggingface(files: HuggingFaceFiles) -> Source:
     if model_type is None:
         problem = f"{files.location} has no config.json with a model_type, {known}"
         raise CheckpointError(f"{problem}. Give such a model, or a checkpoint's folder.")
+    if str(model_type).startswith("mastercopy_"):
+        problem = f"{files.location} is an export of ours, for Transformers"
+        raise CheckpointError(f"{problem}. Give the checkpoint that it was exported from.")
     if not isinstance(model_type, str) or model_type not in FAMILIES:
         raise CheckpointError(f"{files.location} has model_type = {model_type!r:.60}, which is not {known}.")
     return FAMILIES[model_type].huggingface_reader(files, config)

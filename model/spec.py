@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from arguments import FINETUNE, TRAINING, Settings, flag_name, report_no_effect
+from arguments import FINETUNE, Settings, flag_name, report_no_effect
 from data_utils.tokenizer import Tokenizer, TokenizerSpec
 from data_utils.vocabularies import CHINESE, find_vocabulary, stored_vocabulary
 from mastercopy import MastercopyError, ranks
@@ -249,7 +249,7 @@ def _check(args: Settings, config: ModelConfig) -> None:
     if (args.tune_prefix_layers or 0) > config.num_layers:
         raise MastercopyError(f"--tune-prefix-layers is more than the model's {config.num_layers} layers.")
     # The default length gives way to a short position table. A length that was asked for does not.
-    if args.program in TRAINING and "seq_length" in args.explicit and args.seq_length > config.max_position_embeddings:
+    if args.program and "seq_length" in args.explicit and args.seq_length > config.max_position_embeddings:
         raise MastercopyError(
             f"--seq-length {args.seq_length} is more than the model's {config.max_position_embeddings} positions. "
             f"{family.remedy_for_length(config)}"

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from arguments import FINETUNE, GENERATE, Settings
+from arguments import GENERATE, RUNS_TASK, Settings
 from mastercopy.errors import MastercopyError, did_you_mean
 from model.backbone import LoraConfig, ModelConfig, PromptConfig
 from model.family import Family
@@ -40,7 +40,7 @@ def _named_layers(given: Sequence[str], family: Family) -> tuple[str, ...]:
 
 def resolve_prompt(args: Settings, recorded: PromptConfig | None, is_continued: bool) -> PromptConfig | None:
     """Return the checkpoint's prompt, with whatever the flags change. Only a cloze task has one."""
-    if args.program != FINETUNE or not args.cloze_eval:
+    if args.program not in RUNS_TASK or not args.cloze_eval:
         return recorded if is_continued and args.program != GENERATE else None
     if not args.continuous_prompt:
         return recorded

@@ -16,25 +16,78 @@ fail() {
 
 [[ $N_GPU$MP_SIZE$NNODES != *[!0-9]* ]] || fail "N_GPU, MP_SIZE and NNODES must be whole numbers."
 
+# Prints the comment at the top of the script, and what all scripts have in common.
+show_help() {
+  sed -n '/^# shellcheck/q; s/^# //p' "$0"
+  cat <<TEXT
+
+A file is looked for here, and then in $ROOT/config_tasks.
+Flags win over those of the files, and \`mastercopy finetune --help\` and the like list them.
+With --load-pretrained and a checkpoint of your own, no MODEL_FILE is needed.
+
+  DATA_ROOT=$DATA_ROOT  CHECKPOINT_PATH=$CHECKPOINT_PATH  SAVE_PATH=$SAVE_PATH  N_GPU=$N_GPU  MP_SIZE=$MP_SIZE
+  NNODES=$NNODES  NODE_RANK=$NODE_RANK  MASTER_ADDR=$MASTER_ADDR  PYTHON=$PYTHON
+TEXT
+}
+
+# Prints the last value of the flag $1 among the other arguments, where it may be shortened to $2 characters.
+value_of() {
+  local flag=$1 shortest=$2 name value=
+  shift 2
+  while [[ $# -gt 0 ]]; do
+    name=${1%%=*}
+    if [[ ${#name} -ge $shortest && $flag == "$name"* ]]; then
+      if [[ $1 == *=* ]]; then value=${1#*=}; else value=$2; fi
+    fi
+    shift
+  done
+  printf %s "$value"
+}
+
+# Succeeds if the model file $1 describes the checkpoint $2: one of 2021, which records too little, or one of that shape.
+describes() {
+  if [[ -f $2 ]] || compgen -G "$2/mp_rank_*" >/dev/null || compgen -G "$2/*/mp_rank_*" >/dev/null; then
+    return 0
+  fi
+  local name value
+  for name in num-layers hidden-size num-attention-heads tokenizer-type; do
+    value=$(sed -n "s/.*--$name \([[:alnum:]]*\).*/\1/p" "$1")
+    grep -qsE "\"${name//-/_}\": \"?$value\"?,?$" "$2"/manifest.json "$2"/*/manifest.json || return 1
+  done
+}
+
 # Sources the configuration files at the front of the arguments, and leaves the rest in EXTRA_FLAGS.
-# A task file that comes alone is preceded by the model file $1.
+# A task file that comes alone is preceded by the model file $1, unless the flags name a model of another kind.
 read_configs() {
-  local default_model=$1 files=() file
+  local default_model=$1 files=() file own
   shift
+  for file in "$@"; do
+    [[ $file != --help && $file != -h ]] || { show_help && exit; }
+  done
   while [[ $# -gt 0 && $1 != -* ]]; do
     files+=("$1")
     shift
   done
-  [[ ${#files[@]} -gt 0 ]] || fail "usage: bash $0 ${default_model:+[MODEL_FILE] }CONFIG_FILE [more flags]"
+  EXTRA_FLAGS=("$@")
+  own=$(value_of --load-pretrained 8 "$@")
+  own=${own:-$(value_of --load 6 "$@")}
+  [[ ${#files[@]} -gt 0 || ($0 == *generate_block.sh && -n $own) ]] || fail "usage: $(show_help | sed -n 1p)"
   if [[ ${#files[@]} -eq 1 && -n $default_model ]]; then
-    files=("${MODEL_CONFIG:-$ROOT/config_tasks/$default_model}" "${files[@]}")
+    file=${MODEL_CONFIG:-$ROOT/config_tasks/$default_model}
+    if [[ -z $own || -n $MODEL_CONFIG ]] || describes "$file" "$own"; then
+      files=("$file" "${files[@]}")
+    else
+      [[ ! $own =~ /(best|release|[0-9]+)/*$ ]] || own=$(dirname "$own")
+      # shellcheck disable=SC2034 # the task file names the experiment after it
+      MODEL_TYPE=$(basename "$own")
+    fi
   fi
   for file in "${files[@]}"; do
+    [[ -f $file || ! -f $ROOT/config_tasks/${file#config_tasks/} ]] || file=$ROOT/config_tasks/${file#config_tasks/}
     [[ -f $file ]] || fail "$file does not exist."
     # shellcheck source=/dev/null
     source "$file"
   done
-  EXTRA_FLAGS=("$@")
 }
 
 # Appends to FLAGS the words of strings such as MODEL_ARGS, in which a path with spaces is quoted.
@@ -71,7 +124,7 @@ start_finetune_flags() {
 superglue_flags() {
   start_finetune_flags
   FLAGS+=(--data-dir "$DATA_PATH" --seq-length "$MAX_SEQ_LEN" --checkpoint-activations --eval-batch-size 16 --save-epoch 100000)
-  [[ $MODEL_ARGS == *--pretrained-bert* ]] || FLAGS+=(--cloze-eval)
+  [[ "$MODEL_ARGS ${EXTRA_FLAGS[*]}" == *--pretrained-bert* ]] || FLAGS+=(--cloze-eval)
   add_flags "$MODEL_ARGS" "$TRAIN_ARGS" "$COMMON_ARGS"
 }
 
@@ -87,10 +140,20 @@ seq2seq_flags() {
 # Replaces the script by a command, so that a signal to the script reaches it.
 # Its output is copied to logs/<experiment name>.txt, by a tee that outlives the signal to show the last save.
 logged() {
-  local log=logs/${EXPERIMENT_NAME//\//_}.txt
+  local name log
+  name=$(value_of --experiment-name 5 "${FLAGS[@]}" "${EXTRA_FLAGS[@]}")
+  log=logs/${name//\//_}.txt
   mkdir -p logs
   : >>"$log"
+  if [[ -n $MASTERCOPY_SCRIPT_AT_TERMINAL ]]; then
+    exec "$@" > >(trap '' INT TERM USR1 && exec tee >(without_bar >>"$log")) 2>&1
+  fi
   exec "$@" > >(trap '' INT TERM USR1 && exec tee -a "$log") 2>&1
+}
+
+# Drops what a terminal would have erased, and its escape codes.
+without_bar() {
+  LC_ALL=C sed -u 's/.*\x1b\[2K//; s/\x1b\[[0-9;?]*[A-Za-z]//g'
 }
 
 port() {
@@ -107,6 +170,7 @@ with_torchrun() {
   export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=${TORCH_ELASTIC_SHUTDOWN_TIMEOUT:-600}
   export PET_SIGNALS_TO_HANDLE=${PET_SIGNALS_TO_HANDLE:-SIGTERM,SIGINT,SIGHUP,SIGQUIT,SIGUSR1}
   export PYTHONPATH=$ROOT${PYTHONPATH:+:$PYTHONPATH}
+  [[ ! -t 1 ]] || export MASTERCOPY_SCRIPT_AT_TERMINAL=1
   logged "$PYTHON" -P -m commands.torchrun --nproc_per_node "$N_GPU" --nnodes "$NNODES" --node_rank "$NODE_RANK" \
     --master_addr "$MASTER_ADDR" --master_port "$(port)" "$ROOT/$1" "${FLAGS[@]}" "${EXTRA_FLAGS[@]}"
 }

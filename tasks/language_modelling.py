@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from arguments import Settings
+from arguments import PREDICT, Settings
 from data_utils.batching import Sample, pack
 from data_utils.files import read_lines
 from data_utils.infilling import infilling_sample
@@ -35,6 +35,8 @@ class _ZeroShot(Task):
     def __init__(self, args: Settings, spec: ModelSpec) -> None:
         super().__init__(args, spec)
         spec.require_language_model(f"--task {args.task}")
+        if args.program == PREDICT:
+            raise MastercopyError(f"--task {args.task} has scores and no predictions. Run it with `finetune`.")
         if not args.valid_data:
             raise MastercopyError(f"--task {args.task} needs --valid-data, the file to evaluate.")
 

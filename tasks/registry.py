@@ -37,12 +37,16 @@ _TASKS |= {"blank": Blank, "lambda": Lambada, "lambada": Lambada}
 _TASKS |= {"wikitext": partial(Perplexity, True), "language_model": partial(Perplexity, False)}
 
 
+def is_built_in(name: str) -> bool:
+    return name.lower() in _TASKS
+
+
 def find_task(name: str | None) -> MakeTask:
     """Return the constructor of the task that `--task` names, by its name or the path of its task file."""
     known = ", ".join(_TASKS)
     if not name:
         raise MastercopyError(f"--task is missing. Give one of {known}, or the path of a task file.")
-    if name.lower() in _TASKS:
+    if is_built_in(name):
         return _TASKS[name.lower()]
     if name.lower() in ("squad", "squad_v1"):
         raise MastercopyError(f"--task {name} is refused: SQuAD is not supported.")

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import nn
 
@@ -33,6 +33,7 @@ class Task(ABC):
     prompt: PromptConfig | None = None  # the continuous prompt, if the task has places for one
     trains = True
     own_flags: Sequence[str] = ()  # of the flags that only some tasks read, those that this one does
+    task_file: dict[str, Any] | None = None  # the content of the user's file that describes it
 
     def __init__(self, args: Settings, spec: ModelSpec) -> None:
         self.args = args
@@ -61,6 +62,10 @@ class Task(ABC):
 
     def is_labelled(self, split: str) -> bool:
         return True
+
+    def majority_metrics(self, split: str) -> dict[str, float]:
+        """Return the scores of always answering a loaded split's commonest label, if the task has labels."""
+        return {}
 
     def training_length(self, example: int) -> int:
         """Estimate a training example's tokens, so that a batch can be balanced over the ranks."""

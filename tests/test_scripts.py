@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shlex
 import signal
 import subprocess
@@ -11,10 +12,10 @@ from pathlib import Path
 
 import pytest
 
-from arguments import FINETUNE, PRETRAIN, parse
+from arguments import FINETUNE, GENERATE, PRETRAIN, parse
 from tasks.registry import find_task
-from tests.support.launch import HIDDEN_GPUS, ROOT, launch
-from tests.support.programs import SHAPE, json_lines, run_program, write_lines
+from tests.support.launch import HIDDEN_GPUS, ROOT, at_terminal, launch
+from tests.support.programs import SHAPE, json_lines, pretrain, run_program, tool, write_lines
 
 SMALL_MODEL = "--block-lm --num-layers 1 --hidden-size 8 --num-attention-heads 2 --max-position-embeddings 512"
 CONFIGS = ROOT / "config_tasks"
@@ -232,3 +233,48 @@ def test_the_prompt_script_trains_three_vectors_in_the_task_files_pattern(model_
     record = json.loads(Path("checkpoints/small-cb/best/manifest.json").read_text())["record"]
     assert record["model"]["prompt"] == {"prefix": 0, "in_slots": 3, "encoder": "lstm"}
     assert (record["flags"]["pattern_id"], record["flags"]["deepspeed"], record["flags"]["fp16"]) == (3, True, True)
+
+
+def test_every_script_answers_help():
+    for path in ROOT.glob("scripts/*_*.sh"):
+        done = script(path.name, "task.sh", "--help")
+        assert (done.returncode, "N_GPU=1" in done.stdout) == (0, True), done.stdout
+        assert f"scripts/{path.name}" in done.stdout.splitlines()[0]
+    assert not Path("logs").exists()
+
+
+def test_the_log_has_the_final_experiment_name(model_file):
+    for flags in (["--experiment-name", "a", "--experiment-name", "my/run"], ["--experiment=other"]):
+        flags_from("finetune_superglue.sh", model_file, "task_cb.sh", *flags)
+    assert sorted(path.name for path in Path("logs").iterdir()) == ["my_run.txt", "other.txt"]
+
+
+def test_ones_own_checkpoint_needs_no_model_file_and_others_still_get_the_default():
+    pretrain("--train-iters 0 --max-position-embeddings 256 --experiment-name mine").succeeded()
+    flags = flags_from("finetune_superglue.sh", "config_tasks/task_cb.sh", "--load-pretrained", "ck/mine/0/")
+    launch(run_program, 1, "finetune", f"{shlex.join(flags)} --data-dir cb --epochs 1").succeeded()
+    assert Path("runs/mine-cb/test_results.json").exists()
+    assert not parse(GENERATE, flags_from("generate_block.sh", "--load-pretrained", "ck/mine")).block_lm
+
+    tool("export", "ck/mine", "of-2021", "--format", "glm")
+    shape = {
+        "num_layers": 12,
+        "hidden_size": 768,
+        "num_attention_heads": 12,
+        "tokenizer_type": "BertWordPieceTokenizer",
+    }
+    Path("base/5").mkdir(parents=True)
+    Path("base/5/manifest.json").write_text(json.dumps(shape, indent=1))
+    for checkpoint in ("of-2021", "base"):
+        args = parse(FINETUNE, flags_from("finetune_superglue.sh", "task_cb.sh", f"--load-pretrained={checkpoint}"))
+        assert (args.num_layers, args.experiment_name, args.load_pretrained) == (12, "blank-base-cb", checkpoint)
+
+
+def test_a_terminal_gets_the_progress_bar_and_the_log_plain_lines():
+    Path("config.sh").write_text(f'gpt_options="{SHAPE} --train-data corpus.txt --train-iters 8 --eval-iters 0"')
+    shown = at_terminal(["bash", ROOT / "scripts/pretrain_gpt2.sh", "config.sh"], PYTHON=sys.executable)
+    assert "\u2501" in shown
+    log = Path("logs/pretrain.txt").read_text()
+    assert not {"\x1b", "\r"} & set(log)
+    assert re.findall(r"^iteration (\d)/8 .* GiB", log, re.M) == ["1", "6", "8"]
+    assert "Saved checkpoints/pretrain/8\n" in log

@@ -40,9 +40,10 @@ def build_trainer(args: Settings, spec: ModelSpec, job: Job, start: RunStart) ->
             start.adapt_schedule(schedule, args, job, progress)
 
         run, continues_here = start.archive_other_checkpoints(args, job)
-        log.begin(flags, keep_history=continues_here, is_finished=is_finished)
+        log.begin(flags, run, keep_history=continues_here, is_finished=is_finished)
         record = RunRecord(has_optimizer=True, data=job.data, flags=flags, attend_padding=spec.attend_padding)
         record.global_batch_size = global_batch_size(args)
+        record.task_file = job.task_file
         checkpointer = Checkpointer(args, state, progress, record, run)
         if continues_here and isinstance(start.checkpoint, NativeCheckpoint):
             checkpointer.share_files_of(start.checkpoint)

@@ -100,6 +100,7 @@ class Checkpointer:
         except CheckpointError as error:
             ranks.warn(f"the best so far ({format_metrics(best['metrics'])}) is forgotten: {error}")
             self.progress.best = None
+            self.progress.validations_since_best = 0
 
     def _holds_best(self, iteration: int) -> bool:
         present = run_folder(self.args).describe(BEST) if self.args.save else None

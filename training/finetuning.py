@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 from torch import nn
 
-from arguments import Settings
+from arguments import Settings, report_no_effect
 from engines.microbatch import Microbatch, balanced_local_shards, global_batch_size
 from mastercopy import ranks
 from mastercopy.disk import checksum
@@ -39,7 +39,10 @@ class Finetuning(Job):
             self._validates = self._epochs >= args.eval_epoch and not args.no_validation and bool(self._metric)
             self._final_split = self._choose_final_split()
             self._size = self._load_splits().get(TRAIN, 0)
+        if args.early_stopping and not self._validates:
+            report_no_effect(["--early-stopping"], "on a run that does not validate")
         self.trains = self._epochs > 0
+        self.task_file = self.task.task_file
         self.label_tokens = self.task.label_tokens
         self.task_flags = self.task.own_flags
         self.iterations = self._epochs * math.ceil(self._size / global_batch_size(args))
@@ -98,8 +101,12 @@ class Finetuning(Job):
             self.data |= task.fingerprints(split)
         return sizes
 
+    def _stops_early(self, progress: Progress) -> bool:
+        patience = self._args.early_stopping if self._validates else None
+        return patience is not None and progress.validations_since_best >= patience
+
     def steps_left(self, progress: Progress) -> int:
-        if progress.samples >= self._epochs * self._size:
+        if progress.samples >= self._epochs * self._size or self._stops_early(progress):
             return 0
         epoch, start = divmod(progress.samples, self._size)
         size = global_batch_size(self._args)
@@ -140,6 +147,9 @@ class Finetuning(Job):
 
     def report(self, model: nn.Module, progress: Progress, log: RunLog) -> None:
         """Run the final evaluation on `model`, which holds the best weights, and write the result files."""
+        if self._stops_early(progress) and progress.samples < self._epochs * self._size:
+            cause = f"the last {progress.validations_since_best} validation(s) did not beat the best {self._metric}"
+            ranks.log(f"--early-stopping ended the run after epoch {progress.samples // self._size}: {cause}.")
         best = progress.best
         updates = best.get("updates", progress.updates) if best else progress.updates
         if best and progress.updates and not updates:
@@ -151,10 +161,15 @@ class Finetuning(Job):
             "updates": updates if self.trains else None,
             "global_batch_size": global_batch_size(self._args) if self.trains else None,
             "data": self.data,
+            "majority_class": {
+                "validation": self.task.majority_metrics(DEV) if self._validates else {},
+                "test": self.task.majority_metrics(self._final_split),
+            },
             "files": {str(path.absolute()): value for path, value in self._checksums.items()},
         }
         log.write(PROVENANCE, json.dumps(provenance, indent=1) + "\n")
         log.write(FINAL_RESULTS, json.dumps({**metrics, "type": "test"}) + "\n")
+        log.final_evaluation(metrics)
         split = "test" if self._final_split == TEST else "validation"
         weights = f", with the weights of epoch {best['epoch'] + 1}" if best else ""
         ranks.log(f"Final evaluation on the {split} split{weights}: {format_metrics(metrics) or 'nothing to score'}.")

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Container, Sequence
+from typing import Any
 
 from torch import nn
 
@@ -18,6 +19,7 @@ class Job(ABC):
     trains = True  # or it only evaluates
     task_flags: Container[str] = FLAGS  # of the flags that depend on the task, those that it reads
     label_tokens: Sequence[int] = ()  # of a cloze task's label words
+    task_file: dict[str, Any] | None = None  # the content of a user's, which checkpoints record
 
     @abstractmethod
     def next_batch(self, progress: Progress) -> tuple[int, list[Microbatch]]:

@@ -88,8 +88,11 @@ class Trainer:
         has_skipped = self.schedule.num_iters < self.progress.iteration  # a skipped step does not move the schedule
         if best := self.job.new_best(metrics, self.progress, has_skipped):
             self.progress.best = best
+            self.progress.validations_since_best = 0
             self.checkpointer.save_best()
             self.log.best_results()
+        elif self.progress.best:
+            self.progress.validations_since_best += 1
 
     def save(self, rolling: bool = False) -> None:
         """Save a numbered checkpoint. In the middle of a run, one whose last step was not finite is left out."""

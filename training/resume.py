@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import utils
-from arguments import FINETUNE, GENERATE, Settings, flag_name
+from arguments import FINETUNE, GENERATE, TRAINING, Settings, flag_name
 from engines import random_state
 from engines.microbatch import global_batch_size
 from engines.schedule import AnnealingLR
@@ -96,7 +96,7 @@ class RunStart:
                 utils.load_run(state, source, args)
             else:
                 load_initial_weights(LiveState(state.model, state.optimizer), source, args)
-            if source is self.pretrained and source.moments and args.program != GENERATE:
+            if source is self.pretrained and source.moments and args.program in TRAINING:
                 ranks.log(UNUSED_OPTIMIZER)
             source.close()
         if args.continuous_prompt and args.prompt_init and config.prompt and self.mode is Mode.NEW:

@@ -1,7 +1,8 @@
-"""Logging a run: a progress bar or plain lines, metrics.jsonl and TensorBoard events. Only rank 0 writes."""
+"""Logging a run: a progress bar or plain lines, metrics.jsonl, TensorBoard events and W&B. Only rank 0 writes."""
 
 import json
 import math
+import os
 import sys
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -11,12 +12,18 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from arguments import Settings
+from arguments.config_file import run_config
 from engines.engine import StepResult
 from mastercopy import MastercopyError, ranks
 from mastercopy.device import peak_memory
 from mastercopy.disk import replace_text
 from mastercopy.run_record import Progress
+from mastercopy.tags import RunId
 from training.log_files import CONFIG, METRICS, RESULTS, VALIDATIONS, LogFiles
+from training.wandb_log import WandbLog
+
+_THROUGH_SCRIPT = "MASTERCOPY_SCRIPT_AT_TERMINAL"  # the output is a pipe, which a script copies to a terminal
+_FIRST_ESTIMATE = 6  # steps after which the time left is first given; the first step warms up, and does not count
 
 
 def summary_folder(args: Settings) -> Path:
@@ -44,18 +51,23 @@ class RunLog:
         self._progress = progress
         self._total = total_iterations
         self._first_iteration = progress.iteration
-        self._started = time.monotonic()
+        self._warmed_up = 0.0  # when the first step ended
         self._unlogged_work = Work()
         self._bar: Any = None
+        self._wandb: WandbLog | None = None
         self._on_disk(self._claim, is_claimed=False)
 
     def _claim(self) -> None:
+        if self._args.report_to:
+            self._wandb = WandbLog(self._args.experiment_name, self.folder)
         self._files = LogFiles(self.folder)
 
-    def begin(self, flags: Mapping[str, Any], keep_history: bool, is_finished: bool) -> None:
+    def begin(self, flags: Mapping[str, Any], run: RunId | None, keep_history: bool, is_finished: bool) -> None:
         """Start the logs. Earlier ones are moved aside, or with `keep_history` cut back to the run's checkpoint."""
 
         def prepare() -> None:
+            if self._wandb:
+                self._wandb.begin(run, flags)
             if not keep_history or self._files.belong_to_another_run(self._args.save):
                 self._files.move_aside()
             elif not is_finished:
@@ -63,7 +75,7 @@ class RunLog:
             self._files.start_events(self._progress.iteration + 1)
 
         self._on_disk(prepare)
-        self.write(CONFIG, json.dumps(flags, indent=1) + "\n")
+        self.write(CONFIG, json.dumps(run_config(self._args, flags), indent=1) + "\n")
 
     def _on_disk(self, action: Callable[[], None], is_claimed: bool = True) -> None:
         with ranks.all_or_fail():
@@ -84,20 +96,24 @@ class RunLog:
         def record() -> None:
             self._files.append(name, line)
             self._files.write_scalars(self._progress.iteration, scalars)
+            if self._wandb:
+                self._wandb.log(self._progress.iteration, scalars)
 
         self._on_disk(record)
 
     @contextmanager
     def progress_bar(self) -> Iterator[None]:
         """Show a progress bar inside the block, if the output is a terminal."""
-        if ranks.rank() or not sys.stdout.isatty():
+        if ranks.rank() or not (sys.stdout.isatty() or _THROUGH_SCRIPT in os.environ):
             yield
             return
         from rich import progress as rich
+        from rich.console import Console
 
+        console = Console(force_terminal=True, soft_wrap=True)
         description = rich.TextColumn("{task.description}")
         columns = rich.BarColumn(), rich.MofNCompleteColumn(), description, rich.TimeRemainingColumn()
-        with rich.Progress(*columns, speed_estimate_period=600) as self._bar:
+        with rich.Progress(*columns, console=console, speed_estimate_period=600) as self._bar:
             self._bar.add_task("", total=self._total, completed=self._progress.iteration)
             yield
         self._bar = None
@@ -123,8 +139,11 @@ class RunLog:
             "model_flops_per_second": done.flops / done.seconds,
             "peak_memory_bytes": max(ranks.gather(peak_memory())) if due else peak_memory(),
         }
+        steps = iteration - self._first_iteration
+        if steps == 1:
+            self._warmed_up = time.monotonic()
         if ranks.rank() == 0:
-            self._show(line, due or iteration in (self._first_iteration + 1, self._total))
+            self._show(line, due or steps in (1, _FIRST_ESTIMATE) or iteration == self._total)
         if due:
             scalars = {name: value for name, value in line.items() if name not in ("iteration", "loss")}
             self._record(METRICS, line, scalars | {"train_loss": line["loss"], "elapsed_time": 1000 * work.seconds})
@@ -137,8 +156,7 @@ class RunLog:
         if self._bar:
             description = f"loss {line['loss']:.4f}  {speed}"
             self._bar.update(self._bar.task_ids[0], completed=iteration, description=description)
-        elif worth_a_line:
-            pace = (time.monotonic() - self._started) / (iteration - self._first_iteration)
+        if worth_a_line and not (self._bar and _THROUGH_SCRIPT not in os.environ):  # a script's log needs the lines
             parts = [f"iteration {iteration}/{self._total}", f"loss {line['loss']:.4f}", f"lr {line['lr']:.2e}"]
             if line["loss_scale"] != 1:
                 parts.append(f"loss scale {line['loss_scale']:g}")
@@ -148,13 +166,19 @@ class RunLog:
                 parts.append(f"{line['retries']} {'retry' if line['retries'] == 1 else 'retries'}")
             parts += [speed, f"{line['model_flops_per_second'] / 1e9:,.1f} GFLOP/s"]
             parts.append(f"peak {line['peak_memory_bytes'] / 2**30:.1f} GiB")
-            left = timedelta(seconds=round(pace * max(0, self._total - iteration)))
-            ranks.log(" | ".join([*parts, f"{left} left"]))
+            if timed_steps := iteration - self._first_iteration - 1:
+                pace = (time.monotonic() - self._warmed_up) / timed_steps
+                parts.append(f"{timedelta(seconds=round(pace * max(0, self._total - iteration)))} left")
+            ranks.log(" | ".join(parts))
 
     def validation(self, title: str, metrics: Mapping[str, float]) -> None:
         ranks.log(f"{title}: {format_metrics(metrics)}")
         scalars = {f"valid_{name}": value for name, value in metrics.items()}
         self._record(VALIDATIONS, {"iteration": self._progress.iteration, **metrics}, scalars)
+
+    def final_evaluation(self, metrics: Mapping[str, float]) -> None:
+        if self._wandb:
+            self._wandb.log(self._progress.iteration, {f"test_{name}": value for name, value in metrics.items()})
 
     def best_results(self) -> None:
         """Write the metrics of the best validation so far, if there has been one."""
@@ -164,6 +188,8 @@ class RunLog:
     def close(self) -> None:
         if ranks.rank() == 0:
             self._files.close()
+        if self._wandb:
+            self._wandb.close()
 
 
 def format_metrics(metrics: Mapping[str, float]) -> str:

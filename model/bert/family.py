@@ -9,10 +9,14 @@ from torch import nn
 from arguments import Settings
 from data_utils.batching import Ids, PackedBatch, Sample, ids
 from data_utils.tokenizer import Tokenizer
+from data_utils.tokenizer_export import Framing
 from data_utils.vocabularies import BERT, BPE
-from mastercopy import MastercopyError
+from mastercopy import CheckpointError, MastercopyError
+from mastercopy.exports.tensors import write_tensors
+from mastercopy.sources.base import Source
 from model.backbone import ModelConfig, RunOptions
 from model.bert.model import BertClassifier
+from model.exporting import Export, head_name
 from model.family import BlockSizes, Family, HuggingFaceModel, transformer_flops
 from mpu.layers import Linear
 
@@ -24,6 +28,11 @@ _LINEAR_LAYERS = (
     "intermediate.dense",
     "output.dense",
 )
+_HEAD_NAMES = {
+    "bert": {"pool_layer": "bert.pooler.dense", "multichoice_head": "classifier"},
+    "roberta": {"pool_layer": "classifier.dense", "multichoice_head": "classifier.out_proj"},
+}
+_OF_AN_EARLIER_HEAD = ("num_labels", "_num_labels", "problem_type", "finetuning_task", "function_to_apply")
 
 
 class BertReader(HuggingFaceModel):
@@ -63,6 +72,23 @@ class BertFamily(Family):
             raise MastercopyError(f"a {self.name} cannot be split by --model-parallel-size. Use --zero-stage.")
         if args.compile and args.program:
             raise MastercopyError(f"--compile does not go with a {self.name}. Leave it out.")
+
+    def huggingface_name(self, ours: str, source: Source) -> str:
+        model_type = source.record["model"]["encoder"]["model_type"]
+        return head_name(ours, _HEAD_NAMES[model_type]) or f"{model_type}.{ours.removeprefix('bert.')}"
+
+    def write_huggingface(self, export: Export) -> None:
+        source = export.source
+        if not export.labels:
+            raise CheckpointError(f"{source.location} has no classifier head. Use --format safetensors.")
+        write_tensors(source, {self.huggingface_name(name, source): name for name in source.tensors}, export.folder)
+        export.write_tokenizer()
+        config = {key: value for key, value in export.shape["encoder"].items() if key not in _OF_AN_EARLIER_HEAD}
+        export.write_config(config | {"architectures": [f"{config['model_type'].title()}ForSequenceClassification"]})
+
+    def classifier_framing(self, tokenizer: Tokenizer, pool_token: str) -> Framing:
+        framing = super().classifier_framing(tokenizer, pool_token)
+        return framing._replace(has_token_types=not tokenizer.has_robertas_vocabulary, drops_blank_text=True)
 
     def training_flops(self, config: ModelConfig, batch: PackedBatch) -> float:
         block = BlockSizes.plain(config.hidden_size, (config.encoder or {})["intermediate_size"])

@@ -7,13 +7,34 @@ import mpu
 from data_utils.batching import Ids, PackedBatch, Sample
 from data_utils.infilling import infilling_sample
 from data_utils.tokenizer import Tokenizer
+from mastercopy import CheckpointError
+from mastercopy.sources.base import Source
+from mastercopy.sources.huggingface import HuggingFaceFiles
 from model.backbone import ModelConfig, RunOptions
-from model.family import RUN_FLAGS, BlockSizes, Family, left_to_right_classifier_sample, transformer_flops
-from model.glm.huggingface import GPT2Reader, check_is_gpt2, gpt2_name, write_gpt2
+from model.exporting import Export
+from model.family import (
+    RUN_FLAGS,
+    BlockSizes,
+    Family,
+    HuggingFaceModel,
+    left_to_right_classifier_sample,
+    transformer_flops,
+)
+from model.glm.glm_files import GLMReader, glm_name, is_blank_infilling, write_glm
+from model.glm.gpt2_files import GPT2Reader, gpt2_name, write_gpt2
 from model.glm.model import GLM, GLMModel
 from mpu.layers import Embedding, Linear
 
 _BLOCK_POSITIONS = "transformer.block_position_embeddings.weight"
+
+
+def _open(files: HuggingFaceFiles, config: dict[str, Any]) -> HuggingFaceModel:
+    if config["model_type"] == "gpt2":
+        return GPT2Reader(files, config)
+    if not is_blank_infilling(config):
+        problem = f"{files.location} is a GLM-4, as its config.json has no block_position_encoding"
+        raise CheckpointError(f"{problem}. That is another architecture: give a GLM such as THUDM/glm-2b, or a Llama.")
+    return GLMReader(files, config)
 
 
 class GLMFamily(Family):
@@ -31,14 +52,24 @@ class GLMFamily(Family):
         "mlp.dense_h_to_4h": "mlp.c_fc",
         "mlp.dense_4h_to_h": "mlp.c_proj",
     }
-    stores_transposed = True
-    huggingface_reader = GPT2Reader
-    huggingface_name = staticmethod(gpt2_name)
-    check_exportable = staticmethod(check_is_gpt2)
-    write_huggingface = staticmethod(write_gpt2)
+    huggingface_reader = staticmethod(_open)
 
     def build(self, config: ModelConfig, options: RunOptions, padded: bool = False) -> GLM:
         return GLMModel(config, options) if padded else GLM(config, options)
+
+    def write_huggingface(self, export: Export) -> None:
+        if "num_attention_heads" not in export.shape:
+            problem = f"{export.source.location} records no head count"
+            raise CheckpointError(f"{problem}. Convert it with `mastercopy import` first.")
+        (write_glm if export.shape.get("block_lm") else write_gpt2)(export)
+
+    def huggingface_name(self, ours: str, source: Source) -> str:
+        return glm_name(ours) if source.record["model"].get("block_lm") else gpt2_name(ours, source)
+
+    def adapter_settings(self, source: Source) -> dict[str, Any]:
+        if source.record["model"].get("block_lm"):
+            return {"task_type": None, "fan_in_fan_out": False}
+        return super().adapter_settings(source) | {"fan_in_fan_out": True}
 
     def added_as_zeros(self, recorded: Mapping[str, Any]) -> Sequence[str]:
         return [_BLOCK_POSITIONS] if recorded.get("block_lm") is False else []  # a GPT-2 that becomes a GLM

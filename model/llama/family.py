@@ -9,10 +9,9 @@ from data_utils.batching import Ids, PackedBatch, Sample
 from data_utils.tokenizer import Tokenizer
 from mastercopy import MastercopyError, ranks
 from model.backbone import ModelConfig, RunOptions
-from model.exporting import refuse_head_or_prompt
 from model.family import LLAMA_FLAGS, RUN_FLAGS, BlockSizes, Family, left_to_right_classifier_sample, transformer_flops
 from model.llama.config import LlamaConfig, extended
-from model.llama.huggingface import LlamaReader, write_llama
+from model.llama.huggingface import LlamaReader, llama_name, write_llama
 from model.llama.model import Llama, PaddedLlama
 from mpu.layers import Linear, RMSNorm
 
@@ -34,7 +33,7 @@ class LlamaFamily(Family):
     embedding_pattern = "embed_tokens"
     lora_layers = {name: name for name in _LINEAR_LAYERS}
     huggingface_reader = LlamaReader
-    check_exportable = staticmethod(refuse_head_or_prompt)
+    huggingface_name = staticmethod(llama_name)
     write_huggingface = staticmethod(write_llama)
 
     def build(self, config: ModelConfig, options: RunOptions, padded: bool = False) -> Llama:

@@ -1,16 +1,15 @@
 """Reading and writing a Llama's Hugging Face folder."""
 
-from pathlib import Path
 from typing import Any
 
 import torch
 
 from data_utils.vocabularies import HUGGING_FACE
 from mastercopy import CheckpointError, ranks
-from mastercopy.exports.tensors import dtype_name, write_json, write_tensors
+from mastercopy.exports.tensors import write_tensors
 from mastercopy.sources.base import Source
 from mastercopy.sources.huggingface import HuggingFaceFiles
-from model.exporting import special_token_ids, write_tokenizer
+from model.exporting import Export, head_name
 from model.family import HuggingFaceModel
 from model.llama.config import TYPES, ConfigError, LlamaConfig
 
@@ -48,11 +47,16 @@ class LlamaReader(HuggingFaceModel):
         return {"model": shape, **self.describe_tokenizer(HUGGING_FACE, self.location)}
 
 
-def write_llama(source: Source, folder: Path, dtype: torch.dtype) -> None:
-    """Write the weights, config and tokenizer of a Llama."""
-    shape = source.record["model"]
-    write_tensors(source, {name: name for name in source.tensors}, folder)
-    config = special_token_ids(write_tokenizer(source, folder)) | shape["encoder"]
-    config.pop("torch_dtype", None)
-    config |= {"architectures": [TYPES[config["model_type"]][0]], "vocab_size": shape["vocab_size"]}
-    write_json(folder / "config.json", config | {"dtype": dtype_name(dtype)})
+def llama_name(ours: str, source: Source) -> str:
+    return head_name(ours) or ours
+
+
+def write_llama(export: Export) -> None:
+    source = export.source
+    unused = [_OUTPUT] if export.labels else []
+    write_tensors(
+        source, {llama_name(name, source): name for name in source.tensors if name not in unused}, export.folder
+    )
+    config = export.shape["encoder"]
+    architecture = TYPES[config["model_type"]][0]
+    export.write_left_to_right(config | {"architectures": [architecture], "vocab_size": export.shape["vocab_size"]})

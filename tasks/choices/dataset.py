@@ -1,7 +1,7 @@
 """The definition of a choice task: its rows, patterns, metrics and prediction format."""
 
-from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -25,32 +25,56 @@ class Example:
     gold: Any = None  # whatever else the metrics need
 
 
-class Dataset(ABC):
+class Dataset:
     """A choice task, such as one of SuperGLUE's. `ChoiceTask` trains and evaluates on it."""
 
     name: str
     labels: Sequence[Any] = ()  # as the prediction file spells them
     numbers_labels = True  # whether a file may give that index in place of the label
     key_fields: Sequence[str]  # every row has one of them
+    text_fields: Mapping[
+        str, str
+    ] = {}  # if each row is one example: the patterns' fields, and the row's that fill them
     patterns: Sequence[Pattern]
     text_pair: tuple[str, str]  # the classifier's two texts
     metric_names: Sequence[str] = ("accuracy",)
     has_own_choices = False
     ends_answers = True  # whether an answer's score includes that of its end
     is_generative = False  # trained on the tokens of its one choice, and right if the model would write them
+    ranks_candidates = False  # right if its first choice beats the others
     trains = True
     is_always_cloze = False  # even without --cloze-eval
+    folds_quotes = True
     own_flags: Sequence[str] = ()
+    label_field = "label"
+    task_file: dict[str, Any] | None = None  # the content of the user's file that describes it
 
     def __init__(self, args: Settings) -> None:
         self.args = args
         self.is_cloze = args.cloze_eval or self.is_always_cloze
 
-    @abstractmethod
     def examples(self, rows: Iterable[Row], training: bool) -> Iterator[Example]:
-        """Turn the rows of a file into examples."""
+        """Turn the rows of a file into examples. Outside training, yield a row's before taking the next row."""
+        first_blank = None
+        blanks = 0
+        for number, row in enumerate(rows):
+            texts = {name: fold_quotes(row.text(field)) for name, field in self.text_fields.items()}
+            for field in (field for name, field in self.text_fields.items() if not texts[name].strip()):
+                first_blank = first_blank or f"{field!r} in {row.where}"
+                blanks += 1
+            yield Example(row.where, index_of(row, number), texts, self.label_of(row))
+        if blanks:
+            ranks.log(f"Notice: {blanks:,} text(s) are empty, the first being {first_blank}.")
 
-    def use_prompt(self) -> None:  # noqa: B027
+    def in_order(self, examples: Iterable[Example]) -> list[Example]:
+        """Put a split's examples into the order in which they are batched."""
+        return list(examples)
+
+    def is_nested(self, row: Row) -> bool:
+        """Return whether a row is of a form that holds any number of examples."""
+        return False
+
+    def use_prompt(self) -> None:
         """Change whatever differs in a run with a continuous prompt."""
 
     def label_words(self) -> Sequence[str]:
@@ -65,28 +89,36 @@ class Dataset(ABC):
         """Return the text that fills the blank, for each choice."""
         return [f" {choice}" for choice in example.choices] if self.has_own_choices else self.label_words()
 
-    def metrics(self, examples: Sequence[Example], predicted: Sequence[int]) -> dict[str, float]:
-        gold = [example.label for example in examples]
+    def label_index(self, choice: int) -> int:
+        """Return the index of the label that the model gives by picking this choice."""
+        return choice
+
+    def label_probabilities(self, of_choices: Sequence[float]) -> Sequence[float]:
+        return of_choices
+
+    def prediction(self, example: Example, index: int) -> Any:
+        """Return a label as the prediction file spells it."""
+        return self.labels[index] if self.labels else index
+
+    def outcome(self, example: Example, index: int) -> Hashable:
+        """Return all that the metrics need to know of one example and the label that it was given."""
+        return example.label, index
+
+    def score(self, outcomes: Counter[Any]) -> dict[str, float]:
+        """Return the metrics, from how often each `outcome` occurred."""
         functions = {"accuracy": metrics.accuracy, "f1-macro": metrics.macro_f1}
-        return {name: functions[name](gold, predicted) for name in self.metric_names}
+        return {name: functions[name](outcomes) for name in self.metric_names}
+
+    def metrics(self, examples: Sequence[Example], predicted: Sequence[int]) -> dict[str, float]:
+        return self.score(Counter(map(self.outcome, examples, predicted)))
 
     def prediction_lines(self, examples: Sequence[Example], predicted: Sequence[int]) -> list[dict[str, Any]]:
         """Return the rows of the prediction file, in SuperGLUE's submission format."""
-        labels = [self.labels[index] for index in predicted] if self.labels else predicted
-        return [{"idx": example.idx, "label": label} for example, label in zip(examples, labels, strict=True)]
+        pairs = zip(examples, predicted, strict=True)
+        return [{"idx": example.idx, "label": self.prediction(example, index)} for example, index in pairs]
 
-    def label_of(self, row: Row, field: str = "label") -> int | None:
-        return row.label(field, self.labels, self.numbers_labels)
-
-    def plain_examples(self, rows: Iterable[Row], fields: Mapping[str, str], label: str = "label") -> Iterator[Example]:
-        """Yield one example for each row. `fields` maps a pattern's field names to the row's."""
-        blank = []
-        for number, row in enumerate(rows):
-            texts = {name: fold_quotes(row.text(field)) for name, field in fields.items()}
-            blank += [f"{field!r} in {row.where}" for name, field in fields.items() if not texts[name].strip()]
-            yield Example(row.where, index_of(row, number), texts, self.label_of(row, label))
-        if blank:
-            ranks.log(f"Notice: {len(blank):,} text(s) are empty, the first being {blank[0]}.")
+    def label_of(self, row: Row) -> int | None:
+        return row.label(self.label_field, self.labels, self.numbers_labels)
 
 
 def index_of(row: Row, default: int, part: str = "idx") -> int | str:

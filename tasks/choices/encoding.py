@@ -3,7 +3,9 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import islice
+from typing import ClassVar
 
 import numpy as np
 
@@ -45,6 +47,7 @@ class Encoding(ABC):
     spec: ModelSpec
     label_ids: list[int] | None = None  # the label words' tokens, if their logits are the scores
     prompt: PromptConfig | None = None
+    scoring: ClassVar[str]  # its name in an export
     sums_tokens = False  # whether a choice's score is the log-likelihood of its scored tokens
 
     @abstractmethod
@@ -66,10 +69,15 @@ class Encoding(ABC):
         tokens = self._tokenised(texts, continuing=True)
         openings = tokens
         if self.spec.tokenizer.marks_start:
-            first_pieces = (pieces.texts[_opening(pieces)] for each in filled for pieces, _ in each)
+            first_pieces = (pieces.texts[i] for each in filled for pieces, _ in each for i in self._openings(pieces))
             openings = self._tokenised(first_pieces, continuing=False)
         pairs = zip(examples, filled, strict=True)
         return [list(self._fit(example, choices, tokens, openings)) for example, choices in pairs]
+
+    def _openings(self, filled: Filled) -> list[int]:
+        """Return the indices of the pieces that begin a text. There is none if the blank does."""
+        first = next((index for index, text in enumerate(filled.texts) if text or index == filled.blank), 0)
+        return [first] if filled.texts[first] else []
 
     def _tokenised(self, texts: Iterable[str], continuing: bool) -> dict[str, Ids]:
         distinct = iter(dict.fromkeys(texts))
@@ -83,7 +91,8 @@ class Encoding(ABC):
         pairs = zip(example.choices or [""] * len(answers), answers, strict=False)
         return [(fill(self.pattern, {**example.fields, "choice": choice}), answer) for choice, answer in pairs]
 
-    def _prompt_tokens(self) -> tuple[Ids, dict[int, Ids]]:
+    @cached_property
+    def prompt_places(self) -> tuple[Ids, dict[int, Ids]]:
         """Return the prompt's prefix, and its tokens in each slot by the slot's index in the pattern."""
         prefix, length = (self.prompt.prefix, self.prompt.length) if self.prompt else (0, 0)
         slots = slot_indices(self.pattern)
@@ -96,12 +105,12 @@ class Encoding(ABC):
     ) -> Iterator[Text]:
         rule = self.dataset.args.truncation
         limit = self.spec.seq_length
-        prefix, slots = self._prompt_tokens()
+        prefix, slots = self.prompt_places
         longest = max(len(tokens[answer]) for _, answer in choices)
         for filled, answer in choices:
             pieces = [slots.get(index, tokens[text]) for index, text in enumerate(filled.texts)]
-            if opening := filled.texts[_opening(filled)]:
-                pieces[_opening(filled)] = openings[opening]
+            for index in self._openings(filled):
+                pieces[index] = openings[filled.texts[index]]
             # Making room for the longest answer gives all choices one context, which then runs once.
             answer_length = longest if rule == "longest" else len(tokens[answer])
             lengths = list(map(len, pieces))
@@ -115,14 +124,10 @@ class Encoding(ABC):
             yield Text(cut, filled.blank, tokens[answer], kept != lengths, prefix)
 
 
-def _opening(filled: Filled) -> int:
-    """Return the index of the piece that begins the text. It may be the blank."""
-    return next((index for index, text in enumerate(filled.texts) if text or index == filled.blank), 0)
-
-
 class GlmCloze(Encoding):
     """A GLM's cloze: Part A holds the pattern with a mask, and Part B one answer."""
 
+    scoring = "infilling"
     sums_tokens = True
 
     def added_tokens(self) -> int:
@@ -138,6 +143,7 @@ class GlmCloze(Encoding):
 class GlmLabelWords(GlmCloze):
     """A GLM's cloze with one-token label words: one sample, whose logits at the start of Part B score them all."""
 
+    scoring = "label_words"
     sums_tokens = False
 
     def answers(self, example: Example) -> Sequence[str]:
@@ -147,6 +153,7 @@ class GlmLabelWords(GlmCloze):
 class LeftToRightCloze(Encoding):
     """A left-to-right cloze: a choice's score is the likelihood of the filled-in text from the blank onward."""
 
+    scoring = "left_to_right"
     sums_tokens = True
 
     def added_tokens(self) -> int:
@@ -161,6 +168,11 @@ class LeftToRightCloze(Encoding):
 
 class Classifier(Encoding):
     """The classifier's input: the example's two texts side by side, framed as the model's family does it."""
+
+    scoring = "head"
+
+    def _openings(self, filled: Filled) -> list[int]:
+        return [0, 1]
 
     def added_tokens(self) -> int:
         return self.spec.family.classifier_overhead(self.spec.tokenizer)

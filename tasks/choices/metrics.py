@@ -4,24 +4,26 @@ import re
 import string
 import unicodedata
 from collections import Counter
-from collections.abc import Sequence
+from typing import Any
+
+Tally = Counter[tuple[Any, Any]]  # how often each label got each prediction
 
 
-def accuracy(gold: Sequence[object], predicted: Sequence[object]) -> float:
+def accuracy(tally: Tally) -> float:
     """Return the percentage of predictions that are right."""
-    return 100.0 * sum(g == p for g, p in zip(gold, predicted, strict=True)) / len(gold)
+    return 100.0 * sum(count for (gold, predicted), count in tally.items() if gold == predicted) / tally.total()
 
 
-def f1(gold: Sequence[object], predicted: Sequence[object], positive: object) -> float:
+def f1(tally: Tally, positive: object) -> float:
     """Return the F1 score of the class `positive`, from 0 to 1."""
-    hits = sum(g == p == positive for g, p in zip(gold, predicted, strict=True))
-    return 2 * hits / (gold.count(positive) + predicted.count(positive)) if hits else 0.0
+    hits = tally[positive, positive]
+    return 2 * hits / sum(count * pair.count(positive) for pair, count in tally.items()) if hits else 0.0
 
 
-def macro_f1(gold: Sequence[object], predicted: Sequence[object]) -> float:
+def macro_f1(tally: Tally) -> float:
     """Return the mean F1 score of the classes that occur in the labels or the predictions."""
-    classes = dict.fromkeys([*gold, *predicted])
-    return sum(f1(gold, predicted, each) for each in classes) / len(classes)
+    classes = dict.fromkeys(pair[side] for side in (0, 1) for pair in tally)
+    return sum(f1(tally, each) for each in classes) / len(classes)
 
 
 def answer_words(text: str) -> list[str]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 
-from arguments import Settings
+from arguments import FINETUNE, Settings
 from data_utils.row import Row
 from mastercopy import MastercopyError
 from tasks.choices.dataset import Dataset, Example, index_of
@@ -14,10 +14,10 @@ class MultiChoice(Dataset):
     key_fields = ("inputs_pretokenized",)
     patterns = ((Cut("{before}"), BLANK, Cut("{after}")),)
     has_own_choices = is_always_cloze = True
-    ends_answers = trains = False
+    ends_answers = trains = folds_quotes = False
 
     def __init__(self, args: Settings) -> None:
-        if not args.test_data:
+        if args.program == FINETUNE and not args.test_data:
             raise MastercopyError("--task multichoice needs --test-data, the files to evaluate.")
         super().__init__(args)
 

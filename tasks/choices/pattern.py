@@ -2,6 +2,8 @@
 
 A pattern is a tuple of pieces, each tokenised on its own. In a piece, `{name}` is a field of the example and
 `{name-}` is that field without its trailing punctuation.
+
+An export carries a copy of this file, so it imports only Python's own modules.
 """
 
 import string
@@ -20,6 +22,7 @@ class _Marker(str):
 BLANK = _Marker("[MASK]")
 SEGMENT = _Marker("")  # divides the two segments that the 2021 truncation rule weighs against each other
 SLOT = _Marker("[SLOT]")  # takes vectors of a continuous prompt; a pattern has three of them, or none
+_MARKERS: dict[str, str] = {"blank": BLANK, "segment": SEGMENT, "slot": SLOT}
 Pattern = tuple[str, ...]
 
 
@@ -27,6 +30,16 @@ class Filled(NamedTuple):
     texts: list[str]  # one for each piece; empty for the markers
     blank: int  # the index of BLANK, or -1
     cuttable: list[tuple[int, int]]  # the index and the segment of each piece that may be shortened
+
+
+def pattern_to_json(pattern: Pattern) -> list[list[str]]:
+    """Return each piece as its kind and its text."""
+    markers = {id(marker): kind for kind, marker in _MARKERS.items()}
+    return [[markers.get(id(piece), "cut" if isinstance(piece, Cut) else "text"), str(piece)] for piece in pattern]
+
+
+def pattern_from_json(pieces: Sequence[Sequence[str]]) -> Pattern:
+    return tuple(_MARKERS.get(kind, Cut(text) if kind == "cut" else text) for kind, text in pieces)
 
 
 def without_slots(pattern: Pattern) -> Pattern:

@@ -1,6 +1,8 @@
 """Training and evaluating on any choice dataset."""
 
 import json
+import math
+import statistics
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
@@ -13,7 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
-from arguments import Settings
+from arguments import PREDICT, Settings
 from data_utils.batching import PackedBatch, pack, share_context
 from data_utils.finding import split_files
 from data_utils.records import ROW_SUFFIXES, read_rows
@@ -31,6 +33,8 @@ _FLAGS = ("cloze_eval", "pattern_id", "multi_token", "truncation", "few_superglu
 _PROMPT_FLAGS = ("continuous_prompt", "num_prompt_tokens", "prefix_prompt", "prompt_func", "prompt_init")
 ABSENT_CHOICE = -10000.0
 
+Choice = tuple[int, Sequence[float]]  # the index that the model picks, and the probability of each
+
 
 class ChoiceTask(Task):
     """A task in which the model picks one of several choices, by a cloze pattern or with a classifier head."""
@@ -41,6 +45,7 @@ class ChoiceTask(Task):
         self.encoding = choose_encoding(dataset, spec)
         self.metric_names = dataset.metric_names
         self.trains = dataset.trains
+        self.task_file = dataset.task_file
         self.own_flags = [*_FLAGS, "data_dir", *dataset.own_flags]
         if not dataset.is_cloze:
             self.num_classes = 1 if dataset.has_own_choices else len(dataset.labels)
@@ -72,7 +77,7 @@ class ChoiceTask(Task):
     def load(self, split: str) -> int:
         paths = self.files(split)
         rows = (row for path in paths for row in read_rows(path, *self.dataset.key_fields))
-        examples = list(self.dataset.examples(rows, training=split == TRAIN))
+        examples = self.dataset.in_order(self.dataset.examples(rows, training=split == TRAIN))
         if not examples:
             raise MastercopyError(f"{paths[0]} holds no examples{' to train on' if split == TRAIN else ''}.")
         unlabelled = [example for example in examples if example.label is None]
@@ -95,6 +100,13 @@ class ChoiceTask(Task):
 
     def is_labelled(self, split: str) -> bool:
         return self.examples[split][0].label is not None
+
+    def majority_metrics(self, split: str) -> dict[str, float]:
+        if not (self.dataset.labels and self.is_labelled(split)):
+            return {}
+        examples = self.examples[split]
+        commonest: Any = statistics.mode(example.label for example in examples)
+        return self.dataset.metrics(examples, [commonest] * len(examples))
 
     def batch(self, examples: Sequence[list[Text]]) -> tuple[PackedBatch, Callable[[ModelOutput], Tensor]]:
         """Pack examples, and return the batch with the function that turns the model's output into their scores."""
@@ -134,17 +146,28 @@ class ChoiceTask(Task):
         lengths = [len(self.encoding.sample(choices[0]).scored) for choices in examples]
         return torch.tensor([[0.5, float(right.all())] for right in is_right.split(lengths)])
 
-    def _predict(self, model: nn.Module, examples: Sequence[list[Text]]) -> list[int | None]:
-        scores = self.scores(model, examples)
-        return [int(row.argmax()) if not row.isnan().any() else None for row in scores.cpu()]
+    def _choose(self, model: nn.Module, examples: Sequence[list[Text]]) -> list[Choice | None]:
+        scores = self.scores(model, examples).cpu().double()
+        probabilities = scores.softmax(1)
+        if self.dataset.is_generative and self.args.program == PREDICT:  # of writing the one choice, or not
+            batch, scores_of = self.batch(examples)
+            written = scores_of(run_model(model, batch)).cpu().double().exp()
+            probabilities = torch.cat([1 - written, written], 1)
+        pairs = zip(scores.argmax(1).tolist(), probabilities.tolist(), strict=True)
+        return [None if math.isnan(sum(shares)) else (best, shares) for best, shares in pairs]
+
+    def choose(self, model: nn.Module, examples: Sequence[Example], texts: Sequence[list[Text]]) -> list[Choice]:
+        """Return each example's label and the labels' probabilities. Every rank must call this."""
+        results = map_batches(model, texts, self.eval_batch_size, partial(self._choose, model))
+        if None in results:
+            where = examples[results.index(None)].where
+            raise MastercopyError(f"{where}: the model's scores are NaN. In fp16, try --bf16 or --fp32-modules.")
+        dataset = self.dataset
+        return [(dataset.label_index(best), dataset.label_probabilities(each)) for best, each in filter(None, results)]
 
     def evaluate(self, model: nn.Module, split: str) -> Evaluation:
         examples = self.examples[split]
-        results = map_batches(model, self.texts[split], self.eval_batch_size, partial(self._predict, model))
-        predicted = [result for result in results if result is not None]
-        if len(predicted) < len(results):
-            where = examples[results.index(None)].where
-            raise MastercopyError(f"{where}: the model's scores are NaN. In fp16, try --bf16 or --fp32-modules.")
+        predicted = [index for index, _ in self.choose(model, examples, self.texts[split])]
         lines = "".join(json.dumps(line) + "\n" for line in self.dataset.prediction_lines(examples, predicted))
         metrics = self.dataset.metrics(examples, predicted) if self.is_labelled(split) else {}
         return Evaluation(metrics, {f"{self.dataset.name.lower()}-{split}.jsonl": lines})

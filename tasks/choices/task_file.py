@@ -2,14 +2,15 @@
 
 import json
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from arguments import Settings
 from data_utils.json_files import read_object
 from data_utils.row import Row, plain
 from mastercopy.errors import did_you_mean
-from tasks.choices.dataset import Dataset, Example
+from tasks.choices.dataset import Dataset
 from tasks.choices.pattern import BLANK, SLOT, Cut, Pattern
 
 _KEYS = ("fields", "pattern", "labels", "label_field")
@@ -20,10 +21,12 @@ class TaskFile(Dataset):
     metric_names = ("accuracy", "f1-macro")
     numbers_labels = False
 
-    def __init__(self, path: Path, args: Settings) -> None:
+    def __init__(self, path: Path, args: Settings, content: dict[str, Any] | None = None) -> None:
+        """Read the file at `path`, unless a checkpoint has kept its `content`."""
         super().__init__(args)
         self.name = path.name.partition(".")[0]
-        self._spec = spec = Row(read_object(path), str(path))
+        self.task_file = content or read_object(path)
+        self._spec = spec = Row(self.task_file, str(path))
         for key in spec.names():
             if key not in _KEYS:
                 problem = f"{key!r} is not one of {', '.join(_KEYS)}.{did_you_mean(key, _KEYS)}"
@@ -33,15 +36,16 @@ class TaskFile(Dataset):
         self._words = [words.text(label).strip() for label in self.labels]
         if len(words.names()) < max(2, len(self.labels)) or not all(self._words):
             raise spec.error("'labels' must map two or more distinct labels to a word each")
-        self._label_field = spec.text("label_field") if spec.get("label_field") else "label"
+        self.label_field = spec.text("label_field") if spec.get("label_field") else "label"
         pattern = spec.text("pattern")
         in_pattern = list(dict.fromkeys(re.findall(r"\{([^{}]+)\}", pattern)))
         self._fields = spec.texts("fields") if spec.get("fields") else in_pattern
         if not in_pattern or set(in_pattern) != set(self._fields):
             raise spec.error("the pattern must use each of the fields, written as {field}, and no other")
         self.key_fields = self._fields[:1]
+        self.text_fields = {f"field{index}": name for index, name in enumerate(self._fields)}
         self.patterns = (self._parse_pattern(pattern),)
-        slots = [f"{{field{index}}}" for index in range(len(self._fields))]
+        slots = [f"{{{name}}}" for name in self.text_fields]
         self.text_pair = slots[0], " ".join(slots[1:])
 
     def _parse_pattern(self, pattern: str) -> Pattern:
@@ -62,13 +66,10 @@ class TaskFile(Dataset):
                 pieces.append(Cut(f"{space}{{field{number}}}"))
         return tuple(pieces)
 
-    def examples(self, rows: Iterable[Row], training: bool) -> Iterator[Example]:
-        return self.plain_examples(rows, {f"field{i}": name for i, name in enumerate(self._fields)}, self._label_field)
-
     def fingerprints(self) -> dict[str, str]:
         return {
             "the task file's fields": json.dumps(list(map(plain, self._fields))),
-            "the task file's label_field": plain(self._label_field),
+            "the task file's label_field": plain(self.label_field),
         }
 
     def label_words(self) -> Sequence[str]:

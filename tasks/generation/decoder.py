@@ -44,7 +44,7 @@ class Decoder:
     def __init__(self, model: nn.Module, tokenizer: Tokenizer, args: Settings, strategy: Strategy) -> None:
         self._model = model
         self._tokenizer = tokenizer
-        self._strategy = strategy
+        self._strategy = replace(strategy, never_generated=tokenizer.never_generated)
         self._seed = args.seed
         self._fills_blanks = tokenizer.spec.block_lm
         self._in_lockstep = choose_engine(args, trains=False).forward_is_collective

@@ -24,6 +24,7 @@ class Strategy:
     length_penalty: float = 0.0
     min_length: int = 0
     no_repeat_ngram_size: int = 0
+    never_generated: tuple[int, ...] = ()
 
 
 class _Beam(NamedTuple):
@@ -58,8 +59,8 @@ class Search:
         return self.strategy.beams * (1 + len(self._ends))
 
     def banned(self, beam: _Beam) -> list[int]:
-        """Return the tokens that the minimum length and the n-gram ban keep from following a beam."""
-        tokens = self._ends if len(beam.tokens) < self.strategy.min_length else []
+        """Return the tokens that may not follow a beam, as by the minimum length or the n-gram ban."""
+        tokens = [*self.strategy.never_generated, *(self._ends if len(beam.tokens) < self.strategy.min_length else ())]
         if size := self.strategy.no_repeat_ngram_size:
             text = self._history + beam.tokens
             prefix = text[len(text) - size + 1 :]  # the next token completes an n-gram that starts with this

@@ -41,7 +41,7 @@ class Blank(GenerationTask):
     def load(self, split: str) -> int:
         (path,) = self.files(split)
         lines = nonblank_lines(path)
-        texts = [line.replace("_UNK", "[UNK]").replace("<blank>", "[MASK]") for line in lines.values()]
+        texts = list(map(_with_commands, lines.values()))
         if split == DEV:
             texts = [self._hide(text, [0, number])[0] for number, text in enumerate(texts)]
         self._texts[split] = texts
@@ -77,15 +77,33 @@ class Blank(GenerationTask):
         samples = [self.sample(index, epoch) for index in examples]
         return token_microbatch(list(filter(None, samples)), self.args.label_smoothing)
 
-    def evaluate(self, model: nn.Module, split: str) -> Evaluation:
-        texts = self._texts[split]
-        encoded = enumerate(self.tokenizer.encode_batch([f" {text}" for text in texts]))
-        requests = [Request(n, self.padded(t), mask_indices(t, self.tokenizer), self.target_length) for n, t in encoded]
+    def requests(self, sources: Sequence[str], first_number: int) -> tuple[list[Request], int]:
+        encoded = self.tokenizer.encode_batch([f" {_with_commands(source.strip())}" for source in sources])
+        requests = [
+            Request(number, self.padded(tokens), mask_indices(tokens, self.tokenizer), self.target_length)
+            for number, tokens in enumerate(encoded, first_number)
+        ]
+        for source, tokens in zip(sources, encoded, strict=True):
+            if len(tokens) > self.source_length:
+                problem = f"the text {source[:40]!r}... is longer than --src-seq-length {self.source_length}"
+                raise MastercopyError(f"{problem}. Raise it.")
+        return requests, 0
+
+    def write(self, model: nn.Module, sources: Sequence[str], requests: Sequence[Request]) -> list[str]:
         decoder = Decoder(model, self.tokenizer, self.args, Strategy())
+        texts = map(_with_commands, sources)
         outputs = zip(texts, map_batches(model, requests, self.eval_batch_size, decoder.generate), strict=True)
         filled = [completed(text, spans, self.tokenizer)["text"] if spans else text for text, spans in outputs]
-        files = {f"{split}.jsonl.hyps": as_lines(text.replace("[UNK]", "_UNK") for text in filled)}
+        return [text.replace("[UNK]", "_UNK") for text in filled]
+
+    def evaluate(self, model: nn.Module, split: str) -> Evaluation:
+        texts = self._texts[split]
+        files = {f"{split}.jsonl.hyps": as_lines(self.write(model, texts, self.requests(texts, 0)[0]))}
         originals = self.data_dir / ("test.txt" if split == TEST else "valid.txt")
         if originals.exists():
             files[f"{split}.jsonl.refs"] = as_lines(nonblank_lines(originals).values())
         return Evaluation({}, files)
+
+
+def _with_commands(line: str) -> str:
+    return line.replace("_UNK", "[UNK]").replace("<blank>", "[MASK]")

@@ -1,5 +1,6 @@
 """ROUGE, by the `rouge-score` package."""
 
+import importlib.util
 import re
 import statistics
 from collections.abc import Sequence
@@ -11,15 +12,19 @@ KINDS = {"rouge-1": "rouge1", "rouge-2": "rouge2", "rouge-l": "rougeLsum"}
 _OTHER_SCRIPTS = re.compile(r"([\u3040-\u9fff]|[^\W\x00-\u024f\u3040-\u9fff]+)")
 
 
+def require_package() -> None:
+    if importlib.util.find_spec("rouge_score") is None:
+        raise MastercopyError("scoring a seq2seq task needs rouge-score. Install the 'seq2seq' extra.")
+
+
 class Rouge:
     """A scorer that returns mean F-measures from 0 to 1, with stemming. ROUGE-L is the summary-level variant."""
 
     def __init__(self) -> None:
-        try:
-            from rouge_score.rouge_scorer import RougeScorer
-            from rouge_score.tokenizers import DefaultTokenizer
-        except ImportError as error:
-            raise MastercopyError("seq2seq tasks need rouge-score. Install the 'seq2seq' extra.") from error
+        require_package()
+        from rouge_score.rouge_scorer import RougeScorer
+        from rouge_score.tokenizers import DefaultTokenizer
+
         self._latin = DefaultTokenizer(use_stemmer=True)
         self._scorer = RougeScorer(list(KINDS.values()), tokenizer=self)
 

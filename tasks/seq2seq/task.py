@@ -1,6 +1,8 @@
 """Summarisation, and any other task with a source and a target."""
 
+from abc import abstractmethod
 from collections.abc import Iterable, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -49,6 +51,18 @@ class GenerationTask(Task):
         padding = self.source_length - len(part_a) if self.spec.attend_padding else 0
         return ids([*part_a, *[self.tokenizer["eos"]] * padding])
 
+    @abstractmethod
+    def requests(self, sources: Sequence[str], first_number: int) -> tuple[list[Request], int]:
+        """Tokenise and frame sources as a user wrote them. Also return how many were shortened."""
+
+    @abstractmethod
+    def write(self, model: nn.Module, sources: Sequence[str], requests: Sequence[Request]) -> list[str]:
+        """Generate the text for each source, from its request. Every rank must call this."""
+
+    def score(self, targets: Sequence[str], texts: Sequence[str]) -> dict[str, float]:
+        """Return the mean scores of written texts, against targets as a user wrote them."""
+        return {}
+
 
 def as_lines(texts: Iterable[str]) -> str:
     """Join texts into the contents of a file that has each on one line."""
@@ -63,19 +77,22 @@ class Seq2Seq(GenerationTask):
     def __init__(self, name: str, args: Settings, spec: ModelSpec) -> None:
         super().__init__(args, spec)
         self._name = name
-        self._rouge = rouge.Rouge()
         self.own_flags = [*self.own_flags, *_DECODING_FLAGS]
-        self._before, self._after = self._frame()
-        self._room = self.source_length - len(self._before) - len(self._after)
+        self.before, self.after = self._frame()
+        self._room = self.source_length - len(self.before) - len(self.after)
         if self._room < 1:
             raise MastercopyError("no room is left for the source. Raise --src-seq-length, or lower --tgt-seq-length.")
         if not args.select_topk:
             self.own_flags += ["temperature", "top_k", "top_p"]
-            ranks.log("Notice: evaluation samples its tokens, as in 2021. --select-topk takes the likeliest.")
+            ranks.log("Notice: the texts' tokens are sampled, as in 2021. --select-topk takes the likeliest.")
         self._sources: dict[str, list[Ids]] = {}
         self._references: dict[str, list[str]] = {}
         self._targets: list[Ids] = []
         self._articles: dict[str, str] = {}  # XSum's one file only lists them
+
+    @cached_property
+    def _rouge(self) -> rouge.Rouge:
+        return rouge.Rouge()
 
     def _frame(self) -> tuple[list[int], list[int]]:
         """Return the tokens that go before the source, and those that go after it."""
@@ -100,12 +117,11 @@ class Seq2Seq(GenerationTask):
             return pairs.read_xsum(self.data_dir, "validation" if split == DEV else split)
         sources, targets = self.files(split)
         read = pairs.read_aligned(sources, targets, needs_targets=split != TEST)
-        if self._name == "customization":
-            return read
-        read = [pairs.Pair(fold_quotes(source), target and fold_quotes(target)) for source, target in read]
-        if self._name == "cnn_dm_original":
-            return read
-        return [pairs.Pair(pairs.without_treebank_escapes(s), t and pairs.without_treebank_escapes(t)) for s, t in read]
+        return [pairs.Pair(self._cleaned(source), target and self._cleaned(target)) for source, target in read]
+
+    def _cleaned(self, text: str) -> str:
+        text = text if self._name == "customization" else fold_quotes(text)
+        return pairs.without_treebank_escapes(text) if self._name in ("cnn_dm", "gigaword") else text
 
     def _encoded(
         self, texts: Sequence[str], most: int, keep_end: bool = False, continuing: bool = False
@@ -119,13 +135,17 @@ class Seq2Seq(GenerationTask):
                 cut += len(tokens) > most
         return encoded, cut
 
-    def load(self, split: str) -> int:
-        read = self._read(split)
+    def _encoded_sources(self, sources: Sequence[str]) -> tuple[list[Ids], int]:
         is_custom = self._name == "customization"
+        space = " " if self.spec.config.block_lm and not is_custom else ""
+        return self._encoded([space + source for source in sources], self._room, keep_end=is_custom)
+
+    def load(self, split: str) -> int:
+        rouge.require_package()
+        read = self._read(split)
         if self._name == "xsum":
             self._articles[split] = ranks.digest(list(map(ranks.digest, read)))
-        space = " " if self.spec.config.block_lm and not is_custom else ""
-        self._sources[split], cut = self._encoded([space + pair.source for pair in read], self._room, is_custom)
+        self._sources[split], cut = self._encoded_sources([pair.source for pair in read])
         report = f"{self.files(split)[0]}: {len(read):,} examples, {cut:,} sources shortened"
         if split == TRAIN:
             self._targets, cut = self._encoded(
@@ -142,14 +162,18 @@ class Seq2Seq(GenerationTask):
     def is_labelled(self, split: str) -> bool:
         return bool(self._references[split])
 
-    def _request(self, split: str, index: int) -> Request:
-        tokens = [*self._before, *self._sources[split][index].tolist(), *self._after]
+    def _request(self, number: int, source: Ids) -> Request:
+        tokens = [*self.before, *source.tolist(), *self.after]
         if not self.spec.config.block_lm:
-            return Request(index, self.tokenizer.started(tokens[len(self._before) :]), [], self.target_length)
-        return Request(index, self.padded(tokens), [len(tokens) - 2 if self._after else 1], self.target_length)
+            return Request(number, self.tokenizer.started(tokens[len(self.before) :]), [], self.target_length)
+        return Request(number, self.padded(tokens), [len(tokens) - 2 if self.after else 1], self.target_length)
+
+    def requests(self, sources: Sequence[str], first_number: int) -> tuple[list[Request], int]:
+        encoded, cut = self._encoded_sources([self._cleaned(source.strip()) for source in sources])
+        return [self._request(number, source) for number, source in enumerate(encoded, first_number)], cut
 
     def sample(self, index: int) -> Sample:
-        request = self._request(TRAIN, index)
+        request = self._request(index, self._sources[TRAIN][index])
         end = self.tokenizer["eop" if self.spec.config.block_lm else "eos"]
         target = [*self._targets[index].tolist(), end][: self.target_length]
         if self.spec.config.block_lm:
@@ -162,11 +186,16 @@ class Seq2Seq(GenerationTask):
     def microbatch(self, examples: Sequence[int], epoch: int) -> Microbatch:
         return token_microbatch([self.sample(index) for index in examples], self.args.label_smoothing)
 
-    def evaluate(self, model: nn.Module, split: str) -> Evaluation:
+    def write(self, model: nn.Module, sources: Sequence[str], requests: Sequence[Request]) -> list[str]:
         decoder = Decoder(model, self.tokenizer, self.args, strategy_of(self.args, not self.args.select_topk))
-        requests = [self._request(split, index) for index in range(len(self._sources[split]))]
         outputs = map_batches(model, requests, self.eval_batch_size, decoder.generate)
-        texts = [self.tokenizer.decode(tokens) for (tokens,) in outputs]
+        return [self.tokenizer.decode(tokens) for (tokens,) in outputs]
+
+    def score(self, targets: Sequence[str], texts: Sequence[str]) -> dict[str, float]:
+        return ranks.run_on_rank_0(lambda: self._rouge(list(map(self._cleaned, targets)), texts))
+
+    def evaluate(self, model: nn.Module, split: str) -> Evaluation:
+        texts = self.write(model, [], [self._request(*each) for each in enumerate(self._sources[split])])
         files = {f"{split}.jsonl.hyps": as_lines(texts)}
         references = self._references[split]
         if not references:

@@ -16,6 +16,7 @@ class COPA(Dataset):
     key_fields = ("premise",)
     labels = (0, 1)
     has_own_choices = True
+    folds_quotes = False
     text_pair = ("{p-}{link}", "{choice}")
     patterns: Sequence[Pattern] = (
         (SLOT, '"', "{c1-}", '" or "', "{c2-}", '"?', SLOT, Cut(" {p-}"), "{link}", SLOT, BLANK, "."),
@@ -42,6 +43,6 @@ class COPA(Dataset):
         yield from mirrored
 
     def answers(self, example: Example) -> Sequence[str]:
-        if self.patterns[self.args.pattern_id] is _PREDICTING_THE_LINK:
+        if "{link}" not in self.patterns[self.args.pattern_id]:  # the pattern asks for it
             return [example.fields["link"].removeprefix(",")] * 2
         return [f" {choice.rstrip(string.punctuation)}" for choice in example.choices]

@@ -1,6 +1,7 @@
 """MultiRC: is this one of the right answers to a question about a passage?"""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import Any
 
 from data_utils.files import fold_quotes
@@ -29,11 +30,11 @@ class MultiRC(Dataset):
     )
 
     def examples(self, rows: Iterable[Row], training: bool) -> Iterator[Example]:
-        numbers: dict[str, int] = {}  # numbers the passages and questions of flat rows that have no idx
+        numbers: dict[int, int] = {}  # numbers the passages and questions of flat rows that have no idx
         for number, row in enumerate(rows):
-            if row.has("paragraph"):  # Hugging Face has a row for each answer
+            if not self.is_nested(row):  # Hugging Face has a row for each answer
                 texts = row.text("paragraph"), row.text("question"), row.text("answer")
-                idx: tuple[Any, ...] = (*(numbers.setdefault(text, len(numbers)) for text in texts[:2]), number)
+                idx: tuple[Any, ...] = (*(numbers.setdefault(hash(text), len(numbers)) for text in texts[:2]), number)
                 if row.is_object("idx"):
                     parts = zip(idx, ("paragraph", "question", "answer"), strict=True)
                     idx = tuple(index_of(row, default, part) for default, part in parts)
@@ -53,12 +54,18 @@ class MultiRC(Dataset):
     def label_words(self) -> Sequence[str]:
         return (" False", " True") if self.args.pattern_id == 3 else (" No", " Yes")
 
-    def metrics(self, examples: Sequence[Example], predicted: Sequence[int]) -> dict[str, float]:
-        gold = [example.label for example in examples]
-        questions = {example.idx[:2] for example in examples}
-        missed = {example.idx[:2] for example, label in zip(examples, predicted, strict=True) if label != example.label}
+    def is_nested(self, row: Row) -> bool:
+        return not row.has("paragraph")
+
+    def outcome(self, example: Example, index: int) -> Hashable:
+        return example.idx[:2], example.label, index
+
+    def score(self, outcomes: Counter[Any]) -> dict[str, float]:
+        tally = Counter((gold, predicted) for _, gold, predicted in outcomes.elements())
+        questions = {question for question, _, _ in outcomes}
+        missed = {question for question, gold, predicted in outcomes if gold != predicted}
         exact = (len(questions) - len(missed)) / len(questions)
-        return {"f1a": metrics.f1(gold, predicted, 1), "em": exact, "acc": metrics.accuracy(gold, predicted)}
+        return {"f1a": metrics.f1(tally, 1), "em": exact, "acc": metrics.accuracy(tally)}
 
     def prediction_lines(self, examples: Sequence[Example], predicted: Sequence[int]) -> list[dict[str, Any]]:
         passages: dict[Any, dict[Any, list[dict[str, Any]]]] = {}

@@ -1,7 +1,8 @@
 """ReCoRD: which entity of a news passage fills the query's gap?"""
 
 import random
-from collections.abc import Iterable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Hashable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 from data_utils.files import fold_quotes
@@ -29,19 +30,27 @@ class ReCoRD(Dataset):
 
     def examples(self, rows: Iterable[Row], training: bool) -> Iterator[Example]:
         shuffler = random.Random(42)
-        examples: list[Example] = []
         for number, row in enumerate(rows):
-            examples += _passage_examples(row, number, training, shuffler)
-        return iter(sorted(examples, key=lambda example: len(example.choices)))
+            read = (_read_nested_row if self.is_nested(row) else _read_flat_row)(row, number)
+            yield from _passage_examples(row, *read, training, shuffler)
 
-    def metrics(self, examples: Sequence[Example], predicted: Sequence[int]) -> dict[str, float]:
-        pairs = [(example.gold, example.choices[index]) for example, index in zip(examples, predicted, strict=True)]
-        exact = sum(metrics.answer_words(given) in map(metrics.answer_words, answers) for answers, given in pairs)
-        overlap = sum(max(metrics.word_f1(answer, given) for answer in answers) for answers, given in pairs)
-        return {"EM": 100.0 * exact / len(pairs), "F1": 100.0 * overlap / len(pairs)}
+    def in_order(self, examples: Iterable[Example]) -> list[Example]:
+        return sorted(examples, key=lambda example: len(example.choices))
 
-    def prediction_lines(self, examples: Sequence[Example], predicted: Sequence[int]) -> list[dict[str, Any]]:
-        return [{"idx": e.idx, "label": e.choices[index]} for e, index in zip(examples, predicted, strict=True)]
+    def is_nested(self, row: Row) -> bool:
+        return not row.has("query")
+
+    def prediction(self, example: Example, index: int) -> str:
+        return example.choices[index]
+
+    def outcome(self, example: Example, index: int) -> Hashable:
+        given = example.choices[index]
+        is_exact = metrics.answer_words(given) in map(metrics.answer_words, example.gold)
+        return is_exact, max(metrics.word_f1(answer, given) for answer in example.gold)
+
+    def score(self, outcomes: Counter[Any]) -> dict[str, float]:
+        exact, overlap = (sum(each[part] * count for each, count in outcomes.items()) for part in (0, 1))
+        return {"EM": 100.0 * exact / outcomes.total(), "F1": 100.0 * overlap / outcomes.total()}
 
 
 def _read_flat_row(row: Row, number: int) -> tuple[str, list[str], list[_Query]]:
@@ -62,9 +71,10 @@ def _read_nested_row(row: Row, number: int) -> tuple[str, list[str], list[_Query
     return text, entities, queries
 
 
-def _passage_examples(row: Row, number: int, training: bool, shuffler: random.Random) -> Iterator[Example]:
+def _passage_examples(
+    row: Row, text: str, named: list[str], queries: list[_Query], training: bool, shuffler: random.Random
+) -> Iterator[Example]:
     """Yield an example for each query or, in training, for each right answer, placed first among some wrong ones."""
-    text, named, queries = (_read_flat_row if row.has("query") else _read_nested_row)(row, number)
     entities = sorted(set(map(fold_quotes, named)))
     if not entities or not all(entities):
         raise row.error("the passage has no entities, or one that is outside its text")

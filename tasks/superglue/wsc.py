@@ -1,13 +1,11 @@
 """WSC: does the pronoun refer to this noun phrase?"""
 
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
 
 from arguments import Settings
 from data_utils.files import fold_quotes
 from data_utils.row import Row
 from mastercopy import ranks
-from tasks.choices import metrics
 from tasks.choices.dataset import Dataset, Example, index_of
 from tasks.choices.pattern import BLANK, SLOT, Cut
 
@@ -29,12 +27,12 @@ class WSC(Dataset):
 
     def __init__(self, args: Settings) -> None:
         super().__init__(args)
-        self._ranks_candidates = args.cloze_eval and args.wsc_negative
+        self.ranks_candidates = args.cloze_eval and args.wsc_negative
         self.has_own_choices = args.cloze_eval
         self.is_generative = args.cloze_eval and not args.wsc_negative
 
     def fingerprints(self) -> dict[str, str]:
-        return {"--wsc-negative": str(self._ranks_candidates)}
+        return {"--wsc-negative": str(self.ranks_candidates)}
 
     def examples(self, rows: Iterable[Row], training: bool) -> Iterator[Example]:
         left_out = 0
@@ -45,7 +43,7 @@ class WSC(Dataset):
             fields = {"p": _mark_pronoun(row, pronoun), "pronoun": pronoun, "referent": referent}
             if training and self.args.cloze_eval and label == 0:
                 left_out += 1
-            elif not self._ranks_candidates:
+            elif not self.ranks_candidates:
                 yield Example(row.where, index_of(row, number), fields, label, (referent,))
             else:
                 for others in _candidate_groups(row, referent, training):
@@ -54,15 +52,12 @@ class WSC(Dataset):
         if left_out:
             ranks.log(f"Notice: cloze training on WSC uses only the True rows, and leaves out {left_out}.")
 
-    def _verdicts(self, predicted: Sequence[int]) -> Sequence[int]:
-        """Convert predicted choices to labels. When candidates are ranked, True means that the referent won."""
-        return [int(choice == 0) for choice in predicted] if self._ranks_candidates else predicted
+    def label_index(self, choice: int) -> int:
+        """When candidates are ranked, True means that the referent won."""
+        return int(choice == 0) if self.ranks_candidates else choice
 
-    def metrics(self, examples: Sequence[Example], predicted: Sequence[int]) -> dict[str, float]:
-        return {"accuracy": metrics.accuracy([example.label for example in examples], self._verdicts(predicted))}
-
-    def prediction_lines(self, examples: Sequence[Example], predicted: Sequence[int]) -> list[dict[str, Any]]:
-        return super().prediction_lines(examples, self._verdicts(predicted))
+    def label_probabilities(self, of_choices: Sequence[float]) -> Sequence[float]:
+        return [sum(of_choices[1:]), of_choices[0]] if self.ranks_candidates else of_choices
 
 
 def _target(row: Row) -> Row:

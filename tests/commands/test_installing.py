@@ -1,4 +1,8 @@
+import ast
+import json
 import os
+import re
+import shutil
 import subprocess
 import sys
 import sysconfig
@@ -8,6 +12,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.launch import ROOT
+from tests.support.reviews import read_csv
 
 # The demo with few steps, which are too few to learn its task.
 SHORT_DEMO = """
@@ -21,9 +26,9 @@ runpy.run_module("mastercopy", run_name="__main__")
 """
 
 
-def run(*command):
+def run(*command, folder=None):
     environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
-    done = subprocess.run(command, capture_output=True, text=True, env=environment, timeout=900)
+    done = subprocess.run(command, capture_output=True, text=True, env=environment, cwd=folder, timeout=900)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
 
@@ -34,10 +39,27 @@ def demo_beside_a_users_own_modules(*command):
     output = run(*command, "demo")
     print(f"\n{output[output.index('3. What') :]}in all {time.monotonic() - started:.0f} s")
     assert "mastercopy-demo/checkpoints/finetuned/best" in output
+    assert [json.loads(line)["prediction"] in ("python", "english") for line in output.splitlines()[-2:]] == [True] * 2
     return output.partition("Final evaluation")[2]
 
 
-def test_the_wheel_adds_one_name_and_runs_the_demo():
+def follow_the_tutorial(commands):
+    Path("empty").mkdir()
+    blocks = re.findall(r"```(\w+)\n(.*?)```", (ROOT / "docs/tutorial.md").read_text(), re.S)
+    assert [language for language, _ in blocks] == ["sh"] * 5 + ["python"]
+    start = f"export PATH={commands}:$PATH HF_MODULES_CACHE={Path('modules').absolute()}\n"
+    run("bash", "-euc", start + "".join(code for _, code in blocks[:-1]), folder="empty")
+    header, *rows = read_csv("empty/labelled.csv")
+    assert header[:4] == ["id", "review", "prediction", "probability"]
+    assert [(row[0], row[2]) for row in rows] == [("001", "positive"), ("002", "negative")]
+    code = f"import sys; sys.modules['mastercopy'] = None\n{blocks[-1][1]}"
+    printed = run("bash", "-euc", f'{start}python -c "$0"', code, folder="empty")
+    wanted = [{"label": row[2], "score": pytest.approx(float(row[3]), abs=1e-4)} for row in rows]
+    assert ast.literal_eval(printed.splitlines()[-1]) == wanted
+    shutil.rmtree("empty")  # two gigabytes
+
+
+def test_the_wheel_adds_one_name_and_runs_the_demo_the_tutorial_and_a_script():
     """In a new environment that borrows the installed dependencies."""
     run(sys.executable, "-m", "pip", "wheel", "--no-deps", "--quiet", "--wheel-dir", "dist", str(ROOT))
     run(sys.executable, "-m", "venv", "--without-pip", "env")
@@ -57,6 +79,11 @@ def test_the_wheel_adds_one_name_and_runs_the_demo():
     (packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
     assert str(packages.absolute()) in run("env/bin/python", "-c", "import mastercopy; print(mastercopy.__file__)")
     assert "they are the masters" in demo_beside_a_users_own_modules("env/bin/python", "-c", SHORT_DEMO)
+    Path("utils.py").unlink()
+    follow_the_tutorial(Path("env/bin").absolute())
+    own = "--load-pretrained", "mastercopy-demo/checkpoints/finetuned", "--seq-length", "128"
+    run("env/bin/mastercopy", "scripts", "finetune_superglue", "task_cb.sh", *own, "--data-dir", "cb", "--epochs", "1")
+    assert "Final evaluation" in Path("logs/finetuned-cb.txt").read_text()
 
 
 @pytest.mark.long

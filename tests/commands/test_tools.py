@@ -174,11 +174,6 @@ def test_a_tensor_parallel_model_exports_to_transformers(tokenizer):
     assert tool("diff", "ck/glm", "hf")["changed"] == {}
 
 
-def test_a_glm_is_refused_for_transformers():
-    pretrain("--train-iters 1").succeeded()
-    refused("is a GLM: .*second position table", "export", "ck/glm", "hf", "--format", "hf")
-
-
 def test_gpt2_loaded_and_exported_is_the_original():
     from transformers import GPT2LMHeadModel
 

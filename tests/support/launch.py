@@ -2,11 +2,13 @@
 
 import multiprocessing
 import os
+import pty
 import socket
+import subprocess
 import sys
 import tempfile
 import time
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from multiprocessing import forkserver
 from pathlib import Path
@@ -149,6 +151,21 @@ def started(function, ranks, *args):
 def launch(function, ranks, *args):
     with started(function, ranks, *args) as job:
         return job.finish()
+
+
+def at_terminal(command, stdout=None, **variables):
+    """What a command shows on a terminal, on the CPU."""
+    terminal, its_end = pty.openpty()
+    environment = os.environ | HIDDEN_GPUS | {"TERM": "xterm", "OMP_NUM_THREADS": "1"} | variables
+    shown = b""
+    with subprocess.Popen(command, stdin=its_end, stdout=stdout or its_end, stderr=its_end, env=environment) as process:
+        os.close(its_end)
+        with suppress(OSError):  # how Linux says that no process holds the other end
+            while data := os.read(terminal, 4096):
+                shown += data
+    os.close(terminal)
+    assert process.returncode == 0, shown
+    return shown.decode()
 
 
 def _joined(function, *args):

@@ -1,4 +1,5 @@
 import json
+from collections import Counter
 from dataclasses import replace
 from pathlib import Path
 
@@ -49,11 +50,10 @@ def task_of(name, flags, block_lm=True):
 @given(st.lists(st.tuples(st.integers(0, 2), st.integers(0, 2)), min_size=1))
 def test_metrics_agree_with_scikit_learn(pairs):
     gold, predicted = map(list, zip(*pairs, strict=True))
-    assert metrics.accuracy(gold, predicted) == pytest.approx(100 * accuracy_score(gold, predicted))
-    assert metrics.macro_f1(gold, predicted) == pytest.approx(
-        f1_score(gold, predicted, average="macro", zero_division=0)
-    )
-    assert metrics.f1(gold, predicted, 1) == pytest.approx(
+    tally = Counter(pairs)
+    assert metrics.accuracy(tally) == pytest.approx(100 * accuracy_score(gold, predicted))
+    assert metrics.macro_f1(tally) == pytest.approx(f1_score(gold, predicted, average="macro", zero_division=0))
+    assert metrics.f1(tally, 1) == pytest.approx(
         f1_score(gold, predicted, labels=[1], average="micro", zero_division=0)
     )
 

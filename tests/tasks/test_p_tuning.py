@@ -8,7 +8,6 @@ import pytest
 import torch
 from torch import nn
 
-import commands
 from arguments import FINETUNE, get_args, parse
 from data_utils.batching import pack
 from mastercopy import MastercopyError
@@ -268,12 +267,6 @@ def test_prompt_init_mixes_whole_rows_under_any_layout_and_without_label_words()
         args, model = script_model("--continuous-prompt --prompt-init --load-pretrained ck/base")
         load_pretrained(model, "ck/base", args, task_tokens=labels)
         assert all(lies_between(row, words, labels or range(263)) for row in model.state_dict()[TABLE])
-
-
-def test_transformers_has_no_place_for_a_prompt():
-    finetune(f"{PROMPT} --epochs 1", shape=SHAPE).succeeded()
-    with pytest.raises(SystemExit, match="lacks our continuous prompt"):
-        commands.main(["export", "ck/glm", "out", "--format", "hf"])
 
 
 @pytest.mark.parametrize("flags", ["", "--prefix-prompt 2"])

@@ -1,16 +1,14 @@
 """Reading and writing Transformers' GPT-2: its tensor names, its settings and its tokenizer."""
 
 import re
-from pathlib import Path
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from mastercopy import CheckpointError
-from mastercopy.exports.tensors import dtype_name, write_json, write_tensors
+from mastercopy.exports.tensors import write_tensors
 from mastercopy.sources.base import Source, TensorInfo, View
-from model.exporting import refuse_head_or_prompt, special_token_ids, write_tokenizer
+from model.exporting import Export, head_name, head_size
 from model.family import HuggingFaceModel
 
 _GPT2_NAMES = {
@@ -40,15 +38,16 @@ GPT2_SIZES = {
 }
 
 
-def gpt2_name(ours: str) -> str:
-    """Return the name that Transformers' GPT-2 has for one of our tensors."""
+def gpt2_name(ours: str, source: Source) -> str:
+    """Return the name that one of our tensors has in Transformers' GPT-2, alone or under our head."""
     layer, _, kind = ours.rpartition(".")
     if layer.endswith((".lora_A", ".lora_B")):
-        return f"{gpt2_name(layer)}.{kind}"
+        return f"{gpt2_name(layer, source)}.{kind}"
+    body = "model" if head_size(source) else "transformer"
     theirs = {our_layer: their_layer for their_layer, our_layer in _GPT2_NAMES.items()}
     if in_block := re.fullmatch(r"transformer\.layers\.(\d+)\.(.+)", layer):
-        return f"transformer.h.{in_block[1]}.{theirs[in_block[2]]}.{kind}"
-    return f"transformer.{theirs[layer]}.{kind}"
+        return f"{body}.h.{in_block[1]}.{theirs[in_block[2]]}.{kind}"
+    return head_name(ours) or f"{body}.{theirs[layer]}.{kind}"
 
 
 def is_transposed_in_gpt2(ours: str) -> bool:
@@ -89,23 +88,8 @@ class _Transposed(View):
         return self.inner.read(name).T if is_transposed_in_gpt2(name) else self.inner.read(name)
 
 
-def check_is_gpt2(source: Source) -> None:
-    """Refuse a checkpoint that Transformers' GPT-2 cannot hold."""
-    shape = source.record["model"]
-    if shape.get("block_lm"):
-        raise CheckpointError(
-            f"{source.location} is a GLM: Transformers' GPT-2 has neither its second position table nor its "
-            "bidirectional Part A. Use --format glm or safetensors."
-        )
-    refuse_head_or_prompt(source)
-    if "num_attention_heads" not in shape:
-        raise CheckpointError(f"{source.location} records no head count. Convert it with `mastercopy import` first.")
-
-
-def write_gpt2(source: Source, folder: Path, dtype: torch.dtype) -> None:
-    """Write the weights, config and tokenizer of a GPT-2."""
-    write_tensors(_Transposed(source), {gpt2_name(name): name for name in source.tensors}, folder)
+def write_gpt2(export: Export) -> None:
+    source = export.source
+    write_tensors(_Transposed(source), {gpt2_name(name, source): name for name in source.tensors}, export.folder)
     config = {"architectures": ["GPT2LMHeadModel"], "model_type": "gpt2", "activation_function": "gelu_new"}
-    sizes = {theirs: source.record["model"][ours] for ours, theirs in GPT2_SIZES.items()}
-    tokens = special_token_ids(write_tokenizer(source, folder))
-    write_json(folder / "config.json", config | sizes | tokens | {"dtype": dtype_name(dtype)})
+    export.write_left_to_right(config | {theirs: export.shape[ours] for ours, theirs in GPT2_SIZES.items()})

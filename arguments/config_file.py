@@ -1,0 +1,139 @@
+"""`--config FILE`: flags in a YAML or JSON file. A run's own config.json is such a file."""
+
+import json
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from arguments.no_effect import LEGACY_FLAGS
+from arguments.settings import FLAGS, SWITCHES, Settings, flag_name
+from data_utils.files import read_lines, suffix_of
+from data_utils.json_files import read_object
+from data_utils.row import Row, plain
+from mastercopy.errors import MastercopyError, refuse_url
+
+ORIGIN = "_origin"  # in a run's config.json: which values were given, and which the run worked out
+SWITCH_VALUES = {
+    "true": True,
+    "yes": True,
+    "on": True,
+    "1": True,
+    "false": False,
+    "no": False,
+    "off": False,
+    "0": False,
+}
+_SPELLINGS = ("--conf", "--confi", "--config")
+_EXCLUDED_BY = {"--fp16": "--bf16", "--bf16": "--fp16"}
+_NULL = "tag:yaml.org,2002:null"
+
+Value = str | list[str] | None
+
+
+class Entry(NamedTuple):
+    """One flag of a file, as the words of a command line."""
+
+    where: str
+    words: list[str]
+
+
+def run_config(args: Settings, values: Mapping[str, Any]) -> dict[str, Any]:
+    """Return a run's config.json, for the `values` that its flags came to have."""
+    defaults = Settings().flag_values()
+    given = args.explicit - {"local_rank"}
+    derived = {name: value for name, value in values.items() if name not in given and value != defaults[name]}
+    return {**values, ORIGIN: {"given": sorted(given), "derived": derived}}
+
+
+def split_config(argv: Sequence[str]) -> tuple[list[Entry], list[str]]:
+    """Return the flags in the files that a command line names, and the rest of the command line."""
+    entries: list[Entry] = []
+    rest = []
+    words = iter(argv)
+    for word in words:
+        flag, has_value, path = word.partition("=")
+        if flag in _SPELLINGS:
+            entries += _read(path if has_value else next(words, ""))
+        else:
+            rest.append(word)
+    return [entry for entry in entries if _EXCLUDED_BY.get(entry.words[0]) not in rest], rest
+
+
+def _read(name: str) -> Iterator[Entry]:
+    if not name or name.startswith("--"):
+        raise MastercopyError("--config needs a YAML or JSON file. Is a shell variable unset?")
+    refuse_url(name, "--config")
+    path = Path(name)
+    seen = set()
+    for where, key, value in _json_values(path) if suffix_of(path) == ".json" else _yaml_values(path):
+        field = plain(key).lstrip("-").replace("-", "_")
+        flag = flag_name(field) if field in FLAGS else f"--{field.replace('_', '-')}"
+        if field in seen:
+            raise MastercopyError(f"{where}: {key} is there twice. Remove one.")
+        if flag in _SPELLINGS:
+            raise MastercopyError(f"{where}: a file cannot name another. Give --config once for each.")
+        seen.add(field)
+        if isinstance(value, list) and field in FLAGS and not isinstance(getattr(Settings, field), tuple):
+            raise MastercopyError(f"{where}: {key} takes one value, and not a list.")
+        if value not in (None, []) and field != "local_rank":  # that is the launcher's
+            yield Entry(where, _words(flag, value or "", field in SWITCHES or _is_legacy_switch(flag)))
+
+
+def _is_legacy_switch(flag: str) -> bool:
+    return flag in LEGACY_FLAGS and not LEGACY_FLAGS[flag].nargs
+
+
+def _words(flag: str, value: str | list[str], is_switch: bool) -> list[str]:
+    if isinstance(value, list):
+        return [flag, *map(os.path.expanduser, value)]
+    if is_switch and SWITCH_VALUES.get(plain(value)):
+        return [flag]
+    return [f"{flag}={os.path.expanduser(value)}"]
+
+
+def _json_values(path: Path) -> Iterator[tuple[str, str, Value]]:
+    """Yield a JSON file's flags. Of a run's config.json, leave out those that the run would work out again."""
+    values = read_object(path)
+    implied = {}
+    if ORIGIN in values:
+        origin = Row(values.pop(ORIGIN), f"{path}, {ORIGIN}")
+        implied = Settings().flag_values() | dict(origin.row("derived").cells)
+        implied = {name: value for name, value in implied.items() if name not in origin.texts("given")}
+
+    def text(key: str, value: Any) -> str:
+        if isinstance(value, dict | list):
+            raise _not_flat(str(path), key)
+        return value if isinstance(value, str) else json.dumps(value)
+
+    for key, value in values.items():
+        if value is None or (key in implied and value == implied[key]):
+            yield str(path), key, None
+        else:
+            yield str(path), key, [text(key, each) for each in value] if isinstance(value, list) else text(key, value)
+
+
+def _yaml_values(path: Path) -> Iterator[tuple[str, str, Value]]:
+    """Yield a YAML file's flags as they are written: YAML's own types would turn the name 001 into a number."""
+    import yaml
+
+    try:
+        document = yaml.compose("\n".join(line for _, line in read_lines(path)), yaml.SafeLoader)
+    except (yaml.YAMLError, RecursionError) as error:
+        mark = getattr(error, "problem_mark", None)
+        where = f"{path}, line {mark.line + 1}" if mark else path
+        raise MastercopyError(f"{where}: not valid YAML ({getattr(error, 'problem', error)}). Fix it.") from error
+    if not isinstance(document, yaml.MappingNode):
+        raise MastercopyError(f"{path} holds no flags. Write one on each line, such as `lr: 1e-5`.")
+    for key, node in document.value:
+        where = f"{path}, line {key.start_mark.line + 1}"
+        is_list = isinstance(node, yaml.SequenceNode)
+        items = node.value if is_list else [node]
+        if not all(isinstance(each, yaml.ScalarNode) for each in (key, *items)):
+            raise _not_flat(where, key.value if isinstance(key, yaml.ScalarNode) else "this")
+        texts = [each.value for each in items]
+        yield where, key.value, None if node.tag == _NULL else texts if is_list else texts[0]
+
+
+def _not_flat(where: str, key: str) -> MastercopyError:
+    return MastercopyError(f"{where}: {key} must be one value or a list of them. Put all flags at the top level.")

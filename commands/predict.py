@@ -1,0 +1,198 @@
+"""`mastercopy predict`: label a file's rows with a finetuned model, or write a text for each."""
+
+import os
+import secrets
+import signal
+import sys
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext, redirect_stdout, suppress
+from itertools import islice
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import mpu
+from arguments import PREDICT, Settings, report_unused_flags
+from arguments.parser import flag_parser, read_flags, settings_of, with_values
+from data_utils.files import read_lines, suffix_of
+from data_utils.records import DELIMITERS, holds_rows, read_rows
+from data_utils.row import Row
+from data_utils.row_writing import RowWriter, writer_for
+from mastercopy import ranks
+from mastercopy.errors import MastercopyError, refuse_url
+from tasks.prediction import PREDICTION, Item, Predictor, predictor_for
+from tasks.recorded import recorded_task
+from train_utils import build_engine
+from training.process import init_distributed, run_as_program
+from training.resume import RunStart
+from training.run_log import format_metrics
+from utils import RunState, open_source
+
+_BATCH_SIZE = 16
+_BATCHES_AT_ONCE = 8  # of each rank, between two writes
+_SURVEYED_AT_ONCE = 256
+_SECONDS_BETWEEN_LINES = 60
+
+
+def main(argv: Sequence[str]) -> None:
+    standard_output = sys.stdout
+    with run_as_program():
+        given = _read_command_line(argv)
+        with redirect_stdout(sys.stderr):  # standard output holds only the rows
+            _predict(given, standard_output)
+
+
+def _read_command_line(argv: Sequence[str]) -> dict[str, Any]:
+    parser = flag_parser(PREDICT, "--help-all" in argv)
+    parser.usage = "%(prog)s CHECKPOINT INPUT [--output FILE] [flags]"
+    parser.description = f"{__doc__} The checkpoint records its task, so the other flags are seldom needed."
+    add = parser.add_argument
+    add("checkpoint", metavar="CHECKPOINT", help="a run folder (its best, else its newest) or a tag folder")
+    add("input", metavar="INPUT", help="rows in CSV, TSV, JSON or Parquet, or a text on each line")
+    add("-o", "--output", metavar="FILE", help="a .csv, .tsv, .jsonl or .parquet file, if not standard output")
+    return read_flags(PREDICT, parser, argv)
+
+
+def _predict(given: dict[str, Any], standard_output: Any) -> None:
+    overwrite = given.pop("overwrite", False)
+    args = _settings(given)
+    path, output = Path(given["input"]), given.get("output")
+    init_distributed(args)
+    writer = writer_for(output if output is not None else _usual_format(path))
+    if output:
+        ranks.run_on_rank_0(lambda: _check_output(Path(output), path, overwrite))
+    source = open_source(given["checkpoint"], prefer_best=True)
+    task = recorded_task(source, args, given)
+    predictor = predictor_for(task)
+    report_unused_flags(PREDICT, args.explicit, task.spec.flag_values(task.args), predictor.own_flags)
+    with ranks.all_or_fail():
+        total = _survey(path, predictor, writer)
+
+    model = build_engine(task.args, task.model_spec, trains=False).model
+    RunStart(pretrained=source).load(RunState(model, None, None, None), task.args)
+    at_once = _BATCHES_AT_ONCE * args.batch_size * mpu.get_data_parallel_world_size()
+    has_bar = sys.stderr.isatty() and bool(output or not standard_output.isatty())
+    with _opened(output, standard_output) as file, _progress(total, has_bar) as advance:
+        writer.begin(file, predictor.columns())
+        for items in _without_notices(_chunks(path, predictor, at_once)):
+            writer.write([row for row, _ in items], predictor.predict(model, items))
+            advance(len(items))
+        writer.end()
+
+    ranks.log(f"Wrote {total:,} row(s) with predictions{f' to {output}' if output else ''}.")
+    if predictor.shortened:
+        ranks.log(f"Notice: {predictor.shortened:,} text(s) were too long for the model, and it read only a part.")
+    if predictor.labelled:
+        ranks.log(f"Scores of the {predictor.labelled:,} that have labels: {format_metrics(predictor.metrics())}.")
+
+
+def _settings(given: dict[str, Any]) -> Settings:
+    for name in ("checkpoint", "input", "output"):
+        refuse_url(given.get(name), name.upper())
+        if given.get(name) == "":
+            raise MastercopyError(f"{name.upper()} is empty. Is a shell variable unset?")
+    return with_values(settings_of(PREDICT, given), {"batch_size": given.get("batch_size", _BATCH_SIZE)})
+
+
+def _usual_format(path: Path) -> str:
+    """Return a name whose suffix is the format of standard output: a table for a table, and else JSON Lines."""
+    return f"output{suffix_of(path)}" if suffix_of(path) in DELIMITERS else "output.jsonl"
+
+
+def _check_output(output: Path, path: Path, overwrite: bool) -> None:
+    """Refuse an output that cannot be written, or whose place is taken by anything but earlier predictions."""
+    if output.is_dir() or not os.access(output.resolve().parent, os.W_OK):
+        raise MastercopyError(f"--output {output} cannot be written. Name a file in a folder that exists and is yours.")
+    if not output.exists():
+        return
+    if path.exists() and output.samefile(path):
+        raise MastercopyError(f"--output {output} is the input. Name another file.")
+    is_replaceable = overwrite or not output.stat().st_size
+    with suppress(MastercopyError, StopIteration), redirect_stdout(None):
+        is_replaceable = is_replaceable or PREDICTION in next(read_rows(output, PREDICTION)).names()
+    if not (is_replaceable and output.is_file()):
+        raise MastercopyError(f"{output} exists, and holds no predictions. Name another file, or add --overwrite.")
+
+
+def _chunks(path: Path, predictor: Predictor, size: int) -> Iterator[list[Item]]:
+    """Read the input in lists of `size` rows. Each line of a plain text file is a row with one field."""
+    keys = predictor.key_fields
+    if holds_rows(path):
+        rows = read_rows(path, *keys)
+    else:
+        ranks.log(f"Notice: {path} is read as plain text, with the {keys[0]!r} of one row on each line.")
+        rows = (Row({keys[0]: line}, f"{path}, line {number}") for number, line in read_lines(path) if line.strip())
+    items = predictor.read(rows)
+    while chunk := list(islice(items, size)):
+        yield chunk
+
+
+def _survey(path: Path, predictor: Predictor, writer: RowWriter) -> int:
+    """Check all rows before the model is built, show them to the writer, and count them."""
+    total = 0
+    for items in _chunks(path, predictor, _SURVEYED_AT_ONCE):
+        writer.survey([row for row, _ in items])
+        total += len(items)
+    if not total:
+        raise MastercopyError(f"{path} holds no rows.")
+    writer.refuse_clashes(predictor.columns())
+    return total
+
+
+def _without_notices(chunks: Iterator[list[Item]]) -> Iterator[list[Item]]:
+    """Read in silence: the survey has printed all that there is to say of the file."""
+    while True:
+        with redirect_stdout(None):
+            chunk = next(chunks, None)
+        if chunk is None:
+            return
+        yield chunk
+
+
+@contextmanager
+def _opened(output: str | None, standard_output: Any) -> Iterator[BinaryIO]:
+    """Yield the file to write to. A named one appears only once it is whole, and only rank 0's is kept."""
+    if ranks.rank():
+        with open(os.devnull, "wb") as nowhere:
+            yield nowhere
+    elif output is None:
+        try:
+            yield standard_output.buffer
+        except BrokenPipeError:  # its reader, such as `head`, has had enough
+            os.dup2(os.open(os.devnull, os.O_WRONLY), standard_output.fileno())
+            raise SystemExit(128 + signal.SIGPIPE) from None
+    else:
+        target = Path(output).resolve()
+        partial = target.with_name(f".{target.name}.partial-{secrets.token_hex(4)}")
+        try:
+            with partial.open("wb") as file:
+                yield file
+                os.fsync(file.fileno())
+            partial.replace(target)
+        except OSError as error:
+            raise MastercopyError(f"cannot write {output}: {error.strerror}. Name another --output.") from error
+        finally:
+            partial.unlink(missing_ok=True)
+
+
+@contextmanager
+def _progress(total: int, has_bar: bool) -> Iterator[Callable[[int], None]]:
+    """Yield a function that counts finished rows: on a progress bar, or in a line now and then."""
+    from rich import progress as rich
+    from rich.console import Console
+
+    columns = rich.BarColumn(), rich.MofNCompleteColumn(), rich.TextColumn("rows"), rich.TimeRemainingColumn()
+    is_shown = has_bar and ranks.rank() == 0
+    bar = rich.Progress(*columns, console=Console(stderr=True), speed_estimate_period=600, disable=not is_shown)
+    task = bar.add_task("", total=total)
+    last_line = time.monotonic()
+
+    def advance(rows: int) -> None:
+        nonlocal last_line
+        bar.advance(task, rows)
+        if not has_bar and time.monotonic() - last_line > _SECONDS_BETWEEN_LINES:
+            last_line = time.monotonic()
+            ranks.log(f"{bar.tasks[0].completed:,.0f} of {total:,} rows")
+
+    with bar if is_shown else nullcontext():
+        yield advance

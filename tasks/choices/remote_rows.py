@@ -1,0 +1,84 @@
+"""From a row of a task to the fields of its pattern. This file came with mastercopy's export, under Apache-2.0.
+
+SuperGLUE's rows are those of Hugging Face's `super_glue`, with one question in each.
+"""
+
+import string
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+_PLAIN_QUOTES = str.maketrans("\u201c\u201d\u2018\u2019\u2013", "\"\"''-")
+
+
+class Question(NamedTuple):
+    fields: dict[str, str]
+    choices: tuple[str, ...] = ()  # if it has its own
+    answers: tuple[str, ...] = ()  # what fills the blank for each of them
+
+
+def plain(text: str) -> str:
+    return text.translate(_PLAIN_QUOTES)
+
+
+def question_of(row: Any, task: Mapping[str, Any]) -> Question:
+    """Read a row. A task of one or two columns also takes a text, or Transformers' `text` and `text_pair`."""
+    if task["columns"] is None:
+        return _READERS[task["name"]](row, task)
+    columns = [column for _, column in task["columns"]]
+    given = {"text": row} if isinstance(row, str) else {str(key).strip().lower(): each for key, each in row.items()}
+    for names in ([column.strip().lower() for column in columns], ["text", "text_pair"][: len(columns)]):
+        if len(names) == len(columns) and all(isinstance(given.get(name), str) for name in names):
+            return Question(
+                {field: plain(given[name]) for (field, _), name in zip(task["columns"], names, strict=True)}
+            )
+    raise ValueError(f"This model reads {columns}. Give a dictionary with a text for each.")
+
+
+def _copa(row: Mapping[str, Any], task: Mapping[str, Any]) -> Question:
+    choices = tuple(text[:1].lower() + text[1:] for text in (row["choice1"], row["choice2"]))
+    link = {"cause": " because", "effect": ", so"}[row["question"].strip().lower()]
+    answers = tuple(f" {choice.rstrip(string.punctuation)}" for choice in choices)
+    if ["text", "{link}"] not in task["pattern"]:  # the pattern asks for it
+        answers = (link.removeprefix(","),) * 2
+    return Question({"p": row["premise"], "link": link, "c1": choices[0], "c2": choices[1]}, choices, answers)
+
+
+def _multirc(row: Mapping[str, Any], task: Mapping[str, Any]) -> Question:
+    passage, question, answer = (plain(row[name]) for name in ("paragraph", "question", "answer"))
+    return Question({"p": passage.rstrip(), "q": question.rstrip(), "a": answer})
+
+
+def _record(row: Mapping[str, Any], task: Mapping[str, Any]) -> Question:
+    before, after = plain(row["query"]).split("@placeholder", 1)
+    fields = {"p": plain(row["passage"]).replace("@highlight\n", "- "), "before": before.rstrip(), "after": after}
+    return _with_choices(fields, tuple(sorted(set(map(plain, row["entities"])))))
+
+
+def _wsc(row: Mapping[str, Any], task: Mapping[str, Any]) -> Question:
+    referent, pronoun = plain(row["span1_text"]), plain(row["span2_text"])
+    words = plain(row["text"]).split()
+    near = [index for index in (row["span2_index"] + step for step in (0, -1, 1)) if 0 <= index < len(words)]
+    found = [index for index in near if words[index] == pronoun]
+    found += [index for index in near if words[index].lower().startswith(pronoun.lower())]
+    if not found:
+        raise ValueError(f"The pronoun {pronoun!r} is not at or next to word {row['span2_index']} of the text.")
+    word = words[found[0]]
+    words[found[0]] = f"*{word[: len(pronoun)]}* {word[len(pronoun) :]}".rstrip()
+    fields = {"p": " ".join(words), "pronoun": pronoun, "referent": referent}
+    if task["verdict"] is None:
+        return Question(fields)
+    others = [plain(each["text"]) for each in row["candidates"]] if task["verdict"] == "ranked" else []
+    return _with_choices(fields, tuple(dict.fromkeys([referent, *others])))
+
+
+def _multichoice(row: Mapping[str, Any], task: Mapping[str, Any]) -> Question:
+    before, blank, after = row["inputs_pretokenized"].rpartition("[MASK]")
+    fields = {"before": before.rstrip(), "after": after} if blank else {"before": after, "after": ""}
+    return Question(fields, tuple(row["choices_pretokenized"]), tuple(row["choices_pretokenized"]))
+
+
+def _with_choices(fields: dict[str, str], choices: tuple[str, ...]) -> Question:
+    return Question(fields, choices, tuple(f" {choice}" for choice in choices))
+
+
+_READERS = {"COPA": _copa, "MultiRC": _multirc, "ReCoRD": _record, "WSC": _wsc, "multichoice": _multichoice}

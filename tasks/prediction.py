@@ -1,0 +1,148 @@
+"""Predicting for a user's rows, a few at a time, and scoring those that have labels."""
+
+from abc import ABC, abstractmethod
+from collections import Counter, deque
+from collections.abc import Container, Iterable, Iterator, Sequence
+from typing import Any
+
+from torch import nn
+
+from data_utils.row import Row
+from mastercopy import MastercopyError
+from tasks.choices.dataset import Example
+from tasks.choices.task import Choice, ChoiceTask
+from tasks.seq2seq import rouge
+from tasks.seq2seq.task import GenerationTask
+from tasks.task import Task
+
+PREDICTION, PROBABILITY = "prediction", "probability"
+
+Item = tuple[Row, Any]  # a row, and what the task has read from it
+
+
+class Predictor(ABC):
+    """A task's predictions for one file. All its rows must pass through `read` once before `columns` is asked for."""
+
+    key_fields: Sequence[str]  # every row has one of them
+    own_flags: Container[str]
+    labelled = 0  # how many predictions the metrics cover
+    shortened = 0  # how many texts were too long
+
+    @abstractmethod
+    def read(self, rows: Iterable[Row]) -> Iterator[Item]:
+        """Check each row, and take from it what `predict` needs."""
+
+    @abstractmethod
+    def columns(self) -> dict[str, Any]:
+        """Return the columns that `predict` adds, each with a value of its type."""
+
+    @abstractmethod
+    def predict(self, model: nn.Module, items: Sequence[Item]) -> list[dict[str, Any]]:
+        """Return the added values for the file's next rows. Every rank must call this."""
+
+    @abstractmethod
+    def metrics(self) -> dict[str, float]:
+        """Return the scores of the labelled rows so far. There must have been one."""
+
+
+def predictor_for(task: Task) -> Predictor:
+    if isinstance(task, ChoiceTask):
+        return _Choosing(task)
+    assert isinstance(task, GenerationTask)  # the others refuse to be built for `predict`
+    return _Writing(task)
+
+
+class _Choosing(Predictor):
+    def __init__(self, task: ChoiceTask) -> None:
+        self._task = task
+        self._dataset = task.dataset
+        self.key_fields = task.dataset.key_fields
+        self.own_flags = task.own_flags
+        self._outcomes: Counter[Any] = Counter()
+        self._first: Example | None = None
+        self._has_lists = False  # whether a row may hold several examples, and so each cell a value for each
+
+    def read(self, rows: Iterable[Row]) -> Iterator[Item]:
+        taken: deque[tuple[Row, list[Example]]] = deque()
+
+        def noting_each() -> Iterator[Row]:
+            for row in rows:
+                self._has_lists |= self._dataset.is_nested(row)
+                taken.append((row, []))
+                yield row
+
+        for example in self._dataset.examples(noting_each(), training=False):
+            self._first = self._first or example
+            taken[-1][1].append(example)
+            while len(taken) > 1:
+                yield taken.popleft()
+        yield from taken
+
+    def columns(self) -> dict[str, Any]:
+        if self._first is None:
+            raise MastercopyError("the rows hold no question to answer.")
+        return self._cells([self._values(self._first, (0, [1.0] * max(1, len(self._dataset.labels))))], [])
+
+    def _values(self, example: Example, choice: Choice) -> dict[str, Any]:
+        index, exact = choice
+        probabilities = [float(f"{each:.6g}") for each in exact]
+        values = {PREDICTION: self._dataset.prediction(example, index), PROBABILITY: probabilities[index]}
+        by_label = zip(self._dataset.labels, probabilities, strict=False)
+        return values | {f"{PROBABILITY}_{label}": each for label, each in by_label}
+
+    def _cells(self, values: Sequence[dict[str, Any]], names: Iterable[str]) -> dict[str, Any]:
+        if not self._has_lists:
+            return values[0]
+        return {name: [each[name] for each in values] for name in (values[0] if values else names)}
+
+    def predict(self, model: nn.Module, items: Sequence[Item]) -> list[dict[str, Any]]:
+        examples = [example for _, of_row in items for example in of_row]
+        texts = self._task.encoding.encode(examples)
+        choices = self._task.choose(model, examples, texts)
+        self.shortened += sum(any(text.truncated for text in each) for each in texts)
+        for example, (index, _) in zip(examples, choices, strict=True):
+            if example.label is not None:
+                self._outcomes[self._dataset.outcome(example, index)] += 1
+                self.labelled += 1
+        values = map(self._values, examples, choices)
+        names = list(self.columns())
+        return [self._cells([next(values) for _ in of_row], names) for _, of_row in items]
+
+    def metrics(self) -> dict[str, float]:
+        return self._dataset.score(self._outcomes)
+
+
+class _Writing(Predictor):
+    def __init__(self, task: GenerationTask) -> None:
+        self._task = task
+        self.key_fields = [task.args.text_key or "source"]
+        self.own_flags = [*task.own_flags, "text_key"]
+        self._sums: dict[str, float] = dict.fromkeys(task.metric_names, 0.0)
+        self._done = 0
+
+    def read(self, rows: Iterable[Row]) -> Iterator[Item]:
+        has_targets = False
+        for row in rows:
+            target = row.text("target") if self._sums and row.has("target") else None
+            if target and not has_targets:
+                has_targets = True
+                rouge.require_package()
+            yield row, (row.text(self.key_fields[0]), target)
+
+    def columns(self) -> dict[str, Any]:
+        return {PREDICTION: ""}
+
+    def predict(self, model: nn.Module, items: Sequence[Item]) -> list[dict[str, Any]]:
+        sources, targets = zip(*(pair for _, pair in items), strict=True)
+        requests, shortened = self._task.requests(sources, self._done)
+        texts = [text.strip() for text in self._task.write(model, sources, requests)]
+        self._done += len(items)
+        self.shortened += shortened
+        if scored := [(target, text) for target, text in zip(targets, texts, strict=True) if target]:
+            self.labelled += len(scored)
+            for name, mean in self._task.score(*zip(*scored, strict=True)).items():
+                self._sums[name] += mean * len(scored)
+        return [{PREDICTION: text} for text in texts]
+
+    def metrics(self) -> dict[str, float]:
+        return {name: total / self.labelled for name, total in self._sums.items()}
