@@ -21,6 +21,7 @@ if __name__ == "__main__":
 OURS = ["arguments", "data_utils", "mastercopy", "tasks"]
 with atheris.instrument_imports(include=OURS) if __name__ == "__main__" else nullcontext():
     from arguments import Settings
+    from arguments import parse as parse_flags
     from arguments.checks import check
     from arguments.deepspeed_config import with_deepspeed_config
     from data_utils.records import read_rows, read_texts
@@ -42,6 +43,10 @@ def _examples(kind, path):
 
 def _deepspeed(path):
     check(with_deepspeed_config(Settings(deepspeed=True, deepspeed_config=str(path))))
+
+
+def _flags(path):
+    parse_flags("", ["--config", str(path)])
 
 
 def _manifest(path):
@@ -89,6 +94,8 @@ _CONTENT = {"files": {"a": {}}, "ties": {}, "buffers": [], "frozen": [], "widene
 PARSERS = [
     ("task.json", lambda path: TaskFile(path, Settings()), (ROOT / "config_tasks/example_task.json").read_bytes()),
     ("deepspeed.json", _deepspeed, (ROOT / "config_tasks/config_blocklm_10B.json").read_bytes()),
+    ("flags.yaml", _flags, b"lr: 1e-5\nfp16: true\nfp32-modules:\n- a\n"),
+    ("flags.json", _flags, b'{"lr": 1, "fp16": true, "_origin": {"given": ["lr"], "derived": {"seed": 1}}}'),
     ("manifest.json", _manifest, json.dumps(_CONTENT | {"record": {}}).encode()),
     ("pytorch_model.bin", _read_all, _saved()),
     ("pytorch_model.bin", _read_all, _saved(_use_new_zipfile_serialization=False)),

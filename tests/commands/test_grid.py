@@ -10,10 +10,12 @@ import time
 from pathlib import Path
 
 import pytest
+from sklearn.metrics import accuracy_score, f1_score
 
 import commands
+from commands.grid_summary import plot, read_runs
 from mastercopy.runfolder import RunFolder
-from tests.support.programs import SHAPE, assert_same_files, write_lines
+from tests.support.programs import SHAPE, assert_same_files, json_lines, write_lines
 
 GRID = f"{SHAPE} --block-lm --cloze-eval --task CB --data-dir cb --pattern-id 1 --save ck --parallel 2"
 
@@ -173,3 +175,25 @@ def test_ctrl_c_lets_the_running_cells_save():
         os.killpg(process.pid, signal.SIGINT)
         assert "Run the same command to continue" in process.stderr.read()
     assert "Ctrl-C stopped the run after iteration" in Path("runs/glm/1e-2-1/log.txt").read_text()
+
+
+def test_the_plot_has_a_title_and_the_majority_class_and_a_config_file_may_hold_the_flags():
+    Path("grid.yaml").write_text("lr: 1e-2\nseed: 1\nepochs: 1\n")
+    process = grid("--config grid.yaml")
+    output = process.communicate(timeout=200)[0]
+    assert process.returncode == 0, output
+    (run,) = read_runs([Path("runs/glm")])
+    assert run.folder.name == "1e-2-1"
+    labels = [row["label"] for row in json_lines("cb/val.jsonl")]
+    commonest = [max(labels, key=labels.count)] * len(labels)
+    wanted = {
+        "accuracy": 100 * accuracy_score(labels, commonest),
+        "f1-macro": f1_score(labels, commonest, average="macro"),
+    }
+    for metric, score in wanted.items():
+        figure = plot({"lr=0.01": [run]}, metric, "glm")
+        (line,) = (line for line in figure.axes[0].lines if line.get_label().startswith("majority class"))
+        assert (figure.get_suptitle(), line.get_xdata()[0]) == (f"glm: validation {metric} on CB", pytest.approx(score))
+    Path("grid.yaml").write_text("lr: 1e-2\nseed: 1\nepochs: 2\n")
+    with pytest.raises(SystemExit, match="was run with other flags"):
+        commands.main(["grid", *shlex.split(GRID), "--config", "grid.yaml"])

@@ -290,7 +290,7 @@ def _measured(arguments):
     [
         (1500, "csv", "csv"),
         *(
-            pytest.param(20_000, *pair, marks=pytest.mark.long)
+            pytest.param(10_000, *pair, marks=pytest.mark.long)
             for pair in (("csv", "csv"), ("jsonl", "parquet"), ("parquet", "jsonl"))
         ),
     ],
@@ -306,4 +306,4 @@ def test_ten_times_the_rows_take_ten_times_as_long_in_the_same_memory(run, rows,
     (few_seconds, few_mebibytes), (seconds, mebibytes) = results
     print(f"\n{rows:,} and {10 * rows:,} rows, {given} to {written}: {results}")
     assert mebibytes - few_mebibytes < (5 if given == "csv" else 30)  # Arrow's allocator keeps some
-    assert seconds / few_seconds <= (11 if rows > 10_000 else 30)  # other tests share the cores of a short run
+    assert seconds / few_seconds <= (11 if rows > 5000 else 30)  # other tests share the cores of a short run

@@ -19,6 +19,7 @@ from tests.support.programs import (
     run_program,
     write_lines,
 )
+from tests.support.reviews import predictions
 
 pytestmark = pytest.mark.gpu
 
@@ -176,3 +177,23 @@ def test_the_transformers_trainer_follows_the_cpu_and_resumes(stage, precision):
     assert losses == pytest.approx(wanted, rel=tolerance(f"--{precision}"))
     for folder in ("gpu", "resumed"):
         assert_same_tensors(dict(hf.bert(folder).named_parameters()), masters)
+
+
+@pytest.mark.parametrize(
+    ("task", "data", "layout"),
+    [
+        (f"--block-lm {CB} --cloze-eval --pattern-id 1", "cb/val.jsonl", FP16),
+        (COPA, "copa/val.jsonl", TP),
+        (f"{SEQ2SEQ} --select-topk", "pairs/val.source", "--zero-stage 3"),
+    ],
+)
+def test_predict_gives_the_cpus_rows(task, data, layout):
+    if "pairs" in data:
+        needs("rouge_score")
+    write_tasks()
+    launch(run_program, 1, "finetune", f"{SHAPE} {QUICK} {task} --epochs 1 --seq-length 128").succeeded()
+    wanted = predictions(f"ck/glm {data}")
+    ranks, placement = placed(layout)
+    with on_gpus():
+        found = predictions(f"ck/glm {data} --batch-size 2 {placement}", ranks)
+    assert found == [pytest.approx(row, abs=10 * tolerance(layout)) for row in wanted]

@@ -7,7 +7,6 @@ import shlex
 from pathlib import Path
 
 import torch
-import transformers
 
 import commands
 import model.family
@@ -60,6 +59,8 @@ def write_task():
 
 def save_encoder(kind):
     """A tiny BERT or RoBERTa, with the real vocabulary."""
+    import transformers
+
     rows = {"bert": {"vocab_size": 30522}, "roberta": {"vocab_size": 50265, "type_vocab_size": 1}}[kind]
     shape = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 24}
     config = transformers.AutoConfig.for_model(kind, max_position_embeddings=66, initializer_range=0.4, **shape, **rows)
