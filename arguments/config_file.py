@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,6 +11,7 @@ from arguments.settings import FLAGS, SWITCHES, Settings, flag_name
 from data_utils.files import read_lines, suffix_of
 from data_utils.json_files import read_object
 from data_utils.row import Row, plain
+from mastercopy import ranks
 from mastercopy.errors import MastercopyError, refuse_url
 
 ORIGIN = "_origin"  # in a run's config.json: which values were given, and which the run worked out
@@ -43,24 +44,38 @@ def run_config(args: Settings, values: Mapping[str, Any]) -> dict[str, Any]:
     defaults = Settings().flag_values()
     given = args.explicit - {"local_rank"}
     derived = {name: value for name, value in values.items() if name not in given and value != defaults[name]}
-    return {**values, ORIGIN: {"given": sorted(given), "derived": derived}}
+    per_rank = args.batch_size * args.gradient_accumulation_steps
+    batch = args.global_batch_size or per_rank * ranks.launched_size() // args.model_parallel_size
+    layout = {"ranks": ranks.launched_size(), "global_batch_size": batch}
+    return {**values, ORIGIN: {"given": sorted(given), "derived": derived, **layout}}
 
 
-def split_config(argv: Sequence[str]) -> tuple[list[Entry], list[str]]:
-    """Return the flags in the files that a command line names, and the rest of the command line."""
+def split_config(argv: Sequence[str], lists: Container[str] = ()) -> tuple[list[Entry], list[str]]:
+    """Return the flags in the files that a command line names, and the rest of the command line.
+
+    `lists` are flags that take several values here, although they usually take one.
+    """
     entries: list[Entry] = []
     rest = []
     words = iter(argv)
     for word in words:
         flag, has_value, path = word.partition("=")
         if flag in _SPELLINGS:
-            entries += _read(path if has_value else next(words, ""))
+            later = list(_read(path if has_value else next(words, ""), lists))
+            entries = _without_displaced(entries, [entry.words[0] for entry in later]) + later
         else:
             rest.append(word)
-    return [entry for entry in entries if _EXCLUDED_BY.get(entry.words[0]) not in rest], rest
+    return _without_displaced(entries, rest), rest
 
 
-def _read(name: str) -> Iterator[Entry]:
+def _without_displaced(entries: list[Entry], later_words: Sequence[str]) -> list[Entry]:
+    """Leave out the half precision of earlier flags, if later ones turn the other on."""
+    pairs = (word.partition("=") for word in later_words)
+    turned_on = {flag for flag, _, value in pairs if SWITCH_VALUES.get(plain(value) or "true")}
+    return [entry for entry in entries if _EXCLUDED_BY.get(entry.words[0]) not in turned_on]
+
+
+def _read(name: str, lists: Container[str]) -> Iterator[Entry]:
     if not name or name.startswith("--"):
         raise MastercopyError("--config needs a YAML or JSON file. Is a shell variable unset?")
     refuse_url(name, "--config")
@@ -74,7 +89,8 @@ def _read(name: str) -> Iterator[Entry]:
         if flag in _SPELLINGS:
             raise MastercopyError(f"{where}: a file cannot name another. Give --config once for each.")
         seen.add(field)
-        if isinstance(value, list) and field in FLAGS and not isinstance(getattr(Settings, field), tuple):
+        takes_one = field in FLAGS and field not in lists and not isinstance(getattr(Settings, field), tuple)
+        if isinstance(value, list) and takes_one:
             raise MastercopyError(f"{where}: {key} takes one value, and not a list.")
         if value not in (None, []) and field != "local_rank":  # that is the launcher's
             yield Entry(where, _words(flag, value or "", field in SWITCHES or _is_legacy_switch(flag)))
@@ -100,6 +116,12 @@ def _json_values(path: Path) -> Iterator[tuple[str, str, Value]]:
         origin = Row(values.pop(ORIGIN), f"{path}, {ORIGIN}")
         implied = Settings().flag_values() | dict(origin.row("derived").cells)
         implied = {name: value for name, value in implied.items() if name not in origin.texts("given")}
+        if origin.integer("ranks") != ranks.launched_size():
+            values["gradient_accumulation_steps"] = None
+            if not values.get("global_batch_size"):
+                values["global_batch_size"] = origin.integer("global_batch_size")
+                kept = f"--global-batch-size {values['global_batch_size']}"
+                ranks.log(f"Notice: {path} is of a run on {origin.integer('ranks')} rank(s), so it now means {kept}.")
 
     def text(key: str, value: Any) -> str:
         if isinstance(value, dict | list):

@@ -67,7 +67,8 @@ def parse(program: str, argv: Sequence[str] | None = None) -> Settings:
 def read_flags(program: str, parser: Parser, argv: Sequence[str]) -> dict[str, Any]:
     """Return the values that a command line gives, over those of its `--config` files."""
     entries, rest = split_config(argv)
-    of_files = flag_parser(program) if entries else parser
+    of_files = flag_parser(program)
+    of_files.allow_abbrev = False
     given: dict[str, Any] = {}
     for where, words in entries:
         try:
@@ -91,6 +92,8 @@ def _values(program: str, parser: Parser, argv: Sequence[str]) -> dict[str, Any]
             words.append(flag)
             turned_off[_SWITCHES[flag]] = bool(has_value) and not SWITCH_VALUES[plain(value)]
     parsed, unknown = parser.parse_known_args(words)
+    if unknown and plain(unknown[0]) in ("true", "false"):
+        raise MastercopyError(f"{unknown[0]} is not a flag. A switch takes its value after =, as in --fp16=false.")
     if unknown:
         raise MastercopyError(f"{unknown[0]} is not a flag.{_suggestion(unknown[0], program) or ' See --help-all.'}")
     return _with_tuples(vars(parsed)) | {name: False for name, is_off in turned_off.items() if is_off}

@@ -5,7 +5,7 @@ from contextlib import redirect_stdout
 from typing import TYPE_CHECKING
 
 from commands.reporting import checked_destination, reporting, tool_parser
-from mastercopy.errors import MastercopyError, printable
+from mastercopy.errors import MastercopyError, did_you_mean, printable
 
 if TYPE_CHECKING:
     from mastercopy.sources.base import Source
@@ -47,7 +47,7 @@ def main(argv: Sequence[str]) -> None:
         source = with_peft_file(open_any(options.source, prefer_best=True, prefer_masters=True))
         is_our_model = options.format == "hf" and "model" in source.record
         if task_flags and not is_our_model:
-            raise MastercopyError(f"{task_flags[0]} is not a flag of this export. See `mastercopy export --help`.")
+            raise _not_a_flag(task_flags[0])
         dtype = DTYPES[options.dtype]
         refuse_placeholders(source)
         # An adapter leaves out the frozen base in any case, but for the tensors that PEFT needs.
@@ -76,23 +76,30 @@ def main(argv: Sequence[str]) -> None:
         report.lines = [f"Wrote the weights of {source.location} to {options.destination}, in {options.dtype}."]
 
 
-def _task(source: "Source", flags: Sequence[str]) -> "Task | None":
+def _task(source: "Source", flags: list[str]) -> "Task | None":
     """Return the task that the checkpoint records or the flags give. A pretrained model has none."""
-    from arguments import PREDICT, flag_name, report_no_effect
+    from arguments import PREDICT, flag_name
     from arguments.parser import flag_parser, read_flags, settings_of
     from mastercopy import ranks
-    from tasks.recorded import TASK_FLAGS, UnknownTask, recorded_task, was_finetuned
+    from tasks.recorded import TASK_FLAGS, recorded_task, was_finetuned
 
+    known = list(map(flag_name, TASK_FLAGS))
+    for word in flags[:1] + [word for word in flags if word.startswith("--")]:
+        if word.partition("=")[0] not in known:
+            raise _not_a_flag(word, known)
     given = read_flags(PREDICT, flag_parser(PREDICT), flags)
     if not (given or was_finetuned(source)):
         return None
-    args = settings_of(PREDICT, given)
-    report_no_effect([flag_name(name) for name in sorted(args.explicit) if name not in TASK_FLAGS], "on an export")
     try:
         with redirect_stdout(None):  # its notices are about running the task
-            return recorded_task(source, args, given)
-    except UnknownTask as error:
+            return recorded_task(source, settings_of(PREDICT, given), given)
+    except MastercopyError as error:
         if given:
             raise
         ranks.warn(f"the export lacks its labels' names and its pipeline: {error}")
         return None
+
+
+def _not_a_flag(word: str, task_flags: Sequence[str] = ()) -> MastercopyError:
+    hint = did_you_mean(word, ["--format", "--dtype", "--adapter", "--trainable-only", *task_flags], cutoff=0.85)
+    return MastercopyError(f"{word} is not a flag of this export.{hint or ' See `mastercopy export --help`.'}")

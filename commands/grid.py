@@ -86,7 +86,7 @@ def _with_config(argv: Sequence[str]) -> Sequence[str]:
         return argv
     from arguments.config_file import split_config
 
-    entries, rest = split_config(argv)
+    entries, rest = split_config(argv, lists=("lr", "seed"))
     return [*(word for entry in entries for word in entry.words), *rest]
 
 

@@ -5,7 +5,7 @@ import secrets
 import signal
 import sys
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext, redirect_stdout, suppress
 from itertools import islice
 from pathlib import Path
@@ -60,13 +60,15 @@ def _predict(given: dict[str, Any], standard_output: Any) -> None:
     init_distributed(args)
     writer = writer_for(output if output is not None else _usual_format(path))
     if output:
-        ranks.run_on_rank_0(lambda: _check_output(Path(output), path, overwrite))
+        ranks.run_on_rank_0(lambda: _check_output(Path(output), path))
     source = open_source(given["checkpoint"], prefer_best=True)
     task = recorded_task(source, args, given)
     predictor = predictor_for(task)
     report_unused_flags(PREDICT, args.explicit, task.spec.flag_values(task.args), predictor.own_flags)
     with ranks.all_or_fail():
         total = _survey(path, predictor, writer)
+        if output and not overwrite and ranks.rank() == 0:
+            _refuse_to_replace(Path(output), writer, predictor.columns())
 
     model = build_engine(task.args, task.model_spec, trains=False).model
     RunStart(pretrained=source).load(RunState(model, None, None, None), task.args)
@@ -99,19 +101,23 @@ def _usual_format(path: Path) -> str:
     return f"output{suffix_of(path)}" if suffix_of(path) in DELIMITERS else "output.jsonl"
 
 
-def _check_output(output: Path, path: Path, overwrite: bool) -> None:
-    """Refuse an output that cannot be written, or whose place is taken by anything but earlier predictions."""
-    if output.is_dir() or not os.access(output.resolve().parent, os.W_OK):
+def _check_output(output: Path, path: Path) -> None:
+    if not os.access(output.resolve().parent, os.W_OK) or (output.exists() and not output.is_file()):
         raise MastercopyError(f"--output {output} cannot be written. Name a file in a folder that exists and is yours.")
-    if not output.exists():
-        return
-    if path.exists() and output.samefile(path):
+    if output.exists() and path.exists() and output.samefile(path):
         raise MastercopyError(f"--output {output} is the input. Name another file.")
-    is_replaceable = overwrite or not output.stat().st_size
+
+
+def _refuse_to_replace(output: Path, writer: RowWriter, added: Iterable[str]) -> None:
+    """Refuse to write over any file but one that this command could have written: the input's columns, then ours."""
+    if not output.exists() or not output.stat().st_size:
+        return
+    ours = list(added)
+    names = []
     with suppress(MastercopyError, StopIteration), redirect_stdout(None):
-        is_replaceable = is_replaceable or PREDICTION in next(read_rows(output, PREDICTION)).names()
-    if not (is_replaceable and output.is_file()):
-        raise MastercopyError(f"{output} exists, and holds no predictions. Name another file, or add --overwrite.")
+        names = [name for name, _ in next(read_rows(output, PREDICTION)).cells]
+    if names[-len(ours) :] != ours or not {(name, 0) for name in names[: -len(ours)]} <= writer.columns.keys():
+        raise MastercopyError(f"{output} exists, and holds no such predictions. Name another file, or add --overwrite.")
 
 
 def _chunks(path: Path, predictor: Predictor, size: int) -> Iterator[list[Item]]:

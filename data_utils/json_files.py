@@ -88,7 +88,7 @@ def _object_without_conflicts(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 _decoder = partial(json.JSONDecoder, strict=False, object_pairs_hook=_object_without_conflicts)
 _DECODER = _decoder()
-_ROW_DECODER = _decoder(parse_float=WrittenFloat)
+_ROW_DECODER = _decoder(parse_float=WrittenFloat, parse_constant=WrittenFloat)
 
 
 def _decode(

@@ -4,6 +4,7 @@ import base64
 import csv
 import io
 import json
+import math
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
@@ -185,13 +186,15 @@ def writer_for(name: str) -> RowWriter:
 def _as_cell(value: Any) -> str:
     if value is None:
         return ""
-    return _as_json(value) if isinstance(value, int | float | list | tuple | dict) else _as_text(value)
+    return _as_json(value) if isinstance(value, int | WrittenFloat | list | tuple | dict) else _as_text(value)
 
 
 def _as_json(value: Any) -> str:
     """Return JSON in which numbers are spelt as they were read."""
     if isinstance(value, WrittenFloat):
         return value.text
+    if isinstance(value, float) and not math.isfinite(value):  # JSON has no words for these
+        return "null" if math.isnan(value) else str(value).replace("inf", "1e999")
     if isinstance(value, dict):
         return "{" + ", ".join(f"{_as_json(name)}: {_as_json(each)}" for name, each in value.items()) + "}"
     if isinstance(value, list | tuple):

@@ -36,7 +36,7 @@ value_of() {
   shift 2
   while [[ $# -gt 0 ]]; do
     name=${1%%=*}
-    if [[ ${#name} -ge $shortest && $flag == "$name"* ]]; then
+    if [[ $name == "$flag" || (${#name} -ge $shortest && $flag == "$name"*) ]]; then
       if [[ $1 == *=* ]]; then value=${1#*=}; else value=$2; fi
     fi
     shift
@@ -44,16 +44,22 @@ value_of() {
   printf %s "$value"
 }
 
+# Succeeds if a checkpoint or model folder, $1, records a setting that matches the pattern $2.
+records() {
+  grep -qsE "$2" "$1"/manifest.json "$1"/*/manifest.json "$1"/config.json
+}
+
 # Succeeds if the model file $1 describes the checkpoint $2: one of 2021, which records too little, or one of that shape.
 describes() {
   if [[ -f $2 ]] || compgen -G "$2/mp_rank_*" >/dev/null || compgen -G "$2/*/mp_rank_*" >/dev/null; then
     return 0
   fi
-  local name value
-  for name in num-layers hidden-size num-attention-heads tokenizer-type; do
-    value=$(sed -n "s/.*--$name \([[:alnum:]]*\).*/\1/p" "$1")
-    grep -qsE "\"${name//-/_}\": \"?$value\"?,?$" "$2"/manifest.json "$2"/*/manifest.json || return 1
+  local name words
+  read -rd '' -a words < <(tr -d '"' <"$1") || true
+  for name in num-layers hidden-size num-attention-heads; do
+    records "$2" "\"${name//-/_}\": $(value_of "--$name" 99 "${words[@]}")\b" || return 1
   done
+  ! records "$2" '"tokenizer": ' || records "$2" "\"type\": \"$(value_of --tokenizer-type 99 "${words[@]}")\""
 }
 
 # Sources the configuration files at the front of the arguments, and leaves the rest in EXTRA_FLAGS.
@@ -77,6 +83,9 @@ read_configs() {
     if [[ -z $own || -n $MODEL_CONFIG ]] || describes "$file" "$own"; then
       files=("$file" "${files[@]}")
     else
+      if records "$own" '"model_type": "(bert|roberta)"' || [[ ! -e $own && $own == *bert* ]]; then
+        MODEL_ARGS=--pretrained-bert
+      fi
       [[ ! $own =~ /(best|release|[0-9]+)/*$ ]] || own=$(dirname "$own")
       # shellcheck disable=SC2034 # the task file names the experiment after it
       MODEL_TYPE=$(basename "$own")

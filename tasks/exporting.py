@@ -84,8 +84,9 @@ def _write_whole(source: Source, task: ChoiceTask | None, export: Export) -> Non
         (export.folder / "prompt.safetensors").write_bytes(save({"vectors": vectors}))
     auto_class = "AutoModelForSequenceClassification" if export.labels else "AutoModelForCausalLM"
     pipeline = {"impl": "remote_pipeline.RowClassificationPipeline", "pt": [auto_class]}
-    name = ROW_CLASSIFICATION if family.is_encoder else TEXT_CLASSIFICATION
-    added = {"custom_pipelines": {name: pipeline}, "mastercopy_task": _description(task, export)}
+    names = [ROW_CLASSIFICATION if family.is_encoder else TEXT_CLASSIFICATION]
+    names += [] if export.labels else ["sentiment-analysis"]  # under this alias too, Transformers would add a head
+    added = {"custom_pipelines": dict.fromkeys(names, pipeline), "mastercopy_task": _description(task, export)}
     write_json(export.folder / "config.json", read_json(export.folder / "config.json") | added)
 
 

@@ -42,6 +42,10 @@ def write_card(source: Source, task: Task | None, export: Export, destination: P
     else:
         use = _generating(task, export, folder)
         use += ["Export it without `--adapter` for a pipeline that applies its task's pattern."] if choices else []
+    if base:
+        use.append("Loading the adapters needs the `peft` package.")
+        if not is_on_hub_model:
+            use[-1] += " If you move this folder, put the new path of its `base/` into `adapter_config.json`."
     started_from = str(record.flags.get("load_pretrained"))
     header: dict[str, Any] = {"library_name": "peft" if base else "transformers", "tags": ["mastercopy"]}
     header["pipeline_tag"] = TEXT_CLASSIFICATION if choices or export.labels else "text-generation"
@@ -106,12 +110,14 @@ def _classifying(task: ChoiceTask | None, export: Export, folder: str) -> list[s
     if task and task.dataset.is_cloze:
         notes.append(_pattern_note(task, columns))
     if trust:
-        notes.append("The code in this folder needs only torch and Transformers.")
+        notes.append("`trust_remote_code` runs the Python files that come with the model.")
     return [_python(code), " ".join(notes)]
 
 
 def _pattern_note(task: ChoiceTask, columns: dict[str, str]) -> str:
     text = "".join("[PROMPT]" if piece is SLOT else piece for piece in task.encoding.pattern)
+    is_spaced = all(word.startswith(" ") for word in task.dataset.label_words())  # the words carry the space
+    text = text.replace(BLANK, f" {BLANK}") if is_spaced else text
     shown = re.sub(r"(?<!\{)\{(\w+)-?\}", lambda found: columns.get(found[1], f"<{found[1]}>"), text)
     words = [word.strip() for word in task.dataset.label_words()]
     filling = f"the words {', '.join(map(_code, words))}, in the labels' order," if words else "each choice"
@@ -125,14 +131,18 @@ def _generating(task: Task | None, export: Export, folder: str) -> list[str]:
     text = _literal("The river [MASK] in the night." if is_glm else "The river rose")
     settings = "max_new_tokens=20"
     notes = []
+    padding = []
     if isinstance(task, Seq2Seq):
         before, after = (export.tokenizer.decode(ids) for ids in (task.before, task.after))
         space = " " if is_glm and not task.after else ""
         text = f"{_literal(f'{before}{space}<source>{after}')}, add_special_tokens=False"
-        settings = f"max_new_tokens={task.target_length}"
-        settings += f", num_beams={task.args.num_beams}" if task.args.num_beams > 1 else ""
+        settings = ", ".join(f"{name}={value}" for name, value in _decoding(task).items())
         notes.append(f"Put a source in the place of `<source>`. It was trained on up to {task.source_length} tokens.")
-        notes += ["It was trained on sources that were padded to that length."] if task.spec.attend_padding else []
+        if task.args.no_repeat_ngram_size:
+            notes.append("Transformers also bans the n-grams of the source, which `mastercopy predict` does not.")
+        if task.spec.attend_padding:
+            text += f', padding="max_length", max_length={task.source_length}'
+            padding = ["inputs.attention_mask[:] = 1  # it was trained to attend to the padding"]
     if is_glm:
         notes.append(
             "For each mask, `generate` writes `<|startofpiece|>`, the text that fills it, and `<|endofpiece|>`."
@@ -143,10 +153,24 @@ def _generating(task: Task | None, export: Export, folder: str) -> list[str]:
         f"tokenizer = AutoTokenizer.from_pretrained({folder}{trust})",
         f"model = AutoModelForCausalLM.from_pretrained({folder}{trust})",
         f'inputs = tokenizer({text}, return_tensors="pt")',
+        *padding,
         f"output = model.generate(**inputs, {settings})",
         "print(tokenizer.decode(output[0, inputs.input_ids.shape[1] :], skip_special_tokens=True))",
     ]
     return [_python(code), *([" ".join(notes)] if notes else [])]
+
+
+def _decoding(task: Seq2Seq) -> dict[str, Any]:
+    """Return the run's way of decoding, as the arguments of Transformers' `generate`."""
+    args = task.args
+    settings: dict[str, Any] = {"max_new_tokens": task.target_length, "do_sample": not args.select_topk}
+    optional = {"min_new_tokens": args.min_tgt_length, "no_repeat_ngram_size": args.no_repeat_ngram_size}
+    settings |= {name: value for name, value in optional.items() if value}
+    if args.num_beams > 1:
+        settings |= {"num_beams": args.num_beams, "length_penalty": args.length_penalty}
+    if not args.select_topk:
+        settings |= {"temperature": args.temperature, "top_k": args.top_k, "top_p": args.top_p or 1.0}
+    return settings
 
 
 def _literal(value: Any) -> str:

@@ -8,7 +8,7 @@ from typing import Any
 from torch import nn
 
 from data_utils.row import Row
-from mastercopy import MastercopyError
+from mastercopy import MastercopyError, ranks
 from tasks.choices.dataset import Example
 from tasks.choices.task import Choice, ChoiceTask
 from tasks.seq2seq import rouge
@@ -77,6 +77,12 @@ class _Choosing(Predictor):
             while len(taken) > 1:
                 yield taken.popleft()
         yield from taken
+        if count := self._dataset.unknown_labels:
+            known = ", ".join(map(str, self._dataset.labels))
+            first = self._dataset.first_unknown_label
+            ranks.log(
+                f"Notice: {count:,} label(s) are not one of {known}, and are not scored. The first is in {first}."
+            )
 
     def columns(self) -> dict[str, Any]:
         if self._first is None:

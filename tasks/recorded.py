@@ -24,10 +24,6 @@ TASK_FLAGS = (
 )
 
 
-class UnknownTask(MastercopyError):
-    """Neither the checkpoint nor the flags say what the task is."""
-
-
 def was_finetuned(source: Source) -> bool:
     return "--task" in (RunRecord.of(source).data or {})
 
@@ -43,13 +39,16 @@ def recorded_task(source: Source, args: Settings, given: Container[str]) -> Task
     _check_head(source, task)
     if was_finetuned(source):
         _check_same_task(source, record, task, given)
+    elif task.num_classes:
+        problem = f"{source.location} does not record what its classifier head was trained on"
+        ranks.warn(f"{problem}. Unless that was this task, the results mean nothing: add --cloze-eval.")
     return task
 
 
 def _find_recorded(source: Source, record: RunRecord, args: Settings) -> MakeTask:
     if not was_finetuned(source) or not args.task:
         remedy = "Give --task, and the --cloze-eval and --pattern-id to use"
-        raise UnknownTask(f"{source.location} records no task: this release did not finetune it. {remedy}.")
+        raise MastercopyError(f"{source.location} records no task: this release did not finetune it. {remedy}.")
     if record.task_file:
         return partial(ChoiceTask, partial(TaskFile, Path(args.task), content=record.task_file))
     if not (is_built_in(args.task) or Path(args.task).is_file()):
@@ -57,9 +56,9 @@ def _find_recorded(source: Source, record: RunRecord, args: Settings) -> MakeTas
     return find_task(args.task)
 
 
-def _lost_task_file(source: Source, args: Settings, problem: str) -> UnknownTask:
+def _lost_task_file(source: Source, args: Settings, problem: str) -> MastercopyError:
     named = f"{source.location} holds only the path of its task file, {args.task}"
-    return UnknownTask(f"{named}, which {problem}. Give the file that it was trained with as --task.")
+    return MastercopyError(f"{named}, which {problem}. Give the file that it was trained with as --task.")
 
 
 def _check_head(source: Source, task: Task) -> None:
@@ -82,6 +81,9 @@ def _check_same_task(source: Source, record: RunRecord, task: Task, given: Conta
         if task.num_classes and old and old[1] != new[1]:
             problem = f"the head of {source.location} was trained on the labels {old[1]}, and not on {new[1]}"
             raise MastercopyError(f"{problem}. Give the task that it was trained on.")
+        if task.num_classes and task.args.pool_token != record.flags.get("pool_token", task.args.pool_token):
+            trained = f"--pool-token {record.flags['pool_token']}"
+            raise MastercopyError(f"the head of {source.location} was trained with {trained}. Leave the flag out.")
         is_same = old == new and all(data.get(name, each) == each for name, each in task.fingerprints("").items())
     if is_same:
         return

@@ -95,7 +95,7 @@ PARSERS = [
     ("task.json", lambda path: TaskFile(path, Settings()), (ROOT / "config_tasks/example_task.json").read_bytes()),
     ("deepspeed.json", _deepspeed, (ROOT / "config_tasks/config_blocklm_10B.json").read_bytes()),
     ("flags.yaml", _flags, b"lr: 1e-5\nfp16: true\nfp32-modules:\n- a\n"),
-    ("flags.json", _flags, b'{"lr": 1, "fp16": true, "_origin": {"given": ["lr"], "derived": {"seed": 1}}}'),
+    ("flags.json", _flags, b'{"lr": 1, "fp16": true, "_origin": {"given": ["lr"], "derived": {}, "ranks": 1}}'),
     ("manifest.json", _manifest, json.dumps(_CONTENT | {"record": {}}).encode()),
     ("pytorch_model.bin", _read_all, _saved()),
     ("pytorch_model.bin", _read_all, _saved(_use_new_zipfile_serialization=False)),

@@ -257,11 +257,17 @@ def test_ones_own_checkpoint_needs_no_model_file_and_others_still_get_the_defaul
     assert not parse(GENERATE, flags_from("generate_block.sh", "--load-pretrained", "ck/mine")).block_lm
 
     tool("export", "ck/mine", "of-2021", "--format", "glm")
+    for name, model in (("encoder", {"model_type": "bert"}), ("google-bert/bert-base-uncased", None)):
+        if model:
+            write_lines(f"{name}/config.json", [model])
+        assert not parse(
+            FINETUNE, flags_from("finetune_superglue.sh", "task_cb.sh", "--load-pretrained", name)
+        ).cloze_eval
     shape = {
         "num_layers": 12,
         "hidden_size": 768,
         "num_attention_heads": 12,
-        "tokenizer_type": "BertWordPieceTokenizer",
+        "tokenizer": {"type": "BertWordPieceTokenizer"},
     }
     Path("base/5").mkdir(parents=True)
     Path("base/5/manifest.json").write_text(json.dumps(shape, indent=1))

@@ -51,7 +51,9 @@ def build_trainer(args: Settings, spec: ModelSpec, job: Job, start: RunStart) ->
             checkpointer.saved_iteration = progress.iteration
         if start.checkpoint_folder:
             if is_finished:
-                ranks.log("Notice: nothing is left to train. --train-iters and --epochs count from the run's start.")
+                limits = "--train-iters and --epochs count from the run's start"
+                limits += ", and --early-stopping from its best epoch" if args.early_stopping else ""
+                ranks.log(f"Notice: nothing is left to train. {limits}.")
             checkpointer.carry_over_best(RunFolder(start.checkpoint_folder.parent))
             log.best_results()
         try:

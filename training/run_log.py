@@ -113,7 +113,9 @@ class RunLog:
         console = Console(force_terminal=True, soft_wrap=True)
         description = rich.TextColumn("{task.description}")
         columns = rich.BarColumn(), rich.MofNCompleteColumn(), description, rich.TimeRemainingColumn()
-        with rich.Progress(*columns, console=console, speed_estimate_period=600) as self._bar:
+        with rich.Progress(
+            *columns, console=console, transient=_THROUGH_SCRIPT in os.environ, speed_estimate_period=600
+        ) as self._bar:
             self._bar.add_task("", total=self._total, completed=self._progress.iteration)
             yield
         self._bar = None

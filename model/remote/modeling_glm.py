@@ -176,7 +176,8 @@ class GLMForBlankInfilling(GLMPreTrainedModel, GenerationMixin):
     ) -> dict[str, Any]:
         return {"input_ids": input_ids, "attention_mask": attention_mask, "memory": memory}
 
-    def generate(self, input_ids: Tensor, attention_mask: Tensor | None = None, **settings: Any) -> Any:
+    def generate(self, inputs: Tensor | None = None, attention_mask: Tensor | None = None, **settings: Any) -> Any:
+        input_ids = settings.pop("input_ids") if inputs is None else inputs
         config = self.config
         blanks = self.glm.is_mask(input_ids).sum(1)
         if not blanks.all():

@@ -5,10 +5,10 @@ from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from arguments import Settings
+from arguments import PREDICT, Settings
 from data_utils.files import fold_quotes
 from data_utils.row import Row
-from mastercopy import ranks
+from mastercopy import MastercopyError, ranks
 from tasks.choices import metrics
 from tasks.choices.pattern import Pattern
 
@@ -52,6 +52,8 @@ class Dataset:
     def __init__(self, args: Settings) -> None:
         self.args = args
         self.is_cloze = args.cloze_eval or self.is_always_cloze
+        self.unknown_labels = 0
+        self.first_unknown_label = ""  # its file and line
 
     def examples(self, rows: Iterable[Row], training: bool) -> Iterator[Example]:
         """Turn the rows of a file into examples. Outside training, yield a row's before taking the next row."""
@@ -118,7 +120,15 @@ class Dataset:
         return [{"idx": example.idx, "label": self.prediction(example, index)} for example, index in pairs]
 
     def label_of(self, row: Row) -> int | None:
-        return row.label(self.label_field, self.labels, self.numbers_labels)
+        """Return a row's label, if it has one. To `predict`, one that the task does not know is none."""
+        try:
+            return row.label(self.label_field, self.labels, self.numbers_labels)
+        except MastercopyError:
+            if self.args.program != PREDICT:
+                raise
+            self.unknown_labels += 1
+            self.first_unknown_label = self.first_unknown_label or row.where
+            return None
 
 
 def index_of(row: Row, default: int, part: str = "idx") -> int | str:

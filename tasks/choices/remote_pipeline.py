@@ -4,6 +4,7 @@ The task is described under `mastercopy_task` in config.json. A token below zero
 """
 
 import json
+import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -50,12 +51,14 @@ class RowClassificationPipeline(Pipeline):
             self.prompt = load_file(cached_file(self.model.config.name_or_path, "prompt.safetensors"))["vectors"]
 
     def __call__(self, inputs: Any, **settings: Any) -> Any:
-        result = super().__call__(inputs, **settings)
+        result = super().__call__(list(inputs) if isinstance(inputs, tuple) else inputs, **settings)
         return [result] if isinstance(inputs, str) and "top_k" not in settings else result  # as Transformers' own does
 
     def _sanitize_parameters(self, **settings: Any) -> tuple[dict[str, Any], ...]:
-        if unknown := settings.keys() - {"top_k", "truncation", "padding", "trust_remote_code"}:
+        if unknown := settings.keys() - {"top_k", "truncation", "padding", "max_length", "trust_remote_code"}:
             raise TypeError(f"This pipeline has no setting {unknown.pop()!r}. It shortens and pads as in training.")
+        if (settings.get("max_length") or math.inf) < self.model.config.mastercopy_task["room"]:
+            raise ValueError("This pipeline shortens texts to the length of training. Leave max_length out.")
         return {}, {}, {"top_k": settings["top_k"]} if "top_k" in settings else {}
 
     def preprocess(self, row: Any) -> dict[str, Any]:

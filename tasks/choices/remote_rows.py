@@ -26,6 +26,8 @@ def question_of(row: Any, task: Mapping[str, Any]) -> Question:
         return _READERS[task["name"]](row, task)
     columns = [column for _, column in task["columns"]]
     given = {"text": row} if isinstance(row, str) else {str(key).strip().lower(): each for key, each in row.items()}
+    if len(columns) == 1 and given.get("text_pair") and columns != ["text_pair"]:
+        raise ValueError(f"This model reads only {columns}, and no text_pair.")
     for names in ([column.strip().lower() for column in columns], ["text", "text_pair"][: len(columns)]):
         if len(names) == len(columns) and all(isinstance(given.get(name), str) for name in names):
             return Question(

@@ -50,6 +50,9 @@ def test_the_command_line_wins_wherever_it_stands_and_a_later_file_over_an_earli
     assert (args.lr, args.seed, args.epochs, args.fp32_modules) == (1, 2, 3, ("c",))
     assert (args.fp16, args.bf16, args.cloze_eval) == (False, True, False)
     assert parse(FINETUNE, ["--fp16=false", "--fp16"]).fp16
+    Path("b.yaml").write_text("bf16: true")
+    for later in ("--config=b.yaml", "--bf16=true"):
+        assert not parse(FINETUNE, ["--config", "a.yaml", later]).fp16
 
 
 @given(st.text(st.characters(codec="utf-8", exclude_characters="~")), st.sampled_from(["a.json", "a.yaml"]))
@@ -62,6 +65,7 @@ def test_any_text_survives_a_file(text, name):
     ("text", "message"),
     [
         ("lr: 1\nepocs: 3", "a.yaml, line 2: --epocs=3 is not a flag. Did you mean --epochs?"),
+        ("output: a.csv", "--output=a.csv is not a flag"),
         ("lr: fast", "a.yaml, line 1: --lr: invalid float value: 'fast'"),
         ("lr: [1, 2]", "a.yaml, line 1: lr takes one value"),
         ("fp16: maybe", "a.yaml, line 1: --fp16 is a switch"),
@@ -136,6 +140,14 @@ def test_a_copy_of_a_runs_config_can_be_edited_and_what_was_worked_out_is_worked
     monkeypatch.setenv("WORLD_SIZE", "2")
     args = parse(PRETRAIN, ["--config", "copy.json"])
     assert (args.hidden_dropout, args.lr, args.gradient_accumulation_steps) == (0.3, 0.5, 1)
+
+
+def test_on_another_number_of_ranks_a_runs_config_keeps_its_global_batch(capsys):
+    flags = pretrain_flags("--train-iters 1 --batch-size 3 --gradient-accumulation-steps 2")
+    launch(run_program, 2, "pretrain", flags).succeeded()
+    args = parse(PRETRAIN, ["--config", "runs/glm/config.json"])
+    assert (args.global_batch_size, args.batch_size, args.gradient_accumulation_steps) == (12, 3, 4)
+    assert "on 2 rank(s), so it now means --global-batch-size 12" in capsys.readouterr().out
 
 
 def test_the_config_of_the_first_release_is_read():

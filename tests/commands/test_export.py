@@ -240,7 +240,11 @@ def test_a_glm_fills_blanks_through_generate_and_seq2seq_cards_give_predicts_tex
     for split in ("train", "val"):
         Path(f"pairs/{split}.source").write_text("the river rose\na boat\n" * 4)
         Path(f"pairs/{split}.target").write_text("brown water\ngone\n" * 4)
-    for task, model in (("customization", "--load-pretrained ck/glm"), ("gigaword", GLM), ("cnn_dm", SHAPE)):
+    for task, model in (
+        ("customization", "--load-pretrained ck/glm"),
+        ("gigaword", f"{GLM} --attend-padding"),
+        ("cnn_dm", f"{SHAPE} --num-beams 2 --min-tgt-length 13"),
+    ):
         train(task, f"{model} --task {task} --data-dir pairs --epochs 25 --no-validation --save-epoch 99 --select-topk")
         jobs[task] = "run_card", export(task), [("<source>", "the river rose")]
         wanted[task] = predictions(f"ck/{task} pairs/val.source")[0]["prediction"]
@@ -278,6 +282,7 @@ def _lambada(shared):
 
 def test_an_older_checkpoint_is_exported_without_its_lost_task_file_or_with_the_flag(caplog):
     fixture = ROOT / "tests/fixtures/format-1-adapters"
+    Path("task.json").write_text("{}")  # another file now has the recorded path
     tool("export", fixture / "2", "bare", "--format", "hf")
     assert "lacks its labels' names and its pipeline" in caplog.text
     assert "custom_pipelines" not in Path("bare/config.json").read_text()
@@ -285,6 +290,8 @@ def test_an_older_checkpoint_is_exported_without_its_lost_task_file_or_with_the_
     jobs = {"whole": ("by_pipeline", "whole", json_lines(fixture / "val.jsonl"))}
     wanted = predictions(f"{fixture}/2 {fixture}/val.jsonl --task {fixture}/task.json")
     assert_agree(ask(jobs)["whole"], wanted, "whole")
+    with pytest.raises(SystemExit, match="Did you mean --adapter"):
+        commands.main(["export", f"{fixture}/2", "plain", "--format", "hf", "--adapters"])
     with pytest.raises(SystemExit, match="--task is not a flag of this export"):
         commands.main(["export", f"{fixture}/2", "plain", "--format", "safetensors", "--task", "CB"])
 

@@ -178,7 +178,7 @@ def test_ctrl_c_lets_the_running_cells_save():
 
 
 def test_the_plot_has_a_title_and_the_majority_class_and_a_config_file_may_hold_the_flags():
-    Path("grid.yaml").write_text("lr: 1e-2\nseed: 1\nepochs: 1\n")
+    Path("grid.yaml").write_text("lr: [1e-2]\nseed: [1]\nepochs: 1\n")
     process = grid("--config grid.yaml")
     output = process.communicate(timeout=200)[0]
     assert process.returncode == 0, output

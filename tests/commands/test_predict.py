@@ -5,6 +5,7 @@ import datetime
 import decimal
 import io
 import json
+import math
 import shutil
 import sys
 import time
@@ -22,7 +23,7 @@ from data_utils.row_writing import writer_for
 from data_utils.spreadsheets import escape_formula
 from tests.conftest import write_data
 from tests.support.launch import ROOT, at_terminal, launch
-from tests.support.programs import SHAPE, json_lines, pretrain, write_lines
+from tests.support.programs import SHAPE, json_lines, pretrain, tool, write_lines
 from tests.support.reviews import GLM, TASK, predict, predictions, read_csv, reviews, train, write_csv, write_task
 
 ADDED = ["prediction", "probability", "probability_=mixed", "probability_neg", "probability_pos"]
@@ -43,6 +44,8 @@ def run(tmp_path_factory):
 
 def test_it_needs_only_the_checkpoint_and_agrees_with_the_runs_own_evaluation(run):
     rows = reviews(9, seed=1)
+    write_csv("new.csv", rows[:2])
+    predict(f"{run}/ck/glm new.csv --output out.csv").succeeded()  # to be replaced
     write_csv("new.csv", rows)
     output = predict(f"{run}/ck/glm new.csv --output out.csv").succeeded().output
     header, *lines = read_csv("out.csv")
@@ -60,7 +63,9 @@ def test_it_needs_only_the_checkpoint_and_agrees_with_the_runs_own_evaluation(ru
 
 
 def test_every_layout_and_batch_size_gives_the_same(run):
-    write_lines("new.jsonl", [row | {"mood": None} if n % 3 else row for n, row in enumerate(reviews(45))])
+    write_lines(
+        "new.jsonl", [row | {"mood": (None, "?")[n % 2]} if n % 3 else row for n, row in enumerate(reviews(45))]
+    )
     wanted = predictions(f"{run}/ck/glm new.jsonl")
     for ranks, flags in (
         (1, "--batch-size 1"),
@@ -72,6 +77,7 @@ def test_every_layout_and_batch_size_gives_the_same(run):
         found = [json.loads(line) for line in outcome.output.splitlines() if line.startswith("{")]
         assert found == [pytest.approx(row, abs=1e-5) for row in wanted]
         assert outcome.output.count("Scores of the 15 that have labels") == 1
+        assert outcome.output.count("15 label(s) are not one of =mixed, neg, pos, and are not scored") == 1
 
 
 def test_a_tables_cells_come_back_as_they_were(run):
@@ -113,20 +119,22 @@ def test_parquet_keeps_its_types_and_takes_those_of_json(run):
         "when": pa.array([10**18 + 1] * count, pa.timestamp("ns", "UTC")),
         "day": [datetime.date(2020, 1, 2)] * count,
         "price": [decimal.Decimal("1.10")] * count,
+        "ratio": [[math.nan, -math.inf]] * count,
         "blob": [b"\x00\xff"] * count,
     }
     pq.write_table(pa.table(columns), "new.parquet", row_group_size=70)
     predict(f"{run}/ck/glm new.parquet -o out.parquet").succeeded()
     written = pq.read_table("out.parquet")
     assert written.column_names == [*columns, *ADDED]
-    assert written.select(list(columns)).equals(pq.read_table("new.parquet").unify_dictionaries())
+    given = pq.read_table("new.parquet").unify_dictionaries()
+    assert written.select(list(columns)).drop_columns("ratio").equals(given.drop_columns("ratio"))
     first = predictions(f"{run}/ck/glm new.parquet")[0]
-    wanted = ["river", "0", None, "2001-09-09 01:46:40.000000001Z", "2020-01-02", "1.10", "AP8="]
+    wanted = ["river", "0", None, "2001-09-09 01:46:40.000000001Z", "2020-01-02", "1.10", [None, -math.inf], "AP8="]
     assert list(first.values()) == [*wanted, *written.select(ADDED).to_pylist()[0].values()]
 
     rows = [{"title": "a", "review": "b", "n": None if n < 280 else n} for n in range(count)]
     write_lines("new.jsonl", [*rows, {"title": "a", "review": "b", "late": ["x"]}])
-    predict(f"{run}/ck/glm new.jsonl -o out.parquet").succeeded()
+    predict(f"{run}/ck/glm new.jsonl -o out.parquet --overwrite").succeeded()
     written = pq.read_table("out.parquet", columns=["n", "late"])
     assert written.to_pylist()[-2:] == [{"n": 299, "late": None}, {"n": None, "late": ["x"]}]
 
@@ -161,14 +169,15 @@ def test_only_what_a_spreadsheet_would_compute_is_escaped():
     ("arguments", "words"),
     [
         ("new.csv -o new.csv", ["is the input"]),
-        ("new.csv -o cb/val.jsonl", ["holds no predictions", "--overwrite"]),
+        ("new.csv -o cb/val.jsonl", ["holds no such predictions", "--overwrite"]),
+        ("new.csv -o taken.csv", ["holds no such predictions"]),
         ("new.csv -o out.xlsx", ["must end in .csv"]),
         ("new.csv -o nowhere/out.csv", ["cannot be written"]),
         ("new.csv -o s3://bucket/out.csv", ["URL"]),
         ("absent.csv", ["cannot read absent.csv"]),
         ("empty.csv", ["holds no rows"]),
         ("cb/val.jsonl", ["cb/val.jsonl, line 1", "'title' is missing"]),
-        ("late.csv", ["late.csv, line 402", "'great' is not one of"]),
+        ("late.csv", ["late.csv, line 402", "cut off"]),
         ("taken.csv", ["'Prediction' already"]),
         ("new.csv --cloze-eval=false", ["no trained classifier head"]),
         ("new.csv --task wikitext", ["no predictions"]),
@@ -177,7 +186,8 @@ def test_only_what_a_spreadsheet_would_compute_is_escaped():
 )
 def test_bad_input_is_refused_before_the_model_is_built(run, arguments, words):
     write_csv("new.csv", reviews(3))
-    write_csv("late.csv", [*reviews(400), reviews(1)[0] | {"mood": "great"}])
+    write_csv("late.csv", reviews(400))
+    Path("late.csv").write_text(Path("late.csv").read_text() + "400,river")
     write_csv("taken.csv", [reviews(1)[0] | {"Prediction": "x"}])
     Path("empty.csv").write_text("title,review\n")
     before = {path: path.read_bytes() for path in Path().rglob("*") if path.is_file()}
@@ -212,6 +222,10 @@ def test_a_head_is_never_given_other_labels():
     train("head", f"{SHAPE} --epochs 1")
     Path("other.json").write_text(json.dumps(TASK | {"labels": {"a": "a", "b": "b", "c": "c"}}))
     predict("ck/head reviews/val.csv --task other.json").refused("was trained on the labels")
+    predict("ck/head reviews/val.csv --pool-token start").refused("was trained with --pool-token cls")
+    tool("export", "ck/head", "old", "--format", "glm")
+    flags = f"{SHAPE} --task task.json"
+    assert "does not record what its classifier head" in predict(f"old reviews/val.csv {flags}").succeeded().output
 
 
 @pytest.mark.parametrize("task", ["MultiRC", "ReCoRD", "WSC", "COPA"])

@@ -4,7 +4,7 @@ import json
 import re
 import subprocess
 import sys
-from contextlib import redirect_stdout
+from contextlib import redirect_stdout, suppress
 from io import StringIO
 from pathlib import Path
 
@@ -52,10 +52,10 @@ def class_without_trust(folder, auto_class):
 
 
 def pipeline_without_trust(folder):
-    try:
-        return type(transformers.pipeline("text-classification", folder).model).__name__
-    except ValueError:
-        return None
+    for task in ("text-classification", "sentiment-analysis"):
+        with suppress(ValueError):
+            return type(transformers.pipeline(task, folder).model).__name__
+    return None
 
 
 def encode(folder, texts):

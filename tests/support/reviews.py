@@ -87,5 +87,5 @@ def predict(arguments, ranks=1):
 
 
 def predictions(arguments, ranks=1):
-    predict(f"{arguments} --output predicted.jsonl", ranks).succeeded()
+    predict(f"{arguments} --output predicted.jsonl --overwrite", ranks).succeeded()
     return json_lines("predicted.jsonl")

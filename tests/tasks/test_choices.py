@@ -87,7 +87,7 @@ def test_wsc_marks_a_pronoun_that_is_off_by_one_and_deals_out_candidates():
     assert first.fields["p"] == "Cats like *them* ."
     assert (first.choices, second.choices) == (("Cats", *"012345678"), ("Cats", "9", "10", *"0123456"))
     (example,) = dataset.examples([Row(row, "")], training=False)
-    assert [dataset.prediction_lines([example], [choice])[0]["label"] for choice in (0, 4)] == ["True", "False"]
+    assert [dataset.prediction(example, dataset.label_index(choice)) for choice in (0, 4)] == ["True", "False"]
 
 
 def test_the_question_survives_truncation():
