@@ -78,7 +78,7 @@ def main(argv: Sequence[str]) -> None:
 
 def _task(source: "Source", flags: list[str]) -> "Task | None":
     """Return the task that the checkpoint records or the flags give. A pretrained model has none."""
-    from arguments import PREDICT, flag_name
+    from arguments import PREDICT, flag_name, report_unused_flags
     from arguments.parser import flag_parser, read_flags, settings_of
     from mastercopy import ranks
     from tasks.recorded import TASK_FLAGS, recorded_task, was_finetuned
@@ -92,12 +92,14 @@ def _task(source: "Source", flags: list[str]) -> "Task | None":
         return None
     try:
         with redirect_stdout(None):  # its notices are about running the task
-            return recorded_task(source, settings_of(PREDICT, given), given)
+            task = recorded_task(source, settings_of(PREDICT, given), given)
     except MastercopyError as error:
         if given:
             raise
         ranks.warn(f"the export lacks its labels' names and its pipeline: {error}")
         return None
+    report_unused_flags(PREDICT, task.args.explicit, task.spec.flag_values(task.args), task.own_flags)
+    return task
 
 
 def _not_a_flag(word: str, task_flags: Sequence[str] = ()) -> MastercopyError:

@@ -3,6 +3,7 @@
 import ast
 import json
 import os
+import shutil
 import sys
 from pathlib import Path
 
@@ -14,7 +15,7 @@ from data_utils.vocabularies import find_vocabulary
 from tests.conftest import WORDS
 from tests.support import colleague, llamas
 from tests.support.launch import HIDDEN_GPUS, ROOT, launch
-from tests.support.programs import NO_DROPOUT, SHAPE, json_lines, pretrain, tool, write_lines
+from tests.support.programs import NO_DROPOUT, SHAPE, json_lines, pretrain, run_program, tool, write_lines
 from tests.support.reviews import GLM, ODD_REVIEWS, TASK, predictions, reviews, save_encoder, train, write_task
 
 ROBERTAS = "--tokenizer-type GPT2BPETokenizer --tokenizer-model-type roberta"
@@ -130,6 +131,35 @@ def test_a_task_of_one_text_takes_raw_text_and_cuts_it_alike():
         wanted |= {name: predicted, f"model {name}": [row for row in predicted if row["review"].strip()]}
     for key, runs in ask(jobs).items():
         assert_agree(runs, wanted[key], key)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "openai-community/gpt2 --block-lm --cloze-eval --pattern-id 1",
+        "openai-community/gpt2",
+        "google-bert/bert-base-uncased",
+        "FacebookAI/roberta-base --lora-rank 8",
+        "HuggingFaceTB/SmolLM2-135M --cloze-eval --pattern-id 4 --lora-rank 8",
+    ],
+)
+def test_real_models_agree_with_their_exports_on_cb(shared, flags):
+    rows = json_lines(shared / "data/superglue/CB/val.jsonl")[:16]
+    write_lines("cb/train.jsonl", rows[:8])
+    write_lines("cb/val.jsonl", rows)
+    run = "--task CB --data-dir cb --seq-length 128 --epochs 1 --lr 1e-5 --no-validation --no-save-optim --save ck"
+    launch(run_program, 1, "finetune", f"--load-pretrained {flags} {run}").succeeded()
+    wanted = predictions("ck/glm cb/val.jsonl")
+    pairs = [{"text": row["premise"], "text_pair": row["hypothesis"]} for row in rows]
+    runs = ask({"": ("by_pipeline", export("glm"), pairs, "text-classification", "bert" not in flags)})[""]
+    assert_agree(runs, wanted, flags)
+    gaps = [
+        abs(ranked[0]["score"] - row["probability"]) for run in runs for ranked, row in zip(run, wanted, strict=True)
+    ]
+    print(f"\n{flags}: within {max(gaps):.1e}")
+    for folder in ("ck", "out-glm"):
+        shutil.rmtree(folder)
 
 
 def test_a_robertas_export_can_be_trained_further():

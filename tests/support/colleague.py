@@ -1,4 +1,7 @@
-"""What someone does who was handed an export. It runs as a script, in a process that cannot import our code."""
+"""What someone does who was handed an export. It runs as a script, in a process that cannot import our code.
+
+To try another version of Transformers, set COLLEAGUES_PYTHON to an interpreter that has it.
+"""
 
 import json
 import re
