@@ -17,6 +17,8 @@ from mastercopy.exports.tensors import dtype_name, write_json
 from mastercopy.sources.base import Source
 
 HEAD_NAMES = {"pool_layer": "dense", "multichoice_head": "out_proj"}  # as in RoBERTa, and in THUDM's GLMs
+# What the config of a run's first model says of that model alone, even if it was an export of ours.
+_STALE = ("dtype", "torch_dtype", "custom_pipelines", "mastercopy_task")
 _REMOTE = Path(__file__).with_name("remote")
 
 
@@ -54,7 +56,7 @@ class Export:
         if self.labels:
             added["id2label"] = dict(enumerate(self.labels))
             added["label2id"] = {label: index for index, label in enumerate(self.labels)}
-        write_json(self.folder / "config.json", {**without_dtype(config), **added})
+        write_json(self.folder / "config.json", {**_without_stale(config), **added})
 
     def write_remote_model(self, config: Mapping[str, Any], module: str, classes: Mapping[str, str]) -> None:
         """Write the config of a model that Transformers lacks, and its code. The first of the `classes` is its own."""
@@ -72,12 +74,12 @@ class Export:
             self.write_config(tokens | dict(config))
             return
         classes = {"AutoModelForSequenceClassification": "LeftToRightForSequenceClassification"}
-        outer = {"model_type": "mastercopy_classifier", "body": tokens | without_dtype(config)}
+        outer = {"model_type": "mastercopy_classifier", "body": tokens | _without_stale(config)}
         self.write_remote_model(outer, "modeling_classifier", classes | {"AutoConfig": "ClassifierConfig"})
 
 
-def without_dtype(config: Mapping[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in config.items() if key not in ("dtype", "torch_dtype")}
+def _without_stale(config: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in config.items() if key not in _STALE}
 
 
 def head_name(ours: str, theirs: Mapping[str, str] = HEAD_NAMES) -> str | None:

@@ -48,7 +48,7 @@ def recorded_task(source: Source, args: Settings, given: Container[str]) -> Task
 def _find_recorded(source: Source, record: RunRecord, args: Settings) -> MakeTask:
     if not was_finetuned(source) or not args.task:
         remedy = "Give --task, and the --cloze-eval and --pattern-id to use"
-        raise MastercopyError(f"{source.location} records no task: this release did not finetune it. {remedy}.")
+        raise MastercopyError(f"{source.location} records no task. {remedy}.")
     if record.task_file:
         return partial(ChoiceTask, partial(TaskFile, Path(args.task), content=record.task_file))
     if not (is_built_in(args.task) or Path(args.task).is_file()):

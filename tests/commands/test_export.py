@@ -171,6 +171,14 @@ def test_a_robertas_export_can_be_trained_further():
     assert first == second == [{"eos": 2, "sep": 2, "ENC": 0, "MASK": 50264, "unk": 3}]
 
 
+def test_an_export_that_is_trained_further_loses_its_task():
+    write_task()
+    train("first", f"--load-pretrained {llamas.save('llama2')} --cloze-eval --epochs 1")
+    pretrain(f"--load-pretrained {export('first')} --train-iters 1", shape="").succeeded()
+    configs = [json.loads(Path(folder, "config.json").read_text()) for folder in ("out-first", export("glm"))]
+    assert configs[0].keys() - configs[1].keys() == {"custom_pipelines", "mastercopy_task"}
+
+
 def _commands_of(name):
     from model.exporting import recorded_tokenizer
     from utils import open_source
