@@ -68,5 +68,7 @@ class RunRecord:
         content = {name: value for name, value in vars(self).items() if value is not None}
         if self.progress:  # the first release reads `progress`, and knows neither of these in it
             content["progress"] = asdict(self.progress)
-            content |= {name: content["progress"].pop(name) for name in ("updates", "validations_since_best")}
+            content["updates"] = content["progress"].pop("updates")
+            if since_best := content["progress"].pop("validations_since_best"):
+                content["validations_since_best"] = since_best
         return content

@@ -38,7 +38,11 @@ def test_keys_of_a_later_release_are_left_out():
 
 @given(st.integers(0), st.integers(0), st.none() | st.booleans(), st.none() | st.just({}), st.booleans())
 def test_a_record_survives_its_json(iteration, updates, rolling, loss_scale, has_progress):
-    progress = Progress(iteration, 3 * iteration, updates=updates) if has_progress else None
+    progress = (
+        Progress(iteration, 3 * iteration, updates=updates, validations_since_best=updates % 3)
+        if has_progress
+        else None
+    )
     record = replace(read(RELEASED), iteration=iteration, progress=progress, rolling=rolling, loss_scale=loss_scale)
     assert read(record.to_json()) == record
     assert None not in record.to_json().values()
