@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from arguments.no_effect import LEGACY_FLAGS
 from arguments.settings import FLAGS, SWITCHES, Settings, flag_name
-from data_utils.files import read_lines, suffix_of
+from data_utils.files import read_text, suffix_of
 from data_utils.json_files import read_object
 from data_utils.row import Row, plain
 from mastercopy import ranks
@@ -39,14 +39,12 @@ class Entry(NamedTuple):
     words: list[str]
 
 
-def run_config(args: Settings, values: Mapping[str, Any]) -> dict[str, Any]:
+def run_config(args: Settings, values: Mapping[str, Any], global_batch_size: int) -> dict[str, Any]:
     """Return a run's config.json, for the `values` that its flags came to have."""
     defaults = Settings().flag_values()
     given = args.explicit - {"local_rank"}
     derived = {name: value for name, value in values.items() if name not in given and value != defaults[name]}
-    per_rank = args.batch_size * args.gradient_accumulation_steps
-    batch = args.global_batch_size or per_rank * ranks.launched_size() // args.model_parallel_size
-    layout = {"ranks": ranks.launched_size(), "global_batch_size": batch}
+    layout = {"ranks": ranks.launched_size(), "global_batch_size": global_batch_size}
     return {**values, ORIGIN: {"given": sorted(given), "derived": derived, **layout}}
 
 
@@ -115,7 +113,8 @@ def _json_values(path: Path) -> Iterator[tuple[str, str, Value]]:
     if ORIGIN in values:
         origin = Row(values.pop(ORIGIN), f"{path}, {ORIGIN}")
         implied = Settings().flag_values() | dict(origin.row("derived").cells)
-        implied = {name: value for name, value in implied.items() if name not in origin.texts("given")}
+        given = origin.texts("given")
+        implied = {name: value for name, value in implied.items() if name not in given}
         if origin.integer("ranks") != ranks.launched_size():
             values["gradient_accumulation_steps"] = None
             if not values.get("global_batch_size"):
@@ -140,7 +139,7 @@ def _yaml_values(path: Path) -> Iterator[tuple[str, str, Value]]:
     import yaml
 
     try:
-        document = yaml.compose("\n".join(line for _, line in read_lines(path)), yaml.SafeLoader)
+        document = yaml.compose(read_text(path), yaml.SafeLoader)
     except (yaml.YAMLError, RecursionError) as error:
         mark = getattr(error, "problem_mark", None)
         where = f"{path}, line {mark.line + 1}" if mark else path

@@ -67,6 +67,8 @@ def parse(program: str, argv: Sequence[str] | None = None) -> Settings:
 def read_flags(program: str, parser: Parser, argv: Sequence[str]) -> dict[str, Any]:
     """Return the values that a command line gives, over those of its `--config` files."""
     entries, rest = split_config(argv)
+    if not entries:
+        return _values(program, parser, rest)
     of_files = flag_parser(program)
     of_files.allow_abbrev = False
     given: dict[str, Any] = {}

@@ -100,6 +100,11 @@ def _clean_line(line: str, path: Path, number: int) -> str:
     return line.removeprefix("\ufeff")
 
 
+def read_text(path: Path) -> str:
+    """Return a whole file's text, with LF between its lines."""
+    return "\n".join(line for _, line in read_lines(path))
+
+
 def nonblank_lines(path: Path) -> dict[int, str]:
     """Return the stripped non-blank lines, keyed by line number. Raise if there are none."""
     lines = {number: line.strip() for number, line in read_lines(path) if line.strip()}

@@ -8,7 +8,7 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from data_utils.files import read_lines
+from data_utils.files import read_lines, read_text
 from data_utils.row import Row
 from mastercopy import MastercopyError
 
@@ -31,7 +31,7 @@ def json_rows(path: Path) -> Iterator[Row]:
 
 def _rows_across_lines(path: Path) -> Iterator[Row]:
     """Yield the rows of a file whose objects may span lines: an array, or pretty-printed objects one after another."""
-    text = _read_text(path)
+    text = read_text(path)
     position = _skip_space(text, 0)
     in_array = text[position] == "["
     if in_array:
@@ -51,15 +51,11 @@ def _rows_across_lines(path: Path) -> Iterator[Row]:
 
 def read_object(path: Path) -> dict[str, Any]:
     """Read a file that must hold exactly one JSON object."""
-    text = _read_text(path)
+    text = read_text(path)
     value, end = _decode(text, _skip_space(text, 0), path, decoder=_DECODER)
     if not isinstance(value, dict) or text[end:].strip():
         raise MastercopyError(f"{path} must hold one JSON object.")
     return value
-
-
-def _read_text(path: Path) -> str:
-    return "\n".join(line for _, line in read_lines(path))
 
 
 def _skip_space(text: str, position: int) -> int:

@@ -10,6 +10,7 @@ from arguments.parser import with_values
 from mastercopy import MastercopyError, ranks
 from mastercopy.run_record import RunRecord
 from mastercopy.sources.base import Source
+from model.exporting import head_size
 from model.spec import resolve_model_spec
 from tasks.choices.task import ChoiceTask
 from tasks.choices.task_file import TaskFile
@@ -62,8 +63,7 @@ def _lost_task_file(source: Source, args: Settings, problem: str) -> MastercopyE
 
 
 def _check_head(source: Source, task: Task) -> None:
-    head = source.tensors.get("multichoice_head.bias")
-    if task.num_classes and (head and head.shape) != (task.num_classes,):
+    if task.num_classes and head_size(source) != task.num_classes:
         problem = f"{source.location} has no trained classifier head with the task's {task.num_classes} output(s)"
         raise MastercopyError(f"{problem}. Add --cloze-eval, or finetune it on the task.")
 

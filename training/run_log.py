@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 from arguments import Settings
 from arguments.config_file import run_config
 from engines.engine import StepResult
+from engines.microbatch import global_batch_size
 from mastercopy import MastercopyError, ranks
 from mastercopy.device import peak_memory
 from mastercopy.disk import replace_text
@@ -75,7 +76,8 @@ class RunLog:
             self._files.start_events(self._progress.iteration + 1)
 
         self._on_disk(prepare)
-        self.write(CONFIG, json.dumps(run_config(self._args, flags), indent=1) + "\n")
+        config = run_config(self._args, flags, global_batch_size(self._args))
+        self.write(CONFIG, json.dumps(config, indent=1) + "\n")
 
     def _on_disk(self, action: Callable[[], None], is_claimed: bool = True) -> None:
         with ranks.all_or_fail():

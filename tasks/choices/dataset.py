@@ -32,9 +32,7 @@ class Dataset:
     labels: Sequence[Any] = ()  # as the prediction file spells them
     numbers_labels = True  # whether a file may give that index in place of the label
     key_fields: Sequence[str]  # every row has one of them
-    text_fields: Mapping[
-        str, str
-    ] = {}  # if each row is one example: the patterns' fields, and the row's that fill them
+    text_fields: Mapping[str, str] = {}  # a row's field for each of the patterns', if a row is one example
     patterns: Sequence[Pattern]
     text_pair: tuple[str, str]  # the classifier's two texts
     metric_names: Sequence[str] = ("accuracy",)
