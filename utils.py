@@ -5,7 +5,9 @@ from argparse import Namespace
 from collections import defaultdict
 from collections.abc import Iterable
 from concurrent.futures import Future
+from contextlib import nullcontext
 from dataclasses import replace
+from functools import partial
 from importlib import metadata
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -17,17 +19,20 @@ from arguments import Settings, as_settings
 from engines import random_state
 from fp16 import FP16_Optimizer, LossScaler
 from mastercopy import device, ranks
-from mastercopy.errors import CheckpointError, MastercopyError, refuse_url
+from mastercopy.errors import CheckpointError, MastercopyError
 from mastercopy.live.state import LiveState
 from mastercopy.loading import check_optimizer_fits, load_optimizer, load_weights
 from mastercopy.manifest import is_plain_name
+from mastercopy.places import run_at
+from mastercopy.remote.run import locate_remote
+from mastercopy.remote.url import Location, Url, as_location
 from mastercopy.run_record import RunRecord
-from mastercopy.runfolder import RunFolder, locate
-from mastercopy.saving import Save
+from mastercopy.run_store import RunStore
+from mastercopy.runfolder import locate
 from mastercopy.sharing import SharedFiles
 from mastercopy.sources.base import Source
 from mastercopy.sources.huggingface import HuggingFaceFiles
-from mastercopy.sources.opening import OURS, identify, open_identified
+from mastercopy.sources.opening import OURS, downloaded_unless_ours, identify, open_identified
 from mastercopy.tags import RELEASE, RunId
 from model.backbone import Backbone, ModelConfig
 from model.initial_weights import check_heads, load_initial_weights
@@ -45,19 +50,25 @@ class RunState(NamedTuple):
     scaler: LossScaler | None
 
 
-def run_folder(args: Settings) -> RunFolder:
+def run_folder(args: Settings) -> RunStore:
     """Return the folder of this run's checkpoints, `<save>/<experiment name>`."""
     if not args.save:
         raise MastercopyError("--save is missing. Give the folder for the checkpoints.")
-    refuse_url(args.save, "--save")
-    return RunFolder(Path(args.save, args.experiment_name))
+    save = as_location(args.save, "--save")
+    place = save / args.experiment_name
+    return run_at(as_location(str(place), "--save with --experiment-name") if isinstance(place, Url) else place)
 
 
-def open_source(path: str, prefer_best: bool = False) -> Source:
+def open_source(path: str, prefer_best: bool = False, needs_optimizer: bool = True) -> Source:
     """Open a checkpoint of any kind, or a Hugging Face model, under our tensor names. Every rank must call this."""
-    kind, where = ranks.run_on_rank_0(lambda: identify(path, prefer_best))
+    local = downloaded_unless_ours(path, prefer_best)
+    if local == path:
+        kind, where = ranks.run_on_rank_0(lambda: identify(path, prefer_best))
+    else:
+        with ranks.all_or_fail():  # each node has a copy of its own
+            kind, where = identify(local, prefer_best)
     if kind == OURS:  # its ranks share the checking, and agree on the outcome
-        return open_identified(kind, where)
+        return open_identified(kind, where, needs_optimizer)
     with ranks.all_or_fail():
         source = open_identified(kind, where)
         return open_huggingface(source) if isinstance(source, HuggingFaceFiles) else source
@@ -68,14 +79,14 @@ def open_pretrained(args: Settings) -> Source | None:
     name = args.load_pretrained
     if args.pretrained_bert and not name and not args.load:
         name = args.tokenizer_model_type or "bert-base-uncased"
-    return open_source(name, prefer_best=True) if name else None
+    return open_source(name, prefer_best=True, needs_optimizer=False) if name else None
 
 
 def open_loaded(args: Settings) -> Source:
     """Open what `--load` names. If that is the folder of `--save`, as in many scripts, it means this run's in it."""
     if not args.load:
         raise MastercopyError("--load is missing. Give the folder of a checkpoint.")
-    is_parent = args.save and Path(args.load).resolve() == Path(args.save).resolve()
+    is_parent = args.save and as_location(args.load).resolve() == as_location(args.save).resolve()
     own_tags = ranks.run_on_rank_0(run_folder(args).tags) if is_parent else []
     return open_source(str(run_folder(args).path) if own_tags else args.load)
 
@@ -87,6 +98,7 @@ def loads_only_weights(args: Settings, source: Source) -> bool:
 
 
 def save_run(
+    folder: RunStore,
     state: RunState,
     record: RunRecord,
     args: Settings,
@@ -94,13 +106,12 @@ def save_run(
     keep_last: int | None,
     background: bool,
     shared: SharedFiles | None = None,
-) -> tuple[Path, Future[None] | None]:
-    """Save a checkpoint as `record.tag`, move the tracker to it, and prune. Every rank must call this.
+) -> tuple[Location, Future[None] | None]:
+    """Save a checkpoint in `folder` as `record.tag`, move the tracker to it, and prune. Every rank must call this.
 
-    It completes `record` from `state`. It returns the folder, and the future of a `background` save.
+    It completes `record` from `state`. It returns the checkpoint's place, and the future of a `background` save.
     With `shared`, frozen tensors get files of their own, which are linked where an earlier save has written them.
     """
-    folder = run_folder(args)
     live = LiveState(state.model, state.optimizer)
     # A script has no `run`, and its checkpoint joins the one that is in the folder.
     name, identity = ranks.run_on_rank_0(lambda: (folder.prepare(str(record.tag), run), run or folder.identity()))
@@ -122,15 +133,12 @@ def save_run(
         run=run._asdict() if run else None,
     )
 
-    def make_room(_: Path) -> None:
-        folder.make_room(name, run)
-
     def track_and_prune() -> None:
         folder.track(name)
         folder.prune(keep_last, spare=name)
 
-    hooks = make_room, track_and_prune
-    save = Save(folder.path / name, live, record.to_json(), files, record.has_optimizer, *hooks, shared)
+    hooks = {"make_room": partial(folder.make_room, name, run), "once_published": track_and_prune}
+    save = folder.new_save(name, live, record.to_json(), files, record.has_optimizer, shared=shared, **hooks)
     if background:
         return save.folder, save.in_background()
     save.now()
@@ -200,7 +208,10 @@ def save_checkpoint(
         raise CheckpointError(f"the tag {tag!r} is not the name of a folder.")
     flags = args.flag_values()
     record = RunRecord(iteration, not no_save_optim, attend_padding=flags["attend_padding"], flags=flags, tag=tag)
-    save_run(_script_state(model, optimizer, lr_scheduler), record, args, None, args.keep_last, background=False)
+    state = _script_state(model, optimizer, lr_scheduler)
+    folder = run_folder(args)
+    with folder.locked() if folder.saves_in_background else nullcontext():  # the block outlasts the upload
+        save_run(folder, state, record, args, None, args.keep_last, background=False)
 
 
 def load_checkpoint(
@@ -224,11 +235,15 @@ def load_checkpoint(
 
 def get_checkpoint_iteration(load_path: str) -> tuple[str, str | int, bool, bool]:
     """Return the run folder, its current tag, whether that is `release`, and whether a checkpoint was found."""
-    refuse_url(load_path)
-    path = Path(load_path)
-    if not RunFolder(path).tags() and not (any(path.glob("*.safetensors")) or any(path.glob("*.pt"))):
+    path = as_location(load_path)
+    folder: Location | None
+    if isinstance(path, Url):
+        folder = locate_remote(path)
+    else:
+        is_used = run_at(path).tags() or any(path.glob("*.safetensors")) or any(path.glob("*.pt"))
+        folder = locate(path) if is_used else None
+    if folder is None:
         return load_path, 0, False, False
-    folder = locate(path)
     return str(folder.parent), folder.name, folder.name == RELEASE, True
 
 

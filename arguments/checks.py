@@ -5,18 +5,22 @@ from collections.abc import Iterator
 from pathlib import PurePath
 
 from arguments.settings import FLAGS, GENERATE, PRETRAIN, Settings, flag_name
+from data_utils.blend import parse_blend
 from mastercopy import ranks
 from mastercopy.errors import MastercopyError, refuse_url
+from mastercopy.remote.url import as_location
 
 _PATHS = (
-    *("save", "load", "load_pretrained", "experiment_name", "summary_dir", "cache_dir", "deepspeed_config"),
-    *("task", "data_dir", "train_data", "valid_data", "test_data", "input_file"),
+    *("experiment_name", "summary_dir", "cache_dir", "deepspeed_config"),
+    *("task", "data_dir", "train_data", "data_path", "valid_data", "test_data", "input_file"),
     *("tokenizer_path", "tokenizer_model_type"),
 )
 
 
 def refuse_urls(args: Settings) -> None:
-    """Raise an error if a flag that takes a path was given a URL."""
+    """Raise an error if a flag that takes a path was given a URL, or one that takes a URL was given a bad one."""
+    for name in ("save", "load", "load_pretrained"):
+        as_location(getattr(args, name) or "", flag_name(name))
     for name in _PATHS:
         value = getattr(args, name)
         for path in value if isinstance(value, tuple) else [value]:
@@ -66,7 +70,12 @@ def _problems(args: Settings) -> Iterator[str]:
         yield "--prompt and --input-file exclude each other. Choose one."
     if args.program == PRETRAIN:
         split_shares(args.split)
-        if not args.train_data:
+        for name in ("train_data", "data_path", "valid_data", "test_data"):
+            for path in parse_blend(getattr(args, name), flag_name(name)) or ():
+                refuse_url(path, flag_name(name))
+        if args.train_data and args.data_path:
+            yield "--train-data and --data-path both name the training corpus. Choose one."
+        if not (args.train_data or args.data_path):
             yield "--train-data is missing. Give a file, a folder or a pattern."
         if "train_iters" not in args.explicit:
             yield "--train-iters is missing. Give the number of iterations to train."

@@ -111,7 +111,9 @@ class Corpus(_Group):
     """corpus"""
 
     programs: ClassVar[Programs] = (PRETRAIN,)
-    train_data: tuple[str, ...] = common((), "files, folders or patterns: text, JSON, CSV or Parquet")
+    train_data: tuple[str, ...] = common((), "text, JSON, CSV, Parquet or Megatron's prefixes; 0.7 A 0.3 B blends them")
+    data_path: tuple[str, ...] = flag((), "Megatron's name for --train-data; without weights it blends by size")
+    ignore_vocabulary: bool = flag(False, "take a Megatron corpus whose ids seem to be of another tokenizer")
     text_key: str | None = per_task(
         None, "the field that holds the text, if not the usual one", only=(PRETRAIN, PREDICT)
     )
@@ -263,7 +265,7 @@ class Checkpoints(_Group):
     load_pretrained: str | None = common(
         None, "start from a checkpoint's or Hugging Face model's weights", only=_LOADING
     )
-    save: str | None = common(None, "checkpoints go to <this>/<experiment name>")
+    save: str | None = common(None, "a folder or a URL; checkpoints go to <this>/<experiment name>")
     resume: bool = common(False, "continue from this run's newest good checkpoint, if it has one")
     load: str | None = common(
         None, "continue from this checkpoint, with its optimizer and data position", only=_LOADING

@@ -17,7 +17,7 @@ def main(argv: Sequence[str]) -> None:
     parser = tool_parser("export", __doc__, epilog)
     add = parser.add_argument
     add("source", metavar="SRC", help="a run folder (its best, else its newest) or a tag folder")
-    add("destination", metavar="DST", help="a new folder")
+    add("destination", metavar="DST", help="a new folder or URL")
     add("--format", required=True, choices=("hf", "safetensors", "glm"), help="Transformers, plain files, or 2021 GLM")
     add("--dtype", default="fp32", choices=("fp32", "fp16", "bf16"), help="precision of the values (fp32)")
     add(
@@ -31,7 +31,7 @@ def main(argv: Sequence[str]) -> None:
     from mastercopy.exports.glm2021 import write_glm2021
     from mastercopy.exports.huggingface import write_with_own_config
     from mastercopy.exports.tensors import DTYPES, Rounded, write_safetensors
-    from mastercopy.publishing import whole_or_absent
+    from mastercopy.places import new_folder
     from mastercopy.sources.adapter import with_peft_file
     from mastercopy.sources.base import View
     from mastercopy.sources.opening import open_any
@@ -44,7 +44,7 @@ def main(argv: Sequence[str]) -> None:
             raise MastercopyError("--model-parallel-size goes with --format glm only.")
         if options.adapter and options.format != "hf":
             raise MastercopyError("--adapter goes with --format hf only.")
-        source = with_peft_file(open_any(options.source, prefer_best=True, prefer_masters=True))
+        source = with_peft_file(open_any(options.source, prefer_best=True, prefer_masters=True, needs_optimizer=False))
         is_our_model = options.format == "hf" and "model" in source.record
         if task_flags and not is_our_model:
             raise _not_a_flag(task_flags[0])
@@ -60,7 +60,7 @@ def main(argv: Sequence[str]) -> None:
             source = View(source, source.tensors.keys() - source.frozen - source.buffers)
         # Merging comes first, so that it is done in fp32.
         rounded = Rounded(source if options.format == "safetensors" else lora.merged(source), dtype)
-        with whole_or_absent(options.destination) as folder:
+        with new_folder(options.destination) as folder:
             if options.format == "glm":
                 write_glm2021(rounded, folder, options.model_parallel_size)
             elif options.format == "safetensors":

@@ -18,6 +18,7 @@ from urllib.parse import quote
 from commands.grid_summary import FINAL_RESULTS, changed_inputs, summarise
 from commands.launching import Ranks
 from mastercopy.errors import MastercopyError, Parser, did_you_mean, printable, refuse_url, some_of
+from mastercopy.remote.url import Location
 
 _FLAGS_FILE = "grid_flags.json"
 
@@ -27,7 +28,7 @@ class _Cell:
     name: str
     flags: list[str]
     folder: Path  # of its results
-    checkpoints: Path
+    checkpoints: Location
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -68,7 +69,7 @@ def main(argv: Sequence[str]) -> None:
     finished = [cell for cell in cells if cell not in failed]
     if finished:
         winner = summarise([cell.folder for cell in finished], options.metric)
-        has_weights = any(cell.folder == winner and (cell.checkpoints / "best").is_dir() for cell in finished)
+        has_weights = any(cell.folder == winner and _has_best(cell) for cell in finished)
         if failed:
             print("Notice: this ranking lacks the cells that failed, so every cell keeps its `best` checkpoint.")
         elif options.keep == "winner" and not has_weights:
@@ -151,10 +152,13 @@ def _check_metric(metric: str | None, task: str | None) -> None:
 
 def _check_unchanged(cell: _Cell, ranks: int) -> None:
     """Refuse a cell that was begun with other flags or data, as its results would not compare with the rest."""
+    from mastercopy.places import run_at
+    from mastercopy.run_store import TRACKER
+
     path = cell.folder / _FLAGS_FILE
-    tracker = cell.checkpoints / "latest_checkpointed_iteration.txt"
-    started = tracker.exists() or (cell.folder / FINAL_RESULTS).exists()
-    before = json.loads(path.read_text()) if started and path.exists() else cell.flags
+    is_finished = (cell.folder / FINAL_RESULTS).exists()
+    started = path.exists() and (is_finished or run_at(cell.checkpoints).read_tracker(TRACKER) is not None)
+    before = json.loads(path.read_text()) if started else cell.flags
     if cell.flags not in (before, _with_global_batch(before, ranks)):
         differing = [flag for flag in (*before, *cell.flags) if (flag in before) != (flag in cell.flags)]
         problem = f"{cell.folder} was run with other flags ({some_of(differing) or 'reordered'})"
@@ -240,13 +244,20 @@ def _start(cell: _Cell, ranks: int, environment: dict[str, str]) -> Ranks:
         return Ranks("finetune_gpt2.py", cell.flags, ranks, environment, log)
 
 
-def _prune(cell: _Cell, keep_best: bool) -> None:
-    from mastercopy import ranks
-    from mastercopy.runfolder import RunFolder
+def _has_best(cell: _Cell) -> bool:
+    from mastercopy.places import run_at
     from mastercopy.tags import BEST
 
-    run = RunFolder(cell.checkpoints)
-    if not run.folder(BEST).is_dir():
+    return run_at(cell.checkpoints).describe(BEST) is not None
+
+
+def _prune(cell: _Cell, keep_best: bool) -> None:
+    from mastercopy import ranks
+    from mastercopy.places import run_at
+    from mastercopy.tags import BEST
+
+    run = run_at(cell.checkpoints)
+    if not _has_best(cell):
         return
     try:
         with run.locked():

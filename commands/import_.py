@@ -17,21 +17,22 @@ def main(argv: Sequence[str]) -> None:
     epilog = "A 2021 GLM checkpoint records neither --num-attention-heads nor its tokenizer: add the model's flags."
     parser = tool_parser("import", __doc__, epilog)
     parser.add_argument("source", metavar="SRC", help="a run folder (its best, else its newest) or a tag folder")
-    parser.add_argument("destination", metavar="DST", help="a new folder")
+    parser.add_argument("destination", metavar="DST", help="a new folder or URL")
     parser.add_argument("--base", metavar="MODEL", help="the original model, from which frozen weights are restored")
     options, model_flags = parser.parse_known_args(argv)
 
     from mastercopy.examine import refuse_placeholders
-    from mastercopy.saving import Save
+    from mastercopy.places import save_to
     from mastercopy.sources.adapter import with_peft_file
     from mastercopy.sources.huggingface import CONFIG_FILES
-    from mastercopy.sources.opening import open_any
+    from mastercopy.sources.opening import downloaded_unless_ours, open_any
     from mastercopy.sources.originals import WithOriginals
     from mastercopy.sources.trainer import TrainerCheckpoint
     from mastercopy.trainer_folder import is_ours, stock_optimizer_files
 
     with reporting(options.json) as report:
         options.destination = checked_destination(options.destination, options.source)
+        options.source = downloaded_unless_ours(options.source, prefer_best=True)
         if is_ours(Path(options.source)) and Path(options.source, "trainer_state.json").is_file():
             source: Source = TrainerCheckpoint(Path(options.source))
         else:
@@ -51,7 +52,7 @@ def main(argv: Sequence[str]) -> None:
         record = record | {key: names for key, names in unread.items() if names}
         if options.base:
             source = WithOriginals(source, open_any(options.base))
-        Save(options.destination.resolve(), source, record, files).now()
+        save_to(options.destination, source, record, files)
         counts = {
             "tensors": len(source.tensors),
             "widened": sorted(source.widened),

@@ -14,10 +14,10 @@ def main(argv: Sequence[str]) -> None:
     options = parser.parse_args(argv)
 
     from mastercopy.examine import describe
-    from mastercopy.sources.opening import identify
+    from mastercopy.sources.opening import downloaded_unless_ours, identify
 
     with reporting(options.json) as report:
-        kind, where = identify(options.path)
+        kind, where = identify(downloaded_unless_ours(options.path))
         try:
             source = open_verified(kind, where)
             found = describe(source)

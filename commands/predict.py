@@ -61,7 +61,7 @@ def _predict(given: dict[str, Any], standard_output: Any) -> None:
     writer = writer_for(output if output is not None else _usual_format(path))
     if output:
         ranks.run_on_rank_0(lambda: _check_output(Path(output), path))
-    source = open_source(given["checkpoint"], prefer_best=True)
+    source = open_source(given["checkpoint"], prefer_best=True, needs_optimizer=False)
     task = recorded_task(source, args, given)
     predictor = predictor_for(task)
     report_unused_flags(PREDICT, args.explicit, task.spec.flag_values(task.args), predictor.own_flags)
@@ -90,7 +90,8 @@ def _predict(given: dict[str, Any], standard_output: Any) -> None:
 
 def _settings(given: dict[str, Any]) -> Settings:
     for name in ("checkpoint", "input", "output"):
-        refuse_url(given.get(name), name.upper())
+        if name != "checkpoint":
+            refuse_url(given.get(name), name.upper())
         if given.get(name) == "":
             raise MastercopyError(f"{name.upper()} is empty. Is a shell variable unset?")
     return with_values(settings_of(PREDICT, given), {"batch_size": given.get("batch_size", _BATCH_SIZE)})

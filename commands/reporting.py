@@ -8,7 +8,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from mastercopy.errors import MastercopyError, Parser, printable, refuse_url
+from mastercopy.errors import MastercopyError, Parser, printable
+from mastercopy.remote.url import Location, Url, as_location, briefly
 
 
 def tool_parser(name: str, description: str | None, epilog: str | None = None) -> Parser:
@@ -52,12 +53,19 @@ def shares(counts: Mapping[str, int]) -> str:
     return ", ".join(f"{count / max(1, sum(counts.values())):.1%} {name}" for name, count in counts.items() if count)
 
 
-def checked_destination(typed: str, source: str) -> Path:
-    """Return the destination that the user typed, after checking that it is new or empty and outside `source`."""
-    refuse_url(typed, "DST")
-    destination = Path(typed)
-    if destination.exists() and (not destination.is_dir() or any(destination.iterdir())):
+def checked_destination(typed: str, *sources: str) -> Location:
+    """Return the destination that the user typed, after checking that it is new or empty and outside the `sources`."""
+    from mastercopy.remote.objects import holds_anything
+
+    destination = as_location(typed, "DST")
+    if isinstance(destination, Url):
+        with briefly():
+            is_used = holds_anything(destination)
+    else:
+        is_used = destination.exists() and (not destination.is_dir() or any(destination.iterdir()))
+    if is_used:
         raise MastercopyError(f"{destination} exists and is not an empty folder. Name a new one.")
-    if destination.resolve().is_relative_to(Path(source).resolve()):
-        raise MastercopyError(f"{destination} is inside the source, {source}. Name a folder outside it.")
+    for source in sources:
+        if Path(str(destination.resolve())).is_relative_to(str(as_location(source, "SRC").resolve())):
+            raise MastercopyError(f"{destination} is inside the source, {source}. Name a folder outside it.")
     return destination

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from commands.reporting import reporting, tool_parser
 from mastercopy.errors import CheckpointError, Unsupported
+from mastercopy.remote.url import as_location
 
 if TYPE_CHECKING:
     from mastercopy.sources.base import Source
@@ -42,11 +43,11 @@ def main(argv: Sequence[str]) -> None:
     options = parser.parse_args(argv)
 
     from mastercopy.examine import refuse_placeholders
-    from mastercopy.sources.opening import identify
+    from mastercopy.sources.opening import downloaded_unless_ours, identify
 
     with reporting(options.json) as report:
-        report.result = {"path": options.path, "whole": False}
-        source = open_verified(*identify(options.path))
+        report.result = {"path": str(as_location(options.path)), "whole": False}
+        source = open_verified(*identify(downloaded_unless_ours(options.path)))
         refuse_placeholders(source)
         checksummed = source.is_checksummed
         if not checksummed:

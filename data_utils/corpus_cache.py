@@ -1,13 +1,13 @@
 """Corpus files, tokenised once into memory-mapped arrays."""
 
 import math
-import os
 import re
 import shutil
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
+from typing import Protocol
 
 import numpy as np
 import xxhash
@@ -24,18 +24,29 @@ _LAYOUT_VERSION = 1
 _CHARACTERS_AT_ONCE = 1 << 20
 
 
+class Document(Protocol):
+    """Tokens that can be counted and sliced, as an array can."""
+
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, part: slice, /) -> np.ndarray: ...
+
+
 @dataclass(frozen=True)
 class TokenisedFile:
     """The tokens of all documents of a corpus, in one array."""
 
-    tokens: NDArray[np.int32]
+    tokens: np.ndarray
     ends: NDArray[np.int64]  # where each document ends
     fingerprint: str
+    has_end_tokens: bool = False  # whether `tokens` holds one after each document
 
+    def bounds(self, index: int) -> tuple[int, int]:
+        return int(self.ends[index - 1]) if index else 0, int(self.ends[index])
 
-def default_cache() -> Path:
-    """Return the default cache folder. It is not beside the corpus, whose folder may be read-only."""
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "mastercopy"
+    def document(self, index: int) -> Document:
+        """Return a document without its end token. Only the part of it that is used is read."""
+        return self.tokens[slice(*self.bounds(index))]
 
 
 def tokenised(name: str, tokenizer: Tokenizer, text_key: str | None, cache: Path, verify: bool = True) -> TokenisedFile:

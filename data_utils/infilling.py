@@ -85,7 +85,7 @@ class BlankInfilling:
     A sample's text and spans are drawn from the seed and the sample's number.
     """
 
-    draw_text: Callable[[Generator], Ids]
+    draw_text: Callable[[int, Generator], Ids]  # given the sample's number
     tokenizer: Tokenizer
     settings: Objectives
     seed: int
@@ -133,7 +133,7 @@ class BlankInfilling:
     def _texts(self, number: int, crop: int | None) -> list[Ids]:
         """Draw the text of sample `number`. With `crop`, return windows of it: its CLS and at most `crop` tokens."""
         rng = self._rng(_TEXT, number)
-        text = self.draw_text(rng)
+        text = self.draw_text(number, rng)
         if crop is None:
             return [text]
         cls, body = text[0], text[1:]

@@ -1,5 +1,6 @@
 """Choosing the text of pretraining samples. Each depends only on the seed and the sample's number."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
@@ -8,7 +9,9 @@ import xxhash
 from numpy.random import Generator
 
 from data_utils.batching import Ids, Sample, ids
+from data_utils.blend import BlendOrder
 from data_utils.corpus import Corpus
+from data_utils.corpus_cache import Document
 from data_utils.tokenizer import Tokenizer
 
 
@@ -27,7 +30,7 @@ def permuted_index(index: int, count: int, key: int) -> int:
 
 @dataclass
 class CausalSampler:
-    """The sampler of causal pretraining.
+    """The windows of one corpus, for causal pretraining.
 
     Each epoch cuts the corpus into windows from a new offset, and visits each window once, in a new order.
     """
@@ -38,11 +41,8 @@ class CausalSampler:
     seed: int
     one_document: bool  # whether a window is split into a sample for each document
 
-    def samples(self, step: int, everyone: range, own: range) -> list[Sample]:
-        """Return the samples of the windows numbered `own`."""
-        return [sample for number in own for sample in self._window(number)]
-
-    def _window(self, number: int) -> list[Sample]:
+    def window(self, number: int) -> list[Sample]:
+        """Return the samples of the window with this number."""
         eos = self.tokenizer["eos"]
         count = -(-self.corpus.size // self.length)  # rounded up
         epoch, index = divmod(number, count)
@@ -51,6 +51,18 @@ class CausalSampler:
         text = self.corpus.stream(start, self.length + 1, eos)
         borders = (np.flatnonzero(text[1:-1] == eos) + 1).tolist() if self.one_document else []
         return [Sample.left_to_right(text[first : last + 1]) for first, last in pairwise([0, *borders, len(text)])]
+
+
+@dataclass
+class CausalBlend:
+    """The sampler of causal pretraining. Each corpus of the blend gives its windows in its own order."""
+
+    samplers: Sequence[CausalSampler]
+    order: BlendOrder
+
+    def samples(self, step: int, everyone: range, own: range) -> list[Sample]:
+        turns = (self.order[number] for number in own)
+        return [sample for corpus, ordinal in turns for sample in self.samplers[corpus].window(ordinal)]
 
 
 @dataclass
@@ -71,9 +83,10 @@ class DocumentSampler:
         while room > 1:
             document = self.corpus.document(self.corpus.document_at(int(rng.integers(self.corpus.size))))
             fits = len(document) + 2 <= room
-            if not fits and not parts:
-                document = document[window_start(document, room - 1, self.tokenizer, rng, self.non_sentence_start) :]
-            framed = ids(np.concatenate([[cls], document[:room], [eos]]))
+            start = (
+                0 if fits or parts else window_start(document, room - 1, self.tokenizer, rng, self.non_sentence_start)
+            )
+            framed = ids(np.concatenate([[cls], document[start : start + room], [eos]]))
             parts.append(truncate_at_sentence(framed, room, self.tokenizer))
             room -= len(parts[-1])
             if self.one_document or not fits:
@@ -81,7 +94,7 @@ class DocumentSampler:
         return np.concatenate(parts)
 
 
-def window_start(text: np.ndarray, length: int, tokenizer: Tokenizer, rng: Generator, anywhere: float = 0.0) -> int:
+def window_start(text: Document, length: int, tokenizer: Tokenizer, rng: Generator, anywhere: float = 0.0) -> int:
     """Draw the start of a window, and move it to a nearby sentence start, except with probability `anywhere`."""
     start = int(rng.integers(max(0, len(text) - length) + 1))
     if rng.random() < anywhere or start == 0:

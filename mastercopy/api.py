@@ -4,13 +4,12 @@ import json
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
 from torch import Tensor, nn
 
 from mastercopy import manifest, ranks
-from mastercopy.errors import CheckpointError, Unsupported, refuse_url, some_of
+from mastercopy.errors import CheckpointError, Unsupported, some_of
 from mastercopy.live.masters import back_up_fp32
 from mastercopy.live.program_settings import keys_not_to_load, restore_scheduled_lr
 from mastercopy.live.recovery import recover, recover_frozen, warn_of_widened
@@ -18,20 +17,21 @@ from mastercopy.live.state import LiveState
 from mastercopy.live.whole import whole_module
 from mastercopy.live.zero import is_partitioned
 from mastercopy.loading import check_optimizer_fits, load_optimizer, load_weights
+from mastercopy.places import open_native, save_to
+from mastercopy.remote.run import locate_remote
+from mastercopy.remote.url import Url, as_location
 from mastercopy.runfolder import locate
-from mastercopy.saving import Save
-from mastercopy.sources.native import NativeCheckpoint
 
 
 def save(path: str | os.PathLike[str], model: nn.Module, optimizer: Any = None, *, extra: Any = None) -> None:
-    """Write the fp32 masters, the optimizer's state if one is given, and the JSON value `extra` to a folder."""
+    """Write the fp32 masters, the optimizer's state if one is given, and the JSON value `extra` to a folder or URL."""
     with ranks.all_or_fail():
-        refuse_url(path)
+        place = as_location(path)
         extra = _as_json(extra)
     state = LiveState(model, optimizer)
     recover_frozen(state, state.tensors)
     record = {"extra": extra, "has_optimizer": optimizer is not None}
-    Save(Path(path).resolve(), state, record, with_optimizer=optimizer is not None).now()
+    save_to(place, state, record, {}, with_optimizer=optimizer is not None)
     warn_of_widened(state)
 
 
@@ -55,7 +55,7 @@ def load(path: str | os.PathLike[str], model: nn.Module, optimizer: Any = None) 
 
     The optimizer's groups get their saved rates and settings, except those that the program or its scheduler sets.
     """
-    source = NativeCheckpoint(Path(ranks.run_on_rank_0(lambda: _locate_native(path))))
+    source = open_native(as_location(ranks.run_on_rank_0(lambda: _locate_native(path))), optimizer is not None)
     if optimizer is not None and not source.record.get("has_optimizer"):
         raise CheckpointError(f"{source.location} was saved without an optimizer. Load it without one.")
     state = LiveState(model, optimizer)
@@ -68,6 +68,7 @@ def load(path: str | os.PathLike[str], model: nn.Module, optimizer: Any = None) 
     if optimizer is not None:
         load_optimizer(state, source, keep=keys_not_to_load(state, source))
         restore_scheduled_lr(state, source.optimizer, optimizer)
+    source.discard()
     return source.record.get("extra")
 
 
@@ -116,7 +117,12 @@ def restore_fp32(model: nn.Module, optimizer: Any = None) -> None:
 
 def _locate_native(path: str | os.PathLike[str]) -> str:
     """Return the checkpoint folder that `path` refers to. Refuse a Trainer's folder."""
-    folder = locate(path)
+    place = as_location(path)
+    if isinstance(place, Url):
+        if found := locate_remote(place):
+            return str(found)
+        raise CheckpointError(f"{place} holds no mastercopy checkpoint. Check the URL, or use `mastercopy import`.")
+    folder = locate(place)
     if (folder / "trainer_state.json").is_file() and not (folder / manifest.FILE_NAME).exists():
         raise CheckpointError(f"{folder} is a Trainer's folder. Convert it first, with `mastercopy import`.")
     return str(folder)

@@ -15,7 +15,10 @@ _BUFFER_BYTES = 1 << 20  # a system call for each small tensor would take longer
 class ChecksummedFile:
     """A new file that computes its checksum as it is written. Use it in a `with` block, and call `finish` last."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, sync_every: int = 0) -> None:
+        """A writer that has time to spare can shorten `finish`, by syncing after every so many bytes."""
+        self._sync_every = sync_every
+        self._synced = 0
         self._file = path.open("wb", buffering=_BUFFER_BYTES)
         self._hash = xxhash.xxh3_128()
         self._written_back = 0
@@ -35,6 +38,9 @@ class ChecksummedFile:
             # This starts writing to disk now. Otherwise that would begin only at `finish`.
             os.posix_fadvise(self._file.fileno(), self._written_back, pending, os.POSIX_FADV_DONTNEED)
             self._written_back += pending
+        if self._sync_every and self._written_back - self._synced >= self._sync_every:
+            os.fsync(self._file.fileno())
+            self._synced = self._written_back
 
     def finish(self) -> dict[str, Any]:
         """Sync the file to disk, close it, and return its size and checksum as an entry for the manifest."""
@@ -106,3 +112,8 @@ def unused_name(folder: Path, stem: str) -> Path:
     while os.path.lexists(folder / f"{stem}-{number}"):
         number += 1
     return folder / f"{stem}-{number}"
+
+
+def default_cache() -> Path:
+    """Return our folder in the user's cache."""
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "mastercopy"

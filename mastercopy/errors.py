@@ -11,13 +11,14 @@ from typing import NoReturn
 
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 _URL = re.compile(r"\s*([a-z][a-z0-9+._:-]*:)/(/?)", re.IGNORECASE)
+_PASSWORD = re.compile(r"(?<=://)[^\s/]*:\S*(?=@)")  # in a URL that a message quotes
 
 
 class MastercopyError(Exception):
     """Bad input or a failed operation. The message names the cause and the remedy."""
 
     def __str__(self) -> str:
-        return printable(super().__str__())
+        return printable(_PASSWORD.sub("...", super().__str__()))
 
 
 class CheckpointError(MastercopyError):
@@ -55,6 +56,12 @@ _PRINTER = _WarningPrinter()
 def print_warnings() -> None:
     """Print the library's warnings to stderr. Only our programs call this: library users set up their own logging."""
     logging.getLogger("mastercopy").addHandler(_PRINTER)
+    logging.getLogger("asyncio").addFilter(_is_not_lost_connection)
+
+
+def _is_not_lost_connection(record: logging.LogRecord) -> bool:
+    """Drop the traceback that aiohttp logs for a request that is cut off. The request is retried, or reported."""
+    return not (record.exc_info and isinstance(record.exc_info[1], ConnectionError))
 
 
 def some_of(names: Iterable[str], limit: int = 5) -> str:
@@ -77,12 +84,17 @@ class Parser(argparse.ArgumentParser):
         raise MastercopyError(f"{message.removeprefix('argument ')}. See `{self.prog} --help`.")
 
 
-def refuse_url(path: str | os.PathLike[str] | None, what: str = "the path") -> None:
-    """Raise if `path` is a URL. The message shows only the scheme, as the rest may hold a password."""
+def url_scheme(path: str | os.PathLike[str] | None) -> str | None:
+    """Return the scheme of a URL, such as "s3", or None for a local path."""
     found = _URL.match(os.fspath(path or ""))
     # `Path` folds the two slashes into one, and a folder may really have such a name.
-    if found and (found[2] or not os.path.isdir(found[1])):
+    return found[1][:-1].lower() if found and (found[2] or not os.path.isdir(found[1])) else None
+
+
+def refuse_url(path: str | os.PathLike[str] | None, what: str = "the path") -> None:
+    """Raise if `path` is a URL. The message shows only the scheme, as the rest may hold a password."""
+    if scheme := url_scheme(path):
         raise CheckpointError(
-            f"{what} is a URL ({found[1]}//...), and only mounted file systems are supported. "
+            f"{what} is a URL ({scheme}://...), and must be on a mounted file system. "
             "Give a local path, and copy the files to or from there."
         )

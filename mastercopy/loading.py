@@ -12,8 +12,8 @@ from mastercopy.live.state import LiveState
 from mastercopy.sources.base import Source, TensorInfo, View
 
 
-def check_match(expected: Mapping[str, TensorInfo], found: Mapping[str, TensorInfo], location: str) -> None:
-    """Check that the tensors found in the source at `location` have the expected names and shapes."""
+def differences(expected: Mapping[str, TensorInfo], found: Mapping[str, TensorInfo]) -> str:
+    """Describe how the names and shapes that were found differ from those expected. Return "" if they do not."""
     differing = [name for name in expected if name in found and found[name].shape != expected[name].shape]
     misshapen = [f"{n} is {list(found[n].shape)} there and {list(expected[n].shape)} here" for n in differing]
     findings = {
@@ -21,8 +21,12 @@ def check_match(expected: Mapping[str, TensorInfo], found: Mapping[str, TensorIn
         "unexpected": [name for name in found if name not in expected],
         "wrong shape": misshapen,
     }
-    problems = "; ".join(f"{label}: {some_of(names)}" for label, names in findings.items() if names)
-    if problems:
+    return "; ".join(f"{label}: {some_of(names)}" for label, names in findings.items() if names)
+
+
+def check_match(expected: Mapping[str, TensorInfo], found: Mapping[str, TensorInfo], location: str) -> None:
+    """Check that the tensors found in the source at `location` have the expected names and shapes."""
+    if problems := differences(expected, found):
         remedy = "Check the path and the model's settings."
         raise CheckpointError(f"{location} does not fit the model: {problems}. {remedy}")
 

@@ -73,6 +73,16 @@ def file_lock(path: Path, seconds: float | None = None) -> Iterator[None]:
                 fcntl.flock(file, fcntl.LOCK_UN)  # a forked data loader would keep it past the close
 
 
+def is_free(path: Path) -> bool:
+    """Return whether it is certain that no process holds the lock file `path`."""
+    try:
+        with path.open("r+b") as file:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError as error:
+        return isinstance(error, FileNotFoundError)
+    return True
+
+
 def holder(path: Path) -> str | None:
     """Return the token of the job that holds the `FolderLock` on `path`, or None.
 
@@ -88,12 +98,17 @@ def _holder_file(path: Path) -> Path:
     return path.with_name(f"{path.name}.holder")
 
 
+def job_token() -> str:
+    """Return a new name for the holder of a lock, which also tells a user where to find it."""
+    return f"process {os.getpid()} on {socket.gethostname()}, job {secrets.token_hex(4)}"
+
+
 class FolderLock:
     """A lock that one job holds on the folder of the lock file `path`. A second job is refused, and does not wait."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
-        self.token = f"process {os.getpid()} on {socket.gethostname()}, job {secrets.token_hex(4)}"
+        self.token = job_token()
 
     def __enter__(self) -> "FolderLock":
         self._file = self._acquire()

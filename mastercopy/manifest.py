@@ -1,6 +1,7 @@
 """Reading and writing manifest.json, which lists a checkpoint's files with their sizes and checksums."""
 
 import json
+import os
 import re
 from pathlib import Path
 from typing import Any
@@ -41,12 +42,23 @@ def read(folder: Path) -> dict[str, Any]:
     """Read and validate the manifest in `folder`. The files that it lists are not checked."""
     path = folder / FILE_NAME
     try:
-        with path.open("rb") as file:  # a later format may be larger, or laid out in another way
-            if stated := _VERSION.match(file.read(200)):
-                _refuse_newer(path, float(stated[1]))
-        if path.stat().st_size > MAX_BYTES:
+        with path.open("rb") as file:
+            return decode(file.read(min(os.fstat(file.fileno()).st_size, MAX_BYTES) + 1), path)
+    except FileNotFoundError:
+        return decode(None, path)
+    except OSError as error:
+        raise _unreadable(path, error) from error
+
+
+def decode(raw: bytes | None, path: object) -> dict[str, Any]:
+    """Validate the bytes of the manifest at `path`, which are None if there is none."""
+    if raw is None:
+        raise DamagedCheckpoint(f"{path} is missing, so the checkpoint is incomplete. {_REMEDY}")
+    try:
+        if stated := _VERSION.match(raw[:200]):  # a later format may be larger, or laid out in another way
+            _refuse_newer(path, float(stated[1]))
+        if len(raw) > MAX_BYTES:
             raise ValueError(f"over {MAX_BYTES >> 20} MiB")
-        raw = path.read_bytes()
         content = json.loads(raw)
         version = content["format_version"]
         _refuse_newer(path, version)
@@ -55,10 +67,6 @@ def read(folder: Path) -> dict[str, Any]:
             raise ValueError("its checksum does not match")
         if version < 1 or not all(isinstance(content[field], kind) for field, kind in _FIELDS.items()):
             raise ValueError("a field has the wrong type")
-    except FileNotFoundError as error:
-        raise DamagedCheckpoint(f"{path} is missing, so the checkpoint is incomplete. {_REMEDY}") from error
-    except OSError as error:
-        raise _unreadable(path, error) from error
     except (ValueError, KeyError, TypeError, RecursionError) as error:
         raise DamagedCheckpoint(f"{path} is damaged ({error}). {_REMEDY}") from error
     for name, entry in content["files"].items():
@@ -67,7 +75,13 @@ def read(folder: Path) -> dict[str, Any]:
     return content
 
 
-def _refuse_newer(path: Path, version: float) -> None:
+def needed_files(content: dict[str, Any], with_optimizer: bool) -> dict[str, Any]:
+    """Return a manifest's entries: all, or those that the weights alone need."""
+    files = content["files"]
+    return {name: files[name] for name in files if with_optimizer or not name.startswith("optimizer")}
+
+
+def _refuse_newer(path: object, version: float) -> None:
     if version > FORMAT_VERSION:
         problem = f"has format version {version:g}, newer than this release reads ({FORMAT_VERSION})"
         raise NewerFormat(f"{path} {problem}. Upgrade mastercopy.")
@@ -91,8 +105,11 @@ def is_plain_name(name: str) -> bool:
     return name not in ("", ".", "..") and name.isprintable() and not {"/", "\\"} & set(name)
 
 
-def check_file(path: Path, entry: dict[str, Any], is_shared: bool = False) -> None:
-    """Check a file's size and checksum against its manifest entry. Raise `DamagedCheckpoint` if they differ."""
+def check_file(path: Path, entry: dict[str, Any], is_shared: bool = False, shown: object = None) -> None:
+    """Check a file's size and checksum against its manifest entry. Raise `DamagedCheckpoint` if they differ.
+
+    The error names `shown`, if the file is a copy of that.
+    """
     try:
         size = path.stat().st_size
         if size != entry.get("bytes"):
@@ -105,4 +122,4 @@ def check_file(path: Path, entry: dict[str, Any], is_shared: bool = False) -> No
         problem = "is missing"
     except OSError as error:
         raise _unreadable(path, error) from error
-    raise DamagedCheckpoint(f"{path} {problem}. {_SHARED_REMEDY if is_shared else _REMEDY}")
+    raise DamagedCheckpoint(f"{shown or path} {problem}. {_SHARED_REMEDY if is_shared else _REMEDY}")

@@ -7,6 +7,7 @@ import atexit
 import json
 import logging
 import os
+import socket
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -25,6 +26,7 @@ from mastercopy.errors import CheckpointError, DamagedCheckpoint, MastercopyErro
 T = TypeVar("T")
 MAIN = "main"
 BACKGROUND = "background"
+UPLOAD = "upload"
 _REPORTING_SECONDS = 2.0
 
 _ERRORS = (DamagedCheckpoint, Unsupported, CheckpointError, MastercopyError)  # subclasses first
@@ -38,6 +40,11 @@ _is_alone = ContextVar("is_alone", default=False)
 def rank() -> int:
     """Return this process's global rank, even before the process group is initialised."""
     return dist.get_rank() if dist.is_initialized() else int(os.environ.get("RANK", "0"))
+
+
+def rank_and_host() -> str:
+    """Name this process for a message."""
+    return f"rank {rank()} on {socket.gethostname()}"
 
 
 def world_size() -> int:
@@ -103,6 +110,15 @@ def group(channel: str) -> Any:
         # Collectives match by order, so a second thread needs a group of its own.
         _channels[world] = {name: dist.new_group(backend="gloo", timeout=timeout()) for name in (MAIN, BACKGROUND)}
     return _channels[world][channel]
+
+
+def open_upload_channel() -> None:
+    """Create the channel of uploads, which take as long as they take. Every rank must call this, in its main thread."""
+    if world_size() > 1:
+        group(MAIN)
+        channels = _channels[dist.group.WORLD]
+        if UPLOAD not in channels:
+            channels[UPLOAD] = dist.new_group(backend="gloo", timeout=timedelta(days=365))
 
 
 @atexit.register

@@ -18,11 +18,13 @@ from mastercopy import manifest, publishing, ranks, tensorfile
 from mastercopy.disk import write_file
 from mastercopy.errors import CheckpointError
 from mastercopy.relay import Relay
+from mastercopy.remote.url import Location
 from mastercopy.sharing import Link, SharedFiles
 from mastercopy.sources.base import Source, TensorInfo
 
 MAX_FILE_BYTES = 2 << 30
-_FEW_VALUES = 1 << 15  # up to which NumPy checks them faster than PyTorch starts its threads
+_FEW_VALUES = 1 << 18  # up to which NumPy checks them: PyTorch would start threads, which then spin
+_STREAM_SYNC_BYTES = 64 << 20  # a stream's next pieces are computed meanwhile
 _SMALLEST_SHARED_BYTES = 128 << 10  # to share a file is to share its damage
 
 
@@ -40,19 +42,19 @@ class _Entry(NamedTuple):
 class Save:
     """One save of a checkpoint. Every rank creates it, which checks the source, then calls `now` or `in_background`."""
 
-    folder: Path
+    folder: Location
     source: Source
     record: Mapping[str, Any]
     attachments: Mapping[str, bytes] = field(default_factory=dict)
     with_optimizer: bool = True
     # These two run on rank 0, just before and after the checkpoint is put in place.
-    make_room: Callable[[Path], None] = publishing.refuse_if_protected
+    make_room: Callable[[], None] | None = None  # without it, a protected checkpoint is not replaced
     once_published: Callable[[], None] = lambda: None
     shared: SharedFiles | None = None  # if given, frozen tensors get files of their own, which a later save links
 
     def __post_init__(self) -> None:
         source = self.source
-        self._staging = publishing.staging(self.folder)
+        self._staging = self._staging_folder()
         self._small_files = dict(self.attachments)
         self._layout: tensorfile.Layout = {}
         self._files: dict[str, list[_Entry]] = {}
@@ -63,7 +65,7 @@ class Save:
         if self.with_optimizer and source.moments:
             moments = [(name, key) for name in source.tensors for key in source.moments.get(name, [])]
             self._plan("optimizer", {f"{name}.{key}": (name, key) for name, key in moments})
-        self._writers = {file: index % ranks.world_size() for index, file in enumerate(self._files)}
+        self._writers = {file: self._writer(index, file) for index, file in enumerate(self._files)}
         self._own_files = {file: self._layout[file] for file, writer in self._writers.items() if writer == ranks.rank()}
         # Taking from the files in turn keeps every writing rank busy.
         self._entries = list(filter(None, chain.from_iterable(zip_longest(*self._files.values()))))
@@ -129,6 +131,11 @@ class Save:
 
     def _own_pieces(self, wholes: Iterable[Tensor | None], channel: str) -> Iterator[tuple[_Entry, Tensor]]:
         """Yield the tensors that this rank writes, in order: relayed ones in pieces, and the others from `wholes`."""
+        if self.source.is_streamed:
+            own = {entry.tensor: entry for file in self._own_files for entry in self._files[file]}
+            for name, piece in self.source.stream(own):
+                yield own[name]._replace(info=own[name].info._replace(shape=tuple(piece.shape))), piece
+            return
         wholes = iter(wholes)
         # Taking the next whole tensor may be a collective, so each relay ends before whole tensors follow.
         for relayed, group in groupby(self._entries, self._slices.__contains__):
@@ -153,20 +160,16 @@ class Save:
 
     def _write(self, wholes: Iterable[Tensor | None], channel: str) -> None:
         """Write this rank's files into the staging folder, then have rank 0 publish it."""
-
-        def begin() -> None:
-            with self._reporting_os_errors():
-                stack.enter_context(publishing.staged(self.folder))
-                for link in self._links:
-                    link.place(self._staging / link.path.name)
-
         with ExitStack() as stack:
-            ranks.run_on_rank_0(begin, channel)
+            self._open_staging(stack, channel)
             stream = self._own_pieces(wholes, channel)
             with ranks.all_or_fail(channel):
                 try:
                     with self._reporting_os_errors():
-                        written = tensorfile.write_files(self._staging, self._own_files, starmap(self._checked, stream))
+                        pieces = starmap(self._checked, stream)
+                        sync_every = _STREAM_SYNC_BYTES if self.source.is_streamed else 0
+                        written = tensorfile.write_files(self._staging, self._own_files, pieces, sync_every)
+                    self.source.check_what_was_read()
                 finally:
                     for _ in stream:  # the other ranks are waiting in the remaining gathers
                         pass
@@ -207,20 +210,23 @@ class Save:
             if self._shareable:
                 content["shared"] = sorted(self._shareable)
             write_file(self._staging / manifest.FILE_NAME, manifest.encode(content))
-            self._check_readable()
-            self.make_room(self.folder)
-            publishing.publish(self.folder)
-            self.once_published()
+            self._check_readable([manifest.FILE_NAME, *self._files_here()])
+            folder = self._put_in_place()
         if self.shared and self._shareable:
             linked = [link.path.name for link in self._links]
-            self.shared.remember(self.folder, files, self._shareable, linked, widened)
+            self.shared.remember(folder, files, self._shareable, linked, widened)
 
-    def _check_readable(self) -> None:
-        """Read back the manifest and headers as a load would, since readers have limits that writers lack."""
+    def _place_links(self) -> None:
+        for link in self._links:
+            link.place(self._staging / link.path.name)
+
+    def _check_readable(self, files: Iterable[str]) -> None:
+        """Read back the manifest or headers as a load would, since readers have limits that writers lack."""
         try:
-            manifest.read(self._staging)
-            for file, tensors in self._layout.items():
-                if tensorfile.TensorFiles([self._staging / file]).tensors != tensors:
+            for file in files:
+                if file == manifest.FILE_NAME:
+                    manifest.read(self._staging)
+                elif tensorfile.TensorFiles([self._staging / file]).tensors != self._layout[file]:
                     raise CheckpointError(f"{file} does not list the tensors that were written.")
         except CheckpointError as error:
             problem = str(error).replace(f"{self._staging}/", "").partition(" Restore it")[0]
@@ -235,8 +241,46 @@ class Save:
         except OSError as error:
             raise CheckpointError(
                 f"cannot save {self.folder}: {error.strerror} (rank {ranks.rank()}). Earlier checkpoints are "
-                "intact. Free some space or fix the folder, then resume."
+                f"intact. {self._remedy_for_disk()}"
             ) from error
+
+    # These serve a folder that every rank sees. A `RemoteSave` has its own.
+
+    @property
+    def _path(self) -> Path:
+        assert isinstance(self.folder, Path)
+        return self.folder
+
+    def _staging_folder(self) -> Path:
+        return publishing.staging(self._path)
+
+    def _writer(self, index: int, file: str) -> int:
+        return index % ranks.world_size()
+
+    def _open_staging(self, stack: ExitStack, channel: str) -> None:
+        def begin() -> None:
+            with self._reporting_os_errors():
+                stack.enter_context(publishing.staged(self._path))
+                self._place_links()
+
+        ranks.run_on_rank_0(begin, channel)
+
+    def _files_here(self) -> Iterable[str]:
+        """Return the tensor files that rank 0 can read."""
+        return self._layout
+
+    def _put_in_place(self) -> Path:
+        """Publish the staging folder, and return where its files then are."""
+        if self.make_room:
+            self.make_room()
+        else:
+            publishing.refuse_if_protected(self._path)
+        publishing.publish(self._path)
+        self.once_published()
+        return self._path
+
+    def _remedy_for_disk(self) -> str:
+        return "Free some space or fix the folder, then resume."
 
 
 def _on_host(tensor: Tensor | None) -> Tensor | None:

@@ -73,7 +73,7 @@ class SharedFiles:
         self._fingerprint = live.frozen_fingerprint()
         self._widened = checkpoint.widened & live.frozen
         for name, entry, content, stamp in checkpoint.shared_files() if ranks.rank() == 0 else ():
-            self._files[name] = _SharedFile(entry, content, [Path(checkpoint.location, name)], stamp)
+            self._files[name] = _SharedFile(entry, content, [checkpoint.folder / name], stamp)
 
     def find_links(self, source: Source, layout: Layout, small: Mapping[str, bytes]) -> tuple[list[str], list[Link]]:
         """Return the names of the files that need not be written again, and on rank 0 their links.

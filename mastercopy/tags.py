@@ -13,7 +13,7 @@ from mastercopy.errors import DamagedCheckpoint, MastercopyError
 BEST = "best"
 RELEASE = "release"
 TAG_NAME = re.compile(rf"[0-9]+|{BEST}|{RELEASE}")
-_CHECKPOINT_FILES = (manifest.FILE_NAME, "rng.json", ".safetensors", ".pt", ".bin", ".distcp")
+CHECKPOINT_FILES = (manifest.FILE_NAME, "rng.json", ".safetensors", ".pt", ".bin", ".distcp")
 
 
 class RunId(NamedTuple):
@@ -75,7 +75,7 @@ def read_tag(name: str, folder: Path, presumed_iteration: int) -> Tag | None:
     is_link = folder.is_symlink()
     problem = ""
     try:
-        if not any(file.endswith(_CHECKPOINT_FILES) for file in os.listdir(folder)):
+        if not any(file.endswith(CHECKPOINT_FILES) for file in os.listdir(folder)):
             return None
         status = (folder / manifest.FILE_NAME).stat()
         fields = _manifest_fields(folder, status.st_ino, status.st_size, status.st_ctime_ns)
@@ -97,7 +97,11 @@ def read_tag(name: str, folder: Path, presumed_iteration: int) -> Tag | None:
 @lru_cache(maxsize=1 << 16)  # every save looks at all the run's checkpoints
 def _manifest_fields(folder: Path, *_version_of_the_file: int) -> dict[str, Any]:
     """Return the `Tag` fields that a manifest records. The extra arguments only serve as the cache's key."""
-    record = manifest.read(folder)["record"]
+    return tag_fields(manifest.read(folder)["record"])
+
+
+def tag_fields(record: dict[str, Any]) -> dict[str, Any]:
+    """Return the `Tag` fields in a manifest's record."""
     flags = record.get("flags", {})
     fields: dict[str, Any] = {"run": RunId.of(record.get("run")), "is_rolling": bool(record.get("rolling"))}
     fields["saved_as"] = str(record.get("tag", ""))

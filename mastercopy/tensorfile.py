@@ -70,13 +70,15 @@ def tensor_bytes(tensor: Tensor) -> memoryview:
     return flat.as_strided(flat.shape, (1,)).view(torch.uint8).numpy().data
 
 
-def write_files(folder: Path, layout: Layout, pieces: Iterable[tuple[str, Tensor]]) -> dict[str, Any]:
+def write_files(
+    folder: Path, layout: Layout, pieces: Iterable[tuple[str, Tensor]], sync_every: int = 0
+) -> dict[str, Any]:
     """Stream tensors into the files of `layout`, sync them to disk, and return their entries for the manifest.
 
     `pieces` yields a file's name and its next tensor, or the next part of one. The files may take turns.
     """
     with ExitStack() as stack:
-        files = {name: stack.enter_context(ChecksummedFile(folder / name)) for name in layout}
+        files = {name: stack.enter_context(ChecksummedFile(folder / name, sync_every)) for name in layout}
         for name, file in files.items():
             file.write(header(layout[name]))
         for name, piece in pieces:

@@ -11,6 +11,7 @@ from mastercopy.errors import CheckpointError, some_of
 from mastercopy.hub import hub_name, is_hub_name
 from mastercopy.live.state import LiveState
 from mastercopy.loading import load_weights
+from mastercopy.remote import staging
 from mastercopy.run_record import RunRecord
 from mastercopy.sources.base import Source
 from model import prompt
@@ -51,7 +52,8 @@ def _base_model(source: Source, adapted: AdaptedSource, config: ModelConfig) -> 
         or (record.model or {}).get("encoder") != config.encoder
     ):
         return None
-    if isinstance(source, HuggingFaceModel):
+    # The download of a URL is gone when the run ends.
+    if isinstance(source, HuggingFaceModel) and not Path(source.location).is_relative_to(staging.root()):
         return hub_name(source.location) if is_hub_name(source.location) else str(Path(source.location).resolve())
     return record.base_model
 

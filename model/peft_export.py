@@ -11,6 +11,7 @@ from data_utils.huggingface_vocabulary import FILES
 from mastercopy import CheckpointError, MastercopyError, ranks
 from mastercopy.exports.tensors import Rounded, write_json, write_tensors
 from mastercopy.hub import is_hub_name
+from mastercopy.remote.url import Location
 from mastercopy.run_record import RunRecord
 from mastercopy.sources.base import Source
 from mastercopy.sources.huggingface import ADAPTER_CONFIG, HuggingFaceFiles, weight_files
@@ -23,7 +24,7 @@ _BASE = "base"
 _TOKENIZER_FILES = (*FILES, "tokenizer.model")
 
 
-def write_adapter(source: Source, base: Export, destination: Path, write_base: Callable[[Export], None]) -> str:
+def write_adapter(source: Source, base: Export, destination: Location, write_base: Callable[[Export], None]) -> str:
     """Write the adapters into the folder of `base`, which will become `destination`. Return their base's name.
 
     That is a Hugging Face model if it is one, unchanged. Any other base is written beside them, with its head.
@@ -38,6 +39,8 @@ def write_adapter(source: Source, base: Export, destination: Path, write_base: C
     name = record.base_model
     is_ours_alone = head_size(source) or model.get("prompt") or model.get("block_lm")
     if name is None or is_ours_alone or not _is_still_the_base(name, lora.Base(source)):
+        if not isinstance(destination, Path):
+            raise CheckpointError("this adapter must name its base model by a local path. Export it to a folder.")
         name = str(destination.resolve() / _BASE)
         (folder / _BASE).mkdir()
         write_base(replace(base, folder=folder / _BASE))

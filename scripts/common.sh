@@ -83,7 +83,7 @@ read_configs() {
     if [[ -z $own || -n $MODEL_CONFIG ]] || describes "$file" "$own"; then
       files=("$file" "${files[@]}")
     else
-      if records "$own" '"model_type": "(bert|roberta)"' || [[ ! -e $own && $own == *bert* ]]; then
+      if records "$own" '"model_type": "(bert|roberta)"' || [[ ! -e $own && $own == *bert* && $own != *://* ]]; then
         MODEL_ARGS=--pretrained-bert
       fi
       [[ ! $own =~ /(best|release|[0-9]+)/*$ ]] || own=$(dirname "$own")

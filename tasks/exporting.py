@@ -13,6 +13,7 @@ from data_utils.huggingface_vocabulary import HuggingFaceVocabulary
 from mastercopy import ranks
 from mastercopy.exports.tensors import Rounded, write_json
 from mastercopy.glm_names import HEAD_PREFIXES, PROMPT_PREFIX
+from mastercopy.remote.url import Location
 from mastercopy.run_record import RunRecord
 from mastercopy.sources.base import Source, View
 from mastercopy.sources.huggingface import read_json
@@ -29,7 +30,7 @@ _PIPELINE_FILES = ("remote_pipeline.py", "remote_rows.py", "pattern.py")
 
 
 def export_model(
-    source: Source, task: Task | None, folder: Path, destination: Path, dtype: torch.dtype, as_adapter: bool
+    source: Source, task: Task | None, folder: Path, destination: Location, dtype: torch.dtype, as_adapter: bool
 ) -> None:
     """Write a checkpoint into `folder`, which will become `destination`."""
     choices = task if isinstance(task, ChoiceTask) else None

@@ -7,6 +7,7 @@ from typing import Any
 
 from mastercopy.errors import printable
 from mastercopy.hub import is_hub_name, model_file
+from mastercopy.remote.url import Location
 from mastercopy.run_record import RunRecord
 from mastercopy.sources.base import Source
 from model.exporting import Export
@@ -29,10 +30,10 @@ _ROWS: dict[str, dict[str, Any]] = {
 }
 
 
-def write_card(source: Source, task: Task | None, export: Export, destination: Path, base: str | None) -> None:
+def write_card(source: Source, task: Task | None, export: Export, destination: Location, base: str | None) -> None:
     """Write the card. `base` names the model under an adapter."""
     record = RunRecord.of(source)
-    folder = _literal(str(destination))
+    folder = _literal(str(destination) if isinstance(destination, Path) else destination.name)  # a URL's download
     choices = task if isinstance(task, ChoiceTask) and export.tokenizer else None
     is_on_hub_model = base is not None and not (export.folder / "base").exists()
     if export.tokenizer is None:

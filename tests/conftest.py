@@ -1,11 +1,13 @@
 import os
 import random
+from contextlib import closing, nullcontext
 
 import pytest
 import torch
 from hypothesis import settings
 
 from mastercopy.device import current_device, has_gpu
+from tests.support import s3
 from tests.support.launch import ROOT
 from tests.support.programs import write_lines
 
@@ -15,6 +17,11 @@ settings.load_profile("quick")
 # Some containers turn TF32 on, and the tests hold fp32 to its own precision.
 os.environ.pop("TORCH_ALLOW_TF32_CUBLAS_OVERRIDE", None)
 torch.set_float32_matmul_precision("highest")
+
+# No test may reach a real store, or look for real credentials.
+for variable in [name for name in os.environ if name.startswith(("AWS_", "FSSPEC_", "MASTERCOPY_STAGING"))]:
+    del os.environ[variable]
+os.environ |= s3.ENVIRONMENT
 
 WORDS = "the a river boat night field water rose slept was were tied gone brown village church by in to and".split()  # noqa: SIM905
 
@@ -59,6 +66,22 @@ def shared():
     if not folder.is_dir():
         pytest.skip("the recorded outputs and public data sets in ../shared are absent")
     return folder
+
+
+@pytest.fixture(scope="session")
+def moto_port():
+    with s3.moto() as port:
+        yield port
+
+
+@pytest.fixture
+def store(request, monkeypatch, tmp_path):
+    """An empty bucket on 127.0.0.1: moto's, or SeaweedFS's for a test that is parametrized so."""
+    is_moto = getattr(request, "param", "moto") == "moto"
+    with nullcontext(request.getfixturevalue("moto_port")) if is_moto else s3.seaweedfs(tmp_path / "weed") as port:
+        monkeypatch.setenv("MASTERCOPY_STAGING_DIR", "disk")  # each node's working folder has one
+        with closing(s3.Store(port, monkeypatch)) as opened:
+            yield opened
 
 
 def pytest_generate_tests(metafunc):

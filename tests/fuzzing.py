@@ -24,6 +24,7 @@ with atheris.instrument_imports(include=OURS) if __name__ == "__main__" else nul
     from arguments import parse as parse_flags
     from arguments.checks import check
     from arguments.deepspeed_config import with_deepspeed_config
+    from data_utils.megatron_index import map_pair
     from data_utils.records import read_rows, read_texts
     from mastercopy import MastercopyError, manifest
     from mastercopy.sources.dcp_files import METADATA
@@ -33,6 +34,7 @@ with atheris.instrument_imports(include=OURS) if __name__ == "__main__" else nul
     from tasks.superglue import copa, multirc, record, rte, wsc
     from tests.support.forms import FORMS
     from tests.support.launch import ROOT
+    from tests.support.megatron import pair_bytes
     from tests.tasks.test_file_forms import ROWS
 
 
@@ -58,6 +60,12 @@ def _manifest(path):
 def _pairs(path):
     path.with_suffix(".target").write_text("a\n\nb\nc\n")
     read_aligned(path, path.with_suffix(".target"), True)
+
+
+def _index(path):
+    path.with_suffix(".bin").write_bytes(_PAIR[1])
+    tokens, ends = map_pair(str(path.with_suffix("")))
+    assert ends[-1] == len(tokens)
 
 
 def _read_all(path):
@@ -88,6 +96,7 @@ def _distributed(path):
     _read_all(folder)
 
 
+_PAIR = pair_bytes([[[1, 2, 3]], [], [[4], [5, 6]]])
 _METADATA, _CHUNKS = _distributed_files()
 _CONTENT = {"files": {"a": {}}, "ties": {}, "buffers": [], "frozen": [], "widened": [], "optimizer_scalars": {}}
 # A file's name, its parser, and content to start from.
@@ -100,6 +109,7 @@ PARSERS = [
     ("pytorch_model.bin", _read_all, _saved()),
     ("pytorch_model.bin", _read_all, _saved(_use_new_zipfile_serialization=False)),
     (METADATA, _distributed, _METADATA),
+    ("corpus.idx", _index, _PAIR[0]),
     ("pairs.source", _pairs, b"one\n\ntwo\nthree\n"),
     ("corpus.txt", lambda path: list(read_texts(path, "text")), b'{"text": "one"}\n\n'),
     *(

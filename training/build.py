@@ -7,8 +7,8 @@ from contextlib import closing, contextmanager, suppress
 from arguments import Settings, report_unused_flags
 from engines.microbatch import global_batch_size
 from mastercopy import ranks
+from mastercopy.places import run_at
 from mastercopy.run_record import RunRecord
-from mastercopy.runfolder import RunFolder
 from mastercopy.sources.native import NativeCheckpoint
 from model.spec import ModelSpec, check_same_tuning
 from train_utils import build_engine, build_schedule
@@ -44,9 +44,12 @@ def build_trainer(args: Settings, spec: ModelSpec, job: Job, start: RunStart) ->
         record = RunRecord(has_optimizer=True, data=job.data, flags=flags, attend_padding=spec.attend_padding)
         record.global_batch_size = global_batch_size(args)
         record.task_file = job.task_file
-        checkpointer = Checkpointer(args, state, progress, record, run)
-        if continues_here and isinstance(start.checkpoint, NativeCheckpoint):
-            checkpointer.share_files_of(start.checkpoint)
+        checkpointer = Checkpointer(args, state, progress, record, run, start.folder)
+        continued = start.checkpoint if continues_here and isinstance(start.checkpoint, NativeCheckpoint) else None
+        if continued:
+            checkpointer.share_files_of(continued)
+        if start.folder and run:
+            start.folder.begin(continued)
         if continues_here and is_finished:
             checkpointer.saved_iteration = progress.iteration
         if start.checkpoint_folder:
@@ -54,7 +57,7 @@ def build_trainer(args: Settings, spec: ModelSpec, job: Job, start: RunStart) ->
                 limits = "--train-iters and --epochs count from the run's start"
                 limits += ", and --early-stopping from its best epoch" if args.early_stopping else ""
                 ranks.log(f"Notice: nothing is left to train. {limits}.")
-            checkpointer.carry_over_best(RunFolder(start.checkpoint_folder.parent))
+            checkpointer.carry_over_best(run_at(start.checkpoint_folder.parent))
             log.best_results()
         try:
             with _collecting_only_new_objects():

@@ -2,6 +2,7 @@
 
 from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 
 from arguments import Settings
@@ -9,14 +10,16 @@ from engines import random_state
 from mastercopy import CheckpointError, publishing, ranks
 from mastercopy.live.state import LiveState
 from mastercopy.loading import load_weights
+from mastercopy.places import open_native
+from mastercopy.remote.url import Location
 from mastercopy.run_record import Progress, RunRecord
-from mastercopy.runfolder import RunFolder
+from mastercopy.run_store import RunStore
 from mastercopy.saving import Save
 from mastercopy.sharing import SharedFiles
 from mastercopy.sources.native import NativeCheckpoint
 from mastercopy.tags import BEST, RunId
 from training.run_log import format_metrics, summary_folder
-from utils import RunState, run_folder, save_run
+from utils import RunState, save_run
 
 
 def _no_shared_files_yet() -> SharedFiles:
@@ -32,6 +35,7 @@ class Checkpointer:
     progress: Progress
     record: RunRecord  # what all the run's checkpoints have in common
     run: RunId | None  # None if the run saves nothing
+    folder: RunStore | None  # None without --save
     saved_iteration: int | None = None  # the last one that has a numbered checkpoint
     _pending: Future[None] | None = None
     _shared: SharedFiles = field(default_factory=_no_shared_files_yet)
@@ -44,15 +48,21 @@ class Checkpointer:
         return LiveState(self.state.model, self.state.optimizer)
 
     def save(self, tag: str, rolling: bool = False) -> None:
-        """Save under `tag`, once any earlier save has ended. With `--async-save` it returns before this one has."""
-        self.wait()
+        """Save under `tag`, once any earlier save has ended. With `--async-save` it returns before this one has.
+
+        Uploads go on meanwhile: it waits for one only if their backlog is full.
+        """
+        assert self.folder is not None
+        self._wait_for_writing()
         progress = self.progress
         record = replace(self.record, iteration=progress.iteration, progress=progress, rolling=rolling, tag=tag)
         is_diverging = self.state.scaler and self.state.scaler.consecutive_overflows
         keep_last = None if is_diverging else self.args.keep_last  # the last good checkpoint must stay
         background = self.args.async_save
-        folder, self._pending = save_run(self.state, record, self.args, self.run, keep_last, background, self._shared)
-        ranks.log(f"{'Saving' if self._pending else 'Saved'} {folder}")
+        place, self._pending = save_run(
+            self.folder, self.state, record, self.args, self.run, keep_last, background, self._shared
+        )
+        ranks.log(f"{'Saving' if self._pending or self.folder.saves_in_background else 'Saved'} {place}")
 
     def save_iteration(self, rolling: bool = False) -> None:
         """Save under the iteration's number, unless that is done already or there is no `--save`."""
@@ -61,20 +71,31 @@ class Checkpointer:
             self.saved_iteration = self.progress.iteration
 
     def has_failed(self) -> bool:
-        """Return whether a background save has ended in an error, which `wait` would raise."""
+        """Return whether a background save or an upload has ended in an error, which `wait` would raise."""
+        if self.folder and self.folder.has_failed():
+            return True
         return self._pending is not None and self._pending.done() and self._pending.exception() is not None
 
     def wait(self) -> None:
-        """Wait for a background save, and raise its error if it had one."""
+        """Wait until every checkpoint is in place, and raise the error of one that is not."""
+        self._wait_for_writing()
+        if self.folder:
+            self.folder.wait()
+
+    def _wait_for_writing(self) -> None:
         pending = self._pending
         self._pending = None
         if pending:
             pending.result()
 
     @property
-    def _best_folder(self) -> Path:
-        # Without --save the best weights still have to be somewhere until the final evaluation.
-        return run_folder(self.args).path / BEST if self.args.save else summary_folder(self.args) / ".best"
+    def _unsaved_best(self) -> Path:
+        """Where the best weights are until the final evaluation, if there is no --save."""
+        return summary_folder(self.args) / ".best"
+
+    @property
+    def _best_folder(self) -> Location:
+        return self.folder.path / BEST if self.folder else self._unsaved_best
 
     def save_best(self) -> None:
         if self.args.save:
@@ -86,11 +107,13 @@ class Checkpointer:
         """Put the best weights back into the model, if the run has any."""
         best = self.progress.best
         if best and best["iteration"] != self.progress.iteration:
-            load_weights(self._live(), NativeCheckpoint(self._best_folder))
+            source = open_native(self._best_folder, needs_optimizer=False)
+            load_weights(self._live(), source)
+            source.discard()
         if best and not self.args.save:
-            ranks.run_on_rank_0(lambda: publishing.remove(self._best_folder))
+            ranks.run_on_rank_0(lambda: publishing.remove(self._unsaved_best))
 
-    def carry_over_best(self, earlier: RunFolder) -> None:
+    def carry_over_best(self, earlier: RunStore) -> None:
         """Copy a continued run's best checkpoint from its `earlier` folder, if it is not here. Forget a lost one."""
         best = self.progress.best
         if not best or ranks.run_on_rank_0(lambda: self._holds_best(best["iteration"])):
@@ -103,7 +126,7 @@ class Checkpointer:
             self.progress.validations_since_best = 0
 
     def _holds_best(self, iteration: int) -> bool:
-        present = run_folder(self.args).describe(BEST) if self.args.save else None
+        present = self.folder.describe(BEST) if self.folder else None
         if present and present.iteration != iteration:
             raise CheckpointError(
                 f"{self._best_folder} holds iteration {present.iteration}, but this run's best is that of {iteration}. "
@@ -111,7 +134,7 @@ class Checkpointer:
             )
         return present is not None
 
-    def _copy_best(self, folder: RunFolder, iteration: int) -> None:
+    def _copy_best(self, folder: RunStore, iteration: int) -> None:
         def find() -> list[str]:
             run = folder.identity()
             own = [tag for tag in folder.checkpoints() if tag.name == BEST or tag.belongs_to(run)]
@@ -120,6 +143,8 @@ class Checkpointer:
         names = ranks.run_on_rank_0(find)
         if not names:
             raise CheckpointError(f"{folder.path} no longer holds its iteration, {iteration}.")
-        source = NativeCheckpoint(folder.folder(BEST if BEST in names else names[-1]))
+        source = open_native(folder.folder(BEST if BEST in names else names[-1]))
         record = source.record | {"run": self.run and self.run._asdict(), "tag": BEST, "rolling": False}
-        Save(self._best_folder, source, record, source.attachments(), shared=_no_shared_files_yet()).now()
+        new_save = partial(self.folder.new_save, BEST) if self.folder else partial(Save, self._unsaved_best)
+        new_save(source, record, source.attachments(), shared=_no_shared_files_yet()).now()
+        source.discard()

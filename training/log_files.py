@@ -12,6 +12,7 @@ from typing import Any
 
 from mastercopy import ranks
 from mastercopy.disk import replace_text, unused_name
+from mastercopy.errors import url_scheme
 from mastercopy.locking import FolderLock
 
 METRICS, VALIDATIONS, RESULTS, FINAL_RESULTS = "metrics.jsonl", "validation.jsonl", "results.json", "test_results.json"
@@ -38,6 +39,8 @@ class LogFiles:
             recorded = json.loads((self.folder / CONFIG).read_text())["save"]
         except (FileNotFoundError, ValueError, KeyError, TypeError):
             return False
+        if url_scheme(recorded) or url_scheme(save):
+            return str(recorded).rstrip("/") != str(save).rstrip("/")
         return not (recorded and save) or (os.path.exists(recorded) and not os.path.samefile(recorded, save))
 
     def move_aside(self) -> None:

@@ -1,36 +1,43 @@
 """The pretraining job: predicting a corpus left to right, or by blank infilling."""
 
 import math
-import os
 from collections.abc import Sequence
 from dataclasses import fields
-from pathlib import Path
+from typing import NamedTuple
 
 import torch
+from numpy.random import Generator
 from torch import nn
 
 import mpu
 from arguments import Settings
-from arguments.checks import split_shares
-from data_utils.corpus import Corpus
-from data_utils.corpus_cache import default_cache, tokenised
+from data_utils.batching import Ids
 from data_utils.infilling import SHORTEST_CROP, BlankInfilling, Objectives
-from data_utils.windows import CausalSampler, DocumentSampler
+from data_utils.windows import CausalBlend, CausalSampler, DocumentSampler
 from engines.microbatch import Microbatch, global_batch_size, local_shards, token_microbatch
 from mastercopy import MastercopyError, ranks
 from mastercopy.run_record import Progress
 from model.spec import ModelSpec
 from tasks.evaluation import evaluating, gather_data_parallel, run_model
 from training.job import Job
+from training.pretraining_data import Blend, read_splits
 
 _SHORTEST_GLM_SAMPLE = 4
 _EVALUATION_SEED = 0  # the same held-out samples for every run, so that losses compare
 
-Sampler = CausalSampler | BlankInfilling
+Sampler = CausalBlend | BlankInfilling
+
+
+class HeldOut(NamedTuple):
+    """The validation or test documents of one corpus, and its share of their blend."""
+
+    name: str
+    share: float
+    sampler: Sampler
 
 
 class Pretraining(Job):
-    """A fixed number of iterations over a corpus. Building it tokenises the corpus, unless that is cached."""
+    """A fixed number of iterations over a corpus or a blend. Building it tokenises any text that is not cached."""
 
     def __init__(self, args: Settings, spec: ModelSpec) -> None:
         spec.require_language_model("pretraining")
@@ -41,42 +48,52 @@ class Pretraining(Job):
         self._args = args
         self._spec = spec
         self.iterations = args.train_iters
-        train, valid, test = self._read_splits()
+        train, valid, test = read_splits(args, spec.tokenizer)
         assert train is not None
-        parts = {"training": train, "validation": valid, "test": test}
-        sizes = [f"{name} {len(part):,} documents, {part.size:,} tokens" for name, part in parts.items() if part]
-        ranks.log(f"Corpus: {'; '.join(sizes)}.")
+        splits = {"training": train, "validation": valid, "test": test}
+        ranks.log(f"Corpus: {'; '.join(f'{name} {blend.describe()}' for name, blend in splits.items() if blend)}.")
+        self._blend = train
+        self._log_blend()
         self.data = {"--train-data (or its --split)": train.fingerprint}
         self._train = self._sampler(train, args.seed)
-        self.valid = self._sampler(valid, _EVALUATION_SEED) if valid and args.eval_iters else None
-        self.test = self._sampler(test, _EVALUATION_SEED) if test and args.eval_iters else None
+        self.valid = self._held_out(valid)
+        self.test = self._held_out(test)
 
-    def _read_splits(self) -> tuple[Corpus | None, ...]:
-        args = self._args
-        with ranks.all_or_fail():  # one rank of each node checks the cache, before any other maps it
-            if os.environ.get("LOCAL_RANK", "0") == "0":
-                for paths in filter(None, (args.train_data, args.valid_data, args.test_data)):
-                    self._read(paths, verify=True)
-        train_share, valid_share, test_share = split_shares(args.split)
-        shares = [train_share, 0 if args.valid_data else valid_share, 0 if args.test_data else test_share]
-        with ranks.all_or_fail():
-            train, valid, test = self._read(args.train_data).split(shares, args.seed if args.shuffle else None)
-            valid = self._read(args.valid_data) if args.valid_data else valid
-            return train, valid, self._read(args.test_data) if args.test_data else test
+    def _passes(self, samples: int) -> dict[str, float]:
+        """Return how many times over that many samples read each corpus of a blend. One corpus alone has no entry."""
+        tokens = samples * self._spec.seq_length
+        parts = zip(self._blend.parts, self._blend.order.shares, strict=True)
+        return {part.name: tokens * share / part.corpus.size for part, share in parts if len(self._blend.parts) > 1}
 
-    def _read(self, paths: Sequence[str], verify: bool = False) -> Corpus:
-        cache = Path(self._args.cache_dir) if self._args.cache_dir else default_cache()
-        return Corpus([tokenised(path, self._spec.tokenizer, self._args.text_key, cache, verify) for path in paths])
+    def _log_blend(self) -> None:
+        passes = self._passes(self.iterations * global_batch_size(self._args))
+        for part, share in zip(self._blend.parts, self._blend.order.shares, strict=True):
+            if part.name in passes:
+                size = f"{len(part.corpus):,} documents, {part.corpus.size:,} tokens"
+                ranks.log(f"  {part.name}: share {100 * share:.4g}%, {size}, {passes[part.name]:.3g} passes in the run")
 
-    def _sampler(self, corpus: Corpus, seed: int) -> Sampler:
+    def _held_out(self, blend: Blend | None) -> list[HeldOut]:
+        if not (blend and self._args.eval_iters):
+            return []
+        parts = zip(blend.parts, blend.order.shares, strict=True)
+        return [HeldOut(part.name, share, self._sampler(Blend([part]), _EVALUATION_SEED)) for part, share in parts]
+
+    def _sampler(self, blend: Blend, seed: int) -> Sampler:
         args, spec = self._args, self._spec
-        length = spec.seq_length
+        corpora = [part.corpus for part in blend.parts]
+        common = spec.tokenizer, spec.seq_length
         if not spec.config.block_lm:
-            return CausalSampler(corpus, spec.tokenizer, length, seed, args.sample_one_document)
-        text = DocumentSampler(corpus, spec.tokenizer, length, args.sample_one_document, args.non_sentence_start)
+            samplers = [CausalSampler(corpus, *common, seed, args.sample_one_document) for corpus in corpora]
+            return CausalBlend(samplers, blend.order)
+        texts = [DocumentSampler(each, *common, args.sample_one_document, args.non_sentence_start) for each in corpora]
         flags = spec.flag_values(args)
         objectives = Objectives(**{field.name: flags[field.name] for field in fields(Objectives)})
-        return BlankInfilling(text.draw, spec.tokenizer, objectives, seed)
+
+        def draw_text(number: int, rng: Generator) -> Ids:
+            corpus, _ = blend.order[number]
+            return texts[corpus].draw(rng)
+
+        return BlankInfilling(draw_text, spec.tokenizer, objectives, seed)
 
     def next_batch(self, progress: Progress) -> tuple[int, list[Microbatch]]:
         indices = range(progress.samples, progress.samples + global_batch_size(self._args))
@@ -91,18 +108,28 @@ class Pretraining(Job):
         return progress.iteration % self._args.save_interval == 0 or self.is_finished(progress)
 
     def validate(self, model: nn.Module, progress: Progress) -> tuple[str, dict[str, float]]:
-        assert self.valid is not None
-        return f"Validation after iteration {progress.iteration}", self.evaluate(model, self.valid)
+        passes = {f"passes/{name}": count for name, count in self._passes(progress.samples).items()}
+        return f"Validation after iteration {progress.iteration}", self.evaluate(model, self.valid) | passes
 
-    def evaluate(self, model: nn.Module, sampler: Sampler) -> dict[str, float]:
-        """Return the mean loss and the perplexity over `--eval-iters` held-out batches."""
+    def evaluate(self, model: nn.Module, held_out: Sequence[HeldOut]) -> dict[str, float]:
+        """Return the mean loss and the perplexity over `--eval-iters` held-out batches.
+
+        The corpora of a blend get as many batches each, and a loss each. The whole loss weights those by their shares.
+        """
+        batches = math.ceil(self._args.eval_iters / len(held_out))
+        losses = {each.name: self._mean_loss(model, each.sampler, batches) for each in held_out}
+        loss = sum(each.share * losses[each.name] for each in held_out)
+        by_corpus = {f"loss/{name}": own for name, own in losses.items() if len(losses) > 1}
+        return {"loss": loss, "ppl": math.exp(min(loss, 20)), **by_corpus}
+
+    def _mean_loss(self, model: nn.Module, sampler: Sampler, batches: int) -> float:
         args = self._args
         per_step = 1 if args.eval_batch_size else args.gradient_accumulation_steps
         size = (args.eval_batch_size or 0) * mpu.get_data_parallel_world_size() or global_batch_size(args)
         losses = []
         count = 0.0
         with evaluating(model):
-            for step in range(args.eval_iters):
+            for step in range(batches):
                 for each in _microbatches(sampler, step, range(step * size, (step + 1) * size), per_step):
                     losses.append(each.loss(run_model(model, each.batch)))
                     count += each.num_targets
@@ -113,7 +140,7 @@ class Pretraining(Job):
         if not math.isfinite(total):
             remedy = "Lower --lr; in fp16, try --bf16 or --fp32-modules."
             raise MastercopyError(f"the held-out loss is not finite, and these weights are not saved. {remedy}")
-        return {"loss": total / count, "ppl": math.exp(min(total / count, 20))}
+        return total / count
 
 
 def _microbatches(sampler: Sampler, step: int, indices: range, count: int) -> list[Microbatch]:

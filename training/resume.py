@@ -2,9 +2,8 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum, auto
-from pathlib import Path
 from typing import Any
 
 import utils
@@ -15,8 +14,9 @@ from engines.schedule import AnnealingLR
 from mastercopy import MastercopyError, ranks
 from mastercopy.live.state import LiveState
 from mastercopy.live.wrappers import unwrap
+from mastercopy.remote.url import Location, as_location
 from mastercopy.run_record import Progress, RunRecord
-from mastercopy.runfolder import RunFolder
+from mastercopy.run_store import RunStore
 from mastercopy.sources.base import Source
 from mastercopy.tags import RunId
 from model.initial_weights import load_initial_weights, start_prompt_from_words
@@ -44,6 +44,7 @@ class RunStart:
     mode: Mode = Mode.NEW
     pretrained: Source | None = None
     loaded: Source | None = None  # applied over `pretrained`
+    folder: RunStore | None = None  # of the run's own checkpoints, and locked if it saves any
 
     @property
     def sources(self) -> list[Source]:
@@ -55,8 +56,8 @@ class RunStart:
         return None if self.mode is Mode.NEW else self.loaded
 
     @property
-    def checkpoint_folder(self) -> Path | None:
-        return Path(self.checkpoint.location) if self.checkpoint else None
+    def checkpoint_folder(self) -> Location | None:
+        return as_location(self.checkpoint.location) if self.checkpoint else None
 
     def check_and_read_progress(self, args: Settings, flags: dict[str, Any], job: Job) -> Progress:
         """Return the checkpoint's iteration and data position, or zeros for a new run.
@@ -96,7 +97,7 @@ class RunStart:
                 utils.load_run(state, source, args)
             else:
                 load_initial_weights(LiveState(state.model, state.optimizer), source, args)
-            if source is self.pretrained and source.moments and args.program in TRAINING:
+            if source is self.pretrained and source.has_optimizer and args.program in TRAINING:
                 ranks.log(UNUSED_OPTIMIZER)
             source.close()
         if args.continuous_prompt and args.prompt_init and config.prompt and self.mode is Mode.NEW:
@@ -133,9 +134,9 @@ class RunStart:
         It returns the run's identity, and whether the checkpoint that it continues is in that folder.
         """
         is_resumed = self.mode is Mode.RESUME
-        if not (args.save and job.trains):
+        folder = self.folder
+        if not (folder and job.trains):
             return None, is_resumed
-        folder = utils.run_folder(args)
         archive = "damaged" if is_resumed else "superseded"
         result = run_history.archive_old_checkpoints(folder, self.checkpoint_folder, archive)
         if is_resumed and self.checkpoint_folder:
@@ -149,12 +150,18 @@ def decide_start(args: Settings, saves: bool = True) -> Iterator[RunStart]:
 
     `--resume` takes the folder's latest checkpoint. If there is none, or without it, the loading flags decide.
     """
-    folder = utils.run_folder(args) if args.save and (saves or args.resume) else None
-    with folder.locked() if folder else nullcontext():
+    own = utils.run_folder(args) if args.save else None
+    folder = own if saves or args.resume else None
+    with folder.locked(resuming=args.resume) if folder else nullcontext():
         if not (args.resume or args.overwrite or args.load):
             _refuse_used_folder(args, folder)
         latest = run_history.latest_checkpoint(folder, utils.open_source) if folder and args.resume else None
-        yield RunStart(Mode.RESUME, loaded=latest) if latest else start_from_flags(args)
+        start = RunStart(Mode.RESUME, loaded=latest) if latest else start_from_flags(args)
+        try:
+            yield replace(start, folder=own)
+        finally:
+            for source in start.sources:
+                source.discard()
 
 
 def start_from_flags(args: Settings) -> RunStart:
@@ -165,7 +172,7 @@ def start_from_flags(args: Settings) -> RunStart:
     return RunStart(Mode.LOAD if continues else Mode.NEW, pretrained, loaded)
 
 
-def _refuse_used_folder(args: Settings, folder: RunFolder | None) -> None:
+def _refuse_used_folder(args: Settings, folder: RunStore | None) -> None:
     has_checkpoints = folder and ranks.run_on_rank_0(folder.tags)
     if has_checkpoints or ranks.run_on_rank_0((summary_folder(args) / FINAL_RESULTS).exists):
         used = folder.path if folder and has_checkpoints else summary_folder(args)

@@ -2,18 +2,19 @@
 
 import secrets
 from collections.abc import Callable
-from pathlib import Path
 
 from mastercopy import ranks
 from mastercopy.errors import CheckpointError, DamagedCheckpoint
-from mastercopy.runfolder import TRACKER, RunFolder, open_first_whole
+from mastercopy.remote.url import Location
+from mastercopy.run_store import TRACKER, RunStore
+from mastercopy.runfolder import open_first_whole
 from mastercopy.sources.base import Source
 from mastercopy.tags import BEST, TAG_NAME, RunId, Tag
 
 _AFRESH = "To start afresh, replace --resume by --overwrite."
 
 
-def latest_checkpoint(folder: RunFolder, open_source: Callable[[str], Source]) -> Source | None:
+def latest_checkpoint(folder: RunStore, open_source: Callable[[str], Source]) -> Source | None:
     """Open the run's latest whole checkpoint, or return None if it has saved none. Every rank must call this."""
     is_own_by_name = ranks.run_on_rank_0(lambda: _candidates(folder))
     names = {folder.folder(name): name for name in reversed(is_own_by_name)}
@@ -29,7 +30,7 @@ def latest_checkpoint(folder: RunFolder, open_source: Callable[[str], Source]) -
     return None
 
 
-def _candidates(folder: RunFolder) -> dict[str, bool]:
+def _candidates(folder: RunStore) -> dict[str, bool]:
     """Map each checkpoint's name, oldest first, to whether this run saved it. Raise if the latest is unclear."""
     tags = folder.checkpoints()
     tracked = folder.tracked()
@@ -55,12 +56,12 @@ def _unnamed_run(tracked: Tag | None, readable: list[Tag]) -> RunId:
     return RunId("", readable[-1].iteration if readable else -1, settings.pop() if len(settings) == 1 else "")
 
 
-def _run_of(folder: RunFolder, tags: list[Tag]) -> RunId | None:
+def _run_of(folder: RunStore, tags: list[Tag]) -> RunId | None:
     """Return the folder's run id, or else that of its newest checkpoint that records one."""
     return folder.identity() or next((tag.run for tag in reversed(tags) if tag.run), None)
 
 
-def _check_tracker(folder: RunFolder, tags: list[Tag]) -> None:
+def _check_tracker(folder: RunStore, tags: list[Tag]) -> None:
     """Report a tracker that does not name the latest checkpoint. Raise if it is unclear what to resume."""
     named = folder.read_tracker(TRACKER)
     tracked = folder.tracked()
@@ -82,14 +83,14 @@ def _check_tracker(folder: RunFolder, tags: list[Tag]) -> None:
     ranks.warn(f"{missing}. The latest that is there is {tags[-1].name}.")
 
 
-def _other_run_error(folder: RunFolder, name: str) -> CheckpointError:
+def _other_run_error(folder: RunStore, name: str) -> CheckpointError:
     return CheckpointError(
         f"{folder.path / name} was saved by another run, so it is unclear what --resume should continue. "
         "Move it out of that folder, or replace --resume by --load and the checkpoint to continue."
     )
 
 
-def archive_old_checkpoints(folder: RunFolder, continued: Path | None, stem: str) -> tuple[RunId, bool]:
+def archive_old_checkpoints(folder: RunStore, continued: Location | None, stem: str) -> tuple[RunId, bool]:
     """Move to `<stem>-N` the checkpoints that are later than the loaded one, `continued`, or of another run.
 
     If `continued` is not in this folder, all tags move. Return the run's id, and whether `continued` is in this folder.
@@ -99,7 +100,7 @@ def archive_old_checkpoints(folder: RunFolder, continued: Path | None, stem: str
     return RunId(*run), is_here
 
 
-def _archive_old_checkpoints(folder: RunFolder, continued: Path | None, stem: str) -> tuple[RunId, bool]:
+def _archive_old_checkpoints(folder: RunStore, continued: Location | None, stem: str) -> tuple[RunId, bool]:
     tags = folder.checkpoints()
     own = [tag for tag in tags if continued and folder.folder(tag.name).resolve() == continued.resolve()]
     if not own:
@@ -121,19 +122,19 @@ def _archive_old_checkpoints(folder: RunFolder, continued: Path | None, stem: st
     return run, True
 
 
-def move_aside(folder: RunFolder, names: list[str], stem: str) -> None:
+def move_aside(folder: RunStore, names: list[str], stem: str) -> None:
     """Move the checkpoints `names`, if any, to a new `<stem>-N` subfolder, and print a notice."""
     if names:
         ranks.log(f"Notice: moved the earlier checkpoint(s) {', '.join(names)} to {folder.set_aside(names, stem)}.")
 
 
-def check_best(folder: RunFolder, continued: Path, open_source: Callable[[str], Source]) -> None:
+def check_best(folder: RunStore, continued: Location, open_source: Callable[[str], Source]) -> None:
     """Move `best` aside if it is damaged, so that the run makes a new one. Every rank must call this."""
     best = folder.folder(BEST)
     if not ranks.run_on_rank_0(lambda: folder.describe(BEST) is not None and best.resolve() != continued.resolve()):
         return
     try:
-        open_source(str(best))
+        open_source(str(best)).discard()
     except DamagedCheckpoint as error:
         ranks.warn(f"the best checkpoint is lost, and the next validation will make a new one: {error}")
         ranks.run_on_rank_0(lambda: move_aside(folder, [BEST], "damaged"))

@@ -13,7 +13,7 @@ from mastercopy import ranks
 from mastercopy.errors import CheckpointError
 from mastercopy.glm_names import HEAD_PREFIXES
 from mastercopy.live.split import Split
-from mastercopy.runfolder import TRACKER
+from mastercopy.run_store import TRACKER
 from mastercopy.sources.base import Source
 from mastercopy.sources.glm2021 import model_file, split_by_name
 from mastercopy.sources.pickles import page_out

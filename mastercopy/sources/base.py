@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Container, Iterable
+from collections.abc import Collection, Container, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -52,6 +52,7 @@ class Source(ABC):
     kind = "model"
     is_collective = False
     is_checksummed = False
+    is_streamed = False  # whether a save takes its tensors from `stream`
     missing_files = ""  # describes files that are missing, although the weights can be read without them
 
     def __init__(self, location: str) -> None:
@@ -87,9 +88,16 @@ class Source(ABC):
     def check(self, names: Iterable[str], with_optimizer: bool) -> None:  # noqa: B027
         """Check that reading `names` will return the right values. Files need nothing: they are checked on opening."""
 
+    def check_what_was_read(self) -> None:  # noqa: B027
+        """Raise if what has been read proves to be wrong. A save calls this before it publishes."""
+
     @abstractmethod
     def read(self, name: str) -> Tensor:
         """Return the whole tensor, in the dtype that `tensors` lists."""
+
+    def stream(self, names: Iterable[str]) -> Iterator[tuple[str, Tensor]]:
+        """Yield these tensors in order, each whole or as flat pieces."""
+        return ((name, self.read(name)) for name in names)
 
     def read_moment(self, name: str, key: str) -> Tensor:
         """Return the whole optimizer moment `key` of a parameter."""
@@ -111,6 +119,10 @@ class Source(ABC):
 
     def close(self) -> None:  # noqa: B027
         """Close the files once the tensors are read. A network file system cannot delete an open file."""
+
+    def discard(self) -> None:
+        """Close the source for good: not even its attachments are read again. A download is deleted."""
+        self.close()
 
     def attachment(self, name: str) -> bytes | None:
         """Return a small file that came with the tensors, such as the tokenizer, or None if it is absent."""

@@ -17,21 +17,23 @@ class NativeCheckpoint(Source):
     """A checkpoint in our own format.
 
     Opening it checks every file against its checksum. Every rank must open it, and each checks a share of the files.
+    With `is_checked`, the caller answers for that. Without `with_optimizer`, the optimizer's files are not looked at.
     """
 
     kind = "mastercopy checkpoint"
     is_checksummed = True
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, with_optimizer: bool = True, is_checked: bool = False) -> None:
         super().__init__(str(folder))
-        self._folder = folder
+        self.folder = folder
         with ranks.all_or_fail():
             content = manifest.read(folder)
             inode = (folder / manifest.FILE_NAME).stat().st_ino
-            self._files = content["files"]
-            self._shared = {name: Stamp.of(folder / name) for name in content.get("shared", ()) if name in self._files}
-            for name in sorted(self._files)[ranks.rank() % ranks.world_size() :: ranks.world_size()]:
-                manifest.check_file(folder / name, self._files[name], name in self._shared)
+            self.files = manifest.needed_files(content, with_optimizer)
+            self._shared = {name: Stamp.of(folder / name) for name in content.get("shared", ()) if name in self.files}
+            unchecked = [] if is_checked else sorted(self.files)
+            for name in unchecked[ranks.rank() % ranks.world_size() :: ranks.world_size()]:
+                manifest.check_file(folder / name, self.files[name], name in self._shared)
         with ranks.all_or_fail():
             self._model = self._open("model")
             self._optimizer = self._open("optimizer")
@@ -52,11 +54,15 @@ class NativeCheckpoint(Source):
             name, _, key = stored.rpartition(".")
             self.moments.setdefault(name, []).append(key)
 
+    def tensor_files(self, stem: str) -> list[str]:
+        """Return the names of the files of the "model" or the "optimizer"."""
+        return sorted(name for name in self.files if name.startswith(stem) and name.endswith(".safetensors"))
+
     def _open(self, stem: str) -> TensorFiles:
-        names = [name for name in self._files if name.startswith(stem) and name.endswith(".safetensors")]
+        names = self.tensor_files(stem)
         if stem == "model" and not names:
-            raise CheckpointError(f"{self._folder / manifest.FILE_NAME} lists no model file.")
-        return TensorFiles(self._folder / name for name in sorted(names))
+            raise CheckpointError(f"{self.folder / manifest.FILE_NAME} lists no model file.")
+        return TensorFiles(self.folder / name for name in names)
 
     def read(self, name: str) -> Tensor:
         return self._model.read(name)
@@ -70,17 +76,17 @@ class NativeCheckpoint(Source):
     def shared_files(self) -> Iterator[tuple[str, dict[str, Any], Any, Stamp | None]]:
         """Yield each shared file's name, its entry, its tensors or bytes, and its stamp from before it was checked."""
         for name, stamp in self._shared.items():
-            path = self._folder / name
+            path = self.folder / name
             content = TensorFiles([path]).tensors if name.endswith(".safetensors") else path.read_bytes()
-            yield name, self._files[name], content, stamp
+            yield name, self.files[name], content, stamp
 
     def close(self) -> None:
         self._model.close()
         self._optimizer.close()
 
     def attachment(self, name: str) -> bytes | None:
-        return (self._folder / name).read_bytes() if name in self._files else None
+        return (self.folder / name).read_bytes() if name in self.files else None
 
     def attachments(self) -> dict[str, bytes]:
         """Return the contents of all the small files that came with the tensors, by name."""
-        return {name: (self._folder / name).read_bytes() for name in self._files if ".safetensors" not in name}
+        return {name: (self.folder / name).read_bytes() for name in self.files if ".safetensors" not in name}

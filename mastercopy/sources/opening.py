@@ -2,17 +2,22 @@
 
 from pathlib import Path
 
-from mastercopy import manifest
-from mastercopy.errors import CheckpointError, DamagedCheckpoint, Unsupported, refuse_url
+from mastercopy import manifest, ranks
+from mastercopy.errors import CheckpointError, DamagedCheckpoint, Unsupported, url_scheme
 from mastercopy.hub import is_hub_name
+from mastercopy.places import open_native
+from mastercopy.remote import objects
+from mastercopy.remote.downloading import download_folder
+from mastercopy.remote.run import RemoteRun, locate_remote
+from mastercopy.remote.url import Listed, Url, as_location
+from mastercopy.run_store import TRACKER
 from mastercopy.runfolder import RunFolder, locate
 from mastercopy.sources import deepspeed, universal
 from mastercopy.sources.base import Source
 from mastercopy.sources.dcp import DistributedCheckpoint, holds_dcp
 from mastercopy.sources.glm2021 import Glm2021Checkpoint, holds_glm
 from mastercopy.sources.huggingface import CONFIG_FILES, HuggingFaceFiles, holds_weights, model_folder
-from mastercopy.sources.native import NativeCheckpoint
-from mastercopy.tags import TAG_NAME
+from mastercopy.tags import BEST, CHECKPOINT_FILES, TAG_NAME
 
 OURS, GLM_2021, DEEPSPEED, DCP, HUGGING_FACE = "ours", "glm", "deepspeed", "dcp", "huggingface"
 _DEEPSPEED_TRACKERS = ("latest", "latest_universal")
@@ -61,9 +66,12 @@ def identify(path: str, prefer_best: bool = False, prefer_masters: bool = False)
     """Return the format at `path`, and the folder (or file, or model name) that holds the tensors.
 
     A Trainer saves both rounded weights and DeepSpeed's or FSDP's files. `prefer_masters` chooses the latter.
+    A URL must have been through `downloaded_unless_ours`.
     """
-    refuse_url(path)
-    given = Path(path)
+    given = as_location(path)
+    if isinstance(given, Url):
+        return OURS, str(locate_remote(given, prefer_best) or given)
+    path = str(given) if url_scheme(path) else path
     if is_hub_name(path) or (given.is_file() and given.suffix in (".safetensors", ".bin")):
         return HUGGING_FACE, path
     try:
@@ -110,8 +118,46 @@ def _deepspeed_tag(folder: Path) -> Path:
     return folder
 
 
-def open_identified(kind: str, where: str) -> Source:
+def downloaded_unless_ours(path: str, prefer_best: bool = False) -> str:
+    """Return `path` or, if it is the URL of another program's checkpoint, a local copy. Every rank must call this."""
+    url = as_location(path)
+    if not isinstance(url, Url):
+        return str(url) if url_scheme(path) else path
+    listed = ranks.run_on_rank_0(lambda: None if locate_remote(url, prefer_best) else _other_format(url, prefer_best))
+    return path if listed is None else download_folder(url, {name: Listed(*each) for name, each in listed.items()})
+
+
+def _other_format(url: Url, prefer_best: bool) -> dict[str, Listed] | None:
+    """List what to download of a prefix: all but the other checkpoints in it. None if it is a damaged one of ours."""
+    listed = objects.contents(url)
+    if not listed:
+        raise CheckpointError(f"{url} does not exist, or is not a folder. Give the folder of the checkpoint.")
+    if objects.UNFINISHED in listed:
+        raise CheckpointError(f"{url} holds no checkpoint: its upload has not finished.")
+    if "rng.json" in listed or (TAG_NAME.fullmatch(url.name) and all(map(objects.OWN_FILE.fullmatch, listed))):
+        return None
+    run = RemoteRun(url)
+    tracked = {run.read_tracker(name) for name in (TRACKER, *_DEEPSPEED_TRACKERS)} - {None}
+    folders = sorted({name.partition("/")[0] for name in listed if "/" in name})
+    if not tracked and not any(
+        name.endswith((*CHECKPOINT_FILES, ".metadata")) for name in listed if _is_near_top(name)
+    ):
+        hint = f"Did you mean {url / folders[0]}?" if folders else "Give a run's folder, or one of its tag folders."
+        raise CheckpointError(f"{url} holds no checkpoint. {hint}")
+    others = {name for name in folders if TAG_NAME.fullmatch(name) or name.startswith(_CHECKPOINT_PREFIXES)}
+    others -= tracked | ({BEST} if prefer_best else set())
+    return {name: each for name, each in listed.items() if name.partition("/")[0] not in others}
+
+
+def _is_near_top(name: str) -> bool:
+    """Return whether an object is in the prefix itself, or in a subfolder that a Trainer or DeepSpeed gives it."""
+    return "/" not in name or name.startswith(("pytorch_model", "zero/"))
+
+
+def open_identified(kind: str, where: str, needs_optimizer: bool = True) -> Source:
     """Open a checkpoint from the format and location that `identify` returned."""
+    if kind == OURS:
+        return open_native(as_location(where), needs_optimizer)
     folder = Path(where)
     if kind == HUGGING_FACE:
         return HuggingFaceFiles(where if model_folder(folder) == folder else str(model_folder(folder)))
@@ -120,12 +166,15 @@ def open_identified(kind: str, where: str) -> Source:
         return universal.UniversalCheckpoint(folder) if is_universal else deepspeed.DeepSpeedCheckpoint(folder)
     if kind == DCP:
         return DistributedCheckpoint(folder)
-    return NativeCheckpoint(folder) if kind == OURS else Glm2021Checkpoint(folder)
+    return Glm2021Checkpoint(folder)
 
 
-def open_any(path: str, prefer_best: bool = False, prefer_masters: bool = False) -> Source:
+def open_any(
+    path: str, prefer_best: bool = False, prefer_masters: bool = False, needs_optimizer: bool = True
+) -> Source:
     """Open the checkpoint at `path`, in any format that we read."""
-    return open_identified(*identify(path, prefer_best, prefer_masters))
+    path = downloaded_unless_ours(path, prefer_best)
+    return open_identified(*identify(path, prefer_best, prefer_masters), needs_optimizer)
 
 
 def refuse_if_known(path: Path) -> None:

@@ -137,7 +137,7 @@ def test_the_keyed_order_is_a_permutation(count, key):
 def test_each_pass_predicts_every_token_once(one_document):
     Path("a.txt").write_text("abcdefg\nhi\njklmnopqrstu\n")  # 24 tokens with the ends
     sampler = CausalSampler(corpus_of("a.txt"), bytes_tokenizer(), 6, 1, one_document)
-    laps = [sampler.samples(0, range(0), range(4 * lap, 4 * lap + 4)) for lap in range(3)]
+    laps = [[each for number in range(4 * lap, 4 * lap + 4) for each in sampler.window(number)] for lap in range(3)]
     for samples in laps:
         assert sorted(np.concatenate([s.targets for s in samples])) == [*range(97, 118), 256, 256, 256]
         assert not one_document or all(256 not in sample.tokens[1:] for sample in samples)

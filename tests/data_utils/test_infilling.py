@@ -23,7 +23,7 @@ def tokenizer_of(flags):
 def infilling(flags, draw_text):
     args, tokenizer = parse("", flags), tokenizer_of(flags)
     objectives = Objectives(**{field.name: getattr(args, field.name) for field in fields(Objectives)})
-    return BlankInfilling(lambda rng: draw_text(rng, tokenizer), tokenizer, objectives, 1), tokenizer
+    return BlankInfilling(lambda _, rng: draw_text(rng, tokenizer), tokenizer, objectives, 1), tokenizer
 
 
 def synthetic_text(rng, tokenizer):

@@ -10,6 +10,7 @@ import torch
 
 from mastercopy import relay
 from mastercopy.live.wrappers import unwrap
+from mastercopy.runfolder import RunFolder
 from tests.conftest import write_data
 from tests.gpu.support import FP16, RANKS, SHAPE, TP, needs, placed, tolerance
 from tests.support import spies
@@ -73,11 +74,11 @@ def _saving_both_ways():
     def twice(saver, *args, **keywords):
         devices.extend(str(parameter.device.type) for parameter in unwrap(saver.state.model).parameters())
         save(saver, *args, **keywords)
-        blocking = saver.args
-        saver.args = replace(blocking, async_save=True, experiment_name="background")
+        blocking = saver.args, saver.folder
+        saver.args, saver.folder = replace(saver.args, async_save=True), RunFolder("ck/background")
         save(saver, str(saver.progress.iteration))
         saver.wait()
-        saver.args = blocking
+        saver.args, saver.folder = blocking
 
     Checkpointer.save = twice
     return devices

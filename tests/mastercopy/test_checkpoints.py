@@ -12,7 +12,7 @@ from torch import nn
 
 import mastercopy
 from fp16 import FP16_Module
-from mastercopy import CheckpointError, manifest, runfolder, saving, tensorfile
+from mastercopy import CheckpointError, manifest, run_store, runfolder, saving, tensorfile
 from mastercopy.live import zero
 from mastercopy.sources.base import TensorInfo
 from tests.support.launch import on_ranks
@@ -155,7 +155,7 @@ def test_a_manifest_gives_back_any_record_and_notices_any_flipped_bit(record, pl
 
 def test_nothing_points_outside_its_folder():
     mastercopy.save("run/1", Tied())
-    Path("run", runfolder.TRACKER).write_text("../cb")
+    Path("run", run_store.TRACKER).write_text("../cb")
     with pytest.raises(CheckpointError, match="not a checkpoint in that folder"):
         mastercopy.load("run", Tied())
     content = manifest.read(Path("run/1"))

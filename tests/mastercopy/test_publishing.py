@@ -71,7 +71,7 @@ def test_a_new_folder_never_replaces_files_and_leaves_nothing_beside_it():
     assert sorted(path.name for path in Path("parent").rglob("*")) == ["ours", "out"]
 
 
-@pytest.mark.parametrize("url", ["s3://bucket/x", Path("gs://bucket/x"), "HTTPS://127.0.0.1/x", "zip::s3://bucket/x"])
+@pytest.mark.parametrize("url", ["s3://", Path("gs://bucket/x"), "HTTPS://key@127.0.0.1/x", "zip::s3://bucket/x"])
 def test_no_url_becomes_a_local_folder(url):
     model = nn.Linear(2, 2)
     mastercopy.save("ck", model)

@@ -38,6 +38,6 @@ if standin.is_installed() or not gpu_count():  # CUDA does not survive a fork
         import mastercopy.hf  # noqa: F401
 
         get_checkpoint_conversion_mapping("bert")  # builds a table that `from_pretrained` needs
-for module in filter(find_spec, ("hypothesis", "tensorboardX")):
+for module in filter(find_spec, ("hypothesis", "tensorboardX", "s3fs")):
     importlib.import_module(module)
 gc.freeze()

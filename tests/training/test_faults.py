@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from mastercopy import runfolder
+from mastercopy import run_store, runfolder
 from mastercopy.runfolder import RunFolder
 from mastercopy.sources.native import NativeCheckpoint
 from mastercopy.tags import BEST
@@ -77,7 +77,7 @@ def test_a_full_disk_fails_every_rank_and_spares_the_earlier_checkpoint(victim, 
     pretrain(f"{faults.PRETRAIN} {flags}", 2, partial(_disk_fills, victim)).refused(
         "cannot save ck/glm/2", f"rank {victim}"
     )
-    assert {path.name for path in Path("ck/glm").iterdir()} == {".lock", ".run.json", "1", runfolder.TRACKER}
+    assert {path.name for path in Path("ck/glm").iterdir()} == {".lock", ".run.json", "1", run_store.TRACKER}
     assert NativeCheckpoint(runfolder.locate("ck/glm")).record["iteration"] == 1
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from mastercopy import manifest as manifests
-from mastercopy.runfolder import TRACKER
+from mastercopy.run_store import TRACKER
 from tasks.seq2seq.pairs import XSUM_SPLITS
 from tests.support import faults
 from tests.support.launch import ROOT, launch

@@ -1,0 +1,184 @@
+"""`mastercopy average`: the mean of several checkpoints' weights, as a checkpoint for --load-pretrained."""
+
+import math
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from commands.reporting import checked_destination, reporting, table, tool_parser
+from mastercopy.errors import CheckpointError, MastercopyError
+from mastercopy.remote.url import Url, as_location
+
+if TYPE_CHECKING:
+    from mastercopy.sources.native import NativeCheckpoint
+
+# What a checkpoint says of its model and its task, as against its run's position.
+_KEPT = ("model", "tokenizer", "attend_padding", "flags", "iteration", "left_out")
+_KEPT_IF_SHARED = ("base_model", "task_file", "extra")
+_NOT_SETTINGS = ("_name_or_path", "transformers_version", "peft_version", "dtype", "torch_dtype", "use_cache")
+
+
+def main(argv: Sequence[str]) -> None:
+    parser = tool_parser("average", __doc__)
+    add = parser.add_argument
+    add("sources", metavar="SRC", nargs="+", help="tag folders, or run folders (their best, else their newest)")
+    add("--output", required=True, metavar="DST", help="a new folder or URL")
+    add("--last", type=int, metavar="N", help="take the last N numbered checkpoints of each run folder")
+    add("--weights", nargs="+", metavar="W", help="one for each checkpoint, in order, oldest first; by default equal")
+    options = parser.parse_args(argv)
+
+    from mastercopy import ranks
+    from mastercopy.averaging import Averaged
+    from mastercopy.places import run_at, save_to
+    from mastercopy.run_store import TRACKER
+    from mastercopy.tags import TAG_NAME
+
+    with reporting(options.json) as report:
+        places = [place for source in options.sources for place in _checkpoints(source, options.last)]
+        if len(places) < 2:
+            raise MastercopyError("an average needs two checkpoints or more. Name others, or a run and --last N.")
+        weights = _weights(options.weights, len(places))
+        destination = checked_destination(options.output, *places)
+        if TAG_NAME.fullmatch(destination.name) and run_at(destination.resolve().parent).read_tracker(TRACKER):
+            raise MastercopyError(f"{destination} would be taken for a checkpoint of that run. Choose another name.")
+        if len({as_location(place).resolve() for place in places}) < len(places):
+            raise MastercopyError("a checkpoint is named twice, perhaps once by its run. Name it once, with --weights.")
+        sources = list(map(_open, places))
+        average = Averaged(sources, weights)
+        record = _record(sources, weights)
+        settings = _settings(sources[-1])
+        if not record.get("tokenizer") and settings:
+            ranks.warn("these checkpoints record no tokenizer, so it is not known that they had the same one.")
+        if settings.get("lora") or settings.get("peft_type") == "LORA":
+            ranks.warn("LoRA's two factors are averaged separately, which suits only checkpoints of one run.")
+        try:
+            save_to(destination, average, record, _small_files(sources[-1]), with_optimizer=False)
+        except CheckpointError:
+            average.check_what_was_read()  # damage is the likelier cause of a value that is not finite
+            raise
+        listed = record["averaged"]
+        report.result = {"path": str(destination), "sources": listed, "tensors": len(average.tensors)}
+        rows = [(each["path"], each["iteration"] or "-", f"{each['weight']:.6g}") for each in listed]
+        report.lines = [
+            *table([("checkpoint", "iteration", "weight"), *rows]),
+            f"Wrote their average to {destination}.",
+        ]
+
+
+def _checkpoints(path: str, last: int | None) -> list[str]:
+    from mastercopy.places import run_at
+    from mastercopy.remote.run import locate_remote
+    from mastercopy.sources.opening import OURS, identify
+
+    place = as_location(path, "SRC")
+    if last is None:
+        kind, where = identify(path, prefer_best=True)
+        if kind != OURS or (isinstance(place, Url) and not locate_remote(place)):
+            raise CheckpointError(f"{path} holds no checkpoint of ours. Check it, or use `mastercopy import` first.")
+        return [where]
+    if last < 1:
+        raise MastercopyError("--last must be 1 or more.")
+    run = run_at(place)
+    if damaged := [tag.name for tag in run.checkpoints() if not tag.has_manifest and tag.name.isdecimal()]:
+        raise CheckpointError(f"{place / damaged[-1]} cannot be read, so --last is unclear. Name the checkpoints.")
+    names = [tag.name for tag in run.numbered()]
+    if len(names) < last:
+        has = f"{len(names)} numbered checkpoint(s)" if names else "none. Give the folder of a run"
+        raise CheckpointError(f"--last asks for {last} checkpoints, and {path} has {has}.")
+    return [str(place / name) for name in names[-last:]]
+
+
+def _weights(typed: Sequence[str] | None, count: int) -> list[float]:
+    words = " ".join(typed).replace(",", " ").split() if typed else ["1"] * count
+    try:
+        weights = [float(word) for word in words]
+    except ValueError as error:
+        raise MastercopyError(f"--weights takes numbers ({error}). Put it after the checkpoints.") from error
+    if len(weights) != count:
+        raise MastercopyError(f"--weights has {len(weights)} number(s), for {count} checkpoints. Give one for each.")
+    if not (all(0 <= weight < math.inf for weight in weights) and any(weights)):
+        raise MastercopyError("--weights must be 0 or more, and not all 0.")
+    return weights
+
+
+def _open(path: str) -> "NativeCheckpoint":
+    """Open a checkpoint's weights. `Averaged` checks their files as it reads them, and this checks the others."""
+    from mastercopy import manifest
+    from mastercopy.places import open_native
+    from mastercopy.sources.native import NativeCheckpoint
+
+    place = as_location(path)
+    if not isinstance(place, Path):
+        return open_native(place, needs_optimizer=False)
+    source = NativeCheckpoint(place, with_optimizer=False, is_checked=True)
+    for name in source.files.keys() - source.tensor_files("model"):
+        manifest.check_file(place / name, source.files[name])
+    return source
+
+
+def _small_files(source: "NativeCheckpoint") -> dict[str, bytes]:
+    return {name: data for name, data in source.attachments().items() if name != "rng.json"}
+
+
+def _record(sources: Sequence["NativeCheckpoint"], weights: Sequence[float]) -> dict[str, Any]:
+    """Return the average's record. Refuse sources whose tensors, though alike in shape, mean different things."""
+    from mastercopy import manifest
+    from mastercopy.disk import checksum
+
+    last = sources[-1]
+    for source in sources[:-1]:
+        if difference := _difference(source, last):
+            raise CheckpointError(f"{source.location} cannot be averaged with {last.location}: {difference}.")
+
+    def is_shared(key: str) -> bool:
+        return all(source.record.get(key) == last.record.get(key) for source in sources)
+
+    keys = [*_KEPT, *filter(is_shared, _KEPT_IF_SHARED)]
+    record = {key: last.record[key] for key in keys if key in last.record}
+    if all(_task(source) == _task(last) for source in sources) and _task(last):
+        record["data"] = last.record["data"]
+    shares = [weight / max(weights) for weight in weights]
+    record["averaged"] = [
+        {
+            "path": str(as_location(source.location).resolve()),
+            "iteration": source.record.get("iteration"),
+            "weight": share / math.fsum(shares),
+            "manifest": checksum(source.folder / manifest.FILE_NAME),
+        }
+        for source, share in zip(sources, shares, strict=True)
+    ]
+    return record | {"weights_only": True, "has_optimizer": False}
+
+
+def _task(source: "NativeCheckpoint") -> str | None:
+    return (source.record.get("data") or {}).get("--task")
+
+
+def _settings(source: "NativeCheckpoint") -> dict[str, Any]:
+    """Return the model's settings: those of our own record, or of the files that an import has kept."""
+    from mastercopy.sources.huggingface import CONFIG_FILES, parse_json
+
+    settings = dict(source.record.get("model") or {})
+    for name in CONFIG_FILES:
+        settings |= parse_json(source.attachment(name) or b"{}", f"{source.location}/{name}")
+    # PEFT writes its sets in any order.
+    return {
+        key: sorted(value, key=str) if key.endswith("_modules") and isinstance(value, list) else value
+        for key, value in settings.items()
+        if key not in _NOT_SETTINGS
+    }
+
+
+def _difference(source: "NativeCheckpoint", last: "NativeCheckpoint") -> str | None:
+    def tokenizer(each: "NativeCheckpoint") -> object:
+        settings = {**(each.record.get("tokenizer") or {}), "vocabulary": None}  # that is only where it was found
+        return settings, {name: data for name, data in _small_files(each).items() if name.startswith("tokenizer.")}
+
+    one, other = _settings(source), _settings(last)
+    if changed := sorted(key for key in one.keys() | other.keys() if one.get(key) != other.get(key)):
+        return f"its {changed[0]} is {one.get(changed[0])!r:.80}, and not {other.get(changed[0])!r:.80}"
+    if tokenizer(source) != tokenizer(last):
+        return "it has another tokenizer"
+    if any(name.startswith("multichoice_head.") for name in last.tensors) and _task(source) != _task(last):
+        return "its classifier head was trained on another task, or other labels"
+    return None

@@ -1,0 +1,135 @@
+"""Training on a Megatron pair in place. Its index names no tokenizer, so a sample of its ids must vouch for ours."""
+
+from collections import Counter
+from dataclasses import dataclass, replace
+
+import numpy as np
+import xxhash
+
+from data_utils.batching import Ids, ids
+from data_utils.corpus_cache import TokenisedFile
+from data_utils.megatron_index import map_pair
+from data_utils.tokenizer import Tokenizer
+from mastercopy import MastercopyError, ranks
+
+_SAMPLES = 128  # windows, and ends of documents, evenly spaced
+_WINDOW = 256
+_FEWEST_ENDINGS = 8  # that show an id which is not our end token to be the corpus's
+_EDGE = 3  # tokens at each end of a window, where it may cut a word or a character
+_MOST_RETOKENISED = 0.01
+_LEAST_SKEW = 20  # of natural text: its commonest token's count over its median token's
+_UNKNOWN_PIECE = "\u2047"  # SentencePiece's text for a character that it lacks
+_REMEDY = "Give the --tokenizer-type and --tokenizer-model-type that it was made with"
+
+
+@dataclass(frozen=True)
+class IndexedFile(TokenisedFile):
+    """The ids of a pair. They are too many to check at the start, so each is checked as it is read."""
+
+    path: str = ""
+    vocabulary_size: int = 0
+    end_token: int = -1  # which is left out where a document ends with it
+
+    def document(self, index: int) -> "CheckedDocument":
+        start, stop = self.bounds(index)
+        return CheckedDocument(self, start, stop - int(self.tokens[stop - 1] == self.end_token))
+
+    def read(self, start: int, stop: int) -> Ids:
+        tokens = ids(self.tokens[start:stop])
+        if len(tokens) and not 0 <= tokens.min() <= tokens.max() < self.vocabulary_size:
+            place = start + int(((tokens < 0) | (tokens >= self.vocabulary_size)).argmax())
+            where = f"token {place:,}, in document {int(np.searchsorted(self.ends, place, 'right')):,}"
+            raise MastercopyError(
+                f"{self.path} holds the id {self.tokens[place]} ({where}, from 0), but the tokenizer has only "
+                f"{self.vocabulary_size:,} tokens. {_REMEDY} or, if those are right, a copy that is not damaged."
+            )
+        return tokens
+
+
+@dataclass(frozen=True)
+class CheckedDocument:
+    """A document of an `IndexedFile`, of which only what is sliced is read."""
+
+    file: IndexedFile
+    start: int
+    stop: int
+
+    def __len__(self) -> int:
+        return self.stop - self.start
+
+    def __getitem__(self, part: slice) -> Ids:
+        start, stop, _ = part.indices(len(self))
+        return self.file.read(self.start + start, self.start + stop)
+
+
+def open_indexed(prefix: str, tokenizer: Tokenizer, judge_vocabulary: bool = True) -> IndexedFile:
+    """Map a pair. Refuse it if it is cut or damaged, or if a sample shows it to be of another vocabulary."""
+    tokens, ends = map_pair(prefix)
+    file = IndexedFile(tokens, ends, "", path=f"{prefix}.bin", vocabulary_size=tokenizer.min_vocab_size)
+    starts = _spaced(len(tokens), len(tokens) // _WINDOW + 1)
+    windows = [file.read(start, start + _WINDOW) for start in starts]
+    last_places = ends[_spaced(len(ends), len(ends))] - 1
+    endings = [int(file.read(place, place + 1)[0]) for place in last_places]
+    texts = [text for start, window in zip(starts, windows, strict=True) for text in _texts(window, start, ends)]
+    end_token = _end_token(endings, texts, tokenizer)
+    has_foreign_end = end_token not in (None, *tokenizer.end_ids)
+    if judge_vocabulary:
+        _judge_vocabulary(prefix, texts, tokenizer, has_foreign_end)
+    if has_foreign_end:
+        ends_in = f"the documents of {prefix} end in id {end_token}, which is not the tokenizer's end token"
+        ranks.warn_once(
+            f"{ends_in}, {tokenizer['eos']}, and is read as that. Check that the tokenizer is the right one."
+        )
+    digest = xxhash.xxh3_128(ends.data)
+    digest.update(np.concatenate(windows).data)
+    end = tokenizer["eos"] if end_token is None else end_token
+    return replace(file, fingerprint=digest.hexdigest(), has_end_tokens=end_token is not None, end_token=end)
+
+
+def _spaced(count: int, wanted: int) -> list[int]:
+    """Return `wanted` numbers below `count`, evenly spaced from 0, or `_SAMPLES` if that is fewer."""
+    chosen = min(wanted, _SAMPLES)
+    return [index * count // chosen for index in range(chosen)]
+
+
+def _texts(window: Ids, start: int, ends: np.ndarray) -> list[Ids]:
+    """Cut a window into its documents' parts, each without its last token."""
+    first, last = np.searchsorted(ends, [start, start + len(window)], "right")
+    return [part[:-1] for part in np.split(window, ends[first:last] - start) if len(part) > 1]
+
+
+def _end_token(endings: list[int], texts: list[Ids], tokenizer: Tokenizer) -> int | None:
+    """Return the id that the preprocessor put after each document, or None if it put none."""
+    token, count = Counter(endings).most_common(1)[0]
+    if token in tokenizer.end_ids:
+        return token if 2 * count > len(endings) else None
+    is_only_at_ends = count == len(endings) >= _FEWEST_ENDINGS and not any(token in text for text in texts)
+    # A full stop may be the last token of every document too.
+    is_last_id = all(text.max() < token for text in texts)
+    return token if is_only_at_ends and texts and (is_last_id or not tokenizer.ends_sentence[token]) else None
+
+
+def _judge_vocabulary(prefix: str, texts: list[Ids], tokenizer: Tokenizer, has_foreign_end: bool) -> None:
+    """Decode the texts and encode them again. The right tokenizer gives the same ids, and another does not.
+
+    New ids above the corpus's highest do not count: it may have been made with only the first part of this vocabulary.
+    """
+    if not texts:
+        return
+    sample = np.concatenate(texts)
+    highest = sample.max()
+    decoded = [tokenizer.decode(text.tolist()) for text in texts]
+    changed = 0
+    for text, words, again in zip(texts, decoded, tokenizer.encode_batch(decoded), strict=True):
+        if _UNKNOWN_PIECE not in words:
+            counted = Counter(token for token in again[_EDGE:-_EDGE] if token < highest)
+            changed += (counted - Counter(text.tolist())).total()
+    if changed <= _MOST_RETOKENISED * len(sample):
+        return
+    example = max(decoded, key=len)[:60]
+    problem = f"{prefix} seems to be of another vocabulary: {tokenizer.spec.type} would not have given these ids"
+    problem += f", which it reads as {example!r}"
+    counts = np.unique(sample, return_counts=True)[1]
+    if has_foreign_end or counts.max() >= _LEAST_SKEW * np.median(counts):
+        raise MastercopyError(f"{problem}. {_REMEDY}, or add --ignore-vocabulary.")
+    ranks.warn_once(f"{problem}. It is taken all the same, as they may be made-up ids that are no text.")

@@ -1,0 +1,111 @@
+"""The corpora of a pretraining run: reading those that the flags name, and splitting and weighting them."""
+
+import os
+from collections.abc import Sequence
+from fractions import Fraction
+from pathlib import Path
+from typing import NamedTuple
+
+from arguments import Settings, report_no_effect
+from arguments.checks import split_shares
+from data_utils.blend import BlendOrder, parse_blend
+from data_utils.corpus import Corpus
+from data_utils.corpus_cache import TokenisedFile, tokenised
+from data_utils.megatron_corpus import open_indexed
+from data_utils.megatron_index import indexed_prefixes
+from data_utils.tokenizer import Tokenizer
+from mastercopy import ranks
+from mastercopy.disk import default_cache
+
+
+class Part(NamedTuple):
+    """One corpus of a blend. A run without weights has a blend of one."""
+
+    name: str
+    corpus: Corpus
+    weight: Fraction
+
+
+class Blend:
+    """The corpora of one split, and the order in which they give samples."""
+
+    def __init__(self, parts: Sequence[Part]) -> None:
+        self.parts = parts
+        self.order = BlendOrder([part.weight for part in parts])
+
+    @property
+    def fingerprint(self) -> str:
+        fingerprints = [part.corpus.fingerprint for part in self.parts]
+        return ranks.digest([fingerprints, self.order.counts]) if len(self.parts) > 1 else fingerprints[0]
+
+    def describe(self) -> str:
+        documents = sum(len(part.corpus) for part in self.parts)
+        return f"{documents:,} documents, {sum(part.corpus.size for part in self.parts):,} tokens"
+
+
+def read_splits(args: Settings, tokenizer: Tokenizer) -> list[Blend | None]:
+    """Return the corpora of training, validation and test. Every rank must call this."""
+    reader = _Reader(args, tokenizer)
+    flag, words = ("--data-path", args.data_path) if args.data_path else ("--train-data", args.train_data)
+    lists = [(flag, words), ("--valid-data", args.valid_data), ("--test-data", args.test_data)]
+    with ranks.all_or_fail():  # one rank of each node checks the cache, before any other maps it
+        is_first = os.environ.get("LOCAL_RANK", "0") == "0"
+        read = [reader.parts(*each, verify=True) for each in lists] if is_first else None
+    with ranks.all_or_fail():
+        whole, *held_out = read or [reader.parts(*each, verify=False) for each in lists]
+        train_share, *other_shares = split_shares(args.split)
+        shares = [train_share, *(0 if own else share for own, share in zip(held_out, other_shares, strict=True))]
+        splits = [[], *held_out]
+        for part in whole:
+            name = part.name if len(whole) > 1 else "the corpus"
+            corpora = part.corpus.split(shares, args.seed if args.shuffle else None, name)
+            for split, corpus in zip(splits, corpora, strict=True):
+                split += [part._replace(corpus=corpus)] if corpus else []
+    reader.report_unused_flags()
+    return [Blend(parts) if parts else None for parts in splits]
+
+
+class _Reader:
+    def __init__(self, args: Settings, tokenizer: Tokenizer) -> None:
+        self._args = args
+        self._tokenizer = tokenizer
+        self._has_text = False
+        self._has_ids = False
+
+    def parts(self, flag: str, words: Sequence[str], verify: bool) -> list[Part]:
+        """Read the corpora of one flag. Without weights they are joined, but those of `--data-path` blend by size."""
+        weights = parse_blend(words, flag)
+        if weights is None:
+            files = self._files(words, verify)
+            if flag != "--data-path" or len(files) == 1:
+                return [Part("", Corpus(list(files.values())), Fraction(1))] if files else []
+            corpora = {name: Corpus([file]) for name, file in files.items()}
+            return [Part(name, corpus, Fraction(corpus.size)) for name, corpus in corpora.items()]
+        if unused := [name for name, weight in weights.items() if not weight]:
+            ranks.log(f"Notice: {', '.join(unused)} has the weight 0, and is not read.")
+        used = {name: weight for name, weight in weights.items() if weight}
+        return [Part(name, Corpus(list(self._files([name], verify).values())), used[name]) for name in used]
+
+    def _files(self, names: Sequence[str], verify: bool) -> dict[str, TokenisedFile]:
+        args = self._args
+        cache = Path(args.cache_dir) if args.cache_dir else default_cache()
+        files: dict[str, TokenisedFile] = {}
+        for index, name in enumerate(names):
+            prefixes = indexed_prefixes(name)
+            self._has_ids |= bool(prefixes)
+            self._has_text |= not prefixes
+            # A shell's pattern gives both files of a pair. A text that is named twice is read twice.
+            for prefix in (prefix for prefix in prefixes if prefix not in files):
+                files[prefix] = open_indexed(prefix, self._tokenizer, verify and not args.ignore_vocabulary)
+            if not prefixes:
+                key = f"{name} ({index})" if name in files else name
+                files[key] = tokenised(name, self._tokenizer, args.text_key, cache, verify)
+        return files
+
+    def report_unused_flags(self) -> None:
+        args = self._args
+        if args.ignore_vocabulary and not self._has_ids:
+            report_no_effect(["--ignore-vocabulary"], "without an indexed corpus")
+        given = {"--text-key": args.text_key, "--cache-dir": args.cache_dir}
+        if not self._has_text:
+            report_no_effect([flag for flag, value in given.items() if value], "on indexed corpora")
