@@ -9,14 +9,14 @@ from typing import Any
 
 import torch
 
-from benchmarks import inference, llama, memory, reading, report, rte, steps, storage
+from benchmarks import averaging, buckets, inference, llama, memory, reading, report, rte, steps, storage
 from benchmarks.harness import compare
 from benchmarks.ratios import CONFIDENCE
 from benchmarks.subjects import POSITIONS, Setup
 from mastercopy.device import device_name, has_gpu, is_ampere_or_later
 
 _TRAINING = (rte.finetune, steps.pretrain, steps.precision, steps.ranks)
-_STORAGE = (storage.save, storage.checks, storage.sizes)
+_STORAGE = (storage.save, storage.checks, storage.sizes, buckets.bucket, averaging.average)
 _OTHERS = (steps.deterministic, memory.memory, inference.choices, inference.decode, *_STORAGE, reading.read)
 _BENCHMARKS = {each.__name__: each for each in (*_TRAINING, llama.llama, llama.frozen, *_OTHERS)}
 _NEED_SUPERGLUE = {"choices", "read", "llama", "frozen"}

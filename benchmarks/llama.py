@@ -58,7 +58,7 @@ def _saves(setup: Setup, layers: str, is_first: bool) -> Iterator[Turn]:
                 trainer.checkpointer = replace(trainer.checkpointer, _shared=SharedFiles())
             os.sync()
             seconds = timed(trainer.save)
-            folder = run_folder(trainer.args).path / str(trainer.progress.iteration)
+            folder = Path(str(run_folder(trainer.args).path), str(trainer.progress.iteration))
             new = sum(status.st_blocks * 512 for status in map(Path.stat, folder.iterdir()) if status.st_nlink == 1)
             if is_first:
                 shutil.rmtree(folder)

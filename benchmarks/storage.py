@@ -26,7 +26,7 @@ from training.process import init_distributed
 from utils import run_folder, save_checkpoint
 
 _RUN = "--fp16 --initial-loss-scale 1 --batch-size 1 --seq-length 8 --save saved"
-_ZERO_2 = f"--zero-stage 2 {_RUN}"
+ZERO_2 = f"--zero-stage 2 {_RUN}"
 
 
 def _discard(folder: Path) -> None:
@@ -36,9 +36,9 @@ def _discard(folder: Path) -> None:
 
 
 def _our_save(setup: Setup, flags: str = "") -> Iterator[Turn]:
-    with pretraining(setup, f"{_ZERO_2} {flags}") as trainer:
+    with pretraining(setup, f"{ZERO_2} {flags}") as trainer:
         trainer.step()
-        folder = run_folder(trainer.args).path / "timed"
+        folder = Path(str(run_folder(trainer.args).path), "timed")
         while True:
             turn = with_extra_memory(partial(trainer.checkpointer.save, folder.name))
             trainer.checkpointer.wait()
@@ -48,7 +48,7 @@ def _our_save(setup: Setup, flags: str = "") -> Iterator[Turn]:
 
 
 def _deepspeeds_save(setup: Setup) -> Iterator[Turn]:
-    with pretraining(setup, _ZERO_2) as trainer:
+    with pretraining(setup, ZERO_2) as trainer:
         trainer.step()
         engine: Any = trainer.engine.model
         command = [sys.executable, "theirs/zero_to_fp32.py", "theirs", "theirs/fp32", "--safe_serialization"]
@@ -95,7 +95,7 @@ def save(setup: Setup) -> Iterator[Comparison]:
 def _checking(setup: Setup, layout: str, whole_save: bool) -> Iterator[Turn]:
     with pretraining(setup, f"{_RUN} {layout}") as trainer:
         trainer.step()
-        folder = run_folder(trainer.args).path / "timed"
+        folder = Path(str(run_folder(trainer.args).path), "timed")
 
         def check() -> None:
             state = LiveState(trainer.engine.model, trainer.engine.optimizer)
