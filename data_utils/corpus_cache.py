@@ -13,7 +13,8 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from data_utils.files import fold_quotes, suffix_of
+from data_utils.files import suffix_of
+from data_utils.quotes import fold_quotes
 from data_utils.finding import corpus_files
 from data_utils.records import read_texts
 from data_utils.tokenizer import Tokenizer

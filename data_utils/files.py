@@ -22,19 +22,11 @@ _UNSUPPORTED_FORMATS = {
     b"\x28\xb5\x2f\xfd": "compressed with Zstandard. Unpack it with `zstd -d`",
     b"\xff\xff\xff\xff": "an Arrow file. Write it with `to_parquet` or `to_json`",
 }
-FOLDED_QUOTES = {"\u201c": '"', "\u201d": '"', "\u2018": "'", "\u2019": "'", "\u2013": "-"}
 _NOT_DATA = {
     "version https://git-lfs": "is a Git LFS pointer, not the data. Run `git lfs pull`",
     "<!doctype html": "is a web page, not the data. Download the raw file",
     "<html": "is a web page, not the data. Download the raw file",
 }
-
-
-def fold_quotes(text: str) -> str:
-    """Replace curly quotation marks and en dashes with their ASCII forms."""
-    for curly, plain in FOLDED_QUOTES.items():
-        text = text.replace(curly, plain)
-    return text
 
 
 def suffix_of(path: Path) -> str:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from arguments import PREDICT, Settings
-from data_utils.files import fold_quotes
+from data_utils.quotes import fold_quotes
 from data_utils.row import Row
 from mastercopy import MastercopyError, ranks
 from tasks.choices import metrics

@@ -4,7 +4,8 @@ import re
 from pathlib import Path
 from typing import NamedTuple
 
-from data_utils.files import fold_quotes, nonblank_lines, read_lines
+from data_utils.files import nonblank_lines, read_lines
+from data_utils.quotes import fold_quotes
 from data_utils.json_files import read_object
 from data_utils.row import Row
 from mastercopy import MastercopyError, ranks

@@ -11,7 +11,7 @@ from torch import nn
 
 from arguments import Settings, report_no_effect
 from data_utils.batching import Ids, Sample, ids
-from data_utils.files import fold_quotes
+from data_utils.quotes import fold_quotes
 from data_utils.finding import split_files
 from data_utils.infilling import infilling_sample
 from engines.microbatch import Microbatch, token_microbatch

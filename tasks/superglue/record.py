@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Hashable, Iterable, Iterator
 from typing import Any, NamedTuple
 
-from data_utils.files import fold_quotes
+from data_utils.quotes import fold_quotes
 from data_utils.row import Row
 from tasks.choices import metrics
 from tasks.choices.dataset import Dataset, Example, index_of

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 
 from arguments import Settings
-from data_utils.files import fold_quotes
+from data_utils.quotes import fold_quotes
 from data_utils.row import Row
 from mastercopy import ranks
 from tasks.choices.dataset import Dataset, Example, index_of
