@@ -1,5 +1,6 @@
 """Refusing settings that cannot work, before anything is built."""
 
+import io
 import re
 from collections.abc import Iterator
 from pathlib import PurePath
@@ -41,6 +42,10 @@ def _problems(args: Settings) -> Iterator[str]:
     for name in ("save", "load", "load_pretrained", "data_dir", "experiment_name", "input_file"):
         if getattr(args, name) == "":
             yield f"{flag_name(name)} is empty. Is a shell variable unset?"
+    try:
+        io.TextIOWrapper(io.BytesIO(), args.data_encoding)
+    except (LookupError, ValueError):
+        yield f"--data-encoding {args.data_encoding!r} is not a known encoding. Try cp1252, gb18030 or shift_jis."
     name_parts = PurePath(args.experiment_name)
     if name_parts.is_absolute() or ".." in name_parts.parts:
         yield "--experiment-name must stay inside the save folder: put the path in --save."

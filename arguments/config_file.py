@@ -111,7 +111,7 @@ def _json_values(path: Path) -> Iterator[tuple[str, str, Value]]:
     values = read_object(path)
     implied = {}
     if ORIGIN in values:
-        origin = Row(values.pop(ORIGIN), f"{path}, {ORIGIN}")
+        origin = Row.of(values.pop(ORIGIN), f"{path}, {ORIGIN}")
         implied = Settings().flag_values() | dict(origin.row("derived").cells)
         given = origin.texts("given")
         implied = {name: value for name, value in implied.items() if name not in given}

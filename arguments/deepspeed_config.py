@@ -11,7 +11,7 @@ from data_utils.json_files import read_object
 from data_utils.row import plain
 from mastercopy import ranks
 from mastercopy.errors import MastercopyError, did_you_mean
-from mastercopy.live.zero.settings import refusals
+from mastercopy.live.zero.settings import UNDERSTOOD_SECTIONS, UNDERSTOOD_ZERO_KEYS, refusals
 
 _OVERRIDES: dict[str, tuple[str, type]] = {
     "train_micro_batch_size_per_gpu": ("batch_size", int),
@@ -36,6 +36,22 @@ _REFUSED = {
 }
 # These tune only speed, memory or DeepSpeed's own logging and files.
 _WITHOUT_EFFECT = ("activation_checkpointing", "steps_per_print", "optimizer.params.torch_adam")
+# DeepSpeed passes over a key that is in the wrong section, and over an unknown one at the top level.
+_PLACES = {
+    key.rpartition(".")[2]: key
+    for key in (
+        *_OUR_SECTIONS,
+        *_OVERRIDES,
+        *("optimizer.params", "optimizer.params.betas", "fp16.initial_scale_power"),
+        *(f"zero_optimization.{prefix}{key}" for key in UNDERSTOOD_ZERO_KEYS for prefix in ("", "stage3_")),
+    )
+}
+_TOP_LEVEL_KEYS = UNDERSTOOD_SECTIONS | {
+    *("zero_optimization", "zero_allow_untested_optimizer", "zero_force_ds_cpu_optimizer", "disable_allgather"),
+    *("communication_data_type", "seq_parallel_communication_data_type", "data_types", "gradient_allreduce_op"),
+    *("prescale_gradients", "gradient_predivide_factor", "managed_gradient_accumulation", "disable_python_gc"),
+    *("wall_clock_breakdown", "memory_breakdown", "dump_state", "log_level", "compile", "amp"),
+}
 
 
 class _Document:
@@ -85,6 +101,7 @@ def with_deepspeed_config(args: Settings) -> Settings:
     changes: dict[str, Any] = {"deepspeed": True}
     if args.deepspeed_config:
         document = _Document(args.deepspeed_config)
+        _refuse_misplaced_keys(document)
         changes |= _overrides(document) | _precision(document, args) | _offload(document)
         if args.global_batch_size:  # the accumulation follows from it, on any number of ranks
             changes.pop("gradient_accumulation_steps", None)
@@ -98,6 +115,19 @@ def with_deepspeed_config(args: Settings) -> Settings:
         changes["deepspeed_extra"] = document.rest
     settings = replace(args, **changes)
     return replace(settings, zero_stage=settings.zero_stage or 0)
+
+
+def _refuse_misplaced_keys(document: _Document) -> None:
+    def check(section: dict[str, Any], prefix: str) -> None:
+        for name, value in section.items():
+            key = prefix + name
+            if _PLACES.get(name, key) != key:
+                place = _PLACES[name] if "." in _PLACES[name] else "the top level"
+                raise document.error(f"DeepSpeed does not read {key}. Move it to {place}")
+            if isinstance(value, dict) and key in ("optimizer", "optimizer.params", "fp16", "zero_optimization"):
+                check(value, f"{key}.")
+
+    check(document.rest, "")
 
 
 def _overrides(document: _Document) -> dict[str, Any]:
@@ -182,6 +212,8 @@ def _drop_our_sections(document: _Document) -> None:
         if isinstance(value, dict) and any(value.values()):
             report_no_effect([f"{key} in {document.path}"], "here")
     sections = {name: document.rest.pop(name, {}) for name in ("fp16", "bf16", "bfloat16")}
-    sections["optimizer.params"] = document.rest.pop("optimizer", {}).get("params", {})
+    sections["optimizer"] = document.rest.pop("optimizer", {})
+    sections["optimizer.params"] = sections["optimizer"].pop("params", {})
     left = [f"{name}.{key}" for name, section in sections.items() for key, value in section.items() if value]
+    left += [key for key, value in document.rest.items() if value and key not in _TOP_LEVEL_KEYS]
     report_no_effect(left, f"in {document.path}")

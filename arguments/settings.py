@@ -117,7 +117,7 @@ class Corpus(_Group):
     text_key: str | None = per_task(
         None, "the field that holds the text, if not the usual one", only=(PRETRAIN, PREDICT)
     )
-    data_encoding: str | None = flag(None, "encoding of data files that are not Unicode, such as cp1252", only=_ALL)
+    data_encoding: str = flag("utf-8", "encoding of data files without a byte-order mark, such as cp1252", only=_ALL)
     split: str = common("1000,1,1", "proportions of documents for training, validation and test")
     shuffle: bool = flag(False, "split the documents at random, not in order")
     cache_dir: str | None = flag(None, "where tokenised corpora are kept, if not ~/.cache/mastercopy")

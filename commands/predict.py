@@ -14,7 +14,7 @@ from typing import Any, BinaryIO
 import mpu
 from arguments import PREDICT, Settings, report_unused_flags
 from arguments.parser import flag_parser, read_flags, settings_of, with_values
-from data_utils.files import read_lines, suffix_of
+from data_utils.files import nonblank_lines, suffix_of
 from data_utils.records import DELIMITERS, holds_rows, read_rows
 from data_utils.row import Row
 from data_utils.row_writing import RowWriter, writer_for
@@ -66,7 +66,7 @@ def _predict(given: dict[str, Any], standard_output: Any) -> None:
     predictor = predictor_for(task)
     report_unused_flags(PREDICT, args.explicit, task.spec.flag_values(task.args), predictor.own_flags)
     with ranks.all_or_fail():
-        total = _survey(path, predictor, writer)
+        total = _survey(path, args.data_encoding, predictor, writer)
         if output and not overwrite and ranks.rank() == 0:
             _refuse_to_replace(Path(output), writer, predictor.columns())
 
@@ -76,7 +76,7 @@ def _predict(given: dict[str, Any], standard_output: Any) -> None:
     has_bar = sys.stderr.isatty() and bool(output or not standard_output.isatty())
     with _opened(output, standard_output) as file, _progress(total, has_bar) as advance:
         writer.begin(file, predictor.columns())
-        for items in _without_notices(_chunks(path, predictor, at_once)):
+        for items in _without_notices(_chunks(path, args.data_encoding, predictor, at_once)):
             writer.write([row for row, _ in items], predictor.predict(model, items))
             advance(len(items))
         writer.end()
@@ -121,23 +121,23 @@ def _refuse_to_replace(output: Path, writer: RowWriter, added: Iterable[str]) ->
         raise MastercopyError(f"{output} exists, and holds no such predictions. Name another file, or add --overwrite.")
 
 
-def _chunks(path: Path, predictor: Predictor, size: int) -> Iterator[list[Item]]:
+def _chunks(path: Path, encoding: str, predictor: Predictor, size: int) -> Iterator[list[Item]]:
     """Read the input in lists of `size` rows. Each line of a plain text file is a row with one field."""
     keys = predictor.key_fields
-    if holds_rows(path):
-        rows = read_rows(path, *keys)
+    if holds_rows(path, encoding):
+        rows = read_rows(path, *keys, encoding=encoding)
     else:
         ranks.log(f"Notice: {path} is read as plain text, with the {keys[0]!r} of one row on each line.")
-        rows = (Row({keys[0]: line}, f"{path}, line {number}") for number, line in read_lines(path) if line.strip())
+        rows = (Row([(keys[0], line)], f"{path}, line {number}") for number, line in nonblank_lines(path, encoding))
     items = predictor.read(rows)
     while chunk := list(islice(items, size)):
         yield chunk
 
 
-def _survey(path: Path, predictor: Predictor, writer: RowWriter) -> int:
+def _survey(path: Path, encoding: str, predictor: Predictor, writer: RowWriter) -> int:
     """Check all rows before the model is built, show them to the writer, and count them."""
     total = 0
-    for items in _chunks(path, predictor, _SURVEYED_AT_ONCE):
+    for items in _chunks(path, encoding, predictor, _SURVEYED_AT_ONCE):
         writer.survey([row for row, _ in items])
         total += len(items)
     if not total:

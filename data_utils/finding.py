@@ -3,10 +3,10 @@
 import glob
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from data_utils.files import COMPRESSED_SUFFIXES
+from data_utils.files import OPENERS
 from mastercopy import ranks
 from mastercopy.errors import MastercopyError, some_of
 
@@ -55,7 +55,7 @@ def split_files(folder: Path, stems: Sequence[str], suffixes: Sequence[str]) -> 
     official = folder / f"{stems[0]}{suffixes[0]}"
     if official.exists():
         return [official]
-    ending = f"({_any_of(suffixes)})({_any_of(COMPRESSED_SUFFIXES)})?"
+    ending = f"({_any_of(suffixes)})({_any_of(OPENERS)})?"
     pattern = re.compile(rf"({_any_of(stems)})(?:-[0-9]+-of-([0-9]+)(?:-\w+)?)?{ending}", re.IGNORECASE)
     found: dict[tuple[str | None, ...], list[Path]] = {}
     for path in sorted(folder.iterdir()):
@@ -74,5 +74,5 @@ def split_files(folder: Path, stems: Sequence[str], suffixes: Sequence[str]) -> 
     return paths
 
 
-def _any_of(words: Sequence[str]) -> str:
+def _any_of(words: Iterable[str]) -> str:
     return "|".join(map(re.escape, words))

@@ -8,58 +8,12 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from data_utils.files import read_lines, read_text
+from data_utils.files import nonblank_lines, read_text
 from data_utils.row import Row
 from mastercopy import MastercopyError
 
 MAX_NESTING = 100
-_WHITESPACE = re.compile(r"\s*")
-
-
-def json_rows(path: Path) -> Iterator[Row]:
-    """Yield a row for each JSON object in the file."""
-    lines = ((number, line) for number, line in read_lines(path) if line.strip())
-    for index, (number, line) in enumerate(lines):
-        if index == 0 and (line.lstrip().startswith("[") or line.strip() == "{"):
-            yield from _rows_across_lines(path)
-            return
-        value, end = _decode(line, _skip_space(line, 0), path, number)
-        if line[end:].strip():
-            raise MastercopyError(f"{path}, line {number}: text follows the JSON object. Put one object on each line.")
-        yield Row(value, f"{path}, line {number}")
-
-
-def _rows_across_lines(path: Path) -> Iterator[Row]:
-    """Yield the rows of a file whose objects may span lines: an array, or pretty-printed objects one after another."""
-    text = read_text(path)
-    position = _skip_space(text, 0)
-    in_array = text[position] == "["
-    if in_array:
-        position = _skip_space(text, position + 1)
-    line, line_counted_to = 1, 0
-    while text[position : position + 1] != ("]" if in_array else ""):
-        line += text.count("\n", line_counted_to, position)
-        line_counted_to = position
-        value, end = _decode(text, position, path)
-        yield Row(value, f"{path}, line {line}")
-        position = _skip_space(text, end)
-        if in_array and text.startswith(",", position):
-            position = _skip_space(text, position + 1)
-    if text[position + 1 :].strip():
-        raise MastercopyError(f"{path}: text follows the JSON array. Keep one array, or one object on each line.")
-
-
-def read_object(path: Path) -> dict[str, Any]:
-    """Read a file that must hold exactly one JSON object."""
-    text = read_text(path)
-    value, end = _decode(text, _skip_space(text, 0), path, decoder=_DECODER)
-    if not isinstance(value, dict) or text[end:].strip():
-        raise MastercopyError(f"{path} must hold one JSON object.")
-    return value
-
-
-def _skip_space(text: str, position: int) -> int:
-    return _WHITESPACE.match(text, position).end()  # type: ignore[union-attr]
+_NOT_SPACE = re.compile(r"\S")
 
 
 class WrittenFloat(float):
@@ -69,52 +23,54 @@ class WrittenFloat(float):
         self.text = text
 
 
-class _RepeatedName(Exception):
-    """A JSON object has the same field twice, with different values."""
+def json_rows(path: Path, encoding: str) -> Iterator[Row]:
+    _, first_line = next(nonblank_lines(path, encoding), (0, ""))
+    if re.match(r"\s*(\[|\{\s*$)", first_line):  # an array, or objects that span lines
+        rows = (each if isinstance(each, list) else [each] for each in _values(read_text(path, encoding), path))
+        return (Row.of(row, f"{path}, row {number}") for number, row in enumerate(chain.from_iterable(rows), 1))
+    lines = nonblank_lines(path, encoding)
+    return (Row.of(row, f"{path}, line {number}") for number, line in lines for row in _values(line, path, number))
 
 
-def _object_without_conflicts(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def read_object(path: Path) -> dict[str, Any]:
+    match list(_values(read_text(path), path, decoder=_decoder())):
+        case [dict(value)]:
+            return value
+    raise MastercopyError(f"{path} must hold one JSON object.")
+
+
+def _unique_fields(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     fields = dict(pairs)
-    if len(fields) < len(pairs):
-        for name, value in pairs:
-            if fields[name] != value:
-                raise _RepeatedName(name)
+    if repeated := [name for name, value in pairs if fields[name] is not value and fields[name] != value]:
+        raise ValueError(f"the field {repeated[0]!r} is there twice, with different values. Remove one")
     return fields
 
 
-_decoder = partial(json.JSONDecoder, strict=False, object_pairs_hook=_object_without_conflicts)
-_DECODER = _decoder()
+_decoder = partial(json.JSONDecoder, strict=False, object_pairs_hook=_unique_fields)
 _ROW_DECODER = _decoder(parse_float=WrittenFloat, parse_constant=WrittenFloat)
 
 
-def _decode(
-    text: str, position: int, path: Path, first_line: int = 1, decoder: json.JSONDecoder = _ROW_DECODER
-) -> tuple[Any, int]:
-    """Return the JSON value at `position`, and where it ends. `first_line` is the text's line in the file."""
+def _values(text: str, path: Path, line: int = 1, decoder: json.JSONDecoder = _ROW_DECODER) -> Iterator[Any]:
+    """Yield the JSON values in a text that begins at `line` of the file."""
+    end = 0
     try:
-        value, end = decoder.raw_decode(text, position)
-        if not _is_too_deep(value):
-            return value, end
-        raise RecursionError
+        while start := _NOT_SPACE.search(text, end):
+            value, end = decoder.raw_decode(text, start.start())
+            _check_nesting(value, MAX_NESTING)
+            yield value
     except json.JSONDecodeError as error:
-        where = f"{path}, line {first_line + error.lineno - 1}, column {error.colno}"
+        where = f"{path}, line {line + error.lineno - 1}, column {error.colno}"
         cause = error.msg.removesuffix(" at").removesuffix(" starting")
         raise MastercopyError(f"{where}: not valid JSON ({cause}). Fix the line; it may be cut off.") from error
-    except _RepeatedName as error:
-        problem = f"the field {error.args[0]!r} is there twice, with different values. Remove one"
-    except RecursionError:
-        problem = f"JSON nested too deeply. The limit is {MAX_NESTING} levels"
-    except ValueError:
-        problem = "a number has thousands of digits. Put it in quotes"
-    line = first_line + text.count("\n", 0, position)
-    raise MastercopyError(f"{path}, line {line}: {problem}.")
+    except RecursionError as error:
+        raise MastercopyError(f"{path}, line {line}: JSON nested too deeply, over {MAX_NESTING} levels.") from error
+    except ValueError as error:
+        raise MastercopyError(f"{path}, line {line}: {error}.") from error
 
 
-def _is_too_deep(value: Any) -> bool:
-    level = [value] if isinstance(value, dict | list) else []
-    for _ in range(MAX_NESTING):
-        children = chain.from_iterable(each.values() if isinstance(each, dict) else each for each in level)
-        level = [child for child in children if isinstance(child, dict | list)]
-        if not level:
-            return False
-    return True
+def _check_nesting(value: Any, levels: int) -> None:
+    if isinstance(value, dict | list):
+        if not levels:
+            raise RecursionError
+        for each in value.values() if isinstance(value, dict) else value:
+            _check_nesting(each, levels - 1)

@@ -12,7 +12,6 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from data_utils.json_files import WrittenFloat
-from data_utils.parquet import ParquetRow
 from data_utils.records import DELIMITERS
 from data_utils.row import Row, plain
 from data_utils.spreadsheets import escape_formula
@@ -114,8 +113,8 @@ class _Parquet(RowWriter):
 
     def survey(self, rows: Sequence[Row]) -> None:
         super().survey(rows)
-        if isinstance(rows[0], ParquetRow):
-            self._schema = rows[0].batch.schema
+        if rows[0].arrow:
+            self._schema = rows[0].arrow[0].schema
             return
         arrow = self._arrow
         fields = {field.name: field for field in self._schema or ()}
@@ -145,7 +144,7 @@ class _Parquet(RowWriter):
 
     def write(self, rows: Sequence[Row], added: Sequence[Mapping[str, Any]]) -> None:
         tables = self._arrow.Table
-        slices = [row.batch.slice(row.index, 1) for row in rows if isinstance(row, ParquetRow)]
+        slices = [batch.slice(index, 1) for batch, index in (row.arrow for row in rows if row.arrow)]
         try:
             theirs = tables.from_batches(slices) if slices else tables.from_pydict(self._values(rows), self._schema)
         except self._arrow.ArrowException as error:  # such as a large integer in a column with fractions

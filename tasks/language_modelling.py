@@ -70,7 +70,8 @@ class Lambada(_ZeroShot):
         cut = 0
         room = self.spec.seq_length - 4 if self.spec.config.block_lm else self.spec.seq_length + 1
         room -= len(self.tokenizer.start_ids)
-        for where, text in (each for path in self.files(split) for each in read_texts(path, "text")):
+        passages = (each for path in self.files(split) for each in read_texts(path, "text", self.args.data_encoding))
+        for where, text in passages:
             context, space, word = text.rstrip().rpartition(" ")
             before = self.tokenizer.encode(context)
             last = self.tokenizer.encode(space + word, continuing=True)
@@ -130,9 +131,10 @@ class Perplexity(_ZeroShot):
         return self._whole_files and ".raw" not in path.suffixes
 
     def _documents(self, path: Path) -> list[str]:
-        if self._whole_files and not holds_rows(path):
-            return ["".join(f"{line}\n" for _, line in read_lines(path))]
-        return [text for _, text in read_texts(path, "text")]
+        encoding = self.args.data_encoding
+        if self._whole_files and not holds_rows(path, encoding):
+            return ["".join(f"{line}\n" for _, line in read_lines(path, encoding))]
+        return [text for _, text in read_texts(path, "text", encoding)]
 
     def load(self, split: str) -> int:
         self._windows: list[tuple[list[int], int, int]] = []

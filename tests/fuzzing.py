@@ -32,7 +32,7 @@ with atheris.instrument_imports(include=OURS) if __name__ == "__main__" else nul
     from tasks.choices.task_file import TaskFile
     from tasks.seq2seq.pairs import read_aligned
     from tasks.superglue import copa, multirc, record, rte, wsc
-    from tests.support.forms import FORMS
+    from tests.support.forms import FORMS, TEXT_FORMS
     from tests.support.launch import ROOT
     from tests.support.megatron import pair_bytes
     from tests.tasks.test_file_forms import ROWS
@@ -112,6 +112,12 @@ PARSERS = [
     ("corpus.idx", _index, _PAIR[0]),
     ("pairs.source", _pairs, b"one\n\ntwo\nthree\n"),
     ("corpus.txt", lambda path: list(read_texts(path, "text")), b'{"text": "one"}\n\n'),
+    *(
+        ("corpus.txt", lambda path: list(read_texts(path, "text")), TEXT_FORMS[form]("one\ntwo\n") * 2)
+        for form in ("gzip", "bzip2", "xz", "zstandard", "utf-16")
+    ),
+    ("corpus.csv", lambda path: list(read_texts(path, "text")), b'Text\nid;text;"a\nb"\n1;"c\nd";e\n'),
+    ("corpus.parquet", lambda path: list(read_texts(path, "text")), FORMS["parquet"][1]([{"text": "one"}])),
     *(
         (f"rows{suffix}", partial(_examples, kind), encode(rows))
         for kind in (copa.COPA, multirc.MultiRC, record.ReCoRD, rte.RTE, wsc.WSC)

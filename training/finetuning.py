@@ -1,5 +1,6 @@
 """The finetuning job, for any task: epochs, validation, the choice of the best, and the result files."""
 
+import codecs
 import json
 import math
 from collections.abc import Sequence
@@ -96,8 +97,10 @@ class Finetuning(Job):
         paths = [Path(str(self._args.task)), *(path for split in sizes for path in task.files(split))]
         self._checksums = {path: checksum(path) for path in paths if path.is_file()}
         self.data = {"--task": task.identity()}
+        encoding = codecs.lookup(self._args.data_encoding).name
         for split in (split for split in sizes if split != TEST):
-            self.data[f"the {split} data"] = " ".join(self._checksums[path] for path in task.files(split))
+            parts = [self._checksums[path] for path in task.files(split)]
+            self.data[f"the {split} data"] = " ".join(parts if encoding == "utf-8" else [*parts, encoding])
             self.data |= task.fingerprints(split)
         return sizes
 

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from arguments import Settings, report_no_effect
 from arguments.checks import split_shares
+from arguments.settings import flag_name
 from data_utils.blend import BlendOrder, parse_blend
 from data_utils.corpus import Corpus
 from data_utils.corpus_cache import TokenisedFile, tokenised
@@ -99,13 +100,13 @@ class _Reader:
                 files[prefix] = open_indexed(prefix, self._tokenizer, verify and not args.ignore_vocabulary)
             if not prefixes:
                 key = f"{name} ({index})" if name in files else name
-                files[key] = tokenised(name, self._tokenizer, args.text_key, cache, verify)
+                files[key] = tokenised(name, self._tokenizer, args.text_key, cache, verify, args.data_encoding)
         return files
 
     def report_unused_flags(self) -> None:
         args = self._args
         if args.ignore_vocabulary and not self._has_ids:
             report_no_effect(["--ignore-vocabulary"], "without an indexed corpus")
-        given = {"--text-key": args.text_key, "--cache-dir": args.cache_dir}
         if not self._has_text:
-            report_no_effect([flag for flag, value in given.items() if value], "on indexed corpora")
+            given = [name for name in ("text_key", "data_encoding", "cache_dir") if name in args.explicit]
+            report_no_effect(list(map(flag_name, given)), "on indexed corpora")

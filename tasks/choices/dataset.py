@@ -7,7 +7,7 @@ from typing import Any
 
 from arguments import PREDICT, Settings
 from data_utils.quotes import fold_quotes
-from data_utils.row import Row
+from data_utils.row import Row, as_integer, parse_cell
 from mastercopy import MastercopyError, ranks
 from tasks.choices import metrics
 from tasks.choices.pattern import Pattern
@@ -129,9 +129,14 @@ class Dataset:
             return None
 
 
+def has_parts(row: Row) -> bool:
+    """Return whether a row's `idx` is an object, as in Hugging Face's MultiRC and ReCoRD."""
+    return isinstance(parse_cell(row.get("idx")), dict)
+
+
 def index_of(row: Row, default: int, part: str = "idx") -> int | str:
     """Return a row's `idx` as a number, or as text if it is not one. If `idx` is an object, return its field `part`."""
-    row, name = (row.row("idx"), part) if row.is_object("idx") else (row, "idx")
+    row, name = (row.row("idx"), part) if has_parts(row) else (row, "idx")
     if not row.has(name):
         return default
-    return row.text(name) if isinstance(row.get(name), str) and not row.is_integer(name) else row.integer(name)
+    return row.text(name) if isinstance(as_integer(row.get(name)), str) else row.integer(name)

@@ -76,7 +76,8 @@ class ChoiceTask(Task):
 
     def load(self, split: str) -> int:
         paths = self.files(split)
-        rows = (row for path in paths for row in read_rows(path, *self.dataset.key_fields))
+        keys = self.dataset.key_fields
+        rows = (row for path in paths for row in read_rows(path, *keys, encoding=self.args.data_encoding))
         examples = self.dataset.in_order(self.dataset.examples(rows, training=split == TRAIN))
         if not examples:
             raise MastercopyError(f"{paths[0]} holds no examples{' to train on' if split == TRAIN else ''}.")

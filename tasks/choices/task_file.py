@@ -26,15 +26,15 @@ class TaskFile(Dataset):
         super().__init__(args)
         self.name = path.name.partition(".")[0]
         self.task_file = content or read_object(path)
-        self._spec = spec = Row(self.task_file, str(path))
-        for key in spec.names():
+        self._spec = spec = Row.of(self.task_file, str(path))
+        for key in map(plain, self.task_file):
             if key not in _KEYS:
                 problem = f"{key!r} is not one of {', '.join(_KEYS)}.{did_you_mean(key, _KEYS)}"
                 raise spec.error(problem.rstrip(".?"))
         words = spec.row("labels")
-        self.labels = sorted(words.original_names(), key=plain)  # a head needs a fixed order; JSON has none
+        self.labels = sorted((label.strip() for label, _ in words.cells), key=plain)  # a head needs a fixed order
         self._words = [words.text(label).strip() for label in self.labels]
-        if len(words.names()) < max(2, len(self.labels)) or not all(self._words):
+        if len(set(map(plain, self.labels))) < max(2, len(self.labels)) or not all(self._words):
             raise spec.error("'labels' must map two or more distinct labels to a word each")
         self.label_field = spec.text("label_field") if spec.get("label_field") else "label"
         pattern = spec.text("pattern")
@@ -42,6 +42,9 @@ class TaskFile(Dataset):
         self._fields = spec.texts("fields") if spec.get("fields") else in_pattern
         if not in_pattern or set(in_pattern) != set(self._fields):
             raise spec.error("the pattern must use each of the fields, written as {field}, and no other")
+        for name in in_pattern:
+            if f"{plain(name)}.".startswith(f"{plain(self.label_field)}."):
+                raise spec.error(f"the pattern holds {{{name}}}, the label that the model is to find. Take it out")
         self.key_fields = self._fields[:1]
         self.text_fields = {f"field{index}": name for index, name in enumerate(self._fields)}
         self.patterns = (self._parse_pattern(pattern),)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from arguments import Settings
-from data_utils.files import is_encodable
+from data_utils.files import SURROGATE
 from data_utils.tokenizer import Tokenizer
 from data_utils.vocabularies import BERT
 from mastercopy import MastercopyError, ranks
@@ -18,7 +18,7 @@ MASK = re.compile(r"\[[gs]?MASK\]")
 def request_for(prompt: str, number: int, where: str, args: Settings, spec: ModelSpec) -> Request:
     """Tokenise a prompt, and work out how many tokens may follow it. `where` names it in errors."""
     tokenizer = spec.tokenizer
-    if not is_encodable(prompt):
+    if SURROGATE.search(prompt):
         raise MastercopyError(f"{where}: the prompt has bytes that are not UTF-8 text.")
     if not tokenizer.encode(prompt):
         raise MastercopyError(f"{where}: the prompt is empty. Give some text.")

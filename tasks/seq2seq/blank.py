@@ -9,7 +9,6 @@ from torch import nn
 
 from arguments import Settings
 from data_utils.batching import Sample
-from data_utils.files import nonblank_lines
 from data_utils.infilling import infilling_sample
 from engines.microbatch import Microbatch, token_microbatch
 from mastercopy import MastercopyError, ranks
@@ -18,6 +17,7 @@ from tasks.evaluation import map_batches
 from tasks.generation.decoder import Decoder, Request
 from tasks.generation.prompts import completed, mask_indices
 from tasks.generation.search import Strategy
+from tasks.seq2seq.pairs import read_numbered
 from tasks.seq2seq.task import GenerationTask, as_lines
 from tasks.task import DEV, TEST, TRAIN, Evaluation
 
@@ -40,7 +40,7 @@ class Blank(GenerationTask):
 
     def load(self, split: str) -> int:
         (path,) = self.files(split)
-        lines = nonblank_lines(path)
+        lines = read_numbered(path, self.args.data_encoding)
         texts = list(map(_with_commands, lines.values()))
         if split == DEV:
             texts = [self._hide(text, [0, number])[0] for number, text in enumerate(texts)]
@@ -101,7 +101,7 @@ class Blank(GenerationTask):
         files = {f"{split}.jsonl.hyps": as_lines(self.write(model, texts, self.requests(texts, 0)[0]))}
         originals = self.data_dir / ("test.txt" if split == TEST else "valid.txt")
         if originals.exists():
-            files[f"{split}.jsonl.refs"] = as_lines(nonblank_lines(originals).values())
+            files[f"{split}.jsonl.refs"] = as_lines(read_numbered(originals, self.args.data_encoding).values())
         return Evaluation({}, files)
 
 

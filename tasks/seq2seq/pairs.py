@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from data_utils.files import nonblank_lines, read_lines
-from data_utils.quotes import fold_quotes
 from data_utils.json_files import read_object
+from data_utils.quotes import fold_quotes
 from data_utils.row import Row
 from mastercopy import MastercopyError, ranks
 from mastercopy.manifest import is_plain_name
@@ -21,18 +21,19 @@ class Pair(NamedTuple):
     target: str | None
 
 
-def read_aligned(sources: Path, targets: Path, needs_targets: bool) -> list[Pair]:
+def read_aligned(sources: Path, targets: Path, needs_targets: bool, encoding: str = "utf-8") -> list[Pair]:
     """Pair the non-blank lines of two files. Without `needs_targets`, the file of targets may be missing."""
-    source_lines = nonblank_lines(sources)
+    source_lines = read_numbered(sources, encoding)
     if not needs_targets and not targets.exists():
         if blank := max(source_lines) - len(source_lines):
             ranks.log(f"Notice: {blank:,} blank line(s) of {sources} get no line in what is written.")
         return [Pair(text, None) for text in source_lines.values()]
-    target_lines = nonblank_lines(targets)
+    target_lines = read_numbered(targets, encoding)
     # A blank line could be an empty text, and skipping it would shift the pairs. It is safe to skip if the other
     # file has it too, or if the other file has as many texts and no blank lines.
     unmatched = source_lines.keys() ^ target_lines.keys()
-    if unmatched and (len(source_lines) != len(target_lines) or all(map(_has_blank_lines, (sources, targets)))):
+    have_blanks = (any(not line.strip() for _, line in read_lines(path, encoding)) for path in (sources, targets))
+    if unmatched and (len(source_lines) != len(target_lines) or all(have_blanks)):
         line = min(unmatched)
         lacking, other = (targets, sources) if line in source_lines else (sources, targets)
         last_line = max(target_lines if line in source_lines else source_lines)  # of the file that lacks this one
@@ -43,19 +44,23 @@ def read_aligned(sources: Path, targets: Path, needs_targets: bool) -> list[Pair
     return list(map(Pair, source_lines.values(), target_lines.values()))
 
 
-def _has_blank_lines(path: Path) -> bool:
-    return any(not line.strip() for _, line in read_lines(path))
+def read_numbered(path: Path, encoding: str) -> dict[int, str]:
+    """Return the stripped non-blank lines, keyed by line number. Raise if there are none."""
+    lines = {number: line.strip() for number, line in nonblank_lines(path, encoding)}
+    if not lines:
+        raise MastercopyError(f"{path} is empty. Put one text on each line.")
+    return lines
 
 
-def read_xsum(folder: Path, split: str) -> list[Pair]:
+def read_xsum(folder: Path, split: str, encoding: str = "utf-8") -> list[Pair]:
     """Read one split of XSum in its original form: a .summary file for each article, and a JSON list of the splits."""
     listing = folder / XSUM_SPLITS
     pairs = []
-    for name in Row(read_object(listing), str(listing)).texts(split):
+    for name in Row.of(read_object(listing), str(listing)).texts(split):
         if not is_plain_name(name):
             raise MastercopyError(f"{listing} lists {name!r}, which is not an article of that folder.")
         path = folder / f"{name}.summary"
-        parts = " ".join(line for _, line in read_lines(path)).split("[SN]")
+        parts = " ".join(line for _, line in read_lines(path, encoding)).split("[SN]")
         headed = zip(parts[1::2], parts[2::2], strict=False)  # the file is [SN]heading[SN]text, repeated
         sections = {heading: " ".join(fold_quotes(text).split()) for heading, text in headed}
         if "RESTBODY" not in sections or not sections.get("FIRST-SENTENCE"):

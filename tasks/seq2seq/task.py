@@ -11,9 +11,9 @@ from torch import nn
 
 from arguments import Settings, report_no_effect
 from data_utils.batching import Ids, Sample, ids
-from data_utils.quotes import fold_quotes
 from data_utils.finding import split_files
 from data_utils.infilling import infilling_sample
+from data_utils.quotes import fold_quotes
 from engines.microbatch import Microbatch, token_microbatch
 from mastercopy import MastercopyError, ranks
 from model.spec import ModelSpec
@@ -114,9 +114,9 @@ class Seq2Seq(GenerationTask):
 
     def _read(self, split: str) -> list[pairs.Pair]:
         if self._name == "xsum":
-            return pairs.read_xsum(self.data_dir, "validation" if split == DEV else split)
+            return pairs.read_xsum(self.data_dir, "validation" if split == DEV else split, self.args.data_encoding)
         sources, targets = self.files(split)
-        read = pairs.read_aligned(sources, targets, needs_targets=split != TEST)
+        read = pairs.read_aligned(sources, targets, needs_targets=split != TEST, encoding=self.args.data_encoding)
         return [pairs.Pair(self._cleaned(source), target and self._cleaned(target)) for source, target in read]
 
     def _cleaned(self, text: str) -> str:

@@ -7,7 +7,7 @@ from typing import Any
 from data_utils.quotes import fold_quotes
 from data_utils.row import Row
 from tasks.choices import metrics
-from tasks.choices.dataset import Dataset, Example, index_of
+from tasks.choices.dataset import Dataset, Example, has_parts, index_of
 from tasks.choices.pattern import BLANK, SLOT, Cut
 
 _PASSAGE = Cut("{p-}")
@@ -35,7 +35,7 @@ class MultiRC(Dataset):
             if not self.is_nested(row):  # Hugging Face has a row for each answer
                 texts = row.text("paragraph"), row.text("question"), row.text("answer")
                 idx: tuple[Any, ...] = (*(numbers.setdefault(hash(text), len(numbers)) for text in texts[:2]), number)
-                if row.is_object("idx"):
+                if has_parts(row):
                     parts = zip(idx, ("paragraph", "question", "answer"), strict=True)
                     idx = tuple(index_of(row, default, part) for default, part in parts)
                 yield self._example(row, idx, *texts)

@@ -83,7 +83,7 @@ def test_a_tsv_that_quotes_nothing_keeps_its_quotation_marks():
         ("rows.tsv", b'text\n"One\ntwo"\n', "line 2: this may begin one quoted text"),
         ("rows.csv", b"0,a\n", "no header names the column 'text'"),
         ("rows.csv", b"text,Text ,text\na,b,c\n", "line 2: the field 'text' is there twice"),
-        ("rows.csv", b"PK\x03\x04....", "Excel workbook"),
+        ("rows.csv", b"PK\x03\x04\x14\0...", "Excel workbook"),
         ("rows.parquet", b"PAR1\x15....", "not a whole Parquet file"),
         ("rows.parquet", b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
         ("rows.jsonl", b'{"text": "a", "text": "b"}', "line 1: the field 'text' is there twice"),
@@ -107,9 +107,10 @@ def test_a_files_text_cannot_steer_the_terminal():
     [
         (b'{"text": "a"}\n\n{"text": "b', "line 3, column 10: not valid JSON"),
         (b'{"text": "a"}\n{"text": "caf\xe9"}', "line 2: bytes that are not UTF-8"),
-        (b'[{"text": "a"},\n{"txt": "b"}]', "line 2: the field 'text' is missing"),
+        (b'[{"text": "a"},\n{"txt": "b"}]', "row 2: the field 'text' is missing"),
         (b'[{"text": "a"},', "not valid JSON"),
-        (b'{"text": 3}', "must be text, not 3"),
+        (b'{"text": NaN}', "must be text, not nan"),
+        (b'{"text": ["a"]}', "must be text"),
         (b'{"text": "\\ud800"}', "surrogate"),
         (b"[" * 100_000, "nested too deeply"),
         (b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
@@ -126,6 +127,6 @@ def test_broken_files_are_refused_with_the_place(content, message):
 
 def test_labels_may_be_spelt_in_several_ways():
     for value in (True, " True", 1, "1", 1.0):
-        assert Row({"label": value}, "").choice("label", ("false", "true")) == 1
+        assert Row.of({"label": value}, "").choice("label", ("false", "true")) == 1
     with pytest.raises(MastercopyError, match="here: the label 'yes' is not one of false, true"):
-        Row({"label": "yes"}, "here").choice("label", ("false", "true"))
+        Row.of({"label": "yes"}, "here").choice("label", ("false", "true"))

@@ -5,6 +5,7 @@ import csv
 import gzip
 import io
 import json
+import lzma
 from pathlib import Path
 
 import pyarrow.parquet
@@ -18,6 +19,8 @@ TEXT_FORMS = {
     "no final newline": lambda text: text.removesuffix("\n").encode(),
     "gzip": lambda text: gzip.compress(text.encode()),
     "bzip2": lambda text: bz2.compress(text.encode()),
+    "xz": lambda text: lzma.compress(text.encode()),
+    "zstandard": lambda text: pyarrow.compress(text.encode(), "zstd", asbytes=True),
 }
 
 

@@ -64,13 +64,13 @@ def test_hand_worked_multirc_and_record():
         for labels in ([1, 0], [1, 1, 0])
     ]
     dataset = MultiRC(Settings())
-    examples = list(dataset.examples([Row({"passage": {"text": "p", "questions": questions}}, "")], False))
+    examples = list(dataset.examples([Row.of({"passage": {"text": "p", "questions": questions}}, "")], False))
     assert dataset.metrics(examples, [1, 0, 1, 0, 1]) == pytest.approx({"f1a": 2 / 3, "em": 0.5, "acc": 60.0})
 
     passage = {"text": "The Red Se\u00e1, Red Hill", "entities": [{"start": 0, "end": 10}, {"start": 13, "end": 20}]}
     queries = [{"query": "@placeholder", "answers": [{"text": "red sea!"}, {"text": "x"}]}] * 2
     dataset = ReCoRD(Settings())
-    examples = list(dataset.examples([Row({"passage": passage, "qas": queries}, "")], False))
+    examples = list(dataset.examples([Row.of({"passage": passage, "qas": queries}, "")], False))
     assert dataset.metrics(examples, [0, 1]) == {"EM": 50.0, "F1": 75.0}
 
 
@@ -83,10 +83,10 @@ def test_wsc_marks_a_pronoun_that_is_off_by_one_and_deals_out_candidates():
         "candidates": [{"text": str(n)} for n in range(11)],
     }
     dataset = WSC(parse(FINETUNE, ["--cloze-eval", "--wsc-negative"]))
-    first, second = dataset.examples([Row(row, "")], training=True)
+    first, second = dataset.examples([Row.of(row, "")], training=True)
     assert first.fields["p"] == "Cats like *them* ."
     assert (first.choices, second.choices) == (("Cats", *"012345678"), ("Cats", "9", "10", *"0123456"))
-    (example,) = dataset.examples([Row(row, "")], training=False)
+    (example,) = dataset.examples([Row.of(row, "")], training=False)
     assert [dataset.prediction(example, dataset.label_index(choice)) for choice in (0, 4)] == ["True", "False"]
 
 
