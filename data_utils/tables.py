@@ -19,6 +19,7 @@ class _Header(NamedTuple):
     names: list[str]
     last_line: int
     dialect: Any
+    fits_next_row: bool = False
 
 
 def table_rows(path: Path, keys: Sequence[str], usual_delimiter: str, encoding: str) -> Iterator[Row]:
@@ -26,7 +27,7 @@ def table_rows(path: Path, keys: Sequence[str], usual_delimiter: str, encoding: 
     csv.field_size_limit(MAX_LINE_CHARACTERS)
     lines = (line for _, line in read_lines(path, encoding, keep_endings=True))
     top = list(islice(lines, 5 * MAX_TITLE_LINES))  # with room for blank lines and wrapped names
-    names, number, dialect = _find_header(path, top, keys, usual_delimiter)
+    names, number, dialect, _ = _find_header(path, top, keys, usual_delimiter)
     (rest,) = tee(chain(top[number:], lines), 1)
     for line in rest:
         where = f"{path}, line {number + 1}"
@@ -77,8 +78,9 @@ def _find_header(path: Path, top: list[str], keys: Sequence[str], usual_delimite
 
 def _is_title(row: _Header, below: _Header) -> bool:
     """One name is a title above a header of several, but a header above a sentence such as "Text, and more"."""
-    is_sentence = len(row.names) == 1 and below.dialect.skipinitialspace
-    return not any(row.names[1:]) and len(list(filter(None, below.names))) > 1 and not is_sentence
+    if len(row.names) > 1:  # a spreadsheet pads a title to the table's width
+        return bool(row.names[0]) and not any(row.names[1:]) and row.dialect.delimiter == below.dialect.delimiter
+    return len(below.names) > 1 and below.fits_next_row and not below.dialect.skipinitialspace
 
 
 def _as_header(top: list[str], start: int, keys: Sequence[str], usual_delimiter: str) -> _Header | None:
@@ -91,5 +93,6 @@ def _as_header(top: list[str], start: int, keys: Sequence[str], usual_delimiter:
             is_spaced = top[start].count(f"{delimiter} ") == top[start].count(delimiter) > 0
             between = delimiter if len(names) > 1 or delimiter == "\t" else "\0"  # in one column, a comma is text
             dialect = csv.reader([], delimiter=between, skipinitialspace=is_spaced).dialect
-            headers.append(_Header(names, start + reader.line_num, dialect))
+            last_line = start + reader.line_num
+            headers.append(_Header(names, last_line, dialect, len(next(filter(any, reader), [])) >= len(names)))
     return max(headers, key=lambda header: len(header.names), default=None)

@@ -76,6 +76,8 @@ def test_a_table_of_one_column_may_hold_commas():
     assert documents(INPUTS / "corpus-text-like-header.csv") == ["Text. It is everywhere,", "Second."]
     assert documents("a.csv", 'text\nText, and more\n"Two,\nlines"\n') == ["Text, and more", "Two,\nlines"]
     assert documents("a.csv", "text\ntext\nText,\n") == ["text", "Text,"]
+    assert documents("a.csv", "text\ntext;more\nlast\n") == ["text;more", "last"]
+    assert documents("a.csv", "Text\nid;text\n1;under a title\n") == ["under a title"]
 
 
 def test_a_header_may_span_lines():
