@@ -26,7 +26,7 @@ OPENERS: dict[str, Any] = {
     ".zst": lambda path: pyzstd.open(path, level_or_option={pyzstd.DParameter.windowLogMax: 31}),
 }
 SURROGATE = re.compile("[\ud800-\udfff]")
-_BINARY = "binary data, not text. Unpack an archive, save an Excel workbook as CSV, or write Arrow as Parquet"
+_BINARY = "binary data, not text. Unpack an archive, save an Excel workbook as CSV, or remove stray zero bytes"
 _OTHER_ENCODING = ' (in Excel, as "CSV UTF-8"), or name its encoding, as in --data-encoding cp1252'
 
 

@@ -23,7 +23,7 @@ show_help() {
 
 A file is looked for here, and then in $ROOT/config_tasks.
 Flags win over those of the files, and \`mastercopy finetune --help\` and the like list them.
-With --load-pretrained and a checkpoint of your own, no MODEL_FILE is needed.
+With --load-pretrained and a checkpoint of your own, no MODEL_PRESET is needed.
 
   DATA_ROOT=$DATA_ROOT  CHECKPOINT_PATH=$CHECKPOINT_PATH  SAVE_PATH=$SAVE_PATH  N_GPU=$N_GPU  MP_SIZE=$MP_SIZE
   NNODES=$NNODES  NODE_RANK=$NODE_RANK  MASTER_ADDR=$MASTER_ADDR  PYTHON=$PYTHON
@@ -49,7 +49,7 @@ records() {
   grep -qsE "$2" "$1"/manifest.json "$1"/*/manifest.json "$1"/config.json
 }
 
-# Succeeds if the model file $1 describes the checkpoint $2: one of 2021, which records too little, or one of that shape.
+# Succeeds if the model preset $1 describes the checkpoint $2: one of 2021, which records too little, or one of that shape.
 describes() {
   if [[ -f $2 ]] || compgen -G "$2/mp_rank_*" >/dev/null || compgen -G "$2/*/mp_rank_*" >/dev/null; then
     return 0
@@ -63,7 +63,7 @@ describes() {
 }
 
 # Sources the configuration files at the front of the arguments, and leaves the rest in EXTRA_FLAGS.
-# A task file that comes alone is preceded by the model file $1, unless the flags name a model of another kind.
+# A task preset that comes alone is preceded by the model preset $1, unless the flags name a model of another kind.
 read_configs() {
   local default_model=$1 files=() file own
   shift
@@ -87,7 +87,7 @@ read_configs() {
         MODEL_ARGS=--pretrained-bert
       fi
       [[ ! $own =~ /(best|release|[0-9]+)/*$ ]] || own=$(dirname "$own")
-      # shellcheck disable=SC2034 # the task file names the experiment after it
+      # shellcheck disable=SC2034 # the task preset names the experiment after it
       MODEL_TYPE=$(basename "$own")
     fi
   fi
@@ -125,7 +125,7 @@ add_batch_size() {
 
 # The flags that all finetuning scripts share.
 start_finetune_flags() {
-  [[ -n $TASK_NAME ]] || fail "no TASK_NAME is set. Give a task file, after the model file if there is one."
+  [[ -n $TASK_NAME ]] || fail "no TASK_NAME is set. Give a task preset, after the model preset if there is one."
   FLAGS=(--finetune --experiment-name "$EXPERIMENT_NAME" --task "$TASK_NAME" --save "$SAVE_PATH" --fp16 --overwrite)
   FLAGS+=(--model-parallel-size "$MP_SIZE")
 }

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# bash scripts/ds_finetune_seq2seq.sh [MODEL_FILE] SEQ_FILE [more flags]
+# bash scripts/ds_finetune_seq2seq.sh [MODEL_PRESET] TASK_PRESET [more flags]
 # The batch size and the optimizer settings come from the JSON file DS_CONFIG.
 # shellcheck source=scripts/common.sh
 source "$(dirname "${BASH_SOURCE[0]}")/common.sh"

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
-# bash scripts/ds_finetune_superglue_prompt.sh [MODEL_FILE] TASK_FILE [more flags]
-# P-tuning: ds_finetune_superglue.sh with three trained vectors in the task file's pattern.
+# bash scripts/ds_finetune_superglue_prompt.sh [MODEL_PRESET] TASK_PRESET [more flags]
+# P-tuning: ds_finetune_superglue.sh with three trained vectors in the task preset's pattern.
 # shellcheck source=scripts/common.sh
 source "$(dirname "${BASH_SOURCE[0]}")/common.sh"
 

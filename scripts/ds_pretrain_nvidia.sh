@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# bash scripts/ds_pretrain_nvidia.sh CONFIG_FILE [more flags]
+# bash scripts/ds_pretrain_nvidia.sh PRESET [more flags]
 # On several nodes, run it on the first with HOSTFILE set.
 # shellcheck source=scripts/common.sh
 source "$(dirname "${BASH_SOURCE[0]}")/common.sh"

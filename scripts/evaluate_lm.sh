@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# bash scripts/evaluate_lm.sh [MODEL_FILE] ZERO_FILE [more flags]
+# bash scripts/evaluate_lm.sh [MODEL_PRESET] TASK_PRESET [more flags]
 # shellcheck source=scripts/common.sh
 source "$(dirname "${BASH_SOURCE[0]}")/common.sh"
 

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# bash scripts/finetune_superglue.sh [MODEL_FILE] TASK_FILE [more flags]
+# bash scripts/finetune_superglue.sh [MODEL_PRESET] TASK_PRESET [more flags]
 # shellcheck source=scripts/common.sh
 source "$(dirname "${BASH_SOURCE[0]}")/common.sh"
 

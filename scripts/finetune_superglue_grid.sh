@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# bash scripts/finetune_superglue_grid.sh [MODEL_FILE] TASK_FILE [flags of `mastercopy grid` or `finetune`]
+# bash scripts/finetune_superglue_grid.sh [MODEL_PRESET] TASK_PRESET [flags of `mastercopy grid` or `finetune`]
 # Each cell runs on N_GPU ranks. Run the same command again to continue an interrupted grid.
 # shellcheck source=scripts/common.sh
 source "$(dirname "${BASH_SOURCE[0]}")/common.sh"

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# bash scripts/generate_block.sh [MODEL_FILE] [more flags]
+# bash scripts/generate_block.sh [MODEL_PRESET] [more flags]
 # shellcheck source=scripts/common.sh
 source "$(dirname "${BASH_SOURCE[0]}")/common.sh"
 

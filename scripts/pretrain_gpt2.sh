@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# bash scripts/pretrain_gpt2.sh CONFIG_FILE [more flags]
+# bash scripts/pretrain_gpt2.sh PRESET [more flags]
 # On several nodes, run it on each with NNODES, NODE_RANK and MASTER_ADDR set.
 # shellcheck source=scripts/common.sh
 source "$(dirname "${BASH_SOURCE[0]}")/common.sh"

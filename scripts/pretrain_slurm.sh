@@ -2,7 +2,7 @@
 #SBATCH --job-name=mastercopy
 #SBATCH --requeue
 #SBATCH --signal=USR1@300
-# sbatch --nodes 4 --ntasks-per-node 8 --gpus-per-node 8 scripts/pretrain_slurm.sh CONFIG_FILE [more flags]
+# sbatch --nodes 4 --ntasks-per-node 8 --gpus-per-node 8 scripts/pretrain_slurm.sh PRESET [more flags]
 # Slurm runs a copy of it, so submit it from the folder that holds scripts/, or name that in MASTERCOPY_ROOT.
 # Slurm starts the ranks itself, so its signal five minutes before the time limit reaches each, and they save.
 # shellcheck source=scripts/common.sh

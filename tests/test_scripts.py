@@ -90,7 +90,7 @@ def test_every_configuration_parses_even_with_spaces_in_its_paths():
         ("--gradient-accumulation-steps 2", 4, (None, 4, 2)),
     ],
 )
-def test_a_task_files_batch_is_global_unless_flags_say_otherwise(model_file, monkeypatch, more, ranks, wanted):
+def test_a_task_presets_batch_is_global_unless_flags_say_otherwise(model_file, monkeypatch, more, ranks, wanted):
     flags = flags_from("finetune_superglue.sh", model_file, CONFIGS / "task_cb.sh", *more.split(), N_GPU=str(ranks))
     monkeypatch.setenv("WORLD_SIZE", str(ranks))
     args = parse(FINETUNE, flags)
@@ -226,7 +226,7 @@ def test_a_signal_to_the_script_lets_the_ranks_save(model_file, name, number, to
     assert "saved" in Path("logs/small-cb.txt").read_text()
 
 
-def test_the_prompt_script_trains_three_vectors_in_the_task_files_pattern(model_file):
+def test_the_prompt_script_trains_three_vectors_in_the_task_presets_pattern(model_file):
     flags = flags_from("ds_finetune_superglue_prompt.sh", model_file, CONFIGS / "task_cb.sh")
     more = "--data-dir cb --epochs 1 --tokenizer-type ByteTokenizer"
     launch(run_program, 2, "finetune", f"{shlex.join(flags)} {more}").succeeded()
