@@ -11,6 +11,7 @@ import torch
 from mastercopy import MastercopyError, device, ranks
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+_CACHED_CPU_KERNELS = 64  # decoding uses about 45 over and over
 
 
 def select_local_gpu(local_rank: int) -> None:
@@ -66,11 +67,15 @@ def share_cores() -> None:
 
 
 def tune_for_cpu() -> None:
-    """Set the number of threads and the memory allocator's options for training on a CPU."""
+    """Set the number of threads, the kernel caches' size and the allocator's options. Call it before any product."""
     local_ranks = int(os.environ.get("LOCAL_SIZE", "1"))  # set by DeepSpeed's launcher, which leaves the threads to us
     if local_ranks > 1 and "OMP_NUM_THREADS" not in os.environ:
         torch.set_num_threads(max(1, torch.get_num_threads() // local_ranks))
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # PyTorch then asks for huge pages
+    # oneDNN and ideep, PyTorch's layer over it, each keep the kernels of 1,024 shapes, at a megabyte or more apiece.
+    # A packed batch has a new number of rows in nearly every step, so it fills both caches and gains little from them.
+    os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", str(_CACHED_CPU_KERNELS))
+    os.environ.setdefault("LRU_CACHE_CAPACITY", str(_CACHED_CPU_KERNELS))
     # glibc returns each large tensor to the kernel when it is freed, and faulting it in again costs more than using it.
     with suppress(OSError, AttributeError):
         libc = ctypes.CDLL(None)
