@@ -5,7 +5,7 @@ import re
 import shutil
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from itertools import chain
+from itertools import chain, groupby
 from pathlib import Path
 from typing import Protocol
 
@@ -14,8 +14,9 @@ import xxhash
 from numpy.typing import NDArray
 
 from data_utils.files import suffix_of
-from data_utils.quotes import fold_quotes
 from data_utils.finding import corpus_files
+from data_utils.long_texts import is_long
+from data_utils.quotes import fold_quotes
 from data_utils.records import read_texts
 from data_utils.tokenizer import Tokenizer
 from mastercopy import MastercopyError, locking, publishing, ranks
@@ -130,15 +131,34 @@ def _build(folder: Path, documents: Iterable[str], tokenizer: Tokenizer) -> Toke
     return _open(folder, verify=False)
 
 
+def _encode(documents: Iterable[str], tokenizer: Tokenizer) -> Iterator[tuple[NDArray[np.int32], NDArray[np.int64]]]:
+    """Yield the documents' tokens a part at a time, each with the positions in it at which documents end."""
+    for are_long, run in groupby(documents, is_long):
+        if are_long:
+            for document in run:
+                yield from _encode_long(document, tokenizer)
+            continue
+        for batch in _in_batches(run):
+            encoded = [tokenizer.started(ids) for ids in tokenizer.encode_batch(batch) if ids]
+            lengths = np.array([len(ids) for ids in encoded], dtype=np.int64)
+            yield np.fromiter(chain.from_iterable(encoded), np.int32, lengths.sum()), lengths.cumsum()
+
+
+def _encode_long(document: str, tokenizer: Tokenizer) -> Iterator[tuple[NDArray[np.int32], NDArray[np.int64]]]:
+    parts = tokenizer.encode_in_parts(document, fold=fold_quotes)
+    if first := next(parts, None):
+        for ids in chain([tokenizer.started(first)], parts):
+            yield np.array(ids, np.int32), np.array([], np.int64)
+        yield np.array([], np.int32), np.array([0], np.int64)  # the document ends here
+
+
 def _write_tokens(folder: Path, documents: Iterable[str], tokenizer: Tokenizer) -> None:
     count = 0
     with ChecksummedFile(folder / "tokens") as tokens, ChecksummedFile(folder / "ends") as ends:
-        for batch in _in_batches(documents):
-            encoded = [tokenizer.started(ids) for ids in tokenizer.encode_batch(batch) if ids]
-            lengths = np.array([len(ids) for ids in encoded], dtype=np.int64)
-            tokens.write(np.fromiter(chain.from_iterable(encoded), np.int32, lengths.sum()).data)
-            ends.write((count + lengths.cumsum()).data)
-            count += int(lengths.sum())
+        for part, ends_in_part in _encode(documents, tokenizer):
+            tokens.write(part.data)
+            ends.write((count + ends_in_part).data)
+            count += len(part)
         token_entry, end_entry = tokens.finish(), ends.finish()
     if count:  # without this file the entry does not open
         fingerprint = _digest(token_entry[CHECKSUM], end_entry[CHECKSUM])

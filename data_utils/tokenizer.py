@@ -1,10 +1,10 @@
 """The tokenizer: a base vocabulary plus GLM's command tokens, at the ids that the 2021 models expect."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass
 from functools import cached_property
-from itertools import groupby
+from itertools import chain, groupby
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,7 @@ import xxhash
 from numpy.typing import NDArray
 
 from data_utils.huggingface_vocabulary import HuggingFaceVocabulary
+from data_utils.long_texts import encode_in_windows, is_long
 from data_utils.vocabularies import BERT, BPE, BYTE, CHINESE, FILE_NAMES, HUGGING_FACE, Vocabulary
 from mastercopy import MastercopyError
 
@@ -31,6 +32,7 @@ _MASKS = ("MASK", "gMASK", "sMASK")
 _SENTENCE_END = re.compile("[.?!;:\n\u3002\uff1f\uff01\uff1b\u2026]")
 _NEVER = "(?!)"  # a regular expression that matches nothing
 _BPE_NEWLINE = "\u010a"
+_SHORTEST_PART = 1 << 12
 
 
 @dataclass(frozen=True)
@@ -133,15 +135,49 @@ class Tokenizer:
 
         Texts that are `continuing` will follow other tokens, so they get no space that only a text's start would.
         """
-        split_texts = [self._split_at_commands(text) for text in texts]
+        split_texts = [self._split_at_commands("" if is_long(text) else text) for text in texts]
         plain = iter(self.vocabulary.encode([part for parts in split_texts for part in parts[::2]], continuing))
         encoded = []
-        for parts in split_texts:
+        for text, parts in zip(texts, split_texts, strict=True):
             ids = next(plain)
             for command in parts[1::2]:
                 ids += [self.command_ids[command], *next(plain)]
-            encoded.append(ids)
+            encoded.append(list(chain.from_iterable(self.encode_in_parts(text, continuing))) if is_long(text) else ids)
         return encoded
+
+    def encode_in_parts(
+        self, text: str, continuing: bool = False, fold: Callable[[str], str] = str
+    ) -> Iterator[list[int]]:
+        """Yield the ids of a text of any length, in bounded memory. Every part but the last has thousands of ids.
+
+        `fold` replaces single characters. It is applied to a window at a time, which spares a copy of the whole text.
+        """
+
+        def encode(window: str) -> list[int]:
+            return self.vocabulary.encode([fold(window)], continuing)[0]
+
+        part: list[int] = []
+        for start, stop, command in self._spans_between_commands(text):
+            for ids in chain(encode_in_windows(encode, text, start, stop), [command]):
+                part += ids
+                if len(part) >= _SHORTEST_PART:
+                    yield part
+                    part = []
+        if part:
+            yield part
+
+    def _spans_between_commands(self, text: str) -> Iterator[tuple[int, int, list[int]]]:
+        """Yield the bounds of each plain text of `_split_at_commands`, with the id of the command after it, if any."""
+        if text.isspace():
+            return
+        start = 0
+        for match in self._command_pattern.finditer(text):
+            stop = match.start()
+            while match[0] in self.strips_space and stop > start and text[stop - 1].isspace():
+                stop -= 1
+            yield start, stop, [self.command_ids[match[0]]]
+            start = match.end()
+        yield start, len(text), []
 
     def started(self, ids: list[int]) -> list[int]:
         """Put the start tokens before a text's ids, unless it was written with them, as a chat template does."""
