@@ -36,7 +36,8 @@ def build_engine(args: Settings, spec: ModelSpec, trains: bool = True, padded: b
     """Build the model, and its optimizer if it `trains`, under the run's engine. Draw or load its weights next."""
     engine = choose_engine(args, trains)
     if args.deepspeed and isinstance(engine, DDPEngine):
-        report_no_effect([f"ZeRO stage {args.zero_stage}"], "where nothing is trained")
+        stage = f"--zero-stage {args.zero_stage}" if "zero_stage" in args.explicit else "the ZeRO stage of --deepspeed"
+        report_no_effect([stage], "where nothing is trained")
     module = _build_module(args, spec, engine, padded)
     engine.set_up(module, get_optimizer_param_groups(module) if trains else None)
     if not trains:

@@ -1,17 +1,35 @@
 """Flags that have no effect on a run, and those of the 2021 codebase that are refused. None is ignored in silence."""
 
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from functools import partial
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
-from arguments.settings import FLAGS, Settings, flag_name, is_read_by
+from arguments.settings import FINETUNE, FLAGS, GENERATE, Settings, flag_name, is_read_by
 from mastercopy import ranks
+
+_DYNAMIC_SCALE = "initial_loss_scale loss_scale_window min_scale hysteresis"
+_NOT_LOADED = "no_load_optim no_load_rng no_load_lr_scheduler"
+_LONG_SPANS = "gpt_infill_prob gpt_min_ratio"
+_FOR_TRAINING = (
+    "global_batch_size gradient_accumulation_steps lr warmup lr_decay_style lr_decay_ratio lr_decay_fraction "
+    "lr_decay_iters weight_decay clip_grad optimizer adam_beta1 adam_beta2 adam_eps loss_func label_smoothing "
+    "hidden_dropout attention_dropout output_dropout lora_dropout freeze_transformer tune_prefix_layers "
+    "eval_epoch no_validation validation_metric log_interval checkpoint_activations checkpoint_num_layers "
+    f"finetune save_epoch exit_interval keep_last async_save no_save_optim no_save_rng {_NOT_LOADED} "
+    f"fp32_allreduce loss_scale on_overflow {_DYNAMIC_SCALE}"
+)
 
 
 def report_no_effect(flags: Sequence[str], reason: str) -> None:
     """Print one notice for `flags`, if there are any. `reason` completes "... has no effect"."""
     if flags:
         ranks.log(f"Notice: {', '.join(flags)} {'has' if len(flags) == 1 else 'have'} no effect {reason}.")
+
+
+def report_if_given(args: Settings, names: Sequence[str], reason: str) -> None:
+    """Print one notice for those of the fields `names` that the user gave."""
+    report_no_effect([flag_name(name) for name in names if name in args.explicit], reason)
 
 
 def report_unused_flags(
@@ -46,13 +64,72 @@ def _why_unused(
         return "on this task"
     if flag.needs and not any(values[other] for other in flag.needs):
         return f"without {' or '.join(map(flag_name, flag.needs))}"
-    if name == "lr_decay_fraction" and values["lr_decay_style"] != "wsd":
-        return "without --lr-decay-style wsd"
-    if name == "hysteresis" and values["on_overflow"] == "retry":
-        return "without --on-overflow skip"
-    if name == "on_overflow" and values[name] == "retry" and values["loss_scale"]:
-        return "at a fixed --loss-scale, where a step that overflows is skipped"
-    return None
+    moot = _moot_flags(program, SimpleNamespace(**values), task_flags)
+    return next((reason for names, reason in moot if name in names.split()), None)
+
+
+def _moot_flags(program: str, run: SimpleNamespace, task_flags: Container[str]) -> Iterator[tuple[str, str]]:
+    """Yield the fields that the values of others leave without effect, and why. The first reason is reported."""
+    if program == FINETUNE and not run.epochs:
+        yield _FOR_TRAINING, "where nothing is trained"
+        if not (run.load or run.resume):
+            yield "save", "where nothing is trained"
+        if run.eval_batch_size:
+            yield "batch_size", "beside --eval-batch-size, where nothing is trained"
+    if run.no_validation:
+        yield "eval_epoch validation_metric", "with --no-validation"
+    if run.eval_epoch > (run.epochs or 0):
+        yield "validation_metric", "on a run that ends before its first validation"
+    if run.eval_valid:
+        yield "test_data", "with --eval-valid"
+
+    if run.lr_decay_style != "wsd":
+        yield "lr_decay_fraction", "without --lr-decay-style wsd"
+    if run.lr_decay_style == "constant":
+        yield "lr_decay_ratio", "with --lr-decay-style constant"
+        if not run.warmup:
+            yield "lr_decay_iters", "with --lr-decay-style constant and --warmup 0"
+    if run.lora_rank:
+        yield "freeze_transformer", "with LoRA, which freezes the model already"
+    if run.loss_scale:
+        yield _DYNAMIC_SCALE, "at a fixed --loss-scale"
+        yield "on_overflow", "at a fixed --loss-scale, where a step that overflows is skipped"
+    if run.on_overflow == "retry":
+        yield "hysteresis", "without --on-overflow skip"
+    if ranks.launched_size() == run.model_parallel_size and not run.deepspeed:
+        yield "fp32_allreduce", "with one data-parallel rank"
+    if run.resume or run.load:
+        yield "overwrite", "with --resume or --load"
+    if run.finetune and not run.resume:
+        yield _NOT_LOADED, "with --finetune, which takes only the weights"
+
+    if run.single_span_prob == 1:
+        others = f"bert_prob gap_sentence_prob gap_sentence_ratio {_LONG_SPANS} short_seq_prob no_shuffle_block"
+        yield others, "with --single-span-prob 1"
+    if not run.gap_sentence_prob:
+        yield "gap_sentence_ratio", "without --gap-sentence-prob"
+    if run.bert_prob + run.gap_sentence_prob >= 1:
+        yield _LONG_SPANS, "where --bert-prob and --gap-sentence-prob leave no step to a long span"
+    if not (run.bert_prob or run.single_span_prob):
+        yield "avg_block_length", "where no step masks short spans"
+    if not (run.bert_prob or run.gap_sentence_prob):
+        yield "no_shuffle_block", "where no step masks several spans"
+
+    is_chinese = run.tokenizer_type == "ChineseSPTokenizer"
+    if not is_chinese:
+        yield "tokenizer_path", f"with {run.tokenizer_type}"
+    if not (is_chinese or run.task_mask):
+        yield "fix_command_token", f"with {run.tokenizer_type} and no --task-mask"
+    if (is_chinese or run.tokenizer_type == "ByteTokenizer") and not run.pretrained_bert:
+        yield "tokenizer_model_type", f"with {run.tokenizer_type}"
+
+    if not run.block_lm:
+        yield "multi_token", "without --block-lm"
+    if program == GENERATE and not run.input_file:
+        yield "batch_size", "without --input-file"
+    # A choice task has no beams, and applies the penalty to its label words. `generate` prints its own notice.
+    if program != GENERATE and "num_beams" in task_flags and run.num_beams == 1:
+        yield "length_penalty", "without --num-beams"
 
 
 class LegacyFlag(NamedTuple):

@@ -271,7 +271,7 @@ class Checkpoints(_Group):
     load: str | None = common(
         None, "continue from this checkpoint, with its optimizer and data position", only=_LOADING
     )
-    finetune: bool = flag(False, "make --load take only the weights")
+    finetune: bool = flag(False, "make --load take only the weights", needs=("load",))
     overwrite: bool = common(False, "start afresh in a used folder, moving its checkpoints aside")
     save_interval: int = common(5000, "iterations between saves", POSITIVE, only=(PRETRAIN,), needs=_SAVE)
     save_epoch: int = flag(1, "epochs between saves", POSITIVE, only=(FINETUNE,), needs=_SAVE)

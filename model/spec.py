@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from arguments import FINETUNE, Settings, flag_name, report_no_effect
+from arguments import FINETUNE, Settings, flag_name, report_if_given
 from data_utils.tokenizer import Tokenizer, TokenizerSpec
 from data_utils.vocabularies import CHINESE, find_vocabulary, stored_vocabulary
 from mastercopy import MastercopyError, ranks
@@ -104,11 +104,27 @@ def resolve_model_spec(
         tokenizer = _tokenizer(args, config.block_lm, source) if needs_tokenizer or record.tokenizer else None
         config = replace(config, vocab_size=_vocabulary_rows(args, config, source, tokenizer))
         _check(args, config)
+    _report_unused_flags(args, config, [RunRecord.of(each) for each in sources])
     length = min(args.seq_length, config.max_position_embeddings)
     if source and record.attend_padding and args.program == FINETUNE and not args.attend_padding:
         ranks.log(f"Notice: {source.location} was trained with --attend-padding, so seq2seq here follows it.")
         return ModelSpec(config, tokenizer, length, True, args.src_seq_length or record.flags["src_seq_length"])
     return ModelSpec(config, tokenizer, length, args.attend_padding, args.src_seq_length)
+
+
+def _report_unused_flags(args: Settings, config: ModelConfig, records: Sequence[RunRecord]) -> None:
+    """Report the flags of the model's shape that the `records` of its sources leave without effect."""
+    if not args.program:  # a script may read them itself
+        return
+    positions = config.max_position_embeddings
+    if args.max_position_embeddings < positions:
+        report_if_given(args, ["max_position_embeddings"], f"below the {positions} that the model has")
+    keeps_positions = all((record.model or {}).get("max_position_embeddings") == positions for record in records)
+    if keeps_positions and "position_init" in family_of(config).own_flags:
+        report_if_given(args, ["position_init"], "where no positions are added")
+    keeps_words = records and all(record.tokenizer for record in records)
+    if keeps_words and config.vocab_size % args.make_vocab_size_divisible_by:
+        report_if_given(args, ["make_vocab_size_divisible_by"], "on a word table that is loaded")
 
 
 def _contradiction(args: Settings, name: str, source: Source, recorded: Any) -> MastercopyError:
@@ -244,8 +260,7 @@ def _check(args: Settings, config: ModelConfig) -> None:
         raise MastercopyError(f"{heads} attention heads do not divide over {layout}. Choose a divisor.")
     family = family_of(config)
     family.check_settings(args, config)
-    ignored = [flag_name(name) for name in FAMILY_FLAGS if name in args.explicit and name not in family.own_flags]
-    report_no_effect(ignored, f"on a {family.name}")
+    report_if_given(args, [name for name in FAMILY_FLAGS if name not in family.own_flags], f"on a {family.name}")
     if (args.tune_prefix_layers or 0) > config.num_layers:
         raise MastercopyError(f"--tune-prefix-layers is more than the model's {config.num_layers} layers.")
     # The default length gives way to a short position table. A length that was asked for does not.

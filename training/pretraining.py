@@ -10,7 +10,7 @@ from numpy.random import Generator
 from torch import nn
 
 import mpu
-from arguments import Settings
+from arguments import Settings, report_if_given
 from data_utils.batching import Ids
 from data_utils.infilling import SHORTEST_CROP, BlankInfilling, Objectives
 from data_utils.windows import CausalBlend, CausalSampler, DocumentSampler
@@ -58,6 +58,18 @@ class Pretraining(Job):
         self._train = self._sampler(train, args.seed)
         self.valid = self._held_out(valid)
         self.test = self._held_out(test)
+        self._report_unused_flags(valid, test)
+
+    def _report_unused_flags(self, valid: Blend | None, test: Blend | None) -> None:
+        args = self._args
+        if not (valid and args.eval_iters):
+            report_if_given(args, ["eval_interval"], "on a run that does not validate")
+        if not (test or (valid and args.eval_interval)):
+            report_if_given(args, ["eval_iters", "eval_batch_size"], "on a run that neither validates nor tests")
+        elif not args.eval_iters:
+            report_if_given(args, ["eval_batch_size"], "with --eval-iters 0")
+        if args.valid_data and args.test_data:
+            report_if_given(args, ["split"], "beside --valid-data and --test-data")
 
     def _passes(self, samples: int) -> dict[str, float]:
         """Return how many times over that many samples read each corpus of a blend. One corpus alone has no entry."""

@@ -15,7 +15,7 @@ import torch
 import torch.distributed as dist
 
 import mpu
-from arguments import Settings, report_no_effect
+from arguments import Settings, report_if_given, report_no_effect
 from engines.random_state import seed_everything
 from kernels.dispatch import configure_kernels
 from mastercopy import device, ranks
@@ -35,6 +35,7 @@ def init_distributed(args: Settings) -> None:
         hardware.select_local_gpu(local_rank)
     else:
         hardware.tune_for_cpu()
+        report_if_given(args, ["no_apex"], "without a GPU")
         if "distributed_backend" in args.explicit and args.distributed_backend == "nccl":
             ranks.log("Notice: --distributed-backend nccl needs a GPU, and there is none: using gloo.")
     if args.tf32 and device.is_ampere_or_later():

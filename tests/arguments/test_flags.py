@@ -115,7 +115,7 @@ def test_no_flag_is_ignored_in_silence(capsys):
     ],
 )
 def test_a_flag_without_effect_gets_one_notice_with_the_reason(flags, notices, capsys):
-    args = parse(FINETUNE, flags.split())
+    args = parse(FINETUNE, ["--epochs", "1", *flags.split()])
     report_unused_flags(FINETUNE, args.explicit, args.flag_values() | {"block_lm": True}, ["cloze_eval", "pattern_id"])
     assert capsys.readouterr().out.splitlines() == [f"Notice: {notice}." for notice in notices]
 
