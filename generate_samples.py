@@ -62,8 +62,6 @@ def _given_prompts(args: Settings, spec: ModelSpec) -> Prompts:
         texts = list(read_texts(Path(args.input_file), "prompt", args.data_encoding))
         if not texts:
             raise MastercopyError(f"{args.input_file} holds no prompt. Put one on each line.")
-    elif "data_encoding" in args.explicit:
-        report_no_effect(["--data-encoding"], "without --input-file")
     return [(text, request_for(text, number, where, args, spec)) for number, (where, text) in enumerate(texts)]
 
 

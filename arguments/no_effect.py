@@ -5,7 +5,7 @@ from functools import partial
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
-from arguments.settings import FINETUNE, FLAGS, GENERATE, Settings, flag_name, is_read_by
+from arguments.settings import FINETUNE, FLAGS, GENERATE, PRETRAIN, Settings, flag_name, is_read_by
 from mastercopy import ranks
 
 _DYNAMIC_SCALE = "initial_loss_scale loss_scale_window min_scale hysteresis"
@@ -76,6 +76,8 @@ def _moot_flags(program: str, run: SimpleNamespace, task_flags: Container[str]) 
             yield "save", "where nothing is trained"
         if run.eval_batch_size:
             yield "batch_size", "beside --eval-batch-size, where nothing is trained"
+    if program == PRETRAIN and not run.train_iters:
+        yield _FOR_TRAINING, "where nothing is trained"
     if run.no_validation:
         yield "eval_epoch validation_metric", "with --no-validation"
     if run.eval_epoch > (run.epochs or 0):
@@ -126,7 +128,7 @@ def _moot_flags(program: str, run: SimpleNamespace, task_flags: Container[str]) 
     if not run.block_lm:
         yield "multi_token", "without --block-lm"
     if program == GENERATE and not run.input_file:
-        yield "batch_size", "without --input-file"
+        yield "batch_size data_encoding", "without --input-file"
     # A choice task has no beams, and applies the penalty to its label words. `generate` prints its own notice.
     if program != GENERATE and "num_beams" in task_flags and run.num_beams == 1:
         yield "length_penalty", "without --num-beams"

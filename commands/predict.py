@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 import mpu
-from arguments import PREDICT, Settings, report_unused_flags
+from arguments import PREDICT, Settings, report_no_effect, report_unused_flags
 from arguments.parser import flag_parser, read_flags, settings_of, with_values
 from data_utils.files import nonblank_lines, suffix_of
 from data_utils.records import DELIMITERS, holds_rows, read_rows
@@ -61,6 +61,8 @@ def _predict(given: dict[str, Any], standard_output: Any) -> None:
     writer = writer_for(output if output is not None else _usual_format(path))
     if output:
         ranks.run_on_rank_0(lambda: _check_output(Path(output), path))
+    elif overwrite:
+        report_no_effect(["--overwrite"], "without --output")
     source = open_source(given["checkpoint"], prefer_best=True, needs_optimizer=False)
     task = recorded_task(source, args, given)
     predictor = predictor_for(task)

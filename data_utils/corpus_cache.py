@@ -51,7 +51,9 @@ class TokenisedFile:
         return self.tokens[slice(*self.bounds(index))]
 
 
-def tokenised(name: str, tokenizer: Tokenizer, text_key: str | None, cache: Path, verify: bool = True) -> TokenisedFile:
+def tokenised(
+    name: str, tokenizer: Tokenizer, text_key: str | None, cache: Path, verify: bool = True, encoding: str = "utf-8"
+) -> TokenisedFile:
     """Return the tokens of the corpus `name`, a file, folder or pattern. Tokenise it first if it is not cached.
 
     Any number of processes may call this at once: one tokenises, and the others wait. On a file system without locks
@@ -59,10 +61,10 @@ def tokenised(name: str, tokenizer: Tokenizer, text_key: str | None, cache: Path
     """
     root = cache / "corpora"
     paths = corpus_files(name)
-    documents = (text for path in paths for _, text in read_texts(path, text_key or "text"))
+    documents = (text for path in paths for _, text in read_texts(path, text_key or "text", encoding))
     try:
         root.mkdir(parents=True, exist_ok=True)
-        key = _digest(_content_hash(paths, root), tokenizer.fingerprint, text_key, _LAYOUT_VERSION)
+        key = _digest(_content_hash(paths, root), tokenizer.fingerprint, text_key, encoding, _LAYOUT_VERSION)
         if (cached := _open(root / key, verify)) is None:
             with locking.file_lock(root / f"{key}.lock", math.inf):
                 existed = (root / key).exists()  # asked first, as a process without a lock may publish it meanwhile

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 from torch import nn
 
-from arguments import Settings, report_no_effect
+from arguments import Settings, report_if_given, report_no_effect
 from engines.microbatch import Microbatch, balanced_local_shards, global_batch_size
 from mastercopy import ranks
 from mastercopy.disk import checksum
@@ -42,6 +42,10 @@ class Finetuning(Job):
             self._size = self._load_splits().get(TRAIN, 0)
         if args.early_stopping and not self._validates:
             report_no_effect(["--early-stopping"], "on a run that does not validate")
+        if not self._validates and self._final_split == TEST and "valid_data" in self.task.own_flags:
+            report_if_given(args, ["valid_data"], "on a run that does not validate")
+        if self._epochs and not (self._metric or args.no_validation):
+            report_if_given(args, ["eval_epoch"], "on a task that has no metric to validate by")
         self.trains = self._epochs > 0
         self.task_file = self.task.task_file
         self.label_tokens = self.task.label_tokens

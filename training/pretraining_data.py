@@ -6,14 +6,15 @@ from fractions import Fraction
 from pathlib import Path
 from typing import NamedTuple
 
-from arguments import Settings, report_no_effect
+from arguments import Settings, report_if_given, report_no_effect
 from arguments.checks import split_shares
-from arguments.settings import flag_name
 from data_utils.blend import BlendOrder, parse_blend
 from data_utils.corpus import Corpus
 from data_utils.corpus_cache import TokenisedFile, tokenised
+from data_utils.finding import corpus_files
 from data_utils.megatron_corpus import open_indexed
 from data_utils.megatron_index import indexed_prefixes
+from data_utils.records import holds_rows
 from data_utils.tokenizer import Tokenizer
 from mastercopy import ranks
 from mastercopy.disk import default_cache
@@ -72,6 +73,7 @@ class _Reader:
         self._tokenizer = tokenizer
         self._has_text = False
         self._has_ids = False
+        self._reads_key = False
 
     def parts(self, flag: str, words: Sequence[str], verify: bool) -> list[Part]:
         """Read the corpora of one flag. Without weights they are joined, but those of `--data-path` blend by size."""
@@ -101,6 +103,8 @@ class _Reader:
             if not prefixes:
                 key = f"{name} ({index})" if name in files else name
                 files[key] = tokenised(name, self._tokenizer, args.text_key, cache, verify, args.data_encoding)
+                if args.text_key and not self._reads_key:
+                    self._reads_key = any(holds_rows(path, args.data_encoding) for path in corpus_files(name))
         return files
 
     def report_unused_flags(self) -> None:
@@ -108,5 +112,6 @@ class _Reader:
         if args.ignore_vocabulary and not self._has_ids:
             report_no_effect(["--ignore-vocabulary"], "without an indexed corpus")
         if not self._has_text:
-            given = [name for name in ("text_key", "data_encoding", "cache_dir") if name in args.explicit]
-            report_no_effect(list(map(flag_name, given)), "on indexed corpora")
+            report_if_given(args, ["text_key", "data_encoding", "cache_dir"], "on indexed corpora")
+        elif args.text_key and not self._reads_key:
+            report_no_effect(["--text-key"], "on plain text")

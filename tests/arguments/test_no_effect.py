@@ -74,6 +74,7 @@ RUNS = {
     "a new GLM": _NEW_GLM,
     "a new GPT-2": f"{_PRETRAIN} {SHAPE}",
     "a new Llama": f"{_PRETRAIN} {SHAPE} --model-family llama",
+    "no iterations": f"{_NEW_GLM} --train-iters 0",
     "cloze": _CLOZE,
     "a classifier head": f"{_FINETUNE} {_CB} --load-pretrained ../ck/glm",
     "seq2seq": f"{_SEQ2SEQ} --load-pretrained ../ck/glm --select-topk",
