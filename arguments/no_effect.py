@@ -11,13 +11,15 @@ from mastercopy import ranks
 _DYNAMIC_SCALE = "initial_loss_scale loss_scale_window min_scale hysteresis"
 _NOT_LOADED = "no_load_optim no_load_rng no_load_lr_scheduler"
 _LONG_SPANS = "gpt_infill_prob gpt_min_ratio"
+_FOR_STEPS = (
+    "lr warmup lr_decay_style lr_decay_ratio lr_decay_fraction lr_decay_iters weight_decay clip_grad optimizer "
+    "adam_beta1 adam_beta2 adam_eps hidden_dropout attention_dropout lora_dropout log_interval exit_interval "
+    f"checkpoint_activations checkpoint_num_layers fp32_allreduce on_overflow {_DYNAMIC_SCALE}"
+)
 _FOR_TRAINING = (
-    "global_batch_size gradient_accumulation_steps lr warmup lr_decay_style lr_decay_ratio lr_decay_fraction "
-    "lr_decay_iters weight_decay clip_grad optimizer adam_beta1 adam_beta2 adam_eps loss_func label_smoothing "
-    "hidden_dropout attention_dropout output_dropout lora_dropout freeze_transformer tune_prefix_layers "
-    "eval_epoch no_validation validation_metric log_interval checkpoint_activations checkpoint_num_layers "
-    f"finetune save_epoch exit_interval keep_last async_save no_save_optim no_save_rng {_NOT_LOADED} "
-    f"fp32_allreduce loss_scale on_overflow {_DYNAMIC_SCALE}"
+    f"{_FOR_STEPS} global_batch_size gradient_accumulation_steps loss_scale loss_func label_smoothing output_dropout "
+    "freeze_transformer tune_prefix_layers eval_epoch no_validation validation_metric "
+    f"finetune save_epoch keep_last async_save no_save_optim no_save_rng {_NOT_LOADED}"
 )
 
 
@@ -77,7 +79,7 @@ def _moot_flags(program: str, run: SimpleNamespace, task_flags: Container[str]) 
         if run.eval_batch_size:
             yield "batch_size", "beside --eval-batch-size, where nothing is trained"
     if program == PRETRAIN and not run.train_iters:
-        yield _FOR_TRAINING, "where nothing is trained"
+        yield f"{_FOR_STEPS} eval_interval save_interval", "where nothing is trained"
     if run.no_validation:
         yield "eval_epoch validation_metric", "with --no-validation"
     if run.eval_epoch > (run.epochs or 0):

@@ -16,7 +16,7 @@ def _run_python(code):
     exec(code, {"BASE": "base", "dataset": hf.ROWS})
 
 
-def _run_without_trainer(code):
+def run_without_trainer(code):
     zero.import_deepspeed()  # spares the test DeepSpeed's minutes of compiling
     _run_python(code)
 
@@ -27,7 +27,7 @@ def test_the_transformers_page_runs(capsys):
     assert len(blocks) == 11
     for language, code in blocks:
         if language == "python":
-            launch(_run_python if "Trainer(" in code else _run_without_trainer, 2, beginning + code).succeeded()
+            launch(_run_python if "Trainer(" in code else run_without_trainer, 2, beginning + code).succeeded()
             continue
         for line in code.splitlines():
             command, _, printed = line.replace("$BASE", "base").partition("# ")

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from contextlib import redirect_stdout
 from fractions import Fraction
 from pathlib import Path
 from typing import NamedTuple
@@ -104,7 +105,8 @@ class _Reader:
                 key = f"{name} ({index})" if name in files else name
                 files[key] = tokenised(name, self._tokenizer, args.text_key, cache, verify, args.data_encoding)
                 if args.text_key and not self._reads_key:
-                    self._reads_key = any(holds_rows(path, args.data_encoding) for path in corpus_files(name))
+                    with redirect_stdout(None):  # the files have been listed already
+                        self._reads_key = any(holds_rows(path, args.data_encoding) for path in corpus_files(name))
         return files
 
     def report_unused_flags(self) -> None:

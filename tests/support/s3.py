@@ -30,7 +30,7 @@ ENVIRONMENT = {
 _REQUEST = re.compile(rb"(GET|PUT|POST|HEAD|DELETE) (\S+) HTTP/1.1\r\n")
 
 
-def _client(port, attempts=1):
+def new_client(port, attempts=1):
     import boto3
     from botocore.config import Config
 
@@ -42,7 +42,7 @@ def _client(port, attempts=1):
 def _serving(command, port):
     with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as server:
         try:
-            client, deadline = _client(port), time.monotonic() + 120
+            client, deadline = new_client(port), time.monotonic() + 120
             while True:
                 try:
                     client.create_bucket(Bucket=(name := f"ready-{secrets.token_hex(4)}"))
@@ -82,7 +82,7 @@ class Store:
 
         self.bucket = f"bucket-{secrets.token_hex(4)}"
         self.url = f"s3://{self.bucket}"
-        self.client = _client(server_port, attempts=3)
+        self.client = new_client(server_port, attempts=3)
         self.client.create_bucket(Bucket=self.bucket)
         self.requests = []  # "PUT ck/glm/1/model.safetensors", with COPY for a PUT that the server copies
         self.before_request = lambda request: None
