@@ -42,15 +42,16 @@ _PLACES = {
     for key in (
         *_OUR_SECTIONS,
         *_OVERRIDES,
-        *("optimizer.params", "optimizer.params.betas", "fp16.initial_scale_power"),
-        *(f"zero_optimization.{prefix}{key}" for key in UNDERSTOOD_ZERO_KEYS for prefix in ("", "stage3_")),
+        *("optimizer.params", "fp16.initial_scale_power"),
+        *(f"optimizer.params.{key}" for key in ("betas", "adam_w_mode", "bias_correction")),
+        *(f"zero_optimization.{key}" for key in UNDERSTOOD_ZERO_KEYS),
     )
 }
 _TOP_LEVEL_KEYS = UNDERSTOOD_SECTIONS | {
     *("zero_optimization", "zero_allow_untested_optimizer", "zero_force_ds_cpu_optimizer", "disable_allgather"),
     *("communication_data_type", "seq_parallel_communication_data_type", "data_types", "gradient_allreduce_op"),
     *("prescale_gradients", "gradient_predivide_factor", "managed_gradient_accumulation", "disable_python_gc"),
-    *("wall_clock_breakdown", "memory_breakdown", "dump_state", "log_level", "compile", "amp"),
+    *("wall_clock_breakdown", "memory_breakdown", "dump_state", "log_level", "compile", "amp", "dataloader_drop_last"),
 }
 
 
@@ -215,5 +216,6 @@ def _drop_our_sections(document: _Document) -> None:
     sections["optimizer"] = document.rest.pop("optimizer", {})
     sections["optimizer.params"] = sections["optimizer"].pop("params", {})
     left = [f"{name}.{key}" for name, section in sections.items() for key, value in section.items() if value]
-    left += [key for key, value in document.rest.items() if value and key not in _TOP_LEVEL_KEYS]
+    unknown = {key: document.rest.pop(key) for key in list(document.rest) if key not in _TOP_LEVEL_KEYS}
+    left += [key for key, value in unknown.items() if value]
     report_no_effect(left, f"in {document.path}")

@@ -1,5 +1,6 @@
 """Corpus files, tokenised once into memory-mapped arrays."""
 
+import codecs
 import math
 import re
 import shutil
@@ -64,7 +65,9 @@ def tokenised(
     documents = (text for path in paths for _, text in read_texts(path, text_key or "text", encoding))
     try:
         root.mkdir(parents=True, exist_ok=True)
-        key = _digest(_content_hash(paths, root), tokenizer.fingerprint, text_key, encoding, _LAYOUT_VERSION)
+        key = _digest(
+            _content_hash(paths, root), tokenizer.fingerprint, text_key, codecs.lookup(encoding).name, _LAYOUT_VERSION
+        )
         if (cached := _open(root / key, verify)) is None:
             with locking.file_lock(root / f"{key}.lock", math.inf):
                 existed = (root / key).exists()  # asked first, as a process without a lock may publish it meanwhile

@@ -4,7 +4,6 @@ import gzip
 import io
 import json
 import re
-import zlib
 from collections.abc import Iterator
 from functools import partial
 from importlib import import_module
@@ -26,8 +25,8 @@ OPENERS: dict[str, Any] = {
     ".zst": lambda path: pyzstd.open(path, level_or_option={pyzstd.DParameter.windowLogMax: 31}),
 }
 SURROGATE = re.compile("[\ud800-\udfff]")
-_BINARY = "binary data, not text. Unpack an archive, save an Excel workbook as CSV, or remove stray zero bytes"
-_OTHER_ENCODING = ' (in Excel, as "CSV UTF-8"), or name its encoding, as in --data-encoding cp1252'
+_BINARY = "binary data, not text. Unpack a zip file, save an Excel workbook as CSV, or write Arrow files as Parquet"
+_OTHER_ENCODING = ' (in Excel, as "CSV UTF-8"), or give --data-encoding its encoding, such as cp1252 or gb18030'
 
 
 def suffix_of(path: Path) -> str:
@@ -43,9 +42,10 @@ def read_lines(path: Path, encoding: str | None = None, keep_endings: bool = Fal
             raise MastercopyError(f"{path} is a pipe or a device, which cannot be read twice. Save it to a file.")
         opener = OPENERS.get(f".{filetype.guess_extension(path)}", partial(open, mode="rb"))
         with opener(path) as raw:
-            head = raw.read(1024)
+            head = raw.read(8192)
         marked = json.detect_encoding(head)
-        used = encoding if encoding and marked == "utf-8" else marked
+        is_latin_utf16 = encoding in (None, "utf-8") and head[:4].count(0) == 2  # which needs no mark
+        used = marked if marked in ("utf-8-sig", "utf-16", "utf-32") or is_latin_utf16 else encoding or "utf-8"
         start = head.decode(used, "ignore")
         if re.match(r"(?i)\s*(version https://git-lfs|<!doctype html|<html)", start):
             raise MastercopyError(f"{path} is a web page or an LFS pointer. Get the raw file, or run `git lfs pull`.")
@@ -56,11 +56,13 @@ def read_lines(path: Path, encoding: str | None = None, keep_endings: bool = Fal
                 if "\0" in line or (not line.isascii() and SURROGATE.search(line)):
                     problem = f"bytes that are not {used.removesuffix('-sig').upper()} text. Save the file as UTF-8"
                     problem += _OTHER_ENCODING if encoding else ""
-                    is_binary = re.search("[\0-\6]", start + line)
+                    is_binary = "\0" in start + line or filetype.archive_match(head)
                     raise MastercopyError(f"{path}, line {number}: {_BINARY if is_binary else problem}.")
                 line = line.removeprefix("\ufeff")  # files joined by `cat` keep their byte-order marks
                 yield number, line if keep_endings else line.rstrip("\r\n")
-    except (OSError, EOFError, UnicodeError, zlib.error, xz.XZError, pyzstd.ZstdError) as error:
+    except MastercopyError:
+        raise
+    except Exception as error:  # each decompressor has errors of its own
         if isinstance(error, OSError) and error.strerror:
             raise MastercopyError(f"cannot read {path}: {error.strerror}. Check the path.") from error
         raise MastercopyError(

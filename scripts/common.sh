@@ -126,8 +126,12 @@ add_batch_size() {
 # The flags that all finetuning scripts share.
 start_finetune_flags() {
   [[ -n $TASK_NAME ]] || fail "no TASK_NAME is set. Give a task preset, after the model preset if there is one."
-  FLAGS=(--finetune --experiment-name "$EXPERIMENT_NAME" --task "$TASK_NAME" --save "$SAVE_PATH" --fp16 --overwrite)
-  FLAGS+=(--model-parallel-size "$MP_SIZE")
+  FLAGS=(--experiment-name "$EXPERIMENT_NAME" --task "$TASK_NAME" --fp16 --model-parallel-size "$MP_SIZE")
+  local given=" $MODEL_ARGS $TRAIN_ARGS $COMMON_ARGS $TASK_ARGS $EVALUATE_ARGS ${EXTRA_FLAGS[*]} "
+  # A flag that has no effect would get a notice, although the user never typed it.
+  [[ ! $given =~ [[:space:]]--(load|config)[[:space:]=] ]] || FLAGS+=(--finetune)
+  [[ $given =~ [[:space:]]--resume[[:space:]] ]] || FLAGS+=(--overwrite)
+  [[ $0 == *evaluate_lm.sh && ! $given =~ --(resume|load[[:space:]=]) ]] || FLAGS+=(--save "$SAVE_PATH")
 }
 
 superglue_flags() {

@@ -50,6 +50,8 @@ def folder(tmp_path_factory, shared):
             "data/news_text_document.idx": "megatron/ag_news_text_document.idx",
             "corpus.txt": "wikitext/wiki.test.raw",
             "wiki.test.raw": "wikitext/wiki.test.raw",
+            "wiki.test.tokens": "wikitext/wiki.test.tokens",
+            "wiki.valid.tokens": "wikitext/wiki.valid.tokens",
             "lambada_test.jsonl": "lambada/lambada_test.jsonl",
         }
         for name, target in links.items():

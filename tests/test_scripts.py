@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-from arguments import FINETUNE, GENERATE, PRETRAIN, parse
+from arguments import FINETUNE, GENERATE, PRETRAIN, parse, report_unused_flags
 from tasks.registry import find_task
 from tests.support.launch import HIDDEN_GPUS, ROOT, at_terminal, launch
 from tests.support.programs import SHAPE, json_lines, pretrain, run_program, tool, write_lines
@@ -284,3 +284,23 @@ def test_a_terminal_gets_the_progress_bar_and_the_log_plain_lines():
     assert not {"\x1b", "\r"} & set(log)
     assert re.findall(r"^iteration (\d)/8 .* GiB", log, re.M) == ["1", "6", "8"]
     assert "Saved checkpoints/pretrain/8\n" in log
+
+
+@pytest.mark.parametrize(
+    ("name", "preset", "more"),
+    [
+        ("finetune_superglue.sh", "task_cb.sh", ""),
+        ("finetune_superglue.sh", "task_cb.sh", "--resume"),
+        ("finetune_seq2seq.sh", "seq_xsum.sh", ""),
+        ("evaluate_lm.sh", "zero_wikitext.sh", ""),
+    ],
+)
+def test_a_script_adds_no_flag_that_has_no_effect(name, preset, more, capsys):
+    args = parse(FINETUNE, flags_from(name, preset, *more.split()))
+    report_unused_flags(FINETUNE, args.explicit, args.flag_values())
+    assert "no effect" not in capsys.readouterr().out
+    assert args.resume != args.overwrite
+
+
+def test_a_script_takes_only_the_weights_of_a_loaded_checkpoint():
+    assert parse(FINETUNE, flags_from("finetune_superglue.sh", "task_cb.sh", "--load", "other")).finetune

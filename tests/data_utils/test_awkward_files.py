@@ -78,6 +78,14 @@ def test_a_table_of_one_column_may_hold_commas():
     assert documents("a.csv", "text\ntext\nText,\n") == ["text", "Text,"]
     assert documents("a.csv", "text\ntext;more\nlast\n") == ["text;more", "last"]
     assert documents("a.csv", "Text\nid;text\n1;under a title\n") == ["under a title"]
+    assert documents("a.csv", "Text\nExported today\nid, text\n1, a\n2, b\n") == ["a", "b"]
+    assert documents("a.csv", 'text\n"Hello, you",\n,,\nBye\n') == ["Hello, you", "Bye"]
+
+
+@pytest.mark.parametrize("content", ['text,"label\n' + "a,b\n" * 300, "Text\nid,text,label\n1,a\n2,b,0\n"])
+def test_a_broken_table_loses_no_rows_in_silence(content):
+    with pytest.raises(MastercopyError, match=r"a\.csv, line [13]"):
+        documents("a.csv", content)
 
 
 def test_a_header_may_span_lines():
@@ -101,6 +109,8 @@ _TSV_ROWS = {
     '0\t"two\nlines"': "two\nlines",
     '0\t"a\ttab"': "a\ttab",
     "0\tplain": "plain",
+    "0\tpadded\t": "padded",
+    '0\tshut"': 'shut"',
 }
 
 
@@ -129,6 +139,7 @@ def test_a_legacy_encoding_is_read_once_it_is_named():
     rows = reviews("reviews-windows-1252.csv", "--data-encoding cp1252")
     assert (len(rows), rows[0][0]) == (3, "Caf\u00e9")
     assert documents("a.txt", "\u4e2d\u6587".encode("gb18030"), "gb18030") == ["\u4e2d\u6587"]
+    assert documents("a.txt", "\u4e00\u4e2a".encode("utf-16-le"), "utf-16-le") == ["\u4e00\u4e2a"]
     for marked in ("utf-8-sig", "utf-16"):
         assert documents("a.txt", "Caf\u00e9".encode(marked), "cp1252") == ["Caf\u00e9"]
 
@@ -168,7 +179,13 @@ def test_a_binary_file_is_not_told_to_be_saved_as_utf_8():
     with zipfile.ZipFile("sheet.csv", "w") as archive:
         archive.writestr("a.xml", "text")
     rng = random.Random(0)
-    pictures = [b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR", *(rng.randbytes(999) for _ in range(20))]
+    token_ids = b"\x0f\0\x02\x31" * 99 + b"\0"
+    pictures = [
+        b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR",
+        b"%PDF-1.4\n%\xe2\xe3\n" + b"a\n" * 9000,
+        token_ids,
+        *(rng.randbytes(999) for _ in range(20)),
+    ]
     for content in (Path("sheet.csv").read_bytes(), *pictures):
         for encoding in ("utf-8", "latin-1"):
             with pytest.raises(MastercopyError, match=r"binary data|or not text"):
@@ -189,6 +206,7 @@ def test_a_task_file_that_gives_away_the_label_is_refused():
         ((INPUTS / "deepspeed-misplaced-lr.json").read_text(), "optimizer.lr. Move it to optimizer.params.lr"),
         ('{"lr": 0.5}', "lr. Move it to optimizer.params.lr"),
         ('{"params": {"lr": 0.5}}', "params. Move it to optimizer.params"),
+        ('{"optimizer": {"adam_w_mode": false}}', "Move it to optimizer.params.adam_w_mode"),
         ('{"stage": 2}', "stage. Move it to zero_optimization.stage"),
         ('{"offload_optimizer": {"device": "cpu"}}', "Move it to zero_optimization.offload_optimizer"),
         ('{"fp16": {"gradient_clipping": 0}}', "fp16.gradient_clipping. Move it to the top level"),
@@ -203,5 +221,5 @@ def test_a_misplaced_deepspeed_key_is_refused(content, message):
 
 def test_an_unknown_deepspeed_key_gets_a_notice(capsys):
     Path("ds.json").write_text('{"learning_rate": 1, "optimizer": {"rate": 1}, "wall_clock_breakdown": true}')
-    with_deepspeed_file("ds.json")
+    assert with_deepspeed_file("ds.json").deepspeed_extra == {"wall_clock_breakdown": True}
     assert "Notice: optimizer.rate, learning_rate have no effect in ds.json" in capsys.readouterr().out
