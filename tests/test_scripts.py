@@ -97,7 +97,13 @@ def test_a_task_presets_batch_is_global_unless_flags_say_otherwise(model_file, m
     assert (args.global_batch_size, args.batch_size, args.gradient_accumulation_steps) == wanted
 
 
-@pytest.mark.parametrize("task", sorted(path.stem for path in CONFIGS.glob("task_*.sh")))
+@pytest.mark.parametrize(
+    "task",
+    [
+        pytest.param(path.stem, marks=[pytest.mark.long] * (path.stem in ("task_boolq", "task_rte", "task_wic")))
+        for path in sorted(CONFIGS.glob("task_*.sh"))
+    ],
+)
 @pytest.mark.parametrize("rows", [3, pytest.param(None, marks=pytest.mark.long)], ids=["few rows", "all rows"])
 def test_each_task_trains_and_predicts_alike_under_every_layout(shared, model_file, task, rows):
     flags = flags_from("finetune_superglue.sh", model_file, CONFIGS / f"{task}.sh", DATA_ROOT="data")

@@ -114,6 +114,7 @@ def test_the_export_gives_predicts_labels_and_probabilities(group):
         assert {each["label"] for each in ast.literal_eval(answers[key])} == {"pos", "neg", "=mixed"}, key
 
 
+@pytest.mark.long
 def test_a_task_of_one_text_takes_raw_text_and_cuts_it_alike():
     write_task()
     Path("task.json").write_text(json.dumps(TASK | {"pattern": "{review} It was [MASK]."}))

@@ -59,7 +59,7 @@ def follow_the_tutorial(commands):
     shutil.rmtree("empty")  # two gigabytes
 
 
-def test_the_wheel_adds_one_name_and_runs_the_demo_the_tutorial_and_a_script():
+def test_the_wheel_adds_one_name_and_runs_the_demo_and_a_script():
     """In a new environment that borrows the installed dependencies."""
     run(sys.executable, "-m", "pip", "wheel", "--no-deps", "--quiet", "--wheel-dir", "dist", str(ROOT))
     run(sys.executable, "-m", "venv", "--without-pip", "env")
@@ -80,10 +80,14 @@ def test_the_wheel_adds_one_name_and_runs_the_demo_the_tutorial_and_a_script():
     assert str(packages.absolute()) in run("env/bin/python", "-c", "import mastercopy; print(mastercopy.__file__)")
     assert "they are the masters" in demo_beside_a_users_own_modules("env/bin/python", "-c", SHORT_DEMO)
     Path("utils.py").unlink()
-    follow_the_tutorial(Path("env/bin").absolute())
     own = "--load-pretrained", "mastercopy-demo/checkpoints/finetuned", "--seq-length", "128"
     run("env/bin/mastercopy", "scripts", "finetune_superglue", "task_cb.sh", *own, "--data-dir", "cb", "--epochs", "1")
     assert "Final evaluation" in Path("logs/finetuned-cb.txt").read_text()
+
+
+@pytest.mark.long
+def test_the_tutorial_gives_the_same_labels_from_predict_and_from_the_export():
+    follow_the_tutorial(Path(sys.executable).parent)
 
 
 @pytest.mark.long

@@ -25,7 +25,10 @@ TOO_HIGH = f"--fp16 --initial-loss-scale {2**30}"
 TP = "--model-parallel-size 2"
 
 
-@pytest.mark.parametrize("layout", ["--batch-size 4", f"--batch-size 8 {TP}", "--batch-size 4 --zero-stage 3"])
+@pytest.mark.parametrize(
+    "layout",
+    ["--batch-size 4", pytest.param(f"--batch-size 8 {TP}", marks=pytest.mark.long), "--batch-size 4 --zero-stage 3"],
+)
 def test_a_few_shot_run_makes_every_update_of_its_fp32_twin(shared, layout):
     shutil.copy(shared / "data/fewglue/CB/train.jsonl", "cb")
     flags = f"{layout} --epochs 1 --lr 3e-3 --resume"

@@ -127,7 +127,13 @@ def _overflow_once():
 
 
 @pytest.mark.parametrize(
-    "layout", [FP16, f"{TP} --bf16 --checkpoint-activations", f"--zero-stage 3 {FP16}", "--zero-stage 1"]
+    "layout",
+    [
+        FP16,
+        f"{TP} --bf16 --checkpoint-activations",
+        f"--zero-stage 3 {FP16}",
+        pytest.param("--zero-stage 1", marks=pytest.mark.long),
+    ],
 )
 def test_a_deterministic_run_resumes_to_the_last_bit(layout, monkeypatch):
     monkeypatch.setenv("STANDIN_ATOMICS", "1")

@@ -37,10 +37,10 @@ STAGE_3_SETTINGS = [
         Case("lora", "zero3", zero={"zero_hpz_partition_size": 2}, arguments=EVALUATING),
         Case("llama", "zero3", "fp16", zero={"zero_hpz_partition_size": 2, **quantizer.REPEATABLE}),
         Case("neox", "zero1", config=AUTOTP),
-        Case("llama", "zero2", optimizer="muon", ranks=3),
-        Case("prompt", "zero3"),
-        Case("ia3", "zero3", ranks=1),
-        Case("mixtral", "zero3", arguments={"learning_rate": 0}),
+        pytest.param(Case("llama", "zero2", optimizer="muon", ranks=3), marks=pytest.mark.long),
+        pytest.param(Case("prompt", "zero3"), marks=pytest.mark.long),
+        pytest.param(Case("ia3", "zero3", ranks=1), marks=pytest.mark.long),
+        pytest.param(Case("mixtral", "zero3", arguments={"learning_rate": 0}), marks=pytest.mark.long),
         Case("t5", "ddp", "fp32", "schedule_free_adamw", ranks=1, arguments=EVALUATING),
         Case("llama", "sharded-at-load", "fp32"),
         Case("llama", "zero1", config={"compile": {"deepcompile": True}}, left_to_stock="deepcompile"),
@@ -57,7 +57,7 @@ def test_common_layouts(case):
     [
         Case("mixtral", "fsdp2", on_gpu=True),
         Case("gpt2", "fsdp1", on_gpu=True, arguments=EVALUATING),
-        Case("llama", "fsdp1-flat", "fp32", on_gpu=True),
+        pytest.param(Case("llama", "fsdp1-flat", "fp32", on_gpu=True), marks=pytest.mark.long),
         pytest.param(
             Case("llama", "zero3", optimizer="muon", zero={"zero_hpz_partition_size": 2}, on_gpu=True),
             marks=pytest.mark.long,

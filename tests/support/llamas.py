@@ -1,5 +1,6 @@
 """Tiny random models of the Llama family, saved by Transformers, with tokenizers of each real kind."""
 
+import copy
 import json
 import shlex
 from dataclasses import replace
@@ -85,7 +86,8 @@ def change_config(folder, **changes):
 
 
 def theirs(folder):
-    return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).eval()
+    """A copy, as mapped weights lie where the file's header puts them, and MKL's last bits depend on that alignment."""
+    return copy.deepcopy(transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).eval())
 
 
 def their_logits(model, texts=TEXTS):

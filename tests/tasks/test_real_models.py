@@ -42,7 +42,8 @@ class FasterProducts(TorchFunctionMode):
 
 
 @pytest.mark.parametrize(
-    ("lines", "length", "stride"), [(6, 65, 24), pytest.param(None, 1024, 1022, marks=pytest.mark.long)]
+    ("lines", "length", "stride"),
+    [pytest.param(6, 65, 24, marks=pytest.mark.long), pytest.param(None, 1024, 1022, marks=pytest.mark.long)],
 )
 def test_gpt2_on_wikitext_agrees_with_a_transformers_loop(shared, lines, length, stride):
     from transformers import AutoModelForCausalLM, AutoTokenizer

@@ -134,7 +134,10 @@ def test_a_run_outlasts_an_outage(store):
     assert whole_iterations(store) == [3, 4]
 
 
-@pytest.mark.parametrize(("ranks", "flags"), [(1, "--train-iters 2"), (2, "--train-iters 9 --async-save")])
+@pytest.mark.parametrize(
+    ("ranks", "flags"),
+    [(1, "--train-iters 2"), pytest.param(2, "--train-iters 9 --async-save", marks=pytest.mark.long)],
+)
 def test_a_lasting_outage_stops_the_run_and_a_resume_uploads_what_was_kept(store, monkeypatch, ranks, flags):
     monkeypatch.setenv("AWS_MAX_ATTEMPTS", "1")
     flags += f" {EVERY_STEP}"

@@ -223,9 +223,12 @@ RESUMED = [
     *((2, f"{engine} {FP16}") for engine in ENGINES),
     (3, "--zero-stage 2"),
     (2, f"--zero-stage 2 --cpu-optimizer {FP16}"),
-    (4, f"{TP} --zero-stage 1 {FP16} --checkpoint-activations"),
 ]
-MORE_RESUMED = [(3, "--zero-stage 3 --bf16"), (2, f"--zero-stage 3 --cpu-optimizer {FP16}")]
+MORE_RESUMED = [
+    (4, f"{TP} --zero-stage 1 {FP16} --checkpoint-activations"),
+    (3, "--zero-stage 3 --bf16"),
+    (2, f"--zero-stage 3 --cpu-optimizer {FP16}"),
+]
 
 
 @each(RESUMED, long=MORE_RESUMED)

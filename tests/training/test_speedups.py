@@ -67,7 +67,7 @@ def _compiled_functions():
 
 
 @needs_a_compiler
-@pytest.mark.parametrize("ranks", [pytest.param(1, marks=pytest.mark.long), 2])
+@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.long)])
 def test_compiled_layers_and_loss_follow_plain_ones(ranks):
     """With dropout: a CPU draws the same masks in both."""
     flags = f"--train-iters 4 --eval-iters 0 --model-parallel-size {ranks}"

@@ -58,12 +58,13 @@ def each_recipe(base, layout, ranks=1):
 
 
 def _cases():
-    """Each engine meets one precision on the CPU and another on the GPU path. The rest are long."""
+    """Each engine meets one precision on the CPU, and DDP and ZeRO-3 another on the GPU path. The rest are long."""
     for row, engine in enumerate(ENGINES):
         for column, precision in enumerate(PRECISIONS):
             for on_gpu in (False, True):
                 # ZeRO-2 in fp32 shows most sharply if the ranks' gradients arrive in different orders.
                 is_quick = (row + on_gpu) % 3 == column or (engine, precision) == ("--zero-stage 2", "")
+                is_quick &= not on_gpu or engine in ("", "--zero-stage 3")
                 marks = [pytest.mark.gpu] * on_gpu + [pytest.mark.long] * (not is_quick)
                 yield pytest.param(engine, precision, on_gpu, marks=marks)
     for engine in ("", "--zero-stage 3"):
@@ -97,7 +98,9 @@ def test_zero_3_gathers_every_weight_when_it_keeps_none(base, precision):
         assert relative_error(moments(f"ck/{name}/2"), moments(base / "ck" / name / "2")) < PRECISIONS[precision]
 
 
-@pytest.mark.parametrize("recipe", ["lora", "prompt", "llama"])
+@pytest.mark.parametrize(
+    "recipe", ["lora", pytest.param("prompt", marks=pytest.mark.long), pytest.param("llama", marks=pytest.mark.long)]
+)
 def test_a_run_passes_from_ddp_to_tensor_parallel_to_zero_3_and_follows_an_unbroken_one(base, recipe):
     flags = f"{STEPS} {RECIPES[recipe].format(base=base)} --global-batch-size 8 --epochs 3"
     finetune(f"{flags} --experiment-name whole", shape="").succeeded()
