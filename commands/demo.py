@@ -18,7 +18,7 @@ _PRETRAIN = """--block-lm --tokenizer-type ByteTokenizer --num-layers 2 --hidden
 --seq-length 64 --max-position-embeddings 64 --batch-size 16 --train-iters 400 --lr 3e-3 --warmup 0.1 --split 95,5,0
 --eval-interval 200 --eval-iters 5 --log-interval 100 --fp16 --experiment-name pretrained"""
 _FINETUNE = """--cloze-eval --max-position-embeddings 128 --seq-length 128 --batch-size 8 --epochs 3 --lr 1e-3
---warmup 0.1 --save-epoch 100 --eval-valid --fp16 --experiment-name finetuned"""
+--warmup 0.1 --eval-epoch 3 --save-epoch 100 --eval-valid --fp16 --experiment-name finetuned"""
 
 # The task: is a line Python or English? Its rows are made from two templates.
 _TASK = {"pattern": "{line} >[MASK]", "labels": {"python": "p", "english": "e"}}

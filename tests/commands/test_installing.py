@@ -21,7 +21,7 @@ sys.path.insert(0, mastercopy.__path__[0] + "/trainer")
 from commands import demo
 del sys.path[0]
 demo._PRETRAIN += " --train-iters 10"
-demo._FINETUNE += " --epochs 1"
+demo._FINETUNE += " --epochs 1 --eval-epoch 1"
 runpy.run_module("mastercopy", run_name="__main__")
 """
 
@@ -97,4 +97,6 @@ def test_pip_installs_from_git_into_an_empty_environment():
     files = run("env/bin/pip", "show", "--files", "mastercopy").partition("Files:")[2].split()
     assert {file.split("/")[0] for file in files if ".dist-info" not in file} == {"..", "mastercopy"}
     assert "demo" in run("env/bin/mastercopy", "--help")
-    assert "accuracy 100.0000" in demo_beside_a_users_own_modules("env/bin/python", "-m", "mastercopy")
+    ending = demo_beside_a_users_own_modules("env/bin/python", "-m", "mastercopy")
+    assert "accuracy 100.0000" in ending
+    assert [json.loads(line)["prediction"] for line in ending.splitlines()[-2:]] == ["python", "english"]
