@@ -51,8 +51,6 @@ def _strategy(args: Settings) -> Strategy:
     asks_to_sample = bool(args.top_k or args.top_p or "temperature" in args.explicit)
     if asks_to_sample and args.select_topk:
         report_no_effect(["--top-k", "--top-p", "--temperature"], "with --select-topk")
-    if args.length_penalty and args.num_beams == 1:
-        report_no_effect(["--length-penalty"], "without --num-beams")
     return strategy_of(args, do_sample=asks_to_sample and not args.select_topk)
 
 

@@ -131,8 +131,8 @@ def _moot_flags(program: str, run: SimpleNamespace, task_flags: Container[str]) 
         yield "multi_token", "without --block-lm"
     if program == GENERATE and not run.input_file:
         yield "batch_size data_encoding", "without --input-file"
-    # A choice task has no beams, and applies the penalty to its label words. `generate` prints its own notice.
-    if program != GENERATE and "num_beams" in task_flags and run.num_beams == 1:
+    # A choice task has no beams, and applies the penalty to its label words.
+    if "num_beams" in task_flags and run.num_beams == 1:
         yield "length_penalty", "without --num-beams"
 
 

@@ -32,9 +32,10 @@ def parquet_rows(path: Path, only: str | None) -> Iterator[Row]:
             columns = [name for name in file.schema_arrow.names if only and plain(name) == plain(only)]
             class_names = _class_names(file.schema_arrow.metadata)
             for batch in file.iter_batches(256, columns=columns or None):
+                names = batch.schema.names
                 for index, values in enumerate(zip(*map(_as_list, batch.columns), strict=True)):
                     number += 1
-                    cells = list(zip(batch.schema.names, values, strict=True))
+                    cells = list(zip(names, values, strict=True))
                     yield Row(cells, f"{path}, row {number}", arrow=(batch, index), class_names=class_names)
     except (OSError, ValueError, OverflowError, pyarrow.ArrowException) as error:
         problem = f"not a whole Parquet file after row {number} ({' '.join(str(error).split())})"

@@ -28,6 +28,7 @@ def table_rows(path: Path, keys: Sequence[str], usual_delimiter: str, encoding: 
     lines = (line for _, line in read_lines(path, encoding, keep_endings=True))
     top = list(islice(lines, 5 * MAX_TITLE_LINES))  # with room for blank lines and wrapped names
     names, _, number, dialect = _find_header(path, top, keys, usual_delimiter)
+    sorted_names = sorted(map(plain, names))
     (rest,) = tee(chain(top[number:], lines), 1)  # a further `tee` of it looks ahead without moving it
     for line in rest:
         where = f"{path}, line {number + 1}"
@@ -35,7 +36,7 @@ def table_rows(path: Path, keys: Sequence[str], usual_delimiter: str, encoding: 
         number += 1 + len(list(islice(rest, length - 1)))
         if not "".join(cells).strip() or (len(cells) > 1 and cells == names):  # joined files repeat the header
             continue
-        if len(cells) > 1 and sorted(map(plain, cells)) == sorted(map(plain, names)):
+        if len(cells) > 1 and sorted(map(plain, cells)) == sorted_names:
             raise MastercopyError(f"{where}: a second header, unlike the first. Keep the two tables in two files.")
         if not _is_full_row(cells, len(names)):
             remedy = "It may be cut off" if len(cells) < len(names) else f"Quote a text with {dialect.delimiter!r}"
