@@ -17,7 +17,6 @@ from model.registry import family_of
 LIMIT = "matrix products alone"
 _WARM_UP = 3
 _PRECISIONS = {"fp32": "", "fp16": "--fp16 --initial-loss-scale 1024", "bf16": "--bf16"}
-_LARGE_BATCH = 16
 
 
 def _repeat(work: Callable[[], object], times: int) -> None:
@@ -82,10 +81,9 @@ def pretrain(setup: Setup) -> Iterator[Comparison]:
 
 
 def precision(setup: Setup) -> Iterator[Comparison]:
-    for size in sorted({setup.batch_size, _LARGE_BATCH}):
-        each = replace(setup, batch_size=size, precision="fp32")
-        contenders = [Contender(f"mastercopy, {name}", partial(_ours, each, _PRECISIONS[name])) for name in _PRECISIONS]
-        yield Comparison(f"Pretraining in half precision, {_size(each)}", "tokens", contenders, 9)
+    plain = replace(setup, precision="fp32")
+    contenders = [Contender(f"mastercopy, {name}", partial(_ours, plain, _PRECISIONS[name])) for name in _PRECISIONS]
+    yield Comparison(f"Pretraining in half precision, {_size(setup)}", "tokens", contenders, 9)
 
 
 def deterministic(setup: Setup) -> Iterator[Comparison]:

@@ -68,5 +68,5 @@ def test_the_benchmarks_run_on_a_small_model(shared, tmp_path):
     flags += ["--llama", llamas.save("smollm2", tmp_path / "llama", max_position_embeddings=256)]
     command = [sys.executable, "-m", "benchmarks", *flags, "--superglue", shared / "data/superglue"]
     printed = subprocess.run(command, cwd=ROOT, check=True, stdout=subprocess.PIPE, text=True).stdout
-    assert printed.count("| Range |") == 29
+    assert printed.count("| Range |") == 28
     assert (tmp_path / "speed.png").stat().st_size
