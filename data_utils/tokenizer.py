@@ -64,7 +64,7 @@ class Tokenizer:
         # A model's own tokenizer finds its own end token in a text.
         self.command_ids = {strings[name]: id for name, id in self.commands.items() if not (own and name == "eos")}
         self.command_strings = {id: string for string, id in self.command_ids.items()}
-        self._command_pattern = re.compile(f"({'|'.join(map(re.escape, self.command_ids)) or _NEVER})")
+        self._command_pattern = re.compile("|".join(map(re.escape, self.command_ids)) or _NEVER)
         self.strips_space = {strings[name] for name in _MASKS} if spec.type in (BPE, CHINESE) else set()
 
     @property
@@ -135,14 +135,15 @@ class Tokenizer:
 
         Texts that are `continuing` will follow other tokens, so they get no space that only a text's start would.
         """
-        split_texts = [self._split_at_commands("" if is_long(text) else text) for text in texts]
-        plain = iter(self.vocabulary.encode([part for parts in split_texts for part in parts[::2]], continuing))
+        spans = [[] if is_long(text) else list(self._spans_between_commands(text)) for text in texts]
+        parts = [text[start:stop] for text, own in zip(texts, spans, strict=True) for start, stop, _ in own]
+        plain = iter(self.vocabulary.encode(parts, continuing))
         encoded = []
-        for text, parts in zip(texts, split_texts, strict=True):
-            ids = next(plain)
-            for command in parts[1::2]:
-                ids += [self.command_ids[command], *next(plain)]
-            encoded.append(list(chain.from_iterable(self.encode_in_parts(text, continuing))) if is_long(text) else ids)
+        for text, own in zip(texts, spans, strict=True):
+            ids = list(chain.from_iterable(self.encode_in_parts(text, continuing))) if is_long(text) else []
+            for _, _, command in own:
+                ids += next(plain) + command
+            encoded.append(ids)
         return encoded
 
     def encode_in_parts(
@@ -167,7 +168,7 @@ class Tokenizer:
             yield part
 
     def _spans_between_commands(self, text: str) -> Iterator[tuple[int, int, list[int]]]:
-        """Yield the bounds of each plain text of `_split_at_commands`, with the id of the command after it, if any."""
+        """Yield the bounds of each stretch of plain text, with the id of the command after it, if any."""
         if text.isspace():
             return
         start = 0
@@ -182,14 +183,6 @@ class Tokenizer:
     def started(self, ids: list[int]) -> list[int]:
         """Put the start tokens before a text's ids, unless it was written with them, as a chat template does."""
         return ids if ids[: len(self.start_ids)] == self.start_ids else self.start_ids + ids
-
-    def _split_at_commands(self, text: str) -> list[str]:
-        """Split a text into a list with plain text at the even indices, and command strings at the odd ones."""
-        parts = self._command_pattern.split(text) if text and not text.isspace() else [""]
-        for index in range(1, len(parts), 2):
-            if parts[index] in self.strips_space:
-                parts[index - 1] = parts[index - 1].rstrip()
-        return parts
 
     def decode(self, ids: Sequence[int]) -> str:
         parts = []

@@ -137,7 +137,9 @@ def test_text_that_repeats_or_has_no_spaces_needs_no_larger_window(kind, monkeyp
     tokenizer, _ = ours_and_theirs(kind)
     encode = tokenizer.vocabulary.encode
     lengths = []
-    monkeypatch.setattr(tokenizer.vocabulary, "encode", lambda *args: lengths.append(len(args[0][0])) or encode(*args))
+    monkeypatch.setattr(
+        tokenizer.vocabulary, "encode", lambda *args: lengths.extend(map(len, args[0])) or encode(*args)
+    )
     for unit in ("a", "ab", " ", "word ", "".join(HANZI)):
         tokenizer.encode(f"Many {unit * (5 * WINDOW // len(unit))}")
     assert WINDOW <= max(lengths) <= 2 * WINDOW + 1
