@@ -63,11 +63,12 @@ class _Document:
         self.rest: dict[str, Any] = self._normalised(read_object(Path(path)))
 
     def _normalised(self, section: dict[str, Any]) -> dict[str, Any]:
-        """Respell the keys as DeepSpeed does, and drop Transformers' "auto" values, which leave it to the flag."""
+        """Respell the keys as DeepSpeed does, and drop nulls and Transformers' "auto", which leave it to the flag."""
         keys = [plain(key) for key in section]
         if repeated := [key for key in set(keys) if keys.count(key) > 1]:
             raise self.error(f"{repeated[0]} is there twice. Remove one")
-        return {plain(k): self._normalised(v) if isinstance(v, dict) else v for k, v in section.items() if v != "auto"}
+        given = {plain(key): value for key, value in section.items() if value not in ("auto", None)}
+        return {key: self._normalised(value) if isinstance(value, dict) else value for key, value in given.items()}
 
     def error(self, problem: str) -> MastercopyError:
         return MastercopyError(f"{self.path}: {problem}.")
@@ -182,7 +183,7 @@ def _offload(document: _Document) -> dict[str, Any]:
         zero["offload_param"] = {"device": "cpu"}
     if document.switch("zero_optimization.cpu_offload_use_pin_memory"):
         zero.setdefault("offload_optimizer", {})["pin_memory"] = True
-    if device not in ("none", "cpu") or "nvme" in str(zero.get("offload_param")):
+    if device not in ("none", "cpu"):
         raise document.error("offload goes to the device 'cpu' only")
     return {"cpu_optimizer": True} if retired or device == "cpu" else {}
 

@@ -65,9 +65,8 @@ def read_lines(path: Path, encoding: str | None = None, keep_endings: bool = Fal
     except Exception as error:  # each decompressor has errors of its own
         if isinstance(error, OSError) and error.strerror:
             raise MastercopyError(f"cannot read {path}: {error.strerror}. Check the path.") from error
-        raise MastercopyError(
-            f"{path} is damaged after line {number}, or not text ({error}). Copy it again."
-        ) from error
+        where = f" after line {number}" if number else ""
+        raise MastercopyError(f"{path} is damaged{where}, or not text ({error}). Copy it again.") from error
 
 
 def read_text(path: Path, encoding: str | None = None) -> str:

@@ -2,13 +2,14 @@
 
 import json
 import re
+import reprlib
 from collections.abc import Iterator
 from functools import partial
 from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from data_utils.files import nonblank_lines, read_text
+from data_utils.files import nonblank_lines, read_text, suffix_of
 from data_utils.row import Row
 from mastercopy import MastercopyError
 
@@ -26,7 +27,8 @@ class WrittenFloat(float):
 def json_rows(path: Path, encoding: str) -> Iterator[Row]:
     _, first_line = next(nonblank_lines(path, encoding), (0, ""))
     if re.match(r"\s*(\[|\{\s*$)", first_line):  # an array, or objects that span lines
-        rows = (each if isinstance(each, list) else [each] for each in _values(read_text(path, encoding), path))
+        text = re.sub(r",\s*\]\s*\Z", "]", read_text(path, encoding))  # a loop ends every row with a comma
+        rows = (each if isinstance(each, list) else [each] for each in _values(text, path))
         return (Row.of(row, f"{path}, row {number}") for number, row in enumerate(chain.from_iterable(rows), 1))
     lines = nonblank_lines(path, encoding)
     return (Row.of(row, f"{path}, line {number}") for number, line in lines for row in _values(line, path, number))
@@ -41,8 +43,10 @@ def read_object(path: Path) -> dict[str, Any]:
 
 def _unique_fields(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     fields = dict(pairs)
-    if repeated := [name for name, value in pairs if fields[name] is not value and fields[name] != value]:
-        raise ValueError(f"the field {repeated[0]!r} is there twice, with different values. Remove one")
+    for name, value in pairs:
+        if fields[name] is not value and fields[name] != value:
+            both = f"{reprlib.repr(value)} and {reprlib.repr(fields[name])}"
+            raise ValueError(f"the field {name!r} is there twice, as {both}. Remove one")
     return fields
 
 
@@ -61,11 +65,15 @@ def _values(text: str, path: Path, line: int = 1, decoder: json.JSONDecoder = _R
     except json.JSONDecodeError as error:
         where = f"{path}, line {line + error.lineno - 1}, column {error.colno}"
         cause = error.msg.removesuffix(" at").removesuffix(" starting")
-        raise MastercopyError(f"{where}: not valid JSON ({cause}). Fix the line; it may be cut off.") from error
+        remedy = "Fix the line: it may be cut off, or have a comment or a trailing comma"
+        if "json" not in suffix_of(path):
+            remedy += ". A table's name must end in .csv or .tsv"
+        raise MastercopyError(f"{where}: not valid JSON ({cause}). {remedy}.") from error
     except RecursionError as error:
         raise MastercopyError(f"{path}, line {line}: JSON nested too deeply, over {MAX_NESTING} levels.") from error
     except ValueError as error:
-        raise MastercopyError(f"{path}, line {line}: {error}.") from error
+        lines = f"line {line}" + " or later" * ("\n" in text)
+        raise MastercopyError(f"{path}, {lines}: {error}.") from error
 
 
 def _check_nesting(value: Any, levels: int) -> None:

@@ -3,7 +3,6 @@
 import csv
 import re
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from itertools import chain, islice, tee
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,6 +12,7 @@ from data_utils.row import Row, plain
 from mastercopy import MastercopyError, ranks
 
 MAX_TITLE_LINES = 20
+_CUT_OFF = "a quoted cell is cut off"
 
 
 class _Header(NamedTuple):
@@ -55,28 +55,43 @@ def _parse_row(line: str, later: Iterator[str], dialect: Any, width: int, where:
         return [line.rstrip("\r\n")], 1  # in one column, a comma is text
     lines, again = tee(chain([line], later))
     reader = csv.reader(lines, dialect, strict=True)
-    with suppress(csv.Error):
+    try:
         cells = next(reader)
-        spanned = (each.split("\t") for each in islice(again, reader.line_num) if each.strip())
-        joins_rows = is_tsv and reader.line_num > 1 and all(_is_full_row(each, width) for each in spanned)
-        if joins_rows and width == 1:
-            raise MastercopyError(f"{where}: this may begin one quoted text or several plain ones. Save it as CSV.")
-        if not is_tsv or (len(cells) >= width and not joins_rows):
+    except csv.Error as error:
+        if not is_tsv:
+            raise MastercopyError(f"{where}: {_CUT_OFF} or badly closed. Write a quotation mark in it twice.") from None
+        if "end of data" in str(error) and not line.endswith(("\n", "\r")):
+            raise MastercopyError(f"{where}: {_CUT_OFF}. If the file is whole, end it with a line break.") from None
+    else:
+        if not is_tsv or (len(cells) >= width and not _are_plain_rows(islice(again, reader.line_num), width, where)):
             return cells, reader.line_num
-    if not is_tsv:
-        raise MastercopyError(f"{where}: a quoted cell is cut off or badly closed. Write a quotation mark in it twice.")
     return next(csv.reader([line], dialect, quoting=csv.QUOTE_NONE)), 1
+
+
+def _are_plain_rows(lines: Iterator[str], width: int, where: str) -> bool:
+    """Return whether TSV lines that quotes would join are each a full row, and not the indented lines of one text."""
+    first, *later = lines
+    are_full = all(_is_full_row(line.split("\t"), width) for line in (first, *later) if line.strip())
+    is_indented = width > 1 and not first.startswith("\t") and all(line[0] == "\t" for line in later if line.strip())
+    if not later or not are_full or is_indented:
+        return False
+    if width == 1:
+        raise MastercopyError(f"{where}: this may begin one quoted text or several plain ones. Save it as CSV.")
+    ranks.log(f"Notice: {where} and the next {len(later)} are read as separate rows. If quotes join them, use CSV.")
+    return True
 
 
 def _find_header(path: Path, top: list[str], keys: Sequence[str], usual_delimiter: str) -> _Header:
     starts = [index for index, line in enumerate(top) if line.strip()][: MAX_TITLE_LINES + 1]
     if not starts:
         return _Header([], 0, len(top), csv.excel)
-    candidates = filter(None, (_as_header(top, start, keys, usual_delimiter) for start in starts))
+    candidates: Iterator[_Header] = filter(None, (_as_header(top, start, keys, usual_delimiter) for start in starts))
     if (header := next(candidates, None)) is None:
         problem = f"no header names the column {keys[0]!r} (the file starts with {top[starts[0]].strip()[:80]!r})"
         raise MastercopyError(f"{path}, line 1: {problem}. Name the columns in a line above the rows.")
     if not any(header.names[1:]):  # one name alone may be a title
+        if header.names[0] in keys:  # spelt exactly, it gives way to no line that is spaced like a sentence
+            candidates = (each for each in candidates if not each.dialect.skipinitialspace)
         header = next((each for each in candidates if _heads_several_columns(each, top)), header)
     if above := starts.index(header.start):
         ranks.log(f"Notice: {path}: the {above} line(s) above the header in line {header.start + 1} are left out.")
@@ -97,8 +112,9 @@ def _as_header(top: list[str], start: int, keys: Sequence[str], usual_delimiter:
         reader = csv.reader(top[start:], delimiter=delimiter, skipinitialspace=True, strict=True)
         try:
             names = next(reader)
-        except csv.Error:
-            continue
+        except csv.Error:  # a stray quotation mark, or a space after one
+            reader = csv.reader([top[start]], delimiter=delimiter, skipinitialspace=True)
+            names = next(reader)
         if any(re.fullmatch(rf"{re.escape(plain(key))}(\.\w+)*", plain(name)) for key in keys for name in names):
             is_spaced = top[start].count(f"{delimiter} ") == top[start].count(delimiter) > 0
             dialect = csv.reader([], delimiter=delimiter, skipinitialspace=is_spaced).dialect

@@ -77,15 +77,20 @@ def test_a_table_of_one_column_may_hold_commas():
     assert documents("a.csv", 'text\nText, and more\n"Two,\nlines"\n') == ["Text, and more", "Two,\nlines"]
     assert documents("a.csv", "text\ntext\nText,\n") == ["text", "Text,"]
     assert documents("a.csv", "text\ntext;more\nlast\n") == ["text;more", "last"]
+    for rows in (
+        ["Welcome", "Home | Text | Images", "News | Sport | Weather"],
+        ["Text; and more", "one; two", "three"],
+    ):
+        assert documents("a.csv", "\n".join(["text", *rows])) == rows
     assert documents("a.csv", "Text\nid;text\n1;under a title\n") == ["under a title"]
     assert documents("a.csv", "Text\nExported today\nid, text\n1, a\n2, b\n") == ["a", "b"]
     assert documents("a.csv", 'text\n"Hello, you",\n,,\nBye\n') == ["Hello, you", "Bye"]
 
 
-@pytest.mark.parametrize("content", ['text,"label\n' + "a,b\n" * 300, "Text\nid,text,label\n1,a\n2,b,0\n"])
-def test_a_broken_table_loses_no_rows_in_silence(content):
-    with pytest.raises(MastercopyError, match=r"a\.csv, line [13]"):
-        documents("a.csv", content)
+def test_a_broken_table_loses_no_rows_in_silence():
+    assert documents("a.csv", 'text,"label\n' + "a,b\n" * 300) == ["a"] * 300
+    with pytest.raises(MastercopyError, match=r"a\.csv, line 3"):
+        documents("a.csv", "Text\nid,text,label\n1,a\n2,b,0\n")
 
 
 def test_a_header_may_span_lines():
@@ -108,6 +113,7 @@ _TSV_ROWS = {
     '0\t"Open': '"Open',
     '0\t"two\nlines"': "two\nlines",
     '0\t"a\ttab"': "a\ttab",
+    '0\t"Dear Sir,\n\tThank you."': "Dear Sir,\n\tThank you.",
     "0\tplain": "plain",
     "0\tpadded\t": "padded",
     '0\tshut"': 'shut"',
@@ -116,7 +122,44 @@ _TSV_ROWS = {
 
 @given(st.lists(st.sampled_from(list(_TSV_ROWS))))
 def test_a_tsv_row_reads_the_same_among_any_others(rows):
-    assert documents("a.tsv", "\n".join(["id\ttext", *rows])) == [_TSV_ROWS[row] for row in rows]
+    assert documents("a.tsv", "\n".join(["id\ttext", *rows, ""])) == [_TSV_ROWS[row] for row in rows]
+
+
+def test_a_tsv_that_ends_inside_a_quoted_cell_is_refused():
+    with pytest.raises(MastercopyError, match=r"a\.tsv, line 3: a quoted cell is cut off\. If the file is whole"):
+        documents("a.tsv", 'id\ttext\n1\ta\n2\t"She said ""hi"" an')
+    assert documents("a.tsv", 'id\ttext\n1\t"No," she said') == ['"No," she said']
+
+
+def test_tsv_lines_that_may_be_one_text_or_two_rows_get_a_notice(capsys):
+    assert documents("a.tsv", 'id\ttext\n1\t"Open\n2\tshut"\n') == ['"Open', 'shut"']
+    assert "a.tsv, line 2 and the next 1 are read as separate rows" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [("a.csv", '"id","text" \n"1","a"\n'), ("a.csv", '"id" , "text"\n1, a\n'), ("a.tsv", '"Best" pick\ttext\n1\ta\n')],
+)
+def test_a_header_may_have_stray_quotes_and_spaces(name, content):
+    assert documents(name, content) == ["a"]
+
+
+def test_an_array_may_end_every_row_with_a_comma():
+    assert documents("a.json", '[\n{"text": "a,]"},\n{"text": "b"},\n]\n') == ["a,]", "b"]
+
+
+def test_a_field_that_is_there_twice_in_an_array_is_named_by_its_values():
+    with pytest.raises(MastercopyError, match=r"a\.json, line 1 or later: the field 'text' .* as 'b' and 'c'"):
+        documents("a.json", '[\n{"text": "a"},\n{"text": "b", "text": "c"}\n]')
+
+
+@pytest.mark.parametrize("place", ["cpu", "none"])
+def test_a_deepspeed_file_may_hold_the_nulls_that_accelerate_writes(place):
+    zero = {"stage": 3, "offload_param": {"device": place, "nvme_path": None}, "offload_optimizer": None}
+    Path("ds.json").write_text(json.dumps({"zero_optimization": zero}))
+    settings = with_deepspeed_file("ds.json")
+    assert (settings.zero_stage, settings.cpu_optimizer) == (3, False)
+    assert settings.deepspeed_extra["zero_optimization"] == {"offload_param": {"device": place}}
 
 
 def test_errors_name_the_line_after_rows_that_span_lines():
