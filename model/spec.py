@@ -122,8 +122,7 @@ def _report_unused_flags(args: Settings, config: ModelConfig, records: Sequence[
     keeps_positions = all((record.model or {}).get("max_position_embeddings") == positions for record in records)
     if keeps_positions and "position_init" in family_of(config).own_flags:
         report_if_given(args, ["position_init"], "where no positions are added")
-    keeps_words = records and all(record.tokenizer for record in records)
-    if keeps_words and config.vocab_size % args.make_vocab_size_divisible_by:
+    if records and config.vocab_size % args.make_vocab_size_divisible_by:
         report_if_given(args, ["make_vocab_size_divisible_by"], "on a word table that is loaded")
 
 

@@ -107,7 +107,7 @@ def _description(task: ChoiceTask, export: Export) -> dict[str, Any]:
         "label_tokens": encoding.label_ids,
         "ends_answers": dataset.ends_answers,
         "verdict": "written" if dataset.is_generative else "ranked" if dataset.ranks_candidates else None,
-        "length_penalty": task.args.length_penalty,
+        "length_penalty": task.length_penalty,
         "room": task.spec.seq_length - encoding.added_tokens() - len(prefix),
         "truncation": task.args.truncation,
         "prompt_prefix": prefix.tolist(),

@@ -26,10 +26,11 @@ from model.backbone import ModelOutput
 from model.spec import ModelSpec
 from tasks.choices.dataset import Dataset, Example
 from tasks.choices.encoding import Text, choose_encoding
+from tasks.choices.pattern import Cut
 from tasks.evaluation import map_batches, run_model
 from tasks.task import DEV, STEMS, TEST, TRAIN, Evaluation, Task
 
-_FLAGS = ("cloze_eval", "pattern_id", "multi_token", "truncation", "few_superglue", "valid_data", "test_data")
+_FLAGS = ("cloze_eval", "pattern_id", "multi_token", "few_superglue", "valid_data", "test_data")
 _PROMPT_FLAGS = ("continuous_prompt", "num_prompt_tokens", "prefix_prompt", "prompt_func", "prompt_init")
 ABSENT_CHOICE = -10000.0
 
@@ -57,8 +58,13 @@ class ChoiceTask(Task):
             self.own_flags += _PROMPT_FLAGS
         if not dataset.is_generative:
             self.own_flags += ["loss_func"]
-        if self.encoding.sums_tokens:
+        compares_answers = self.encoding.sums_tokens and not dataset.is_generative
+        self.length_penalty = args.length_penalty if compares_answers else 0.0
+        if compares_answers:
             self.own_flags += ["length_penalty"]
+        # With one answer and one piece to cut, both rules cut the same tokens.
+        if compares_answers or sum(isinstance(piece, Cut) for piece in self.encoding.pattern) > 1:
+            self.own_flags += ["truncation"]
         self.examples: dict[str, list[Example]] = {}
         self.texts: dict[str, list[list[Text]]] = {}
 
@@ -119,7 +125,7 @@ class ChoiceTask(Task):
         def scores(output: Any) -> Tensor:
             if not sums_tokens and not self.dataset.has_own_choices:
                 return output.logits
-            return choice_scores(output.log_probs if sums_tokens else output.logits, scored, self.args.length_penalty)
+            return choice_scores(output.log_probs if sums_tokens else output.logits, scored, self.length_penalty)
 
         return pack(list(packed), self.encoding.label_ids), scores
 

@@ -19,6 +19,7 @@ from tests.support import megatron
 from tests.support.launch import on_ranks
 from tests.support.outcomes import outcomes
 from tests.support.programs import SHAPE, json_lines, pretrain, write_lines
+from tests.support.reviews import save_encoder
 
 # A value for each flag, far enough from the default to show in a run of a few steps.
 _CHANGES = """
@@ -76,6 +77,9 @@ RUNS = {
     "a new Llama": f"{_PRETRAIN} {SHAPE} --model-family llama",
     "cloze": _CLOZE,
     "a classifier head": f"{_FINETUNE} {_CB} --load-pretrained ../ck/glm",
+    "a BERT": f"{_FINETUNE} {_CB} --seq-length 20 --pretrained-bert --tokenizer-model-type ../tiny-bert",
+    "COPA": f"{_FINETUNE} --task COPA --data-dir ../copa --seq-length 64 --load-pretrained ../ck/glm --cloze-eval",
+    "WSC": f"{_FINETUNE} --task WSC --data-dir ../wsc --seq-length 64 --load-pretrained ../ck/glm --cloze-eval",
     "seq2seq": f"{_SEQ2SEQ} --load-pretrained ../ck/glm --select-topk",
     "no epochs": f"{_CLOZE} --epochs 0",
     "perplexity": f"{_ZERO_SHOT} --task wikitext --load-pretrained ../ck/gpt2",
@@ -166,6 +170,10 @@ EXEMPT = {
 }
 
 
+_COPA_FIELDS = {"choice1": "It rose.", "choice2": "No.", "question": "cause"}
+_WSC_FIELDS = {"span1_text": "river", "span2_text": "It", "span2_index": 0, "candidates": [{"text": "boat"}]}
+
+
 def _train(command_lines):
     for command in command_lines:
         commands.main(command.split())
@@ -188,6 +196,11 @@ def inputs(tmp_path_factory):
                 write_lines(f"{name}/{split}.jsonl", own)
                 for side, field in (("source", "premise"), ("target", "hypothesis")):
                     Path(name, f"{split}.{side}").write_text("".join(f"{row[field]}\n" for row in own))
+        for name, fields in (("copa", _COPA_FIELDS), ("wsc", _WSC_FIELDS)):
+            for number, split in enumerate(("train", "val", "test", "dev32")):
+                own = [row | fields | {"label": index % 2} for index, row in enumerate(rows[2 * number :][:6])]
+                write_lines(f"{name}/{split}.jsonl", [row | {"text": f"It is {row['text']}"} for row in own])
+        save_encoder("bert")
         write_lines("rows.jsonl", rows[:4])
         Path("other.txt").write_text("".join(f"{row['hypothesis']}\n" for row in rows))
         Path("blank").mkdir()
