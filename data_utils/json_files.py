@@ -66,7 +66,7 @@ def _values(text: str, path: Path, line: int = 1, decoder: json.JSONDecoder = _R
         where = f"{path}, line {line + error.lineno - 1}, column {error.colno}"
         cause = error.msg.removesuffix(" at").removesuffix(" starting")
         remedy = "Fix the line: it may be cut off, or have a comment or a trailing comma"
-        if "json" not in suffix_of(path):
+        if decoder is _ROW_DECODER and "json" not in suffix_of(path):
             remedy += ". A table's name must end in .csv or .tsv"
         raise MastercopyError(f"{where}: not valid JSON ({cause}). {remedy}.") from error
     except RecursionError as error:

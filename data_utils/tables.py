@@ -60,7 +60,7 @@ def _parse_row(line: str, later: Iterator[str], dialect: Any, width: int, where:
     except csv.Error as error:
         if not is_tsv:
             raise MastercopyError(f"{where}: {_CUT_OFF} or badly closed. Write a quotation mark in it twice.") from None
-        if "end of data" in str(error) and not line.endswith(("\n", "\r")):
+        if "end of data" in str(error) and re.search(r'(^|\t)"[^\t\r\n]*\Z', line):
             raise MastercopyError(f"{where}: {_CUT_OFF}. If the file is whole, end it with a line break.") from None
     else:
         if not is_tsv or (len(cells) >= width and not _are_plain_rows(islice(again, reader.line_num), width, where)):
@@ -72,13 +72,14 @@ def _are_plain_rows(lines: Iterator[str], width: int, where: str) -> bool:
     """Return whether TSV lines that quotes would join are each a full row, and not the indented lines of one text."""
     first, *later = lines
     are_full = all(_is_full_row(line.split("\t"), width) for line in (first, *later) if line.strip())
-    is_indented = width > 1 and not first.startswith("\t") and all(line[0] == "\t" for line in later if line.strip())
-    if not later or not are_full or is_indented:
+    if not later or not are_full:
         return False
     if width == 1:
         raise MastercopyError(f"{where}: this may begin one quoted text or several plain ones. Save it as CSV.")
-    ranks.log(f"Notice: {where} and the next {len(later)} are read as separate rows. If quotes join them, use CSV.")
-    return True
+    is_indented = not first.startswith("\t") and all(re.fullmatch(r"\t+[^\t]*|\s*", line) for line in later)
+    reading = "one row" if is_indented else "separate rows"
+    ranks.log(f"Notice: {where} and the next {len(later)} are read as {reading}. If that is wrong, save it as CSV.")
+    return not is_indented
 
 
 def _find_header(path: Path, top: list[str], keys: Sequence[str], usual_delimiter: str) -> _Header:
@@ -89,10 +90,13 @@ def _find_header(path: Path, top: list[str], keys: Sequence[str], usual_delimite
     if (header := next(candidates, None)) is None:
         problem = f"no header names the column {keys[0]!r} (the file starts with {top[starts[0]].strip()[:80]!r})"
         raise MastercopyError(f"{path}, line 1: {problem}. Name the columns in a line above the rows.")
-    if not any(header.names[1:]):  # one name alone may be a title
-        if header.names[0] in keys:  # spelt exactly, it gives way to no line that is spaced like a sentence
-            candidates = (each for each in candidates if not each.dialect.skipinitialspace)
-        header = next((each for each in candidates if _heads_several_columns(each, top)), header)
+    if not any(header.names[1:]) and (wider := next((h for h in candidates if _heads_several_columns(h, top)), None)):
+        # One name alone may be a title. Or it heads one column, and the wider line is a sentence.
+        is_next = starts.index(wider.start) == starts.index(header.start) + 1
+        if is_next + (wider.dialect.delimiter == header.dialect.delimiter) + (not wider.dialect.skipinitialspace) > 1:
+            header = wider
+        else:
+            ranks.log(f"Notice: {path}, line {wider.start + 1} is read as a text. If it is the header, put it first.")
     if above := starts.index(header.start):
         ranks.log(f"Notice: {path}: the {above} line(s) above the header in line {header.start + 1} are left out.")
     return header

@@ -63,7 +63,7 @@ class ChoiceTask(Task):
         if compares_answers:
             self.own_flags += ["length_penalty"]
         # With one answer and one piece to cut, both rules cut the same tokens.
-        if compares_answers or sum(isinstance(piece, Cut) for piece in self.encoding.pattern) > 1:
+        if compares_answers or sum(isinstance(piece, Cut) for piece in self.encoding.pattern if piece) > 1:
             self.own_flags += ["truncation"]
         self.examples: dict[str, list[Example]] = {}
         self.texts: dict[str, list[list[Text]]] = {}

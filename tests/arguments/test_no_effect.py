@@ -138,6 +138,7 @@ VARIANTS = {
         "--tokenizer-type BertWordPieceTokenizer --tokenizer-model-type ../words",
         "--multi-token --tokenizer-model-type --length-penalty",
     ),
+    "a head on one field": (f"{RUNS['a classifier head']} --task ../one-field.json", "--truncation"),
     "blanks": (
         f"{_FINETUNE} --task blank --data-dir ../blank --load-pretrained ../ck/glm --tgt-seq-length 12",
         "--blank-maskratio --eval-epoch --num-beams",
@@ -209,6 +210,8 @@ def inputs(tmp_path_factory):
         Path("terse.txt").write_text("a\n" * 500)
         Path("cp1252.txt").write_text("Le café est près du pré.\n" * 20, "cp1252")
         Path("ds.json").write_text('{"gradient_clipping": 0.01}')
+        labels = {row["label"]: row["label"] for row in rows}
+        write_lines("one-field.json", [{"pattern": "{premise} [MASK]", "labels": labels}])
         megatron.write_bytes_of("ids", "corpus.txt")
         for name, words in (("words", [*WORDS, "yes", "no", "maybe"]), ("letters", "abc")):
             Path(name).mkdir()

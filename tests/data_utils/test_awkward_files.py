@@ -77,14 +77,22 @@ def test_a_table_of_one_column_may_hold_commas():
     assert documents("a.csv", 'text\nText, and more\n"Two,\nlines"\n') == ["Text, and more", "Two,\nlines"]
     assert documents("a.csv", "text\ntext\nText,\n") == ["text", "Text,"]
     assert documents("a.csv", "text\ntext;more\nlast\n") == ["text;more", "last"]
+    assert documents("a.csv", 'text\n"Hello, you",\n,,\nBye\n') == ["Hello, you", "Bye"]
+
+
+@pytest.mark.parametrize("name", ["text", "Text"])
+def test_a_name_alone_on_its_line_is_a_title_or_the_header_of_one_column(name, capsys):
+    for table in ("id;text\n1;a", "id, text\n1, a", "Exported today\nid,text\n1,a"):
+        assert documents("a.csv", f"{name}\n{table}") == ["a"]
+        assert "above the header" in capsys.readouterr().out
     for rows in (
         ["Welcome", "Home | Text | Images", "News | Sport | Weather"],
+        ["Welcome", "Home|Text|Images", "News|Sport|Weather"],
+        ["Fine", "Fast, text, cheap", "Big, heavy, loud"],
         ["Text; and more", "one; two", "three"],
     ):
-        assert documents("a.csv", "\n".join(["text", *rows])) == rows
-    assert documents("a.csv", "Text\nid;text\n1;under a title\n") == ["under a title"]
-    assert documents("a.csv", "Text\nExported today\nid, text\n1, a\n2, b\n") == ["a", "b"]
-    assert documents("a.csv", 'text\n"Hello, you",\n,,\nBye\n') == ["Hello, you", "Bye"]
+        assert documents("a.csv", "\n".join([name, *rows])) == rows
+        assert "is read as a text" in capsys.readouterr().out
 
 
 def test_a_broken_table_loses_no_rows_in_silence():
@@ -129,11 +137,16 @@ def test_a_tsv_that_ends_inside_a_quoted_cell_is_refused():
     with pytest.raises(MastercopyError, match=r"a\.tsv, line 3: a quoted cell is cut off\. If the file is whole"):
         documents("a.tsv", 'id\ttext\n1\ta\n2\t"She said ""hi"" an')
     assert documents("a.tsv", 'id\ttext\n1\t"No," she said') == ['"No," she said']
+    assert documents("a.tsv", 'text\tlabel\n"Great, I loved it\t0') == ['"Great, I loved it']
 
 
 def test_tsv_lines_that_may_be_one_text_or_two_rows_get_a_notice(capsys):
     assert documents("a.tsv", 'id\ttext\n1\t"Open\n2\tshut"\n') == ['"Open', 'shut"']
     assert "a.tsv, line 2 and the next 1 are read as separate rows" in capsys.readouterr().out
+    assert documents("a.tsv", 'id\ttext\n1\t"Dear Sir,\n\tThanks"\n') == ["Dear Sir,\n\tThanks"]
+    assert "a.tsv, line 2 and the next 1 are read as one row" in capsys.readouterr().out
+    untitled = 'title\ttext\tlabel\nA\t"I came\t1\n\tmiddle\t0\n\tit is 5"\t0\n'
+    assert documents("a.tsv", untitled) == ['"I came', "middle", 'it is 5"']
 
 
 @pytest.mark.parametrize(
