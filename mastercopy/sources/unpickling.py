@@ -125,6 +125,10 @@ class Unpickler(pickle._Unpickler):
     `storage(key, size)` returns the bytes of one storage of a `torch.save` file.
     """
 
+    # A bytearray is read as bytes. Python would first fill one with zeros, to whatever length a damaged file gives.
+    dispatch = dict(pickle._Unpickler.dispatch)
+    dispatch[pickle.BYTEARRAY8[0]] = dispatch[pickle.BINBYTES8[0]]
+
     def __init__(self, file: IO[bytes], storage: Callable[[str, int], Tensor] | None = None) -> None:
         super().__init__(file, encoding="utf-8")
         self._storage = storage

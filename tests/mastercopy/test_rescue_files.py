@@ -7,7 +7,9 @@ import functools
 import os
 import pickle
 import random
+import resource
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -20,6 +22,7 @@ from mastercopy.errors import CheckpointError, Unsupported
 from mastercopy.sources.opening import open_any
 from mastercopy.sources.pickles import read_pickle, read_plain_pickle
 from mastercopy.sources.unpickling import Placeholder
+from tests.support.launch import launch
 from tests.support.programs import assert_same_tensors, tool, weights
 
 
@@ -75,6 +78,22 @@ def test_a_module_that_a_pickle_names_is_not_imported(monkeypatch):
     Path("a.pkl").write_bytes(pickle.GLOBAL + b"planted\nthing\n" + pickle.EMPTY_TUPLE + pickle.REDUCE + pickle.STOP)
     assert repr(read_plain_pickle(Path("a.pkl"))) == "<planted.thing>"
     assert "planted" not in sys.modules
+
+
+def _read_damaged_lengths():
+    """Give each instruction that takes a length or an index one of a gibibyte, in a file of a few bytes."""
+    before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    for code in range(256):
+        Path("a.pkl").write_bytes(pickle.NONE + bytes([code]) + (1 << 30).to_bytes(8, "little"))
+        with suppress(CheckpointError):
+            read_plain_pickle(Path("a.pkl"))
+        assert resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before < 100 << 10, hex(code)
+
+
+def test_a_damaged_length_takes_no_memory():
+    launch(_read_damaged_lengths, 1).succeeded()
+    Path("a.pkl").write_bytes(pickle.dumps([bytearray(b"abc")] * 2, protocol=5))
+    assert read_plain_pickle(Path("a.pkl")) == [b"abc"] * 2
 
 
 def test_a_tensor_that_is_not_read_is_not_passed_over():
