@@ -69,7 +69,7 @@ def test_10000_samples_hold_each_corpus_in_its_share(objective):
     assert Counter(letters) == {"a": 5000, "b": 3000, "c": 2000}
 
 
-@pytest.mark.parametrize("objective", ["", "--block-lm"])
+@pytest.mark.parametrize("objective", [pytest.param("", marks=pytest.mark.long), "--block-lm"])
 def test_a_blend_is_the_same_under_any_layout_and_across_a_resume(objective):
     def run(name, flags="", ranks=1):
         flags = f"{BLEND} --train-iters 4 --global-batch-size 7 {NO_DROPOUT} --resume --experiment-name {name} {flags}"

@@ -65,15 +65,16 @@ def kill_at_random(store, job, rng, latest):
 FINETUNE = "--epochs 100 --global-batch-size 22 --batch-size 11 --resume --save-epoch 100 --fp16 --initial-loss-scale 8"
 LONG = pytest.mark.long
 KILLED = [
-    pytest.param("moto", "finetune", "", id="best-rewritten"),
-    pytest.param("moto", "finetune", "--lora-rank 2 --async-save", marks=LONG, id="lora"),
-    pytest.param("moto", "pretrain", "--zero-stage 3 --bf16 --keep-last 1", marks=LONG, id="zero-3"),
-    pytest.param("seaweedfs", "finetune", "--zero-stage 2", marks=LONG, id="seaweedfs"),
+    pytest.param("moto", "finetune", "", 8, id="few"),
+    pytest.param("moto", "finetune", "", 30, marks=LONG, id="best-rewritten"),
+    pytest.param("moto", "finetune", "--lora-rank 2 --async-save", 30, marks=LONG, id="lora"),
+    pytest.param("moto", "pretrain", "--zero-stage 3 --bf16 --keep-last 1", 30, marks=LONG, id="zero-3"),
+    pytest.param("seaweedfs", "finetune", "--zero-stage 2", 30, marks=LONG, id="seaweedfs"),
 ]
 
 
-@pytest.mark.parametrize(("store", "program", "layout"), KILLED, indirect=["store"])
-def test_a_run_killed_30_times_and_resumed_on_empty_disks_ends_as_an_unbroken_one(store, program, layout):
+@pytest.mark.parametrize(("store", "program", "layout", "kills"), KILLED, indirect=["store"])
+def test_a_run_killed_often_and_resumed_on_empty_disks_ends_as_an_unbroken_one(store, program, layout, kills):
     if program == "finetune":
         flags = finetune_flags(f"{FINETUNE} --cloze-eval {layout}")
         prepare = partial(own_disk, faults.every_validation_is_better)
@@ -81,7 +82,7 @@ def test_a_run_killed_30_times_and_resumed_on_empty_disks_ends_as_an_unbroken_on
         flags, prepare = pretrain_flags(f"--train-iters 100 {EVERY_STEP} {layout}"), own_disk
     remote = f"{flags} --save {store.url}/ck"
     rng, reached, tally = random.Random(30), 0, Counter()
-    for _ in range(30):
+    for _ in range(kills):
         with started(run_program, 2, program, remote, prepare) as job:
             outcome = kill_at_random(store, job, rng, latest=150)
         assert -signal.SIGKILL in outcome.statuses, outcome.output
@@ -94,7 +95,7 @@ def test_a_run_killed_30_times_and_resumed_on_empty_disks_ends_as_an_unbroken_on
         assert latest >= reached
         tally[latest - reached] += 1
         reached = latest
-    print(f"\n30 kills, by the iterations gained before each: {dict(tally)}")
+    print(f"\n{kills} kills, by the iterations gained before each: {dict(tally)}")
     assert reached >= 3
     last = reached + 2
     for each in (remote, f"{flags} --summary-dir unbroken"):
