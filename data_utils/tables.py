@@ -93,7 +93,9 @@ def _find_header(path: Path, top: list[str], keys: Sequence[str], usual_delimite
     if not any(header.names[1:]) and (wider := next((h for h in candidates if _heads_several_columns(h, top)), None)):
         # One name alone may be a title. Or it heads one column, and the wider line is a sentence.
         is_next = starts.index(wider.start) == starts.index(header.start) + 1
-        if is_next + (wider.dialect.delimiter == header.dialect.delimiter) + (not wider.dialect.skipinitialspace) > 1:
+        has_same_delimiter = wider.dialect.delimiter == header.dialect.delimiter
+        is_unspaced = not wider.dialect.skipinitialspace
+        if sum((is_next, has_same_delimiter, is_unspaced)) >= 2:  # each is a sign of a header
             header = wider
         else:
             ranks.log(f"Notice: {path}, line {wider.start + 1} is read as a text. If it is the header, put it first.")
