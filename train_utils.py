@@ -24,12 +24,13 @@ from mastercopy.live.wrappers import is_a, unwrap
 from model import lora
 from model.backbone import Backbone, PromptConfig
 from model.initial_weights import load_initial_weights, start_prompt_from_words
-from model.registry import family_of
+from model.registry import FAMILIES, family_of
 from model.spec import ModelSpec, resolve_model_spec
 from utils import loads_only_weights, open_loaded, open_pretrained, open_source
 
 Args = Settings | Namespace
 UNUSED_OPTIMIZER = "Notice: its optimizer state is unused. To continue that run, give it to --load."
+_PYTORCH_NORMS = nn.LayerNorm, nn.RMSNorm, nn.GroupNorm, nn.modules.batchnorm._NormBase
 
 
 def build_engine(args: Settings, spec: ModelSpec, trains: bool = True, padded: bool = False) -> Engine:
@@ -51,7 +52,6 @@ def _build_module(args: Settings, spec: ModelSpec, engine: Engine, padded: bool)
         if spec.config.lora:
             lora.add_adapters(module, spec.config.lora)
     module.tokenizer = spec.optional_tokenizer
-    module.weight_decay_by_name = {name: spec.family.is_decayed(module, name) for name, _ in module.named_parameters()}
     if spec.config.lora:
         _freeze(module, 0)
     elif args.freeze_transformer:
@@ -86,14 +86,16 @@ def draw_weights(live: LiveState, seed: int) -> None:
 def get_optimizer_param_groups(model: nn.Module) -> list[dict[str, Any]]:
     """Return two groups of trainable parameters: those with weight decay, then the biases and norms without it.
 
-    A family has decided for the layers that it built. A script's own layers are judged by GLM's rule for names.
+    A norm is known by the type of its layer: one of PyTorch's, or of a model family's.
     """
     module = unwrap(model)
-    by_family = getattr(module, "weight_decay_by_name", {})
+    norms = (*_PYTORCH_NORMS, *(kind for family in FAMILIES.values() for kind in family.norm_layers))
     groups: dict[bool, list[Tensor]] = {True: [], False: []}
     for name, parameter in module.named_parameters():
+        path, _, attribute = name.rpartition(".")
+        is_decayed = attribute != "bias" and not isinstance(module.get_submodule(path), norms)
         if parameter.requires_grad:
-            groups[by_family.get(name, glm_names.is_decayed(name))].append(parameter)
+            groups[is_decayed].append(parameter)
     return [{"params": groups[True]}, {"params": groups[False], "weight_decay": 0.0}]
 
 

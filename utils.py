@@ -13,16 +13,19 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from torch import nn
+from torch.optim.lr_scheduler import LRScheduler
 
 import mastercopy
 from arguments import Settings, as_settings
 from engines import random_state
 from fp16 import FP16_Optimizer, LossScaler
-from mastercopy import device, ranks
+from mastercopy import device, ranks, values
 from mastercopy.errors import CheckpointError, MastercopyError
+from mastercopy.live.param_groups import RATE_KEYS
 from mastercopy.live.state import LiveState
-from mastercopy.loading import check_optimizer_fits, load_optimizer, load_weights
+from mastercopy.loading import load_weights
 from mastercopy.manifest import is_plain_name
+from mastercopy.optimizer_loading import check_optimizer_fits, load_optimizer
 from mastercopy.places import run_at
 from mastercopy.remote.run import locate_remote
 from mastercopy.remote.url import Location, Url, as_location
@@ -38,7 +41,7 @@ from model.backbone import Backbone, ModelConfig
 from model.initial_weights import check_heads, load_initial_weights
 from model.registry import open_huggingface
 
-_SET_BY_FLAGS = ("lr", "initial_lr", "betas", "eps", "weight_decay")  # keys of the optimizer's groups
+_SET_BY_FLAGS = ("betas", "eps", "weight_decay", "decoupled_weight_decay")  # keys of the optimizer's groups
 
 
 class RunState(NamedTuple):
@@ -118,7 +121,8 @@ def save_run(
     run = RunId(*identity) if identity else None
     files = {} if args.no_save_rng else {random_state.FILE_NAME: random_state.capture()}
     if isinstance(getattr(live.module, "config", None), ModelConfig):  # a wrapper such as PEFT's passes it on
-        record = replace(record, model=live.module.config.record(), base_model=getattr(live.module, "base_model", None))
+        base_model = live.module.base_model if isinstance(live.module, Backbone) else None
+        record = replace(record, model=live.module.config.record(), base_model=base_model)
         if tokenizer := live.module.tokenizer:
             record = replace(record, tokenizer=tokenizer.record())
             files |= tokenizer.files()
@@ -126,7 +130,7 @@ def save_run(
     record = replace(
         record,
         has_optimizer=record.has_optimizer and state.optimizer is not None and not args.no_save_optim,
-        schedule=None if state.schedule is None else state.schedule.state_dict(),
+        schedule=None if state.schedule is None else values.pack(state.schedule.state_dict()),
         loss_scale=state.scaler.state_dict() if state.scaler else None,
         versions={"mastercopy": mastercopy.__version__} | {each: metadata.version(each) for each in libraries},
         tag=name,
@@ -155,18 +159,21 @@ def load_run(state: RunState, source: Source, args: Settings, optimizer: bool = 
             f"{source.location} holds no optimizer state, so it cannot be continued exactly. Add --no-load-optim "
             "to continue with a new optimizer, or give it to --load-pretrained."
         )
+    with_schedule = state.schedule is not None and record.schedule and not args.no_load_lr_scheduler
+    # Our schedule sets the rate from the flags. PyTorch's go on from the rate that the groups hold.
+    keep = _SET_BY_FLAGS if with_schedule and isinstance(state.schedule, LRScheduler) else _SET_BY_FLAGS + RATE_KEYS
     check_heads(live, source)
     if with_optimizer:
-        check_optimizer_fits(live, source)
+        check_optimizer_fits(live, source, keep)
     load_weights(live, source, may_lack=getattr(live.module, "pretrained_names", ()))
     if isinstance(live.module, Backbone):
         live.module.base_model = record.base_model
     if with_optimizer:
-        load_optimizer(live, source, keep=_SET_BY_FLAGS)
+        load_optimizer(live, source, keep)
         if state.scaler:
             state.scaler.load_state_dict(record.loss_scale or {})
-    if state.schedule is not None and record.schedule and not args.no_load_lr_scheduler:
-        schedule = dict(record.schedule)
+    if with_schedule:
+        schedule = dict(values.unpack(record.schedule))
         if record.flags.get("warmup", args.warmup) != args.warmup:
             schedule.pop("warmup_iter", None)
         state.schedule.load_state_dict(schedule)

@@ -49,10 +49,6 @@ def flag_parser(program: str, show_all: bool = False) -> Parser:
                 text = argparse.SUPPRESS
             names = flag.names or [flag_name(field.name)]
             section.add_argument(*names, dest=field.name, help=text, **_describe_value(field))
-    # These abbreviations are older than --model-family and --data-path, and keep their meaning.
-    abbreviations = "--mo", "--mod", "--mode", "--model", "--model-"
-    parser.add_argument(*abbreviations, dest="model_parallel_size", type=int, help=argparse.SUPPRESS)
-    parser.add_argument("--da", "--dat", "--data", "--data-", dest="data_dir", help=argparse.SUPPRESS)
     for option, legacy in LEGACY_FLAGS.items():
         takes: dict[str, Any] = {"nargs": legacy.nargs} if legacy.nargs else {"action": "store_const", "const": []}
         parser.add_argument(option, dest=option, help=argparse.SUPPRESS, **takes)

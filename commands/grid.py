@@ -62,7 +62,7 @@ def main(argv: Sequence[str]) -> None:
     with _world_of(options.ranks):
         cells = _cells(options, flags)
     for cell in cells:
-        _check_unchanged(cell, options.ranks)
+        _check_unchanged(cell)
     waiting = [cell for cell in cells if not (cell.folder / FINAL_RESULTS).exists()]
     print(f"{len(cells)} cells, of which {len(cells) - len(waiting)} are finished.", flush=True)
     failed = _run(waiting, options.ranks, options.parallel)
@@ -150,7 +150,7 @@ def _check_metric(metric: str | None, task: str | None) -> None:
         raise MastercopyError(f"--metric {metric} is not among those of {task}: {known}.{did_you_mean(metric, names)}")
 
 
-def _check_unchanged(cell: _Cell, ranks: int) -> None:
+def _check_unchanged(cell: _Cell) -> None:
     """Refuse a cell that was begun with other flags or data, as its results would not compare with the rest."""
     from mastercopy.places import run_at
     from mastercopy.run_store import TRACKER
@@ -159,23 +159,13 @@ def _check_unchanged(cell: _Cell, ranks: int) -> None:
     is_finished = (cell.folder / FINAL_RESULTS).exists()
     started = path.exists() and (is_finished or run_at(cell.checkpoints).read_tracker(TRACKER) is not None)
     before = json.loads(path.read_text()) if started else cell.flags
-    if cell.flags not in (before, _with_global_batch(before, ranks)):
+    if cell.flags != before:
         differing = [flag for flag in (*before, *cell.flags) if (flag in before) != (flag in cell.flags)]
         problem = f"{cell.folder} was run with other flags ({some_of(differing) or 'reordered'})"
         raise MastercopyError(f"{problem}. Restore them, or change --experiment-name.")
     if changed := changed_inputs(cell.folder):
         problem = f"{some_of(changed)} changed since {cell.folder} was run"
         raise MastercopyError(f"{problem}. Restore that, or change --experiment-name.")
-
-
-def _with_global_batch(flags: list[str], ranks: int) -> list[str]:
-    """Translate the flags of the first release's grid script to today's, which give `--global-batch-size`."""
-    try:
-        place = flags.index("--batch-size") + 1
-        total = int(flags[place]) * ranks // int(flags[flags.index("--model-parallel-size") + 1])
-    except ValueError:
-        return flags
-    return [*flags[: place + 1], "--global-batch-size", str(total), *flags[place + 1 :]]
 
 
 def _slots(ranks: int, parallel: int | None) -> list[dict[str, str]]:

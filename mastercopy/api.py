@@ -8,76 +8,98 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from mastercopy import manifest, ranks
+from mastercopy import manifest, ranks, values
 from mastercopy.errors import CheckpointError, Unsupported, some_of
+from mastercopy.live.load_hooks import materialise_lazy
 from mastercopy.live.masters import back_up_fp32
-from mastercopy.live.program_settings import keys_not_to_load, restore_scheduled_lr
 from mastercopy.live.recovery import recover, recover_frozen, warn_of_widened
 from mastercopy.live.state import LiveState
 from mastercopy.live.whole import whole_module
+from mastercopy.live.wrappers import unwrap
 from mastercopy.live.zero import is_partitioned
-from mastercopy.loading import check_optimizer_fits, load_optimizer, load_weights
+from mastercopy.loading import load_weights
+from mastercopy.optimizer_loading import check_optimizer_fits, load_optimizer
 from mastercopy.places import open_native, save_to
 from mastercopy.remote.run import locate_remote
 from mastercopy.remote.url import Url, as_location
 from mastercopy.runfolder import locate
+from mastercopy.sources.base import Source
 
 
 def save(path: str | os.PathLike[str], model: nn.Module, optimizer: Any = None, *, extra: Any = None) -> None:
-    """Write the fp32 masters, the optimizer's state if one is given, and the JSON value `extra` to a folder or URL."""
+    """Write the fp32 masters, the state of an optimizer or a list of them, and `extra`, to a folder or a URL."""
     with ranks.all_or_fail():
         place = as_location(path)
-        extra = _as_json(extra)
+        extra = _packed(extra)
     state = LiveState(model, optimizer)
     recover_frozen(state, state.tensors)
-    record = {"extra": extra, "has_optimizer": optimizer is not None}
-    save_to(place, state, record, {}, with_optimizer=optimizer is not None)
+    record = {"extra": extra, "has_optimizer": bool(optimizer)}
+    if len(ranks.distinct(extra)) > 1:
+        record["extra"], *record["extra_of_other_ranks"] = ranks.gather(extra)
+    save_to(place, state, record, {}, with_optimizer=bool(optimizer))
     warn_of_widened(state)
 
 
-def _as_json(extra: Any) -> Any:
-    """Return `extra` as it will be read back from JSON. Raise if it is not JSON, or is too large for a manifest."""
+def _packed(extra: Any) -> Any:
+    """Return a copy of `extra` as JSON. Raise if it would not come back as it is, or is too large for a manifest."""
     try:
-        text = json.dumps(extra)
-        value = json.loads(text)
+        text = json.dumps(values.pack(extra))
     except (TypeError, ValueError, RecursionError) as error:
-        raise CheckpointError(f"`extra` must be a JSON value, as a checkpoint holds no pickle: {error}.") from error
+        raise CheckpointError(
+            f"`extra` would not come back as it was given, as a checkpoint holds no pickle: {error}. Nothing was "
+            "saved. Use numbers, strings, bytes, tensors, arrays, lists, tuples, sets and dicts."
+        ) from error
     if len(text) > manifest.MAX_BYTES:
         raise CheckpointError(
             f"`extra` takes {len(text) / 2**20:.1f} MiB as JSON, and a manifest holds {manifest.MAX_BYTES >> 20} MiB. "
             "Nothing was saved. Keep large values in a file of their own."
         )
-    return value
+    return json.loads(text)
 
 
 def load(path: str | os.PathLike[str], model: nn.Module, optimizer: Any = None) -> Any:
-    """Load the masters and weights, and the optimizer's state if one is given. Return the saved `extra`.
+    """Load the masters and weights, and the state of an optimizer or a list of them. Return the saved `extra`.
 
-    The optimizer's groups get their saved rates and settings, except those that the program or its scheduler sets.
+    As with `optimizer.load_state_dict`, each parameter group gets its saved rate and settings.
     """
-    source = open_native(as_location(ranks.run_on_rank_0(lambda: _locate_native(path))), optimizer is not None)
-    if optimizer is not None and not source.record.get("has_optimizer"):
-        raise CheckpointError(f"{source.location} was saved without an optimizer. Load it without one.")
-    state = LiveState(model, optimizer)
-    if optimizer is not None:
-        check_optimizer_fits(state, source)
-    base = state.frozen & set(source.record.get("left_out", ()))  # a Trainer saves an adapter without its base
-    load_weights(state, source, may_lack=base)
-    if base:
-        ranks.warn(f"{source.location} leaves out frozen weights, which stay as they are: {some_of(sorted(base))}.")
-    if optimizer is not None:
-        load_optimizer(state, source, keep=keys_not_to_load(state, source))
-        restore_scheduled_lr(state, source.optimizer, optimizer)
-    source.discard()
-    return source.record.get("extra")
+    source = open_native(as_location(ranks.run_on_rank_0(lambda: _locate_native(path))), bool(optimizer))
+    try:
+        if optimizer and not source.record.get("has_optimizer"):
+            raise CheckpointError(f"{source.location} was saved without an optimizer. Load it without one.")
+        materialise_lazy(unwrap(model), source)
+        state = LiveState(model, optimizer)
+        if optimizer:
+            check_optimizer_fits(state, source)
+        base = state.frozen & set(source.record.get("left_out", ()))  # a Trainer saves an adapter without its base
+        load_weights(state, source, may_lack=base)
+        if base:
+            ranks.warn(f"{source.location} leaves out frozen weights, which stay as they are: {some_of(sorted(base))}.")
+        if optimizer:
+            load_optimizer(state, source)
+    finally:
+        source.discard()
+    return values.unpack(_own_extra(source))
 
 
-def fp32_state_dict(model: nn.Module, optimizer: Any = None) -> dict[str, Tensor]:
+def _own_extra(source: Source) -> Any:
+    """Return the `extra` that this rank gave. Under another number of ranks, every rank gets rank 0's."""
+    by_rank = [source.record.get("extra"), *source.record.get("extra_of_other_ranks", ())]
+    if len(by_rank) == ranks.world_size() > 1:
+        return by_rank[ranks.rank()]
+    if len(by_rank) > 1:
+        ranks.warn(
+            f"each of the {len(by_rank)} ranks that saved {source.location} gave its own `extra`. This is rank 0's."
+        )
+    return by_rank[0]
+
+
+def fp32_state_dict(model: nn.Module, optimizer: Any = None) -> dict[str, Any]:
     """Return copies of the whole fp32 masters, on the CPU of every rank. Tied names share one tensor."""
     state = _checked_state(model, optimizer)
     tensors = {name: state.read(name).to("cpu", copy=True) for name in state.tensors}
     warn_of_widened(state)
-    return tensors | {alias: tensors[name] for alias, name in state.ties.items()}
+    tied = {alias: tensors[name] for alias, name in state.ties.items()}
+    return tensors | tied | {name: values.unpack(value) for name, value in state.extra_state.items()}
 
 
 @contextmanager

@@ -4,14 +4,10 @@ HEAD_PREFIXES = ("pool_layer.", "multichoice_head.")
 PROMPT_PREFIX = "prompt_spell."
 
 
-def is_decayed(name: str) -> bool:
-    """Return whether weight decay applies to the parameter: to all but biases and layer norms."""
-    return not name.endswith(".bias") and "layernorm" not in name.lower()
-
-
 def optimizer_groups(names: list[str]) -> list[list[str]]:
-    """Split names into two groups: those with weight decay, then the others.
+    """Split names into the groups in which a 2021 checkpoint stores its unnamed optimizer tensors.
 
-    A 2021 checkpoint stores its unnamed optimizer tensors in the same order.
+    The first has the matrices, and the second the biases and layer norms.
     """
-    return [[name for name in names if is_decayed(name) == decayed] for decayed in (True, False)]
+    second = [name for name in names if name.endswith(".bias") or "layernorm" in name.lower()]
+    return [[name for name in names if name not in second], second]

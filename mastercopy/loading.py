@@ -1,14 +1,17 @@
-"""Loading weights and optimizer state. It is strict: a source must hold exactly what the model holds."""
+"""Loading weights. It is strict: a source must hold exactly what the model holds."""
 
 from collections.abc import Container, Mapping
+from contextlib import suppress
 
 import torch
 from torch import Tensor
 
 from mastercopy import ranks
 from mastercopy.errors import CheckpointError, some_of
-from mastercopy.live import optimizers, param_groups
-from mastercopy.live.state import LiveState
+from mastercopy.live.load_hooks import call_load_state_dict, has_load_hooks
+from mastercopy.live.masters import HALF_DTYPES
+from mastercopy.live.state import LiveState, plain_name
+from mastercopy.rank_buffers import with_own_buffers
 from mastercopy.sources.base import Source, TensorInfo, View
 
 
@@ -55,82 +58,55 @@ def load_weights(state: LiveState, source: Source, may_lack: Container[str] = ()
 
     Only the names in `may_lack` may be missing from the source.
     """
-    source = _TiedLike(source, state)
-    expected = {name: info for name, info in state.tensors.items() if name in source.tensors or name not in may_lack}
-    check_match(expected, source.tensors, source.location)
-    computed = [name for name in expected if state.owner(name) is None]
+    source = _TiedLike(with_own_buffers(source, state.interchangeable_buffers()), state)
+
+    def expected() -> dict[str, TensorInfo]:
+        return {name: info for name, info in state.tensors.items() if name in source.tensors or name not in may_lack}
+
+    def in_place() -> set[str]:
+        """Return the tensors that we write ourselves, and those that stay as they are."""
+        return {*_writable(state, source), *(state.tensors.keys() - expected().keys())}
+
+    has_hooks = has_load_hooks(state.module)
+    is_adapted = False
+    if has_hooks and differences(expected(), source.tensors):  # the model may resize or rename what it is given
+        with suppress(RuntimeError):
+            call_load_state_dict(state, source, in_place())
+            is_adapted = True
+    if has_hooks and ranks.all_sum(is_adapted)[0] == ranks.world_size():
+        state.scan()
+    else:
+        check_match(expected(), source.tensors, source.location)
+    if unmatched := state.extra_state.keys() ^ source.extra_state.keys():
+        raise CheckpointError(f"only one of the model and {source.location} has {some_of(sorted(unmatched))}.")
+
+    writable = set(_writable(state, source))
+    computed = [name for name in expected() if state.owner(name) is None]
+    by_hooks = {name: state.read_weight(name) for name in expected() if name not in writable and name not in computed}
     with state.writing(), ranks.all_or_fail():
-        for name in expected:
+        for name in _writable(state, source):
             state.write(name, source.read(name), name in source.widened)
             state.mark_rounded_at_start(name, name in source.rounded_at_start)
-    if computed:
-        _load_computed(state, source, computed)
-
-
-def _load_computed(state: LiveState, source: Source, names: list[str]) -> None:
-    """Load the entries that a module computes for its `state_dict`, such as extra state, with `load_state_dict`."""
-
-    def differing() -> list[str]:
-        live = state.module.state_dict()
-        return [name for name in names if not torch.equal(live[name].cpu(), source.read(name).to(live[name].dtype))]
-
-    with ranks.all_or_fail(), state.unwrapped():
-        if differing() and not state.is_collective:
-            state.module.load_state_dict(state.module.state_dict() | {name: source.read(name) for name in names})
-        if wrong := differing():
-            raise CheckpointError(
-                f"{some_of(wrong)} could not be loaded: the model's state_dict computes them, and they did not take "
-                "the saved values. Do not continue training this model. Load it before it is sharded."
-            )
-
-
-def check_optimizer_fits(state: LiveState, source: Source) -> None:
-    """Refuse state that the optimizer would ignore or misread. Call it before anything is loaded."""
+        for name, weight in by_hooks.items():  # its master follows the weight that a hook has set
+            state.write(name, weight, state.store.dtype(state.tensor(name)) in HALF_DTYPES)
     with ranks.all_or_fail():
-        if state.unreachable_state:
-            names = some_of(state.unreachable_state)
-            raise CheckpointError(f"{source.location} cannot restore {names}. Load it without the optimizer.")
-        if source.unread_state:
-            raise CheckpointError(
-                f"{source.location} lacks {some_of(source.unread_state)}, which its optimizer held and which could not "
-                "be read. Load it without the optimizer."
-            )
-        saved_class = source.optimizer.class_name
-        live_class = state.optimizer.class_name
-        for group, described in zip(state.store.groups, state.optimizer.groups, strict=True):
-            expected = optimizers.expected_keys(state.store.optimizer, group)
-            for name in described["params"]:
-                saved = {*source.moments.get(name, ()), *source.scalars.get(name, ())}
-                if saved and not _fits(saved, expected, saved_class, live_class):
-                    needs = "" if expected is None else f", which keeps {', '.join(sorted(expected)) or 'none'}"
-                    raise CheckpointError(
-                        f"the optimizer state in {source.location} does not fit this {live_class}{needs}: for {name}, "
-                        f"{saved_class or 'the optimizer'} saved {', '.join(sorted(saved))}. "
-                        "Use the optimizer and settings of the saved run, or load only the weights."
-                    )
+        if source.extra_state or ((has_hooks or computed) and not state.is_sharded()):
+            call_load_state_dict(state, source, in_place())
+        _check_computed(state, source, [name for name in computed if name in source.tensors])
 
 
-def _fits(saved: set[str], expected: frozenset[str] | None, saved_class: str, live_class: str) -> bool:
-    """Return whether a parameter's saved state keys suit the optimizer. `expected` is None if its keys are unknown."""
-    if expected is None:
-        return saved_class in ("", live_class)
-    surplus = saved - expected
-    if saved_class == live_class:  # a program may store its own values beside the optimizer's
-        surplus &= set(optimizers.OPTIONAL_STATE_KEYS.values())
-    return expected <= saved and not surplus
+def _writable(state: LiveState, source: Source) -> list[str]:
+    """Return the model's parameters and buffers that the source holds under the same name and shape."""
+    found = (name for name in state.tensors if name in source.tensors and state.owner(name) is not None)
+    return [name for name in found if source.tensors[name].shape == state.tensors[name].shape]
 
 
-def load_optimizer(state: LiveState, source: Source, keep: Container[str] = ()) -> None:
-    """Load the optimizer's state and the settings of its groups, except the settings named in `keep`."""
-    has_state = source.moments.keys() | source.scalars.keys()
-    untrained = [name for name in state.tensors if name in has_state and not state.is_trained(name)]
-    fresh = [name for name in state.tensors if name not in has_state and state.is_trained(name)]
-    if untrained:
-        ranks.warn(f"{source.location} holds optimizer state for parameters not trained here: {some_of(untrained)}.")
-    if has_state and fresh:
-        ranks.warn(f"{source.location} holds no optimizer state for {some_of(fresh)}, which start without any.")
-    with ranks.all_or_fail():
-        params = state.optimizer_state.optimizer_params.values()
-        device = next((param.device for param in params), torch.device("cpu"))
-        param_groups.restore(state.store.groups, state.optimizer, source.optimizer, keep, device)
-        state.write_optimizer(source)
+def _check_computed(state: LiveState, source: Source, names: list[str]) -> None:
+    """Check that the entries which a module computes for its `state_dict` have taken the saved values."""
+    with state.unwrapped():
+        live = {plain_name(key): value for key, value in state.module.state_dict().items()} if names else {}
+    if wrong := [name for name in names if not torch.equal(live[name].cpu(), source.read(name).to(live[name].dtype))]:
+        raise CheckpointError(
+            f"{some_of(wrong)} could not be loaded: the model's state_dict computes them, and they did not take "
+            "the saved values. Do not continue training this model. Load it before it is sharded."
+        )

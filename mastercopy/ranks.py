@@ -172,6 +172,14 @@ def broadcast(tensor: Tensor, sender: int = 0) -> Tensor:
     return copy
 
 
+def gather_on_rank_0(tensor: Tensor) -> list[Tensor]:
+    """Return every rank's CPU tensor on rank 0, and [] on the others. All must have the same shape and dtype."""
+    copies = [torch.empty(tensor.shape, dtype=tensor.dtype) for _ in range(0 if rank() else world_size())]
+    as_bytes = [each.reshape(-1).view(torch.uint8) for each in (tensor.contiguous(), *copies)]
+    dist.gather(as_bytes[0], as_bytes[1:] or None, 0, group=group(MAIN))
+    return copies
+
+
 def all_sum(*values: float) -> list[float]:
     """Return the sum of each value over all ranks."""
     sums = torch.tensor(values, dtype=torch.float64)

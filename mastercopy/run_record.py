@@ -58,17 +58,11 @@ class RunRecord:
         """Read a source's record. Keys that this release does not know are left out."""
         known = {each.name: source.record[each.name] for each in fields(RunRecord) if each.name in source.record}
         if "progress" in known:
-            # Where updates were not counted, the schedule's count stands in.
+            # Checkpoints of 0.1.0 hold these two beside `progress`, or lack them.
             updates = source.record.get("updates", known.get("schedule", {}).get("num_iters", 0))
-            since_best = source.record.get("validations_since_best", 0)
-            known["progress"] = Progress(**known["progress"], updates=updates, validations_since_best=since_best)
+            beside = {"updates": updates, "validations_since_best": source.record.get("validations_since_best", 0)}
+            known["progress"] = Progress(**beside | known["progress"])
         return RunRecord(**known)
 
     def to_json(self) -> dict[str, Any]:
-        content = {name: value for name, value in vars(self).items() if value is not None}
-        if self.progress:  # the first release reads `progress`, and knows neither of these in it
-            content["progress"] = asdict(self.progress)
-            content["updates"] = content["progress"].pop("updates")
-            if since_best := content["progress"].pop("validations_since_best"):
-                content["validations_since_best"] = since_best
-        return content
+        return {name: value for name, value in asdict(self).items() if value is not None}

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mastercopy import manifest, publishing, ranks, tensorfile
+from mastercopy import manifest, publishing, rank_buffers, ranks, tensorfile
 from mastercopy.disk import write_file
 from mastercopy.errors import CheckpointError
 from mastercopy.relay import Relay
@@ -62,6 +62,8 @@ class Save:
         self._plan("model", {name: (name, None) for name in source.tensors}, apart=frozen)
         self._find_links(frozen)
         source.check([entry.tensor for entries in self._files.values() for entry in entries], self.with_optimizer)
+        if (buffers := source.rank_buffers()) is not None:
+            self._small_files[rank_buffers.FILE_NAME] = buffers
         if self.with_optimizer and source.moments:
             moments = [(name, key) for name in source.tensors for key in source.moments.get(name, [])]
             self._plan("optimizer", {f"{name}.{key}": (name, key) for name, key in moments})
@@ -207,6 +209,8 @@ class Save:
                 "optimizer_scalars": self.source.scalars if self.with_optimizer else {},
                 "optimizer": vars(self.source.optimizer) if self.with_optimizer else {},
             }
+            if self.source.extra_state:
+                content["extra_state"] = self.source.extra_state
             if self._shareable:
                 content["shared"] = sorted(self._shareable)
             write_file(self._staging / manifest.FILE_NAME, manifest.encode(content))

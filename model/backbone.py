@@ -103,7 +103,6 @@ class Backbone(nn.Module):
         self.config = config
         self.options = options
         self.tokenizer: Tokenizer | None = None  # saved with the model
-        self.weight_decay_by_name: dict[str, bool] = {}  # as its family decides
         self.pretrained_names: set[str] = set()  # tensors already loaded, which a second checkpoint may lack
         self.drawn_names: set[str] = set()  # those of them that no checkpoint held
         self.base_model: str | None = None  # the Hugging Face model that its weights are, apart from LoRA's

@@ -88,7 +88,7 @@ class Family(ABC):
     is_encoder = False  # if so it predicts no tokens, as pretraining, cloze tasks and generation need
     own_flags: Sequence[str] = ()  # of `FAMILY_FLAGS`, those that its model follows; the others get a notice
     can_fill_blanks = False  # whether --block-lm can turn it into a GLM
-    matrix_layers: tuple[type[nn.Module], ...]  # their weights are drawn at random, and decay
+    matrix_layers: tuple[type[nn.Module], ...]  # their weights are drawn at random
     norm_layers: tuple[type[nn.Module], ...]  # their weights start at one, and do not decay
     position_tables: Sequence[str] = ()  # the tensors that grow with --max-position-embeddings
     word_tables: Sequence[str] = ()  # the tensors that grow when the tokenizer gains special tokens
@@ -166,16 +166,6 @@ class Family(ABC):
         feeds_residual = isinstance(layer, mpu.RowParallelLinear)
         return INIT_STD / (2 * config.num_layers) ** 0.5 if feeds_residual else INIT_STD
 
-    def is_decayed(self, model: Backbone, name: str) -> bool:
-        """Return whether weight decay applies to a parameter. The type of its layer decides, and not its name."""
-        path, _, attribute = name.rpartition(".")
-        if name.startswith(PROMPT_PREFIX):  # as in 2021, the LSTM's biases decay too
-            return attribute != "bias"
-        layer = model.get_submodule(path)
-        if attribute not in ("weight", "bias") or not isinstance(layer, (*self.matrix_layers, *self.norm_layers)):
-            raise TypeError(f"{type(self).__name__} has no rule for {name}, of a {type(layer).__name__}")
-        return attribute == "weight" and isinstance(layer, self.matrix_layers)
-
     def initial_value(self, model: Backbone, name: str, shape: tuple[int, ...], seed: int) -> Tensor:
         """Draw a whole parameter from the seed and its name alone, so that it is the same under any layout."""
         path, _, attribute = name.rpartition(".")
@@ -184,10 +174,14 @@ class Family(ABC):
             return lora.initial_value(name, shape, rng)
         if name.startswith(PROMPT_PREFIX) and model.config.prompt:
             return prompt.initial_value(name, shape, model.config.prompt, model.config.hidden_size, rng)
-        if not self.is_decayed(model, name):
-            return torch.zeros(shape) if attribute == "bias" else torch.ones(shape)
-        std = self.init_std(model.get_submodule(path), model.config)
-        return torch.empty(shape).normal_(std=std, generator=rng)
+        layer = model.get_submodule(path)
+        if attribute not in ("weight", "bias") or not isinstance(layer, (*self.matrix_layers, *self.norm_layers)):
+            raise TypeError(f"{type(self).__name__} has no rule for {name}, of a {type(layer).__name__}")
+        if attribute == "bias":
+            return torch.zeros(shape)
+        if isinstance(layer, self.norm_layers):
+            return torch.ones(shape)
+        return torch.empty(shape).normal_(std=self.init_std(layer, model.config), generator=rng)
 
 
 def left_to_right_classifier_sample(first: Ids, second: Ids, tokenizer: Tokenizer) -> Sample:

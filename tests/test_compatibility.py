@@ -41,31 +41,35 @@ def test_a_format_1_llama_with_lora_and_a_prompt_opens_and_resumes():
     assert logged("glm", "loss") == pytest.approx([0.691840, 0.691010], abs=1e-5)  # of the run that saved it
 
 
-class _Wrapper(torch.nn.Module):
-    """Like PEFT's, it passes on the attributes of the model inside."""
-
-    def __init__(self, inner):
-        super().__init__()
-        self.inner, self.config, self.tokenizer = inner, inner.config, inner.tokenizer
-
-
 def _script(flags):
     args = get_args([*SHAPE.split(), "--save", "ck", "--load", "ck/glm", *flags])
     initialize_distributed(args)
     return args, *setup_model_and_optimizer(Namespace(**vars(args) | {"load": None}))
 
 
-def _with_pytorchs_scheduler():
-    args, model, optimizer, _ = _script([])
-    wrapped, schedule = _Wrapper(model), torch.optim.lr_scheduler.MultiStepLR(optimizer.optimizer, [2, 5])
-    save_checkpoint(3, wrapped, optimizer, schedule, args)
-    return load_checkpoint(wrapped, optimizer, schedule, args)
+def _under_peft_with_pytorchs_scheduler():
+    import peft
+
+    def build():
+        args, model, _, _ = _script([])
+        model.score = torch.nn.Linear(20, 2)
+        model = peft.get_peft_model(model, peft.LoraConfig(r=2, target_modules=["score"]))
+        optimizer = torch.optim.AdamW([each for each in model.parameters() if each.requires_grad], lr=1.0)
+        return model, optimizer, torch.optim.lr_scheduler.MultiStepLR(optimizer, [2, 5], gamma=0.5), args
+
+    first, second = build(), build()
+    for _ in range(3):
+        first[2].step()
+    save_checkpoint(3, *first)
+    iteration = load_checkpoint(*second)
+    for _ in range(3):
+        second[2].step()
+    return iteration, second[1].param_groups[0]["lr"]
 
 
-def test_a_script_may_wrap_the_model_and_bring_its_own_scheduler():
-    assert launch(_with_pytorchs_scheduler, 1).succeeded().values == [3]
-    record = manifest("ck/glm/3")["record"]
-    assert (record["schedule"]["milestones"], record["model"]["hidden_size"]) == ({"2": 1, "5": 1}, 20)
+def test_a_script_may_wrap_the_model_in_peft_and_bring_its_own_scheduler():
+    assert launch(_under_peft_with_pytorchs_scheduler, 1).succeeded().values == [(3, 0.25)]
+    assert manifest("ck/glm/3")["record"]["model"]["hidden_size"] == 20
 
 
 def _diverging_under_its_own_scaler():

@@ -13,6 +13,7 @@ _PRIVATE_METHODS = (
     "_load_from_checkpoint",
     "_load_optimizer_and_scheduler",
     "_load_scaler",
+    "_maybe_log_save_evaluate",
     "_prepare_for_training",
     "_save",
     "_save_checkpoint",

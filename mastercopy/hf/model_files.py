@@ -15,10 +15,23 @@ from mastercopy.live.pretrained import AsLoaded
 from mastercopy.live.recovery import warn_of_widened
 from mastercopy.live.state import LiveState
 from mastercopy.live.whole import holding, whole_module
-from mastercopy.live.wrappers import is_a, replacing
+from mastercopy.live.wrappers import is_a, refuse_unknown_wrappers, replacing, unwrap
 from mastercopy.sources.base import Source, View
 from mastercopy.sources.huggingface import HuggingFaceFiles, weight_files
 from mastercopy.sources.originals import rounds_to
+
+
+def model_to_save(trainer: Any) -> Any:
+    """Return `trainer.model` inside its engine, or as it is if the program has put another model there."""
+    model = unwrap(trainer.model)
+    if is_a(model, "peft", "PeftModel") and not model.active_peft_config.is_prompt_learning:
+        base = model.get_base_model()
+        if not hasattr(base, "peft_config"):  # `merge_and_unload` has taken the adapter out of it
+            return base
+    if model is unwrap(trainer.model_wrapped):
+        return trainer.model_wrapped
+    refuse_unknown_wrappers(trainer.model_wrapped)
+    return trainer.model
 
 
 def _saves_only_adapters(trainer: Any, model: Any) -> bool:
@@ -79,7 +92,9 @@ def _write(trainer: Any, model: Any, folder: str) -> None:
             trainer._save(folder)
             return
         # safetensors refuses tensors that share memory.
-        trainer._save(folder, {name: value.clone() for name, value in model.state_dict().items()})
+        trainer._save(
+            folder, {name: value.clone() for name, value in model.state_dict().items() if isinstance(value, Tensor)}
+        )
         if hasattr(model, "save_pretrained"):
             model.save_pretrained(folder)
 

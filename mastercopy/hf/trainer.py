@@ -1,7 +1,7 @@
 """The methods of Transformers' Trainer that save and resume."""
 
 from collections.abc import Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,9 +15,19 @@ from mastercopy import api, ranks, trainer_folder
 from mastercopy.errors import CheckpointError, Unsupported, refuse_url, some_of
 from mastercopy.hf import folders
 from mastercopy.hf.attendance import on_all_ranks_or_rank_0
-from mastercopy.hf.model_files import WithFrozen, frozen_base, frozen_fingerprints, unchanged_frozen, write_model
+from mastercopy.hf.model_files import (
+    WithFrozen,
+    frozen_base,
+    frozen_fingerprints,
+    model_to_save,
+    unchanged_frozen,
+    write_model,
+)
+from mastercopy.hf.restricted_loading import restricted_loading
 from mastercopy.hf.schedule import restore_schedule
+from mastercopy.hf.stock_saving import flaw_of_stock_save
 from mastercopy.live import zero
+from mastercopy.live.checks import check_masters
 from mastercopy.live.dtensor import is_distributed
 from mastercopy.live.fp32_layers import keep_out_of_autocast, matching_layers
 from mastercopy.live.masters import set_master
@@ -25,7 +35,8 @@ from mastercopy.live.recovery import recover, recover_frozen
 from mastercopy.live.split import split_of
 from mastercopy.live.state import LiveState
 from mastercopy.live.wrappers import is_a, replacing
-from mastercopy.loading import check_optimizer_fits, load_optimizer, load_weights
+from mastercopy.loading import load_weights
+from mastercopy.optimizer_loading import check_optimizer_fits, load_optimizer
 from mastercopy.saving import Save
 from mastercopy.sources.base import Source, View
 from mastercopy.sources.deepspeed import DeepSpeedCheckpoint
@@ -69,6 +80,7 @@ class TrainerMixin:
         self._checkpoint_plan: _SavePlan | None = None
         self._frozen_at_start: dict[str, int] = {}
         self._left_to_stock: set[str] = set()
+        self._checks_first_step = False
         given = (*args, *keywords.values())
         settings = [each for each in given if isinstance(each, transformers.TrainingArguments)]
         for each in settings:
@@ -100,21 +112,26 @@ class TrainerMixin:
     def _live_state(self) -> LiveState:
         if self.args.save_on_each_node:
             raise Unsupported("save_on_each_node is not supported. Give output_dir a folder that all nodes share.")
-        state = LiveState(self.model_wrapped, self.optimizer)
+        state = LiveState(model_to_save(self), self.optimizer)
         # Each rank may have initialised a new layer differently. The engine will broadcast rank 0's.
         state.weights_may_differ = self.model_wrapped is self.model and not self.state.global_step
         return state
 
     def _leave_to_stock(self, what: str, reason: object) -> None:
-        """Warn once that the stock code will save `what`, or raise if it cannot do so either."""
+        """Warn once that the stock code will save `what`, or raise if it cannot do so exactly."""
         saves_optimizer = not self.args.save_only_model and self.args.save_strategy != "no"
         if saves_optimizer and _is_sharded_at_load(self.model):
             remedy = "Transformers' own code cannot save this optimizer either: set save_only_model."
             raise Unsupported(f"{reason} {remedy}")
+        if what == "checkpoints" and (flaw := flaw_of_stock_save(self)):
+            raise Unsupported(f"{reason} Transformers' own code cannot save this model either: its weights {flaw}.")
         if what not in self._left_to_stock:
             self._left_to_stock.add(what)
-            consequence = "may be rounded" if what == "checkpoints" else "resumes only under the same layout"
-            ranks.warn(f"saving {what} is left to Transformers' own code, so what is saved {consequence}: {reason}")
+            ranks.warn(f"saving {what} is left to Transformers' own code, so a resume needs the same layout: {reason}")
+
+    def _restricted(self, folder: Path | str | None) -> AbstractContextManager[None]:
+        """Return the context in which the stock code may read `folder`."""
+        return restricted_loading(Path(folder), self.is_deepspeed_enabled) if folder else nullcontext()
 
     # Starting and resuming
 
@@ -136,7 +153,8 @@ class TrainerMixin:
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
         if self._resumed is None:
-            self._stock._load_from_checkpoint(resume_from_checkpoint, model)
+            with self._restricted(resume_from_checkpoint):
+                self._stock._load_from_checkpoint(resume_from_checkpoint, model)
 
     def _prepare_for_training(self, max_steps: int, train_dataloader: Any, resume_from_checkpoint: str | None) -> Any:
         builds_engine = self.is_deepspeed_enabled and self.model_wrapped is self.model
@@ -147,7 +165,8 @@ class TrainerMixin:
         elif builds_engine:
             api.remember_fp32(self.model)
         stock_resume = resume_from_checkpoint if self._resumed is None else None
-        prepared = self._stock._prepare_for_training(max_steps, train_dataloader, stock_resume)
+        with self._restricted(stock_resume):
+            prepared = self._stock._prepare_for_training(max_steps, train_dataloader, stock_resume)
 
         state = self._attach_to_engine(restores_masters=builds_engine and not stock_resume)
         if state is not None:  # before a resume, so that weights which the resume changes are saved again
@@ -157,7 +176,19 @@ class TrainerMixin:
             self._resumed.close()
         if stock_resume:
             self._frozen_at_start = {} if state is None else self._base_fingerprints(state)
+        self._checks_first_step = self.is_deepspeed_enabled and state is not None
         return prepared
+
+    def _maybe_log_save_evaluate(self, *args: Any, **keywords: Any) -> None:
+        """Check the masters after the first step, so that a callback which sets weights does not fail a later save."""
+        if self._checks_first_step:
+            self._checks_first_step = False
+            try:
+                state = self._live_state()
+                check_masters(state, state.tensors)
+            except Unsupported as reason:
+                self._leave_to_stock("checkpoints", reason)
+        self._stock._maybe_log_save_evaluate(*args, **keywords)
 
     def _base_fingerprints(self, state: LiveState) -> dict[str, int]:
         """Return the starting fingerprints of an adapter's frozen base.
@@ -171,6 +202,7 @@ class TrainerMixin:
         """Return the live state of the engine that was just built, or None if its layout is unsupported."""
         try:
             state = self._live_state()
+            self._refuse_hidden_masters(state)
             if restores_masters:
                 recover(state, state.tensors)
         except Unsupported as reason:
@@ -182,6 +214,19 @@ class TrainerMixin:
         if state.unreachable_state and not self.args.save_only_model:
             self._leave_to_stock("the optimizer", f"our checkpoints cannot hold {some_of(state.unreachable_state)}.")
         return state
+
+    def _refuse_hidden_masters(self, state: LiveState) -> None:
+        """Raise for an optimizer whose masters we cannot find, or that moves them away from the weights."""
+        trained = [name for name in state.tensors if name not in state.frozen and name not in state.buffers]
+        tensors = [state.tensor(name) for name in trained]
+        if state.store.other_trained_params(tensors) and (half := list(filter(state.is_only_half, trained))):
+            raise Unsupported(f"the optimizer steps copies of {some_of(half)}, and nothing says which is which.")
+        has_masters = any(state.store.live_master(tensor) is not None for tensor in tensors)
+        if has_masters and hasattr(state.store.optimizer, "eval") and self.args.eval_strategy != "no":
+            raise Unsupported(
+                "this optimizer's eval() changes the masters and not the weights, so nothing could be saved after an "
+                "evaluation. Use it without DeepSpeed, or set eval_strategy to 'no'."
+            )
 
     def _continue_from(self, folder: Path, source: Source, state: LiveState | None) -> None:
         """Restore the weights, optimizer and schedule from `folder`. The stock code restores what we cannot."""
@@ -218,18 +263,20 @@ class TrainerMixin:
 
     def _resume_by_stock(self, folder: Path) -> None:
         folders.check_stock_engine(folder, self._engine_name)
-        if self.is_deepspeed_enabled:
-            is_adapter = is_a(self.model, "peft", "PeftModel")
-            deepspeed_load_checkpoint(self.model_wrapped, str(folder), load_module_strict=not is_adapter)
-        self._stock._load_optimizer_and_scheduler(str(folder))
-        self._stock._load_scaler(str(folder))
+        with self._restricted(folder):
+            if self.is_deepspeed_enabled:
+                is_adapter = is_a(self.model, "peft", "PeftModel")
+                deepspeed_load_checkpoint(self.model_wrapped, str(folder), load_module_strict=not is_adapter)
+            self._stock._load_optimizer_and_scheduler(str(folder))
+            self._stock._load_scaler(str(folder))
 
     def _load_best_model(self) -> None:
         folder = Path(self.state.best_model_checkpoint)
         if trainer_folder.is_ours(folder):
             self._restore_weights(self._live_state(), trainer_folder.open_state(folder), folder)
         else:
-            self._stock._load_best_model()
+            with self._restricted(folder):
+                self._stock._load_best_model()
 
     # Saving
 
@@ -265,8 +312,11 @@ class TrainerMixin:
         Every rank must call this, except that rank 0 may call it alone if each rank holds the whole model.
         """
         refuse_url(output_dir, "output_dir")
-        if self._checkpoint_plan or self.args.save_on_each_node or not self._is_unsharded():
+        if self._checkpoint_plan or not self._is_unsharded():
             self._save_model(output_dir, _internal_call)
+        elif self.args.save_on_each_node:  # each node's first rank may be the only one to call
+            with ranks.alone():
+                self._save_model(output_dir, _internal_call)
         else:
             on_all_ranks_or_rank_0(self.state.global_step, lambda: self._save_model(output_dir, _internal_call))
 

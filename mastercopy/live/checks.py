@@ -11,22 +11,18 @@ import torch
 import torch.distributed as dist
 import xxhash
 from torch import Tensor, nn
-from torch.nn.parallel import DistributedDataParallel
 
 from mastercopy import ranks
 from mastercopy.errors import CheckpointError, Unsupported, some_of
 from mastercopy.live.optimizer_state import OptimizerState
 from mastercopy.live.split import Sharding
 from mastercopy.live.store import Piece, Store
-from mastercopy.live.wrappers import layers
 from mastercopy.sources.base import Source
 from mastercopy.tensorfile import tensor_bytes
 
 _COLUMNS = 1021  # a prime, so that no usual row length lines up with it
 _VALUES_AT_ONCE_ON_A_CPU = 1 << 17  # they stay in the cache between rounding and comparing
 _VALUES_AT_ONCE_ON_A_GPU = 1 << 25
-# A GPU sums some gradients in no fixed order, so weights that tensor-parallel ranks replicate drift apart slightly.
-_DRIFT = 1e-3
 
 
 class CheckedState(Source):
@@ -140,43 +136,19 @@ def check_replicas(state: CheckedState, names: Iterable[str]) -> list[str]:
 
     Return the names of those that differ and are allowed to, such as buffers.
     """
+    first, *others = ranks.distinct(state.extra_state)
+    if uneven := [name for other in others for name in first | other if repr(first.get(name)) != repr(other.get(name))]:
+        raise Unsupported(f"the ranks hold different values of {some_of(uneven)}. Keep such state in a buffer.")
     differing = dict.fromkeys(name for name, _ in differing_replicas(state, _weight_pieces(state, names)))
     local = [name for name in differing if name in state.buffers or state.weights_may_differ]
-    wrong = [name for name in differing if name not in local and not _only_drifted(state, name)]
+    wrong = [name for name in differing if name not in local]
     if wrong:
         raise CheckpointError(
             f"the ranks hold different values of {some_of(wrong)}, so no one copy is the model's. Either it is sharded "
             "in a way that is not supported (Megatron's layers, expert parallelism), or the ranks do not share their "
             "gradients or their start. Wrap the model in DDP, FSDP or DeepSpeed."
         )
-    if unexplained := [name for name in local if name in state.buffers and not _usually_differs(state, name)]:
-        problem = f"the ranks hold different values of the buffer {some_of(unexplained)}"
-        ranks.warn(f"{problem}. Rank 0's are saved, and a load gives them to every rank.")
     return local
-
-
-def _usually_differs(state: CheckedState, name: str) -> bool:
-    """Return whether a buffer is expected to differ among the ranks.
-
-    Running statistics follow each rank's own batches, and DDP overwrites buffers with rank 0's.
-    """
-    ddp_wrappers = (each for each in layers(state.model) if isinstance(each, DistributedDataParallel))
-    under_ddp = any(wrapper.broadcast_buffers for wrapper in ddp_wrappers)
-    return under_ddp or isinstance(state.owner(name), nn.modules.batchnorm._NormBase)
-
-
-def _may_drift(state: CheckedState, name: str) -> bool:
-    """Return whether a tensor is on a GPU and replicated across tensor-parallel ranks."""
-    return bool(state.splits) and name not in state.splits and not state.tensor(name).is_cpu
-
-
-def _only_drifted(state: CheckedState, name: str) -> bool:
-    """Return whether a tensor may drift, and every rank's copy is within `_DRIFT` of rank 0's."""
-    if not _may_drift(state, name):
-        return False
-    value = state.read(name).cpu().float()
-    first = ranks.broadcast(value)
-    return not ranks.all_sum(float((value - first).norm()) > _DRIFT * float(first.norm()))[0]
 
 
 def check_optimizer(state: CheckedState, names: Iterable[str]) -> None:
@@ -196,7 +168,6 @@ def check_optimizer(state: CheckedState, names: Iterable[str]) -> None:
         ((name, key), state.store.piece(state.tensor(name), state.local_moment(name, key), key))
         for name in names
         for key in state.moments.get(name, [])
-        if not _may_drift(state, name)
     )
     if differing := differing_replicas(state, pieces):
         raise CheckpointError(

@@ -10,12 +10,12 @@ from torch import Tensor
 from mastercopy import ranks
 from mastercopy.live import optimizers, param_groups
 from mastercopy.live.dtensor import is_quantised_subclass, local_values
-from mastercopy.live.param_groups import dtype_from_name, dtype_name
 from mastercopy.live.store import Store
 from mastercopy.sources.base import OptimizerInfo, Source
+from mastercopy.values import dtype_from_name, dtype_name
 
 _MOMENT, _SCALAR, _OTHER = "moment", "scalar", "other"
-_RECOMPUTED = ("RMS",)  # Adafactor's: it differs among ZeRO's ranks, and each step computes it anew
+RECOMPUTED = ("RMS",)  # Adafactor's: it differs among ZeRO's ranks, and each step computes it anew
 _Form = Sequence[Any]  # the name of a tensor's dtype, then a scalar's shape. It is empty for a Python number.
 _Entry = Sequence[Any]  # a key of a parameter's state, then its description
 
@@ -31,7 +31,8 @@ class OptimizerState:
         params = {name: store.optimizer_param(tensor) for name, tensor in tensors.items()}
         self.optimizer_params = {name: param for name, param in params.items() if param is not None}
         self._tensors = {name: tensors[name] for name in self.optimizer_params}
-        self._usual_form = ("float32",) if optimizers.pytorch_base(store.optimizer) else ()  # of a scalar
+        bases = {id(group): optimizers.pytorch_base(store.optimizer_of(group)) for group in store.groups}
+        self._usual_forms = {group: ("float32",) if base else () for group, base in bases.items()}
         self.moments: dict[str, dict[str, torch.dtype]] = {}
         self.scalars: dict[str, dict[str, float]] = {}
         self.info = OptimizerInfo()
@@ -39,6 +40,10 @@ class OptimizerState:
         if store.groups:
             self._list_parameters()
             self._list_groups()
+
+    def _usual_form(self, name: str) -> _Form:
+        """Return the form that the parameter's optimizer usually gives to a scalar."""
+        return self._usual_forms[id(self._store.group(self.optimizer_params[name]))]
 
     def _list_parameters(self) -> None:
         here = (name for name, tensor in self._tensors.items() if self._store.has_state_here(tensor))
@@ -54,7 +59,7 @@ class OptimizerState:
         by_key = [{entry[0]: entry for entry in version} for version in versions]
         for key in sorted(set().union(*by_key)):
             found = [version.get(key) for version in by_key]
-            if key in _RECOMPUTED or all(repr(each) == repr(found[0]) for each in found):
+            if key in RECOMPUTED or all(repr(each) == repr(found[0]) for each in found):
                 yield next(filter(None, found))
             else:
                 self.unreadable.append(f"{name}.{key} (the ranks differ on it)")
@@ -68,7 +73,7 @@ class OptimizerState:
         """Return a value's kind, its content (a moment's dtype or a scalar's number), and its form if unusual."""
         tensor = self._tensors[name]
         if isinstance(value, int | float):
-            return _SCALAR, value, () if self._usual_form else None
+            return _SCALAR, value, () if self._usual_form(name) else None
         if not isinstance(value, Tensor) or value.is_sparse or is_quantised_subclass(value):
             return _OTHER, None, None
         dtype = dtype_name(value.dtype)
@@ -78,7 +83,7 @@ class OptimizerState:
         if value.numel() == 1 and not value.is_complex():
             number = int(value.item()) if key == "step" else value.item()
             form = (dtype, *value.shape)
-            return _SCALAR, number, None if form == self._usual_form else form
+            return _SCALAR, number, None if form == self._usual_form(name) else form
         return _OTHER, None, None
 
     def _add_entry(self, name: str, key: str, kind: str, content: Any, form: _Form | None) -> None:
@@ -97,8 +102,8 @@ class OptimizerState:
         for name, param in self.optimizer_params.items():
             names[id(self._store.group(param))].append(name)
         first, *others = ranks.distinct([param_groups.encode(group) for group in groups])
-        self.info.class_name = type(self._store.optimizer).__name__
-        self.info.defaults = param_groups.encode(getattr(self._store.optimizer, "defaults", {}))
+        classes = [type(self._store.optimizer_of(group)).__name__ for group in groups]
+        self.info.class_name = classes[0] if len(set(classes)) == 1 else classes
         self.info.groups = [param_groups.describe(group, names[id(group)]) for group in groups]
         for index, group in enumerate(first):
             differing = {key for other in others for key in group if repr(other[index].get(key)) != repr(group[key])}
@@ -128,7 +133,7 @@ class OptimizerState:
         if not (self.moments or self.scalars or self._store.has_stepped):
             return
         for group, described in zip(self._store.groups, self.info.groups, strict=True):
-            expected = optimizers.expected_keys(self._store.optimizer, group)
+            expected = optimizers.expected_keys(self._store.optimizer_of(group), group)
             for name in described["params"]:
                 missing = sorted(expected - self.keys(name)) if expected else []
                 if missing and (self.keys(name) or self._was_stepped(name)):
@@ -165,23 +170,25 @@ class OptimizerState:
         `shard_of` returns this rank's tensor-parallel shard of a named whole tensor.
         """
         self._store.clear_state()
-        forms = source.optimizer.forms if source.optimizer.class_name == self.info.class_name else {}
+        saved_classes, classes = source.optimizer.classes_by_param(), self.info.classes_by_param()
         names = [name for name, tensor in self._tensors.items() if self._store.has_state_here(tensor)]
         # Parameters in one flat vector share a step count. Sort them so that the highest count is written last.
         for name in sorted(names, key=lambda name: source.scalars.get(name, {}).get("step", 0)):
             tensor = self._tensors[name]
-            own_forms = forms.get(name, {})
+            own_forms = source.optimizer.forms.get(name, {}) if saved_classes.get(name) == classes[name] else {}
             for key in source.moments.get(name, []):
                 dtype = dtype_from_name(own_forms[key][0]) if key in own_forms else None
                 self._store.write_moment(tensor, key, shard_of(name, source.read_moment(name, key)), dtype)
             for key, value in source.scalars.get(name, {}).items():
-                form = own_forms.get(key, self._usual_form)
+                form = own_forms.get(key, self._usual_form(name))
                 self._store.write_scalar(tensor, key, self._as_tensor(name, key, value, form) if form else value)
 
     def _as_tensor(self, name: str, key: str, value: float, form: _Form) -> Tensor:
         """Return a scalar as a tensor of the given form, on the device where the optimizer expects it."""
         group = self._store.group(self.optimizer_params[name])
-        stays_on_host = (key == "step" or self._usual_form) and not (group.get("fused") or group.get("capturable"))
+        stays_on_host = (key == "step" or self._usual_form(name)) and not (
+            group.get("fused") or group.get("capturable")
+        )
         device = "cpu" if stays_on_host else self.optimizer_params[name].device
         dtype, *shape = form
         return torch.full(shape, value, dtype=dtype_from_name(dtype), device=device)

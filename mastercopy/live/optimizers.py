@@ -1,5 +1,6 @@
 """Facts about optimizers: which state each kind keeps, and whether a wrapper keeps any of its own."""
 
+import inspect
 import re
 from collections.abc import Iterator
 from functools import cache
@@ -10,6 +11,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.utils._pytree import tree_leaves
 
+from mastercopy.live.optimizer_list import OptimizerList
 from mastercopy.live.wrappers import OptimizerWrapper, is_a, optimizer_layers
 
 # Arguments of PyTorch's optimizers that add state, with the key that each adds.
@@ -45,11 +47,32 @@ def _keys_after_a_step(kind: type, **switches: Any) -> frozenset[str]:
     return frozenset(key for key, value in optimizer.state[parameter].items() if value is not None)
 
 
+def keys_for_shape(optimizer: Any, group: dict[str, Any], shape: tuple[int, ...]) -> frozenset[str] | None:
+    """Return the state keys that any optimizer creates for a parameter of this shape, or None if that cannot be tried.
+
+    Adafactor, for one, factors a matrix's moments and not those of ZeRO's flat vector.
+    """
+    parameter = torch.ones(shape, dtype=torch.float32, device="cpu", requires_grad=True)
+    parameter.grad = torch.ones_like(parameter)
+    try:
+        accepted = inspect.signature(type(optimizer)).parameters
+        trial = type(optimizer)([parameter], **{key: group[key] for key in optimizer.defaults if key in accepted})
+        with torch.random.fork_rng(devices=[]):
+            trial.step()
+    except Exception:  # it is another package's code, which may need a GPU or a closure
+        return None
+    return frozenset(key for key, value in trial.state[parameter].items() if value is not None)
+
+
 def unreachable_state(given: Any, innermost: Any) -> Iterator[str]:
     """Yield the names of state that is kept outside the innermost optimizer's `state` and `param_groups`.
 
     `given` is the optimizer with all its wrappers. This works before the first step, too.
     """
+    if isinstance(given, OptimizerList):
+        for each, inner in zip(given.given, given.innermost, strict=True):
+            yield from unreachable_state(each, inner if innermost is given else innermost)  # an engine has its own
+        return
     if innermost is not None and not (hasattr(innermost, "param_groups") and hasattr(innermost, "state")):
         yield f"all that {type(innermost).__name__} holds, as it is not a PyTorch optimizer"
         return

@@ -1,64 +1,30 @@
 """Saving and restoring `param_groups`: learning rates, settings, and the state that some optimizers keep there."""
 
 from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map_only
 
-from mastercopy import ranks
+from mastercopy import ranks, values
 from mastercopy.errors import some_of
 from mastercopy.sources.base import OptimizerInfo
 
 _MAX_VALUES = 1024  # of a tensor that goes into the manifest
-# These list parameters, or choose a kernel or an algorithm, and so belong to the running program.
-_NEVER_SAVED = ("params", "param_names", "foreach", "fused", "capturable", "differentiable", "decoupled_weight_decay")
-_RATE_KEYS = ("lr", "initial_lr")
+# These list parameters, or choose a kernel for the device, and so belong to the running program.
+_NEVER_SAVED = ("params", "param_names", "foreach", "fused", "capturable", "differentiable")
+RATE_KEYS = ("lr", "initial_lr")
+_SCHEDULERS_KEYS = (*RATE_KEYS, "max_lr", "min_lr", "max_momentum", "base_momentum", "swa_lr")
+_CLASS_KEYS = ("decoupled_weight_decay", "step")  # what tells Adam from AdamW, and Apex's step count
 
 
-def dtype_from_name(name: str) -> torch.dtype:
-    dtype = getattr(torch, name)
-    assert isinstance(dtype, torch.dtype)
-    return dtype
-
-
-def dtype_name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
-
-
-def _is_small(leaf: Any) -> bool:
-    """Return whether a value is simple and small enough to go into the manifest."""
-    if isinstance(leaf, Tensor):
-        return type(leaf) is Tensor and leaf.numel() <= _MAX_VALUES and not leaf.is_complex()
-    return isinstance(leaf, int | float | str | np.number | None)
-
-
-def _encode(value: Any) -> Any:
-    """Convert a value to JSON. Tensors, dicts and tuples become tagged objects."""
-    if isinstance(value, Tensor):
-        return {"tensor": value.tolist(), "dtype": dtype_name(value.dtype), "on_host": value.is_cpu}
-    if isinstance(value, Mapping):
-        return {"dict": [[_encode(key), _encode(each)] for key, each in value.items()]}
-    if isinstance(value, tuple):
-        return {"tuple": [_encode(each) for each in value]}
-    if isinstance(value, np.number):
-        return value.item()
-    return [_encode(each) for each in value] if isinstance(value, list) else value
-
-
-def _decode(value: Any, device: torch.device) -> Any:
-    if isinstance(value, list):
-        return [_decode(each, device) for each in value]
-    if not isinstance(value, dict):
-        return value
-    if "tuple" in value:
-        return tuple(_decode(value["tuple"], device))
-    if "dict" in value:
-        return dict(_decode(value["dict"], device))
-    dtype = dtype_from_name(value["dtype"])
-    return torch.tensor(value["tensor"], dtype=dtype, device="cpu" if value["on_host"] else device)
+def _is_too_large(value: Any) -> bool:
+    """Return whether a value holds a tensor that cannot go into the manifest."""
+    tensors = (leaf for leaf in tree_leaves(value) if isinstance(leaf, Tensor))
+    return any(type(each) is not Tensor or each.numel() > _MAX_VALUES or each.is_complex() for each in tensors)
 
 
 def encode(group: Mapping[str, Any]) -> dict[str, Any]:
@@ -66,13 +32,12 @@ def encode(group: Mapping[str, Any]) -> dict[str, Any]:
 
     Functions, dtypes and other objects are left out: they are settings that the program creates again.
     """
-    saved = {key: value for key, value in group.items() if key not in _NEVER_SAVED}
-    return {key: _encode(value) for key, value in saved.items() if all(map(_is_small, tree_leaves(value)))}
-
-
-def decode(group: Mapping[str, Any], device: torch.device) -> dict[str, Any]:
-    """Reverse `encode`. Tensors that were not on the host are put on `device`."""
-    return {key: _decode(value, device) for key, value in group.items()}
+    encoded = {}
+    for key, value in group.items():
+        if key not in _NEVER_SAVED and not _is_too_large(value):
+            with suppress(TypeError):
+                encoded[key] = values.encode(tree_map_only(np.number, np.number.item, value))
+    return encoded
 
 
 def describe(group: Mapping[str, Any], names: Iterable[str]) -> dict[str, Any]:
@@ -83,9 +48,7 @@ def describe(group: Mapping[str, Any], names: Iterable[str]) -> dict[str, Any]:
 def unsavable_entries(groups: Sequence[Mapping[str, Any]]) -> Iterator[str]:
     """Yield the names of group entries that hold a tensor which cannot go into the manifest."""
     for index, group in enumerate(groups):
-        for key in group.keys() - _NEVER_SAVED:
-            if any(isinstance(leaf, Tensor) and not _is_small(leaf) for leaf in tree_leaves(group[key])):
-                yield f"param_groups[{index}].{key}"
+        yield from (f"param_groups[{index}].{key}" for key in group.keys() - _NEVER_SAVED if _is_too_large(group[key]))
 
 
 def origins(live: OptimizerInfo, saved: OptimizerInfo) -> list[list[int]]:
@@ -93,43 +56,55 @@ def origins(live: OptimizerInfo, saved: OptimizerInfo) -> list[list[int]]:
 
     The two need not correspond one to one, because engines drop and split groups.
     """
+    if [set(group["params"]) for group in live.groups] == [set(group["params"]) for group in saved.groups]:
+        return [[index] for index in range(len(live.groups))]  # empty groups too
     index_of = {name: index for index, group in enumerate(saved.groups) for name in group["params"]}
     return [sorted({index_of[name] for name in group["params"] if name in index_of}) for group in live.groups]
+
+
+def saved_settings(
+    live: OptimizerInfo, saved: OptimizerInfo, keep: Container[str] = ()
+) -> tuple[list[dict[str, Any]], set[str]]:
+    """Return the encoded values that each live group takes from the saved ones, and the keys that are unclear.
+
+    A key is unclear if groups that differ on it were merged or split. From another class of optimizer, a group takes
+    only the settings that both classes have, and a scheduler's.
+    """
+    sources = origins(live, saved)
+    settings: list[dict[str, Any]] = [{} for _ in live.groups]
+    unclear = set()
+    for number, (group, indices) in enumerate(zip(live.groups, sources, strict=True)):
+        saved_groups = [saved.groups[index] for index in indices]
+        siblings = [each for each, others in zip(live.groups, sources, strict=True) if set(others) & set(indices)]
+        # Other programs' files do not name the class.
+        is_same_class = all(saved.class_of(index) in ("", live.class_of(number)) for index in indices)
+        for key, value in saved_groups[0].items() if saved_groups else ():
+            is_common = key in _SCHEDULERS_KEYS or (key in group and key not in _CLASS_KEYS)
+            if key == "params" or key in keep or not (is_same_class or is_common):
+                continue
+            if _agree(saved_groups, key) and _agree(siblings, key):
+                settings[number][key] = value
+            else:
+                unclear.add(key)
+    return settings, unclear
 
 
 def restore(
     groups: list[dict[str, Any]], live: OptimizerInfo, saved: OptimizerInfo, keep: Container[str], device: torch.device
 ) -> None:
-    """Update each of `groups` from the saved group with the same parameters, except for the keys in `keep`.
-
-    `live` describes `groups`. From another class of optimizer, only the learning rates are copied.
-    """
-    sources = origins(live, saved)
-    is_same_class = saved.class_name in ("", live.class_name)  # other programs' files do not name it
-    unclear = set()
-    for group, indices in zip(groups, sources, strict=True):
-        saved_groups = [saved.groups[index] for index in indices]
-        siblings = [each for each, others in zip(live.groups, sources, strict=True) if set(others) & set(indices)]
-        for key in saved_groups[0] if saved_groups else ():
-            if key == "params" or key in keep or not (is_same_class or key in _RATE_KEYS):
-                continue
-            # If groups were merged or split, a value on which they differ cannot be assigned to one of them.
-            if _agree(saved_groups, key) and _agree(siblings, key):
-                set_value(group, key, _decode(saved_groups[0][key], device))
+    """Give each of `groups` its saved settings, except for the keys in `keep`. `live` describes `groups`."""
+    settings, unclear = saved_settings(live, saved, keep)
+    for group, encoded in zip(groups, settings, strict=True):
+        for key, value in encoded.items():
+            present = group.get(key)
+            value = values.decode(value, device)
+            if isinstance(present, Tensor) and present.numel() == 1 and key in RATE_KEYS:
+                present.fill_(float(value))  # a captured graph may read this tensor
             else:
-                unclear.add(key)
+                group[key] = value
     if unclear:
         ranks.warn(f"the parameters were grouped differently, so the groups keep their own {some_of(sorted(unclear))}.")
 
 
 def _agree(groups: list[dict[str, Any]], key: str) -> bool:
     return all(group.get(key) == groups[0].get(key) for group in groups)
-
-
-def set_value(group: dict[str, Any], key: str, value: Any) -> None:
-    """Set an entry of a group. A learning rate that is a tensor is updated in place."""
-    present = group.get(key)
-    if isinstance(present, Tensor) and present.numel() == 1 and key in _RATE_KEYS:  # a captured graph may read it
-        present.fill_(float(value))
-    else:
-        group[key] = value

@@ -6,18 +6,22 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.nn.parameter import is_lazy
 
-from mastercopy import ranks
+from mastercopy import rank_buffers, ranks, values
 from mastercopy.device import synchronize_devices_of
 from mastercopy.errors import Unsupported
 from mastercopy.live import checks, fsdp1
 from mastercopy.live.dtensor import DTensorStore, is_distributed, is_quantised_subclass
 from mastercopy.live.masters import HALF_DTYPES, drop_backup_that_fits, fits_in, master_of
+from mastercopy.live.optimizer_list import as_one
 from mastercopy.live.optimizer_state import OptimizerState
 from mastercopy.live.optimizers import unreachable_state
 from mastercopy.live.split import split_of
 from mastercopy.live.store import Store
-from mastercopy.live.wrappers import is_a, optimizer_layers, refuse_unknown_wrappers, unwrap
+from mastercopy.live.wrappers import is_a, layers, optimizer_layers, refuse_unknown_wrappers, unwrap
+from mastercopy.live.zero import is_partitioned
 from mastercopy.live.zero.autotp import autotp_split
 from mastercopy.live.zero.stores import deepspeed_store
 from mastercopy.sources.base import FlatSlice, Source, TensorInfo, stored_dtype
@@ -35,9 +39,15 @@ class LiveState(checks.CheckedState):
     kind = "live model"
 
     def __init__(self, model: nn.Module, optimizer: Any = None) -> None:
-        super().__init__("the model")
         self.model = model
         self.module = unwrap(model)
+        self._given_optimizer = optimizer
+        self.scan()
+
+    def scan(self) -> None:
+        """Find the model's tensors and the optimizer's state. Call it again once the model has resized a tensor."""
+        super().__init__("the model")
+        model = self.model
         self._live: dict[str, Tensor] = {}
         self._owners: dict[Tensor, nn.Module] = {}
         self.splits = {}
@@ -46,6 +56,7 @@ class LiveState(checks.CheckedState):
         self._from_rank_0: dict[str, Tensor] = {}
         self._written: dict[str, int] = {}
         with ranks.all_or_fail():
+            optimizer = as_one(self._given_optimizer)
             refuse_unknown_wrappers(model)
             self._fsdp_handles = fsdp1.handles_in(model)
             self._find_tensors()
@@ -78,10 +89,12 @@ class LiveState(checks.CheckedState):
                         self._owners.setdefault(tensor, layer)
         names: dict[Tensor, str] = {}
         for key, tensor in entries.items():
-            name = key.replace("_orig_mod.", "")  # a part that was compiled on its own
+            name = plain_name(key)
             if not isinstance(tensor, Tensor):
-                raise Unsupported(f"{name} is a {type(tensor).__name__}, and a checkpoint holds only tensors.")
-            if names.setdefault(tensor, name) == name:
+                self.extra_state[name] = _packed(name, tensor)
+            elif is_lazy(tensor):
+                raise Unsupported(f"{name} belongs to a lazy layer, and has no values yet. Run a forward pass first.")
+            elif names.setdefault(tensor, name) == name:
                 self._live[name] = tensor
             else:
                 self.ties[name] = names[tensor]
@@ -158,6 +171,16 @@ class LiveState(checks.CheckedState):
         tensor = self._live[name]
         return self.store.dtype(tensor) in HALF_DTYPES and master_of(tensor) is None and not self.is_trained(name)
 
+    def is_sharded(self) -> bool:
+        """Return whether the module holds only shards or placeholders of some weights. ZeRO-1 and 2 keep them whole."""
+        return bool(self._fsdp_handles) or any(is_distributed(t) or is_partitioned(t) for t in self._live.values())
+
+    def interchangeable_buffers(self) -> set[str]:
+        """Return the buffers for which rank 0's values serve any rank: running statistics, and those DDP broadcasts."""
+        if any(isinstance(each, DistributedDataParallel) and each.broadcast_buffers for each in layers(self.model)):
+            return self.buffers
+        return {name for name in self.buffers if isinstance(self.owner(name), nn.modules.batchnorm._NormBase)}
+
     def drop_unused_backups(self) -> None:
         """Free the fp32 backups of tensors whose fp32 values are now held elsewhere."""
         for tensor in self._live.values():
@@ -177,8 +200,13 @@ class LiveState(checks.CheckedState):
             self._optimizer_checked = True
 
     def read(self, name: str) -> Tensor:
-        if name in self._from_rank_0:
-            return self._from_rank_0[name]
+        return self._from_rank_0[name] if name in self._from_rank_0 else self._read_own(name)
+
+    def rank_buffers(self) -> bytes | None:
+        uneven = [name for name in self._from_rank_0 if name in self.buffers]
+        return rank_buffers.gather({name: self._read_own(name) for name in uneven}) if uneven else None
+
+    def _read_own(self, name: str) -> Tensor:
         tensor = self._live[name]
         value, exact = self.store.read_master(tensor)
         came_widened = getattr(tensor, "loaded_from_half", False) and any(fits_in(value, each) for each in HALF_DTYPES)
@@ -273,6 +301,18 @@ class LiveState(checks.CheckedState):
 
     def _own_shard(self, name: str, value: Tensor) -> Tensor:
         return self.splits[name].own_shard(value) if name in self.splits else value
+
+
+def plain_name(key: str) -> str:
+    """Return a key of `state_dict` without the prefix that a part gets when it is compiled on its own."""
+    return key.replace("_orig_mod.", "")
+
+
+def _packed(name: str, value: Any) -> Any:
+    try:
+        return values.pack(value)
+    except (TypeError, RecursionError) as error:
+        raise Unsupported(f"{name} cannot be saved without a pickle: {error}. Use tensors and plain values.") from error
 
 
 def _memory_key(tensor: Tensor) -> tuple[Any, ...]:

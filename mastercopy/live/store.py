@@ -9,6 +9,7 @@ from torch import Tensor
 
 from mastercopy import ranks
 from mastercopy.live.masters import HALF_DTYPES, back_up_written, best_fp32_value, master_of, set_master
+from mastercopy.live.optimizer_list import OptimizerList
 from mastercopy.sources.base import FlatSlice
 
 
@@ -66,6 +67,10 @@ class Store:
     def group(self, param: Tensor) -> dict[str, Any]:
         """Return the entry of `param_groups` that an optimizer parameter belongs to."""
         return self._group_of[param]
+
+    def optimizer_of(self, group: dict[str, Any]) -> Any:
+        """Return the optimizer that steps a group. A model may have several."""
+        return self.optimizer.owner(group) if isinstance(self.optimizer, OptimizerList) else self.optimizer
 
     def live_master(self, tensor: Tensor) -> Tensor | None:
         """Return the separate tensor in which the optimizer updates this parameter's master, or None."""
@@ -166,7 +171,7 @@ class Store:
         """Return this rank's optimizer state for the parameter, including a step count kept in its group."""
         param = self.optimizer_param(tensor)
         state = dict(self.optimizer.state.get(param, {})) if param is not None else {}
-        if param is not None and state and self.counts_steps_by_group():
+        if param is not None and state and self._counts_steps_by_group(param):
             state["step"] = self._group_of[param].get("step", 0)
         return state
 
@@ -198,14 +203,14 @@ class Store:
     def write_scalar(self, tensor: Tensor, key: str, value: Any) -> None:
         param = self.optimizer_param(tensor)
         assert param is not None
-        if key == "step" and self.counts_steps_by_group():
+        if key == "step" and self._counts_steps_by_group(param):
             self._group_of[param]["step"] = int(value)
         else:
             self.optimizer.state[param][key] = value
 
-    def counts_steps_by_group(self) -> bool:
-        """Return whether the optimizer keeps its step count in `param_groups`, as Apex's do."""
-        return type(self.optimizer).__module__.startswith("apex.")
+    def _counts_steps_by_group(self, param: Tensor) -> bool:
+        """Return whether the parameter's optimizer keeps its step count in `param_groups`, as Apex's do."""
+        return type(self.optimizer_of(self._group_of[param])).__module__.startswith("apex.")
 
 
 class Part(NamedTuple):

@@ -38,12 +38,18 @@ def stored_dtype(dtype: torch.dtype) -> torch.dtype:
 class OptimizerInfo:
     """What an optimizer holds besides the state of each parameter. A field is empty if it is unknown."""
 
-    class_name: str = ""
-    defaults: dict[str, Any] = field(default_factory=dict)  # the arguments that it was built with
+    class_name: str | list[str] = ""  # of a list of optimizers, the class of each group
     groups: list[dict[str, Any]] = field(default_factory=list)  # its `param_groups`, with names under "params"
     # For each parameter, the state whose form is unusual: [dtype] of a moment, [dtype, *shape] of a scalar tensor,
     # or [] for a Python number. Usually a moment has the master's dtype, and a scalar is fp32 in PyTorch's optimizers.
     forms: dict[str, dict[str, list[Any]]] = field(default_factory=dict)
+
+    def class_of(self, group: int) -> str:
+        """Return the class of the optimizer that holds the group of this index."""
+        return self.class_name if isinstance(self.class_name, str) else self.class_name[group]
+
+    def classes_by_param(self) -> dict[str, str]:
+        return {name: self.class_of(index) for index, group in enumerate(self.groups) for name in group["params"]}
 
 
 class Source(ABC):
@@ -64,6 +70,7 @@ class Source(ABC):
         self.stored_as: dict[str, torch.dtype] = {}  # each tensor's dtype in the files of another format
         self.widened: set[str] = set()  # read as fp32, but widened from half precision
         self.rounded_at_start: set[str] = set()  # the widened ones whose fp32 originals were lost before training
+        self.extra_state: dict[str, Any] = {}  # the entries of `state_dict` that are no tensors, packed as JSON
         self.moments: dict[str, list[str]] = {}  # optimizer state of the parameter's shape
         self.scalars: dict[str, dict[str, float]] = {}  # the rest of it, such as the step count
         self.optimizer = OptimizerInfo()
@@ -128,6 +135,10 @@ class Source(ABC):
         """Return a small file that came with the tensors, such as the tokenizer, or None if it is absent."""
         return None
 
+    def rank_buffers(self) -> bytes | None:
+        """Return the file of buffers that differ among the ranks, or None if none does. Every rank must call this."""
+        return None
+
 
 class View(Source):
     """A source that forwards to another, optionally limited to `names`. Subclasses change what is read."""
@@ -154,6 +165,9 @@ class View(Source):
 
     def attachment(self, name: str) -> bytes | None:
         return self.inner.attachment(name)
+
+    def rank_buffers(self) -> bytes | None:
+        return self.inner.rank_buffers()
 
 
 class Completed(View):

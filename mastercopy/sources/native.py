@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from mastercopy import manifest, ranks
+from mastercopy import manifest, rank_buffers, ranks
 from mastercopy.disk import Stamp
 from mastercopy.errors import CheckpointError
 from mastercopy.sources.base import OptimizerInfo, Source, TensorInfo
@@ -45,7 +45,9 @@ class NativeCheckpoint(Source):
         self.frozen = set(content["frozen"])
         self.widened = set(content["widened"])
         self.rounded_at_start = set(content.get("rounded_at_start", ()))
-        self.optimizer = OptimizerInfo(**content.get("optimizer", {}))
+        self.extra_state = content.get("extra_state", {})
+        optimizer = content.get("optimizer", {})
+        self.optimizer = OptimizerInfo(**{key: optimizer[key] for key in vars(self.optimizer) if key in optimizer})
         self.scalars = content["optimizer_scalars"]
         self.record = content["record"]
         self.unread_state = self.record.get("unread_state", [])
@@ -86,6 +88,9 @@ class NativeCheckpoint(Source):
 
     def attachment(self, name: str) -> bytes | None:
         return (self.folder / name).read_bytes() if name in self.files else None
+
+    def rank_buffers(self) -> bytes | None:
+        return self.attachment(rank_buffers.FILE_NAME)
 
     def attachments(self) -> dict[str, bytes]:
         """Return the contents of all the small files that came with the tensors, by name."""

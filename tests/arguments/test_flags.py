@@ -161,7 +161,3 @@ def test_a_global_batch_replaces_the_accumulation_of_a_deepspeed_file():
     Path("ds.json").write_text('{"train_micro_batch_size_per_gpu": 4, "gradient_accumulation_steps": 2}')
     args = get_args(["--global-batch-size", "16", "--deepspeed", "--deepspeed_config", "ds.json"])
     assert (args.batch_size, args.gradient_accumulation_steps) == (4, 4)
-
-
-def test_an_abbreviation_of_the_first_release_keeps_its_meaning():
-    assert parse("", ["--model", "2"]).model_parallel_size == 2

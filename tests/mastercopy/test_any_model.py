@@ -77,8 +77,6 @@ def test_what_cannot_be_saved_is_refused_by_name():
     train(model, optimizer)
     with pytest.raises(CheckpointError, match=r"words\.weight\.col_var"):
         mastercopy.save("one", model, optimizer)
-    with pytest.raises(CheckpointError, match="JSON value"):
-        mastercopy.save("one", model, extra={"a": {1}})
     with pytest.raises(CheckpointError, match=r"count is a placeholder"):
         mastercopy.save("one", copy.deepcopy(model).to("meta"))
     model.count = torch.quantize_per_tensor(torch.ones(2), 0.1, 0, torch.qint8)

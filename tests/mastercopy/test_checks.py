@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 import mastercopy
-from mastercopy import CheckpointError, ranks, saving
+from mastercopy import CheckpointError, saving
 from mastercopy.device import current_device
 from mastercopy.live import checks
 from mastercopy.live.fsdp1 import Fsdp1Store
@@ -99,17 +99,17 @@ def _buffers():
     model = nn.Sequential(nn.Linear(6, 6), nn.BatchNorm1d(6)).to(current_device())
     job = Job("ddp", module=model).step()
     mean = model[1].running_mean.clone()
-    dist.broadcast(mean, 0)
     with mock.patch.object(saving, "MAX_FILE_BYTES", 24):  # each rank writes some of the files
         mastercopy.save("norm", job.module)
     mastercopy.load("norm", job.model)
     assert torch.equal(model[1].running_mean, mean)
     model.register_buffer("queue", torch.full((3,), dist.get_rank(), device=current_device()))
-    for saved in (job.model, job.module):  # DDP gives every rank rank 0's buffers
-        with mock.patch.object(saving, "MAX_FILE_BYTES", 24), mock.patch.object(ranks, "warn") as warn:
-            mastercopy.save("queue", saved)
-        assert ("different values of the buffer queue." in str(warn.call_args)) == (saved is job.module)
-        assert NativeCheckpoint(Path("queue")).read("queue").tolist() == [0, 0, 0]
+    with mock.patch.object(saving, "MAX_FILE_BYTES", 24):
+        mastercopy.save("queue", job.module)
+    assert NativeCheckpoint(Path("queue")).read("queue").tolist() == [0, 0, 0]
+    model.queue.fill_(-1)
+    mastercopy.load("queue", job.model)
+    assert model.queue.tolist() == [dist.get_rank()] * 3
 
 
 def _shards_of_zeros():

@@ -2,10 +2,12 @@
 
 import copy
 import os
+import pickle
 import shutil
 import subprocess
 import sys
 import time
+from contextlib import nullcontext
 from pathlib import Path
 from unittest import mock
 
@@ -13,18 +15,24 @@ import pytest
 import torch
 import torch.distributed as dist
 import transformers
+from accelerate.state import AcceleratorState
 from torch import nn
+from torch.distributed.checkpoint import FileSystemReader
 
 import mastercopy.hf
 from mastercopy import CheckpointError
 from mastercopy import manifest as manifests
-from mastercopy.hf import attendance
+from mastercopy.hf import attendance, folders
+from mastercopy.hf.restricted_loading import restricted_loading
 from mastercopy.live.fp32_layers import keep_out_of_autocast
 from mastercopy.live.state import LiveState
+from tests.gpu.support import needs
 from tests.support import architectures, hf, witness
 from tests.support.cases import LEFT_TO_STOCK, Case, trainer_of
-from tests.support.launch import launch
+from tests.support.launch import launch, on_gpus
 from tests.support.programs import assert_same_tensors, manifest, weights
+
+QUERY = "bert.encoder.layer.0.attention.self.query.weight"
 
 
 def rewrite_manifest(folder, change):
@@ -121,7 +129,7 @@ class Pruning(transformers.TrainerCallback):
 
 
 def _pruned(kind, output, resume=None):
-    trainer = trainer_of(Case("llama", "zero2"), output, kind)
+    trainer = trainer_of(Case("llama", "zero2", "fp32"), output, kind)
     trainer.add_callback(Pruning)
     trainer.train(resume_from_checkpoint=resume)
 
@@ -132,7 +140,7 @@ def _with_adafactor(engine, output, resume=None):
     return witness.whole_weights(trainer)
 
 
-def test_what_we_cannot_prove_is_left_to_the_stock_code_and_said_once():
+def test_what_the_stock_code_saves_exactly_is_left_to_it_and_said_once():
     architectures.save_base("llama")
     (notice,) = launch(_pruned, 2, mastercopy.hf.Trainer, "out").succeeded().output.split(LEFT_TO_STOCK)[1:]
     assert "lm_head.weight" in notice
@@ -144,6 +152,120 @@ def test_what_we_cannot_prove_is_left_to_the_stock_code_and_said_once():
 
     assert launch(_with_adafactor, 2, "ddp", "factored").succeeded().output.count(LEFT_TO_STOCK) == 1
     assert "does not load under DeepSpeed" in launch(_with_adafactor, 2, "zero2", "no", "factored/checkpoint-2").output
+
+
+def _refused_for(case, *callbacks):
+    AcceleratorState._reset_state(True)
+    trainer = trainer_of(case, "refused")
+    for callback in callbacks:
+        trainer.add_callback(callback)
+    with pytest.raises(CheckpointError, match="cannot save this model either") as error:
+        trainer.train()
+    return trainer.state.global_step, str(error.value).rpartition("its weights ")[2]
+
+
+def _with_inexact_stock_saves():
+    on_each_node = {"save_on_each_node": True}
+    evaluating = {"eval_strategy": "steps", "eval_steps": 2}
+    return [
+        _refused_for(Case("llama", "zero2", arguments=on_each_node)),
+        _refused_for(Case("llama", "zero1", config={"compile": {"deepcompile": True}})),
+        _refused_for(Case("llama", "zero2", optimizer="schedule_free_adamw", arguments=evaluating)),
+        _refused_for(Case("llama", "zero2"), Pruning),
+        _refused_for(
+            Case("llama", "zero1", "fp32", config={"tensor_parallel": {"autotp_size": 2}}, arguments=on_each_node)
+        ),
+        _refused_for(Case("llama", "zero3", "fp32", arguments=on_each_node)),
+    ]
+
+
+def test_what_the_stock_code_would_round_or_leave_in_shards_is_refused_as_training_starts():
+    architectures.save_base("llama")
+    rounded, partial = "would be rounded to half precision.", "would be only rank 0's part of the model."
+    wanted = [*[(0, rounded)] * 3, (1, rounded), (0, partial), (0, "would stay in shards.")]
+    assert launch(_with_inexact_stock_saves, 2).succeeded().values == [wanted] * 2
+    assert not list(Path().glob("refused/*"))
+
+
+class Marker:
+    """Unpickling this makes a file."""
+
+    def __reduce__(self):
+        return Path.touch, (Path("marker").resolve(),)
+
+
+def _resuming_stock_pickles(engine, pattern):
+    """SGD's state under ZeRO, and any under FSDP, is read only by the stock code."""
+    case = Case("llama", engine, "fp16" if engine == "zero2" else "fp32", "nesterov")
+    if engine == "fsdp2":
+        case.arguments = {"fsdp_config": {"version": 2, "state_dict_type": "SHARDED_STATE_DICT"}}
+
+    def train(kind, output, resume=None):
+        trainer = trainer_of(case, output, kind)
+        trainer.train(resume_from_checkpoint=resume)
+        return witness.whole_weights(trainer)
+
+    unbroken = train(transformers.Trainer, "stock")
+    assert_same_tensors(train(mastercopy.hf.Trainer, "ours", "stock/checkpoint-2"), unbroken)
+    (file,) = Path("stock/checkpoint-2").glob(pattern)
+    if dist.get_rank() == 0 and file.suffix == ".pt":
+        torch.save({"note": Marker()}, file)
+    elif dist.get_rank() == 0:
+        file.write_bytes(pickle.dumps(Marker()))
+    dist.barrier()
+    refusal = pytest.raises(CheckpointError, match=f"{file.name} is not loaded, as its pickle could run code")
+    with refusal, mock.patch.object(folders, "open_portable_state", return_value=None):
+        train(mastercopy.hf.Trainer, "ours", "stock/checkpoint-2")
+    with restricted_loading(Path("elsewhere"), engine == "zero2"), pytest.raises(pickle.UnpicklingError):
+        torch.load(file, weights_only=False) if file.suffix == ".pt" else FileSystemReader(file.parent).read_metadata()
+
+
+@pytest.mark.parametrize(
+    ("engine", "pattern"),
+    [
+        ("zero2", "global_step2/*rank_1*optim_states.pt"),
+        pytest.param("fsdp2", "optimizer_0/.metadata", marks=pytest.mark.gpu),
+    ],
+)
+def test_the_stock_code_resumes_its_own_files_and_runs_nothing_that_they_name(engine, pattern):
+    architectures.save_base("llama")
+    needs("transformers", "accelerate", ranks=2 if engine == "fsdp2" else 1)
+    with on_gpus() if engine == "fsdp2" else nullcontext():
+        launch(_resuming_stock_pickles, 2, engine, pattern).succeeded()
+    assert not Path("marker").exists()
+
+
+def _merging(stage, assigns):
+    import peft
+
+    output = f"merged-{stage}-{assigns}"
+    trainer = hf.trainer_for(hf.lora, "out", stage, "bf16", learning_rate=0.05, save_strategy="no")
+    trainer.train()
+    head = mastercopy.fp32_state_dict(trainer.model_wrapped)[
+        "base_model.model.classifier.modules_to_save.default.weight"
+    ]
+    merged = trainer.model.merge_and_unload()
+    assert not isinstance(merged, peft.PeftModel)
+    if assigns:
+        trainer.model = merged
+    trainer.save_model(output)
+    saved = hf.bert(output).state_dict()
+    assert_same_tensors(
+        {name: saved[name].to(value.dtype) for name, value in merged.state_dict().items()}, merged.state_dict()
+    )
+    assert torch.equal(saved["classifier.weight"], head)
+    assert not torch.allclose(saved[QUERY], hf.bert().state_dict()[QUERY], atol=0.01)
+
+
+def _merging_in_every_way():
+    for stage, assigns in [(None, True), (None, False), (2, True)]:
+        AcceleratorState._reset_state(True)
+        _merging(stage, assigns)
+
+
+def test_a_model_that_lora_was_merged_into_is_saved_whole():
+    hf.save_bert()
+    launch(_merging_in_every_way, 2).succeeded()
 
 
 def _stock_with_sgd(kind, engine, resume=None):

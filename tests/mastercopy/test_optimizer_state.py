@@ -1,22 +1,21 @@
 """A load restores all that an optimizer holds, in its own form, or refuses."""
 
-import json
-import logging
+import copy
 import time
 from functools import partial
 
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
 from safetensors.torch import load_file
 from schedulefree import AdamWScheduleFree
 from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 from torch.optim import lr_scheduler
 
 import mastercopy
 from mastercopy import CheckpointError
-from mastercopy.live import param_groups, zero
+from mastercopy.live import zero
 from tests.mastercopy.test_checkpoints import Tied, adam_for, train
 from tests.support.engines import Job, deepspeed_config, layers
 from tests.support.launch import on_ranks
@@ -69,20 +68,33 @@ def test_state_comes_back_in_its_own_form(kind):
     assert_same_tensors(first[0].state_dict(), second[0].state_dict())
 
 
-def test_what_the_program_has_changed_stays_and_is_logged(caplog, capsys):
-    model = Tied()
-    optimizer = adam_for(model)
-    train(model, optimizer)
-    optimizer.param_groups[0]["betas"] = (0.5, 0.6)
-    mastercopy.save("one", model, optimizer)
-    groups = [{"params": model.words.parameters()}, {"params": model.norm.parameters(), "weight_decay": 0.0}]
-    other = torch.optim.AdamW(groups, lr=0.5)
-    with caplog.at_level(logging.WARNING, "mastercopy"):
-        mastercopy.load("one", model, other)
-    found = [(group["lr"], group["betas"], group["weight_decay"]) for group in other.param_groups]
-    assert found == [(0.5, (0.5, 0.6), 0.01), (0.5, (0.5, 0.6), 0.0)]
-    assert "another lr, weight_decay" in caplog.text
-    assert not capsys.readouterr().out
+@pytest.mark.parametrize(
+    ("saving", "loading"),
+    [
+        (partial(torch.optim.AdamW, betas=(0.5, 0.6)), partial(torch.optim.AdamW, eps=0.1)),
+        (partial(torch.optim.Adam, amsgrad=True), torch.optim.Adam),
+        (torch.optim.Adam, partial(torch.optim.Adam, amsgrad=True)),
+        (partial(torch.optim.Adam, weight_decay=0.3, decoupled_weight_decay=True), torch.optim.Adam),
+        (partial(torch.optim.Adam, weight_decay=0.3), torch.optim.AdamW),
+        (partial(torch.optim.SGD, momentum=0.9), torch.optim.SGD),
+    ],
+)
+def test_groups_come_back_as_from_load_state_dict(saving, loading):
+    def build(kind, lr):
+        model = Tied()
+        groups = [{"params": model.words.parameters()}, {"params": [], "lr": lr / 3}]
+        return model, kind([*groups, {"params": model.norm.parameters(), "lr": 2 * lr, "name": str(lr)}], lr=lr)
+
+    first, ours, theirs = build(saving, 0.01), build(loading, 0.5), build(loading, 0.5)
+    train(*first)
+    mastercopy.save("one", *first)
+    mastercopy.load("one", *ours)
+    for part, saved in zip(theirs, first, strict=True):
+        part.load_state_dict(copy.deepcopy(saved.state_dict()))
+    assert ours[1].state_dict()["param_groups"] == theirs[1].state_dict()["param_groups"]
+    train(*ours)
+    train(*theirs)
+    assert_same_tensors(ours[0].state_dict(), theirs[0].state_dict())
 
 
 def test_groups_that_were_joined_keep_their_own_value(caplog):
@@ -106,65 +118,115 @@ def _rates(optimizer):
 
 
 @pytest.mark.filterwarnings("ignore:Detected call of")
-@pytest.mark.parametrize("replays", [False, True])
+@pytest.mark.parametrize("saves_first", [False, True])
 @pytest.mark.parametrize(
     "kind",
     [
-        partial(lr_scheduler.StepLR, step_size=2),
+        partial(lr_scheduler.ExponentialLR, gamma=0.8),
+        partial(lr_scheduler.MultiStepLR, milestones=[2, 4]),
         partial(lr_scheduler.CosineAnnealingLR, T_max=9, eta_min=0.01),
         partial(lr_scheduler.LambdaLR, lr_lambda=lambda step: 1 / (1 + step)),
         partial(lr_scheduler.OneCycleLR, max_lr=[0.1, 0.3], total_steps=9),
     ],
 )
-def test_a_schedule_goes_on_whether_it_is_loaded_or_replayed(kind, replays):
+def test_a_schedule_goes_on_whether_it_steps_before_or_after_the_save(kind, saves_first):
     def step(model, optimizer, scheduler):
         train(model, optimizer)
         scheduler.step()
 
-    first, second = _scheduled(kind), _scheduled(kind)
+    first, second = _scheduled(kind), _scheduled(kind, norm_rate=0.7)
     for _ in range(3):
         step(*first)
-    mastercopy.save("one", *first[:2])
-    mastercopy.load("one", *second[:2])
-    if replays:
-        for _ in range(3):
-            second[2].step()
-    else:
-        second[2].load_state_dict(first[2].state_dict())
-    for _ in range(2):
-        step(*first)
-        step(*second)
+    mastercopy.save("one", *first[:2], extra=first[2].state_dict())
+    second[2].load_state_dict(mastercopy.load("one", *second[:2]))
+    for job in (first, second):
+        if saves_first:
+            job[2].step()
+        step(*job)
+        step(*job)
     assert _rates(second[1]) == _rates(first[1])
     assert_same_tensors(first[0].state_dict(), second[0].state_dict())
 
 
-@pytest.mark.filterwarnings("ignore:Detected call of")
-@pytest.mark.parametrize(
-    ("norm_rate", "replayed", "wanted"), [(0.3, 0, [0.1, 0.3]), (0.3, 3, [0.0125, 0.0375]), (0.7, None, [0.025, 0.7])]
-)
-def test_a_schedule_that_the_program_starts_or_changes_is_its_own(norm_rate, replayed, wanted, caplog):
-    halving = partial(lr_scheduler.ExponentialLR, gamma=0.5)
-    first, second = _scheduled(halving), _scheduled(halving, norm_rate)
+def _muon_and_adam(seed, engine=None):
+    torch.manual_seed(seed)
+    model = nn.Sequential(nn.Linear(6, 6), nn.Tanh(), nn.Linear(6, 2))
+    if engine == "fsdp2":
+        fully_shard(model, mesh=init_device_mesh("cpu", (2,)))
+    matrices, rest = ([p for p in model.parameters() if (p.dim() == 2) == wanted] for wanted in (True, False))
+    first = torch.optim.SGD(matrices, 0.1, momentum=0.9) if engine else torch.optim.Muon(matrices, lr=0.02 + seed)
+    return model, [first, torch.optim.AdamW(rest, lr=0.01 + seed)]
+
+
+def _two_steps(model, optimizers):
     for _ in range(2):
-        train(*first[:2])
-        first[2].step()
-    mastercopy.save("one", *first[:2])
-    mastercopy.load("one", *second[:2])
-    if replayed is None:
-        second[2].load_state_dict(first[2].state_dict())
-    for _ in range(replayed or 0):
-        second[2].step()
-    train(*second[:2])
-    assert _rates(second[1]) == wanted
-    assert "another rate than was saved" in caplog.text
+        model(torch.arange(24.0).view(4, 6).sin()).square().sum().backward()
+        for optimizer in optimizers:
+            optimizer.step()
+        model.zero_grad()
+    return mastercopy.fp32_state_dict(model, optimizers)
 
 
-def test_a_rate_that_the_load_replaces_is_reported(caplog):
-    # Without a scheduler, nothing tells whether the saved run began with another rate or came to it.
-    mastercopy.save("by-hand", *_scheduled(id)[:2])
-    model, optimizer, _ = _scheduled(id, norm_rate=0.7)
-    mastercopy.load("by-hand", model, optimizer)
-    assert (_rates(optimizer), "takes the saved lr" in caplog.text) == ([0.1, 0.3], True)
+def _resuming_a_list(engine):
+    first, (model, optimizers) = _muon_and_adam(0, engine), _muon_and_adam(1, engine)
+    _two_steps(*first)
+    mastercopy.save("list", *first)
+    mastercopy.load("list", model, optimizers[::-1])
+    assert_same_tensors(_two_steps(model, optimizers), _two_steps(*first))
+
+
+def test_a_list_of_optimizers_goes_on_with_the_same_bits():
+    _resuming_a_list(None)
+
+
+def test_optimizers_that_share_a_parameter_are_refused():
+    model = Tied()
+    with pytest.raises(CheckpointError, match="two optimizers of the list train the same parameter"):
+        mastercopy.save("one", model, [adam_for(model), adam_for(model)])
+
+
+class LayerWise(torch.optim.Optimizer):
+    """Like NovoGrad, it keeps one number for each tensor."""
+
+    def __init__(self, parameters):
+        super().__init__(parameters, {"lr": 0.1})
+
+    def step(self):
+        for weight in self.param_groups[0]["params"]:
+            self.state[weight]["norm"] = weight.detach().norm()
+
+
+def _state_that_depends_on_the_engine():
+    from transformers.optimization import Adafactor
+
+    def under_zero(kind):
+        model = layers()
+        config = deepspeed_config(2) | {"zero_allow_untested_optimizer": True}
+        return zero.import_deepspeed().initialize(model=model, optimizer=kind(model.parameters()), config=config)[:2]
+
+    engine, optimizer = under_zero(Adafactor)
+    engine.backward(engine(torch.ones(4, 6).bfloat16()).float().square().mean())
+    engine.step()
+    mastercopy.save("flat", engine, optimizer)
+    mastercopy.load("flat", *under_zero(Adafactor))
+    model = layers()
+    with pytest.raises(CheckpointError, match=r"cannot be continued under this engine: Adafactor needs .*sq_col"):
+        mastercopy.load("flat", model, Adafactor(model.parameters()))
+
+    optimizer = LayerWise(model.parameters())
+    optimizer.step()
+    mastercopy.save("by-tensor", model, optimizer)
+    with pytest.raises(CheckpointError, match="has a norm of its own"):
+        mastercopy.load("by-tensor", *under_zero(LayerWise))
+
+
+def test_a_list_under_fsdp_is_continued_and_state_that_needs_its_engine_is_refused():
+    on_ranks(_under_fsdp_and_zero, 2)
+
+
+def _under_fsdp_and_zero():
+    _resuming_a_list("fsdp2")
+    _state_that_depends_on_the_engine()
 
 
 def test_a_first_gradient_before_its_step_is_no_lost_state():
@@ -182,8 +244,6 @@ def test_a_first_gradient_before_its_step_is_no_lost_state():
     [
         (torch.optim.AdamW, torch.optim.SGD),
         (partial(torch.optim.SGD, momentum=0.9), torch.optim.AdamW),
-        (torch.optim.Adam, partial(torch.optim.Adam, amsgrad=True)),
-        (partial(torch.optim.Adam, amsgrad=True), torch.optim.Adam),
         (torch.optim.AdamW, AdamWScheduleFree),
     ],
 )
@@ -271,19 +331,6 @@ def test_entries_that_a_module_computes_go_back_through_it():
     mastercopy.load("one", other, other_optimizer)
     assert_same_tensors(other.state_dict(), model.state_dict())
     assert_same_tensors(other_optimizer.state[other.weight], optimizer.state[model.weight])
-
-
-_VALUES = st.recursive(
-    st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.text(),
-    lambda inner: st.lists(inner) | st.tuples(inner, inner) | st.dictionaries(st.text() | st.integers(), inner),
-    max_leaves=8,
-)
-
-
-@given(_VALUES)
-def test_a_groups_values_survive_json(value):
-    stored = json.loads(json.dumps(param_groups.encode({"key": value})))
-    assert repr(param_groups._decode(stored["key"], torch.device("cpu"))) == repr(value)
 
 
 @pytest.mark.long

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from mastercopy.run_record import Progress, RunRecord
 from tests.support.launch import ROOT
-from tests.support.programs import manifest, pretrain
+from tests.support.programs import manifest
 
 RELEASED = manifest(ROOT / "tests/fixtures/format-1/2")["record"]
 
@@ -17,19 +17,10 @@ def read(content):
     return RunRecord.of(SimpleNamespace(record=content))
 
 
-def test_the_first_releases_record_is_written_back_with_only_its_updates_added():
-    assert read(RELEASED).to_json() == RELEASED | {"updates": RELEASED["schedule"]["num_iters"]}
-
-
-def test_a_run_writes_every_key_of_the_first_release_in_its_old_form():
-    pretrain("--train-iters 2 --fp16").succeeded()
-    record = manifest("ck/glm/2")["record"]
-    assert record.keys() - RELEASED.keys() == {"run", "tag", "updates", "global_batch_size"}
-    for key, value in RELEASED.items():
-        assert type(record[key]) is type(value), key
-    for key in ("progress", "model", "tokenizer", "schedule", "loss_scale"):
-        assert record[key].keys() == RELEASED[key].keys(), key
-    assert record["flags"].keys() >= RELEASED["flags"].keys()
+def test_counts_that_stored_records_lack_or_hold_beside_their_progress_are_read():
+    assert read(RELEASED).progress.updates == RELEASED["schedule"]["num_iters"]
+    progress = read(RELEASED | {"updates": 7, "validations_since_best": 3}).progress
+    assert (progress.updates, progress.validations_since_best) == (7, 3)
 
 
 def test_keys_of_a_later_release_are_left_out():

@@ -43,7 +43,7 @@ STAGE_3_SETTINGS = [
         pytest.param(Case("mixtral", "zero3", arguments={"learning_rate": 0}), marks=pytest.mark.long),
         Case("t5", "ddp", "fp32", "schedule_free_adamw", ranks=1, arguments=EVALUATING),
         Case("llama", "sharded-at-load", "fp32"),
-        Case("llama", "zero1", config={"compile": {"deepcompile": True}}, left_to_stock="deepcompile"),
+        Case("llama", "zero1", "fp32", config={"compile": {"deepcompile": True}}, left_to_stock="deepcompile"),
     ],
     ids=str,
 )
@@ -88,7 +88,7 @@ def _draw_deepspeed(rng, case):
         case.ranks = rng.choice([2, 4])
         if case.precision != "fp32" and case.model in ("llama", "neox", "gpt2") and not case.config:
             case.zero |= quantizer.REPEATABLE
-    if rng.random() < 0.08 and case.model != "prompt":  # under ZeRO-3 the stock code hangs on that
+    if rng.random() < 0.3 and case.precision == "fp32" and stage < 3 and not case.config:  # the stock code is exact
         case.left_to_stock = "deepcompile"
         case.config["compile"] = {"deepcompile": True}
 

@@ -62,22 +62,24 @@ def test_a_layer_that_its_family_does_not_list_is_refused(monkeypatch):
     monkeypatch.setitem(registry.FAMILIES, "gpt2", MisleadingFamily())
     monkeypatch.setattr(MisleadingFamily, "norm_layers", ())
     with pytest.raises(TypeError, match=r"no rule for norm\.weight, of a RMSNorm"):
-        build_engine(SMALL, resolve_model_spec(SMALL, needs_tokenizer=False))
+        get_model(SMALL)
 
 
 @pytest.mark.parametrize("family", [GLMFamily(), BertFamily()])
 def test_decay_is_what_released_checkpoints_were_trained_with(family):
     encoder = {"model_type": "bert", "hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
     model = family.build(ModelConfig(1, 8, 2, 16, 31, True, 3, encoder), RunOptions())
-    names = [name for name, _ in model.named_parameters()]
-    assert [family.is_decayed(model, name) for name in names] == list(map(glm_names.is_decayed, names))
+    names = {parameter: name for name, parameter in model.named_parameters()}
+    groups = [[names[each] for each in group["params"]] for group in get_optimizer_param_groups(model)]
+    assert groups == glm_names.optimizer_groups(list(names.values()))
 
 
 def test_a_script_may_add_layers_of_its_own_to_our_model():
     model = get_model(SMALL).cpu()
     model.adapter = nn.Conv1d(2, 2, 1)
-    model.ln_out = mpu.LayerNorm(64)  # as in the first release, its name decides
+    model.ln_out = mpu.LayerNorm(64)
+    model.layernorm_gate = nn.Linear(2, 2)
     model.prompt = nn.Parameter(torch.zeros(3, 64))
     decayed, others = (set(group["params"]) for group in get_optimizer_param_groups(model))
-    assert {model.adapter.weight, model.prompt, model.ln_out.weight} <= decayed
-    assert {model.adapter.bias, model.transformer.final_layernorm.weight} <= others
+    assert {model.adapter.weight, model.prompt, model.layernorm_gate.weight} <= decayed
+    assert {model.adapter.bias, model.ln_out.weight, model.transformer.final_layernorm.weight} <= others

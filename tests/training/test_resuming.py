@@ -94,8 +94,10 @@ def test_a_renamed_checkpoint_that_is_later_than_the_tracked_one_stops_a_resume(
 def as_of_the_first_release():
     for folder in (file.parent for file in Path("ck").rglob("manifest.json")):
         content = manifests.read(folder)
-        for field in ("run", "tag", "updates", "global_batch_size"):
+        for field in ("run", "tag", "global_batch_size"):
             content["record"].pop(field, None)
+        for field in ("updates", "validations_since_best"):
+            content["record"]["progress"].pop(field)
         (folder / "manifest.json").write_bytes(manifests.encode(content))
     for file in Path("ck").rglob(".run.json"):
         file.unlink()

@@ -17,6 +17,13 @@ from mastercopy.live.masters import HALF_DTYPES
 TESTED_VERSION = "0.20.3"
 # Older versions mark a gradient norm that is not finite as -1, square that, and take the step.
 _OLDEST_SAFE_VERSION = "0.19.8"
+# The classes that DeepSpeed's own checkpoints pickle. They only hold data.
+PICKLED_CLASSES = (
+    "deepspeed.runtime.fp16.loss_scaler:DynamicLossScaler",
+    "deepspeed.runtime.fp16.loss_scaler:LossScaler",
+    "deepspeed.runtime.zero.config:ZeroStageEnum",
+    "deepspeed.utils.tensor_fragment:fragment_address",
+)
 
 
 def import_deepspeed() -> Any:
