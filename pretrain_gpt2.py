@@ -31,7 +31,8 @@ def main(argv: Sequence[str] | None = None) -> None:
             spec = resolve_model_spec(args, start.sources, start.checkpoint)
             job = Pretraining(args, spec)
             with build_trainer(args, spec, job, start) as trainer:
-                if job.is_finished(trainer.progress):  # a run with no step left still leaves a checkpoint
+                # A run with no step left still leaves a checkpoint.
+                if job.is_finished(trainer.progress) and not trainer.progress.owes_validation:
                     trainer.save()
                 if trainer.train() and job.test:
                     ranks.log(f"Test: {format_metrics(job.evaluate(trainer.engine.model, job.test))}")

@@ -113,6 +113,7 @@ def run_step(
     microbatches: list[Microbatch],
     counts: Counts,
     meanwhile: Callable[[], object] = lambda: None,
+    between_microbatches: Callable[[], object] = lambda: None,
 ) -> StepResult:
     """Run this rank's microbatches forward and backward, then update the weights. Every rank must call this.
 
@@ -125,6 +126,8 @@ def run_step(
     # Gradients are averaged over the ranks, so each one's sum is divided by the average count.
     weight = (mpu.get_data_parallel_world_size() / num_targets).float()
     for number, (batch, summed_loss, _) in enumerate(microbatches, 1):
+        if number > 1:
+            between_microbatches()
         with engine.microbatch(is_last=number == len(microbatches)):
             loss = summed_loss(engine.model(batch.to(current_device()))) * weight
             engine.backward(loss)

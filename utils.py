@@ -20,7 +20,7 @@ from arguments import Settings, as_settings
 from engines import random_state
 from fp16 import FP16_Optimizer, LossScaler
 from mastercopy import device, ranks, values
-from mastercopy.errors import CheckpointError, MastercopyError
+from mastercopy.errors import CheckpointError, DamagedCheckpoint, MastercopyError
 from mastercopy.live.param_groups import RATE_KEYS
 from mastercopy.live.state import LiveState
 from mastercopy.loading import load_weights
@@ -29,7 +29,7 @@ from mastercopy.optimizer_loading import check_optimizer_fits, load_optimizer
 from mastercopy.places import run_at
 from mastercopy.remote.run import locate_remote
 from mastercopy.remote.url import Location, Url, as_location
-from mastercopy.run_record import RunRecord
+from mastercopy.run_record import RunRecord, check_model_sizes
 from mastercopy.run_store import RunStore
 from mastercopy.runfolder import locate
 from mastercopy.sharing import SharedFiles
@@ -39,6 +39,7 @@ from mastercopy.sources.opening import OURS, downloaded_unless_ours, identify, o
 from mastercopy.tags import RELEASE, RunId
 from model.backbone import Backbone, ModelConfig
 from model.initial_weights import check_heads, load_initial_weights
+from model.mending import mend_shared_files
 from model.registry import open_huggingface
 
 _SET_BY_FLAGS = ("betas", "eps", "weight_decay", "decoupled_weight_decay")  # keys of the optimizer's groups
@@ -62,8 +63,26 @@ def run_folder(args: Settings) -> RunStore:
     return run_at(as_location(str(place), "--save with --experiment-name") if isinstance(place, Url) else place)
 
 
-def open_source(path: str, prefer_best: bool = False, needs_optimizer: bool = True) -> Source:
-    """Open a checkpoint of any kind, or a Hugging Face model, under our tensor names. Every rank must call this."""
+def open_source(path: str, prefer_best: bool = False, needs_optimizer: bool = True, base: str | None = None) -> Source:
+    """Open a checkpoint of any kind, or a Hugging Face model, under our tensor names. Every rank must call this.
+
+    A damaged frozen file is mended from the model that its run started from, which `base` may name.
+    """
+    try:
+        return _open_as_it_is(path, prefer_best, needs_optimizer)
+    except DamagedCheckpoint:
+
+        def mend() -> bool:
+            kind, where = identify(path, prefer_best)
+            open_base = partial(_open_as_it_is, prefer_best=True, needs_optimizer=False)
+            return kind == OURS and mend_shared_files(as_location(where), open_base, base)
+
+        if not ranks.run_on_rank_0(mend):
+            raise
+    return _open_as_it_is(path, prefer_best, needs_optimizer)
+
+
+def _open_as_it_is(path: str, prefer_best: bool, needs_optimizer: bool) -> Source:
     local = downloaded_unless_ours(path, prefer_best)
     if local == path:
         kind, where = ranks.run_on_rank_0(lambda: identify(path, prefer_best))
@@ -74,7 +93,9 @@ def open_source(path: str, prefer_best: bool = False, needs_optimizer: bool = Tr
         return open_identified(kind, where, needs_optimizer)
     with ranks.all_or_fail():
         source = open_identified(kind, where)
-        return open_huggingface(source) if isinstance(source, HuggingFaceFiles) else source
+        source = open_huggingface(source) if isinstance(source, HuggingFaceFiles) else source
+        check_model_sizes(source)
+        return source
 
 
 def open_pretrained(args: Settings) -> Source | None:
@@ -91,7 +112,7 @@ def open_loaded(args: Settings) -> Source:
         raise MastercopyError("--load is missing. Give the folder of a checkpoint.")
     is_parent = args.save and as_location(args.load).resolve() == as_location(args.save).resolve()
     own_tags = ranks.run_on_rank_0(run_folder(args).tags) if is_parent else []
-    return open_source(str(run_folder(args).path) if own_tags else args.load)
+    return open_source(str(run_folder(args).path) if own_tags else args.load, base=args.load_pretrained)
 
 
 def loads_only_weights(args: Settings, source: Source) -> bool:

@@ -14,6 +14,7 @@ _LONG_SPANS = "gpt_infill_prob gpt_min_ratio"
 _FOR_STEPS = (
     "lr warmup lr_decay_style lr_decay_ratio lr_decay_fraction lr_decay_iters weight_decay clip_grad optimizer "
     "adam_beta1 adam_beta2 adam_eps hidden_dropout attention_dropout lora_dropout log_interval exit_interval "
+    "save_minutes "
     f"checkpoint_activations checkpoint_num_layers fp32_allreduce on_overflow {_DYNAMIC_SCALE}"
 )
 _FOR_TRAINING = (

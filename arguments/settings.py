@@ -275,6 +275,7 @@ class Checkpoints(_Group):
     overwrite: bool = common(False, "start afresh in a used folder, moving its checkpoints aside")
     save_interval: int = common(5000, "iterations between saves", POSITIVE, only=(PRETRAIN,), needs=_SAVE)
     save_epoch: int = flag(1, "epochs between saves", POSITIVE, only=(FINETUNE,), needs=_SAVE)
+    save_minutes: float = flag(30.0, "minutes between rolling checkpoints; 0 for none", NOT_NEGATIVE, needs=_SAVE)
     exit_interval: int | None = flag(None, "save and exit at each multiple of this many iterations", POSITIVE)
     keep_last: int | None = common(None, "keep only this many numbered checkpoints", POSITIVE, needs=_SAVE)
     async_save: bool = flag(False, "write checkpoints in the background", needs=_SAVE)

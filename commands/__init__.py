@@ -4,6 +4,7 @@ import importlib
 import signal
 import sys
 from collections.abc import Sequence
+from contextlib import ExitStack
 
 import mastercopy
 from mastercopy.errors import MastercopyError, did_you_mean, print_warnings, printable
@@ -25,6 +26,7 @@ _COMMANDS = {
     "import": ("commands.import_", "convert a checkpoint of 2021 GLM, DeepSpeed, PyTorch or a Trainer"),
     "export": ("commands.export", "write a checkpoint in another format"),
 }
+_WITH_CHILD_PROCESSES = ("demo", "selftest", "grid", "scripts")  # which must hear of a signal first
 
 
 def main(argv: Sequence[str]) -> None:
@@ -40,13 +42,22 @@ def main(argv: Sequence[str]) -> None:
         sys.exit(f"error: {printable(name)} is not one of {', '.join(_COMMANDS)}.{did_you_mean(name, _COMMANDS)}")
     else:
         print_warnings()
-        earlier = signals.install_startup_handlers() if name in ("pretrain", "finetune") else {}
         try:
-            importlib.import_module(_COMMANDS[name][0]).main(argv[1:])
+            _run(name, argv[1:])
         except (MastercopyError, OSError) as error:
+            if isinstance(error, OSError) and error.errno is None:  # it is a library's, and not the system's
+                raise
             sys.exit(f"error: {printable(error)}")
         except KeyboardInterrupt:
             print(f"Ctrl-C ended `mastercopy {name}`.", file=sys.stderr)
             sys.exit(128 + signal.SIGINT)
-        finally:
-            signals.restore(earlier)
+
+
+def _run(name: str, argv: Sequence[str]) -> None:
+    """Run a command, so that a signal ends it with a message and leaves no partial files."""
+    with ExitStack() as stack:
+        if name in ("pretrain", "finetune"):
+            stack.callback(signals.restore, signals.install_startup_handlers())
+        elif name not in _WITH_CHILD_PROCESSES:
+            stack.enter_context(signals.listening(phase=f"`mastercopy {name}`."))
+        importlib.import_module(_COMMANDS[name][0]).main(argv)

@@ -19,6 +19,8 @@ from commands.grid_summary import FINAL_RESULTS, changed_inputs, summarise
 from commands.launching import Ranks
 from mastercopy.errors import MastercopyError, Parser, did_you_mean, printable, refuse_url, some_of
 from mastercopy.remote.url import Location
+from training import signals
+from training.output import outliving_its_reader
 
 _FLAGS_FILE = "grid_flags.json"
 
@@ -65,7 +67,8 @@ def main(argv: Sequence[str]) -> None:
         _check_unchanged(cell)
     waiting = [cell for cell in cells if not (cell.folder / FINAL_RESULTS).exists()]
     print(f"{len(cells)} cells, of which {len(cells) - len(waiting)} are finished.", flush=True)
-    failed = _run(waiting, options.ranks, options.parallel)
+    with outliving_its_reader():
+        failed = _run(waiting, options.ranks, options.parallel)
     finished = [cell for cell in cells if cell not in failed]
     if finished:
         winner = summarise([cell.folder for cell in finished], options.metric)
@@ -199,7 +202,7 @@ def _run(waiting: list[_Cell], ranks: int, parallel: int | None) -> list[_Cell]:
             # A terminal has sent Ctrl-C to the cells too, and they would take SIGTERM for a second one.
             job.send_signal(signal.SIGKILL if is_second_ctrl_c else signal.SIGUSR1)
 
-    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1):
+    for number in signals.handled():
         signal.signal(number, stop)
     while running or (waiting and not stopping.is_set()):
         if waiting and free and not stopping.is_set():

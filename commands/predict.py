@@ -1,7 +1,6 @@
 """`mastercopy predict`: label a file's rows with a finetuned model, or write a text for each."""
 
 import os
-import secrets
 import signal
 import sys
 import time
@@ -18,7 +17,7 @@ from data_utils.files import nonblank_lines, suffix_of
 from data_utils.records import DELIMITERS, holds_rows, read_rows
 from data_utils.row import Row
 from data_utils.row_writing import RowWriter, writer_for
-from mastercopy import ranks
+from mastercopy import partials, ranks
 from mastercopy.errors import MastercopyError, refuse_url
 from tasks.prediction import PREDICTION, Item, Predictor, predictor_for
 from tasks.recorded import recorded_task
@@ -172,16 +171,14 @@ def _opened(output: str | None, standard_output: Any) -> Iterator[BinaryIO]:
             raise SystemExit(128 + signal.SIGPIPE) from None
     else:
         target = Path(output).resolve()
-        partial = target.with_name(f".{target.name}.partial-{secrets.token_hex(4)}")
         try:
-            with partial.open("wb") as file:
+            with partials.unique(target) as partial, partial.open("wb") as file:
                 yield file
+                file.flush()
                 os.fsync(file.fileno())
-            partial.replace(target)
+                partial.replace(target)
         except OSError as error:
             raise MastercopyError(f"cannot write {output}: {error.strerror}. Name another --output.") from error
-        finally:
-            partial.unlink(missing_ok=True)
 
 
 @contextmanager

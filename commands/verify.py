@@ -1,17 +1,21 @@
-"""`mastercopy verify`: exit with status 0 only if the checkpoint that a path names is whole."""
+"""`mastercopy verify`: exit with status 0 only if a checkpoint, or every checkpoint of a run, is whole."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from commands.reporting import reporting, tool_parser
-from mastercopy.errors import CheckpointError, Unsupported
-from mastercopy.remote.url import as_location
+from mastercopy.errors import CheckpointError, MastercopyError, Unsupported, url_scheme
+from mastercopy.remote.url import Location, Url, as_location
 
 if TYPE_CHECKING:
     from mastercopy.sources.base import Source
 
-PATH_HELP = "a checkpoint of ours, of 2021 GLM, DeepSpeed, FSDP or Hugging Face; a run folder means its current tag"
+KINDS_HELP = "a checkpoint of ours, of 2021 GLM, DeepSpeed, FSDP or Hugging Face"
+PATH_HELP = f"{KINDS_HELP}; a run folder means its current tag"
+_ATTEMPTS = 100
+_PROOFS = {True: "every checksum matches", False: "every tensor reads, but the format has no checksums"}
 
 
 def open_verified(kind: str, where: str) -> "Source":
@@ -37,24 +41,91 @@ def open_verified(kind: str, where: str) -> "Source":
     return source
 
 
+def _open_ours(folder: Path, checked: set[object]) -> "Source":
+    """Open a checkpoint of ours, without hashing again a linked file that is among those `checked`."""
+    from mastercopy import manifest
+    from mastercopy.disk import Stamp
+    from mastercopy.sources.native import NativeCheckpoint
+
+    content = manifest.read(folder)
+    for name, entry in sorted(content["files"].items()):
+        if (key := (Stamp.of(folder / name), str(entry))) not in checked:
+            manifest.check_file(folder / name, entry, name in content.get("shared", ()))
+            checked.add(key)
+    return NativeCheckpoint(folder, is_checked=True)
+
+
+def _verify(path: str, checked: set[object]) -> dict[str, Any]:
+    """Check one checkpoint, and return the result for it."""
+    from mastercopy.examine import refuse_placeholders
+    from mastercopy.sources.opening import OURS, downloaded_unless_ours, identify
+
+    kind, where = identify(downloaded_unless_ours(path))
+    is_local_tag = kind == OURS and not url_scheme(where)
+    source = _open_ours(Path(where), checked) if is_local_tag else open_verified(kind, where)
+    refuse_placeholders(source)
+    if not source.is_checksummed:
+        for name in source.tensors:
+            source.read(name)
+            for key in source.moments.get(name, []):
+                source.read_moment(name, key)
+    source.discard()
+    return {"path": source.location, "kind": source.kind, "whole": True, "checksummed": source.is_checksummed}
+
+
+def _manifest_at(place: Location) -> bytes | None:
+    from mastercopy.manifest import FILE_NAME
+
+    file = place / FILE_NAME
+    with suppress(OSError, MastercopyError):
+        return file.read() if isinstance(file, Url) else file.read_bytes()
+    return None
+
+
+def _verify_run(place: Location) -> list[dict[str, Any]]:
+    """Check every checkpoint of a run, and return their results, the current one's last. [] if it is not a run.
+
+    A job may be saving there. What it prunes or replaces meanwhile is not damaged, and its successor is checked.
+    """
+    from mastercopy.places import run_at
+    from mastercopy.run_store import TRACKER
+
+    results: dict[str, dict[str, Any]] = {}
+    checked: set[object] = set()
+    for _ in range(_ATTEMPTS):
+        run = run_at(place)
+        tracked = run.read_tracker(TRACKER)
+        names = sorted(run.tags(), key=lambda name: name == tracked)
+        for name in [name for name in names if name not in results]:
+            folder = run.folder(name)
+            before = _manifest_at(folder)
+            try:
+                results[name] = _verify(str(folder), checked)
+            except (MastercopyError, OSError) as error:
+                if run_at(place).describe(name) and _manifest_at(run.folder(name)) == before:
+                    results[name] = {"path": str(folder), "whole": False, "error": str(error)}
+        if names and results.keys() >= set(names) and tracked in (None, *names):
+            return [results[name] for name in names]
+        if run_at(place).read_tracker(TRACKER) == tracked and run_at(place).tags() == run.tags():
+            if not names:
+                return []
+            run.tracked_tag()  # raises if the tracker names no checkpoint
+    raise CheckpointError(f"{place} changes faster than it can be checked. Verify it once its job has ended.")
+
+
 def main(argv: Sequence[str]) -> None:
     parser = tool_parser("verify", __doc__)
-    parser.add_argument("path", metavar="PATH", help=PATH_HELP)
+    parser.add_argument("path", metavar="PATH", help=f"{KINDS_HELP}, or a run's folder")
     options = parser.parse_args(argv)
 
-    from mastercopy.examine import refuse_placeholders
-    from mastercopy.sources.opening import downloaded_unless_ours, identify
-
     with reporting(options.json) as report:
-        report.result = {"path": str(as_location(options.path)), "whole": False}
-        source = open_verified(*identify(downloaded_unless_ours(options.path)))
-        refuse_placeholders(source)
-        checksummed = source.is_checksummed
-        if not checksummed:
-            for name in source.tensors:
-                source.read(name)
-                for key in source.moments.get(name, []):
-                    source.read_moment(name, key)
-        report.result = {"path": source.location, "kind": source.kind, "whole": True, "checksummed": checksummed}
-        proof = "every checksum matches" if checksummed else "every tensor reads, but the format has no checksums"
-        report.lines = [f"{source.location} is whole: {proof}."]
+        place = as_location(options.path)
+        report.result = {"path": str(place), "whole": False}
+        results = (_verify_run(place) if _manifest_at(place) is None else []) or [_verify(options.path, set())]
+        errors = [each["error"] for each in results if not each["whole"]]
+        report.result = results[-1] | {"whole": not errors, "checkpoints": results}
+        if errors:
+            count = f"{len(errors)} of the {len(results)} checkpoints in {place} failed. " if len(results) > 1 else ""
+            raise CheckpointError(count + " ".join(errors))
+        for each in results:
+            report.lines.append(f"{each['path']} is whole: {_PROOFS[each['checksummed']]}.")

@@ -20,7 +20,7 @@ from data_utils.long_texts import is_long
 from data_utils.quotes import fold_quotes
 from data_utils.records import read_texts
 from data_utils.tokenizer import Tokenizer
-from mastercopy import MastercopyError, locking, publishing, ranks
+from mastercopy import MastercopyError, locking, partials, publishing, ranks
 from mastercopy.disk import CHECKSUM, ChecksummedFile, checksum, write_file
 
 _LAYOUT_VERSION = 1
@@ -132,7 +132,7 @@ def _build(folder: Path, documents: Iterable[str], tokenizer: Tokenizer) -> Toke
         if _open(folder, verify=True) is None:  # or else another process without a lock was first
             raise
     for leftover in folder.parent.glob(f"{publishing.staging(folder).name}*"):  # of killed or slower processes
-        shutil.rmtree(leftover, ignore_errors=True)
+        partials.delete(leftover)
     return _open(folder, verify=False)
 
 

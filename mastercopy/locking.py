@@ -13,6 +13,7 @@ from typing import BinaryIO
 
 from mastercopy import ranks
 from mastercopy.errors import CheckpointError
+from mastercopy.exit_hooks import at_sudden_exit
 
 _TAKEN = (errno.EAGAIN, errno.EACCES)  # SMB may return either
 _NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
@@ -64,7 +65,7 @@ def file_lock(path: Path, seconds: float | None = None) -> Iterator[None]:
         if time.monotonic() > deadline:
             raise CheckpointError(f"another process still holds {path}. End it, or save to another folder.")
         time.sleep(0.02)
-    with file:
+    with file, at_sudden_exit(path.unlink):
         try:
             yield
         finally:

@@ -16,8 +16,8 @@ FORMAT_VERSION = 1
 MAX_BYTES = 64 << 20
 _REMEDY = "Restore it from a copy, or use an earlier checkpoint."
 _SHARED_REMEDY = (
-    "The run's other checkpoints may link the same file. Copy a whole one over it: "
-    "the same command writes one, under another --experiment-name and with --exit-interval 1."
+    "The run's other checkpoints may link the same file. --resume mends it from the model that the run started "
+    "from, if --load-pretrained names that. Or else copy a whole one over it."
 )
 _VERSION = re.compile(rb'\s*\{\s*"format_version"\s*:\s*"?([0-9]{1,9}(?:\.[0-9]{1,9})?)')
 _FIELDS = {

@@ -4,14 +4,12 @@ import errno
 import glob
 import os
 import re
-import secrets
-import shutil
 import stat
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from mastercopy import manifest, ranks
+from mastercopy import manifest, partials, ranks
 from mastercopy.disk import sync_folder, unused_name
 from mastercopy.errors import CheckpointError, MastercopyError, NewerFormat
 from mastercopy.locking import file_lock
@@ -45,16 +43,6 @@ def readable(folder: Path) -> Path:
     return _sibling(folder, _PREVIOUS) if _sibling(folder, _PREVIOUS).is_dir() else folder
 
 
-@contextmanager
-def _temporary_folder(path: Path) -> Iterator[Path]:
-    """Create the folder `path`, and delete it after the block unless it has been renamed."""
-    path.mkdir(parents=True)
-    try:
-        yield path
-    finally:
-        shutil.rmtree(path, ignore_errors=True)
-
-
 def _rename_into_place(written: Path, folder: Path, replace: bool) -> None:
     """Rename `written` to `folder` durably. Without `replace`, this fails unless `folder` is absent or empty."""
     sync_folder(written)
@@ -68,10 +56,11 @@ def _rename_into_place(written: Path, folder: Path, replace: bool) -> None:
 def whole_or_absent(folder: Path) -> Iterator[Path]:
     """Yield a new folder to write in, which becomes `folder` if the block succeeds. No file is ever replaced.
 
-    Each call has a staging folder of its own, so it needs no lock.
+    Each call has a staging folder of its own, so it waits for no other.
     """
     folder = folder.resolve()
-    with _temporary_folder(_sibling(folder, f"{_PARTIAL}-{secrets.token_hex(4)}")) as written:
+    with partials.unique(folder) as written:
+        written.mkdir()
         yield written
         _rename_into_place(written, folder, replace=False)
 
@@ -79,11 +68,13 @@ def whole_or_absent(folder: Path) -> Iterator[Path]:
 @contextmanager
 def staged(folder: Path) -> Iterator[None]:
     """Lock a checkpoint's path and create its empty staging folder, which is deleted unless `publish` is called."""
+    partials.delete_abandoned(folder.parent)
     with file_lock(_sibling(folder, _LOCK)):
         _recover(folder)
         if folder.exists() and any(folder.iterdir()) and not manifest.looks_like_ours(folder):
             raise CheckpointError(f"{folder} holds other files than a mastercopy checkpoint. Save to another folder.")
-        with _temporary_folder(staging(folder)):
+        with partials.temporary(staging(folder)) as written:
+            written.mkdir()
             yield
 
 
@@ -133,7 +124,7 @@ def _retire(old: Path, folder: Path) -> None:
 
 def _recover(folder: Path) -> None:
     """Finish or undo any interrupted save or deletion of `folder`. What cannot be deleted now is tried again later."""
-    shutil.rmtree(staging(folder), ignore_errors=True)
+    partials.delete(staging(folder))
     previous = _sibling(folder, _PREVIOUS)
     if previous.exists() and folder.exists():
         _retire(previous, folder)

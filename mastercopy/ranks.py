@@ -10,6 +10,7 @@ import os
 import socket
 import threading
 from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, wait
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from datetime import timedelta
@@ -27,7 +28,9 @@ T = TypeVar("T")
 MAIN = "main"
 BACKGROUND = "background"
 UPLOAD = "upload"
+STOPPING = "stopping"
 _REPORTING_SECONDS = 2.0
+_ANSWERING_SECONDS = 0.5
 
 _ERRORS = (DamagedCheckpoint, Unsupported, CheckpointError, MastercopyError)  # subclasses first
 
@@ -112,13 +115,13 @@ def group(channel: str) -> Any:
     return _channels[world][channel]
 
 
-def open_upload_channel() -> None:
-    """Create the channel of uploads, which take as long as they take. Every rank must call this, in its main thread."""
+def open_channel(channel: str) -> None:
+    """Create a channel that only some jobs need. Every rank must call this, in its main thread."""
     if world_size() > 1:
         group(MAIN)
         channels = _channels[dist.group.WORLD]
-        if UPLOAD not in channels:
-            channels[UPLOAD] = dist.new_group(backend="gloo", timeout=timedelta(days=365))
+        if channel not in channels:
+            channels[channel] = dist.new_group(backend="gloo", timeout=timeout())
 
 
 @atexit.register
@@ -180,11 +183,11 @@ def gather_on_rank_0(tensor: Tensor) -> list[Tensor]:
     return copies
 
 
-def all_sum(*values: float) -> list[float]:
+def all_sum(*values: float, channel: str = MAIN) -> list[float]:
     """Return the sum of each value over all ranks."""
     sums = torch.tensor(values, dtype=torch.float64)
     if world_size() > 1:
-        dist.all_reduce(sums, group=group(MAIN))
+        dist.all_reduce(sums, group=group(channel))
     return sums.tolist()
 
 
@@ -245,3 +248,25 @@ def run_on_rank_0(function: Callable[[], T], channel: str = MAIN) -> T:
         if rank() == 0:
             result = function()
     return gather(result, channel)[0]
+
+
+def run_patiently(function: Callable[[], T], channel: str) -> T:
+    """Run `function` on every rank, however long it takes, and raise on all if it raises on any.
+
+    The ranks go on answering each other meanwhile, so one that is frozen still ends the wait at the timeout.
+    """
+    if world_size() == 1:
+        return function()
+    outcome: Future[T] = Future()
+
+    def run() -> None:
+        try:
+            outcome.set_result(function())
+        except BaseException as error:
+            outcome.set_exception(error)
+
+    threading.Thread(target=run, name=f"mastercopy-{channel}", daemon=True).start()
+    while all_sum(not wait([outcome], _ANSWERING_SECONDS).done, channel=channel)[0]:
+        pass
+    with all_or_fail(channel):
+        return outcome.result()

@@ -3,7 +3,15 @@
 from dataclasses import asdict, dataclass, field, fields
 from typing import Any, NotRequired, TypedDict
 
+from mastercopy.errors import CheckpointError
 from mastercopy.sources.base import Source
+
+_LAYER_COUNTS = ("num_layers", "num_hidden_layers")
+# Each of these is at most the length of some tensor's side.
+_DIMENSIONS = (
+    *("hidden_size", "intermediate_size", "vocab_size", "type_vocab_size", "num_classes"),
+    *("num_attention_heads", "num_key_value_heads", "head_dim", "rank", "prefix", "in_slots"),
+)
 
 
 class Best(TypedDict):
@@ -26,6 +34,7 @@ class Progress:
     unlogged: dict[str, float] = field(default_factory=dict)  # sums since the last line of the log
     updates: int = 0  # steps that changed the weights: not skipped, and at a rate above 0
     validations_since_best: int = 0
+    owes_validation: bool = False  # whether a signal interrupted the validation that follows this iteration
 
 
 @dataclass
@@ -66,3 +75,19 @@ class RunRecord:
 
     def to_json(self) -> dict[str, Any]:
         return {name: value for name, value in asdict(self).items() if value is not None}
+
+
+def check_model_sizes(source: Source) -> None:
+    """Refuse a recorded model that the source's tensors cannot make up. Building it might take hours, or all memory."""
+    model = source.record.get("model") or {}
+    parts = [model, *(model.get(name) or {} for name in ("encoder", "lora", "prompt"))]
+    longest = max((size for info in source.tensors.values() for size in info.shape), default=0)
+    limits = dict.fromkeys(_LAYER_COUNTS, len(source.tensors)) | dict.fromkeys(_DIMENSIONS, longest)
+    if any("position_embeddings" in name for name in source.tensors):  # rotary positions have no table
+        limits["max_position_embeddings"] = longest
+    for name, claimed in (item for part in parts for item in part.items() if item[0] in limits):
+        if isinstance(claimed, int | float) and claimed > limits[name]:
+            raise CheckpointError(
+                f"{source.location} records {name} = {claimed}, which its {len(source.tensors)} tensors cannot make "
+                "up. Restore its manifest or config.json from a copy."
+            )

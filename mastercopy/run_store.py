@@ -49,7 +49,8 @@ class RunStore(ABC):
 
         tags = [tag for tag in tags if TAG_NAME.fullmatch(tag.name) or may_be_own(tag)]
         # At one iteration the numbered tag is the latest: `best` is written before it, and a copy is only a copy.
-        return sorted(tags, key=lambda tag: (tag.iteration, tag.is_as_saved, tag.name == BEST, tag.name))
+        tags.sort(key=lambda tag: (tag.is_as_saved, tag.name == BEST, tag.name))
+        return sorted(tags, key=lambda tag: (tag.iteration, not tag.owes_validation))
 
     def tags(self) -> list[str]:
         """Return the names of the checkpoints, oldest first."""

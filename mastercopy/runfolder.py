@@ -4,17 +4,18 @@ import os
 import stat
 import time
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
-from mastercopy import locking, manifest, publishing, ranks
+from mastercopy import locking, manifest, partials, publishing, ranks
 from mastercopy.disk import replace_text, sync_folder, unused_name
 from mastercopy.errors import CheckpointError, DamagedCheckpoint, refuse_url
 from mastercopy.remote.url import Location
 from mastercopy.run_store import RunStore
 from mastercopy.saving import Save
-from mastercopy.tags import BEST, RunId, Tag, read_tag
+from mastercopy.sharing import Link
+from mastercopy.tags import BEST, TAG_NAME, RunId, Tag, read_tag
 
 T = TypeVar("T")
 Place = TypeVar("Place", bound=Location)
@@ -64,7 +65,20 @@ class RunFolder(RunStore):
         except OSError as error:
             raise CheckpointError(f"cannot write to {self.path}: {error.strerror}. Fix it, then resume.") from error
         self._refuse_other_run(run)
+        self._replace_inner_links()
         return self._free_name(tag, self._holds_other_files)
+
+    def _replace_inner_links(self) -> None:
+        """Give a checkpoint the files that it reaches by symbolic links into another, which may be pruned or moved."""
+        root = self.path.resolve()
+        for folder in (each for each in root.glob("*") if TAG_NAME.fullmatch(each.name) and not each.is_symlink()):
+            with suppress(OSError, CheckpointError):  # it is protected or damaged, or no checkpoint
+                for link in [Path(entry) for entry in os.scandir(folder) if entry.is_symlink()]:
+                    entry = manifest.read(folder)["files"].get(link.name)
+                    if entry and link.resolve().is_relative_to(root):
+                        with partials.unique(link) as real:
+                            Link(link, link.open("rb"), entry).place(real)
+                            real.replace(link)
 
     def _holds_other_files(self, name: str) -> bool:
         path = self.path / name
@@ -131,6 +145,7 @@ class RunFolder(RunStore):
                 raise CheckpointError(f"{self.path} is a checkpoint, not a run's folder. Change --experiment-name.")
             lock = stack.enter_context(locking.FolderLock(self._lock_file))
             publishing.recover_all(self.path)
+            self._replace_inner_links()
         except OSError as error:
             raise CheckpointError(f"cannot write to {self.path}: {error.strerror}. Choose another --save.") from error
         return lock.token

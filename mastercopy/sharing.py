@@ -49,7 +49,7 @@ class Link:
         """Link the file as `target`, or copy it where that fails, as on a file system without hard links."""
         with self.handle:
             with suppress(OSError):
-                os.link(self.path, target)
+                os.link(self.path.resolve(), target)  # a hard link to a symbolic one would be symbolic too
                 return
             with ChecksummedFile(target) as copy:
                 while chunk := self.handle.read(_COPIED_AT_ONCE):

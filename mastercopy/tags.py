@@ -45,6 +45,7 @@ class Tag:
     settings: str = ""  # a digest of some settings, to tell apart runs that have no id
     saved_as: str = ""  # the name under which it was saved, if that is recorded
     is_rolling: bool = False  # whether it is deleted once a later checkpoint exists
+    owes_validation: bool = False  # if so, a `best` of the same iteration is later
     is_link: bool = False
 
     @property
@@ -106,6 +107,7 @@ def tag_fields(record: dict[str, Any]) -> dict[str, Any]:
     fields: dict[str, Any] = {"run": RunId.of(record.get("run")), "is_rolling": bool(record.get("rolling"))}
     fields["saved_as"] = str(record.get("tag", ""))
     if "progress" in record:
+        fields["owes_validation"] = bool(record["progress"].get("owes_validation"))
         fields["settings"] = ranks.digest([record.get("model"), flags.get("experiment_name"), flags.get("seed")])
     if isinstance(record.get("iteration"), int):
         fields["iteration"] = record["iteration"]

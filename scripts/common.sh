@@ -159,9 +159,9 @@ logged() {
   mkdir -p logs
   : >>"$log"
   if [[ -n $MASTERCOPY_SCRIPT_AT_TERMINAL ]]; then
-    exec "$@" > >(trap '' INT TERM USR1 && exec tee >(without_bar >>"$log")) 2>&1
+    exec "$@" > >(trap '' INT TERM HUP USR1 && exec tee >(without_bar >>"$log")) 2>&1
   fi
-  exec "$@" > >(trap '' INT TERM USR1 && exec tee -a "$log") 2>&1
+  exec "$@" > >(trap '' INT TERM HUP USR1 && exec tee -a "$log") 2>&1
 }
 
 # Drops what a terminal would have erased, and its escape codes.

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any, TypeVar
 
 import torch
@@ -9,11 +10,44 @@ from torch import nn
 
 import mpu
 from data_utils.batching import PackedBatch
+from engines.stop_points import StopPoints
 from mastercopy import ranks
 from mastercopy.device import current_device
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
+_stop_points: ContextVar[StopPoints | None] = ContextVar("stop_points", default=None)
+
+
+@contextmanager
+def interruptible(points: StopPoints) -> Iterator[None]:
+    """Let an evaluation inside the block raise `Interrupted`, before any forward pass."""
+    token = _stop_points.set(points)
+    try:
+        yield
+    finally:
+        _stop_points.reset(token)
+
+
+def stop_point() -> None:
+    """Pass a stop point. Call it inside `_uneven_work`, as by `evaluating` or `score_on_rank_0`."""
+    if points := _stop_points.get():
+        points.reach()
+
+
+@contextmanager
+def _uneven_work() -> Iterator[None]:
+    """Let the ranks pass different numbers of stop points inside the block."""
+    yield
+    if points := _stop_points.get():
+        points.wait_for_others()
+
+
+def score_on_rank_0(score: Callable[[], Result]) -> Result:
+    """Run `score`, which may pass stop points, on rank 0 alone. Return its JSON result on every rank."""
+    with _uneven_work():
+        result: Any = None if ranks.rank() else score()
+    return ranks.gather(result)[0]
 
 
 @contextmanager
@@ -22,7 +56,7 @@ def evaluating(model: nn.Module) -> Iterator[None]:
     was_training = model.training
     model.eval()
     try:
-        with torch.no_grad():
+        with torch.no_grad(), _uneven_work():
             yield
     finally:
         model.train(was_training)
@@ -30,6 +64,7 @@ def evaluating(model: nn.Module) -> Iterator[None]:
 
 def run_model(model: nn.Module, batch: PackedBatch, *more: Any) -> Any:
     """Move a batch to the device, and return the model's `ModelOutput` for it."""
+    stop_point()
     return model(batch.to(current_device()), *more)
 
 

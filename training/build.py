@@ -29,8 +29,8 @@ def build_trainer(args: Settings, spec: ModelSpec, job: Job, start: RunStart) ->
     progress = start.check_and_read_progress(args, flags, job)
     if start.checkpoint:  # only now has the task decided how much of a prompt it takes
         check_same_tuning(args, spec.config, start.checkpoint)
-    is_finished = job.is_finished(progress)
-    last_iteration = job.iterations if is_finished else progress.iteration + job.steps_left(progress)
+    is_finished = job.is_finished(progress) and not progress.owes_validation
+    last_iteration = job.iterations if job.is_finished(progress) else progress.iteration + job.steps_left(progress)
     with closing(RunLog(args, progress, last_iteration)) as log:
         engine = build_engine(args, spec, job.trains)
         schedule = build_schedule(engine.optimizer, args, job.iterations) if job.trains else None

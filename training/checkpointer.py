@@ -1,5 +1,6 @@
 """Saving a run's checkpoints, one at a time, and keeping its best weights for the final evaluation."""
 
+import time
 from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -28,7 +29,7 @@ def _no_shared_files_yet() -> SharedFiles:
 
 @dataclass
 class Checkpointer:
-    """The saver of one run. Every rank must call each method but `has_failed`."""
+    """The saver of one run. Every rank must call each method but `has_failed` and `is_overdue`."""
 
     args: Settings
     state: RunState
@@ -37,6 +38,7 @@ class Checkpointer:
     run: RunId | None  # None if the run saves nothing
     folder: RunStore | None  # None without --save
     saved_iteration: int | None = None  # the last one that has a numbered checkpoint
+    _saved_at: float = field(default_factory=time.monotonic)
     _pending: Future[None] | None = None
     _shared: SharedFiles = field(default_factory=_no_shared_files_yet)
 
@@ -62,6 +64,7 @@ class Checkpointer:
         place, self._pending = save_run(
             self.folder, self.state, record, self.args, self.run, keep_last, background, self._shared
         )
+        self._saved_at = time.monotonic()
         ranks.log(f"{'Saving' if self._pending or self.folder.saves_in_background else 'Saved'} {place}")
 
     def save_iteration(self, rolling: bool = False) -> None:
@@ -69,6 +72,10 @@ class Checkpointer:
         if self.args.save and self.saved_iteration != self.progress.iteration:
             self.save(str(self.progress.iteration), rolling)
             self.saved_iteration = self.progress.iteration
+
+    def is_overdue(self) -> bool:
+        """Return whether `--save-minutes` have passed since the last save, by this rank's clock."""
+        return bool(self.args.save) and 0 < 60 * self.args.save_minutes <= time.monotonic() - self._saved_at
 
     def has_failed(self) -> bool:
         """Return whether a background save or an upload has ended in an error, which `wait` would raise."""
@@ -127,7 +134,7 @@ class Checkpointer:
 
     def _holds_best(self, iteration: int) -> bool:
         present = self.folder.describe(BEST) if self.folder else None
-        if present and present.iteration != iteration:
+        if present and present.iteration != iteration and not present.problem:
             raise CheckpointError(
                 f"{self._best_folder} holds iteration {present.iteration}, but this run's best is that of {iteration}. "
                 "Put that one back, or move this one out of the folder."

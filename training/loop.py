@@ -3,15 +3,20 @@
 import math
 import signal
 import time
-from dataclasses import dataclass
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext, suppress
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
 from arguments import Settings
+from engines import random_state
 from engines.engine import MAX_FAILED_STEPS, Engine, retry_overflows
+from engines.stop_points import Interrupted, StopPoints
 from mastercopy import MastercopyError, ranks
 from mastercopy.run_record import Progress
 from model.spec import ModelSpec
+from tasks.evaluation import interruptible
 from train_utils import run_step
 from training import signals
 from training.batches import Batches
@@ -33,29 +38,41 @@ class Trainer:
     progress: Progress
     checkpointer: Checkpointer
     log: RunLog
+    _stop_points: StopPoints = field(default_factory=lambda: StopPoints(signals.received))  # between microbatches
     _skipped_steps: int = 0
     _empty_steps: int = 0  # in a row, that had nothing to learn from
 
     def train(self) -> bool:
         """Run the job. Return True when it is finished, and False if the run stopped early with a checkpoint."""
-        job, progress = self.job, self.progress
-        with signals.deferred() as received_signal, self.log.progress_bar():
-            while not job.is_finished(progress):
-                self.step()
-                if job.validation_is_due(progress):
-                    self.validate()
-                if job.save_is_due(progress):
-                    self.save()
-                elif job.rolling_save_is_due(progress):
-                    self.save(rolling=True)
-                if cause := self._cause_to_stop(received_signal()):
+        with signals.deferred(), self.log.progress_bar():
+            while self.progress.owes_validation or not self.job.is_finished(self.progress):
+                with suppress(Interrupted):
+                    if not self.progress.owes_validation:
+                        self.step()
+                    self._validate_and_save()
+                cause, is_time_to_save = self._vote()
+                if cause:
                     self._stop_early(cause)
                     return False
+                if is_time_to_save and not self.job.is_finished(self.progress):
+                    self.save(rolling=True)
             self.checkpointer.wait()
         self._warn_if_nothing_was_learnt()
         advice = "with --resume to finish it" if self.checkpointer.run else "again"
-        signals.begin_phase(f"in its final evaluation. Run the same command {advice}.")
+        signals.begin_phase(f"the run in its final evaluation. Run the same command {advice}.")
         return True
+
+    def _validate_and_save(self) -> None:
+        """Do what is due after a step. A validation that is interrupted stays owed, and a resume begins with it."""
+        job, progress = self.job, self.progress
+        if job.validation_is_due(progress):
+            progress.owes_validation = True
+            self.validate()
+        progress.owes_validation = False
+        if job.save_is_due(progress):
+            self.save()
+        elif job.rolling_save_is_due(progress):
+            self.save(rolling=True)
 
     def step(self) -> Work:
         """Train on the job's next batch, and log the step."""
@@ -64,8 +81,10 @@ class Trainer:
         samples, microbatches, own_counts = self.batches.at(self.progress)
         look_ahead = partial(self.batches.build_next, self.progress, samples)
         self.engine.model.train()
-        attempt = partial(run_step, self.engine, self.schedule, microbatches, own_counts, look_ahead)
-        result = retry_overflows(attempt, self.engine.scaler) if self.args.on_overflow == "retry" else attempt()
+        stop_point = self._stop_points.reach
+        attempt = partial(run_step, self.engine, self.schedule, microbatches, own_counts, look_ahead, stop_point)
+        with self._undone_if_interrupted() if len(microbatches) > 1 else nullcontext():
+            result = retry_overflows(attempt, self.engine.scaler) if self.args.on_overflow == "retry" else attempt()
         self._fail_if_steps_stay_empty(result.counts.targets)
 
         self.progress.iteration += 1
@@ -81,9 +100,23 @@ class Trainer:
         self._fail_if_it_ends_diverged(result.loss)
         return work
 
+    @contextmanager
+    def _undone_if_interrupted(self) -> Iterator[None]:
+        """Take the random state and the loss scale back to the step's start, so that a resume repeats the step."""
+        rewind = random_state.bookmark()
+        loss_scale = self.engine.scaler.state_dict()
+        try:
+            yield
+        except Interrupted:
+            rewind()
+            self.engine.scaler.load_state_dict(loss_scale)
+            raise
+
     def validate(self) -> None:
         """Validate, log the metrics, and save the weights as `best` if they beat all earlier ones."""
-        title, metrics = self.job.validate(self.engine.model, self.progress)
+        with interruptible(StopPoints(signals.received)):
+            title, metrics = self.job.validate(self.engine.model, self.progress)
+        self.progress.owes_validation = False
         self.log.validation(title, metrics)
         has_skipped = self.schedule.num_iters < self.progress.iteration  # a skipped step does not move the schedule
         if best := self.job.new_best(metrics, self.progress, has_skipped):
@@ -102,16 +135,21 @@ class Trainer:
         else:
             self.checkpointer.save_iteration(rolling)
 
-    def _cause_to_stop(self, received_signal: int) -> str | None:
-        """Agree among the ranks on whether to stop: signals and failed saves reach them at different times."""
-        votes = received_signal == signal.SIGINT, received_signal != 0, self.checkpointer.has_failed()
-        interrupts, signalled, failures = ranks.all_sum(*votes)
+    def _vote(self) -> tuple[str | None, bool]:
+        """Return why to stop, if at all, and whether the clock asks for a checkpoint.
+
+        The ranks vote, as signals, failed saves and the clock reach them at different times.
+        """
+        received = signals.received()
+        votes = received == signal.SIGINT, received != 0, self.checkpointer.has_failed(), self.checkpointer.is_overdue()
+        interrupts, signalled, failures, overdue = ranks.all_sum(*votes)
         if failures:
             self.checkpointer.wait()  # raises the failure
         if signalled:
-            return "Ctrl-C" if interrupts else "A signal"
+            return "Ctrl-C" if interrupts else "A signal", False
         at_interval = self.args.exit_interval and self.progress.iteration % self.args.exit_interval == 0
-        return "--exit-interval" if at_interval and not self.job.is_finished(self.progress) else None
+        stops = at_interval and not self.job.is_finished(self.progress)
+        return "--exit-interval" if stops else None, bool(overdue)
 
     def _stop_early(self, cause: str) -> None:
         self.checkpointer.save_iteration()

@@ -4,12 +4,12 @@ import os
 import re
 import signal
 import sys
+import threading
 import traceback
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from datetime import timedelta
-from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist
@@ -20,9 +20,12 @@ from engines.random_state import seed_everything
 from kernels.dispatch import configure_kernels
 from mastercopy import device, ranks
 from mastercopy.errors import MastercopyError, print_warnings, printable
+from mastercopy.exit_hooks import at_sudden_exit
 from mastercopy.live.zero import import_deepspeed
 from training import hardware, signals
-from training.watchdog import LOST_RANK, Watchdog
+from training.output import outliving_its_reader
+from training.rendezvous import store_of_this_attempt
+from training.watchdog import LOST_RANK, Watchdog, describe_timeout
 
 
 def init_distributed(args: Settings) -> None:
@@ -84,7 +87,8 @@ def _init_process_group(backend: str, timeout: timedelta) -> None:
     if ranks.launched_size() == 1:
         dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1, timeout=timeout)
     else:
-        dist.init_process_group(backend, timeout=timeout)
+        store, rank, size = store_of_this_attempt(timeout)
+        dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
 
 
 class _Program:
@@ -101,7 +105,7 @@ def _start_watchdog() -> None:
 
 @contextmanager
 def run_as_program(trains: bool = False, watched: bool = True) -> Iterator[None]:
-    """Turn a failure on any rank into one line from one rank and a non-zero exit on all.
+    """Turn a failure on any rank into one line from one rank and a non-zero exit on all. A crash adds its traceback.
 
     It destroys the process group afterwards. A program that `trains` also handles signals.
     With `watched=False` no watchdog starts, and the caller must end ranks that wait for a failed one.
@@ -110,7 +114,10 @@ def run_as_program(trains: bool = False, watched: bool = True) -> Iterator[None]
     print_warnings()
     _Program.wants_watchdog = watched
     try:
-        with signals.listening(_end_by_signal) if trains else nullcontext():
+        with ExitStack() as stack:
+            if trains:
+                stack.enter_context(outliving_its_reader())
+                stack.enter_context(signals.listening(_end_by_signal))
             with _reporting_failures():
                 yield
                 if dist.is_initialized():
@@ -134,7 +141,8 @@ def _end_by_signal(line: str, status: int) -> None:
 @contextmanager
 def _reporting_failures() -> Iterator[None]:
     try:
-        yield
+        with at_sudden_exit(_print_crash_under_way):
+            yield
     except KeyboardInterrupt:
         _fail(None, 128 + signal.SIGINT)
     except SystemExit as error:
@@ -147,9 +155,20 @@ def _reporting_failures() -> Iterator[None]:
         problem = _user_message(error)
         if problem is None and ranks.launched_size() == 1:
             raise
-        if os.environ.get("MASTERCOPY_TRACEBACK"):
-            traceback.print_exc()
-        _fail(f"error: {printable(problem or _crash_message(error))}", 1)
+        _print_traceback(error)
+        _fail(f"error: {printable(problem or ranks.describe_crash(error))}", 1)
+
+
+def _print_traceback(error: BaseException | None) -> None:
+    """Print the traceback of an error that is a crash."""
+    if isinstance(error, Exception) and _user_message(error) is None:
+        print(printable("".join(traceback.format_exception(error)), keep="\n"), end="", file=sys.stderr, flush=True)
+
+
+def _print_crash_under_way() -> None:
+    """Print the crash that the main thread is still tidying up after, when the other ranks end the job first."""
+    found: Any = sys._current_exceptions().get(threading.main_thread().ident or 0)
+    _print_traceback(found[1] if isinstance(found, tuple) else found)  # Python 3.11 gives a tuple
 
 
 def _user_message(error: Exception) -> str | None:
@@ -162,25 +181,16 @@ def _user_message(error: Exception) -> str | None:
             "or add --checkpoint-activations or --zero-stage."
         )
     # These are gloo's words, for which it has no classes of error.
-    if isinstance(error, RuntimeError) and "Timed out waiting" in str(error):
-        return (
-            f"another rank did not answer for {ranks.timeout() / timedelta(minutes=1):g} minute(s). "
-            "If it was only busy, as with a slow disk or a large corpus, raise --timeout-minutes."
-        )
+    if isinstance(error, RuntimeError) and re.search("Timed out waiting|wait timeout after", str(error)):
+        return describe_timeout()
     if isinstance(error, RuntimeError) and re.search("Connection (closed|reset) by peer|Broken pipe", str(error)):
         return LOST_RANK
     return None
 
 
-def _crash_message(error: Exception) -> str:
-    place = traceback.extract_tb(error.__traceback__)[-1]
-    where = f"{'/'.join(Path(place.filename).parts[-2:])}, line {place.lineno}"
-    return f"{ranks.describe_crash(error)} ({where}). Set MASTERCOPY_TRACEBACK=1 for the traceback."
-
-
 def _fail(line: str | None, status: int) -> NoReturn:
     if line and ranks.launched_size() > 1 and _Program.watchdog is None:  # the others must hear of it
-        with suppress(RuntimeError, ValueError):
+        with suppress(RuntimeError, ValueError, MastercopyError):
             _init_process_group("nccl" if device.has_gpu() else "gloo", timedelta(seconds=60))
             _Program.wants_watchdog = True
             _start_watchdog()

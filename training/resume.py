@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from enum import Enum, auto
+from functools import partial
 from typing import Any
 
 import utils
@@ -140,7 +141,9 @@ class RunStart:
         archive = "damaged" if is_resumed else "superseded"
         result = run_history.archive_old_checkpoints(folder, self.checkpoint_folder, archive)
         if is_resumed and self.checkpoint_folder:
-            run_history.check_best(folder, self.checkpoint_folder, utils.open_source)
+            run_history.check_best(
+                folder, self.checkpoint_folder, partial(utils.open_source, base=args.load_pretrained)
+            )
         return result
 
 
@@ -155,7 +158,8 @@ def decide_start(args: Settings, saves: bool = True) -> Iterator[RunStart]:
     with folder.locked(resuming=args.resume) if folder else nullcontext():
         if not (args.resume or args.overwrite or args.load):
             _refuse_used_folder(args, folder)
-        latest = run_history.latest_checkpoint(folder, utils.open_source) if folder and args.resume else None
+        open_own = partial(utils.open_source, base=args.load_pretrained)
+        latest = run_history.latest_checkpoint(folder, open_own) if folder and args.resume else None
         start = RunStart(Mode.RESUME, loaded=latest) if latest else start_from_flags(args)
         try:
             yield replace(start, folder=own)

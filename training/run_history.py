@@ -4,7 +4,7 @@ import secrets
 from collections.abc import Callable
 
 from mastercopy import ranks
-from mastercopy.errors import CheckpointError, DamagedCheckpoint
+from mastercopy.errors import CheckpointError, DamagedCheckpoint, MastercopyError
 from mastercopy.remote.url import Location
 from mastercopy.run_store import TRACKER, RunStore
 from mastercopy.runfolder import open_first_whole
@@ -35,7 +35,7 @@ def _candidates(folder: RunStore) -> dict[str, bool]:
     tags = folder.checkpoints()
     tracked = folder.tracked()
     for tag in tags:
-        is_outdated = tracked and tracked.has_manifest and tag.name.isdecimal() and tag.iteration < tracked.iteration
+        is_outdated = TAG_NAME.fullmatch(tag.name) and tag not in (tracked, tags[-1])
         if tag.problem and not is_outdated:
             raise CheckpointError(tag.problem)
     readable = [tag for tag in tags if tag.has_manifest]
@@ -138,3 +138,7 @@ def check_best(folder: RunStore, continued: Location, open_source: Callable[[str
     except DamagedCheckpoint as error:
         ranks.warn(f"the best checkpoint is lost, and the next validation will make a new one: {error}")
         ranks.run_on_rank_0(lambda: move_aside(folder, [BEST], "damaged"))
+    except CheckpointError:
+        raise
+    except MastercopyError as error:  # it may be whole, so it stays the best
+        ranks.warn(f"the final evaluation needs the best checkpoint, unless a later epoch beats it: {error}")

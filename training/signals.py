@@ -1,6 +1,6 @@
-"""Handling Ctrl-C, SIGTERM and SIGUSR1 during a run.
+"""Handling Ctrl-C, SIGTERM, SIGHUP and SIGUSR1 during a run.
 
-This imports only the standard library, so a program can handle signals before its slow imports.
+This imports no library that is slow to load, so a program can handle signals before its slow imports.
 """
 
 import os
@@ -10,9 +10,17 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, NoReturn
 
-_HANDLED = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
-_STARTING = "during start-up, before any training. Run the same command again."
+from mastercopy import exit_hooks
+from training.output import discard_if_blocked
+
+_STARTING = "the run during start-up, before any training. Run the same command again."
 _exiting = threading.RLock()
+
+
+def handled() -> list[signal.Signals]:
+    """Return the signals that stop a run. Under `nohup`, SIGHUP stays ignored."""
+    hangs_up = signal.getsignal(signal.SIGHUP) != signal.SIG_IGN
+    return [signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, *[signal.SIGHUP] * hangs_up]
 
 
 def _describe(number: int) -> str:
@@ -22,12 +30,15 @@ def _describe(number: int) -> str:
 def exit_now(line: str | None, status: int) -> NoReturn:
     """Print `line` and end the process, from any thread.
 
-    As after a kill, a checkpoint that is being written is not published.
+    A checkpoint that is being written is deleted, and a bucket's lease is released.
     """
     _exiting.acquire()  # of two threads, only one prints
+    discard_if_blocked()
+    exit_hooks.run()
     with suppress(OSError):
         if os.isatty(1):
             os.write(1, b"\x1b[?25h\n")  # the progress bar hid the cursor
+    with suppress(OSError):
         if line:
             os.write(2, f"{line}\n".encode(errors="backslashreplace"))
     os._exit(status)
@@ -37,9 +48,9 @@ def install_startup_handlers() -> dict[signal.Signals, Any]:
     """Make a signal print a message and exit while a program imports its libraries. Return the previous handlers."""
 
     def report(number: int, _: object) -> None:
-        exit_now(f"{_describe(number)} ended the run {_STARTING}" if _is_local_rank_0() else None, 128 + number)
+        exit_now(f"{_describe(number)} ended {_STARTING}" if _is_local_rank_0() else None, 128 + number)
 
-    return {number: signal.signal(number, report) for number in _HANDLED}
+    return {number: signal.signal(number, report) for number in handled()}
 
 
 def restore(handlers: dict[signal.Signals, Any]) -> None:
@@ -49,10 +60,10 @@ def restore(handlers: dict[signal.Signals, Any]) -> None:
 
 
 class _State:
-    def __init__(self, end: Callable[[str, int], None] = exit_now, is_listening: bool = False) -> None:
+    def __init__(self, end: Callable[[str, int], None] = exit_now, phase: str = _STARTING) -> None:
         self.end = end
-        self.is_listening = is_listening
-        self.phase: str | None = _STARTING  # completes the message "... ended the run"; None while signals are deferred
+        self.is_listening = False
+        self.phase: str | None = phase  # completes the message "Ctrl-C ended ..."; None while signals are deferred
         self.received = 0  # the first signal that arrived
         self.interrupted = False  # whether Ctrl-C has been pressed
 
@@ -61,7 +72,7 @@ _state = _State()
 
 
 @contextmanager
-def listening(end: Callable[[str, int], None] = exit_now) -> Iterator[None]:
+def listening(end: Callable[[str, int], None] = exit_now, phase: str = _STARTING) -> Iterator[None]:
     """Handle signals inside the block. One that ends the run calls `end` with a message and an exit status.
 
     A listener thread reacts too, because Python runs no handler while the main thread waits in a collective.
@@ -70,13 +81,15 @@ def listening(end: Callable[[str, int], None] = exit_now) -> Iterator[None]:
     if _state.is_listening or threading.current_thread() is not threading.main_thread():
         yield
         return
-    _state = _State(end=end, is_listening=True)
+    _state = _State(end, phase)
+    _state.is_listening = True
+    numbers = handled()
     reading, writing = os.pipe()
     os.set_blocking(writing, False)
-    listener = threading.Thread(target=_listen, args=(reading,), daemon=True)
+    listener = threading.Thread(target=_listen, args=(reading, numbers), daemon=True)
     listener.start()
     previous_descriptor = signal.set_wakeup_fd(writing)
-    previous_handlers = {number: signal.signal(number, _handle_in_main_thread) for number in _HANDLED}
+    previous_handlers = {number: signal.signal(number, _handle_in_main_thread) for number in numbers}
     try:
         yield
     finally:
@@ -88,15 +101,16 @@ def listening(end: Callable[[str, int], None] = exit_now) -> Iterator[None]:
         _state.is_listening = False
 
 
-def _listen(descriptor: int) -> None:
+def _listen(descriptor: int, numbers: list[signal.Signals]) -> None:
     while data := os.read(descriptor, 1):
-        if data[0] in _HANDLED:
+        if data[0] in numbers:
             _handle_in_listener(data[0])
 
 
 def _handle_in_main_thread(number: int, _: object) -> None:
     """Record a signal and, unless signals are deferred, end the run before the main thread does more work."""
     _state.received = _state.received or number
+    discard_if_blocked()
     if _state.phase is not None:
         _end_run(number)
 
@@ -104,7 +118,7 @@ def _handle_in_main_thread(number: int, _: object) -> None:
 def _handle_in_listener(number: int) -> None:
     """Record a signal and end the run, unless signals are deferred. A second Ctrl-C ends it even then."""
     # torchrun passes the second Ctrl-C on as SIGTERM.
-    if _state.interrupted and number != signal.SIGUSR1:
+    if _state.interrupted and number in (signal.SIGINT, signal.SIGTERM):
         line = "A second Ctrl-C ended the run at once. --resume continues from its last whole checkpoint."
         exit_now(line if _is_local_rank_0() else None, 128 + signal.SIGINT)
     if number == signal.SIGINT:
@@ -122,22 +136,24 @@ def _is_local_rank_0() -> bool:
 
 
 def _end_run(number: int) -> None:
-    _state.end(f"{_describe(number)} ended the run {_state.phase}", 128 + number)
+    _state.end(f"{_describe(number)} ended {_state.phase}", 128 + number)
 
 
 @contextmanager
-def deferred() -> Iterator[Callable[[], int]]:
-    """Make signals only request a stop, from here until `begin_phase`.
-
-    Yield a function that returns the number of the signal received, or 0.
-    """
+def deferred() -> Iterator[None]:
+    """Make signals only request a stop, from here until `begin_phase`."""
     with listening():
         _state.phase = None
-        yield lambda: _state.received
+        yield
+
+
+def received() -> int:
+    """Return the number of the first signal that has arrived, or 0."""
+    return _state.received if _state.is_listening else 0
 
 
 def begin_phase(description: str) -> None:
-    """Make signals end the run again, with `description` completing the message "... ended the run".
+    """Make signals end the run again, with `description` completing the message "Ctrl-C ended ...".
 
     A signal that arrived too late for the last training step ends the run now.
     """

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from mastercopy import ranks
 from training.signals import exit_now
 
 _RUNNING, _FINISHED, _FAILED = 0, -1, 1  # a failed rank reports its exit status
@@ -19,6 +20,13 @@ _TIMEOUT_SECONDS = 8.0  # for a rank so stuck that even its watchdog is silent
 LOST_RANK = "another rank has ended with no message: it crashed or was killed, perhaps for lack of memory."
 
 
+def describe_timeout() -> str:
+    return (
+        f"another rank did not answer for {ranks.timeout() / timedelta(minutes=1):g} minute(s). "
+        "If it was only busy, as with a slow disk or a large corpus, raise --timeout-minutes."
+    )
+
+
 class Watchdog:
     """A thread that exchanges this rank's status with the other ranks, over a gloo group of its own.
 
@@ -26,7 +34,7 @@ class Watchdog:
     """
 
     def __init__(self) -> None:
-        self._group: Any = dist.new_group(backend="gloo", timeout=timedelta(days=365))
+        self._group: Any = dist.new_group(backend="gloo", timeout=ranks.timeout())
         self._rank = dist.get_rank()
         # Allocated in advance: while ZeRO-3 builds a model it changes PyTorch's constructors, for every thread.
         self._states = torch.zeros(2, dist.get_world_size(), dtype=torch.int64, device="cpu")
@@ -95,10 +103,11 @@ class Watchdog:
                 statuses, all_wait = self._heartbeat()
             if max(statuses) >= _FAILED:
                 self._shut_down(statuses, all_wait)
-        except RuntimeError:  # gloo has lost a connection
+        except RuntimeError as error:  # gloo has lost a connection, or a rank is frozen
             if self._status == _RUNNING:
                 time.sleep(0.5)  # this rank may be about to name a cause of its own
-            exit_now(self._message or f"error: {LOST_RANK}", max(self._status, _FAILED))
+            cause = describe_timeout() if "Timed out" in str(error) else LOST_RANK
+            exit_now(self._message or f"error: {cause}", max(self._status, _FAILED))
 
     def _shut_down(self, statuses: list[int], all_wait: bool) -> None:
         """Wait briefly for the main threads, and have the lowest rank that has failed print its message.

@@ -89,6 +89,6 @@ def download_folder(url: Url, listed: dict[str, Listed]) -> str:
     with ranks.all_or_fail(), reporting_os_errors():
         for name in own:
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
-            if not (url / name).download(folder / name):
+            if not (url / name).download(folder / name, listed[name].size):
                 raise CheckpointError(f"{url / name} was deleted while it was being downloaded. Try again.")
     return str(folder)

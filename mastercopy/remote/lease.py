@@ -11,13 +11,14 @@ import json
 import os
 import threading
 import time
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from itertools import count
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from mastercopy import locking, ranks
 from mastercopy.errors import CheckpointError, MastercopyError
+from mastercopy.exit_hooks import at_sudden_exit
 from mastercopy.remote.url import Url, briefly
 
 FOLDER = ".lease"
@@ -43,6 +44,7 @@ class Lease:
         self._number = 0
         self._renewals = count()
         self._is_over = threading.Event()
+        self._hook = ExitStack()
         self._renewer = threading.Thread(target=self._keep_renewing, name="mastercopy-lease", daemon=True)
 
     def __enter__(self) -> "Lease":
@@ -51,12 +53,7 @@ class Lease:
             self._number = abandoned.number + 1 if abandoned else 1
             if abandoned:
                 self._fences = bool(abandoned.content.get("fences")) or not _has_ended(abandoned.content)
-            try:
-                self._object(self._number).create(self._content())
-            except MastercopyError:
-                # Servers refuse in many ways. If nothing is there, this one may lack conditional writes.
-                if self._object(self._number).read() is None:
-                    self._object(self._number).write(self._content())
+            self._object(self._number).create(self._content())
             seen = self._current()
             if not self._is_own(seen):
                 raise self._in_use(seen)
@@ -64,9 +61,14 @@ class Lease:
                 if number < self._number:
                     self._object(number).delete()
         self._renewer.start()
+        self._hook.enter_context(at_sudden_exit(self._release))
         return self
 
     def __exit__(self, *_: object) -> None:
+        with self._hook:
+            self._release()
+
+    def _release(self) -> None:
         self._is_over.set()
         self._renewer.join(RENEWAL_SECONDS)
         with briefly(), suppress(MastercopyError):  # then it expires

@@ -30,9 +30,16 @@ class Leftover:
         files = [(name, entry["bytes"]) for name, entry in json.loads(self.manifest)["files"].items()]
         return {file[0]: self.holders[file] for file in files} if set(files) <= self.holders.keys() else None
 
+    def check(self, own_files: list[str]) -> None:
+        """Check this rank's files against their checksums, and raise on all ranks. Every rank must call this."""
+        entries = json.loads(self.manifest)["files"]
+        with ranks.all_or_fail():
+            for name in own_files:
+                manifest.check_file(self.folder / name, entries[name])
+
     def abandon(self) -> None:
-        """Keep it, but out of every later resume."""
-        with suppress(OSError):  # this rank has no part of it
+        """Keep it, but out of every later resume. Every rank must call this."""
+        with ranks.all_or_fail(), suppress(FileNotFoundError):  # this rank has no part of it
             (self.folder / NOTE.format(rank=f"abandoned-{ranks.rank()}")).write_text('{"abandoned": true}')
 
     def delete(self) -> None:

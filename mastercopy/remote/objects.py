@@ -16,7 +16,7 @@ from typing import Any
 
 from mastercopy import manifest
 from mastercopy.disk import CHECKSUM
-from mastercopy.errors import CheckpointError, some_of
+from mastercopy.errors import CheckpointError, DamagedCheckpoint, some_of
 from mastercopy.remote import lease
 from mastercopy.remote.url import Listed, Url, aside
 
@@ -48,9 +48,14 @@ def read_manifest(url: Url) -> dict[str, Any]:
 
 def download(url: Url, name: str, entry: dict[str, Any], target: Path) -> None:
     """Download a checkpoint's file, and check it against its `entry`."""
-    if not ((url / _incoming(entry)).download(target) or (url / name).download(target)):
-        target.unlink(missing_ok=True)
-    manifest.check_file(target, entry, shown=url / name)
+    for is_last_try in (False, True):  # the damage may be the transfer's
+        if not any((url / each).download(target, entry.get("bytes")) for each in (_incoming(entry), name)):
+            target.unlink(missing_ok=True)
+        try:
+            return manifest.check_file(target, entry, shown=url / name)
+        except DamagedCheckpoint:
+            if is_last_try:
+                raise
 
 
 def announce(url: Url, names: Iterable[str]) -> None:

@@ -1,7 +1,7 @@
 """A run whose checkpoints are under a URL."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cached_property, lru_cache, partial
 from typing import Any
 
@@ -34,6 +34,7 @@ class RemoteRun(RunStore):
         self._small_files: dict[str, bytes | None] = {}  # as far as they were read or written since the listing
         self._kept: list[leftovers.Leftover] = []  # that this job found, and does not continue
         self._taken: set[str] = set()  # numbers that hold something other than a checkpoint
+        self._unreadable: dict[tuple[str, Listed], str] = {}  # why these manifests could not be fetched
 
     def folder(self, tag: str) -> Url:
         return self.path / tag
@@ -67,11 +68,17 @@ class RemoteRun(RunStore):
             has_tensors = any(file.endswith(CHECKPOINT_FILES) and "/" not in file for file in files)
             is_checkpoint = has_tensors and objects.UNFINISHED not in files and not self._is_stray(name)
             return Tag(name, presumed_iteration) if is_checkpoint else None
+        version = name, files[manifest.FILE_NAME]
+        if version in self._unreadable:
+            return Tag(name, presumed_iteration, problem=self._unreadable[version])
         try:
             fields = _manifest_fields(self.path / name, files[manifest.FILE_NAME])
         except DamagedCheckpoint:
             return Tag(name, presumed_iteration)
         except CheckpointError as error:
+            return Tag(name, presumed_iteration, problem=str(error))
+        except MastercopyError as error:  # as when a lifecycle rule has archived it
+            self._unreadable[version] = str(error)
             return Tag(name, presumed_iteration, problem=str(error))
         return Tag(name, **{"iteration": presumed_iteration, **fields}, has_manifest=True)
 
@@ -107,6 +114,10 @@ class RemoteRun(RunStore):
         if self._is_stray(name):
             target = self._move([name], "damaged")
             ranks.warn(f"{self.path / name} held files without a manifest, which are moved to {target.path}.")
+        files = self._listing.get(name, {})
+        if name == BEST and (name, files.get(manifest.FILE_NAME)) in self._unreadable:  # so it cannot be copied either
+            objects.remove(self.path / name, filter(objects.OWN_FILE.fullmatch, files))
+            del self._listing[name]
         super().make_room(name, run)
 
     def track(self, tag: str) -> None:
@@ -151,13 +162,14 @@ class RemoteRun(RunStore):
         for name, files in self._listing.items():
             # With a lease of its own, it is another job's.
             if name and objects.UNFINISHED in files and not any(file.startswith(f"{lease.FOLDER}/") for file in files):
-                objects.tidy(self.path / name)
+                with suppress(MastercopyError):  # an old one may be archived, and a reader copes with what is left
+                    objects.tidy(self.path / name)
                 self._look_again()
         numbers = filter(str.isdecimal, self._names())
         return [name for name in numbers if self.describe(name) is None and not self._is_stray(name)]
 
     def _upload_leftover(self, uploads: Uploads) -> bool:
-        """Upload the leftover that follows the latest checkpoint. Return False if there is none."""
+        """Upload the leftover that follows the latest checkpoint, unless it is damaged. Return False if none does."""
         candidates = [each for each in leftovers.find(uploads.folder) if each.files_by_rank()]
         latest = ranks.run_on_rank_0(self._latest_digest) if candidates else None
         following = [each for each in candidates if each.note["follows"] == latest]
@@ -165,8 +177,14 @@ class RemoteRun(RunStore):
             return False
         leftover = following[0]
         name = leftover.note["tag"]
-        ranks.log(f"Notice: {leftover.folder} was left by an earlier job, and is uploaded now.")
         own = [file for file, rank in (leftover.files_by_rank() or {}).items() if rank == ranks.rank()]
+        try:
+            leftover.check(own)
+        except DamagedCheckpoint as error:
+            ranks.warn(f"a checkpoint that an earlier job left is not uploaded: {error}")
+            leftover.abandon()
+            return True
+        ranks.log(f"Notice: {leftover.folder} was left by an earlier job, and is uploaded now.")
         hooks = partial(self.make_room, name, RunId.of(leftover.note["run"])), partial(self.track, name)
         uploads.add(Upload(self.path / name, leftover.folder, own, leftover.manifest.encode(), *hooks))
         uploads.wait()

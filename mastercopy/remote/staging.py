@@ -8,11 +8,13 @@ import socket
 import weakref
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 
 from mastercopy import locking, ranks
 from mastercopy.disk import default_cache
 from mastercopy.errors import MastercopyError
+from mastercopy.exit_hooks import at_sudden_exit
 
 VARIABLE = "MASTERCOPY_STAGING_DIR"
 REMEDY = f"Free some space, or set {VARIABLE} to another folder."
@@ -42,6 +44,7 @@ class Scratch:
         self.folder = parent / ranks.run_on_rank_0(lambda: secrets.token_hex(8))
         held = ExitStack()
         held.callback(_delete_abandoned, parent)
+        held.enter_context(at_sudden_exit(partial(shutil.rmtree, self.folder)))
         self.release = weakref.finalize(self, held.close)
         with ranks.all_or_fail(), reporting_os_errors():
             held.enter_context(locking.file_lock(parent / f"{self.folder.name}.{ranks.rank()}"))

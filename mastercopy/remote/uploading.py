@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,7 @@ from torch import Tensor
 from mastercopy import manifest, ranks
 from mastercopy.disk import CHECKSUM, checksum, sync_folder
 from mastercopy.errors import CheckpointError, MastercopyError
+from mastercopy.exit_hooks import at_sudden_exit
 from mastercopy.remote import objects, staging
 from mastercopy.remote.lease import Lease
 from mastercopy.remote.url import Listed, Url
@@ -54,7 +56,7 @@ class Uploads:
         self._failure: CheckpointError | None = None
         self._uploaded: deque[Path] = deque()  # folders that hold at most shared files, for the next save to link
         self._whole: dict[Url, tuple[str, Listed]] = {}  # objects of shared files, with their checksums
-        ranks.open_upload_channel()
+        ranks.open_channel(ranks.UPLOAD)
         with ranks.all_or_fail(), staging.reporting_os_errors():
             lease.check_access()
             self.folder.mkdir(parents=True, exist_ok=True)
@@ -100,13 +102,10 @@ class Uploads:
             raise self._failure
         started = time.monotonic()
         try:
-            names, copied, shared = ranks.run_on_rank_0(lambda: self._begin(upload), ranks.UPLOAD)
-            with ranks.all_or_fail(ranks.UPLOAD):
-                for name in upload.own_files:
-                    if name not in copied:
-                        self._lease.confirm()  # the name may by now be that of another job's file
-                        (upload.url / names[name]).upload(upload.folder / name)
-            ranks.run_on_rank_0(lambda: self._commit(upload, names), ranks.UPLOAD)
+            names, copied, shared = _patiently_on_rank_0(partial(self._begin, upload))
+            own = {name: names[name] for name in upload.own_files if name not in copied}
+            ranks.run_patiently(partial(self._send, upload, own), ranks.UPLOAD)
+            _patiently_on_rank_0(partial(self._commit, upload, names))
         except MastercopyError as error:
             kept = f"It is kept in {upload.folder}{' of each node' if ranks.world_size() > 1 else ''}."
             self._failure = CheckpointError(f"the upload of {upload.url} did not finish: {error} {kept} {self.remedy}")
@@ -139,6 +138,11 @@ class Uploads:
             copied += [name] if source else []
         return names, copied, shared
 
+    def _send(self, upload: Upload, names: Mapping[str, str]) -> None:
+        for name, remote_name in names.items():
+            self._lease.confirm()  # the name may by now be that of another job's file
+            (upload.url / remote_name).upload(upload.folder / name)
+
     def _whole_copy(self, target: Url, digest: str) -> Url | None:
         """Return an object that has this checksum and has not been written since: `target` itself, if it is one."""
         newest_first = [url for url, (known, _) in reversed(self._whole.items()) if known == digest]
@@ -155,6 +159,11 @@ class Uploads:
         self.trust(upload.url, {name: content["files"][name] for name in content.get("shared", ())}, listed)
         self._lease.confirm()
         upload.once_published()
+
+
+def _patiently_on_rank_0(function: Callable[[], Any]) -> Any:
+    result = ranks.run_patiently(lambda: None if ranks.rank() else function(), ranks.UPLOAD)
+    return ranks.gather(result, ranks.UPLOAD)[0]
 
 
 @contextmanager
@@ -186,6 +195,7 @@ class RemoteSave(Save):
                 shutil.rmtree(self._staging, ignore_errors=True)
 
         stack.push(delete_if_failed)
+        stack.enter_context(at_sudden_exit(partial(shutil.rmtree, self._staging)))
         with ranks.all_or_fail(channel), self._reporting_os_errors():
             self._staging.mkdir(parents=True, exist_ok=True)
             self._place_links()

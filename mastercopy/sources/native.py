@@ -9,6 +9,7 @@ from torch import Tensor
 from mastercopy import manifest, rank_buffers, ranks
 from mastercopy.disk import Stamp
 from mastercopy.errors import CheckpointError
+from mastercopy.run_record import check_model_sizes
 from mastercopy.sources.base import OptimizerInfo, Source, TensorInfo
 from mastercopy.tensorfile import TensorFiles
 
@@ -52,6 +53,7 @@ class NativeCheckpoint(Source):
         self.record = content["record"]
         self.unread_state = self.record.get("unread_state", [])
         self.unread_other = self.record.get("unread_other", [])
+        check_model_sizes(self)
         for stored in self._optimizer.tensors:
             name, _, key = stored.rpartition(".")
             self.moments.setdefault(name, []).append(key)

@@ -6,6 +6,7 @@ import statistics
 from collections.abc import Sequence
 
 from mastercopy import MastercopyError
+from tasks.evaluation import stop_point
 
 KINDS = {"rouge-1": "rouge1", "rouge-2": "rouge2", "rouge-l": "rougeLsum"}
 # A Chinese or Japanese character, or a word of letters beyond the Latin ones.
@@ -34,7 +35,10 @@ class Rouge:
         return [word for index, part in parts for word in ([part] if index % 2 else self._latin.tokenize(part))]
 
     def __call__(self, references: Sequence[str], written: Sequence[str]) -> dict[str, float]:
-        scores = [self._scorer.score(*map(_sentence_per_line, pair)) for pair in zip(references, written, strict=True)]
+        scores = []
+        for pair in zip(references, written, strict=True):
+            stop_point()  # a large split takes minutes
+            scores.append(self._scorer.score(*map(_sentence_per_line, pair)))
         return {name: statistics.fmean(score[kind].fmeasure for score in scores) for name, kind in KINDS.items()}
 
 

@@ -17,7 +17,7 @@ from data_utils.quotes import fold_quotes
 from engines.microbatch import Microbatch, token_microbatch
 from mastercopy import MastercopyError, ranks
 from model.spec import ModelSpec
-from tasks.evaluation import map_batches
+from tasks.evaluation import map_batches, score_on_rank_0
 from tasks.generation.decoder import Decoder, Request, strategy_of
 from tasks.seq2seq import pairs, rouge
 from tasks.task import DEV, STEMS, TEST, TRAIN, Evaluation, Task
@@ -192,7 +192,7 @@ class Seq2Seq(GenerationTask):
         return [self.tokenizer.decode(tokens) for (tokens,) in outputs]
 
     def score(self, targets: Sequence[str], texts: Sequence[str]) -> dict[str, float]:
-        return ranks.run_on_rank_0(lambda: self._rouge(list(map(self._cleaned, targets)), texts))
+        return score_on_rank_0(lambda: self._rouge(list(map(self._cleaned, targets)), texts))
 
     def evaluate(self, model: nn.Module, split: str) -> Evaluation:
         texts = self.write(model, [], [self._request(*each) for each in enumerate(self._sources[split])])
@@ -200,5 +200,5 @@ class Seq2Seq(GenerationTask):
         references = self._references[split]
         if not references:
             return Evaluation({}, files)
-        metrics = ranks.run_on_rank_0(lambda: self._rouge(references, texts))
+        metrics = score_on_rank_0(lambda: self._rouge(references, texts))
         return Evaluation(metrics, files | {f"{split}.jsonl.refs": as_lines(references)})

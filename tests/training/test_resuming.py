@@ -96,7 +96,7 @@ def as_of_the_first_release():
         content = manifests.read(folder)
         for field in ("run", "tag", "global_batch_size"):
             content["record"].pop(field, None)
-        for field in ("updates", "validations_since_best"):
+        for field in ("updates", "validations_since_best", "owes_validation"):
             content["record"]["progress"].pop(field)
         (folder / "manifest.json").write_bytes(manifests.encode(content))
     for file in Path("ck").rglob(".run.json"):

@@ -1,0 +1,55 @@
+"""What the errors of fsspec's drivers mean. s3fs turns each of S3's into an `OSError`, whose cause has S3's code."""
+
+import errno
+import os
+import re
+
+_SECRET_VARIABLE = re.compile("SECRET|TOKEN|PASSWORD|KEY")
+_LASTING = (ImportError, NotImplementedError, TypeError, ValueError, FileNotFoundError, PermissionError)
+_LASTING_ERRNOS = (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EFBIG, errno.EISDIR, errno.ENOTDIR, errno.EEXIST)
+# botocore retries a request until its headers arrive. It raises these from a body, which it does not retry.
+_BOTOCORE_BODY_ERRORS = {"IncompleteReadError", "ResponseStreamingError", "ReadTimeoutError", "FlexibleChecksumError"}
+_S3_NOT_OFFERED = ("NotImplemented", "501", "MethodNotAllowed", "405", "XNotImplemented", "UnsupportedOperation")
+_S3_CONFLICT = ("ConditionalRequestConflict", "OperationAborted", "409")  # with a rival write that is still under way
+
+
+def _s3_code(error: BaseException) -> str | None:
+    response = getattr(error.__cause__ or error, "response", None)
+    return response.get("Error", {}).get("Code") if isinstance(response, dict) else None
+
+
+def may_pass(error: Exception) -> bool:
+    """Return whether to try a request again: it may then succeed, and its driver has not already tried."""
+    if code := _s3_code(error):
+        return code in _S3_CONFLICT
+    if of_botocore := {kind.__name__ for kind in type(error).__mro__ if kind.__module__ == "botocore.exceptions"}:
+        return bool(of_botocore & _BOTOCORE_BODY_ERRORS)
+    return not (isinstance(error, _LASTING) or getattr(error, "errno", None) in _LASTING_ERRNOS)
+
+
+def means_exists(error: Exception) -> bool:
+    """Return whether a conditional write has lost."""
+    return isinstance(error, FileExistsError) or _s3_code(error) in ("PreconditionFailed", "412")
+
+
+def means_not_offered(error: Exception) -> bool:
+    """Return whether the store or its driver lacks what was asked of it, such as a condition or a copy."""
+    if code := _s3_code(error):
+        names_the_header = code in ("InvalidArgument", "InvalidRequest") and "none-match" in str(error).lower()
+        return code in _S3_NOT_OFFERED or names_the_header
+    lacks_the_mode = isinstance(error, TypeError) and "'mode'" in str(error)
+    lacks_the_call = getattr(error, "errno", None) in (errno.ENOSYS, errno.EOPNOTSUPP)
+    return isinstance(error, NotImplementedError) or lacks_the_mode or lacks_the_call
+
+
+def means_archived(error: Exception) -> bool:
+    return _s3_code(error) == "InvalidObjectState"
+
+
+def without_secrets(error: Exception) -> str:
+    """Return a driver's message without the password or query of a URL, or the value of a secret variable."""
+    text = re.sub(r"(?<=://)\S*@|(?<=\S)\?[^\s\"']+", "", " ".join(str(error).split()))
+    for name, value in os.environ.items():
+        if _SECRET_VARIABLE.search(name) and len(value.strip()) >= 8:
+            text = text.replace(value.strip(), f"${name}")
+    return text

@@ -1,0 +1,58 @@
+"""Keeping a run alive when nobody reads its output any more. This imports only the standard library."""
+
+import errno
+import os
+import select
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
+from typing import Any
+
+_READER_IS_GONE = (errno.EPIPE, errno.EIO)  # a closed pipe, and a closed terminal
+_PATIENCE_SECONDS = 2.0
+
+
+def _discard(descriptor: int) -> None:
+    with open(os.devnull, "wb") as nowhere:
+        os.dup2(nowhere.fileno(), descriptor)
+
+
+class _Lenient:
+    """A text stream that discards what it is given once its reader has gone."""
+
+    def __init__(self, stream: Any) -> None:
+        self._stream = stream
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+    def write(self, text: str) -> int:
+        return self._call(self._stream.write, text)
+
+    def flush(self) -> None:
+        self._call(self._stream.flush)
+
+    def _call(self, method: Callable[..., Any], *arguments: str) -> Any:
+        try:
+            return method(*arguments)
+        except OSError as error:
+            if error.errno not in _READER_IS_GONE:
+                raise
+            _discard(self._stream.fileno())
+            return method(*arguments)
+
+
+@contextmanager
+def outliving_its_reader() -> Iterator[None]:
+    """Go on without output inside the block if a pipe or a terminal closes, as `tee` does at Ctrl-C."""
+    streams: list[Any] = [_Lenient(sys.stdout), _Lenient(sys.stderr)]
+    with redirect_stdout(streams[0]), redirect_stderr(streams[1]):
+        yield
+
+
+def discard_if_blocked() -> None:
+    """Give up output that its reader does not take, as in a pager, so that printing cannot hold up a last save."""
+    for descriptor in (1, 2):
+        with suppress(OSError):
+            if not select.select([], [descriptor], [], _PATIENCE_SECONDS)[1]:
+                _discard(descriptor)
