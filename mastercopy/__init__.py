@@ -7,7 +7,7 @@ from mastercopy.errors import CheckpointError, MastercopyError
 if TYPE_CHECKING:
     from mastercopy.api import fp32_state_dict, load, remember_fp32, restore_fp32, save, whole_fp32
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "CheckpointError",
     "MastercopyError",

@@ -6,12 +6,14 @@ from typing import Any, NotRequired, TypedDict
 from mastercopy.errors import CheckpointError
 from mastercopy.sources.base import Source
 
-_LAYER_COUNTS = ("num_layers", "num_hidden_layers")
-# Each of these is at most the length of some tensor's side.
-_DIMENSIONS = (
-    *("hidden_size", "intermediate_size", "vocab_size", "type_vocab_size", "num_classes"),
-    *("num_attention_heads", "num_key_value_heads", "head_dim", "rank", "prefix", "in_slots"),
-)
+# The sizes in each part of a recorded model that are at most the length of some tensor's side.
+_DIMENSIONS = {
+    "model": ("hidden_size", "num_attention_heads", "vocab_size", "num_classes"),
+    "encoder": ("hidden_size", "num_attention_heads", "num_key_value_heads", "head_dim", "intermediate_size"),
+    "lora": ("rank",),
+    "prompt": ("prefix", "in_slots"),
+}
+_TABLE_ROWS = ("max_position_embeddings", "vocab_size", "type_vocab_size")  # so are these, unless positions are rotary
 
 
 class Best(TypedDict):
@@ -80,14 +82,15 @@ class RunRecord:
 def check_model_sizes(source: Source) -> None:
     """Refuse a recorded model that the source's tensors cannot make up. Building it might take hours, or all memory."""
     model = source.record.get("model") or {}
-    parts = [model, *(model.get(name) or {} for name in ("encoder", "lora", "prompt"))]
     longest = max((size for info in source.tensors.values() for size in info.shape), default=0)
-    limits = dict.fromkeys(_LAYER_COUNTS, len(source.tensors)) | dict.fromkeys(_DIMENSIONS, longest)
-    if any("position_embeddings" in name for name in source.tensors):  # rotary positions have no table
-        limits["max_position_embeddings"] = longest
-    for name, claimed in (item for part in parts for item in part.items() if item[0] in limits):
-        if isinstance(claimed, int | float) and claimed > limits[name]:
-            raise CheckpointError(
-                f"{source.location} records {name} = {claimed}, which its {len(source.tensors)} tensors cannot make "
-                "up. Restore its manifest or config.json from a copy."
-            )
+    tables = _TABLE_ROWS if any("position_embeddings" in name for name in source.tensors) else ()
+    for part, dimensions in _DIMENSIONS.items():
+        claims = model if part == "model" else model.get(part) or {}
+        limits = dict.fromkeys((*dimensions, *tables), longest)
+        limits |= dict.fromkeys(("num_layers", "num_hidden_layers"), len(source.tensors))
+        for name, limit in limits.items():
+            if isinstance(claims.get(name), int | float) and claims[name] > limit:
+                raise CheckpointError(
+                    f"{source.location} records {name} = {claims[name]}, which its {len(source.tensors)} tensors "
+                    "cannot make up. Restore its manifest or config.json from a copy."
+                )

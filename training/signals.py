@@ -127,8 +127,9 @@ def _handle_in_listener(number: int) -> None:
     if _state.phase is not None:
         _end_run(number)
     elif number == signal.SIGINT and _is_local_rank_0():
+        discard_if_blocked()
         with suppress(OSError):
-            os.write(2, b"Stopping after this step. Press Ctrl-C again to end at once.\n")
+            os.write(2, b"Stopping. Press Ctrl-C again to end at once.\n")
 
 
 def _is_local_rank_0() -> bool:

@@ -48,7 +48,7 @@ _CHANGES = """
 --report-to wandb
 --load-pretrained ../ck/other --save elsewhere --resume --load ../ck/other --finetune --overwrite --save-interval 1
 --save-epoch 2 --exit-interval 1 --keep-last 1 --async-save --no-save-optim --no-save-rng --no-load-optim
---no-load-rng --no-load-lr-scheduler
+--no-load-rng --no-load-lr-scheduler --save-minutes 1e-9
 --fp16 --bf16 --fp32-modules *mlp* --fp32-layernorm --fp32-embedding --fp32-allreduce --tf32 --attention-scale 3
 --loss-scale 2 --initial-loss-scale 4 --loss-scale-window 1 --min-scale 1e9 --on-overflow skip --hysteresis 1
 --checkpoint-activations --checkpoint-num-layers 2 --compile --no-apex

@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -13,11 +14,14 @@ from safetensors.torch import save_file
 
 import commands
 import mastercopy
+from mastercopy import manifest as manifests
 from mastercopy.live import zero
 from tests.mastercopy.test_checkpoints import Tied, adam_for
-from tests.support.launch import on_ranks
+from tests.support import architectures
+from tests.support.launch import ROOT, on_ranks
 from tests.support.models import pretrained
 from tests.support.programs import SHAPE, assert_same_tensors, manifest, moments, pretrain, tool, weights
+from tests.support.reviews import save_encoder
 
 
 def refused(message, *arguments):
@@ -110,12 +114,8 @@ def test_inspect_tells_masters_from_widened_halves(capsys):
 
 def test_verify_judges_the_checkpoint_that_the_path_names():
     pretrain("--train-iters 2 --save-interval 1").succeeded()
-    assert tool("verify", "ck/glm") == {
-        "path": "ck/glm/2",
-        "kind": "mastercopy checkpoint",
-        "whole": True,
-        "checksummed": True,
-    }
+    each = [{"path": f"ck/glm/{n}", "kind": "mastercopy checkpoint", "whole": True, "checksummed": True} for n in "12"]
+    assert tool("verify", "ck/glm") == each[1] | {"checkpoints": each}
     assert tool("inspect", "ck/glm")["step"] == 2
     os.truncate("ck/glm/2/rng.json", 9)
     refused("rng.json is damaged", "verify", "ck/glm")
@@ -124,6 +124,43 @@ def test_verify_judges_the_checkpoint_that_the_path_names():
     Path("ck/glm/1/manifest.json").unlink()
     refused("manifest.json is missing", "verify", "ck/glm/1")
     refused("holds no checkpoint", "verify", "cb")
+    refused("2 of the 2 checkpoints in ck/glm failed. ck/glm/1/manifest.json is missing", "verify", "ck/glm")
+
+
+def test_verify_follows_a_run_that_prunes_what_is_being_checked(monkeypatch):
+    flags = "--train-iters 3 --save-interval 1 --keep-last 1 --resume --exit-interval 1"
+    pretrain(flags).succeeded()
+    check_file, steps = manifests.check_file, [flags] * 2
+
+    def overtaken(*arguments):
+        if steps:
+            pretrain(steps.pop()).succeeded()
+        check_file(*arguments)
+
+    monkeypatch.setattr(manifests, "check_file", overtaken)
+    assert [each["path"] for each in tool("verify", "ck/glm")["checkpoints"]] == ["ck/glm/3"]
+
+
+@pytest.mark.parametrize("claim", ["num_layers", "hidden_size", "vocab_size", "max_position_embeddings"])
+def test_a_recorded_size_that_the_tensors_cannot_make_up_is_refused_at_once(claim):
+    content = manifests.read(Path(shutil.copytree(ROOT / "tests/fixtures/format-1/2", "claims")))
+    content["record"]["model"][claim] = 10_000_000
+    Path("claims/manifest.json").write_bytes(manifests.encode(content))
+    refused(f"records {claim} = 10000000", "export", "claims", "out", "--format", "hf")
+    pretrain("--train-iters 1 --load-pretrained claims", shape="").refused(f"records {claim} = 10000000")
+
+
+@pytest.mark.parametrize("model", ["llama", "bert", "gpt2"])
+def test_so_is_a_config_json_that_claims_ten_million_layers(model):
+    if model == "bert":
+        save_encoder("bert")
+        os.rename("tiny-bert", "base")
+    else:
+        architectures.save_base(model)
+    config = json.loads(Path("base/config.json").read_text())
+    config["n_layer" if model == "gpt2" else "num_hidden_layers"] = 10_000_000
+    Path("base/config.json").write_text(json.dumps(config))
+    pretrain("--train-iters 1 --load-pretrained base", shape="").refused("num_layers = 10000000")
 
 
 def test_inspect_reads_2021_checkpoints(shared):

@@ -125,10 +125,10 @@ def test_a_reader_that_is_overtaken_by_a_replacement_gets_the_new_checkpoint(sto
     url, download = f"{store.url}/ck", Url.download
     mastercopy.save(url, filled(1), extra=1)
 
-    def overtaken(self, target):
+    def overtaken(*arguments):
         monkeypatch.setattr(Url, "download", download)
         mastercopy.save(url, filled(2), extra=2)
-        return download(self, target)
+        return download(*arguments)
 
     monkeypatch.setattr(Url, "download", overtaken)
     assert loaded(url) == 2

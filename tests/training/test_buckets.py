@@ -9,16 +9,19 @@ import signal
 import threading
 import time
 from collections import Counter
+from datetime import timedelta
 from functools import partial
 from pathlib import Path
 
 import pytest
+import torch
 
 import commands
+import mastercopy
 from mastercopy.remote import lease
 from tests.gpu.support import RANKS
 from tests.support import faults, s3
-from tests.support.launch import launch, on_gpus, started
+from tests.support.launch import _joined, launch, on_gpus, on_ranks, started
 from tests.support.programs import (
     assert_same_files,
     finetune,
@@ -157,6 +160,45 @@ def test_a_lasting_outage_stops_the_run_and_a_resume_uploads_what_was_kept(store
     for tag in ("2", str(max(whole_iterations(store)))):
         assert_same_files(store.download(f"ck/glm/{tag}", f"copy/{tag}"), f"ck/glm/{tag}")
     assert s3.files_on_disk() == []
+
+
+def test_a_kept_copy_that_is_damaged_is_not_uploaded(store, monkeypatch):
+    monkeypatch.setenv("AWS_MAX_ATTEMPTS", "1")
+    flags = f"--save {store.url}/ck --train-iters 2 {EVERY_STEP} --keep-last 1"
+    outage_at(store, "PUT ck/glm/2/model")
+    pretrain(flags).refused("did not finish")
+    store.come_back()
+    (kept,) = Path("disk").rglob("optimizer.safetensors")
+    kept.write_bytes(kept.read_bytes()[:-1] + b"?")
+    output = pretrain(flags).succeeded().output
+    assert ("is not uploaded" in output, "after iteration 1." in output, whole_iterations(store)) == (True, True, [2])
+
+
+def _saving_as_a_library(url):
+    mastercopy.ranks.set_timeout(timedelta(seconds=2))
+    mastercopy.save(url, torch.nn.Linear(2, 2))
+
+
+@pytest.mark.parametrize("program", ["trainer", "library"])
+def test_a_rank_that_freezes_during_an_upload_ends_the_job_and_frees_the_lease(store, program):
+    flags = pretrain_flags(f"--train-iters 1 --eval-iters 0 --save {store.url}/ck --timeout-minutes 0.05")
+    arguments = {
+        "trainer": (run_program, "pretrain", flags),
+        "library": (_joined, _saving_as_a_library, f"{store.url}/ck/glm"),
+    }
+    function, *arguments = arguments[program]
+    with started(function, 2, *arguments) as job:
+        first, second = job.processes
+        store.before_request = lambda request: "model.safetensors" in request and os.kill(second.pid, signal.SIGSTOP)
+        first.join(60)
+        assert first.exitcode == 1
+    assert store.keys("ck/glm/.lease/") == []
+
+
+def test_an_upload_may_take_longer_than_the_timeout(store):
+    store.before_request = lambda request: request.startswith("PUT ck/model") and time.sleep(3)
+    on_ranks(_saving_as_a_library, 2, f"{store.url}/ck")
+    assert tool("verify", f"{store.url}/ck")["whole"]
 
 
 def test_what_was_kept_is_not_uploaded_into_another_history(store, monkeypatch):

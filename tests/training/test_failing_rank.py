@@ -16,6 +16,7 @@ from mastercopy.sources.native import NativeCheckpoint
 from tests.gpu.support import needs
 from tests.support.launch import on_gpus, started
 from tests.support.programs import finetune_flags, pretrain, pretrain_flags, run_program
+from training.run_log import RunLog
 
 TP, ZERO = "--model-parallel-size 2", "--zero-stage 3"
 SECONDS = 10
@@ -125,6 +126,31 @@ def test_an_error_on_one_rank_ends_both(base, kind, layout, victim, place):
     outcome = outcome_of(kind, layout, partial(_fail_in, place, victim, _run_out_of_memory), base)
     outcome.refused(f"rank {victim} failed", "out of memory")
     assert "A second line" not in outcome.output
+
+
+def _crash():
+    return {}["a bug"]
+
+
+def _tidying_up_slowly(place):
+    _fail_in(place, 1, _crash)
+    if os.environ["RANK"] == "1":
+        RunLog.close = lambda _: time.sleep(600)  # so that the other rank ends the job first
+
+
+@pytest.mark.parametrize("prepare", [partial(_fail_in, victim=1, failure=_crash), _tidying_up_slowly])
+def test_a_crash_prints_its_traceback_once(prepare):
+    with started(
+        run_program,
+        2,
+        "pretrain",
+        pretrain_flags("--train-iters 1"),
+        partial(prepare, "mastercopy.disk:ChecksummedFile.write"),
+    ) as job:
+        outcome = job.finish()
+    assert outcome.statuses == [1, 1]
+    assert [output.count('return {}["a bug"]') for output in outcome.outputs] == [0, 1]
+    assert outcome.output.count("error: rank 1 failed with KeyError") == 1
 
 
 def _overflow_on_rank_one():

@@ -12,11 +12,12 @@ import pytest
 import torch
 
 import mastercopy
-from mastercopy import sharing
+from mastercopy import CheckpointError, saving, sharing
 from mastercopy.live.wrappers import unwrap
 from tests.support import llamas
 from tests.support.programs import assert_same_tensors, finetune, manifest, pretrain, tool, weights
 from training.checkpointer import Checkpointer
+from utils import open_source
 
 FROZEN = "model-00001-of-00002.safetensors"
 RUN = Path("ck/glm")
@@ -100,9 +101,61 @@ def test_a_damaged_file_is_never_linked_again(ranks):
     assert output.count("is damaged, so it is written afresh") == 1
     assert copies(1, 2, 3, 4) == [0, 0, 1, 1]
     assert_whole(3, 4)
+    os.rename("base", "moved")
     pretrain("--load ck/glm/2 --train-iters 4 --experiment-name x", shape="").refused("may link the same file")
+    os.rename("moved", "base")
     shutil.copyfile(RUN / "3" / FROZEN, RUN / "2" / FROZEN)  # as the warning advises
     assert_whole(1, 2)
+
+
+@pytest.mark.parametrize(
+    "damage", [_flip_a_byte, lambda: os.truncate(RUN / "2" / FROZEN, 9), (RUN / "2" / FROZEN).unlink]
+)
+def test_a_damaged_file_is_mended_from_the_base_and_from_no_other_model(damage):
+    run("--exit-interval 2")
+    damage()
+    before = [path.read_bytes() for path in RUN.glob(f"*/{FROZEN}")]
+    os.rename("base", "moved")
+    llamas.save("llama2", "base")  # it is not rounded
+    with pytest.raises(CheckpointError, match="--resume mends it"):
+        open_source("ck/glm/2")
+    assert [path.read_bytes() for path in RUN.glob(f"*/{FROZEN}")] == before
+    assert "Continuing ck/glm/2 " in run("--resume --load-pretrained moved", 2).output
+    shutil.rmtree("base")
+    os.rename("moved", "base")
+    assert_whole(1, 2, 3, 4)
+
+
+def _sharing_small_files():
+    saving._SMALLEST_SHARED_BYTES = 2000
+
+
+def test_a_damaged_tokenizer_a_grown_table_and_an_object_in_a_bucket_are_mended_too(store):
+    pretrain("--train-iters 1 --experiment-name base").succeeded()
+    flags = "--load-pretrained ck/base --lora-rank 2 --max-position-embeddings 80 --train-iters 2 --exit-interval 1"
+    pretrain(f"{flags} --save {store.url}/ck", 1, _sharing_small_files, shape="").succeeded()
+    store.flip_a_byte(f"ck/glm/1/{FROZEN}")
+    open_source(f"{store.url}/ck/glm").discard()
+    assert tool("verify", f"{store.url}/ck/glm")["whole"]
+
+    run("--exit-interval 1", prepare=_sharing_small_files)
+    assert "tokenizer.json" in manifest(RUN / "1")["shared"]
+    (RUN / "1/tokenizer.json").write_text("{}")
+    open_source("ck/glm")
+    assert_whole(1)
+
+
+def test_no_checkpoint_comes_to_depend_on_a_symbolic_link():
+    run("--exit-interval 2")
+    (RUN / "2" / FROZEN).unlink()
+    (RUN / "2" / FROZEN).symlink_to(f"../1/{FROZEN}")  # as a de-duplicator leaves it
+    run("--resume --keep-last 2 --exit-interval 3")
+    assert_whole(2, 3)
+    os.rename(RUN / "3" / FROZEN, "annexed")
+    (RUN / "3" / FROZEN).symlink_to(Path("annexed").absolute())
+    run("--resume")
+    os.unlink("annexed")
+    assert_whole(2, 4)
 
 
 def _rotting():

@@ -1,0 +1,192 @@
+"""A signal, a closed pipe, the clock or a restart: the run has a checkpoint, and goes on as if unbroken."""
+
+import os
+import pkgutil
+import signal
+import time
+from contextlib import nullcontext
+from datetime import timedelta
+from functools import partial
+from pathlib import Path
+
+import pytest
+import torch.distributed as dist
+
+from mastercopy.runfolder import RunFolder
+from tests.support import spies
+from tests.support.launch import launch, on_gpus
+from tests.support.programs import (
+    SHAPE,
+    assert_same_files,
+    finetune,
+    json_lines,
+    manifest,
+    pretrain,
+    pretrain_flags,
+)
+from tests.training.test_launchers import PRETRAIN, address, output_of, start
+from training.rendezvous import store_of_this_attempt
+
+
+def _signal_at(place, call, number=signal.SIGTERM):
+    """The last rank alone gets a signal at this call of a function. The calls are counted."""
+    module, _, path = place.partition(":")
+    owner, _, name = path.rpartition(".")
+    owner = pkgutil.resolve_name(f"{module}:{owner}")
+    original, seen = getattr(owner, name), {"calls": 0}
+
+    def patched(*args, **keywords):
+        seen["calls"] += 1
+        if seen["calls"] == call and dist.get_rank() == dist.get_world_size() - 1:
+            os.kill(os.getpid(), number)
+        return original(*args, **keywords)
+
+    setattr(owner, name, patched)
+    return seen
+
+
+FORWARD = "model.glm.model:GLM.forward"
+LONG = pytest.mark.long
+
+
+@pytest.mark.parametrize(
+    ("layout", "on_gpu"),
+    [
+        ("--zero-stage 3 --fp16 --initial-loss-scale 8", False),
+        pytest.param("--model-parallel-size 2 --fp16", True, marks=pytest.mark.gpu),
+        pytest.param("", False, marks=LONG),
+        pytest.param("--zero-stage 2 --bf16 --async-save", False, marks=LONG),
+    ],
+)
+def test_a_long_step_is_abandoned_and_repeated(layout, on_gpu):
+    flags = f"--train-iters 2 --batch-size 1 --gradient-accumulation-steps 40 --seq-length 8 --eval-iters 0 {layout}"
+    flags += " --initial-loss-scale 8 --deterministic" * on_gpu
+    with on_gpus() if on_gpu else nullcontext():
+        stopped = pretrain(flags, 2, partial(_signal_at, FORWARD, 42, signal.SIGHUP)).succeeded()
+        assert "A signal stopped the run after iteration 1." in stopped.output
+        assert stopped.values[1]["calls"] <= 42 + 16
+        pretrain(f"{flags} --resume", 2).succeeded()
+        pretrain(f"{flags} --experiment-name unbroken", 2).succeeded()
+    assert_same_files("ck/glm/2", "ck/unbroken/2")
+
+
+def _results(name):
+    return [json_lines(f"runs/{name}/{file}") for file in ("validation.jsonl", "results.json", "test_results.json")]
+
+
+@pytest.mark.parametrize(
+    ("layout", "call"),
+    [("", 3), pytest.param("--zero-stage 3", 9, marks=LONG), pytest.param("--model-parallel-size 2", 14, marks=LONG)],
+)
+def test_an_interrupted_validation_is_made_up_for(layout, call):
+    flags = f"--epochs 2 --global-batch-size 22 --batch-size {22 if 'model' in layout else 11} --eval-batch-size 1"
+    flags += f" --save-epoch 100 {layout}"
+    stopped = finetune(flags, 2, partial(_signal_at, FORWARD, call)).succeeded()
+    last = RunFolder("ck/glm").tags()[-1]
+    assert f"Validation after epoch {last}" not in stopped.output
+    assert manifest(f"ck/glm/{last}")["record"]["progress"]["owes_validation"]
+    # The next job dies between the `best` of that validation and its numbered checkpoint.
+    finetune(f"{flags} --resume", 2, partial(spies.after, "validate", _die))
+    finetune(f"{flags} --resume", 2).succeeded()
+    finetune(f"{flags} --experiment-name unbroken", 2).succeeded()
+    assert _results("glm") == _results("unbroken")
+    assert_same_files("ck/glm/best", "ck/unbroken/best")
+
+
+def _die(_):
+    dist.barrier()
+    os._exit(9)
+
+
+@pytest.mark.parametrize("place", ["tasks.generation.decoder:run_model", "tasks.seq2seq.rouge:_sentence_per_line"])
+def test_decoding_and_its_scoring_are_interrupted_too(place):
+    for split in ("train", "val"):
+        Path(f"cb/{split}.source").write_text("".join("a " * (1 + n % 5) + "\n" for n in range(40)))
+        Path(f"cb/{split}.target").write_text("b\n" * 40)
+    flags = "--task customization --epochs 1 --batch-size 40 --eval-batch-size 7 --tgt-seq-length 6"
+    ranks = 1 if "rouge" in place else 2
+    stopped = finetune(flags, ranks, partial(_signal_at, place, 1), shape=f"--block-lm {SHAPE}").succeeded()
+    assert "Validation after" not in stopped.output
+    assert RunFolder("ck/glm").tags() == ["1"]
+
+
+def _with_slow_steps():
+    """Each step takes eleven minutes by rank 1's clock."""
+
+    def pass_time(trainer):
+        trainer.checkpointer._saved_at -= 11 * 60 * dist.get_rank()
+
+    spies.after("step", pass_time)
+
+
+def test_a_rolling_checkpoint_follows_the_clock():
+    flags = "--train-iters 8 --save-interval 100 --eval-iters 0"
+    output = pretrain(flags, 2, _with_slow_steps).succeeded().output
+    assert [line for line in output.splitlines() if line.startswith("Saved")] == [f"Saved ck/glm/{n}" for n in "368"]
+    assert RunFolder("ck/glm").tags() == ["8"]
+    output = pretrain(f"{flags} --save-minutes 0 --overwrite", 2, _with_slow_steps).succeeded().output
+    assert output.count("Saved") == 1
+
+
+def _with_output_into(state):
+    reading, writing = os.pipe()
+    os.dup2(writing, 1)
+    os.dup2(writing, 2)
+
+    def after_a_step(trainer):
+        if trainer.progress.iteration == 1 and state == "closed":
+            os.close(reading)
+        if trainer.progress.iteration == 3:
+            signal.signal(signal.SIGALRM, lambda *_: os.kill(os.getpid(), signal.SIGINT))
+            signal.setitimer(signal.ITIMER_REAL, 0.1)
+            print("x" * (1 << 20))
+
+    spies.after("step", after_a_step)
+
+
+@pytest.mark.parametrize("state", ["closed", "unread"])
+def test_output_that_nobody_reads_does_not_lose_the_run(state):
+    assert pretrain("--train-iters 100000", 1, partial(_with_output_into, state)).statuses == [130]
+    (tag,) = RunFolder("ck/glm").tags()
+    assert int(tag) >= 3
+
+
+def _under_nohup():
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    _signal_at(FORWARD, 1, signal.SIGHUP)
+
+
+def test_under_nohup_a_hangup_changes_nothing():
+    pretrain("--train-iters 3", 1, _under_nohup).succeeded()
+    assert RunFolder("ck/glm").tags() == ["3"]
+
+
+def ranks_of(launcher):
+    children = Path(f"/proc/{launcher.pid}/task").glob("*/children")
+    return sorted(int(pid) for path in children for pid in path.read_text().split())
+
+
+def test_torchrun_restarts_a_run_whose_rank_is_killed():
+    flags = "--train-iters 30 --save-interval 5 --eval-iters 0 --resume"
+    launcher = f"torch.distributed.run --nproc_per_node 2 --max-restarts 1 {address()}"
+    process = start(launcher, [PRETRAIN], pretrain_flags(flags))
+    next(line for line in process.stdout if line.startswith("Saved"))
+    os.kill(ranks_of(process)[-1], signal.SIGKILL)
+    assert "Continuing ck/glm/" in output_of(process)
+    pretrain(f"{flags} --experiment-name unbroken", 2).succeeded()
+    assert_same_files("ck/glm/30", "ck/unbroken/30")
+
+
+def _meeting_twice():
+    rank = int(os.environ["RANK"])
+    seen = []
+    for attempt in range(2):
+        time.sleep(0.2 * (rank == attempt))  # each rank is the late one once
+        store, _, _ = store_of_this_attempt(timedelta(seconds=60))
+        store.set(f"address-{rank}", str(attempt))
+        seen.append(store.get(f"address-{1 - rank}").decode())
+    return seen
+
+
+def test_an_attempt_never_reads_the_keys_of_an_earlier_one():
+    assert launch(_meeting_twice, 2).succeeded().values == [["0", "1"]] * 2
