@@ -47,7 +47,7 @@ def test_the_architecture_page_names_files_and_definitions_that_exist():
 
 
 def test_every_link_leads_somewhere():
-    for page in (ROOT / "README.md", *ROOT.glob("docs/*.md")):
+    for page in (*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")):
         for target, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", page.read_text()):
             path = Path(page.parent, target) if target else page
             assert path.exists(), (page.name, target)
