@@ -16,16 +16,19 @@ from torch import Tensor, nn
 import mpu
 from arguments import Settings
 from engines.engine import Engine, ParamGroups
+from fp16 import replicas
 from fp16.gradients import accumulate, clip_factor, gradient_norm, round_sums, scale_gradients
 from mastercopy import MastercopyError
 from mastercopy.device import has_gpu
 from mastercopy.live import zero
+from mastercopy.live.zero.stores import deepspeed_store
 
 
 class DeepSpeedEngine(Engine):
     """The engine of ZeRO stages 0 to 3. Its `model` is DeepSpeed's own engine."""
 
     model: Any
+    _max_norm: float | None = None  # it is set only during `_apply_gradients`
 
     def __init__(self, args: Settings) -> None:
         super().__init__(args)
@@ -60,6 +63,8 @@ class DeepSpeedEngine(Engine):
             self._summed_here = list(module.parameters()) if self._stage < 2 else []
             adam.state.clear()  # stage 0 has taken a dummy step
             adam.register_step_pre_hook(self._unscale_and_clip)
+            if replicas.get_group() is not None:
+                adam.register_step_pre_hook(_ReplicaSharing(self.model))
 
     @contextmanager
     def microbatch(self, is_last: bool) -> Iterator[None]:
@@ -84,11 +89,14 @@ class DeepSpeedEngine(Engine):
             self.model.step()
         else:
             self.model.zero_grad()
+        self._max_norm = None
         norm = self._step_norm / self.scaler.loss_scale
         self.scaler.update_scale(not math.isfinite(norm))
         return norm
 
     def _unscale_and_clip(self, adam: torch.optim.Optimizer, *_: Any) -> None:
+        if self._max_norm is None:
+            raise MastercopyError("this DeepSpeed model cannot take a `step` by itself. Train it with train_step.")
         if self._stage:
             self._step_norm = zero.gradient_norm(self.model)
         scale = self.scaler.loss_scale
@@ -130,3 +138,27 @@ class DeepSpeedEngine(Engine):
                 raise
             problem = " ".join(str(error).split("[type=")[0].split())
             raise MastercopyError(f"DeepSpeed refuses {self.args.deepspeed_config}: {problem}") from error
+
+
+class _ReplicaSharing:
+    """A hook before Adam's step, which gives the ranks of a model the same gradients for its replicas.
+
+    Those ranks partition their masters alike, so each holds the same pieces of the same replicas.
+    DeepSpeed's gradient norm counts only the first rank's, which are the ones that all then apply.
+    """
+
+    def __init__(self, model: Any) -> None:
+        parameters = list(model.parameters())
+        replicas.leave_to_optimizer(parameters)
+        self._store: Any = deepspeed_store(model, None, parameters)
+        self._by_master: dict[Tensor, list[Tensor]] = {}  # from stage 1 on, a master is a vector of many parameters
+        for parameter in filter(replicas.is_replica, parameters):
+            if (master := self._store.optimizer_param(parameter)) is not None:
+                self._by_master.setdefault(master, []).append(parameter)
+
+    def __call__(self, adam: torch.optim.Optimizer, *_: Any) -> None:
+        masters = [master for group in adam.param_groups for master in group["params"] if master.grad is not None]
+        pieces = [
+            self._store.piece(each, master.grad) for master in masters for each in self._by_master.get(master, [])
+        ]
+        replicas.share([piece.values for piece in pieces])

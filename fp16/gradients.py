@@ -13,32 +13,29 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from fp16 import replicas
 from kernels.dispatch import gradient_norms
 from mastercopy.live.masters import HALF_DTYPES
-from mastercopy.live.split import split_of
 
 
 def gradient_norm(parameters: Iterable[Tensor], norm_type: float = 2) -> Tensor:
-    """Return the gradient norm of the whole model: every shard of a split parameter counts, and a replica once.
+    """Return the gradient norm of the whole model, which is the same on all of its ranks.
 
+    Every shard of a split parameter counts, and the first rank's copy of a replica.
     It is a float64 tensor beside the gradients, so that the caller decides when to wait for it.
     """
     trained: list[Any] = [parameter for parameter in parameters if parameter.grad is not None]
     if not trained:
         return torch.zeros((), dtype=torch.float64)
-    by_group: dict[Any, list[Tensor]] = {}
-    for parameter, norm in zip(trained, gradient_norms([each.grad for each in trained], norm_type), strict=True):
-        split = split_of(parameter)
-        by_group.setdefault(split.group if split else None, []).append(norm)
-    norms = []
-    for group, local_norms in by_group.items():
-        local = torch.stack(local_norms)
-        gathered = [local]
-        if group is not None:
-            gathered = [torch.empty_like(local) for _ in range(dist.get_world_size(group))]
-            dist.all_gather(gathered, local, group=group)
-        norms += gathered
-    return torch.linalg.vector_norm(torch.cat(norms), norm_type, dtype=torch.float64)
+    trained.sort(key=replicas.is_replica)
+    norms = torch.stack(list(gradient_norms([each.grad for each in trained], norm_type)))
+    if (group := replicas.get_group()) is not None:
+        first, *others = by_rank = [torch.empty_like(norms) for _ in range(dist.get_world_size(group))]
+        dist.all_gather(by_rank, norms, group=group)
+        shards = sum(not replicas.is_replica(each) for each in trained)
+        # The other copies count as zero. If one has overflowed, the product is NaN, and so is the norm.
+        norms = torch.cat([first, *(each[:shards] for each in others), 0 * torch.stack(others)[:, shards:].flatten()])
+    return torch.linalg.vector_norm(norms, norm_type, dtype=torch.float64)
 
 
 def clip_factor(norm: float, max_norm: float) -> float:

@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fp16 import replicas
 from fp16.gradients import clip_factor, copy_all, gradient_norm, scale_gradients, set_sum, take_gradients
 from fp16.loss_scaler import DynamicLossScaler, LossScaler
 from mastercopy import ranks
 from mastercopy.live.masters import HALF_DTYPES, best_fp32_value, master_of, set_master
-from mastercopy.live.split import declare_split, split_of
 from mastercopy.live.wrappers import OptimizerWrapper
 
 _MAX_CLOSURE_RETRIES = 64
@@ -41,6 +41,7 @@ class FP16_Optimizer(OptimizerWrapper):
         self._pairs: list[tuple[Tensor, Tensor]] = []  # (the model's weight, its master)
         scaled = dynamic_loss_scale or self.loss_scale != 1
         for group in init_optimizer.param_groups:
+            replicas.leave_to_optimizer(group["params"])
             for index, weight in enumerate(group["params"]):
                 # An fp32 weight is its own master, unless its gradient must stay scaled while it accumulates.
                 if weight.requires_grad and (scaled or weight.dtype in HALF_DTYPES):
@@ -49,10 +50,9 @@ class FP16_Optimizer(OptimizerWrapper):
     def _add_master(self, weight: Tensor) -> Tensor:
         """Create a weight's fp32 master, move the weight's optimizer state to it, and return it."""
         value, _ = best_fp32_value(weight.detach(), master_of(weight))
-        master = (value.clone() if weight.dtype == torch.float32 else value).requires_grad_()
+        master: Any = (value.clone() if weight.dtype == torch.float32 else value).requires_grad_()
         set_master(weight, master)
-        if split := split_of(weight):
-            declare_split(master, split)
+        master.model_parallel = getattr(weight, "model_parallel", False)
         if weight in self.optimizer.state:
             self.optimizer.state[master] = self.optimizer.state.pop(weight)
         self._pairs.append((weight, master))
@@ -114,7 +114,10 @@ class FP16_Optimizer(OptimizerWrapper):
         """Copy the gradients to the masters, still scaled, and return their norm without waiting for it."""
         for (_, master), grad in zip(self._pairs, take_gradients(self.weights), strict=True):
             master.grad = grad
-        return gradient_norm(self._masters())
+        masters = self._masters()
+        norm = gradient_norm(masters)  # it comes first, so that it sees an overflow in any rank's copy of a replica
+        replicas.share([each.grad for each in masters if each.grad is not None and replicas.is_replica(each)])
+        return norm
 
     def unscale_gradients(self, scaled_norm: float, max_norm: float) -> float:
         """Unscale and clip what was gathered, and return the norm before clipping.

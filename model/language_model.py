@@ -5,6 +5,7 @@ from torch import Tensor
 
 import mpu
 from data_utils.batching import PackedBatch
+from fp16 import replicas
 from kernels.dispatch import PackedAttention, attention
 from kernels.output_loss import TiedGradient
 from kernels.packed_attention import AttentionBackend, PaddedAttention, prefix_mask
@@ -87,6 +88,7 @@ class PaddedModel(LanguageModel):
         """Return `(logits,)` for every position, split by vocabulary over the model-parallel ranks."""
         if mems or return_memory:
             raise MastercopyError("the model has no Transformer-XL memory.")
+        replicas.share_in_backward(self.parameters())
         shape = input_ids.shape
         if position_ids is None:
             position_ids = torch.arange(shape[1], device=input_ids.device)

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch.distributed as dist
 
+from fp16 import replicas
 from mastercopy import MastercopyError, ranks
 
 _groups: dict[str, Any] = {}
@@ -21,6 +22,7 @@ def initialize_model_parallel(model_parallel_size_: int) -> None:
         problem = f"--model-parallel-size {size} does not divide the number of processes, {world}"
         raise MastercopyError(f"{problem}. Launch a multiple of {size}.")
     _groups.update(_new_groups(dist.group.WORLD, size))
+    replicas.set_group(_groups["model"] if size > 1 else None)
 
 
 @cache  # an NCCL group never frees its GPU memory, so groups are reused
@@ -41,6 +43,7 @@ def model_parallel_is_initialized() -> bool:
 def destroy_model_parallel() -> None:
     """Forget the groups, without destroying them in `torch.distributed`."""
     _groups.clear()
+    replicas.set_group(None)
     _new_groups.cache_clear()
 
 

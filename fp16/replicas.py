@@ -1,0 +1,73 @@
+"""Keeping equal the replicas: the parameters that every tensor-parallel rank holds whole.
+
+Each rank computes a replica's gradient by itself, and on GPUs the results differ in their last bits.
+So every rank takes the first rank's gradient. The weights, masters and moments then stay equal to the last bit.
+"""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
+
+from mastercopy.device import current_device
+
+_group: Any = None
+# For each replica that is provided for: the handle of its hook, or None if its optimizer shares its gradient.
+_hooks = WeakIdKeyDictionary()
+
+
+def set_group(group: Any) -> None:
+    """Name the ranks that share one model. None stands for a model that is not split."""
+    global _group
+    _group = group
+
+
+def get_group() -> Any:
+    return _group
+
+
+def is_replica(parameter: Tensor) -> bool:
+    """Return whether other ranks hold the same parameter. As in Megatron, `model_parallel` marks a shard."""
+    return _group is not None and not getattr(parameter, "model_parallel", False)
+
+
+def share(grads: Sequence[Tensor]) -> None:
+    """Overwrite `grads` with the first rank's, in one broadcast. Every rank of the model must call this."""
+    grads = [grad for grad in grads if grad.numel()]
+    if _group is None or not grads:
+        return
+    # An offloaded optimizer has its gradients on the host, from where NCCL cannot send them.
+    flat = torch.cat([grad.reshape(-1) for grad in grads]).to(current_device())
+    dist.broadcast(flat, group=_group, group_src=0)
+    if dist.get_rank(_group) > 0:
+        parts = flat.to(grads[0].device).split([grad.numel() for grad in grads])
+        torch._foreach_copy_(grads, [part.view(grad.shape) for part, grad in zip(parts, grads, strict=True)])
+
+
+def share_in_backward(parameters: Iterable[Tensor]) -> None:
+    """Have the backward pass share the gradient of each replica that none of our optimizers trains.
+
+    That serves any optimizer or engine that a script builds itself, at the price of a broadcast for each tensor.
+    """
+    if _group is None:
+        return
+    for parameter in parameters:
+        if parameter.requires_grad and is_replica(parameter) and parameter not in _hooks:
+            _hooks[parameter] = parameter.register_hook(_shared_copy)
+
+
+def leave_to_optimizer(parameters: Iterable[Tensor]) -> None:
+    """Exempt parameters from `share_in_backward`, because their optimizer calls `share` before each update."""
+    for parameter in filter(is_replica, parameters):
+        if hook := _hooks.get(parameter):
+            hook.remove()
+        _hooks[parameter] = None
+
+
+def _shared_copy(grad: Tensor) -> Tensor:
+    grad = grad.clone()  # autograd may hand the same tensor to other nodes
+    share([grad])
+    return grad
