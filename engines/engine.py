@@ -16,7 +16,7 @@ from engines.microbatch import Counts
 from fp16 import DynamicLossScaler, LossScaler
 from kernels.dispatch import adamw
 from mastercopy import MastercopyError, ranks
-from mastercopy.device import current_device, sum_on_device
+from mastercopy.device import current_device, device_name, sum_on_device, supports_bf16
 from mastercopy.live.wrappers import unwrap
 from model.family import Family
 
@@ -47,6 +47,8 @@ class Engine(ABC):
     optimizer: Any = None
 
     def __init__(self, args: Settings) -> None:
+        if args.bf16 and not supports_bf16():
+            raise MastercopyError(f"--bf16 needs an Ampere GPU or a later one, and this is a {device_name()}. Use --fp16.")
         self.args = args
         self.scaler = loss_scaler(args)
         self.weight_dtype = compute_dtype(args)

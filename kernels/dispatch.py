@@ -288,18 +288,19 @@ def attention(
     key, value = (repeat_heads(each, query.shape[1]) for each in (key, value))
     if query.is_cpu:
         return cpu_attention(query, key, value, attn_mask, dropout_p, is_causal, scale or query.shape[-1] ** -0.5)
-    with cudnn_where_it_suits(query, key, is_causal):
+    with cudnn_where_it_suits(query, key, dropout_p, is_causal):
         return F.scaled_dot_product_attention(query, key, value, attn_mask, dropout_p, is_causal, scale=scale)
 
 
-def cudnn_where_it_suits(query: Tensor, key: Tensor, is_causal: bool) -> AbstractContextManager[None]:
+def cudnn_where_it_suits(query: Tensor, key: Tensor, dropout_p: float, is_causal: bool) -> AbstractContextManager[None]:
     """Return a context in which PyTorch's attention may choose cuDNN only if this batch suits it.
 
     cuDNN builds a plan for each new shape, which takes up to a second, and on Blackwell it gives wrong results
-    for a single query (pytorch#193893). It is the fastest for causal batches of a few recurring lengths.
+    for a single query (pytorch#193893). It also rounds the dropout probability to sixteenths (pytorch#174245).
+    It is the fastest for causal batches of a few recurring lengths.
     """
     length = query.shape[-2]
-    suits_cudnn = is_causal and length == key.shape[-2] and length % _CUDNN_LENGTH_STEP == 0
+    suits_cudnn = is_causal and not dropout_p and length == key.shape[-2] and length % _CUDNN_LENGTH_STEP == 0
     return nullcontext() if query.is_cpu or suits_cudnn else without_cudnn_attention()
 
 

@@ -15,15 +15,22 @@ from kernels import dispatch
 _STOCK_CHECKPOINT = "torch.utils.checkpoint"
 
 
-def _stock_attention(query: Tensor, key: Tensor, value: Tensor, *args: Any, **keywords: Any) -> Tensor:
-    mask = args[0] if args else keywords.get("attn_mask")
-    if query.dim() != 4 or query.shape[:2] != key.shape[:2] or (mask is not None and mask.requires_grad):
-        with dispatch.cudnn_where_it_suits(query, key, args[2] if len(args) > 2 else keywords.get("is_causal", False)):
-            return F.scaled_dot_product_attention(query, key, value, *args, **keywords)
+def _stock_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    **keywords: Any,
+) -> Tensor:
+    if query.dim() != 4 or query.shape[:2] != key.shape[:2] or (attn_mask is not None and attn_mask.requires_grad):
+        with dispatch.cudnn_where_it_suits(query, key, dropout_p, is_causal):
+            return F.scaled_dot_product_attention(query, key, value, attn_mask, dropout_p, is_causal, **keywords)
     keywords.pop("enable_gqa", None)  # keys and queries have equally many heads
     if len({query.dtype, key.dtype, value.dtype}) > 1:
         query, key, value = (each.float() for each in (query, key, value))
-    return dispatch.attention(query, key, value, *args, **keywords)
+    return dispatch.attention(query, key, value, attn_mask, dropout_p, is_causal, **keywords)
 
 
 class KernelOverride(TorchFunctionMode):

@@ -15,8 +15,10 @@ import torch
 import torch.distributed as dist
 
 from mastercopy import ranks
+from mastercopy.errors import MastercopyError
 
 GPU_TYPE = "cuda"
+_USE_THE_CPU = 'To run on the CPU instead, set CUDA_VISIBLE_DEVICES="".'
 
 
 def _runtime() -> Any:
@@ -32,8 +34,46 @@ def gpu_count() -> int:
     return _runtime().device_count()
 
 
+def gpus_are_hidden() -> bool:
+    """Return whether the user has asked for no GPU. Slurm does that with the word NoDevFiles."""
+    listed = os.environ.get("CUDA_VISIBLE_DEVICES")
+    return listed is not None and listed.strip() in ("", "-1", "NoDevFiles")
+
+
+def unusable_gpu_error() -> MastercopyError:
+    """Say why PyTorch finds no GPU on a machine that has one, and what to do."""
+    problem = "this machine has an NVIDIA GPU, which PyTorch cannot use"
+    if torch.version.cuda is None:
+        remedy = f"torch {torch.__version__} was built without CUDA. Install a CUDA build"
+        return MastercopyError(f"{problem}: {remedy}. {_USE_THE_CPU}")
+    cause = "CUDA does not start"
+    try:
+        _runtime().init()
+    except RuntimeError as error:
+        cause = str(error).splitlines()[0].split(". ")[0].rstrip(".")
+    remedy = (
+        f"Install a driver for CUDA {torch.version.cuda}, which this torch needs, or a build of torch for "
+        "the CUDA version that nvidia-smi shows (cu126 runs on drivers from 525)"
+    )
+    if "driver" not in cause and (listed := os.environ.get("CUDA_VISIBLE_DEVICES")):
+        remedy = f"Check that nvidia-smi lists the GPUs of CUDA_VISIBLE_DEVICES={listed}"
+    return MastercopyError(f"{problem}: {cause}. {remedy}. {_USE_THE_CPU}")
+
+
 def select_gpu(index: int) -> None:
+    """Select a GPU, and launch one kernel to learn whether this build of PyTorch has any for it."""
     _runtime().set_device(index)
+    try:
+        torch.ones(1, device=current_device())
+    except RuntimeError as error:
+        if "no kernel image" not in str(error):
+            raise
+        capability = _runtime().get_device_capability()
+        build = "the build for CUDA 12.6 (cu126)" if capability < (7, 5) else "a build for a later CUDA"
+        raise MastercopyError(
+            f"torch {torch.__version__} has no kernels for this {device_name()}, of compute capability "
+            f"{capability[0]}.{capability[1]}. Install {build}. {_USE_THE_CPU}"
+        ) from error
 
 
 def current_device() -> torch.device:

@@ -5,6 +5,7 @@ import os
 import shutil
 import socket
 from contextlib import suppress
+from pathlib import Path
 
 import torch
 
@@ -12,6 +13,9 @@ from mastercopy import MastercopyError, device, ranks
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 _CACHED_CPU_KERNELS = 64  # decoding uses about 45 over and over
+_PCI_DEVICES = Path("/sys/bus/pci/devices")
+_NVIDIA, _DISPLAY_CONTROLLER = "0x10de", "0x03"  # a PCI vendor, and the start of a PCI class
+_NVML_VERSION_MISMATCH = 18  # the driver was upgraded, and the machine has not been restarted since
 
 
 def select_local_gpu(local_rank: int) -> None:
@@ -19,6 +23,36 @@ def select_local_gpu(local_rank: int) -> None:
     index = local_rank % device.gpu_count()
     device.select_gpu(index)
     os.environ["LOCAL_RANK"] = str(index)  # DeepSpeed selects the GPU again, by this variable
+
+
+def refuse_unusable_gpu() -> None:
+    """Raise if the machine has a GPU that the user has not hidden. Call it when PyTorch has found none."""
+    if not device.gpus_are_hidden() and (_driver_has_gpu() or _has_gpu_without_driver()):
+        raise device.unusable_gpu_error()
+
+
+def _driver_has_gpu() -> bool:
+    """Ask NVIDIA's management library, which answers under any driver and counts only this job's GPUs."""
+    try:
+        nvml = ctypes.CDLL("libnvidia-ml.so.1")
+    except OSError:
+        return False
+    if status := nvml.nvmlInit_v2():
+        return status == _NVML_VERSION_MISMATCH
+    count = ctypes.c_uint()
+    nvml.nvmlDeviceGetCount_v2(ctypes.byref(count))
+    return count.value > 0
+
+
+def _has_gpu_without_driver() -> bool:
+    """Look on the PCI bus. A GPU that has NVIDIA's driver, or a virtual machine's, belongs to someone else."""
+    for slot in _PCI_DEVICES.glob("*"):
+        with suppress(OSError):
+            vendor, kind = ((slot / name).read_text().strip() for name in ("vendor", "class"))
+            is_taken = (slot / "driver").resolve().name in ("nvidia", "vfio-pci")
+            if vendor == _NVIDIA and kind.startswith(_DISPLAY_CONTROLLER) and not is_taken:
+                return True
+    return False
 
 
 def refuse_shared_gpus() -> None:
@@ -67,7 +101,11 @@ def share_cores() -> None:
 
 
 def tune_for_cpu() -> None:
-    """Set the number of threads, the kernel caches' size and the allocator's options. Call it before any product."""
+    """Set the number of threads, the kernel caches' size and the allocator's options. Call it before any product.
+
+    It raises where the CPU would only be standing in for a GPU that does not work.
+    """
+    refuse_unusable_gpu()
     local_ranks = int(os.environ.get("LOCAL_SIZE", "1"))  # set by DeepSpeed's launcher, which leaves the threads to us
     if local_ranks > 1 and "OMP_NUM_THREADS" not in os.environ:
         torch.set_num_threads(max(1, torch.get_num_threads() // local_ranks))

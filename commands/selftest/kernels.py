@@ -43,6 +43,7 @@ _BATCHES = {
     "GLM's prefix": [SequenceInfo(length, length * 2 // 3) for length in _UNEVEN],
     "shared context": [SequenceInfo(150, 90, (100, 117, 140)), SequenceInfo(77, 0, (60, 70))],
 }
+_DROPOUT = 0.1  # attention's usual probability, which a kernel that rounds to sixteenths misses
 _NEEDS_AMPERE = "it needs an Ampere GPU or a later one"
 
 Function = Callable[..., Tensor]
@@ -196,7 +197,9 @@ def _dropout(dtype: torch.dtype) -> float:
 
 def _require_share(kept: Tensor, wanted: float) -> None:
     share = float(kept.float().mean())
-    require(abs(share - wanted) < 0.03, f"it keeps {share:.0%} of the values, and should keep {wanted:.0%}")
+    # That is five standard deviations, and the step in which FlashAttention sets the probability.
+    allowed = 5 * (wanted * (1 - wanted) / kept.numel()) ** 0.5 + 1 / 256
+    require(abs(share - wanted) < allowed, f"it keeps {share:.1%} of the values, and should keep {wanted:.1%}")
 
 
 def _cross_entropy(dtype: torch.dtype) -> float:
@@ -264,9 +267,12 @@ def _attention(sequences: Sequence[SequenceInfo], dtype: torch.dtype) -> float:
 
 
 def _attention_dropouts(dtype: torch.dtype) -> float:
-    """Check a rectangular batch, an uneven one with a prefix, and branches: a GPU runs each in its own way."""
+    """Check a rectangular batch, an uneven one with a prefix, and branches: a GPU runs each in its own way.
+
+    The first has a shape for which PyTorch would choose cuDNN, as pretraining's batches do.
+    """
     batches = [
-        [SequenceInfo(64)],
+        [SequenceInfo(128)],
         [SequenceInfo(90, 50), SequenceInfo(38)],
         [SequenceInfo(64, 20, (30, 35, 45, 50, 60))],
     ]
@@ -276,16 +282,16 @@ def _attention_dropouts(dtype: torch.dtype) -> float:
 def _attention_dropout(sequences: Sequence[SequenceInfo], dtype: torch.dtype) -> float:
     """Check against the kernel's own mask. With the identity matrix as the values, the output shows that mask."""
     size = sum(sequence.length for sequence in sequences)
-    kernel = _repeatable(partial(dispatch.PackedAttention(sequences).attend, dropout=0.25, scale=size**-0.5))
+    kernel = _repeatable(partial(dispatch.PackedAttention(sequences).attend, dropout=_DROPOUT, scale=size**-0.5))
     identity = torch.eye(size)[:, None].repeat(1, _HEADS, 1)
     probe = [each.to(current_device(), dtype).requires_grad_() for each in (0 * identity, 0 * identity, identity)]
     kept = kernel(*probe).cpu() != 0  # [query, head, key]
     is_visible = reference.ReferenceAttention(sequences).attend(0 * identity, 0 * identity, identity, 0.0, 1.0) > 0
-    _require_share(kept[is_visible], 0.75)
+    _require_share(kept[is_visible], 1 - _DROPOUT)
 
     def plain(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         probabilities = reference.ReferenceAttention(sequences).attend(query, key, identity.double(), 0.0, size**-0.5)
-        return torch.einsum("qhk,khd->qhd", probabilities * kept / 0.75, value)
+        return torch.einsum("qhk,khd->qhd", probabilities * kept / (1 - _DROPOUT), value)
 
     return _compare(kernel, plain, list(torch.randn(3, *identity.shape)), dtype)
 

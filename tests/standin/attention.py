@@ -57,7 +57,10 @@ def _scaled_dot_product(query, key, value, attn_mask=None, dropout_p=0.0, is_cau
         _require(on_device(mask), "Expected attn_mask on the same device as query")
         _require(mask.dtype in (torch.bool, query.dtype), "invalid dtype for bias: it should match query's dtype")
         mask = to_host(mask).float() if mask.dtype in HALF else to_host(mask)
-    counts.attention[f"{_backend(query, mask)} {len(query)}x{query.shape[-2]}x{key.shape[-2]}"] += 1
+    backend = _backend(query, mask)
+    counts.attention[f"{backend} {len(query)}x{query.shape[-2]}x{key.shape[-2]}"] += 1
+    if backend == "cudnn":  # PyTorch 2.11 lets it round
+        dropout_p = round(16 * dropout_p) / 16
 
     def attend(*qkv):
         return aten.scaled_dot_product_attention(*qkv, mask, dropout_p, is_causal, **keywords)
