@@ -29,7 +29,7 @@ test-quick: .venv/.installed-test
 	OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses 2 --exitfirst $(QUICK)
 
 test-gpu:
-	$(GPU_PYTHON) -m tests.gpu
+	$(GPU_PYTHON) -m tests.gpu $(PYTEST_ARGS)
 
 test-long: .venv/.installed-test
 	$(BIN)/pytest -m long -s

@@ -48,7 +48,9 @@ class Engine(ABC):
 
     def __init__(self, args: Settings) -> None:
         if args.bf16 and not supports_bf16():
-            raise MastercopyError(f"--bf16 needs an Ampere GPU or a later one, and this is a {device_name()}. Use --fp16.")
+            raise MastercopyError(
+                f"--bf16 needs an Ampere GPU or a later one, and this is a {device_name()}. Use --fp16."
+            )
         self.args = args
         self.scaler = loss_scaler(args)
         self.weight_dtype = compute_dtype(args)
@@ -146,7 +148,8 @@ class Engine(ABC):
         remedy = "Lower --lr, lengthen --warmup, or check the data and the loaded weights"
         if self.args.fp16:
             lower = "--min-scale" if isinstance(self.scaler, DynamicLossScaler) else "--loss-scale"
-            remedy = f"Try --bf16, --fp32-modules for the layers affected, a lower --lr or a lower {lower}"
+            wider = "--bf16, " if supports_bf16() else ""
+            remedy = f"Try {wider}--fp32-modules for the layers affected, a lower --lr or a lower {lower}"
         return MastercopyError(
             f"the loss or its gradients were not finite for {self.scaler.consecutive_overflows} steps in a row, "
             f"at loss scale {self._last_scale:g}. {where}. {remedy}. No such step was applied or saved."

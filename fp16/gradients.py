@@ -30,11 +30,12 @@ def gradient_norm(parameters: Iterable[Tensor], norm_type: float = 2) -> Tensor:
     trained.sort(key=replicas.is_replica)
     norms = torch.stack(list(gradient_norms([each.grad for each in trained], norm_type)))
     if (group := replicas.get_group()) is not None:
-        first, *others = by_rank = [torch.empty_like(norms) for _ in range(dist.get_world_size(group))]
-        dist.all_gather(by_rank, norms, group=group)
+        by_rank = norms.new_empty(dist.get_world_size(group), len(norms))
+        dist.all_gather(list(by_rank), norms, group=group)
         shards = sum(not replicas.is_replica(each) for each in trained)
         # The other copies count as zero. If one has overflowed, the product is NaN, and so is the norm.
-        norms = torch.cat([first, *(each[:shards] for each in others), 0 * torch.stack(others)[:, shards:].flatten()])
+        by_rank[1:, shards:].mul_(0)
+        norms = by_rank
     return torch.linalg.vector_norm(norms, norm_type, dtype=torch.float64)
 
 

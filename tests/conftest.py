@@ -1,18 +1,20 @@
 import os
 import random
-from contextlib import closing, nullcontext
+from contextlib import closing, nullcontext, suppress
 
 import pytest
 import torch
-from hypothesis import settings
 
 from mastercopy.device import current_device, has_gpu
 from tests.support import s3
 from tests.support.launch import ROOT
 from tests.support.programs import write_lines
 
-settings.register_profile("quick", derandomize=True, max_examples=60, deadline=None, database=None)
-settings.load_profile("quick")
+with suppress(ModuleNotFoundError):  # `make test-gpu` does without
+    from hypothesis import settings
+
+    settings.register_profile("quick", derandomize=True, max_examples=60, deadline=None, database=None)
+    settings.load_profile("quick")
 
 # Some containers turn TF32 on, and the tests hold fp32 to its own precision.
 os.environ.pop("TORCH_ALLOW_TF32_CUBLAS_OVERRIDE", None)
@@ -70,6 +72,8 @@ def shared():
 
 @pytest.fixture(scope="session")
 def moto_port():
+    import moto.server  # noqa: F401  (its absence would otherwise show only as a server that does not answer)
+
     with s3.moto() as port:
         yield port
 

@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from importlib.util import find_spec
 from typing import Any
 
 import torch
@@ -78,13 +79,29 @@ def checks() -> Iterator[Check]:
         yield Check("kernels", name, partial(_in_each_precision, kernel))
     yield Check("kernels", f"fused Adam{', Apex' if apex_adam else ''}", _adam)
     yield Check("kernels", "--tf32", _tf32, None if is_ampere_or_later() else _NEEDS_AMPERE)
+    yield Check("kernels", "Triton", _triton, _why_no_triton())
     absent = {
         "bf16": skip_reason("bf16"),
         "FlashAttention": None if has_flash_attention() else _NEEDS_AMPERE,
-        "Triton": None if triton else f"{_NEEDS_AMPERE}, Triton, gcc and Python's headers",
         "Apex": None if apex_adam or apex_norm else "it needs a GPU and NVIDIA's compiled Apex",
     }
     yield from (Check("kernels", name, Finding, reason) for name, reason in absent.items() if reason)
+
+
+def _why_no_triton() -> str | None:
+    if not is_ampere_or_later():
+        return _NEEDS_AMPERE
+    if not find_spec("triton"):
+        return "Triton is not installed"
+    compiler = missing_compiler()
+    return compiler and f"it needs {compiler}"
+
+
+def _triton() -> Finding:
+    """Check a Triton that ought to run. Without it the loss's checks pass, on PyTorch's operators."""
+    complaint = "it does not run, for the reason in the warning above. Install Python's headers, or reinstall torch"
+    require(dispatch.triton_row_kernels(), complaint)
+    return Finding()
 
 
 def compile_check() -> Check:

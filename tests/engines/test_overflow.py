@@ -15,6 +15,7 @@ import mpu
 from arguments import get_args
 from fp16 import FP16_Module
 from pretrain_gpt2 import initialize_distributed
+from tests.gpu.support import RANKS, needs
 from tests.support import script_of_2021, spies
 from tests.support.launch import on_gpus, on_ranks
 from tests.support.programs import assert_same_files, finetune, logged, manifest, pretrain
@@ -55,7 +56,7 @@ def test_a_few_shot_run_makes_every_update_of_its_fp32_twin(shared, layout):
         ("--zero-stage 2", False),
         pytest.param(f"{TP} --checkpoint-activations", True, marks=pytest.mark.gpu),
         *(
-            pytest.param(layout, is_on_gpus, marks=pytest.mark.long)
+            pytest.param(layout, is_on_gpus, marks=[pytest.mark.long, *[pytest.mark.gpu] * is_on_gpus])
             for layout in ("", "--zero-stage 0", "--zero-stage 1", "--zero-stage 3 --cpu-optimizer")
             for is_on_gpus in (False, True)
         ),
@@ -64,7 +65,8 @@ def test_a_few_shot_run_makes_every_update_of_its_fp32_twin(shared, layout):
 def test_the_tries_that_overflowed_leave_no_trace(layout, is_on_gpus):
     """The witness starts at the scale that the other run has to find, so it draws its dropout masks only once."""
     flags = f"{layout} --train-iters 2 --gradient-accumulation-steps 2 --hidden-dropout 0.3 --eval-iters 0"
-    flags += " --deterministic --distributed-backend gloo"
+    flags += " --deterministic" + " --distributed-backend gloo" * (RANKS == 1)
+    needs(*["deepspeed"] * ("zero" in layout))
     with on_gpus() if is_on_gpus else nullcontext():
         pretrain(f"{flags} {TOO_HIGH}", 2).succeeded()
         found = logged("glm", "loss_scale")[0]

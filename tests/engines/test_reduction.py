@@ -12,6 +12,7 @@ from arguments import Settings, get_args
 from engines import ddp
 from mastercopy.live.wrappers import unwrap
 from pretrain_gpt2 import initialize_distributed
+from tests.gpu.support import RANKS
 from tests.support.launch import launch, on_gpus
 from tests.support.programs import moments
 from train_utils import get_model, get_optimizer, get_optimizer_param_groups, setup_model_and_optimizer, train_step
@@ -76,8 +77,8 @@ def test_where_the_reduction_is_in_half_precision_the_sum_is_rounded_for_it(layo
 
 @pytest.mark.gpu
 def test_on_the_gpu_path_too():
-    with on_gpus(real=False):
-        assert summed_gradient(2, BF16, SMALL[BF16]) == pytest.approx(1 + 16 * SMALL[BF16], rel=1e-6)
+    with on_gpus():
+        assert summed_gradient(RANKS, BF16, SMALL[BF16]) == pytest.approx(1 + 16 * SMALL[BF16], rel=1e-6)
 
 
 class _OlderDDP(DistributedDataParallel):

@@ -7,8 +7,8 @@ from importlib.util import find_spec
 
 import pytest
 
-from mastercopy.device import gpu_count
-from tests.support.launch import HAS_REAL_GPU, HIDDEN_GPUS, ROOT
+from mastercopy.device import gpu_count, visible_gpus
+from tests.support.launch import HAS_REAL_GPU, HIDDEN_GPUS
 
 RANKS = min(2, gpu_count()) if HAS_REAL_GPU else 2
 TP = "--model-parallel-size 2"
@@ -28,7 +28,16 @@ def needs(*packages, ranks=1):
         pytest.skip(f"it takes {ranks} GPUs")
     for package in packages:
         if not find_spec(package):
+            assert not (package == "triton" and HAS_REAL_GPU), "Triton comes with every CUDA build, and is missing"
             pytest.skip(f"{package} is not installed")
+
+
+def gpu_ids(count):
+    """That many ids for CUDA_VISIBLE_DEVICES, not in their usual order."""
+    ids = visible_gpus()[::-1] if HAS_REAL_GPU else list("72410")
+    if len(ids) < count:
+        pytest.skip(f"it takes {count} GPUs")
+    return ids[:count]
 
 
 def placed(layout, global_batch=4):
@@ -42,6 +51,6 @@ def placed(layout, global_batch=4):
 
 def on_standin(*arguments, launcher=(), timeout=600, **variables):
     """Run `python -m tests.standin` as a user would."""
-    environment = {**os.environ, **HIDDEN_GPUS, "PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1", **variables}
+    environment = {**os.environ, **HIDDEN_GPUS, "OMP_NUM_THREADS": "1", **variables}
     command = [sys.executable, *launcher, "-m", "tests.standin", *map(str, arguments)]
     return subprocess.run(command, env=environment, capture_output=True, text=True, timeout=timeout)

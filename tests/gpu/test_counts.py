@@ -1,4 +1,4 @@
-"""What a step and a decoded token cost a GPU, counted on the stand-in. Unlike timings, counts do not vary."""
+"""What a step and a decoded token cost a GPU, counted on it or on the stand-in. Unlike timings, counts do not vary."""
 
 from collections import Counter
 from functools import partial
@@ -12,11 +12,13 @@ from kernels import dispatch
 from kernels.chunked_loss import LossOptions
 from mastercopy.device import current_device
 from tasks.generation import decoder
-from tests.gpu.support import FP16, TP, needs
+from tests.gpu import counting
+from tests.gpu.support import FP16, RANKS, TP, needs
 from tests.gpu.test_tasks import CB, COPA, SEQ2SEQ, save_encoder, write_tasks
-from tests.support.launch import launch, on_gpus
+from tests.support.launch import HAS_REAL_GPU, launch, on_gpus
 from tests.support.programs import pretrain, run_program
 from training.loop import Trainer
+from training.pretraining import Pretraining
 
 pytestmark = pytest.mark.gpu
 
@@ -28,14 +30,13 @@ FINETUNING = "--seq-length 128 --epochs 3 --no-validation --batch-size 8"
 
 
 @pytest.fixture(autouse=True)
-def _standin():
-    with on_gpus(real=False):
+def _on_gpus():
+    with on_gpus():
         yield
 
 
 def _counters():
-    from tests.standin import counts
-
+    counts = counting.start()
     names = "waits", "host_rounds", "launches", "attention", "unpinned_copies"
     return {name: Counter(getattr(counts, name)) for name in names}
 
@@ -68,9 +69,9 @@ def _watch_steps():
 
 
 def counted_steps(program, flags):
-    """The steps and updates of two ranks, without the first, in which Adam and DDP set themselves up."""
+    """The steps and updates of all ranks, without the first, in which Adam and DDP set themselves up."""
     write_tasks()
-    by_rank = launch(run_program, 2, program, flags, _watch_steps).succeeded().values
+    by_rank = launch(run_program, RANKS, program, f"{flags} --no-apex", _watch_steps).succeeded().values
     steps, updates = ([each for seen in by_rank for each in seen[key][1:]] for key in ("steps", "updates"))
     assert steps
     return steps, updates
@@ -81,7 +82,7 @@ def backends(step):
 
 
 RECIPES = {
-    "GPT-2": ("pretrain", f"{PRETRAINING} --bf16 --seq-length 128", "cudnn"),
+    "GPT-2": ("pretrain", f"{PRETRAINING} --bf16 --seq-length 128", "flash"),
     "GPT-2, a document a sample": ("pretrain", f"{PRETRAINING} {FP16} --sample-one-document", "varlen"),
     "GLM": ("pretrain", f"{PRETRAINING} --block-lm --bf16", "varlen"),
     "GLM, every option": (
@@ -109,16 +110,17 @@ RECIPES = {
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_a_step_waits_once_meets_the_other_hosts_once_and_pads_nothing_in_half_precision(recipe):
     program, flags, backend = RECIPES[recipe]
-    needs(*{"seq2seq": ["rouge_score"], "BERT": ["transformers"]}.get(recipe, []))
+    needs(*{"seq2seq": ["rouge_score"], "BERT": ["transformers"]}.get(recipe, []), ranks=1 + (TP in flags))
     if recipe == "BERT":
         save_encoder()
     steps, updates = counted_steps(program, flags)
     for step in steps:
         assert sum(step["waits"].values()) == 1, step["waits"]
         # The watchdog's heartbeat has a thread of its own, and no step waits for it.
-        assert [count for line, count in step["host_rounds"].items() if "watchdog" not in line] == [1]
+        assert sum(count for line, count in step["host_rounds"].items() if "watchdog" not in line) == RANKS - 1
         assert step["unpinned_copies"] == {}
-        assert backends(step) == {backend}  # with the usual attention dropout
+        # GPT-2 has its usual attention dropout, and a Llama none. PyTorch prefers cuDNN only on some GPUs.
+        assert backends(step) == {backend} or (HAS_REAL_GPU and (backend, backends(step)) == ("cudnn", {"flash"}))
     for update in updates:
         assert update["_fused_adamw_"] == 2
         assert sum(update.values()) <= 20, update
@@ -130,9 +132,7 @@ def test_the_launches_of_the_update_do_not_depend_on_the_depth():
 
 
 def _order_of_work():
-    from tests.standin import counts, tensors
-    from training.pretraining import Pretraining
-
+    counts = counting.start()
     events, next_batch, step = [], Pretraining.next_batch, Trainer.step
 
     def building(job, progress):
@@ -141,7 +141,7 @@ def _order_of_work():
 
     def stepping(trainer):
         (microbatch,) = trainer.batches.at(trainer.progress).microbatches
-        assert tensors.is_pinned(microbatch.batch.tokens)
+        assert counting.is_pinned(microbatch.batch.tokens)
         return step(trainer)
 
     Pretraining.next_batch, Trainer.step = building, stepping
@@ -149,7 +149,9 @@ def _order_of_work():
 
 
 def test_a_batch_is_built_and_pinned_between_the_backward_pass_and_the_update_of_the_step_before():
-    (events,) = launch(run_program, 1, "pretrain", f"{PRETRAINING} --num-layers 1", _order_of_work).succeeded().values
+    (events,) = (
+        launch(run_program, 1, "pretrain", f"{PRETRAINING} --num-layers 1 --no-apex", _order_of_work).succeeded().values
+    )
     # A backward pass ends with the position embeddings, and an update calls Adam twice.
     assert events == [["build", 0, 0], ["build", 1, 0], ["build", 2, 2]]
 
@@ -158,8 +160,7 @@ TOKENS, WORDS, PADDED_WORDS = 130, 1001, 1024
 
 
 def _traffic_of_the_loss(dtype):
-    from tests.standin import counts
-
+    counts = counting.start()
     hidden, table = (torch.randn(rows, 8).to(current_device(), dtype).requires_grad_() for rows in (TOKENS, WORDS))
     targets = torch.randint(WORDS, [TOKENS]).to(current_device())
     assert dispatch.triton_row_kernels()
@@ -176,12 +177,12 @@ def test_the_loss_moves_six_bytes_a_logit_and_its_products_six_more(dtype):
     for operator, shape, size in traffic:
         assert sorted(shape) == [TOKENS // 2, PADDED_WORDS], "the logits are aligned, and never whole"
         moved[operator] += size / (TOKENS * PADDED_WORDS)
-    assert moved == {"mm": 2, "statistics_kernel": 2, "gradient_kernel": 4, "addmm": 4}
+    in_triton = {} if HAS_REAL_GPU else {"statistics_kernel": 2, "gradient_kernel": 4}  # only its interpreter tells
+    assert moved == {"mm": 2, "addmm": 4} | in_triton
 
 
 def _largest_logits():
-    from tests.standin import counts
-
+    counts = counting.start()
     counts.traffic = []
     return counts.traffic
 

@@ -12,6 +12,7 @@ from tests.support.launch import HAS_REAL_GPU, ROOT
 @pytest.mark.skipif(HAS_REAL_GPU, reason="they run in this process, on the real GPU")
 def test_the_kernel_and_model_tests_pass_on_the_standin():
     folders = [ROOT / "tests" / name for name in ("fp16", "kernels", "model")]
-    done = on_standin("-m", "pytest", "-q", "-m", "gpu", "-p", "no:cacheprovider", *folders)
+    plugins = "-p", "no:cacheprovider", "-p", "tests.gpu.missing_packages"
+    done = on_standin("-m", "pytest", "-q", "-m", "gpu", *plugins, *folders)
     assert done.returncode == 0, done.stdout + done.stderr
     assert int(re.search(r"(\d+) passed", done.stdout)[1]) > 40

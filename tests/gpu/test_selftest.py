@@ -6,20 +6,22 @@ import os
 import subprocess
 import sys
 import time
+from contextlib import nullcontext
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 import commands
 from commands.selftest import kernels, rank, training
 from engines import random_state
-from kernels import widened
+from kernels import dispatch, widened
 from mastercopy import ranks
 from mastercopy.live.state import LiveState
-from tests.gpu.support import on_standin
+from tests.gpu.support import RANKS, needs, on_standin
 from tests.support.launch import HAS_REAL_GPU, HIDDEN_GPUS, launch, on_gpus
 
 
@@ -51,9 +53,9 @@ def _selftest(names, plant, *flags):
     commands.main(["selftest", *flags])
 
 
-def failures(names, plant, *flags):
-    outcome = launch(_selftest, 2, [*names, "all ranks share"], plant, "--json", *flags)
-    assert outcome.statuses == [1, 1], outcome.output
+def failures(names, plant, *flags, count=2):
+    outcome = launch(_selftest, count, [*names, "all ranks share"], plant, "--json", *flags)
+    assert outcome.statuses == [1] * count, outcome.output
     (line,) = [line for line in outcome.output.splitlines() if line.startswith("{")]
     result = json.loads(line)
     assert result["passed"] is False
@@ -73,9 +75,11 @@ def test_the_table_has_speeds_and_says_what_was_skipped():
     assert lines[-1].startswith("2 passed, 0 failed, 2 skipped")
 
 
+@pytest.mark.gpu
 @pytest.mark.long
 def test_the_compiled_layer_is_checked_whole_after_a_tensor_parallel_run():
-    with on_gpus(real=False):
+    needs(ranks=2)
+    with on_gpus():
         outcome = launch(_selftest, 2, ["all ranks share", "tensor parallel, fp32", "--compile"], _nothing)
     assert "3 passed, 0 failed" in outcome.succeeded().output
 
@@ -91,6 +95,37 @@ def test_a_wrong_gradient_or_a_nan_on_one_rank_fails_its_check():
     found = failures(["linear", "embedding", "decoding"], _bad_kernels_on_rank_1)
     assert found.keys() == {"linear", "attention: decoding"}
     assert found["linear"].startswith("rank 1: in fp16 it is 1.0e-02 off")
+
+
+def _rounded_dropout():
+    """cuDNN does this under PyTorch 2.11. The stand-in's always does, if it is let."""
+    dispatch.cudnn_where_it_suits = lambda *_: nullcontext()
+    if HAS_REAL_GPU:
+        attend = F.scaled_dot_product_attention
+        F.scaled_dot_product_attention = lambda *args, **more: attend(
+            *args[:4], round(16 * args[4]) / 16, args[5], **more
+        )
+
+
+@pytest.mark.gpu
+def test_attention_whose_dropout_is_rounded_fails_its_check():
+    with on_gpus():
+        assert "1 passed, 0 failed" in launch(_selftest, 1, ["attention: dropout"], _nothing).succeeded().output
+        found = failures(["attention: dropout"], _rounded_dropout, count=1)
+    assert "should keep 90.0%" in found["attention: dropout"]
+
+
+def _broken_triton():
+    from kernels import triton_loss
+
+    triton_loss.launch = lambda *_, **__: 1 / 0
+
+
+@pytest.mark.gpu
+def test_a_triton_that_is_there_and_does_not_run_fails():
+    needs("triton")
+    with on_gpus():
+        assert "does not run" in failures(["Triton"], _broken_triton, count=RANKS)["Triton"]
 
 
 def _rounded_saves():

@@ -18,7 +18,7 @@ from kernels.chunked_loss import LossOptions, Slice
 from kernels.output_loss import TiedGradient
 from mastercopy.device import current_device
 from tests.gpu.support import needs
-from tests.support.launch import launch, on_gpus
+from tests.support.launch import HAS_REAL_GPU, launch, on_gpus
 from tests.support.programs import NO_DROPOUT, logged, pretrain
 
 TOLERANCES = {torch.float32: 1e-5, torch.float16: 3e-3, torch.bfloat16: 2e-2}
@@ -117,8 +117,25 @@ def _split_over_ranks(backend):
 
 def test_the_vocabulary_may_be_split_over_ranks():
     launch(_split_over_ranks, 3, "gloo").succeeded()
-    with on_gpus(real=False):
-        launch(_split_over_ranks, 3, "nccl").succeeded()
+
+
+@pytest.mark.gpu
+def test_so_it_may_on_gpus():
+    with on_gpus():  # these ranks select no GPU, and only gloo lets them share a real one
+        launch(_split_over_ranks, 3, "gloo" if HAS_REAL_GPU else "nccl").succeeded()
+
+
+def _runs_triton():
+    return dispatch.triton_row_kernels() is not None
+
+
+@pytest.mark.gpu
+def test_triton_runs():
+    """The other tests of the loss would pass without it, on PyTorch's operators."""
+    needs("triton")
+    with on_gpus():
+        outcome = launch(_runs_triton, 1).succeeded()
+    assert outcome.values == [True], outcome.output
 
 
 def _without_triton():
@@ -129,7 +146,7 @@ def _without_triton():
 def test_a_gpu_without_triton_says_so_and_gives_the_same_losses():
     flags = f"--train-iters 3 --fp16 --loss-scale 256 {NO_DROPOUT}"
     pretrain(f"{flags} --experiment-name cpu").succeeded()
-    with on_gpus(real=False):
+    with on_gpus():
         outcome = pretrain(f"{flags} --experiment-name plain", 1, _without_triton).succeeded()
     assert outcome.output.count("Triton does not run") == 1
     assert logged("plain", "loss") == pytest.approx(logged("cpu", "loss"), rel=2e-3)

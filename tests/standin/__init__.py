@@ -7,6 +7,9 @@ docs/gpus.md says what it catches, what it counts and what it cannot show.
 
 import importlib.util
 import sys
+from pathlib import Path
+
+STARTUP = Path(__file__).resolve().with_name("startup")  # on PYTHONPATH, it gives every process the stand-in
 
 
 def install():

@@ -3,7 +3,8 @@
 import os
 import shutil
 import sys
-from pathlib import Path
+
+from tests.standin import STARTUP
 
 USAGE = """usage: python -m tests.standin (PROGRAM.py | -m MODULE | -c CODE | SCRIPT.sh | COMMAND) [its arguments]
 
@@ -11,13 +12,13 @@ Under torchrun: torchrun --nproc_per_node 2 -m tests.standin PROGRAM.py [its arg
 
   STANDIN_COUNTS=FILE   rank 0 writes its launches, waits and host rounds there, as JSON
   STANDIN_ATOMICS=1     sums that a GPU forms by atomic additions differ from run to run
+  STANDIN_SM=N          the compute capability, as 75 for a T4; it is 90 otherwise
   STANDIN_PATIENCE=N    seconds that a read may wait behind a collective before it counts as a deadlock"""
 
 
 def environment():
     """Python imports `startup/sitecustomize.py` before anything else, in every descendant of the program."""
-    here = Path(__file__).resolve().parent
-    paths = [here / "startup", here.parents[1], *filter(None, [os.environ.get("PYTHONPATH")])]
+    paths = [STARTUP, STARTUP.parents[2], *filter(None, [os.environ.get("PYTHONPATH")])]
     # PyTorch's C++ would warn that it has no timers for this device.
     variables = {"PYTHON": sys.executable, "TORCH_CPP_LOG_LEVEL": "ERROR", **os.environ}
     if variables.get("STANDIN_COUNTS"):

@@ -14,7 +14,9 @@ attention = Counter()  # forward calls, by backend and shape
 unpinned_copies = Counter()  # queued from pageable memory, for which CUDA may wait; by line
 traffic = None  # while it is a list, each launch adds (operator, shape, bytes) for what it reads and writes
 
-_PLUMBING = tuple(f"{os.sep}{part}" for part in ("torch/", "standin/", "mastercopy/ranks.py", "contextlib.py"))
+_PLUMBING = tuple(
+    f"{os.sep}{part}" for part in ("torch/", "standin/", "counting.py", "ranks.py", "contextlib.py", "warnings.py")
+)
 
 
 def caller():

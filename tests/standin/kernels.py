@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from tests.standin import counts
-from tests.standin.runtime import DEVICE, drawing_on_device, wait_for_device
+from tests.standin.runtime import DEVICE, capability, drawing_on_device, wait_for_device
 from tests.standin.tensors import CPU_KERNEL, is_pinned, map_tensors, on_device, tensors_in, to_device, to_host
 
 aten = torch.ops.aten
@@ -80,6 +80,8 @@ class _Kernel:
 
     def _follow_cudas_rules(self, tensors, args, keywords):
         name = self._name
+        if name == "fill_" and capability() < (7, 5):  # it stands for all kernels of PyTorch's default build
+            raise RuntimeError("CUDA error: no kernel image is available for execution on the device")
         on_host = [tensor for tensor in tensors if not on_device(tensor)]
         if name in _COPIES:
             non_blocking = args[2:] == (True,) or keywords.get("non_blocking")

@@ -42,6 +42,10 @@ def drawing_on_device():
         torch.set_rng_state(outer)
 
 
+def capability(device=None):
+    return divmod(int(os.environ.get("STANDIN_SM", "90")), 10)
+
+
 def _visible():
     """An empty CUDA_VISIBLE_DEVICES hides only the real GPUs."""
     return (os.environ.get("CUDA_VISIBLE_DEVICES") or "0,1,2,3,4,5,6,7").split(",")
@@ -59,7 +63,8 @@ def _properties(device=None):
     # Slurm hides the other tasks' GPUs in a cgroup, and then each task's own is number 0.
     task = os.environ.get("SLURM_LOCALID", "") if "SLURM_GPUS_PER_TASK" in os.environ else ""
     uuid = f"{NAME}-{task}-{_visible()[_selected]}"
-    return types.SimpleNamespace(name="stand-in GPU", uuid=uuid, total_memory=80 << 30, major=9, minor=0)
+    major, minor = capability()
+    return types.SimpleNamespace(name="stand-in GPU", uuid=uuid, total_memory=80 << 30, major=major, minor=minor)
 
 
 def _reset_peak(device=None):
@@ -104,7 +109,7 @@ FUNCTIONS = {
     "current_device": _constant(0),  # a backend written in Python has one index, whichever GPU is selected
     "get_device_properties": _properties,
     "get_device_name": lambda *_: _properties().name,
-    "get_device_capability": _constant((9, 0)),
+    "get_device_capability": capability,
     "get_amp_supported_dtype": _constant([torch.float16, torch.bfloat16]),
     "synchronize": lambda *_, **__: wait_for_device("synchronize"),
     "default_generators": (generator,),

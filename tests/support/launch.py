@@ -21,8 +21,9 @@ from mastercopy.device import gpu_count
 from tests import standin
 
 ROOT = Path(__file__).parents[2]
-# The fork server does not inherit sys.path.
-os.environ["PYTHONPATH"] = str(ROOT)
+# The fork server does not inherit sys.path. Dependencies may come by this variable too, and tests change folder.
+_paths = [ROOT, *(Path(each).resolve() for each in os.environ.get("PYTHONPATH", "").split(os.pathsep) if each)]
+os.environ["PYTHONPATH"] = os.pathsep.join(str(each) for each in dict.fromkeys(_paths) if each != standin.STARTUP)
 HIDDEN_GPUS = {"CUDA_VISIBLE_DEVICES": ""}
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(["tests.support.preload"])
