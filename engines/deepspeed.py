@@ -150,7 +150,9 @@ class _ReplicaSharing:
     def __init__(self, model: Any) -> None:
         parameters = list(model.parameters())
         replicas.leave_to_optimizer(parameters)
-        self._store: Any = deepspeed_store(model, None, parameters)
+        store = deepspeed_store(model, None, parameters)
+        assert store is not None
+        self._store = store
         self._by_master: dict[Tensor, list[Tensor]] = {}  # from stage 1 on, a master is a vector of many parameters
         for parameter in filter(replicas.is_replica, parameters):
             if (master := self._store.optimizer_param(parameter)) is not None:
