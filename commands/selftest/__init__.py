@@ -12,6 +12,7 @@ import mastercopy
 from commands.launching import Ranks
 from commands.reporting import tool_parser
 from mastercopy.errors import MastercopyError, refuse_url
+from training import signals
 
 _EPILOG = """Run alone, it starts a rank for each GPU that has a core, or two on a CPU. Under torchrun it uses the ranks
 that were launched. It downloads nothing, leaves nothing behind, and exits with 1 if any check fails."""
@@ -58,7 +59,7 @@ def _run_in_children(argv: Sequence[str], count: int, as_json: bool) -> None:
     environment = {"OMP_NUM_THREADS": "1", "LOCAL_WORLD_SIZE": str(count), "PYTHONSAFEPATH": "1"}
     program = str(Path(mastercopy.__file__).with_name("__main__.py"))
     job = Ranks(program, ["selftest", *argv], count, environment)
-    for number in (signal.SIGINT, signal.SIGTERM):
+    for number in signals.handled():
         signal.signal(number, lambda *_: job.send_signal(signal.SIGTERM))
     status = job.wait()
     if status not in (0, 1, 128 + signal.SIGINT, -signal.SIGINT, -signal.SIGTERM):  # no rank could report it

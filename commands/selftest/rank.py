@@ -21,6 +21,7 @@ from arguments import Settings
 from commands.selftest import kernels, storage, training
 from commands.selftest.check import FAILED, PASSED, SKIPPED, Check, CheckFailed, Finding, Report, Row
 from mastercopy import MastercopyError, ranks
+from training import signals
 from training.process import init_distributed, run_as_program
 
 CHECK_SECONDS = 120  # a check that takes longer has hung
@@ -41,7 +42,7 @@ def run_checks(save: Path | None, local_rank: int, as_json: bool) -> None:
                 report.write_error(str(error))
             raise
         workspace = storage.Workspace(save)
-        for number in (signal.SIGINT, signal.SIGTERM):
+        for number in signals.handled():
             signal.signal(number, partial(_interrupt, workspace))
         try:
             runner = _Runner(report, workspace)

@@ -1,16 +1,19 @@
-"""GPT-2 on CB through the script: stopped by a signal on the GPU path, resumed under ZeRO-2, and beside the CPU."""
+"""GPT-2 on CB on the GPU path: stopped by a signal or killed, resumed or restarted, and beside the CPU."""
 
 import json
 import os
+import signal
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
-from tests.gpu.support import RANKS, needs
+from tests.gpu.support import RANKS, TP, needs, placed
 from tests.support.launch import HAS_REAL_GPU, HIDDEN_GPUS, ROOT
-from tests.support.programs import NO_DROPOUT, logged, manifest
+from tests.support.programs import NO_DROPOUT, assert_same_files, logged, manifest
+from tests.training.test_interrupting import ranks_of
+from tests.training.test_launchers import address
 
 SCRIPT = [
     ROOT / path for path in ("scripts/finetune_superglue.sh", "config_tasks/model_gpt2.sh", "config_tasks/task_cb.sh")
@@ -57,3 +60,39 @@ def test_gpt2_on_cb_is_stopped_resumes_under_zero_2_and_follows_the_cpu(shared):
     assert logged("gpu", "loss") == pytest.approx(logged("cpu", "loss"), abs=0.03)
     assert accuracy("gpu") == pytest.approx(accuracy("cpu"), abs=4)
     assert manifest("checkpoints/gpu/best")["widened"] == []
+
+
+def under_torchrun(name, data, kill_after=None):
+    """Two tensor-parallel ranks finetune for an epoch. With `kill_after`, one is killed in the step after that."""
+    command = [
+        sys.executable,
+        "-m",
+        "torch.distributed.run",
+        *f"--nproc_per_node 2 --max-restarts 2 {address()}".split(),
+    ]
+    command += [*["-m", "tests.standin"] * (not HAS_REAL_GPU), ROOT / "finetune_gpt2.py", "--data-dir", data / "CB"]
+    flags = "--task CB --cloze-eval --pattern-id 4 --load-pretrained openai-community/gpt2 --fp16 --seq-length 256"
+    flags += f" --lr 5e-5 --epochs 1 {placed(TP, global_batch=8)[1]} --deterministic --log-interval 1"
+    flags += f" --save checkpoints --experiment-name {name} --resume"
+    if kill_after:
+        flags += f" --save-minutes {0.001 if HAS_REAL_GPU else 0.25}"  # so that it has a checkpoint by then
+    lines = []
+    with subprocess.Popen([*command, *flags.split()], stdout=subprocess.PIPE, text=True) as launcher:
+        for line in launcher.stdout:
+            lines.append(line)
+            if line.startswith(f"iteration {kill_after}/"):
+                os.kill(ranks_of(launcher)[-1], signal.SIGKILL)
+                kill_after = None
+    assert launcher.returncode == 0, "".join(lines)
+    return "".join(lines)
+
+
+@pytest.mark.gpu
+@pytest.mark.long
+def test_gpt2_on_cb_loses_a_tensor_parallel_rank_and_ends_with_the_weights_of_an_unbroken_run(shared):
+    data = shared / "data/superglue"
+    (continued,) = [line for line in under_torchrun("killed", data, 16).splitlines() if line.startswith("Continuing")]
+    under_torchrun("unbroken", data)
+    print(f"\n{continued} Accuracy: {accuracy('killed'):.1f}, and unbroken {accuracy('unbroken'):.1f}")
+    assert_same_files("checkpoints/killed/best", "checkpoints/unbroken/best")
+    assert logged("killed", "loss") == logged("unbroken", "loss")

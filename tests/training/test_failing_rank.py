@@ -13,7 +13,7 @@ import torch
 
 import generate_samples
 from mastercopy.sources.native import NativeCheckpoint
-from tests.gpu.support import needs
+from tests.gpu.support import placed
 from tests.support.launch import on_gpus, started
 from tests.support.programs import finetune_flags, pretrain, pretrain_flags, run_program
 from training.run_log import RunLog
@@ -187,9 +187,8 @@ def test_a_busy_rank_notices_that_another_was_killed(base):
 
 @pytest.mark.gpu
 def test_a_failure_on_one_gpu_ends_both(base):
-    needs(ranks=2)
     with on_gpus():
         outcome = outcome_of(
-            "save", TP, partial(_fail_in, "mastercopy.live.split:Split.gather", 1, _run_out_of_memory), base
+            "save", placed(TP)[1], partial(_fail_in, "mastercopy.live.split:Split.gather", 1, _run_out_of_memory), base
         )
     outcome.refused("rank 1 failed", "out of memory")
