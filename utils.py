@@ -182,7 +182,11 @@ def load_run(state: RunState, source: Source, args: Settings, optimizer: bool = 
         )
     with_schedule = state.schedule is not None and record.schedule and not args.no_load_lr_scheduler
     # Our schedule sets the rate from the flags. PyTorch's go on from the rate that the groups hold.
-    keep = _SET_BY_FLAGS if with_schedule and isinstance(state.schedule, LRScheduler) else _SET_BY_FLAGS + RATE_KEYS
+    keep: tuple[str, ...] = (
+        _SET_BY_FLAGS if with_schedule and isinstance(state.schedule, LRScheduler) else _SET_BY_FLAGS + RATE_KEYS
+    )
+    if with_schedule and getattr(state.schedule, "cycle_momentum", False):
+        keep = tuple(key for key in keep if key != "betas")
     check_heads(live, source)
     if with_optimizer:
         check_optimizer_fits(live, source, keep)

@@ -66,7 +66,8 @@ def load(path: str | os.PathLike[str], model: nn.Module, optimizer: Any = None) 
     try:
         if optimizer and not source.record.get("has_optimizer"):
             raise CheckpointError(f"{source.location} was saved without an optimizer. Load it without one.")
-        materialise_lazy(unwrap(model), source)
+        with ranks.all_or_fail():
+            materialise_lazy(unwrap(model), source)
         state = LiveState(model, optimizer)
         if optimizer:
             check_optimizer_fits(state, source)
@@ -76,6 +77,8 @@ def load(path: str | os.PathLike[str], model: nn.Module, optimizer: Any = None) 
             ranks.warn(f"{source.location} leaves out frozen weights, which stay as they are: {some_of(sorted(base))}.")
         if optimizer:
             load_optimizer(state, source)
+        if optimizer and not source.optimizer.groups:
+            ranks.warn(f"{source.location} holds no parameter groups. Set the rate that the run had reached yourself.")
     finally:
         source.discard()
     return values.unpack(_own_extra(source))

@@ -59,7 +59,8 @@ def precision_of(source: Source, name: str, value: Tensor) -> str:
 
 def placeholders(source: Source) -> list[str]:
     """Return the names of parameters that were saved as empty tensors, as ZeRO-3 leaves them in a model."""
-    return [name for name, info in source.tensors.items() if info.shape == (0,) and name not in source.buffers]
+    empty = [name for name, info in source.tensors.items() if info.shape == (0,) and name not in source.buffers]
+    return [] if source.is_checksummed else empty  # our own saves refuse placeholders
 
 
 def refuse_placeholders(source: Source) -> None:

@@ -1,7 +1,6 @@
 """Loading weights. It is strict: a source must hold exactly what the model holds."""
 
 from collections.abc import Container, Mapping
-from contextlib import suppress
 
 import torch
 from torch import Tensor
@@ -13,6 +12,7 @@ from mastercopy.live.masters import HALF_DTYPES
 from mastercopy.live.state import LiveState, plain_name
 from mastercopy.rank_buffers import with_own_buffers
 from mastercopy.sources.base import Source, TensorInfo, View
+from mastercopy.tensorfile import tensor_bytes
 
 
 def differences(expected: Mapping[str, TensorInfo], found: Mapping[str, TensorInfo]) -> str:
@@ -30,8 +30,11 @@ def differences(expected: Mapping[str, TensorInfo], found: Mapping[str, TensorIn
 def check_match(expected: Mapping[str, TensorInfo], found: Mapping[str, TensorInfo], location: str) -> None:
     """Check that the tensors found in the source at `location` have the expected names and shapes."""
     if problems := differences(expected, found):
-        remedy = "Check the path and the model's settings."
-        raise CheckpointError(f"{location} does not fit the model: {problems}. {remedy}")
+        raise _misfit(location, problems)
+
+
+def _misfit(location: str, problems: str) -> CheckpointError:
+    return CheckpointError(f"{location} does not fit the model: {problems}. Check the path and the model's settings.")
 
 
 class _TiedLike(View):
@@ -59,54 +62,66 @@ def load_weights(state: LiveState, source: Source, may_lack: Container[str] = ()
     Only the names in `may_lack` may be missing from the source.
     """
     source = _TiedLike(with_own_buffers(source, state.interchangeable_buffers()), state)
-
-    def expected() -> dict[str, TensorInfo]:
-        return {name: info for name, info in state.tensors.items() if name in source.tensors or name not in may_lack}
-
-    def in_place() -> set[str]:
-        """Return the tensors that we write ourselves, and those that stay as they are."""
-        return {*_writable(state, source), *(state.tensors.keys() - expected().keys())}
-
+    absent = {name for name in state.tensors if name in may_lack and name not in source.tensors}
+    problems = differences({name: info for name, info in state.tensors.items() if name not in absent}, source.tensors)
     has_hooks = has_load_hooks(state.module)
-    is_adapted = False
-    if has_hooks and differences(expected(), source.tensors):  # the model may resize or rename what it is given
-        with suppress(RuntimeError):
-            call_load_state_dict(state, source, in_place())
-            is_adapted = True
-    if has_hooks and ranks.all_sum(is_adapted)[0] == ranks.world_size():
+    if problems and not has_hooks:
+        raise _misfit(source.location, problems)
+    takes_part = has_hooks or bool(source.extra_state) or bool(ranks.union(_differing_computed(state, source)))
+    # Shards must be in place before a hook derives anything from them.
+    hooks_run_last = takes_part and bool(state.sharded)
+    hooks_run_first = takes_part and (problems or not hooks_run_last)
+    if hooks_run_first:
+        _load_by_module(state, source, absent, problems)
         state.scan()
-    else:
-        check_match(expected(), source.tensors, source.location)
-    if unmatched := state.extra_state.keys() ^ source.extra_state.keys():
-        raise CheckpointError(f"only one of the model and {source.location} has {some_of(sorted(unmatched))}.")
-
-    writable = set(_writable(state, source))
-    computed = [name for name in expected() if state.owner(name) is None]
-    by_hooks = {name: state.read_weight(name) for name in expected() if name not in writable and name not in computed}
+    writable = [name for name in state.tensors if name not in absent and state.owner(name) is not None]
+    overruled = _set_by_hooks(state, source, writable) if hooks_run_first else {}
     with state.writing(), ranks.all_or_fail():
-        for name in _writable(state, source):
-            state.write(name, source.read(name), name in source.widened)
-            state.mark_rounded_at_start(name, name in source.rounded_at_start)
-        for name, weight in by_hooks.items():  # its master follows the weight that a hook has set
-            state.write(name, weight, state.store.dtype(state.tensor(name)) in HALF_DTYPES)
+        for name in writable:
+            if name in overruled:  # its master follows
+                state.write(name, overruled[name], state.store.dtype(state.tensor(name)) in HALF_DTYPES)
+            else:
+                state.write(name, source.read(name), name in source.widened)
+                state.mark_rounded_at_start(name, name in source.rounded_at_start)
+    if hooks_run_last:
+        _load_by_module(state, source, absent, "")
     with ranks.all_or_fail():
-        if source.extra_state or ((has_hooks or computed) and not state.is_sharded()):
-            call_load_state_dict(state, source, in_place())
-        _check_computed(state, source, [name for name in computed if name in source.tensors])
+        if takes_part and not has_hooks and (wrong := _differing_computed(state, source)):
+            raise CheckpointError(
+                f"{some_of(wrong)} could not be loaded: the model's state_dict computes them, and they did not take "
+                "the saved values. Do not continue training this model. Load it before it is sharded."
+            )
 
 
-def _writable(state: LiveState, source: Source) -> list[str]:
-    """Return the model's parameters and buffers that the source holds under the same name and shape."""
-    found = (name for name in state.tensors if name in source.tensors and state.owner(name) is not None)
-    return [name for name in found if source.tensors[name].shape == state.tensors[name].shape]
+def _load_by_module(state: LiveState, source: Source, absent: set[str], problems: str) -> None:
+    """Let the module load all that is not sharded. If names or shapes differ and it refuses them, undo that."""
+    names = [name for name in state.tensors if name not in state.sharded] if problems else []
+    before = {name: state.tensor(name).detach().to("cpu", copy=True) for name in names}
+    shards = {name for name in state.sharded if source.tensors.get(name) == state.tensors[name]}
+    with ranks.all_or_fail():
+        try:
+            call_load_state_dict(state, source, absent | shards)
+        except RuntimeError as error:
+            for name, value in before.items():
+                if state.tensor(name).shape == value.shape:
+                    state.tensor(name).detach().copy_(value)
+            raise _misfit(source.location, problems or " ".join(str(error).split()).rstrip(".")) from error
 
 
-def _check_computed(state: LiveState, source: Source, names: list[str]) -> None:
-    """Check that the entries which a module computes for its `state_dict` have taken the saved values."""
+def _set_by_hooks(state: LiveState, source: Source, names: list[str]) -> dict[str, Tensor]:
+    """Return those of the weights `names` to which the module's own load has given other values than the saved ones."""
+    found = {}
+    for name in (name for name in names if name not in state.sharded):
+        weight = state.tensor(name).detach()
+        saved = source.read(name).to(weight.dtype) if name in source.tensors else None
+        if saved is None or saved.shape != weight.shape or tensor_bytes(saved) != tensor_bytes(weight):
+            found[name] = weight.clone()
+    return found
+
+
+def _differing_computed(state: LiveState, source: Source) -> list[str]:
+    """Return the entries that the module computes for its `state_dict`, and that are not the saved ones."""
+    names = [name for name in state.tensors if state.owner(name) is None and name in source.tensors]
     with state.unwrapped():
         live = {plain_name(key): value for key, value in state.module.state_dict().items()} if names else {}
-    if wrong := [name for name in names if not torch.equal(live[name].cpu(), source.read(name).to(live[name].dtype))]:
-        raise CheckpointError(
-            f"{some_of(wrong)} could not be loaded: the model's state_dict computes them, and they did not take "
-            "the saved values. Do not continue training this model. Load it before it is sharded."
-        )
+    return [name for name in names if not torch.equal(live[name].cpu(), source.read(name).to(live[name].dtype))]

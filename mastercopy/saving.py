@@ -209,6 +209,8 @@ class Save:
                 "optimizer_scalars": self.source.scalars if self.with_optimizer else {},
                 "optimizer": vars(self.source.optimizer) if self.with_optimizer else {},
             }
+            if self.source.layer_versions is not None:
+                content["layer_versions"] = self.source.layer_versions
             if self.source.extra_state:
                 content["extra_state"] = self.source.extra_state
             if self._shareable:

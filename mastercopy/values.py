@@ -1,6 +1,6 @@
 """Python values as JSON that gives them back exactly, with their types. It takes the place of a pickle."""
 
-from collections import Counter, OrderedDict
+from collections import Counter, OrderedDict, deque
 from typing import Any
 
 import numpy as np
@@ -40,10 +40,22 @@ def encode(value: Any) -> Any:
         items = [encode(each) for each in value]
         return {kind.__name__: items if kind is tuple else sorted(items, key=repr)}  # the same on every rank
     if kind in _MAPPINGS.values():
-        return {kind.__name__: [[encode(key), encode(each)] for key, each in value.items()]}
+        attributes = getattr(value, "__dict__", None)  # such as the `_metadata` of a state dict
+        pairs = [[encode(key), encode(each)] for key, each in value.items()]
+        return {kind.__name__: pairs} | ({"attributes": encode(attributes)} if attributes else {})
+    if kind is deque:
+        return {"deque": encode(list(value)), "maxlen": value.maxlen}
+    if kind is torch.dtype:
+        return {"dtype": dtype_name(value)}
     if kind is bytes:
         return {"bytes": value.hex()}
-    if kind is Tensor and value.layout == torch.strided and not (value.is_complex() or value.is_quantized):
+    if kind is Tensor and value.requires_grad:
+        raise TypeError("it holds a tensor that requires a gradient. Detach that")
+    if (
+        kind is Tensor
+        and value.layout == torch.strided
+        and not (value.is_complex() or value.is_quantized or value.is_meta)
+    ):
         return {"tensor": _listed(value), "dtype": dtype_name(value.dtype), "on_host": value.is_cpu} | _shape(value)
     if (kind is np.ndarray or isinstance(value, np.generic)) and value.dtype.kind in "biuf" and value.itemsize <= 8:
         return {"array" if kind is np.ndarray else "number": _listed(value), "dtype": value.dtype.str} | _shape(value)
@@ -71,7 +83,14 @@ def decode(value: Any, device: torch.device | None = None) -> Any:
     if tag in _SEQUENCES:
         return _SEQUENCES[tag](decode(content, device))
     if tag in _MAPPINGS:
-        return _MAPPINGS[tag](dict(decode(content, device)))
+        mapping = _MAPPINGS[tag](dict(decode(content, device)))
+        if "attributes" in value:
+            vars(mapping).update(decode(value["attributes"], device))
+        return mapping
+    if tag == "deque":
+        return deque(decode(content, device), value["maxlen"])
+    if tag == "dtype":
+        return dtype_from_name(content)
     if tag == "bytes":
         return bytes.fromhex(content)
     if tag == "tensor":

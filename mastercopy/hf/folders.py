@@ -4,6 +4,8 @@ import os
 import re
 from pathlib import Path
 
+from transformers.trainer_utils import get_last_checkpoint
+
 from mastercopy import ranks, trainer_folder
 from mastercopy.disk import unused_name
 from mastercopy.errors import CheckpointError, DamagedCheckpoint, Unsupported
@@ -43,6 +45,22 @@ def open_portable_state(folder: Path) -> Source | None:
     except Unsupported:
         return None
     return source if source and source.moments and not (source.unread_state or source.unread_other) else None
+
+
+def find_on_each_node(given: bool | str | Path, output_dir: str) -> Path:
+    """Return the folder that the stock code is to resume, where no rank sees the others' disks."""
+    with ranks.all_or_fail():
+        found = get_last_checkpoint(output_dir) if given is True and os.path.isdir(output_dir) else given
+        if not found or found is True:
+            raise CheckpointError(
+                f"{output_dir} holds no checkpoint. Leave resume_from_checkpoint out to start afresh."
+            )
+        folder = Path(found)
+        if trainer_folder.is_ours(folder) and not trainer_folder.stock_optimizer_files(folder):
+            raise CheckpointError(f"{folder} was saved without save_on_each_node, and resumes only without it.")
+    if len(ranks.distinct(folder.name)) > 1:
+        raise CheckpointError(f"the nodes' latest checkpoints in {output_dir} differ. Name one that all of them have.")
+    return folder
 
 
 def open_latest(run: Path) -> tuple[Path, Source | None]:

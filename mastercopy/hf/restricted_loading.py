@@ -12,7 +12,6 @@ from contextlib import contextmanager
 from pathlib import Path
 from types import SimpleNamespace
 from typing import IO, Any
-from unittest import mock
 
 import torch
 from torch.distributed.checkpoint import filesystem
@@ -20,6 +19,7 @@ from torch.distributed.checkpoint import filesystem
 from mastercopy import ranks
 from mastercopy.errors import CheckpointError, some_of
 from mastercopy.live import zero
+from mastercopy.live.wrappers import replacing
 from mastercopy.sources.dcp_files import METADATA
 
 _DCP = "torch.distributed.checkpoint"
@@ -48,6 +48,16 @@ def _load_metadata(file: IO[bytes]) -> Any:
 
 
 @contextmanager
+def _variable(name: str, value: str) -> Iterator[None]:
+    before = os.environ.get(name, "0")
+    os.environ[name] = value
+    try:
+        yield
+    finally:
+        os.environ[name] = before
+
+
+@contextmanager
 def restricted_loading(folder: Path, under_deepspeed: bool) -> Iterator[None]:
     """Restrict every unpickler that the stock code uses inside the block. Every rank must enter.
 
@@ -57,13 +67,14 @@ def restricted_loading(folder: Path, under_deepspeed: bool) -> Iterator[None]:
     # The block's end removes them from PyTorch's list, where a program may have put some itself.
     allowed = [each for each in allowed if each not in torch.serialization.get_safe_globals()]
     with (
-        mock.patch.dict(os.environ, TORCH_FORCE_WEIGHTS_ONLY_LOAD="1", TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD="0"),
-        mock.patch.object(filesystem, "pickle", SimpleNamespace(load=_load_metadata)),
+        _variable("TORCH_FORCE_WEIGHTS_ONLY_LOAD", "1"),
+        _variable("TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD", "0"),
+        replacing(filesystem, pickle=SimpleNamespace(load=_load_metadata)),
         torch.serialization.safe_globals(allowed),
     ):
         with ranks.all_or_fail():
             # A rank checks its share of the files.
-            files = sorted([*folder.glob("global_step*/**/*.pt"), *folder.glob(f"*/{METADATA}")])
+            files = sorted(folder.glob("global_step*/**/*.pt" if under_deepspeed else f"*/{METADATA}"))
             for path in files[ranks.rank() :: ranks.world_size()]:
                 _refuse_code_in(path)
         yield

@@ -25,7 +25,7 @@ from mastercopy.hf.model_files import (
 )
 from mastercopy.hf.restricted_loading import restricted_loading
 from mastercopy.hf.schedule import restore_schedule
-from mastercopy.hf.stock_saving import flaw_of_stock_save
+from mastercopy.hf.stock_saving import flaw_of_stock_save, is_in_engine, load_own_buffers, save_own_buffers
 from mastercopy.live import zero
 from mastercopy.live.checks import check_masters
 from mastercopy.live.dtensor import is_distributed
@@ -118,16 +118,19 @@ class TrainerMixin:
         return state
 
     def _leave_to_stock(self, what: str, reason: object) -> None:
-        """Warn once that the stock code will save `what`, or raise if it cannot do so exactly."""
+        """Warn once that the stock code will save `what`, or raise if it cannot do so either."""
         saves_optimizer = not self.args.save_only_model and self.args.save_strategy != "no"
         if saves_optimizer and _is_sharded_at_load(self.model):
             remedy = "Transformers' own code cannot save this optimizer either: set save_only_model."
             raise Unsupported(f"{reason} {remedy}")
-        if what == "checkpoints" and (flaw := flaw_of_stock_save(self)):
-            raise Unsupported(f"{reason} Transformers' own code cannot save this model either: its weights {flaw}.")
         if what not in self._left_to_stock:
             self._left_to_stock.add(what)
             ranks.warn(f"saving {what} is left to Transformers' own code, so a resume needs the same layout: {reason}")
+
+    def _leave_all_to_stock(self, reason: object) -> None:
+        if flaw := flaw_of_stock_save(self):
+            raise Unsupported(f"{reason} Transformers' own code cannot save this model either: its weights {flaw}.")
+        self._leave_to_stock("checkpoints", reason)
 
     def _restricted(self, folder: Path | str | None) -> AbstractContextManager[None]:
         """Return the context in which the stock code may read `folder`."""
@@ -138,17 +141,18 @@ class TrainerMixin:
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **keywords: Any) -> Any:
         if not isinstance(resume_from_checkpoint, bool):
             refuse_url(resume_from_checkpoint, "resume_from_checkpoint")
-        if self.args.save_on_each_node:  # no rank can see the others' disks
-            return self._stock.train(resume_from_checkpoint, *args, **keywords)
         folder = None
         self._resumed = None
-        if resume_from_checkpoint is True:
+        if resume_from_checkpoint and self.args.save_on_each_node:
+            folder = folders.find_on_each_node(resume_from_checkpoint, self.args.output_dir)
+        elif resume_from_checkpoint is True:
             folder, self._resumed = folders.open_latest(Path(self.args.output_dir))
         elif resume_from_checkpoint:
             folder = Path(resume_from_checkpoint)
             self._resumed = folders.open_portable_state(folder)
-        if folder and self._resumed is None:
-            folders.check_stock_engine(folder, self._engine_name)
+        with ranks.all_or_fail():
+            if folder and self._resumed is None:
+                folders.check_stock_engine(folder, self._engine_name)
         return self._stock.train(folder and str(folder), *args, **keywords)
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
@@ -175,6 +179,7 @@ class TrainerMixin:
             self._continue_from(Path(resume_from_checkpoint), self._resumed, state)
             self._resumed.close()
         if stock_resume:
+            load_own_buffers(self.model, Path(stock_resume))
             self._frozen_at_start = {} if state is None else self._base_fingerprints(state)
         self._checks_first_step = self.is_deepspeed_enabled and state is not None
         return prepared
@@ -187,7 +192,7 @@ class TrainerMixin:
                 state = self._live_state()
                 check_masters(state, state.tensors)
             except Unsupported as reason:
-                self._leave_to_stock("checkpoints", reason)
+                self._leave_all_to_stock(reason)
         self._stock._maybe_log_save_evaluate(*args, **keywords)
 
     def _base_fingerprints(self, state: LiveState) -> dict[str, int]:
@@ -206,7 +211,7 @@ class TrainerMixin:
             if restores_masters:
                 recover(state, state.tensors)
         except Unsupported as reason:
-            self._leave_to_stock("checkpoints", reason)
+            self._leave_all_to_stock(reason)
             for tensor in (*self.model.parameters(), *self.model.buffers()):
                 set_master(tensor, None)
             return None
@@ -295,7 +300,7 @@ class TrainerMixin:
             recover_frozen(state, names)
             state.check(names, with_optimizer=False)
         except Unsupported as reason:
-            self._leave_to_stock("checkpoints", reason)
+            self._leave_all_to_stock(reason)
             return _SavePlan()
         plan = _SavePlan(state, model_names, state_names)
         if for_checkpoint and not self.args.save_only_model:
@@ -328,7 +333,12 @@ class TrainerMixin:
     def _save_model(self, output_dir: str | None, _internal_call: bool) -> None:
         plan = self._checkpoint_plan or self._plan(for_checkpoint=False)
         if plan.state is None:
-            self._stock.save_model(output_dir, _internal_call)
+            # Under DeepSpeed the stock code would save the engine's module, whatever `model` now is.
+            is_outside = self.is_deepspeed_enabled and not is_in_engine(self)
+            model = model_to_save(self)
+            model = self.model if model is self.model_wrapped else model
+            with replacing(self, model=model, is_deepspeed_enabled=self.is_deepspeed_enabled and not is_outside):
+                self._stock.save_model(output_dir, _internal_call)
             return
         write_model(self, plan.state, plan.model_names, output_dir or self.args.output_dir)
         if self.args.push_to_hub and not _internal_call:
@@ -352,6 +362,7 @@ class TrainerMixin:
         with replacing(self, _checkpoint_plan=plan), replacing(self.args, save_total_limit=stock_limit):
             self._stock._save_checkpoint(model, trial)
         if plan.state is None:
+            save_own_buffers(self.model, folder)
             return
         ranks.all_sum(0)  # wait until every rank has written its random state
         record = {

@@ -18,6 +18,7 @@ from mastercopy.live.optimizer_state import OptimizerState
 from mastercopy.live.split import Sharding
 from mastercopy.live.store import Piece, Store
 from mastercopy.sources.base import Source
+from mastercopy.sources.originals import rounds_to
 from mastercopy.tensorfile import tensor_bytes
 
 _COLUMNS = 1021  # a prime, so that no usual row length lines up with it
@@ -83,7 +84,8 @@ def check_masters(state: CheckedState, names: Iterable[str], overwriting: bool =
     with ranks.all_or_fail():
         pairs = [(name, pair) for name in names for pair in store.master_weight_pairs(state.tensor(name))]
         verdicts = compare_rounded(pair for _, pair in pairs)
-        wrong = dict.fromkeys(name for (name, _), holds in zip(pairs, verdicts, strict=True) if not holds)
+        failed = [each for each, holds in zip(pairs, verdicts, strict=True) if not holds]
+        wrong = dict.fromkeys(name for name, pair in failed if not _was_widened(*pair))
         wrong_names = [name for name in wrong if not (overwriting and store.is_linked(state.tensor(name)))]
         if wrong_names:
             raise Unsupported(
@@ -92,6 +94,11 @@ def check_masters(state: CheckedState, names: Iterable[str], overwriting: bool =
                 "setting of the engine (in DeepSpeed, of zero_optimization) has moved the masters. "
                 "Set weights before making the optimizer, or with mastercopy.load."
             )
+
+
+def _was_widened(master: Tensor, weight: Tensor) -> bool:
+    """Return whether a weight is its master's rounding, which `model.float()` has since made fp32."""
+    return weight.dtype == torch.float32 and rounds_to(master.to(weight.device), weight)
 
 
 def differing_replicas(state: CheckedState, pieces: Iterable[tuple[tuple[str, str], Piece]]) -> list[tuple[str, str]]:

@@ -1,6 +1,6 @@
 """Several optimizers of one model, such as Muon beside AdamW, presented as one."""
 
-from collections.abc import Iterator, MutableMapping, Sequence
+from collections.abc import Iterable, Iterator, MutableMapping, Sequence
 from typing import Any
 
 from mastercopy.errors import Unsupported
@@ -12,14 +12,14 @@ class OptimizerList:
 
     def __init__(self, optimizers: Sequence[Any]) -> None:
         self.given = list(optimizers)
+        if wrong := [each for each in optimizers if not hasattr(each, "param_groups")]:
+            raise Unsupported(f"the list of optimizers holds a {type(wrong[0]).__name__}, which is not one.")
         self.innermost = [[*optimizer_layers(each)][-1] for each in optimizers]
         self.param_groups: list[dict[str, Any]] = []
         self._owners: dict[int, Any] = {}  # by the id of a group or a parameter
         for given, optimizer in zip(self.given, self.innermost, strict=True):
             if any(is_a(layer, "deepspeed", "DeepSpeedOptimizer") for layer in optimizer_layers(given)):
                 raise Unsupported("a DeepSpeed engine has one optimizer. Pass that alone, and not in a list of others.")
-            if not hasattr(optimizer, "param_groups"):
-                raise Unsupported(f"the list of optimizers holds a {type(optimizer).__name__}, which is not one.")
             for group in optimizer.param_groups:
                 self._add(group, optimizer)
         self.state = _StateOfAll(self)
@@ -65,6 +65,8 @@ class _StateOfAll(MutableMapping[Any, Any]):
 
 def as_one(optimizer: Any) -> Any:
     """Return an optimizer as it is, and a list of them as one."""
-    if not isinstance(optimizer, list | tuple):
-        return optimizer
-    return OptimizerList(optimizer) if len(optimizer) > 1 else next(iter(optimizer), None)
+    if isinstance(optimizer, list | tuple):
+        return OptimizerList(optimizer) if len(optimizer) > 1 else as_one(next(iter(optimizer), None))
+    if isinstance(optimizer, Iterable) and not hasattr(optimizer, "param_groups"):
+        raise Unsupported(f"the optimizer is a {type(optimizer).__name__}. Give one optimizer, or a list of them.")
+    return optimizer

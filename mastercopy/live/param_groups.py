@@ -1,5 +1,7 @@
 """Saving and restoring `param_groups`: learning rates, settings, and the state that some optimizers keep there."""
 
+import json
+from collections import defaultdict
 from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
@@ -21,22 +23,28 @@ _SCHEDULERS_KEYS = (*RATE_KEYS, "max_lr", "min_lr", "max_momentum", "base_moment
 _CLASS_KEYS = ("decoupled_weight_decay", "step")  # what tells Adam from AdamW, and Apex's step count
 
 
-def _is_too_large(value: Any) -> bool:
-    """Return whether a value holds a tensor that cannot go into the manifest."""
+def _is_unsavable(value: Any) -> bool:
+    """Return whether a value holds state that cannot go into the manifest, such as a large tensor."""
+    if isinstance(value, defaultdict):
+        return True
     tensors = (leaf for leaf in tree_leaves(value) if isinstance(leaf, Tensor))
     return any(type(each) is not Tensor or each.numel() > _MAX_VALUES or each.is_complex() for each in tensors)
+
+
+def _plain(value: Any) -> Any:
+    return value.detach() if isinstance(value, Tensor) else value.item()
 
 
 def encode(group: Mapping[str, Any]) -> dict[str, Any]:
     """Return a group's numbers, strings and small tensors as JSON.
 
-    Functions, dtypes and other objects are left out: they are settings that the program creates again.
+    Functions and other objects are left out: they are settings that the program creates again.
     """
     encoded = {}
     for key, value in group.items():
-        if key not in _NEVER_SAVED and not _is_too_large(value):
+        if key not in _NEVER_SAVED and not _is_unsavable(value):
             with suppress(TypeError):
-                encoded[key] = values.encode(tree_map_only(np.number, np.number.item, value))
+                encoded[key] = values.encode(tree_map_only((Tensor, np.number), _plain, value))
     return encoded
 
 
@@ -46,9 +54,9 @@ def describe(group: Mapping[str, Any], names: Iterable[str]) -> dict[str, Any]:
 
 
 def unsavable_entries(groups: Sequence[Mapping[str, Any]]) -> Iterator[str]:
-    """Yield the names of group entries that hold a tensor which cannot go into the manifest."""
+    """Yield the names of group entries that hold state which cannot go into the manifest."""
     for index, group in enumerate(groups):
-        yield from (f"param_groups[{index}].{key}" for key in group.keys() - _NEVER_SAVED if _is_too_large(group[key]))
+        yield from (f"param_groups[{index}].{key}" for key in group.keys() - _NEVER_SAVED if _is_unsavable(group[key]))
 
 
 def origins(live: OptimizerInfo, saved: OptimizerInfo) -> list[list[int]]:
@@ -95,16 +103,10 @@ def restore(
     """Give each of `groups` its saved settings, except for the keys in `keep`. `live` describes `groups`."""
     settings, unclear = saved_settings(live, saved, keep)
     for group, encoded in zip(groups, settings, strict=True):
-        for key, value in encoded.items():
-            present = group.get(key)
-            value = values.decode(value, device)
-            if isinstance(present, Tensor) and present.numel() == 1 and key in RATE_KEYS:
-                present.fill_(float(value))  # a captured graph may read this tensor
-            else:
-                group[key] = value
+        group |= {key: values.decode(value, device) for key, value in encoded.items()}
     if unclear:
         ranks.warn(f"the parameters were grouped differently, so the groups keep their own {some_of(sorted(unclear))}.")
 
 
 def _agree(groups: list[dict[str, Any]], key: str) -> bool:
-    return all(group.get(key) == groups[0].get(key) for group in groups)
+    return len({json.dumps(group.get(key)) for group in groups}) == 1  # NaN equals itself there

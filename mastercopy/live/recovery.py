@@ -161,4 +161,6 @@ def warn_of_widened(state: LiveState) -> None:
     """
     if widened := ranks.union(sorted(state.widened - state.rounded_at_start)):
         remedy = "Call mastercopy.remember_fp32(model) before the model is rounded."
+        if all(name in state.tensors and master_of(state.tensor(name)) is not None for name in widened):
+            remedy = "They were changed in half precision, as by merging LoRA there. Do that in fp32."
         ranks.warn(f"only half-precision values exist for {some_of(widened)}. {remedy}")

@@ -66,6 +66,8 @@ class LiveState(checks.CheckedState):
                 self._list_tensor(name)
         checks.check_same_tensors(self)
         checks.check_whole_shapes(self)
+        # The module holds only a shard or a placeholder of these. ZeRO-1 and 2 keep its weights whole.
+        self.sharded = {name for name, tensor in self._live.items() if name in self.splits or self._is_shard(tensor)}
         self.is_collective = self.store.is_collective or bool(self.splits)
 
         self.optimizer_state = OptimizerState(self.store, self._live)
@@ -74,6 +76,10 @@ class LiveState(checks.CheckedState):
         self.optimizer = self.optimizer_state.info
         self.unreachable_state = list(unreachable_state(optimizer, self.store.optimizer))
         self.unread_state = self.unreachable_state + self.optimizer_state.unreadable
+
+    def _is_shard(self, tensor: Tensor) -> bool:
+        is_flattened = bool(self._fsdp_handles) and isinstance(tensor, nn.Parameter)
+        return is_flattened or is_distributed(tensor) or is_partitioned(tensor)
 
     def unwrapped(self) -> AbstractContextManager[None]:
         """Return a context in which `module` has no FSDP1 units inside it."""
@@ -87,6 +93,8 @@ class LiveState(checks.CheckedState):
                 for tensor in (*layer._parameters.values(), *layer._buffers.values()):
                     if tensor is not None:
                         self._owners.setdefault(tensor, layer)
+        versions = {path: each.get("version", 1) for path, each in getattr(entries, "_metadata", {}).items()}
+        self.layer_versions = {plain_name(f"{path}."): number for path, number in versions.items() if number != 1}
         names: dict[Tensor, str] = {}
         for key, tensor in entries.items():
             name = plain_name(key)
@@ -141,7 +149,12 @@ class LiveState(checks.CheckedState):
         if not self._fsdp_handles:
             fsdp1.refuse_flattened(name, tensor)
         shape = self.store.shape(tensor)
-        if shape == (0,) and isinstance(tensor, nn.Parameter):
+        # A module may keep an empty parameter of its own, to know its device.
+        if (
+            shape == (0,)
+            and isinstance(tensor, nn.Parameter)
+            and (name.endswith(("weight", "bias")) or self._is_hollow())
+        ):
             remedy = "Pass the engine or its own module."
             raise Unsupported(f"{name} is an empty placeholder, as in a copy of a ZeRO-3 model. {remedy}")
         if split := split_of(tensor) or autotp_split(name, tensor):
@@ -154,6 +167,11 @@ class LiveState(checks.CheckedState):
             self.frozen.add(name)
         if getattr(tensor, "rounded_at_start", False):
             self.rounded_at_start.add(name)
+
+    def _is_hollow(self) -> bool:
+        """Return whether most of the parameters are empty."""
+        shapes = [self.store.shape(each) for each in self._live.values() if isinstance(each, nn.Parameter)]
+        return 2 * shapes.count((0,)) > len(shapes)
 
     def tensor(self, name: str) -> Tensor:
         """Return the model's own parameter or buffer, which may be a shard or a placeholder."""
@@ -170,10 +188,6 @@ class LiveState(checks.CheckedState):
         """Return whether a tensor is in half precision, is not trained, and has no master or fp32 backup."""
         tensor = self._live[name]
         return self.store.dtype(tensor) in HALF_DTYPES and master_of(tensor) is None and not self.is_trained(name)
-
-    def is_sharded(self) -> bool:
-        """Return whether the module holds only shards or placeholders of some weights. ZeRO-1 and 2 keep them whole."""
-        return bool(self._fsdp_handles) or any(is_distributed(t) or is_partitioned(t) for t in self._live.values())
 
     def interchangeable_buffers(self) -> set[str]:
         """Return the buffers for which rank 0's values serve any rank: running statistics, and those DDP broadcasts."""

@@ -11,6 +11,7 @@ from mastercopy import ranks
 from mastercopy.live.masters import HALF_DTYPES, back_up_written, best_fp32_value, master_of, set_master
 from mastercopy.live.optimizer_list import OptimizerList
 from mastercopy.sources.base import FlatSlice
+from mastercopy.sources.originals import rounds_to
 
 
 class Piece(NamedTuple):
@@ -22,7 +23,11 @@ class Piece(NamedTuple):
 
 def best_fp32_weight(weight: Tensor, tensor: Tensor) -> tuple[Tensor, bool]:
     """Return `weight`, refined by the fp32 backup of `tensor` if it is in half precision, and whether it is exact."""
-    return best_fp32_value(weight, master_of(tensor)) if weight.dtype in HALF_DTYPES else (weight, True)
+    backup = master_of(tensor)
+    if weight.dtype in HALF_DTYPES:
+        return best_fp32_value(weight, backup)
+    was_widened = backup is not None and rounds_to(backup.detach(), weight.to(backup.device))  # as by `model.float()`
+    return backup.detach().to(weight.device) if backup is not None and was_widened else weight, True
 
 
 class Store:

@@ -71,6 +71,7 @@ class Source(ABC):
         self.widened: set[str] = set()  # read as fp32, but widened from half precision
         self.rounded_at_start: set[str] = set()  # the widened ones whose fp32 originals were lost before training
         self.extra_state: dict[str, Any] = {}  # the entries of `state_dict` that are no tensors, packed as JSON
+        self.layer_versions: dict[str, int] | None = None  # by prefix, each `_version` that is not 1; None if unknown
         self.moments: dict[str, list[str]] = {}  # optimizer state of the parameter's shape
         self.scalars: dict[str, dict[str, float]] = {}  # the rest of it, such as the step count
         self.optimizer = OptimizerInfo()

@@ -47,6 +47,7 @@ class NativeCheckpoint(Source):
         self.widened = set(content["widened"])
         self.rounded_at_start = set(content.get("rounded_at_start", ()))
         self.extra_state = content.get("extra_state", {})
+        self.layer_versions = content.get("layer_versions")
         optimizer = content.get("optimizer", {})
         self.optimizer = OptimizerInfo(**{key: optimizer[key] for key in vars(self.optimizer) if key in optimizer})
         self.scalars = content["optimizer_scalars"]

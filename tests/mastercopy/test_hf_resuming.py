@@ -268,6 +268,59 @@ def test_a_model_that_lora_was_merged_into_is_saved_whole():
     launch(_merging_in_every_way, 2).succeeded()
 
 
+def _trained_llama(model, engine, precision, **settings):
+    AcceleratorState._reset_state(True)
+    trainer = trainer_of(Case(model, engine, precision, **settings), "out")
+    trainer.train()
+    return trainer
+
+
+def _changing_the_model_after_training():
+    persistent = {"zero": {"stage3_param_persistence_threshold": 10**6}}
+    for engine, settings in [("zero3", persistent), ("zero2", {"arguments": {"save_on_each_node": True}})]:
+        trainer = _trained_llama("lora", engine, "fp32", **settings)
+        trainer.model = trainer.model.merge_and_unload()
+        merged = {name: value.detach().clone() for name, value in trainer.model.named_parameters()}
+        trainer.save_model(engine)
+        dist.barrier()
+        assert_same_tensors(weights(engine), merged)
+    trainer = _trained_llama("llama", "zero2", "bf16")
+    trainer.model.float()
+    trainer.save_model("widened")
+    assert_same_tensors(weights("widened"), weights("out/checkpoint-4"))
+
+
+def test_save_model_saves_what_the_attribute_holds_at_its_best_precision():
+    architectures.save_base("llama")
+    launch(_changing_the_model_after_training, 2).succeeded()
+
+
+class Remembering(nn.Linear):
+    def __init__(self):
+        super().__init__(6, 1)
+        self.register_buffer("memory", torch.zeros(()))
+
+    def forward(self, input_ids, labels):
+        self.memory += dist.get_rank() + 1
+        return {"loss": super().forward(input_ids.float()).square().mean()}
+
+
+def _on_each_node():
+    def train(output, resume=None, **more):
+        trainer = hf.trainer_for(Remembering, output, None, "fp32", ddp_broadcast_buffers=False, **more)
+        trainer.train(resume_from_checkpoint=resume)
+        return trainer.model.memory.item()
+
+    train("ours")
+    with pytest.raises(CheckpointError, match="was saved without save_on_each_node"):
+        train("ours", True, save_on_each_node=True)
+    return train("nodes", save_on_each_node=True), train("again", "nodes/checkpoint-2", save_on_each_node=True)
+
+
+def test_a_resume_on_each_node_drops_neither_the_optimizer_nor_a_ranks_buffers():
+    assert launch(_on_each_node, 2).succeeded().values == [(4, 4), (8, 8)]
+
+
 def _stock_with_sgd(kind, engine, resume=None):
     trainer_of(Case("llama", engine, optimizer="nesterov"), engine, kind).train(resume_from_checkpoint=resume)
 

@@ -2,7 +2,7 @@
 
 import json
 import random
-from collections import Counter, OrderedDict, defaultdict, namedtuple
+from collections import Counter, OrderedDict, defaultdict, deque, namedtuple
 from pathlib import Path
 
 import numpy as np
@@ -38,6 +38,7 @@ def test_values_survive_json(value):
 def test_extra_comes_back_with_its_types():
     model = nn.Linear(2, 2)
     extra = {
+        "recent": deque([torch.half], maxlen=3),
         "counts": Counter({4: 1, 6: 2}),
         "ordered": OrderedDict(b={3}, a=frozenset("x")),
         "tensors": [torch.tensor(1 / 3, dtype=torch.bfloat16), torch.empty(0, 3), torch.tensor([[True]])],
@@ -60,6 +61,10 @@ def test_extra_that_would_change_is_refused(value):
 
 
 class WithMemory(nn.Linear):
+    def _load_from_state_dict(self, *arguments):
+        super()._load_from_state_dict(*arguments)
+        self.total = self.memory.sum().item()
+
     def __init__(self, start=0):
         super().__init__(2, 2)
         self.register_buffer("memory", torch.full((3,), float(start)))
@@ -80,7 +85,7 @@ def _saving_what_each_rank_has():
     optimizer = torch.optim.AdamW(model.parameters())
     engine = import_deepspeed().initialize(model=model, optimizer=optimizer, config=deepspeed_config(3))[0]
     mastercopy.load("memory", engine)
-    assert model.memory.tolist() == [rank + 1] * 3
+    assert (model.memory.tolist(), model.total) == ([rank + 1] * 3, 3 * (rank + 1))
 
 
 def _loading_on_other_ranks():
@@ -132,6 +137,29 @@ class Renamed(nn.Module):
         self.doubled = 2 * self.bias.detach()
 
 
+class Migrating(nn.Linear):
+    """It clears itself before a load, and halves the weight of its first version. Its extra state changes its form."""
+
+    def __init__(self, version):
+        super().__init__(4, 2)
+        self._version, self.seen = version, None
+        self.dummy = nn.Parameter(torch.empty(0))
+
+    def forward(self, inputs):
+        self.seen = inputs.flatten().tolist()
+
+    def get_extra_state(self):
+        return self.seen and torch.tensor(self.seen)
+
+    def set_extra_state(self, state):
+        self.seen = state.tolist()
+
+    def _load_from_state_dict(self, entries, prefix, metadata, *rest):
+        self.reset_parameters()
+        entries[f"{prefix}weight"] = entries[f"{prefix}weight"] / (2 if metadata["version"] == 1 else 1)
+        super()._load_from_state_dict(entries, prefix, metadata, *rest)
+
+
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize(
     ("saving", "loading"),
@@ -139,6 +167,8 @@ class Renamed(nn.Module):
         (_for_quantisation, _for_quantisation),
         (lambda: nn.LazyLinear(2), lambda: nn.LazyLinear(2)),
         (Renamed, Renamed),
+        (lambda: Migrating(1), lambda: Migrating(2)),
+        (lambda: Migrating(2), lambda: Migrating(2)),
         (lambda: Renamed("gamma"), Renamed),
         (lambda: nn.utils.weight_norm(nn.Linear(4, 2)), lambda: nn.utils.parametrizations.weight_norm(nn.Linear(4, 2))),
     ],

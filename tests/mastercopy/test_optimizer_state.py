@@ -97,6 +97,19 @@ def test_groups_come_back_as_from_load_state_dict(saving, loading):
     assert_same_tensors(ours[0].state_dict(), theirs[0].state_dict())
 
 
+def test_groups_that_share_a_tensor_rate_get_their_own_back():
+    def build():
+        model = Tied()
+        groups = [{"params": model.words.parameters()}, {"params": model.norm.parameters()}]
+        return model, torch.optim.AdamW(groups, lr=torch.tensor(0.5))
+
+    first, second = build(), build()
+    first[1].param_groups[1] |= {"lr": torch.tensor(0.25), "best": float("nan")}
+    mastercopy.save("one", *first)
+    mastercopy.load("one", *second)
+    assert repr(second[1].state_dict()) == repr(first[1].state_dict())
+
+
 def test_groups_that_were_joined_keep_their_own_value(caplog):
     model, optimizer, _ = _scheduled(id)
     mastercopy.save("one", model, optimizer)

@@ -88,7 +88,7 @@ class Stage3Store(EngineStore):
     def _read_without_master(self, tensor: Any) -> tuple[Tensor, bool]:
         if not is_partitioned(tensor):
             return super()._read_without_master(tensor)
-        piece = tensor.ds_tensor.detach()
+        piece = self._own_weights(tensor)
         if piece.dtype not in HALF_DTYPES:
             return _gather(tensor, piece), True
         backup = master_of(tensor)
@@ -98,6 +98,17 @@ class Stage3Store(EngineStore):
         piece[_own_length(tensor) :] = 0  # DeepSpeed leaves the padding uninitialised
         piece, exact = best_fp32_value(piece, backup)
         return _gather(tensor, piece), exact
+
+    def _own_weights(self, tensor: Any) -> Tensor:
+        """Return this rank's piece of a weight. A frozen one's gathered copy counts: merging LoRA changes only that."""
+        if tensor not in self._places and self._has_exact_copy(tensor):
+            return _padded_piece(tensor, tensor.detach()).to(tensor.ds_tensor.device)
+        return tensor.ds_tensor.detach()
+
+    def _has_exact_copy(self, tensor: Any) -> bool:
+        """Return whether a weight is gathered. Quantised or under autocast, that copy is coarser than the pieces."""
+        is_coarser = (self._zero is not None and self._quantises) or hasattr(tensor, "comm_dtype")
+        return _is_gathered(tensor) and not is_coarser
 
     def begin_writing(self) -> None:
         cache = self._zero or getattr(self.engine, "optimizer", None)  # an engine for inference has one too
@@ -131,7 +142,7 @@ class Stage3Store(EngineStore):
         back_up_written(tensor, _padded_piece(tensor, value) if is_partitioned(tensor) else value)
 
     def weight_piece(self, tensor: Any) -> Piece:
-        return _unpadded(tensor, tensor.ds_tensor.detach()) if is_partitioned(tensor) else super().weight_piece(tensor)
+        return _unpadded(tensor, self._own_weights(tensor)) if is_partitioned(tensor) else super().weight_piece(tensor)
 
     def piece(self, tensor: Tensor, local: Tensor, key: str | None = None) -> Piece:
         return _unpadded(tensor, self._piece_in(tensor, local))
@@ -142,9 +153,7 @@ class Stage3Store(EngineStore):
             return []
         master = self.piece(tensor, param).values
         pairs = [(master, self.weight_piece(tensor).values)]
-        # Quantised or under autocast, a gathered copy is less precise than the pieces.
-        is_coarser = self._quantises or hasattr(tensor, "comm_dtype")
-        if _is_gathered(tensor) and not is_coarser:
+        if self._has_exact_copy(tensor):
             pairs.append((master, _padded_piece(tensor, tensor.detach())[: len(master)]))
         return pairs
 
