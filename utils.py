@@ -3,7 +3,7 @@
 import time
 from argparse import Namespace
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from contextlib import nullcontext
 from dataclasses import replace
@@ -68,18 +68,23 @@ def open_source(path: str, prefer_best: bool = False, needs_optimizer: bool = Tr
 
     A damaged frozen file is mended from the model that its run started from, which `base` may name.
     """
+    return opened_or_mended(partial(_open_as_it_is, path, prefer_best, needs_optimizer), path, prefer_best, base)
+
+
+def opened_or_mended(open_it: Callable[[], Source], path: str, prefer_best: bool, base: str | None = None) -> Source:
+    """Call `open_it`, and call it again if it finds damage in `path` that can be mended. Every rank must call this."""
+
+    def mend() -> bool:
+        kind, where = identify(path, prefer_best)
+        open_base = partial(_open_as_it_is, prefer_best=True, needs_optimizer=False)
+        return kind == OURS and mend_shared_files(as_location(where), open_base, base)
+
     try:
-        return _open_as_it_is(path, prefer_best, needs_optimizer)
+        return open_it()
     except DamagedCheckpoint:
-
-        def mend() -> bool:
-            kind, where = identify(path, prefer_best)
-            open_base = partial(_open_as_it_is, prefer_best=True, needs_optimizer=False)
-            return kind == OURS and mend_shared_files(as_location(where), open_base, base)
-
         if not ranks.run_on_rank_0(mend):
             raise
-    return _open_as_it_is(path, prefer_best, needs_optimizer)
+    return open_it()
 
 
 def _open_as_it_is(path: str, prefer_best: bool, needs_optimizer: bool) -> Source:

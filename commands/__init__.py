@@ -1,5 +1,6 @@
 """The `mastercopy` subcommands, a file each. None is imported until it is asked for."""
 
+import errno
 import importlib
 import signal
 import sys
@@ -26,7 +27,8 @@ _COMMANDS = {
     "import": ("commands.import_", "convert a checkpoint of 2021 GLM, DeepSpeed, PyTorch or a Trainer"),
     "export": ("commands.export", "write a checkpoint in another format"),
 }
-_WITH_CHILD_PROCESSES = ("demo", "selftest", "grid", "scripts")  # which must hear of a signal first
+_OF_THE_OUTPUT = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EPIPE)  # errors of a write that name no file
+_WITH_CHILD_PROCESSES = ("selftest", "grid", "scripts")  # which must hear of a signal first
 
 
 def main(argv: Sequence[str]) -> None:
@@ -45,7 +47,7 @@ def main(argv: Sequence[str]) -> None:
         try:
             _run(name, argv[1:])
         except (MastercopyError, OSError) as error:
-            if isinstance(error, OSError) and error.errno is None:  # it is a library's, and not the system's
+            if isinstance(error, OSError) and not (error.filename or error.errno in _OF_THE_OUTPUT):
                 raise
             sys.exit(f"error: {printable(error)}")
         except KeyboardInterrupt:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import redirect_stdout
+from functools import partial
 from typing import TYPE_CHECKING
 
 from commands.reporting import checked_destination, reporting, tool_parser
@@ -37,6 +38,7 @@ def main(argv: Sequence[str]) -> None:
     from mastercopy.sources.opening import open_any
     from model import lora
     from tasks.exporting import export_model
+    from utils import opened_or_mended
 
     with reporting(options.json) as report:
         options.destination = checked_destination(options.destination, options.source)
@@ -44,7 +46,8 @@ def main(argv: Sequence[str]) -> None:
             raise MastercopyError("--model-parallel-size goes with --format glm only.")
         if options.adapter and options.format != "hf":
             raise MastercopyError("--adapter goes with --format hf only.")
-        source = with_peft_file(open_any(options.source, prefer_best=True, prefer_masters=True, needs_optimizer=False))
+        open_it = partial(open_any, options.source, prefer_best=True, prefer_masters=True, needs_optimizer=False)
+        source = with_peft_file(opened_or_mended(open_it, options.source, prefer_best=True))
         is_our_model = options.format == "hf" and "model" in source.record
         if task_flags and not is_our_model:
             raise _not_a_flag(task_flags[0])

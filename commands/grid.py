@@ -194,9 +194,11 @@ def _run(waiting: list[_Cell], ranks: int, parallel: int | None) -> list[_Cell]:
     failed = []
     running: dict[Ranks, tuple[_Cell, dict[str, str]]] = {}
     stopping = threading.Event()
+    received_at: list[float] = []
 
     def stop(number: int, _: object) -> None:
-        is_second_ctrl_c = number == signal.SIGINT and stopping.is_set()
+        received_at.append(time.monotonic())
+        is_second_ctrl_c = number == signal.SIGINT and received_at[-1] - received_at[0] > signals.ECHO_SECONDS
         stopping.set()
         for job in running:
             # A terminal has sent Ctrl-C to the cells too, and they would take SIGTERM for a second one.

@@ -56,6 +56,11 @@ class Ranks:
             time.sleep(0.1)
         return status
 
+    def stop(self) -> None:
+        """Have the ranks save and end, and wait for that."""
+        self.send_signal(signal.SIGUSR1)
+        self.wait()
+
     def send_signal(self, number: int) -> None:
         for process in self._processes:
             process.send_signal(number)

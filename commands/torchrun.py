@@ -17,8 +17,11 @@ from torch.distributed.run import parse_args, run
 def main() -> None:
     for part in ("multiprocessing.api", "agent.server.api"):
         logging.getLogger(f"torch.distributed.elastic.{part}").setLevel(logging.CRITICAL)
+    options = parse_args(sys.argv[1:])
+    if signal.SIGHUP not in signals.handled() and hasattr(options, "signals_to_handle"):  # under nohup
+        options.signals_to_handle = ",".join(name for name in options.signals_to_handle.split(",") if name != "SIGHUP")
     try:
-        run(parse_args(sys.argv[1:]))
+        run(options)
     except SignalException as error:
         sys.exit(128 + error.sigval)
     except ChildFailedError as error:

@@ -88,14 +88,17 @@ def _verify_run(place: Location) -> list[dict[str, Any]]:
     A job may be saving there. What it prunes or replaces meanwhile is not damaged, and its successor is checked.
     """
     from mastercopy.places import run_at
-    from mastercopy.run_store import TRACKER
+    from mastercopy.run_store import BEST_TRACKER, TRACKER
+    from mastercopy.tags import BEST
 
     results: dict[str, dict[str, Any]] = {}
     checked: set[object] = set()
     for _ in range(_ATTEMPTS):
         run = run_at(place)
         tracked = run.read_tracker(TRACKER)
-        names = sorted(run.tags(), key=lambda name: name == tracked)
+        tags = run.tags()
+        copies = [name for name in run.all_with_manifests() if name not in tags] if tags else []
+        names = sorted([*copies, *tags], key=lambda name: name == tracked)
         for name in [name for name in names if name not in results]:
             folder = run.folder(name)
             before = _manifest_at(folder)
@@ -104,12 +107,16 @@ def _verify_run(place: Location) -> list[dict[str, Any]]:
             except (MastercopyError, OSError) as error:
                 if run_at(place).describe(name) and _manifest_at(run.folder(name)) == before:
                     results[name] = {"path": str(folder), "whole": False, "error": str(error)}
-        if names and results.keys() >= set(names) and tracked in (None, *names):
+        expected = {TRACKER: tracked, BEST_TRACKER: run.read_tracker(BEST_TRACKER) and BEST}
+        lost = {tracker: name for tracker, name in expected.items() if name and name not in names}
+        if names and results.keys() >= set(names) and not lost:
             return [results[name] for name in names]
-        if run_at(place).read_tracker(TRACKER) == tracked and run_at(place).tags() == run.tags():
+        if run_at(place).read_tracker(TRACKER) == tracked and run_at(place).tags() == tags:
             if not names:
                 return []
-            run.tracked_tag()  # raises if the tracker names no checkpoint
+            for tracker, name in lost.items():
+                problem = f"{place / tracker} names the checkpoint {name[:40]!r}, which is not there"
+                raise CheckpointError(f"{problem}. Put it back, or delete that file.")
     raise CheckpointError(f"{place} changes faster than it can be checked. Verify it once its job has ended.")
 
 

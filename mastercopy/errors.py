@@ -37,6 +37,10 @@ class Unsupported(CheckpointError):
     """The state has a layout that mastercopy does not support. The engine's own code may still save or read it."""
 
 
+class Archived(MastercopyError):
+    """An object is in a store's archive, and cannot be read until it is restored."""
+
+
 def printable(text: object, keep: str = "") -> str:
     """Escape control characters except those in `keep`, so that a name cannot control a terminal or forge a line.
 

@@ -83,14 +83,16 @@ def check_model_sizes(source: Source) -> None:
     """Refuse a recorded model that the source's tensors cannot make up. Building it might take hours, or all memory."""
     model = source.record.get("model") or {}
     longest = max((size for info in source.tensors.values() for size in info.shape), default=0)
+    widest_norm = max((info.shape[0] for info in source.tensors.values() if len(info.shape) == 1), default=longest)
     tables = _TABLE_ROWS if any("position_embeddings" in name for name in source.tensors) else ()
     for part, dimensions in _DIMENSIONS.items():
         claims = model if part == "model" else model.get(part) or {}
         limits = dict.fromkeys((*dimensions, *tables), longest)
+        limits["hidden_size"] = widest_norm
         limits |= dict.fromkeys(("num_layers", "num_hidden_layers"), len(source.tensors))
         for name, limit in limits.items():
-            if isinstance(claims.get(name), int | float) and claims[name] > limit:
+            if not isinstance(claims.get(name) or 0, int) or (claims.get(name) or 0) > limit:
                 raise CheckpointError(
-                    f"{source.location} records {name} = {claims[name]}, which its {len(source.tensors)} tensors "
+                    f"{source.location} records {name} = {claims[name]!r:.40}, which its {len(source.tensors)} tensors "
                     "cannot make up. Restore its manifest or config.json from a copy."
                 )

@@ -50,7 +50,12 @@ class RunStore(ABC):
         tags = [tag for tag in tags if TAG_NAME.fullmatch(tag.name) or may_be_own(tag)]
         # At one iteration the numbered tag is the latest: `best` is written before it, and a copy is only a copy.
         tags.sort(key=lambda tag: (tag.is_as_saved, tag.name == BEST, tag.name))
+        # One that was saved before its validation is the earliest, though.
         return sorted(tags, key=lambda tag: (tag.iteration, not tag.owes_validation))
+
+    def all_with_manifests(self) -> list[str]:
+        """Return the names of all subfolders that have a manifest, even a damaged one or another run's."""
+        return sorted(name for name in self._names() if not name.startswith(".") and self._has_manifest(name))
 
     def tags(self) -> list[str]:
         """Return the names of the checkpoints, oldest first."""
@@ -225,6 +230,9 @@ class RunStore(ABC):
 
     def _has_folder(self, name: str) -> bool:
         return name in self._names()
+
+    @abstractmethod
+    def _has_manifest(self, name: str) -> bool: ...
 
     @abstractmethod
     def _describe(self, name: str, presumed_iteration: int) -> Tag | None: ...

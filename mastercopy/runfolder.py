@@ -15,7 +15,7 @@ from mastercopy.remote.url import Location
 from mastercopy.run_store import RunStore
 from mastercopy.saving import Save
 from mastercopy.sharing import Link
-from mastercopy.tags import BEST, TAG_NAME, RunId, Tag, read_tag
+from mastercopy.tags import BEST, RunId, Tag, read_tag
 
 T = TypeVar("T")
 Place = TypeVar("Place", bound=Location)
@@ -42,6 +42,9 @@ class RunFolder(RunStore):
 
     def _has_folder(self, name: str) -> bool:
         return self.folder(name).is_dir()
+
+    def _has_manifest(self, name: str) -> bool:
+        return os.path.lexists(self.folder(name) / manifest.FILE_NAME)
 
     def _describe(self, name: str, presumed_iteration: int) -> Tag | None:
         return read_tag(name, self.folder(name), presumed_iteration)
@@ -71,7 +74,7 @@ class RunFolder(RunStore):
     def _replace_inner_links(self) -> None:
         """Give a checkpoint the files that it reaches by symbolic links into another, which may be pruned or moved."""
         root = self.path.resolve()
-        for folder in (each for each in root.glob("*") if TAG_NAME.fullmatch(each.name) and not each.is_symlink()):
+        for folder in (each for each in root.glob("*") if not (each.name.startswith(".") or each.is_symlink())):
             with suppress(OSError, CheckpointError):  # it is protected or damaged, or no checkpoint
                 for link in [Path(entry) for entry in os.scandir(folder) if entry.is_symlink()]:
                     entry = manifest.read(folder)["files"].get(link.name)

@@ -4,9 +4,11 @@ The manifest's checksum proves the result, so a wrong base changes nothing.
 """
 
 import json
-from collections.abc import Callable, Iterator
+import os
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -15,14 +17,16 @@ import xxhash
 from data_utils.tokenizer import Tokenizer, TokenizerSpec
 from data_utils.vocabularies import find_vocabulary, stored_vocabulary
 from mastercopy import manifest, ranks, tensorfile
-from mastercopy.disk import CHECKSUM, ChecksummedFile
-from mastercopy.errors import CheckpointError, DamagedCheckpoint, MastercopyError, url_scheme
+from mastercopy.disk import CHECKSUM
+from mastercopy.errors import DamagedCheckpoint, MastercopyError, url_scheme
+from mastercopy.live.split import split_of
 from mastercopy.remote import objects
 from mastercopy.remote.staging import Scratch
 from mastercopy.remote.url import Location, Url
-from mastercopy.sources.base import Source
-from model import lora
-from model.backbone import LoraConfig
+from mastercopy.sources.base import Source, TensorInfo
+from model.adapting import AdaptedSource
+from model.backbone import LoraConfig, ModelConfig, PromptConfig, RunOptions
+from model.registry import family_of
 
 _INDEX = "model.safetensors.index.json"
 
@@ -74,15 +78,14 @@ def _bases(record: dict[str, Any], given: str | None, open_base: Callable[[str],
             base = open_base(name)
         except MastercopyError:
             continue
-        adapters = LoraConfig.recorded(base.record.get("model", {}))
-        yield base if adapters in (None, LoraConfig.recorded(record.get("model", {}))) else lora.merged(base)
+        yield base
 
 
 def _rewrite(path: Path, content: dict[str, Any], base: Source) -> bool:
     """Write a file as `base` gives it, if that has the manifest's checksum. Writing in place mends every hard link."""
     digest = xxhash.xxh3_128()
     try:
-        parts = _tensor_parts(path, base) if path.suffix == ".safetensors" else _tokenizer_parts(path, content, base)
+        parts = _parts_of(path, content["record"], base)
         for part in parts():
             digest.update(part)
     except (MastercopyError, KeyError, RuntimeError):  # it is another model
@@ -91,35 +94,43 @@ def _rewrite(path: Path, content: dict[str, Any], base: Source) -> bool:
         return False
     if path.is_symlink():  # what it points to is not ours
         path.unlink()
-    with ChecksummedFile(path) as file:
-        for part in parts():
-            file.write(part)
-        file.finish()
+    path.touch()
+    with path.open("r+b") as file:  # not emptied first, so that an interruption does no further harm
+        file.writelines(parts())
+        file.truncate()
+        file.flush()
+        os.fsync(file.fileno())
     return True
 
 
-def _tensor_parts(path: Path, base: Source) -> Callable[[], Iterator[bytes | memoryview]]:
-    """Return a function that yields the file's bytes. Rows that the run added to a table come from the file itself."""
+def _parts_of(path: Path, record: dict[str, Any], base: Source) -> Callable[[], Iterable[bytes | memoryview]]:
+    """Return a function that yields the bytes of a file, as a run that started from `base` wrote them."""
+    spec = TokenizerSpec(**record["tokenizer"])
+    vocabulary = stored_vocabulary(spec.type, base.attachment) or find_vocabulary(spec.type, spec.vocabulary)
+    tokenizer = Tokenizer(spec, vocabulary)
+    if path.suffix != ".safetensors":
+        return lambda: [tokenizer.files()[path.name]]
     index = json.loads(path.with_name(_INDEX).read_bytes())["weight_map"]
     names = [name for name, file in index.items() if file == path.name]
-    added = {}
-    with suppress(CheckpointError):  # it is cut short or missing
-        damaged = tensorfile.TensorFiles([path])
-        grown = [name for name in names if name in damaged.tensors and damaged.tensors[name] != base.tensors[name]]
-        added = {name: damaged.read(name)[base.tensors[name].shape[0] :].clone() for name in grown}
-
-    def read(name: str) -> torch.Tensor:
-        return torch.cat([base.read(name), added[name]]) if name in added else base.read(name)
+    start = _as_at_the_start(record, base, tokenizer)
 
     def parts() -> Iterator[bytes | memoryview]:
-        yield tensorfile.header({name: (damaged if name in added else base).tensors[name] for name in names})
-        yield from (tensorfile.tensor_bytes(read(name)) for name in names)
+        yield tensorfile.header({name: start.tensors[name] for name in names})
+        yield from (tensorfile.tensor_bytes(start.read(name)) for name in names)
 
     return parts
 
 
-def _tokenizer_parts(path: Path, content: dict[str, Any], base: Source) -> Callable[[], Iterator[bytes | memoryview]]:
-    spec = TokenizerSpec(**content["record"]["tokenizer"])
-    vocabulary = stored_vocabulary(spec.type, base.attachment) or find_vocabulary(spec.type, spec.vocabulary)
-    data = Tokenizer(spec, vocabulary).files()[path.name]
-    return lambda: iter([data])
+def _as_at_the_start(record: dict[str, Any], base: Source, tokenizer: Tokenizer) -> Source:
+    """Return `base` with what the run added to it, such as positions. The model for that takes no memory."""
+    model, flags = record["model"], record["flags"]
+    config = ModelConfig(**model | {"lora": LoraConfig.recorded(model), "prompt": PromptConfig.recorded(model)})
+    with torch.device("meta"):
+        module = family_of(config).build(config, RunOptions())
+    module.tokenizer = tokenizer
+    tensors = {}
+    for name, parameter in module.named_parameters():
+        split, shape = split_of(parameter), tuple(parameter.shape)
+        tensors[name] = TensorInfo(split.whole_shape(shape) if split else shape, torch.float32)
+    live: Any = SimpleNamespace(module=module, tensors=tensors)
+    return AdaptedSource(base, live, flags["seed"], flags.get("position_init") == "copy")

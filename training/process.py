@@ -153,7 +153,7 @@ def _reporting_failures() -> Iterator[None]:
         _fail(f"error: {printable(ranks.describe_crash(error))}", 1)
     except Exception as error:
         problem = _user_message(error)
-        if problem is None and ranks.launched_size() == 1:
+        if problem is None and ranks.launched_size() == 1 and not isinstance(error, OSError):
             raise
         _print_traceback(error)
         _fail(f"error: {printable(problem or ranks.describe_crash(error))}", 1)
@@ -180,6 +180,8 @@ def _user_message(error: Exception) -> str | None:
             f"{ranks.describe_crash(error).rstrip('.')}. It is out of memory: lower --batch-size, "
             "or add --checkpoint-activations or --zero-stage."
         )
+    if ranks.launched_size() == 1:
+        return None
     # These are gloo's words, for which it has no classes of error.
     if isinstance(error, RuntimeError) and re.search("Timed out waiting|wait timeout after", str(error)):
         return describe_timeout()

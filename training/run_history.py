@@ -35,8 +35,8 @@ def _candidates(folder: RunStore) -> dict[str, bool]:
     tags = folder.checkpoints()
     tracked = folder.tracked()
     for tag in tags:
-        is_outdated = TAG_NAME.fullmatch(tag.name) and tag not in (tracked, tags[-1])
-        if tag.problem and not is_outdated:
+        may_be_latest = tag in (tracked, tags[-1]) or not TAG_NAME.fullmatch(tag.name)
+        if tag.problem and may_be_latest:
             raise CheckpointError(tag.problem)
     readable = [tag for tag in tags if tag.has_manifest]
     run = _run_of(folder, tags) or _unnamed_run(tracked, readable)

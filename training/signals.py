@@ -3,9 +3,11 @@
 This imports no library that is slow to load, so a program can handle signals before its slow imports.
 """
 
+import math
 import os
 import signal
 import threading
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, NoReturn
@@ -14,6 +16,7 @@ from mastercopy import exit_hooks
 from training.output import discard_if_blocked
 
 _STARTING = "the run during start-up, before any training. Run the same command again."
+ECHO_SECONDS = 0.5  # within which a wrapper such as `timeout` passes the same Ctrl-C on again
 _exiting = threading.RLock()
 
 
@@ -65,7 +68,7 @@ class _State:
         self.is_listening = False
         self.phase: str | None = phase  # completes the message "Ctrl-C ended ..."; None while signals are deferred
         self.received = 0  # the first signal that arrived
-        self.interrupted = False  # whether Ctrl-C has been pressed
+        self.interrupted_at = math.inf  # when Ctrl-C was first pressed
 
 
 _state = _State()
@@ -118,15 +121,16 @@ def _handle_in_main_thread(number: int, _: object) -> None:
 def _handle_in_listener(number: int) -> None:
     """Record a signal and end the run, unless signals are deferred. A second Ctrl-C ends it even then."""
     # torchrun passes the second Ctrl-C on as SIGTERM.
-    if _state.interrupted and number in (signal.SIGINT, signal.SIGTERM):
+    if time.monotonic() - _state.interrupted_at > ECHO_SECONDS and number in (signal.SIGINT, signal.SIGTERM):
         line = "A second Ctrl-C ended the run at once. --resume continues from its last whole checkpoint."
         exit_now(line if _is_local_rank_0() else None, 128 + signal.SIGINT)
-    if number == signal.SIGINT:
-        _state.interrupted = True
+    is_first = number == signal.SIGINT and _state.interrupted_at == math.inf
+    if is_first:
+        _state.interrupted_at = time.monotonic()
     _state.received = _state.received or number
     if _state.phase is not None:
         _end_run(number)
-    elif number == signal.SIGINT and _is_local_rank_0():
+    elif is_first and _is_local_rank_0():
         discard_if_blocked()
         with suppress(OSError):
             os.write(2, b"Stopping. Press Ctrl-C again to end at once.\n")
@@ -151,6 +155,12 @@ def deferred() -> Iterator[None]:
 def received() -> int:
     """Return the number of the first signal that has arrived, or 0."""
     return _state.received if _state.is_listening else 0
+
+
+def join_in_stopping() -> None:
+    """Act as if another rank's deferred signal had come here too. That frees a main thread whose output is blocked."""
+    if _state.is_listening and _state.phase is None and not _state.received:
+        signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGUSR1)
 
 
 def begin_phase(description: str) -> None:

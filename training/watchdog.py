@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 from mastercopy import ranks
-from training.signals import exit_now
+from training.signals import exit_now, join_in_stopping, received
 
 _RUNNING, _FINISHED, _FAILED = 0, -1, 1  # a failed rank reports its exit status
 _HEARTBEAT_SECONDS = 0.25
@@ -37,7 +37,7 @@ class Watchdog:
         self._group: Any = dist.new_group(backend="gloo", timeout=ranks.timeout())
         self._rank = dist.get_rank()
         # Allocated in advance: while ZeRO-3 builds a model it changes PyTorch's constructors, for every thread.
-        self._states = torch.zeros(2, dist.get_world_size(), dtype=torch.int64, device="cpu")
+        self._states = torch.zeros(3, dist.get_world_size(), dtype=torch.int64, device="cpu")
         self._status = _RUNNING
         self._message: str | None = None
         self._main_thread_waits = False
@@ -90,10 +90,13 @@ class Watchdog:
             self._wake_up.wait(_HEARTBEAT_SECONDS)
             self._wake_up.clear()
         self._states.numpy().fill(0)
-        statuses, waiting = self._states.numpy()
+        statuses, waiting, signalled = self._states.numpy()
         statuses[self._rank] = self._status
         waiting[self._rank] = self._main_thread_waits
+        signalled[self._rank] = received()
         self._group.allreduce([self._states]).wait()
+        if signalled.any():
+            join_in_stopping()
         return statuses.tolist(), bool(waiting.all())
 
     def _watch(self) -> None:

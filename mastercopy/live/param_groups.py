@@ -103,6 +103,8 @@ def restore(
     """Give each of `groups` its saved settings, except for the keys in `keep`. `live` describes `groups`."""
     settings, unclear = saved_settings(live, saved, keep)
     for group, encoded in zip(groups, settings, strict=True):
+        if "lr" in encoded and "initial_lr" not in {*encoded, *unclear}:  # a later scheduler would start from it
+            group.pop("initial_lr", None)
         group |= {key: values.decode(value, device) for key, value in encoded.items()}
     if unclear:
         ranks.warn(f"the parameters were grouped differently, so the groups keep their own {some_of(sorted(unclear))}.")

@@ -16,7 +16,7 @@ from typing import Any
 
 from mastercopy import manifest
 from mastercopy.disk import CHECKSUM
-from mastercopy.errors import CheckpointError, DamagedCheckpoint, some_of
+from mastercopy.errors import Archived, CheckpointError, DamagedCheckpoint, some_of
 from mastercopy.remote import lease
 from mastercopy.remote.url import Listed, Url, aside
 
@@ -69,6 +69,8 @@ def begin(url: Url, files: Files) -> dict[str, str]:
     if manifest.FILE_NAME in present:
         try:
             replaced = read_manifest(url)["files"]
+        except Archived:
+            replaced = list(filter(OWN_FILE.fullmatch, present))
         except CheckpointError as error:
             raise CheckpointError(f"it is not replaced, as {error}") from error
         names = {name: _incoming(entry) for name, entry in files.items()}
@@ -114,7 +116,7 @@ def tidy(url: Url) -> dict[str, Listed]:
     surplus = _left_behind(url) | {name for name in present if name.startswith(_INCOMING)}
     try:
         files = read_manifest(url)["files"] if manifest.FILE_NAME in present else {}
-    except CheckpointError:  # nothing is known to be surplus
+    except (CheckpointError, Archived):  # nothing is known to be surplus
         files, surplus = {}, {UNFINISHED}
     for name, entry in files.items():
         if _incoming(entry) in present:

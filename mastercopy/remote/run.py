@@ -9,7 +9,7 @@ import xxhash
 
 from mastercopy import manifest, ranks
 from mastercopy.disk import checksum
-from mastercopy.errors import CheckpointError, DamagedCheckpoint, MastercopyError
+from mastercopy.errors import Archived, CheckpointError, DamagedCheckpoint, MastercopyError
 from mastercopy.remote import lease, leftovers, objects
 from mastercopy.remote.downloading import DownloadedCheckpoint
 from mastercopy.remote.uploading import RemoteSave, Upload, Uploads, uploading
@@ -34,7 +34,9 @@ class RemoteRun(RunStore):
         self._small_files: dict[str, bytes | None] = {}  # as far as they were read or written since the listing
         self._kept: list[leftovers.Leftover] = []  # that this job found, and does not continue
         self._taken: set[str] = set()  # numbers that hold something other than a checkpoint
-        self._unreadable: dict[tuple[str, Listed], str] = {}  # why these manifests could not be fetched
+        self._unreadable: dict[
+            tuple[str, Listed | None], MastercopyError
+        ] = {}  # why these manifests could not be fetched
 
     def folder(self, tag: str) -> Url:
         return self.path / tag
@@ -57,6 +59,9 @@ class RemoteRun(RunStore):
     def _names(self) -> set[str]:
         return self._listing.keys() - {""}
 
+    def _has_manifest(self, name: str) -> bool:
+        return manifest.FILE_NAME in self._listing[name]
+
     def _read(self, name: str) -> bytes | None:
         if name not in self._small_files:
             self._small_files[name] = (self.path / name).read() if name in self._listing[""] else None
@@ -70,7 +75,7 @@ class RemoteRun(RunStore):
             return Tag(name, presumed_iteration) if is_checkpoint else None
         version = name, files[manifest.FILE_NAME]
         if version in self._unreadable:
-            return Tag(name, presumed_iteration, problem=self._unreadable[version])
+            return Tag(name, presumed_iteration, problem=str(self._unreadable[version]))
         try:
             fields = _manifest_fields(self.path / name, files[manifest.FILE_NAME])
         except DamagedCheckpoint:
@@ -78,7 +83,7 @@ class RemoteRun(RunStore):
         except CheckpointError as error:
             return Tag(name, presumed_iteration, problem=str(error))
         except MastercopyError as error:  # as when a lifecycle rule has archived it
-            self._unreadable[version] = str(error)
+            self._unreadable[version] = error
             return Tag(name, presumed_iteration, problem=str(error))
         return Tag(name, **{"iteration": presumed_iteration, **fields}, has_manifest=True)
 
@@ -114,10 +119,10 @@ class RemoteRun(RunStore):
         if self._is_stray(name):
             target = self._move([name], "damaged")
             ranks.warn(f"{self.path / name} held files without a manifest, which are moved to {target.path}.")
-        files = self._listing.get(name, {})
-        if name == BEST and (name, files.get(manifest.FILE_NAME)) in self._unreadable:  # so it cannot be copied either
-            objects.remove(self.path / name, filter(objects.OWN_FILE.fullmatch, files))
-            del self._listing[name]
+        self.describe(name)
+        version = name, self._listing.get(name, {}).get(manifest.FILE_NAME)
+        if name == BEST and isinstance(self._unreadable.get(version), Archived):
+            return  # it cannot be copied aside, and a better one replaces it as usual
         super().make_room(name, run)
 
     def track(self, tag: str) -> None:
@@ -162,7 +167,7 @@ class RemoteRun(RunStore):
         for name, files in self._listing.items():
             # With a lease of its own, it is another job's.
             if name and objects.UNFINISHED in files and not any(file.startswith(f"{lease.FOLDER}/") for file in files):
-                with suppress(MastercopyError):  # an old one may be archived, and a reader copes with what is left
+                with suppress(MastercopyError):  # an old one may be unreadable, and a reader copes with what is left
                     objects.tidy(self.path / name)
                 self._look_again()
         numbers = filter(str.isdecimal, self._names())

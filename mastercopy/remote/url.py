@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
-from mastercopy.errors import CheckpointError, MastercopyError, url_scheme
+from mastercopy.errors import Archived, CheckpointError, MastercopyError, url_scheme
 from mastercopy.remote import driver_errors
 
 T = TypeVar("T")
@@ -230,7 +230,7 @@ class Url:
         if int(os.environ.get("WORLD_SIZE", "1")) > 1:
             problem += f" (rank {os.environ.get('RANK')} on {socket.gethostname()})"
         if driver_errors.means_archived(error):
-            return MastercopyError(f"{problem}. Restore it from its archive first.")
+            return Archived(f"{problem}. Restore it from its archive first.")
         settings = "AWS_ENDPOINT_URL and the credentials" if scheme == _S3 else "the credentials"
         return MastercopyError(f"{problem}. Check the URL, the network, {settings}.")
 

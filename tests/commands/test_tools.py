@@ -20,7 +20,7 @@ from tests.mastercopy.test_checkpoints import Tied, adam_for
 from tests.support import architectures
 from tests.support.launch import ROOT, on_ranks
 from tests.support.models import pretrained
-from tests.support.programs import SHAPE, assert_same_tensors, manifest, moments, pretrain, tool, weights
+from tests.support.programs import SHAPE, assert_same_tensors, finetune, manifest, moments, pretrain, tool, weights
 from tests.support.reviews import save_encoder
 
 
@@ -125,6 +125,15 @@ def test_verify_judges_the_checkpoint_that_the_path_names():
     refused("manifest.json is missing", "verify", "ck/glm/1")
     refused("holds no checkpoint", "verify", "cb")
     refused("2 of the 2 checkpoints in ck/glm failed. ck/glm/1/manifest.json is missing", "verify", "ck/glm")
+
+
+def test_verify_misses_neither_a_lost_best_nor_a_renamed_checkpoint():
+    finetune("--epochs 1").succeeded()
+    os.truncate(shutil.copytree("ck/glm/best", "ck/glm/kept") + "/manifest.json", 9)
+    refused("kept/manifest.json is damaged", "verify", "ck/glm")
+    for name in ("kept", "best"):
+        shutil.rmtree(f"ck/glm/{name}")
+    refused("names the checkpoint 'best', which is not there", "verify", "ck/glm")
 
 
 def test_verify_follows_a_run_that_prunes_what_is_being_checked(monkeypatch):

@@ -166,3 +166,12 @@ def test_an_archived_best_is_replaced_by_a_better_one(front):
     _archive(front, "best")
     assert "with the weights of epoch 2" in finetune(flags, 1, _each_epoch_is_the_best).succeeded().output
     assert tool("verify", f"{front.url}/ck/glm/best")["whole"]
+
+
+def test_a_best_that_is_refused_for_a_while_is_never_deleted(front):
+    flags = f"--save {front.url}/ck --epochs 2 --batch-size 21 --resume"
+    finetune(f"{flags} --exit-interval 1", 1, _each_epoch_is_the_best).succeeded()
+    front.answer = lambda method, key, _: (403, "AccessDenied") if "/best/" in key and method != "DELETE" else None
+    finetune(flags, 1, _each_epoch_is_the_best).refused("did not finish")
+    front.answer = lambda *_: None
+    assert tool("verify", f"{front.url}/ck/glm/best")["whole"]

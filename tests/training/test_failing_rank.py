@@ -153,6 +153,11 @@ def test_a_crash_prints_its_traceback_once(prepare):
     assert outcome.output.count("error: rank 1 failed with KeyError") == 1
 
 
+def test_a_stray_error_of_the_system_is_a_crash_too():
+    outcome = pretrain("--train-iters 1", 1, partial(_fail_in, "training.loop:Trainer.step", 0, partial(os.close, 999)))
+    assert (outcome.statuses, outcome.output.count("Traceback")) == ([1], 1)
+
+
 def _overflow_on_rank_one():
     from model.glm.model import GLM
 

@@ -151,6 +151,33 @@ def test_output_that_nobody_reads_does_not_lose_the_run(state):
     assert int(tag) >= 3
 
 
+def _blocked_while_the_other_is_signalled():
+    if os.environ["RANK"] == "0":
+        os.dup2(os.pipe()[1], 1)
+        spies.after("step", lambda trainer: print("x" * (1 << 20)))
+    else:
+        spies.after("step", lambda trainer: os.kill(os.getpid(), signal.SIGTERM))
+
+
+def test_a_signal_to_another_rank_frees_one_whose_output_is_blocked():
+    pretrain("--train-iters 9", 2, _blocked_while_the_other_is_signalled).succeeded()
+    assert RunFolder("ck/glm").tags() == ["1"]
+
+
+def _echoing_ctrl_c():
+    def twice(_):
+        for _ in range(2):
+            os.kill(os.getpid(), signal.SIGINT)
+            time.sleep(0.02)
+
+    spies.after("step", twice)
+
+
+def test_a_ctrl_c_that_a_wrapper_passes_on_again_counts_once():
+    assert pretrain("--train-iters 9", 1, _echoing_ctrl_c).statuses == [130]
+    assert RunFolder("ck/glm").tags() == ["1"]
+
+
 def _under_nohup():
     signal.signal(signal.SIGHUP, signal.SIG_IGN)
     _signal_at(FORWARD, 1, signal.SIGHUP)

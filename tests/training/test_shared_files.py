@@ -15,7 +15,7 @@ import mastercopy
 from mastercopy import CheckpointError, saving, sharing
 from mastercopy.live.wrappers import unwrap
 from tests.support import llamas
-from tests.support.programs import assert_same_tensors, finetune, manifest, pretrain, tool, weights
+from tests.support.programs import SHAPE, assert_same_tensors, finetune, manifest, pretrain, tool, weights
 from training.checkpointer import Checkpointer
 from utils import open_source
 
@@ -131,11 +131,11 @@ def _sharing_small_files():
 
 
 def test_a_damaged_tokenizer_a_grown_table_and_an_object_in_a_bucket_are_mended_too(store):
-    pretrain("--train-iters 1 --experiment-name base").succeeded()
-    flags = "--load-pretrained ck/base --lora-rank 2 --max-position-embeddings 80 --train-iters 2 --exit-interval 1"
+    pretrain("--train-iters 1 --experiment-name base", shape=SHAPE).succeeded()
+    flags = "--load-pretrained ck/base --block-lm --lora-rank 2 --max-position-embeddings 80 --train-iters 2 --exit-interval 1"
     pretrain(f"{flags} --save {store.url}/ck", 1, _sharing_small_files, shape="").succeeded()
-    store.flip_a_byte(f"ck/glm/1/{FROZEN}")
-    open_source(f"{store.url}/ck/glm").discard()
+    store.put(f"ck/glm/1/{FROZEN}", b"cut short")
+    tool("export", f"{store.url}/ck/glm", "exported", "--format", "safetensors")
     assert tool("verify", f"{store.url}/ck/glm")["whole"]
 
     run("--exit-interval 1", prepare=_sharing_small_files)
@@ -149,8 +149,9 @@ def test_no_checkpoint_comes_to_depend_on_a_symbolic_link():
     run("--exit-interval 2")
     (RUN / "2" / FROZEN).unlink()
     (RUN / "2" / FROZEN).symlink_to(f"../1/{FROZEN}")  # as a de-duplicator leaves it
+    shutil.copytree(RUN / "2", RUN / "kept", symlinks=True)
     run("--resume --keep-last 2 --exit-interval 3")
-    assert_whole(2, 3)
+    assert_whole(2, 3, "kept")
     os.rename(RUN / "3" / FROZEN, "annexed")
     (RUN / "3" / FROZEN).symlink_to(Path("annexed").absolute())
     run("--resume")

@@ -54,7 +54,7 @@ def test_a_second_ctrl_c_ends_a_stuck_run_at_once():
         job.wait_until(_both_stalled)
         _signal_all(job, signal.SIGINT)
         job.wait_for_output("Press Ctrl-C again")
-        time.sleep(0.2)  # or the kernel may take the two for one
+        time.sleep(0.7)  # or the second counts as an echo of the first
         _signal_all(job, signal.SIGINT)
         outcome = job.finish(timeout=5)
     assert outcome.statuses == [130, 130]
