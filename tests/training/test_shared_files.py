@@ -132,7 +132,7 @@ def _sharing_small_files():
 
 def test_a_damaged_tokenizer_a_grown_table_and_an_object_in_a_bucket_are_mended_too(store):
     pretrain("--train-iters 1 --experiment-name base", shape=SHAPE).succeeded()
-    flags = "--load-pretrained ck/base --block-lm --lora-rank 2 --max-position-embeddings 80 --train-iters 2 --exit-interval 1"
+    flags = "--load-pretrained ck/base --block-lm --lora-rank 2 --max-position-embeddings 80 --train-iters 1"
     pretrain(f"{flags} --save {store.url}/ck", 1, _sharing_small_files, shape="").succeeded()
     store.put(f"ck/glm/1/{FROZEN}", b"cut short")
     tool("export", f"{store.url}/ck/glm", "exported", "--format", "safetensors")
