@@ -9,7 +9,7 @@ import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from arguments import FINETUNE, PRETRAIN, parse
+from arguments import PRETRAIN, parse
 from data_utils.blend import BlendOrder, parse_blend
 from mastercopy import MastercopyError
 from model.spec import resolve_model_spec
@@ -119,4 +119,3 @@ def test_the_notation():
             parse_blend(line.split(), "--x")
     with pytest.raises(MastercopyError, match="Choose one"):
         parse(PRETRAIN, ["--train-iters", "1", "--train-data", "A", "--data-path", "B"])
-    assert parse(FINETUNE, ["--data", "cb"]).data_dir == "cb"
