@@ -51,7 +51,7 @@ class LogFiles:
             for path in earlier:
                 os.rename(path, target / path.name)
 
-    def rewind(self, iteration: int, keep_copy: bool) -> None:
+    def rewind(self, iteration: int, owes_validation: bool, keep_copy: bool) -> None:
         """Drop the log lines after `iteration` and delete the results, since the run is about to repeat them.
 
         First copy the files to `superseded-N` if there are final results, or if `keep_copy` is set and lines would go.
@@ -66,7 +66,8 @@ class LogFiles:
                 shutil.copy(path, target)
         for path in present:
             if path in logs:
-                replace_text(path, "".join(line for line in logs[path] if _iteration_of(line) <= iteration))
+                last = iteration - 1 if owes_validation and path.name == VALIDATIONS else iteration
+                replace_text(path, "".join(line for line in logs[path] if _iteration_of(line) <= last))
             else:
                 path.unlink()
 

@@ -72,7 +72,8 @@ class RunLog:
             if not keep_history or self._files.belong_to_another_run(self._args.save):
                 self._files.move_aside()
             elif not is_finished:
-                self._files.rewind(self._progress.iteration, keep_copy=not self._args.resume)
+                progress = self._progress
+                self._files.rewind(progress.iteration, progress.owes_validation, keep_copy=not self._args.resume)
             self._files.start_events(self._progress.iteration + 1)
 
         self._on_disk(prepare)
