@@ -24,6 +24,8 @@ from training.checkpointer import Checkpointer
 from training.job import Job
 from training.run_log import RunLog, Work
 
+LONG_STEP_SECONDS = 4.0  # a signal waits for a shorter step, whose ranks then meet only at its end
+
 
 @dataclass
 class Trainer:
@@ -39,6 +41,8 @@ class Trainer:
     checkpointer: Checkpointer
     log: RunLog
     _stop_points: StopPoints = field(default_factory=lambda: StopPoints(signals.received))  # between microbatches
+    _step_seconds: float = math.inf  # of the last step, on this rank
+    _steps_are_long: bool = True  # as the ranks have agreed
     _skipped_steps: int = 0
     _empty_steps: int = 0  # in a row, that had nothing to learn from
 
@@ -81,7 +85,7 @@ class Trainer:
         samples, microbatches, own_counts = self.batches.at(self.progress)
         look_ahead = partial(self.batches.build_next, self.progress, samples)
         self.engine.model.train()
-        stop_point = self._stop_points.reach
+        stop_point = self._stop_points.reach if self._steps_are_long else lambda: None
         attempt = partial(run_step, self.engine, self.schedule, microbatches, own_counts, look_ahead, stop_point)
         with self._undone_if_interrupted() if len(microbatches) > 1 else nullcontext():
             result = retry_overflows(attempt, self.engine.scaler) if self.args.on_overflow == "retry" else attempt()
@@ -96,6 +100,7 @@ class Trainer:
         if not result.counts.targets:
             result = result._replace(loss=math.nan)
         work = Work(result.counts.tokens, result.counts.flops, time.perf_counter() - started)
+        self._step_seconds = work.seconds
         self.log.step(result, lr, work)
         self._fail_if_it_ends_diverged(result.loss)
         return work
@@ -142,7 +147,8 @@ class Trainer:
         """
         received = signals.received()
         votes = received == signal.SIGINT, received != 0, self.checkpointer.has_failed(), self.checkpointer.is_overdue()
-        interrupts, signalled, failures, overdue = ranks.all_sum(*votes)
+        interrupts, signalled, failures, overdue, slow = ranks.all_sum(*votes, self._step_seconds > LONG_STEP_SECONDS)
+        self._steps_are_long = bool(slow)
         if failures:
             self.checkpointer.wait()  # raises the failure
         if signalled:

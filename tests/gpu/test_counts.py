@@ -17,6 +17,7 @@ from tests.gpu.support import FP16, RANKS, TP, needs
 from tests.gpu.test_tasks import CB, COPA, SEQ2SEQ, save_encoder, write_tasks
 from tests.support.launch import HAS_REAL_GPU, launch, on_gpus
 from tests.support.programs import pretrain, run_program
+from training import loop
 from training.loop import Trainer
 from training.pretraining import Pretraining
 
@@ -56,6 +57,7 @@ def _between_calls(owner, name):
 
 def _watch_steps():
     """A step runs from one `Trainer.step` to the next, so the loop's own work counts too."""
+    loop.LONG_STEP_SECONDS = 60  # the stand-in's steps are short, even on a busy machine
     update, updates = Engine.update, []
 
     def counted(*args):

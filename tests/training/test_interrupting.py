@@ -25,6 +25,7 @@ from tests.support.programs import (
     pretrain_flags,
 )
 from tests.training.test_launchers import PRETRAIN, address, output_of, start
+from training import loop
 from training.rendezvous import store_of_this_attempt
 
 
@@ -49,6 +50,11 @@ FORWARD = "model.glm.model:GLM.forward"
 LONG = pytest.mark.long
 
 
+def _hanging_up_in_a_long_step():
+    loop.LONG_STEP_SECONDS = 0
+    return _signal_at(FORWARD, 42, signal.SIGHUP)
+
+
 @pytest.mark.parametrize(
     ("layout", "on_gpu"),
     [
@@ -62,7 +68,7 @@ def test_a_long_step_is_abandoned_and_repeated(layout, on_gpu):
     flags = f"--train-iters 2 --batch-size 1 --gradient-accumulation-steps 40 --seq-length 8 --eval-iters 0 {layout}"
     flags += " --initial-loss-scale 8 --deterministic" * on_gpu
     with on_gpus() if on_gpu else nullcontext():
-        stopped = pretrain(flags, 2, partial(_signal_at, FORWARD, 42, signal.SIGHUP)).succeeded()
+        stopped = pretrain(flags, 2, _hanging_up_in_a_long_step).succeeded()
         assert "A signal stopped the run after iteration 1." in stopped.output
         assert stopped.values[1]["calls"] <= 42 + 16
         pretrain(f"{flags} --resume", 2).succeeded()
