@@ -6,7 +6,6 @@ import json
 import os
 import signal
 import sys
-import threading
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout, suppress
@@ -193,21 +192,19 @@ def _run(waiting: list[_Cell], ranks: int, parallel: int | None) -> list[_Cell]:
     free = _slots(ranks, parallel)
     failed = []
     running: dict[Ranks, tuple[_Cell, dict[str, str]]] = {}
-    stopping = threading.Event()
-    received_at: list[float] = []
+    received_at: list[float] = []  # when each signal to stop came
 
     def stop(number: int, _: object) -> None:
         received_at.append(time.monotonic())
         is_second_ctrl_c = number == signal.SIGINT and received_at[-1] - received_at[0] > signals.ECHO_SECONDS
-        stopping.set()
         for job in running:
             # A terminal has sent Ctrl-C to the cells too, and they would take SIGTERM for a second one.
             job.send_signal(signal.SIGKILL if is_second_ctrl_c else signal.SIGUSR1)
 
     for number in signals.handled():
         signal.signal(number, stop)
-    while running or (waiting and not stopping.is_set()):
-        if waiting and free and not stopping.is_set():
+    while running or (waiting and not received_at):
+        if waiting and free and not received_at:
             cell, slot = waiting.pop(0), free.pop()
             running[_start(cell, ranks, slot)] = cell, slot
         for job, (cell, slot) in list(running.items()):
@@ -218,11 +215,11 @@ def _run(waiting: list[_Cell], ranks: int, parallel: int | None) -> list[_Cell]:
                 if status == 0 and (cell.folder / FINAL_RESULTS).exists():
                     warnings = dict.fromkeys(line for line in log if line.startswith("WARNING: "))
                     _print_lines(f"{cell.name}: finished", *warnings)
-                elif not stopping.is_set():
+                elif not received_at:
                     failed.append(cell)
                     _print_lines(f"{cell.name}: FAILED with status {status}: {log[-1]}")
         time.sleep(0.05)
-    if stopping.is_set():
+    if received_at:
         raise MastercopyError("the grid was interrupted. Run the same command to continue.")
     return failed
 

@@ -22,6 +22,7 @@ from mastercopy.errors import MastercopyError, refuse_url
 from tasks.prediction import PREDICTION, Item, Predictor, predictor_for
 from tasks.recorded import recorded_task
 from train_utils import build_engine
+from training.output import discard
 from training.process import init_distributed, run_as_program
 from training.resume import RunStart
 from training.run_log import format_metrics
@@ -167,7 +168,7 @@ def _opened(output: str | None, standard_output: Any) -> Iterator[BinaryIO]:
         try:
             yield standard_output.buffer
         except BrokenPipeError:  # its reader, such as `head`, has had enough
-            os.dup2(os.open(os.devnull, os.O_WRONLY), standard_output.fileno())
+            discard(standard_output.fileno())
             raise SystemExit(128 + signal.SIGPIPE) from None
     else:
         target = Path(output).resolve()

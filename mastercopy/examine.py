@@ -10,12 +10,13 @@ import torch
 from torch import Tensor
 
 from mastercopy.errors import CheckpointError, some_of
-from mastercopy.exports.tensors import DTYPES, dtype_name
+from mastercopy.exports.tensors import DTYPES
 from mastercopy.live.masters import HALF_DTYPES, fits_in
 from mastercopy.sources.base import Source
 from mastercopy.sources.huggingface import HuggingFaceFiles
 from mastercopy.sources.originals import plain_name
 from mastercopy.sources.pickles import read_pickle
+from mastercopy.values import dtype_name
 
 _HALVES = {name: dtype for name, dtype in DTYPES.items() if dtype in HALF_DTYPES}
 _ELEMENTS_AT_ONCE = 1 << 22

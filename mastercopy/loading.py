@@ -9,7 +9,7 @@ from mastercopy import ranks
 from mastercopy.errors import CheckpointError, some_of
 from mastercopy.live.load_hooks import call_load_state_dict, has_load_hooks
 from mastercopy.live.masters import HALF_DTYPES
-from mastercopy.live.state import LiveState, plain_name
+from mastercopy.live.state import LiveState, uncompiled_name
 from mastercopy.rank_buffers import with_own_buffers
 from mastercopy.sources.base import Source, TensorInfo, View
 from mastercopy.tensorfile import tensor_bytes
@@ -123,5 +123,5 @@ def _differing_computed(state: LiveState, source: Source) -> list[str]:
     """Return the entries that the module computes for its `state_dict`, and that are not the saved ones."""
     names = [name for name in state.tensors if state.owner(name) is None and name in source.tensors]
     with state.unwrapped():
-        live = {plain_name(key): value for key, value in state.module.state_dict().items()} if names else {}
+        live = {uncompiled_name(key): value for key, value in state.module.state_dict().items()} if names else {}
     return [name for name in names if not torch.equal(live[name].cpu(), source.read(name).to(live[name].dtype))]

@@ -13,8 +13,9 @@ from data_utils.tokenizer import Tokenizer, TokenizerSpec
 from data_utils.tokenizer_export import Framing
 from data_utils.vocabularies import stored_vocabulary
 from mastercopy import ranks
-from mastercopy.exports.tensors import dtype_name, write_json
+from mastercopy.exports.tensors import write_json
 from mastercopy.sources.base import Source
+from mastercopy.values import dtype_name
 
 HEAD_NAMES = {"pool_layer": "dense", "multichoice_head": "out_proj"}  # as in RoBERTa, and in THUDM's GLMs
 # What the config of a run's first model says of that model alone, even if it was an export of ours.

@@ -85,9 +85,10 @@ class Trainer:
         samples, microbatches, own_counts = self.batches.at(self.progress)
         look_ahead = partial(self.batches.build_next, self.progress, samples)
         self.engine.model.train()
-        stop_point = self._stop_points.reach if self._steps_are_long else lambda: None
+        is_interruptible = self._steps_are_long and len(microbatches) > 1
+        stop_point = self._stop_points.reach if is_interruptible else lambda: None
         attempt = partial(run_step, self.engine, self.schedule, microbatches, own_counts, look_ahead, stop_point)
-        with self._undone_if_interrupted() if len(microbatches) > 1 else nullcontext():
+        with self._undone_if_interrupted() if is_interruptible else nullcontext():
             result = retry_overflows(attempt, self.engine.scaler) if self.args.on_overflow == "retry" else attempt()
         self._fail_if_steps_stay_empty(result.counts.targets)
 

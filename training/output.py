@@ -12,7 +12,8 @@ _READER_IS_GONE = (errno.EPIPE, errno.EIO)  # a closed pipe, and a closed termin
 _PATIENCE_SECONDS = 2.0
 
 
-def _discard(descriptor: int) -> None:
+def discard(descriptor: int) -> None:
+    """Send what is written to a file descriptor nowhere from now on."""
     with open(os.devnull, "wb") as nowhere:
         os.dup2(nowhere.fileno(), descriptor)
 
@@ -38,7 +39,7 @@ class _Lenient:
         except OSError as error:
             if error.errno not in _READER_IS_GONE:
                 raise
-            _discard(self._stream.fileno())
+            discard(self._stream.fileno())
             return method(*arguments)
 
 
@@ -55,4 +56,4 @@ def discard_if_blocked() -> None:
     for descriptor in (1, 2):
         with suppress(OSError):
             if not select.select([], [descriptor], [], _PATIENCE_SECONDS)[1]:
-                _discard(descriptor)
+                discard(descriptor)

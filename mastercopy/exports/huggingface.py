@@ -9,11 +9,12 @@ import torch
 
 from mastercopy import ranks
 from mastercopy.errors import CheckpointError, MastercopyError, some_of
-from mastercopy.exports.tensors import dtype_name, write_json, write_tensors
+from mastercopy.exports.tensors import write_json, write_tensors
 from mastercopy.hub import model_file
 from mastercopy.sources.adapter import DEFAULT, RECORD_KEY, adapters_in, belongs_to, saved_name, stores_its_prompt
 from mastercopy.sources.base import Source
 from mastercopy.sources.huggingface import ADAPTER_CONFIG, parse_json, read_json
+from mastercopy.values import dtype_name
 
 # Types whose files hold their parameters unchanged. Any other is exported only if PEFT's own file confirms this.
 _PLAIN_TYPES = ("LORA", "IA3", "LOHA", "LOKR", "OFT", "LN_TUNING", "TRAINABLE_TOKENS")

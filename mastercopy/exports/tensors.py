@@ -10,6 +10,7 @@ from torch import Tensor
 from mastercopy import saving, tensorfile
 from mastercopy.errors import CheckpointError
 from mastercopy.sources.base import Source, TensorInfo, View
+from mastercopy.values import dtype_name
 
 DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 
@@ -33,10 +34,6 @@ class Rounded(View):
                 problem = f"holds {float(overflowed.abs().max()):g}, which overflows {dtype_name(rounded.dtype)}"
                 raise CheckpointError(f"{name} {problem}. Export in fp32 or bf16.")
         return rounded
-
-
-def dtype_name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
 
 
 def write_tensors(source: Source, names: dict[str, str], folder: Path, stem: str = "model") -> None:

@@ -9,7 +9,7 @@ from torch.nn.parameter import is_lazy
 
 from mastercopy import values
 from mastercopy.live.masters import HALF_DTYPES
-from mastercopy.live.state import LiveState, plain_name
+from mastercopy.live.state import LiveState, uncompiled_name
 from mastercopy.sources.base import Source
 
 _USUAL_LOADERS = (nn.Module._load_from_state_dict, nn.modules.batchnorm._NormBase._load_from_state_dict)
@@ -33,9 +33,9 @@ def _takes_part(layer: nn.Module) -> bool:
 def materialise_lazy(module: nn.Module, source: Source) -> None:
     """Give the saved values to the tensors of lazy layers, which have no shape before their first forward pass."""
     for key, tensor in module.state_dict(keep_vars=True).items():
-        if is_lazy(tensor) and plain_name(key) in source.tensors:
-            tensor.materialize(source.tensors[plain_name(key)].shape)
-            tensor.detach().copy_(source.read(plain_name(key)))
+        if is_lazy(tensor) and uncompiled_name(key) in source.tensors:
+            tensor.materialize(source.tensors[uncompiled_name(key)].shape)
+            tensor.detach().copy_(source.read(uncompiled_name(key)))
 
 
 def call_load_state_dict(state: LiveState, source: Source, left_out: Container[str]) -> None:
@@ -45,7 +45,7 @@ def call_load_state_dict(state: LiveState, source: Source, left_out: Container[s
     """
     with state.unwrapped():
         live = state.module.state_dict()
-        keys = {plain_name(key): key for key in live}
+        keys = {uncompiled_name(key): key for key in live}
         omitted = {key for name, key in keys.items() if state.ties.get(name, name) in left_out}
         stored = source.ties | state.ties | {name: name for name in source.tensors}
         entries: Any = OrderedDict()
@@ -72,4 +72,4 @@ def _metadata(live: dict[str, Any], source: Source) -> dict[str, Any]:
     if source.layer_versions is None:
         return live
     versions = source.layer_versions
-    return {path: each | {"version": versions.get(plain_name(f"{path}."), 1)} for path, each in live.items()}
+    return {path: each | {"version": versions.get(uncompiled_name(f"{path}."), 1)} for path, each in live.items()}

@@ -186,9 +186,8 @@ class OptimizerState:
     def _as_tensor(self, name: str, key: str, value: float, form: _Form) -> Tensor:
         """Return a scalar as a tensor of the given form, on the device where the optimizer expects it."""
         group = self._store.group(self.optimizer_params[name])
-        stays_on_host = (key == "step" or self._usual_form(name)) and not (
-            group.get("fused") or group.get("capturable")
-        )
+        is_fused = group.get("fused") or group.get("capturable")
+        stays_on_host = (key == "step" or self._usual_form(name)) and not is_fused
         device = "cpu" if stays_on_host else self.optimizer_params[name].device
         dtype, *shape = form
         return torch.full(shape, value, dtype=dtype_from_name(dtype), device=device)

@@ -39,10 +39,14 @@ def expected_keys(optimizer: Any, group: dict[str, Any]) -> frozenset[str] | Non
 
 @cache
 def _keys_after_a_step(kind: type, **switches: Any) -> frozenset[str]:
+    return _step_a_dummy(kind, (2, 2), switches)
+
+
+def _step_a_dummy(kind: type, shape: tuple[int, ...], settings: dict[str, Any]) -> frozenset[str]:
     """Step an optimizer of this kind on a dummy parameter, and return the state keys that it creates."""
-    parameter = torch.ones(2, 2, dtype=torch.float32, device="cpu", requires_grad=True)
+    parameter = torch.ones(shape, dtype=torch.float32, device="cpu", requires_grad=True)
     parameter.grad = torch.ones_like(parameter)
-    optimizer = kind([parameter], **switches)
+    optimizer = kind([parameter], **settings)
     optimizer.step()
     return frozenset(key for key, value in optimizer.state[parameter].items() if value is not None)
 
@@ -52,16 +56,13 @@ def keys_for_shape(optimizer: Any, group: dict[str, Any], shape: tuple[int, ...]
 
     Adafactor, for one, factors a matrix's moments and not those of ZeRO's flat vector.
     """
-    parameter = torch.ones(shape, dtype=torch.float32, device="cpu", requires_grad=True)
-    parameter.grad = torch.ones_like(parameter)
     try:
         accepted = inspect.signature(type(optimizer)).parameters
-        trial = type(optimizer)([parameter], **{key: group[key] for key in optimizer.defaults if key in accepted})
+        settings = {key: group[key] for key in optimizer.defaults if key in accepted}
         with torch.random.fork_rng(devices=[]):
-            trial.step()
+            return _step_a_dummy(type(optimizer), shape, settings)
     except Exception:  # it is another package's code, which may need a GPU or a closure
         return None
-    return frozenset(key for key, value in trial.state[parameter].items() if value is not None)
 
 
 def unreachable_state(given: Any, innermost: Any) -> Iterator[str]:

@@ -94,10 +94,10 @@ class LiveState(checks.CheckedState):
                     if tensor is not None:
                         self._owners.setdefault(tensor, layer)
         versions = {path: each.get("version", 1) for path, each in getattr(entries, "_metadata", {}).items()}
-        self.layer_versions = {plain_name(f"{path}."): number for path, number in versions.items() if number != 1}
+        self.layer_versions = {uncompiled_name(f"{path}."): number for path, number in versions.items() if number != 1}
         names: dict[Tensor, str] = {}
         for key, tensor in entries.items():
-            name = plain_name(key)
+            name = uncompiled_name(key)
             if not isinstance(tensor, Tensor):
                 self.extra_state[name] = _packed(name, tensor)
             elif is_lazy(tensor):
@@ -317,7 +317,7 @@ class LiveState(checks.CheckedState):
         return self.splits[name].own_shard(value) if name in self.splits else value
 
 
-def plain_name(key: str) -> str:
+def uncompiled_name(key: str) -> str:
     """Return a key of `state_dict` without the prefix that a part gets when it is compiled on its own."""
     return key.replace("_orig_mod.", "")
 

@@ -26,8 +26,9 @@ def best_fp32_weight(weight: Tensor, tensor: Tensor) -> tuple[Tensor, bool]:
     backup = master_of(tensor)
     if weight.dtype in HALF_DTYPES:
         return best_fp32_value(weight, backup)
-    was_widened = backup is not None and rounds_to(backup.detach(), weight.to(backup.device))  # as by `model.float()`
-    return backup.detach().to(weight.device) if backup is not None and was_widened else weight, True
+    if backup is not None and rounds_to(backup.detach(), weight.to(backup.device)):  # widened, as by `model.float()`
+        return backup.detach().to(weight.device), True
+    return weight, True
 
 
 class Store:

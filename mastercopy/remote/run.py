@@ -34,9 +34,8 @@ class RemoteRun(RunStore):
         self._small_files: dict[str, bytes | None] = {}  # as far as they were read or written since the listing
         self._kept: list[leftovers.Leftover] = []  # that this job found, and does not continue
         self._taken: set[str] = set()  # numbers that hold something other than a checkpoint
-        self._unreadable: dict[
-            tuple[str, Listed | None], MastercopyError
-        ] = {}  # why these manifests could not be fetched
+        # Why a version of a tag's manifest could not be fetched.
+        self._unreadable: dict[tuple[str, Listed | None], MastercopyError] = {}
 
     def folder(self, tag: str) -> Url:
         return self.path / tag
