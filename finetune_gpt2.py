@@ -7,27 +7,36 @@ if __name__ == "__main__":
 
 from collections.abc import Sequence
 
-from arguments import FINETUNE, parse
+from arguments import FINETUNE, Settings, parse
 from model.spec import resolve_model_spec
+from tasks.recorded import task_maker
 from tasks.registry import find_task
 from training.build import build_trainer
 from training.finetuning import Finetuning
-from training.process import init_distributed, run_as_program
+from training.process import configure_process, join_ranks, run_as_program
+from training.rerunning import continue_if_same
 from training.resume import decide_start
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     with run_as_program(trains=True):
         args = parse(FINETUNE, argv)
-        make_task = find_task(args.task)
-        init_distributed(args)
-        with decide_start(args, saves=bool(args.epochs)) as start:
-            spec = resolve_model_spec(args, start.sources, start.checkpoint)
-            job = Finetuning(args, spec, make_task, start.sources)
-            with build_trainer(args, job.task.model_spec, job, start) as trainer:
-                if trainer.train():
-                    trainer.checkpointer.load_best()
-                    job.report(trainer.engine.model, trainer.progress, trainer.log)
+        if args.task or not (args.may_continue or args.load_pretrained):
+            find_task(args.task)  # a wrong name fails now, and not after a download
+        join_ranks(args)
+        continue_if_same(_finetune, args)
+
+
+def _finetune(command: Settings) -> None:
+    with decide_start(command) as start:
+        configure_process(start.args)
+        make_task = task_maker(start.args, start.sources)
+        spec = resolve_model_spec(start.args, start.sources, start.checkpoint)
+        job = Finetuning(start.args, spec, make_task, start.sources)
+        with build_trainer(job.task.model_spec, job, start) as trainer:
+            if trainer.train():
+                trainer.checkpointer.load_best()
+                job.report(trainer.engine.model, trainer.progress, trainer.log)
 
 
 if __name__ == "__main__":

@@ -8,14 +8,13 @@ from itertools import count
 from pathlib import Path
 
 import mpu
-from arguments import GENERATE, Settings, parse, report_no_effect, report_unused_flags
+from arguments import GENERATE, Settings, parse, report_unused_flags
 from data_utils.records import read_texts
 from mastercopy import MastercopyError, ranks
 from model.spec import ModelSpec, resolve_model_spec
 from tasks.evaluation import map_batches
 from tasks.generation.decoder import Decoder, Request, strategy_of
 from tasks.generation.prompts import completed, request_for
-from tasks.generation.search import Strategy
 from train_utils import build_engine
 from training.process import init_distributed, run_as_program
 from training.resume import start_from_flags
@@ -36,22 +35,18 @@ def main(argv: Sequence[str] | None = None) -> None:
             with ranks.all_or_fail():
                 given = _given_prompts(args, spec)
             model = build_engine(args, spec, trains=False).model
-            start.load(RunState(model, None, None, None), args)
-            decoder = Decoder(model, spec.tokenizer, args, _strategy(args))
+            start.load(RunState(model, None, None, None))
+            decoder = Decoder(model, spec.tokenizer, args, strategy_of(args))
         size = args.batch_size * mpu.get_data_parallel_world_size()
         batches = [given[first : first + size] for first in range(0, len(given), size)]
         for prompts in batches or _typed_prompts(args, spec):
             outputs = map_batches(model, [request for _, request in prompts], args.batch_size, decoder.generate)
-            for (prompt, _), tokens in zip(prompts, outputs, strict=True):
-                result = completed(prompt, tokens, spec.tokenizer)
+            for (prompt, request), tokens in zip(prompts, outputs, strict=True):
+                result = completed(prompt, tokens, spec.tokenizer) | {"truncated": request.cuts(tokens)}
                 ranks.log(json.dumps(result, ensure_ascii=False) if args.input_file else result["text"], keep="\n\t")
-
-
-def _strategy(args: Settings) -> Strategy:
-    asks_to_sample = bool(args.top_k or args.top_p or "temperature" in args.explicit)
-    if asks_to_sample and args.select_topk:
-        report_no_effect(["--top-k", "--top-p", "--temperature"], "with --select-topk")
-    return strategy_of(args, do_sample=asks_to_sample and not args.select_topk)
+                if result["truncated"] and not args.input_file:
+                    with redirect_stdout(sys.stderr):
+                        ranks.log(f"Notice: the text had not ended after {request.limit} tokens, and is cut there.")
 
 
 def _given_prompts(args: Settings, spec: ModelSpec) -> Prompts:

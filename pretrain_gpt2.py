@@ -13,7 +13,8 @@ from mastercopy import ranks
 from model.spec import resolve_model_spec
 from training.build import build_trainer
 from training.pretraining import Pretraining
-from training.process import init_distributed, run_as_program
+from training.process import configure_process, init_distributed, join_ranks, run_as_program
+from training.rerunning import continue_if_same
 from training.resume import decide_start
 from training.run_log import format_metrics
 
@@ -26,16 +27,21 @@ def initialize_distributed(args: Settings | Namespace) -> None:
 def main(argv: Sequence[str] | None = None) -> None:
     with run_as_program(trains=True):
         args = parse(PRETRAIN, argv)
-        init_distributed(args)
-        with decide_start(args) as start:
-            spec = resolve_model_spec(args, start.sources, start.checkpoint)
-            job = Pretraining(args, spec)
-            with build_trainer(args, spec, job, start) as trainer:
-                # A run with no step left still leaves a checkpoint.
-                if job.is_finished(trainer.progress) and not trainer.progress.owes_validation:
-                    trainer.save()
-                if trainer.train() and job.test:
-                    ranks.log(f"Test: {format_metrics(job.evaluate(trainer.engine.model, job.test))}")
+        join_ranks(args)
+        continue_if_same(_pretrain, args)
+
+
+def _pretrain(command: Settings) -> None:
+    with decide_start(command) as start:
+        configure_process(start.args)
+        spec = resolve_model_spec(start.args, start.sources, start.checkpoint)
+        job = Pretraining(start.args, spec, start.record)
+        with build_trainer(spec, job, start) as trainer:
+            # A run with no step left still leaves a checkpoint.
+            if job.is_finished(trainer.progress) and not trainer.progress.owes_validation:
+                trainer.save()
+            if trainer.train() and job.test:
+                ranks.log(f"Test: {format_metrics(job.evaluate(trainer.engine.model, job.test))}")
 
 
 if __name__ == "__main__":

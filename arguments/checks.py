@@ -7,7 +7,6 @@ from pathlib import PurePath
 
 from arguments.settings import FLAGS, GENERATE, PRETRAIN, Settings, flag_name
 from data_utils.blend import parse_blend
-from mastercopy import ranks
 from mastercopy.errors import MastercopyError, refuse_url
 from mastercopy.remote.url import as_location
 
@@ -29,9 +28,26 @@ def refuse_urls(args: Settings) -> None:
 
 
 def check(args: Settings) -> None:
-    """Raise an error for the first value that is out of range, missing, or in conflict with another."""
+    """Raise an error for the first value that is out of range, or in conflict with another."""
     for problem in _problems(args):
         raise MastercopyError(problem)
+
+
+def check_complete(args: Settings) -> None:
+    """Raise an error for the first flag that is missing. A run that continues another may inherit it first."""
+    for problem in _gaps(args):
+        raise MastercopyError(problem)
+
+
+def _gaps(args: Settings) -> Iterator[str]:
+    if args.continuous_prompt and args.program and not args.cloze_eval:
+        yield "--continuous-prompt puts its vectors into a cloze pattern. Add --cloze-eval."
+    if args.program == GENERATE and not (args.load_pretrained or args.load):
+        yield "--load-pretrained is missing. Give a checkpoint or a Hugging Face model."
+    if args.program == PRETRAIN and not (args.train_data or args.data_path):
+        yield "--train-data is missing. Give a file, a folder or a pattern."
+    if args.program == PRETRAIN and not args.is_set("train_iters"):
+        yield "--train-iters is missing. Give the number of iterations to train."
 
 
 def _problems(args: Settings) -> Iterator[str]:
@@ -53,7 +69,7 @@ def _problems(args: Settings) -> Iterator[str]:
         yield "--fp16 and --bf16 exclude each other. Choose one."
     for name in ("resume", "exit_interval"):
         if getattr(args, name) and not args.save:
-            yield f"{flag_name(name)} needs --save, the folder of the checkpoints."
+            yield f"{flag_name(name)} needs checkpoints. {'Drop --no-save' if args.no_save else 'Give --save'}."
     if args.resume and args.no_save_optim and not args.no_load_optim:
         yield "--resume needs the state that --no-save-optim leaves out. Drop one, or add --no-load-optim."
     if args.compile and (args.pretrained_bert or args.zero_stage == 3):
@@ -61,16 +77,11 @@ def _problems(args: Settings) -> Iterator[str]:
     for name in ("compile", "tf32"):
         if getattr(args, name) and args.reference_kernels:
             yield f"{flag_name(name)} would replace the kernels that --reference-kernels asks for. Drop one."
-    if args.continuous_prompt and args.program and not args.cloze_eval:
-        yield "--continuous-prompt puts its vectors into a cloze pattern. Add --cloze-eval."
     if args.cpu_optimizer and not args.zero_stage:
         yield "offloading the optimizer (--cpu-optimizer) needs --zero-stage 1, 2 or 3."
-    if args.bert_prob + args.gap_sentence_prob > 1 + 1e-9:
+    may_inherit = (args.may_continue or args.load_pretrained) and not args.is_set("bert_prob")
+    if args.bert_prob + args.gap_sentence_prob > 1 + 1e-9 and not may_inherit:
         yield "--bert-prob and --gap-sentence-prob add up to more than 1. Lower one."
-    if args.program == GENERATE and not (args.load_pretrained or args.load):
-        yield "--load-pretrained is missing. Give a checkpoint or a Hugging Face model."
-    if args.tgt_seq_length and args.min_tgt_length > args.tgt_seq_length:
-        ranks.warn("--min-tgt-length is more than --tgt-seq-length, so every text runs to that limit.")
     if args.prompt is not None and args.input_file:
         yield "--prompt and --input-file exclude each other. Choose one."
     if args.program == PRETRAIN:
@@ -80,10 +91,6 @@ def _problems(args: Settings) -> Iterator[str]:
                 refuse_url(path, flag_name(name))
         if args.train_data and args.data_path:
             yield "--train-data and --data-path both name the training corpus. Choose one."
-        if not (args.train_data or args.data_path):
-            yield "--train-data is missing. Give a file, a folder or a pattern."
-        if "train_iters" not in args.explicit:
-            yield "--train-iters is missing. Give the number of iterations to train."
 
 
 def split_shares(split: str) -> list[float]:

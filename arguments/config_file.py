@@ -27,6 +27,10 @@ SWITCH_VALUES = {
 }
 _SPELLINGS = ("--conf", "--confi", "--config")
 _EXCLUDED_BY = {"--fp16": "--bf16", "--bf16": "--fp16"}
+_NO_FIXED_DEFAULT = {
+    *("hidden_dropout", "attention_dropout", "seq_length", "tokenizer_type"),
+    *("select_topk", "fold_quotes", "fix_command_token", "attend_padding"),
+}
 _NULL = "tag:yaml.org,2002:null"
 
 Value = str | list[str] | None
@@ -42,7 +46,9 @@ class Entry(NamedTuple):
 def run_config(args: Settings, values: Mapping[str, Any], global_batch_size: int) -> dict[str, Any]:
     """Return a run's config.json, for the `values` that its flags came to have."""
     defaults = Settings().flag_values()
-    given = args.explicit - {"local_rank"}
+    # What was inherited counts as given, since a repeat of the run has no checkpoint to take it from.
+    inherited = {name for name in args.inherited if values[name] != defaults[name] or name in _NO_FIXED_DEFAULT}
+    given = (args.explicit | inherited | args.decided.intersection(_NO_FIXED_DEFAULT)) - {"local_rank"}
     derived = {name: value for name, value in values.items() if name not in given and value != defaults[name]}
     layout = {"ranks": ranks.launched_size(), "global_batch_size": global_batch_size}
     return {**values, ORIGIN: {"given": sorted(given), "derived": derived, **layout}}

@@ -107,6 +107,7 @@ def with_deepspeed_config(args: Settings) -> Settings:
         changes |= _overrides(document) | _precision(document, args) | _offload(document)
         if args.global_batch_size:  # the accumulation follows from it, on any number of ranks
             changes.pop("gradient_accumulation_steps", None)
+        has_total = "train_batch_size" in document.rest
         changes |= _batch(document, replace(args, **changes), changes)
         if args.zero_stage is not None:
             changes["zero_stage"] = args.zero_stage
@@ -114,6 +115,7 @@ def with_deepspeed_config(args: Settings) -> Settings:
         overridden = [name for name in changes if name in args.explicit and changes[name] != getattr(args, name)]
         for name in overridden:
             ranks.log(f"Notice: {document.path} overrides {flag_name(name)} with {changes[name]}.")
+        changes["decided"] = args.decided.union(changes, ["global_batch_size"] if has_total else [])
         changes["deepspeed_extra"] = document.rest
     settings = replace(args, **changes)
     return replace(settings, zero_stage=settings.zero_stage or 0)

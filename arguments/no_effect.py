@@ -65,6 +65,8 @@ def _why_unused(
         return None
     if flag.per_task and name not in task_flags:
         return "on this task"
+    if values["no_save"] and "save" in (name, *flag.needs):
+        return "with --no-save"
     if flag.needs and not any(values[other] for other in flag.needs):
         return f"without {' or '.join(map(flag_name, flag.needs))}"
     moot = _moot_flags(program, SimpleNamespace(**values), task_flags)
@@ -76,9 +78,11 @@ def _moot_flags(program: str, run: SimpleNamespace, task_flags: Container[str]) 
     if program == FINETUNE and not run.epochs:
         yield _FOR_TRAINING, "where nothing is trained"
         if not (run.load or run.resume):
-            yield "save", "where nothing is trained"
+            yield "save no_save", "where nothing is trained"
         if run.eval_batch_size:
             yield "batch_size", "beside --eval-batch-size, where nothing is trained"
+    if program == FINETUNE and run.epochs:
+        yield "trust_head", "on a run that trains the head"
     if program == PRETRAIN and not run.train_iters:
         yield f"{_FOR_STEPS} eval_interval save_interval", "where nothing is trained"
     if run.no_validation:
@@ -103,6 +107,10 @@ def _moot_flags(program: str, run: SimpleNamespace, task_flags: Container[str]) 
         yield "hysteresis", "without --on-overflow skip"
     if ranks.launched_size() == run.model_parallel_size and not run.deepspeed:
         yield "fp32_allreduce", "with one data-parallel rank"
+    if run.block_lm:
+        yield "document_end", "on a GLM, which always reads the corpus's own documents"
+    if run.select_topk:
+        yield "temperature top_k top_p", "with --select-topk"
     if run.resume or run.load:
         yield "overwrite", "with --resume or --load"
     if run.finetune and not run.resume:

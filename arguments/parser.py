@@ -5,17 +5,30 @@ import math
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import Field, fields, replace
+from pathlib import Path
 from typing import Any, get_origin
 from typing import get_args as type_arguments
 
-from arguments.checks import check, refuse_urls
+from arguments.checks import check, check_complete, refuse_urls
 from arguments.config_file import SWITCH_VALUES, split_config
 from arguments.deepspeed_config import with_deepspeed_config
 from arguments.no_effect import LEGACY_FLAGS, report_no_effect, report_unused_flags
-from arguments.settings import FLAGS, GROUPS, PREDICT, SWITCHES, Settings, flag_name, is_read_by
+from arguments.settings import (
+    DEFAULT_SAVE,
+    FLAGS,
+    GROUPS,
+    PREDICT,
+    PRETRAIN,
+    SWITCHES,
+    TRAINING,
+    Settings,
+    flag_name,
+    is_read_by,
+)
 from data_utils.row import plain
 from mastercopy import ranks
 from mastercopy.errors import MastercopyError, Parser, did_you_mean
+from mastercopy.tags import TAG_NAME
 
 _SWITCHES = {flag_name(name): name for name in SWITCHES}
 _PREDICT_HELP = ("task", "cloze_eval", "pattern_id", "text_key", "batch_size", "fp16", "bf16")
@@ -74,7 +87,11 @@ def read_flags(program: str, parser: Parser, argv: Sequence[str]) -> dict[str, A
             given |= _values(program, of_files, words)
         except MastercopyError as error:
             raise MastercopyError(f"{where}: {error}") from error
-    return given | _values(program, parser, rest)
+    typed = _values(program, parser, rest)
+    if 0 < typed.get("train_iters", 0) < given.get("train_iters", 0) and "lr_decay_iters" in given:
+        # The file's schedule was made for the file's run, and a shorter run might never leave its warm-up.
+        given["lr_decay_iters"] = math.ceil(given["lr_decay_iters"] * typed["train_iters"] / given["train_iters"])
+    return given | typed
 
 
 def _values(program: str, parser: Parser, argv: Sequence[str]) -> dict[str, Any]:
@@ -95,7 +112,7 @@ def _values(program: str, parser: Parser, argv: Sequence[str]) -> dict[str, Any]
         raise MastercopyError(f"{unknown[0]} is not a flag. A switch takes its value after =, as in --fp16=false.")
     if unknown:
         raise MastercopyError(f"{unknown[0]} is not a flag.{_suggestion(unknown[0], program) or ' See --help-all.'}")
-    return _with_tuples(vars(parsed)) | {name: False for name, is_off in turned_off.items() if is_off}
+    return with_tuples(vars(parsed)) | {name: False for name, is_off in turned_off.items() if is_off}
 
 
 def _suggestion(typed: str, program: str) -> str:
@@ -111,19 +128,51 @@ def settings_of(program: str, values: Mapping[str, Any]) -> Settings:
     given = {name: value for name, value in values.items() if name in FLAGS and value is not False}
     report_unused_flags(program, given)
     given = {name: value for name, value in given.items() if is_read_by(program, name)}
-    settings = Settings(program=program, explicit=frozenset(given), **given)
+    decided = frozenset(name for name in values if name in FLAGS and is_read_by(program, name))
+    settings = Settings(program=program, explicit=frozenset(given), decided=decided, **given)
     refuse_urls(settings)
-    settings = with_deepspeed_config(settings)
+    settings = _with_implied(with_deepspeed_config(settings))
     check(settings)
+    if settings.may_continue:
+        return settings
+    check_complete(settings)
     return with_accumulation(settings)
 
 
+def _with_implied(args: Settings) -> Settings:
+    """Fill in the values that follow from others. A script gets the defaults of 2021, and reads them its own way."""
+    if not args.program:
+        return args
+    if "select_topk" not in args.decided:
+        args = replace(args, select_topk=not (args.top_k or args.top_p or "temperature" in args.decided))
+    if args.no_save:
+        return replace(args, save=None)
+    if args.program in TRAINING and args.save is None:
+        return _apart_from_its_model(replace(args, save=DEFAULT_SAVE))
+    return args
+
+
+def _apart_from_its_model(args: Settings) -> Settings:
+    """Keep a run in the default folder from moving aside the very model that it starts from."""
+    source = args.load_pretrained or (args.load if args.finetune else None)
+    if not source or args.overwrite or args.epochs == 0:
+        return args
+    path = Path(source).resolve()
+    if Path(DEFAULT_SAVE, args.experiment_name).resolve() != (path.parent if TAG_NAME.fullmatch(path.name) else path):
+        return args
+    if "experiment_name" in args.decided:
+        problem = f"this run would move aside {source}, the model that it starts from"
+        raise MastercopyError(f"{problem}. Change --experiment-name, or add --overwrite.")
+    suffix = "continued" if args.program == PRETRAIN else "finetuned"
+    return replace(args, experiment_name=f"{args.experiment_name}-{suffix}")
+
+
 def with_values(args: Settings, values: Mapping[str, Any]) -> Settings:
-    """Return the settings with values that the user did not give, such as those that a checkpoint records."""
+    """Return the settings with values that the user did not give."""
     return replace(args, **values)
 
 
-def _with_tuples(values: dict[str, Any]) -> dict[str, Any]:
+def with_tuples(values: dict[str, Any]) -> dict[str, Any]:
     return {name: tuple(value) if isinstance(value, list) else value for name, value in values.items()}
 
 
@@ -140,8 +189,6 @@ def _answer_legacy_flags(given: dict[str, tuple[str, ...]]) -> None:
 def get_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
     """Parse a script's command line into a namespace that the script may change in place."""
     settings = parse("", argv)
-    if "on_overflow" in settings.explicit and settings.on_overflow == "retry":
-        report_no_effect(["--on-overflow retry"], "in a script: `train_step` skips a step that overflows")
     return argparse.Namespace(**vars(settings), iteration=0, rank=ranks.rank(), world_size=ranks.launched_size())
 
 
@@ -149,7 +196,7 @@ def as_settings(args: Settings | argparse.Namespace) -> Settings:
     """Freeze a script's namespace into settings. A value that is not the default counts as given."""
     if isinstance(args, Settings):
         return args
-    values = _with_tuples({f.name: getattr(args, f.name) for f in fields(Settings) if hasattr(args, f.name)})
+    values = with_tuples({f.name: getattr(args, f.name) for f in fields(Settings) if hasattr(args, f.name)})
     changed = {name for name in FLAGS.keys() & values.keys() if values[name] != getattr(Settings, name)}
     values["explicit"] = frozenset(values.get("explicit", ())) | changed
     values["deepspeed"] = values.get("deepspeed", False) or values.get("zero_stage") is not None
@@ -161,9 +208,11 @@ def with_accumulation(args: Settings) -> Settings:
     total = args.global_batch_size
     if total is None:
         return args
-    is_given = "gradient_accumulation_steps" in args.explicit or args.gradient_accumulation_steps > 1
     data_parallel_size = max(1, ranks.launched_size() // args.model_parallel_size)
     per_rank = math.ceil(total / data_parallel_size)
+    is_given = args.is_set("gradient_accumulation_steps")
+    if {"global_batch_size", "gradient_accumulation_steps"} & args.inherited:  # the layout may be another by now
+        is_given &= args.gradient_accumulation_steps <= per_rank <= args.gradient_accumulation_steps * args.batch_size
     steps = args.gradient_accumulation_steps if is_given else math.ceil(per_rank / args.batch_size)
     if steps * args.batch_size < per_rank:
         raise MastercopyError(

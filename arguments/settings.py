@@ -52,7 +52,7 @@ _CLOZE = ("cloze_eval",)
 _PROMPT = ("continuous_prompt",)
 _LORA = ("lora_rank",)
 _RECOMPUTE = ("checkpoint_activations",)
-_CONTINUING = ("load", "resume")
+_CONTINUING = ("load", "resume", "resume_if_same")
 _TIMEOUT = Range("from 0.01 to 100000", lambda minutes: 0.01 <= minutes <= 100_000)
 _ABOVE_ONE = Range("above 1", lambda value: 1 < value < math.inf)
 _EXPONENT = Range("from -10 to 10", lambda value: abs(value) <= 10)
@@ -66,6 +66,8 @@ _TOKENIZERS = (
 )
 _DECAY_STYLES = ("constant", "linear", "cosine", "exponential", "wsd")
 _LOSSES = ("cross_entropy", "hinge", "generative", "mix")
+SAMPLING_FLAGS = ("temperature", "top_k", "top_p")
+DEFAULT_SAVE = "checkpoints"
 _CONFIG_NAMES = ("--deepspeed_config", "--deepspeed-config", "--deepscale_config")
 
 Programs = tuple[str, ...]
@@ -95,14 +97,15 @@ class Task(_Group):
         "cross_entropy", "loss on the choices' scores; mix is cross_entropy plus generative", choices=_LOSSES
     )
     pool_token: str = per_task("cls", "token that a GLM's head reads", choices=("start", "pad", "cls"), needs=_GLM)
+    trust_head: bool = per_task(False, "score with a classifier head whose checkpoint does not record its task")
     truncation: str = per_task("longest", "shorten the longest text first, or as in 2021", choices=("longest", "glm"))
     wsc_negative: bool = per_task(False, "WSC: rank the referent against each row's `candidates`", needs=_CLOZE)
     few_superglue: bool = per_finetuning(False, "validate on dev32.jsonl and test on val.jsonl")
-    src_seq_length: int | None = per_task(None, "seq2seq: maximum tokens of the source", POSITIVE)
+    src_seq_length: int | None = per_task(None, "seq2seq: cut a source to this many tokens", POSITIVE)
     label_smoothing: float = per_finetuning(0.0, "seq2seq: weight of the uniform target", BELOW_ONE)
     attend_padding: bool = per_task(False, "seq2seq: pad the source and attend to the padding, as in 2021", needs=_GLM)
     blank_maskratio: float = per_finetuning(0.1, "--task blank: fraction of words to mask", SHARE)
-    overlapping_eval: int = per_finetuning(32, "perplexity: stride of the sliding window, in tokens", POSITIVE)
+    overlapping_eval: int = per_finetuning(32, "perplexity: the window's stride; 1/16 of a long window", POSITIVE)
     unidirectional: bool = per_finetuning(False, "perplexity and LAMBADA: have a GLM read left to right", needs=_GLM)
 
 
@@ -118,10 +121,20 @@ class Corpus(_Group):
         None, "the field that holds the text, if not the usual one", only=(PRETRAIN, PREDICT)
     )
     data_encoding: str = flag("utf-8", "encoding of data files without a byte-order mark, such as cp1252", only=_ALL)
-    split: str = common("1000,1,1", "proportions of documents for training, validation and test")
+    fold_quotes: bool = per_task(
+        False, "make curly quotes and en dashes plain; on for the 2021 models", only=(*TRAINING, PREDICT)
+    )
+    split: str = common("1000,1,1", "proportions for training, validation and test")
+    split_by: str = flag("tokens", "what --split counts", choices=("tokens", "documents"))
     shuffle: bool = flag(False, "split the documents at random, not in order")
     cache_dir: str | None = flag(None, "where tokenised corpora are kept, if not ~/.cache/mastercopy")
     sample_one_document: bool = flag(False, "never let a sample span documents")
+    document_end: str = flag(
+        "corpus",
+        "a document ends where the corpus says, or at every end token in its text too",
+        choices=("corpus", "token"),
+        needs=("sample_one_document",),
+    )
 
 
 @dataclass(frozen=True)
@@ -144,11 +157,11 @@ class Model(_Group):
     attention_bias: bool = flag(False, "Llama: add biases to attention's projections")
     mlp_bias: bool = flag(False, "Llama: add biases to the MLP's projections")
     pretrained_bert: bool = flag(False, "finetune the BERT or RoBERTa of --tokenizer-model-type", only=(FINETUNE,))
-    tokenizer_type: str = common(_TOKENIZERS[0], "kind of tokenizer", choices=_TOKENIZERS)
+    tokenizer_type: str = common(_TOKENIZERS[0], "GPT-2's for a new left-to-right model", choices=_TOKENIZERS)
     tokenizer_model_type: str | None = flag(None, "the vocabulary: a folder, or a model's name such as roberta")
     tokenizer_path: str = flag("tokenizer.model", "the SentencePiece file of ChineseSPTokenizer")
     task_mask: bool = for_glm(False, "add separate [gMASK] and [sMASK] tokens")
-    fix_command_token: bool = for_glm(False, "use the corrected token ids of the later Chinese models")
+    fix_command_token: bool = for_glm(False, "use the later Chinese models' token ids, as a new one does")
     vocab_size: int = flag(30522, "rows of the word table, for a script with its own tokenizer", POSITIVE, only=("",))
     make_vocab_size_divisible_by: int = flag(128, "round a new model's word table up to a multiple of this", POSITIVE)
 
@@ -181,7 +194,9 @@ class Training(_Group):
     programs: ClassVar[Programs] = TRAINING
     train_iters: int = common(0, "number of iterations to train", NOT_NEGATIVE, only=(PRETRAIN,))
     epochs: int | None = common(None, "number of epochs to train; 0 only evaluates", NOT_NEGATIVE, only=(FINETUNE,))
-    seq_length: int = common(512, "maximum tokens in a sample", POSITIVE, only=(*TRAINING, PREDICT))
+    seq_length: int = common(
+        512, "maximum tokens in a sample; a task takes all the model's positions", POSITIVE, only=(*TRAINING, PREDICT)
+    )
     global_batch_size: int | None = common(None, "samples in a step, over all ranks; sets the accumulation", POSITIVE)
     batch_size: int = common(4, "maximum samples in a microbatch of one rank", POSITIVE, only=_ALL)
     gradient_accumulation_steps: int = common(1, "microbatches in a step", POSITIVE)
@@ -266,8 +281,10 @@ class Checkpoints(_Group):
     load_pretrained: str | None = common(
         None, "start from a checkpoint's or Hugging Face model's weights", only=_LOADING
     )
-    save: str | None = common(None, "a folder or a URL; checkpoints go to <this>/<experiment name>")
-    resume: bool = common(False, "continue from this run's newest good checkpoint, if it has one")
+    save: str | None = common(None, f"a folder or URL, if not ./{DEFAULT_SAVE}, for <experiment name>/<tag>")
+    no_save: bool = common(False, "keep no weights")
+    resume: bool = common(False, "continue from this run's newest good checkpoint, if any, with its settings")
+    resume_if_same: bool = flag(False, "--resume if the run has these settings, and otherwise --overwrite")
     load: str | None = common(
         None, "continue from this checkpoint, with its optimizer and data position", only=_LOADING
     )
@@ -338,13 +355,13 @@ class Decoding(_Group):
     prompt: str | None = common(None, "a text to continue, or with masks to fill", only=(GENERATE,))
     input_file: str | None = common(None, "prompts, one on each line or row; the output is JSONL", only=(GENERATE,))
     tgt_seq_length: int | None = per_task(None, "maximum tokens to generate", POSITIVE, common=True)
-    out_seq_length: int = flag(256, "maximum tokens of prompt and output together", POSITIVE, only=(GENERATE,))
+    out_seq_length: int = flag(256, "if given, the most tokens of prompt and output", POSITIVE, only=(GENERATE,))
     min_tgt_length: int = per_task(0, "minimum tokens to generate", NOT_NEGATIVE)
     num_beams: int = per_task(1, "number of beams in beam search", POSITIVE, common=True)
     length_penalty: float = per_task(0.0, "divide a score by its length to this power", _EXPONENT)
     no_repeat_ngram_size: int = per_task(0, "never repeat an n-gram of this size", NOT_NEGATIVE)
-    select_topk: bool = per_task(False, "greedy or beam search, with no sampling; unrelated to --top-k")
-    temperature: float = per_task(1.0, "divide the logits by this before sampling", _TEMPERATURE, common=True)
+    select_topk: bool = per_task(False, "never sample, whatever --temperature, --top-k and --top-p say")
+    temperature: float = per_task(1.0, "sample, from the logits divided by this", _TEMPERATURE, common=True)
     top_k: int = per_task(0, "sample among the N likeliest", NOT_NEGATIVE, names=("--top-k", "--top_k"), common=True)
     top_p: float = per_task(0.0, "nucleus sampling: mass to keep", SHARE, names=("--top-p", "--top_p"), common=True)
 
@@ -366,11 +383,22 @@ class Settings(
     Parallelism,
     Decoding,
 ):
-    """What the user asked for. It never changes after parsing: what a checkpoint decides is in the `ModelSpec`."""
+    """What the user asked for, or a checkpoint recorded. What follows from the model is in the `ModelSpec`."""
 
     program: str = ""
     explicit: frozenset[str] = frozenset()  # the fields that the user gave
+    decided: frozenset[str] = frozenset()  # those, the switches that were turned off, and what DeepSpeed's file sets
+    inherited: frozenset[str] = frozenset()  # the fields whose values are a checkpoint's
     deepspeed_extra: dict[str, Any] = field(default_factory=dict)  # the part of its JSON that DeepSpeed itself reads
+
+    def is_set(self, name: str) -> bool:
+        """Return whether the command or a checkpoint has set a field. If not, its default may be worked out."""
+        return name in self.explicit or name in self.decided or name in self.inherited
+
+    @property
+    def may_continue(self) -> bool:
+        """Whether the command may yet take its other settings from a run that it continues."""
+        return self.program in TRAINING and bool(self.resume or self.load)
 
     def flag_values(self) -> dict[str, Any]:
         """Return every flag's value as JSON."""

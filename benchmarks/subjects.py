@@ -68,7 +68,7 @@ class Setup:
 
 
 def _own_name() -> list[str]:
-    return ["--experiment-name", os.environ["MASTER_PORT"]]
+    return ["--no-save", "--experiment-name", os.environ["MASTER_PORT"]]
 
 
 @contextmanager
@@ -79,7 +79,7 @@ def pretraining(setup: Setup, flags: str) -> Iterator[Trainer]:
     args = parse(PRETRAIN, [*setup.offline_flags, *data.split(), *_own_name()])
     init_distributed(args)
     spec = resolve_model_spec(args)
-    with decide_start(args) as start, build_trainer(args, spec, Pretraining(args, spec), start) as trainer:
+    with decide_start(args) as start, build_trainer(spec, Pretraining(args, spec), start) as trainer:
         yield trainer
 
 
@@ -91,5 +91,5 @@ def finetuning(flags: list[str]) -> Iterator[tuple[Trainer, Finetuning]]:
         spec = resolve_model_spec(args, start.sources)
         with redirect_stderr(None):  # random weights are meant
             job = Finetuning(args, spec, find_task(args.task), start.sources)
-        with build_trainer(args, job.task.model_spec, job, start) as trainer:
+        with build_trainer(job.task.model_spec, job, start) as trainer:
             yield trainer, job

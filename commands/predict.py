@@ -19,7 +19,8 @@ from data_utils.row import Row
 from data_utils.row_writing import RowWriter, writer_for
 from mastercopy import partials, ranks
 from mastercopy.errors import MastercopyError, refuse_url
-from tasks.prediction import PREDICTION, Item, Predictor, predictor_for
+from tasks.evaluation import compare_with_majority
+from tasks.prediction import INPUT_CUT, PREDICTION, PREDICTION_CUT, Item, Predictor, predictor_for
 from tasks.recorded import recorded_task
 from train_utils import build_engine
 from training.output import discard
@@ -64,7 +65,7 @@ def _predict(given: dict[str, Any], standard_output: Any) -> None:
     elif overwrite:
         report_no_effect(["--overwrite"], "without --output")
     source = open_source(given["checkpoint"], prefer_best=True, needs_optimizer=False)
-    task = recorded_task(source, args, given)
+    task = recorded_task(source, args)
     predictor = predictor_for(task)
     report_unused_flags(PREDICT, args.explicit, task.spec.flag_values(task.args), predictor.own_flags)
     with ranks.all_or_fail():
@@ -73,7 +74,7 @@ def _predict(given: dict[str, Any], standard_output: Any) -> None:
             _refuse_to_replace(Path(output), writer, predictor.columns())
 
     model = build_engine(task.args, task.model_spec, trains=False).model
-    RunStart(pretrained=source).load(RunState(model, None, None, None), task.args)
+    RunStart(task.args, pretrained=source).load(RunState(model, None, None, None))
     at_once = _BATCHES_AT_ONCE * args.batch_size * mpu.get_data_parallel_world_size()
     has_bar = sys.stderr.isatty() and bool(output or not standard_output.isatty())
     with _opened(output, standard_output) as file, _progress(total, has_bar) as advance:
@@ -84,10 +85,14 @@ def _predict(given: dict[str, Any], standard_output: Any) -> None:
         writer.end()
 
     ranks.log(f"Wrote {total:,} row(s) with predictions{f' to {output}' if output else ''}.")
-    if predictor.shortened:
-        ranks.log(f"Notice: {predictor.shortened:,} text(s) were too long for the model, and it read only a part.")
+    if count := predictor.shortened:
+        ranks.log(f"Notice: the model read only a part of {count:,} row(s) that are too long. {INPUT_CUT} marks them.")
+    if count := predictor.unfinished:
+        ranks.log(f"Notice: {count:,} text(s) had not ended at --tgt-seq-length. {PREDICTION_CUT} marks them.")
     if predictor.labelled:
-        ranks.log(f"Scores of the {predictor.labelled:,} that have labels: {format_metrics(predictor.metrics())}.")
+        metrics = predictor.metrics()
+        ranks.log(f"Scores of the {predictor.labelled:,} that have labels: {format_metrics(metrics)}.")
+        compare_with_majority(next(iter(metrics)), metrics, predictor.majority_metrics())
 
 
 def _settings(given: dict[str, Any]) -> Settings:
@@ -115,10 +120,11 @@ def _refuse_to_replace(output: Path, writer: RowWriter, added: Iterable[str]) ->
     """Refuse to write over any file but one that this command could have written: the input's columns, then ours."""
     if not output.exists() or not output.stat().st_size:
         return
-    ours = list(added)
+    marks = (INPUT_CUT, PREDICTION_CUT)  # an earlier result may lack them, or have more
+    ours = [name for name in added if name not in marks]
     names = []
     with suppress(MastercopyError, StopIteration), redirect_stdout(None):
-        names = [name for name, _ in next(read_rows(output, PREDICTION)).cells]
+        names = [name for name, _ in next(read_rows(output, PREDICTION)).cells if name not in marks]
     if names[-len(ours) :] != ours or not {(name, 0) for name in names[: -len(ours)]} <= writer.columns.keys():
         raise MastercopyError(f"{output} exists, and holds no such predictions. Name another file, or add --overwrite.")
 
@@ -141,6 +147,7 @@ def _survey(path: Path, encoding: str, predictor: Predictor, writer: RowWriter) 
     total = 0
     for items in _chunks(path, encoding, predictor, _SURVEYED_AT_ONCE):
         writer.survey([row for row, _ in items])
+        predictor.survey(items)
         total += len(items)
     if not total:
         raise MastercopyError(f"{path} holds no rows.")

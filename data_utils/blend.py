@@ -5,8 +5,11 @@ import math
 import os
 import re
 from array import array
+from collections import Counter
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from fractions import Fraction
+from functools import cached_property
 
 from mastercopy import MastercopyError, ranks
 
@@ -59,6 +62,13 @@ class BlendOrder:
         corpus = self._corpora[index]
         return corpus, periods * self.counts[corpus] + self._ordinals[index]
 
+    def given(self, samples: int) -> list[int]:
+        """Return how many of the first `samples` each corpus gives."""
+        periods, length = divmod(samples, self.period)
+        self._extend(length)
+        in_last_period = Counter(self._corpora[:length])
+        return [periods * count + in_last_period[corpus] for corpus, count in enumerate(self.counts)]
+
     def _extend(self, length: int) -> None:
         while len(self._corpora) < length:
             corpus, ordinal = next(self._turns)
@@ -68,6 +78,40 @@ class BlendOrder:
     @property
     def shares(self) -> list[float]:
         return [count / self.period for count in self.counts]
+
+
+@dataclass
+class BlendPosition:
+    """A blend's order in a run whose weights may have changed. Each corpus goes on from where it stood."""
+
+    corpora: list[str]  # their fingerprints
+    weights: list[str]  # as fractions
+    since: int = 0  # the sample at which these weights began
+    before: dict[str, int] = field(default_factory=dict)  # what each corpus had given by then, even one that has left
+
+    @cached_property
+    def order(self) -> BlendOrder:
+        return BlendOrder(list(map(Fraction, self.weights)))
+
+    @property
+    def fingerprint(self) -> str:
+        return ranks.digest([self.corpora, self.order.counts]) if len(self.corpora) > 1 else self.corpora[0]
+
+    def __getitem__(self, number: int) -> tuple[int, int]:
+        """Return the corpus of the run's sample `number`, and how many samples that corpus has given before it."""
+        corpus, ordinal = self.order[number - self.since]
+        return corpus, self.before.get(self.corpora[corpus], 0) + ordinal
+
+    def given(self, samples: int) -> dict[str, int]:
+        """Return how many of the run's first `samples` each corpus gives."""
+        counts = zip(self.corpora, self.order.given(max(0, samples - self.since)), strict=True)
+        return self.before | {corpus: self.before.get(corpus, 0) + count for corpus, count in counts}
+
+    def following(self, earlier: "BlendPosition", samples: int) -> "BlendPosition":
+        """Return this blend, going on from where an `earlier` one stood after that many samples."""
+        if earlier.fingerprint == self.fingerprint:
+            return earlier
+        return replace(self, since=samples, before=earlier.given(samples))
 
 
 def _counts_in_a_period(weights: Sequence[Fraction]) -> list[int]:

@@ -1,7 +1,9 @@
 """A set of documents from tokenised files, and its division into training, validation and test."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
 import xxhash
@@ -10,16 +12,44 @@ from data_utils.batching import Ids, ids
 from data_utils.corpus_cache import Document, TokenisedFile
 from mastercopy import MastercopyError
 
+_NEAR = 0.25  # a held-out part ends at a document's border if that changes its size by at most this fraction
+_MOST_FOR_A_SAMPLE = 0.01  # of the corpus, up to which a held-out part grows to fill one sample
+
+
+class Cut(NamedTuple):
+    """Where a part of a split begins in its first document, and where it stops in its last."""
+
+    start: int = 0
+    stop: int | None = None
+
+
+WHOLE = Cut()
+
+
+@dataclass(frozen=True)
+class _Excerpt:
+    document: Document
+    places: range
+
+    def __len__(self) -> int:
+        return len(self.places)
+
+    def __getitem__(self, part: slice) -> np.ndarray:
+        return self.document[self.places[part].start : self.places[part].stop]
+
 
 class Corpus:
     """The documents of some tokenised files: all of them, or those whose indices `subset` lists, in its order."""
 
-    def __init__(self, files: Sequence[TokenisedFile], subset: Ids | None = None, ends: Ids | None = None) -> None:
+    def __init__(
+        self, files: Sequence[TokenisedFile], subset: Ids | None = None, ends: Ids | None = None, cut: Cut = WHOLE
+    ) -> None:
         """`subset` comes with `ends`: where its documents end, if each is followed by an end token."""
         self._files = files
         self._first_of_file = np.cumsum([0, *(len(file.ends) for file in files)])
         self._subset = np.arange(self._first_of_file[-1]) if subset is None else subset
         self.ends = _joined_ends(files) if ends is None else ends
+        self._cut = cut
 
     def __len__(self) -> int:
         return len(self._subset)
@@ -34,38 +64,48 @@ class Corpus:
         """Return a hash of the files, and of which documents are used in which order."""
         digest = xxhash.xxh3_128("".join(file.fingerprint for file in self._files).encode())
         digest.update(self._subset.data)
+        digest.update(b"" if self._cut == WHOLE else repr(tuple(self._cut)).encode())
         return digest.hexdigest()
 
     def document(self, index: int) -> Document:
         """Return a document's tokens as a view of the mapped file, so that only the part that is used is read."""
         number = self._subset[index]
         file_index = int(np.searchsorted(self._first_of_file, number, "right")) - 1
-        return self._files[file_index].document(number - self._first_of_file[file_index])
+        document = self._files[file_index].document(number - self._first_of_file[file_index])
+        cut = Cut(self._cut.start if index == 0 else 0, self._cut.stop if index == len(self) - 1 else None)
+        return document if cut == WHOLE else _Excerpt(document, range(len(document))[cut.start : cut.stop])
 
     def document_at(self, position: int) -> int:
         """Return the index of the document that holds token `position` of the concatenated corpus."""
         return int(np.searchsorted(self.ends, position, "right"))
 
-    def stream(self, start: int, length: int, end_token: int) -> Ids:
+    def stream(self, start: int, length: int, end_token: int) -> tuple[Ids, list[int]]:
         """Return `length` tokens of the concatenated documents from `start` on, wrapping around at the end.
 
-        Each document is followed by `end_token`.
+        Each document is followed by `end_token`. The places of those are returned too.
         """
         parts: list[np.ndarray] = []
+        places = []
         index = self.document_at(start)
-        offset = start - (int(self.ends[index - 1]) if index else 0)
-        remaining = length
-        while remaining > 0:
-            text = self.document(index)[offset : offset + remaining]
+        offset = start - self._start_of(index)
+        taken = 0
+        while taken < length:
+            text = self.document(index)[offset : offset + length - taken]
             parts += [text, ids([end_token])]
-            remaining -= len(text) + 1
+            taken += len(text) + 1
+            places.append(taken - 1)
             index = (index + 1) % len(self)
             offset = 0
-        return ids(np.concatenate(parts)[:length])
+        return ids(np.concatenate(parts)[:length]), [place for place in places if place < length]
 
-    def split(
-        self, shares: Sequence[float], shuffle_seed: int | None, name: str = "the corpus"
-    ) -> list["Corpus | None"]:
+    def _start_of(self, index: int) -> int:
+        return int(self.ends[index - 1]) if index else 0
+
+    def shuffled(self, seed: int) -> "Corpus":
+        order = np.random.default_rng(seed).permutation(len(self))
+        return Corpus(self._files, self._subset[order], np.diff(self.ends, prepend=0)[order].cumsum())
+
+    def split_by_documents(self, shares: Sequence[float], name: str = "the corpus") -> list["Corpus | None"]:
         """Split the documents in proportion to `shares`, of which the first is for training.
 
         A held-out share of zero becomes None, and any other gets at least one document.
@@ -76,17 +116,44 @@ class Corpus:
                 f"--split leaves none of {name}'s {len(self)} document(s) for training. A document is a line "
                 "of text or a row. Use --split 1,0,0 to train on all."
             )
-        subset, ends = self._subset, self.ends
-        if shuffle_seed is not None:
-            order = np.random.default_rng(shuffle_seed).permutation(len(self))
-            subset = subset[order]
-            ends = np.diff(ends, prepend=0)[order].cumsum()
+        return self._parts([self._start_of(index) for index in np.cumsum([0, len(self) - sum(counts), *counts])])
 
-        def part(start: int, stop: int) -> Corpus:
-            return Corpus(self._files, subset[start:stop], ends[start:stop] - ends[start - 1] if start else ends[:stop])
+    def split_by_tokens(self, shares: Sequence[float], sample: int, name: str = "the corpus") -> list["Corpus | None"]:
+        """Split the tokens in the same way. A document is cut only where no border between two is near.
 
-        borders = np.cumsum([0, len(self) - sum(counts), *counts]).tolist()
-        return [part(start, stop) if start < stop else None for start, stop in pairwise(borders)]
+        A held-out part fills a `sample` of that many tokens, unless the corpus is too small to spare them.
+        """
+        least = max(2, min(sample, int(_MOST_FOR_A_SAMPLE * self.size)))
+        borders = [self.size]
+        for share in reversed(shares[1:]):
+            wanted = max(least, round(self.size * share / sum(shares))) if share else 0
+            if wanted and borders[0] - wanted < 2:
+                problem = f"--split leaves none of {name}'s {self.size} tokens for training"
+                raise MastercopyError(f"{problem}. Use --split 1,0,0 to train on all.")
+            slack = max(_NEAR * wanted, least)
+            borders.insert(0, self._border_near(borders[0] - wanted, borders[0], slack) if wanted else borders[0])
+        return self._parts([0, *borders])
+
+    def _border_near(self, position: int, stop: int, slack: float) -> int:
+        """Return where a part that ends at `stop` begins: at a document within `slack` of `position`, or else there."""
+        index = self.document_at(position)
+        start, end = self._start_of(index), int(self.ends[index])
+        near = [each for each in (start, end) if 0 < each < stop - 1 and abs(each - position) <= slack]
+        # A part does not begin with a document's end token.
+        return min(near, key=lambda each: abs(each - position), default=min(position, max(start, end - 2)))
+
+    def _parts(self, borders: Sequence[int]) -> list["Corpus | None"]:
+        return [self._part(start, stop) if start < stop else None for start, stop in pairwise(borders)]
+
+    def _part(self, start: int, stop: int) -> "Corpus":
+        """Return the tokens from `start` to `stop`, which gain an end token if they stop inside a document."""
+        first, last = self.document_at(start), self.document_at(stop - 1)
+        ends = self.ends[first : last + 1]
+        is_cut = stop < ends[-1]
+        if start or is_cut:  # or the ends of a large corpus are not copied
+            ends = np.minimum(ends, stop + 1) - start
+        cut = Cut(start - self._start_of(first), stop - self._start_of(last) if is_cut else None)
+        return Corpus(self._files, self._subset[first : last + 1], ends, cut)
 
 
 def _joined_ends(files: Sequence[TokenisedFile]) -> Ids:

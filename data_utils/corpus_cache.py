@@ -2,9 +2,11 @@
 
 import codecs
 import math
+import os
 import re
 import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import chain, groupby
 from pathlib import Path
@@ -25,6 +27,8 @@ from mastercopy.disk import CHECKSUM, ChecksummedFile, checksum, write_file
 
 _LAYOUT_VERSION = 1
 _CHARACTERS_AT_ONCE = 1 << 20
+
+Parts = Iterator[tuple[NDArray[np.int32], NDArray[np.int64]]]  # tokens, with the places in them where documents end
 
 
 class Document(Protocol):
@@ -53,21 +57,26 @@ class TokenisedFile:
 
 
 def tokenised(
-    name: str, tokenizer: Tokenizer, text_key: str | None, cache: Path, verify: bool = True, encoding: str = "utf-8"
+    name: str,
+    tokenizer: Tokenizer,
+    text_key: str | None,
+    cache: Path,
+    verify: bool = True,
+    encoding: str = "utf-8",
+    folds_quotes: bool = False,
 ) -> TokenisedFile:
     """Return the tokens of the corpus `name`, a file, folder or pattern. Tokenise it first if it is not cached.
 
     Any number of processes may call this at once: one tokenises, and the others wait. On a file system without locks
     each tokenises, and the first to finish wins. With `verify`, damaged tokens are found by checksum and made again.
     """
-    root = cache / "corpora"
     paths = corpus_files(name)
     documents = (text for path in paths for _, text in read_texts(path, text_key or "text", encoding))
+    parts = _encode(documents, tokenizer, fold_quotes if folds_quotes else str)
     try:
-        root.mkdir(parents=True, exist_ok=True)
-        key = _digest(
-            _content_hash(paths, root), tokenizer.fingerprint, text_key, codecs.lookup(encoding).name, _LAYOUT_VERSION
-        )
+        root = _private_folder(cache)
+        reading = text_key, codecs.lookup(encoding).name, _LAYOUT_VERSION, *([] if folds_quotes else ["as written"])
+        key = _digest(_content_hash(paths, root), tokenizer.fingerprint, *reading)
         if (cached := _open(root / key, verify)) is None:
             with locking.file_lock(root / f"{key}.lock", math.inf):
                 existed = (root / key).exists()  # asked first, as a process without a lock may publish it meanwhile
@@ -76,12 +85,24 @@ def tokenised(
                     if (root / key / "whole").exists():
                         ranks.warn(f"the cached tokens in {root / key} are damaged, so {name} is tokenised again.")
                     shutil.rmtree(root / key, ignore_errors=True)
-                cached = cached or _build(root / key, documents, tokenizer)
+                cached = cached or _build(root / key, parts)
     except OSError as error:
-        raise MastercopyError(f"cannot tokenise {name} into {root}: {error}. Choose another --cache-dir.") from error
+        raise MastercopyError(f"cannot tokenise {name} into {cache}: {error}. Choose another --cache-dir.") from error
     if cached is None:
         raise MastercopyError(f"the corpus {name} holds no text.")
     return cached
+
+
+def _private_folder(cache: Path) -> Path:
+    """Return a folder in the cache that only this user can enter, since tokens give their text away."""
+    folder = cache / "corpora"
+    if folder.exists() and folder.stat().st_uid != os.getuid():
+        folder = cache / f"corpora-{os.getuid()}"
+    folder.mkdir(0o700, parents=True, exist_ok=True)
+    if folder.stat().st_mode & 0o077:
+        with suppress(PermissionError):  # the file system has no owners
+            folder.chmod(0o700)
+    return folder
 
 
 def _digest(*parts: object) -> str:
@@ -110,11 +131,11 @@ def _content_hash(paths: list[Path], root: Path) -> str:
 
 
 def _in_batches(documents: Iterable[str]) -> Iterator[list[str]]:
-    """Yield the documents, with their quotes folded, in batches of about a million characters."""
+    """Yield the documents in batches of about a million characters."""
     batch = []
     size = 0
     for document in documents:
-        batch.append(fold_quotes(document))
+        batch.append(document)
         size += len(document) + 1
         if size >= _CHARACTERS_AT_ONCE:
             yield batch
@@ -123,11 +144,11 @@ def _in_batches(documents: Iterable[str]) -> Iterator[list[str]]:
     yield batch
 
 
-def _build(folder: Path, documents: Iterable[str], tokenizer: Tokenizer) -> TokenisedFile | None:
-    """Tokenise the documents into `folder`, and open it. Return None if they hold no text."""
+def _build(folder: Path, parts: Parts) -> TokenisedFile | None:
+    """Write the tokens into `folder`, and open it. Return None if there are none."""
     try:
         with publishing.whole_or_absent(folder) as new:
-            _write_tokens(new, documents, tokenizer)
+            _write_tokens(new, parts)
     except OSError:
         if _open(folder, verify=True) is None:  # or else another process without a lock was first
             raise
@@ -136,31 +157,30 @@ def _build(folder: Path, documents: Iterable[str], tokenizer: Tokenizer) -> Toke
     return _open(folder, verify=False)
 
 
-def _encode(documents: Iterable[str], tokenizer: Tokenizer) -> Iterator[tuple[NDArray[np.int32], NDArray[np.int64]]]:
-    """Yield the documents' tokens a part at a time, each with the positions in it at which documents end."""
+def _encode(documents: Iterable[str], tokenizer: Tokenizer, fold: Callable[[str], str]) -> Parts:
     for are_long, run in groupby(documents, is_long):
         if are_long:
             for document in run:
-                yield from _encode_long(document, tokenizer)
+                yield from _encode_long(document, tokenizer, fold)
             continue
-        for batch in _in_batches(run):
+        for batch in _in_batches(map(fold, run)):
             encoded = [tokenizer.started(ids) for ids in tokenizer.encode_batch(batch) if ids]
             lengths = np.array([len(ids) for ids in encoded], dtype=np.int64)
             yield np.fromiter(chain.from_iterable(encoded), np.int32, lengths.sum()), lengths.cumsum()
 
 
-def _encode_long(document: str, tokenizer: Tokenizer) -> Iterator[tuple[NDArray[np.int32], NDArray[np.int64]]]:
-    parts = tokenizer.encode_in_parts(document, fold=fold_quotes)
+def _encode_long(document: str, tokenizer: Tokenizer, fold: Callable[[str], str]) -> Parts:
+    parts = tokenizer.encode_in_parts(document, fold=fold)
     if first := next(parts, None):
         for ids in chain([tokenizer.started(first)], parts):
             yield np.array(ids, np.int32), np.array([], np.int64)
         yield np.array([], np.int32), np.array([0], np.int64)  # the document ends here
 
 
-def _write_tokens(folder: Path, documents: Iterable[str], tokenizer: Tokenizer) -> None:
+def _write_tokens(folder: Path, parts: Parts) -> None:
     count = 0
     with ChecksummedFile(folder / "tokens") as tokens, ChecksummedFile(folder / "ends") as ends:
-        for part, ends_in_part in _encode(documents, tokenizer):
+        for part, ends_in_part in parts:
             tokens.write(part.data)
             ends.write((count + ends_in_part).data)
             count += len(part)

@@ -9,7 +9,7 @@ import tokenizers
 from tokenizers import decoders, models, normalizers, pre_tokenizers
 
 from data_utils.huggingface_vocabulary import HuggingFaceVocabulary
-from mastercopy import MastercopyError, ranks
+from mastercopy import MastercopyError
 from mastercopy.hub import model_file, optional_file
 
 BERT, BPE, CHINESE, BYTE = "BertWordPieceTokenizer", "GPT2BPETokenizer", "ChineseSPTokenizer", "ByteTokenizer"
@@ -102,13 +102,14 @@ def find_vocabulary(kind: str, name: str | None) -> Vocabulary:
         return _Bytes()
     if kind == HUGGING_FACE:
         return _models_own(name)
+    advice = "" if name or kind == CHINESE else f" --tokenizer-type {BYTE} needs no download."
     name = name or DEFAULT_NAMES[kind]
     flag = "--tokenizer-path" if kind == CHINESE else "--tokenizer-model-type"
     try:
         data = Path(name).read_bytes() if kind == CHINESE else _serialise(_find_tokenizer(kind, name))
         return _from_bytes(kind, data)
     except Exception as error:  # the tokenizers library raises bare Exception
-        raise MastercopyError(f"{flag} {name} gives no vocabulary for {kind}: {error}") from error
+        raise MastercopyError(f"{flag} {name} gives no vocabulary for {kind}: {error}{advice}") from error
 
 
 def _models_own(name: str | None) -> Vocabulary:
@@ -136,7 +137,7 @@ def _find_tokenizer(kind: str, name: str) -> tokenizers.Tokenizer:
             if not isinstance(tokenizer.model, models.WordPiece if kind == BERT else models.BPE):
                 raise MastercopyError(f"it is {type(tokenizer.model).__name__}. Change --tokenizer-type.")
             if kind != BERT and tokenizer.decoder and not isinstance(tokenizer.decoder, decoders.ByteLevel):
-                ranks.warn(f"{name} is not a byte-level BPE like GPT-2's: its text and end token will come out wrong.")
+                raise MastercopyError(f"it is no byte-level BPE like GPT-2's. Give --tokenizer-type {HUGGING_FACE}.")
             return tokenizer
         paths = [model_file(name, file) for file in files]
     if not all(paths):

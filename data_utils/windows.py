@@ -9,7 +9,7 @@ import xxhash
 from numpy.random import Generator
 
 from data_utils.batching import Ids, Sample, ids
-from data_utils.blend import BlendOrder
+from data_utils.blend import BlendPosition
 from data_utils.corpus import Corpus
 from data_utils.corpus_cache import Document
 from data_utils.tokenizer import Tokenizer
@@ -40,6 +40,7 @@ class CausalSampler:
     length: int
     seed: int
     one_document: bool  # whether a window is split into a sample for each document
+    at_every_end_token: bool = False  # and at those inside a document too
 
     def window(self, number: int) -> list[Sample]:
         """Return the samples of the window with this number."""
@@ -48,8 +49,9 @@ class CausalSampler:
         epoch, index = divmod(number, count)
         key = xxhash.xxh3_64_intdigest(f"{self.seed}/{epoch}".encode())
         start = (key + permuted_index(index, count, key) * self.length) % self.corpus.size
-        text = self.corpus.stream(start, self.length + 1, eos)
-        borders = (np.flatnonzero(text[1:-1] == eos) + 1).tolist() if self.one_document else []
+        text, ends = self.corpus.stream(start, self.length + 1, eos)
+        ends = np.flatnonzero(text == eos).tolist() if self.at_every_end_token else ends
+        borders = [end for end in ends if 0 < end < self.length] if self.one_document else []
         return [Sample.left_to_right(text[first : last + 1]) for first, last in pairwise([0, *borders, len(text)])]
 
 
@@ -58,7 +60,7 @@ class CausalBlend:
     """The sampler of causal pretraining. Each corpus of the blend gives its windows in its own order."""
 
     samplers: Sequence[CausalSampler]
-    order: BlendOrder
+    order: BlendPosition
 
     def samples(self, step: int, everyone: range, own: range) -> list[Sample]:
         turns = (self.order[number] for number in own)

@@ -57,6 +57,9 @@ class RunRecord:
     loss_scale: dict[str, Any] | None = None
     attend_padding: bool = False
     flags: dict[str, Any] = field(default_factory=dict)
+    asked: dict[str, Any] | None = None  # the flags that the run's commands gave, with the values as given
+    started_from: str | None = None  # a fingerprint of the weights of --load-pretrained
+    blend: dict[str, Any] | None = None  # the fields of `BlendPosition`
     versions: dict[str, str] | None = None
     tag: str | None = None
     run: dict[str, Any] | None = None  # the fields of `RunId`

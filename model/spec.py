@@ -9,9 +9,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from arguments import FINETUNE, Settings, flag_name, report_if_given
+from arguments import FINETUNE, PRETRAIN, RUNS_TASK, Settings, flag_name, report_if_given
 from data_utils.tokenizer import Tokenizer, TokenizerSpec
-from data_utils.vocabularies import CHINESE, find_vocabulary, stored_vocabulary
+from data_utils.vocabularies import BPE, CHINESE, find_vocabulary, stored_vocabulary
 from mastercopy import MastercopyError, ranks
 from mastercopy.run_record import RunRecord
 from mastercopy.sources.base import Source
@@ -22,6 +22,7 @@ from model.tuning import resolve_lora, resolve_prompt, tuning_flags
 
 _SIZES = ("num_layers", "hidden_size", "num_attention_heads")
 _SHAPE = (*_SIZES, "max_position_embeddings", "vocab_size", "block_lm")
+_INPUT_SETTINGS = ("seq_length", "attend_padding", "src_seq_length", "fold_quotes")
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,7 @@ class ModelSpec:
     seq_length: int
     attend_padding: bool = False
     src_seq_length: int | None = None
+    fold_quotes: bool = False
 
     @property
     def family(self) -> Family:
@@ -67,7 +69,7 @@ class ModelSpec:
     def _dropouts(self, args: Settings) -> dict[str, float]:
         given = {"hidden_dropout": args.hidden_dropout, "attention_dropout": args.attention_dropout}
         defaults = self.family.default_dropouts(self.config)
-        return given | {name: value for name, value in defaults.items() if name not in args.explicit}
+        return given | {name: value for name, value in defaults.items() if not args.is_set(name)}
 
     def require_language_model(self, purpose: str) -> None:
         """Refuse a model that does not predict tokens. `purpose` names what needs one that does."""
@@ -77,7 +79,7 @@ class ModelSpec:
     def flag_values(self, args: Settings) -> dict[str, Any]:
         """Return every flag's value as the run uses it, for its logs and checkpoints."""
         values = args.flag_values() | {name: getattr(self.config, name) for name in _SHAPE}
-        values |= {name: getattr(self, name) for name in ("seq_length", "attend_padding", "src_seq_length")}
+        values |= {name: getattr(self, name) for name in _INPUT_SETTINGS}
         values |= {name: getattr(self.tokenizer.spec, name) for name in ("task_mask", "fix_command_token")}
         values |= self.family.flag_values(self.config) | self._dropouts(args) | tuning_flags(self.config)
         values["continuous_prompt"] = args.continuous_prompt  # without it, the other flags of P-tuning are not read
@@ -99,17 +101,41 @@ def resolve_model_spec(
         if source:
             config = _recorded_config(args, source, record.model or {}, may_change=source is not continued)
         else:
+            _refuse_forgotten_model(args, sources)
             config = _new_config(args)
         config = _with_tuning(args, config, source if source is continued else None)
         tokenizer = _tokenizer(args, config.block_lm, source) if needs_tokenizer or record.tokenizer else None
         config = replace(config, vocab_size=_vocabulary_rows(args, config, source, tokenizer))
         _check(args, config)
     _report_unused_flags(args, config, [RunRecord.of(each) for each in sources])
-    length = min(args.seq_length, config.max_position_embeddings)
-    if source and record.attend_padding and args.program == FINETUNE and not args.attend_padding:
-        ranks.log(f"Notice: {source.location} was trained with --attend-padding, so seq2seq here follows it.")
-        return ModelSpec(config, tokenizer, length, True, args.src_seq_length or record.flags["src_seq_length"])
-    return ModelSpec(config, tokenizer, length, args.attend_padding, args.src_seq_length)
+    attends, source_length = _padding(args, record)
+    folds = args.fold_quotes if args.is_set("fold_quotes") else record.flags.get("fold_quotes", record.from_2021)
+    return ModelSpec(config, tokenizer, _seq_length(args, config, attends), attends, source_length, bool(folds))
+
+
+def _seq_length(args: Settings, config: ModelConfig, attend_padding: bool) -> int:
+    """Return the most tokens in a sample. Nothing is padded to it, so a task may have all the model's positions."""
+    is_free = args.program in RUNS_TASK and not attend_padding
+    is_free |= args.program == PRETRAIN and "max_position_embeddings" in args.explicit  # or some would stay untrained
+    if is_free and not args.is_set("seq_length"):
+        return config.max_position_embeddings
+    return min(args.seq_length, config.max_position_embeddings)
+
+
+def _padding(args: Settings, record: RunRecord) -> tuple[bool, int | None]:
+    """Return whether seq2seq attends to padding, as a model that was trained so must, and the source's length."""
+    if args.program not in RUNS_TASK or args.is_set("attend_padding"):
+        return args.attend_padding, args.src_seq_length
+    if record.attend_padding:
+        return True, args.src_seq_length or record.flags["src_seq_length"]
+    return bool(record.from_2021 and not args.epochs), args.src_seq_length
+
+
+def _refuse_forgotten_model(args: Settings, sources: Sequence[Source]) -> None:
+    needs_training = args.program == FINETUNE or (args.program == PRETRAIN and args.lora_rank)
+    if needs_training and not sources and args.explicit.isdisjoint(("num_layers", "hidden_size")):
+        remedy = "Give a checkpoint or a Hugging Face model, or --num-layers and --hidden-size for a random one"
+        raise MastercopyError(f"--load-pretrained is missing. {remedy}.")
 
 
 def _report_unused_flags(args: Settings, config: ModelConfig, records: Sequence[RunRecord]) -> None:
@@ -196,6 +222,8 @@ def _tokenizer(args: Settings, block_lm: bool, source: Source | None) -> Tokeniz
         has_file = "tokenizer_path" in args.explicit or Path(args.tokenizer_path).exists()
         vocabulary = args.tokenizer_path if has_file else None
     spec = TokenizerSpec(args.tokenizer_type, vocabulary)
+    if not (source or block_lm or vocabulary or args.is_set("tokenizer_type")):
+        spec = TokenizerSpec(BPE)  # BERT's would lose the text's case, accents and spacing
     if block_lm:
         spec = replace(spec, block_lm=True, task_mask=args.task_mask, fix_command_token=args.fix_command_token)
         spec = replace(spec, block_mask=args.block_mask_prob > 0)
@@ -204,9 +232,15 @@ def _tokenizer(args: Settings, block_lm: bool, source: Source | None) -> Tokeniz
         return _recorded_tokenizer(args, spec, TokenizerSpec(**record.tokenizer), source)
     if record.usual_tokenizer and "tokenizer_type" not in args.explicit:
         spec = replace(spec, **record.usual_tokenizer)
-    if spec.type == CHINESE and spec.task_mask and not spec.fix_command_token and source is None:
-        ranks.warn("without --fix-command-token, [gMASK] and the end of a span share an id. Add it for a new model.")
+    if source is None:
+        spec = _with_distinct_ids(args, spec)
     return Tokenizer(spec, find_vocabulary(spec.type, spec.vocabulary))
+
+
+def _with_distinct_ids(args: Settings, spec: TokenizerSpec) -> TokenizerSpec:
+    """Give a Chinese model that gains GLM's tokens the corrected ids. Under the first ones, two tokens share an id."""
+    is_open = spec.type == CHINESE and spec.block_lm and not args.is_set("fix_command_token")
+    return replace(spec, fix_command_token=True) if is_open else spec
 
 
 def _recorded_tokenizer(args: Settings, asked: TokenizerSpec, spec: TokenizerSpec, source: Source) -> Tokenizer:
@@ -216,11 +250,13 @@ def _recorded_tokenizer(args: Settings, asked: TokenizerSpec, spec: TokenizerSpe
     vocabulary = stored_vocabulary(spec.type, source.attachment) or find_vocabulary(spec.type, spec.vocabulary)
     # With --pretrained-bert, --tokenizer-model-type names the model.
     names_another = asked.vocabulary not in (None, spec.vocabulary) and not args.pretrained_bert
-    if names_another and find_vocabulary(spec.type, asked.vocabulary).pieces() != vocabulary.pieces():
+    is_given = not args.explicit.isdisjoint(("tokenizer_model_type", "tokenizer_path", "tokenizer_type"))
+    if names_another and is_given and find_vocabulary(spec.type, asked.vocabulary).pieces() != vocabulary.pieces():
         name = "tokenizer_path" if spec.type == CHINESE else "tokenizer_model_type"
         raise _contradiction(args, name, source, "another vocabulary")
     if not spec.block_lm:
-        return Tokenizer(replace(asked, type=spec.type, vocabulary=spec.vocabulary), vocabulary)
+        as_asked = replace(asked, type=spec.type, vocabulary=spec.vocabulary)
+        return Tokenizer(_with_distinct_ids(args, as_asked), vocabulary)
     for name in ("task_mask", "fix_command_token"):
         if getattr(asked, name) and not getattr(spec, name):
             raise _contradiction(args, name, source, "been trained without it")

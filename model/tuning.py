@@ -19,8 +19,9 @@ def resolve_lora(args: Settings, family: Family, recorded: LoraConfig | None) ->
     if args.freeze_transformer and args.tune_prefix_layers:
         raise MastercopyError("--tune-prefix-layers trains weights that LoRA freezes. Drop it, or give --lora-rank 0.")
     alpha = args.lora_alpha or (recorded.alpha if recorded and recorded.rank == rank else 2.0 * rank)
-    layers = recorded.layers if recorded and not args.lora_modules else _named_layers(args.lora_modules, family)
-    return LoraConfig(rank, alpha, layers)
+    if recorded and "lora_modules" not in args.explicit:
+        return LoraConfig(rank, alpha, recorded.layers)
+    return LoraConfig(rank, alpha, _named_layers(args.lora_modules, family))
 
 
 def _named_layers(given: Sequence[str], family: Family) -> tuple[str, ...]:

@@ -130,8 +130,14 @@ start_finetune_flags() {
   local given=" $MODEL_ARGS $TRAIN_ARGS $COMMON_ARGS $TASK_ARGS $EVALUATE_ARGS ${EXTRA_FLAGS[*]} "
   # A flag that has no effect would get a notice, although the user never typed it.
   [[ ! $given =~ [[:space:]]--(load|config)[[:space:]=] ]] || FLAGS+=(--finetune)
-  [[ $given =~ [[:space:]]--resume[[:space:]] ]] || FLAGS+=(--overwrite)
-  [[ $0 == *evaluate_lm.sh && ! $given =~ --(resume|load[[:space:]=]) ]] || FLAGS+=(--save "$SAVE_PATH")
+  add_run_flags "$given"
+}
+
+# Adds where the run saves and how it treats an earlier one, unless the flags $1 say so.
+add_run_flags() {
+  [[ $1 =~ [[:space:]]--(resume|overwrite)[[:space:]] ]] || FLAGS+=(--resume-if-same)
+  [[ $1 =~ [[:space:]]--no-save[[:space:]] ]] && return
+  [[ $0 == *evaluate_lm.sh && ! $1 =~ --(resume|load[[:space:]=]) ]] || FLAGS+=(--save "$SAVE_PATH")
 }
 
 superglue_flags() {
@@ -200,7 +206,19 @@ with_deepspeed() {
 
 pretrain_flags() {
   : "${EXPERIMENT_NAME:=pretrain}"
-  FLAGS=(--save "$SAVE_PATH" --experiment-name "$EXPERIMENT_NAME" --model-parallel-size "$MP_SIZE" --resume)
+  FLAGS=(--experiment-name "$EXPERIMENT_NAME" --model-parallel-size "$MP_SIZE")
   # shellcheck disable=SC2154 # the configuration file sets it, under its 2021 name
+  add_run_flags " $gpt_options ${EXTRA_FLAGS[*]} "
   add_flags "$gpt_options"
+  shorten_schedule
+}
+
+# The preset's schedule was made for the preset's run. It shrinks with a shorter one, which might never leave its warm-up.
+shorten_schedule() {
+  local planned wanted schedule
+  planned=$(value_of --train-iters 9 "${FLAGS[@]}")
+  wanted=$(value_of --train-iters 9 "${EXTRA_FLAGS[@]}")
+  schedule=$(value_of --lr-decay-iters 12 "${FLAGS[@]}")
+  [[ "$planned $wanted $schedule" =~ ^[1-9][0-9]*( [1-9][0-9]*){2}$ ]] || return 0
+  ((wanted >= planned)) || FLAGS+=(--lr-decay-iters $(((schedule * wanted + planned - 1) / planned)))
 }

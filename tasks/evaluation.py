@@ -1,6 +1,6 @@
 """Running a model over a data set once, with the batches shared among the data-parallel ranks."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, TypeVar
@@ -89,3 +89,9 @@ def map_batches(
         results = [process(batches[index] if index < len(batches) else items[:1]) for index in rounds]
     by_rank = gather_data_parallel(results)
     return [result for index in range(len(batches)) for result in by_rank[index % size][index // size]]
+
+
+def compare_with_majority(metric: str, scores: Mapping[str, float], majority: Mapping[str, float]) -> None:
+    """Say so if always answering the commonest label, which gets the scores `majority`, does as well by `metric`."""
+    if metric in majority and scores[metric] <= majority[metric]:
+        ranks.warn(f"that is no better than always answering the commonest label: {metric} {majority[metric]:.4f}.")

@@ -22,6 +22,7 @@ from tasks.evaluation import map_batches, run_model
 from tasks.task import DEV, Evaluation, Task
 
 _LARGEST_EXPONENT = 20
+_STRIDES_IN_A_WINDOW = 16  # by default, so that a long window does not multiply the passes over each token
 
 
 def _perplexity(loss: float) -> float:
@@ -124,7 +125,10 @@ class Perplexity(_ZeroShot):
         super().__init__(args, spec)
         self._whole_files = whole_files
         self._window = spec.seq_length - 1
-        if args.overlapping_eval >= self._window:
+        self._stride = args.overlapping_eval
+        if not (args.is_set("overlapping_eval") or args.is_set("seq_length")):
+            self._stride = max(self._stride, spec.seq_length // _STRIDES_IN_A_WINDOW)
+        if self._stride >= self._window:
             raise MastercopyError(f"--overlapping-eval must be below {self._window}, which is --seq-length - 1.")
 
     def _is_tokenised(self, path: Path) -> bool:
@@ -152,13 +156,13 @@ class Perplexity(_ZeroShot):
         form = "detokenised" if any(map(self._is_tokenised, self.files(split))) else "as it is"
         self._log_protocol(
             f"each {unit} is one text, taken {form}; a window of {self._window} tokens "
-            f"moves by {self.args.overlapping_eval}, and each of {count:,} tokens is scored once"
+            f"moves by {self._stride}, and each of {count:,} tokens is scored once"
         )
         return len(self._windows)
 
     def _slide(self, length: int) -> Iterator[tuple[int, int]]:
         """Yield the end of each window, and how many of its last tokens are new."""
-        ends = [*range(self._window, length, self.args.overlapping_eval), length] if length > 1 else []
+        ends = [*range(self._window, length, self._stride), length] if length > 1 else []
         return ((end, end - done) for done, end in pairwise([1, *ends]))
 
     def evaluate(self, model: nn.Module, split: str) -> Evaluation:

@@ -10,27 +10,34 @@ from torch import nn
 from data_utils.row import Row
 from mastercopy import MastercopyError, ranks
 from tasks.choices.dataset import Example
+from tasks.choices.encoding import Text
 from tasks.choices.task import Choice, ChoiceTask
 from tasks.seq2seq import rouge
 from tasks.seq2seq.task import GenerationTask
 from tasks.task import Task
 
 PREDICTION, PROBABILITY = "prediction", "probability"
+INPUT_CUT, PREDICTION_CUT = "input_truncated", "prediction_truncated"
 
 Item = tuple[Row, Any]  # a row, and what the task has read from it
 
 
 class Predictor(ABC):
-    """A task's predictions for one file. All its rows must pass through `read` once before `columns` is asked for."""
+    """A task's predictions for one file. All its rows must pass through `survey` before `columns` is asked for."""
 
     key_fields: Sequence[str]  # every row has one of them
     own_flags: Container[str]
     labelled = 0  # how many predictions the metrics cover
-    shortened = 0  # how many texts were too long
+    shortened = 0  # how many rows `survey` has found too long. If any, a column marks them
+    unfinished = 0  # how many written texts reached their limit
 
     @abstractmethod
     def read(self, rows: Iterable[Row]) -> Iterator[Item]:
         """Check each row, and take from it what `predict` needs."""
+
+    @abstractmethod
+    def survey(self, items: Sequence[Item]) -> None:
+        """Check that the model can read these rows, and count those of which it would read only a part."""
 
     @abstractmethod
     def columns(self) -> dict[str, Any]:
@@ -43,6 +50,13 @@ class Predictor(ABC):
     @abstractmethod
     def metrics(self) -> dict[str, float]:
         """Return the scores of the labelled rows so far. There must have been one."""
+
+    def majority_metrics(self) -> dict[str, float]:
+        """Return the scores of always answering those rows' commonest label, if the task has labels."""
+        return {}
+
+    def _mark(self, is_shortened: bool) -> dict[str, bool]:
+        return {INPUT_CUT: is_shortened} if self.shortened else {}
 
 
 def predictor_for(task: Task) -> Predictor:
@@ -84,17 +98,21 @@ class _Choosing(Predictor):
                 f"Notice: {count:,} label(s) are not one of {known}, and are not scored. The first is in {first}."
             )
 
+    def survey(self, items: Sequence[Item]) -> None:
+        texts = iter(self._task.encoding.encode([example for _, of_row in items for example in of_row]))
+        self.shortened += sum(_is_cut([text for _ in of_row for text in next(texts)]) for _, of_row in items)
+
     def columns(self) -> dict[str, Any]:
         if self._first is None:
             raise MastercopyError("the rows hold no question to answer.")
-        return self._cells([self._values(self._first, (0, [1.0] * max(1, len(self._dataset.labels))))], [])
+        return self._cells([self._values(self._first, (0, [1.0] * max(1, len(self._dataset.labels))), [])], [])
 
-    def _values(self, example: Example, choice: Choice) -> dict[str, Any]:
+    def _values(self, example: Example, choice: Choice, texts: Sequence[Text]) -> dict[str, Any]:
         index, exact = choice
         probabilities = [float(f"{each:.6g}") for each in exact]
         values = {PREDICTION: self._dataset.prediction(example, index), PROBABILITY: probabilities[index]}
         by_label = zip(self._dataset.labels, probabilities, strict=False)
-        return values | {f"{PROBABILITY}_{label}": each for label, each in by_label}
+        return values | {f"{PROBABILITY}_{label}": each for label, each in by_label} | self._mark(_is_cut(texts))
 
     def _cells(self, values: Sequence[dict[str, Any]], names: Iterable[str]) -> dict[str, Any]:
         if not self._has_lists:
@@ -105,17 +123,23 @@ class _Choosing(Predictor):
         examples = [example for _, of_row in items for example in of_row]
         texts = self._task.encoding.encode(examples)
         choices = self._task.choose(model, examples, texts)
-        self.shortened += sum(any(text.truncated for text in each) for each in texts)
         for example, (index, _) in zip(examples, choices, strict=True):
             if example.label is not None:
                 self._outcomes[self._dataset.outcome(example, index)] += 1
                 self.labelled += 1
-        values = map(self._values, examples, choices)
+        values = map(self._values, examples, choices, texts)
         names = list(self.columns())
         return [self._cells([next(values) for _ in of_row], names) for _, of_row in items]
 
     def metrics(self) -> dict[str, float]:
         return self._dataset.score(self._outcomes)
+
+    def majority_metrics(self) -> dict[str, float]:
+        return self._dataset.majority_score(self._outcomes)
+
+
+def _is_cut(texts: Sequence[Text]) -> bool:
+    return any(text.truncated for text in texts)
 
 
 class _Writing(Predictor):
@@ -135,20 +159,27 @@ class _Writing(Predictor):
                 rouge.require_package()
             yield row, (row.text(self.key_fields[0]), target)
 
+    def survey(self, items: Sequence[Item]) -> None:
+        self.shortened += sum(each.is_shortened for each in self._task.requests([pair[0] for _, pair in items], 0))
+
     def columns(self) -> dict[str, Any]:
-        return {PREDICTION: ""}
+        return {PREDICTION: "", PREDICTION_CUT: False} | self._mark(False)
 
     def predict(self, model: nn.Module, items: Sequence[Item]) -> list[dict[str, Any]]:
         sources, targets = zip(*(pair for _, pair in items), strict=True)
-        requests, shortened = self._task.requests(sources, self._done)
-        texts = [text.strip() for text in self._task.write(model, sources, requests)]
+        requests = self._task.requests(sources, self._done)
+        written = self._task.write(model, sources, requests)
+        texts = [each.text.strip() for each in written]
         self._done += len(items)
-        self.shortened += shortened
+        self.unfinished += sum(each.truncated for each in written)
         if scored := [(target, text) for target, text in zip(targets, texts, strict=True) if target]:
             self.labelled += len(scored)
             for name, mean in self._task.score(*zip(*scored, strict=True)).items():
                 self._sums[name] += mean * len(scored)
-        return [{PREDICTION: text} for text in texts]
+        return [
+            {PREDICTION: text, PREDICTION_CUT: each.truncated} | self._mark(request.is_shortened)
+            for text, each, request in zip(texts, written, requests, strict=True)
+        ]
 
     def metrics(self) -> dict[str, float]:
         return {name: total / self.labelled for name, total in self._sums.items()}

@@ -1,12 +1,13 @@
 """The task that a checkpoint was finetuned on, rebuilt from its record so that no flag or file is needed."""
 
 import json
-from collections.abc import Container
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
-from arguments import Settings
-from arguments.parser import with_values
+from arguments import FINETUNE, Settings
+from arguments.inheriting import inherit, recorded_flags
+from arguments.settings import SAMPLING_FLAGS
 from mastercopy import MastercopyError, ranks
 from mastercopy.run_record import RunRecord
 from mastercopy.sources.base import Source
@@ -21,40 +22,60 @@ from tasks.task import Task
 TASK_FLAGS = (
     *("task", "cloze_eval", "pattern_id", "multi_token", "pool_token", "truncation", "wsc_negative", "seq_length"),
     *("src_seq_length", "tgt_seq_length", "attend_padding", "length_penalty", "min_tgt_length", "num_beams"),
-    *("no_repeat_ngram_size", "select_topk", "temperature", "top_k", "top_p", "seed"),
+    *("no_repeat_ngram_size", "select_topk", "temperature", "top_k", "top_p", "seed", "fold_quotes", "trust_head"),
 )
+_PLACES = ("data_dir", "valid_data", "test_data")
+_DATA_FLAGS = (*_PLACES, "few_superglue", "eval_valid", "data_encoding", "blank_maskratio")
 
 
 def was_finetuned(source: Source) -> bool:
     return "--task" in (RunRecord.of(source).data or {})
 
 
-def recorded_task(source: Source, args: Settings, given: Container[str]) -> Task:
-    """Build the checkpoint's task, with whatever the `given` flags change. Every rank must call this."""
-    record = RunRecord.of(source)
-    if was_finetuned(source):
-        recorded = {name: value for name, value in record.flags.items() if name in TASK_FLAGS and name not in given}
-        args = with_values(args, recorded)
-    make_task = find_task(args.task) if "task" in given else _find_recorded(source, record, args)
-    task = make_task(args, resolve_model_spec(args, [source]))
-    _check_head(source, task)
-    if was_finetuned(source):
-        _check_same_task(source, record, task, given)
-    elif task.num_classes:
-        problem = f"{source.location} does not record what its classifier head was trained on"
-        ranks.warn(f"{problem}. Unless that was this task, the results mean nothing: add --cloze-eval.")
+def recorded_task(source: Source, args: Settings) -> Task:
+    """Build the checkpoint's task, with whatever the flags change. Every rank must call this."""
+    args = with_recorded_task(args, source)
+    task = task_maker(args, [source])(args, resolve_model_spec(args, [source]))
+    check_trained_for(source, task)
     return task
 
 
-def _find_recorded(source: Source, record: RunRecord, args: Settings) -> MakeTask:
-    if not was_finetuned(source) or not args.task:
-        remedy = "Give --task, and the --cloze-eval and --pattern-id to use"
-        raise MastercopyError(f"{source.location} records no task. {remedy}.")
-    if record.task_file:
-        return partial(ChoiceTask, partial(TaskFile, Path(args.task), content=record.task_file))
-    if not (is_built_in(args.task) or Path(args.task).is_file()):
-        raise _lost_task_file(source, args, "is not here")
-    return find_task(args.task)
+def with_recorded_task(args: Settings, source: Source) -> Settings:
+    """Take the flags of its task from a finetuned model. A run that trains it further takes only its pattern."""
+    if not was_finetuned(source):
+        return args
+    record = RunRecord.of(source)
+    recorded = recorded_flags(record)
+    is_same = _kind(args.task or recorded["task"]) == _kind(recorded["task"])
+    if args.program == FINETUNE and args.epochs:
+        return inherit(args, recorded, ("pattern_id", "pool_token") if is_same else ())
+    if not is_same:
+        return inherit(args, recorded, ("cloze_eval", "pool_token"))
+    is_asked = not {"select_topk", *SAMPLING_FLAGS}.isdisjoint(record.asked or ())
+    if not is_asked and all(recorded[name] == getattr(Settings, name) for name in SAMPLING_FLAGS):
+        del recorded["select_topk"]  # 0.1.0 sampled unasked
+    return inherit(args, recorded, TASK_FLAGS + (_DATA_FLAGS if args.decided.isdisjoint(_PLACES) else ()))
+
+
+def _kind(task: str) -> str | None:
+    """Return a built-in task's name. All task files count as one kind, since a file may be renamed."""
+    return task.lower() if is_built_in(task) else None
+
+
+def task_maker(args: Settings, sources: Sequence[Source]) -> MakeTask:
+    """Return the constructor of the task. One that the last of the `sources` has named needs no task file."""
+    if "task" not in args.inherited:
+        if sources and not args.task:
+            remedy = "Give --task, and the --cloze-eval and --pattern-id to use"
+            problem = "--task is missing" if args.epochs else f"{sources[-1].location} records no task"
+            raise MastercopyError(f"{problem}. {remedy}.")
+        return find_task(args.task)
+    name = str(args.task)
+    if content := RunRecord.of(sources[-1]).task_file:
+        return partial(ChoiceTask, partial(TaskFile, Path(name), content=content))
+    if not (is_built_in(name) or Path(name).is_file()):
+        raise _lost_task_file(sources[-1], args, "is not here")
+    return find_task(name)
 
 
 def _lost_task_file(source: Source, args: Settings, problem: str) -> MastercopyError:
@@ -62,31 +83,46 @@ def _lost_task_file(source: Source, args: Settings, problem: str) -> MastercopyE
     return MastercopyError(f"{named}, which {problem}. Give the file that it was trained with as --task.")
 
 
-def _check_head(source: Source, task: Task) -> None:
-    if task.num_classes and head_size(source) != task.num_classes:
-        problem = f"{source.location} has no trained classifier head with the task's {task.num_classes} output(s)"
-        raise MastercopyError(f"{problem}. Add --cloze-eval, or finetune it on the task.")
-
-
-def _check_same_task(source: Source, record: RunRecord, task: Task, given: Container[str]) -> None:
-    """Warn if the flags have changed the task. Refuse a task file that has changed unasked, or a head's labels."""
-    data = record.data or {}
-    before = data["--task"]
-    if not isinstance(task, ChoiceTask):
-        is_same = before == task.identity()
-    else:
-        # A task file may have been renamed. The rest is the pattern, the labels and their words.
-        old = json.loads(before)[1:] if before.startswith("[") else []
-        new = json.loads(task.identity())[1:]
-        if task.num_classes and old and old[1] != new[1]:
-            problem = f"the head of {source.location} was trained on the labels {old[1]}, and not on {new[1]}"
-            raise MastercopyError(f"{problem}. Give the task that it was trained on.")
-        if task.num_classes and task.args.pool_token != record.flags.get("pool_token", task.args.pool_token):
-            trained = f"--pool-token {record.flags['pool_token']}"
-            raise MastercopyError(f"the head of {source.location} was trained with {trained}. Leave the flag out.")
-        is_same = old == new and all(data.get(name, each) == each for name, each in task.fingerprints("").items())
-    if is_same:
+def check_trained_for(source: Source, task: Task) -> None:
+    """Refuse to score a task with a head that was not trained on it. Warn if the flags have changed the task."""
+    if task.num_classes:
+        _check_head(source, task)
+    if not was_finetuned(source):
         return
-    if task.task_file and not record.task_file and not any(name in given for name in TASK_FLAGS):
+    record = RunRecord.of(source)
+    data = record.data or {}
+    is_same = data["--task"] == task.identity()
+    if isinstance(task, ChoiceTask):
+        is_same = _description(data["--task"]) == _description(task.identity())
+        is_same &= all(data.get(name, each) == each for name, each in task.fingerprints("").items())
+    if is_same or not task.trains:
+        return
+    if task.task_file and not record.task_file and task.args.decided.isdisjoint(TASK_FLAGS):
         raise _lost_task_file(source, task.args, "has changed since")
     ranks.warn(f"{source.location} was trained on another task, pattern or set of fields than the flags ask for.")
+
+
+def _description(identity: str) -> list[object]:
+    """Return the pattern, the labels and their words in a choice task's identity. Another kind of task has none."""
+    return json.loads(identity)[1:] if identity.startswith("[") else [None] * 3
+
+
+def _check_head(source: Source, task: Task) -> None:
+    args, record = task.args, RunRecord.of(source)
+    head = f"the head of {source.location}"
+    if head_size(source) != task.num_classes:
+        problem = f"{source.location} has no trained classifier head with the task's {task.num_classes} output(s)"
+        raise MastercopyError(f"{problem}. Add --cloze-eval, or finetune it on the task.")
+    if not was_finetuned(source):
+        if args.trust_head:
+            return
+        problem = f"{source.location} does not record what its classifier head was trained on"
+        raise MastercopyError(f"{problem}. If that was this task, add --trust-head. Otherwise add --cloze-eval.")
+    old, new = (_description(each)[1] for each in ((record.data or {})["--task"], task.identity()))
+    if old != new:
+        remedy = "Give the task that it was trained on"
+        raise MastercopyError(f"{head} was trained on the labels {old}, and not on {new}. {remedy}.")
+    if len({_kind(record.flags["task"]), _kind(str(args.task))} - {None}) > 1:
+        raise MastercopyError(f"{head} was trained on {record.flags['task']}, and not on {args.task}. Finetune it.")
+    if args.pool_token != record.flags.get("pool_token", args.pool_token):
+        raise MastercopyError(f"{head} was trained with --pool-token {record.flags['pool_token']}. Leave the flag out.")

@@ -32,6 +32,7 @@ class Task(ABC):
     label_tokens: Sequence[int] = ()  # of a cloze pattern's label words
     prompt: PromptConfig | None = None  # the continuous prompt, if the task has places for one
     trains = True
+    splits_have_own_files = True  # or one file lists them all
     own_flags: Sequence[str] = ()  # of the flags that only some tasks read, those that this one does
     task_file: dict[str, Any] | None = None  # the content of the user's file that describes it
 
@@ -51,6 +52,13 @@ class Task(ABC):
     @abstractmethod
     def evaluate(self, model: nn.Module, split: str) -> Evaluation:
         """Score the model on a loaded split. Every rank must call this."""
+
+    def fit_lengths(self) -> None:  # noqa: B027
+        """Work out the lengths that no flag gives, once all the run's splits are loaded."""
+
+    def flag_values(self) -> dict[str, Any]:
+        """Return the values that the task has worked out for flags, which a checkpoint records."""
+        return {}
 
     def identity(self) -> str:
         """Describe the task's settings that must stay the same when a run is continued."""

@@ -4,7 +4,7 @@ import gc
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 
-from arguments import Settings, report_unused_flags
+from arguments import report_unused_flags
 from engines.microbatch import global_batch_size
 from mastercopy import ranks
 from mastercopy.places import run_at
@@ -22,11 +22,12 @@ from utils import RunState
 
 
 @contextmanager
-def build_trainer(args: Settings, spec: ModelSpec, job: Job, start: RunStart) -> Iterator[Trainer]:
+def build_trainer(spec: ModelSpec, job: Job, start: RunStart) -> Iterator[Trainer]:
     """Yield a trainer that stands where `start` says. Afterwards, finish any background save and close the logs."""
-    flags = spec.flag_values(args) | {"train_iters": job.iterations}
+    args = start.args
+    flags = spec.flag_values(args) | job.flag_values()
     report_unused_flags(args.program, args.explicit, flags, job.task_flags)
-    progress = start.check_and_read_progress(args, flags, job)
+    progress = start.check_and_read_progress(flags, job)
     if start.checkpoint:  # only now has the task decided how much of a prompt it takes
         check_same_tuning(args, spec.config, start.checkpoint)
     is_finished = job.is_finished(progress) and not progress.owes_validation
@@ -35,15 +36,18 @@ def build_trainer(args: Settings, spec: ModelSpec, job: Job, start: RunStart) ->
         engine = build_engine(args, spec, job.trains)
         schedule = build_schedule(engine.optimizer, args, job.iterations) if job.trains else None
         state = RunState(engine.model, engine.optimizer, schedule, engine.scaler)
-        start.load(state, args, job.label_tokens)
-        if schedule and not is_finished:
-            start.adapt_schedule(schedule, args, job, progress)
-
-        run, continues_here = start.archive_other_checkpoints(args, job)
-        log.begin(flags, run, keep_history=continues_here, is_finished=is_finished)
         record = RunRecord(has_optimizer=True, data=job.data, flags=flags, attend_padding=spec.attend_padding)
         record.global_batch_size = global_batch_size(args)
         record.task_file = job.task_file
+        record.blend = job.blend
+        record.asked = start.asked
+        record.started_from = start.started_from()
+        start.load(state, job.label_tokens)
+        if schedule and not is_finished:
+            start.adapt_schedule(schedule, job, progress)
+
+        run, continues_here = start.archive_other_checkpoints(job)
+        log.begin(flags, run, keep_history=continues_here, is_finished=is_finished)
         checkpointer = Checkpointer(args, state, progress, record, run, start.folder)
         continued = start.checkpoint if continues_here and isinstance(start.checkpoint, NativeCheckpoint) else None
         if continued:
@@ -66,6 +70,8 @@ def build_trainer(args: Settings, spec: ModelSpec, job: Job, start: RunStart) ->
             with suppress(Exception):  # a checkpoint on its way is worth having, whatever failed
                 checkpointer.wait()
             raise
+        finally:
+            checkpointer.discard_unsaved_best()
         checkpointer.wait()
 
 

@@ -29,14 +29,14 @@ def _no_shared_files_yet() -> SharedFiles:
 
 @dataclass
 class Checkpointer:
-    """The saver of one run. Every rank must call each method but `has_failed` and `is_overdue`."""
+    """The saver of one run. Every rank must call each method but `has_failed`, `is_overdue` and the discard."""
 
     args: Settings
     state: RunState
     progress: Progress
     record: RunRecord  # what all the run's checkpoints have in common
     run: RunId | None  # None if the run saves nothing
-    folder: RunStore | None  # None without --save
+    folder: RunStore | None  # None with --no-save
     saved_iteration: int | None = None  # the last one that has a numbered checkpoint
     _saved_at: float = field(default_factory=time.monotonic)
     _pending: Future[None] | None = None
@@ -68,7 +68,7 @@ class Checkpointer:
         ranks.log(f"{'Saving' if self._pending or self.folder.saves_in_background else 'Saved'} {place}")
 
     def save_iteration(self, rolling: bool = False) -> None:
-        """Save under the iteration's number, unless that is done already or there is no `--save`."""
+        """Save under the iteration's number, unless that is done already or the run saves nothing."""
         if self.args.save and self.saved_iteration != self.progress.iteration:
             self.save(str(self.progress.iteration), rolling)
             self.saved_iteration = self.progress.iteration
@@ -97,7 +97,7 @@ class Checkpointer:
 
     @property
     def _unsaved_best(self) -> Path:
-        """Where the best weights are until the final evaluation, if there is no --save."""
+        """Where the best weights are until the final evaluation, under `--no-save`."""
         return summary_folder(self.args) / ".best"
 
     @property
@@ -117,8 +117,11 @@ class Checkpointer:
             source = open_native(self._best_folder, needs_optimizer=False)
             load_weights(self._live(), source)
             source.discard()
-        if best and not self.args.save:
-            ranks.run_on_rank_0(lambda: publishing.remove(self._unsaved_best))
+
+    def discard_unsaved_best(self) -> None:
+        """Delete the best weights of a run with `--no-save`. It waits for no other rank, so it may follow an error."""
+        if ranks.rank() == 0 and not self.args.save and self._unsaved_best.exists():
+            publishing.remove(self._unsaved_best)
 
     def carry_over_best(self, earlier: RunStore) -> None:
         """Copy a continued run's best checkpoint from its `earlier` folder, if it is not here. Forget a lost one."""

@@ -6,6 +6,7 @@ import math
 from collections.abc import Sequence
 from functools import lru_cache
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from torch import nn
@@ -19,6 +20,8 @@ from mastercopy.run_record import Best, Progress, RunRecord
 from mastercopy.sources.base import Source
 from model.backbone import PromptConfig
 from model.spec import ModelSpec
+from tasks.evaluation import compare_with_majority
+from tasks.recorded import check_trained_for
 from tasks.registry import MakeTask
 from tasks.task import DEV, TEST, TRAIN
 from training.job import Job
@@ -64,11 +67,10 @@ class Finetuning(Job):
 
     def _check_sources(self, sources: Sequence[Source]) -> None:
         task = self.task
-        from_2021 = any(RunRecord.of(source).from_2021 for source in sources)
-        if from_2021 and "attend_padding" in task.own_flags and not task.spec.attend_padding:
-            ranks.log("Notice: models finetuned in 2021 attended to padding. --attend-padding restores that.")
-        heads = {info.shape for source in sources if (info := source.tensors.get("multichoice_head.bias"))}
-        if task.num_classes and not self._epochs and (task.num_classes,) not in heads:
+        if not self._epochs and sources:
+            check_trained_for(sources[-1], task)
+            return
+        if not self._epochs and task.num_classes:
             raise MastercopyError("there is no trained classifier head to evaluate. Add --cloze-eval, or train one.")
         for record in map(RunRecord.of, sources[-1:]):
             keeps_prompt = task.prompt and task.prompt == PromptConfig.recorded(record.model or {})
@@ -80,22 +82,42 @@ class Finetuning(Job):
         if not sources:
             ranks.warn("the model starts from random weights. Give --load-pretrained to start from trained ones.")
 
-    def _choose_final_split(self) -> str:
-        if self._args.eval_valid:
+    def _choose_final_split(self) -> str | None:
+        """Return the split of the final evaluation. With `--no-validation`, a run that has none only trains."""
+        args = self._args
+        if args.eval_valid:
             return DEV
-        files = self.task.files(TEST)
-        named = self._args.test_data and "test_data" in self.task.own_flags
-        if files and (named or any(path.exists() for path in files)):
+        if self._is_there(TEST, args.test_data, "test_data"):
             return TEST
-        if files:
+        if self._epochs and args.no_validation and not self._is_there(DEV, args.valid_data, "valid_data"):
+            return None
+        if files := self.task.files(TEST):
             ranks.log(f"Notice: there is no {files[0]}, so the run ends with the validation split.")
         return DEV
+
+    def _is_there(self, split: str, named: Sequence[str], flag: str) -> bool:
+        return bool(named and flag in self.task.own_flags) or any(path.exists() for path in self.task.files(split))
+
+    def _name_of(self, split: str) -> str:
+        """Name a split by what the run has used its files for: `--test-data dev` does not make them a test."""
+
+        def files(of: str) -> set[Path]:
+            return {path.resolve() for path in self.task.files(of)}
+
+        if self.trains and self.task.splits_have_own_files and files(split) & files(TRAIN):
+            return "training"
+        has_chosen_best = self._validates and self.task.splits_have_own_files and files(split) & files(DEV)
+        return "validation" if split == DEV or has_chosen_best else "test"
+
+    def flag_values(self) -> dict[str, Any]:
+        return super().flag_values() | self.task.flag_values()
 
     def _load_splits(self) -> dict[str, int]:
         """Read the splits that the run needs, take their fingerprints, and return their sizes."""
         task = self.task
-        needed = {TRAIN: self._epochs > 0, DEV: self._validates, TEST: False} | {self._final_split: True}
-        sizes = {split: task.load(split) for split in needed if needed[split]}
+        needed = {TRAIN: self._epochs > 0, DEV: self._validates, TEST: False}
+        sizes = {split: task.load(split) for split in needed if needed[split] or split == self._final_split}
+        task.fit_lengths()
         if self._validates and not task.is_labelled(DEV):
             raise MastercopyError(f"{task.files(DEV)[0]} has no labels to validate on. Add --no-validation.")
         paths = [Path(str(self._args.task)), *(path for split in sizes for path in task.files(split))]
@@ -161,7 +183,9 @@ class Finetuning(Job):
         updates = best.get("updates", progress.updates) if best else progress.updates
         if best and progress.updates and not updates:
             ranks.warn(f"no later epoch beat epoch {best['epoch'] + 1}, by which the weights had not yet changed.")
-        metrics, files = self.task.evaluate(model, self._final_split)
+        split = self._final_split
+        metrics, files = self.task.evaluate(model, split) if split else ({}, {})
+        majority = self.task.majority_metrics(split) if split else {}
         for name, text in files.items():
             log.write(name, text)
         provenance = {
@@ -170,16 +194,21 @@ class Finetuning(Job):
             "data": self.data,
             "majority_class": {
                 "validation": self.task.majority_metrics(DEV) if self._validates else {},
-                "test": self.task.majority_metrics(self._final_split),
+                "test": majority,
             },
             "files": {str(path.absolute()): value for path, value in self._checksums.items()},
         }
         log.write(PROVENANCE, json.dumps(provenance, indent=1) + "\n")
-        log.write(FINAL_RESULTS, json.dumps({**metrics, "type": "test"}) + "\n")
-        log.final_evaluation(metrics)
-        split = "test" if self._final_split == TEST else "validation"
+        used_as = self._name_of(split) if split else None
+        # To the 2021 code's tools, the type "test" means only that the evaluation is the final one.
+        log.write(FINAL_RESULTS, json.dumps({**metrics, "type": "test", "split": used_as}) + "\n")
+        if used_as is None:
+            ranks.log("There is neither a test nor a validation split, so nothing is evaluated.")
+            return
+        log.final_evaluation(used_as, metrics)
         weights = f", with the weights of epoch {best['epoch'] + 1}" if best else ""
-        ranks.log(f"Final evaluation on the {split} split{weights}: {format_metrics(metrics) or 'nothing to score'}.")
+        ranks.log(f"Final evaluation on the {used_as} split{weights}: {format_metrics(metrics) or 'nothing to score'}.")
+        compare_with_majority(self._metric, metrics, majority)
         ranks.log(f"Results and predictions are in {log.folder}")
 
 

@@ -8,7 +8,7 @@ from torch import nn
 
 from arguments.settings import FLAGS
 from engines.microbatch import Microbatch
-from mastercopy.run_record import Best, Progress
+from mastercopy.run_record import Best, Progress, RunRecord
 
 
 class Job(ABC):
@@ -20,6 +20,18 @@ class Job(ABC):
     task_flags: Container[str] = FLAGS  # of the flags that depend on the task, those that it reads
     label_tokens: Sequence[int] = ()  # of a cloze task's label words
     task_file: dict[str, Any] | None = None  # the content of a user's, which checkpoints record
+    blend: dict[str, Any] | None = None  # where each corpus of a pretraining run stands
+
+    def flag_values(self) -> dict[str, Any]:
+        """Return the values that the job has worked out for flags."""
+        return {"train_iters": self.iterations}
+
+    def changed_data(self, record: RunRecord) -> list[str]:
+        """Name the parts of `data` that are not what a checkpoint was trained on."""
+        recorded = record.data or {}
+        if record.run is None:  # the first release took fewer fingerprints
+            recorded = self.data | recorded
+        return [name for name, fingerprint in self.data.items() if recorded.get(name) != fingerprint]
 
     @abstractmethod
     def next_batch(self, progress: Progress) -> tuple[int, list[Microbatch]]:

@@ -163,7 +163,7 @@ class Trainer:
         self.checkpointer.wait()
         advice = "Run the same command with --resume to continue."
         if not self.args.save:
-            advice = "Without --save, nothing is kept."
+            advice = "With --no-save, nothing is kept."
         ranks.log(f"{cause} stopped the run after iteration {self.progress.iteration}. {advice}")
         if cause == "Ctrl-C":
             raise KeyboardInterrupt

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import fields
+from dataclasses import asdict, fields
 from typing import NamedTuple
 
 import torch
@@ -16,11 +16,11 @@ from data_utils.infilling import SHORTEST_CROP, BlankInfilling, Objectives
 from data_utils.windows import CausalBlend, CausalSampler, DocumentSampler
 from engines.microbatch import Microbatch, global_batch_size, local_shards, token_microbatch
 from mastercopy import MastercopyError, ranks
-from mastercopy.run_record import Progress
+from mastercopy.run_record import Progress, RunRecord
 from model.spec import ModelSpec
 from tasks.evaluation import evaluating, gather_data_parallel, run_model
 from training.job import Job
-from training.pretraining_data import Blend, read_splits
+from training.pretraining_data import TRAINING_DATA, Blend, read_splits
 
 _SHORTEST_GLM_SAMPLE = 4
 _EVALUATION_SEED = 0  # the same held-out samples for every run, so that losses compare
@@ -39,7 +39,7 @@ class HeldOut(NamedTuple):
 class Pretraining(Job):
     """A fixed number of iterations over a corpus or a blend. Building it tokenises any text that is not cached."""
 
-    def __init__(self, args: Settings, spec: ModelSpec) -> None:
+    def __init__(self, args: Settings, spec: ModelSpec, continued: RunRecord | None = None) -> None:
         spec.require_language_model("pretraining")
         if spec.config.block_lm and spec.seq_length < _SHORTEST_GLM_SAMPLE:
             raise MastercopyError(f"--block-lm needs a --seq-length of at least {_SHORTEST_GLM_SAMPLE}.")
@@ -48,17 +48,22 @@ class Pretraining(Job):
         self._args = args
         self._spec = spec
         self.iterations = args.train_iters
-        train, valid, test = read_splits(args, spec.tokenizer)
+        train, valid, test = read_splits(args, spec)
         assert train is not None
         splits = {"training": train, "validation": valid, "test": test}
         ranks.log(f"Corpus: {'; '.join(f'{name} {blend.describe()}' for name, blend in splits.items() if blend)}.")
         self._blend = train
-        self._log_blend()
-        self.data = {"--train-data (or its --split)": train.fingerprint}
+        self._has_same_corpora = continued is None or train.go_on_from(continued)
+        self.blend = asdict(train.position)
+        self._log_blend(continued.progress if continued and continued.progress else Progress())
+        self.data = {TRAINING_DATA: train.position.fingerprint}
         self._train = self._sampler(train, args.seed)
         self.valid = self._held_out(valid)
         self.test = self._held_out(test)
         self._report_unused_flags(valid, test)
+
+    def changed_data(self, record: RunRecord) -> list[str]:
+        return [] if self._has_same_corpora else [TRAINING_DATA]
 
     def _report_unused_flags(self, valid: Blend | None, test: Blend | None) -> None:
         args = self._args
@@ -69,17 +74,20 @@ class Pretraining(Job):
         elif not args.eval_iters:
             report_if_given(args, ["eval_batch_size"], "with --eval-iters 0")
         if args.valid_data and args.test_data:
-            report_if_given(args, ["split"], "beside --valid-data and --test-data")
+            report_if_given(args, ["split", "split_by"], "beside --valid-data and --test-data")
+        elif not (valid or test):
+            report_if_given(args, ["split_by"], "where nothing is held out")
 
     def _passes(self, samples: int) -> dict[str, float]:
         """Return how many times over that many samples read each corpus of a blend. One corpus alone has no entry."""
-        tokens = samples * self._spec.seq_length
-        parts = zip(self._blend.parts, self._blend.order.shares, strict=True)
-        return {part.name: tokens * share / part.corpus.size for part, share in parts if len(self._blend.parts) > 1}
+        given = self._blend.position.given(samples)
+        parts = zip(self._blend.parts, self._blend.position.corpora, strict=True)
+        passes = {part.name: given[corpus] * self._spec.seq_length / part.corpus.size for part, corpus in parts}
+        return passes if len(passes) > 1 else {}
 
-    def _log_blend(self) -> None:
-        passes = self._passes(self.iterations * global_batch_size(self._args))
-        for part, share in zip(self._blend.parts, self._blend.order.shares, strict=True):
+    def _log_blend(self, progress: Progress) -> None:
+        passes = self._passes(progress.samples + self.steps_left(progress) * global_batch_size(self._args))
+        for part, share in zip(self._blend.parts, self._blend.shares, strict=True):
             if part.name in passes:
                 size = f"{len(part.corpus):,} documents, {part.corpus.size:,} tokens"
                 ranks.log(f"  {part.name}: share {100 * share:.4g}%, {size}, {passes[part.name]:.3g} passes in the run")
@@ -87,7 +95,7 @@ class Pretraining(Job):
     def _held_out(self, blend: Blend | None) -> list[HeldOut]:
         if not (blend and self._args.eval_iters):
             return []
-        parts = zip(blend.parts, blend.order.shares, strict=True)
+        parts = zip(blend.parts, blend.shares, strict=True)
         return [HeldOut(part.name, share, self._sampler(Blend([part]), _EVALUATION_SEED)) for part, share in parts]
 
     def _sampler(self, blend: Blend, seed: int) -> Sampler:
@@ -95,14 +103,14 @@ class Pretraining(Job):
         corpora = [part.corpus for part in blend.parts]
         common = spec.tokenizer, spec.seq_length
         if not spec.config.block_lm:
-            samplers = [CausalSampler(corpus, *common, seed, args.sample_one_document) for corpus in corpora]
-            return CausalBlend(samplers, blend.order)
+            borders = args.sample_one_document, args.document_end == "token"
+            return CausalBlend([CausalSampler(corpus, *common, seed, *borders) for corpus in corpora], blend.position)
         texts = [DocumentSampler(each, *common, args.sample_one_document, args.non_sentence_start) for each in corpora]
         flags = spec.flag_values(args)
         objectives = Objectives(**{field.name: flags[field.name] for field in fields(Objectives)})
 
         def draw_text(number: int, rng: Generator) -> Ids:
-            corpus, _ = blend.order[number]
+            corpus, _ = blend.position[number]
             return texts[corpus].draw(rng)
 
         return BlankInfilling(draw_text, spec.tokenizer, objectives, seed)

@@ -1,5 +1,6 @@
 """The corpora of a pretraining run: reading those that the flags name, and splitting and weighting them."""
 
+import operator
 import os
 from collections.abc import Sequence
 from contextlib import redirect_stdout
@@ -9,16 +10,19 @@ from typing import NamedTuple
 
 from arguments import Settings, report_if_given, report_no_effect
 from arguments.checks import split_shares
-from data_utils.blend import BlendOrder, parse_blend
+from data_utils.blend import BlendPosition, parse_blend
 from data_utils.corpus import Corpus
 from data_utils.corpus_cache import TokenisedFile, tokenised
 from data_utils.finding import corpus_files
 from data_utils.megatron_corpus import open_indexed
 from data_utils.megatron_index import indexed_prefixes
 from data_utils.records import holds_rows
-from data_utils.tokenizer import Tokenizer
 from mastercopy import ranks
 from mastercopy.disk import default_cache
+from mastercopy.run_record import RunRecord
+from model.spec import ModelSpec
+
+TRAINING_DATA = "--train-data (or its --split)"  # the name of its fingerprint in a checkpoint
 
 
 class Part(NamedTuple):
@@ -34,21 +38,38 @@ class Blend:
 
     def __init__(self, parts: Sequence[Part]) -> None:
         self.parts = parts
-        self.order = BlendOrder([part.weight for part in parts])
+        self.position = BlendPosition([part.corpus.fingerprint for part in parts], [str(p.weight) for p in parts])
+        self.shares = self.position.order.shares
 
-    @property
-    def fingerprint(self) -> str:
-        fingerprints = [part.corpus.fingerprint for part in self.parts]
-        return ranks.digest([fingerprints, self.order.counts]) if len(self.parts) > 1 else fingerprints[0]
+    def go_on_from(self, record: RunRecord) -> bool:
+        """Let each corpus go on where a checkpoint left it. Return whether at most the weights have changed since."""
+        fingerprint = (record.data or {}).get(TRAINING_DATA)
+        if not (fingerprint and record.progress):
+            return True
+        weights = parse_blend(record.flags["train_data"] or record.flags.get("data_path", ()), "--train-data") or {}
+        earlier = BlendPosition(**record.blend) if record.blend else self._unrecorded_position(fingerprint, weights)
+        self.position = self.position.following(earlier, record.progress.samples)
+        known = {*earlier.corpora, *earlier.before}
+        is_known = [each in known for each in self.position.corpora]
+        were_left_out = [weights.get(part.name) == 0 for part in self.parts]
+        return earlier.fingerprint == fingerprint and all(map(operator.or_, is_known, were_left_out))
+
+    def _unrecorded_position(self, fingerprint: str, weights: dict[str, Fraction]) -> BlendPosition:
+        """Work out the position of a run of 0.1.0, whose record has only the blend's fingerprint and its flags."""
+        if fingerprint == self.position.fingerprint:
+            return self.position
+        by_name = dict(zip((part.name for part in self.parts), self.position.corpora, strict=True))
+        used = {by_name.get(name, name): str(weight) for name, weight in weights.items() if weight}
+        return BlendPosition(list(used), list(used.values())) if len(used) > 1 else BlendPosition([fingerprint], ["1"])
 
     def describe(self) -> str:
         documents = sum(len(part.corpus) for part in self.parts)
         return f"{documents:,} documents, {sum(part.corpus.size for part in self.parts):,} tokens"
 
 
-def read_splits(args: Settings, tokenizer: Tokenizer) -> list[Blend | None]:
+def read_splits(args: Settings, spec: ModelSpec) -> list[Blend | None]:
     """Return the corpora of training, validation and test. Every rank must call this."""
-    reader = _Reader(args, tokenizer)
+    reader = _Reader(args, spec)
     flag, words = ("--data-path", args.data_path) if args.data_path else ("--train-data", args.train_data)
     lists = [(flag, words), ("--valid-data", args.valid_data), ("--test-data", args.test_data)]
     with ranks.all_or_fail():  # one rank of each node checks the cache, before any other maps it
@@ -61,7 +82,11 @@ def read_splits(args: Settings, tokenizer: Tokenizer) -> list[Blend | None]:
         splits = [[], *held_out]
         for part in whole:
             name = part.name if len(whole) > 1 else "the corpus"
-            corpora = part.corpus.split(shares, args.seed if args.shuffle else None, name)
+            ordered = part.corpus.shuffled(args.seed) if args.shuffle else part.corpus
+            if args.split_by == "tokens":
+                corpora = ordered.split_by_tokens(shares, spec.seq_length + 1, name)
+            else:
+                corpora = ordered.split_by_documents(shares, name)
             for split, corpus in zip(splits, corpora, strict=True):
                 split += [part._replace(corpus=corpus)] if corpus else []
     reader.report_unused_flags()
@@ -69,9 +94,10 @@ def read_splits(args: Settings, tokenizer: Tokenizer) -> list[Blend | None]:
 
 
 class _Reader:
-    def __init__(self, args: Settings, tokenizer: Tokenizer) -> None:
+    def __init__(self, args: Settings, spec: ModelSpec) -> None:
         self._args = args
-        self._tokenizer = tokenizer
+        self._tokenizer = spec.tokenizer
+        self._folds_quotes = spec.fold_quotes
         self._has_text = False
         self._has_ids = False
         self._reads_key = False
@@ -103,7 +129,8 @@ class _Reader:
                 files[prefix] = open_indexed(prefix, self._tokenizer, verify and not args.ignore_vocabulary)
             if not prefixes:
                 key = f"{name} ({index})" if name in files else name
-                files[key] = tokenised(name, self._tokenizer, args.text_key, cache, verify, args.data_encoding)
+                reading = args.data_encoding, self._folds_quotes
+                files[key] = tokenised(name, self._tokenizer, args.text_key, cache, verify, *reading)
                 if args.text_key and not self._reads_key:
                     with redirect_stdout(None):  # the files have been listed already
                         self._reads_key = any(holds_rows(path, args.data_encoding) for path in corpus_files(name))
@@ -114,6 +141,6 @@ class _Reader:
         if args.ignore_vocabulary and not self._has_ids:
             report_no_effect(["--ignore-vocabulary"], "without an indexed corpus")
         if not self._has_text:
-            report_if_given(args, ["text_key", "data_encoding", "cache_dir"], "on indexed corpora")
+            report_if_given(args, ["text_key", "data_encoding", "cache_dir", "fold_quotes"], "on indexed corpora")
         elif args.text_key and not self._reads_key:
             report_no_effect(["--text-key"], "on plain text")

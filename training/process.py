@@ -29,18 +29,18 @@ from training.watchdog import LOST_RANK, Watchdog, describe_timeout
 
 
 def init_distributed(args: Settings) -> None:
-    """Set up the device, the process groups and the random streams. A lone process gets a group of its own."""
-    local_rank = int(os.environ.setdefault("LOCAL_RANK", str(args.local_rank or 0)))
+    """Set up the device, the process groups, the kernels and the random streams."""
+    join_ranks(args)
+    configure_process(args)
+
+
+def configure_process(args: Settings) -> None:
+    """Choose the kernels, and seed the random streams. A checkpoint may decide these, so they follow `join_ranks`."""
     configure_kernels(use_reference=args.reference_kernels, allow_apex=not args.no_apex)
     if args.deterministic:
         device.make_deterministic()
-    if device.has_gpu():
-        hardware.select_local_gpu(local_rank)
-    else:
-        hardware.tune_for_cpu()
+    if not device.has_gpu():
         report_if_given(args, ["no_apex"], "without a GPU")
-        if "distributed_backend" in args.explicit and args.distributed_backend == "nccl":
-            ranks.log("Notice: --distributed-backend nccl needs a GPU, and there is none: using gloo.")
     if args.tf32 and device.is_ampere_or_later():
         device.allow_tf32(True)
     elif args.tf32:
@@ -49,6 +49,18 @@ def init_distributed(args: Settings) -> None:
         raise MastercopyError(f"--compile needs {compiler}.")
     if args.compile:
         _keep_compiling()
+    seed_everything(args.seed)
+
+
+def join_ranks(args: Settings) -> None:
+    """Set up the device and the process groups, without a collective on a GPU. A lone process gets a group too."""
+    local_rank = int(os.environ.setdefault("LOCAL_RANK", str(args.local_rank or 0)))
+    if device.has_gpu():
+        hardware.select_local_gpu(local_rank)
+    else:
+        hardware.tune_for_cpu()
+        if "distributed_backend" in args.explicit and args.distributed_backend == "nccl":
+            ranks.log("Notice: --distributed-backend nccl needs a GPU, and there is none: using gloo.")
     backend = args.distributed_backend if device.has_gpu() else "gloo"
     timeout = timedelta(minutes=args.timeout_minutes)
     if not dist.is_initialized() or "timeout_minutes" in args.explicit:  # or a script's own timeout stands
@@ -63,7 +75,6 @@ def init_distributed(args: Settings) -> None:
     if args.cpu_optimizer:
         hardware.share_cores()
     mpu.initialize_model_parallel(args.model_parallel_size)
-    seed_everything(args.seed)
 
 
 def _keep_compiling() -> None:
@@ -92,7 +103,7 @@ def _init_process_group(backend: str, timeout: timedelta) -> None:
 
 
 class _Program:
-    """The state that `run_as_program` shares with `init_distributed`. A user's script calls only the second."""
+    """The state that `run_as_program` shares with `join_ranks`. A user's script calls only the second."""
 
     wants_watchdog = False
     watchdog: Watchdog | None = None

@@ -1,15 +1,16 @@
 """How a run starts: from random weights, from pretrained ones, or from a checkpoint. Only this module decides."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass, replace
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import utils
 from arguments import FINETUNE, GENERATE, TRAINING, Settings, flag_name
-from engines import random_state
+from arguments.inheriting import asked_of, completed, differences
 from engines.microbatch import global_batch_size
 from engines.schedule import AnnealingLR
 from mastercopy import MastercopyError, ranks
@@ -23,11 +24,11 @@ from mastercopy.tags import RunId
 from model.initial_weights import load_initial_weights, start_prompt_from_words
 from train_utils import UNUSED_OPTIMIZER, draw_weights
 from training import run_history
+from training.continuing import continued_settings, report_changes, saved_global_batch_size, settings_from_weights
 from training.job import Job
 from training.log_files import FINAL_RESULTS
+from training.rerunning import AnotherRun, weights_fingerprint
 from training.run_log import summary_folder
-
-_NOT_WORTH_LISTING = {"local_rank", "resume", "overwrite", "load", "load_pretrained", "exit_interval", "finetune"}
 
 
 class Mode(Enum):
@@ -42,10 +43,12 @@ class Mode(Enum):
 class RunStart:
     """What a run starts from. Every rank must call each method."""
 
+    args: Settings  # the command, completed from the sources
     mode: Mode = Mode.NEW
     pretrained: Source | None = None
     loaded: Source | None = None  # applied over `pretrained`
     folder: RunStore | None = None  # of the run's own checkpoints, and locked if it saves any
+    asked: dict[str, Any] = field(default_factory=dict)  # what this command and the run's earlier ones gave
 
     @property
     def sources(self) -> list[Source]:
@@ -60,34 +63,46 @@ class RunStart:
     def checkpoint_folder(self) -> Location | None:
         return as_location(self.checkpoint.location) if self.checkpoint else None
 
-    def check_and_read_progress(self, args: Settings, flags: dict[str, Any], job: Job) -> Progress:
+    @property
+    def record(self) -> RunRecord:
+        """What the continued checkpoint records. A new run has an empty record."""
+        return RunRecord.of(self.checkpoint) if self.checkpoint else RunRecord()
+
+    def started_from(self) -> str | None:
+        """Return a fingerprint of the weights with which the run began, unless they were random."""
+        if self.checkpoint or not self.sources:
+            return self.record.started_from
+        return weights_fingerprint(self.sources)
+
+    def check_and_read_progress(self, flags: dict[str, Any], job: Job) -> Progress:
         """Return the checkpoint's iteration and data position, or zeros for a new run.
 
         It refuses or warns if the data has changed since, and lists the `flags` that have.
         """
+        args, record = self.args, self.record
         if not self.checkpoint:
             return Progress()
-        record = RunRecord.of(self.checkpoint)
-        location = self.checkpoint.location
-        if args.program == FINETUNE and "--task" not in (record.data or {}):
-            problem = f"{location} is not a finetuning run of ours, and cannot be continued"
-            raise MastercopyError(f"{problem}. Give it to --load-pretrained.")
         if record.progress is None:  # a 2021 checkpoint or a script's, which counted only iterations
             updates = (record.schedule or {}).get("num_iters", 0)
             return Progress(record.iteration, record.iteration * global_batch_size(args), updates=updates)
-        _check_data(record, location, job, refuse=self.mode is Mode.RESUME or args.program == FINETUNE)
-        _report_flags(record, flags, args)
-        if self.mode is Mode.RESUME and args.load_pretrained not in (None, record.flags.get("load_pretrained")):
-            ranks.warn(f"--load-pretrained {args.load_pretrained} is unused: the resumed run did not start from it.")
-        if self.mode is Mode.RESUME and args.load:
+        if changed := ", ".join(job.changed_data(record)).replace("--task", "--task (or its pattern)"):
+            problem = f"{changed} changed since {self.checkpoint.location} was saved."
+            if args.resume_if_same and args.program == FINETUNE:  # a corpus may have changed by accident, weeks in
+                raise AnotherRun("task or data")
+            if self.mode is Mode.RESUME or args.program == FINETUNE:
+                raise MastercopyError(f"{problem} Restore that, or start a new run under another --experiment-name.")
+            ranks.warn(problem)
+        report_changes(self.checkpoint, flags, args, job.trains and job.is_finished(record.progress))
+        if self.mode is Mode.RESUME and args.load and not args.resume_if_same:
             ranks.log(f"Notice: --load {args.load} is unused: --resume continues this run's latest checkpoint.")
         return record.progress
 
-    def load(self, state: utils.RunState, args: Settings, label_tokens: Sequence[int] = ()) -> None:
+    def load(self, state: utils.RunState, label_tokens: Sequence[int] = ()) -> None:
         """Set the weights, and for a continued run the rest of `state` too. Then close the sources.
 
         `label_tokens` are for `--prompt-init`.
         """
+        args = self.args
         config = unwrap(state.model).config
         if not self.sources:
             if config.lora:
@@ -104,15 +119,16 @@ class RunStart:
         if args.continuous_prompt and args.prompt_init and config.prompt and self.mode is Mode.NEW:
             start_prompt_from_words(LiveState(state.model, state.optimizer), label_tokens, args.seed)
 
-    def adapt_schedule(self, schedule: AnnealingLR, args: Settings, job: Job, progress: Progress) -> None:
-        """Warn if the global batch is not the checkpoint's, and spread the rest of the schedule over the steps left."""
-        before = _saved_global_batch_size(self.checkpoint) if self.checkpoint else None
+    def adapt_schedule(self, schedule: AnnealingLR, job: Job, progress: Progress) -> None:
+        """If the global batch is not the checkpoint's, spread the rest of the schedule over the steps left."""
+        args = self.args
+        before = saved_global_batch_size(self.checkpoint) if self.checkpoint else None
         now = global_batch_size(args)
         if self.checkpoint is None or before in (None, now):
             return
         change = f"the global batch changes from {before} to {now} samples."
-        record = RunRecord.of(self.checkpoint)
-        if record.schedule and not args.no_load_lr_scheduler:
+        record = self.record
+        if record.progress and record.schedule and not args.no_load_lr_scheduler:
             old_decay_iters = record.flags["lr_decay_iters"]
             old_length = max(1, old_decay_iters or record.flags["train_iters"]) + record.schedule.get("added_iters", 0)
             done = record.schedule["num_iters"] / old_length
@@ -127,9 +143,9 @@ class RunStart:
             if done < 1 and steps_left > 0:
                 schedule.resume_at(done, min(args.warmup, 0.5), steps_left)
                 change += " The rate goes on from where it was, and its schedule is spread over the steps left."
-        ranks.warn(f"{change} To keep the batch, give --global-batch-size {before}.")
+        ranks.log(f"Notice: {change}")
 
-    def archive_other_checkpoints(self, args: Settings, job: Job) -> tuple[RunId | None, bool]:
+    def archive_other_checkpoints(self, job: Job) -> tuple[RunId | None, bool]:
         """Move aside the checkpoints in the run's folder that it does not descend from. Call it after `load`.
 
         It returns the run's identity, and whether the checkpoint that it continues is in that folder.
@@ -142,30 +158,72 @@ class RunStart:
         result = run_history.archive_old_checkpoints(folder, self.checkpoint_folder, archive)
         if is_resumed and self.checkpoint_folder:
             run_history.check_best(
-                folder, self.checkpoint_folder, partial(utils.open_source, base=args.load_pretrained)
+                folder, self.checkpoint_folder, partial(utils.open_source, base=self.args.load_pretrained)
             )
         return result
 
 
 @contextmanager
-def decide_start(args: Settings, saves: bool = True) -> Iterator[RunStart]:
+def decide_start(args: Settings) -> Iterator[RunStart]:
     """Lock the run's folder for the length of the block, and yield what the run starts from.
 
     `--resume` takes the folder's latest checkpoint. If there is none, or without it, the loading flags decide.
     """
     own = utils.run_folder(args) if args.save else None
+    saves = args.program != FINETUNE or args.epochs or (args.epochs is None and args.load)
     folder = own if saves or args.resume else None
     with folder.locked(resuming=args.resume) if folder else nullcontext():
-        if not (args.resume or args.overwrite or args.load):
+        if "save" in args.explicit and not (args.no_save or args.resume or args.overwrite or args.load):
             _refuse_used_folder(args, folder)
         open_own = partial(utils.open_source, base=args.load_pretrained)
         latest = run_history.latest_checkpoint(folder, open_own) if folder and args.resume else None
-        start = RunStart(Mode.RESUME, loaded=latest) if latest else start_from_flags(args)
+        start = RunStart(args, Mode.RESUME, loaded=latest) if latest else start_from_flags(args)
         try:
-            yield replace(start, folder=own)
+            if latest:
+                _check_same_run(args, latest)
+            asked = (start.record.asked or {}) | asked_of(args)
+            yield replace(start, args=_completed(start, own), folder=own, asked=asked)
         finally:
             for source in start.sources:
                 source.discard()
+
+
+def _completed(start: RunStart, folder: RunStore | None) -> Settings:
+    """Return the command with what it inherits."""
+    args = start.args
+    origin = f"{folder.path} holds no run to resume." if folder and args.resume and not args.resume_if_same else ""
+    if start.checkpoint:
+        args = continued_settings(args, start.checkpoint, is_own=start.mode is Mode.RESUME)
+    elif start.sources:
+        args = settings_from_weights(args, start.sources[-1])
+    if args.inherited:
+        origin = f"What the command leaves out comes from {start.sources[-1].location}."
+    return completed(args, origin)
+
+
+def _check_same_run(args: Settings, latest: Source) -> None:
+    """Refuse to resume a run that began with other weights or, under `--resume-if-same`, with other flags."""
+    record = RunRecord.of(latest)
+    if args.resume_if_same and (changed := differences(args, record)):
+        raise AnotherRun(", ".join(map(flag_name, changed)))
+    model = args.load_pretrained or (args.load if args.finetune else None)
+    is_renamed = args.load_pretrained not in (None, record.flags.get("load_pretrained"))
+    may_be_replaced = args.resume_if_same and model and ranks.run_on_rank_0(Path(model).exists)
+    if not (is_renamed or may_be_replaced):
+        return
+    found = None
+    with suppress(MastercopyError), ExitStack() as opened:  # the run no longer needs that model
+        sources = start_from_flags(args).sources if record.started_from else []
+        for source in sources:
+            opened.callback(source.discard)
+        found = weights_fingerprint(sources) if sources else None
+    if found is None and is_renamed:
+        ranks.warn(f"--load-pretrained {model} is unused: the resumed run did not start from it.")
+    elif found not in (None, record.started_from):
+        if args.resume_if_same:
+            raise AnotherRun(f"model than {model} now holds")
+        problem = f"{latest.location} did not start from --load-pretrained {model}"
+        raise MastercopyError(f"{problem}. Leave that flag out, or replace --resume by --overwrite.")
 
 
 def start_from_flags(args: Settings) -> RunStart:
@@ -173,7 +231,7 @@ def start_from_flags(args: Settings) -> RunStart:
     pretrained = utils.open_pretrained(args)
     loaded = utils.open_loaded(args) if args.load else None
     continues = loaded and not utils.loads_only_weights(args, loaded)
-    return RunStart(Mode.LOAD if continues else Mode.NEW, pretrained, loaded)
+    return RunStart(args, Mode.LOAD if continues else Mode.NEW, pretrained, loaded)
 
 
 def _refuse_used_folder(args: Settings, folder: RunStore | None) -> None:
@@ -184,36 +242,3 @@ def _refuse_used_folder(args: Settings, folder: RunStore | None) -> None:
             f"{used} holds an earlier run. Add --resume to continue it or --overwrite to start afresh "
             "(nothing is deleted), or change --experiment-name."
         )
-
-
-def _check_data(record: RunRecord, location: str, job: Job, refuse: bool) -> None:
-    """Warn if the job's data is not what the checkpoint was trained on, or `refuse` to go on."""
-    recorded = record.data or {}
-    if record.run is None:  # the first release took fewer fingerprints
-        recorded = job.data | recorded
-    if changed := ", ".join(name for name, fingerprint in job.data.items() if recorded.get(name) != fingerprint):
-        problem = f"{changed.replace('--task', '--task (or its pattern)')} changed since {location} was saved."
-        if refuse:
-            raise MastercopyError(f"{problem} Restore that, or start a new run under another --experiment-name.")
-        ranks.warn(problem)
-
-
-def _report_flags(record: RunRecord, flags: dict[str, Any], args: Settings) -> None:
-    """List the flags whose values differ from the checkpoint's, but not those that follow from others."""
-    is_derived = {"train_iters": args.program == FINETUNE, "gradient_accumulation_steps": args.global_batch_size}
-    listed = {name for name in flags.keys() - _NOT_WORTH_LISTING if not is_derived.get(name)}
-    before = {name: value for name, value in record.flags.items() if name in listed and value != flags[name]}
-    if changes := "; ".join(f"{flag_name(name)} {value} -> {flags[name]}" for name, value in before.items()):
-        ranks.log(f"Notice: changed since the checkpoint: {changes}.")
-
-
-def _saved_global_batch_size(source: Source) -> int | None:
-    """Return the checkpoint's global batch. For the first release's, it follows from the flags and the layout."""
-    record = RunRecord.of(source)
-    if record.global_batch_size:
-        return record.global_batch_size
-    saved_rng = source.attachment(random_state.FILE_NAME) if record.progress else None
-    if not saved_rng:
-        return None
-    per_rank = record.flags["batch_size"] * record.flags["gradient_accumulation_steps"]
-    return per_rank * random_state.saved_data_parallel_size(saved_rng)

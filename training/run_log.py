@@ -181,9 +181,10 @@ class RunLog:
         scalars = {f"valid_{name}": value for name, value in metrics.items()}
         self._record(VALIDATIONS, {"iteration": self._progress.iteration, **metrics}, scalars)
 
-    def final_evaluation(self, metrics: Mapping[str, float]) -> None:
+    def final_evaluation(self, split: str, metrics: Mapping[str, float]) -> None:
         if self._wandb:
-            self._wandb.log(self._progress.iteration, {f"test_{name}": value for name, value in metrics.items()})
+            prefix = "test" if split == "test" else f"final_{split}"
+            self._wandb.log(self._progress.iteration, {f"{prefix}_{name}": value for name, value in metrics.items()})
 
     def best_results(self) -> None:
         """Write the metrics of the best validation so far, if there has been one."""

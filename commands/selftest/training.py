@@ -122,10 +122,10 @@ def _train(folder: Path, name: str, flags: str, *more: str | Path) -> list[dict[
     args = parse(PRETRAIN, [*shlex.split(f"{_FLAGS} {batch} {flags}"), *places, *map(str, more)])
     args.deepspeed_extra.update(_DEEPSPEED)
     init_distributed(args)
-    job = _Job(args)
     with decide_start(args) as start:
-        spec = resolve_model_spec(args, start.sources, start.checkpoint)
-        with build_trainer(args, spec, job, start) as trainer:
+        job = _Job(start.args)
+        spec = resolve_model_spec(start.args, start.sources, start.checkpoint)
+        with build_trainer(spec, job, start) as trainer:
             while not job.is_finished(trainer.progress):  # `train` would take the signals that stop the selftest
                 trainer.step()
                 if job.save_is_due(trainer.progress):

@@ -65,7 +65,7 @@ class GLMReader(HuggingFaceModel):
             found = list(self.tensors[name].shape) if name in self.tensors else "nothing"
             if found != wanted:
                 raise self._unlike(f"has {found} for {name}, where its config.json means {wanted}")
-        return {"model": shape | {"block_lm": True}, "tokenizer": self._tokenizer().record()}
+        return {"model": shape | {"block_lm": True}, "tokenizer": self._tokenizer().record(), "from_2021": True}
 
     def _tokenizer(self) -> Tokenizer:
         """Return the tokenizer of the class that the folder names, in the variant that has the folder's ids."""

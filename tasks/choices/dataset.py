@@ -1,5 +1,6 @@
 """The definition of a choice task: its rows, patterns, metrics and prediction format."""
 
+import statistics
 from collections import Counter
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -42,7 +43,7 @@ class Dataset:
     ranks_candidates = False  # right if its first choice beats the others
     trains = True
     is_always_cloze = False  # even without --cloze-eval
-    folds_quotes = True
+    folds_quotes = True  # as SuperGLUE's published scores need; for a task file, the run decides
     own_flags: Sequence[str] = ()
     label_field = "label"
     task_file: dict[str, Any] | None = None  # the content of the user's file that describes it
@@ -55,10 +56,11 @@ class Dataset:
 
     def examples(self, rows: Iterable[Row], training: bool) -> Iterator[Example]:
         """Turn the rows of a file into examples. Outside training, yield a row's before taking the next row."""
+        fold = fold_quotes if self.folds_quotes else str
         first_blank = None
         blanks = 0
         for number, row in enumerate(rows):
-            texts = {name: fold_quotes(row.text(field)) for name, field in self.text_fields.items()}
+            texts = {name: fold(row.text(field)) for name, field in self.text_fields.items()}
             for field in (field for name, field in self.text_fields.items() if not texts[name].strip()):
                 first_blank = first_blank or f"{field!r} in {row.where}"
                 blanks += 1
@@ -101,13 +103,20 @@ class Dataset:
         return self.labels[index] if self.labels else index
 
     def outcome(self, example: Example, index: int) -> Hashable:
-        """Return all that the metrics need to know of one example and the label that it was given."""
+        """Return all that the metrics need of one example. Under fixed labels, it ends with the right and the given."""
         return example.label, index
 
     def score(self, outcomes: Counter[Any]) -> dict[str, float]:
         """Return the metrics, from how often each `outcome` occurred."""
         functions = {"accuracy": metrics.accuracy, "f1-macro": metrics.macro_f1}
         return {name: functions[name](outcomes) for name in self.metric_names}
+
+    def majority_score(self, outcomes: Counter[Any]) -> dict[str, float]:
+        """Return the metrics that the same examples would get from always answering their commonest label."""
+        if not self.labels:
+            return {}
+        commonest = statistics.mode(outcome[-2] for outcome in outcomes.elements())
+        return self.score(Counter((*outcome[:-1], commonest) for outcome in outcomes.elements()))
 
     def metrics(self, examples: Sequence[Example], predicted: Sequence[int]) -> dict[str, float]:
         return self.score(Counter(map(self.outcome, examples, predicted)))

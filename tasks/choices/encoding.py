@@ -117,7 +117,8 @@ class Encoding(ABC):
             room = limit - self.added_tokens() - len(prefix) - answer_length
             kept = shortened(lengths, filled.cuttable, room, rule)
             if kept is None:
-                raise MastercopyError(f"{example.where}: too long for --seq-length {limit} even if cut. Raise it.")
+                remedy = "Raise it" if limit < self.spec.config.max_position_embeddings else "The model holds no more"
+                raise MastercopyError(f"{example.where}: too long for --seq-length {limit} even if cut. {remedy}.")
             if self.sums_tokens and not len(tokens[answer]):
                 raise MastercopyError(f"{example.where}: the choice {answer!r} has no tokens.")
             cut = [piece[:length] for piece, length in zip(pieces, kept, strict=True)]

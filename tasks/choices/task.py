@@ -2,7 +2,7 @@
 
 import json
 import math
-import statistics
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
@@ -48,9 +48,12 @@ class ChoiceTask(Task):
         self.trains = dataset.trains
         self.task_file = dataset.task_file
         self.own_flags = [*_FLAGS, "data_dir", *dataset.own_flags]
+        if dataset.task_file:
+            dataset.folds_quotes = spec.fold_quotes
+            self.own_flags += ["fold_quotes"]
         if not dataset.is_cloze:
             self.num_classes = 1 if dataset.has_own_choices else len(dataset.labels)
-            self.own_flags += ["pool_token", "output_dropout"]
+            self.own_flags += ["pool_token", "output_dropout", "trust_head"]
         else:
             self.prompt = self.encoding.prompt
             words = self.tokenizer.encode_batch(dataset.label_words(), continuing=True)
@@ -72,7 +75,7 @@ class ChoiceTask(Task):
         given = {DEV: self.args.valid_data, TEST: self.args.test_data}.get(split)
         if given:
             return [path for name in given for path in (self._named(name) if name in STEMS else [Path(name)])]
-        return self._named(split)
+        return self._named(split) if self.args.data_dir or split != TEST else []
 
     def _named(self, split: str) -> list[Path]:
         stems = STEMS[split]
@@ -95,7 +98,7 @@ class ChoiceTask(Task):
         self.texts[split] = self.encoding.encode(examples)
         cut = sum(any(text.truncated for text in choices) for choices in self.texts[split])
         names = ", ".join(map(str, paths))
-        ranks.log(f"{names}: {len(examples):,} examples, {cut:,} shortened to --seq-length {self.spec.seq_length}.")
+        ranks.log(f"{names}: {len(examples):,} examples, {cut:,} shortened to {self.spec.seq_length} tokens.")
         return len(examples)
 
     def identity(self) -> str:
@@ -111,9 +114,7 @@ class ChoiceTask(Task):
     def majority_metrics(self, split: str) -> dict[str, float]:
         if not (self.dataset.labels and self.is_labelled(split)):
             return {}
-        examples = self.examples[split]
-        commonest: Any = statistics.mode(example.label for example in examples)
-        return self.dataset.metrics(examples, [commonest] * len(examples))
+        return self.dataset.majority_score(Counter(self.dataset.outcome(each, 0) for each in self.examples[split]))
 
     def batch(self, examples: Sequence[list[Text]]) -> tuple[PackedBatch, Callable[[ModelOutput], Tensor]]:
         """Pack examples, and return the batch with the function that turns the model's output into their scores."""

@@ -20,6 +20,8 @@ from mpu.random import derive_seed
 from tasks.evaluation import run_model
 from tasks.generation.search import Search, Strategy, extend
 
+USUAL_LIMIT = 1024  # new tokens, where neither a flag nor the data gives a length: a model may never end its text
+
 
 @dataclass(frozen=True)
 class Request:
@@ -30,11 +32,16 @@ class Request:
     masks: Sequence[int]
     limit: int  # of tokens to generate, for each mask
     avoids_own_ngrams: bool = False
+    is_shortened: bool = False  # whether its text had to be cut
+
+    def cuts(self, spans: Sequence[Sequence[int]]) -> bool:
+        """Return whether any of the spans that were generated reached the limit before its end token."""
+        return any(len(span) >= self.limit for span in spans)
 
 
-def strategy_of(args: Settings, do_sample: bool) -> Strategy:
+def strategy_of(args: Settings) -> Strategy:
     """Build the decoding `Strategy` (beams, sampling and length limits) from the flags."""
-    sampling = do_sample, args.temperature, args.top_k, args.top_p
+    sampling = not args.select_topk, args.temperature, args.top_k, args.top_p
     return Strategy(args.num_beams, *sampling, args.length_penalty, args.min_tgt_length, args.no_repeat_ngram_size)
 
 

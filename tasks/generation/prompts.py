@@ -10,7 +10,7 @@ from data_utils.tokenizer import Tokenizer
 from data_utils.vocabularies import BERT
 from mastercopy import MastercopyError, ranks
 from model.spec import ModelSpec
-from tasks.generation.decoder import Request
+from tasks.generation.decoder import USUAL_LIMIT, Request
 
 MASK = re.compile(r"\[[gs]?MASK\]")
 
@@ -36,8 +36,10 @@ def request_for(prompt: str, number: int, where: str, args: Settings, spec: Mode
         sizes = f"the prompt has {len(tokens)} tokens, and the model {positions} positions"
         raise MastercopyError(f"{where}: {sizes}. Shorten it.")
     limits = [positions if spec.config.block_lm else positions - len(tokens) + 1, args.tgt_seq_length or positions]
-    if "out_seq_length" in args.explicit or not args.tgt_seq_length:
+    if "out_seq_length" in args.explicit:
         limits.append(args.out_seq_length - len(tokens))
+    elif not args.tgt_seq_length:
+        limits.append(max(USUAL_LIMIT, args.min_tgt_length))
     if min(limits) < 1:
         limit = f"--out-seq-length {args.out_seq_length}"
         raise MastercopyError(f"{where}: the prompt's {len(tokens)} tokens fill {limit}. Raise it.")

@@ -17,8 +17,9 @@ from tasks.evaluation import map_batches
 from tasks.generation.decoder import Decoder, Request
 from tasks.generation.prompts import completed, mask_indices
 from tasks.generation.search import Strategy
+from tasks.seq2seq.lengths import Longest, lengths_for
 from tasks.seq2seq.pairs import read_numbered
-from tasks.seq2seq.task import GenerationTask, as_lines
+from tasks.seq2seq.task import GenerationTask, Written, as_lines, texts_of
 from tasks.task import DEV, TEST, TRAIN, Evaluation
 
 
@@ -33,6 +34,8 @@ class Blank(GenerationTask):
         if not spec.config.block_lm:
             raise MastercopyError("--task blank needs a GLM. Add --block-lm.")
         self._texts: dict[str, list[str]] = {}
+        self._lines: dict[str, list[int]] = {}
+        self._longest = 0
 
     def files(self, split: str) -> list[Path]:
         names = {TRAIN: "train.txt", DEV: "valid.txt", TEST: f"blank/test.maskratio{self.args.blank_maskratio:g}.blank"}
@@ -46,6 +49,8 @@ class Blank(GenerationTask):
             texts = [self._hide(text, [0, number])[0] for number, text in enumerate(texts)]
         self._texts[split] = texts
         encoded = self.tokenizer.encode_batch([f" {text}" for text in texts])
+        self._lines[split] = list(lines)
+        self._longest = max(self._longest, *map(len, encoded))
         limit = self.source_length
         long = [number for number, tokens in zip(lines, encoded, strict=True) if len(tokens) > limit]
         if long and split != TRAIN:
@@ -55,6 +60,10 @@ class Blank(GenerationTask):
             raise MastercopyError(f"no line of {path} has enough words to hide one. Raise --blank-maskratio.")
         ranks.log(f"{path}: {len(texts):,} texts, {len(long):,} shortened, {short:,} too short to hide a word in.")
         return len(texts)
+
+    def fit_lengths(self) -> None:
+        # Any part of a text may be hidden. A GLM's source takes all the positions, whatever the data.
+        self.target_length = lengths_for(self.args, self.spec, Longest(*[self._longest] * 3)).target
 
     def _hide(self, text: str, seed: Sequence[int]) -> tuple[str, list[str]]:
         """Mask random words, with one mask for neighbours. Return the text, and the words behind each mask."""
@@ -77,7 +86,7 @@ class Blank(GenerationTask):
         samples = [self.sample(index, epoch) for index in examples]
         return token_microbatch(list(filter(None, samples)), self.args.label_smoothing)
 
-    def requests(self, sources: Sequence[str], first_number: int) -> tuple[list[Request], int]:
+    def requests(self, sources: Sequence[str], first_number: int) -> list[Request]:
         encoded = self.tokenizer.encode_batch([f" {_with_commands(source.strip())}" for source in sources])
         requests = [
             Request(number, self.padded(tokens), mask_indices(tokens, self.tokenizer), self.target_length)
@@ -87,21 +96,26 @@ class Blank(GenerationTask):
             if len(tokens) > self.source_length:
                 problem = f"the text {source[:40]!r}... is longer than --src-seq-length {self.source_length}"
                 raise MastercopyError(f"{problem}. Raise it.")
-        return requests, 0
+        return requests
 
-    def write(self, model: nn.Module, sources: Sequence[str], requests: Sequence[Request]) -> list[str]:
+    def write(self, model: nn.Module, sources: Sequence[str], requests: Sequence[Request]) -> list[Written]:
         decoder = Decoder(model, self.tokenizer, self.args, Strategy())
-        texts = map(_with_commands, sources)
-        outputs = zip(texts, map_batches(model, requests, self.eval_batch_size, decoder.generate), strict=True)
-        filled = [completed(text, spans, self.tokenizer)["text"] if spans else text for text, spans in outputs]
-        return [text.replace("[UNK]", "_UNK") for text in filled]
+        outputs = map_batches(model, requests, self.eval_batch_size, decoder.generate)
+        written = []
+        for text, request, spans in zip(map(_with_commands, sources), requests, outputs, strict=True):
+            filled = completed(text, spans, self.tokenizer)["text"] if spans else text
+            written.append(Written(filled.replace("[UNK]", "_UNK"), request.cuts(spans)))
+        return written
 
     def evaluate(self, model: nn.Module, split: str) -> Evaluation:
-        texts = self._texts[split]
-        files = {f"{split}.jsonl.hyps": as_lines(self.write(model, texts, self.requests(texts, 0)[0]))}
+        sources = self._texts[split]
+        texts = texts_of(self.write(model, sources, self.requests(sources, 0)), self.target_length)
+        files = {f"{split}.jsonl.hyps": as_lines(texts, self._lines[split])}
         originals = self.data_dir / ("test.txt" if split == TEST else "valid.txt")
         if originals.exists():
-            files[f"{split}.jsonl.refs"] = as_lines(read_numbered(originals, self.args.data_encoding).values())
+            references = read_numbered(originals, self.args.data_encoding)
+            numbers = self._lines[split] if len(references) == len(texts) else references
+            files[f"{split}.jsonl.refs"] = as_lines(references.values(), numbers)
         return Evaluation({}, files)
 
 

@@ -6,9 +6,8 @@ from typing import NamedTuple
 
 from data_utils.files import nonblank_lines, read_lines
 from data_utils.json_files import read_object
-from data_utils.quotes import fold_quotes
 from data_utils.row import Row
-from mastercopy import MastercopyError, ranks
+from mastercopy import MastercopyError
 from mastercopy.manifest import is_plain_name
 
 XSUM_SPLITS = "XSum-TRAINING-DEV-TEST-SPLIT-90-5-5.json"
@@ -19,15 +18,14 @@ _ESCAPE = re.compile("|".join(_ESCAPES), re.IGNORECASE)
 class Pair(NamedTuple):
     source: str
     target: str | None
+    line: int  # of the source, and so of what is written for it
 
 
 def read_aligned(sources: Path, targets: Path, needs_targets: bool, encoding: str = "utf-8") -> list[Pair]:
     """Pair the non-blank lines of two files. Without `needs_targets`, the file of targets may be missing."""
     source_lines = read_numbered(sources, encoding)
     if not needs_targets and not targets.exists():
-        if blank := max(source_lines) - len(source_lines):
-            ranks.log(f"Notice: {blank:,} blank line(s) of {sources} get no line in what is written.")
-        return [Pair(text, None) for text in source_lines.values()]
+        return [Pair(text, None, line) for line, text in source_lines.items()]
     target_lines = read_numbered(targets, encoding)
     # A blank line could be an empty text, and skipping it would shift the pairs. It is safe to skip if the other
     # file has it too, or if the other file has as many texts and no blank lines.
@@ -41,7 +39,7 @@ def read_aligned(sources: Path, targets: Path, needs_targets: bool, encoding: st
             raise MastercopyError(f"{lacking}, line {line} is empty, but not in {other}. Fill it, or remove both.")
         counts = f"{sources} has {len(source_lines)} lines and {targets} has {len(target_lines)}"
         raise MastercopyError(f"{counts}. Each source needs one target.")
-    return list(map(Pair, source_lines.values(), target_lines.values()))
+    return list(map(Pair, source_lines.values(), target_lines.values(), source_lines))
 
 
 def read_numbered(path: Path, encoding: str) -> dict[int, str]:
@@ -55,17 +53,17 @@ def read_numbered(path: Path, encoding: str) -> dict[int, str]:
 def read_xsum(folder: Path, split: str, encoding: str = "utf-8") -> list[Pair]:
     """Read one split of XSum in its original form: a .summary file for each article, and a JSON list of the splits."""
     listing = folder / XSUM_SPLITS
-    pairs = []
+    pairs: list[Pair] = []
     for name in Row.of(read_object(listing), str(listing)).texts(split):
         if not is_plain_name(name):
             raise MastercopyError(f"{listing} lists {name!r}, which is not an article of that folder.")
         path = folder / f"{name}.summary"
         parts = " ".join(line for _, line in read_lines(path, encoding)).split("[SN]")
         headed = zip(parts[1::2], parts[2::2], strict=False)  # the file is [SN]heading[SN]text, repeated
-        sections = {heading: " ".join(fold_quotes(text).split()) for heading, text in headed}
+        sections = {heading: " ".join(text.split()) for heading, text in headed}
         if "RESTBODY" not in sections or not sections.get("FIRST-SENTENCE"):
             raise MastercopyError(f"{path} lacks its [SN]RESTBODY[SN] or [SN]FIRST-SENTENCE[SN] section.")
-        pairs.append(Pair(sections["RESTBODY"], sections["FIRST-SENTENCE"]))
+        pairs.append(Pair(sections["RESTBODY"], sections["FIRST-SENTENCE"], len(pairs) + 1))
     if not pairs:
         raise MastercopyError(f"{listing} lists no article for {split}.")
     return pairs

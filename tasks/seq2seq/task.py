@@ -1,15 +1,18 @@
 """Summarisation, and any other task with a source and a target."""
 
+import operator
 from abc import abstractmethod
 from collections.abc import Iterable, Sequence
-from functools import cached_property
+from functools import cached_property, partial
+from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from torch import nn
 
-from arguments import Settings, report_no_effect
+from arguments import Settings
+from arguments.settings import SAMPLING_FLAGS
 from data_utils.batching import Ids, Sample, ids
 from data_utils.finding import split_files
 from data_utils.infilling import infilling_sample
@@ -20,6 +23,7 @@ from model.spec import ModelSpec
 from tasks.evaluation import map_batches, score_on_rank_0
 from tasks.generation.decoder import Decoder, Request, strategy_of
 from tasks.seq2seq import pairs, rouge
+from tasks.seq2seq.lengths import Longest, check_lengths, lengths_for
 from tasks.task import DEV, STEMS, TEST, TRAIN, Evaluation, Task
 
 NAMES = ("customization", "cnn_dm", "cnn_dm_original", "gigaword", "xsum")
@@ -27,24 +31,26 @@ _DECODING_FLAGS = ("num_beams", "length_penalty", "min_tgt_length", "no_repeat_n
 _TEXTS_AT_ONCE = 1024
 
 
+class Written(NamedTuple):
+    text: str
+    truncated: bool  # whether it reached its limit before its end
+
+
 class GenerationTask(Task):
-    """The base of the tasks that generate text. It works out the lengths of the source and the target."""
+    """The base of the tasks that generate text."""
 
     own_flags: Sequence[str] = ("data_dir", "src_seq_length", "tgt_seq_length", "label_smoothing", "attend_padding")
 
     def __init__(self, args: Settings, spec: ModelSpec) -> None:
         super().__init__(args, spec)
         spec.require_language_model(f"--task {args.task}")
-        self.target_length = args.tgt_seq_length or max(2, spec.seq_length // 4)
-        self.source_length = spec.src_seq_length or spec.seq_length - self.target_length
-        if spec.src_seq_length and args.tgt_seq_length and "seq_length" in args.explicit:
-            report_no_effect(["--seq-length"], "beside --src-seq-length and --tgt-seq-length")
-        lengths = self.source_length, self.target_length
-        if (max(lengths) if spec.config.block_lm else sum(lengths)) > spec.config.max_position_embeddings:
-            raise MastercopyError(
-                f"--src-seq-length {lengths[0]} and --tgt-seq-length {lengths[1]} do not fit the model's "
-                f"{spec.config.max_position_embeddings} positions. {spec.family.remedy_for_length(spec.config)}"
-            )
+        check_lengths(args, spec)
+        self.source_length, self.target_length = lengths_for(args, spec)
+
+    def flag_values(self) -> dict[str, Any]:
+        if self.args.is_set("seq_length"):  # they follow from that
+            return {}
+        return {"src_seq_length": self.source_length, "tgt_seq_length": self.target_length}
 
     def padded(self, part_a: Sequence[int] | Ids) -> Ids:
         """Pad a source to the source length under `--attend-padding`, and otherwise leave it as it is."""
@@ -52,11 +58,11 @@ class GenerationTask(Task):
         return ids([*part_a, *[self.tokenizer["eos"]] * padding])
 
     @abstractmethod
-    def requests(self, sources: Sequence[str], first_number: int) -> tuple[list[Request], int]:
-        """Tokenise and frame sources as a user wrote them. Also return how many were shortened."""
+    def requests(self, sources: Sequence[str], first_number: int) -> list[Request]:
+        """Tokenise, shorten and frame sources as a user wrote them."""
 
     @abstractmethod
-    def write(self, model: nn.Module, sources: Sequence[str], requests: Sequence[Request]) -> list[str]:
+    def write(self, model: nn.Module, sources: Sequence[str], requests: Sequence[Request]) -> list[Written]:
         """Generate the text for each source, from its request. Every rank must call this."""
 
     def score(self, targets: Sequence[str], texts: Sequence[str]) -> dict[str, float]:
@@ -64,9 +70,17 @@ class GenerationTask(Task):
         return {}
 
 
-def as_lines(texts: Iterable[str]) -> str:
-    """Join texts into the contents of a file that has each on one line."""
-    return "".join(" ".join(text.split()) + "\n" for text in texts)
+def as_lines(texts: Iterable[str], numbers: Iterable[int]) -> str:
+    """Return the content of a file that has each text on the line of its number. Any other line is blank."""
+    lines = dict(zip(numbers, texts, strict=True))
+    return "".join(" ".join(lines.get(number, "").split()) + "\n" for number in range(1, max(lines) + 1))
+
+
+def texts_of(written: Sequence[Written], limit: int) -> list[str]:
+    """Return the texts of an evaluation, and say how many are cut."""
+    if count := sum(each.truncated for each in written):
+        ranks.log(f"Notice: {count:,} of {len(written):,} written texts are cut, at up to {limit} tokens.")
+    return [each.text for each in written]
 
 
 class Seq2Seq(GenerationTask):
@@ -77,18 +91,22 @@ class Seq2Seq(GenerationTask):
     def __init__(self, name: str, args: Settings, spec: ModelSpec) -> None:
         super().__init__(args, spec)
         self._name = name
-        self.own_flags = [*self.own_flags, *_DECODING_FLAGS]
+        self.own_flags = [*self.own_flags, *_DECODING_FLAGS, *SAMPLING_FLAGS]
+        if name != "customization":
+            self.own_flags += ["fold_quotes"]
+        self.splits_have_own_files = name != "xsum"
         self.before, self.after = self._frame()
-        self._room = self.source_length - len(self.before) - len(self.after)
         if self._room < 1:
             raise MastercopyError("no room is left for the source. Raise --src-seq-length, or lower --tgt-seq-length.")
-        if not args.select_topk:
-            self.own_flags += ["temperature", "top_k", "top_p"]
-            ranks.log("Notice: the texts' tokens are sampled, as in 2021. --select-topk takes the likeliest.")
         self._sources: dict[str, list[Ids]] = {}
+        self._targets: dict[str, list[Ids]] = {}
         self._references: dict[str, list[str]] = {}
-        self._targets: list[Ids] = []
+        self._lines: dict[str, list[int]] = {}
         self._articles: dict[str, str] = {}  # XSum's one file only lists them
+
+    @property
+    def _room(self) -> int:
+        return self.source_length - len(self.before) - len(self.after)
 
     @cached_property
     def _rouge(self) -> rouge.Rouge:
@@ -113,48 +131,59 @@ class Seq2Seq(GenerationTask):
         return files
 
     def _read(self, split: str) -> list[pairs.Pair]:
+        encoding = self.args.data_encoding
         if self._name == "xsum":
-            return pairs.read_xsum(self.data_dir, "validation" if split == DEV else split, self.args.data_encoding)
-        sources, targets = self.files(split)
-        read = pairs.read_aligned(sources, targets, needs_targets=split != TEST, encoding=self.args.data_encoding)
-        return [pairs.Pair(self._cleaned(source), target and self._cleaned(target)) for source, target in read]
+            read = pairs.read_xsum(self.data_dir, "validation" if split == DEV else split, encoding)
+        else:
+            sources, targets = self.files(split)
+            read = pairs.read_aligned(sources, targets, needs_targets=split != TEST, encoding=encoding)
+        return [pairs.Pair(self._cleaned(source), target and self._cleaned(target), n) for source, target, n in read]
 
     def _cleaned(self, text: str) -> str:
-        text = text if self._name == "customization" else fold_quotes(text)
+        text = fold_quotes(text) if self.spec.fold_quotes and self._name != "customization" else text
         return pairs.without_treebank_escapes(text) if self._name in ("cnn_dm", "gigaword") else text
 
-    def _encoded(
-        self, texts: Sequence[str], most: int, keep_end: bool = False, continuing: bool = False
-    ) -> tuple[list[Ids], int]:
-        """Tokenise texts and cut each to `most` tokens. Also return how many were cut."""
+    def _encoded(self, texts: Sequence[str], keep_end: bool = False, continuing: bool = False) -> list[Ids]:
+        """Tokenise texts. Each keeps one token more than the model could hold, so that it still counts as too long."""
+        most = self.spec.config.max_position_embeddings + 1
         encoded: list[Any] = []  # int32, to halve the memory of a large corpus
-        cut = 0
         for start in range(0, len(texts), _TEXTS_AT_ONCE):
             for tokens in self.tokenizer.encode_batch(texts[start : start + _TEXTS_AT_ONCE], continuing):
                 encoded.append(np.array(tokens[-most:] if keep_end else tokens[:most], np.int32))
-                cut += len(tokens) > most
-        return encoded, cut
+        return encoded
 
-    def _encoded_sources(self, sources: Sequence[str]) -> tuple[list[Ids], int]:
+    def _encoded_sources(self, sources: Sequence[str]) -> list[Ids]:
         is_custom = self._name == "customization"
         space = " " if self.spec.config.block_lm and not is_custom else ""
-        return self._encoded([space + source for source in sources], self._room, keep_end=is_custom)
+        return self._encoded([space + source for source in sources], keep_end=is_custom)
 
     def load(self, split: str) -> int:
         rouge.require_package()
         read = self._read(split)
         if self._name == "xsum":
-            self._articles[split] = ranks.digest(list(map(ranks.digest, read)))
-        self._sources[split], cut = self._encoded_sources([pair.source for pair in read])
-        report = f"{self.files(split)[0]}: {len(read):,} examples, {cut:,} sources shortened"
-        if split == TRAIN:
-            self._targets, cut = self._encoded(
-                [f" {pair.target}" for pair in read], self.target_length, continuing=True
-            )
-            report += f", {cut:,} targets shortened"
+            self._articles[split] = ranks.digest([ranks.digest(pair[:2]) for pair in read])
+        self._lines[split] = [pair.line for pair in read]
         self._references[split] = [pair.target for pair in read if pair.target is not None]
-        ranks.log(f"{report}.")
+        self._sources[split] = self._encoded_sources([pair.source for pair in read])
+        self._targets[split] = self._encoded([f" {target}" for target in self._references[split]], continuing=True)
         return len(read)
+
+    def fit_lengths(self) -> None:
+        frame = len(self.before) + len(self.after)
+        measured = [split for split in self._sources if split != TEST] or [TEST]
+        labelled = (zip(self._sources[split], self._targets[split], strict=False) for split in measured)
+        sizes = [(frame + len(source), len(target) + 1) for source, target in chain.from_iterable(labelled)]
+        if sizes:
+            source_sizes, target_sizes = zip(*sizes, strict=True)
+            longest = Longest(max(source_sizes), max(target_sizes), max(map(sum, sizes)))
+            self.source_length, self.target_length = lengths_for(self.args, self.spec, longest)
+        for split, sources in self._sources.items():
+            cut = sum(len(source) > self._room for source in sources)
+            report = f"{self.files(split)[0]}: {len(sources):,} examples, {cut:,} sources shortened"
+            if split == TRAIN:
+                rooms = (self._limit(frame + min(len(source), self._room)) for source in sources)
+                report += f", {sum(map(operator.gt, map(len, self._targets[split]), rooms)):,} targets shortened"
+            ranks.log(f"{report}.")
 
     def fingerprints(self, split: str) -> dict[str, str]:
         return {f"the {split} articles": self._articles[split]} if split in self._articles else {}
@@ -162,43 +191,53 @@ class Seq2Seq(GenerationTask):
     def is_labelled(self, split: str) -> bool:
         return bool(self._references[split])
 
-    def _request(self, number: int, source: Ids) -> Request:
-        tokens = [*self.before, *source.tolist(), *self.after]
-        if not self.spec.config.block_lm:
-            return Request(number, self.tokenizer.started(tokens[len(self.before) :]), [], self.target_length)
-        return Request(number, self.padded(tokens), [len(tokens) - 2 if self.after else 1], self.target_length)
+    def _limit(self, prompt_length: int) -> int:
+        """Return the most tokens that may be written after a prompt."""
+        taken = 0 if self.spec.config.block_lm else prompt_length
+        return min(self.target_length, self.spec.config.max_position_embeddings - taken)
 
-    def requests(self, sources: Sequence[str], first_number: int) -> tuple[list[Request], int]:
-        encoded, cut = self._encoded_sources([self._cleaned(source.strip()) for source in sources])
-        return [self._request(number, source) for number, source in enumerate(encoded, first_number)], cut
+    def _request(self, number: int, source: Ids) -> Request:
+        kept = source[-self._room :] if self._name == "customization" else source[: self._room]
+        tokens = [*self.before, *kept.tolist(), *self.after]
+        request = partial(Request, number, limit=self._limit(len(tokens)), is_shortened=len(kept) < len(source))
+        if not self.spec.config.block_lm:
+            return request(self.tokenizer.started(tokens[len(self.before) :]), [])
+        return request(self.padded(tokens), [len(tokens) - 2 if self.after else 1])
+
+    def requests(self, sources: Sequence[str], first_number: int) -> list[Request]:
+        encoded = self._encoded_sources([self._cleaned(source.strip()) for source in sources])
+        return [self._request(number, source) for number, source in enumerate(encoded, first_number)]
 
     def sample(self, index: int) -> Sample:
         request = self._request(index, self._sources[TRAIN][index])
         end = self.tokenizer["eop" if self.spec.config.block_lm else "eos"]
-        target = [*self._targets[index].tolist(), end][: self.target_length]
+        target = [*self._targets[TRAIN][index].tolist(), end][: request.limit]
         if self.spec.config.block_lm:
             return infilling_sample(request.tokens, [(request.masks[0], target)], self.tokenizer, close=False)
         return Sample.left_to_right([*request.tokens, *target], len(request.tokens))
 
     def training_length(self, example: int) -> int:
-        return len(self._sources[TRAIN][example]) + len(self._targets[example])
+        source, target = len(self._sources[TRAIN][example]), len(self._targets[TRAIN][example])
+        return min(source, self._room) + min(target, self.target_length)
 
     def microbatch(self, examples: Sequence[int], epoch: int) -> Microbatch:
         return token_microbatch([self.sample(index) for index in examples], self.args.label_smoothing)
 
-    def write(self, model: nn.Module, sources: Sequence[str], requests: Sequence[Request]) -> list[str]:
-        decoder = Decoder(model, self.tokenizer, self.args, strategy_of(self.args, not self.args.select_topk))
+    def write(self, model: nn.Module, sources: Sequence[str], requests: Sequence[Request]) -> list[Written]:
+        decoder = Decoder(model, self.tokenizer, self.args, strategy_of(self.args))
         outputs = map_batches(model, requests, self.eval_batch_size, decoder.generate)
-        return [self.tokenizer.decode(tokens) for (tokens,) in outputs]
+        results = zip(requests, outputs, strict=True)
+        return [Written(self.tokenizer.decode(spans[0]), request.cuts(spans)) for request, spans in results]
 
     def score(self, targets: Sequence[str], texts: Sequence[str]) -> dict[str, float]:
         return score_on_rank_0(lambda: self._rouge(list(map(self._cleaned, targets)), texts))
 
     def evaluate(self, model: nn.Module, split: str) -> Evaluation:
-        texts = self.write(model, [], [self._request(*each) for each in enumerate(self._sources[split])])
-        files = {f"{split}.jsonl.hyps": as_lines(texts)}
+        requests = [self._request(*each) for each in enumerate(self._sources[split])]
+        texts = texts_of(self.write(model, [], requests), self.target_length)
+        files = {f"{split}.jsonl.hyps": as_lines(texts, self._lines[split])}
         references = self._references[split]
         if not references:
             return Evaluation({}, files)
         metrics = score_on_rank_0(lambda: self._rouge(references, texts))
-        return Evaluation(metrics, files | {f"{split}.jsonl.refs": as_lines(references)})
+        return Evaluation(metrics, files | {f"{split}.jsonl.refs": as_lines(references, self._lines[split])})

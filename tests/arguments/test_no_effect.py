@@ -25,9 +25,9 @@ from tests.support.reviews import save_encoder
 _CHANGES = """
 --task RTE --data-dir ../other --cloze-eval --pattern-id 2 --multi-token --loss-func hinge --pool-token pad
 --truncation glm --wsc-negative --few-superglue --src-seq-length 20 --label-smoothing 0.3 --attend-padding
---blank-maskratio 0.5 --overlapping-eval 7 --unidirectional
+--trust-head --blank-maskratio 0.5 --overlapping-eval 7 --unidirectional
 --train-data ../other.txt --data-path ../other.txt --ignore-vocabulary --text-key other --data-encoding cp1252
---split 1,1,1 --shuffle --cache-dir cache --sample-one-document
+--fold-quotes --split-by documents --document-end token --split 1,1,1 --shuffle --cache-dir cache --sample-one-document
 --model-family llama --block-lm --num-layers 3 --hidden-size 24 --num-attention-heads 1 --max-position-embeddings 80
 --position-init copy --rope-scaling linear --num-key-value-heads 1 --intermediate-size 12 --layernorm-epsilon 0.1
 --rope-theta 5 --no-tie-embeddings --attention-bias --mlp-bias --pretrained-bert --tokenizer-type ChineseSPTokenizer
@@ -48,7 +48,7 @@ _CHANGES = """
 --report-to wandb
 --load-pretrained ../ck/other --save elsewhere --resume --load ../ck/other --finetune --overwrite --save-interval 1
 --save-epoch 2 --exit-interval 1 --keep-last 1 --async-save --no-save-optim --no-save-rng --no-load-optim
---no-load-rng --no-load-lr-scheduler --save-minutes 1e-9
+--no-load-rng --no-load-lr-scheduler --no-save --resume-if-same --save-minutes 1e-9
 --fp16 --bf16 --fp32-modules *mlp* --fp32-layernorm --fp32-embedding --fp32-allreduce --tf32 --attention-scale 3
 --loss-scale 2 --initial-loss-scale 4 --loss-scale-window 1 --min-scale 1e9 --on-overflow skip --hysteresis 1
 --checkpoint-activations --checkpoint-num-layers 2 --compile --no-apex

@@ -102,7 +102,7 @@ def ours(flags, distributed=False, trains=False):
     start = start_from_flags(args)
     spec = resolve_model_spec(args, start.sources)
     engine = build_engine(args, spec, trains)
-    start.load(RunState(engine.model, engine.optimizer, None, None), args)
+    start.load(RunState(engine.model, engine.optimizer, None, None))
     engine.model.eval()
     return engine.model, spec
 

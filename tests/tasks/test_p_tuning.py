@@ -186,7 +186,7 @@ def test_a_left_to_right_model_scores_the_text_after_the_blank_but_never_a_vecto
     start = start_from_flags(args)
     task = find_task("CB")(args, resolve_model_spec(args, start.sources))
     model = build_engine(args, task.model_spec, trains=False).model.eval()
-    start.load(RunState(model, None, None, None), args)
+    start.load(RunState(model, None, None, None))
     task.load("dev")
     witness, vectors = llamas.theirs("llama3"), model.prompt_spell(torch.arange(4)).detach()
     for choices, found in zip(task.texts["dev"][:2], task.scores(model, task.texts["dev"][:2]), strict=True):

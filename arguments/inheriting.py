@@ -1,0 +1,102 @@
+"""Completing a command with the settings that a checkpoint records, and comparing the two."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import fields, replace
+from typing import Any
+
+from arguments.checks import check, check_complete
+from arguments.parser import with_accumulation, with_tuples
+from arguments.settings import (
+    FLAGS,
+    SAMPLING_FLAGS,
+    Checkpoints,
+    Infilling,
+    Parallelism,
+    Run,
+    Settings,
+    Speed,
+    is_read_by,
+)
+from mastercopy import MastercopyError
+from mastercopy.run_record import RunRecord
+
+
+def _names(*groups: Any) -> set[str]:
+    return {each.name for group in groups for each in fields(group)}
+
+
+OBJECTIVE_FLAGS = _names(Infilling)
+LAYOUT_FLAGS = _names(Parallelism) | {"gradient_accumulation_steps"}
+LAUNCH_FLAGS = {
+    *("experiment_name", "save", "no_save", "resume", "resume_if_same", "overwrite", "load", "finetune"),
+    *("exit_interval", "no_load_optim", "no_load_rng", "no_load_lr_scheduler"),
+}
+DESTINATION_FLAGS = {"summary_dir", "cache_dir", "report_to"}  # another run's checkpoint may not choose these
+# These change where and how fast a model is trained, and not which model comes out.
+UPKEEP_FLAGS = _names(Parallelism, Speed, Checkpoints, Run) | DESTINATION_FLAGS | {"eval_batch_size"}
+UPKEEP_FLAGS -= {"seed", "load_pretrained", "load", "finetune"}
+
+# What a release did before it had the flag.
+_UNRECORDED = {"fold_quotes": True, "split_by": "documents", "document_end": "token"}
+# A recorded value gives way if the command changes one of these flags.
+_DISPLACED_BY = {
+    "fp16": ("bf16",),
+    "bf16": ("fp16",),
+    "train_data": ("data_path",),
+    "data_path": ("train_data",),
+    "eval_valid": ("test_data",),
+    "src_seq_length": ("seq_length",),
+    "tgt_seq_length": ("seq_length",),
+    "compile": ("reference_kernels",),
+    "tf32": ("reference_kernels",),
+}
+
+
+def recorded_flags(record: RunRecord) -> dict[str, Any]:
+    """Return the values with which a checkpoint's run was made. Another program's checkpoint has none."""
+    known = {name: value for name, value in record.flags.items() if name in FLAGS}
+    return with_tuples(_UNRECORDED | known) if known else {}
+
+
+def inherit(args: Settings, recorded: Mapping[str, Any], names: Collection[str] = FLAGS) -> Settings:
+    """Give those of the flags `names` that the command leaves open their `recorded` values."""
+    changed = {name for name in args.decided if getattr(args, name) != recorded.get(name, getattr(Settings, name))}
+    taken = {
+        name: value
+        for name, value in recorded.items()
+        if name in names and name not in args.decided and is_read_by(args.program, name)
+        if changed.isdisjoint(_DISPLACED_BY.get(name, ()))
+    }
+    if args.zero_stage == 3:
+        taken.pop("compile", None)
+    if args.decided.intersection(SAMPLING_FLAGS):
+        taken.pop("select_topk", None)
+    return replace(args, **taken, inherited=args.inherited.union(taken))
+
+
+def completed(args: Settings, origin: str) -> Settings:
+    """Check settings that have inherited all that they will from `origin`, and work out their accumulation."""
+    try:
+        check(args)
+        check_complete(args)
+        return with_accumulation(args)
+    except MastercopyError as error:
+        raise MastercopyError(f"{error} {origin}".rstrip()) from error
+
+
+def asked_of(args: Settings) -> dict[str, Any]:
+    """Return the values that the command decides, as JSON."""
+    return {name: value for name, value in args.flag_values().items() if name in args.decided}
+
+
+def differences(args: Settings, record: RunRecord) -> list[str]:
+    """List the flags in which a whole command asks for another model than the checkpoint's run was asked for."""
+    before = record.asked or {}
+    now = asked_of(args)
+    dropped = {name: Settings().flag_values()[name] for name in before.keys() & FLAGS.keys() - now.keys() - {"load"}}
+    ignored = UPKEEP_FLAGS | ({"batch_size", "gradient_accumulation_steps"} if "global_batch_size" in now else set())
+    return [
+        name
+        for name, value in (now | dropped).items()
+        if name not in ignored and value != before.get(name, record.flags.get(name, value))
+    ]

@@ -1,0 +1,55 @@
+"""How many tokens a source and its target may have: as the flags say, or else as the data needs."""
+
+from typing import NamedTuple
+
+from arguments import Settings, report_no_effect
+from mastercopy import MastercopyError
+from model.spec import ModelSpec
+from tasks.generation.decoder import USUAL_LIMIT
+
+_HEADROOM = 2  # a written text may be this many times as long as the longest target
+
+
+class Longest(NamedTuple):
+    """The most tokens in a framed source, in a target with its end token, and in the two of one pair."""
+
+    source: int
+    target: int
+    pair: int
+
+
+class Lengths(NamedTuple):
+    """Where a source is cut, and where a target is. Left to right, a target also ends at the model's last position."""
+
+    source: int
+    target: int
+
+
+def lengths_for(args: Settings, spec: ModelSpec, longest: Longest | None = None) -> Lengths:
+    """Return the lengths for data that has been read, or without `longest` for any data."""
+    source, target = spec.src_seq_length, args.tgt_seq_length
+    if args.is_set("seq_length") or spec.attend_padding:
+        target = target or max(2, spec.seq_length // 4)
+        return Lengths(source or spec.seq_length - target, target)
+    positions = spec.config.max_position_embeddings
+    needed = longest.target if longest else min(positions // 4, USUAL_LIMIT // _HEADROOM)
+    written = target or min(positions, max(2, _HEADROOM * needed, args.min_tgt_length))
+    if source or spec.config.block_lm:  # a GLM's target takes none of the source's positions
+        return Lengths(source or positions, written)
+    room = positions - (target or min(needed, positions // 2))
+    every_pair_fits = longest and longest.pair <= positions and not target
+    return Lengths(max(room, longest.source) if longest and every_pair_fits else room, written)
+
+
+def check_lengths(args: Settings, spec: ModelSpec) -> None:
+    """Refuse flags that ask for more positions than the model has."""
+    if {"src_seq_length", "tgt_seq_length", "seq_length"} <= args.explicit:
+        report_no_effect(["--seq-length"], "beside --src-seq-length and --tgt-seq-length")
+    source, target = lengths_for(args, spec)
+    is_worked_out = "src_seq_length" in args.inherited or not (args.tgt_seq_length or args.is_set("seq_length"))
+    needed = max(source, target) if spec.config.block_lm else max(target, source + (1 if is_worked_out else target))
+    if needed > spec.config.max_position_embeddings:
+        raise MastercopyError(
+            f"--src-seq-length {source} and --tgt-seq-length {target} do not fit the model's "
+            f"{spec.config.max_position_embeddings} positions. {spec.family.remedy_for_length(spec.config)}"
+        )
