@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Protocol
 
@@ -126,6 +127,18 @@ def _models_own(name: str | None) -> Vocabulary:
         raise MastercopyError(f"the tokenizer of {name} cannot be read: {error}") from error
 
 
+def kind_for_gpt2(name: str) -> str:
+    """Return the kind of tokenizer that reads a GPT-2's folder: GPT-2's, unless the folder has another of its own."""
+    path = model_file(name, FILE_NAMES[BPE])
+    with suppress(Exception):  # the tokenizers library raises bare Exception, which `find_vocabulary` reports
+        return HUGGING_FACE if path and not _is_byte_level(tokenizers.Tokenizer.from_file(str(path))) else BPE
+    return BPE
+
+
+def _is_byte_level(tokenizer: tokenizers.Tokenizer) -> bool:
+    return not tokenizer.decoder or isinstance(tokenizer.decoder, decoders.ByteLevel)
+
+
 def _find_tokenizer(kind: str, name: str) -> tokenizers.Tokenizer:
     """Load a tokenizer from the 2021 code's cache folder, or else from a model's tokenizer.json or vocabulary files."""
     files = ["vocab.txt"] if kind == BERT else ["vocab.json", "merges.txt"]
@@ -136,7 +149,7 @@ def _find_tokenizer(kind: str, name: str) -> tokenizers.Tokenizer:
             tokenizer = tokenizers.Tokenizer.from_file(str(tokenizer_json))
             if not isinstance(tokenizer.model, models.WordPiece if kind == BERT else models.BPE):
                 raise MastercopyError(f"it is {type(tokenizer.model).__name__}. Change --tokenizer-type.")
-            if kind != BERT and tokenizer.decoder and not isinstance(tokenizer.decoder, decoders.ByteLevel):
+            if kind != BERT and not _is_byte_level(tokenizer):
                 raise MastercopyError(f"it is no byte-level BPE like GPT-2's. Give --tokenizer-type {HUGGING_FACE}.")
             return tokenizer
         paths = [model_file(name, file) for file in files]

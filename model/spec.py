@@ -222,7 +222,7 @@ def _tokenizer(args: Settings, block_lm: bool, source: Source | None) -> Tokeniz
         has_file = "tokenizer_path" in args.explicit or Path(args.tokenizer_path).exists()
         vocabulary = args.tokenizer_path if has_file else None
     spec = TokenizerSpec(args.tokenizer_type, vocabulary)
-    if not (source or block_lm or vocabulary or args.is_set("tokenizer_type")):
+    if args.program and not (source or block_lm or vocabulary or args.is_set("tokenizer_type")):
         spec = TokenizerSpec(BPE)  # BERT's would lose the text's case, accents and spacing
     if block_lm:
         spec = replace(spec, block_lm=True, task_mask=args.task_mask, fix_command_token=args.fix_command_token)
@@ -239,7 +239,8 @@ def _tokenizer(args: Settings, block_lm: bool, source: Source | None) -> Tokeniz
 
 def _with_distinct_ids(args: Settings, spec: TokenizerSpec) -> TokenizerSpec:
     """Give a Chinese model that gains GLM's tokens the corrected ids. Under the first ones, two tokens share an id."""
-    is_open = spec.type == CHINESE and spec.block_lm and not args.is_set("fix_command_token")
+    # A script may build the model first, and load the weights of 2021 into it later.
+    is_open = args.program and spec.type == CHINESE and spec.block_lm and not args.is_set("fix_command_token")
     return replace(spec, fix_command_token=True) if is_open else spec
 
 

@@ -305,7 +305,7 @@ def test_a_script_adds_no_flag_that_has_no_effect(name, preset, more, capsys):
     args = parse(FINETUNE, flags_from(name, preset, *more.split()))
     report_unused_flags(FINETUNE, args.explicit, args.flag_values())
     assert "no effect" not in capsys.readouterr().out
-    assert args.resume != args.overwrite
+    assert args.resume != args.resume_if_same
 
 
 def test_a_script_takes_only_the_weights_of_a_loaded_checkpoint():

@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
+from data_utils.vocabularies import kind_for_gpt2
 from mastercopy import CheckpointError
 from mastercopy.exports.tensors import write_tensors
 from mastercopy.sources.base import Source, TensorInfo, View
@@ -75,7 +76,7 @@ class GPT2Reader(HuggingFaceModel):
             if config.get(key, supported[0]) not in supported:
                 raise CheckpointError(f"{self.location} has {key} = {config[key]!r}; it must be {supported[0]!r}.")
         shape = {ours: config[theirs] for ours, theirs in GPT2_SIZES.items()} | {"block_lm": False}
-        return {"model": shape, **self.describe_tokenizer("GPT2BPETokenizer", "gpt2")}
+        return {"model": shape, **self.describe_tokenizer(kind_for_gpt2(self.location), "gpt2")}
 
 
 class _Transposed(View):

@@ -80,7 +80,7 @@ def test_a_blend_is_the_same_under_any_layout_and_across_a_resume(objective):
     run("resumed", "--train-data 5 a.txt 3 b.idx 2 c.jsonl").succeeded()
     assert_same_files("ck/whole/4", "ck/resumed/4")
     run("moved", "--exit-interval 2", 3).succeeded()
-    run("moved", "--train-data 0.4 a.txt 0.4 b 0.2 c.jsonl").refused("--train-data", "changed")
+    run("moved", "--train-data 0.5 a.txt 0.3 b 0.2 corpus.txt").refused("--train-data", "changed")
     with on_gpus():
         run("moved").succeeded()
     assert logged("moved", "loss") == pytest.approx(logged("whole", "loss"), rel=1e-4)

@@ -34,10 +34,13 @@ def texts(corpus):
     return [bytes_tokenizer().decode(corpus.document(index).tolist()) for index in range(len(corpus))]
 
 
-def test_text_and_jsonl_give_documents_with_folded_quotes():
+def test_text_and_jsonl_give_documents_as_they_are_written():
     Path("a.txt").write_text("\u201cOne\u201d\n\n \ntwo\u2028lines\n")
     write_lines("b.jsonl", [{"body": "three\nlines"}, {"body": ""}])
-    assert texts(corpus_of("a.txt", "b.jsonl", key="body")) == ['"One"', "two\u2028lines", "three\nlines"]
+    assert texts(corpus_of("a.txt", "b.jsonl", key="body")) == ["\u201cOne\u201d", "two\u2028lines", "three\nlines"]
+    assert (
+        texts(Corpus([tokenised("a.txt", bytes_tokenizer(), "body", Path("cache"), folds_quotes=True)]))[0] == '"One"'
+    )
     with pytest.raises(MastercopyError, match=r"b.jsonl, line 1: the field 'text' is missing.*body"):
         corpus_of("b.jsonl")
 
@@ -88,11 +91,11 @@ def test_without_locks_an_entry_that_another_process_publishes_first_is_kept(mon
     monkeypatch.setattr(fcntl, "flock", _no_flock)
     build, published = corpus_cache._build, []
 
-    def after_another(folder, documents, tokenizer):
-        documents = list(documents)
-        build(folder, documents, tokenizer)
+    def after_another(folder, parts):
+        parts = list(parts)
+        build(folder, parts)
         published.append((folder / "tokens").stat().st_ino)
-        return build(folder, documents, tokenizer)
+        return build(folder, parts)
 
     monkeypatch.setattr(corpus_cache, "_build", after_another)
     assert texts(corpus_of("corpus.txt")) == Path("corpus.txt").read_text().splitlines()
@@ -121,11 +124,61 @@ def test_what_a_killed_process_left_in_the_cache_is_removed():
 @pytest.mark.parametrize("seed", [None, 3])
 def test_a_split_gives_each_document_to_one_part(seed):
     whole = corpus_of("corpus.txt")
-    parts = whole.split([1000, 100, 1], seed)
+    parts = (whole.shuffled(seed) if seed else whole).split_by_documents([1000, 100, 1])
     assert list(map(len, parts)) == [72, 7, 1]
     joined = [text for part in parts for text in texts(part)]
     assert Counter(joined) == Counter(texts(whole))
     assert (joined == texts(whole)) == (seed is None)
+
+
+def _in_memory(lengths):
+    """Documents whose tokens count up through the corpus."""
+    return Corpus([corpus_cache.TokenisedFile(np.arange(sum(lengths)), np.cumsum(lengths), "")])
+
+
+@given(
+    st.lists(st.integers(1, 9) | st.integers(500, 3000), min_size=1, max_size=40).filter(lambda each: sum(each) > 200),
+    st.sampled_from([(1000, 1, 1), (8, 1, 1), (9, 0, 1), (1, 1, 0), (1, 0, 0)]),
+)
+def test_a_split_by_tokens_gives_each_token_to_one_part_and_holds_out_its_share(lengths, shares):
+    whole = _in_memory(lengths)
+    parts = whole.split_by_tokens(shares, 16)
+    streams = [part.stream(0, part.size, -1)[0] if part else np.array([], int) for part in parts]
+    assert [token for token in np.concatenate(streams) if token >= 0] == list(range(sum(lengths)))
+    for part, stream, share in zip(parts, streams, shares, strict=True):
+        assert (part is None) == (share == 0)
+        if part:
+            assert np.flatnonzero(stream < 0).tolist() == (part.ends - 1).tolist()
+            assert all(len(part.document(index)) for index in range(len(part)))
+    for stream, share in zip(streams[1:], shares[1:], strict=True):
+        wanted = whole.size * share / sum(shares)
+        assert 0.75 * wanted - 17 <= len(stream) <= 1.25 * wanted + 34
+
+
+def test_a_split_by_tokens_keeps_short_documents_whole_and_cuts_a_book():
+    assert [len(part) for part in _in_memory([9] * 1000).split_by_tokens([98, 1, 1], 16)] == [980, 10, 10]
+    one, other = (_in_memory([50_000]).split_by_tokens([1000, share, 0], 16)[0] for share in (1, 2))
+    assert (one.size, other.size) == (49_952, 49_902)
+    assert one.fingerprint != other.fingerprint
+
+
+def test_an_end_token_inside_a_document_does_not_end_it():
+    Path("a.txt").write_text("ab<|endoftext|>cd<|endoftext|>e\n" * 3)  # 8 tokens each, with its end
+
+    def longest(**options):
+        sampler = CausalSampler(corpus_of("a.txt"), bytes_tokenizer(), 24, 1, one_document=True, **options)
+        return max(len(sample.targets) for sample in sampler.window(0))
+
+    assert (longest(), longest(at_every_end_token=True)) == (8, 3)
+
+
+def test_only_its_owner_can_enter_the_cache(monkeypatch):
+    Path("cache/corpora").mkdir(0o755, parents=True)  # as an earlier release made it
+    corpus_of("corpus.txt")
+    monkeypatch.setattr("os.getuid", lambda: 4321)
+    corpus_of("corpus.txt")
+    modes = {path.parents[1].name: path.parents[1].stat().st_mode & 0o777 for path in Path("cache").rglob("tokens")}
+    assert modes == {"corpora": 0o700, "corpora-4321": 0o700}
 
 
 @given(st.integers(1, 300), st.integers(0, 2**63))

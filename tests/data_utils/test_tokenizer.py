@@ -2,11 +2,12 @@ import json
 from pathlib import Path
 
 import pytest
+import sentencepiece
 import tokenizers
 from hypothesis import given
 from hypothesis import strategies as st
 
-from arguments import parse
+from arguments import PRETRAIN, parse
 from data_utils.tokenizer import Tokenizer, TokenizerSpec
 from data_utils.vocabularies import BERT, BPE, BYTE, find_vocabulary
 from mastercopy import MastercopyError
@@ -48,10 +49,24 @@ def test_a_folder_without_a_vocabulary_is_refused():
         find_vocabulary(BERT, "cb")
 
 
-@pytest.mark.parametrize(("decoder", "warns"), [("Metaspace", True), ("ByteLevel", False)])
-def test_a_bpe_that_is_not_byte_level_gets_a_warning(decoder, warns, tmp_path, caplog):
+def test_a_bpe_that_is_not_byte_level_is_refused_as_gpt2s(tmp_path):
     tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE({"a": 0}, []))
-    tokenizer.decoder = getattr(tokenizers.decoders, decoder)()
+    tokenizer.decoder = tokenizers.decoders.Metaspace()
     tokenizer.save(str(tmp_path / "tokenizer.json"))
-    find_vocabulary("GPT2BPETokenizer", str(tmp_path))
-    assert ("not a byte-level BPE" in caplog.text) == warns
+    with pytest.raises(MastercopyError, match="--tokenizer-type HuggingFaceTokenizer"):
+        find_vocabulary(BPE, str(tmp_path))
+
+
+def test_a_new_left_to_right_model_gets_a_tokenizer_that_keeps_its_text():
+    text = "Hello,  M\u00fcller's Caf\u00e9 \u4eca\u5929."
+    for flags, keeps in (("", True), ("--model-family llama", True), ("--block-lm", False)):
+        tokenizer = resolve_model_spec(parse(PRETRAIN, f"--train-data x --train-iters 1 {flags}".split())).tokenizer
+        assert (tokenizer.decode(tokenizer.encode(text)) == text) == keeps
+
+
+@pytest.mark.parametrize(("flag", "clashes"), [("", False), ("--fix-command-token=false", True)])
+def test_a_new_chinese_glm_gets_an_id_for_each_token(flag, clashes):
+    sentencepiece.SentencePieceTrainer.train(input="corpus.txt", model_prefix="sp", vocab_size=30, minloglevel=2)
+    flags = f"--train-data x --train-iters 1 --block-lm --task-mask --tokenizer-type ChineseSPTokenizer {flag}"
+    ids = resolve_model_spec(parse(PRETRAIN, [*flags.split(), "--tokenizer-path", "sp.model"])).tokenizer.commands
+    assert (len(set(ids.values())) < len(ids)) == clashes

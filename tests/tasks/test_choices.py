@@ -144,7 +144,7 @@ def test_a_users_own_task_needs_only_a_file(flags):
         write_lines(f"mine/{split}.jsonl", rows)
     task = f"--task '{ROOT}/config_tasks/example_task.json' --data-dir mine --pattern-id 0"
     finetune(f"{task} --epochs 15 --lr 5e-3 --save-epoch 99", shape=f"{SHAPE} {flags}").succeeded()
-    assert result("glm") == {"accuracy": 100.0, "f1-macro": 1.0, "type": "test"}
+    assert result("glm") == {"accuracy": 100.0, "f1-macro": 1.0, "type": "test", "split": "test"}
     assert json_lines("runs/glm/example_task-test.jsonl")[:2] == [
         {"idx": 0, "label": "positive"},
         {"idx": 1, "label": "negative"},
@@ -162,7 +162,7 @@ def test_multichoice_scores_each_rows_own_choices():
         "--task multichoice --test-data rows.jsonl --pattern-id 0 --load-pretrained ck/glm --experiment-name mc",
         shape="",
     ).succeeded()
-    assert result("mc") == {"accuracy": 100.0, "type": "test"}
+    assert result("mc") == {"accuracy": 100.0, "type": "test", "split": "test"}
 
 
 def test_the_final_evaluation_uses_the_best_weights_even_without_save():

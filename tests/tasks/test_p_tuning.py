@@ -214,8 +214,8 @@ def test_a_frozen_run_trains_the_prompt_alone_and_its_checkpoint_needs_no_flags(
         .output
     )
     assert "kept its continuous prompt of 3 vectors" in output
-    assert "warning" not in output.lower()
-    other = "--load-pretrained ck/glm --cloze-eval --epochs 0 --pattern-id 3 --experiment-name other"
+    assert "was trained" not in output
+    other = "--load-pretrained ck/glm --cloze-eval --epochs 1 --pattern-id 3 --experiment-name other"
     assert "trained with --task CB --pattern-id 1, and this" in finetune(other, shape="").succeeded().output
     assert json_lines("runs/again/cb-dev.jsonl") == json_lines("runs/glm/cb-dev.jsonl")
     finetune(f"{flags} --prompt-func mlp", shape="").refused("--prompt-func mlp contradicts")

@@ -105,6 +105,8 @@ def test_whole_runs_match(shared, name):
 
     # 2021 scored unlabelled test rows as if they had label 0.
     files = run["files"] | ({"test_results.json": '{"type": "test"}\n'} if "steps" in run else {})
+    split = f', "split": "{"test" if "steps" in run else "validation"}"}}'  # which 2021 did not name
+    files["test_results.json"] = files["test_results.json"].replace("}", split)
     assert {file: Path("runs", name, file).read_text() for file in files} == files
     assert {str(p.relative_to("ck")) for p in Path("ck").glob("*/[a-z0-9]*")} == {
         "/".join(p.split("/")[:2]) for p in run["save_dir_files"]

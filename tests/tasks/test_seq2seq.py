@@ -77,7 +77,7 @@ def test_a_model_learns_to_write_its_targets_and_does_so_under_every_layout(flag
             2,
         ).succeeded()
         assert Path(f"runs/{name}/test.jsonl.hyps").read_text() == Path("data/val.target").read_text()
-        assert result(name) == {"type": "test"}
+        assert result(name) == {"type": "test", "split": "test"}
 
 
 @pytest.mark.parametrize(
@@ -124,13 +124,18 @@ def test_bad_pairs_and_lengths_are_refused():
 
 
 @pytest.mark.usefixtures("_pairs")
-def test_a_2021_checkpoint_gets_a_notice_about_padding():
+def test_a_2021_checkpoint_is_scored_with_its_padding_and_its_plain_quotes():
     pretrain("--train-iters 1").succeeded()
     tool("export", "ck/glm", "old", "--format", "glm")
-    outcome = finetune(
-        f"{SHAPE} --load-pretrained old --task customization --data-dir data --epochs 0 --experiment-name x"
-    )
-    assert "--attend-padding restores" in outcome.succeeded().output
+    for name, flags, wanted in (
+        ("scored", "--load-pretrained old --epochs 0", (True, True)),
+        ("tuned", "--load-pretrained old --epochs 1", (False, True)),
+        ("heir", "--load-pretrained checkpoints/tuned --epochs 0", (False, True)),
+        ("ours", "--load-pretrained ck/glm --epochs 0", (False, False)),
+    ):
+        finetune(f"{SHAPE} {flags} --task cnn_dm_original --data-dir data --experiment-name {name}").succeeded()
+        config = json.loads(Path("runs", name, "config.json").read_text())
+        assert (config["attend_padding"], config["fold_quotes"]) == wanted
 
 
 def _smoothed():

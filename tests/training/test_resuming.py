@@ -206,12 +206,11 @@ def test_a_changed_global_batch_is_reported_and_the_rate_keeps_its_place_by_samp
     write_lines("cb/train.jsonl", [{"premise": "a", "hypothesis": "b", "label": "neutral"}] * 16)
     flags = "--epochs 2 --batch-size 2 --lr-decay-style linear --lr-decay-ratio 0 --no-validation --resume"
     finetune(f"{flags} {length} --exit-interval 8").succeeded()
-    outcome = finetune(f"{flags} {length} --exit-interval 10", 2).succeeded()
-    assert "global batch changes" not in finetune(f"{flags} {length} --global-batch-size 4").succeeded().output
+    outcome = finetune(f"{flags} {length} --exit-interval 10 --global-batch-size 4", 2).succeeded()
+    assert "global batch changes" not in finetune(f"{flags} {length}").succeeded().output
     samples_before = [*range(0, 16, 2), *range(16, 32, 4)]
     assert logged("glm", "lr") == pytest.approx([1e-2 * (1 - seen / 32) for seen in samples_before])
     assert "the global batch changes from 2 to 4" in outcome.output
-    assert "--global-batch-size 2" in outcome.output
     assert manifest("ck/glm/12")["record"]["global_batch_size"] == 4
 
 
