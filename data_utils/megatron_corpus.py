@@ -120,7 +120,7 @@ def _judge_vocabulary(prefix: str, texts: list[Ids], tokenizer: Tokenizer, has_f
     highest = sample.max()
     decoded = [tokenizer.decode(text.tolist()) for text in texts]
     changed = 0
-    for text, words, again in zip(texts, decoded, tokenizer.encode_batch(decoded), strict=True):
+    for text, words, again in zip(texts, decoded, tokenizer.encode_batch(decoded, continuing=True), strict=True):
         if _UNKNOWN_PIECE not in words:
             counted = Counter(token for token in again[_EDGE:-_EDGE] if token < highest)
             changed += (counted - Counter(text.tolist())).total()

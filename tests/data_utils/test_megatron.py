@@ -1,12 +1,14 @@
 """Megatron's indexed corpora."""
 
 import os
+import random
 import struct
 import time
 from pathlib import Path
 
 import numpy as np
 import pytest
+import tokenizers
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
@@ -67,6 +69,25 @@ def test_a_corpus_is_taken_under_its_own_vocabulary_and_no_other(has_end_tokens,
                 open_indexed("docs", other)
     write_pair("docs", [[ids] for ids in tokenizers[2].encode_batch(paragraphs)])
     assert open_indexed("docs", tokenizers[0], judge_vocabulary=False)
+
+
+def test_start_tokens_inside_a_document_are_no_sign_of_another_vocabulary(caplog):
+    """Llama 2's tokenizer puts a space before each text, and `--split-sentences` puts <s> before each sentence."""
+    rng = random.Random(0)
+    words = ["".join(rng.choices("abcdefgh", k=4)) for _ in range(300)]
+    sentences = [" ".join(rng.choices(words, [1 / n for n in range(1, 301)], k=20)) + "." for _ in range(400)]
+    own = tokenizers.SentencePieceBPETokenizer()
+    own.train_from_iterator(sentences, 600, special_tokens=["<unk>", "<s>", "</s>"], show_progress=False)
+    stages = tokenizers.normalizers
+    own.normalizer = stages.Sequence([stages.Prepend("\u2581"), stages.Replace(" ", "\u2581")])
+    own.pre_tokenizer = tokenizers.pre_tokenizers.Split("\u2581", "merged_with_next")
+    Path("own").mkdir()
+    own.save("own/tokenizer.json")
+    Path("own/tokenizer_config.json").write_text('{"eos_token": "</s>"}')
+    started = [[1, *own.encode(sentence).ids] for sentence in sentences]
+    write_pair("docs", [[*started[first : first + 8], [2]] for first in range(0, 400, 8)])
+    assert open_indexed("docs", tokenizer(HUGGING_FACE, "own")).has_end_tokens
+    assert not caplog.text
 
 
 @settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
