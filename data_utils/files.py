@@ -1,14 +1,17 @@
 """Reading the lines of users' text files, compressed or not."""
 
+import codecs
 import gzip
 import io
 import json
 import re
 from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from importlib import import_module
+from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import filetype
 import pyzstd
@@ -25,7 +28,9 @@ OPENERS: dict[str, Any] = {
     ".zst": lambda path: pyzstd.open(path, level_or_option={pyzstd.DParameter.windowLogMax: 31}),
 }
 SURROGATE = re.compile("[\ud800-\udfff]")
-_BINARY = "binary data, not text. Unpack a zip file, save an Excel workbook as CSV, or write Arrow files as Parquet"
+_BINARY = "binary data, not text. Unpack a zip file. An Excel workbook's name must end in .xlsx, and Arrow's in .arrow"
+# Zstandard, Arrow and the XML parser have no class of error for these.
+_NO_MEMORY = re.compile(r"(?i)(out of|enough|allocate) memory|bad_alloc|failed to (launch worker thread|map segment)")
 _OTHER_ENCODING = ' (in Excel, as "CSV UTF-8"), or give --data-encoding its encoding, such as cp1252 or gb18030'
 
 
@@ -34,39 +39,73 @@ def suffix_of(path: Path) -> str:
     return suffix_of(path.with_suffix("")) if path.suffix.lower() in OPENERS else path.suffix.lower()
 
 
+def out_of_memory(path: Path) -> MastercopyError:
+    remedy = "Give the job more memory, or split the file and its longest texts"
+    return MastercopyError(f"memory ran out while {path} was read. {remedy}.")
+
+
+@contextmanager
+def reading(path: Path) -> Iterator[None]:
+    """Report the failures that are the machine's: of memory, of the disk, or to open the file. Let the others pass."""
+    try:
+        yield
+    except MastercopyError:
+        raise
+    except Exception as error:
+        if isinstance(error, MemoryError) or _NO_MEMORY.search(str(error)):
+            raise out_of_memory(path) from error
+        if isinstance(error, OSError) and error.strerror:
+            remedy = " Check the path." if error.filename else ""
+            raise MastercopyError(f"cannot read {path}: {error.strerror}.{remedy}") from error
+        raise
+
+
 def read_lines(path: Path, encoding: str | None = None, keep_endings: bool = False) -> Iterator[tuple[int, str]]:
-    """Yield each line with its number. `encoding` is the user's, for data files; a byte-order mark overrides it."""
+    """Yield each line with its number. `encoding` is the user's, for data files that are not in Unicode."""
     number = 0
     try:
-        if path.is_fifo() or path.is_char_device():
-            raise MastercopyError(f"{path} is a pipe or a device, which cannot be read twice. Save it to a file.")
-        opener = OPENERS.get(f".{filetype.guess_extension(path)}", partial(open, mode="rb"))
-        with opener(path) as raw:
-            head = raw.read(8192)
-        marked = json.detect_encoding(head)
-        is_latin_utf16 = encoding in (None, "utf-8") and head[:4].count(0) == 2  # which needs no mark
-        used = marked if marked in ("utf-8-sig", "utf-16", "utf-32") or is_latin_utf16 else encoding or "utf-8"
-        start = head.decode(used, "ignore")
-        if re.match(r"(?i)\s*(version https://git-lfs|<!doctype html|<html)", start):
-            raise MastercopyError(f"{path} is a web page or an LFS pointer. Get the raw file, or run `git lfs pull`.")
-        with io.TextIOWrapper(opener(path), used, "surrogateescape", newline="") as text:
-            for number, line in enumerate(iter(lambda: text.readline(MAX_LINE_CHARACTERS + 1), ""), 1):
-                if len(line) > MAX_LINE_CHARACTERS:
-                    raise MastercopyError(f"{path}, line {number}: over {MAX_LINE_CHARACTERS:,} characters. Split it.")
-                if "\0" in line or (not line.isascii() and SURROGATE.search(line)):
-                    problem = f"bytes that are not {used.removesuffix('-sig').upper()} text. Save the file as UTF-8"
-                    problem += _OTHER_ENCODING if encoding else ""
-                    is_binary = "\0" in start + line or filetype.archive_match(head)
-                    raise MastercopyError(f"{path}, line {number}: {_BINARY if is_binary else problem}.")
-                line = line.removeprefix("\ufeff")  # files joined by `cat` keep their byte-order marks
+        with reading(path):
+            for number, line in _decoded_lines(path, encoding):
                 yield number, line if keep_endings else line.rstrip("\r\n")
     except MastercopyError:
         raise
     except Exception as error:  # each decompressor has errors of its own
-        if isinstance(error, OSError) and error.strerror:
-            raise MastercopyError(f"cannot read {path}: {error.strerror}. Check the path.") from error
         where = f" after line {number}" if number else ""
         raise MastercopyError(f"{path} is damaged{where}, or not text ({error}). Copy it again.") from error
+
+
+def _decoded_lines(path: Path, encoding: str | None) -> Iterator[tuple[int, str]]:
+    if path.is_fifo() or path.is_char_device():
+        raise MastercopyError(f"{path} is a pipe or a device, which cannot be read twice. Save it to a file.")
+    opener = OPENERS.get(f".{filetype.guess_extension(path)}", partial(open, mode="rb"))
+    with opener(path) as raw:
+        head = raw.read(8192)
+        named = encoding if encoding and encoding != "utf-8" and not _is_utf8(head, raw) else "utf-8"
+    marked = json.detect_encoding(head)
+    is_latin_utf16 = named == "utf-8" and head[:4].count(0) == 2  # which needs no mark
+    used = marked if marked in ("utf-8-sig", "utf-16", "utf-32") or is_latin_utf16 else named
+    start = head.decode(used, "ignore")
+    if re.match(r"(?i)\s*(version https://git-lfs|<!doctype html|<html)", start):
+        raise MastercopyError(f"{path} is a web page or an LFS pointer. Get the raw file, or run `git lfs pull`.")
+    with io.TextIOWrapper(opener(path), used, "surrogateescape", newline="") as text:
+        for number, line in enumerate(iter(lambda: text.readline(MAX_LINE_CHARACTERS + 1), ""), 1):
+            if len(line) > MAX_LINE_CHARACTERS:
+                raise MastercopyError(f"{path}, line {number}: over {MAX_LINE_CHARACTERS:,} characters. Split it.")
+            if "\0" in line or (not line.isascii() and SURROGATE.search(line)):
+                problem = f"bytes that are not {used.removesuffix('-sig').upper()} text. Save the file as UTF-8"
+                problem += _OTHER_ENCODING if encoding else ""
+                is_binary = "\0" in start + line or filetype.archive_match(head)
+                raise MastercopyError(f"{path}, line {number}: {_BINARY if is_binary else problem}.")
+            yield number, line.removeprefix("\ufeff")  # files joined by `cat` keep their byte-order marks
+
+
+def _is_utf8(head: bytes, rest: BinaryIO) -> bool:
+    """Return whether a whole file is UTF-8, and not only ASCII. Text in an older encoding is next to never that."""
+    parts = codecs.iterdecode(chain([head], iter(lambda: rest.read(1 << 20), b"")), "utf-8")
+    try:
+        return False in {part.isascii() for part in parts}
+    except UnicodeDecodeError:
+        return False
 
 
 def read_text(path: Path, encoding: str | None = None) -> str:

@@ -6,14 +6,18 @@ import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from data_utils.files import OPENERS
+from data_utils.files import OPENERS, suffix_of
+from data_utils.saved_datasets import is_dataset, is_saved, saved_files, saved_splits
+from data_utils.workbooks import WORKBOOK_SUFFIXES
 from mastercopy import ranks
 from mastercopy.errors import MastercopyError, some_of
 
 _NOT_CORPUS = re.compile(
-    r"[._].*|.*(~|\.py|\.sh|sums)|(readme|licen[cs]e)(-\w+)?(\.\w+)?|(dataset_infos?|dataset_dict|state)\.json",
+    r"([._]|~\$).*|.*(~|\.py|\.sh|(md5|sha\d*|check)sums)|(readme|licen[cs]e)(-\w+)?(\.\w+)?"
+    r"|(dataset_infos?|dataset_dict|state)\.json|cache-.*\.arrow",
     re.IGNORECASE,
 )
+_SPLIT_NAME = re.compile(r"(?<![a-z])(train|test|val|valid|validation|dev)(?![a-z])")
 
 
 def corpus_files(name: str) -> list[Path]:
@@ -23,9 +27,11 @@ def corpus_files(name: str) -> list[Path]:
         remedy = "Give the path of a file or a folder, or a pattern."
         raise MastercopyError(f"the corpus {name} does not exist, and matches no file. {remedy}")
     files: list[Path] = []
-    skipped = [match for match in matches if match != name and _NOT_CORPUS.fullmatch(Path(match).name)]
+    skipped = [match for match in matches if match != name and _is_not_data(Path(match))]
     for path in [Path(match) for match in matches if match not in skipped]:
         files += _files_under(path, skipped) if path.is_dir() else [path]
+    if os.path.isdir(name):
+        _refuse_held_out(Path(name), files)
     if skipped:
         ranks.log(f"Notice: not taken as part of the corpus {name}: {some_of(skipped)}.")
     if files != [Path(name)]:
@@ -35,8 +41,28 @@ def corpus_files(name: str) -> list[Path]:
     return list(dict.fromkeys(files))
 
 
+def _is_not_data(path: Path) -> bool:
+    is_unlisted = path.suffix == ".arrow" and is_dataset(path.parent) and path not in saved_files(path.parent)
+    return is_unlisted or bool(_NOT_CORPUS.fullmatch(path.name))
+
+
+def _refuse_held_out(folder: Path, files: list[Path]) -> None:
+    """Refuse a folder that holds a training split and, under a name of the same form, a held-out one."""
+    forms: dict[str, dict[bool, Path]] = {}
+    for file in files:
+        name = re.sub(r"-[0-9]+-of-[0-9]+(-\w+)?", "", file.relative_to(folder).as_posix().lower())
+        if words := _SPLIT_NAME.findall(name):
+            splits = forms.setdefault(_SPLIT_NAME.sub("*", name), {})
+            splits["train" in words] = file
+            if len(splits) > 1:
+                remedy = f"Name the files of one split, or give '{folder}/*' to read all as one"
+                raise MastercopyError(f"{folder} holds both {splits[True]} and the held-out {splits[False]}. {remedy}.")
+
+
 def _files_under(folder: Path, skipped: list[str]) -> list[Path]:
     """List a folder's files recursively. READMEs and the like, and links that loop, are added to `skipped` instead."""
+    if is_saved(folder):
+        return saved_files(folder)
     files = []
     for entry in sorted(folder.iterdir()):
         if _NOT_CORPUS.fullmatch(entry.name) or folder.resolve().is_relative_to(entry.resolve()):
@@ -55,6 +81,10 @@ def split_files(folder: Path, stems: Sequence[str], suffixes: Sequence[str]) -> 
     official = folder / f"{stems[0]}{suffixes[0]}"
     if official.exists():
         return [official]
+    if ".arrow" in suffixes and is_dataset(folder):
+        raise MastercopyError(f"{folder} holds one split. Give a folder that has it as `train`, beside the others.")
+    if ".arrow" in suffixes and any(split.lower() in stems for split in saved_splits(folder)):
+        return saved_files(folder, stems)
     ending = f"({_any_of(suffixes)})({_any_of(OPENERS)})?"
     pattern = re.compile(rf"({_any_of(stems)})(?:-[0-9]+-of-([0-9]+)(?:-\w+)?)?{ending}", re.IGNORECASE)
     found: dict[tuple[str | None, ...], list[Path]] = {}
@@ -62,8 +92,11 @@ def split_files(folder: Path, stems: Sequence[str], suffixes: Sequence[str]) -> 
         if match := pattern.fullmatch(path.name):
             found.setdefault(match.groups(), []).append(path)
         elif path.name.lower() in stems and path.is_dir():
-            found[path.name, None] = [p for p in sorted(path.iterdir()) if re.fullmatch(rf"[^._].*{ending}", p.name)]
-    found = {form: paths for form, paths in found.items() if paths}
+            inside = saved_files(path) if is_dataset(path) else sorted(path.iterdir())
+            named = [each for each in inside if re.fullmatch(f".*{ending}", each.name, re.IGNORECASE)]
+            found[path.name, None] = _exports_first([each for each in named if not _NOT_CORPUS.fullmatch(each.name)])
+    kept = _exports_first([paths[0] for paths in found.values() if paths])
+    found = {form: paths for form, paths in found.items() if paths and paths[0] in kept}
     if len(found) > 1:
         names = " and ".join(paths[0].name for paths in found.values())
         raise MastercopyError(f"{folder} holds one split more than once: {names}. Keep one.")
@@ -72,6 +105,13 @@ def split_files(folder: Path, stems: Sequence[str], suffixes: Sequence[str]) -> 
     if shards and len(paths) != int(shards[1]):
         raise MastercopyError(f"{paths[0]} is one of {int(shards[1])} files, but {len(paths)} are there. Copy all.")
     return paths
+
+
+def _exports_first(paths: list[Path]) -> list[Path]:
+    """Leave out a workbook or an Arrow file that was exported to another format, as train.xlsx to train.csv."""
+    originals = {path for path in paths if suffix_of(path) in (".arrow", *WORKBOOK_SUFFIXES)}
+    copies = {path.name.partition(".")[0] for path in paths if path not in originals}
+    return [path for path in paths if path not in originals or path.stem not in copies]
 
 
 def _any_of(words: Iterable[str]) -> str:

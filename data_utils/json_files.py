@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from data_utils.files import nonblank_lines, read_text, suffix_of
-from data_utils.row import Row
+from data_utils.row import RepeatingObject, Row, pairs_of
 from mastercopy import MastercopyError
 
 MAX_NESTING = 100
@@ -50,8 +50,14 @@ def _unique_fields(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return fields
 
 
+def _all_fields(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """Keep both values of a field that comes twice. `Row` refuses them only if it is asked for that field."""
+    fields = dict(pairs)
+    return fields if all(fields[name] is value for name, value in pairs) else RepeatingObject(pairs)
+
+
 _decoder = partial(json.JSONDecoder, strict=False, object_pairs_hook=_unique_fields)
-_ROW_DECODER = _decoder(parse_float=WrittenFloat, parse_constant=WrittenFloat)
+_ROW_DECODER = _decoder(parse_float=WrittenFloat, parse_constant=WrittenFloat, object_pairs_hook=_all_fields)
 
 
 def _values(text: str, path: Path, line: int = 1, decoder: json.JSONDecoder = _ROW_DECODER) -> Iterator[Any]:
@@ -80,5 +86,5 @@ def _check_nesting(value: Any, levels: int) -> None:
     if isinstance(value, dict | list):
         if not levels:
             raise RecursionError
-        for each in value.values() if isinstance(value, dict) else value:
+        for _, each in pairs_of(value) if isinstance(value, dict) else enumerate(value):
             _check_nesting(each, levels - 1)

@@ -1,5 +1,6 @@
 """Finding and mapping Megatron's indexed corpora: PREFIX.bin holds bare ids, and PREFIX.idx says where each text is."""
 
+import errno
 import glob
 import os
 import struct
@@ -9,6 +10,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
+from data_utils.files import out_of_memory
 from data_utils.finding import corpus_files
 from mastercopy import MastercopyError, ranks
 
@@ -66,7 +68,11 @@ def map_pair(prefix: str) -> tuple[np.ndarray, NDArray[np.int64]]:
         if not needed:
             raise MastercopyError(f"the corpus {prefix} holds no text.")
         return np.asarray(np.memmap(data, id_type, "r")), _document_ends(index, ends, firsts)
+    except MemoryError as error:
+        raise out_of_memory(index) from error
     except OSError as error:
+        if error.errno == errno.ENOMEM:
+            raise out_of_memory(data) from error
         problem = f"{error.filename or prefix} cannot be read: {error.strerror}"
         raise MastercopyError(f"{problem}. An indexed corpus needs both {data.name} and {index.name}.") from error
 

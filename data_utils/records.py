@@ -5,27 +5,39 @@ from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
 
-from data_utils.files import nonblank_lines, suffix_of
+from data_utils.arrow_files import arrow_rows, is_parquet
+from data_utils.files import nonblank_lines, reading, suffix_of
 from data_utils.json_files import json_rows
-from data_utils.parquet import is_parquet, parquet_rows
 from data_utils.row import Row
+from data_utils.saved_datasets import is_saved, saved_files
 from data_utils.tables import table_rows
+from data_utils.workbooks import WORKBOOK_SUFFIXES, workbook_rows
 
 DELIMITERS = {".csv": ",", ".tsv": "\t"}
-ROW_SUFFIXES = (".jsonl", ".json", ".ndjson", *DELIMITERS, ".parquet")
+ROW_SUFFIXES = (".jsonl", ".json", ".ndjson", *DELIMITERS, ".parquet", ".arrow", *WORKBOOK_SUFFIXES)
 
 
 def read_rows(path: Path, *keys: str, encoding: str = "utf-8", only_key: bool = False) -> Iterator[Row]:
-    """Return a file's rows, each of which has one of the fields `keys`. With `only_key`, others may be left out."""
-    suffix = suffix_of(path)
-    if suffix == ".parquet" or is_parquet(path):
-        return parquet_rows(path, keys[0] if only_key else None)
-    return table_rows(path, keys, DELIMITERS[suffix], encoding) if suffix in DELIMITERS else json_rows(path, encoding)
+    """Yield the rows of a file or a saved dataset. Each has one of the fields `keys`.
+
+    With `only_key`, the other fields may be left out.
+    """
+    for file in saved_files(path):
+        suffix = suffix_of(file)
+        with reading(file):
+            if suffix in (".parquet", ".arrow") or is_parquet(file):
+                yield from arrow_rows(file, keys[0] if only_key else None)
+            elif suffix in WORKBOOK_SUFFIXES:
+                yield from workbook_rows(file, keys)
+            elif suffix in DELIMITERS:
+                yield from table_rows(file, keys, DELIMITERS[suffix], encoding)
+            else:
+                yield from json_rows(file, encoding)
 
 
 def holds_rows(path: Path, encoding: str) -> bool:
     """Return whether a file holds rows rather than plain text. JSON is recognised under any file name."""
-    if suffix_of(path) in ROW_SUFFIXES or is_parquet(path):
+    if suffix_of(path) in ROW_SUFFIXES or is_parquet(path) or is_saved(path):
         return True
     start = "".join(line.strip()[:100] for _, line in islice(nonblank_lines(path, encoding), 3))
     return re.match(r'\[?\s*\{\s*"[^"]*"\s*:', start) is not None

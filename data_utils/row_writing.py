@@ -8,26 +8,18 @@ import math
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import count
 from pathlib import Path
 from typing import Any, BinaryIO
 
 from data_utils.json_files import WrittenFloat
 from data_utils.records import DELIMITERS
-from data_utils.row import Row, plain
+from data_utils.row import Row, pairs_of, plain
 from data_utils.spreadsheets import escape_formula
 from mastercopy.errors import MastercopyError, printable
 
 Column = tuple[str, int]  # its name, and how many of that name come before it
 _GROUP_BYTES = 4 << 20  # of values in one row group of a Parquet file
-
-
-def _by_column(row: Row) -> dict[Column, Any]:
-    earlier: Counter[str] = Counter()
-    values = {}
-    for name, value in row.cells:
-        values[name, earlier[name]] = value
-        earlier[name] += 1
-    return values
 
 
 class RowWriter(ABC):
@@ -42,10 +34,22 @@ class RowWriter(ABC):
     def survey(self, rows: Sequence[Row]) -> None:
         """Note the columns of these rows, and refuse any that the format cannot hold."""
         for row in rows:
-            for name, earlier in _by_column(row):
-                if earlier and not self.can_repeat_names:
-                    raise row.error(f"two columns are called {name!r}. Rename one, or write a .csv file")
-                self.columns.setdefault((name, earlier), row.where)
+            for column in self._by_column(row):
+                self.columns.setdefault(column, row.where)
+
+    def _by_column(self, row: Row) -> dict[Column, Any]:
+        """Return a row's values. Where names cannot repeat, a second `note` becomes `note_2`."""
+        taken = {name for name, _ in row.cells}
+        seen: Counter[str] = Counter()
+        values = {}
+        for name, value in row.cells:
+            column = name, seen[name]
+            if seen[name] and not self.can_repeat_names:
+                column = next(new for number in count(seen[name] + 1) if (new := f"{name}_{number}") not in taken), 0
+                taken.add(column[0])
+            values[column] = value
+            seen[name] += 1
+        return values
 
     def refuse_clashes(self, added: Iterable[str]) -> None:
         """Raise an error if the rows already have a column that is to be added."""
@@ -83,7 +87,7 @@ class _Table(RowWriter):
 
     def write(self, rows: Sequence[Row], added: Sequence[Mapping[str, Any]]) -> None:
         for row, ours in zip(rows, added, strict=True):
-            theirs = map(_as_cell, map(_by_column(row).get, self.columns))
+            theirs = map(_as_cell, map(self._by_column(row).get, self.columns))
             self._write_line([*theirs, *(escape_formula(_as_cell(value)) for value in ours.values())])
 
     def _write_line(self, cells: Sequence[str]) -> None:
@@ -98,7 +102,8 @@ class _Table(RowWriter):
 class _JsonLines(RowWriter):
     def write(self, rows: Sequence[Row], added: Sequence[Mapping[str, Any]]) -> None:
         for row, ours in zip(rows, added, strict=True):
-            self.file.write(f"{printable(_as_json({**dict(row.cells), **ours}))}\n".encode())
+            theirs = {name: value for (name, _), value in self._by_column(row).items()}
+            self.file.write(f"{printable(_as_json({**theirs, **ours}))}\n".encode())
 
 
 class _Parquet(RowWriter):
@@ -114,7 +119,9 @@ class _Parquet(RowWriter):
     def survey(self, rows: Sequence[Row]) -> None:
         super().survey(rows)
         if rows[0].arrow:
-            self._schema = rows[0].arrow[0].schema
+            schema = rows[0].arrow[0].schema
+            renamed = [field.with_name(name) for field, (name, _) in zip(schema, self.columns, strict=True)]
+            self._schema = self._arrow.schema(renamed, schema.metadata)
             return
         arrow = self._arrow
         fields = {field.name: field for field in self._schema or ()}
@@ -123,6 +130,8 @@ class _Parquet(RowWriter):
                 schemas = [arrow.schema([fields[name]])] if name in fields else []
                 schemas.append(arrow.schema({name: arrow.array(values).type}))
                 (fields[name],) = arrow.unify_schemas(schemas, promote_options="permissive")
+            except MemoryError:  # Arrow's is an ArrowException too
+                raise
             except (arrow.ArrowException, OverflowError, UnicodeError) as error:
                 where = f"{rows[0].where} and after"
                 problem = f"{where}: the values of {name!r} do not fit one type of Parquet's ({error})"
@@ -130,7 +139,7 @@ class _Parquet(RowWriter):
         self._schema = arrow.schema(fields.values())
 
     def _values(self, rows: Sequence[Row]) -> dict[str, list[Any]]:
-        by_column = list(map(_by_column, rows))
+        by_column = list(map(self._by_column, rows))
         return {column[0]: [values.get(column) for values in by_column] for column in self.columns}
 
     def begin(self, file: BinaryIO, added: Mapping[str, Any]) -> None:
@@ -166,7 +175,9 @@ class _Parquet(RowWriter):
         self._writer.close()
         super().end()
 
-    def _unwritable(self, error: Exception) -> MastercopyError:
+    def _unwritable(self, error: Exception) -> Exception:
+        if isinstance(error, MemoryError):
+            return MemoryError(str(error))
         return MastercopyError(f"{self.name} cannot hold these rows ({error}). Write a .jsonl or .csv file.")
 
 
@@ -195,7 +206,7 @@ def _as_json(value: Any) -> str:
     if isinstance(value, float) and not math.isfinite(value):  # JSON has no words for these
         return "null" if math.isnan(value) else str(value).replace("inf", "1e999")
     if isinstance(value, dict):
-        return "{" + ", ".join(f"{_as_json(name)}: {_as_json(each)}" for name, each in value.items()) + "}"
+        return "{" + ", ".join(f"{_as_json(name)}: {_as_json(each)}" for name, each in pairs_of(value)) + "}"
     if isinstance(value, list | tuple):
         return "[" + ", ".join(map(_as_json, value)) + "]"
     return json.dumps(value, ensure_ascii=False, default=_as_text)

@@ -2,17 +2,17 @@
 
 import csv
 import re
-from collections.abc import Iterator, Sequence
-from itertools import chain, islice, tee
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from data_utils.files import MAX_LINE_CHARACTERS, read_lines
 from data_utils.row import Row, plain
+from data_utils.tsv import is_full_row, tsv_cells
 from mastercopy import MastercopyError, ranks
 
 MAX_TITLE_LINES = 20
-_CUT_OFF = "a quoted cell is cut off"
 
 
 class _Header(NamedTuple):
@@ -25,61 +25,54 @@ class _Header(NamedTuple):
 def table_rows(path: Path, keys: Sequence[str], usual_delimiter: str, encoding: str) -> Iterator[Row]:
     """Yield a table's rows. The header is the first row, other than a title, that names one of the fields `keys`."""
     csv.field_size_limit(MAX_LINE_CHARACTERS)
-    lines = (line for _, line in read_lines(path, encoding, keep_endings=True))
-    top = list(islice(lines, 5 * MAX_TITLE_LINES))  # with room for blank lines and wrapped names
-    names, _, number, dialect = _find_header(path, top, keys, usual_delimiter)
-    sorted_names = sorted(map(plain, names))
-    (rest,) = tee(chain(top[number:], lines), 1)  # a further `tee` of it looks ahead without moving it
-    for line in rest:
-        where = f"{path}, line {number + 1}"
-        cells, length = _parse_row(line, tee(rest)[1], dialect, len(names), where)
-        number += 1 + len(list(islice(rest, length - 1)))
-        if not "".join(cells).strip() or (len(cells) > 1 and cells == names):  # joined files repeat the header
+
+    def lines(start: int = 0) -> Iterator[str]:
+        return (line for _, line in islice(read_lines(path, encoding, keep_endings=True), start, None))
+
+    top = list(islice(lines(), 5 * MAX_TITLE_LINES))  # with room for blank lines and wrapped names
+    names, _, end, dialect = _find_header(path, top, keys, usual_delimiter)
+    if dialect.delimiter == "\t":
+        rows = tsv_cells(path, lambda: lines(end), end, dialect, len(names))
+    else:
+        rows = _csv_cells(path, lines(end), end, dialect, len(names))
+    for where, cells in rows:
+        if not "".join(cells).strip() or is_header_again(cells, names, where):
             continue
-        if len(cells) > 1 and sorted(map(plain, cells)) == sorted_names:
-            raise MastercopyError(f"{where}: a second header, unlike the first. Keep the two tables in two files.")
-        if not _is_full_row(cells, len(names)):
+        if not is_full_row(cells, len(names)):
             remedy = "It may be cut off" if len(cells) < len(names) else f"Quote a text with {dialect.delimiter!r}"
             raise MastercopyError(f"{where}: {len(cells)} cells under a header of {len(names)}. {remedy}.")
         yield Row(list(zip(names, cells, strict=False)), where, is_table=True)
 
 
-def _is_full_row(cells: list[str], width: int) -> bool:
-    return len(cells) >= width and not "".join(cells[width:]).strip()
+def names_a_key(names: Iterable[str], keys: Sequence[str]) -> bool:
+    """Return whether one of the names is a key, or a `key.part`."""
+    return any(re.fullmatch(rf"{re.escape(plain(key))}(\.\w+)*", plain(name)) for name in names for key in keys)
 
 
-def _parse_row(line: str, later: Iterator[str], dialect: Any, width: int, where: str) -> tuple[list[str], int]:
-    """Return a row's cells and its number of lines. A TSV row that is not properly quoted is not quoted at all."""
-    is_tsv = dialect.delimiter == "\t"
-    if width == 1 and not is_tsv and not line.startswith('"') and line.strip(", \r\n"):
-        return [line.rstrip("\r\n")], 1  # in one column, a comma is text
-    lines, again = tee(chain([line], later))
-    reader = csv.reader(lines, dialect, strict=True)
-    try:
-        cells = next(reader)
-    except csv.Error as error:
-        if not is_tsv:
-            raise MastercopyError(f"{where}: {_CUT_OFF} or badly closed. Write a quotation mark in it twice.") from None
-        if "end of data" in str(error) and re.search(r'(^|\t)"[^\t\r\n]*\Z', line):
-            raise MastercopyError(f"{where}: {_CUT_OFF}. If the file is whole, end it with a line break.") from None
-    else:
-        if not is_tsv or (len(cells) >= width and not _are_plain_rows(islice(again, reader.line_num), width, where)):
-            return cells, reader.line_num
-    return next(csv.reader([line], dialect, quoting=csv.QUOTE_NONE)), 1
-
-
-def _are_plain_rows(lines: Iterator[str], width: int, where: str) -> bool:
-    """Return whether TSV lines that quotes would join are each a full row, and not the indented lines of one text."""
-    first, *later = lines
-    are_full = all(_is_full_row(line.split("\t"), width) for line in (first, *later) if line.strip())
-    if not later or not are_full:
+def is_header_again(cells: list[str], names: list[str], where: str) -> bool:
+    """Return whether a row repeats the header, as in joined files. Refuse one that has the names in another order."""
+    if len(cells) < 2 or plain(cells[0]) not in map(plain, names):
         return False
-    if width == 1:
-        raise MastercopyError(f"{where}: this may begin one quoted text or several plain ones. Save it as CSV.")
-    is_indented = not first.startswith("\t") and all(re.fullmatch(r"\t+[^\t]*|\s*", line) for line in later)
-    reading = "one row" if is_indented else "separate rows"
-    ranks.log(f"Notice: {where} and the next {len(later)} are read as {reading}. If that is wrong, save it as CSV.")
-    return not is_indented
+    if cells != names and sorted(map(plain, cells)) == sorted(map(plain, names)):
+        raise MastercopyError(f"{where}: a second header, unlike the first. Keep the two tables in two files.")
+    return cells == names
+
+
+def _csv_cells(
+    path: Path, lines: Iterator[str], number: int, dialect: Any, width: int
+) -> Iterator[tuple[str, list[str]]]:
+    """Yield the place and the cells of each row in the lines after line `number`."""
+    for line in lines:
+        where = f"{path}, line {number + 1}"
+        reader = csv.reader(chain([line], lines), dialect, strict=True)
+        is_text = width == 1 and not line.startswith('"') and line.strip(", \r\n")  # in one column, a comma is text
+        try:
+            cells = [line.rstrip("\r\n")] if is_text else next(reader)
+        except csv.Error:
+            problem = "a quoted cell is cut off or badly closed"
+            raise MastercopyError(f"{where}: {problem}. Write a quotation mark in it twice.") from None
+        number += max(1, reader.line_num)
+        yield where, cells
 
 
 def _find_header(path: Path, top: list[str], keys: Sequence[str], usual_delimiter: str) -> _Header:
@@ -107,12 +100,12 @@ def _find_header(path: Path, top: list[str], keys: Sequence[str], usual_delimite
 def _heads_several_columns(header: _Header, top: list[str]) -> bool:
     """Tell a header from a sentence such as "Text, and more": at least half of the rows below it are as wide."""
     rows = filter(any, csv.reader(top[header.end :], header.dialect))
-    are_full = [_is_full_row(row, len(header.names)) for row in rows]
+    are_full = [is_full_row(row, len(header.names)) for row in rows]
     return any(header.names[1:]) and 0 < len(are_full) <= 2 * sum(are_full)
 
 
 def _as_header(top: list[str], start: int, keys: Sequence[str], usual_delimiter: str) -> _Header | None:
-    """Parse a row with the delimiter that yields most columns. Return None if it names no key, nor a `key.part`."""
+    """Parse a row with the delimiter that yields most columns. Return None if it names no key."""
     headers = []
     for delimiter in (usual_delimiter, *",;\t|"):
         reader = csv.reader(top[start:], delimiter=delimiter, skipinitialspace=True, strict=True)
@@ -121,7 +114,7 @@ def _as_header(top: list[str], start: int, keys: Sequence[str], usual_delimiter:
         except csv.Error:  # a stray quotation mark, or a space after one
             reader = csv.reader([top[start]], delimiter=delimiter, skipinitialspace=True)
             names = next(reader)
-        if any(re.fullmatch(rf"{re.escape(plain(key))}(\.\w+)*", plain(name)) for key in keys for name in names):
+        if names_a_key(names, keys):
             is_spaced = top[start].count(f"{delimiter} ") == top[start].count(delimiter) > 0
             dialect = csv.reader([], delimiter=delimiter, skipinitialspace=is_spaced).dialect
             headers.append(_Header(names, start, start + reader.line_num, dialect))

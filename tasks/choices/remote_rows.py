@@ -26,9 +26,12 @@ def question_of(row: Any, task: Mapping[str, Any]) -> Question:
         return _READERS[task["name"]](row, task)
     columns = [column for _, column in task["columns"]]
     given = {"text": row} if isinstance(row, str) else {str(key).strip().lower(): each for key, each in row.items()}
+    if not isinstance(row, str):  # of `text` and `Text`, the task's own spelling counts
+        given |= {column: row[column] for column in columns if column in row}
+    spellings = [column if column in given else column.strip().lower() for column in columns]
     if len(columns) == 1 and given.get("text_pair") and columns != ["text_pair"]:
         raise ValueError(f"This model reads only {columns}, and no text_pair.")
-    for names in ([column.strip().lower() for column in columns], ["text", "text_pair"][: len(columns)]):
+    for names in (spellings, ["text", "text_pair"][: len(columns)]):
         if len(names) == len(columns) and all(isinstance(given.get(name), str) for name in names):
             return Question(
                 {field: plain(given[name]) for (field, _), name in zip(task["columns"], names, strict=True)}

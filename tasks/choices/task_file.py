@@ -32,9 +32,10 @@ class TaskFile(Dataset):
                 problem = f"{key!r} is not one of {', '.join(_KEYS)}.{did_you_mean(key, _KEYS)}"
                 raise spec.error(problem.rstrip(".?"))
         words = spec.row("labels")
-        self.labels = sorted((label.strip() for label, _ in words.cells), key=plain)  # a head needs a fixed order
-        self._words = [words.text(label).strip() for label in self.labels]
-        if len(set(map(plain, self.labels))) < max(2, len(self.labels)) or not all(self._words):
+        written = sorted((label for label, _ in words.cells), key=lambda label: (plain(label), label.strip()))
+        self.labels = [label.strip() for label in written]  # a head needs a fixed order
+        self._words = [words.text(label).strip() for label in written]
+        if len(set(self.labels)) < max(2, len(self.labels)) or not all([*self.labels, *self._words]):
             raise spec.error("'labels' must map two or more distinct labels to a word each")
         self.label_field = spec.text("label_field") if spec.get("label_field") else "label"
         pattern = spec.text("pattern")

@@ -118,7 +118,6 @@ _TSV_ROWS = {
     '0\t"say ""hi"""': 'say "hi"',
     '0\t5" disk': '5" disk',
     '0\t"No," she said': '"No," she said',
-    '0\t"Open': '"Open',
     '0\t"two\nlines"': "two\nlines",
     '0\t"a\ttab"': "a\ttab",
     '0\t"Dear Sir,\n\tThank you."': "Dear Sir,\n\tThank you.",
@@ -133,20 +132,43 @@ def test_a_tsv_row_reads_the_same_among_any_others(rows):
     assert documents("a.tsv", "\n".join(["id\ttext", *rows, ""])) == [_TSV_ROWS[row] for row in rows]
 
 
-def test_a_tsv_that_ends_inside_a_quoted_cell_is_refused():
-    with pytest.raises(MastercopyError, match=r"a\.tsv, line 3: a quoted cell is cut off\. If the file is whole"):
-        documents("a.tsv", 'id\ttext\n1\ta\n2\t"She said ""hi"" an')
-    assert documents("a.tsv", 'id\ttext\n1\t"No," she said') == ['"No," she said']
-    assert documents("a.tsv", 'text\tlabel\n"Great, I loved it\t0') == ['"Great, I loved it']
+@pytest.mark.parametrize("before", [[], [[0, 'say "hi"']], [[0, "good,\nvery good"]]])
+@pytest.mark.parametrize("text", ["It looked good,\nat first.\n\nThen\n\tit broke", "a\tb\nc"])
+def test_a_tsv_that_ends_inside_a_quoted_cell_is_refused(before, text):
+    with open("whole.tsv", "w", newline="") as file:
+        csv.writer(file, "excel-tab", lineterminator="\n").writerows([["id", "text"], *before, [1, text]])
+    whole = Path("whole.tsv").read_text()
+    assert documents("whole.tsv")[-1] == text
+    for end in range(whole.rindex('\t"') + 2, len(whole) - 1):
+        with pytest.raises(MastercopyError, match=r"a\.tsv, line \d: a quoted cell is cut off"):
+            documents("a.tsv", whole[:end])
 
 
-def test_tsv_lines_that_may_be_one_text_or_two_rows_get_a_notice(capsys):
-    assert documents("a.tsv", 'id\ttext\n1\t"Open\n2\tshut"\n') == ['"Open', 'shut"']
-    assert "a.tsv, line 2 and the next 1 are read as separate rows" in capsys.readouterr().out
-    assert documents("a.tsv", 'id\ttext\n1\t"Dear Sir,\n\tThanks"\n') == ["Dear Sir,\n\tThanks"]
-    assert "a.tsv, line 2 and the next 1 are read as one row" in capsys.readouterr().out
+@pytest.mark.parametrize(
+    "texts",
+    [
+        ['"No," she said', '"Open'],
+        ['"Open', "plain"],
+        ['"Best film ever"', "plain"],
+        ['"Yes, I said"', "Well, no"],
+        ['"Open', 'shut"', '5" disk'],
+    ],
+)
+def test_a_tsv_that_shows_that_it_does_not_quote_keeps_every_quotation_mark(texts):
+    assert documents("a.tsv", "id\ttext\n" + "".join(f"1\t{text}\n" for text in texts)) == texts
+    assert documents("a.tsv", "text\tid\n" + "".join(f"{text}\t1\n" for text in texts)) == texts
+
+
+def test_a_tsv_may_quote_every_text_or_those_with_a_comma():
+    assert documents("a.tsv", '"id"\t"text"\n1\t"One"\n2\t"Two, three"\n3\tNA\n') == ["One", "Two, three", "NA"]
+    assert documents("a.tsv", 'id\ttext\n1\tOne\n2\t"Two, three"\n') == ["One", "Two, three"]
+
+
+def test_tsv_lines_that_may_be_one_text_or_several_rows_are_refused():
     untitled = 'title\ttext\tlabel\nA\t"I came\t1\n\tmiddle\t0\n\tit is 5"\t0\n'
-    assert documents("a.tsv", untitled) == ['"I came', "middle", 'it is 5"']
+    for content in ('id\ttext\n1\t"Open\n2\tshut"\n', 'id\ttext\n1\t"Dear Sir,\n\tThanks"\n\tno id\n', untitled):
+        with pytest.raises(MastercopyError, match=r"a\.tsv, line 2: this may begin one quoted text"):
+            documents("a.tsv", content)
 
 
 @pytest.mark.parametrize(
@@ -162,7 +184,7 @@ def test_an_array_may_end_every_row_with_a_comma():
 
 
 def test_a_field_that_is_there_twice_in_an_array_is_named_by_its_values():
-    with pytest.raises(MastercopyError, match=r"a\.json, line 1 or later: the field 'text' .* as 'b' and 'c'"):
+    with pytest.raises(MastercopyError, match=r"a\.json, row 2: the field 'text' .* as 'b' and 'c'"):
         documents("a.json", '[\n{"text": "a"},\n{"text": "b", "text": "c"}\n]')
 
 
@@ -196,8 +218,8 @@ def test_a_legacy_encoding_is_read_once_it_is_named():
     assert (len(rows), rows[0][0]) == (3, "Caf\u00e9")
     assert documents("a.txt", "\u4e2d\u6587".encode("gb18030"), "gb18030") == ["\u4e2d\u6587"]
     assert documents("a.txt", "\u4e00\u4e2a".encode("utf-16-le"), "utf-16-le") == ["\u4e00\u4e2a"]
-    for marked in ("utf-8-sig", "utf-16"):
-        assert documents("a.txt", "Caf\u00e9".encode(marked), "cp1252") == ["Caf\u00e9"]
+    for unicode in ("utf-8", "utf-8-sig", "utf-16"):
+        assert documents("a.txt", "Caf\u00e9".encode(unicode), "cp1252") == ["Caf\u00e9"]
 
 
 @pytest.mark.parametrize("name", ["klingon", "base64", ""])

@@ -1,11 +1,14 @@
 """Reading rows and texts from users' files, in every supported format, and the errors for broken files."""
 
+import errno
 import gzip
 import os
 import tempfile
 from pathlib import Path
 
+import pyarrow
 import pytest
+import pyzstd
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -123,6 +126,32 @@ def test_broken_files_are_refused_with_the_place(content, message):
     Path("rows.jsonl").write_bytes(content)
     with pytest.raises(MastercopyError, match=rf"rows\.jsonl.*{message}"):
         read("rows.jsonl")
+
+
+@pytest.mark.parametrize(
+    ("form", "reader", "error"),
+    [
+        ("plain", "data_utils.json_files._check_nesting", MemoryError()),
+        ("array", "data_utils.json_files.read_text", MemoryError()),
+        ("csv", "io.TextIOWrapper", MemoryError()),
+        ("tsv", "csv.reader", MemoryError()),
+        ("gzip", "gzip.GzipFile", OSError(errno.ENOMEM, os.strerror(errno.ENOMEM))),
+        ("zstandard", "pyzstd.open", pyzstd.ZstdError("Allocation error : not enough memory")),
+        ("parquet", "pyarrow.parquet.ParquetFile", pyarrow.ArrowMemoryError("realloc of size 4294967296 failed")),
+        ("parquet", "pyarrow.parquet.ParquetFile", OSError("Couldn't deserialize thrift: std::bad_alloc")),
+        ("arrow", "pyarrow.ipc.open_stream", pyarrow.ArrowMemoryError("malloc of size 4294967296 failed")),
+        ("workbook", "openpyxl.load_workbook", MemoryError()),
+    ],
+)
+def test_running_out_of_memory_is_not_called_damage(form, reader, error, monkeypatch):
+    def fail(*_, **__):
+        raise error
+
+    path = write("rows", form, [{"text": "a"}])
+    with monkeypatch.context() as patch:
+        patch.setattr(reader, fail)
+        with pytest.raises(MastercopyError, match=f"memory ran out while {path} was read"):
+            read(path)
 
 
 def test_labels_may_be_spelt_in_several_ways():

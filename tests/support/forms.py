@@ -9,6 +9,7 @@ import lzma
 from pathlib import Path
 
 import pyarrow.parquet
+import xlsxwriter
 
 TEXT_FORMS = {
     "plain": str.encode,
@@ -48,6 +49,24 @@ def _parquet(rows):
     return data.getvalue()
 
 
+def _arrow(rows):
+    data = io.BytesIO()
+    table = pyarrow.Table.from_pylist(rows)
+    with pyarrow.ipc.new_stream(data, table.schema) as writer:
+        writer.write_table(table)
+    return data.getvalue()
+
+
+def _workbook(rows):
+    data = io.BytesIO()
+    with xlsxwriter.Workbook(data, {"in_memory": True, "strings_to_formulas": False, "strings_to_urls": False}) as book:
+        sheet = book.add_worksheet()
+        sheet.write("A1", "Export")
+        for number, cells in enumerate([rows[0], *(row.values() for row in rows)], 2):
+            sheet.write_row(number, 1, [json.dumps(each) if isinstance(each, list | dict) else each for each in cells])
+    return data.getvalue()
+
+
 FORMS = {name: (".jsonl", lambda rows, save=save: save(_lines(rows))) for name, save in TEXT_FORMS.items()} | {
     "gzip by name": (".jsonl.gz", lambda rows: gzip.compress(_lines(rows).encode())),
     "array": (".json", lambda rows: json.dumps(rows, indent=2).encode()),
@@ -57,6 +76,8 @@ FORMS = {name: (".jsonl", lambda rows, save=save: save(_lines(rows))) for name, 
     "semicolons under a title": (".csv", lambda rows: _table(rows, ";", "Export;;\r\n;;\r\n").encode("utf-8-sig")),
     "tsv": (".tsv", lambda rows: _table(rows, "\t").encode("utf-16")),
     "parquet": (".parquet", _parquet),
+    "arrow": (".arrow", _arrow),
+    "workbook": (".xlsx", _workbook),
 }
 
 
