@@ -1,5 +1,6 @@
 """Finding the Arrow files in a folder that Hugging Face's `datasets` wrote with `save_to_disk`."""
 
+import os
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -13,14 +14,15 @@ _SPLITS = "dataset_dict.json"
 
 def is_dataset(folder: Path) -> bool:
     """Return whether a folder holds a `Dataset`. Folders of other files may have a state.json too."""
-    if not (folder / _STATE).is_file():
+    if not os.path.isfile(folder / _STATE):
         return False
     return (folder / "dataset_info.json").is_file() or any(folder.glob("*.arrow"))
 
 
 def saved_splits(folder: Path) -> list[str]:
     """Return the splits of a `DatasetDict`'s folder. Any other path has none."""
-    return _names(_index(folder / _SPLITS).texts("splits"), folder / _SPLITS) if (folder / _SPLITS).is_file() else []
+    index = folder / _SPLITS
+    return _names(_index(index).texts("splits"), index) if os.path.isfile(index) else []
 
 
 def is_saved(folder: Path) -> bool:
