@@ -10,11 +10,12 @@ from torch import Tensor, nn
 import mpu
 from arguments import Settings, as_settings, report_no_effect
 from engines.ddp import DDPEngine, with_masters
-from engines.engine import Engine, ParamGroups, StepResult, compute_dtype, fp32_patterns
+from engines.engine import Engine, ParamGroups, StepResult, compute_dtype, fp32_patterns, retry_overflows
 from engines.microbatch import Counts, Microbatch
 from engines.registry import choose_engine
 from engines.schedule import AnnealingLR
-from fp16 import FP16_Module, FP16_Optimizer
+from engines.script_step import ScriptStep
+from fp16 import DynamicLossScaler, FP16_Module, FP16_Optimizer
 from mastercopy import MastercopyError, glm_names, ranks
 from mastercopy.device import current_device, sum_on_device, to_device
 from mastercopy.live.fp32_layers import matching_layers
@@ -236,29 +237,43 @@ def train_step(
 
     It returns the loss averaged over microbatches and ranks, 1 if the update was skipped, and `mems`.
     With `single_step` it runs one microbatch, and updates once enough of them have run.
+    After an overflow it calls the function again with the same batches, unless `args.on_overflow` is "skip".
     """
     settings = as_settings(args)
     engine = _script_engine(model, optimizer, settings)
+    retries = settings.on_overflow == "retry" and isinstance(engine.scaler, DynamicLossScaler)
     needed = settings.gradient_accumulation_steps
-    mems = [] if mems is None else mems
-    losses = []
-    for _ in range(1 if single_step else needed - engine.pending_microbatches):
-        engine.pending_microbatches += 1
-        with engine.microbatch(is_last=engine.pending_microbatches == needed):
-            loss, mems, _ = forward_step_func(data_iterator, model, args, timers, mems)
-            engine.backward(loss / needed)
-        losses.append(loss.detach().float().view(()))
-    own_loss = torch.stack(losses).mean().to(current_device(), torch.float64)
-    if engine.pending_microbatches < needed:
-        return torch.tensor(float(sum_on_device(own_loss)) / ranks.world_size()), 0, mems
-    result, _ = _finish_step(engine, lr_scheduler, own_loss.view(1), settings.clip_grad)
-    return torch.tensor(result.loss), int(result.skipped), mems
+    inputs = data_iterator, args, [] if mems is None else mems
+
+    def forward(data: Any, args: Args, mems: Any) -> tuple[Tensor, Any, Any]:
+        return forward_step_func(data, model, args, timers, mems)
+
+    step = engine.script_step = engine.script_step or ScriptStep(engine, needed)
+    step.run(forward, inputs, 1 if single_step else needed - step.done, records=retries)
+    if step.done < needed:
+        return torch.tensor(float(sum_on_device(step.losses()[0])) / ranks.world_size()), 0, step.mems
+    engine.script_step = None
+    totals: list[float] = []  # of all the step's losses, in each try
+
+    def attempt() -> StepResult:
+        if totals:
+            step.run_again()
+        result, (total,) = _finish_step(engine, lr_scheduler, step.losses(), settings.clip_grad)
+        totals.append(total)
+        step.check_same_batches(totals[0], total)
+        return result
+
+    result = retry_overflows(attempt, engine.scaler) if retries else attempt()
+    return torch.tensor(result.loss), int(result.skipped), step.mems
 
 
 def _script_engine(model: nn.Module, optimizer: Any, args: Settings) -> Engine:
     """Return the engine that is attached to a script's optimizer. A model or optimizer of its own gets a new one."""
     engine = vars(optimizer).get("mastercopy_engine")
-    if engine and (engine.model is model or not isinstance(engine, DDPEngine)):
+    if engine and not isinstance(engine, DDPEngine):
+        return engine
+    if engine and engine.model is model:
+        engine.scaler = engine.optimizer.loss_scaler  # the script may have replaced it
         return engine
     if is_a(model, "deepspeed", "DeepSpeedEngine"):
         raise MastercopyError("a DeepSpeed model must come from setup_model_and_optimizer to be trained here.")

@@ -30,7 +30,7 @@ class DDPEngine(Engine):
     def adopt(self, model: nn.Module, optimizer: Any) -> None:
         """Take a model and an optimizer that are already built, as a script's are."""
         self.model = model
-        self.optimizer = optimizer if isinstance(optimizer, FP16_Optimizer) else FP16_Optimizer(optimizer)
+        self.optimizer = optimizer if isinstance(optimizer, FP16_Optimizer) else _scaled_by(self, optimizer)
         self.scaler = self.optimizer.loss_scaler
         self._ddp = next((layer for layer in layers(model) if isinstance(layer, DistributedDataParallel)), None)
 
@@ -82,7 +82,11 @@ class DDPEngine(Engine):
 
 def with_masters(engine: Engine, param_groups: ParamGroups) -> FP16_Optimizer:
     """Build an engine's Adam inside a wrapper that holds the fp32 masters and the engine's loss scaler."""
-    optimizer = FP16_Optimizer(engine.adam(param_groups), dynamic_loss_scale=engine.args.fp16)
+    return _scaled_by(engine, engine.adam(param_groups))
+
+
+def _scaled_by(engine: Engine, inner: torch.optim.Optimizer) -> FP16_Optimizer:
+    optimizer = FP16_Optimizer(inner, dynamic_loss_scale=engine.args.fp16)
     optimizer.loss_scaler = engine.scaler
     return optimizer
 

@@ -55,7 +55,7 @@ class Engine(ABC):
         self.scaler = loss_scaler(args)
         self.weight_dtype = compute_dtype(args)
         self.suits_apex = not args.no_apex  # whether Apex's Adam is right under this engine
-        self.pending_microbatches = 0  # that a script's `train_step` has run since the last update
+        self.script_step: Any = None  # the `ScriptStep` that a script's `train_step` has begun and not finished
         self._last_scale = self.scaler.loss_scale
         self._gradient_hooks: list[Any] = []
         self._non_finite: set[str] = set()
@@ -112,7 +112,6 @@ class Engine(ABC):
         After an overflow the norm is inf or NaN and the update is skipped. Too many such steps in a row are an error.
         """
         self._last_scale = self.scaler.loss_scale
-        self.pending_microbatches = 0
         own_norm = self._scaled_norm()
         own_norm = values.new_zeros(1) if own_norm is None else own_norm.to(values.device).view(1)
         report = torch.cat([values, own_norm, own_norm])

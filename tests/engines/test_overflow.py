@@ -12,15 +12,11 @@ import torch.utils.checkpoint
 from torch import nn
 
 import mpu
-from arguments import get_args
 from fp16 import FP16_Module
-from pretrain_gpt2 import initialize_distributed
 from tests.gpu.support import RANKS, needs
-from tests.support import script_of_2021, spies
+from tests.support import spies
 from tests.support.launch import on_gpus, on_ranks
 from tests.support.programs import assert_same_files, finetune, logged, manifest, pretrain
-from train_utils import setup_model_and_optimizer, train_step
-from utils import Timers
 
 TOO_HIGH = f"--fp16 --initial-loss-scale {2**30}"
 TP = "--model-parallel-size 2"
@@ -92,19 +88,6 @@ def test_skipping_can_be_asked_for_and_says_when_nothing_was_learnt():
 
 def test_a_run_whose_only_step_has_a_rate_of_zero_says_so():
     assert "nothing was learnt" in finetune("--epochs 1 --batch-size 21 --warmup 0.1").succeeded().output
-
-
-def _one_public_step():
-    args = get_args(f"{TOO_HIGH} --block-lm --num-layers 1 --hidden-size 16 --num-attention-heads 2".split())
-    args.vocab_size = 21
-    initialize_distributed(args)
-    batches = iter([{"text": torch.arange(9).expand(4, 9)}] * 9)
-    _, skipped, _ = train_step(batches, *setup_model_and_optimizer(args), args, Timers(), script_of_2021.forward_step)
-    return skipped, len(list(batches))
-
-
-def test_the_public_train_step_skips_and_takes_one_batch():
-    assert on_ranks(_one_public_step, 1) == [(1, 8)]
 
 
 def test_untrained_weights_do_not_stay_the_best():

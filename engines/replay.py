@@ -1,0 +1,130 @@
+"""Recording what a script hands to `train_step`, so that a step that overflows can run again on the same batches."""
+
+import copy
+import random
+from collections import UserDict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from engines import random_state
+
+_REPLAYABLE = (Iterator, dict, UserDict, list, tuple, Tensor, np.ndarray)
+
+
+class Recording:
+    """A call's data, arguments, memories and random state, as they were when the call began.
+
+    The data may be an iterator, a batch, or any nesting of those in tuples, lists and dictionaries.
+    """
+
+    def __init__(self, data: Any, args: Any, mems: Any) -> None:
+        self.holds_data = isinstance(data, _REPLAYABLE)
+        self._originals = data, args, mems
+        self._tapes: list[_Tape] = []
+
+    @contextmanager
+    def first(self) -> Iterator[tuple[Any, Any, Any]]:
+        """Yield the script's own three objects. Inside the block, the iterators in its data are recorded."""
+        data, args, mems = self._originals
+        data = _replace_leaves(data, self._taped)
+        self._copies = _copied(data), copy.copy(args), _copied(mems)
+        self._rewind = _bookmark()
+        try:
+            yield data, args, mems
+        finally:
+            _replace_leaves(data, lambda leaf: leaf.iterator if isinstance(leaf, _Tape) else leaf)
+            for tape in self._tapes:
+                tape.is_recording = False
+
+    def again(self) -> tuple[Any, Any, Any]:
+        """Rewind the random generators, and return copies of the three whose iterators repeat their batches."""
+        self._rewind()
+        for tape in self._tapes:
+            tape.rewind()
+        data, args, mems = self._copies
+        return _copied(data), copy.copy(args), _copied(mems)
+
+    def _taped(self, leaf: Any) -> Any:
+        if not isinstance(leaf, Iterator):
+            return leaf
+        self._tapes.append(_Tape(leaf))
+        return self._tapes[-1]
+
+
+class _Tape:
+    """An iterator that can repeat what it has yielded."""
+
+    def __init__(self, iterator: Any) -> None:
+        self.iterator = iterator
+        self.is_recording = True
+        # A loader may draw random numbers, so each batch is kept with the random state that followed it.
+        self._recorded: list[tuple[Any, Callable[[], None]]] = []
+        self._to_repeat: list[tuple[Any, Callable[[], None]]] = []
+
+    def rewind(self) -> None:
+        self._to_repeat = self._recorded[::-1]
+
+    def __next__(self) -> Any:
+        if self._to_repeat:
+            batch, restore_random_state = self._to_repeat.pop()
+            restore_random_state()
+            return _copied(batch)
+        batch = next(self.iterator)
+        if self.is_recording:
+            self._recorded.append((_copied(batch), _bookmark()))
+        return batch
+
+    def __iter__(self) -> "_Tape":
+        return self
+
+    def __bool__(self) -> bool:
+        return bool(self.iterator)
+
+    def __len__(self) -> int:
+        return len(self.iterator)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.iterator, name)
+
+
+def _bookmark() -> Callable[[], None]:
+    """Return a function that rewinds every global random generator to where it is now."""
+    python, numpy, rewind_dropout = random.getstate(), np.random.get_state(), random_state.bookmark()
+
+    def rewind() -> None:
+        random.setstate(python)
+        np.random.set_state(numpy)
+        rewind_dropout()
+
+    return rewind
+
+
+def _copied(value: Any) -> Any:
+    """Copy the containers, tensors and arrays of a batch, because a script may change them in place."""
+
+    def copy_leaf(leaf: Any) -> Any:
+        if isinstance(leaf, Tensor):
+            return leaf.clone()
+        return leaf.copy() if isinstance(leaf, np.ndarray) else leaf
+
+    return _replace_leaves(value, copy_leaf, in_place=False)
+
+
+def _replace_leaves(value: Any, change: Callable[[Any], Any], in_place: bool = True) -> Any:
+    """Apply `change` to whatever nested tuples, lists and dictionaries hold."""
+    if isinstance(value, tuple):
+        items = [_replace_leaves(item, change, in_place) for item in value]
+        if all(new is old for new, old in zip(items, value, strict=True)):
+            return value
+        return getattr(value, "_make", tuple)(items)
+    if not isinstance(value, list | dict | UserDict):
+        return change(value)
+    result: Any = value if in_place else copy.copy(value)
+    for key, item in list(enumerate(value) if isinstance(value, list) else value.items()):
+        if (new := _replace_leaves(item, change, in_place)) is not item:
+            result[key] = new
+    return result
