@@ -1,5 +1,6 @@
 """`mastercopy average`: the mean of several checkpoints' weights, as a checkpoint for --load-pretrained."""
 
+import json
 import math
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,6 +11,7 @@ from mastercopy.errors import CheckpointError, MastercopyError
 from mastercopy.remote.url import Url, as_location
 
 if TYPE_CHECKING:
+    from mastercopy.averaging import Averaged
     from mastercopy.sources.native import NativeCheckpoint
 
 # What a checkpoint says of its model and its task, as against its run's position.
@@ -31,6 +33,7 @@ def main(argv: Sequence[str]) -> None:
     from mastercopy.averaging import Averaged
     from mastercopy.places import run_at, save_to
     from mastercopy.run_store import TRACKER
+    from mastercopy.stacking import average_adapters
     from mastercopy.tags import TAG_NAME
 
     with reporting(options.json) as report:
@@ -49,10 +52,13 @@ def main(argv: Sequence[str]) -> None:
         settings = _settings(sources[-1])
         if not record.get("tokenizer") and settings:
             ranks.warn("these checkpoints record no tokenizer, so it is not known that they had the same one.")
-        if settings.get("lora") or settings.get("peft_type") == "LORA":
-            ranks.warn("LoRA's two factors are averaged separately, which suits only checkpoints of one run.")
+        average_adapters(average, settings)
+        files = _small_files(sources[-1])
+        _record_stacked_rank(record, files, len(average.shares))
+        if settings.get("prompt"):
+            _average_prompt(average, record)
         try:
-            save_to(destination, average, record, _small_files(sources[-1]), with_optimizer=False)
+            save_to(destination, average, record, files, with_optimizer=False)
         except CheckpointError:
             average.check_what_was_read()  # damage is the likelier cause of a value that is not finite
             raise
@@ -150,6 +156,38 @@ def _record(sources: Sequence["NativeCheckpoint"], weights: Sequence[float]) -> 
     return record | {"weights_only": True, "has_optimizer": False}
 
 
+def _record_stacked_rank(record: dict[str, Any], files: dict[str, bytes], count: int) -> None:
+    """Change LoRA's settings, ours or PEFT's, to those of `count` stacked adapters."""
+    from mastercopy.sources.huggingface import ADAPTER_CONFIG, parse_json
+    from mastercopy.stacking import stacked_peft_config
+
+    if lora := (record.get("model") or {}).get("lora"):
+        rank, alpha = lora["rank"] * count, lora["alpha"] * count
+        record["model"] = record["model"] | {"lora": lora | {"rank": rank, "alpha": alpha}}
+        record["flags"] = record.get("flags", {}) | {"lora_rank": rank, "lora_alpha": alpha}
+    config = parse_json(files.get(ADAPTER_CONFIG, b"{}"), ADAPTER_CONFIG)
+    if config.get("peft_type") == "LORA":
+        files[ADAPTER_CONFIG] = json.dumps(stacked_peft_config(config, count), indent=2).encode()
+
+
+def _average_prompt(average: "Averaged", record: dict[str, Any]) -> None:
+    """Give the average a prompt without an encoder, whose vectors are the mean of what the sources' encoders give."""
+    import torch
+
+    from mastercopy.glm_names import PROMPT_PREFIX
+    from model import prompt
+    from model.backbone import PromptConfig
+
+    model = record["model"]
+    config, size = PromptConfig(**model["prompt"]), model["hidden_size"]
+    parts = [prompt.vectors(source, config, size).double() * share for source, share in average.shares]
+    for name in [name for name in average.tensors if name.startswith(PROMPT_PREFIX) and name != prompt.TABLE]:
+        del average.tensors[name]
+    average.compute(prompt.TABLE, (config.length, size), torch.stack(parts).sum(0).float)
+    record["model"] = model | {"prompt": model["prompt"] | {"encoder": "none"}}
+    record["flags"] = record.get("flags", {}) | {"prompt_func": "none"}
+
+
 def _task(source: "NativeCheckpoint") -> str | None:
     return (source.record.get("data") or {}).get("--task")
 
@@ -179,6 +217,9 @@ def _difference(source: "NativeCheckpoint", last: "NativeCheckpoint") -> str | N
         return f"its {changed[0]} is {one.get(changed[0])!r:.80}, and not {other.get(changed[0])!r:.80}"
     if tokenizer(source) != tokenizer(last):
         return "it has another tokenizer"
-    if any(name.startswith("multichoice_head.") for name in last.tensors) and _task(source) != _task(last):
-        return "its classifier head was trained on another task, or other labels"
+    has_head = any(name.startswith("multichoice_head.") for name in last.tensors)
+    if (has_head or other.get("prompt")) and _task(source) != _task(last):
+        return f"its {'classifier head' if has_head else 'prompt'} was trained on another task, or other labels"
+    if has_head and len({each.record.get("flags", {}).get("pool_token") for each in (source, last)}) > 1:
+        return "its classifier head was trained with another --pool-token"
     return None

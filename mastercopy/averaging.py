@@ -4,7 +4,7 @@ import json
 import math
 import os
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -18,7 +18,7 @@ from mastercopy import manifest
 from mastercopy.disk import CHECKSUM
 from mastercopy.errors import CheckpointError
 from mastercopy.loading import differences
-from mastercopy.sources.base import Source
+from mastercopy.sources.base import Source, TensorInfo
 from mastercopy.sources.native import NativeCheckpoint
 from mastercopy.tensorfile import tensor_bytes
 
@@ -80,14 +80,19 @@ class Averaged(Source):
         last = sources[-1]
         for source in sources[:-1]:
             _check_alike(source, last)
-        self.tensors = last.tensors
+        self.tensors = dict(last.tensors)
         self.ties = last.ties
         self.buffers = last.buffers
+        self.extra_state = last.extra_state
+        self.layer_versions = last.layer_versions
         self.frozen = set.intersection(*(source.frozen for source in sources))
         self.widened = set.union(*(source.widened for source in sources))
         self._sources = sources
         self._weights = [weight / max(weights) for weight in weights]
         self._total_weight = math.fsum(self._weights)
+        # The sources that count, each with its part of the whole.
+        self.shares = [(each, w / self._total_weight) for each, w in zip(sources, self._weights, strict=True) if w]
+        self._computed: dict[str, Callable[[], Tensor]] = {}
         self._files = [
             [_HashedFile(source.folder / name, source.files[name]) for name in source.tensor_files("model")]
             for source in sources
@@ -96,6 +101,11 @@ class Averaged(Source):
         self._sums = np.empty((2, _VALUES_AT_ONCE), np.float64)
         self._thread = ThreadPoolExecutor(1, "mastercopy-average")
 
+    def compute(self, name: str, shape: tuple[int, ...], function: Callable[[], Tensor]) -> None:
+        """Take a tensor from `function`, in place of the mean of its values."""
+        self.tensors[name] = TensorInfo(shape, self.tensors[name].dtype)
+        self._computed[name] = function
+
     def read(self, name: str) -> Tensor:
         return torch.cat([piece.flatten() for _, piece in self.stream([name])]).view(self.tensors[name].shape)
 
@@ -103,6 +113,9 @@ class Averaged(Source):
         """Yield the means in pieces. A thread sums the next ones while the caller writes."""
         ahead: deque[tuple[str, Future[Tensor]]] = deque()
         for name in names:
+            if name in self._computed:
+                ahead.append((name, self._thread.submit(self._computed[name])))
+                continue
             shape, dtype = self.tensors[name]
             size = math.prod(shape)
             for start in range(0, max(size, 1), _PIECE_VALUES) if dtype in _AVERAGED else [0]:

@@ -6,16 +6,32 @@ from fractions import Fraction
 from pathlib import Path
 
 import numpy as np
+import peft
 import pytest
 import torch
-from safetensors.torch import save_file
+import transformers
+from safetensors.torch import load_file, save_file
 from torch import nn
 
 import commands
 import mastercopy
 from mastercopy import averaging, saving
+from tests.support import hf, llamas
 from tests.support.launch import launch
-from tests.support.programs import SHAPE, assert_same_tensors, finetune, manifest, pretrain, same_bits, tool, weights
+from tests.support.programs import (
+    SHAPE,
+    assert_same_tensors,
+    finetune,
+    finetune_flags,
+    manifest,
+    pretrain,
+    run_program,
+    same_bits,
+    tool,
+    weights,
+)
+
+PROMPT = "--cloze-eval --continuous-prompt --num-prompt-tokens 3 --prompt-func mlp"
 
 
 def refused(line, message):
@@ -75,6 +91,82 @@ def test_a_finetuned_average_predicts_with_no_flags():
     tool("average", "ck/glm", "--last", 2, "--output", "mean")
     launch(commands.main, 1, ["predict", "mean", "cb/val.jsonl", "--output", "labels.csv"]).succeeded()
     assert len(Path("labels.csv").read_text().splitlines()) == 11
+
+
+def assert_is_mean(found, parts, shares):
+    for name, value in found.items():
+        wanted = sum(share * part[name].double() for part, share in zip(parts, shares, strict=True))
+        torch.testing.assert_close(value, wanted.float(), rtol=0, atol=1e-6, msg=name)
+
+
+def merged_by_peft(base, adapter):
+    return peft.PeftModel.from_pretrained(base, adapter).merge_and_unload().state_dict()
+
+
+def _train_and_use_an_average(base):
+    for seed in (1, 2):
+        flags = f"--epochs 1 --seed {seed} --experiment-name s{seed} --lora-rank 2 --lora-alpha 6 {PROMPT}"
+        run_program("finetune", finetune_flags(flags, f"--load-pretrained {base}"))
+    tool("average", "ck/s1", "ck/s2", "--weights", 1, 3, "--output", "mean")
+    commands.main(["predict", "mean", "cb/val.jsonl", "--output", "labels.csv"])
+    run_program("finetune", finetune_flags("--epochs 1 --lr 0 --cloze-eval", "--load-pretrained mean"))
+
+
+def test_an_average_of_lora_runs_with_prompts_is_the_mean_of_their_models():
+    base = llamas.save("smollm2")
+    launch(_train_and_use_an_average, 1, base).succeeded()
+    assert_same_tensors(weights("ck/glm/best"), weights("mean"))
+    merged, prompts = [], []
+    for name, source in {"one": "ck/s1", "two": "ck/s2", "both": "mean"}.items():
+        tool("export", source, f"{name}-adapter", "--format", "hf", "--adapter")
+        tool("export", source, name, "--format", "hf")
+        merged.append(merged_by_peft(transformers.AutoModelForCausalLM.from_pretrained(base), f"{name}-adapter"))
+        prompts.append(load_file(f"{name}/prompt.safetensors"))
+    assert_is_mean(merged.pop(), merged, [0.25, 0.75])
+    assert_is_mean(weights("both"), merged, [0.25, 0.75])
+    assert_is_mean(prompts.pop(), prompts, [0.25, 0.75])
+
+
+def import_adapters(config, *names):
+    for name in names:
+        model = peft.get_peft_model(hf.bert(), config)
+        for parameter in filter(lambda each: each.requires_grad, model.parameters()):
+            parameter.data += 0.1 * torch.randn_like(parameter)
+        model.save_pretrained(f"peft-{name}", save_embedding_layers=False)
+        tool("import", f"peft-{name}", name)
+    return model
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"task_type": "SEQ_CLS", "target_modules": ["query", "value"], "lora_bias": True},
+        {"target_modules": ["query", "word_embeddings"], "use_rslora": True, "rank_pattern": {"query": 3}},
+        {"target_modules": ["query", "key"], "alpha_pattern": {"key": 5}},
+    ],
+)
+def test_an_average_of_pefts_adapters_is_the_mean_of_their_models(settings):
+    hf.save_bert()
+    import_adapters(peft.LoraConfig(r=2, **settings), *"abc")
+    tool("average", *"abc", "--weights", 3, 0, 1, "--output", "mean")
+    tool("export", "mean", "adapter", "--format", "hf")
+    parts = [merged_by_peft(hf.bert(), f"peft-{name}") for name in "ac"]
+    assert_is_mean(merged_by_peft(hf.bert(), "adapter"), parts, [0.75, 0.25])
+
+
+def test_adapters_that_cannot_be_stacked_are_refused():
+    hf.save_bert()
+    configs = {
+        "use_dora": peft.LoraConfig(target_modules=["query"], use_dora=True),
+        "pissa": peft.LoraConfig(target_modules=["query"], init_lora_weights="pissa"),
+        "LOHA": peft.LoHaConfig(target_modules=["query"]),
+    }
+    for cause, config in configs.items():
+        import_adapters(config, f"{cause}1", f"{cause}2")
+        refused(f"{cause}1 {cause}2 --output out", f"{cause} cannot be averaged")
+    for name in "ab":
+        mastercopy.save(name, hf.lora())
+    refused("a b --output out", "no adapter_config.json")
 
 
 def test_models_and_tokenizers_that_differ_are_refused_even_at_one_shape():
