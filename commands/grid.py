@@ -22,6 +22,8 @@ from training import signals
 from training.output import outliving_its_reader
 
 _FLAGS_FILE = "grid_flags.json"
+_KEEP_FILE = "grid_keep.txt"  # a cell's --keep, from its start until it is pruned. Without it, nothing is deleted
+_KEEP = ("all", "best", "winner")  # from most to least
 
 
 @dataclass(frozen=True)
@@ -42,7 +44,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--ranks", type=int, default=1, metavar="N", help="processes of one cell (1)")
     add("--parallel", type=int, metavar="N", help="cells at a time (as many as the GPUs, or else the cores, allow)")
     keep = "which checkpoints to keep: all, each cell's best, or only the best cell's"
-    add("--keep", choices=("all", "best", "winner"), default="best", help=keep)
+    add("--keep", choices=_KEEP, default="best", help=keep)
     add("--summarize", nargs="+", metavar="FOLDER", help="only summarise these existing run folders")
     add("--metric", help="the metric that the summary ranks by (the first)")
     return parser
@@ -66,19 +68,14 @@ def main(argv: Sequence[str]) -> None:
         _check_unchanged(cell)
     waiting = [cell for cell in cells if not (cell.folder / FINAL_RESULTS).exists()]
     print(f"{len(cells)} cells, of which {len(cells) - len(waiting)} are finished.", flush=True)
+    for cell in cells:
+        _record_keep(cell, options.keep, cell in waiting)
     with outliving_its_reader():
         failed = _run(waiting, options.ranks, options.parallel)
     finished = [cell for cell in cells if cell not in failed]
     if finished:
         winner = summarise([cell.folder for cell in finished], options.metric)
-        has_weights = any(cell.folder == winner and _has_best(cell) for cell in finished)
-        if failed:
-            print("Notice: this ranking lacks the cells that failed, so every cell keeps its `best` checkpoint.")
-        elif options.keep == "winner" and not has_weights:
-            print("Notice: the best cell has no `best` checkpoint, so those of the others are kept.")
-        only_winner = options.keep == "winner" and has_weights and not failed
-        for cell in finished if options.keep != "all" else []:
-            _prune(cell, keep_best=cell.folder == winner or not only_winner)
+        _prune_cells(finished, winner, has_failures=bool(failed))
     if failed:
         raise MastercopyError(f"{len(failed)} cell(s) failed: {some_of(c.name for c in failed)}. See log.txt in each.")
 
@@ -112,6 +109,8 @@ def _cells(options: argparse.Namespace, flags: list[str]) -> list[_Cell]:
 
     base = parse(FINETUNE, flags)
     _check_metric(options.metric, base.task)
+    if base.save is None:
+        raise MastercopyError("a grid resumes its cells from their checkpoints, and so needs --save. See also --keep.")
     summaries, checkpoints = summary_folder(base), run_folder(base).path
     axes = []
     for axis in options.vary:
@@ -154,12 +153,9 @@ def _check_metric(metric: str | None, task: str | None) -> None:
 
 def _check_unchanged(cell: _Cell) -> None:
     """Refuse a cell that was begun with other flags or data, as its results would not compare with the rest."""
-    from mastercopy.places import run_at
-    from mastercopy.run_store import TRACKER
-
     path = cell.folder / _FLAGS_FILE
     is_finished = (cell.folder / FINAL_RESULTS).exists()
-    started = path.exists() and (is_finished or run_at(cell.checkpoints).read_tracker(TRACKER) is not None)
+    started = path.exists() and (is_finished or _has_saved(cell))
     before = json.loads(path.read_text()) if started else cell.flags
     if cell.flags != before:
         differing = [flag for flag in (*before, *cell.flags) if (flag in before) != (flag in cell.flags)]
@@ -229,11 +225,47 @@ def _print_lines(*lines: str) -> None:
 
 
 def _start(cell: _Cell, ranks: int, environment: dict[str, str]) -> Ranks:
-    cell.folder.mkdir(parents=True, exist_ok=True)
     (cell.folder / _FLAGS_FILE).write_text(json.dumps(cell.flags))
     _print_lines(f"{cell.name}: started, logging to {cell.folder / 'log.txt'}")
     with (cell.folder / "log.txt").open("a") as log:
         return Ranks("finetune_gpt2.py", cell.flags, ranks, environment, log)
+
+
+def _has_saved(cell: _Cell) -> bool:
+    from mastercopy.places import run_at
+    from mastercopy.run_store import TRACKER
+
+    return run_at(cell.checkpoints).read_tracker(TRACKER) is not None
+
+
+def _recorded_keep(cell: _Cell) -> str | None:
+    path = cell.folder / _KEEP_FILE
+    keep = path.read_text(errors="replace").strip() if path.exists() else None
+    return keep if keep in _KEEP else None
+
+
+def _record_keep(cell: _Cell, keep: str, is_waiting: bool) -> None:
+    """Record how to prune a cell that is new or not yet pruned. Of two commands, the one that keeps more wins."""
+    earlier = _recorded_keep(cell)
+    if earlier or (is_waiting and not _has_saved(cell)):
+        cell.folder.mkdir(parents=True, exist_ok=True)
+        (cell.folder / _KEEP_FILE).write_text(min(keep, earlier or keep, key=_KEEP.index))
+
+
+def _prune_cells(finished: Sequence[_Cell], winner: Path, has_failures: bool) -> None:
+    """Prune each finished cell once, so that a later command deletes nothing that this one has kept."""
+    due = {cell.name: keep for cell in finished if (keep := _recorded_keep(cell))}
+    has_weights = any(cell.folder == winner and _has_best(cell) for cell in finished)
+    if has_failures:
+        print("Notice: this ranking lacks the cells that failed, so the winner is not known yet.")
+    elif not has_weights and any(map(_has_best, finished)):
+        print("Notice: the best cell has no `best` checkpoint, so those of the others are kept.")
+    for cell in (cell for cell in finished if cell.name in due):
+        only_winner = due[cell.name] == "winner"
+        if due[cell.name] != "all":
+            _prune(cell, keep_best=not only_winner or cell.folder == winner or has_failures or not has_weights)
+        if not (only_winner and has_failures):
+            (cell.folder / _KEEP_FILE).unlink()
 
 
 def _has_best(cell: _Cell) -> bool:

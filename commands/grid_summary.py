@@ -34,6 +34,13 @@ class Run:
     provenance: dict[str, Any]  # empty for a run of the first release, or of the 2021 code
     fixes_global_batch: bool  # whether it was started with --global-batch-size
 
+    @property
+    def split(self) -> str:
+        """Return what the results were measured on: "validation", "test", or "final" if the run does not say."""
+        if self.results.get("type") != "test" or self.settings.get("eval_valid"):
+            return "validation"
+        return str(self.results.get("split", "final"))
+
     def majority_score(self, metric: str) -> float | None:
         """Return the score of always answering the commonest label, on the split of the run's results."""
         return self.provenance.get("majority_class", {}).get(self.results.get("type"), {}).get(metric)
@@ -107,6 +114,9 @@ def summarise(paths: Sequence[Path], metric: str | None) -> Path:
     best = _best_of(groups[setting], metric)
     print(printable(f"Best cell: {best.folder.name}, with {metric} {best.results[metric]:.4f}"))
     print(printable(f"It is the best seed of {setting}, the setting with the best mean ({means[setting]:.4f})."))
+    if poor := [each for each, group in groups.items() if _is_no_better_than_majority(group, metric)]:
+        which = "every setting" if len(poor) == len(groups) else ", ".join(poor)
+        print(printable(f"Notice: the mean {metric} of {which} is no better than always giving the commonest label."))
     target = Path(os.path.commonpath([run.folder.absolute().parent for run in runs]))
     _write_csv(target / "grid.csv", [run for group in groups.values() for run in group], axes, metrics)
     plot(groups, metric, target.name).savefig(target / "grid.png", dpi=120)
@@ -116,15 +126,14 @@ def summarise(paths: Sequence[Path], metric: str | None) -> Path:
 
 def _common_metrics(runs: Sequence[Run]) -> list[str]:
     """Return the first run's metrics, after checking that all runs have them, from the same kind of evaluation."""
-    metrics = [name for name in runs[0].results if name not in ("type", "epoch")]
+    metrics = [name for name in runs[0].results if name not in ("type", "split", "epoch")]
     for run in runs:
         if not all(isinstance(run.results.get(name), int | float) for name in metrics):
             raise MastercopyError(f"{run.folder} lacks one of {', '.join(metrics)}. Summarise one task at a time.")
-    kinds = {str(run.results.get("type")) for run in runs}
-    if len(kinds) > 1:
+    if len({run.results.get("type") for run in runs}) > 1:
         raise MastercopyError("some of the runs have validation scores and some only final ones. Summarise them apart.")
-    if kinds == {"test"}:
-        print("Notice: the runs did not validate, so these are the scores of their final evaluation.")
+    if {"validation", "test"} <= {run.split for run in runs}:
+        raise MastercopyError("some of the runs have validation scores and some test scores. Summarise them apart.")
     return metrics
 
 
@@ -186,6 +195,16 @@ def _higher_is_better(metric: str, value: float) -> float:
     return -value if metric.endswith(_LOWER_IS_BETTER) else value
 
 
+def _is_no_better_than_majority(runs: Sequence[Run], metric: str) -> bool:
+    gains = [run.results[metric] - score for run in runs if (score := run.majority_score(metric)) is not None]
+    return bool(gains) and _higher_is_better(metric, statistics.fmean(gains)) < 1e-6
+
+
+def _split_of(groups: dict[str, list[Run]]) -> str:
+    splits = {run.split for runs in groups.values() for run in runs}
+    return splits.pop() if len(splits) == 1 else "final"
+
+
 def _best_of(runs: Sequence[Run], metric: str) -> Run:
     return max(sorted(runs, key=lambda run: run.folder), key=lambda run: _higher_is_better(metric, run.results[metric]))
 
@@ -212,7 +231,7 @@ def _print_table(groups: dict[str, list[Run]], metrics: Sequence[str], ranked: s
         median = statistics.median(run.results[ranked] for run in runs)
         best = _best_of(runs, ranked).results[ranked]
         rows.append([setting, str(len(runs)), *spreads, f"{median:.3f}", f"{best:.3f}"])
-    print("", *table(rows), sep="\n")
+    print("", printable(f"{_split_of(groups).capitalize()} scores:"), *table(rows), sep="\n")
 
 
 def _as_cell(value: Any) -> Any:
@@ -220,11 +239,11 @@ def _as_cell(value: Any) -> Any:
 
 
 def _write_csv(path: Path, runs: Sequence[Run], axes: Sequence[str], metrics: Sequence[str]) -> None:
-    rows: list[list[Any]] = [["run", *axes, "seed", *metrics, "epoch"]]
+    rows: list[list[Any]] = [["run", *axes, "seed", *metrics, "epoch", "split"]]
     for run in runs:
         settings = map(run.settings.get, [*axes, "seed"])
         results = map(run.results.get, [*metrics, "epoch"])
-        rows.append([run.folder.name, *settings, *results])
+        rows.append([run.folder.name, *settings, *results, run.split])
     with path.open("w", newline="", encoding="utf-8") as file:
         csv.writer(file).writerows(map(_as_cell, row) for row in rows)
 
@@ -243,7 +262,7 @@ def plot(groups: dict[str, list[Run]], metric: str, name: str) -> Any:
     axes.set(xlabel=f"{printable(metric)}: each seed, and mean ± standard deviation", ylim=(len(groups) - 0.5, -0.5))
     runs = [run for group in groups.values() for run in group]
     tasks = ", ".join(dict.fromkeys(Path(str(run.settings["task"])).stem for run in runs if run.settings.get("task")))
-    split = "final" if runs[0].results.get("type") == "test" else "validation"
+    split = _split_of(groups)
     figure.suptitle(printable(f"{name}: {split} {metric}{f' on {tasks}' if tasks else ''}"), parse_math=False)
     if baselines := sorted({score for run in runs if (score := run.majority_score(metric)) is not None}):
         for score in baselines:

@@ -3,6 +3,7 @@ import json
 import math
 import os
 import shlex
+import shutil
 import signal
 import subprocess
 import sys
@@ -14,8 +15,9 @@ from sklearn.metrics import accuracy_score, f1_score
 
 import commands
 from commands.grid_summary import plot, read_runs
+from mastercopy import MastercopyError
 from mastercopy.runfolder import RunFolder
-from tests.support.programs import SHAPE, assert_same_files, json_lines, write_lines
+from tests.support.programs import SHAPE, assert_same_files, finetune, json_lines, write_lines
 
 GRID = f"{SHAPE} --block-lm --cloze-eval --task CB --data-dir cb --pattern-id 1 --save ck --parallel 2"
 
@@ -66,6 +68,58 @@ def test_a_failed_cell_fails_the_command_but_not_the_other_cells():
     assert len(list(Path("ck/glm").glob("*/best"))) == 2  # the winner is not known yet
     assert grid("--lr 1e-2 --seed 1 --epochs 1 --vary pattern-id=1,3 --keep winner").wait(200) == 0
     assert len(list(Path("ck/glm").glob("*/best"))) == 1
+
+
+def test_running_a_grid_again_deletes_nothing_that_it_kept(monkeypatch, capsys):
+    def run_cells(waiting, *_):
+        """A cell's rate is its accuracy, and its F1 falls with that."""
+        for cell in waiting:
+            if cell.name == interrupted:
+                raise MastercopyError("interrupted")
+            shutil.copytree("ck/glm", cell.checkpoints)
+            rate = float(cell.name.partition("-")[0])
+            write_lines(cell.folder / "results.json", [{"accuracy": rate, "f1-macro": -rate, "type": "validation"}])
+            write_lines(cell.folder / "test_results.json", [{}])
+        return []
+
+    def kept(name, flags):
+        commands.main(["grid", *shlex.split(f"{GRID} --epochs 1 --seed 1 --experiment-name {name} {flags}")])
+        return sorted(str(path.parent.relative_to(f"ck/{name}")) for path in Path("ck", name).rglob("manifest.json"))
+
+    finetune("--epochs 1 --batch-size 21").succeeded()
+    monkeypatch.setattr("commands.grid._run", run_cells)
+    interrupted = None
+    everything = ["1-1/1", "1-1/best", "2-1/1", "2-1/best"]
+    assert kept("a", "--lr 1 2 --keep all") == kept("a", "--lr 1 2") == everything
+    assert kept("a", "--lr 1 2 3 4 --keep winner") == [*everything, "4-1/best"]
+    assert kept("b", "--lr 1 2 --keep winner") == kept("b", "--lr 1 2 --keep winner --metric f1-macro") == ["2-1/best"]
+    assert "the best cell has no `best` checkpoint" in capsys.readouterr().out
+    assert kept("b", "--lr 1 2 3 --keep winner") == ["2-1/best", "3-1/best"]
+    for keep, wanted in {"all": everything, "winner": ["2-1/best"]}.items():
+        interrupted = "2-1"
+        with pytest.raises(SystemExit, match="interrupted"):
+            kept(keep, f"--lr 1 2 --keep {keep}")
+        interrupted = None
+        assert kept(keep, "--lr 1 2 --keep winner") == wanted
+
+
+@pytest.mark.parametrize(
+    ("field", "split"), [({"split": "validation"}, "validation"), ({"split": "test"}, "test"), ({}, "final")]
+)
+def test_a_final_score_is_named_by_its_split(capsys, field, split):
+    for name, accuracy in {"1e-5-1": 50, "2e-5-1": 60}.items():
+        write_lines(f"old/{name}/test_results.json", [{"accuracy": accuracy, "type": "test", **field}])
+        write_lines(f"old/{name}/provenance.json", [{"majority_class": {"test": {"accuracy": 50}}}])
+    output = summary(capsys)
+    assert f"{split.capitalize()} scores:" in output
+    assert "accuracy of lr=1e-5 is no better than always giving the commonest label" in output
+    assert {row["split"] for row in csv.DictReader(Path("old/grid.csv").read_text().splitlines())} == {split}
+    assert plot({"": read_runs([Path("old")])}, "accuracy", "old").get_suptitle() == f"old: {split} accuracy"
+    if field:
+        other = {"accuracy": 70, "type": "test", "split": "test" if split == "validation" else "validation"}
+        write_lines("old/3e-5-1/test_results.json", [other])
+        with pytest.raises(SystemExit, match="some test scores"):
+            summary(capsys)
 
 
 def test_existing_run_folders_are_summarised(capsys):
