@@ -83,7 +83,6 @@ def _task(source: "Source", flags: list[str]) -> "Task | None":
     """Return the task that the checkpoint records or the flags give. A pretrained model has none."""
     from arguments import PREDICT, flag_name, report_unused_flags
     from arguments.parser import flag_parser, read_flags, settings_of
-    from mastercopy import ranks
     from tasks.recorded import TASK_FLAGS, recorded_task, was_finetuned
 
     known = list(map(flag_name, TASK_FLAGS))
@@ -93,14 +92,8 @@ def _task(source: "Source", flags: list[str]) -> "Task | None":
     given = read_flags(PREDICT, flag_parser(PREDICT), flags)
     if not (given or was_finetuned(source)):
         return None
-    try:
-        with redirect_stdout(None):  # its notices are about running the task
-            task = recorded_task(source, settings_of(PREDICT, given), given)
-    except MastercopyError as error:
-        if given:
-            raise
-        ranks.warn(f"the export lacks its labels' names and its pipeline: {error}")
-        return None
+    with redirect_stdout(None):  # its notices are about running the task
+        task = recorded_task(source, settings_of(PREDICT, given), given)
     report_unused_flags(PREDICT, task.args.explicit, task.spec.flag_values(task.args), task.own_flags)
     return task
 

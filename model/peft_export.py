@@ -10,11 +10,10 @@ import torch
 from data_utils.huggingface_vocabulary import FILES
 from mastercopy import CheckpointError, MastercopyError, ranks
 from mastercopy.exports.tensors import Rounded, write_json, write_tensors
-from mastercopy.hub import is_hub_name
 from mastercopy.remote.url import Location
 from mastercopy.run_record import RunRecord
 from mastercopy.sources.base import Source
-from mastercopy.sources.huggingface import ADAPTER_CONFIG, HuggingFaceFiles, weight_files
+from mastercopy.sources.huggingface import ADAPTER_CONFIG, HuggingFaceFiles
 from model import lora
 from model.backbone import LoraConfig
 from model.exporting import Export, head_size
@@ -73,9 +72,6 @@ def write_adapter(source: Source, base: Export, destination: Location, write_bas
 def _is_still_the_base(name: str, frozen: Source) -> bool:
     """Return whether the Hugging Face model that a run started from still has the run's frozen weights and config."""
     try:
-        if is_hub_name(name) and not weight_files(name, download=False):
-            ranks.warn(f"{name} is not on this machine, so it is not known to be the same as when the run started.")
-            return True
         model = open_huggingface(HuggingFaceFiles(name))
     except MastercopyError:  # it is gone, or is now something else
         return False

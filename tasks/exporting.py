@@ -10,11 +10,10 @@ import torch
 from safetensors.torch import save
 
 from data_utils.huggingface_vocabulary import HuggingFaceVocabulary
-from mastercopy import ranks
+from mastercopy import MastercopyError, ranks
 from mastercopy.exports.tensors import Rounded, write_json
 from mastercopy.glm_names import HEAD_PREFIXES, PROMPT_PREFIX
 from mastercopy.remote.url import Location
-from mastercopy.run_record import RunRecord
 from mastercopy.sources.base import Source, View
 from mastercopy.sources.huggingface import read_json
 from model import lora, prompt
@@ -36,7 +35,11 @@ def export_model(
     choices = task if isinstance(task, ChoiceTask) else None
     whole = lora.Base(source) if as_adapter else lora.merged(source)  # merging comes before rounding
     left_out = {name for name in whole.tensors if name.startswith(PROMPT_PREFIX)}
-    if left_out and not (task and task.prompt):
+    if task is None and (left_out or head_size(source)):
+        part = "continuous prompt" if left_out else "classifier head"
+        problem = f"{source.location} has a {part}, and does not record the task that it was trained on"
+        raise MastercopyError(f"{problem}. Give that as --task, with its flags, or use --format safetensors.")
+    if left_out and task and not task.prompt:
         ranks.warn("the continuous prompt is left out, as it is of use only in the pattern of its task.")
     if task and not task.num_classes:
         left_out |= {name for name in whole.tensors if name.startswith(HEAD_PREFIXES)}
@@ -52,18 +55,11 @@ def export_model(
 
 
 def _with_head(export: Export, task: ChoiceTask | None) -> Export:
-    """Describe the head, if there is one. Without a task its labels have only numbers."""
-    size = head_size(export.source)
-    if not size:
+    """Describe the head, if there is one."""
+    if task is None or not head_size(export.source):
         return export
-    flags = task.args.flag_values() if task else RunRecord.of(export.source).flags
-    labels = [f"LABEL_{index}" for index in range(size)]
-    export = replace(export, labels=labels, pool_token=flags.get("pool_token", "cls"))
-    if export.tokenizer is None:
-        return export
-    framing = family_of(export.shape).classifier_framing(export.tokenizer, export.pool_token)
-    if task is None:
-        return replace(export, framing=framing)
+    export = replace(export, pool_token=task.args.pool_token)
+    framing = family_of(export.shape).classifier_framing(task.tokenizer, export.pool_token)
     dataset = task.dataset
     # Training leaves room for the most special tokens that a text could get, and Transformers for those that it gets.
     special = sum(token >= 0 for token, _ in (framing.pair if dataset.text_pair[1] else framing.single))

@@ -10,13 +10,17 @@ from pathlib import Path
 import pytest
 
 import commands
+from arguments import get_args
 from data_utils.tokenizer import Tokenizer, TokenizerSpec
 from data_utils.vocabularies import find_vocabulary
+from pretrain_gpt2 import initialize_distributed
 from tests.conftest import WORDS
 from tests.support import colleague, llamas
 from tests.support.launch import HIDDEN_GPUS, ROOT, launch
 from tests.support.programs import NO_DROPOUT, SHAPE, json_lines, pretrain, run_program, tool, write_lines
 from tests.support.reviews import GLM, ODD_REVIEWS, TASK, predictions, reviews, save_encoder, train, write_task
+from train_utils import get_model
+from utils import save_checkpoint
 
 ROBERTAS = "--tokenizer-type GPT2BPETokenizer --tokenizer-model-type roberta"
 PROMPT = "--cloze-eval --continuous-prompt --num-prompt-tokens 2 --prefix-prompt 1"
@@ -319,12 +323,29 @@ def _lambada(shared):
     return json_lines(next((shared / "data/lambada").glob("*.jsonl")))[:200]
 
 
-def test_an_older_checkpoint_is_exported_without_its_lost_task_file_or_with_the_flag(caplog):
+def _save_without_task():
+    args = get_args(f"{SHAPE} --block-lm --save ck".split())
+    initialize_distributed(args)
+    models = {"head": get_model(args, "classification", num_labels=3), "prompt": get_model(args, spell_length=2)}
+    for args.experiment_name, model in models.items():
+        save_checkpoint(1, model, None, None, args)
+
+
+def test_a_head_or_a_prompt_of_an_unknown_task_is_refused():
+    launch(_save_without_task, 1).succeeded()
+    for name in ("head", "prompt"):
+        with pytest.raises(SystemExit, match=f"{name}, and does not record the task"):
+            commands.main(["export", f"ck/{name}", "bare", "--format", "hf"])
+    assert not list(Path().glob("*bare*"))
+    tool("export", "ck/head", "named", "--format", "hf", "--task", "CB")
+    assert "entailment" in Path("named/config.json").read_text()
+
+
+def test_an_older_checkpoint_whose_task_file_is_lost_needs_the_flag():
     fixture = ROOT / "tests/fixtures/format-1-adapters"
     Path("task.json").write_text("{}")  # another file now has the recorded path
-    tool("export", fixture / "2", "bare", "--format", "hf")
-    assert "lacks its labels' names and its pipeline" in caplog.text
-    assert "custom_pipelines" not in Path("bare/config.json").read_text()
+    with pytest.raises(SystemExit, match=r"task\.json.* Give the file that it was trained with"):
+        commands.main(["export", f"{fixture}/2", "bare", "--format", "hf"])
     tool("export", fixture / "2", "whole", "--format", "hf", "--task", fixture / "task.json")
     jobs = {"whole": ("by_pipeline", "whole", json_lines(fixture / "val.jsonl"))}
     wanted = predictions(f"{fixture}/2 {fixture}/val.jsonl --task {fixture}/task.json")
