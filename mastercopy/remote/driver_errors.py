@@ -8,7 +8,7 @@ _SECRET_VARIABLE = re.compile("SECRET|TOKEN|PASSWORD|KEY")
 _LASTING = (ImportError, NotImplementedError, TypeError, ValueError, FileNotFoundError, PermissionError)
 _LASTING_ERRNOS = (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EFBIG, errno.EISDIR, errno.ENOTDIR, errno.EEXIST)
 # botocore retries a request until its headers arrive. It raises these from a body, which it does not retry.
-_BOTOCORE_BODY_ERRORS = {"IncompleteReadError", "ResponseStreamingError", "ReadTimeoutError", "FlexibleChecksumError"}
+_BODY_ERRORS = {"IncompleteReadError", "ResponseStreamingError", "AioReadTimeoutError", "FlexibleChecksumError"}
 _S3_NOT_OFFERED = ("NotImplemented", "501", "MethodNotAllowed", "405", "XNotImplemented", "UnsupportedOperation")
 _S3_CONFLICT = ("ConditionalRequestConflict", "OperationAborted", "409")  # with a rival write that is still under way
 
@@ -22,8 +22,9 @@ def may_pass(error: Exception) -> bool:
     """Return whether to try a request again: it may then succeed, and its driver has not already tried."""
     if code := _s3_code(error):
         return code in _S3_CONFLICT
-    if of_botocore := {kind.__name__ for kind in type(error).__mro__ if kind.__module__ == "botocore.exceptions"}:
-        return bool(of_botocore & _BOTOCORE_BODY_ERRORS)
+    kinds = type(error).__mro__
+    if any(kind.__module__ == "botocore.exceptions" for kind in kinds):
+        return any(kind.__name__ in _BODY_ERRORS for kind in kinds)
     return not (isinstance(error, _LASTING) or getattr(error, "errno", None) in _LASTING_ERRNOS)
 
 

@@ -7,7 +7,7 @@ import shutil
 import socket
 import weakref
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 
@@ -22,6 +22,13 @@ REMEDY = f"Free some space, or set {VARIABLE} to another folder."
 
 def root() -> Path:
     return Path(os.environ.get(VARIABLE) or default_cache() / "staging").absolute()
+
+
+def make_private(folder: Path) -> None:
+    """Make a folder that only this user can enter, because who may read a bucket is not known here."""
+    folder.mkdir(0o700, parents=True, exist_ok=True)
+    with suppress(OSError):  # some file systems have no modes
+        folder.chmod(0o700)  # an earlier release may have left it open
 
 
 @contextmanager
@@ -48,7 +55,7 @@ class Scratch:
         self.release = weakref.finalize(self, held.close)
         with ranks.all_or_fail(), reporting_os_errors():
             held.enter_context(locking.file_lock(parent / f"{self.folder.name}.{ranks.rank()}"))
-            self.folder.mkdir(exist_ok=True)
+            make_private(self.folder)
             _delete_abandoned(parent)
         self._ranks = sorted(int(lock.suffix[1:]) for lock in _locks(self.folder))
 

@@ -59,7 +59,7 @@ class Uploads:
         ranks.open_channel(ranks.UPLOAD)
         with ranks.all_or_fail(), staging.reporting_os_errors():
             lease.check_access()
-            self.folder.mkdir(parents=True, exist_ok=True)
+            staging.make_private(self.folder)
             probe = self.folder / f".probe-{ranks.rank()}"
             probe.touch()
             probe.unlink()
@@ -197,7 +197,7 @@ class RemoteSave(Save):
         stack.push(delete_if_failed)
         stack.enter_context(at_sudden_exit(partial(shutil.rmtree, self._staging)))
         with ranks.all_or_fail(channel), self._reporting_os_errors():
-            self._staging.mkdir(parents=True, exist_ok=True)
+            staging.make_private(self._staging)
             self._place_links()
 
     def _files_here(self) -> Iterable[str]:

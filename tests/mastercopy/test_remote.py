@@ -4,11 +4,14 @@ import itertools
 import json
 import os
 import shutil
+from collections import defaultdict
 from pathlib import Path
 
 import fsspec
 import pytest
 import torch
+from aiobotocore.response import AioReadTimeoutError
+from botocore.exceptions import ReadTimeoutError
 from fsspec.implementations.local import LocalFileSystem
 from hypothesis import given
 from hypothesis import strategies as st
@@ -18,7 +21,8 @@ from torch import nn
 import commands
 import mastercopy
 from arguments import get_args
-from mastercopy.remote import lease, objects
+from mastercopy.places import open_native
+from mastercopy.remote import driver_errors, lease, objects
 from mastercopy.remote.staging import Scratch
 from mastercopy.remote.url import Url, as_location
 from mastercopy.run_store import TRACKER
@@ -279,6 +283,25 @@ def test_a_killed_jobs_download_is_deleted_and_a_live_ones_is_not(monkeypatch):
     assert "part" in s3.files_on_disk()
     Scratch()
     assert s3.files_on_disk() == sorted(["live", f"{live.folder.name}.0"])
+
+
+def test_no_other_user_can_read_a_local_copy(store):
+    def look(request):
+        for file in Path("disk").rglob("*.safetensors"):
+            modes[request.split()[0]].add(all(folder.stat().st_mode & 0o011 for folder in file.parents[:-1]))
+
+    modes = defaultdict(set)
+    store.before_request = look
+    mastercopy.save(f"{store.url}/one", filled(1), extra=1)
+    download = open_native(Url(f"{store.url}/one"))
+    look("OPEN")
+    download.discard()
+    assert modes["PUT"] == modes["OPEN"] == {False}
+
+
+def test_a_timeout_is_retried_only_if_botocore_has_not():
+    assert not driver_errors.may_pass(ReadTimeoutError(endpoint_url=""))
+    assert driver_errors.may_pass(AioReadTimeoutError(endpoint_url=""))  # in a body
 
 
 def test_a_url_has_one_spelling():
