@@ -57,16 +57,20 @@ def _packed(extra: Any) -> Any:
     return json.loads(text)
 
 
-def load(path: str | os.PathLike[str], model: nn.Module, optimizer: Any = None) -> Any:
+def load(
+    path: str | os.PathLike[str], model: nn.Module, optimizer: Any = None, *, extra_of_rank: int | None = None
+) -> Any:
     """Load the masters and weights, and the state of an optimizer or a list of them. Return the saved `extra`.
 
     As with `optimizer.load_state_dict`, each parameter group gets its saved rate and settings.
+    If the ranks saved different values of `extra`, each gets its own, or that of the saving rank `extra_of_rank`.
     """
     source = open_native(as_location(ranks.run_on_rank_0(lambda: _locate_native(path))), bool(optimizer))
     try:
         if optimizer and not source.record.get("has_optimizer"):
             raise CheckpointError(f"{source.location} was saved without an optimizer. Load it without one.")
         with ranks.all_or_fail():
+            extra = _own_extra(source, extra_of_rank, continues=bool(optimizer))
             materialise_lazy(unwrap(model), source)
         state = LiveState(model, optimizer)
         if optimizer:
@@ -81,19 +85,20 @@ def load(path: str | os.PathLike[str], model: nn.Module, optimizer: Any = None) 
             ranks.warn(f"{source.location} holds no parameter groups. Set the rate that the run had reached yourself.")
     finally:
         source.discard()
-    return values.unpack(_own_extra(source))
+    return values.unpack(extra)
 
 
-def _own_extra(source: Source) -> Any:
-    """Return the `extra` that this rank gave. Under another number of ranks, every rank gets rank 0's."""
+def _own_extra(source: Source, rank: int | None, continues: bool) -> Any:
+    """Return the `extra` that `rank` gave, by default this one. A lone process that loads only weights is rank 0."""
     by_rank = [source.record.get("extra"), *source.record.get("extra_of_other_ranks", ())]
-    if len(by_rank) == ranks.world_size() > 1:
-        return by_rank[ranks.rank()]
-    if len(by_rank) > 1:
-        ranks.warn(
-            f"each of the {len(by_rank)} ranks that saved {source.location} gave its own `extra`. This is rank 0's."
-        )
-    return by_rank[0]
+    if len(by_rank) == 1:
+        return by_rank[0]
+    problem = f"each of the {len(by_rank)} ranks that saved {source.location} gave its own `extra`"
+    if rank is None and len(by_rank) != ranks.world_size() and (continues or ranks.world_size() > 1):
+        raise CheckpointError(f"{problem}. Load it on {len(by_rank)} ranks, or choose one, as in extra_of_rank=0.")
+    if rank is not None and rank not in range(len(by_rank)):
+        raise CheckpointError(f"{problem}, so extra_of_rank must be from 0 to {len(by_rank) - 1}.")
+    return by_rank[ranks.rank() if rank is None else rank]
 
 
 def fp32_state_dict(model: nn.Module, optimizer: Any = None) -> dict[str, Any]:

@@ -12,7 +12,7 @@ from transformers.integrations.deepspeed import deepspeed_load_checkpoint
 from transformers.trainer_utils import rotate_checkpoints
 
 from mastercopy import api, ranks, trainer_folder
-from mastercopy.errors import CheckpointError, Unsupported, refuse_url, some_of
+from mastercopy.errors import CheckpointError, MastercopyError, Unsupported, refuse_url, some_of
 from mastercopy.hf import folders
 from mastercopy.hf.attendance import on_all_ranks_or_rank_0
 from mastercopy.hf.model_files import (
@@ -94,7 +94,8 @@ class TrainerMixin:
         if self._fp32_modules and self.is_fsdp_enabled and (self.args.fp16 or self.args.bf16):
             raise Unsupported("fp32_modules is not supported under FSDP, which rounds whole units. Use ZeRO or DDP.")
         if ranks.launched_size() != self.args.world_size:
-            ranks.warn("Transformers does not see all ranks, so they share no data. Set use_cpu=True on a CPU.")
+            problem = f"Transformers sees {self.args.world_size} of the {ranks.launched_size()} ranks"
+            raise MastercopyError(f"{problem}, so each would train a model of its own. Set use_cpu=True on a CPU.")
         if self.is_deepspeed_enabled:
             zero.import_deepspeed()
 

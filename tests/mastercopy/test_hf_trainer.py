@@ -254,3 +254,10 @@ def test_the_mixin_serves_a_subclass_and_its_files_need_none_of_our_code():
         "assert 'deepspeed' not in sys.modules"
     )
     assert subprocess.check_output([sys.executable, "-c", without_us], text=True) == "torch.float32\n"
+
+
+def test_ranks_that_transformers_does_not_see_are_refused(monkeypatch):
+    model, arguments = hf.save_bert(), transformers.TrainingArguments("out", use_cpu=True)
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    with pytest.raises(mastercopy.MastercopyError, match="sees 1 of the 2 ranks"):
+        mastercopy.hf.Trainer(model, arguments)

@@ -91,7 +91,10 @@ def _saving_what_each_rank_has():
 def _loading_on_other_ranks():
     norm = nn.BatchNorm1d(2)
     norm.running_mean += 7
-    assert mastercopy.load("statistics", norm) == {"position": 0}
+    with pytest.raises(CheckpointError, match=r"gave its own `extra`\. Load it on 2 ranks, or choose one"):
+        mastercopy.load("statistics", norm)
+    assert norm.running_mean.all()
+    assert mastercopy.load("statistics", norm, extra_of_rank=1) == {"position": 1}
     assert not norm.running_mean.any()
     with pytest.raises(CheckpointError, match=r"each of the 2 ranks .* had its own memory, so it loads on 2 ranks"):
         mastercopy.load("memory", WithMemory())
@@ -100,6 +103,9 @@ def _loading_on_other_ranks():
 def test_what_differs_among_the_ranks_comes_back_on_each_or_is_refused(caplog):
     on_ranks(_saving_what_each_rank_has, 2)
     on_ranks(_loading_on_other_ranks, 3)
+    assert mastercopy.load("statistics", nn.BatchNorm1d(2)) == {"position": 0}
+    with pytest.raises(CheckpointError, match="from 0 to 1"):
+        mastercopy.load("statistics", nn.BatchNorm1d(2), extra_of_rank=2)
     model = WithMemory()
     mastercopy.load("memory", model)
     assert (model.memory.tolist(), "takes rank 0's" in caplog.text) == ([1, 1, 1], True)
