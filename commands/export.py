@@ -92,8 +92,13 @@ def _task(source: "Source", flags: list[str]) -> "Task | None":
     given = read_flags(PREDICT, flag_parser(PREDICT), flags)
     if not (given or was_finetuned(source)):
         return None
-    with redirect_stdout(None):  # its notices are about running the task
-        task = recorded_task(source, settings_of(PREDICT, given), given)
+    try:
+        with redirect_stdout(None):  # its notices are about running the task
+            task = recorded_task(source, settings_of(PREDICT, given), given)
+    except MastercopyError as error:
+        if given:
+            raise
+        raise MastercopyError(f"the export needs the checkpoint's task, which --task can give: {error}") from error
     report_unused_flags(PREDICT, task.args.explicit, task.spec.flag_values(task.args), task.own_flags)
     return task
 

@@ -38,7 +38,8 @@ def export_model(
     if task is None and (left_out or head_size(source)):
         part = "continuous prompt" if left_out else "classifier head"
         problem = f"{source.location} has a {part}, and does not record the task that it was trained on"
-        raise MastercopyError(f"{problem}. Give that as --task, with its flags, or use --format safetensors.")
+        first = "" if "tokenizer" in source.record else "`mastercopy import` it with its --tokenizer-type, then "
+        raise MastercopyError(f"{problem}. Either {first}give --task and its flags, or use --format safetensors.")
     if left_out and task and not task.prompt:
         ranks.warn("the continuous prompt is left out, as it is of use only in the pattern of its task.")
     if task and not task.num_classes:

@@ -324,7 +324,7 @@ def _lambada(shared):
 
 
 def _save_without_task():
-    args = get_args(f"{SHAPE} --block-lm --save ck".split())
+    args = get_args(f"{SHAPE} --block-lm --vocab-size 263 --save ck".split())
     initialize_distributed(args)
     models = {"head": get_model(args, "classification", num_labels=3), "prompt": get_model(args, spell_length=2)}
     for args.experiment_name, model in models.items():
@@ -337,14 +337,15 @@ def test_a_head_or_a_prompt_of_an_unknown_task_is_refused():
         with pytest.raises(SystemExit, match=f"{name}, and does not record the task"):
             commands.main(["export", f"ck/{name}", "bare", "--format", "hf"])
     assert not list(Path().glob("*bare*"))
-    tool("export", "ck/head", "named", "--format", "hf", "--task", "CB")
+    tool("import", "ck/head", "head", "--tokenizer-type", "ByteTokenizer")
+    tool("export", "head", "named", "--format", "hf", "--task", "CB")
     assert "entailment" in Path("named/config.json").read_text()
 
 
 def test_an_older_checkpoint_whose_task_file_is_lost_needs_the_flag():
     fixture = ROOT / "tests/fixtures/format-1-adapters"
     Path("task.json").write_text("{}")  # another file now has the recorded path
-    with pytest.raises(SystemExit, match=r"task\.json.* Give the file that it was trained with"):
+    with pytest.raises(SystemExit, match=r"--task can give: task\.json"):
         commands.main(["export", f"{fixture}/2", "bare", "--format", "hf"])
     tool("export", fixture / "2", "whole", "--format", "hf", "--task", fixture / "task.json")
     jobs = {"whole": ("by_pipeline", "whole", json_lines(fixture / "val.jsonl"))}

@@ -188,7 +188,7 @@ def test_so_they_do_where_zero_partitions_them():
 def _overflow_in_the_second_copy(layout):
     found = []
     for engine in ("", *(f"--zero-stage {stage}" for stage in range(4))):
-        model, optimizer, step = _built(_by_train_step, f"{layout} {FP16} {engine}")
+        model, optimizer, step = _built(_by_train_step, f"{layout} {FP16} {engine} --on-overflow skip")
         factors = iter([1, math.inf if dist.get_rank() else 1, 1])
         unwrap(model).get_parameter(POSITIONS).register_hook(lambda grad, factors=factors: grad * next(factors))
         found.append(([step() for _ in range(3)], replica_state(model, optimizer)))
