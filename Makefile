@@ -22,7 +22,7 @@ test: lint
 # The kernels, models, flags and checkpoint format, and a few whole runs against their stored losses.
 QUICK := tests/test_architecture.py tests/test_compatibility.py tests/arguments tests/data_utils tests/fp16 tests/kernels \
 	tests/model tests/mpu tests/mastercopy/test_checkpoints.py tests/mastercopy/test_run_record.py \
-	tests/tasks/test_file_forms.py tests/training/test_recorded_losses.py tests/training/test_resuming.py
+	tests/engines/test_train_step.py tests/tasks/test_file_forms.py tests/training/test_recorded_losses.py tests/training/test_resuming.py
 
 test-quick: .venv/.installed-test
 	$(BIN)/ruff check .

@@ -103,7 +103,7 @@ def get_optimizer_param_groups(model: nn.Module) -> list[dict[str, Any]]:
 def build_schedule(optimizer: Any, args: Settings, iterations: int) -> AnnealingLR:
     """Build the learning-rate schedule of a run of that many iterations."""
     length = max(1, args.lr_decay_iters or iterations)
-    warmup = min(args.warmup, 0.5) * length
+    warmup = min(args.warmup, 0.5) * length if length > 1 else 0  # the first step of a warm-up has the rate 0
     decay = {"decay_ratio": args.lr_decay_ratio, "decay_fraction": args.lr_decay_fraction}
     return AnnealingLR(optimizer, args.lr, warmup, length - warmup, args.lr_decay_style, -1, **decay)
 

@@ -29,7 +29,7 @@ OBJECTIVE_FLAGS = _names(Infilling)
 LAYOUT_FLAGS = _names(Parallelism) | {"gradient_accumulation_steps"}
 LAUNCH_FLAGS = {
     *("experiment_name", "save", "no_save", "resume", "resume_if_same", "overwrite", "load", "finetune"),
-    *("exit_interval", "no_load_optim", "no_load_rng", "no_load_lr_scheduler"),
+    *("exit_interval", "no_load_optim", "no_load_rng", "no_load_lr_scheduler", "no_save_optim"),
 }
 DESTINATION_FLAGS = {"summary_dir", "cache_dir", "report_to"}  # another run's checkpoint may not choose these
 # These change where and how fast a model is trained, and not which model comes out.
@@ -69,8 +69,8 @@ def inherit(args: Settings, recorded: Mapping[str, Any], names: Collection[str] 
     }
     if args.zero_stage == 3:
         taken.pop("compile", None)
-    if args.decided.intersection(SAMPLING_FLAGS):
-        taken.pop("select_topk", None)
+    if taken.get("select_topk") and args.decided.intersection(SAMPLING_FLAGS):
+        del taken["select_topk"]
     return replace(args, **taken, inherited=args.inherited.union(taken))
 
 

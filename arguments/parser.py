@@ -131,7 +131,7 @@ def settings_of(program: str, values: Mapping[str, Any]) -> Settings:
     decided = frozenset(name for name in values if name in FLAGS and is_read_by(program, name))
     settings = Settings(program=program, explicit=frozenset(given), decided=decided, **given)
     refuse_urls(settings)
-    settings = _with_implied(with_deepspeed_config(settings))
+    settings = _with_save_folder(with_deepspeed_config(settings))
     check(settings)
     if settings.may_continue:
         return settings
@@ -139,12 +139,8 @@ def settings_of(program: str, values: Mapping[str, Any]) -> Settings:
     return with_accumulation(settings)
 
 
-def _with_implied(args: Settings) -> Settings:
-    """Fill in the values that follow from others. A script gets the defaults of 2021, and reads them its own way."""
-    if not args.program:
-        return args
-    if "select_topk" not in args.decided:
-        args = replace(args, select_topk=not (args.top_k or args.top_p or "temperature" in args.decided))
+def _with_save_folder(args: Settings) -> Settings:
+    """Give a training run its default folder. A script decides for itself what no `--save` means."""
     if args.no_save:
         return replace(args, save=None)
     if args.program in TRAINING and args.save is None:

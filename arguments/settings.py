@@ -396,6 +396,12 @@ class Settings(
         return name in self.explicit or name in self.decided or name in self.inherited
 
     @property
+    def samples(self) -> bool:
+        """Whether decoding samples: with a flag of sampling, or if `select_topk` has been set to false."""
+        is_asked = self.top_k or self.top_p or "temperature" in self.explicit or self.is_set("select_topk")
+        return bool(is_asked) and not self.select_topk
+
+    @property
     def may_continue(self) -> bool:
         """Whether the command may yet take its other settings from a run that it continues."""
         return self.program in TRAINING and bool(self.resume or self.load)

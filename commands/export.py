@@ -94,7 +94,7 @@ def _task(source: "Source", flags: list[str]) -> "Task | None":
         return None
     try:
         with redirect_stdout(None):  # its notices are about running the task
-            task = recorded_task(source, settings_of(PREDICT, given), given)
+            task = recorded_task(source, settings_of(PREDICT, given))
     except MastercopyError as error:
         if given:
             raise

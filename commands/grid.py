@@ -24,6 +24,7 @@ from training.output import outliving_its_reader
 _FLAGS_FILE = "grid_flags.json"
 _KEEP_FILE = "grid_keep.txt"  # a cell's --keep, from its start until it is pruned. Without it, nothing is deleted
 _KEEP = ("all", "best", "winner")  # from most to least
+_MOOT = ("--overwrite", "--resume-if-same")  # a cell always resumes
 
 
 @dataclass(frozen=True)
@@ -110,7 +111,7 @@ def _cells(options: argparse.Namespace, flags: list[str]) -> list[_Cell]:
     base = parse(FINETUNE, flags)
     _check_metric(options.metric, base.task)
     if base.save is None:
-        raise MastercopyError("a grid resumes its cells from their checkpoints, and so needs --save. See also --keep.")
+        raise MastercopyError("a grid resumes its cells from their checkpoints, so drop --no-save. See also --keep.")
     summaries, checkpoints = summary_folder(base), run_folder(base).path
     axes = []
     for axis in options.vary:
@@ -157,8 +158,9 @@ def _check_unchanged(cell: _Cell) -> None:
     is_finished = (cell.folder / FINAL_RESULTS).exists()
     started = path.exists() and (is_finished or _has_saved(cell))
     before = json.loads(path.read_text()) if started else cell.flags
-    if cell.flags != before:
-        differing = [flag for flag in (*before, *cell.flags) if (flag in before) != (flag in cell.flags)]
+    before, now = ([flag for flag in flags if flag not in _MOOT] for flags in (before, cell.flags))
+    if now != before:
+        differing = [flag for flag in (*before, *now) if (flag in before) != (flag in now)]
         problem = f"{cell.folder} was run with other flags ({some_of(differing) or 'reordered'})"
         raise MastercopyError(f"{problem}. Restore them, or change --experiment-name.")
     if changed := changed_inputs(cell.folder):

@@ -20,7 +20,7 @@ from mastercopy.errors import MastercopyError, printable
 _INCIDENTAL = {
     *("seed", "experiment_name", "save", "summary_dir", "log_dir", "resume", "overwrite", "load", "train_iters"),
     *("local_rank", "rank", "master_port", "iteration", "train_iters_per_epoch", "global_batch_size"),
-    *("report_to", "_origin"),
+    *("report_to", "_origin", "resume_if_same", "no_save"),
 }
 _LOWER_IS_BETTER = ("ppl", "perplexity", "loss")
 FINAL_RESULTS = "test_results.json"
@@ -155,7 +155,8 @@ def _varied_flags(runs: Sequence[Run]) -> list[str]:
     def count_distinct(subset: Sequence[Run], names: Sequence[str]) -> int:
         return len({json.dumps([run.settings.get(name) for name in names]) for run in subset})
 
-    axes = [name for name in runs[0].settings if name not in _INCIDENTAL and count_distinct(runs, [name]) > 1]
+    known_to_all = [name for name in runs[0].settings if all(name in run.settings for run in runs)]
+    axes = [name for name in known_to_all if name not in _INCIDENTAL and count_distinct(runs, [name]) > 1]
     # Under --global-batch-size the accumulation follows from the number of ranks, unless the grid varies it.
     others = [name for name in axes if name != "gradient_accumulation_steps"]
     is_told_apart = count_distinct(runs, [*others, "global_batch_size", "seed"]) == len(runs)

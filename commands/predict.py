@@ -49,7 +49,7 @@ def _read_command_line(argv: Sequence[str]) -> dict[str, Any]:
     parser.description = f"{__doc__} The checkpoint records its task, so the other flags are seldom needed."
     add = parser.add_argument
     add("checkpoint", metavar="CHECKPOINT", help="a run folder (its best, else its newest) or a tag folder")
-    add("input", metavar="INPUT", help="rows in CSV, TSV, JSON or Parquet, or a text on each line")
+    add("input", metavar="INPUT", help="rows in CSV, TSV, Excel, JSON, Parquet or Arrow, or a text on each line")
     add("-o", "--output", metavar="FILE", help="a .csv, .tsv, .jsonl or .parquet file, if not standard output")
     return read_flags(PREDICT, parser, argv)
 

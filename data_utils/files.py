@@ -1,6 +1,5 @@
 """Reading the lines of users' text files, compressed or not."""
 
-import codecs
 import gzip
 import io
 import json
@@ -9,9 +8,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 from importlib import import_module
-from itertools import chain
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 import filetype
 import pyzstd
@@ -61,7 +59,7 @@ def reading(path: Path) -> Iterator[None]:
 
 
 def read_lines(path: Path, encoding: str | None = None, keep_endings: bool = False) -> Iterator[tuple[int, str]]:
-    """Yield each line with its number. `encoding` is the user's, for data files that are not in Unicode."""
+    """Yield each line with its number. `encoding` is the user's, for data files; a byte-order mark overrides it."""
     number = 0
     try:
         with reading(path):
@@ -80,10 +78,9 @@ def _decoded_lines(path: Path, encoding: str | None) -> Iterator[tuple[int, str]
     opener = OPENERS.get(f".{filetype.guess_extension(path)}", partial(open, mode="rb"))
     with opener(path) as raw:
         head = raw.read(8192)
-        named = encoding if encoding and encoding != "utf-8" and not _is_utf8(head, raw) else "utf-8"
     marked = json.detect_encoding(head)
-    is_latin_utf16 = named == "utf-8" and head[:4].count(0) == 2  # which needs no mark
-    used = marked if marked in ("utf-8-sig", "utf-16", "utf-32") or is_latin_utf16 else named
+    is_latin_utf16 = encoding in (None, "utf-8") and head[:4].count(0) == 2  # which needs no mark
+    used = marked if marked in ("utf-8-sig", "utf-16", "utf-32") or is_latin_utf16 else encoding or "utf-8"
     start = head.decode(used, "ignore")
     if re.match(r"(?i)\s*(version https://git-lfs|<!doctype html|<html)", start):
         raise MastercopyError(f"{path} is a web page or an LFS pointer. Get the raw file, or run `git lfs pull`.")
@@ -97,15 +94,6 @@ def _decoded_lines(path: Path, encoding: str | None) -> Iterator[tuple[int, str]
                 is_binary = "\0" in start + line or filetype.archive_match(head)
                 raise MastercopyError(f"{path}, line {number}: {_BINARY if is_binary else problem}.")
             yield number, line.removeprefix("\ufeff")  # files joined by `cat` keep their byte-order marks
-
-
-def _is_utf8(head: bytes, rest: BinaryIO) -> bool:
-    """Return whether a whole file is UTF-8, and not only ASCII. Text in an older encoding is next to never that."""
-    parts = codecs.iterdecode(chain([head], iter(lambda: rest.read(1 << 20), b"")), "utf-8")
-    try:
-        return False in {part.isascii() for part in parts}
-    except UnicodeDecodeError:
-        return False
 
 
 def read_text(path: Path, encoding: str | None = None) -> str:

@@ -30,8 +30,6 @@ def corpus_files(name: str) -> list[Path]:
     skipped = [match for match in matches if match != name and _is_not_data(Path(match))]
     for path in [Path(match) for match in matches if match not in skipped]:
         files += _files_under(path, skipped) if path.is_dir() else [path]
-    if os.path.isdir(name):
-        _refuse_held_out(Path(name), files)
     if skipped:
         ranks.log(f"Notice: not taken as part of the corpus {name}: {some_of(skipped)}.")
     if files != [Path(name)]:
@@ -46,10 +44,10 @@ def _is_not_data(path: Path) -> bool:
     return is_unlisted or bool(_NOT_CORPUS.fullmatch(path.name))
 
 
-def _refuse_held_out(folder: Path, files: list[Path]) -> None:
+def refuse_held_out(folder: Path) -> None:
     """Refuse a folder that holds a training split and, under a name of the same form, a held-out one."""
     forms: dict[str, dict[bool, Path]] = {}
-    for file in files:
+    for file in _files_under(folder, []) if os.path.isdir(folder) else ():
         name = re.sub(r"-[0-9]+-of-[0-9]+(-\w+)?", "", file.relative_to(folder).as_posix().lower())
         if words := _SPLIT_NAME.findall(name):
             splits = forms.setdefault(_SPLIT_NAME.sub("*", name), {})

@@ -38,8 +38,9 @@ def export_model(
     if task is None and (left_out or head_size(source)):
         part = "continuous prompt" if left_out else "classifier head"
         problem = f"{source.location} has a {part}, and does not record the task that it was trained on"
+        remedy = "give --task, its flags, and for a head --trust-head"
         first = "" if "tokenizer" in source.record else "`mastercopy import` it with its --tokenizer-type, then "
-        raise MastercopyError(f"{problem}. Either {first}give --task and its flags, or use --format safetensors.")
+        raise MastercopyError(f"{problem}. Either {first}{remedy}; or use --format safetensors.")
     if left_out and task and not task.prompt:
         ranks.warn("the continuous prompt is left out, as it is of use only in the pattern of its task.")
     if task and not task.num_classes:
@@ -97,6 +98,7 @@ def _description(task: ChoiceTask, export: Export) -> dict[str, Any]:
     return {
         "name": dataset.name,
         "columns": list(dataset.text_fields.items()) or None,
+        "folds_quotes": dataset.folds_quotes,
         "labels": list(map(str, dataset.labels)),
         "scoring": encoding.scoring,
         "pattern": pattern_to_json(encoding.pattern),

@@ -16,10 +16,11 @@ from data_utils.batching import Sample, pack
 from data_utils.files import read_lines
 from data_utils.infilling import infilling_sample
 from data_utils.records import holds_rows, read_texts
+from data_utils.saved_datasets import saved_files
 from mastercopy import MastercopyError, ranks
 from model.spec import ModelSpec
 from tasks.evaluation import map_batches, run_model
-from tasks.task import DEV, Evaluation, Task
+from tasks.task import DEV, STEMS, Evaluation, Task
 
 _LARGEST_EXPONENT = 20
 _STRIDES_IN_A_WINDOW = 16  # by default, so that a long window does not multiply the passes over each token
@@ -42,7 +43,8 @@ class _ZeroShot(Task):
             raise MastercopyError(f"--task {args.task} needs --valid-data, the file to evaluate.")
 
     def files(self, split: str) -> list[Path]:
-        return list(map(Path, self.args.valid_data)) if split == DEV else []
+        names = self.args.valid_data if split == DEV else ()
+        return [path for name in names for path in saved_files(Path(name), STEMS[DEV])]
 
     def _sample(self, text: Sequence[int], scored: int, closing: Sequence[int] = ()) -> Sample:
         """Make a sample that predicts the last `scored` tokens of `text`."""

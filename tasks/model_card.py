@@ -164,12 +164,12 @@ def _generating(task: Task | None, export: Export, folder: str) -> list[str]:
 def _decoding(task: Seq2Seq) -> dict[str, Any]:
     """Return the run's way of decoding, as the arguments of Transformers' `generate`."""
     args = task.args
-    settings: dict[str, Any] = {"max_new_tokens": task.target_length, "do_sample": not args.select_topk}
+    settings: dict[str, Any] = {"max_new_tokens": task.target_length, "do_sample": args.samples}
     optional = {"min_new_tokens": args.min_tgt_length, "no_repeat_ngram_size": args.no_repeat_ngram_size}
     settings |= {name: value for name, value in optional.items() if value}
     if args.num_beams > 1:
         settings |= {"num_beams": args.num_beams, "length_penalty": args.length_penalty}
-    if not args.select_topk:
+    if args.samples:
         settings |= {"temperature": args.temperature, "top_k": args.top_k, "top_p": args.top_p or 1.0}
     return settings
 

@@ -310,3 +310,21 @@ def test_a_script_adds_no_flag_that_has_no_effect(name, preset, more, capsys):
 
 def test_a_script_takes_only_the_weights_of_a_loaded_checkpoint():
     assert parse(FINETUNE, flags_from("finetune_superglue.sh", "task_cb.sh", "--load", "other")).finetune
+
+
+def test_a_presets_schedule_shrinks_with_a_shorter_run():
+    for more, wanted in (
+        ("--train-iters=100", 80),
+        ("--train-iters 200000", 120000),
+        ("--lr-decay-iters 7 --train-iters 9", 7),
+    ):
+        args = parse(PRETRAIN, flags_from("pretrain_gpt2.sh", "pretrain_block_base.sh", *more.split()))
+        assert (args.lr_decay_iters, args.resume_if_same) == (wanted, True)
+
+
+def test_the_preset_for_ones_own_task_limits_no_text():
+    args = parse(FINETUNE, flags_from("finetune_seq2seq.sh", "seq_customization.sh", "--no-save"))
+    assert args.explicit.isdisjoint(
+        {"min_tgt_length", "no_repeat_ngram_size", "src_seq_length", "tgt_seq_length", "save"}
+    )
+    assert not args.samples

@@ -48,7 +48,7 @@ class Pretraining(Job):
         self._args = args
         self._spec = spec
         self.iterations = args.train_iters
-        train, valid, test = read_splits(args, spec)
+        train, valid, test = read_splits(args, spec, is_new=not (continued and continued.progress))
         assert train is not None
         splits = {"training": train, "validation": valid, "test": test}
         ranks.log(f"Corpus: {'; '.join(f'{name} {blend.describe()}' for name, blend in splits.items() if blend)}.")

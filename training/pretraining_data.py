@@ -13,14 +13,16 @@ from arguments.checks import split_shares
 from data_utils.blend import BlendPosition, parse_blend
 from data_utils.corpus import Corpus
 from data_utils.corpus_cache import TokenisedFile, tokenised
-from data_utils.finding import corpus_files
+from data_utils.finding import corpus_files, refuse_held_out
 from data_utils.megatron_corpus import open_indexed
 from data_utils.megatron_index import indexed_prefixes
 from data_utils.records import holds_rows
+from data_utils.saved_datasets import saved_split, saved_splits
 from mastercopy import ranks
 from mastercopy.disk import default_cache
 from mastercopy.run_record import RunRecord
 from model.spec import ModelSpec
+from tasks.task import STEMS
 
 TRAINING_DATA = "--train-data (or its --split)"  # the name of its fingerprint in a checkpoint
 
@@ -67,12 +69,19 @@ class Blend:
         return f"{documents:,} documents, {sum(part.corpus.size for part in self.parts):,} tokens"
 
 
-def read_splits(args: Settings, spec: ModelSpec) -> list[Blend | None]:
+def read_splits(args: Settings, spec: ModelSpec, is_new: bool = True) -> list[Blend | None]:
     """Return the corpora of training, validation and test. Every rank must call this."""
     reader = _Reader(args, spec)
     flag, words = ("--data-path", args.data_path) if args.data_path else ("--train-data", args.train_data)
     lists = [(flag, words), ("--valid-data", args.valid_data), ("--test-data", args.test_data)]
+    lists = [
+        (flag, tuple(str(saved_split(Path(word), stems)) if saved_splits(Path(word)) else word for word in words))
+        for (flag, words), stems in zip(lists, STEMS.values(), strict=True)
+    ]
     with ranks.all_or_fail():  # one rank of each node checks the cache, before any other maps it
+        if is_new and ranks.rank() == 0:  # a stored run goes on as it began
+            for word in lists[0][1]:
+                refuse_held_out(Path(word))
         is_first = os.environ.get("LOCAL_RANK", "0") == "0"
         read = [reader.parts(*each, verify=True) for each in lists] if is_first else None
     with ranks.all_or_fail():

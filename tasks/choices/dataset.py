@@ -148,4 +148,5 @@ def index_of(row: Row, default: int, part: str = "idx") -> int | str:
     row, name = (row.row("idx"), part) if has_parts(row) else (row, "idx")
     if not row.has(name):
         return default
-    return row.text(name) if isinstance(as_integer(row.get(name)), str) else row.integer(name)
+    value = as_integer(row.get(name))
+    return int(value) if isinstance(value, int) else str(value)

@@ -24,6 +24,7 @@ def question_of(row: Any, task: Mapping[str, Any]) -> Question:
     """Read a row. A task of one or two columns also takes a text, or Transformers' `text` and `text_pair`."""
     if task["columns"] is None:
         return _READERS[task["name"]](row, task)
+    fold = plain if task["folds_quotes"] else str
     columns = [column for _, column in task["columns"]]
     given = {"text": row} if isinstance(row, str) else {str(key).strip().lower(): each for key, each in row.items()}
     if not isinstance(row, str):  # of `text` and `Text`, the task's own spelling counts
@@ -33,9 +34,7 @@ def question_of(row: Any, task: Mapping[str, Any]) -> Question:
         raise ValueError(f"This model reads only {columns}, and no text_pair.")
     for names in (spellings, ["text", "text_pair"][: len(columns)]):
         if len(names) == len(columns) and all(isinstance(given.get(name), str) for name in names):
-            return Question(
-                {field: plain(given[name]) for (field, _), name in zip(task["columns"], names, strict=True)}
-            )
+            return Question({field: fold(given[name]) for (field, _), name in zip(task["columns"], names, strict=True)})
     raise ValueError(f"This model reads {columns}. Give a dictionary with a text for each.")
 
 

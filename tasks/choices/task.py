@@ -19,6 +19,7 @@ from arguments import PREDICT, Settings
 from data_utils.batching import PackedBatch, pack, share_context
 from data_utils.finding import split_files
 from data_utils.records import ROW_SUFFIXES, read_rows
+from data_utils.saved_datasets import saved_files
 from engines.microbatch import Microbatch, empty_microbatch, token_microbatch
 from mastercopy import MastercopyError, ranks
 from mastercopy.device import to_device
@@ -74,7 +75,8 @@ class ChoiceTask(Task):
     def files(self, split: str) -> list[Path]:
         given = {DEV: self.args.valid_data, TEST: self.args.test_data}.get(split)
         if given:
-            return [path for name in given for path in (self._named(name) if name in STEMS else [Path(name)])]
+            each = (self._named(name) if name in STEMS else saved_files(Path(name), STEMS[split]) for name in given)
+            return list(chain.from_iterable(each))
         return self._named(split) if self.args.data_dir or split != TEST else []
 
     def _named(self, split: str) -> list[Path]:

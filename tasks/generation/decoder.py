@@ -41,7 +41,7 @@ class Request:
 
 def strategy_of(args: Settings) -> Strategy:
     """Build the decoding `Strategy` (beams, sampling and length limits) from the flags."""
-    sampling = not args.select_topk, args.temperature, args.top_k, args.top_p
+    sampling = args.samples, args.temperature, args.top_k, args.top_p
     return Strategy(args.num_beams, *sampling, args.length_penalty, args.min_tgt_length, args.no_repeat_ngram_size)
 
 

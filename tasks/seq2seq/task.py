@@ -185,6 +185,9 @@ class Seq2Seq(GenerationTask):
                 report += f", {sum(map(operator.gt, map(len, self._targets[split]), rooms)):,} targets shortened"
             ranks.log(f"{report}.")
 
+    def flag_values(self) -> dict[str, Any]:
+        return super().flag_values() | {"select_topk": not self.args.samples}
+
     def fingerprints(self, split: str) -> dict[str, str]:
         return {f"the {split} articles": self._articles[split]} if split in self._articles else {}
 

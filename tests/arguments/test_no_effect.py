@@ -120,7 +120,9 @@ VARIANTS = {
     "an indexed corpus": (f"{_PRETRAIN} {SHAPE} --train-data ../ids", "--text-key --cache-dir"),
     "task masks": (f"{_NEW_GLM} --task-mask", "--fix-command-token"),
     "recomputation": (f"{_NEW_GLM} --checkpoint-activations", "--checkpoint-num-layers"),
-    "a used folder": (f"{_NEW_GLM} && {_NEW_GLM}", "--resume --overwrite"),
+    "a used folder": (f"{_NEW_GLM} && {_NEW_GLM}", "--resume --overwrite --resume-if-same"),
+    "curly quotes": (f"{_NEW_GLM} --train-data ../curly.txt", "--fold-quotes"),
+    "end tokens": (f"{_PRETRAIN} {SHAPE} --train-data ../curly.txt --sample-one-document", "--document-end --split-by"),
     "an old encoding": (f"{_NEW_GLM} --train-data ../cp1252.txt --data-encoding cp1251", "--data-encoding"),
     "a continued run": (f"{_PRETRAIN} --load ../ck/glm", _LOADING),
     "only the weights": (f"{_PRETRAIN} --load ../ck/glm --finetune", _LOADING),
@@ -143,7 +145,7 @@ VARIANTS = {
         f"{_FINETUNE} --task blank --data-dir ../blank --load-pretrained ../ck/glm --tgt-seq-length 12",
         "--blank-maskratio --eval-epoch --num-beams",
     ),
-    "sampled targets": (f"{_SEQ2SEQ} --load-pretrained ../ck/glm", _DECODING),
+    "sampled targets": (f"{_SEQ2SEQ} --load-pretrained ../ck/glm --temperature 1", _DECODING),
     "sampling": (f"{RUNS['generate']} --top-k 50", _DECODING),
     "beams": (f"{_GENERATE} --load-pretrained ../ck/terse --prompt a --num-beams 2 --select-topk", _DECODING),
     "fewer positions": (f"{_GENERATE} --load-pretrained ../ck/terse --prompt a", "--max-position-embeddings"),
@@ -157,10 +159,14 @@ EXEMPT = {
     "--cloze-eval": ("a checkpoint may record the same", "a classifier head"),
     "--multi-token": ("label words of several tokens are scored so anyway", "label words of one token"),
     "--eval-valid": ("a task without a test split ends so anyway", "cloze"),
-    "--select-topk": ("`generate` does not sample unless it is asked to", "sampling"),
+    "--select-topk": ("nothing samples unless it is asked to", "sampling"),
     "--seed": ("a run may draw nothing at random", "sampling"),
     "--resume": ("the folder may hold no checkpoint yet", "a used folder"),
     "--overwrite": ("the folder may be new", "a used folder"),
+    "--resume-if-same": ("the folder may hold no checkpoint yet", "a used folder"),
+    "--fold-quotes": ("the texts may have no curly quote", "curly quotes"),
+    "--document-end": ("no document may hold an end token", "end tokens"),
+    "--split-by": ("both may cut at the same documents", "end tokens"),
     "--early-stopping": ("the scores may keep rising", "no progress"),
     "--validation-metric": ("two metrics may pick the same epoch", "an early stop"),
     "--min-tgt-length": ("the texts may be long enough anyway", "beams"),
@@ -209,6 +215,9 @@ def inputs(tmp_path_factory):
             Path("blank", f"{split}.txt").write_text("a b c d e f g h i j k\n" * 2)
         Path("terse.txt").write_text("a\n" * 500)
         Path("cp1252.txt").write_text("Le café est près du pré.\n" * 20, "cp1252")
+        Path("curly.txt").write_text(
+            "".join("\u201ca\u201d<|endoftext|>" * (30 - n) + "\n" for n in range(20)), "utf-8"
+        )
         Path("ds.json").write_text('{"gradient_clipping": 0.01}')
         labels = {row["label"]: row["label"] for row in rows}
         write_lines("one-field.json", [{"pattern": "{premise} [MASK]", "labels": labels}])

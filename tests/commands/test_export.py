@@ -338,7 +338,7 @@ def test_a_head_or_a_prompt_of_an_unknown_task_is_refused():
             commands.main(["export", f"ck/{name}", "bare", "--format", "hf"])
     assert not list(Path().glob("*bare*"))
     tool("import", "ck/head", "head", "--tokenizer-type", "ByteTokenizer")
-    tool("export", "head", "named", "--format", "hf", "--task", "CB")
+    tool("export", "head", "named", "--format", "hf", "--task", "CB", "--trust-head")
     assert "entailment" in Path("named/config.json").read_text()
 
 

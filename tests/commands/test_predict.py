@@ -90,7 +90,7 @@ def test_a_tables_cells_come_back_as_they_were(run):
         output = predict(f"{run}/ck/glm new.csv -o {name}").succeeded().output
         assert [line[:6] for line in read_csv(name, delimiter)] == [[name.strip() for name in header], *rows]
         assert (output.count("are left out"), output.count("are empty"), output.count("Scores")) == (1, 1, 0)
-    predict(f"{run}/ck/glm new.csv -o out.jsonl").refused("line 3", "two columns are called 'note'")
+    assert predictions(f"{run}/ck/glm new.csv")[0]["note_2"] == " x "
 
 
 def test_json_values_come_back_as_they_were(run):
@@ -225,7 +225,8 @@ def test_a_head_is_never_given_other_labels():
     predict("ck/head reviews/val.csv --pool-token start").refused("was trained with --pool-token cls")
     tool("export", "ck/head", "old", "--format", "glm")
     flags = f"{SHAPE} --task task.json"
-    assert "does not record what its classifier head" in predict(f"old reviews/val.csv {flags}").succeeded().output
+    predict(f"old reviews/val.csv {flags}").refused("does not record what its classifier head", "--trust-head")
+    assert predictions(f"old reviews/val.csv {flags} --trust-head") == predictions("ck/head reviews/val.csv")
 
 
 @pytest.mark.parametrize("task", ["MultiRC", "ReCoRD", "WSC", "COPA"])

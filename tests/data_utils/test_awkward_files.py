@@ -218,7 +218,7 @@ def test_a_legacy_encoding_is_read_once_it_is_named():
     assert (len(rows), rows[0][0]) == (3, "Caf\u00e9")
     assert documents("a.txt", "\u4e2d\u6587".encode("gb18030"), "gb18030") == ["\u4e2d\u6587"]
     assert documents("a.txt", "\u4e00\u4e2a".encode("utf-16-le"), "utf-16-le") == ["\u4e00\u4e2a"]
-    for unicode in ("utf-8", "utf-8-sig", "utf-16"):
+    for unicode in ("utf-8-sig", "utf-16"):
         assert documents("a.txt", "Caf\u00e9".encode(unicode), "cp1252") == ["Caf\u00e9"]
 
 

@@ -1,7 +1,9 @@
 """Weighted blends of corpora."""
 
+import json
 import random
 from collections import Counter
+from dataclasses import asdict
 from fractions import Fraction
 from pathlib import Path
 
@@ -10,7 +12,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from arguments import PRETRAIN, parse
-from data_utils.blend import BlendOrder, parse_blend
+from data_utils.blend import BlendOrder, BlendPosition, parse_blend
 from mastercopy import MastercopyError
 from model.spec import resolve_model_spec
 from tests.support.launch import on_gpus
@@ -119,3 +121,20 @@ def test_the_notation():
             parse_blend(line.split(), "--x")
     with pytest.raises(MastercopyError, match="Choose one"):
         parse(PRETRAIN, ["--train-iters", "1", "--train-data", "A", "--data-path", "B"])
+
+
+@given(
+    st.lists(st.tuples(st.lists(st.integers(0, 5), min_size=3, max_size=3).filter(any), st.integers(0, 30)), max_size=5)
+)
+def test_each_corpus_goes_on_from_where_it_stood_whatever_the_weights_do(stages):
+    taken, position, samples = {name: [] for name in "abc"}, None, 0
+    for weights, length in stages:
+        used = {name: str(weight) for name, weight in zip("abc", weights, strict=True) if weight}
+        new = BlendPosition(list(used), list(used.values()))
+        position = (
+            new.following(BlendPosition(**json.loads(json.dumps(asdict(position)))), samples) if position else new
+        )
+        for corpus, ordinal in map(position.__getitem__, range(samples, samples + length)):
+            taken[list(used)[corpus]].append(ordinal)
+        samples += length
+    assert all(ordinals == list(range(len(ordinals))) for ordinals in taken.values())

@@ -21,6 +21,7 @@ from data_utils.vocabularies import BERT, BPE, BYTE, HUGGING_FACE, find_vocabula
 from mastercopy import MastercopyError
 from tests.support.launch import ROOT
 from tests.support.megatron import pair_bytes, write_bytes_of, write_pair
+from tests.support.models import spec_of
 from tests.support.programs import SHAPE, assert_same_files, pretrain
 from training.pretraining_data import read_splits
 
@@ -42,7 +43,7 @@ def test_the_real_pair_gives_its_documents_and_tokens(shared, caplog):
     corpus = Corpus([open_indexed(str(shared / REAL), gpt2)])
     assert (len(corpus), corpus.size) == (100, 9247)
     raw = np.fromfile(shared / f"{REAL}.bin", "<u2").astype(int)
-    assert corpus.stream(0, 9247, 4999).tolist() == raw.tolist()
+    assert corpus.stream(0, 9247, 4999)[0].tolist() == raw.tolist()
     assert "Wall St. Bears Claw Back" in gpt2.decode(corpus.document(0)[:].tolist())
     assert "end in id 4999" in caplog.text
     for other, message in ((tokenizer(), "has only 257 tokens"), (tokenizer(*VOCABULARIES[2]), "another vocabulary")):
@@ -148,7 +149,7 @@ def test_a_pair_is_found_however_it_is_named():
 
     def documents(line):
         args = parse(PRETRAIN, f"--train-iters 1 --split 1 {line}".split())
-        return [len(part.corpus) for part in read_splits(args, tokenizer())[0].parts]
+        return [len(part.corpus) for part in read_splits(args, spec_of(args, tokenizer()))[0].parts]
 
     for one in ("d/a.v1", "d/a.v1.bin", "d/a.v1.idx", "d/a.v1.bin d/a.v1.idx"):
         assert documents(f"--train-data {one}") == documents(f"--data-path {one}") == [80]
@@ -188,7 +189,7 @@ def test_an_index_of_ten_million_documents_opens_in_two_seconds():
     seconds = []
     while len(seconds) < 3 and min(seconds, default=2) >= 2:  # another test may be using the cores
         started = time.perf_counter()
-        splits = read_splits(args, tokenizer())
+        splits = read_splits(args, spec_of(args, tokenizer()))
         assert splits[0].fingerprint
         seconds.append(time.perf_counter() - started)
     print(f"\nTen million documents were opened, checked, split and hashed in {seconds} s")

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from data_utils.finding import corpus_files, split_files
+from data_utils.finding import corpus_files, refuse_held_out, split_files
 from data_utils.records import ROW_SUFFIXES, read_rows
 from data_utils.saved_datasets import saved_files
 from mastercopy import MastercopyError
@@ -52,8 +52,9 @@ def test_splits_are_never_joined_unasked(saved):
     for stem in ("hub/data/train-00000-of-00001-ab12", "hub/data/test-00000-of-00001-cd34", "own/test", "own/train_a"):
         write(stem, "parquet", [{"text": "a"}])
     with pytest.raises(MastercopyError, match=r"hub holds both hub/data/train.* and the held-out hub/data/test"):
-        corpus_files("hub")
-    assert len(corpus_files("hub/*")) == len(corpus_files("own")) == 2
+        refuse_held_out(Path("hub"))
+    refuse_held_out(Path("own"))
+    assert len(corpus_files("hub/*")) == 2
 
 
 def test_a_shard_that_is_cut_missing_or_elsewhere_is_refused(saved):

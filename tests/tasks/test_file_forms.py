@@ -126,7 +126,7 @@ def test_seq2seq_files_task_files_and_deepspeed_files_in_every_form(form):
 
     Path("a.target").write_text("x\ny\n")
     pairs = read_aligned(saved("a.source", "one\u2028two\nthree\n"), Path("a.target"), True)
-    assert pairs == [("one\u2028two", "x"), ("three", "y")]
+    assert [pair[:2] for pair in pairs] == [("one\u2028two", "x"), ("three", "y")]
 
     original = ROOT / "config_tasks/example_task.json"
     described = {f" {key.title()}": value for key, value in reversed(json.loads(original.read_text()).items())}

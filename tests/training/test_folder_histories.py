@@ -148,7 +148,7 @@ class History:
         if latest + 2 > MOST_ITERATIONS:
             return
         keep = self.rng.choice([None, 1, 2, 3])
-        flags = f"{mode} --lr {self.rate} --exit-interval {latest + 2}" + f" --keep-last {keep}" * bool(keep)
+        flags = f"{mode} --lr {self.rate} --exit-interval {latest + 2} --keep-last {keep or 999}"
         before, obstacles = published(), self.obstacles() if FOLDER.exists() else []
         outcome = self.launch(flags, kill_at, unreadable)
         print(flags, kill_at, unreadable, outcome.statuses, sorted(os.listdir(FOLDER)) if FOLDER.exists() else [])

@@ -67,7 +67,7 @@ def test_a_resumed_run_continues_its_wandb_run_and_a_new_one_does_not(offline):
     rows = early + late
     assert [(row["iteration"], row["train_loss"]) for row in rows if "train_loss" in row] == list(losses.items())
     assert [row["valid_accuracy"] for row in rows if "valid_accuracy" in row] == scores
-    assert rows[-1]["test_accuracy"] == max(scores)
+    assert rows[-1]["final_validation_accuracy"] == max(scores)
 
 
 def _without_wandb():

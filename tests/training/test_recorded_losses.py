@@ -20,7 +20,8 @@ from tests.support.launch import ROOT, on_gpus
 from tests.support.programs import SHAPE, finetune, logged, manifest, pretrain, write_lines
 
 FP16 = "--fp16 --initial-loss-scale 1024"
-STEPS = "--train-iters 6 --global-batch-size 11 --batch-size 2"  # three uneven microbatches on each of two ranks
+# Three uneven microbatches on each of two ranks.
+STEPS = "--train-iters 6 --global-batch-size 11 --batch-size 2 --split-by documents"
 EPOCHS = "--epochs 2 --global-batch-size 9 --batch-size 2"
 
 

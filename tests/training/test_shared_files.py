@@ -154,7 +154,7 @@ def test_no_checkpoint_comes_to_depend_on_a_symbolic_link():
     assert_whole(2, 3, "kept")
     os.rename(RUN / "3" / FROZEN, "annexed")
     (RUN / "3" / FROZEN).symlink_to(Path("annexed").absolute())
-    run("--resume")
+    run("--resume --keep-last 9")
     os.unlink("annexed")
     assert_whole(2, 4)
 

@@ -262,7 +262,7 @@ def test_finetuning_continues_only_the_same_finetuning(base):
     finetune(f"--epochs 1 --load {base}").refused("not a finetuning run", "--load-pretrained")
     finetune("--epochs 2 --resume").succeeded()
     finetune("--epochs 2 --resume --pattern-id 3").refused("--task (or its pattern) changed")
-    finetune("--epochs 0 --load-pretrained ck/glm --experiment-name head", shape="").refused(
+    finetune("--epochs 0 --load-pretrained ck/glm --cloze-eval=false --experiment-name head", shape="").refused(
         "no trained classifier head"
     )
 
