@@ -6,10 +6,12 @@ from collections.abc import Iterator, Sequence
 from contextlib import redirect_stdout
 from itertools import count
 from pathlib import Path
+from typing import Any
 
 import mpu
 from arguments import GENERATE, Settings, parse, report_unused_flags
-from data_utils.records import read_texts
+from data_utils.files import lines_in_place
+from data_utils.records import holds_rows, read_texts
 from mastercopy import MastercopyError, ranks
 from model.spec import ModelSpec, resolve_model_spec
 from tasks.evaluation import map_batches
@@ -20,7 +22,7 @@ from training.process import init_distributed, run_as_program
 from training.resume import start_from_flags
 from utils import RunState
 
-Prompts = list[tuple[str, Request]]
+Prompts = list[tuple[str, Request | None]]  # a blank line has no request
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -40,22 +42,33 @@ def main(argv: Sequence[str] | None = None) -> None:
         size = args.batch_size * mpu.get_data_parallel_world_size()
         batches = [given[first : first + size] for first in range(0, len(given), size)]
         for prompts in batches or _typed_prompts(args, spec):
-            outputs = map_batches(model, [request for _, request in prompts], args.batch_size, decoder.generate)
-            for (prompt, request), tokens in zip(prompts, outputs, strict=True):
-                result = completed(prompt, tokens, spec.tokenizer) | {"truncated": request.cuts(tokens)}
+            requests = [request for _, request in prompts if request]
+            outputs = iter(map_batches(model, requests, args.batch_size, decoder.generate) if requests else ())
+            for prompt, request in prompts:
+                result: dict[str, Any] = {"prompt": "", "text": "", "fills": [], "truncated": False}
+                if request:
+                    tokens = next(outputs)
+                    result = completed(prompt, tokens, spec.tokenizer) | {"truncated": request.cuts(tokens)}
                 ranks.log(json.dumps(result, ensure_ascii=False) if args.input_file else result["text"], keep="\n\t")
-                if result["truncated"] and not args.input_file:
+                if request and result["truncated"] and not args.input_file:
                     with redirect_stdout(sys.stderr):
                         ranks.log(f"Notice: the text had not ended after {request.limit} tokens, and is cut there.")
 
 
 def _given_prompts(args: Settings, spec: ModelSpec) -> Prompts:
-    texts = [] if args.prompt is None else [("--prompt", args.prompt)]
-    if args.input_file:
-        texts = list(read_texts(Path(args.input_file), "prompt", args.data_encoding))
-        if not texts:
-            raise MastercopyError(f"{args.input_file} holds no prompt. Put one on each line.")
-    return [(text, request_for(text, number, where, args, spec)) for number, (where, text) in enumerate(texts)]
+    if not args.input_file:
+        return [] if args.prompt is None else [(args.prompt, request_for(args.prompt, 0, "--prompt", args, spec))]
+    path = Path(args.input_file)
+    has_rows = holds_rows(path, args.data_encoding)
+    lines = ((f"{path}, line {number}", line) for number, line in lines_in_place(path, args.data_encoding))
+    texts = list(read_texts(path, "prompt", args.data_encoding) if has_rows else lines)
+    if not texts:
+        raise MastercopyError(f"{path} holds no prompt. Put one on each line.")
+    numbers = count()
+    return [
+        (text, request_for(text, next(numbers), where, args, spec) if text or has_rows else None)
+        for where, text in texts
+    ]
 
 
 def _typed_prompts(args: Settings, spec: ModelSpec) -> Iterator[Prompts]:

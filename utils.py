@@ -248,7 +248,7 @@ def save_checkpoint(
     state = _script_state(model, optimizer, lr_scheduler)
     folder = run_folder(args)
     with folder.locked() if folder.saves_in_background else nullcontext():  # the block outlasts the upload
-        save_run(folder, state, record, args, None, args.keep_last, background=False)
+        save_run(folder, state, record, args, None, args.keep_last or None, background=False)
 
 
 def load_checkpoint(

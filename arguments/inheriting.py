@@ -1,5 +1,6 @@
 """Completing a command with the settings that a checkpoint records, and comparing the two."""
 
+import math
 from collections.abc import Collection, Mapping
 from dataclasses import fields, replace
 from typing import Any
@@ -29,12 +30,16 @@ OBJECTIVE_FLAGS = _names(Infilling)
 LAYOUT_FLAGS = _names(Parallelism) | {"gradient_accumulation_steps"}
 LAUNCH_FLAGS = {
     *("experiment_name", "save", "no_save", "resume", "resume_if_same", "overwrite", "load", "finetune"),
-    *("exit_interval", "no_load_optim", "no_load_rng", "no_load_lr_scheduler", "no_save_optim"),
+    *("exit_interval", "no_load_optim", "no_load_rng", "no_load_lr_scheduler", "no_save_optim", "planned_iters"),
 }
 DESTINATION_FLAGS = {"summary_dir", "cache_dir", "report_to"}  # another run's checkpoint may not choose these
 # These change where and how fast a model is trained, and not which model comes out.
-UPKEEP_FLAGS = _names(Parallelism, Speed, Checkpoints, Run) | DESTINATION_FLAGS | {"eval_batch_size"}
-UPKEEP_FLAGS -= {"seed", "load_pretrained", "load", "finetune"}
+UPKEEP_FLAGS = (
+    _names(Parallelism, Speed, Checkpoints, Run) - {"seed", "load_pretrained", "load", "finetune"} | DESTINATION_FLAGS
+)
+UPKEEP_FLAGS |= {"eval_batch_size", "eval_interval", "eval_iters", "planned_iters"}
+# What these name is compared by its content.
+_PATH_FLAGS = {"train_data", "data_path", "data_dir", "valid_data", "test_data", "load_pretrained"}
 
 # What a release did before it had the flag.
 _UNRECORDED = {"fold_quotes": True, "split_by": "documents", "document_end": "token"}
@@ -74,6 +79,17 @@ def inherit(args: Settings, recorded: Mapping[str, Any], names: Collection[str] 
     return replace(args, **taken, inherited=args.inherited.union(taken))
 
 
+def with_fitted_schedule(args: Settings, recorded: Mapping[str, Any]) -> Settings:
+    """Shrink a schedule that was chosen for a longer run, which might never leave its warm-up. A stored one stays."""
+    planned, length = args.planned_iters, args.lr_decay_iters
+    if not (planned and length):
+        return args
+    is_as_stored = (recorded.get("train_iters"), recorded.get("lr_decay_iters")) == (args.train_iters, length)
+    if 0 < args.train_iters < planned and not is_as_stored:
+        length = math.ceil(length * args.train_iters / planned)
+    return replace(args, lr_decay_iters=length, planned_iters=None)
+
+
 def completed(args: Settings, origin: str) -> Settings:
     """Check settings that have inherited all that they will from `origin`, and work out their accumulation."""
     try:
@@ -94,7 +110,9 @@ def differences(args: Settings, record: RunRecord) -> list[str]:
     before = record.asked or {}
     now = asked_of(args)
     dropped = {name: Settings().flag_values()[name] for name in before.keys() & FLAGS.keys() - now.keys() - {"load"}}
-    ignored = UPKEEP_FLAGS | ({"batch_size", "gradient_accumulation_steps"} if "global_batch_size" in now else set())
+    ignored = UPKEEP_FLAGS | _PATH_FLAGS.intersection(now).intersection(before or now)
+    if "global_batch_size" in now:
+        ignored |= {"batch_size", "gradient_accumulation_steps"}
     return [
         name
         for name, value in (now | dropped).items()

@@ -15,6 +15,7 @@ from arguments.deepspeed_config import with_deepspeed_config
 from arguments.no_effect import LEGACY_FLAGS, report_no_effect, report_unused_flags
 from arguments.settings import (
     DEFAULT_SAVE,
+    FINETUNE,
     FLAGS,
     GROUPS,
     PREDICT,
@@ -88,9 +89,9 @@ def read_flags(program: str, parser: Parser, argv: Sequence[str]) -> dict[str, A
         except MastercopyError as error:
             raise MastercopyError(f"{where}: {error}") from error
     typed = _values(program, parser, rest)
-    if 0 < typed.get("train_iters", 0) < given.get("train_iters", 0) and "lr_decay_iters" in given:
-        # The file's schedule was made for the file's run, and a shorter run might never leave its warm-up.
-        given["lr_decay_iters"] = math.ceil(given["lr_decay_iters"] * typed["train_iters"] / given["train_iters"])
+    has_own_schedule = "lr_decay_iters" in given and "lr_decay_iters" not in typed
+    if has_own_schedule and typed.get("train_iters", math.inf) < given.get("train_iters", 0):
+        given["planned_iters"] = given["train_iters"]
     return given | typed
 
 
@@ -133,34 +134,37 @@ def settings_of(program: str, values: Mapping[str, Any]) -> Settings:
     refuse_urls(settings)
     settings = _with_save_folder(with_deepspeed_config(settings))
     check(settings)
-    if settings.may_continue:
+    if settings.may_continue or (program == FINETUNE and settings.load_pretrained and settings.epochs == 0):
         return settings
     check_complete(settings)
     return with_accumulation(settings)
 
 
 def _with_save_folder(args: Settings) -> Settings:
-    """Give a training run its default folder. A script decides for itself what no `--save` means."""
+    """Give a training run its folder, apart from the model that it starts from. A user's script has no default."""
     if args.no_save:
         return replace(args, save=None)
-    if args.program in TRAINING and args.save is None:
-        return _apart_from_its_model(replace(args, save=DEFAULT_SAVE))
-    return args
-
-
-def _apart_from_its_model(args: Settings) -> Settings:
-    """Keep a run in the default folder from moving aside the very model that it starts from."""
-    source = args.load_pretrained or (args.load if args.finetune else None)
-    if not source or args.overwrite or args.epochs == 0:
+    if args.program not in TRAINING:
         return args
-    path = Path(source).resolve()
-    if Path(DEFAULT_SAVE, args.experiment_name).resolve() != (path.parent if TAG_NAME.fullmatch(path.name) else path):
-        return args
-    if "experiment_name" in args.decided:
-        problem = f"this run would move aside {source}, the model that it starts from"
+    placed = replace(args, save=DEFAULT_SAVE) if args.save is None else args
+    source = starting_run(placed) if args.epochs != 0 else None
+    name = args.experiment_name
+    if source and source.partition("-")[0] == name and args.decided.isdisjoint(("save", "experiment_name")):
+        return replace(placed, experiment_name=f"{source}-{'continued' if args.program == PRETRAIN else 'finetuned'}")
+    starts_afresh_unasked = (args.save is None or args.resume_if_same) and not (args.overwrite or args.resume)
+    if source == name and starts_afresh_unasked:
+        problem = f"this run would move aside {placed.save}/{source}, the model that it starts from"
         raise MastercopyError(f"{problem}. Change --experiment-name, or add --overwrite.")
-    suffix = "continued" if args.program == PRETRAIN else "finetuned"
-    return replace(args, experiment_name=f"{args.experiment_name}-{suffix}")
+    return placed
+
+
+def starting_run(args: Settings) -> str | None:
+    """Return the name of the run whose weights a new one starts from, if that is in the folder of `--save` too."""
+    if not (args.save and args.starting_model):
+        return None
+    path, save = Path(args.starting_model).resolve(), Path(args.save).resolve()
+    folder = path.parent if TAG_NAME.fullmatch(path.name) else path
+    return folder.relative_to(save).as_posix() if folder.is_relative_to(save) else None
 
 
 def with_values(args: Settings, values: Mapping[str, Any]) -> Settings:

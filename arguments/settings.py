@@ -97,7 +97,7 @@ class Task(_Group):
         "cross_entropy", "loss on the choices' scores; mix is cross_entropy plus generative", choices=_LOSSES
     )
     pool_token: str = per_task("cls", "token that a GLM's head reads", choices=("start", "pad", "cls"), needs=_GLM)
-    trust_head: bool = per_task(False, "score with a classifier head whose checkpoint does not record its task")
+    trust_head: bool = per_task(False, "score with a classifier head that is not known to be this task's")
     truncation: str = per_task("longest", "shorten the longest text first, or as in 2021", choices=("longest", "glm"))
     wsc_negative: bool = per_task(False, "WSC: rank the referent against each row's `candidates`", needs=_CLOZE)
     few_superglue: bool = per_finetuning(False, "validate on dev32.jsonl and test on val.jsonl")
@@ -206,6 +206,13 @@ class Training(_Group):
     lr_decay_ratio: float = flag(0.1, "the final learning rate, as a fraction of the peak", SHARE)
     lr_decay_fraction: float = flag(0.1, "wsd: fraction of the schedule, at its end, over which the rate falls", SHARE)
     lr_decay_iters: int | None = flag(None, "length of the schedule, if not that of the run", POSITIVE)
+    planned_iters: int | None = flag(
+        None,
+        "the run length that --lr-decay-iters was chosen for; it shrinks with a shorter one",
+        POSITIVE,
+        only=(PRETRAIN,),
+        needs=("lr_decay_iters",),
+    )
     weight_decay: float = flag(0.01, "decoupled weight decay, on matrices and embeddings", NOT_NEGATIVE)
     clip_grad: float = flag(1.0, "maximum gradient norm; 0 turns clipping off", NOT_NEGATIVE)
     optimizer: str = flag("adam", "the optimizer, which is AdamW", choices=("adam",))
@@ -294,7 +301,9 @@ class Checkpoints(_Group):
     save_epoch: int = flag(1, "epochs between saves", POSITIVE, only=(FINETUNE,), needs=_SAVE)
     save_minutes: float = flag(30.0, "minutes between rolling checkpoints; 0 for none", NOT_NEGATIVE, needs=_SAVE)
     exit_interval: int | None = flag(None, "save and exit at each multiple of this many iterations", POSITIVE)
-    keep_last: int | None = common(None, "keep only this many numbered checkpoints", POSITIVE, needs=_SAVE)
+    keep_last: int | None = common(
+        None, "keep only this many numbered checkpoints; 0 keeps all", NOT_NEGATIVE, needs=_SAVE
+    )
     async_save: bool = flag(False, "write checkpoints in the background", needs=_SAVE)
     no_save_optim: bool = flag(False, "do not save the optimizer's state", needs=_SAVE)
     no_save_rng: bool = flag(False, "do not save the random state", needs=_SAVE)
@@ -400,6 +409,11 @@ class Settings(
         """Whether decoding samples: with a flag of sampling, or if `select_topk` has been set to false."""
         is_asked = self.top_k or self.top_p or "temperature" in self.explicit or self.is_set("select_topk")
         return bool(is_asked) and not self.select_topk
+
+    @property
+    def starting_model(self) -> str | None:
+        """What a new run takes its weights from."""
+        return self.load_pretrained or (self.load if self.finetune else None)
 
     @property
     def may_continue(self) -> bool:

@@ -227,10 +227,14 @@ def _print_lines(*lines: str) -> None:
 
 
 def _start(cell: _Cell, ranks: int, environment: dict[str, str]) -> Ranks:
+    cell.folder.mkdir(parents=True, exist_ok=True)
+    # Without the record of its flags, only the cell's checkpoint can tell whether they are the same.
+    is_unrecorded = not (cell.folder / _FLAGS_FILE).exists() and _has_saved(cell)
+    flags = ["--resume-if-same" if flag == "--resume" and is_unrecorded else flag for flag in cell.flags]
     (cell.folder / _FLAGS_FILE).write_text(json.dumps(cell.flags))
     _print_lines(f"{cell.name}: started, logging to {cell.folder / 'log.txt'}")
     with (cell.folder / "log.txt").open("a") as log:
-        return Ranks("finetune_gpt2.py", cell.flags, ranks, environment, log)
+        return Ranks("finetune_gpt2.py", flags, ranks, environment, log)
 
 
 def _has_saved(cell: _Cell) -> bool:

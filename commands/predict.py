@@ -13,7 +13,7 @@ from typing import Any, BinaryIO
 import mpu
 from arguments import PREDICT, Settings, report_no_effect, report_unused_flags
 from arguments.parser import flag_parser, read_flags, settings_of, with_values
-from data_utils.files import nonblank_lines, suffix_of
+from data_utils.files import lines_in_place, suffix_of
 from data_utils.records import DELIMITERS, holds_rows, read_rows
 from data_utils.row import Row
 from data_utils.row_writing import RowWriter, writer_for
@@ -88,7 +88,7 @@ def _predict(given: dict[str, Any], standard_output: Any) -> None:
     if count := predictor.shortened:
         ranks.log(f"Notice: the model read only a part of {count:,} row(s) that are too long. {INPUT_CUT} marks them.")
     if count := predictor.unfinished:
-        ranks.log(f"Notice: {count:,} text(s) had not ended at --tgt-seq-length. {PREDICTION_CUT} marks them.")
+        ranks.log(f"Notice: {count:,} text(s) had not ended at their limit. {PREDICTION_CUT} marks them.")
     if predictor.labelled:
         metrics = predictor.metrics()
         ranks.log(f"Scores of the {predictor.labelled:,} that have labels: {format_metrics(metrics)}.")
@@ -136,7 +136,7 @@ def _chunks(path: Path, encoding: str, predictor: Predictor, size: int) -> Itera
         rows = read_rows(path, *keys, encoding=encoding)
     else:
         ranks.log(f"Notice: {path} is read as plain text, with the {keys[0]!r} of one row on each line.")
-        rows = (Row([(keys[0], line)], f"{path}, line {number}") for number, line in nonblank_lines(path, encoding))
+        rows = (Row([(keys[0], line)], f"{path}, line {number}") for number, line in lines_in_place(path, encoding))
     items = predictor.read(rows)
     while chunk := list(islice(items, size)):
         yield chunk

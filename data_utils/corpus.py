@@ -13,7 +13,7 @@ from data_utils.corpus_cache import Document, TokenisedFile
 from mastercopy import MastercopyError
 
 _NEAR = 0.25  # a held-out part ends at a document's border if that changes its size by at most this fraction
-_MOST_FOR_A_SAMPLE = 0.01  # of the corpus, up to which a held-out part grows to fill one sample
+_FEWEST_HELD_OUT = 128  # tokens in a held-out part, or a hundredth of the corpus if that is fewer
 
 
 class Cut(NamedTuple):
@@ -118,12 +118,9 @@ class Corpus:
             )
         return self._parts([self._start_of(index) for index in np.cumsum([0, len(self) - sum(counts), *counts])])
 
-    def split_by_tokens(self, shares: Sequence[float], sample: int, name: str = "the corpus") -> list["Corpus | None"]:
-        """Split the tokens in the same way. A document is cut only where no border between two is near.
-
-        A held-out part fills a `sample` of that many tokens, unless the corpus is too small to spare them.
-        """
-        least = max(2, min(sample, int(_MOST_FOR_A_SAMPLE * self.size)))
+    def split_by_tokens(self, shares: Sequence[float], name: str = "the corpus") -> list["Corpus | None"]:
+        """Split the tokens in the same way. A document is cut only where no border between two is near."""
+        least = max(2, min(_FEWEST_HELD_OUT, self.size // 100))
         borders = [self.size]
         for share in reversed(shares[1:]):
             wanted = max(least, round(self.size * share / sum(shares))) if share else 0

@@ -102,3 +102,12 @@ def read_text(path: Path, encoding: str | None = None) -> str:
 
 def nonblank_lines(path: Path, encoding: str) -> Iterator[tuple[int, str]]:
     return ((number, line) for number, line in read_lines(path, encoding) if line.strip())
+
+
+def lines_in_place(path: Path, encoding: str) -> Iterator[tuple[int, str]]:
+    """Yield every line up to the last that is not blank, so that result N belongs to line N. A blank one is empty."""
+    last = 0
+    for number, line in nonblank_lines(path, encoding):
+        yield from ((blank, "") for blank in range(last + 1, number))
+        yield number, line
+        last = number

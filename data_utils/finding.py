@@ -17,6 +17,7 @@ _NOT_CORPUS = re.compile(
     r"|(dataset_infos?|dataset_dict|state)\.json|cache-.*\.arrow",
     re.IGNORECASE,
 )
+_SAVED_TOGETHER_SECONDS = 600
 _SPLIT_NAME = re.compile(r"(?<![a-z])(train|test|val|valid|validation|dev)(?![a-z])")
 
 
@@ -108,7 +109,10 @@ def split_files(folder: Path, stems: Sequence[str], suffixes: Sequence[str]) -> 
 def _exports_first(paths: list[Path]) -> list[Path]:
     """Leave out a workbook or an Arrow file that was exported to another format, as train.xlsx to train.csv."""
     originals = {path for path in paths if suffix_of(path) in (".arrow", *WORKBOOK_SUFFIXES)}
-    copies = {path.name.partition(".")[0] for path in paths if path not in originals}
+    copies = {path.name.partition(".")[0]: path for path in paths if path not in originals}
+    for path in (path for path in originals if path.stem in copies):
+        if path.stat().st_mtime > copies[path.stem].stat().st_mtime + _SAVED_TOGETHER_SECONDS:
+            raise MastercopyError(f"{path} is newer than {copies[path.stem]}, which holds the same split. Keep one.")
     return [path for path in paths if path not in originals or path.stem not in copies]
 
 

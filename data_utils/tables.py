@@ -36,7 +36,8 @@ def table_rows(path: Path, keys: Sequence[str], usual_delimiter: str, encoding: 
     else:
         rows = _csv_cells(path, lines(end), end, dialect, len(names))
     for where, cells in rows:
-        if not "".join(cells).strip() or is_header_again(cells, names, where):
+        is_empty_text = cells == [""] and len(names) == 1  # written as "", and so no empty row
+        if not ("".join(cells).strip() or is_empty_text) or is_header_again(cells, names, where):
             continue
         if not is_full_row(cells, len(names)):
             remedy = "It may be cut off" if len(cells) < len(names) else f"Quote a text with {dialect.delimiter!r}"

@@ -34,6 +34,7 @@ class _Habits:
     leaves_marks_bare: bool = False
     has_empty_first_cell: bool = False
     bare_texts: set[tuple[int, bool]] = field(default_factory=set)  # their column, and whether they have a comma
+    quoted_texts: set[tuple[int, bool]] = field(default_factory=set)  # the kinds of text that would then be quoted too
 
 
 def tsv_cells(
@@ -88,7 +89,7 @@ def _habits(lines: Iterator[str], dialect: Any, width: int) -> _Habits:
     habits = _Habits()
     (rest,) = tee(lines, 1)
     for line in rest:
-        kind, bare, _, length = _read(line, rest, dialect, width)
+        kind, bare, unquoted, length = _read(line, rest, dialect, width)
         list(islice(rest, length - 1))
         habits.quotes |= kind == "quoted"
         if kind in ("bare", "either") and line.strip():
@@ -96,6 +97,11 @@ def _habits(lines: Iterator[str], dialect: Any, width: int) -> _Habits:
             habits.has_empty_first_cell |= not bare[0]
             texts = [(column, cell) for column, cell in enumerate(bare) if not _NOT_TEXT.fullmatch(cell)]
             habits.bare_texts |= {(column, "," in cell) for column, cell in texts if not cell.startswith('"')}
+        if kind == "either":
+            # A program quotes every text of a column, or as Excel does those with a comma, or none without need.
+            pairs = enumerate(zip(bare, unquoted, strict=True))
+            cells = [(column, cell) for column, (written, cell) in pairs if cell and cell != written]
+            habits.quoted_texts |= {(column, comma) for column, cell in cells for comma in (True, "," in cell)}
     return habits
 
 
@@ -109,10 +115,7 @@ def _decide(row: _Reading, habits: Callable[[], _Habits], where: str) -> tuple[l
     if seen.leaves_marks_bare and not seen.quotes and row.kind != "indented":
         return row.bare, 1
     if row.kind == "either":
-        # A program quotes every text of a column, or as Excel does those with a comma, or none without need.
-        pairs = enumerate(zip(row.bare, row.unquoted, strict=True))
-        alike = {(at, comma) for at, (bare, cell) in pairs if cell and cell != bare for comma in (True, "," in cell)}
-        return row.bare if alike & seen.bare_texts else row.unquoted, 1
+        return row.bare if seen.quoted_texts & seen.bare_texts else row.unquoted, 1
     if row.kind == "indented" and not seen.has_empty_first_cell:
         return row.unquoted, row.length
     if row.kind == "open" and (seen.leaves_marks_bare or not seen.quotes):

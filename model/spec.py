@@ -110,12 +110,12 @@ def resolve_model_spec(
     _report_unused_flags(args, config, [RunRecord.of(each) for each in sources])
     attends, source_length = _padding(args, record)
     folds = args.fold_quotes if args.is_set("fold_quotes") else record.flags.get("fold_quotes", record.from_2021)
-    return ModelSpec(config, tokenizer, _seq_length(args, config, attends), attends, source_length, bool(folds))
+    return ModelSpec(config, tokenizer, _seq_length(args, config), attends, source_length, bool(folds))
 
 
-def _seq_length(args: Settings, config: ModelConfig, attend_padding: bool) -> int:
+def _seq_length(args: Settings, config: ModelConfig) -> int:
     """Return the most tokens in a sample. Nothing is padded to it, so a task may have all the model's positions."""
-    is_free = args.program in RUNS_TASK and not attend_padding
+    is_free = args.program in RUNS_TASK
     is_free |= args.program == PRETRAIN and "max_position_embeddings" in args.explicit  # or some would stay untrained
     if is_free and not args.is_set("seq_length"):
         return config.max_position_embeddings

@@ -77,6 +77,7 @@ read_configs() {
   EXTRA_FLAGS=("$@")
   own=$(value_of --load-pretrained 8 "$@")
   own=${own:-$(value_of --load 6 "$@")}
+  OWN_MODEL=$own
   [[ ${#files[@]} -gt 0 || ($0 == *generate_block.sh && -n $own) ]] || fail "usage: $(show_help | sed -n 1p)"
   if [[ ${#files[@]} -eq 1 && -n $default_model ]]; then
     file=${MODEL_CONFIG:-$ROOT/config_tasks/$default_model}
@@ -210,15 +211,18 @@ pretrain_flags() {
   # shellcheck disable=SC2154 # the configuration file sets it, under its 2021 name
   add_run_flags " $gpt_options ${EXTRA_FLAGS[*]} "
   add_flags "$gpt_options"
-  shorten_schedule
+  # The preset's schedule was chosen for the preset's own length.
+  local planned
+  planned=$(value_of --train-iters 9 "${FLAGS[@]}")
+  [[ -z $planned || $gpt_options != *--lr-decay-iters* || ${EXTRA_FLAGS[*]} == *--lr-decay-i* ]] ||
+    FLAGS+=(--planned-iters "$planned")
 }
 
-# The preset's schedule was made for the preset's run. It shrinks with a shorter one, which might never leave its warm-up.
-shorten_schedule() {
-  local planned wanted schedule
-  planned=$(value_of --train-iters 9 "${FLAGS[@]}")
-  wanted=$(value_of --train-iters 9 "${EXTRA_FLAGS[@]}")
-  schedule=$(value_of --lr-decay-iters 12 "${FLAGS[@]}")
-  [[ "$planned $wanted $schedule" =~ ^[1-9][0-9]*( [1-9][0-9]*){2}$ ]] || return 0
-  ((wanted >= planned)) || FLAGS+=(--lr-decay-iters $(((schedule * wanted + planned - 1) / planned)))
+# Drops the presets' pattern where a model that was finetuned on this task is only scored: it records its own.
+keep_recorded_pattern() {
+  [[ $(value_of --epochs 5 "${EXTRA_FLAGS[@]}") == 0 ]] && records "$OWN_MODEL" "\"task\": \"$TASK_NAME\"" || return 0
+  local index
+  for index in "${!FLAGS[@]}"; do
+    [[ ${FLAGS[index]-} != --pattern-id ]] || unset 'FLAGS[index]' 'FLAGS[index+1]'
+  done
 }

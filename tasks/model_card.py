@@ -165,6 +165,9 @@ def _decoding(task: Seq2Seq) -> dict[str, Any]:
     """Return the run's way of decoding, as the arguments of Transformers' `generate`."""
     args = task.args
     settings: dict[str, Any] = {"max_new_tokens": task.target_length, "do_sample": args.samples}
+    positions = task.spec.config.max_position_embeddings
+    if not task.spec.config.block_lm and task.source_length + task.target_length > positions:
+        settings["max_new_tokens"] = f"min({task.target_length}, {positions} - inputs.input_ids.shape[1])"
     optional = {"min_new_tokens": args.min_tgt_length, "no_repeat_ngram_size": args.no_repeat_ngram_size}
     settings |= {name: value for name, value in optional.items() if value}
     if args.num_beams > 1:

@@ -122,7 +122,10 @@ def _check_head(source: Source, task: Task) -> None:
     if old != new:
         remedy = "Give the task that it was trained on"
         raise MastercopyError(f"{head} was trained on the labels {old}, and not on {new}. {remedy}.")
-    if len({_kind(record.flags["task"]), _kind(str(args.task))} - {None}) > 1:
-        raise MastercopyError(f"{head} was trained on {record.flags['task']}, and not on {args.task}. Finetune it.")
+    data = record.data or {}
+    reads_others = any(data.get(name, each) != each for name, each in task.fingerprints("").items())
+    if (reads_others or _kind(record.flags["task"]) != _kind(str(args.task))) and not args.trust_head:
+        problem = f"{head} was trained on {record.flags['task']}, whose fields are not those of {args.task}"
+        raise MastercopyError(f"{problem}. Finetune it, or add --trust-head if they mean the same.")
     if args.pool_token != record.flags.get("pool_token", args.pool_token):
         raise MastercopyError(f"{head} was trained with --pool-token {record.flags['pool_token']}. Leave the flag out.")

@@ -32,7 +32,6 @@ class Task(ABC):
     label_tokens: Sequence[int] = ()  # of a cloze pattern's label words
     prompt: PromptConfig | None = None  # the continuous prompt, if the task has places for one
     trains = True
-    splits_have_own_files = True  # or one file lists them all
     own_flags: Sequence[str] = ()  # of the flags that only some tasks read, those that this one does
     task_file: dict[str, Any] | None = None  # the content of the user's file that describes it
 

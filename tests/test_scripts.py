@@ -13,6 +13,7 @@ from pathlib import Path
 import pytest
 
 from arguments import FINETUNE, GENERATE, PRETRAIN, parse, report_unused_flags
+from arguments.inheriting import with_fitted_schedule
 from tasks.registry import find_task
 from tests.support.launch import HIDDEN_GPUS, ROOT, at_terminal, launch
 from tests.support.programs import SHAPE, json_lines, pretrain, run_program, tool, write_lines
@@ -319,7 +320,7 @@ def test_a_presets_schedule_shrinks_with_a_shorter_run():
         ("--lr-decay-iters 7 --train-iters 9", 7),
     ):
         args = parse(PRETRAIN, flags_from("pretrain_gpt2.sh", "pretrain_block_base.sh", *more.split()))
-        assert (args.lr_decay_iters, args.resume_if_same) == (wanted, True)
+        assert (with_fitted_schedule(args, {}).lr_decay_iters, args.resume_if_same) == (wanted, True)
 
 
 def test_the_preset_for_ones_own_task_limits_no_text():
@@ -328,3 +329,14 @@ def test_the_preset_for_ones_own_task_limits_no_text():
         {"min_tgt_length", "no_repeat_ngram_size", "src_seq_length", "tgt_seq_length", "save"}
     )
     assert not args.samples
+
+
+def test_a_script_scores_a_finetuned_model_with_its_own_pattern():
+    write_lines("tuned/best/manifest.json", [{"task": "CB"}])
+    for preset, epochs, has_pattern in (
+        ("task_cb.sh", "0", False),
+        ("task_cb.sh", "1", True),
+        ("task_rte.sh", "0", True),
+    ):
+        flags = flags_from("ds_finetune_superglue.sh", preset, "--load-pretrained", "tuned", "--epochs", epochs)
+        assert ("pattern_id" in parse(FINETUNE, flags).explicit) == has_pattern

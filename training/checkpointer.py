@@ -59,7 +59,7 @@ class Checkpointer:
         progress = self.progress
         record = replace(self.record, iteration=progress.iteration, progress=progress, rolling=rolling, tag=tag)
         is_diverging = self.state.scaler and self.state.scaler.consecutive_overflows
-        keep_last = None if is_diverging else self.args.keep_last  # the last good checkpoint must stay
+        keep_last = None if is_diverging else self.args.keep_last or None  # the last good checkpoint must stay
         background = self.args.async_save
         place, self._pending = save_run(
             self.folder, self.state, record, self.args, self.run, keep_last, background, self._shared

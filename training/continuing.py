@@ -20,8 +20,9 @@ from mastercopy.sources.base import Source
 from tasks.recorded import was_finetuned, with_recorded_task
 
 # A finished run may be given other values of the rest, as when it is made longer or evaluated again.
-_FOR_PAST_STEPS = {each.name for each in fields(Training)} | {"seed"}
-_FOR_PAST_STEPS -= {"train_iters", "epochs", "batch_size", "gradient_accumulation_steps"}
+_FOR_PAST_STEPS = {each.name for each in fields(Training)} | OBJECTIVE_FLAGS
+_FOR_PAST_STEPS |= {"seed", "loss_func", "label_smoothing", "lora_dropout", "sample_one_document"}
+_FOR_PAST_STEPS -= {"train_iters", "epochs", "batch_size", "gradient_accumulation_steps", "planned_iters"}
 
 
 def continued_settings(args: Settings, checkpoint: Source, is_own: bool) -> Settings:
@@ -70,7 +71,7 @@ def report_changes(checkpoint: Source, flags: dict[str, Any], args: Settings, is
     changed = [name for name in before if name in listed and before[name] != flags[name]]
     changes = "; ".join(f"{flag_name(name)} {before[name]} -> {flags[name]}" for name in changed)
     if is_finished and _FOR_PAST_STEPS.intersection(changed):
-        remedy = "Train for longer, or start a new run with --overwrite in place of --resume or --load"
+        remedy = "Train for longer, or replace --resume by --overwrite"
         raise MastercopyError(f"{checkpoint.location} has no step left for these settings: {changes}. {remedy}.")
     if changes:
         ranks.log(f"Notice: changed since the checkpoint: {changes}.")

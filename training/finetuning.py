@@ -35,6 +35,7 @@ class Finetuning(Job):
     def __init__(self, args: Settings, spec: ModelSpec, make_task: MakeTask, sources: Sequence[Source]) -> None:
         self._args = args
         self._epochs = args.epochs or 0
+        self._recorded_data = (RunRecord.of(sources[-1]).data if sources else None) or {}
         with ranks.all_or_fail():
             self.task = make_task(args, spec)
             self._metric = args.validation_metric or next(iter(self.task.metric_names), "")
@@ -99,15 +100,16 @@ class Finetuning(Job):
         return bool(named and flag in self.task.own_flags) or any(path.exists() for path in self.task.files(split))
 
     def _name_of(self, split: str) -> str:
-        """Name a split by what the run has used its files for: `--test-data dev` does not make them a test."""
-
-        def files(of: str) -> set[Path]:
-            return {path.resolve() for path in self.task.files(of)}
-
-        if self.trains and self.task.splits_have_own_files and files(split) & files(TRAIN):
-            return "training"
-        has_chosen_best = self._validates and self.task.splits_have_own_files and files(split) & files(DEV)
-        return "validation" if split == DEV or has_chosen_best else "test"
+        """Name a split by what the model has had its files for: `--test-data dev` does not make them a test."""
+        args = self._args
+        is_chosen = args.few_superglue or (args.test_data if split == TEST else args.valid_data)
+        if is_chosen and "test_data" in self.task.own_flags:
+            own = {self._checksums[path] for path in self.task.files(split)}
+            used = self.data if self.trains else self._recorded_data
+            for name, other in (("training", TRAIN), ("validation", DEV)):
+                if own.intersection(used.get(f"the {other} data", "").split()):
+                    return name
+        return "validation" if split == DEV else "test"
 
     def flag_values(self) -> dict[str, Any]:
         return super().flag_values() | self.task.flag_values()

@@ -63,6 +63,8 @@ class Pretraining(Job):
         self._report_unused_flags(valid, test)
 
     def changed_data(self, record: RunRecord) -> list[str]:
+        if self._args.resume_if_same:  # to which other weights are another run
+            return super().changed_data(record)
         return [] if self._has_same_corpora else [TRAINING_DATA]
 
     def _report_unused_flags(self, valid: Blend | None, test: Blend | None) -> None:

@@ -92,11 +92,8 @@ def read_splits(args: Settings, spec: ModelSpec, is_new: bool = True) -> list[Bl
         for part in whole:
             name = part.name if len(whole) > 1 else "the corpus"
             ordered = part.corpus.shuffled(args.seed) if args.shuffle else part.corpus
-            if args.split_by == "tokens":
-                corpora = ordered.split_by_tokens(shares, spec.seq_length + 1, name)
-            else:
-                corpora = ordered.split_by_documents(shares, name)
-            for split, corpus in zip(splits, corpora, strict=True):
+            divide = ordered.split_by_tokens if args.split_by == "tokens" else ordered.split_by_documents
+            for split, corpus in zip(splits, divide(shares, name), strict=True):
                 split += [part._replace(corpus=corpus)] if corpus else []
     reader.report_unused_flags()
     return [Blend(parts) if parts else None for parts in splits]

@@ -10,7 +10,8 @@ from typing import Any
 
 import utils
 from arguments import FINETUNE, GENERATE, TRAINING, Settings, flag_name
-from arguments.inheriting import asked_of, completed, differences
+from arguments.inheriting import asked_of, completed, differences, with_fitted_schedule
+from arguments.parser import starting_run
 from engines.microbatch import global_batch_size
 from engines.schedule import AnnealingLR
 from mastercopy import MastercopyError, ranks
@@ -87,12 +88,15 @@ class RunStart:
             return Progress(record.iteration, record.iteration * global_batch_size(args), updates=updates)
         if changed := ", ".join(job.changed_data(record)).replace("--task", "--task (or its pattern)"):
             problem = f"{changed} changed since {self.checkpoint.location} was saved."
-            if args.resume_if_same and args.program == FINETUNE:  # a corpus may have changed by accident, weeks in
+            # A corpus of the same name may have changed by accident, weeks into the run.
+            is_renamed = list(args.train_data or args.data_path) != _corpus_flag(record)
+            if args.resume_if_same and (args.program == FINETUNE or is_renamed):
                 raise AnotherRun("task or data")
             if self.mode is Mode.RESUME or args.program == FINETUNE:
                 raise MastercopyError(f"{problem} Restore that, or start a new run under another --experiment-name.")
             ranks.warn(problem)
-        report_changes(self.checkpoint, flags, args, job.trains and job.is_finished(record.progress))
+        is_over = self.mode is Mode.RESUME and job.trains and job.is_finished(record.progress)
+        report_changes(self.checkpoint, flags, args, is_over)
         if self.mode is Mode.RESUME and args.load and not args.resume_if_same:
             ranks.log(f"Notice: --load {args.load} is unused: --resume continues this run's latest checkpoint.")
         return record.progress
@@ -120,14 +124,18 @@ class RunStart:
             start_prompt_from_words(LiveState(state.model, state.optimizer), label_tokens, args.seed)
 
     def adapt_schedule(self, schedule: AnnealingLR, job: Job, progress: Progress) -> None:
-        """If the global batch is not the checkpoint's, spread the rest of the schedule over the steps left."""
+        """Shorten the warm-up with the schedule. Under another global batch, spread the rest over the steps left."""
         args = self.args
         before = saved_global_batch_size(self.checkpoint) if self.checkpoint else None
         now = global_batch_size(args)
-        if self.checkpoint is None or before in (None, now):
+        record = self.record
+        length = args.lr_decay_iters or job.iterations
+        if before in (None, now):
+            if record.progress and length < (record.flags["lr_decay_iters"] or record.flags["train_iters"]):
+                schedule.warmup_iter = min(schedule.warmup_iter, min(args.warmup, 0.5) * length)
+                schedule.step(schedule.num_iters)
             return
         change = f"the global batch changes from {before} to {now} samples."
-        record = self.record
         if record.progress and record.schedule and not args.no_load_lr_scheduler:
             old_decay_iters = record.flags["lr_decay_iters"]
             old_length = max(1, old_decay_iters or record.flags["train_iters"]) + record.schedule.get("added_iters", 0)
@@ -181,7 +189,7 @@ def decide_start(args: Settings) -> Iterator[RunStart]:
         try:
             if latest:
                 _check_same_run(args, latest)
-            asked = (start.record.asked or {}) | asked_of(args)
+            asked = ((latest and start.record.asked) or {}) | asked_of(args)
             yield replace(start, args=_completed(start, own), folder=own, asked=asked)
         finally:
             for source in start.sources:
@@ -198,7 +206,7 @@ def _completed(start: RunStart, folder: RunStore | None) -> Settings:
         args = settings_from_weights(args, start.sources[-1])
     if args.inherited:
         origin = f"What the command leaves out comes from {start.sources[-1].location}."
-    return completed(args, origin)
+    return completed(with_fitted_schedule(args, start.record.flags), origin)
 
 
 def _check_same_run(args: Settings, latest: Source) -> None:
@@ -206,24 +214,29 @@ def _check_same_run(args: Settings, latest: Source) -> None:
     record = RunRecord.of(latest)
     if args.resume_if_same and (changed := differences(args, record)):
         raise AnotherRun(", ".join(map(flag_name, changed)))
-    model = args.load_pretrained or (args.load if args.finetune else None)
+    model = args.starting_model
     is_renamed = args.load_pretrained not in (None, record.flags.get("load_pretrained"))
-    may_be_replaced = args.resume_if_same and model and ranks.run_on_rank_0(Path(model).exists)
-    if not (is_renamed or may_be_replaced):
-        return
-    found = None
-    with suppress(MastercopyError), ExitStack() as opened:  # the run no longer needs that model
-        sources = start_from_flags(args).sources if record.started_from else []
-        for source in sources:
-            opened.callback(source.discard)
-        found = weights_fingerprint(sources) if sources else None
-    if found is None and is_renamed:
+    # A model on the hub is not asked for again, and one in the run's own folder has been moved aside.
+    is_at_hand = model and starting_run(args) != args.experiment_name and ranks.run_on_rank_0(Path(model).exists)
+    found = _starting_fingerprint(args) if record.started_from and (is_renamed or is_at_hand) else None
+    is_other = found != record.started_from if found else is_renamed
+    if is_other and args.resume_if_same:
+        raise AnotherRun("starting model")
+    if is_other and found:
+        problem = f"{latest.location} did not start from the weights that are now in {model}"
+        raise MastercopyError(f"{problem}. To go on, leave that flag out. Or replace --resume by --overwrite.")
+    if is_other:
         ranks.warn(f"--load-pretrained {model} is unused: the resumed run did not start from it.")
-    elif found not in (None, record.started_from):
-        if args.resume_if_same:
-            raise AnotherRun(f"model than {model} now holds")
-        problem = f"{latest.location} did not start from --load-pretrained {model}"
-        raise MastercopyError(f"{problem}. Leave that flag out, or replace --resume by --overwrite.")
+
+
+def _starting_fingerprint(args: Settings) -> str | None:
+    """Return the fingerprint of the weights that the flags name. A resumed run does without, if they do not open."""
+    with suppress(MastercopyError), ExitStack() as opened:
+        start = start_from_flags(args)
+        for source in start.sources:
+            opened.callback(source.discard)
+        return start.started_from()
+    return None
 
 
 def start_from_flags(args: Settings) -> RunStart:
@@ -232,6 +245,10 @@ def start_from_flags(args: Settings) -> RunStart:
     loaded = utils.open_loaded(args) if args.load else None
     continues = loaded and not utils.loads_only_weights(args, loaded)
     return RunStart(args, Mode.LOAD if continues else Mode.NEW, pretrained, loaded)
+
+
+def _corpus_flag(record: RunRecord) -> list[str]:
+    return record.flags["train_data"] or record.flags.get("data_path", [])
 
 
 def _refuse_used_folder(args: Settings, folder: RunStore | None) -> None:

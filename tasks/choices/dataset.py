@@ -103,7 +103,7 @@ class Dataset:
         return self.labels[index] if self.labels else index
 
     def outcome(self, example: Example, index: int) -> Hashable:
-        """Return all that the metrics need of one example. Under fixed labels, it ends with the right and the given."""
+        """Return what the metrics need of one example. With fixed labels, it ends in the true and the predicted one."""
         return example.label, index
 
     def score(self, outcomes: Counter[Any]) -> dict[str, float]:

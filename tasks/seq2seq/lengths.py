@@ -28,10 +28,13 @@ class Lengths(NamedTuple):
 def lengths_for(args: Settings, spec: ModelSpec, longest: Longest | None = None) -> Lengths:
     """Return the lengths for data that has been read, or without `longest` for any data."""
     source, target = spec.src_seq_length, args.tgt_seq_length
-    if args.is_set("seq_length") or spec.attend_padding:
-        target = target or max(2, spec.seq_length // 4)
-        return Lengths(source or spec.seq_length - target, target)
     positions = spec.config.max_position_embeddings
+    if source and target and "src_seq_length" in args.inherited and "tgt_seq_length" in args.explicit:
+        return Lengths(source if spec.config.block_lm else min(source, positions - target), target)
+    if args.is_set("seq_length") or spec.attend_padding:
+        total = spec.seq_length if args.is_set("seq_length") else min(Settings.seq_length, positions)
+        target = target or max(2, total // 4)
+        return Lengths(source or total - target, target)
     needed = longest.target if longest else min(positions // 4, USUAL_LIMIT // _HEADROOM)
     written = target or min(positions, max(2, _HEADROOM * needed, args.min_tgt_length))
     if source or spec.config.block_lm:  # a GLM's target takes none of the source's positions
@@ -41,12 +44,19 @@ def lengths_for(args: Settings, spec: ModelSpec, longest: Longest | None = None)
     return Lengths(max(room, longest.source) if longest and every_pair_fits else room, written)
 
 
+def length_of_a_cut_source(lengths: Lengths, spec: ModelSpec) -> int:
+    """Return where a source that is too long is cut. It then leaves room for the longest target, too."""
+    positions = spec.config.max_position_embeddings
+    return lengths.source if spec.config.block_lm else min(lengths.source, positions - lengths.target // _HEADROOM)
+
+
 def check_lengths(args: Settings, spec: ModelSpec) -> None:
     """Refuse flags that ask for more positions than the model has."""
     if {"src_seq_length", "tgt_seq_length", "seq_length"} <= args.explicit:
         report_no_effect(["--seq-length"], "beside --src-seq-length and --tgt-seq-length")
     source, target = lengths_for(args, spec)
-    is_worked_out = "src_seq_length" in args.inherited or not (args.tgt_seq_length or args.is_set("seq_length"))
+    is_recorded = not args.inherited.isdisjoint(("src_seq_length", "tgt_seq_length"))
+    is_worked_out = is_recorded or not (args.tgt_seq_length or args.is_set("seq_length"))
     needed = max(source, target) if spec.config.block_lm else max(target, source + (1 if is_worked_out else target))
     if needed > spec.config.max_position_embeddings:
         raise MastercopyError(

@@ -23,7 +23,7 @@ from model.spec import ModelSpec
 from tasks.evaluation import map_batches, score_on_rank_0
 from tasks.generation.decoder import Decoder, Request, strategy_of
 from tasks.seq2seq import pairs, rouge
-from tasks.seq2seq.lengths import Longest, check_lengths, lengths_for
+from tasks.seq2seq.lengths import Lengths, Longest, check_lengths, length_of_a_cut_source, lengths_for
 from tasks.task import DEV, STEMS, TEST, TRAIN, Evaluation, Task
 
 NAMES = ("customization", "cnn_dm", "cnn_dm_original", "gigaword", "xsum")
@@ -94,7 +94,6 @@ class Seq2Seq(GenerationTask):
         self.own_flags = [*self.own_flags, *_DECODING_FLAGS, *SAMPLING_FLAGS]
         if name != "customization":
             self.own_flags += ["fold_quotes"]
-        self.splits_have_own_files = name != "xsum"
         self.before, self.after = self._frame()
         if self._room < 1:
             raise MastercopyError("no room is left for the source. Raise --src-seq-length, or lower --tgt-seq-length.")
@@ -181,7 +180,7 @@ class Seq2Seq(GenerationTask):
             cut = sum(len(source) > self._room for source in sources)
             report = f"{self.files(split)[0]}: {len(sources):,} examples, {cut:,} sources shortened"
             if split == TRAIN:
-                rooms = (self._limit(frame + min(len(source), self._room)) for source in sources)
+                rooms = (self._limit(frame + self._kept_length(source)) for source in sources)
                 report += f", {sum(map(operator.gt, map(len, self._targets[split]), rooms)):,} targets shortened"
             ranks.log(f"{report}.")
 
@@ -194,13 +193,20 @@ class Seq2Seq(GenerationTask):
     def is_labelled(self, split: str) -> bool:
         return bool(self._references[split])
 
+    def _kept_length(self, source: Ids) -> int:
+        if len(source) <= self._room:
+            return len(source)
+        framed = length_of_a_cut_source(Lengths(self.source_length, self.target_length), self.spec)
+        return max(1, framed - len(self.before) - len(self.after))
+
     def _limit(self, prompt_length: int) -> int:
         """Return the most tokens that may be written after a prompt."""
         taken = 0 if self.spec.config.block_lm else prompt_length
         return min(self.target_length, self.spec.config.max_position_embeddings - taken)
 
     def _request(self, number: int, source: Ids) -> Request:
-        kept = source[-self._room :] if self._name == "customization" else source[: self._room]
+        length = self._kept_length(source)
+        kept = source[len(source) - length :] if self._name == "customization" else source[:length]
         tokens = [*self.before, *kept.tolist(), *self.after]
         request = partial(Request, number, limit=self._limit(len(tokens)), is_shortened=len(kept) < len(source))
         if not self.spec.config.block_lm:

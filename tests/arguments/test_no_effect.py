@@ -40,7 +40,7 @@ _CHANGES = """
 --lr 0.5 --warmup 0.4 --lr-decay-style cosine --lr-decay-ratio 0.7 --lr-decay-fraction 0.9 --lr-decay-iters 50
 --weight-decay 0.5 --clip-grad 0.001 --optimizer adam --adam-beta1 0.5 --adam-beta2 0.5 --adam-eps 0.1
 --hidden-dropout 0.5 --attention-dropout 0.5 --output-dropout 0.5 --freeze-transformer --tune-prefix-layers 2
---lora-rank 3 --lora-alpha 50 --lora-dropout 0.5 --lora-modules dense
+--lora-rank 3 --lora-alpha 50 --lora-dropout 0.5 --lora-modules dense --planned-iters 40
 --continuous-prompt --num-prompt-tokens 6 --prefix-prompt 2 --prompt-func mlp --prompt-init
 --valid-data ../other/val.jsonl --test-data ../other/test.jsonl --eval-batch-size 1 --eval-interval 1 --eval-iters 2
 --eval-epoch 2 --no-validation --validation-metric f1-macro --early-stopping 1 --eval-valid
@@ -108,6 +108,7 @@ VARIANTS = {
     "fp16 without epochs": (f"{RUNS['no epochs']} --fp16 --eval-batch-size 3", f"{_SCALE} --batch-size"),
     "a constant rate": (f"{_NEW_GLM} --lr-decay-style constant --warmup 0", "--lr-decay-ratio --lr-decay-iters"),
     "no iterations": (f"{_NEW_GLM} --train-iters 0", "--lr --hidden-dropout --eval-interval --save-interval --seed"),
+    "a long schedule": (f"{_NEW_GLM} --lr-decay-iters 30", "--planned-iters"),
     "wsd": (f"{_NEW_GLM} --lr-decay-style wsd", "--lr-decay-fraction"),
     "short spans": (f"{_NEW_GLM} --bert-prob 1", _SPANS),
     "sentences": (f"{_NEW_GLM} --bert-prob 0 --gap-sentence-prob 1 --gap-sentence-ratio 0.6", _SPANS),

@@ -251,3 +251,13 @@ def test_the_plot_has_a_title_and_the_majority_class_and_a_config_file_may_hold_
     Path("grid.yaml").write_text("lr: 1e-2\nseed: 1\nepochs: 2\n")
     with pytest.raises(SystemExit, match="was run with other flags"):
         commands.main(["grid", *shlex.split(GRID), "--config", "grid.yaml"])
+
+
+def test_a_cell_whose_logs_are_lost_does_not_continue_with_other_flags():
+    cell = "--epochs 1 --batch-size 21 --weight-decay 0.5 --lr 1e-3 --seed 1 --experiment-name glm/1e-3-1"
+    finetune(cell).succeeded()
+    shutil.rmtree("runs")
+    with grid("--epochs 1 --batch-size 21 --lr 1e-3 --seed 1") as process:
+        assert process.wait() == 0, process.stdout.read()
+    assert json.loads(Path("runs/glm/1e-3-1/config.json").read_text())["weight_decay"] == 0.01
+    assert Path("ck/glm/1e-3-1/superseded-1/best").is_dir()

@@ -18,7 +18,7 @@ from hypothesis import strategies as st
 import commands
 import generate_samples
 from arguments import PRETRAIN, Settings, parse
-from data_utils.records import read_texts
+from data_utils.records import read_rows, read_texts
 from mastercopy import MastercopyError
 from tasks.choices.task_file import TaskFile
 from tests.support.launch import ROOT, launch
@@ -301,3 +301,10 @@ def test_an_unknown_deepspeed_key_gets_a_notice(capsys):
     Path("ds.json").write_text('{"learning_rate": 1, "optimizer": {"rate": 1}, "wall_clock_breakdown": true}')
     assert with_deepspeed_file("ds.json").deepspeed_extra == {"wall_clock_breakdown": True}
     assert "Notice: optimizer.rate, learning_rate have no effect in ds.json" in capsys.readouterr().out
+
+
+def test_a_tsv_file_is_read_in_one_way_and_a_quoted_empty_text_is_a_row():
+    assert documents("a.tsv", 'text\n"Hello, world"\nplain\n"Hi"\n') == ['"Hello, world"', "plain", '"Hi"']
+    assert documents("a.tsv", 'text\n"Hello, world"\nplain\n') == ["Hello, world", "plain"]
+    Path("a.csv").write_text('text\na\n""\n\nb\n')
+    assert [row.text("text") for row in read_rows(Path("a.csv"), "text")] == ["a", "", "b"]

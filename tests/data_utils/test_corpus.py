@@ -142,7 +142,7 @@ def _in_memory(lengths):
 )
 def test_a_split_by_tokens_gives_each_token_to_one_part_and_holds_out_its_share(lengths, shares):
     whole = _in_memory(lengths)
-    parts = whole.split_by_tokens(shares, 16)
+    parts = whole.split_by_tokens(shares)
     streams = [part.stream(0, part.size, -1)[0] if part else np.array([], int) for part in parts]
     assert [token for token in np.concatenate(streams) if token >= 0] == list(range(sum(lengths)))
     for part, stream, share in zip(parts, streams, shares, strict=True):
@@ -152,13 +152,14 @@ def test_a_split_by_tokens_gives_each_token_to_one_part_and_holds_out_its_share(
             assert all(len(part.document(index)) for index in range(len(part)))
     for stream, share in zip(streams[1:], shares[1:], strict=True):
         wanted = whole.size * share / sum(shares)
-        assert 0.75 * wanted - 17 <= len(stream) <= 1.25 * wanted + 34
+        least = min(128, whole.size // 100) + 1
+        assert 0.75 * wanted - least <= len(stream) <= 1.25 * wanted + 2 * least
 
 
 def test_a_split_by_tokens_keeps_short_documents_whole_and_cuts_a_book():
-    assert [len(part) for part in _in_memory([9] * 1000).split_by_tokens([98, 1, 1], 16)] == [980, 10, 10]
-    one, other = (_in_memory([50_000]).split_by_tokens([1000, share, 0], 16)[0] for share in (1, 2))
-    assert (one.size, other.size) == (49_952, 49_902)
+    assert [len(part) for part in _in_memory([9] * 1000).split_by_tokens([98, 1, 1])] == [980, 10, 10]
+    one, other = (_in_memory([50_000]).split_by_tokens([1000 - share, share, 0])[0] for share in (4, 8))
+    assert (one.size, other.size) == (49_802, 49_602)
     assert one.fingerprint != other.fingerprint
 
 

@@ -190,7 +190,7 @@ def test_an_index_of_ten_million_documents_opens_in_two_seconds():
     while len(seconds) < 3 and min(seconds, default=2) >= 2:  # another test may be using the cores
         started = time.perf_counter()
         splits = read_splits(args, spec_of(args, tokenizer()))
-        assert splits[0].fingerprint
+        assert splits[0].position.fingerprint
         seconds.append(time.perf_counter() - started)
     print(f"\nTen million documents were opened, checked, split and hashed in {seconds} s")
     assert sum(len(split.parts[0].corpus) for split in splits) == count

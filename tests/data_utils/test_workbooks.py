@@ -1,6 +1,7 @@
 """Excel workbooks, as people and programs save them."""
 
 import datetime
+import os
 from pathlib import Path
 
 import openpyxl
@@ -91,6 +92,9 @@ def test_lock_files_are_skipped_and_an_export_is_preferred():
     assert corpus_files("data") == corpus_files("data/*") == split_files(path.parent, ["train"], ROW_SUFFIXES) == [path]
     export = write("data/train", "csv", [{"text": "a"}])
     assert split_files(path.parent, ["train"], ROW_SUFFIXES) == [export]
+    os.utime(export, (0, 0))
+    with pytest.raises(MastercopyError, match=r"train\.xlsx is newer than"):
+        split_files(path.parent, ["train"], ROW_SUFFIXES)
 
 
 def test_other_kinds_and_broken_workbooks_are_refused(monkeypatch):

@@ -86,8 +86,8 @@ def test_skipping_can_be_asked_for_and_says_when_nothing_was_learnt():
     assert "nothing was learnt" in outcome.output
 
 
-def test_a_run_whose_only_step_has_a_rate_of_zero_says_so():
-    assert "nothing was learnt" in finetune("--epochs 1 --batch-size 21 --warmup 0.1").succeeded().output
+def test_a_run_whose_steps_have_a_rate_of_zero_says_so():
+    assert "nothing was learnt" in finetune("--epochs 1 --batch-size 21 --lr 0").succeeded().output
 
 
 def test_untrained_weights_do_not_stay_the_best():

@@ -73,7 +73,7 @@ def _watch_steps():
 def counted_steps(program, flags):
     """The steps and updates of all ranks, without the first, in which Adam and DDP set themselves up."""
     write_tasks()
-    by_rank = launch(run_program, RANKS, program, f"{flags} --no-apex", _watch_steps).succeeded().values
+    by_rank = launch(run_program, RANKS, program, f"{flags} --no-apex --no-save", _watch_steps).succeeded().values
     steps, updates = ([each for seen in by_rank for each in seen[key][1:]] for key in ("steps", "updates"))
     assert steps
     return steps, updates

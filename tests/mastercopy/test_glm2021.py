@@ -167,7 +167,8 @@ def test_export_and_import_give_back_the_same_bits(size):
     with pytest.raises(SystemExit, match="not an empty folder"):
         commands.main(["export", "ck/glm", "new", "--format", "glm"])
     for source in ("new", "old --num-attention-heads 2 --tokenizer-type ByteTokenizer"):
-        finetune(f"--epochs 0 --experiment-name again --overwrite --load-pretrained {source}", shape="").succeeded()
+        flags = "--epochs 0 --trust-head --experiment-name again --overwrite"
+        finetune(f"{flags} --load-pretrained {source}", shape="").succeeded()
         assert Path("runs/again/cb-dev.jsonl").read_text() == Path("runs/glm/cb-dev.jsonl").read_text()
 
 

@@ -81,4 +81,5 @@ def test_class_names_in_the_built_in_tasks():
 @pytest.mark.parametrize("column", ["text", "Text", "TEXT"])
 def test_the_exported_pipeline_reads_the_field_that_predict_does(column):
     row = {"text": "a", "Text": "b"} if column != "TEXT" else {"Text": "b"}
-    assert question_of(row, {"columns": [["field0", column]]}).fields == {"field0": Row.of(row, "").text(column)}
+    task = {"columns": [["field0", column]], "folds_quotes": False}
+    assert question_of(row, task).fields == {"field0": Row.of(row, "").text(column)}

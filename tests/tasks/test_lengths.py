@@ -7,6 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+import commands
 from arguments import FINETUNE, parse
 from model.backbone import ModelConfig
 from model.spec import ModelSpec
@@ -62,6 +63,24 @@ def test_a_pair_is_read_whole_and_written_texts_keep_their_lines(family):
     assert rows == predictions(f"{command} --select-topk") != predictions(f"{command} --temperature 1")
     assert (first, first["prediction_truncated"], long["input_truncated"]) == (second, True, True)
     assert "had not ended" in predict(command).succeeded().output
+
+
+def test_one_length_flag_goes_with_what_was_worked_out_and_a_blank_line_keeps_its_place():
+    for split in ("train", "val"):
+        write(f"data/{split}.source", ["s" * 50, "a"])
+        write(f"data/{split}.target", ["t", "t" * 9])
+    flags = f"{SHAPE} --task customization --data-dir data --epochs 2 --resume"
+    for more in ("--exit-interval 1", ""):
+        launch(run_program, 1, "finetune", f"{flags} --src-seq-length 50 {more}").succeeded()
+    write("new.txt", ["s" * 90, "", "a", ""])
+    rows = predictions("checkpoints/glm new.txt --tgt-seq-length 30 --min-tgt-length 30 --no-repeat-ngram-size 1")
+    assert [row["source"] for row in rows] == ["s" * 90, "", "a"]
+    assert len(rows[0]["prediction"]) > 14  # what the recorded source length would leave
+
+    generate = "generate --load-pretrained checkpoints/glm --input-file new.txt --tgt-seq-length 1 --batch-size 1"
+    write("new.txt", ["a", "", "b"])
+    lines = launch(commands.main, 1, generate.split()).succeeded().output.splitlines()
+    assert [json.loads(line)["prompt"] for line in lines if line.startswith("{")] == ["a", "", "b"]
 
 
 @given(st.lists(st.tuples(st.integers(3, 90), st.integers(2, 90)), min_size=1, max_size=5))

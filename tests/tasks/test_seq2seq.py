@@ -130,7 +130,7 @@ def test_a_2021_checkpoint_is_scored_with_its_padding_and_its_plain_quotes():
     for name, flags, wanted in (
         ("scored", "--load-pretrained old --epochs 0", (True, True)),
         ("tuned", "--load-pretrained old --epochs 1", (False, True)),
-        ("heir", "--load-pretrained checkpoints/tuned --epochs 0", (False, True)),
+        ("heir", "--load-pretrained ck/tuned --epochs 0", (False, True)),
         ("ours", "--load-pretrained ck/glm --epochs 0", (False, False)),
     ):
         finetune(f"{SHAPE} {flags} --task cnn_dm_original --data-dir data --experiment-name {name}").succeeded()

@@ -61,6 +61,12 @@ def test_without_save_every_model_is_kept_and_with_no_save_none():
     assert "best" in tags("checkpoints/glm-finetuned")
     run("finetune", f"{tuning} --experiment-name glm").refused("the model that it starts from")
 
+    run("finetune", f"{tuning} --load-pretrained checkpoints/glm-finetuned/best").succeeded()
+    assert (tags("checkpoints/glm"), "best" in tags("checkpoints/glm-finetuned-finetuned")) == (
+        ["3", "superseded-1"],
+        True,
+    )
+
     before = set(Path().rglob("*.safetensors"))
     run("finetune", f"{tuning} --no-save").succeeded()
     assert set(Path().rglob("*.safetensors")) == before
@@ -153,9 +159,11 @@ def test_a_command_that_is_run_again_continues_only_its_own_run():
     assert not again("--epochs 2")
     shutil.move("ck/base", "moved")
     assert again("--epochs 2")
+    assert again("--epochs 2 --load-pretrained moved --data-dir ./cb")
     pretrain("--train-iters 1 --experiment-name base --seed 2").succeeded()
-    finetune("--epochs 2 --resume --load-pretrained moved").succeeded()
-    finetune("--epochs 2 --resume --load-pretrained ck/base/1").refused("did not start from")
+    finetune("--epochs 2 --resume --load-pretrained ck/base").refused("did not start from")
+    finetune("--epochs 2 --resume --loss-func hinge").refused("no step left")
+    finetune("--epochs 1 --resume-if-same --load-pretrained ck/glm").refused("the model that it starts from")
     assert not again("--epochs 2")
     assert sum(name.startswith("superseded") for name in tags("ck/glm")) == 4
 
@@ -166,6 +174,9 @@ def test_a_restart_by_torchrun_continues_with_no_flag(monkeypatch):
     run("pretrain", f"{NEW} --train-iters 3 --exit-interval 2").succeeded()
     assert tags("checkpoints/glm") == ["2", "3"]
     run("pretrain", f"{NEW} --train-iters 3 --lr 1 --save checkpoints").refused("holds an earlier run")
+    fork = "--load checkpoints/glm/2 --experiment-name fork --train-iters 9 --exit-interval 4"
+    run("pretrain", fork).succeeded()
+    assert "Continuing checkpoints/fork/4" in run("pretrain", fork).succeeded().output
 
 
 def test_an_evaluation_uses_the_recorded_task_and_refuses_another_tasks_head():
@@ -184,13 +195,15 @@ def test_an_evaluation_uses_the_recorded_task_and_refuses_another_tasks_head():
 
 
 def test_a_result_names_its_split_and_a_score_that_is_no_better_than_the_commonest_label():
-    shutil.copy("cb/val.jsonl", "held-out.jsonl")
+    Path("held-out.jsonl").write_text(Path("cb/val.jsonl").read_text() * 2)
     cases = {"": "validation", "--test-data dev": "validation", "--test-data held-out.jsonl": "test"}
     for flags, split in (cases | {"--test-data train": "training"}).items():
         output = finetune(f"--epochs 1 --lr 0 --overwrite {flags}").succeeded().output
         assert read("runs/glm/test_results.json")["split"] == split
         assert f"Final evaluation on the {split} split" in output
         assert "no better than always answering the commonest label" in output
+        run("finetune", "--epochs 0 --load-pretrained ck/glm --experiment-name again").succeeded()
+        assert read("runs/again/test_results.json")["split"] == split
     os.remove("cb/val.jsonl")
     finetune("--epochs 1 --no-validation --experiment-name blind").succeeded()
     assert (read("runs/blind/test_results.json")["split"], tags("ck/blind")) == (None, ["6"])
@@ -210,3 +223,12 @@ def test_a_run_of_one_step_learns_and_a_files_schedule_shrinks_with_its_run():
     Path("long.yaml").write_text("train-iters: 100000\nlr-decay-iters: 80000\nwarmup: 0.25\n")
     run("pretrain", f"{NEW} --config long.yaml --train-iters 5").succeeded()
     assert logged("glm", "lr") == pytest.approx([0, 1e-4, 7e-5, 4e-5, 1e-5])
+
+    run("pretrain", f"{NEW} --config long.yaml --exit-interval 2").succeeded()
+    run("pretrain", f"{NEW} --config long.yaml --train-iters 5 --resume").succeeded()
+    assert logged("glm", "lr")[2:] == pytest.approx([7e-5, 4e-5, 1e-5])
+
+    # As 0.1.0 began it, with the whole schedule.
+    run("pretrain", f"{NEW} --config long.yaml --train-iters 5 --lr-decay-iters 80000 --exit-interval 2").succeeded()
+    run("pretrain", f"{NEW} --config long.yaml --train-iters 5 --resume-if-same").succeeded()
+    assert logged("glm", "lr") == pytest.approx([step * 1e-4 / 20000 for step in range(5)])
