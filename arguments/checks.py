@@ -33,10 +33,13 @@ def check(args: Settings) -> None:
         raise MastercopyError(problem)
 
 
-def check_complete(args: Settings) -> None:
+def check_complete(args: Settings, has_inherited: bool = False) -> None:
     """Raise an error for the first flag that is missing. A run that continues another may inherit it first."""
     for problem in _gaps(args):
         raise MastercopyError(problem)
+    may_inherit_objective = args.program == PRETRAIN and args.load_pretrained and not has_inherited
+    if args.bert_prob + args.gap_sentence_prob > 1 + 1e-9 and not may_inherit_objective:
+        raise MastercopyError("--bert-prob and --gap-sentence-prob add up to more than 1. Lower one.")
 
 
 def _gaps(args: Settings) -> Iterator[str]:
@@ -79,9 +82,6 @@ def _problems(args: Settings) -> Iterator[str]:
             yield f"{flag_name(name)} would replace the kernels that --reference-kernels asks for. Drop one."
     if args.cpu_optimizer and not args.zero_stage:
         yield "offloading the optimizer (--cpu-optimizer) needs --zero-stage 1, 2 or 3."
-    may_inherit = (args.may_continue or args.load_pretrained) and not args.is_set("bert_prob")
-    if args.bert_prob + args.gap_sentence_prob > 1 + 1e-9 and not may_inherit:
-        yield "--bert-prob and --gap-sentence-prob add up to more than 1. Lower one."
     if args.prompt is not None and args.input_file:
         yield "--prompt and --input-file exclude each other. Choose one."
     if args.program == PRETRAIN:

@@ -11,11 +11,17 @@ from arguments.settings import (
     FLAGS,
     SAMPLING_FLAGS,
     Checkpoints,
+    Corpus,
+    Decoding,
+    Evaluation,
     Infilling,
     Parallelism,
+    Precision,
     Run,
     Settings,
     Speed,
+    Task,
+    Training,
     is_read_by,
 )
 from mastercopy import MastercopyError
@@ -34,11 +40,9 @@ LAUNCH_FLAGS = {
 }
 DESTINATION_FLAGS = {"summary_dir", "cache_dir", "report_to"}  # another run's checkpoint may not choose these
 # These change where and how fast a model is trained, and not which model comes out.
-UPKEEP_FLAGS = (
-    _names(Parallelism, Speed, Checkpoints, Run) - {"seed", "load_pretrained", "load", "finetune"} | DESTINATION_FLAGS
-)
-UPKEEP_FLAGS |= {"eval_batch_size", "eval_interval", "eval_iters", "planned_iters"}
-# What these name is compared by its content.
+_UPKEEP_FLAGS = _names(Parallelism, Speed, Checkpoints, Run) - {"seed", "load_pretrained", "load", "finetune"}
+_UPKEEP_FLAGS |= {"cache_dir", "eval_batch_size", "eval_interval", "eval_iters", "planned_iters"}
+# Two runs are compared by the content of these files, and not by their paths.
 _PATH_FLAGS = {"train_data", "data_path", "data_dir", "valid_data", "test_data", "load_pretrained"}
 
 # What a release did before it had the flag.
@@ -94,7 +98,7 @@ def completed(args: Settings, origin: str) -> Settings:
     """Check settings that have inherited all that they will from `origin`, and work out their accumulation."""
     try:
         check(args)
-        check_complete(args)
+        check_complete(args, has_inherited=True)
         return with_accumulation(args)
     except MastercopyError as error:
         raise MastercopyError(f"{error} {origin}".rstrip()) from error
@@ -107,10 +111,11 @@ def asked_of(args: Settings) -> dict[str, Any]:
 
 def differences(args: Settings, record: RunRecord) -> list[str]:
     """List the flags in which a whole command asks for another model than the checkpoint's run was asked for."""
-    before = record.asked or {}
+    before = _as_if_asked(record) if record.asked is None else record.asked
     now = asked_of(args)
-    dropped = {name: Settings().flag_values()[name] for name in before.keys() & FLAGS.keys() - now.keys() - {"load"}}
-    ignored = UPKEEP_FLAGS | _PATH_FLAGS.intersection(now).intersection(before or now)
+    left_out = before.keys() - now.keys() - {"load"}  # a run may once have gone back to a checkpoint
+    dropped = {name: default for name, default in Settings().flag_values().items() if name in left_out}
+    ignored = _UPKEEP_FLAGS | _PATH_FLAGS.intersection(now, before)
     if "global_batch_size" in now:
         ignored |= {"batch_size", "gradient_accumulation_steps"}
     return [
@@ -118,3 +123,12 @@ def differences(args: Settings, record: RunRecord) -> list[str]:
         for name, value in (now | dropped).items()
         if name not in ignored and value != before.get(name, record.flags.get(name, value))
     ]
+
+
+def _as_if_asked(record: RunRecord) -> dict[str, Any]:
+    """Return what the command of a run of 0.1.0 must have given: the values that are neither default nor worked out."""
+    names = _names(Task, Corpus, Infilling, Training, Evaluation, Precision, Decoding) | {"seed", "load_pretrained"}
+    names -= {"attend_padding", "src_seq_length", "seq_length", "hidden_dropout", "attention_dropout"}
+    names -= {"train_iters", "gradient_accumulation_steps"}
+    defaults = Settings().flag_values()
+    return {name: value for name, value in record.flags.items() if name in names and value != defaults[name]}

@@ -22,11 +22,11 @@ from model.spec import ModelSpec
 from tasks.evaluation import map_batches, run_model
 from tasks.task import DEV, STEMS, Evaluation, Task
 
-_LARGEST_EXPONENT = 20
+_LARGEST_EXPONENT = 700  # above which a float overflows
 _STRIDES_IN_A_WINDOW = 16  # by default, so that a long window does not multiply the passes over each token
 
 
-def _perplexity(loss: float) -> float:
+def perplexity(loss: float) -> float:
     return math.exp(min(loss, _LARGEST_EXPONENT))
 
 
@@ -95,7 +95,7 @@ class Lambada(_ZeroShot):
         results = map_batches(model, self._samples, self.eval_batch_size, partial(self._judge, model))
         right, losses = zip(*results, strict=True)
         accuracy = 100.0 * sum(right) / len(right)
-        return Evaluation({"accuracy": accuracy, "ppl": _perplexity(sum(losses) / len(losses))}, {})
+        return Evaluation({"accuracy": accuracy, "ppl": perplexity(sum(losses) / len(losses))}, {})
 
     @staticmethod
     def _judge(model: nn.Module, samples: Sequence[Sample]) -> list[tuple[bool, float]]:
@@ -176,4 +176,4 @@ class Perplexity(_ZeroShot):
         total = sum(map_batches(model, self._windows, self.eval_batch_size, losses))
         loss = total / sum(scored for *_, scored in self._windows)
         per_word = total / max(1, self._words)
-        return Evaluation({"avg loss": loss, "ppl": _perplexity(loss), "adjusted ppl": _perplexity(per_word)}, {})
+        return Evaluation({"avg loss": loss, "ppl": perplexity(loss), "adjusted ppl": perplexity(per_word)}, {})

@@ -210,7 +210,7 @@ class Finetuning(Job):
         log.final_evaluation(used_as, metrics)
         weights = f", with the weights of epoch {best['epoch'] + 1}" if best else ""
         ranks.log(f"Final evaluation on the {used_as} split{weights}: {format_metrics(metrics) or 'nothing to score'}.")
-        compare_with_majority(self._metric, metrics, majority)
+        compare_with_majority(self._metric if self._validates else next(iter(metrics), ""), metrics, majority)
         ranks.log(f"Results and predictions are in {log.folder}")
 
 

@@ -19,6 +19,7 @@ from mastercopy import MastercopyError, ranks
 from mastercopy.run_record import Progress, RunRecord
 from model.spec import ModelSpec
 from tasks.evaluation import evaluating, gather_data_parallel, run_model
+from tasks.language_modelling import perplexity
 from training.job import Job
 from training.pretraining_data import TRAINING_DATA, Blend, read_splits
 
@@ -142,7 +143,7 @@ class Pretraining(Job):
         losses = {each.name: self._mean_loss(model, each.sampler, batches) for each in held_out}
         loss = sum(each.share * losses[each.name] for each in held_out)
         by_corpus = {f"loss/{name}": own for name, own in losses.items() if len(losses) > 1}
-        return {"loss": loss, "ppl": math.exp(min(loss, 20)), **by_corpus}
+        return {"loss": loss, "ppl": perplexity(loss), **by_corpus}
 
     def _mean_loss(self, model: nn.Module, sampler: Sampler, batches: int) -> float:
         args = self._args

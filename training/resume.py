@@ -23,6 +23,7 @@ from mastercopy.run_store import RunStore
 from mastercopy.sources.base import Source
 from mastercopy.tags import RunId
 from model.initial_weights import load_initial_weights, start_prompt_from_words
+from tasks.recorded import was_finetuned
 from train_utils import UNUSED_OPTIMIZER, draw_weights
 from training import run_history
 from training.continuing import continued_settings, report_changes, saved_global_batch_size, settings_from_weights
@@ -187,9 +188,10 @@ def decide_start(args: Settings) -> Iterator[RunStart]:
         latest = run_history.latest_checkpoint(folder, open_own) if folder and args.resume else None
         start = RunStart(args, Mode.RESUME, loaded=latest) if latest else start_from_flags(args)
         try:
+            asked = asked_of(args)
             if latest:
                 _check_same_run(args, latest)
-            asked = ((latest and start.record.asked) or {}) | asked_of(args)
+                asked = (start.record.asked or {}) | asked
             yield replace(start, args=_completed(start, own), folder=own, asked=asked)
         finally:
             for source in start.sources:
@@ -214,6 +216,8 @@ def _check_same_run(args: Settings, latest: Source) -> None:
     record = RunRecord.of(latest)
     if args.resume_if_same and (changed := differences(args, record)):
         raise AnotherRun(", ".join(map(flag_name, changed)))
+    if args.resume_if_same and (not record.has_optimizer or was_finetuned(latest) != (args.program == FINETUNE)):
+        raise AnotherRun("kind of checkpoint")
     model = args.starting_model
     is_renamed = args.load_pretrained not in (None, record.flags.get("load_pretrained"))
     # A model on the hub is not asked for again, and one in the run's own folder has been moved aside.

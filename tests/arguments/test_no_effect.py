@@ -165,6 +165,7 @@ EXEMPT = {
     "--resume": ("the folder may hold no checkpoint yet", "a used folder"),
     "--overwrite": ("the folder may be new", "a used folder"),
     "--resume-if-same": ("the folder may hold no checkpoint yet", "a used folder"),
+    "--sample-one-document": ("a GLM's few samples may each hold one document anyway", "a new GPT-2"),
     "--fold-quotes": ("the texts may have no curly quote", "curly quotes"),
     "--document-end": ("no document may hold an end token", "end tokens"),
     "--split-by": ("both may cut at the same documents", "end tokens"),

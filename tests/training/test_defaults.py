@@ -136,6 +136,12 @@ def test_a_run_of_an_earlier_release_goes_on_with_its_tokens_and_its_blend():
     assert ord('"') in whole[1][1] + whole[1][0] + whole[1][2]
     assert not any(ord('"') in sample for samples in today.values() for sample in samples)
 
+    as_of_1cd4138("ck/old/4")
+    assert "Continuing" in pretrain(f"{flags} --experiment-name old --resume-if-same", shape=SHAPE).succeeded().output
+    shutil.copytree("ck/old", "ck/other")
+    fewer = f"{flags.replace('--sample-one-document', '')} --experiment-name other --resume-if-same"
+    assert "had another --sample-one-document" in pretrain(fewer, shape=SHAPE).succeeded().output
+
     run("pretrain", "--load ck/old/2 --train-data 3 a.txt 1 b.txt --exit-interval 3").succeeded()
     run("pretrain", "--resume --train-data 0 a.txt 1 b.txt").succeeded()
     blend = manifest("checkpoints/glm/4")["record"]["blend"]
@@ -163,7 +169,9 @@ def test_a_command_that_is_run_again_continues_only_its_own_run():
     pretrain("--train-iters 1 --experiment-name base --seed 2").succeeded()
     finetune("--epochs 2 --resume --load-pretrained ck/base").refused("did not start from")
     finetune("--epochs 2 --resume --loss-func hinge").refused("no step left")
-    finetune("--epochs 1 --resume-if-same --load-pretrained ck/glm").refused("the model that it starts from")
+    finetune("--epochs 1 --resume-if-same --load-pretrained ck/glm --experiment-name glm").refused(
+        "the model that it starts from"
+    )
     assert not again("--epochs 2")
     assert sum(name.startswith("superseded") for name in tags("ck/glm")) == 4
 
