@@ -50,7 +50,7 @@ def main(argv: Sequence[str] | None = None) -> None:
                     tokens = next(outputs)
                     result = completed(prompt, tokens, spec.tokenizer) | {"truncated": request.cuts(tokens)}
                 ranks.log(json.dumps(result, ensure_ascii=False) if args.input_file else result["text"], keep="\n\t")
-                if request and result["truncated"] and not args.input_file:
+                if request and result["truncated"] and not args.input_file and request.limit != args.tgt_seq_length:
                     with redirect_stdout(sys.stderr):
                         ranks.log(f"Notice: the text had not ended after {request.limit} tokens, and is cut there.")
 
