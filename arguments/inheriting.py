@@ -28,19 +28,20 @@ from mastercopy import MastercopyError
 from mastercopy.run_record import RunRecord
 
 
-def _names(*groups: Any) -> set[str]:
+def names_in(*groups: Any) -> set[str]:
+    """Return the fields of these groups of flags."""
     return {each.name for group in groups for each in fields(group)}
 
 
-OBJECTIVE_FLAGS = _names(Infilling)
-LAYOUT_FLAGS = _names(Parallelism) | {"gradient_accumulation_steps"}
+OBJECTIVE_FLAGS = names_in(Infilling)
+LAYOUT_FLAGS = names_in(Parallelism) | {"gradient_accumulation_steps"}
 LAUNCH_FLAGS = {
     *("experiment_name", "save", "no_save", "resume", "resume_if_same", "overwrite", "load", "finetune"),
     *("exit_interval", "no_load_optim", "no_load_rng", "no_load_lr_scheduler", "no_save_optim", "planned_iters"),
 }
 DESTINATION_FLAGS = {"summary_dir", "cache_dir", "report_to"}  # another run's checkpoint may not choose these
 # These change where and how fast a model is trained, and not which model comes out.
-_UPKEEP_FLAGS = _names(Parallelism, Speed, Checkpoints, Run) - {"seed", "load_pretrained", "load", "finetune"}
+_UPKEEP_FLAGS = names_in(Parallelism, Speed, Checkpoints, Run) - {"seed", "load_pretrained", "load", "finetune"}
 _UPKEEP_FLAGS |= {"cache_dir", "eval_batch_size", "eval_interval", "eval_iters", "planned_iters"}
 # Two runs are compared by the content of these files, and not by their paths.
 _PATH_FLAGS = {"train_data", "data_path", "data_dir", "valid_data", "test_data", "load_pretrained"}
@@ -127,7 +128,7 @@ def differences(args: Settings, record: RunRecord) -> list[str]:
 
 def _as_if_asked(record: RunRecord) -> dict[str, Any]:
     """Return what the command of a run of 0.1.0 must have given: the values that are neither default nor worked out."""
-    names = _names(Task, Corpus, Infilling, Training, Evaluation, Precision, Decoding) | {"seed", "load_pretrained"}
+    names = names_in(Task, Corpus, Infilling, Training, Evaluation, Precision, Decoding) | {"seed", "load_pretrained"}
     names -= {"attend_padding", "src_seq_length", "seq_length", "hidden_dropout", "attention_dropout"}
     names -= {"train_iters", "gradient_accumulation_steps"}
     defaults = Settings().flag_values()

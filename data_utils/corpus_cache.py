@@ -6,7 +6,6 @@ import os
 import re
 import shutil
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
 from dataclasses import dataclass
 from itertools import chain, groupby
 from pathlib import Path
@@ -23,7 +22,7 @@ from data_utils.quotes import fold_quotes
 from data_utils.records import read_texts
 from data_utils.tokenizer import Tokenizer
 from mastercopy import MastercopyError, locking, partials, publishing, ranks
-from mastercopy.disk import CHECKSUM, ChecksummedFile, checksum, write_file
+from mastercopy.disk import CHECKSUM, ChecksummedFile, checksum, make_private, write_file
 
 _LAYOUT_VERSION = 1
 _CHARACTERS_AT_ONCE = 1 << 20
@@ -98,10 +97,7 @@ def _private_folder(cache: Path) -> Path:
     folder = cache / "corpora"
     if folder.exists() and folder.stat().st_uid != os.getuid():
         folder = cache / f"corpora-{os.getuid()}"
-    folder.mkdir(0o700, parents=True, exist_ok=True)
-    if folder.stat().st_mode & 0o077:
-        with suppress(PermissionError):  # the file system has no owners
-            folder.chmod(0o700)
+    make_private(folder)
     return folder
 
 

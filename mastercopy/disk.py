@@ -114,6 +114,13 @@ def unused_name(folder: Path, stem: str) -> Path:
     return folder / f"{stem}-{number}"
 
 
+def make_private(folder: Path) -> None:
+    """Make a folder that only this user can enter, for copies of what others may not be allowed to read."""
+    folder.mkdir(0o700, parents=True, exist_ok=True)
+    with suppress(OSError):  # some file systems have no modes
+        folder.chmod(0o700)  # an earlier release may have left it open
+
+
 def default_cache() -> Path:
     """Return our folder in the user's cache."""
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "mastercopy"

@@ -94,12 +94,16 @@ def check_trained_for(source: Source, task: Task) -> None:
     is_same = data["--task"] == task.identity()
     if isinstance(task, ChoiceTask):
         is_same = _description(data["--task"]) == _description(task.identity())
-        is_same &= all(data.get(name, each) == each for name, each in task.fingerprints("").items())
+        is_same &= _reads_same_fields(data, task)
     if is_same or not task.trains:
         return
     if task.task_file and not record.task_file and task.args.decided.isdisjoint(TASK_FLAGS):
         raise _lost_task_file(source, task.args, "has changed since")
     ranks.warn(f"{source.location} was trained on another task, pattern or set of fields than the flags ask for.")
+
+
+def _reads_same_fields(recorded: dict[str, str], task: Task) -> bool:
+    return all(recorded.get(name, each) == each for name, each in task.fingerprints("").items())
 
 
 def _description(identity: str) -> list[object]:
@@ -118,13 +122,13 @@ def _check_head(source: Source, task: Task) -> None:
             return
         problem = f"{source.location} does not record what its classifier head was trained on"
         raise MastercopyError(f"{problem}. If that was this task, add --trust-head. Otherwise add --cloze-eval.")
-    old, new = (_description(each)[1] for each in ((record.data or {})["--task"], task.identity()))
+    data = record.data or {}
+    old, new = (_description(each)[1] for each in (data["--task"], task.identity()))
     if old != new:
         remedy = "Give the task that it was trained on"
         raise MastercopyError(f"{head} was trained on the labels {old}, and not on {new}. {remedy}.")
-    data = record.data or {}
-    reads_others = any(data.get(name, each) != each for name, each in task.fingerprints("").items())
-    if (reads_others or _kind(record.flags["task"]) != _kind(str(args.task))) and not args.trust_head:
+    is_same = _kind(record.flags["task"]) == _kind(str(args.task)) and _reads_same_fields(data, task)
+    if not (is_same or args.trust_head):
         problem = f"{head} was trained on {record.flags['task']}, whose fields are not those of {args.task}"
         raise MastercopyError(f"{problem}. Finetune it, or add --trust-head if they mean the same.")
     if args.pool_token != record.flags.get("pool_token", args.pool_token):

@@ -1,6 +1,5 @@
 """What a run takes from the checkpoint that it starts from, and what may differ from that checkpoint."""
 
-from dataclasses import fields
 from typing import Any
 
 from arguments import FINETUNE, PRETRAIN, Settings, flag_name
@@ -10,6 +9,7 @@ from arguments.inheriting import (
     LAYOUT_FLAGS,
     OBJECTIVE_FLAGS,
     inherit,
+    names_in,
     recorded_flags,
 )
 from arguments.settings import FLAGS, Training
@@ -20,7 +20,7 @@ from mastercopy.sources.base import Source
 from tasks.recorded import was_finetuned, with_recorded_task
 
 # A finished run may be given other values of the rest, as when it is made longer or evaluated again.
-_FOR_PAST_STEPS = {each.name for each in fields(Training)} | OBJECTIVE_FLAGS
+_FOR_PAST_STEPS = names_in(Training) | OBJECTIVE_FLAGS
 _FOR_PAST_STEPS |= {"seed", "loss_func", "label_smoothing", "lora_dropout", "sample_one_document"}
 _FOR_PAST_STEPS -= {"train_iters", "epochs", "batch_size", "gradient_accumulation_steps", "planned_iters"}
 
@@ -34,11 +34,10 @@ def continued_settings(args: Settings, checkpoint: Source, is_own: bool) -> Sett
     if args.program == PRETRAIN and was_finetuned(checkpoint):
         problem = f"{checkpoint.location} is a finetuning run, which pretraining cannot continue"
         raise MastercopyError(f"{problem}. Give it to --load-pretrained.")
-    recorded = recorded_flags(record)
     names = FLAGS.keys() - LAUNCH_FLAGS - LAYOUT_FLAGS - (set() if is_own else DESTINATION_FLAGS)
     if {"global_batch_size", "gradient_accumulation_steps"} <= (record.asked or {}).keys():
         names.add("gradient_accumulation_steps")  # it does not follow from the others, and decides the rounding
-    return inherit(args, recorded | {"global_batch_size": saved_global_batch_size(checkpoint)}, names)
+    return inherit(args, _recorded_settings(checkpoint), names)
 
 
 def settings_from_weights(args: Settings, source: Source) -> Settings:
@@ -47,6 +46,10 @@ def settings_from_weights(args: Settings, source: Source) -> Settings:
         return with_recorded_task(args, source)
     recorded = recorded_flags(RunRecord.of(source))
     return inherit(args, recorded, OBJECTIVE_FLAGS) if recorded.get("block_lm") else args
+
+
+def _recorded_settings(checkpoint: Source) -> dict[str, Any]:
+    return recorded_flags(RunRecord.of(checkpoint)) | {"global_batch_size": saved_global_batch_size(checkpoint)}
 
 
 def saved_global_batch_size(source: Source) -> int | None:
@@ -63,7 +66,7 @@ def saved_global_batch_size(source: Source) -> int | None:
 
 def report_changes(checkpoint: Source, flags: dict[str, Any], args: Settings, is_finished: bool) -> None:
     """List the flags that the command changes. A finished run would pass off its results as theirs, so it refuses."""
-    recorded = recorded_flags(RunRecord.of(checkpoint)) | {"global_batch_size": saved_global_batch_size(checkpoint)}
+    recorded = _recorded_settings(checkpoint)
     listed = (args.decided | LAYOUT_FLAGS) - LAUNCH_FLAGS - {"local_rank", "load_pretrained"}
     if "gradient_accumulation_steps" not in args.decided:
         listed -= {"gradient_accumulation_steps"}

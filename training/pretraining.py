@@ -49,14 +49,15 @@ class Pretraining(Job):
         self._args = args
         self._spec = spec
         self.iterations = args.train_iters
-        train, valid, test = read_splits(args, spec, is_new=not (continued and continued.progress))
+        continued = continued or RunRecord()
+        train, valid, test = read_splits(args, spec, is_new=continued.progress is None)
         assert train is not None
         splits = {"training": train, "validation": valid, "test": test}
         ranks.log(f"Corpus: {'; '.join(f'{name} {blend.describe()}' for name, blend in splits.items() if blend)}.")
         self._blend = train
-        self._has_same_corpora = continued is None or train.go_on_from(continued)
+        self._has_same_corpora = train.go_on_from(continued)
         self.blend = asdict(train.position)
-        self._log_blend(continued.progress if continued and continued.progress else Progress())
+        self._log_blend(continued.progress or Progress())
         self.data = {TRAINING_DATA: train.position.fingerprint}
         self._train = self._sampler(train, args.seed)
         self.valid = self._held_out(valid)

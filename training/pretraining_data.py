@@ -48,7 +48,7 @@ class Blend:
         fingerprint = (record.data or {}).get(TRAINING_DATA)
         if not (fingerprint and record.progress):
             return True
-        weights = parse_blend(record.flags["train_data"] or record.flags.get("data_path", ()), "--train-data") or {}
+        weights = parse_blend(recorded_corpus(record), "--train-data") or {}
         earlier = BlendPosition(**record.blend) if record.blend else self._unrecorded_position(fingerprint, weights)
         self.position = self.position.following(earlier, record.progress.samples)
         known = {*earlier.corpora, *earlier.before}
@@ -67,6 +67,11 @@ class Blend:
     def describe(self) -> str:
         documents = sum(len(part.corpus) for part in self.parts)
         return f"{documents:,} documents, {sum(part.corpus.size for part in self.parts):,} tokens"
+
+
+def recorded_corpus(record: RunRecord) -> list[str]:
+    """Return the words that named a run's training corpus, under either flag."""
+    return record.flags["train_data"] or record.flags.get("data_path", [])
 
 
 def read_splits(args: Settings, spec: ModelSpec, is_new: bool = True) -> list[Blend | None]:

@@ -29,6 +29,7 @@ from training import run_history
 from training.continuing import continued_settings, report_changes, saved_global_batch_size, settings_from_weights
 from training.job import Job
 from training.log_files import FINAL_RESULTS
+from training.pretraining_data import recorded_corpus
 from training.rerunning import AnotherRun, weights_fingerprint
 from training.run_log import summary_folder
 
@@ -90,7 +91,7 @@ class RunStart:
         if changed := ", ".join(job.changed_data(record)).replace("--task", "--task (or its pattern)"):
             problem = f"{changed} changed since {self.checkpoint.location} was saved."
             # A corpus of the same name may have changed by accident, weeks into the run.
-            is_renamed = list(args.train_data or args.data_path) != _corpus_flag(record)
+            is_renamed = list(args.train_data or args.data_path) != recorded_corpus(record)
             if args.resume_if_same and (args.program == FINETUNE or is_renamed):
                 raise AnotherRun("task or data")
             if self.mode is Mode.RESUME or args.program == FINETUNE:
@@ -131,9 +132,10 @@ class RunStart:
         now = global_batch_size(args)
         record = self.record
         length = args.lr_decay_iters or job.iterations
+        warmup = min(args.warmup, 0.5)
         if before in (None, now):
             if record.progress and length < (record.flags["lr_decay_iters"] or record.flags["train_iters"]):
-                schedule.warmup_iter = min(schedule.warmup_iter, min(args.warmup, 0.5) * length)
+                schedule.warmup_iter = min(schedule.warmup_iter, warmup * length)
                 schedule.step(schedule.num_iters)
             return
         change = f"the global batch changes from {before} to {now} samples."
@@ -150,7 +152,7 @@ class RunStart:
             else:  # the run's length is in samples, so the schedule's stays so too
                 steps_left = (old_length - record.schedule["num_iters"]) * (before / now)
             if done < 1 and steps_left > 0:
-                schedule.resume_at(done, min(args.warmup, 0.5), steps_left)
+                schedule.resume_at(done, warmup, steps_left)
                 change += " The rate goes on from where it was, and its schedule is spread over the steps left."
         ranks.log(f"Notice: {change}")
 
@@ -249,10 +251,6 @@ def start_from_flags(args: Settings) -> RunStart:
     loaded = utils.open_loaded(args) if args.load else None
     continues = loaded and not utils.loads_only_weights(args, loaded)
     return RunStart(args, Mode.LOAD if continues else Mode.NEW, pretrained, loaded)
-
-
-def _corpus_flag(record: RunRecord) -> list[str]:
-    return record.flags["train_data"] or record.flags.get("data_path", [])
 
 
 def _refuse_used_folder(args: Settings, folder: RunStore | None) -> None:

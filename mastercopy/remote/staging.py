@@ -7,12 +7,12 @@ import shutil
 import socket
 import weakref
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 
 from mastercopy import locking, ranks
-from mastercopy.disk import default_cache
+from mastercopy.disk import default_cache, make_private
 from mastercopy.errors import MastercopyError
 from mastercopy.exit_hooks import at_sudden_exit
 
@@ -22,13 +22,6 @@ REMEDY = f"Free some space, or set {VARIABLE} to another folder."
 
 def root() -> Path:
     return Path(os.environ.get(VARIABLE) or default_cache() / "staging").absolute()
-
-
-def make_private(folder: Path) -> None:
-    """Make a folder that only this user can enter, because who may read a bucket is not known here."""
-    folder.mkdir(0o700, parents=True, exist_ok=True)
-    with suppress(OSError):  # some file systems have no modes
-        folder.chmod(0o700)  # an earlier release may have left it open
 
 
 @contextmanager

@@ -17,7 +17,7 @@ from typing import Any
 from torch import Tensor
 
 from mastercopy import manifest, ranks
-from mastercopy.disk import CHECKSUM, checksum, sync_folder
+from mastercopy.disk import CHECKSUM, checksum, make_private, sync_folder
 from mastercopy.errors import CheckpointError, MastercopyError
 from mastercopy.exit_hooks import at_sudden_exit
 from mastercopy.remote import objects, staging
@@ -59,7 +59,7 @@ class Uploads:
         ranks.open_channel(ranks.UPLOAD)
         with ranks.all_or_fail(), staging.reporting_os_errors():
             lease.check_access()
-            staging.make_private(self.folder)
+            make_private(self.folder)
             probe = self.folder / f".probe-{ranks.rank()}"
             probe.touch()
             probe.unlink()
@@ -197,7 +197,7 @@ class RemoteSave(Save):
         stack.push(delete_if_failed)
         stack.enter_context(at_sudden_exit(partial(shutil.rmtree, self._staging)))
         with ranks.all_or_fail(channel), self._reporting_os_errors():
-            staging.make_private(self._staging)
+            make_private(self._staging)
             self._place_links()
 
     def _files_here(self) -> Iterable[str]:
