@@ -14,6 +14,7 @@ from mastercopy import MastercopyError
 
 _NEAR = 0.25  # a held-out part ends at a document's border if that changes its size by at most this fraction
 _FEWEST_HELD_OUT = 128  # tokens in a held-out part, or a hundredth of the corpus if that is fewer
+_STRETCH = 256  # tokens that `share_of` reads in one place
 
 
 class Cut(NamedTuple):
@@ -98,6 +99,12 @@ class Corpus:
             offset = 0
         return ids(np.concatenate(parts)[:length]), [place for place in places if place < length]
 
+    def share_of(self, token: int) -> float:
+        """Estimate the fraction of the corpus that is this token, from 256 stretches that are spread evenly."""
+        starts = range(0, self.size, max(_STRETCH, self.size // 256))
+        stretches = [self.stream(start, min(_STRETCH, self.size - start), -1)[0] for start in starts]
+        return float(np.mean(np.concatenate(stretches) == token))
+
     def _start_of(self, index: int) -> int:
         return int(self.ends[index - 1]) if index else 0
 
@@ -127,15 +134,16 @@ class Corpus:
             if wanted and borders[0] - wanted < 2:
                 problem = f"--split leaves none of {name}'s {self.size} tokens for training"
                 raise MastercopyError(f"{problem}. Use --split 1,0,0 to train on all.")
+            position = borders[0] - wanted
             slack = max(_NEAR * wanted, least)
-            borders.insert(0, self._border_near(borders[0] - wanted, borders[0], slack) if wanted else borders[0])
+            borders.insert(0, self._border_near(position, slack, borders[0] - least) if wanted else position)
         return self._parts([0, *borders])
 
-    def _border_near(self, position: int, stop: int, slack: float) -> int:
-        """Return where a part that ends at `stop` begins: at a document within `slack` of `position`, or else there."""
+    def _border_near(self, position: int, slack: float, latest: int) -> int:
+        """Return where a part begins: at a document within `slack` of `position` and up to `latest`, or else there."""
         index = self.document_at(position)
         start, end = self._start_of(index), int(self.ends[index])
-        near = [each for each in (start, end) if 0 < each < stop - 1 and abs(each - position) <= slack]
+        near = [each for each in (start, end) if 0 < each <= latest and abs(each - position) <= slack]
         # A part does not begin with a document's end token.
         return min(near, key=lambda each: abs(each - position), default=min(position, max(start, end - 2)))
 

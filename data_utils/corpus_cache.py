@@ -95,10 +95,15 @@ def tokenised(
 def _private_folder(cache: Path) -> Path:
     """Return a folder in the cache that only this user can enter, since tokens give their text away."""
     folder = cache / "corpora"
-    if folder.exists() and folder.stat().st_uid != os.getuid():
+    if folder.exists() and not _is_own_cache(folder):
         folder = cache / f"corpora-{os.getuid()}"
     make_private(folder)
     return folder
+
+
+def _is_own_cache(folder: Path) -> bool:
+    """Return whether a folder is this user's, and holds only what the cache names by a hash."""
+    return folder.stat().st_uid == os.getuid() and all(re.search(r"[0-9a-f]{32}|^\.", n) for n in os.listdir(folder))
 
 
 def _digest(*parts: object) -> str:

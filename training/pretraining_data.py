@@ -18,13 +18,15 @@ from data_utils.megatron_corpus import open_indexed
 from data_utils.megatron_index import indexed_prefixes
 from data_utils.records import holds_rows
 from data_utils.saved_datasets import saved_split, saved_splits
-from mastercopy import ranks
+from data_utils.vocabularies import BERT, BPE, CHINESE
+from mastercopy import MastercopyError, ranks
 from mastercopy.disk import default_cache
 from mastercopy.run_record import RunRecord
 from model.spec import ModelSpec
 from tasks.task import STEMS
 
 TRAINING_DATA = "--train-data (or its --split)"  # the name of its fingerprint in a checkpoint
+_MAX_UNKNOWN_SHARE = 0.02
 
 
 class Part(NamedTuple):
@@ -96,12 +98,24 @@ def read_splits(args: Settings, spec: ModelSpec, is_new: bool = True) -> list[Bl
         splits = [[], *held_out]
         for part in whole:
             name = part.name if len(whole) > 1 else "the corpus"
+            if is_new and spec.tokenizer.spec.type == BERT:
+                _check_is_spelt(args, name, part.corpus.share_of(spec.tokenizer["unk"]))
             ordered = part.corpus.shuffled(args.seed) if args.shuffle else part.corpus
             divide = ordered.split_by_tokens if args.split_by == "tokens" else ordered.split_by_documents
             for split, corpus in zip(splits, divide(shares, name), strict=True):
                 split += [part._replace(corpus=corpus)] if corpus else []
     reader.report_unused_flags()
     return [Blend(parts) if parts else None for parts in splits]
+
+
+def _check_is_spelt(args: Settings, name: str, unknown_share: float) -> None:
+    """Refuse a corpus that BERT's vocabulary cannot spell, unless the user has chosen that vocabulary."""
+    if unknown_share <= _MAX_UNKNOWN_SHARE:
+        return
+    problem = f"{unknown_share:.0%} of the tokens of {name} are [UNK], as the vocabulary lacks its characters"
+    if not (args.starting_model or args.tokenizer_model_type or args.is_set("tokenizer_type")):
+        raise MastercopyError(f"{problem}. Give --tokenizer-type {BPE}, which loses no text, or {CHINESE}.")
+    ranks.warn(f"{problem}.")
 
 
 class _Reader:

@@ -154,6 +154,11 @@ def test_a_split_by_tokens_gives_each_token_to_one_part_and_holds_out_its_share(
         wanted = whole.size * share / sum(shares)
         least = min(128, whole.size // 100) + 1
         assert 0.75 * wanted - least <= len(stream) <= 1.25 * wanted + 2 * least
+        assert not share or len(stream) >= least - 1
+
+
+def test_a_short_last_document_is_not_a_whole_held_out_part():
+    assert [part.size for part in _in_memory([999] * 30 + [3]).split_by_tokens([1000, 1, 1])[1:]] == [129, 128]
 
 
 def test_a_split_by_tokens_keeps_short_documents_whole_and_cuts_a_book():
@@ -180,6 +185,13 @@ def test_only_its_owner_can_enter_the_cache(monkeypatch):
     corpus_of("corpus.txt")
     modes = {path.parents[1].name: path.parents[1].stat().st_mode & 0o777 for path in Path("cache").rglob("tokens")}
     assert modes == {"corpora": 0o700, "corpora-4321": 0o700}
+
+
+def test_a_folder_of_the_users_own_corpora_is_not_taken_for_the_cache():
+    Path("cache/corpora").mkdir(0o755, parents=True)
+    Path("cache/corpora/de.txt").write_text("Hallo\n")
+    corpus_of("cache/corpora/de.txt")
+    assert (Path("cache/corpora").stat().st_mode & 0o777, len(list(Path("cache/corpora").iterdir()))) == (0o755, 1)
 
 
 @given(st.integers(1, 300), st.integers(0, 2**63))
