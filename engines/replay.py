@@ -12,7 +12,7 @@ from torch import Tensor
 
 from engines import random_state
 
-_REPLAYABLE = (Iterator, dict, UserDict, list, tuple, Tensor, np.ndarray)
+_BATCH_VALUES = (Tensor, np.ndarray, np.generic, int, float, str)
 
 
 class Recording:
@@ -22,9 +22,15 @@ class Recording:
     """
 
     def __init__(self, data: Any, args: Any, mems: Any) -> None:
-        self.holds_data = isinstance(data, _REPLAYABLE)
         self._originals = data, args, mems
         self._tapes: list[_Tape] = []
+        self._has_batch = False
+        self._has_other_object = False  # such as a loader with a method of its own, which cannot be rewound
+
+    @property
+    def holds_data(self) -> bool:
+        """Whether the call's batches were recorded, and its data held nothing else that could have given it any."""
+        return not self._has_other_object and (self._has_batch or any(tape.was_read for tape in self._tapes))
 
     @contextmanager
     def first(self) -> Iterator[tuple[Any, Any, Any]]:
@@ -49,7 +55,9 @@ class Recording:
         return _copied(data), copy.copy(args), _copied(mems)
 
     def _taped(self, leaf: Any) -> Any:
-        if not isinstance(leaf, Iterator):
+        if not hasattr(leaf, "__next__"):
+            self._has_batch |= isinstance(leaf, Tensor | np.ndarray)
+            self._has_other_object |= not (leaf is None or isinstance(leaf, _BATCH_VALUES))
             return leaf
         self._tapes.append(_Tape(leaf))
         return self._tapes[-1]
@@ -64,6 +72,10 @@ class _Tape:
         # A loader may draw random numbers, so each batch is kept with the random state that followed it.
         self._recorded: list[tuple[Any, Callable[[], None]]] = []
         self._to_repeat: list[tuple[Any, Callable[[], None]]] = []
+
+    @property
+    def was_read(self) -> bool:
+        return bool(self._recorded)
 
     def rewind(self) -> None:
         self._to_repeat = self._recorded[::-1]

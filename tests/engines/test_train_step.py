@@ -61,6 +61,16 @@ def from_nothing(data, model, args, timers, mems):
     return loss_of(next(batches()), model, mems)
 
 
+class Prefetcher:
+    """It has no `__iter__`, and so is no `Iterator`."""
+
+    def __init__(self):
+        self.get_batch = batches().__next__
+
+    def __next__(self):
+        return self.get_batch()
+
+
 def same(make):
     """Every call of `train_step` gets one and the same object."""
     return lambda: (lambda data: lambda: data)(make())
@@ -70,6 +80,7 @@ def same(make):
 SCRIPTS = {
     "iterator": (from_iterator, same(lambda: None if mpu.get_model_parallel_rank() else batches()), False),
     "pair": (from_pair, same(lambda: (batches(), batches(), None)), True),
+    "prefetchers": (from_pair, same(lambda: (Prefetcher(), Prefetcher())), False),
     "batch": (from_batch, lambda: batches().__next__, True),
     "loader": (from_restarted_loader, same(lambda: {"iterator": iter([])}), False),
     "nothing": (from_nothing, same(lambda: None), False),
@@ -137,10 +148,11 @@ def _with_hidden_data():
     args, *parts = set_up(f"--initial-loss-scale {TOO_HIGH} --on-overflow skip")
     assert train_step(None, *parts, args, None, forward)[1] == 1
     assert len(list(hidden)) == 97
-    hidden = iter(torch.arange(9, device=current_device()).expand(2, 9) * n % 31 for n in range(99))
-    args.on_overflow = "retry"
-    with pytest.raises(MastercopyError, match="fetches other data in each call"):
-        train_step(None, *parts, args, None, forward)
+    for data in (None, (object(), None), {"unread": Prefetcher()}, [torch.ones(1), object()]):
+        hidden = iter(torch.arange(9, device=current_device()).expand(2, 9) * n % 31 for n in range(99))
+        args, *parts = set_up(f"--initial-loss-scale {TOO_HIGH}")
+        with pytest.raises(MastercopyError, match="fetches other data in each call"):
+            train_step(data, *parts, args, None, forward)
 
 
 def test_data_that_cannot_be_repeated_is_refused_or_skipped_on_request():
