@@ -36,6 +36,10 @@ class Numeral(str):
     """A number in a workbook, which does not record whether `1`, `01` or `1.0` was typed."""
 
 
+class PaddedNumeral(str):
+    """A number in a workbook, with the zeros that its format shows. A label that is spelt so is the one meant."""
+
+
 class RepeatingObject(dict[str, Any]):
     """A JSON object in which a name comes twice."""
 
@@ -120,8 +124,7 @@ class Row:
     def _class_name(self, name: str) -> str | None:
         """Return the file's own name for the class number in a field, if it has one."""
         classes = self._classes(name)
-        number = self.get(name) if classes else None
-        return classes[number] if isinstance(number, int) and 0 <= number < len(classes) else None
+        return class_name(classes, self.get(name)) if classes else None
 
     def choice(self, name: str, options: Sequence[object], numbered: bool = False) -> int:
         """Return the index of the field's value among `options`. With `numbered`, it may be that index itself."""
@@ -152,6 +155,10 @@ class Row:
         return self.choice(name, options, numbered) if self.has(name) and not is_none else None
 
 
+def class_name(classes: Sequence[str], number: Any) -> str | None:
+    return classes[number] if isinstance(number, int) and 0 <= number < len(classes) else None
+
+
 def _named(pairs: Collection[tuple[str, Any]], name: str) -> list[Any]:
     """Return the values under exactly this name, or else those under any spelling of it."""
     exact = [value for key, value in pairs if key == name]
@@ -165,7 +172,8 @@ def _spelling(value: Any) -> str:
 def _matches(value: Any, labels: list[str]) -> list[int]:
     """Return the indices of the labels that a value may stand for, by the strictest rule under which there are any."""
     text = _spelling(value).strip()
-    if type(value) in (float, Numeral):  # its spelling is lost
+    is_unspelt = type(value) in (float, Numeral) or (isinstance(value, PaddedNumeral) and text not in labels)
+    if is_unspelt:
         numbers = [float(label) if _DECIMAL.fullmatch(label) else None for label in labels]
         if found := [index for index, number in enumerate(numbers) if number == float(value)]:
             return found

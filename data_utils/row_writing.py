@@ -14,7 +14,7 @@ from typing import Any, BinaryIO
 
 from data_utils.json_files import WrittenFloat
 from data_utils.records import DELIMITERS
-from data_utils.row import Row, pairs_of, plain
+from data_utils.row import Row, class_name, pairs_of, plain
 from data_utils.spreadsheets import escape_formula
 from mastercopy.errors import MastercopyError, printable
 
@@ -38,7 +38,10 @@ class RowWriter(ABC):
                 self.columns.setdefault(column, row.where)
 
     def _by_column(self, row: Row) -> dict[Column, Any]:
-        """Return a row's values. Where names cannot repeat, a second `note` becomes `note_2`."""
+        """Return a row's values. Where names cannot repeat, a second `note` becomes `note_2`.
+
+        A class number becomes its name, which only the schema of a Parquet file could carry beside it.
+        """
         taken = {name for name, _ in row.cells}
         seen: Counter[str] = Counter()
         values = {}
@@ -47,7 +50,7 @@ class RowWriter(ABC):
             if seen[name] and not self.can_repeat_names:
                 column = next(new for number in count(seen[name] + 1) if (new := f"{name}_{number}") not in taken), 0
                 taken.add(column[0])
-            values[column] = value
+            values[column] = class_name(row.class_names.get(name, ()), value) or value
             seen[name] += 1
         return values
 

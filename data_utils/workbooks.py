@@ -5,12 +5,13 @@ import warnings
 import zipfile
 from collections.abc import Iterator, Sequence
 from datetime import datetime, time
+from decimal import Decimal
 from functools import cache, partial
 from pathlib import Path
 from typing import Any, BinaryIO
 
 from data_utils.files import read_lines, reading, suffix_of
-from data_utils.row import BadCell, Numeral, Row
+from data_utils.row import BadCell, Numeral, PaddedNumeral, Row
 from data_utils.tables import MAX_TITLE_LINES, is_header_again, names_a_key
 from mastercopy import MastercopyError, ranks
 from mastercopy.errors import some_of
@@ -130,5 +131,5 @@ def _as_number(value: float, number_format: str) -> str:
     if zeros := re.fullmatch(r"00+|0+\.(0+)", number_format):
         shown = f"{value:0{len(number_format)}.{len(zeros[1] or '')}f}"
         if float(shown) == value:
-            return shown
-    return Numeral(str(value).removesuffix(".0"))
+            return PaddedNumeral(shown)
+    return Numeral(f"{Decimal(str(value)):f}".removesuffix(".0"))

@@ -64,9 +64,17 @@ class Dataset:
             for field in (field for name, field in self.text_fields.items() if not texts[name].strip()):
                 first_blank = first_blank or f"{field!r} in {row.where}"
                 blanks += 1
-            yield Example(row.where, index_of(row, number), texts, self.label_of(row))
+            yield Example(row.where, self._index_of(row, number), texts, self.label_of(row))
         if blanks:
             ranks.log(f"Notice: {blanks:,} text(s) are empty, the first being {first_blank}.")
+
+    def _index_of(self, row: Row, number: int) -> int | str:
+        try:
+            return index_of(row, number)
+        except MastercopyError:
+            if not self.task_file:
+                raise
+            return number  # a task of the user's own has not asked for that column
 
     def in_order(self, examples: Iterable[Example]) -> list[Example]:
         """Put a split's examples into the order in which they are batched."""

@@ -72,8 +72,8 @@ class GenerationTask(Task):
 
 def as_lines(texts: Iterable[str], numbers: Iterable[int]) -> str:
     """Return the content of a file that has each text on the line of its number. Any other line is blank."""
-    lines = dict(zip(numbers, texts, strict=True))
-    return "".join(" ".join(lines.get(number, "").split()) + "\n" for number in range(1, max(lines) + 1))
+    lines = {number: " ".join(text.splitlines()).strip() for number, text in zip(numbers, texts, strict=True)}
+    return "".join(lines.get(number, "") + "\n" for number in range(1, max(lines) + 1))
 
 
 def texts_of(written: Sequence[Written], limit: int) -> list[str]:

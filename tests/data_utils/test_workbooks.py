@@ -37,6 +37,8 @@ def test_cells_become_text_under_a_title_and_among_empty_rows():
     cells = [
         (1984, "1984"),
         (0.25, "0.25"),
+        (0.00001, "0.00001"),
+        (20240101123456000, "20240101123456000"),
         (True, "TRUE"),
         ((7, "000"), "007"),
         ((250, "0.0"), "250.0"),
@@ -84,6 +86,11 @@ def test_a_number_is_refused_if_it_may_be_two_labels():
     assert (first.choice("label", ["1", "01"]), second.choice("label", ["0", "1"])) == (1, 1)
     with pytest.raises(MastercopyError, match="may be 1 or 01"):
         second.choice("label", ["1", "01"])
+
+
+def test_a_formatted_number_is_the_label_that_it_shows_or_else_the_one_that_it_equals():
+    (row,) = read_rows(save(Data=[["label"], [(0.5, "0.00")]]), "label")
+    assert (row.choice("label", ["0.5", "0.50"]), row.choice("label", ["1", "0.5"])) == (1, 1)
 
 
 def test_lock_files_are_skipped_and_an_export_is_preferred():

@@ -1,5 +1,6 @@
 """Labels are text, and a file's own class names win over its class numbers."""
 
+import io
 import json
 from pathlib import Path
 
@@ -10,6 +11,7 @@ import pytest
 from arguments import Settings
 from data_utils.records import read_rows
 from data_utils.row import Row
+from data_utils.row_writing import writer_for
 from mastercopy import MastercopyError
 from tasks.choices.remote_rows import question_of
 from tasks.choices.task_file import TaskFile
@@ -65,6 +67,27 @@ def test_class_names_win_over_class_numbers():
     for number, names in ((0, ["neg", "pos"]), (1, ["1", "2"]), (1, ["0"])):
         with pytest.raises(MastercopyError, match=f"row 1: the label is class {number} of the file's own {names[0]}"):
             labels_of(with_classes([number], names), ["0", "1"])
+
+
+@pytest.mark.parametrize(
+    ("name", "wanted"),
+    [
+        ("out.csv", b"text,label\na,1\na,-1\n"),
+        ("out.jsonl", b'{"text": "a", "label": "1"}\n{"text": "a", "label": -1}\n'),
+    ],
+)
+def test_a_class_is_written_back_by_its_name(name, wanted):
+    rows = list(read_rows(with_classes([0, -1], ["1", "0"]), "text"))
+    writer, file = writer_for(name), io.BytesIO()
+    writer.survey(rows)
+    writer.begin(file, {})
+    writer.write(rows, [{}, {}])
+    assert file.getvalue() == wanted
+
+
+def test_an_idx_that_cannot_be_read_does_not_spoil_ones_own_task():
+    Path("a.csv").write_text("idx,text,label,idx\n1,a,no,2\n")
+    assert labels_of("a.csv", ["yes", "no"]) == ["no"]
 
 
 def test_class_names_in_the_built_in_tasks():

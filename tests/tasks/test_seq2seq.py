@@ -15,6 +15,7 @@ from tasks.language_modelling import detokenised
 from tasks.registry import find_task
 from tasks.seq2seq.pairs import XSUM_SPLITS
 from tasks.seq2seq.rouge import Rouge
+from tasks.seq2seq.task import as_lines
 from tests.data_utils.test_corpus import bytes_tokenizer
 from tests.support.launch import launch, on_ranks
 from tests.support.models import pretrained, spec_of
@@ -159,6 +160,10 @@ def test_rouge_is_stemmed_and_keeps_short_sentences():
     scores = Rouge()(["Boats rose. It slept."], ["It slept. Boat sank."])
     assert scores == pytest.approx({"rouge-1": 0.75, "rouge-2": 1 / 3, "rouge-l": 0.75})
     assert Rouge()(["\u0434\u0430 \u6cb3\u6c34 up"], ["\u0414\u0430 \u6cb3 up now"])["rouge-1"] == 0.75
+
+
+def test_a_file_of_texts_changes_only_their_line_breaks():
+    assert as_lines([" a\u3000b  c", "d\r\ne\u2028f\n"], [1, 3]) == "a\u3000b  c\n\nd e f\n"
 
 
 def test_blank_filling():
