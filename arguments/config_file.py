@@ -26,7 +26,7 @@ SWITCH_VALUES = {
     "0": False,
 }
 _SPELLINGS = ("--conf", "--confi", "--config")
-_EXCLUDED_BY = {"--fp16": "--bf16", "--bf16": "--fp16"}
+_EXCLUDED_BY = {"--fp16": "--bf16", "--bf16": "--fp16", "--no-save": "--save"}
 _NO_FIXED_DEFAULT = {
     *("hidden_dropout", "attention_dropout", "seq_length", "tokenizer_type"),
     *("select_topk", "fold_quotes", "fix_command_token", "attend_padding"),
@@ -73,9 +73,9 @@ def split_config(argv: Sequence[str], lists: Container[str] = ()) -> tuple[list[
 
 
 def _without_displaced(entries: list[Entry], later_words: Sequence[str]) -> list[Entry]:
-    """Leave out the half precision of earlier flags, if later ones turn the other on."""
+    """Leave out the earlier switches that later flags exclude, as `--bf16` does `--fp16`."""
     pairs = (word.partition("=") for word in later_words)
-    turned_on = {flag for flag, _, value in pairs if SWITCH_VALUES.get(plain(value) or "true")}
+    turned_on = {flag for flag, _, value in pairs if SWITCH_VALUES.get(plain(value), True)}
     return [entry for entry in entries if _EXCLUDED_BY.get(entry.words[0]) not in turned_on]
 
 

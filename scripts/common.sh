@@ -46,7 +46,7 @@ value_of() {
 
 # Succeeds if a checkpoint or model folder, $1, records a setting that matches the pattern $2.
 records() {
-  grep -qsE "$2" "$1"/manifest.json "$1"/*/manifest.json "$1"/config.json
+  grep -qsiE "$2" "$1"/manifest.json "$1"/*/manifest.json "$1"/config.json
 }
 
 # Succeeds if the model preset $1 describes the checkpoint $2: one of 2021, which records too little, or one of that shape.
@@ -155,6 +155,7 @@ seq2seq_flags() {
   [[ -z $LR_SINGLE ]] || FLAGS+=(--lr "$LR_SINGLE")
   [[ -z $BATCH_SIZE ]] || add_batch_size $((N_GPU * NNODES))
   add_flags "$MODEL_ARGS" "$TRAIN_ARGS" "$COMMON_ARGS" "$TASK_ARGS"
+  keep_recorded_task
 }
 
 # Replaces the script by a command, so that a signal to the script reaches it.
@@ -218,11 +219,16 @@ pretrain_flags() {
     FLAGS+=(--planned-iters "$planned")
 }
 
-# Drops the presets' pattern where a model that was finetuned on this task is only scored: it records its own.
-keep_recorded_pattern() {
+# Drops the presets' pattern, lengths and decoding where a model that was finetuned on this task is only scored.
+keep_recorded_task() {
   [[ $(value_of --epochs 5 "${EXTRA_FLAGS[@]}") == 0 ]] && records "$OWN_MODEL" "\"task\": \"$TASK_NAME\"" || return 0
   local index
   for index in "${!FLAGS[@]}"; do
-    [[ ${FLAGS[index]-} != --pattern-id ]] || unset 'FLAGS[index]' 'FLAGS[index+1]'
+    case ${FLAGS[index]-} in
+      --cloze-eval | --multi-token | --wsc-negative | --select-topk) unset 'FLAGS[index]' ;;
+      --pattern-id | --*seq-length | --num-beams | --length-penalty | --min-tgt-length | --no-repeat-ngram-size)
+        unset 'FLAGS[index]' 'FLAGS[index+1]'
+        ;;
+    esac
   done
 }

@@ -8,5 +8,5 @@ read_configs model_blocklm_10B.sh "$@"
 superglue_flags
 FLAGS+=(--deepspeed --deepspeed_config "${DS_CONFIG:-$ROOT/config_tasks/config_blocklm_10B.json}")
 FLAGS+=(--pattern-id 0 --epochs "$XXLARGE_EPOCH")
-keep_recorded_pattern
+keep_recorded_task
 with_deepspeed finetune_gpt2.py

@@ -7,5 +7,5 @@ read_configs model_blocklm_base.sh "$@"
 superglue_flags
 add_batch_size $((N_GPU * NNODES))
 FLAGS+=(--epochs "$EPOCH_SINGLE" --lr "$LR_SINGLE")
-keep_recorded_pattern
+keep_recorded_task
 with_torchrun finetune_gpt2.py

@@ -16,7 +16,7 @@ from model.spec import resolve_model_spec
 from tasks.choices.task import ChoiceTask
 from tasks.choices.task_file import TaskFile
 from tasks.registry import MakeTask, find_task, is_built_in
-from tasks.task import Task
+from tasks.task import STEMS, Task
 
 # The flags that decide how a task presents a row to the model, and how it reads the answer.
 TASK_FLAGS = (
@@ -24,8 +24,7 @@ TASK_FLAGS = (
     *("src_seq_length", "tgt_seq_length", "attend_padding", "length_penalty", "min_tgt_length", "num_beams"),
     *("no_repeat_ngram_size", "select_topk", "temperature", "top_k", "top_p", "seed", "fold_quotes", "trust_head"),
 )
-_PLACES = ("data_dir", "valid_data", "test_data")
-_DATA_FLAGS = (*_PLACES, "few_superglue", "eval_valid", "data_encoding", "blank_maskratio")
+_DATA_FLAGS = ("data_dir", "valid_data", "test_data", "few_superglue", "eval_valid", "data_encoding", "blank_maskratio")
 
 
 def was_finetuned(source: Source) -> bool:
@@ -54,7 +53,8 @@ def with_recorded_task(args: Settings, source: Source) -> Settings:
     is_asked = not {"select_topk", *SAMPLING_FLAGS}.isdisjoint(record.asked or ())
     if not is_asked and all(recorded[name] == getattr(Settings, name) for name in SAMPLING_FLAGS):
         del recorded["select_topk"]  # 0.1.0 sampled unasked
-    return inherit(args, recorded, TASK_FLAGS + (_DATA_FLAGS if args.decided.isdisjoint(_PLACES) else ()))
+    names_other_data = args.data_dir or {*args.valid_data, *args.test_data} - STEMS.keys()
+    return inherit(args, recorded, TASK_FLAGS + (() if names_other_data else _DATA_FLAGS))
 
 
 def _kind(task: str) -> str | None:

@@ -14,6 +14,7 @@ import pytest
 
 from arguments import FINETUNE, GENERATE, PRETRAIN, parse, report_unused_flags
 from arguments.inheriting import with_fitted_schedule
+from tasks.recorded import TASK_FLAGS
 from tasks.registry import find_task
 from tests.support.launch import HIDDEN_GPUS, ROOT, at_terminal, launch
 from tests.support.programs import SHAPE, json_lines, pretrain, run_program, tool, write_lines
@@ -331,12 +332,18 @@ def test_the_preset_for_ones_own_task_limits_no_text():
     assert not args.samples
 
 
-def test_a_script_scores_a_finetuned_model_with_its_own_pattern():
-    write_lines("tuned/best/manifest.json", [{"task": "CB"}])
+def test_a_script_scores_a_finetuned_model_with_its_own_pattern_and_lengths():
+    write_lines("tuned/best/manifest.json", [{"task": "cb"}])
     for preset, epochs, has_pattern in (
         ("task_cb.sh", "0", False),
         ("task_cb.sh", "1", True),
         ("task_rte.sh", "0", True),
     ):
         flags = flags_from("ds_finetune_superglue.sh", preset, "--load-pretrained", "tuned", "--epochs", epochs)
-        assert ("pattern_id" in parse(FINETUNE, flags).explicit) == has_pattern
+        given = parse(FINETUNE, flags).explicit
+        assert {name in given for name in ("pattern_id", "seq_length", "cloze_eval")} == {has_pattern}
+
+    write_lines("tuned/best/manifest.json", [{"task": "cnn_dm"}])
+    typed = ["--load-pretrained", "tuned", "--epochs", "0", "--num-beams", "2"]
+    given = parse(FINETUNE, flags_from("finetune_seq2seq.sh", "seq_cnndm.sh", *typed)).explicit
+    assert given.intersection(TASK_FLAGS) == {"task", "num_beams"}

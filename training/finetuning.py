@@ -12,6 +12,7 @@ import numpy as np
 from torch import nn
 
 from arguments import Settings, report_if_given, report_no_effect
+from arguments.inheriting import OBJECTIVE_FLAGS
 from engines.microbatch import Microbatch, balanced_local_shards, global_batch_size
 from mastercopy import ranks
 from mastercopy.disk import checksum
@@ -35,7 +36,10 @@ class Finetuning(Job):
     def __init__(self, args: Settings, spec: ModelSpec, make_task: MakeTask, sources: Sequence[Source]) -> None:
         self._args = args
         self._epochs = args.epochs or 0
-        self._recorded_data = (RunRecord.of(sources[-1]).data if sources else None) or {}
+        record = RunRecord.of(sources[-1]) if sources else RunRecord()
+        self._recorded_data = record.data or {}
+        # The checkpoints pass on how the model was pretrained, for whoever pretrains it further.
+        self._objective = {name: value for name, value in record.flags.items() if name in OBJECTIVE_FLAGS}
         with ranks.all_or_fail():
             self.task = make_task(args, spec)
             self._metric = args.validation_metric or next(iter(self.task.metric_names), "")
@@ -102,7 +106,7 @@ class Finetuning(Job):
     def _name_of(self, split: str) -> str:
         """Name a split by what the model has had its files for: `--test-data dev` does not make them a test."""
         args = self._args
-        is_chosen = args.few_superglue or (args.test_data if split == TEST else args.valid_data)
+        is_chosen = args.few_superglue or args.test_data or args.valid_data
         if is_chosen and "test_data" in self.task.own_flags:
             own = {self._checksums[path] for path in self.task.files(split)}
             used = self.data if self.trains else self._recorded_data
@@ -112,13 +116,21 @@ class Finetuning(Job):
         return "validation" if split == DEV else "test"
 
     def flag_values(self) -> dict[str, Any]:
-        return super().flag_values() | self.task.flag_values()
+        return super().flag_values() | self._objective | self.task.flag_values()
+
+    def _load(self, split: str) -> int:
+        if split == DEV and self._epochs and not self._is_there(DEV, self._args.valid_data, "valid_data"):
+            other = ", give --valid-data" if "valid_data" in self.task.own_flags else ""
+            problem = f"there is no validation split, such as {self.task.files(DEV)[0]}"
+            remedy = "drop --eval-valid" if self._args.no_validation else "add --no-validation"
+            raise MastercopyError(f"{problem}. Put one there{other}, or {remedy}.")
+        return self.task.load(split)
 
     def _load_splits(self) -> dict[str, int]:
         """Read the splits that the run needs, take their fingerprints, and return their sizes."""
         task = self.task
         needed = {TRAIN: self._epochs > 0, DEV: self._validates, TEST: False}
-        sizes = {split: task.load(split) for split in needed if needed[split] or split == self._final_split}
+        sizes = {split: self._load(split) for split in needed if needed[split] or split == self._final_split}
         task.fit_lengths()
         if self._validates and not task.is_labelled(DEV):
             raise MastercopyError(f"{task.files(DEV)[0]} has no labels to validate on. Add --no-validation.")

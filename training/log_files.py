@@ -5,7 +5,7 @@ import math
 import os
 import shutil
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
@@ -18,7 +18,8 @@ from mastercopy.locking import FolderLock
 METRICS, VALIDATIONS, RESULTS, FINAL_RESULTS = "metrics.jsonl", "validation.jsonl", "results.json", "test_results.json"
 CONFIG, PROVENANCE = "config.json", "provenance.json"
 _LOGS_AND_RESULTS = (METRICS, VALIDATIONS, RESULTS, FINAL_RESULTS)
-_OUTPUTS = (CONFIG, PROVENANCE, *_LOGS_AND_RESULTS, "events.out.tfevents.*")
+_PREDICTIONS = ("*-dev.jsonl", "*-test.jsonl", "*.jsonl.hyps", "*.jsonl.refs")
+_OUTPUTS = (CONFIG, PROVENANCE, *_LOGS_AND_RESULTS, *_PREDICTIONS, "events.out.tfevents.*")
 
 
 class LogFiles:
@@ -31,21 +32,24 @@ class LogFiles:
         self.lock = self._resources.enter_context(FolderLock(folder / ".logs.lock"))
 
     def belong_to_another_run(self, save: str | None) -> bool:
-        """Return whether the files here may be from a run with a different --save.
+        """Return whether the files here may be from a run with a different --save, or from an evaluation.
 
         Runs with the same name share this folder, whatever their --save.
         """
         try:
-            recorded = json.loads((self.folder / CONFIG).read_text())["save"]
+            config = json.loads((self.folder / CONFIG).read_text())
+            recorded = config["save"]
         except (FileNotFoundError, ValueError, KeyError, TypeError):
             return False
+        if config.get("epochs") == 0:
+            return True
         if url_scheme(recorded) or url_scheme(save):
             return str(recorded).rstrip("/") != str(save).rstrip("/")
         return not (recorded and save) or (os.path.exists(recorded) and not os.path.samefile(recorded, save))
 
     def move_aside(self) -> None:
         """Move an earlier run's files to a new `superseded-N` folder, if it left any logs or results."""
-        earlier = [path for pattern in _OUTPUTS for path in self.folder.glob(pattern)]
+        earlier = self._matching(_OUTPUTS)
         if any(path.name in _LOGS_AND_RESULTS for path in earlier):
             target = self._new_superseded_folder()
             for path in earlier:
@@ -64,12 +68,17 @@ class LogFiles:
             target = self._new_superseded_folder()
             for path in present:
                 shutil.copy(path, target)
+            for path in self._matching(_PREDICTIONS):
+                os.rename(path, target / path.name)
         for path in present:
             if path in logs:
                 last = iteration - 1 if owes_validation and path.name == VALIDATIONS else iteration
                 replace_text(path, "".join(line for line in logs[path] if _iteration_of(line) <= last))
             else:
                 path.unlink()
+
+    def _matching(self, patterns: Sequence[str]) -> list[Path]:
+        return [path for pattern in patterns for path in self.folder.glob(pattern)]
 
     def _new_superseded_folder(self) -> Path:
         target = unused_name(self.folder, "superseded")

@@ -208,6 +208,8 @@ def _completed(start: RunStart, folder: RunStore | None) -> Settings:
         args = continued_settings(args, start.checkpoint, is_own=start.mode is Mode.RESUME)
     elif start.sources:
         args = settings_from_weights(args, start.sources[-1])
+    elif origin and args.program == FINETUNE and not args.task:
+        raise MastercopyError(f"--task is missing. {origin}")
     if args.inherited:
         origin = f"What the command leaves out comes from {start.sources[-1].location}."
     return completed(with_fitted_schedule(args, start.record.flags), origin)

@@ -75,10 +75,13 @@ class RunLog:
                 progress = self._progress
                 self._files.rewind(progress.iteration, progress.owes_validation, keep_copy=not self._args.resume)
             self._files.start_events(self._progress.iteration + 1)
+            # A command that asks for less than has been trained does not describe the run's results.
+            asks_for_less = is_finished and flags["train_iters"] < self._progress.iteration
+            if not (keep_history and asks_for_less and (self.folder / CONFIG).exists()):
+                config = run_config(self._args, flags, global_batch_size(self._args))
+                replace_text(self.folder / CONFIG, json.dumps(config, indent=1) + "\n")
 
         self._on_disk(prepare)
-        config = run_config(self._args, flags, global_batch_size(self._args))
-        self.write(CONFIG, json.dumps(config, indent=1) + "\n")
 
     def _on_disk(self, action: Callable[[], None], is_claimed: bool = True) -> None:
         with ranks.all_or_fail():

@@ -70,6 +70,39 @@ def test_without_save_every_model_is_kept_and_with_no_save_none():
     before = set(Path().rglob("*.safetensors"))
     run("finetune", f"{tuning} --no-save").succeeded()
     assert set(Path().rglob("*.safetensors")) == before
+    run("finetune", "--config runs/glm/config.json --save kept --experiment-name real").succeeded()
+    assert "best" in tags("kept/real")
+
+
+def test_an_earlier_runs_predictions_and_settings_stay_with_its_results():
+    finetune("--epochs 1").succeeded()
+    Path("runs/glm/cb-dev.jsonl").write_text("first")
+    finetune("--epochs 1 --overwrite").succeeded()
+    Path("runs/glm/cb-dev.jsonl").write_text("second")
+    finetune("--epochs 2 --resume").succeeded()
+    assert [Path(f"runs/glm/superseded-{number}/cb-dev.jsonl").read_text() for number in (1, 2)] == ["first", "second"]
+
+    finetune("--epochs 1 --resume").succeeded()
+    assert read("runs/glm/config.json")["epochs"] == 2
+
+
+def test_an_evaluation_under_a_runs_name_leaves_nothing_among_its_later_logs():
+    run("pretrain", f"{NEW} --block-lm --train-iters 2 --exit-interval 1").succeeded()
+    run("finetune", f"{CB} --epochs 0 --load-pretrained checkpoints/glm").succeeded()
+    run("pretrain", "--resume").succeeded()
+    assert {"provenance.json", "cb-dev.jsonl"}.isdisjoint(os.listdir("runs/glm"))
+
+
+def test_a_corpus_that_the_default_vocabulary_cannot_spell_is_refused():
+    Path(".pytorch_pretrained_bert").mkdir()
+    Path(".pytorch_pretrained_bert/bert-base-uncased-vocab.txt").write_text("[PAD]\n[UNK]\n[CLS]\n[SEP]\n[MASK]\na\n")
+    Path("zh.txt").write_text(("a a a \u997a " * 25 + "\n") * 20, "utf-8")
+    Path("en.txt").write_text(("a " * 100 + "\u997a\n") * 20, "utf-8")
+    flags = f"{SHAPE.replace('--tokenizer-type ByteTokenizer', '')} --block-lm --train-iters 1 --split 1,0,0"
+    run("pretrain", f"{flags} --train-data 1 en.txt 1 zh.txt", 2).refused("25% of the tokens of zh.txt are [UNK]")
+    assert "[UNK]" not in run("pretrain", f"{flags} --train-data en.txt").succeeded().output
+    chosen = f"{flags} --train-data zh.txt --tokenizer-type BertWordPieceTokenizer"
+    assert "are [UNK]" in run("pretrain", chosen).succeeded().output
 
 
 def test_resume_and_the_name_are_enough_to_pretrain_on():
@@ -95,9 +128,11 @@ def test_resume_and_the_name_are_enough_to_pretrain_on():
     run("pretrain", "--resume --experiment-name typo").refused("--train-data is missing", "holds no run to resume")
     run("pretrain", "--resume --experiment-name cut --lr 1").refused("no step left", "--lr 0.003 -> 1.0")
 
-    run("pretrain", "--load-pretrained checkpoints/cut --train-data corpus.txt --train-iters 1").succeeded()
-    config = read("runs/glm/config.json")
-    assert (config["bert_prob"], config["gap_sentence_prob"], config["lr"]) == (0.2, 0.7, 1e-4)
+    run("finetune", f"{CB} --epochs 1 --load-pretrained checkpoints/cut --experiment-name tuned").succeeded()
+    for name in ("cut", "tuned"):
+        run("pretrain", f"--load-pretrained checkpoints/{name} --train-data corpus.txt --train-iters 1").succeeded()
+        config = read("runs/glm/config.json")
+        assert (config["bert_prob"], config["gap_sentence_prob"], config["lr"]) == (0.2, 0.7, 1e-4)
 
 
 def test_resume_and_the_name_are_enough_to_finetune_on_without_the_task_file():
@@ -110,6 +145,7 @@ def test_resume_and_the_name_are_enough_to_finetune_on_without_the_task_file():
     run("finetune", f"{flags} --experiment-name whole").succeeded()
     run("finetune", f"{flags} --exit-interval 2").succeeded()
     os.remove("task.json")
+    run("finetune", "--resume --experiment-name typo").refused("--task is missing", "holds no run to resume")
     run("finetune", "--resume").succeeded()
     assert_same_files("checkpoints/whole/6", "checkpoints/glm/6")
 
@@ -193,6 +229,8 @@ def test_an_evaluation_uses_the_recorded_task_and_refuses_another_tasks_head():
         assert "was trained" not in run("finetune", f"{flags} --epochs 0").succeeded().output
         assert read("runs/glm/config.json")["pattern_id"] == 3
         assert read("runs/glm/test_results.json") == read("runs/cb/test_results.json")
+    run("finetune", "--load-pretrained ck/cb --epochs 0 --test-data train").succeeded()
+    assert read("runs/glm/test_results.json")["split"] == "training"
 
     row = {"passage": "a", "question": "b", "word": "c", "sentence1": "d", "sentence2": "e", "label": True}
     for split in ("train", "val"):
@@ -213,8 +251,12 @@ def test_a_result_names_its_split_and_a_score_that_is_no_better_than_the_commone
         run("finetune", "--epochs 0 --load-pretrained ck/glm --experiment-name again").succeeded()
         assert read("runs/again/test_results.json")["split"] == split
     os.remove("cb/val.jsonl")
+    finetune("--epochs 1 --overwrite").refused("there is no validation split", "--valid-data", "--no-validation")
     finetune("--epochs 1 --no-validation --experiment-name blind").succeeded()
     assert (read("runs/blind/test_results.json")["split"], tags("ck/blind")) == (None, ["6"])
+    os.rename("held-out.jsonl", "cb/test.jsonl")
+    finetune("--epochs 1 --overwrite --valid-data test").succeeded()
+    assert read("runs/glm/test_results.json")["split"] == "validation"
 
 
 @pytest.mark.parametrize(
