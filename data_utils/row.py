@@ -172,8 +172,8 @@ def _spelling(value: Any) -> str:
 def _matches(value: Any, labels: list[str]) -> list[int]:
     """Return the indices of the labels that a value may stand for, by the strictest rule under which there are any."""
     text = _spelling(value).strip()
-    is_unspelt = type(value) in (float, Numeral) or (isinstance(value, PaddedNumeral) and text not in labels)
-    if is_unspelt:
+    has_lost_spelling = type(value) in (float, Numeral) or (isinstance(value, PaddedNumeral) and text not in labels)
+    if has_lost_spelling:
         numbers = [float(label) if _DECIMAL.fullmatch(label) else None for label in labels]
         if found := [index for index, number in enumerate(numbers) if number == float(value)]:
             return found

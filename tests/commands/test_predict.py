@@ -278,7 +278,7 @@ def test_the_blank_task_fills_each_lines_gaps():
     Path("texts/blank").mkdir()
     Path("texts/blank/test.maskratio0.4.blank").write_text("the <blank> rose\nno gap\n")
     train("run", f"{GLM} --task blank --data-dir texts --blank-maskratio 0.4")
-    found = [" ".join(row["prediction"].split()) for row in predictions("ck/run texts/blank/test.maskratio0.4.blank")]
+    found = [row["prediction"] for row in predictions("ck/run texts/blank/test.maskratio0.4.blank")]
     assert found == Path("runs/run/test.jsonl.hyps").read_text().splitlines()
 
 
