@@ -98,7 +98,7 @@ def read_splits(args: Settings, spec: ModelSpec, is_new: bool = True) -> list[Bl
         splits = [[], *held_out]
         for part in whole:
             name = part.name if len(whole) > 1 else "the corpus"
-            if is_new and spec.tokenizer.spec.type == BERT:
+            if is_new and ranks.rank() == 0 and spec.tokenizer.spec.type == BERT:
                 _check_is_spelt(args, name, part.corpus.share_of(spec.tokenizer["unk"]))
             ordered = part.corpus.shuffled(args.seed) if args.shuffle else part.corpus
             divide = ordered.split_by_tokens if args.split_by == "tokens" else ordered.split_by_documents
