@@ -10,9 +10,10 @@ from typing import Any
 
 import mpu
 from arguments import GENERATE, Settings, parse, report_unused_flags
-from data_utils.files import lines_in_place
-from data_utils.records import holds_rows, read_texts
-from mastercopy import MastercopyError, ranks
+from data_utils.readers.files import lines_in_place
+from data_utils.readers.records import holds_rows, read_texts
+from mastercopy import MastercopyError
+from mastercopy.runtime import ranks
 from model.spec import ModelSpec, resolve_model_spec
 from tasks.evaluation import map_batches
 from tasks.generation.decoder import Decoder, Request, strategy_of

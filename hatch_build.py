@@ -5,7 +5,7 @@ from typing import Any
 
 from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 
-PACKAGES = ("arguments", "commands", "data_utils", "engines", "fp16", "kernels", "model", "mpu", "tasks", "training")
+PACKAGES = ("arguments", "commands", "data_utils", "engines", "fp16", "model", "mpu", "ops", "tasks", "training")
 SCRIPTS = ("scripts", "config_tasks")
 MODULES = ("finetune_gpt2.py", "generate_samples.py", "pretrain_gpt2.py", "train_utils.py", "utils.py")
 

@@ -9,7 +9,7 @@ from argparse import Namespace
 from collections.abc import Sequence
 
 from arguments import PRETRAIN, Settings, as_settings, parse
-from mastercopy import ranks
+from mastercopy.runtime import ranks
 from model.spec import resolve_model_spec
 from training.build import build_trainer
 from training.pretraining import Pretraining

@@ -16,17 +16,19 @@ from engines.registry import choose_engine
 from engines.schedule import AnnealingLR
 from engines.script_step import ScriptStep
 from fp16 import DynamicLossScaler, FP16_Module, FP16_Optimizer
-from mastercopy import MastercopyError, glm_names, ranks
-from mastercopy.device import current_device, sum_on_device, to_device
+from mastercopy import MastercopyError
+from mastercopy.formats import glm_names
 from mastercopy.live.fp32_layers import matching_layers
 from mastercopy.live.masters import skip_fp32_backups
 from mastercopy.live.state import LiveState
 from mastercopy.live.wrappers import is_a, unwrap
-from model import lora
+from mastercopy.runtime import ranks
+from mastercopy.runtime.device import current_device, sum_on_device, to_device
 from model.backbone import Backbone, PromptConfig
 from model.initial_weights import load_initial_weights, start_prompt_from_words
 from model.registry import FAMILIES, family_of
 from model.spec import ModelSpec, resolve_model_spec
+from model.tuning import lora
 from utils import loads_only_weights, open_loaded, open_pretrained, open_source
 
 Args = Settings | Namespace

@@ -19,24 +19,25 @@ import mastercopy
 from arguments import Settings, as_settings
 from engines import random_state
 from fp16 import FP16_Optimizer, LossScaler
-from mastercopy import device, ranks, values
+from mastercopy.checkpoint import values
+from mastercopy.checkpoint.loading import load_weights
+from mastercopy.checkpoint.manifest import is_plain_name
+from mastercopy.checkpoint.optimizer_loading import check_optimizer_fits, load_optimizer
+from mastercopy.checkpoint.sharing import SharedFiles
+from mastercopy.checkpoint.source import Source
 from mastercopy.errors import CheckpointError, DamagedCheckpoint, MastercopyError
+from mastercopy.formats.sources.huggingface import HuggingFaceFiles
+from mastercopy.formats.sources.opening import OURS, downloaded_unless_ours, identify, open_identified
 from mastercopy.live.param_groups import RATE_KEYS
 from mastercopy.live.state import LiveState
-from mastercopy.loading import load_weights
-from mastercopy.manifest import is_plain_name
-from mastercopy.optimizer_loading import check_optimizer_fits, load_optimizer
-from mastercopy.places import run_at
-from mastercopy.remote.run import locate_remote
-from mastercopy.remote.url import Location, Url, as_location
-from mastercopy.run_record import RunRecord, check_model_sizes
-from mastercopy.run_store import RunStore
-from mastercopy.runfolder import locate
-from mastercopy.sharing import SharedFiles
-from mastercopy.sources.base import Source
-from mastercopy.sources.huggingface import HuggingFaceFiles
-from mastercopy.sources.opening import OURS, downloaded_unless_ours, identify, open_identified
-from mastercopy.tags import RELEASE, RunId
+from mastercopy.runs.bucket import locate_remote
+from mastercopy.runs.folder import locate
+from mastercopy.runs.places import run_at
+from mastercopy.runs.record import RunRecord, check_model_sizes
+from mastercopy.runs.store import RunStore
+from mastercopy.runs.tags import RELEASE, RunId
+from mastercopy.runtime import device, ranks
+from mastercopy.storage.bucket.url import Location, Url, as_location
 from model.backbone import Backbone, ModelConfig
 from model.initial_weights import check_heads, load_initial_weights
 from model.mending import mend_shared_files

@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 
 from arguments.no_effect import LEGACY_FLAGS
 from arguments.settings import FLAGS, SWITCHES, Settings, flag_name
-from data_utils.files import read_text, suffix_of
-from data_utils.json_files import read_object
-from data_utils.row import Row, plain
-from mastercopy import ranks
+from data_utils.readers.files import read_text, suffix_of
+from data_utils.readers.json_files import read_object
+from data_utils.readers.row import Row, plain
 from mastercopy.errors import MastercopyError, refuse_url
+from mastercopy.runtime import ranks
 
 ORIGIN = "_origin"  # in a run's config.json: which values were given, and which the run worked out
 SWITCH_VALUES = {

@@ -7,11 +7,11 @@ from typing import Any
 
 from arguments.no_effect import report_no_effect
 from arguments.settings import Settings, flag_name
-from data_utils.json_files import read_object
-from data_utils.row import plain
-from mastercopy import ranks
+from data_utils.readers.json_files import read_object
+from data_utils.readers.row import plain
 from mastercopy.errors import MastercopyError, did_you_mean
 from mastercopy.live.zero.settings import UNDERSTOOD_SECTIONS, UNDERSTOOD_ZERO_KEYS, refusals
+from mastercopy.runtime import ranks
 
 _OVERRIDES: dict[str, tuple[str, type]] = {
     "train_micro_batch_size_per_gpu": ("batch_size", int),

@@ -25,7 +25,7 @@ from arguments.settings import (
     is_read_by,
 )
 from mastercopy import MastercopyError
-from mastercopy.run_record import RunRecord
+from mastercopy.runs.record import RunRecord
 
 
 def names_in(*groups: Any) -> set[str]:

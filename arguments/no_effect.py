@@ -6,7 +6,7 @@ from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 from arguments.settings import FINETUNE, FLAGS, GENERATE, PRETRAIN, Settings, flag_name, is_read_by
-from mastercopy import ranks
+from mastercopy.runtime import ranks
 
 _DYNAMIC_SCALE = "initial_loss_scale loss_scale_window min_scale hysteresis"
 _NOT_LOADED = "no_load_optim no_load_rng no_load_lr_scheduler"

@@ -26,10 +26,10 @@ from arguments.settings import (
     flag_name,
     is_read_by,
 )
-from data_utils.row import plain
-from mastercopy import ranks
+from data_utils.readers.row import plain
 from mastercopy.errors import MastercopyError, Parser, did_you_mean
-from mastercopy.tags import TAG_NAME
+from mastercopy.runs.tags import TAG_NAME
+from mastercopy.runtime import ranks
 
 _SWITCHES = {flag_name(name): name for name in SWITCHES}
 _PREDICT_HELP = ("task", "cloze_eval", "pattern_id", "text_key", "batch_size", "fp16", "bf16")

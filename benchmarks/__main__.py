@@ -13,7 +13,7 @@ from benchmarks import averaging, buckets, inference, llama, memory, reading, re
 from benchmarks.harness import compare
 from benchmarks.ratios import CONFIDENCE
 from benchmarks.subjects import POSITIONS, Setup
-from mastercopy.device import device_name, has_gpu, is_ampere_or_later
+from mastercopy.runtime.device import device_name, has_gpu, is_ampere_or_later
 
 _TRAINING = (rte.finetune, steps.pretrain, steps.precision, steps.ranks)
 _STORAGE = (storage.save, storage.checks, storage.sizes, buckets.bucket, averaging.average)

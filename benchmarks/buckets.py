@@ -12,8 +12,8 @@ from functools import partial
 from benchmarks.harness import Comparison, Contender, Turn, timed
 from benchmarks.storage import ZERO_2
 from benchmarks.subjects import Setup, pretraining
-from mastercopy import ranks
-from mastercopy.device import gpu_count
+from mastercopy.runtime import ranks
+from mastercopy.runtime.device import gpu_count
 
 _BUCKET = "benchmark"
 

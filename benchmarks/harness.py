@@ -16,8 +16,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from mastercopy import ranks
-from mastercopy.device import has_gpu, peak_memory, synchronize
+from mastercopy.runtime import ranks
+from mastercopy.runtime.device import has_gpu, peak_memory, synchronize
 from training.hardware import tune_for_cpu
 
 

@@ -8,7 +8,7 @@ from unittest.mock import patch
 from arguments import GENERATE, parse
 from benchmarks.harness import Comparison, Contender, Turn, timed
 from benchmarks.subjects import Setup, finetuning
-from mastercopy.device import current_device
+from mastercopy.runtime.device import current_device
 from model.spec import resolve_model_spec
 from tasks.choices.task import ChoiceTask
 from tasks.evaluation import evaluating

@@ -11,8 +11,8 @@ from arguments import FINETUNE, parse
 from benchmarks import peers, rte
 from benchmarks.harness import Comparison, Contender, Turn, timed
 from benchmarks.subjects import Setup, finetuning
+from mastercopy.checkpoint.sharing import SharedFiles
 from mastercopy.live.wrappers import unwrap
-from mastercopy.sharing import SharedFiles
 from utils import run_folder
 
 _BATCH, _RANK = 8, 8

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
 from benchmarks.subjects import POSITIONS, VOCABULARY, Setup
-from mastercopy.device import allow_tf32, current_device, pinned, to_device
+from mastercopy.runtime.device import allow_tf32, current_device, pinned, to_device
 
 PADDING = VOCABULARY - 1
 

@@ -13,7 +13,7 @@ from benchmarks import peers
 from benchmarks.harness import Comparison, Contender, Turn, timed
 from benchmarks.steps import matrix_rate
 from benchmarks.subjects import ENGLISH, Setup, finetuning
-from mastercopy.run_record import Progress
+from mastercopy.runs.record import Progress
 from model.spec import resolve_model_spec
 from tasks.choices.task import ChoiceTask
 from tasks.registry import find_task

@@ -10,7 +10,7 @@ from benchmarks import peers
 from benchmarks.harness import Comparison, Contender, Turn, timed
 from benchmarks.subjects import POSITIONS, VOCABULARY, Setup, pretraining
 from data_utils.batching import Sample, pack
-from mastercopy.device import current_device, gpu_count, pinned
+from mastercopy.runtime.device import current_device, gpu_count, pinned
 from model import ModelConfig
 from model.registry import family_of
 

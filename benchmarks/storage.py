@@ -17,9 +17,9 @@ import mastercopy
 from arguments import PRETRAIN, parse
 from benchmarks.harness import Comparison, Contender, Turn, timed, with_extra_memory
 from benchmarks.subjects import VOCABULARY, Setup, pretraining
-from mastercopy import ranks
-from mastercopy.device import gpu_count
 from mastercopy.live.state import LiveState
+from mastercopy.runtime import ranks
+from mastercopy.runtime.device import gpu_count
 from model.spec import resolve_model_spec
 from train_utils import build_engine
 from training.process import init_distributed

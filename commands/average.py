@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, Any
 
 from commands.reporting import checked_destination, reporting, table, tool_parser
 from mastercopy.errors import CheckpointError, MastercopyError
-from mastercopy.remote.url import Url, as_location
+from mastercopy.storage.bucket.url import Url, as_location
 
 if TYPE_CHECKING:
-    from mastercopy.averaging import Averaged
-    from mastercopy.sources.native import NativeCheckpoint
+    from mastercopy.checkpoint.reading import NativeCheckpoint
+    from mastercopy.tools.averaging import Averaged
 
 # What a checkpoint says of its model and its task, as against its run's position.
 _KEPT = ("model", "tokenizer", "attend_padding", "flags", "iteration", "left_out")
@@ -29,12 +29,12 @@ def main(argv: Sequence[str]) -> None:
     add("--weights", nargs="+", metavar="W", help="one for each checkpoint, in order, oldest first; by default equal")
     options = parser.parse_args(argv)
 
-    from mastercopy import ranks
-    from mastercopy.averaging import Averaged
-    from mastercopy.places import run_at, save_to
-    from mastercopy.run_store import TRACKER
-    from mastercopy.stacking import average_adapters
-    from mastercopy.tags import TAG_NAME
+    from mastercopy.runs.places import run_at, save_to
+    from mastercopy.runs.store import TRACKER
+    from mastercopy.runs.tags import TAG_NAME
+    from mastercopy.runtime import ranks
+    from mastercopy.tools.averaging import Averaged
+    from mastercopy.tools.stacking import average_adapters
 
     with reporting(options.json) as report:
         places = [place for source in options.sources for place in _checkpoints(source, options.last)]
@@ -72,9 +72,9 @@ def main(argv: Sequence[str]) -> None:
 
 
 def _checkpoints(path: str, last: int | None) -> list[str]:
-    from mastercopy.places import run_at
-    from mastercopy.remote.run import locate_remote
-    from mastercopy.sources.opening import OURS, identify
+    from mastercopy.formats.sources.opening import OURS, identify
+    from mastercopy.runs.bucket import locate_remote
+    from mastercopy.runs.places import run_at
 
     place = as_location(path, "SRC")
     if last is None:
@@ -109,9 +109,9 @@ def _weights(typed: Sequence[str] | None, count: int) -> list[float]:
 
 def _open(path: str) -> "NativeCheckpoint":
     """Open a checkpoint's weights. `Averaged` checks their files as it reads them, and this checks the others."""
-    from mastercopy import manifest
-    from mastercopy.places import open_native
-    from mastercopy.sources.native import NativeCheckpoint
+    from mastercopy.checkpoint import manifest
+    from mastercopy.checkpoint.reading import NativeCheckpoint
+    from mastercopy.runs.places import open_native
 
     place = as_location(path)
     if not isinstance(place, Path):
@@ -128,8 +128,8 @@ def _small_files(source: "NativeCheckpoint") -> dict[str, bytes]:
 
 def _record(sources: Sequence["NativeCheckpoint"], weights: Sequence[float]) -> dict[str, Any]:
     """Return the average's record. Refuse sources whose tensors, though alike in shape, mean different things."""
-    from mastercopy import manifest
-    from mastercopy.disk import checksum
+    from mastercopy.checkpoint import manifest
+    from mastercopy.storage.disk import checksum
 
     last = sources[-1]
     for source in sources[:-1]:
@@ -158,8 +158,8 @@ def _record(sources: Sequence["NativeCheckpoint"], weights: Sequence[float]) -> 
 
 def _record_stacked_rank(record: dict[str, Any], files: dict[str, bytes], count: int) -> None:
     """Change LoRA's settings, ours or PEFT's, to those of `count` stacked adapters."""
-    from mastercopy.sources.huggingface import ADAPTER_CONFIG, parse_json
-    from mastercopy.stacking import stacked_peft_config
+    from mastercopy.formats.sources.huggingface import ADAPTER_CONFIG, parse_json
+    from mastercopy.tools.stacking import stacked_peft_config
 
     if lora := (record.get("model") or {}).get("lora"):
         rank, alpha = lora["rank"] * count, lora["alpha"] * count
@@ -174,9 +174,9 @@ def _average_prompt(average: "Averaged", record: dict[str, Any]) -> None:
     """Give the average a prompt without an encoder, whose vectors are the mean of what the sources' encoders give."""
     import torch
 
-    from mastercopy.glm_names import PROMPT_PREFIX
-    from model import prompt
+    from mastercopy.formats.glm_names import PROMPT_PREFIX
     from model.backbone import PromptConfig
+    from model.tuning import prompt
 
     model = record["model"]
     config, size = PromptConfig(**model["prompt"]), model["hidden_size"]
@@ -194,7 +194,7 @@ def _task(source: "NativeCheckpoint") -> str | None:
 
 def _settings(source: "NativeCheckpoint") -> dict[str, Any]:
     """Return the model's settings: those of our own record, or of the files that an import has kept."""
-    from mastercopy.sources.huggingface import CONFIG_FILES, parse_json
+    from mastercopy.formats.sources.huggingface import CONFIG_FILES, parse_json
 
     settings = dict(source.record.get("model") or {})
     for name in CONFIG_FILES:

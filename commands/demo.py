@@ -13,7 +13,7 @@ from pydoc_data.topics import topics
 
 from commands.launching import Ranks
 from mastercopy.errors import MastercopyError, Parser, printable, refuse_url
-from mastercopy.exit_hooks import at_sudden_exit
+from mastercopy.runtime.exit_hooks import at_sudden_exit
 
 _PRETRAIN = """--block-lm --tokenizer-type ByteTokenizer --num-layers 2 --hidden-size 96 --num-attention-heads 4
 --seq-length 64 --max-position-embeddings 64 --batch-size 16 --train-iters 400 --lr 3e-3 --warmup 0.1 --split 95,5,0
@@ -106,7 +106,7 @@ def _predict(arguments: list[str]) -> None:
 
 
 def _describe_checkpoint(folder: Path) -> None:
-    from mastercopy.sources.native import NativeCheckpoint
+    from mastercopy.checkpoint.reading import NativeCheckpoint
 
     checkpoint = NativeCheckpoint(folder)
     print(f"{printable(folder)}/")

@@ -14,9 +14,9 @@ def main(argv: Sequence[str]) -> None:
     parser.add_argument("second", metavar="B", help="another")
     options = parser.parse_args(argv)
 
-    from mastercopy.examine import compare
-    from mastercopy.sources.huggingface import HuggingFaceFiles
-    from mastercopy.sources.opening import open_any
+    from mastercopy.formats.sources.huggingface import HuggingFaceFiles
+    from mastercopy.formats.sources.opening import open_any
+    from mastercopy.tools.examine import compare
     from model.registry import has_known_family, open_huggingface
 
     with reporting(options.json) as report:

@@ -9,7 +9,7 @@ from commands.reporting import checked_destination, reporting, tool_parser
 from mastercopy.errors import MastercopyError, did_you_mean, printable
 
 if TYPE_CHECKING:
-    from mastercopy.sources.base import Source
+    from mastercopy.checkpoint.source import Source
     from tasks.task import Task
 
 
@@ -28,16 +28,16 @@ def main(argv: Sequence[str]) -> None:
     add("--model-parallel-size", type=int, default=1, metavar="N", help="files to split --format glm into (1)")
     options, task_flags = parser.parse_known_args(argv)
 
-    from mastercopy.examine import refuse_placeholders
-    from mastercopy.exports.glm2021 import write_glm2021
-    from mastercopy.exports.huggingface import write_with_own_config
-    from mastercopy.exports.tensors import DTYPES, Rounded, write_safetensors
-    from mastercopy.places import new_folder
-    from mastercopy.sources.adapter import with_peft_file
-    from mastercopy.sources.base import View
-    from mastercopy.sources.opening import open_any
-    from model import lora
-    from tasks.exporting import export_model
+    from mastercopy.checkpoint.source import View
+    from mastercopy.formats.exports.glm2021 import write_glm2021
+    from mastercopy.formats.exports.huggingface import write_with_own_config
+    from mastercopy.formats.exports.tensors import DTYPES, Rounded, write_safetensors
+    from mastercopy.formats.sources.adapter import with_peft_file
+    from mastercopy.formats.sources.opening import open_any
+    from mastercopy.runs.places import new_folder
+    from mastercopy.tools.examine import refuse_placeholders
+    from model.tuning import lora
+    from tasks.export.huggingface import export_model
     from utils import opened_or_mended
 
     with reporting(options.json) as report:

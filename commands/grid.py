@@ -17,7 +17,7 @@ from urllib.parse import quote
 from commands.grid_summary import FINAL_RESULTS, changed_inputs, summarise
 from commands.launching import Ranks
 from mastercopy.errors import MastercopyError, Parser, did_you_mean, printable, refuse_url, some_of
-from mastercopy.remote.url import Location
+from mastercopy.storage.bucket.url import Location
 from training import signals
 from training.output import outliving_its_reader
 
@@ -170,7 +170,7 @@ def _check_unchanged(cell: _Cell) -> None:
 
 def _slots(ranks: int, parallel: int | None) -> list[dict[str, str]]:
     """Return the environment of each slot in which a cell can run: its threads, and its GPUs if there are any."""
-    from mastercopy.device import env_for_gpus, visible_gpus
+    from mastercopy.runtime.device import env_for_gpus, visible_gpus
     from training.hardware import usable_cores
 
     gpus = visible_gpus()
@@ -238,8 +238,8 @@ def _start(cell: _Cell, ranks: int, environment: dict[str, str]) -> Ranks:
 
 
 def _has_saved(cell: _Cell) -> bool:
-    from mastercopy.places import run_at
-    from mastercopy.run_store import TRACKER
+    from mastercopy.runs.places import run_at
+    from mastercopy.runs.store import TRACKER
 
     return run_at(cell.checkpoints).read_tracker(TRACKER) is not None
 
@@ -275,16 +275,16 @@ def _prune_cells(finished: Sequence[_Cell], winner: Path, has_failures: bool) ->
 
 
 def _has_best(cell: _Cell) -> bool:
-    from mastercopy.places import run_at
-    from mastercopy.tags import BEST
+    from mastercopy.runs.places import run_at
+    from mastercopy.runs.tags import BEST
 
     return run_at(cell.checkpoints).describe(BEST) is not None
 
 
 def _prune(cell: _Cell, keep_best: bool) -> None:
-    from mastercopy import ranks
-    from mastercopy.places import run_at
-    from mastercopy.tags import BEST
+    from mastercopy.runs.places import run_at
+    from mastercopy.runs.tags import BEST
+    from mastercopy.runtime import ranks
 
     run = run_at(cell.checkpoints)
     if not _has_best(cell):

@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import Any
 
 from commands.reporting import table
-from data_utils.json_files import read_object
-from data_utils.spreadsheets import escape_formula
+from data_utils.readers.json_files import read_object
+from data_utils.readers.spreadsheets import escape_formula
 from mastercopy.errors import MastercopyError, printable
 
 # These differ between runs without being a setting that is compared.
@@ -88,7 +88,7 @@ def _read_provenance(folder: Path) -> dict[str, Any]:
 
 def changed_inputs(folder: Path) -> list[str]:
     """Return the task's files that have changed since the finished run in `folder` read them."""
-    from mastercopy.disk import checksum
+    from mastercopy.storage.disk import checksum
 
     files = _read_provenance(folder).get("files", {})
     return [name for name, recorded in files.items() if Path(name).is_file() and checksum(Path(name)) != recorded]

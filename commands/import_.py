@@ -8,7 +8,7 @@ from commands.reporting import checked_destination, reporting, tool_parser
 from mastercopy.errors import MastercopyError, some_of
 
 if TYPE_CHECKING:
-    from mastercopy.sources.base import Source
+    from mastercopy.checkpoint.source import Source
 
 _TOKENIZER_FLAGS = {"tokenizer_type", "tokenizer_model_type", "tokenizer_path"}
 
@@ -21,14 +21,14 @@ def main(argv: Sequence[str]) -> None:
     parser.add_argument("--base", metavar="MODEL", help="the original model, from which frozen weights are restored")
     options, model_flags = parser.parse_known_args(argv)
 
-    from mastercopy.examine import refuse_placeholders
-    from mastercopy.places import save_to
-    from mastercopy.sources.adapter import with_peft_file
-    from mastercopy.sources.huggingface import CONFIG_FILES
-    from mastercopy.sources.opening import downloaded_unless_ours, open_any
-    from mastercopy.sources.originals import WithOriginals
-    from mastercopy.sources.trainer import TrainerCheckpoint
-    from mastercopy.trainer_folder import is_ours, stock_optimizer_files
+    from mastercopy.formats.sources.adapter import with_peft_file
+    from mastercopy.formats.sources.huggingface import CONFIG_FILES
+    from mastercopy.formats.sources.opening import downloaded_unless_ours, open_any
+    from mastercopy.formats.sources.originals import WithOriginals
+    from mastercopy.formats.sources.trainer import TrainerCheckpoint
+    from mastercopy.formats.trainer_folder import is_ours, stock_optimizer_files
+    from mastercopy.runs.places import save_to
+    from mastercopy.tools.examine import refuse_placeholders
 
     with reporting(options.json) as report:
         options.destination = checked_destination(options.destination, options.source)

@@ -13,12 +13,13 @@ from typing import Any, BinaryIO
 import mpu
 from arguments import PREDICT, Settings, report_no_effect, report_unused_flags
 from arguments.parser import flag_parser, read_flags, settings_of, with_values
-from data_utils.files import lines_in_place, suffix_of
-from data_utils.records import DELIMITERS, holds_rows, read_rows
-from data_utils.row import Row
-from data_utils.row_writing import RowWriter, writer_for
-from mastercopy import partials, ranks
+from data_utils.readers.files import lines_in_place, suffix_of
+from data_utils.readers.records import DELIMITERS, holds_rows, read_rows
+from data_utils.readers.row import Row
+from data_utils.readers.row_writing import RowWriter, writer_for
 from mastercopy.errors import MastercopyError, refuse_url
+from mastercopy.runtime import ranks
+from mastercopy.storage import partials
 from tasks.evaluation import compare_with_majority
 from tasks.prediction import INPUT_CUT, PREDICTION, PREDICTION_CUT, Item, Predictor, predictor_for
 from tasks.recorded import recorded_task

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from mastercopy.errors import MastercopyError, Parser, printable
-from mastercopy.remote.url import Location, Url, as_location, briefly
+from mastercopy.storage.bucket.url import Location, Url, as_location, briefly
 
 
 def tool_parser(name: str, description: str | None, epilog: str | None = None) -> Parser:
@@ -55,7 +55,7 @@ def shares(counts: Mapping[str, int]) -> str:
 
 def checked_destination(typed: str, *sources: str) -> Location:
     """Return the destination that the user typed, after checking that it is new or empty and outside the `sources`."""
-    from mastercopy.remote.objects import holds_anything
+    from mastercopy.storage.bucket.objects import holds_anything
 
     destination = as_location(typed, "DST")
     if isinstance(destination, Url):

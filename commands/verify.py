@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Any
 
 from commands.reporting import reporting, tool_parser
 from mastercopy.errors import CheckpointError, MastercopyError, Unsupported, url_scheme
-from mastercopy.remote.url import Location, Url, as_location
+from mastercopy.storage.bucket.url import Location, Url, as_location
 
 if TYPE_CHECKING:
-    from mastercopy.sources.base import Source
+    from mastercopy.checkpoint.source import Source
 
 KINDS_HELP = "a checkpoint of ours, of 2021 GLM, DeepSpeed, FSDP or Hugging Face"
 PATH_HELP = f"{KINDS_HELP}; a run folder means its current tag"
@@ -20,8 +20,8 @@ _PROOFS = {True: "every checksum matches", False: "every tensor reads, but the f
 
 def open_verified(kind: str, where: str) -> "Source":
     """Open a checkpoint, check every checksum that it has, and raise if a part of it is missing."""
-    from mastercopy.sources.opening import HUGGING_FACE, identify, open_identified
-    from mastercopy.trainer_folder import is_ours, open_state
+    from mastercopy.formats.sources.opening import HUGGING_FACE, identify, open_identified
+    from mastercopy.formats.trainer_folder import is_ours, open_state
 
     source = open_identified(kind, where)
     if is_ours(Path(where)):
@@ -43,9 +43,9 @@ def open_verified(kind: str, where: str) -> "Source":
 
 def _open_ours(folder: Path, checked: set[object]) -> "Source":
     """Open a checkpoint of ours, without hashing again a linked file that is among those `checked`."""
-    from mastercopy import manifest
-    from mastercopy.disk import Stamp
-    from mastercopy.sources.native import NativeCheckpoint
+    from mastercopy.checkpoint import manifest
+    from mastercopy.checkpoint.reading import NativeCheckpoint
+    from mastercopy.storage.disk import Stamp
 
     content = manifest.read(folder)
     for name, entry in sorted(content["files"].items()):
@@ -57,8 +57,8 @@ def _open_ours(folder: Path, checked: set[object]) -> "Source":
 
 def _verify(path: str, checked: set[object]) -> dict[str, Any]:
     """Check one checkpoint, and return the result for it."""
-    from mastercopy.examine import refuse_placeholders
-    from mastercopy.sources.opening import OURS, downloaded_unless_ours, identify
+    from mastercopy.formats.sources.opening import OURS, downloaded_unless_ours, identify
+    from mastercopy.tools.examine import refuse_placeholders
 
     kind, where = identify(downloaded_unless_ours(path))
     is_local_tag = kind == OURS and not url_scheme(where)
@@ -74,7 +74,7 @@ def _verify(path: str, checked: set[object]) -> dict[str, Any]:
 
 
 def _manifest_at(place: Location) -> bytes | None:
-    from mastercopy.manifest import FILE_NAME
+    from mastercopy.checkpoint.manifest import FILE_NAME
 
     file = place / FILE_NAME
     with suppress(OSError, MastercopyError):
@@ -87,9 +87,9 @@ def _verify_run(place: Location) -> list[dict[str, Any]]:
 
     A job may be saving there. What it prunes or replaces meanwhile is not damaged, and its successor is checked.
     """
-    from mastercopy.places import run_at
-    from mastercopy.run_store import BEST_TRACKER, TRACKER
-    from mastercopy.tags import BEST
+    from mastercopy.runs.places import run_at
+    from mastercopy.runs.store import BEST_TRACKER, TRACKER
+    from mastercopy.runs.tags import BEST
 
     results: dict[str, dict[str, Any]] = {}
     checked: set[object] = set()

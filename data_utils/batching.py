@@ -9,8 +9,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from kernels.packed_attention import SequenceInfo
-from mastercopy.device import pinned, to_device
+from mastercopy.runtime.device import pinned, to_device
+from ops.packed_attention import SequenceInfo
 
 Ids = NDArray[np.int64]
 

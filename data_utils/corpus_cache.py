@@ -15,14 +15,16 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from data_utils.files import suffix_of
-from data_utils.finding import corpus_files
 from data_utils.long_texts import is_long
 from data_utils.quotes import fold_quotes
-from data_utils.records import read_texts
+from data_utils.readers.files import suffix_of
+from data_utils.readers.finding import corpus_files
+from data_utils.readers.records import read_texts
 from data_utils.tokenizer import Tokenizer
-from mastercopy import MastercopyError, locking, partials, publishing, ranks
-from mastercopy.disk import CHECKSUM, ChecksummedFile, checksum, make_private, write_file
+from mastercopy import MastercopyError
+from mastercopy.runtime import ranks
+from mastercopy.storage import locking, partials, publishing
+from mastercopy.storage.disk import CHECKSUM, ChecksummedFile, checksum, make_private, write_file
 
 _LAYOUT_VERSION = 1
 _CHARACTERS_AT_ONCE = 1 << 20

@@ -7,7 +7,7 @@ from typing import Any
 import tokenizers
 
 from mastercopy import MastercopyError
-from mastercopy.sources.huggingface import parse_json
+from mastercopy.formats.sources.huggingface import parse_json
 
 TOKENIZER = "tokenizer.json"
 SETTINGS = "tokenizer_config.json"

@@ -10,7 +10,8 @@ from data_utils.batching import Ids, ids
 from data_utils.corpus_cache import TokenisedFile
 from data_utils.megatron_index import map_pair
 from data_utils.tokenizer import Tokenizer
-from mastercopy import MastercopyError, ranks
+from mastercopy import MastercopyError
+from mastercopy.runtime import ranks
 
 _SAMPLES = 128  # windows, and ends of documents, evenly spaced
 _WINDOW = 256

@@ -10,9 +10,10 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from data_utils.files import out_of_memory
-from data_utils.finding import corpus_files
-from mastercopy import MastercopyError, ranks
+from data_utils.readers.files import out_of_memory
+from data_utils.readers.finding import corpus_files
+from mastercopy import MastercopyError
+from mastercopy.runtime import ranks
 
 _MAGIC = b"MMIDIDX\0\0"
 _OLDER_MAGIC = b"TNTIDX"

@@ -11,7 +11,7 @@ from tokenizers import decoders, models, normalizers, pre_tokenizers
 
 from data_utils.huggingface_vocabulary import HuggingFaceVocabulary
 from mastercopy import MastercopyError
-from mastercopy.hub import model_file, optional_file
+from mastercopy.runtime.hub import model_file, optional_file
 
 BERT, BPE, CHINESE, BYTE = "BertWordPieceTokenizer", "GPT2BPETokenizer", "ChineseSPTokenizer", "ByteTokenizer"
 HUGGING_FACE = "HuggingFaceTokenizer"

@@ -19,9 +19,9 @@ from engines.engine import Engine, ParamGroups
 from fp16 import replicas
 from fp16.gradients import accumulate, clip_factor, gradient_norm, round_sums, scale_gradients
 from mastercopy import MastercopyError
-from mastercopy.device import has_gpu
 from mastercopy.live import zero
 from mastercopy.live.zero.stores import deepspeed_store
+from mastercopy.runtime.device import has_gpu
 
 
 class DeepSpeedEngine(Engine):

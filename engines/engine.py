@@ -14,11 +14,12 @@ from arguments import Settings
 from engines import random_state
 from engines.microbatch import Counts
 from fp16 import DynamicLossScaler, LossScaler
-from kernels.dispatch import adamw
-from mastercopy import MastercopyError, ranks
-from mastercopy.device import current_device, device_name, sum_on_device, supports_bf16
+from mastercopy import MastercopyError
 from mastercopy.live.wrappers import unwrap
+from mastercopy.runtime import ranks
+from mastercopy.runtime.device import current_device, device_name, sum_on_device, supports_bf16
 from model.family import Family
+from ops.dispatch import adamw
 
 MAX_FAILED_STEPS = 5  # in a row, that are not finite when no lower loss scale is left to try
 

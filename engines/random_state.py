@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 import mpu
-from mastercopy import ranks
-from mastercopy.device import current_device, device_generator
+from mastercopy.runtime import ranks
+from mastercopy.runtime.device import current_device, device_generator
 from mpu.random import derive_seed
 
 FILE_NAME = "rng.json"

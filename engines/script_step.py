@@ -11,8 +11,9 @@ from torch import Tensor
 
 from engines.engine import Engine
 from engines.replay import Recording
-from mastercopy import MastercopyError, ranks
-from mastercopy.device import current_device
+from mastercopy import MastercopyError
+from mastercopy.runtime import ranks
+from mastercopy.runtime.device import current_device
 
 Inputs = tuple[Any, Any, Any]  # the script's data, `args` and `mems`
 Forward = Callable[[Any, Any, Any], tuple[Tensor, Any, Any]]

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable
 
-from mastercopy import ranks
+from mastercopy.runtime import ranks
 
 _SECONDS_BETWEEN_VOTES = 1.0
 _MAX_STRIDE = 16

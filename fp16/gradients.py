@@ -14,8 +14,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from fp16 import replicas
-from kernels.dispatch import gradient_norms
 from mastercopy.live.masters import HALF_DTYPES
+from ops.dispatch import gradient_norms
 
 
 def gradient_norm(parameters: Iterable[Tensor], norm_type: float = 2) -> Tensor:

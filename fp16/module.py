@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from kernels.override import KernelOverride
 from mastercopy.live.fp32_layers import cast_floats, matching_layers
 from mastercopy.live.masters import back_up_fp32
 from mastercopy.live.wrappers import ModuleWrapper
+from ops.override import KernelOverride
 
 
 class FP16_Module(ModuleWrapper):

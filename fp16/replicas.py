@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from mastercopy.device import current_device
+from mastercopy.runtime.device import current_device
 
 _group: Any = None
 # For each replica that is provided for: the handle of its hook, or None if its optimizer shares its gradient.

@@ -8,7 +8,10 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from mastercopy import manifest, ranks, values
+from mastercopy.checkpoint import manifest, values
+from mastercopy.checkpoint.loading import load_weights
+from mastercopy.checkpoint.optimizer_loading import check_optimizer_fits, load_optimizer
+from mastercopy.checkpoint.source import Source
 from mastercopy.errors import CheckpointError, Unsupported, some_of
 from mastercopy.live.load_hooks import materialise_lazy
 from mastercopy.live.masters import back_up_fp32
@@ -17,13 +20,11 @@ from mastercopy.live.state import LiveState
 from mastercopy.live.whole import whole_module
 from mastercopy.live.wrappers import unwrap
 from mastercopy.live.zero import is_partitioned
-from mastercopy.loading import load_weights
-from mastercopy.optimizer_loading import check_optimizer_fits, load_optimizer
-from mastercopy.places import open_native, save_to
-from mastercopy.remote.run import locate_remote
-from mastercopy.remote.url import Url, as_location
-from mastercopy.runfolder import locate
-from mastercopy.sources.base import Source
+from mastercopy.runs.bucket import locate_remote
+from mastercopy.runs.folder import locate
+from mastercopy.runs.places import open_native, save_to
+from mastercopy.runtime import ranks
+from mastercopy.storage.bucket.url import Url, as_location
 
 
 def save(path: str | os.PathLike[str], model: nn.Module, optimizer: Any = None, *, extra: Any = None) -> None:

@@ -3,13 +3,13 @@
 import torch
 from torch import Tensor
 
+from mastercopy.checkpoint.source import Source, TensorInfo
 from mastercopy.errors import some_of
-from mastercopy.glm_names import HEAD_PREFIXES, PROMPT_PREFIX
+from mastercopy.formats.glm_names import HEAD_PREFIXES, PROMPT_PREFIX
 from mastercopy.live.state import LiveState
-from mastercopy.sources.base import Source, TensorInfo
-from model import lora
 from model.backbone import LoraConfig, PromptConfig
 from model.registry import family_of
+from model.tuning import lora
 
 
 class AdaptedSource(Source):

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from data_utils.tokenizer import Tokenizer
-from kernels.dispatch import dropout
 from mpu.layers import Linear
+from ops.dispatch import dropout
 
 
 @dataclass(frozen=True)

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 
 import mpu
-from kernels.packed_attention import AttentionBackend, select_tokens
 from model.backbone import RunOptions
+from ops.packed_attention import AttentionBackend, select_tokens
 
 
 def attention_call(options: RunOptions) -> Callable[..., Tensor]:

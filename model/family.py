@@ -13,17 +13,17 @@ import mpu
 from arguments import Settings
 from data_utils.batching import Ids, PackedBatch, Sample, ids
 from data_utils.tokenizer import Tokenizer
-from data_utils.tokenizer_export import FIRST, SECOND, Framing
-from kernels.packed_attention import SequenceInfo
 from mastercopy import CheckpointError, MastercopyError
-from mastercopy.glm_names import PROMPT_PREFIX
-from mastercopy.hub import model_file
-from mastercopy.sources.base import Source
-from mastercopy.sources.huggingface import HuggingFaceFiles, read_json
-from model import lora, prompt
+from mastercopy.checkpoint.source import Source
+from mastercopy.formats.glm_names import PROMPT_PREFIX
+from mastercopy.formats.sources.huggingface import HuggingFaceFiles, read_json
+from mastercopy.runtime.hub import model_file
 from model.backbone import Backbone, ModelConfig, RunOptions
-from model.exporting import Export, head_size
+from model.export.folder import Export, head_size
+from model.export.tokenizer import FIRST, SECOND, Framing
+from model.tuning import lora, prompt
 from mpu.random import derive_seed
+from ops.packed_attention import SequenceInfo
 
 INIT_STD = 0.02
 RUN_FLAGS = ("hidden_dropout", "attention_dropout", "checkpoint_activations", "attention_scale", "compile")

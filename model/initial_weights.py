@@ -6,18 +6,18 @@ from pathlib import Path
 import torch
 
 from arguments import FINETUNE, GENERATE, PREDICT, Settings, report_no_effect
-from mastercopy import ranks
+from mastercopy.checkpoint.loading import load_weights
+from mastercopy.checkpoint.source import Source
 from mastercopy.errors import CheckpointError, some_of
-from mastercopy.hub import hub_name, is_hub_name
 from mastercopy.live.state import LiveState
-from mastercopy.loading import load_weights
-from mastercopy.remote import staging
-from mastercopy.run_record import RunRecord
-from mastercopy.sources.base import Source
-from model import prompt
+from mastercopy.runs.record import RunRecord
+from mastercopy.runtime import ranks
+from mastercopy.runtime.hub import hub_name, is_hub_name
+from mastercopy.storage.bucket import staging
 from model.adapting import AdaptedSource
 from model.backbone import ModelConfig
 from model.family import HuggingFaceModel
+from model.tuning import prompt
 from mpu.random import derive_seed
 
 

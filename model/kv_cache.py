@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from kernels.dispatch import PackedAttention, attention
-from kernels.packed_attention import SequenceInfo
-from mastercopy.device import to_device
+from mastercopy.runtime.device import to_device
+from ops.dispatch import PackedAttention, attention
+from ops.packed_attention import SequenceInfo
 
 
 class KeyValueCache:

@@ -6,13 +6,13 @@ from torch import Tensor
 import mpu
 from data_utils.batching import PackedBatch
 from fp16 import replicas
-from kernels.dispatch import PackedAttention, attention
-from kernels.output_loss import TiedGradient
-from kernels.packed_attention import AttentionBackend, PaddedAttention, prefix_mask
 from mastercopy import MastercopyError
 from model.backbone import Backbone, ModelOutput
 from model.kv_cache import KeyValueCache
-from model.prompt import PromptEncoder
+from model.tuning.prompt import PromptEncoder
+from ops.dispatch import PackedAttention, attention
+from ops.output_loss import TiedGradient
+from ops.packed_attention import AttentionBackend, PaddedAttention, prefix_mask
 
 
 class LanguageModel(Backbone):

@@ -16,14 +16,15 @@ import xxhash
 
 from data_utils.tokenizer import Tokenizer, TokenizerSpec
 from data_utils.vocabularies import find_vocabulary, stored_vocabulary
-from mastercopy import manifest, ranks, tensorfile
-from mastercopy.disk import CHECKSUM
+from mastercopy.checkpoint import manifest, tensorfile
+from mastercopy.checkpoint.source import Source, TensorInfo
 from mastercopy.errors import DamagedCheckpoint, MastercopyError, url_scheme
 from mastercopy.live.split import split_of
-from mastercopy.remote import objects
-from mastercopy.remote.staging import Scratch
-from mastercopy.remote.url import Location, Url
-from mastercopy.sources.base import Source, TensorInfo
+from mastercopy.runtime import ranks
+from mastercopy.storage.bucket import objects
+from mastercopy.storage.bucket.staging import Scratch
+from mastercopy.storage.bucket.url import Location, Url
+from mastercopy.storage.disk import CHECKSUM
 from model.adapting import AdaptedSource
 from model.backbone import LoraConfig, ModelConfig, PromptConfig, RunOptions
 from model.registry import family_of

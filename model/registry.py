@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from mastercopy import CheckpointError
-from mastercopy.sources.base import Source
-from mastercopy.sources.huggingface import ADAPTER_CONFIG, HuggingFaceFiles
+from mastercopy.checkpoint.source import Source
+from mastercopy.formats.sources.huggingface import ADAPTER_CONFIG, HuggingFaceFiles
 from model.backbone import ModelConfig
 from model.bert.family import BertFamily
 from model.family import Family, read_config

@@ -12,13 +12,14 @@ from typing import Any
 from arguments import FINETUNE, PRETRAIN, RUNS_TASK, Settings, flag_name, report_if_given
 from data_utils.tokenizer import Tokenizer, TokenizerSpec
 from data_utils.vocabularies import BPE, CHINESE, find_vocabulary, stored_vocabulary
-from mastercopy import MastercopyError, ranks
-from mastercopy.run_record import RunRecord
-from mastercopy.sources.base import Source
+from mastercopy import MastercopyError
+from mastercopy.checkpoint.source import Source
+from mastercopy.runs.record import RunRecord
+from mastercopy.runtime import ranks
 from model.backbone import LoraConfig, ModelConfig, PromptConfig, RunOptions
 from model.family import FAMILY_FLAGS, Family
 from model.registry import family_named, family_of
-from model.tuning import resolve_lora, resolve_prompt, tuning_flags
+from model.tuning.resolving import resolve_lora, resolve_prompt, tuning_flags
 
 _SIZES = ("num_layers", "hidden_size", "num_attention_heads")
 _SHAPE = (*_SIZES, "max_position_embeddings", "vocab_size", "block_lm")

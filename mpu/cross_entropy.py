@@ -2,9 +2,9 @@
 
 from torch import Tensor
 
-from kernels import dispatch
-from kernels.chunked_loss import LossOptions
 from mpu.groups import get_model_parallel_group, get_model_parallel_world_size
+from ops import dispatch
+from ops.chunked_loss import LossOptions
 
 
 def vocab_parallel_cross_entropy(vocab_parallel_logits: Tensor, target: Tensor) -> Tensor:

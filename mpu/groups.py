@@ -9,7 +9,8 @@ from typing import Any
 import torch.distributed as dist
 
 from fp16 import replicas
-from mastercopy import MastercopyError, ranks
+from mastercopy import MastercopyError
+from mastercopy.runtime import ranks
 
 _groups: dict[str, Any] = {}
 

@@ -8,13 +8,13 @@ import torch
 from torch import Tensor, nn
 
 from fp16.module import compute_dtype
-from kernels.chunked_loss import LossOptions
-from kernels.dispatch import embedding, layer_norm, linear, output_loss, rms_norm
-from kernels.output_loss import TiedGradient
 from mastercopy import MastercopyError
 from mastercopy.live.split import Split, declare_split
 from mpu import mappings
 from mpu.groups import get_model_parallel_rank
+from ops.chunked_loss import LossOptions
+from ops.dispatch import embedding, layer_norm, linear, output_loss, rms_norm
+from ops.output_loss import TiedGradient
 
 InitMethod = Callable[[Tensor], Any] | None
 

@@ -7,8 +7,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from mastercopy.device import current_device
 from mastercopy.live.split import Split
+from mastercopy.runtime.device import current_device
 from mpu import groups
 
 Collective = Callable[[Tensor], Tensor]

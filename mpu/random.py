@@ -13,9 +13,9 @@ import torch.utils.checkpoint
 import xxhash
 from torch import Tensor
 
-from kernels.override import KernelOverride, is_overriding
-from mastercopy.device import device_generator
+from mastercopy.runtime.device import device_generator
 from mpu.groups import get_data_parallel_rank, get_model_parallel_rank
+from ops.override import KernelOverride, is_overriding
 
 MODEL_PARALLEL_STREAM = "model-parallel-rng"
 

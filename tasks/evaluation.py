@@ -11,8 +11,8 @@ from torch import nn
 import mpu
 from data_utils.batching import PackedBatch
 from engines.stop_points import StopPoints
-from mastercopy import ranks
-from mastercopy.device import current_device
+from mastercopy.runtime import ranks
+from mastercopy.runtime.device import current_device
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")

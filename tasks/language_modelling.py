@@ -13,11 +13,12 @@ from torch import nn
 
 from arguments import PREDICT, Settings
 from data_utils.batching import Sample, pack
-from data_utils.files import read_lines
 from data_utils.infilling import infilling_sample
-from data_utils.records import holds_rows, read_texts
-from data_utils.saved_datasets import saved_files
-from mastercopy import MastercopyError, ranks
+from data_utils.readers.files import read_lines
+from data_utils.readers.records import holds_rows, read_texts
+from data_utils.readers.saved_datasets import saved_files
+from mastercopy import MastercopyError
+from mastercopy.runtime import ranks
 from model.spec import ModelSpec
 from tasks.evaluation import map_batches, run_model
 from tasks.task import DEV, STEMS, Evaluation, Task

@@ -7,8 +7,9 @@ from typing import Any
 
 from torch import nn
 
-from data_utils.row import Row
-from mastercopy import MastercopyError, ranks
+from data_utils.readers.row import Row
+from mastercopy import MastercopyError
+from mastercopy.runtime import ranks
 from tasks.choices.dataset import Example
 from tasks.choices.encoding import Text
 from tasks.choices.task import Choice, ChoiceTask

@@ -8,10 +8,11 @@ from pathlib import Path
 from arguments import FINETUNE, Settings
 from arguments.inheriting import inherit, recorded_flags
 from arguments.settings import SAMPLING_FLAGS
-from mastercopy import MastercopyError, ranks
-from mastercopy.run_record import RunRecord
-from mastercopy.sources.base import Source
-from model.exporting import head_size
+from mastercopy import MastercopyError
+from mastercopy.checkpoint.source import Source
+from mastercopy.runs.record import RunRecord
+from mastercopy.runtime import ranks
+from model.export.folder import head_size
 from model.spec import resolve_model_spec
 from tasks.choices.task import ChoiceTask
 from tasks.choices.task_file import TaskFile

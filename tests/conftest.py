@@ -5,7 +5,7 @@ from contextlib import closing, nullcontext, suppress
 import pytest
 import torch
 
-from mastercopy.device import current_device, has_gpu
+from mastercopy.runtime.device import current_device, has_gpu
 from tests.support import s3
 from tests.support.launch import ROOT
 from tests.support.programs import write_lines

@@ -25,10 +25,11 @@ with atheris.instrument_imports(include=OURS) if __name__ == "__main__" else nul
     from arguments.checks import check
     from arguments.deepspeed_config import with_deepspeed_config
     from data_utils.megatron_index import map_pair
-    from data_utils.records import read_rows, read_texts
-    from mastercopy import MastercopyError, manifest
-    from mastercopy.sources.dcp_files import METADATA
-    from mastercopy.sources.opening import open_any
+    from data_utils.readers.records import read_rows, read_texts
+    from mastercopy import MastercopyError
+    from mastercopy.checkpoint import manifest
+    from mastercopy.formats.sources.dcp_files import METADATA
+    from mastercopy.formats.sources.opening import open_any
     from tasks.choices.task_file import TaskFile
     from tasks.seq2seq.pairs import read_aligned
     from tasks.superglue import copa, multirc, record, rte, wsc

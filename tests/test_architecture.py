@@ -23,7 +23,7 @@ LAYERS = [
     {"data_utils"},
     {"mpu"},
     {"fp16"},
-    {"kernels"},
+    {"ops"},
     {"mastercopy"},
 ]
 TOP_LEVEL = set().union(*LAYERS)
@@ -70,7 +70,7 @@ def test_only_the_registries_name_a_family_or_an_engine(graph):
 
 def test_only_the_dispatcher_picks_a_backend():
     asking = files_matching(r"\.is_cpu\b|has_flash_attention|has_gpu\(|device\.type\b")
-    assert {name for name in asking if name.startswith(("kernels", "model", "mpu", "fp16"))} == {"kernels/dispatch.py"}
+    assert {name for name in asking if name.startswith(("ops", "model", "mpu", "fp16"))} == {"ops/dispatch.py"}
 
 
 def test_settings_are_not_rewritten_and_the_models_flags_are_read_in_one_place():

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from engines.microbatch import Counts, Microbatch
 from mastercopy import MastercopyError
-from mastercopy.run_record import Progress
+from mastercopy.runs.record import Progress
 from model.spec import ModelSpec
 from training.job import Job
 

@@ -6,10 +6,10 @@ from contextlib import closing, contextmanager, suppress
 
 from arguments import report_unused_flags
 from engines.microbatch import global_batch_size
-from mastercopy import ranks
-from mastercopy.places import run_at
-from mastercopy.run_record import RunRecord
-from mastercopy.sources.native import NativeCheckpoint
+from mastercopy.checkpoint.reading import NativeCheckpoint
+from mastercopy.runs.places import run_at
+from mastercopy.runs.record import RunRecord
+from mastercopy.runtime import ranks
 from model.spec import ModelSpec, check_same_tuning
 from train_utils import build_engine, build_schedule
 from training.batches import Batches

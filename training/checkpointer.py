@@ -8,17 +8,19 @@ from pathlib import Path
 
 from arguments import Settings
 from engines import random_state
-from mastercopy import CheckpointError, publishing, ranks
+from mastercopy import CheckpointError
+from mastercopy.checkpoint.loading import load_weights
+from mastercopy.checkpoint.reading import NativeCheckpoint
+from mastercopy.checkpoint.saving import Save
+from mastercopy.checkpoint.sharing import SharedFiles
 from mastercopy.live.state import LiveState
-from mastercopy.loading import load_weights
-from mastercopy.places import open_native
-from mastercopy.remote.url import Location
-from mastercopy.run_record import Progress, RunRecord
-from mastercopy.run_store import RunStore
-from mastercopy.saving import Save
-from mastercopy.sharing import SharedFiles
-from mastercopy.sources.native import NativeCheckpoint
-from mastercopy.tags import BEST, RunId
+from mastercopy.runs.places import open_native
+from mastercopy.runs.record import Progress, RunRecord
+from mastercopy.runs.store import RunStore
+from mastercopy.runs.tags import BEST, RunId
+from mastercopy.runtime import ranks
+from mastercopy.storage import publishing
+from mastercopy.storage.bucket.url import Location
 from training.run_log import format_metrics, summary_folder
 from utils import RunState, save_run
 

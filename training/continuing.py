@@ -14,9 +14,10 @@ from arguments.inheriting import (
 )
 from arguments.settings import FLAGS, Training
 from engines import random_state
-from mastercopy import MastercopyError, ranks
-from mastercopy.run_record import RunRecord
-from mastercopy.sources.base import Source
+from mastercopy import MastercopyError
+from mastercopy.checkpoint.source import Source
+from mastercopy.runs.record import RunRecord
+from mastercopy.runtime import ranks
 from tasks.recorded import was_finetuned, with_recorded_task
 
 # A finished run may be given other values of the rest, as when it is made longer or evaluated again.

@@ -14,11 +14,11 @@ from torch import nn
 from arguments import Settings, report_if_given, report_no_effect
 from arguments.inheriting import OBJECTIVE_FLAGS
 from engines.microbatch import Microbatch, balanced_local_shards, global_batch_size
-from mastercopy import ranks
-from mastercopy.disk import checksum
+from mastercopy.checkpoint.source import Source
 from mastercopy.errors import MastercopyError, did_you_mean
-from mastercopy.run_record import Best, Progress, RunRecord
-from mastercopy.sources.base import Source
+from mastercopy.runs.record import Best, Progress, RunRecord
+from mastercopy.runtime import ranks
+from mastercopy.storage.disk import checksum
 from model.backbone import PromptConfig
 from model.spec import ModelSpec
 from tasks.evaluation import compare_with_majority

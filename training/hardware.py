@@ -9,7 +9,8 @@ from pathlib import Path
 
 import torch
 
-from mastercopy import MastercopyError, device, ranks
+from mastercopy import MastercopyError
+from mastercopy.runtime import device, ranks
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 _CACHED_CPU_KERNELS = 64  # decoding uses about 45 over and over

@@ -8,7 +8,7 @@ from torch import nn
 
 from arguments.settings import FLAGS
 from engines.microbatch import Microbatch
-from mastercopy.run_record import Best, Progress, RunRecord
+from mastercopy.runs.record import Best, Progress, RunRecord
 
 
 class Job(ABC):

@@ -10,10 +10,10 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
-from mastercopy import ranks
-from mastercopy.disk import replace_text, unused_name
 from mastercopy.errors import url_scheme
-from mastercopy.locking import FolderLock
+from mastercopy.runtime import ranks
+from mastercopy.storage.disk import replace_text, unused_name
+from mastercopy.storage.locking import FolderLock
 
 METRICS, VALIDATIONS, RESULTS, FINAL_RESULTS = "metrics.jsonl", "validation.jsonl", "results.json", "test_results.json"
 CONFIG, PROVENANCE = "config.json", "provenance.json"

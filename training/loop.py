@@ -13,8 +13,9 @@ from arguments import Settings
 from engines import random_state
 from engines.engine import MAX_FAILED_STEPS, Engine, retry_overflows
 from engines.stop_points import Interrupted, StopPoints
-from mastercopy import MastercopyError, ranks
-from mastercopy.run_record import Progress
+from mastercopy import MastercopyError
+from mastercopy.runs.record import Progress
+from mastercopy.runtime import ranks
 from model.spec import ModelSpec
 from tasks.evaluation import interruptible
 from train_utils import run_step

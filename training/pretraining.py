@@ -15,8 +15,9 @@ from data_utils.batching import Ids
 from data_utils.infilling import SHORTEST_CROP, BlankInfilling, Objectives
 from data_utils.windows import CausalBlend, CausalSampler, DocumentSampler
 from engines.microbatch import Microbatch, global_batch_size, local_shards, token_microbatch
-from mastercopy import MastercopyError, ranks
-from mastercopy.run_record import Progress, RunRecord
+from mastercopy import MastercopyError
+from mastercopy.runs.record import Progress, RunRecord
+from mastercopy.runtime import ranks
 from model.spec import ModelSpec
 from tasks.evaluation import evaluating, gather_data_parallel, run_model
 from tasks.language_modelling import perplexity

@@ -13,15 +13,16 @@ from arguments.checks import split_shares
 from data_utils.blend import BlendPosition, parse_blend
 from data_utils.corpus import Corpus
 from data_utils.corpus_cache import TokenisedFile, tokenised
-from data_utils.finding import corpus_files, refuse_held_out
 from data_utils.megatron_corpus import open_indexed
 from data_utils.megatron_index import indexed_prefixes
-from data_utils.records import holds_rows
-from data_utils.saved_datasets import saved_split, saved_splits
+from data_utils.readers.finding import corpus_files, refuse_held_out
+from data_utils.readers.records import holds_rows
+from data_utils.readers.saved_datasets import saved_split, saved_splits
 from data_utils.vocabularies import BERT, BPE, CHINESE
-from mastercopy import MastercopyError, ranks
-from mastercopy.disk import default_cache
-from mastercopy.run_record import RunRecord
+from mastercopy import MastercopyError
+from mastercopy.runs.record import RunRecord
+from mastercopy.runtime import ranks
+from mastercopy.storage.disk import default_cache
 from model.spec import ModelSpec
 from tasks.task import STEMS
 

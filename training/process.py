@@ -17,11 +17,11 @@ import torch.distributed as dist
 import mpu
 from arguments import Settings, report_if_given, report_no_effect
 from engines.random_state import seed_everything
-from kernels.dispatch import configure_kernels
-from mastercopy import device, ranks
 from mastercopy.errors import MastercopyError, print_warnings, printable
-from mastercopy.exit_hooks import at_sudden_exit
 from mastercopy.live.zero import import_deepspeed
+from mastercopy.runtime import device, ranks
+from mastercopy.runtime.exit_hooks import at_sudden_exit
+from ops.dispatch import configure_kernels
 from training import hardware, signals
 from training.output import outliving_its_reader
 from training.rendezvous import store_of_this_attempt

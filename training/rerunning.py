@@ -7,8 +7,9 @@ import xxhash
 
 from arguments import Settings
 from arguments.parser import with_values
-from mastercopy import MastercopyError, ranks
-from mastercopy.sources.base import Source
+from mastercopy import MastercopyError
+from mastercopy.checkpoint.source import Source
+from mastercopy.runtime import ranks
 
 _MATRICES = 4  # in a fingerprint
 

@@ -14,14 +14,15 @@ from arguments.inheriting import asked_of, completed, differences, with_fitted_s
 from arguments.parser import starting_run
 from engines.microbatch import global_batch_size
 from engines.schedule import AnnealingLR
-from mastercopy import MastercopyError, ranks
+from mastercopy import MastercopyError
+from mastercopy.checkpoint.source import Source
 from mastercopy.live.state import LiveState
 from mastercopy.live.wrappers import unwrap
-from mastercopy.remote.url import Location, as_location
-from mastercopy.run_record import Progress, RunRecord
-from mastercopy.run_store import RunStore
-from mastercopy.sources.base import Source
-from mastercopy.tags import RunId
+from mastercopy.runs.record import Progress, RunRecord
+from mastercopy.runs.store import RunStore
+from mastercopy.runs.tags import RunId
+from mastercopy.runtime import ranks
+from mastercopy.storage.bucket.url import Location, as_location
 from model.initial_weights import load_initial_weights, start_prompt_from_words
 from tasks.recorded import was_finetuned
 from train_utils import UNUSED_OPTIMIZER, draw_weights

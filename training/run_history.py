@@ -3,13 +3,13 @@
 import secrets
 from collections.abc import Callable
 
-from mastercopy import ranks
+from mastercopy.checkpoint.source import Source
 from mastercopy.errors import CheckpointError, DamagedCheckpoint, MastercopyError
-from mastercopy.remote.url import Location
-from mastercopy.run_store import TRACKER, RunStore
-from mastercopy.runfolder import open_first_whole
-from mastercopy.sources.base import Source
-from mastercopy.tags import BEST, TAG_NAME, RunId, Tag
+from mastercopy.runs.folder import open_first_whole
+from mastercopy.runs.store import TRACKER, RunStore
+from mastercopy.runs.tags import BEST, TAG_NAME, RunId, Tag
+from mastercopy.runtime import ranks
+from mastercopy.storage.bucket.url import Location
 
 _AFRESH = "To start afresh, replace --resume by --overwrite."
 

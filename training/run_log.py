@@ -15,11 +15,12 @@ from arguments import Settings
 from arguments.config_file import run_config
 from engines.engine import StepResult
 from engines.microbatch import global_batch_size
-from mastercopy import MastercopyError, ranks
-from mastercopy.device import peak_memory
-from mastercopy.disk import replace_text
-from mastercopy.run_record import Progress
-from mastercopy.tags import RunId
+from mastercopy import MastercopyError
+from mastercopy.runs.record import Progress
+from mastercopy.runs.tags import RunId
+from mastercopy.runtime import ranks
+from mastercopy.runtime.device import peak_memory
+from mastercopy.storage.disk import replace_text
 from training.log_files import CONFIG, METRICS, RESULTS, VALIDATIONS, LogFiles
 from training.wandb_log import WandbLog
 

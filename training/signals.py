@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, NoReturn
 
-from mastercopy import exit_hooks
+from mastercopy.runtime import exit_hooks
 from training.output import discard_if_blocked
 
 _STARTING = "the run during start-up, before any training. Run the same command again."

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from mastercopy import MastercopyError
-from mastercopy.tags import RunId
+from mastercopy.runs.tags import RunId
 
 
 class WandbLog:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from mastercopy import ranks
+from mastercopy.runtime import ranks
 from training.signals import exit_now, join_in_stopping, received
 
 _RUNNING, _FINISHED, _FAILED = 0, -1, 1  # a failed rank reports its exit status

@@ -48,7 +48,7 @@ def _fail(problem: str, as_json: bool) -> NoReturn:
 
 def _ranks_to_start() -> int:
     """Return the number of GPUs, or 2 if there are none, limited to the usable cores (counted as at least 2)."""
-    from mastercopy.device import gpu_count
+    from mastercopy.runtime.device import gpu_count
     from training.hardware import usable_cores
 
     return min(gpu_count() or 2, max(2, len(usable_cores())))

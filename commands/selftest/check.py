@@ -12,9 +12,9 @@ import torch
 
 import mastercopy
 from commands.reporting import table
-from mastercopy import ranks
-from mastercopy.device import device_name, supports_bf16
 from mastercopy.errors import printable
+from mastercopy.runtime import ranks
+from mastercopy.runtime.device import device_name, supports_bf16
 
 PASSED, FAILED, SKIPPED = "passed", "failed", "skipped"
 PRECISIONS = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}

@@ -12,12 +12,7 @@ from torch import Tensor, nn
 import mpu
 from arguments import Settings
 from commands.selftest.check import PRECISIONS, Check, Finding, require, skip_reason
-from kernels import dispatch, reference
-from kernels.chunked_loss import LossOptions
-from kernels.dispatch import apex_kernel
-from kernels.output_loss import TiedGradient
-from kernels.packed_attention import SequenceInfo
-from mastercopy.device import (
+from mastercopy.runtime.device import (
     allow_tf32,
     current_device,
     device_generator,
@@ -28,6 +23,11 @@ from mastercopy.device import (
 from model import ModelConfig, RunOptions
 from model.glm.transformer import Block
 from model.kv_cache import KeyValueCache
+from ops import dispatch, reference
+from ops.chunked_loss import LossOptions
+from ops.dispatch import apex_kernel
+from ops.output_loss import TiedGradient
+from ops.packed_attention import SequenceInfo
 from train_utils import get_optimizer
 from training.hardware import missing_compiler
 

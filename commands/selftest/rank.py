@@ -20,7 +20,8 @@ import torch.distributed as dist
 from arguments import Settings
 from commands.selftest import kernels, storage, training
 from commands.selftest.check import FAILED, PASSED, SKIPPED, Check, CheckFailed, Finding, Report, Row
-from mastercopy import MastercopyError, ranks
+from mastercopy import MastercopyError
+from mastercopy.runtime import ranks
 from training import signals
 from training.process import init_distributed, run_as_program
 

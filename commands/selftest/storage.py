@@ -16,10 +16,11 @@ from torch import nn
 
 import mastercopy
 from commands.selftest.check import Check, Finding, require
-from mastercopy import CheckpointError, ranks
-from mastercopy.device import current_device, gpu_count
-from mastercopy.locking import FolderLock
-from mastercopy.runfolder import RunFolder
+from mastercopy import CheckpointError
+from mastercopy.runs.folder import RunFolder
+from mastercopy.runtime import ranks
+from mastercopy.runtime.device import current_device, gpu_count
+from mastercopy.storage.locking import FolderLock
 
 _PROBE_VALUES = 16 << 20
 

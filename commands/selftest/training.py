@@ -23,11 +23,11 @@ from arguments import PRETRAIN, Settings, parse
 from commands.selftest.check import PRECISIONS, Check, Finding, require, skip_reason
 from data_utils.batching import Sample
 from engines.microbatch import Microbatch, global_batch_size, local_shards, token_microbatch
-from mastercopy import ranks
+from mastercopy.checkpoint.reading import NativeCheckpoint
 from mastercopy.live.masters import HALF_DTYPES, fits_in
 from mastercopy.live.state import LiveState
-from mastercopy.run_record import Progress
-from mastercopy.sources.native import NativeCheckpoint
+from mastercopy.runs.record import Progress
+from mastercopy.runtime import ranks
 from model import GLMModel, ModelConfig
 from model.spec import resolve_model_spec
 from train_utils import draw_weights

@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 import torch.distributed as dist
 
-from mastercopy import ranks
+from mastercopy.runtime import ranks
 
 PATIENCE_SECONDS = 10.0
 _ALL = "all"

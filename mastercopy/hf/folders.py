@@ -6,12 +6,13 @@ from pathlib import Path
 
 from transformers.trainer_utils import get_last_checkpoint
 
-from mastercopy import ranks, trainer_folder
-from mastercopy.disk import unused_name
+from mastercopy.checkpoint.source import Source
 from mastercopy.errors import CheckpointError, DamagedCheckpoint, Unsupported
-from mastercopy.runfolder import open_first_whole
-from mastercopy.sources.base import Source
-from mastercopy.sources.opening import DEEPSPEED, identify, open_identified
+from mastercopy.formats import trainer_folder
+from mastercopy.formats.sources.opening import DEEPSPEED, identify, open_identified
+from mastercopy.runs.folder import open_first_whole
+from mastercopy.runtime import ranks
+from mastercopy.storage.disk import unused_name
 
 
 def check_stock_engine(folder: Path, engine: str) -> None:

@@ -9,16 +9,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mastercopy import ranks
+from mastercopy.checkpoint.source import Source, View
+from mastercopy.formats.sources.huggingface import HuggingFaceFiles, weight_files
+from mastercopy.formats.sources.originals import rounds_to
 from mastercopy.live.checks import fingerprints
 from mastercopy.live.pretrained import AsLoaded
 from mastercopy.live.recovery import warn_of_widened
 from mastercopy.live.state import LiveState
 from mastercopy.live.whole import holding, whole_module
 from mastercopy.live.wrappers import is_a, refuse_unknown_wrappers, replacing, unwrap
-from mastercopy.sources.base import Source, View
-from mastercopy.sources.huggingface import HuggingFaceFiles, weight_files
-from mastercopy.sources.originals import rounds_to
+from mastercopy.runtime import ranks
 
 
 def model_to_save(trainer: Any) -> Any:

@@ -16,11 +16,11 @@ from typing import IO, Any
 import torch
 from torch.distributed.checkpoint import filesystem
 
-from mastercopy import ranks
 from mastercopy.errors import CheckpointError, some_of
+from mastercopy.formats.sources.dcp_files import METADATA
 from mastercopy.live import zero
 from mastercopy.live.wrappers import replacing
-from mastercopy.sources.dcp_files import METADATA
+from mastercopy.runtime import ranks
 
 _DCP = "torch.distributed.checkpoint"
 _METADATA_CLASSES = "Metadata MetadataIndex StorageMeta BytesStorageMetadata ChunkStorageMetadata TensorStorageMetadata"

@@ -6,13 +6,13 @@ from typing import Any
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
-from mastercopy import ranks
 from mastercopy.errors import Unsupported
 from mastercopy.hf.model_files import model_to_save
 from mastercopy.live.checks import fingerprints
 from mastercopy.live.masters import HALF_DTYPES
 from mastercopy.live.wrappers import is_a, optimizer_layers, refuse_unknown_wrappers, unwrap
 from mastercopy.live.zero import is_partitioned
+from mastercopy.runtime import ranks
 
 _BUFFERS = "buffers_{rank}.safetensors"
 

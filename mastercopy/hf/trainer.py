@@ -11,8 +11,14 @@ import transformers
 from transformers.integrations.deepspeed import deepspeed_load_checkpoint
 from transformers.trainer_utils import rotate_checkpoints
 
-from mastercopy import api, ranks, trainer_folder
+from mastercopy import api
+from mastercopy.checkpoint.loading import load_weights
+from mastercopy.checkpoint.optimizer_loading import check_optimizer_fits, load_optimizer
+from mastercopy.checkpoint.saving import Save
+from mastercopy.checkpoint.source import Source, View
 from mastercopy.errors import CheckpointError, MastercopyError, Unsupported, refuse_url, some_of
+from mastercopy.formats import trainer_folder
+from mastercopy.formats.sources.deepspeed import DeepSpeedCheckpoint
 from mastercopy.hf import folders
 from mastercopy.hf.attendance import on_all_ranks_or_rank_0
 from mastercopy.hf.model_files import (
@@ -35,11 +41,7 @@ from mastercopy.live.recovery import recover, recover_frozen
 from mastercopy.live.split import split_of
 from mastercopy.live.state import LiveState
 from mastercopy.live.wrappers import is_a, replacing
-from mastercopy.loading import load_weights
-from mastercopy.optimizer_loading import check_optimizer_fits, load_optimizer
-from mastercopy.saving import Save
-from mastercopy.sources.base import Source, View
-from mastercopy.sources.deepspeed import DeepSpeedCheckpoint
+from mastercopy.runtime import ranks
 
 _SCHEDULE_FILE = "scheduler.pt"
 

@@ -12,14 +12,14 @@ import torch.distributed as dist
 import xxhash
 from torch import Tensor, nn
 
-from mastercopy import ranks
+from mastercopy.checkpoint.source import Source
+from mastercopy.checkpoint.tensorfile import tensor_bytes
 from mastercopy.errors import CheckpointError, Unsupported, some_of
+from mastercopy.formats.sources.originals import rounds_to
 from mastercopy.live.optimizer_state import OptimizerState
 from mastercopy.live.split import Sharding
 from mastercopy.live.store import Piece, Store
-from mastercopy.sources.base import Source
-from mastercopy.sources.originals import rounds_to
-from mastercopy.tensorfile import tensor_bytes
+from mastercopy.runtime import ranks
 
 _COLUMNS = 1021  # a prime, so that no usual row length lines up with it
 _VALUES_AT_ONCE_ON_A_CPU = 1 << 17  # they stay in the cache between rounding and comparing

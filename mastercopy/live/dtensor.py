@@ -4,9 +4,9 @@ from typing import Any
 
 from torch import Tensor
 
-from mastercopy import ranks
 from mastercopy.live.store import Piece, Store
 from mastercopy.live.wrappers import is_a
+from mastercopy.runtime import ranks
 
 
 def is_distributed(tensor: Tensor) -> bool:

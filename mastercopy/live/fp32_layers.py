@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
-from mastercopy import device
 from mastercopy.errors import MastercopyError, did_you_mean
+from mastercopy.runtime import device
 
 
 def matching_layers(module: nn.Module, patterns: Iterable[str]) -> set[nn.Module]:

@@ -11,10 +11,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from mastercopy import ranks
 from mastercopy.errors import Unsupported
 from mastercopy.live.store import FlatStore, Part, Piece, Store, best_fp32_weight
 from mastercopy.live.wrappers import is_fsdp1, replacing
+from mastercopy.runtime import ranks
 
 
 def handles_in(model: nn.Module) -> list[Any]:

@@ -7,10 +7,10 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from mastercopy import values
+from mastercopy.checkpoint import values
+from mastercopy.checkpoint.source import Source
 from mastercopy.live.masters import HALF_DTYPES
 from mastercopy.live.state import LiveState, uncompiled_name
-from mastercopy.sources.base import Source
 
 _USUAL_LOADERS = (nn.Module._load_from_state_dict, nn.modules.batchnorm._NormBase._load_from_state_dict)
 

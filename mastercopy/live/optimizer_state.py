@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mastercopy import ranks
+from mastercopy.checkpoint.source import OptimizerInfo, Source
+from mastercopy.checkpoint.values import dtype_from_name, dtype_name
 from mastercopy.live import optimizers, param_groups
 from mastercopy.live.dtensor import is_quantised_subclass, local_values
 from mastercopy.live.store import Store
-from mastercopy.sources.base import OptimizerInfo, Source
-from mastercopy.values import dtype_from_name, dtype_name
+from mastercopy.runtime import ranks
 
 _MOMENT, _SCALAR, _OTHER = "moment", "scalar", "other"
 RECOMPUTED = ("RMS",)  # Adafactor's: it differs among ZeRO's ranks, and each step computes it anew

@@ -11,9 +11,10 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from mastercopy import ranks, values
+from mastercopy.checkpoint import values
+from mastercopy.checkpoint.source import OptimizerInfo
 from mastercopy.errors import some_of
-from mastercopy.sources.base import OptimizerInfo
+from mastercopy.runtime import ranks
 
 _MAX_VALUES = 1024  # of a tensor that goes into the manifest
 # These list parameters, or choose a kernel for the device, and so belong to the running program.

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from mastercopy.checkpoint.source import Source, View
 from mastercopy.errors import CheckpointError
-from mastercopy.sources.base import Source, View
-from mastercopy.sources.originals import plain_name
+from mastercopy.formats.sources.originals import plain_name
 
 
 class AsLoaded(View):

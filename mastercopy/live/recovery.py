@@ -6,16 +6,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from mastercopy import ranks
+from mastercopy.checkpoint.source import Source
 from mastercopy.errors import CheckpointError, MastercopyError, some_of
+from mastercopy.formats.sources.huggingface import HuggingFaceFiles, weight_files
+from mastercopy.formats.sources.originals import Originals, rounds_to
 from mastercopy.live.masters import HALF_DTYPES, fits_in, master_of, set_master
 from mastercopy.live.pretrained import AsLoaded
 from mastercopy.live.state import LiveState
 from mastercopy.live.wrappers import is_a
 from mastercopy.live.zero import is_partitioned
-from mastercopy.sources.base import Source
-from mastercopy.sources.huggingface import HuggingFaceFiles, weight_files
-from mastercopy.sources.originals import Originals, rounds_to
+from mastercopy.runtime import ranks
 
 
 def _source_files(model: nn.Module) -> list[Source]:

@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.nn.parameter import is_lazy
 
-from mastercopy import rank_buffers, ranks, values
-from mastercopy.device import synchronize_devices_of
+from mastercopy.checkpoint import rank_buffers, values
+from mastercopy.checkpoint.source import FlatSlice, Source, TensorInfo, stored_dtype
 from mastercopy.errors import Unsupported
 from mastercopy.live import checks, fsdp1
 from mastercopy.live.dtensor import DTensorStore, is_distributed, is_quantised_subclass
@@ -24,7 +24,8 @@ from mastercopy.live.wrappers import is_a, layers, optimizer_layers, refuse_unkn
 from mastercopy.live.zero import is_partitioned
 from mastercopy.live.zero.autotp import autotp_split
 from mastercopy.live.zero.stores import deepspeed_store
-from mastercopy.sources.base import FlatSlice, Source, TensorInfo, stored_dtype
+from mastercopy.runtime import ranks
+from mastercopy.runtime.device import synchronize_devices_of
 
 _SAMPLED_VALUES = 64
 

@@ -7,11 +7,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from mastercopy import ranks
+from mastercopy.checkpoint.source import FlatSlice
+from mastercopy.formats.sources.originals import rounds_to
 from mastercopy.live.masters import HALF_DTYPES, back_up_written, best_fp32_value, master_of, set_master
 from mastercopy.live.optimizer_list import OptimizerList
-from mastercopy.sources.base import FlatSlice
-from mastercopy.sources.originals import rounds_to
+from mastercopy.runtime import ranks
 
 
 class Piece(NamedTuple):

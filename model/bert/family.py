@@ -9,14 +9,14 @@ from torch import nn
 from arguments import Settings
 from data_utils.batching import Ids, PackedBatch, Sample, ids
 from data_utils.tokenizer import Tokenizer
-from data_utils.tokenizer_export import Framing
 from data_utils.vocabularies import BERT, BPE
 from mastercopy import CheckpointError, MastercopyError
-from mastercopy.exports.tensors import write_tensors
-from mastercopy.sources.base import Source
+from mastercopy.checkpoint.source import Source
+from mastercopy.formats.exports.tensors import write_tensors
 from model.backbone import ModelConfig, RunOptions
 from model.bert.model import BertClassifier
-from model.exporting import Export, head_name
+from model.export.folder import Export, head_name
+from model.export.tokenizer import Framing
 from model.family import BlockSizes, Family, HuggingFaceModel, transformer_flops
 from mpu.layers import Linear
 

@@ -7,10 +7,10 @@ from torch import Tensor, nn
 
 import mpu
 from data_utils.batching import PackedBatch
-from kernels.dispatch import PackedAttention
-from kernels.override import KernelOverride
 from mastercopy import MastercopyError
 from model.backbone import Backbone, ModelConfig, ModelOutput, RunOptions
+from ops.dispatch import PackedAttention
+from ops.override import KernelOverride
 
 
 class BertClassifier(Backbone):

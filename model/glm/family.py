@@ -8,10 +8,10 @@ from data_utils.batching import Ids, PackedBatch, Sample
 from data_utils.infilling import infilling_sample
 from data_utils.tokenizer import Tokenizer
 from mastercopy import CheckpointError
-from mastercopy.sources.base import Source
-from mastercopy.sources.huggingface import HuggingFaceFiles
+from mastercopy.checkpoint.source import Source
+from mastercopy.formats.sources.huggingface import HuggingFaceFiles
 from model.backbone import ModelConfig, RunOptions
-from model.exporting import Export
+from model.export.folder import Export
 from model.family import (
     RUN_FLAGS,
     BlockSizes,

@@ -4,13 +4,14 @@ from dataclasses import replace
 from typing import Any
 
 from data_utils.tokenizer import Tokenizer, TokenizerSpec
-from data_utils.tokenizer_export import FIRST, SECOND, Framing
 from data_utils.vocabularies import BPE, CHINESE, find_vocabulary
-from mastercopy import CheckpointError, ranks
-from mastercopy.exports.tensors import write_json, write_tensors
-from mastercopy.hub import model_file, optional_file
-from mastercopy.sources.huggingface import HuggingFaceFiles, read_json
-from model.exporting import HEAD_NAMES, Export, head_name
+from mastercopy import CheckpointError
+from mastercopy.formats.exports.tensors import write_json, write_tensors
+from mastercopy.formats.sources.huggingface import HuggingFaceFiles, read_json
+from mastercopy.runtime import ranks
+from mastercopy.runtime.hub import model_file, optional_file
+from model.export.folder import HEAD_NAMES, Export, head_name
+from model.export.tokenizer import FIRST, SECOND, Framing
 from model.family import HuggingFaceModel
 
 # Our name for each size, then theirs and its default.

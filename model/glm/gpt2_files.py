@@ -7,9 +7,9 @@ from torch import Tensor
 
 from data_utils.vocabularies import kind_for_gpt2
 from mastercopy import CheckpointError
-from mastercopy.exports.tensors import write_tensors
-from mastercopy.sources.base import Source, TensorInfo, View
-from model.exporting import Export, head_name, head_size
+from mastercopy.checkpoint.source import Source, TensorInfo, View
+from mastercopy.formats.exports.tensors import write_tensors
+from model.export.folder import Export, head_name, head_size
 from model.family import HuggingFaceModel
 
 _GPT2_NAMES = {

@@ -3,10 +3,10 @@
 from torch import Tensor, nn
 
 import mpu
-from kernels.packed_attention import AttentionBackend
 from model.backbone import ModelConfig, RunOptions
 from model.glm.transformer import Transformer
 from model.language_model import LanguageModel, PaddedModel
+from ops.packed_attention import AttentionBackend
 
 
 class GLM(LanguageModel):

@@ -3,11 +3,11 @@
 from torch import Tensor, nn
 
 import mpu
-from kernels.dispatch import dropout, gelu
-from kernels.packed_attention import AttentionBackend, select_tokens
 from model.backbone import ModelConfig, RunOptions
 from model.blocks import attention_call, run_blocks
 from mpu.layers import Embedding
+from ops.dispatch import dropout, gelu
+from ops.packed_attention import AttentionBackend, select_tokens
 
 
 class SelfAttention(nn.Module):

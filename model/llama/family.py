@@ -7,7 +7,8 @@ import mpu
 from arguments import Settings, flag_name
 from data_utils.batching import Ids, PackedBatch, Sample
 from data_utils.tokenizer import Tokenizer
-from mastercopy import MastercopyError, ranks
+from mastercopy import MastercopyError
+from mastercopy.runtime import ranks
 from model.backbone import ModelConfig, RunOptions
 from model.family import LLAMA_FLAGS, RUN_FLAGS, BlockSizes, Family, left_to_right_classifier_sample, transformer_flops
 from model.llama.config import LlamaConfig, extended

@@ -5,11 +5,12 @@ from typing import Any
 import torch
 
 from data_utils.vocabularies import HUGGING_FACE
-from mastercopy import CheckpointError, ranks
-from mastercopy.exports.tensors import write_tensors
-from mastercopy.sources.base import Source
-from mastercopy.sources.huggingface import HuggingFaceFiles
-from model.exporting import Export, head_name
+from mastercopy import CheckpointError
+from mastercopy.checkpoint.source import Source
+from mastercopy.formats.exports.tensors import write_tensors
+from mastercopy.formats.sources.huggingface import HuggingFaceFiles
+from mastercopy.runtime import ranks
+from model.export.folder import Export, head_name
 from model.family import HuggingFaceModel
 from model.llama.config import TYPES, ConfigError, LlamaConfig
 

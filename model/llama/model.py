@@ -3,14 +3,14 @@
 from torch import Tensor, nn
 
 import mpu
-from kernels.dispatch import dropout, swiglu
-from kernels.packed_attention import AttentionBackend, select_tokens
 from model.backbone import ModelConfig, RunOptions
 from model.blocks import attention_call, run_blocks
 from model.language_model import LanguageModel, PaddedModel
 from model.llama.config import LlamaConfig
 from model.llama.rotary import Rotary
 from mpu.layers import RMSNorm
+from ops.dispatch import dropout, swiglu
+from ops.packed_attention import AttentionBackend, select_tokens
 
 
 def _column(inputs: int, outputs: int, bias: bool) -> nn.Module:

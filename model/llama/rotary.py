@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kernels.dispatch import rotate
-from kernels.packed_attention import AttentionBackend
-from mastercopy.device import to_device
+from mastercopy.runtime.device import to_device
+from ops.dispatch import rotate
+from ops.packed_attention import AttentionBackend
 
 ORIGINAL_LENGTH = "original_max_position_embeddings"
 # For each kind of scaling, the numbers that it needs and the settings that it may have, by Transformers' names.

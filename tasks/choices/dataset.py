@@ -8,8 +8,9 @@ from typing import Any
 
 from arguments import PREDICT, Settings
 from data_utils.quotes import fold_quotes
-from data_utils.row import Row, as_integer, parse_cell
-from mastercopy import MastercopyError, ranks
+from data_utils.readers.row import Row, as_integer, parse_cell
+from mastercopy import MastercopyError
+from mastercopy.runtime import ranks
 from tasks.choices import metrics
 from tasks.choices.pattern import Pattern
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 
 from arguments import FINETUNE, Settings
-from data_utils.row import Row
+from data_utils.readers.row import Row
 from mastercopy import MastercopyError
 from tasks.choices.dataset import Dataset, Example, index_of
 from tasks.choices.pattern import BLANK, Cut

@@ -17,12 +17,13 @@ from torch.nn.utils.rnn import pad_sequence
 
 from arguments import PREDICT, Settings
 from data_utils.batching import PackedBatch, pack, share_context
-from data_utils.finding import split_files
-from data_utils.records import ROW_SUFFIXES, read_rows
-from data_utils.saved_datasets import saved_files
+from data_utils.readers.finding import split_files
+from data_utils.readers.records import ROW_SUFFIXES, read_rows
+from data_utils.readers.saved_datasets import saved_files
 from engines.microbatch import Microbatch, empty_microbatch, token_microbatch
-from mastercopy import MastercopyError, ranks
-from mastercopy.device import to_device
+from mastercopy import MastercopyError
+from mastercopy.runtime import ranks
+from mastercopy.runtime.device import to_device
 from model.backbone import ModelOutput
 from model.spec import ModelSpec
 from tasks.choices.dataset import Dataset, Example

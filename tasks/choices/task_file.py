@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from arguments import Settings
-from data_utils.json_files import read_object
-from data_utils.row import Row, plain
+from data_utils.readers.json_files import read_object
+from data_utils.readers.row import Row, plain
 from mastercopy.errors import did_you_mean
 from tasks.choices.dataset import Dataset
 from tasks.choices.pattern import BLANK, SLOT, Cut, Pattern

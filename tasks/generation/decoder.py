@@ -12,11 +12,11 @@ from data_utils.infilling import infilling_sample
 from data_utils.tokenizer import Tokenizer
 from engines.microbatch import empty_microbatch
 from engines.registry import choose_engine
-from kernels.packed_attention import SequenceInfo
-from mastercopy import ranks
-from mastercopy.device import current_device
+from mastercopy.runtime import ranks
+from mastercopy.runtime.device import current_device
 from model.kv_cache import KeyValueCache
 from mpu.random import derive_seed
+from ops.packed_attention import SequenceInfo
 from tasks.evaluation import run_model
 from tasks.generation.search import Search, Strategy, extend
 

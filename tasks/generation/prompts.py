@@ -5,10 +5,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from arguments import Settings
-from data_utils.files import SURROGATE
+from data_utils.readers.files import SURROGATE
 from data_utils.tokenizer import Tokenizer
 from data_utils.vocabularies import BERT
-from mastercopy import MastercopyError, ranks
+from mastercopy import MastercopyError
+from mastercopy.runtime import ranks
 from model.spec import ModelSpec
 from tasks.generation.decoder import USUAL_LIMIT, Request
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from mastercopy import MastercopyError
-from mastercopy.device import to_device
+from mastercopy.runtime.device import to_device
 
 _FIXED_POINT = 2.0**60  # a probability of 1, as an integer
 

@@ -11,7 +11,8 @@ from arguments import Settings
 from data_utils.batching import Sample
 from data_utils.infilling import infilling_sample
 from engines.microbatch import Microbatch, token_microbatch
-from mastercopy import MastercopyError, ranks
+from mastercopy import MastercopyError
+from mastercopy.runtime import ranks
 from model.spec import ModelSpec
 from tasks.evaluation import map_batches
 from tasks.generation.decoder import Decoder, Request

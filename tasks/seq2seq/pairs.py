@@ -4,11 +4,11 @@ import re
 from pathlib import Path
 from typing import NamedTuple
 
-from data_utils.files import nonblank_lines, read_lines
-from data_utils.json_files import read_object
-from data_utils.row import Row
+from data_utils.readers.files import nonblank_lines, read_lines
+from data_utils.readers.json_files import read_object
+from data_utils.readers.row import Row
 from mastercopy import MastercopyError
-from mastercopy.manifest import is_plain_name
+from mastercopy.checkpoint.manifest import is_plain_name
 
 XSUM_SPLITS = "XSum-TRAINING-DEV-TEST-SPLIT-90-5-5.json"
 _ESCAPES = {"-lrb-": "(", "-rrb-": ")", "-lsb-": "[", "-rsb-": "]", "-lcb-": "{", "-rcb-": "}", "``": '"', "''": '"'}

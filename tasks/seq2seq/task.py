@@ -14,11 +14,12 @@ from torch import nn
 from arguments import Settings
 from arguments.settings import SAMPLING_FLAGS
 from data_utils.batching import Ids, Sample, ids
-from data_utils.finding import split_files
 from data_utils.infilling import infilling_sample
 from data_utils.quotes import fold_quotes
+from data_utils.readers.finding import split_files
 from engines.microbatch import Microbatch, token_microbatch
-from mastercopy import MastercopyError, ranks
+from mastercopy import MastercopyError
+from mastercopy.runtime import ranks
 from model.spec import ModelSpec
 from tasks.evaluation import map_batches, score_on_rank_0
 from tasks.generation.decoder import Decoder, Request, strategy_of

@@ -3,7 +3,7 @@
 import string
 from collections.abc import Iterable, Iterator, Sequence
 
-from data_utils.row import Row
+from data_utils.readers.row import Row
 from tasks.choices.dataset import Dataset, Example, index_of
 from tasks.choices.pattern import BLANK, SLOT, Cut, Pattern
 

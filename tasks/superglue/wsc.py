@@ -4,8 +4,8 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from arguments import Settings
 from data_utils.quotes import fold_quotes
-from data_utils.row import Row
-from mastercopy import ranks
+from data_utils.readers.row import Row
+from mastercopy.runtime import ranks
 from tasks.choices.dataset import Dataset, Example, index_of
 from tasks.choices.pattern import BLANK, SLOT, Cut
 

@@ -15,7 +15,8 @@ from torch import nn
 
 import commands
 import mastercopy
-from mastercopy import averaging, saving
+from mastercopy.checkpoint import saving
+from mastercopy.tools import averaging
 from tests.support import hf, llamas
 from tests.support.launch import launch
 from tests.support.programs import (

@@ -185,7 +185,7 @@ def test_an_export_that_is_trained_further_loses_its_task():
 
 
 def _commands_of(name):
-    from model.exporting import recorded_tokenizer
+    from model.export.folder import recorded_tokenizer
     from utils import open_source
 
     return recorded_tokenizer(open_source(f"ck/{name}")).commands
@@ -359,7 +359,7 @@ def test_an_older_checkpoint_whose_task_file_is_lost_needs_the_flag():
 
 def test_the_code_of_an_export_imports_only_torch_and_transformers():
     files = [
-        *ROOT.glob("model/remote/*.py"),
+        *ROOT.glob("model/export/remote/*.py"),
         *ROOT.glob("tasks/choices/remote_*.py"),
         ROOT / "tasks/choices/pattern.py",
     ]

@@ -16,7 +16,7 @@ from sklearn.metrics import accuracy_score, f1_score
 import commands
 from commands.grid_summary import plot, read_runs
 from mastercopy import MastercopyError
-from mastercopy.runfolder import RunFolder
+from mastercopy.runs.folder import RunFolder
 from tests.support.programs import SHAPE, assert_same_files, finetune, json_lines, write_lines
 
 GRID = f"{SHAPE} --block-lm --cloze-eval --task CB --data-dir cb --pattern-id 1 --save ck --parallel 2"

@@ -12,8 +12,8 @@ from torch import nn
 
 import commands
 import mastercopy
-from mastercopy import partials
-from mastercopy.disk import ChecksummedFile
+from mastercopy.storage import partials
+from mastercopy.storage.disk import ChecksummedFile
 from tests.support.launch import launch
 from tests.support.programs import finetune, pretrain_flags
 

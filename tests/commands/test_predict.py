@@ -18,9 +18,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from sklearn.metrics import accuracy_score, f1_score
 
-from data_utils.records import read_rows
-from data_utils.row_writing import writer_for
-from data_utils.spreadsheets import escape_formula
+from data_utils.readers.records import read_rows
+from data_utils.readers.row_writing import writer_for
+from data_utils.readers.spreadsheets import escape_formula
 from tests.conftest import write_data
 from tests.support.launch import ROOT, at_terminal, launch
 from tests.support.programs import SHAPE, json_lines, pretrain, tool, write_lines

@@ -14,9 +14,9 @@ from safetensors.torch import save_file
 
 import commands
 import mastercopy
-from mastercopy import manifest as manifests
+from mastercopy.checkpoint import manifest as manifests
 from mastercopy.live import zero
-from tests.mastercopy.test_checkpoints import Tied, adam_for
+from tests.mastercopy.checkpoint.test_checkpoints import Tied, adam_for
 from tests.support import architectures
 from tests.support.launch import ROOT, on_ranks
 from tests.support.models import pretrained

@@ -17,7 +17,8 @@ from data_utils.corpus_cache import tokenised
 from data_utils.tokenizer import Tokenizer, TokenizerSpec
 from data_utils.vocabularies import BYTE, find_vocabulary
 from data_utils.windows import CausalSampler, DocumentSampler, permuted_index
-from mastercopy import MastercopyError, ranks
+from mastercopy import MastercopyError
+from mastercopy.runtime import ranks
 from tests.support.launch import on_ranks
 from tests.support.programs import write_lines
 

@@ -19,8 +19,8 @@ from data_utils import long_texts
 from data_utils.corpus_cache import tokenised
 from data_utils.tokenizer import Tokenizer, TokenizerSpec
 from data_utils.vocabularies import BERT, BPE, BYTE, CHINESE, HUGGING_FACE, find_vocabulary, stored_vocabulary
-from mastercopy.device import peak_memory
-from mastercopy.hub import model_file
+from mastercopy.runtime.device import peak_memory
+from mastercopy.runtime.hub import model_file
 from tests.support.launch import started
 
 WINDOW = 1500

@@ -11,7 +11,7 @@ from arguments import PRETRAIN, parse
 from data_utils.tokenizer import Tokenizer, TokenizerSpec
 from data_utils.vocabularies import BERT, BPE, BYTE, find_vocabulary
 from mastercopy import MastercopyError
-from mastercopy.hub import model_file
+from mastercopy.runtime.hub import model_file
 from model.spec import resolve_model_spec
 
 

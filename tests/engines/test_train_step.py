@@ -11,7 +11,7 @@ import mastercopy
 import mpu
 from arguments import get_args
 from mastercopy import MastercopyError
-from mastercopy.device import current_device
+from mastercopy.runtime.device import current_device
 from pretrain_gpt2 import initialize_distributed
 from tests.gpu.support import TP, needs, placed
 from tests.support.launch import launch, on_gpus

@@ -9,7 +9,8 @@ import subprocess
 import sys
 from importlib.util import find_spec
 
-from mastercopy import MastercopyError, device
+from mastercopy import MastercopyError
+from mastercopy.runtime import device
 from tests.support.launch import HAS_REAL_GPU, ROOT
 from training.hardware import refuse_unusable_gpu, usable_cores
 

@@ -7,7 +7,7 @@ from importlib.util import find_spec
 
 import pytest
 
-from mastercopy.device import gpu_count, visible_gpus
+from mastercopy.runtime.device import gpu_count, visible_gpus
 from tests.support.launch import HAS_REAL_GPU, HIDDEN_GPUS
 
 RANKS = min(2, gpu_count()) if HAS_REAL_GPU else 2

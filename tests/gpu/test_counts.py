@@ -8,9 +8,9 @@ import torch
 
 import generate_samples
 from engines.engine import Engine
-from kernels import dispatch
-from kernels.chunked_loss import LossOptions
-from mastercopy.device import current_device
+from mastercopy.runtime.device import current_device
+from ops import dispatch
+from ops.chunked_loss import LossOptions
 from tasks.generation import decoder
 from tests.gpu import counting
 from tests.gpu.support import FP16, RANKS, TP, needs

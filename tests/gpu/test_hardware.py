@@ -11,11 +11,11 @@ import torch
 import torch.nn.functional as F
 
 from commands import grid
-from kernels.dispatch import PackedAttention, attention
-from kernels.override import KernelOverride
-from kernels.packed_attention import SequenceInfo
-from mastercopy.device import current_device
+from mastercopy.runtime.device import current_device
 from model.kv_cache import KeyValueCache
+from ops.dispatch import PackedAttention, attention
+from ops.override import KernelOverride
+from ops.packed_attention import SequenceInfo
 from tests.gpu import counting
 from tests.gpu.support import FP16, RANKS, gpu_ids, needs
 from tests.support.launch import HAS_REAL_GPU, ROOT, launch, on_gpus

@@ -11,7 +11,7 @@ from tests.support.launch import HAS_REAL_GPU, ROOT
 @pytest.mark.gpu
 @pytest.mark.skipif(HAS_REAL_GPU, reason="they run in this process, on the real GPU")
 def test_the_kernel_and_model_tests_pass_on_the_standin():
-    folders = [ROOT / "tests" / name for name in ("fp16", "kernels", "model")]
+    folders = [ROOT / "tests" / name for name in ("fp16", "ops", "model")]
     plugins = "-p", "no:cacheprovider", "-p", "tests.gpu.missing_packages"
     done = on_standin("-m", "pytest", "-q", "-m", "gpu", *plugins, *folders)
     assert done.returncode == 0, done.stdout + done.stderr

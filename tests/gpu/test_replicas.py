@@ -13,9 +13,9 @@ from arguments import get_args
 from engines.engine import Engine
 from fp16 import FP16_Optimizer
 from mastercopy import MastercopyError
-from mastercopy.device import current_device
 from mastercopy.live.split import split_of
 from mastercopy.live.wrappers import unwrap
+from mastercopy.runtime.device import current_device
 from pretrain_gpt2 import initialize_distributed
 from tests.gpu.support import FP16, TP, needs, placed
 from tests.support import spies

@@ -18,9 +18,9 @@ import torch.nn.functional as F
 import commands
 from commands.selftest import kernels, rank, training
 from engines import random_state
-from kernels import dispatch, widened
-from mastercopy import ranks
 from mastercopy.live.state import LiveState
+from mastercopy.runtime import ranks
+from ops import dispatch, widened
 from tests.gpu.support import RANKS, needs, on_standin
 from tests.support.launch import HAS_REAL_GPU, HIDDEN_GPUS, launch, on_gpus
 
@@ -116,7 +116,7 @@ def test_attention_whose_dropout_is_rounded_fails_its_check():
 
 
 def _broken_triton():
-    from kernels import triton_loss
+    from ops import triton_loss
 
     triton_loss.launch = lambda *_, **__: 1 / 0
 

@@ -13,8 +13,8 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 
-from mastercopy import ranks
-from mastercopy.device import current_device, device_generator, peak_memory
+from mastercopy.runtime import ranks
+from mastercopy.runtime.device import current_device, device_generator, peak_memory
 from tests.gpu.support import on_standin
 from tests.support.launch import ROOT, free_port, launch, on_gpus
 from tests.support.programs import pretrain_flags
@@ -186,7 +186,7 @@ def test_half_products_are_about_as_fast_as_fp32():
 
 COUNTED = """
 import torch, torch.distributed as dist
-from mastercopy import device
+from mastercopy.runtime import device
 
 dist.init_process_group("nccl")
 hosts = dist.new_group(backend="gloo")
@@ -237,4 +237,4 @@ def test_only_one_module_of_the_product_names_cuda_and_none_names_the_standin():
             is_name = isinstance(word, str) and " " not in word and word not in public_names
             if is_name and ("cuda" in word.lower() or ast.unparse(node) == "torch.accelerator"):
                 naming.add(str(path.relative_to(ROOT)))
-    assert naming == {"mastercopy/device.py"}
+    assert naming == {"mastercopy/runtime/device.py"}

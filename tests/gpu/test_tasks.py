@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 import generate_samples
-from kernels.varlen_attention import VarlenAttention
+from ops.varlen_attention import VarlenAttention
 from tests.gpu.support import FP16, RANKS, SHAPE, TP, needs, placed, tolerance
 from tests.support import script_of_2021
 from tests.support.launch import HAS_REAL_GPU, launch, on_gpus

@@ -8,9 +8,9 @@ from pathlib import Path
 import pytest
 import torch
 
-from mastercopy import relay
+from mastercopy.checkpoint import relay
 from mastercopy.live.wrappers import unwrap
-from mastercopy.runfolder import RunFolder
+from mastercopy.runs.folder import RunFolder
 from tests.conftest import write_data
 from tests.gpu.support import FP16, RANKS, SHAPE, TP, needs, placed, tolerance
 from tests.support import spies

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import commands
-from mastercopy import device
+from mastercopy.runtime import device
 from tests.gpu.support import FP16, needs
 from tests.support.launch import launch, on_gpus
 from tests.support.programs import finetune, finetune_flags, logged, pretrain, pretrain_flags, tool

@@ -6,7 +6,7 @@ from torch import nn
 
 import mpu
 from arguments import Settings, parse
-from mastercopy import glm_names
+from mastercopy.formats import glm_names
 from mastercopy.live.state import LiveState
 from model import ModelConfig, RunOptions, registry
 from model.backbone import Backbone

@@ -8,10 +8,10 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import mpu
 from data_utils.batching import Sample, pack, share_context
-from kernels import packed_attention
-from kernels.packed_attention import PaddedAttention, attention_mask
 from model import RunOptions
 from model.registry import family_of
+from ops import packed_attention
+from ops.packed_attention import PaddedAttention, attention_mask
 from tests.support.models import packed, pretrained, random_model, recorded_model, sample_of
 
 

@@ -9,8 +9,8 @@ import torch
 from safetensors.torch import save_file
 
 import generate_samples
-from mastercopy.hub import model_file
-from model.exporting import recorded_tokenizer
+from mastercopy.runtime.hub import model_file
+from model.export.folder import recorded_tokenizer
 from tests.support.launch import launch
 from tests.support.programs import assert_same_tensors, finetune, manifest, pretrain, weights
 from utils import open_source

@@ -8,9 +8,9 @@ from torch import nn
 
 import mastercopy
 import mpu
-from kernels.dispatch import dropout
-from mastercopy.device import current_device
 from mastercopy.live.split import Split, split_of
+from mastercopy.runtime.device import current_device
+from ops.dispatch import dropout
 from tests.support.launch import on_ranks
 
 

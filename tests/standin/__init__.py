@@ -29,9 +29,9 @@ def is_installed():
 _ADAPTERS = {
     "torch": "pytorch",
     "torch.distributed.fsdp._fully_shard._fsdp_param_group": "fsdp2",
-    "mastercopy.device": "product",
+    "mastercopy.runtime.device": "product",
     "triton.knobs": "triton",
-    "kernels.triton_loss": "triton_loss",
+    "ops.triton_loss": "triton_loss",
     "deepspeed.accelerator.cuda_accelerator": "deepspeed",
     "accelerate.utils.imports": "accelerate_imports",
     "accelerate.state": "accelerate",

@@ -11,7 +11,7 @@ import transformers
 from safetensors.torch import load_file
 
 import mastercopy.hf
-from mastercopy.device import has_gpu
+from mastercopy.runtime.device import has_gpu
 from tests.support import architectures, quantizer, witness
 from tests.support.launch import launch, on_gpus
 from tests.support.programs import assert_same_files, assert_same_tensors, manifest, weights

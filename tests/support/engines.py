@@ -7,8 +7,8 @@ import torch.distributed as dist
 from torch import nn
 
 from fp16 import FP16_Module, FP16_Optimizer
-from mastercopy.device import current_device, has_gpu, select_gpu
 from mastercopy.live import zero
+from mastercopy.runtime.device import current_device, has_gpu, select_gpu
 
 
 def join():

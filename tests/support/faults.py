@@ -8,10 +8,10 @@ from pathlib import Path
 
 import torch.distributed as dist
 
-from mastercopy.runfolder import RunFolder, locate
-from mastercopy.saving import Save
-from mastercopy.sources.native import NativeCheckpoint
-from mastercopy.tags import BEST
+from mastercopy.checkpoint.reading import NativeCheckpoint
+from mastercopy.checkpoint.saving import Save
+from mastercopy.runs.folder import RunFolder, locate
+from mastercopy.runs.tags import BEST
 from tests.support.programs import finetune, pretrain
 
 PRETRAIN = "--train-iters 3 --save-interval 1 --keep-last 1 --resume --batch-size 2 --eval-interval 0"

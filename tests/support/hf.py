@@ -8,8 +8,8 @@ import transformers
 from torch import nn
 
 import mastercopy.hf
-from mastercopy.device import has_gpu
 from mastercopy.live import zero
+from mastercopy.runtime.device import has_gpu
 
 ROWS = [{"input_ids": torch.arange(6) * (n + 1) % 49 + 1, "labels": n % 2} for n in range(24)]
 

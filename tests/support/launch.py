@@ -17,7 +17,7 @@ from unittest import mock
 import torch
 import torch.distributed as dist
 
-from mastercopy.device import gpu_count
+from mastercopy.runtime.device import gpu_count
 from tests import standin
 
 ROOT = Path(__file__).parents[2]

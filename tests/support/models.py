@@ -4,8 +4,8 @@ import torch
 
 from arguments import Settings
 from data_utils.batching import Sample
+from mastercopy.checkpoint.loading import load_weights
 from mastercopy.live.state import LiveState
-from mastercopy.loading import load_weights
 from model import GLMModel, ModelConfig
 from model.glm.model import GLM
 from model.spec import ModelSpec

@@ -17,7 +17,7 @@ import xxhash
 from torch.nn.modules.module import register_module_forward_pre_hook
 
 import commands
-from mastercopy import ranks
+from mastercopy.runtime import ranks
 from tests.support.launch import on_ranks
 
 # These repeat the flags, or hold times and random names. Only their existence counts.

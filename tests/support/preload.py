@@ -12,8 +12,8 @@ import commands  # noqa: F401
 import finetune_gpt2  # noqa: F401
 import generate_samples  # noqa: F401
 import pretrain_gpt2  # noqa: F401
-from mastercopy.device import gpu_count
 from mastercopy.live.zero import import_deepspeed
+from mastercopy.runtime.device import gpu_count
 from tests import standin
 
 _IMPORTED_BY_EVERY_ENGINE = (

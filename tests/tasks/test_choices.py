@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from sklearn.metrics import accuracy_score, f1_score
 
 from arguments import FINETUNE, Settings, parse
-from data_utils.row import Row
+from data_utils.readers.row import Row
 from mastercopy import MastercopyError
 from model.spec import resolve_model_spec
 from tasks.choices import metrics

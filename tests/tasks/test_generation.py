@@ -16,7 +16,7 @@ from data_utils.batching import pack
 from data_utils.infilling import infilling_sample
 from data_utils.tokenizer import Tokenizer, TokenizerSpec
 from data_utils.vocabularies import BERT, find_vocabulary
-from mastercopy.device import current_device
+from mastercopy.runtime.device import current_device
 from model import ModelConfig
 from model.glm.model import GLM
 from tasks.evaluation import evaluating, run_model

@@ -9,12 +9,12 @@ import pyarrow.parquet as pq
 import pytest
 
 from arguments import Settings
-from data_utils.records import read_rows
-from data_utils.row import Row
-from data_utils.row_writing import writer_for
+from data_utils.readers.records import read_rows
+from data_utils.readers.row import Row
+from data_utils.readers.row_writing import writer_for
 from mastercopy import MastercopyError
-from tasks.choices.remote_rows import question_of
 from tasks.choices.task_file import TaskFile
+from tasks.export.remote_rows import question_of
 from tests.support.forms import FORMS, write
 
 

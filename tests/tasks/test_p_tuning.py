@@ -12,8 +12,8 @@ from arguments import FINETUNE, get_args, parse
 from data_utils.batching import pack
 from mastercopy import MastercopyError
 from model.backbone import PromptConfig
-from model.prompt import TABLE, PromptEncoder
 from model.spec import resolve_model_spec
+from model.tuning.prompt import TABLE, PromptEncoder
 from tasks.choices.dataset import Example
 from tasks.registry import find_task
 from tests.support import llamas

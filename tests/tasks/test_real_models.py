@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch.overrides import TorchFunctionMode
 
-from kernels.dispatch import linear
+from ops.dispatch import linear
 from tasks.seq2seq.rouge import Rouge
 from tests.support.launch import started
 from tests.support.programs import json_lines, run_program, write_lines

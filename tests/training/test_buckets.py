@@ -18,7 +18,7 @@ import torch
 
 import commands
 import mastercopy
-from mastercopy.remote import lease
+from mastercopy.storage.bucket import lease
 from tests.gpu.support import RANKS
 from tests.support import faults, s3
 from tests.support.launch import _joined, launch, on_gpus, on_ranks, started
@@ -175,7 +175,7 @@ def test_a_kept_copy_that_is_damaged_is_not_uploaded(store, monkeypatch):
 
 
 def _saving_as_a_library(url):
-    mastercopy.ranks.set_timeout(timedelta(seconds=2))
+    mastercopy.runtime.ranks.set_timeout(timedelta(seconds=2))
     mastercopy.save(url, torch.nn.Linear(2, 2))
 
 

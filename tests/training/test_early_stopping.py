@@ -4,7 +4,7 @@ import json
 from functools import partial
 from pathlib import Path
 
-from mastercopy.ranks import run_on_rank_0
+from mastercopy.runtime.ranks import run_on_rank_0
 from tasks.choices.task import ChoiceTask
 from tasks.task import Evaluation
 from tests.support.programs import assert_same_files, finetune, json_lines

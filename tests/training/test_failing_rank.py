@@ -12,7 +12,7 @@ import pytest
 import torch
 
 import generate_samples
-from mastercopy.sources.native import NativeCheckpoint
+from mastercopy.checkpoint.reading import NativeCheckpoint
 from tests.gpu.support import placed
 from tests.support.launch import on_gpus, started
 from tests.support.programs import finetune_flags, pretrain, pretrain_flags, run_program
@@ -23,9 +23,9 @@ SECONDS = 10
 # The program, its layout, the rank that fails, and the function in which it does.
 STAGES = [
     ("save", TP, 1, "mastercopy.live.split:Split.join"),
-    ("save", ZERO, 1, "mastercopy.relay:Relay.__init__"),
-    ("save", f"{ZERO} --async-save", 0, "mastercopy.relay:Relay._received"),
-    ("save", "", 0, "mastercopy.publishing:publish"),
+    ("save", ZERO, 1, "mastercopy.checkpoint.relay:Relay.__init__"),
+    ("save", f"{ZERO} --async-save", 0, "mastercopy.checkpoint.relay:Relay._received"),
+    ("save", "", 0, "mastercopy.storage.publishing:publish"),
     ("load", ZERO, 1, "mastercopy.live.state:LiveState.write"),
     ("evaluate", ZERO, 1, "tasks.choices.task:ChoiceTask.evaluate"),
     ("decode", TP, 1, "tasks.generation.decoder:Decoder.generate"),
@@ -34,22 +34,22 @@ MORE_STAGES = [
     ("save", "", 1, "engines.random_state:capture"),
     ("save", ZERO, 1, "mastercopy.live.state:LiveState.check"),
     ("save", ZERO, 0, "mastercopy.live.state:LiveState.flat_slices"),
-    ("save", "", 0, "mastercopy.runfolder:RunFolder.prepare"),
-    ("save", "", 0, "mastercopy.publishing:staged"),
+    ("save", "", 0, "mastercopy.runs.folder:RunFolder.prepare"),
+    ("save", "", 0, "mastercopy.storage.publishing:staged"),
     ("save", TP, 0, "mastercopy.live.split:Split.join"),
     ("save", TP, 1, "mastercopy.live.split:Split.gather"),
-    ("save", f"{TP} --async-save", 1, "mastercopy.saving:_on_host"),
-    ("save", ZERO, 1, "mastercopy.relay:Relay.start"),
-    ("save", ZERO, 1, "mastercopy.relay:Relay.pieces"),
-    ("save", "--zero-stage 2", 0, "mastercopy.relay:Relay.finish"),
-    ("save", ZERO, 1, "mastercopy.disk:ChecksummedFile.write"),
-    ("save", "--async-save", 1, "mastercopy.disk:ChecksummedFile.write"),
-    ("save", "", 0, "mastercopy.manifest:encode"),
-    ("save", "", 0, "mastercopy.runfolder:RunFolder.track"),
-    ("load", "", 0, "mastercopy.runfolder:RunFolder.checkpoints"),
-    ("load", "", 1, "mastercopy.manifest:read"),
-    ("load", "", 1, "mastercopy.manifest:check_file"),
-    ("load", ZERO, 0, "mastercopy.tensorfile:TensorFiles.read"),
+    ("save", f"{TP} --async-save", 1, "mastercopy.checkpoint.saving:_on_host"),
+    ("save", ZERO, 1, "mastercopy.checkpoint.relay:Relay.start"),
+    ("save", ZERO, 1, "mastercopy.checkpoint.relay:Relay.pieces"),
+    ("save", "--zero-stage 2", 0, "mastercopy.checkpoint.relay:Relay.finish"),
+    ("save", ZERO, 1, "mastercopy.storage.disk:ChecksummedFile.write"),
+    ("save", "--async-save", 1, "mastercopy.storage.disk:ChecksummedFile.write"),
+    ("save", "", 0, "mastercopy.checkpoint.manifest:encode"),
+    ("save", "", 0, "mastercopy.runs.folder:RunFolder.track"),
+    ("load", "", 0, "mastercopy.runs.folder:RunFolder.checkpoints"),
+    ("load", "", 1, "mastercopy.checkpoint.manifest:read"),
+    ("load", "", 1, "mastercopy.checkpoint.manifest:check_file"),
+    ("load", ZERO, 0, "mastercopy.checkpoint.tensorfile:TensorFiles.read"),
     ("load", TP, 1, "mastercopy.live.split:Split.own_shard"),
     ("load", ZERO, 1, "mastercopy.live.state:LiveState.write_optimizer"),
     ("load", "", 1, "engines.random_state:restore"),
@@ -145,7 +145,7 @@ def test_a_crash_prints_its_traceback_once(prepare):
         2,
         "pretrain",
         pretrain_flags("--train-iters 1"),
-        partial(prepare, "mastercopy.disk:ChecksummedFile.write"),
+        partial(prepare, "mastercopy.storage.disk:ChecksummedFile.write"),
     ) as job:
         outcome = job.finish()
     assert outcome.statuses == [1, 1]

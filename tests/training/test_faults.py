@@ -10,10 +10,11 @@ from pathlib import Path
 
 import pytest
 
-from mastercopy import run_store, runfolder
-from mastercopy.runfolder import RunFolder
-from mastercopy.sources.native import NativeCheckpoint
-from mastercopy.tags import BEST
+from mastercopy.checkpoint.reading import NativeCheckpoint
+from mastercopy.runs import folder as run_folder
+from mastercopy.runs.folder import RunFolder
+from mastercopy.runs.store import TRACKER
+from mastercopy.runs.tags import BEST
 from tests.support import faults
 from tests.support.launch import started
 from tests.support.programs import assert_same_files, logged, pretrain, pretrain_flags, run_program
@@ -77,8 +78,8 @@ def test_a_full_disk_fails_every_rank_and_spares_the_earlier_checkpoint(victim, 
     pretrain(f"{faults.PRETRAIN} {flags}", 2, partial(_disk_fills, victim)).refused(
         "cannot save ck/glm/2", f"rank {victim}"
     )
-    assert {path.name for path in Path("ck/glm").iterdir()} == {".lock", ".run.json", "1", run_store.TRACKER}
-    assert NativeCheckpoint(runfolder.locate("ck/glm")).record["iteration"] == 1
+    assert {path.name for path in Path("ck/glm").iterdir()} == {".lock", ".run.json", "1", TRACKER}
+    assert NativeCheckpoint(run_folder.locate("ck/glm")).record["iteration"] == 1
 
 
 @pytest.mark.parametrize(("number", "flags"), [(signal.SIGTERM, "--async-save"), (signal.SIGUSR1, "--zero-stage 2")])
@@ -96,7 +97,7 @@ def test_a_signal_to_one_rank_makes_all_save_and_exit(number, flags):
 
 
 def _own_disk_for_rank_one():
-    runfolder.SHARING_TIMEOUT_SECONDS = 0.3
+    run_folder.SHARING_TIMEOUT_SECONDS = 0.3
     if os.environ["RANK"] == "1":
         os.makedirs("other-node/ck/glm")
         os.chdir("other-node")

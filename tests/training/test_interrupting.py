@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 import torch.distributed as dist
 
-from mastercopy.runfolder import RunFolder
+from mastercopy.runs.folder import RunFolder
 from tests.support import spies
 from tests.support.launch import launch, on_gpus
 from tests.support.programs import (

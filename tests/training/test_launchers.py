@@ -17,7 +17,7 @@ import torch.distributed as dist
 
 import mpu
 from arguments import get_args
-from mastercopy import ranks
+from mastercopy.runtime import ranks
 from pretrain_gpt2 import initialize_distributed
 from tests.support import spies
 from tests.support.launch import HIDDEN_GPUS, ROOT, free_port, launch

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from data_utils.batching import ids
-from kernels import dispatch, widened
+from ops import dispatch, widened
 from tests.conftest import write_data
 from tests.support import spies
 from tests.support.models import pretrained

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from mastercopy import manifest as manifests
-from mastercopy.run_store import TRACKER
+from mastercopy.checkpoint import manifest as manifests
+from mastercopy.runs.store import TRACKER
 from tasks.seq2seq.pairs import XSUM_SPLITS
 from tests.support import faults
 from tests.support.launch import ROOT, launch

@@ -9,7 +9,7 @@ import pytest
 from torch import nn
 
 from arguments import get_args
-from mastercopy.sources.native import NativeCheckpoint
+from mastercopy.checkpoint.reading import NativeCheckpoint
 from pretrain_gpt2 import initialize_distributed
 from tests.support import filesystems, spies
 from tests.support.launch import launch, started

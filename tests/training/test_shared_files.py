@@ -12,7 +12,8 @@ import pytest
 import torch
 
 import mastercopy
-from mastercopy import CheckpointError, saving, sharing
+from mastercopy import CheckpointError
+from mastercopy.checkpoint import saving, sharing
 from mastercopy.live.wrappers import unwrap
 from tests.support import llamas
 from tests.support.programs import SHAPE, assert_same_tensors, finetune, manifest, pretrain, tool, weights

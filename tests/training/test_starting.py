@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from mastercopy import manifest as manifests
-from mastercopy.runfolder import RunFolder
+from mastercopy.checkpoint import manifest as manifests
+from mastercopy.runs.folder import RunFolder
 from tests.support import spies
 from tests.support.models import pretrained
 from tests.support.programs import (
@@ -132,8 +132,8 @@ def test_bad_starts_stop_every_rank_with_one_line(base, flags, words):
 
 
 def test_a_mismatched_name_stops_the_run(base):
-    from mastercopy.saving import Save
-    from mastercopy.sources.native import NativeCheckpoint
+    from mastercopy.checkpoint.reading import NativeCheckpoint
+    from mastercopy.checkpoint.saving import Save
 
     source = NativeCheckpoint(Path("ck/base/4"))
     read, name = source.read, "transformer.final_layernorm.bias"

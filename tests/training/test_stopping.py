@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from mastercopy.runfolder import RunFolder
+from mastercopy.runs.folder import RunFolder
 from tests.support.launch import HIDDEN_GPUS, ROOT, started
 from tests.support.programs import SHAPE, finetune, finetune_flags, logged, pretrain, pretrain_flags, run_program
 

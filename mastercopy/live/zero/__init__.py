@@ -9,10 +9,10 @@ from typing import Any
 from packaging.version import Version
 from torch import Tensor, nn
 
-from mastercopy import ranks
-from mastercopy.device import has_gpu
 from mastercopy.errors import MastercopyError
 from mastercopy.live.masters import HALF_DTYPES
+from mastercopy.runtime import ranks
+from mastercopy.runtime.device import has_gpu
 
 TESTED_VERSION = "0.20.3"
 # Older versions mark a gradient norm that is not finite as -1, square that, and take the step.

@@ -7,9 +7,9 @@ from typing import Any
 import torch.distributed as dist
 from torch import Tensor
 
-from mastercopy import ranks
 from mastercopy.live.store import FlatStore, Part, Piece
 from mastercopy.live.zero.stage0 import MUON_MOMENTUM, EngineStore
+from mastercopy.runtime import ranks
 
 
 class _GroupStore(EngineStore, FlatStore):

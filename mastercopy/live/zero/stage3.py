@@ -7,13 +7,13 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from mastercopy import ranks
+from mastercopy.checkpoint.source import FlatSlice
 from mastercopy.errors import Unsupported
 from mastercopy.live.masters import HALF_DTYPES, back_up_written, best_fp32_value, master_of
 from mastercopy.live.store import Piece
 from mastercopy.live.zero import is_partitioned
 from mastercopy.live.zero.stage0 import MUON_MOMENTUM, EngineStore
-from mastercopy.sources.base import FlatSlice
+from mastercopy.runtime import ranks
 
 
 class Stage3Store(EngineStore):

@@ -1,0 +1,1 @@
+"""Finding users' files, reading them as rows or lines, and writing rows back."""

@@ -1,0 +1,123 @@
+"""Reading CSV and TSV files, as programs and spreadsheets write them."""
+
+import csv
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain, islice
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from data_utils.readers.files import MAX_LINE_CHARACTERS, read_lines
+from data_utils.readers.row import Row, plain
+from data_utils.readers.tsv import is_full_row, tsv_cells
+from mastercopy import MastercopyError
+from mastercopy.runtime import ranks
+
+MAX_TITLE_LINES = 20
+
+
+class _Header(NamedTuple):
+    names: list[str]
+    start: int  # how many lines come before it
+    end: int
+    dialect: Any
+
+
+def table_rows(path: Path, keys: Sequence[str], usual_delimiter: str, encoding: str) -> Iterator[Row]:
+    """Yield a table's rows. The header is the first row, other than a title, that names one of the fields `keys`."""
+    csv.field_size_limit(MAX_LINE_CHARACTERS)
+
+    def lines(start: int = 0) -> Iterator[str]:
+        return (line for _, line in islice(read_lines(path, encoding, keep_endings=True), start, None))
+
+    top = list(islice(lines(), 5 * MAX_TITLE_LINES))  # with room for blank lines and wrapped names
+    names, _, end, dialect = _find_header(path, top, keys, usual_delimiter)
+    if dialect.delimiter == "\t":
+        rows = tsv_cells(path, lambda: lines(end), end, dialect, len(names))
+    else:
+        rows = _csv_cells(path, lines(end), end, dialect, len(names))
+    for where, cells in rows:
+        is_empty_text = cells == [""] and len(names) == 1  # written as "", and so no empty row
+        if not ("".join(cells).strip() or is_empty_text) or is_header_again(cells, names, where):
+            continue
+        if not is_full_row(cells, len(names)):
+            remedy = "It may be cut off" if len(cells) < len(names) else f"Quote a text with {dialect.delimiter!r}"
+            raise MastercopyError(f"{where}: {len(cells)} cells under a header of {len(names)}. {remedy}.")
+        yield Row(list(zip(names, cells, strict=False)), where, is_table=True)
+
+
+def names_a_key(names: Iterable[str], keys: Sequence[str]) -> bool:
+    """Return whether one of the names is a key, or a `key.part`."""
+    return any(re.fullmatch(rf"{re.escape(plain(key))}(\.\w+)*", plain(name)) for name in names for key in keys)
+
+
+def is_header_again(cells: list[str], names: list[str], where: str) -> bool:
+    """Return whether a row repeats the header, as in joined files. Refuse one that has the names in another order."""
+    if len(cells) < 2 or plain(cells[0]) not in map(plain, names):
+        return False
+    if cells != names and sorted(map(plain, cells)) == sorted(map(plain, names)):
+        raise MastercopyError(f"{where}: a second header, unlike the first. Keep the two tables in two files.")
+    return cells == names
+
+
+def _csv_cells(
+    path: Path, lines: Iterator[str], number: int, dialect: Any, width: int
+) -> Iterator[tuple[str, list[str]]]:
+    """Yield the place and the cells of each row in the lines after line `number`."""
+    for line in lines:
+        where = f"{path}, line {number + 1}"
+        reader = csv.reader(chain([line], lines), dialect, strict=True)
+        is_text = width == 1 and not line.startswith('"') and line.strip(", \r\n")  # in one column, a comma is text
+        try:
+            cells = [line.rstrip("\r\n")] if is_text else next(reader)
+        except csv.Error:
+            problem = "a quoted cell is cut off or badly closed"
+            raise MastercopyError(f"{where}: {problem}. Write a quotation mark in it twice.") from None
+        number += max(1, reader.line_num)
+        yield where, cells
+
+
+def _find_header(path: Path, top: list[str], keys: Sequence[str], usual_delimiter: str) -> _Header:
+    starts = [index for index, line in enumerate(top) if line.strip()][: MAX_TITLE_LINES + 1]
+    if not starts:
+        return _Header([], 0, len(top), csv.excel)
+    candidates: Iterator[_Header] = filter(None, (_as_header(top, start, keys, usual_delimiter) for start in starts))
+    if (header := next(candidates, None)) is None:
+        problem = f"no header names the column {keys[0]!r} (the file starts with {top[starts[0]].strip()[:80]!r})"
+        raise MastercopyError(f"{path}, line 1: {problem}. Name the columns in a line above the rows.")
+    if not any(header.names[1:]) and (wider := next((h for h in candidates if _heads_several_columns(h, top)), None)):
+        # One name alone may be a title. Or it heads one column, and the wider line is a sentence.
+        is_next = starts.index(wider.start) == starts.index(header.start) + 1
+        has_same_delimiter = wider.dialect.delimiter == header.dialect.delimiter
+        is_unspaced = not wider.dialect.skipinitialspace
+        if sum((is_next, has_same_delimiter, is_unspaced)) >= 2:  # each is a sign of a header
+            header = wider
+        else:
+            ranks.log(f"Notice: {path}, line {wider.start + 1} is read as a text. If it is the header, put it first.")
+    if above := starts.index(header.start):
+        ranks.log(f"Notice: {path}: the {above} line(s) above the header in line {header.start + 1} are left out.")
+    return header
+
+
+def _heads_several_columns(header: _Header, top: list[str]) -> bool:
+    """Tell a header from a sentence such as "Text, and more": at least half of the rows below it are as wide."""
+    rows = filter(any, csv.reader(top[header.end :], header.dialect))
+    are_full = [is_full_row(row, len(header.names)) for row in rows]
+    return any(header.names[1:]) and 0 < len(are_full) <= 2 * sum(are_full)
+
+
+def _as_header(top: list[str], start: int, keys: Sequence[str], usual_delimiter: str) -> _Header | None:
+    """Parse a row with the delimiter that yields most columns. Return None if it names no key."""
+    headers = []
+    for delimiter in (usual_delimiter, *",;\t|"):
+        reader = csv.reader(top[start:], delimiter=delimiter, skipinitialspace=True, strict=True)
+        try:
+            names = next(reader)
+        except csv.Error:  # a stray quotation mark, or a space after one
+            reader = csv.reader([top[start]], delimiter=delimiter, skipinitialspace=True)
+            names = next(reader)
+        if names_a_key(names, keys):
+            is_spaced = top[start].count(f"{delimiter} ") == top[start].count(delimiter) > 0
+            dialect = csv.reader([], delimiter=delimiter, skipinitialspace=is_spaced).dialect
+            headers.append(_Header(names, start, start + reader.line_num, dialect))
+    return max(headers, key=lambda header: len(header.names), default=None)

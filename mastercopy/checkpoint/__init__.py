@@ -1,0 +1,1 @@
+"""One checkpoint: its format, and writing, reading and loading it."""

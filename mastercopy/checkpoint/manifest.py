@@ -1,0 +1,125 @@
+"""Reading and writing manifest.json, which lists a checkpoint's files with their sizes and checksums."""
+
+import json
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+import xxhash
+
+from mastercopy.errors import CheckpointError, DamagedCheckpoint, MastercopyError, NewerFormat
+from mastercopy.storage.disk import CHECKSUM, checksum
+
+FILE_NAME = "manifest.json"
+FORMAT_VERSION = 1
+MAX_BYTES = 64 << 20
+_REMEDY = "Restore it from a copy, or use an earlier checkpoint."
+_SHARED_REMEDY = (
+    "The run's other checkpoints may link the same file. --resume mends it from the model that the run started "
+    "from, if --load-pretrained names that. Or else copy a whole one over it."
+)
+_VERSION = re.compile(rb'\s*\{\s*"format_version"\s*:\s*"?([0-9]{1,9}(?:\.[0-9]{1,9})?)')
+_FIELDS = {
+    "files": dict,
+    "ties": dict,
+    "buffers": list,
+    "frozen": list,
+    "widened": list,
+    "optimizer_scalars": dict,
+    "record": dict,
+}
+
+
+def encode(content: dict[str, Any]) -> bytes:
+    """Return the bytes of a manifest. Its last field is a checksum of the others, so that damage to it is detected."""
+    body = {"format_version": FORMAT_VERSION, **content}
+    digest = xxhash.xxh3_128_hexdigest(json.dumps(body).encode())
+    return json.dumps({**body, CHECKSUM: digest}, indent=1).encode() + b"\n"
+
+
+def read(folder: Path) -> dict[str, Any]:
+    """Read and validate the manifest in `folder`. The files that it lists are not checked."""
+    path = folder / FILE_NAME
+    try:
+        with path.open("rb") as file:
+            return decode(file.read(min(os.fstat(file.fileno()).st_size, MAX_BYTES) + 1), path)
+    except FileNotFoundError:
+        return decode(None, path)
+    except OSError as error:
+        raise _unreadable(path, error) from error
+
+
+def decode(raw: bytes | None, path: object) -> dict[str, Any]:
+    """Validate the bytes of the manifest at `path`, which are None if there is none."""
+    if raw is None:
+        raise DamagedCheckpoint(f"{path} is missing, so the checkpoint is incomplete. {_REMEDY}")
+    try:
+        if stated := _VERSION.match(raw[:200]):  # a later format may be larger, or laid out in another way
+            _refuse_newer(path, float(stated[1]))
+        if len(raw) > MAX_BYTES:
+            raise ValueError(f"over {MAX_BYTES >> 20} MiB")
+        content = json.loads(raw)
+        version = content["format_version"]
+        _refuse_newer(path, version)
+        del content[CHECKSUM]
+        if encode(content) != raw:
+            raise ValueError("its checksum does not match")
+        if version < 1 or not all(isinstance(content[field], kind) for field, kind in _FIELDS.items()):
+            raise ValueError("a field has the wrong type")
+    except (ValueError, KeyError, TypeError, RecursionError) as error:
+        raise DamagedCheckpoint(f"{path} is damaged ({error}). {_REMEDY}") from error
+    for name, entry in content["files"].items():
+        if not is_plain_name(name) or not isinstance(entry, dict):
+            raise CheckpointError(f"{path} lists {name!r}, which is not a file of its own folder. {_REMEDY}")
+    return content
+
+
+def needed_files(content: dict[str, Any], with_optimizer: bool) -> dict[str, Any]:
+    """Return a manifest's entries: all, or those that the weights alone need."""
+    files = content["files"]
+    return {name: files[name] for name in files if with_optimizer or not name.startswith("optimizer")}
+
+
+def _refuse_newer(path: object, version: float) -> None:
+    if version > FORMAT_VERSION:
+        problem = f"has format version {version:g}, newer than this release reads ({FORMAT_VERSION})"
+        raise NewerFormat(f"{path} {problem}. Upgrade mastercopy.")
+
+
+def _unreadable(path: Path, error: OSError) -> MastercopyError:
+    """Build the error for an unreadable file. It is no `CheckpointError`, so that a resume does not skip it."""
+    return MastercopyError(f"{path} cannot be read: {error.strerror}. Check its permissions and its disk.")
+
+
+def looks_like_ours(folder: Path) -> bool:
+    """Return whether `folder` holds a mastercopy checkpoint, even one with a damaged manifest or damaged files."""
+    try:
+        return (folder / FILE_NAME).is_file() and (any(folder.glob("model*.safetensors")) or bool(read(folder)))
+    except CheckpointError as error:
+        return isinstance(error, NewerFormat)
+
+
+def is_plain_name(name: str) -> bool:
+    """Return whether `name` is a single printable file name, which cannot lead out of its folder."""
+    return name not in ("", ".", "..") and name.isprintable() and not {"/", "\\"} & set(name)
+
+
+def check_file(path: Path, entry: dict[str, Any], is_shared: bool = False, shown: object = None) -> None:
+    """Check a file's size and checksum against its manifest entry. Raise `DamagedCheckpoint` if they differ.
+
+    The error names `shown`, if the file is a copy of that.
+    """
+    try:
+        size = path.stat().st_size
+        if size != entry.get("bytes"):
+            problem = f"is damaged: it has {size} bytes, not {entry.get('bytes')}"
+        elif checksum(path) != entry.get(CHECKSUM):
+            problem = "is damaged: its checksum does not match"
+        else:
+            return
+    except FileNotFoundError:
+        problem = "is missing"
+    except OSError as error:
+        raise _unreadable(path, error) from error
+    raise DamagedCheckpoint(f"{shown or path} {problem}. {_SHARED_REMEDY if is_shared else _REMEDY}")

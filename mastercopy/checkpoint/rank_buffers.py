@@ -1,0 +1,62 @@
+"""Buffers that differ among the ranks. A checkpoint's model files hold rank 0's, and one more file the others'."""
+
+from collections.abc import Container, Mapping
+
+import safetensors.torch
+from torch import Tensor
+
+from mastercopy.checkpoint.source import Source, View
+from mastercopy.errors import CheckpointError, Unsupported, some_of
+from mastercopy.runtime import ranks
+
+FILE_NAME = "rank_buffers.safetensors"
+_MAX_BYTES = 2 << 30
+
+
+def gather(buffers: Mapping[str, Tensor]) -> bytes:
+    """Return the file's content on rank 0, given each rank's own `buffers`. Every rank must call this."""
+    size = sum(value.nbytes for value in buffers.values()) * (ranks.world_size() - 1)
+    if size > _MAX_BYTES:
+        raise Unsupported(
+            f"the ranks hold different values of the buffers {some_of(buffers)}, which take {size / 2**30:.1f} GiB in "
+            f"all. A checkpoint holds {_MAX_BYTES >> 30} GiB of those. Make them non-persistent, and save them apart."
+        )
+    tensors: dict[str, Tensor] = {}
+    for name, value in buffers.items():
+        tensors |= {f"{rank}/{name}": each for rank, each in enumerate(ranks.gather_on_rank_0(value.cpu())) if rank}
+    return safetensors.torch.save(tensors)
+
+
+def with_own_buffers(source: Source, interchangeable: Container[str]) -> Source:
+    """Return `source` as this rank saved it.
+
+    Under another number of ranks, no rank has values of its own. The `interchangeable` buffers, such as running
+    statistics, then take rank 0's. Any other is refused, unless rank 0 is the only rank.
+    """
+    content = source.rank_buffers()
+    if content is None:
+        return source
+    by_rank: dict[int, dict[str, Tensor]] = {0: {}}
+    for key, value in safetensors.torch.load(content).items():
+        rank, _, name = key.partition("/")
+        by_rank.setdefault(int(rank), {})[name] = value
+    if len(by_rank) == ranks.world_size():
+        return _Replaced(source, by_rank[ranks.rank()])
+    if names := sorted(name for name in by_rank[1] if name in source.tensors and name not in interchangeable):
+        problem = f"each of the {len(by_rank)} ranks that saved {source.location} had its own {some_of(names)}"
+        if ranks.world_size() > 1:
+            raise CheckpointError(
+                f"{problem}, so it loads on {len(by_rank)} ranks. To give rank 0's values to any number of ranks, "
+                "load it in one process and save it again."
+            )
+        ranks.warn(f"{problem}. This process takes rank 0's.")
+    return source
+
+
+class _Replaced(View):
+    def __init__(self, source: Source, tensors: Mapping[str, Tensor]) -> None:
+        super().__init__(source)
+        self._replacements = tensors
+
+    def read(self, name: str) -> Tensor:
+        return self._replacements[name] if name in self._replacements else self.inner.read(name)

@@ -1,0 +1,157 @@
+"""Writing a run's frozen tensors once: later checkpoints share their files by hard links.
+
+A file is linked only while it is known to be whole. It was hashed as it was written or loaded, and is hashed again if
+its size, inode or times have changed since. A disk can damage it without changing those, so a thread hashes it now
+and then too.
+"""
+
+import os
+import threading
+import time
+from collections.abc import Container, Iterable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from mastercopy.checkpoint import manifest
+from mastercopy.checkpoint.reading import NativeCheckpoint
+from mastercopy.checkpoint.source import Source, TensorInfo
+from mastercopy.checkpoint.tensorfile import Layout
+from mastercopy.errors import CheckpointError, DamagedCheckpoint, MastercopyError
+from mastercopy.runtime import ranks
+from mastercopy.storage.disk import ChecksummedFile, Stamp
+
+SECONDS_BETWEEN_SCRUBS = 900.0
+_COPIED_AT_ONCE = 8 << 20
+
+
+@dataclass
+class _SharedFile:
+    """What rank 0 knows of one file that checkpoints share."""
+
+    entry: dict[str, Any]  # in their manifests
+    content: Mapping[str, TensorInfo] | bytes  # the tensors in it, or all of a small file
+    paths: list[Path]  # oldest first
+    stamp: Stamp | None  # at which it was last known to be whole
+    hashed_at: float = field(default_factory=time.monotonic)
+    is_suspect: bool = False  # whether it failed to hash in the background
+
+
+@dataclass
+class Link:
+    """A file that a save will link. It is held open, so that it can be copied if its checkpoint goes meanwhile."""
+
+    path: Path
+    handle: BinaryIO
+    entry: dict[str, Any]
+
+    def place(self, target: Path) -> None:
+        """Link the file as `target`, or copy it where that fails, as on a file system without hard links."""
+        with self.handle:
+            with suppress(OSError):
+                os.link(self.path.resolve(), target)  # a hard link to a symbolic one would be symbolic too
+                return
+            with ChecksummedFile(target) as copy:
+                while chunk := self.handle.read(_COPIED_AT_ONCE):
+                    copy.write(chunk)
+                if copy.finish() != self.entry:
+                    raise CheckpointError(f"{self.path} changed while it was being copied. Save again.")
+
+
+class SharedFiles:
+    """The files that one run's checkpoints have in common: those of frozen tensors, and small ones that repeat."""
+
+    def __init__(self, never: Container[str] = ()) -> None:
+        self.never = never  # small files that stay each checkpoint's own, even if they repeat
+        self._files: dict[str, _SharedFile] = {}
+        self._fingerprint: str | None = None  # of this rank's frozen values, when they were last saved or loaded
+        self._widened: set[str] = set()
+        self._scrubber: threading.Thread | None = None
+
+    def adopt(self, checkpoint: NativeCheckpoint, live: Source) -> None:
+        """Share the files of a checkpoint that `live` has just been loaded from. Every rank must call this."""
+        self._fingerprint = live.frozen_fingerprint()
+        self._widened = checkpoint.widened & live.frozen
+        for name, entry, content, stamp in checkpoint.shared_files() if ranks.rank() == 0 else ():
+            self._files[name] = _SharedFile(entry, content, [checkpoint.folder / name], stamp)
+
+    def find_links(self, source: Source, layout: Layout, small: Mapping[str, bytes]) -> tuple[list[str], list[Link]]:
+        """Return the names of the files that need not be written again, and on rank 0 their links.
+
+        Every rank must call this. `layout` holds the files of frozen tensors.
+        """
+        fingerprint = source.frozen_fingerprint()
+        if ranks.all_sum(fingerprint != self._fingerprint)[0]:
+            self._files.clear()
+        self._fingerprint = fingerprint
+        contents: dict[str, Any] = {**layout, **small}
+        links: list[Link] = []
+
+        def find() -> list[str]:
+            known = [name for name in contents if name in self._files and self._files[name].content == contents[name]]
+            links.extend(filter(None, map(self._link, known)))
+            return [link.path.name for link in links]
+
+        names = ranks.run_on_rank_0(find)
+        source.widened |= {tensor for name in names for tensor in layout.get(name, ()) if tensor in self._widened}
+        return names, links
+
+    def _link(self, name: str) -> Link | None:
+        """Open the newest copy of a file that is still there. Return None if there is none, or it is damaged."""
+        file = self._files[name]
+        file.paths = list(filter(os.path.isfile, file.paths))
+        if not file.paths:
+            return None
+        path = file.paths[-1]
+        try:
+            stamp = Stamp.of(path)
+            if file.is_suspect or stamp is None or stamp != file.stamp:
+                manifest.check_file(path, file.entry)
+                file.stamp = stamp
+                file.is_suspect = False
+            return Link(path, path.open("rb"), file.entry)
+        except DamagedCheckpoint:
+            remedy = f"To mend the checkpoints that share it, copy the new checkpoint's {name} over it."
+            ranks.warn(f"{path} is damaged, so it is written afresh and not linked. {remedy}")
+        except (OSError, MastercopyError):  # it cannot be read
+            pass
+        del self._files[name]
+        return None
+
+    def remember(
+        self,
+        folder: Path,
+        entries: Mapping[str, Any],
+        contents: Mapping[str, Any],
+        linked: Iterable[str],
+        widened: Iterable[str],
+    ) -> None:
+        """Note the shared files of a checkpoint, once it is in place and others are pruned. Only rank 0 calls this."""
+        self._widened = set(widened)
+        self._files = {name: self._files[name] for name in linked}
+        for name, content in contents.items():
+            path = folder / name
+            stamp = Stamp.of(path)
+            file = self._files.setdefault(name, _SharedFile(entries[name], content, [], stamp))
+            file.paths = [*(each for each in file.paths if each != path), path]
+            # Linking and pruning change the ctime. A copy is a new file, which was hashed as it was made.
+            if file.stamp and stamp and (stamp.inode != file.stamp.inode or stamp.is_same_data(file.stamp)):
+                file.stamp = stamp
+        self._start_scrubbing()
+
+    def _start_scrubbing(self) -> None:
+        due = [file for file in self._files.values() if time.monotonic() - file.hashed_at >= SECONDS_BETWEEN_SCRUBS]
+        if due and not (self._scrubber and self._scrubber.is_alive()):
+            self._scrubber = threading.Thread(target=_scrub, args=(due,), name="mastercopy-scrub", daemon=True)
+            self._scrubber.start()
+
+
+def _scrub(files: list[_SharedFile]) -> None:
+    """Hash each file. The next save checks one that fails before it links it."""
+    for file in files:
+        try:
+            manifest.check_file(file.paths[-1], file.entry)
+        except (MastercopyError, IndexError):  # also if it was pruned meanwhile
+            file.is_suspect = True
+        file.hashed_at = time.monotonic()

@@ -1,0 +1,151 @@
+"""Reading and writing safetensors files. The safetensors package writes only from memory, so we stream the writes."""
+
+import json
+from collections.abc import Container, Iterable, Mapping
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from mastercopy.checkpoint.source import TensorInfo
+from mastercopy.errors import CheckpointError, Unsupported
+from mastercopy.storage.disk import ChecksummedFile
+
+Layout = dict[str, dict[str, TensorInfo]]  # for each file name, the tensors in that file, in order
+
+_DTYPES = {
+    "F64": torch.float64,
+    "F32": torch.float32,
+    "F16": torch.float16,
+    "BF16": torch.bfloat16,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E5M2": torch.float8_e5m2,
+    "F8_E4M3FNUZ": torch.float8_e4m3fnuz,
+    "F8_E5M2FNUZ": torch.float8_e5m2fnuz,
+    "F8_E8M0": torch.float8_e8m0fnu,
+    "F4": torch.float4_e2m1fn_x2,
+    "C64": torch.complex64,
+    "I64": torch.int64,
+    "I32": torch.int32,
+    "I16": torch.int16,
+    "I8": torch.int8,
+    "U64": torch.uint64,
+    "U32": torch.uint32,
+    "U16": torch.uint16,
+    "U8": torch.uint8,
+    "BOOL": torch.bool,
+}
+_CODES = {dtype: code for code, dtype in _DTYPES.items()}
+# PyTorch counts pairs of these values along the last dimension, and safetensors counts the values.
+_PACKED = torch.float4_e2m1fn_x2
+
+
+def header(tensors: Mapping[str, TensorInfo]) -> bytes:
+    """Return the header of a file whose tensors follow in this order."""
+    entries: dict[str, Any] = {"__metadata__": {"format": "pt"}}
+    offset = 0
+    for name, info in tensors.items():
+        if info.dtype not in _CODES:
+            raise CheckpointError(f"{name} has dtype {info.dtype}, which safetensors cannot hold.")
+        if info.dtype == _PACKED and not info.shape:
+            raise CheckpointError(f"{name} is a packed float4 pair without a dimension, which safetensors cannot hold.")
+        shape = (*info.shape[:-1], 2 * info.shape[-1]) if info.dtype == _PACKED else info.shape
+        span = [offset, offset + info.nbytes]
+        entries[name] = {"dtype": _CODES[info.dtype], "shape": shape, "data_offsets": span}
+        offset += info.nbytes
+    text = json.dumps(entries, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    return len(text).to_bytes(8, "little") + text
+
+
+def tensor_bytes(tensor: Tensor) -> memoryview:
+    """Return a tensor's raw bytes in row-major order, without a copy if it is contiguous and on the CPU."""
+    if tensor.dtype == torch.float32 and tensor.is_cpu and tensor.numel():  # the usual case, in fewer calls
+        return tensor.numpy(force=True).ravel().data.cast("B")
+    flat = tensor.cpu().resolve_conj().resolve_neg().contiguous().view(-1)
+    # A tensor of one value or none counts as contiguous with any stride.
+    return flat.as_strided(flat.shape, (1,)).view(torch.uint8).numpy().data
+
+
+def write_files(
+    folder: Path, layout: Layout, pieces: Iterable[tuple[str, Tensor]], sync_every: int = 0
+) -> dict[str, Any]:
+    """Stream tensors into the files of `layout`, sync them to disk, and return their entries for the manifest.
+
+    `pieces` yields a file's name and its next tensor, or the next part of one. The files may take turns.
+    """
+    with ExitStack() as stack:
+        files = {name: stack.enter_context(ChecksummedFile(folder / name, sync_every)) for name in layout}
+        for name, file in files.items():
+            file.write(header(layout[name]))
+        for name, piece in pieces:
+            files[name].write(tensor_bytes(piece))
+            del piece  # free it before the next one is read
+        return {name: file.finish() for name, file in files.items()}
+
+
+def shard_files(stem: str, tensors: Mapping[str, TensorInfo], limit: int, apart: Container[str] = ()) -> Layout:
+    """Divide tensors among files of at most `limit` bytes, named as Hugging Face names them.
+
+    A tensor larger than `limit` gets a file of its own. Those named in `apart` come first, and share none with others.
+    """
+    shards: list[dict[str, TensorInfo]] = [{}]
+    size = 0
+    # Wide dtypes go first, so that every tensor is aligned.
+    for name, info in sorted(tensors.items(), key=lambda item: (item[0] not in apart, -item[1].dtype.itemsize)):
+        if shards[-1] and (size + info.nbytes > limit or (name in apart) != (next(iter(shards[-1])) in apart)):
+            shards.append({})
+            size = 0
+        shards[-1][name] = info
+        size += info.nbytes
+    if len(shards) == 1:
+        return {f"{stem}.safetensors": shards[0]}
+    return {f"{stem}-{i:05d}-of-{len(shards):05d}.safetensors": shard for i, shard in enumerate(shards, 1)}
+
+
+def shard_index(layout: Layout) -> bytes:
+    """Return the content of the `.index.json` file that says which shard holds each tensor."""
+    weight_map = {name: file for file, tensors in layout.items() for name in tensors}
+    total = sum(layout[file][name].nbytes for name, file in weight_map.items())
+    return json.dumps({"metadata": {"total_size": total}, "weight_map": weight_map}, indent=2).encode()
+
+
+def _info(part: Any, where: str) -> TensorInfo:
+    shape = tuple(part.get_shape())
+    dtype = _DTYPES.get(part.get_dtype())
+    if dtype is None or (dtype == _PACKED and shape[-1] % 2):
+        raise Unsupported(f"{where} is {part.get_dtype()} of shape {list(shape)}, which PyTorch cannot hold.")
+    return TensorInfo((*shape[:-1], shape[-1] // 2) if dtype == _PACKED else shape, dtype)
+
+
+class TensorFiles:
+    """A reader for the tensors of several safetensors files, by name."""
+
+    def __init__(self, paths: Iterable[Path]) -> None:
+        self.tensors: dict[str, TensorInfo] = {}
+        self._handles: dict[str, Any] = {}
+        self._paths: dict[str, Path] = {}
+        for path in paths:
+            try:
+                # A memory map would keep every page that was read in the process's resident set.
+                handle = safe_open(path, framework="pt", backend="pread")
+                for name in handle.offset_keys():
+                    self.tensors[name] = _info(handle.get_slice(name), f"{name} in {path}")
+                    self._handles[name] = handle
+                    self._paths[name] = path
+            except (SafetensorError, OSError) as error:
+                raise CheckpointError(f"{path} is not a whole safetensors file ({error}).") from error
+
+    def close(self) -> None:
+        self._handles.clear()
+
+    def read(self, name: str) -> Tensor:
+        info = self.tensors[name]
+        if not info.nbytes:
+            return torch.empty(info.shape, dtype=info.dtype)
+        if info.dtype == _PACKED:  # the pread backend gets its shape wrong
+            return safe_open(self._paths[name], framework="pt").get_tensor(name)
+        return self._handles[name].get_tensor(name)

@@ -1,0 +1,1 @@
+"""Other programs' checkpoint files: `sources` reads them, and `exports` writes them."""

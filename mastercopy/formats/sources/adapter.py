@@ -1,0 +1,86 @@
+"""A PEFT adapter's tensors: their names in PEFT's own file, and completing a checkpoint from that file."""
+
+import re
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from mastercopy.checkpoint.source import Completed, Source
+from mastercopy.formats.sources.huggingface import (
+    ADAPTER_CONFIG,
+    HuggingFaceFiles,
+    holds_weights,
+    model_folder,
+    read_json,
+)
+
+RECORD_KEY = "adapter_tensors"  # the shapes of the tensors in PEFT's file, by name
+DEFAULT = "default"
+# The dictionaries in which PEFT's layers keep something for each adapter.
+_BY_ADAPTER = re.compile(
+    r"(?:^|\.)(?:lora_(?:embedding_)?[AB]|lora_magnitude_vector|modules_to_save|trainable_tokens_delta|prompt_encoder"
+    r"|ia3_l|hada_w\d_[ab]|lokr_w\d(?:_[ab])?|oft_R|vera_lambda_[bd]|ln_tuning_layers)\.(?!(?:weight|bias)$)([^.]+)"
+)
+
+
+def with_peft_file(source: Source) -> Source:
+    """Return `source` with the frozen tensors added that only PEFT saved, such as a resized embedding.
+
+    A source that is not a PEFT model in a Trainer's folder is returned unchanged.
+    """
+    places = (Path(source.location), Path(source.location).parent)
+    folder = next((model_folder(place) for place in places if (place / "trainer_state.json").is_file()), None)
+    adapters = adapters_in(source.tensors)
+    if not (adapters and folder and (folder / ADAPTER_CONFIG).is_file() and holds_weights(folder)):
+        return source
+    files = HuggingFaceFiles(str(folder))
+    settings = read_json(folder / ADAPTER_CONFIG)
+
+    def saved_names(name: str) -> set[str]:
+        return {saved_name(name, adapter, settings) for adapter in adapters}
+
+    known = {saved for name in (*source.tensors, *source.ties) for saved in saved_names(name)}
+    added = [name for name, info in files.tensors.items() if name not in known and info.shape != (0,)]
+    trained = [name for name in source.tensors if name not in source.frozen and adapters_in([name])]
+    if not all(saved_names(name) & files.tensors.keys() for name in trained):
+        added = []  # PEFT may have computed them from the trained tensors, so they are not known to be frozen
+    completed = Completed(source, files, added)
+    completed.record = source.record | {RECORD_KEY: {name: list(info.shape) for name, info in files.tensors.items()}}
+    return completed
+
+
+def adapters_in(names: Iterable[str]) -> set[str]:
+    """Return the names of the adapters that these tensors of a live model belong to."""
+    adapters = set()
+    for name in names:
+        if found := _BY_ADAPTER.search(name):
+            adapters.add(found[1])
+        elif DEFAULT in name.split("."):
+            adapters.add(DEFAULT)
+    return adapters
+
+
+def belongs_to(name: str, adapter: str) -> bool:
+    return adapters_in([name]) == {adapter}
+
+
+def stores_its_prompt(settings: Mapping[str, Any]) -> bool:
+    """Return whether the prompt in an adapter's file is a parameter, rather than the output of a network."""
+    kind = settings.get("peft_type")
+    return kind == "PROMPT_TUNING" or (kind == "PREFIX_TUNING" and not settings.get("prefix_projection"))
+
+
+def saved_name(name: str, adapter: str, settings: Mapping[str, Any]) -> str:
+    """Return the name that a live tensor has in `adapter_model.safetensors`."""
+    # Transformers' `add_adapter` does not wrap the model, but saves it as if PEFT had. It cannot add prompts.
+    if not name.startswith("base_model.") and "num_virtual_tokens" not in settings:
+        name = f"base_model.model.{name}"
+    if not belongs_to(name, adapter):
+        return name
+    if name == f"prompt_encoder.{adapter}.embedding.weight" and stores_its_prompt(settings):
+        return "prompt_embeddings"
+    if f".modules_to_save.{adapter}." in name:
+        return name.replace(f".modules_to_save.{adapter}.", ".")
+    if name.endswith(f".lora_magnitude_vector.{adapter}.weight"):
+        name = name.removesuffix(".weight")
+    return re.sub(rf"\.{re.escape(adapter)}(?=(\.[^.]+)?$)", "", name, count=1)

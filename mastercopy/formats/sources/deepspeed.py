@@ -1,0 +1,233 @@
+"""The reader for folders that DeepSpeed's `save_checkpoint` wrote, at any ZeRO stage. It does not need DeepSpeed."""
+
+import math
+from collections.abc import Callable, Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from mastercopy.checkpoint.source import Source
+from mastercopy.errors import DamagedCheckpoint, Unsupported, some_of
+from mastercopy.formats.sources.flat_groups import (
+    MASTER,
+    MOMENTS,
+    FlatGroups,
+    Shapes,
+    Stage3Groups,
+    joined,
+    numbered_files,
+)
+from mastercopy.formats.sources.huggingface import saved_file
+from mastercopy.formats.sources.pickles import borrowed, read_pickle, tensors_in
+from mastercopy.formats.sources.unpickling import holds_placeholder
+from mastercopy.live import param_groups
+
+FILES = "*mp_rank_*_states.pt"
+# File pattern -> the unsupported layout that it indicates. Order matters: experts' files start with `layer_` too.
+_OTHER_LAYOUTS = {
+    "*expert*": "expert parallelism (MoE)",
+    "layer_*": "pipeline parallelism",
+    "*mp_rank_01*": "tensor or pipeline parallelism",
+    "offloaded_tensors": "NVMe offloading",
+}
+
+
+class DeepSpeedCheckpoint(Source):
+    """A checkpoint in DeepSpeed's own format.
+
+    Opening it checks each master against the weight that was saved with it. ZeRO-3 saves no such weights.
+    """
+
+    format_name = "checkpoint"
+
+    def __init__(self, folder: Path) -> None:
+        super().__init__(str(folder))
+        for pattern, layout in _OTHER_LAYOUTS.items():
+            if any(folder.glob(pattern)):
+                raise self._unsupported(layout)
+        self._folder = folder
+        self._readers: dict[tuple[str, str], Callable[[], Tensor]] = {}
+        self.loss_scale: dict[str, Any] = {}
+        self.schedule: dict[str, Any] | None = None
+        try:
+            self._open()
+        except (KeyError, TypeError, AttributeError, IndexError, ValueError, RuntimeError) as error:
+            raise Unsupported(f"{folder} is not laid out as a DeepSpeed checkpoint ({error!r}).") from error
+
+    def _unsupported(self, layout: str) -> Unsupported:
+        return Unsupported(f"{self.location} was saved under DeepSpeed's {layout}, whose layout is not read.")
+
+    def _open(self) -> None:
+        by_rank = numbered_files(self._folder, r"zero_pp_rank_(\d+)_mp_rank_00_model_states\.pt")
+        models = [read_pickle(path) for path in by_rank or [self._folder / "mp_rank_00_model_states.pt"]]
+        first = models[0]
+        if first["module"] is None:
+            raise self._unsupported("pipeline parallelism")
+        if first.get("mp_world_size", 1) > 1:
+            raise self._unsupported("tensor parallelism")
+        self._stage = 3 if by_rank else _stage_of(first)
+        self.kind = f"DeepSpeed ZeRO-{self._stage} {self.format_name}"
+        self._list_weights(first)
+        self._list_frozen(models)
+        self._list_optimizer(first)
+        # Under ZeRO-3 a frozen parameter that the save left out is still listed, as a placeholder.
+        self.tensors = {name: info for name, info in self.tensors.items() if info.shape != (0,) or name in self.buffers}
+        self.ties = {alias: name for alias, name in self.ties.items() if name in self.tensors}
+        if holds_placeholder(first.get("lr_scheduler")):
+            self.unread_other.append("lr_scheduler")
+        else:
+            self.schedule = first.get("lr_scheduler")
+        self.record = {"iteration": int(first.get("global_steps", 0)), "has_optimizer": bool(self.moments)}
+
+    def _register(self, name: str, shape: tuple[int, ...], dtype: torch.dtype, read: Callable[[], Tensor]) -> None:
+        """List a tensor and the function that reads it, replacing any earlier entry of that name."""
+        self.list_stored(name, shape, dtype)
+        self._readers[name, MASTER] = read
+
+    def _list_weights(self, model: Mapping[str, Any]) -> None:
+        """List the working weights, buffers and ties in the model file."""
+        self._weights = tensors_in(model["module"], self.location)
+        self.ties = dict(model.get("shared_params") or {})
+        self.buffers = set(model.get("buffer_names", ()))
+        seen: dict[object, str] = {}
+        for name, weight in self._weights.items():
+            if name in self.ties:
+                continue
+            # Stage 0 lists no ties, but they share their memory.
+            owner = seen.setdefault((weight.data_ptr(), weight.shape, weight.stride()), name)
+            if owner != name and self._stage == 0 and weight.numel():
+                self.ties[name] = owner
+            else:
+                self._register(name, tuple(weight.shape), weight.dtype, partial(borrowed, weight))
+
+    def _list_frozen(self, models: list[dict[str, Any]]) -> None:
+        """List the frozen parameters, which are joined from the fragments in each rank's model file."""
+        stored = [tensors_in(model.get("frozen_param_fragments") or {}, self.location) for model in models]
+        for name, shape in (models[0].get("frozen_param_shapes") or {}).items():
+            self.frozen.add(name)
+            if not stored[0]:
+                continue
+            fragments = [each[name] for each in stored]
+            if len(models) < models[0].get("dp_world_size", 0) and self._stage == 3:
+                missing = f"the model_states.pt of rank {len(models)}"
+                raise DamagedCheckpoint(f"{self.location} lacks {missing}, which holds a part of {name}.")
+            if fragments[0].numel() != -(-math.prod(shape) // len(models)):
+                raise Unsupported(f"{self.location} holds the frozen {name} in pieces that do not make its shape.")
+            self._register(name, tuple(shape), fragments[0].dtype, partial(joined, fragments, shape))
+
+    def _list_optimizer(self, model: Mapping[str, Any]) -> None:
+        """List the masters, in place of their weights, and the moments."""
+        files = numbered_files(self._folder, r".*zero_pp_rank_(\d+)_mp_rank_00_?optim_states\.pt")
+        if files:
+            self._list_partitioned([read_pickle(path)["optimizer_state_dict"] for path in files], shapes_of(model))
+        elif self._stage == 3:
+            raise DamagedCheckpoint(f"{self.location} lacks the *_optim_states.pt files, which hold ZeRO-3's weights.")
+        elif self._stage:
+            self.missing_files = "the *_optim_states.pt files, which hold its fp32 masters"
+        else:
+            self._list_unnamed(model.get("optimizer") or {})
+
+    def _list_partitioned(self, optimizers: list[Mapping[str, Any]], shapes: Shapes) -> None:
+        layout = Stage3Groups if Stage3Groups.masters_key in optimizers[0] else FlatGroups
+        groups = layout(optimizers, shapes)
+        keys = [key for key in MOMENTS if groups.has(key)]
+        for group, dtype, step in zip(shapes, groups.dtypes, groups.steps, strict=True):
+            for name, shape in group.items():
+                self._register(name, shape, dtype, partial(groups.read, name, MASTER))
+                self._register_moments(name, {key: partial(groups.read, name, key) for key in keys}, step)
+        self.unread_state += groups.unread_state
+        self._finish_masters(shapes, groups.param_groups, groups.scaler)
+
+    def _register_moments(self, name: str, readers: Mapping[str, Callable[[], Tensor]], step: int) -> None:
+        if readers:
+            self.moments[name] = list(readers)
+            if step or "exp_avg_sq" in readers:  # Lion counts no steps
+                self.scalars[name] = {"step": step}
+            self._readers |= {(name, key): read for key, read in readers.items()}
+
+    def _finish_masters(self, shapes: Shapes, groups: list[dict[str, Any]], scaler: Any) -> None:
+        """Check the listed masters, then record the frozen parameters, the parameter groups and the loss scale."""
+        trained = [name for group in shapes for name in group]
+        self._check_masters(trained)
+        for name in trained:
+            self.ties.pop(name, None)
+        self.frozen |= self.tensors.keys() - self.buffers - set(trained)
+        flats = iter(shapes)
+        for group in groups:  # its "params" are flat groups, of which ZeRO-3 may make several
+            names = [name for _ in group["params"] for name in next(flats, ())]
+            self.optimizer.groups.append(param_groups.describe(group, names))
+        self.unread_state += param_groups.unsavable_entries(groups)
+        self.loss_scale = getattr(scaler, "__dict__", {})
+
+    def _check_masters(self, names: list[str]) -> None:
+        saved = [name for name in names if name in self._weights and self._weights[name].numel()]
+        if wrong := [name for name in saved if not _rounds_to(self.read(name), borrowed(self._weights[name]))]:
+            raise Unsupported(
+                f"in {self.location} the fp32 master does not round to the saved weight for {some_of(wrong)}. The "
+                "files are from different steps, the weights were changed outside the optimizer, or the layout is "
+                "not one that is read, such as a universal checkpoint made from round_robin_gradients."
+            )
+
+    def _list_unnamed(self, optimizer: Mapping[str, Any]) -> None:
+        """List the masters of stage 0, which stores them without names, by matching each to the weight it rounds to."""
+        inner = optimizer.get("optimizer_state_dict", optimizer)
+        self.unread_state += sorted({key for state in inner.get("state", {}).values() for key in state})
+        separate = [master for group in optimizer.get("fp32_groups", []) for master in group]
+        masters = separate or optimizer.get("fp32_groups_flat", [])
+        if not masters:
+            return
+        waiting = [name for name in self.tensors if name not in self.frozen | self.buffers]
+        for stored in masters:
+            rest = stored.flatten()
+            candidates = [name for name in waiting if not separate or self.tensors[name].shape == stored.shape]
+            # A group is usually in the model's order. Any other order takes more passes.
+            while len(shorter := self._match_leading(rest, candidates, waiting)) < len(rest):
+                rest = shorter
+            if rest.any():
+                problem = f"{self.location} holds fp32 masters that round to none of its weights"
+                raise Unsupported(f"{problem}. No master was found for {some_of(waiting)}.")
+        self.frozen.update(waiting)
+
+    def _match_leading(self, masters: Tensor, candidates: list[str], waiting: list[str]) -> Tensor:
+        """Assign the start of the flat `masters` to each waiting candidate that it rounds to, and return the rest."""
+        for name in candidates:
+            weight = borrowed(self._weights[name])
+            master = masters[: weight.numel()]
+            if len(master) and name in waiting and _rounds_to(borrowed(master), weight.flatten()):
+                self._register(name, tuple(weight.shape), master.dtype, partial(borrowed, master.view(weight.shape)))
+                waiting.remove(name)
+                masters = masters[weight.numel() :]
+        return masters
+
+    def read(self, name: str) -> Tensor:
+        return self.read_moment(name, MASTER)
+
+    def read_moment(self, name: str, key: str) -> Tensor:
+        return self._readers[name, key]().to(self.tensors[name].dtype)
+
+    def attachment(self, name: str) -> bytes | None:
+        """Return a file from the parent folder, where Transformers' Trainer saves the model's configuration."""
+        return saved_file(self._folder.parent, name)
+
+
+def shapes_of(model: Mapping[str, Any]) -> Shapes:
+    """Return the shapes of the trained parameters in a model file, by group and name."""
+    return [{name: tuple(shape) for name, shape in group.items()} for group in model["param_shapes"]]
+
+
+def _rounds_to(master: Tensor, weight: Tensor) -> bool:
+    """Return whether `master` rounds to `weight`. NaN matches NaN, since a run that diverged has it in both."""
+    rounded = master.to(weight.dtype)
+    if rounded.shape != weight.shape:
+        return False
+    return torch.equal(rounded, weight) or bool(((rounded == weight) | (rounded.isnan() & weight.isnan())).all())
+
+
+def _stage_of(model: Mapping[str, Any]) -> int:
+    config = model.get("ds_config")
+    if isinstance(config, dict):  # else it is the path of a file, or absent
+        return int(config.get("zero_optimization", {}).get("stage", 0))
+    return 2 if model.get("param_shapes") else 0

@@ -1,0 +1,147 @@
+"""ZeRO's optimizer files, in which the tensors of a group are concatenated and divided among the ranks."""
+
+import math
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from mastercopy.errors import CheckpointError, DamagedCheckpoint, Unsupported
+from mastercopy.formats.sources.pickles import borrowed
+
+MASTER = "master"
+MOMENTS = ("exp_avg", "exp_avg_sq")
+Shapes = Sequence[Mapping[str, tuple[int, ...]]]  # for each flat group, the shapes of its tensors in their order
+
+
+def numbered_files(folder: Path, pattern: str) -> list[Path]:
+    """Return the files that match `pattern`, ordered by the rank that it captures. Raise if there is a gap."""
+    found = {int(match[1]): path for path in folder.iterdir() if (match := re.fullmatch(pattern, path.name))}
+    if absent := sorted(set(range(len(found))) - set(found)):
+        raise DamagedCheckpoint(f"{folder} has {found[max(found)].name} but no such file for rank {absent[0]}.")
+    return [found[rank] for rank in range(len(found))]
+
+
+def group_states(base: Any) -> list[dict[str, Any]]:
+    """Return the state of each flat group from an optimizer's `state_dict`."""
+    if isinstance(base, list):  # DeepSpeed's "elastic" form, the default in 2021
+        return base
+    steps = [(index, group.get("step", 0)) for group in base["param_groups"] for index in group["params"]]
+    return [{"step": step, **base["state"].get(index, {})} for index, step in steps]
+
+
+class ZeroGroups(ABC):
+    """The masters and moments in the optimizer files of all ranks. Subclasses locate a tensor in them."""
+
+    masters_key: str
+    optimizer_key: str
+
+    def __init__(self, ranks: Sequence[Mapping[str, Any]]) -> None:
+        first = ranks[0]
+        _check_count(first.get("partition_count", len(ranks)), len(ranks))
+        self._pieces: dict[str, list[list[Tensor]]] = {MASTER: [rank[self.masters_key] for rank in ranks]}
+        masters = self._pieces[MASTER][0]
+        states = [group_states(rank.get(self.optimizer_key, [])) for rank in ranks]
+        for key in MOMENTS:
+            if len(states[0]) == len(masters) and all(key in state for rank in states for state in rank):
+                self._pieces[key] = [[state[key] for state in rank] for rank in states]
+        held = {key for rank in states for state in rank for key, value in state.items() if value is not None}
+        self.unread_state = sorted(held - {"step", *self._pieces})
+        if len({tuple(int(state.get("step", 0)) for state in rank) for rank in states}) > 1:
+            raise CheckpointError("the ZeRO optimizer files of the ranks are from different steps. Copy them again.")
+        shared_step = first.get("base_optimizer_state_step")
+        self.steps = [int(shared_step or state.get("step", 0)) for state in states[0] or [{}] * len(masters)]
+        self.dtypes = [master.dtype for master in masters]
+        self.scaler = first.get("loss_scaler")
+        base = first.get(self.optimizer_key)
+        self.param_groups: list[dict[str, Any]] = base["param_groups"] if isinstance(base, dict) else []
+
+    def has(self, key: str) -> bool:
+        """Return whether the files hold the moment `key` for every group."""
+        return key in self._pieces
+
+    @abstractmethod
+    def read(self, name: str, key: str) -> Tensor:
+        """Return a parameter's whole moment `key`, or its master if `key` is `MASTER`."""
+
+
+def _check_count(saved: int | list[int], found: int) -> None:
+    """Check that the number of optimizer files equals the partition count saved in them."""
+    expected = max(saved) if isinstance(saved, list) else saved
+    if expected > found:
+        raise DamagedCheckpoint(f"{expected} ranks saved ZeRO optimizer files, and {found} are here. Copy them all.")
+    if expected < found:
+        problem = f"{found} ZeRO optimizer files are here for {expected} partitions"
+        raise Unsupported(f"{problem}: they were saved under MiCS, or some are left from another run.")
+
+
+class FlatGroups(ZeroGroups):
+    """The layout of stages 1 and 2: each rank holds one contiguous slice of each group."""
+
+    masters_key = "single_partition_of_fp32_groups"
+    optimizer_key = "base_optimizer_state"
+
+    def __init__(self, ranks: Sequence[Mapping[str, Any]], shapes: Shapes) -> None:
+        super().__init__(ranks)
+        self._places: dict[str, tuple[int, int, tuple[int, ...]]] = {}
+        paddings = ranks[0].get("param_alignment_paddings")
+        for index, group in enumerate(shapes):
+            start = 0
+            for number, (name, shape) in enumerate(group.items()):
+                self._places[name] = index, start, shape
+                start += math.prod(shape) + (paddings[index][number] if paddings else 0)
+
+    def read(self, name: str, key: str) -> Tensor:
+        group, start, shape = self._places[name]
+        return _slice_across([rank[group] for rank in self._pieces[key]], start, math.prod(shape), name).view(shape)
+
+
+class Stage3Groups(ZeroGroups):
+    """The layout of stage 3: each rank holds an equal, padded piece of every parameter, concatenated."""
+
+    masters_key = "fp32_flat_groups"
+    optimizer_key = "optimizer_state_dict"
+
+    def __init__(self, ranks: Sequence[Mapping[str, Any]], shapes: Shapes) -> None:
+        super().__init__(ranks)
+        self._places: dict[str, tuple[int, int, tuple[int, ...]]] = {}
+        start = 0
+        for group in shapes:
+            for name, shape in group.items():
+                size = -(-math.prod(shape) // len(ranks))
+                self._places[name] = start, size, shape
+                start += size
+        # These files hold no weights to compare the masters with. Only their sizes can confirm the layout.
+        for key, pieces in self._pieces.items():
+            for rank, flats in enumerate(pieces):
+                if (held := sum(map(len, flats))) != start:
+                    raise Unsupported(
+                        f"the ZeRO-3 file of rank {rank} holds {held} {key} values, and its parameters need {start}. "
+                        "They were offloaded to NVMe, or partitioned in a way that is not read."
+                    )
+
+    def read(self, name: str, key: str) -> Tensor:
+        start, size, shape = self._places[name]
+        return joined([_slice_across(rank, start, size, name) for rank in self._pieces[key]], shape)
+
+
+def joined(pieces: Sequence[Tensor], shape: Sequence[int]) -> Tensor:
+    """Return a tensor of `shape` from the ranks' pieces of it, dropping the padding."""
+    return torch.cat([borrowed(piece.flatten()) for piece in pieces])[: math.prod(shape)].view(tuple(shape))
+
+
+def _slice_across(pieces: Sequence[Tensor], start: int, length: int, name: str) -> Tensor:
+    """Return `length` values from `start` of the concatenation of `pieces`, without building all of it."""
+    stop = start + length
+    parts = []
+    for piece in pieces:
+        parts.append(borrowed(piece[max(start, 0) : max(stop, 0)]))
+        start -= len(piece)
+        stop -= len(piece)
+    if stop > 0:
+        raise CheckpointError(f"the ZeRO optimizer files end before {name} does. Copy the files of all ranks.")
+    return torch.cat(parts)

@@ -1,0 +1,58 @@
+"""The layout of a `checkpoint-N` folder of `mastercopy.hf.Trainer`.
+
+It holds Transformers' own files, plus a mastercopy checkpoint in a subfolder. That is published last and lists the
+checksums of the other files, so it also tells whether the folder is whole.
+"""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from mastercopy.checkpoint import manifest
+from mastercopy.checkpoint.reading import NativeCheckpoint
+from mastercopy.errors import CheckpointError
+from mastercopy.runtime import ranks
+from mastercopy.storage import publishing
+from mastercopy.storage.disk import CHECKSUM, checksum, sync_folder
+
+STATE = "mastercopy"
+PLAIN = "plain PyTorch or DDP"
+ZERO = "DeepSpeed"
+FSDP = "FSDP"
+_STOCK_OPTIMIZER_FILES = {"optimizer.pt": PLAIN, "global_step*": ZERO, "optimizer.bin": FSDP, "optimizer_0": FSDP}
+
+
+def is_ours(folder: Path) -> bool:
+    """Return whether a Trainer's folder has a mastercopy subfolder, finished or not."""
+    return publishing.readable(folder / STATE).is_dir()
+
+
+def stock_optimizer_files(folder: Path) -> dict[str, str]:
+    """Find the optimizer state that Transformers' own code saved in `folder`. Return its file name by engine."""
+    return {engine: path.name for pattern, engine in _STOCK_OPTIMIZER_FILES.items() for path in folder.glob(pattern)}
+
+
+def sync_and_checksum(folder: Path) -> dict[str, Any]:
+    """Sync all files under `folder` to disk, and return their sizes and checksums by relative path."""
+    entries = {}
+    for path in sorted(folder.rglob("*")):
+        if path.is_file():
+            with path.open("rb") as file:
+                os.fsync(file.fileno())
+            entries[path.relative_to(folder).as_posix()] = {"bytes": path.stat().st_size, CHECKSUM: checksum(path)}
+    sync_folder(folder.parent)
+    return entries
+
+
+def open_state(folder: Path) -> NativeCheckpoint:
+    """Open the mastercopy checkpoint in a Trainer's folder, and check the other files. Every rank must call this."""
+    state = NativeCheckpoint(publishing.readable(folder / STATE))
+
+    def check_trainer_files() -> None:
+        for name, entry in state.record.get("trainer_files", {}).items():
+            if not all(map(manifest.is_plain_name, name.split("/"))):
+                raise CheckpointError(f"{state.location} lists {name!r}, which is not a file of {folder}.")
+            manifest.check_file(folder / name, entry)
+
+    ranks.run_on_rank_0(check_trainer_files)
+    return state

@@ -1,0 +1,259 @@
+"""A run whose checkpoints are under a URL."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import cached_property, lru_cache, partial
+from typing import Any
+
+import xxhash
+
+from mastercopy.checkpoint import manifest
+from mastercopy.checkpoint.reading import NativeCheckpoint
+from mastercopy.checkpoint.saving import Save
+from mastercopy.errors import Archived, CheckpointError, DamagedCheckpoint, MastercopyError
+from mastercopy.runs.store import BEST_TRACKER, TRACKER, RunStore
+from mastercopy.runs.tags import BEST, CHECKPOINT_FILES, RunId, Tag, tag_fields
+from mastercopy.runtime import ranks
+from mastercopy.storage.bucket import lease, leftovers, objects
+from mastercopy.storage.bucket.downloading import DownloadedCheckpoint
+from mastercopy.storage.bucket.uploading import RemoteSave, Upload, Uploads, uploading
+from mastercopy.storage.bucket.url import Listed, Url, briefly
+from mastercopy.storage.disk import checksum
+
+_REMEDY = "Mend that, and --resume uploads it and goes on, unless another job has continued the run."
+
+
+class RemoteRun(RunStore):
+    """A run's prefix. It is listed when first needed, and again before each upload."""
+
+    path: Url
+    saves_in_background = True
+
+    def __init__(self, url: Url) -> None:
+        self.path = url
+        self._uploads: Uploads | None = None
+        self._small_files: dict[str, bytes | None] = {}  # as far as they were read or written since the listing
+        self._kept: list[leftovers.Leftover] = []  # that this job found, and does not continue
+        self._taken: set[str] = set()  # numbers that hold something other than a checkpoint
+        # Why a version of a tag's manifest could not be fetched.
+        self._unreadable: dict[tuple[str, Listed | None], MastercopyError] = {}
+
+    def folder(self, tag: str) -> Url:
+        return self.path / tag
+
+    # Reading
+
+    @cached_property
+    def _listing(self) -> dict[str, dict[str, Listed]]:
+        """The objects in each subfolder, and under "" those of the prefix itself."""
+        folders: dict[str, dict[str, Listed]] = {"": {}}
+        for name, listed in self.path.listing().items():
+            folder, inside = name.split("/", 1) if "/" in name else ("", name)
+            folders.setdefault(folder, {})[inside] = listed
+        return folders
+
+    def _look_again(self) -> None:
+        vars(self).pop("_listing", None)
+        self._small_files.clear()
+
+    def _names(self) -> set[str]:
+        return self._listing.keys() - {""}
+
+    def _has_manifest(self, name: str) -> bool:
+        return manifest.FILE_NAME in self._listing[name]
+
+    def _read(self, name: str) -> bytes | None:
+        if name not in self._small_files:
+            self._small_files[name] = (self.path / name).read() if name in self._listing[""] else None
+        return self._small_files[name]
+
+    def _describe(self, name: str, presumed_iteration: int) -> Tag | None:
+        files = self._listing.get(name, {})
+        if manifest.FILE_NAME not in files:
+            has_tensors = any(file.endswith(CHECKPOINT_FILES) and "/" not in file for file in files)
+            is_checkpoint = has_tensors and objects.UNFINISHED not in files and not self._is_stray(name)
+            return Tag(name, presumed_iteration) if is_checkpoint else None
+        version = name, files[manifest.FILE_NAME]
+        if version in self._unreadable:
+            return Tag(name, presumed_iteration, problem=str(self._unreadable[version]))
+        try:
+            fields = _manifest_fields(self.path / name, files[manifest.FILE_NAME])
+        except DamagedCheckpoint:
+            return Tag(name, presumed_iteration)
+        except CheckpointError as error:
+            return Tag(name, presumed_iteration, problem=str(error))
+        except MastercopyError as error:  # as when a lifecycle rule has archived it
+            self._unreadable[version] = error
+            return Tag(name, presumed_iteration, problem=str(error))
+        return Tag(name, **{"iteration": presumed_iteration, **fields}, has_manifest=True)
+
+    def _is_stray(self, name: str) -> bool:
+        """Return whether a subfolder holds only files of ours that never became a checkpoint.
+
+        A killed job's last request can land after the next job has cleaned up.
+        """
+        files = self._listing.get(name)
+        was_published = self.read_tracker(BEST_TRACKER) if name == BEST else self.read_tracker(TRACKER) == name
+        return bool(files) and all(map(objects.OWN_FILE.fullmatch, files or ())) and not was_published
+
+    # Changing
+
+    def _write(self, name: str, text: str) -> None:
+        if self.read_tracker(name) != text:
+            (self.path / name).write(text.encode())
+            self._small_files[name] = text.encode()
+
+    def _delete(self, names: tuple[str, ...]) -> None:
+        for name in names:
+            if self._read(name) is not None:
+                (self.path / name).delete()
+                self._small_files[name] = None
+
+    def prepare(self, tag: str, run: RunId | None) -> str:
+        """Return the name under which to save `tag`. The store is not asked: training would wait for it."""
+        return self._free_name(tag, self._taken.__contains__)
+
+    def make_room(self, name: str, run: RunId | None) -> None:
+        self._look_again()
+        self._refuse_other_run(run)
+        if self._is_stray(name):
+            target = self._move([name], "damaged")
+            ranks.warn(f"{self.path / name} held files without a manifest, which are moved to {target.path}.")
+        self.describe(name)
+        version = name, self._listing.get(name, {}).get(manifest.FILE_NAME)
+        if name == BEST and isinstance(self._unreadable.get(version), Archived):
+            return  # it cannot be copied aside, and a better one replaces it as usual
+        super().make_room(name, run)
+
+    def track(self, tag: str) -> None:
+        self._listing[tag] = (self.path / tag).listing()  # it may have just been uploaded
+        super().track(tag)
+
+    def _remove(self, name: str) -> None:
+        objects.remove(self.path / name, objects.read_manifest(self.path / name)["files"])
+        del self._listing[name]
+
+    def _move(self, names: list[str], stem: str) -> "RemoteRun":
+        number = 1
+        while f"{stem}-{number}" in self._listing:
+            number += 1
+        target = RemoteRun(self.path / f"{stem}-{number}")
+        for name in names:  # the latest goes last, so that a crash meanwhile leaves the run where it was
+            objects.remove(self.path / name, objects.copy(self.path / name, target.path / name))
+        self._look_again()
+        target.track(names[-1])
+        return target
+
+    # Saving
+
+    @contextmanager
+    def locked(self, resuming: bool = False) -> Iterator[None]:
+        with uploading(self.path) as self._uploads:
+            self._uploads.report = ranks.log
+            self._taken = set(ranks.run_on_rank_0(self._recover))
+            if resuming:
+                self._uploads.remedy = _REMEDY
+            while resuming and self._upload_leftover(self._uploads):
+                pass
+            latest = ranks.run_on_rank_0(lambda: [(tag.run, tag.iteration) for tag in self.checkpoints()[-1:]])
+            self._kept = leftovers.clear(self._uploads.folder, partial(_is_outdated, latest))
+            yield
+
+    def _recover(self) -> list[str]:
+        """Finish or undo interrupted changes. Return the numbers under which no checkpoint may be saved."""
+        self._look_again()
+        if manifest.FILE_NAME in self._listing[""]:
+            raise CheckpointError(f"{self.path} is a checkpoint, not a run's folder. Change --experiment-name.")
+        for name, files in self._listing.items():
+            # With a lease of its own, it is another job's.
+            if name and objects.UNFINISHED in files and not any(file.startswith(f"{lease.FOLDER}/") for file in files):
+                with suppress(MastercopyError):  # an old one may be unreadable, and a reader copes with what is left
+                    objects.tidy(self.path / name)
+                self._look_again()
+        numbers = filter(str.isdecimal, self._names())
+        return [name for name in numbers if self.describe(name) is None and not self._is_stray(name)]
+
+    def _upload_leftover(self, uploads: Uploads) -> bool:
+        """Upload the leftover that follows the latest checkpoint, unless it is damaged. Return False if none does."""
+        candidates = [each for each in leftovers.find(uploads.folder) if each.files_by_rank()]
+        latest = ranks.run_on_rank_0(self._latest_digest) if candidates else None
+        following = [each for each in candidates if each.note["follows"] == latest]
+        if not following:
+            return False
+        leftover = following[0]
+        name = leftover.note["tag"]
+        own = [file for file, rank in (leftover.files_by_rank() or {}).items() if rank == ranks.rank()]
+        try:
+            leftover.check(own)
+        except DamagedCheckpoint as error:
+            ranks.warn(f"a checkpoint that an earlier job left is not uploaded: {error}")
+            leftover.abandon()
+            return True
+        ranks.log(f"Notice: {leftover.folder} was left by an earlier job, and is uploaded now.")
+        hooks = partial(self.make_room, name, RunId.of(leftover.note["run"])), partial(self.track, name)
+        uploads.add(Upload(self.path / name, leftover.folder, own, leftover.manifest.encode(), *hooks))
+        uploads.wait()
+        with ranks.all_or_fail():
+            leftover.delete()
+        return True
+
+    def _latest_digest(self) -> str | None:
+        tags = self.tags()
+        data = (self.path / tags[-1] / manifest.FILE_NAME).read() if tags else None
+        return xxhash.xxh3_128_hexdigest(data or b"") if tags else None
+
+    def begin(self, continued: NativeCheckpoint | None) -> None:
+        assert self._uploads is not None
+        self._uploads.remedy = _REMEDY
+        if self.path.text.startswith("memory:"):
+            ranks.warn(f"{self.path} is in this process's memory, so no checkpoint will outlast it.")
+        for leftover in self._kept:
+            leftover.abandon()
+            kept = f"{leftover.folder} was never uploaded, and this run does not continue it"
+            ranks.warn(f"{kept}. Delete it, unless you need it.")
+        if isinstance(continued, DownloadedCheckpoint):
+            self._uploads.last_digest = checksum(continued.folder / manifest.FILE_NAME)
+            self._uploads.trust(Url(continued.location), continued.files, continued.listed)
+
+    def new_save(self, name: str, *contents: Any, **hooks: Any) -> Save:
+        if self._uploads is None:
+            raise MastercopyError(f"{self.path} must be locked before a checkpoint is saved there.")
+        return RemoteSave(self.path / name, *contents, uploads=self._uploads, **hooks)
+
+    def has_failed(self) -> bool:
+        return self._uploads is not None and self._uploads.has_failed()
+
+    def wait(self) -> None:
+        if self._uploads:
+            self._uploads.wait()
+
+
+def _is_outdated(latest: list[tuple[Any, int]], leftover: leftovers.Leftover) -> bool:
+    """Return whether the store has a checkpoint of the leftover's run that is at least as late."""
+    run = RunId.of(leftover.note["run"])
+    return any(run == (own and RunId(*own)) and (leftover.note["iteration"] or 0) <= last for own, last in latest)
+
+
+@lru_cache(maxsize=1 << 16)  # every save looks at all the run's checkpoints
+def _manifest_fields(url: Url, _version: Listed) -> dict[str, Any]:
+    return tag_fields(objects.read_manifest(url)["record"])
+
+
+def locate_remote(url: Url, prefer_best: bool = False) -> Url | None:
+    """Return the checkpoint of ours that a URL refers to: itself, or a run's current one. None if it has none."""
+    with briefly():
+        if (url / manifest.FILE_NAME).read() is not None:
+            return url
+    run = RemoteRun(url)
+    try:
+        name = run.current(prefer_best)
+    except CheckpointError:  # a running job may have moved the tracker since the listing
+        run = RemoteRun(url)
+        name = run.current(prefer_best)
+    tag = run.describe(name) if name else None
+    if tag is None:
+        return None
+    names = objects.contents(url / tag.name)
+    # 2021 GLM has the same tracker.
+    is_ours = manifest.FILE_NAME in names or not any(name.endswith((".pt", ".bin", ".distcp")) for name in names)
+    return url / tag.name if is_ours else None

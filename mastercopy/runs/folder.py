@@ -1,0 +1,218 @@
+"""A run whose checkpoints are in a folder of a mounted file system."""
+
+import os
+import stat
+import time
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import Any, TypeVar
+
+from mastercopy.checkpoint import manifest
+from mastercopy.checkpoint.saving import Save
+from mastercopy.checkpoint.sharing import Link
+from mastercopy.errors import CheckpointError, DamagedCheckpoint, refuse_url
+from mastercopy.runs.store import RunStore
+from mastercopy.runs.tags import BEST, RunId, Tag, read_tag
+from mastercopy.runtime import ranks
+from mastercopy.storage import locking, partials, publishing
+from mastercopy.storage.bucket.url import Location
+from mastercopy.storage.disk import replace_text, sync_folder, unused_name
+
+T = TypeVar("T")
+Place = TypeVar("Place", bound=Location)
+SHARING_TIMEOUT_SECONDS = 10.0
+
+
+class RunFolder(RunStore):
+    """A run's folder, which every rank must see. Users may copy, rename, link and protect what is in it."""
+
+    path: Path
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = Path(path)
+        self._lock_file = self.path / ".lock"
+
+    def folder(self, tag: str) -> Path:
+        """Return the path from which to read the checkpoint `tag`."""
+        return publishing.readable(self.path / tag)
+
+    # Reading
+
+    def _names(self) -> set[str]:
+        return {BEST, *(entry.name for entry in self.path.glob("*"))} if self.path.is_dir() else set()
+
+    def _has_folder(self, name: str) -> bool:
+        return self.folder(name).is_dir()
+
+    def _has_manifest(self, name: str) -> bool:
+        return os.path.lexists(self.folder(name) / manifest.FILE_NAME)
+
+    def _describe(self, name: str, presumed_iteration: int) -> Tag | None:
+        return read_tag(name, self.folder(name), presumed_iteration)
+
+    def _read(self, name: str) -> bytes | None:
+        try:
+            with (self.path / name).open("rb") as file:
+                return file.read(200)
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+
+    def _why_protected(self, name: str) -> str | None:
+        return publishing.why_protected(self.path / name)
+
+    # Changing
+
+    def prepare(self, tag: str, run: RunId | None) -> str:
+        """Check that the folder still belongs to this job, and return the name under which to save `tag`."""
+        try:
+            locking.renew(self._lock_file)
+        except OSError as error:
+            raise CheckpointError(f"cannot write to {self.path}: {error.strerror}. Fix it, then resume.") from error
+        self._refuse_other_run(run)
+        self._replace_inner_links()
+        return self._free_name(tag, self._holds_other_files)
+
+    def _replace_inner_links(self) -> None:
+        """Give a checkpoint the files that it reaches by symbolic links into another, which may be pruned or moved."""
+        root = self.path.resolve()
+        for folder in (each for each in root.glob("*") if not (each.name.startswith(".") or each.is_symlink())):
+            with suppress(OSError, CheckpointError):  # it is protected or damaged, or no checkpoint
+                for link in [Path(entry) for entry in os.scandir(folder) if entry.is_symlink()]:
+                    entry = manifest.read(folder)["files"].get(link.name)
+                    if entry and link.resolve().is_relative_to(root):
+                        with partials.unique(link) as real:
+                            Link(link, link.open("rb"), entry).place(real)
+                            real.replace(link)
+
+    def _holds_other_files(self, name: str) -> bool:
+        path = self.path / name
+        return os.path.lexists(path) and self.describe(name) is None and not (path.is_dir() and not any(path.iterdir()))
+
+    def new_save(self, name: str, *contents: Any, **hooks: Any) -> Save:
+        return Save(self.path / name, *contents, **hooks)
+
+    def _write(self, name: str, text: str) -> None:
+        replace_text(self.path / name, text)
+
+    def _delete(self, names: tuple[str, ...]) -> None:
+        for name in names:
+            (self.path / name).unlink(missing_ok=True)
+        sync_folder(self.path)
+
+    def _surplus(self, keep: int | None) -> list[str]:
+        linked = {os.path.realpath(entry) for entry in self.path.glob("*") if entry.is_symlink()}
+        return [name for name in super()._surplus(keep) if os.path.realpath(self.path / name) not in linked]
+
+    def _remove(self, name: str) -> None:
+        publishing.remove(self.path / name)
+
+    def _move(self, names: list[str], stem: str) -> "RunFolder":
+        """Move checkpoints to a new `<stem>-N` run folder, keeping links to them valid, and return that folder."""
+        target = RunFolder(unused_name(self.path, stem))
+        target.path.mkdir()
+        moving = {os.path.realpath(self.path / name): name for name in names if not (self.path / name).is_symlink()}
+        links = {entry: os.path.realpath(entry) for entry in self.path.glob("*") if entry.is_symlink()}
+        for name in names:  # the latest goes last, so that a crash meanwhile leaves the run where it was
+            source = self.path / name
+            if source.is_symlink():  # a relative link would point elsewhere from there
+                pointed = os.readlink(source)
+                (target.path / name).symlink_to(pointed if pointed.rstrip("/") in names else Path("..", pointed))
+                source.unlink()
+            else:
+                _move_folder(source, target.path / name)
+        for link, pointed in links.items():  # repoint them, or they would reach the next checkpoint of that name
+            if pointed in moving and link.name not in names:
+                link.unlink()
+                link.symlink_to(Path(target.path.name, moving[pointed]))
+        target.track(names[-1])
+        return target
+
+    # Locking
+
+    @contextmanager
+    def locked(self, resuming: bool = False) -> Iterator[None]:
+        """Lock the folder for this job, and check that every rank can see and write it. All ranks must call this."""
+        with ExitStack() as stack:
+            token = ranks.run_on_rank_0(lambda: self._lock(stack))
+            with ranks.all_or_fail():
+                self._check_shared(token)
+            yield
+
+    def _lock(self, stack: ExitStack) -> str:
+        """Take the lock until `stack` closes, clean up after interrupted saves, and return the lock's token."""
+        for part in (self.path, *self.path.parents):
+            if part.is_symlink() and not os.path.exists(part):
+                problem = f"{part} is a link to {os.readlink(part)}, which is missing"
+                raise CheckpointError(f"{problem}. Mount that, or choose another --save.")
+        try:
+            if manifest.looks_like_ours(self.path):
+                raise CheckpointError(f"{self.path} is a checkpoint, not a run's folder. Change --experiment-name.")
+            lock = stack.enter_context(locking.FolderLock(self._lock_file))
+            publishing.recover_all(self.path)
+            self._replace_inner_links()
+        except OSError as error:
+            raise CheckpointError(f"cannot write to {self.path}: {error.strerror}. Choose another --save.") from error
+        return lock.token
+
+    def _check_shared(self, token: str) -> None:
+        """Check that this rank sees the token that rank 0 wrote, and can write to the folder."""
+        where = ranks.rank_and_host()
+        deadline = time.monotonic() + SHARING_TIMEOUT_SECONDS
+        while locking.holder(self._lock_file) != token:  # a network file system may lag
+            if time.monotonic() > deadline:
+                raise CheckpointError(
+                    f"{self.path} is not shared: {where} does not see what rank 0 wrote there. "
+                    "Give --save a folder on a file system that every node mounts."
+                )
+            time.sleep(0.2)
+        probe = self.path / f".probe-{ranks.rank()}"
+        try:
+            probe.touch()
+            probe.unlink()
+        except OSError as error:
+            message = f"{where} cannot write to {self.path}: {error.strerror}. Choose another --save."
+            raise CheckpointError(message) from error
+
+
+def _move_folder(source: Path, target: Path) -> None:
+    """Move a folder and keep its mode. A write-protected one is made writable first, as the rename requires."""
+    mode = source.stat().st_mode
+    is_protected = not mode & stat.S_IWUSR
+    if is_protected:
+        source.chmod(mode | stat.S_IWUSR)
+    os.rename(source, target)
+    if is_protected:
+        target.chmod(mode)
+
+
+def locate(path: str | os.PathLike[str], prefer_best: bool = False) -> Path:
+    """Return the checkpoint folder that `path` refers to: itself, or a run folder's current checkpoint.
+
+    With `prefer_best`, a run folder's `best` is taken if it has one.
+    """
+    refuse_url(path)
+    folder = publishing.readable(Path(path))
+    if not folder.is_dir():
+        problem = "is a file. Give the folder of the checkpoint" if folder.exists() else "does not exist"
+        raise CheckpointError(f"{path} {problem}.")
+    run = RunFolder(folder)
+    tag = run.current(prefer_best)
+    return folder if tag is None or (folder / manifest.FILE_NAME).exists() else run.folder(tag)
+
+
+def open_first_whole(
+    folders: Iterable[Place], open_one: Callable[[Place], T], on_damage: Callable[[Place, DamagedCheckpoint], None]
+) -> tuple[Place, T] | None:
+    """Open the first of `folders` that is not damaged, and return it with what `open_one` returned, or None.
+
+    Each damaged folder before it gets a warning and a call of `on_damage`. Any other error is raised, as that
+    checkpoint may be whole.
+    """
+    for folder in folders:
+        try:
+            return folder, open_one(folder)
+        except DamagedCheckpoint as error:
+            ranks.warn(f"resuming skips the checkpoint {folder}: {error}")
+            on_damage(folder, error)
+    return None

@@ -1,0 +1,261 @@
+"""The rules for one run's checkpoints, wherever they are kept: which are its own, which is current, which may go."""
+
+import codecs
+import json
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any
+
+from mastercopy.checkpoint import manifest
+from mastercopy.checkpoint.reading import NativeCheckpoint
+from mastercopy.checkpoint.saving import Save
+from mastercopy.errors import CheckpointError, MastercopyError
+from mastercopy.runs.tags import BEST, TAG_NAME, RunId, Tag
+from mastercopy.runtime import ranks
+from mastercopy.storage.bucket.url import Location
+
+TRACKER = "latest_checkpointed_iteration.txt"
+BEST_TRACKER = "best_checkpointed_iteration.txt"
+_IDENTITY = ".run.json"
+
+
+class RunStore(ABC):
+    """A run's folder or prefix. Each checkpoint is a subfolder, named by its tag: an iteration, `best` or `release`."""
+
+    path: Location
+    saves_in_background = False  # whether a checkpoint is not yet in place when its save has ended
+
+    # Reading
+
+    def describe(self, name: str) -> Tag | None:
+        """Describe the subfolder `name`, or return None if it holds no checkpoint."""
+        number = self.read_tracker(BEST_TRACKER) if name == BEST else name
+        return self._describe(name, int(number) if number and number.isdecimal() else 0)
+
+    def checkpoints(self) -> list[Tag]:
+        """List the checkpoints, oldest first: all that are named like a tag, and this run's own under any name."""
+        tags = [tag for name in self._names() if not name.startswith(".") and (tag := self.describe(name))]
+        run = self.identity()
+        tracked = self.tracked()
+        has_tracker = self.read_tracker(TRACKER) is not None
+
+        def may_be_own(tag: Tag) -> bool:
+            if tag.problem:  # it may be the tracked one, renamed
+                return (has_tracker or run is not None) and tracked in (None, tag)
+            if tag == tracked:
+                return bool(tag.settings) if run is None else tag.belongs_to(run)
+            # Only an identity tells a copy of this run's checkpoint from that of an earlier try with the same settings.
+            return bool(tag.settings and tag.run) and (tag.run == run if run else has_tracker and not tracked)
+
+        tags = [tag for tag in tags if TAG_NAME.fullmatch(tag.name) or may_be_own(tag)]
+        # At one iteration the numbered tag is the latest: `best` is written before it, and a copy is only a copy.
+        tags.sort(key=lambda tag: (tag.is_as_saved, tag.name == BEST, tag.name))
+        # One that was saved before its validation is the earliest, though.
+        return sorted(tags, key=lambda tag: (tag.iteration, not tag.owes_validation))
+
+    def all_with_manifests(self) -> list[str]:
+        """Return the names of all subfolders that have a manifest, even a damaged one or another run's."""
+        return sorted(name for name in self._names() if not name.startswith(".") and self._has_manifest(name))
+
+    def tags(self) -> list[str]:
+        """Return the names of the checkpoints, oldest first."""
+        return [tag.name for tag in self.checkpoints()]
+
+    def identity(self) -> RunId | None:
+        """Return the id of the run that last saved here, from `.run.json` or else from the tracked checkpoint."""
+        if stored := self._stored_identity():
+            return stored
+        tracked = self.tracked()
+        return tracked.run if tracked else None
+
+    def _stored_identity(self) -> RunId | None:
+        try:
+            return RunId.of(json.loads(self.read_tracker(_IDENTITY) or ""))
+        except ValueError:
+            return None
+
+    def tracked(self) -> Tag | None:
+        """Describe the checkpoint that the tracker file names, or return None if there is none."""
+        name = self.read_tracker(TRACKER)
+        return self.describe(name) if name and manifest.is_plain_name(name) else None
+
+    def tracked_tag(self, tracker: str = TRACKER) -> str | None:
+        """Return the tag in a tracker file, or None if there is no such file. Raise if it names no subfolder."""
+        tag = self.read_tracker(tracker)
+        if tag is not None and not (manifest.is_plain_name(tag) and self._has_folder(tag)):
+            raise CheckpointError(
+                f"{self.path / tracker} names {tag[:40]!r}, which is not a checkpoint in that folder. "
+                f"Give the path of a tag folder (present: {', '.join(self.tags()) or 'none'})."
+            )
+        return tag
+
+    def current(self, prefer_best: bool = False) -> str | None:
+        """Return the tag that the run's own path stands for, or None if it has no checkpoint."""
+        if prefer_best and (best := self.describe(BEST)):
+            if best.is_link and best.problem:
+                raise CheckpointError(best.problem)
+            return BEST
+        return self.tracked_tag() or next(reversed(self.tags()), None)
+
+    def numbered(self) -> list[Tag]:
+        """List the run's own numbered checkpoints, oldest first, without copies and links."""
+        run = self.identity()
+        return [tag for tag in self.checkpoints() if tag.is_as_saved and tag.belongs_to(run)]
+
+    def read_tracker(self, name: str) -> str | None:
+        """Return the text of a small file in this folder, in UTF-8 or UTF-16, or None if it is missing."""
+        raw = self._read(name)
+        if raw is None:
+            return None
+        is_utf16 = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        return raw.decode("utf-16" if is_utf16 else "utf-8-sig", "replace").strip()
+
+    # Changing
+
+    def _refuse_other_run(self, run: RunId | None) -> None:
+        if run and self.identity() not in (None, run):
+            raise CheckpointError(f"{self.path} now holds another run, so nothing was saved. Change --experiment-name.")
+
+    def _free_name(self, tag: str, is_taken: Callable[[str], bool]) -> str:
+        """Give a number leading zeros while it names a folder that is not a checkpoint, and may be another job's."""
+        name = tag
+        while tag.isdecimal() and is_taken(name):
+            name = f"0{name}"
+        if name != tag:
+            taken = self.path / tag
+            ranks.warn(f"{taken} is not a checkpoint and is left alone, so that iteration is saved as {name}.")
+        return name
+
+    def make_room(self, name: str, run: RunId | None) -> None:
+        """Move the checkpoint `name` to `superseded-N`, unless this run saved it there and may replace it."""
+        present = self.describe(name)
+        if present is None:
+            return
+        is_ours = present.has_manifest and present.belongs_to(run) and (present.is_as_saved or not name.isdecimal())
+        if not is_ours or self._why_protected(name):
+            target = self._move([name], "superseded")
+            ranks.warn(f"{self.path / name} was in the way of a new checkpoint, and is moved to {target.path}.")
+
+    def track(self, tag: str) -> None:
+        """Make `tag` the current checkpoint, and update the run's identity file and the tracker of `best`."""
+        described = self.describe(tag)
+        if described and described.run and described.run != self._stored_identity():
+            self._write(_IDENTITY, json.dumps(described.run._asdict()))
+        if best := self.describe(BEST):
+            self._write(BEST_TRACKER, str(best.iteration))
+        self._write(TRACKER, tag)
+
+    def prune(self, keep: int | None, spare: str) -> None:
+        """Delete the run's numbered checkpoints except the last `keep`, and rolling ones that have a successor.
+
+        The checkpoint `spare`, copies, links and the targets of links stay. A failure is only a warning.
+        """
+        try:
+            for name in self._surplus(keep):
+                if name != spare:
+                    self.remove(name)
+        except (OSError, MastercopyError) as error:
+            ranks.warn_once(f"{self.path} could not be pruned: {error}")
+
+    def _surplus(self, keep: int | None) -> list[str]:
+        ours = self.numbered()
+        outdated = ours if keep == 0 else ours[:-1]  # all but the newest
+        surplus = [tag for tag in outdated if tag.is_rolling]
+        permanent = [tag for tag in ours if not tag.is_rolling]
+        if keep is not None:
+            surplus += permanent[: max(0, len(permanent) - keep)]
+        return [tag.name for tag in surplus]
+
+    def remove(self, name: str) -> None:
+        """Delete a checkpoint, unless it is protected. A failure is only a warning."""
+        try:
+            if reason := self._why_protected(name):
+                ranks.warn_once(f"{self.path / name} {reason}, and is not pruned.")
+            else:
+                self._remove(name)
+        except (OSError, MastercopyError) as error:
+            ranks.warn_once(f"{self.path / name} could not be pruned: {error}")
+
+    def set_aside(self, tags: list[str], stem: str) -> str:
+        """Move tags to a new `<stem>-N` subfolder, which is then a run folder itself, and return its path."""
+        target = self._move(tags, stem)
+        if BEST in tags:
+            self._delete((BEST_TRACKER,))
+        if remaining := self.tags():
+            self.track(remaining[-1])
+        else:
+            self.forget()
+        return str(target.path)
+
+    def forget(self) -> None:
+        """Remove the trackers and the identity of a run that has no checkpoint left here."""
+        self._delete((TRACKER, BEST_TRACKER, _IDENTITY))
+
+    # Saving. Every rank must call these, but for `prepare` and `has_failed`.
+
+    @abstractmethod
+    def locked(self, resuming: bool = False) -> AbstractContextManager[None]:
+        """Keep other jobs out, and check that the ranks can save here. Clean up after interrupted saves.
+
+        When `resuming`, first bring here any checkpoint that an earlier job has written but not delivered.
+        """
+
+    @abstractmethod
+    def prepare(self, tag: str, run: RunId | None) -> str:
+        """Return the name under which to save `tag`."""
+
+    @abstractmethod
+    def new_save(self, name: str, *contents: Any, **hooks: Any) -> Save:
+        """Create the `Save` of the checkpoint `name`, from the arguments that follow its folder."""
+
+    def begin(self, continued: NativeCheckpoint | None) -> None:  # noqa: B027
+        """Note that a run now trains, from the checkpoint in this store that it has `continued`, if any."""
+
+    def has_failed(self) -> bool:
+        """Return whether a checkpoint has failed to arrive after its save had ended."""
+        return False
+
+    def wait(self) -> None:  # noqa: B027
+        """Wait until every checkpoint that was saved is in place, or raise why it is not."""
+
+    # What each kind of storage does in its own way
+
+    @abstractmethod
+    def folder(self, tag: str) -> Location:
+        """Return the place from which to read the checkpoint `tag`."""
+
+    @abstractmethod
+    def _names(self) -> set[str]:
+        """Return the names that may be those of checkpoints."""
+
+    def _has_folder(self, name: str) -> bool:
+        return name in self._names()
+
+    @abstractmethod
+    def _has_manifest(self, name: str) -> bool: ...
+
+    @abstractmethod
+    def _describe(self, name: str, presumed_iteration: int) -> Tag | None: ...
+
+    @abstractmethod
+    def _read(self, name: str) -> bytes | None: ...
+
+    @abstractmethod
+    def _write(self, name: str, text: str) -> None:
+        """Replace a small file atomically."""
+
+    @abstractmethod
+    def _delete(self, names: tuple[str, ...]) -> None:
+        """Delete those of these small files that exist."""
+
+    def _why_protected(self, name: str) -> str | None:
+        return None
+
+    @abstractmethod
+    def _remove(self, name: str) -> None:
+        """Delete a checkpoint, so that a crash leaves it whole or absent."""
+
+    @abstractmethod
+    def _move(self, names: list[str], stem: str) -> "RunStore":
+        """Move checkpoints to a new `<stem>-N` run folder, and return that."""

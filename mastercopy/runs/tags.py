@@ -1,0 +1,115 @@
+"""Describing the checkpoints in a run folder by their manifests, since a folder's name may be misleading."""
+
+import os
+import re
+from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from mastercopy.checkpoint import manifest
+from mastercopy.errors import DamagedCheckpoint, MastercopyError
+from mastercopy.runtime import ranks
+
+BEST = "best"
+RELEASE = "release"
+TAG_NAME = re.compile(rf"[0-9]+|{BEST}|{RELEASE}")
+CHECKPOINT_FILES = (manifest.FILE_NAME, "rng.json", ".safetensors", ".pt", ".bin", ".distcp")
+
+
+class RunId(NamedTuple):
+    """The identity of a run, which each of its checkpoints records."""
+
+    name: str
+    # The first release recorded no id. For a run that it began: the last iteration saved then, and its settings.
+    unnamed_until: int = -1
+    unnamed_settings: str = ""
+
+    @staticmethod
+    def of(value: Any) -> "RunId | None":
+        """Parse a run id from its JSON form, or return None if `value` is not one."""
+        match value:
+            case {"name": str(name), "unnamed_until": int(iteration), "unnamed_settings": str(settings)}:
+                return RunId(name, iteration, settings)
+        return None
+
+
+@dataclass(frozen=True)
+class Tag:
+    """A description of one checkpoint subfolder of a run folder."""
+
+    name: str
+    iteration: int  # from the manifest, or else from the name
+    has_manifest: bool = False  # whether the manifest is whole and readable
+    problem: str = ""  # why the folder cannot be examined, such as its permissions; empty if it is only damaged
+    run: RunId | None = None
+    settings: str = ""  # a digest of some settings, to tell apart runs that have no id
+    saved_as: str = ""  # the name under which it was saved, if that is recorded
+    is_rolling: bool = False  # whether it is deleted once a later checkpoint exists
+    owes_validation: bool = False  # if so, a `best` of the same iteration is later
+    is_link: bool = False
+
+    @property
+    def is_renamed(self) -> bool:
+        """Return whether a user gave the checkpoint its name, by copying, moving or linking it."""
+        if not self.has_manifest or self.name in (BEST, RELEASE):
+            return False
+        return self.name != (self.saved_as or str(self.iteration))
+
+    @property
+    def is_as_saved(self) -> bool:
+        """Return whether this is a numbered checkpoint that is still where it was saved."""
+        return self.has_manifest and self.name.isdecimal() and not (self.is_link or self.is_renamed)
+
+    def belongs_to(self, run: RunId | None) -> bool:
+        """Return whether `run` saved this checkpoint. One without a run id is judged by iteration and settings."""
+        if run is None or self.run is not None:
+            return self.run == run
+        return self.predates(run) and self.settings in ("", run.unnamed_settings)
+
+    def predates(self, run: RunId) -> bool:
+        """Return whether the first release, which recorded no run ids, may have left this in the run's folder."""
+        return self.run is None and self.iteration <= run.unnamed_until
+
+
+def read_tag(name: str, folder: Path, presumed_iteration: int) -> Tag | None:
+    """Describe `folder`, or return None if it holds no checkpoint, as when it is the folder of another run."""
+    is_link = folder.is_symlink()
+    problem = ""
+    try:
+        if not any(file.endswith(CHECKPOINT_FILES) for file in os.listdir(folder)):
+            return None
+        status = (folder / manifest.FILE_NAME).stat()
+        fields = _manifest_fields(folder, status.st_ino, status.st_size, status.st_ctime_ns)
+        return Tag(name, **{"iteration": presumed_iteration, **fields}, has_manifest=True, is_link=is_link)
+    except NotADirectoryError:
+        return None
+    except DamagedCheckpoint:
+        pass
+    except MastercopyError as error:
+        problem = str(error)
+    except OSError as error:
+        if is_link and not os.path.exists(folder):
+            problem = f"{folder} is a link to {os.readlink(folder)}, which is missing. Mount that, or remove the link."
+        elif not isinstance(error, FileNotFoundError):
+            problem = f"{folder} cannot be read: {error.strerror}. Check its permissions and its disk."
+    return Tag(name, presumed_iteration, problem=problem, is_link=is_link) if os.path.lexists(folder) else None
+
+
+@lru_cache(maxsize=1 << 16)  # every save looks at all the run's checkpoints
+def _manifest_fields(folder: Path, *_version_of_the_file: int) -> dict[str, Any]:
+    """Return the `Tag` fields that a manifest records. The extra arguments only serve as the cache's key."""
+    return tag_fields(manifest.read(folder)["record"])
+
+
+def tag_fields(record: dict[str, Any]) -> dict[str, Any]:
+    """Return the `Tag` fields in a manifest's record."""
+    flags = record.get("flags", {})
+    fields: dict[str, Any] = {"run": RunId.of(record.get("run")), "is_rolling": bool(record.get("rolling"))}
+    fields["saved_as"] = str(record.get("tag", ""))
+    if "progress" in record:
+        fields["owes_validation"] = bool(record["progress"].get("owes_validation"))
+        fields["settings"] = ranks.digest([record.get("model"), flags.get("experiment_name"), flags.get("seed")])
+    if isinstance(record.get("iteration"), int):
+        fields["iteration"] = record["iteration"]
+    return fields

@@ -1,0 +1,188 @@
+"""The device that this process computes on. No other module names CUDA or asks PyTorch about it.
+
+Elsewhere, a tensor is on a GPU if it is `not tensor.is_cpu`.
+"""
+
+import os
+import platform
+import resource
+import socket
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from mastercopy.errors import MastercopyError
+from mastercopy.runtime import ranks
+
+GPU_TYPE = "cuda"
+_USE_THE_CPU = 'To run on the CPU instead, set CUDA_VISIBLE_DEVICES="".'
+
+
+def _runtime() -> Any:
+    return torch.get_device_module(GPU_TYPE)
+
+
+def has_gpu() -> bool:
+    return _runtime().is_available()
+
+
+def gpu_count() -> int:
+    """Return how many GPUs this process sees. This does not start CUDA, so the process can still fork."""
+    return _runtime().device_count()
+
+
+def gpus_are_hidden() -> bool:
+    """Return whether the user has asked for no GPU. Slurm does that with the word NoDevFiles."""
+    listed = os.environ.get("CUDA_VISIBLE_DEVICES")
+    return listed is not None and listed.strip() in ("", "-1", "NoDevFiles")
+
+
+def unusable_gpu_error() -> MastercopyError:
+    """Say why PyTorch finds no GPU on a machine that has one, and what to do."""
+    problem = "this machine has an NVIDIA GPU, which PyTorch cannot use"
+    if torch.version.cuda is None:
+        remedy = f"torch {torch.__version__} was built without CUDA. Install a CUDA build"
+        return MastercopyError(f"{problem}: {remedy}. {_USE_THE_CPU}")
+    cause = "CUDA does not start"
+    try:
+        _runtime().init()
+    except RuntimeError as error:
+        cause = str(error).splitlines()[0].split(". ")[0].rstrip(".")
+    remedy = (
+        f"Install a driver for CUDA {torch.version.cuda}, which this torch needs, or a build of torch for "
+        "the CUDA version that nvidia-smi shows (cu126 runs on drivers from 525)"
+    )
+    if "driver" not in cause and (listed := os.environ.get("CUDA_VISIBLE_DEVICES")):
+        remedy = f"Check that nvidia-smi lists the GPUs of CUDA_VISIBLE_DEVICES={listed}"
+    return MastercopyError(f"{problem}: {cause}. {remedy}. {_USE_THE_CPU}")
+
+
+def select_gpu(index: int) -> None:
+    """Select a GPU, and launch one kernel to learn whether this build of PyTorch has any for it."""
+    _runtime().set_device(index)
+    try:
+        torch.ones(1, device=current_device())
+    except RuntimeError as error:
+        if "no kernel image" not in str(error):
+            raise
+        capability = _runtime().get_device_capability()
+        build = "the build for CUDA 12.6 (cu126)" if capability < (7, 5) else "a build for a later CUDA"
+        raise MastercopyError(
+            f"torch {torch.__version__} has no kernels for this {device_name()}, of compute capability "
+            f"{capability[0]}.{capability[1]}. Install {build}. {_USE_THE_CPU}"
+        ) from error
+
+
+def current_device() -> torch.device:
+    """Return the selected GPU, or the CPU if there is none."""
+    return torch.device(GPU_TYPE, _runtime().current_device()) if has_gpu() else torch.device("cpu")
+
+
+def device_name() -> str:
+    return _runtime().get_device_name() if has_gpu() else f"{platform.machine()} CPU"
+
+
+def gpu_identity() -> str:
+    """Return a name for the selected GPU that processes can compare. Slurm renumbers GPUs, so an index is no use."""
+    return f"GPU {_runtime().get_device_properties().uuid} on {socket.gethostname()}"
+
+
+def visible_gpus() -> list[str]:
+    """Return the ids of the GPUs that this process sees, in the form that `env_for_gpus` takes."""
+    listed = os.environ.get("CUDA_VISIBLE_DEVICES")
+    return listed.split(",")[: gpu_count()] if listed else [str(index) for index in range(gpu_count())]
+
+
+def env_for_gpus(gpus: list[str]) -> dict[str, str]:
+    """Return the environment variables that make a child process see only `gpus`."""
+    return {"CUDA_VISIBLE_DEVICES": ",".join(gpus)}
+
+
+def synchronize() -> None:
+    """Wait for all the work that is queued on the GPU, on any stream."""
+    if _runtime().is_initialized():
+        _runtime().synchronize()
+
+
+def synchronize_devices_of(tensors: Iterable[torch.Tensor]) -> None:
+    """Wait for the GPUs that hold `tensors`. A library user's model may not be on the selected GPU."""
+    for each in {tensor.device for tensor in tensors}:
+        if each.type == GPU_TYPE:
+            _runtime().synchronize(each)
+
+
+def pinned(tensor: torch.Tensor) -> torch.Tensor:
+    """Return a host tensor in page-locked memory, from which a GPU copies while the host goes on."""
+    return tensor.pin_memory() if has_gpu() else tensor
+
+
+def to_device(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """Copy a host tensor to a device, without waiting for the work that is queued there."""
+    if tensor.is_cpu and device.type != "cpu":
+        return tensor.pin_memory().to(device, non_blocking=True)
+    return tensor.to(device)
+
+
+def sum_on_device(values: torch.Tensor) -> torch.Tensor:
+    """Replace `values` by their sum over all ranks. On a GPU this only queues the work."""
+    if ranks.world_size() > 1:
+        dist.all_reduce(values)
+    return values
+
+
+def peak_memory() -> int:
+    """Return this process's peak memory in bytes: of tensors on its GPU, or resident memory if it has no GPU."""
+    if has_gpu():
+        return _runtime().max_memory_allocated()
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss << 10
+
+
+def device_generator() -> torch.Generator:
+    """Return the generator that random operations on the current device draw from."""
+    if not has_gpu():
+        return torch.default_generator
+    index = _runtime().current_device()  # this starts CUDA, which has no generators until then
+    return _runtime().default_generators[index]
+
+
+def supports_bf16() -> bool:
+    """Return whether the device supports bf16 arithmetic, as a CPU and an Ampere or later GPU do."""
+    return not has_gpu() or _runtime().get_device_capability() >= (8, 0)
+
+
+def is_ampere_or_later() -> bool:
+    """Return whether there is a GPU of the generations that have TF32, and that Triton supports."""
+    return has_gpu() and supports_bf16()
+
+
+def has_flash_attention() -> bool:
+    """Return whether FlashAttention is available. Like bf16, it needs an Ampere GPU or a later one."""
+    return is_ampere_or_later() and torch.backends.cuda.is_flash_attention_available()
+
+
+def allow_tf32(allowed: bool) -> None:
+    """Let a GPU round the operands of fp32 products to TF32's 10 bits of mantissa, or forbid that."""
+    torch.backends.cuda.matmul.allow_tf32 = allowed
+
+
+@contextmanager
+def without_cudnn_attention() -> Iterator[None]:
+    """Keep `scaled_dot_product_attention` from choosing cuDNN inside the block."""
+    enabled = torch.backends.cuda.cudnn_sdp_enabled()
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    try:
+        yield
+    finally:
+        torch.backends.cuda.enable_cudnn_sdp(enabled)
+
+
+def make_deterministic() -> None:
+    """Make every kernel and collective sum in a fixed order. Call it before the first of them runs."""
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    os.environ.setdefault("NCCL_ALGO", "Ring")
+    torch.use_deterministic_algorithms(True)
+    # Filling every new tensor with NaN is a debugging aid, and costs a launch each.
+    torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]

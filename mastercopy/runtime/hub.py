@@ -1,0 +1,113 @@
+"""Files of a Hugging Face model, from a folder or from the hub."""
+
+from http import HTTPStatus
+from pathlib import Path
+
+from mastercopy.errors import MastercopyError
+from mastercopy.runtime import ranks
+
+_SHORT_NAMES = {
+    "gpt2": "openai-community/gpt2",
+    "distilgpt2": "distilbert/distilgpt2",
+    "roberta": "FacebookAI/roberta-base",
+    "roberta-base": "FacebookAI/roberta-base",
+    "roberta-large": "FacebookAI/roberta-large",
+}
+
+
+def hub_name(name: str) -> str:
+    """Expand a short model name, such as `gpt2`, to its `owner/model` on the hub. Other names are unchanged."""
+    return f"google-bert/{name}" if name.startswith("bert-") and "/" not in name else _SHORT_NAMES.get(name, name)
+
+
+def is_hub_name(path: str) -> bool:
+    """Return whether `path` names a model on the hub.
+
+    It does not if it or its first part exists on this disk: a mistyped path must not be looked up online.
+    """
+    given = Path(path)
+    looks_like_one = hub_name(path).count("/") == 1 and not path.startswith(("/", ".", "~"))
+    return looks_like_one and not given.exists() and not (len(given.parts) > 1 and given.parent.is_dir())
+
+
+def model_file(model: str, file: str, download: bool = True, revision: str | None = None) -> Path | None:
+    """Return the local path of a model's file, or None if the model has no such file.
+
+    `model` is a folder or a name on the hub. Without `download`, a hub file that is not cached counts as absent.
+    """
+    if Path(model).is_dir():
+        return Path(model, file) if Path(model, file).is_file() else None
+    import huggingface_hub as hub
+    from huggingface_hub.errors import RemoteEntryNotFoundError
+    from huggingface_hub.utils import disable_progress_bars
+
+    if ranks.rank():
+        disable_progress_bars()
+    try:
+        # The cached copy comes first: a job should neither wait for the network nor change while it runs.
+        cached = hub.try_to_load_from_cache(hub_name(model), file, revision=revision)
+        if cached is not None or not download:
+            return Path(cached) if isinstance(cached, str) else None
+        return Path(hub.hf_hub_download(hub_name(model), file, revision=revision))
+    except RemoteEntryNotFoundError:
+        return None
+    except Exception as error:  # the client's errors have no common base
+        raise MastercopyError(_error_message(error, model, file)) from error
+
+
+def optional_file(model: str, file: str) -> Path | None:
+    """Do as `model_file`, for a file that many models lack.
+
+    A mirror's plain 404 means that it is absent, and so does offline mode.
+    """
+    try:
+        return model_file(model, file)
+    except MastercopyError as error:
+        from huggingface_hub.errors import OfflineModeIsEnabled
+
+        cause, status = _cause_and_status(error.__cause__ or error)
+        if status == HTTPStatus.NOT_FOUND or isinstance(cause, OfflineModeIsEnabled):
+            return None
+        raise
+
+
+def _cause_and_status(error: BaseException) -> tuple[BaseException, int | None]:
+    """The client reports any failure to reach the hub as a cache miss, with the real error as its cause."""
+    from huggingface_hub.errors import LocalEntryNotFoundError
+
+    cause = error.__cause__ if isinstance(error, LocalEntryNotFoundError) and error.__cause__ else error
+    return cause, getattr(getattr(cause, "response", None), "status_code", None)
+
+
+def _error_message(error: Exception, model: str, file: str) -> str:
+    """Explain why the hub did not serve a file, and what to do about it."""
+    from huggingface_hub import constants, errors
+
+    cause, status = _cause_and_status(error)
+    uncached = f"{model} is not a folder here, its {file} is not in the cache, and"
+    if isinstance(cause, errors.GatedRepoError):
+        return (
+            f"{model} is gated on Hugging Face. Accept its terms at {constants.ENDPOINT}/{hub_name(model)}, "
+            "and log in with `hf auth login` or set HF_TOKEN."
+        )
+    if isinstance(cause, errors.RevisionNotFoundError):
+        return f"{model} has no such revision on Hugging Face. Check the revision."
+    if isinstance(cause, errors.RepositoryNotFoundError | errors.HFValidationError) or status == HTTPStatus.NOT_FOUND:
+        return (
+            f"{model} is not a folder here, and is absent from Hugging Face. Check the path or the name. "
+            "For a private model, log in with `hf auth login` or set HF_TOKEN."
+        )
+    if status == HTTPStatus.TOO_MANY_REQUESTS:
+        return f"{uncached} Hugging Face has rate-limited this machine. Try later, or set HF_TOKEN to raise the limit."
+    if status in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN):
+        return f"{uncached} Hugging Face denied access (HTTP {status}). Check HF_TOKEN and its permissions."
+    if isinstance(cause, errors.OfflineModeIsEnabled):
+        return f"{uncached} offline mode is on. Unset HF_HUB_OFFLINE, or give a folder that holds the model."
+    if isinstance(cause, OSError) and cause.filename:
+        where = cause.filename
+        return f"{file} of {model} cannot be cached in {where}: {cause.strerror}. Set HF_HOME to another folder."
+    reason = f"HTTP {status}" if status else type(cause).__name__
+    return (
+        f"{uncached} {constants.ENDPOINT} is unreachable ({reason}). "
+        "If this machine is offline, give a folder that holds the model. Else check the proxy and HF_ENDPOINT."
+    )

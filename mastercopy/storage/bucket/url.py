@@ -1,0 +1,296 @@
+"""`Url`: a place in a remote store, and every call that we make to fsspec."""
+
+import os
+import posixpath
+import re
+import shutil
+import socket
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
+
+from mastercopy.errors import Archived, CheckpointError, MastercopyError, url_scheme
+from mastercopy.storage.bucket import driver_errors
+
+T = TypeVar("T")
+_S3 = "s3"
+_PATIENT_ATTEMPTS = 20  # botocore waits up to 20 s before each
+_OWN_ATTEMPTS = 10  # where the driver does not retry: in all 70 s of waiting
+_BRIEF_ATTEMPTS = 3
+_FIRST_WAIT_SECONDS = 0.25
+# A server's copy is waited for this long, and then made again through this process.
+_COPY_SECONDS = 10.0
+_COPY_BYTES_PER_SECOND = 5 << 20
+_PARTS_AT_ONCE = 4  # of 50 MiB. Their retries share botocore's allowance of 100
+_PASSWORD = re.compile(r"[^/]*:.*@", re.DOTALL)
+_is_brief = ContextVar("is_brief", default=False)
+
+
+class Listed(NamedTuple):
+    """An object in a listing."""
+
+    size: int
+    version: str  # all that the store says of it, which changes if it is written again
+
+
+@contextmanager
+def briefly() -> Iterator[None]:
+    """Give up within seconds inside the block. Elsewhere a request outlasts an outage of minutes."""
+    token = _is_brief.set(True)
+    try:
+        yield
+    finally:
+        _is_brief.reset(token)
+
+
+def as_location(path: str | os.PathLike[str], what: str = "the path") -> "Path | Url":
+    """Return a local path or a URL. An error shows only the URL's scheme, as the rest may hold a password."""
+    scheme = url_scheme(path)
+    if scheme is None:
+        return Path(path)
+    scheme = _S3 if scheme == "s3a" else scheme
+    _, has_slashes, rest = os.fspath(path).strip().partition("://")
+    host = rest.partition("/")[0]
+    problem = f"{what} is a URL ({scheme}://...)"
+    if not has_slashes:
+        raise CheckpointError(f"{problem} that has lost a slash, as in a `Path`. Give it as a string, with both.")
+    if scheme in ("file", "local"):  # its links and permissions count, as in any folder
+        return Path(rest)
+    if _PASSWORD.match(rest) or "?" in rest or ("@" in host and scheme in (_S3, "http", "https")):
+        remedy = "Put them in the environment, such as AWS_SECRET_ACCESS_KEY, or in fsspec's configuration."
+        raise CheckpointError(f"{problem} with credentials or a query, which would reach logs and manifests. {remedy}")
+    if "::" in scheme + rest:
+        raise CheckpointError(f"{problem} that chains file systems with ::. Give the last of them alone.")
+    inside = posixpath.normpath(f"/{rest.removeprefix(host).lstrip('/')}").rstrip("/")
+    if not (host or (inside and scheme != _S3)):
+        raise CheckpointError(f"{problem} that names no bucket. Is a shell variable unset?")
+    return Url(f"{scheme}://{host}{inside}")
+
+
+def aside(name: str) -> str:
+    """Return the name under which a file is written before it is renamed, in a store that has real folders."""
+    folder, base = posixpath.split(name)
+    return posixpath.join(folder, f".{base}.partial")
+
+
+@dataclass(frozen=True)
+class Url:
+    """An object or a prefix. Any failure is a `MastercopyError`, and never counts as damage to a checkpoint."""
+
+    text: str
+
+    def __str__(self) -> str:
+        return self.text
+
+    def __truediv__(self, name: str) -> "Url":
+        return Url(f"{self.text}/{name}")
+
+    @property
+    def name(self) -> str:
+        return self.text.rpartition("/")[2]
+
+    @property
+    def parent(self) -> "Url":
+        return Url(self.text.rpartition("/")[0]) if self.text.count("/") > 2 else self
+
+    def resolve(self) -> "Url":
+        """Return the URL itself. Unlike a `Path`, it has one spelling."""
+        return self
+
+    def listing(self) -> dict[str, Listed]:
+        """Return all objects under this prefix, by their relative names."""
+
+        def find(store: Any, path: str) -> dict[str, Any]:
+            # A walk through folders would pass over an error in silence.
+            options = {} if store.async_impl else {"on_error": _raise_unless_missing}
+            found = store.find(path, detail=True, **options)
+            return {name[len(path) + 1 :]: info for name, info in found.items() if name.startswith(f"{path}/")}
+
+        files = {name: info for name, info in self._call("list", find).items() if name[-1:] not in ("", "/")}
+        return {name: Listed(info["size"] or 0, repr(info)) for name, info in files.items()}
+
+    def read(self) -> bytes | None:
+        """Return a small object, or None if there is none."""
+
+        def read(store: Any, path: str) -> bytes | None:
+            with suppress(FileNotFoundError, NotADirectoryError):
+                return store.cat_file(path)
+            return None
+
+        return self._call("read", read)
+
+    def download(self, target: Path, size: int | None) -> bool:
+        """Copy the object, which should have `size` bytes, to a local file. Return False if there is none."""
+
+        def download(store: Any, path: str) -> bool:
+            with suppress(FileNotFoundError):
+                store.get_file(path, str(target))
+                if (arrived := target.stat().st_size) != size and arrived != store.size(path):
+                    raise ConnectionError(f"the transfer ended after {arrived} bytes")
+                return True
+            return False
+
+        return self._call("download", download)
+
+    def write(self, data: bytes) -> None:
+        self._put(lambda store, path: store.pipe_file(path, data))
+
+    def create(self, data: bytes) -> None:
+        """Write an object unless it exists. S3 decides that atomically, by If-None-Match.
+
+        Only for a store that says that it lacks the condition is the object looked for first, and then written.
+        """
+
+        def create(store: Any, path: str) -> None:
+            _make_parent(store, path)
+            try:
+                store.pipe_file(path, data, mode="create")
+            except Exception as error:
+                if driver_errors.means_exists(error):
+                    return
+                if not driver_errors.means_not_offered(error):
+                    raise
+                if not store.exists(path):
+                    store.pipe_file(path, data)
+
+        self._call("write", create)
+
+    def upload(self, source: Path) -> None:
+        self._put(lambda store, path: store.put_file(str(source), path))
+
+    def copy_from(self, source: "Url") -> None:
+        """Copy another object of the same store here, and return once all of it is. The server does it, if it can."""
+
+        def copy(store: Any, path: str) -> None:
+            origin = store._strip_protocol(source.text)
+            size = store.size(origin)
+            with suppress(FileNotFoundError):  # or an older object of that size would pass for the copy
+                store.rm_file(path)
+            if not _copy_on_server(store, origin, path, size):
+                with store.open(origin, "rb") as reader, store.open(path, "wb") as writer:
+                    shutil.copyfileobj(reader, writer)
+                if not _has_size(store, path, size):
+                    raise ConnectionError(f"its copy from {source} is incomplete")
+
+        self._put(copy)
+
+    def delete(self) -> None:
+        def delete(store: Any, path: str) -> None:
+            with suppress(FileNotFoundError):
+                store.rm_file(path)
+            if not store.async_impl:
+                with suppress(OSError):  # it is not empty
+                    store.rmdir(posixpath.dirname(path))
+
+        self._call("delete", delete)
+
+    def _put(self, write: Callable[[Any, str], object]) -> None:
+        """Write the object so that it appears whole or not at all, as an object store does by itself."""
+
+        def put(store: Any, path: str) -> None:
+            _make_parent(store, path)
+            if store.async_impl or not _can_rename(store):
+                write(store, path)
+                return
+            write(store, aside(path))
+            store.mv(aside(path), path)
+
+        self._call("write", put)
+
+    def _call(self, verb: str, request: Callable[[Any, str], T]) -> T:
+        """Call `request` with fsspec's file system and the path in it, and again if it fails in a way that may pass.
+
+        Each driver has errors of its own, so all are caught.
+        """
+        scheme, _, rest = self.text.partition("://")
+        attempts = _BRIEF_ATTEMPTS if _is_brief.get() else _OWN_ATTEMPTS
+        attempt = 1
+        while True:
+            try:
+                store = _file_system(scheme, rest.partition("/")[0])
+                store.invalidate_cache()  # other ranks and jobs write too
+                return request(store, store._strip_protocol(self.text))
+            except Exception as error:
+                if attempt == attempts or not driver_errors.may_pass(error):
+                    raise self._error(verb, error) from None
+            time.sleep(min(_FIRST_WAIT_SECONDS * 2 ** (attempt - 1), 20))
+            attempt += 1
+
+    def _error(self, verb: str, error: Exception) -> MastercopyError:
+        scheme = self.text.partition("://")[0]
+        cause = driver_errors.without_secrets(error)
+        if isinstance(error, ImportError):
+            remedy = "Install the 's3' extra." if scheme == _S3 else cause
+            return MastercopyError(f"{scheme}:// needs a package that is not installed. {remedy}")
+        problem = f"cannot {verb} {self}: {cause.rstrip('.') or type(error).__name__}"
+        if int(os.environ.get("WORLD_SIZE", "1")) > 1:
+            problem += f" (rank {os.environ.get('RANK')} on {socket.gethostname()})"
+        if driver_errors.means_archived(error):
+            return Archived(f"{problem}. Restore it from its archive first.")
+        settings = "AWS_ENDPOINT_URL and the credentials" if scheme == _S3 else "the credentials"
+        return MastercopyError(f"{problem}. Check the URL, the network, {settings}.")
+
+
+def _copy_on_server(store: Any, origin: str, path: str, size: int) -> bool:
+    """Have the server copy an object, and return whether the copy has arrived. Azure's ends after the call does."""
+    try:
+        store.cp_file(origin, path)
+    except Exception as error:
+        if driver_errors.means_not_offered(error):
+            return False
+        raise
+    deadline = time.monotonic() + _COPY_SECONDS + size / _COPY_BYTES_PER_SECOND
+    while not _has_size(store, path, size):
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(_FIRST_WAIT_SECONDS)
+    return True
+
+
+def _has_size(store: Any, path: str, size: int) -> bool:
+    store.invalidate_cache()
+    with suppress(FileNotFoundError):
+        return store.size(path) == size
+    return False
+
+
+def _file_system(scheme: str, host: str) -> Any:
+    import fsspec
+
+    if scheme != _S3:
+        return fsspec.url_to_fs(f"{scheme}://{host}/")[0]
+    configured = fsspec.config.conf.get("s3", {})
+    attempts = int(os.environ.get("AWS_MAX_ATTEMPTS", _PATIENT_ATTEMPTS))
+    retries = {
+        "mode": os.environ.get("AWS_RETRY_MODE", "standard"),
+        "total_max_attempts": min(attempts, _BRIEF_ATTEMPTS) if _is_brief.get() else attempts,
+    }
+    client = {"retries": retries, "read_timeout": 10 if _is_brief.get() else 30, **configured.get("config_kwargs", {})}
+    store = fsspec.filesystem("s3", **{"max_concurrency": _PARTS_AT_ONCE, **configured, "config_kwargs": client})
+    store.retries = 2  # s3fs repeats all of botocore's attempts this often
+    return store
+
+
+def _can_rename(store: Any) -> bool:
+    """Return whether a driver has an `mv` of its own. fsspec's copies and deletes, and takes names for patterns."""
+    import fsspec
+
+    return type(store).mv is not fsspec.AbstractFileSystem.mv
+
+
+def _make_parent(store: Any, path: str) -> None:
+    """Make a real folder. The drivers of object stores, which are asynchronous, would create a mistyped bucket."""
+    if not store.async_impl:
+        store.makedirs(posixpath.dirname(path), exist_ok=True)
+
+
+def _raise_unless_missing(error: OSError) -> None:
+    if not isinstance(error, FileNotFoundError):
+        raise error
+
+
+Location = Path | Url

@@ -1,0 +1,145 @@
+"""File locks, so that one process at a time writes in a place. The kernel releases an `flock` when its process ends."""
+
+import errno
+import fcntl
+import os
+import secrets
+import socket
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import BinaryIO
+
+from mastercopy.errors import CheckpointError
+from mastercopy.runtime import ranks
+from mastercopy.runtime.exit_hooks import at_sudden_exit
+
+_TAKEN = (errno.EAGAIN, errno.EACCES)  # SMB may return either
+_NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
+_held: dict[Path, "FolderLock"] = {}
+
+
+def _try_lock(path: Path, warn_without_flock: bool = False) -> BinaryIO | None:
+    """Open and lock a file, or return None if another process has the lock.
+
+    On a file system without `flock`, return the file unlocked.
+    """
+    path.parent.mkdir(parents=True, exist_ok=True)
+    while True:
+        file = path.open("a+b")
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError as error:
+            if error.errno not in _NO_LOCKS:
+                file.close()
+                if error.errno in _TAKEN:
+                    return None
+                raise
+            if warn_without_flock:
+                ranks.warn(f"{path.parent} is on a file system without locks: a second job would go unnoticed.")
+            return file
+        if _is_at(file, path):
+            return file
+        file.close()  # its last holder removed it as we opened it
+
+
+def _is_at(file: BinaryIO, path: Path) -> bool:
+    """Return whether `path` still names the open `file`."""
+    try:
+        return os.path.samestat(os.fstat(file.fileno()), path.stat())
+    except OSError as error:
+        if error.errno not in (errno.ENOENT, errno.ESTALE):
+            raise
+        return False
+
+
+@contextmanager
+def file_lock(path: Path, seconds: float | None = None) -> Iterator[None]:
+    """Hold the lock file `path` during the block, and remove it afterwards. Without `flock`, run the block unlocked.
+
+    Wait for the lock at most `seconds`, or by default as long as the ranks wait for each other.
+    """
+    deadline = time.monotonic() + (seconds or ranks.timeout().total_seconds())
+    while (file := _try_lock(path)) is None:
+        if time.monotonic() > deadline:
+            raise CheckpointError(f"another process still holds {path}. End it, or save to another folder.")
+        time.sleep(0.02)
+    with file, at_sudden_exit(path.unlink):
+        try:
+            yield
+        finally:
+            with suppress(OSError):
+                path.unlink()
+                fcntl.flock(file, fcntl.LOCK_UN)  # a forked data loader would keep it past the close
+
+
+def is_free(path: Path) -> bool:
+    """Return whether it is certain that no process holds the lock file `path`."""
+    try:
+        with path.open("r+b") as file:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError as error:
+        return isinstance(error, FileNotFoundError)
+    return True
+
+
+def holder(path: Path) -> str | None:
+    """Return the token of the job that holds the `FolderLock` on `path`, or None.
+
+    The token is in a second file, because on SMB a locked file cannot be read.
+    """
+    try:
+        return _holder_file(path).read_text(errors="replace")
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+
+
+def _holder_file(path: Path) -> Path:
+    return path.with_name(f"{path.name}.holder")
+
+
+def job_token() -> str:
+    """Return a new name for the holder of a lock, which also tells a user where to find it."""
+    return f"process {os.getpid()} on {socket.gethostname()}, job {secrets.token_hex(4)}"
+
+
+class FolderLock:
+    """A lock that one job holds on the folder of the lock file `path`. A second job is refused, and does not wait."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self.token = job_token()
+
+    def __enter__(self) -> "FolderLock":
+        self._file = self._acquire()
+        _held[self._path] = self
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        _held.pop(self._path, None)
+        with self._file, suppress(OSError):
+            if holder(self._path) == self.token:
+                _holder_file(self._path).unlink()
+
+    def _acquire(self) -> BinaryIO:
+        file = _try_lock(self._path, warn_without_flock=True)
+        if file is None:
+            problem = f"{self._path.parent} is in use by another job ({holder(self._path) or 'unnamed'})"
+            raise CheckpointError(f"{problem}. Wait for it, or change --experiment-name.")
+        _holder_file(self._path).write_text(self.token)
+        return file
+
+    def renew(self) -> None:
+        """Lock the folder again if it was removed or renamed under the job."""
+        if not _is_at(self._file, self._path):
+            lost = self._file
+            self._file = self._acquire()
+            lost.close()
+            ranks.warn(f"{self._path.parent} was removed or moved during the run. The run goes on in a new one.")
+
+
+def renew(path: Path) -> None:
+    """Renew the `FolderLock` on `path`, if this process has one."""
+    if path in _held:
+        _held[path].renew()

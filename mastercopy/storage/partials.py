@@ -1,0 +1,73 @@
+"""Files and folders that are still being written. No ending of their writer leaves one behind for good."""
+
+import os
+import re
+import secrets
+import shutil
+import socket
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
+from pathlib import Path
+
+import xxhash
+
+from mastercopy.runtime.exit_hooks import at_sudden_exit
+from mastercopy.storage import locking
+
+# A partial's lock file: of `unique`, with a tag of its machine, or of a checkpoint's staging folder.
+_LOCK = re.compile(r"(\..+\.partial-([0-9a-f]{4})[0-9a-f]{8})\.lock|(\..+)\.saving", re.DOTALL)
+_IDLE_SECONDS = 3600  # after which another machine's partial counts as abandoned, as its lock may not reach this one
+_DOOMED = ".deleting"
+
+
+def _machine() -> str:
+    return xxhash.xxh32_hexdigest(socket.gethostname().encode())[:4]
+
+
+def delete(path: Path) -> None:
+    """Delete a partial. A folder is renamed first, so that its writer can no longer publish what is left of it."""
+    doomed = path.with_name(path.name + _DOOMED)
+    shutil.rmtree(doomed, ignore_errors=True)
+    with suppress(OSError):
+        if not path.is_dir() or path.is_symlink():
+            path.unlink()
+            return
+        os.rename(path, doomed)
+    shutil.rmtree(doomed, ignore_errors=True)
+
+
+@contextmanager
+def temporary(path: Path) -> Iterator[Path]:
+    """Delete `path` when the block or the process ends, unless it has been renamed."""
+    with at_sudden_exit(partial(delete, path)):
+        try:
+            yield path
+        finally:
+            delete(path)
+
+
+@contextmanager
+def unique(target: Path) -> Iterator[Path]:
+    """Yield an unused hidden path beside `target`, for a file or a folder that is renamed to it once it is whole."""
+    delete_abandoned(target.parent)
+    path = target.with_name(f".{target.name}.partial-{_machine()}{secrets.token_hex(4)}")
+    with locking.file_lock(path.with_name(f"{path.name}.lock")), temporary(path):
+        yield path
+
+
+def delete_abandoned(parent: Path) -> None:
+    """Delete the partials in `parent` whose writers were killed. Each has left a lock file that nobody holds."""
+    for lock in parent.glob(".*"):
+        if found := _LOCK.fullmatch(lock.name):
+            path = parent / (found[1] or f"{found[3]}.partial")
+            with suppress(OSError):
+                if locking.is_free(lock) and (found[2] == _machine() or _is_idle(lock, path)):
+                    with locking.file_lock(lock):
+                        delete(path)
+
+
+def _is_idle(lock: Path, path: Path) -> bool:
+    written = [each.lstat().st_mtime for each in (lock, path, *path.rglob("*")) if os.path.lexists(each)]
+    return time.time() - max(written, default=0) > _IDLE_SECONDS

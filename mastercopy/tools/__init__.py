@@ -1,0 +1,1 @@
+"""Examining, comparing and averaging checkpoints."""

@@ -1,0 +1,72 @@
+"""Averaging adapters. LoRA's update is a product, so its factors are stacked: the mean of BA is [w₁B₁ w₂B₂][A₁; A₂]."""
+
+import math
+import re
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from mastercopy.errors import CheckpointError
+from mastercopy.tools.averaging import Averaged
+
+_FACTOR = re.compile(r"\.lora_(?:embedding_)?([AB])(?:\.[^.]+)?(?:\.weight)?(?<!\.bias)$")
+_BIAS = re.compile(r"\.lora_B(?:\.[^.]+)?\.bias$")
+# PEFT's tensors that reach the weights or the prompt only through a product or a network.
+_NOT_LINEAR = re.compile(r"\.(lora|hada|lokr|oft|vera)_|prompt_encoder\..*\b(mlp_head|lstm_head|transform)\.")
+# The files of the last three hold the prompt itself.
+_PEFT_TYPES = ("LORA", "IA3", "LN_TUNING", "TRAINABLE_TOKENS", "PROMPT_TUNING", "PREFIX_TUNING", "P_TUNING")
+_LORA_VARIANTS = (
+    *("use_dora", "use_qalora", "use_bdlora", "target_parameters"),
+    *("arrow_config", "kasa_config", "monteclora_config", "velora_config"),
+)
+_PLAIN_STARTS = (True, False, "gaussian", "orthogonal", "eva")  # the others change the base model, by the rank
+
+
+def average_adapters(average: Averaged, settings: Mapping[str, Any]) -> None:
+    """Make the average's adapters give the mean of its sources' updates, or refuse them.
+
+    `settings` are those of the sources' model. LoRA's rank grows by a factor of `len(average.shares)`.
+    """
+    if variant := _unsupported_setting(settings):
+        raise _refusal(f"adapters with {variant}")
+    is_lora = settings.get("lora") or settings.get("peft_type") == "LORA"
+    for name, info in list(average.tensors.items()):
+        if is_lora and (factor := _FACTOR.search(name)):
+            rank_axis = "AB".index(factor[1])
+            shape = [size * len(average.shares) if axis == rank_axis else size for axis, size in enumerate(info.shape)]
+            average.compute(name, tuple(shape), partial(_stacked, average, name, rank_axis))
+        elif _NOT_LINEAR.search(name) and not (is_lora and _BIAS.search(name)):
+            raise _refusal(f"adapters with {name}{'' if settings.get('peft_type') else ' and no adapter_config.json'}")
+
+
+def _stacked(average: Averaged, name: str, rank_axis: int) -> Tensor:
+    factors = [source.read(name).double() * (share if rank_axis else 1) for source, share in average.shares]
+    return torch.cat(factors, rank_axis).to(average.tensors[name].dtype)
+
+
+def _unsupported_setting(settings: Mapping[str, Any]) -> str | None:
+    if (kind := settings.get("peft_type", "LORA")) not in _PEFT_TYPES:
+        return f"peft_type {kind}"
+    if (start := settings.get("init_lora_weights", True)) not in _PLAIN_STARTS:
+        return f"init_lora_weights {start}"
+    return next((name for name in _LORA_VARIANTS if settings.get(name)), None)
+
+
+def _refusal(what: str) -> CheckpointError:
+    problem = f"{what} cannot be averaged: the mean of their tensors is not the mean of their models"
+    return CheckpointError(f"{problem}. Merge each LoRA or other adapter into its model, and average those.")
+
+
+def stacked_peft_config(config: Mapping[str, Any], count: int) -> dict[str, Any]:
+    """Return the `adapter_config.json` of `count` stacked LoRA adapters. Each layer keeps its scale."""
+    growth = math.sqrt(count) if config.get("use_rslora") else count
+    return {
+        **config,
+        "r": config["r"] * count,
+        "lora_alpha": config["lora_alpha"] * growth,
+        "rank_pattern": {layer: rank * count for layer, rank in (config.get("rank_pattern") or {}).items()},
+        "alpha_pattern": {layer: alpha * growth for layer, alpha in (config.get("alpha_pattern") or {}).items()},
+    }

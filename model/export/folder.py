@@ -1,0 +1,98 @@
+"""What the families' Hugging Face exports share: the tokenizer, the head, and the code that the folder carries."""
+
+import shutil
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from data_utils.tokenizer import Tokenizer, TokenizerSpec
+from data_utils.vocabularies import stored_vocabulary
+from mastercopy.checkpoint.source import Source
+from mastercopy.checkpoint.values import dtype_name
+from mastercopy.formats.exports.tensors import write_json
+from mastercopy.runtime import ranks
+from model.export.tokenizer import Framing, write_tokenizer
+
+HEAD_NAMES = {"pool_layer": "dense", "multichoice_head": "out_proj"}  # as in RoBERTa, and in THUDM's GLMs
+# What the config of a run's first model says of that model alone, even if it was an export of ours.
+_STALE = ("dtype", "torch_dtype", "custom_pipelines", "mastercopy_task")
+_REMOTE = Path(__file__).with_name("remote")
+
+
+@dataclass(frozen=True)
+class Export:
+    """A model to write as a folder that Transformers loads, and how its task presents a text to it."""
+
+    source: Source  # with its adapters merged or left out, its values rounded, and no prompt
+    folder: Path
+    dtype: torch.dtype
+    tokenizer: Tokenizer | None
+    labels: Sequence[str] = ()  # of the head's outputs; empty if it has no head
+    framing: Framing | None = None  # of a head's input
+    pool_token: str = "cls"
+    max_length: int | None = None  # if less than the model's positions
+    folds_quotes: bool = False
+
+    @property
+    def shape(self) -> dict[str, Any]:
+        return self.source.record["model"]
+
+    def write_tokenizer(self, framing: Framing | None = None) -> None:
+        """Write the tokenizer's files. `framing` is for a model without a head."""
+        if self.tokenizer is None:
+            ranks.warn(f"{self.source.location} records no tokenizer, so none is exported.")
+            return
+        length = self.max_length or self.shape["max_position_embeddings"]
+        write_tokenizer(self.tokenizer, self.folder, length, self.framing or framing, self.folds_quotes)
+
+    def write_config(self, config: Mapping[str, Any]) -> None:
+        """Write config.json, with the precision and any labels added."""
+        added: dict[str, Any] = {"dtype": dtype_name(self.dtype)}
+        if self.labels:
+            added["id2label"] = dict(enumerate(self.labels))
+            added["label2id"] = {label: index for index, label in enumerate(self.labels)}
+        write_json(self.folder / "config.json", {**_without_stale(config), **added})
+
+    def write_remote_model(self, config: Mapping[str, Any], module: str, classes: Mapping[str, str]) -> None:
+        """Write the config of a model that Transformers lacks, and its code. The first of the `classes` is its own."""
+        shutil.copyfile(_REMOTE / f"{module}.py", self.folder / f"{module}.py")
+        auto_map = {auto_class: f"{module}.{name}" for auto_class, name in classes.items()}
+        self.write_config({**config, "architectures": [next(iter(classes.values()))], "auto_map": auto_map})
+
+    def write_left_to_right(self, config: Mapping[str, Any]) -> None:
+        """Write the tokenizer and config of a model that Transformers has, alone or under our head."""
+        self.write_tokenizer()
+        tokens: dict[str, Any] = {"bos_token_id": None, "eos_token_id": None}
+        if tokenizer := self.tokenizer:
+            tokens = {"bos_token_id": [*tokenizer.start_ids, tokenizer["eos"]][0], "eos_token_id": tokenizer["eos"]}
+        if not self.labels:
+            self.write_config(tokens | dict(config))
+            return
+        classes = {"AutoModelForSequenceClassification": "LeftToRightForSequenceClassification"}
+        outer = {"model_type": "mastercopy_classifier", "body": tokens | _without_stale(config)}
+        self.write_remote_model(outer, "modeling_classifier", classes | {"AutoConfig": "ClassifierConfig"})
+
+
+def _without_stale(config: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in config.items() if key not in _STALE}
+
+
+def head_name(ours: str, theirs: Mapping[str, str] = HEAD_NAMES) -> str | None:
+    """Return the exported name of one of the head's tensors, or None for any other."""
+    layer, _, kind = ours.partition(".")
+    return f"{theirs[layer]}.{kind}" if layer in theirs else None
+
+
+def head_size(source: Source) -> int:
+    """Return the number of outputs of a checkpoint's classifier head, or 0 if it has none."""
+    bias = source.tensors.get("multichoice_head.bias")
+    return bias.shape[0] if bias else 0
+
+
+def recorded_tokenizer(source: Source) -> Tokenizer | None:
+    spec = TokenizerSpec(**source.record["tokenizer"]) if "tokenizer" in source.record else None
+    vocabulary = spec and stored_vocabulary(spec.type, source.attachment)
+    return Tokenizer(spec, vocabulary) if spec and vocabulary else None

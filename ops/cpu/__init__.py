@@ -1,0 +1,1 @@
+"""The kernels and settings that only a CPU needs."""

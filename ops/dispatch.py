@@ -1,0 +1,356 @@
+"""The one place that looks at the device and picks each kernel's backend.
+
+A choice depends on the hardware's features and the tensors alone, never on a timing, so that runs repeat.
+"""
+
+import importlib
+import platform
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from functools import cache, partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from mastercopy.live.masters import HALF_DTYPES
+from mastercopy.live.zero import is_partitioned
+from mastercopy.runtime import ranks
+from mastercopy.runtime.device import (
+    current_device,
+    has_flash_attention,
+    has_gpu,
+    is_ampere_or_later,
+    without_cudnn_attention,
+)
+from ops import llama, packed_attention, reference, widened
+from ops.chunked_loss import ChunkedCrossEntropy, LossOptions, RowKernels, compiled_row_kernels, plain_row_kernels
+from ops.cpu import elementwise, grouped_attention
+from ops.cpu.attention import TiledAttention, cpu_attention, needs_gradient
+from ops.lora import AdaptedLinear
+from ops.output_loss import (
+    OutputBackend,
+    SummedLoss,
+    TiedEmbedding,
+    TiedGradient,
+    TokenLosses,
+    add_product,
+    add_rounded_product,
+)
+from ops.packed_attention import AttentionBackend, SequenceInfo, repeat_heads
+from ops.varlen_attention import VarlenAttention
+
+_MATRIX_UNITS = {torch.float16: ("amx_fp16",), torch.bfloat16: ("avx512_bf16", "amx_bf16")}
+_CPU_FEATURES: dict[str, Any] = dict(getattr(torch.cpu, "get_capabilities", dict)())
+_HAS_ONEDNN = platform.machine() == "x86_64" and torch.backends.mkldnn.is_available()
+# Whole steps are slower with oneDNN than with MKL, but for the few rows of decoding, as measured on Intel's AVX-512.
+_ONEDNN_DECODES = _HAS_ONEDNN and bool(_CPU_FEATURES.get("avx512_f")) and not _CPU_FEATURES.get("sse4a")
+_MOST_DECODED_ROWS = 12
+_CUDNN_LENGTH_STEP = 128
+_VOCABULARY_ALIGNMENT = 64  # cuBLAS's fastest kernels need the rows of the logits to start on such borders
+_CPU_CHUNK_LOGITS = 1 << 25
+_GPU_CHUNK_LOGITS = 1 << 28
+
+_use_reference = False
+_allow_apex = True
+_PLACES = {  # each kernel's module, and the compiled extension that it needs
+    "FusedAdam": ("apex.optimizers", "amp_C"),
+    "fused_layer_norm_affine": ("apex.normalization.fused_layer_norm", "fused_layer_norm_cuda"),
+}
+
+
+def configure_kernels(use_reference: bool = False, allow_apex: bool = True) -> None:
+    """Force the plain reference of every kernel in this process, or only keep NVIDIA Apex out."""
+    global _use_reference, _allow_apex
+    _use_reference = use_reference
+    _allow_apex = allow_apex and not use_reference
+
+
+def apex_kernel(name: str) -> Any:
+    """Return Apex's kernel of that name if it is allowed and can run here, else None."""
+    return import_apex(name) if _allow_apex and has_gpu() else None
+
+
+def adamw(may_use_apex: bool) -> Callable[..., torch.optim.Optimizer]:
+    """Return the constructor of the fastest AdamW."""
+    if _use_reference:
+        return partial(torch.optim.AdamW, foreach=False)
+    return (may_use_apex and apex_kernel("FusedAdam")) or partial(torch.optim.AdamW, fused=True)
+
+
+def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """Compute `F.linear` in the dtype of `input`, whatever that of the weight."""
+    if _use_reference:
+        return reference.linear(input, weight, bias)
+    # Otherwise F.linear would keep a gathered or rounded copy of the weight until the backward pass.
+    if (
+        weight.dtype == input.dtype
+        and not is_partitioned(weight)
+        and (not input.is_cpu or _is_plain_product(input, weight))
+    ):
+        return F.linear(input, weight, bias)
+    if input.dim() != 2:
+        return linear(input.reshape(-1, input.shape[-1]), weight, bias).view(*input.shape[:-1], len(weight))
+    dtype = torch.float32 if input.is_cpu and not cpu_multiplies_in(input.dtype) else input.dtype
+    may_use_onednn = input.is_cpu and dtype == torch.float32 and not torch.compiler.is_compiling()
+    return widened.Linear.apply(input, weight, bias, _cpu_matmul if may_use_onednn else F.linear, dtype)
+
+
+def _is_plain_product(input: Tensor, weight: Tensor) -> bool:
+    """Return whether `_cpu_matmul` has nothing to add to a CPU's `F.linear`, which costs less to call.
+
+    In training the answer must not depend on the batch. The two deliver the gradients of the weight and the bias in
+    different orders, and ZeRO adds up the ranks' gradients in the order in which they arrive.
+    """
+    if input.dtype != torch.float32:
+        return False
+    if torch.compiler.is_compiling():
+        return True
+    return not _is_narrow(*weight.shape) and (torch.is_grad_enabled() or len(input) > _MOST_DECODED_ROWS)
+
+
+def _is_narrow(rows: int, columns: int) -> bool:
+    return 16 * columns <= rows
+
+
+def adapted_linear(
+    rows: Tensor, weight: Tensor, bias: Tensor | None, a: Tensor, b: Tensor, scale: float
+) -> Tensor | None:
+    """Compute a frozen linear layer with its LoRA factors in one operation. Return None where that cannot be done."""
+    if _use_reference or torch.compiler.is_compiling() or rows.dim() != 2:
+        return None
+    is_frozen = not (weight.requires_grad or (bias is not None and bias.requires_grad))
+    has_one_dtype = rows.dtype == weight.dtype == a.dtype == b.dtype
+    if not (is_frozen and has_one_dtype) or (rows.is_cpu and rows.dtype != torch.float32):
+        return None
+    return AdaptedLinear.apply(rows, weight, bias, a, b, scale)
+
+
+def cpu_multiplies_in(dtype: torch.dtype) -> bool:
+    """Return whether this processor has matrix units for `dtype`."""
+    return dtype not in HALF_DTYPES or (_HAS_ONEDNN and any(_CPU_FEATURES.get(unit) for unit in _MATRIX_UNITS[dtype]))
+
+
+def _cpu_matmul(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
+    """Compute `F.linear` in fp32."""
+    if _ONEDNN_DECODES and 4 <= len(left) <= _MOST_DECODED_ROWS and right.numel() >= 1 << 19 and right.is_contiguous():
+        return torch.ops.mkldnn._linear_pointwise(left, right, bias, "none", [], "")
+    if bias is None and not left.is_contiguous() and _is_narrow(len(left), len(right)):
+        return F.linear(right, left).T.contiguous()  # as for the gradient of LoRA's B, which is then 4 times as fast
+    return F.linear(left, right, bias)
+
+
+def layer_norm(
+    input: Tensor,
+    normalized_shape: Sequence[int],
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+    may_use_apex: bool = False,
+) -> Tensor:
+    """Compute `F.layer_norm` in the dtype of `input`, whatever that of the weight."""
+    if weight is not None and bias is not None:
+        if _use_reference:
+            return reference.layer_norm(input, weight, bias, eps)
+        if input.is_cpu and input.dtype in HALF_DTYPES:
+            return widened.LayerNorm.apply(input, weight, bias, eps)
+        is_eager_gpu = not (input.is_cpu or torch.compiler.is_compiling())
+        fused = may_use_apex and is_eager_gpu and apex_kernel("fused_layer_norm_affine")
+        if fused and weight.dtype == input.dtype:
+            return fused(input, weight, bias, normalized_shape, eps)
+    weight, bias = (widened.cast(each, input.dtype) for each in (weight, bias))
+    return F.layer_norm(input, normalized_shape, weight, bias, eps)
+
+
+def rms_norm(input: Tensor, weight: Tensor, eps: float) -> Tensor:
+    """Compute RMSNorm over the last dimension, in the dtype of `input`, whatever that of the weight."""
+    if _use_reference:
+        return reference.rms_norm(input, weight, eps)
+    if input.is_cpu and not torch.compiler.is_compiling():
+        return llama.RMSNorm.apply(input, weight, eps)
+    return F.rms_norm(input, input.shape[-1:], weight.to(input.dtype), eps)
+
+
+def rotate(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """Rotate [tokens, heads, head_dim] by the angles whose fp32 cosines and sines are [tokens, 1, head_dim / 2]."""
+    return (reference.rotate if _use_reference else llama.Rotation.apply)(heads, cos, sin)
+
+
+def swiglu(gate: Tensor, up: Tensor) -> Tensor:
+    """Compute `silu(gate) * up`, in the wider of their dtypes."""
+    if gate.dtype != up.dtype:
+        gate, up = gate.float(), up.float()
+    if _use_reference or torch.compiler.is_compiling():  # the compiler fuses the plain form
+        return reference.swiglu(gate, up)
+    return llama.SwiGLU.apply(gate, up)
+
+
+def embedding(ids: Tensor, weight: Tensor, tie: TiedGradient | None = None) -> Tensor:
+    """Look up the rows `ids` of a table. Give `output_loss` the same `tie` if it uses the table too."""
+    if _use_reference:
+        return reference.embedding(ids, weight)
+    if tie is not None and needs_gradient(weight):
+        return TiedEmbedding.apply(ids, weight, tie)
+    if weight.is_cpu and weight.dtype in HALF_DTYPES:
+        return widened.Embedding.apply(ids, weight)
+    return F.embedding(ids, weight)
+
+
+def dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
+    """Apply dropout. On a CPU the mask comes from NumPy. Elsewhere, and as the reference, this is `F.dropout`."""
+    if _use_reference or not (input.is_cpu and training and 0 < p < 1) or inplace:
+        return F.dropout(input, p, training, inplace)
+    return elementwise.dropout(input, p)
+
+
+def gelu(input: Tensor) -> Tensor:
+    """Compute GELU's tanh approximation."""
+    if _use_reference:
+        return reference.gelu(input)
+    if input.is_cpu and torch.compiler.is_compiling():
+        return elementwise.gelu_by_sigmoid(input)
+    return F.gelu(input, approximate="tanh")
+
+
+def cross_entropy(logits: Tensor, targets: Tensor, options: LossOptions) -> Tensor:
+    """Return each token's fp32 loss, from logits of [tokens, this rank's slice of the vocabulary]."""
+    if _use_reference:
+        return reference.cross_entropy(logits, targets, options)
+    return ChunkedCrossEntropy.apply(logits.contiguous(), targets, options, _row_kernels(logits, options))
+
+
+def output_loss(
+    hidden: Tensor, weight: Tensor, targets: Tensor, options: LossOptions, tie: TiedGradient | None = None
+) -> Tensor:
+    """Return the fp32 cross-entropy of the logits `hidden @ weight.T`: each token's, or their sum."""
+    if _use_reference:
+        return reference.output_loss(hidden, weight, targets, options)
+    rows = _row_kernels(hidden, options)
+    if not hidden.is_cpu:
+        backend = OutputBackend(rows, hidden.dtype, add_product, _GPU_CHUNK_LOGITS, _VOCABULARY_ALIGNMENT)
+    elif hidden.dtype == torch.bfloat16 and cpu_multiplies_in(hidden.dtype):  # rounded to fp16, a sum may overflow
+        backend = OutputBackend(rows, hidden.dtype, add_rounded_product, _CPU_CHUNK_LOGITS)
+    else:
+        backend = OutputBackend(rows, torch.float32, add_product, _CPU_CHUNK_LOGITS)
+    if options.summed and torch.is_grad_enabled():
+        return SummedLoss.apply(hidden, weight, targets, options, backend, tie)
+    losses = TokenLosses.apply(hidden, weight, targets, options, backend, tie)
+    return losses.sum() if options.summed else losses
+
+
+def _row_kernels(rows: Tensor, options: LossOptions) -> RowKernels:
+    if not rows.is_cpu and (fused := triton_row_kernels()):
+        return fused
+    if options.compiled:
+        return compiled_row_kernels()
+    # The fp32 working copy should fit a CPU's cache. On a GPU it only needs to be bounded.
+    return plain_row_kernels(1 << 19 if rows.is_cpu else 1 << 26)
+
+
+@cache
+def triton_row_kernels() -> RowKernels | None:
+    """Return our Triton kernels if they run here. Triton comes with PyTorch, but needs gcc and Python's headers."""
+    if not is_ampere_or_later():
+        return None
+    try:
+        from ops import triton_loss
+
+        triton_loss.try_out(current_device())
+    except Exception as error:  # Triton has no class for a missing compiler or driver
+        problem = f"{type(error).__name__}: {' '.join(str(error).split())[:200]}"
+        ranks.warn(f"Triton does not run ({problem}), so the loss is slower. Install gcc and Python's headers.")
+        return None
+    return triton_loss.ROW_KERNELS
+
+
+def gradient_norms(grads: list[Tensor], norm_type: float) -> Sequence[Tensor]:
+    """Return the fp32 norm of each tensor."""
+    if _use_reference:
+        return [reference.norm(grad, norm_type) for grad in grads]
+    if norm_type == 2 and all(grad.is_cpu and grad.dtype == torch.float32 for grad in grads):
+        return [grad.flatten().dot(grad.flatten()).sqrt() for grad in grads]  # a CPU's norm uses only one core
+    return torch._foreach_norm(grads, norm_type, dtype=torch.float32)
+
+
+def attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+) -> Tensor:
+    """Compute `F.scaled_dot_product_attention` over [batch, heads, length, head_dim]. The mask gets no gradient.
+
+    Keys and values may have fewer heads than queries.
+    """
+    if _use_reference:
+        return reference.attention(query, key, value, attn_mask, dropout_p, is_causal, scale or query.shape[-1] ** -0.5)
+    if query.is_cpu and query.dtype not in HALF_DTYPES and not dropout_p:  # this kernel shares heads by itself
+        return F.scaled_dot_product_attention(
+            query, key, value, attn_mask, 0.0, is_causal, scale=scale, enable_gqa=True
+        )
+    key, value = (repeat_heads(each, query.shape[1]) for each in (key, value))
+    if query.is_cpu:
+        return cpu_attention(query, key, value, attn_mask, dropout_p, is_causal, scale or query.shape[-1] ** -0.5)
+    with cudnn_where_it_suits(query, key, dropout_p, is_causal):
+        return F.scaled_dot_product_attention(query, key, value, attn_mask, dropout_p, is_causal, scale=scale)
+
+
+def cudnn_where_it_suits(query: Tensor, key: Tensor, dropout_p: float, is_causal: bool) -> AbstractContextManager[None]:
+    """Return a context in which PyTorch's attention may choose cuDNN only if this batch suits it.
+
+    cuDNN builds a plan for each new shape, which takes up to a second, and on Blackwell it gives wrong results
+    for a single query (pytorch#193893). It also rounds the dropout probability to sixteenths (pytorch#174245).
+    It is the fastest for causal batches of a few recurring lengths.
+    """
+    length = query.shape[-2]
+    suits_cudnn = is_causal and not dropout_p and length == key.shape[-2] and length % _CUDNN_LENGTH_STEP == 0
+    return nullcontext() if query.is_cpu or suits_cudnn else without_cudnn_attention()
+
+
+class PackedAttention:
+    """The `AttentionBackend` of a packed batch: it hands each call to the fastest backend that can take it."""
+
+    def __init__(self, sequences: Sequence[SequenceInfo]) -> None:
+        self._sequences = sequences
+        self._is_training = torch.is_grad_enabled()  # noted now: a layer that will be recomputed runs without gradients
+        self._backends: dict[tuple[Any, ...], AttentionBackend] = {}  # their masks are built once for all layers
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, dropout: float, scale: float) -> Tensor:
+        case = query.dtype, query.shape[1:], key.shape[1], dropout
+        if case not in self._backends:
+            self._backends[case] = self._choose(query, key, dropout)
+        return self._backends[case].attend(query, key, value, dropout, scale)
+
+    def _choose(self, query: Tensor, key: Tensor, dropout: float) -> AttentionBackend:
+        sequences = self._sequences
+        if _use_reference:
+            return reference.ReferenceAttention(sequences)
+        group = query.shape[1] // key.shape[1]
+        are_short = all(each.length <= grouped_attention.LONGEST for each in sequences)
+        if query.is_cpu and group > 1 and are_short and not dropout and self._is_training:
+            return grouped_attention.GroupedAttention(sequences, group)
+        if query.is_cpu and (dropout or (query.dtype in HALF_DTYPES and needs_gradient(query))):
+            return TiledAttention(sequences)
+        if query.is_cpu:  # a CPU gains from doing no work on padding, and a GPU more from launching one kernel
+            return packed_attention.LoopedAttention(attention, sequences, query.device)
+        # A causal batch of one length needs no padding, and may suit cuDNN, which is faster still.
+        is_rectangular = len({each.length for each in sequences}) == 1 and all(each.is_causal for each in sequences)
+        suits_flash = query.dtype in HALF_DTYPES and query.shape[-1] in range(8, 129, 8)
+        if suits_flash and not is_rectangular and has_flash_attention():
+            return VarlenAttention(sequences, query.device)
+        return packed_attention.PaddedAttention.of(attention, sequences, query.device)
+
+
+@cache
+def import_apex(name: str) -> Any:
+    """Return Apex's kernel of that name, or None if it cannot be imported."""
+    module, extension = _PLACES[name]
+    try:
+        importlib.import_module(extension)
+        return getattr(importlib.import_module(module), name)
+    except Exception:  # PyPI's unrelated `apex` fails to import in many ways
+        return None

@@ -1,0 +1,70 @@
+"""RMSNorm, the rotation of rotary positions, and SwiGLU, each in few passes over memory and saving only its inputs."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ops.widened import cast
+
+
+class RMSNorm(torch.autograd.Function):
+    """RMSNorm over the last dimension, computed in fp32. PyTorch has a fused one only for GPUs."""
+
+    @staticmethod
+    def forward(ctx: Any, input: Tensor, weight: Tensor, eps: float) -> Tensor:
+        wide = input.float()
+        mean_square = torch.linalg.vector_norm(wide, dim=-1, keepdim=True).square_().div_(wide.shape[-1])
+        inverse_rms = mean_square.add_(eps).rsqrt_()
+        ctx.save_for_backward(input, inverse_rms, weight)
+        return (wide * inverse_rms).mul_(cast(weight, input.dtype, torch.float32)).to(input.dtype)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        input, inverse_rms, weight = ctx.saved_tensors
+        weight = cast(weight, input.dtype, torch.float32)
+        grad = grad.float()
+        needed = True, ctx.needs_input_grad[1], False
+        # At a mean of 0, layer norm's fused gradient differs from ours only in subtracting each row's mean.
+        grad_input, grad_weight, _ = torch.ops.aten.native_layer_norm_backward(
+            grad, input.float(), weight.shape, torch.zeros_like(inverse_rms), inverse_rms, weight, None, needed
+        )
+        grad_input += (grad @ weight).unsqueeze(-1) * inverse_rms / len(weight)
+        return grad_input.to(input.dtype), cast(grad_weight, input.dtype), None
+
+
+def _rotate(heads: Tensor, cos: Tensor, sin: Tensor, direction: int) -> Tensor:
+    halves = heads.unflatten(-1, (2, -1))
+    rotated = halves * cos.unsqueeze(-2)
+    rotated[..., 0, :].addcmul_(halves[..., 1, :], sin, value=-direction)
+    rotated[..., 1, :].addcmul_(halves[..., 0, :], sin, value=direction)
+    return rotated.flatten(-2).to(heads.dtype)
+
+
+class Rotation(torch.autograd.Function):
+    """The rotation of each head's pairs (i, i + head_dim / 2), computed in fp32. Its gradient is the opposite one."""
+
+    @staticmethod
+    def forward(ctx: Any, heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        ctx.save_for_backward(cos, sin)
+        return _rotate(heads, cos, sin, 1)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        cos, sin = ctx.saved_tensors
+        return _rotate(grad, cos, sin, -1), None, None
+
+
+class SwiGLU(torch.autograd.Function):
+    """`silu(gate) * up`. The backward pass computes the SiLU again, where autograd would keep it."""
+
+    @staticmethod
+    def forward(ctx: Any, gate: Tensor, up: Tensor) -> Tensor:
+        ctx.save_for_backward(gate, up)
+        return F.silu(gate).mul_(up)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
+        gate, up = ctx.saved_tensors
+        return torch.ops.aten.silu_backward(grad * up, gate), F.silu(gate).mul_(grad)

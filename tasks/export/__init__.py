@@ -1,0 +1,1 @@
+"""Exporting a model with its task: the pipeline and the model card."""

@@ -1,0 +1,119 @@
+"""`export --format hf` of our own models: the family's files, the task's pipeline and prompt, and a model card."""
+
+import shutil
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import save
+
+from data_utils.huggingface_vocabulary import HuggingFaceVocabulary
+from mastercopy import MastercopyError
+from mastercopy.checkpoint.source import Source, View
+from mastercopy.formats.exports.tensors import Rounded, write_json
+from mastercopy.formats.glm_names import HEAD_PREFIXES, PROMPT_PREFIX
+from mastercopy.formats.sources.huggingface import read_json
+from mastercopy.runtime import ranks
+from mastercopy.storage.bucket.url import Location
+from model.export.folder import Export, head_size, recorded_tokenizer
+from model.export.peft import write_adapter
+from model.registry import family_of
+from model.tuning import lora, prompt
+from tasks.choices.pattern import pattern_to_json
+from tasks.choices.task import ChoiceTask
+from tasks.export.model_card import ROW_CLASSIFICATION, TEXT_CLASSIFICATION, write_card
+from tasks.task import Task
+
+_PIPELINE_FILES = ("remote_pipeline.py", "remote_rows.py", "pattern.py")
+
+
+def export_model(
+    source: Source, task: Task | None, folder: Path, destination: Location, dtype: torch.dtype, as_adapter: bool
+) -> None:
+    """Write a checkpoint into `folder`, which will become `destination`."""
+    choices = task if isinstance(task, ChoiceTask) else None
+    whole = lora.Base(source) if as_adapter else lora.merged(source)  # merging comes before rounding
+    left_out = {name for name in whole.tensors if name.startswith(PROMPT_PREFIX)}
+    if task is None and (left_out or head_size(source)):
+        part = "continuous prompt" if left_out else "classifier head"
+        problem = f"{source.location} has a {part}, and does not record the task that it was trained on"
+        remedy = "give --task, its flags, and for a head --trust-head"
+        first = "" if "tokenizer" in source.record else "`mastercopy import` it with its --tokenizer-type, then "
+        raise MastercopyError(f"{problem}. Either {first}{remedy}; or use --format safetensors.")
+    if left_out and task and not task.prompt:
+        ranks.warn("the continuous prompt is left out, as it is of use only in the pattern of its task.")
+    if task and not task.num_classes:
+        left_out |= {name for name in whole.tensors if name.startswith(HEAD_PREFIXES)}
+    weights = Rounded(View(whole, whole.tensors.keys() - left_out), dtype)
+    export = _with_head(Export(weights, folder, dtype, recorded_tokenizer(source)), choices)
+    write_whole = partial(_write_whole, source, choices)
+    if as_adapter:
+        base = write_adapter(source, export, destination, write_whole)
+    else:
+        base = None
+        write_whole(export)
+    write_card(source, task, export, destination, base)
+
+
+def _with_head(export: Export, task: ChoiceTask | None) -> Export:
+    """Describe the head, if there is one."""
+    if task is None or not head_size(export.source):
+        return export
+    export = replace(export, pool_token=task.args.pool_token)
+    framing = family_of(export.shape).classifier_framing(task.tokenizer, export.pool_token)
+    dataset = task.dataset
+    # Training leaves room for the most special tokens that a text could get, and Transformers for those that it gets.
+    special = sum(token >= 0 for token, _ in (framing.pair if dataset.text_pair[1] else framing.single))
+    length = task.spec.seq_length - task.encoding.added_tokens() + special
+    labels = ["choice"] if dataset.has_own_choices else list(map(str, dataset.labels))
+    return replace(export, framing=framing, labels=labels, max_length=length, folds_quotes=dataset.folds_quotes)
+
+
+def _write_whole(source: Source, task: ChoiceTask | None, export: Export) -> None:
+    family = family_of(export.shape)
+    family.write_huggingface(export)
+    # Transformers' own pipeline serves a BERT, unless the task's rows need more than their texts joined.
+    if task is None or export.tokenizer is None or (family.is_encoder and task.dataset.text_fields):
+        return
+    for name in _PIPELINE_FILES:
+        shutil.copyfile(Path(__file__).with_name(name), export.folder / name)
+    if task.prompt:
+        vectors = prompt.vectors(source, task.prompt, export.shape["hidden_size"])
+        (export.folder / "prompt.safetensors").write_bytes(save({"vectors": vectors}))
+    auto_class = "AutoModelForSequenceClassification" if export.labels else "AutoModelForCausalLM"
+    pipeline = {"impl": "remote_pipeline.RowClassificationPipeline", "pt": [auto_class]}
+    names = [ROW_CLASSIFICATION if family.is_encoder else TEXT_CLASSIFICATION]
+    names += [] if export.labels else ["sentiment-analysis"]  # under this alias too, Transformers would add a head
+    added = {"custom_pipelines": dict.fromkeys(names, pipeline), "mastercopy_task": _description(task, export)}
+    write_json(export.folder / "config.json", read_json(export.folder / "config.json") | added)
+
+
+def _description(task: ChoiceTask, export: Export) -> dict[str, Any]:
+    """Return what the exported pipeline needs to know to score a row as the task does."""
+    dataset, encoding, tokenizer = task.dataset, task.encoding, task.tokenizer
+    prefix, slots = encoding.prompt_places
+    vocabulary = tokenizer.vocabulary
+    stages = vocabulary.stages if isinstance(vocabulary, HuggingFaceVocabulary) else {"opening": {}, "continuing": {}}
+    return {
+        "name": dataset.name,
+        "columns": list(dataset.text_fields.items()) or None,
+        "folds_quotes": dataset.folds_quotes,
+        "labels": list(map(str, dataset.labels)),
+        "scoring": encoding.scoring,
+        "pattern": pattern_to_json(encoding.pattern),
+        "label_words": list(dataset.label_words()),
+        "label_tokens": encoding.label_ids,
+        "ends_answers": dataset.ends_answers,
+        "verdict": "written" if dataset.is_generative else "ranked" if dataset.ranks_candidates else None,
+        "length_penalty": task.length_penalty,
+        "room": task.spec.seq_length - encoding.added_tokens() - len(prefix),
+        "truncation": task.args.truncation,
+        "prompt_prefix": prefix.tolist(),
+        "prompt_slots": {index: each.tolist() for index, each in slots.items()},
+        "frames": export.framing and {"single": export.framing.single, "pair": export.framing.pair},
+        "tokens": tokenizer.commands,
+        "start_tokens": tokenizer.start_ids,
+        "stages": stages,
+    }
