@@ -21,7 +21,7 @@ from tasks.generation.prompts import completed, request_for
 from train_utils import build_engine
 from training.process import init_distributed, run_as_program
 from training.resume import start_from_flags
-from utils import RunState
+from utils import RunState, print_rank_0
 
 Prompts = list[tuple[str, Request | None]]  # a blank line has no request
 
@@ -50,7 +50,7 @@ def main(argv: Sequence[str] | None = None) -> None:
                 if request:
                     tokens = next(outputs)
                     result = completed(prompt, tokens, spec.tokenizer) | {"truncated": request.cuts(tokens)}
-                ranks.log(json.dumps(result, ensure_ascii=False) if args.input_file else result["text"], keep="\n\t")
+                print_rank_0(json.dumps(result, ensure_ascii=False) if args.input_file else result["text"])
                 if request and result["truncated"] and not args.input_file and request.limit != args.tgt_seq_length:
                     with redirect_stdout(sys.stderr):
                         ranks.log(f"Notice: the text had not ended after {request.limit} tokens, and is cut there.")

@@ -8,7 +8,8 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 
 import mastercopy
-from mastercopy.errors import MastercopyError, did_you_mean, print_warnings, printable
+from mastercopy.errors import MastercopyError, did_you_mean, printable
+from mastercopy.runtime.messages import print_warnings
 from training import signals
 
 _COMMANDS = {

@@ -1,12 +1,12 @@
 """`mastercopy export`: write a checkpoint's weights in another format."""
 
 from collections.abc import Sequence
-from contextlib import redirect_stdout
 from functools import partial
 from typing import TYPE_CHECKING
 
 from commands.reporting import checked_destination, reporting, tool_parser
-from mastercopy.errors import MastercopyError, did_you_mean, printable
+from mastercopy.errors import MastercopyError, did_you_mean
+from mastercopy.runtime.messages import quiet
 
 if TYPE_CHECKING:
     from mastercopy.checkpoint.source import Source
@@ -35,6 +35,7 @@ def main(argv: Sequence[str]) -> None:
     from mastercopy.formats.sources.adapter import with_peft_file
     from mastercopy.formats.sources.opening import open_any
     from mastercopy.runs.places import new_folder
+    from mastercopy.runtime import ranks
     from mastercopy.tools.examine import refuse_placeholders
     from model.tuning import lora
     from tasks.export.huggingface import export_model
@@ -59,7 +60,7 @@ def main(argv: Sequence[str]) -> None:
             if options.format != "safetensors":
                 raise MastercopyError("--trainable-only needs --format safetensors: the others hold whole models.")
             if not source.frozen:
-                print(f"Notice: {printable(source.location)} records no parameter as frozen.")
+                ranks.log(f"Notice: {source.location} records no parameter as frozen.")
             source = View(source, source.tensors.keys() - source.frozen - source.buffers)
         # Merging comes first, so that it is done in fp32.
         rounded = Rounded(source if options.format == "safetensors" else lora.merged(source), dtype)
@@ -93,7 +94,7 @@ def _task(source: "Source", flags: list[str]) -> "Task | None":
     if not (given or was_finetuned(source)):
         return None
     try:
-        with redirect_stdout(None):  # its notices are about running the task
+        with quiet():  # its notices are about running the task
             task = recorded_task(source, settings_of(PREDICT, given))
     except MastercopyError as error:
         if given:

@@ -1,14 +1,13 @@
 """`mastercopy grid`: finetune once for each combination of settings, and summarise the runs."""
 
 import argparse
-import io
 import json
 import os
 import signal
 import sys
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, redirect_stdout, suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from itertools import product
 from pathlib import Path
@@ -17,6 +16,7 @@ from urllib.parse import quote
 from commands.grid_summary import FINAL_RESULTS, changed_inputs, summarise
 from commands.launching import Ranks
 from mastercopy.errors import MastercopyError, Parser, did_you_mean, printable, refuse_url, some_of
+from mastercopy.runtime.messages import quiet
 from mastercopy.storage.bucket.url import Location
 from training import signals
 from training.output import outliving_its_reader
@@ -136,7 +136,7 @@ def _cells(options: argparse.Namespace, flags: list[str]) -> list[_Cell]:
         cells.append(_Cell(name, own, summaries / name, checkpoints / name))
     seen: dict[str, str] = {}
     for cell in cells:
-        with redirect_stdout(io.StringIO()), suppress(MastercopyError):  # a bad cell fails alone, when it runs
+        with quiet(), suppress(MastercopyError):  # a bad cell fails alone, when it runs
             settings = json.dumps(parse(FINETUNE, cell.flags).flag_values() | {"experiment_name": None})
             if (twin := seen.setdefault(settings, cell.name)) != cell.name:
                 sys.exit(printable(f"error: the cells {twin} and {cell.name} have the same settings. Drop one value."))

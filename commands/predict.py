@@ -19,6 +19,7 @@ from data_utils.readers.row import Row
 from data_utils.readers.row_writing import RowWriter, writer_for
 from mastercopy.errors import MastercopyError, refuse_url
 from mastercopy.runtime import ranks
+from mastercopy.runtime.messages import quiet
 from mastercopy.storage import partials
 from tasks.evaluation import compare_with_majority
 from tasks.prediction import INPUT_CUT, PREDICTION, PREDICTION_CUT, Item, Predictor, predictor_for
@@ -124,7 +125,7 @@ def _refuse_to_replace(output: Path, writer: RowWriter, added: Iterable[str]) ->
     marks = (INPUT_CUT, PREDICTION_CUT)  # an earlier result may lack them, or have more
     ours = [name for name in added if name not in marks]
     names = []
-    with suppress(MastercopyError, StopIteration), redirect_stdout(None):
+    with suppress(MastercopyError, StopIteration), quiet():
         names = [name for name, _ in next(read_rows(output, PREDICTION)).cells if name not in marks]
     if names[-len(ours) :] != ours or not {(name, 0) for name in names[: -len(ours)]} <= writer.columns.keys():
         raise MastercopyError(f"{output} exists, and holds no such predictions. Name another file, or add --overwrite.")
@@ -159,7 +160,7 @@ def _survey(path: Path, encoding: str, predictor: Predictor, writer: RowWriter) 
 def _without_notices(chunks: Iterator[list[Item]]) -> Iterator[list[Item]]:
     """Read in silence: the survey has printed all that there is to say of the file."""
     while True:
-        with redirect_stdout(None):
+        with quiet():
             chunk = next(chunks, None)
         if chunk is None:
             return

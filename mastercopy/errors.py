@@ -2,10 +2,8 @@
 
 import argparse
 import difflib
-import logging
 import os
 import re
-import sys
 from collections.abc import Iterable
 from typing import NoReturn
 
@@ -47,25 +45,6 @@ def printable(text: object, keep: str = "") -> str:
     The escapes are JSON's, so JSON stays valid.
     """
     return _CONTROL.sub(lambda found: found[0] if found[0] in keep else rf"\u{ord(found[0]):04x}", str(text))
-
-
-class _WarningPrinter(logging.Handler):
-    def emit(self, record: logging.LogRecord) -> None:
-        print(f"{record.levelname}: {record.getMessage()}", file=sys.stderr, flush=True)
-
-
-_PRINTER = _WarningPrinter()
-
-
-def print_warnings() -> None:
-    """Print the library's warnings to stderr. Only our programs call this: library users set up their own logging."""
-    logging.getLogger("mastercopy").addHandler(_PRINTER)
-    logging.getLogger("asyncio").addFilter(_is_not_lost_connection)
-
-
-def _is_not_lost_connection(record: logging.LogRecord) -> bool:
-    """Drop the traceback that aiohttp logs for a request that is cut off. The request is retried, or reported."""
-    return not (record.exc_info and isinstance(record.exc_info[1], ConnectionError))
 
 
 def some_of(names: Iterable[str], limit: int = 5) -> str:

@@ -3,7 +3,6 @@
 import operator
 import os
 from collections.abc import Sequence
-from contextlib import redirect_stdout
 from fractions import Fraction
 from pathlib import Path
 from typing import NamedTuple
@@ -22,6 +21,7 @@ from data_utils.vocabularies import BERT, BPE, CHINESE
 from mastercopy import MastercopyError
 from mastercopy.runs.record import RunRecord
 from mastercopy.runtime import ranks
+from mastercopy.runtime.messages import quiet
 from mastercopy.storage.disk import default_cache
 from model.spec import ModelSpec
 from tasks.task import STEMS
@@ -158,7 +158,7 @@ class _Reader:
                 reading = args.data_encoding, self._folds_quotes
                 files[key] = tokenised(name, self._tokenizer, args.text_key, cache, verify, *reading)
                 if args.text_key and not self._reads_key:
-                    with redirect_stdout(None):  # the files have been listed already
+                    with quiet():  # the files have been listed already
                         self._reads_key = any(holds_rows(path, args.data_encoding) for path in corpus_files(name))
         return files
 

@@ -17,10 +17,11 @@ import torch.distributed as dist
 import mpu
 from arguments import Settings, report_if_given, report_no_effect
 from engines.random_state import seed_everything
-from mastercopy.errors import MastercopyError, print_warnings, printable
+from mastercopy.errors import MastercopyError, printable
 from mastercopy.live.zero import import_deepspeed
 from mastercopy.runtime import device, ranks
 from mastercopy.runtime.exit_hooks import at_sudden_exit
+from mastercopy.runtime.messages import print_warnings
 from ops.dispatch import configure_kernels
 from training import hardware, signals
 from training.output import outliving_its_reader

@@ -5,7 +5,6 @@ Messages travel as JSON over gloo, so they need no pickle and never wait on a GP
 
 import atexit
 import json
-import logging
 import os
 import socket
 import threading
@@ -23,6 +22,7 @@ import xxhash
 from torch import Tensor
 
 from mastercopy.errors import CheckpointError, DamagedCheckpoint, MastercopyError, Unsupported, printable
+from mastercopy.runtime import messages
 
 T = TypeVar("T")
 MAIN = "main"
@@ -70,16 +70,16 @@ def launched_size() -> int:
     return dist.get_world_size() if dist.is_initialized() else int(os.environ.get("WORLD_SIZE", "1"))
 
 
-def log(message: object, keep: str = "") -> None:
-    """Print a message on rank 0, escaping control characters not in `keep`. The library itself only warns."""
+def log(message: str) -> None:
+    """Log progress or a notice on rank 0, with control characters escaped."""
     if rank() == 0:
-        print(printable(message, keep), flush=True)
+        messages.progress.info(printable(message))
 
 
 def warn(message: str) -> None:
-    """Log a warning on rank 0, to the logger `mastercopy`."""
+    """Log a warning on rank 0, with control characters escaped."""
     if rank() == 0:
-        logging.getLogger("mastercopy").warning(printable(message))
+        messages.warnings.warning(printable(message))
 
 
 @cache
