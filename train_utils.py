@@ -20,6 +20,7 @@ from mastercopy import MastercopyError
 from mastercopy.formats import glm_names
 from mastercopy.live.fp32_layers import matching_layers
 from mastercopy.live.masters import skip_fp32_backups
+from mastercopy.live.notes import note, notes
 from mastercopy.live.state import LiveState
 from mastercopy.live.wrappers import is_a, unwrap
 from mastercopy.runtime import ranks
@@ -180,8 +181,8 @@ def setup_model_and_optimizer(
     args = as_settings(args)
     engine = build_engine(args, _script_spec(args, model_type, num_labels, spell_length), padded=True)
     draw_weights(LiveState(engine.model, engine.optimizer), args.seed)
-    if not isinstance(engine, DDPEngine):  # these signatures pass the optimizer around, and never the engine
-        engine.optimizer.mastercopy_engine = engine
+    if not isinstance(engine, DDPEngine):
+        note(engine.optimizer, engine=engine)
     return engine.model, engine.optimizer, get_learning_rate_scheduler(engine.optimizer, args)
 
 
@@ -271,7 +272,7 @@ def train_step(
 
 def _script_engine(model: nn.Module, optimizer: Any, args: Settings) -> Engine:
     """Return the engine that is attached to a script's optimizer. A model or optimizer of its own gets a new one."""
-    engine = vars(optimizer).get("mastercopy_engine")
+    engine = notes(optimizer).get("engine")
     if engine and not isinstance(engine, DDPEngine):
         return engine
     if engine and engine.model is model:
@@ -279,6 +280,7 @@ def _script_engine(model: nn.Module, optimizer: Any, args: Settings) -> Engine:
         return engine
     if is_a(model, "deepspeed", "DeepSpeedEngine"):
         raise MastercopyError("a DeepSpeed model must come from setup_model_and_optimizer to be trained here.")
-    optimizer.mastercopy_engine = DDPEngine(args)
-    optimizer.mastercopy_engine.adopt(model, engine.optimizer if engine else optimizer)
-    return optimizer.mastercopy_engine
+    adopted = DDPEngine(args)
+    adopted.adopt(model, engine.optimizer if engine else optimizer)
+    note(optimizer, engine=adopted)
+    return adopted

@@ -25,9 +25,10 @@ from mastercopy.checkpoint.manifest import is_plain_name
 from mastercopy.checkpoint.optimizer_loading import check_optimizer_fits, load_optimizer
 from mastercopy.checkpoint.sharing import SharedFiles
 from mastercopy.checkpoint.source import Source
-from mastercopy.errors import CheckpointError, DamagedCheckpoint, MastercopyError
+from mastercopy.errors import CheckpointError, DamagedCheckpoint, MastercopyError, printable
 from mastercopy.formats.sources.huggingface import HuggingFaceFiles
 from mastercopy.formats.sources.opening import OURS, downloaded_unless_ours, identify, open_identified
+from mastercopy.live.notes import notes
 from mastercopy.live.param_groups import RATE_KEYS
 from mastercopy.live.state import LiveState
 from mastercopy.runs.bucket import locate_remote
@@ -38,7 +39,7 @@ from mastercopy.runs.store import RunStore
 from mastercopy.runs.tags import RELEASE, RunId
 from mastercopy.runtime import device, ranks
 from mastercopy.storage.bucket.url import Location, Url, as_location
-from model.backbone import Backbone, ModelConfig
+from model.backbone import Backbone, ModelConfig, Origin, origin_of
 from model.initial_weights import check_heads, load_initial_weights
 from model.mending import mend_shared_files
 from model.registry import open_huggingface
@@ -148,7 +149,7 @@ def save_run(
     run = RunId(*identity) if identity else None
     files = {} if args.no_save_rng else {random_state.FILE_NAME: random_state.capture()}
     if isinstance(getattr(live.module, "config", None), ModelConfig):  # a wrapper such as PEFT's passes it on
-        base_model = live.module.base_model if isinstance(live.module, Backbone) else None
+        base_model = live.module.origin.base_model if isinstance(live.module, Backbone) else None
         record = replace(record, model=live.module.config.record(), base_model=base_model)
         if tokenizer := live.module.tokenizer:
             record = replace(record, tokenizer=tokenizer.record())
@@ -196,9 +197,9 @@ def load_run(state: RunState, source: Source, args: Settings, optimizer: bool = 
     check_heads(live, source)
     if with_optimizer:
         check_optimizer_fits(live, source, keep)
-    load_weights(live, source, may_lack=getattr(live.module, "pretrained_names", ()))
-    if isinstance(live.module, Backbone):
-        live.module.base_model = record.base_model
+    origin = origin_of(live.module) or Origin()
+    load_weights(live, source, may_lack=origin.loaded)
+    origin.base_model = record.base_model
     if with_optimizer:
         load_optimizer(live, source, keep)
         if state.scaler:
@@ -219,7 +220,7 @@ def load_run(state: RunState, source: Source, args: Settings, optimizer: bool = 
 def _script_state(model: nn.Module, optimizer: Any, schedule: Any) -> RunState:
     if isinstance(optimizer, FP16_Optimizer):
         return RunState(model, optimizer, schedule, optimizer.loss_scaler)
-    engine = getattr(optimizer, "mastercopy_engine", None)  # set by `train_utils`
+    engine = None if optimizer is None else notes(optimizer).get("engine")
     return RunState(model, optimizer, schedule, engine and engine.scaler)
 
 
@@ -287,7 +288,8 @@ def get_checkpoint_iteration(load_path: str) -> tuple[str, str | int, bool, bool
 
 def print_rank_0(message: object) -> None:
     """Print on rank 0 alone."""
-    ranks.log(message, keep="\n\t")
+    if ranks.rank() == 0:
+        print(printable(message, keep="\n\t"), flush=True)
 
 
 class _Timer:

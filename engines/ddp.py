@@ -14,6 +14,7 @@ import mpu
 from engines.engine import Engine, ParamGroups
 from fp16 import FP16_Optimizer
 from fp16.gradients import accumulate, has_sum, round_sums, set_sum, take_sum
+from mastercopy.live.notes import note, notes
 from mastercopy.live.wrappers import layers
 
 BUCKET_MEGABYTES = 25
@@ -45,8 +46,8 @@ class DDPEngine(Engine):
                 module, process_group=group, init_sync=False, gradient_as_bucket_view=True, **sizes
             )
         # What was summed in fp32 over microbatches is not rounded on the way.
-        ddp.sums_in_fp32 = self.args.fp32_allreduce or self.accumulates_half_gradients
-        if ddp.sums_in_fp32:
+        if self.args.fp32_allreduce or self.accumulates_half_gradients:
+            note(ddp, sums_in_fp32=True)
             ddp.register_comm_hook(group, _average_in_fp32)
         ddp.reducer = _FixedBuckets(ddp.reducer)
         return ddp
@@ -55,7 +56,7 @@ class DDPEngine(Engine):
     def microbatch(self, is_last: bool) -> Iterator[None]:
         weights = self.optimizer.weights
         # A DDP that a script made itself reads only `weight.grad`.
-        if is_last and self._ddp is not None and not getattr(self._ddp, "sums_in_fp32", False):
+        if is_last and self._ddp is not None and not notes(self._ddp).get("sums_in_fp32"):
             round_sums(weights)
         with nullcontext() if is_last or self._ddp is None else self._ddp.no_sync():
             yield

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from fp16 import replicas
 from mastercopy.live.masters import HALF_DTYPES
+from mastercopy.live.notes import note, notes
 from ops.dispatch import gradient_norms
 
 
@@ -76,18 +77,18 @@ def accumulate(weights: Iterable[Tensor]) -> None:
         weight.grad = None
 
 
-def set_sum(weight: Any, total: Tensor | None) -> None:
+def set_sum(weight: Tensor, total: Tensor | None) -> None:
     """Store the weight's fp32 gradient sum, or clear it with None."""
-    weight.fp32_grad_sum = total
+    note(weight, gradient_sum=total)
 
 
 def has_sum(weight: Tensor) -> bool:
-    return getattr(weight, "fp32_grad_sum", None) is not None
+    return notes(weight).get("gradient_sum") is not None
 
 
 def take_sum(weight: Tensor) -> Tensor | None:
     """Return the weight's fp32 gradient sum, or None if it has none, and clear it."""
-    total = getattr(weight, "fp32_grad_sum", None)
+    total = notes(weight).get("gradient_sum")
     set_sum(weight, None)
     return total
 

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from mastercopy.live.fp32_layers import cast_floats, matching_layers
 from mastercopy.live.masters import back_up_fp32
+from mastercopy.live.notes import note, notes
 from mastercopy.live.wrappers import ModuleWrapper
 from ops.override import KernelOverride
 
@@ -57,7 +58,7 @@ class FP16_Module(ModuleWrapper):
 
 def compute_dtype(layer: Any) -> torch.dtype:
     """Return the dtype that a layer computes in, which under `fp32_modules` may not be that of its weight."""
-    return getattr(layer, "compute_dtype", layer.weight.dtype)
+    return notes(layer).get("compute_dtype", layer.weight.dtype)
 
 
 def _own_floats(layer: nn.Module) -> list[Tensor]:
@@ -65,8 +66,8 @@ def _own_floats(layer: nn.Module) -> list[Tensor]:
     return [tensor for tensor in tensors if tensor.is_floating_point()]
 
 
-def _compute_in(layer: Any, dtype: torch.dtype) -> None:
-    layer.compute_dtype = dtype
+def _compute_in(layer: nn.Module, dtype: torch.dtype) -> None:
+    note(layer, compute_dtype=dtype)
     layer.register_forward_hook(partial(_cast_output, dtype))
     # A half norm takes fp32 input as it is: what an fp32 layer produced may exceed the half range.
     if dtype == torch.float32 or not (isinstance(layer, nn.LayerNorm) or getattr(layer, "takes_fp32_input", False)):

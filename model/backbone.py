@@ -1,7 +1,7 @@
 """What the models of all families share: their config, their options, their result and the classifier head."""
 
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -81,6 +81,15 @@ class RunOptions:
     lora_dropout: float = 0.0
 
 
+@dataclass
+class Origin:
+    """Where a model's weights came from."""
+
+    loaded: set[str] = field(default_factory=set)  # the tensors that have values, which a second checkpoint may lack
+    drawn: set[str] = field(default_factory=set)  # those loaded tensors that no checkpoint held
+    base_model: str | None = None  # the Hugging Face model whose weights these are, apart from LoRA's
+
+
 class ModelOutput(NamedTuple):
     """A model's result, with a row for each scored token of the batch. One of the fields is set."""
 
@@ -103,9 +112,7 @@ class Backbone(nn.Module):
         self.config = config
         self.options = options
         self.tokenizer: Tokenizer | None = None  # saved with the model
-        self.pretrained_names: set[str] = set()  # tensors already loaded, which a second checkpoint may lack
-        self.drawn_names: set[str] = set()  # those of them that no checkpoint held
-        self.base_model: str | None = None  # the Hugging Face model that its weights are, apart from LoRA's
+        self.origin = Origin()
 
     def add_head(self) -> None:
         """Add the classifier head, if the config asks for one."""
@@ -121,3 +128,9 @@ class Backbone(nn.Module):
     def blocks(self) -> list[nn.Module]:
         """Return the transformer blocks, first to last."""
         raise NotImplementedError
+
+
+def origin_of(module: nn.Module) -> Origin | None:
+    """Return the origin of one of our models, even inside PEFT's wrapper. A script's own kind of model has none."""
+    origin = getattr(module, "origin", None)
+    return origin if isinstance(origin, Origin) else None

@@ -15,7 +15,7 @@ from mastercopy.runtime import ranks
 from mastercopy.runtime.hub import hub_name, is_hub_name
 from mastercopy.storage.bucket import staging
 from model.adapting import AdaptedSource
-from model.backbone import ModelConfig
+from model.backbone import ModelConfig, origin_of
 from model.family import HuggingFaceModel
 from model.tuning import prompt
 from mpu.random import derive_seed
@@ -25,14 +25,15 @@ def load_initial_weights(live: LiveState, source: Source, args: Settings) -> Non
     """Load only the weights, from a source that may have fewer positions or tokens, or other added parts."""
     check_heads(live, source)
     module = live.module
-    if not hasattr(module, "pretrained_names"):  # a script's own kind of model
+    origin = origin_of(module)
+    if origin is None:
         load_weights(live, source)
         return
     adapted = AdaptedSource(source, live, args.seed, args.position_init == "copy")
-    load_weights(live, adapted, may_lack=module.pretrained_names)
-    module.pretrained_names = set(live.tensors)
-    module.drawn_names = adapted.drawn
-    module.base_model = _base_model(source, adapted, module.config)
+    load_weights(live, adapted, may_lack=origin.loaded)
+    origin.loaded = set(live.tensors)
+    origin.drawn = adapted.drawn
+    origin.base_model = _base_model(source, adapted, module.config)
     ranks.log("; ".join([f"Loaded the weights of {source.location} ({source.kind})", *adapted.changes]) + ".")
     if adapted.adds_values and (args.program in (GENERATE, PREDICT) or (args.program == FINETUNE and not args.epochs)):
         ranks.warn("what was added to the model is untrained, and nothing trains it: results that use it mean little.")
@@ -69,7 +70,7 @@ def check_heads(live: LiveState, source: Source) -> None:
 def start_prompt_from_words(live: LiveState, label_tokens: Sequence[int], seed: int) -> None:
     """Do what `--prompt-init` asks, unless a checkpoint has brought a trained prompt. Every rank must call this."""
     module = live.module
-    if module.pretrained_names and prompt.TABLE not in module.drawn_names:
+    if module.origin.loaded and prompt.TABLE not in module.origin.drawn:
         report_no_effect(["--prompt-init"], "on the checkpoint's trained prompt")
         return
     name = next(name for name in live.tensors if live.owner(name) is module.input_table())

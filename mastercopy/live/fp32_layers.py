@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from mastercopy.errors import MastercopyError, did_you_mean
+from mastercopy.live.notes import note, notes
 from mastercopy.runtime import device
 
 
@@ -52,12 +53,13 @@ def keep_out_of_autocast(layer: nn.Module) -> None:
 
 def _disable_autocast(layer: Any, inputs: Any, keywords: Any) -> Any:
     # Cover both device types: a DataParallel replica has no parameters that would tell us its device.
-    layer.autocast_before = {kind: torch.is_autocast_enabled(kind) for kind in ("cpu", device.GPU_TYPE)}
-    for kind in layer.autocast_before:
+    before = {kind: torch.is_autocast_enabled(kind) for kind in ("cpu", device.GPU_TYPE)}
+    note(layer, autocast_before=before)
+    for kind in before:
         torch.set_autocast_enabled(kind, False)
     return cast_floats((inputs, keywords), torch.float32)
 
 
 def _restore_autocast(layer: Any, inputs: Any, output: Any) -> None:
-    for kind, enabled in layer.autocast_before.items():
+    for kind, enabled in notes(layer)["autocast_before"].items():
         torch.set_autocast_enabled(kind, enabled)

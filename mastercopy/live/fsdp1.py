@@ -12,6 +12,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from mastercopy.errors import Unsupported
+from mastercopy.live.notes import note, notes
 from mastercopy.live.store import FlatStore, Part, Piece, Store, best_fp32_weight
 from mastercopy.live.wrappers import is_fsdp1, replacing
 from mastercopy.runtime import ranks
@@ -30,9 +31,9 @@ def _parameters(handle: Any) -> list[nn.Parameter]:
     flat = handle.flat_param
     if flat._params is not None:
         return flat._params
-    if not hasattr(flat, "stand_ins"):
-        flat.stand_ins = [nn.Parameter(flat._local_shard.new_empty(0), flat.requires_grad) for _ in flat._shapes]
-    return flat.stand_ins
+    if "stand_ins" not in notes(flat):
+        note(flat, stand_ins=[nn.Parameter(flat._local_shard.new_empty(0), flat.requires_grad) for _ in flat._shapes])
+    return notes(flat)["stand_ins"]
 
 
 @contextmanager

@@ -1,25 +1,22 @@
-"""The fp32 value of a half-precision tensor: its master, or a backup.
-
-The value is an attribute of the tensor itself, so code that has only the model can find it. If it requires a gradient,
-it is a master that an optimizer updates. Otherwise it is a backup of the tensor from before it was rounded.
-"""
+"""The fp32 value of a half-precision tensor: its master, or a backup from before it was rounded."""
 
 from collections.abc import Iterable
-from typing import Any
 
 import torch
 from torch import Tensor
+
+from mastercopy.live.notes import note, notes
 
 HALF_DTYPES = (torch.float16, torch.bfloat16)
 
 
 def master_of(tensor: Tensor) -> Tensor | None:
     """Return the tensor's fp32 master or backup, or None if it has neither."""
-    return getattr(tensor, "fp32_master", None)
+    return notes(tensor).get("master")
 
 
-def set_master(tensor: Any, master: Tensor | None) -> None:
-    tensor.fp32_master = master
+def set_master(tensor: Tensor, master: Tensor | None) -> None:
+    note(tensor, master=master)
 
 
 def back_up_fp32(tensor: Tensor) -> None:
@@ -30,7 +27,7 @@ def back_up_fp32(tensor: Tensor) -> None:
 
 def back_up_written(tensor: Tensor, value: Tensor) -> None:
     """Keep an fp32 copy of the `value` that a half-precision tensor was just set to, unless it is for inference."""
-    if tensor.dtype in HALF_DTYPES and not getattr(tensor, "for_inference", False):
+    if tensor.dtype in HALF_DTYPES and not notes(tensor).get("for_inference"):
         set_master(tensor, value.to("cpu", torch.float32, copy=True))
 
 
@@ -41,10 +38,10 @@ def drop_backup_that_fits(tensor: Tensor, dtype: torch.dtype) -> None:
         set_master(tensor, None)
 
 
-def skip_fp32_backups(tensors: Iterable[Any]) -> None:
+def skip_fp32_backups(tensors: Iterable[Tensor]) -> None:
     """Mark tensors that will be neither trained nor saved, so that loading them keeps no fp32 backups."""
     for tensor in tensors:
-        tensor.for_inference = True
+        note(tensor, for_inference=True)
 
 
 def best_fp32_value(half: Tensor, backup: Tensor | None) -> tuple[Tensor, bool]:

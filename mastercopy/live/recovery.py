@@ -11,6 +11,7 @@ from mastercopy.errors import CheckpointError, MastercopyError, some_of
 from mastercopy.formats.sources.huggingface import HuggingFaceFiles, weight_files
 from mastercopy.formats.sources.originals import Originals, rounds_to
 from mastercopy.live.masters import HALF_DTYPES, fits_in, master_of, set_master
+from mastercopy.live.notes import note, notes
 from mastercopy.live.pretrained import AsLoaded
 from mastercopy.live.state import LiveState
 from mastercopy.live.wrappers import is_a
@@ -147,9 +148,9 @@ def _mark_lost(state: LiveState, names: list[str], has_files: bool) -> None:
 def recover_frozen(state: LiveState, names: Iterable[str]) -> None:
     """Try to restore those of `names` that exist only in half precision. Each tensor is tried only once."""
     only_half = filter(state.is_only_half, names)
-    untried = ranks.union(name for name in only_half if not hasattr(state.tensor(name), "fp32_recovery_tried"))
+    untried = ranks.union(name for name in only_half if not notes(state.tensor(name)).get("recovery_tried"))
     for name in untried:
-        state.tensor(name).fp32_recovery_tried = True  # type: ignore[attr-defined]
+        note(state.tensor(name), recovery_tried=True)
     if untried:
         recover(state, [name for name in untried if name not in state.rounded_at_start])
 

@@ -8,6 +8,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from mastercopy.live.notes import note, notes
+
 
 class Sharding(Protocol):
     """A description of how tensor parallelism divides one parameter among the ranks of a group."""
@@ -73,11 +75,11 @@ class Split:
 
 def declare_split(parameter: Any, split: Split) -> None:
     """Mark a parameter as one rank's shard under `split`."""
-    parameter.model_parallel_split = split
+    note(parameter, split=split)
     parameter.model_parallel = True  # DeepSpeed's gradient norm reads this name
 
 
 def split_of(parameter: Tensor) -> Split | None:
     """Return the parameter's declared split, or None if it has none or is on a single rank."""
-    split = getattr(parameter, "model_parallel_split", None)
+    split = notes(parameter).get("split")
     return split if split is not None and split.ranks > 1 else None

@@ -15,6 +15,7 @@ from mastercopy.errors import Unsupported
 from mastercopy.live import checks, fsdp1
 from mastercopy.live.dtensor import DTensorStore, is_distributed, is_quantised_subclass
 from mastercopy.live.masters import HALF_DTYPES, drop_backup_that_fits, fits_in, master_of
+from mastercopy.live.notes import note, notes
 from mastercopy.live.optimizer_list import as_one
 from mastercopy.live.optimizer_state import OptimizerState
 from mastercopy.live.optimizers import unreachable_state
@@ -166,7 +167,7 @@ class LiveState(checks.CheckedState):
             self.buffers.add(name)
         elif not tensor.requires_grad:
             self.frozen.add(name)
-        if getattr(tensor, "rounded_at_start", False):
+        if notes(tensor).get("rounded_at_start"):
             self.rounded_at_start.add(name)
 
     def _is_hollow(self) -> bool:
@@ -224,7 +225,7 @@ class LiveState(checks.CheckedState):
     def _read_own(self, name: str) -> Tensor:
         tensor = self._live[name]
         value, exact = self.store.read_master(tensor)
-        came_widened = getattr(tensor, "loaded_from_half", False) and any(fits_in(value, each) for each in HALF_DTYPES)
+        came_widened = notes(tensor).get("loaded_from_half") and any(fits_in(value, each) for each in HALF_DTYPES)
         if not exact or came_widened or name in self.rounded_at_start:
             self.widened.add(name)
         return self._gather_whole(name, value)
@@ -250,7 +251,7 @@ class LiveState(checks.CheckedState):
             return []
         tensor = self._live[name]
         local = self.local_moment(name, key) if key else self.store.live_master(tensor)
-        may_be_widened = not key and (getattr(tensor, "loaded_from_half", False) or name in self.rounded_at_start)
+        may_be_widened = not key and (notes(tensor).get("loaded_from_half") or name in self.rounded_at_start)
         if local is None or local.dtype != torch.float32 or name in self.splits or may_be_widened:
             return []
         return self.store.flat_slices(tensor, local, key)
@@ -263,7 +264,7 @@ class LiveState(checks.CheckedState):
         names = [name for name in self.tensors if name in self.frozen]
         pieces = [self.store.weight_piece(self._live[name]).values.reshape(-1) for name in names]
         samples = [piece[:: len(piece) // _SAMPLED_VALUES | 1].contiguous() for piece in pieces]
-        writes = [getattr(self._live[name], "times_written", 0) for name in names]
+        writes = [notes(self._live[name]).get("times_written", 0) for name in names]
         return ranks.digest([names, writes, checks.fingerprints(samples)])
 
     def _gather_whole(self, name: str, value: Tensor) -> Tensor:
@@ -297,14 +298,13 @@ class LiveState(checks.CheckedState):
         shard = self._own_shard(name, value)
         self.store.write_master(tensor, shard)
         self._written[name] = checks.weight_fingerprint(shard, self.store.dtype(tensor))
-        tensor.loaded_from_half = widened  # type: ignore[attr-defined]
-        tensor.times_written = getattr(tensor, "times_written", 0) + 1  # type: ignore[attr-defined]
+        note(tensor, loaded_from_half=widened, times_written=notes(tensor).get("times_written", 0) + 1)
         if widened and name in self.frozen and not self.is_trained(name):
             drop_backup_that_fits(tensor, self.store.dtype(tensor))
 
     def mark_rounded_at_start(self, name: str, rounded: bool = True) -> None:
         """Record whether a tensor's fp32 values were lost before training began."""
-        self._live[name].rounded_at_start = rounded  # type: ignore[attr-defined]
+        note(self._live[name], rounded_at_start=rounded)
         if rounded:
             self.rounded_at_start.add(name)
         else:

@@ -11,6 +11,7 @@ import mastercopy
 import mpu
 from arguments import get_args
 from mastercopy import MastercopyError
+from mastercopy.live.notes import notes
 from mastercopy.runtime.device import current_device
 from pretrain_gpt2 import initialize_distributed
 from tests.gpu.support import TP, needs, placed
@@ -107,7 +108,7 @@ def train(script, flags, has_own_optimizer):
     assert not skipped
     args.iteration = 0
     seen.append(float(forward(data(), model, args, None, [])[0].detach()))  # the next batch, and the next masks
-    scale = optimizer.mastercopy_engine.scaler.loss_scale
+    scale = notes(optimizer)["engine"].scaler.loss_scale
     return seen, mastercopy.fp32_state_dict(model), scale
 
 

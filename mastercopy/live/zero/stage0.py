@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
+from mastercopy.live.notes import note, notes
 from mastercopy.live.store import Store
 from mastercopy.live.wrappers import is_a
 
@@ -20,7 +21,7 @@ class EngineStore(Store):
     def has_stepped(self) -> bool:  # type: ignore[override]
         if self.engine is None or self.engine.torch_autocast_enabled():  # PyTorch's scaler skips steps uncounted
             return False
-        return self._steps_taken() > getattr(self.engine, "steps_before_loading", 0)
+        return self._steps_taken() > notes(self.engine).get("steps_before_loading", 0)
 
     def _steps_taken(self) -> int:
         return self.engine.global_steps - self.engine.skipped_steps
@@ -28,7 +29,7 @@ class EngineStore(Store):
     def clear_state(self) -> None:
         super().clear_state()
         if self.engine is not None:
-            self.engine.steps_before_loading = self._steps_taken()
+            note(self.engine, steps_before_loading=self._steps_taken())
 
     def chooses_dtype(self, tensor: Tensor, key: str) -> bool:
         """Return True for Muon's momentum, which has the dtype in which the engine keeps or sends gradients."""

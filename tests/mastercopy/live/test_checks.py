@@ -18,6 +18,7 @@ from mastercopy.checkpoint import saving
 from mastercopy.checkpoint.reading import NativeCheckpoint
 from mastercopy.live import checks
 from mastercopy.live.fsdp1 import Fsdp1Store
+from mastercopy.live.masters import set_master
 from mastercopy.live.zero.stage3 import Stage3Store
 from mastercopy.runtime.device import current_device
 from tests.gpu.support import needs
@@ -64,7 +65,7 @@ def _masters_elsewhere():
         lambda: mastercopy.restore_fp32(job.model),
     ):
         for parameter in job.module.parameters():
-            parameter.fp32_master = torch.zeros(parameter.shape)
+            set_master(parameter, torch.zeros(parameter.shape))
         with refused("master does not round", job):
             write()
 

@@ -1,0 +1,40 @@
+"""`Notes`: all that mastercopy remembers about a tensor, a layer or an engine that it does not own.
+
+The notes are one attribute of their subject, so code that has only the model finds them.
+They are a plain dict, so that a parameter which a user pickles still loads without this package.
+"""
+
+from typing import Any, TypedDict, Unpack
+
+import torch
+from torch import Tensor, nn
+
+
+class Notes(TypedDict, total=False):
+    # About a tensor
+    master: Tensor | None  # its fp32 value: an optimizer's master if that requires a gradient, and else a backup
+    gradient_sum: Tensor | None  # of this step's earlier microbatches, in fp32
+    split: Any  # the `Split` of a tensor-parallel shard
+    for_inference: bool  # it is never trained or saved, so it needs no backup
+    loaded_from_half: bool
+    rounded_at_start: bool  # its fp32 values were lost before training began
+    recovery_tried: bool  # its fp32 values have been looked for in the model's files
+    times_written: int
+    stand_ins: list[nn.Parameter]  # for the parameters that FSDP1 dropped when it made this flat one
+    # About a layer
+    compute_dtype: torch.dtype
+    autocast_before: dict[str, bool]  # by device type, while an fp32 layer has turned autocast off
+    # About an engine or its optimizer
+    sums_in_fp32: bool  # this DDP wrapper reduces the gradient sums too
+    steps_before_loading: int  # that this DeepSpeed engine had counted when its state was replaced
+    engine: Any  # the trainer's `Engine`, since the 2021 signatures pass only the optimizer around
+
+
+def notes(subject: Any) -> Notes:
+    """Return what has been noted about `subject`. Change it only through `note`."""
+    return subject.__dict__.get("_mastercopy_notes", {})
+
+
+def note(subject: Any, **changes: Unpack[Notes]) -> None:
+    """Update the notes about `subject`. A shallow copy of it, such as a DataParallel replica, keeps its own."""
+    subject.__dict__["_mastercopy_notes"] = notes(subject) | changes
