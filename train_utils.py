@@ -10,31 +10,30 @@ from torch import Tensor, nn
 import mpu
 from arguments import Settings, as_settings, report_no_effect
 from engines.ddp import DDPEngine, with_masters
-from engines.engine import Engine, ParamGroups, StepResult, compute_dtype, fp32_patterns, retry_overflows
+from engines.engine import Engine, StepResult, retry_overflows
 from engines.microbatch import Counts, Microbatch
+from engines.optimizers import ParamGroups, parameter_groups
 from engines.registry import choose_engine
 from engines.schedule import AnnealingLR
 from engines.script_step import ScriptStep
-from fp16 import DynamicLossScaler, FP16_Module, FP16_Optimizer
+from fp16 import DynamicLossScaler, FP16_Optimizer
 from mastercopy import MastercopyError
 from mastercopy.formats import glm_names
-from mastercopy.live.fp32_layers import matching_layers
 from mastercopy.live.masters import skip_fp32_backups
 from mastercopy.live.notes import note, notes
 from mastercopy.live.state import LiveState
-from mastercopy.live.wrappers import is_a, unwrap
+from mastercopy.live.wrappers import is_a
 from mastercopy.runtime import ranks
 from mastercopy.runtime.device import current_device, sum_on_device, to_device
 from model.backbone import Backbone, PromptConfig
 from model.initial_weights import load_initial_weights, start_prompt_from_words
-from model.registry import FAMILIES, family_of
+from model.registry import family_of
 from model.spec import ModelSpec, resolve_model_spec
 from model.tuning import lora
 from utils import loads_only_weights, open_loaded, open_pretrained, open_source
 
 Args = Settings | Namespace
 UNUSED_OPTIMIZER = "Notice: its optimizer state is unused. To continue that run, give it to --load."
-_PYTORCH_NORMS = nn.LayerNorm, nn.RMSNorm, nn.GroupNorm, nn.modules.batchnorm._NormBase
 
 
 def build_engine(args: Settings, spec: ModelSpec, trains: bool = True, padded: bool = False) -> Engine:
@@ -44,7 +43,7 @@ def build_engine(args: Settings, spec: ModelSpec, trains: bool = True, padded: b
         stage = f"--zero-stage {args.zero_stage}" if "zero_stage" in args.explicit else "the ZeRO stage of --deepspeed"
         report_no_effect([stage], "where nothing is trained")
     module = _build_module(args, spec, engine, padded)
-    engine.set_up(module, get_optimizer_param_groups(module) if trains else None)
+    engine.set_up(module, parameter_groups(module) if trains else None)
     if not trains:
         skip_fp32_backups(module.parameters())
     return engine
@@ -60,12 +59,7 @@ def _build_module(args: Settings, spec: ModelSpec, engine: Engine, padded: bool)
         _freeze(module, 0)
     elif args.freeze_transformer:
         _freeze(module, args.tune_prefix_layers or 0)
-    if not (args.fp16 or args.bf16):
-        return module
-    patterns = fp32_patterns(args, spec.family)
-    for layer in matching_layers(module, patterns):
-        layer.float()
-    return FP16_Module(module, compute_dtype(args), patterns, engine.weight_dtype != torch.float32)
+    return engine.in_precision(module, spec.family)
 
 
 def _freeze(module: Backbone, trained_layers: int) -> None:
@@ -87,22 +81,6 @@ def draw_weights(live: LiveState, seed: int) -> None:
             live.write(name, family.initial_value(live.module, name, info.shape, seed))
 
 
-def get_optimizer_param_groups(model: nn.Module) -> list[dict[str, Any]]:
-    """Return two groups of trainable parameters: those with weight decay, then the biases and norms without it.
-
-    A norm is known by the type of its layer: one of PyTorch's, or of a model family's.
-    """
-    module = unwrap(model)
-    norms = (*_PYTORCH_NORMS, *(kind for family in FAMILIES.values() for kind in family.norm_layers))
-    groups: dict[bool, list[Tensor]] = {True: [], False: []}
-    for name, parameter in module.named_parameters():
-        path, _, attribute = name.rpartition(".")
-        is_decayed = attribute != "bias" and not isinstance(module.get_submodule(path), norms)
-        if parameter.requires_grad:
-            groups[is_decayed].append(parameter)
-    return [{"params": groups[True]}, {"params": groups[False], "weight_decay": 0.0}]
-
-
 def build_schedule(optimizer: Any, args: Settings, iterations: int) -> AnnealingLR:
     """Build the learning-rate schedule of a run of that many iterations."""
     length = max(1, args.lr_decay_iters or iterations)
@@ -116,17 +94,17 @@ def run_step(
     schedule: AnnealingLR,
     microbatches: list[Microbatch],
     counts: Counts,
-    meanwhile: Callable[[], object] = lambda: None,
+    prefetch_next_batch: Callable[[], object] = lambda: None,
     between_microbatches: Callable[[], object] = lambda: None,
 ) -> StepResult:
     """Run this rank's microbatches forward and backward, then update the weights. Every rank must call this.
 
     `counts` are this rank's. The loss is normalised here and nowhere else, to the mean over all ranks' targets.
-    The host calls `meanwhile` before it waits for the device to finish the backward pass.
+    The host calls `prefetch_next_batch` while the device is still busy with the backward pass.
     """
-    sharers = mpu.get_model_parallel_world_size()  # the ranks of one model see the same samples
+    model_parallel_size = mpu.get_model_parallel_world_size()  # the ranks of one model see the same samples
     values = to_device(torch.tensor([0, *counts], dtype=torch.float64), current_device())
-    num_targets = (sum_on_device(values[1].clone()) / sharers).clamp(min=1)
+    num_targets = (sum_on_device(values[1].clone()) / model_parallel_size).clamp(min=1)
     # Gradients are averaged over the ranks, so each one's sum is divided by the average count.
     weight = (mpu.get_data_parallel_world_size() / num_targets).float()
     for number, (batch, summed_loss, _) in enumerate(microbatches, 1):
@@ -136,9 +114,9 @@ def run_step(
             loss = summed_loss(engine.model(batch.to(current_device()))) * weight
             engine.backward(loss)
         values[0].add_(loss.detach())
-    meanwhile()
+    prefetch_next_batch()
     result, totals = _finish_step(engine, schedule, values, engine.args.clip_grad)
-    return result._replace(counts=Counts(*(total / sharers for total in totals)))
+    return result._replace(counts=Counts(*(total / model_parallel_size for total in totals)))
 
 
 def _finish_step(engine: Engine, schedule: Any, values: Tensor, max_norm: float) -> tuple[StepResult, list[float]]:
@@ -197,6 +175,11 @@ def _script_spec(args: Settings, model_type: str | None, num_labels: int | None,
         prefix = min(args.prefix_prompt, spell_length)
         spec = spec.with_prompt(PromptConfig(prefix, spell_length - prefix, args.prompt_func))
     return spec if model_type in (None, "generation") or args.cloze_eval else spec.with_head(num_labels or 1)
+
+
+def get_optimizer_param_groups(model: nn.Module) -> list[dict[str, Any]]:
+    """Return the trainable parameters with weight decay, and those without it."""
+    return parameter_groups(model)
 
 
 def get_optimizer(param_groups: ParamGroups, args: Args) -> FP16_Optimizer:

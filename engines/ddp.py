@@ -11,7 +11,8 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 import mpu
-from engines.engine import Engine, ParamGroups
+from engines.engine import Engine
+from engines.optimizers import ParamGroups, build_optimizer
 from fp16 import FP16_Optimizer
 from fp16.gradients import accumulate, has_sum, round_sums, set_sum, take_sum
 from mastercopy.live.notes import note, notes
@@ -82,8 +83,8 @@ class DDPEngine(Engine):
 
 
 def with_masters(engine: Engine, param_groups: ParamGroups) -> FP16_Optimizer:
-    """Build an engine's Adam inside a wrapper that holds the fp32 masters and the engine's loss scaler."""
-    return _scaled_by(engine, engine.adam(param_groups))
+    """Build the run's optimizer inside a wrapper that holds the fp32 masters and the engine's loss scaler."""
+    return _scaled_by(engine, build_optimizer(param_groups, engine.args, engine.suits_apex))
 
 
 def _scaled_by(engine: Engine, inner: torch.optim.Optimizer) -> FP16_Optimizer:

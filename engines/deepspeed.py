@@ -15,7 +15,8 @@ from torch import Tensor, nn
 
 import mpu
 from arguments import Settings
-from engines.engine import Engine, ParamGroups
+from engines.engine import Engine
+from engines.optimizers import ParamGroups, build_optimizer
 from fp16 import replicas
 from fp16.gradients import accumulate, clip_factor, gradient_norm, round_sums, scale_gradients
 from mastercopy import MastercopyError
@@ -53,7 +54,7 @@ class DeepSpeedEngine(Engine):
 
     def set_up(self, module: nn.Module, param_groups: ParamGroups | None) -> None:
         initialize = zero.import_deepspeed().initialize
-        adam = None if param_groups is None else self.adam(param_groups)
+        adam = None if param_groups is None else build_optimizer(param_groups, self.args, self.suits_apex)
         config = self._config(offload=adam is not None and self.args.cpu_optimizer)
         with self._blaming_the_config():
             self.model, optimizer, *_ = initialize(model=module, optimizer=adam, mpu=mpu, config=config)

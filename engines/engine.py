@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from typing import Any, NamedTuple
@@ -13,17 +13,16 @@ from torch import Tensor, nn
 from arguments import Settings
 from engines import random_state
 from engines.microbatch import Counts
-from fp16 import DynamicLossScaler, LossScaler
+from engines.optimizers import ParamGroups
+from fp16 import DynamicLossScaler, FP16_Module, LossScaler
 from mastercopy import MastercopyError
+from mastercopy.live.fp32_layers import matching_layers
 from mastercopy.live.wrappers import unwrap
 from mastercopy.runtime import ranks
 from mastercopy.runtime.device import current_device, device_name, sum_on_device, supports_bf16
 from model.family import Family
-from ops.dispatch import adamw
 
 MAX_FAILED_STEPS = 5  # in a row, that are not finite when no lower loss scale is left to try
-
-ParamGroups = Iterable[dict[str, Any]]
 
 
 class StepResult(NamedTuple):
@@ -41,7 +40,7 @@ class StepResult(NamedTuple):
 
 
 class Engine(ABC):
-    """A way to run a model over the ranks. Build the model inside `building`, then hand it to `set_up`."""
+    """A way to run a model over the ranks. Build it inside `building`, then call `in_precision` and `set_up`."""
 
     forward_is_collective = False  # if so, every rank must run equally many forward passes
     model: nn.Module  # what to call: the module with the engine's wrappers around it
@@ -54,7 +53,8 @@ class Engine(ABC):
             )
         self.args = args
         self.scaler = loss_scaler(args)
-        self.weight_dtype = compute_dtype(args)
+        self.compute_dtype = torch.float16 if args.fp16 else torch.bfloat16 if args.bf16 else torch.float32
+        self.weight_dtype = self.compute_dtype  # in which the model is built
         self.suits_apex = not args.no_apex  # whether Apex's Adam is right under this engine
         self.script_step: Any = None  # the `ScriptStep` that a script's `train_step` has begun and not finished
         self._last_scale = self.scaler.loss_scale
@@ -100,11 +100,16 @@ class Engine(ABC):
         finally:
             torch.set_default_dtype(usual)
 
-    def adam(self, param_groups: ParamGroups) -> torch.optim.Optimizer:
-        """Build AdamW with the flags' settings."""
+    def in_precision(self, module: nn.Module, family: Family) -> nn.Module:
+        """Return a module that was made inside `building`, wrapped so that it computes in the run's precision."""
         args = self.args
-        settings = {"lr": args.lr, "eps": args.adam_eps, "weight_decay": args.weight_decay}
-        return adamw(self.suits_apex)(param_groups, betas=(args.adam_beta1, args.adam_beta2), **settings)
+        if self.compute_dtype == torch.float32:
+            return module
+        shorthands = {family.norm_pattern: args.fp32_layernorm, family.embedding_pattern: args.fp32_embedding}
+        kept_in_fp32 = [*args.fp32_modules, *(pattern for pattern, given in shorthands.items() if given)]
+        for layer in matching_layers(module, kept_in_fp32):
+            layer.float()
+        return FP16_Module(module, self.compute_dtype, kept_in_fp32, self.weight_dtype != torch.float32)
 
     def update(self, max_norm: float, values: Tensor) -> tuple[float, list[float]]:
         """Apply the step's gradients. Return their norm before clipping, and the sums of `values` over all ranks.
@@ -154,18 +159,6 @@ class Engine(ABC):
             f"the loss or its gradients were not finite for {self.scaler.consecutive_overflows} steps in a row, "
             f"at loss scale {self._last_scale:g}. {where}. {remedy}. No such step was applied or saved."
         )
-
-
-def compute_dtype(args: Settings) -> torch.dtype:
-    if args.fp16:
-        return torch.float16
-    return torch.bfloat16 if args.bf16 else torch.float32
-
-
-def fp32_patterns(args: Settings, family: Family) -> list[str]:
-    """Return the patterns of the layers that stay in fp32."""
-    shorthands = {family.norm_pattern: args.fp32_layernorm, family.embedding_pattern: args.fp32_embedding}
-    return [*args.fp32_modules, *(pattern for pattern, given in shorthands.items() if given)]
 
 
 def loss_scaler(args: Settings) -> LossScaler:

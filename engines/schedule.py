@@ -58,10 +58,10 @@ class AnnealingLR:
         return min(1.0, (self.num_iters - start) / span) if span > 0 else 1.0
 
     def step(self, step_num: float | None = None) -> None:
-        """Advance by one update, or to update `step_num`, and set the optimizer's rate."""
+        """Advance by one update, or to update `step_num`, and set each group's rate."""
         self.num_iters: float = self.num_iters + 1 if step_num is None else step_num
         for group in self.optimizer.param_groups:
-            group["lr"] = self.get_lr()
+            group["lr"] = self.get_lr() * group.get("lr_scale", 1)
 
     def resume_at(self, fraction: float, warmup: float, steps_left: float) -> None:
         """Jump to a fraction of the schedule, and spread the rest of it over `steps_left` updates."""

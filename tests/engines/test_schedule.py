@@ -3,7 +3,10 @@ import json
 import pytest
 import torch
 
+import train_utils
 from arguments import parse
+from engines.optimizers import parameter_groups
+from tests.support.programs import manifest, pretrain, weights
 from train_utils import get_learning_rate_scheduler
 
 
@@ -35,3 +38,19 @@ def test_rates_match_the_recorded_ones_but_stay_at_their_floor(shared):
 def test_hand_worked_schedules(style, wanted):
     flags = f"--lr 1 --train-iters 4 --warmup 0.9 --lr-decay-ratio 0.25 --lr-decay-style {style}"
     assert rates(flags.split(), 6) == pytest.approx(wanted)
+
+
+def _with_frozen_biases():
+    def groups(model):
+        decayed, others = parameter_groups(model)
+        return [decayed, others | {"lr_scale": 0.0}]
+
+    train_utils.parameter_groups = groups
+
+
+@pytest.mark.parametrize("engine", ["--fp16", "--zero-stage 2", "--zero-stage 3"])
+def test_a_group_keeps_its_own_rate(engine):
+    pretrain(f"--train-iters 2 {engine}", prepare=_with_frozen_biases).succeeded()
+    trained = weights("ck/glm/2")
+    assert not any(tensor.any() for name, tensor in trained.items() if name.endswith("bias"))
+    assert sorted(group["lr"] > 0 for group in manifest("ck/glm/2")["optimizer"]["groups"]) == [False, True]

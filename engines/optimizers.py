@@ -1,0 +1,46 @@
+"""Building a run's optimizer, and dividing a model's parameters into its groups."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from arguments import Settings
+from mastercopy.live.wrappers import unwrap
+from model.registry import FAMILIES
+from ops.dispatch import adamw
+
+# A group may hold any of its optimizer's settings. With "lr_scale", its rate is that multiple of the schedule's.
+ParamGroups = Iterable[dict[str, Any]]
+
+_PYTORCH_NORMS = nn.LayerNorm, nn.RMSNorm, nn.GroupNorm, nn.modules.batchnorm._NormBase
+
+
+def parameter_groups(model: nn.Module) -> list[dict[str, Any]]:
+    """Return two groups of trainable parameters: those with weight decay, then the biases and norms without it.
+
+    A norm is known by the type of its layer: one of PyTorch's, or of a model family's.
+    """
+    module = unwrap(model)
+    norms = (*_PYTORCH_NORMS, *(kind for family in FAMILIES.values() for kind in family.norm_layers))
+    groups: dict[bool, list[Tensor]] = {True: [], False: []}
+    for name, parameter in module.named_parameters():
+        path, _, attribute = name.rpartition(".")
+        is_decayed = attribute != "bias" and not isinstance(module.get_submodule(path), norms)
+        if parameter.requires_grad:
+            groups[is_decayed].append(parameter)
+    return [{"params": groups[True]}, {"params": groups[False], "weight_decay": 0.0}]
+
+
+def _adam(groups: ParamGroups, args: Settings, may_use_apex: bool) -> torch.optim.Optimizer:
+    settings = {"lr": args.lr, "eps": args.adam_eps, "weight_decay": args.weight_decay}
+    return adamw(may_use_apex)(groups, betas=(args.adam_beta1, args.adam_beta2), **settings)
+
+
+_OPTIMIZERS: dict[str, Callable[[ParamGroups, Settings, bool], torch.optim.Optimizer]] = {"adam": _adam}
+
+
+def build_optimizer(groups: ParamGroups, args: Settings, may_use_apex: bool) -> torch.optim.Optimizer:
+    """Build the optimizer that `--optimizer` names, with the flags' settings."""
+    return _OPTIMIZERS[args.optimizer](groups, args, may_use_apex)
