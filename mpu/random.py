@@ -15,7 +15,7 @@ from torch import Tensor
 
 from mastercopy.runtime.device import device_generator
 from mpu.groups import get_data_parallel_rank, get_model_parallel_rank
-from ops.override import KernelOverride, is_overriding
+from ops.override import current_override
 
 MODEL_PARALLEL_STREAM = "model-parallel-rng"
 
@@ -85,7 +85,7 @@ def checkpoint(
     if not torch.is_grad_enabled():
         return function(*args)
     states = _tracker.get_states()
-    override = KernelOverride if is_overriding() else nullcontext
+    override = current_override()
 
     def run(_anchor: Tensor, *inputs: Any) -> Any:
         with _replaying(states, context()) if torch.is_grad_enabled() else nullcontext(), override():
