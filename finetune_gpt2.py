@@ -8,35 +8,41 @@ if __name__ == "__main__":
 from collections.abc import Sequence
 
 from arguments import FINETUNE, Settings, parse
+from mastercopy.functions import Result
 from model.spec import resolve_model_spec
 from tasks.recorded import task_maker
 from tasks.registry import find_task
 from training.build import build_trainer
 from training.finetuning import Finetuning
-from training.process import configure_process, join_ranks, run_as_program
+from training.process import configure_process, join_ranks, run_as_program, tune_process
 from training.rerunning import continue_if_same
 from training.resume import decide_start
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     with run_as_program(trains=True):
-        args = parse(FINETUNE, argv)
-        if args.task or not (args.may_continue or args.load_pretrained):
-            find_task(args.task)  # a wrong name fails now, and not after a download
-        join_ranks(args)
-        continue_if_same(_finetune, args)
+        tune_process()
+        run(parse(FINETUNE, argv))
 
 
-def _finetune(command: Settings) -> None:
+def run(args: Settings) -> Result:
+    if args.task or not (args.may_continue or args.load_pretrained):
+        find_task(args.task)  # a wrong name fails now, and not after a download
+    join_ranks(args)
+    return continue_if_same(_finetune, args)
+
+
+def _finetune(command: Settings) -> Result:
     with decide_start(command) as start:
         configure_process(start.args)
         make_task = task_maker(start.args, start.sources)
         spec = resolve_model_spec(start.args, start.sources, start.checkpoint)
         job = Finetuning(start.args, spec, make_task, start.sources)
         with build_trainer(job.task.model_spec, job, start) as trainer:
-            if trainer.train():
-                trainer.checkpointer.load_best()
-                job.report(trainer.engine.model, trainer.progress, trainer.log)
+            if not trainer.train():
+                return trainer.result(trainer.log.latest_metrics())
+            trainer.checkpointer.load_best()
+            return trainer.result(job.report(trainer.engine.model, trainer.progress, trainer.log))
 
 
 if __name__ == "__main__":

@@ -9,11 +9,12 @@ from argparse import Namespace
 from collections.abc import Sequence
 
 from arguments import PRETRAIN, Settings, as_settings, parse
+from mastercopy.functions import Result
 from mastercopy.runtime import ranks
 from model.spec import resolve_model_spec
 from training.build import build_trainer
 from training.pretraining import Pretraining
-from training.process import configure_process, init_distributed, join_ranks, run_as_program
+from training.process import configure_process, init_distributed, join_ranks, run_as_program, tune_process
 from training.rerunning import continue_if_same
 from training.resume import decide_start
 from training.run_log import format_metrics
@@ -26,12 +27,16 @@ def initialize_distributed(args: Settings | Namespace) -> None:
 
 def main(argv: Sequence[str] | None = None) -> None:
     with run_as_program(trains=True):
-        args = parse(PRETRAIN, argv)
-        join_ranks(args)
-        continue_if_same(_pretrain, args)
+        tune_process()
+        run(parse(PRETRAIN, argv))
 
 
-def _pretrain(command: Settings) -> None:
+def run(args: Settings) -> Result:
+    join_ranks(args)
+    return continue_if_same(_pretrain, args)
+
+
+def _pretrain(command: Settings) -> Result:
     with decide_start(command) as start:
         configure_process(start.args)
         spec = resolve_model_spec(start.args, start.sources, start.checkpoint)
@@ -40,8 +45,10 @@ def _pretrain(command: Settings) -> None:
             # A run with no step left still leaves a checkpoint.
             if job.is_finished(trainer.progress) and not trainer.progress.owes_validation:
                 trainer.save()
-            if trainer.train() and job.test:
-                ranks.log(f"Test: {format_metrics(job.evaluate(trainer.engine.model, job.test))}")
+            test = job.evaluate(trainer.engine.model, job.test) if trainer.train() and job.test else {}
+            if test:
+                ranks.log(f"Test: {format_metrics(test)}")
+            return trainer.result(trainer.log.latest_metrics() | {f"test_{name}": test[name] for name in test})
 
 
 if __name__ == "__main__":

@@ -1,8 +1,10 @@
-"""`--config FILE`: flags in a YAML or JSON file. A run's own config.json is such a file."""
+"""Flags by name: in a YAML or JSON file, such as a run's own config.json, or as a function's keywords."""
 
 import json
 import os
-from collections.abc import Container, Iterator, Mapping, Sequence
+import reprlib
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
+from numbers import Number
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -84,8 +86,32 @@ def _read(name: str, lists: Container[str]) -> Iterator[Entry]:
         raise MastercopyError("--config needs a YAML or JSON file. Is a shell variable unset?")
     refuse_url(name, "--config")
     path = Path(name)
+    return _entries(_json_values(path) if suffix_of(path) == ".json" else _yaml_values(path), lists)
+
+
+def keyword_words(keywords: Mapping[str, Any]) -> list[str]:
+    """Return the command line that a function's keywords stand for. A keyword that is None is left out."""
+
+    def text(key: str, value: Any) -> str:
+        is_switch = key in SWITCHES or _is_legacy_switch(f"--{key.replace('_', '-')}")
+        if not isinstance(value, str | os.PathLike | Number) or (isinstance(value, bool) and not is_switch):
+            raise MastercopyError(f"{key} cannot be {reprlib.repr(value)}. Give its value, or leave it out.")
+        return os.fsdecode(value) if isinstance(value, os.PathLike) else str(value)
+
+    values = {
+        key: [text(key, each) for each in value] if isinstance(value, list | tuple) else text(key, value)
+        for key, value in keywords.items()
+        if value is not None
+    }
+    files = values.pop("config", [])
+    entries = _entries((("keywords", key, value) for key, value in values.items()), ())
+    words = [f"--config={name}" for name in (files if isinstance(files, list) else [files])]
+    return words + [word for entry in entries for word in entry.words]
+
+
+def _entries(values: Iterable[tuple[str, str, Value]], lists: Container[str]) -> Iterator[Entry]:
     seen = set()
-    for where, key, value in _json_values(path) if suffix_of(path) == ".json" else _yaml_values(path):
+    for where, key, value in values:
         field = plain(key).lstrip("-").replace("-", "_")
         flag = flag_name(field) if field in FLAGS else f"--{field.replace('_', '-')}"
         if field in seen:

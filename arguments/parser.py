@@ -10,7 +10,7 @@ from typing import Any, get_origin
 from typing import get_args as type_arguments
 
 from arguments.checks import check, check_complete, refuse_urls
-from arguments.config_file import SWITCH_VALUES, split_config
+from arguments.config_file import SWITCH_VALUES, keyword_words, split_config
 from arguments.deepspeed_config import with_deepspeed_config
 from arguments.no_effect import LEGACY_FLAGS, report_no_effect, report_unused_flags
 from arguments.settings import (
@@ -75,8 +75,17 @@ def parse(program: str, argv: Sequence[str] | None = None) -> Settings:
     return settings_of(program, read_flags(program, flag_parser(program, "--help-all" in argv), argv))
 
 
+def keyword_flags(program: str, keywords: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the values that a function's keywords give. Unlike a flag, a keyword may not be shortened."""
+    for name in keywords:
+        if name not in (*FLAGS, "config") and f"--{name.replace('_', '-')}" not in LEGACY_FLAGS:
+            hint = did_you_mean(name, (each for each in FLAGS if is_read_by(program, each)), _CLOSE)
+            raise MastercopyError(f"{name} is not a flag.{hint or f' See `mastercopy {program} --help-all`.'}")
+    return read_flags(program, flag_parser(program), keyword_words(keywords))
+
+
 def read_flags(program: str, parser: Parser, argv: Sequence[str]) -> dict[str, Any]:
-    """Return the values that a command line gives, over those of its `--config` files."""
+    """Parse the flags. The command line overrides `--config` files."""
     entries, rest = split_config(argv)
     if not entries:
         return _values(program, parser, rest)

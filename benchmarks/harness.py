@@ -18,7 +18,8 @@ import torch.distributed as dist
 
 from mastercopy.runtime import ranks
 from mastercopy.runtime.device import has_gpu, peak_memory, synchronize
-from training.hardware import tune_for_cpu
+from ops.cpu.tuning import tune_for_cpu
+from training.hardware import refuse_unusable_gpu
 
 
 @dataclass(frozen=True)
@@ -84,6 +85,7 @@ def _serve(contender: Contender, environment: dict[str, Any], folder: Path, pipe
     os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     torch.set_num_threads(environment["OMP_NUM_THREADS"])
     if not has_gpu():
+        refuse_unusable_gpu()
         tune_for_cpu()  # as our programs do for themselves
     turns = contender.turns()
     while pipe.recv():

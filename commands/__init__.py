@@ -28,6 +28,7 @@ _COMMANDS = {
     "import": ("commands.import_", "convert a checkpoint of 2021 GLM, DeepSpeed, PyTorch or a Trainer"),
     "export": ("commands.export", "write a checkpoint in another format"),
 }
+_PREFIX = __name__.removesuffix("commands")  # "mastercopy.trainer." in a wheel
 _OF_THE_OUTPUT = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EPIPE)  # errors of a write that name no file
 _WITH_CHILD_PROCESSES = ("selftest", "grid", "scripts")  # which must hear of a signal first
 
@@ -63,4 +64,4 @@ def _run(name: str, argv: Sequence[str]) -> None:
             stack.callback(signals.restore, signals.install_startup_handlers())
         elif name not in _WITH_CHILD_PROCESSES:
             stack.enter_context(signals.listening(phase=f"`mastercopy {name}`."))
-        importlib.import_module(_COMMANDS[name][0]).main(argv)
+        importlib.import_module(_PREFIX + _COMMANDS[name][0]).main(argv)

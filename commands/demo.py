@@ -88,7 +88,7 @@ def _run(command: str, flags: list[str], ranks: int) -> None:
     launcher = f"torchrun --nproc_per_node {ranks} -m " if ranks > 1 else ""
     flags = [*flags, "--distributed-backend", "gloo"]  # two ranks can then share a single GPU
     print(f"$ {launcher}mastercopy {command} {printable(shlex.join(flags))}\n", flush=True)
-    job = Ranks(f"{command}_gpt2.py", flags, ranks, {"OMP_NUM_THREADS": "1"})
+    job = Ranks([command, *flags], ranks, {"OMP_NUM_THREADS": "1"})
     with at_sudden_exit(job.stop):
         status = job.wait()
     if status:

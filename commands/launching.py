@@ -9,8 +9,9 @@ import sys
 import time
 from collections.abc import Mapping, Sequence
 from functools import partial
-from pathlib import Path
 from typing import IO
+
+from mastercopy import trainer
 
 _PR_SET_PDEATHSIG = 1
 
@@ -22,18 +23,20 @@ def _end_with_parent() -> None:
 
 
 class Ranks:
-    """The processes of one job, which start when this is created. If one fails, `status` stops the others."""
+    """The processes of one `mastercopy` command, which start at once. If one fails, `status` stops the others."""
 
     def __init__(
-        self, program: str, flags: Sequence[str], count: int, environment: Mapping[str, str], log: IO[str] | None = None
+        self, arguments: Sequence[str], count: int, environment: Mapping[str, str], log: IO[str] | None = None
     ) -> None:
         with socket.socket() as probe:
             probe.bind(("127.0.0.1", 0))
             port = probe.getsockname()[1]
         rendezvous = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "WORLD_SIZE": str(count)}
-        command = [sys.executable, str(Path(__file__).parent.parent / program), *flags]
+        command = [sys.executable, "-P", "-m", "mastercopy", *arguments]
         start = partial(subprocess.Popen, stdin=subprocess.DEVNULL, stdout=log, stderr=log, preexec_fn=_end_with_parent)
         shared = {**os.environ, **environment, **rendezvous}
+        if trainer.IS_CHECKOUT:  # which need not be installed
+            shared["PYTHONPATH"] = os.pathsep.join(filter(None, [str(trainer.ROOT), os.environ.get("PYTHONPATH")]))
         self._processes = [start(command, env=shared | {"RANK": str(n), "LOCAL_RANK": str(n)}) for n in range(count)]
 
     def status(self) -> int | None:

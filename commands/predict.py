@@ -10,6 +10,8 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, BinaryIO
 
+from torch import nn
+
 import mpu
 from arguments import PREDICT, Settings, report_no_effect, report_unused_flags
 from arguments.parser import flag_parser, read_flags, settings_of, with_values
@@ -17,6 +19,7 @@ from data_utils.readers.files import lines_in_place, suffix_of
 from data_utils.readers.records import DELIMITERS, holds_rows, read_rows
 from data_utils.readers.row import Row
 from data_utils.readers.row_writing import RowWriter, writer_for
+from mastercopy.checkpoint.source import Source
 from mastercopy.errors import MastercopyError, refuse_url
 from mastercopy.runtime import ranks
 from mastercopy.runtime.messages import quiet
@@ -24,6 +27,7 @@ from mastercopy.storage import partials
 from tasks.evaluation import compare_with_majority
 from tasks.prediction import INPUT_CUT, PREDICTION, PREDICTION_CUT, Item, Predictor, predictor_for
 from tasks.recorded import recorded_task
+from tasks.task import Task
 from train_utils import build_engine
 from training.output import discard
 from training.process import init_distributed, run_as_program
@@ -32,7 +36,7 @@ from training.run_log import format_metrics
 from utils import RunState, open_source
 
 _BATCH_SIZE = 16
-_BATCHES_AT_ONCE = 8  # of each rank, between two writes
+BATCHES_AT_ONCE = 8  # of each rank, between two writes
 _SURVEYED_AT_ONCE = 256
 _SECONDS_BETWEEN_LINES = 60
 
@@ -66,18 +70,14 @@ def _predict(given: dict[str, Any], standard_output: Any) -> None:
         ranks.run_on_rank_0(lambda: _check_output(Path(output), path))
     elif overwrite:
         report_no_effect(["--overwrite"], "without --output")
-    source = open_source(given["checkpoint"], prefer_best=True, needs_optimizer=False)
-    task = recorded_task(source, args)
-    predictor = predictor_for(task)
-    report_unused_flags(PREDICT, args.explicit, task.spec.flag_values(task.args), predictor.own_flags)
+    source, task, predictor = open_predictor(given["checkpoint"], args)
     with ranks.all_or_fail():
         total = _survey(path, args.data_encoding, predictor, writer)
         if output and not overwrite and ranks.rank() == 0:
             _refuse_to_replace(Path(output), writer, predictor.columns())
 
-    model = build_engine(task.args, task.model_spec, trains=False).model
-    RunStart(task.args, pretrained=source).load(RunState(model, None, None, None))
-    at_once = _BATCHES_AT_ONCE * args.batch_size * mpu.get_data_parallel_world_size()
+    model = load_model(source, task)
+    at_once = BATCHES_AT_ONCE * args.batch_size * mpu.get_data_parallel_world_size()
     has_bar = sys.stderr.isatty() and bool(output or not standard_output.isatty())
     with _opened(output, standard_output) as file, _progress(total, has_bar) as advance:
         writer.begin(file, predictor.columns())
@@ -103,7 +103,26 @@ def _settings(given: dict[str, Any]) -> Settings:
             refuse_url(given.get(name), name.upper())
         if given.get(name) == "":
             raise MastercopyError(f"{name.upper()} is empty. Is a shell variable unset?")
+    return predict_settings(given)
+
+
+def predict_settings(given: dict[str, Any]) -> Settings:
     return with_values(settings_of(PREDICT, given), {"batch_size": given.get("batch_size", _BATCH_SIZE)})
+
+
+def open_predictor(checkpoint: str, args: Settings) -> tuple[Source, Task, Predictor]:
+    """Open a checkpoint, and rebuild the task that it records."""
+    source = open_source(checkpoint, prefer_best=True, needs_optimizer=False)
+    task = recorded_task(source, args)
+    predictor = predictor_for(task)
+    report_unused_flags(PREDICT, args.explicit, task.spec.flag_values(task.args), predictor.own_flags)
+    return source, task, predictor
+
+
+def load_model(source: Source, task: Task) -> nn.Module:
+    model = build_engine(task.args, task.model_spec, trains=False).model
+    RunStart(task.args, pretrained=source).load(RunState(model, None, None, None))
+    return model
 
 
 def _usual_format(path: Path) -> str:

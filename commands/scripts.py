@@ -6,16 +6,15 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from mastercopy.errors import MastercopyError, did_you_mean, printable
-
-_ROOT = Path(__file__).resolve().parent.parent
+from mastercopy.trainer import ROOT
 
 
 def main(argv: Sequence[str]) -> None:
-    scripts = {path.stem: path for path in sorted(_ROOT.glob("scripts/*.sh")) if path.stem != "common"}
+    scripts = {path.stem: path for path in sorted(ROOT.glob("scripts/*.sh")) if path.stem != "common"}
     if not argv or argv[0] in ("-h", "--help"):
         print("usage: mastercopy scripts NAME [--help] [FILE...] [flags]\n")
         print(*(f"  {name}" for name in scripts), sep="\n")
-        print(f"\nThey are in {printable(_ROOT / 'scripts')}, and their files in {printable(_ROOT / 'config_tasks')}.")
+        print(f"\nThey are in {printable(ROOT / 'scripts')}, and their files in {printable(ROOT / 'config_tasks')}.")
         return
     name = Path(argv[0]).name.removesuffix(".sh")
     if name not in scripts:

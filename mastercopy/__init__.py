@@ -1,8 +1,9 @@
-"""Checkpoints that hold the consolidated fp32 master copy of any PyTorch model."""
+"""A trainer, and checkpoints that hold the consolidated fp32 master copy of any PyTorch model."""
 
 from typing import TYPE_CHECKING, Any
 
 from mastercopy.errors import CheckpointError, MastercopyError
+from mastercopy.functions import finetune, predict, pretrain
 
 if TYPE_CHECKING:
     from mastercopy.api import fp32_state_dict, load, remember_fp32, restore_fp32, save, whole_fp32
@@ -11,8 +12,11 @@ __version__ = "0.2.0"
 __all__ = [
     "CheckpointError",
     "MastercopyError",
+    "finetune",
     "fp32_state_dict",
     "load",
+    "predict",
+    "pretrain",
     "remember_fp32",
     "restore_fp32",
     "save",

@@ -2,15 +2,14 @@
 
 import importlib
 import sys
-from pathlib import Path
+
+from mastercopy import trainer
 
 
 def main() -> None:
-    # The trainer's generic names (utils, model) are importable only in a process that runs a command.
-    package = Path(__file__).resolve().parent
-    installed = package / "trainer"
-    sys.path.insert(0, str(installed if installed.is_dir() else package.parent))
-    importlib.import_module("commands").main(sys.argv[1:])
+    if trainer.IS_CHECKOUT:  # as its own programs do, which is quicker than qualifying each file
+        sys.path.insert(0, str(trainer.ROOT))
+    importlib.import_module("commands" if trainer.IS_CHECKOUT else "mastercopy.trainer.commands").main(sys.argv[1:])
 
 
 if __name__ == "__main__":

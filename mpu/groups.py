@@ -43,9 +43,14 @@ def model_parallel_is_initialized() -> bool:
 
 def destroy_model_parallel() -> None:
     """Forget the groups, without destroying them in `torch.distributed`."""
+    forget_groups()
+    _new_groups.cache_clear()
+
+
+def forget_groups() -> None:
+    """Stop using the groups, and keep them for the next `initialize_model_parallel`."""
     _groups.clear()
     replicas.set_group(None)
-    _new_groups.cache_clear()
 
 
 def get_model_parallel_group() -> Any:
@@ -70,8 +75,8 @@ def get_data_parallel_group() -> Any:
 
 
 def get_data_parallel_rank() -> int:
-    return dist.get_rank(_groups.get("data")) if dist.is_initialized() else 0
+    return dist.get_rank(_groups.get("data")) if ranks.world_size() > 1 else 0
 
 
 def get_data_parallel_world_size() -> int:
-    return dist.get_world_size(_groups.get("data")) if dist.is_initialized() else 1
+    return dist.get_world_size(_groups.get("data")) if ranks.world_size() > 1 else 1

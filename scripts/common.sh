@@ -1,11 +1,14 @@
 # shellcheck shell=bash
-# Shared by the scripts beside it. docs/scripts.md lists the variables that they read.
+# Shared by the scripts beside it. docs/from-glm.md lists the variables that they read.
 set -eo pipefail
 
 ROOT=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 if [[ -z $PYTHON && -z $VIRTUAL_ENV && -x $ROOT/.venv/bin/python ]]; then
   PYTHON=$ROOT/.venv/bin/python
 fi
+# An installed copy is the package mastercopy.trainer, and only a checkout must be on Python's path.
+export PYTHONSAFEPATH=1
+[[ -f $ROOT/__init__.py ]] || export PYTHONPATH=$ROOT${PYTHONPATH:+:$PYTHONPATH}
 : "${PYTHON:=python}" "${DATA_ROOT:=data}" "${CHECKPOINT_PATH:=checkpoints}" "${SAVE_PATH:=checkpoints}"
 : "${N_GPU:=1}" "${MP_SIZE:=1}" "${NNODES:=1}" "${NODE_RANK:=0}" "${MASTER_ADDR:=127.0.0.1}"
 
@@ -44,22 +47,14 @@ value_of() {
   printf %s "$value"
 }
 
-# Succeeds if a checkpoint or model folder, $1, records a setting that matches the pattern $2.
-records() {
-  grep -qsiE "$2" "$1"/manifest.json "$1"/*/manifest.json "$1"/config.json
-}
-
-# Succeeds if the model preset $1 describes the checkpoint $2: one of 2021, which records too little, or one of that shape.
+# Succeeds if the model preset $1 describes the user's model: one of 2021, which records too little, or one of that shape.
 describes() {
-  if [[ -f $2 ]] || compgen -G "$2/mp_rank_*" >/dev/null || compgen -G "$2/*/mp_rank_*" >/dev/null; then
-    return 0
-  fi
-  local name words
+  local name words shape=()
   read -rd '' -a words < <(tr -d '"' <"$1") || true
-  for name in num-layers hidden-size num-attention-heads; do
-    records "$2" "\"${name//-/_}\": $(value_of "--$name" 99 "${words[@]}")\b" || return 1
+  for name in num-layers hidden-size num-attention-heads tokenizer-type; do
+    shape+=("$(value_of "--$name" 99 "${words[@]}")")
   done
-  ! records "$2" '"tokenizer": ' || records "$2" "\"type\": \"$(value_of --tokenizer-type 99 "${words[@]}")\""
+  [[ $OWN_KIND == 2021 || $OWN_SHAPE == "${shape[*]}" || $OWN_SHAPE == "${shape[*]:0:3} *" ]]
 }
 
 # Sources the configuration files at the front of the arguments, and leaves the rest in EXTRA_FLAGS.
@@ -77,16 +72,17 @@ read_configs() {
   EXTRA_FLAGS=("$@")
   own=$(value_of --load-pretrained 8 "$@")
   own=${own:-$(value_of --load 6 "$@")}
-  OWN_MODEL=$own
+  if [[ -n $own && -n $default_model ]]; then
+    { read -r OWN_KIND && read -r OWN_SHAPE && read -r OWN_TASK; } < <("$PYTHON" "$ROOT/commands/describe.py" "$own") ||
+      fail "$PYTHON cannot run mastercopy. Set PYTHON to the interpreter that has it."
+  fi
   [[ ${#files[@]} -gt 0 || ($0 == *generate_block.sh && -n $own) ]] || fail "usage: $(show_help | sed -n 1p)"
   if [[ ${#files[@]} -eq 1 && -n $default_model ]]; then
     file=${MODEL_CONFIG:-$ROOT/config_tasks/$default_model}
-    if [[ -z $own || -n $MODEL_CONFIG ]] || describes "$file" "$own"; then
+    if [[ -z $own || -n $MODEL_CONFIG ]] || describes "$file"; then
       files=("$file" "${files[@]}")
     else
-      if records "$own" '"model_type": "(bert|roberta)"' || [[ ! -e $own && $own == *bert* && $own != *://* ]]; then
-        MODEL_ARGS=--pretrained-bert
-      fi
+      [[ $OWN_KIND != encoder ]] || MODEL_ARGS=--pretrained-bert
       [[ ! $own =~ /(best|release|[0-9]+)/*$ ]] || own=$(dirname "$own")
       # shellcheck disable=SC2034 # the task preset names the experiment after it
       MODEL_TYPE=$(basename "$own")
@@ -190,9 +186,8 @@ with_torchrun() {
   # A PyTorch that lacks these options would refuse them as flags, and ignores them as variables.
   export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=${TORCH_ELASTIC_SHUTDOWN_TIMEOUT:-600}
   export PET_SIGNALS_TO_HANDLE=${PET_SIGNALS_TO_HANDLE:-SIGTERM,SIGINT,SIGHUP,SIGQUIT,SIGUSR1}
-  export PYTHONPATH=$ROOT${PYTHONPATH:+:$PYTHONPATH}
   [[ ! -t 1 ]] || export MASTERCOPY_SCRIPT_AT_TERMINAL=1
-  logged "$PYTHON" -P -m commands.torchrun --nproc_per_node "$N_GPU" --nnodes "$NNODES" --node_rank "$NODE_RANK" \
+  logged "$PYTHON" "$ROOT/commands/torchrun.py" --nproc_per_node "$N_GPU" --nnodes "$NNODES" --node_rank "$NODE_RANK" \
     --master_addr "$MASTER_ADDR" --master_port "$(port)" "$ROOT/$1" "${FLAGS[@]}" "${EXTRA_FLAGS[@]}"
 }
 
@@ -221,7 +216,7 @@ pretrain_flags() {
 
 # Drops the presets' pattern, lengths and decoding where a model that was finetuned on this task is only scored.
 keep_recorded_task() {
-  [[ $(value_of --epochs 5 "${EXTRA_FLAGS[@]}") == 0 ]] && records "$OWN_MODEL" "\"task\": \"$TASK_NAME\"" || return 0
+  [[ $(value_of --epochs 5 "${EXTRA_FLAGS[@]}") == 0 && $OWN_TASK == "${TASK_NAME,,}" ]] || return 0
   local index
   for index in "${!FLAGS[@]}"; do
     case ${FLAGS[index]-} in

@@ -8,5 +8,4 @@ read_configs model_blocklm_roberta_1.25.sh "$@"
 superglue_flags
 add_batch_size "$N_GPU"
 FLAGS+=(--epochs "$EPOCH_SINGLE" --ranks "$N_GPU")
-export PYTHONPATH=$ROOT${PYTHONPATH:+:$PYTHONPATH}
 logged "$PYTHON" -m mastercopy grid "${FLAGS[@]}" "${EXTRA_FLAGS[@]}"

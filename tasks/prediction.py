@@ -30,6 +30,7 @@ class Predictor(ABC):
     own_flags: Container[str]
     labelled = 0  # how many predictions the metrics cover
     shortened = 0  # how many rows `survey` has found too long. If any, a column marks them
+    marks_every_row = False  # whether that column is there in any case, for rows that are not surveyed
     unfinished = 0  # how many written texts reached their limit
 
     @abstractmethod
@@ -57,7 +58,7 @@ class Predictor(ABC):
         return {}
 
     def _mark(self, is_shortened: bool) -> dict[str, bool]:
-        return {INPUT_CUT: is_shortened} if self.shortened else {}
+        return {INPUT_CUT: is_shortened} if self.shortened or self.marks_every_row else {}
 
 
 def predictor_for(task: Task) -> Predictor:

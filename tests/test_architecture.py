@@ -7,6 +7,7 @@ import re
 import grimp
 import pytest
 
+from mastercopy import trainer
 from tests.support.launch import ROOT
 
 LAYERS = [
@@ -97,3 +98,13 @@ def test_the_programs_do_not_go_through_the_2021_signatures():
                 assert not old & {alias.name for alias in node.names}, name
             if isinstance(node, ast.FunctionDef) and node.name in old and "/" not in name:
                 assert not node.args.kwonlyargs, node.name
+
+
+def test_the_wheel_holds_the_whole_root_and_qualifies_each_import_of_it():
+    roots = {*trainer.PACKAGES, *trainer.MODULES}
+    assert roots == TOP_LEVEL - {"benchmarks", "mastercopy"}
+    for name, text in SOURCES.items():
+        for node in ast.walk(ast.parse(trainer.qualified(text))):
+            imported = [each.name for each in node.names] if isinstance(node, ast.Import) else []
+            imported += [node.module or ""] if isinstance(node, ast.ImportFrom) else []
+            assert roots.isdisjoint(each.partition(".")[0] for each in imported), name

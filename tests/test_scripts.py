@@ -14,6 +14,7 @@ import pytest
 
 from arguments import FINETUNE, GENERATE, PRETRAIN, parse, report_unused_flags
 from arguments.inheriting import with_fitted_schedule
+from mastercopy.checkpoint import manifest
 from tasks.recorded import TASK_FLAGS
 from tasks.registry import find_task
 from tests.support.launch import HIDDEN_GPUS, ROOT, at_terminal, launch
@@ -46,16 +47,18 @@ def executable(path, text):
 
 def flags_from(name, *arguments, **variables):
     """What a script passes to its program."""
-    done = script(
-        name,
-        *arguments,
-        PYTHON=executable("show", r"printf '%s\n' \"$@\"".replace('\\"', '"')),
-        MASTER_PORT="1",
-        **variables,
-    )
+    show = f"""[[ $1 != */describe.py ]] || exec {sys.executable} "$@"
+printf '%s\n' "$@" """
+    done = script(name, *arguments, PYTHON=executable("show", show), MASTER_PORT="1", **variables)
     assert done.returncode == 0, done.stdout
     words = done.stdout.splitlines()
-    return words[next(index for index, word in enumerate(words) if word.endswith(".py")) + 1 :]
+    return words[next(index for index, word in enumerate(words) if word.endswith(("_gpt2.py", "_samples.py"))) + 1 :]
+
+
+def write_manifest(folder, record):
+    empty = {"files": {}, "ties": {}, "buffers": [], "frozen": [], "widened": [], "optimizer_scalars": {}}
+    Path(folder).mkdir(parents=True, exist_ok=True)
+    Path(folder, "manifest.json").write_bytes(manifest.encode(empty | {"record": record}))
 
 
 @pytest.fixture
@@ -271,14 +274,8 @@ def test_ones_own_checkpoint_needs_no_model_file_and_others_still_get_the_defaul
         assert not parse(
             FINETUNE, flags_from("finetune_superglue.sh", "task_cb.sh", "--load-pretrained", name)
         ).cloze_eval
-    shape = {
-        "num_layers": 12,
-        "hidden_size": 768,
-        "num_attention_heads": 12,
-        "tokenizer": {"type": "BertWordPieceTokenizer"},
-    }
-    Path("base/5").mkdir(parents=True)
-    Path("base/5/manifest.json").write_text(json.dumps(shape, indent=1))
+    shape = {"num_layers": 12, "hidden_size": 768, "num_attention_heads": 12}
+    write_manifest("base/5", {"model": shape, "tokenizer": {"type": "BertWordPieceTokenizer"}})
     for checkpoint in ("of-2021", "base"):
         args = parse(FINETUNE, flags_from("finetune_superglue.sh", "task_cb.sh", f"--load-pretrained={checkpoint}"))
         assert (args.num_layers, args.experiment_name, args.load_pretrained) == (12, "blank-base-cb", checkpoint)
@@ -333,7 +330,7 @@ def test_the_preset_for_ones_own_task_limits_no_text():
 
 
 def test_a_script_scores_a_finetuned_model_with_its_own_pattern_and_lengths():
-    write_lines("tuned/best/manifest.json", [{"task": "cb"}])
+    write_manifest("tuned/best", {"flags": {"task": "cb"}})
     for preset, epochs, has_pattern in (
         ("task_cb.sh", "0", False),
         ("task_cb.sh", "1", True),
@@ -343,7 +340,7 @@ def test_a_script_scores_a_finetuned_model_with_its_own_pattern_and_lengths():
         given = parse(FINETUNE, flags).explicit
         assert {name in given for name in ("pattern_id", "seq_length", "cloze_eval")} == {has_pattern}
 
-    write_lines("tuned/best/manifest.json", [{"task": "cnn_dm"}])
+    write_manifest("tuned/best", {"flags": {"task": "cnn_dm"}})
     typed = ["--load-pretrained", "tuned", "--epochs", "0", "--num-beams", "2"]
     given = parse(FINETUNE, flags_from("finetune_seq2seq.sh", "seq_cnndm.sh", *typed)).explicit
     assert given.intersection(TASK_FLAGS) == {"task", "num_beams"}

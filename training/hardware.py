@@ -1,4 +1,4 @@
-"""Assigning a rank its share of the machine: a GPU, CPU cores, and memory allocator settings."""
+"""Assigning a rank its share of the machine: a GPU and CPU cores."""
 
 import ctypes
 import os
@@ -12,8 +12,6 @@ import torch
 from mastercopy import MastercopyError
 from mastercopy.runtime import device, ranks
 
-_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
-_CACHED_CPU_KERNELS = 64  # decoding uses about 45 over and over
 _PCI_DEVICES = Path("/sys/bus/pci/devices")
 _NVIDIA, _DISPLAY_CONTROLLER = "0x10de", "0x03"  # a PCI vendor, and the start of a PCI class
 _NVML_VERSION_MISMATCH = 18  # the driver was upgraded, and the machine has not been restarted since
@@ -93,30 +91,9 @@ def share_cores() -> None:
     host = socket.gethostname()
     own = usable_cores()
     all_ranks = ranks.gather((host, sorted(own)))
-    sharers = sum(other_host == host and not own.isdisjoint(cores) for other_host, cores in all_ranks)
+    neighbours = sum(other_host == host and not own.isdisjoint(cores) for other_host, cores in all_ranks)
     chosen = os.environ.get("OMP_NUM_THREADS")
     set_by_torchrun = chosen == "1" and int(os.environ.get("LOCAL_WORLD_SIZE", "1")) > 1
-    if set_by_torchrun or (chosen is None and sharers > 1):
-        torch.set_num_threads(max(1, len(own) // sharers))
+    if set_by_torchrun or (chosen is None and neighbours > 1):
+        torch.set_num_threads(max(1, len(own) // neighbours))
     ranks.log(f"The optimizer runs on the host, with {torch.get_num_threads()} thread(s) for each rank.")
-
-
-def tune_for_cpu() -> None:
-    """Set the number of threads, the kernel caches' size and the allocator's options. Call it before any product.
-
-    It raises where the CPU would only be standing in for a GPU that does not work.
-    """
-    refuse_unusable_gpu()
-    local_ranks = int(os.environ.get("LOCAL_SIZE", "1"))  # set by DeepSpeed's launcher, which leaves the threads to us
-    if local_ranks > 1 and "OMP_NUM_THREADS" not in os.environ:
-        torch.set_num_threads(max(1, torch.get_num_threads() // local_ranks))
-    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # PyTorch then asks for huge pages
-    # oneDNN and ideep, PyTorch's layer over it, each keep the kernels of 1,024 shapes, at a megabyte or more apiece.
-    # A packed batch has a new number of rows in nearly every step, so it fills both caches and gains little from them.
-    os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", str(_CACHED_CPU_KERNELS))
-    os.environ.setdefault("LRU_CACHE_CAPACITY", str(_CACHED_CPU_KERNELS))
-    # glibc returns each large tensor to the kernel when it is freed, and faulting it in again costs more than using it.
-    with suppress(OSError, AttributeError):
-        libc = ctypes.CDLL(None)
-        libc.mallopt(_M_MMAP_MAX, 0)
-        libc.mallopt(_M_TRIM_THRESHOLD, -1)

@@ -14,7 +14,9 @@ from engines import random_state
 from engines.engine import MAX_FAILED_STEPS, Engine, retry_overflows
 from engines.stop_points import Interrupted, StopPoints
 from mastercopy import MastercopyError
+from mastercopy.functions import Result
 from mastercopy.runs.record import Progress
+from mastercopy.runs.tags import BEST
 from mastercopy.runtime import ranks
 from model.spec import ModelSpec
 from tasks.evaluation import interruptible
@@ -166,8 +168,15 @@ class Trainer:
         if not self.args.save:
             advice = "With --no-save, nothing is kept."
         ranks.log(f"{cause} stopped the run after iteration {self.progress.iteration}. {advice}")
-        if cause == "Ctrl-C":
-            raise KeyboardInterrupt
+        if cause == "Ctrl-C" or (cause == "A signal" and not signals.is_listening()):
+            raise signals.stopped_error(signal.SIGINT if cause == "Ctrl-C" else signal.SIGTERM)
+
+    def result(self, metrics: dict[str, float]) -> Result:
+        """Return the metrics with the run's checkpoint: its best if it is finished and has one, or else its last."""
+        folder = self.checkpointer.folder if self.job.trains else None
+        tag = BEST if self.progress.best and self.job.is_finished(self.progress) else str(self.progress.iteration)
+        is_saved = folder and tag in ranks.run_on_rank_0(folder.tags)
+        return Result(metrics, str((folder.path / tag).resolve()) if folder and is_saved else None)
 
     def _fail_if_steps_stay_empty(self, num_targets: float) -> None:
         self._empty_steps = 0 if num_targets else self._empty_steps + 1

@@ -22,6 +22,7 @@ from mastercopy.live.zero import import_deepspeed
 from mastercopy.runtime import device, ranks
 from mastercopy.runtime.exit_hooks import at_sudden_exit
 from mastercopy.runtime.messages import print_warnings
+from ops.cpu.tuning import tune_for_cpu
 from ops.dispatch import configure_kernels
 from training import hardware, signals
 from training.output import outliving_its_reader
@@ -31,8 +32,15 @@ from training.watchdog import LOST_RANK, Watchdog, describe_timeout
 
 def init_distributed(args: Settings) -> None:
     """Set up the device, the process groups, the kernels and the random streams."""
+    tune_process()
     join_ranks(args)
     configure_process(args)
+
+
+def tune_process() -> None:
+    """Make the settings that cannot be undone, and so are only for a process that is a program."""
+    if not device.has_gpu():
+        tune_for_cpu()
 
 
 def configure_process(args: Settings) -> None:
@@ -53,15 +61,20 @@ def configure_process(args: Settings) -> None:
     seed_everything(args.seed)
 
 
-def join_ranks(args: Settings) -> None:
-    """Set up the device and the process groups, without a collective on a GPU. A lone process gets a group too."""
+def select_device(args: Settings) -> None:
+    """Select this rank's GPU. Raise if the CPU would only be standing in for a GPU that does not work."""
     local_rank = int(os.environ.setdefault("LOCAL_RANK", str(args.local_rank or 0)))
     if device.has_gpu():
         hardware.select_local_gpu(local_rank)
     else:
-        hardware.tune_for_cpu()
-        if "distributed_backend" in args.explicit and args.distributed_backend == "nccl":
-            ranks.log("Notice: --distributed-backend nccl needs a GPU, and there is none: using gloo.")
+        hardware.refuse_unusable_gpu()
+
+
+def join_ranks(args: Settings) -> None:
+    """Set up the device and the process groups, without a collective on a GPU. A lone process gets a group too."""
+    select_device(args)
+    if not device.has_gpu() and "distributed_backend" in args.explicit and args.distributed_backend == "nccl":
+        ranks.log("Notice: --distributed-backend nccl needs a GPU, and there is none: using gloo.")
     backend = args.distributed_backend if device.has_gpu() else "gloo"
     timeout = timedelta(minutes=args.timeout_minutes)
     if not dist.is_initialized() or "timeout_minutes" in args.explicit:  # or a script's own timeout stands
@@ -139,8 +152,14 @@ def run_as_program(trains: bool = False, watched: bool = True) -> Iterator[None]
     finally:
         _Program.wants_watchdog = False
         _Program.watchdog = None
-    if owns_group and dist.is_initialized():
+    if owns_group:
+        leave_process_group()
+
+
+def leave_process_group() -> None:
+    if dist.is_initialized():
         mpu.destroy_model_parallel()
+        ranks.close_channels()
         dist.destroy_process_group()
 
 

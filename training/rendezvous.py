@@ -12,10 +12,14 @@ import torch.distributed as dist
 
 from mastercopy.errors import MastercopyError
 
+_met: list[tuple[dist.Store, int, int]] = []  # kept for the later runs of this process
+
 
 def store_of_this_attempt(timeout: timedelta) -> tuple[dist.Store, int, int]:
     """Meet the other ranks. Return a store that no earlier attempt has used, this rank, and the number of ranks."""
-    store, rank, size = next(dist.rendezvous("env://", timeout=timeout))
+    if not _met:  # a second meeting could reach rank 0's first store just as that closes
+        _met.append(next(dist.rendezvous("env://", timeout=timeout)))
+    store, rank, size = _met[0]
     store.set_timeout(timeout)
     desk = dist.PrefixStore("mastercopy/attempts", store)
     if rank == 0:

@@ -55,6 +55,7 @@ class RunLog:
         self._first_iteration = progress.iteration
         self._warmed_up = 0.0  # when the first step ended
         self._unlogged_work = Work()
+        self._last_loss: dict[str, float] = {}
         self._bar: Any = None
         self._wandb: WandbLog | None = None
         self._on_disk(self._claim, is_claimed=False)
@@ -131,6 +132,7 @@ class RunLog:
         """Add a step to the running sums, and write a line of metrics at each `--log-interval`."""
         sums = self._progress.unlogged
         iteration = self._progress.iteration
+        self._last_loss = {"train_loss": result.loss}
         counted = {"loss": result.loss, "losses": 1} if math.isfinite(result.loss) else {}
         for name, value in {**counted, "skipped": result.skipped, "retries": result.retries}.items():
             sums[name] = sums.get(name, 0) + value
@@ -184,6 +186,16 @@ class RunLog:
         ranks.log(f"{title}: {format_metrics(metrics)}")
         scalars = {f"valid_{name}": value for name, value in metrics.items()}
         self._record(VALIDATIONS, {"iteration": self._progress.iteration, **metrics}, scalars)
+
+    def latest_metrics(self) -> dict[str, float]:
+        """Return the last step's loss, and this iteration's validation even if an earlier process ran it."""
+
+        def read() -> dict[str, float]:
+            path = self.folder / VALIDATIONS
+            lines = map(json.loads, path.read_text().splitlines() if path.exists() else ())
+            return next((line for line in lines if line.pop("iteration") == self._progress.iteration), {})
+
+        return self._last_loss | ranks.run_on_rank_0(read)
 
     def final_evaluation(self, split: str, metrics: Mapping[str, float]) -> None:
         if self._wandb:

@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, NoReturn
 
+from mastercopy.errors import MastercopyError
 from mastercopy.runtime import exit_hooks
 from training.output import discard_if_blocked
 
@@ -59,7 +60,7 @@ def install_startup_handlers() -> dict[signal.Signals, Any]:
 def restore(handlers: dict[signal.Signals, Any]) -> None:
     """Reinstall the handlers that `install_startup_handlers` returned."""
     for number, handler in handlers.items():
-        signal.signal(number, handler)
+        signal.signal(number, signal.SIG_DFL if handler is None else handler)  # None is one that C code installed
 
 
 class _State:
@@ -101,7 +102,7 @@ def listening(end: Callable[[str, int], None] = exit_now, phase: str = _STARTING
         os.close(writing)
         listener.join()
         os.close(reading)
-        _state.is_listening = False
+        _state = _State()
 
 
 def _listen(descriptor: int, numbers: list[signal.Signals]) -> None:
@@ -147,14 +148,43 @@ def _end_run(number: int) -> None:
 @contextmanager
 def deferred() -> Iterator[None]:
     """Make signals only request a stop, from here until `begin_phase`."""
-    with listening():
+    if _state.is_listening or threading.current_thread() is not threading.main_thread():
         _state.phase = None
         yield
+        return
+
+    # A caller's own process is never ended. Its signal is raised afterwards, and a second Ctrl-C at once.
+    def request_stop(number: int, _: object) -> None:
+        if number == signal.SIGINT and time.monotonic() - _state.interrupted_at > ECHO_SECONDS:
+            raise KeyboardInterrupt
+        _state.received = _state.received or number
+        if number == signal.SIGINT:
+            _state.interrupted_at = time.monotonic()
+
+    previous = {number: signal.signal(number, request_stop) for number in handled()}
+    try:
+        yield
+        if _state.received:
+            raise stopped_error(_state.received)
+    finally:
+        restore(previous)
+        _state.received, _state.interrupted_at = 0, math.inf
+
+
+def stopped_error(number: int) -> BaseException:
+    """Return what a function raises when a signal has stopped its run."""
+    problem = "a signal stopped the run. Call the function again with resume=True to continue it."
+    return KeyboardInterrupt() if number == signal.SIGINT else MastercopyError(problem)
+
+
+def is_listening() -> bool:
+    """Return whether this process is one of our programs, which a signal ends."""
+    return _state.is_listening
 
 
 def received() -> int:
     """Return the number of the first signal that has arrived, or 0."""
-    return _state.received if _state.is_listening else 0
+    return _state.received
 
 
 def join_in_stopping() -> None:

@@ -8,7 +8,6 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NoReturn
 
-import mastercopy
 from commands.launching import Ranks
 from commands.reporting import tool_parser
 from mastercopy.errors import MastercopyError, refuse_url
@@ -56,9 +55,8 @@ def _ranks_to_start() -> int:
 
 def _run_in_children(argv: Sequence[str], count: int, as_json: bool) -> None:
     """Run the selftest in `count` child processes, and exit with their status."""
-    environment = {"OMP_NUM_THREADS": "1", "LOCAL_WORLD_SIZE": str(count), "PYTHONSAFEPATH": "1"}
-    program = str(Path(mastercopy.__file__).with_name("__main__.py"))
-    job = Ranks(program, ["selftest", *argv], count, environment)
+    environment = {"OMP_NUM_THREADS": "1", "LOCAL_WORLD_SIZE": str(count)}
+    job = Ranks(["selftest", *argv], count, environment)
     for number in signals.handled():
         signal.signal(number, lambda *_: job.send_signal(signal.SIGTERM))
     status = job.wait()

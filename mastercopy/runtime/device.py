@@ -8,7 +8,7 @@ import platform
 import resource
 import socket
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -186,3 +186,34 @@ def make_deterministic() -> None:
     torch.use_deterministic_algorithms(True)
     # Filling every new tensor with NaN is a debugging aid, and costs a launch each.
     torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
+
+
+@contextmanager
+def keeping_settings() -> Iterator[None]:
+    """Undo `make_deterministic`, `allow_tf32`, the choice of a GPU and the seeding of the GPUs after the block."""
+    matmul: Any = torch.backends.cuda.matmul
+    precision = matmul.fp32_precision
+    is_on, only_warns = (
+        torch.are_deterministic_algorithms_enabled(),
+        torch.is_deterministic_algorithms_warn_only_enabled(),
+    )
+    filling: Any = torch.utils.deterministic
+    with ExitStack() as undo:
+        undo.callback(setattr, filling, "fill_uninitialized_memory", filling.fill_uninitialized_memory)
+        undo.callback(torch.use_deterministic_algorithms, is_on, warn_only=only_warns)
+        if has_gpu():
+            undo.callback(_runtime().set_device, _runtime().current_device())
+            for generator in _runtime().default_generators:
+                undo.callback(generator.set_state, generator.get_state())
+        try:
+            yield
+        finally:
+            if matmul.fp32_precision != precision:
+                allow_tf32(False)
+                matmul.fp32_precision = precision
+
+
+def release_cached_memory() -> None:
+    """Give the GPU memory that no tensor uses back to the driver."""
+    if _runtime().is_initialized():
+        _runtime().empty_cache()

@@ -38,10 +38,13 @@ _timeout: timedelta | None = None
 _channels: dict[object, dict[str, Any]] = {}  # our own groups by channel, for each default process group so far
 _reporters: dict[str, threading.Thread] = {}  # for each channel, the last thread that reported a crash
 _is_alone = ContextVar("is_alone", default=False)
+_is_unlaunched = ContextVar("is_unlaunched", default=False)
 
 
 def rank() -> int:
     """Return this process's global rank, even before the process group is initialised."""
+    if _is_unlaunched.get():
+        return 0
     return dist.get_rank() if dist.is_initialized() else int(os.environ.get("RANK", "0"))
 
 
@@ -57,7 +60,7 @@ def world_size() -> int:
 
 @contextmanager
 def alone() -> Iterator[None]:
-    """Treat rank 0 as the only rank inside the block, so that it waits for no other."""
+    """Leave the other ranks out of every collective inside the block, so that this one waits for none."""
     token = _is_alone.set(True)
     try:
         yield
@@ -65,8 +68,21 @@ def alone() -> Iterator[None]:
         _is_alone.reset(token)
 
 
+@contextmanager
+def as_only_process() -> Iterator[None]:
+    """Work `alone` inside the block, and as rank 0, as if no launcher had started this process."""
+    token = _is_unlaunched.set(True)
+    try:
+        with alone():
+            yield
+    finally:
+        _is_unlaunched.reset(token)
+
+
 def launched_size() -> int:
     """Return the number of launched processes, even before the process group is initialised."""
+    if _is_unlaunched.get():
+        return 1
     return dist.get_world_size() if dist.is_initialized() else int(os.environ.get("WORLD_SIZE", "1"))
 
 
@@ -106,6 +122,17 @@ def set_timeout(duration: timedelta) -> None:
     _timeout = duration
 
 
+@contextmanager
+def keeping_timeout() -> Iterator[None]:
+    """Undo `set_timeout` after the block."""
+    global _timeout
+    before = _timeout
+    try:
+        yield
+    finally:
+        _timeout = before
+
+
 def group(channel: str) -> Any:
     """Return the gloo process group of a channel. The first call creates the groups, so every rank must make it."""
     world = dist.group.WORLD
@@ -125,7 +152,7 @@ def open_channel(channel: str) -> None:
 
 
 @atexit.register
-def _close_channels() -> None:
+def close_channels() -> None:
     """Join gloo's threads. One that frees its last tensors while Python is shutting down aborts the process."""
     for channel in _channels.get(dist.group.WORLD, {}).values():
         dist.destroy_process_group(channel)

@@ -16,13 +16,27 @@ from tests.support.reviews import read_csv
 
 # The demo with few steps, which are too few to learn its task.
 SHORT_DEMO = """
-import runpy, sys, mastercopy
-sys.path.insert(0, mastercopy.__path__[0] + "/trainer")
-from commands import demo
-del sys.path[0]
+import runpy
+from mastercopy.trainer.commands import demo
 demo._PRETRAIN += " --train-iters 10"
 demo._FINETUNE += " --epochs 1 --eval-epoch 1"
 runpy.run_module("mastercopy", run_name="__main__")
+"""
+FROM_PYTHON = """
+import sys
+from transformers import BertModel
+import model, tasks, utils
+import mastercopy
+
+path = list(sys.path)
+shape = dict(tokenizer_type="ByteTokenizer", num_layers=1, hidden_size=16, num_attention_heads=2, block_lm=True)
+base = mastercopy.pretrain(**shape, train_data="corpus.txt", train_iters=2, seq_length=48, split="9,1,0", eval_iters=1)
+tuned = mastercopy.finetune(load_pretrained=base.checkpoint, task="CB", data_dir="cb", epochs=1)
+(row,) = mastercopy.predict(tuned.checkpoint, [{"premise": "so the river rose.", "hypothesis": "a boat."}])
+assert base.metrics["loss"] > 0 and 0 <= tuned.metrics["accuracy"] <= 100
+assert row["prediction"] in ("entailment", "contradiction", "neutral")
+assert sys.path == path and all(sys.modules[name].IS_THE_USERS for name in ("model", "tasks", "utils"))
+assert not {"arguments", "commands", "training", "mpu", "ops", "fp16", "train_utils"} & sys.modules.keys()
 """
 
 
@@ -33,13 +47,20 @@ def run(*command, folder=None):
     return done.stdout
 
 
-def demo_beside_a_users_own_modules(*command):
-    Path("utils.py").write_text("raise ImportError('the user has a utils.py too')")
+def use_beside_a_users_own_modules(*demo):
+    """From Python, through the command and through a script. It returns the end of what the demo prints."""
+    for name in ("utils", "model", "tasks"):
+        Path(f"{name}.py").write_text("IS_THE_USERS = True")
+    run("env/bin/python", "-c", FROM_PYTHON)
     started = time.monotonic()
-    output = run(*command, "demo")
+    output = run("env/bin/python", *demo, "demo")
     print(f"\n{output[output.index('3. What') :]}in all {time.monotonic() - started:.0f} s")
     assert "mastercopy-demo/checkpoints/finetuned/best" in output
     assert [json.loads(line)["prediction"] in ("python", "english") for line in output.splitlines()[-2:]] == [True] * 2
+    assert "they are the masters" in output
+    own = "--load-pretrained", "mastercopy-demo/checkpoints/finetuned", "--seq-length", "128"
+    run("env/bin/mastercopy", "scripts", "finetune_superglue", "task_cb.sh", *own, "--data-dir", "cb", "--epochs", "1")
+    assert "Final evaluation" in Path("logs/finetuned-cb.txt").read_text()
     return output.partition("Final evaluation")[2]
 
 
@@ -59,7 +80,7 @@ def follow_the_tutorial(commands):
     shutil.rmtree("empty")  # two gigabytes
 
 
-def test_the_wheel_adds_one_name_and_runs_the_demo_and_a_script():
+def test_the_wheel_adds_one_name_and_trains_from_python_the_command_and_a_script():
     """In a new environment that borrows the installed dependencies."""
     run(sys.executable, "-m", "pip", "wheel", "--no-deps", "--quiet", "--wheel-dir", "dist", str(ROOT))
     run(sys.executable, "-m", "venv", "--without-pip", "env")
@@ -78,11 +99,7 @@ def test_the_wheel_adds_one_name_and_runs_the_demo_and_a_script():
     assert {path.name for path in packages.iterdir() if path.suffix != ".dist-info"} == {"mastercopy"}
     (packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
     assert str(packages.absolute()) in run("env/bin/python", "-c", "import mastercopy; print(mastercopy.__file__)")
-    assert "they are the masters" in demo_beside_a_users_own_modules("env/bin/python", "-c", SHORT_DEMO)
-    Path("utils.py").unlink()
-    own = "--load-pretrained", "mastercopy-demo/checkpoints/finetuned", "--seq-length", "128"
-    run("env/bin/mastercopy", "scripts", "finetune_superglue", "task_cb.sh", *own, "--data-dir", "cb", "--epochs", "1")
-    assert "Final evaluation" in Path("logs/finetuned-cb.txt").read_text()
+    use_beside_a_users_own_modules("-c", SHORT_DEMO)
 
 
 @pytest.mark.long
@@ -93,10 +110,17 @@ def test_the_tutorial_gives_the_same_labels_from_predict_and_from_the_export():
 @pytest.mark.long
 def test_pip_installs_from_git_into_an_empty_environment():
     run(sys.executable, "-m", "venv", "env")
-    run("env/bin/pip", "install", "--quiet", "--constraint", str(ROOT / "constraints.txt"), f"git+file://{ROOT}")
+    run(
+        "env/bin/pip",
+        "install",
+        "--quiet",
+        "--constraint",
+        str(ROOT / "constraints.txt"),
+        f"mastercopy[hf] @ git+file://{ROOT}",
+    )
     files = run("env/bin/pip", "show", "--files", "mastercopy").partition("Files:")[2].split()
     assert {file.split("/")[0] for file in files if ".dist-info" not in file} == {"..", "mastercopy"}
     assert "demo" in run("env/bin/mastercopy", "--help")
-    ending = demo_beside_a_users_own_modules("env/bin/python", "-m", "mastercopy")
+    ending = use_beside_a_users_own_modules("-m", "mastercopy")
     assert "accuracy 100.0000" in ending
     assert [json.loads(line)["prediction"] for line in ending.splitlines()[-2:]] == ["python", "english"]

@@ -1,0 +1,44 @@
+"""The trainer as a package, so that names such as `utils` and `model` never meet a user's own.
+
+A wheel holds a copy of the repository's root here, with its imports qualified (`hatch_build.py`).
+In a checkout, the root's own files are imported under this package's name, and qualified as they are read.
+"""
+
+import re
+import sys
+from collections.abc import Sequence
+from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
+from pathlib import Path
+from types import CodeType
+
+PACKAGES = ("arguments", "commands", "data_utils", "engines", "fp16", "model", "mpu", "ops", "tasks", "training")
+MODULES = ("finetune_gpt2", "generate_samples", "pretrain_gpt2", "train_utils", "utils")
+IS_CHECKOUT = not Path(__file__).with_name("commands").is_dir()
+ROOT = Path(__file__).resolve().parents[2 if IS_CHECKOUT else 0]
+
+_NAMES = "|".join(PACKAGES + MODULES)
+
+
+def qualified(source: str) -> str:
+    """Rewrite `from model.x import y` and `import mpu` so that they import from this package."""
+    source = re.sub(rf"^( *)from ((?:{_NAMES})[\w.]* import )", r"\1from mastercopy.trainer.\2", source, flags=re.M)
+    return re.sub(rf"^( *)import ({_NAMES})$", r"\1from mastercopy.trainer import \2", source, flags=re.M)
+
+
+class _QualifyingLoader(SourceFileLoader):
+    """The finder and loader of this package's modules in a checkout."""
+
+    @classmethod
+    def find_spec(cls, name: str, path: Sequence[str] | None, target: object = None) -> ModuleSpec | None:
+        spec = PathFinder.find_spec(name, path) if name.startswith(f"{__name__}.") else None
+        if spec and spec.origin:
+            spec.loader = cls(name, spec.origin)
+        return spec
+
+    def get_code(self, fullname: str) -> CodeType:
+        return compile(qualified(self.get_source(fullname) or ""), self.path, "exec", dont_inherit=True)
+
+
+if IS_CHECKOUT and __package__:  # the wheel's build runs this file as a script
+    __path__ = [str(ROOT)]
+    sys.meta_path.insert(0, _QualifyingLoader)

@@ -1,0 +1,66 @@
+"""Running a command inside a user's own process, and leaving that process as it was."""
+
+import csv
+import gc
+import os
+import random
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch._dynamo import config as dynamo
+
+import mpu.groups
+from mastercopy.runtime import device, ranks
+from training.process import leave_process_group
+
+_COMPILER_LIMITS = ("recompile_limit", "fail_on_recompile_limit_hit")
+
+
+@contextmanager
+def as_guest() -> Iterator[None]:
+    """Run the block under PyTorch's default modes. Afterwards, undo whatever a command sets for its process."""
+    with ExitStack() as undo:
+        undo.callback(_set_environment, dict(os.environ))
+        undo.callback(random.setstate, random.getstate())
+        undo.callback(np.random.set_state, np.random.get_state())
+        undo.callback(torch.set_rng_state, torch.get_rng_state())
+        undo.callback(torch.set_num_threads, torch.get_num_threads())
+        undo.callback(torch.set_default_dtype, torch.get_default_dtype())
+        undo.callback(csv.field_size_limit, csv.field_size_limit())
+        undo.enter_context(device.keeping_settings())
+        undo.enter_context(ranks.keeping_timeout())
+        undo.enter_context(dynamo.patch({name: getattr(dynamo, name) for name in _COMPILER_LIMITS}))
+        undo.enter_context(torch.inference_mode(False))
+        undo.enter_context(torch.enable_grad())
+        undo.enter_context(torch.autocast(device.current_device().type, enabled=False))
+        torch.set_default_dtype(torch.float32)
+        yield
+
+
+def _set_environment(variables: dict[str, str]) -> None:
+    for name in os.environ.keys() - variables.keys():
+        del os.environ[name]
+    os.environ.update(variables)
+
+
+@contextmanager
+def in_process_group() -> Iterator[None]:
+    """Destroy the process group that the block creates, and free its model. A group of the caller's own stays.
+
+    So does the group of several ranks after an error: others may be waiting in it, and destroying it could hang.
+    """
+    is_ours = not dist.is_initialized()
+    is_safe = ranks.launched_size() == 1
+    try:
+        yield
+        ranks.all_sum(0)
+        is_safe = True
+    finally:
+        mpu.groups.forget_groups()
+        gc.collect()  # an engine's cycles hold its model
+        device.release_cached_memory()
+        if is_ours and is_safe:
+            leave_process_group()
