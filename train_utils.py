@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 import mpu
-from arguments import Settings, as_settings, report_no_effect
+from arguments import Fact, Settings, as_settings, report_lack, report_no_effect
 from engines.ddp import DDPEngine, with_masters
 from engines.engine import Engine, StepResult, retry_overflows
 from engines.microbatch import Counts, Microbatch
@@ -40,8 +40,9 @@ def build_engine(args: Settings, spec: ModelSpec, trains: bool = True, padded: b
     """Build the model, and its optimizer if it `trains`, under the run's engine. Draw or load its weights next."""
     engine = choose_engine(args, trains)
     if args.deepspeed and isinstance(engine, DDPEngine):
-        stage = f"--zero-stage {args.zero_stage}" if "zero_stage" in args.explicit else "the ZeRO stage of --deepspeed"
-        report_no_effect([stage], "where nothing is trained")
+        report_lack(args, Fact.TRAINING_ENGINE)
+        if "zero_stage" not in args.explicit:
+            report_no_effect(["the ZeRO stage of --deepspeed"], Fact.TRAINING_ENGINE.value)
     module = _build_module(args, spec, engine, padded)
     engine.set_up(module, parameter_groups(module) if trains else None)
     if not trains:

@@ -8,7 +8,7 @@ from numbers import Number
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from arguments.no_effect import LEGACY_FLAGS
+from arguments.legacy import LEGACY_FLAGS
 from arguments.settings import FLAGS, SWITCHES, Settings, flag_name
 from data_utils.readers.files import read_text, suffix_of
 from data_utils.readers.json_files import read_object

@@ -12,7 +12,8 @@ from typing import get_args as type_arguments
 from arguments.checks import check, check_complete, refuse_urls
 from arguments.config_file import SWITCH_VALUES, keyword_words, split_config
 from arguments.deepspeed_config import with_deepspeed_config
-from arguments.no_effect import LEGACY_FLAGS, report_no_effect, report_unused_flags
+from arguments.legacy import LEGACY_FLAGS, answer_legacy_flags
+from arguments.no_effect import report_unused_flags
 from arguments.settings import (
     DEFAULT_SAVE,
     FINETUNE,
@@ -134,7 +135,7 @@ def _suggestion(typed: str, program: str) -> str:
 
 def settings_of(program: str, values: Mapping[str, Any]) -> Settings:
     """Check the `values` that the user gave, and complete them."""
-    _answer_legacy_flags({name: values[name] for name in LEGACY_FLAGS if name in values})
+    answer_legacy_flags({name: values[name] for name in LEGACY_FLAGS if name in values})
     given = {name: value for name, value in values.items() if name in FLAGS and value is not False}
     report_unused_flags(program, given)
     given = {name: value for name, value in given.items() if is_read_by(program, name)}
@@ -183,16 +184,6 @@ def with_values(args: Settings, values: Mapping[str, Any]) -> Settings:
 
 def with_tuples(values: dict[str, Any]) -> dict[str, Any]:
     return {name: tuple(value) if isinstance(value, list) else value for name, value in values.items()}
-
-
-def _answer_legacy_flags(given: dict[str, tuple[str, ...]]) -> None:
-    for name, values in given.items():
-        flag = LEGACY_FLAGS[name]
-        is_harmless = flag.harmless is not None and values[0].strip("0.") == flag.harmless.strip("0.")
-        if flag.refused and not is_harmless:
-            raise MastercopyError(f"{name} is refused: {flag.reason}.")
-    for name in given:
-        report_no_effect([name], f"here: {LEGACY_FLAGS[name].reason}")
 
 
 def get_args(argv: Sequence[str] | None = None) -> argparse.Namespace:

@@ -1,10 +1,13 @@
-"""Every flag that is implemented, in the groups that `--help` shows. The others are in `arguments.no_effect`."""
+"""Every flag that is implemented, in the groups that `--help` shows. The others are in `arguments.legacy`."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass, field, fields
 from functools import partial
 from typing import Any, ClassVar, NamedTuple
+
+from arguments.conditions import Fact, Rule
+from mastercopy.runtime import ranks
 
 
 class Range(NamedTuple):
@@ -29,15 +32,16 @@ class Flag:
     range: Range | None = None
     choices: Sequence[Any] | None = None
     only: Sequence[str] = ()  # the programs that read it, if not all that read its group
-    needs: Sequence[str] = ()  # settings of which one must be on for it to have an effect
-    per_task: bool = False  # whether only the tasks that list it in `own_flags` read it
+    when: Sequence["Rule[Resolved] | Fact"] = ()  # all that must hold for it to have an effect
     names: Sequence[str] = ()  # its spellings, if not the field's name with hyphens
     common: bool = False  # shown by --help, and not only by --help-all
 
 
-def flag(default: Any, help: str, range: Range | None = None, **more: Any) -> Any:
+def _declare(
+    implied: Sequence[Any], default: Any, help: str, range: Range | None = None, when: Sequence[Any] = (), **more: Any
+) -> Any:
     """Declare a field of the settings. `more` takes the other fields of `Flag`."""
-    return field(default=default, metadata={"flag": Flag(help, range, **more)})
+    return field(default=default, metadata={"flag": Flag(help, range, when=(*implied, *when), **more)})
 
 
 PRETRAIN, FINETUNE, GENERATE, PREDICT = "pretrain", "finetune", "generate", "predict"
@@ -45,14 +49,6 @@ TRAINING = (PRETRAIN, FINETUNE)
 RUNS_TASK = (FINETUNE, PREDICT)
 _ALL = (*TRAINING, GENERATE, PREDICT)
 _LOADING = (*TRAINING, GENERATE)  # `predict` takes its checkpoint as an argument
-_HALF = ("fp16", "bf16")
-_GLM = ("block_lm",)
-_SAVE = ("save",)
-_CLOZE = ("cloze_eval",)
-_PROMPT = ("continuous_prompt",)
-_LORA = ("lora_rank",)
-_RECOMPUTE = ("checkpoint_activations",)
-_CONTINUING = ("load", "resume", "resume_if_same")
 _TIMEOUT = Range("from 0.01 to 100000", lambda minutes: 0.01 <= minutes <= 100_000)
 _ABOVE_ONE = Range("above 1", lambda value: 1 < value < math.inf)
 _EXPONENT = Range("from -10 to 10", lambda value: abs(value) <= 10)
@@ -71,11 +67,83 @@ DEFAULT_SAVE = "checkpoints"
 _CONFIG_NAMES = ("--deepspeed_config", "--deepspeed-config", "--deepscale_config")
 
 Programs = tuple[str, ...]
+
+
+def _rule(holds: Callable[["Resolved"], object], otherwise: str) -> "Rule[Resolved]":
+    return Rule(holds, otherwise)
+
+
+_EPOCHS = _rule(lambda run: not run.only_scores, "where nothing is trained")
+_STEPS = _rule(lambda run: run.epochs if run.program == FINETUNE else run.train_iters, "where nothing is trained")
+_HAS_RUN = _rule(lambda run: not run.only_scores or run.load or run.resume, "where nothing is trained")
+_ONLY_SCORES = _rule(lambda run: run.program != FINETUNE or run.only_scores, "on a run that trains the head")
+_BATCH_IS_USED = _rule(
+    lambda run: not (run.only_scores and run.eval_batch_size), "beside --eval-batch-size, where nothing is trained"
+)
+_VALIDATES = _rule(lambda run: not run.no_validation, "with --no-validation")
+_REACHES_VALIDATION = _rule(
+    lambda run: run.eval_epoch <= (run.epochs or 0), "on a run that ends before its first validation"
+)
+_TESTS = _rule(lambda run: not run.eval_valid, "with --eval-valid")
+_EVAL_ITERS = _rule(lambda run: run.eval_iters, "with --eval-iters 0")
+_SPLITS = _rule(lambda run: not (run.valid_data and run.test_data), "beside --valid-data and --test-data")
+
+_GLM = _rule(lambda run: run.block_lm, "without --block-lm")
+_LEFT_TO_RIGHT = _rule(lambda run: not run.block_lm, "on a GLM, which always reads the corpus's own documents")
+_ONE_DOCUMENT = _rule(lambda run: run.sample_one_document, "without --sample-one-document")
+_CLOZE = _rule(lambda run: run.cloze_eval, "without --cloze-eval")
+_PROMPT = _rule(lambda run: run.continuous_prompt, "without --continuous-prompt")
+_LORA = _rule(lambda run: run.lora_rank, "without --lora-rank")
+_NO_LORA = _rule(lambda run: not run.lora_rank, "with LoRA, which freezes the model already")
+_FROZEN = _rule(lambda run: run.freeze_transformer, "without --freeze-transformer")
+_CHINESE = _rule(lambda run: run.tokenizer_type == "ChineseSPTokenizer", "with {run.tokenizer_type}")
+_MOVABLE_IDS = _rule(lambda run: _CHINESE.holds(run) or run.task_mask, "with {run.tokenizer_type} and no --task-mask")
+_NAMED_VOCABULARY = _rule(
+    lambda run: run.pretrained_bert or run.tokenizer_type not in ("ChineseSPTokenizer", "ByteTokenizer"),
+    "with {run.tokenizer_type}",
+)
+
+_MIXED = _rule(lambda run: run.single_span_prob < 1, "with --single-span-prob 1")
+_SENTENCES = _rule(lambda run: run.gap_sentence_prob, "without --gap-sentence-prob")
+_SHORT_SPANS = _rule(lambda run: run.bert_prob or run.single_span_prob, "where no step masks short spans")
+_SEVERAL_SPANS = _rule(lambda run: run.bert_prob or run.gap_sentence_prob, "where no step masks several spans")
+_LONG_SPANS = _rule(
+    lambda run: run.bert_prob + run.gap_sentence_prob < 1,
+    "where --bert-prob and --gap-sentence-prob leave no step to a long span",
+)
+
+_WSD = _rule(lambda run: run.lr_decay_style == "wsd", "without --lr-decay-style wsd")
+_DECAYS = _rule(lambda run: run.lr_decay_style != "constant", "with --lr-decay-style constant")
+_RATE_VARIES = _rule(lambda run: _DECAYS.holds(run) or run.warmup, "with --lr-decay-style constant and --warmup 0")
+_OWN_SCHEDULE = _rule(lambda run: run.lr_decay_iters, "without --lr-decay-iters")
+
+_SAVE = _rule(lambda run: not run.no_save, "with --no-save")
+_LOAD = _rule(lambda run: run.load, "without --load")
+_NEW_RUN = _rule(lambda run: not (run.resume or run.load), "with --resume or --load")
+_CONTINUING = _rule(lambda run: run.load or run.resume or run.resume_if_same, "without --load or --resume")
+_WHOLE_STATE = _rule(lambda run: run.resume or not run.finetune, "with --finetune, which takes only the weights")
+
+_HALF = _rule(lambda run: run.fp16 or run.bf16, "without --fp16 or --bf16")
+_DYNAMIC = _rule(lambda run: not run.loss_scale, "at a fixed --loss-scale")
+_MAY_RETRY = _rule(_DYNAMIC.holds, "at a fixed --loss-scale, where a step that overflows is skipped")
+_SKIPS = _rule(lambda run: run.on_overflow == "skip", "without --on-overflow skip")
+_RECOMPUTE = _rule(lambda run: run.checkpoint_activations, "without --checkpoint-activations")
+_DEEPSPEED = _rule(lambda run: run.deepspeed, "without --deepspeed")
+_REDUCES = _rule(
+    lambda run: run.deepspeed or ranks.launched_size() > run.model_parallel_size, "with one data-parallel rank"
+)
+
+_MAY_SAMPLE = _rule(lambda run: not run.select_topk, "with --select-topk")
+_MANY_PROMPTS = _rule(lambda run: run.program != GENERATE or run.input_file, "without --input-file")
+# A choice task has no beams, and applies the penalty to its label words.
+_BEAMS = _rule(lambda run: run.num_beams > 1 or "num_beams" not in run.task_flags, "without --num-beams")
+
+flag = partial(_declare, ())
 common = partial(flag, common=True)  # shown by --help
-per_task = partial(flag, per_task=True)
+per_task = partial(_declare, [Fact.TASK_READS_IT])  # only the tasks that list it in `own_flags` read it
 per_finetuning = partial(per_task, only=(FINETUNE,))
-for_glm = partial(flag, needs=_GLM)
-for_fp16 = partial(flag, only=TRAINING, needs=("fp16",))
+for_glm = partial(_declare, [_GLM])
+for_fp16 = partial(_declare, [_rule(lambda run: run.fp16, "without --fp16")], only=TRAINING)
 
 
 @dataclass(frozen=True)
@@ -91,22 +159,27 @@ class Task(_Group):
     task: str | None = common(None, "a task's name, such as CB, or the path of a task file")
     data_dir: str | None = per_finetuning(None, "folder of the training, validation and test files", common=True)
     cloze_eval: bool = per_task(False, "score label words in a pattern, with no classifier head", common=True)
-    pattern_id: int = per_task(0, "which of the task's patterns to use", NOT_NEGATIVE, needs=_CLOZE, common=True)
-    multi_token: bool = per_task(False, "score label words by likelihood, even single tokens", needs=_CLOZE)
+    pattern_id: int = per_task(0, "which of the task's patterns to use", NOT_NEGATIVE, common=True, when=[_CLOZE])
+    multi_token: bool = per_task(False, "score label words by likelihood, even single tokens", when=[_CLOZE, _GLM])
     loss_func: str = per_finetuning(
-        "cross_entropy", "loss on the choices' scores; mix is cross_entropy plus generative", choices=_LOSSES
+        "cross_entropy",
+        "loss on the choices' scores; mix is cross_entropy plus generative",
+        choices=_LOSSES,
+        when=[_EPOCHS],
     )
-    pool_token: str = per_task("cls", "token that a GLM's head reads", choices=("start", "pad", "cls"), needs=_GLM)
-    trust_head: bool = per_task(False, "score with a classifier head that is not known to be this task's")
+    pool_token: str = per_task("cls", "token that a GLM's head reads", choices=("start", "pad", "cls"), when=[_GLM])
+    trust_head: bool = per_task(
+        False, "score with a classifier head that is not known to be this task's", when=[_ONLY_SCORES]
+    )
     truncation: str = per_task("longest", "shorten the longest text first, or as in 2021", choices=("longest", "glm"))
-    wsc_negative: bool = per_task(False, "WSC: rank the referent against each row's `candidates`", needs=_CLOZE)
+    wsc_negative: bool = per_task(False, "WSC: rank the referent against each row's `candidates`", when=[_CLOZE])
     few_superglue: bool = per_finetuning(False, "validate on dev32.jsonl and test on val.jsonl")
     src_seq_length: int | None = per_task(None, "seq2seq: cut a source to this many tokens", POSITIVE)
-    label_smoothing: float = per_finetuning(0.0, "seq2seq: weight of the uniform target", BELOW_ONE)
-    attend_padding: bool = per_task(False, "seq2seq: pad the source and attend to the padding, as in 2021", needs=_GLM)
+    label_smoothing: float = per_finetuning(0.0, "seq2seq: weight of the uniform target", BELOW_ONE, when=[_EPOCHS])
+    attend_padding: bool = per_task(False, "seq2seq: pad the source and attend to the padding, as in 2021", when=[_GLM])
     blank_maskratio: float = per_finetuning(0.1, "--task blank: fraction of words to mask", SHARE)
     overlapping_eval: int = per_finetuning(32, "perplexity: the window's stride; 1/16 of a long window", POSITIVE)
-    unidirectional: bool = per_finetuning(False, "perplexity and LAMBADA: have a GLM read left to right", needs=_GLM)
+    unidirectional: bool = per_finetuning(False, "perplexity and LAMBADA: have a GLM read left to right", when=[_GLM])
 
 
 @dataclass(frozen=True)
@@ -116,24 +189,39 @@ class Corpus(_Group):
     programs: ClassVar[Programs] = (PRETRAIN,)
     train_data: tuple[str, ...] = common((), "text, JSON, CSV, Parquet or Megatron's prefixes; 0.7 A 0.3 B blends them")
     data_path: tuple[str, ...] = flag((), "Megatron's name for --train-data; without weights it blends by size")
-    ignore_vocabulary: bool = flag(False, "take a Megatron corpus whose ids seem to be of another tokenizer")
+    ignore_vocabulary: bool = flag(
+        False, "take a Megatron corpus whose ids seem to be of another tokenizer", when=[Fact.INDEXED_CORPUS]
+    )
     text_key: str | None = per_task(
-        None, "the field that holds the text, if not the usual one", only=(PRETRAIN, PREDICT)
+        None,
+        "the field that holds the text, if not the usual one",
+        only=(PRETRAIN, PREDICT),
+        when=[Fact.TEXT, Fact.ROWS],
     )
-    data_encoding: str = flag("utf-8", "encoding of data files without a byte-order mark, such as cp1252", only=_ALL)
+    data_encoding: str = flag(
+        "utf-8",
+        "encoding of data files without a byte-order mark, such as cp1252",
+        only=_ALL,
+        when=[_MANY_PROMPTS, Fact.TEXT],
+    )
     fold_quotes: bool = per_task(
-        False, "make curly quotes and en dashes plain; on for the 2021 models", only=(*TRAINING, PREDICT)
+        False,
+        "make curly quotes and en dashes plain; on for the 2021 models",
+        only=(*TRAINING, PREDICT),
+        when=[Fact.TEXT],
     )
-    split: str = common("1000,1,1", "proportions for training, validation and test")
-    split_by: str = flag("tokens", "what --split counts", choices=("tokens", "documents"))
+    split: str = common("1000,1,1", "proportions for training, validation and test", when=[_SPLITS])
+    split_by: str = flag(
+        "tokens", "what --split counts", choices=("tokens", "documents"), when=[_SPLITS, Fact.HELD_OUT_TEXT]
+    )
     shuffle: bool = flag(False, "split the documents at random, not in order")
-    cache_dir: str | None = flag(None, "where tokenised corpora are kept, if not ~/.cache/mastercopy")
+    cache_dir: str | None = flag(None, "where tokenised corpora are kept, if not ~/.cache/mastercopy", when=[Fact.TEXT])
     sample_one_document: bool = flag(False, "never let a sample span documents")
     document_end: str = flag(
         "corpus",
         "a document ends where the corpus says, or at every end token in its text too",
         choices=("corpus", "token"),
-        needs=("sample_one_document",),
+        when=[_ONE_DOCUMENT, _LEFT_TO_RIGHT],
     )
 
 
@@ -146,24 +234,46 @@ class Model(_Group):
     num_layers: int = common(24, "number of transformer layers", POSITIVE)
     hidden_size: int = common(1024, "size of the hidden states", POSITIVE)
     num_attention_heads: int = common(16, "number of attention heads", POSITIVE)
-    max_position_embeddings: int = common(512, "number of positions; may exceed a checkpoint's", POSITIVE)
-    position_init: str = flag("random", "how to initialise added positions", choices=("random", "copy"), only=TRAINING)
-    rope_scaling: str | None = flag(None, "Llama: how to reach the added positions", choices=("linear", "yarn"))
-    num_key_value_heads: int | None = flag(None, "Llama: key and value heads, if fewer than the queries'", POSITIVE)
-    intermediate_size: int | None = flag(None, "Llama: size of the MLP, if not about 8/3 of the hidden size")
-    layernorm_epsilon: float = flag(1e-5, "Llama: epsilon of RMSNorm")
-    rope_theta: float = flag(10000.0, "Llama: base of the rotary frequencies", _ABOVE_ONE)
-    no_tie_embeddings: bool = flag(False, "Llama: give the output layer a weight of its own")
-    attention_bias: bool = flag(False, "Llama: add biases to attention's projections")
-    mlp_bias: bool = flag(False, "Llama: add biases to the MLP's projections")
+    max_position_embeddings: int = common(
+        512, "number of positions; may exceed a checkpoint's", POSITIVE, when=[Fact.ENOUGH_POSITIONS]
+    )
+    position_init: str = flag(
+        "random",
+        "how to initialise added positions",
+        choices=("random", "copy"),
+        only=TRAINING,
+        when=[Fact.FAMILY_READS_IT, Fact.ADDED_POSITIONS],
+    )
+    rope_scaling: str | None = flag(
+        None, "Llama: how to reach the added positions", choices=("linear", "yarn"), when=[Fact.FAMILY_READS_IT]
+    )
+    num_key_value_heads: int | None = flag(
+        None, "Llama: key and value heads, if fewer than the queries'", POSITIVE, when=[Fact.FAMILY_READS_IT]
+    )
+    intermediate_size: int | None = flag(
+        None, "Llama: size of the MLP, if not about 8/3 of the hidden size", when=[Fact.FAMILY_READS_IT]
+    )
+    layernorm_epsilon: float = flag(1e-5, "Llama: epsilon of RMSNorm", when=[Fact.FAMILY_READS_IT])
+    rope_theta: float = flag(10000.0, "Llama: base of the rotary frequencies", _ABOVE_ONE, when=[Fact.FAMILY_READS_IT])
+    no_tie_embeddings: bool = flag(
+        False, "Llama: give the output layer a weight of its own", when=[Fact.FAMILY_READS_IT]
+    )
+    attention_bias: bool = flag(False, "Llama: add biases to attention's projections", when=[Fact.FAMILY_READS_IT])
+    mlp_bias: bool = flag(False, "Llama: add biases to the MLP's projections", when=[Fact.FAMILY_READS_IT])
     pretrained_bert: bool = flag(False, "finetune the BERT or RoBERTa of --tokenizer-model-type", only=(FINETUNE,))
     tokenizer_type: str = common(_TOKENIZERS[0], "GPT-2's for a new left-to-right model", choices=_TOKENIZERS)
-    tokenizer_model_type: str | None = flag(None, "the vocabulary: a folder, or a model's name such as roberta")
-    tokenizer_path: str = flag("tokenizer.model", "the SentencePiece file of ChineseSPTokenizer")
+    tokenizer_model_type: str | None = flag(
+        None, "the vocabulary: a folder, or a model's name such as roberta", when=[_NAMED_VOCABULARY]
+    )
+    tokenizer_path: str = flag("tokenizer.model", "the SentencePiece file of ChineseSPTokenizer", when=[_CHINESE])
     task_mask: bool = for_glm(False, "add separate [gMASK] and [sMASK] tokens")
-    fix_command_token: bool = for_glm(False, "use the later Chinese models' token ids, as a new one does")
+    fix_command_token: bool = for_glm(
+        False, "use the later Chinese models' token ids, as a new one does", when=[_MOVABLE_IDS]
+    )
     vocab_size: int = flag(30522, "rows of the word table, for a script with its own tokenizer", POSITIVE, only=("",))
-    make_vocab_size_divisible_by: int = flag(128, "round a new model's word table up to a multiple of this", POSITIVE)
+    make_vocab_size_divisible_by: int = flag(
+        128, "round a new model's word table up to a multiple of this", POSITIVE, when=[Fact.NEW_WORD_TABLE]
+    )
 
 
 @dataclass(frozen=True)
@@ -171,19 +281,25 @@ class Infilling(_Group):
     """blank infilling"""
 
     programs: ClassVar[Programs] = (PRETRAIN,)
-    bert_prob: float = for_glm(0.5, "fraction of steps that mask short spans", SHARE, common=True)
-    gap_sentence_prob: float = for_glm(0.0, "fraction of steps that mask whole sentences", SHARE)
-    gap_sentence_ratio: float = for_glm(0.15, "fraction of the text that masked sentences cover", SHARE)
-    gpt_infill_prob: float = for_glm(
-        0.5, "the other steps mask one long span: probability that it ends the text", SHARE
+    bert_prob: float = for_glm(0.5, "fraction of steps that mask short spans", SHARE, common=True, when=[_MIXED])
+    gap_sentence_prob: float = for_glm(0.0, "fraction of steps that mask whole sentences", SHARE, when=[_MIXED])
+    gap_sentence_ratio: float = for_glm(
+        0.15, "fraction of the text that masked sentences cover", SHARE, when=[_MIXED, _SENTENCES]
     )
-    gpt_min_ratio: float = for_glm(0.5, "smallest fraction of the text that a long span covers", SHARE)
-    avg_block_length: int = for_glm(3, "Poisson mean of a short span's length", POSITIVE)
+    gpt_infill_prob: float = for_glm(
+        0.5, "the other steps mask one long span: probability that it ends the text", SHARE, when=[_MIXED, _LONG_SPANS]
+    )
+    gpt_min_ratio: float = for_glm(
+        0.5, "smallest fraction of the text that a long span covers", SHARE, when=[_MIXED, _LONG_SPANS]
+    )
+    avg_block_length: int = for_glm(3, "Poisson mean of a short span's length", POSITIVE, when=[_SHORT_SPANS])
     block_mask_prob: float = for_glm(0.0, "probability that an input token of a short span is masked too", SHARE)
-    short_seq_prob: float = for_glm(0.0, "fraction of steps on shorter sequences", SHARE)
+    short_seq_prob: float = for_glm(0.0, "fraction of steps on shorter sequences", SHARE, when=[_MIXED])
     single_span_prob: float = for_glm(0.0, "fraction of steps that mask one short span in each sample", SHARE)
     non_sentence_start: float = for_glm(0.0, "probability that a sample starts inside a sentence", SHARE)
-    no_shuffle_block: bool = for_glm(False, "generate spans left to right, not in random order")
+    no_shuffle_block: bool = for_glm(
+        False, "generate spans left to right, not in random order", when=[_MIXED, _SEVERAL_SPANS]
+    )
     no_block_position: bool = for_glm(False, "give every token of a span block position 1")
 
 
@@ -195,35 +311,55 @@ class Training(_Group):
     train_iters: int = common(0, "number of iterations to train", NOT_NEGATIVE, only=(PRETRAIN,))
     epochs: int | None = common(None, "number of epochs to train; 0 only evaluates", NOT_NEGATIVE, only=(FINETUNE,))
     seq_length: int = common(
-        512, "maximum tokens in a sample; a task takes all the model's positions", POSITIVE, only=(*TRAINING, PREDICT)
+        512,
+        "maximum tokens in a sample; a task takes all the model's positions",
+        POSITIVE,
+        only=(*TRAINING, PREDICT),
+        when=[Fact.OPEN_LENGTHS],
     )
-    global_batch_size: int | None = common(None, "samples in a step, over all ranks; sets the accumulation", POSITIVE)
-    batch_size: int = common(4, "maximum samples in a microbatch of one rank", POSITIVE, only=_ALL)
-    gradient_accumulation_steps: int = common(1, "microbatches in a step", POSITIVE)
-    lr: float = common(1e-4, "peak learning rate", NOT_NEGATIVE)
-    warmup: float = common(0.01, "fraction of the schedule over which the learning rate rises", SHARE)
-    lr_decay_style: str = flag("linear", "how the learning rate falls", choices=_DECAY_STYLES)
-    lr_decay_ratio: float = flag(0.1, "the final learning rate, as a fraction of the peak", SHARE)
-    lr_decay_fraction: float = flag(0.1, "wsd: fraction of the schedule, at its end, over which the rate falls", SHARE)
-    lr_decay_iters: int | None = flag(None, "length of the schedule, if not that of the run", POSITIVE)
+    global_batch_size: int | None = common(
+        None, "samples in a step, over all ranks; sets the accumulation", POSITIVE, when=[_EPOCHS]
+    )
+    batch_size: int = common(
+        4, "maximum samples in a microbatch of one rank", POSITIVE, only=_ALL, when=[_BATCH_IS_USED, _MANY_PROMPTS]
+    )
+    gradient_accumulation_steps: int = common(1, "microbatches in a step", POSITIVE, when=[_EPOCHS])
+    lr: float = common(1e-4, "peak learning rate", NOT_NEGATIVE, when=[_STEPS])
+    warmup: float = common(0.01, "fraction of the schedule over which the learning rate rises", SHARE, when=[_STEPS])
+    lr_decay_style: str = flag("linear", "how the learning rate falls", choices=_DECAY_STYLES, when=[_STEPS])
+    lr_decay_ratio: float = flag(
+        0.1, "the final learning rate, as a fraction of the peak", SHARE, when=[_STEPS, _DECAYS]
+    )
+    lr_decay_fraction: float = flag(
+        0.1, "wsd: fraction of the schedule, at its end, over which the rate falls", SHARE, when=[_STEPS, _WSD]
+    )
+    lr_decay_iters: int | None = flag(
+        None, "length of the schedule, if not that of the run", POSITIVE, when=[_STEPS, _RATE_VARIES]
+    )
     planned_iters: int | None = flag(
         None,
         "the run length that --lr-decay-iters was chosen for; it shrinks with a shorter one",
         POSITIVE,
         only=(PRETRAIN,),
-        needs=("lr_decay_iters",),
+        when=[_OWN_SCHEDULE],
     )
-    weight_decay: float = flag(0.01, "decoupled weight decay, on matrices and embeddings", NOT_NEGATIVE)
-    clip_grad: float = flag(1.0, "maximum gradient norm; 0 turns clipping off", NOT_NEGATIVE)
-    optimizer: str = flag("adam", "the optimizer, which is AdamW", choices=("adam",))
-    adam_beta1: float = flag(0.9, "decay rate of Adam's first moment", BELOW_ONE)
-    adam_beta2: float = flag(0.999, "decay rate of Adam's second moment", BELOW_ONE)
-    adam_eps: float = flag(1e-8, "Adam's epsilon", POSITIVE)
-    hidden_dropout: float = flag(0.1, "dropout on embeddings and sublayer outputs", BELOW_ONE)
-    attention_dropout: float = flag(0.1, "dropout on attention probabilities", BELOW_ONE)
-    output_dropout: float = per_task(0.1, "dropout in the classifier head", BELOW_ONE, only=(FINETUNE,))
-    freeze_transformer: bool = flag(False, "train only --tune-prefix-layers, a classifier head and a prompt")
-    tune_prefix_layers: int | None = flag(None, "train the first N layers", NOT_NEGATIVE, needs=("freeze_transformer",))
+    weight_decay: float = flag(0.01, "decoupled weight decay, on matrices and embeddings", NOT_NEGATIVE, when=[_STEPS])
+    clip_grad: float = flag(1.0, "maximum gradient norm; 0 turns clipping off", NOT_NEGATIVE, when=[_STEPS])
+    optimizer: str = flag("adam", "the optimizer, which is AdamW", choices=("adam",), when=[_STEPS])
+    adam_beta1: float = flag(0.9, "decay rate of Adam's first moment", BELOW_ONE, when=[_STEPS])
+    adam_beta2: float = flag(0.999, "decay rate of Adam's second moment", BELOW_ONE, when=[_STEPS])
+    adam_eps: float = flag(1e-8, "Adam's epsilon", POSITIVE, when=[_STEPS])
+    hidden_dropout: float = flag(
+        0.1, "dropout on embeddings and sublayer outputs", BELOW_ONE, when=[_STEPS, Fact.FAMILY_READS_IT]
+    )
+    attention_dropout: float = flag(
+        0.1, "dropout on attention probabilities", BELOW_ONE, when=[_STEPS, Fact.FAMILY_READS_IT]
+    )
+    output_dropout: float = per_task(0.1, "dropout in the classifier head", BELOW_ONE, only=(FINETUNE,), when=[_EPOCHS])
+    freeze_transformer: bool = flag(
+        False, "train only --tune-prefix-layers, a classifier head and a prompt", when=[_EPOCHS, _NO_LORA]
+    )
+    tune_prefix_layers: int | None = flag(None, "train the first N layers", NOT_NEGATIVE, when=[_FROZEN, _EPOCHS])
 
 
 @dataclass(frozen=True)
@@ -232,9 +368,9 @@ class Lora(_Group):
 
     programs: ClassVar[Programs] = TRAINING
     lora_rank: int = common(0, "freeze the model and train adapters of this rank; 0 trains it in full", NOT_NEGATIVE)
-    lora_alpha: float | None = flag(None, "scale by alpha / rank; twice the rank if not given", POSITIVE, needs=_LORA)
-    lora_dropout: float = flag(0.0, "dropout on the adapters' inputs", BELOW_ONE, needs=_LORA)
-    lora_modules: tuple[str, ...] = flag((), "layers to adapt, such as q_proj v_proj; by default all", needs=_LORA)
+    lora_alpha: float | None = flag(None, "scale by alpha / rank; twice the rank if not given", POSITIVE, when=[_LORA])
+    lora_dropout: float = flag(0.0, "dropout on the adapters' inputs", BELOW_ONE, when=[_LORA, _STEPS])
+    lora_modules: tuple[str, ...] = flag((), "layers to adapt, such as q_proj v_proj; by default all", when=[_LORA])
 
 
 @dataclass(frozen=True)
@@ -243,10 +379,14 @@ class PTuning(_Group):
 
     programs: ClassVar[Programs] = RUNS_TASK
     continuous_prompt: bool = per_task(False, "add trained vectors to the cloze pattern")
-    num_prompt_tokens: int = per_task(0, "vectors in the pattern's three slots", NOT_NEGATIVE, needs=_PROMPT)
-    prefix_prompt: int = per_task(0, "further vectors, at the start", NOT_NEGATIVE, needs=_PROMPT)
-    prompt_func: str = per_task("lstm", "the vectors' encoder", choices=("lstm", "mlp", "none"), needs=_PROMPT)
-    prompt_init: bool = per_finetuning(False, "start a new prompt from word embeddings", needs=_PROMPT)
+    num_prompt_tokens: int = per_task(
+        0, "vectors in the pattern's three slots", NOT_NEGATIVE, when=[_PROMPT, Fact.SLOTS]
+    )
+    prefix_prompt: int = per_task(0, "further vectors, at the start", NOT_NEGATIVE, when=[_PROMPT])
+    prompt_func: str = per_task("lstm", "the vectors' encoder", choices=("lstm", "mlp", "none"), when=[_PROMPT])
+    prompt_init: bool = per_finetuning(
+        False, "start a new prompt from word embeddings", when=[_PROMPT, Fact.NEW_PROMPT]
+    )
 
 
 @dataclass(frozen=True)
@@ -254,15 +394,35 @@ class Evaluation(_Group):
     """evaluation"""
 
     programs: ClassVar[Programs] = (FINETUNE,)
-    valid_data: tuple[str, ...] = per_task((), "validation files, or the name of a task's split", only=TRAINING)
-    test_data: tuple[str, ...] = per_task((), "test files, or the name of a task's split", only=TRAINING)
-    eval_batch_size: int | None = flag(None, "batch size of evaluation, if not --batch-size", POSITIVE, only=TRAINING)
-    eval_interval: int = common(1000, "iterations between validations; 0 for none", NOT_NEGATIVE, only=(PRETRAIN,))
-    eval_iters: int = flag(100, "batches in a validation", NOT_NEGATIVE, only=(PRETRAIN,))
-    eval_epoch: int = flag(1, "epochs between validations", POSITIVE)
-    no_validation: bool = flag(False, "never validate, and evaluate the last weights")
-    validation_metric: str | None = flag(None, "the metric that picks the best epoch, if not the task's first")
-    early_stopping: int | None = common(None, "stop after this many validations with no new best", POSITIVE)
+    valid_data: tuple[str, ...] = per_task(
+        (), "validation files, or the name of a task's split", only=TRAINING, when=[Fact.VALIDATION_SPLIT]
+    )
+    test_data: tuple[str, ...] = per_task((), "test files, or the name of a task's split", only=TRAINING, when=[_TESTS])
+    eval_batch_size: int | None = flag(
+        None,
+        "batch size of evaluation, if not --batch-size",
+        POSITIVE,
+        only=TRAINING,
+        when=[_EVAL_ITERS, Fact.EVALUATION],
+    )
+    eval_interval: int = common(
+        1000,
+        "iterations between validations; 0 for none",
+        NOT_NEGATIVE,
+        only=(PRETRAIN,),
+        when=[_STEPS, Fact.VALIDATION],
+    )
+    eval_iters: int = flag(100, "batches in a validation", NOT_NEGATIVE, only=(PRETRAIN,), when=[Fact.EVALUATION])
+    eval_epoch: int = flag(1, "epochs between validations", POSITIVE, when=[_EPOCHS, _VALIDATES, Fact.METRIC])
+    no_validation: bool = flag(False, "never validate, and evaluate the last weights", when=[_EPOCHS])
+    validation_metric: str | None = flag(
+        None,
+        "the metric that picks the best epoch, if not the task's first",
+        when=[_EPOCHS, _VALIDATES, _REACHES_VALIDATION],
+    )
+    early_stopping: int | None = common(
+        None, "stop after this many validations with no new best", POSITIVE, when=[Fact.VALIDATION]
+    )
     eval_valid: bool = flag(False, "run the final evaluation on the validation split, not the test split")
 
 
@@ -276,7 +436,7 @@ class Run(_Group):
     reference_kernels: bool = flag(False, "run the slow, plain version of every kernel, to rule out a bug", only=_ALL)
     experiment_name: str = common("glm", "name of the run, and of its folders")
     summary_dir: str = flag("", "logs and results go to <this>/runs/<experiment name>")
-    log_interval: int = flag(100, "iterations between lines of the log", POSITIVE)
+    log_interval: int = flag(100, "iterations between lines of the log", POSITIVE, when=[_STEPS])
     report_to: str | None = flag(None, "also send the metrics to Weights & Biases", choices=("wandb",))
 
 
@@ -288,28 +448,36 @@ class Checkpoints(_Group):
     load_pretrained: str | None = common(
         None, "start from a checkpoint's or Hugging Face model's weights", only=_LOADING
     )
-    save: str | None = common(None, f"a folder or URL, if not ./{DEFAULT_SAVE}, for <experiment name>/<tag>")
-    no_save: bool = common(False, "keep no weights")
+    save: str | None = common(
+        None, f"a folder or URL, if not ./{DEFAULT_SAVE}, for <experiment name>/<tag>", when=[_SAVE, _HAS_RUN]
+    )
+    no_save: bool = common(False, "keep no weights", when=[_HAS_RUN])
     resume: bool = common(False, "continue from this run's newest good checkpoint, if any, with its settings")
     resume_if_same: bool = flag(False, "--resume if the run has these settings, and otherwise --overwrite")
     load: str | None = common(
         None, "continue from this checkpoint, with its optimizer and data position", only=_LOADING
     )
-    finetune: bool = flag(False, "make --load take only the weights", needs=("load",))
-    overwrite: bool = common(False, "start afresh in a used folder, moving its checkpoints aside")
-    save_interval: int = common(5000, "iterations between saves", POSITIVE, only=(PRETRAIN,), needs=_SAVE)
-    save_epoch: int = flag(1, "epochs between saves", POSITIVE, only=(FINETUNE,), needs=_SAVE)
-    save_minutes: float = flag(30.0, "minutes between rolling checkpoints; 0 for none", NOT_NEGATIVE, needs=_SAVE)
-    exit_interval: int | None = flag(None, "save and exit at each multiple of this many iterations", POSITIVE)
-    keep_last: int | None = common(
-        None, "keep only this many numbered checkpoints; 0 keeps all", NOT_NEGATIVE, needs=_SAVE
+    finetune: bool = flag(False, "make --load take only the weights", when=[_LOAD, _EPOCHS])
+    overwrite: bool = common(False, "start afresh in a used folder, moving its checkpoints aside", when=[_NEW_RUN])
+    save_interval: int = common(5000, "iterations between saves", POSITIVE, only=(PRETRAIN,), when=[_SAVE, _STEPS])
+    save_epoch: int = flag(1, "epochs between saves", POSITIVE, only=(FINETUNE,), when=[_SAVE, _EPOCHS])
+    save_minutes: float = flag(
+        30.0, "minutes between rolling checkpoints; 0 for none", NOT_NEGATIVE, when=[_SAVE, _STEPS]
     )
-    async_save: bool = flag(False, "write checkpoints in the background", needs=_SAVE)
-    no_save_optim: bool = flag(False, "do not save the optimizer's state", needs=_SAVE)
-    no_save_rng: bool = flag(False, "do not save the random state", needs=_SAVE)
-    no_load_optim: bool = flag(False, "continue with a new optimizer", needs=_CONTINUING)
-    no_load_rng: bool = flag(False, "continue with a new random state", needs=_CONTINUING)
-    no_load_lr_scheduler: bool = flag(False, "continue with the schedule at its start", needs=_CONTINUING)
+    exit_interval: int | None = flag(
+        None, "save and exit at each multiple of this many iterations", POSITIVE, when=[_STEPS]
+    )
+    keep_last: int | None = common(
+        None, "keep only this many numbered checkpoints; 0 keeps all", NOT_NEGATIVE, when=[_SAVE, _EPOCHS]
+    )
+    async_save: bool = flag(False, "write checkpoints in the background", when=[_SAVE, _EPOCHS])
+    no_save_optim: bool = flag(False, "do not save the optimizer's state", when=[_SAVE, _EPOCHS])
+    no_save_rng: bool = flag(False, "do not save the random state", when=[_SAVE, _EPOCHS])
+    no_load_optim: bool = flag(False, "continue with a new optimizer", when=[_CONTINUING, _EPOCHS, _WHOLE_STATE])
+    no_load_rng: bool = flag(False, "continue with a new random state", when=[_CONTINUING, _EPOCHS, _WHOLE_STATE])
+    no_load_lr_scheduler: bool = flag(
+        False, "continue with the schedule at its start", when=[_CONTINUING, _EPOCHS, _WHOLE_STATE]
+    )
 
 
 @dataclass(frozen=True)
@@ -318,28 +486,59 @@ class Precision(_Group):
 
     fp16: bool = common(False, "fp16 weights and arithmetic over fp32 masters, with loss scaling")
     bf16: bool = common(False, "bf16 weights and arithmetic over fp32 masters")
-    fp32_modules: tuple[str, ...] = common((), "patterns of layer names to keep in fp32", needs=_HALF)
-    fp32_layernorm: bool = flag(False, "keep the norms in fp32", needs=_HALF)
-    fp32_embedding: bool = flag(False, "keep the embeddings in fp32", needs=_HALF)
-    fp32_allreduce: bool = flag(False, "sum gradients over ranks in fp32", needs=_HALF, only=TRAINING)
-    tf32: bool = flag(False, "on an Ampere GPU or a later one, round the operands of fp32 products to TF32")
-    attention_scale: float = flag(1.0, "shrink attention scores by this factor, against fp16 overflow", AT_LEAST_ONE)
-    loss_scale: float | None = for_fp16(None, "a fixed loss scale; without it, or at 0, it is dynamic", NOT_NEGATIVE)
-    initial_loss_scale: float = for_fp16(2.0**16, "first value of the dynamic loss scale", POSITIVE)
-    loss_scale_window: float = for_fp16(1000, "steps without overflow before the loss scale doubles", AT_LEAST_ONE)
-    min_scale: float = for_fp16(1, "lowest value of the dynamic loss scale", POSITIVE)
-    on_overflow: str = for_fp16("retry", "retry the batch at a lower loss scale, or skip it", choices=("retry", "skip"))
-    hysteresis: int = for_fp16(2, "with --on-overflow skip: overflows before the loss scale first halves", POSITIVE)
+    fp32_modules: tuple[str, ...] = common((), "patterns of layer names to keep in fp32", when=[_HALF])
+    fp32_layernorm: bool = flag(False, "keep the norms in fp32", when=[_HALF])
+    fp32_embedding: bool = flag(False, "keep the embeddings in fp32", when=[_HALF])
+    fp32_allreduce: bool = flag(
+        False, "sum gradients over ranks in fp32", only=TRAINING, when=[_HALF, _STEPS, _REDUCES]
+    )
+    tf32: bool = flag(
+        False, "on an Ampere GPU or a later one, round the operands of fp32 products to TF32", when=[Fact.AMPERE]
+    )
+    attention_scale: float = flag(
+        1.0, "shrink attention scores by this factor, against fp16 overflow", AT_LEAST_ONE, when=[Fact.FAMILY_READS_IT]
+    )
+    loss_scale: float | None = for_fp16(
+        None, "a fixed loss scale; without it, or at 0, it is dynamic", NOT_NEGATIVE, when=[_EPOCHS]
+    )
+    initial_loss_scale: float = for_fp16(
+        2.0**16, "first value of the dynamic loss scale", POSITIVE, when=[_STEPS, _DYNAMIC]
+    )
+    loss_scale_window: float = for_fp16(
+        1000, "steps without overflow before the loss scale doubles", AT_LEAST_ONE, when=[_STEPS, _DYNAMIC]
+    )
+    min_scale: float = for_fp16(1, "lowest value of the dynamic loss scale", POSITIVE, when=[_STEPS, _DYNAMIC])
+    on_overflow: str = for_fp16(
+        "retry",
+        "retry the batch at a lower loss scale, or skip it",
+        choices=("retry", "skip"),
+        when=[_STEPS, _MAY_RETRY],
+    )
+    hysteresis: int = for_fp16(
+        2,
+        "with --on-overflow skip: overflows before the loss scale first halves",
+        POSITIVE,
+        when=[_STEPS, _DYNAMIC, _SKIPS],
+    )
 
 
 @dataclass(frozen=True)
 class Speed(_Group):
     """speed and memory"""
 
-    checkpoint_activations: bool = flag(False, "recompute activations to save memory", only=TRAINING)
-    checkpoint_num_layers: int = flag(1, "layers in each recomputed segment", POSITIVE, only=TRAINING, needs=_RECOMPUTE)
-    compile: bool = flag(False, "fuse the operations of each layer and of the loss with torch.compile", only=TRAINING)
-    no_apex: bool = flag(False, "use PyTorch's Adam and LayerNorm even where NVIDIA Apex is installed")
+    checkpoint_activations: bool = flag(
+        False, "recompute activations to save memory", only=TRAINING, when=[_STEPS, Fact.FAMILY_READS_IT]
+    )
+    checkpoint_num_layers: int = flag(
+        1, "layers in each recomputed segment", POSITIVE, only=TRAINING, when=[_RECOMPUTE, _STEPS]
+    )
+    compile: bool = flag(
+        False,
+        "fuse the operations of each layer and of the loss with torch.compile",
+        only=TRAINING,
+        when=[Fact.FAMILY_READS_IT],
+    )
+    no_apex: bool = flag(False, "use PyTorch's Adam and LayerNorm even where NVIDIA Apex is installed", when=[Fact.GPU])
 
 
 @dataclass(frozen=True)
@@ -347,9 +546,11 @@ class Parallelism(_Group):
     """parallelism"""
 
     model_parallel_size: int = common(1, "tensor parallelism: ranks that share one copy of the model", POSITIVE)
-    zero_stage: int | None = common(None, "use DeepSpeed at this ZeRO stage", choices=(0, 1, 2, 3))
+    zero_stage: int | None = common(
+        None, "use DeepSpeed at this ZeRO stage", choices=(0, 1, 2, 3), when=[Fact.TRAINING_ENGINE]
+    )
     deepspeed: bool = flag(False, "use DeepSpeed", names=("--deepspeed", "--deepscale"))
-    deepspeed_config: str | None = flag(None, "DeepSpeed's JSON file", names=_CONFIG_NAMES, needs=("deepspeed",))
+    deepspeed_config: str | None = flag(None, "DeepSpeed's JSON file", names=_CONFIG_NAMES, when=[_DEEPSPEED])
     cpu_optimizer: bool = flag(False, "keep masters and moments in host memory (ZeRO stages 1 to 3)", only=TRAINING)
     distributed_backend: str = flag("nccl", "backend on GPUs; CPUs always use gloo", choices=("nccl", "gloo"))
     local_rank: int | None = flag(None, "set by the launcher", names=("--local_rank", "--local-rank"))
@@ -367,12 +568,18 @@ class Decoding(_Group):
     out_seq_length: int = flag(256, "if given, the most tokens of prompt and output", POSITIVE, only=(GENERATE,))
     min_tgt_length: int = per_task(0, "minimum tokens to generate", NOT_NEGATIVE)
     num_beams: int = per_task(1, "number of beams in beam search", POSITIVE, common=True)
-    length_penalty: float = per_task(0.0, "divide a score by its length to this power", _EXPONENT)
+    length_penalty: float = per_task(0.0, "divide a score by its length to this power", _EXPONENT, when=[_BEAMS])
     no_repeat_ngram_size: int = per_task(0, "never repeat an n-gram of this size", NOT_NEGATIVE)
     select_topk: bool = per_task(False, "never sample, whatever --temperature, --top-k and --top-p say")
-    temperature: float = per_task(1.0, "sample, from the logits divided by this", _TEMPERATURE, common=True)
-    top_k: int = per_task(0, "sample among the N likeliest", NOT_NEGATIVE, names=("--top-k", "--top_k"), common=True)
-    top_p: float = per_task(0.0, "nucleus sampling: mass to keep", SHARE, names=("--top-p", "--top_p"), common=True)
+    temperature: float = per_task(
+        1.0, "sample, from the logits divided by this", _TEMPERATURE, common=True, when=[_MAY_SAMPLE]
+    )
+    top_k: int = per_task(
+        0, "sample among the N likeliest", NOT_NEGATIVE, names=("--top-k", "--top_k"), common=True, when=[_MAY_SAMPLE]
+    )
+    top_p: float = per_task(
+        0.0, "nucleus sampling: mass to keep", SHARE, names=("--top-p", "--top_p"), common=True, when=[_MAY_SAMPLE]
+    )
 
 
 @dataclass(frozen=True)
@@ -424,6 +631,17 @@ class Settings(
         """Return every flag's value as JSON."""
         values = {name: getattr(self, name) for name in FLAGS}
         return {name: list(value) if isinstance(value, tuple) else value for name, value in values.items()}
+
+
+@dataclass(frozen=True)
+class Resolved(Settings):
+    """The values that a run's flags came to have, for the rules to read."""
+
+    task_flags: Container[str] = ()
+
+    @property
+    def only_scores(self) -> bool:
+        return self.program == FINETUNE and not self.epochs
 
 
 GROUPS: tuple[Any, ...] = Settings.__bases__

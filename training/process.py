@@ -15,7 +15,7 @@ import torch
 import torch.distributed as dist
 
 import mpu
-from arguments import Settings, report_if_given, report_no_effect
+from arguments import Fact, Settings, report_lack
 from engines.random_state import seed_everything
 from mastercopy.errors import MastercopyError, printable
 from mastercopy.live.zero import import_deepspeed
@@ -49,11 +49,11 @@ def configure_process(args: Settings) -> None:
     if args.deterministic:
         device.make_deterministic()
     if not device.has_gpu():
-        report_if_given(args, ["no_apex"], "without a GPU")
+        report_lack(args, Fact.GPU)
     if args.tf32 and device.is_ampere_or_later():
         device.allow_tf32(True)
     elif args.tf32:
-        report_no_effect(["--tf32"], "without an Ampere GPU or a later one")
+        report_lack(args, Fact.AMPERE)
     if args.compile and (compiler := hardware.missing_compiler()):
         raise MastercopyError(f"--compile needs {compiler}.")
     if args.compile:

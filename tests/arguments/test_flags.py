@@ -4,7 +4,8 @@ from pathlib import Path
 import pytest
 
 from arguments import FINETUNE, GENERATE, PRETRAIN, Settings, as_settings, get_args, parse
-from arguments.no_effect import LEGACY_FLAGS, report_unused_flags
+from arguments.legacy import LEGACY_FLAGS
+from arguments.no_effect import report_unused_flags
 from arguments.settings import FLAGS, flag_name
 from mastercopy import MastercopyError
 from tests.support.programs import pretrain
