@@ -21,9 +21,9 @@ def run_without_trainer(code):
     _run_python(code)
 
 
-def test_the_transformers_page_runs(capsys):
+def test_the_library_page_runs(capsys):
     hf.save_bert()
-    (_, beginning), *blocks = re.findall(r"```(\w+)\n(.*?)```", (ROOT / "docs/transformers.md").read_text(), re.S)
+    (_, beginning), *blocks = re.findall(r"```(\w+)\n(.*?)```", (ROOT / "docs/library.md").read_text(), re.S)
     assert len(blocks) == 11
     for language, code in blocks:
         if language == "python":
@@ -44,6 +44,12 @@ def test_the_architecture_page_names_files_and_definitions_that_exist():
             assert (ROOT / name).exists() or name == "mastercopy/trainer/" or name.startswith(".."), name
         elif not name.endswith(".py"):
             assert all(re.search(rf"\b{part}\b", source) for part in name.split(".")), name
+
+
+def test_the_manual_stays_short():
+    pages = list(ROOT.glob("docs/*.md"))
+    assert len(pages) == 13
+    assert sum(len(page.read_text().split()) for page in pages) < 20_000
 
 
 def test_every_link_leads_somewhere():

@@ -1,6 +1,7 @@
 """Every command of the manual runs as it is written, in one folder, with public data under the names that it uses.
 
-Left out are blocks that say that they need a cluster, `make`, and the pages that have a test of their own.
+Left out are blocks that say that they need a cluster, `make`, `pip`, and the benchmarks and the library's page,
+which have tests of their own.
 """
 
 import os
@@ -14,24 +15,22 @@ from pathlib import Path
 
 import pytest
 
-from tests.support import hf, s3
-from tests.support.launch import ROOT, launch
+from tests.support import s3
+from tests.support.launch import ROOT
 from tests.support.programs import json_lines
-from tests.test_docs import run_without_trainer
 
 pytestmark = pytest.mark.long
 
 # A page uses what those before it leave.
 PAGES = [
-    *("downloads", "tutorial", "pretraining", "finetuning", "data", "predicting", "exporting", "checkpoints"),
-    *("interface", "from-glm", "precision", "scaling", "buckets", "rescue", "llama", "scripts", "generation"),
-    *("support", "gpus", "../README", "adapters", "results"),
+    *("tutorial", "pretraining", "data", "finetuning", "using", "checkpoints", "reference", "from-glm", "gpus"),
+    *("models", "architecture", "results"),
 ]
-TESTED_ELSEWHERE = ["transformers", "performance", "architecture", "glossary"]
+TESTED_ELSEWHERE = ["library"]
 
 
 def blocks_of(page):
-    return re.findall(r"```(sh|python)\n(.*?)```", (ROOT / f"docs/{page}.md").read_text(), re.S)
+    return re.findall(r"```(sh|python)\n(.*?)```", (ROOT / page).read_text(), re.S)
 
 
 @pytest.fixture(scope="module")
@@ -39,7 +38,7 @@ def folder(tmp_path_factory, shared):
     folder = tmp_path_factory.mktemp("manual")
     data = shared / "data"
     with chdir(folder):
-        for name in ("scripts", "config_tasks", "tests", "finetune_gpt2.py"):
+        for name in ("scripts", "config_tasks", "tests"):
             Path(name).symlink_to(ROOT / name)
         Path("data").mkdir()
         shutil.make_archive("CB", "zip", data / "superglue", "CB")
@@ -62,30 +61,42 @@ def folder(tmp_path_factory, shared):
             for side in ("source", "target"):
                 texts = (" ".join(" ".join(row[side]).split()) for row in own)
                 Path(f"summaries/{split}.{side}").write_text("\n".join(texts))
-        beginning, *_, saves_theirs = (code for language, code in blocks_of("transformers") if language == "python")
-        hf.save_bert()
-        launch(run_without_trainer, 2, beginning + saves_theirs).succeeded()
     return folder
 
 
-def test_every_page_is_listed():
-    assert {path.stem for path in ROOT.glob("docs/*.md")} == {*PAGES, *TESTED_ELSEWHERE} - {"../README"}
-
-
-@pytest.mark.parametrize("page", PAGES)
-def test_the_commands_run(page, folder, moto_port):
-    s3.new_client(moto_port).create_bucket(Bucket="my-bucket")
+def run_blocks(page, folder, **variables):
+    """Run a page's blocks in `folder`, and return their standard output."""
     environment = os.environ | {
         "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}",
         "PYTHON": sys.executable,
-        "AWS_ENDPOINT_URL": f"http://127.0.0.1:{moto_port}",
         "HF_MODULES_CACHE": str(folder / "modules"),
+        **variables,
     }
+    printed = ""
     for language, code in blocks_of(page):
-        if re.search(r"^#.* a cluster|^make ", code, re.M):
+        if re.search(r"^#.* a cluster|^make |^pip |^python -m benchmarks ", code, re.M):
             continue
         started = time.monotonic()
         command = ["bash", "-euc", code] if language == "sh" else [sys.executable, "-c", code]
         done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True, timeout=3600)
         print(f"\n{code}{done.stdout}{done.stderr}[{time.monotonic() - started:.0f} s]")
         assert done.returncode == 0, code
+        printed += done.stdout
+    return printed
+
+
+def test_every_page_is_listed():
+    assert {path.stem for path in ROOT.glob("docs/*.md")} == {*PAGES, *TESTED_ELSEWHERE}
+
+
+def test_the_readme_runs_in_an_empty_folder(tmp_path):
+    printed = run_blocks("README.md", tmp_path)
+    assert "Where is my package?,shipping," in printed
+    assert "I want a refund.,billing," in printed
+    assert "'label': 'shipping'" in printed
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_the_commands_run(page, folder, moto_port):
+    s3.new_client(moto_port).create_bucket(Bucket="my-bucket")
+    run_blocks(f"docs/{page}.md", folder, AWS_ENDPOINT_URL=f"http://127.0.0.1:{moto_port}")
