@@ -11,7 +11,7 @@ from data_utils.quotes import fold_quotes
 from data_utils.readers.row import Row, as_integer, parse_cell
 from mastercopy import MastercopyError
 from mastercopy.runtime import ranks
-from tasks.choices import metrics
+from tasks import metrics
 from tasks.choices.pattern import Pattern
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from data_utils.quotes import fold_quotes
 from data_utils.readers.row import Row
-from tasks.choices import metrics
+from tasks import metrics
 from tasks.choices.dataset import Dataset, Example, has_parts, index_of
 from tasks.choices.pattern import BLANK, SLOT, Cut
 

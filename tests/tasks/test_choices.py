@@ -13,7 +13,7 @@ from arguments import FINETUNE, Settings, parse
 from data_utils.readers.row import Row
 from mastercopy import MastercopyError
 from model.spec import resolve_model_spec
-from tasks.choices import metrics
+from tasks import metrics
 from tasks.choices.pattern import shortened
 from tasks.registry import find_task
 from tasks.superglue.multirc import MultiRC
