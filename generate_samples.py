@@ -39,7 +39,7 @@ def main(argv: Sequence[str] | None = None) -> None:
                 given = _given_prompts(args, spec)
             model = build_engine(args, spec, trains=False).model
             start.load(RunState(model, None, None, None))
-            decoder = Decoder(model, spec.tokenizer, args, strategy_of(args))
+            decoder = Decoder(model, spec.framing, args, strategy_of(args))
         size = args.batch_size * mpu.get_data_parallel_world_size()
         batches = [given[first : first + size] for first in range(0, len(given), size)]
         for prompts in batches or _typed_prompts(args, spec):
@@ -49,7 +49,7 @@ def main(argv: Sequence[str] | None = None) -> None:
                 result: dict[str, Any] = {"prompt": "", "text": "", "fills": [], "truncated": False}
                 if request:
                     tokens = next(outputs)
-                    result = completed(prompt, tokens, spec.tokenizer) | {"truncated": request.cuts(tokens)}
+                    result = completed(prompt, tokens, spec.framing) | {"truncated": request.cuts(tokens)}
                 print_rank_0(json.dumps(result, ensure_ascii=False) if args.input_file else result["text"])
                 if request and result["truncated"] and not args.input_file and request.limit != args.tgt_seq_length:
                     with redirect_stdout(sys.stderr):

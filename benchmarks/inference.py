@@ -33,8 +33,8 @@ def _ours(count: int, beams: int) -> Iterator[Turn]:
     spec = resolve_model_spec(args, start.sources)
     model = build_engine(args, spec, trains=False).model
     start.load(RunState(model, None, None, None))
-    requests = [Request(n, spec.tokenizer.encode(text), [], _NEW_TOKENS) for n, text in enumerate(_PROMPTS[:count])]
-    write = partial(Decoder(model, spec.tokenizer, args, Strategy(beams, min_length=_NEW_TOKENS)).generate, requests)
+    requests = [Request(n, spec.framing.user_prompt(text, ""), _NEW_TOKENS) for n, text in enumerate(_PROMPTS[:count])]
+    write = partial(Decoder(model, spec.framing, args, Strategy(beams, min_length=_NEW_TOKENS)).generate, requests)
     with evaluating(model):
         write()
         while True:

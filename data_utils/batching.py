@@ -13,6 +13,7 @@ from mastercopy.runtime.device import pinned, to_device
 from ops.packed_attention import SequenceInfo
 
 Ids = NDArray[np.int64]
+Tokens = Sequence[int] | Ids
 
 
 def ids(values: Any) -> Ids:
@@ -41,7 +42,7 @@ class Sample:
     branches: tuple[int, ...] = ()
 
     @staticmethod
-    def left_to_right(text: Sequence[int] | Ids, first_target: int = 1) -> "Sample":
+    def left_to_right(text: Tokens, first_target: int = 1) -> "Sample":
         """Make a causal sample that predicts each token of `text` from index `first_target` on."""
         tokens = ids(text)
         positions = np.arange(len(tokens) - 1)
@@ -49,10 +50,14 @@ class Sample:
         return Sample(tokens[:-1], positions, 0 * positions, 0, scored, tokens[scored + 1])
 
     @staticmethod
-    def bidirectional(text: Sequence[int] | Ids, read_at: int = 0) -> "Sample":
+    def bidirectional(text: Tokens, read_at: int = 0) -> "Sample":
         """Make a sample in which all tokens see each other, and only index `read_at` is scored."""
         positions = np.arange(len(text))
         return Sample(ids(text), positions, 0 * positions, len(text), ids([read_at]), ids([0]))
+
+    def scoring_last(self, count: int) -> "Sample":
+        """Return the same input, with only its last `count` targets scored."""
+        return replace(self, scored=self.scored[-count:], targets=self.targets[-count:])
 
 
 @dataclass(frozen=True)

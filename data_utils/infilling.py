@@ -7,11 +7,10 @@ import numpy as np
 from numpy.random import Generator
 
 from data_utils import spans
-from data_utils.batching import Ids, Sample, ids
+from data_utils.batching import Ids, Sample, Tokens, ids
 from data_utils.tokenizer import Tokenizer
 from data_utils.windows import truncate_at_sentence, window_start
 
-Tokens = Sequence[int] | Ids
 SHORTEST_CROP = 32
 _SIZING_SAMPLES = 64  # of a step, whose texts size its long span; every rank draws them, however many ranks there are
 _STEP, _TEXT, _SPANS = range(3)  # independent random streams
@@ -55,6 +54,17 @@ def infilling_sample(
     joined = np.concatenate(tokens)
     part_b = np.arange(sep, len(joined))
     return Sample(joined, np.concatenate(positions), np.concatenate(blocks), sep, part_b, np.concatenate(targets))
+
+
+def mask_indices(tokens: Sequence[int], tokenizer: Tokenizer) -> list[int]:
+    """Return the indices of the mask tokens, of any kind."""
+    masks = {tokenizer[name] for name in ("MASK", "gMASK", "sMASK")}
+    return [index for index, token in enumerate(tokens) if token in masks]
+
+
+def padded(part_a: Sequence[int], length: int, tokenizer: Tokenizer) -> Ids:
+    """Pad Part A with end tokens, if it is shorter than `length`."""
+    return ids([*part_a, *[tokenizer["eos"]] * (length - len(part_a))])
 
 
 def mask_spans(text: Ids, in_order: Sequence[spans.Span], mask: int, tokenizer: Tokenizer) -> Sample:
@@ -109,7 +119,6 @@ class BlankInfilling:
         return objective, crop, size_draw
 
     def samples(self, step: int, everyone: range, own: range) -> list[Sample]:
-        """Return the samples numbered `own`. `everyone` holds the numbers of the step's samples on all ranks."""
         objective, crop, size_draw = self.plan(step)
         long_span = self._long_span(everyone[:_SIZING_SAMPLES], crop, size_draw) if objective == "gpt" else 0
         built = []

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
+from typing import Protocol
 
 import numpy as np
 import xxhash
@@ -13,6 +14,11 @@ from data_utils.blend import BlendPosition
 from data_utils.corpus import Corpus
 from data_utils.corpus_cache import Document
 from data_utils.tokenizer import Tokenizer
+
+
+class Sampler(Protocol):
+    def samples(self, step: int, everyone: range, own: range) -> list[Sample]:
+        """Return the samples numbered `own`. `everyone` holds the numbers of the step's samples on all ranks."""
 
 
 def permuted_index(index: int, count: int, key: int) -> int:

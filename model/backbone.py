@@ -49,6 +49,17 @@ class PromptConfig:
 
 
 @dataclass(frozen=True)
+class TransformersConfig:
+    """A model's config.json. A family subclasses this with typed fields, and only that family reads `json`."""
+
+    json: dict[str, Any] = field(repr=False)  # empty for a GPT-2 or a GLM
+
+    @property
+    def states_head_size(self) -> bool:
+        return bool(self.json.get("head_dim"))
+
+
+@dataclass(frozen=True)
 class ModelConfig:
     """The model's shape: everything that decides its tensors and their meaning. A checkpoint records it."""
 
@@ -59,13 +70,22 @@ class ModelConfig:
     vocab_size: int
     block_lm: bool  # whether it fills blanks, as a GLM
     num_classes: int | None = None  # outputs of the classifier head, if there is one
-    encoder: dict[str, Any] | None = None  # the Transformers config of any family but GLM; format 1 named it so
+    family_config: TransformersConfig = field(default_factory=lambda: TransformersConfig({}))
     lora: LoraConfig | None = None
     prompt: PromptConfig | None = None
 
     def record(self) -> dict[str, Any]:
-        """Return the config as a checkpoint records it."""
-        return {name: value for name, value in asdict(self).items() if value or name not in ("lora", "prompt")}
+        """Return the config as a checkpoint records it. Format 1 gave `family_config` the key "encoder"."""
+        record = asdict(self)
+        record["encoder"] = record.pop("family_config")["json"] or None
+        tuning = {name: record.pop(name) for name in ("lora", "prompt")}
+        return record | {name: value for name, value in tuning.items() if value}
+
+
+def model_type_of(config: ModelConfig | Mapping[str, Any]) -> str:
+    """Return Transformers' `model_type` for a model's config, or for the same config as a checkpoint records it."""
+    json = config.family_config.json if isinstance(config, ModelConfig) else config.get("encoder")
+    return json["model_type"] if json else "gpt2"
 
 
 @dataclass(frozen=True)

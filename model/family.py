@@ -11,16 +11,17 @@ from torch import Tensor, nn
 
 import mpu
 from arguments import Settings
-from data_utils.batching import Ids, PackedBatch, Sample, ids
+from data_utils.batching import PackedBatch, ids
 from data_utils.tokenizer import Tokenizer
 from mastercopy import CheckpointError, MastercopyError
 from mastercopy.checkpoint.source import Source
 from mastercopy.formats.glm_names import PROMPT_PREFIX
 from mastercopy.formats.sources.huggingface import HuggingFaceFiles, read_json
 from mastercopy.runtime.hub import model_file
-from model.backbone import Backbone, ModelConfig, RunOptions
-from model.export.folder import Export, head_size
-from model.export.tokenizer import FIRST, SECOND, Framing
+from model.backbone import Backbone, ModelConfig, RunOptions, TransformersConfig, model_type_of
+from model.export.folder import CardText, Export, head_size
+from model.export.tokenizer import FIRST, SECOND, Template
+from model.framing import Framing
 from model.tuning import lora, prompt
 from mpu.random import derive_seed
 from ops.packed_attention import SequenceInfo
@@ -105,13 +106,13 @@ class Family(ABC):
     def training_flops(self, config: ModelConfig, batch: PackedBatch) -> float:
         """Count the operations in the matrix products of one forward and backward pass."""
 
-    @abstractmethod
-    def classifier_sample(self, first: Ids, second: Ids, tokenizer: Tokenizer, pool_token: str) -> Sample:
-        """Join two texts with special tokens, and mark the token that the classifier head reads."""
+    def framing(self, tokenizer: Tokenizer) -> Framing:
+        """Return the object that frames every input of a model with this tokenizer."""
+        return Framing(tokenizer)
 
-    @abstractmethod
-    def classifier_overhead(self, tokenizer: Tokenizer) -> int:
-        """Return the most special tokens that `classifier_sample` adds."""
+    def typed_config(self, json: dict[str, Any]) -> TransformersConfig:
+        """Read the config.json that a checkpoint records. The result becomes `ModelConfig.family_config`."""
+        return TransformersConfig(json)
 
     def new_config(self, args: Settings, config: ModelConfig) -> ModelConfig:
         """Complete the config of a model that starts afresh, from the family's own flags."""
@@ -151,11 +152,16 @@ class Family(ABC):
         """Return what PEFT must know of the exported model to put adapters on it."""
         return {"task_type": None if head_size(source) else "CAUSAL_LM", "fan_in_fan_out": False}
 
-    def classifier_framing(self, tokenizer: Tokenizer, pool_token: str) -> Framing:
-        """Return the tokens that `classifier_sample` puts around one text, and around two."""
-        samples = [self.classifier_sample(ids([FIRST]), ids(each), tokenizer, pool_token) for each in ([], [SECOND])]
+    def classifier_template(self, tokenizer: Tokenizer, pool_token: str) -> Template:
+        """Return the tokens that an exported tokenizer must put around one text, and around two."""
+        frame = self.framing(tokenizer).classifier_sample
+        samples = [frame(ids([FIRST]), ids(second), pool_token) for second in ([], [SECOND])]
         single, pair = ([*zip(each.tokens.tolist(), each.block_positions.tolist(), strict=True)] for each in samples)
-        return Framing(single, pair)
+        return Template(single, pair)
+
+    def card_text(self, export: Export) -> CardText:
+        """Return what an export's README says of this kind of model."""
+        return CardText(model_type_of(export.shape))
 
     def added_as_zeros(self, recorded: Mapping[str, Any]) -> Sequence[str]:
         """Return the tensors that a pretrained model of the `recorded` shape lacks, and that start as zeros."""
@@ -182,12 +188,6 @@ class Family(ABC):
         if isinstance(layer, self.norm_layers):
             return torch.ones(shape)
         return torch.empty(shape).normal_(std=self.init_std(layer, model.config), generator=rng)
-
-
-def left_to_right_classifier_sample(first: Ids, second: Ids, tokenizer: Tokenizer) -> Sample:
-    """End each text with the end token. The head reads the last, which alone sees all the others."""
-    tokens = [*tokenizer.start_ids, *first, tokenizer["eos"], *second, tokenizer["eos"]]
-    return replace(Sample.bidirectional(tokens, len(tokens) - 1), sep=0)
 
 
 class BlockSizes(NamedTuple):

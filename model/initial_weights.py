@@ -46,12 +46,8 @@ def load_initial_weights(live: LiveState, source: Source, args: Settings) -> Non
 def _base_model(source: Source, adapted: AdaptedSource, config: ModelConfig) -> str | None:
     """Return the Hugging Face model on which a LoRA run's adapters work, if it trains on one that is unchanged."""
     record = RunRecord.of(source)
-    if (
-        not config.lora
-        or adapted.grown
-        or adapted.merges_adapter
-        or (record.model or {}).get("encoder") != config.encoder
-    ):
+    has_same_config = ((record.model or {}).get("encoder") or {}) == config.family_config.json
+    if not (config.lora and has_same_config) or adapted.grown or adapted.merges_adapter:
         return None
     # The download of a URL is gone when the run ends.
     if isinstance(source, HuggingFaceModel) and not Path(source.location).is_relative_to(staging.root()):

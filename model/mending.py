@@ -26,8 +26,8 @@ from mastercopy.storage.bucket.staging import Scratch
 from mastercopy.storage.bucket.url import Location, Url
 from mastercopy.storage.disk import CHECKSUM
 from model.adapting import AdaptedSource
-from model.backbone import LoraConfig, ModelConfig, PromptConfig, RunOptions
-from model.registry import family_of
+from model.backbone import RunOptions
+from model.registry import config_from_record, family_of
 
 _INDEX = "model.safetensors.index.json"
 
@@ -124,8 +124,7 @@ def _parts_of(path: Path, record: dict[str, Any], base: Source) -> Callable[[], 
 
 def _as_at_the_start(record: dict[str, Any], base: Source, tokenizer: Tokenizer) -> Source:
     """Return `base` with what the run added to it, such as positions. The model for that takes no memory."""
-    model, flags = record["model"], record["flags"]
-    config = ModelConfig(**model | {"lora": LoraConfig.recorded(model), "prompt": PromptConfig.recorded(model)})
+    config, flags = config_from_record(record["model"]), record["flags"]
     with torch.device("meta"):
         module = family_of(config).build(config, RunOptions())
     module.tokenizer = tokenizer

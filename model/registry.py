@@ -1,12 +1,13 @@
 """The model families, by Transformers' `model_type`. A new family is a folder and an entry here."""
 
 from collections.abc import Mapping
+from dataclasses import fields
 from typing import Any
 
 from mastercopy import CheckpointError
 from mastercopy.checkpoint.source import Source
 from mastercopy.formats.sources.huggingface import ADAPTER_CONFIG, HuggingFaceFiles
-from model.backbone import ModelConfig
+from model.backbone import LoraConfig, ModelConfig, PromptConfig, model_type_of
 from model.bert.family import BertFamily
 from model.family import Family, read_config
 from model.glm.family import GLMFamily
@@ -25,11 +26,18 @@ def family_named(flag_value: str) -> Family:
 
 def family_of(config: ModelConfig | Mapping[str, Any]) -> Family:
     """Return the family of a model's config, or of the same config as a checkpoint records it."""
-    encoder = config.encoder if isinstance(config, ModelConfig) else config.get("encoder")
-    model_type = encoder["model_type"] if encoder else "gpt2"
+    model_type = model_type_of(config)
     if model_type not in FAMILIES:
         raise CheckpointError(f"this release has no model of the type {model_type!r}. Upgrade mastercopy.")
     return FAMILIES[model_type]
+
+
+def config_from_record(model: Mapping[str, Any]) -> ModelConfig:
+    """Rebuild a model's config from what `ModelConfig.record` returned."""
+    plain = {field.name: model[field.name] for field in fields(ModelConfig) if field.name in model}
+    own = family_of(model).typed_config(model.get("encoder") or {})
+    tuning = {"lora": LoraConfig.recorded(model), "prompt": PromptConfig.recorded(model)}
+    return ModelConfig(**plain | tuning, family_config=own)
 
 
 def has_known_family(files: HuggingFaceFiles) -> bool:

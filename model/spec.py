@@ -18,12 +18,11 @@ from mastercopy.runs.record import RunRecord
 from mastercopy.runtime import ranks
 from model.backbone import LoraConfig, ModelConfig, PromptConfig, RunOptions
 from model.family import FAMILY_FLAGS, Family
-from model.registry import family_named, family_of
+from model.framing import Framing
+from model.registry import config_from_record, family_named, family_of
 from model.tuning.resolving import resolve_lora, resolve_prompt, tuning_flags
 
 _SIZES = ("num_layers", "hidden_size", "num_attention_heads")
-_SHAPE = (*_SIZES, "max_position_embeddings", "vocab_size", "block_lm")
-_INPUT_SETTINGS = ("seq_length", "attend_padding", "src_seq_length", "fold_quotes")
 
 
 @dataclass(frozen=True)
@@ -46,13 +45,17 @@ class ModelSpec:
         assert self.optional_tokenizer is not None
         return self.optional_tokenizer
 
+    @property
+    def framing(self) -> Framing:
+        return self.family.framing(self.tokenizer)
+
     def with_head(self, num_classes: int | None) -> "ModelSpec":
         """Return the same model with a classifier head of that many outputs, or with none."""
         return replace(self, config=replace(self.config, num_classes=num_classes))
 
-    def with_prompt(self, prompt: PromptConfig | None) -> "ModelSpec":
-        """Return the same model with that continuous prompt, or with none."""
-        return replace(self, config=replace(self.config, prompt=prompt))
+    def room_beside(self, length: int) -> int:
+        """Return the positions that are left for a prompt's span, or a span's prompt, if the other has this length."""
+        return self.config.max_position_embeddings - self.framing.shared_positions(length)
 
     def run_options(self, args: Settings) -> RunOptions:
         """Return the options with which this run builds the model."""
@@ -79,13 +82,17 @@ class ModelSpec:
 
     def flag_values(self, args: Settings) -> dict[str, Any]:
         """Return every flag's value as the run uses it, for its logs and checkpoints."""
-        values = args.flag_values() | {name: getattr(self.config, name) for name in _SHAPE}
-        values |= {name: getattr(self, name) for name in _INPUT_SETTINGS}
-        values |= {name: getattr(self.tokenizer.spec, name) for name in ("task_mask", "fix_command_token")}
-        values |= self.family.flag_values(self.config) | self._dropouts(args) | tuning_flags(self.config)
+        config, tokens = self.config, self.tokenizer.spec
+        values = args.flag_values() | {"num_layers": config.num_layers, "hidden_size": config.hidden_size}
+        values |= {"num_attention_heads": config.num_attention_heads, "vocab_size": config.vocab_size}
+        values |= {"max_position_embeddings": config.max_position_embeddings, "block_lm": config.block_lm}
+        values |= {"seq_length": self.seq_length, "src_seq_length": self.src_seq_length}
+        values |= {"attend_padding": self.attend_padding, "fold_quotes": self.fold_quotes}
+        values |= {"task_mask": tokens.task_mask, "fix_command_token": tokens.fix_command_token}
+        values |= self.family.flag_values(config) | self._dropouts(args) | tuning_flags(config)
         values["continuous_prompt"] = args.continuous_prompt  # without it, the other flags of P-tuning are not read
         values["model_family"] = self.family.flag_value or args.model_family
-        return values | {"tokenizer_type": self.tokenizer.spec.type, "pretrained_bert": self.family.is_encoder}
+        return values | {"tokenizer_type": tokens.type, "pretrained_bert": self.family.is_encoder}
 
 
 def resolve_model_spec(
@@ -165,7 +172,12 @@ def _new_config(args: Settings) -> ModelConfig:
     family = family_named(args.model_family)
     if args.block_lm and not family.can_fill_blanks:
         raise MastercopyError(f"--block-lm makes a GLM, and a {family.name} reads left to right. Drop one flag.")
-    return family.new_config(args, ModelConfig(**{name: getattr(args, name) for name in _SHAPE}))
+    return family.new_config(args, _config_of_flags(args))
+
+
+def _config_of_flags(args: Settings) -> ModelConfig:
+    sizes = args.num_layers, args.hidden_size, args.num_attention_heads
+    return ModelConfig(*sizes, args.max_position_embeddings, args.vocab_size, args.block_lm)
 
 
 def _recorded_config(args: Settings, source: Source, recorded: dict[str, Any], may_change: bool) -> ModelConfig:
@@ -182,10 +194,8 @@ def _recorded_config(args: Settings, source: Source, recorded: dict[str, Any], m
         raise _contradiction(args, "pretrained_bert", source, f"a {family.name}")
     if "model_family" in args.explicit and args.model_family != family.flag_value:
         raise _contradiction(args, "model_family", source, f"a {family.name}")
-    shape = {name: recorded.get(name, getattr(args, name)) for name in _SHAPE}
-    shape["block_lm"] = args.block_lm or recorded["block_lm"]
-    tuning: dict[str, Any] = {"lora": LoraConfig.recorded(recorded), "prompt": PromptConfig.recorded(recorded)}
-    config = ModelConfig(**shape, encoder=recorded.get("encoder"), **tuning)
+    config = config_from_record(_config_of_flags(args).record() | recorded)
+    config = replace(config, block_lm=args.block_lm or recorded["block_lm"], num_classes=None)
     for name, value in family.flag_values(config).items():
         if name in args.explicit and getattr(args, name) != value and not (may_change and name == "rope_scaling"):
             raise _contradiction(args, name, source, value)
@@ -259,9 +269,10 @@ def _recorded_tokenizer(args: Settings, asked: TokenizerSpec, spec: TokenizerSpe
     if not spec.block_lm:
         as_asked = replace(asked, type=spec.type, vocabulary=spec.vocabulary)
         return Tokenizer(_with_distinct_ids(args, as_asked), vocabulary)
-    for name in ("task_mask", "fix_command_token"):
-        if getattr(asked, name) and not getattr(spec, name):
-            raise _contradiction(args, name, source, "been trained without it")
+    if asked.task_mask and not spec.task_mask:
+        raise _contradiction(args, "task_mask", source, "been trained without it")
+    if asked.fix_command_token and not spec.fix_command_token:
+        raise _contradiction(args, "fix_command_token", source, "been trained without it")
     return Tokenizer(replace(spec, block_mask=spec.block_mask or asked.block_mask), vocabulary)
 
 
@@ -288,7 +299,7 @@ def _vocabulary_rows(args: Settings, config: ModelConfig, source: Source | None,
 def _check(args: Settings, config: ModelConfig) -> None:
     size = config.hidden_size
     heads = config.num_attention_heads
-    if size % heads and not (config.encoder or {}).get("head_dim"):
+    if size % heads and not config.family_config.states_head_size:
         nearest = min((n for n in range(1, size + 1) if size % n == 0), key=lambda n: abs(n - heads))
         problem = f"--hidden-size {size} does not divide over --num-attention-heads {heads}"
         raise MastercopyError(f"{problem}. Try {nearest} heads.")

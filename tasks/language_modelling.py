@@ -13,7 +13,6 @@ from torch import nn
 
 from arguments import PREDICT, Settings
 from data_utils.batching import Sample, pack
-from data_utils.infilling import infilling_sample
 from data_utils.readers.files import read_lines
 from data_utils.readers.records import holds_rows, read_texts
 from data_utils.readers.saved_datasets import saved_files
@@ -47,21 +46,11 @@ class _ZeroShot(Task):
         names = self.args.valid_data if split == DEV else ()
         return [path for name in names for path in saved_files(Path(name), STEMS[DEV])]
 
-    def _sample(self, text: Sequence[int], scored: int, closing: Sequence[int] = ()) -> Sample:
-        """Make a sample that predicts the last `scored` tokens of `text`."""
-        if not self.spec.config.block_lm:
-            framed = [*self.tokenizer.start_ids, *text]
-            return Sample.left_to_right(framed, len(framed) - scored)
-        known = 1 if self.args.unidirectional else len(text) - scored
-        part_a = [self.tokenizer["ENC"], *text[:known], self.tokenizer["gMASK"], *closing]
-        sample = infilling_sample(part_a, [(known + 1, text[known:])], self.tokenizer, close=False)
-        return replace(sample, scored=sample.scored[-scored:], targets=sample.targets[-scored:])
+    def _sample(self, text: Sequence[int], scored: int, is_whole: bool = False) -> Sample:
+        return self.framing.passage_sample(text, scored, is_whole, self.args.unidirectional)
 
     def _log_protocol(self, protocol: str) -> None:
-        reading = f"left to right, {'after the start token' if self.tokenizer.start_ids else 'with no added token'}"
-        if self.spec.config.block_lm:
-            reading = f"as a GLM, with {'one token' if self.args.unidirectional else 'the context'} in Part A"
-        ranks.log(f"Protocol: {protocol}; read {reading}.")
+        ranks.log(f"Protocol: {protocol}; read {self.framing.describe_reading(self.args.unidirectional)}.")
 
 
 class Lambada(_ZeroShot):
@@ -72,8 +61,7 @@ class Lambada(_ZeroShot):
     def load(self, split: str) -> int:
         self._samples = []
         cut = 0
-        room = self.spec.seq_length - 4 if self.spec.config.block_lm else self.spec.seq_length + 1
-        room -= len(self.tokenizer.start_ids)
+        room = self.spec.seq_length - self.framing.passage_overhead()
         passages = (each for path in self.files(split) for each in read_texts(path, "text", self.args.data_encoding))
         for where, text in passages:
             context, space, word = text.rstrip().rpartition(" ")
@@ -82,8 +70,7 @@ class Lambada(_ZeroShot):
             if not (before and 0 < len(last) < room):
                 raise MastercopyError(f"{where}: the text needs a context, and a last word shorter than --seq-length.")
             cut += len(before + last) > room
-            closing = [self.tokenizer["eos"]] if self.spec.config.block_lm else []
-            self._samples.append(self._sample((before + last)[-room:], len(last), closing))
+            self._samples.append(self._sample((before + last)[-room:], len(last), is_whole=True))
         if not self._samples:
             raise MastercopyError(f"{self.files(split)[0]} holds no passage.")
         self._log_protocol(

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -39,6 +40,7 @@ class Task(ABC):
         self.args = args
         self.spec = spec
         self.tokenizer = spec.tokenizer
+        self.framing = spec.framing
 
     @abstractmethod
     def files(self, split: str) -> list[Path]:
@@ -85,7 +87,7 @@ class Task(ABC):
     @property
     def model_spec(self) -> ModelSpec:
         """The model, with the head or the prompt that the task needs."""
-        return self.spec.with_head(self.num_classes).with_prompt(self.prompt)
+        return replace(self.spec, config=replace(self.spec.config, num_classes=self.num_classes, prompt=self.prompt))
 
     @property
     def data_dir(self) -> Path:

@@ -2,18 +2,16 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import asdict, fields
+from dataclasses import asdict
 from typing import NamedTuple
 
 import torch
-from numpy.random import Generator
 from torch import nn
 
 import mpu
 from arguments import Settings, report_if_given
-from data_utils.batching import Ids
-from data_utils.infilling import SHORTEST_CROP, BlankInfilling, Objectives
-from data_utils.windows import CausalBlend, CausalSampler, DocumentSampler
+from data_utils.infilling import SHORTEST_CROP
+from data_utils.windows import Sampler
 from engines.microbatch import Microbatch, global_batch_size, local_shards, token_microbatch
 from mastercopy import MastercopyError
 from mastercopy.runs.record import Progress, RunRecord
@@ -24,10 +22,7 @@ from tasks.language_modelling import perplexity
 from training.job import Job
 from training.pretraining_data import TRAINING_DATA, Blend, read_splits
 
-_SHORTEST_GLM_SAMPLE = 4
 _EVALUATION_SEED = 0  # the same held-out samples for every run, so that losses compare
-
-Sampler = CausalBlend | BlankInfilling
 
 
 class HeldOut(NamedTuple):
@@ -43,8 +38,7 @@ class Pretraining(Job):
 
     def __init__(self, args: Settings, spec: ModelSpec, continued: RunRecord | None = None) -> None:
         spec.require_language_model("pretraining")
-        if spec.config.block_lm and spec.seq_length < _SHORTEST_GLM_SAMPLE:
-            raise MastercopyError(f"--block-lm needs a --seq-length of at least {_SHORTEST_GLM_SAMPLE}.")
+        spec.framing.check_pretraining_length(spec.seq_length)
         if args.short_seq_prob and spec.seq_length < SHORTEST_CROP + 2:
             raise MastercopyError(f"--short-seq-prob needs a --seq-length of at least {SHORTEST_CROP + 2}.")
         self._args = args
@@ -104,21 +98,8 @@ class Pretraining(Job):
         return [HeldOut(part.name, share, self._sampler(Blend([part]), _EVALUATION_SEED)) for part, share in parts]
 
     def _sampler(self, blend: Blend, seed: int) -> Sampler:
-        args, spec = self._args, self._spec
         corpora = [part.corpus for part in blend.parts]
-        common = spec.tokenizer, spec.seq_length
-        if not spec.config.block_lm:
-            borders = args.sample_one_document, args.document_end == "token"
-            return CausalBlend([CausalSampler(corpus, *common, seed, *borders) for corpus in corpora], blend.position)
-        texts = [DocumentSampler(each, *common, args.sample_one_document, args.non_sentence_start) for each in corpora]
-        flags = spec.flag_values(args)
-        objectives = Objectives(**{field.name: flags[field.name] for field in fields(Objectives)})
-
-        def draw_text(number: int, rng: Generator) -> Ids:
-            corpus, _ = blend.position[number]
-            return texts[corpus].draw(rng)
-
-        return BlankInfilling(draw_text, spec.tokenizer, objectives, seed)
+        return self._spec.framing.sampler(corpora, blend.position, self._args, self._spec.seq_length, seed)
 
     def next_batch(self, progress: Progress) -> tuple[int, list[Microbatch]]:
         indices = range(progress.samples, progress.samples + global_batch_size(self._args))

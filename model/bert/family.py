@@ -16,8 +16,9 @@ from mastercopy.formats.exports.tensors import write_tensors
 from model.backbone import ModelConfig, RunOptions
 from model.bert.model import BertClassifier
 from model.export.folder import Export, head_name
-from model.export.tokenizer import Framing
+from model.export.tokenizer import Template
 from model.family import BlockSizes, Family, HuggingFaceModel, transformer_flops
+from model.framing import Framing
 from mpu.layers import Linear
 
 _LINEAR_LAYERS = (
@@ -55,6 +56,23 @@ class BertReader(HuggingFaceModel):
         return {"model": shape, **self.describe_tokenizer(*tokenizer)}
 
 
+class BertFraming(Framing):
+    """An encoder's input, with token types. An encoder is only a classifier, so nothing else is asked of this."""
+
+    def _separators(self) -> list[int]:
+        """Return the tokens between two texts: BERT has one, and RoBERTa, whose separator is its end token, two."""
+        return [self.tokenizer["sep"]] * (2 if self.tokenizer["sep"] == self.tokenizer["eos"] else 1)
+
+    def classifier_overhead(self) -> int:
+        return 2 + len(self._separators())
+
+    def classifier_sample(self, first: Ids, second: Ids, pool_token: str) -> Sample:
+        sep, *more_seps = self._separators()
+        head = [self.tokenizer["ENC"], *first, sep]
+        tail = [*more_seps, *second, sep] if len(second) else []
+        return replace(Sample.bidirectional(head + tail), block_positions=ids([0] * len(head) + [1] * len(tail)))
+
+
 class BertFamily(Family):
     name = "BERT or RoBERTa"
     is_encoder = True
@@ -66,6 +84,9 @@ class BertFamily(Family):
 
     def build(self, config: ModelConfig, options: RunOptions, padded: bool = False) -> BertClassifier:
         return BertClassifier(config, options)
+
+    def framing(self, tokenizer: Tokenizer) -> Framing:
+        return BertFraming(tokenizer)
 
     def check_settings(self, args: Settings, config: ModelConfig) -> None:
         if args.model_parallel_size > 1:
@@ -86,24 +107,10 @@ class BertFamily(Family):
         config = {key: value for key, value in export.shape["encoder"].items() if key not in _OF_AN_EARLIER_HEAD}
         export.write_config(config | {"architectures": [f"{config['model_type'].title()}ForSequenceClassification"]})
 
-    def classifier_framing(self, tokenizer: Tokenizer, pool_token: str) -> Framing:
-        framing = super().classifier_framing(tokenizer, pool_token)
-        return framing._replace(has_token_types=not tokenizer.has_robertas_vocabulary, drops_blank_text=True)
+    def classifier_template(self, tokenizer: Tokenizer, pool_token: str) -> Template:
+        template = super().classifier_template(tokenizer, pool_token)
+        return template._replace(has_token_types=not tokenizer.has_robertas_vocabulary, drops_blank_text=True)
 
     def training_flops(self, config: ModelConfig, batch: PackedBatch) -> float:
-        block = BlockSizes.plain(config.hidden_size, (config.encoder or {})["intermediate_size"])
+        block = BlockSizes.plain(config.hidden_size, config.family_config.json["intermediate_size"])
         return transformer_flops(config, batch, block, len(batch.tokens))
-
-    def classifier_overhead(self, tokenizer: Tokenizer) -> int:
-        return 2 + len(_separators(tokenizer))
-
-    def classifier_sample(self, first: Ids, second: Ids, tokenizer: Tokenizer, pool_token: str) -> Sample:
-        sep, *more_seps = _separators(tokenizer)
-        head = [tokenizer["ENC"], *first, sep]
-        tail = [*more_seps, *second, sep] if len(second) else []
-        return replace(Sample.bidirectional(head + tail), block_positions=ids([0] * len(head) + [1] * len(tail)))
-
-
-def _separators(tokenizer: Tokenizer) -> list[int]:
-    """Return the tokens between two texts: BERT has one, and RoBERTa, whose separator is its end token, two."""
-    return [tokenizer["sep"]] * (2 if tokenizer["sep"] == tokenizer["eos"] else 1)

@@ -24,7 +24,7 @@ class BertClassifier(Backbone):
         except ImportError as error:
             raise MastercopyError("--pretrained-bert needs Transformers. Install the 'hf' extra.") from error
         transformers.AttentionInterface.register("mastercopy", _packed_attention)
-        settings = {**(config.encoder or {}), "use_cache": False}
+        settings = {**config.family_config.json, "use_cache": False}
         settings["hidden_dropout_prob"] = options.hidden_dropout
         settings["attention_probs_dropout_prob"] = options.attention_dropout
         bert_config = transformers.AutoConfig.for_model(**settings)

@@ -4,7 +4,7 @@ import shutil
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -14,12 +14,21 @@ from mastercopy.checkpoint.source import Source
 from mastercopy.checkpoint.values import dtype_name
 from mastercopy.formats.exports.tensors import write_json
 from mastercopy.runtime import ranks
-from model.export.tokenizer import Framing, write_tokenizer
+from model.export.tokenizer import Template, write_tokenizer
 
 HEAD_NAMES = {"pool_layer": "dense", "multichoice_head": "out_proj"}  # as in RoBERTa, and in THUDM's GLMs
 # What the config of a run's first model says of that model alone, even if it was an export of ours.
 _STALE = ("dtype", "torch_dtype", "custom_pipelines", "mastercopy_task")
 _REMOTE = Path(__file__).with_name("remote")
+
+
+class CardText(NamedTuple):
+    """A family's part of an export's README."""
+
+    kind: str
+    prompt: str = "The river rose"
+    notes: Sequence[str] = ()  # on how the model generates
+    has_own_code: bool = False  # whether generating needs `trust_remote_code`
 
 
 @dataclass(frozen=True)
@@ -31,7 +40,7 @@ class Export:
     dtype: torch.dtype
     tokenizer: Tokenizer | None
     labels: Sequence[str] = ()  # of the head's outputs; empty if it has no head
-    framing: Framing | None = None  # of a head's input
+    template: Template | None = None  # of a head's input
     pool_token: str = "cls"
     max_length: int | None = None  # if less than the model's positions
     folds_quotes: bool = False
@@ -40,13 +49,13 @@ class Export:
     def shape(self) -> dict[str, Any]:
         return self.source.record["model"]
 
-    def write_tokenizer(self, framing: Framing | None = None) -> None:
-        """Write the tokenizer's files. `framing` is for a model without a head."""
+    def write_tokenizer(self, template: Template | None = None) -> None:
+        """Write the tokenizer's files. `template` is for a model without a head."""
         if self.tokenizer is None:
             ranks.warn(f"{self.source.location} records no tokenizer, so none is exported.")
             return
         length = self.max_length or self.shape["max_position_embeddings"]
-        write_tokenizer(self.tokenizer, self.folder, length, self.framing or framing, self.folds_quotes)
+        write_tokenizer(self.tokenizer, self.folder, length, self.template or template, self.folds_quotes)
 
     def write_config(self, config: Mapping[str, Any]) -> None:
         """Write config.json, with the precision and any labels added."""

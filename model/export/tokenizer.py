@@ -21,7 +21,7 @@ _SPACE = "\u2581"  # as SentencePiece writes it
 Frame = Sequence[tuple[int, int]]  # the tokens of a model's input, each with its token type
 
 
-class Framing(NamedTuple):
+class Template(NamedTuple):
     """The special tokens that the tokenizer puts around one text, and around two."""
 
     single: Frame
@@ -31,20 +31,20 @@ class Framing(NamedTuple):
 
 
 def write_tokenizer(
-    ours: Tokenizer, folder: Path, max_length: int, framing: Framing | None, folds_quotes: bool
+    ours: Tokenizer, folder: Path, max_length: int, template: Template | None, folds_quotes: bool
 ) -> None:
-    """Write the files. A model's own tokenizer stays as it is, unless it needs a `framing`."""
-    is_unchanged = ours.spec.type == HUGGING_FACE and framing is None
+    """Write the files. A model's own tokenizer stays as it is, unless it needs a `template`."""
+    is_unchanged = ours.spec.type == HUGGING_FACE and template is None
     if is_unchanged or ours.spec.type == CHINESE:
         for name, data in ours.files().items():
             (folder / name).write_bytes(data)
     if is_unchanged:
         return
     theirs = _with_commands(ours)
-    if framing:
-        theirs.post_processor = _post_processor(theirs, framing)
+    if template:
+        theirs.post_processor = _post_processor(theirs, template)
         steps = [normalizers.Replace(*pair) for pair in FOLDED_QUOTES.items() if folds_quotes]
-        steps += [normalizers.Replace(Regex(r"\A\s+\z"), "")] if framing.drops_blank_text else []
+        steps += [normalizers.Replace(Regex(r"\A\s+\z"), "")] if template.drops_blank_text else []
         steps += [theirs.normalizer] if theirs.normalizer is not None else []
         theirs.normalizer = normalizers.Sequence(steps) if steps else None
     theirs.save(str(folder / "tokenizer.json"))
@@ -53,7 +53,7 @@ def write_tokenizer(
     settings |= {role: theirs.id_to_token(ours[name]) for name, role in _ROLES.items() if name in ours.commands}
     settings["bos_token"] = theirs.id_to_token([*ours.start_ids, ours["eos"]][0])
     settings["pad_token"] = "<pad>" if ours.has_robertas_vocabulary else settings["eos_token"]
-    token_types = ["token_type_ids"] if framing and framing.has_token_types else []
+    token_types = ["token_type_ids"] if template and template.has_token_types else []
     settings["model_input_names"] = ["input_ids", *token_types, "attention_mask"]
     write_json(folder / "tokenizer_config.json", settings)
 
@@ -78,10 +78,10 @@ def _with_commands(ours: Tokenizer) -> tokenizers.Tokenizer:
     return theirs
 
 
-def _post_processor(theirs: tokenizers.Tokenizer, framing: Framing) -> processors.TemplateProcessing:
+def _post_processor(theirs: tokenizers.Tokenizer, template: Template) -> processors.TemplateProcessing:
     # A template cannot spell every token, so it calls each by its id.
     names = {FIRST: "$A", SECOND: "$B"}
-    frames = framing.single, framing.pair
+    frames = template.single, template.pair
     single, pair = ([f"{names.get(token, f'id{token}')}:{kind}" for token, kind in frame] for frame in frames)
     special = sorted({token for frame in frames for token, _ in frame} - names.keys())
     tokens = [{"id": f"id{token}", "ids": [token], "tokens": [theirs.id_to_token(token)]} for token in special]

@@ -4,22 +4,16 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import mpu
-from data_utils.batching import Ids, PackedBatch, Sample
-from data_utils.infilling import infilling_sample
+from data_utils.batching import PackedBatch
 from data_utils.tokenizer import Tokenizer
 from mastercopy import CheckpointError
 from mastercopy.checkpoint.source import Source
 from mastercopy.formats.sources.huggingface import HuggingFaceFiles
 from model.backbone import ModelConfig, RunOptions
-from model.export.folder import Export
-from model.family import (
-    RUN_FLAGS,
-    BlockSizes,
-    Family,
-    HuggingFaceModel,
-    left_to_right_classifier_sample,
-    transformer_flops,
-)
+from model.export.folder import CardText, Export
+from model.family import RUN_FLAGS, BlockSizes, Family, HuggingFaceModel, transformer_flops
+from model.framing import Framing
+from model.glm.framing import GLMFraming
 from model.glm.glm_files import GLMReader, glm_name, is_blank_infilling, write_glm
 from model.glm.gpt2_files import GPT2Reader, gpt2_name, write_gpt2
 from model.glm.model import GLM, GLMModel
@@ -57,6 +51,17 @@ class GLMFamily(Family):
     def build(self, config: ModelConfig, options: RunOptions, padded: bool = False) -> GLM:
         return GLMModel(config, options) if padded else GLM(config, options)
 
+    def framing(self, tokenizer: Tokenizer) -> Framing:
+        return GLMFraming(tokenizer) if tokenizer.spec.block_lm else Framing(tokenizer)
+
+    def card_text(self, export: Export) -> CardText:
+        if not export.shape.get("block_lm"):
+            return super().card_text(export)
+        notes = ["For each mask, `generate` writes `<|startofpiece|>`, the text that fills it, and `<|endofpiece|>`."]
+        if export.tokenizer and export.tokenizer.spec.task_mask:
+            notes.append("A text that ends in `[gMASK]` is continued.")
+        return CardText("GLM", "The river [MASK] in the night.", notes, has_own_code=True)
+
     def write_huggingface(self, export: Export) -> None:
         if "num_attention_heads" not in export.shape:
             problem = f"{export.source.location} records no head count"
@@ -77,14 +82,3 @@ class GLMFamily(Family):
     def training_flops(self, config: ModelConfig, batch: PackedBatch) -> float:
         block = BlockSizes.plain(config.hidden_size, 4 * config.hidden_size)
         return transformer_flops(config, batch, block, last_block_tokens=len(batch.scored))
-
-    def classifier_overhead(self, tokenizer: Tokenizer) -> int:
-        return 4 if tokenizer.spec.block_lm else 2 + len(tokenizer.start_ids)
-
-    def classifier_sample(self, first: Ids, second: Ids, tokenizer: Tokenizer, pool_token: str) -> Sample:
-        if not tokenizer.spec.block_lm:
-            return left_to_right_classifier_sample(first, second, tokenizer)
-        part_a = [tokenizer["ENC"], *first, *([tokenizer["sep"], *second] if len(second) else []), tokenizer["eos"]]
-        if pool_token == "start":
-            return infilling_sample(part_a, [(0, [])], tokenizer)
-        return Sample.bidirectional(part_a, 0 if pool_token == "cls" else len(part_a) - 1)

@@ -11,7 +11,7 @@ from mastercopy.formats.sources.huggingface import HuggingFaceFiles, read_json
 from mastercopy.runtime import ranks
 from mastercopy.runtime.hub import model_file, optional_file
 from model.export.folder import HEAD_NAMES, Export, head_name
-from model.export.tokenizer import FIRST, SECOND, Framing
+from model.export.tokenizer import FIRST, SECOND, Template
 from model.family import HuggingFaceModel
 
 # Our name for each size, then theirs and its default.
@@ -118,7 +118,7 @@ def write_glm(export: Export) -> None:
         raise CheckpointError(f"{source.location} records no tokenizer, whose special tokens a GLM needs. {remedy}.")
     write_tensors(source, {glm_name(name): name for name in source.tensors}, export.folder)
     start, separator, end = ((tokenizer[name], 0) for name in ("ENC", "sep", "eos"))
-    export.write_tokenizer(Framing([start, (FIRST, 0), end], [start, (FIRST, 0), separator, (SECOND, 0), end]))
+    export.write_tokenizer(Template([start, (FIRST, 0), end], [start, (FIRST, 0), separator, (SECOND, 0), end]))
 
     sizes = "hidden_size", "num_attention_heads", "max_position_embeddings", "vocab_size"
     config = {"model_type": "mastercopy_glm", "num_hidden_layers": export.shape["num_layers"]}

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from mastercopy import MastercopyError
+from model.backbone import ModelConfig, TransformersConfig
 from model.llama.rotary import ORIGINAL_LENGTH, SCALINGS
 
 # Each `model_type`, with its class in Transformers and the defaults in which it differs from `_DEFAULTS`.
@@ -40,7 +41,7 @@ class ConfigError(MastercopyError):
 
 
 @dataclass(frozen=True)
-class LlamaConfig:
+class LlamaConfig(TransformersConfig):
     """The arithmetic of one model of the family."""
 
     hidden_size: int
@@ -60,9 +61,8 @@ class LlamaConfig:
     rope: dict[str, Any]  # as Transformers' `rope_parameters`, with all that its kind needs
 
     @staticmethod
-    def of(config: Mapping[str, Any] | None) -> "LlamaConfig":
+    def of(config: dict[str, Any]) -> "LlamaConfig":
         """Read a config.json as Transformers does. Raise `ConfigError` if we would not compute the same."""
-        assert config is not None
         kind = config["model_type"]
         values = {**_DEFAULTS, **TYPES[kind][1], **config}
         _refuse_unimplemented(values)
@@ -71,6 +71,7 @@ class LlamaConfig:
         heads = _count(values, "num_attention_heads")
         attention_bias = kind in ("llama", "qwen3") and bool(values.get("attention_bias"))
         result = LlamaConfig(
+            json=config,
             hidden_size=_count(values, "hidden_size"),
             heads=heads,
             key_value_heads=_count(values, "num_key_value_heads", heads),
@@ -99,6 +100,11 @@ class LlamaConfig:
     def usable_positions(self) -> int:
         """A sliding window is not implemented, and changes nothing in a sequence that fits it."""
         return self.window or self.max_positions
+
+
+def llama_config(config: ModelConfig) -> LlamaConfig:
+    assert isinstance(config.family_config, LlamaConfig)
+    return config.family_config
 
 
 def _not_implemented(key: str, value: Any) -> ConfigError:
@@ -172,9 +178,9 @@ def _rope(values: Mapping[str, Any]) -> dict[str, Any]:
     return {"rope_type": kind, **numbers, **({"truncate": rope["truncate"]} if "truncate" in rope else {})}
 
 
-def extended(config: Mapping[str, Any], positions: int, scaling: str) -> dict[str, Any]:
-    """Return a config.json whose rotary positions are stretched to `positions`. It may be scaled that way already."""
-    old = LlamaConfig.of(config)
+def extended(old: LlamaConfig, positions: int, scaling: str) -> LlamaConfig:
+    """Return the config with its rotary positions stretched to `positions`. They may be scaled that way already."""
+    config = old.json
     rope: dict[str, Any] = old.rope | {"rope_type": scaling}
     if scaling == "linear":
         rope["factor"] = rope.get("factor", 1) * positions / old.max_positions
@@ -183,4 +189,4 @@ def extended(config: Mapping[str, Any], positions: int, scaling: str) -> dict[st
         rope["factor"] = max(rope.get("factor", 1.0), positions / rope[ORIGINAL_LENGTH])
     section = _rope_key(config)
     beside = {"rope_theta": rope.pop("rope_theta")} if section == "rope_scaling" else {}
-    return {**config, **beside, "max_position_embeddings": positions, section: rope}
+    return LlamaConfig.of({**config, **beside, "max_position_embeddings": positions, section: rope})

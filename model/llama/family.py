@@ -4,14 +4,13 @@ from dataclasses import replace
 from typing import Any
 
 import mpu
-from arguments import Settings, flag_name
-from data_utils.batching import Ids, PackedBatch, Sample
-from data_utils.tokenizer import Tokenizer
+from arguments import Settings
+from data_utils.batching import PackedBatch
 from mastercopy import MastercopyError
 from mastercopy.runtime import ranks
 from model.backbone import ModelConfig, RunOptions
-from model.family import LLAMA_FLAGS, RUN_FLAGS, BlockSizes, Family, left_to_right_classifier_sample, transformer_flops
-from model.llama.config import LlamaConfig, extended
+from model.family import LLAMA_FLAGS, RUN_FLAGS, BlockSizes, Family, transformer_flops
+from model.llama.config import LlamaConfig, extended, llama_config
 from model.llama.huggingface import LlamaReader, llama_name, write_llama
 from model.llama.model import Llama, PaddedLlama
 from mpu.layers import Linear, RMSNorm
@@ -40,11 +39,15 @@ class LlamaFamily(Family):
     def build(self, config: ModelConfig, options: RunOptions, padded: bool = False) -> Llama:
         return PaddedLlama(config, options) if padded else Llama(config, options)
 
+    def typed_config(self, json: dict[str, Any]) -> LlamaConfig:
+        return LlamaConfig.of(json)
+
     def new_config(self, args: Settings, config: ModelConfig) -> ModelConfig:
         heads = config.num_attention_heads
-        for name in ("intermediate_size", "layernorm_epsilon"):  # other families accept any value, as in 2021
-            if getattr(args, name) is not None and not 0 < getattr(args, name) < float("inf"):
-                raise MastercopyError(f"{flag_name(name)} must be above 0, not {getattr(args, name)}.")
+        sizes = {"--intermediate-size": args.intermediate_size, "--layernorm-epsilon": args.layernorm_epsilon}
+        for flag, value in sizes.items():  # other families accept any value, as in 2021
+            if value is not None and not 0 < value < float("inf"):
+                raise MastercopyError(f"{flag} must be above 0, not {value}.")
         if config.hidden_size % (2 * heads):
             problem = f"--hidden-size {config.hidden_size} does not give {heads} heads an even size"
             raise MastercopyError(f"{problem}, which rotary positions need. Choose a multiple of {2 * heads}.")
@@ -53,8 +56,10 @@ class LlamaFamily(Family):
         if args.rope_scaling:
             raise MastercopyError("--rope-scaling stretches a trained model's positions. Leave it out for a new one.")
         usual_mlp_size = -(-8 * config.hidden_size // (3 * _MLP_MULTIPLE)) * _MLP_MULTIPLE
-        encoder = {name: getattr(config, name) for name in ("hidden_size", "vocab_size", "max_position_embeddings")}
-        encoder |= {
+        json = {
+            "hidden_size": config.hidden_size,
+            "vocab_size": config.vocab_size,
+            "max_position_embeddings": config.max_position_embeddings,
             "model_type": "llama",
             "num_hidden_layers": config.num_layers,
             "num_attention_heads": heads,
@@ -66,10 +71,10 @@ class LlamaFamily(Family):
             "attention_bias": args.attention_bias,
             "mlp_bias": args.mlp_bias,
         }
-        return replace(config, encoder=encoder)
+        return replace(config, family_config=LlamaConfig.of(json))
 
     def flag_values(self, config: ModelConfig) -> dict[str, Any]:
-        llama = LlamaConfig.of(config.encoder)
+        llama = llama_config(config)
         return {
             "num_key_value_heads": llama.key_value_heads,
             "intermediate_size": llama.mlp_size,
@@ -82,10 +87,10 @@ class LlamaFamily(Family):
         }
 
     def default_dropouts(self, config: ModelConfig) -> dict[str, float]:
-        return {"hidden_dropout": 0.0, "attention_dropout": LlamaConfig.of(config.encoder).attention_dropout}
+        return {"hidden_dropout": 0.0, "attention_dropout": llama_config(config).attention_dropout}
 
     def with_positions(self, config: ModelConfig, positions: int, args: Settings) -> ModelConfig:
-        old = LlamaConfig.of(config.encoder)
+        old = llama_config(config)
         kind = old.rope["rope_type"]
         if positions <= old.usable_positions:
             if args.rope_scaling not in (None, kind):
@@ -100,35 +105,28 @@ class LlamaFamily(Family):
             raise MastercopyError(f"{problem}, which are already scaled with rope_type {kind}. {remedy}.")
         if not args.rope_scaling:
             raise MastercopyError(f"{problem}. Add --rope-scaling {'linear or yarn' if kind == 'default' else kind}.")
-        encoder = extended(config.encoder or {}, positions, args.rope_scaling)
-        new = LlamaConfig.of(encoder)
+        new = extended(old, positions, args.rope_scaling)
         if new.window:
             raise MastercopyError(f"{problem}. {_WINDOW_REMEDY}")
         scaling = f"{args.rope_scaling} scaling by {new.rope['factor']:g}"
         ranks.log(f"Extended the rotary positions from {old.max_positions} to {positions}, with {scaling}.")
-        return replace(config, max_position_embeddings=positions, encoder=encoder)
+        return replace(config, max_position_embeddings=positions, family_config=new)
 
     def remedy_for_length(self, config: ModelConfig) -> str:
-        if LlamaConfig.of(config.encoder).window:
+        if llama_config(config).window:
             return _WINDOW_REMEDY
         return "Lower the length, or raise --max-position-embeddings with --rope-scaling."
 
     def check_settings(self, args: Settings, config: ModelConfig) -> None:
-        llama = LlamaConfig.of(config.encoder)
+        llama = llama_config(config)
         for count, what in ((llama.key_value_heads, "key and value heads"), (llama.mlp_size, "units of the MLP")):
             if count % args.model_parallel_size:
                 layout = f"--model-parallel-size {args.model_parallel_size}"
                 raise MastercopyError(f"{count} {what} do not divide over {layout}. Choose a divisor.")
 
     def training_flops(self, config: ModelConfig, batch: PackedBatch) -> float:
-        llama = LlamaConfig.of(config.encoder)
+        llama = llama_config(config)
         query_size = llama.heads * llama.head_dim
         qkv_weights = llama.hidden_size * (query_size + 2 * llama.key_value_heads * llama.head_dim)
         block = BlockSizes(query_size, qkv_weights, llama.hidden_size * (query_size + 3 * llama.mlp_size))
         return transformer_flops(config, batch, block, last_block_tokens=len(batch.scored))
-
-    def classifier_overhead(self, tokenizer: Tokenizer) -> int:
-        return 2 + len(tokenizer.start_ids)
-
-    def classifier_sample(self, first: Ids, second: Ids, tokenizer: Tokenizer, pool_token: str) -> Sample:
-        return left_to_right_classifier_sample(first, second, tokenizer)

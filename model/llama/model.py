@@ -6,7 +6,7 @@ import mpu
 from model.backbone import ModelConfig, RunOptions
 from model.blocks import attention_call, run_blocks
 from model.language_model import LanguageModel, PaddedModel
-from model.llama.config import LlamaConfig
+from model.llama.config import LlamaConfig, llama_config
 from model.llama.rotary import Rotary
 from mpu.layers import RMSNorm
 from ops.dispatch import dropout, swiglu
@@ -102,7 +102,7 @@ class Llama(LanguageModel):
 
     def __init__(self, shape: ModelConfig, options: RunOptions) -> None:
         super().__init__(shape, options)
-        config = LlamaConfig.of(shape.encoder)
+        config = llama_config(shape)
         self.rotary = Rotary(config.rope, config.head_dim)
         self.model = Transformer(shape, config, options)
         self.lm_head = None

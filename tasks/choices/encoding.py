@@ -5,13 +5,11 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import islice
-from typing import ClassVar
 
 import numpy as np
 
 from arguments import report_no_effect
 from data_utils.batching import Ids, Sample, ids, prompt_tokens
-from data_utils.infilling import infilling_sample
 from mastercopy import MastercopyError
 from model.backbone import PromptConfig
 from model.spec import ModelSpec
@@ -31,12 +29,6 @@ class Text:
     truncated: bool
     prefix: Ids  # of a continuous prompt
 
-    def before(self) -> Ids:
-        return np.concatenate([self.prefix, *self.pieces[: self.blank]])
-
-    def after(self) -> Ids:
-        return np.concatenate(self.pieces[self.blank :])
-
 
 @dataclass
 class Encoding(ABC):
@@ -47,8 +39,15 @@ class Encoding(ABC):
     spec: ModelSpec
     label_ids: list[int] | None = None  # the label words' tokens, if their logits are the scores
     prompt: PromptConfig | None = None
-    scoring: ClassVar[str]  # its name in an export
     sums_tokens = False  # whether a choice's score is the log-likelihood of its scored tokens
+
+    def __post_init__(self) -> None:
+        self.framing = self.spec.framing
+
+    @property
+    @abstractmethod
+    def scoring(self) -> str:
+        """The name by which an exported pipeline knows this encoding."""
 
     @abstractmethod
     def added_tokens(self) -> int:
@@ -125,46 +124,33 @@ class Encoding(ABC):
             yield Text(cut, filled.blank, tokens[answer], kept != lengths, prefix)
 
 
-class GlmCloze(Encoding):
-    """A GLM's cloze: Part A holds the pattern with a mask, and Part B one answer."""
+class Cloze(Encoding):
+    """A cloze with a sample for each choice, whose score is the likelihood of that answer in the blank."""
 
-    scoring = "infilling"
     sums_tokens = True
 
+    @property
+    def scoring(self) -> str:
+        return self.framing.name
+
     def added_tokens(self) -> int:
-        return 4  # CLS, the mask, EOS and the start of Part B
+        return self.framing.cloze_overhead(begins_with_blank=self.pattern[0] is BLANK)
 
     def sample(self, text: Text) -> Sample:
-        tokenizer = self.spec.tokenizer
-        before = text.before()
-        part_a = np.concatenate([[tokenizer["ENC"]], before, [tokenizer["MASK"]], text.after(), [tokenizer["eos"]]])
-        return infilling_sample(part_a, [(1 + len(before), text.answer)], tokenizer, close=self.dataset.ends_answers)
+        before = np.concatenate([text.prefix, *text.pieces[: text.blank]])
+        after = np.concatenate(text.pieces[text.blank :])
+        scores_end, scores_after = self.dataset.ends_answers, not self.dataset.is_generative
+        return self.framing.cloze_sample(before, text.answer, after, scores_end, scores_after)
 
 
-class GlmLabelWords(GlmCloze):
-    """A GLM's cloze with one-token label words: one sample, whose logits at the start of Part B score them all."""
+class LabelWords(Cloze):
+    """A cloze with one-token label words: one sample, whose logits at the blank score them all."""
 
     scoring = "label_words"
     sums_tokens = False
 
     def answers(self, example: Example) -> Sequence[str]:
         return [""]
-
-
-class LeftToRightCloze(Encoding):
-    """A left-to-right cloze: a choice's score is the likelihood of the filled-in text from the blank onward."""
-
-    scoring = "left_to_right"
-    sums_tokens = True
-
-    def added_tokens(self) -> int:
-        return len(self.spec.tokenizer.start_ids) or int(self.pattern[0] is BLANK)
-
-    def sample(self, text: Text) -> Sample:
-        tokenizer = self.spec.tokenizer
-        before = ids(tokenizer.started(text.before().tolist()) or [tokenizer["eos"]])
-        after = ids([]) if self.dataset.is_generative else text.after()
-        return Sample.left_to_right(np.concatenate([before, text.answer, after]), len(before))
 
 
 class Classifier(Encoding):
@@ -176,14 +162,14 @@ class Classifier(Encoding):
         return [0, 1]
 
     def added_tokens(self) -> int:
-        return self.spec.family.classifier_overhead(self.spec.tokenizer)
+        return self.framing.classifier_overhead()
 
     def answers(self, example: Example) -> Sequence[str]:
         return [""] * (len(example.choices) if self.dataset.has_own_choices else 1)
 
     def sample(self, text: Text) -> Sample:
         first, second = text.pieces
-        return self.spec.family.classifier_sample(first, second, self.spec.tokenizer, self.dataset.args.pool_token)
+        return self.framing.classifier_sample(first, second, self.dataset.args.pool_token)
 
 
 def choose_encoding(dataset: Dataset, spec: ModelSpec) -> Encoding:
@@ -200,11 +186,10 @@ def choose_encoding(dataset: Dataset, spec: ModelSpec) -> Encoding:
         raise MastercopyError(f"the label words {list(dataset.label_words())} are not distinct for this tokenizer.")
     if not dataset.has_own_choices and len(words) != len(dataset.labels):
         raise MastercopyError(f"{dataset.name} has {len(dataset.labels)} labels, but {len(words)} label words.")
-    if not spec.config.block_lm:
-        return LeftToRightCloze(dataset, pattern, spec, prompt=prompt)
-    if dataset.has_own_choices or args.multi_token or any(len(word) != 1 for word in words):
-        return GlmCloze(dataset, pattern, spec, prompt=prompt)
-    return GlmLabelWords(dataset, pattern, spec, label_ids=[word[0] for word in words], prompt=prompt)
+    has_label_tokens = not (dataset.has_own_choices or args.multi_token) and all(len(word) == 1 for word in words)
+    if has_label_tokens and spec.framing.fills_blanks:  # otherwise the logits would ignore the text after the blank
+        return LabelWords(dataset, pattern, spec, label_ids=[word[0] for word in words], prompt=prompt)
+    return Cloze(dataset, pattern, spec, prompt=prompt)
 
 
 def _pattern_and_prompt(dataset: Dataset, asked: PromptConfig | None) -> tuple[Pattern, PromptConfig | None]:

@@ -62,13 +62,13 @@ def _with_head(export: Export, task: ChoiceTask | None) -> Export:
     if task is None or not head_size(export.source):
         return export
     export = replace(export, pool_token=task.args.pool_token)
-    framing = family_of(export.shape).classifier_framing(task.tokenizer, export.pool_token)
+    template = family_of(export.shape).classifier_template(task.tokenizer, export.pool_token)
     dataset = task.dataset
     # Training leaves room for the most special tokens that a text could get, and Transformers for those that it gets.
-    special = sum(token >= 0 for token, _ in (framing.pair if dataset.text_pair[1] else framing.single))
+    special = sum(token >= 0 for token, _ in (template.pair if dataset.text_pair[1] else template.single))
     length = task.spec.seq_length - task.encoding.added_tokens() + special
     labels = ["choice"] if dataset.has_own_choices else list(map(str, dataset.labels))
-    return replace(export, framing=framing, labels=labels, max_length=length, folds_quotes=dataset.folds_quotes)
+    return replace(export, template=template, labels=labels, max_length=length, folds_quotes=dataset.folds_quotes)
 
 
 def _write_whole(source: Source, task: ChoiceTask | None, export: Export) -> None:
@@ -112,7 +112,7 @@ def _description(task: ChoiceTask, export: Export) -> dict[str, Any]:
         "truncation": task.args.truncation,
         "prompt_prefix": prefix.tolist(),
         "prompt_slots": {index: each.tolist() for index, each in slots.items()},
-        "frames": export.framing and {"single": export.framing.single, "pair": export.framing.pair},
+        "frames": export.template and {"single": export.template.single, "pair": export.template.pair},
         "tokens": tokenizer.commands,
         "start_tokens": tokenizer.start_ids,
         "stages": stages,

@@ -69,7 +69,7 @@ def _is_cached(model: str) -> bool:
 
 def _summary(record: RunRecord, task: Task | None, export: Export, base: str | None) -> str:
     shape = export.shape
-    kind = "GLM" if shape.get("block_lm") else (shape.get("encoder") or {}).get("model_type", "gpt2")
+    kind = family_of(shape).card_text(export).kind
     text = f"A {_code(kind)} model of {shape['num_layers']} layers and a width of {shape['hidden_size']}"
     text = f"LoRA adapters for {_code(base)}. That is a{text[1:]}" if base else text
     text += ", exported by mastercopy."
@@ -127,16 +127,15 @@ def _pattern_note(task: ChoiceTask, columns: dict[str, str]) -> str:
 
 def _generating(task: Task | None, export: Export, folder: str) -> list[str]:
     assert export.tokenizer is not None
-    is_glm = export.tokenizer.spec.block_lm
-    trust = _TRUST if is_glm else ""
-    text = _literal("The river [MASK] in the night." if is_glm else "The river rose")
+    card = family_of(export.shape).card_text(export)
+    trust = _TRUST if card.has_own_code else ""
+    text = _literal(card.prompt)
     settings = "max_new_tokens=20"
     notes = []
     padding = []
     if isinstance(task, Seq2Seq):
-        before, after = (export.tokenizer.decode(ids) for ids in (task.before, task.after))
-        space = " " if is_glm and not task.after else ""
-        text = f"{_literal(f'{before}{space}<source>{after}')}, add_special_tokens=False"
+        before, after = map(export.tokenizer.decode, (task.frame.before, task.frame.after))
+        text = f"{_literal(f'{before}{task.frame.space}<source>{after}')}, add_special_tokens=False"
         settings = ", ".join(f"{name}={value}" for name, value in _decoding(task).items())
         notes.append(f"Put a source in the place of `<source>`. It was trained on up to {task.source_length} tokens.")
         if task.args.no_repeat_ngram_size:
@@ -144,11 +143,7 @@ def _generating(task: Task | None, export: Export, folder: str) -> list[str]:
         if task.spec.attend_padding:
             text += f', padding="max_length", max_length={task.source_length}'
             padding = ["inputs.attention_mask[:] = 1  # it was trained to attend to the padding"]
-    if is_glm:
-        notes.append(
-            "For each mask, `generate` writes `<|startofpiece|>`, the text that fills it, and `<|endofpiece|>`."
-        )
-        notes += ["A text that ends in `[gMASK]` is continued."] if export.tokenizer.spec.task_mask else []
+    notes += card.notes
     code = [
         "from transformers import AutoModelForCausalLM, AutoTokenizer\n",
         f"tokenizer = AutoTokenizer.from_pretrained({folder}{trust})",
@@ -166,7 +161,7 @@ def _decoding(task: Seq2Seq) -> dict[str, Any]:
     args = task.args
     settings: dict[str, Any] = {"max_new_tokens": task.target_length, "do_sample": args.samples}
     positions = task.spec.config.max_position_embeddings
-    if not task.spec.config.block_lm and task.source_length + task.target_length > positions:
+    if task.target_length > task.spec.room_beside(task.source_length):
         settings["max_new_tokens"] = f"min({task.target_length}, {positions} - inputs.input_ids.shape[1])"
     optional = {"min_new_tokens": args.min_tgt_length, "no_repeat_ngram_size": args.no_repeat_ngram_size}
     settings |= {name: value for name, value in optional.items() if value}

@@ -9,14 +9,15 @@ from torch import nn
 
 from arguments import Settings
 from data_utils.batching import Sample
-from data_utils.infilling import infilling_sample
+from data_utils.infilling import infilling_sample, mask_indices, padded
 from engines.microbatch import Microbatch, token_microbatch
 from mastercopy import MastercopyError
 from mastercopy.runtime import ranks
+from model.framing import Prompt
 from model.spec import ModelSpec
 from tasks.evaluation import map_batches
 from tasks.generation.decoder import Decoder, Request
-from tasks.generation.prompts import completed, mask_indices
+from tasks.generation.prompts import completed
 from tasks.generation.search import Strategy
 from tasks.seq2seq.lengths import Longest, lengths_for
 from tasks.seq2seq.pairs import read_numbered
@@ -32,7 +33,7 @@ class Blank(GenerationTask):
 
     def __init__(self, args: Settings, spec: ModelSpec) -> None:
         super().__init__(args, spec)
-        if not spec.config.block_lm:
+        if not self.framing.fills_blanks:
             raise MastercopyError("--task blank needs a GLM. Add --block-lm.")
         self._texts: dict[str, list[str]] = {}
         self._lines: dict[str, list[int]] = {}
@@ -75,13 +76,16 @@ class Blank(GenerationTask):
         masked = " ".join("[MASK]" if is_hidden else span for is_hidden, span in spans)
         return masked, [span for is_hidden, span in spans if is_hidden]
 
+    def _prompt(self, tokens: list[int]) -> Prompt:
+        return Prompt(padded(tokens, self.padded_length, self.tokenizer), mask_indices(tokens, self.tokenizer))
+
     def sample(self, index: int, epoch: int) -> Sample | None:
         masked, hidden = self._hide(self._texts[TRAIN][index], [self.args.seed, epoch, index])
         part_a, *spans = self.tokenizer.encode_batch([f" {text}" for text in (masked, *hidden)])
-        part_a = part_a[: self.source_length]
+        prompt = self._prompt(part_a[: self.source_length])
         fitting = np.searchsorted(np.cumsum([len(span) + 1 for span in spans]), self.target_length, "right")
-        blanks = list(zip(mask_indices(part_a, self.tokenizer), spans[:fitting], strict=False))
-        return infilling_sample(self.padded(part_a), blanks, self.tokenizer) if blanks else None
+        blanks = list(zip(prompt.blanks, spans[:fitting], strict=False))
+        return infilling_sample(prompt.tokens, blanks, self.tokenizer) if blanks else None
 
     def microbatch(self, examples: Sequence[int], epoch: int) -> Microbatch:
         samples = [self.sample(index, epoch) for index in examples]
@@ -89,22 +93,18 @@ class Blank(GenerationTask):
 
     def requests(self, sources: Sequence[str], first_number: int) -> list[Request]:
         encoded = self.tokenizer.encode_batch([f" {_with_commands(source.strip())}" for source in sources])
-        requests = [
-            Request(number, self.padded(tokens), mask_indices(tokens, self.tokenizer), self.target_length)
-            for number, tokens in enumerate(encoded, first_number)
-        ]
         for source, tokens in zip(sources, encoded, strict=True):
             if len(tokens) > self.source_length:
                 problem = f"the text {source[:40]!r}... is longer than --src-seq-length {self.source_length}"
                 raise MastercopyError(f"{problem}. Raise it.")
-        return requests
+        return [Request(n, self._prompt(tokens), self.target_length) for n, tokens in enumerate(encoded, first_number)]
 
     def write(self, model: nn.Module, sources: Sequence[str], requests: Sequence[Request]) -> list[Written]:
-        decoder = Decoder(model, self.tokenizer, self.args, Strategy())
+        decoder = Decoder(model, self.framing, self.args, Strategy())
         outputs = map_batches(model, requests, self.eval_batch_size, decoder.generate)
         written = []
         for text, request, spans in zip(map(_with_commands, sources), requests, outputs, strict=True):
-            filled = completed(text, spans, self.tokenizer)["text"] if spans else text
+            filled = completed(text, spans, self.framing)["text"] if spans else text
             written.append(Written(filled.replace("[UNK]", "_UNK"), request.cuts(spans)))
         return written
 

@@ -30,24 +30,23 @@ def lengths_for(args: Settings, spec: ModelSpec, longest: Longest | None = None)
     source, target = spec.src_seq_length, args.tgt_seq_length
     positions = spec.config.max_position_embeddings
     if source and target and "src_seq_length" in args.inherited and "tgt_seq_length" in args.explicit:
-        return Lengths(source if spec.config.block_lm else min(source, positions - target), target)
+        return Lengths(min(source, spec.room_beside(target)), target)
     if args.is_set("seq_length") or spec.attend_padding:
         total = spec.seq_length if args.is_set("seq_length") else min(Settings.seq_length, positions)
         target = target or max(2, total // 4)
         return Lengths(source or total - target, target)
     needed = longest.target if longest else min(positions // 4, USUAL_LIMIT // _HEADROOM)
     written = target or min(positions, max(2, _HEADROOM * needed, args.min_tgt_length))
-    if source or spec.config.block_lm:  # a GLM's target takes none of the source's positions
-        return Lengths(source or positions, written)
-    room = positions - (target or min(needed, positions // 2))
+    if source:
+        return Lengths(source, written)
+    room = spec.room_beside(target or min(needed, positions // 2))
     every_pair_fits = longest and longest.pair <= positions and not target
     return Lengths(max(room, longest.source) if longest and every_pair_fits else room, written)
 
 
 def length_of_a_cut_source(lengths: Lengths, spec: ModelSpec) -> int:
     """Return where a source that is too long is cut. It then leaves room for the longest target, too."""
-    positions = spec.config.max_position_embeddings
-    return lengths.source if spec.config.block_lm else min(lengths.source, positions - lengths.target // _HEADROOM)
+    return min(lengths.source, spec.room_beside(lengths.target // _HEADROOM))
 
 
 def check_lengths(args: Settings, spec: ModelSpec) -> None:
@@ -57,8 +56,7 @@ def check_lengths(args: Settings, spec: ModelSpec) -> None:
     source, target = lengths_for(args, spec)
     is_recorded = not args.inherited.isdisjoint(("src_seq_length", "tgt_seq_length"))
     is_worked_out = is_recorded or not (args.tgt_seq_length or args.is_set("seq_length"))
-    needed = max(source, target) if spec.config.block_lm else max(target, source + (1 if is_worked_out else target))
-    if needed > spec.config.max_position_embeddings:
+    if target > spec.config.max_position_embeddings or source > spec.room_beside(1 if is_worked_out else target):
         raise MastercopyError(
             f"--src-seq-length {source} and --tgt-seq-length {target} do not fit the model's "
             f"{spec.config.max_position_embeddings} positions. {spec.family.remedy_for_length(spec.config)}"

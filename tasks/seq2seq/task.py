@@ -3,7 +3,7 @@
 import operator
 from abc import abstractmethod
 from collections.abc import Iterable, Sequence
-from functools import cached_property, partial
+from functools import cached_property
 from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,8 +13,7 @@ from torch import nn
 
 from arguments import Settings
 from arguments.settings import SAMPLING_FLAGS
-from data_utils.batching import Ids, Sample, ids
-from data_utils.infilling import infilling_sample
+from data_utils.batching import Ids, Sample
 from data_utils.quotes import fold_quotes
 from data_utils.readers.finding import split_files
 from engines.microbatch import Microbatch, token_microbatch
@@ -53,10 +52,10 @@ class GenerationTask(Task):
             return {}
         return {"src_seq_length": self.source_length, "tgt_seq_length": self.target_length}
 
-    def padded(self, part_a: Sequence[int] | Ids) -> Ids:
-        """Pad a source to the source length under `--attend-padding`, and otherwise leave it as it is."""
-        padding = self.source_length - len(part_a) if self.spec.attend_padding else 0
-        return ids([*part_a, *[self.tokenizer["eos"]] * padding])
+    @property
+    def padded_length(self) -> int:
+        """The length to which a source is padded: the source length under `--attend-padding`, and otherwise 0."""
+        return self.source_length if self.spec.attend_padding else 0
 
     @abstractmethod
     def requests(self, sources: Sequence[str], first_number: int) -> list[Request]:
@@ -95,7 +94,8 @@ class Seq2Seq(GenerationTask):
         self.own_flags = [*self.own_flags, *_DECODING_FLAGS, *SAMPLING_FLAGS]
         if name != "customization":
             self.own_flags += ["fold_quotes"]
-        self.before, self.after = self._frame()
+        self.frame = self.framing.source_frame(summarises=name != "customization")
+        self._frame_length = len(self.frame.before) + len(self.frame.after)
         if self._room < 1:
             raise MastercopyError("no room is left for the source. Raise --src-seq-length, or lower --tgt-seq-length.")
         self._sources: dict[str, list[Ids]] = {}
@@ -106,21 +106,11 @@ class Seq2Seq(GenerationTask):
 
     @property
     def _room(self) -> int:
-        return self.source_length - len(self.before) - len(self.after)
+        return self.source_length - self._frame_length
 
     @cached_property
     def _rouge(self) -> rouge.Rouge:
         return rouge.Rouge()
-
-    def _frame(self) -> tuple[list[int], list[int]]:
-        """Return the tokens that go before the source, and those that go after it."""
-        tokenizer = self.tokenizer
-        is_custom = self._name == "customization"
-        if not self.spec.config.block_lm:
-            return tokenizer.start_ids, tokenizer.encode("\nOutput:" if is_custom else "\nTL;DR:", continuing=True)
-        if is_custom:
-            return [tokenizer["ENC"]], [tokenizer["sMASK"], tokenizer["eos"]]
-        return [tokenizer["ENC"], tokenizer["sMASK"], *tokenizer.encode(" Content:")], []
 
     def files(self, split: str) -> list[Path]:
         if self._name == "xsum":
@@ -153,9 +143,7 @@ class Seq2Seq(GenerationTask):
         return encoded
 
     def _encoded_sources(self, sources: Sequence[str]) -> list[Ids]:
-        is_custom = self._name == "customization"
-        space = " " if self.spec.config.block_lm and not is_custom else ""
-        return self._encoded([space + source for source in sources], keep_end=is_custom)
+        return self._encoded([self.frame.space + source for source in sources], keep_end=self._name == "customization")
 
     def load(self, split: str) -> int:
         rouge.require_package()
@@ -169,7 +157,7 @@ class Seq2Seq(GenerationTask):
         return len(read)
 
     def fit_lengths(self) -> None:
-        frame = len(self.before) + len(self.after)
+        frame = self._frame_length
         measured = [split for split in self._sources if split != TEST] or [TEST]
         labelled = (zip(self._sources[split], self._targets[split], strict=False) for split in measured)
         sizes = [(frame + len(source), len(target) + 1) for source, target in chain.from_iterable(labelled)]
@@ -198,21 +186,17 @@ class Seq2Seq(GenerationTask):
         if len(source) <= self._room:
             return len(source)
         framed = length_of_a_cut_source(Lengths(self.source_length, self.target_length), self.spec)
-        return max(1, framed - len(self.before) - len(self.after))
+        return max(1, framed - self._frame_length)
 
     def _limit(self, prompt_length: int) -> int:
         """Return the most tokens that may be written after a prompt."""
-        taken = 0 if self.spec.config.block_lm else prompt_length
-        return min(self.target_length, self.spec.config.max_position_embeddings - taken)
+        return min(self.target_length, self.spec.room_beside(prompt_length))
 
     def _request(self, number: int, source: Ids) -> Request:
         length = self._kept_length(source)
         kept = source[len(source) - length :] if self._name == "customization" else source[:length]
-        tokens = [*self.before, *kept.tolist(), *self.after]
-        request = partial(Request, number, limit=self._limit(len(tokens)), is_shortened=len(kept) < len(source))
-        if not self.spec.config.block_lm:
-            return request(self.tokenizer.started(tokens[len(self.before) :]), [])
-        return request(self.padded(tokens), [len(tokens) - 2 if self.after else 1])
+        prompt = self.framing.source_prompt(self.frame, kept.tolist(), self.padded_length)
+        return Request(number, prompt, self._limit(self._frame_length + length), is_shortened=length < len(source))
 
     def requests(self, sources: Sequence[str], first_number: int) -> list[Request]:
         encoded = self._encoded_sources([self._cleaned(source.strip()) for source in sources])
@@ -220,11 +204,8 @@ class Seq2Seq(GenerationTask):
 
     def sample(self, index: int) -> Sample:
         request = self._request(index, self._sources[TRAIN][index])
-        end = self.tokenizer["eop" if self.spec.config.block_lm else "eos"]
-        target = [*self._targets[TRAIN][index].tolist(), end][: request.limit]
-        if self.spec.config.block_lm:
-            return infilling_sample(request.tokens, [(request.masks[0], target)], self.tokenizer, close=False)
-        return Sample.left_to_right([*request.tokens, *target], len(request.tokens))
+        target = [*self._targets[TRAIN][index].tolist(), self.framing.end_tokens()[0]]
+        return self.framing.sample(request.prompt, [target[: request.limit]])
 
     def training_length(self, example: int) -> int:
         source, target = len(self._sources[TRAIN][example]), len(self._targets[TRAIN][example])
@@ -234,7 +215,7 @@ class Seq2Seq(GenerationTask):
         return token_microbatch([self.sample(index) for index in examples], self.args.label_smoothing)
 
     def write(self, model: nn.Module, sources: Sequence[str], requests: Sequence[Request]) -> list[Written]:
-        decoder = Decoder(model, self.tokenizer, self.args, strategy_of(self.args))
+        decoder = Decoder(model, self.framing, self.args, strategy_of(self.args))
         outputs = map_batches(model, requests, self.eval_batch_size, decoder.generate)
         results = zip(requests, outputs, strict=True)
         return [Written(self.tokenizer.decode(spans[0]), request.cuts(spans)) for request, spans in results]

@@ -13,6 +13,7 @@ from model.backbone import Backbone
 from model.bert.family import BertFamily
 from model.glm.family import GLMFamily
 from model.spec import resolve_model_spec
+from tests.support.launch import ROOT
 from train_utils import build_engine, draw_weights, get_model, get_optimizer_param_groups
 
 SMALL = Settings(num_layers=2, hidden_size=64, num_attention_heads=2, vocab_size=50, weight_decay=0.1)
@@ -68,7 +69,7 @@ def test_a_layer_that_its_family_does_not_list_is_refused(monkeypatch):
 @pytest.mark.parametrize("family", [GLMFamily(), BertFamily()])
 def test_decay_is_what_released_checkpoints_were_trained_with(family):
     encoder = {"model_type": "bert", "hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
-    model = family.build(ModelConfig(1, 8, 2, 16, 31, True, 3, encoder), RunOptions())
+    model = family.build(ModelConfig(1, 8, 2, 16, 31, True, 3, family.typed_config(encoder)), RunOptions())
     names = {parameter: name for name, parameter in model.named_parameters()}
     groups = [[names[each] for each in group["params"]] for group in get_optimizer_param_groups(model)]
     assert groups == glm_names.optimizer_groups(list(names.values()))
@@ -83,3 +84,20 @@ def test_a_script_may_add_layers_of_its_own_to_our_model():
     decayed, others = (set(group["params"]) for group in get_optimizer_param_groups(model))
     assert {model.adapter.weight, model.prompt, model.layernorm_gate.weight} <= decayed
     assert {model.adapter.bias, model.ln_out.weight, model.transformer.final_layernorm.weight} <= others
+
+
+def test_no_task_asks_whether_its_model_is_a_glm():
+    files = sorted((ROOT / "tasks").rglob("*.py"))
+    assert files
+    assert [path.name for path in files if "block_lm" in path.read_text()] == []
+
+
+def test_a_llamas_config_is_typed_and_is_recorded_as_it_came():
+    json = {"model_type": "qwen3", "hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+    json |= {"num_key_value_heads": 1, "intermediate_size": 12, "vocab_size": 31, "unknown": [None]}
+    recorded = {"num_layers": 1, "hidden_size": 8, "num_attention_heads": 2, "max_position_embeddings": 16}
+    recorded |= {"vocab_size": 31, "block_lm": False, "num_classes": None, "encoder": json}
+    config = registry.config_from_record(recorded)
+    assert (config.family_config.mlp_size, config.family_config.head_dim) == (12, 128)
+    assert list(config.record().items()) == list(recorded.items())
+    assert ModelConfig(1, 8, 2, 16, 31, False).record() == recorded | {"encoder": None}

@@ -18,6 +18,8 @@ from data_utils.tokenizer import Tokenizer, TokenizerSpec
 from data_utils.vocabularies import BERT, find_vocabulary
 from mastercopy.runtime.device import current_device
 from model import ModelConfig
+from model.framing import Framing
+from model.glm.framing import GLMFraming
 from model.glm.model import GLM
 from tasks.evaluation import evaluating, run_model
 from tasks.generation.decoder import Decoder, Request
@@ -48,9 +50,10 @@ def assert_writes_like_transformers(name, ours, theirs, length):
 
     model, reference = packed(pretrained(name)).to(current_device()), GPT2LMHeadModel.from_pretrained(name)
     prompts, end = model.tokenizer.encode_batch(PROMPTS), model.tokenizer["eos"]
+    framing = Framing(model.tokenizer)
     with evaluating(model):
-        requests = [Request(n, tokens, [], length, avoids_own_ngrams=True) for n, tokens in enumerate(prompts)]
-        written = Decoder(model, model.tokenizer, Settings(), Strategy(**ours)).generate(requests)
+        requests = [Request(n, framing.user_prompt(text, ""), length) for n, text in enumerate(PROMPTS)]
+        written = Decoder(model, framing, Settings(), Strategy(**ours)).generate(requests)
     for tokens, (found,) in zip(prompts, written, strict=True):
         ids = torch.tensor([tokens])
         wanted = reference.generate(
@@ -90,16 +93,15 @@ def test_cached_and_uncached_glm_decoding_agree(beams):
         for text in ("a [MASK] and [MASK] c", "go on", "[MASK] is the longest of the three")
     ]
     with evaluating(model):
-        cached = Decoder(model, tokenizer, args, strategy).generate(requests)
+        cached = Decoder(model, GLMFraming(tokenizer), args, strategy).generate(requests)
         for request, found in zip(requests, cached, strict=True):
             done = []
-            for _ in request.masks:
+            part_a, masks, _ = request.prompt
+            for _ in masks:
                 search = Search(strategy, [tokenizer["eop"], tokenizer["eos"]], 9, 0)
                 while not search.done:
                     samples = [
-                        infilling_sample(
-                            request.tokens, list(zip(request.masks, [*done, b.tokens], strict=False)), tokenizer
-                        )
+                        infilling_sample(part_a, list(zip(masks, [*done, b.tokens], strict=False)), tokenizer)
                         for b in search.beams
                     ]
                     batch = pack([replace(sample, scored=sample.scored[-1:]) for sample in samples])
@@ -130,7 +132,8 @@ def test_sampling_follows_its_distribution(settings, wanted):
 def test_a_prompt_keeps_its_spelling_around_the_fills():
     tokenizer = Tokenizer(TokenizerSpec(BERT, block_lm=True), find_vocabulary(BERT, None))
     written = tokenizer.encode_batch(["paris", "very big"])
-    assert completed("It's [MASK], a [sMASK] City", written, tokenizer)["text"] == "It's paris, a very big City"
+    result = completed("It's [MASK], a [sMASK] City", written, GLMFraming(tokenizer))
+    assert result["text"] == "It's paris, a very big City"
 
 
 def _generate(flags, typed=""):

@@ -12,6 +12,7 @@ from arguments import FINETUNE, parse
 from model.backbone import ModelConfig
 from model.spec import ModelSpec
 from tasks.seq2seq.lengths import Longest, lengths_for
+from tests.data_utils.test_corpus import bytes_tokenizer
 from tests.support import spies
 from tests.support.launch import launch, on_gpus
 from tests.support.programs import SHAPE, manifest, run_program, tool, write_lines
@@ -85,7 +86,7 @@ def test_one_length_flag_goes_with_what_was_worked_out_and_a_blank_line_keeps_it
 
 @given(st.lists(st.tuples(st.integers(3, 90), st.integers(2, 90)), min_size=1, max_size=5))
 def test_pairs_that_fit_are_never_cut_and_others_leave_room_to_write(pairs):
-    spec = ModelSpec(ModelConfig(1, 8, 1, 100, 10, block_lm=False), None, 100)
+    spec = ModelSpec(ModelConfig(1, 8, 1, 100, 10, block_lm=False), bytes_tokenizer(block_lm=False), 100)
     longest = Longest(*map(max, zip(*pairs, strict=True)), max(map(sum, pairs)))
     source, target = lengths_for(parse(FINETUNE, []), spec, longest)
     assert target >= longest.target

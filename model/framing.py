@@ -1,0 +1,120 @@
+"""How a model's input is framed: the special tokens around a text, and where its continuation or its blank goes."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import ClassVar, NamedTuple
+
+import numpy as np
+from torch import Tensor
+
+from arguments import Settings
+from data_utils.batching import Ids, PackedBatch, Sample, Tokens, ids
+from data_utils.blend import BlendPosition
+from data_utils.corpus import Corpus
+from data_utils.tokenizer import Tokenizer
+from data_utils.windows import CausalBlend, CausalSampler, Sampler
+from mastercopy import MastercopyError
+
+MASK = re.compile(r"\[[gs]?MASK\]")
+
+
+class Prompt(NamedTuple):
+    """A framed text, for which the model writes one span at each blank."""
+
+    tokens: Tokens
+    blanks: Sequence[int]  # the indices of a GLM's masks, or the one index after a left-to-right text
+    history: Sequence[int] = ()  # tokens whose n-grams count as already written
+
+
+class SourceFrame(NamedTuple):
+    """What a seq2seq task puts around each source."""
+
+    before: list[int]
+    after: list[int]
+    space: str = ""  # begins the source's text
+
+
+@dataclass(frozen=True)
+class Framing:
+    """The inputs of a left-to-right model. A family whose model reads another way overrides what differs."""
+
+    tokenizer: Tokenizer
+    name: ClassVar[str] = "left_to_right"  # tells an exported pipeline how to score a cloze
+    fills_blanks: ClassVar[bool] = False  # whether the model sees the text after a blank before it writes
+
+    def sample(self, prompt: Prompt, spans: Sequence[Tokens]) -> Sample:
+        """Return the sample that predicts `spans` at the prompt's first blanks. No end token is added."""
+        return Sample.left_to_right([*prompt.tokens, *spans[0]], len(prompt.tokens))
+
+    def end_tokens(self) -> list[int]:
+        """Return the tokens at which generation stops. Training ends each span with the first."""
+        return self.tokenizer.end_ids
+
+    def shared_positions(self, length: int) -> int:
+        """Return how many positions a prompt of this length takes from its span, or such a span from its prompt."""
+        return length
+
+    def advanced(self, step: PackedBatch, moving: Tensor) -> PackedBatch:
+        """Move a decoding step on by one written token, in the rows where `moving` ([rows]) is true."""
+        return replace(step, positions=step.positions + moving)
+
+    def user_prompt(self, text: str, where: str) -> Prompt:
+        """Tokenise and frame a text that a user wants completed. `where` names it in errors."""
+        if MASK.search(text):
+            problem = "a left-to-right model continues a text, and cannot fill a mask"
+            raise MastercopyError(f"{where}: {problem}. Use a GLM.")
+        tokens = self.tokenizer.started(self.tokenizer.encode(text))
+        return Prompt(tokens, [len(tokens)], history=tokens)
+
+    def joined(self, text: str, written: str) -> str:
+        """Append what the model wrote to the text before the blank."""
+        return text + written
+
+    def source_frame(self, summarises: bool) -> SourceFrame:
+        cue = "\nTL;DR:" if summarises else "\nOutput:"
+        return SourceFrame(self.tokenizer.start_ids, self.tokenizer.encode(cue, continuing=True))
+
+    def source_prompt(self, frame: SourceFrame, source: list[int], padded_length: int) -> Prompt:
+        """Put a source into its frame. Only a GLM of 2021 attends to padding, and needs `padded_length`."""
+        tokens = self.tokenizer.started(source + frame.after)
+        return Prompt(tokens, [len(tokens)])
+
+    def cloze_overhead(self, begins_with_blank: bool) -> int:
+        """Return how many special tokens `cloze_sample` adds."""
+        return len(self.tokenizer.start_ids) or int(begins_with_blank)
+
+    def cloze_sample(self, before: Ids, answer: Ids, after: Ids, scores_end: bool, scores_after: bool) -> Sample:
+        """Score an answer in a blank. The flags allow scoring its end token, or the text after it, if the model can."""
+        context = ids(self.tokenizer.started(before.tolist()) or [self.tokenizer["eos"]])
+        return Sample.left_to_right(np.concatenate([context, answer, after if scores_after else ids([])]), len(context))
+
+    def passage_overhead(self) -> int:
+        """Return how many more tokens `passage_sample` gives the model than a whole passage has."""
+        return len(self.tokenizer.start_ids) - 1  # the last token is only a target
+
+    def passage_sample(self, text: Sequence[int], scored: int, is_whole: bool, unidirectional: bool) -> Sample:
+        """Return the sample that predicts the last `scored` tokens of a whole passage, or of a window of one."""
+        framed = [*self.tokenizer.start_ids, *text]
+        return Sample.left_to_right(framed, len(framed) - scored)
+
+    def describe_reading(self, unidirectional: bool) -> str:
+        """Say how `passage_sample` presents a text, for the log."""
+        return f"left to right, {'after the start token' if self.tokenizer.start_ids else 'with no added token'}"
+
+    def classifier_overhead(self) -> int:
+        """Return the most special tokens that `classifier_sample` adds."""
+        return 2 + len(self.tokenizer.start_ids)
+
+    def classifier_sample(self, first: Ids, second: Ids, pool_token: str) -> Sample:
+        """Join two texts with special tokens, and mark the token that the classifier head reads."""
+        tokens = [*self.tokenizer.start_ids, *first, self.tokenizer["eos"], *second, self.tokenizer["eos"]]
+        return replace(Sample.bidirectional(tokens, len(tokens) - 1), sep=0)  # only the last token sees all others
+
+    def check_pretraining_length(self, length: int) -> None:
+        """Refuse a length at which `sampler` could build no sample."""
+
+    def sampler(self, corpora: list[Corpus], order: BlendPosition, args: Settings, length: int, seed: int) -> Sampler:
+        """Return the source of pretraining samples, of up to `length` tokens each."""
+        borders = args.sample_one_document, args.document_end == "token"
+        return CausalBlend([CausalSampler(each, self.tokenizer, length, seed, *borders) for each in corpora], order)
