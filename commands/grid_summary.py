@@ -15,6 +15,7 @@ from commands.reporting import table
 from data_utils.readers.json_files import read_object
 from data_utils.readers.spreadsheets import escape_formula
 from mastercopy.errors import MastercopyError, printable
+from tasks.metrics import merit
 
 # These differ between runs without being a setting that is compared.
 _INCIDENTAL = {
@@ -22,7 +23,6 @@ _INCIDENTAL = {
     *("local_rank", "rank", "master_port", "iteration", "train_iters_per_epoch", "global_batch_size"),
     *("report_to", "_origin", "resume_if_same", "no_save"),
 }
-_LOWER_IS_BETTER = ("ppl", "perplexity", "loss")
 FINAL_RESULTS = "test_results.json"
 
 
@@ -110,7 +110,7 @@ def summarise(paths: Sequence[Path], metric: str | None) -> Path:
     means = {setting: _mean_and_deviation(group, metric)[0] for setting, group in groups.items()}
     # A setting with a seed that learnt nothing can win only if every setting has such a seed.
     complete = [setting for setting in groups if len(groups[setting]) == len(all_groups[setting])]
-    setting = max(complete or groups, key=lambda setting: _higher_is_better(metric, means[setting]))
+    setting = max(complete or groups, key=lambda setting: merit(metric, means[setting]))
     best = _best_of(groups[setting], metric)
     print(printable(f"Best cell: {best.folder.name}, with {metric} {best.results[metric]:.4f}"))
     print(printable(f"It is the best seed of {setting}, the setting with the best mean ({means[setting]:.4f})."))
@@ -189,16 +189,9 @@ def _without_untrained(groups: dict[str, list[Run]]) -> dict[str, list[Run]]:
     return {setting: runs for setting, runs in kept.items() if runs}
 
 
-def _higher_is_better(metric: str, value: float) -> float:
-    """Convert a metric's value so that higher is always better, and NaN is worst."""
-    if math.isnan(value):
-        return -math.inf
-    return -value if metric.endswith(_LOWER_IS_BETTER) else value
-
-
 def _is_no_better_than_majority(runs: Sequence[Run], metric: str) -> bool:
     gains = [run.results[metric] - score for run in runs if (score := run.majority_score(metric)) is not None]
-    return bool(gains) and _higher_is_better(metric, statistics.fmean(gains)) < 1e-6
+    return bool(gains) and merit(metric, statistics.fmean(gains)) < 1e-6
 
 
 def _split_of(groups: dict[str, list[Run]]) -> str:
@@ -207,7 +200,7 @@ def _split_of(groups: dict[str, list[Run]]) -> str:
 
 
 def _best_of(runs: Sequence[Run], metric: str) -> Run:
-    return max(sorted(runs, key=lambda run: run.folder), key=lambda run: _higher_is_better(metric, run.results[metric]))
+    return max(sorted(runs, key=lambda run: run.folder), key=lambda run: merit(metric, run.results[metric]))
 
 
 def _sort_key(value: Any) -> tuple[float, str]:

@@ -13,6 +13,7 @@ from data_utils.batching import PackedBatch
 from engines.stop_points import StopPoints
 from mastercopy.runtime import ranks
 from mastercopy.runtime.device import current_device
+from tasks.metrics import merit
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -93,5 +94,5 @@ def map_batches(
 
 def compare_with_majority(metric: str, scores: Mapping[str, float], majority: Mapping[str, float]) -> None:
     """Say so if always answering the commonest label, which gets the scores `majority`, does as well by `metric`."""
-    if metric in majority and scores[metric] <= majority[metric]:
+    if metric in majority and merit(metric, scores[metric]) <= merit(metric, majority[metric]):
         ranks.warn(f"that is no better than always answering the commonest label: {metric} {majority[metric]:.4f}.")

@@ -20,6 +20,7 @@ from mastercopy import MastercopyError
 from mastercopy.runtime import ranks
 from model.spec import ModelSpec
 from tasks.evaluation import map_batches, run_model
+from tasks.metrics import Metric
 from tasks.task import DEV, STEMS, Evaluation, Task
 
 _LARGEST_EXPONENT = 700  # above which a float overflows
@@ -56,7 +57,7 @@ class _ZeroShot(Task):
 class Lambada(_ZeroShot):
     """LAMBADA: predicting the last word of each passage."""
 
-    metric_names = ("accuracy", "ppl")
+    scored_by = (Metric.ACCURACY, Metric.PERPLEXITY)
 
     def load(self, split: str) -> int:
         self._samples = []
@@ -108,7 +109,7 @@ def detokenised(text: str) -> str:
 class Perplexity(_ZeroShot):
     """Perplexity over a sliding window, of whole files as in WikiText, or of each line."""
 
-    metric_names = ("avg loss", "ppl", "adjusted ppl")
+    scored_by = (Metric.MEAN_LOSS, Metric.PERPLEXITY, Metric.ADJUSTED_PERPLEXITY)
     own_flags = (*_ZeroShot.own_flags, "overlapping_eval")
 
     def __init__(self, whole_files: bool, args: Settings, spec: ModelSpec) -> None:

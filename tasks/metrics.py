@@ -1,12 +1,40 @@
-"""The metrics of SuperGLUE."""
+"""The metrics: which way each one improves, and the arithmetic of SuperGLUE's."""
 
+import math
 import re
 import string
 import unicodedata
 from collections import Counter
+from enum import Enum
 from typing import Any
 
 Tally = Counter[tuple[Any, Any]]  # how often each label got each prediction
+LOWER_IS_BETTER = True
+
+
+class Metric(Enum):
+    """A metric's name in the results, and whether lower is better. A new metric is one line here."""
+
+    ACCURACY = "accuracy"
+    MACRO_F1 = "f1-macro"
+    MULTIRC_F1, MULTIRC_EXACT, MULTIRC_ACCURACY = "f1a", "em", "acc"
+    RECORD_EXACT, RECORD_F1 = "EM", "F1"
+    ROUGE_1, ROUGE_2, ROUGE_L = "rouge-1", "rouge-2", "rouge-l"
+    LOSS = "loss", LOWER_IS_BETTER
+    MEAN_LOSS = "avg loss", LOWER_IS_BETTER
+    PERPLEXITY = "ppl", LOWER_IS_BETTER
+    ADJUSTED_PERPLEXITY = "adjusted ppl", LOWER_IS_BETTER
+
+    def __init__(self, key: str, lower_is_better: bool = False) -> None:
+        self.key = key
+        self.lower_is_better = lower_is_better
+
+
+def merit(key: str, value: float) -> float:
+    """Turn a metric's value into one for which higher is better, and NaN worst. Every ranking goes through this."""
+    if math.isnan(value):
+        return -math.inf
+    return -value if any(metric.key == key and metric.lower_is_better for metric in Metric) else value
 
 
 def accuracy(tally: Tally) -> float:

@@ -60,4 +60,5 @@ def metric_names(name: str | None) -> Sequence[str]:
     """Return the names of a task's metrics, without building the task."""
     make: Any = find_task(name)
     kind = getattr(make, "func", make)
-    return _DATASETS.get(str(name).lower(), TaskFile).metric_names if kind is ChoiceTask else kind.metric_names
+    owner = _DATASETS.get(str(name).lower(), TaskFile) if kind is ChoiceTask else kind
+    return [metric.key for metric in owner.scored_by]

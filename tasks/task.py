@@ -13,6 +13,7 @@ from engines.microbatch import Microbatch
 from mastercopy import MastercopyError
 from model.backbone import PromptConfig
 from model.spec import ModelSpec
+from tasks.metrics import Metric
 
 TRAIN, DEV, TEST = "train", "dev", "test"
 STEMS = {TRAIN: ("train",), DEV: ("val", "dev", "validation", "valid"), TEST: ("test",)}  # of a split's files
@@ -28,7 +29,7 @@ class Evaluation(NamedTuple):
 class Task(ABC):
     """A finetuning task: it reads its splits, turns examples into microbatches, and evaluates a model."""
 
-    metric_names: Sequence[str]  # the first picks the best epoch
+    scored_by: Sequence[Metric]  # the first picks the best epoch
     num_classes: int | None = None  # outputs of a classifier head, if the task needs one
     label_tokens: Sequence[int] = ()  # of a cloze pattern's label words
     prompt: PromptConfig | None = None  # the continuous prompt, if the task has places for one
@@ -83,6 +84,10 @@ class Task(ABC):
     def microbatch(self, examples: Sequence[int], epoch: int) -> Microbatch:
         """Make a microbatch of the training examples with these indices. There may be none."""
         raise NotImplementedError
+
+    @property
+    def metric_names(self) -> list[str]:
+        return [metric.key for metric in self.scored_by]
 
     @property
     def model_spec(self) -> ModelSpec:

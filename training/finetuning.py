@@ -22,6 +22,7 @@ from mastercopy.storage.disk import checksum
 from model.backbone import PromptConfig
 from model.spec import ModelSpec
 from tasks.evaluation import compare_with_majority
+from tasks.metrics import merit
 from tasks.recorded import check_trained_for
 from tasks.registry import MakeTask
 from tasks.task import DEV, TEST, TRAIN
@@ -182,14 +183,18 @@ class Finetuning(Job):
         if best := progress.best:
             # Weights that overflows kept untrained give way to the first that are trained, whatever their score.
             was_untrained = best.get("updates") == 0 and best["skipped"] and progress.updates > 0
-            if not (was_untrained or metrics[self._metric] > best["metrics"][self._metric]):
+            new, old = (merit(self._metric, each[self._metric]) for each in (metrics, best["metrics"]))
+            if not (was_untrained or new > old):
                 return None
         epoch = progress.samples // self._size - 1
         position = Best(metrics=metrics, epoch=epoch, iteration=progress.iteration)
         return position | {"updates": progress.updates, "skipped": has_skipped}
 
-    def report(self, model: nn.Module, progress: Progress, log: RunLog) -> None:
-        """Run the final evaluation on `model`, which holds the best weights, and write the result files."""
+    def report(self, model: nn.Module, progress: Progress, log: RunLog) -> dict[str, float]:
+        """Run the final evaluation on `model`, which holds the best weights, and write the result files.
+
+        Return the metrics of the best validation, or of a run's only evaluation, and a test's with the prefix `test_`.
+        """
         if self._stops_early(progress) and progress.samples < self._epochs * self._size:
             cause = f"the last {progress.validations_since_best} validation(s) did not beat the best {self._metric}"
             ranks.log(f"--early-stopping ended the run after epoch {progress.samples // self._size}: {cause}.")
@@ -218,12 +223,16 @@ class Finetuning(Job):
         log.write(FINAL_RESULTS, json.dumps({**metrics, "type": "test", "split": used_as}) + "\n")
         if used_as is None:
             ranks.log("There is neither a test nor a validation split, so nothing is evaluated.")
-            return
+            return {}
         log.final_evaluation(used_as, metrics)
         weights = f", with the weights of epoch {best['epoch'] + 1}" if best else ""
         ranks.log(f"Final evaluation on the {used_as} split{weights}: {format_metrics(metrics) or 'nothing to score'}.")
         compare_with_majority(self._metric if self._validates else next(iter(metrics), ""), metrics, majority)
         ranks.log(f"Results and predictions are in {log.folder}")
+        of_test = {f"test_{name}": value for name, value in metrics.items() if used_as == "test"}
+        if self.trains and best:
+            return best["metrics"] | of_test
+        return (metrics if used_as == "validation" or not self.trains else {}) | of_test
 
 
 @lru_cache(maxsize=1)

@@ -11,8 +11,8 @@ from data_utils.quotes import fold_quotes
 from data_utils.readers.row import Row, as_integer, parse_cell
 from mastercopy import MastercopyError
 from mastercopy.runtime import ranks
-from tasks import metrics
 from tasks.choices.pattern import Pattern
+from tasks.metrics import Metric, accuracy, macro_f1
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ class Dataset:
     text_fields: Mapping[str, str] = {}  # a row's field for each of the patterns', if a row is one example
     patterns: Sequence[Pattern]
     text_pair: tuple[str, str]  # the classifier's two texts
-    metric_names: Sequence[str] = ("accuracy",)
+    scored_by: Sequence[Metric] = (Metric.ACCURACY,)
     has_own_choices = False
     ends_answers = True  # whether an answer's score includes that of its end
     is_generative = False  # trained on the tokens of its one choice, and right if the model would write them
@@ -117,8 +117,8 @@ class Dataset:
 
     def score(self, outcomes: Counter[Any]) -> dict[str, float]:
         """Return the metrics, from how often each `outcome` occurred."""
-        functions = {"accuracy": metrics.accuracy, "f1-macro": metrics.macro_f1}
-        return {name: functions[name](outcomes) for name in self.metric_names}
+        functions = {Metric.ACCURACY: accuracy, Metric.MACRO_F1: macro_f1}
+        return {metric.key: functions[metric](outcomes) for metric in self.scored_by}
 
     def majority_score(self, outcomes: Counter[Any]) -> dict[str, float]:
         """Return the metrics that the same examples would get from always answering their commonest label."""

@@ -46,7 +46,7 @@ class ChoiceTask(Task):
         super().__init__(args, spec)
         self.dataset = dataset = make_dataset(args)
         self.encoding = choose_encoding(dataset, spec)
-        self.metric_names = dataset.metric_names
+        self.scored_by = dataset.scored_by
         self.trains = dataset.trains
         self.task_file = dataset.task_file
         self.own_flags = [*_FLAGS, "data_dir", *dataset.own_flags]

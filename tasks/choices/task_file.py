@@ -12,13 +12,14 @@ from data_utils.readers.row import Row, plain
 from mastercopy.errors import did_you_mean
 from tasks.choices.dataset import Dataset
 from tasks.choices.pattern import BLANK, SLOT, Cut, Pattern
+from tasks.metrics import Metric
 
 _KEYS = ("fields", "pattern", "labels", "label_field")
 _PLACEHOLDER = re.compile(r"( ?\{[^{}]+\}| ?\[MASK\])")
 
 
 class TaskFile(Dataset):
-    metric_names = ("accuracy", "f1-macro")
+    scored_by = (Metric.ACCURACY, Metric.MACRO_F1)
     numbers_labels = False
 
     def __init__(self, path: Path, args: Settings, content: dict[str, Any] | None = None) -> None:

@@ -28,7 +28,7 @@ from tasks.task import DEV, TEST, TRAIN, Evaluation
 class Blank(GenerationTask):
     """Text infilling: random words are masked for training, and the test file has `<blank>` for each gap."""
 
-    metric_names = ()
+    scored_by = ()
     own_flags = (*GenerationTask.own_flags, "blank_maskratio")
 
     def __init__(self, args: Settings, spec: ModelSpec) -> None:

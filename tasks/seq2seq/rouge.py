@@ -7,8 +7,9 @@ from collections.abc import Sequence
 
 from mastercopy import MastercopyError
 from tasks.evaluation import stop_point
+from tasks.metrics import Metric
 
-KINDS = {"rouge-1": "rouge1", "rouge-2": "rouge2", "rouge-l": "rougeLsum"}
+KINDS = {Metric.ROUGE_1: "rouge1", Metric.ROUGE_2: "rouge2", Metric.ROUGE_L: "rougeLsum"}
 # A Chinese or Japanese character, or a word of letters beyond the Latin ones.
 _OTHER_SCRIPTS = re.compile(r"([\u3040-\u9fff]|[^\W\x00-\u024f\u3040-\u9fff]+)")
 
@@ -39,7 +40,7 @@ class Rouge:
         for pair in zip(references, written, strict=True):
             stop_point()  # a large split takes minutes
             scores.append(self._scorer.score(*map(_sentence_per_line, pair)))
-        return {name: statistics.fmean(score[kind].fmeasure for score in scores) for name, kind in KINDS.items()}
+        return {each.key: statistics.fmean(score[kind].fmeasure for score in scores) for each, kind in KINDS.items()}
 
 
 def _sentence_per_line(text: str) -> str:

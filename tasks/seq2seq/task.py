@@ -86,7 +86,7 @@ def texts_of(written: Sequence[Written], limit: int) -> list[str]:
 class Seq2Seq(GenerationTask):
     """Generating a target from a source, scored by ROUGE."""
 
-    metric_names = tuple(rouge.KINDS)
+    scored_by = tuple(rouge.KINDS)
 
     def __init__(self, name: str, args: Settings, spec: ModelSpec) -> None:
         super().__init__(args, spec)

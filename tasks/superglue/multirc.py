@@ -6,9 +6,9 @@ from typing import Any
 
 from data_utils.quotes import fold_quotes
 from data_utils.readers.row import Row
-from tasks import metrics
 from tasks.choices.dataset import Dataset, Example, has_parts, index_of
 from tasks.choices.pattern import BLANK, SLOT, Cut
+from tasks.metrics import Metric, accuracy, f1
 
 _PASSAGE = Cut("{p-}")
 _IS_CORRECT = ' Is the correct answer "'
@@ -19,7 +19,7 @@ class MultiRC(Dataset):
     name = "MultiRC"
     key_fields = ("paragraph", "passage")
     labels = (0, 1)
-    metric_names = ("f1a", "em", "acc")
+    scored_by = (Metric.MULTIRC_F1, Metric.MULTIRC_EXACT, Metric.MULTIRC_ACCURACY)
     text_pair = ("{p}", "{q} Answer: {a}")
     patterns = (
         (_PASSAGE, ".", SLOT, " Question:", " {q-}?", SLOT, " Is it", " {a}", "?", SLOT, BLANK, "."),
@@ -65,7 +65,7 @@ class MultiRC(Dataset):
         questions = {question for question, _, _ in outcomes}
         missed = {question for question, gold, predicted in outcomes if gold != predicted}
         exact = (len(questions) - len(missed)) / len(questions)
-        return {"f1a": metrics.f1(tally, 1), "em": exact, "acc": metrics.accuracy(tally)}
+        return {"f1a": f1(tally, 1), "em": exact, "acc": accuracy(tally)}
 
     def prediction_lines(self, examples: Sequence[Example], predicted: Sequence[int]) -> list[dict[str, Any]]:
         passages: dict[Any, dict[Any, list[dict[str, Any]]]] = {}

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 from data_utils.quotes import fold_quotes
 from data_utils.readers.row import Row
-from tasks import metrics
 from tasks.choices.dataset import Dataset, Example, index_of
 from tasks.choices.pattern import BLANK, Cut
+from tasks.metrics import Metric, answer_words, word_f1
 
 _MAX_DISTRACTORS = 9
 
@@ -24,7 +24,7 @@ class ReCoRD(Dataset):
     name = "ReCoRD"
     key_fields = ("passage",)
     has_own_choices = True
-    metric_names = ("EM", "F1")
+    scored_by = (Metric.RECORD_EXACT, Metric.RECORD_F1)
     text_pair = ("{p}", "{before} {choice}{after}")
     patterns = ((Cut("{p}"), " {before}", BLANK, "{after}"),)
 
@@ -45,8 +45,8 @@ class ReCoRD(Dataset):
 
     def outcome(self, example: Example, index: int) -> Hashable:
         given = example.choices[index]
-        is_exact = metrics.answer_words(given) in map(metrics.answer_words, example.gold)
-        return is_exact, max(metrics.word_f1(answer, given) for answer in example.gold)
+        is_exact = answer_words(given) in map(answer_words, example.gold)
+        return is_exact, max(word_f1(answer, given) for answer in example.gold)
 
     def score(self, outcomes: Counter[Any]) -> dict[str, float]:
         exact, overlap = (sum(each[part] * count for each, count in outcomes.items()) for part in (0, 1))
