@@ -10,6 +10,7 @@ from pathlib import Path
 from arguments import FINETUNE, parse
 from benchmarks import peers, rte
 from benchmarks.harness import Comparison, Contender, Turn, timed
+from benchmarks.steps import beside_peer
 from benchmarks.subjects import Setup, finetuning
 from mastercopy.checkpoint.sharing import SharedFiles
 from mastercopy.live.wrappers import unwrap
@@ -29,18 +30,14 @@ def _theirs(setup: Setup, rank: int, compiled: bool) -> Iterator[Turn]:
     yield from rte.their_turns(parse(FINETUNE, _flags(setup, rank)), step, padding, setup)
 
 
+def _ours(setup: Setup, rank: int, flags: str) -> Iterator[Turn]:
+    return rte.our_turns(_flags(setup, rank, flags), setup)
+
+
 def llama(setup: Setup) -> Iterator[Comparison]:
     for rank, peer, how in ((0, "Transformers", "in full"), (_RANK, "PEFT", f"with LoRA of rank {_RANK}")):
-        peer += ", grouped by length"
-        compiled = [
-            Contender(f"{peer}, compiled", partial(_theirs, setup, rank, True), is_baseline=True),
-            Contender("mastercopy --compile", partial(rte.our_turns, _flags(setup, rank, "--compile"), setup)),
-        ]
-        contenders = [
-            Contender(peer, partial(_theirs, setup, rank, False), is_baseline=True),
-            Contender("mastercopy", partial(rte.our_turns, _flags(setup, rank), setup)),
-            *compiled * setup.compiled,
-        ]
+        turns = partial(_theirs, setup, rank), partial(_ours, setup, rank)
+        contenders = beside_peer(setup, f"{peer}, grouped by length", *turns)
         title = f"{Path(setup.llama).name} on RTE {how}, batch {_BATCH}, {setup.precision}"
         yield Comparison(title, "examples", contenders, 11)
 

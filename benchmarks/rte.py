@@ -10,8 +10,8 @@ import torch
 
 from arguments import FINETUNE, Settings, parse
 from benchmarks import peers
-from benchmarks.harness import Comparison, Contender, Turn, timed
-from benchmarks.steps import matrix_rate
+from benchmarks.harness import Comparison, Turn, timed
+from benchmarks.steps import beside_peer, matrix_rate
 from benchmarks.subjects import ENGLISH, Setup, finetuning
 from mastercopy.runs.record import Progress
 from model.spec import resolve_model_spec
@@ -100,7 +100,7 @@ def their_turns(args: Settings, train: peers.Step, padding: int, setup: Setup) -
     yield from _turns(step, [batch["input_ids"].numel() for batch in batches], size, setup)
 
 
-def _ours(setup: Setup, flags: str = "") -> Iterator[Turn]:
+def _ours(setup: Setup, flags: str) -> Iterator[Turn]:
     yield from our_turns([*_flags(setup), *flags.split()], setup)
 
 
@@ -110,16 +110,7 @@ def _theirs(setup: Setup, compiled: bool) -> Iterator[Turn]:
 
 
 def finetune(setup: Setup) -> Iterator[Comparison]:
-    compiled = [
-        Contender("Transformers, grouped by length, compiled", partial(_theirs, setup, True), is_baseline=True),
-        Contender("mastercopy --compile", partial(_ours, setup, "--compile")),
-    ]
-    contenders = [
-        Contender("Transformers, grouped by length", partial(_theirs, setup, False), is_baseline=True),
-        Contender("mastercopy", partial(_ours, setup)),
-        *compiled * setup.compiled,
-        matrix_rate(setup),
-    ]
+    contenders = beside_peer(setup, "Transformers, grouped by length", partial(_theirs, setup), partial(_ours, setup))
     data = "RTE" if _has_files(setup) else "rows of RTE's lengths"
     title = f"Finetuning on {data}, batch {_BATCH}, {setup.precision}"
-    yield Comparison(title, "examples", contenders, 9)
+    yield Comparison(title, "examples", [*contenders, matrix_rate(setup)], 9)

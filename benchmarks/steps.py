@@ -18,6 +18,8 @@ LIMIT = "matrix products alone"
 _WARM_UP = 3
 _PRECISIONS = {"fp32": "", "fp16": "--fp16 --initial-loss-scale 1024", "bf16": "--bf16"}
 
+Turns = Callable[..., Iterator[Turn]]
+
 
 def _repeat(work: Callable[[], object], times: int) -> None:
     for _ in range(times):
@@ -66,18 +68,18 @@ def _size(setup: Setup) -> str:
     return f"{setup.batch_size} x {setup.seq_length} tokens"
 
 
+def beside_peer(setup: Setup, peer: str, theirs: Turns, ours: Turns) -> list[Contender]:
+    """Pair a peer with mastercopy, plain and compiled. `theirs` takes whether to compile, and `ours` extra flags."""
+    contenders = [Contender(peer, partial(theirs, False), is_baseline=True), Contender("mastercopy", partial(ours, ""))]
+    if setup.compiled:
+        contenders.append(Contender(f"{peer}, compiled", partial(theirs, True), is_baseline=True))
+        contenders.append(Contender("mastercopy --compile", partial(ours, "--compile")))
+    return contenders
+
+
 def pretrain(setup: Setup) -> Iterator[Comparison]:
-    compiled = [
-        Contender("Transformers, compiled", partial(_theirs, setup, True), is_baseline=True),
-        Contender("mastercopy --compile", partial(_ours, setup, "--compile")),
-    ]
-    contenders = [
-        Contender("Transformers", partial(_theirs, setup, False), is_baseline=True),
-        Contender("mastercopy", partial(_ours, setup)),
-        *compiled * setup.compiled,
-        matrix_rate(setup),
-    ]
-    yield Comparison(f"Pretraining, {_size(setup)}, {setup.precision}", "tokens", contenders, 15)
+    contenders = beside_peer(setup, "Transformers", partial(_theirs, setup), partial(_ours, setup))
+    yield Comparison(f"Pretraining, {_size(setup)}, {setup.precision}", "tokens", [*contenders, matrix_rate(setup)], 15)
 
 
 def precision(setup: Setup) -> Iterator[Comparison]:

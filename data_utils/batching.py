@@ -132,12 +132,13 @@ def _common_start(one: Sample, other: Sample) -> int:
 
 
 def _branched(shared: int, group: list[Sample]) -> Sample:
-    def joined(field: str) -> Ids:
-        return np.concatenate([getattr(group[0], field)[:shared], *(getattr(s, field)[shared:] for s in group)])
+    def joined(rows: list[Ids]) -> Ids:
+        return np.concatenate([rows[0][:shared], *(row[shared:] for row in rows)])
 
     starts = np.cumsum([shared, *(len(sample.tokens) - shared for sample in group[:-1])]).tolist()
     scored = [s.scored + (s.scored >= shared) * (start - shared) for s, start in zip(group, starts, strict=True)]
     targets = np.concatenate([sample.targets for sample in group])
-    tokens, positions, block_positions = map(joined, ("tokens", "positions", "block_positions"))
+    tokens, positions = joined([s.tokens for s in group]), joined([s.positions for s in group])
+    block_positions = joined([s.block_positions for s in group])
     branches = tuple(starts) if len(tokens) > shared else ()  # endings of one token add no input
     return Sample(tokens, positions, block_positions, group[0].sep, np.concatenate(scored), targets, branches)

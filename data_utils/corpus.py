@@ -1,7 +1,6 @@
 """A set of documents from tokenised files, and its division into training, validation and test."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -9,7 +8,7 @@ import numpy as np
 import xxhash
 
 from data_utils.batching import Ids, ids
-from data_utils.corpus_cache import Document, TokenisedFile
+from data_utils.corpus_cache import Document, Excerpt, TokenisedFile
 from mastercopy import MastercopyError
 
 _NEAR = 0.25  # a held-out part ends at a document's border if that changes its size by at most this fraction
@@ -25,18 +24,6 @@ class Cut(NamedTuple):
 
 
 WHOLE = Cut()
-
-
-@dataclass(frozen=True)
-class _Excerpt:
-    document: Document
-    places: range
-
-    def __len__(self) -> int:
-        return len(self.places)
-
-    def __getitem__(self, part: slice) -> np.ndarray:
-        return self.document[self.places[part].start : self.places[part].stop]
 
 
 class Corpus:
@@ -74,7 +61,7 @@ class Corpus:
         file_index = int(np.searchsorted(self._first_of_file, number, "right")) - 1
         document = self._files[file_index].document(number - self._first_of_file[file_index])
         cut = Cut(self._cut.start if index == 0 else 0, self._cut.stop if index == len(self) - 1 else None)
-        return document if cut == WHOLE else _Excerpt(document, range(len(document))[cut.start : cut.stop])
+        return document if cut == WHOLE else Excerpt(document.__getitem__, range(len(document))[cut.start : cut.stop])
 
     def document_at(self, position: int) -> int:
         """Return the index of the document that holds token `position` of the concatenated corpus."""

@@ -9,7 +9,6 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from itertools import chain, groupby
 from pathlib import Path
-from typing import Protocol
 
 import numpy as np
 import xxhash
@@ -32,12 +31,21 @@ _CHARACTERS_AT_ONCE = 1 << 20
 Parts = Iterator[tuple[NDArray[np.int32], NDArray[np.int64]]]  # tokens, with the places in them where documents end
 
 
-class Document(Protocol):
-    """Tokens that can be counted and sliced, as an array can."""
+@dataclass(frozen=True)
+class Excerpt:
+    """A stretch of tokens that can be counted and sliced as an array can. Only what is sliced is read."""
 
-    def __len__(self) -> int: ...
+    read: Callable[[slice], np.ndarray]
+    places: range
 
-    def __getitem__(self, part: slice, /) -> np.ndarray: ...
+    def __len__(self) -> int:
+        return len(self.places)
+
+    def __getitem__(self, part: slice) -> np.ndarray:
+        return self.read(slice(self.places[part].start, self.places[part].stop))
+
+
+Document = np.ndarray | Excerpt
 
 
 @dataclass(frozen=True)

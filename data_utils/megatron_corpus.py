@@ -7,7 +7,7 @@ import numpy as np
 import xxhash
 
 from data_utils.batching import Ids, ids
-from data_utils.corpus_cache import TokenisedFile
+from data_utils.corpus_cache import Excerpt, TokenisedFile
 from data_utils.megatron_index import map_pair
 from data_utils.tokenizer import Tokenizer
 from mastercopy import MastercopyError
@@ -31,14 +31,14 @@ class IndexedFile(TokenisedFile):
     vocabulary_size: int = 0
     end_token: int = -1  # which is left out where a document ends with it
 
-    def document(self, index: int) -> "CheckedDocument":
+    def document(self, index: int) -> Excerpt:
         start, stop = self.bounds(index)
-        return CheckedDocument(self, start, stop - int(self.tokens[stop - 1] == self.end_token))
+        return Excerpt(self.read, range(start, stop - int(self.tokens[stop - 1] == self.end_token)))
 
-    def read(self, start: int, stop: int) -> Ids:
-        tokens = ids(self.tokens[start:stop])
+    def read(self, part: slice) -> Ids:
+        tokens = ids(self.tokens[part])
         if len(tokens) and not 0 <= tokens.min() <= tokens.max() < self.vocabulary_size:
-            place = start + int(((tokens < 0) | (tokens >= self.vocabulary_size)).argmax())
+            place = part.start + int(((tokens < 0) | (tokens >= self.vocabulary_size)).argmax())
             where = f"token {place:,}, in document {int(np.searchsorted(self.ends, place, 'right')):,}"
             raise MastercopyError(
                 f"{self.path} holds the id {self.tokens[place]} ({where}, from 0), but the tokenizer has only "
@@ -47,30 +47,14 @@ class IndexedFile(TokenisedFile):
         return tokens
 
 
-@dataclass(frozen=True)
-class CheckedDocument:
-    """A document of an `IndexedFile`, of which only what is sliced is read."""
-
-    file: IndexedFile
-    start: int
-    stop: int
-
-    def __len__(self) -> int:
-        return self.stop - self.start
-
-    def __getitem__(self, part: slice) -> Ids:
-        start, stop, _ = part.indices(len(self))
-        return self.file.read(self.start + start, self.start + stop)
-
-
 def open_indexed(prefix: str, tokenizer: Tokenizer, judge_vocabulary: bool = True) -> IndexedFile:
     """Map a pair. Refuse it if it is cut or damaged, or if a sample shows it to be of another vocabulary."""
     tokens, ends = map_pair(prefix)
     file = IndexedFile(tokens, ends, "", path=f"{prefix}.bin", vocabulary_size=tokenizer.min_vocab_size)
     starts = _spaced(len(tokens), len(tokens) // _WINDOW + 1)
-    windows = [file.read(start, start + _WINDOW) for start in starts]
+    windows = [file.read(slice(start, start + _WINDOW)) for start in starts]
     last_places = ends[_spaced(len(ends), len(ends))] - 1
-    endings = [int(file.read(place, place + 1)[0]) for place in last_places]
+    endings = [int(file.read(slice(place, place + 1))[0]) for place in last_places]
     texts = [text for start, window in zip(starts, windows, strict=True) for text in _texts(window, start, ends)]
     end_token = _end_token(endings, texts, tokenizer)
     has_foreign_end = end_token not in (None, *tokenizer.end_ids)

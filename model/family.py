@@ -167,11 +167,6 @@ class Family(ABC):
         """Return the tensors that a pretrained model of the `recorded` shape lacks, and that start as zeros."""
         return ()
 
-    def init_std(self, layer: nn.Module, config: ModelConfig) -> float:
-        """Return the standard deviation of the initial weight of one of the `matrix_layers`."""
-        feeds_residual = isinstance(layer, mpu.RowParallelLinear)
-        return INIT_STD / (2 * config.num_layers) ** 0.5 if feeds_residual else INIT_STD
-
     def initial_value(self, model: Backbone, name: str, shape: tuple[int, ...], seed: int) -> Tensor:
         """Draw a whole parameter from the seed and its name alone, so that it is the same under any layout."""
         path, _, attribute = name.rpartition(".")
@@ -187,7 +182,9 @@ class Family(ABC):
             return torch.zeros(shape)
         if isinstance(layer, self.norm_layers):
             return torch.ones(shape)
-        return torch.empty(shape).normal_(std=self.init_std(layer, model.config), generator=rng)
+        feeds_residual = isinstance(layer, mpu.RowParallelLinear)
+        std = INIT_STD / (2 * model.config.num_layers) ** 0.5 if feeds_residual else INIT_STD
+        return torch.empty(shape).normal_(std=std, generator=rng)
 
 
 class BlockSizes(NamedTuple):

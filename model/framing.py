@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import ClassVar, NamedTuple
 
 import numpy as np
@@ -102,9 +103,10 @@ class Framing:
         """Say how `passage_sample` presents a text, for the log."""
         return f"left to right, {'after the start token' if self.tokenizer.start_ids else 'with no added token'}"
 
+    @cached_property
     def classifier_overhead(self) -> int:
-        """Return the most special tokens that `classifier_sample` adds."""
-        return 2 + len(self.tokenizer.start_ids)
+        """The most special tokens that `classifier_sample` adds."""
+        return len(self.classifier_sample(ids([0]), ids([0]), pool_token="start").tokens) - 2
 
     def classifier_sample(self, first: Ids, second: Ids, pool_token: str) -> Sample:
         """Join two texts with special tokens, and mark the token that the classifier head reads."""

@@ -6,6 +6,7 @@ Everything else asks the `ModelSpec`.
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -21,8 +22,6 @@ from model.family import FAMILY_FLAGS, Family
 from model.framing import Framing
 from model.registry import config_from_record, family_named, family_of
 from model.tuning.resolving import resolve_lora, resolve_prompt, tuning_flags
-
-_SIZES = ("num_layers", "hidden_size", "num_attention_heads")
 
 
 @dataclass(frozen=True)
@@ -45,7 +44,7 @@ class ModelSpec:
         assert self.optional_tokenizer is not None
         return self.optional_tokenizer
 
-    @property
+    @cached_property
     def framing(self) -> Framing:
         return self.family.framing(self.tokenizer)
 
@@ -58,7 +57,6 @@ class ModelSpec:
         return self.config.max_position_embeddings - self.framing.shared_positions(length)
 
     def run_options(self, args: Settings) -> RunOptions:
-        """Return the options with which this run builds the model."""
         dropouts = self._dropouts(args)
         return RunOptions(
             hidden_dropout=dropouts["hidden_dropout"],
@@ -183,10 +181,11 @@ def _config_of_flags(args: Settings) -> ModelConfig:
 def _recorded_config(args: Settings, source: Source, recorded: dict[str, Any], may_change: bool) -> ModelConfig:
     """Return the recorded shape. If it `may_change`, flags can add positions and blank infilling."""
     family = family_of(recorded)
-    for name in _SIZES:
+    sizes = {"num_layers": args.num_layers, "hidden_size": args.hidden_size}
+    for name, given in (sizes | {"num_attention_heads": args.num_attention_heads}).items():
         if name not in recorded and name not in args.explicit:
             raise MastercopyError(f"{source.location} does not record {flag_name(name)}. Give that flag.")
-        if name in args.explicit and name in recorded and getattr(args, name) != recorded[name]:
+        if name in args.explicit and given != recorded.get(name, given):
             raise _contradiction(args, name, source, recorded[name])
     if args.block_lm and not recorded["block_lm"] and not (may_change and family.can_fill_blanks):
         raise _contradiction(args, "block_lm", source, "no blank infilling")

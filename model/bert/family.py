@@ -59,15 +59,9 @@ class BertReader(HuggingFaceModel):
 class BertFraming(Framing):
     """An encoder's input, with token types. An encoder is only a classifier, so nothing else is asked of this."""
 
-    def _separators(self) -> list[int]:
-        """Return the tokens between two texts: BERT has one, and RoBERTa, whose separator is its end token, two."""
-        return [self.tokenizer["sep"]] * (2 if self.tokenizer["sep"] == self.tokenizer["eos"] else 1)
-
-    def classifier_overhead(self) -> int:
-        return 2 + len(self._separators())
-
     def classifier_sample(self, first: Ids, second: Ids, pool_token: str) -> Sample:
-        sep, *more_seps = self._separators()
+        sep = self.tokenizer["sep"]
+        more_seps = [sep] if sep == self.tokenizer["eos"] else []  # RoBERTa puts two between the texts
         head = [self.tokenizer["ENC"], *first, sep]
         tail = [*more_seps, *second, sep] if len(second) else []
         return replace(Sample.bidirectional(head + tail), block_positions=ids([0] * len(head) + [1] * len(tail)))

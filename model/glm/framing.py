@@ -15,7 +15,7 @@ from data_utils.windows import DocumentSampler, Sampler
 from mastercopy import MastercopyError
 from model.framing import MASK, Framing, Prompt, SourceFrame
 
-_SPECIAL_TOKENS = 4  # CLS, a mask or a separator, EOS and the start of Part B
+_SPECIAL_TOKENS = 4  # CLS, the mask, EOS and the start of Part B
 
 
 class GLMFraming(Framing):
@@ -75,9 +75,6 @@ class GLMFraming(Framing):
 
     def describe_reading(self, unidirectional: bool) -> str:
         return f"as a GLM, with {'one token' if unidirectional else 'the context'} in Part A"
-
-    def classifier_overhead(self) -> int:
-        return _SPECIAL_TOKENS
 
     def classifier_sample(self, first: Ids, second: Ids, pool_token: str) -> Sample:
         tokenizer = self.tokenizer

@@ -45,16 +45,14 @@ def resolve_prompt(args: Settings, recorded: PromptConfig | None, is_continued: 
         return recorded if is_continued and args.program != GENERATE else None
     if not args.continuous_prompt:
         return recorded
-    values = _prompt_flags(recorded) if recorded else {}
-    names = "prefix_prompt", "num_prompt_tokens", "prompt_func"
-    prompt = PromptConfig(*(values[n] if recorded and n not in args.explicit else getattr(args, n) for n in names))
+    prompt = PromptConfig(
+        recorded.prefix if recorded and "prefix_prompt" not in args.explicit else args.prefix_prompt,
+        recorded.in_slots if recorded and "num_prompt_tokens" not in args.explicit else args.num_prompt_tokens,
+        recorded.encoder if recorded and "prompt_func" not in args.explicit else args.prompt_func,
+    )
     if not (prompt.length or recorded or is_continued):
         raise MastercopyError("--continuous-prompt has no vectors. Add --num-prompt-tokens N or --prefix-prompt N.")
     return prompt if prompt.length else None
-
-
-def _prompt_flags(prompt: PromptConfig) -> dict[str, Any]:
-    return {"prefix_prompt": prompt.prefix, "num_prompt_tokens": prompt.in_slots, "prompt_func": prompt.encoder}
 
 
 def tuning_flags(config: ModelConfig) -> dict[str, Any]:
@@ -62,4 +60,6 @@ def tuning_flags(config: ModelConfig) -> dict[str, Any]:
     values: dict[str, Any] = {"lora_rank": 0, "continuous_prompt": config.prompt is not None}
     if lora := config.lora:
         values |= {"lora_rank": lora.rank, "lora_alpha": lora.alpha, "lora_modules": list(lora.layers)}
-    return values | (_prompt_flags(config.prompt) if config.prompt else {})
+    if prompt := config.prompt:
+        values |= {"prefix_prompt": prompt.prefix, "num_prompt_tokens": prompt.in_slots, "prompt_func": prompt.encoder}
+    return values

@@ -37,17 +37,10 @@ class Encoding(ABC):
     dataset: Dataset
     pattern: Pattern
     spec: ModelSpec
+    scoring: str  # the name by which an exported pipeline knows this encoding
     label_ids: list[int] | None = None  # the label words' tokens, if their logits are the scores
     prompt: PromptConfig | None = None
     sums_tokens = False  # whether a choice's score is the log-likelihood of its scored tokens
-
-    def __post_init__(self) -> None:
-        self.framing = self.spec.framing
-
-    @property
-    @abstractmethod
-    def scoring(self) -> str:
-        """The name by which an exported pipeline knows this encoding."""
 
     @abstractmethod
     def added_tokens(self) -> int:
@@ -129,24 +122,19 @@ class Cloze(Encoding):
 
     sums_tokens = True
 
-    @property
-    def scoring(self) -> str:
-        return self.framing.name
-
     def added_tokens(self) -> int:
-        return self.framing.cloze_overhead(begins_with_blank=self.pattern[0] is BLANK)
+        return self.spec.framing.cloze_overhead(begins_with_blank=self.pattern[0] is BLANK)
 
     def sample(self, text: Text) -> Sample:
         before = np.concatenate([text.prefix, *text.pieces[: text.blank]])
         after = np.concatenate(text.pieces[text.blank :])
         scores_end, scores_after = self.dataset.ends_answers, not self.dataset.is_generative
-        return self.framing.cloze_sample(before, text.answer, after, scores_end, scores_after)
+        return self.spec.framing.cloze_sample(before, text.answer, after, scores_end, scores_after)
 
 
 class LabelWords(Cloze):
     """A cloze with one-token label words: one sample, whose logits at the blank score them all."""
 
-    scoring = "label_words"
     sums_tokens = False
 
     def answers(self, example: Example) -> Sequence[str]:
@@ -156,27 +144,25 @@ class LabelWords(Cloze):
 class Classifier(Encoding):
     """The classifier's input: the example's two texts side by side, framed as the model's family does it."""
 
-    scoring = "head"
-
     def _openings(self, filled: Filled) -> list[int]:
         return [0, 1]
 
     def added_tokens(self) -> int:
-        return self.framing.classifier_overhead()
+        return self.spec.framing.classifier_overhead
 
     def answers(self, example: Example) -> Sequence[str]:
         return [""] * (len(example.choices) if self.dataset.has_own_choices else 1)
 
     def sample(self, text: Text) -> Sample:
         first, second = text.pieces
-        return self.framing.classifier_sample(first, second, self.dataset.args.pool_token)
+        return self.spec.framing.classifier_sample(first, second, self.dataset.args.pool_token)
 
 
 def choose_encoding(dataset: Dataset, spec: ModelSpec) -> Encoding:
     """Return the encoding that suits the task, its flags and the model."""
     args = dataset.args
     if not dataset.is_cloze:
-        return Classifier(dataset, tuple(map(Cut, dataset.text_pair)), spec)
+        return Classifier(dataset, tuple(map(Cut, dataset.text_pair)), spec, "head")
     spec.require_language_model("--cloze-eval")
     if args.pattern_id >= len(dataset.patterns):
         raise MastercopyError(f"--pattern-id must be from 0 to {len(dataset.patterns) - 1} for {dataset.name}.")
@@ -188,8 +174,8 @@ def choose_encoding(dataset: Dataset, spec: ModelSpec) -> Encoding:
         raise MastercopyError(f"{dataset.name} has {len(dataset.labels)} labels, but {len(words)} label words.")
     has_label_tokens = not (dataset.has_own_choices or args.multi_token) and all(len(word) == 1 for word in words)
     if has_label_tokens and spec.framing.fills_blanks:  # otherwise the logits would ignore the text after the blank
-        return LabelWords(dataset, pattern, spec, label_ids=[word[0] for word in words], prompt=prompt)
-    return Cloze(dataset, pattern, spec, prompt=prompt)
+        return LabelWords(dataset, pattern, spec, "label_words", [word[0] for word in words], prompt)
+    return Cloze(dataset, pattern, spec, spec.framing.name, prompt=prompt)
 
 
 def _pattern_and_prompt(dataset: Dataset, asked: PromptConfig | None) -> tuple[Pattern, PromptConfig | None]:

@@ -128,11 +128,13 @@ _JSON = st.recursive(
     ),
     max_leaves=4,
 )
-_KEYS = "hidden_size head_dim num_key_value_heads rope_scaling rope_theta sliding_window layer_types auto_map"
-_KEYS += " max_window_layers max_position_embeddings attention_dropout hidden_act"
+_KEYS = (
+    *("hidden_size", "head_dim", "num_key_value_heads", "rope_scaling", "rope_theta", "sliding_window", "layer_types"),
+    *("auto_map", "max_window_layers", "max_position_embeddings", "attention_dropout", "hidden_act"),
+)
 
 
-@given(st.sampled_from(["llama", "mistral", "qwen3"]), st.sampled_from(_KEYS.split()), _JSON)
+@given(st.sampled_from(["llama", "mistral", "qwen3"]), st.sampled_from(_KEYS), _JSON)
 def test_a_config_with_any_value_is_read_or_refused_clearly(kind, key, value):
     config = {"model_type": kind, "hidden_size": 64, "num_attention_heads": 32, "num_hidden_layers": 1}
     config |= {"intermediate_size": 1, "vocab_size": 9, "use_sliding_window": True, key: value}
