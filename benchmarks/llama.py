@@ -60,7 +60,7 @@ def _saves(setup: Setup, layers: str, is_first: bool) -> Iterator[Turn]:
             if is_first:
                 shutil.rmtree(folder)
             os.sync()
-            # A trained value has itself and two moments, each of four bytes.
+            # A trained value takes 12 bytes: its master and Adam's two moments.
             yield Turn(seconds, note=f"{new / 2**20:.1f} MiB of new disk, {new / (12 * trained):.3f} times the trained")
 
 

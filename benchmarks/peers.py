@@ -34,7 +34,7 @@ def training_step(setup: Setup, kind: str, compiled: bool) -> Step:
     config.activation_function = "gelu_pytorch_tanh"
     config.attn_pdrop = config.embd_pdrop = config.resid_pdrop = setup.dropout
     model = getattr(transformers, kind)(config).to(current_device()).train()
-    model.loss_type = "ForCausalLM"  # or a warning splits the graph between the logits and the loss
+    model.loss_type = "ForCausalLM"  # without this, a warning splits the graph between the logits and the loss
     run = torch.compile(model, fullgraph=True, dynamic=kind != "GPT2LMHeadModel") if compiled else model
     return _step_of(model, run, setup)
 

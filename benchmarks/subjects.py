@@ -35,10 +35,10 @@ class Setup:
     llama: str = "HuggingFaceTB/SmolLM2-135M"  # the pretrained model of the benchmarks that need one
     # The defaults are a CPU's.
     precision: str = "fp32"  # or "bf16"
-    batch_size: int = 4  # of pretraining, as is the length
+    batch_size: int = 4  # this and `seq_length` apply to pretraining
     seq_length: int = 256
     dropout: float = 0.1
-    steps: int = 1  # in one turn
+    steps: int = 1  # the steps that one turn times
 
     @property
     def dtype(self) -> torch.dtype:
@@ -89,7 +89,7 @@ def finetuning(flags: list[str]) -> Iterator[tuple[Trainer, Finetuning]]:
     init_distributed(args)
     with decide_start(args) as start:
         spec = resolve_model_spec(args, start.sources)
-        with redirect_stderr(None):  # random weights are meant
+        with redirect_stderr(None):  # hides the warning about random weights, which are meant
             job = Finetuning(args, spec, find_task(args.task), start.sources)
         with build_trainer(job.task.model_spec, job, start) as trainer:
             yield trainer, job

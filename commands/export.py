@@ -94,7 +94,7 @@ def _task(source: "Source", flags: list[str]) -> "Task | None":
     if not (given or was_finetuned(source)):
         return None
     try:
-        with quiet():  # its notices are about running the task
+        with quiet():  # the task's notices are about running it, not about exporting it
             task = recorded_task(source, settings_of(PREDICT, given))
     except MastercopyError as error:
         if given:

@@ -23,15 +23,15 @@ from training.output import outliving_its_reader
 
 _FLAGS_FILE = "grid_flags.json"
 _KEEP_FILE = "grid_keep.txt"  # a cell's --keep, from its start until it is pruned. Without it, nothing is deleted
-_KEEP = ("all", "best", "winner")  # from most to least
-_MOOT = ("--overwrite", "--resume-if-same")  # a cell always resumes
+_KEEP = ("all", "best", "winner")  # in order, from keeping most to keeping least
+_MOOT = ("--overwrite", "--resume-if-same")  # these flags change nothing, since a cell always resumes
 
 
 @dataclass(frozen=True)
 class _Cell:
     name: str
     flags: list[str]
-    folder: Path  # of its results
+    folder: Path  # where the cell's logs and results go
     checkpoints: Location
 
 

@@ -17,7 +17,7 @@ from data_utils.readers.spreadsheets import escape_formula
 from mastercopy.errors import MastercopyError, printable
 from tasks.metrics import merit
 
-# These differ between runs without being a setting that is compared.
+# These flags differ between runs, but are never an axis of the grid.
 _INCIDENTAL = {
     *("seed", "experiment_name", "save", "summary_dir", "log_dir", "resume", "overwrite", "load", "train_iters"),
     *("local_rank", "rank", "master_port", "iteration", "train_iters_per_epoch", "global_batch_size"),

@@ -17,7 +17,6 @@ Tokens = Sequence[int] | Ids
 
 
 def ids(values: Any) -> Ids:
-    """Convert token ids or positions to an int64 array."""
     return np.asarray(values, dtype=np.int64)
 
 
@@ -37,8 +36,8 @@ class Sample:
     positions: Ids
     block_positions: Ids
     sep: int
-    scored: Ids  # the indices whose output is needed; one may be listed twice
-    targets: Ids  # the token that each should predict
+    scored: Ids  # [scored]: the indices of the tokens whose output is needed; one may be listed twice
+    targets: Ids  # [scored]: the token that each of those should predict
     branches: tuple[int, ...] = ()
 
     @staticmethod
@@ -62,7 +61,7 @@ class Sample:
 
 @dataclass(frozen=True)
 class PackedBatch:
-    """The model's input: the fields of several samples, concatenated."""
+    """The model's input: several samples' fields, joined. The first three are [tokens], and `scored` indexes them."""
 
     tokens: Tensor
     positions: Tensor
@@ -73,13 +72,13 @@ class PackedBatch:
     label_ids: Tensor | None = None  # asks for the logits of these tokens alone
     label_smoothing: float = 0.0
     sums_losses: bool = False  # asks for the sum of the targets' losses, which costs less than each one's
-    prompt_places: Tensor | None = None  # a row of the tokens that the prompt's vectors replace, and one of the vectors
+    prompt_places: Tensor | None = None  # [2, count]: the index of each replaced token, and of its prompt vector
 
     def to(self, device: torch.device) -> "PackedBatch":
         return self._map(lambda tensor: to_device(tensor, device))
 
     def pinned(self) -> "PackedBatch":
-        """Return the batch in memory from which `to` needs no further copy on the host."""
+        """Return the batch in pinned memory, from which `to` copies straight to a GPU."""
         return self._map(pinned)
 
     def _map(self, function: Callable[[Tensor], Any]) -> "PackedBatch":

@@ -53,7 +53,7 @@ class BlendOrder:
         self.counts = _counts_in_a_period(weights)
         self.period = sum(self.counts)
         self._turns = _turns(self.counts)
-        self._corpora = array("I")  # of the period's samples so far
+        self._corpora = array("I")  # the corpus of each sample of the period, as far as it is computed
         self._ordinals = array("I")
 
     def __getitem__(self, number: int) -> tuple[int, int]:
@@ -85,10 +85,10 @@ class BlendOrder:
 class BlendPosition:
     """A blend's order in a run whose weights may have changed. Each corpus goes on from where it stood."""
 
-    corpora: list[str]  # their fingerprints
+    corpora: list[str]  # each corpus's fingerprint
     weights: list[str]  # as fractions
     since: int = 0  # the sample at which these weights began
-    before: dict[str, int] = field(default_factory=dict)  # what each corpus had given by then, even one that has left
+    before: dict[str, int] = field(default_factory=dict)  # each corpus's samples before `since`, even if it has left
 
     @cached_property
     def order(self) -> BlendOrder:

@@ -70,7 +70,7 @@ class Corpus:
     def stream(self, start: int, length: int, end_token: int) -> tuple[Ids, list[int]]:
         """Return `length` tokens of the concatenated documents from `start` on, wrapping around at the end.
 
-        Each document is followed by `end_token`. The places of those are returned too.
+        Each document is followed by `end_token`. The indices of those end tokens are returned too.
         """
         parts: list[np.ndarray] = []
         places = []
@@ -113,7 +113,7 @@ class Corpus:
         return self._parts([self._start_of(index) for index in np.cumsum([0, len(self) - sum(counts), *counts])])
 
     def split_by_tokens(self, shares: Sequence[float], name: str = "the corpus") -> list["Corpus | None"]:
-        """Split the tokens in the same way. A document is cut only where no border between two is near."""
+        """Split the tokens in proportion to `shares`. A document is cut only if none of its ends is near."""
         least = max(2, min(_FEWEST_HELD_OUT, self.size // 100))
         borders = [self.size]
         for share in reversed(shares[1:]):
@@ -127,7 +127,7 @@ class Corpus:
         return self._parts([0, *borders])
 
     def _border_near(self, position: int, slack: float, latest: int) -> int:
-        """Return where a part begins: at a document within `slack` of `position` and up to `latest`, or else there."""
+        """Return a document's border within `slack` of `position` and not after `latest`, or else `position`."""
         index = self.document_at(position)
         start, end = self._start_of(index), int(self.ends[index])
         near = [each for each in (start, end) if 0 < each <= latest and abs(each - position) <= slack]
@@ -142,7 +142,7 @@ class Corpus:
         first, last = self.document_at(start), self.document_at(stop - 1)
         ends = self.ends[first : last + 1]
         is_cut = stop < ends[-1]
-        if start or is_cut:  # or the ends of a large corpus are not copied
+        if start or is_cut:  # the test spares a large corpus a copy of its `ends`
             ends = np.minimum(ends, stop + 1) - start
         cut = Cut(start - self._start_of(first), stop - self._start_of(last) if is_cut else None)
         return Corpus(self._files, self._subset[first : last + 1], ends, cut)

@@ -131,7 +131,7 @@ def _content_hash(paths: list[Path], root: Path) -> str:
 
     def read() -> str | None:
         text = stamp.read_text(errors="replace") if stamp.exists() else ""
-        return text if re.fullmatch("[0-9a-f]{32}", text) else None  # or it is cut short
+        return text if re.fullmatch("[0-9a-f]{32}", text) else None  # a stamp may be cut short
 
     if digest := read():
         return digest
@@ -161,9 +161,9 @@ def _build(folder: Path, parts: Parts) -> TokenisedFile | None:
         with publishing.whole_or_absent(folder) as new:
             _write_tokens(new, parts)
     except OSError:
-        if _open(folder, verify=True) is None:  # or else another process without a lock was first
+        if _open(folder, verify=True) is None:  # a whole entry means that another process was first
             raise
-    for leftover in folder.parent.glob(f"{publishing.staging(folder).name}*"):  # of killed or slower processes
+    for leftover in folder.parent.glob(f"{publishing.staging(folder).name}*"):  # killed processes leave these
         partials.delete(leftover)
     return _open(folder, verify=False)
 

@@ -12,7 +12,7 @@ from data_utils.tokenizer import Tokenizer
 from data_utils.windows import truncate_at_sentence, window_start
 
 SHORTEST_CROP = 32
-_SIZING_SAMPLES = 64  # of a step, whose texts size its long span; every rank draws them, however many ranks there are
+_SIZING_SAMPLES = 64  # a step's first 64 texts set its long span's length, so that all ranks agree
 _STEP, _TEXT, _SPANS = range(3)  # independent random streams
 
 
@@ -95,7 +95,7 @@ class BlankInfilling:
     A sample's text and spans are drawn from the seed and the sample's number.
     """
 
-    draw_text: Callable[[int, Generator], Ids]  # given the sample's number
+    draw_text: Callable[[int, Generator], Ids]  # takes the sample's number, and returns its text
     tokenizer: Tokenizer
     settings: Objectives
     seed: int
@@ -133,7 +133,7 @@ class BlankInfilling:
 
     def _long_span(self, numbers: range, crop: int | None, size_draw: float) -> int:
         """Return the length of a step's long span, which lies between a share of its shortest text and its longest."""
-        if (numbers, crop) not in self._lengths:  # each microbatch of the step asks
+        if (numbers, crop) not in self._lengths:  # cached, since each microbatch of the step needs these
             self._lengths = {(numbers, crop): [len(text) for each in numbers for text in self._texts(each, crop)]}
         lengths = self._lengths[numbers, crop] or [0]
         shortest = max(1, int(self.settings.gpt_min_ratio * min(lengths)))

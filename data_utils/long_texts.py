@@ -7,7 +7,7 @@ That shows that neither edge reaches the middle, and where the middle is in both
 
 from collections.abc import Callable, Iterator
 
-WINDOW = 1 << 20  # in characters, as are the next three
+WINDOW = 1 << 20  # the most characters that a tokenizer gets at once; the next three are in characters too
 _OVERLAP = 1 << 12
 _MOST_SHIFTS = 1 << 8  # the length of the longest token that repeats, as in a run of dashes
 _MOST_TRIMMED = 16
@@ -17,7 +17,6 @@ Encode = Callable[[str], list[int]]
 
 
 def is_long(text: str) -> bool:
-    """Return whether a text is too long to be given to a tokenizer at once."""
     return len(text) > WINDOW
 
 

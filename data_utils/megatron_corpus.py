@@ -1,4 +1,4 @@
-"""Training on a Megatron pair in place. Its index names no tokenizer, so a sample of its ids must vouch for ours."""
+"""Training on a Megatron pair in place. Its index names no tokenizer, so a sample is checked against the run's."""
 
 from collections import Counter
 from dataclasses import dataclass, replace
@@ -13,12 +13,12 @@ from data_utils.tokenizer import Tokenizer
 from mastercopy import MastercopyError
 from mastercopy.runtime import ranks
 
-_SAMPLES = 128  # windows, and ends of documents, evenly spaced
+_SAMPLES = 128  # the check reads this many windows, and as many ends of documents
 _WINDOW = 256
-_FEWEST_ENDINGS = 8  # that show an id which is not our end token to be the corpus's
+_FEWEST_ENDINGS = 8  # this many documents must end in another id for it to count as the corpus's end token
 _EDGE = 3  # tokens at each end of a window, where it may cut a word or a character
 _MOST_RETOKENISED = 0.01
-_LEAST_SKEW = 20  # of natural text: its commonest token's count over its median token's
+_LEAST_SKEW = 20  # natural text has its commonest token at least this many times as often as its median one
 _UNKNOWN_PIECE = "\u2047"  # SentencePiece's text for a character that it lacks
 _REMEDY = "Give the --tokenizer-type and --tokenizer-model-type that it was made with"
 
@@ -29,7 +29,7 @@ class IndexedFile(TokenisedFile):
 
     path: str = ""
     vocabulary_size: int = 0
-    end_token: int = -1  # which is left out where a document ends with it
+    end_token: int = -1  # `document` leaves out this token at a document's end
 
     def document(self, index: int) -> Excerpt:
         start, stop = self.bounds(index)

@@ -57,9 +57,9 @@ class Tokenizer:
         own = vocabulary if isinstance(vocabulary, HuggingFaceVocabulary) else None
         self.commands = {"eos": own.end_ids[0]} if own else self._base_commands()
         self._add_commands()
-        self.start_ids = own.start_ids if own and not spec.block_lm else []  # before every left-to-right text
+        self.start_ids = own.start_ids if own and not spec.block_lm else []  # they begin a left-to-right text
         self.marks_start = bool(own and own.marks_start)  # whether `continuing` changes any ids
-        self.end_ids = own.end_ids if own else [self["eos"]]  # at which generation stops
+        self.end_ids = own.end_ids if own else [self["eos"]]  # generation stops at any of these; eos is first
         strings = _COMMAND_TEXT | ({"eos": "[PAD]"} if spec.type == BERT else {})
         # A model's own tokenizer finds its own end token in a text.
         self.command_ids = {strings[name]: id for name, id in self.commands.items() if not (own and name == "eos")}
@@ -208,7 +208,6 @@ class Tokenizer:
         return xxhash.xxh3_128_hexdigest(repr((self.spec.type, self.command_ids)).encode() + self.vocabulary.data)
 
     def record(self) -> dict[str, Any]:
-        """Return the spec as a dict, for a checkpoint's record."""
         return asdict(self.spec)
 
     def files(self) -> dict[str, bytes]:

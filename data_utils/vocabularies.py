@@ -166,7 +166,7 @@ def _find_tokenizer(kind: str, name: str) -> tokenizers.Tokenizer:
 
 
 def _serialise(tokenizer: tokenizers.Tokenizer) -> bytes:
-    """Return the tokenizer as JSON, without its padding, truncation and special tokens, which ours replace."""
+    """Return the tokenizer as JSON, without its padding, truncation and special tokens, which `Tokenizer` handles."""
     is_wordpiece = isinstance(tokenizer.model, models.WordPiece)
     tokenizer.decoder = decoders.WordPiece(cleanup=False) if is_wordpiece else decoders.ByteLevel()
     config = json.loads(tokenizer.to_str()) | {"padding": None, "truncation": None, "post_processor": None}

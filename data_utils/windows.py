@@ -46,7 +46,7 @@ class CausalSampler:
     length: int
     seed: int
     one_document: bool  # whether a window is split into a sample for each document
-    at_every_end_token: bool = False  # and at those inside a document too
+    at_every_end_token: bool = False  # whether it is also split at end tokens inside a document
 
     def window(self, number: int) -> list[Sample]:
         """Return the samples of the window with this number."""

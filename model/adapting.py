@@ -41,7 +41,7 @@ class AdaptedSource(Source):
                 self.tensors[name] = live.tensors[name]
                 self.grown.append(name)
                 self.changes.append(f"added {name} as zeros")
-        # Without a tokenizer, the source's vocabulary is not known to be a part of ours.
+        # Without a tokenizer, the source's vocabulary is not known to be a part of the model's.
         for name in (*self._family.position_tables, *(self._family.word_tables if live.module.tokenizer else ())):
             if name in self.tensors and name in live.tensors:
                 self._grow(name)
@@ -63,7 +63,7 @@ class AdaptedSource(Source):
         return fresh
 
     def _replace_prompt(self) -> list[str]:
-        """Do the same for the continuous prompt, which is kept only whole. A 2021 checkpoint records no places."""
+        """Keep the source's prompt only if all of it fits, and return the prompt's tensors that must be drawn."""
         old, new = self._swap(PROMPT_PREFIX)
         if old == new and PromptConfig.recorded(self._recorded) in (None, self._config.prompt):
             self.changes += [f"kept its continuous prompt of {self._config.prompt.length} vectors"] if new else []

@@ -17,7 +17,7 @@ class LoraConfig:
 
     rank: int
     alpha: float
-    layers: tuple[str, ...]  # that have one in every block, by their names inside it
+    layers: tuple[str, ...]  # the adapted layers of each block, by their names inside the block
 
     @staticmethod
     def recorded(model: Mapping[str, Any]) -> "LoraConfig | None":
@@ -113,9 +113,9 @@ class Origin:
 class ModelOutput(NamedTuple):
     """A model's result, with a row for each scored token of the batch. One of the fields is set."""
 
-    logits: Tensor | None = None  # over the head's classes, the batch's label tokens or the whole vocabulary
-    log_probs: Tensor | None = None  # of the batch's targets
-    loss: Tensor | None = None  # the sum of their cross-entropies, if the batch asks for that
+    logits: Tensor | None = None  # [scored, the head's classes or the batch's label tokens or the vocabulary]
+    log_probs: Tensor | None = None  # [scored]: the log-probability of each target
+    loss: Tensor | None = None  # []: the sum of the targets' cross-entropies, if the batch has `sums_losses`
 
 
 class Backbone(nn.Module):
@@ -135,13 +135,12 @@ class Backbone(nn.Module):
         self.origin = Origin()
 
     def add_head(self) -> None:
-        """Add the classifier head, if the config asks for one."""
         if self.config.num_classes is not None:
             self.pool_layer = Linear(self.config.hidden_size, self.config.hidden_size)
             self.multichoice_head = Linear(self.config.hidden_size, self.config.num_classes)
 
     def classify(self, hidden: Tensor) -> Tensor:
-        """Return the head's logits for each row of hidden states."""
+        """Turn hidden states, [rows, hidden_size], into the head's logits, [rows, num_classes]."""
         pooled = dropout(self.pool_layer(hidden).tanh(), self.options.output_dropout, self.training)
         return self.multichoice_head(pooled)
 

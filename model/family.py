@@ -71,7 +71,7 @@ class HuggingFaceModel(Source):
         return False
 
     def describe_tokenizer(self, kind: str, usual_vocabulary: str) -> dict[str, Any]:
-        """Name the model's own tokenizer or, if it has no files for one, the usual one, which flags may overrule."""
+        """Return the record's entry for the folder's tokenizer, or for a default that flags may overrule."""
         if any(model_file(self.location, file) for file in ("tokenizer.json", "vocab.json", "vocab.txt")):
             return {"tokenizer": {"type": kind, "vocabulary": self.location}}
         return {"usual_tokenizer": {"type": kind, "vocabulary": usual_vocabulary}}
@@ -84,13 +84,13 @@ class HuggingFaceModel(Source):
 class Family(ABC):
     """One model architecture: how to build it, initialise it, count its FLOPs, and read and write it."""
 
-    name: str  # as messages call it
-    flag_value: str | None = None  # of --model-family, if that can start one afresh
-    is_encoder = False  # if so it predicts no tokens, as pretraining, cloze tasks and generation need
-    own_flags: Sequence[str] = ()  # of `FAMILY_FLAGS`, those that its model follows; the others get a notice
+    name: str  # what messages call the family
+    flag_value: str | None = None  # the value of --model-family that starts a new model of this family
+    is_encoder = False  # an encoder predicts no tokens, so it cannot pretrain, answer a cloze or generate
+    own_flags: Sequence[str] = ()  # the `FAMILY_FLAGS` that the model follows; the others get a notice
     can_fill_blanks = False  # whether --block-lm can turn it into a GLM
-    matrix_layers: tuple[type[nn.Module], ...]  # their weights are drawn at random
-    norm_layers: tuple[type[nn.Module], ...]  # their weights start at one, and do not decay
+    matrix_layers: tuple[type[nn.Module], ...]  # the layers whose weights are drawn at random
+    norm_layers: tuple[type[nn.Module], ...]  # the layers whose weights start at one, and do not decay
     position_tables: Sequence[str] = ()  # the tensors that grow with --max-position-embeddings
     word_tables: Sequence[str] = ()  # the tensors that grow when the tokenizer gains special tokens
     norm_pattern = "*layernorm"  # the layers of --fp32-layernorm
@@ -119,7 +119,7 @@ class Family(ABC):
         return config
 
     def flag_values(self, config: ModelConfig) -> dict[str, Any]:
-        """Return the values that the family's own flags of shape have for a model."""
+        """Return a model's settings under the names of the family's own flags, such as `rope_theta`."""
         return {}
 
     def default_dropouts(self, config: ModelConfig) -> dict[str, float]:
@@ -190,9 +190,9 @@ class Family(ABC):
 class BlockSizes(NamedTuple):
     """The numbers in a block that its FLOPs depend on."""
 
-    query_size: int  # of all heads together
+    query_size: int  # heads * head_dim
     qkv_weights: int
-    later_weights: int  # of attention's output and the MLP
+    later_weights: int  # the weights in attention's output layer and in the MLP
 
     @staticmethod
     def plain(hidden: int, mlp_size: int) -> "BlockSizes":

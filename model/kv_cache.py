@@ -11,7 +11,7 @@ from ops.packed_attention import SequenceInfo
 
 
 class KeyValueCache:
-    """The `AttentionBackend` of decoding. The first forward pass brings the prompts, and each later one a token a row.
+    """The `AttentionBackend` of decoding. The first pass brings the prompts, and later ones one token per row.
 
     A prompt has `beams` rows. Prompts start at column 0, and generated tokens after the longest prompt.
     """

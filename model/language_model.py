@@ -32,21 +32,20 @@ class LanguageModel(Backbone):
         backend: AttentionBackend,
         indices: Tensor | None = None,
     ) -> Tensor:
-        """Return the final hidden states of all tokens, or only of those at `indices`."""
+        """Turn embeddings, [tokens, hidden_size], into the final hidden states of all tokens or those at `indices`."""
         raise NotImplementedError
 
     def add_prompt(self) -> None:
-        """Add the continuous prompt, if the config asks for one."""
         if self.config.prompt:
             self.prompt_spell = PromptEncoder(self.config.prompt, self.config.hidden_size)
 
     def _with_prompt(self, embeddings: Tensor, places: Tensor | None) -> Tensor:
-        """Replace word embeddings by the prompt's vectors. `places` holds the tokens' indices, then the vectors'."""
+        """Replace word embeddings by the prompt's vectors. `places` is [2, count]: token indices, vector indices."""
         if self.config.prompt is None:
             if places is not None:
                 raise MastercopyError("the model has no continuous prompt. Build it with spell_length.")
             return embeddings
-        # The encoder runs even for no place, as the other ranks wait for its gradients.
+        # The encoder runs even if this batch has no prompt, because the other ranks wait for its gradients.
         tokens, vectors = embeddings.new_empty(2, 0, dtype=torch.long) if places is None else places
         return embeddings.index_copy(0, tokens, self.prompt_spell(vectors).to(embeddings.dtype))
 

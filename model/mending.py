@@ -89,11 +89,11 @@ def _rewrite(path: Path, content: dict[str, Any], base: Source) -> bool:
         parts = _parts_of(path, content["record"], base)
         for part in parts():
             digest.update(part)
-    except (MastercopyError, KeyError, RuntimeError):  # it is another model
+    except (MastercopyError, KeyError, RuntimeError):  # `base` is another model
         return False
     if digest.hexdigest() != content["files"][path.name][CHECKSUM]:
         return False
-    if path.is_symlink():  # what it points to is not ours
+    if path.is_symlink():  # the link's target is not the run's file
         path.unlink()
     path.touch()
     with path.open("r+b") as file:  # not emptied first, so that an interruption does no further harm
@@ -123,7 +123,7 @@ def _parts_of(path: Path, record: dict[str, Any], base: Source) -> Callable[[], 
 
 
 def _as_at_the_start(record: dict[str, Any], base: Source, tokenizer: Tokenizer) -> Source:
-    """Return `base` with what the run added to it, such as positions. The model for that takes no memory."""
+    """Return `base` with what the run added to it, such as positions. The model is built on the meta device."""
     config, flags = config_from_record(record["model"]), record["flags"]
     with torch.device("meta"):
         module = family_of(config).build(config, RunOptions())

@@ -20,7 +20,6 @@ FAMILIES |= dict.fromkeys(LLAMA_TYPES, LlamaFamily())
 
 
 def family_named(flag_value: str) -> Family:
-    """Return the family that `--model-family` names."""
     return next(family for family in FAMILIES.values() if family.flag_value == flag_value)
 
 

@@ -88,7 +88,7 @@ class ModelSpec:
         values |= {"attend_padding": self.attend_padding, "fold_quotes": self.fold_quotes}
         values |= {"task_mask": tokens.task_mask, "fix_command_token": tokens.fix_command_token}
         values |= self.family.flag_values(config) | self._dropouts(args) | tuning_flags(config)
-        values["continuous_prompt"] = args.continuous_prompt  # without it, the other flags of P-tuning are not read
+        values["continuous_prompt"] = args.continuous_prompt  # P-tuning's other flags are read only with this one
         values["model_family"] = self.family.flag_value or args.model_family
         return values | {"tokenizer_type": tokens.type, "pretrained_bert": self.family.is_encoder}
 
@@ -122,14 +122,14 @@ def resolve_model_spec(
 def _seq_length(args: Settings, config: ModelConfig) -> int:
     """Return the most tokens in a sample. Nothing is padded to it, so a task may have all the model's positions."""
     is_free = args.program in RUNS_TASK
-    is_free |= args.program == PRETRAIN and "max_position_embeddings" in args.explicit  # or some would stay untrained
+    is_free |= args.program == PRETRAIN and "max_position_embeddings" in args.explicit  # all positions must be trained
     if is_free and not args.is_set("seq_length"):
         return config.max_position_embeddings
     return min(args.seq_length, config.max_position_embeddings)
 
 
 def _padding(args: Settings, record: RunRecord) -> tuple[bool, int | None]:
-    """Return whether seq2seq attends to padding, as a model that was trained so must, and the source's length."""
+    """Return `attend_padding` and `src_seq_length`. A model that was trained on padding must still get it."""
     if args.program not in RUNS_TASK or args.is_set("attend_padding"):
         return args.attend_padding, args.src_seq_length
     if record.attend_padding:
@@ -146,7 +146,7 @@ def _refuse_forgotten_model(args: Settings, sources: Sequence[Source]) -> None:
 
 def _report_unused_flags(args: Settings, config: ModelConfig, records: Sequence[RunRecord]) -> None:
     """Report the flags of the model's shape that the `records` of its sources leave without effect."""
-    if not args.program:  # a script may read them itself
+    if not args.program:  # a user's script may read these flags itself
         return
     positions = config.max_position_embeddings
     if args.max_position_embeddings < positions:
@@ -248,7 +248,7 @@ def _tokenizer(args: Settings, block_lm: bool, source: Source | None) -> Tokeniz
 
 
 def _with_distinct_ids(args: Settings, spec: TokenizerSpec) -> TokenizerSpec:
-    """Give a Chinese model that gains GLM's tokens the corrected ids. Under the first ones, two tokens share an id."""
+    """Give a new Chinese GLM the ids of --fix-command-token. Without that flag, two tokens share an id."""
     # A script may build the model first, and load the weights of 2021 into it later.
     is_open = args.program and spec.type == CHINESE and spec.block_lm and not args.is_set("fix_command_token")
     return replace(spec, fix_command_token=True) if is_open else spec

@@ -64,7 +64,7 @@ def evaluating(model: nn.Module) -> Iterator[None]:
 
 
 def run_model(model: nn.Module, batch: PackedBatch, *more: Any) -> Any:
-    """Move a batch to the device, and return the model's `ModelOutput` for it."""
+    """Pass a stop point, move a batch to the device, and return the model's `ModelOutput` for it."""
     stop_point()
     return model(batch.to(current_device()), *more)
 
@@ -93,6 +93,6 @@ def map_batches(
 
 
 def compare_with_majority(metric: str, scores: Mapping[str, float], majority: Mapping[str, float]) -> None:
-    """Say so if always answering the commonest label, which gets the scores `majority`, does as well by `metric`."""
+    """Warn if `scores` are no better by `metric` than `majority`, those of always giving the commonest label."""
     if metric in majority and merit(metric, scores[metric]) <= merit(metric, majority[metric]):
         ranks.warn(f"that is no better than always answering the commonest label: {metric} {majority[metric]:.4f}.")

@@ -23,8 +23,8 @@ from tasks.evaluation import map_batches, run_model
 from tasks.metrics import Metric
 from tasks.task import DEV, STEMS, Evaluation, Task
 
-_LARGEST_EXPONENT = 700  # above which a float overflows
-_STRIDES_IN_A_WINDOW = 16  # by default, so that a long window does not multiply the passes over each token
+_LARGEST_EXPONENT = 700  # exp() of much more overflows a float
+_STRIDES_IN_A_WINDOW = 16  # the default stride grows with the window, so no token is read more often than this
 
 
 def perplexity(loss: float) -> float:

@@ -16,7 +16,7 @@ from model.spec import ModelSpec
 from tasks.metrics import Metric
 
 TRAIN, DEV, TEST = "train", "dev", "test"
-STEMS = {TRAIN: ("train",), DEV: ("val", "dev", "validation", "valid"), TEST: ("test",)}  # of a split's files
+STEMS = {TRAIN: ("train",), DEV: ("val", "dev", "validation", "valid"), TEST: ("test",)}  # each split's names
 
 
 class Evaluation(NamedTuple):
@@ -31,11 +31,11 @@ class Task(ABC):
 
     scored_by: Sequence[Metric]  # the first picks the best epoch
     num_classes: int | None = None  # outputs of a classifier head, if the task needs one
-    label_tokens: Sequence[int] = ()  # of a cloze pattern's label words
+    label_tokens: Sequence[int] = ()  # the tokens of a cloze pattern's label words
     prompt: PromptConfig | None = None  # the continuous prompt, if the task has places for one
     trains = True
-    own_flags: Sequence[str] = ()  # of the flags that only some tasks read, those that this one does
-    task_file: dict[str, Any] | None = None  # the content of the user's file that describes it
+    own_flags: Sequence[str] = ()  # the `per_task` flags that this task reads
+    task_file: dict[str, Any] | None = None  # the content of the user's task file, if there is one
 
     def __init__(self, args: Settings, spec: ModelSpec) -> None:
         self.args = args

@@ -14,7 +14,7 @@ from training.job import Job
 class StepBatch(NamedTuple):
     """What one rank trains on in one step."""
 
-    samples: int  # over all ranks
+    samples: int  # the step's samples on all ranks together
     microbatches: list[Microbatch]  # in pinned memory
     counts: Counts
 
@@ -22,7 +22,7 @@ class StepBatch(NamedTuple):
 class Batches:
     """A job's batches. The last one built is kept, so a batch that was asked for ahead costs nothing when it is due.
 
-    There is no thread: it would compete for the interpreter with the host's launches.
+    No thread builds them, since it would compete for the interpreter with the launching of kernels.
     """
 
     def __init__(self, job: Job, spec: ModelSpec) -> None:

@@ -105,7 +105,7 @@ class Finetuning(Job):
         return bool(named and flag in self.task.own_flags) or any(path.exists() for path in self.task.files(split))
 
     def _name_of(self, split: str) -> str:
-        """Name a split by what the model has had its files for: `--test-data dev` does not make them a test."""
+        """Return "training", "validation" or "test", by how the split's files were used, whatever flag names them."""
         args = self._args
         is_chosen = args.few_superglue or args.test_data or args.valid_data
         if is_chosen and "test_data" in self.task.own_flags:

@@ -60,7 +60,7 @@ class Pretraining(Job):
         self._report_unused_flags(valid, test)
 
     def changed_data(self, record: RunRecord) -> list[str]:
-        if self._args.resume_if_same:  # to which other weights are another run
+        if self._args.resume_if_same:  # under that flag, other blend weights make another run
             return super().changed_data(record)
         return [] if self._has_same_corpora else [TRAINING_DATA]
 
@@ -78,7 +78,7 @@ class Pretraining(Job):
             report_if_given(args, ["split_by"], "where nothing is held out")
 
     def _passes(self, samples: int) -> dict[str, float]:
-        """Return how many times over that many samples read each corpus of a blend. One corpus alone has no entry."""
+        """Return the passes over each corpus of a blend after that many samples. A single corpus has no entry."""
         given = self._blend.position.given(samples)
         parts = zip(self._blend.parts, self._blend.position.corpora, strict=True)
         passes = {part.name: given[corpus] * self._spec.seq_length / part.corpus.size for part, corpus in parts}

@@ -31,7 +31,7 @@ from ops.packed_attention import SequenceInfo
 from train_utils import get_optimizer
 from training.hardware import missing_compiler
 
-# Relative errors: for the half precisions, a few roundings.
+# The largest relative error allowed in each precision. In half precision it is a few roundings.
 _TOLERANCES = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 _HIDDEN, _VOCABULARY = 768, 50257
 _LOSS_TOKENS, _LOSS_WORDS = 75, 9003  # more words than one tile of the Triton kernels
@@ -98,7 +98,7 @@ def _why_no_triton() -> str | None:
 
 
 def _triton() -> Finding:
-    """Check a Triton that ought to run. Without it the loss's checks pass, on PyTorch's operators."""
+    """Check that Triton runs. The loss's own checks would pass without it, on PyTorch's operators."""
     complaint = "it does not run, for the reason in the warning above. Install Python's headers, or reinstall torch"
     require(dispatch.triton_row_kernels(), complaint)
     return Finding()
@@ -165,7 +165,7 @@ def _adapted_linear(dtype: torch.dtype) -> float:
     def kernel(rows: Tensor, a: Tensor, b: Tensor) -> Tensor:
         weight, bias = (each.to(rows) for each in frozen)
         output = dispatch.adapted_linear(rows, weight, bias, a, b, 0.25)
-        return plain(rows, a, b) if output is None else output  # a CPU has it only in fp32
+        return plain(rows, a, b) if output is None else output  # a CPU has this kernel only in fp32
 
     inputs = [torch.randn(201, _HIDDEN), torch.randn(8, _HIDDEN) / _HIDDEN**0.5, torch.randn(200, 8)]
     return _compare(kernel, plain, inputs, dtype)
@@ -214,7 +214,7 @@ def _dropout(dtype: torch.dtype) -> float:
 
 def _require_share(kept: Tensor, wanted: float) -> None:
     share = float(kept.float().mean())
-    # That is five standard deviations, and the step in which FlashAttention sets the probability.
+    # Allow five standard deviations, and the step in which FlashAttention sets the probability.
     allowed = 5 * (wanted * (1 - wanted) / kept.numel()) ** 0.5 + 1 / 256
     require(abs(share - wanted) < allowed, f"it keeps {share:.1%} of the values, and should keep {wanted:.1%}")
 
@@ -267,7 +267,7 @@ def _tf32() -> Finding:
         error = _linear(torch.float32)
     finally:
         allow_tf32(False)
-    _require_within(error, torch.float16, "TF32")  # it has the same digits
+    _require_within(error, torch.float16, "TF32")  # TF32 has as many digits as fp16
     return Finding(f"error {error:.0e}")
 
 
@@ -371,7 +371,7 @@ def _compiled_layer() -> Finding:
 
 
 def _require_same_masks_when_recomputed(config: ModelConfig, dtype: torch.dtype) -> None:
-    """Activation checkpointing runs a block without gradients and then with them, which are two compiled graphs."""
+    """Check that a block draws the same dropout masks with and without gradients, which are two compiled graphs."""
     block = Block(config, RunOptions(hidden_dropout=0.5, compiled=True)).to(current_device(), dtype)
     nn.init.ones_(block.get_parameter("attention.dense.bias"))
     nn.init.constant_(block.get_parameter("mlp.dense_4h_to_h.bias"), 2)  # all else is zero, so the masks show

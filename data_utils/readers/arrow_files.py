@@ -113,7 +113,7 @@ def _as_value(scalar: Any) -> Any:
     if hasattr(scalar, "as_buffer"):
         text = scalar.as_buffer().to_pybytes().decode(errors="backslashreplace")
         return BadCell.of(text, "bytes that are not UTF-8 text. Correct them")
-    if isinstance(scalar.value, pyarrow.Scalar):  # of a dictionary, a union or an extension
+    if isinstance(scalar.value, pyarrow.Scalar):  # a dictionary, a union or an extension wraps another scalar
         return _as_value(scalar.value)
     with suppress(*_NO_PYTHON_VALUE):
         return scalar.cast("string").as_py()

@@ -44,7 +44,7 @@ def out_of_memory(path: Path) -> MastercopyError:
 
 @contextmanager
 def reading(path: Path) -> Iterator[None]:
-    """Report the failures that are the machine's: of memory, of the disk, or to open the file. Let the others pass."""
+    """Report a lack of memory, a disk error or a file that does not open. Let other errors pass."""
     try:
         yield
     except MastercopyError:
@@ -79,7 +79,7 @@ def _decoded_lines(path: Path, encoding: str | None) -> Iterator[tuple[int, str]
     with opener(path) as raw:
         head = raw.read(8192)
     marked = json.detect_encoding(head)
-    is_latin_utf16 = encoding in (None, "utf-8") and head[:4].count(0) == 2  # which needs no mark
+    is_latin_utf16 = encoding in (None, "utf-8") and head[:4].count(0) == 2  # UTF-16 without a byte-order mark
     used = marked if marked in ("utf-8-sig", "utf-16", "utf-32") or is_latin_utf16 else encoding or "utf-8"
     start = head.decode(used, "ignore")
     if re.match(r"(?i)\s*(version https://git-lfs|<!doctype html|<html)", start):

@@ -37,7 +37,7 @@ def table_rows(path: Path, keys: Sequence[str], usual_delimiter: str, encoding: 
     else:
         rows = _csv_cells(path, lines(end), end, dialect, len(names))
     for where, cells in rows:
-        is_empty_text = cells == [""] and len(names) == 1  # written as "", and so no empty row
+        is_empty_text = cells == [""] and len(names) == 1  # a lone "" is an empty text, not a blank line
         if not ("".join(cells).strip() or is_empty_text) or is_header_again(cells, names, where):
             continue
         if not is_full_row(cells, len(names)):
@@ -100,7 +100,7 @@ def _find_header(path: Path, top: list[str], keys: Sequence[str], usual_delimite
 
 
 def _heads_several_columns(header: _Header, top: list[str]) -> bool:
-    """Tell a header from a sentence such as "Text, and more": at least half of the rows below it are as wide."""
+    """Return whether half of the rows below are as wide as this header, unlike a sentence's "Text, and more"."""
     rows = filter(any, csv.reader(top[header.end :], header.dialect))
     are_full = [is_full_row(row, len(header.names)) for row in rows]
     return any(header.names[1:]) and 0 < len(are_full) <= 2 * sum(are_full)

@@ -14,7 +14,7 @@ from typing import Any, Literal, NamedTuple
 
 from mastercopy import MastercopyError
 
-_NOT_TEXT = re.compile(r"[-+.0-9eE]*|NA|NULL|\\N")  # which even a program that quotes every text leaves bare
+_NOT_TEXT = re.compile(r"[-+.0-9eE]*|NA|NULL|\\N")  # numbers and nulls are never quoted
 
 
 class _Reading(NamedTuple):

@@ -74,7 +74,7 @@ def _read_sheets(path: Path) -> dict[str, Sheet]:
             return {title: sheet for title in titles if (sheet := _read_sheet(book, title, path))}
     except MastercopyError:
         raise
-    except Exception as error:  # openpyxl lets those of zipfile, of the XML parser and of its own checks through
+    except Exception as error:  # openpyxl raises the errors of zipfile, of the XML parser and of its own checks
         problem = f"not a whole .xlsx workbook ({' '.join(str(error).split())})"
         raise MastercopyError(f"{path} is {problem}. Copy it again, or save it anew without a password.") from error
 

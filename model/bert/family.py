@@ -51,7 +51,7 @@ class BertReader(HuggingFaceModel):
         is_roberta = config["model_type"] == "roberta"
         shape = {name: config[name] for name in ("hidden_size", "num_attention_heads", "vocab_size")}
         shape |= {"num_layers": config["num_hidden_layers"], "block_lm": False, "encoder": config}
-        shape["max_position_embeddings"] = config["max_position_embeddings"] - 2 * is_roberta  # it counts from 2
+        shape["max_position_embeddings"] = config["max_position_embeddings"] - 2 * is_roberta  # RoBERTa starts at 2
         tokenizer = (BPE, "roberta") if is_roberta else (BERT, "bert-base-uncased")
         return {"model": shape, **self.describe_tokenizer(*tokenizer)}
 
@@ -61,7 +61,7 @@ class BertFraming(Framing):
 
     def classifier_sample(self, first: Ids, second: Ids, pool_token: str) -> Sample:
         sep = self.tokenizer["sep"]
-        more_seps = [sep] if sep == self.tokenizer["eos"] else []  # RoBERTa puts two between the texts
+        more_seps = [sep] if sep == self.tokenizer["eos"] else []  # RoBERTa has two separators between the texts
         head = [self.tokenizer["ENC"], *first, sep]
         tail = [*more_seps, *second, sep] if len(second) else []
         return replace(Sample.bidirectional(head + tail), block_positions=ids([0] * len(head) + [1] * len(tail)))

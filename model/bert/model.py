@@ -28,7 +28,7 @@ class BertClassifier(Backbone):
         settings["hidden_dropout_prob"] = options.hidden_dropout
         settings["attention_probs_dropout_prob"] = options.attention_dropout
         bert_config = transformers.AutoConfig.for_model(**settings)
-        with no_init_weights():  # they are always loaded, and under ZeRO-3 already partitioned by then
+        with no_init_weights():  # the weights are always loaded, and ZeRO-3 has already partitioned them
             self.bert = transformers.AutoModel.from_config(
                 bert_config, add_pooling_layer=False, attn_implementation="mastercopy", dtype=torch.get_default_dtype()
             )

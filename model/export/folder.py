@@ -17,7 +17,7 @@ from mastercopy.runtime import ranks
 from model.export.tokenizer import Template, write_tokenizer
 
 HEAD_NAMES = {"pool_layer": "dense", "multichoice_head": "out_proj"}  # as in RoBERTa, and in THUDM's GLMs
-# What the config of a run's first model says of that model alone, even if it was an export of ours.
+# These keys of a recorded config.json describe the model that the run started from, and not its export.
 _STALE = ("dtype", "torch_dtype", "custom_pipelines", "mastercopy_task")
 _REMOTE = Path(__file__).with_name("remote")
 
@@ -39,10 +39,10 @@ class Export:
     folder: Path
     dtype: torch.dtype
     tokenizer: Tokenizer | None
-    labels: Sequence[str] = ()  # of the head's outputs; empty if it has no head
-    template: Template | None = None  # of a head's input
+    labels: Sequence[str] = ()  # one for each output of the head; empty if there is no head
+    template: Template | None = None  # the special tokens of a classifier's input
     pool_token: str = "cls"
-    max_length: int | None = None  # if less than the model's positions
+    max_length: int | None = None  # the tokenizer's limit, if that is less than the model's positions
     folds_quotes: bool = False
 
     @property

@@ -27,7 +27,7 @@ _TOKENIZER_FILES = (*FILES, "tokenizer.model")
 def write_adapter(source: Source, base: Export, destination: Location, write_base: Callable[[Export], None]) -> str:
     """Write the adapters into the folder of `base`, which will become `destination`. Return their base's name.
 
-    That is a Hugging Face model if it is one, unchanged. Any other base is written beside them, with its head.
+    An unchanged Hugging Face base is only named. Any other base is written into `base/`, with its head.
     """
     record = RunRecord.of(source)
     model = record.model or {}
@@ -74,7 +74,7 @@ def _is_still_the_base(name: str, frozen: Source) -> bool:
     """Return whether the Hugging Face model that a run started from still has the run's frozen weights and config."""
     try:
         model = open_huggingface(HuggingFaceFiles(name))
-    except MastercopyError:  # it is gone, or is now something else
+    except MastercopyError:  # the model is gone, or is now something else
         return False
     shape = frozen.record["model"]
     has_same_shape = all(shape.get(key) == value for key, value in model.record["model"].items())

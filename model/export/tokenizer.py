@@ -27,7 +27,7 @@ class Template(NamedTuple):
     single: Frame
     pair: Frame
     has_token_types: bool = False
-    drops_blank_text: bool = False  # as ours does; but it then drops the spaces between two commands too
+    drops_blank_text: bool = False  # training drops it, but this also drops the spaces between two commands
 
 
 def write_tokenizer(

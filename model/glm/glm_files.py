@@ -14,7 +14,7 @@ from model.export.folder import HEAD_NAMES, Export, head_name
 from model.export.tokenizer import FIRST, SECOND, Template
 from model.family import HuggingFaceModel
 
-# Our name for each size, then theirs and its default.
+# For each field of `ModelConfig`, its key and its default in THUDM's config.json.
 _SIZES = {
     "num_layers": ("num_layers", 24),
     "hidden_size": ("hidden_size", 1024),
@@ -34,7 +34,7 @@ _WHOSE = "THUDM's GLMs of 2021 and 2022"
 
 
 def is_blank_infilling(config: dict[str, Any]) -> bool:
-    """Tell those GLMs from GLM-4, another architecture, to which Transformers has given their `model_type`."""
+    """Return whether a config is of THUDM's 2021 GLM. GLM-4, another architecture, has the same `model_type`."""
     return "block_position_encoding" in config
 
 

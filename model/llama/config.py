@@ -51,13 +51,13 @@ class LlamaConfig(TransformersConfig):
     mlp_size: int
     norm_eps: float
     qkv_bias: bool
-    output_bias: bool  # of attention
+    output_bias: bool  # whether attention's output layer has a bias
     mlp_bias: bool
-    normalises_heads: bool  # queries and keys, as Qwen3 does
+    normalises_heads: bool  # whether each head's queries and keys pass a norm, as in Qwen3
     is_tied: bool
     attention_dropout: float
     max_positions: int
-    window: int | None  # a sliding window that is shorter than that
+    window: int | None  # the sliding window, if it is shorter than `max_positions`
     rope: dict[str, Any]  # as Transformers' `rope_parameters`, with all that its kind needs
 
     @staticmethod
@@ -98,7 +98,7 @@ class LlamaConfig(TransformersConfig):
 
     @property
     def usable_positions(self) -> int:
-        """A sliding window is not implemented, and changes nothing in a sequence that fits it."""
+        """The longest sequence. A sliding window is not implemented, so a sequence must fit inside it."""
         return self.window or self.max_positions
 
 
@@ -115,7 +115,7 @@ def _refuse_unimplemented(values: Mapping[str, Any]) -> None:
     for key, harmless in _NOT_IMPLEMENTED.items():
         if values.get(key) not in (None, {}, *harmless):
             raise _not_implemented(key, values[key])
-    if "AutoModel" in str(values.get("auto_map")):  # it has code of its own
+    if "AutoModel" in str(values.get("auto_map")):  # the folder brings its own modelling code
         raise _not_implemented("auto_map", values["auto_map"])
 
 

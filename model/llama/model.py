@@ -108,7 +108,7 @@ class Llama(LanguageModel):
         self.lm_head = None
         if not config.is_tied:
             self.lm_head = mpu.VocabParallelEmbedding(shape.vocab_size, config.hidden_size, init_method=None)
-            self.lm_head.requires_grad_(shape.num_classes is None)  # a classifier only keeps it
+            self.lm_head.requires_grad_(shape.num_classes is None)  # a classifier stores this table, but never uses it
         self.add_prompt()
         self.add_head()
 

@@ -51,7 +51,7 @@ def _forward(layer: Any, scale: float, probability: float, rows: Tensor) -> Tens
     """Run a linear layer, and add its adapter's update."""
     drops = probability and layer.training
     is_whole = mpu.get_model_parallel_world_size() == 1
-    # Reading a child's weight here would have ZeRO-3 gather it, so that is ruled out first.
+    # Reading a child's weight here would have ZeRO-3 gather it, so ZeRO-3 is ruled out first.
     if is_whole and not drops and not is_partitioned(layer.weight):
         output = adapted_linear(rows, layer.weight, layer.bias, layer.lora_A.weight, layer.lora_B.weight, scale)
         if output is not None:

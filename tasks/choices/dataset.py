@@ -23,7 +23,7 @@ class Example:
     idx: Any
     fields: Mapping[str, str]
     label: int | None  # an index into the labels, or into `choices`
-    choices: tuple[str, ...] = ()  # where each example has its own; a pattern sees one as `{choice}`
+    choices: tuple[str, ...] = ()  # the example's own choices, if any; a pattern sees one as `{choice}`
     gold: Any = None  # whatever else the metrics need
 
 
@@ -32,28 +32,28 @@ class Dataset:
 
     name: str
     labels: Sequence[Any] = ()  # as the prediction file spells them
-    numbers_labels = True  # whether a file may give that index in place of the label
-    key_fields: Sequence[str]  # every row has one of them
-    text_fields: Mapping[str, str] = {}  # a row's field for each of the patterns', if a row is one example
+    numbers_labels = True  # whether a file may give a label's index in place of the label
+    key_fields: Sequence[str]  # every row has one of these fields
+    text_fields: Mapping[str, str] = {}  # each pattern field's column, if a row is one example
     patterns: Sequence[Pattern]
     text_pair: tuple[str, str]  # the classifier's two texts
     scored_by: Sequence[Metric] = (Metric.ACCURACY,)
     has_own_choices = False
-    ends_answers = True  # whether an answer's score includes that of its end
+    ends_answers = True  # whether a GLM's score for an answer includes the answer's end token
     is_generative = False  # trained on the tokens of its one choice, and right if the model would write them
     ranks_candidates = False  # right if its first choice beats the others
     trains = True
     is_always_cloze = False  # even without --cloze-eval
-    folds_quotes = True  # as SuperGLUE's published scores need; for a task file, the run decides
+    folds_quotes = True  # SuperGLUE's published scores need this; for a task file, the run decides
     own_flags: Sequence[str] = ()
     label_field = "label"
-    task_file: dict[str, Any] | None = None  # the content of the user's file that describes it
+    task_file: dict[str, Any] | None = None  # the content of the user's task file, if there is one
 
     def __init__(self, args: Settings) -> None:
         self.args = args
         self.is_cloze = args.cloze_eval or self.is_always_cloze
         self.unknown_labels = 0
-        self.first_unknown_label = ""  # its file and line
+        self.first_unknown_label = ""  # the file and line of the first
 
     def examples(self, rows: Iterable[Row], training: bool) -> Iterator[Example]:
         """Turn the rows of a file into examples. Outside training, yield a row's before taking the next row."""
@@ -136,7 +136,7 @@ class Dataset:
         return [{"idx": example.idx, "label": self.prediction(example, index)} for example, index in pairs]
 
     def label_of(self, row: Row) -> int | None:
-        """Return a row's label, if it has one. To `predict`, one that the task does not know is none."""
+        """Return a row's label, if it has one. `predict` counts an unknown label, and treats it as missing."""
         try:
             return row.label(self.label_field, self.labels, self.numbers_labels)
         except MastercopyError:

@@ -27,7 +27,7 @@ class Text:
     blank: int
     answer: Ids
     truncated: bool
-    prefix: Ids  # of a continuous prompt
+    prefix: Ids  # the continuous prompt's tokens before the text
 
 
 @dataclass
@@ -67,7 +67,7 @@ class Encoding(ABC):
         return [list(self._fit(example, choices, tokens, openings)) for example, choices in pairs]
 
     def _openings(self, filled: Filled) -> list[int]:
-        """Return the indices of the pieces that begin a text. There is none if the blank does."""
+        """Return the indices of the pieces that begin a text: none, if the blank comes first."""
         first = next((index for index, text in enumerate(filled.texts) if text or index == filled.blank), 0)
         return [first] if filled.texts[first] else []
 
@@ -179,7 +179,7 @@ def choose_encoding(dataset: Dataset, spec: ModelSpec) -> Encoding:
 
 
 def _pattern_and_prompt(dataset: Dataset, asked: PromptConfig | None) -> tuple[Pattern, PromptConfig | None]:
-    """Return the pattern, and as much of the prompt as it has places for. Only a prompt keeps its slots."""
+    """Return the pattern, and as much of the prompt as it has places for. Unused slots are taken out."""
     if asked:
         dataset.use_prompt()
     pattern = dataset.patterns[dataset.args.pattern_id]

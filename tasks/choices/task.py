@@ -160,7 +160,7 @@ class ChoiceTask(Task):
     def _choose(self, model: nn.Module, examples: Sequence[list[Text]]) -> list[Choice | None]:
         scores = self.scores(model, examples).cpu().double()
         probabilities = scores.softmax(1)
-        if self.dataset.is_generative and self.args.program == PREDICT:  # of writing the one choice, or not
+        if self.dataset.is_generative and self.args.program == PREDICT:  # gives P(writing the choice)
             batch, scores_of = self.batch(examples)
             written = scores_of(run_model(model, batch)).cpu().double().exp()
             probabilities = torch.cat([1 - written, written], 1)

@@ -20,7 +20,7 @@ from tasks.task import Task
 TEXT_CLASSIFICATION, ROW_CLASSIFICATION = "text-classification", "row-classification"
 _TRUST = ", trust_remote_code=True"
 _CANDIDATES = {"candidates": [{"text": "the river"}]}
-# For the tasks whose rows hold more than texts.
+# An example row for each task whose rows hold more than texts.
 _ROWS: dict[str, dict[str, Any]] = {
     "COPA": {"premise": "It rained.", "question": "effect", "choice1": "We got wet.", "choice2": "We sang."},
     "MultiRC": {"paragraph": "It rained.", "question": "What fell?", "answer": "Rain"},
@@ -33,7 +33,7 @@ _ROWS: dict[str, dict[str, Any]] = {
 def write_card(source: Source, task: Task | None, export: Export, destination: Location, base: str | None) -> None:
     """Write the card. `base` names the model under an adapter."""
     record = RunRecord.of(source)
-    folder = _literal(str(destination) if isinstance(destination, Path) else destination.name)  # a URL's download
+    folder = _literal(str(destination) if isinstance(destination, Path) else destination.name)  # a URL is downloaded
     choices = task if isinstance(task, ChoiceTask) and export.tokenizer else None
     is_on_hub_model = base is not None and not (export.folder / "base").exists()
     if export.tokenizer is None:
@@ -63,7 +63,7 @@ def write_card(source: Source, task: Task | None, export: Export, destination: L
 
 
 def _is_cached(model: str) -> bool:
-    """Tell a name on the hub from the path of a folder that is gone."""
+    """Return whether this hub model's config.json is in the local cache."""
     return model_file(model, "config.json", download=False) is not None
 
 

@@ -19,7 +19,7 @@ from ops.packed_attention import SequenceInfo
 from tasks.evaluation import run_model
 from tasks.generation.search import Search, Strategy, extend
 
-USUAL_LIMIT = 1024  # new tokens, where neither a flag nor the data gives a length: a model may never end its text
+USUAL_LIMIT = 1024  # the most new tokens if neither a flag nor the data gives a limit: a model may never stop
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class Request:
     number: int  # the seed and this number decide what is sampled
     prompt: Prompt
     limit: int  # the most tokens to generate at each blank
-    is_shortened: bool = False  # whether its text had to be cut
+    is_shortened: bool = False  # whether the prompt's text had to be cut
 
     def cuts(self, spans: Sequence[Sequence[int]]) -> bool:
         """Return whether any of the spans that were generated reached the limit before its end token."""
@@ -37,7 +37,6 @@ class Request:
 
 
 def strategy_of(args: Settings) -> Strategy:
-    """Build the decoding `Strategy` (beams, sampling and length limits) from the flags."""
     sampling = args.samples, args.temperature, args.top_k, args.top_p
     return Strategy(args.num_beams, *sampling, args.length_penalty, args.min_tgt_length, args.no_repeat_ngram_size)
 

@@ -45,7 +45,7 @@ def lengths_for(args: Settings, spec: ModelSpec, longest: Longest | None = None)
 
 
 def length_of_a_cut_source(lengths: Lengths, spec: ModelSpec) -> int:
-    """Return where a source that is too long is cut. It then leaves room for the longest target, too."""
+    """Return the length to which a source that is too long is cut. That leaves room for the longest target."""
     return min(lengths.source, spec.room_beside(lengths.target // _HEADROOM))
 
 

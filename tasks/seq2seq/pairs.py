@@ -18,7 +18,7 @@ _ESCAPE = re.compile("|".join(_ESCAPES), re.IGNORECASE)
 class Pair(NamedTuple):
     source: str
     target: str | None
-    line: int  # of the source, and so of what is written for it
+    line: int  # the source's line number, which its generated text gets too
 
 
 def read_aligned(sources: Path, targets: Path, needs_targets: bool, encoding: str = "utf-8") -> list[Pair]:
@@ -34,7 +34,7 @@ def read_aligned(sources: Path, targets: Path, needs_targets: bool, encoding: st
     if unmatched and (len(source_lines) != len(target_lines) or all(have_blanks)):
         line = min(unmatched)
         lacking, other = (targets, sources) if line in source_lines else (sources, targets)
-        last_line = max(target_lines if line in source_lines else source_lines)  # of the file that lacks this one
+        last_line = max(target_lines if line in source_lines else source_lines)  # in `lacking`
         if line < last_line or len(source_lines) == len(target_lines):
             raise MastercopyError(f"{lacking}, line {line} is empty, but not in {other}. Fill it, or remove both.")
         counts = f"{sources} has {len(source_lines)} lines and {targets} has {len(target_lines)}"

@@ -33,7 +33,7 @@ _TEXTS_AT_ONCE = 1024
 
 class Written(NamedTuple):
     text: str
-    truncated: bool  # whether it reached its limit before its end
+    truncated: bool  # whether the text reached its limit before an end token
 
 
 class GenerationTask(Task):
@@ -48,7 +48,7 @@ class GenerationTask(Task):
         self.source_length, self.target_length = lengths_for(args, spec)
 
     def flag_values(self) -> dict[str, Any]:
-        if self.args.is_set("seq_length"):  # they follow from that
+        if self.args.is_set("seq_length"):  # both lengths follow from --seq-length
             return {}
         return {"src_seq_length": self.source_length, "tgt_seq_length": self.target_length}
 
@@ -77,7 +77,7 @@ def as_lines(texts: Iterable[str], numbers: Iterable[int]) -> str:
 
 
 def texts_of(written: Sequence[Written], limit: int) -> list[str]:
-    """Return the texts of an evaluation, and say how many are cut."""
+    """Return the texts of an evaluation, and log how many are cut."""
     if count := sum(each.truncated for each in written):
         ranks.log(f"Notice: {count:,} of {len(written):,} written texts are cut, at up to {limit} tokens.")
     return [each.text for each in written]
@@ -102,7 +102,7 @@ class Seq2Seq(GenerationTask):
         self._targets: dict[str, list[Ids]] = {}
         self._references: dict[str, list[str]] = {}
         self._lines: dict[str, list[int]] = {}
-        self._articles: dict[str, str] = {}  # XSum's one file only lists them
+        self._articles: dict[str, str] = {}  # each XSum split's fingerprint, as its file only lists the articles
 
     @property
     def _room(self) -> int:

@@ -53,7 +53,7 @@ class WSC(Dataset):
             ranks.log(f"Notice: cloze training on WSC uses only the True rows, and leaves out {left_out}.")
 
     def label_index(self, choice: int) -> int:
-        """When candidates are ranked, True means that the referent won."""
+        """Return the label's index. When candidates are ranked, True means that the referent won."""
         return int(choice == 0) if self.ranks_candidates else choice
 
     def label_probabilities(self, of_choices: Sequence[float]) -> Sequence[float]:
