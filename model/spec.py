@@ -52,6 +52,10 @@ class ModelSpec:
         """Return the same model with a classifier head of that many outputs, or with none."""
         return replace(self, config=replace(self.config, num_classes=num_classes))
 
+    def with_prompt(self, prompt: PromptConfig | None) -> "ModelSpec":
+        """Return the same model with that continuous prompt, or with none."""
+        return replace(self, config=replace(self.config, prompt=prompt))
+
     def room_beside(self, length: int) -> int:
         """Return the positions that are left for a prompt's span, or a span's prompt, if the other has this length."""
         return self.config.max_position_embeddings - self.framing.shared_positions(length)

@@ -2,7 +2,6 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -92,7 +91,7 @@ class Task(ABC):
     @property
     def model_spec(self) -> ModelSpec:
         """The model, with the head or the prompt that the task needs."""
-        return replace(self.spec, config=replace(self.spec.config, num_classes=self.num_classes, prompt=self.prompt))
+        return self.spec.with_head(self.num_classes).with_prompt(self.prompt)
 
     @property
     def data_dir(self) -> Path:
