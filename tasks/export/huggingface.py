@@ -26,7 +26,8 @@ from tasks.choices.task import ChoiceTask
 from tasks.export.model_card import ROW_CLASSIFICATION, TEXT_CLASSIFICATION, write_card
 from tasks.task import Task
 
-_PIPELINE_FILES = ("remote_pipeline.py", "remote_rows.py", "pattern.py")
+# The pipeline imports the other two, which lie beside it only in an export.
+_PIPELINE_FILES = ("export/remote_pipeline.py", "export/remote_rows.py", "choices/pattern.py")
 
 
 def export_model(
@@ -78,7 +79,7 @@ def _write_whole(source: Source, task: ChoiceTask | None, export: Export) -> Non
     if task is None or export.tokenizer is None or (family.is_encoder and task.dataset.text_fields):
         return
     for name in _PIPELINE_FILES:
-        shutil.copyfile(Path(__file__).with_name(name), export.folder / name)
+        shutil.copyfile(Path(__file__).parents[1] / name, export.folder / Path(name).name)
     if task.prompt:
         vectors = prompt.vectors(source, task.prompt, export.shape["hidden_size"])
         (export.folder / "prompt.safetensors").write_bytes(save({"vectors": vectors}))
