@@ -1,7 +1,7 @@
 """The model families, by Transformers' `model_type`. A new family is a folder and an entry here."""
 
 from collections.abc import Mapping
-from dataclasses import fields
+from dataclasses import fields, replace
 from typing import Any
 
 from mastercopy import CheckpointError
@@ -33,10 +33,9 @@ def family_of(config: ModelConfig | Mapping[str, Any]) -> Family:
 
 def config_from_record(model: Mapping[str, Any]) -> ModelConfig:
     """Rebuild a model's config from what `ModelConfig.record` returned."""
-    plain = {field.name: model[field.name] for field in fields(ModelConfig) if field.name in model}
+    config = ModelConfig(**{field.name: model[field.name] for field in fields(ModelConfig) if field.name in model})
     own = family_of(model).typed_config(model.get("encoder") or {})
-    tuning = {"lora": LoraConfig.recorded(model), "prompt": PromptConfig.recorded(model)}
-    return ModelConfig(**plain | tuning, family_config=own)
+    return replace(config, family_config=own, lora=LoraConfig.recorded(model), prompt=PromptConfig.recorded(model))
 
 
 def has_known_family(files: HuggingFaceFiles) -> bool:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import fields, replace
+from typing import Any
 
 import numpy as np
 from torch import Tensor
@@ -90,6 +91,6 @@ class GLMFraming(Framing):
     def sampler(self, corpora: list[Corpus], order: BlendPosition, args: Settings, length: int, seed: int) -> Sampler:
         starts = args.sample_one_document, args.non_sentence_start
         texts = [DocumentSampler(each, self.tokenizer, length, *starts) for each in corpora]
-        flags = args.flag_values() | {"seq_length": length}
+        flags: dict[str, Any] = args.flag_values() | {"seq_length": length}
         objectives = Objectives(**{field.name: flags[field.name] for field in fields(Objectives)})
         return BlankInfilling(lambda number, rng: texts[order[number][0]].draw(rng), self.tokenizer, objectives, seed)

@@ -12,9 +12,11 @@ from sklearn.metrics import accuracy_score, f1_score
 from arguments import FINETUNE, Settings, parse
 from data_utils.readers.row import Row
 from mastercopy import MastercopyError
+from mastercopy.runs.record import Progress
 from model.spec import resolve_model_spec
 from tasks import metrics
 from tasks.choices.pattern import shortened
+from tasks.evaluation import compare_with_majority
 from tasks.registry import find_task
 from tasks.superglue.multirc import MultiRC
 from tasks.superglue.record import ReCoRD
@@ -35,6 +37,7 @@ from tests.support.programs import (
     weights,
     write_lines,
 )
+from training.finetuning import Finetuning
 from utils import open_source
 
 
@@ -177,6 +180,35 @@ def test_the_final_evaluation_uses_the_best_weights_even_without_save():
     finetune(f"{flags} --experiment-name unsaved", prepare=_without_save).succeeded()
     assert result("unsaved") == result("glm")
     assert not Path("ck/unsaved").exists()
+
+
+def _noting_the_report():
+    seen, report = {}, Finetuning.report
+    Finetuning.report = lambda *args: seen.update(report(*args))
+    return seen
+
+
+def test_the_report_returns_the_best_validation_and_the_test():
+    def scores(file, prefix=""):
+        return {prefix + name: result("glm", file)[name] for name in ("accuracy", "f1-macro")}
+
+    write_lines("cb/test.jsonl", json_lines("cb/val.jsonl")[:7])
+    reports = finetune("--epochs 1", ranks=2, prepare=_noting_the_report).succeeded().values
+    assert reports == [scores("results.json") | scores("test_results.json", "test_")] * 2
+    reports = finetune("--epochs 0 --eval-valid --overwrite", prepare=_noting_the_report).succeeded().values
+    assert reports == [scores("test_results.json")]
+
+
+def test_a_metric_for_which_lower_is_better_turns_every_comparison_round(monkeypatch, caplog):
+    monkeypatch.setattr(metrics.Metric.ACCURACY, "lower_is_better", True)
+    args = parse(FINETUNE, ["--block-lm", "--cloze-eval", "--task", "CB", "--data-dir", "cb", "--epochs", "1"])
+    job = Finetuning(args, spec_of(args, bytes_tokenizer()), find_task("CB"), [])
+    progress = Progress(best={"metrics": {"accuracy": 50.0}, "epoch": 0, "iteration": 1})
+    assert [bool(job.new_best({"accuracy": each}, progress, False)) for each in (40, 50, 60)] == [True, False, False]
+    for score in (40, 50, 60):
+        caplog.clear()
+        compare_with_majority("accuracy", {"accuracy": score}, {"accuracy": 50})
+        assert ("no better than" in caplog.text) == (score >= 50)
 
 
 def _without_save():
