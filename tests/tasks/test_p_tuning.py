@@ -2,6 +2,7 @@
 
 import shlex
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 
 import pytest
@@ -191,11 +192,12 @@ def test_a_left_to_right_model_scores_the_text_after_the_blank_but_never_a_vecto
     witness, vectors = llamas.theirs("llama3"), model.prompt_spell(torch.arange(4)).detach()
     for choices, found in zip(task.texts["dev"][:2], task.scores(model, task.texts["dev"][:2]), strict=True):
         for text, score in zip(choices, found.tolist(), strict=True):
-            tokens = [1, *text.before(), *text.answer, *text.after()]
+            before, after = [*text.prefix, *chain(*text.pieces[: text.blank])], chain(*text.pieces[text.blank :])
+            tokens = [1, *before, *text.answer, *after]
             assert [~id for id in tokens if id < 0] == [0, 1, 2, 3]
             rows = torch.stack([vectors[~id] if id < 0 else witness.model.embed_tokens.weight[id] for id in tokens])
             log_probs = witness(inputs_embeds=rows[None]).logits[0].log_softmax(1).detach()
-            scored = [index for index in range(1 + len(text.before()), len(tokens)) if tokens[index] >= 0]
+            scored = [index for index in range(1 + len(before), len(tokens)) if tokens[index] >= 0]
             assert score == pytest.approx(float(sum(log_probs[index - 1, tokens[index]] for index in scored)), rel=1e-4)
     assert pack([task.encoding.sample(text)]).tokens.min() == 0
 
