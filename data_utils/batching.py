@@ -13,10 +13,10 @@ from mastercopy.runtime.device import pinned, to_device
 from ops.packed_attention import SequenceInfo
 
 Ids = NDArray[np.int64]
+Tokens = Sequence[int] | Ids
 
 
 def ids(values: Any) -> Ids:
-    """Convert token ids or positions to an int64 array."""
     return np.asarray(values, dtype=np.int64)
 
 
@@ -36,12 +36,12 @@ class Sample:
     positions: Ids
     block_positions: Ids
     sep: int
-    scored: Ids  # the indices whose output is needed; one may be listed twice
-    targets: Ids  # the token that each should predict
+    scored: Ids  # [scored]: the indices of the tokens whose output is needed; one may be listed twice
+    targets: Ids  # [scored]: the token that each of those should predict
     branches: tuple[int, ...] = ()
 
     @staticmethod
-    def left_to_right(text: Sequence[int] | Ids, first_target: int = 1) -> "Sample":
+    def left_to_right(text: Tokens, first_target: int = 1) -> "Sample":
         """Make a causal sample that predicts each token of `text` from index `first_target` on."""
         tokens = ids(text)
         positions = np.arange(len(tokens) - 1)
@@ -49,15 +49,19 @@ class Sample:
         return Sample(tokens[:-1], positions, 0 * positions, 0, scored, tokens[scored + 1])
 
     @staticmethod
-    def bidirectional(text: Sequence[int] | Ids, read_at: int = 0) -> "Sample":
+    def bidirectional(text: Tokens, read_at: int = 0) -> "Sample":
         """Make a sample in which all tokens see each other, and only index `read_at` is scored."""
         positions = np.arange(len(text))
         return Sample(ids(text), positions, 0 * positions, len(text), ids([read_at]), ids([0]))
 
+    def scoring_last(self, count: int) -> "Sample":
+        """Return the same input, with only its last `count` targets scored."""
+        return replace(self, scored=self.scored[-count:], targets=self.targets[-count:])
+
 
 @dataclass(frozen=True)
 class PackedBatch:
-    """The model's input: the fields of several samples, concatenated."""
+    """The model's input: several samples' fields, joined. The first three are [tokens], and `scored` indexes them."""
 
     tokens: Tensor
     positions: Tensor
@@ -68,13 +72,13 @@ class PackedBatch:
     label_ids: Tensor | None = None  # asks for the logits of these tokens alone
     label_smoothing: float = 0.0
     sums_losses: bool = False  # asks for the sum of the targets' losses, which costs less than each one's
-    prompt_places: Tensor | None = None  # a row of the tokens that the prompt's vectors replace, and one of the vectors
+    prompt_places: Tensor | None = None  # [2, count]: the index of each replaced token, and of its prompt vector
 
     def to(self, device: torch.device) -> "PackedBatch":
         return self._map(lambda tensor: to_device(tensor, device))
 
     def pinned(self) -> "PackedBatch":
-        """Return the batch in memory from which `to` needs no further copy on the host."""
+        """Return the batch in pinned memory, from which `to` copies straight to a GPU."""
         return self._map(pinned)
 
     def _map(self, function: Callable[[Tensor], Any]) -> "PackedBatch":
@@ -127,12 +131,13 @@ def _common_start(one: Sample, other: Sample) -> int:
 
 
 def _branched(shared: int, group: list[Sample]) -> Sample:
-    def joined(field: str) -> Ids:
-        return np.concatenate([getattr(group[0], field)[:shared], *(getattr(s, field)[shared:] for s in group)])
+    def joined(rows: list[Ids]) -> Ids:
+        return np.concatenate([rows[0][:shared], *(row[shared:] for row in rows)])
 
     starts = np.cumsum([shared, *(len(sample.tokens) - shared for sample in group[:-1])]).tolist()
     scored = [s.scored + (s.scored >= shared) * (start - shared) for s, start in zip(group, starts, strict=True)]
     targets = np.concatenate([sample.targets for sample in group])
-    tokens, positions, block_positions = map(joined, ("tokens", "positions", "block_positions"))
+    tokens, positions = joined([s.tokens for s in group]), joined([s.positions for s in group])
+    block_positions = joined([s.block_positions for s in group])
     branches = tuple(starts) if len(tokens) > shared else ()  # endings of one token add no input
     return Sample(tokens, positions, block_positions, group[0].sep, np.concatenate(scored), targets, branches)

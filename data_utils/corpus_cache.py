@@ -9,7 +9,6 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from itertools import chain, groupby
 from pathlib import Path
-from typing import Protocol
 
 import numpy as np
 import xxhash
@@ -32,12 +31,21 @@ _CHARACTERS_AT_ONCE = 1 << 20
 Parts = Iterator[tuple[NDArray[np.int32], NDArray[np.int64]]]  # tokens, with the places in them where documents end
 
 
-class Document(Protocol):
-    """Tokens that can be counted and sliced, as an array can."""
+@dataclass(frozen=True)
+class Excerpt:
+    """A stretch of tokens that can be counted and sliced as an array can. Only what is sliced is read."""
 
-    def __len__(self) -> int: ...
+    read: Callable[[slice], np.ndarray]
+    places: range
 
-    def __getitem__(self, part: slice, /) -> np.ndarray: ...
+    def __len__(self) -> int:
+        return len(self.places)
+
+    def __getitem__(self, part: slice) -> np.ndarray:
+        return self.read(slice(self.places[part].start, self.places[part].stop))
+
+
+Document = np.ndarray | Excerpt
 
 
 @dataclass(frozen=True)
@@ -123,7 +131,7 @@ def _content_hash(paths: list[Path], root: Path) -> str:
 
     def read() -> str | None:
         text = stamp.read_text(errors="replace") if stamp.exists() else ""
-        return text if re.fullmatch("[0-9a-f]{32}", text) else None  # or it is cut short
+        return text if re.fullmatch("[0-9a-f]{32}", text) else None  # a stamp may be cut short
 
     if digest := read():
         return digest
@@ -153,9 +161,9 @@ def _build(folder: Path, parts: Parts) -> TokenisedFile | None:
         with publishing.whole_or_absent(folder) as new:
             _write_tokens(new, parts)
     except OSError:
-        if _open(folder, verify=True) is None:  # or else another process without a lock was first
+        if _open(folder, verify=True) is None:  # a whole entry means that another process was first
             raise
-    for leftover in folder.parent.glob(f"{publishing.staging(folder).name}*"):  # of killed or slower processes
+    for leftover in folder.parent.glob(f"{publishing.staging(folder).name}*"):  # killed processes leave these
         partials.delete(leftover)
     return _open(folder, verify=False)
 

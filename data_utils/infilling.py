@@ -7,13 +7,12 @@ import numpy as np
 from numpy.random import Generator
 
 from data_utils import spans
-from data_utils.batching import Ids, Sample, ids
+from data_utils.batching import Ids, Sample, Tokens, ids
 from data_utils.tokenizer import Tokenizer
 from data_utils.windows import truncate_at_sentence, window_start
 
-Tokens = Sequence[int] | Ids
 SHORTEST_CROP = 32
-_SIZING_SAMPLES = 64  # of a step, whose texts size its long span; every rank draws them, however many ranks there are
+_SIZING_SAMPLES = 64  # a step's first 64 texts set its long span's length, so that all ranks agree
 _STEP, _TEXT, _SPANS = range(3)  # independent random streams
 
 
@@ -57,6 +56,17 @@ def infilling_sample(
     return Sample(joined, np.concatenate(positions), np.concatenate(blocks), sep, part_b, np.concatenate(targets))
 
 
+def mask_indices(tokens: Sequence[int], tokenizer: Tokenizer) -> list[int]:
+    """Return the indices of the mask tokens, of any kind."""
+    masks = {tokenizer[name] for name in ("MASK", "gMASK", "sMASK")}
+    return [index for index, token in enumerate(tokens) if token in masks]
+
+
+def padded(part_a: Sequence[int], length: int, tokenizer: Tokenizer) -> Ids:
+    """Pad Part A with end tokens, if it is shorter than `length`."""
+    return ids([*part_a, *[tokenizer["eos"]] * (length - len(part_a))])
+
+
 def mask_spans(text: Ids, in_order: Sequence[spans.Span], mask: int, tokenizer: Tokenizer) -> Sample:
     """Build a sample in which each span is replaced by the token `mask`, and predicted in the order given."""
     masked = text.copy()
@@ -85,7 +95,7 @@ class BlankInfilling:
     A sample's text and spans are drawn from the seed and the sample's number.
     """
 
-    draw_text: Callable[[int, Generator], Ids]  # given the sample's number
+    draw_text: Callable[[int, Generator], Ids]  # takes the sample's number, and returns its text
     tokenizer: Tokenizer
     settings: Objectives
     seed: int
@@ -109,7 +119,6 @@ class BlankInfilling:
         return objective, crop, size_draw
 
     def samples(self, step: int, everyone: range, own: range) -> list[Sample]:
-        """Return the samples numbered `own`. `everyone` holds the numbers of the step's samples on all ranks."""
         objective, crop, size_draw = self.plan(step)
         long_span = self._long_span(everyone[:_SIZING_SAMPLES], crop, size_draw) if objective == "gpt" else 0
         built = []
@@ -124,7 +133,7 @@ class BlankInfilling:
 
     def _long_span(self, numbers: range, crop: int | None, size_draw: float) -> int:
         """Return the length of a step's long span, which lies between a share of its shortest text and its longest."""
-        if (numbers, crop) not in self._lengths:  # each microbatch of the step asks
+        if (numbers, crop) not in self._lengths:  # cached, since each microbatch of the step needs these
             self._lengths = {(numbers, crop): [len(text) for each in numbers for text in self._texts(each, crop)]}
         lengths = self._lengths[numbers, crop] or [0]
         shortest = max(1, int(self.settings.gpt_min_ratio * min(lengths)))

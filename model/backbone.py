@@ -17,7 +17,7 @@ class LoraConfig:
 
     rank: int
     alpha: float
-    layers: tuple[str, ...]  # that have one in every block, by their names inside it
+    layers: tuple[str, ...]  # the adapted layers of each block, by their names inside the block
 
     @staticmethod
     def recorded(model: Mapping[str, Any]) -> "LoraConfig | None":
@@ -49,6 +49,17 @@ class PromptConfig:
 
 
 @dataclass(frozen=True)
+class TransformersConfig:
+    """A model's config.json. A family subclasses this with typed fields, and only that family reads `json`."""
+
+    json: dict[str, Any] = field(repr=False)  # empty for a GPT-2 or a GLM
+
+    @property
+    def states_head_size(self) -> bool:
+        return bool(self.json.get("head_dim"))
+
+
+@dataclass(frozen=True)
 class ModelConfig:
     """The model's shape: everything that decides its tensors and their meaning. A checkpoint records it."""
 
@@ -59,13 +70,22 @@ class ModelConfig:
     vocab_size: int
     block_lm: bool  # whether it fills blanks, as a GLM
     num_classes: int | None = None  # outputs of the classifier head, if there is one
-    encoder: dict[str, Any] | None = None  # the Transformers config of any family but GLM; format 1 named it so
+    family_config: TransformersConfig = field(default_factory=lambda: TransformersConfig({}))
     lora: LoraConfig | None = None
     prompt: PromptConfig | None = None
 
     def record(self) -> dict[str, Any]:
-        """Return the config as a checkpoint records it."""
-        return {name: value for name, value in asdict(self).items() if value or name not in ("lora", "prompt")}
+        """Return the config as a checkpoint records it. Format 1 gave `family_config` the key "encoder"."""
+        record = asdict(self)
+        record["encoder"] = record.pop("family_config")["json"] or None
+        tuning = {name: record.pop(name) for name in ("lora", "prompt")}
+        return record | {name: value for name, value in tuning.items() if value}
+
+
+def model_type_of(config: ModelConfig | Mapping[str, Any]) -> str:
+    """Return Transformers' `model_type` for a model's config, or for the same config as a checkpoint records it."""
+    json = config.family_config.json if isinstance(config, ModelConfig) else config.get("encoder")
+    return json["model_type"] if json else "gpt2"
 
 
 @dataclass(frozen=True)
@@ -93,9 +113,9 @@ class Origin:
 class ModelOutput(NamedTuple):
     """A model's result, with a row for each scored token of the batch. One of the fields is set."""
 
-    logits: Tensor | None = None  # over the head's classes, the batch's label tokens or the whole vocabulary
-    log_probs: Tensor | None = None  # of the batch's targets
-    loss: Tensor | None = None  # the sum of their cross-entropies, if the batch asks for that
+    logits: Tensor | None = None  # [scored, the head's classes or the batch's label tokens or the vocabulary]
+    log_probs: Tensor | None = None  # [scored]: the log-probability of each target
+    loss: Tensor | None = None  # []: the sum of the targets' cross-entropies, if the batch has `sums_losses`
 
 
 class Backbone(nn.Module):
@@ -115,13 +135,12 @@ class Backbone(nn.Module):
         self.origin = Origin()
 
     def add_head(self) -> None:
-        """Add the classifier head, if the config asks for one."""
         if self.config.num_classes is not None:
             self.pool_layer = Linear(self.config.hidden_size, self.config.hidden_size)
             self.multichoice_head = Linear(self.config.hidden_size, self.config.num_classes)
 
     def classify(self, hidden: Tensor) -> Tensor:
-        """Return the head's logits for each row of hidden states."""
+        """Turn hidden states, [rows, hidden_size], into the head's logits, [rows, num_classes]."""
         pooled = dropout(self.pool_layer(hidden).tanh(), self.options.output_dropout, self.training)
         return self.multichoice_head(pooled)
 

@@ -11,16 +11,17 @@ from torch import Tensor, nn
 
 import mpu
 from arguments import Settings
-from data_utils.batching import Ids, PackedBatch, Sample, ids
+from data_utils.batching import PackedBatch, ids
 from data_utils.tokenizer import Tokenizer
 from mastercopy import CheckpointError, MastercopyError
 from mastercopy.checkpoint.source import Source
 from mastercopy.formats.glm_names import PROMPT_PREFIX
 from mastercopy.formats.sources.huggingface import HuggingFaceFiles, read_json
 from mastercopy.runtime.hub import model_file
-from model.backbone import Backbone, ModelConfig, RunOptions
-from model.export.folder import Export, head_size
-from model.export.tokenizer import FIRST, SECOND, Framing
+from model.backbone import Backbone, ModelConfig, RunOptions, TransformersConfig, model_type_of
+from model.export.folder import CardText, Export, head_size
+from model.export.tokenizer import FIRST, SECOND, Template
+from model.framing import Framing
 from model.tuning import lora, prompt
 from mpu.random import derive_seed
 from ops.packed_attention import SequenceInfo
@@ -70,7 +71,7 @@ class HuggingFaceModel(Source):
         return False
 
     def describe_tokenizer(self, kind: str, usual_vocabulary: str) -> dict[str, Any]:
-        """Name the model's own tokenizer or, if it has no files for one, the usual one, which flags may overrule."""
+        """Return the record's entry for the folder's tokenizer, or for a default that flags may overrule."""
         if any(model_file(self.location, file) for file in ("tokenizer.json", "vocab.json", "vocab.txt")):
             return {"tokenizer": {"type": kind, "vocabulary": self.location}}
         return {"usual_tokenizer": {"type": kind, "vocabulary": usual_vocabulary}}
@@ -83,13 +84,13 @@ class HuggingFaceModel(Source):
 class Family(ABC):
     """One model architecture: how to build it, initialise it, count its FLOPs, and read and write it."""
 
-    name: str  # as messages call it
-    flag_value: str | None = None  # of --model-family, if that can start one afresh
-    is_encoder = False  # if so it predicts no tokens, as pretraining, cloze tasks and generation need
-    own_flags: Sequence[str] = ()  # of `FAMILY_FLAGS`, those that its model follows; the others get a notice
+    name: str  # what messages call the family
+    flag_value: str | None = None  # the value of --model-family that starts a new model of this family
+    is_encoder = False  # an encoder predicts no tokens, so it cannot pretrain, answer a cloze or generate
+    own_flags: Sequence[str] = ()  # the `FAMILY_FLAGS` that the model follows; the others get a notice
     can_fill_blanks = False  # whether --block-lm can turn it into a GLM
-    matrix_layers: tuple[type[nn.Module], ...]  # their weights are drawn at random
-    norm_layers: tuple[type[nn.Module], ...]  # their weights start at one, and do not decay
+    matrix_layers: tuple[type[nn.Module], ...]  # the layers whose weights are drawn at random
+    norm_layers: tuple[type[nn.Module], ...]  # the layers whose weights start at one, and do not decay
     position_tables: Sequence[str] = ()  # the tensors that grow with --max-position-embeddings
     word_tables: Sequence[str] = ()  # the tensors that grow when the tokenizer gains special tokens
     norm_pattern = "*layernorm"  # the layers of --fp32-layernorm
@@ -105,20 +106,20 @@ class Family(ABC):
     def training_flops(self, config: ModelConfig, batch: PackedBatch) -> float:
         """Count the operations in the matrix products of one forward and backward pass."""
 
-    @abstractmethod
-    def classifier_sample(self, first: Ids, second: Ids, tokenizer: Tokenizer, pool_token: str) -> Sample:
-        """Join two texts with special tokens, and mark the token that the classifier head reads."""
+    def framing(self, tokenizer: Tokenizer) -> Framing:
+        """Return the object that frames every input of a model with this tokenizer."""
+        return Framing(tokenizer)
 
-    @abstractmethod
-    def classifier_overhead(self, tokenizer: Tokenizer) -> int:
-        """Return the most special tokens that `classifier_sample` adds."""
+    def typed_config(self, json: dict[str, Any]) -> TransformersConfig:
+        """Read the config.json that a checkpoint records. The result becomes `ModelConfig.family_config`."""
+        return TransformersConfig(json)
 
     def new_config(self, args: Settings, config: ModelConfig) -> ModelConfig:
         """Complete the config of a model that starts afresh, from the family's own flags."""
         return config
 
     def flag_values(self, config: ModelConfig) -> dict[str, Any]:
-        """Return the values that the family's own flags of shape have for a model."""
+        """Return a model's settings under the names of the family's own flags, such as `rope_theta`."""
         return {}
 
     def default_dropouts(self, config: ModelConfig) -> dict[str, float]:
@@ -151,20 +152,20 @@ class Family(ABC):
         """Return what PEFT must know of the exported model to put adapters on it."""
         return {"task_type": None if head_size(source) else "CAUSAL_LM", "fan_in_fan_out": False}
 
-    def classifier_framing(self, tokenizer: Tokenizer, pool_token: str) -> Framing:
-        """Return the tokens that `classifier_sample` puts around one text, and around two."""
-        samples = [self.classifier_sample(ids([FIRST]), ids(each), tokenizer, pool_token) for each in ([], [SECOND])]
+    def classifier_template(self, tokenizer: Tokenizer, pool_token: str) -> Template:
+        """Return the tokens that an exported tokenizer must put around one text, and around two."""
+        frame = self.framing(tokenizer).classifier_sample
+        samples = [frame(ids([FIRST]), ids(second), pool_token) for second in ([], [SECOND])]
         single, pair = ([*zip(each.tokens.tolist(), each.block_positions.tolist(), strict=True)] for each in samples)
-        return Framing(single, pair)
+        return Template(single, pair)
+
+    def card_text(self, export: Export) -> CardText:
+        """Return what an export's README says of this kind of model."""
+        return CardText(model_type_of(export.shape))
 
     def added_as_zeros(self, recorded: Mapping[str, Any]) -> Sequence[str]:
         """Return the tensors that a pretrained model of the `recorded` shape lacks, and that start as zeros."""
         return ()
-
-    def init_std(self, layer: nn.Module, config: ModelConfig) -> float:
-        """Return the standard deviation of the initial weight of one of the `matrix_layers`."""
-        feeds_residual = isinstance(layer, mpu.RowParallelLinear)
-        return INIT_STD / (2 * config.num_layers) ** 0.5 if feeds_residual else INIT_STD
 
     def initial_value(self, model: Backbone, name: str, shape: tuple[int, ...], seed: int) -> Tensor:
         """Draw a whole parameter from the seed and its name alone, so that it is the same under any layout."""
@@ -181,21 +182,17 @@ class Family(ABC):
             return torch.zeros(shape)
         if isinstance(layer, self.norm_layers):
             return torch.ones(shape)
-        return torch.empty(shape).normal_(std=self.init_std(layer, model.config), generator=rng)
-
-
-def left_to_right_classifier_sample(first: Ids, second: Ids, tokenizer: Tokenizer) -> Sample:
-    """End each text with the end token. The head reads the last, which alone sees all the others."""
-    tokens = [*tokenizer.start_ids, *first, tokenizer["eos"], *second, tokenizer["eos"]]
-    return replace(Sample.bidirectional(tokens, len(tokens) - 1), sep=0)
+        feeds_residual = isinstance(layer, mpu.RowParallelLinear)
+        std = INIT_STD / (2 * model.config.num_layers) ** 0.5 if feeds_residual else INIT_STD
+        return torch.empty(shape).normal_(std=std, generator=rng)
 
 
 class BlockSizes(NamedTuple):
     """The numbers in a block that its FLOPs depend on."""
 
-    query_size: int  # of all heads together
+    query_size: int  # heads * head_dim
     qkv_weights: int
-    later_weights: int  # of attention's output and the MLP
+    later_weights: int  # the weights in attention's output layer and in the MLP
 
     @staticmethod
     def plain(hidden: int, mlp_size: int) -> "BlockSizes":

@@ -6,6 +6,7 @@ Everything else asks the `ModelSpec`.
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -18,12 +19,9 @@ from mastercopy.runs.record import RunRecord
 from mastercopy.runtime import ranks
 from model.backbone import LoraConfig, ModelConfig, PromptConfig, RunOptions
 from model.family import FAMILY_FLAGS, Family
-from model.registry import family_named, family_of
+from model.framing import Framing
+from model.registry import config_from_record, family_named, family_of
 from model.tuning.resolving import resolve_lora, resolve_prompt, tuning_flags
-
-_SIZES = ("num_layers", "hidden_size", "num_attention_heads")
-_SHAPE = (*_SIZES, "max_position_embeddings", "vocab_size", "block_lm")
-_INPUT_SETTINGS = ("seq_length", "attend_padding", "src_seq_length", "fold_quotes")
 
 
 @dataclass(frozen=True)
@@ -46,6 +44,10 @@ class ModelSpec:
         assert self.optional_tokenizer is not None
         return self.optional_tokenizer
 
+    @cached_property
+    def framing(self) -> Framing:
+        return self.family.framing(self.tokenizer)
+
     def with_head(self, num_classes: int | None) -> "ModelSpec":
         """Return the same model with a classifier head of that many outputs, or with none."""
         return replace(self, config=replace(self.config, num_classes=num_classes))
@@ -54,8 +56,11 @@ class ModelSpec:
         """Return the same model with that continuous prompt, or with none."""
         return replace(self, config=replace(self.config, prompt=prompt))
 
+    def room_beside(self, length: int) -> int:
+        """Return the positions that are left for a prompt's span, or a span's prompt, if the other has this length."""
+        return self.config.max_position_embeddings - self.framing.shared_positions(length)
+
     def run_options(self, args: Settings) -> RunOptions:
-        """Return the options with which this run builds the model."""
         dropouts = self._dropouts(args)
         return RunOptions(
             hidden_dropout=dropouts["hidden_dropout"],
@@ -79,13 +84,17 @@ class ModelSpec:
 
     def flag_values(self, args: Settings) -> dict[str, Any]:
         """Return every flag's value as the run uses it, for its logs and checkpoints."""
-        values = args.flag_values() | {name: getattr(self.config, name) for name in _SHAPE}
-        values |= {name: getattr(self, name) for name in _INPUT_SETTINGS}
-        values |= {name: getattr(self.tokenizer.spec, name) for name in ("task_mask", "fix_command_token")}
-        values |= self.family.flag_values(self.config) | self._dropouts(args) | tuning_flags(self.config)
-        values["continuous_prompt"] = args.continuous_prompt  # without it, the other flags of P-tuning are not read
+        config, tokens = self.config, self.tokenizer.spec
+        values = args.flag_values() | {"num_layers": config.num_layers, "hidden_size": config.hidden_size}
+        values |= {"num_attention_heads": config.num_attention_heads, "vocab_size": config.vocab_size}
+        values |= {"max_position_embeddings": config.max_position_embeddings, "block_lm": config.block_lm}
+        values |= {"seq_length": self.seq_length, "src_seq_length": self.src_seq_length}
+        values |= {"attend_padding": self.attend_padding, "fold_quotes": self.fold_quotes}
+        values |= {"task_mask": tokens.task_mask, "fix_command_token": tokens.fix_command_token}
+        values |= self.family.flag_values(config) | self._dropouts(args) | tuning_flags(config)
+        values["continuous_prompt"] = args.continuous_prompt  # P-tuning's other flags are read only with this one
         values["model_family"] = self.family.flag_value or args.model_family
-        return values | {"tokenizer_type": self.tokenizer.spec.type, "pretrained_bert": self.family.is_encoder}
+        return values | {"tokenizer_type": tokens.type, "pretrained_bert": self.family.is_encoder}
 
 
 def resolve_model_spec(
@@ -117,14 +126,14 @@ def resolve_model_spec(
 def _seq_length(args: Settings, config: ModelConfig) -> int:
     """Return the most tokens in a sample. Nothing is padded to it, so a task may have all the model's positions."""
     is_free = args.program in RUNS_TASK
-    is_free |= args.program == PRETRAIN and "max_position_embeddings" in args.explicit  # or some would stay untrained
+    is_free |= args.program == PRETRAIN and "max_position_embeddings" in args.explicit  # all positions must be trained
     if is_free and not args.is_set("seq_length"):
         return config.max_position_embeddings
     return min(args.seq_length, config.max_position_embeddings)
 
 
 def _padding(args: Settings, record: RunRecord) -> tuple[bool, int | None]:
-    """Return whether seq2seq attends to padding, as a model that was trained so must, and the source's length."""
+    """Return `attend_padding` and `src_seq_length`. A model that was trained on padding must still get it."""
     if args.program not in RUNS_TASK or args.is_set("attend_padding"):
         return args.attend_padding, args.src_seq_length
     if record.attend_padding:
@@ -141,7 +150,7 @@ def _refuse_forgotten_model(args: Settings, sources: Sequence[Source]) -> None:
 
 def _report_unused_flags(args: Settings, config: ModelConfig, records: Sequence[RunRecord]) -> None:
     """Report the flags of the model's shape that the `records` of its sources leave without effect."""
-    if not args.program:  # a script may read them itself
+    if not args.program:  # a user's script may read these flags itself
         return
     positions = config.max_position_embeddings
     if args.max_position_embeddings < positions:
@@ -165,16 +174,22 @@ def _new_config(args: Settings) -> ModelConfig:
     family = family_named(args.model_family)
     if args.block_lm and not family.can_fill_blanks:
         raise MastercopyError(f"--block-lm makes a GLM, and a {family.name} reads left to right. Drop one flag.")
-    return family.new_config(args, ModelConfig(**{name: getattr(args, name) for name in _SHAPE}))
+    return family.new_config(args, _config_of_flags(args))
+
+
+def _config_of_flags(args: Settings) -> ModelConfig:
+    sizes = args.num_layers, args.hidden_size, args.num_attention_heads
+    return ModelConfig(*sizes, args.max_position_embeddings, args.vocab_size, args.block_lm)
 
 
 def _recorded_config(args: Settings, source: Source, recorded: dict[str, Any], may_change: bool) -> ModelConfig:
     """Return the recorded shape. If it `may_change`, flags can add positions and blank infilling."""
     family = family_of(recorded)
-    for name in _SIZES:
+    sizes = {"num_layers": args.num_layers, "hidden_size": args.hidden_size}
+    for name, given in (sizes | {"num_attention_heads": args.num_attention_heads}).items():
         if name not in recorded and name not in args.explicit:
             raise MastercopyError(f"{source.location} does not record {flag_name(name)}. Give that flag.")
-        if name in args.explicit and name in recorded and getattr(args, name) != recorded[name]:
+        if name in args.explicit and given != recorded.get(name, given):
             raise _contradiction(args, name, source, recorded[name])
     if args.block_lm and not recorded["block_lm"] and not (may_change and family.can_fill_blanks):
         raise _contradiction(args, "block_lm", source, "no blank infilling")
@@ -182,10 +197,8 @@ def _recorded_config(args: Settings, source: Source, recorded: dict[str, Any], m
         raise _contradiction(args, "pretrained_bert", source, f"a {family.name}")
     if "model_family" in args.explicit and args.model_family != family.flag_value:
         raise _contradiction(args, "model_family", source, f"a {family.name}")
-    shape = {name: recorded.get(name, getattr(args, name)) for name in _SHAPE}
-    shape["block_lm"] = args.block_lm or recorded["block_lm"]
-    tuning: dict[str, Any] = {"lora": LoraConfig.recorded(recorded), "prompt": PromptConfig.recorded(recorded)}
-    config = ModelConfig(**shape, encoder=recorded.get("encoder"), **tuning)
+    config = config_from_record(_config_of_flags(args).record() | recorded)
+    config = replace(config, block_lm=args.block_lm or recorded["block_lm"], num_classes=None)
     for name, value in family.flag_values(config).items():
         if name in args.explicit and getattr(args, name) != value and not (may_change and name == "rope_scaling"):
             raise _contradiction(args, name, source, value)
@@ -239,7 +252,7 @@ def _tokenizer(args: Settings, block_lm: bool, source: Source | None) -> Tokeniz
 
 
 def _with_distinct_ids(args: Settings, spec: TokenizerSpec) -> TokenizerSpec:
-    """Give a Chinese model that gains GLM's tokens the corrected ids. Under the first ones, two tokens share an id."""
+    """Give a new Chinese GLM the ids of --fix-command-token. Without that flag, two tokens share an id."""
     # A script may build the model first, and load the weights of 2021 into it later.
     is_open = args.program and spec.type == CHINESE and spec.block_lm and not args.is_set("fix_command_token")
     return replace(spec, fix_command_token=True) if is_open else spec
@@ -259,9 +272,10 @@ def _recorded_tokenizer(args: Settings, asked: TokenizerSpec, spec: TokenizerSpe
     if not spec.block_lm:
         as_asked = replace(asked, type=spec.type, vocabulary=spec.vocabulary)
         return Tokenizer(_with_distinct_ids(args, as_asked), vocabulary)
-    for name in ("task_mask", "fix_command_token"):
-        if getattr(asked, name) and not getattr(spec, name):
-            raise _contradiction(args, name, source, "been trained without it")
+    if asked.task_mask and not spec.task_mask:
+        raise _contradiction(args, "task_mask", source, "been trained without it")
+    if asked.fix_command_token and not spec.fix_command_token:
+        raise _contradiction(args, "fix_command_token", source, "been trained without it")
     return Tokenizer(replace(spec, block_mask=spec.block_mask or asked.block_mask), vocabulary)
 
 
@@ -288,7 +302,7 @@ def _vocabulary_rows(args: Settings, config: ModelConfig, source: Source | None,
 def _check(args: Settings, config: ModelConfig) -> None:
     size = config.hidden_size
     heads = config.num_attention_heads
-    if size % heads and not (config.encoder or {}).get("head_dim"):
+    if size % heads and not config.family_config.states_head_size:
         nearest = min((n for n in range(1, size + 1) if size % n == 0), key=lambda n: abs(n - heads))
         problem = f"--hidden-size {size} does not divide over --num-attention-heads {heads}"
         raise MastercopyError(f"{problem}. Try {nearest} heads.")

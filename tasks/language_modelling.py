@@ -13,7 +13,6 @@ from torch import nn
 
 from arguments import PREDICT, Settings
 from data_utils.batching import Sample, pack
-from data_utils.infilling import infilling_sample
 from data_utils.readers.files import read_lines
 from data_utils.readers.records import holds_rows, read_texts
 from data_utils.readers.saved_datasets import saved_files
@@ -21,10 +20,11 @@ from mastercopy import MastercopyError
 from mastercopy.runtime import ranks
 from model.spec import ModelSpec
 from tasks.evaluation import map_batches, run_model
+from tasks.metrics import Metric
 from tasks.task import DEV, STEMS, Evaluation, Task
 
-_LARGEST_EXPONENT = 700  # above which a float overflows
-_STRIDES_IN_A_WINDOW = 16  # by default, so that a long window does not multiply the passes over each token
+_LARGEST_EXPONENT = 700  # exp() of much more overflows a float
+_STRIDES_IN_A_WINDOW = 16  # the default stride grows with the window, so no token is read more often than this
 
 
 def perplexity(loss: float) -> float:
@@ -47,33 +47,22 @@ class _ZeroShot(Task):
         names = self.args.valid_data if split == DEV else ()
         return [path for name in names for path in saved_files(Path(name), STEMS[DEV])]
 
-    def _sample(self, text: Sequence[int], scored: int, closing: Sequence[int] = ()) -> Sample:
-        """Make a sample that predicts the last `scored` tokens of `text`."""
-        if not self.spec.config.block_lm:
-            framed = [*self.tokenizer.start_ids, *text]
-            return Sample.left_to_right(framed, len(framed) - scored)
-        known = 1 if self.args.unidirectional else len(text) - scored
-        part_a = [self.tokenizer["ENC"], *text[:known], self.tokenizer["gMASK"], *closing]
-        sample = infilling_sample(part_a, [(known + 1, text[known:])], self.tokenizer, close=False)
-        return replace(sample, scored=sample.scored[-scored:], targets=sample.targets[-scored:])
+    def _sample(self, text: Sequence[int], scored: int, is_whole: bool = False) -> Sample:
+        return self.framing.passage_sample(text, scored, is_whole, self.args.unidirectional)
 
     def _log_protocol(self, protocol: str) -> None:
-        reading = f"left to right, {'after the start token' if self.tokenizer.start_ids else 'with no added token'}"
-        if self.spec.config.block_lm:
-            reading = f"as a GLM, with {'one token' if self.args.unidirectional else 'the context'} in Part A"
-        ranks.log(f"Protocol: {protocol}; read {reading}.")
+        ranks.log(f"Protocol: {protocol}; read {self.framing.describe_reading(self.args.unidirectional)}.")
 
 
 class Lambada(_ZeroShot):
     """LAMBADA: predicting the last word of each passage."""
 
-    metric_names = ("accuracy", "ppl")
+    scored_by = (Metric.ACCURACY, Metric.PERPLEXITY)
 
     def load(self, split: str) -> int:
         self._samples = []
         cut = 0
-        room = self.spec.seq_length - 4 if self.spec.config.block_lm else self.spec.seq_length + 1
-        room -= len(self.tokenizer.start_ids)
+        room = self.spec.seq_length - self.framing.passage_overhead()
         passages = (each for path in self.files(split) for each in read_texts(path, "text", self.args.data_encoding))
         for where, text in passages:
             context, space, word = text.rstrip().rpartition(" ")
@@ -82,8 +71,7 @@ class Lambada(_ZeroShot):
             if not (before and 0 < len(last) < room):
                 raise MastercopyError(f"{where}: the text needs a context, and a last word shorter than --seq-length.")
             cut += len(before + last) > room
-            closing = [self.tokenizer["eos"]] if self.spec.config.block_lm else []
-            self._samples.append(self._sample((before + last)[-room:], len(last), closing))
+            self._samples.append(self._sample((before + last)[-room:], len(last), is_whole=True))
         if not self._samples:
             raise MastercopyError(f"{self.files(split)[0]} holds no passage.")
         self._log_protocol(
@@ -121,7 +109,7 @@ def detokenised(text: str) -> str:
 class Perplexity(_ZeroShot):
     """Perplexity over a sliding window, of whole files as in WikiText, or of each line."""
 
-    metric_names = ("avg loss", "ppl", "adjusted ppl")
+    scored_by = (Metric.MEAN_LOSS, Metric.PERPLEXITY, Metric.ADJUSTED_PERPLEXITY)
     own_flags = (*_ZeroShot.own_flags, "overlapping_eval")
 
     def __init__(self, whole_files: bool, args: Settings, spec: ModelSpec) -> None:

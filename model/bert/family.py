@@ -16,8 +16,9 @@ from mastercopy.formats.exports.tensors import write_tensors
 from model.backbone import ModelConfig, RunOptions
 from model.bert.model import BertClassifier
 from model.export.folder import Export, head_name
-from model.export.tokenizer import Framing
+from model.export.tokenizer import Template
 from model.family import BlockSizes, Family, HuggingFaceModel, transformer_flops
+from model.framing import Framing
 from mpu.layers import Linear
 
 _LINEAR_LAYERS = (
@@ -50,9 +51,20 @@ class BertReader(HuggingFaceModel):
         is_roberta = config["model_type"] == "roberta"
         shape = {name: config[name] for name in ("hidden_size", "num_attention_heads", "vocab_size")}
         shape |= {"num_layers": config["num_hidden_layers"], "block_lm": False, "encoder": config}
-        shape["max_position_embeddings"] = config["max_position_embeddings"] - 2 * is_roberta  # it counts from 2
+        shape["max_position_embeddings"] = config["max_position_embeddings"] - 2 * is_roberta  # RoBERTa starts at 2
         tokenizer = (BPE, "roberta") if is_roberta else (BERT, "bert-base-uncased")
         return {"model": shape, **self.describe_tokenizer(*tokenizer)}
+
+
+class BertFraming(Framing):
+    """An encoder's input, with token types. An encoder is only a classifier, so nothing else is asked of this."""
+
+    def classifier_sample(self, first: Ids, second: Ids, pool_token: str) -> Sample:
+        sep = self.tokenizer["sep"]
+        more_seps = [sep] if sep == self.tokenizer["eos"] else []  # RoBERTa has two separators between the texts
+        head = [self.tokenizer["ENC"], *first, sep]
+        tail = [*more_seps, *second, sep] if len(second) else []
+        return replace(Sample.bidirectional(head + tail), block_positions=ids([0] * len(head) + [1] * len(tail)))
 
 
 class BertFamily(Family):
@@ -66,6 +78,9 @@ class BertFamily(Family):
 
     def build(self, config: ModelConfig, options: RunOptions, padded: bool = False) -> BertClassifier:
         return BertClassifier(config, options)
+
+    def framing(self, tokenizer: Tokenizer) -> Framing:
+        return BertFraming(tokenizer)
 
     def check_settings(self, args: Settings, config: ModelConfig) -> None:
         if args.model_parallel_size > 1:
@@ -86,24 +101,10 @@ class BertFamily(Family):
         config = {key: value for key, value in export.shape["encoder"].items() if key not in _OF_AN_EARLIER_HEAD}
         export.write_config(config | {"architectures": [f"{config['model_type'].title()}ForSequenceClassification"]})
 
-    def classifier_framing(self, tokenizer: Tokenizer, pool_token: str) -> Framing:
-        framing = super().classifier_framing(tokenizer, pool_token)
-        return framing._replace(has_token_types=not tokenizer.has_robertas_vocabulary, drops_blank_text=True)
+    def classifier_template(self, tokenizer: Tokenizer, pool_token: str) -> Template:
+        template = super().classifier_template(tokenizer, pool_token)
+        return template._replace(has_token_types=not tokenizer.has_robertas_vocabulary, drops_blank_text=True)
 
     def training_flops(self, config: ModelConfig, batch: PackedBatch) -> float:
-        block = BlockSizes.plain(config.hidden_size, (config.encoder or {})["intermediate_size"])
+        block = BlockSizes.plain(config.hidden_size, config.family_config.json["intermediate_size"])
         return transformer_flops(config, batch, block, len(batch.tokens))
-
-    def classifier_overhead(self, tokenizer: Tokenizer) -> int:
-        return 2 + len(_separators(tokenizer))
-
-    def classifier_sample(self, first: Ids, second: Ids, tokenizer: Tokenizer, pool_token: str) -> Sample:
-        sep, *more_seps = _separators(tokenizer)
-        head = [tokenizer["ENC"], *first, sep]
-        tail = [*more_seps, *second, sep] if len(second) else []
-        return replace(Sample.bidirectional(head + tail), block_positions=ids([0] * len(head) + [1] * len(tail)))
-
-
-def _separators(tokenizer: Tokenizer) -> list[int]:
-    """Return the tokens between two texts: BERT has one, and RoBERTa, whose separator is its end token, two."""
-    return [tokenizer["sep"]] * (2 if tokenizer["sep"] == tokenizer["eos"] else 1)

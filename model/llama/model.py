@@ -6,7 +6,7 @@ import mpu
 from model.backbone import ModelConfig, RunOptions
 from model.blocks import attention_call, run_blocks
 from model.language_model import LanguageModel, PaddedModel
-from model.llama.config import LlamaConfig
+from model.llama.config import LlamaConfig, llama_config
 from model.llama.rotary import Rotary
 from mpu.layers import RMSNorm
 from ops.dispatch import dropout, swiglu
@@ -102,13 +102,13 @@ class Llama(LanguageModel):
 
     def __init__(self, shape: ModelConfig, options: RunOptions) -> None:
         super().__init__(shape, options)
-        config = LlamaConfig.of(shape.encoder)
+        config = llama_config(shape)
         self.rotary = Rotary(config.rope, config.head_dim)
         self.model = Transformer(shape, config, options)
         self.lm_head = None
         if not config.is_tied:
             self.lm_head = mpu.VocabParallelEmbedding(shape.vocab_size, config.hidden_size, init_method=None)
-            self.lm_head.requires_grad_(shape.num_classes is None)  # a classifier only keeps it
+            self.lm_head.requires_grad_(shape.num_classes is None)  # a classifier stores this table, but never uses it
         self.add_prompt()
         self.add_head()
 

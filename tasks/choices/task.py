@@ -46,7 +46,7 @@ class ChoiceTask(Task):
         super().__init__(args, spec)
         self.dataset = dataset = make_dataset(args)
         self.encoding = choose_encoding(dataset, spec)
-        self.metric_names = dataset.metric_names
+        self.scored_by = dataset.scored_by
         self.trains = dataset.trains
         self.task_file = dataset.task_file
         self.own_flags = [*_FLAGS, "data_dir", *dataset.own_flags]
@@ -160,7 +160,7 @@ class ChoiceTask(Task):
     def _choose(self, model: nn.Module, examples: Sequence[list[Text]]) -> list[Choice | None]:
         scores = self.scores(model, examples).cpu().double()
         probabilities = scores.softmax(1)
-        if self.dataset.is_generative and self.args.program == PREDICT:  # of writing the one choice, or not
+        if self.dataset.is_generative and self.args.program == PREDICT:  # gives P(writing the choice)
             batch, scores_of = self.batch(examples)
             written = scores_of(run_model(model, batch)).cpu().double().exp()
             probabilities = torch.cat([1 - written, written], 1)

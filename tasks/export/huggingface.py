@@ -26,7 +26,8 @@ from tasks.choices.task import ChoiceTask
 from tasks.export.model_card import ROW_CLASSIFICATION, TEXT_CLASSIFICATION, write_card
 from tasks.task import Task
 
-_PIPELINE_FILES = ("remote_pipeline.py", "remote_rows.py", "pattern.py")
+# The pipeline imports the other two, which lie beside it only in an export.
+_PIPELINE_FILES = ("export/remote_pipeline.py", "export/remote_rows.py", "choices/pattern.py")
 
 
 def export_model(
@@ -58,17 +59,17 @@ def export_model(
 
 
 def _with_head(export: Export, task: ChoiceTask | None) -> Export:
-    """Describe the head, if there is one."""
+    """Add the classifier's labels, template and length to the export, if the model has a head."""
     if task is None or not head_size(export.source):
         return export
     export = replace(export, pool_token=task.args.pool_token)
-    framing = family_of(export.shape).classifier_framing(task.tokenizer, export.pool_token)
+    template = family_of(export.shape).classifier_template(task.tokenizer, export.pool_token)
     dataset = task.dataset
     # Training leaves room for the most special tokens that a text could get, and Transformers for those that it gets.
-    special = sum(token >= 0 for token, _ in (framing.pair if dataset.text_pair[1] else framing.single))
+    special = sum(token >= 0 for token, _ in (template.pair if dataset.text_pair[1] else template.single))
     length = task.spec.seq_length - task.encoding.added_tokens() + special
     labels = ["choice"] if dataset.has_own_choices else list(map(str, dataset.labels))
-    return replace(export, framing=framing, labels=labels, max_length=length, folds_quotes=dataset.folds_quotes)
+    return replace(export, template=template, labels=labels, max_length=length, folds_quotes=dataset.folds_quotes)
 
 
 def _write_whole(source: Source, task: ChoiceTask | None, export: Export) -> None:
@@ -78,7 +79,7 @@ def _write_whole(source: Source, task: ChoiceTask | None, export: Export) -> Non
     if task is None or export.tokenizer is None or (family.is_encoder and task.dataset.text_fields):
         return
     for name in _PIPELINE_FILES:
-        shutil.copyfile(Path(__file__).with_name(name), export.folder / name)
+        shutil.copyfile(Path(__file__).parents[1] / name, export.folder / Path(name).name)
     if task.prompt:
         vectors = prompt.vectors(source, task.prompt, export.shape["hidden_size"])
         (export.folder / "prompt.safetensors").write_bytes(save({"vectors": vectors}))
@@ -112,7 +113,7 @@ def _description(task: ChoiceTask, export: Export) -> dict[str, Any]:
         "truncation": task.args.truncation,
         "prompt_prefix": prefix.tolist(),
         "prompt_slots": {index: each.tolist() for index, each in slots.items()},
-        "frames": export.framing and {"single": export.framing.single, "pair": export.framing.pair},
+        "frames": export.template and {"single": export.template.single, "pair": export.template.pair},
         "tokens": tokenizer.commands,
         "start_tokens": tokenizer.start_ids,
         "stages": stages,
