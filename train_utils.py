@@ -204,7 +204,7 @@ def load_pretrained(model: nn.Module, checkpoint_path: str, args: Args, task_tok
     live = LiveState(model)
     load_initial_weights(live, source, args)
     if args.prompt_init and isinstance(live.module, Backbone) and live.module.config.prompt:
-        start_prompt_from_words(live, [int(token) for token in ([] if task_tokens is None else task_tokens)], args.seed)
+        start_prompt_from_words(live, [int(token) for token in ([] if task_tokens is None else task_tokens)], args)
     if source.moments:
         ranks.log(UNUSED_OPTIMIZER)
 

@@ -234,7 +234,7 @@ def _start(cell: _Cell, ranks: int, environment: dict[str, str]) -> Ranks:
     (cell.folder / _FLAGS_FILE).write_text(json.dumps(cell.flags))
     _print_lines(f"{cell.name}: started, logging to {cell.folder / 'log.txt'}")
     with (cell.folder / "log.txt").open("a") as log:
-        return Ranks("finetune_gpt2.py", flags, ranks, environment, log)
+        return Ranks(["finetune", *flags], ranks, environment, log)
 
 
 def _has_saved(cell: _Cell) -> bool:

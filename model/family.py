@@ -32,7 +32,6 @@ LLAMA_FLAGS = (
     *("num_key_value_heads", "intermediate_size", "layernorm_epsilon", "rope_theta"),
     *("no_tie_embeddings", "attention_bias", "mlp_bias", "rope_scaling"),
 )
-FAMILY_FLAGS = (*RUN_FLAGS, *LLAMA_FLAGS, "position_init")
 
 
 def read_config(files: HuggingFaceFiles) -> dict[str, Any]:
@@ -87,7 +86,7 @@ class Family(ABC):
     name: str  # what messages call the family
     flag_value: str | None = None  # the value of --model-family that starts a new model of this family
     is_encoder = False  # an encoder predicts no tokens, so it cannot pretrain, answer a cloze or generate
-    own_flags: Sequence[str] = ()  # the `FAMILY_FLAGS` that the model follows; the others get a notice
+    own_flags: Sequence[str] = ()  # of the flags that need `Fact.FAMILY_READS_IT`, those that it follows
     can_fill_blanks = False  # whether --block-lm can turn it into a GLM
     matrix_layers: tuple[type[nn.Module], ...]  # the layers whose weights are drawn at random
     norm_layers: tuple[type[nn.Module], ...]  # the layers whose weights start at one, and do not decay

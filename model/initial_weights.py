@@ -5,7 +5,7 @@ from pathlib import Path
 
 import torch
 
-from arguments import FINETUNE, GENERATE, PREDICT, Settings, report_no_effect
+from arguments import FINETUNE, GENERATE, PREDICT, Fact, Settings, report_lack
 from mastercopy.checkpoint.loading import load_weights
 from mastercopy.checkpoint.source import Source
 from mastercopy.errors import CheckpointError, some_of
@@ -63,14 +63,14 @@ def check_heads(live: LiveState, source: Source) -> None:
         raise CheckpointError(f"{source.location} has {recorded} attention heads, and the model has {built}.")
 
 
-def start_prompt_from_words(live: LiveState, label_tokens: Sequence[int], seed: int) -> None:
+def start_prompt_from_words(live: LiveState, label_tokens: Sequence[int], args: Settings) -> None:
     """Do what `--prompt-init` asks, unless a checkpoint has brought a trained prompt. Every rank must call this."""
     module = live.module
     if module.origin.loaded and prompt.TABLE not in module.origin.drawn:
-        report_no_effect(["--prompt-init"], "on the checkpoint's trained prompt")
+        report_lack(args, Fact.NEW_PROMPT)
         return
     name = next(name for name in live.tensors if live.owner(name) is module.input_table())
-    rng = torch.Generator().manual_seed(derive_seed(seed, "--prompt-init"))
+    rng = torch.Generator().manual_seed(derive_seed(args.seed, "--prompt-init"))
     table = prompt.table_from_words(live.read(name).cpu(), module.config.prompt.length, sorted(set(label_tokens)), rng)
     with live.writing():
         live.write(prompt.TABLE, table)

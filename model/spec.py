@@ -10,7 +10,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from arguments import FINETUNE, PRETRAIN, RUNS_TASK, Settings, flag_name, report_if_given
+from arguments import FINETUNE, PRETRAIN, RUNS_TASK, Fact, Settings, flag_name, report_lack
 from data_utils.tokenizer import Tokenizer, TokenizerSpec
 from data_utils.vocabularies import BPE, CHINESE, find_vocabulary, stored_vocabulary
 from mastercopy import MastercopyError
@@ -18,7 +18,7 @@ from mastercopy.checkpoint.source import Source
 from mastercopy.runs.record import RunRecord
 from mastercopy.runtime import ranks
 from model.backbone import LoraConfig, ModelConfig, PromptConfig, RunOptions
-from model.family import FAMILY_FLAGS, Family
+from model.family import Family
 from model.framing import Framing
 from model.registry import config_from_record, family_named, family_of
 from model.tuning.resolving import resolve_lora, resolve_prompt, tuning_flags
@@ -154,12 +154,12 @@ def _report_unused_flags(args: Settings, config: ModelConfig, records: Sequence[
         return
     positions = config.max_position_embeddings
     if args.max_position_embeddings < positions:
-        report_if_given(args, ["max_position_embeddings"], f"below the {positions} that the model has")
+        report_lack(args, Fact.ENOUGH_POSITIONS, positions)
     keeps_positions = all((record.model or {}).get("max_position_embeddings") == positions for record in records)
     if keeps_positions and "position_init" in family_of(config).own_flags:
-        report_if_given(args, ["position_init"], "where no positions are added")
+        report_lack(args, Fact.ADDED_POSITIONS)
     if records and config.vocab_size % args.make_vocab_size_divisible_by:
-        report_if_given(args, ["make_vocab_size_divisible_by"], "on a word table that is loaded")
+        report_lack(args, Fact.NEW_WORD_TABLE)
 
 
 def _contradiction(args: Settings, name: str, source: Source, recorded: Any) -> MastercopyError:
@@ -311,7 +311,7 @@ def _check(args: Settings, config: ModelConfig) -> None:
         raise MastercopyError(f"{heads} attention heads do not divide over {layout}. Choose a divisor.")
     family = family_of(config)
     family.check_settings(args, config)
-    report_if_given(args, [name for name in FAMILY_FLAGS if name not in family.own_flags], f"on a {family.name}")
+    report_lack(args, Fact.FAMILY_READS_IT, family.name, but_for=family.own_flags)
     if (args.tune_prefix_layers or 0) > config.num_layers:
         raise MastercopyError(f"--tune-prefix-layers is more than the model's {config.num_layers} layers.")
     # The default length gives way to a short position table. A length that was asked for does not.

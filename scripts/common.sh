@@ -1,5 +1,5 @@
 # shellcheck shell=bash
-# Shared by the scripts beside it. docs/from-glm.md lists the variables that they read.
+# Shared by the scripts beside it. docs/reference.md lists the variables that they read.
 set -eo pipefail
 
 ROOT=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)

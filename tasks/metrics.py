@@ -10,6 +10,7 @@ from typing import Any
 
 Tally = Counter[tuple[Any, Any]]  # how often each label got each prediction
 LOWER_IS_BETTER = True
+_OTHER_PROGRAMS_LOSSES = ("loss", "ppl", "perplexity")  # `grid --summarize` reads any results.json
 
 
 class Metric(Enum):
@@ -34,7 +35,8 @@ def merit(key: str, value: float) -> float:
     """Turn a metric's value into one for which higher is better, and NaN worst. Every ranking goes through this."""
     if math.isnan(value):
         return -math.inf
-    return -value if any(metric.key == key and metric.lower_is_better for metric in Metric) else value
+    declared = {metric.key: metric.lower_is_better for metric in Metric}
+    return -value if declared.get(key, key.endswith(_OTHER_PROGRAMS_LOSSES)) else value
 
 
 def accuracy(tally: Tally) -> float:

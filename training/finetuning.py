@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from torch import nn
 
-from arguments import Settings, report_if_given, report_no_effect
+from arguments import Fact, Settings, report_lack
 from arguments.inheriting import OBJECTIVE_FLAGS
 from engines.microbatch import Microbatch, balanced_local_shards, global_batch_size
 from mastercopy.checkpoint.source import Source
@@ -49,12 +49,12 @@ class Finetuning(Job):
             self._validates = self._epochs >= args.eval_epoch and not args.no_validation and bool(self._metric)
             self._final_split = self._choose_final_split()
             self._size = self._load_splits().get(TRAIN, 0)
-        if args.early_stopping and not self._validates:
-            report_no_effect(["--early-stopping"], "on a run that does not validate")
+        if not self._validates:
+            report_lack(args, Fact.VALIDATION)
         if not self._validates and self._final_split == TEST and "valid_data" in self.task.own_flags:
-            report_if_given(args, ["valid_data"], "on a run that does not validate")
+            report_lack(args, Fact.VALIDATION_SPLIT)
         if self._epochs and not (self._metric or args.no_validation):
-            report_if_given(args, ["eval_epoch"], "on a task that has no metric to validate by")
+            report_lack(args, Fact.METRIC)
         self.trains = self._epochs > 0
         self.task_file = self.task.task_file
         self.label_tokens = self.task.label_tokens

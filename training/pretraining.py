@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 import mpu
-from arguments import Settings, report_if_given
+from arguments import Fact, Settings, report_lack
 from data_utils.infilling import SHORTEST_CROP
 from data_utils.windows import Sampler
 from engines.microbatch import Microbatch, global_batch_size, local_shards, token_microbatch
@@ -67,15 +67,11 @@ class Pretraining(Job):
     def _report_unused_flags(self, valid: Blend | None, test: Blend | None) -> None:
         args = self._args
         if not (valid and args.eval_iters):
-            report_if_given(args, ["eval_interval"], "on a run that does not validate")
+            report_lack(args, Fact.VALIDATION)
         if not (test or (valid and args.eval_interval)):
-            report_if_given(args, ["eval_iters", "eval_batch_size"], "on a run that neither validates nor tests")
-        elif not args.eval_iters:
-            report_if_given(args, ["eval_batch_size"], "with --eval-iters 0")
-        if args.valid_data and args.test_data:
-            report_if_given(args, ["split", "split_by"], "beside --valid-data and --test-data")
-        elif not (valid or test):
-            report_if_given(args, ["split_by"], "where nothing is held out")
+            report_lack(args, Fact.EVALUATION)
+        if not (valid or test):
+            report_lack(args, Fact.HELD_OUT_TEXT)
 
     def _passes(self, samples: int) -> dict[str, float]:
         """Return the passes over each corpus of a blend after that many samples. A single corpus has no entry."""

@@ -42,7 +42,7 @@ class BertClassifier(Backbone):
     def forward(self, batch: PackedBatch) -> ModelOutput:
         settings = self.bert.config
         first_position = settings.pad_token_id + 1 if settings.model_type == "roberta" else 0
-        with KernelOverride():
+        with KernelOverride(draws_masks=True):
             hidden = self.bert(
                 input_ids=batch.tokens[None],
                 position_ids=batch.positions[None] + first_position,

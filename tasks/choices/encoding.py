@@ -8,7 +8,7 @@ from itertools import islice
 
 import numpy as np
 
-from arguments import report_no_effect
+from arguments import Fact, report_lack
 from data_utils.batching import Ids, Sample, ids, prompt_tokens
 from mastercopy import MastercopyError
 from model.backbone import PromptConfig
@@ -184,6 +184,6 @@ def _pattern_and_prompt(dataset: Dataset, asked: PromptConfig | None) -> tuple[P
         dataset.use_prompt()
     pattern = dataset.patterns[dataset.args.pattern_id]
     if asked and asked.in_slots and not slot_indices(pattern):
-        report_no_effect(["--num-prompt-tokens"], f"on {dataset.name}, whose pattern has no slots")
+        report_lack(dataset.args, Fact.SLOTS, dataset.name)
         asked = replace(asked, in_slots=0) if asked.prefix else None
     return pattern if asked and asked.in_slots else without_slots(pattern), asked

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from arguments import Settings, report_no_effect
+from arguments import Fact, Settings, report_lack
 from mastercopy import MastercopyError
 from model.spec import ModelSpec
 from tasks.generation.decoder import USUAL_LIMIT
@@ -52,7 +52,7 @@ def length_of_a_cut_source(lengths: Lengths, spec: ModelSpec) -> int:
 def check_lengths(args: Settings, spec: ModelSpec) -> None:
     """Refuse flags that ask for more positions than the model has."""
     if {"src_seq_length", "tgt_seq_length", "seq_length"} <= args.explicit:
-        report_no_effect(["--seq-length"], "beside --src-seq-length and --tgt-seq-length")
+        report_lack(args, Fact.OPEN_LENGTHS)
     source, target = lengths_for(args, spec)
     is_recorded = not args.inherited.isdisjoint(("src_seq_length", "tgt_seq_length"))
     is_worked_out = is_recorded or not (args.tgt_seq_length or args.is_set("seq_length"))

@@ -67,16 +67,17 @@ def use_beside_a_users_own_modules(*demo):
 def follow_the_tutorial(commands):
     Path("empty").mkdir()
     blocks = re.findall(r"```(\w+)\n(.*?)```", (ROOT / "docs/tutorial.md").read_text(), re.S)
-    assert [language for language, _ in blocks] == ["sh"] * 5 + ["python"]
+    assert [language for language, _ in blocks] == ["sh"] * 5 + ["python"] * 2
     start = f"export PATH={commands}:$PATH HF_MODULES_CACHE={Path('modules').absolute()}\n"
-    run("bash", "-euc", start + "".join(code for _, code in blocks[:-1]), folder="empty")
+    run("bash", "-euc", start + "".join(code for _, code in blocks[:-2]), folder="empty")
     header, *rows = read_csv("empty/labelled.csv")
     assert header[:4] == ["id", "review", "prediction", "probability"]
     assert [(row[0], row[2]) for row in rows] == [("001", "positive"), ("002", "negative")]
-    code = f"import sys; sys.modules['mastercopy'] = None\n{blocks[-1][1]}"
+    code = f"import sys; sys.modules['mastercopy'] = None\n{blocks[-2][1]}"
     printed = run("bash", "-euc", f'{start}python -c "$0"', code, folder="empty")
     wanted = [{"label": row[2], "score": pytest.approx(float(row[3]), abs=1e-4)} for row in rows]
     assert ast.literal_eval(printed.splitlines()[-1]) == wanted
+    assert run("bash", "-euc", f'{start}python -c "$0"', blocks[-1][1], folder="empty").split()[-2] == "positive"
     shutil.rmtree("empty")  # two gigabytes
 
 

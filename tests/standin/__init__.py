@@ -2,7 +2,7 @@
 
     python -m tests.standin pretrain_gpt2.py FLAGS
 
-docs/gpus.md says what it catches, what it counts and what it cannot show.
+docs/architecture.md says what it catches, what it counts and what it cannot show.
 """
 
 import importlib.util
