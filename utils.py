@@ -4,7 +4,7 @@ import time
 from argparse import Namespace
 from collections import defaultdict
 from collections.abc import Callable, Iterable
-from concurrent.futures import Future
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
@@ -23,6 +23,7 @@ from mastercopy.checkpoint import values
 from mastercopy.checkpoint.loading import load_weights
 from mastercopy.checkpoint.manifest import is_plain_name
 from mastercopy.checkpoint.optimizer_loading import check_optimizer_fits, load_optimizer
+from mastercopy.checkpoint.saving import CheckpointWriter
 from mastercopy.checkpoint.sharing import SharedFiles
 from mastercopy.checkpoint.source import Source
 from mastercopy.errors import CheckpointError, DamagedCheckpoint, MastercopyError, printable
@@ -44,7 +45,8 @@ from model.initial_weights import check_heads, load_initial_weights
 from model.mending import mend_shared_files
 from model.registry import open_huggingface
 
-_SET_BY_FLAGS = ("betas", "eps", "weight_decay", "decoupled_weight_decay")  # keys of the optimizer's groups
+# The flags set these keys of the optimizer's groups, so a load leaves them alone.
+_SET_BY_FLAGS = ("betas", "eps", "weight_decay", "decoupled_weight_decay")
 
 
 class RunState(NamedTuple):
@@ -140,13 +142,44 @@ def save_run(
 ) -> tuple[Location, Future[None] | None]:
     """Save a checkpoint in `folder` as `record.tag`, move the tracker to it, and prune. Every rank must call this.
 
-    It completes `record` from `state`. It returns the checkpoint's place, and the future of a `background` save.
-    With `shared`, frozen tensors get files of their own, which are linked where an earlier save has written them.
+    Return the checkpoint's place, and the future of a `background` save, which holds any error on all ranks.
     """
     live = LiveState(state.model, state.optimizer)
-    # A script has no `run`, and its checkpoint joins the one that is in the folder.
+    # A script has no `run`, and its checkpoint joins the run that is in the folder.
     name, identity = ranks.run_on_rank_0(lambda: (folder.prepare(str(record.tag), run), run or folder.identity()))
     run = RunId(*identity) if identity else None
+    record, files = _describe_run(replace(record, tag=name, run=run._asdict() if run else None), state, live, args)
+    draft = folder.new_draft(name)
+    writer = CheckpointWriter(draft, live, record.to_json(), files, record.has_optimizer, shared)
+    writer.check_and_plan()
+
+    def save() -> None:
+        with draft.opened():
+            writer.write()
+            draft.submit(publish_and_prune)  # at once in a folder, and in the upload thread for a bucket
+            writer.remember_shared_files()
+
+    def publish_and_prune() -> None:
+        draft.on_rank_0(folder.make_room, name, run)
+        draft.publish()
+        draft.on_rank_0(folder.track, name)
+        draft.on_rank_0(folder.prune, keep_last, name)
+
+    if not background:
+        save()
+        return draft.place, None
+    writer.take_snapshot()
+    draft.channel = ranks.BACKGROUND
+    thread = ThreadPoolExecutor(1, "mastercopy-save")
+    future = thread.submit(save)
+    thread.shutdown(wait=False)
+    return draft.place, future
+
+
+def _describe_run(
+    record: RunRecord, state: RunState, live: LiveState, args: Settings
+) -> tuple[RunRecord, dict[str, bytes]]:
+    """Complete a record from the live objects. Return it with the files of the random state and the tokenizer."""
     files = {} if args.no_save_rng else {random_state.FILE_NAME: random_state.capture()}
     if isinstance(getattr(live.module, "config", None), ModelConfig):  # a wrapper such as PEFT's passes it on
         base_model = live.module.origin.base_model if isinstance(live.module, Backbone) else None
@@ -161,20 +194,8 @@ def save_run(
         schedule=None if state.schedule is None else values.pack(state.schedule.state_dict()),
         loss_scale=state.scaler.state_dict() if state.scaler else None,
         versions={"mastercopy": mastercopy.__version__} | {each: metadata.version(each) for each in libraries},
-        tag=name,
-        run=run._asdict() if run else None,
     )
-
-    def track_and_prune() -> None:
-        folder.track(name)
-        folder.prune(keep_last, spare=name)
-
-    hooks = {"make_room": partial(folder.make_room, name, run), "once_published": track_and_prune}
-    save = folder.new_save(name, live, record.to_json(), files, record.has_optimizer, shared=shared, **hooks)
-    if background:
-        return save.folder, save.in_background()
-    save.now()
-    return save.folder, None
+    return record, files
 
 
 def load_run(state: RunState, source: Source, args: Settings, optimizer: bool = True, rng: bool = True) -> None:

@@ -29,7 +29,8 @@ def main(argv: Sequence[str]) -> None:
     add("--weights", nargs="+", metavar="W", help="one for each checkpoint, in order, oldest first; by default equal")
     options = parser.parse_args(argv)
 
-    from mastercopy.runs.places import run_at, save_to
+    from mastercopy.checkpoint.saving import save_to
+    from mastercopy.runs.places import run_at
     from mastercopy.runs.store import TRACKER
     from mastercopy.runs.tags import TAG_NAME
     from mastercopy.runtime import ranks
@@ -110,13 +111,13 @@ def _weights(typed: Sequence[str] | None, count: int) -> list[float]:
 def _open(path: str) -> "NativeCheckpoint":
     """Open a checkpoint's weights. `Averaged` checks their files as it reads them, and this checks the others."""
     from mastercopy.checkpoint import manifest
-    from mastercopy.checkpoint.reading import NativeCheckpoint
-    from mastercopy.runs.places import open_native
+    from mastercopy.checkpoint.reading import open_folder
+    from mastercopy.storage.bucket.downloading import open_native
 
     place = as_location(path)
     if not isinstance(place, Path):
         return open_native(place, needs_optimizer=False)
-    source = NativeCheckpoint(place, with_optimizer=False, is_checked=True)
+    source = open_folder(place, with_optimizer=False, check=False)
     for name in source.files.keys() - source.tensor_files("model"):
         manifest.check_file(place / name, source.files[name])
     return source

@@ -21,13 +21,13 @@ def main(argv: Sequence[str]) -> None:
     parser.add_argument("--base", metavar="MODEL", help="the original model, from which frozen weights are restored")
     options, model_flags = parser.parse_known_args(argv)
 
+    from mastercopy.checkpoint.saving import save_to
     from mastercopy.formats.sources.adapter import with_peft_file
     from mastercopy.formats.sources.huggingface import CONFIG_FILES
     from mastercopy.formats.sources.opening import downloaded_unless_ours, open_any
     from mastercopy.formats.sources.originals import WithOriginals
     from mastercopy.formats.sources.trainer import TrainerCheckpoint
     from mastercopy.formats.trainer_folder import is_ours, stock_optimizer_files
-    from mastercopy.runs.places import save_to
     from mastercopy.tools.examine import refuse_placeholders
 
     with reporting(options.json) as report:

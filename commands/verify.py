@@ -44,7 +44,7 @@ def open_verified(kind: str, where: str) -> "Source":
 def _open_ours(folder: Path, checked: set[object]) -> "Source":
     """Open a checkpoint of ours, without hashing again a linked file that is among those `checked`."""
     from mastercopy.checkpoint import manifest
-    from mastercopy.checkpoint.reading import NativeCheckpoint
+    from mastercopy.checkpoint.reading import open_folder
     from mastercopy.storage.disk import Stamp
 
     content = manifest.read(folder)
@@ -52,7 +52,7 @@ def _open_ours(folder: Path, checked: set[object]) -> "Source":
         if (key := (Stamp.of(folder / name), str(entry))) not in checked:
             manifest.check_file(folder / name, entry, name in content.get("shared", ()))
             checked.add(key)
-    return NativeCheckpoint(folder, is_checked=True)
+    return open_folder(folder, check=False)
 
 
 def _verify(path: str, checked: set[object]) -> dict[str, Any]:

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from mastercopy.checkpoint import manifest, values
 from mastercopy.checkpoint.loading import load_weights
 from mastercopy.checkpoint.optimizer_loading import check_optimizer_fits, load_optimizer
+from mastercopy.checkpoint.saving import save_to
 from mastercopy.checkpoint.source import Source
 from mastercopy.errors import CheckpointError, Unsupported, some_of
 from mastercopy.live.load_hooks import materialise_lazy
@@ -22,8 +23,8 @@ from mastercopy.live.wrappers import unwrap
 from mastercopy.live.zero import is_partitioned
 from mastercopy.runs.bucket import locate_remote
 from mastercopy.runs.folder import locate
-from mastercopy.runs.places import open_native, save_to
 from mastercopy.runtime import ranks
+from mastercopy.storage.bucket.downloading import open_native
 from mastercopy.storage.bucket.url import Url, as_location
 
 

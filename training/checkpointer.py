@@ -3,7 +3,6 @@
 import time
 from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
-from functools import partial
 from pathlib import Path
 
 from arguments import Settings
@@ -11,15 +10,15 @@ from engines import random_state
 from mastercopy import CheckpointError
 from mastercopy.checkpoint.loading import load_weights
 from mastercopy.checkpoint.reading import NativeCheckpoint
-from mastercopy.checkpoint.saving import Save
+from mastercopy.checkpoint.saving import CheckpointWriter, write_and_publish
 from mastercopy.checkpoint.sharing import SharedFiles
 from mastercopy.live.state import LiveState
-from mastercopy.runs.places import open_native
 from mastercopy.runs.record import Progress, RunRecord
 from mastercopy.runs.store import RunStore
 from mastercopy.runs.tags import BEST, RunId
 from mastercopy.runtime import ranks
 from mastercopy.storage import publishing
+from mastercopy.storage.bucket.downloading import open_native
 from mastercopy.storage.bucket.url import Location
 from training.run_log import format_metrics, summary_folder
 from utils import RunState, save_run
@@ -110,7 +109,8 @@ class Checkpointer:
         if self.args.save:
             self.save(BEST)
         else:
-            Save(self._best_folder, self._live(), {}, with_optimizer=False, shared=self._shared).now()
+            draft = publishing.FolderDraft(self._unsaved_best)
+            write_and_publish(CheckpointWriter(draft, self._live(), {}, with_optimizer=False, shared=self._shared))
 
     def load_best(self) -> None:
         """Put the best weights back into the model, if the run has any."""
@@ -157,6 +157,6 @@ class Checkpointer:
             raise CheckpointError(f"{folder.path} no longer holds its iteration, {iteration}.")
         source = open_native(folder.folder(BEST if BEST in names else names[-1]))
         record = source.record | {"run": self.run and self.run._asdict(), "tag": BEST, "rolling": False}
-        new_save = partial(self.folder.new_save, BEST) if self.folder else partial(Save, self._unsaved_best)
-        new_save(source, record, source.attachments(), shared=_no_shared_files_yet()).now()
+        draft = self.folder.new_draft(BEST) if self.folder else publishing.FolderDraft(self._unsaved_best)
+        write_and_publish(CheckpointWriter(draft, source, record, source.attachments(), shared=_no_shared_files_yet()))
         source.discard()

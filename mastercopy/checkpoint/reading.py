@@ -15,32 +15,50 @@ from mastercopy.runtime import ranks
 from mastercopy.storage.disk import Stamp
 
 
-class NativeCheckpoint(Source):
-    """A checkpoint in our own format.
+class FileList:
+    """The files that a checkpoint's manifest lists. Without `with_optimizer`, the optimizer's are left out."""
 
-    Opening it checks every file against its checksum. Every rank must open it, and each checks a share of the files.
-    With `is_checked`, the caller answers for that. Without `with_optimizer`, the optimizer's files are not looked at.
-    """
+    def __init__(self, folder: Path, with_optimizer: bool = True) -> None:
+        self.folder = folder
+        self.content = manifest.read(folder)
+        self.inode = (folder / manifest.FILE_NAME).stat().st_ino
+        self.files = manifest.needed_files(self.content, with_optimizer)
+        self.shared = {name: Stamp.of(folder / name) for name in self.content.get("shared", ()) if name in self.files}
+
+    def checked(self, rank: int = 0, count: int = 1) -> "FileList":
+        """Check one of `count` shares of the files against their checksums, and return this list."""
+        for name in sorted(self.files)[rank % count :: count]:
+            manifest.check_file(self.folder / name, self.files[name], name in self.shared)
+        return self
+
+
+def open_folder(folder: Path, with_optimizer: bool = True, check: bool = True) -> "NativeCheckpoint":
+    """Open a local checkpoint. Every rank must call this, and each checks a share of the files."""
+    with ranks.all_or_fail():
+        listed = FileList(folder, with_optimizer)
+        if check:
+            listed.checked(ranks.rank(), ranks.world_size())
+    with ranks.all_or_fail():
+        return NativeCheckpoint(folder, listed)
+
+
+class NativeCheckpoint(Source):
+    """A checkpoint in our own format. This process checks all its files, unless the caller has `listed` them."""
 
     kind = "mastercopy checkpoint"
     is_checksummed = True
 
-    def __init__(self, folder: Path, with_optimizer: bool = True, is_checked: bool = False) -> None:
+    def __init__(self, folder: Path, listed: FileList | None = None) -> None:
         super().__init__(str(folder))
+        listed = listed or FileList(folder).checked()
+        content = listed.content
         self.folder = folder
-        with ranks.all_or_fail():
-            content = manifest.read(folder)
-            inode = (folder / manifest.FILE_NAME).stat().st_ino
-            self.files = manifest.needed_files(content, with_optimizer)
-            self._shared = {name: Stamp.of(folder / name) for name in content.get("shared", ()) if name in self.files}
-            unchecked = [] if is_checked else sorted(self.files)
-            for name in unchecked[ranks.rank() % ranks.world_size() :: ranks.world_size()]:
-                manifest.check_file(folder / name, self.files[name], name in self._shared)
-        with ranks.all_or_fail():
-            self._model = self._open("model")
-            self._optimizer = self._open("optimizer")
-            if (folder / manifest.FILE_NAME).stat().st_ino != inode:
-                raise CheckpointError(f"{folder} was replaced while it was being opened. Load it again.")
+        self.files = listed.files
+        self.shared_stamps = listed.shared
+        self._model = self._open("model")
+        self._optimizer = self._open("optimizer")
+        if (folder / manifest.FILE_NAME).stat().st_ino != listed.inode:
+            raise CheckpointError(f"{folder} was replaced while it was being opened. Load it again.")
         self.tensors = self._model.tensors
         self.ties = content["ties"]
         self.buffers = set(content["buffers"])
@@ -81,7 +99,7 @@ class NativeCheckpoint(Source):
 
     def shared_files(self) -> Iterator[tuple[str, dict[str, Any], Any, Stamp | None]]:
         """Yield each shared file's name, its entry, its tensors or bytes, and its stamp from before it was checked."""
-        for name, stamp in self._shared.items():
+        for name, stamp in self.shared_stamps.items():
             path = self.folder / name
             content = TensorFiles([path]).tensors if name.endswith(".safetensors") else path.read_bytes()
             yield name, self.files[name], content, stamp

@@ -30,10 +30,10 @@ _COPIED_AT_ONCE = 8 << 20
 class _SharedFile:
     """What rank 0 knows of one file that checkpoints share."""
 
-    entry: dict[str, Any]  # in their manifests
+    entry: dict[str, Any]  # its size and checksum, as the manifests list them
     content: Mapping[str, TensorInfo] | bytes  # the tensors in it, or all of a small file
     paths: list[Path]  # oldest first
-    stamp: Stamp | None  # at which it was last known to be whole
+    stamp: Stamp | None  # its stamp when it was last known to be whole
     hashed_at: float = field(default_factory=time.monotonic)
     is_suspect: bool = False  # whether it failed to hash in the background
 
@@ -65,7 +65,7 @@ class SharedFiles:
     def __init__(self, never: Container[str] = ()) -> None:
         self.never = never  # small files that stay each checkpoint's own, even if they repeat
         self._files: dict[str, _SharedFile] = {}
-        self._fingerprint: str | None = None  # of this rank's frozen values, when they were last saved or loaded
+        self._fingerprint: str | None = None  # a digest of this rank's frozen values at the last save or load
         self._widened: set[str] = set()
         self._scrubber: threading.Thread | None = None
 
@@ -76,7 +76,7 @@ class SharedFiles:
         for name, entry, content, stamp in checkpoint.shared_files() if ranks.rank() == 0 else ():
             self._files[name] = _SharedFile(entry, content, [checkpoint.folder / name], stamp)
 
-    def find_links(self, source: Source, layout: Layout, small: Mapping[str, bytes]) -> tuple[list[str], list[Link]]:
+    def find_links(self, source: Source, layout: Layout, small: dict[str, bytes]) -> tuple[list[str], dict[str, Link]]:
         """Return the names of the files that need not be written again, and on rank 0 their links.
 
         Every rank must call this. `layout` holds the files of frozen tensors.
@@ -86,12 +86,12 @@ class SharedFiles:
             self._files.clear()
         self._fingerprint = fingerprint
         contents: dict[str, Any] = {**layout, **small}
-        links: list[Link] = []
+        links: dict[str, Link] = {}
 
         def find() -> list[str]:
             known = [name for name in contents if name in self._files and self._files[name].content == contents[name]]
-            links.extend(filter(None, map(self._link, known)))
-            return [link.path.name for link in links]
+            links.update((name, link) for name in known if (link := self._link(name)))
+            return list(links)
 
         names = ranks.run_on_rank_0(find)
         source.widened |= {tensor for name in names for tensor in layout.get(name, ()) if tensor in self._widened}
@@ -114,7 +114,7 @@ class SharedFiles:
         except DamagedCheckpoint:
             remedy = f"To mend the checkpoints that share it, copy the new checkpoint's {name} over it."
             ranks.warn(f"{path} is damaged, so it is written afresh and not linked. {remedy}")
-        except (OSError, MastercopyError):  # it cannot be read
+        except (OSError, MastercopyError):  # an unreadable file is written afresh too
             pass
         del self._files[name]
         return None

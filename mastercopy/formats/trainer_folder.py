@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from mastercopy.checkpoint import manifest
-from mastercopy.checkpoint.reading import NativeCheckpoint
+from mastercopy.checkpoint.reading import NativeCheckpoint, open_folder
 from mastercopy.errors import CheckpointError
 from mastercopy.runtime import ranks
 from mastercopy.storage import publishing
@@ -46,7 +46,7 @@ def sync_and_checksum(folder: Path) -> dict[str, Any]:
 
 def open_state(folder: Path) -> NativeCheckpoint:
     """Open the mastercopy checkpoint in a Trainer's folder, and check the other files. Every rank must call this."""
-    state = NativeCheckpoint(publishing.readable(folder / STATE))
+    state = open_folder(publishing.readable(folder / STATE))
 
     def check_trainer_files() -> None:
         for name, entry in state.record.get("trainer_files", {}).items():

@@ -14,7 +14,7 @@ from transformers.trainer_utils import rotate_checkpoints
 from mastercopy import api
 from mastercopy.checkpoint.loading import load_weights
 from mastercopy.checkpoint.optimizer_loading import check_optimizer_fits, load_optimizer
-from mastercopy.checkpoint.saving import Save
+from mastercopy.checkpoint.saving import CheckpointWriter, write_and_publish
 from mastercopy.checkpoint.source import Source, View
 from mastercopy.errors import CheckpointError, MastercopyError, Unsupported, refuse_url, some_of
 from mastercopy.formats import trainer_folder
@@ -42,6 +42,7 @@ from mastercopy.live.split import split_of
 from mastercopy.live.state import LiveState
 from mastercopy.live.wrappers import is_a, replacing
 from mastercopy.runtime import ranks
+from mastercopy.storage.publishing import FolderDraft
 
 _SCHEDULE_FILE = "scheduler.pt"
 
@@ -376,7 +377,8 @@ class TrainerMixin:
             "trainer_files": ranks.run_on_rank_0(lambda: trainer_folder.sync_and_checksum(folder)),
         }
         tensors = View(plan.state, plan.state_names)
-        Save(folder / trainer_folder.STATE, tensors, record, with_optimizer=plan.with_optimizer).now()
+        draft = FolderDraft(folder / trainer_folder.STATE)
+        write_and_publish(CheckpointWriter(draft, tensors, record, with_optimizer=plan.with_optimizer))
         ranks.run_on_rank_0(lambda: rotate_checkpoints(str(run), limit, self.state.best_model_checkpoint))
 
 

@@ -9,14 +9,13 @@ import xxhash
 
 from mastercopy.checkpoint import manifest
 from mastercopy.checkpoint.reading import NativeCheckpoint
-from mastercopy.checkpoint.saving import Save
 from mastercopy.errors import Archived, CheckpointError, DamagedCheckpoint, MastercopyError
 from mastercopy.runs.store import BEST_TRACKER, TRACKER, RunStore
 from mastercopy.runs.tags import BEST, CHECKPOINT_FILES, RunId, Tag, tag_fields
 from mastercopy.runtime import ranks
 from mastercopy.storage.bucket import lease, leftovers, objects
 from mastercopy.storage.bucket.downloading import DownloadedCheckpoint
-from mastercopy.storage.bucket.uploading import RemoteSave, Upload, Uploads, uploading
+from mastercopy.storage.bucket.uploading import BucketDraft, Uploads, uploading
 from mastercopy.storage.bucket.url import Listed, Url, briefly
 from mastercopy.storage.disk import checksum
 
@@ -149,7 +148,7 @@ class RemoteRun(RunStore):
     @contextmanager
     def locked(self, resuming: bool = False) -> Iterator[None]:
         with uploading(self.path) as self._uploads:
-            self._uploads.report = ranks.log
+            self._uploads.is_logged = True
             self._taken = set(ranks.run_on_rank_0(self._recover))
             if resuming:
                 self._uploads.remedy = _REMEDY
@@ -190,8 +189,16 @@ class RemoteRun(RunStore):
             leftover.abandon()
             return True
         ranks.log(f"Notice: {leftover.folder} was left by an earlier job, and is uploaded now.")
-        hooks = partial(self.make_room, name, RunId.of(leftover.note["run"])), partial(self.track, name)
-        uploads.add(Upload(self.path / name, leftover.folder, own, leftover.manifest.encode(), *hooks))
+        draft = BucketDraft(uploads, self.path / name, leftover.folder)
+        draft.own_files = own
+        draft.manifest = leftover.manifest.encode()
+
+        def publish_and_track() -> None:
+            draft.on_rank_0(self.make_room, name, RunId.of(leftover.note["run"]))
+            draft.publish()
+            draft.on_rank_0(self.track, name)
+
+        draft.submit(publish_and_track)
         uploads.wait()
         with ranks.all_or_fail():
             leftover.delete()
@@ -215,13 +222,13 @@ class RemoteRun(RunStore):
             self._uploads.last_digest = checksum(continued.folder / manifest.FILE_NAME)
             self._uploads.trust(Url(continued.location), continued.files, continued.listed)
 
-    def new_save(self, name: str, *contents: Any, **hooks: Any) -> Save:
+    def new_draft(self, name: str) -> BucketDraft:
         if self._uploads is None:
             raise MastercopyError(f"{self.path} must be locked before a checkpoint is saved there.")
-        return RemoteSave(self.path / name, *contents, uploads=self._uploads, **hooks)
+        return self._uploads.new_draft(self.path / name)
 
     def has_failed(self) -> bool:
-        return self._uploads is not None and self._uploads.has_failed()
+        return bool(self._uploads and self._uploads.failure)
 
     def wait(self) -> None:
         if self._uploads:

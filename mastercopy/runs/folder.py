@@ -6,10 +6,9 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from mastercopy.checkpoint import manifest
-from mastercopy.checkpoint.saving import Save
 from mastercopy.checkpoint.sharing import Link
 from mastercopy.errors import CheckpointError, DamagedCheckpoint, refuse_url
 from mastercopy.runs.store import RunStore
@@ -17,7 +16,7 @@ from mastercopy.runs.tags import BEST, RunId, Tag, read_tag
 from mastercopy.runtime import ranks
 from mastercopy.storage import locking, partials, publishing
 from mastercopy.storage.bucket.url import Location
-from mastercopy.storage.disk import replace_text, sync_folder, unused_name
+from mastercopy.storage.disk import check_writable, replace_text, sync_folder, unused_name
 
 T = TypeVar("T")
 Place = TypeVar("Place", bound=Location)
@@ -89,8 +88,8 @@ class RunFolder(RunStore):
         path = self.path / name
         return os.path.lexists(path) and self.describe(name) is None and not (path.is_dir() and not any(path.iterdir()))
 
-    def new_save(self, name: str, *contents: Any, **hooks: Any) -> Save:
-        return Save(self.path / name, *contents, **hooks)
+    def new_draft(self, name: str) -> publishing.FolderDraft:
+        return publishing.FolderDraft(self.path / name)
 
     def _write(self, name: str, text: str) -> None:
         replace_text(self.path / name, text)
@@ -166,10 +165,8 @@ class RunFolder(RunStore):
                     "Give --save a folder on a file system that every node mounts."
                 )
             time.sleep(0.2)
-        probe = self.path / f".probe-{ranks.rank()}"
         try:
-            probe.touch()
-            probe.unlink()
+            check_writable(self.path, ranks.rank())
         except OSError as error:
             message = f"{where} cannot write to {self.path}: {error.strerror}. Choose another --save."
             raise CheckpointError(message) from error

@@ -5,15 +5,14 @@ import json
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from typing import Any
 
 from mastercopy.checkpoint import manifest
 from mastercopy.checkpoint.reading import NativeCheckpoint
-from mastercopy.checkpoint.saving import Save
 from mastercopy.errors import CheckpointError, MastercopyError
 from mastercopy.runs.tags import BEST, TAG_NAME, RunId, Tag
 from mastercopy.runtime import ranks
 from mastercopy.storage.bucket.url import Location
+from mastercopy.storage.draft import Draft
 
 TRACKER = "latest_checkpointed_iteration.txt"
 BEST_TRACKER = "best_checkpointed_iteration.txt"
@@ -206,8 +205,8 @@ class RunStore(ABC):
         """Return the name under which to save `tag`."""
 
     @abstractmethod
-    def new_save(self, name: str, *contents: Any, **hooks: Any) -> Save:
-        """Create the `Save` of the checkpoint `name`, from the arguments that follow its folder."""
+    def new_draft(self, name: str) -> Draft:
+        """Return the draft in which to write the checkpoint `name`."""
 
     def begin(self, continued: NativeCheckpoint | None) -> None:  # noqa: B027
         """Note that a run now trains, from the checkpoint in this store that it has `continued`, if any."""

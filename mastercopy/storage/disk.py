@@ -9,14 +9,14 @@ import xxhash
 
 CHECKSUM = "xxh3_128"
 _WRITE_BACK_BYTES = 2 << 20
-_BUFFER_BYTES = 1 << 20  # a system call for each small tensor would take longer than the disk
+_BUFFER_BYTES = 1 << 20  # without a buffer, the system calls for small tensors would take longer than the disk
 
 
 class ChecksummedFile:
     """A new file that computes its checksum as it is written. Use it in a `with` block, and call `finish` last."""
 
     def __init__(self, path: Path, sync_every: int = 0) -> None:
-        """A writer that has time to spare can shorten `finish`, by syncing after every so many bytes."""
+        """With `sync_every`, the file is synced after that many bytes, so that `finish` has less to wait for."""
         self._sync_every = sync_every
         self._synced = 0
         self._file = path.open("wb", buffering=_BUFFER_BYTES)
@@ -119,6 +119,13 @@ def make_private(folder: Path) -> None:
     folder.mkdir(0o700, parents=True, exist_ok=True)
     with suppress(OSError):  # some file systems have no modes
         folder.chmod(0o700)  # an earlier release may have left it open
+
+
+def check_writable(folder: Path, rank: int) -> None:
+    """Create and delete a file in `folder`, or raise the `OSError`."""
+    probe = folder / f".probe-{rank}"
+    probe.touch()
+    probe.unlink()
 
 
 def default_cache() -> Path:

@@ -5,15 +5,17 @@ import glob
 import os
 import re
 import stat
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from typing import Any
 
 from mastercopy.checkpoint import manifest
 from mastercopy.errors import CheckpointError, MastercopyError, NewerFormat
 from mastercopy.runtime import ranks
 from mastercopy.storage import partials
 from mastercopy.storage.disk import sync_folder, unused_name
+from mastercopy.storage.draft import Draft
 from mastercopy.storage.locking import file_lock
 
 # The suffixes of the hidden `.<name>.<suffix>` entries beside a checkpoint.
@@ -30,16 +32,12 @@ def _sibling(folder: Path, suffix: str) -> Path:
 
 
 def staging(folder: Path) -> Path:
-    """Return the hidden folder in which a checkpoint is written before `publish` renames it to `folder`."""
+    """Return the hidden folder in which a checkpoint is written before it is renamed to `folder`."""
     return _sibling(folder, _PARTIAL)
 
 
 def readable(folder: Path) -> Path:
-    """Return the path from which to read the checkpoint `folder`.
-
-    That is `folder` itself, except between the two renames of a replacement, when it is the old checkpoint's hidden
-    name.
-    """
+    """Return `folder`, or the old checkpoint's hidden path if a replacement is between its two renames."""
     if folder.exists() or not folder.name:
         return folder
     return _sibling(folder, _PREVIOUS) if _sibling(folder, _PREVIOUS).is_dir() else folder
@@ -56,10 +54,7 @@ def _rename_into_place(written: Path, folder: Path, replace: bool) -> None:
 
 @contextmanager
 def whole_or_absent(folder: Path) -> Iterator[Path]:
-    """Yield a new folder to write in, which becomes `folder` if the block succeeds. No file is ever replaced.
-
-    Each call has a staging folder of its own, so it waits for no other.
-    """
+    """Yield a new folder that becomes `folder` if the block succeeds. This replaces no file, and waits for no lock."""
     folder = folder.resolve()
     with partials.unique(folder) as written:
         written.mkdir()
@@ -67,17 +62,55 @@ def whole_or_absent(folder: Path) -> Iterator[Path]:
         _rename_into_place(written, folder, replace=False)
 
 
-@contextmanager
-def staged(folder: Path) -> Iterator[None]:
-    """Lock a checkpoint's path and create its empty staging folder, which is deleted unless `publish` is called."""
-    partials.delete_abandoned(folder.parent)
-    with file_lock(_sibling(folder, _LOCK)):
-        _recover(folder)
-        if folder.exists() and any(folder.iterdir()) and not manifest.looks_like_ours(folder):
-            raise CheckpointError(f"{folder} holds other files than a mastercopy checkpoint. Save to another folder.")
-        with partials.temporary(staging(folder)) as written:
-            written.mkdir()
+class FolderDraft(Draft):
+    """A checkpoint that is written in a hidden folder beside its place, and published by a rename."""
+
+    place: Path
+    is_shared = True
+    remedy = "Free some space or fix the folder, then resume."
+
+    def __init__(self, place: Path) -> None:
+        self.place = place
+        self.folder = staging(place)
+
+    @contextmanager
+    def opened(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            self.on_rank_0(self._lock_and_create, stack)
             yield
+
+    def _lock_and_create(self, stack: ExitStack) -> None:
+        place = self.place
+        partials.delete_abandoned(place.parent)
+        stack.enter_context(file_lock(_sibling(place, _LOCK)))
+        _recover(place)
+        if place.exists() and any(place.iterdir()) and not manifest.looks_like_ours(place):
+            raise CheckpointError(f"{place} holds other files than a mastercopy checkpoint. Save to another folder.")
+        stack.enter_context(partials.temporary(self.folder)).mkdir()
+
+    def seal(self, own_files: list[str], record: Mapping[str, Any]) -> None:
+        """Do nothing: a later job never publishes a draft that this one has left."""
+
+    def submit(self, steps: Callable[[], None]) -> None:
+        steps()
+
+    def publish(self) -> None:
+        self.on_rank_0(self._replace_old)
+        self.folder = self.place
+
+    def _replace_old(self) -> None:
+        if reason := why_protected(self.place):
+            raise CheckpointError(f"{self.place} {reason}, and was not replaced. Save to another folder.")
+        _rename_into_place(self.folder, self.place, replace=True)
+        try:
+            _recover(self.place)
+        except OSError as error:
+            ranks.warn(f"the checkpoint that {self.place} replaced could not be deleted: {error}")
+
+    def on_rank_0(self, step: Callable[..., object], *args: Any) -> None:
+        with ranks.all_or_fail(self.channel), self.reporting_os_errors():
+            if ranks.rank() == 0:
+                step(*args)
 
 
 def why_protected(folder: Path) -> str | None:
@@ -97,20 +130,6 @@ def why_protected(folder: Path) -> str | None:
     if not os.access(folder, os.W_OK) or not all(path.stat().st_mode & stat.S_IWUSR for path in paths):
         return "is write-protected"
     return None
-
-
-def refuse_if_protected(folder: Path) -> None:
-    if reason := why_protected(folder):
-        raise CheckpointError(f"{folder} {reason}, and was not replaced. Save to another folder.")
-
-
-def publish(folder: Path) -> None:
-    """Rename the staging folder to `folder`, then delete the checkpoint that it replaces. Call it inside `staged`."""
-    _rename_into_place(staging(folder), folder, replace=True)
-    try:
-        _recover(folder)
-    except OSError as error:
-        ranks.warn(f"the checkpoint that {folder} replaced could not be deleted: {error}")
 
 
 def remove(folder: Path) -> None:
@@ -152,7 +171,7 @@ def _delete_own_files(retired: Path, folder: Path) -> None:
 
     A protected or damaged checkpoint is kept whole, under a visible name.
     """
-    if retired.is_symlink():  # what it points to is not ours
+    if retired.is_symlink():  # the link's target belongs to the user
         retired.unlink()
         return
     if reason := why_protected(retired):

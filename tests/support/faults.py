@@ -4,14 +4,16 @@ import os
 import signal
 import threading
 import time
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
 import torch.distributed as dist
 
 from mastercopy.checkpoint.reading import NativeCheckpoint
-from mastercopy.checkpoint.saving import Save
+from mastercopy.checkpoint.saving import CheckpointWriter
 from mastercopy.runs.folder import RunFolder, locate
 from mastercopy.runs.tags import BEST
+from mastercopy.storage.publishing import FolderDraft
 from tests.support.programs import finetune, pretrain
 
 PRETRAIN = "--train-iters 3 --save-interval 1 --keep-last 1 --resume --batch-size 2 --eval-interval 0"
@@ -28,16 +30,31 @@ def every_validation_is_better():
     ChoiceTask.evaluate = lambda *args: evaluate(*args)._replace(metrics={"accuracy": trainers[0].progress.iteration})
 
 
+def _around_saves(around):
+    """Have each save into a folder run inside `around(tag, iteration)`, from its first change to its last."""
+    plan, opened = CheckpointWriter.check_and_plan, FolderDraft.opened
+
+    def planning(writer):
+        writer.draft.iteration = writer.record["iteration"]
+        plan(writer)
+
+    @contextmanager
+    def opening(draft):
+        with around(draft.place.name, draft.iteration), opened(draft):
+            yield
+
+    CheckpointWriter.check_and_plan, FolderDraft.opened = planning, opening
+
+
 def during_save(tag, iteration, action):
     """Call `action` in the thread that writes that checkpoint, just before it begins."""
-    write = Save._write
 
-    def patched(save, *args):
-        if (save.folder.name, save.record["iteration"]) == (tag, iteration):
+    def around(*save):
+        if save == (tag, iteration):
             action()
-        return write(save, *args)
+        return nullcontext()
 
-    Save._write = patched
+    _around_saves(around)
 
 
 def kill_at_call(tag, number, victim):
@@ -64,20 +81,21 @@ def kill_at_call(tag, number, victim):
 def kill_after(tag, share, victims):
     """SIGKILL ranks at a share of the time that the run's first save took, into its second."""
     every_validation_is_better()
-    durations, write = [], Save._write
+    durations = []
 
-    def timed(save, *args):
+    @contextmanager
+    def timed(*save):
         started = time.perf_counter()
-        write(save, *args)
+        yield
         durations.append(time.perf_counter() - started)
-        if (save.folder.name, save.record["iteration"]) == (tag, 2) and dist.get_rank() in victims:
+        if save == (tag, 2) and dist.get_rank() in victims:
             os.kill(os.getpid(), signal.SIGKILL)  # this save was the quicker: it ends here at the latest
 
     def arm():
         if dist.get_rank() in victims:
             threading.Timer(share * durations[0], os.kill, (os.getpid(), signal.SIGKILL)).start()
 
-    Save._write = timed
+    _around_saves(timed)
     during_save(tag, 2, arm)
 
 

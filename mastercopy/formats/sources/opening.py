@@ -11,13 +11,12 @@ from mastercopy.formats.sources.glm2021 import Glm2021Checkpoint, holds_glm
 from mastercopy.formats.sources.huggingface import CONFIG_FILES, HuggingFaceFiles, holds_weights, model_folder
 from mastercopy.runs.bucket import RemoteRun, locate_remote
 from mastercopy.runs.folder import RunFolder, locate
-from mastercopy.runs.places import open_native
 from mastercopy.runs.store import TRACKER
 from mastercopy.runs.tags import BEST, CHECKPOINT_FILES, TAG_NAME
 from mastercopy.runtime import ranks
 from mastercopy.runtime.hub import is_hub_name
 from mastercopy.storage.bucket import objects
-from mastercopy.storage.bucket.downloading import download_folder
+from mastercopy.storage.bucket.downloading import download_folder, open_native
 from mastercopy.storage.bucket.url import Listed, Url, as_location
 
 OURS, GLM_2021, DEEPSPEED, DCP, HUGGING_FACE = "ours", "glm", "deepspeed", "dcp", "huggingface"

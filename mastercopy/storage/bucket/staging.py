@@ -35,34 +35,41 @@ def reporting_os_errors() -> Iterator[None]:
 
 
 class Scratch:
-    """A folder that the ranks of one machine share. Every rank must create one.
+    """A private local folder. The ranks of one machine share it if they give the same `name`.
 
     It is deleted when the last of them releases or drops it. If they are killed, the machine's next one deletes it.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, name: str | None = None) -> None:
         parent = root() / "scratch" / socket.gethostname()
-        self.folder = parent / ranks.run_on_rank_0(lambda: secrets.token_hex(8))
+        self.folder = parent / (name or secrets.token_hex(8))
         held = ExitStack()
         held.callback(_delete_abandoned, parent)
         held.enter_context(at_sudden_exit(partial(shutil.rmtree, self.folder)))
         self.release = weakref.finalize(self, held.close)
-        with ranks.all_or_fail(), reporting_os_errors():
+        with reporting_os_errors():
             held.enter_context(locking.file_lock(parent / f"{self.folder.name}.{ranks.rank()}"))
             make_private(self.folder)
             _delete_abandoned(parent)
-        self._ranks = sorted(int(lock.suffix[1:]) for lock in _locks(self.folder))
 
     def own_share(self, sizes: dict[str, int], what: object) -> list[str]:
-        """Return those of the files that this rank should fetch. Every rank must call this, to check for room."""
+        """Check that the files fit, and return those that this rank should fetch. Every rank must call this."""
         with ranks.all_or_fail():
+            neighbours = sorted(int(lock.suffix[1:]) for lock in _locks(self.folder))
             needed = sum(sizes.values())
             free = shutil.disk_usage(self.folder).free
             if needed > free:
                 problem = f"{what} takes {needed / 2**30:.1f} GiB, and {root()} has {free / 2**30:.1f} free"
                 raise MastercopyError(f"{problem}. {REMEDY}")
         largest_first = sorted(sizes, key=lambda name: (-sizes[name], name))
-        return largest_first[self._ranks.index(ranks.rank()) :: len(self._ranks)]
+        return largest_first[neighbours.index(ranks.rank()) :: len(neighbours)]
+
+
+def scratch_for_each_machine() -> Scratch:
+    """Return a scratch folder that the ranks of this machine share. Every rank must call this."""
+    name = ranks.run_on_rank_0(lambda: secrets.token_hex(8))
+    with ranks.all_or_fail():
+        return Scratch(name)
 
 
 def _locks(folder: Path) -> list[Path]:

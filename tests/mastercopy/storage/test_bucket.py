@@ -21,9 +21,9 @@ from torch import nn
 import commands
 import mastercopy
 from arguments import get_args
-from mastercopy.runs.places import open_native
 from mastercopy.runs.store import TRACKER
 from mastercopy.storage.bucket import driver_errors, lease, objects
+from mastercopy.storage.bucket.downloading import open_native
 from mastercopy.storage.bucket.staging import Scratch
 from mastercopy.storage.bucket.url import Url, as_location
 from pretrain_gpt2 import initialize_distributed
