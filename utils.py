@@ -17,12 +17,14 @@ from torch.optim.lr_scheduler import LRScheduler
 
 import mastercopy
 from arguments import Settings, as_settings
+from arguments.old_records import upgrade_record
 from engines import random_state
 from fp16 import FP16_Optimizer, LossScaler
 from mastercopy.checkpoint import values
 from mastercopy.checkpoint.loading import load_weights
 from mastercopy.checkpoint.manifest import is_plain_name
 from mastercopy.checkpoint.optimizer_loading import check_optimizer_fits, load_optimizer
+from mastercopy.checkpoint.reading import check_model_sizes
 from mastercopy.checkpoint.saving import CheckpointWriter
 from mastercopy.checkpoint.sharing import SharedFiles
 from mastercopy.checkpoint.source import Source
@@ -35,7 +37,7 @@ from mastercopy.live.state import LiveState
 from mastercopy.runs.bucket import locate_remote
 from mastercopy.runs.folder import locate
 from mastercopy.runs.places import run_at
-from mastercopy.runs.record import RunRecord, check_model_sizes
+from mastercopy.runs.record import RunRecord
 from mastercopy.runs.store import RunStore
 from mastercopy.runs.tags import RELEASE, RunId
 from mastercopy.runtime import device, ranks
@@ -76,7 +78,7 @@ def open_source(path: str, prefer_best: bool = False, needs_optimizer: bool = Tr
 
 
 def opened_or_mended(open_it: Callable[[], Source], path: str, prefer_best: bool, base: str | None = None) -> Source:
-    """Call `open_it`, and call it again if it finds damage in `path` that can be mended. Every rank must call this."""
+    """Call `open_it`, again if damage in `path` can be mended, and upgrade the record. Every rank must call this."""
 
     def mend() -> bool:
         kind, where = identify(path, prefer_best)
@@ -84,11 +86,11 @@ def opened_or_mended(open_it: Callable[[], Source], path: str, prefer_best: bool
         return kind == OURS and mend_shared_files(as_location(where), open_base, base)
 
     try:
-        return open_it()
+        return upgrade_record(open_it())
     except DamagedCheckpoint:
         if not ranks.run_on_rank_0(mend):
             raise
-    return open_it()
+    return upgrade_record(open_it())
 
 
 def _open_as_it_is(path: str, prefer_best: bool, needs_optimizer: bool) -> Source:

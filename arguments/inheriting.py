@@ -11,17 +11,11 @@ from arguments.settings import (
     FLAGS,
     SAMPLING_FLAGS,
     Checkpoints,
-    Corpus,
-    Decoding,
-    Evaluation,
     Infilling,
     Parallelism,
-    Precision,
     Run,
     Settings,
     Speed,
-    Task,
-    Training,
     is_read_by,
 )
 from mastercopy import MastercopyError
@@ -39,15 +33,13 @@ LAUNCH_FLAGS = {
     *("experiment_name", "save", "no_save", "resume", "resume_if_same", "overwrite", "load", "finetune"),
     *("exit_interval", "no_load_optim", "no_load_rng", "no_load_lr_scheduler", "no_save_optim", "planned_iters"),
 }
-DESTINATION_FLAGS = {"summary_dir", "cache_dir", "report_to"}  # another run's checkpoint may not choose these
+DESTINATION_FLAGS = {"summary_dir", "cache_dir", "report_to"}  # never inherited from another run's checkpoint
 # These change where and how fast a model is trained, and not which model comes out.
 _UPKEEP_FLAGS = names_in(Parallelism, Speed, Checkpoints, Run) - {"seed", "load_pretrained", "load", "finetune"}
 _UPKEEP_FLAGS |= {"cache_dir", "eval_batch_size", "eval_interval", "eval_iters", "planned_iters"}
 # Two runs are compared by the content of these files, and not by their paths.
 _PATH_FLAGS = {"train_data", "data_path", "data_dir", "valid_data", "test_data", "load_pretrained"}
 
-# What a release did before it had the flag.
-_UNRECORDED = {"fold_quotes": True, "split_by": "documents", "document_end": "token"}
 # A recorded value gives way if the command changes one of these flags.
 _DISPLACED_BY = {
     "fp16": ("bf16",),
@@ -65,7 +57,7 @@ _DISPLACED_BY = {
 def recorded_flags(record: RunRecord) -> dict[str, Any]:
     """Return the values with which a checkpoint's run was made. Another program's checkpoint has none."""
     known = {name: value for name, value in record.flags.items() if name in FLAGS}
-    return with_tuples(_UNRECORDED | known) if known else {}
+    return with_tuples((record.presumed_flags or {}) | known) if known else {}
 
 
 def inherit(args: Settings, recorded: Mapping[str, Any], names: Collection[str] = FLAGS) -> Settings:
@@ -96,7 +88,7 @@ def with_fitted_schedule(args: Settings, recorded: Mapping[str, Any]) -> Setting
 
 
 def completed(args: Settings, origin: str) -> Settings:
-    """Check settings that have inherited all that they will from `origin`, and work out their accumulation."""
+    """Check the final settings, and work out their accumulation. An error ends with the sentence `origin`."""
     try:
         check(args)
         check_complete(args, has_inherited=True)
@@ -111,8 +103,8 @@ def asked_of(args: Settings) -> dict[str, Any]:
 
 
 def differences(args: Settings, record: RunRecord) -> list[str]:
-    """List the flags in which a whole command asks for another model than the checkpoint's run was asked for."""
-    before = _as_if_asked(record) if record.asked is None else record.asked
+    """List the flags that shape the model, and in which this command differs from the recorded run's commands."""
+    before = record.asked or record.presumed_asked or {}
     now = asked_of(args)
     left_out = before.keys() - now.keys() - {"load"}  # a run may once have gone back to a checkpoint
     dropped = {name: default for name, default in Settings().flag_values().items() if name in left_out}
@@ -124,12 +116,3 @@ def differences(args: Settings, record: RunRecord) -> list[str]:
         for name, value in (now | dropped).items()
         if name not in ignored and value != before.get(name, record.flags.get(name, value))
     ]
-
-
-def _as_if_asked(record: RunRecord) -> dict[str, Any]:
-    """Return what the command of a run of 0.1.0 must have given: the values that are neither default nor worked out."""
-    names = names_in(Task, Corpus, Infilling, Training, Evaluation, Precision, Decoding) | {"seed", "load_pretrained"}
-    names -= {"attend_padding", "src_seq_length", "seq_length", "hidden_dropout", "attention_dropout"}
-    names -= {"train_iters", "gradient_accumulation_steps"}
-    defaults = Settings().flag_values()
-    return {name: value for name, value in record.flags.items() if name in names and value != defaults[name]}

@@ -53,7 +53,7 @@ def with_recorded_task(args: Settings, source: Source) -> Settings:
         return inherit(args, recorded, ("cloze_eval", "pool_token"))
     is_asked = not {"select_topk", *SAMPLING_FLAGS}.isdisjoint(record.asked or ())
     if not is_asked and all(recorded[name] == getattr(Settings, name) for name in SAMPLING_FLAGS):
-        del recorded["select_topk"]  # 0.1.0 sampled unasked
+        del recorded["select_topk"]  # a run that sampled without being asked to does not pass that on
     names_other_data = args.data_dir or {*args.valid_data, *args.test_data} - STEMS.keys()
     return inherit(args, recorded, TASK_FLAGS + (() if names_other_data else _DATA_FLAGS))
 

@@ -14,12 +14,12 @@ from mastercopy.runs.record import Best, Progress, RunRecord
 class Job(ABC):
     """The data of a run and its plan. A job answers the loop's questions, and never calls the loop."""
 
-    iterations: int  # of the whole run
+    iterations: int  # the length of the whole run
     data: dict[str, str]  # fingerprints of what must not change when a run is resumed
-    trains = True  # or it only evaluates
-    task_flags: Container[str] = FLAGS  # of the flags that depend on the task, those that it reads
-    label_tokens: Sequence[int] = ()  # of a cloze task's label words
-    task_file: dict[str, Any] | None = None  # the content of a user's, which checkpoints record
+    trains = True  # False if the job only evaluates
+    task_flags: Container[str] = FLAGS  # the task-dependent flags that this job reads
+    label_tokens: Sequence[int] = ()  # the tokens of a cloze task's label words
+    task_file: dict[str, Any] | None = None  # the content of a user's task file, which checkpoints record
     blend: dict[str, Any] | None = None  # where each corpus of a pretraining run stands
 
     def flag_values(self) -> dict[str, Any]:

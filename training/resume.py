@@ -27,7 +27,7 @@ from model.initial_weights import load_initial_weights, start_prompt_from_words
 from tasks.recorded import was_finetuned
 from train_utils import UNUSED_OPTIMIZER, draw_weights
 from training import run_history
-from training.continuing import continued_settings, report_changes, saved_global_batch_size, settings_from_weights
+from training.continuing import continued_settings, report_changes, settings_from_weights
 from training.job import Job
 from training.log_files import FINAL_RESULTS
 from training.pretraining_data import recorded_corpus
@@ -51,7 +51,7 @@ class RunStart:
     mode: Mode = Mode.NEW
     pretrained: Source | None = None
     loaded: Source | None = None  # applied over `pretrained`
-    folder: RunStore | None = None  # of the run's own checkpoints, and locked if it saves any
+    folder: RunStore | None = None  # where the run's own checkpoints are; locked if it saves any
     asked: dict[str, Any] = field(default_factory=dict)  # what this command and the run's earlier ones gave
 
     @property
@@ -129,9 +129,9 @@ class RunStart:
     def adapt_schedule(self, schedule: AnnealingLR, job: Job, progress: Progress) -> None:
         """Shorten the warm-up with the schedule. Under another global batch, spread the rest over the steps left."""
         args = self.args
-        before = saved_global_batch_size(self.checkpoint) if self.checkpoint else None
-        now = global_batch_size(args)
         record = self.record
+        before = record.global_batch_size
+        now = global_batch_size(args)
         length = args.lr_decay_iters or job.iterations
         warmup = min(args.warmup, 0.5)
         if before in (None, now):

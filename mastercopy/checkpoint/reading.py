@@ -10,9 +10,18 @@ from mastercopy.checkpoint import manifest, rank_buffers
 from mastercopy.checkpoint.source import OptimizerInfo, Source, TensorInfo
 from mastercopy.checkpoint.tensorfile import TensorFiles
 from mastercopy.errors import CheckpointError
-from mastercopy.runs.record import check_model_sizes
 from mastercopy.runtime import ranks
 from mastercopy.storage.disk import Stamp
+
+# None of these sizes in a recorded model can exceed the longest dimension of its tensors.
+_DIMENSIONS = {
+    "model": ("hidden_size", "num_attention_heads", "vocab_size", "num_classes"),
+    "encoder": ("hidden_size", "num_attention_heads", "num_key_value_heads", "head_dim", "intermediate_size"),
+    "lora": ("rank",),
+    "prompt": ("prefix", "in_slots"),
+}
+# Nor can these, if the model has a position table.
+_TABLE_ROWS = ("max_position_embeddings", "vocab_size", "type_vocab_size")
 
 
 class FileList:
@@ -117,3 +126,22 @@ class NativeCheckpoint(Source):
     def attachments(self) -> dict[str, bytes]:
         """Return the contents of all the small files that came with the tensors, by name."""
         return {name: (self.folder / name).read_bytes() for name in self.files if ".safetensors" not in name}
+
+
+def check_model_sizes(source: Source) -> None:
+    """Refuse a recorded model that the source's tensors cannot make up. Building it might take hours, or all memory."""
+    model = source.record.get("model") or {}
+    longest = max((size for info in source.tensors.values() for size in info.shape), default=0)
+    widest_norm = max((info.shape[0] for info in source.tensors.values() if len(info.shape) == 1), default=longest)
+    tables = _TABLE_ROWS if any("position_embeddings" in name for name in source.tensors) else ()
+    for part, dimensions in _DIMENSIONS.items():
+        claims = model if part == "model" else model.get(part) or {}
+        limits = dict.fromkeys((*dimensions, *tables), longest)
+        limits["hidden_size"] = widest_norm
+        limits |= dict.fromkeys(("num_layers", "num_hidden_layers"), len(source.tensors))
+        for name, limit in limits.items():
+            if not isinstance(claims.get(name) or 0, int) or (claims.get(name) or 0) > limit:
+                raise CheckpointError(
+                    f"{source.location} records {name} = {claims[name]!r:.40}, which its {len(source.tensors)} tensors "
+                    "cannot make up. Restore its manifest or config.json from a copy."
+                )

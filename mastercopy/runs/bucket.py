@@ -55,18 +55,18 @@ class RemoteRun(RunStore):
         vars(self).pop("_listing", None)
         self._small_files.clear()
 
-    def _names(self) -> set[str]:
+    def entry_names(self) -> set[str]:
         return self._listing.keys() - {""}
 
-    def _has_manifest(self, name: str) -> bool:
+    def has_manifest(self, name: str) -> bool:
         return manifest.FILE_NAME in self._listing[name]
 
-    def _read(self, name: str) -> bytes | None:
+    def read_file(self, name: str) -> bytes | None:
         if name not in self._small_files:
             self._small_files[name] = (self.path / name).read() if name in self._listing[""] else None
         return self._small_files[name]
 
-    def _describe(self, name: str, presumed_iteration: int) -> Tag | None:
+    def read_tag(self, name: str, presumed_iteration: int) -> Tag | None:
         files = self._listing.get(name, {})
         if manifest.FILE_NAME not in files:
             has_tensors = any(file.endswith(CHECKPOINT_FILES) and "/" not in file for file in files)
@@ -97,14 +97,14 @@ class RemoteRun(RunStore):
 
     # Changing
 
-    def _write(self, name: str, text: str) -> None:
+    def write_file(self, name: str, text: str) -> None:
         if self.read_tracker(name) != text:
             (self.path / name).write(text.encode())
             self._small_files[name] = text.encode()
 
-    def _delete(self, names: tuple[str, ...]) -> None:
+    def delete_files(self, names: tuple[str, ...]) -> None:
         for name in names:
-            if self._read(name) is not None:
+            if self.read_file(name) is not None:
                 (self.path / name).delete()
                 self._small_files[name] = None
 
@@ -116,7 +116,7 @@ class RemoteRun(RunStore):
         self._look_again()
         self._refuse_other_run(run)
         if self._is_stray(name):
-            target = self._move([name], "damaged")
+            target = self.move_checkpoints([name], "damaged")
             ranks.warn(f"{self.path / name} held files without a manifest, which are moved to {target.path}.")
         self.describe(name)
         version = name, self._listing.get(name, {}).get(manifest.FILE_NAME)
@@ -128,11 +128,11 @@ class RemoteRun(RunStore):
         self._listing[tag] = (self.path / tag).listing()  # it may have just been uploaded
         super().track(tag)
 
-    def _remove(self, name: str) -> None:
+    def delete_checkpoint(self, name: str) -> None:
         objects.remove(self.path / name, objects.read_manifest(self.path / name)["files"])
         del self._listing[name]
 
-    def _move(self, names: list[str], stem: str) -> "RemoteRun":
+    def move_checkpoints(self, names: list[str], stem: str) -> "RemoteRun":
         number = 1
         while f"{stem}-{number}" in self._listing:
             number += 1
@@ -169,7 +169,7 @@ class RemoteRun(RunStore):
                 with suppress(MastercopyError):  # an old one may be unreadable, and a reader copes with what is left
                     objects.tidy(self.path / name)
                 self._look_again()
-        numbers = filter(str.isdecimal, self._names())
+        numbers = filter(str.isdecimal, self.entry_names())
         return [name for name in numbers if self.describe(name) is None and not self._is_stray(name)]
 
     def _upload_leftover(self, uploads: Uploads) -> bool:

@@ -5,14 +5,15 @@ import stat
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from functools import lru_cache
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from mastercopy.checkpoint import manifest
 from mastercopy.checkpoint.sharing import Link
-from mastercopy.errors import CheckpointError, DamagedCheckpoint, refuse_url
+from mastercopy.errors import CheckpointError, DamagedCheckpoint, MastercopyError, refuse_url
 from mastercopy.runs.store import RunStore
-from mastercopy.runs.tags import BEST, RunId, Tag, read_tag
+from mastercopy.runs.tags import BEST, CHECKPOINT_FILES, RunId, Tag, tag_fields
 from mastercopy.runtime import ranks
 from mastercopy.storage import locking, partials, publishing
 from mastercopy.storage.bucket.url import Location
@@ -38,26 +39,46 @@ class RunFolder(RunStore):
 
     # Reading
 
-    def _names(self) -> set[str]:
+    def entry_names(self) -> set[str]:
         return {BEST, *(entry.name for entry in self.path.glob("*"))} if self.path.is_dir() else set()
 
-    def _has_folder(self, name: str) -> bool:
+    def has_folder(self, name: str) -> bool:
         return self.folder(name).is_dir()
 
-    def _has_manifest(self, name: str) -> bool:
+    def has_manifest(self, name: str) -> bool:
         return os.path.lexists(self.folder(name) / manifest.FILE_NAME)
 
-    def _describe(self, name: str, presumed_iteration: int) -> Tag | None:
-        return read_tag(name, self.folder(name), presumed_iteration)
+    def read_tag(self, name: str, presumed_iteration: int) -> Tag | None:
+        folder = self.folder(name)
+        is_link = folder.is_symlink()
+        problem = ""
+        try:
+            if not any(file.endswith(CHECKPOINT_FILES) for file in os.listdir(folder)):
+                return None
+            status = (folder / manifest.FILE_NAME).stat()
+            fields = _manifest_fields(folder, status.st_ino, status.st_size, status.st_ctime_ns)
+            return Tag(name, **{"iteration": presumed_iteration, **fields}, has_manifest=True, is_link=is_link)
+        except NotADirectoryError:
+            return None
+        except DamagedCheckpoint:
+            pass
+        except MastercopyError as error:
+            problem = str(error)
+        except OSError as error:
+            if is_link and not os.path.exists(folder):
+                problem = f"{_broken_link(folder)}. Mount that, or remove the link."
+            elif not isinstance(error, FileNotFoundError):
+                problem = f"{folder} cannot be read: {error.strerror}. Check its permissions and its disk."
+        return Tag(name, presumed_iteration, problem=problem, is_link=is_link) if os.path.lexists(folder) else None
 
-    def _read(self, name: str) -> bytes | None:
+    def read_file(self, name: str) -> bytes | None:
         try:
             with (self.path / name).open("rb") as file:
                 return file.read(200)
         except (FileNotFoundError, NotADirectoryError):
             return None
 
-    def _why_protected(self, name: str) -> str | None:
+    def why_protected(self, name: str) -> str | None:
         return publishing.why_protected(self.path / name)
 
     # Changing
@@ -91,22 +112,22 @@ class RunFolder(RunStore):
     def new_draft(self, name: str) -> publishing.FolderDraft:
         return publishing.FolderDraft(self.path / name)
 
-    def _write(self, name: str, text: str) -> None:
+    def write_file(self, name: str, text: str) -> None:
         replace_text(self.path / name, text)
 
-    def _delete(self, names: tuple[str, ...]) -> None:
+    def delete_files(self, names: tuple[str, ...]) -> None:
         for name in names:
             (self.path / name).unlink(missing_ok=True)
         sync_folder(self.path)
 
-    def _surplus(self, keep: int | None) -> list[str]:
+    def without_link_targets(self, names: list[str]) -> list[str]:
         linked = {os.path.realpath(entry) for entry in self.path.glob("*") if entry.is_symlink()}
-        return [name for name in super()._surplus(keep) if os.path.realpath(self.path / name) not in linked]
+        return [name for name in names if os.path.realpath(self.path / name) not in linked]
 
-    def _remove(self, name: str) -> None:
+    def delete_checkpoint(self, name: str) -> None:
         publishing.remove(self.path / name)
 
-    def _move(self, names: list[str], stem: str) -> "RunFolder":
+    def move_checkpoints(self, names: list[str], stem: str) -> "RunFolder":
         """Move checkpoints to a new `<stem>-N` run folder, keeping links to them valid, and return that folder."""
         target = RunFolder(unused_name(self.path, stem))
         target.path.mkdir()
@@ -142,8 +163,7 @@ class RunFolder(RunStore):
         """Take the lock until `stack` closes, clean up after interrupted saves, and return the lock's token."""
         for part in (self.path, *self.path.parents):
             if part.is_symlink() and not os.path.exists(part):
-                problem = f"{part} is a link to {os.readlink(part)}, which is missing"
-                raise CheckpointError(f"{problem}. Mount that, or choose another --save.")
+                raise CheckpointError(f"{_broken_link(part)}. Mount that, or choose another --save.")
         try:
             if manifest.looks_like_ours(self.path):
                 raise CheckpointError(f"{self.path} is a checkpoint, not a run's folder. Change --experiment-name.")
@@ -170,6 +190,16 @@ class RunFolder(RunStore):
         except OSError as error:
             message = f"{where} cannot write to {self.path}: {error.strerror}. Choose another --save."
             raise CheckpointError(message) from error
+
+
+@lru_cache(maxsize=1 << 16)  # every save looks at all the run's checkpoints
+def _manifest_fields(folder: Path, *_version_of_the_file: int) -> dict[str, Any]:
+    """Return the `Tag` fields that a manifest records. The extra arguments only serve as the cache's key."""
+    return tag_fields(manifest.read(folder)["record"])
+
+
+def _broken_link(link: Path) -> str:
+    return f"{link} is a link to {os.readlink(link)}, which is missing"
 
 
 def _move_folder(source: Path, target: Path) -> None:

@@ -4,23 +4,13 @@ from dataclasses import asdict, dataclass, field, fields
 from typing import Any, NotRequired, TypedDict
 
 from mastercopy.checkpoint.source import Source
-from mastercopy.errors import CheckpointError
-
-# The sizes in each part of a recorded model that are at most the length of some tensor's side.
-_DIMENSIONS = {
-    "model": ("hidden_size", "num_attention_heads", "vocab_size", "num_classes"),
-    "encoder": ("hidden_size", "num_attention_heads", "num_key_value_heads", "head_dim", "intermediate_size"),
-    "lora": ("rank",),
-    "prompt": ("prefix", "in_slots"),
-}
-_TABLE_ROWS = ("max_position_embeddings", "vocab_size", "type_vocab_size")  # so are these, unless positions are rotary
 
 
 class Best(TypedDict):
     """The best validation so far. The first release recorded neither `updates` nor `skipped`."""
 
     metrics: dict[str, float]
-    epoch: int  # from 0
+    epoch: int  # the first epoch is 0
     iteration: int
     updates: NotRequired[int]
     skipped: NotRequired[bool]  # whether any step until then was skipped
@@ -45,14 +35,15 @@ class RunRecord:
 
     iteration: int = 0
     has_optimizer: bool = False
-    progress: Progress | None = None  # this and the next three come from our programs, and not from a script
+    # Our programs record the next four fields, and a script does not.
+    progress: Progress | None = None
     data: dict[str, str] | None = None  # fingerprints of the training and validation data
     rolling: bool | None = None  # whether the next numbered checkpoint replaces this one
     global_batch_size: int | None = None
     task_file: dict[str, Any] | None = None  # the content of the file that --task named
     model: dict[str, Any] | None = None  # the fields of `ModelConfig`; another format may lack some
     tokenizer: dict[str, Any] | None = None  # the fields of `TokenizerSpec`
-    base_model: str | None = None  # the Hugging Face model that a LoRA run's frozen weights are
+    base_model: str | None = None  # the Hugging Face model that a LoRA run's frozen weights came from
     schedule: dict[str, Any] | None = None
     loss_scale: dict[str, Any] | None = None
     attend_padding: bool = False
@@ -63,39 +54,21 @@ class RunRecord:
     versions: dict[str, str] | None = None
     tag: str | None = None
     run: dict[str, Any] | None = None  # the fields of `RunId`
-    usual_tokenizer: dict[str, Any] | None = None  # this and the next two come from the readers of other formats
+    # The readers of other formats set the next three fields.
+    usual_tokenizer: dict[str, Any] | None = None
     weights_only: bool | None = None
     from_2021: bool | None = None
+    # `upgrade_record` adds these two to an opened record, and they are never stored.
+    presumed_flags: dict[str, Any] | None = None  # the run's values for flags that `flags` lacks
+    presumed_asked: dict[str, Any] | None = None  # what its command must have given, if `asked` is absent
 
     @staticmethod
     def of(source: Source) -> "RunRecord":
         """Read a source's record. Keys that this release does not know are left out."""
         known = {each.name: source.record[each.name] for each in fields(RunRecord) if each.name in source.record}
         if "progress" in known:
-            # Checkpoints of 0.1.0 hold these two beside `progress`, or lack them.
-            updates = source.record.get("updates", known.get("schedule", {}).get("num_iters", 0))
-            beside = {"updates": updates, "validations_since_best": source.record.get("validations_since_best", 0)}
-            known["progress"] = Progress(**beside | known["progress"])
+            known["progress"] = Progress(**known["progress"])
         return RunRecord(**known)
 
     def to_json(self) -> dict[str, Any]:
         return {name: value for name, value in asdict(self).items() if value is not None}
-
-
-def check_model_sizes(source: Source) -> None:
-    """Refuse a recorded model that the source's tensors cannot make up. Building it might take hours, or all memory."""
-    model = source.record.get("model") or {}
-    longest = max((size for info in source.tensors.values() for size in info.shape), default=0)
-    widest_norm = max((info.shape[0] for info in source.tensors.values() if len(info.shape) == 1), default=longest)
-    tables = _TABLE_ROWS if any("position_embeddings" in name for name in source.tensors) else ()
-    for part, dimensions in _DIMENSIONS.items():
-        claims = model if part == "model" else model.get(part) or {}
-        limits = dict.fromkeys((*dimensions, *tables), longest)
-        limits["hidden_size"] = widest_norm
-        limits |= dict.fromkeys(("num_layers", "num_hidden_layers"), len(source.tensors))
-        for name, limit in limits.items():
-            if not isinstance(claims.get(name) or 0, int) or (claims.get(name) or 0) > limit:
-                raise CheckpointError(
-                    f"{source.location} records {name} = {claims[name]!r:.40}, which its {len(source.tensors)} tensors "
-                    "cannot make up. Restore its manifest or config.json from a copy."
-                )

@@ -23,24 +23,24 @@ class RunStore(ABC):
     """A run's folder or prefix. Each checkpoint is a subfolder, named by its tag: an iteration, `best` or `release`."""
 
     path: Location
-    saves_in_background = False  # whether a checkpoint is not yet in place when its save has ended
+    saves_in_background = False  # whether an upload follows each save
 
     # Reading
 
     def describe(self, name: str) -> Tag | None:
         """Describe the subfolder `name`, or return None if it holds no checkpoint."""
         number = self.read_tracker(BEST_TRACKER) if name == BEST else name
-        return self._describe(name, int(number) if number and number.isdecimal() else 0)
+        return self.read_tag(name, int(number) if number and number.isdecimal() else 0)
 
     def checkpoints(self) -> list[Tag]:
         """List the checkpoints, oldest first: all that are named like a tag, and this run's own under any name."""
-        tags = [tag for name in self._names() if not name.startswith(".") and (tag := self.describe(name))]
+        tags = [tag for name in self.entry_names() if not name.startswith(".") and (tag := self.describe(name))]
         run = self.identity()
         tracked = self.tracked()
         has_tracker = self.read_tracker(TRACKER) is not None
 
         def may_be_own(tag: Tag) -> bool:
-            if tag.problem:  # it may be the tracked one, renamed
+            if tag.problem:  # an unreadable tag may be the tracked one under a new name
                 return (has_tracker or run is not None) and tracked in (None, tag)
             if tag == tracked:
                 return bool(tag.settings) if run is None else tag.belongs_to(run)
@@ -50,12 +50,12 @@ class RunStore(ABC):
         tags = [tag for tag in tags if TAG_NAME.fullmatch(tag.name) or may_be_own(tag)]
         # At one iteration the numbered tag is the latest: `best` is written before it, and a copy is only a copy.
         tags.sort(key=lambda tag: (tag.is_as_saved, tag.name == BEST, tag.name))
-        # One that was saved before its validation is the earliest, though.
+        # A checkpoint that was saved before its validation comes before all others of that iteration.
         return sorted(tags, key=lambda tag: (tag.iteration, not tag.owes_validation))
 
     def all_with_manifests(self) -> list[str]:
         """Return the names of all subfolders that have a manifest, even a damaged one or another run's."""
-        return sorted(name for name in self._names() if not name.startswith(".") and self._has_manifest(name))
+        return sorted(name for name in self.entry_names() if not name.startswith(".") and self.has_manifest(name))
 
     def tags(self) -> list[str]:
         """Return the names of the checkpoints, oldest first."""
@@ -82,7 +82,7 @@ class RunStore(ABC):
     def tracked_tag(self, tracker: str = TRACKER) -> str | None:
         """Return the tag in a tracker file, or None if there is no such file. Raise if it names no subfolder."""
         tag = self.read_tracker(tracker)
-        if tag is not None and not (manifest.is_plain_name(tag) and self._has_folder(tag)):
+        if tag is not None and not (manifest.is_plain_name(tag) and self.has_folder(tag)):
             raise CheckpointError(
                 f"{self.path / tracker} names {tag[:40]!r}, which is not a checkpoint in that folder. "
                 f"Give the path of a tag folder (present: {', '.join(self.tags()) or 'none'})."
@@ -104,7 +104,7 @@ class RunStore(ABC):
 
     def read_tracker(self, name: str) -> str | None:
         """Return the text of a small file in this folder, in UTF-8 or UTF-16, or None if it is missing."""
-        raw = self._read(name)
+        raw = self.read_file(name)
         if raw is None:
             return None
         is_utf16 = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
@@ -132,18 +132,18 @@ class RunStore(ABC):
         if present is None:
             return
         is_ours = present.has_manifest and present.belongs_to(run) and (present.is_as_saved or not name.isdecimal())
-        if not is_ours or self._why_protected(name):
-            target = self._move([name], "superseded")
+        if not is_ours or self.why_protected(name):
+            target = self.move_checkpoints([name], "superseded")
             ranks.warn(f"{self.path / name} was in the way of a new checkpoint, and is moved to {target.path}.")
 
     def track(self, tag: str) -> None:
         """Make `tag` the current checkpoint, and update the run's identity file and the tracker of `best`."""
         described = self.describe(tag)
         if described and described.run and described.run != self._stored_identity():
-            self._write(_IDENTITY, json.dumps(described.run._asdict()))
+            self.write_file(_IDENTITY, json.dumps(described.run._asdict()))
         if best := self.describe(BEST):
-            self._write(BEST_TRACKER, str(best.iteration))
-        self._write(TRACKER, tag)
+            self.write_file(BEST_TRACKER, str(best.iteration))
+        self.write_file(TRACKER, tag)
 
     def prune(self, keep: int | None, spare: str) -> None:
         """Delete the run's numbered checkpoints except the last `keep`, and rolling ones that have a successor.
@@ -151,7 +151,7 @@ class RunStore(ABC):
         The checkpoint `spare`, copies, links and the targets of links stay. A failure is only a warning.
         """
         try:
-            for name in self._surplus(keep):
+            for name in self.without_link_targets(self._surplus(keep)):
                 if name != spare:
                     self.remove(name)
         except (OSError, MastercopyError) as error:
@@ -169,18 +169,18 @@ class RunStore(ABC):
     def remove(self, name: str) -> None:
         """Delete a checkpoint, unless it is protected. A failure is only a warning."""
         try:
-            if reason := self._why_protected(name):
+            if reason := self.why_protected(name):
                 ranks.warn_once(f"{self.path / name} {reason}, and is not pruned.")
             else:
-                self._remove(name)
+                self.delete_checkpoint(name)
         except (OSError, MastercopyError) as error:
             ranks.warn_once(f"{self.path / name} could not be pruned: {error}")
 
     def set_aside(self, tags: list[str], stem: str) -> str:
         """Move tags to a new `<stem>-N` subfolder, which is then a run folder itself, and return its path."""
-        target = self._move(tags, stem)
+        target = self.move_checkpoints(tags, stem)
         if BEST in tags:
-            self._delete((BEST_TRACKER,))
+            self.delete_files((BEST_TRACKER,))
         if remaining := self.tags():
             self.track(remaining[-1])
         else:
@@ -189,9 +189,9 @@ class RunStore(ABC):
 
     def forget(self) -> None:
         """Remove the trackers and the identity of a run that has no checkpoint left here."""
-        self._delete((TRACKER, BEST_TRACKER, _IDENTITY))
+        self.delete_files((TRACKER, BEST_TRACKER, _IDENTITY))
 
-    # Saving. Every rank must call these, but for `prepare` and `has_failed`.
+    # Saving. Every rank must call these, except `prepare` and `has_failed`.
 
     @abstractmethod
     def locked(self, resuming: bool = False) -> AbstractContextManager[None]:
@@ -209,10 +209,10 @@ class RunStore(ABC):
         """Return the draft in which to write the checkpoint `name`."""
 
     def begin(self, continued: NativeCheckpoint | None) -> None:  # noqa: B027
-        """Note that a run now trains, from the checkpoint in this store that it has `continued`, if any."""
+        """Note that training begins. `continued` is the checkpoint in this store that it goes on from, if any."""
 
     def has_failed(self) -> bool:
-        """Return whether a checkpoint has failed to arrive after its save had ended."""
+        """Return whether an upload has failed."""
         return False
 
     def wait(self) -> None:  # noqa: B027
@@ -225,36 +225,39 @@ class RunStore(ABC):
         """Return the place from which to read the checkpoint `tag`."""
 
     @abstractmethod
-    def _names(self) -> set[str]:
+    def entry_names(self) -> set[str]:
         """Return the names that may be those of checkpoints."""
 
-    def _has_folder(self, name: str) -> bool:
-        return name in self._names()
+    def has_folder(self, name: str) -> bool:
+        return name in self.entry_names()
 
     @abstractmethod
-    def _has_manifest(self, name: str) -> bool: ...
+    def has_manifest(self, name: str) -> bool: ...
 
     @abstractmethod
-    def _describe(self, name: str, presumed_iteration: int) -> Tag | None: ...
+    def read_tag(self, name: str, presumed_iteration: int) -> Tag | None: ...
 
     @abstractmethod
-    def _read(self, name: str) -> bytes | None: ...
+    def read_file(self, name: str) -> bytes | None: ...
 
     @abstractmethod
-    def _write(self, name: str, text: str) -> None:
+    def write_file(self, name: str, text: str) -> None:
         """Replace a small file atomically."""
 
     @abstractmethod
-    def _delete(self, names: tuple[str, ...]) -> None:
+    def delete_files(self, names: tuple[str, ...]) -> None:
         """Delete those of these small files that exist."""
 
-    def _why_protected(self, name: str) -> str | None:
+    def why_protected(self, name: str) -> str | None:
         return None
 
+    def without_link_targets(self, names: list[str]) -> list[str]:
+        return names
+
     @abstractmethod
-    def _remove(self, name: str) -> None:
+    def delete_checkpoint(self, name: str) -> None:
         """Delete a checkpoint, so that a crash leaves it whole or absent."""
 
     @abstractmethod
-    def _move(self, names: list[str], stem: str) -> "RunStore":
+    def move_checkpoints(self, names: list[str], stem: str) -> "RunStore":
         """Move checkpoints to a new `<stem>-N` run folder, and return that."""

@@ -1,14 +1,10 @@
 """Describing the checkpoints in a run folder by their manifests, since a folder's name may be misleading."""
 
-import os
 import re
 from dataclasses import dataclass
-from functools import lru_cache
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from mastercopy.checkpoint import manifest
-from mastercopy.errors import DamagedCheckpoint, MastercopyError
 from mastercopy.runtime import ranks
 
 BEST = "best"
@@ -70,36 +66,6 @@ class Tag:
     def predates(self, run: RunId) -> bool:
         """Return whether the first release, which recorded no run ids, may have left this in the run's folder."""
         return self.run is None and self.iteration <= run.unnamed_until
-
-
-def read_tag(name: str, folder: Path, presumed_iteration: int) -> Tag | None:
-    """Describe `folder`, or return None if it holds no checkpoint, as when it is the folder of another run."""
-    is_link = folder.is_symlink()
-    problem = ""
-    try:
-        if not any(file.endswith(CHECKPOINT_FILES) for file in os.listdir(folder)):
-            return None
-        status = (folder / manifest.FILE_NAME).stat()
-        fields = _manifest_fields(folder, status.st_ino, status.st_size, status.st_ctime_ns)
-        return Tag(name, **{"iteration": presumed_iteration, **fields}, has_manifest=True, is_link=is_link)
-    except NotADirectoryError:
-        return None
-    except DamagedCheckpoint:
-        pass
-    except MastercopyError as error:
-        problem = str(error)
-    except OSError as error:
-        if is_link and not os.path.exists(folder):
-            problem = f"{folder} is a link to {os.readlink(folder)}, which is missing. Mount that, or remove the link."
-        elif not isinstance(error, FileNotFoundError):
-            problem = f"{folder} cannot be read: {error.strerror}. Check its permissions and its disk."
-    return Tag(name, presumed_iteration, problem=problem, is_link=is_link) if os.path.lexists(folder) else None
-
-
-@lru_cache(maxsize=1 << 16)  # every save looks at all the run's checkpoints
-def _manifest_fields(folder: Path, *_version_of_the_file: int) -> dict[str, Any]:
-    """Return the `Tag` fields that a manifest records. The extra arguments only serve as the cache's key."""
-    return tag_fields(manifest.read(folder)["record"])
 
 
 def tag_fields(record: dict[str, Any]) -> dict[str, Any]:

@@ -6,6 +6,7 @@ from types import SimpleNamespace
 from hypothesis import given
 from hypothesis import strategies as st
 
+from arguments.old_records import upgrade_record
 from mastercopy.runs.record import Progress, RunRecord
 from tests.support.launch import ROOT
 from tests.support.programs import manifest
@@ -14,7 +15,7 @@ RELEASED = manifest(ROOT / "tests/fixtures/format-1/2")["record"]
 
 
 def read(content):
-    return RunRecord.of(SimpleNamespace(record=content))
+    return RunRecord.of(upgrade_record(SimpleNamespace(record=content, attachment=lambda _: None)))
 
 
 def test_counts_that_stored_records_lack_or_hold_beside_their_progress_are_read():
