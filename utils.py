@@ -34,9 +34,7 @@ from mastercopy.formats.sources.opening import OURS, downloaded_unless_ours, ide
 from mastercopy.live.notes import notes
 from mastercopy.live.param_groups import RATE_KEYS
 from mastercopy.live.state import LiveState
-from mastercopy.runs.bucket import locate_remote
-from mastercopy.runs.folder import locate
-from mastercopy.runs.places import run_at
+from mastercopy.runs.places import locate, locate_remote, run_at
 from mastercopy.runs.record import RunRecord
 from mastercopy.runs.store import RunStore
 from mastercopy.runs.tags import RELEASE, RunId

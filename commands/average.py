@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from mastercopy.checkpoint.reading import NativeCheckpoint
     from mastercopy.tools.averaging import Averaged
 
-# What a checkpoint says of its model and its task, as against its run's position.
+# An average keeps these fields of the record, which describe the model and its task.
 _KEPT = ("model", "tokenizer", "attend_padding", "flags", "iteration", "left_out")
 _KEPT_IF_SHARED = ("base_model", "task_file", "extra")
 _NOT_SETTINGS = ("_name_or_path", "transformers_version", "peft_version", "dtype", "torch_dtype", "use_cache")
@@ -74,8 +74,7 @@ def main(argv: Sequence[str]) -> None:
 
 def _checkpoints(path: str, last: int | None) -> list[str]:
     from mastercopy.formats.sources.opening import OURS, identify
-    from mastercopy.runs.bucket import locate_remote
-    from mastercopy.runs.places import run_at
+    from mastercopy.runs.places import locate_remote, run_at
 
     place = as_location(path, "SRC")
     if last is None:
@@ -111,13 +110,13 @@ def _weights(typed: Sequence[str] | None, count: int) -> list[float]:
 def _open(path: str) -> "NativeCheckpoint":
     """Open a checkpoint's weights. `Averaged` checks their files as it reads them, and this checks the others."""
     from mastercopy.checkpoint import manifest
-    from mastercopy.checkpoint.reading import open_folder
+    from mastercopy.checkpoint.reading import FileList, NativeCheckpoint
     from mastercopy.storage.bucket.downloading import open_native
 
     place = as_location(path)
     if not isinstance(place, Path):
         return open_native(place, needs_optimizer=False)
-    source = open_folder(place, with_optimizer=False, check=False)
+    source = NativeCheckpoint(place, FileList(place, with_optimizer=False))
     for name in source.files.keys() - source.tensor_files("model"):
         manifest.check_file(place / name, source.files[name])
     return source
@@ -210,7 +209,10 @@ def _settings(source: "NativeCheckpoint") -> dict[str, Any]:
 
 def _difference(source: "NativeCheckpoint", last: "NativeCheckpoint") -> str | None:
     def tokenizer(each: "NativeCheckpoint") -> object:
-        settings = {**(each.record.get("tokenizer") or {}), "vocabulary": None}  # that is only where it was found
+        settings = {
+            **(each.record.get("tokenizer") or {}),
+            "vocabulary": None,
+        }  # its path may differ
         return settings, {name: data for name, data in _small_files(each).items() if name.startswith("tokenizer.")}
 
     one, other = _settings(source), _settings(last)

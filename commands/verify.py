@@ -44,15 +44,15 @@ def open_verified(kind: str, where: str) -> "Source":
 def _open_ours(folder: Path, checked: set[object]) -> "Source":
     """Open a checkpoint of ours, without hashing again a linked file that is among those `checked`."""
     from mastercopy.checkpoint import manifest
-    from mastercopy.checkpoint.reading import open_folder
+    from mastercopy.checkpoint.reading import FileList, NativeCheckpoint
     from mastercopy.storage.disk import Stamp
 
-    content = manifest.read(folder)
-    for name, entry in sorted(content["files"].items()):
+    listed = FileList(folder)
+    for name, entry in sorted(listed.files.items()):
         if (key := (Stamp.of(folder / name), str(entry))) not in checked:
-            manifest.check_file(folder / name, entry, name in content.get("shared", ()))
+            manifest.check_file(folder / name, entry, name in listed.shared)
             checked.add(key)
-    return open_folder(folder, check=False)
+    return NativeCheckpoint(folder, listed)
 
 
 def _verify(path: str, checked: set[object]) -> dict[str, Any]:

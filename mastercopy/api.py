@@ -21,8 +21,7 @@ from mastercopy.live.state import LiveState
 from mastercopy.live.whole import whole_module
 from mastercopy.live.wrappers import unwrap
 from mastercopy.live.zero import is_partitioned
-from mastercopy.runs.bucket import locate_remote
-from mastercopy.runs.folder import locate
+from mastercopy.runs.places import locate, locate_remote
 from mastercopy.runtime import ranks
 from mastercopy.storage.bucket.downloading import open_native
 from mastercopy.storage.bucket.url import Url, as_location

@@ -41,7 +41,7 @@ def build_trainer(spec: ModelSpec, job: Job, start: RunStart) -> Iterator[Traine
         record.task_file = job.task_file
         record.blend = job.blend
         record.asked = start.asked
-        record.started_from = start.started_from() if job.trains and args.save else None  # it reads weights
+        record.started_from = start.started_from() if job.trains and args.save else None  # this reads weights
         start.load(state, job.label_tokens)
         if schedule and not is_finished:
             start.adapt_schedule(schedule, job, progress)

@@ -30,7 +30,7 @@ def _no_shared_files_yet() -> SharedFiles:
 
 @dataclass
 class Checkpointer:
-    """The saver of one run. Every rank must call each method but `has_failed`, `is_overdue` and the discard."""
+    """The saver of one run. Every rank calls each method except `has_failed`, `is_overdue`, `discard_unsaved_best`."""
 
     args: Settings
     state: RunState

@@ -11,7 +11,7 @@ from mastercopy import MastercopyError
 from mastercopy.checkpoint.source import Source
 from mastercopy.runtime import ranks
 
-_MATRICES = 4  # in a fingerprint
+_MATRICES = 4  # a fingerprint covers this many of the smallest matrices
 
 
 class AnotherRun(MastercopyError):

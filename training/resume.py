@@ -167,12 +167,13 @@ class RunStart:
         if not (folder and job.trains):
             return None, is_resumed
         archive = "damaged" if is_resumed else "superseded"
-        result = run_history.archive_old_checkpoints(folder, self.checkpoint_folder, archive)
+        archive_old = partial(run_history.archive_old_checkpoints, folder, self.checkpoint_folder, archive)
+        run, is_here = ranks.run_on_rank_0(archive_old)
         if is_resumed and self.checkpoint_folder:
             run_history.check_best(
                 folder, self.checkpoint_folder, partial(utils.open_source, base=self.args.load_pretrained)
             )
-        return result
+        return RunId(*run), is_here
 
 
 @contextmanager

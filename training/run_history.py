@@ -5,7 +5,6 @@ from collections.abc import Callable
 
 from mastercopy.checkpoint.source import Source
 from mastercopy.errors import CheckpointError, DamagedCheckpoint, MastercopyError
-from mastercopy.runs.folder import open_first_whole
 from mastercopy.runs.store import TRACKER, RunStore
 from mastercopy.runs.tags import BEST, TAG_NAME, RunId, Tag
 from mastercopy.runtime import ranks
@@ -17,12 +16,16 @@ _AFRESH = "To start afresh, replace --resume by --overwrite."
 def latest_checkpoint(folder: RunStore, open_source: Callable[[str], Source]) -> Source | None:
     """Open the run's latest whole checkpoint, or return None if it has saved none. Every rank must call this."""
     is_own_by_name = ranks.run_on_rank_0(lambda: _candidates(folder))
-    names = {folder.folder(name): name for name in reversed(is_own_by_name)}
     damage: list[DamagedCheckpoint] = []
-    if found := open_first_whole(names, lambda path: open_source(str(path)), lambda _, error: damage.append(error)):
-        path, source = found
-        if not is_own_by_name[names[path]]:
-            raise _other_run_error(folder, names[path])
+    for name, is_own in reversed(is_own_by_name.items()):
+        try:
+            source = open_source(str(folder.folder(name)))
+        except DamagedCheckpoint as error:  # after any other error the checkpoint may be whole, so none is skipped
+            ranks.warn(f"resuming skips the checkpoint {folder.folder(name)}: {error}")
+            damage.append(error)
+            continue
+        if not is_own:
+            raise _other_run_error(folder, name)
         return source
     if damage:
         problem = f"none of the {len(damage)} checkpoint(s) in {folder.path} can be resumed"
@@ -94,13 +97,8 @@ def archive_old_checkpoints(folder: RunStore, continued: Location | None, stem: 
     """Move to `<stem>-N` the checkpoints that are later than the loaded one, `continued`, or of another run.
 
     If `continued` is not in this folder, all tags move. Return the run's id, and whether `continued` is in this folder.
-    Every rank must call this, once loading has succeeded.
+    Only rank 0 calls this, once loading has succeeded.
     """
-    run, is_here = ranks.run_on_rank_0(lambda: _archive_old_checkpoints(folder, continued, stem))
-    return RunId(*run), is_here
-
-
-def _archive_old_checkpoints(folder: RunStore, continued: Location | None, stem: str) -> tuple[RunId, bool]:
     tags = folder.checkpoints()
     own = [tag for tag in tags if continued and folder.folder(tag.name).resolve() == continued.resolve()]
     if not own:
@@ -140,5 +138,5 @@ def check_best(folder: RunStore, continued: Location, open_source: Callable[[str
         ranks.run_on_rank_0(lambda: move_aside(folder, [BEST], "damaged"))
     except CheckpointError:
         raise
-    except MastercopyError as error:  # it may be whole, so it stays the best
+    except MastercopyError as error:  # the unreadable checkpoint may be whole, so it stays the best
         ranks.warn(f"the final evaluation needs the best checkpoint, unless a later epoch beats it: {error}")

@@ -23,8 +23,8 @@ from arguments import PRETRAIN, Settings, parse
 from commands.selftest.check import PRECISIONS, Check, Finding, require, skip_reason
 from data_utils.batching import Sample
 from engines.microbatch import Microbatch, global_batch_size, local_shards, token_microbatch
+from mastercopy.checkpoint.precision import HALF_DTYPES, fits_in
 from mastercopy.checkpoint.reading import open_folder
-from mastercopy.live.masters import HALF_DTYPES, fits_in
 from mastercopy.live.state import LiveState
 from mastercopy.runs.record import Progress
 from mastercopy.runtime import ranks

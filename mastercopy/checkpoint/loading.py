@@ -5,12 +5,12 @@ from collections.abc import Container, Mapping
 import torch
 from torch import Tensor
 
+from mastercopy.checkpoint.precision import HALF_DTYPES
 from mastercopy.checkpoint.rank_buffers import with_own_buffers
 from mastercopy.checkpoint.source import Source, TensorInfo, View
 from mastercopy.checkpoint.tensorfile import tensor_bytes
 from mastercopy.errors import CheckpointError, some_of
 from mastercopy.live.load_hooks import call_load_state_dict, has_load_hooks
-from mastercopy.live.masters import HALF_DTYPES
 from mastercopy.live.state import LiveState, uncompiled_name
 from mastercopy.runtime import ranks
 
@@ -25,12 +25,6 @@ def differences(expected: Mapping[str, TensorInfo], found: Mapping[str, TensorIn
         "wrong shape": misshapen,
     }
     return "; ".join(f"{label}: {some_of(names)}" for label, names in findings.items() if names)
-
-
-def check_match(expected: Mapping[str, TensorInfo], found: Mapping[str, TensorInfo], location: str) -> None:
-    """Check that the tensors found in the source at `location` have the expected names and shapes."""
-    if problems := differences(expected, found):
-        raise _misfit(location, problems)
 
 
 def _misfit(location: str, problems: str) -> CheckpointError:
@@ -78,7 +72,7 @@ def load_weights(state: LiveState, source: Source, may_lack: Container[str] = ()
     overruled = _set_by_hooks(state, source, writable) if hooks_run_first else {}
     with state.writing(), ranks.all_or_fail():
         for name in writable:
-            if name in overruled:  # its master follows
+            if name in overruled:  # a hook has set this weight, and the master must match it
                 state.write(name, overruled[name], state.store.dtype(state.tensor(name)) in HALF_DTYPES)
             else:
                 state.write(name, source.read(name), name in source.widened)

@@ -14,7 +14,7 @@ from mastercopy.live.optimizer_state import RECOMPUTED
 from mastercopy.live.state import LiveState
 from mastercopy.runtime import ranks
 
-_TRIAL_SIZE = 256  # of each dimension of a dummy parameter: some optimizers treat smaller matrices as vectors
+_TRIAL_SIZE = 256  # a dummy parameter's longest side; some optimizers treat smaller matrices as vectors
 
 
 def check_optimizer_fits(state: LiveState, source: Source, keep: Container[str] = ()) -> None:

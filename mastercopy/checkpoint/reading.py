@@ -41,12 +41,10 @@ class FileList:
         return self
 
 
-def open_folder(folder: Path, with_optimizer: bool = True, check: bool = True) -> "NativeCheckpoint":
+def open_folder(folder: Path) -> "NativeCheckpoint":
     """Open a local checkpoint. Every rank must call this, and each checks a share of the files."""
     with ranks.all_or_fail():
-        listed = FileList(folder, with_optimizer)
-        if check:
-            listed.checked(ranks.rank(), ranks.world_size())
+        listed = FileList(folder).checked(ranks.rank(), ranks.world_size())
     with ranks.all_or_fail():
         return NativeCheckpoint(folder, listed)
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from mastercopy.checkpoint.source import FlatSlice
 from mastercopy.runtime import ranks
 
-_PIECE_VALUES = 1 << 20  # few enough to stay in the cache while they are checked, hashed and written
+_PIECE_VALUES = 1 << 20  # a piece this small stays in the cache while it is checked, hashed and written
 
 
 class Relay:

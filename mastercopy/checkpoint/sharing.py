@@ -148,10 +148,10 @@ class SharedFiles:
 
 
 def _scrub(files: list[_SharedFile]) -> None:
-    """Hash each file. The next save checks one that fails before it links it."""
+    """Hash each file, and mark those that fail, so that the next save checks them before it links them."""
     for file in files:
         try:
             manifest.check_file(file.paths[-1], file.entry)
-        except (MastercopyError, IndexError):  # also if it was pruned meanwhile
+        except (MastercopyError, IndexError):  # the file may only have been pruned meanwhile
             file.is_suspect = True
         file.hashed_at = time.monotonic()

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from mastercopy.live.masters import HALF_DTYPES
+from mastercopy.checkpoint.precision import HALF_DTYPES, stored_dtype
 
 
 class TensorInfo(NamedTuple):
@@ -29,16 +29,11 @@ class FlatSlice(NamedTuple):
     values: Tensor | None  # None on the other ranks
 
 
-def stored_dtype(dtype: torch.dtype) -> torch.dtype:
-    """Return the dtype in which a checkpoint stores `dtype`: half precision becomes fp32."""
-    return torch.float32 if dtype in HALF_DTYPES else dtype
-
-
 @dataclass
 class OptimizerInfo:
     """What an optimizer holds besides the state of each parameter. A field is empty if it is unknown."""
 
-    class_name: str | list[str] = ""  # of a list of optimizers, the class of each group
+    class_name: str | list[str] = ""  # a list of optimizers has a class for each group
     groups: list[dict[str, Any]] = field(default_factory=list)  # its `param_groups`, with names under "params"
     # For each parameter, the state whose form is unusual: [dtype] of a moment, [dtype, *shape] of a scalar tensor,
     # or [] for a Python number. Usually a moment has the master's dtype, and a scalar is fp32 in PyTorch's optimizers.
@@ -71,11 +66,11 @@ class Source(ABC):
         self.widened: set[str] = set()  # read as fp32, but widened from half precision
         self.rounded_at_start: set[str] = set()  # the widened ones whose fp32 originals were lost before training
         self.extra_state: dict[str, Any] = {}  # the entries of `state_dict` that are no tensors, packed as JSON
-        self.layer_versions: dict[str, int] | None = None  # by prefix, each `_version` that is not 1; None if unknown
+        self.layer_versions: dict[str, int] | None = None  # maps a prefix to its `_version`, unless that is 1
         self.moments: dict[str, list[str]] = {}  # optimizer state of the parameter's shape
-        self.scalars: dict[str, dict[str, float]] = {}  # the rest of it, such as the step count
+        self.scalars: dict[str, dict[str, float]] = {}  # the other optimizer state, such as the step count
         self.optimizer = OptimizerInfo()
-        self.unread_state: list[str] = []  # optimizer state that exists, but is in none of the three above
+        self.unread_state: list[str] = []  # optimizer state that exists, but could not be read
         self.unread_other: list[str] = []  # what is neither the model's nor its optimizer's, such as an EMA copy
         self.record: dict[str, Any] = {}  # model settings, training position and the like
 

@@ -10,7 +10,6 @@ from mastercopy.checkpoint.source import Source
 from mastercopy.errors import CheckpointError, DamagedCheckpoint, Unsupported
 from mastercopy.formats import trainer_folder
 from mastercopy.formats.sources.opening import DEEPSPEED, identify, open_identified
-from mastercopy.runs.folder import open_first_whole
 from mastercopy.runtime import ranks
 from mastercopy.storage.disk import unused_name
 
@@ -74,9 +73,12 @@ def open_latest(run: Path) -> tuple[Path, Source | None]:
         matches = (re.fullmatch(r"checkpoint-([0-9]+)", path.name) for path in run.glob("checkpoint-*"))
         return sorted(((int(match[1]), str(run / match[0])) for match in matches if match), reverse=True)
 
-    folders = [Path(name) for _, name in ranks.run_on_rank_0(listed)]
-    if found := open_first_whole(folders, open_portable_state, lambda folder, _: _set_aside(folder, "damaged")):
-        return found
+    for folder in [Path(name) for _, name in ranks.run_on_rank_0(listed)]:
+        try:
+            return folder, open_portable_state(folder)
+        except DamagedCheckpoint as error:
+            ranks.warn(f"resuming skips the checkpoint {folder}: {error}")
+            _set_aside(folder, "damaged")
     raise CheckpointError(f"{run} holds no whole checkpoint. Leave resume_from_checkpoint out to start afresh.")
 
 

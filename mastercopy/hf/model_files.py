@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from mastercopy.checkpoint.precision import rounds_to
 from mastercopy.checkpoint.source import Source, View
 from mastercopy.formats.sources.huggingface import HuggingFaceFiles, weight_files
-from mastercopy.formats.sources.originals import rounds_to
 from mastercopy.live.checks import fingerprints
 from mastercopy.live.pretrained import AsLoaded
 from mastercopy.live.recovery import warn_of_widened
@@ -60,7 +60,7 @@ def _saved_by_peft(state: LiveState) -> list[str]:
     infos = state.tensors.items()
     blanks = {name: torch.zeros((), dtype=dtype, device="cpu").expand(shape) for name, (shape, dtype) in infos}
     names = {blank.data_ptr(): name for name, blank in blanks.items()}
-    saved = [name for name in state.tensors if name.startswith("prompt_encoder.")]  # PEFT runs these
+    saved = [name for name in state.tensors if name.startswith("prompt_encoder.")]  # PEFT saves their output
     with holding(state, blanks.__getitem__) as model, warnings.catch_warnings():
         warnings.simplefilter("ignore")  # the save itself will issue the same warnings
         for adapter, config in model.peft_config.items():
@@ -127,7 +127,7 @@ class WithFrozen(View):
         frozen_and_widened = state.frozen & self.widened
         doubtful = [name for name in state.tensors if name in self._from_files or name in frozen_and_widened]
         self.tensors = {name: info for name, info in self.tensors.items() if name not in doubtful}
-        self.present = set(doubtful)  # in the checkpoint, whether or not they need loading
+        self.present = set(doubtful)  # the checkpoint has these, even if they need no loading
         differing = [name for name in doubtful if self._differs(name, state)]
         for name in ranks.union(differing):
             self.tensors[name] = state.tensors[name]._replace(shape=tuple(self.read(name).shape))

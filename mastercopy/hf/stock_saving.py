@@ -1,4 +1,4 @@
-"""Where ours cannot save a model: deciding whether Transformers' own code would be exact, and adding what it omits."""
+"""Leaving a save to Transformers' own code: deciding whether that would be exact, and adding what it omits."""
 
 from pathlib import Path
 from typing import Any
@@ -6,10 +6,10 @@ from typing import Any
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
+from mastercopy.checkpoint.precision import HALF_DTYPES
 from mastercopy.errors import Unsupported
 from mastercopy.hf.model_files import model_to_save
 from mastercopy.live.checks import fingerprints
-from mastercopy.live.masters import HALF_DTYPES
 from mastercopy.live.wrappers import is_a, optimizer_layers, refuse_unknown_wrappers, unwrap
 from mastercopy.live.zero import is_partitioned
 from mastercopy.runtime import ranks

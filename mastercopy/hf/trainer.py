@@ -52,8 +52,8 @@ class _SavePlan:
     """The parts of a save that passed our checks. Transformers' own (stock) code saves the rest."""
 
     state: LiveState | None = None
-    model_names: frozenset[str] = frozenset()  # for the model's own files
-    state_names: frozenset[str] = frozenset()  # for our checkpoint beside them
+    model_names: frozenset[str] = frozenset()  # the tensors that go into the model's own files
+    state_names: frozenset[str] = frozenset()  # the tensors that go into the mastercopy checkpoint
     with_optimizer: bool = False
 
 
@@ -177,7 +177,7 @@ class TrainerMixin:
             prepared = self._stock._prepare_for_training(max_steps, train_dataloader, stock_resume)
 
         state = self._attach_to_engine(restores_masters=builds_engine and not stock_resume)
-        if state is not None:  # before a resume, so that weights which the resume changes are saved again
+        if state is not None:  # this precedes the resume, so that weights which it changes are saved again
             self._frozen_at_start = frozen_fingerprints(state)
         if self._resumed is not None and resume_from_checkpoint:
             self._continue_from(Path(resume_from_checkpoint), self._resumed, state)

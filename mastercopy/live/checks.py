@@ -12,17 +12,17 @@ import torch.distributed as dist
 import xxhash
 from torch import Tensor, nn
 
+from mastercopy.checkpoint.precision import rounds_to
 from mastercopy.checkpoint.source import Source
 from mastercopy.checkpoint.tensorfile import tensor_bytes
 from mastercopy.errors import CheckpointError, Unsupported, some_of
-from mastercopy.formats.sources.originals import rounds_to
 from mastercopy.live.optimizer_state import OptimizerState
 from mastercopy.live.split import Sharding
 from mastercopy.live.store import Piece, Store
 from mastercopy.runtime import ranks
 
 _COLUMNS = 1021  # a prime, so that no usual row length lines up with it
-_VALUES_AT_ONCE_ON_A_CPU = 1 << 17  # they stay in the cache between rounding and comparing
+_VALUES_AT_ONCE_ON_A_CPU = 1 << 17  # this many values stay in the cache between rounding and comparing
 _VALUES_AT_ONCE_ON_A_GPU = 1 << 25
 
 
@@ -134,7 +134,7 @@ def _weight_pieces(state: CheckedState, names: Iterable[str]) -> Iterator[tuple[
         master_piece = None if master is None else state.store.piece(tensor, master)
         if master_piece is not None:
             yield (name, "master"), master_piece
-        if master_piece is None or master_piece.place != piece.place:  # else it is just that master, rounded
+        if master_piece is None or master_piece.place != piece.place:  # or the master's hash covers the weight
             yield (name, "weight"), piece
 
 

@@ -32,7 +32,7 @@ class DTensorStore(Store):
     def extract(self, tensor: Tensor, local: Any, key: str | None = None) -> Tensor:
         if not is_distributed(local):
             return local.detach()
-        return local.detach().to(local.device_mesh.device_type).full_tensor()  # it may be offloaded
+        return local.detach().to(local.device_mesh.device_type).full_tensor()  # the shard may be offloaded
 
     def insert(self, tensor: Tensor, local: Any, value: Tensor, key: str | None = None) -> None:
         if not is_distributed(local):

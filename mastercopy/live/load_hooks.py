@@ -8,8 +8,8 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from mastercopy.checkpoint import values
+from mastercopy.checkpoint.precision import HALF_DTYPES
 from mastercopy.checkpoint.source import Source
-from mastercopy.live.masters import HALF_DTYPES
 from mastercopy.live.state import LiveState, uncompiled_name
 
 _USUAL_LOADERS = (nn.Module._load_from_state_dict, nn.modules.batchnorm._NormBase._load_from_state_dict)
@@ -39,7 +39,7 @@ def materialise_lazy(module: nn.Module, source: Source) -> None:
 
 
 def call_load_state_dict(state: LiveState, source: Source, left_out: Container[str]) -> None:
-    """Give the source, but for the names `left_out`, to the module's `load_state_dict`.
+    """Give the source, except the names `left_out`, to the module's `load_state_dict`.
 
     It raises `RuntimeError` if the source does not fit.
     """

@@ -5,9 +5,8 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
+from mastercopy.checkpoint.precision import HALF_DTYPES, fits_in
 from mastercopy.live.notes import note, notes
-
-HALF_DTYPES = (torch.float16, torch.bfloat16)
 
 
 def master_of(tensor: Tensor) -> Tensor | None:
@@ -54,8 +53,3 @@ def best_fp32_value(half: Tensor, backup: Tensor | None) -> tuple[Tensor, bool]:
     backup = backup.detach().to(half.device)
     still_valid = backup.to(half.dtype) == half
     return (backup, True) if still_valid.all() else (torch.where(still_valid, backup, half.float()), False)
-
-
-def fits_in(values: Tensor, dtype: torch.dtype) -> bool:
-    """Return whether `dtype` represents all of `values` exactly."""
-    return torch.equal(values.to(dtype).to(values.dtype), values)

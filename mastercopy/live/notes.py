@@ -13,20 +13,20 @@ from torch import Tensor, nn
 class Notes(TypedDict, total=False):
     # About a tensor
     master: Tensor | None  # its fp32 value: an optimizer's master if that requires a gradient, and else a backup
-    gradient_sum: Tensor | None  # of this step's earlier microbatches, in fp32
+    gradient_sum: Tensor | None  # the fp32 sum of the gradients of this step's earlier microbatches
     split: Any  # the `Split` of a tensor-parallel shard
     for_inference: bool  # it is never trained or saved, so it needs no backup
     loaded_from_half: bool
     rounded_at_start: bool  # its fp32 values were lost before training began
     recovery_tried: bool  # its fp32 values have been looked for in the model's files
     times_written: int
-    stand_ins: list[nn.Parameter]  # for the parameters that FSDP1 dropped when it made this flat one
+    stand_ins: list[nn.Parameter]  # these replace the parameters that FSDP1 dropped when it made this flat one
     # About a layer
     compute_dtype: torch.dtype
-    autocast_before: dict[str, bool]  # by device type, while an fp32 layer has turned autocast off
+    autocast_before: dict[str, bool]  # autocast's state by device type, before an fp32 layer turned it off
     # About an engine or its optimizer
     sums_in_fp32: bool  # this DDP wrapper reduces the gradient sums too
-    steps_before_loading: int  # that this DeepSpeed engine had counted when its state was replaced
+    steps_before_loading: int  # the steps that this DeepSpeed engine had counted when its state was replaced
     engine: Any  # the trainer's `Engine`, since the 2021 signatures pass only the optimizer around
 
 

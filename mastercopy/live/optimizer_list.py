@@ -16,7 +16,7 @@ class OptimizerList:
             raise Unsupported(f"the list of optimizers holds a {type(wrong[0]).__name__}, which is not one.")
         self.innermost = [[*optimizer_layers(each)][-1] for each in optimizers]
         self.param_groups: list[dict[str, Any]] = []
-        self._owners: dict[int, Any] = {}  # by the id of a group or a parameter
+        self._owners: dict[int, Any] = {}  # maps the id of a group or a parameter to its optimizer
         for given, optimizer in zip(self.given, self.innermost, strict=True):
             if any(is_a(layer, "deepspeed", "DeepSpeedOptimizer") for layer in optimizer_layers(given)):
                 raise Unsupported("a DeepSpeed engine has one optimizer. Pass that alone, and not in a list of others.")
@@ -64,7 +64,7 @@ class _StateOfAll(MutableMapping[Any, Any]):
 
 
 def as_one(optimizer: Any) -> Any:
-    """Return an optimizer as it is, and a list of them as one."""
+    """Return a single optimizer unchanged, or wrap a list of optimizers in an `OptimizerList`."""
     if isinstance(optimizer, list | tuple):
         return OptimizerList(optimizer) if len(optimizer) > 1 else as_one(next(iter(optimizer), None))
     if isinstance(optimizer, Iterable) and not hasattr(optimizer, "param_groups"):

@@ -61,7 +61,7 @@ def keys_for_shape(optimizer: Any, group: dict[str, Any], shape: tuple[int, ...]
         settings = {key: group[key] for key in optimizer.defaults if key in accepted}
         with torch.random.fork_rng(devices=[]):
             return _step_a_dummy(type(optimizer), shape, settings)
-    except Exception:  # it is another package's code, which may need a GPU or a closure
+    except Exception:  # the optimizer is another package's code, which may need a GPU or a closure
         return None
 
 
@@ -104,7 +104,7 @@ def _own_state(layer: Any, innermost: Any) -> Iterator[str]:
     if getattr(type(layer), "state_dict", Optimizer.state_dict) is not Optimizer.state_dict:
         try:
             saved = layer.state_dict()
-        except (KeyError, RuntimeError):  # under ZeRO-3 it cannot list its parameters between steps
+        except (KeyError, RuntimeError):  # under ZeRO-3 an optimizer cannot list its parameters between steps
             return
         for key, value in saved.items():
             nests_plain_state = isinstance(value, dict) and value.keys() == {"state", "param_groups"}

@@ -16,7 +16,7 @@ from mastercopy.checkpoint.source import OptimizerInfo
 from mastercopy.errors import some_of
 from mastercopy.runtime import ranks
 
-_MAX_VALUES = 1024  # of a tensor that goes into the manifest
+_MAX_VALUES = 1024  # a larger tensor does not go into the manifest
 # These list parameters, or choose a kernel for the device, and so belong to the running program.
 _NEVER_SAVED = ("params", "param_names", "foreach", "fused", "capturable", "differentiable")
 RATE_KEYS = ("lr", "initial_lr")

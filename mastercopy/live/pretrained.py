@@ -34,7 +34,7 @@ class AsLoaded(View):
         own_names = {plain_name(name): True for name, _ in (*model.named_parameters(), *model.named_buffers())}
         for stored in sorted(files.tensors, key=dot_natural_key):
             name, pattern = rename_source_key(stored, renamings, converters, model.base_model_prefix, own_names)
-            if name not in own_names and stored in own_names:  # as Transformers does, where a rule matches by mistake
+            if name not in own_names and stored in own_names:  # Transformers too ignores a rule that matches by mistake
                 name, pattern = stored, None
             self._inputs[name].append((stored, pattern))
             targets = self._converters[pattern].target_patterns if pattern else [name]

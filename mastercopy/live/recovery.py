@@ -6,11 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from mastercopy.checkpoint.precision import HALF_DTYPES, fits_in, rounds_to
 from mastercopy.checkpoint.source import Source
 from mastercopy.errors import CheckpointError, MastercopyError, some_of
 from mastercopy.formats.sources.huggingface import HuggingFaceFiles, weight_files
-from mastercopy.formats.sources.originals import Originals, rounds_to
-from mastercopy.live.masters import HALF_DTYPES, fits_in, master_of, set_master
+from mastercopy.formats.sources.originals import Originals
+from mastercopy.live.masters import master_of, set_master
 from mastercopy.live.notes import note, notes
 from mastercopy.live.pretrained import AsLoaded
 from mastercopy.live.state import LiveState

@@ -10,11 +10,12 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.nn.parameter import is_lazy
 
 from mastercopy.checkpoint import rank_buffers, values
-from mastercopy.checkpoint.source import FlatSlice, Source, TensorInfo, stored_dtype
+from mastercopy.checkpoint.precision import HALF_DTYPES, fits_in, stored_dtype
+from mastercopy.checkpoint.source import FlatSlice, Source, TensorInfo
 from mastercopy.errors import Unsupported
 from mastercopy.live import checks, fsdp1
 from mastercopy.live.dtensor import DTensorStore, is_distributed, is_quantised_subclass
-from mastercopy.live.masters import HALF_DTYPES, drop_backup_that_fits, fits_in, master_of
+from mastercopy.live.masters import drop_backup_that_fits, master_of
 from mastercopy.live.notes import note, notes
 from mastercopy.live.optimizer_list import as_one
 from mastercopy.live.optimizer_state import OptimizerState

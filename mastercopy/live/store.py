@@ -7,9 +7,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from mastercopy.checkpoint.precision import HALF_DTYPES, rounds_to
 from mastercopy.checkpoint.source import FlatSlice
-from mastercopy.formats.sources.originals import rounds_to
-from mastercopy.live.masters import HALF_DTYPES, back_up_written, best_fp32_value, master_of, set_master
+from mastercopy.live.masters import back_up_written, best_fp32_value, master_of, set_master
 from mastercopy.live.optimizer_list import OptimizerList
 from mastercopy.runtime import ranks
 
@@ -43,7 +43,7 @@ class Store:
     """
 
     is_collective = False
-    has_stepped = False  # as far as the engine knows; a plain optimizer does not tell
+    has_stepped = False  # only an engine knows this, and a plain optimizer does not
 
     def __init__(self, optimizer: Any, masters: dict[Tensor, Tensor] | None = None) -> None:
         self.optimizer = optimizer
@@ -223,9 +223,9 @@ class Part(NamedTuple):
     """A contiguous range of a flattened parameter, and its position in the vector of the rank that holds it."""
 
     rank: int
-    start: int  # in the parameter
+    start: int  # the position in the parameter
     length: int
-    offset: int  # in the rank's vector
+    offset: int  # the position in the rank's vector
 
     def in_vector(self, vector: Tensor) -> Tensor:
         """Return this range as a view of the rank's flat vector."""

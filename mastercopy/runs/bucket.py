@@ -2,8 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from functools import cached_property, lru_cache, partial
-from typing import Any
+from functools import cached_property
 
 import xxhash
 
@@ -16,7 +15,7 @@ from mastercopy.runtime import ranks
 from mastercopy.storage.bucket import lease, leftovers, objects
 from mastercopy.storage.bucket.downloading import DownloadedCheckpoint
 from mastercopy.storage.bucket.uploading import BucketDraft, Uploads, uploading
-from mastercopy.storage.bucket.url import Listed, Url, briefly
+from mastercopy.storage.bucket.url import Listed, Url
 from mastercopy.storage.disk import checksum
 
 _REMEDY = "Mend that, and --resume uploads it and goes on, unless another job has continued the run."
@@ -31,8 +30,8 @@ class RemoteRun(RunStore):
     def __init__(self, url: Url) -> None:
         self.path = url
         self._uploads: Uploads | None = None
-        self._small_files: dict[str, bytes | None] = {}  # as far as they were read or written since the listing
-        self._kept: list[leftovers.Leftover] = []  # that this job found, and does not continue
+        self._small_files: dict[str, bytes | None] = {}  # those that were read or written since the listing
+        self._kept: list[leftovers.Leftover] = []  # the leftovers that this job does not continue
         self._taken: set[str] = set()  # numbers that hold something other than a checkpoint
         # Why a version of a tag's manifest could not be fetched.
         self._unreadable: dict[tuple[str, Listed | None], MastercopyError] = {}
@@ -76,12 +75,12 @@ class RemoteRun(RunStore):
         if version in self._unreadable:
             return Tag(name, presumed_iteration, problem=str(self._unreadable[version]))
         try:
-            fields = _manifest_fields(self.path / name, files[manifest.FILE_NAME])
+            fields = tag_fields(self.path / name, files[manifest.FILE_NAME])
         except DamagedCheckpoint:
             return Tag(name, presumed_iteration)
         except CheckpointError as error:
             return Tag(name, presumed_iteration, problem=str(error))
-        except MastercopyError as error:  # as when a lifecycle rule has archived it
+        except MastercopyError as error:  # a lifecycle rule may have archived the manifest
             self._unreadable[version] = error
             return Tag(name, presumed_iteration, problem=str(error))
         return Tag(name, **{"iteration": presumed_iteration, **fields}, has_manifest=True)
@@ -121,11 +120,11 @@ class RemoteRun(RunStore):
         self.describe(name)
         version = name, self._listing.get(name, {}).get(manifest.FILE_NAME)
         if name == BEST and isinstance(self._unreadable.get(version), Archived):
-            return  # it cannot be copied aside, and a better one replaces it as usual
+            return  # an archived `best` cannot be copied aside, so it is replaced as usual
         super().make_room(name, run)
 
     def track(self, tag: str) -> None:
-        self._listing[tag] = (self.path / tag).listing()  # it may have just been uploaded
+        self._listing[tag] = (self.path / tag).listing()  # the tag may be newer than the listing
         super().track(tag)
 
     def delete_checkpoint(self, name: str) -> None:
@@ -154,9 +153,22 @@ class RemoteRun(RunStore):
                 self._uploads.remedy = _REMEDY
             while resuming and self._upload_leftover(self._uploads):
                 pass
-            latest = ranks.run_on_rank_0(lambda: [(tag.run, tag.iteration) for tag in self.checkpoints()[-1:]])
-            self._kept = leftovers.clear(self._uploads.folder, partial(_is_outdated, latest))
+            self._kept = self._clear_leftovers(self._uploads)
             yield
+
+    def _clear_leftovers(self, uploads: Uploads) -> list[leftovers.Leftover]:
+        """Delete the leftovers that were never whole, or that their run has passed. Return the others."""
+        latest = ranks.run_on_rank_0(lambda: [(tag.run, tag.iteration) for tag in self.checkpoints()[-1:]])
+        reached = {run and RunId(*run): iteration for run, iteration in latest}
+        kept = []
+        for leftover in leftovers.find(uploads.folder):
+            note = leftover.note
+            if note and (note["iteration"] or 0) > reached.get(RunId.of(note["run"]), -1):
+                kept.append(leftover)
+            else:
+                leftover.delete()
+        ranks.all_sum(0)  # no rank looks again while another is deleting
+        return kept
 
     def _recover(self) -> list[str]:
         """Finish or undo interrupted changes. Return the numbers under which no checkpoint may be saved."""
@@ -164,9 +176,9 @@ class RemoteRun(RunStore):
         if manifest.FILE_NAME in self._listing[""]:
             raise CheckpointError(f"{self.path} is a checkpoint, not a run's folder. Change --experiment-name.")
         for name, files in self._listing.items():
-            # With a lease of its own, it is another job's.
+            # A subfolder with a lease of its own belongs to another job.
             if name and objects.UNFINISHED in files and not any(file.startswith(f"{lease.FOLDER}/") for file in files):
-                with suppress(MastercopyError):  # an old one may be unreadable, and a reader copes with what is left
+                with suppress(MastercopyError):  # an old tag may be unreadable, and a reader copes with what is left
                     objects.tidy(self.path / name)
                 self._look_again()
         numbers = filter(str.isdecimal, self.entry_names())
@@ -233,34 +245,3 @@ class RemoteRun(RunStore):
     def wait(self) -> None:
         if self._uploads:
             self._uploads.wait()
-
-
-def _is_outdated(latest: list[tuple[Any, int]], leftover: leftovers.Leftover) -> bool:
-    """Return whether the store has a checkpoint of the leftover's run that is at least as late."""
-    run = RunId.of(leftover.note["run"])
-    return any(run == (own and RunId(*own)) and (leftover.note["iteration"] or 0) <= last for own, last in latest)
-
-
-@lru_cache(maxsize=1 << 16)  # every save looks at all the run's checkpoints
-def _manifest_fields(url: Url, _version: Listed) -> dict[str, Any]:
-    return tag_fields(objects.read_manifest(url)["record"])
-
-
-def locate_remote(url: Url, prefer_best: bool = False) -> Url | None:
-    """Return the checkpoint of ours that a URL refers to: itself, or a run's current one. None if it has none."""
-    with briefly():
-        if (url / manifest.FILE_NAME).read() is not None:
-            return url
-    run = RemoteRun(url)
-    try:
-        name = run.current(prefer_best)
-    except CheckpointError:  # a running job may have moved the tracker since the listing
-        run = RemoteRun(url)
-        name = run.current(prefer_best)
-    tag = run.describe(name) if name else None
-    if tag is None:
-        return None
-    names = objects.contents(url / tag.name)
-    # 2021 GLM has the same tracker.
-    is_ours = manifest.FILE_NAME in names or not any(name.endswith((".pt", ".bin", ".distcp")) for name in names)
-    return url / tag.name if is_ours else None

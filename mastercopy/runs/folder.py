@@ -3,24 +3,19 @@
 import os
 import stat
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from functools import lru_cache
 from pathlib import Path
-from typing import Any, TypeVar
 
 from mastercopy.checkpoint import manifest
 from mastercopy.checkpoint.sharing import Link
-from mastercopy.errors import CheckpointError, DamagedCheckpoint, MastercopyError, refuse_url
+from mastercopy.errors import CheckpointError, DamagedCheckpoint, MastercopyError
 from mastercopy.runs.store import RunStore
 from mastercopy.runs.tags import BEST, CHECKPOINT_FILES, RunId, Tag, tag_fields
 from mastercopy.runtime import ranks
 from mastercopy.storage import locking, partials, publishing
-from mastercopy.storage.bucket.url import Location
 from mastercopy.storage.disk import check_writable, replace_text, sync_folder, unused_name
 
-T = TypeVar("T")
-Place = TypeVar("Place", bound=Location)
 SHARING_TIMEOUT_SECONDS = 10.0
 
 
@@ -32,6 +27,7 @@ class RunFolder(RunStore):
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(path)
         self._lock_file = self.path / ".lock"
+        self._held: locking.FolderLock | None = None  # only rank 0 holds the lock
 
     def folder(self, tag: str) -> Path:
         """Return the path from which to read the checkpoint `tag`."""
@@ -56,7 +52,7 @@ class RunFolder(RunStore):
             if not any(file.endswith(CHECKPOINT_FILES) for file in os.listdir(folder)):
                 return None
             status = (folder / manifest.FILE_NAME).stat()
-            fields = _manifest_fields(folder, status.st_ino, status.st_size, status.st_ctime_ns)
+            fields = tag_fields(folder, status.st_ino, status.st_size, status.st_ctime_ns)
             return Tag(name, **{"iteration": presumed_iteration, **fields}, has_manifest=True, is_link=is_link)
         except NotADirectoryError:
             return None
@@ -86,7 +82,8 @@ class RunFolder(RunStore):
     def prepare(self, tag: str, run: RunId | None) -> str:
         """Check that the folder still belongs to this job, and return the name under which to save `tag`."""
         try:
-            locking.renew(self._lock_file)
+            if self._held:
+                self._held.renew()
         except OSError as error:
             raise CheckpointError(f"cannot write to {self.path}: {error.strerror}. Fix it, then resume.") from error
         self._refuse_other_run(run)
@@ -97,7 +94,7 @@ class RunFolder(RunStore):
         """Give a checkpoint the files that it reaches by symbolic links into another, which may be pruned or moved."""
         root = self.path.resolve()
         for folder in (each for each in root.glob("*") if not (each.name.startswith(".") or each.is_symlink())):
-            with suppress(OSError, CheckpointError):  # it is protected or damaged, or no checkpoint
+            with suppress(OSError, CheckpointError):  # the folder is protected or damaged, or holds no checkpoint
                 for link in [Path(entry) for entry in os.scandir(folder) if entry.is_symlink()]:
                     entry = manifest.read(folder)["files"].get(link.name)
                     if entry and link.resolve().is_relative_to(root):
@@ -167,12 +164,13 @@ class RunFolder(RunStore):
         try:
             if manifest.looks_like_ours(self.path):
                 raise CheckpointError(f"{self.path} is a checkpoint, not a run's folder. Change --experiment-name.")
-            lock = stack.enter_context(locking.FolderLock(self._lock_file))
+            self._held = stack.enter_context(locking.FolderLock(self._lock_file))
+            stack.callback(setattr, self, "_held", None)
             publishing.recover_all(self.path)
             self._replace_inner_links()
         except OSError as error:
             raise CheckpointError(f"cannot write to {self.path}: {error.strerror}. Choose another --save.") from error
-        return lock.token
+        return self._held.token
 
     def _check_shared(self, token: str) -> None:
         """Check that this rank sees the token that rank 0 wrote, and can write to the folder."""
@@ -192,12 +190,6 @@ class RunFolder(RunStore):
             raise CheckpointError(message) from error
 
 
-@lru_cache(maxsize=1 << 16)  # every save looks at all the run's checkpoints
-def _manifest_fields(folder: Path, *_version_of_the_file: int) -> dict[str, Any]:
-    """Return the `Tag` fields that a manifest records. The extra arguments only serve as the cache's key."""
-    return tag_fields(manifest.read(folder)["record"])
-
-
 def _broken_link(link: Path) -> str:
     return f"{link} is a link to {os.readlink(link)}, which is missing"
 
@@ -211,35 +203,3 @@ def _move_folder(source: Path, target: Path) -> None:
     os.rename(source, target)
     if is_protected:
         target.chmod(mode)
-
-
-def locate(path: str | os.PathLike[str], prefer_best: bool = False) -> Path:
-    """Return the checkpoint folder that `path` refers to: itself, or a run folder's current checkpoint.
-
-    With `prefer_best`, a run folder's `best` is taken if it has one.
-    """
-    refuse_url(path)
-    folder = publishing.readable(Path(path))
-    if not folder.is_dir():
-        problem = "is a file. Give the folder of the checkpoint" if folder.exists() else "does not exist"
-        raise CheckpointError(f"{path} {problem}.")
-    run = RunFolder(folder)
-    tag = run.current(prefer_best)
-    return folder if tag is None or (folder / manifest.FILE_NAME).exists() else run.folder(tag)
-
-
-def open_first_whole(
-    folders: Iterable[Place], open_one: Callable[[Place], T], on_damage: Callable[[Place, DamagedCheckpoint], None]
-) -> tuple[Place, T] | None:
-    """Open the first of `folders` that is not damaged, and return it with what `open_one` returned, or None.
-
-    Each damaged folder before it gets a warning and a call of `on_damage`. Any other error is raised, as that
-    checkpoint may be whole.
-    """
-    for folder in folders:
-        try:
-            return folder, open_one(folder)
-        except DamagedCheckpoint as error:
-            ranks.warn(f"resuming skips the checkpoint {folder}: {error}")
-            on_damage(folder, error)
-    return None

@@ -1,37 +1,53 @@
-"""Opening a run or a checkpoint, and writing one, at a place that may be a folder or a URL."""
+"""Finding the run, or the checkpoint, that a path or a URL refers to."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+import os
 from pathlib import Path
 
+from mastercopy.checkpoint import manifest
+from mastercopy.errors import CheckpointError, refuse_url
 from mastercopy.runs.bucket import RemoteRun
 from mastercopy.runs.folder import RunFolder
 from mastercopy.runs.store import RunStore
 from mastercopy.storage import publishing
 from mastercopy.storage.bucket import objects
-from mastercopy.storage.bucket.lease import Lease
-from mastercopy.storage.bucket.staging import Scratch
-from mastercopy.storage.bucket.url import Location, Url
+from mastercopy.storage.bucket.url import Location, Url, briefly
+from mastercopy.storage.new_folder import new_folder as new_folder
 
 
 def run_at(place: Location) -> RunStore:
     return RemoteRun(place) if isinstance(place, Url) else RunFolder(place)
 
 
-@contextmanager
-def new_folder(place: Location) -> Iterator[Path]:
-    """Yield a local folder to write in, whose files appear at `place` if the block succeeds."""
-    if isinstance(place, Path):
-        with publishing.whole_or_absent(place) as folder:
-            yield folder
-        return
-    with Lease(place):
-        scratch = Scratch()
-        yield scratch.folder
-        files = [path.relative_to(scratch.folder).as_posix() for path in scratch.folder.rglob("*") if path.is_file()]
-        objects.tidy(place)
-        objects.announce(place, files)
-        # Other programs take these to mean that the rest is there.
-        for name in sorted(files, key=lambda name: name.endswith(("config.json", "iteration.txt"))):
-            (place / name).upload(scratch.folder / name)
-        (place / objects.UNFINISHED).delete()
+def locate(path: str | os.PathLike[str], prefer_best: bool = False) -> Path:
+    """Return the checkpoint folder that `path` refers to: itself, or a run folder's current checkpoint.
+
+    With `prefer_best`, a run folder's `best` is taken if it has one.
+    """
+    refuse_url(path)
+    folder = publishing.readable(Path(path))
+    if not folder.is_dir():
+        problem = "is a file. Give the folder of the checkpoint" if folder.exists() else "does not exist"
+        raise CheckpointError(f"{path} {problem}.")
+    run = RunFolder(folder)
+    tag = run.current(prefer_best)
+    return folder if tag is None or (folder / manifest.FILE_NAME).exists() else run.folder(tag)
+
+
+def locate_remote(url: Url, prefer_best: bool = False) -> Url | None:
+    """Return the checkpoint of ours that a URL refers to: itself, or a run's current one. None if it has none."""
+    with briefly():
+        if (url / manifest.FILE_NAME).read() is not None:
+            return url
+    run = RemoteRun(url)
+    try:
+        name = run.current(prefer_best)
+    except CheckpointError:  # a running job may have moved the tracker since the listing
+        run = RemoteRun(url)
+        name = run.current(prefer_best)
+    tag = run.describe(name) if name else None
+    if tag is None:
+        return None
+    names = objects.contents(url / tag.name)
+    # 2021 GLM has the same tracker.
+    is_ours = manifest.FILE_NAME in names or not any(name.endswith((".pt", ".bin", ".distcp")) for name in names)
+    return url / tag.name if is_ours else None

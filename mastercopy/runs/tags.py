@@ -2,10 +2,13 @@
 
 import re
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from mastercopy.checkpoint import manifest
 from mastercopy.runtime import ranks
+from mastercopy.storage.bucket import objects
+from mastercopy.storage.bucket.url import Location, Url
 
 BEST = "best"
 RELEASE = "release"
@@ -17,7 +20,7 @@ class RunId(NamedTuple):
     """The identity of a run, which each of its checkpoints records."""
 
     name: str
-    # The first release recorded no id. For a run that it began: the last iteration saved then, and its settings.
+    # Release 0.1.0 recorded no id. If it began this run, these are the last iteration that it saved, and its settings.
     unnamed_until: int = -1
     unnamed_settings: str = ""
 
@@ -35,7 +38,7 @@ class Tag:
     """A description of one checkpoint subfolder of a run folder."""
 
     name: str
-    iteration: int  # from the manifest, or else from the name
+    iteration: int  # the manifest gives it, or else the name does
     has_manifest: bool = False  # whether the manifest is whole and readable
     problem: str = ""  # why the folder cannot be examined, such as its permissions; empty if it is only damaged
     run: RunId | None = None
@@ -64,12 +67,14 @@ class Tag:
         return self.predates(run) and self.settings in ("", run.unnamed_settings)
 
     def predates(self, run: RunId) -> bool:
-        """Return whether the first release, which recorded no run ids, may have left this in the run's folder."""
+        """Return whether this checkpoint has no run id, and is from before `run` was given one."""
         return self.run is None and self.iteration <= run.unnamed_until
 
 
-def tag_fields(record: dict[str, Any]) -> dict[str, Any]:
-    """Return the `Tag` fields in a manifest's record."""
+@lru_cache(maxsize=1 << 16)  # every save looks at all the run's checkpoints
+def tag_fields(place: Location, *_version_of_the_file: object) -> dict[str, Any]:
+    """Return the `Tag` fields that a checkpoint's manifest records. The extra arguments are only the cache's key."""
+    record = (objects.read_manifest(place) if isinstance(place, Url) else manifest.read(place))["record"]
     flags = record.get("flags", {})
     fields: dict[str, Any] = {"run": RunId.of(record.get("run")), "is_rolling": bool(record.get("rolling"))}
     fields["saved_as"] = str(record.get("tag", ""))

@@ -17,7 +17,6 @@ from mastercopy.runtime.exit_hooks import at_sudden_exit
 
 _TAKEN = (errno.EAGAIN, errno.EACCES)  # SMB may return either
 _NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
-_held: dict[Path, "FolderLock"] = {}
 
 
 def _try_lock(path: Path, warn_without_flock: bool = False) -> BinaryIO | None:
@@ -41,7 +40,7 @@ def _try_lock(path: Path, warn_without_flock: bool = False) -> BinaryIO | None:
             return file
         if _is_at(file, path):
             return file
-        file.close()  # its last holder removed it as we opened it
+        file.close()  # the last holder removed the file just as it was opened here
 
 
 def _is_at(file: BinaryIO, path: Path) -> bool:
@@ -113,11 +112,9 @@ class FolderLock:
 
     def __enter__(self) -> "FolderLock":
         self._file = self._acquire()
-        _held[self._path] = self
         return self
 
     def __exit__(self, *_: object) -> None:
-        _held.pop(self._path, None)
         with self._file, suppress(OSError):
             if holder(self._path) == self.token:
                 _holder_file(self._path).unlink()
@@ -137,9 +134,3 @@ class FolderLock:
             self._file = self._acquire()
             lost.close()
             ranks.warn(f"{self._path.parent} was removed or moved during the run. The run goes on in a new one.")
-
-
-def renew(path: Path) -> None:
-    """Renew the `FolderLock` on `path`, if this process has one."""
-    if path in _held:
-        _held[path].renew()

@@ -1,4 +1,4 @@
-"""Files and folders that are still being written. No ending of their writer leaves one behind for good."""
+"""Files and folders that are still being written. They are deleted however their writer ends, even by a kill."""
 
 import os
 import re
@@ -16,9 +16,9 @@ import xxhash
 from mastercopy.runtime.exit_hooks import at_sudden_exit
 from mastercopy.storage import locking
 
-# A partial's lock file: of `unique`, with a tag of its machine, or of a checkpoint's staging folder.
+# This matches the lock files of `unique`, which name their machine, and those of checkpoints' staging folders.
 _LOCK = re.compile(r"(\..+\.partial-([0-9a-f]{4})[0-9a-f]{8})\.lock|(\..+)\.saving", re.DOTALL)
-_IDLE_SECONDS = 3600  # after which another machine's partial counts as abandoned, as its lock may not reach this one
+_IDLE_SECONDS = 3600  # another machine's partial is kept until it is this idle, as its lock may not be visible here
 _DOOMED = ".deleting"
 
 

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from mastercopy.checkpoint.precision import HALF_DTYPES, fits_in
 from mastercopy.checkpoint.source import Source
 from mastercopy.checkpoint.values import dtype_name
 from mastercopy.errors import CheckpointError, some_of
@@ -16,7 +17,6 @@ from mastercopy.formats.exports.tensors import DTYPES
 from mastercopy.formats.sources.huggingface import HuggingFaceFiles
 from mastercopy.formats.sources.originals import plain_name
 from mastercopy.formats.sources.pickles import read_pickle
-from mastercopy.live.masters import HALF_DTYPES, fits_in
 
 _HALVES = {name: dtype for name, dtype in DTYPES.items() if dtype in HALF_DTYPES}
 _ELEMENTS_AT_ONCE = 1 << 22

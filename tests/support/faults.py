@@ -11,7 +11,8 @@ import torch.distributed as dist
 
 from mastercopy.checkpoint.reading import NativeCheckpoint
 from mastercopy.checkpoint.saving import CheckpointWriter
-from mastercopy.runs.folder import RunFolder, locate
+from mastercopy.runs.folder import RunFolder
+from mastercopy.runs.places import locate
 from mastercopy.runs.tags import BEST
 from mastercopy.storage.publishing import FolderDraft
 from tests.support.programs import finetune, pretrain

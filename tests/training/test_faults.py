@@ -13,6 +13,7 @@ import pytest
 from mastercopy.checkpoint.reading import NativeCheckpoint
 from mastercopy.runs import folder as run_folder
 from mastercopy.runs.folder import RunFolder
+from mastercopy.runs.places import locate
 from mastercopy.runs.store import TRACKER
 from mastercopy.runs.tags import BEST
 from tests.support import faults
@@ -79,7 +80,7 @@ def test_a_full_disk_fails_every_rank_and_spares_the_earlier_checkpoint(victim, 
         "cannot save ck/glm/2", f"rank {victim}"
     )
     assert {path.name for path in Path("ck/glm").iterdir()} == {".lock", ".run.json", "1", TRACKER}
-    assert NativeCheckpoint(run_folder.locate("ck/glm")).record["iteration"] == 1
+    assert NativeCheckpoint(locate("ck/glm")).record["iteration"] == 1
 
 
 @pytest.mark.parametrize(("number", "flags"), [(signal.SIGTERM, "--async-save"), (signal.SIGUSR1, "--zero-stage 2")])

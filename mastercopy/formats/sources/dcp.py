@@ -10,7 +10,8 @@ from typing import Any
 import xxhash
 from torch import Tensor
 
-from mastercopy.checkpoint.source import Source, TensorInfo, stored_dtype
+from mastercopy.checkpoint.precision import stored_dtype
+from mastercopy.checkpoint.source import Source, TensorInfo
 from mastercopy.checkpoint.tensorfile import tensor_bytes
 from mastercopy.errors import CheckpointError, Unsupported, some_of
 from mastercopy.formats.sources.dcp_files import METADATA, DcpFiles
@@ -83,7 +84,7 @@ class DistributedCheckpoint(Source):
             label = root.removesuffix(".")
             if any(claimants[name] > 1 for name in claims[root]):
                 self.unread_state.append(f"{label} (another optimizer has parameters of the same names)")
-            elif named[root] and not claims[root]:  # it trains another model, or ours under other names
+            elif named[root] and not claims[root]:  # the optimizer trains another model, or uses other names
                 (self.unread_other if claimants else self.unread_state).append(label)
             else:
                 self._list_state(root, groups)
@@ -172,7 +173,7 @@ class DistributedCheckpoint(Source):
                 del self.tensors[name]
                 self.widened.discard(name)
         if trained := {name for group in self.optimizer.groups for name in group["params"]}:
-            self.frozen = self.tensors.keys() - trained  # and buffers, which the files do not distinguish
+            self.frozen = self.tensors.keys() - trained  # the files cannot tell buffers from frozen tensors
 
     def _fingerprint(self, name: str) -> tuple[TensorInfo, bytes] | None:
         """Return a tensor's shape, dtype and hash, or None if it is constant and so may equal another by chance."""

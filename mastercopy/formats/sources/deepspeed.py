@@ -156,7 +156,7 @@ class DeepSpeedCheckpoint(Source):
             self.ties.pop(name, None)
         self.frozen |= self.tensors.keys() - self.buffers - set(trained)
         flats = iter(shapes)
-        for group in groups:  # its "params" are flat groups, of which ZeRO-3 may make several
+        for group in groups:  # a group's "params" are flat vectors, of which ZeRO-3 may make several
             names = [name for _ in group["params"] for name in next(flats, ())]
             self.optimizer.groups.append(param_groups.describe(group, names))
         self.unread_state += param_groups.unsavable_entries(groups)
@@ -228,6 +228,6 @@ def _rounds_to(master: Tensor, weight: Tensor) -> bool:
 
 def _stage_of(model: Mapping[str, Any]) -> int:
     config = model.get("ds_config")
-    if isinstance(config, dict):  # else it is the path of a file, or absent
+    if isinstance(config, dict):  # the config may also be a file's path, or absent
         return int(config.get("zero_optimization", {}).get("stage", 0))
     return 2 if model.get("param_shapes") else 0

@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mastercopy.checkpoint.source import Source, TensorInfo, stored_dtype
+from mastercopy.checkpoint.precision import HALF_DTYPES, stored_dtype
+from mastercopy.checkpoint.source import Source, TensorInfo
 from mastercopy.errors import CheckpointError
 from mastercopy.formats.glm_names import optimizer_groups
 from mastercopy.formats.sources.flat_groups import MOMENTS, FlatGroups, numbered_files
 from mastercopy.formats.sources.pickles import borrowed, read_pickle, tensors_in
-from mastercopy.live.masters import HALF_DTYPES
 from mastercopy.live.split import Split
 from mastercopy.runtime import ranks
 

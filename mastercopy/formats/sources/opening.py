@@ -9,8 +9,9 @@ from mastercopy.formats.sources import deepspeed, universal
 from mastercopy.formats.sources.dcp import DistributedCheckpoint, holds_dcp
 from mastercopy.formats.sources.glm2021 import Glm2021Checkpoint, holds_glm
 from mastercopy.formats.sources.huggingface import CONFIG_FILES, HuggingFaceFiles, holds_weights, model_folder
-from mastercopy.runs.bucket import RemoteRun, locate_remote
-from mastercopy.runs.folder import RunFolder, locate
+from mastercopy.runs.bucket import RemoteRun
+from mastercopy.runs.folder import RunFolder
+from mastercopy.runs.places import locate, locate_remote
 from mastercopy.runs.store import TRACKER
 from mastercopy.runs.tags import BEST, CHECKPOINT_FILES, TAG_NAME
 from mastercopy.runtime import ranks

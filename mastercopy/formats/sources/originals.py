@@ -3,12 +3,11 @@
 import re
 from collections.abc import Iterable
 
-import torch
 from torch import Tensor
 
+from mastercopy.checkpoint.precision import rounds_to
 from mastercopy.checkpoint.source import Source, View
 from mastercopy.errors import CheckpointError
-from mastercopy.live.masters import HALF_DTYPES
 
 
 def plain_name(name: str) -> str:
@@ -16,12 +15,6 @@ def plain_name(name: str) -> str:
     name = re.sub(r"(^|\.)base_model\.model\.", r"\1", name)
     name = re.sub(r"\.(base_layer|original_module)(?=\.)", "", name)
     return re.sub(r"\.beta$", ".bias", re.sub(r"\.gamma$", ".weight", name))
-
-
-def rounds_to(original: Tensor, rounded: Tensor) -> bool:
-    """Return whether rounding `original` to fp16 or to bf16 yields exactly `rounded`."""
-    rounds = (torch.equal(original.to(half).to(rounded.dtype), rounded) for half in HALF_DTYPES)
-    return original.shape == rounded.shape and any(rounds)
 
 
 def _ending(name: str) -> str:

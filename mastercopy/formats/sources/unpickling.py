@@ -34,7 +34,7 @@ class Placeholder:
     """A stand-in for another program's object. It keeps what the file says about the object, and runs nothing."""
 
     __slots__ = ("__dict__", "pickled_arguments", "pickled_state")
-    pickled_name = ""  # of the class or function, with its module
+    pickled_name = ""  # the name of the class or function, with its module
     pickled_arguments: tuple[Any, ...]
     pickled_state: Any
 

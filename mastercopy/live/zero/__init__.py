@@ -9,8 +9,8 @@ from typing import Any
 from packaging.version import Version
 from torch import Tensor, nn
 
+from mastercopy.checkpoint.precision import HALF_DTYPES
 from mastercopy.errors import MastercopyError
-from mastercopy.live.masters import HALF_DTYPES
 from mastercopy.runtime import ranks
 from mastercopy.runtime.device import has_gpu
 
@@ -37,9 +37,9 @@ def import_deepspeed() -> Any:
         raise MastercopyError(f"DeepSpeed does not import ({error}). Install the 'deepspeed' extra.") from error
     _check_version(deepspeed.__version__)
     deepspeed.utils.logger.setLevel(logging.ERROR)
-    # It calls collectives by names that PyTorch deprecates, which no user can fix.
+    # DeepSpeed calls collectives by names that PyTorch deprecates, which no user can fix.
     warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)
-    warnings.filterwarnings("ignore", r"barrier\(\): using the device under current context")  # it is the rank's own
+    warnings.filterwarnings("ignore", r"barrier\(\): using the device under current context")  # the device is right
     if on_cpu:
         deepspeed.get_accelerator().is_fp16_supported = lambda: True
         deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False

@@ -72,7 +72,7 @@ class _GroupStore(EngineStore, FlatStore):
 
     def clear_state(self) -> None:
         super().clear_state()
-        self._zero._hp_optimizer_states_linked = False  # its own getters look the moments up again at the next step
+        self._zero._hp_optimizer_states_linked = False  # DeepSpeed finds the moments again at the next step
 
 
 class Stage2Store(_GroupStore):
@@ -83,7 +83,7 @@ class Stage2Store(_GroupStore):
 
     def __init__(self, zero: Any) -> None:
         super().__init__(zero)
-        paddings = getattr(zero, "round_robin_bit16_padding", None)  # from `parameter_alignment`
+        paddings = getattr(zero, "round_robin_bit16_padding", None)  # `parameter_alignment` adds these
         self._momentum_parts: dict[Tensor, list[Part]] = {}
         self._momentum_sizes: dict[Tensor, int] = {}
         for index, parameters in enumerate(zero.round_robin_bit16_groups):

@@ -7,9 +7,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from mastercopy.checkpoint.precision import HALF_DTYPES
 from mastercopy.checkpoint.source import FlatSlice
 from mastercopy.errors import Unsupported
-from mastercopy.live.masters import HALF_DTYPES, back_up_written, best_fp32_value, master_of
+from mastercopy.live.masters import back_up_written, best_fp32_value, master_of
 from mastercopy.live.store import Piece
 from mastercopy.live.zero import is_partitioned
 from mastercopy.live.zero.stage0 import MUON_MOMENTUM, EngineStore
@@ -78,8 +79,8 @@ class Stage3Store(EngineStore):
         tensor.all_gather()
         whole = tensor.detach().clone()
         tensor.partition()
-        tensor.ds_secondary_tensor = secondary  # restore it, because partitioning creates one
-        if secondary is not None:  # under ZeRO++ a forward pass gathers these instead
+        tensor.ds_secondary_tensor = secondary  # partitioning has made a new secondary piece
+        if secondary is not None:  # under ZeRO++ a forward pass gathers the secondary pieces instead
             start = len(secondary) * dist.get_rank(tensor.ds_zero_param_process_group)
             own_range = whole.view(-1)[start : start + len(secondary)]
             own_range.copy_(secondary[: len(own_range)])
@@ -111,7 +112,7 @@ class Stage3Store(EngineStore):
         return _is_gathered(tensor) and not is_coarser
 
     def begin_writing(self) -> None:
-        cache = self._zero or getattr(self.engine, "optimizer", None)  # an engine for inference has one too
+        cache = self._zero or getattr(self.engine, "optimizer", None)  # an engine for inference caches too
         self._had_gathered = any(map(_is_gathered, getattr(cache, "persistent_parameters", ())))
         if cache is not None:
             cache.empty_partition_cache()

@@ -10,7 +10,7 @@ _LASTING_ERRNOS = (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EFBIG, errno.E
 # botocore retries a request until its headers arrive. It raises these from a body, which it does not retry.
 _BODY_ERRORS = {"IncompleteReadError", "ResponseStreamingError", "AioReadTimeoutError", "FlexibleChecksumError"}
 _S3_NOT_OFFERED = ("NotImplemented", "501", "MethodNotAllowed", "405", "XNotImplemented", "UnsupportedOperation")
-_S3_CONFLICT = ("ConditionalRequestConflict", "OperationAborted", "409")  # with a rival write that is still under way
+_S3_CONFLICT = ("ConditionalRequestConflict", "OperationAborted", "409")  # a rival write is still under way
 
 
 def _s3_code(error: BaseException) -> str | None:
@@ -19,7 +19,7 @@ def _s3_code(error: BaseException) -> str | None:
 
 
 def may_pass(error: Exception) -> bool:
-    """Return whether to try a request again: it may then succeed, and its driver has not already tried."""
+    """Return whether a failed request may succeed if it is repeated, and its driver has not repeated it already."""
     if code := _s3_code(error):
         return code in _S3_CONFLICT
     kinds = type(error).__mro__

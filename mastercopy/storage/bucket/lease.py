@@ -72,7 +72,7 @@ class Lease:
     def _release(self) -> None:
         self._is_over.set()
         self._renewer.join(RENEWAL_SECONDS)
-        with briefly(), suppress(MastercopyError):  # then it expires
+        with briefly(), suppress(MastercopyError):  # a lease that cannot be released expires
             if self._renewer.is_alive() or not self._is_own(self._current()):
                 return
             if self._fences:
@@ -149,7 +149,7 @@ class Lease:
 
 
 def _kernel() -> str | None:
-    """Return a name for the processes whose ids this one can see: those of this boot and this container."""
+    """Return an id of this boot and this container. Processes that share it can see each other's pids."""
     with suppress(OSError):
         return Path("/proc/sys/kernel/random/boot_id").read_text().strip() + os.readlink("/proc/self/ns/pid")
     return None

@@ -2,7 +2,6 @@
 
 import json
 import shutil
-from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -16,7 +15,7 @@ from mastercopy.storage.bucket.uploading import NOTE
 
 @dataclass
 class Leftover:
-    """What all ranks together have of one such checkpoint."""
+    """The files of one checkpoint that was never uploaded, over all ranks' disks."""
 
     folder: Path
     # Its "tag", "run" and "iteration", and the digest of the manifest that it "follows". Empty if it was never whole.
@@ -39,7 +38,7 @@ class Leftover:
                 manifest.check_file(self.folder / name, entries[name])
 
     def abandon(self) -> None:
-        """Keep it, but out of every later resume. Every rank must call this."""
+        """Keep the files, but mark them so that no later resume uploads them. Every rank must call this."""
         with ranks.all_or_fail(), suppress(FileNotFoundError):  # this rank has no part of it
             (self.folder / NOTE.format(rank=f"abandoned-{ranks.rank()}")).write_text('{"abandoned": true}')
 
@@ -70,15 +69,3 @@ def _describe(folder: Path) -> tuple[dict[str, Any], str, dict[str, int]]:
     with suppress(MastercopyError):
         text = manifest.encode(manifest.read(folder)).decode()
     return note, text, {path.name: path.stat().st_size for path in folder.iterdir()}
-
-
-def clear(parent: Path, is_outdated: Callable[[Leftover], bool]) -> list[Leftover]:
-    """Delete the leftovers that are outdated or were never whole, and return the others. Every rank must call this."""
-    kept = []
-    for leftover in find(parent):
-        if not leftover.note or is_outdated(leftover):
-            leftover.delete()
-        else:
-            kept.append(leftover)
-    ranks.all_sum(0)  # no rank looks again while another is deleting
-    return kept

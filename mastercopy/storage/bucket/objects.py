@@ -32,7 +32,7 @@ def _incoming(entry: Mapping[str, Any]) -> str:
 
 
 def contents(url: Url) -> dict[str, Listed]:
-    """List the objects under a prefix, but for those of a lease on it."""
+    """List the objects under a prefix, except those of its lease."""
     return {name: listed for name, listed in url.listing().items() if not name.startswith(f"{lease.FOLDER}/")}
 
 
@@ -59,7 +59,7 @@ def download(url: Url, name: str, entry: dict[str, Any], target: Path) -> None:
 
 
 def announce(url: Url, names: Iterable[str]) -> None:
-    """List the objects that `tidy` may delete."""
+    """Record in `.unfinished` the objects that `tidy` may delete."""
     (url / UNFINISHED).write(json.dumps(sorted(names)).encode())
 
 

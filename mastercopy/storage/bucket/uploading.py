@@ -160,9 +160,8 @@ class BucketDraft(Draft):
                 self.manifest = (self.folder / manifest.FILE_NAME).read_bytes()
                 note["follows"] = self._uploads.last_digest
                 self._uploads.last_digest = checksum(self.folder / manifest.FILE_NAME)
-        self._is_sealed = True
-        with ranks.all_or_fail(self.channel), self.reporting_os_errors():
             (self.folder / NOTE.format(rank=ranks.rank())).write_text(json.dumps(note))
+        self._is_sealed = True
 
     def submit(self, steps: Callable[[], None]) -> None:
         self._uploads.enqueue(self, steps)

@@ -19,13 +19,13 @@ from mastercopy.storage.bucket import driver_errors
 T = TypeVar("T")
 _S3 = "s3"
 _PATIENT_ATTEMPTS = 20  # botocore waits up to 20 s before each
-_OWN_ATTEMPTS = 10  # where the driver does not retry: in all 70 s of waiting
+_OWN_ATTEMPTS = 10  # for errors that the driver does not retry; the waits add up to 70 s
 _BRIEF_ATTEMPTS = 3
 _FIRST_WAIT_SECONDS = 0.25
 # A server's copy is waited for this long, and then made again through this process.
 _COPY_SECONDS = 10.0
 _COPY_BYTES_PER_SECOND = 5 << 20
-_PARTS_AT_ONCE = 4  # of 50 MiB. Their retries share botocore's allowance of 100
+_PARTS_AT_ONCE = 4  # each part has 50 MiB, and together they may retry 100 times
 _PASSWORD = re.compile(r"[^/]*:.*@", re.DOTALL)
 _is_brief = ContextVar("is_brief", default=False)
 
@@ -34,12 +34,12 @@ class Listed(NamedTuple):
     """An object in a listing."""
 
     size: int
-    version: str  # all that the store says of it, which changes if it is written again
+    version: str  # the object's metadata, which changes if it is written again
 
 
 @contextmanager
 def briefly() -> Iterator[None]:
-    """Give up within seconds inside the block. Elsewhere a request outlasts an outage of minutes."""
+    """Make requests give up within seconds inside the block. Elsewhere they are retried for minutes."""
     token = _is_brief.set(True)
     try:
         yield
@@ -58,7 +58,7 @@ def as_location(path: str | os.PathLike[str], what: str = "the path") -> "Path |
     problem = f"{what} is a URL ({scheme}://...)"
     if not has_slashes:
         raise CheckpointError(f"{problem} that has lost a slash, as in a `Path`. Give it as a string, with both.")
-    if scheme in ("file", "local"):  # its links and permissions count, as in any folder
+    if scheme in ("file", "local"):  # this is a folder, whose links and permissions must count
         return Path(rest)
     if _PASSWORD.match(rest) or "?" in rest or ("@" in host and scheme in (_S3, "http", "https")):
         remedy = "Put them in the environment, such as AWS_SECRET_ACCESS_KEY, or in fsspec's configuration."
@@ -98,7 +98,7 @@ class Url:
         return Url(self.text.rpartition("/")[0]) if self.text.count("/") > 2 else self
 
     def resolve(self) -> "Url":
-        """Return the URL itself. Unlike a `Path`, it has one spelling."""
+        """Return the URL itself: unlike a path, a URL has only one spelling here."""
         return self
 
     def listing(self) -> dict[str, Listed]:
@@ -168,7 +168,7 @@ class Url:
         def copy(store: Any, path: str) -> None:
             origin = store._strip_protocol(source.text)
             size = store.size(origin)
-            with suppress(FileNotFoundError):  # or an older object of that size would pass for the copy
+            with suppress(FileNotFoundError):  # an older object of the same size would pass for the copy
                 store.rm_file(path)
             if not _copy_on_server(store, origin, path, size):
                 with store.open(origin, "rb") as reader, store.open(path, "wb") as writer:
@@ -183,7 +183,7 @@ class Url:
             with suppress(FileNotFoundError):
                 store.rm_file(path)
             if not store.async_impl:
-                with suppress(OSError):  # it is not empty
+                with suppress(OSError):  # the folder is not empty
                     store.rmdir(posixpath.dirname(path))
 
         self._call("delete", delete)
