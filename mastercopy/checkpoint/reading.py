@@ -10,37 +10,62 @@ from mastercopy.checkpoint import manifest, rank_buffers
 from mastercopy.checkpoint.source import OptimizerInfo, Source, TensorInfo
 from mastercopy.checkpoint.tensorfile import TensorFiles
 from mastercopy.errors import CheckpointError
-from mastercopy.runs.record import check_model_sizes
 from mastercopy.runtime import ranks
 from mastercopy.storage.disk import Stamp
 
+# None of these sizes in a recorded model can exceed the longest dimension of its tensors.
+_DIMENSIONS = {
+    "model": ("hidden_size", "num_attention_heads", "vocab_size", "num_classes"),
+    "encoder": ("hidden_size", "num_attention_heads", "num_key_value_heads", "head_dim", "intermediate_size"),
+    "lora": ("rank",),
+    "prompt": ("prefix", "in_slots"),
+}
+# Nor can these, if the model has a position table.
+_TABLE_ROWS = ("max_position_embeddings", "vocab_size", "type_vocab_size")
+
+
+class FileList:
+    """The files that a checkpoint's manifest lists. Without `with_optimizer`, the optimizer's are left out."""
+
+    def __init__(self, folder: Path, with_optimizer: bool = True) -> None:
+        self.folder = folder
+        self.content = manifest.read(folder)
+        self.inode = (folder / manifest.FILE_NAME).stat().st_ino
+        self.files = manifest.needed_files(self.content, with_optimizer)
+        self.shared = {name: Stamp.of(folder / name) for name in self.content.get("shared", ()) if name in self.files}
+
+    def checked(self, rank: int = 0, count: int = 1) -> "FileList":
+        """Check one of `count` shares of the files against their checksums, and return this list."""
+        for name in sorted(self.files)[rank % count :: count]:
+            manifest.check_file(self.folder / name, self.files[name], name in self.shared)
+        return self
+
+
+def open_folder(folder: Path) -> "NativeCheckpoint":
+    """Open a local checkpoint. Every rank must call this, and each checks a share of the files."""
+    with ranks.all_or_fail():
+        listed = FileList(folder).checked(ranks.rank(), ranks.world_size())
+    with ranks.all_or_fail():
+        return NativeCheckpoint(folder, listed)
+
 
 class NativeCheckpoint(Source):
-    """A checkpoint in our own format.
-
-    Opening it checks every file against its checksum. Every rank must open it, and each checks a share of the files.
-    With `is_checked`, the caller answers for that. Without `with_optimizer`, the optimizer's files are not looked at.
-    """
+    """A checkpoint in our own format. This process checks all its files, unless the caller has `listed` them."""
 
     kind = "mastercopy checkpoint"
     is_checksummed = True
 
-    def __init__(self, folder: Path, with_optimizer: bool = True, is_checked: bool = False) -> None:
+    def __init__(self, folder: Path, listed: FileList | None = None) -> None:
         super().__init__(str(folder))
+        listed = listed or FileList(folder).checked()
+        content = listed.content
         self.folder = folder
-        with ranks.all_or_fail():
-            content = manifest.read(folder)
-            inode = (folder / manifest.FILE_NAME).stat().st_ino
-            self.files = manifest.needed_files(content, with_optimizer)
-            self._shared = {name: Stamp.of(folder / name) for name in content.get("shared", ()) if name in self.files}
-            unchecked = [] if is_checked else sorted(self.files)
-            for name in unchecked[ranks.rank() % ranks.world_size() :: ranks.world_size()]:
-                manifest.check_file(folder / name, self.files[name], name in self._shared)
-        with ranks.all_or_fail():
-            self._model = self._open("model")
-            self._optimizer = self._open("optimizer")
-            if (folder / manifest.FILE_NAME).stat().st_ino != inode:
-                raise CheckpointError(f"{folder} was replaced while it was being opened. Load it again.")
+        self.files = listed.files
+        self.shared_stamps = listed.shared
+        self._model = self._open("model")
+        self._optimizer = self._open("optimizer")
+        if (folder / manifest.FILE_NAME).stat().st_ino != listed.inode:
+            raise CheckpointError(f"{folder} was replaced while it was being opened. Load it again.")
         self.tensors = self._model.tensors
         self.ties = content["ties"]
         self.buffers = set(content["buffers"])
@@ -81,7 +106,7 @@ class NativeCheckpoint(Source):
 
     def shared_files(self) -> Iterator[tuple[str, dict[str, Any], Any, Stamp | None]]:
         """Yield each shared file's name, its entry, its tensors or bytes, and its stamp from before it was checked."""
-        for name, stamp in self._shared.items():
+        for name, stamp in self.shared_stamps.items():
             path = self.folder / name
             content = TensorFiles([path]).tensors if name.endswith(".safetensors") else path.read_bytes()
             yield name, self.files[name], content, stamp
@@ -99,3 +124,22 @@ class NativeCheckpoint(Source):
     def attachments(self) -> dict[str, bytes]:
         """Return the contents of all the small files that came with the tensors, by name."""
         return {name: (self.folder / name).read_bytes() for name in self.files if ".safetensors" not in name}
+
+
+def check_model_sizes(source: Source) -> None:
+    """Refuse a recorded model that the source's tensors cannot make up. Building it might take hours, or all memory."""
+    model = source.record.get("model") or {}
+    longest = max((size for info in source.tensors.values() for size in info.shape), default=0)
+    widest_norm = max((info.shape[0] for info in source.tensors.values() if len(info.shape) == 1), default=longest)
+    tables = _TABLE_ROWS if any("position_embeddings" in name for name in source.tensors) else ()
+    for part, dimensions in _DIMENSIONS.items():
+        claims = model if part == "model" else model.get(part) or {}
+        limits = dict.fromkeys((*dimensions, *tables), longest)
+        limits["hidden_size"] = widest_norm
+        limits |= dict.fromkeys(("num_layers", "num_hidden_layers"), len(source.tensors))
+        for name, limit in limits.items():
+            if not isinstance(claims.get(name) or 0, int) or (claims.get(name) or 0) > limit:
+                raise CheckpointError(
+                    f"{source.location} records {name} = {claims[name]!r:.40}, which its {len(source.tensors)} tensors "
+                    "cannot make up. Restore its manifest or config.json from a copy."
+                )

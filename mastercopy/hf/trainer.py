@@ -14,7 +14,7 @@ from transformers.trainer_utils import rotate_checkpoints
 from mastercopy import api
 from mastercopy.checkpoint.loading import load_weights
 from mastercopy.checkpoint.optimizer_loading import check_optimizer_fits, load_optimizer
-from mastercopy.checkpoint.saving import Save
+from mastercopy.checkpoint.saving import CheckpointWriter, write_and_publish
 from mastercopy.checkpoint.source import Source, View
 from mastercopy.errors import CheckpointError, MastercopyError, Unsupported, refuse_url, some_of
 from mastercopy.formats import trainer_folder
@@ -42,6 +42,7 @@ from mastercopy.live.split import split_of
 from mastercopy.live.state import LiveState
 from mastercopy.live.wrappers import is_a, replacing
 from mastercopy.runtime import ranks
+from mastercopy.storage.publishing import FolderDraft
 
 _SCHEDULE_FILE = "scheduler.pt"
 
@@ -51,8 +52,8 @@ class _SavePlan:
     """The parts of a save that passed our checks. Transformers' own (stock) code saves the rest."""
 
     state: LiveState | None = None
-    model_names: frozenset[str] = frozenset()  # for the model's own files
-    state_names: frozenset[str] = frozenset()  # for our checkpoint beside them
+    model_names: frozenset[str] = frozenset()  # the tensors that go into the model's own files
+    state_names: frozenset[str] = frozenset()  # the tensors that go into the mastercopy checkpoint
     with_optimizer: bool = False
 
 
@@ -176,7 +177,7 @@ class TrainerMixin:
             prepared = self._stock._prepare_for_training(max_steps, train_dataloader, stock_resume)
 
         state = self._attach_to_engine(restores_masters=builds_engine and not stock_resume)
-        if state is not None:  # before a resume, so that weights which the resume changes are saved again
+        if state is not None:  # this precedes the resume, so that weights which it changes are saved again
             self._frozen_at_start = frozen_fingerprints(state)
         if self._resumed is not None and resume_from_checkpoint:
             self._continue_from(Path(resume_from_checkpoint), self._resumed, state)
@@ -376,7 +377,8 @@ class TrainerMixin:
             "trainer_files": ranks.run_on_rank_0(lambda: trainer_folder.sync_and_checksum(folder)),
         }
         tensors = View(plan.state, plan.state_names)
-        Save(folder / trainer_folder.STATE, tensors, record, with_optimizer=plan.with_optimizer).now()
+        draft = FolderDraft(folder / trainer_folder.STATE)
+        write_and_publish(CheckpointWriter(draft, tensors, record, with_optimizer=plan.with_optimizer))
         ranks.run_on_rank_0(lambda: rotate_checkpoints(str(run), limit, self.state.best_model_checkpoint))
 
 

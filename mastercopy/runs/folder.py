@@ -3,24 +3,19 @@
 import os
 import stat
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import Any, TypeVar
 
 from mastercopy.checkpoint import manifest
-from mastercopy.checkpoint.saving import Save
 from mastercopy.checkpoint.sharing import Link
-from mastercopy.errors import CheckpointError, DamagedCheckpoint, refuse_url
+from mastercopy.errors import CheckpointError, DamagedCheckpoint, MastercopyError
 from mastercopy.runs.store import RunStore
-from mastercopy.runs.tags import BEST, RunId, Tag, read_tag
+from mastercopy.runs.tags import BEST, CHECKPOINT_FILES, RunId, Tag, tag_fields
 from mastercopy.runtime import ranks
 from mastercopy.storage import locking, partials, publishing
-from mastercopy.storage.bucket.url import Location
-from mastercopy.storage.disk import replace_text, sync_folder, unused_name
+from mastercopy.storage.disk import check_writable, replace_text, sync_folder, unused_name
 
-T = TypeVar("T")
-Place = TypeVar("Place", bound=Location)
 SHARING_TIMEOUT_SECONDS = 10.0
 
 
@@ -32,6 +27,7 @@ class RunFolder(RunStore):
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(path)
         self._lock_file = self.path / ".lock"
+        self._held: locking.FolderLock | None = None  # only rank 0 holds the lock
 
     def folder(self, tag: str) -> Path:
         """Return the path from which to read the checkpoint `tag`."""
@@ -39,26 +35,46 @@ class RunFolder(RunStore):
 
     # Reading
 
-    def _names(self) -> set[str]:
+    def entry_names(self) -> set[str]:
         return {BEST, *(entry.name for entry in self.path.glob("*"))} if self.path.is_dir() else set()
 
-    def _has_folder(self, name: str) -> bool:
+    def has_folder(self, name: str) -> bool:
         return self.folder(name).is_dir()
 
-    def _has_manifest(self, name: str) -> bool:
+    def has_manifest(self, name: str) -> bool:
         return os.path.lexists(self.folder(name) / manifest.FILE_NAME)
 
-    def _describe(self, name: str, presumed_iteration: int) -> Tag | None:
-        return read_tag(name, self.folder(name), presumed_iteration)
+    def read_tag(self, name: str, presumed_iteration: int) -> Tag | None:
+        folder = self.folder(name)
+        is_link = folder.is_symlink()
+        problem = ""
+        try:
+            if not any(file.endswith(CHECKPOINT_FILES) for file in os.listdir(folder)):
+                return None
+            status = (folder / manifest.FILE_NAME).stat()
+            fields = tag_fields(folder, status.st_ino, status.st_size, status.st_ctime_ns)
+            return Tag(name, **{"iteration": presumed_iteration, **fields}, has_manifest=True, is_link=is_link)
+        except NotADirectoryError:
+            return None
+        except DamagedCheckpoint:
+            pass
+        except MastercopyError as error:
+            problem = str(error)
+        except OSError as error:
+            if is_link and not os.path.exists(folder):
+                problem = f"{_broken_link(folder)}. Mount that, or remove the link."
+            elif not isinstance(error, FileNotFoundError):
+                problem = f"{folder} cannot be read: {error.strerror}. Check its permissions and its disk."
+        return Tag(name, presumed_iteration, problem=problem, is_link=is_link) if os.path.lexists(folder) else None
 
-    def _read(self, name: str) -> bytes | None:
+    def read_file(self, name: str) -> bytes | None:
         try:
             with (self.path / name).open("rb") as file:
                 return file.read(200)
         except (FileNotFoundError, NotADirectoryError):
             return None
 
-    def _why_protected(self, name: str) -> str | None:
+    def why_protected(self, name: str) -> str | None:
         return publishing.why_protected(self.path / name)
 
     # Changing
@@ -66,7 +82,8 @@ class RunFolder(RunStore):
     def prepare(self, tag: str, run: RunId | None) -> str:
         """Check that the folder still belongs to this job, and return the name under which to save `tag`."""
         try:
-            locking.renew(self._lock_file)
+            if self._held:
+                self._held.renew()
         except OSError as error:
             raise CheckpointError(f"cannot write to {self.path}: {error.strerror}. Fix it, then resume.") from error
         self._refuse_other_run(run)
@@ -77,7 +94,7 @@ class RunFolder(RunStore):
         """Give a checkpoint the files that it reaches by symbolic links into another, which may be pruned or moved."""
         root = self.path.resolve()
         for folder in (each for each in root.glob("*") if not (each.name.startswith(".") or each.is_symlink())):
-            with suppress(OSError, CheckpointError):  # it is protected or damaged, or no checkpoint
+            with suppress(OSError, CheckpointError):  # the folder is protected or damaged, or holds no checkpoint
                 for link in [Path(entry) for entry in os.scandir(folder) if entry.is_symlink()]:
                     entry = manifest.read(folder)["files"].get(link.name)
                     if entry and link.resolve().is_relative_to(root):
@@ -89,25 +106,25 @@ class RunFolder(RunStore):
         path = self.path / name
         return os.path.lexists(path) and self.describe(name) is None and not (path.is_dir() and not any(path.iterdir()))
 
-    def new_save(self, name: str, *contents: Any, **hooks: Any) -> Save:
-        return Save(self.path / name, *contents, **hooks)
+    def new_draft(self, name: str) -> publishing.FolderDraft:
+        return publishing.FolderDraft(self.path / name)
 
-    def _write(self, name: str, text: str) -> None:
+    def write_file(self, name: str, text: str) -> None:
         replace_text(self.path / name, text)
 
-    def _delete(self, names: tuple[str, ...]) -> None:
+    def delete_files(self, names: tuple[str, ...]) -> None:
         for name in names:
             (self.path / name).unlink(missing_ok=True)
         sync_folder(self.path)
 
-    def _surplus(self, keep: int | None) -> list[str]:
+    def without_link_targets(self, names: list[str]) -> list[str]:
         linked = {os.path.realpath(entry) for entry in self.path.glob("*") if entry.is_symlink()}
-        return [name for name in super()._surplus(keep) if os.path.realpath(self.path / name) not in linked]
+        return [name for name in names if os.path.realpath(self.path / name) not in linked]
 
-    def _remove(self, name: str) -> None:
+    def delete_checkpoint(self, name: str) -> None:
         publishing.remove(self.path / name)
 
-    def _move(self, names: list[str], stem: str) -> "RunFolder":
+    def move_checkpoints(self, names: list[str], stem: str) -> "RunFolder":
         """Move checkpoints to a new `<stem>-N` run folder, keeping links to them valid, and return that folder."""
         target = RunFolder(unused_name(self.path, stem))
         target.path.mkdir()
@@ -143,17 +160,17 @@ class RunFolder(RunStore):
         """Take the lock until `stack` closes, clean up after interrupted saves, and return the lock's token."""
         for part in (self.path, *self.path.parents):
             if part.is_symlink() and not os.path.exists(part):
-                problem = f"{part} is a link to {os.readlink(part)}, which is missing"
-                raise CheckpointError(f"{problem}. Mount that, or choose another --save.")
+                raise CheckpointError(f"{_broken_link(part)}. Mount that, or choose another --save.")
         try:
             if manifest.looks_like_ours(self.path):
                 raise CheckpointError(f"{self.path} is a checkpoint, not a run's folder. Change --experiment-name.")
-            lock = stack.enter_context(locking.FolderLock(self._lock_file))
+            self._held = stack.enter_context(locking.FolderLock(self._lock_file))
+            stack.callback(setattr, self, "_held", None)
             publishing.recover_all(self.path)
             self._replace_inner_links()
         except OSError as error:
             raise CheckpointError(f"cannot write to {self.path}: {error.strerror}. Choose another --save.") from error
-        return lock.token
+        return self._held.token
 
     def _check_shared(self, token: str) -> None:
         """Check that this rank sees the token that rank 0 wrote, and can write to the folder."""
@@ -166,13 +183,15 @@ class RunFolder(RunStore):
                     "Give --save a folder on a file system that every node mounts."
                 )
             time.sleep(0.2)
-        probe = self.path / f".probe-{ranks.rank()}"
         try:
-            probe.touch()
-            probe.unlink()
+            check_writable(self.path, ranks.rank())
         except OSError as error:
             message = f"{where} cannot write to {self.path}: {error.strerror}. Choose another --save."
             raise CheckpointError(message) from error
+
+
+def _broken_link(link: Path) -> str:
+    return f"{link} is a link to {os.readlink(link)}, which is missing"
 
 
 def _move_folder(source: Path, target: Path) -> None:
@@ -184,35 +203,3 @@ def _move_folder(source: Path, target: Path) -> None:
     os.rename(source, target)
     if is_protected:
         target.chmod(mode)
-
-
-def locate(path: str | os.PathLike[str], prefer_best: bool = False) -> Path:
-    """Return the checkpoint folder that `path` refers to: itself, or a run folder's current checkpoint.
-
-    With `prefer_best`, a run folder's `best` is taken if it has one.
-    """
-    refuse_url(path)
-    folder = publishing.readable(Path(path))
-    if not folder.is_dir():
-        problem = "is a file. Give the folder of the checkpoint" if folder.exists() else "does not exist"
-        raise CheckpointError(f"{path} {problem}.")
-    run = RunFolder(folder)
-    tag = run.current(prefer_best)
-    return folder if tag is None or (folder / manifest.FILE_NAME).exists() else run.folder(tag)
-
-
-def open_first_whole(
-    folders: Iterable[Place], open_one: Callable[[Place], T], on_damage: Callable[[Place, DamagedCheckpoint], None]
-) -> tuple[Place, T] | None:
-    """Open the first of `folders` that is not damaged, and return it with what `open_one` returned, or None.
-
-    Each damaged folder before it gets a warning and a call of `on_damage`. Any other error is raised, as that
-    checkpoint may be whole.
-    """
-    for folder in folders:
-        try:
-            return folder, open_one(folder)
-        except DamagedCheckpoint as error:
-            ranks.warn(f"resuming skips the checkpoint {folder}: {error}")
-            on_damage(folder, error)
-    return None
