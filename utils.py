@@ -21,25 +21,25 @@ from arguments.old_records import upgrade_record
 from engines import random_state
 from fp16 import FP16_Optimizer, LossScaler
 from mastercopy.checkpoint import values
-from mastercopy.checkpoint.loading import load_weights
-from mastercopy.checkpoint.manifest import is_plain_name
-from mastercopy.checkpoint.optimizer_loading import check_optimizer_fits, load_optimizer
+from mastercopy.checkpoint.frozen_files import SharedFiles
+from mastercopy.checkpoint.param_groups import RATE_KEYS
 from mastercopy.checkpoint.reading import check_model_sizes
 from mastercopy.checkpoint.saving import CheckpointWriter
-from mastercopy.checkpoint.sharing import SharedFiles
 from mastercopy.checkpoint.source import Source
 from mastercopy.errors import CheckpointError, DamagedCheckpoint, MastercopyError, printable
 from mastercopy.formats.sources.huggingface import HuggingFaceFiles
 from mastercopy.formats.sources.opening import OURS, downloaded_unless_ours, identify, open_identified
+from mastercopy.live.loading import load_weights
 from mastercopy.live.notes import notes
-from mastercopy.live.param_groups import RATE_KEYS
+from mastercopy.live.optimizer_loading import check_optimizer_fits, load_optimizer
 from mastercopy.live.state import LiveState
-from mastercopy.runs.places import locate, locate_remote, run_at
+from mastercopy.runs.locating import locate, locate_remote, run_at
 from mastercopy.runs.record import RunRecord
 from mastercopy.runs.store import RunStore
 from mastercopy.runs.tags import RELEASE, RunId
 from mastercopy.runtime import device, ranks
-from mastercopy.storage.bucket.url import Location, Url, as_location
+from mastercopy.storage.location import Location, Url, as_location
+from mastercopy.storage.manifest import is_plain_name
 from model.backbone import Backbone, ModelConfig, Origin, origin_of
 from model.initial_weights import check_heads, load_initial_weights
 from model.mending import mend_shared_files

@@ -8,7 +8,7 @@ from pathlib import PurePath
 from arguments.settings import FLAGS, GENERATE, PRETRAIN, Settings, flag_name
 from data_utils.blend import parse_blend
 from mastercopy.errors import MastercopyError, refuse_url
-from mastercopy.storage.bucket.url import as_location
+from mastercopy.storage.location import as_location
 
 _PATHS = (
     *("experiment_name", "summary_dir", "cache_dir", "deepspeed_config"),

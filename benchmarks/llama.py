@@ -12,7 +12,7 @@ from benchmarks import peers, rte
 from benchmarks.harness import Comparison, Contender, Turn, timed
 from benchmarks.steps import beside_peer
 from benchmarks.subjects import Setup, finetuning
-from mastercopy.checkpoint.sharing import SharedFiles
+from mastercopy.checkpoint.frozen_files import SharedFiles
 from mastercopy.live.wrappers import unwrap
 from utils import run_folder
 

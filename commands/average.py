@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from commands.reporting import checked_destination, reporting, table, tool_parser
 from mastercopy.errors import CheckpointError, MastercopyError
-from mastercopy.storage.bucket.url import Url, as_location
+from mastercopy.storage.location import Url, as_location
 
 if TYPE_CHECKING:
     from mastercopy.checkpoint.reading import NativeCheckpoint
@@ -30,7 +30,7 @@ def main(argv: Sequence[str]) -> None:
     options = parser.parse_args(argv)
 
     from mastercopy.checkpoint.saving import save_to
-    from mastercopy.runs.places import run_at
+    from mastercopy.runs.locating import run_at
     from mastercopy.runs.store import TRACKER
     from mastercopy.runs.tags import TAG_NAME
     from mastercopy.runtime import ranks
@@ -74,7 +74,7 @@ def main(argv: Sequence[str]) -> None:
 
 def _checkpoints(path: str, last: int | None) -> list[str]:
     from mastercopy.formats.sources.opening import OURS, identify
-    from mastercopy.runs.places import locate_remote, run_at
+    from mastercopy.runs.locating import locate_remote, run_at
 
     place = as_location(path, "SRC")
     if last is None:
@@ -109,9 +109,9 @@ def _weights(typed: Sequence[str] | None, count: int) -> list[float]:
 
 def _open(path: str) -> "NativeCheckpoint":
     """Open a checkpoint's weights. `Averaged` checks their files as it reads them, and this checks the others."""
-    from mastercopy.checkpoint import manifest
+    from mastercopy.checkpoint.opening import open_native
     from mastercopy.checkpoint.reading import FileList, NativeCheckpoint
-    from mastercopy.storage.bucket.downloading import open_native
+    from mastercopy.storage import manifest
 
     place = as_location(path)
     if not isinstance(place, Path):
@@ -128,7 +128,7 @@ def _small_files(source: "NativeCheckpoint") -> dict[str, bytes]:
 
 def _record(sources: Sequence["NativeCheckpoint"], weights: Sequence[float]) -> dict[str, Any]:
     """Return the average's record. Refuse sources whose tensors, though alike in shape, mean different things."""
-    from mastercopy.checkpoint import manifest
+    from mastercopy.storage import manifest
     from mastercopy.storage.disk import checksum
 
     last = sources[-1]

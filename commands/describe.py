@@ -6,8 +6,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from mastercopy.checkpoint import manifest
 from mastercopy.errors import MastercopyError, printable
+from mastercopy.storage import manifest
 
 
 def describe(model: str) -> tuple[str, str, str]:

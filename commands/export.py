@@ -34,8 +34,8 @@ def main(argv: Sequence[str]) -> None:
     from mastercopy.formats.exports.tensors import DTYPES, Rounded, write_safetensors
     from mastercopy.formats.sources.adapter import with_peft_file
     from mastercopy.formats.sources.opening import open_any
-    from mastercopy.runs.places import new_folder
     from mastercopy.runtime import ranks
+    from mastercopy.storage.new_folder import new_folder
     from mastercopy.tools.examine import refuse_placeholders
     from model.tuning import lora
     from tasks.export.huggingface import export_model

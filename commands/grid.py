@@ -17,7 +17,7 @@ from commands.grid_summary import FINAL_RESULTS, changed_inputs, summarise
 from commands.launching import Ranks
 from mastercopy.errors import MastercopyError, Parser, did_you_mean, printable, refuse_url, some_of
 from mastercopy.runtime.messages import quiet
-from mastercopy.storage.bucket.url import Location
+from mastercopy.storage.location import Location
 from training import signals
 from training.output import outliving_its_reader
 
@@ -238,7 +238,7 @@ def _start(cell: _Cell, ranks: int, environment: dict[str, str]) -> Ranks:
 
 
 def _has_saved(cell: _Cell) -> bool:
-    from mastercopy.runs.places import run_at
+    from mastercopy.runs.locating import run_at
     from mastercopy.runs.store import TRACKER
 
     return run_at(cell.checkpoints).read_tracker(TRACKER) is not None
@@ -275,14 +275,14 @@ def _prune_cells(finished: Sequence[_Cell], winner: Path, has_failures: bool) ->
 
 
 def _has_best(cell: _Cell) -> bool:
-    from mastercopy.runs.places import run_at
+    from mastercopy.runs.locating import run_at
     from mastercopy.runs.tags import BEST
 
     return run_at(cell.checkpoints).describe(BEST) is not None
 
 
 def _prune(cell: _Cell, keep_best: bool) -> None:
-    from mastercopy.runs.places import run_at
+    from mastercopy.runs.locating import run_at
     from mastercopy.runs.tags import BEST
     from mastercopy.runtime import ranks
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from mastercopy.errors import MastercopyError, Parser, printable
-from mastercopy.storage.bucket.url import Location, Url, as_location, briefly
+from mastercopy.storage.location import Location, Url, as_location, briefly
 
 
 def tool_parser(name: str, description: str | None, epilog: str | None = None) -> Parser:

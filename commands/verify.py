@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from commands.reporting import reporting, tool_parser
 from mastercopy.errors import CheckpointError, MastercopyError, Unsupported, url_scheme
-from mastercopy.storage.bucket.url import Location, Url, as_location
+from mastercopy.storage.location import Location, Url, as_location
 
 if TYPE_CHECKING:
     from mastercopy.checkpoint.source import Source
@@ -43,8 +43,8 @@ def open_verified(kind: str, where: str) -> "Source":
 
 def _open_ours(folder: Path, checked: set[object]) -> "Source":
     """Open a checkpoint of ours, without hashing again a linked file that is among those `checked`."""
-    from mastercopy.checkpoint import manifest
     from mastercopy.checkpoint.reading import FileList, NativeCheckpoint
+    from mastercopy.storage import manifest
     from mastercopy.storage.disk import Stamp
 
     listed = FileList(folder)
@@ -74,7 +74,7 @@ def _verify(path: str, checked: set[object]) -> dict[str, Any]:
 
 
 def _manifest_at(place: Location) -> bytes | None:
-    from mastercopy.checkpoint.manifest import FILE_NAME
+    from mastercopy.storage.manifest import FILE_NAME
 
     file = place / FILE_NAME
     with suppress(OSError, MastercopyError):
@@ -87,7 +87,7 @@ def _verify_run(place: Location) -> list[dict[str, Any]]:
 
     A job may be saving there. What it prunes or replaces meanwhile is not damaged, and its successor is checked.
     """
-    from mastercopy.runs.places import run_at
+    from mastercopy.runs.locating import run_at
     from mastercopy.runs.store import BEST_TRACKER, TRACKER
     from mastercopy.runs.tags import BEST
 

@@ -22,7 +22,7 @@ from data_utils.readers.records import read_texts
 from data_utils.tokenizer import Tokenizer
 from mastercopy import MastercopyError
 from mastercopy.runtime import ranks
-from mastercopy.storage import locking, partials, publishing
+from mastercopy.storage import atomic_folder, locking, partials
 from mastercopy.storage.disk import CHECKSUM, ChecksummedFile, checksum, make_private, write_file
 
 _LAYOUT_VERSION = 1
@@ -158,12 +158,12 @@ def _in_batches(documents: Iterable[str]) -> Iterator[list[str]]:
 def _build(folder: Path, parts: Parts) -> TokenisedFile | None:
     """Write the tokens into `folder`, and open it. Return None if there are none."""
     try:
-        with publishing.whole_or_absent(folder) as new:
+        with atomic_folder.whole_or_absent(folder) as new:
             _write_tokens(new, parts)
     except OSError:
         if _open(folder, verify=True) is None:  # a whole entry means that another process was first
             raise
-    for leftover in folder.parent.glob(f"{publishing.staging(folder).name}*"):  # killed processes leave these
+    for leftover in folder.parent.glob(f"{atomic_folder.staging(folder).name}*"):  # killed processes leave these
         partials.delete(leftover)
     return _open(folder, verify=False)
 

@@ -14,7 +14,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from fp16 import replicas
-from mastercopy.live.masters import HALF_DTYPES
+from mastercopy.checkpoint.precision import HALF_DTYPES
 from mastercopy.live.notes import note, notes
 from ops.dispatch import gradient_norms
 

@@ -10,7 +10,8 @@ from torch import Tensor
 from fp16 import replicas
 from fp16.gradients import clip_factor, copy_all, gradient_norm, scale_gradients, set_sum, take_gradients
 from fp16.loss_scaler import DynamicLossScaler, LossScaler
-from mastercopy.live.masters import HALF_DTYPES, best_fp32_value, master_of, set_master
+from mastercopy.checkpoint.precision import HALF_DTYPES
+from mastercopy.live.masters import best_fp32_value, master_of, set_master
 from mastercopy.live.wrappers import OptimizerWrapper
 from mastercopy.runtime import ranks
 

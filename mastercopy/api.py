@@ -8,23 +8,24 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from mastercopy.checkpoint import manifest, values
-from mastercopy.checkpoint.loading import load_weights
-from mastercopy.checkpoint.optimizer_loading import check_optimizer_fits, load_optimizer
+from mastercopy.checkpoint import values
+from mastercopy.checkpoint.opening import open_native
 from mastercopy.checkpoint.saving import save_to
 from mastercopy.checkpoint.source import Source
 from mastercopy.errors import CheckpointError, Unsupported, some_of
 from mastercopy.live.load_hooks import materialise_lazy
+from mastercopy.live.loading import load_weights
 from mastercopy.live.masters import back_up_fp32
+from mastercopy.live.optimizer_loading import check_optimizer_fits, load_optimizer
 from mastercopy.live.recovery import recover, recover_frozen, warn_of_widened
 from mastercopy.live.state import LiveState
 from mastercopy.live.whole import whole_module
 from mastercopy.live.wrappers import unwrap
 from mastercopy.live.zero import is_partitioned
-from mastercopy.runs.places import locate, locate_remote
+from mastercopy.runs.locating import locate, locate_remote
 from mastercopy.runtime import ranks
-from mastercopy.storage.bucket.downloading import open_native
-from mastercopy.storage.bucket.url import Url, as_location
+from mastercopy.storage import manifest
+from mastercopy.storage.location import Url, as_location
 
 
 def save(path: str | os.PathLike[str], model: nn.Module, optimizer: Any = None, *, extra: Any = None) -> None:

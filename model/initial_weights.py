@@ -6,9 +6,9 @@ from pathlib import Path
 import torch
 
 from arguments import FINETUNE, GENERATE, PREDICT, Fact, Settings, report_lack
-from mastercopy.checkpoint.loading import load_weights
 from mastercopy.checkpoint.source import Source
 from mastercopy.errors import CheckpointError, some_of
+from mastercopy.live.loading import load_weights
 from mastercopy.live.state import LiveState
 from mastercopy.runs.record import RunRecord
 from mastercopy.runtime import ranks

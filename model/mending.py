@@ -16,15 +16,16 @@ import xxhash
 
 from data_utils.tokenizer import Tokenizer, TokenizerSpec
 from data_utils.vocabularies import find_vocabulary, stored_vocabulary
-from mastercopy.checkpoint import manifest, tensorfile
+from mastercopy.checkpoint import tensorfile
 from mastercopy.checkpoint.source import Source, TensorInfo
 from mastercopy.errors import DamagedCheckpoint, MastercopyError, url_scheme
-from mastercopy.live.split import split_of
+from mastercopy.live.notes import split_of
 from mastercopy.runtime import ranks
+from mastercopy.storage import manifest
 from mastercopy.storage.bucket import objects
 from mastercopy.storage.bucket.staging import Scratch
-from mastercopy.storage.bucket.url import Location, Url
 from mastercopy.storage.disk import CHECKSUM
+from mastercopy.storage.location import Location, Url
 from model.adapting import AdaptedSource
 from model.backbone import RunOptions
 from model.registry import config_from_record, family_of

@@ -9,7 +9,8 @@ from torch import Tensor, nn
 
 from fp16.module import compute_dtype
 from mastercopy import MastercopyError
-from mastercopy.live.split import Split, declare_split
+from mastercopy.checkpoint.split import Split
+from mastercopy.live.notes import declare_split
 from mpu import mappings
 from mpu.groups import get_model_parallel_rank
 from ops.chunked_loss import LossOptions

@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from mastercopy.live.split import Split
+from mastercopy.checkpoint.split import Split
 from mastercopy.runtime.device import current_device
 from mpu import groups
 

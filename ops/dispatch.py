@@ -14,7 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from mastercopy.live.masters import HALF_DTYPES
+from mastercopy.checkpoint.precision import HALF_DTYPES
 from mastercopy.live.zero import is_partitioned
 from mastercopy.runtime import ranks
 from mastercopy.runtime.device import (

@@ -14,7 +14,7 @@ import pytest
 
 from arguments import FINETUNE, GENERATE, PRETRAIN, parse, report_unused_flags
 from arguments.inheriting import with_fitted_schedule
-from mastercopy.checkpoint import manifest
+from mastercopy.storage import manifest
 from tasks.recorded import TASK_FLAGS
 from tasks.registry import find_task
 from tests.support.launch import HIDDEN_GPUS, ROOT, at_terminal, launch

@@ -7,7 +7,7 @@ from contextlib import closing, contextmanager, suppress
 from arguments import report_unused_flags
 from engines.microbatch import global_batch_size
 from mastercopy.checkpoint.reading import NativeCheckpoint
-from mastercopy.runs.places import run_at
+from mastercopy.runs.locating import run_at
 from mastercopy.runs.record import RunRecord
 from mastercopy.runtime import ranks
 from model.spec import ModelSpec, check_same_tuning

@@ -8,18 +8,18 @@ from pathlib import Path
 from arguments import Settings
 from engines import random_state
 from mastercopy import CheckpointError
-from mastercopy.checkpoint.loading import load_weights
+from mastercopy.checkpoint.frozen_files import SharedFiles
+from mastercopy.checkpoint.opening import open_native
 from mastercopy.checkpoint.reading import NativeCheckpoint
 from mastercopy.checkpoint.saving import CheckpointWriter, write_and_publish
-from mastercopy.checkpoint.sharing import SharedFiles
+from mastercopy.live.loading import load_weights
 from mastercopy.live.state import LiveState
 from mastercopy.runs.record import Progress, RunRecord
 from mastercopy.runs.store import RunStore
 from mastercopy.runs.tags import BEST, RunId
 from mastercopy.runtime import ranks
-from mastercopy.storage import publishing
-from mastercopy.storage.bucket.downloading import open_native
-from mastercopy.storage.bucket.url import Location
+from mastercopy.storage import atomic_folder
+from mastercopy.storage.location import Location
 from training.run_log import format_metrics, summary_folder
 from utils import RunState, save_run
 
@@ -109,7 +109,7 @@ class Checkpointer:
         if self.args.save:
             self.save(BEST)
         else:
-            draft = publishing.FolderDraft(self._unsaved_best)
+            draft = atomic_folder.FolderDraft(self._unsaved_best)
             write_and_publish(CheckpointWriter(draft, self._live(), {}, with_optimizer=False, shared=self._shared))
 
     def load_best(self) -> None:
@@ -123,7 +123,7 @@ class Checkpointer:
     def discard_unsaved_best(self) -> None:
         """Delete the best weights of a run with `--no-save`. It waits for no other rank, so it may follow an error."""
         if ranks.rank() == 0 and not self.args.save and self._unsaved_best.exists():
-            publishing.remove(self._unsaved_best)
+            atomic_folder.remove(self._unsaved_best)
 
     def carry_over_best(self, earlier: RunStore) -> None:
         """Copy a continued run's best checkpoint from its `earlier` folder, if it is not here. Forget a lost one."""
@@ -157,6 +157,6 @@ class Checkpointer:
             raise CheckpointError(f"{folder.path} no longer holds its iteration, {iteration}.")
         source = open_native(folder.folder(BEST if BEST in names else names[-1]))
         record = source.record | {"run": self.run and self.run._asdict(), "tag": BEST, "rolling": False}
-        draft = self.folder.new_draft(BEST) if self.folder else publishing.FolderDraft(self._unsaved_best)
+        draft = self.folder.new_draft(BEST) if self.folder else atomic_folder.FolderDraft(self._unsaved_best)
         write_and_publish(CheckpointWriter(draft, source, record, source.attachments(), shared=_no_shared_files_yet()))
         source.discard()

@@ -22,7 +22,7 @@ from mastercopy.runs.record import Progress, RunRecord
 from mastercopy.runs.store import RunStore
 from mastercopy.runs.tags import RunId
 from mastercopy.runtime import ranks
-from mastercopy.storage.bucket.url import Location, as_location
+from mastercopy.storage.location import Location, as_location
 from model.initial_weights import load_initial_weights, start_prompt_from_words
 from tasks.recorded import was_finetuned
 from train_utils import UNUSED_OPTIMIZER, draw_weights

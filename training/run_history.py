@@ -8,7 +8,7 @@ from mastercopy.errors import CheckpointError, DamagedCheckpoint, MastercopyErro
 from mastercopy.runs.store import TRACKER, RunStore
 from mastercopy.runs.tags import BEST, TAG_NAME, RunId, Tag
 from mastercopy.runtime import ranks
-from mastercopy.storage.bucket.url import Location
+from mastercopy.storage.location import Location
 
 _AFRESH = "To start afresh, replace --resume by --overwrite."
 

@@ -6,11 +6,12 @@ from typing import Any
 
 from torch import Tensor
 
-from mastercopy.checkpoint import manifest, rank_buffers
+from mastercopy.checkpoint import rank_buffers
 from mastercopy.checkpoint.source import OptimizerInfo, Source, TensorInfo
 from mastercopy.checkpoint.tensorfile import TensorFiles
 from mastercopy.errors import CheckpointError
 from mastercopy.runtime import ranks
+from mastercopy.storage import manifest
 from mastercopy.storage.disk import Stamp
 
 # None of these sizes in a recorded model can exceed the longest dimension of its tensors.

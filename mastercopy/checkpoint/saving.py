@@ -12,18 +12,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mastercopy.checkpoint import manifest, rank_buffers, tensorfile
+from mastercopy.checkpoint import rank_buffers, tensorfile
+from mastercopy.checkpoint.frozen_files import Link, SharedFiles
 from mastercopy.checkpoint.relay import Relay
-from mastercopy.checkpoint.sharing import Link, SharedFiles
 from mastercopy.checkpoint.source import Source, TensorInfo
 from mastercopy.errors import CheckpointError
 from mastercopy.runtime import ranks
+from mastercopy.storage import manifest
+from mastercopy.storage.atomic_folder import FolderDraft
 from mastercopy.storage.bucket import leftovers
 from mastercopy.storage.bucket.uploading import uploading
-from mastercopy.storage.bucket.url import Location
 from mastercopy.storage.disk import write_file
 from mastercopy.storage.draft import Draft
-from mastercopy.storage.publishing import FolderDraft
+from mastercopy.storage.location import Location
 
 MAX_FILE_BYTES = 2 << 30
 _MAX_NUMPY_NUMEL = 1 << 18  # NumPy checks small tensors faster: PyTorch would start its thread pool

@@ -8,11 +8,10 @@ import os
 from pathlib import Path
 from typing import Any
 
-from mastercopy.checkpoint import manifest
 from mastercopy.checkpoint.reading import NativeCheckpoint, open_folder
 from mastercopy.errors import CheckpointError
 from mastercopy.runtime import ranks
-from mastercopy.storage import publishing
+from mastercopy.storage import atomic_folder, manifest
 from mastercopy.storage.disk import CHECKSUM, checksum, sync_folder
 
 STATE = "mastercopy"
@@ -24,7 +23,7 @@ _STOCK_OPTIMIZER_FILES = {"optimizer.pt": PLAIN, "global_step*": ZERO, "optimize
 
 def is_ours(folder: Path) -> bool:
     """Return whether a Trainer's folder has a mastercopy subfolder, finished or not."""
-    return publishing.readable(folder / STATE).is_dir()
+    return atomic_folder.readable(folder / STATE).is_dir()
 
 
 def stock_optimizer_files(folder: Path) -> dict[str, str]:
@@ -46,7 +45,7 @@ def sync_and_checksum(folder: Path) -> dict[str, Any]:
 
 def open_state(folder: Path) -> NativeCheckpoint:
     """Open the mastercopy checkpoint in a Trainer's folder, and check the other files. Every rank must call this."""
-    state = open_folder(publishing.readable(folder / STATE))
+    state = open_folder(atomic_folder.readable(folder / STATE))
 
     def check_trainer_files() -> None:
         for name, entry in state.record.get("trainer_files", {}).items():

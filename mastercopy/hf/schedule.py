@@ -2,9 +2,9 @@
 
 from typing import Any
 
+from mastercopy.checkpoint import param_groups
 from mastercopy.checkpoint.source import Source
 from mastercopy.errors import CheckpointError
-from mastercopy.live import param_groups
 from mastercopy.live.state import LiveState
 
 _BY_GROUP = ("base_lrs", "_last_lr", "lr_lambdas", "min_lrs", "max_lrs", "base_momentums", "max_momentums")

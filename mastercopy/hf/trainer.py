@@ -12,8 +12,6 @@ from transformers.integrations.deepspeed import deepspeed_load_checkpoint
 from transformers.trainer_utils import rotate_checkpoints
 
 from mastercopy import api
-from mastercopy.checkpoint.loading import load_weights
-from mastercopy.checkpoint.optimizer_loading import check_optimizer_fits, load_optimizer
 from mastercopy.checkpoint.saving import CheckpointWriter, write_and_publish
 from mastercopy.checkpoint.source import Source, View
 from mastercopy.errors import CheckpointError, MastercopyError, Unsupported, refuse_url, some_of
@@ -36,13 +34,15 @@ from mastercopy.live import zero
 from mastercopy.live.checks import check_masters
 from mastercopy.live.dtensor import is_distributed
 from mastercopy.live.fp32_layers import keep_out_of_autocast, matching_layers
+from mastercopy.live.loading import load_weights
 from mastercopy.live.masters import set_master
+from mastercopy.live.notes import split_of
+from mastercopy.live.optimizer_loading import check_optimizer_fits, load_optimizer
 from mastercopy.live.recovery import recover, recover_frozen
-from mastercopy.live.split import split_of
 from mastercopy.live.state import LiveState
 from mastercopy.live.wrappers import is_a, replacing
 from mastercopy.runtime import ranks
-from mastercopy.storage.publishing import FolderDraft
+from mastercopy.storage.atomic_folder import FolderDraft
 
 _SCHEDULE_FILE = "scheduler.pt"
 

@@ -14,10 +14,10 @@ from torch import Tensor, nn
 
 from mastercopy.checkpoint.precision import rounds_to
 from mastercopy.checkpoint.source import Source
+from mastercopy.checkpoint.split import Sharding
 from mastercopy.checkpoint.tensorfile import tensor_bytes
 from mastercopy.errors import CheckpointError, Unsupported, some_of
 from mastercopy.live.optimizer_state import OptimizerState
-from mastercopy.live.split import Sharding
 from mastercopy.live.store import Piece, Store
 from mastercopy.runtime import ranks
 

@@ -7,9 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from mastercopy.checkpoint import param_groups
 from mastercopy.checkpoint.source import OptimizerInfo, Source
 from mastercopy.checkpoint.values import dtype_from_name, dtype_name
-from mastercopy.live import optimizers, param_groups
+from mastercopy.live import optimizers
 from mastercopy.live.dtensor import is_quantised_subclass, local_values
 from mastercopy.live.store import Store
 from mastercopy.runtime import ranks

@@ -16,11 +16,10 @@ from mastercopy.errors import Unsupported
 from mastercopy.live import checks, fsdp1
 from mastercopy.live.dtensor import DTensorStore, is_distributed, is_quantised_subclass
 from mastercopy.live.masters import drop_backup_that_fits, master_of
-from mastercopy.live.notes import note, notes
+from mastercopy.live.notes import note, notes, split_of
 from mastercopy.live.optimizer_list import as_one
 from mastercopy.live.optimizer_state import OptimizerState
 from mastercopy.live.optimizers import unreachable_state
-from mastercopy.live.split import split_of
 from mastercopy.live.store import Store
 from mastercopy.live.wrappers import is_a, layers, optimizer_layers, refuse_unknown_wrappers, unwrap
 from mastercopy.live.zero import is_partitioned

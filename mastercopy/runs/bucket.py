@@ -6,17 +6,17 @@ from functools import cached_property
 
 import xxhash
 
-from mastercopy.checkpoint import manifest
+from mastercopy.checkpoint.opening import DownloadedCheckpoint
 from mastercopy.checkpoint.reading import NativeCheckpoint
 from mastercopy.errors import Archived, CheckpointError, DamagedCheckpoint, MastercopyError
 from mastercopy.runs.store import BEST_TRACKER, TRACKER, RunStore
 from mastercopy.runs.tags import BEST, CHECKPOINT_FILES, RunId, Tag, tag_fields
 from mastercopy.runtime import ranks
+from mastercopy.storage import manifest
 from mastercopy.storage.bucket import lease, leftovers, objects
-from mastercopy.storage.bucket.downloading import DownloadedCheckpoint
 from mastercopy.storage.bucket.uploading import BucketDraft, Uploads, uploading
-from mastercopy.storage.bucket.url import Listed, Url
 from mastercopy.storage.disk import checksum
+from mastercopy.storage.location import Listed, Url
 
 _REMEDY = "Mend that, and --resume uploads it and goes on, unless another job has continued the run."
 

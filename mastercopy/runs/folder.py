@@ -7,13 +7,12 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-from mastercopy.checkpoint import manifest
-from mastercopy.checkpoint.sharing import Link
+from mastercopy.checkpoint.frozen_files import Link
 from mastercopy.errors import CheckpointError, DamagedCheckpoint, MastercopyError
 from mastercopy.runs.store import RunStore
 from mastercopy.runs.tags import BEST, CHECKPOINT_FILES, RunId, Tag, tag_fields
 from mastercopy.runtime import ranks
-from mastercopy.storage import locking, partials, publishing
+from mastercopy.storage import atomic_folder, locking, manifest, partials
 from mastercopy.storage.disk import check_writable, replace_text, sync_folder, unused_name
 
 SHARING_TIMEOUT_SECONDS = 10.0
@@ -31,7 +30,7 @@ class RunFolder(RunStore):
 
     def folder(self, tag: str) -> Path:
         """Return the path from which to read the checkpoint `tag`."""
-        return publishing.readable(self.path / tag)
+        return atomic_folder.readable(self.path / tag)
 
     # Reading
 
@@ -75,7 +74,7 @@ class RunFolder(RunStore):
             return None
 
     def why_protected(self, name: str) -> str | None:
-        return publishing.why_protected(self.path / name)
+        return atomic_folder.why_protected(self.path / name)
 
     # Changing
 
@@ -106,8 +105,8 @@ class RunFolder(RunStore):
         path = self.path / name
         return os.path.lexists(path) and self.describe(name) is None and not (path.is_dir() and not any(path.iterdir()))
 
-    def new_draft(self, name: str) -> publishing.FolderDraft:
-        return publishing.FolderDraft(self.path / name)
+    def new_draft(self, name: str) -> atomic_folder.FolderDraft:
+        return atomic_folder.FolderDraft(self.path / name)
 
     def write_file(self, name: str, text: str) -> None:
         replace_text(self.path / name, text)
@@ -122,7 +121,7 @@ class RunFolder(RunStore):
         return [name for name in names if os.path.realpath(self.path / name) not in linked]
 
     def delete_checkpoint(self, name: str) -> None:
-        publishing.remove(self.path / name)
+        atomic_folder.remove(self.path / name)
 
     def move_checkpoints(self, names: list[str], stem: str) -> "RunFolder":
         """Move checkpoints to a new `<stem>-N` run folder, keeping links to them valid, and return that folder."""
@@ -166,7 +165,7 @@ class RunFolder(RunStore):
                 raise CheckpointError(f"{self.path} is a checkpoint, not a run's folder. Change --experiment-name.")
             self._held = stack.enter_context(locking.FolderLock(self._lock_file))
             stack.callback(setattr, self, "_held", None)
-            publishing.recover_all(self.path)
+            atomic_folder.recover_all(self.path)
             self._replace_inner_links()
         except OSError as error:
             raise CheckpointError(f"cannot write to {self.path}: {error.strerror}. Choose another --save.") from error

@@ -6,13 +6,13 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 
-from mastercopy.checkpoint import manifest
 from mastercopy.checkpoint.reading import NativeCheckpoint
 from mastercopy.errors import CheckpointError, MastercopyError
 from mastercopy.runs.tags import BEST, TAG_NAME, RunId, Tag
 from mastercopy.runtime import ranks
-from mastercopy.storage.bucket.url import Location
+from mastercopy.storage import manifest
 from mastercopy.storage.draft import Draft
+from mastercopy.storage.location import Location
 
 TRACKER = "latest_checkpointed_iteration.txt"
 BEST_TRACKER = "best_checkpointed_iteration.txt"

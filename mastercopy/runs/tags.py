@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from mastercopy.checkpoint import manifest
 from mastercopy.runtime import ranks
+from mastercopy.storage import manifest
 from mastercopy.storage.bucket import objects
-from mastercopy.storage.bucket.url import Location, Url
+from mastercopy.storage.location import Location, Url
 
 BEST = "best"
 RELEASE = "release"

@@ -8,7 +8,7 @@ from typing import Any
 
 from mastercopy.errors import CheckpointError
 from mastercopy.runtime import ranks
-from mastercopy.storage.bucket.url import Location
+from mastercopy.storage.location import Location
 
 
 class Draft(ABC):

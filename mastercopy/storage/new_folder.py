@@ -4,18 +4,18 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from mastercopy.storage import publishing
+from mastercopy.storage import atomic_folder
 from mastercopy.storage.bucket import objects
 from mastercopy.storage.bucket.lease import Lease
 from mastercopy.storage.bucket.staging import Scratch
-from mastercopy.storage.bucket.url import Location
+from mastercopy.storage.location import Location
 
 
 @contextmanager
 def new_folder(place: Location) -> Iterator[Path]:
     """Yield a local folder to write in, whose files appear at `place` if the block succeeds."""
     if isinstance(place, Path):
-        with publishing.whole_or_absent(place) as folder:
+        with atomic_folder.whole_or_absent(place) as folder:
             yield folder
         return
     with Lease(place):

@@ -14,12 +14,12 @@ import torch
 import xxhash
 from torch import Tensor
 
-from mastercopy.checkpoint import manifest
-from mastercopy.checkpoint.loading import differences
 from mastercopy.checkpoint.reading import NativeCheckpoint
 from mastercopy.checkpoint.source import Source, TensorInfo
 from mastercopy.checkpoint.tensorfile import tensor_bytes
 from mastercopy.errors import CheckpointError
+from mastercopy.live.loading import differences
+from mastercopy.storage import manifest
 from mastercopy.storage.disk import CHECKSUM
 
 _AVERAGED = {torch.float32: np.float32, torch.float64: np.float64}

@@ -14,7 +14,7 @@ from mastercopy.formats.exports.tensors import Rounded, write_json, write_tensor
 from mastercopy.formats.sources.huggingface import ADAPTER_CONFIG, HuggingFaceFiles
 from mastercopy.runs.record import RunRecord
 from mastercopy.runtime import ranks
-from mastercopy.storage.bucket.url import Location
+from mastercopy.storage.location import Location
 from model.backbone import LoraConfig
 from model.export.folder import Export, head_size
 from model.registry import family_of, open_huggingface

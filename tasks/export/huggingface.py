@@ -16,7 +16,7 @@ from mastercopy.formats.exports.tensors import Rounded, write_json
 from mastercopy.formats.glm_names import HEAD_PREFIXES, PROMPT_PREFIX
 from mastercopy.formats.sources.huggingface import read_json
 from mastercopy.runtime import ranks
-from mastercopy.storage.bucket.url import Location
+from mastercopy.storage.location import Location
 from model.export.folder import Export, head_size, recorded_tokenizer
 from model.export.peft import write_adapter
 from model.registry import family_of

@@ -9,7 +9,7 @@ from mastercopy.checkpoint.source import Source
 from mastercopy.errors import printable
 from mastercopy.runs.record import RunRecord
 from mastercopy.runtime.hub import is_hub_name, model_file
-from mastercopy.storage.bucket.url import Location
+from mastercopy.storage.location import Location
 from model.export.folder import Export
 from model.registry import family_of
 from tasks.choices.pattern import BLANK, SLOT, fill

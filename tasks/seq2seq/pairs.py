@@ -8,7 +8,7 @@ from data_utils.readers.files import nonblank_lines, read_lines
 from data_utils.readers.json_files import read_object
 from data_utils.readers.row import Row
 from mastercopy import MastercopyError
-from mastercopy.checkpoint.manifest import is_plain_name
+from mastercopy.storage.manifest import is_plain_name
 
 XSUM_SPLITS = "XSum-TRAINING-DEV-TEST-SPLIT-90-5-5.json"
 _ESCAPES = {"-lrb-": "(", "-rrb-": ")", "-lsb-": "[", "-rsb-": "]", "-lcb-": "{", "-rcb-": "}", "``": '"', "''": '"'}

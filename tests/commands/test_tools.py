@@ -14,8 +14,8 @@ from safetensors.torch import save_file
 
 import commands
 import mastercopy
-from mastercopy.checkpoint import manifest as manifests
 from mastercopy.live import zero
+from mastercopy.storage import manifest as manifests
 from tests.mastercopy.checkpoint.test_checkpoints import Tied, adam_for
 from tests.support import architectures
 from tests.support.launch import ROOT, on_ranks

@@ -13,7 +13,7 @@ from arguments import get_args
 from engines.engine import Engine
 from fp16 import FP16_Optimizer
 from mastercopy import MastercopyError
-from mastercopy.live.split import split_of
+from mastercopy.live.notes import split_of
 from mastercopy.live.wrappers import unwrap
 from mastercopy.runtime.device import current_device
 from pretrain_gpt2 import initialize_distributed

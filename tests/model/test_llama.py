@@ -15,7 +15,7 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from arguments import get_args
 from mastercopy import MastercopyError
-from mastercopy.live.split import split_of
+from mastercopy.live.notes import split_of
 from model.llama import rotary
 from model.llama.config import ConfigError, LlamaConfig
 from tests.support import llamas

@@ -8,7 +8,8 @@ from torch import nn
 
 import mastercopy
 import mpu
-from mastercopy.live.split import Split, split_of
+from mastercopy.checkpoint.split import Split
+from mastercopy.live.notes import split_of
 from mastercopy.runtime.device import current_device
 from ops.dispatch import dropout
 from tests.support.launch import on_ranks

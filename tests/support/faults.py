@@ -12,9 +12,9 @@ import torch.distributed as dist
 from mastercopy.checkpoint.reading import NativeCheckpoint
 from mastercopy.checkpoint.saving import CheckpointWriter
 from mastercopy.runs.folder import RunFolder
-from mastercopy.runs.places import locate
+from mastercopy.runs.locating import locate
 from mastercopy.runs.tags import BEST
-from mastercopy.storage.publishing import FolderDraft
+from mastercopy.storage.atomic_folder import FolderDraft
 from tests.support.programs import finetune, pretrain
 
 PRETRAIN = "--train-iters 3 --save-interval 1 --keep-last 1 --resume --batch-size 2 --eval-interval 0"

@@ -4,7 +4,7 @@ import torch
 
 from arguments import Settings
 from data_utils.batching import Sample
-from mastercopy.checkpoint.loading import load_weights
+from mastercopy.live.loading import load_weights
 from mastercopy.live.state import LiveState
 from model import GLMModel, ModelConfig
 from model.glm.model import GLM

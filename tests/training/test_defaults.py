@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from mastercopy.checkpoint import manifest as manifests
+from mastercopy.storage import manifest as manifests
 from tests.support import spies
 from tests.support.launch import launch, on_gpus
 from tests.support.programs import (

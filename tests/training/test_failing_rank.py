@@ -22,10 +22,10 @@ TP, ZERO = "--model-parallel-size 2", "--zero-stage 3"
 SECONDS = 10
 # The program, its layout, the rank that fails, and the function in which it does.
 STAGES = [
-    ("save", TP, 1, "mastercopy.live.split:Split.join"),
+    ("save", TP, 1, "mastercopy.checkpoint.split:Split.join"),
     ("save", ZERO, 1, "mastercopy.checkpoint.relay:Relay.__init__"),
     ("save", f"{ZERO} --async-save", 0, "mastercopy.checkpoint.relay:Relay._received"),
-    ("save", "", 0, "mastercopy.storage.publishing:FolderDraft._replace_old"),
+    ("save", "", 0, "mastercopy.storage.atomic_folder:FolderDraft._replace_old"),
     ("load", ZERO, 1, "mastercopy.live.state:LiveState.write"),
     ("evaluate", ZERO, 1, "tasks.choices.task:ChoiceTask.evaluate"),
     ("decode", TP, 1, "tasks.generation.decoder:Decoder.generate"),
@@ -35,22 +35,22 @@ MORE_STAGES = [
     ("save", ZERO, 1, "mastercopy.live.state:LiveState.check"),
     ("save", ZERO, 0, "mastercopy.live.state:LiveState.flat_slices"),
     ("save", "", 0, "mastercopy.runs.folder:RunFolder.prepare"),
-    ("save", "", 0, "mastercopy.storage.publishing:FolderDraft._lock_and_create"),
-    ("save", TP, 0, "mastercopy.live.split:Split.join"),
-    ("save", TP, 1, "mastercopy.live.split:Split.gather"),
+    ("save", "", 0, "mastercopy.storage.atomic_folder:FolderDraft._lock_and_create"),
+    ("save", TP, 0, "mastercopy.checkpoint.split:Split.join"),
+    ("save", TP, 1, "mastercopy.checkpoint.split:Split.gather"),
     ("save", f"{TP} --async-save", 1, "mastercopy.checkpoint.saving:_on_host"),
     ("save", ZERO, 1, "mastercopy.checkpoint.relay:Relay.start"),
     ("save", ZERO, 1, "mastercopy.checkpoint.relay:Relay.pieces"),
     ("save", "--zero-stage 2", 0, "mastercopy.checkpoint.relay:Relay.finish"),
     ("save", ZERO, 1, "mastercopy.storage.disk:ChecksummedFile.write"),
     ("save", "--async-save", 1, "mastercopy.storage.disk:ChecksummedFile.write"),
-    ("save", "", 0, "mastercopy.checkpoint.manifest:encode"),
+    ("save", "", 0, "mastercopy.storage.manifest:encode"),
     ("save", "", 0, "mastercopy.runs.folder:RunFolder.track"),
     ("load", "", 0, "mastercopy.runs.folder:RunFolder.checkpoints"),
-    ("load", "", 1, "mastercopy.checkpoint.manifest:read"),
-    ("load", "", 1, "mastercopy.checkpoint.manifest:check_file"),
+    ("load", "", 1, "mastercopy.storage.manifest:read"),
+    ("load", "", 1, "mastercopy.storage.manifest:check_file"),
     ("load", ZERO, 0, "mastercopy.checkpoint.tensorfile:TensorFiles.read"),
-    ("load", TP, 1, "mastercopy.live.split:Split.own_shard"),
+    ("load", TP, 1, "mastercopy.checkpoint.split:Split.own_shard"),
     ("load", ZERO, 1, "mastercopy.live.state:LiveState.write_optimizer"),
     ("load", "", 1, "engines.random_state:restore"),
     ("step", "", 1, "training.loop:Trainer.step"),
@@ -194,6 +194,9 @@ def test_a_busy_rank_notices_that_another_was_killed(base):
 def test_a_failure_on_one_gpu_ends_both(base):
     with on_gpus():
         outcome = outcome_of(
-            "save", placed(TP)[1], partial(_fail_in, "mastercopy.live.split:Split.gather", 1, _run_out_of_memory), base
+            "save",
+            placed(TP)[1],
+            partial(_fail_in, "mastercopy.checkpoint.split:Split.gather", 1, _run_out_of_memory),
+            base,
         )
     outcome.refused("rank 1 failed", "out of memory")

@@ -13,7 +13,7 @@ import pytest
 from mastercopy.checkpoint.reading import NativeCheckpoint
 from mastercopy.runs import folder as run_folder
 from mastercopy.runs.folder import RunFolder
-from mastercopy.runs.places import locate
+from mastercopy.runs.locating import locate
 from mastercopy.runs.store import TRACKER
 from mastercopy.runs.tags import BEST
 from tests.support import faults

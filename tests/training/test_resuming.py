@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from mastercopy.checkpoint import manifest as manifests
 from mastercopy.runs.store import TRACKER
+from mastercopy.storage import manifest as manifests
 from tasks.seq2seq.pairs import XSUM_SPLITS
 from tests.support import faults
 from tests.support.launch import ROOT, launch

@@ -13,7 +13,7 @@ import torch
 
 import mastercopy
 from mastercopy import CheckpointError
-from mastercopy.checkpoint import saving, sharing
+from mastercopy.checkpoint import frozen_files, saving
 from mastercopy.live.wrappers import unwrap
 from tests.support import llamas
 from tests.support.programs import SHAPE, assert_same_tensors, finetune, manifest, pretrain, tool, weights
@@ -85,8 +85,8 @@ def test_later_tags_link_one_file_across_a_resume_and_outlive_each_other(ranks, 
 
 
 def _counting_checks():
-    checked, check = [], sharing.manifest.check_file
-    sharing.manifest.check_file = lambda path, *more: checked.append(str(path)) or check(path, *more)
+    checked, check = [], frozen_files.manifest.check_file
+    frozen_files.manifest.check_file = lambda path, *more: checked.append(str(path)) or check(path, *more)
     return checked
 
 
@@ -162,9 +162,9 @@ def test_no_checkpoint_comes_to_depend_on_a_symbolic_link():
 
 def _rotting():
     """The disk damages the file, and its stamp does not show it."""
-    sharing.SECONDS_BETWEEN_SCRUBS = 0
-    of = sharing.Stamp.of
-    sharing.Stamp.of = lambda path: of(path)._replace(ctime=0)
+    frozen_files.SECONDS_BETWEEN_SCRUBS = 0
+    of = frozen_files.Stamp.of
+    frozen_files.Stamp.of = lambda path: of(path)._replace(ctime=0)
     _after_save(1, partial(_flip_a_byte, tag=1))
     start = threading.Thread.start
     threading.Thread.start = lambda thread: (start(thread), "scrub" in thread.name and thread.join())

@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from mastercopy.checkpoint import manifest as manifests
 from mastercopy.runs.folder import RunFolder
+from mastercopy.storage import manifest as manifests
 from tests.support import spies
 from tests.support.models import pretrained
 from tests.support.programs import (

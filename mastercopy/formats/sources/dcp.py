@@ -10,13 +10,13 @@ from typing import Any
 import xxhash
 from torch import Tensor
 
+from mastercopy.checkpoint import param_groups
 from mastercopy.checkpoint.precision import stored_dtype
 from mastercopy.checkpoint.source import Source, TensorInfo
 from mastercopy.checkpoint.tensorfile import tensor_bytes
 from mastercopy.errors import CheckpointError, Unsupported, some_of
 from mastercopy.formats.sources.dcp_files import METADATA, DcpFiles
 from mastercopy.formats.sources.huggingface import read_json, saved_file
-from mastercopy.live import param_groups
 
 # Transformers' Trainer saves two checkpoints in its folder.
 TRAINER_MODEL, _TRAINER_OPTIMIZER = "pytorch_model_fsdp_0", "optimizer_0"

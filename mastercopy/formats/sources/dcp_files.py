@@ -8,10 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mastercopy.checkpoint.manifest import is_plain_name
 from mastercopy.checkpoint.source import TensorInfo
 from mastercopy.errors import CheckpointError, DamagedCheckpoint, Unsupported
 from mastercopy.formats.sources.pickles import read_plain_pickle, read_saved_part
+from mastercopy.storage.manifest import is_plain_name
 
 METADATA = ".metadata"
 

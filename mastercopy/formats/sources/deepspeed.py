@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from mastercopy.checkpoint import param_groups
 from mastercopy.checkpoint.source import Source
 from mastercopy.errors import DamagedCheckpoint, Unsupported, some_of
 from mastercopy.formats.sources.flat_groups import (
@@ -23,7 +24,6 @@ from mastercopy.formats.sources.flat_groups import (
 from mastercopy.formats.sources.huggingface import saved_file
 from mastercopy.formats.sources.pickles import borrowed, read_pickle, tensors_in
 from mastercopy.formats.sources.unpickling import holds_placeholder
-from mastercopy.live import param_groups
 
 FILES = "*mp_rank_*_states.pt"
 # File pattern -> the unsupported layout that it indicates. Order matters: experts' files start with `layer_` too.

@@ -10,11 +10,11 @@ from torch import Tensor
 
 from mastercopy.checkpoint.precision import HALF_DTYPES, stored_dtype
 from mastercopy.checkpoint.source import Source, TensorInfo
+from mastercopy.checkpoint.split import Split
 from mastercopy.errors import CheckpointError
 from mastercopy.formats.glm_names import optimizer_groups
 from mastercopy.formats.sources.flat_groups import MOMENTS, FlatGroups, numbered_files
 from mastercopy.formats.sources.pickles import borrowed, read_pickle, tensors_in
-from mastercopy.live.split import Split
 from mastercopy.runtime import ranks
 
 MODEL_FILES = "mp_rank_*_model_states.pt"

@@ -6,12 +6,12 @@ from typing import Any
 
 from torch import Tensor
 
-from mastercopy.checkpoint.manifest import MAX_BYTES, is_plain_name
 from mastercopy.checkpoint.source import Source
 from mastercopy.checkpoint.tensorfile import TensorFiles
 from mastercopy.errors import CheckpointError
 from mastercopy.formats.sources.pickles import borrowed, read_pickle, tensors_in
 from mastercopy.runtime.hub import model_file
+from mastercopy.storage.manifest import MAX_BYTES, is_plain_name
 
 WEIGHT_FILES = ("model.safetensors", "adapter_model.safetensors", "pytorch_model.bin", "adapter_model.bin")
 ADAPTER_CONFIG = "adapter_config.json"

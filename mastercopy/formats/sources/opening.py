@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from mastercopy.checkpoint import manifest
+from mastercopy.checkpoint.opening import download_folder, open_native
 from mastercopy.checkpoint.source import Source
 from mastercopy.errors import CheckpointError, DamagedCheckpoint, Unsupported, url_scheme
 from mastercopy.formats.sources import deepspeed, universal
@@ -11,14 +11,14 @@ from mastercopy.formats.sources.glm2021 import Glm2021Checkpoint, holds_glm
 from mastercopy.formats.sources.huggingface import CONFIG_FILES, HuggingFaceFiles, holds_weights, model_folder
 from mastercopy.runs.bucket import RemoteRun
 from mastercopy.runs.folder import RunFolder
-from mastercopy.runs.places import locate, locate_remote
+from mastercopy.runs.locating import locate, locate_remote
 from mastercopy.runs.store import TRACKER
 from mastercopy.runs.tags import BEST, CHECKPOINT_FILES, TAG_NAME
 from mastercopy.runtime import ranks
 from mastercopy.runtime.hub import is_hub_name
+from mastercopy.storage import manifest
 from mastercopy.storage.bucket import objects
-from mastercopy.storage.bucket.downloading import download_folder, open_native
-from mastercopy.storage.bucket.url import Listed, Url, as_location
+from mastercopy.storage.location import Listed, Url, as_location
 
 OURS, GLM_2021, DEEPSPEED, DCP, HUGGING_FACE = "ours", "glm", "deepspeed", "dcp", "huggingface"
 _DEEPSPEED_TRACKERS = ("latest", "latest_universal")

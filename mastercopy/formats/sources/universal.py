@@ -8,12 +8,12 @@ from typing import Any
 
 from torch import Tensor
 
-from mastercopy.checkpoint.manifest import is_plain_name
 from mastercopy.checkpoint.precision import HALF_DTYPES, fits_in
 from mastercopy.errors import DamagedCheckpoint, Unsupported
 from mastercopy.formats.sources.deepspeed import DeepSpeedCheckpoint, shapes_of
 from mastercopy.formats.sources.flat_groups import MOMENTS, group_states
 from mastercopy.formats.sources.pickles import read_pickle, read_saved
+from mastercopy.storage.manifest import is_plain_name
 
 FOLDER = "zero"
 

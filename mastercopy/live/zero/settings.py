@@ -7,7 +7,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from mastercopy.errors import Unsupported
-from mastercopy.live.split import split_of
+from mastercopy.live.notes import split_of
 from mastercopy.live.wrappers import is_a
 from mastercopy.live.zero import is_tested_version
 

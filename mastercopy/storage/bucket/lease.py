@@ -20,7 +20,7 @@ from mastercopy.errors import CheckpointError, MastercopyError
 from mastercopy.runtime import ranks
 from mastercopy.runtime.exit_hooks import at_sudden_exit
 from mastercopy.storage import locking
-from mastercopy.storage.bucket.url import Url, briefly
+from mastercopy.storage.location import Url, briefly
 
 FOLDER = ".lease"
 RENEWAL_SECONDS = 5.0

@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from mastercopy.checkpoint import manifest
 from mastercopy.errors import MastercopyError
 from mastercopy.runtime import ranks
+from mastercopy.storage import manifest
 from mastercopy.storage.bucket.uploading import NOTE
 
 

@@ -14,11 +14,11 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from mastercopy.checkpoint import manifest
 from mastercopy.errors import Archived, CheckpointError, DamagedCheckpoint, some_of
+from mastercopy.storage import manifest
 from mastercopy.storage.bucket import lease
-from mastercopy.storage.bucket.url import Listed, Url, aside
 from mastercopy.storage.disk import CHECKSUM
+from mastercopy.storage.location import Listed, Url, aside
 
 UNFINISHED = ".unfinished"
 OWN_FILE = re.compile(r"(model|optimizer)[-\w]*\.safetensors(\.index\.json)?|rng\.json|tokenizer\w*\.(json|model)")

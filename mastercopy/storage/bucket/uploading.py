@@ -13,15 +13,15 @@ from pathlib import Path
 from secrets import token_hex
 from typing import Any
 
-from mastercopy.checkpoint import manifest
 from mastercopy.errors import CheckpointError, MastercopyError
 from mastercopy.runtime import ranks
 from mastercopy.runtime.exit_hooks import at_sudden_exit
+from mastercopy.storage import manifest
 from mastercopy.storage.bucket import objects, staging
 from mastercopy.storage.bucket.lease import Lease
-from mastercopy.storage.bucket.url import Listed, Url
 from mastercopy.storage.disk import CHECKSUM, check_writable, checksum, make_private, sync_folder
 from mastercopy.storage.draft import Draft
+from mastercopy.storage.location import Listed, Url
 
 # The most checkpoints that wait on the local disk. An epoch may end with two: `best` and a numbered one.
 MAX_BACKLOG = 2

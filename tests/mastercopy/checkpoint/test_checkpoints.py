@@ -13,11 +13,12 @@ from torch import nn
 import mastercopy
 from fp16 import FP16_Module
 from mastercopy import CheckpointError
-from mastercopy.checkpoint import manifest, saving, tensorfile
+from mastercopy.checkpoint import saving, tensorfile
 from mastercopy.checkpoint.source import TensorInfo
 from mastercopy.live import zero
 from mastercopy.runs.folder import RunFolder
 from mastercopy.runs.store import TRACKER
+from mastercopy.storage import manifest
 from tests.support.launch import on_ranks
 from tests.support.programs import assert_same_tensors, pretrain, same_bits, weights
 

@@ -12,8 +12,8 @@ from safetensors.torch import load_file
 
 import mastercopy
 import mastercopy.hf
-from mastercopy.checkpoint import manifest as manifests
 from mastercopy.live import zero
+from mastercopy.storage import manifest as manifests
 from tests.support.launch import launch
 from tests.support.programs import assert_same_tensors, manifest, moments, tool
 

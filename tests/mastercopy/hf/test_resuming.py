@@ -21,11 +21,11 @@ from torch.distributed.checkpoint import FileSystemReader
 
 import mastercopy.hf
 from mastercopy import CheckpointError
-from mastercopy.checkpoint import manifest as manifests
 from mastercopy.hf import attendance, folders
 from mastercopy.hf.restricted_loading import restricted_loading
 from mastercopy.live.fp32_layers import keep_out_of_autocast
 from mastercopy.live.state import LiveState
+from mastercopy.storage import manifest as manifests
 from tests.gpu.support import needs
 from tests.support import architectures, hf, witness
 from tests.support.cases import LEFT_TO_STOCK, Case, trainer_of

@@ -13,7 +13,7 @@ from werkzeug.serving import make_server
 from werkzeug.test import Client
 
 import mastercopy
-from mastercopy.storage.bucket import url as urls
+from mastercopy.storage import location as urls
 from tests.mastercopy.storage.test_bucket import filled, loaded
 from tests.support.programs import finetune, pretrain, tool
 from training.finetuning import Finetuning

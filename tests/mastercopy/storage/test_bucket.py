@@ -21,11 +21,11 @@ from torch import nn
 import commands
 import mastercopy
 from arguments import get_args
+from mastercopy.checkpoint.opening import open_native
 from mastercopy.runs.store import TRACKER
 from mastercopy.storage.bucket import driver_errors, lease, objects
-from mastercopy.storage.bucket.downloading import open_native
 from mastercopy.storage.bucket.staging import Scratch
-from mastercopy.storage.bucket.url import Url, as_location
+from mastercopy.storage.location import Url, as_location
 from pretrain_gpt2 import initialize_distributed
 from tests.support import llamas, s3
 from tests.support.launch import launch, on_ranks

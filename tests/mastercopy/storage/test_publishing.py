@@ -11,8 +11,7 @@ from torch import nn
 import commands
 import mastercopy
 import mastercopy.hf
-from mastercopy.checkpoint import manifest
-from mastercopy.storage import publishing
+from mastercopy.storage import atomic_folder, manifest
 from tests.support import filesystems
 from tests.support.launch import launch
 
@@ -59,7 +58,7 @@ def test_a_write_protected_checkpoint_is_not_replaced():
 
 def test_a_new_folder_never_replaces_files_and_leaves_nothing_beside_it():
     def write(meanwhile=lambda: None):
-        with publishing.whole_or_absent(Path("parent/out")) as folder:
+        with atomic_folder.whole_or_absent(Path("parent/out")) as folder:
             (folder / "ours").touch()
             meanwhile()
 

@@ -3,14 +3,13 @@
 import os
 from pathlib import Path
 
-from mastercopy.checkpoint import manifest
 from mastercopy.errors import CheckpointError, refuse_url
 from mastercopy.runs.bucket import RemoteRun
 from mastercopy.runs.folder import RunFolder
 from mastercopy.runs.store import RunStore
-from mastercopy.storage import publishing
+from mastercopy.storage import atomic_folder, manifest
 from mastercopy.storage.bucket import objects
-from mastercopy.storage.bucket.url import Location, Url, briefly
+from mastercopy.storage.location import Location, Url, briefly
 from mastercopy.storage.new_folder import new_folder as new_folder
 
 
@@ -24,7 +23,7 @@ def locate(path: str | os.PathLike[str], prefer_best: bool = False) -> Path:
     With `prefer_best`, a run folder's `best` is taken if it has one.
     """
     refuse_url(path)
-    folder = publishing.readable(Path(path))
+    folder = atomic_folder.readable(Path(path))
     if not folder.is_dir():
         problem = "is a file. Give the folder of the checkpoint" if folder.exists() else "does not exist"
         raise CheckpointError(f"{path} {problem}.")

@@ -14,12 +14,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from mastercopy.checkpoint import manifest
 from mastercopy.checkpoint.reading import NativeCheckpoint
 from mastercopy.checkpoint.source import Source, TensorInfo
 from mastercopy.checkpoint.tensorfile import Layout
 from mastercopy.errors import CheckpointError, DamagedCheckpoint, MastercopyError
 from mastercopy.runtime import ranks
+from mastercopy.storage import manifest
 from mastercopy.storage.disk import ChecksummedFile, Stamp
 
 SECONDS_BETWEEN_SCRUBS = 900.0

@@ -10,10 +10,9 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
-from mastercopy.checkpoint import manifest
 from mastercopy.errors import CheckpointError, MastercopyError, NewerFormat
 from mastercopy.runtime import ranks
-from mastercopy.storage import partials
+from mastercopy.storage import manifest, partials
 from mastercopy.storage.disk import sync_folder, unused_name
 from mastercopy.storage.draft import Draft
 from mastercopy.storage.locking import file_lock

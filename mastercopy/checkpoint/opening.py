@@ -4,13 +4,13 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
-from mastercopy.checkpoint import manifest
 from mastercopy.checkpoint.reading import FileList, NativeCheckpoint, open_folder
 from mastercopy.errors import CheckpointError, DamagedCheckpoint
 from mastercopy.runtime import ranks
+from mastercopy.storage import manifest
 from mastercopy.storage.bucket import objects
 from mastercopy.storage.bucket.staging import Scratch, reporting_os_errors, scratch_for_each_machine
-from mastercopy.storage.bucket.url import Listed, Location, Url
+from mastercopy.storage.location import Listed, Location, Url
 
 _ATTEMPTS = 3
 _kept_until_exit: list[Scratch] = []

@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 
-from mastercopy.checkpoint import values
+from mastercopy.checkpoint import param_groups, values
 from mastercopy.checkpoint.source import Source
 from mastercopy.errors import CheckpointError, some_of
-from mastercopy.live import optimizers, param_groups
+from mastercopy.live import optimizers
 from mastercopy.live.optimizer_state import RECOMPUTED
 from mastercopy.live.state import LiveState
 from mastercopy.runtime import ranks
