@@ -51,12 +51,6 @@ def bookmark() -> Callable[[], None]:
     return rewind
 
 
-def saved_data_parallel_size(saved: bytes) -> int:
-    """Return the number of data-parallel ranks of the run that saved this random state."""
-    world_size, model_parallel_size, _ = json.loads(saved)["layout"]
-    return world_size // model_parallel_size
-
-
 def capture() -> bytes:
     """Return the random state of all ranks, as the contents of `FILE_NAME`. Every rank must call this."""
     own = {

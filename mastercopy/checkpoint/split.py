@@ -8,8 +8,6 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from mastercopy.live.notes import note, notes
-
 
 class Sharding(Protocol):
     """A description of how tensor parallelism divides one parameter among the ranks of a group."""
@@ -71,15 +69,3 @@ class Split:
         shards = [shard.new_empty(shard.shape) for _ in range(self.ranks)]
         dist.all_gather(shards, shard.contiguous(), group=self.group)
         return self.join(shards)
-
-
-def declare_split(parameter: Any, split: Split) -> None:
-    """Mark a parameter as one rank's shard under `split`."""
-    note(parameter, split=split)
-    parameter.model_parallel = True  # DeepSpeed's gradient norm reads this name
-
-
-def split_of(parameter: Tensor) -> Split | None:
-    """Return the parameter's declared split, or None if it has none or is on a single rank."""
-    split = notes(parameter).get("split")
-    return split if split is not None and split.ranks > 1 else None

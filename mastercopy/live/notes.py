@@ -9,12 +9,14 @@ from typing import Any, TypedDict, Unpack
 import torch
 from torch import Tensor, nn
 
+from mastercopy.checkpoint.split import Split
+
 
 class Notes(TypedDict, total=False):
     # About a tensor
     master: Tensor | None  # its fp32 value: an optimizer's master if that requires a gradient, and else a backup
     gradient_sum: Tensor | None  # the fp32 sum of the gradients of this step's earlier microbatches
-    split: Any  # the `Split` of a tensor-parallel shard
+    split: Split  # how tensor parallelism has cut it
     for_inference: bool  # it is never trained or saved, so it needs no backup
     loaded_from_half: bool
     rounded_at_start: bool  # its fp32 values were lost before training began
@@ -38,3 +40,15 @@ def notes(subject: Any) -> Notes:
 def note(subject: Any, **changes: Unpack[Notes]) -> None:
     """Update the notes about `subject`. A shallow copy of it, such as a DataParallel replica, keeps its own."""
     subject.__dict__["_mastercopy_notes"] = notes(subject) | changes
+
+
+def declare_split(parameter: Any, split: Split) -> None:
+    """Mark a parameter as one rank's shard under `split`."""
+    note(parameter, split=split)
+    parameter.model_parallel = True  # DeepSpeed's gradient norm reads this name
+
+
+def split_of(parameter: Tensor) -> Split | None:
+    """Return the parameter's declared split, or None if it has none or is on a single rank."""
+    split = notes(parameter).get("split")
+    return split if split is not None and split.ranks > 1 else None

@@ -10,7 +10,6 @@ from mastercopy.runs.store import RunStore
 from mastercopy.storage import atomic_folder, manifest
 from mastercopy.storage.bucket import objects
 from mastercopy.storage.location import Location, Url, briefly
-from mastercopy.storage.new_folder import new_folder as new_folder
 
 
 def run_at(place: Location) -> RunStore:

@@ -1,4 +1,4 @@
-"""`Url`: a place in a remote store, and every call that we make to fsspec."""
+"""`Location`: a local `Path`, or a `Url` in a remote store. Every call to fsspec is in this module."""
 
 import os
 import posixpath
