@@ -20,7 +20,7 @@ test: lint
 	OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses 2
 
 # The kernels, models, flags and checkpoint format, and a few whole runs against their stored losses.
-QUICK := tests/test_architecture.py tests/test_compatibility.py tests/arguments tests/data_utils tests/fp16 tests/ops \
+QUICK := tests/test_architecture.py tests/mastercopy/test_layers.py tests/test_compatibility.py tests/arguments tests/data_utils tests/fp16 tests/ops \
 	tests/model tests/mpu tests/mastercopy/checkpoint/test_checkpoints.py tests/mastercopy/runs/test_record.py \
 	tests/engines/test_train_step.py tests/tasks/test_file_forms.py tests/training/test_recorded_losses.py tests/training/test_resuming.py
 

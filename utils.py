@@ -46,7 +46,7 @@ from model.mending import mend_shared_files
 from model.registry import open_huggingface
 
 # The flags set these keys of the optimizer's groups, so a load leaves them alone.
-_SET_BY_FLAGS = ("betas", "eps", "weight_decay", "decoupled_weight_decay")
+_SET_BY_FLAGS = ("betas", "eps", "weight_decay", "decoupled_weight_decay", "lr_scale")
 
 
 class RunState(NamedTuple):

@@ -73,6 +73,7 @@ def _rule(holds: Callable[["Resolved"], object], otherwise: str) -> "Rule[Resolv
     return Rule(holds, otherwise)
 
 
+_FAMILY = Fact.FAMILY_READS_IT
 _EPOCHS = _rule(lambda run: not run.only_scores, "where nothing is trained")
 _STEPS = _rule(lambda run: run.epochs if run.program == FINETUNE else run.train_iters, "where nothing is trained")
 _HAS_RUN = _rule(lambda run: not run.only_scores or run.load or run.resume, "where nothing is trained")
@@ -142,6 +143,7 @@ flag = partial(_declare, ())
 common = partial(flag, common=True)  # shown by --help
 per_task = partial(_declare, [Fact.TASK_READS_IT])  # only the tasks that list it in `own_flags` read it
 per_finetuning = partial(per_task, only=(FINETUNE,))
+for_llama = partial(_declare, [_FAMILY])
 for_glm = partial(_declare, [_GLM])
 for_fp16 = partial(_declare, [_rule(lambda run: run.fp16, "without --fp16")], only=TRAINING)
 
@@ -242,24 +244,18 @@ class Model(_Group):
         "how to initialise added positions",
         choices=("random", "copy"),
         only=TRAINING,
-        when=[Fact.FAMILY_READS_IT, Fact.ADDED_POSITIONS],
+        when=[_FAMILY, Fact.ADDED_POSITIONS],
     )
-    rope_scaling: str | None = flag(
-        None, "Llama: how to reach the added positions", choices=("linear", "yarn"), when=[Fact.FAMILY_READS_IT]
+    rope_scaling: str | None = for_llama(None, "Llama: how to reach the added positions", choices=("linear", "yarn"))
+    num_key_value_heads: int | None = for_llama(
+        None, "Llama: key and value heads, if fewer than the queries'", POSITIVE
     )
-    num_key_value_heads: int | None = flag(
-        None, "Llama: key and value heads, if fewer than the queries'", POSITIVE, when=[Fact.FAMILY_READS_IT]
-    )
-    intermediate_size: int | None = flag(
-        None, "Llama: size of the MLP, if not about 8/3 of the hidden size", when=[Fact.FAMILY_READS_IT]
-    )
-    layernorm_epsilon: float = flag(1e-5, "Llama: epsilon of RMSNorm", when=[Fact.FAMILY_READS_IT])
-    rope_theta: float = flag(10000.0, "Llama: base of the rotary frequencies", _ABOVE_ONE, when=[Fact.FAMILY_READS_IT])
-    no_tie_embeddings: bool = flag(
-        False, "Llama: give the output layer a weight of its own", when=[Fact.FAMILY_READS_IT]
-    )
-    attention_bias: bool = flag(False, "Llama: add biases to attention's projections", when=[Fact.FAMILY_READS_IT])
-    mlp_bias: bool = flag(False, "Llama: add biases to the MLP's projections", when=[Fact.FAMILY_READS_IT])
+    intermediate_size: int | None = for_llama(None, "Llama: size of the MLP, if not about 8/3 of the hidden size")
+    layernorm_epsilon: float = for_llama(1e-5, "Llama: epsilon of RMSNorm")
+    rope_theta: float = for_llama(10000.0, "Llama: base of the rotary frequencies", _ABOVE_ONE)
+    no_tie_embeddings: bool = for_llama(False, "Llama: give the output layer a weight of its own")
+    attention_bias: bool = for_llama(False, "Llama: add biases to attention's projections")
+    mlp_bias: bool = for_llama(False, "Llama: add biases to the MLP's projections")
     pretrained_bert: bool = flag(False, "finetune the BERT or RoBERTa of --tokenizer-model-type", only=(FINETUNE,))
     tokenizer_type: str = common(_TOKENIZERS[0], "GPT-2's for a new left-to-right model", choices=_TOKENIZERS)
     tokenizer_model_type: str | None = flag(
@@ -349,12 +345,8 @@ class Training(_Group):
     adam_beta1: float = flag(0.9, "decay rate of Adam's first moment", BELOW_ONE, when=[_STEPS])
     adam_beta2: float = flag(0.999, "decay rate of Adam's second moment", BELOW_ONE, when=[_STEPS])
     adam_eps: float = flag(1e-8, "Adam's epsilon", POSITIVE, when=[_STEPS])
-    hidden_dropout: float = flag(
-        0.1, "dropout on embeddings and sublayer outputs", BELOW_ONE, when=[_STEPS, Fact.FAMILY_READS_IT]
-    )
-    attention_dropout: float = flag(
-        0.1, "dropout on attention probabilities", BELOW_ONE, when=[_STEPS, Fact.FAMILY_READS_IT]
-    )
+    hidden_dropout: float = flag(0.1, "dropout on embeddings and sublayer outputs", BELOW_ONE, when=[_STEPS, _FAMILY])
+    attention_dropout: float = flag(0.1, "dropout on attention probabilities", BELOW_ONE, when=[_STEPS, _FAMILY])
     output_dropout: float = per_task(0.1, "dropout in the classifier head", BELOW_ONE, only=(FINETUNE,), when=[_EPOCHS])
     freeze_transformer: bool = flag(
         False, "train only --tune-prefix-layers, a classifier head and a prompt", when=[_EPOCHS, _NO_LORA]
@@ -496,7 +488,7 @@ class Precision(_Group):
         False, "on an Ampere GPU or a later one, round the operands of fp32 products to TF32", when=[Fact.AMPERE]
     )
     attention_scale: float = flag(
-        1.0, "shrink attention scores by this factor, against fp16 overflow", AT_LEAST_ONE, when=[Fact.FAMILY_READS_IT]
+        1.0, "shrink attention scores by this factor, against fp16 overflow", AT_LEAST_ONE, when=[_FAMILY]
     )
     loss_scale: float | None = for_fp16(
         None, "a fixed loss scale; without it, or at 0, it is dynamic", NOT_NEGATIVE, when=[_EPOCHS]
@@ -527,16 +519,13 @@ class Speed(_Group):
     """speed and memory"""
 
     checkpoint_activations: bool = flag(
-        False, "recompute activations to save memory", only=TRAINING, when=[_STEPS, Fact.FAMILY_READS_IT]
+        False, "recompute activations to save memory", only=TRAINING, when=[_STEPS, _FAMILY]
     )
     checkpoint_num_layers: int = flag(
         1, "layers in each recomputed segment", POSITIVE, only=TRAINING, when=[_RECOMPUTE, _STEPS]
     )
     compile: bool = flag(
-        False,
-        "fuse the operations of each layer and of the loss with torch.compile",
-        only=TRAINING,
-        when=[Fact.FAMILY_READS_IT],
+        False, "fuse the operations of each layer and of the loss with torch.compile", only=TRAINING, when=[_FAMILY]
     )
     no_apex: bool = flag(False, "use PyTorch's Adam and LayerNorm even where NVIDIA Apex is installed", when=[Fact.GPU])
 

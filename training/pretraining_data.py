@@ -7,7 +7,7 @@ from fractions import Fraction
 from pathlib import Path
 from typing import NamedTuple
 
-from arguments import Settings, report_if_given, report_no_effect
+from arguments import Fact, Settings, report_lack
 from arguments.checks import split_shares
 from data_utils.blend import BlendPosition, parse_blend
 from data_utils.corpus import Corpus
@@ -164,9 +164,9 @@ class _Reader:
 
     def report_unused_flags(self) -> None:
         args = self._args
-        if args.ignore_vocabulary and not self._has_ids:
-            report_no_effect(["--ignore-vocabulary"], "without an indexed corpus")
+        if not self._has_ids:
+            report_lack(args, Fact.INDEXED_CORPUS)
         if not self._has_text:
-            report_if_given(args, ["text_key", "data_encoding", "cache_dir", "fold_quotes"], "on indexed corpora")
+            report_lack(args, Fact.TEXT)
         elif args.text_key and not self._reads_key:
-            report_no_effect(["--text-key"], "on plain text")
+            report_lack(args, Fact.ROWS)

@@ -9,6 +9,7 @@ from arguments import Settings
 from arguments.parser import with_values
 from mastercopy import MastercopyError
 from mastercopy.checkpoint.source import Source
+from mastercopy.functions import Result
 from mastercopy.runtime import ranks
 
 _MATRICES = 4  # a fingerprint covers this many of the smallest matrices
@@ -18,7 +19,7 @@ class AnotherRun(MastercopyError):
     """Under `--resume-if-same`, the folder's run is not the one that the command asks for. It names what differs."""
 
 
-def continue_if_same(run: Callable[[Settings], None], args: Settings) -> None:
+def continue_if_same(run: Callable[[Settings], Result], args: Settings) -> Result:
     """Call `run`. Under `--resume-if-same` or after a restart, try to resume first. Every rank must call this."""
     (restarts,) = ranks.all_sum(os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") != "0")  # each node counts its own
     if args.resume:

@@ -124,7 +124,7 @@ class RunStart:
                 ranks.log(UNUSED_OPTIMIZER)
             source.close()
         if args.continuous_prompt and args.prompt_init and config.prompt and self.mode is Mode.NEW:
-            start_prompt_from_words(LiveState(state.model, state.optimizer), label_tokens, args.seed)
+            start_prompt_from_words(LiveState(state.model, state.optimizer), label_tokens, args)
 
     def adapt_schedule(self, schedule: AnnealingLR, job: Job, progress: Progress) -> None:
         """Shorten the warm-up with the schedule. Under another global batch, spread the rest over the steps left."""

@@ -1,1 +1,1 @@
-"""Checkpoints in object storage, or at any other URL that fsspec reaches. docs/buckets.md describes the protocol."""
+"""Checkpoints in object storage, or at any other URL that fsspec reaches. docs/reference.md describes the protocol."""
