@@ -16,6 +16,10 @@ with suppress(ModuleNotFoundError):  # `make test-gpu` does without
     settings.register_profile("quick", derandomize=True, max_examples=60, deadline=None, database=None)
     settings.load_profile("quick")
 
+# Ranks outnumber the cores. A gloo thread that preempts the holder of its lock would spin for a whole time slice.
+with suppress(AttributeError, OSError):
+    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+
 # Some containers turn TF32 on, and the tests hold fp32 to its own precision.
 os.environ.pop("TORCH_ALLOW_TF32_CUBLAS_OVERRIDE", None)
 torch.set_float32_matmul_precision("highest")

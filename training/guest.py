@@ -12,8 +12,8 @@ import torch
 import torch.distributed as dist
 from torch._dynamo import config as dynamo
 
-import mpu.groups
 from mastercopy.runtime import device, ranks
+from mpu.groups import forget_groups
 from training.process import leave_process_group
 
 _COMPILER_LIMITS = ("recompile_limit", "fail_on_recompile_limit_hit")
@@ -59,7 +59,7 @@ def in_process_group() -> Iterator[None]:
         ranks.all_sum(0)
         is_safe = True
     finally:
-        mpu.groups.forget_groups()
+        forget_groups()
         gc.collect()  # an engine's cycles hold its model
         device.release_cached_memory()
         if is_ours and is_safe:

@@ -58,9 +58,9 @@ def _state_of_the_process():
 
 def _maps_large_blocks():
     """Whether glibc still gives a large block its own mapping, outside the heap."""
-    address = np.empty(1 << 30, np.uint8).ctypes.data
-    (heap,) = (line for line in Path("/proc/self/maps").read_text().splitlines() if line.endswith("[heap]"))
-    return not int(heap.partition("-")[0], 16) <= address <= int(heap.split()[0].partition("-")[2], 16)
+    block = np.empty(1 << 30, np.uint8)
+    heap = [line.split()[0].split("-") for line in Path("/proc/self/maps").read_text().splitlines() if "[heap]" in line]
+    return not any(int(start, 16) <= block.ctypes.data <= int(end, 16) for start, end in heap)
 
 
 def _in_a_notebook(more):
@@ -168,6 +168,7 @@ def _signalled():
             mastercopy.pretrain(**CORPUS, train_iters=6, resume=True)
         assert Path(f"checkpoints/glm/{step}").is_dir()
         assert _state_of_the_process() == before
+    step = None
     finished, again = (mastercopy.pretrain(**CORPUS, train_iters=6, resume=True) for _ in range(2))
     assert (again.checkpoint, again.metrics["loss"]) == (finished.checkpoint, finished.metrics["loss"])
     assert_same_files(finished.checkpoint, mastercopy.pretrain(**CORPUS, train_iters=6, experiment_name="x").checkpoint)
