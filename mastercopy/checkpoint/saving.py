@@ -20,8 +20,7 @@ from mastercopy.errors import CheckpointError
 from mastercopy.runtime import ranks
 from mastercopy.storage import manifest
 from mastercopy.storage.atomic_folder import FolderDraft
-from mastercopy.storage.bucket import leftovers
-from mastercopy.storage.bucket.uploading import uploading
+from mastercopy.storage.bucket.uploading import find_leftovers, uploading
 from mastercopy.storage.disk import write_file
 from mastercopy.storage.draft import Draft
 from mastercopy.storage.location import Location
@@ -50,7 +49,7 @@ def save_to(
         write_and_publish(CheckpointWriter(FolderDraft(place.resolve()), source, record, files, with_optimizer))
         return
     with uploading(place) as uploads:
-        earlier = leftovers.find(uploads.folder)
+        earlier = find_leftovers(uploads.folder)
         write_and_publish(CheckpointWriter(uploads.new_draft(place), source, record, files, with_optimizer))
         for leftover in earlier:  # this save replaces the checkpoints that they would have become
             leftover.delete()

@@ -2,24 +2,11 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
-
-
-class Sharding(Protocol):
-    """A description of how tensor parallelism divides one parameter among the ranks of a group."""
-
-    @property
-    def group(self) -> Any: ...
-
-    def whole_shape(self, shard_shape: tuple[int, ...]) -> tuple[int, ...]: ...
-
-    def own_shard(self, whole: Tensor) -> Tensor: ...
-
-    def gather(self, shard: Tensor) -> Tensor: ...
 
 
 @dataclass(frozen=True)

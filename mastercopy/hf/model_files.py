@@ -13,10 +13,8 @@ from mastercopy.checkpoint.precision import rounds_to
 from mastercopy.checkpoint.source import Source, View
 from mastercopy.formats.sources.huggingface import HuggingFaceFiles, weight_files
 from mastercopy.live.checks import fingerprints
-from mastercopy.live.pretrained import AsLoaded
-from mastercopy.live.recovery import warn_of_widened
-from mastercopy.live.state import LiveState
-from mastercopy.live.whole import holding, whole_module
+from mastercopy.live.recovery import AsLoaded, warn_of_widened
+from mastercopy.live.state import LiveState, holding, whole_module
 from mastercopy.live.wrappers import is_a, refuse_unknown_wrappers, replacing, unwrap
 from mastercopy.runtime import ranks
 

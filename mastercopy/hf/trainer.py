@@ -32,7 +32,6 @@ from mastercopy.hf.schedule import restore_schedule
 from mastercopy.hf.stock_saving import flaw_of_stock_save, is_in_engine, load_own_buffers, save_own_buffers
 from mastercopy.live import zero
 from mastercopy.live.checks import check_masters
-from mastercopy.live.dtensor import is_distributed
 from mastercopy.live.fp32_layers import keep_out_of_autocast, matching_layers
 from mastercopy.live.loading import load_weights
 from mastercopy.live.masters import set_master
@@ -40,6 +39,7 @@ from mastercopy.live.notes import split_of
 from mastercopy.live.optimizer_loading import check_optimizer_fits, load_optimizer
 from mastercopy.live.recovery import recover, recover_frozen
 from mastercopy.live.state import LiveState
+from mastercopy.live.store import is_distributed
 from mastercopy.live.wrappers import is_a, replacing
 from mastercopy.runtime import ranks
 from mastercopy.storage.atomic_folder import FolderDraft

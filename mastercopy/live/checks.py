@@ -14,11 +14,12 @@ from torch import Tensor, nn
 
 from mastercopy.checkpoint.precision import rounds_to
 from mastercopy.checkpoint.source import Source
-from mastercopy.checkpoint.split import Sharding
+from mastercopy.checkpoint.split import Split
 from mastercopy.checkpoint.tensorfile import tensor_bytes
 from mastercopy.errors import CheckpointError, Unsupported, some_of
 from mastercopy.live.optimizer_state import OptimizerState
 from mastercopy.live.store import Piece, Store
+from mastercopy.live.zero.stores import AutoTpSplit
 from mastercopy.runtime import ranks
 
 _COLUMNS = 1021  # a prime, so that no usual row length lines up with it
@@ -31,7 +32,7 @@ class CheckedState(Source):
 
     model: nn.Module
     store: Store
-    splits: dict[str, Sharding]
+    splits: dict[str, Split | AutoTpSplit]
     optimizer_state: OptimizerState
     weights_may_differ = False  # if True, ranks may hold different weights, and rank 0's are saved
     tensor: Callable[..., Tensor]

@@ -13,8 +13,8 @@ from mastercopy.runs.store import BEST_TRACKER, TRACKER, RunStore
 from mastercopy.runs.tags import BEST, CHECKPOINT_FILES, RunId, Tag, tag_fields
 from mastercopy.runtime import ranks
 from mastercopy.storage import manifest
-from mastercopy.storage.bucket import lease, leftovers, objects
-from mastercopy.storage.bucket.uploading import BucketDraft, Uploads, uploading
+from mastercopy.storage.bucket import lease, objects
+from mastercopy.storage.bucket.uploading import BucketDraft, Leftover, Uploads, find_leftovers, uploading
 from mastercopy.storage.disk import checksum
 from mastercopy.storage.location import Listed, Url
 
@@ -31,7 +31,7 @@ class RemoteRun(RunStore):
         self.path = url
         self._uploads: Uploads | None = None
         self._small_files: dict[str, bytes | None] = {}  # those that were read or written since the listing
-        self._kept: list[leftovers.Leftover] = []  # the leftovers that this job does not continue
+        self._kept: list[Leftover] = []  # the leftovers that this job does not continue
         self._taken: set[str] = set()  # numbers that hold something other than a checkpoint
         # Why a version of a tag's manifest could not be fetched.
         self._unreadable: dict[tuple[str, Listed | None], MastercopyError] = {}
@@ -156,12 +156,12 @@ class RemoteRun(RunStore):
             self._kept = self._clear_leftovers(self._uploads)
             yield
 
-    def _clear_leftovers(self, uploads: Uploads) -> list[leftovers.Leftover]:
+    def _clear_leftovers(self, uploads: Uploads) -> list[Leftover]:
         """Delete the leftovers that were never whole, or that their run has passed. Return the others."""
         latest = ranks.run_on_rank_0(lambda: [(tag.run, tag.iteration) for tag in self.checkpoints()[-1:]])
         reached = {run and RunId(*run): iteration for run, iteration in latest}
         kept = []
-        for leftover in leftovers.find(uploads.folder):
+        for leftover in find_leftovers(uploads.folder):
             note = leftover.note
             if note and (note["iteration"] or 0) > reached.get(RunId.of(note["run"]), -1):
                 kept.append(leftover)
@@ -186,7 +186,7 @@ class RemoteRun(RunStore):
 
     def _upload_leftover(self, uploads: Uploads) -> bool:
         """Upload the leftover that follows the latest checkpoint, unless it is damaged. Return False if none does."""
-        candidates = [each for each in leftovers.find(uploads.folder) if each.files_by_rank()]
+        candidates = [each for each in find_leftovers(uploads.folder) if each.files_by_rank()]
         latest = ranks.run_on_rank_0(self._latest_digest) if candidates else None
         following = [each for each in candidates if each.note["follows"] == latest]
         if not following:

@@ -1,4 +1,4 @@
-"""The reader for folders that DeepSpeed's `save_checkpoint` wrote, at any ZeRO stage. It does not need DeepSpeed."""
+"""The readers for DeepSpeed's own checkpoints, at any ZeRO stage. They do not need DeepSpeed."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -10,20 +10,15 @@ import torch
 from torch import Tensor
 
 from mastercopy.checkpoint import param_groups
+from mastercopy.checkpoint.precision import HALF_DTYPES, fits_in
 from mastercopy.checkpoint.source import Source
 from mastercopy.errors import DamagedCheckpoint, Unsupported, some_of
-from mastercopy.formats.sources.flat_groups import (
-    MASTER,
-    MOMENTS,
-    FlatGroups,
-    Shapes,
-    Stage3Groups,
-    joined,
-    numbered_files,
-)
+from mastercopy.formats.sources import flat_groups
+from mastercopy.formats.sources.flat_groups import MASTER, MOMENTS, Shapes, numbered_files
 from mastercopy.formats.sources.huggingface import saved_file
-from mastercopy.formats.sources.pickles import borrowed, read_pickle, tensors_in
+from mastercopy.formats.sources.pickles import borrowed, read_pickle, read_saved, tensors_in
 from mastercopy.formats.sources.unpickling import holds_placeholder
+from mastercopy.storage.manifest import is_plain_name
 
 FILES = "*mp_rank_*_states.pt"
 # File pattern -> the unsupported layout that it indicates. Order matters: experts' files start with `layer_` too.
@@ -33,10 +28,11 @@ _OTHER_LAYOUTS = {
     "*mp_rank_01*": "tensor or pipeline parallelism",
     "offloaded_tensors": "NVMe offloading",
 }
+UNIVERSAL_FOLDER = "zero"
 
 
 class DeepSpeedCheckpoint(Source):
-    """A checkpoint in DeepSpeed's own format.
+    """What DeepSpeed's `save_checkpoint` wrote.
 
     Opening it checks each master against the weight that was saved with it. ZeRO-3 saves no such weights.
     """
@@ -116,13 +112,13 @@ class DeepSpeedCheckpoint(Source):
                 raise DamagedCheckpoint(f"{self.location} lacks {missing}, which holds a part of {name}.")
             if fragments[0].numel() != -(-math.prod(shape) // len(models)):
                 raise Unsupported(f"{self.location} holds the frozen {name} in pieces that do not make its shape.")
-            self._register(name, tuple(shape), fragments[0].dtype, partial(joined, fragments, shape))
+            self._register(name, tuple(shape), fragments[0].dtype, partial(flat_groups.joined, fragments, shape))
 
     def _list_optimizer(self, model: Mapping[str, Any]) -> None:
         """List the masters, in place of their weights, and the moments."""
         files = numbered_files(self._folder, r".*zero_pp_rank_(\d+)_mp_rank_00_?optim_states\.pt")
         if files:
-            self._list_partitioned([read_pickle(path)["optimizer_state_dict"] for path in files], shapes_of(model))
+            self._list_partitioned([read_pickle(path)["optimizer_state_dict"] for path in files], _shapes_of(model))
         elif self._stage == 3:
             raise DamagedCheckpoint(f"{self.location} lacks the *_optim_states.pt files, which hold ZeRO-3's weights.")
         elif self._stage:
@@ -131,7 +127,8 @@ class DeepSpeedCheckpoint(Source):
             self._list_unnamed(model.get("optimizer") or {})
 
     def _list_partitioned(self, optimizers: list[Mapping[str, Any]], shapes: Shapes) -> None:
-        layout = Stage3Groups if Stage3Groups.masters_key in optimizers[0] else FlatGroups
+        is_stage_3 = flat_groups.Stage3Groups.masters_key in optimizers[0]
+        layout = flat_groups.Stage3Groups if is_stage_3 else flat_groups.FlatGroups
         groups = layout(optimizers, shapes)
         keys = [key for key in MOMENTS if groups.has(key)]
         for group, dtype, step in zip(shapes, groups.dtypes, groups.steps, strict=True):
@@ -213,7 +210,7 @@ class DeepSpeedCheckpoint(Source):
         return saved_file(self._folder.parent, name)
 
 
-def shapes_of(model: Mapping[str, Any]) -> Shapes:
+def _shapes_of(model: Mapping[str, Any]) -> Shapes:
     """Return the shapes of the trained parameters in a model file, by group and name."""
     return [{name: tuple(shape) for name, shape in group.items()} for group in model["param_shapes"]]
 
@@ -231,3 +228,57 @@ def _stage_of(model: Mapping[str, Any]) -> int:
     if isinstance(config, dict):  # the config may also be a file's path, or absent
         return int(config.get("zero_optimization", {}).get("stage", 0))
     return 2 if model.get("param_shapes") else 0
+
+
+def _read_universal(path: Path, shape: tuple[int, ...]) -> Tensor:
+    """Read one tensor in `shape`. Stages 1 and 2 save it in a dictionary, and stage 3 as a flat tensor."""
+    content = read_saved(path)
+    tensor = content.get("param") if isinstance(content, dict) else content
+    if not isinstance(tensor, Tensor) or tensor.numel() != math.prod(shape):
+        raise Unsupported(f"{path} does not hold a tensor of its parameter's shape, {list(shape)}.")
+    return tensor.reshape(shape)
+
+
+class UniversalCheckpoint(DeepSpeedCheckpoint):
+    """What DeepSpeed's `ds_to_universal` wrote: a folder for each parameter.
+
+    Frozen weights and buffers come from the model's files, because the converter's copies are merely widened.
+    """
+
+    format_name = "universal checkpoint"
+
+    def _list_optimizer(self, model: Mapping[str, Any]) -> None:
+        common = read_pickle(self._folder / UNIVERSAL_FOLDER / "optimizer_state.pt")
+        shapes = _shapes_of(model)
+        # Stage 3 has no step for each parameter, but it keeps the whole optimizer of rank 0.
+        states = flat_groups.group_states(common["optimizer_state_dict"]) if self._stage == 3 else [{}] * len(shapes)
+        for group, state in zip(shapes, states, strict=True):
+            for name, shape in group.items():
+                self._list_parameter(name, shape, int(state.get("step", 0)))
+        dropped = {key for state in states for key in state} - {"step", *MOMENTS}
+        if any(group.get("amsgrad") for group in common["param_groups"]):
+            dropped.add("max_exp_avg_sq")
+        self.unread_state += sorted(dropped)
+        self._finish_masters(shapes, common["param_groups"], common.get("loss_scaler"))
+
+    def _list_parameter(self, name: str, shape: tuple[int, ...], step: int) -> None:
+        if not is_plain_name(name):
+            raise Unsupported(f"{self.location} lists the parameter {name!r}, which cannot be a folder of its own.")
+        folder = self._folder / UNIVERSAL_FOLDER / name
+        master = _read_universal(folder / "fp32.pt", shape)
+        moments = {key: folder / f"{key}.pt" for key in MOMENTS}
+        absent = [path for path in moments.values() if not path.exists()]
+        weight = self._weights.get(name)
+        # Where the converter finds no master, it widens the weight and writes no moments.
+        if len(absent) == len(MOMENTS) and weight is not None and weight.numel() and fits_in(master, weight.dtype):
+            self.unread_state.append(f"the {'master and ' if weight.dtype in HALF_DTYPES else ''}moments of {name}")
+            return
+        if absent:
+            raise DamagedCheckpoint(f"{absent[0]} is missing. Copy it again.")
+        if (folder / "step.pt").exists():
+            step = int(read_saved(folder / "step.pt"))
+        elif self._stage < 3 and any(folder.parent.glob("*/step.pt")):
+            raise DamagedCheckpoint(f"{folder / 'step.pt'} is missing. Copy it again.")
+        self._register(name, shape, master.dtype, partial(_read_universal, folder / "fp32.pt", shape))
+        readers = {key: partial(_read_universal, path, shape) for key, path in moments.items()}
+        self._register_moments(name, readers, step)

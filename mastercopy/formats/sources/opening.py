@@ -5,7 +5,7 @@ from pathlib import Path
 from mastercopy.checkpoint.opening import download_folder, open_native
 from mastercopy.checkpoint.source import Source
 from mastercopy.errors import CheckpointError, DamagedCheckpoint, Unsupported, url_scheme
-from mastercopy.formats.sources import deepspeed, universal
+from mastercopy.formats.sources import deepspeed
 from mastercopy.formats.sources.dcp import DistributedCheckpoint, holds_dcp
 from mastercopy.formats.sources.glm2021 import Glm2021Checkpoint, holds_glm
 from mastercopy.formats.sources.huggingface import CONFIG_FILES, HuggingFaceFiles, holds_weights, model_folder
@@ -85,7 +85,7 @@ def identify(path: str, prefer_best: bool = False, prefer_masters: bool = False)
     has_weights = holds_weights(model_folder(folder))
     if prefer_masters or not has_weights:
         folder = _deepspeed_tag(folder)
-    if any(folder.glob(deepspeed.FILES)) or (folder / universal.FOLDER / "optimizer_state.pt").exists():
+    if any(folder.glob(deepspeed.FILES)) or (folder / deepspeed.UNIVERSAL_FOLDER / "optimizer_state.pt").exists():
         return GLM_2021 if holds_glm(folder) else DEEPSPEED, str(folder)
     if not has_weights:
         refuse_if_known(folder)
@@ -163,8 +163,8 @@ def open_identified(kind: str, where: str, needs_optimizer: bool = True) -> Sour
     if kind == HUGGING_FACE:
         return HuggingFaceFiles(where if model_folder(folder) == folder else str(model_folder(folder)))
     if kind == DEEPSPEED:
-        is_universal = (folder / universal.FOLDER).is_dir()
-        return universal.UniversalCheckpoint(folder) if is_universal else deepspeed.DeepSpeedCheckpoint(folder)
+        is_universal = (folder / deepspeed.UNIVERSAL_FOLDER).is_dir()
+        return deepspeed.UniversalCheckpoint(folder) if is_universal else deepspeed.DeepSpeedCheckpoint(folder)
     if kind == DCP:
         return DistributedCheckpoint(folder)
     return Glm2021Checkpoint(folder)

@@ -1,12 +1,15 @@
-"""Choosing the store that finds a DeepSpeed engine's masters and moments.
+"""Finding a DeepSpeed engine's masters and moments: its store, and how AutoTP splits them.
 
 The flat partitions are read directly. DeepSpeed's `safe_*` calls do nothing at stage 0, turn -0.0 into +0.0 at
 stage 2, read other parameters' values under `round_robin_gradients`, and fail at stage 3 on uneven sizes.
 """
 
+import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
+import torch.distributed as dist
 from torch import Tensor, nn
 
 from mastercopy.errors import Unsupported
@@ -58,3 +61,47 @@ def _store_of(zero: Any, engine: Any, tensors: Sequence[Tensor]) -> EngineStore 
     if any(map(is_partitioned, tensors)):
         return Stage3Store(None)
     return None if engine is None else EngineStore(engine.basic_optimizer)
+
+
+@dataclass
+class AutoTpSplit:
+    """How DeepSpeed's automatic tensor parallelism splits a parameter. The methods are `Split`'s."""
+
+    shards: Any  # the `ParamAffineMap` that AutoTP keeps for universal checkpoints
+    group: Any
+
+    def whole_shape(self, shard_shape: tuple[int, ...]) -> tuple[int, ...]:
+        described = self.shards.shard_shapes[dist.get_rank(self.group)]
+        if shard_shape != described:
+            raise Unsupported(f"AutoTP describes a shard of shape {list(described)}, and it has {list(shard_shape)}.")
+        return self.shards.logical_shape
+
+    def own_shard(self, whole: Tensor) -> Tensor:
+        return self.shards.extract(whole, dist.get_rank(self.group))
+
+    def gather(self, shard: Tensor) -> Tensor:
+        sizes = {rank: math.prod(shape) for rank, shape in self.shards.shard_shapes.items()}
+        padded = shard.new_zeros(max(sizes.values()))
+        padded[: shard.numel()] = shard.flatten()
+        everyone = padded.new_empty(len(sizes), len(padded))
+        dist.all_gather(list(everyone), padded, group=self.group)
+        return self.shards.rebuild({rank: everyone[rank, :size].clone() for rank, size in sizes.items()})
+
+
+def autotp_split(name: str, tensor: Any) -> AutoTpSplit | None:
+    """Return how AutoTP split a tensor, or None if it is whole. Raise `Unsupported` if the shards cannot be joined."""
+    if not getattr(tensor, "ds_is_replaced_module", False):
+        return None
+    layer = tensor.gather_params.__self__
+    description = getattr(tensor, "ds_autotp_universal_checkpoint_meta", {}).get("conversion", {})
+    if layer.tp_world_size == 1 or description.get("replicated"):
+        return None
+    if "affine_map" in description:
+        from deepspeed.checkpoint.affine import ParamAffineMap
+
+        shards = ParamAffineMap.from_dict(description["affine_map"])
+        # A shard that is scaled, or that several ranks train separately, has no single master.
+        pieces = [piece for of_rank in shards.pieces_by_rank.values() for piece in of_rank]
+        if all(piece.scale == 1 and len(piece.locations) == 1 for piece in pieces):
+            return AutoTpSplit(shards, layer.mp_group)
+    raise Unsupported(f"how AutoTP's {type(layer).__name__} splits {name} is not supported. Turn off tensor_parallel.")
