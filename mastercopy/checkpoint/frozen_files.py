@@ -138,9 +138,6 @@ class SharedFiles:
             # Linking and pruning change the ctime. A copy is a new file, which was hashed as it was made.
             if file.stamp and stamp and (stamp.inode != file.stamp.inode or stamp.is_same_data(file.stamp)):
                 file.stamp = stamp
-        self._start_scrubbing()
-
-    def _start_scrubbing(self) -> None:
         due = [file for file in self._files.values() if time.monotonic() - file.hashed_at >= SECONDS_BETWEEN_SCRUBS]
         if due and not (self._scrubber and self._scrubber.is_alive()):
             self._scrubber = threading.Thread(target=_scrub, args=(due,), name="mastercopy-scrub", daemon=True)

@@ -63,8 +63,10 @@ class NativeCheckpoint(Source):
         self.folder = folder
         self.files = listed.files
         self.shared_stamps = listed.shared
-        self._model = self._open("model")
-        self._optimizer = self._open("optimizer")
+        if not self.tensor_files("model"):
+            raise CheckpointError(f"{folder / manifest.FILE_NAME} lists no model file.")
+        self._model = TensorFiles(folder / name for name in self.tensor_files("model"))
+        self._optimizer = TensorFiles(folder / name for name in self.tensor_files("optimizer"))
         if (folder / manifest.FILE_NAME).stat().st_ino != listed.inode:
             raise CheckpointError(f"{folder} was replaced while it was being opened. Load it again.")
         self.tensors = self._model.tensors
@@ -89,12 +91,6 @@ class NativeCheckpoint(Source):
     def tensor_files(self, stem: str) -> list[str]:
         """Return the names of the files of the "model" or the "optimizer"."""
         return sorted(name for name in self.files if name.startswith(stem) and name.endswith(".safetensors"))
-
-    def _open(self, stem: str) -> TensorFiles:
-        names = self.tensor_files(stem)
-        if stem == "model" and not names:
-            raise CheckpointError(f"{self.folder / manifest.FILE_NAME} lists no model file.")
-        return TensorFiles(self.folder / name for name in names)
 
     def read(self, name: str) -> Tensor:
         return self._model.read(name)

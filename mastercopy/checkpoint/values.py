@@ -51,26 +51,20 @@ def encode(value: Any) -> Any:
         return {"bytes": value.hex()}
     if kind is Tensor and value.requires_grad:
         raise TypeError("it holds a tensor that requires a gradient. Detach that")
-    if (
-        kind is Tensor
-        and value.layout == torch.strided
-        and not (value.is_complex() or value.is_quantized or value.is_meta)
-    ):
-        return {"tensor": _listed(value), "dtype": dtype_name(value.dtype), "on_host": value.is_cpu} | _shape(value)
+    is_dense = kind is Tensor and value.layout == torch.strided
+    if is_dense and not (value.is_complex() or value.is_quantized or value.is_meta):
+        return _encode_array("tensor", value, dtype=dtype_name(value.dtype), on_host=value.is_cpu)
     if (kind is np.ndarray or isinstance(value, np.generic)) and value.dtype.kind in "biuf" and value.itemsize <= 8:
-        return {"array" if kind is np.ndarray else "number": _listed(value), "dtype": value.dtype.str} | _shape(value)
+        return _encode_array("array" if kind is np.ndarray else "number", value, dtype=value.dtype.str)
     raise TypeError(f"it holds a {kind.__name__}" + (f" of {value.dtype}" if hasattr(value, "dtype") else ""))
 
 
-def _listed(array: Any) -> Any:
+def _encode_array(tag: str, array: Any, **fields: Any) -> dict[str, Any]:
     if np.prod(array.shape) > _MAX_NUMEL:
         raise TypeError(f"it holds an array of more than {_MAX_NUMEL:,} values")
-    return array.tolist()
-
-
-def _shape(array: Any) -> dict[str, list[int]]:
-    """Return the shape of an empty array, as nested lists do not keep it."""
-    return {"shape": list(array.shape)} if 0 in array.shape else {}
+    if 0 in array.shape:  # nested lists do not keep the shape of an empty array
+        fields["shape"] = list(array.shape)
+    return {tag: array.tolist(), **fields}
 
 
 def decode(value: Any, device: torch.device | None = None) -> Any:

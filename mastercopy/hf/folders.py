@@ -13,6 +13,8 @@ from mastercopy.formats.sources.opening import DEEPSPEED, identify, open_identif
 from mastercopy.runtime import ranks
 from mastercopy.storage.disk import unused_name
 
+_START_AFRESH = "Leave resume_from_checkpoint out to start afresh."
+
 
 def check_stock_engine(folder: Path, engine: str) -> None:
     """Check that any optimizer state that the stock Trainer saved in `folder` was saved under `engine`.
@@ -52,9 +54,7 @@ def find_on_each_node(given: bool | str | Path, output_dir: str) -> Path:
     with ranks.all_or_fail():
         found = get_last_checkpoint(output_dir) if given is True and os.path.isdir(output_dir) else given
         if not found or found is True:
-            raise CheckpointError(
-                f"{output_dir} holds no checkpoint. Leave resume_from_checkpoint out to start afresh."
-            )
+            raise CheckpointError(f"{output_dir} holds no checkpoint. {_START_AFRESH}")
         folder = Path(found)
         if trainer_folder.is_ours(folder) and not trainer_folder.stock_optimizer_files(folder):
             raise CheckpointError(f"{folder} was saved without save_on_each_node, and resumes only without it.")
@@ -79,7 +79,7 @@ def open_latest(run: Path) -> tuple[Path, Source | None]:
         except DamagedCheckpoint as error:
             ranks.warn(f"resuming skips the checkpoint {folder}: {error}")
             _set_aside(folder, "damaged")
-    raise CheckpointError(f"{run} holds no whole checkpoint. Leave resume_from_checkpoint out to start afresh.")
+    raise CheckpointError(f"{run} holds no whole checkpoint. {_START_AFRESH}")
 
 
 def _set_aside(folder: Path, reason: str) -> None:

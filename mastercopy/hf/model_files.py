@@ -90,9 +90,8 @@ def _write(trainer: Any, model: Any, folder: str) -> None:
             trainer._save(folder)
             return
         # safetensors refuses tensors that share memory.
-        trainer._save(
-            folder, {name: value.clone() for name, value in model.state_dict().items() if isinstance(value, Tensor)}
-        )
+        tensors = {name: value for name, value in model.state_dict().items() if isinstance(value, Tensor)}
+        trainer._save(folder, {name: value.clone() for name, value in tensors.items()})
         if hasattr(model, "save_pretrained"):
             model.save_pretrained(folder)
 

@@ -8,7 +8,7 @@ import pickle
 import pkgutil
 import zipfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from types import SimpleNamespace
 from typing import IO, Any
@@ -22,6 +22,7 @@ from mastercopy.live import zero
 from mastercopy.live.wrappers import replacing
 from mastercopy.runtime import ranks
 
+_VARIABLES = {"TORCH_FORCE_WEIGHTS_ONLY_LOAD": "1", "TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD": "0"}
 _DCP = "torch.distributed.checkpoint"
 _METADATA_CLASSES = "Metadata MetadataIndex StorageMeta BytesStorageMetadata ChunkStorageMetadata TensorStorageMetadata"
 # All that a `.metadata` file names, besides dtypes. They only hold data.
@@ -48,16 +49,6 @@ def _load_metadata(file: IO[bytes]) -> Any:
 
 
 @contextmanager
-def _variable(name: str, value: str) -> Iterator[None]:
-    before = os.environ.get(name, "0")
-    os.environ[name] = value
-    try:
-        yield
-    finally:
-        os.environ[name] = before
-
-
-@contextmanager
 def restricted_loading(folder: Path, under_deepspeed: bool) -> Iterator[None]:
     """Restrict every unpickler that the stock code uses inside the block. Every rank must enter.
 
@@ -66,12 +57,12 @@ def restricted_loading(folder: Path, under_deepspeed: bool) -> Iterator[None]:
     allowed = [pkgutil.resolve_name(name) for name in zero.PICKLED_CLASSES] if under_deepspeed else []
     # The block's end removes them from PyTorch's list, where a program may have put some itself.
     allowed = [each for each in allowed if each not in torch.serialization.get_safe_globals()]
-    with (
-        _variable("TORCH_FORCE_WEIGHTS_ONLY_LOAD", "1"),
-        _variable("TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD", "0"),
-        replacing(filesystem, pickle=SimpleNamespace(load=_load_metadata)),
-        torch.serialization.safe_globals(allowed),
-    ):
+    with ExitStack() as stack:
+        for name, value in _VARIABLES.items():
+            stack.callback(os.environ.update, {name: os.environ.get(name, "0")})
+            os.environ[name] = value
+        stack.enter_context(replacing(filesystem, pickle=SimpleNamespace(load=_load_metadata)))
+        stack.enter_context(torch.serialization.safe_globals(allowed))
         with ranks.all_or_fail():
             # A rank checks its share of the files.
             files = sorted(folder.glob("global_step*/**/*.pt" if under_deepspeed else f"*/{METADATA}"))

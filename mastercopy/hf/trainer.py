@@ -17,16 +17,9 @@ from mastercopy.checkpoint.source import Source, View
 from mastercopy.errors import CheckpointError, MastercopyError, Unsupported, refuse_url, some_of
 from mastercopy.formats import trainer_folder
 from mastercopy.formats.sources.deepspeed import DeepSpeedCheckpoint
-from mastercopy.hf import folders
+from mastercopy.hf import folders, model_files
 from mastercopy.hf.attendance import on_all_ranks_or_rank_0
-from mastercopy.hf.model_files import (
-    WithFrozen,
-    frozen_base,
-    frozen_fingerprints,
-    model_to_save,
-    unchanged_frozen,
-    write_model,
-)
+from mastercopy.hf.model_files import frozen_base, model_to_save, write_model
 from mastercopy.hf.restricted_loading import restricted_loading
 from mastercopy.hf.schedule import restore_schedule
 from mastercopy.hf.stock_saving import flaw_of_stock_save, is_in_engine, load_own_buffers, save_own_buffers
@@ -178,13 +171,15 @@ class TrainerMixin:
 
         state = self._attach_to_engine(restores_masters=builds_engine and not stock_resume)
         if state is not None:  # this precedes the resume, so that weights which it changes are saved again
-            self._frozen_at_start = frozen_fingerprints(state)
+            self._frozen_at_start = model_files.frozen_fingerprints(state)
         if self._resumed is not None and resume_from_checkpoint:
             self._continue_from(Path(resume_from_checkpoint), self._resumed, state)
             self._resumed.close()
         if stock_resume:
             load_own_buffers(self.model, Path(stock_resume))
-            self._frozen_at_start = {} if state is None else self._base_fingerprints(state)
+            # Only an adapter's frozen base is still known to be as it was when the model was built.
+            base = set() if state is None else frozen_base(self, state)
+            self._frozen_at_start = {name: n for name, n in self._frozen_at_start.items() if name in base}
         self._checks_first_step = self.is_deepspeed_enabled and state is not None
         return prepared
 
@@ -199,14 +194,6 @@ class TrainerMixin:
                 self._leave_all_to_stock(reason)
         self._stock._maybe_log_save_evaluate(*args, **keywords)
 
-    def _base_fingerprints(self, state: LiveState) -> dict[str, int]:
-        """Return the starting fingerprints of an adapter's frozen base.
-
-        After a resume by the stock code, only those weights are known to be as they were when the model was built.
-        """
-        base = frozen_base(self, state)
-        return {name: number for name, number in self._frozen_at_start.items() if name in base}
-
     def _attach_to_engine(self, restores_masters: bool) -> LiveState | None:
         """Return the live state of the engine that was just built, or None if its layout is unsupported."""
         try:
@@ -219,7 +206,7 @@ class TrainerMixin:
             for tensor in (*self.model.parameters(), *self.model.buffers()):
                 set_master(tensor, None)
             return None
-        state.drop_unused_backups()
+        state.drop_unused_backups(state.tensors)
         if state.unreachable_state and not self.args.save_only_model:
             self._leave_to_stock("the optimizer", f"our checkpoints cannot hold {some_of(state.unreachable_state)}.")
         return state
@@ -257,7 +244,7 @@ class TrainerMixin:
         self._restore_weights(state, source, folder)
 
     def _restore_weights(self, state: LiveState, source: Source, folder: Path) -> None:
-        weights = WithFrozen(source, folder, state)
+        weights = model_files.WithFrozen(source, folder, state)
         load_weights(state, weights, may_lack={*state.frozen, *weights.present, *source.record.get("left_out", ())})
 
     def _restore_optimizer(self, state: LiveState, source: Source, folder: Path) -> None:
@@ -297,7 +284,7 @@ class TrainerMixin:
             model_names = frozenset(state.tensors.keys() - base)
             state_names: frozenset[str] = frozenset()
             if for_checkpoint:
-                unchanged = unchanged_frozen(state, self._frozen_at_start)
+                unchanged = model_files.unchanged_frozen(state, self._frozen_at_start)
                 # An adapter's files are not read on a resume, so all that they hold goes into our checkpoint.
                 state_names = frozenset(state.tensors.keys() - (unchanged & base if base else unchanged))
             names = [name for name in state.tensors if name in model_names or name in state_names]
@@ -321,18 +308,14 @@ class TrainerMixin:
         Every rank must call this, except that rank 0 may call it alone if each rank holds the whole model.
         """
         refuse_url(output_dir, "output_dir")
-        if self._checkpoint_plan or not self._is_unsharded():
+        is_sharded = any(is_distributed(each) or split_of(each) for each in self.model.parameters())
+        if self._checkpoint_plan or self._engine_name != trainer_folder.PLAIN or is_sharded:
             self._save_model(output_dir, _internal_call)
         elif self.args.save_on_each_node:  # each node's first rank may be the only one to call
             with ranks.alone():
                 self._save_model(output_dir, _internal_call)
         else:
             on_all_ranks_or_rank_0(self.state.global_step, lambda: self._save_model(output_dir, _internal_call))
-
-    def _is_unsharded(self) -> bool:
-        if self._engine_name != trainer_folder.PLAIN:
-            return False
-        return not any(is_distributed(each) or split_of(each) for each in self.model.parameters())
 
     def _save_model(self, output_dir: str | None, _internal_call: bool) -> None:
         plan = self._checkpoint_plan or self._plan(for_checkpoint=False)

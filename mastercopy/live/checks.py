@@ -84,7 +84,7 @@ def check_masters(state: CheckedState, names: Iterable[str], overwriting: bool =
     store = state.store
     with ranks.all_or_fail():
         pairs = [(name, pair) for name in names for pair in store.master_weight_pairs(state.tensor(name))]
-        verdicts = compare_rounded(pair for _, pair in pairs)
+        verdicts = [_rounds(*pair) for _, pair in pairs]  # all are queued before one is read, to keep the GPU busy
         failed = [each for each, holds in zip(pairs, verdicts, strict=True) if not holds]
         wrong = dict.fromkeys(name for name, pair in failed if not _was_widened(*pair))
         wrong_names = [name for name in wrong if not (overwriting and store.is_linked(state.tensor(name)))]
@@ -223,12 +223,6 @@ def _weighted_sum(tensor: Tensor) -> Tensor:
     columns[:rest] += bits[:rest]
     weights = torch.arange(1, 2 * _COLUMNS, 2, device=bits.device) ** 3
     return (columns * weights).sum()
-
-
-def compare_rounded(pairs: Iterable[tuple[Tensor, Tensor]]) -> list[bool]:
-    """Return, for each (master, weight) pair, whether the master rounds to the weight."""
-    verdicts = [_rounds(master, weight) for master, weight in pairs]
-    return [bool(verdict) for verdict in verdicts]  # synchronise last, to keep the GPU busy
 
 
 def _rounds(master: Tensor, weight: Tensor) -> Tensor | bool:

@@ -66,7 +66,8 @@ def load_weights(state: LiveState, source: Source, may_lack: Container[str] = ()
     source = _TiedLike(with_own_buffers(source, state.interchangeable_buffers()), state)
     absent = {name for name in state.tensors if name in may_lack and name not in source.tensors}
     problems = differences({name: info for name, info in state.tensors.items() if name not in absent}, source.tensors)
-    has_hooks = _has_load_hooks(state.module)
+    has_own_load = type(state.module).load_state_dict is not nn.Module.load_state_dict
+    has_hooks = has_own_load or any(map(_has_load_hooks, state.module.modules()))
     if problems and not has_hooks:
         raise _misfit(source.location, problems)
     takes_part = has_hooks or bool(source.extra_state) or bool(ranks.union(_differing_computed(state, source)))
@@ -129,12 +130,8 @@ def _differing_computed(state: LiveState, source: Source) -> list[str]:
     return [name for name in names if not torch.equal(live[name].cpu(), source.read(name).to(live[name].dtype))]
 
 
-def _has_load_hooks(module: nn.Module) -> bool:
-    """Return whether `load_state_dict` would do more than copy each tensor. An engine's own hooks do not count."""
-    return type(module).load_state_dict is not nn.Module.load_state_dict or any(map(_takes_part, module.modules()))
-
-
-def _takes_part(layer: nn.Module) -> bool:
+def _has_load_hooks(layer: nn.Module) -> bool:
+    """Return whether loading a layer does more than copy its tensors. An engine's hooks do not count."""
     hooks = (*layer._load_state_dict_pre_hooks.values(), *layer._load_state_dict_post_hooks.values())
     origins = (str(getattr(getattr(hook, "hook", hook), "__module__", "")) for hook in hooks)
     return (
@@ -166,7 +163,9 @@ def _call_load_state_dict(state: LiveState, source: Source, left_out: Container[
         for name, stored_name in stored.items():
             key = keys.get(name, name)
             if stored_name in source.tensors and key not in omitted:
-                entries[key] = _in_half_if_live_is(source.read(stored_name), live.get(key))
+                value = source.read(stored_name)
+                is_half = isinstance(live.get(key), Tensor) and live[key].dtype in HALF_DTYPES
+                entries[key] = value.to(live[key].dtype) if is_half else value
         entries |= {keys.get(name, name): values.unpack(value) for name, value in source.extra_state.items()}
         entries._metadata = _metadata(getattr(live, "_metadata", {}), source)
         if not omitted:
@@ -175,10 +174,6 @@ def _call_load_state_dict(state: LiveState, source: Source, left_out: Container[
         missing, unexpected = state.module.load_state_dict(entries, strict=False) or ((), ())
         if unmatched := [*unexpected, *(key for key in missing if key not in omitted)]:
             raise RuntimeError(f"only one of them has {unmatched[0]}")
-
-
-def _in_half_if_live_is(value: Tensor, live: Any) -> Tensor:
-    return value.to(live.dtype) if isinstance(live, Tensor) and live.dtype in HALF_DTYPES else value
 
 
 def _metadata(live: dict[str, Any], source: Source) -> dict[str, Any]:

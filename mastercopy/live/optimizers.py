@@ -78,14 +78,9 @@ def unreachable_state(given: Any, innermost: Any) -> Iterator[str]:
         yield f"all that {type(innermost).__name__} holds, as it is not a PyTorch optimizer"
         return
     for layer in dict.fromkeys([*optimizer_layers(given), *optimizer_layers(innermost)]):
-        if not _is_understood_wrapper(layer):
+        is_known = isinstance(layer, OptimizerWrapper) or is_a(layer, "accelerate", "AcceleratedOptimizer")
+        if not (is_known or is_a(layer, "deepspeed", "DeepSpeedOptimizer", "DeepSpeedZeRoOffload")):
             yield from (f"{type(layer).__name__}.{name}" for name in _own_state(layer, innermost))
-
-
-def _is_understood_wrapper(layer: Any) -> bool:
-    if isinstance(layer, OptimizerWrapper) or is_a(layer, "accelerate", "AcceleratedOptimizer"):
-        return True
-    return is_a(layer, "deepspeed", "DeepSpeedOptimizer", "DeepSpeedZeRoOffload")
 
 
 def _own_state(layer: Any, innermost: Any) -> Iterator[str]:

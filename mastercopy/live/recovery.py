@@ -152,8 +152,7 @@ def recover(state: LiveState, names: Iterable[str]) -> None:
     if recoverable:
         with state.writing():
             accounted_for.update(name for name in recoverable if _recover_one(state, search, name))
-    for name in names:
-        state.store.drop_unused_backup(state.tensor(name))
+    state.drop_unused_backups(names)
     _mark_lost(state, [name for name in names if name not in accounted_for], search.has_files)
     state.widened.clear()
 

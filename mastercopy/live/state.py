@@ -15,7 +15,7 @@ from mastercopy.checkpoint.precision import HALF_DTYPES, fits_in, stored_dtype
 from mastercopy.checkpoint.source import FlatSlice, Source, TensorInfo
 from mastercopy.errors import Unsupported
 from mastercopy.live import checks, fsdp1
-from mastercopy.live.masters import drop_backup_that_fits, master_of
+from mastercopy.live.masters import master_of, set_master
 from mastercopy.live.notes import note, notes, split_of
 from mastercopy.live.optimizer_state import OptimizerState
 from mastercopy.live.optimizers import as_one, unreachable_state
@@ -49,7 +49,6 @@ class LiveState(checks.CheckedState):
     def scan(self) -> None:
         """Find the model's tensors and the optimizer's state. Call it again once the model has resized a tensor."""
         super().__init__("the model")
-        model = self.model
         self._live: dict[str, Tensor] = {}
         self._owners: dict[Tensor, nn.Module] = {}
         self.splits = {}
@@ -59,8 +58,8 @@ class LiveState(checks.CheckedState):
         self._written: dict[str, int] = {}
         with ranks.all_or_fail():
             optimizer = as_one(self._given_optimizer)
-            refuse_unknown_wrappers(model)
-            self._fsdp_handles = fsdp1.handles_in(model)
+            refuse_unknown_wrappers(self.model)
+            self._fsdp_handles = fsdp1.handles_in(self.model)
             self._find_tensors()
         self.store = self._choose_store(optimizer)
         with ranks.all_or_fail():
@@ -152,11 +151,8 @@ class LiveState(checks.CheckedState):
             fsdp1.refuse_flattened(name, tensor)
         shape = self.store.shape(tensor)
         # A module may keep an empty parameter of its own, to know its device.
-        if (
-            shape == (0,)
-            and isinstance(tensor, nn.Parameter)
-            and (name.endswith(("weight", "bias")) or self._is_hollow())
-        ):
+        is_empty = shape == (0,) and isinstance(tensor, nn.Parameter)
+        if is_empty and (name.endswith(("weight", "bias")) or self._is_hollow()):
             remedy = "Pass the engine or its own module."
             raise Unsupported(f"{name} is an empty placeholder, as in a copy of a ZeRO-3 model. {remedy}")
         if split := split_of(tensor) or autotp_split(name, tensor):
@@ -197,10 +193,13 @@ class LiveState(checks.CheckedState):
             return self.buffers
         return {name for name in self.buffers if isinstance(self.owner(name), nn.modules.batchnorm._NormBase)}
 
-    def drop_unused_backups(self) -> None:
-        """Free the fp32 backups of tensors whose fp32 values are now held elsewhere."""
-        for tensor in self._live.values():
-            self.store.drop_unused_backup(tensor)
+    def drop_unused_backups(self, names: Iterable[str]) -> None:
+        """Free the fp32 backups of tensors whose fp32 values the engine, or the tensor itself, now holds."""
+        for tensor in map(self.tensor, names):
+            master = self.store.live_master(tensor)
+            is_held = master is not None or self.store.dtype(tensor) not in HALF_DTYPES
+            if is_held and master is not master_of(tensor):
+                set_master(tensor, None)
 
     # Reading
 
@@ -300,7 +299,9 @@ class LiveState(checks.CheckedState):
         self._written[name] = checks.weight_fingerprint(shard, self.store.dtype(tensor))
         note(tensor, loaded_from_half=widened, times_written=notes(tensor).get("times_written", 0) + 1)
         if widened and name in self.frozen and not self.is_trained(name):
-            drop_backup_that_fits(tensor, self.store.dtype(tensor))
+            backup = master_of(tensor)
+            if backup is not None and not backup.requires_grad and fits_in(backup, self.store.dtype(tensor)):
+                set_master(tensor, None)  # the backup adds nothing, as for a frozen bf16 model that runs in bf16
 
     def mark_rounded_at_start(self, name: str, rounded: bool = True) -> None:
         """Record whether a tensor's fp32 values were lost before training began."""

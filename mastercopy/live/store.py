@@ -9,7 +9,8 @@ from torch import Tensor
 
 from mastercopy.checkpoint.precision import HALF_DTYPES, rounds_to
 from mastercopy.checkpoint.source import FlatSlice
-from mastercopy.live.masters import back_up_written, best_fp32_value, master_of, set_master
+from mastercopy.live.masters import best_fp32_value, master_of, set_master
+from mastercopy.live.notes import notes
 from mastercopy.live.optimizers import OptimizerList
 from mastercopy.live.wrappers import is_a
 from mastercopy.runtime import ranks
@@ -141,13 +142,8 @@ class Store:
         tensor.detach().copy_(value)
 
     def _back_up(self, tensor: Tensor, value: Tensor) -> None:
-        back_up_written(tensor, value)
-
-    def drop_unused_backup(self, tensor: Tensor) -> None:
-        """Free the tensor's fp32 backup if the engine or the tensor itself now holds the fp32 values."""
-        master = self.live_master(tensor)
-        if master is not master_of(tensor) and (master is not None or self.dtype(tensor) not in HALF_DTYPES):
-            set_master(tensor, None)
+        if tensor.dtype in HALF_DTYPES and not notes(tensor).get("for_inference"):
+            set_master(tensor, value.to("cpu", torch.float32, copy=True))
 
     # Local values for the checks to compare. None of these is a collective.
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cached_property
+from itertools import count
 
 import xxhash
 
@@ -78,10 +79,9 @@ class RemoteRun(RunStore):
             fields = tag_fields(self.path / name, files[manifest.FILE_NAME])
         except DamagedCheckpoint:
             return Tag(name, presumed_iteration)
-        except CheckpointError as error:
-            return Tag(name, presumed_iteration, problem=str(error))
-        except MastercopyError as error:  # a lifecycle rule may have archived the manifest
-            self._unreadable[version] = error
+        except MastercopyError as error:
+            if not isinstance(error, CheckpointError):  # a lifecycle rule may have archived the manifest
+                self._unreadable[version] = error
             return Tag(name, presumed_iteration, problem=str(error))
         return Tag(name, **{"iteration": presumed_iteration, **fields}, has_manifest=True)
 
@@ -132,9 +132,7 @@ class RemoteRun(RunStore):
         del self._listing[name]
 
     def move_checkpoints(self, names: list[str], stem: str) -> "RemoteRun":
-        number = 1
-        while f"{stem}-{number}" in self._listing:
-            number += 1
+        number = next(number for number in count(1) if f"{stem}-{number}" not in self._listing)
         target = RemoteRun(self.path / f"{stem}-{number}")
         for name in names:  # the latest goes last, so that a crash meanwhile leaves the run where it was
             objects.remove(self.path / name, objects.copy(self.path / name, target.path / name))

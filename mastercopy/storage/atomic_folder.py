@@ -5,7 +5,7 @@ import glob
 import os
 import re
 import stat
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
@@ -86,12 +86,6 @@ class FolderDraft(Draft):
         if place.exists() and any(place.iterdir()) and not manifest.looks_like_ours(place):
             raise CheckpointError(f"{place} holds other files than a mastercopy checkpoint. Save to another folder.")
         stack.enter_context(partials.temporary(self.folder)).mkdir()
-
-    def seal(self, own_files: list[str], record: Mapping[str, Any]) -> None:
-        """Do nothing: a later job never publishes a draft that this one has left."""
-
-    def submit(self, steps: Callable[[], None]) -> None:
-        steps()
 
     def publish(self) -> None:
         self.on_rank_0(self._replace_old)

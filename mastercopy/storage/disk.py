@@ -1,7 +1,8 @@
 """Writes that survive a crash, and checksums to detect damaged files."""
 
 import os
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
+from itertools import count
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,7 +13,7 @@ _WRITE_BACK_BYTES = 2 << 20
 _BUFFER_BYTES = 1 << 20  # without a buffer, the system calls for small tensors would take longer than the disk
 
 
-class ChecksummedFile:
+class ChecksummedFile(AbstractContextManager["ChecksummedFile"]):
     """A new file that computes its checksum as it is written. Use it in a `with` block, and call `finish` last."""
 
     def __init__(self, path: Path, sync_every: int = 0) -> None:
@@ -22,9 +23,6 @@ class ChecksummedFile:
         self._file = path.open("wb", buffering=_BUFFER_BYTES)
         self._hash = xxhash.xxh3_128()
         self._written_back = 0
-
-    def __enter__(self) -> "ChecksummedFile":
-        return self
 
     def __exit__(self, *_: object) -> None:
         with suppress(OSError):  # if a write has failed, the flush on closing fails too
@@ -62,8 +60,8 @@ def checksum(path: Path) -> str:
     digest = xxhash.xxh3_128()
     buffer = memoryview(bytearray(1 << 22))
     with path.open("rb", buffering=0) as file:
-        while count := file.readinto(buffer):
-            digest.update(buffer[:count])
+        while size := file.readinto(buffer):
+            digest.update(buffer[:size])
     return digest.hexdigest()
 
 
@@ -108,10 +106,8 @@ def replace_text(path: Path, text: str) -> None:
 
 def unused_name(folder: Path, stem: str) -> Path:
     """Return the first path `<folder>/<stem>-N` that does not exist, counting from 1."""
-    number = 1
-    while os.path.lexists(folder / f"{stem}-{number}"):
-        number += 1
-    return folder / f"{stem}-{number}"
+    paths = (folder / f"{stem}-{number}" for number in count(1))
+    return next(path for path in paths if not os.path.lexists(path))
 
 
 def make_private(folder: Path) -> None:

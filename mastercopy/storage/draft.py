@@ -12,7 +12,7 @@ from mastercopy.storage.location import Location
 
 
 class Draft(ABC):
-    """A checkpoint that no reader sees until it is published. Every rank must call each abstract method."""
+    """A checkpoint that no reader sees until it is published. Every rank must take each step."""
 
     place: Location  # where the checkpoint is published
     folder: Path  # where its files are on this rank's disk
@@ -24,13 +24,12 @@ class Draft(ABC):
     def opened(self) -> AbstractContextManager[None]:
         """Create the empty `folder` for the block. An error before the checkpoint is whole deletes it."""
 
-    @abstractmethod
-    def seal(self, own_files: list[str], record: Mapping[str, Any]) -> None:
+    def seal(self, own_files: list[str], record: Mapping[str, Any]) -> None:  # noqa: B027
         """Declare that all files and the manifest are written. `own_files` are those that this rank delivers."""
 
-    @abstractmethod
     def submit(self, steps: Callable[[], None]) -> None:
-        """Run the steps that follow the writing: at once for a folder, and in the upload thread for a bucket."""
+        """Run the steps that follow the writing. A bucket's draft leaves them to the upload thread."""
+        steps()
 
     @abstractmethod
     def publish(self) -> None:

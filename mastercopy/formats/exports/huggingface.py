@@ -33,7 +33,11 @@ _EMBEDDING = re.compile(
 def write_with_own_config(source: Source, folder: Path, dtype: torch.dtype) -> None:
     """Write a model or adapter in Hugging Face's format, with the configuration that the source carries."""
     if adapter := source.attachment(ADAPTER_CONFIG):
-        write_adapter(source, parse_json(adapter, f"the {ADAPTER_CONFIG} of {source.location}"), folder)
+        settings = parse_json(adapter, f"the {ADAPTER_CONFIG} of {source.location}")
+        is_live = adapters_in(source.tensors)
+        names = _by_saved_name(source, settings) if is_live else {name: name for name in source.tensors}
+        write_tensors(source, names, folder, "adapter_model")
+        write_json(folder / ADAPTER_CONFIG, settings)
     elif config := source.attachment("config.json"):
         settings = parse_json(config, f"the config.json of {source.location}")
         settings.pop("torch_dtype", None)
@@ -43,14 +47,6 @@ def write_with_own_config(source: Source, folder: Path, dtype: torch.dtype) -> N
         write_json(folder / "config.json", settings | {"dtype": dtype_name(dtype)})
     else:
         raise CheckpointError(f"{source.location} names no Transformers model. Use --format safetensors.")
-
-
-def write_adapter(source: Source, settings: dict[str, Any], folder: Path) -> None:
-    """Write the adapter's tensors and its configuration, `settings`, as PEFT would."""
-    is_live = adapters_in(source.tensors)
-    names = _by_saved_name(source, settings) if is_live else {name: name for name in source.tensors}
-    write_tensors(source, names, folder, "adapter_model")
-    write_json(folder / ADAPTER_CONFIG, settings)
 
 
 def _by_saved_name(source: Source, settings: Mapping[str, Any]) -> dict[str, str]:
@@ -88,12 +84,10 @@ def _trained_adapter(source: Source, trained: list[str]) -> str:
 
 def _check_against(source: Source, available: Mapping[str, str], expected: Mapping[str, list[int]]) -> None:
     """Check that the source has every tensor in `expected`, the names and shapes in PEFT's own file."""
-
-    def is_available(name: str) -> bool:
-        # Under ZeRO-3 PEFT's file may hold empty placeholders.
-        return name in available and expected[name] in ([0], list(source.tensors[available[name]].shape))
-
-    if missing := [name for name in expected if not is_available(name)]:
+    shapes = {name: list(source.tensors[stored].shape) for name, stored in available.items()}
+    # Under ZeRO-3 PEFT's file may hold empty placeholders.
+    fitting = {name for name, shape in shapes.items() if expected.get(name) in ([0], shape)}
+    if missing := [name for name in expected if name not in fitting]:
         raise CheckpointError(
             f"PEFT's own file has {some_of(missing)}, which cannot be made from the tensors of {source.location}. "
             "Use that file, or --format safetensors."

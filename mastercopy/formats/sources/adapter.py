@@ -6,13 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from mastercopy.checkpoint.source import Completed, Source
-from mastercopy.formats.sources.huggingface import (
-    ADAPTER_CONFIG,
-    HuggingFaceFiles,
-    holds_weights,
-    model_folder,
-    read_json,
-)
+from mastercopy.formats.sources import huggingface
+from mastercopy.formats.sources.huggingface import ADAPTER_CONFIG, holds_weights, model_folder
 
 RECORD_KEY = "adapter_tensors"  # the shapes of the tensors in PEFT's file, by name
 DEFAULT = "default"
@@ -33,8 +28,8 @@ def with_peft_file(source: Source) -> Source:
     adapters = adapters_in(source.tensors)
     if not (adapters and folder and (folder / ADAPTER_CONFIG).is_file() and holds_weights(folder)):
         return source
-    files = HuggingFaceFiles(str(folder))
-    settings = read_json(folder / ADAPTER_CONFIG)
+    files = huggingface.HuggingFaceFiles(str(folder))
+    settings = huggingface.read_json(folder / ADAPTER_CONFIG)
 
     def saved_names(name: str) -> set[str]:
         return {saved_name(name, adapter, settings) for adapter in adapters}

@@ -140,19 +140,14 @@ def _other_format(url: Url, prefer_best: bool) -> dict[str, Listed] | None:
     run = RemoteRun(url)
     tracked = {run.read_tracker(name) for name in (TRACKER, *_DEEPSPEED_TRACKERS)} - {None}
     folders = sorted({name.partition("/")[0] for name in listed if "/" in name})
-    if not tracked and not any(
-        name.endswith((*CHECKPOINT_FILES, ".metadata")) for name in listed if _is_near_top(name)
-    ):
+    # A Trainer or DeepSpeed may keep a checkpoint's files in these subfolders.
+    near_top = [name for name in listed if "/" not in name or name.startswith(("pytorch_model", "zero/"))]
+    if not tracked and not any(name.endswith((*CHECKPOINT_FILES, ".metadata")) for name in near_top):
         hint = f"Did you mean {url / folders[0]}?" if folders else "Give a run's folder, or one of its tag folders."
         raise CheckpointError(f"{url} holds no checkpoint. {hint}")
     others = {name for name in folders if TAG_NAME.fullmatch(name) or name.startswith(_CHECKPOINT_PREFIXES)}
     others -= tracked | ({BEST} if prefer_best else set())
     return {name: each for name, each in listed.items() if name.partition("/")[0] not in others}
-
-
-def _is_near_top(name: str) -> bool:
-    """Return whether an object is in the prefix itself, or in a subfolder that a Trainer or DeepSpeed gives it."""
-    return "/" not in name or name.startswith(("pytorch_model", "zero/"))
 
 
 def open_identified(kind: str, where: str, needs_optimizer: bool = True) -> Source:
@@ -170,12 +165,10 @@ def open_identified(kind: str, where: str, needs_optimizer: bool = True) -> Sour
     return Glm2021Checkpoint(folder)
 
 
-def open_any(
-    path: str, prefer_best: bool = False, prefer_masters: bool = False, needs_optimizer: bool = True
-) -> Source:
+def open_any(path: str, prefer_best: bool = False, prefer_masters: bool = False) -> Source:
     """Open the checkpoint at `path`, in any format that we read."""
     path = downloaded_unless_ours(path, prefer_best)
-    return open_identified(*identify(path, prefer_best, prefer_masters), needs_optimizer)
+    return open_identified(*identify(path, prefer_best, prefer_masters))
 
 
 def refuse_if_known(path: Path) -> None:

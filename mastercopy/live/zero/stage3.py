@@ -10,7 +10,7 @@ from torch import Tensor
 from mastercopy.checkpoint.precision import HALF_DTYPES
 from mastercopy.checkpoint.source import FlatSlice
 from mastercopy.errors import Unsupported
-from mastercopy.live.masters import back_up_written, best_fp32_value, master_of
+from mastercopy.live.masters import best_fp32_value, master_of
 from mastercopy.live.store import Piece
 from mastercopy.live.zero import is_partitioned
 from mastercopy.live.zero.stage0 import MUON_MOMENTUM, EngineStore
@@ -108,7 +108,7 @@ class Stage3Store(EngineStore):
 
     def _has_exact_copy(self, tensor: Any) -> bool:
         """Return whether a weight is gathered. Quantised or under autocast, that copy is coarser than the pieces."""
-        is_coarser = (self._zero is not None and self._quantises) or hasattr(tensor, "comm_dtype")
+        is_coarser = self._quantises or hasattr(tensor, "comm_dtype")
         return _is_gathered(tensor) and not is_coarser
 
     def begin_writing(self) -> None:
@@ -128,7 +128,7 @@ class Stage3Store(EngineStore):
 
     @property
     def _quantises(self) -> bool:
-        return self._zero.parameter_offload.zero_quantized_weights
+        return self._zero is not None and self._zero.parameter_offload.zero_quantized_weights
 
     def _write_weight(self, tensor: Any, value: Tensor) -> None:
         if not is_partitioned(tensor):
@@ -140,7 +140,7 @@ class Stage3Store(EngineStore):
             tensor.data.copy_(value)
 
     def _back_up(self, tensor: Tensor, value: Tensor) -> None:
-        back_up_written(tensor, _padded_piece(tensor, value) if is_partitioned(tensor) else value)
+        super()._back_up(tensor, _padded_piece(tensor, value) if is_partitioned(tensor) else value)
 
     def weight_piece(self, tensor: Any) -> Piece:
         return _unpadded(tensor, self._own_weights(tensor)) if is_partitioned(tensor) else super().weight_piece(tensor)
