@@ -159,7 +159,6 @@ def _locate_native(path: str | os.PathLike[str]) -> str:
 
 
 def _checked_state(model: nn.Module, optimizer: Any) -> LiveState:
-    """Return the model's live state, after checking that its masters can be read correctly."""
     state = LiveState(model, optimizer)
     recover_frozen(state, state.tensors)
     state.check(state.tensors, with_optimizer=False)

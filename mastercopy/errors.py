@@ -48,7 +48,6 @@ def printable(text: object, keep: str = "") -> str:
 
 
 def some_of(names: Iterable[str], limit: int = 5) -> str:
-    """Join the first `limit` names with commas, and say how many more there are."""
     listed = list(names)
     rest = f" and {len(listed) - limit} more" if len(listed) > limit else ""
     return ", ".join(listed[:limit]) + rest

@@ -25,7 +25,6 @@ _CLASS_KEYS = ("decoupled_weight_decay", "step")  # what tells Adam from AdamW, 
 
 
 def _is_unsavable(value: Any) -> bool:
-    """Return whether a value holds state that cannot go into the manifest, such as a large tensor."""
     if isinstance(value, defaultdict):
         return True
     tensors = (leaf for leaf in tree_leaves(value) if isinstance(leaf, Tensor))
@@ -55,7 +54,7 @@ def describe(group: Mapping[str, Any], names: Iterable[str]) -> dict[str, Any]:
 
 
 def unsavable_entries(groups: Sequence[Mapping[str, Any]]) -> Iterator[str]:
-    """Yield the names of group entries that hold state which cannot go into the manifest."""
+    """Yield the names of the group entries that cannot go into the manifest."""
     for index, group in enumerate(groups):
         yield from (f"param_groups[{index}].{key}" for key in group.keys() - _NEVER_SAVED if _is_unsavable(group[key]))
 

@@ -7,7 +7,6 @@ HALF_DTYPES = (torch.float16, torch.bfloat16)
 
 
 def stored_dtype(dtype: torch.dtype) -> torch.dtype:
-    """Return the dtype in which a checkpoint stores `dtype`: half precision becomes fp32."""
     return torch.float32 if dtype in HALF_DTYPES else dtype
 
 

@@ -32,8 +32,6 @@ _SMALLEST_SHARED_BYTES = 128 << 10  # damage to a shared file reaches every chec
 
 
 class _Entry(NamedTuple):
-    """One tensor to be written."""
-
     file: str
     name: str  # the name in the file
     info: TensorInfo

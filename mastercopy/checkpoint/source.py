@@ -40,7 +40,6 @@ class OptimizerInfo:
     forms: dict[str, dict[str, list[Any]]] = field(default_factory=dict)
 
     def class_of(self, group: int) -> str:
-        """Return the class of the optimizer that holds the group of this index."""
         return self.class_name if isinstance(self.class_name, str) else self.class_name[group]
 
     def classes_by_param(self) -> dict[str, str]:

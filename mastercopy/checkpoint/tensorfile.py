@@ -122,8 +122,6 @@ def _info(part: Any, where: str) -> TensorInfo:
 
 
 class TensorFiles:
-    """A reader for the tensors of several safetensors files, by name."""
-
     def __init__(self, paths: Iterable[Path]) -> None:
         self.tensors: dict[str, TensorInfo] = {}
         self._handles: dict[str, Any] = {}

@@ -101,7 +101,6 @@ def pack(value: Any) -> Any:
 
 
 def unpack(value: Any) -> Any:
-    """Reverse `pack`."""
     return decode(value[_TAGGED]) if isinstance(value, dict) and _TAGGED in value else value
 
 

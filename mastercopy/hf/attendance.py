@@ -52,7 +52,6 @@ def _wait_for_verdict(store: dist.Store) -> str:
 
 
 def _all_arrive(store: dist.Store) -> bool:
-    """Wait up to `PATIENCE_SECONDS` for the other ranks, and return whether they all arrived."""
     deadline = time.monotonic() + PATIENCE_SECONDS
     while store.add("present", 0) < ranks.world_size() - 1:
         if time.monotonic() > deadline:

@@ -17,10 +17,7 @@ _START_AFRESH = "Leave resume_from_checkpoint out to start afresh."
 
 
 def check_stock_engine(folder: Path, engine: str) -> None:
-    """Check that any optimizer state that the stock Trainer saved in `folder` was saved under `engine`.
-
-    Under another engine, the stock code would continue without the optimizer's state, or fail to find it.
-    """
+    """Refuse stock optimizer state from another engine: the stock code would ignore it or not find it."""
     saved_under = list(trainer_folder.stock_optimizer_files(folder))
     if saved_under and engine not in saved_under:
         raise CheckpointError(

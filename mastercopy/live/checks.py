@@ -41,7 +41,6 @@ class CheckedState(Source):
 
 
 def check_same_tensors(state: CheckedState) -> None:
-    """Check that all ranks list the same tensors, with the same shapes and dtypes, in the same order."""
     listed = {name: f"{list(info.shape)} in {info.dtype}" for name, info in state.tensors.items()}
     first, *others = ranks.distinct(listed)
     for other in others:
@@ -185,7 +184,6 @@ def check_optimizer(state: CheckedState, names: Iterable[str]) -> None:
 
 
 def weight_fingerprint(value: Tensor, dtype: torch.dtype) -> int:
-    """Return the hash of `value` after rounding it to `dtype` on the CPU."""
     return fingerprints([value.to("cpu", dtype)])[0]
 
 

@@ -40,7 +40,6 @@ def matching_layers(module: nn.Module, patterns: Iterable[str]) -> set[nn.Module
 
 
 def cast_floats(value: Any, dtype: torch.dtype) -> Any:
-    """Cast every floating-point tensor in a nested structure to `dtype`."""
     return tree_map_only(Tensor, lambda tensor: tensor.to(dtype) if tensor.is_floating_point() else tensor, value)
 
 

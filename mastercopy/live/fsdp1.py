@@ -19,7 +19,6 @@ from mastercopy.runtime import ranks
 
 
 def handles_in(model: nn.Module) -> list[Any]:
-    """Return the flat parameter's handle for each FSDP unit in the model."""
     units: list[Any] = [module for module in model.modules() if is_fsdp1(module)]
     for unit in units:
         unit.check_is_root()  # this makes FSDP set itself up, as its first forward pass would
@@ -57,14 +56,11 @@ def without_units(module: nn.Module, handles: list[Any]) -> Iterator[None]:
 
 
 def refuse_flattened(name: str, tensor: Tensor) -> None:
-    """Raise `Unsupported` if the tensor belongs to an FSDP unit, whose wrapper we were not given."""
     if getattr(tensor, "_fsdp_flattened", False) or getattr(tensor, "_is_flat_param", False):
         raise Unsupported(f"{name} is a shard of an FSDP unit. Pass the FSDP wrapper, not the module inside it.")
 
 
 class _Place(NamedTuple):
-    """The location of one parameter in its FSDP unit."""
-
     handle: Any
     number: int  # among the unit's parameters
     shape: tuple[int, ...]

@@ -40,10 +40,7 @@ def _misfit(location: str, problems: str) -> CheckpointError:
 
 
 class _TiedLike(View):
-    """A view of a source whose tensors are tied as the model's are.
-
-    Some formats record no ties, and store a tied tensor under each of its names.
-    """
+    """A source with the model's ties. Some formats record none, and store a tensor under each name."""
 
     def __init__(self, source: Source, state: LiveState) -> None:
         super().__init__(source)
@@ -59,10 +56,7 @@ class _TiedLike(View):
 
 
 def load_weights(state: LiveState, source: Source, may_lack: Container[str] = ()) -> None:
-    """Load a source's tensors into the model's masters and weights. Every rank must call this.
-
-    Only the names in `may_lack` may be missing from the source.
-    """
+    """Load a source's tensors into the model's masters and weights. Every rank must call this."""
     source = _TiedLike(with_own_buffers(source, state.interchangeable_buffers()), state)
     absent = {name for name in state.tensors if name in may_lack and name not in source.tensors}
     problems = differences({name: info for name, info in state.tensors.items() if name not in absent}, source.tensors)
@@ -150,10 +144,7 @@ def materialise_lazy(module: nn.Module, source: Source) -> None:
 
 
 def _call_load_state_dict(state: LiveState, source: Source, left_out: Container[str]) -> None:
-    """Give the source, except the names `left_out`, to the module's `load_state_dict`.
-
-    It raises `RuntimeError` if the source does not fit.
-    """
+    """Load all but `left_out` through the module. Raise `RuntimeError` if the source does not fit."""
     with state.unwrapped():
         live = state.module.state_dict()
         keys = {uncompiled_name(key): key for key in live}

@@ -42,7 +42,6 @@ class OptimizerState:
             self._list_groups()
 
     def _usual_form(self, name: str) -> _Form:
-        """Return the form that the parameter's optimizer usually gives to a scalar."""
         return self._usual_forms[id(self._store.group(self.optimizer_params[name]))]
 
     def _list_parameters(self) -> None:
@@ -111,7 +110,6 @@ class OptimizerState:
         self.unreadable += param_groups.unsavable_entries(groups)
 
     def keys(self, name: str) -> set[str]:
-        """Return the keys of a parameter's moments and scalars."""
         return {*self.moments.get(name, ()), *self.scalars.get(name, ())}
 
     def orphaned_state(self) -> Iterator[str]:
@@ -126,10 +124,7 @@ class OptimizerState:
                 yield "the state of a tensor no longer trained" if isinstance(key, Tensor) else f"state[{key!r}]"
 
     def missing_state(self) -> Iterator[str]:
-        """Yield the names of state that a step must have created, but that is absent.
-
-        A parameter that has never had a gradient is not expected to have any state.
-        """
+        """Yield the names of absent state. A parameter that never had a gradient needs none."""
         if not (self.moments or self.scalars or self._store.has_stepped):
             return
         for group, described in zip(self._store.groups, self.info.groups, strict=True):
@@ -152,10 +147,7 @@ class OptimizerState:
 
     @cached_property
     def _fewest_writes(self) -> int:
-        """Return the lowest version counter among the parameters that have state.
-
-        PyTorch counts the in-place writes to each tensor, and every step makes at least one.
-        """
+        """PyTorch counts the in-place writes to each tensor, and every step makes at least one."""
         return min((param._version for name, param in self.optimizer_params.items() if self.keys(name)), default=0)
 
     @cached_property

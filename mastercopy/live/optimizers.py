@@ -43,7 +43,6 @@ def _keys_after_a_step(kind: type, **switches: Any) -> frozenset[str]:
 
 
 def _step_a_dummy(kind: type, shape: tuple[int, ...], settings: dict[str, Any]) -> frozenset[str]:
-    """Step an optimizer of this kind on a dummy parameter, and return the state keys that it creates."""
     parameter = torch.ones(shape, dtype=torch.float32, device="cpu", requires_grad=True)
     parameter.grad = torch.ones_like(parameter)
     optimizer = kind([parameter], **settings)
@@ -164,7 +163,6 @@ class _StateOfAll(MutableMapping[Any, Any]):
 
 
 def as_one(optimizer: Any) -> Any:
-    """Return a single optimizer unchanged, or wrap a list of optimizers in an `OptimizerList`."""
     if isinstance(optimizer, list | tuple):
         return OptimizerList(optimizer) if len(optimizer) > 1 else as_one(next(iter(optimizer), None))
     if isinstance(optimizer, Iterable) and not hasattr(optimizer, "param_groups"):

@@ -210,10 +210,7 @@ def recover_frozen(state: LiveState, names: Iterable[str]) -> None:
 
 
 def warn_of_widened(state: LiveState) -> None:
-    """Warn about the tensors that were read from half precision and so are not exact.
-
-    Those that ZeRO-3 rounded are left out, because they were reported at the start.
-    """
+    """Warn of inexact tensors, except those that ZeRO-3 rounded: the start has reported them."""
     if widened := ranks.union(sorted(state.widened - state.rounded_at_start)):
         remedy = "Call mastercopy.remember_fp32(model) before the model is rounded."
         if all(name in state.tensors and master_of(state.tensor(name)) is not None for name in widened):

@@ -83,7 +83,6 @@ class LiveState(checks.CheckedState):
         return is_flattened or is_distributed(tensor) or is_partitioned(tensor)
 
     def unwrapped(self) -> AbstractContextManager[None]:
-        """Return a context in which `module` has no FSDP1 units inside it."""
         return fsdp1.without_units(self.module, self._fsdp_handles)
 
     def _find_tensors(self) -> None:
@@ -167,7 +166,6 @@ class LiveState(checks.CheckedState):
             self.rounded_at_start.add(name)
 
     def _is_hollow(self) -> bool:
-        """Return whether most of the parameters are empty."""
         shapes = [self.store.shape(each) for each in self._live.values() if isinstance(each, nn.Parameter)]
         return 2 * shapes.count((0,)) > len(shapes)
 
@@ -183,7 +181,6 @@ class LiveState(checks.CheckedState):
         return name in self.optimizer_state.optimizer_params
 
     def is_only_half(self, name: str) -> bool:
-        """Return whether a tensor is in half precision, is not trained, and has no master or fp32 backup."""
         tensor = self._live[name]
         return self.store.dtype(tensor) in HALF_DTYPES and master_of(tensor) is None and not self.is_trained(name)
 
@@ -267,7 +264,6 @@ class LiveState(checks.CheckedState):
         return ranks.digest([names, writes, checks.fingerprints(samples)])
 
     def _gather_whole(self, name: str, value: Tensor) -> Tensor:
-        """Gather the tensor-parallel shards of `value`, and widen half precision to fp32."""
         if name in self.splits:
             value = self.splits[name].gather(value.to(self._live[name].device))
         return value.to(stored_dtype(value.dtype))

@@ -73,7 +73,6 @@ class Store:
         return master if master in self._group_of else None
 
     def group(self, param: Tensor) -> dict[str, Any]:
-        """Return the entry of `param_groups` that an optimizer parameter belongs to."""
         return self._group_of[param]
 
     def optimizer_of(self, group: dict[str, Any]) -> Any:
@@ -89,7 +88,6 @@ class Store:
         return master if master is not None and master.requires_grad else None
 
     def other_trained_params(self, tensors: Iterable[Tensor]) -> list[Tensor]:
-        """Return the parameters that the optimizer trains and that are not among `tensors`."""
         found = {self.optimizer_param(tensor) for tensor in tensors}
         return [param for param in self._group_of if param not in found and param.requires_grad]
 
@@ -148,7 +146,6 @@ class Store:
     # Local values for the checks to compare. None of these is a collective.
 
     def weight_piece(self, tensor: Tensor) -> Piece:
-        """Return this rank's part of the working weight."""
         return Piece("whole", tensor.detach())
 
     def piece(self, tensor: Tensor, local: Tensor, key: str | None = None) -> Piece:
@@ -212,7 +209,7 @@ class Store:
             self.optimizer.state[param][key] = value
 
     def _counts_steps_by_group(self, param: Tensor) -> bool:
-        """Return whether the parameter's optimizer keeps its step count in `param_groups`, as Apex's do."""
+        """Apex's optimizers keep their step count in `param_groups`."""
         return type(self.optimizer_of(self._group_of[param])).__module__.startswith("apex.")
 
 
@@ -288,7 +285,6 @@ class FlatStore(Store):
 
 
 def is_distributed(tensor: Tensor) -> bool:
-    """Return whether `tensor` is a DTensor."""
     return is_a(tensor, "torch", "DTensor")
 
 
@@ -313,14 +309,12 @@ class DTensorStore(Store):
         return local.detach().to(local.device_mesh.device_type).full_tensor()  # the shard may be offloaded
 
     def insert(self, tensor: Tensor, local: Any, value: Tensor, key: str | None = None) -> None:
-        if not is_distributed(local):
-            super().insert(tensor, local, value)
-            return
-        from torch.distributed.tensor import distribute_tensor
+        if is_distributed(local):
+            from torch.distributed.tensor import distribute_tensor
 
-        # Every rank has the whole value, so each cuts out its own part and nothing is sent.
-        distributed = distribute_tensor(value, local.device_mesh, local.placements, src_data_rank=None)
-        local_values(local).copy_(distributed.to_local())
+            # Every rank has the whole value, so each cuts out its own part and nothing is sent.
+            value = distribute_tensor(value, local.device_mesh, local.placements, src_data_rank=None).to_local()
+        local_values(local).copy_(value)
 
     def read_weight(self, tensor: Tensor) -> Tensor:
         return self.extract(tensor, tensor)

@@ -59,12 +59,10 @@ def layers(model: Any) -> Iterator[nn.Module]:
 
 
 def unwrap(model: nn.Module) -> Any:
-    """Return the bare module inside all wrappers."""
     return [*layers(model)][-1]
 
 
 def refuse_unknown_wrappers(model: nn.Module) -> None:
-    """Raise `Unsupported` if the model is or contains a wrapper whose layout we cannot read."""
     one_of_each_type = {type(module): module for module in model.modules()}
     for kind, module in one_of_each_type.items():
         for package, class_names in _REFUSED.items():

@@ -29,7 +29,6 @@ class RunFolder(RunStore):
         self._held: locking.FolderLock | None = None  # only rank 0 holds the lock
 
     def folder(self, tag: str) -> Path:
-        """Return the path from which to read the checkpoint `tag`."""
         return atomic_folder.readable(self.path / tag)
 
     # Reading

@@ -17,10 +17,7 @@ def run_at(place: Location) -> RunStore:
 
 
 def locate(path: str | os.PathLike[str], prefer_best: bool = False) -> Path:
-    """Return the checkpoint folder that `path` refers to: itself, or a run folder's current checkpoint.
-
-    With `prefer_best`, a run folder's `best` is taken if it has one.
-    """
+    """Return the checkpoint folder that `path` refers to: itself, or a run folder's current one."""
     refuse_url(path)
     folder = atomic_folder.readable(Path(path))
     if not folder.is_dir():

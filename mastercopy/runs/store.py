@@ -58,7 +58,6 @@ class RunStore(ABC):
         return sorted(name for name in self.entry_names() if not name.startswith(".") and self.has_manifest(name))
 
     def tags(self) -> list[str]:
-        """Return the names of the checkpoints, oldest first."""
         return [tag.name for tag in self.checkpoints()]
 
     def identity(self) -> RunId | None:
@@ -75,7 +74,6 @@ class RunStore(ABC):
             return None
 
     def tracked(self) -> Tag | None:
-        """Describe the checkpoint that the tracker file names, or return None if there is none."""
         name = self.read_tracker(TRACKER)
         return self.describe(name) if name and manifest.is_plain_name(name) else None
 

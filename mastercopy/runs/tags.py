@@ -26,7 +26,6 @@ class RunId(NamedTuple):
 
     @staticmethod
     def of(value: Any) -> "RunId | None":
-        """Parse a run id from its JSON form, or return None if `value` is not one."""
         match value:
             case {"name": str(name), "unnamed_until": int(iteration), "unnamed_settings": str(settings)}:
                 return RunId(name, iteration, settings)
@@ -35,8 +34,6 @@ class RunId(NamedTuple):
 
 @dataclass(frozen=True)
 class Tag:
-    """A description of one checkpoint subfolder of a run folder."""
-
     name: str
     iteration: int  # the manifest gives it, or else the name does
     has_manifest: bool = False  # whether the manifest is whole and readable
@@ -67,7 +64,6 @@ class Tag:
         return self.predates(run) and self.settings in ("", run.unnamed_settings)
 
     def predates(self, run: RunId) -> bool:
-        """Return whether this checkpoint has no run id, and is from before `run` was given one."""
         return self.run is None and self.iteration <= run.unnamed_until
 
 

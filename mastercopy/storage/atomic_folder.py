@@ -132,7 +132,6 @@ def remove(folder: Path) -> None:
 
 
 def _retire(old: Path, folder: Path) -> None:
-    """Rename `old` to a hidden name beside `folder`, under which `_recover` will delete it."""
     os.rename(old, unused_name(folder.parent, _sibling(folder, _RETIRED).name))
 
 

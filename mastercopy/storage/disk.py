@@ -56,7 +56,6 @@ def write_file(path: Path, data: bytes) -> dict[str, Any]:
 
 
 def checksum(path: Path) -> str:
-    """Return the XXH3-128 hash of a file's content, in hexadecimal."""
     digest = xxhash.xxh3_128()
     buffer = memoryview(bytearray(1 << 22))
     with path.open("rb", buffering=0) as file:
@@ -75,7 +74,6 @@ class Stamp(NamedTuple):
 
     @staticmethod
     def of(path: Path) -> "Stamp | None":
-        """Return a file's stamp, or None if it is missing or unreadable."""
         try:
             status = path.stat()
         except OSError:
@@ -105,7 +103,6 @@ def replace_text(path: Path, text: str) -> None:
 
 
 def unused_name(folder: Path, stem: str) -> Path:
-    """Return the first path `<folder>/<stem>-N` that does not exist, counting from 1."""
     paths = (folder / f"{stem}-{number}" for number in count(1))
     return next(path for path in paths if not os.path.lexists(path))
 
@@ -118,12 +115,10 @@ def make_private(folder: Path) -> None:
 
 
 def check_writable(folder: Path, rank: int) -> None:
-    """Create and delete a file in `folder`, or raise the `OSError`."""
     probe = folder / f".probe-{rank}"
     probe.touch()
     probe.unlink()
 
 
 def default_cache() -> Path:
-    """Return our folder in the user's cache."""
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "mastercopy"

@@ -31,8 +31,6 @@ _is_brief = ContextVar("is_brief", default=False)
 
 
 class Listed(NamedTuple):
-    """An object in a listing."""
-
     size: int
     version: str  # the object's metadata, which changes if it is written again
 
@@ -202,10 +200,7 @@ class Url:
         self._call("write", put)
 
     def _call(self, verb: str, request: Callable[[Any, str], T]) -> T:
-        """Call `request` with fsspec's file system and the path in it, and again if it fails in a way that may pass.
-
-        Each driver has errors of its own, so all are caught.
-        """
+        """Call `request` with fsspec's file system and path. Retry a failure that may pass."""
         scheme, _, rest = self.text.partition("://")
         attempts = _BRIEF_ATTEMPTS if _is_brief.get() else _OWN_ATTEMPTS
         attempt = 1
@@ -214,7 +209,7 @@ class Url:
                 store = _file_system(scheme, rest.partition("/")[0])
                 store.invalidate_cache()  # other ranks and jobs write too
                 return request(store, store._strip_protocol(self.text))
-            except Exception as error:
+            except Exception as error:  # each driver has errors of its own
                 if attempt == attempts or not driver_errors.may_pass(error):
                     raise self._error(verb, error) from None
             time.sleep(min(_FIRST_WAIT_SECONDS * 2 ** (attempt - 1), 20))

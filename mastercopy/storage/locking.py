@@ -20,10 +20,7 @@ _NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
 
 
 def _try_lock(path: Path, warn_without_flock: bool = False) -> BinaryIO | None:
-    """Open and lock a file, or return None if another process has the lock.
-
-    On a file system without `flock`, return the file unlocked.
-    """
+    """Open and lock a file. Return None if another process has the lock."""
     path.parent.mkdir(parents=True, exist_ok=True)
     while True:
         file = path.open("a+b")
@@ -37,14 +34,13 @@ def _try_lock(path: Path, warn_without_flock: bool = False) -> BinaryIO | None:
                 raise
             if warn_without_flock:
                 ranks.warn(f"{path.parent} is on a file system without locks: a second job would go unnoticed.")
-            return file
+            return file  # unlocked, as the file system has no `flock`
         if _is_at(file, path):
             return file
         file.close()  # the last holder removed the file just as it was opened here
 
 
 def _is_at(file: BinaryIO, path: Path) -> bool:
-    """Return whether `path` still names the open `file`."""
     try:
         return os.path.samestat(os.fstat(file.fileno()), path.stat())
     except OSError as error:

@@ -130,7 +130,6 @@ class Averaged(Source):
             yield due, mean.result()
 
     def _mean(self, name: str, start: int, stop: int) -> Tensor:
-        """Return the mean of a range of the flattened tensor."""
         if self.tensors[name].dtype not in _AVERAGED:
             return self._unaveraged(name)
         mean = np.empty(stop - start, _AVERAGED[self.tensors[name].dtype])

@@ -35,11 +35,6 @@ def _as_double(chunk: Tensor) -> Tensor:
     return chunk.to(torch.complex128 if chunk.is_complex() else torch.float64)
 
 
-def _is_finite(value: Tensor) -> bool:
-    # The float8 and float4 types have no `isfinite`.
-    return all((_as_double(chunk) if value.itemsize == 1 else chunk).isfinite().all() for chunk in _chunks(value))
-
-
 def precision_of(source: Source, name: str, value: Tensor) -> str:
     """Classify the precision of a tensor's values.
 
@@ -95,7 +90,9 @@ def describe(source: Source) -> dict[str, Any]:
         group["tensors"] += 1
         group["values"] += value.numel()
         totals[precision] += value.numel()
-        if not _is_finite(value):
+        # The float8 and float4 types have no `isfinite`.
+        chunks = map(_as_double, _chunks(value)) if value.itemsize == 1 else _chunks(value)
+        if not all(chunk.isfinite().all() for chunk in chunks):
             not_finite.append(name)
     return {
         "step": source.record.get("iteration"),
@@ -153,7 +150,6 @@ def _by_common_name(source: Source, other: Source) -> dict[str, str]:
 
 
 def compare(first: Source, second: Source) -> dict[str, Any]:
-    """Report which tensors of two sources are identical, which changed and how, and which only one of them has."""
     ours = _by_common_name(first, second)
     theirs = _by_common_name(second, first)
     common = [name for name in ours if name in theirs]

@@ -19,10 +19,7 @@ _BY_ADAPTER = re.compile(
 
 
 def with_peft_file(source: Source) -> Source:
-    """Return `source` with the frozen tensors added that only PEFT saved, such as a resized embedding.
-
-    A source that is not a PEFT model in a Trainer's folder is returned unchanged.
-    """
+    """Add any frozen tensors that only PEFT saved in a Trainer's folder, such as a resized embedding."""
     places = (Path(source.location), Path(source.location).parent)
     folder = next((model_folder(place) for place in places if (place / "trainer_state.json").is_file()), None)
     adapters = adapters_in(source.tensors)

@@ -2,7 +2,6 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterable
 from itertools import takewhile
 from pathlib import Path
 from typing import Any
@@ -68,14 +67,15 @@ class DistributedCheckpoint(Source):
         self._find_ties()
         self.record = {"has_optimizer": bool(self.moments or self.optimizer.groups)}
         steps = [key for key in self._model.paths if _STEP_KEY.fullmatch(key) and key not in self._keys.values()]
-        self._record_step(steps)
         self.unread_other += sorted(left_over - set(steps))
+        numbers = [_number(self._model, key) for key in steps]
+        if (self._folder / "trainer_state.json").is_file():
+            numbers = [read_json(self._folder / "trainer_state.json").get("global_step")]
+        if len(numbers) == 1 and numbers[0] is not None:
+            self.record["iteration"] = int(numbers[0])
 
     def _list_optimizers(self, groups_by_root: dict[str, list[dict[str, Any]]], left_over: set[str]) -> None:
-        """List the state of each optimizer that trains this model.
-
-        Several optimizers may share the model. If two name the same parameter, the state of both is left unread.
-        """
+        """Several optimizers may share the model. Two that name the same parameter are both left unread."""
         named = {root: self._named_by(root, groups) for root, groups in groups_by_root.items()}
         claims = {root: names & self.tensors.keys() for root, names in named.items()}
         claims |= {root: set() for root, names in claims.items() if self._trains_another_model(root, names, left_over)}
@@ -91,10 +91,7 @@ class DistributedCheckpoint(Source):
                 self._list_groups(groups)
 
     def _trains_another_model(self, root: str, names: set[str], left_over: set[str]) -> bool:
-        """Return whether the optimizer at `root` belongs to another model in the checkpoint.
-
-        For example, `critic_optimizer` or `critic.optimizer` does if a part called `critic` has tensors of these names.
-        """
+        """Return True for `critic_optimizer`, say, if a part called `critic` has tensors of these names."""
         part = re.sub(r"[._]?opt\w*\.$", "", root) + "."
         if not names or any(key.startswith(part) for key in self._keys.values()):
             return False
@@ -107,7 +104,6 @@ class DistributedCheckpoint(Source):
         return {name for name in listed | with_state if not name.isdecimal()}
 
     def _entries_under(self, prefix: str) -> dict[str, str]:
-        """Return the optimizer's keys that start with `prefix`, indexed by the rest of the key."""
         return {key.removeprefix(prefix): key for key in self._optimizer.paths if key.startswith(prefix)}
 
     def _read_groups(self, root: str) -> list[dict[str, Any]]:
@@ -127,7 +123,6 @@ class DistributedCheckpoint(Source):
         return list(alike.values())
 
     def _list_state(self, root: str, groups: list[dict[str, Any]]) -> None:
-        """List an optimizer's moments and scalars, and record any other entry as unread."""
         # A plain `optimizer.state_dict()` has numbers for names, unless it was given `named_parameters()`.
         names: dict[str, str] = {}
         for group in groups:
@@ -158,10 +153,7 @@ class DistributedCheckpoint(Source):
             self.optimizer.groups += named
 
     def _find_ties(self) -> None:
-        """Find tied tensors, which DCP stores under each of their names, and then the frozen ones.
-
-        A tensor without optimizer state is taken to be tied to a trained tensor that it equals.
-        """
+        """DCP stores a tied tensor under each name. A tensor without state is tied to a trained one that it equals."""
         trained_infos = {self.tensors[name] for name in self.moments}
         stateless = [name for name, info in self.tensors.items() if name not in self.moments and info in trained_infos]
         infos = {self.tensors[name] for name in stateless}
@@ -182,14 +174,6 @@ class DistributedCheckpoint(Source):
             return None
         return self.tensors[name], xxhash.xxh3_128_digest(tensor_bytes(value))
 
-    def _record_step(self, keys: Iterable[str]) -> None:
-        """Record the training step from the Trainer's state, or else from `keys` if there is exactly one."""
-        steps = [_number(self._model, key) for key in keys]
-        if (self._folder / "trainer_state.json").is_file():
-            steps = [read_json(self._folder / "trainer_state.json").get("global_step")]
-        if len(steps) == 1 and steps[0] is not None:
-            self.record["iteration"] = int(steps[0])
-
     def read(self, name: str) -> Tensor:
         return self._model.read(self._keys[name]).to(self.tensors[name].dtype)
 
@@ -209,7 +193,6 @@ def _names_in(group: dict[str, Any]) -> list[Any]:
 
 
 def _number(files: DcpFiles, key: str) -> float | None:
-    """Return an entry's value if it is a Python number or a 0-dimensional tensor, and otherwise None."""
     if key in files.tensors:
         return files.read(key).item() if files.tensors[key].shape == () else None
     value = files.read(key)

@@ -28,10 +28,7 @@ class _Chunk(NamedTuple):
 
 
 class DcpFiles:
-    """The entries of one DCP folder.
-
-    Opening it checks that every file is present at its full length, and that the chunks make up whole tensors.
-    """
+    """The entries of one DCP folder. Opening it checks that no file is cut off, and no chunk is missing."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
@@ -48,7 +45,6 @@ class DcpFiles:
             raise CheckpointError(f"{path} does not describe a distributed checkpoint ({error!r}).") from error
 
     def _list_places(self, storage: dict[Any, Any]) -> None:
-        """Record the file and byte range of each chunk, and check that the files are long enough."""
         ends: dict[Path, int] = {}
         for index, stored in storage.items():
             if not all(map(is_plain_name, stored.relative_path.split("/"))):
@@ -66,7 +62,6 @@ class DcpFiles:
                 raise CheckpointError(f"{path} is cut off: it has {path.stat().st_size} bytes of {end}. Copy it again.")
 
     def _list_entries(self, entries: dict[str, Any], paths: dict[str, Any]) -> None:
-        """Record the path of each entry, and the shape, dtype and chunks of each tensor."""
         for key, entry in entries.items():
             if not isinstance(key, str):
                 raise TypeError("a key is not a string")
@@ -103,10 +98,7 @@ class DcpFiles:
 
 
 def _cover_exactly(chunks: list[_Chunk], shape: tuple[int, ...]) -> bool:
-    """Return whether the chunks cover a tensor of `shape` with no gap and no overlap.
-
-    The tensor is cut into cells at every chunk's edges, and each cell must be in exactly one chunk.
-    """
+    """Cut the tensor into cells at every chunk's edges, and test that each cell is in exactly one chunk."""
     spans = [[(start, start + size) for start, size in zip(*chunk, strict=True)] for chunk in chunks]
     if any(len(span) != len(shape) for span in spans):
         return False

@@ -84,7 +84,6 @@ class DeepSpeedCheckpoint(Source):
         self._readers[name, MASTER] = read
 
     def _list_weights(self, model: Mapping[str, Any]) -> None:
-        """List the working weights, buffers and ties in the model file."""
         self._weights = tensors_in(model["module"], self.location)
         self.ties = dict(model.get("shared_params") or {})
         self.buffers = set(model.get("buffer_names", ()))
@@ -100,7 +99,6 @@ class DeepSpeedCheckpoint(Source):
                 self._register(name, tuple(weight.shape), weight.dtype, partial(borrowed, weight))
 
     def _list_frozen(self, models: list[dict[str, Any]]) -> None:
-        """List the frozen parameters, which are joined from the fragments in each rank's model file."""
         stored = [tensors_in(model.get("frozen_param_fragments") or {}, self.location) for model in models]
         for name, shape in (models[0].get("frozen_param_shapes") or {}).items():
             self.frozen.add(name)
@@ -146,7 +144,6 @@ class DeepSpeedCheckpoint(Source):
             self._readers |= {(name, key): read for key, read in readers.items()}
 
     def _finish_masters(self, shapes: Shapes, groups: list[dict[str, Any]], scaler: Any) -> None:
-        """Check the listed masters, then record the frozen parameters, the parameter groups and the loss scale."""
         trained = [name for group in shapes for name in group]
         self._check_masters(trained)
         for name in trained:
@@ -211,7 +208,6 @@ class DeepSpeedCheckpoint(Source):
 
 
 def _shapes_of(model: Mapping[str, Any]) -> Shapes:
-    """Return the shapes of the trained parameters in a model file, by group and name."""
     return [{name: tuple(shape) for name, shape in group.items()} for group in model["param_shapes"]]
 
 

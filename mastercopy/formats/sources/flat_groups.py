@@ -70,7 +70,6 @@ class ZeroGroups(ABC):
 
 
 def _check_count(saved: int | list[int], found: int) -> None:
-    """Check that the number of optimizer files equals the partition count saved in them."""
     expected = max(saved) if isinstance(saved, list) else saved
     if expected > found:
         raise DamagedCheckpoint(f"{expected} ranks saved ZeRO optimizer files, and {found} are here. Copy them all.")

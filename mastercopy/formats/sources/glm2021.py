@@ -32,7 +32,6 @@ _GLM_TENSOR_NAMES = {"word_embeddings.weight", "transformer.layers.0.attention.q
 
 
 def model_file(rank: int) -> str:
-    """Return the name of the model file of a model-parallel rank."""
     return MODEL_FILES.replace("*", f"{rank:02d}")
 
 
@@ -47,10 +46,7 @@ def _own_name(name: str) -> str:
 
 
 def holds_glm(folder: Path) -> bool:
-    """Return whether a folder holds a 2021 GLM checkpoint.
-
-    DeepSpeed writes files of the same name for any model, so its files count only if they hold GLM's tensors.
-    """
+    """DeepSpeed gives these file names to any model, so its files count only if they hold GLM's tensors."""
     files = sorted(folder.glob(MODEL_FILES))
     content = read_pickle(files[0]) if files else {}
     if not isinstance(content.get("module"), dict):
@@ -165,7 +161,6 @@ class Glm2021Checkpoint(Source):
         return Split(dim, self._shards[0].weights[name].shape[dim] * count, count, stride)
 
     def _describe(self, tag: str) -> dict[str, Any]:
-        """Return the run record: the model's sizes, the iteration, the schedule and the loss scale."""
         content = self._shards[0].content
         record: dict[str, Any] = {
             "model": self._model_settings(),

@@ -20,7 +20,6 @@ _ADAPTER_KIND = "PEFT adapter"
 
 
 def read_json(path: Path) -> dict[str, Any]:
-    """Return the JSON object in a file. Raise `CheckpointError` if it is malformed or implausibly large."""
     if path.stat().st_size > MAX_BYTES:
         raise CheckpointError(f"{path} is over {MAX_BYTES >> 20} MiB, which no index or configuration is.")
     return parse_json(path.read_bytes(), str(path))

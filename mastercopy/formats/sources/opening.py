@@ -166,7 +166,6 @@ def open_identified(kind: str, where: str, needs_optimizer: bool = True) -> Sour
 
 
 def open_any(path: str, prefer_best: bool = False, prefer_masters: bool = False) -> Source:
-    """Open the checkpoint at `path`, in any format that we read."""
     path = downloaded_unless_ours(path, prefer_best)
     return open_identified(*identify(path, prefer_best, prefer_masters))
 

@@ -32,7 +32,6 @@ _MIN_BYTES = 1 << 20
 
 @contextmanager
 def _explain_errors(where: object) -> Iterator[None]:
-    """Turn any error in reading `where` into a `CheckpointError` that names the file and a remedy."""
     try:
         yield
     except FileNotFoundError as error:
@@ -116,7 +115,6 @@ def read_saved_part(path: Path, offset: int, length: int) -> Any:
 
 
 def read_pickle(path: Path) -> dict[str, Any]:
-    """Return the dictionary in a `torch.save` file. Raise if the file holds anything else."""
     content = read_saved(path)
     if not isinstance(content, dict):
         raise CheckpointError(f"{path} holds a {type(content).__name__}, not a checkpoint's dictionary.")
@@ -124,7 +122,6 @@ def read_pickle(path: Path) -> dict[str, Any]:
 
 
 def read_plain_pickle(path: Path) -> Any:
-    """Return what `pickle.dump` wrote to a file."""
     with _explain_errors(path), path.open("rb") as file:
         return Unpickler(file).load()
 

@@ -70,7 +70,6 @@ def _frozen_part(state: Source, files: Source, listed: list[str] | None) -> tupl
 
 
 def _count(source: Source, names: Iterable[str]) -> int:
-    """Return the total number of elements in the named tensors."""
     return sum(math.prod(source.tensors[name].shape) for name in names)
 
 

@@ -120,10 +120,7 @@ _BUILDERS: dict[str, Any] = {
 
 # Not the C unpickler: it sizes its memo by a number in the file, so one damaged byte can exhaust memory.
 class Unpickler(pickle._Unpickler):
-    """An unpickler that builds only plain data, dense tensors and placeholders.
-
-    `storage(key, size)` returns the bytes of one storage of a `torch.save` file.
-    """
+    """`storage(key, size)` returns the bytes of one storage of a `torch.save` file."""
 
     # A bytearray is read as bytes. Python would first fill one with zeros, to whatever length a damaged file gives.
     dispatch = dict(pickle._Unpickler.dispatch)
@@ -153,7 +150,6 @@ class Unpickler(pickle._Unpickler):
 
 
 def holds_placeholder(value: Any) -> bool:
-    """Return whether a value is or contains an object that could not be unpickled."""
     if isinstance(value, Mapping):
         return any(map(holds_placeholder, value.values()))
     if isinstance(value, list | tuple | set):

@@ -101,14 +101,12 @@ def _scalers(engine: Any) -> tuple[Any, Any]:
 
 
 def loss_scale_state(engine: Any) -> dict[str, Any]:
-    """Return the state of the engine's loss scalers, for `load_loss_scale`."""
     own, torch_scaler = _scalers(engine)
     state = {name: getattr(own, name) for name in _SCALER_FIELDS if hasattr(own, name)}
     return state | ({"autocast": torch_scaler.state_dict()} if torch_scaler else {})
 
 
 def load_loss_scale(engine: Any, state: dict[str, Any]) -> None:
-    """Restore the engine's loss scalers from what `loss_scale_state` returned."""
     own, torch_scaler = _scalers(engine)
     for name in _SCALER_FIELDS:
         if name in state and hasattr(own, name):

@@ -73,7 +73,6 @@ def refusals(config: Mapping[str, Any]) -> Iterator[str]:
 
 
 def refuse_unknown_engine(engine: Any, tensors: Sequence[Tensor]) -> None:
-    """Raise `Unsupported` if the engine's settings or its kind of parallelism are not supported."""
     for refusal in refusals(engine._config._param_dict):
         raise Unsupported(f"DeepSpeed's {refusal}. Remove it from the configuration.")
     if is_a(engine, "deepspeed", "PipelineEngine") and engine.num_stages > 1:

@@ -38,5 +38,4 @@ class EngineStore(Store):
 
 
 def unfused_store(zero: Any) -> EngineStore:
-    """Return the store for DeepSpeed's `FP16_UnfusedOptimizer`."""
     return EngineStore(zero.optimizer, dict(zip(chain(*zero.fp16_groups), chain(*zero.fp32_groups), strict=True)))

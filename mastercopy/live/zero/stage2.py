@@ -76,10 +76,7 @@ class _GroupStore(EngineStore, FlatStore):
 
 
 class Stage2Store(_GroupStore):
-    """The store for ZeRO stages 1 and 2.
-
-    Without offload, a rank keeps Muon's whole momentum for each matrix that it holds a part of.
-    """
+    """Stages 1 and 2. Without offload, a rank keeps Muon's whole momentum for each matrix that it shares."""
 
     def __init__(self, zero: Any) -> None:
         super().__init__(zero)
@@ -94,7 +91,6 @@ class Stage2Store(_GroupStore):
                 self._add_momentum(parameters)
 
     def _add_momentum(self, parameters: list[Tensor]) -> None:
-        """Record where each rank keeps its whole copy of Muon's momentum for these parameters."""
         filled: dict[int, int] = {}
         for parameter in parameters:
             self._momentum_parts[parameter] = []
@@ -131,7 +127,6 @@ class Stage2Store(_GroupStore):
 
 
 def bf16_store(zero: Any) -> _GroupStore:
-    """Return the store for DeepSpeed's `BF16_Optimizer`."""
     store = _GroupStore(zero)
     for index, parameters in enumerate(zero.bf16_groups):
         group = zero.real_dp_process_group[index] or dist.group.WORLD

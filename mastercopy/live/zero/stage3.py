@@ -188,7 +188,6 @@ def _own_length(tensor: Any) -> int:
 
 
 def _padded_piece(tensor: Any, whole: Tensor) -> Tensor:
-    """Return this rank's piece of `whole`, padded with zeros to the size of a partition."""
     start = _own_start(tensor)
     real = whole.reshape(-1)[start : start + _own_length(tensor)]
     return torch.cat([real, real.new_zeros(tensor.partition_numel() - len(real))])
@@ -200,7 +199,6 @@ def _unpadded(tensor: Any, piece: Tensor) -> Piece:
 
 
 def _gather(tensor: Any, piece: Tensor) -> Tensor:
-    """Return the whole tensor from every rank's padded piece."""
     count = dist.get_world_size(tensor.ds_process_group)
     whole = torch.empty(count, piece.numel(), dtype=piece.dtype, device=tensor.device)
     dist.all_gather(list(whole), piece.to(tensor.device), group=tensor.ds_process_group)

@@ -81,7 +81,6 @@ class Lease:
                 self._object(self._number).delete()
 
     def confirm(self) -> None:
-        """Raise unless this job still holds the lease."""
         seen = self._current()
         if not self._is_own(seen):
             taken = f"another job has taken it over ({seen.content.get('holder')})" if seen else "it was deleted"

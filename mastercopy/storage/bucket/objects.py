@@ -32,7 +32,6 @@ def _incoming(entry: Mapping[str, Any]) -> str:
 
 
 def contents(url: Url) -> dict[str, Listed]:
-    """List the objects under a prefix, except those of its lease."""
     return {name: listed for name, listed in url.listing().items() if not name.startswith(f"{lease.FOLDER}/")}
 
 
@@ -47,7 +46,6 @@ def read_manifest(url: Url) -> dict[str, Any]:
 
 
 def download(url: Url, name: str, entry: dict[str, Any], target: Path) -> None:
-    """Download a checkpoint's file, and check it against its `entry`."""
     for is_last_try in (False, True):  # the damage may be the transfer's
         if not any((url / each).download(target, entry.get("bytes")) for each in (_incoming(entry), name)):
             target.unlink(missing_ok=True)

@@ -78,7 +78,6 @@ class Uploads:
             ranks.log(f"Uploaded {draft.place} in {time.monotonic() - started:.1f} s")
 
     def wait(self) -> None:
-        """Wait for all uploads, and raise the error of the first that failed."""
         while self._backlog:
             self._backlog.popleft().result()
 
