@@ -41,7 +41,7 @@ def save(path: str | os.PathLike[str], model: nn.Module, optimizer: Any = None, 
 
 
 def _packed(extra: Any) -> Any:
-    """Return a copy of `extra` as JSON. Raise if it would not come back as it is, or is too large for a manifest."""
+    """Return `extra` as JSON. Raise if it would not come back unchanged, or is too large."""
     try:
         text = json.dumps(values.pack(extra))
     except (TypeError, ValueError, RecursionError) as error:
@@ -89,7 +89,7 @@ def load(
 
 
 def _own_extra(source: Source, rank: int | None, continues: bool) -> Any:
-    """Return the `extra` that `rank` gave, by default this one. A lone process that loads only weights is rank 0."""
+    """Return the `extra` of `rank`, by default this rank's. A lone load of weights gets rank 0's."""
     by_rank = [source.record.get("extra"), *source.record.get("extra_of_other_ranks", ())]
     if len(by_rank) == 1:
         return by_rank[0]
@@ -146,7 +146,6 @@ def restore_fp32(model: nn.Module, optimizer: Any = None) -> None:
 
 
 def _locate_native(path: str | os.PathLike[str]) -> str:
-    """Return the checkpoint folder that `path` refers to. Refuse a Trainer's folder."""
     place = as_location(path)
     if isinstance(place, Url):
         if found := locate_remote(place):

@@ -30,17 +30,17 @@ _COPIED_AT_ONCE = 8 << 20
 class _SharedFile:
     """What rank 0 knows of one file that checkpoints share."""
 
-    entry: dict[str, Any]  # its size and checksum, as the manifests list them
+    entry: dict[str, Any]  # the size and checksum, as the manifests list them
     content: Mapping[str, TensorInfo] | bytes  # the tensors in it, or all of a small file
     paths: list[Path]  # oldest first
-    stamp: Stamp | None  # its stamp when it was last known to be whole
+    stamp: Stamp | None  # taken when the file was last known to be whole
     hashed_at: float = field(default_factory=time.monotonic)
-    is_suspect: bool = False  # whether it failed to hash in the background
+    is_suspect: bool = False  # whether the file failed a check in the background
 
 
 @dataclass
 class Link:
-    """A file that a save will link. It is held open, so that it can be copied if its checkpoint goes meanwhile."""
+    """A file that a save will link. It is held open, to be copied if it is pruned meanwhile."""
 
     path: Path
     handle: BinaryIO
@@ -60,7 +60,7 @@ class Link:
 
 
 class SharedFiles:
-    """The files that one run's checkpoints have in common: those of frozen tensors, and small ones that repeat."""
+    """The files that a run's checkpoints share: frozen tensors, and small files that repeat."""
 
     def __init__(self, never: Container[str] = ()) -> None:
         self.never = never  # small files that stay each checkpoint's own, even if they repeat
@@ -98,7 +98,7 @@ class SharedFiles:
         return names, links
 
     def _link(self, name: str) -> Link | None:
-        """Open the newest copy of a file that is still there. Return None if there is none, or it is damaged."""
+        """Open the newest copy of a file. Return None if all are gone, or it is damaged."""
         file = self._files[name]
         file.paths = list(filter(os.path.isfile, file.paths))
         if not file.paths:
@@ -119,21 +119,14 @@ class SharedFiles:
         del self._files[name]
         return None
 
-    def remember(
-        self,
-        folder: Path,
-        entries: Mapping[str, Any],
-        contents: Mapping[str, Any],
-        linked: Iterable[str],
-        widened: Iterable[str],
-    ) -> None:
-        """Note the shared files of a checkpoint, once it is in place and others are pruned. Only rank 0 calls this."""
-        self._widened = set(widened)
+    def remember(self, folder: Path, saved: dict[str, Any], contents: dict[str, Any], linked: Iterable[str]) -> None:
+        """Note the files that the manifest `saved` shares. Only rank 0 calls this, after pruning."""
+        self._widened = set(saved["widened"])
         self._files = {name: self._files[name] for name in linked}
         for name, content in contents.items():
             path = folder / name
             stamp = Stamp.of(path)
-            file = self._files.setdefault(name, _SharedFile(entries[name], content, [], stamp))
+            file = self._files.setdefault(name, _SharedFile(saved["files"][name], content, [], stamp))
             file.paths = [*(each for each in file.paths if each != path), path]
             # Linking and pruning change the ctime. A copy is a new file, which was hashed as it was made.
             if file.stamp and stamp and (stamp.inode != file.stamp.inode or stamp.is_same_data(file.stamp)):
@@ -145,7 +138,7 @@ class SharedFiles:
 
 
 def _scrub(files: list[_SharedFile]) -> None:
-    """Hash each file, and mark those that fail, so that the next save checks them before it links them."""
+    """Mark each file that fails its checksum, so that the next save checks it before linking."""
     for file in files:
         try:
             manifest.check_file(file.paths[-1], file.entry)

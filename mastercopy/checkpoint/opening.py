@@ -1,4 +1,4 @@
-"""Opening a checkpoint in a folder or a bucket. Each machine downloads it once, and its ranks share the work."""
+"""Opening a checkpoint in a folder or a bucket. A machine's ranks share one download."""
 
 import sys
 from contextlib import suppress
@@ -38,7 +38,7 @@ class DownloadedCheckpoint(NativeCheckpoint):
 
 
 def open_native(place: Location, needs_optimizer: bool = True) -> NativeCheckpoint:
-    """Open a checkpoint in our format. Every rank must call this. Optimizer state is downloaded only if needed."""
+    """Open a checkpoint in our format. Every rank must call this."""
     if isinstance(place, Path):
         return open_folder(place)
     scratch = scratch_for_each_machine()
@@ -52,12 +52,11 @@ def open_native(place: Location, needs_optimizer: bool = True) -> NativeCheckpoi
 
 
 def _download_latest(url: Url, scratch: Scratch, with_optimizer: bool) -> dict[str, Listed]:
-    """Download a checkpoint, and begin again if it is replaced meanwhile."""
     data = _manifest_on_all_ranks(url)
     for _ in range(_ATTEMPTS):
         try:
             return _download(url, scratch, data, with_optimizer)
-        except DamagedCheckpoint:
+        except DamagedCheckpoint:  # the checkpoint may have been replaced meanwhile
             earlier, data = data, _manifest_on_all_ranks(url)
             if data == earlier:
                 raise
@@ -71,7 +70,7 @@ def _manifest_on_all_ranks(url: Url) -> bytes | None:
 
 
 def _download(url: Url, scratch: Scratch, data: bytes | None, with_optimizer: bool) -> dict[str, Listed]:
-    """Download the files that the manifest `data` lists. Return `DownloadedCheckpoint.listed`."""
+    """Download the files of the manifest `data`. Return the listing, if any are shared."""
     content = manifest.decode(data, url / manifest.FILE_NAME)
     files = manifest.needed_files(content, with_optimizer)
     sizes = {name: entry.get("bytes", 0) for name, entry in files.items()} | {manifest.FILE_NAME: 0}

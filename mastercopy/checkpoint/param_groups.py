@@ -54,7 +54,6 @@ def describe(group: Mapping[str, Any], names: Iterable[str]) -> dict[str, Any]:
 
 
 def unsavable_entries(groups: Sequence[Mapping[str, Any]]) -> Iterator[str]:
-    """Yield the names of the group entries that cannot go into the manifest."""
     for index, group in enumerate(groups):
         yield from (f"param_groups[{index}].{key}" for key in group.keys() - _NEVER_SAVED if _is_unsavable(group[key]))
 

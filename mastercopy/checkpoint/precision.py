@@ -17,5 +17,4 @@ def rounds_to(original: Tensor, rounded: Tensor) -> bool:
 
 
 def fits_in(values: Tensor, dtype: torch.dtype) -> bool:
-    """Return whether `dtype` represents all of `values` exactly."""
     return torch.equal(values.to(dtype).to(values.dtype), values)

@@ -51,7 +51,7 @@ def open_folder(folder: Path) -> "NativeCheckpoint":
 
 
 class NativeCheckpoint(Source):
-    """A checkpoint in our own format. This process checks all its files, unless the caller has `listed` them."""
+    """A checkpoint in our format. Its files are checked, unless the caller passes `listed`."""
 
     kind = "mastercopy checkpoint"
     is_checksummed = True
@@ -119,12 +119,11 @@ class NativeCheckpoint(Source):
         return self.attachment(rank_buffers.FILE_NAME)
 
     def attachments(self) -> dict[str, bytes]:
-        """Return the contents of all the small files that came with the tensors, by name."""
         return {name: (self.folder / name).read_bytes() for name in self.files if ".safetensors" not in name}
 
 
 def check_model_sizes(source: Source) -> None:
-    """Refuse a recorded model that the source's tensors cannot make up. Building it might take hours, or all memory."""
+    """Refuse recorded sizes beyond the tensors'. Building that model might take all memory."""
     model = source.record.get("model") or {}
     longest = max((size for info in source.tensors.values() for size in info.shape), default=0)
     widest_norm = max((info.shape[0] for info in source.tensors.values() if len(info.shape) == 1), default=longest)

@@ -49,7 +49,7 @@ def save_to(
     with uploading(place) as uploads:
         earlier = find_leftovers(uploads.folder)
         write_and_publish(CheckpointWriter(uploads.new_draft(place), source, record, files, with_optimizer))
-        for leftover in earlier:  # this save replaces the checkpoints that they would have become
+        for leftover in earlier:  # the new checkpoint supersedes them
             leftover.delete()
 
 
@@ -64,7 +64,7 @@ def write_and_publish(writer: "CheckpointWriter") -> None:
 
 @dataclass
 class CheckpointWriter:
-    """The writer of one checkpoint's files into a draft. Every rank must call each public method, in their order."""
+    """Writes one checkpoint into a draft. Every rank must call each public method, in order."""
 
     draft: Draft
     source: Source
@@ -74,7 +74,7 @@ class CheckpointWriter:
     shared: SharedFiles | None = None  # if given, frozen tensors get files of their own, which a later save links
 
     def check_and_plan(self) -> None:
-        """Check that the source's values are right, and decide which rank writes which tensors into which file."""
+        """Check the source's values, and assign tensors to files and files to ranks."""
         source = self.source
         self._small_files = dict(self.attachments)
         self._layout: tensorfile.Layout = {}
@@ -122,8 +122,7 @@ class CheckpointWriter:
     def remember_shared_files(self) -> None:
         """Let later saves link this one's shared files. Pruning changes their stamps, so call this after it."""
         if self.shared and self._shareable and ranks.rank() == 0:
-            files, widened = self._manifest["files"], self._manifest["widened"]
-            self.shared.remember(self.draft.folder, files, self._shareable, self._linked, widened)
+            self.shared.remember(self.draft.folder, self._manifest, self._shareable, self._linked)
 
     def _plan(self, stem: str, contents: Mapping[str, tuple[str, str | None]], apart: Container[str] = ()) -> None:
         """Assign tensors to files named after `stem`. `contents` maps each stored name to its tensor and moment."""
@@ -153,7 +152,7 @@ class CheckpointWriter:
             del (self._files if name in layout else self._small_files)[name]
 
     def _gather(self) -> Iterator[Tensor | None]:
-        """Yield, for each entry that is not relayed, its whole tensor if this rank writes it, and else None."""
+        """For each entry that is not relayed, yield its tensor, or None if another rank writes it."""
         for entry in self._entries:
             if entry in self._slices:
                 continue
@@ -215,7 +214,6 @@ class CheckpointWriter:
         return written
 
     def _checked(self, entry: _Entry, tensor: Tensor) -> tuple[str, Tensor]:
-        """Check that a tensor is whole and, unless it is a buffer, finite. Return its file's name and the tensor."""
         if (tuple(tensor.shape), tensor.dtype) != entry.info:
             problem = f"is a placeholder of shape {tuple(tensor.shape)} and not the whole {entry.info.shape}"
         elif entry.tensor not in self.source.buffers and not all_finite(tensor):

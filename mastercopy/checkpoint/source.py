@@ -34,7 +34,7 @@ class OptimizerInfo:
     """What an optimizer holds besides the state of each parameter. A field is empty if it is unknown."""
 
     class_name: str | list[str] = ""  # a list of optimizers has a class for each group
-    groups: list[dict[str, Any]] = field(default_factory=list)  # its `param_groups`, with names under "params"
+    groups: list[dict[str, Any]] = field(default_factory=list)  # "params" holds names, not tensors
     # For each parameter, the state whose form is unusual: [dtype] of a moment, [dtype, *shape] of a scalar tensor,
     # or [] for a Python number. Usually a moment has the master's dtype, and a scalar is fp32 in PyTorch's optimizers.
     forms: dict[str, dict[str, list[Any]]] = field(default_factory=dict)
@@ -47,7 +47,7 @@ class OptimizerInfo:
 
 
 class Source(ABC):
-    """A collection of whole tensors by name, which are read one at a time so that memory stays bounded."""
+    """Whole tensors by name. They are read one at a time, so that memory stays bounded."""
 
     kind = "model"
     is_collective = False
@@ -88,7 +88,7 @@ class Source(ABC):
             self.widened.discard(name)
 
     def check(self, names: Iterable[str], with_optimizer: bool) -> None:  # noqa: B027
-        """Check that reading `names` will return the right values. Files need nothing: they are checked on opening."""
+        """Check that `names` will be read right. Files were checked when they were opened."""
 
     def check_what_was_read(self) -> None:  # noqa: B027
         """Raise if what has been read proves to be wrong. A save calls this before it publishes."""
@@ -136,7 +136,7 @@ class Source(ABC):
 
 
 class View(Source):
-    """A source that forwards to another, optionally limited to `names`. Subclasses change what is read."""
+    """A source that forwards to another, optionally limited to `names`."""
 
     def __init__(self, source: Source, names: Container[str] | None = None) -> None:
         vars(self).update(vars(source))  # shares `widened`, which a live source fills as it is read

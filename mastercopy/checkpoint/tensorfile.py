@@ -1,4 +1,4 @@
-"""Reading and writing safetensors files. The safetensors package writes only from memory, so we stream the writes."""
+"""Reading and streaming safetensors files. The safetensors package writes only from memory."""
 
 import json
 from collections.abc import Container, Iterable, Mapping

@@ -32,7 +32,6 @@ def stock_optimizer_files(folder: Path) -> dict[str, str]:
 
 
 def sync_and_checksum(folder: Path) -> dict[str, Any]:
-    """Sync all files under `folder` to disk, and return their sizes and checksums by relative path."""
     entries = {}
     for path in sorted(folder.rglob("*")):
         if path.is_file():
@@ -46,12 +45,10 @@ def sync_and_checksum(folder: Path) -> dict[str, Any]:
 def open_state(folder: Path) -> NativeCheckpoint:
     """Open the mastercopy checkpoint in a Trainer's folder, and check the other files. Every rank must call this."""
     state = open_folder(atomic_folder.readable(folder / STATE))
-
-    def check_trainer_files() -> None:
-        for name, entry in state.record.get("trainer_files", {}).items():
+    listed = state.record.get("trainer_files", {}) if ranks.rank() == 0 else {}
+    with ranks.all_or_fail():
+        for name, entry in listed.items():
             if not all(map(manifest.is_plain_name, name.split("/"))):
                 raise CheckpointError(f"{state.location} lists {name!r}, which is not a file of {folder}.")
             manifest.check_file(folder / name, entry)
-
-    ranks.run_on_rank_0(check_trainer_files)
     return state

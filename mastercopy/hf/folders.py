@@ -17,7 +17,7 @@ _START_AFRESH = "Leave resume_from_checkpoint out to start afresh."
 
 
 def check_stock_engine(folder: Path, engine: str) -> None:
-    """Refuse stock optimizer state from another engine: the stock code would ignore it or not find it."""
+    """Refuse stock optimizer state from another engine: it would be ignored, or not found."""
     saved_under = list(trainer_folder.stock_optimizer_files(folder))
     if saved_under and engine not in saved_under:
         raise CheckpointError(
@@ -81,16 +81,13 @@ def open_latest(run: Path) -> tuple[Path, Source | None]:
 
 def _set_aside(folder: Path, reason: str) -> None:
     """Rename `folder` to `<reason>-<name>-N` if it exists. Every rank must call this."""
-
-    def rename() -> None:
-        if folder.exists():
+    with ranks.all_or_fail():
+        if ranks.rank() == 0 and folder.exists():
             os.rename(folder, unused_name(folder.parent, f"{reason}-{folder.name}"))
-
-    ranks.run_on_rank_0(rename)
 
 
 def prepare_for_saving(folder: Path, is_ours: bool) -> None:
-    """Rename any earlier folder of this name, and mark a new one of ours as unfinished. Every rank must call this."""
+    """Rename any earlier folder of this name. Every rank must call this."""
     _set_aside(folder, "superseded")
-    if is_ours:  # while it is empty, this subfolder marks the checkpoint as unfinished
+    if is_ours:  # an empty subfolder marks the checkpoint as unfinished
         ranks.run_on_rank_0(lambda: (folder / trainer_folder.STATE).mkdir(parents=True))

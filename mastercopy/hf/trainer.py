@@ -82,7 +82,7 @@ class TrainerMixin:
         settings = [each for each in given if isinstance(each, transformers.TrainingArguments)]
         for each in settings:
             refuse_url(each.output_dir, "output_dir")
-        # The stock Trainer refuses to checkpoint the optimizer of a model that was sharded as it loaded. Ours can.
+        # Bypass the stock refusal to save the optimizer of a model that was sharded as it loaded.
         is_sharded = any(isinstance(each, torch.nn.Module) and _is_sharded_at_load(each) for each in given)
         with replacing(settings[0], save_only_model=True) if settings and is_sharded else nullcontext():
             super().__init__(*args, **keywords)
@@ -170,7 +170,7 @@ class TrainerMixin:
             prepared = self._stock._prepare_for_training(max_steps, train_dataloader, stock_resume)
 
         state = self._attach_to_engine(restores_masters=builds_engine and not stock_resume)
-        if state is not None:  # this precedes the resume, so that weights which it changes are saved again
+        if state is not None:  # taken before the resume, so that resumed weights count as changed
             self._frozen_at_start = model_files.frozen_fingerprints(state)
         if self._resumed is not None and resume_from_checkpoint:
             self._continue_from(Path(resume_from_checkpoint), self._resumed, state)
@@ -184,7 +184,7 @@ class TrainerMixin:
         return prepared
 
     def _maybe_log_save_evaluate(self, *args: Any, **keywords: Any) -> None:
-        """Check the masters after the first step, so that a callback which sets weights does not fail a later save."""
+        """Check the masters after the first step, and not only when a later save would fail."""
         if self._checks_first_step:
             self._checks_first_step = False
             try:

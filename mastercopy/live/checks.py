@@ -23,14 +23,13 @@ from mastercopy.live.zero.stores import AutoTpSplit
 from mastercopy.runtime import ranks
 
 _COLUMNS = 1021  # a prime, so that no usual row length lines up with it
-_VALUES_AT_ONCE_ON_A_CPU = 1 << 17  # this many values stay in the cache between rounding and comparing
+_VALUES_AT_ONCE_ON_A_CPU = 1 << 17  # few enough to stay in the cache until compared
 _VALUES_AT_ONCE_ON_A_GPU = 1 << 25
 
 
 class CheckedState(Source):
     """What the checks read of a model in memory. `LiveState` implements it, and calls the checks."""
 
-    model: nn.Module
     store: Store
     splits: dict[str, Split | AutoTpSplit]
     optimizer_state: OptimizerState
@@ -83,7 +82,7 @@ def check_masters(state: CheckedState, names: Iterable[str], overwriting: bool =
     store = state.store
     with ranks.all_or_fail():
         pairs = [(name, pair) for name in names for pair in store.master_weight_pairs(state.tensor(name))]
-        verdicts = [_rounds(*pair) for _, pair in pairs]  # all are queued before one is read, to keep the GPU busy
+        verdicts = [_rounds(*pair) for _, pair in pairs]  # read last, to keep the GPU busy
         failed = [each for each, holds in zip(pairs, verdicts, strict=True) if not holds]
         wrong = dict.fromkeys(name for name, pair in failed if not _was_widened(*pair))
         wrong_names = [name for name in wrong if not (overwriting and store.is_linked(state.tensor(name)))]
@@ -148,8 +147,7 @@ def check_replicas(state: CheckedState, names: Iterable[str]) -> list[str]:
         raise Unsupported(f"the ranks hold different values of {some_of(uneven)}. Keep such state in a buffer.")
     differing = dict.fromkeys(name for name, _ in differing_replicas(state, _weight_pieces(state, names)))
     local = [name for name in differing if name in state.buffers or state.weights_may_differ]
-    wrong = [name for name in differing if name not in local]
-    if wrong:
+    if wrong := [name for name in differing if name not in local]:
         raise CheckpointError(
             f"the ranks hold different values of {some_of(wrong)}, so no one copy is the model's. Either it is sharded "
             "in a way that is not supported (Megatron's layers, expert parallelism), or the ranks do not share their "

@@ -21,7 +21,7 @@ from mastercopy.runtime import ranks
 def handles_in(model: nn.Module) -> list[Any]:
     units: list[Any] = [module for module in model.modules() if is_fsdp1(module)]
     for unit in units:
-        unit.check_is_root()  # this makes FSDP set itself up, as its first forward pass would
+        unit.check_is_root()  # FSDP sets itself up, as in a first forward pass
     return [unit._handle for unit in units if unit._handle is not None]
 
 
@@ -157,9 +157,9 @@ class Fsdp1Store(FlatStore):
         if place is None or not place.uses_orig_params:
             return []
         part = self.own_part(tensor, None)
-        if tensor.numel() != part.length:  # the unit is gathered
-            return [(part.in_vector(place.shard), part.in_param(tensor))]
-        return [(part.in_vector(place.shard), tensor.detach().view(-1))]
+        is_gathered = tensor.numel() != part.length
+        weight = part.in_param(tensor) if is_gathered else tensor.detach().view(-1)
+        return [(part.in_vector(place.shard), weight)]
 
     def has_state_here(self, tensor: Tensor) -> bool:
         return super().has_state_here(tensor) and self.own_part(tensor, None).length > 0

@@ -158,18 +158,13 @@ def _call_load_state_dict(state: LiveState, source: Source, left_out: Container[
                 is_half = isinstance(live.get(key), Tensor) and live[key].dtype in HALF_DTYPES
                 entries[key] = value.to(live[key].dtype) if is_half else value
         entries |= {keys.get(name, name): values.unpack(value) for name, value in source.extra_state.items()}
-        entries._metadata = _metadata(getattr(live, "_metadata", {}), source)
+        entries._metadata = dict(getattr(live, "_metadata", {}))
+        if (versions := source.layer_versions) is not None:  # hooks read a layer by its saved version
+            for path, each in entries._metadata.items():
+                entries._metadata[path] = each | {"version": versions.get(uncompiled_name(f"{path}."), 1)}
         if not omitted:
             state.module.load_state_dict(entries)
             return
         missing, unexpected = state.module.load_state_dict(entries, strict=False) or ((), ())
         if unmatched := [*unexpected, *(key for key in missing if key not in omitted)]:
             raise RuntimeError(f"only one of them has {unmatched[0]}")
-
-
-def _metadata(live: dict[str, Any], source: Source) -> dict[str, Any]:
-    """Return each layer's version as it was saved, by which its hooks decide how to read it."""
-    if source.layer_versions is None:
-        return live
-    versions = source.layer_versions
-    return {path: each | {"version": versions.get(uncompiled_name(f"{path}."), 1)} for path, each in live.items()}

@@ -14,15 +14,15 @@ from mastercopy.checkpoint.split import Split
 
 class Notes(TypedDict, total=False):
     # About a tensor
-    master: Tensor | None  # its fp32 value: an optimizer's master if that requires a gradient, and else a backup
+    master: Tensor | None  # an optimizer's fp32 master, or without `requires_grad` a backup
     gradient_sum: Tensor | None  # the fp32 sum of the gradients of this step's earlier microbatches
-    split: Split  # how tensor parallelism has cut it
-    for_inference: bool  # it is never trained or saved, so it needs no backup
+    split: Split  # how tensor parallelism has cut the tensor
+    for_inference: bool  # the tensor is never trained or saved, so it needs no backup
     loaded_from_half: bool
-    rounded_at_start: bool  # its fp32 values were lost before training began
-    recovery_tried: bool  # its fp32 values have been looked for in the model's files
+    rounded_at_start: bool  # the fp32 values were lost before training began
+    recovery_tried: bool  # the fp32 values have been looked for in the model's files
     times_written: int
-    stand_ins: list[nn.Parameter]  # these replace the parameters that FSDP1 dropped when it made this flat one
+    stand_ins: list[nn.Parameter]  # for the parameters that FSDP1 dropped to make this flat one
     # About a layer
     compute_dtype: torch.dtype
     autocast_before: dict[str, bool]  # autocast's state by device type, before an fp32 layer turned it off
@@ -43,7 +43,6 @@ def note(subject: Any, **changes: Unpack[Notes]) -> None:
 
 
 def declare_split(parameter: Any, split: Split) -> None:
-    """Mark a parameter as one rank's shard under `split`."""
     note(parameter, split=split)
     parameter.model_parallel = True  # DeepSpeed's gradient norm reads this name
 

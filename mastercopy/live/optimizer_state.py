@@ -65,7 +65,7 @@ class OptimizerState:
 
     def _entries(self, name: str) -> tuple[_Entry, ...]:
         """Return (key, kind, content, form) for each entry of this rank's state for a parameter."""
-        state = self._store.optimizer_state(self._tensors[name])
+        state = self._store.optimizer_state(self.optimizer_params[name])
         return tuple((key, *self._describe(name, key, state[key])) for key in sorted(state) if state[key] is not None)
 
     def _describe(self, name: str, key: str, value: Any) -> tuple[str, Any, _Form | None]:
@@ -167,13 +167,14 @@ class OptimizerState:
         # Parameters in one flat vector share a step count. Sort them so that the highest count is written last.
         for name in sorted(names, key=lambda name: source.scalars.get(name, {}).get("step", 0)):
             tensor = self._tensors[name]
+            param = self.optimizer_params[name]
             own_forms = source.optimizer.forms.get(name, {}) if saved_classes.get(name) == classes[name] else {}
             for key in source.moments.get(name, []):
                 dtype = dtype_from_name(own_forms[key][0]) if key in own_forms else None
                 self._store.write_moment(tensor, key, shard_of(name, source.read_moment(name, key)), dtype)
             for key, value in source.scalars.get(name, {}).items():
                 form = own_forms.get(key, self._usual_form(name))
-                self._store.write_scalar(tensor, key, self._as_tensor(name, key, value, form) if form else value)
+                self._store.write_scalar(param, key, self._as_tensor(name, key, value, form) if form else value)
 
     def _as_tensor(self, name: str, key: str, value: float, form: _Form) -> Tensor:
         """Return a scalar as a tensor of the given form, on the device where the optimizer expects it."""

@@ -117,7 +117,6 @@ class _Search:
         return dtypes <= set(HALF_DTYPES) and dtypes == {self._state.store.dtype(self._state.tensor(name))}
 
     def may_be_recoverable(self, name: str) -> bool:
-        """Return whether a backup or a file may hold more precise values than the model does."""
         if not self._state.tensors[name].dtype.is_floating_point:
             return False
         return self.backup(name) is not None or (bool(self._stored(name)) and not self.is_stored_as_half(name))

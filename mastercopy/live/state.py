@@ -38,8 +38,6 @@ class LiveState(checks.CheckedState):
     The constructor raises `Unsupported` for a layout that we do not understand.
     """
 
-    kind = "live model"
-
     def __init__(self, model: nn.Module, optimizer: Any = None) -> None:
         self.model = model
         self.module = unwrap(model)
@@ -138,7 +136,6 @@ class LiveState(checks.CheckedState):
         return deepspeed_store(self.model, optimizer, tensors) or plain(innermost)
 
     def _list_tensor(self, name: str) -> None:
-        """Record a tensor's whole shape, dtype and role. Raise `Unsupported` if it cannot be saved."""
         tensor = self._live[name]
         if tensor.is_meta:
             raise Unsupported(f"{name} is a placeholder on the meta device. Give it values first.")
@@ -191,7 +188,7 @@ class LiveState(checks.CheckedState):
         return {name for name in self.buffers if isinstance(self.owner(name), nn.modules.batchnorm._NormBase)}
 
     def drop_unused_backups(self, names: Iterable[str]) -> None:
-        """Free the fp32 backups of tensors whose fp32 values the engine, or the tensor itself, now holds."""
+        """Free each fp32 backup whose values the engine, or the tensor itself, now holds."""
         for tensor in map(self.tensor, names):
             master = self.store.live_master(tensor)
             is_held = master is not None or self.store.dtype(tensor) not in HALF_DTYPES
@@ -297,10 +294,9 @@ class LiveState(checks.CheckedState):
         if widened and name in self.frozen and not self.is_trained(name):
             backup = master_of(tensor)
             if backup is not None and not backup.requires_grad and fits_in(backup, self.store.dtype(tensor)):
-                set_master(tensor, None)  # the backup adds nothing, as for a frozen bf16 model that runs in bf16
+                set_master(tensor, None)  # the backup adds nothing to the weight
 
     def mark_rounded_at_start(self, name: str, rounded: bool = True) -> None:
-        """Record whether a tensor's fp32 values were lost before training began."""
         note(self._live[name], rounded_at_start=rounded)
         if rounded:
             self.rounded_at_start.add(name)
@@ -354,7 +350,6 @@ def holding(state: LiveState, value_of: Callable[[str], Tensor]) -> Iterator[Any
 
 
 def _without_engines(hooks: dict[int, Any]) -> dict[int, Any]:
-    """Return `hooks` without those that DeepSpeed or FSDP registered."""
     kept = {key: hook for key, hook in hooks.items() if not str(getattr(hook, "__module__", "")).startswith(_ENGINES)}
     return OrderedDict(kept) if len(kept) < len(hooks) else hooks
 

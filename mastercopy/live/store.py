@@ -167,11 +167,10 @@ class Store:
         """Return whether this rank holds some of the parameter's optimizer state, or will after a step."""
         return self.optimizer_param(tensor) is not None
 
-    def optimizer_state(self, tensor: Tensor) -> dict[str, Any]:
-        """Return this rank's optimizer state for the parameter, including a step count kept in its group."""
-        param = self.optimizer_param(tensor)
-        state = dict(self.optimizer.state.get(param, {})) if param is not None else {}
-        if param is not None and state and self._counts_steps_by_group(param):
+    def optimizer_state(self, param: Tensor) -> dict[str, Any]:
+        """Return this rank's state for an optimizer parameter, with any step count from its group."""
+        state = dict(self.optimizer.state.get(param, {}))
+        if state and self._counts_steps_by_group(param):
             state["step"] = self._group_of[param].get("step", 0)
         return state
 
@@ -200,9 +199,7 @@ class Store:
             state[key] = torch.zeros_like(template, dtype=dtype, requires_grad=False)
         self.insert(tensor, state[key], value, key)
 
-    def write_scalar(self, tensor: Tensor, key: str, value: Any) -> None:
-        param = self.optimizer_param(tensor)
-        assert param is not None
+    def write_scalar(self, param: Tensor, key: str, value: Any) -> None:
         if key == "step" and self._counts_steps_by_group(param):
             self._group_of[param]["step"] = int(value)
         else:
@@ -294,7 +291,6 @@ def is_quantised_subclass(tensor: Tensor) -> bool:
 
 
 def local_values(tensor: Any) -> Tensor:
-    """Return this rank's shard of a DTensor, or a plain tensor as it is, detached."""
     return tensor.detach().to_local() if is_distributed(tensor) else tensor.detach()
 
 

@@ -86,7 +86,7 @@ class RemoteRun(RunStore):
         return Tag(name, **{"iteration": presumed_iteration, **fields}, has_manifest=True)
 
     def _is_stray(self, name: str) -> bool:
-        """Return whether a subfolder holds only files of ours that never became a checkpoint.
+        """Return whether a subfolder holds only our files, but never became a checkpoint.
 
         A killed job's last request can land after the next job has cleaned up.
         """

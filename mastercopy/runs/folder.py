@@ -171,7 +171,6 @@ class RunFolder(RunStore):
         return self._held.token
 
     def _check_shared(self, token: str) -> None:
-        """Check that this rank sees the token that rank 0 wrote, and can write to the folder."""
         where = ranks.rank_and_host()
         deadline = time.monotonic() + SHARING_TIMEOUT_SECONDS
         while locking.holder(self._lock_file) != token:  # a network file system may lag

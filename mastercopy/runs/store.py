@@ -165,7 +165,6 @@ class RunStore(ABC):
         return [tag.name for tag in surplus]
 
     def remove(self, name: str) -> None:
-        """Delete a checkpoint, unless it is protected. A failure is only a warning."""
         try:
             if reason := self.why_protected(name):
                 ranks.warn_once(f"{self.path / name} {reason}, and is not pruned.")
@@ -186,7 +185,6 @@ class RunStore(ABC):
         return str(target.path)
 
     def forget(self) -> None:
-        """Remove the trackers and the identity of a run that has no checkpoint left here."""
         self.delete_files((TRACKER, BEST_TRACKER, _IDENTITY))
 
     # Saving. Every rank must call these, except `prepare` and `has_failed`.

@@ -33,7 +33,7 @@ class ChecksummedFile(AbstractContextManager["ChecksummedFile"]):
         self._hash.update(data)
         pending = self._file.tell() - self._written_back
         if pending >= _WRITE_BACK_BYTES and hasattr(os, "posix_fadvise"):
-            # This starts writing to disk now. Otherwise that would begin only at `finish`.
+            # Start writing to the disk now, and not only at `finish`.
             os.posix_fadvise(self._file.fileno(), self._written_back, pending, os.POSIX_FADV_DONTNEED)
             self._written_back += pending
         if self._sync_every and self._written_back - self._synced >= self._sync_every:

@@ -56,7 +56,7 @@ def as_location(path: str | os.PathLike[str], what: str = "the path") -> "Path |
     problem = f"{what} is a URL ({scheme}://...)"
     if not has_slashes:
         raise CheckpointError(f"{problem} that has lost a slash, as in a `Path`. Give it as a string, with both.")
-    if scheme in ("file", "local"):  # this is a folder, whose links and permissions must count
+    if scheme in ("file", "local"):  # a local folder's links and permissions must count
         return Path(rest)
     if _PASSWORD.match(rest) or "?" in rest or ("@" in host and scheme in (_S3, "http", "https")):
         remedy = "Put them in the environment, such as AWS_SECRET_ACCESS_KEY, or in fsspec's configuration."

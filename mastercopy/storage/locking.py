@@ -124,7 +124,6 @@ class FolderLock:
         return file
 
     def renew(self) -> None:
-        """Lock the folder again if it was removed or renamed under the job."""
         if not _is_at(self._file, self._path):
             lost = self._file
             self._file = self._acquire()

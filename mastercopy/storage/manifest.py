@@ -76,7 +76,6 @@ def decode(raw: bytes | None, path: object) -> dict[str, Any]:
 
 
 def needed_files(content: dict[str, Any], with_optimizer: bool) -> dict[str, Any]:
-    """Return a manifest's entries: all, or those that the weights alone need."""
     files = content["files"]
     return {name: files[name] for name in files if with_optimizer or not name.startswith("optimizer")}
 

@@ -16,7 +16,7 @@ import xxhash
 from mastercopy.runtime.exit_hooks import at_sudden_exit
 from mastercopy.storage import locking
 
-# This matches the lock files of `unique`, which name their machine, and those of checkpoints' staging folders.
+# The lock file of `unique`, which names its machine, or of a checkpoint's staging folder.
 _LOCK = re.compile(r"(\..+\.partial-([0-9a-f]{4})[0-9a-f]{8})\.lock|(\..+)\.saving", re.DOTALL)
 _IDLE_SECONDS = 3600  # another machine's partial is kept until it is this idle, as its lock may not be visible here
 _DOOMED = ".deleting"

@@ -52,7 +52,6 @@ class _HashedFile:
         return buffer
 
     def read_ahead(self, offset: int, size: int) -> None:
-        """Have the kernel begin to fetch a range from the disk."""
         if size and hasattr(os, "posix_fadvise"):
             os.posix_fadvise(self._file.fileno(), offset, size, os.POSIX_FADV_WILLNEED)
 
@@ -161,7 +160,6 @@ class Averaged(Source):
         return value
 
     def check_what_was_read(self) -> None:
-        """Raise if a file that was read is damaged."""
         self._thread.shutdown()
         while self._files:
             for file in self._files.pop():

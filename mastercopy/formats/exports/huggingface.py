@@ -11,14 +11,8 @@ from mastercopy.checkpoint.source import Source
 from mastercopy.checkpoint.values import dtype_name
 from mastercopy.errors import CheckpointError, MastercopyError, some_of
 from mastercopy.formats.exports.tensors import write_json, write_tensors
-from mastercopy.formats.sources.adapter import (
-    DEFAULT,
-    RECORD_KEY,
-    adapters_in,
-    belongs_to,
-    saved_name,
-    stores_its_prompt,
-)
+from mastercopy.formats.sources import adapter as adapters
+from mastercopy.formats.sources.adapter import adapters_in, belongs_to, saved_name, stores_its_prompt
 from mastercopy.formats.sources.huggingface import ADAPTER_CONFIG, parse_json, read_json
 from mastercopy.runtime import ranks
 from mastercopy.runtime.hub import model_file
@@ -57,7 +51,7 @@ def _by_saved_name(source: Source, settings: Mapping[str, Any]) -> dict[str, str
     # A copy in `modules_to_save` may take the name of another tensor, so the adapter's own come last.
     ordered = sorted(stored, key=lambda name: belongs_to(name, adapter))
     available = {saved_name(name, adapter, settings): stored[name] for name in ordered}
-    if expected := source.record.get(RECORD_KEY):
+    if expected := source.record.get(adapters.RECORD_KEY):
         _check_against(source, available, expected)
         needed = {*expected, *(saved_name(name, adapter, settings) for name in trained if not adapters_in([name]))}
     elif settings.get("peft_type") in _PLAIN_TYPES or stores_its_prompt(settings):
@@ -73,10 +67,10 @@ def _by_saved_name(source: Source, settings: Mapping[str, Any]) -> dict[str, str
 
 
 def _trained_adapter(source: Source, trained: list[str]) -> str:
-    """Return the name of the adapter to export. Of several it must be the default, whose configuration we have."""
+    """Return the adapter to export. Of several, only the default has its configuration saved."""
     present = adapters_in(source.tensors)
     active = adapters_in(trained) or present
-    if len(present) > 1 and active != {DEFAULT}:
+    if len(present) > 1 and active != {adapters.DEFAULT}:
         names = some_of(sorted(present))
         raise CheckpointError(f"{source.location} holds several adapters ({names}). Use --format safetensors.")
     return active.pop()

@@ -75,7 +75,7 @@ class DistributedCheckpoint(Source):
             self.record["iteration"] = int(numbers[0])
 
     def _list_optimizers(self, groups_by_root: dict[str, list[dict[str, Any]]], left_over: set[str]) -> None:
-        """Several optimizers may share the model. Two that name the same parameter are both left unread."""
+        """List each optimizer's state. Two that name the same parameter are both left unread."""
         named = {root: self._named_by(root, groups) for root, groups in groups_by_root.items()}
         claims = {root: names & self.tensors.keys() for root, names in named.items()}
         claims |= {root: set() for root, names in claims.items() if self._trains_another_model(root, names, left_over)}
@@ -91,7 +91,7 @@ class DistributedCheckpoint(Source):
                 self._list_groups(groups)
 
     def _trains_another_model(self, root: str, names: set[str], left_over: set[str]) -> bool:
-        """Return True for `critic_optimizer`, say, if a part called `critic` has tensors of these names."""
+        """For example, `critic_optimizer` does if a part called `critic` has these tensors."""
         part = re.sub(r"[._]?opt\w*\.$", "", root) + "."
         if not names or any(key.startswith(part) for key in self._keys.values()):
             return False
@@ -153,7 +153,7 @@ class DistributedCheckpoint(Source):
             self.optimizer.groups += named
 
     def _find_ties(self) -> None:
-        """DCP stores a tied tensor under each name. A tensor without state is tied to a trained one that it equals."""
+        """DCP has no ties, so take a tensor without state to be tied to an equal, trained one."""
         trained_infos = {self.tensors[name] for name in self.moments}
         stateless = [name for name, info in self.tensors.items() if name not in self.moments and info in trained_infos]
         infos = {self.tensors[name] for name in stateless}
@@ -168,7 +168,7 @@ class DistributedCheckpoint(Source):
             self.frozen = self.tensors.keys() - trained  # the files cannot tell buffers from frozen tensors
 
     def _fingerprint(self, name: str) -> tuple[TensorInfo, bytes] | None:
-        """Return a tensor's shape, dtype and hash, or None if it is constant and so may equal another by chance."""
+        """Return None for a constant tensor, which may equal another by chance."""
         value = self.read(name).flatten()
         if (value == value[:1]).all():
             return None

@@ -1,4 +1,4 @@
-"""Low-level reading of `torch.distributed.checkpoint` (DCP) files: entries by key, and tensors from their chunks."""
+"""Reading `torch.distributed.checkpoint` (DCP) files: entries by key, tensors from chunks."""
 
 import math
 from pathlib import Path
@@ -28,7 +28,7 @@ class _Chunk(NamedTuple):
 
 
 class DcpFiles:
-    """The entries of one DCP folder. Opening it checks that no file is cut off, and no chunk is missing."""
+    """The entries of one DCP folder. Opening it checks that no file or chunk is missing."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
@@ -83,7 +83,6 @@ class DcpFiles:
                 raise CheckpointError(f"{problem}: they do not make a tensor of shape {list(entry.size)}.")
 
     def read(self, key: str) -> Any:
-        """Return an entry: a whole tensor, or an unpickled object."""
         if key not in self.tensors:
             return read_saved_part(*self._places[key, ()])
         shape, dtype = self.tensors[key]
@@ -98,7 +97,7 @@ class DcpFiles:
 
 
 def _cover_exactly(chunks: list[_Chunk], shape: tuple[int, ...]) -> bool:
-    """Cut the tensor into cells at every chunk's edges, and test that each cell is in exactly one chunk."""
+    """Cut the tensor at every chunk's edges. Each cell must then be in exactly one chunk."""
     spans = [[(start, start + size) for start, size in zip(*chunk, strict=True)] for chunk in chunks]
     if any(len(span) != len(shape) for span in spans):
         return False

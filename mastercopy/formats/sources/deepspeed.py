@@ -166,7 +166,7 @@ class DeepSpeedCheckpoint(Source):
             )
 
     def _list_unnamed(self, optimizer: Mapping[str, Any]) -> None:
-        """List the masters of stage 0, which stores them without names, by matching each to the weight it rounds to."""
+        """List stage 0's masters. They have no names, so each goes to the weight that it rounds to."""
         inner = optimizer.get("optimizer_state_dict", optimizer)
         self.unread_state += sorted({key for state in inner.get("state", {}).values() for key in state})
         separate = [master for group in optimizer.get("fp32_groups", []) for master in group]

@@ -2,7 +2,6 @@
 
 import math
 import re
-from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -34,8 +33,8 @@ def group_states(base: Any) -> list[dict[str, Any]]:
     return [{"step": step, **base["state"].get(index, {})} for index, step in steps]
 
 
-class ZeroGroups(ABC):
-    """The masters and moments in the optimizer files of all ranks. Subclasses locate a tensor in them."""
+class ZeroGroups:
+    """The masters and moments in all ranks' files. Subclasses `read` a moment, or `MASTER`."""
 
     masters_key: str
     optimizer_key: str
@@ -43,6 +42,7 @@ class ZeroGroups(ABC):
     def __init__(self, ranks: Sequence[Mapping[str, Any]]) -> None:
         first = ranks[0]
         _check_count(first.get("partition_count", len(ranks)), len(ranks))
+        self._places: dict[str, tuple[int, int, tuple[int, ...]]] = {}  # a subclass fills this
         self._pieces: dict[str, list[list[Tensor]]] = {MASTER: [rank[self.masters_key] for rank in ranks]}
         masters = self._pieces[MASTER][0]
         states = [group_states(rank.get(self.optimizer_key, [])) for rank in ranks]
@@ -64,10 +64,6 @@ class ZeroGroups(ABC):
         """Return whether the files hold the moment `key` for every group."""
         return key in self._pieces
 
-    @abstractmethod
-    def read(self, name: str, key: str) -> Tensor:
-        """Return a parameter's whole moment `key`, or its master if `key` is `MASTER`."""
-
 
 def _check_count(saved: int | list[int], found: int) -> None:
     expected = max(saved) if isinstance(saved, list) else saved
@@ -86,7 +82,6 @@ class FlatGroups(ZeroGroups):
 
     def __init__(self, ranks: Sequence[Mapping[str, Any]], shapes: Shapes) -> None:
         super().__init__(ranks)
-        self._places: dict[str, tuple[int, int, tuple[int, ...]]] = {}
         paddings = ranks[0].get("param_alignment_paddings")
         for index, group in enumerate(shapes):
             start = 0
@@ -107,7 +102,6 @@ class Stage3Groups(ZeroGroups):
 
     def __init__(self, ranks: Sequence[Mapping[str, Any]], shapes: Shapes) -> None:
         super().__init__(ranks)
-        self._places: dict[str, tuple[int, int, tuple[int, ...]]] = {}
         start = 0
         for group in shapes:
             for name, shape in group.items():

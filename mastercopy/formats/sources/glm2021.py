@@ -41,12 +41,11 @@ def split_by_name(name: str) -> tuple[int, int] | None:
 
 
 def _own_name(name: str) -> str:
-    """Return a tensor's name without the prefixes that wrappers add."""
     return re.sub(r"^(module\.)*(model\.)?", "", name)
 
 
 def holds_glm(folder: Path) -> bool:
-    """DeepSpeed gives these file names to any model, so its files count only if they hold GLM's tensors."""
+    """DeepSpeed uses the same file names, so its files count only if they hold GLM's tensors."""
     files = sorted(folder.glob(MODEL_FILES))
     content = read_pickle(files[0]) if files else {}
     if not isinstance(content.get("module"), dict):
@@ -76,7 +75,6 @@ class _Shard:
             self._read_optimizer(optimizer)
 
     def _read_flat(self, partitions: list[dict[str, Any]]) -> None:
-        """Read masters and moments that are stored as flat groups, from each data-parallel rank's partition."""
         shapes = [{name: tuple(self.weights[name].shape) for name in group} for group in self._groups]
         self._flat = FlatGroups(partitions, shapes)
         self.step = self._flat.steps[0]

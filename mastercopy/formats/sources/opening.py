@@ -78,7 +78,7 @@ def identify(path: str, prefer_best: bool = False, prefer_masters: bool = False)
     try:
         folder = locate(path, prefer_best)
     except CheckpointError:
-        refuse_if_known(given)  # Megatron-LM's tracker has the name of ours
+        refuse_if_known(given)  # Megatron-LM uses the same name for its tracker
         raise
     if (folder / manifest.FILE_NAME).exists():
         return OURS, str(folder)
@@ -91,7 +91,7 @@ def identify(path: str, prefer_best: bool = False, prefer_masters: bool = False)
         refuse_if_known(folder)
     if holds_dcp(folder) and (prefer_masters or not has_weights):
         return DCP, str(folder)
-    # Recognise a checkpoint of ours that lost its manifest by the tracker above it, or by its other files.
+    # Without its manifest, our checkpoint is known by the tracker above it or by its other files.
     lost_manifest = folder != given or any(folder.glob("optimizer*.safetensors")) or (folder / "rng.json").exists()
     if any((model_folder(folder) / name).exists() for name in CONFIG_FILES) or (has_weights and not lost_manifest):
         return HUGGING_FACE, str(folder)
@@ -129,7 +129,7 @@ def downloaded_unless_ours(path: str, prefer_best: bool = False) -> str:
 
 
 def _other_format(url: Url, prefer_best: bool) -> dict[str, Listed] | None:
-    """List what to download of a prefix: all but the other checkpoints in it. None if it is a damaged one of ours."""
+    """List the objects of a prefix's current checkpoint. Return None if it is in our format."""
     listed = objects.contents(url)
     if not listed:
         raise CheckpointError(f"{url} does not exist, or is not a folder. Give the folder of the checkpoint.")

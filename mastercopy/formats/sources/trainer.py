@@ -87,8 +87,6 @@ def model_class(folder: Path) -> Any:
 class ReloadedModel(Source):
     """A model loaded with `from_pretrained`. Unlike other sources, it may hold the whole model in memory."""
 
-    kind = "Hugging Face model"
-
     def __init__(self, folder: Path) -> None:
         super().__init__(str(folder))
         # The configuration may name an attention kernel, which Transformers would download and run.

@@ -120,7 +120,7 @@ _BUILDERS: dict[str, Any] = {
 
 # Not the C unpickler: it sizes its memo by a number in the file, so one damaged byte can exhaust memory.
 class Unpickler(pickle._Unpickler):
-    """`storage(key, size)` returns the bytes of one storage of a `torch.save` file."""
+    """A safe unpickler. `storage(key, size)` returns the bytes of a `torch.save` storage."""
 
     # A bytearray is read as bytes. Python would first fill one with zeros, to whatever length a damaged file gives.
     dispatch = dict(pickle._Unpickler.dispatch)

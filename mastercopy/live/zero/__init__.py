@@ -17,6 +17,7 @@ from mastercopy.runtime.device import has_gpu
 TESTED_VERSION = "0.20.3"
 # Older versions mark a gradient norm that is not finite as -1, square that, and take the step.
 _OLDEST_SAFE_VERSION = "0.19.8"
+_SCALER_FIELDS = ("cur_scale", "cur_iter", "last_overflow_iter", "cur_hysteresis")
 # The classes that DeepSpeed's own checkpoints pickle. They only hold data.
 PICKLED_CLASSES = (
     "deepspeed.runtime.fp16.loss_scaler:DynamicLossScaler",
@@ -86,9 +87,6 @@ def use_autocast(config: dict[str, Any], model: nn.Module) -> None:
         for tensor in (parameter, getattr(parameter, "ds_tensor", parameter)):
             if tensor.dtype in HALF_DTYPES:
                 tensor.data = tensor.data.float()
-
-
-_SCALER_FIELDS = ("cur_scale", "cur_iter", "last_overflow_iter", "cur_hysteresis")
 
 
 def _scalers(engine: Any) -> tuple[Any, Any]:

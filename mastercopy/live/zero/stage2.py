@@ -76,7 +76,7 @@ class _GroupStore(EngineStore, FlatStore):
 
 
 class Stage2Store(_GroupStore):
-    """Stages 1 and 2. Without offload, a rank keeps Muon's whole momentum for each matrix that it shares."""
+    """Stages 1 and 2. Without offload, each holder of a matrix keeps all of its Muon momentum."""
 
     def __init__(self, zero: Any) -> None:
         super().__init__(zero)

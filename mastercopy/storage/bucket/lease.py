@@ -87,7 +87,6 @@ class Lease:
             raise CheckpointError(f"this job has lost its lease on {self._prefix}: {taken}.")
 
     def check_access(self) -> None:
-        """Check that this process sees the lease, and may write and delete beside it."""
         probe = self._prefix / FOLDER / f"probe-{ranks.rank()}"
         with briefly():
             if not self._is_own(self._current()):
@@ -160,9 +159,8 @@ def _has_ended(content: dict[str, Any]) -> bool:
         return True
     if _kernel() is None or content.get("kernel") != _kernel():
         return False
-    with suppress(PermissionError, TypeError, OverflowError):
-        try:
-            os.kill(content.get("pid", 0), 0)
-        except ProcessLookupError:
-            return True
+    try:
+        os.kill(content.get("pid", 0), 0)
+    except (ProcessLookupError, PermissionError, TypeError, OverflowError) as error:
+        return isinstance(error, ProcessLookupError)
     return False

@@ -232,7 +232,7 @@ class Leftover:
 
     def abandon(self) -> None:
         """Keep the files, but mark them so that no later resume uploads them. Every rank must call this."""
-        with ranks.all_or_fail(), suppress(FileNotFoundError):  # this rank has no part of it
+        with ranks.all_or_fail(), suppress(FileNotFoundError):  # this rank has none of the files
             (self.folder / NOTE.format(rank=f"abandoned-{ranks.rank()}")).write_text('{"abandoned": true}')
 
     def delete(self) -> None:
