@@ -31,7 +31,7 @@ class _SharedFile:
     """What rank 0 knows of one file that checkpoints share."""
 
     entry: dict[str, Any]  # the size and checksum, as the manifests list them
-    content: Mapping[str, TensorInfo] | bytes  # the tensors in it, or all of a small file
+    content: Mapping[str, TensorInfo] | bytes  # the file's tensors, or a small file's bytes
     paths: list[Path]  # oldest first
     stamp: Stamp | None  # taken when the file was last known to be whole
     hashed_at: float = field(default_factory=time.monotonic)

@@ -102,7 +102,7 @@ def restore(
     """Give each of `groups` its saved settings, except for the keys in `keep`. `live` describes `groups`."""
     settings, unclear = saved_settings(live, saved, keep)
     for group, encoded in zip(groups, settings, strict=True):
-        if "lr" in encoded and "initial_lr" not in {*encoded, *unclear}:  # a later scheduler would start from it
+        if "lr" in encoded and "initial_lr" not in {*encoded, *unclear}:  # a new scheduler would start from a stale one
             group.pop("initial_lr", None)
         group |= {key: values.decode(value, device) for key, value in encoded.items()}
     if unclear:
@@ -110,4 +110,4 @@ def restore(
 
 
 def _agree(groups: list[dict[str, Any]], key: str) -> bool:
-    return len({json.dumps(group.get(key)) for group in groups}) == 1  # NaN equals itself there
+    return len({json.dumps(group.get(key)) for group in groups}) == 1  # as JSON text, NaN equals itself

@@ -21,7 +21,7 @@ _DIMENSIONS = {
     "lora": ("rank",),
     "prompt": ("prefix", "in_slots"),
 }
-# Nor can these, if the model has a position table.
+# The same limit holds for these sizes, if the model has a position table.
 _TABLE_ROWS = ("max_position_embeddings", "vocab_size", "type_vocab_size")
 
 

@@ -49,7 +49,7 @@ def save_to(
     with uploading(place) as uploads:
         earlier = find_leftovers(uploads.folder)
         write_and_publish(CheckpointWriter(uploads.new_draft(place), source, record, files, with_optimizer))
-        for leftover in earlier:  # the new checkpoint supersedes them
+        for leftover in earlier:  # the new checkpoint supersedes every leftover
             leftover.delete()
 
 

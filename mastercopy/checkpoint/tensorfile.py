@@ -83,7 +83,7 @@ def write_files(
             file.write(header(layout[name]))
         for name, piece in pieces:
             files[name].write(tensor_bytes(piece))
-            del piece  # free it before the next one is read
+            del piece  # free the memory before the next piece is read
         return {name: file.finish() for name, file in files.items()}
 
 

@@ -29,7 +29,7 @@ def model_to_save(trainer: Any) -> Any:
     model = unwrap(trainer.model)
     if is_a(model, "peft", "PeftModel") and not model.active_peft_config.is_prompt_learning:
         base = model.get_base_model()
-        if not hasattr(base, "peft_config"):  # `merge_and_unload` has taken the adapter out of it
+        if not hasattr(base, "peft_config"):  # `merge_and_unload` has removed the adapter
             return base
     if model is unwrap(trainer.model_wrapped):
         return trainer.model_wrapped

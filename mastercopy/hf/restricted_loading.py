@@ -55,7 +55,7 @@ def restricted_loading(folder: Path, under_deepspeed: bool) -> Iterator[None]:
     A file of `folder` that would fail is refused first, by all ranks and by its name.
     """
     allowed = [pkgutil.resolve_name(name) for name in zero.PICKLED_CLASSES] if under_deepspeed else []
-    # The block's end removes them from PyTorch's list, where a program may have put some itself.
+    # Skip classes that the program has allowed itself: the block's end would remove them.
     allowed = [each for each in allowed if each not in torch.serialization.get_safe_globals()]
     with ExitStack() as stack:
         for name, value in _VARIABLES.items():

@@ -170,7 +170,7 @@ class TrainerMixin:
             prepared = self._stock._prepare_for_training(max_steps, train_dataloader, stock_resume)
 
         state = self._attach_to_engine(restores_masters=builds_engine and not stock_resume)
-        if state is not None:  # taken before the resume, so that resumed weights count as changed
+        if state is not None:  # weights that the resume then changes must be saved again
             self._frozen_at_start = model_files.frozen_fingerprints(state)
         if self._resumed is not None and resume_from_checkpoint:
             self._continue_from(Path(resume_from_checkpoint), self._resumed, state)
@@ -179,12 +179,12 @@ class TrainerMixin:
             model_files.load_own_buffers(self.model, Path(stock_resume))
             # Only an adapter's frozen base is still known to be as it was when the model was built.
             base = set() if state is None else frozen_base(self, state)
-            self._frozen_at_start = {name: n for name, n in self._frozen_at_start.items() if name in base}
+            self._frozen_at_start = {name: mark for name, mark in self._frozen_at_start.items() if name in base}
         self._checks_first_step = self.is_deepspeed_enabled and state is not None
         return prepared
 
     def _maybe_log_save_evaluate(self, *args: Any, **keywords: Any) -> None:
-        """Check the masters after the first step, and not only when a later save would fail."""
+        """Check the masters after the first step, as a callback may have set weights directly."""
         if self._checks_first_step:
             self._checks_first_step = False
             try:

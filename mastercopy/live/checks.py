@@ -22,7 +22,7 @@ from mastercopy.live.store import Piece, Store
 from mastercopy.live.zero.stores import AutoTpSplit
 from mastercopy.runtime import ranks
 
-_COLUMNS = 1021  # a prime, so that no usual row length lines up with it
+_COLUMNS = 1021  # no usual row length lines up with a prime
 _VALUES_AT_ONCE_ON_A_CPU = 1 << 17  # few enough to stay in the cache until compared
 _VALUES_AT_ONCE_ON_A_GPU = 1 << 25
 

@@ -15,7 +15,7 @@ from mastercopy.live.store import Store, is_quantised_subclass, local_values
 from mastercopy.runtime import ranks
 
 _MOMENT, _SCALAR, _OTHER = "moment", "scalar", "other"
-RECOMPUTED = ("RMS",)  # Adafactor's: it differs among ZeRO's ranks, and each step computes it anew
+RECOMPUTED = ("RMS",)  # Adafactor's RMS differs among ZeRO's ranks, and each step computes it anew
 _Form = Sequence[Any]  # the name of a tensor's dtype, then a scalar's shape. It is empty for a Python number.
 _Entry = Sequence[Any]  # a key of a parameter's state, then its description
 

@@ -184,7 +184,7 @@ def _mark_lost(state: LiveState, names: list[str], has_files: bool) -> None:
 
     partitioned = [name for name in names if is_partitioned(state.tensor(name))]
     loaded = [name for name in partitioned if getattr(state.tensor(name), "_is_hf_initialized", False)]
-    # A copy or a resized tensor lacks that flag. Without the files it looks like a newly made one.
+    # A copied or resized tensor lacks `_is_hf_initialized`. Without the files, it looks new.
     suspects = partitioned if loaded and not has_files else loaded
     everyone = ranks.distinct([name for name in suspects if is_rounded(name)])
     lost = set.intersection(*map(set, everyone))

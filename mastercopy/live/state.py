@@ -333,19 +333,19 @@ def holding(state: LiveState, value_of: Callable[[str], Tensor]) -> Iterator[Any
 
     DeepSpeed's and FSDP's hooks are removed inside the block, so using the module starts no collective.
     """
-    values: dict[Tensor, Tensor] = {}
+    stand_ins: dict[Tensor, Tensor] = {}
     for name in state.tensors:
         live = state.tensor(name)
         value = value_of(name)
-        values[live] = nn.Parameter(value, live.requires_grad) if isinstance(live, nn.Parameter) else value
+        stand_ins[live] = nn.Parameter(value, live.requires_grad) if isinstance(live, nn.Parameter) else value
     with state.unwrapped(), ExitStack() as stack:
         for layer in state.module.modules():
             hooks = {kind: _without_engines(vars(layer)[kind]) for kind in _HOOKS}
             stack.enter_context(replacing(layer, **hooks))
             for table in (layer._parameters, layer._buffers):
-                swapped = {key: live for key, live in table.items() if live in values}
+                swapped = {key: live for key, live in table.items() if live in stand_ins}
                 stack.callback(table.update, swapped)
-                table.update({key: values[live] for key, live in swapped.items()})
+                table.update({key: stand_ins[live] for key, live in swapped.items()})
         yield state.module
 
 

@@ -45,7 +45,7 @@ class Store:
     """
 
     is_collective = False
-    has_stepped = False  # only an engine knows this, and a plain optimizer does not
+    has_stepped = False  # only an engine can tell, not a plain optimizer
 
     def __init__(self, optimizer: Any, masters: dict[Tensor, Tensor] | None = None) -> None:
         self.optimizer = optimizer

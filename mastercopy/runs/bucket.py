@@ -31,7 +31,7 @@ class RemoteRun(RunStore):
     def __init__(self, url: Url) -> None:
         self.path = url
         self._uploads: Uploads | None = None
-        self._small_files: dict[str, bytes | None] = {}  # those that were read or written since the listing
+        self._small_files: dict[str, bytes | None] = {}  # files read or written since the listing
         self._kept: list[Leftover] = []  # the leftovers that this job does not continue
         self._taken: set[str] = set()  # numbers that hold something other than a checkpoint
         # Why a version of a tag's manifest could not be fetched.

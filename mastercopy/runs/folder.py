@@ -130,13 +130,13 @@ class RunFolder(RunStore):
         links = {entry: os.path.realpath(entry) for entry in self.path.glob("*") if entry.is_symlink()}
         for name in names:  # the latest goes last, so that a crash meanwhile leaves the run where it was
             source = self.path / name
-            if source.is_symlink():  # a relative link would point elsewhere from there
+            if source.is_symlink():  # a moved relative link would point elsewhere
                 pointed = os.readlink(source)
                 (target.path / name).symlink_to(pointed if pointed.rstrip("/") in names else Path("..", pointed))
                 source.unlink()
             else:
                 _move_folder(source, target.path / name)
-        for link, pointed in links.items():  # repoint them, or they would reach the next checkpoint of that name
+        for link, pointed in links.items():  # a stale link would reach the next checkpoint of that name
             if pointed in moving and link.name not in names:
                 link.unlink()
                 link.symlink_to(Path(target.path.name, moving[pointed]))

@@ -29,7 +29,7 @@ def locate(path: str | os.PathLike[str], prefer_best: bool = False) -> Path:
 
 
 def locate_remote(url: Url, prefer_best: bool = False) -> Url | None:
-    """Like `locate`, for a URL. Return None if it holds no checkpoint in our format."""
+    """Return the URL of a checkpoint or a run's current one, or None if not in our format."""
     with briefly():
         if (url / manifest.FILE_NAME).read() is not None:
             return url

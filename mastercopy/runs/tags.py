@@ -35,13 +35,13 @@ class RunId(NamedTuple):
 @dataclass(frozen=True)
 class Tag:
     name: str
-    iteration: int  # the manifest gives it, or else the name does
+    iteration: int  # from the manifest, or else from the folder's name
     has_manifest: bool = False  # whether the manifest is whole and readable
     problem: str = ""  # why the folder cannot be examined, such as its permissions; empty if it is only damaged
     run: RunId | None = None
     settings: str = ""  # a digest of some settings, to tell apart runs that have no id
-    saved_as: str = ""  # the name under which it was saved, if that is recorded
-    is_rolling: bool = False  # whether it is deleted once a later checkpoint exists
+    saved_as: str = ""  # the folder's original name, if the manifest records it
+    is_rolling: bool = False  # a rolling checkpoint is deleted once a later one exists
     owes_validation: bool = False  # if so, a `best` of the same iteration is later
     is_link: bool = False
 

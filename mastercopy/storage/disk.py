@@ -111,7 +111,7 @@ def make_private(folder: Path) -> None:
     """Make a folder that only this user can enter, for copies of what others may not be allowed to read."""
     folder.mkdir(0o700, parents=True, exist_ok=True)
     with suppress(OSError):  # some file systems have no modes
-        folder.chmod(0o700)  # an earlier release may have left it open
+        folder.chmod(0o700)  # an earlier release may have left the folder public
 
 
 def check_writable(folder: Path, rank: int) -> None:

@@ -15,7 +15,7 @@ class Draft(ABC):
     """A checkpoint that no reader sees until it is published. Every rank must take each step."""
 
     place: Location  # where the checkpoint is published
-    folder: Path  # where its files are on this rank's disk
+    folder: Path  # where the files are on this rank's disk
     is_shared: bool  # whether all ranks see the same `folder`
     remedy: str  # what to tell a user whose disk fails
     channel = ranks.MAIN  # a save in a thread needs collectives of its own

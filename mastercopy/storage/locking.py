@@ -66,7 +66,7 @@ def file_lock(path: Path, seconds: float | None = None) -> Iterator[None]:
         finally:
             with suppress(OSError):
                 path.unlink()
-                fcntl.flock(file, fcntl.LOCK_UN)  # a forked data loader would keep it past the close
+                fcntl.flock(file, fcntl.LOCK_UN)  # a forked data loader would keep the lock
 
 
 def is_free(path: Path) -> bool:

@@ -91,7 +91,7 @@ class DistributedCheckpoint(Source):
                 self._list_groups(groups)
 
     def _trains_another_model(self, root: str, names: set[str], left_over: set[str]) -> bool:
-        """For example, `critic_optimizer` does if a part called `critic` has these tensors."""
+        """Recognise, say, a `critic_optimizer` whose tensors belong to a part called `critic`."""
         part = re.sub(r"[._]?opt\w*\.$", "", root) + "."
         if not names or any(key.startswith(part) for key in self._keys.values()):
             return False
@@ -168,7 +168,7 @@ class DistributedCheckpoint(Source):
             self.frozen = self.tensors.keys() - trained  # the files cannot tell buffers from frozen tensors
 
     def _fingerprint(self, name: str) -> tuple[TensorInfo, bytes] | None:
-        """Return None for a constant tensor, which may equal another by chance."""
+        """Hash a tensor, unless it is constant and so may equal another by chance."""
         value = self.read(name).flatten()
         if (value == value[:1]).all():
             return None

@@ -42,7 +42,7 @@ class ZeroGroups:
     def __init__(self, ranks: Sequence[Mapping[str, Any]]) -> None:
         first = ranks[0]
         _check_count(first.get("partition_count", len(ranks)), len(ranks))
-        self._places: dict[str, tuple[int, int, tuple[int, ...]]] = {}  # a subclass fills this
+        self._places: dict[str, tuple[int, int, tuple[int, ...]]] = {}  # where each tensor lies
         self._pieces: dict[str, list[list[Tensor]]] = {MASTER: [rank[self.masters_key] for rank in ranks]}
         masters = self._pieces[MASTER][0]
         states = [group_states(rank.get(self.optimizer_key, [])) for rank in ranks]

@@ -24,7 +24,7 @@ from mastercopy.errors import CheckpointError, DamagedCheckpoint, Unsupported, s
 from mastercopy.formats.sources.unpickling import Unpickler, UnreadTensor
 
 _ZIP_MAGIC = b"PK\x03\x04"
-_ZIP_ENTRY = struct.Struct("<26xHH")  # ends in the lengths of the name and of the padding that follow it
+_ZIP_ENTRY = struct.Struct("<26xHH")  # a header ends with the lengths of its name and padding
 _LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
 _MADV_PAGEOUT = 21
 _MIN_BYTES = 1 << 20
@@ -59,7 +59,7 @@ def _load_zip(file: IO[bytes], whole: Any) -> Any:
         entry = entries[name]
         file.seek(_start_of(entry, file))
         data = file.read(entry.file_size)
-        if entry.CRC not in (0, zlib.crc32(data)):  # `torch.save` may leave it out, which `ZipFile.read` refuses
+        if entry.CRC not in (0, zlib.crc32(data)):  # `ZipFile.read` refuses the 0 that means no CRC
             raise zipfile.BadZipFile
         return data
 

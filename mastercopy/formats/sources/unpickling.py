@@ -67,7 +67,7 @@ class UnreadTensor(Placeholder):
 
 class _Storage(NamedTuple):
     data: Tensor  # bytes
-    dtype: torch.dtype | None  # None for a quantised tensor's, and where the tensor itself names it
+    dtype: torch.dtype | None  # None if the tensor is quantised, or names its own dtype
 
 
 def _placeholder_class(name: str) -> type[Placeholder]:

@@ -80,7 +80,7 @@ class Stage2Store(_GroupStore):
 
     def __init__(self, zero: Any) -> None:
         super().__init__(zero)
-        paddings = getattr(zero, "round_robin_bit16_padding", None)  # `parameter_alignment` adds these
+        paddings = getattr(zero, "round_robin_bit16_padding", None)  # `parameter_alignment` adds padding
         self._momentum_parts: dict[Tensor, list[Part]] = {}
         self._momentum_sizes: dict[Tensor, int] = {}
         for index, parameters in enumerate(zero.round_robin_bit16_groups):

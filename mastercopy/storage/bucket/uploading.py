@@ -132,7 +132,7 @@ class BucketDraft(Draft):
         self.folder = folder
         self.remedy = f"It is first written to {folder}. {staging.REMEDY}"
         self.own_files: list[str] = []
-        self.manifest = b""  # only rank 0 needs it
+        self.manifest = b""  # only rank 0 holds the manifest
         self.shared: list[str] = []  # files that stay on the disk after the upload, for the next save to link
         self._uploads = uploads
         self._is_sealed = False
@@ -256,7 +256,7 @@ def find_leftovers(parent: Path) -> list[Leftover]:
 def _describe_leftover(folder: Path) -> tuple[dict[str, Any], str, dict[str, int]]:
     note: dict[str, Any] = {}
     for path in folder.glob(NOTE.format(rank="*")):
-        with suppress(ValueError):  # a crash cut it short
+        with suppress(ValueError):  # a crash cut the note short
             note |= json.loads(path.read_bytes())
     text = ""
     with suppress(MastercopyError):
