@@ -219,7 +219,6 @@ class Part(NamedTuple):
     offset: int  # the position in the rank's vector
 
     def in_vector(self, vector: Tensor) -> Tensor:
-        """Return this range as a view of the rank's flat vector."""
         return vector.detach().view(-1)[self.offset : self.offset + self.length]
 
     def in_param(self, whole: Tensor) -> Tensor:

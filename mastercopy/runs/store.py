@@ -208,7 +208,6 @@ class RunStore(ABC):
         """Note that training begins. `continued` is the checkpoint in this store that it goes on from, if any."""
 
     def has_failed(self) -> bool:
-        """Return whether an upload has failed."""
         return False
 
     def wait(self) -> None:  # noqa: B027

@@ -165,9 +165,11 @@ def open_identified(kind: str, where: str, needs_optimizer: bool = True) -> Sour
     return Glm2021Checkpoint(folder)
 
 
-def open_any(path: str, prefer_best: bool = False, prefer_masters: bool = False) -> Source:
+def open_any(
+    path: str, prefer_best: bool = False, prefer_masters: bool = False, needs_optimizer: bool = True
+) -> Source:
     path = downloaded_unless_ours(path, prefer_best)
-    return open_identified(*identify(path, prefer_best, prefer_masters))
+    return open_identified(*identify(path, prefer_best, prefer_masters), needs_optimizer)
 
 
 def refuse_if_known(path: Path) -> None:

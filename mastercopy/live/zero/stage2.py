@@ -136,7 +136,6 @@ def bf16_store(zero: Any) -> _GroupStore:
 
 
 def fused_store(zero: Any) -> _GroupStore:
-    """Return the store for DeepSpeed's fused `FP16_Optimizer`, whose vectors are whole on every rank."""
     store = _GroupStore(zero)
     for index, parameters in enumerate(zero.fp16_groups):
         store.add_group(index, parameters, zero.fp16_groups_flat[index], group=None)
