@@ -13,13 +13,11 @@ from mastercopy.checkpoint.opening import open_native
 from mastercopy.checkpoint.saving import save_to
 from mastercopy.checkpoint.source import Source
 from mastercopy.errors import CheckpointError, Unsupported, some_of
-from mastercopy.live.load_hooks import materialise_lazy
-from mastercopy.live.loading import load_weights
+from mastercopy.live.loading import load_weights, materialise_lazy
 from mastercopy.live.masters import back_up_fp32
 from mastercopy.live.optimizer_loading import check_optimizer_fits, load_optimizer
 from mastercopy.live.recovery import recover, recover_frozen, warn_of_widened
-from mastercopy.live.state import LiveState
-from mastercopy.live.whole import whole_module
+from mastercopy.live.state import LiveState, whole_module
 from mastercopy.live.wrappers import unwrap
 from mastercopy.live.zero import is_partitioned
 from mastercopy.runs.locating import locate, locate_remote
@@ -43,7 +41,7 @@ def save(path: str | os.PathLike[str], model: nn.Module, optimizer: Any = None, 
 
 
 def _packed(extra: Any) -> Any:
-    """Return a copy of `extra` as JSON. Raise if it would not come back as it is, or is too large for a manifest."""
+    """Return `extra` as JSON. Raise if it would not come back unchanged, or is too large."""
     try:
         text = json.dumps(values.pack(extra))
     except (TypeError, ValueError, RecursionError) as error:
@@ -91,7 +89,7 @@ def load(
 
 
 def _own_extra(source: Source, rank: int | None, continues: bool) -> Any:
-    """Return the `extra` that `rank` gave, by default this one. A lone process that loads only weights is rank 0."""
+    """Return the `extra` of `rank`, by default this rank's. A lone load of weights gets rank 0's."""
     by_rank = [source.record.get("extra"), *source.record.get("extra_of_other_ranks", ())]
     if len(by_rank) == 1:
         return by_rank[0]
@@ -148,7 +146,6 @@ def restore_fp32(model: nn.Module, optimizer: Any = None) -> None:
 
 
 def _locate_native(path: str | os.PathLike[str]) -> str:
-    """Return the checkpoint folder that `path` refers to. Refuse a Trainer's folder."""
     place = as_location(path)
     if isinstance(place, Url):
         if found := locate_remote(place):
@@ -161,7 +158,6 @@ def _locate_native(path: str | os.PathLike[str]) -> str:
 
 
 def _checked_state(model: nn.Module, optimizer: Any) -> LiveState:
-    """Return the model's live state, after checking that its masters can be read correctly."""
     state = LiveState(model, optimizer)
     recover_frozen(state, state.tensors)
     state.check(state.tensors, with_optimizer=False)

@@ -25,7 +25,6 @@ _CLASS_KEYS = ("decoupled_weight_decay", "step")  # what tells Adam from AdamW, 
 
 
 def _is_unsavable(value: Any) -> bool:
-    """Return whether a value holds state that cannot go into the manifest, such as a large tensor."""
     if isinstance(value, defaultdict):
         return True
     tensors = (leaf for leaf in tree_leaves(value) if isinstance(leaf, Tensor))
@@ -55,7 +54,6 @@ def describe(group: Mapping[str, Any], names: Iterable[str]) -> dict[str, Any]:
 
 
 def unsavable_entries(groups: Sequence[Mapping[str, Any]]) -> Iterator[str]:
-    """Yield the names of group entries that hold state which cannot go into the manifest."""
     for index, group in enumerate(groups):
         yield from (f"param_groups[{index}].{key}" for key in group.keys() - _NEVER_SAVED if _is_unsavable(group[key]))
 
@@ -104,7 +102,7 @@ def restore(
     """Give each of `groups` its saved settings, except for the keys in `keep`. `live` describes `groups`."""
     settings, unclear = saved_settings(live, saved, keep)
     for group, encoded in zip(groups, settings, strict=True):
-        if "lr" in encoded and "initial_lr" not in {*encoded, *unclear}:  # a later scheduler would start from it
+        if "lr" in encoded and "initial_lr" not in {*encoded, *unclear}:  # a new scheduler would start from a stale one
             group.pop("initial_lr", None)
         group |= {key: values.decode(value, device) for key, value in encoded.items()}
     if unclear:
@@ -112,4 +110,4 @@ def restore(
 
 
 def _agree(groups: list[dict[str, Any]], key: str) -> bool:
-    return len({json.dumps(group.get(key)) for group in groups}) == 1  # NaN equals itself there
+    return len({json.dumps(group.get(key)) for group in groups}) == 1  # as JSON text, NaN equals itself

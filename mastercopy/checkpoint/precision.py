@@ -7,7 +7,6 @@ HALF_DTYPES = (torch.float16, torch.bfloat16)
 
 
 def stored_dtype(dtype: torch.dtype) -> torch.dtype:
-    """Return the dtype in which a checkpoint stores `dtype`: half precision becomes fp32."""
     return torch.float32 if dtype in HALF_DTYPES else dtype
 
 
@@ -18,5 +17,4 @@ def rounds_to(original: Tensor, rounded: Tensor) -> bool:
 
 
 def fits_in(values: Tensor, dtype: torch.dtype) -> bool:
-    """Return whether `dtype` represents all of `values` exactly."""
     return torch.equal(values.to(dtype).to(values.dtype), values)

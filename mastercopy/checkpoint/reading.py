@@ -21,7 +21,7 @@ _DIMENSIONS = {
     "lora": ("rank",),
     "prompt": ("prefix", "in_slots"),
 }
-# Nor can these, if the model has a position table.
+# The same limit holds for these sizes, if the model has a position table.
 _TABLE_ROWS = ("max_position_embeddings", "vocab_size", "type_vocab_size")
 
 
@@ -51,7 +51,7 @@ def open_folder(folder: Path) -> "NativeCheckpoint":
 
 
 class NativeCheckpoint(Source):
-    """A checkpoint in our own format. This process checks all its files, unless the caller has `listed` them."""
+    """A checkpoint in our format. Its files are checked, unless the caller passes `listed`."""
 
     kind = "mastercopy checkpoint"
     is_checksummed = True
@@ -63,8 +63,10 @@ class NativeCheckpoint(Source):
         self.folder = folder
         self.files = listed.files
         self.shared_stamps = listed.shared
-        self._model = self._open("model")
-        self._optimizer = self._open("optimizer")
+        if not self.tensor_files("model"):
+            raise CheckpointError(f"{folder / manifest.FILE_NAME} lists no model file.")
+        self._model = TensorFiles(folder / name for name in self.tensor_files("model"))
+        self._optimizer = TensorFiles(folder / name for name in self.tensor_files("optimizer"))
         if (folder / manifest.FILE_NAME).stat().st_ino != listed.inode:
             raise CheckpointError(f"{folder} was replaced while it was being opened. Load it again.")
         self.tensors = self._model.tensors
@@ -89,12 +91,6 @@ class NativeCheckpoint(Source):
     def tensor_files(self, stem: str) -> list[str]:
         """Return the names of the files of the "model" or the "optimizer"."""
         return sorted(name for name in self.files if name.startswith(stem) and name.endswith(".safetensors"))
-
-    def _open(self, stem: str) -> TensorFiles:
-        names = self.tensor_files(stem)
-        if stem == "model" and not names:
-            raise CheckpointError(f"{self.folder / manifest.FILE_NAME} lists no model file.")
-        return TensorFiles(self.folder / name for name in names)
 
     def read(self, name: str) -> Tensor:
         return self._model.read(name)
@@ -123,12 +119,11 @@ class NativeCheckpoint(Source):
         return self.attachment(rank_buffers.FILE_NAME)
 
     def attachments(self) -> dict[str, bytes]:
-        """Return the contents of all the small files that came with the tensors, by name."""
         return {name: (self.folder / name).read_bytes() for name in self.files if ".safetensors" not in name}
 
 
 def check_model_sizes(source: Source) -> None:
-    """Refuse a recorded model that the source's tensors cannot make up. Building it might take hours, or all memory."""
+    """Refuse recorded sizes beyond the tensors'. Building that model might take all memory."""
     model = source.record.get("model") or {}
     longest = max((size for info in source.tensors.values() for size in info.shape), default=0)
     widest_norm = max((info.shape[0] for info in source.tensors.values() if len(info.shape) == 1), default=longest)

@@ -1,4 +1,4 @@
-"""Reading and writing safetensors files. The safetensors package writes only from memory, so we stream the writes."""
+"""Reading and streaming safetensors files. The safetensors package writes only from memory."""
 
 import json
 from collections.abc import Container, Iterable, Mapping
@@ -83,7 +83,7 @@ def write_files(
             file.write(header(layout[name]))
         for name, piece in pieces:
             files[name].write(tensor_bytes(piece))
-            del piece  # free it before the next one is read
+            del piece  # free the memory before the next piece is read
         return {name: file.finish() for name, file in files.items()}
 
 
@@ -122,8 +122,6 @@ def _info(part: Any, where: str) -> TensorInfo:
 
 
 class TensorFiles:
-    """A reader for the tensors of several safetensors files, by name."""
-
     def __init__(self, paths: Iterable[Path]) -> None:
         self.tensors: dict[str, TensorInfo] = {}
         self._handles: dict[str, Any] = {}

@@ -13,12 +13,11 @@ from mastercopy.formats.sources.opening import DEEPSPEED, identify, open_identif
 from mastercopy.runtime import ranks
 from mastercopy.storage.disk import unused_name
 
+_START_AFRESH = "Leave resume_from_checkpoint out to start afresh."
+
 
 def check_stock_engine(folder: Path, engine: str) -> None:
-    """Check that any optimizer state that the stock Trainer saved in `folder` was saved under `engine`.
-
-    Under another engine, the stock code would continue without the optimizer's state, or fail to find it.
-    """
+    """Refuse stock optimizer state from another engine: it would be ignored, or not found."""
     saved_under = list(trainer_folder.stock_optimizer_files(folder))
     if saved_under and engine not in saved_under:
         raise CheckpointError(
@@ -52,9 +51,7 @@ def find_on_each_node(given: bool | str | Path, output_dir: str) -> Path:
     with ranks.all_or_fail():
         found = get_last_checkpoint(output_dir) if given is True and os.path.isdir(output_dir) else given
         if not found or found is True:
-            raise CheckpointError(
-                f"{output_dir} holds no checkpoint. Leave resume_from_checkpoint out to start afresh."
-            )
+            raise CheckpointError(f"{output_dir} holds no checkpoint. {_START_AFRESH}")
         folder = Path(found)
         if trainer_folder.is_ours(folder) and not trainer_folder.stock_optimizer_files(folder):
             raise CheckpointError(f"{folder} was saved without save_on_each_node, and resumes only without it.")
@@ -79,21 +76,18 @@ def open_latest(run: Path) -> tuple[Path, Source | None]:
         except DamagedCheckpoint as error:
             ranks.warn(f"resuming skips the checkpoint {folder}: {error}")
             _set_aside(folder, "damaged")
-    raise CheckpointError(f"{run} holds no whole checkpoint. Leave resume_from_checkpoint out to start afresh.")
+    raise CheckpointError(f"{run} holds no whole checkpoint. {_START_AFRESH}")
 
 
 def _set_aside(folder: Path, reason: str) -> None:
     """Rename `folder` to `<reason>-<name>-N` if it exists. Every rank must call this."""
-
-    def rename() -> None:
-        if folder.exists():
+    with ranks.all_or_fail():
+        if ranks.rank() == 0 and folder.exists():
             os.rename(folder, unused_name(folder.parent, f"{reason}-{folder.name}"))
-
-    ranks.run_on_rank_0(rename)
 
 
 def prepare_for_saving(folder: Path, is_ours: bool) -> None:
-    """Rename any earlier folder of this name, and mark a new one of ours as unfinished. Every rank must call this."""
+    """Rename any earlier folder of this name. Every rank must call this."""
     _set_aside(folder, "superseded")
-    if is_ours:  # while it is empty, this subfolder marks the checkpoint as unfinished
+    if is_ours:  # an empty subfolder marks the checkpoint as unfinished
         ranks.run_on_rank_0(lambda: (folder / trainer_folder.STATE).mkdir(parents=True))

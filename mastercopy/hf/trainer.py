@@ -12,27 +12,18 @@ from transformers.integrations.deepspeed import deepspeed_load_checkpoint
 from transformers.trainer_utils import rotate_checkpoints
 
 from mastercopy import api
+from mastercopy.checkpoint import param_groups
 from mastercopy.checkpoint.saving import CheckpointWriter, write_and_publish
 from mastercopy.checkpoint.source import Source, View
 from mastercopy.errors import CheckpointError, MastercopyError, Unsupported, refuse_url, some_of
 from mastercopy.formats import trainer_folder
 from mastercopy.formats.sources.deepspeed import DeepSpeedCheckpoint
-from mastercopy.hf import folders
+from mastercopy.hf import folders, model_files
 from mastercopy.hf.attendance import on_all_ranks_or_rank_0
-from mastercopy.hf.model_files import (
-    WithFrozen,
-    frozen_base,
-    frozen_fingerprints,
-    model_to_save,
-    unchanged_frozen,
-    write_model,
-)
+from mastercopy.hf.model_files import flaw_of_stock_save, frozen_base, is_in_engine, model_to_save, write_model
 from mastercopy.hf.restricted_loading import restricted_loading
-from mastercopy.hf.schedule import restore_schedule
-from mastercopy.hf.stock_saving import flaw_of_stock_save, is_in_engine, load_own_buffers, save_own_buffers
 from mastercopy.live import zero
 from mastercopy.live.checks import check_masters
-from mastercopy.live.dtensor import is_distributed
 from mastercopy.live.fp32_layers import keep_out_of_autocast, matching_layers
 from mastercopy.live.loading import load_weights
 from mastercopy.live.masters import set_master
@@ -40,11 +31,14 @@ from mastercopy.live.notes import split_of
 from mastercopy.live.optimizer_loading import check_optimizer_fits, load_optimizer
 from mastercopy.live.recovery import recover, recover_frozen
 from mastercopy.live.state import LiveState
+from mastercopy.live.store import is_distributed
 from mastercopy.live.wrappers import is_a, replacing
 from mastercopy.runtime import ranks
 from mastercopy.storage.atomic_folder import FolderDraft
 
 _SCHEDULE_FILE = "scheduler.pt"
+# A scheduler's state has these lists by parameter group, and some engines drop empty groups.
+_BY_GROUP = ("base_lrs", "_last_lr", "lr_lambdas", "min_lrs", "max_lrs", "base_momentums", "max_momentums")
 
 
 @dataclass
@@ -88,7 +82,7 @@ class TrainerMixin:
         settings = [each for each in given if isinstance(each, transformers.TrainingArguments)]
         for each in settings:
             refuse_url(each.output_dir, "output_dir")
-        # The stock Trainer refuses to checkpoint the optimizer of a model that was sharded as it loaded. Ours can.
+        # Bypass the stock refusal to save the optimizer of a model that was sharded as it loaded.
         is_sharded = any(isinstance(each, torch.nn.Module) and _is_sharded_at_load(each) for each in given)
         with replacing(settings[0], save_only_model=True) if settings and is_sharded else nullcontext():
             super().__init__(*args, **keywords)
@@ -137,7 +131,6 @@ class TrainerMixin:
         self._leave_to_stock("checkpoints", reason)
 
     def _restricted(self, folder: Path | str | None) -> AbstractContextManager[None]:
-        """Return the context in which the stock code may read `folder`."""
         return restricted_loading(Path(folder), self.is_deepspeed_enabled) if folder else nullcontext()
 
     # Starting and resuming
@@ -177,19 +170,21 @@ class TrainerMixin:
             prepared = self._stock._prepare_for_training(max_steps, train_dataloader, stock_resume)
 
         state = self._attach_to_engine(restores_masters=builds_engine and not stock_resume)
-        if state is not None:  # this precedes the resume, so that weights which it changes are saved again
-            self._frozen_at_start = frozen_fingerprints(state)
+        if state is not None:  # weights that the resume then changes must be saved again
+            self._frozen_at_start = model_files.frozen_fingerprints(state)
         if self._resumed is not None and resume_from_checkpoint:
             self._continue_from(Path(resume_from_checkpoint), self._resumed, state)
             self._resumed.close()
         if stock_resume:
-            load_own_buffers(self.model, Path(stock_resume))
-            self._frozen_at_start = {} if state is None else self._base_fingerprints(state)
+            model_files.load_own_buffers(self.model, Path(stock_resume))
+            # Only an adapter's frozen base is still known to be as it was when the model was built.
+            base = set() if state is None else frozen_base(self, state)
+            self._frozen_at_start = {name: mark for name, mark in self._frozen_at_start.items() if name in base}
         self._checks_first_step = self.is_deepspeed_enabled and state is not None
         return prepared
 
     def _maybe_log_save_evaluate(self, *args: Any, **keywords: Any) -> None:
-        """Check the masters after the first step, so that a callback which sets weights does not fail a later save."""
+        """Check the masters after the first step, as a callback may have set weights directly."""
         if self._checks_first_step:
             self._checks_first_step = False
             try:
@@ -198,14 +193,6 @@ class TrainerMixin:
             except Unsupported as reason:
                 self._leave_all_to_stock(reason)
         self._stock._maybe_log_save_evaluate(*args, **keywords)
-
-    def _base_fingerprints(self, state: LiveState) -> dict[str, int]:
-        """Return the starting fingerprints of an adapter's frozen base.
-
-        After a resume by the stock code, only those weights are known to be as they were when the model was built.
-        """
-        base = frozen_base(self, state)
-        return {name: number for name, number in self._frozen_at_start.items() if name in base}
 
     def _attach_to_engine(self, restores_masters: bool) -> LiveState | None:
         """Return the live state of the engine that was just built, or None if its layout is unsupported."""
@@ -219,7 +206,7 @@ class TrainerMixin:
             for tensor in (*self.model.parameters(), *self.model.buffers()):
                 set_master(tensor, None)
             return None
-        state.drop_unused_backups()
+        state.drop_unused_backups(state.tensors)
         if state.unreachable_state and not self.args.save_only_model:
             self._leave_to_stock("the optimizer", f"our checkpoints cannot hold {some_of(state.unreachable_state)}.")
         return state
@@ -257,13 +244,13 @@ class TrainerMixin:
         self._restore_weights(state, source, folder)
 
     def _restore_weights(self, state: LiveState, source: Source, folder: Path) -> None:
-        weights = WithFrozen(source, folder, state)
+        weights = model_files.WithFrozen(source, folder, state)
         load_weights(state, weights, may_lack={*state.frozen, *weights.present, *source.record.get("left_out", ())})
 
     def _restore_optimizer(self, state: LiveState, source: Source, folder: Path) -> None:
         stock = source if isinstance(source, DeepSpeedCheckpoint) else None
         schedule = (stock and stock.schedule) or torch.load(folder / _SCHEDULE_FILE, weights_only=True)
-        restore_schedule(self.lr_scheduler, schedule, state, source)
+        _restore_schedule(self.lr_scheduler, schedule, state, source)
         load_optimizer(state, source)
         if self.is_deepspeed_enabled:
             zero.load_loss_scale(self.model_wrapped, stock.loss_scale if stock else source.record["loss_scale"])
@@ -297,7 +284,7 @@ class TrainerMixin:
             model_names = frozenset(state.tensors.keys() - base)
             state_names: frozenset[str] = frozenset()
             if for_checkpoint:
-                unchanged = unchanged_frozen(state, self._frozen_at_start)
+                unchanged = model_files.unchanged_frozen(state, self._frozen_at_start)
                 # An adapter's files are not read on a resume, so all that they hold goes into our checkpoint.
                 state_names = frozenset(state.tensors.keys() - (unchanged & base if base else unchanged))
             names = [name for name in state.tensors if name in model_names or name in state_names]
@@ -321,18 +308,14 @@ class TrainerMixin:
         Every rank must call this, except that rank 0 may call it alone if each rank holds the whole model.
         """
         refuse_url(output_dir, "output_dir")
-        if self._checkpoint_plan or not self._is_unsharded():
+        is_sharded = any(is_distributed(each) or split_of(each) for each in self.model.parameters())
+        if self._checkpoint_plan or self._engine_name != trainer_folder.PLAIN or is_sharded:
             self._save_model(output_dir, _internal_call)
         elif self.args.save_on_each_node:  # each node's first rank may be the only one to call
             with ranks.alone():
                 self._save_model(output_dir, _internal_call)
         else:
             on_all_ranks_or_rank_0(self.state.global_step, lambda: self._save_model(output_dir, _internal_call))
-
-    def _is_unsharded(self) -> bool:
-        if self._engine_name != trainer_folder.PLAIN:
-            return False
-        return not any(is_distributed(each) or split_of(each) for each in self.model.parameters())
 
     def _save_model(self, output_dir: str | None, _internal_call: bool) -> None:
         plan = self._checkpoint_plan or self._plan(for_checkpoint=False)
@@ -366,7 +349,7 @@ class TrainerMixin:
         with replacing(self, _checkpoint_plan=plan), replacing(self.args, save_total_limit=stock_limit):
             self._stock._save_checkpoint(model, trial)
         if plan.state is None:
-            save_own_buffers(self.model, folder)
+            model_files.save_own_buffers(self.model, folder)
             return
         ranks.all_sum(0)  # wait until every rank has written its random state
         record = {
@@ -384,3 +367,57 @@ class TrainerMixin:
 
 class Trainer(TrainerMixin, transformers.Trainer):
     """`transformers.Trainer` with the same arguments, and `fp32_modules`."""
+
+
+def _restore_schedule(scheduler: Any, saved: dict[str, Any], state: LiveState, source: Source) -> None:
+    """Load a scheduler's saved state, matching the saved parameter groups to the optimizer's.
+
+    If the checkpoint names its groups' parameters, `load_optimizer` restores the current rates. Otherwise this does.
+    """
+    live = scheduler.state_dict()
+    if source.optimizer.groups:
+        matches = param_groups.origins(state.optimizer, source.optimizer)
+        origins = [indices[0] if indices else None for indices in matches]
+        scheduler.load_state_dict(_regrouped(saved, live, origins, len(source.optimizer.groups)))
+        return
+    rates = source.record.get("rates") or saved["_last_lr"]
+    origins = _origins_by_rate(saved, live, rates, state, source)
+    scheduler.load_state_dict(_regrouped(saved, live, origins, len(rates)))
+    for group, origin in zip(state.store.groups, origins, strict=True):
+        if origin is not None:
+            group["lr"] = rates[origin]
+
+
+def _origins_by_rate(
+    saved: dict[str, Any], live: dict[str, Any], rates: list[float], state: LiveState, source: Source
+) -> list[int | None]:
+    """Return the index of the saved group for each live group, in a checkpoint that lists rates but no names."""
+    groups = state.optimizer.groups
+    if len(rates) == len(groups):
+        return list(range(len(groups)))
+    if len(set(rates)) == 1:
+        return [0] * len(groups)
+    saved_rates = saved.get("base_lrs", [])
+    live_rates = live.get("base_lrs", [None] * len(groups))
+    if any(rate not in saved_rates and group["params"] for rate, group in zip(live_rates, groups, strict=False)):
+        raise CheckpointError(
+            f"{source.location} has rates for {len(rates)} parameter groups, and this optimizer has {len(groups)} that "
+            "do not match them. Resume with the groups and learning rates of the saved run."
+        )
+    return [saved_rates.index(rate) if rate in saved_rates else None for rate in live_rates]
+
+
+def _regrouped(saved: Any, live: Any, origins: list[int | None], saved_count: int) -> Any:
+    """Return the `saved` state with its per-group lists rearranged for the live groups.
+
+    `origins` holds each live group's saved index, or None for a group that keeps its `live` value.
+    """
+    if isinstance(saved, list) and isinstance(live, list) and len(saved) == len(live):  # chained schedules
+        return [_regrouped(*pair, origins, saved_count) for pair in zip(saved, live, strict=True)]
+    if not (isinstance(saved, dict) and isinstance(live, dict)):
+        return saved
+    result = {key: _regrouped(value, live.get(key), origins, saved_count) for key, value in saved.items()}
+    for key in _BY_GROUP:
+        if len(saved.get(key) or ()) == saved_count and len(live.get(key) or ()) == len(origins):
+            result[key] = [own if at is None else saved[key][at] for own, at in zip(live[key], origins, strict=True)]
+    return result

@@ -14,24 +14,24 @@ from torch import Tensor, nn
 
 from mastercopy.checkpoint.precision import rounds_to
 from mastercopy.checkpoint.source import Source
-from mastercopy.checkpoint.split import Sharding
+from mastercopy.checkpoint.split import Split
 from mastercopy.checkpoint.tensorfile import tensor_bytes
 from mastercopy.errors import CheckpointError, Unsupported, some_of
 from mastercopy.live.optimizer_state import OptimizerState
 from mastercopy.live.store import Piece, Store
+from mastercopy.live.zero.stores import AutoTpSplit
 from mastercopy.runtime import ranks
 
-_COLUMNS = 1021  # a prime, so that no usual row length lines up with it
-_VALUES_AT_ONCE_ON_A_CPU = 1 << 17  # this many values stay in the cache between rounding and comparing
+_COLUMNS = 1021  # no usual row length lines up with a prime
+_VALUES_AT_ONCE_ON_A_CPU = 1 << 17  # few enough to stay in the cache until compared
 _VALUES_AT_ONCE_ON_A_GPU = 1 << 25
 
 
 class CheckedState(Source):
     """What the checks read of a model in memory. `LiveState` implements it, and calls the checks."""
 
-    model: nn.Module
     store: Store
-    splits: dict[str, Sharding]
+    splits: dict[str, Split | AutoTpSplit]
     optimizer_state: OptimizerState
     weights_may_differ = False  # if True, ranks may hold different weights, and rank 0's are saved
     tensor: Callable[..., Tensor]
@@ -40,7 +40,6 @@ class CheckedState(Source):
 
 
 def check_same_tensors(state: CheckedState) -> None:
-    """Check that all ranks list the same tensors, with the same shapes and dtypes, in the same order."""
     listed = {name: f"{list(info.shape)} in {info.dtype}" for name, info in state.tensors.items()}
     first, *others = ranks.distinct(listed)
     for other in others:
@@ -83,7 +82,7 @@ def check_masters(state: CheckedState, names: Iterable[str], overwriting: bool =
     store = state.store
     with ranks.all_or_fail():
         pairs = [(name, pair) for name in names for pair in store.master_weight_pairs(state.tensor(name))]
-        verdicts = compare_rounded(pair for _, pair in pairs)
+        verdicts = [_rounds(*pair) for _, pair in pairs]  # read last, to keep the GPU busy
         failed = [each for each, holds in zip(pairs, verdicts, strict=True) if not holds]
         wrong = dict.fromkeys(name for name, pair in failed if not _was_widened(*pair))
         wrong_names = [name for name in wrong if not (overwriting and store.is_linked(state.tensor(name)))]
@@ -148,8 +147,7 @@ def check_replicas(state: CheckedState, names: Iterable[str]) -> list[str]:
         raise Unsupported(f"the ranks hold different values of {some_of(uneven)}. Keep such state in a buffer.")
     differing = dict.fromkeys(name for name, _ in differing_replicas(state, _weight_pieces(state, names)))
     local = [name for name in differing if name in state.buffers or state.weights_may_differ]
-    wrong = [name for name in differing if name not in local]
-    if wrong:
+    if wrong := [name for name in differing if name not in local]:
         raise CheckpointError(
             f"the ranks hold different values of {some_of(wrong)}, so no one copy is the model's. Either it is sharded "
             "in a way that is not supported (Megatron's layers, expert parallelism), or the ranks do not share their "
@@ -184,7 +182,6 @@ def check_optimizer(state: CheckedState, names: Iterable[str]) -> None:
 
 
 def weight_fingerprint(value: Tensor, dtype: torch.dtype) -> int:
-    """Return the hash of `value` after rounding it to `dtype` on the CPU."""
     return fingerprints([value.to("cpu", dtype)])[0]
 
 
@@ -222,12 +219,6 @@ def _weighted_sum(tensor: Tensor) -> Tensor:
     columns[:rest] += bits[:rest]
     weights = torch.arange(1, 2 * _COLUMNS, 2, device=bits.device) ** 3
     return (columns * weights).sum()
-
-
-def compare_rounded(pairs: Iterable[tuple[Tensor, Tensor]]) -> list[bool]:
-    """Return, for each (master, weight) pair, whether the master rounds to the weight."""
-    verdicts = [_rounds(master, weight) for master, weight in pairs]
-    return [bool(verdict) for verdict in verdicts]  # synchronise last, to keep the GPU busy
 
 
 def _rounds(master: Tensor, weight: Tensor) -> Tensor | bool:

@@ -11,12 +11,11 @@ from mastercopy.checkpoint import param_groups
 from mastercopy.checkpoint.source import OptimizerInfo, Source
 from mastercopy.checkpoint.values import dtype_from_name, dtype_name
 from mastercopy.live import optimizers
-from mastercopy.live.dtensor import is_quantised_subclass, local_values
-from mastercopy.live.store import Store
+from mastercopy.live.store import Store, is_quantised_subclass, local_values
 from mastercopy.runtime import ranks
 
 _MOMENT, _SCALAR, _OTHER = "moment", "scalar", "other"
-RECOMPUTED = ("RMS",)  # Adafactor's: it differs among ZeRO's ranks, and each step computes it anew
+RECOMPUTED = ("RMS",)  # Adafactor's RMS differs among ZeRO's ranks, and each step computes it anew
 _Form = Sequence[Any]  # the name of a tensor's dtype, then a scalar's shape. It is empty for a Python number.
 _Entry = Sequence[Any]  # a key of a parameter's state, then its description
 
@@ -43,7 +42,6 @@ class OptimizerState:
             self._list_groups()
 
     def _usual_form(self, name: str) -> _Form:
-        """Return the form that the parameter's optimizer usually gives to a scalar."""
         return self._usual_forms[id(self._store.group(self.optimizer_params[name]))]
 
     def _list_parameters(self) -> None:
@@ -67,7 +65,7 @@ class OptimizerState:
 
     def _entries(self, name: str) -> tuple[_Entry, ...]:
         """Return (key, kind, content, form) for each entry of this rank's state for a parameter."""
-        state = self._store.optimizer_state(self._tensors[name])
+        state = self._store.optimizer_state(self.optimizer_params[name])
         return tuple((key, *self._describe(name, key, state[key])) for key in sorted(state) if state[key] is not None)
 
     def _describe(self, name: str, key: str, value: Any) -> tuple[str, Any, _Form | None]:
@@ -112,7 +110,6 @@ class OptimizerState:
         self.unreadable += param_groups.unsavable_entries(groups)
 
     def keys(self, name: str) -> set[str]:
-        """Return the keys of a parameter's moments and scalars."""
         return {*self.moments.get(name, ()), *self.scalars.get(name, ())}
 
     def orphaned_state(self) -> Iterator[str]:
@@ -127,10 +124,7 @@ class OptimizerState:
                 yield "the state of a tensor no longer trained" if isinstance(key, Tensor) else f"state[{key!r}]"
 
     def missing_state(self) -> Iterator[str]:
-        """Yield the names of state that a step must have created, but that is absent.
-
-        A parameter that has never had a gradient is not expected to have any state.
-        """
+        """Yield the names of absent state. A parameter that never had a gradient needs none."""
         if not (self.moments or self.scalars or self._store.has_stepped):
             return
         for group, described in zip(self._store.groups, self.info.groups, strict=True):
@@ -153,10 +147,7 @@ class OptimizerState:
 
     @cached_property
     def _fewest_writes(self) -> int:
-        """Return the lowest version counter among the parameters that have state.
-
-        PyTorch counts the in-place writes to each tensor, and every step makes at least one.
-        """
+        """PyTorch counts the in-place writes to each tensor, and every step makes at least one."""
         return min((param._version for name, param in self.optimizer_params.items() if self.keys(name)), default=0)
 
     @cached_property
@@ -176,13 +167,14 @@ class OptimizerState:
         # Parameters in one flat vector share a step count. Sort them so that the highest count is written last.
         for name in sorted(names, key=lambda name: source.scalars.get(name, {}).get("step", 0)):
             tensor = self._tensors[name]
+            param = self.optimizer_params[name]
             own_forms = source.optimizer.forms.get(name, {}) if saved_classes.get(name) == classes[name] else {}
             for key in source.moments.get(name, []):
                 dtype = dtype_from_name(own_forms[key][0]) if key in own_forms else None
                 self._store.write_moment(tensor, key, shard_of(name, source.read_moment(name, key)), dtype)
             for key, value in source.scalars.get(name, {}).items():
                 form = own_forms.get(key, self._usual_form(name))
-                self._store.write_scalar(tensor, key, self._as_tensor(name, key, value, form) if form else value)
+                self._store.write_scalar(param, key, self._as_tensor(name, key, value, form) if form else value)
 
     def _as_tensor(self, name: str, key: str, value: float, form: _Form) -> Tensor:
         """Return a scalar as a tensor of the given form, on the device where the optimizer expects it."""

@@ -1,7 +1,8 @@
 """`LiveState`: a model and its optimizer in memory, presented as whole fp32 tensors by name under any layout."""
 
-from collections.abc import Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from collections import OrderedDict
+from collections.abc import Callable, Container, Iterable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -14,21 +15,20 @@ from mastercopy.checkpoint.precision import HALF_DTYPES, fits_in, stored_dtype
 from mastercopy.checkpoint.source import FlatSlice, Source, TensorInfo
 from mastercopy.errors import Unsupported
 from mastercopy.live import checks, fsdp1
-from mastercopy.live.dtensor import DTensorStore, is_distributed, is_quantised_subclass
-from mastercopy.live.masters import drop_backup_that_fits, master_of
+from mastercopy.live.masters import master_of, set_master
 from mastercopy.live.notes import note, notes, split_of
-from mastercopy.live.optimizer_list import as_one
 from mastercopy.live.optimizer_state import OptimizerState
-from mastercopy.live.optimizers import unreachable_state
-from mastercopy.live.store import Store
-from mastercopy.live.wrappers import is_a, layers, optimizer_layers, refuse_unknown_wrappers, unwrap
+from mastercopy.live.optimizers import as_one, unreachable_state
+from mastercopy.live.store import DTensorStore, Store, is_distributed, is_quantised_subclass
+from mastercopy.live.wrappers import is_a, layers, optimizer_layers, refuse_unknown_wrappers, replacing, unwrap
 from mastercopy.live.zero import is_partitioned
-from mastercopy.live.zero.autotp import autotp_split
-from mastercopy.live.zero.stores import deepspeed_store
+from mastercopy.live.zero.stores import autotp_split, deepspeed_store
 from mastercopy.runtime import ranks
 from mastercopy.runtime.device import synchronize_devices_of
 
 _SAMPLED_VALUES = 64
+_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_state_dict_pre_hooks")
+_ENGINES = ("deepspeed.", "torch.distributed.fsdp.")
 
 
 class LiveState(checks.CheckedState):
@@ -37,8 +37,6 @@ class LiveState(checks.CheckedState):
     Constructing one is a collective. Under a sharded layout so is every read: all ranks must call, in the same order.
     The constructor raises `Unsupported` for a layout that we do not understand.
     """
-
-    kind = "live model"
 
     def __init__(self, model: nn.Module, optimizer: Any = None) -> None:
         self.model = model
@@ -49,7 +47,6 @@ class LiveState(checks.CheckedState):
     def scan(self) -> None:
         """Find the model's tensors and the optimizer's state. Call it again once the model has resized a tensor."""
         super().__init__("the model")
-        model = self.model
         self._live: dict[str, Tensor] = {}
         self._owners: dict[Tensor, nn.Module] = {}
         self.splits = {}
@@ -59,8 +56,8 @@ class LiveState(checks.CheckedState):
         self._written: dict[str, int] = {}
         with ranks.all_or_fail():
             optimizer = as_one(self._given_optimizer)
-            refuse_unknown_wrappers(model)
-            self._fsdp_handles = fsdp1.handles_in(model)
+            refuse_unknown_wrappers(self.model)
+            self._fsdp_handles = fsdp1.handles_in(self.model)
             self._find_tensors()
         self.store = self._choose_store(optimizer)
         with ranks.all_or_fail():
@@ -84,7 +81,6 @@ class LiveState(checks.CheckedState):
         return is_flattened or is_distributed(tensor) or is_partitioned(tensor)
 
     def unwrapped(self) -> AbstractContextManager[None]:
-        """Return a context in which `module` has no FSDP1 units inside it."""
         return fsdp1.without_units(self.module, self._fsdp_handles)
 
     def _find_tensors(self) -> None:
@@ -140,7 +136,6 @@ class LiveState(checks.CheckedState):
         return deepspeed_store(self.model, optimizer, tensors) or plain(innermost)
 
     def _list_tensor(self, name: str) -> None:
-        """Record a tensor's whole shape, dtype and role. Raise `Unsupported` if it cannot be saved."""
         tensor = self._live[name]
         if tensor.is_meta:
             raise Unsupported(f"{name} is a placeholder on the meta device. Give it values first.")
@@ -152,11 +147,8 @@ class LiveState(checks.CheckedState):
             fsdp1.refuse_flattened(name, tensor)
         shape = self.store.shape(tensor)
         # A module may keep an empty parameter of its own, to know its device.
-        if (
-            shape == (0,)
-            and isinstance(tensor, nn.Parameter)
-            and (name.endswith(("weight", "bias")) or self._is_hollow())
-        ):
+        is_empty = shape == (0,) and isinstance(tensor, nn.Parameter)
+        if is_empty and (name.endswith(("weight", "bias")) or self._is_hollow()):
             remedy = "Pass the engine or its own module."
             raise Unsupported(f"{name} is an empty placeholder, as in a copy of a ZeRO-3 model. {remedy}")
         if split := split_of(tensor) or autotp_split(name, tensor):
@@ -171,7 +163,6 @@ class LiveState(checks.CheckedState):
             self.rounded_at_start.add(name)
 
     def _is_hollow(self) -> bool:
-        """Return whether most of the parameters are empty."""
         shapes = [self.store.shape(each) for each in self._live.values() if isinstance(each, nn.Parameter)]
         return 2 * shapes.count((0,)) > len(shapes)
 
@@ -187,7 +178,6 @@ class LiveState(checks.CheckedState):
         return name in self.optimizer_state.optimizer_params
 
     def is_only_half(self, name: str) -> bool:
-        """Return whether a tensor is in half precision, is not trained, and has no master or fp32 backup."""
         tensor = self._live[name]
         return self.store.dtype(tensor) in HALF_DTYPES and master_of(tensor) is None and not self.is_trained(name)
 
@@ -197,10 +187,13 @@ class LiveState(checks.CheckedState):
             return self.buffers
         return {name for name in self.buffers if isinstance(self.owner(name), nn.modules.batchnorm._NormBase)}
 
-    def drop_unused_backups(self) -> None:
-        """Free the fp32 backups of tensors whose fp32 values are now held elsewhere."""
-        for tensor in self._live.values():
-            self.store.drop_unused_backup(tensor)
+    def drop_unused_backups(self, names: Iterable[str]) -> None:
+        """Free each fp32 backup whose values the engine, or the tensor itself, now holds."""
+        for tensor in map(self.tensor, names):
+            master = self.store.live_master(tensor)
+            is_held = master is not None or self.store.dtype(tensor) not in HALF_DTYPES
+            if is_held and master is not master_of(tensor):
+                set_master(tensor, None)
 
     # Reading
 
@@ -268,7 +261,6 @@ class LiveState(checks.CheckedState):
         return ranks.digest([names, writes, checks.fingerprints(samples)])
 
     def _gather_whole(self, name: str, value: Tensor) -> Tensor:
-        """Gather the tensor-parallel shards of `value`, and widen half precision to fp32."""
         if name in self.splits:
             value = self.splits[name].gather(value.to(self._live[name].device))
         return value.to(stored_dtype(value.dtype))
@@ -300,10 +292,11 @@ class LiveState(checks.CheckedState):
         self._written[name] = checks.weight_fingerprint(shard, self.store.dtype(tensor))
         note(tensor, loaded_from_half=widened, times_written=notes(tensor).get("times_written", 0) + 1)
         if widened and name in self.frozen and not self.is_trained(name):
-            drop_backup_that_fits(tensor, self.store.dtype(tensor))
+            backup = master_of(tensor)
+            if backup is not None and not backup.requires_grad and fits_in(backup, self.store.dtype(tensor)):
+                set_master(tensor, None)  # the backup adds nothing to the weight
 
     def mark_rounded_at_start(self, name: str, rounded: bool = True) -> None:
-        """Record whether a tensor's fp32 values were lost before training began."""
         note(self._live[name], rounded_at_start=rounded)
         if rounded:
             self.rounded_at_start.add(name)
@@ -332,3 +325,52 @@ def _packed(name: str, value: Any) -> Any:
 
 def _memory_key(tensor: Tensor) -> tuple[Any, ...]:
     return tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
+
+
+@contextmanager
+def holding(state: LiveState, value_of: Callable[[str], Tensor]) -> Iterator[Any]:
+    """Yield the bare module with each tensor replaced by `value_of(name)`.
+
+    DeepSpeed's and FSDP's hooks are removed inside the block, so using the module starts no collective.
+    """
+    stand_ins: dict[Tensor, Tensor] = {}
+    for name in state.tensors:
+        live = state.tensor(name)
+        value = value_of(name)
+        stand_ins[live] = nn.Parameter(value, live.requires_grad) if isinstance(live, nn.Parameter) else value
+    with state.unwrapped(), ExitStack() as stack:
+        for layer in state.module.modules():
+            hooks = {kind: _without_engines(vars(layer)[kind]) for kind in _HOOKS}
+            stack.enter_context(replacing(layer, **hooks))
+            for table in (layer._parameters, layer._buffers):
+                swapped = {key: live for key, live in table.items() if live in stand_ins}
+                stack.callback(table.update, swapped)
+                table.update({key: stand_ins[live] for key, live in swapped.items()})
+        yield state.module
+
+
+def _without_engines(hooks: dict[int, Any]) -> dict[int, Any]:
+    kept = {key: hook for key, hook in hooks.items() if not str(getattr(hook, "__module__", "")).startswith(_ENGINES)}
+    return OrderedDict(kept) if len(kept) < len(hooks) else hooks
+
+
+@contextmanager
+def whole_module(state: LiveState, names: Container[str], on_this_rank: bool) -> Iterator[Any]:
+    """Yield the bare module with whole fp32 copies of `names` on the CPU, and its other tensors on the meta device.
+
+    Every rank must enter. Unless `on_this_rank`, a rank only takes part in the gathers, and gets the module unchanged.
+    """
+    if not on_this_rank:
+        for name in state.tensors:
+            if name in names:
+                state.read(name)
+        yield state.module
+        return
+
+    def value_of(name: str) -> Tensor:
+        if name in names:
+            return state.read(name).to("cpu", copy=True)
+        return torch.empty(state.tensors[name].shape, dtype=state.tensors[name].dtype, device="meta")
+
+    with holding(state, value_of) as module:
+        yield module

@@ -1,4 +1,4 @@
-"""`Store`: the operations on a parameter that every engine must support, for whole tensors and for flat partitions."""
+"""`Store`: what every engine must do with a parameter, for whole tensors, flat vectors and DTensors."""
 
 from collections.abc import Iterable
 from typing import Any, NamedTuple
@@ -9,8 +9,10 @@ from torch import Tensor
 
 from mastercopy.checkpoint.precision import HALF_DTYPES, rounds_to
 from mastercopy.checkpoint.source import FlatSlice
-from mastercopy.live.masters import back_up_written, best_fp32_value, master_of, set_master
-from mastercopy.live.optimizer_list import OptimizerList
+from mastercopy.live.masters import best_fp32_value, master_of, set_master
+from mastercopy.live.notes import notes
+from mastercopy.live.optimizers import OptimizerList
+from mastercopy.live.wrappers import is_a
 from mastercopy.runtime import ranks
 
 
@@ -43,7 +45,7 @@ class Store:
     """
 
     is_collective = False
-    has_stepped = False  # only an engine knows this, and a plain optimizer does not
+    has_stepped = False  # only an engine can tell, not a plain optimizer
 
     def __init__(self, optimizer: Any, masters: dict[Tensor, Tensor] | None = None) -> None:
         self.optimizer = optimizer
@@ -71,7 +73,6 @@ class Store:
         return master if master in self._group_of else None
 
     def group(self, param: Tensor) -> dict[str, Any]:
-        """Return the entry of `param_groups` that an optimizer parameter belongs to."""
         return self._group_of[param]
 
     def optimizer_of(self, group: dict[str, Any]) -> Any:
@@ -87,7 +88,6 @@ class Store:
         return master if master is not None and master.requires_grad else None
 
     def other_trained_params(self, tensors: Iterable[Tensor]) -> list[Tensor]:
-        """Return the parameters that the optimizer trains and that are not among `tensors`."""
         found = {self.optimizer_param(tensor) for tensor in tensors}
         return [param for param in self._group_of if param not in found and param.requires_grad]
 
@@ -140,18 +140,12 @@ class Store:
         tensor.detach().copy_(value)
 
     def _back_up(self, tensor: Tensor, value: Tensor) -> None:
-        back_up_written(tensor, value)
-
-    def drop_unused_backup(self, tensor: Tensor) -> None:
-        """Free the tensor's fp32 backup if the engine or the tensor itself now holds the fp32 values."""
-        master = self.live_master(tensor)
-        if master is not master_of(tensor) and (master is not None or self.dtype(tensor) not in HALF_DTYPES):
-            set_master(tensor, None)
+        if tensor.dtype in HALF_DTYPES and not notes(tensor).get("for_inference"):
+            set_master(tensor, value.to("cpu", torch.float32, copy=True))
 
     # Local values for the checks to compare. None of these is a collective.
 
     def weight_piece(self, tensor: Tensor) -> Piece:
-        """Return this rank's part of the working weight."""
         return Piece("whole", tensor.detach())
 
     def piece(self, tensor: Tensor, local: Tensor, key: str | None = None) -> Piece:
@@ -173,11 +167,10 @@ class Store:
         """Return whether this rank holds some of the parameter's optimizer state, or will after a step."""
         return self.optimizer_param(tensor) is not None
 
-    def optimizer_state(self, tensor: Tensor) -> dict[str, Any]:
-        """Return this rank's optimizer state for the parameter, including a step count kept in its group."""
-        param = self.optimizer_param(tensor)
-        state = dict(self.optimizer.state.get(param, {})) if param is not None else {}
-        if param is not None and state and self._counts_steps_by_group(param):
+    def optimizer_state(self, param: Tensor) -> dict[str, Any]:
+        """Return this rank's state for an optimizer parameter, with any step count from its group."""
+        state = dict(self.optimizer.state.get(param, {}))
+        if state and self._counts_steps_by_group(param):
             state["step"] = self._group_of[param].get("step", 0)
         return state
 
@@ -206,16 +199,14 @@ class Store:
             state[key] = torch.zeros_like(template, dtype=dtype, requires_grad=False)
         self.insert(tensor, state[key], value, key)
 
-    def write_scalar(self, tensor: Tensor, key: str, value: Any) -> None:
-        param = self.optimizer_param(tensor)
-        assert param is not None
+    def write_scalar(self, param: Tensor, key: str, value: Any) -> None:
         if key == "step" and self._counts_steps_by_group(param):
             self._group_of[param]["step"] = int(value)
         else:
             self.optimizer.state[param][key] = value
 
     def _counts_steps_by_group(self, param: Tensor) -> bool:
-        """Return whether the parameter's optimizer keeps its step count in `param_groups`, as Apex's do."""
+        """Apex's optimizers keep their step count in `param_groups`."""
         return type(self.optimizer_of(self._group_of[param])).__module__.startswith("apex.")
 
 
@@ -228,7 +219,6 @@ class Part(NamedTuple):
     offset: int  # the position in the rank's vector
 
     def in_vector(self, vector: Tensor) -> Tensor:
-        """Return this range as a view of the rank's flat vector."""
         return vector.detach().view(-1)[self.offset : self.offset + self.length]
 
     def in_param(self, whole: Tensor) -> Tensor:
@@ -288,3 +278,53 @@ class FlatStore(Store):
         part = self.own_part(tensor, key)
         place = None if self._spans_all_ranks(tensor) else f"{part.length} values from {part.start}"
         return Piece(place, part.in_vector(local))
+
+
+def is_distributed(tensor: Tensor) -> bool:
+    return is_a(tensor, "torch", "DTensor")
+
+
+def is_quantised_subclass(tensor: Tensor) -> bool:
+    """Return whether `tensor` is a wrapper subclass other than DTensor, as torchao's quantised tensors are."""
+    return hasattr(tensor, "__tensor_flatten__") and not is_distributed(tensor)
+
+
+def local_values(tensor: Any) -> Tensor:
+    return tensor.detach().to_local() if is_distributed(tensor) else tensor.detach()
+
+
+class DTensorStore(Store):
+    """A store for a model in which some or all parameters are DTensors, as under FSDP2."""
+
+    is_collective = True
+
+    def extract(self, tensor: Tensor, local: Any, key: str | None = None) -> Tensor:
+        if not is_distributed(local):
+            return local.detach()
+        return local.detach().to(local.device_mesh.device_type).full_tensor()  # the shard may be offloaded
+
+    def insert(self, tensor: Tensor, local: Any, value: Tensor, key: str | None = None) -> None:
+        if is_distributed(local):
+            from torch.distributed.tensor import distribute_tensor
+
+            # Every rank has the whole value, so each cuts out its own part and nothing is sent.
+            value = distribute_tensor(value, local.device_mesh, local.placements, src_data_rank=None).to_local()
+        local_values(local).copy_(value)
+
+    def read_weight(self, tensor: Tensor) -> Tensor:
+        return self.extract(tensor, tensor)
+
+    def _write_weight(self, tensor: Tensor, value: Tensor) -> None:
+        self.insert(tensor, tensor, value)
+
+    def weight_piece(self, tensor: Tensor) -> Piece:
+        return self.piece(tensor, tensor)
+
+    def piece(self, tensor: Tensor, local: Any, key: str | None = None) -> Piece:
+        if not is_distributed(local):
+            return super().piece(tensor, local)
+        mesh = local.device_mesh
+        sharded_dims = [dim for dim, placement in enumerate(local.placements) if not placement.is_replicate()]
+        is_unique = len(sharded_dims) == mesh.ndim and mesh.size() == ranks.world_size()
+        place = None if is_unique else f"shard {[mesh.get_coordinate()[dim] for dim in sharded_dims]}"
+        return Piece(place, local_values(local))

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cached_property
+from itertools import count
 
 import xxhash
 
@@ -13,8 +14,8 @@ from mastercopy.runs.store import BEST_TRACKER, TRACKER, RunStore
 from mastercopy.runs.tags import BEST, CHECKPOINT_FILES, RunId, Tag, tag_fields
 from mastercopy.runtime import ranks
 from mastercopy.storage import manifest
-from mastercopy.storage.bucket import lease, leftovers, objects
-from mastercopy.storage.bucket.uploading import BucketDraft, Uploads, uploading
+from mastercopy.storage.bucket import lease, objects
+from mastercopy.storage.bucket.uploading import BucketDraft, Leftover, Uploads, find_leftovers, uploading
 from mastercopy.storage.disk import checksum
 from mastercopy.storage.location import Listed, Url
 
@@ -30,8 +31,8 @@ class RemoteRun(RunStore):
     def __init__(self, url: Url) -> None:
         self.path = url
         self._uploads: Uploads | None = None
-        self._small_files: dict[str, bytes | None] = {}  # those that were read or written since the listing
-        self._kept: list[leftovers.Leftover] = []  # the leftovers that this job does not continue
+        self._small_files: dict[str, bytes | None] = {}  # files read or written since the listing
+        self._kept: list[Leftover] = []  # the leftovers that this job does not continue
         self._taken: set[str] = set()  # numbers that hold something other than a checkpoint
         # Why a version of a tag's manifest could not be fetched.
         self._unreadable: dict[tuple[str, Listed | None], MastercopyError] = {}
@@ -78,15 +79,14 @@ class RemoteRun(RunStore):
             fields = tag_fields(self.path / name, files[manifest.FILE_NAME])
         except DamagedCheckpoint:
             return Tag(name, presumed_iteration)
-        except CheckpointError as error:
-            return Tag(name, presumed_iteration, problem=str(error))
-        except MastercopyError as error:  # a lifecycle rule may have archived the manifest
-            self._unreadable[version] = error
+        except MastercopyError as error:
+            if not isinstance(error, CheckpointError):  # a lifecycle rule may have archived the manifest
+                self._unreadable[version] = error
             return Tag(name, presumed_iteration, problem=str(error))
         return Tag(name, **{"iteration": presumed_iteration, **fields}, has_manifest=True)
 
     def _is_stray(self, name: str) -> bool:
-        """Return whether a subfolder holds only files of ours that never became a checkpoint.
+        """Return whether a subfolder holds only our files, but never became a checkpoint.
 
         A killed job's last request can land after the next job has cleaned up.
         """
@@ -132,9 +132,7 @@ class RemoteRun(RunStore):
         del self._listing[name]
 
     def move_checkpoints(self, names: list[str], stem: str) -> "RemoteRun":
-        number = 1
-        while f"{stem}-{number}" in self._listing:
-            number += 1
+        number = next(number for number in count(1) if f"{stem}-{number}" not in self._listing)
         target = RemoteRun(self.path / f"{stem}-{number}")
         for name in names:  # the latest goes last, so that a crash meanwhile leaves the run where it was
             objects.remove(self.path / name, objects.copy(self.path / name, target.path / name))
@@ -156,12 +154,12 @@ class RemoteRun(RunStore):
             self._kept = self._clear_leftovers(self._uploads)
             yield
 
-    def _clear_leftovers(self, uploads: Uploads) -> list[leftovers.Leftover]:
+    def _clear_leftovers(self, uploads: Uploads) -> list[Leftover]:
         """Delete the leftovers that were never whole, or that their run has passed. Return the others."""
         latest = ranks.run_on_rank_0(lambda: [(tag.run, tag.iteration) for tag in self.checkpoints()[-1:]])
         reached = {run and RunId(*run): iteration for run, iteration in latest}
         kept = []
-        for leftover in leftovers.find(uploads.folder):
+        for leftover in find_leftovers(uploads.folder):
             note = leftover.note
             if note and (note["iteration"] or 0) > reached.get(RunId.of(note["run"]), -1):
                 kept.append(leftover)
@@ -186,7 +184,7 @@ class RemoteRun(RunStore):
 
     def _upload_leftover(self, uploads: Uploads) -> bool:
         """Upload the leftover that follows the latest checkpoint, unless it is damaged. Return False if none does."""
-        candidates = [each for each in leftovers.find(uploads.folder) if each.files_by_rank()]
+        candidates = [each for each in find_leftovers(uploads.folder) if each.files_by_rank()]
         latest = ranks.run_on_rank_0(self._latest_digest) if candidates else None
         following = [each for each in candidates if each.note["follows"] == latest]
         if not following:

@@ -17,10 +17,7 @@ def run_at(place: Location) -> RunStore:
 
 
 def locate(path: str | os.PathLike[str], prefer_best: bool = False) -> Path:
-    """Return the checkpoint folder that `path` refers to: itself, or a run folder's current checkpoint.
-
-    With `prefer_best`, a run folder's `best` is taken if it has one.
-    """
+    """Return the checkpoint folder that `path` refers to: itself, or a run folder's current one."""
     refuse_url(path)
     folder = atomic_folder.readable(Path(path))
     if not folder.is_dir():
@@ -32,7 +29,7 @@ def locate(path: str | os.PathLike[str], prefer_best: bool = False) -> Path:
 
 
 def locate_remote(url: Url, prefer_best: bool = False) -> Url | None:
-    """Return the checkpoint of ours that a URL refers to: itself, or a run's current one. None if it has none."""
+    """Return the URL of a checkpoint or a run's current one, or None if not in our format."""
     with briefly():
         if (url / manifest.FILE_NAME).read() is not None:
             return url

@@ -58,7 +58,6 @@ class RunStore(ABC):
         return sorted(name for name in self.entry_names() if not name.startswith(".") and self.has_manifest(name))
 
     def tags(self) -> list[str]:
-        """Return the names of the checkpoints, oldest first."""
         return [tag.name for tag in self.checkpoints()]
 
     def identity(self) -> RunId | None:
@@ -75,7 +74,6 @@ class RunStore(ABC):
             return None
 
     def tracked(self) -> Tag | None:
-        """Describe the checkpoint that the tracker file names, or return None if there is none."""
         name = self.read_tracker(TRACKER)
         return self.describe(name) if name and manifest.is_plain_name(name) else None
 
@@ -167,7 +165,6 @@ class RunStore(ABC):
         return [tag.name for tag in surplus]
 
     def remove(self, name: str) -> None:
-        """Delete a checkpoint, unless it is protected. A failure is only a warning."""
         try:
             if reason := self.why_protected(name):
                 ranks.warn_once(f"{self.path / name} {reason}, and is not pruned.")
@@ -188,7 +185,6 @@ class RunStore(ABC):
         return str(target.path)
 
     def forget(self) -> None:
-        """Remove the trackers and the identity of a run that has no checkpoint left here."""
         self.delete_files((TRACKER, BEST_TRACKER, _IDENTITY))
 
     # Saving. Every rank must call these, except `prepare` and `has_failed`.
@@ -212,7 +208,6 @@ class RunStore(ABC):
         """Note that training begins. `continued` is the checkpoint in this store that it goes on from, if any."""
 
     def has_failed(self) -> bool:
-        """Return whether an upload has failed."""
         return False
 
     def wait(self) -> None:  # noqa: B027

@@ -26,7 +26,6 @@ class RunId(NamedTuple):
 
     @staticmethod
     def of(value: Any) -> "RunId | None":
-        """Parse a run id from its JSON form, or return None if `value` is not one."""
         match value:
             case {"name": str(name), "unnamed_until": int(iteration), "unnamed_settings": str(settings)}:
                 return RunId(name, iteration, settings)
@@ -35,16 +34,14 @@ class RunId(NamedTuple):
 
 @dataclass(frozen=True)
 class Tag:
-    """A description of one checkpoint subfolder of a run folder."""
-
     name: str
-    iteration: int  # the manifest gives it, or else the name does
+    iteration: int  # from the manifest, or else from the folder's name
     has_manifest: bool = False  # whether the manifest is whole and readable
     problem: str = ""  # why the folder cannot be examined, such as its permissions; empty if it is only damaged
     run: RunId | None = None
     settings: str = ""  # a digest of some settings, to tell apart runs that have no id
-    saved_as: str = ""  # the name under which it was saved, if that is recorded
-    is_rolling: bool = False  # whether it is deleted once a later checkpoint exists
+    saved_as: str = ""  # the folder's original name, if the manifest records it
+    is_rolling: bool = False  # a rolling checkpoint is deleted once a later one exists
     owes_validation: bool = False  # if so, a `best` of the same iteration is later
     is_link: bool = False
 
@@ -67,7 +64,6 @@ class Tag:
         return self.predates(run) and self.settings in ("", run.unnamed_settings)
 
     def predates(self, run: RunId) -> bool:
-        """Return whether this checkpoint has no run id, and is from before `run` was given one."""
         return self.run is None and self.iteration <= run.unnamed_until
 
 

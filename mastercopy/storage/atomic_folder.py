@@ -5,7 +5,7 @@ import glob
 import os
 import re
 import stat
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
@@ -87,12 +87,6 @@ class FolderDraft(Draft):
             raise CheckpointError(f"{place} holds other files than a mastercopy checkpoint. Save to another folder.")
         stack.enter_context(partials.temporary(self.folder)).mkdir()
 
-    def seal(self, own_files: list[str], record: Mapping[str, Any]) -> None:
-        """Do nothing: a later job never publishes a draft that this one has left."""
-
-    def submit(self, steps: Callable[[], None]) -> None:
-        steps()
-
     def publish(self) -> None:
         self.on_rank_0(self._replace_old)
         self.folder = self.place
@@ -138,7 +132,6 @@ def remove(folder: Path) -> None:
 
 
 def _retire(old: Path, folder: Path) -> None:
-    """Rename `old` to a hidden name beside `folder`, under which `_recover` will delete it."""
     os.rename(old, unused_name(folder.parent, _sibling(folder, _RETIRED).name))
 
 

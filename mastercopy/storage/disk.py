@@ -1,7 +1,8 @@
 """Writes that survive a crash, and checksums to detect damaged files."""
 
 import os
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
+from itertools import count
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,7 +13,7 @@ _WRITE_BACK_BYTES = 2 << 20
 _BUFFER_BYTES = 1 << 20  # without a buffer, the system calls for small tensors would take longer than the disk
 
 
-class ChecksummedFile:
+class ChecksummedFile(AbstractContextManager["ChecksummedFile"]):
     """A new file that computes its checksum as it is written. Use it in a `with` block, and call `finish` last."""
 
     def __init__(self, path: Path, sync_every: int = 0) -> None:
@@ -23,9 +24,6 @@ class ChecksummedFile:
         self._hash = xxhash.xxh3_128()
         self._written_back = 0
 
-    def __enter__(self) -> "ChecksummedFile":
-        return self
-
     def __exit__(self, *_: object) -> None:
         with suppress(OSError):  # if a write has failed, the flush on closing fails too
             self._file.close()
@@ -35,7 +33,7 @@ class ChecksummedFile:
         self._hash.update(data)
         pending = self._file.tell() - self._written_back
         if pending >= _WRITE_BACK_BYTES and hasattr(os, "posix_fadvise"):
-            # This starts writing to disk now. Otherwise that would begin only at `finish`.
+            # Start writing to the disk now, and not only at `finish`.
             os.posix_fadvise(self._file.fileno(), self._written_back, pending, os.POSIX_FADV_DONTNEED)
             self._written_back += pending
         if self._sync_every and self._written_back - self._synced >= self._sync_every:
@@ -58,12 +56,11 @@ def write_file(path: Path, data: bytes) -> dict[str, Any]:
 
 
 def checksum(path: Path) -> str:
-    """Return the XXH3-128 hash of a file's content, in hexadecimal."""
     digest = xxhash.xxh3_128()
     buffer = memoryview(bytearray(1 << 22))
     with path.open("rb", buffering=0) as file:
-        while count := file.readinto(buffer):
-            digest.update(buffer[:count])
+        while size := file.readinto(buffer):
+            digest.update(buffer[:size])
     return digest.hexdigest()
 
 
@@ -77,7 +74,6 @@ class Stamp(NamedTuple):
 
     @staticmethod
     def of(path: Path) -> "Stamp | None":
-        """Return a file's stamp, or None if it is missing or unreadable."""
         try:
             status = path.stat()
         except OSError:
@@ -107,27 +103,22 @@ def replace_text(path: Path, text: str) -> None:
 
 
 def unused_name(folder: Path, stem: str) -> Path:
-    """Return the first path `<folder>/<stem>-N` that does not exist, counting from 1."""
-    number = 1
-    while os.path.lexists(folder / f"{stem}-{number}"):
-        number += 1
-    return folder / f"{stem}-{number}"
+    paths = (folder / f"{stem}-{number}" for number in count(1))
+    return next(path for path in paths if not os.path.lexists(path))
 
 
 def make_private(folder: Path) -> None:
     """Make a folder that only this user can enter, for copies of what others may not be allowed to read."""
     folder.mkdir(0o700, parents=True, exist_ok=True)
     with suppress(OSError):  # some file systems have no modes
-        folder.chmod(0o700)  # an earlier release may have left it open
+        folder.chmod(0o700)  # an earlier release may have left the folder public
 
 
 def check_writable(folder: Path, rank: int) -> None:
-    """Create and delete a file in `folder`, or raise the `OSError`."""
     probe = folder / f".probe-{rank}"
     probe.touch()
     probe.unlink()
 
 
 def default_cache() -> Path:
-    """Return our folder in the user's cache."""
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "mastercopy"

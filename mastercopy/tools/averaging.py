@@ -52,7 +52,6 @@ class _HashedFile:
         return buffer
 
     def read_ahead(self, offset: int, size: int) -> None:
-        """Have the kernel begin to fetch a range from the disk."""
         if size and hasattr(os, "posix_fadvise"):
             os.posix_fadvise(self._file.fileno(), offset, size, os.POSIX_FADV_WILLNEED)
 
@@ -130,7 +129,6 @@ class Averaged(Source):
             yield due, mean.result()
 
     def _mean(self, name: str, start: int, stop: int) -> Tensor:
-        """Return the mean of a range of the flattened tensor."""
         if self.tensors[name].dtype not in _AVERAGED:
             return self._unaveraged(name)
         mean = np.empty(stop - start, _AVERAGED[self.tensors[name].dtype])
@@ -162,7 +160,6 @@ class Averaged(Source):
         return value
 
     def check_what_was_read(self) -> None:
-        """Raise if a file that was read is damaged."""
         self._thread.shutdown()
         while self._files:
             for file in self._files.pop():

@@ -11,14 +11,8 @@ from mastercopy.checkpoint.source import Source
 from mastercopy.checkpoint.values import dtype_name
 from mastercopy.errors import CheckpointError, MastercopyError, some_of
 from mastercopy.formats.exports.tensors import write_json, write_tensors
-from mastercopy.formats.sources.adapter import (
-    DEFAULT,
-    RECORD_KEY,
-    adapters_in,
-    belongs_to,
-    saved_name,
-    stores_its_prompt,
-)
+from mastercopy.formats.sources import adapter as adapters
+from mastercopy.formats.sources.adapter import adapters_in, belongs_to, saved_name, stores_its_prompt
 from mastercopy.formats.sources.huggingface import ADAPTER_CONFIG, parse_json, read_json
 from mastercopy.runtime import ranks
 from mastercopy.runtime.hub import model_file
@@ -33,7 +27,11 @@ _EMBEDDING = re.compile(
 def write_with_own_config(source: Source, folder: Path, dtype: torch.dtype) -> None:
     """Write a model or adapter in Hugging Face's format, with the configuration that the source carries."""
     if adapter := source.attachment(ADAPTER_CONFIG):
-        write_adapter(source, parse_json(adapter, f"the {ADAPTER_CONFIG} of {source.location}"), folder)
+        settings = parse_json(adapter, f"the {ADAPTER_CONFIG} of {source.location}")
+        is_live = adapters_in(source.tensors)
+        names = _by_saved_name(source, settings) if is_live else {name: name for name in source.tensors}
+        write_tensors(source, names, folder, "adapter_model")
+        write_json(folder / ADAPTER_CONFIG, settings)
     elif config := source.attachment("config.json"):
         settings = parse_json(config, f"the config.json of {source.location}")
         settings.pop("torch_dtype", None)
@@ -45,14 +43,6 @@ def write_with_own_config(source: Source, folder: Path, dtype: torch.dtype) -> N
         raise CheckpointError(f"{source.location} names no Transformers model. Use --format safetensors.")
 
 
-def write_adapter(source: Source, settings: dict[str, Any], folder: Path) -> None:
-    """Write the adapter's tensors and its configuration, `settings`, as PEFT would."""
-    is_live = adapters_in(source.tensors)
-    names = _by_saved_name(source, settings) if is_live else {name: name for name in source.tensors}
-    write_tensors(source, names, folder, "adapter_model")
-    write_json(folder / ADAPTER_CONFIG, settings)
-
-
 def _by_saved_name(source: Source, settings: Mapping[str, Any]) -> dict[str, str]:
     """Map each name that belongs in the adapter's file to the source's name for that tensor."""
     stored = {name: name for name in source.tensors} | source.ties
@@ -61,7 +51,7 @@ def _by_saved_name(source: Source, settings: Mapping[str, Any]) -> dict[str, str
     # A copy in `modules_to_save` may take the name of another tensor, so the adapter's own come last.
     ordered = sorted(stored, key=lambda name: belongs_to(name, adapter))
     available = {saved_name(name, adapter, settings): stored[name] for name in ordered}
-    if expected := source.record.get(RECORD_KEY):
+    if expected := source.record.get(adapters.RECORD_KEY):
         _check_against(source, available, expected)
         needed = {*expected, *(saved_name(name, adapter, settings) for name in trained if not adapters_in([name]))}
     elif settings.get("peft_type") in _PLAIN_TYPES or stores_its_prompt(settings):
@@ -77,10 +67,10 @@ def _by_saved_name(source: Source, settings: Mapping[str, Any]) -> dict[str, str
 
 
 def _trained_adapter(source: Source, trained: list[str]) -> str:
-    """Return the name of the adapter to export. Of several it must be the default, whose configuration we have."""
+    """Return the adapter to export. Of several, only the default has its configuration saved."""
     present = adapters_in(source.tensors)
     active = adapters_in(trained) or present
-    if len(present) > 1 and active != {DEFAULT}:
+    if len(present) > 1 and active != {adapters.DEFAULT}:
         names = some_of(sorted(present))
         raise CheckpointError(f"{source.location} holds several adapters ({names}). Use --format safetensors.")
     return active.pop()
@@ -88,12 +78,10 @@ def _trained_adapter(source: Source, trained: list[str]) -> str:
 
 def _check_against(source: Source, available: Mapping[str, str], expected: Mapping[str, list[int]]) -> None:
     """Check that the source has every tensor in `expected`, the names and shapes in PEFT's own file."""
-
-    def is_available(name: str) -> bool:
-        # Under ZeRO-3 PEFT's file may hold empty placeholders.
-        return name in available and expected[name] in ([0], list(source.tensors[available[name]].shape))
-
-    if missing := [name for name in expected if not is_available(name)]:
+    shapes = {name: list(source.tensors[stored].shape) for name, stored in available.items()}
+    # Under ZeRO-3 PEFT's file may hold empty placeholders.
+    fitting = {name for name, shape in shapes.items() if expected.get(name) in ([0], shape)}
+    if missing := [name for name in expected if name not in fitting]:
         raise CheckpointError(
             f"PEFT's own file has {some_of(missing)}, which cannot be made from the tensors of {source.location}. "
             "Use that file, or --format safetensors."

@@ -32,7 +32,6 @@ _GLM_TENSOR_NAMES = {"word_embeddings.weight", "transformer.layers.0.attention.q
 
 
 def model_file(rank: int) -> str:
-    """Return the name of the model file of a model-parallel rank."""
     return MODEL_FILES.replace("*", f"{rank:02d}")
 
 
@@ -42,15 +41,11 @@ def split_by_name(name: str) -> tuple[int, int] | None:
 
 
 def _own_name(name: str) -> str:
-    """Return a tensor's name without the prefixes that wrappers add."""
     return re.sub(r"^(module\.)*(model\.)?", "", name)
 
 
 def holds_glm(folder: Path) -> bool:
-    """Return whether a folder holds a 2021 GLM checkpoint.
-
-    DeepSpeed writes files of the same name for any model, so its files count only if they hold GLM's tensors.
-    """
+    """DeepSpeed uses the same file names, so its files count only if they hold GLM's tensors."""
     files = sorted(folder.glob(MODEL_FILES))
     content = read_pickle(files[0]) if files else {}
     if not isinstance(content.get("module"), dict):
@@ -80,7 +75,6 @@ class _Shard:
             self._read_optimizer(optimizer)
 
     def _read_flat(self, partitions: list[dict[str, Any]]) -> None:
-        """Read masters and moments that are stored as flat groups, from each data-parallel rank's partition."""
         shapes = [{name: tuple(self.weights[name].shape) for name in group} for group in self._groups]
         self._flat = FlatGroups(partitions, shapes)
         self.step = self._flat.steps[0]
@@ -165,7 +159,6 @@ class Glm2021Checkpoint(Source):
         return Split(dim, self._shards[0].weights[name].shape[dim] * count, count, stride)
 
     def _describe(self, tag: str) -> dict[str, Any]:
-        """Return the run record: the model's sizes, the iteration, the schedule and the loss scale."""
         content = self._shards[0].content
         record: dict[str, Any] = {
             "model": self._model_settings(),

@@ -5,7 +5,7 @@ from pathlib import Path
 from mastercopy.checkpoint.opening import download_folder, open_native
 from mastercopy.checkpoint.source import Source
 from mastercopy.errors import CheckpointError, DamagedCheckpoint, Unsupported, url_scheme
-from mastercopy.formats.sources import deepspeed, universal
+from mastercopy.formats.sources import deepspeed
 from mastercopy.formats.sources.dcp import DistributedCheckpoint, holds_dcp
 from mastercopy.formats.sources.glm2021 import Glm2021Checkpoint, holds_glm
 from mastercopy.formats.sources.huggingface import CONFIG_FILES, HuggingFaceFiles, holds_weights, model_folder
@@ -78,20 +78,20 @@ def identify(path: str, prefer_best: bool = False, prefer_masters: bool = False)
     try:
         folder = locate(path, prefer_best)
     except CheckpointError:
-        refuse_if_known(given)  # Megatron-LM's tracker has the name of ours
+        refuse_if_known(given)  # Megatron-LM uses the same name for its tracker
         raise
     if (folder / manifest.FILE_NAME).exists():
         return OURS, str(folder)
     has_weights = holds_weights(model_folder(folder))
     if prefer_masters or not has_weights:
         folder = _deepspeed_tag(folder)
-    if any(folder.glob(deepspeed.FILES)) or (folder / universal.FOLDER / "optimizer_state.pt").exists():
+    if any(folder.glob(deepspeed.FILES)) or (folder / deepspeed.UNIVERSAL_FOLDER / "optimizer_state.pt").exists():
         return GLM_2021 if holds_glm(folder) else DEEPSPEED, str(folder)
     if not has_weights:
         refuse_if_known(folder)
     if holds_dcp(folder) and (prefer_masters or not has_weights):
         return DCP, str(folder)
-    # Recognise a checkpoint of ours that lost its manifest by the tracker above it, or by its other files.
+    # Without its manifest, our checkpoint is known by the tracker above it or by its other files.
     lost_manifest = folder != given or any(folder.glob("optimizer*.safetensors")) or (folder / "rng.json").exists()
     if any((model_folder(folder) / name).exists() for name in CONFIG_FILES) or (has_weights and not lost_manifest):
         return HUGGING_FACE, str(folder)
@@ -129,7 +129,7 @@ def downloaded_unless_ours(path: str, prefer_best: bool = False) -> str:
 
 
 def _other_format(url: Url, prefer_best: bool) -> dict[str, Listed] | None:
-    """List what to download of a prefix: all but the other checkpoints in it. None if it is a damaged one of ours."""
+    """List the objects of a prefix's current checkpoint. Return None if it is in our format."""
     listed = objects.contents(url)
     if not listed:
         raise CheckpointError(f"{url} does not exist, or is not a folder. Give the folder of the checkpoint.")
@@ -140,19 +140,14 @@ def _other_format(url: Url, prefer_best: bool) -> dict[str, Listed] | None:
     run = RemoteRun(url)
     tracked = {run.read_tracker(name) for name in (TRACKER, *_DEEPSPEED_TRACKERS)} - {None}
     folders = sorted({name.partition("/")[0] for name in listed if "/" in name})
-    if not tracked and not any(
-        name.endswith((*CHECKPOINT_FILES, ".metadata")) for name in listed if _is_near_top(name)
-    ):
+    # A Trainer or DeepSpeed may keep a checkpoint's files in these subfolders.
+    near_top = [name for name in listed if "/" not in name or name.startswith(("pytorch_model", "zero/"))]
+    if not tracked and not any(name.endswith((*CHECKPOINT_FILES, ".metadata")) for name in near_top):
         hint = f"Did you mean {url / folders[0]}?" if folders else "Give a run's folder, or one of its tag folders."
         raise CheckpointError(f"{url} holds no checkpoint. {hint}")
     others = {name for name in folders if TAG_NAME.fullmatch(name) or name.startswith(_CHECKPOINT_PREFIXES)}
     others -= tracked | ({BEST} if prefer_best else set())
     return {name: each for name, each in listed.items() if name.partition("/")[0] not in others}
-
-
-def _is_near_top(name: str) -> bool:
-    """Return whether an object is in the prefix itself, or in a subfolder that a Trainer or DeepSpeed gives it."""
-    return "/" not in name or name.startswith(("pytorch_model", "zero/"))
 
 
 def open_identified(kind: str, where: str, needs_optimizer: bool = True) -> Source:
@@ -163,8 +158,8 @@ def open_identified(kind: str, where: str, needs_optimizer: bool = True) -> Sour
     if kind == HUGGING_FACE:
         return HuggingFaceFiles(where if model_folder(folder) == folder else str(model_folder(folder)))
     if kind == DEEPSPEED:
-        is_universal = (folder / universal.FOLDER).is_dir()
-        return universal.UniversalCheckpoint(folder) if is_universal else deepspeed.DeepSpeedCheckpoint(folder)
+        is_universal = (folder / deepspeed.UNIVERSAL_FOLDER).is_dir()
+        return deepspeed.UniversalCheckpoint(folder) if is_universal else deepspeed.DeepSpeedCheckpoint(folder)
     if kind == DCP:
         return DistributedCheckpoint(folder)
     return Glm2021Checkpoint(folder)
@@ -173,7 +168,6 @@ def open_identified(kind: str, where: str, needs_optimizer: bool = True) -> Sour
 def open_any(
     path: str, prefer_best: bool = False, prefer_masters: bool = False, needs_optimizer: bool = True
 ) -> Source:
-    """Open the checkpoint at `path`, in any format that we read."""
     path = downloaded_unless_ours(path, prefer_best)
     return open_identified(*identify(path, prefer_best, prefer_masters), needs_optimizer)
 

@@ -70,7 +70,6 @@ def _frozen_part(state: Source, files: Source, listed: list[str] | None) -> tupl
 
 
 def _count(source: Source, names: Iterable[str]) -> int:
-    """Return the total number of elements in the named tensors."""
     return sum(math.prod(source.tensors[name].shape) for name in names)
 
 
@@ -87,8 +86,6 @@ def model_class(folder: Path) -> Any:
 
 class ReloadedModel(Source):
     """A model loaded with `from_pretrained`. Unlike other sources, it may hold the whole model in memory."""
-
-    kind = "Hugging Face model"
 
     def __init__(self, folder: Path) -> None:
         super().__init__(str(folder))

@@ -17,6 +17,7 @@ from mastercopy.runtime.device import has_gpu
 TESTED_VERSION = "0.20.3"
 # Older versions mark a gradient norm that is not finite as -1, square that, and take the step.
 _OLDEST_SAFE_VERSION = "0.19.8"
+_SCALER_FIELDS = ("cur_scale", "cur_iter", "last_overflow_iter", "cur_hysteresis")
 # The classes that DeepSpeed's own checkpoints pickle. They only hold data.
 PICKLED_CLASSES = (
     "deepspeed.runtime.fp16.loss_scaler:DynamicLossScaler",
@@ -88,9 +89,6 @@ def use_autocast(config: dict[str, Any], model: nn.Module) -> None:
                 tensor.data = tensor.data.float()
 
 
-_SCALER_FIELDS = ("cur_scale", "cur_iter", "last_overflow_iter", "cur_hysteresis")
-
-
 def _scalers(engine: Any) -> tuple[Any, Any]:
     """Return DeepSpeed's own dynamic loss scaler, and PyTorch's under autocast. Either may be None."""
     zero = engine.optimizer
@@ -101,14 +99,12 @@ def _scalers(engine: Any) -> tuple[Any, Any]:
 
 
 def loss_scale_state(engine: Any) -> dict[str, Any]:
-    """Return the state of the engine's loss scalers, for `load_loss_scale`."""
     own, torch_scaler = _scalers(engine)
     state = {name: getattr(own, name) for name in _SCALER_FIELDS if hasattr(own, name)}
     return state | ({"autocast": torch_scaler.state_dict()} if torch_scaler else {})
 
 
 def load_loss_scale(engine: Any, state: dict[str, Any]) -> None:
-    """Restore the engine's loss scalers from what `loss_scale_state` returned."""
     own, torch_scaler = _scalers(engine)
     for name in _SCALER_FIELDS:
         if name in state and hasattr(own, name):

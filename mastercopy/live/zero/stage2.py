@@ -76,14 +76,11 @@ class _GroupStore(EngineStore, FlatStore):
 
 
 class Stage2Store(_GroupStore):
-    """The store for ZeRO stages 1 and 2.
-
-    Without offload, a rank keeps Muon's whole momentum for each matrix that it holds a part of.
-    """
+    """Stages 1 and 2. Without offload, each holder of a matrix keeps all of its Muon momentum."""
 
     def __init__(self, zero: Any) -> None:
         super().__init__(zero)
-        paddings = getattr(zero, "round_robin_bit16_padding", None)  # `parameter_alignment` adds these
+        paddings = getattr(zero, "round_robin_bit16_padding", None)  # `parameter_alignment` adds padding
         self._momentum_parts: dict[Tensor, list[Part]] = {}
         self._momentum_sizes: dict[Tensor, int] = {}
         for index, parameters in enumerate(zero.round_robin_bit16_groups):
@@ -94,7 +91,6 @@ class Stage2Store(_GroupStore):
                 self._add_momentum(parameters)
 
     def _add_momentum(self, parameters: list[Tensor]) -> None:
-        """Record where each rank keeps its whole copy of Muon's momentum for these parameters."""
         filled: dict[int, int] = {}
         for parameter in parameters:
             self._momentum_parts[parameter] = []
@@ -131,7 +127,6 @@ class Stage2Store(_GroupStore):
 
 
 def bf16_store(zero: Any) -> _GroupStore:
-    """Return the store for DeepSpeed's `BF16_Optimizer`."""
     store = _GroupStore(zero)
     for index, parameters in enumerate(zero.bf16_groups):
         group = zero.real_dp_process_group[index] or dist.group.WORLD
@@ -141,7 +136,6 @@ def bf16_store(zero: Any) -> _GroupStore:
 
 
 def fused_store(zero: Any) -> _GroupStore:
-    """Return the store for DeepSpeed's fused `FP16_Optimizer`, whose vectors are whole on every rank."""
     store = _GroupStore(zero)
     for index, parameters in enumerate(zero.fp16_groups):
         store.add_group(index, parameters, zero.fp16_groups_flat[index], group=None)

@@ -10,7 +10,7 @@ from torch import Tensor
 from mastercopy.checkpoint.precision import HALF_DTYPES
 from mastercopy.checkpoint.source import FlatSlice
 from mastercopy.errors import Unsupported
-from mastercopy.live.masters import back_up_written, best_fp32_value, master_of
+from mastercopy.live.masters import best_fp32_value, master_of
 from mastercopy.live.store import Piece
 from mastercopy.live.zero import is_partitioned
 from mastercopy.live.zero.stage0 import MUON_MOMENTUM, EngineStore
@@ -108,7 +108,7 @@ class Stage3Store(EngineStore):
 
     def _has_exact_copy(self, tensor: Any) -> bool:
         """Return whether a weight is gathered. Quantised or under autocast, that copy is coarser than the pieces."""
-        is_coarser = (self._zero is not None and self._quantises) or hasattr(tensor, "comm_dtype")
+        is_coarser = self._quantises or hasattr(tensor, "comm_dtype")
         return _is_gathered(tensor) and not is_coarser
 
     def begin_writing(self) -> None:
@@ -128,7 +128,7 @@ class Stage3Store(EngineStore):
 
     @property
     def _quantises(self) -> bool:
-        return self._zero.parameter_offload.zero_quantized_weights
+        return self._zero is not None and self._zero.parameter_offload.zero_quantized_weights
 
     def _write_weight(self, tensor: Any, value: Tensor) -> None:
         if not is_partitioned(tensor):
@@ -140,7 +140,7 @@ class Stage3Store(EngineStore):
             tensor.data.copy_(value)
 
     def _back_up(self, tensor: Tensor, value: Tensor) -> None:
-        back_up_written(tensor, _padded_piece(tensor, value) if is_partitioned(tensor) else value)
+        super()._back_up(tensor, _padded_piece(tensor, value) if is_partitioned(tensor) else value)
 
     def weight_piece(self, tensor: Any) -> Piece:
         return _unpadded(tensor, self._own_weights(tensor)) if is_partitioned(tensor) else super().weight_piece(tensor)
@@ -188,7 +188,6 @@ def _own_length(tensor: Any) -> int:
 
 
 def _padded_piece(tensor: Any, whole: Tensor) -> Tensor:
-    """Return this rank's piece of `whole`, padded with zeros to the size of a partition."""
     start = _own_start(tensor)
     real = whole.reshape(-1)[start : start + _own_length(tensor)]
     return torch.cat([real, real.new_zeros(tensor.partition_numel() - len(real))])
@@ -200,7 +199,6 @@ def _unpadded(tensor: Any, piece: Tensor) -> Piece:
 
 
 def _gather(tensor: Any, piece: Tensor) -> Tensor:
-    """Return the whole tensor from every rank's padded piece."""
     count = dist.get_world_size(tensor.ds_process_group)
     whole = torch.empty(count, piece.numel(), dtype=piece.dtype, device=tensor.device)
     dist.all_gather(list(whole), piece.to(tensor.device), group=tensor.ds_process_group)
