@@ -15,11 +15,10 @@ import xxhash
 from numpy.typing import NDArray
 
 from data_utils.long_texts import is_long
-from data_utils.quotes import fold_quotes
 from data_utils.readers.files import suffix_of
 from data_utils.readers.finding import corpus_files
 from data_utils.readers.records import read_texts
-from data_utils.tokenizer import Tokenizer
+from data_utils.tokenizer import Tokenizer, fold_quotes
 from mastercopy import MastercopyError
 from mastercopy.runtime import ranks
 from mastercopy.storage import atomic_folder, locking, partials

@@ -11,9 +11,17 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from data_utils.huggingface_vocabulary import HuggingFaceVocabulary
 from data_utils.long_texts import encode_in_windows, is_long
-from data_utils.vocabularies import BERT, BPE, BYTE, CHINESE, FILE_NAMES, HUGGING_FACE, Vocabulary
+from data_utils.vocabularies import (
+    BERT,
+    BPE,
+    BYTE,
+    CHINESE,
+    FILE_NAMES,
+    HUGGING_FACE,
+    HuggingFaceVocabulary,
+    Vocabulary,
+)
 from mastercopy import MastercopyError
 
 _COMMAND_TEXT = {
@@ -33,6 +41,7 @@ _SENTENCE_END = re.compile("[.?!;:\n\u3002\uff1f\uff01\uff1b\u2026]")
 _NEVER = "(?!)"  # a regular expression that matches nothing
 _BPE_NEWLINE = "\u010a"
 _SHORTEST_PART = 1 << 12
+FOLDED_QUOTES = {"\u201c": '"', "\u201d": '"', "\u2018": "'", "\u2019": "'", "\u2013": "-"}
 
 
 @dataclass(frozen=True)
@@ -215,3 +224,10 @@ class Tokenizer:
         if isinstance(self.vocabulary, HuggingFaceVocabulary):
             return self.vocabulary.files
         return {} if self.spec.type == BYTE else {FILE_NAMES[self.spec.type]: self.vocabulary.data}
+
+
+def fold_quotes(text: str) -> str:
+    """Turn curly quotation marks and en dashes into ASCII, as in the 2021 models' texts."""
+    for curly, plain in FOLDED_QUOTES.items():
+        text = text.replace(curly, plain)
+    return text

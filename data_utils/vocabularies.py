@@ -4,13 +4,13 @@ import json
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 import tokenizers
 from tokenizers import decoders, models, normalizers, pre_tokenizers
 
-from data_utils.huggingface_vocabulary import HuggingFaceVocabulary
 from mastercopy import MastercopyError
+from mastercopy.formats.sources.huggingface import parse_json
 from mastercopy.runtime.hub import model_file, optional_file
 
 BERT, BPE, CHINESE, BYTE = "BertWordPieceTokenizer", "GPT2BPETokenizer", "ChineseSPTokenizer", "ByteTokenizer"
@@ -19,6 +19,12 @@ FILE_NAMES = {BERT: "tokenizer.json", BPE: "tokenizer.json", HUGGING_FACE: "toke
 DEFAULT_NAMES = {BERT: "bert-base-uncased", BPE: "gpt2", CHINESE: "chinese_sentencepiece/cog-pretrain.model"}
 _SAME_VOCABULARY = {"bert-large-uncased": "bert-base-uncased", "roberta-large": "roberta", "roberta-base": "roberta"}
 _CACHE_OF_2021 = Path(".pytorch_pretrained_bert")
+_TOKENIZER = "tokenizer.json"
+_SETTINGS = "tokenizer_config.json"
+_SPECIAL_TOKENS = "special_tokens_map.json"
+_GENERATION = "generation_config.json"
+HUGGING_FACE_FILES = (_TOKENIZER, _SETTINGS, _SPECIAL_TOKENS, _GENERATION, "chat_template.jinja")
+_STAGES = ("normalizer", "pre_tokenizer", "decoder")
 
 
 class Vocabulary(Protocol):
@@ -81,6 +87,78 @@ class _SentencePiece:
 
     def decode(self, ids: Sequence[int]) -> str:
         return self._model.decode(list(ids))
+
+
+class HuggingFaceVocabulary:
+    """A Hugging Face model's own tokenizer. `files` holds its files unchanged, to be saved."""
+
+    def __init__(self, read: Callable[[str], bytes | None]) -> None:
+        self.files = {name: data for name in HUGGING_FACE_FILES if (data := read(name)) is not None}
+        if _TOKENIZER not in self.files:
+            remedy = "Transformers writes one: AutoTokenizer.from_pretrained(folder).save_pretrained(folder)"
+            raise MastercopyError(f"it holds no {_TOKENIZER}. {remedy}.")
+        if _GENERATION not in self.files and (config := read("config.json")):  # where Transformers then looks
+            ids = {key: value for key, value in parse_json(config, "config.json").items() if key.endswith("_token_id")}
+            self.files[_GENERATION] = json.dumps(ids).encode()
+        self.data = self.files[_TOKENIZER]
+        description = self._json(_TOKENIZER) | {"padding": None, "truncation": None}
+        self._opening = tokenizers.Tokenizer.from_str(json.dumps(description))
+        stages = {stage: _without_added_space(description.get(stage)) for stage in _STAGES}
+        self._continuing = tokenizers.Tokenizer.from_str(json.dumps(description | stages))
+        self.stages = {"opening": {stage: description.get(stage) for stage in _STAGES}, "continuing": stages}
+        self.marks_start = self.encode(["a"]) != self.encode(["a"], continuing=True)
+        self.start_ids = self._find_start_ids()
+        self.end_ids = self._find_end_ids()
+
+    def _json(self, name: str) -> dict[str, Any]:
+        return parse_json(self.files[name], name) if name in self.files else {}
+
+    def _find_start_ids(self) -> list[int]:
+        """Return the tokens that the tokenizer puts before every text, such as Llama's BOS."""
+        encoding = self._opening.encode("a")
+        return encoding.ids[: [*encoding.special_tokens_mask, 0].index(0)]
+
+    def _find_end_ids(self) -> list[int]:
+        """Return the token that ends a text, and after it any others at which generation stops."""
+        token = self._json(_SETTINGS).get("eos_token") or self._json(_SPECIAL_TOKENS).get("eos_token")
+        text = token.get("content") if isinstance(token, dict) else token
+        own = self._opening.token_to_id(text) if isinstance(text, str) else None
+        stops = self._json(_GENERATION).get("eos_token_id")
+        listed = [own, *(stops if isinstance(stops, list) else [stops])]
+        known = [id for id in listed if isinstance(id, int) and id >= 0 and self._opening.id_to_token(id)]
+        if not known:
+            raise MastercopyError(f"its {_SETTINGS} names no eos_token of the vocabulary. Add one.")
+        return list(dict.fromkeys(known))
+
+    def pieces(self) -> list[str]:
+        by_id = {id: piece for piece, id in self._opening.get_vocab().items()}
+        return [by_id.get(id, "") for id in range(max(by_id) + 1)]
+
+    def encode(self, texts: Sequence[str], continuing: bool = False) -> list[list[int]]:
+        tokenizer = self._continuing if continuing else self._opening
+        return [encoding.ids for encoding in tokenizer.encode_batch_fast(texts, add_special_tokens=False)]
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return self._continuing.decode(ids, skip_special_tokens=False)
+
+
+def _without_added_space(stage: Any) -> Any:
+    """Return a stage of a tokenizer, without the space that Llama 2's adds before a text and strips on decoding.
+
+    A piece that continues a text must get none: "," would become " ,", and " Yes" two tokens.
+    """
+    if isinstance(stage, list):
+        return [kept for each in stage if (kept := _without_added_space(each)) is not None]
+    if not isinstance(stage, dict):
+        return stage
+    kind = stage.get("type")
+    if kind == "Prepend" or (kind == "Strip" and "content" in stage):
+        return None
+    if kind == "Metaspace":
+        return stage | {"prepend_scheme": "never", "add_prefix_space": False}
+    if kind == "ByteLevel":
+        return stage | {"add_prefix_space": False}
+    return {key: _without_added_space(value) for key, value in stage.items()}
 
 
 def stored_vocabulary(kind: str, read: Callable[[str], bytes | None]) -> Vocabulary | None:

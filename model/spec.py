@@ -10,18 +10,19 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from arguments import FINETUNE, PRETRAIN, RUNS_TASK, Fact, Settings, flag_name, report_lack
+from arguments import FINETUNE, GENERATE, PRETRAIN, RUNS_TASK, Fact, Settings, flag_name, report_lack
 from data_utils.tokenizer import Tokenizer, TokenizerSpec
 from data_utils.vocabularies import BPE, CHINESE, find_vocabulary, stored_vocabulary
-from mastercopy import MastercopyError
 from mastercopy.checkpoint.source import Source
+from mastercopy.errors import MastercopyError, did_you_mean
 from mastercopy.runs.record import RunRecord
 from mastercopy.runtime import ranks
 from model.backbone import LoraConfig, ModelConfig, PromptConfig, RunOptions
 from model.family import Family
 from model.framing import Framing
 from model.registry import config_from_record, family_named, family_of
-from model.tuning.resolving import resolve_lora, resolve_prompt, tuning_flags
+
+_EVERY_LAYER = ("all", "all-linear")
 
 
 @dataclass(frozen=True)
@@ -91,7 +92,7 @@ class ModelSpec:
         values |= {"seq_length": self.seq_length, "src_seq_length": self.src_seq_length}
         values |= {"attend_padding": self.attend_padding, "fold_quotes": self.fold_quotes}
         values |= {"task_mask": tokens.task_mask, "fix_command_token": tokens.fix_command_token}
-        values |= self.family.flag_values(config) | self._dropouts(args) | tuning_flags(config)
+        values |= self.family.flag_values(config) | self._dropouts(args) | _tuning_flags(config)
         values["continuous_prompt"] = args.continuous_prompt  # P-tuning's other flags are read only with this one
         values["model_family"] = self.family.flag_value or args.model_family
         return values | {"tokenizer_type": tokens.type, "pretrained_bert": self.family.is_encoder}
@@ -215,19 +216,73 @@ def _recorded_config(args: Settings, source: Source, recorded: dict[str, Any], m
 
 def _with_tuning(args: Settings, config: ModelConfig, continued: Source | None) -> ModelConfig:
     """Return the config with the run's adapters and prompt. The adapters of a `continued` checkpoint may not change."""
-    adapted = replace(config, lora=resolve_lora(args, family_of(config), config.lora))
+    adapted = replace(config, lora=_resolve_lora(args, family_of(config), config.lora))
     if continued:
         check_same_tuning(args, adapted, continued)
-    return replace(adapted, prompt=resolve_prompt(args, config.prompt, continued is not None))
+    return replace(adapted, prompt=_resolve_prompt(args, config.prompt, continued is not None))
 
 
 def check_same_tuning(args: Settings, config: ModelConfig, continued: Source) -> None:
     """Refuse flags that give the model other adapters or another prompt than the checkpoint that it continues has."""
     model = RunRecord.of(continued).model or {}
-    recorded = tuning_flags(replace(config, lora=LoraConfig.recorded(model), prompt=PromptConfig.recorded(model)))
-    for name, value in tuning_flags(config).items():
+    recorded = _tuning_flags(replace(config, lora=LoraConfig.recorded(model), prompt=PromptConfig.recorded(model)))
+    for name, value in _tuning_flags(config).items():
         if name in args.explicit and value != recorded.get(name):
             raise _contradiction(args, name, continued, recorded.get(name) or "none")
+
+
+def _resolve_lora(args: Settings, family: Family, recorded: LoraConfig | None) -> LoraConfig | None:
+    """Return the checkpoint's adapters, with whatever the flags change."""
+    rank = recorded.rank if recorded and "lora_rank" not in args.explicit else args.lora_rank
+    if not rank:
+        return None
+    if args.freeze_transformer and args.tune_prefix_layers:
+        raise MastercopyError("--tune-prefix-layers trains weights that LoRA freezes. Drop it, or give --lora-rank 0.")
+    alpha = args.lora_alpha or (recorded.alpha if recorded and recorded.rank == rank else 2.0 * rank)
+    if recorded and "lora_modules" not in args.explicit:
+        return LoraConfig(rank, alpha, recorded.layers)
+    return LoraConfig(rank, alpha, _named_layers(args.lora_modules, family))
+
+
+def _named_layers(given: Sequence[str], family: Family) -> tuple[str, ...]:
+    """Return the layers whose name, ours or Transformers', ends in one of the `given` words. No word means all."""
+    words = " ".join(given).replace(",", " ").lower().split() or _EVERY_LAYER
+    chosen = set()
+    for word in words:
+        names = family.lora_layers.items()
+        found = {ours for ours, theirs in names if any(f".{each}".endswith(f".{word}") for each in (ours, theirs))}
+        if not found and word not in _EVERY_LAYER:
+            hint = did_you_mean(word, [name.rpartition(".")[2] for name in family.lora_layers])
+            known = ", ".join(family.lora_layers)
+            raise MastercopyError(f"--lora-modules {word} is not a layer that a {family.name} adapts: {known}.{hint}")
+        chosen |= found or set(family.lora_layers)
+    return tuple(name for name in family.lora_layers if name in chosen)
+
+
+def _resolve_prompt(args: Settings, recorded: PromptConfig | None, is_continued: bool) -> PromptConfig | None:
+    """Return the checkpoint's prompt, with whatever the flags change. Only a cloze task has one."""
+    if args.program not in RUNS_TASK or not args.cloze_eval:
+        return recorded if is_continued and args.program != GENERATE else None
+    if not args.continuous_prompt:
+        return recorded
+    prompt = PromptConfig(
+        recorded.prefix if recorded and "prefix_prompt" not in args.explicit else args.prefix_prompt,
+        recorded.in_slots if recorded and "num_prompt_tokens" not in args.explicit else args.num_prompt_tokens,
+        recorded.encoder if recorded and "prompt_func" not in args.explicit else args.prompt_func,
+    )
+    if not (prompt.length or recorded or is_continued):
+        raise MastercopyError("--continuous-prompt has no vectors. Add --num-prompt-tokens N or --prefix-prompt N.")
+    return prompt if prompt.length else None
+
+
+def _tuning_flags(config: ModelConfig) -> dict[str, Any]:
+    """Return the values that the flags of LoRA and P-tuning have for a model."""
+    values: dict[str, Any] = {"lora_rank": 0, "continuous_prompt": config.prompt is not None}
+    if lora := config.lora:
+        values |= {"lora_rank": lora.rank, "lora_alpha": lora.alpha, "lora_modules": list(lora.layers)}
+    if prompt := config.prompt:
+        values |= {"prefix_prompt": prompt.prefix, "num_prompt_tokens": prompt.in_slots, "prompt_func": prompt.encoder}
+    return values
 
 
 def _tokenizer(args: Settings, block_lm: bool, source: Source | None) -> Tokenizer:

@@ -24,11 +24,10 @@ from mastercopy.runtime.device import (
     is_ampere_or_later,
     without_cudnn_attention,
 )
-from ops import llama, packed_attention, reference, widened
+from ops import fused, packed_attention, reference, widened
 from ops.chunked_loss import ChunkedCrossEntropy, LossOptions, RowKernels, compiled_row_kernels, plain_row_kernels
-from ops.cpu import elementwise, grouped_attention
-from ops.cpu.attention import TiledAttention, cpu_attention, needs_gradient
-from ops.lora import AdaptedLinear
+from ops.cpu import elementwise
+from ops.cpu.attention import LONGEST_GROUPED, GroupedAttention, TiledAttention, cpu_attention, needs_gradient
 from ops.output_loss import (
     OutputBackend,
     SummedLoss,
@@ -124,7 +123,7 @@ def adapted_linear(
     has_one_dtype = rows.dtype == weight.dtype == a.dtype == b.dtype
     if not (is_frozen and has_one_dtype) or (rows.is_cpu and rows.dtype != torch.float32):
         return None
-    return AdaptedLinear.apply(rows, weight, bias, a, b, scale)
+    return fused.AdaptedLinear.apply(rows, weight, bias, a, b, scale)
 
 
 def cpu_multiplies_in(dtype: torch.dtype) -> bool:
@@ -156,9 +155,9 @@ def layer_norm(
         if input.is_cpu and input.dtype in HALF_DTYPES:
             return widened.LayerNorm.apply(input, weight, bias, eps)
         is_eager_gpu = not (input.is_cpu or torch.compiler.is_compiling())
-        fused = may_use_apex and is_eager_gpu and apex_kernel("fused_layer_norm_affine")
-        if fused and weight.dtype == input.dtype:
-            return fused(input, weight, bias, normalized_shape, eps)
+        apex = may_use_apex and is_eager_gpu and apex_kernel("fused_layer_norm_affine")
+        if apex and weight.dtype == input.dtype:
+            return apex(input, weight, bias, normalized_shape, eps)
     weight, bias = (widened.cast(each, input.dtype) for each in (weight, bias))
     return F.layer_norm(input, normalized_shape, weight, bias, eps)
 
@@ -168,13 +167,13 @@ def rms_norm(input: Tensor, weight: Tensor, eps: float) -> Tensor:
     if _use_reference:
         return reference.rms_norm(input, weight, eps)
     if input.is_cpu and not torch.compiler.is_compiling():
-        return llama.RMSNorm.apply(input, weight, eps)
+        return fused.RMSNorm.apply(input, weight, eps)
     return F.rms_norm(input, input.shape[-1:], weight.to(input.dtype), eps)
 
 
 def rotate(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     """Rotate [tokens, heads, head_dim] by the angles whose fp32 cosines and sines are [tokens, 1, head_dim / 2]."""
-    return (reference.rotate if _use_reference else llama.Rotation.apply)(heads, cos, sin)
+    return (reference.rotate if _use_reference else fused.Rotation.apply)(heads, cos, sin)
 
 
 def swiglu(gate: Tensor, up: Tensor) -> Tensor:
@@ -183,7 +182,7 @@ def swiglu(gate: Tensor, up: Tensor) -> Tensor:
         gate, up = gate.float(), up.float()
     if _use_reference or torch.compiler.is_compiling():  # the compiler fuses the plain form
         return reference.swiglu(gate, up)
-    return llama.SwiGLU.apply(gate, up)
+    return fused.SwiGLU.apply(gate, up)
 
 
 def embedding(ids: Tensor, weight: Tensor, tie: TiedGradient | None = None) -> Tensor:
@@ -240,8 +239,8 @@ def output_loss(
 
 
 def _row_kernels(rows: Tensor, options: LossOptions) -> RowKernels:
-    if not rows.is_cpu and (fused := triton_row_kernels()):
-        return fused
+    if not rows.is_cpu and (kernels := triton_row_kernels()):
+        return kernels
     if options.compiled:
         return compiled_row_kernels()
     # The fp32 working copy should fit a CPU's cache. On a GPU it only needs to be bounded.
@@ -330,9 +329,9 @@ class PackedAttention:
         if _use_reference:
             return reference.ReferenceAttention(sequences)
         group = query.shape[1] // key.shape[1]
-        are_short = all(each.length <= grouped_attention.LONGEST for each in sequences)
+        are_short = all(each.length <= LONGEST_GROUPED for each in sequences)
         if query.is_cpu and group > 1 and are_short and not dropout and self._is_training:
-            return grouped_attention.GroupedAttention(sequences, group)
+            return GroupedAttention(sequences, group)
         if query.is_cpu and (dropout or (query.dtype in HALF_DTYPES and needs_gradient(query))):
             return TiledAttention(sequences)
         if query.is_cpu:  # a CPU gains from doing no work on padding, and a GPU more from launching one kernel

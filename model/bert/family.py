@@ -1,11 +1,13 @@
-"""The family of BERT and RoBERTa, and a reader of their Hugging Face files."""
+"""The family of BERT and RoBERTa: Transformers' model on packed batches, and its files."""
 
 import re
 from dataclasses import replace
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
+import mpu
 from arguments import Settings
 from data_utils.batching import Ids, PackedBatch, Sample, ids
 from data_utils.tokenizer import Tokenizer
@@ -13,13 +15,14 @@ from data_utils.vocabularies import BERT, BPE
 from mastercopy import CheckpointError, MastercopyError
 from mastercopy.checkpoint.source import Source
 from mastercopy.formats.exports.tensors import write_tensors
-from model.backbone import ModelConfig, RunOptions
-from model.bert.model import BertClassifier
+from model.backbone import Backbone, ModelConfig, ModelOutput, RunOptions
 from model.export.folder import Export, head_name
 from model.export.tokenizer import Template
 from model.family import BlockSizes, Family, HuggingFaceModel, transformer_flops
 from model.framing import Framing
 from mpu.layers import Linear
+from ops.dispatch import PackedAttention
+from ops.override import KernelOverride
 
 _LINEAR_LAYERS = (
     "attention.self.query",
@@ -34,6 +37,51 @@ _HEAD_NAMES = {
     "roberta": {"pool_layer": "classifier.dense", "multichoice_head": "classifier.out_proj"},
 }
 _OF_AN_EARLIER_HEAD = ("num_labels", "_num_labels", "problem_type", "finetuning_task", "function_to_apply")
+
+
+class BertClassifier(Backbone):
+    """Transformers' encoder under our classifier head. It reads a batch's `block_positions` as token types."""
+
+    def __init__(self, config: ModelConfig, options: RunOptions) -> None:
+        super().__init__(config, options)
+        try:
+            import transformers
+            from transformers.initialization import no_init_weights
+        except ImportError as error:
+            raise MastercopyError("--pretrained-bert needs Transformers. Install the 'hf' extra.") from error
+        transformers.AttentionInterface.register("mastercopy", _packed_attention)
+        settings = {**config.family_config.json, "use_cache": False}
+        settings["hidden_dropout_prob"] = options.hidden_dropout
+        settings["attention_probs_dropout_prob"] = options.attention_dropout
+        bert_config = transformers.AutoConfig.for_model(**settings)
+        with no_init_weights():  # the weights are always loaded, and ZeRO-3 has already partitioned them
+            self.bert = transformers.AutoModel.from_config(
+                bert_config, add_pooling_layer=False, attn_implementation="mastercopy", dtype=torch.get_default_dtype()
+            )
+        if options.layers_per_checkpoint:
+            self.bert._set_gradient_checkpointing(True, mpu.checkpoint)
+        self.add_head()
+
+    def blocks(self) -> list[nn.Module]:
+        return list(self.bert.encoder.layer)
+
+    def forward(self, batch: PackedBatch) -> ModelOutput:
+        settings = self.bert.config
+        first_position = settings.pad_token_id + 1 if settings.model_type == "roberta" else 0
+        with KernelOverride(draws_masks=True):
+            hidden = self.bert(
+                input_ids=batch.tokens[None],
+                position_ids=batch.positions[None] + first_position,
+                token_type_ids=batch.block_positions[None].clamp(max=settings.type_vocab_size - 1),
+                backend=PackedAttention(batch.sequences),
+            ).last_hidden_state
+        return ModelOutput(logits=self.classify(hidden[0].index_select(0, batch.scored)))
+
+
+def _packed_attention(_: nn.Module, q: Tensor, k: Tensor, v: Tensor, mask: None, **more: Any) -> tuple[Tensor, None]:
+    """Compute attention for Transformers, which sees the whole batch as one long sequence."""
+    q, k, v = (each[0].transpose(0, 1) for each in (q, k, v))
+    return more["backend"].attend(q, k, v, more["dropout"], more["scaling"])[None], None
 
 
 class BertReader(HuggingFaceModel):

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-from data_utils.huggingface_vocabulary import FILES
+from data_utils.vocabularies import HUGGING_FACE_FILES
 from mastercopy import CheckpointError, MastercopyError
 from mastercopy.checkpoint.source import Source
 from mastercopy.formats.exports.tensors import Rounded, write_json, write_tensors
@@ -21,7 +21,7 @@ from model.registry import family_of, open_huggingface
 from model.tuning import lora
 
 _BASE = "base"
-_TOKENIZER_FILES = (*FILES, "tokenizer.model")
+_TOKENIZER_FILES = (*HUGGING_FACE_FILES, "tokenizer.model")
 
 
 def write_adapter(source: Source, base: Export, destination: Location, write_base: Callable[[Export], None]) -> str:

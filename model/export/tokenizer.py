@@ -8,8 +8,7 @@ from typing import Any, NamedTuple
 import tokenizers
 from tokenizers import AddedToken, Regex, decoders, models, normalizers, pre_tokenizers, processors
 
-from data_utils.quotes import FOLDED_QUOTES
-from data_utils.tokenizer import Tokenizer
+from data_utils.tokenizer import FOLDED_QUOTES, Tokenizer
 from data_utils.vocabularies import BYTE, CHINESE, HUGGING_FACE
 from mastercopy import CheckpointError
 from mastercopy.formats.exports.tensors import write_json

@@ -14,8 +14,7 @@ from model.export.folder import CardText, Export
 from model.family import RUN_FLAGS, BlockSizes, Family, HuggingFaceModel, transformer_flops
 from model.framing import Framing
 from model.glm.framing import GLMFraming
-from model.glm.glm_files import GLMReader, glm_name, is_blank_infilling, write_glm
-from model.glm.gpt2_files import GPT2Reader, gpt2_name, write_gpt2
+from model.glm.huggingface import GLMReader, GPT2Reader, glm_name, gpt2_name, write_glm, write_gpt2
 from model.glm.model import GLM, GLMModel
 from mpu.layers import Embedding, Linear
 
@@ -25,7 +24,7 @@ _BLOCK_POSITIONS = "transformer.block_position_embeddings.weight"
 def _open(files: HuggingFaceFiles, config: dict[str, Any]) -> HuggingFaceModel:
     if config["model_type"] == "gpt2":
         return GPT2Reader(files, config)
-    if not is_blank_infilling(config):
+    if "block_position_encoding" not in config:  # GLM-4 has the same `model_type`
         problem = f"{files.location} is a GLM-4, as its config.json has no block_position_encoding"
         raise CheckpointError(f"{problem}. That is another architecture: give a GLM such as THUDM/glm-2b, or a Llama.")
     return GLMReader(files, config)

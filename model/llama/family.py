@@ -1,26 +1,62 @@
-"""The family of Llama."""
+"""The family of Llama, and a reader of its Hugging Face files."""
 
 from dataclasses import replace
 from typing import Any
 
+import torch
+
 import mpu
 from arguments import Settings
 from data_utils.batching import PackedBatch
-from mastercopy import MastercopyError
+from data_utils.vocabularies import HUGGING_FACE
+from mastercopy import CheckpointError, MastercopyError
+from mastercopy.checkpoint.source import Source
+from mastercopy.formats.exports.tensors import write_tensors
+from mastercopy.formats.sources.huggingface import HuggingFaceFiles
 from mastercopy.runtime import ranks
 from model.backbone import ModelConfig, RunOptions
-from model.family import LLAMA_FLAGS, RUN_FLAGS, BlockSizes, Family, transformer_flops
-from model.llama.config import LlamaConfig, extended, llama_config
-from model.llama.huggingface import LlamaReader, llama_name, write_llama
+from model.export.folder import Export, head_name
+from model.family import LLAMA_FLAGS, RUN_FLAGS, BlockSizes, Family, HuggingFaceModel, transformer_flops
+from model.llama.config import TYPES, ConfigError, LlamaConfig, extended, llama_config
 from model.llama.model import Llama, PaddedLlama
 from mpu.layers import Linear, RMSNorm
 
+_WORDS = "model.embed_tokens.weight"
+_OUTPUT = "lm_head.weight"
 _LINEAR_LAYERS = (
     *("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj", "self_attn.o_proj"),
     *("mlp.gate_proj", "mlp.up_proj", "mlp.down_proj"),
 )
 _MLP_MULTIPLE = 256
 _WINDOW_REMEDY = "Lower the length: beyond that the model needs its sliding_window, which is not implemented."
+
+
+class LlamaReader(HuggingFaceModel):
+    def __init__(self, files: HuggingFaceFiles, config: dict[str, Any]) -> None:
+        try:
+            self._config = LlamaConfig.of(config)
+        except ConfigError as error:
+            raise CheckpointError(f"the config.json of {files.location} {error}.") from error
+        super().__init__(files, config)
+        is_stored_twice = self._config.is_tied and {_WORDS, _OUTPUT} <= files.tensors.keys()
+        if is_stored_twice and not torch.equal(files.read(_WORDS), files.read(_OUTPUT)):
+            problem = f"{files.location} has tie_word_embeddings = true, but its {_OUTPUT} differs from {_WORDS}"
+            raise CheckpointError(f"{problem}. Set it to false in config.json.")
+        if window := self._config.window:
+            ranks.log(f"Notice: sliding_window is not implemented, so sequences are limited to its {window} tokens.")
+
+    def our_name(self, theirs: str) -> str | None:
+        if theirs.endswith("rotary_emb.inv_freq"):
+            return None
+        if theirs == _OUTPUT and self._config.is_tied:  # a tied tensor may be stored under either name
+            return None if _WORDS in self._files.tensors else _WORDS
+        return f"model.{theirs}" if theirs.startswith(("embed_tokens.", "layers.", "norm.")) else theirs
+
+    def describe(self, config: dict[str, Any]) -> dict[str, Any]:
+        shape = {name: config[name] for name in ("hidden_size", "num_attention_heads", "vocab_size")}
+        shape |= {"num_layers": config["num_hidden_layers"], "max_position_embeddings": self._config.usable_positions}
+        shape |= {"block_lm": False, "encoder": config}
+        return {"model": shape, **self.describe_tokenizer(HUGGING_FACE, self.location)}
 
 
 class LlamaFamily(Family):
@@ -33,8 +69,6 @@ class LlamaFamily(Family):
     embedding_pattern = "embed_tokens"
     lora_layers = {name: name for name in _LINEAR_LAYERS}
     huggingface_reader = LlamaReader
-    huggingface_name = staticmethod(llama_name)
-    write_huggingface = staticmethod(write_llama)
 
     def build(self, config: ModelConfig, options: RunOptions, padded: bool = False) -> Llama:
         return PaddedLlama(config, options) if padded else Llama(config, options)
@@ -123,6 +157,17 @@ class LlamaFamily(Family):
             if count % args.model_parallel_size:
                 layout = f"--model-parallel-size {args.model_parallel_size}"
                 raise MastercopyError(f"{count} {what} do not divide over {layout}. Choose a divisor.")
+
+    def huggingface_name(self, ours: str, source: Source) -> str:
+        return head_name(ours) or ours
+
+    def write_huggingface(self, export: Export) -> None:
+        source = export.source
+        used = [name for name in source.tensors if not (export.labels and name == _OUTPUT)]
+        write_tensors(source, {self.huggingface_name(name, source): name for name in used}, export.folder)
+        config = export.shape["encoder"]
+        architecture = TYPES[config["model_type"]][0]
+        export.write_left_to_right(config | {"architectures": [architecture], "vocab_size": export.shape["vocab_size"]})
 
     def training_flops(self, config: ModelConfig, batch: PackedBatch) -> float:
         llama = llama_config(config)

@@ -1,6 +1,6 @@
 """Attention for a CPU, where PyTorch's fused kernel has no dropout and is slow in fp16.
 
-It works on one tile at a time: a chunk of queries and the keys that they can see. A tile fits in the cache.
+A tile is a chunk of queries and the keys that they can see. It is small enough for the cache.
 """
 
 import math
@@ -19,6 +19,8 @@ _QUERY_CHUNK = 128
 # A longer sequence's probabilities would take a quarter as much memory as its other activations, or more.
 # The backward pass computes those again.
 _LONGEST_KEPT = 256
+# On longer sequences the fused kernel is better: it skips masked keys, and keeps no probabilities.
+LONGEST_GROUPED = 256
 
 
 class _Tile(NamedTuple):
@@ -161,3 +163,58 @@ def _probabilities(q: Tensor, k: Tensor, tile: _Tile) -> Tensor:
 @cache
 def _causal_mask(size: int) -> Tensor:
     return torch.full((size, size), -math.inf, device="cpu").triu_(1)
+
+
+class GroupedAttention:
+    """The backend that trains grouped-query attention on short sequences, in fp32 and without dropout.
+
+    The query heads that share a key head become rows of one matrix. That makes few, large products,
+    where PyTorch's fused kernel makes many small ones.
+    """
+
+    def __init__(self, sequences: Sequence[SequenceInfo], group: int) -> None:
+        masks = (additive_mask(attention_mask([each], torch.device("cpu")))[0, 0] for each in sequences)
+        self._masks = [mask.repeat_interleave(group, 0) for mask in masks]
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, dropout: float, scale: float) -> Tensor:
+        return _Grouped.apply(query, key, value, self._masks, scale)
+
+
+def _by_sequence(heads: Tensor, key_heads: int, masks: list[Tensor]) -> Sequence[Tensor]:
+    """Turn [tokens, heads, size] into [key head, tokens * heads of its group, size] for each sequence."""
+    group = heads.shape[1] // key_heads
+    rows = heads.float().unflatten(1, (key_heads, group)).transpose(0, 1).flatten(1, 2)
+    return rows.split([group * mask.shape[1] for mask in masks], 1)
+
+
+def _joined(parts: list[Tensor], like: Tensor) -> Tensor:
+    """Undo `_by_sequence`."""
+    group = like.shape[1] // len(parts[0])
+    return torch.cat([part.unflatten(1, (-1, group)).transpose(0, 1) for part in parts]).flatten(1, 2).to(like.dtype)
+
+
+class _Grouped(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, masks: list[Tensor], scale: float) -> Tensor:
+        qkv = [_by_sequence(each, key.shape[1], masks) for each in (query, key, value)]
+        outputs, kept = [], []
+        for q, k, v, mask in zip(*qkv, masks, strict=True):
+            probabilities = torch.baddbmm(mask, q, k.mT, alpha=scale).softmax(-1)
+            outputs.append(probabilities.bmm(v))
+            kept.append(probabilities.to(query.dtype))
+        ctx.save_for_backward(query, key, value, *kept)
+        ctx.settings = masks, scale
+        return _joined(outputs, query)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        masks, scale = ctx.settings
+        query, key, value, *kept = ctx.saved_tensors
+        parts = [_by_sequence(each, key.shape[1], masks) for each in (query, key, value, grad)]
+        grad_q, grad_k, grad_v = [], [], []
+        for q, k, v, grad_output, probabilities in zip(*parts, map(Tensor.float, kept), strict=True):
+            grad_scores = torch._softmax_backward_data(grad_output.bmm(v.mT), probabilities, -1, torch.float32)
+            grad_q.append(torch.baddbmm(q, grad_scores, k, beta=0, alpha=scale))
+            grad_k.append(torch.baddbmm(k, grad_scores.mT, q, beta=0, alpha=scale))
+            grad_v.append(probabilities.mT.bmm(grad_output))
+        return _joined(grad_q, query), _joined(grad_k, key), _joined(grad_v, value), None, None

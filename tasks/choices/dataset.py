@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from arguments import PREDICT, Settings
-from data_utils.quotes import fold_quotes
 from data_utils.readers.row import Row, as_integer, parse_cell
+from data_utils.tokenizer import fold_quotes
 from mastercopy import MastercopyError
 from mastercopy.runtime import ranks
 from tasks.choices.pattern import Pattern

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from safetensors.torch import save
 
-from data_utils.huggingface_vocabulary import HuggingFaceVocabulary
+from data_utils.vocabularies import HuggingFaceVocabulary
 from mastercopy import MastercopyError
 from mastercopy.checkpoint.source import Source, View
 from mastercopy.formats.exports.tensors import Rounded, write_json

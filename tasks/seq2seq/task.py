@@ -14,8 +14,8 @@ from torch import nn
 from arguments import Settings
 from arguments.settings import SAMPLING_FLAGS
 from data_utils.batching import Ids, Sample
-from data_utils.quotes import fold_quotes
 from data_utils.readers.finding import split_files
+from data_utils.tokenizer import fold_quotes
 from engines.microbatch import Microbatch, token_microbatch
 from mastercopy import MastercopyError
 from mastercopy.runtime import ranks

@@ -4,8 +4,8 @@ from collections import Counter
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import Any
 
-from data_utils.quotes import fold_quotes
 from data_utils.readers.row import Row
+from data_utils.tokenizer import fold_quotes
 from tasks.choices.dataset import Dataset, Example, has_parts, index_of
 from tasks.choices.pattern import BLANK, SLOT, Cut
 from tasks.metrics import Metric, accuracy, f1

@@ -5,8 +5,8 @@ from collections import Counter
 from collections.abc import Hashable, Iterable, Iterator
 from typing import Any, NamedTuple
 
-from data_utils.quotes import fold_quotes
 from data_utils.readers.row import Row
+from data_utils.tokenizer import fold_quotes
 from tasks.choices.dataset import Dataset, Example, index_of
 from tasks.choices.pattern import BLANK, Cut
 from tasks.metrics import Metric, answer_words, word_f1

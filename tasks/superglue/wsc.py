@@ -3,8 +3,8 @@
 from collections.abc import Iterable, Iterator, Sequence
 
 from arguments import Settings
-from data_utils.quotes import fold_quotes
 from data_utils.readers.row import Row
+from data_utils.tokenizer import fold_quotes
 from mastercopy.runtime import ranks
 from tasks.choices.dataset import Dataset, Example, index_of
 from tasks.choices.pattern import BLANK, SLOT, Cut

@@ -1,4 +1,4 @@
-"""RMSNorm, the rotation of rotary positions, and SwiGLU, each in few passes over memory and saving only its inputs."""
+"""RMSNorm, rotary positions, SwiGLU and LoRA, each as one operation with few passes over memory."""
 
 from typing import Any
 
@@ -68,3 +68,24 @@ class SwiGLU(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
         gate, up = ctx.saved_tensors
         return torch.ops.aten.silu_backward(grad * up, gate), F.silu(gate).mul_(grad)
+
+
+class AdaptedLinear(torch.autograd.Function):
+    """`rows @ (weight + scale * b @ a).T + bias`. The weight and the bias get no gradient."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, rows: Tensor, weight: Tensor, bias: Tensor | None, a: Tensor, b: Tensor, scale: float
+    ) -> Tensor:
+        low = F.linear(rows, a)
+        ctx.save_for_backward(rows, weight, a, b, low)
+        ctx.scale = scale
+        return F.linear(rows, weight, bias).addmm_(low, b.T, alpha=scale)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        rows, weight, a, b, low = ctx.saved_tensors
+        grad_low = grad.mm(b).mul_(ctx.scale)
+        grad_b = low.T.mm(grad).mul_(ctx.scale).T.contiguous()  # much faster than the product of the transposes
+        grad_rows = grad.mm(weight).addmm_(grad_low, a) if ctx.needs_input_grad[0] else None
+        return grad_rows, None, None, grad_low.T.mm(rows), grad_b, None
