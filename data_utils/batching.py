@@ -86,8 +86,6 @@ class PackedBatch:
 
 
 def pack(samples: Sequence[Sample], label_ids: Sequence[int] | None = None) -> PackedBatch:
-    """Lay samples end to end as one batch."""
-
     def joined(arrays: Iterable[Ids]) -> Tensor:
         return torch.from_numpy(np.concatenate(list(arrays)))
 

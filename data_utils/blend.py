@@ -88,7 +88,7 @@ class BlendPosition:
     corpora: list[str]  # each corpus's fingerprint
     weights: list[str]  # as fractions
     since: int = 0  # the sample at which these weights began
-    before: dict[str, int] = field(default_factory=dict)  # each corpus's samples before `since`, even if it has left
+    before: dict[str, int] = field(default_factory=dict)  # samples before `since`, by corpus
 
     @cached_property
     def order(self) -> BlendOrder:
@@ -109,7 +109,7 @@ class BlendPosition:
         return self.before | {corpus: self.before.get(corpus, 0) + count for corpus, count in counts}
 
     def following(self, earlier: "BlendPosition", samples: int) -> "BlendPosition":
-        """Return this blend, going on from where an `earlier` one stood after that many samples."""
+        """Return this blend, continuing from where an `earlier` one stood after `samples`."""
         if earlier.fingerprint == self.fingerprint:
             return earlier
         return replace(self, since=samples, before=earlier.given(samples))

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from itertools import pairwise
-from typing import NamedTuple
 
 import numpy as np
 import xxhash
@@ -14,25 +13,20 @@ from mastercopy import MastercopyError
 _NEAR = 0.25  # a held-out part ends at a document's border if that changes its size by at most this fraction
 _FEWEST_HELD_OUT = 128  # tokens in a held-out part, or a hundredth of the corpus if that is fewer
 _STRETCH = 256  # tokens that `share_of` reads in one place
-
-
-class Cut(NamedTuple):
-    """Where a part of a split begins in its first document, and where it stops in its last."""
-
-    start: int = 0
-    stop: int | None = None
-
-
-WHOLE = Cut()
+_TRAIN_ON_ALL = "Use --split 1,0,0 to train on all."
+WHOLE = slice(0, None)
 
 
 class Corpus:
     """The documents of some tokenised files: all of them, or those whose indices `subset` lists, in its order."""
 
     def __init__(
-        self, files: Sequence[TokenisedFile], subset: Ids | None = None, ends: Ids | None = None, cut: Cut = WHOLE
+        self, files: Sequence[TokenisedFile], subset: Ids | None = None, ends: Ids | None = None, cut: slice = WHOLE
     ) -> None:
-        """`subset` comes with `ends`: where its documents end, if each is followed by an end token."""
+        """A `subset` needs `ends`: where its documents end, if each is followed by an end token.
+
+        `cut` says where the corpus begins in its first document, and where it stops in its last.
+        """
         self._files = files
         self._first_of_file = np.cumsum([0, *(len(file.ends) for file in files)])
         self._subset = np.arange(self._first_of_file[-1]) if subset is None else subset
@@ -52,7 +46,7 @@ class Corpus:
         """Return a hash of the files, and of which documents are used in which order."""
         digest = xxhash.xxh3_128("".join(file.fingerprint for file in self._files).encode())
         digest.update(self._subset.data)
-        digest.update(b"" if self._cut == WHOLE else repr(tuple(self._cut)).encode())
+        digest.update(b"" if self._cut == WHOLE else repr((self._cut.start, self._cut.stop)).encode())
         return digest.hexdigest()
 
     def document(self, index: int) -> Document:
@@ -60,8 +54,8 @@ class Corpus:
         number = self._subset[index]
         file_index = int(np.searchsorted(self._first_of_file, number, "right")) - 1
         document = self._files[file_index].document(number - self._first_of_file[file_index])
-        cut = Cut(self._cut.start if index == 0 else 0, self._cut.stop if index == len(self) - 1 else None)
-        return document if cut == WHOLE else Excerpt(document.__getitem__, range(len(document))[cut.start : cut.stop])
+        cut = slice(self._cut.start if index == 0 else 0, self._cut.stop if index == len(self) - 1 else None)
+        return document if cut == WHOLE else Excerpt(document.__getitem__, range(len(document))[cut])
 
     def document_at(self, position: int) -> int:
         """Return the index of the document that holds token `position` of the concatenated corpus."""
@@ -106,10 +100,8 @@ class Corpus:
         """
         counts = [max(1, round(len(self) * share / sum(shares))) if share else 0 for share in shares[1:]]
         if sum(counts) >= len(self):
-            raise MastercopyError(
-                f"--split leaves none of {name}'s {len(self)} document(s) for training. A document is a line "
-                "of text or a row. Use --split 1,0,0 to train on all."
-            )
+            problem = f"--split leaves none of {name}'s {len(self)} document(s) for training"
+            raise MastercopyError(f"{problem}. A document is a line of text or a row. {_TRAIN_ON_ALL}")
         return self._parts([self._start_of(index) for index in np.cumsum([0, len(self) - sum(counts), *counts])])
 
     def split_by_tokens(self, shares: Sequence[float], name: str = "the corpus") -> list["Corpus | None"]:
@@ -120,7 +112,7 @@ class Corpus:
             wanted = max(least, round(self.size * share / sum(shares))) if share else 0
             if wanted and borders[0] - wanted < 2:
                 problem = f"--split leaves none of {name}'s {self.size} tokens for training"
-                raise MastercopyError(f"{problem}. Use --split 1,0,0 to train on all.")
+                raise MastercopyError(f"{problem}. {_TRAIN_ON_ALL}")
             position = borders[0] - wanted
             slack = max(_NEAR * wanted, least)
             borders.insert(0, self._border_near(position, slack, borders[0] - least) if wanted else position)
@@ -142,9 +134,9 @@ class Corpus:
         first, last = self.document_at(start), self.document_at(stop - 1)
         ends = self.ends[first : last + 1]
         is_cut = stop < ends[-1]
-        if start or is_cut:  # the test spares a large corpus a copy of its `ends`
+        if start or is_cut:  # otherwise a large corpus is spared a copy of `ends`
             ends = np.minimum(ends, stop + 1) - start
-        cut = Cut(start - self._start_of(first), stop - self._start_of(last) if is_cut else None)
+        cut = slice(start - self._start_of(first), stop - self._start_of(last) if is_cut else None)
         return Corpus(self._files, self._subset[first : last + 1], ends, cut)
 
 

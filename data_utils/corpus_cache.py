@@ -26,8 +26,9 @@ from mastercopy.storage.disk import CHECKSUM, ChecksummedFile, checksum, make_pr
 
 _LAYOUT_VERSION = 1
 _CHARACTERS_AT_ONCE = 1 << 20
+_CACHE_ENTRY = re.compile(r"[0-9a-f]{32}|^\.")  # the cache names every file by a hash, or hides it
 
-Parts = Iterator[tuple[NDArray[np.int32], NDArray[np.int64]]]  # tokens, with the places in them where documents end
+Parts = Iterator[tuple[NDArray[np.int32], NDArray[np.int64]]]  # tokens, and where documents end
 
 
 @dataclass(frozen=True)
@@ -87,7 +88,7 @@ def tokenised(
         key = _digest(_content_hash(paths, root), tokenizer.fingerprint, *reading)
         if (cached := _open(root / key, verify)) is None:
             with locking.file_lock(root / f"{key}.lock", math.inf):
-                existed = (root / key).exists()  # asked first, as a process without a lock may publish it meanwhile
+                existed = (root / key).exists()  # checked first: another process may publish the entry
                 cached = _open(root / key, verify)
                 if existed and cached is None:
                     if (root / key / "whole").exists():
@@ -104,15 +105,12 @@ def tokenised(
 def _private_folder(cache: Path) -> Path:
     """Return a folder in the cache that only this user can enter, since tokens give their text away."""
     folder = cache / "corpora"
-    if folder.exists() and not _is_own_cache(folder):
-        folder = cache / f"corpora-{os.getuid()}"
+    if folder.exists():
+        is_own = folder.stat().st_uid == os.getuid()
+        if not (is_own and all(map(_CACHE_ENTRY.search, os.listdir(folder)))):
+            folder = cache / f"corpora-{os.getuid()}"
     make_private(folder)
     return folder
-
-
-def _is_own_cache(folder: Path) -> bool:
-    """Return whether a folder is this user's, and holds only what the cache names by a hash."""
-    return folder.stat().st_uid == os.getuid() and all(re.search(r"[0-9a-f]{32}|^\.", n) for n in os.listdir(folder))
 
 
 def _digest(*parts: object) -> str:
@@ -141,7 +139,6 @@ def _content_hash(paths: list[Path], root: Path) -> str:
 
 
 def _in_batches(documents: Iterable[str]) -> Iterator[list[str]]:
-    """Yield the documents in batches of about a million characters."""
     batch = []
     size = 0
     for document in documents:

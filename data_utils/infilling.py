@@ -18,7 +18,7 @@ _STEP, _TEXT, _SPANS = range(3)  # independent random streams
 
 @dataclass(frozen=True)
 class Objectives:
-    """The flags, under their own names, that set the mix of pretraining objectives and how spans are masked."""
+    """The flags that set the mix of pretraining objectives, and how spans are masked."""
 
     seq_length: int
     bert_prob: float
@@ -132,7 +132,7 @@ class BlankInfilling:
         return samples
 
     def _long_span(self, numbers: range, crop: int | None, size_draw: float) -> int:
-        """Return the length of a step's long span, which lies between a share of its shortest text and its longest."""
+        """Size a step's long span, between a share of its shortest text and its longest text."""
         if (numbers, crop) not in self._lengths:  # cached, since each microbatch of the step needs these
             self._lengths = {(numbers, crop): [len(text) for each in numbers for text in self._texts(each, crop)]}
         lengths = self._lengths[numbers, crop] or [0]

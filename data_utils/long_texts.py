@@ -7,10 +7,10 @@ That shows that neither edge reaches the middle, and where the middle is in both
 
 from collections.abc import Callable, Iterator
 
-WINDOW = 1 << 20  # the most characters that a tokenizer gets at once; the next three are in characters too
-_OVERLAP = 1 << 12
-_MOST_SHIFTS = 1 << 8  # the length of the longest token that repeats, as in a run of dashes
-_MOST_TRIMMED = 16
+WINDOW = 1 << 20  # the most characters that a tokenizer gets at once
+_OVERLAP = 1 << 12  # characters
+_MOST_SHIFTS = 1 << 8  # characters in the longest token that repeats, as in a run of dashes
+_MOST_TRIMMED = 16  # characters
 _FEW_IDS = 8
 
 Encode = Callable[[str], list[int]]
@@ -24,7 +24,7 @@ def encode_in_windows(encode: Encode, text: str, start: int, stop: int) -> Itera
     """Yield `encode(text[start:stop])` in parts. A window that cannot be joined to the next one is doubled."""
     end = min(start + WINDOW, stop)
     ids = encode(text[start:end])
-    done = 0  # how many of the window's first ids the earlier parts stand for
+    done = 0  # how many of this window's ids were already yielded
     while end < stop:
         if found := _find_overlap(encode, text[start:end], ids):
             characters, overlap = found

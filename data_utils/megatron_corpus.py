@@ -1,4 +1,4 @@
-"""Training on a Megatron pair in place. Its index names no tokenizer, so a sample is checked against the run's."""
+"""Training on Megatron's .bin and .idx pairs. A sample is checked against the run's tokenizer."""
 
 from collections import Counter
 from dataclasses import dataclass, replace
@@ -15,10 +15,10 @@ from mastercopy.runtime import ranks
 
 _SAMPLES = 128  # the check reads this many windows, and as many ends of documents
 _WINDOW = 256
-_FEWEST_ENDINGS = 8  # this many documents must end in another id for it to count as the corpus's end token
+_FEWEST_ENDINGS = 8  # an unknown id counts as an end token only if this many documents end in it
 _EDGE = 3  # tokens at each end of a window, where it may cut a word or a character
 _MOST_RETOKENISED = 0.01
-_LEAST_SKEW = 20  # natural text has its commonest token at least this many times as often as its median one
+_LEAST_SKEW = 20  # in natural text, the commonest token is this many times as common as the median
 _UNKNOWN_PIECE = "\u2047"  # SentencePiece's text for a character that it lacks
 _REMEDY = "Give the --tokenizer-type and --tokenizer-model-type that it was made with"
 
@@ -62,9 +62,8 @@ def open_indexed(prefix: str, tokenizer: Tokenizer, judge_vocabulary: bool = Tru
         _judge_vocabulary(prefix, texts, tokenizer, has_foreign_end)
     if has_foreign_end:
         ends_in = f"the documents of {prefix} end in id {end_token}, which is not the tokenizer's end token"
-        ranks.warn_once(
-            f"{ends_in}, {tokenizer['eos']}, and is read as that. Check that the tokenizer is the right one."
-        )
+        advice = "Check that the tokenizer is the right one"
+        ranks.warn_once(f"{ends_in}, {tokenizer['eos']}, and is read as that. {advice}.")
     digest = xxhash.xxh3_128(ends.data)
     digest.update(np.concatenate(windows).data)
     end = tokenizer["eos"] if end_token is None else end_token

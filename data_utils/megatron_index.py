@@ -54,7 +54,7 @@ def _is_indexed(path: str) -> bool:
 
 
 def map_pair(prefix: str) -> tuple[np.ndarray, NDArray[np.int64]]:
-    """Check a pair's whole index. Return its ids, mapped in place, and where each document that has any ends."""
+    """Check a pair's whole index. Return its mapped ids, and where each non-empty document ends."""
     index, data = (Path(prefix + suffix) for suffix in _SUFFIXES)
     try:
         id_type, lengths, offsets, firsts = _map_index(index)
@@ -63,9 +63,8 @@ def map_pair(prefix: str) -> tuple[np.ndarray, NDArray[np.int64]]:
         size = data.stat().st_size
         if size != needed:
             problem = "is cut short" if size < needed else "is longer than its index says"
-            raise MastercopyError(
-                f"{data} {problem}: it has {size:,} bytes, and {index} lists {needed:,}. {_COPY_AGAIN}"
-            )
+            sizes = f"it has {size:,} bytes, and {index} lists {needed:,}"
+            raise MastercopyError(f"{data} {problem}: {sizes}. {_COPY_AGAIN}")
         if not needed:
             raise MastercopyError(f"the corpus {prefix} holds no text.")
         return np.asarray(np.memmap(data, id_type, "r")), _document_ends(index, ends, firsts)
@@ -100,9 +99,8 @@ def _map_index(index: Path) -> tuple[np.dtype, np.ndarray, np.ndarray, np.ndarra
         raise MastercopyError(f"{index} is of a multimodal corpus, which is not read. Give one of text alone.")
     if size != needed:
         problem = "is cut short" if size < needed else "is damaged"
-        raise MastercopyError(
-            f"{index} {problem}: it has {size:,} bytes, and its header needs {needed:,}. {_COPY_AGAIN}"
-        )
+        sizes = f"it has {size:,} bytes, and its header needs {needed:,}"
+        raise MastercopyError(f"{index} {problem}: {sizes}. {_COPY_AGAIN}")
     body = np.asarray(np.memmap(index, np.uint8, "r"))[_HEADER.size :]
     lengths, offsets, firsts = np.split(body, [4 * sequences, 12 * sequences])
     return np.dtype(_ID_TYPES[code]), lengths.view("<i4"), offsets.view("<i8"), firsts.view("<i8")

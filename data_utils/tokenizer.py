@@ -66,7 +66,7 @@ class Tokenizer:
         own = vocabulary if isinstance(vocabulary, HuggingFaceVocabulary) else None
         self.commands = {"eos": own.end_ids[0]} if own else self._base_commands()
         self._add_commands()
-        self.start_ids = own.start_ids if own and not spec.block_lm else []  # they begin a left-to-right text
+        self.start_ids = own.start_ids if own and not spec.block_lm else []  # such as Llama's BOS
         self.marks_start = bool(own and own.marks_start)  # whether `continuing` changes any ids
         self.end_ids = own.end_ids if own else [self["eos"]]  # generation stops at any of these; eos is first
         strings = _COMMAND_TEXT | ({"eos": "[PAD]"} if spec.type == BERT else {})
@@ -78,12 +78,12 @@ class Tokenizer:
 
     @property
     def has_robertas_vocabulary(self) -> bool:
-        """Return whether the vocabulary begins as RoBERTa's, in its own spelling or in that of our export."""
+        """Whether the vocabulary is RoBERTa's, as RoBERTa spells it or as an export does."""
         return self.spec.type == BPE and self.pieces[:3] in (["<s>", "<pad>", "</s>"], ["[CLS]", "<pad>", "[SEP]"])
 
     @property
     def never_generated(self) -> tuple[int, ...]:
-        """Return the ids to ban. Hugging Face's glm-10b-chinese has the row of eop for gMASK too, so the two tie."""
+        """The ids to ban. Hugging Face's glm-10b-chinese gives gMASK the same row as eop."""
         may_tie = self.spec.type == CHINESE and self.spec.fix_command_token and self.spec.task_mask
         return (self["gMASK"],) if may_tie else ()
 
@@ -213,7 +213,6 @@ class Tokenizer:
 
     @cached_property
     def fingerprint(self) -> str:
-        """Return a hash of the tokenizer's type, command ids and vocabulary."""
         return xxhash.xxh3_128_hexdigest(repr((self.spec.type, self.command_ids)).encode() + self.vocabulary.data)
 
     def record(self) -> dict[str, Any]:

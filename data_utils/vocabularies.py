@@ -1,4 +1,4 @@
-"""The base vocabularies: WordPiece, byte-level BPE, SentencePiece, plain bytes, and a Hugging Face model's own."""
+"""The base vocabularies: WordPiece, byte-level BPE, SentencePiece, bytes, or a model's own."""
 
 import json
 from collections.abc import Callable, Sequence
@@ -36,7 +36,7 @@ class Vocabulary(Protocol):
         """Return the string of each id."""
 
     def encode(self, texts: Sequence[str], continuing: bool = False) -> list[list[int]]:
-        """Return the ids of texts. Those that are `continuing` are later pieces of a text, and not its start."""
+        """Return each text's ids. With `continuing`, the texts follow other tokens."""
 
     def decode(self, ids: Sequence[int]) -> str: ...
 
@@ -97,7 +97,7 @@ class HuggingFaceVocabulary:
         if _TOKENIZER not in self.files:
             remedy = "Transformers writes one: AutoTokenizer.from_pretrained(folder).save_pretrained(folder)"
             raise MastercopyError(f"it holds no {_TOKENIZER}. {remedy}.")
-        if _GENERATION not in self.files and (config := read("config.json")):  # where Transformers then looks
+        if _GENERATION not in self.files and (config := read("config.json")):  # Transformers' fallback
             ids = {key: value for key, value in parse_json(config, "config.json").items() if key.endswith("_token_id")}
             self.files[_GENERATION] = json.dumps(ids).encode()
         self.data = self.files[_TOKENIZER]
@@ -107,16 +107,12 @@ class HuggingFaceVocabulary:
         self._continuing = tokenizers.Tokenizer.from_str(json.dumps(description | stages))
         self.stages = {"opening": {stage: description.get(stage) for stage in _STAGES}, "continuing": stages}
         self.marks_start = self.encode(["a"]) != self.encode(["a"], continuing=True)
-        self.start_ids = self._find_start_ids()
+        sample = self._opening.encode("a")  # its leading special tokens, such as BOS, start every text
+        self.start_ids = sample.ids[: [*sample.special_tokens_mask, 0].index(0)]
         self.end_ids = self._find_end_ids()
 
     def _json(self, name: str) -> dict[str, Any]:
         return parse_json(self.files[name], name) if name in self.files else {}
-
-    def _find_start_ids(self) -> list[int]:
-        """Return the tokens that the tokenizer puts before every text, such as Llama's BOS."""
-        encoding = self._opening.encode("a")
-        return encoding.ids[: [*encoding.special_tokens_mask, 0].index(0)]
 
     def _find_end_ids(self) -> list[int]:
         """Return the token that ends a text, and after it any others at which generation stops."""
@@ -162,7 +158,7 @@ def _without_added_space(stage: Any) -> Any:
 
 
 def stored_vocabulary(kind: str, read: Callable[[str], bytes | None]) -> Vocabulary | None:
-    """Rebuild a vocabulary from the files that a checkpoint keeps. Return None if `read` does not find them."""
+    """Rebuild a vocabulary from a checkpoint's files, or return None if `read` finds none."""
     if kind == BYTE:
         return _Bytes()
     data = read(FILE_NAMES[kind])
@@ -206,7 +202,7 @@ def _models_own(name: str | None) -> Vocabulary:
 
 
 def kind_for_gpt2(name: str) -> str:
-    """Return the kind of tokenizer that reads a GPT-2's folder: GPT-2's, unless the folder has another of its own."""
+    """Return the kind of tokenizer for a GPT-2's folder, which may hold another than GPT-2's."""
     path = model_file(name, FILE_NAMES[BPE])
     with suppress(Exception):  # the tokenizers library raises bare Exception, which `find_vocabulary` reports
         return HUGGING_FACE if path and not _is_byte_level(tokenizers.Tokenizer.from_file(str(path))) else BPE

@@ -49,7 +49,6 @@ class CausalSampler:
     at_every_end_token: bool = False  # whether it is also split at end tokens inside a document
 
     def window(self, number: int) -> list[Sample]:
-        """Return the samples of the window with this number."""
         eos = self.tokenizer["eos"]
         count = -(-self.corpus.size // self.length)  # rounded up
         epoch, index = divmod(number, count)
@@ -91,9 +90,9 @@ class DocumentSampler:
         while room > 1:
             document = self.corpus.document(self.corpus.document_at(int(rng.integers(self.corpus.size))))
             fits = len(document) + 2 <= room
-            start = (
-                0 if fits or parts else window_start(document, room - 1, self.tokenizer, rng, self.non_sentence_start)
-            )
+            start = 0
+            if not (fits or parts):
+                start = window_start(document, room - 1, self.tokenizer, rng, self.non_sentence_start)
             framed = ids(np.concatenate([[cls], document[start : start + room], [eos]]))
             parts.append(truncate_at_sentence(framed, room, self.tokenizer))
             room -= len(parts[-1])

@@ -22,8 +22,8 @@ from ops.dispatch import gradient_norms
 def gradient_norm(parameters: Iterable[Tensor], norm_type: float = 2) -> Tensor:
     """Return the gradient norm of the whole model, which is the same on all of its ranks.
 
-    Every shard of a split parameter counts, and the first rank's copy of a replica.
-    It is a float64 tensor beside the gradients, so that the caller decides when to wait for it.
+    Every shard of a split parameter counts, but only the first rank's copy of a replica.
+    The result is a float64 tensor beside the gradients, so that the caller decides when to wait for it.
     """
     trained: list[Any] = [parameter for parameter in parameters if parameter.grad is not None]
     if not trained:
@@ -78,7 +78,6 @@ def accumulate(weights: Iterable[Tensor]) -> None:
 
 
 def set_sum(weight: Tensor, total: Tensor | None) -> None:
-    """Store the weight's fp32 gradient sum, or clear it with None."""
     note(weight, gradient_sum=total)
 
 

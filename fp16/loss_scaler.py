@@ -1,11 +1,10 @@
 """Loss scaling, which keeps small gradients from underflowing in fp16."""
 
 from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
-
-INITIAL_SCALE = 2**16
 
 
 class LossScaler:
@@ -28,7 +27,6 @@ class LossScaler:
         self.consecutive_overflows = self.consecutive_overflows + 1 if overflow else 0
 
     def backward(self, loss: Tensor, retain_graph: bool = False) -> None:
-        """Backpropagate the scaled loss."""
         (loss * self.cur_scale).backward(retain_graph=retain_graph)
 
     def state_dict(self) -> dict[str, Any]:
@@ -38,6 +36,7 @@ class LossScaler:
         """Do nothing, since a fixed scale comes from the settings."""
 
 
+@dataclass(eq=False)
 class DynamicLossScaler(LossScaler):
     """A loss scale that falls on overflow, and rises after `scale_window` steps in a row without one.
 
@@ -45,22 +44,16 @@ class DynamicLossScaler(LossScaler):
     with `consecutive_hysteresis`, after every step without overflow.
     """
 
-    def __init__(
-        self,
-        init_scale: float = INITIAL_SCALE,
-        scale_factor: float = 2.0,
-        scale_window: float = 1000,
-        min_scale: float = 1,
-        delayed_shift: int = 1,
-        consecutive_hysteresis: bool = False,
-    ) -> None:
-        super().__init__(max(init_scale, min_scale))
-        self.scale_factor = scale_factor
-        self.scale_window = scale_window
-        self.min_scale = min_scale
-        self.delayed_shift = delayed_shift
-        self.consecutive_hysteresis = consecutive_hysteresis
-        self.cur_hysteresis = delayed_shift
+    init_scale: float = 2**16
+    scale_factor: float = 2.0
+    scale_window: float = 1000
+    min_scale: float = 1
+    delayed_shift: int = 1
+    consecutive_hysteresis: bool = False
+
+    def __post_init__(self) -> None:
+        super().__init__(max(self.init_scale, self.min_scale))
+        self.cur_hysteresis = self.delayed_shift
         self.clean_steps = 0
 
     def update_scale(self, overflow: bool) -> None:

@@ -116,7 +116,7 @@ class FP16_Optimizer(OptimizerWrapper):
         for (_, master), grad in zip(self._pairs, take_gradients(self.weights), strict=True):
             master.grad = grad
         masters = self._masters()
-        norm = gradient_norm(masters)  # it comes first, so that it sees an overflow in any rank's copy of a replica
+        norm = gradient_norm(masters)  # before sharing, which would hide another rank's overflow
         replicas.share([each.grad for each in masters if each.grad is not None and replicas.is_replica(each)])
         return norm
 

@@ -15,7 +15,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from mastercopy.runtime.device import current_device
 
 _group: Any = None
-# For each replica that is provided for: the handle of its hook, or None if its optimizer shares its gradient.
+# Maps a replica to the handle of its hook, or to None if its optimizer shares its gradient.
 _hooks = WeakIdKeyDictionary()
 
 
@@ -50,7 +50,7 @@ def share(grads: Sequence[Tensor]) -> None:
 def share_in_backward(parameters: Iterable[Tensor]) -> None:
     """Have the backward pass share the gradient of each replica that none of our optimizers trains.
 
-    That serves any optimizer or engine that a script builds itself, at the price of a broadcast for each tensor.
+    This works with a script's own optimizer or engine, and costs a broadcast for each tensor.
     """
     if _group is None:
         return

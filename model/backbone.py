@@ -13,15 +13,12 @@ from ops.dispatch import dropout
 
 @dataclass(frozen=True)
 class LoraConfig:
-    """The low-rank adapters of a model."""
-
     rank: int
     alpha: float
     layers: tuple[str, ...]  # the adapted layers of each block, by their names inside the block
 
     @staticmethod
     def recorded(model: Mapping[str, Any]) -> "LoraConfig | None":
-        """Return the adapters of a model's config, as a checkpoint records it."""
         lora = model.get("lora")
         return LoraConfig(lora["rank"], lora["alpha"], tuple(lora["layers"])) if lora else None
 
@@ -40,7 +37,6 @@ class PromptConfig:
 
     @staticmethod
     def recorded(model: Mapping[str, Any]) -> "PromptConfig | None":
-        """Return the prompt of a model's config, as a checkpoint records it."""
         return PromptConfig(**model["prompt"]) if model.get("prompt") else None
 
     @property
@@ -105,7 +101,7 @@ class RunOptions:
 class Origin:
     """Where a model's weights came from."""
 
-    loaded: set[str] = field(default_factory=set)  # the tensors that have values, which a second checkpoint may lack
+    loaded: set[str] = field(default_factory=set)  # a second checkpoint may lack these tensors
     drawn: set[str] = field(default_factory=set)  # those loaded tensors that no checkpoint held
     base_model: str | None = None  # the Hugging Face model whose weights these are, apart from LoRA's
 
@@ -124,7 +120,7 @@ class Backbone(nn.Module):
     With a classifier head it returns the head's logits. Otherwise the batch decides: the logits of its `label_ids` if
     it has some, else the log-probabilities of its `targets` or their summed loss, else the logits of all words.
 
-    The head's layers sit beside the others, so that those have the same names with and without it.
+    The head's layers are direct children, so that adding a head renames no other layer.
     """
 
     def __init__(self, config: ModelConfig, options: RunOptions) -> None:
@@ -150,6 +146,6 @@ class Backbone(nn.Module):
 
 
 def origin_of(module: nn.Module) -> Origin | None:
-    """Return the origin of one of our models, even inside PEFT's wrapper. A script's own kind of model has none."""
+    """Return a `Backbone`'s origin, even inside PEFT's wrapper. Other models have none."""
     origin = getattr(module, "origin", None)
     return origin if isinstance(origin, Origin) else None

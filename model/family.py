@@ -41,7 +41,7 @@ def read_config(files: HuggingFaceFiles) -> dict[str, Any]:
 
 
 class HuggingFaceModel(Source):
-    """A Hugging Face model as a source of weights. Each family's subclass maps its names and its config to ours."""
+    """A Hugging Face model as a source of weights. Each family maps its names and its config."""
 
     kind = "Hugging Face model"
 
@@ -59,14 +59,14 @@ class HuggingFaceModel(Source):
 
     @abstractmethod
     def our_name(self, theirs: str) -> str | None:
-        """Return our name for one of their tensors, or None if our model has no use for it."""
+        """Return this trainer's name for a tensor in the files, or None if it is not needed."""
 
     @abstractmethod
     def describe(self, config: dict[str, Any]) -> dict[str, Any]:
         """Return the model's shape and tokenizer, as the JSON of a `RunRecord`."""
 
     def is_transposed(self, name: str) -> bool:
-        """Return whether the files hold the transpose of our tensor `name`."""
+        """Return whether the files store this tensor transposed."""
         return False
 
     def describe_tokenizer(self, kind: str, usual_vocabulary: str) -> dict[str, Any]:
@@ -86,8 +86,8 @@ class Family(ABC):
     name: str  # what messages call the family
     flag_value: str | None = None  # the value of --model-family that starts a new model of this family
     is_encoder = False  # an encoder predicts no tokens, so it cannot pretrain, answer a cloze or generate
-    own_flags: Sequence[str] = ()  # of the flags that need `Fact.FAMILY_READS_IT`, those that it follows
-    can_fill_blanks = False  # whether --block-lm can turn it into a GLM
+    own_flags: Sequence[str] = ()  # the `Fact.FAMILY_READS_IT` flags that this family reads
+    can_fill_blanks = False  # whether --block-lm can turn the model into a GLM
     matrix_layers: tuple[type[nn.Module], ...]  # the layers whose weights are drawn at random
     norm_layers: tuple[type[nn.Module], ...]  # the layers whose weights start at one, and do not decay
     position_tables: Sequence[str] = ()  # the tensors that grow with --max-position-embeddings
@@ -106,12 +106,11 @@ class Family(ABC):
         """Count the operations in the matrix products of one forward and backward pass."""
 
     def framing(self, tokenizer: Tokenizer) -> Framing:
-        """Return the object that frames every input of a model with this tokenizer."""
         return Framing(tokenizer)
 
-    def typed_config(self, json: dict[str, Any]) -> TransformersConfig:
+    def typed_config(self, config: dict[str, Any]) -> TransformersConfig:
         """Read the config.json that a checkpoint records. The result becomes `ModelConfig.family_config`."""
-        return TransformersConfig(json)
+        return TransformersConfig(config)
 
     def new_config(self, args: Settings, config: ModelConfig) -> ModelConfig:
         """Complete the config of a model that starts afresh, from the family's own flags."""

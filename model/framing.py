@@ -53,7 +53,7 @@ class Framing:
         return self.tokenizer.end_ids
 
     def shared_positions(self, length: int) -> int:
-        """Return how many positions a prompt of this length takes from its span, or such a span from its prompt."""
+        """Return how many positions a prompt or a span of this length takes from the other."""
         return length
 
     def advanced(self, step: PackedBatch, moving: Tensor) -> PackedBatch:
@@ -86,7 +86,7 @@ class Framing:
         return len(self.tokenizer.start_ids) or int(begins_with_blank)
 
     def cloze_sample(self, before: Ids, answer: Ids, after: Ids, scores_end: bool, scores_after: bool) -> Sample:
-        """Score an answer in a blank. The flags allow scoring its end token, or the text after it, if the model can."""
+        """Score an answer in a blank, and if asked and possible its end token or the text after."""
         context = ids(self.tokenizer.started(before.tolist()) or [self.tokenizer["eos"]])
         return Sample.left_to_right(np.concatenate([context, answer, after if scores_after else ids([])]), len(context))
 

@@ -26,7 +26,7 @@ from mpu.random import derive_seed
 class AdaptedSource(Source):
     """A pretrained source with the changes that the `live` model needs. `changes` describes them.
 
-    Any other difference is left as it is, for strict loading to refuse.
+    Strict loading refuses any other difference.
     """
 
     def __init__(self, source: Source, live: LiveState, seed: int, copy_positions: bool) -> None:
@@ -56,16 +56,17 @@ class AdaptedSource(Source):
         for name in (*self._family.position_tables, *(self._family.word_tables if live.module.tokenizer else ())):
             if name in self.tensors and name in live.tensors:
                 self._grow(name)
+        self.adds_untrained_values = any(source.tensors.get(name) != info for name, info in self.tensors.items())
 
     def _swap(self, prefixes: str | tuple[str, ...]) -> tuple[dict[str, TensorInfo], dict[str, TensorInfo]]:
-        """List the model's tensors of these prefixes in place of the source's. Return the source's and the model's."""
+        """Replace the source's tensors under these prefixes by the model's. Return both sets."""
         old = {name: self.tensors.pop(name) for name in list(self.tensors) if name.startswith(prefixes)}
         new = {name: info for name, info in self._live.tensors.items() if name.startswith(prefixes)}
         self.tensors |= new
         return old, new
 
     def _replace_head(self) -> list[str]:
-        """List the model's head in place of the source's, and return its tensors that must be drawn afresh."""
+        """Replace the source's head by the model's. Return the tensors that must be drawn."""
         old, new = self._swap(HEAD_PREFIXES)
         if unused := [name for name in old if new.get(name) != old[name]]:
             self.changes.append(f"left out the old head: {', '.join(unused)}")
@@ -100,11 +101,6 @@ class AdaptedSource(Source):
             self.tensors[name] = self._live.tensors[name]
             self.grown.append(name)
             self.changes.append(f"grew {name} from {old[0]} to {new[0]} rows")
-
-    @property
-    def adds_values(self) -> bool:
-        """Whether any value does not come from the source, and so is untrained."""
-        return any(self._source.tensors.get(name) != info for name, info in self.tensors.items())
 
     def read(self, name: str) -> Tensor:
         shape = self.tensors[name].shape
@@ -142,7 +138,8 @@ def load_initial_weights(live: LiveState, source: Source, args: Settings) -> Non
     origin.drawn = adapted.drawn
     origin.base_model = _base_model(source, adapted, module.config)
     ranks.log("; ".join([f"Loaded the weights of {source.location} ({source.kind})", *adapted.changes]) + ".")
-    if adapted.adds_values and (args.program in (GENERATE, PREDICT) or (args.program == FINETUNE and not args.epochs)):
+    trains_nothing = args.program in (GENERATE, PREDICT) or (args.program == FINETUNE and not args.epochs)
+    if adapted.adds_untrained_values and trains_nothing:
         ranks.warn("what was added to the model is untrained, and nothing trains it: results that use it mean little.")
     elif frozen := [name for name in adapted.grown if name in live.frozen]:
         ranks.warn(f"what was added to {some_of(frozen)} is frozen, and stays untrained. Train it in full first.")
@@ -151,7 +148,7 @@ def load_initial_weights(live: LiveState, source: Source, args: Settings) -> Non
 
 
 def _base_model(source: Source, adapted: AdaptedSource, config: ModelConfig) -> str | None:
-    """Return the Hugging Face model on which a LoRA run's adapters work, if it trains on one that is unchanged."""
+    """Return the Hugging Face model under a LoRA run's adapters, if that model is unchanged."""
     record = RunRecord.of(source)
     has_same_config = ((record.model or {}).get("encoder") or {}) == config.family_config.json
     if not (config.lora and has_same_config) or adapted.grown or adapted.merges_adapter:

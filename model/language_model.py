@@ -14,6 +14,8 @@ from ops.dispatch import PackedAttention, attention
 from ops.output_loss import TiedGradient
 from ops.packed_attention import AttentionBackend, PaddedAttention, prefix_mask
 
+Positions = tuple[Tensor, Tensor]  # each [tokens]: the positions, and a GLM's block positions
+
 
 class LanguageModel(Backbone):
     """A word table, a family's transformer, and an output layer. Its weights are zeros until drawn or loaded."""
@@ -25,14 +27,9 @@ class LanguageModel(Backbone):
         return self.input_table()
 
     def transform(
-        self,
-        embeddings: Tensor,
-        positions: Tensor,
-        block_positions: Tensor,
-        backend: AttentionBackend,
-        indices: Tensor | None = None,
+        self, words: Tensor, positions: Positions, backend: AttentionBackend, indices: Tensor | None
     ) -> Tensor:
-        """Turn embeddings, [tokens, hidden_size], into the final hidden states of all tokens or those at `indices`."""
+        """Turn word embeddings, [tokens, hidden_size], into the final states at `indices`, or all."""
         raise NotImplementedError
 
     def add_prompt(self) -> None:
@@ -58,7 +55,7 @@ class LanguageModel(Backbone):
         embeddings, label_embeddings = self.input_table()(ids, tie).tensor_split([len(batch.tokens)])
         embeddings = self._with_prompt(embeddings, batch.prompt_places)
         backend = cache or PackedAttention(batch.sequences)
-        hidden = self.transform(embeddings, batch.positions, batch.block_positions, backend, batch.scored)
+        hidden = self.transform(embeddings, (batch.positions, batch.block_positions), backend, batch.scored)
         if self.config.num_classes is not None:
             return ModelOutput(logits=self.classify(hidden))
         if batch.label_ids is not None:
@@ -99,7 +96,7 @@ class PaddedModel(LanguageModel):
         places = None if prompt_pos is None else self._places(prompt_pos, shape)
         embeddings = self._with_prompt(self.input_table()(input_ids.flatten()), places)
         backend = PaddedAttention(attention, shape, visible)
-        hidden = self.transform(embeddings, positions.flatten(), block_positions.flatten(), backend)
+        hidden = self.transform(embeddings, (positions.flatten(), block_positions.flatten()), backend, None)
         return (self.output_table().parallel_logits(hidden).unflatten(0, shape),)
 
     def _places(self, prompt_pos: Tensor, shape: torch.Size) -> Tensor:

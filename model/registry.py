@@ -19,10 +19,6 @@ FAMILIES |= dict.fromkeys(("bert", "roberta"), BertFamily())
 FAMILIES |= dict.fromkeys(LLAMA_TYPES, LlamaFamily())
 
 
-def family_named(flag_value: str) -> Family:
-    return next(family for family in FAMILIES.values() if family.flag_value == flag_value)
-
-
 def family_of(config: ModelConfig | Mapping[str, Any]) -> Family:
     """Return the family of a model's config, or of the same config as a checkpoint records it."""
     model_type = model_type_of(config)

@@ -20,7 +20,7 @@ from mastercopy.runtime import ranks
 from model.backbone import LoraConfig, ModelConfig, PromptConfig, RunOptions
 from model.family import Family
 from model.framing import Framing
-from model.registry import config_from_record, family_named, family_of
+from model.registry import FAMILIES, config_from_record, family_of
 
 _EVERY_LAYER = ("all", "all-linear")
 
@@ -50,15 +50,13 @@ class ModelSpec:
         return self.family.framing(self.tokenizer)
 
     def with_head(self, num_classes: int | None) -> "ModelSpec":
-        """Return the same model with a classifier head of that many outputs, or with none."""
         return replace(self, config=replace(self.config, num_classes=num_classes))
 
     def with_prompt(self, prompt: PromptConfig | None) -> "ModelSpec":
-        """Return the same model with that continuous prompt, or with none."""
         return replace(self, config=replace(self.config, prompt=prompt))
 
     def room_beside(self, length: int) -> int:
-        """Return the positions that are left for a prompt's span, or a span's prompt, if the other has this length."""
+        """Return the positions that a prompt of this length leaves its span, or the reverse."""
         return self.config.max_position_embeddings - self.framing.shared_positions(length)
 
     def run_options(self, args: Settings) -> RunOptions:
@@ -112,8 +110,7 @@ def resolve_model_spec(
         if source:
             config = _recorded_config(args, source, record.model or {}, may_change=source is not continued)
         else:
-            _refuse_forgotten_model(args, sources)
-            config = _new_config(args)
+            config = _new_config(args, sources)
         config = _with_tuning(args, config, source if source is continued else None)
         tokenizer = _tokenizer(args, config.block_lm, source) if needs_tokenizer or record.tokenizer else None
         config = replace(config, vocab_size=_vocabulary_rows(args, config, source, tokenizer))
@@ -142,13 +139,6 @@ def _padding(args: Settings, record: RunRecord) -> tuple[bool, int | None]:
     return bool(record.from_2021 and not args.epochs), args.src_seq_length
 
 
-def _refuse_forgotten_model(args: Settings, sources: Sequence[Source]) -> None:
-    needs_training = args.program == FINETUNE or (args.program == PRETRAIN and args.lora_rank)
-    if needs_training and not sources and args.explicit.isdisjoint(("num_layers", "hidden_size")):
-        remedy = "Give a checkpoint or a Hugging Face model, or --num-layers and --hidden-size for a random one"
-        raise MastercopyError(f"--load-pretrained is missing. {remedy}.")
-
-
 def _report_unused_flags(args: Settings, config: ModelConfig, records: Sequence[RunRecord]) -> None:
     """Report the flags of the model's shape that the `records` of its sources leave without effect."""
     if not args.program:  # a user's script may read these flags itself
@@ -171,8 +161,12 @@ def _contradiction(args: Settings, name: str, source: Source, recorded: Any) -> 
     return MastercopyError(f"{problem}. Leave the flag out: the checkpoint records it.")
 
 
-def _new_config(args: Settings) -> ModelConfig:
-    family = family_named(args.model_family)
+def _new_config(args: Settings, sources: Sequence[Source]) -> ModelConfig:
+    needs_training = args.program == FINETUNE or (args.program == PRETRAIN and args.lora_rank)
+    if needs_training and not sources and args.explicit.isdisjoint(("num_layers", "hidden_size")):
+        remedy = "Give a checkpoint or a Hugging Face model, or --num-layers and --hidden-size for a random one"
+        raise MastercopyError(f"--load-pretrained is missing. {remedy}.")
+    family = next(each for each in FAMILIES.values() if each.flag_value == args.model_family)
     if args.block_lm and not family.can_fill_blanks:
         raise MastercopyError(f"--block-lm makes a GLM, and a {family.name} reads left to right. Drop one flag.")
     return family.new_config(args, _config_of_flags(args))
@@ -206,10 +200,9 @@ def _recorded_config(args: Settings, source: Source, recorded: dict[str, Any], m
     positions = config.max_position_embeddings
     if "max_position_embeddings" in args.explicit and args.max_position_embeddings > positions:
         if not may_change:
-            raise MastercopyError(
-                f"--max-position-embeddings {args.max_position_embeddings} is more than the {positions} of "
-                f"{source.location}. Only a model given to --load-pretrained can grow."
-            )
+            asked = f"--max-position-embeddings {args.max_position_embeddings}"
+            problem = f"{asked} is more than the {positions} of {source.location}"
+            raise MastercopyError(f"{problem}. Only a model given to --load-pretrained can grow.")
         positions = args.max_position_embeddings
     return family.with_positions(config, positions, args)
 
@@ -223,7 +216,7 @@ def _with_tuning(args: Settings, config: ModelConfig, continued: Source | None) 
 
 
 def check_same_tuning(args: Settings, config: ModelConfig, continued: Source) -> None:
-    """Refuse flags that give the model other adapters or another prompt than the checkpoint that it continues has."""
+    """Refuse flags that change the adapters or the prompt of the `continued` checkpoint."""
     model = RunRecord.of(continued).model or {}
     recorded = _tuning_flags(replace(config, lora=LoraConfig.recorded(model), prompt=PromptConfig.recorded(model)))
     for name, value in _tuning_flags(config).items():
@@ -371,7 +364,5 @@ def _check(args: Settings, config: ModelConfig) -> None:
         raise MastercopyError(f"--tune-prefix-layers is more than the model's {config.num_layers} layers.")
     # The default length gives way to a short position table. A length that was asked for does not.
     if args.program and "seq_length" in args.explicit and args.seq_length > config.max_position_embeddings:
-        raise MastercopyError(
-            f"--seq-length {args.seq_length} is more than the model's {config.max_position_embeddings} positions. "
-            f"{family.remedy_for_length(config)}"
-        )
+        problem = f"--seq-length {args.seq_length} is more than the model's {config.max_position_embeddings} positions"
+        raise MastercopyError(f"{problem}. {family.remedy_for_length(config)}")

@@ -22,10 +22,7 @@ InitMethod = Callable[[Tensor], Any] | None
 
 class _ParallelLayer(nn.Module):
     def _add_weight(self, shape: list[int], split: Split, init_method: InitMethod, keep_whole: bool = False) -> None:
-        """Draw the whole weight and keep this rank's shard, so that values do not depend on the layout.
-
-        Without an `init_method` it is zeros.
-        """
+        """Draw the whole weight and keep this rank's shard, so that values ignore the layout."""
         if init_method is None:
             shape[split.dim] = split.local_size
             own = torch.zeros(shape)
@@ -87,7 +84,7 @@ class VocabParallelEmbedding(_ParallelLayer):
     ) -> Tensor:
         """Return the fp32 loss of each token, or their sum. The logits of all tokens are never held at once.
 
-        Given the `tie` of the look-up that `hidden` comes from, the two build one gradient of the table.
+        Pass the `tie` that the look-up got, so that both add to one gradient of the table.
         """
         options = LossOptions(self.num_embeddings, smoothing, self._split.group, summed, compiled)
         hidden = mappings.copy_to_model_parallel_region(hidden.to(compute_dtype(self)))
@@ -185,7 +182,7 @@ def _replicated(weight: Tensor, in_region: bool) -> Tensor:
 
 
 class Linear(nn.Module):
-    """A linear layer that every rank holds whole. One that works `in_region` can have no bias."""
+    """A linear layer that every rank holds whole. With `in_region` it must have no bias."""
 
     def __init__(self, input_size: int, output_size: int, bias: bool = True, in_region: bool = False) -> None:
         super().__init__()
@@ -198,7 +195,7 @@ class Linear(nn.Module):
 
 
 class RMSNorm(nn.Module):
-    """RMSNorm over the last dimension. One that works `in_region` normalises each rank's own heads."""
+    """RMSNorm over the last dimension. With `in_region` it normalises each rank's own heads."""
 
     takes_fp32_input = True
 

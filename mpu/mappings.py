@@ -39,8 +39,6 @@ def _gather_last_dim(tensor: Tensor) -> Tensor:
 
 
 class _Mapping(torch.autograd.Function):
-    """An autograd function that applies one operation to the input, and another to the gradient."""
-
     @staticmethod
     def forward(ctx: Any, tensor: Tensor, forward_op: Collective, backward_op: Collective) -> Tensor:
         ctx.backward_op = backward_op

@@ -5,7 +5,7 @@ elements of replicated activations. A second stream, for activations that are sp
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -70,25 +70,24 @@ def model_parallel_cuda_manual_seed(seed: int) -> None:
 
 
 @contextmanager
-def _replaying(states: dict[str, Tensor], context: AbstractContextManager[Any]) -> Iterator[None]:
-    with ExitStack() as stack:
-        stack.callback(_tracker.set_states, _tracker.get_states())
-        _tracker.set_states(states)
-        stack.enter_context(context)
+def _replaying(states: dict[str, Tensor]) -> Iterator[None]:
+    present = _tracker.get_states()
+    _tracker.set_states(states)
+    try:
         yield
+    finally:
+        _tracker.set_states(present)
 
 
-def checkpoint(
-    function: Callable[..., Any], *args: Any, context: Callable[[], AbstractContextManager[Any]] = nullcontext
-) -> Any:
-    """Run `function` without keeping its activations, and again, inside `context`, in the backward pass."""
+def checkpoint(function: Callable[..., Any], *args: Any) -> Any:
+    """Run `function` without keeping its activations, and again in the backward pass."""
     if not torch.is_grad_enabled():
         return function(*args)
     states = _tracker.get_states()
     override = current_override()
 
     def run(_anchor: Tensor, *inputs: Any) -> Any:
-        with _replaying(states, context()) if torch.is_grad_enabled() else nullcontext(), override():
+        with _replaying(states) if torch.is_grad_enabled() else nullcontext(), override():
             return function(*inputs)
 
     # ZeRO-3 works only with the re-entrant kind, which needs an input with a gradient even after frozen layers.

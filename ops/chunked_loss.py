@@ -10,9 +10,7 @@ from torch import Tensor
 
 
 class LossOptions(NamedTuple):
-    """What cross-entropy needs to know beside the logits and the targets."""
-
-    vocab_size: int  # logits past it are padding
+    vocab_size: int  # logits beyond the vocabulary are padding
     smoothing: float = 0.0  # the share of each target that is spread over the vocabulary
     group: Any = None  # the ranks that each hold an equal slice of the logits
     summed: bool = False  # whether the sum over the tokens is wanted, and not each token's loss
@@ -84,7 +82,6 @@ def _gradient(
 
 @cache
 def compiled_row_kernels() -> RowKernels:
-    """Return the kernels that `torch.compile` generates, for any number of rows."""
     return RowKernels(torch.compile(_fused_statistics, dynamic=True), torch.compile(_fused_gradient, dynamic=True))
 
 

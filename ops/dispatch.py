@@ -16,38 +16,23 @@ from torch import Tensor
 
 from mastercopy.checkpoint.precision import HALF_DTYPES
 from mastercopy.live.zero import is_partitioned
-from mastercopy.runtime import ranks
-from mastercopy.runtime.device import (
-    current_device,
-    has_flash_attention,
-    has_gpu,
-    is_ampere_or_later,
-    without_cudnn_attention,
-)
+from mastercopy.runtime import device, ranks
 from ops import fused, packed_attention, reference, widened
 from ops.chunked_loss import ChunkedCrossEntropy, LossOptions, RowKernels, compiled_row_kernels, plain_row_kernels
 from ops.cpu import elementwise
 from ops.cpu.attention import LONGEST_GROUPED, GroupedAttention, TiledAttention, cpu_attention, needs_gradient
-from ops.output_loss import (
-    OutputBackend,
-    SummedLoss,
-    TiedEmbedding,
-    TiedGradient,
-    TokenLosses,
-    add_product,
-    add_rounded_product,
-)
+from ops.output_loss import LossPlan, SummedLoss, TiedEmbedding, TiedGradient, TokenLosses
 from ops.packed_attention import AttentionBackend, SequenceInfo, repeat_heads
 from ops.varlen_attention import VarlenAttention
 
 _MATRIX_UNITS = {torch.float16: ("amx_fp16",), torch.bfloat16: ("avx512_bf16", "amx_bf16")}
 _CPU_FEATURES: dict[str, Any] = dict(getattr(torch.cpu, "get_capabilities", dict)())
 _HAS_ONEDNN = platform.machine() == "x86_64" and torch.backends.mkldnn.is_available()
-# Whole steps are slower with oneDNN than with MKL, but for the few rows of decoding, as measured on Intel's AVX-512.
+# oneDNN beats MKL only on the few rows of decoding, as measured on Intel's AVX-512.
 _ONEDNN_DECODES = _HAS_ONEDNN and bool(_CPU_FEATURES.get("avx512_f")) and not _CPU_FEATURES.get("sse4a")
 _MOST_DECODED_ROWS = 12
 _CUDNN_LENGTH_STEP = 128
-_VOCABULARY_ALIGNMENT = 64  # cuBLAS's fastest kernels need the rows of the logits to start on such borders
+_VOCABULARY_ALIGNMENT = 64  # cuBLAS's fastest kernels need each row of logits aligned to this
 _CPU_CHUNK_LOGITS = 1 << 25
 _GPU_CHUNK_LOGITS = 1 << 28
 
@@ -68,7 +53,7 @@ def configure_kernels(use_reference: bool = False, allow_apex: bool = True) -> N
 
 def apex_kernel(name: str) -> Any:
     """Return Apex's kernel of that name if it is allowed and can run here, else None."""
-    return import_apex(name) if _allow_apex and has_gpu() else None
+    return import_apex(name) if _allow_apex and device.has_gpu() else None
 
 
 def adamw(may_use_apex: bool) -> Callable[..., torch.optim.Optimizer]:
@@ -82,12 +67,9 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """Compute `F.linear` in the dtype of `input`, whatever that of the weight."""
     if _use_reference:
         return reference.linear(input, weight, bias)
-    # Otherwise F.linear would keep a gathered or rounded copy of the weight until the backward pass.
-    if (
-        weight.dtype == input.dtype
-        and not is_partitioned(weight)
-        and (not input.is_cpu or _is_plain_product(input, weight))
-    ):
+    # F.linear would keep a gathered or rounded copy of a weight until the backward pass.
+    is_used_as_stored = weight.dtype == input.dtype and not is_partitioned(weight)
+    if is_used_as_stored and (not input.is_cpu or _is_plain_product(input, weight)):
         return F.linear(input, weight, bias)
     if input.dim() != 2:
         return linear(input.reshape(-1, input.shape[-1]), weight, bias).view(*input.shape[:-1], len(weight))
@@ -97,10 +79,10 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 
 
 def _is_plain_product(input: Tensor, weight: Tensor) -> bool:
-    """Return whether `_cpu_matmul` has nothing to add to a CPU's `F.linear`, which costs less to call.
+    """Return whether a CPU's `F.linear` is as fast as `_cpu_matmul`, which costs more to call.
 
-    In training the answer must not depend on the batch. The two deliver the gradients of the weight and the bias in
-    different orders, and ZeRO adds up the ranks' gradients in the order in which they arrive.
+    In training the answer must not depend on the batch: the two functions deliver the weight's and
+    the bias's gradients in different orders, and ZeRO sums the ranks' gradients as they arrive.
     """
     if input.dtype != torch.float32:
         return False
@@ -136,7 +118,7 @@ def _cpu_matmul(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tens
     if _ONEDNN_DECODES and 4 <= len(left) <= _MOST_DECODED_ROWS and right.numel() >= 1 << 19 and right.is_contiguous():
         return torch.ops.mkldnn._linear_pointwise(left, right, bias, "none", [], "")
     if bias is None and not left.is_contiguous() and _is_narrow(len(left), len(right)):
-        return F.linear(right, left).T.contiguous()  # as for the gradient of LoRA's B, which is then 4 times as fast
+        return F.linear(right, left).T.contiguous()  # 4 times as fast for the gradient of LoRA's B
     return F.linear(left, right, bias)
 
 
@@ -204,7 +186,6 @@ def dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool 
 
 
 def gelu(input: Tensor) -> Tensor:
-    """Compute GELU's tanh approximation."""
     if _use_reference:
         return reference.gelu(input)
     if input.is_cpu and torch.compiler.is_compiling():
@@ -225,16 +206,14 @@ def output_loss(
     """Return the fp32 cross-entropy of the logits `hidden @ weight.T`: each token's, or their sum."""
     if _use_reference:
         return reference.output_loss(hidden, weight, targets, options)
-    rows = _row_kernels(hidden, options)
+    plan = LossPlan(options, tie, _row_kernels(hidden, options), _CPU_CHUNK_LOGITS)
     if not hidden.is_cpu:
-        backend = OutputBackend(rows, hidden.dtype, add_product, _GPU_CHUNK_LOGITS, _VOCABULARY_ALIGNMENT)
+        plan = plan._replace(chunk_logits=_GPU_CHUNK_LOGITS, dtype=hidden.dtype, alignment=_VOCABULARY_ALIGNMENT)
     elif hidden.dtype == torch.bfloat16 and cpu_multiplies_in(hidden.dtype):  # rounded to fp16, a sum may overflow
-        backend = OutputBackend(rows, hidden.dtype, add_rounded_product, _CPU_CHUNK_LOGITS)
-    else:
-        backend = OutputBackend(rows, torch.float32, add_product, _CPU_CHUNK_LOGITS)
+        plan = plan._replace(dtype=hidden.dtype, rounds_products=True)
     if options.summed and torch.is_grad_enabled():
-        return SummedLoss.apply(hidden, weight, targets, options, backend, tie)
-    losses = TokenLosses.apply(hidden, weight, targets, options, backend, tie)
+        return SummedLoss.apply(hidden, weight, targets, plan)
+    losses = TokenLosses.apply(hidden, weight, targets, plan)
     return losses.sum() if options.summed else losses
 
 
@@ -250,12 +229,12 @@ def _row_kernels(rows: Tensor, options: LossOptions) -> RowKernels:
 @cache
 def triton_row_kernels() -> RowKernels | None:
     """Return our Triton kernels if they run here. Triton comes with PyTorch, but needs gcc and Python's headers."""
-    if not is_ampere_or_later():
+    if not device.is_ampere_or_later():
         return None
     try:
         from ops import triton_loss
 
-        triton_loss.try_out(current_device())
+        triton_loss.try_out(device.current_device())
     except Exception as error:  # Triton has no class for a missing compiler or driver
         problem = f"{type(error).__name__}: {' '.join(str(error).split())[:200]}"
         ranks.warn(f"Triton does not run ({problem}), so the loss is slower. Install gcc and Python's headers.")
@@ -264,7 +243,6 @@ def triton_row_kernels() -> RowKernels | None:
 
 
 def gradient_norms(grads: list[Tensor], norm_type: float) -> Sequence[Tensor]:
-    """Return the fp32 norm of each tensor."""
     if _use_reference:
         return [reference.norm(grad, norm_type) for grad in grads]
     if norm_type == 2 and all(grad.is_cpu and grad.dtype == torch.float32 for grad in grads):
@@ -307,7 +285,7 @@ def cudnn_where_it_suits(query: Tensor, key: Tensor, dropout_p: float, is_causal
     """
     length = query.shape[-2]
     suits_cudnn = is_causal and not dropout_p and length == key.shape[-2] and length % _CUDNN_LENGTH_STEP == 0
-    return nullcontext() if query.is_cpu or suits_cudnn else without_cudnn_attention()
+    return nullcontext() if query.is_cpu or suits_cudnn else device.without_cudnn_attention()
 
 
 class PackedAttention:
@@ -315,8 +293,8 @@ class PackedAttention:
 
     def __init__(self, sequences: Sequence[SequenceInfo]) -> None:
         self._sequences = sequences
-        self._is_training = torch.is_grad_enabled()  # noted now: a layer that will be recomputed runs without gradients
-        self._backends: dict[tuple[Any, ...], AttentionBackend] = {}  # their masks are built once for all layers
+        self._is_training = torch.is_grad_enabled()  # read now: checkpointed layers turn it off
+        self._backends: dict[tuple[Any, ...], AttentionBackend] = {}  # all layers share these
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, dropout: float, scale: float) -> Tensor:
         case = query.dtype, query.shape[1:], key.shape[1], dropout
@@ -339,7 +317,7 @@ class PackedAttention:
         # A causal batch of one length needs no padding, and may suit cuDNN, which is faster still.
         is_rectangular = len({each.length for each in sequences}) == 1 and all(each.is_causal for each in sequences)
         suits_flash = query.dtype in HALF_DTYPES and query.shape[-1] in range(8, 129, 8)
-        if suits_flash and not is_rectangular and has_flash_attention():
+        if suits_flash and not is_rectangular and device.has_flash_attention():
             return VarlenAttention(sequences, query.device)
         return packed_attention.PaddedAttention.of(attention, sequences, query.device)
 

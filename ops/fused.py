@@ -26,7 +26,7 @@ class RMSNorm(torch.autograd.Function):
         weight = cast(weight, input.dtype, torch.float32)
         grad = grad.float()
         needed = True, ctx.needs_input_grad[1], False
-        # At a mean of 0, layer norm's fused gradient differs from ours only in subtracting each row's mean.
+        # Given a mean of 0, layer norm's gradient is RMSNorm's minus each row's mean.
         grad_input, grad_weight, _ = torch.ops.aten.native_layer_norm_backward(
             grad, input.float(), weight.shape, torch.zeros_like(inverse_rms), inverse_rms, weight, None, needed
         )
@@ -43,7 +43,7 @@ def _rotate(heads: Tensor, cos: Tensor, sin: Tensor, direction: int) -> Tensor:
 
 
 class Rotation(torch.autograd.Function):
-    """The rotation of each head's pairs (i, i + head_dim / 2), computed in fp32. Its gradient is the opposite one."""
+    """Rotating each head's pairs (i, i + head_dim / 2), in fp32. The gradient rotates back."""
 
     @staticmethod
     def forward(ctx: Any, heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:

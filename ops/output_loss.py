@@ -1,6 +1,6 @@
 """The output layer and cross-entropy as one operation, which forms the logits for a chunk of tokens at a time."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -10,34 +10,10 @@ from torch import Tensor
 from ops.chunked_loss import LossOptions, RowKernels, Slice, losses_and_normaliser
 from ops.widened import cast
 
-# More tokens make at least two chunks, so that their logits are never whole.
-# So few have logits that are smaller than the table, which a second chunk would read again.
+# Up to this many tokens form one chunk: their logits cost less than reading the table again.
 _FEW_TOKENS = 64
 # Before the loss scale is known, the logits' gradients are this much larger, so that small ones survive in fp16.
 _EARLY_SCALE = 2.0**15
-
-
-class OutputBackend(NamedTuple):
-    """How a device computes the output loss."""
-
-    rows: RowKernels
-    dtype: torch.dtype  # of the products' operands, and of the logits
-    add_product: Callable[[Tensor, Tensor, Tensor, int], Any]  # (total, left, right, beta), as `addmm` into fp32
-    chunk_logits: int  # the most logits at a time
-    alignment: int = 1  # the table is padded to a multiple of this many rows
-
-
-def add_product(total: Tensor, left: Tensor, right: Tensor, beta: int) -> None:
-    """Set an fp32 `total` to `beta * total + left @ right`. Only a GPU takes half-precision operands."""
-    if left.dtype == torch.float32:
-        torch.addmm(total, left, right, beta=beta, out=total)
-    else:
-        torch.addmm(total, left, right, out_dtype=torch.float32, beta=beta, out=total)
-
-
-def add_rounded_product(total: Tensor, left: Tensor, right: Tensor, beta: int) -> None:
-    """Do the same with a product that is first rounded to its operands' dtype."""
-    (total.add_ if beta else total.copy_)(left @ right)
 
 
 class TiedGradient:
@@ -47,12 +23,24 @@ class TiedGradient:
     Autograd would fill a second gradient as large as the table with zeros, and add the two.
     """
 
-    is_awaited = False  # whether a `TiedEmbedding` will take it
+    is_awaited = False  # whether a `TiedEmbedding` will take the gradient
     gradient: Tensor | None = None
 
 
+class LossPlan(NamedTuple):
+    """What one call of the output loss computes, and how its device does so."""
+
+    options: LossOptions
+    tie: TiedGradient | None
+    rows: RowKernels
+    chunk_logits: int  # the most logits at a time
+    dtype: torch.dtype = torch.float32  # the dtype of the products' operands, and of the logits
+    alignment: int = 1  # the table is padded to a multiple of this many rows
+    rounds_products: bool = False  # a CPU cannot multiply half operands straight into fp32
+
+
 class TiedEmbedding(torch.autograd.Function):
-    """A table look-up that completes a `TiedGradient`. The loss depends on it, so its backward pass comes later."""
+    """A table look-up whose backward pass follows the loss's, and completes a `TiedGradient`."""
 
     @staticmethod
     def forward(ctx: Any, ids: Tensor, weight: Tensor, tie: TiedGradient) -> Tensor:
@@ -73,22 +61,22 @@ class TiedEmbedding(torch.autograd.Function):
 
 
 def _hand_over(ctx: Any, grad_hidden: Tensor | None, grad_weight: Tensor | None) -> tuple[Tensor | None, ...]:
-    """Return a loss's gradients to autograd, but leave the weight's with a look-up that awaits it."""
-    if ctx.tie is not None and ctx.tie.is_awaited:
-        ctx.tie.gradient = grad_weight
+    """Return a loss's gradients to autograd. A tied look-up gets the weight's gradient instead."""
+    if (tie := ctx.plan.tie) is not None and tie.is_awaited:
+        tie.gradient = grad_weight
         grad_weight = None
-    return cast(grad_hidden, ctx.dtype), cast(grad_weight, ctx.dtype), None, None, None, None
+    return cast(grad_hidden, ctx.dtype), cast(grad_weight, ctx.dtype), None, None
 
 
 class _Chunks:
     """One pass over the chunks of tokens, with the fp32 gradients that it has summed so far."""
 
-    def __init__(self, hidden: Tensor, weight: Tensor, backend: OutputBackend, needs_grad: tuple[bool, ...]) -> None:
-        self._backend = backend
-        self._hidden = hidden.to(backend.dtype)
-        self._table = cast(weight, hidden.dtype, backend.dtype)
+    def __init__(self, hidden: Tensor, weight: Tensor, plan: LossPlan, needs_grad: tuple[bool, ...]) -> None:
+        self._plan = plan
+        self._hidden = hidden.to(plan.dtype)
+        self._table = cast(weight, hidden.dtype, plan.dtype)
         self._words = len(weight)
-        if padding := -len(weight) % backend.alignment:
+        if padding := -len(weight) % plan.alignment:
             self._table = F.pad(self._table, (0, 0, 0, padding))
         self._grads = [
             each.new_empty(each.shape, dtype=torch.float32) if is_needed else None
@@ -98,7 +86,7 @@ class _Chunks:
     def logits(self) -> Iterator[tuple[slice, Tensor]]:
         """Yield each chunk's tokens and their logits. All chunks use the same memory."""
         tokens = len(self._hidden)
-        count = 1 if tokens <= _FEW_TOKENS else max(2, -(-tokens * len(self._table) // self._backend.chunk_logits))
+        count = 1 if tokens <= _FEW_TOKENS else max(2, -(-tokens * len(self._table) // self._plan.chunk_logits))
         size = max(1, -(-tokens // count))
         buffer = self._table.new_empty(size, len(self._table))
         for start in range(0, max(1, tokens), size):
@@ -108,9 +96,18 @@ class _Chunks:
     def add_gradients(self, rows: slice, grad_logits: Tensor) -> None:
         grad_hidden, grad_table = self._grads
         if grad_hidden is not None:
-            self._backend.add_product(grad_hidden[rows], grad_logits, self._table, 0)
+            self._add_product(grad_hidden[rows], grad_logits, self._table, 0)
         if grad_table is not None:
-            self._backend.add_product(grad_table, grad_logits.T, self._hidden[rows], int(rows.start > 0))
+            self._add_product(grad_table, grad_logits.T, self._hidden[rows], int(rows.start > 0))
+
+    def _add_product(self, total: Tensor, left: Tensor, right: Tensor, beta: int) -> None:
+        """Set an fp32 `total` to `beta * total + left @ right`."""
+        if self._plan.rounds_products:
+            (total.add_ if beta else total.copy_)(left @ right)
+        elif left.dtype == torch.float32:
+            torch.addmm(total, left, right, beta=beta, out=total)
+        else:
+            torch.addmm(total, left, right, out_dtype=torch.float32, beta=beta, out=total)
 
     def gradients(self) -> tuple[Tensor | None, Tensor | None]:
         """Return the gradients of the hidden states and of the weight."""
@@ -123,28 +120,20 @@ class SummedLoss(torch.autograd.Function):
     """The sum of the tokens' losses. Its gradients are formed with it, so the logits are computed only once."""
 
     @staticmethod
-    def forward(
-        ctx: Any,
-        hidden: Tensor,
-        weight: Tensor,
-        targets: Tensor,
-        options: LossOptions,
-        backend: OutputBackend,
-        tie: TiedGradient | None,
-    ) -> Tensor:
-        part = Slice.of(len(weight), options)
-        chunks = _Chunks(hidden, weight, backend, ctx.needs_input_grad[:2])
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, plan: LossPlan) -> Tensor:
+        part = Slice.of(len(weight), plan.options)
+        chunks = _Chunks(hidden, weight, plan, ctx.needs_input_grad[:2])
         factors = hidden.new_full([len(hidden)], _EARLY_SCALE, dtype=torch.float32)
         by_chunk = []
         for rows, logits in chunks.logits():
-            statistics = backend.rows.statistics(logits, targets[rows], part)
-            losses, normaliser = losses_and_normaliser(statistics, options.group)
+            statistics = plan.rows.statistics(logits, targets[rows], part)
+            losses, normaliser = losses_and_normaliser(statistics, plan.options.group)
             by_chunk.append(losses)
-            backend.rows.gradient(logits, targets[rows], part, normaliser, factors[rows])
+            plan.rows.gradient(logits, targets[rows], part, normaliser, factors[rows])
             chunks.add_gradients(rows, logits)
         ctx.save_for_backward(*chunks.gradients())
         ctx.dtype = hidden.dtype
-        ctx.tie = tie
+        ctx.plan = plan
         return torch.cat(by_chunk).sum()
 
     @staticmethod
@@ -154,33 +143,24 @@ class SummedLoss(torch.autograd.Function):
 
 
 class TokenLosses(torch.autograd.Function):
-    """Each token's loss. Their weights are known only in the backward pass, which computes the logits again."""
+    """Each token's loss. The backward pass computes the logits again."""
 
     @staticmethod
-    def forward(
-        ctx: Any,
-        hidden: Tensor,
-        weight: Tensor,
-        targets: Tensor,
-        options: LossOptions,
-        backend: OutputBackend,
-        tie: TiedGradient | None,
-    ) -> Tensor:
-        ctx.part = Slice.of(len(weight), options)
-        ctx.backend = backend
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, plan: LossPlan) -> Tensor:
+        ctx.part = Slice.of(len(weight), plan.options)
         ctx.dtype = hidden.dtype
-        ctx.tie = tie
-        chunks = _Chunks(hidden, weight, backend, needs_grad=(False, False))
-        statistics = [backend.rows.statistics(logits, targets[rows], ctx.part) for rows, logits in chunks.logits()]
-        losses, normaliser = losses_and_normaliser(torch.cat(statistics, 1), options.group)
+        ctx.plan = plan
+        chunks = _Chunks(hidden, weight, plan, needs_grad=(False, False))
+        statistics = [plan.rows.statistics(logits, targets[rows], ctx.part) for rows, logits in chunks.logits()]
+        losses, normaliser = losses_and_normaliser(torch.cat(statistics, 1), plan.options.group)
         ctx.save_for_backward(hidden, weight, targets, normaliser)
         return losses
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         hidden, weight, targets, normaliser = ctx.saved_tensors
-        chunks = _Chunks(hidden, weight, ctx.backend, ctx.needs_input_grad[:2])
+        chunks = _Chunks(hidden, weight, ctx.plan, ctx.needs_input_grad[:2])
         for rows, logits in chunks.logits():
-            ctx.backend.rows.gradient(logits, targets[rows], ctx.part, normaliser[rows], grad[rows])
+            ctx.plan.rows.gradient(logits, targets[rows], ctx.part, normaliser[rows], grad[rows])
             chunks.add_gradients(rows, logits)
         return _hand_over(ctx, *chunks.gradients())

@@ -29,11 +29,11 @@ class KernelOverride(TorchFunctionMode):
             F.dropout: dispatch.dropout if draws_masks else F.dropout,
             F.scaled_dot_product_attention: self._attention,
         }
-        # A checkpoint around the whole block enters the mode again, so only one that starts inside it counts.
+        # An outer checkpoint enters this mode again, so only checkpoints begun inside the mode count.
         self._outer_hook = _checkpoint_hook()
 
     def is_in_force(self) -> bool:
-        """Return whether kernels are replaced here, as they are not inside a non-re-entrant checkpoint."""
+        """Return whether kernels are replaced here. Inside a non-re-entrant checkpoint none is."""
         return torch.compiler.is_compiling() or _checkpoint_hook() is self._outer_hook
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

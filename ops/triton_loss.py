@@ -80,7 +80,6 @@ def gradient_kernel(
 
 
 def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: int) -> None:
-    """Queue a kernel on the current stream."""
     kernel[grid](*arguments, **constants)
 
 

@@ -19,7 +19,7 @@ from ops.packed_attention import SequenceInfo, repeat_heads, select_tokens
 
 
 class _Segment(NamedTuple):
-    """Tokens that attend to a `context`, and to each other. Both hold indices into the batch."""
+    """Queries that attend to a `context` and to each other. Both ranges index the batch."""
 
     queries: range
     context: range = range(0)

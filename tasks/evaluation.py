@@ -31,7 +31,7 @@ def interruptible(points: StopPoints) -> Iterator[None]:
 
 
 def stop_point() -> None:
-    """Pass a stop point. Call it inside `_uneven_work`, as by `evaluating` or `score_on_rank_0`."""
+    """Pass a stop point. Call this only inside `evaluating` or `score_on_rank_0`."""
     if points := _stop_points.get():
         points.reach()
 

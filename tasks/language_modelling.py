@@ -24,7 +24,7 @@ from tasks.metrics import Metric
 from tasks.task import DEV, STEMS, Evaluation, Task
 
 _LARGEST_EXPONENT = 700  # exp() of much more overflows a float
-_STRIDES_IN_A_WINDOW = 16  # the default stride grows with the window, so no token is read more often than this
+_STRIDES_IN_A_WINDOW = 16  # by default, no token is read more often than this
 
 
 def perplexity(loss: float) -> float:

@@ -26,11 +26,11 @@ Item = tuple[Row, Any]  # a row, and what the task has read from it
 class Predictor(ABC):
     """A task's predictions for one file. All its rows must pass through `survey` before `columns` is asked for."""
 
-    key_fields: Sequence[str]  # every row has one of them
+    key_fields: Sequence[str]  # every row has one of these fields
     own_flags: Container[str]
     labelled = 0  # how many predictions the metrics cover
     shortened = 0  # how many rows `survey` has found too long. If any, a column marks them
-    marks_every_row = False  # whether that column is there in any case, for rows that are not surveyed
+    marks_every_row = False  # whether the marking column is always added, as without a survey
     unfinished = 0  # how many written texts reached their limit
 
     @abstractmethod
@@ -64,7 +64,7 @@ class Predictor(ABC):
 def predictor_for(task: Task) -> Predictor:
     if isinstance(task, ChoiceTask):
         return _Choosing(task)
-    assert isinstance(task, GenerationTask)  # the others refuse to be built for `predict`
+    assert isinstance(task, GenerationTask)  # other tasks refuse to be built for `predict`
     return _Writing(task)
 
 
@@ -76,7 +76,7 @@ class _Choosing(Predictor):
         self.own_flags = task.own_flags
         self._outcomes: Counter[Any] = Counter()
         self._first: Example | None = None
-        self._has_lists = False  # whether a row may hold several examples, and so each cell a value for each
+        self._has_lists = False  # whether a row may hold several examples, making each cell a list
 
     def read(self, rows: Iterable[Row]) -> Iterator[Item]:
         taken: deque[tuple[Row, list[Example]]] = deque()
@@ -95,10 +95,8 @@ class _Choosing(Predictor):
         yield from taken
         if count := self._dataset.unknown_labels:
             known = ", ".join(map(str, self._dataset.labels))
-            first = self._dataset.first_unknown_label
-            ranks.log(
-                f"Notice: {count:,} label(s) are not one of {known}, and are not scored. The first is in {first}."
-            )
+            notice = f"{count:,} label(s) are not one of {known}, and are not scored"
+            ranks.log(f"Notice: {notice}. The first is in {self._dataset.first_unknown_label}.")
 
     def survey(self, items: Sequence[Item]) -> None:
         texts = iter(self._task.encoding.encode([example for _, of_row in items for example in of_row]))

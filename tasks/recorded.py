@@ -41,7 +41,7 @@ def recorded_task(source: Source, args: Settings) -> Task:
 
 
 def with_recorded_task(args: Settings, source: Source) -> Settings:
-    """Take the flags of its task from a finetuned model. A run that trains it further takes only its pattern."""
+    """Inherit a finetuned model's task flags. Further training inherits only the pattern."""
     if not was_finetuned(source):
         return args
     record = RunRecord.of(source)
@@ -53,7 +53,7 @@ def with_recorded_task(args: Settings, source: Source) -> Settings:
         return inherit(args, recorded, ("cloze_eval", "pool_token"))
     is_asked = not {"select_topk", *SAMPLING_FLAGS}.isdisjoint(record.asked or ())
     if not is_asked and all(recorded[name] == getattr(Settings, name) for name in SAMPLING_FLAGS):
-        del recorded["select_topk"]  # a run that sampled without being asked to does not pass that on
+        del recorded["select_topk"]  # sampling that no flag asked for is not inherited
     names_other_data = args.data_dir or {*args.valid_data, *args.test_data} - STEMS.keys()
     return inherit(args, recorded, TASK_FLAGS + (() if names_other_data else _DATA_FLAGS))
 
@@ -64,7 +64,7 @@ def _kind(task: str) -> str | None:
 
 
 def task_maker(args: Settings, sources: Sequence[Source]) -> MakeTask:
-    """Return the constructor of the task. One that the last of the `sources` has named needs no task file."""
+    """Return the task's constructor. A task inherited from the last source needs no task file."""
     if "task" not in args.inherited:
         if sources and not args.task:
             remedy = "Give --task, and the --cloze-eval and --pattern-id to use"

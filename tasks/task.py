@@ -19,8 +19,6 @@ STEMS = {TRAIN: ("train",), DEV: ("val", "dev", "validation", "valid"), TEST: ("
 
 
 class Evaluation(NamedTuple):
-    """The outcome of evaluating one split."""
-
     metrics: dict[str, float]  # empty for a split without labels
     files: dict[str, str]  # predictions, by file name
 

@@ -101,7 +101,7 @@ def _as_list(column: Any) -> list[Any]:
 
 
 def _as_value(scalar: Any) -> Any:
-    """Return a value, with text for each part that Python has no value for, such as a date in the year 10000."""
+    """Return a value. A part that Python cannot hold, such as the year 10000, becomes text."""
     import pyarrow
 
     with suppress(*_NO_PYTHON_VALUE):

@@ -27,7 +27,7 @@ class WrittenFloat(float):
 def json_rows(path: Path, encoding: str) -> Iterator[Row]:
     _, first_line = next(nonblank_lines(path, encoding), (0, ""))
     if re.match(r"\s*(\[|\{\s*$)", first_line):  # an array, or objects that span lines
-        text = re.sub(r",\s*\]\s*\Z", "]", read_text(path, encoding))  # a loop ends every row with a comma
+        text = re.sub(r",\s*\]\s*\Z", "]", read_text(path, encoding))  # allows a trailing comma
         rows = (each if isinstance(each, list) else [each] for each in _values(text, path))
         return (Row.of(row, f"{path}, row {number}") for number, row in enumerate(chain.from_iterable(rows), 1))
     lines = nonblank_lines(path, encoding)
@@ -51,7 +51,7 @@ def _unique_fields(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def _all_fields(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    """Keep both values of a field that comes twice. `Row` refuses them only if it is asked for that field."""
+    """Keep both values of a repeated field. `Row` refuses them only if that field is read."""
     fields = dict(pairs)
     return fields if all(fields[name] is value for name, value in pairs) else RepeatingObject(pairs)
 

@@ -21,7 +21,7 @@ _OTHER_SPELLING = {"true": "1", "false": "0", "1": "true", "0": "false"}
 
 
 class BadCell(str):
-    """Stands for a value that cannot be used, such as a sheet's #N/A. It is an error only in a field that is read."""
+    """An unusable value, such as a sheet's #N/A. It is an error only if its field is read."""
 
     problem: str
 
@@ -37,7 +37,7 @@ class Numeral(str):
 
 
 class PaddedNumeral(str):
-    """A number in a workbook, with the zeros that its format shows. A label that is spelt so is the one meant."""
+    """A workbook's number with the zeros that its format shows. It matches a label spelt the same."""
 
 
 class RepeatingObject(dict[str, Any]):
@@ -59,8 +59,8 @@ class Row:
     cells: Collection[tuple[str, Any]]
     where: str
     is_table: bool = False
-    arrow: Any = None  # of a Parquet or Arrow file: the batch, and the row's index in it
-    class_names: Mapping[str, Sequence[str]] = field(default_factory=dict)  # by column, where cells number them
+    arrow: Any = None  # for a Parquet or Arrow file: the batch, and the row's index in the batch
+    class_names: Mapping[str, Sequence[str]] = field(default_factory=dict)  # by column
 
     @staticmethod
     def of(value: object, where: str) -> "Row":
@@ -170,7 +170,7 @@ def _spelling(value: Any) -> str:
 
 
 def _matches(value: Any, labels: list[str]) -> list[int]:
-    """Return the indices of the labels that a value may stand for, by the strictest rule under which there are any."""
+    """Return the indices of the labels that a value may mean, by the strictest rule that fits."""
     text = _spelling(value).strip()
     has_lost_spelling = type(value) in (float, Numeral) or (isinstance(value, PaddedNumeral) and text not in labels)
     if has_lost_spelling:

@@ -1,4 +1,4 @@
-"""Writing a user's rows back as they were, with columns of ours after them: as CSV, TSV, JSON Lines or Parquet."""
+"""Writing a user's rows back unchanged, plus added columns: as CSV, TSV, JSON Lines or Parquet."""
 
 import base64
 import csv
@@ -18,18 +18,18 @@ from data_utils.readers.row import Row, class_name, pairs_of, plain
 from data_utils.readers.spreadsheets import escape_formula
 from mastercopy.errors import MastercopyError, printable
 
-Column = tuple[str, int]  # its name, and how many of that name come before it
-_GROUP_BYTES = 4 << 20  # of values in one row group of a Parquet file
+Column = tuple[str, int]  # a name, and how many earlier columns have that name
+_GROUP_BYTES = 4 << 20  # the size of a Parquet file's row groups
 
 
 class RowWriter(ABC):
-    """A writer of one file. It must `survey` all rows before it can `begin`, as rows may differ in their fields."""
+    """A writer of one file. Rows may differ in their fields, so `survey` all before `begin`."""
 
     can_repeat_names = False
 
     def __init__(self, name: str) -> None:
         self.name = name
-        self.columns: dict[Column, str] = {}  # each with the first row that has it
+        self.columns: dict[Column, str] = {}  # the place of each column's first row
 
     def survey(self, rows: Sequence[Row]) -> None:
         """Note the columns of these rows, and refuse any that the format cannot hold."""
@@ -59,12 +59,11 @@ class RowWriter(ABC):
         ours = set(map(plain, added))
         for (name, _), where in self.columns.items():
             if plain(name) in ours:
-                raise MastercopyError(
-                    f"{where}: there is a column {name!r} already, and one is to be added. Rename it."
-                )
+                problem = f"there is a column {name!r} already, and one is to be added"
+                raise MastercopyError(f"{where}: {problem}. Rename it.")
 
     def begin(self, file: BinaryIO, added: Mapping[str, Any]) -> None:
-        """Start the file. `added` has a value of the right type for each column of ours."""
+        """Start the file. `added` has a value of the right type for each added column."""
         self.file = file
 
     @abstractmethod
@@ -78,14 +77,11 @@ class RowWriter(ABC):
 class _Table(RowWriter):
     can_repeat_names = True
 
-    def __init__(self, name: str, delimiter: str) -> None:
-        super().__init__(name)
-        self._line = io.StringIO()
-        self._writer = csv.writer(self._line, delimiter=delimiter)
-
     def begin(self, file: BinaryIO, added: Mapping[str, Any]) -> None:
         super().begin(file, added)
         self._is_terminal = file.isatty()
+        self._line = io.StringIO()
+        self._writer = csv.writer(self._line, delimiter=DELIMITERS[Path(self.name).suffix.lower()])
         self._write_line([*(name for name, _ in self.columns), *added])
 
     def write(self, rows: Sequence[Row], added: Sequence[Mapping[str, Any]]) -> None:
@@ -97,7 +93,7 @@ class _Table(RowWriter):
         self._line.seek(0)
         self._line.truncate()
         self._writer.writerow(cells)
-        line = self._line.getvalue().removesuffix("\r\n")  # told to end in LF, it would not quote a cell with a CR
+        line = self._line.getvalue().removesuffix("\r\n")  # with LF endings, csv leaves a CR unquoted
         line = printable(line, keep="\t") if self._is_terminal else line
         self.file.write(f"{line}\n".encode(errors="backslashreplace"))
 
@@ -115,7 +111,7 @@ class _Parquet(RowWriter):
 
         super().__init__(name)
         self._arrow = pyarrow
-        self._schema: Any = None  # of the user's columns
+        self._schema: Any = None  # covers only the user's columns
         self._waiting: list[Any] = []
         self._waiting_bytes = 0
 
@@ -133,7 +129,7 @@ class _Parquet(RowWriter):
                 schemas = [arrow.schema([fields[name]])] if name in fields else []
                 schemas.append(arrow.schema({name: arrow.array(values).type}))
                 (fields[name],) = arrow.unify_schemas(schemas, promote_options="permissive")
-            except MemoryError:  # Arrow's is an ArrowException too
+            except MemoryError:  # Arrow's MemoryError is an ArrowException too
                 raise
             except (arrow.ArrowException, OverflowError, UnicodeError) as error:
                 where = f"{rows[0].where} and after"
@@ -185,10 +181,9 @@ class _Parquet(RowWriter):
 
 
 def writer_for(name: str) -> RowWriter:
-    """Return a writer of the format that a file name's suffix stands for."""
     suffix = Path(name).suffix.lower()
     if suffix in DELIMITERS:
-        return _Table(name, DELIMITERS[suffix])
+        return _Table(name)
     if suffix in (".jsonl", ".ndjson"):
         return _JsonLines(name)
     if suffix == ".parquet":

@@ -49,7 +49,7 @@ def saved_files(path: Path, stems: Sequence[str] = ()) -> list[Path]:
 
 
 def saved_split(path: Path, stems: Sequence[str] = ()) -> Path:
-    """Return the folder of a `DatasetDict`'s split that `stems` name, or of its only one. Return any other path."""
+    """Return the folder of a `DatasetDict`'s split in `stems`, or its only one. Other paths stay."""
     splits = saved_splits(path)
     if not splits:
         return path

@@ -18,7 +18,7 @@ MAX_TITLE_LINES = 20
 
 class _Header(NamedTuple):
     names: list[str]
-    start: int  # how many lines come before it
+    start: int  # how many lines come before the header
     end: int
     dialect: Any
 

@@ -18,12 +18,12 @@ _NOT_TEXT = re.compile(r"[-+.0-9eE]*|NA|NULL|\\N")  # numbers and nulls are neve
 
 
 class _Reading(NamedTuple):
-    """A row's cells, with its quotation marks taken as text, and with them taken as quotes if that is possible."""
+    """A row's cells, read with its quotation marks as text and, if possible, as quotes."""
 
     kind: Literal["bare", "quoted", "either", "open", "cut", "joining", "indented"]
     bare: list[str]
     unquoted: list[str]
-    length: int = 1  # in lines, if it is quoted
+    length: int = 1  # the row's lines, if its marks are taken as quotes
 
 
 @dataclass
@@ -33,8 +33,8 @@ class _Habits:
     quotes: bool = False
     leaves_marks_bare: bool = False
     has_empty_first_cell: bool = False
-    bare_texts: set[tuple[int, bool]] = field(default_factory=set)  # their column, and whether they have a comma
-    quoted_texts: set[tuple[int, bool]] = field(default_factory=set)  # the kinds of text that would then be quoted too
+    bare_texts: set[tuple[int, bool]] = field(default_factory=set)  # each is (column, has a comma)
+    quoted_texts: set[tuple[int, bool]] = field(default_factory=set)  # the kinds that it would quote
 
 
 def tsv_cells(
@@ -42,7 +42,7 @@ def tsv_cells(
 ) -> Iterator[tuple[str, list[str]]]:
     """Yield each row's place and cells. `lines` returns those after line `number`, and may be called twice."""
     habits = cache(lambda: _habits(lines(), dialect, width))
-    (rest,) = tee(lines(), 1)  # a further `tee` of it looks ahead without moving it
+    (rest,) = tee(lines(), 1)  # a further `tee` of `rest` looks ahead without advancing it
     for line in rest:
         where = f"{path}, line {number + 1}"
         cells, length = _decide(_read(line, rest, dialect, width), habits, where)

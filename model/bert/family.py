@@ -85,8 +85,6 @@ def _packed_attention(_: nn.Module, q: Tensor, k: Tensor, v: Tensor, mask: None,
 
 
 class BertReader(HuggingFaceModel):
-    """A Hugging Face BERT or RoBERTa, under our names."""
-
     def our_name(self, theirs: str) -> str | None:
         name = re.sub(r"^(bert|roberta)\.", "", theirs).replace(".gamma", ".weight").replace(".beta", ".bias")
         if name.startswith("pooler.dense."):
@@ -105,7 +103,7 @@ class BertReader(HuggingFaceModel):
 
 
 class BertFraming(Framing):
-    """An encoder's input, with token types. An encoder is only a classifier, so nothing else is asked of this."""
+    """An encoder's input, with token types. An encoder only ever classifies."""
 
     def classifier_sample(self, first: Ids, second: Ids, pool_token: str) -> Sample:
         sep = self.tokenizer["sep"]

@@ -27,7 +27,7 @@ class CardText(NamedTuple):
 
     kind: str
     prompt: str = "The river rose"
-    notes: Sequence[str] = ()  # on how the model generates
+    notes: Sequence[str] = ()  # sentences on how the model generates
     has_own_code: bool = False  # whether generating needs `trust_remote_code`
 
 
@@ -35,7 +35,7 @@ class CardText(NamedTuple):
 class Export:
     """A model to write as a folder that Transformers loads, and how its task presents a text to it."""
 
-    source: Source  # with its adapters merged or left out, its values rounded, and no prompt
+    source: Source  # already rounded, and without separate adapters or a prompt
     folder: Path
     dtype: torch.dtype
     tokenizer: Tokenizer | None
@@ -66,7 +66,7 @@ class Export:
         write_json(self.folder / "config.json", {**_without_stale(config), **added})
 
     def write_remote_model(self, config: Mapping[str, Any], module: str, classes: Mapping[str, str]) -> None:
-        """Write the config of a model that Transformers lacks, and its code. The first of the `classes` is its own."""
+        """Write the code and config of a model that Transformers lacks. `classes` lists it first."""
         shutil.copyfile(_REMOTE / f"{module}.py", self.folder / f"{module}.py")
         auto_map = {auto_class: f"{module}.{name}" for auto_class, name in classes.items()}
         self.write_config({**config, "architectures": [next(iter(classes.values()))], "auto_map": auto_map})

@@ -44,9 +44,8 @@ def write_adapter(source: Source, base: Export, destination: Location, write_bas
         name = str(destination.resolve() / _BASE)
         (folder / _BASE).mkdir()
         write_base(replace(base, folder=folder / _BASE))
-        ranks.log(
-            f"Notice: the adapter's base is no Hugging Face model as that now stands, so it is written to {name}."
-        )
+        reason = "the adapter's base is no Hugging Face model as that now stands"
+        ranks.log(f"Notice: {reason}, so it is written to {name}.")
         for file in (folder / _BASE).iterdir():
             if file.name in _TOKENIZER_FILES:
                 shutil.copyfile(file, folder / file.name)
@@ -71,7 +70,7 @@ def write_adapter(source: Source, base: Export, destination: Location, write_bas
 
 
 def _is_still_the_base(name: str, frozen: Source) -> bool:
-    """Return whether the Hugging Face model that a run started from still has the run's frozen weights and config."""
+    """Return whether the Hugging Face model `name` still has the `frozen` weights and config."""
     try:
         model = open_huggingface(HuggingFaceFiles(name))
     except MastercopyError:  # the model is gone, or is now something else

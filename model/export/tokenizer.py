@@ -26,7 +26,7 @@ class Template(NamedTuple):
     single: Frame
     pair: Frame
     has_token_types: bool = False
-    drops_blank_text: bool = False  # training drops it, but this also drops the spaces between two commands
+    drops_blank_text: bool = False  # as in training; also drops spaces between two commands
 
 
 def write_tokenizer(
@@ -58,7 +58,7 @@ def write_tokenizer(
 
 
 def _with_commands(ours: Tokenizer) -> tokenizers.Tokenizer:
-    """Return the base vocabulary with each command at our id, and under our spelling, such as [MASK] for <mask>."""
+    """Return the base vocabulary with the commands' ids and spellings, as [MASK] for <mask>."""
     if ours.spec.type == CHINESE:
         theirs = _from_sentencepiece(ours.vocabulary.data)
     else:
@@ -109,9 +109,8 @@ def _from_sentencepiece(data: bytes) -> tokenizers.Tokenizer:
         unknown = {"unk_token": proto.pieces[training.unk_id].piece, "byte_fallback": training.byte_fallback}
         model: Any = models.BPE(ids, merges, fuse_unk=True, ignore_merges=True, **unknown)
     else:
-        model = models.Unigram(
-            [(each.piece, each.score) for each in proto.pieces], training.unk_id, training.byte_fallback
-        )
+        scored = [(each.piece, each.score) for each in proto.pieces]
+        model = models.Unigram(scored, training.unk_id, training.byte_fallback)
     tokenizer = tokenizers.Tokenizer(model)
     table = normalizing.precompiled_charsmap
     steps: list[Any] = [normalizers.Precompiled(table)] if table else []

@@ -58,8 +58,7 @@ _TOKENIZERS = {
 }
 _CHINESE_VOCABULARY = "cog-pretrain.model"
 _ADDED_TOKENS = "added_tokens.json"
-_UNUSED_IN_CHINESE = ("[UNUSED1]", "[UNUSED2]")  # they stand at the id of [UNK], and at the one that is skipped
-_WHOSE = "THUDM's GLMs of 2021 and 2022"
+_UNUSED_IN_CHINESE = ("[UNUSED1]", "[UNUSED2]")  # at the id of [UNK], and at the skipped id
 
 
 def gpt2_name(ours: str, source: Source) -> str:
@@ -74,12 +73,14 @@ def gpt2_name(ours: str, source: Source) -> str:
     return head_name(ours) or f"{body}.{theirs[layer]}.{kind}"
 
 
-def _is_transposed_in_gpt2(ours: str) -> bool:
+def _is_transposed_in_gpt2(name: str) -> bool:
     """Return whether GPT-2 stores one of our tensors transposed, as its Conv1D layers do."""
-    return ours.endswith(".weight") and (".attention." in ours or ".mlp." in ours)
+    return name.endswith(".weight") and (".attention." in name or ".mlp." in name)
 
 
 class GPT2Reader(HuggingFaceModel):
+    is_transposed = staticmethod(_is_transposed_in_gpt2)
+
     def our_name(self, theirs: str) -> str | None:
         if theirs == "lm_head.weight" or theirs.endswith((".attn.bias", ".attn.masked_bias")):
             return None
@@ -88,9 +89,6 @@ class GPT2Reader(HuggingFaceModel):
             return theirs
         block = f"transformer.layers.{match[1]}." if match[1] else ""
         return f"{block}{_GPT2_NAMES[match[2]]}.{match[3]}"
-
-    def is_transposed(self, name: str) -> bool:
-        return _is_transposed_in_gpt2(name)
 
     def describe(self, config: dict[str, Any]) -> dict[str, Any]:
         for key, supported in _GPT2_ARITHMETIC.items():
@@ -118,13 +116,12 @@ def write_gpt2(export: Export) -> None:
 
 
 class GLMReader(HuggingFaceModel):
-    """One of THUDM's GLMs, such as glm-2b. Whatever differs from their description is refused."""
+    """One of THUDM's GLMs, such as glm-2b. A folder that differs from theirs is refused."""
 
     def __init__(self, files: HuggingFaceFiles, config: dict[str, Any]) -> None:
         super().__init__(files, config)
-        ranks.log(
-            "Notice: this GLM runs with the tanh GELU that it was trained with. Its folder's code has the exact one."
-        )
+        notice = "this GLM runs with the tanh GELU that it was trained with"
+        ranks.log(f"Notice: {notice}. Its folder's code has the exact one.")
 
     def our_name(self, theirs: str) -> str:
         ours = {their_layer: our_layer for our_layer, their_layer in HEAD_NAMES.items()}
@@ -140,7 +137,7 @@ class GLMReader(HuggingFaceModel):
         positions = shape["max_position_embeddings"] + 1
         rows = {"word_embeddings.weight": shape["vocab_size"], "transformer.position_embeddings.weight": positions}
         rows["transformer.block_position_embeddings.weight"] = positions
-        for name, count in rows.items():  # loading would grow a short table, where it refuses any other misfit
+        for name, count in rows.items():  # loading would grow a short table in silence
             wanted = [count, shape["hidden_size"]]
             found = list(self.tensors[name].shape) if name in self.tensors else "nothing"
             if found != wanted:
@@ -182,7 +179,7 @@ class GLMReader(HuggingFaceModel):
 
     def _unlike(self, problem: str) -> CheckpointError:
         remedy = "Give a whole, unchanged folder, or the model's 2021 checkpoint with its flags"
-        return CheckpointError(f"{self.location} {problem}, and so is unlike {_WHOSE}. {remedy}.")
+        return CheckpointError(f"{self.location} {problem}, and so is unlike THUDM's GLMs of 2021 and 2022. {remedy}.")
 
 
 def glm_name(ours: str) -> str:
@@ -211,10 +208,8 @@ def write_glm(export: Export) -> None:
         classes = {"AutoModelForSequenceClassification": "GLMForSequenceClassification"} | classes
     export.write_remote_model(config, "modeling_glm", classes)
 
-    generation: dict[str, Any] = {
-        "eos_token_id": [tokenizer["eop"], tokenizer["eos"]],
-        "pad_token_id": tokenizer["eos"],
-    }
+    generation: dict[str, Any] = {"eos_token_id": [tokenizer["eop"], tokenizer["eos"]]}
+    generation["pad_token_id"] = tokenizer["eos"]
     if banned := [*tokenizer.never_generated, *range(tokenizer.min_vocab_size, export.shape["vocab_size"])]:
         generation["suppress_tokens"] = banned
     write_json(export.folder / "generation_config.json", generation)

@@ -5,7 +5,7 @@ from torch import Tensor, nn
 import mpu
 from model.backbone import ModelConfig, RunOptions
 from model.glm.transformer import Transformer
-from model.language_model import LanguageModel, PaddedModel
+from model.language_model import LanguageModel, PaddedModel, Positions
 from ops.packed_attention import AttentionBackend
 
 
@@ -26,14 +26,9 @@ class GLM(LanguageModel):
         return self.word_embeddings
 
     def transform(
-        self,
-        embeddings: Tensor,
-        positions: Tensor,
-        block_positions: Tensor,
-        backend: AttentionBackend,
-        indices: Tensor | None = None,
+        self, words: Tensor, positions: Positions, backend: AttentionBackend, indices: Tensor | None
     ) -> Tensor:
-        return self.transformer(self.transformer.embed(embeddings, positions, block_positions), backend, indices)
+        return self.transformer(self.transformer.embed(words, *positions), backend, indices)
 
 
 class GLMModel(PaddedModel, GLM):

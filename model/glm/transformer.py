@@ -38,8 +38,6 @@ class MLP(nn.Module):
 
 
 class Block(nn.Module):
-    """One transformer block: attention and an MLP, each behind a layer norm and added to the residual stream."""
-
     def __init__(self, config: ModelConfig, options: RunOptions) -> None:
         super().__init__()
         self.dropout = options.hidden_dropout
@@ -59,8 +57,6 @@ class Block(nn.Module):
 
 
 class Transformer(nn.Module):
-    """The position embeddings, the blocks and the final layer norm."""
-
     def __init__(self, config: ModelConfig, options: RunOptions) -> None:
         super().__init__()
         self.options = options
@@ -71,7 +67,6 @@ class Transformer(nn.Module):
         self.final_layernorm = mpu.LayerNorm(config.hidden_size)
 
     def embed(self, embeddings: Tensor, positions: Tensor, block_positions: Tensor) -> Tensor:
-        """Add the position embeddings to the word embeddings, and apply dropout."""
         hidden = embeddings + self.position_embeddings(positions)
         if self.block_position_embeddings is not None:
             hidden = hidden + self.block_position_embeddings(block_positions)

@@ -42,8 +42,6 @@ class ConfigError(MastercopyError):
 
 @dataclass(frozen=True)
 class LlamaConfig(TransformersConfig):
-    """The arithmetic of one model of the family."""
-
     hidden_size: int
     heads: int
     key_value_heads: int
@@ -58,7 +56,7 @@ class LlamaConfig(TransformersConfig):
     attention_dropout: float
     max_positions: int
     window: int | None  # the sliding window, if it is shorter than `max_positions`
-    rope: dict[str, Any]  # as Transformers' `rope_parameters`, with all that its kind needs
+    rope: dict[str, Any]  # Transformers' `rope_parameters`, with the defaults filled in
 
     @staticmethod
     def of(config: dict[str, Any]) -> "LlamaConfig":

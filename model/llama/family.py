@@ -69,12 +69,10 @@ class LlamaFamily(Family):
     embedding_pattern = "embed_tokens"
     lora_layers = {name: name for name in _LINEAR_LAYERS}
     huggingface_reader = LlamaReader
+    typed_config = staticmethod(LlamaConfig.of)
 
     def build(self, config: ModelConfig, options: RunOptions, padded: bool = False) -> Llama:
         return PaddedLlama(config, options) if padded else Llama(config, options)
-
-    def typed_config(self, json: dict[str, Any]) -> LlamaConfig:
-        return LlamaConfig.of(json)
 
     def new_config(self, args: Settings, config: ModelConfig) -> ModelConfig:
         heads = config.num_attention_heads

@@ -5,7 +5,7 @@ from torch import Tensor, nn
 import mpu
 from model.backbone import ModelConfig, RunOptions
 from model.blocks import attention_call, run_blocks
-from model.language_model import LanguageModel, PaddedModel
+from model.language_model import LanguageModel, PaddedModel, Positions
 from model.llama.config import LlamaConfig, llama_config
 from model.llama.rotary import Rotary
 from mpu.layers import RMSNorm
@@ -62,8 +62,6 @@ class MLP(nn.Module):
 
 
 class Block(nn.Module):
-    """One transformer block: attention and an MLP, each behind an RMSNorm and added to the residual stream."""
-
     def __init__(self, config: LlamaConfig, options: RunOptions) -> None:
         super().__init__()
         self.dropout = options.hidden_dropout
@@ -83,8 +81,6 @@ class Block(nn.Module):
 
 
 class Transformer(nn.Module):
-    """The word table, the blocks and the final norm."""
-
     def __init__(self, shape: ModelConfig, config: LlamaConfig, options: RunOptions) -> None:
         super().__init__()
         self.options = options
@@ -122,14 +118,9 @@ class Llama(LanguageModel):
         return self.model.embed_tokens if self.lm_head is None else self.lm_head
 
     def transform(
-        self,
-        embeddings: Tensor,
-        positions: Tensor,
-        block_positions: Tensor,
-        backend: AttentionBackend,
-        indices: Tensor | None = None,
+        self, words: Tensor, positions: Positions, backend: AttentionBackend, indices: Tensor | None
     ) -> Tensor:
-        return self.model(embeddings, self.rotary.around(backend, positions), indices)
+        return self.model(words, self.rotary.around(backend, positions[0]), indices)
 
 
 class PaddedLlama(PaddedModel, Llama):

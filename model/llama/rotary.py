@@ -34,7 +34,7 @@ def frequencies(rope: Mapping[str, Any], head_dim: int) -> Tensor:
     slowed = plain / rope["factor"]
     if rope["rope_type"] == "linear":
         return slowed
-    # The others keep the pairs that turn often within the original length, slow the slowest, and blend between.
+    # Llama 3 and YaRN leave the fast pairs alone, slow the slowest, and blend those between.
     if rope["rope_type"] == "llama3":
         turns = plain * rope[ORIGINAL_LENGTH] / (2 * math.pi)
         share_slowed = (rope["high_freq_factor"] - turns) / (rope["high_freq_factor"] - rope["low_freq_factor"])
@@ -68,17 +68,14 @@ def magnitude(rope: Mapping[str, Any]) -> float:
 
 
 class Rotary:
-    """A model's rotary positions.
-
-    Its frequencies are no buffer, and are not made with the model: engines round both to half precision.
-    """
+    """A model's rotary positions. The frequencies are made on first use, as engines round buffers."""
 
     def __init__(self, rope: Mapping[str, Any], head_dim: int) -> None:
         self._frequencies_on = cache(lambda device: to_device(frequencies(rope, head_dim), device))
         self._magnitude = magnitude(rope)
 
     def around(self, backend: AttentionBackend, positions: Tensor) -> AttentionBackend:
-        """Return `backend` with the rotation of tokens at these positions before it."""
+        """Wrap `backend`, so that it first rotates queries and keys to these positions."""
         angles = positions.float().view(-1, 1, 1) * self._frequencies_on(positions.device)
         return _RotatedAttention(backend, angles.cos() * self._magnitude, angles.sin() * self._magnitude)
 

@@ -31,18 +31,14 @@ def add_adapters(model: Backbone, config: LoraConfig) -> None:
 
 
 def _factors(layer: Any, rank: int) -> tuple[nn.Module, nn.Module]:
-    """Build A and B. The one on the side that tensor parallelism splits is split alike, and the other is whole."""
+    """Build A and B. The factor on the layer's split side is split alike; the other is whole."""
     inputs, outputs = layer.in_features, layer.out_features
     if isinstance(layer, mpu.RowParallelLinear):
         down = mpu.RowParallelLinear(inputs, rank, bias=False, input_is_parallel=True, init_method=None)
         return down, Linear(rank, outputs, bias=False)
     if isinstance(layer, mpu.ColumnParallelLinear):
-        split: dict[str, Any] = {
-            "gather_output": False,
-            "stride": layer.stride,
-            "input_is_copied": layer.input_is_copied,
-        }
-        up = mpu.ColumnParallelLinear(rank, outputs, bias=False, init_method=None, **split)
+        alike: dict[str, Any] = {"stride": layer.stride, "input_is_copied": layer.input_is_copied}
+        up = mpu.ColumnParallelLinear(rank, outputs, bias=False, gather_output=False, init_method=None, **alike)
         return Linear(inputs, rank, bias=False, in_region=layer.input_is_copied), up
     return Linear(inputs, rank, bias=False), Linear(rank, outputs, bias=False)
 

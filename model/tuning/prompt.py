@@ -20,7 +20,7 @@ _COMMON_WORDS = 5000  # --prompt-init draws from the ids below this
 class BidirectionalLSTM(nn.Module):
     """The arithmetic and the parameters of PyTorch's LSTM, over one short sequence and in fp32.
 
-    PyTorch's own keeps a second list of its weights, which ZeRO-3 and cuDNN each want to own.
+    `nn.LSTM` keeps a second list of its weights, which ZeRO-3 and cuDNN would both manage.
     """
 
     def __init__(self, size: int) -> None:
@@ -84,7 +84,7 @@ def initial_value(name: str, shape: tuple[int, ...], config: PromptConfig, size:
 
 
 def table_from_words(words: Tensor, length: int, label_tokens: Sequence[int], rng: torch.Generator) -> Tensor:
-    """Return rows that each lie between a common word's embedding and a label word's, or else another common one's."""
+    """Return random mixes of a common word and a label word, or of two common words."""
     common = range(min(_COMMON_WORDS, len(words)))
 
     def pick(ids: Sequence[int]) -> Tensor:

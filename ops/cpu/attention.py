@@ -16,8 +16,7 @@ from ops.cpu.elementwise import Masks, draw_seed
 from ops.packed_attention import SequenceInfo, additive_mask, attention_mask, repeat_heads
 
 _QUERY_CHUNK = 128
-# A longer sequence's probabilities would take a quarter as much memory as its other activations, or more.
-# The backward pass computes those again.
+# A longer sequence's probabilities are recomputed: they would add a quarter to its activations.
 _LONGEST_KEPT = 256
 # On longer sequences the fused kernel is better: it skips masked keys, and keeps no probabilities.
 LONGEST_GROUPED = 256
@@ -28,7 +27,7 @@ class _Tile(NamedTuple):
     keys: slice
     mask: Tensor | None = None  # added to the scores
     is_causal: bool = False  # whether the keys from the first query on are masked causally
-    has_blind_queries: bool = False  # that see no key, as under left padding
+    has_blind_queries: bool = False  # whether any query sees no key, as under left padding
 
 
 def _chunks(length: int) -> Iterator[tuple[int, int]]:

@@ -7,12 +7,12 @@ from contextlib import suppress
 import torch
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # glibc's numbers for these options
-_CACHED_CPU_KERNELS = 64  # decoding uses about 45 over and over
+_CACHED_CPU_KERNELS = 64  # decoding reuses about 45 kernels
 
 
 def tune_for_cpu() -> None:
     """Tune this process for good: none of this can be undone. Call it before any product."""
-    local_ranks = int(os.environ.get("LOCAL_SIZE", "1"))  # set by DeepSpeed's launcher, which leaves the threads to us
+    local_ranks = int(os.environ.get("LOCAL_SIZE", "1"))  # DeepSpeed's launcher sets no thread count
     if local_ranks > 1 and "OMP_NUM_THREADS" not in os.environ:
         torch.set_num_threads(max(1, torch.get_num_threads() // local_ranks))
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # PyTorch then asks for huge pages

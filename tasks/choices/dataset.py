@@ -40,8 +40,8 @@ class Dataset:
     scored_by: Sequence[Metric] = (Metric.ACCURACY,)
     has_own_choices = False
     ends_answers = True  # whether a GLM's score for an answer includes the answer's end token
-    is_generative = False  # trained on the tokens of its one choice, and right if the model would write them
-    ranks_candidates = False  # right if its first choice beats the others
+    is_generative = False  # whether an answer is right if the model would write the one choice
+    ranks_candidates = False  # whether the answer is True if the first choice beats the others
     trains = True
     is_always_cloze = False  # even without --cloze-eval
     folds_quotes = True  # SuperGLUE's published scores need this; for a task file, the run decides
@@ -53,7 +53,7 @@ class Dataset:
         self.args = args
         self.is_cloze = args.cloze_eval or self.is_always_cloze
         self.unknown_labels = 0
-        self.first_unknown_label = ""  # the file and line of the first
+        self.first_unknown_label = ""  # its file and line
 
     def examples(self, rows: Iterable[Row], training: bool) -> Iterator[Example]:
         """Turn the rows of a file into examples. Outside training, yield a row's before taking the next row."""
@@ -75,7 +75,7 @@ class Dataset:
         except MastercopyError:
             if not self.task_file:
                 raise
-            return number  # a task of the user's own has not asked for that column
+            return number  # a user's own task does not need the idx column
 
     def in_order(self, examples: Iterable[Example]) -> list[Example]:
         """Put a split's examples into the order in which they are batched."""
@@ -112,7 +112,7 @@ class Dataset:
         return self.labels[index] if self.labels else index
 
     def outcome(self, example: Example, index: int) -> Hashable:
-        """Return what the metrics need of one example. With fixed labels, it ends in the true and the predicted one."""
+        """Return what the metrics need. With fixed labels, that ends in (true, predicted)."""
         return example.label, index
 
     def score(self, outcomes: Counter[Any]) -> dict[str, float]:

@@ -160,7 +160,7 @@ class ChoiceTask(Task):
     def _choose(self, model: nn.Module, examples: Sequence[list[Text]]) -> list[Choice | None]:
         scores = self.scores(model, examples).cpu().double()
         probabilities = scores.softmax(1)
-        if self.dataset.is_generative and self.args.program == PREDICT:  # gives P(writing the choice)
+        if self.dataset.is_generative and self.args.program == PREDICT:  # report P(writing the choice)
             batch, scores_of = self.batch(examples)
             written = scores_of(run_model(model, batch)).cpu().double().exp()
             probabilities = torch.cat([1 - written, written], 1)
@@ -196,7 +196,6 @@ def choice_scores(output: Tensor, scored: Sequence[Sequence[int]], length_penalt
 
 
 def summed_loss(scores: Tensor, labels: Tensor, kind: str) -> Tensor:
-    """Return the `--loss-func` of that `kind`, summed over the examples."""
     labels = to_device(labels, scores.device)
     gold = scores.gather(1, labels.unsqueeze(1))
     if kind == "hinge":

@@ -50,7 +50,8 @@ def write_card(source: Source, task: Task | None, export: Export, destination: L
     started_from = str(record.flags.get("load_pretrained"))
     header: dict[str, Any] = {"library_name": "peft" if base else "transformers", "tags": ["mastercopy"]}
     header["pipeline_tag"] = TEXT_CLASSIFICATION if choices or export.labels else "text-generation"
-    if re.fullmatch(r"[\w.-]+/[\w.-]+", started_from) and is_hub_name(started_from) and _is_cached(started_from):
+    has_hub_name = re.fullmatch(r"[\w.-]+/[\w.-]+", started_from) and is_hub_name(started_from)
+    if has_hub_name and model_file(started_from, "config.json", download=False):  # looks in the cache
         header["base_model"] = started_from
     parts = [
         "\n".join(["---", *(f"{key}: {json.dumps(value)}" for key, value in header.items()), "---"]),
@@ -60,11 +61,6 @@ def write_card(source: Source, task: Task | None, export: Export, destination: L
         *use,
     ]
     (export.folder / "README.md").write_text("\n\n".join(parts) + "\n", encoding="utf-8")
-
-
-def _is_cached(model: str) -> bool:
-    """Return whether this hub model's config.json is in the local cache."""
-    return model_file(model, "config.json", download=False) is not None
 
 
 def _summary(record: RunRecord, task: Task | None, export: Export, base: str | None) -> str:

@@ -19,13 +19,11 @@ from ops.packed_attention import SequenceInfo
 from tasks.evaluation import run_model
 from tasks.generation.search import Search, Strategy, extend
 
-USUAL_LIMIT = 1024  # the most new tokens if neither a flag nor the data gives a limit: a model may never stop
+USUAL_LIMIT = 1024  # the most new tokens if no flag or data sets a limit: a model may never stop
 
 
 @dataclass(frozen=True)
 class Request:
-    """A prompt to complete, and its limit."""
-
     number: int  # the seed and this number decide what is sampled
     prompt: Prompt
     limit: int  # the most tokens to generate at each blank
@@ -62,7 +60,7 @@ class Decoder:
             self._decode(prompts, searches, max(request.limit for request in requests))
             for index, search in zip(pending, searches, strict=True):
                 outputs[index].append(search.best)
-        while self._in_lockstep and ranks.all_sum(0)[0]:  # counts the ranks that are still decoding, and keeps up
+        while self._in_lockstep and ranks.all_sum(0)[0]:  # other ranks are still decoding
             run_model(self._model, replace(empty_microbatch().batch, targets=None))
         return outputs
 

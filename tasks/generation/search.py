@@ -39,10 +39,10 @@ class Search:
     def __init__(self, strategy: Strategy, ends: Sequence[int], limit: int, seed: int, history: Sequence[int] = ()):
         """Start a search for at most `limit` tokens. The n-grams of `history` count as already generated."""
         self.strategy = strategy
-        self._ends = list(ends)
+        self.ends = list(ends)
         self._limit = limit
         self._history = list(history)
-        self._generator = torch.Generator().manual_seed(seed)
+        self.generator = torch.Generator().manual_seed(seed)
         self.beams = [_Beam([], 0.0)]
         self._finished: list[_Beam] = []
         self.done = False
@@ -51,26 +51,17 @@ class Search:
     def best(self) -> list[int]:
         """Return the tokens of the best beam, without its end token."""
         tokens = (self._finished or self.beams)[0].tokens
-        return tokens[:-1] if tokens and tokens[-1] in self._ends else tokens
-
-    @property
-    def num_candidates(self) -> int:
-        """Return how many continuations to look at, so that enough of them do not end."""
-        return self.strategy.beams * (1 + len(self._ends))
+        return tokens[:-1] if tokens and tokens[-1] in self.ends else tokens
 
     def banned(self, beam: _Beam) -> list[int]:
         """Return the tokens that may not follow a beam, as by the minimum length or the n-gram ban."""
-        tokens = [*self.strategy.never_generated, *(self._ends if len(beam.tokens) < self.strategy.min_length else ())]
+        tokens = [*self.strategy.never_generated, *(self.ends if len(beam.tokens) < self.strategy.min_length else ())]
         if size := self.strategy.no_repeat_ngram_size:
             text = self._history + beam.tokens
             prefix = text[len(text) - size + 1 :]  # the next token completes an n-gram that starts with this
             starts = (start for start in range(len(text) - size + 1) if text[start : start + size - 1] == prefix)
             tokens = tokens + [text[start + size - 1] for start in starts]
         return tokens
-
-    def draw_noise(self, noise: Tensor) -> None:
-        """Fill a row for each beam with exponential draws. They come from the host, so every device gets the same."""
-        noise[: len(self.beams)].exponential_(generator=self._generator)
 
     def take(self, candidates: Iterable[tuple[int, int, float]]) -> None:
         """Extend the beams by one token. Each candidate, from the best on, is a beam's index, a token and a score."""
@@ -81,7 +72,7 @@ class Search:
             if score == -math.inf:
                 break
             tokens = [*self.beams[parent].tokens, token]
-            if token not in self._ends and length < self._limit:
+            if token not in self.ends and length < self._limit:
                 running.append(_Beam(tokens, score, parent))
             elif rank < strategy.beams:
                 self._finished.append(_Beam(tokens, score / length**strategy.length_penalty))
@@ -127,11 +118,12 @@ def extend(searches: Sequence[Search], log_probs: Tensor) -> None:
 
     ranking = scores
     if strategy.samples:  # the top scores after adding Gumbel noise are a sample without replacement
-        noise = torch.ones(scores.shape)
+        noise = torch.ones(scores.shape)  # drawn on the host, so that every device gets the same
         for search, rows in zip(running, noise, strict=True):
-            search.draw_noise(rows)
+            rows[: len(search.beams)].exponential_(generator=search.generator)
         ranking = scores - to_device(noise, device).log_()
-    top = ranking.flatten(1).topk(min(running[0].num_candidates, width * vocab_size)).indices
+    candidates = strategy.beams * (1 + len(running[0].ends))  # so that enough of them do not end
+    top = ranking.flatten(1).topk(min(candidates, width * vocab_size)).indices
     report = top, scores.flatten(1).gather(1, top), log_probs.sum().expand(top.shape)
     places, top_scores, totals = torch.stack([each.double() for each in report]).tolist()
 

@@ -57,7 +57,6 @@ def check_lengths(args: Settings, spec: ModelSpec) -> None:
     is_recorded = not args.inherited.isdisjoint(("src_seq_length", "tgt_seq_length"))
     is_worked_out = is_recorded or not (args.tgt_seq_length or args.is_set("seq_length"))
     if target > spec.config.max_position_embeddings or source > spec.room_beside(1 if is_worked_out else target):
-        raise MastercopyError(
-            f"--src-seq-length {source} and --tgt-seq-length {target} do not fit the model's "
-            f"{spec.config.max_position_embeddings} positions. {spec.family.remedy_for_length(spec.config)}"
-        )
+        flags = f"--src-seq-length {source} and --tgt-seq-length {target}"
+        problem = f"{flags} do not fit the model's {spec.config.max_position_embeddings} positions"
+        raise MastercopyError(f"{problem}. {spec.family.remedy_for_length(spec.config)}")

@@ -37,8 +37,6 @@ class Written(NamedTuple):
 
 
 class GenerationTask(Task):
-    """The base of the tasks that generate text."""
-
     own_flags: Sequence[str] = ("data_dir", "src_seq_length", "tgt_seq_length", "label_smoothing", "attend_padding")
 
     def __init__(self, args: Settings, spec: ModelSpec) -> None:
