@@ -55,7 +55,6 @@ class Sample:
         return Sample(ids(text), positions, 0 * positions, len(text), ids([read_at]), ids([0]))
 
     def scoring_last(self, count: int) -> "Sample":
-        """Return the same input, with only its last `count` targets scored."""
         return replace(self, scored=self.scored[-count:], targets=self.targets[-count:])
 
 

@@ -52,6 +52,7 @@ class BlendOrder:
     def __init__(self, weights: Sequence[Fraction]) -> None:
         self.counts = _counts_in_a_period(weights)
         self.period = sum(self.counts)
+        self.shares = [count / self.period for count in self.counts]
         self._turns = _turns(self.counts)
         self._corpora = array("I")  # the corpus of each sample of the period, as far as it is computed
         self._ordinals = array("I")
@@ -75,10 +76,6 @@ class BlendOrder:
             corpus, ordinal = next(self._turns)
             self._corpora.append(corpus)
             self._ordinals.append(ordinal)
-
-    @property
-    def shares(self) -> list[float]:
-        return [count / self.period for count in self.counts]
 
 
 @dataclass

@@ -31,19 +31,14 @@ class Corpus:
         self._first_of_file = np.cumsum([0, *(len(file.ends) for file in files)])
         self._subset = np.arange(self._first_of_file[-1]) if subset is None else subset
         self.ends = _joined_ends(files) if ends is None else ends
+        self.size = int(self.ends[-1])  # in tokens, counting an end token after each document
         self._cut = cut
 
     def __len__(self) -> int:
         return len(self._subset)
 
     @property
-    def size(self) -> int:
-        """Return the number of tokens, counting an end token after each document."""
-        return int(self.ends[-1])
-
-    @property
     def fingerprint(self) -> str:
-        """Return a hash of the files, and of which documents are used in which order."""
         digest = xxhash.xxh3_128("".join(file.fingerprint for file in self._files).encode())
         digest.update(self._subset.data)
         digest.update(b"" if self._cut == WHOLE else repr((self._cut.start, self._cut.stop)).encode())

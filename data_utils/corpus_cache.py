@@ -50,9 +50,7 @@ Document = np.ndarray | Excerpt
 
 @dataclass(frozen=True)
 class TokenisedFile:
-    """The tokens of all documents of a corpus, in one array."""
-
-    tokens: np.ndarray
+    tokens: np.ndarray  # all documents, end to end
     ends: NDArray[np.int64]  # where each document ends
     fingerprint: str
     has_end_tokens: bool = False  # whether `tokens` holds one after each document

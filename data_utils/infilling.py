@@ -57,13 +57,11 @@ def infilling_sample(
 
 
 def mask_indices(tokens: Sequence[int], tokenizer: Tokenizer) -> list[int]:
-    """Return the indices of the mask tokens, of any kind."""
     masks = {tokenizer[name] for name in ("MASK", "gMASK", "sMASK")}
     return [index for index, token in enumerate(tokens) if token in masks]
 
 
 def padded(part_a: Sequence[int], length: int, tokenizer: Tokenizer) -> Ids:
-    """Pad Part A with end tokens, if it is shorter than `length`."""
     return ids([*part_a, *[tokenizer["eos"]] * (length - len(part_a))])
 
 

@@ -68,7 +68,6 @@ def _find_overlap(encode: Encode, window: str, ids: list[int]) -> tuple[int, lis
 
 
 def _starts_alike(ids: list[int], overlap: list[int]) -> bool:
-    """Return whether `ids` start with the first three quarters of `overlap`."""
     count = len(overlap) - len(overlap) // 4
     return ids[:count] == overlap[:count]
 

@@ -66,6 +66,7 @@ class Tokenizer:
         own = vocabulary if isinstance(vocabulary, HuggingFaceVocabulary) else None
         self.commands = {"eos": own.end_ids[0]} if own else self._base_commands()
         self._add_commands()
+        self.min_vocab_size = max(self.num_tokens, max(self.commands.values()) + 1)  # covers every id
         self.start_ids = own.start_ids if own and not spec.block_lm else []  # such as Llama's BOS
         self.marks_start = bool(own and own.marks_start)  # whether `continuing` changes any ids
         self.end_ids = own.end_ids if own else [self["eos"]]  # generation stops at any of these; eos is first
@@ -117,7 +118,6 @@ class Tokenizer:
             self._append("dBLOCK")
 
     def _append(self, *names: str) -> None:
-        """Assign the next free id to each of these commands that has none yet."""
         for name in names:
             if name not in self.commands:
                 self.commands[name] = self.num_tokens
@@ -130,11 +130,6 @@ class Tokenizer:
         if command not in self.commands:
             raise MastercopyError(f"this model has no {_COMMAND_TEXT[command]} token. Add --block-lm to give it one.")
         return self.commands[command]
-
-    @property
-    def min_vocab_size(self) -> int:
-        """Return the number of embedding rows needed to cover every id."""
-        return max(self.num_tokens, *(id + 1 for id in self.commands.values()))
 
     def encode(self, text: str, continuing: bool = False) -> list[int]:
         return self.encode_batch([text], continuing)[0]

@@ -86,7 +86,6 @@ def has_sum(weight: Tensor) -> bool:
 
 
 def take_sum(weight: Tensor) -> Tensor | None:
-    """Return the weight's fp32 gradient sum, or None if it has none, and clear it."""
     total = notes(weight).get("gradient_sum")
     set_sum(weight, None)
     return total

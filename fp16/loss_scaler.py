@@ -19,7 +19,6 @@ class LossScaler:
         return self.cur_scale
 
     def has_overflow(self, params: Iterable[Tensor]) -> bool:
-        """Return whether any of the gradients holds NaN or infinity."""
         return any(param.grad is not None and not param.grad.isfinite().all() for param in params)
 
     def update_scale(self, overflow: bool) -> None:

@@ -1,6 +1,6 @@
 """What the transformers of several families share: calling the attention kernel, and running a stack of blocks."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 
 import torch
@@ -17,16 +17,11 @@ def attention_call(options: RunOptions) -> Callable[..., Tensor]:
 
 
 def attend(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    backend: AttentionBackend,
-    indices: Tensor | None,
-    options: RunOptions,
-    training: bool,
+    qkv: Sequence[Tensor], backend: AttentionBackend, indices: Tensor | None, options: RunOptions, training: bool
 ) -> Tensor:
     """Run attention over [tokens, heads, head_dim]. Return the joined heads of all tokens, or of those at `indices`."""
-    if not query.dtype == key.dtype == value.dtype:  # --fp32-modules has named only some of their layers
+    query, key, value = qkv
+    if not query.dtype == key.dtype == value.dtype:  # --fp32-modules may name only some projections
         query, key, value = query.float(), key.float(), value.float()
     shrink = options.attention_scale
     if shrink != 1:  # q·k is formed that much smaller, and enlarged again inside the softmax

@@ -1,5 +1,6 @@
 """What the trainer asks of a model family. Nothing outside a family's folder knows its layers or their names."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -35,7 +36,6 @@ LLAMA_FLAGS = (
 
 
 def read_config(files: HuggingFaceFiles) -> dict[str, Any]:
-    """Return the model's config.json, or an empty dictionary if it has none."""
     path = None if Path(files.location).is_file() else model_file(files.location, "config.json")
     return read_json(path) if path else {}
 
@@ -66,7 +66,6 @@ class HuggingFaceModel(Source):
         """Return the model's shape and tokenizer, as the JSON of a `RunRecord`."""
 
     def is_transposed(self, name: str) -> bool:
-        """Return whether the files store this tensor transposed."""
         return False
 
     def describe_tokenizer(self, kind: str, usual_vocabulary: str) -> dict[str, Any]:
@@ -78,6 +77,17 @@ class HuggingFaceModel(Source):
     def read(self, name: str) -> Tensor:
         tensor = self._files.read(self._their_names[name])
         return tensor.T.contiguous() if self.is_transposed(name) else tensor
+
+
+class BlockSizes(NamedTuple):
+    query_size: int  # heads * head_dim
+    qkv_weights: int
+    later_weights: int  # the weights in attention's output layer and in the MLP
+
+    @staticmethod
+    def plain(hidden: int, mlp_size: int) -> "BlockSizes":
+        """Describe a block with as many key and value heads as query heads, and an MLP of two matrices."""
+        return BlockSizes(hidden, 3 * hidden * hidden, hidden * (hidden + 2 * mlp_size))
 
 
 class Family(ABC):
@@ -102,8 +112,26 @@ class Family(ABC):
         """Build the model, without setting its weights. With `padded` it takes the padded tensors of a 2021 script."""
 
     @abstractmethod
+    def block_sizes(self, config: ModelConfig) -> BlockSizes:
+        """Return the numbers in a block that its FLOPs depend on."""
+
     def training_flops(self, config: ModelConfig, batch: PackedBatch) -> float:
-        """Count the operations in the matrix products of one forward and backward pass."""
+        """Count the matrix products of a forward and a backward pass, with nothing recomputed or padded.
+
+        Under LoRA the weights get no gradients, and the adapters are not counted. Otherwise nothing counts as frozen.
+        """
+        block = self.block_sizes(config)
+        # After its attention, a language model's last block works only on the scored tokens.
+        skipped = 0 if self.is_encoder else len(batch.tokens) - len(batch.scored)
+        hidden = config.hidden_size
+        block_tokens = config.num_layers * len(batch.tokens)
+        dense = block_tokens * block.qkv_weights + (block_tokens - skipped) * block.later_weights
+        attention = config.num_layers * 2 * block.query_size * sum(map(_visible_pairs, batch.sequences))
+        if config.num_classes is not None:
+            outputs = hidden + config.num_classes
+        else:
+            outputs = config.vocab_size if batch.label_ids is None else len(batch.label_ids)
+        return (4.0 if config.lora else 6.0) * (dense + len(batch.scored) * hidden * outputs) + 6.0 * attention
 
     def framing(self, tokenizer: Tokenizer) -> Framing:
         return Framing(tokenizer)
@@ -132,7 +160,6 @@ class Family(ABC):
         return replace(config, max_position_embeddings=positions)
 
     def remedy_for_length(self, config: ModelConfig) -> str:
-        """Say what to do about a length beyond the model's positions."""
         return "Lower the length, or raise --max-position-embeddings."
 
     def check_settings(self, args: Settings, config: ModelConfig) -> None:  # noqa: B027
@@ -185,44 +212,9 @@ class Family(ABC):
         return torch.empty(shape).normal_(std=std, generator=rng)
 
 
-class BlockSizes(NamedTuple):
-    """The numbers in a block that its FLOPs depend on."""
-
-    query_size: int  # heads * head_dim
-    qkv_weights: int
-    later_weights: int  # the weights in attention's output layer and in the MLP
-
-    @staticmethod
-    def plain(hidden: int, mlp_size: int) -> "BlockSizes":
-        """Describe a block with as many key and value heads as query heads, and an MLP of two matrices."""
-        return BlockSizes(hidden, 3 * hidden * hidden, hidden * (hidden + 2 * mlp_size))
-
-
-def transformer_flops(config: ModelConfig, batch: PackedBatch, block: BlockSizes, last_block_tokens: int) -> float:
-    """Count the matrix products of a forward and a backward pass, with nothing recomputed or padded.
-
-    After its attention, the last block works on `last_block_tokens` tokens.
-    Under LoRA the weights get no gradients, and the adapters are not counted. Otherwise nothing counts as frozen.
-    """
-    hidden = config.hidden_size
-    block_tokens = config.num_layers * len(batch.tokens)
-    after_attention = block_tokens - len(batch.tokens) + last_block_tokens
-    dense = block_tokens * block.qkv_weights + after_attention * block.later_weights
-    attention = config.num_layers * 2 * block.query_size * sum(map(_visible_pairs, batch.sequences))
-    if config.num_classes is not None:
-        outputs = hidden + config.num_classes
-    else:
-        outputs = config.vocab_size if batch.label_ids is None else len(batch.label_ids)
-    return (4.0 if config.lora else 6.0) * (dense + len(batch.scored) * hidden * outputs) + 6.0 * attention
-
-
 def _visible_pairs(sequence: SequenceInfo) -> int:
-    """Count the pairs of a query and a key that it sees."""
-
-    def causal(length: int) -> int:
-        return length * (length + 1) // 2
-
+    """Count the pairs of a query and a key that it sees. n causal tokens make comb(n + 1, 2)."""
     context, *ends = *sequence.branches, sequence.length
     endings = [end - start for start, end in zip(sequence.branches, ends, strict=True)]
-    in_context = sequence.sep**2 + causal(context) - causal(sequence.sep)
-    return in_context + sum(length * context + causal(length) for length in endings)
+    in_context = sequence.sep**2 + math.comb(context + 1, 2) - math.comb(sequence.sep + 1, 2)
+    return in_context + sum(length * context + math.comb(length + 1, 2) for length in endings)

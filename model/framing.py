@@ -69,7 +69,6 @@ class Framing:
         return Prompt(tokens, [len(tokens)], history=tokens)
 
     def joined(self, text: str, written: str) -> str:
-        """Append what the model wrote to the text before the blank."""
         return text + written
 
     def source_frame(self, summarises: bool) -> SourceFrame:

@@ -76,11 +76,8 @@ def _bases(record: dict[str, Any], given: str | None, open_base: Callable[[str],
     recorded = (record.get("base_model"), record.get("flags", {}).get("load_pretrained"))
     names = [given, *(name for name in recorded if isinstance(name, str) and not url_scheme(name))]
     for name in filter(None, dict.fromkeys(names)):
-        try:
-            base = open_base(name)
-        except MastercopyError:
-            continue
-        yield base
+        with suppress(MastercopyError):
+            yield open_base(name)
 
 
 def _rewrite(path: Path, content: dict[str, Any], base: Source) -> bool:

@@ -111,7 +111,11 @@ def resolve_model_spec(
             config = _recorded_config(args, source, record.model or {}, may_change=source is not continued)
         else:
             config = _new_config(args, sources)
-        config = _with_tuning(args, config, source if source is continued else None)
+        config = replace(config, lora=_resolve_lora(args, family_of(config), config.lora))
+        is_continued = source is not None and source is continued
+        if source and is_continued:
+            check_same_tuning(args, config, source)
+        config = replace(config, prompt=_resolve_prompt(args, config.prompt, is_continued))
         tokenizer = _tokenizer(args, config.block_lm, source) if needs_tokenizer or record.tokenizer else None
         config = replace(config, vocab_size=_vocabulary_rows(args, config, source, tokenizer))
         _check(args, config)
@@ -207,14 +211,6 @@ def _recorded_config(args: Settings, source: Source, recorded: dict[str, Any], m
     return family.with_positions(config, positions, args)
 
 
-def _with_tuning(args: Settings, config: ModelConfig, continued: Source | None) -> ModelConfig:
-    """Return the config with the run's adapters and prompt. The adapters of a `continued` checkpoint may not change."""
-    adapted = replace(config, lora=_resolve_lora(args, family_of(config), config.lora))
-    if continued:
-        check_same_tuning(args, adapted, continued)
-    return replace(adapted, prompt=_resolve_prompt(args, config.prompt, continued is not None))
-
-
 def check_same_tuning(args: Settings, config: ModelConfig, continued: Source) -> None:
     """Refuse flags that change the adapters or the prompt of the `continued` checkpoint."""
     model = RunRecord.of(continued).model or {}
@@ -269,7 +265,6 @@ def _resolve_prompt(args: Settings, recorded: PromptConfig | None, is_continued:
 
 
 def _tuning_flags(config: ModelConfig) -> dict[str, Any]:
-    """Return the values that the flags of LoRA and P-tuning have for a model."""
     values: dict[str, Any] = {"lora_rank": 0, "continuous_prompt": config.prompt is not None}
     if lora := config.lora:
         values |= {"lora_rank": lora.rank, "lora_alpha": lora.alpha, "lora_modules": list(lora.layers)}

@@ -22,7 +22,7 @@ InitMethod = Callable[[Tensor], Any] | None
 
 class _ParallelLayer(nn.Module):
     def _add_weight(self, shape: list[int], split: Split, init_method: InitMethod, keep_whole: bool = False) -> None:
-        """Draw the whole weight and keep this rank's shard, so that values ignore the layout."""
+        """Draw the whole weight and keep this rank's shard, so any layout gets the same values."""
         if init_method is None:
             shape[split.dim] = split.local_size
             own = torch.zeros(shape)

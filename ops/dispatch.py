@@ -52,7 +52,6 @@ def configure_kernels(use_reference: bool = False, allow_apex: bool = True) -> N
 
 
 def apex_kernel(name: str) -> Any:
-    """Return Apex's kernel of that name if it is allowed and can run here, else None."""
     return import_apex(name) if _allow_apex and device.has_gpu() else None
 
 
@@ -159,7 +158,6 @@ def rotate(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 
 
 def swiglu(gate: Tensor, up: Tensor) -> Tensor:
-    """Compute `silu(gate) * up`, in the wider of their dtypes."""
     if gate.dtype != up.dtype:
         gate, up = gate.float(), up.float()
     if _use_reference or torch.compiler.is_compiling():  # the compiler fuses the plain form
@@ -324,7 +322,6 @@ class PackedAttention:
 
 @cache
 def import_apex(name: str) -> Any:
-    """Return Apex's kernel of that name, or None if it cannot be imported."""
     module, extension = _PLACES[name]
     try:
         importlib.import_module(extension)

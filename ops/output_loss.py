@@ -110,7 +110,6 @@ class _Chunks:
             torch.addmm(total, left, right, out_dtype=torch.float32, beta=beta, out=total)
 
     def gradients(self) -> tuple[Tensor | None, Tensor | None]:
-        """Return the gradients of the hidden states and of the weight."""
         grad_hidden, grad_table = self._grads
         is_padded = len(self._table) > self._words
         return grad_hidden, grad_table[: self._words] if grad_table is not None and is_padded else grad_table
@@ -143,7 +142,7 @@ class SummedLoss(torch.autograd.Function):
 
 
 class TokenLosses(torch.autograd.Function):
-    """Each token's loss. The backward pass computes the logits again."""
+    """Each token's loss. Only the backward pass knows their factors, so it recomputes the logits."""
 
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, plan: LossPlan) -> Tensor:

@@ -105,7 +105,6 @@ class PaddedAttention:
 
 
 def select_tokens(tensor: Tensor, indices: Tensor | None) -> Tensor:
-    """Return the rows at `indices`, or with None all of them."""
     return tensor if indices is None else tensor.index_select(0, indices)
 
 

@@ -47,8 +47,6 @@ class Linear(torch.autograd.Function):
 
 
 class LayerNorm(torch.autograd.Function):
-    """Layer norm over the weight's shape, computed in fp32."""
-
     @staticmethod
     def forward(ctx: Any, input: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
         wide_weight, wide_bias = (cast(each, input.dtype, torch.float32) for each in (weight, bias))

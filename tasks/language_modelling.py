@@ -55,8 +55,6 @@ class _ZeroShot(Task):
 
 
 class Lambada(_ZeroShot):
-    """LAMBADA: predicting the last word of each passage."""
-
     scored_by = (Metric.ACCURACY, Metric.PERPLEXITY)
 
     def load(self, split: str) -> int:

@@ -40,7 +40,6 @@ def merit(key: str, value: float) -> float:
 
 
 def accuracy(tally: Tally) -> float:
-    """Return the percentage of predictions that are right."""
     return 100.0 * sum(count for (gold, predicted), count in tally.items() if gold == predicted) / tally.total()
 
 

@@ -39,6 +39,7 @@ class Task(ABC):
         self.spec = spec
         self.tokenizer = spec.tokenizer
         self.framing = spec.framing
+        self.eval_batch_size = args.eval_batch_size or args.batch_size
 
     @abstractmethod
     def files(self, split: str) -> list[Path]:
@@ -88,7 +89,6 @@ class Task(ABC):
 
     @property
     def model_spec(self) -> ModelSpec:
-        """The model, with the head or the prompt that the task needs."""
         return self.spec.with_head(self.num_classes).with_prompt(self.prompt)
 
     @property
@@ -98,7 +98,3 @@ class Task(ABC):
         if not Path(self.args.data_dir).is_dir():
             raise MastercopyError(f"--data-dir {self.args.data_dir} is not a folder.")
         return Path(self.args.data_dir)
-
-    @property
-    def eval_batch_size(self) -> int:
-        return self.args.eval_batch_size or self.args.batch_size

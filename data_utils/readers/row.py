@@ -160,7 +160,6 @@ def class_name(classes: Sequence[str], number: Any) -> str | None:
 
 
 def _named(pairs: Collection[tuple[str, Any]], name: str) -> list[Any]:
-    """Return the values under exactly this name, or else those under any spelling of it."""
     exact = [value for key, value in pairs if key == name]
     return exact or [value for key, value in pairs if plain(key) == plain(name)]
 

@@ -55,7 +55,6 @@ class RowWriter(ABC):
         return values
 
     def refuse_clashes(self, added: Iterable[str]) -> None:
-        """Raise an error if the rows already have a column that is to be added."""
         ours = set(map(plain, added))
         for (name, _), where in self.columns.items():
             if plain(name) in ours:

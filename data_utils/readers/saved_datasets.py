@@ -20,7 +20,6 @@ def is_dataset(folder: Path) -> bool:
 
 
 def saved_splits(folder: Path) -> list[str]:
-    """Return the splits of a `DatasetDict`'s folder. Any other path has none."""
     index = folder / _SPLITS
     return _names(_index(index).texts("splits"), index) if os.path.isfile(index) else []
 

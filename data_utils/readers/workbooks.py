@@ -61,7 +61,6 @@ def _find_header(sheet: Sheet, keys: Sequence[str]) -> int | None:
 
 
 def _read_sheets(path: Path) -> dict[str, Sheet]:
-    """Return the visible sheets that have any cells, by title."""
     from openpyxl import load_workbook
 
     if suffix_of(path) not in _READ:

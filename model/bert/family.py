@@ -18,7 +18,7 @@ from mastercopy.formats.exports.tensors import write_tensors
 from model.backbone import Backbone, ModelConfig, ModelOutput, RunOptions
 from model.export.folder import Export, head_name
 from model.export.tokenizer import Template
-from model.family import BlockSizes, Family, HuggingFaceModel, transformer_flops
+from model.family import BlockSizes, Family, HuggingFaceModel
 from model.framing import Framing
 from mpu.layers import Linear
 from ops.dispatch import PackedAttention
@@ -151,6 +151,5 @@ class BertFamily(Family):
         template = super().classifier_template(tokenizer, pool_token)
         return template._replace(has_token_types=not tokenizer.has_robertas_vocabulary, drops_blank_text=True)
 
-    def training_flops(self, config: ModelConfig, batch: PackedBatch) -> float:
-        block = BlockSizes.plain(config.hidden_size, config.family_config.json["intermediate_size"])
-        return transformer_flops(config, batch, block, len(batch.tokens))
+    def block_sizes(self, config: ModelConfig) -> BlockSizes:
+        return BlockSizes.plain(config.hidden_size, config.family_config.json["intermediate_size"])

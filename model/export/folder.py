@@ -58,7 +58,6 @@ class Export:
         write_tokenizer(self.tokenizer, self.folder, length, self.template or template, self.folds_quotes)
 
     def write_config(self, config: Mapping[str, Any]) -> None:
-        """Write config.json, with the precision and any labels added."""
         added: dict[str, Any] = {"dtype": dtype_name(self.dtype)}
         if self.labels:
             added["id2label"] = dict(enumerate(self.labels))

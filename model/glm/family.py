@@ -4,14 +4,13 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import mpu
-from data_utils.batching import PackedBatch
 from data_utils.tokenizer import Tokenizer
 from mastercopy import CheckpointError
 from mastercopy.checkpoint.source import Source
 from mastercopy.formats.sources.huggingface import HuggingFaceFiles
 from model.backbone import ModelConfig, RunOptions
 from model.export.folder import CardText, Export
-from model.family import RUN_FLAGS, BlockSizes, Family, HuggingFaceModel, transformer_flops
+from model.family import RUN_FLAGS, BlockSizes, Family, HuggingFaceModel
 from model.framing import Framing
 from model.glm.framing import GLMFraming
 from model.glm.huggingface import GLMReader, GPT2Reader, glm_name, gpt2_name, write_glm, write_gpt2
@@ -78,6 +77,5 @@ class GLMFamily(Family):
     def added_as_zeros(self, recorded: Mapping[str, Any]) -> Sequence[str]:
         return [_BLOCK_POSITIONS] if recorded.get("block_lm") is False else []  # a GPT-2 that becomes a GLM
 
-    def training_flops(self, config: ModelConfig, batch: PackedBatch) -> float:
-        block = BlockSizes.plain(config.hidden_size, 4 * config.hidden_size)
-        return transformer_flops(config, batch, block, last_block_tokens=len(batch.scored))
+    def block_sizes(self, config: ModelConfig) -> BlockSizes:
+        return BlockSizes.plain(config.hidden_size, 4 * config.hidden_size)

@@ -23,8 +23,8 @@ class SelfAttention(nn.Module):
         self._attend = attention_call(options)
 
     def forward(self, hidden: Tensor, backend: AttentionBackend, indices: Tensor | None) -> Tensor:
-        query, key, value = self.query_key_value(hidden).unflatten(1, (3, -1, self.head_dim)).unbind(1)
-        return self.dense(self._attend(query, key, value, backend, indices, self.options, self.training))
+        qkv = self.query_key_value(hidden).unflatten(1, (3, -1, self.head_dim)).unbind(1)
+        return self.dense(self._attend(qkv, backend, indices, self.options, self.training))
 
 
 class MLP(nn.Module):

@@ -7,7 +7,6 @@ import torch
 
 import mpu
 from arguments import Settings
-from data_utils.batching import PackedBatch
 from data_utils.vocabularies import HUGGING_FACE
 from mastercopy import CheckpointError, MastercopyError
 from mastercopy.checkpoint.source import Source
@@ -16,7 +15,7 @@ from mastercopy.formats.sources.huggingface import HuggingFaceFiles
 from mastercopy.runtime import ranks
 from model.backbone import ModelConfig, RunOptions
 from model.export.folder import Export, head_name
-from model.family import LLAMA_FLAGS, RUN_FLAGS, BlockSizes, Family, HuggingFaceModel, transformer_flops
+from model.family import LLAMA_FLAGS, RUN_FLAGS, BlockSizes, Family, HuggingFaceModel
 from model.llama.config import TYPES, ConfigError, LlamaConfig, extended, llama_config
 from model.llama.model import Llama, PaddedLlama
 from mpu.layers import Linear, RMSNorm
@@ -167,9 +166,8 @@ class LlamaFamily(Family):
         architecture = TYPES[config["model_type"]][0]
         export.write_left_to_right(config | {"architectures": [architecture], "vocab_size": export.shape["vocab_size"]})
 
-    def training_flops(self, config: ModelConfig, batch: PackedBatch) -> float:
+    def block_sizes(self, config: ModelConfig) -> BlockSizes:
         llama = llama_config(config)
         query_size = llama.heads * llama.head_dim
         qkv_weights = llama.hidden_size * (query_size + 2 * llama.key_value_heads * llama.head_dim)
-        block = BlockSizes(query_size, qkv_weights, llama.hidden_size * (query_size + 3 * llama.mlp_size))
-        return transformer_flops(config, batch, block, last_block_tokens=len(batch.scored))
+        return BlockSizes(query_size, qkv_weights, llama.hidden_size * (query_size + 3 * llama.mlp_size))

@@ -46,7 +46,7 @@ class SelfAttention(nn.Module):
         if self.normalises_heads:
             query = self.q_norm(query)
             key = self.k_norm(key)
-        return self.o_proj(self._attend(query, key, value, backend, indices, self.options, self.training))
+        return self.o_proj(self._attend((query, key, value), backend, indices, self.options, self.training))
 
 
 class MLP(nn.Module):

@@ -22,7 +22,6 @@ def is_adapter_tensor(name: str) -> bool:
 
 
 def add_adapters(model: Backbone, config: LoraConfig) -> None:
-    """Give the configured layers of each block their two factors, `lora_A` and `lora_B`."""
     for block in model.blocks():
         for name in config.layers:
             layer = block.get_submodule(name)
@@ -44,7 +43,6 @@ def _factors(layer: Any, rank: int) -> tuple[nn.Module, nn.Module]:
 
 
 def _forward(layer: Any, scale: float, probability: float, rows: Tensor) -> Tensor:
-    """Run a linear layer, and add its adapter's update."""
     drops = probability and layer.training
     is_whole = mpu.get_model_parallel_world_size() == 1
     # Reading a child's weight here would have ZeRO-3 gather it, so ZeRO-3 is ruled out first.
@@ -95,6 +93,5 @@ class Merged(Base):
 
 
 def merged(source: Source) -> Source:
-    """Return a checkpoint with its adapters merged, or as it is if it has none."""
     config = LoraConfig.recorded(source.record.get("model", {}))
     return Merged(source, config) if config else source

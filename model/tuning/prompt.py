@@ -66,7 +66,6 @@ class PromptEncoder(nn.Module):
             self.mlp_head = nn.Sequential(Linear(inputs, size), nn.ReLU(), Linear(size, size))
 
     def forward(self, indices: Tensor) -> Tensor:
-        """Return the prompt's vectors at `indices`."""
         vectors = self.spell_embeddings(torch.arange(self.length, device=indices.device))
         if self.lstm_head is not None:
             vectors = self.lstm_head(vectors)

@@ -49,7 +49,7 @@ def cpu_attention(
         keys = slice(0, min(stop, key.shape[2]) if causal else key.shape[2])
         part = None if mask is None else mask.expand(*query.shape[:3], key.shape[2])[:, :, start:stop, keys]
         tiles.append(_Tile(slice(start, stop), keys, part, causal, is_blind))
-    return _Attention.apply(query, key, value, [tiles], dropout, scale, needs_gradient(query, key, value))
+    return _Attention.apply([tiles], dropout, scale, needs_gradient(query, key, value), query, key, value)
 
 
 class TiledAttention:
@@ -70,7 +70,7 @@ class TiledAttention:
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, dropout: float, scale: float) -> Tensor:
         qkv = [repeat_heads(each, query.shape[1]).transpose(0, 1) for each in (query, key, value)]
-        return _Attention.apply(*qkv, self._tiles, dropout, scale, needs_gradient(*qkv)).transpose(0, 1)
+        return _Attention.apply(self._tiles, dropout, scale, needs_gradient(*qkv), *qkv).transpose(0, 1)
 
 
 def needs_gradient(*tensors: Tensor) -> bool:
@@ -81,16 +81,8 @@ class _Attention(torch.autograd.Function):
     """Attention over [..., heads, tokens, head_dim], given the tiles of each sequence."""
 
     @staticmethod
-    def forward(
-        ctx: Any,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        tiles: list[list[_Tile]],
-        p: float,
-        scale: float,
-        saves: bool,
-    ) -> Tensor:
+    def forward(ctx: Any, tiles: list[list[_Tile]], p: float, scale: float, saves: bool, *qkv: Tensor) -> Tensor:
+        query, key, value = qkv
         q, k, v = query.float() * scale, key.float(), value.float()
         output = _by_token(query, value.shape[-1])
         seeds = [draw_seed() if p else 0 for _ in tiles]
@@ -136,7 +128,7 @@ class _Attention(torch.autograd.Function):
                 torch.mul(grad_scores @ k[keys], scale * masks.factor, out=grad_q[queries])
                 grad_k[keys].add_(grad_scores.mT @ q[queries], alpha=scale * masks.factor)
                 grad_v[keys].add_(weights.mT @ grad[queries], alpha=masks.factor)
-        return grad_q, grad_k, grad_v, None, None, None, None
+        return None, None, None, None, grad_q, grad_k, grad_v
 
 
 def _is_short(sequence: list[_Tile]) -> bool:

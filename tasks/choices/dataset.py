@@ -102,10 +102,10 @@ class Dataset:
 
     def label_index(self, choice: int) -> int:
         """Return the index of the label that the model gives by picking this choice."""
-        return choice
+        return int(choice == 0) if self.ranks_candidates else choice
 
     def label_probabilities(self, of_choices: Sequence[float]) -> Sequence[float]:
-        return of_choices
+        return [sum(of_choices[1:]), of_choices[0]] if self.ranks_candidates else of_choices
 
     def prediction(self, example: Example, index: int) -> Any:
         """Return a label as the prediction file spells it."""

@@ -159,7 +159,6 @@ class Classifier(Encoding):
 
 
 def choose_encoding(dataset: Dataset, spec: ModelSpec) -> Encoding:
-    """Return the encoding that suits the task, its flags and the model."""
     args = dataset.args
     if not dataset.is_cloze:
         return Classifier(dataset, tuple(map(Cut, dataset.text_pair)), spec, "head")

@@ -40,8 +40,6 @@ Choice = tuple[int, Sequence[float]]  # the index that the model picks, and the 
 
 
 class ChoiceTask(Task):
-    """A task in which the model picks one of several choices, by a cloze pattern or with a classifier head."""
-
     def __init__(self, make_dataset: Callable[[Settings], Dataset], args: Settings, spec: ModelSpec) -> None:
         super().__init__(args, spec)
         self.dataset = dataset = make_dataset(args)

@@ -59,7 +59,6 @@ def export_model(
 
 
 def _with_head(export: Export, task: ChoiceTask | None) -> Export:
-    """Add the classifier's labels, template and length to the export, if the model has a head."""
     if task is None or not head_size(export.source):
         return export
     export = replace(export, pool_token=task.args.pool_token)

@@ -1,4 +1,4 @@
-"""Generating text for a batch of prompts, one token at a time."""
+"""Generating text for a batch of prompts together, one token at a time, with a key-value cache."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -40,8 +40,6 @@ def strategy_of(args: Settings) -> Strategy:
 
 
 class Decoder:
-    """A generator of text, which decodes a batch of prompts together with a key-value cache."""
-
     def __init__(self, model: nn.Module, framing: Framing, args: Settings, strategy: Strategy) -> None:
         self._model = model
         self._framing = framing

@@ -135,7 +135,6 @@ def extend(searches: Sequence[Search], log_probs: Tensor) -> None:
 
 
 def _sampling_distribution(scores: Tensor, strategy: Strategy) -> Tensor:
-    """Apply the temperature, top-k and top-p to log-probabilities."""
     scores = (scores / strategy.temperature).log_softmax(-1).nan_to_num(-math.inf, neginf=-math.inf)
     if strategy.top_k:
         floor = scores.topk(min(strategy.top_k, scores.shape[-1])).values[..., -1:]

@@ -65,7 +65,7 @@ class Blank(GenerationTask):
 
     def fit_lengths(self) -> None:
         # Any part of a text may be hidden. A GLM's source takes all the positions, whatever the data.
-        self.target_length = lengths_for(self.args, self.spec, Longest(*[self._longest] * 3)).target
+        _, self.target_length = lengths_for(self.args, self.spec, Longest(*[self._longest] * 3))
 
     def _hide(self, text: str, seed: Sequence[int]) -> tuple[str, list[str]]:
         """Mask random words, with one mask for neighbours. Return the text, and the words behind each mask."""

@@ -18,35 +18,28 @@ class Longest(NamedTuple):
     pair: int
 
 
-class Lengths(NamedTuple):
-    """Where a source is cut, and where a target is. Left to right, a target also ends at the model's last position."""
-
-    source: int
-    target: int
-
-
-def lengths_for(args: Settings, spec: ModelSpec, longest: Longest | None = None) -> Lengths:
-    """Return the lengths for data that has been read, or without `longest` for any data."""
+def lengths_for(args: Settings, spec: ModelSpec, longest: Longest | None = None) -> tuple[int, int]:
+    """Return where a source and a target are cut. Without `longest`, these suit any data."""
     source, target = spec.src_seq_length, args.tgt_seq_length
     positions = spec.config.max_position_embeddings
     if source and target and "src_seq_length" in args.inherited and "tgt_seq_length" in args.explicit:
-        return Lengths(min(source, spec.room_beside(target)), target)
+        return min(source, spec.room_beside(target)), target
     if args.is_set("seq_length") or spec.attend_padding:
         total = spec.seq_length if args.is_set("seq_length") else min(Settings.seq_length, positions)
         target = target or max(2, total // 4)
-        return Lengths(source or total - target, target)
+        return source or total - target, target
     needed = longest.target if longest else min(positions // 4, USUAL_LIMIT // _HEADROOM)
     written = target or min(positions, max(2, _HEADROOM * needed, args.min_tgt_length))
     if source:
-        return Lengths(source, written)
+        return source, written
     room = spec.room_beside(target or min(needed, positions // 2))
     every_pair_fits = longest and longest.pair <= positions and not target
-    return Lengths(max(room, longest.source) if longest and every_pair_fits else room, written)
+    return max(room, longest.source) if longest and every_pair_fits else room, written
 
 
-def length_of_a_cut_source(lengths: Lengths, spec: ModelSpec) -> int:
-    """Return the length to which a source that is too long is cut. That leaves room for the longest target."""
-    return min(lengths.source, spec.room_beside(lengths.target // _HEADROOM))
+def length_of_a_cut_source(source: int, target: int, spec: ModelSpec) -> int:
+    """Return the length that an overlong source is cut to, leaving room for the longest target."""
+    return min(source, spec.room_beside(target // _HEADROOM))
 
 
 def check_lengths(args: Settings, spec: ModelSpec) -> None:

@@ -43,7 +43,6 @@ def read_aligned(sources: Path, targets: Path, needs_targets: bool, encoding: st
 
 
 def read_numbered(path: Path, encoding: str) -> dict[int, str]:
-    """Return the stripped non-blank lines, keyed by line number. Raise if there are none."""
     lines = {number: line.strip() for number, line in nonblank_lines(path, encoding)}
     if not lines:
         raise MastercopyError(f"{path} is empty. Put one text on each line.")

@@ -23,7 +23,7 @@ from model.spec import ModelSpec
 from tasks.evaluation import map_batches, score_on_rank_0
 from tasks.generation.decoder import Decoder, Request, strategy_of
 from tasks.seq2seq import pairs, rouge
-from tasks.seq2seq.lengths import Lengths, Longest, check_lengths, length_of_a_cut_source, lengths_for
+from tasks.seq2seq.lengths import Longest, check_lengths, length_of_a_cut_source, lengths_for
 from tasks.task import DEV, STEMS, TEST, TRAIN, Evaluation, Task
 
 NAMES = ("customization", "cnn_dm", "cnn_dm_original", "gigaword", "xsum")
@@ -75,15 +75,12 @@ def as_lines(texts: Iterable[str], numbers: Iterable[int]) -> str:
 
 
 def texts_of(written: Sequence[Written], limit: int) -> list[str]:
-    """Return the texts of an evaluation, and log how many are cut."""
     if count := sum(each.truncated for each in written):
         ranks.log(f"Notice: {count:,} of {len(written):,} written texts are cut, at up to {limit} tokens.")
     return [each.text for each in written]
 
 
 class Seq2Seq(GenerationTask):
-    """Generating a target from a source, scored by ROUGE."""
-
     scored_by = tuple(rouge.KINDS)
 
     def __init__(self, name: str, args: Settings, spec: ModelSpec) -> None:
@@ -183,7 +180,7 @@ class Seq2Seq(GenerationTask):
     def _kept_length(self, source: Ids) -> int:
         if len(source) <= self._room:
             return len(source)
-        framed = length_of_a_cut_source(Lengths(self.source_length, self.target_length), self.spec)
+        framed = length_of_a_cut_source(self.source_length, self.target_length, self.spec)
         return max(1, framed - self._frame_length)
 
     def _limit(self, prompt_length: int) -> int:

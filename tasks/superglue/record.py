@@ -3,7 +3,7 @@
 import random
 from collections import Counter
 from collections.abc import Hashable, Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 from data_utils.readers.row import Row
 from data_utils.tokenizer import fold_quotes
@@ -12,12 +12,7 @@ from tasks.choices.pattern import BLANK, Cut
 from tasks.metrics import Metric, answer_words, word_f1
 
 _MAX_DISTRACTORS = 9
-
-
-class _Query(NamedTuple):
-    idx: int | str
-    text: str
-    answers: list[str]
+_Query = tuple[int | str, str, list[str]]  # the idx, the text and the right answers
 
 
 class ReCoRD(Dataset):
@@ -56,7 +51,7 @@ class ReCoRD(Dataset):
 def _read_flat_row(row: Row, number: int) -> tuple[str, list[str], list[_Query]]:
     """Return the passage, entities and query of a row in Hugging Face's format, which has a row for each query."""
     answers = row.texts("answers") if row.has("answers") else []
-    query = _Query(index_of(row, number, "query"), row.text("query"), answers)
+    query = index_of(row, number, "query"), row.text("query"), answers
     return row.text("passage"), row.texts("entities"), [query]
 
 
@@ -67,7 +62,7 @@ def _read_nested_row(row: Row, number: int) -> tuple[str, list[str], list[_Query
     queries = []
     for query in row.rows("qas"):
         answers = [answer.text("text") for answer in query.rows("answers")] if query.has("answers") else []
-        queries.append(_Query(index_of(query, number), query.text("query"), answers))
+        queries.append((index_of(query, number), query.text("query"), answers))
     return text, entities, queries
 
 

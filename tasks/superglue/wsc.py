@@ -1,6 +1,6 @@
 """WSC: does the pronoun refer to this noun phrase?"""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 
 from arguments import Settings
 from data_utils.readers.row import Row
@@ -51,13 +51,6 @@ class WSC(Dataset):
                     yield Example(row.where, index_of(row, number), fields, example_label, (referent, *others))
         if left_out:
             ranks.log(f"Notice: cloze training on WSC uses only the True rows, and leaves out {left_out}.")
-
-    def label_index(self, choice: int) -> int:
-        """Return the label's index. When candidates are ranked, True means that the referent won."""
-        return int(choice == 0) if self.ranks_candidates else choice
-
-    def label_probabilities(self, of_choices: Sequence[float]) -> Sequence[float]:
-        return [sum(of_choices[1:]), of_choices[0]] if self.ranks_candidates else of_choices
 
 
 def _target(row: Row) -> Row:
