@@ -54,7 +54,7 @@ class BlendOrder:
         self.period = sum(self.counts)
         self.shares = [count / self.period for count in self.counts]
         self._turns = _turns(self.counts)
-        self._corpora = array("I")  # the corpus of each sample of the period, as far as it is computed
+        self._corpora = array("I")  # each sample's corpus, for the part of a period computed so far
         self._ordinals = array("I")
 
     def __getitem__(self, number: int) -> tuple[int, int]:
@@ -85,7 +85,7 @@ class BlendPosition:
     corpora: list[str]  # each corpus's fingerprint
     weights: list[str]  # as fractions
     since: int = 0  # the sample at which these weights began
-    before: dict[str, int] = field(default_factory=dict)  # samples before `since`, by corpus
+    before: dict[str, int] = field(default_factory=dict)  # each corpus's samples before `since`
 
     @cached_property
     def order(self) -> BlendOrder:

@@ -10,8 +10,8 @@ from data_utils.batching import Ids, ids
 from data_utils.corpus_cache import Document, Excerpt, TokenisedFile
 from mastercopy import MastercopyError
 
-_NEAR = 0.25  # a held-out part ends at a document's border if that changes its size by at most this fraction
-_FEWEST_HELD_OUT = 128  # tokens in a held-out part, or a hundredth of the corpus if that is fewer
+_NEAR = 0.25  # a held-out part's size may change by this fraction, to end at a document's border
+_FEWEST_HELD_OUT = 128  # a held-out part has at least this many tokens, or 1% of a small corpus
 _STRETCH = 256  # tokens that `share_of` reads in one place
 _TRAIN_ON_ALL = "Use --split 1,0,0 to train on all."
 WHOLE = slice(0, None)

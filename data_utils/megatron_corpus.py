@@ -18,14 +18,14 @@ _WINDOW = 256
 _FEWEST_ENDINGS = 8  # an unknown id counts as an end token only if this many documents end in it
 _EDGE = 3  # tokens at each end of a window, where it may cut a word or a character
 _MOST_RETOKENISED = 0.01
-_LEAST_SKEW = 20  # in natural text, the commonest token is this many times as common as the median
+_LEAST_SKEW = 20  # natural text's commonest token occurs at least this many times as often as its median
 _UNKNOWN_PIECE = "\u2047"  # SentencePiece's text for a character that it lacks
 _REMEDY = "Give the --tokenizer-type and --tokenizer-model-type that it was made with"
 
 
 @dataclass(frozen=True)
 class IndexedFile(TokenisedFile):
-    """The ids of a pair. They are too many to check at the start, so each is checked as it is read."""
+    """The ids of a pair. Checking all at the start would be slow, so `read` checks them."""
 
     path: str = ""
     vocabulary_size: int = 0
@@ -40,10 +40,9 @@ class IndexedFile(TokenisedFile):
         if len(tokens) and not 0 <= tokens.min() <= tokens.max() < self.vocabulary_size:
             place = part.start + int(((tokens < 0) | (tokens >= self.vocabulary_size)).argmax())
             where = f"token {place:,}, in document {int(np.searchsorted(self.ends, place, 'right')):,}"
-            raise MastercopyError(
-                f"{self.path} holds the id {self.tokens[place]} ({where}, from 0), but the tokenizer has only "
-                f"{self.vocabulary_size:,} tokens. {_REMEDY} or, if those are right, a copy that is not damaged."
-            )
+            found = f"{self.path} holds the id {self.tokens[place]} ({where}, from 0)"
+            problem = f"{found}, but the tokenizer has only {self.vocabulary_size:,} tokens"
+            raise MastercopyError(f"{problem}. {_REMEDY} or, if those are right, a copy that is not damaged.")
         return tokens
 
 

@@ -12,16 +12,7 @@ import xxhash
 from numpy.typing import NDArray
 
 from data_utils.long_texts import encode_in_windows, is_long
-from data_utils.vocabularies import (
-    BERT,
-    BPE,
-    BYTE,
-    CHINESE,
-    FILE_NAMES,
-    HUGGING_FACE,
-    HuggingFaceVocabulary,
-    Vocabulary,
-)
+from data_utils.vocabularies import BERT, BPE, CHINESE, FILE_NAMES, HUGGING_FACE, HuggingFaceVocabulary, Vocabulary
 from mastercopy import MastercopyError
 
 _COMMAND_TEXT = {
@@ -40,6 +31,8 @@ _MASKS = ("MASK", "gMASK", "sMASK")
 _SENTENCE_END = re.compile("[.?!;:\n\u3002\uff1f\uff01\uff1b\u2026]")
 _NEVER = "(?!)"  # a regular expression that matches nothing
 _BPE_NEWLINE = "\u010a"
+# RoBERTa's first three tokens, as RoBERTa spells them and as an export does.
+_ROBERTA_STARTS = ["<s>", "<pad>", "</s>"], ["[CLS]", "<pad>", "[SEP]"]
 _SHORTEST_PART = 1 << 12
 FOLDED_QUOTES = {"\u201c": '"', "\u201d": '"', "\u2018": "'", "\u2019": "'", "\u2013": "-"}
 
@@ -63,10 +56,11 @@ class Tokenizer:
         self.spec, self.vocabulary = spec, vocabulary
         self.pieces = vocabulary.pieces()
         self.num_tokens = len(self.pieces)
+        self.has_robertas_vocabulary = spec.type == BPE and self.pieces[:3] in _ROBERTA_STARTS
         own = vocabulary if isinstance(vocabulary, HuggingFaceVocabulary) else None
         self.commands = {"eos": own.end_ids[0]} if own else self._base_commands()
         self._add_commands()
-        self.min_vocab_size = max(self.num_tokens, max(self.commands.values()) + 1)  # covers every id
+        self.min_vocab_size = max(self.num_tokens, max(self.commands.values()) + 1)  # rows for all ids
         self.start_ids = own.start_ids if own and not spec.block_lm else []  # such as Llama's BOS
         self.marks_start = bool(own and own.marks_start)  # whether `continuing` changes any ids
         self.end_ids = own.end_ids if own else [self["eos"]]  # generation stops at any of these; eos is first
@@ -76,11 +70,6 @@ class Tokenizer:
         self.command_strings = {id: string for string, id in self.command_ids.items()}
         self._command_pattern = re.compile("|".join(map(re.escape, self.command_ids)) or _NEVER)
         self.strips_space = {strings[name] for name in _MASKS} if spec.type in (BPE, CHINESE) else set()
-
-    @property
-    def has_robertas_vocabulary(self) -> bool:
-        """Whether the vocabulary is RoBERTa's, as RoBERTa spells it or as an export does."""
-        return self.spec.type == BPE and self.pieces[:3] in (["<s>", "<pad>", "</s>"], ["[CLS]", "<pad>", "[SEP]"])
 
     @property
     def never_generated(self) -> tuple[int, ...]:
@@ -217,7 +206,7 @@ class Tokenizer:
         """Return the vocabulary files that a checkpoint keeps, by name."""
         if isinstance(self.vocabulary, HuggingFaceVocabulary):
             return self.vocabulary.files
-        return {} if self.spec.type == BYTE else {FILE_NAMES[self.spec.type]: self.vocabulary.data}
+        return {FILE_NAMES[self.spec.type]: self.vocabulary.data} if self.spec.type in FILE_NAMES else {}
 
 
 def fold_quotes(text: str) -> str:

@@ -139,9 +139,9 @@ class HuggingFaceVocabulary:
 
 
 def _without_added_space(stage: Any) -> Any:
-    """Return a stage of a tokenizer, without the space that Llama 2's adds before a text and strips on decoding.
+    """Return a tokenizer's stage, changed so that it adds no leading space and strips none.
 
-    A piece that continues a text must get none: "," would become " ,", and " Yes" two tokens.
+    Llama 2 adds one, but a piece that continues a text must not: "," would become " ,".
     """
     if isinstance(stage, list):
         return [kept for each in stage if (kept := _without_added_space(each)) is not None]
@@ -202,7 +202,7 @@ def _models_own(name: str | None) -> Vocabulary:
 
 
 def kind_for_gpt2(name: str) -> str:
-    """Return the kind of tokenizer for a GPT-2's folder, which may hold another than GPT-2's."""
+    """Return BPE, or HUGGING_FACE if a GPT-2's folder has a tokenizer that is not byte-level."""
     path = model_file(name, FILE_NAMES[BPE])
     with suppress(Exception):  # the tokenizers library raises bare Exception, which `find_vocabulary` reports
         return HUGGING_FACE if path and not _is_byte_level(tokenizers.Tokenizer.from_file(str(path))) else BPE

@@ -22,7 +22,7 @@ class Sampler(Protocol):
 
 
 def permuted_index(index: int, count: int, key: int) -> int:
-    """Return entry `index` of a permutation of range(count) chosen by `key`. A Feistel network needs no table."""
+    """Return entry `index` of the permutation `key` of range(count), by a Feistel network."""
     half = ((count - 1).bit_length() + 1) // 2
     mask = (1 << half) - 1
     while True:

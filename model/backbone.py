@@ -99,11 +99,9 @@ class RunOptions:
 
 @dataclass
 class Origin:
-    """Where a model's weights came from."""
-
-    loaded: set[str] = field(default_factory=set)  # a second checkpoint may lack these tensors
-    drawn: set[str] = field(default_factory=set)  # those loaded tensors that no checkpoint held
-    base_model: str | None = None  # the Hugging Face model whose weights these are, apart from LoRA's
+    loaded: set[str] = field(default_factory=set)  # the tensors that already have their values
+    drawn: set[str] = field(default_factory=set)  # the tensors that were drawn, as no checkpoint held them
+    base_model: str | None = None  # the Hugging Face model under LoRA's adapters
 
 
 class ModelOutput(NamedTuple):

@@ -41,7 +41,7 @@ def read_config(files: HuggingFaceFiles) -> dict[str, Any]:
 
 
 class HuggingFaceModel(Source):
-    """A Hugging Face model as a source of weights. Each family maps its names and its config."""
+    """A Hugging Face model as a source of weights. A subclass translates its names and config."""
 
     kind = "Hugging Face model"
 
@@ -213,7 +213,7 @@ class Family(ABC):
 
 
 def _visible_pairs(sequence: SequenceInfo) -> int:
-    """Count the pairs of a query and a key that it sees. n causal tokens make comb(n + 1, 2)."""
+    """Count the (query, key) pairs that attention computes. n causal tokens have comb(n + 1, 2)."""
     context, *ends = *sequence.branches, sequence.length
     endings = [end - start for start, end in zip(sequence.branches, ends, strict=True)]
     in_context = sequence.sep**2 + math.comb(context + 1, 2) - math.comb(sequence.sep + 1, 2)

@@ -53,7 +53,7 @@ class Framing:
         return self.tokenizer.end_ids
 
     def shared_positions(self, length: int) -> int:
-        """Return how many positions a prompt or a span of this length takes from the other."""
+        """Return how many of `length` tokens count against the positions that a prompt shares with its span."""
         return length
 
     def advanced(self, step: PackedBatch, moving: Tensor) -> PackedBatch:
@@ -85,7 +85,7 @@ class Framing:
         return len(self.tokenizer.start_ids) or int(begins_with_blank)
 
     def cloze_sample(self, before: Ids, answer: Ids, after: Ids, scores_end: bool, scores_after: bool) -> Sample:
-        """Score an answer in a blank, and if asked and possible its end token or the text after."""
+        """Score an answer in a blank. A GLM follows `scores_end`, and other models `scores_after`."""
         context = ids(self.tokenizer.started(before.tolist()) or [self.tokenizer["eos"]])
         return Sample.left_to_right(np.concatenate([context, answer, after if scores_after else ids([])]), len(context))
 

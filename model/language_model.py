@@ -29,7 +29,7 @@ class LanguageModel(Backbone):
     def transform(
         self, words: Tensor, positions: Positions, backend: AttentionBackend, indices: Tensor | None
     ) -> Tensor:
-        """Turn word embeddings, [tokens, hidden_size], into the final states at `indices`, or all."""
+        """Turn word embeddings, [tokens, hidden_size], into the final hidden states at `indices`, or of all tokens."""
         raise NotImplementedError
 
     def add_prompt(self) -> None:
@@ -50,7 +50,7 @@ class LanguageModel(Backbone):
         table = self.output_table()
         has_loss = self.config.num_classes is None and batch.label_ids is None and batch.targets is not None
         tie = TiedGradient() if has_loss and table is self.input_table() else None
-        # One look-up serves the text and the label tokens: each would cost a gradient as large as the table.
+        # The text and the labels share one look-up, as each look-up makes a table-sized gradient.
         ids = batch.tokens if batch.label_ids is None else torch.cat([batch.tokens, batch.label_ids])
         embeddings, label_embeddings = self.input_table()(ids, tie).tensor_split([len(batch.tokens)])
         embeddings = self._with_prompt(embeddings, batch.prompt_places)
@@ -59,7 +59,7 @@ class LanguageModel(Backbone):
         if self.config.num_classes is not None:
             return ModelOutput(logits=self.classify(hidden))
         if batch.label_ids is not None:
-            assert table is self.input_table()  # only a GLM's cloze asks for these
+            assert table is self.input_table()  # only a GLM's cloze has `label_ids`
             return ModelOutput(logits=hidden.float() @ label_embeddings.float().T)
         if batch.targets is None:
             return ModelOutput(logits=table.logits(hidden))

@@ -7,6 +7,7 @@ import json
 import os
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
+from itertools import chain
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -94,7 +95,7 @@ def _rewrite(path: Path, content: dict[str, Any], base: Source) -> bool:
     if path.is_symlink():  # the link's target is not the run's file
         path.unlink()
     path.touch()
-    with path.open("r+b") as file:  # not emptied first, so that an interruption does no further harm
+    with path.open("r+b") as file:  # overwriting in place makes an interruption harmless
         file.writelines(parts())
         file.truncate()
         file.flush()
@@ -112,12 +113,8 @@ def _parts_of(path: Path, record: dict[str, Any], base: Source) -> Callable[[], 
     index = json.loads(path.with_name(_INDEX).read_bytes())["weight_map"]
     names = [name for name, file in index.items() if file == path.name]
     start = _as_at_the_start(record, base, tokenizer)
-
-    def parts() -> Iterator[bytes | memoryview]:
-        yield tensorfile.header({name: start.tensors[name] for name in names})
-        yield from (tensorfile.tensor_bytes(start.read(name)) for name in names)
-
-    return parts
+    header = tensorfile.header({name: start.tensors[name] for name in names})
+    return lambda: chain([header], (tensorfile.tensor_bytes(start.read(name)) for name in names))
 
 
 def _as_at_the_start(record: dict[str, Any], base: Source, tokenizer: Tokenizer) -> Source:

@@ -91,7 +91,7 @@ class ModelSpec:
         values |= {"attend_padding": self.attend_padding, "fold_quotes": self.fold_quotes}
         values |= {"task_mask": tokens.task_mask, "fix_command_token": tokens.fix_command_token}
         values |= self.family.flag_values(config) | self._dropouts(args) | _tuning_flags(config)
-        values["continuous_prompt"] = args.continuous_prompt  # P-tuning's other flags are read only with this one
+        values["continuous_prompt"] = args.continuous_prompt  # P-tuning's other flags need this flag
         values["model_family"] = self.family.flag_value or args.model_family
         return values | {"tokenizer_type": tokens.type, "pretrained_bert": self.family.is_encoder}
 
@@ -234,7 +234,7 @@ def _resolve_lora(args: Settings, family: Family, recorded: LoraConfig | None) -
 
 
 def _named_layers(given: Sequence[str], family: Family) -> tuple[str, ...]:
-    """Return the layers whose name, ours or Transformers', ends in one of the `given` words. No word means all."""
+    """Return the layers whose name, here or in Transformers, ends in a `given` word. No word means all."""
     words = " ".join(given).replace(",", " ").lower().split() or _EVERY_LAYER
     chosen = set()
     for word in words:
@@ -280,7 +280,7 @@ def _tokenizer(args: Settings, block_lm: bool, source: Source | None) -> Tokeniz
         vocabulary = args.tokenizer_path if has_file else None
     spec = TokenizerSpec(args.tokenizer_type, vocabulary)
     if args.program and not (source or block_lm or vocabulary or args.is_set("tokenizer_type")):
-        spec = TokenizerSpec(BPE)  # BERT's would lose the text's case, accents and spacing
+        spec = TokenizerSpec(BPE)  # BERT's tokenizer would lose case, accents and spacing
     if block_lm:
         spec = replace(spec, block_lm=True, task_mask=args.task_mask, fix_command_token=args.fix_command_token)
         spec = replace(spec, block_mask=args.block_mask_prob > 0)
@@ -335,10 +335,9 @@ def _vocabulary_rows(args: Settings, config: ModelConfig, source: Source | None,
     may_grow = record.tokenizer or config.block_lm != (record.model or {})["block_lm"]
     least = len(tokenizer.pieces) if may_grow else tokenizer.min_vocab_size
     if rows < least or (rows > padded and not record.tokenizer):
-        raise MastercopyError(
-            f"{source.location} has {rows} word rows, but {tokenizer.spec.type} has {tokenizer.num_tokens} tokens. "
-            "Give the --tokenizer-type and --tokenizer-model-type that it was trained with."
-        )
+        tokens = f"{tokenizer.spec.type} has {tokenizer.num_tokens} tokens"
+        remedy = "Give the --tokenizer-type and --tokenizer-model-type that it was trained with"
+        raise MastercopyError(f"{source.location} has {rows} word rows, but {tokens}. {remedy}.")
     return max(rows, tokenizer.min_vocab_size)
 
 
@@ -357,7 +356,7 @@ def _check(args: Settings, config: ModelConfig) -> None:
     report_lack(args, Fact.FAMILY_READS_IT, family.name, but_for=family.own_flags)
     if (args.tune_prefix_layers or 0) > config.num_layers:
         raise MastercopyError(f"--tune-prefix-layers is more than the model's {config.num_layers} layers.")
-    # The default length gives way to a short position table. A length that was asked for does not.
+    # Only the default --seq-length is lowered to fit a short position table.
     if args.program and "seq_length" in args.explicit and args.seq_length > config.max_position_embeddings:
         problem = f"--seq-length {args.seq_length} is more than the model's {config.max_position_embeddings} positions"
         raise MastercopyError(f"{problem}. {family.remedy_for_length(config)}")

@@ -1,6 +1,7 @@
 """Model parallelism: process groups, layers that declare their own split, and random streams."""
 
 from fp16.gradients import clip_grad_norm
+from mpu.cross_entropy import vocab_parallel_cross_entropy
 from mpu.groups import (
     destroy_model_parallel,
     get_data_parallel_group,
@@ -13,13 +14,7 @@ from mpu.groups import (
     initialize_model_parallel,
     model_parallel_is_initialized,
 )
-from mpu.layers import (
-    ColumnParallelLinear,
-    LayerNorm,
-    RowParallelLinear,
-    VocabParallelEmbedding,
-    vocab_parallel_cross_entropy,
-)
+from mpu.layers import ColumnParallelLinear, LayerNorm, RowParallelLinear, VocabParallelEmbedding
 from mpu.mappings import (
     broadcast_data,
     copy_to_model_parallel_region,

@@ -12,9 +12,9 @@ from mastercopy import MastercopyError
 from mastercopy.checkpoint.split import Split
 from mastercopy.live.notes import declare_split
 from mpu import mappings
-from mpu.groups import get_model_parallel_group, get_model_parallel_rank, get_model_parallel_world_size
+from mpu.groups import get_model_parallel_rank
 from ops.chunked_loss import LossOptions
-from ops.dispatch import cross_entropy, embedding, layer_norm, linear, output_loss, rms_norm
+from ops.dispatch import embedding, layer_norm, linear, output_loss, rms_norm
 from ops.output_loss import TiedGradient
 
 InitMethod = Callable[[Tensor], Any] | None
@@ -94,7 +94,7 @@ class VocabParallelEmbedding(_ParallelLayer):
 class ColumnParallelLinear(_ParallelLayer):
     """A linear layer whose outputs are split over the ranks. With `stride` n, each of n equal parts is split.
 
-    With `input_is_copied`, the caller has called `copy_to_model_parallel_region`, so that several layers share it.
+    With `input_is_copied`, the caller calls `copy_to_model_parallel_region`, once for several layers.
     """
 
     def __init__(
@@ -214,10 +214,3 @@ class LayerNorm(nn.LayerNorm):
 
     def forward(self, input: Tensor) -> Tensor:
         return layer_norm(input, self.normalized_shape, self.weight, self.bias, self.eps, may_use_apex=True)
-
-
-def vocab_parallel_cross_entropy(vocab_parallel_logits: Tensor, target: Tensor) -> Tensor:
-    """Return each token's fp32 loss, from logits whose vocabulary is split over the ranks."""
-    vocab_size = vocab_parallel_logits.shape[-1] * get_model_parallel_world_size()
-    options = LossOptions(vocab_size, group=get_model_parallel_group())
-    return cross_entropy(vocab_parallel_logits.flatten(0, -2), target.flatten(), options).view(target.shape)

@@ -207,7 +207,7 @@ def output_loss(
     plan = LossPlan(options, tie, _row_kernels(hidden, options), _CPU_CHUNK_LOGITS)
     if not hidden.is_cpu:
         plan = plan._replace(chunk_logits=_GPU_CHUNK_LOGITS, dtype=hidden.dtype, alignment=_VOCABULARY_ALIGNMENT)
-    elif hidden.dtype == torch.bfloat16 and cpu_multiplies_in(hidden.dtype):  # rounded to fp16, a sum may overflow
+    elif hidden.dtype == torch.bfloat16 and cpu_multiplies_in(hidden.dtype):  # fp16 could overflow
         plan = plan._replace(dtype=hidden.dtype, rounds_products=True)
     if options.summed and torch.is_grad_enabled():
         return SummedLoss.apply(hidden, weight, targets, plan)
@@ -226,7 +226,7 @@ def _row_kernels(rows: Tensor, options: LossOptions) -> RowKernels:
 
 @cache
 def triton_row_kernels() -> RowKernels | None:
-    """Return our Triton kernels if they run here. Triton comes with PyTorch, but needs gcc and Python's headers."""
+    """Return the Triton kernels, or None if they cannot run. Triton needs gcc and Python's headers."""
     if not device.is_ampere_or_later():
         return None
     try:
@@ -291,7 +291,7 @@ class PackedAttention:
 
     def __init__(self, sequences: Sequence[SequenceInfo]) -> None:
         self._sequences = sequences
-        self._is_training = torch.is_grad_enabled()  # read now: checkpointed layers turn it off
+        self._is_training = torch.is_grad_enabled()  # checkpointed layers later run under no_grad
         self._backends: dict[tuple[Any, ...], AttentionBackend] = {}  # all layers share these
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, dropout: float, scale: float) -> Tensor:

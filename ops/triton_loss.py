@@ -12,8 +12,8 @@ from torch import Tensor
 
 from ops.chunked_loss import RowKernels, Slice
 
-TILE = {"ROWS": 1, "COLUMNS": 4096, "num_warps": 8}  # what one program works on at a time
-# These differ from chunk to chunk, and Triton would compile a kernel for each kind of value.
+TILE = {"ROWS": 1, "COLUMNS": 4096, "num_warps": 8}  # the logits that one Triton program handles
+# These arguments differ from chunk to chunk, and specialising on them would compile many kernels.
 _SIZES = ["count", "first_id", "real"]
 _BY_ROW = ["targets", "normalisers", "factors"]
 

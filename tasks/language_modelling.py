@@ -72,10 +72,9 @@ class Lambada(_ZeroShot):
             self._samples.append(self._sample((before + last)[-room:], len(last), is_whole=True))
         if not self._samples:
             raise MastercopyError(f"{self.files(split)[0]} holds no passage.")
-        self._log_protocol(
-            f"{len(self._samples):,} passages ({cut:,} shortened), right if each token of the whole last word is "
-            "the likeliest; perplexity is per last word"
-        )
+        passages_read = f"{len(self._samples):,} passages ({cut:,} shortened)"
+        rule = "right if each token of the whole last word is the likeliest"
+        self._log_protocol(f"{passages_read}, {rule}; perplexity is per last word")
         return len(self._samples)
 
     def evaluate(self, model: nn.Module, split: str) -> Evaluation:
@@ -143,10 +142,9 @@ class Perplexity(_ZeroShot):
         unit = "file" if self._whole_files else "line"
         count = sum(scored for *_, scored in self._windows)
         form = "detokenised" if any(map(self._is_tokenised, self.files(split))) else "as it is"
-        self._log_protocol(
-            f"each {unit} is one text, taken {form}; a window of {self._window} tokens "
-            f"moves by {self._stride}, and each of {count:,} tokens is scored once"
-        )
+        window = f"a window of {self._window} tokens moves by {self._stride}"
+        scoring = f"each of {count:,} tokens is scored once"
+        self._log_protocol(f"each {unit} is one text, taken {form}; {window}, and {scoring}")
         return len(self._windows)
 
     def _slide(self, length: int) -> Iterator[tuple[int, int]]:

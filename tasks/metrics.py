@@ -10,7 +10,7 @@ from typing import Any
 
 Tally = Counter[tuple[Any, Any]]  # how often each label got each prediction
 LOWER_IS_BETTER = True
-_OTHER_PROGRAMS_LOSSES = ("loss", "ppl", "perplexity")  # `grid --summarize` reads any results.json
+_OTHER_PROGRAMS_LOSSES = ("loss", "ppl", "perplexity")  # `grid --summarize` may read others' results
 
 
 class Metric(Enum):

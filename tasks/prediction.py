@@ -29,7 +29,7 @@ class Predictor(ABC):
     key_fields: Sequence[str]  # every row has one of these fields
     own_flags: Container[str]
     labelled = 0  # how many predictions the metrics cover
-    shortened = 0  # how many rows `survey` has found too long. If any, a column marks them
+    shortened = 0  # how many rows `survey` found too long; a column then marks them
     marks_every_row = False  # whether the marking column is always added, as without a survey
     unfinished = 0  # how many written texts reached their limit
 

@@ -1,4 +1,4 @@
-"""Tasks by name. A new task is a file and a line here."""
+"""Tasks by name. A new task is a file and an entry here."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -20,17 +20,8 @@ from tasks.task import Task
 
 MakeTask = Callable[[Settings, ModelSpec], Task]
 
-_DATASETS: dict[str, type[Dataset]] = {
-    "boolq": boolq.BoolQ,
-    "cb": cb.CB,
-    "copa": copa.COPA,
-    "multirc": multirc.MultiRC,
-    "record": record.ReCoRD,
-    "rte": rte.RTE,
-    "wic": wic.WiC,
-    "wsc": wsc.WSC,
-    "multichoice": MultiChoice,
-}
+_SUPERGLUE = boolq.BoolQ, cb.CB, copa.COPA, multirc.MultiRC, record.ReCoRD, rte.RTE, wic.WiC, wsc.WSC
+_DATASETS: dict[str, type[Dataset]] = {each.name.lower(): each for each in (*_SUPERGLUE, MultiChoice)}
 _TASKS: dict[str, MakeTask] = {name: partial(ChoiceTask, dataset) for name, dataset in _DATASETS.items()}
 _TASKS |= {name: partial(seq2seq.Seq2Seq, name) for name in seq2seq.NAMES}
 _TASKS |= {"blank": Blank, "lambda": Lambada, "lambada": Lambada}

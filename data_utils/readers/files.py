@@ -27,7 +27,7 @@ OPENERS: dict[str, Any] = {
 }
 SURROGATE = re.compile("[\ud800-\udfff]")
 _BINARY = "binary data, not text. Unpack a zip file. An Excel workbook's name must end in .xlsx, and Arrow's in .arrow"
-# Zstandard, Arrow and the XML parser have no class of error for these.
+# Zstandard, Arrow and the XML parser report a lack of memory only in an error's text.
 _NO_MEMORY = re.compile(r"(?i)(out of|enough|allocate) memory|bad_alloc|failed to (launch worker thread|map segment)")
 _OTHER_ENCODING = ' (in Excel, as "CSV UTF-8"), or give --data-encoding its encoding, such as cp1252 or gb18030'
 

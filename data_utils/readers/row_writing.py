@@ -40,7 +40,7 @@ class RowWriter(ABC):
     def _by_column(self, row: Row) -> dict[Column, Any]:
         """Return a row's values. Where names cannot repeat, a second `note` becomes `note_2`.
 
-        A class number becomes its name, which only the schema of a Parquet file could carry beside it.
+        A class number becomes the class's name, as only Parquet can store the names apart.
         """
         taken = {name for name, _ in row.cells}
         seen: Counter[str] = Counter()
@@ -200,7 +200,7 @@ def _as_json(value: Any) -> str:
     """Return JSON in which numbers are spelt as they were read."""
     if isinstance(value, WrittenFloat):
         return value.text
-    if isinstance(value, float) and not math.isfinite(value):  # JSON has no words for these
+    if isinstance(value, float) and not math.isfinite(value):  # JSON has no NaN or infinity
         return "null" if math.isnan(value) else str(value).replace("inf", "1e999")
     if isinstance(value, dict):
         return "{" + ", ".join(f"{_as_json(name)}: {_as_json(each)}" for name, each in pairs_of(value)) + "}"

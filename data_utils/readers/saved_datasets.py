@@ -48,7 +48,7 @@ def saved_files(path: Path, stems: Sequence[str] = ()) -> list[Path]:
 
 
 def saved_split(path: Path, stems: Sequence[str] = ()) -> Path:
-    """Return the folder of a `DatasetDict`'s split in `stems`, or its only one. Other paths stay."""
+    """Return the split of a `DatasetDict` that `stems` name, or its only split. Return any other path unchanged."""
     splits = saved_splits(path)
     if not splits:
         return path

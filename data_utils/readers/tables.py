@@ -88,7 +88,7 @@ def _find_header(path: Path, top: list[str], keys: Sequence[str], usual_delimite
         problem = f"no header names the column {keys[0]!r} (the file starts with {top[starts[0]].strip()[:80]!r})"
         raise MastercopyError(f"{path}, line 1: {problem}. Name the columns in a line above the rows.")
     if not any(header.names[1:]) and (wider := next((h for h in candidates if _heads_several_columns(h, top)), None)):
-        # One name alone may be a title. Or it heads one column, and the wider line is a sentence.
+        # A lone name is either a title, or the header of one column with a sentence below.
         is_next = starts.index(wider.start) == starts.index(header.start) + 1
         has_same_delimiter = wider.dialect.delimiter == header.dialect.delimiter
         is_unspaced = not wider.dialect.skipinitialspace
@@ -102,7 +102,7 @@ def _find_header(path: Path, top: list[str], keys: Sequence[str], usual_delimite
 
 
 def _heads_several_columns(header: _Header, top: list[str]) -> bool:
-    """Return whether half of the rows below are as wide as this header, unlike a sentence's "Text, and more"."""
+    """Return whether this header has several names, and half of the rows below are as wide."""
     rows = filter(any, csv.reader(top[header.end :], header.dialect))
     are_full = [_is_full_row(row, len(header.names)) for row in rows]
     return any(header.names[1:]) and 0 < len(are_full) <= 2 * sum(are_full)
@@ -142,7 +142,7 @@ class _Habits:
     leaves_marks_bare: bool = False
     has_empty_first_cell: bool = False
     bare_texts: set[tuple[int, bool]] = field(default_factory=set)  # each is (column, has a comma)
-    quoted_texts: set[tuple[int, bool]] = field(default_factory=set)  # the kinds that it would quote
+    quoted_texts: set[tuple[int, bool]] = field(default_factory=set)  # the same, if quoted
 
 
 def _tsv_cells(
@@ -210,7 +210,7 @@ def _habits(lines: Iterator[str], dialect: Any, width: int) -> _Habits:
             texts = [(column, cell) for column, cell in enumerate(bare) if not _NOT_TEXT.fullmatch(cell)]
             habits.bare_texts |= {(column, "," in cell) for column, cell in texts if not cell.startswith('"')}
         if kind == "either":
-            # A program quotes every text of a column, or as Excel does those with a comma, or none without need.
+            # A program quotes all texts of a column, or those with a comma (Excel), or only where needed.
             pairs = enumerate(zip(bare, unquoted, strict=True))
             cells = [(column, cell) for column, (written, cell) in pairs if cell and cell != written]
             habits.quoted_texts |= {(column, comma) for column, cell in cells for comma in (True, "," in cell)}

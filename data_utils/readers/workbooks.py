@@ -13,8 +13,7 @@ from typing import Any, BinaryIO
 from data_utils.readers.files import read_lines, reading, suffix_of
 from data_utils.readers.row import BadCell, Numeral, PaddedNumeral, Row
 from data_utils.readers.tables import MAX_TITLE_LINES, is_header_again, names_a_key
-from mastercopy import MastercopyError
-from mastercopy.errors import some_of
+from mastercopy.errors import MastercopyError, some_of
 from mastercopy.runtime import ranks
 
 _READ = (".xlsx", ".xlsm")
@@ -22,7 +21,7 @@ WORKBOOK_SUFFIXES = (*_READ, ".xls", ".xlsb", ".ods")
 MAX_UNPACKED_BYTES = 1 << 30
 _LFS_POINTER_BYTES = 200
 _MAX_ROWS = 1 << 20  # as in Excel
-_ESCAPED_CONTROL = re.compile("_x(00[01][0-9A-F])_")  # such as a CR, which XML would lose
+_ESCAPED_CONTROL = re.compile("_x(00[01][0-9A-F])_")  # a workbook escapes a CR, which XML would lose
 _UNCOMPUTED = "a formula that was never computed. Recalculate and save the workbook, or write the value as text"
 
 Sheet = dict[int, dict[int, str]]  # the cells that are not empty, by row and column
@@ -67,7 +66,7 @@ def _read_sheets(path: Path) -> dict[str, Sheet]:
         raise MastercopyError(f"{path} is a kind of workbook that is not read. Save it as .xlsx, or as CSV.")
     try:
         with reading(path), warnings.catch_warnings(action="ignore"), _opened(path) as file:
-            # A book has either the formulas or their results, so one with formulas is loaded twice.
+            # openpyxl loads either formulas or their results, so a book with formulas is loaded twice.
             book = cache(partial(load_workbook, file, read_only=True, keep_links=False))
             titles = [sheet.title for sheet in book().worksheets if sheet.sheet_state == "visible"]
             return {title: sheet for title in titles if (sheet := _read_sheet(book, title, path))}

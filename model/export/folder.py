@@ -65,7 +65,7 @@ class Export:
         write_json(self.folder / "config.json", {**_without_stale(config), **added})
 
     def write_remote_model(self, config: Mapping[str, Any], module: str, classes: Mapping[str, str]) -> None:
-        """Write the code and config of a model that Transformers lacks. `classes` lists it first."""
+        """Write the code and config of a model that Transformers lacks. `classes` begins with the model's class."""
         shutil.copyfile(_REMOTE / f"{module}.py", self.folder / f"{module}.py")
         auto_map = {auto_class: f"{module}.{name}" for auto_class, name in classes.items()}
         self.write_config({**config, "architectures": [next(iter(classes.values()))], "auto_map": auto_map})

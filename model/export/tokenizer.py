@@ -1,4 +1,4 @@
-"""Our tokenizer as the files that Transformers loads, with the same ids for the same text."""
+"""Writing a tokenizer as files that Transformers loads, with the same ids for the same text."""
 
 import json
 from collections.abc import Sequence
@@ -26,7 +26,7 @@ class Template(NamedTuple):
     single: Frame
     pair: Frame
     has_token_types: bool = False
-    drops_blank_text: bool = False  # as in training; also drops spaces between two commands
+    drops_blank_text: bool = False  # whether a text of only white space gets no tokens
 
 
 def write_tokenizer(
@@ -58,11 +58,15 @@ def write_tokenizer(
 
 
 def _with_commands(ours: Tokenizer) -> tokenizers.Tokenizer:
-    """Return the base vocabulary with the commands' ids and spellings, as [MASK] for <mask>."""
+    """Return the base vocabulary plus the command tokens, with this trainer's ids and spellings."""
     if ours.spec.type == CHINESE:
         theirs = _from_sentencepiece(ours.vocabulary.data)
+    elif ours.spec.type == BYTE:
+        vocabulary = {f"<0x{byte:02X}>": byte for byte in range(256)}
+        theirs = tokenizers.Tokenizer(models.BPE(vocabulary, [], byte_fallback=True))
+        theirs.decoder = decoders.Sequence([decoders.ByteFallback(), decoders.Fuse()])
     else:
-        theirs = _bytes() if ours.spec.type == BYTE else tokenizers.Tokenizer.from_buffer(ours.vocabulary.data)
+        theirs = tokenizers.Tokenizer.from_buffer(ours.vocabulary.data)
     description = json.loads(theirs.to_str()) | {"padding": None, "truncation": None}
     for id, string in ours.command_strings.items():
         if id < len(ours.pieces) and ours.pieces[id] != string:
@@ -78,20 +82,13 @@ def _with_commands(ours: Tokenizer) -> tokenizers.Tokenizer:
 
 
 def _post_processor(theirs: tokenizers.Tokenizer, template: Template) -> processors.TemplateProcessing:
-    # A template cannot spell every token, so it calls each by its id.
+    # A template cannot spell every token, so tokens are named by their ids.
     names = {FIRST: "$A", SECOND: "$B"}
     frames = template.single, template.pair
     single, pair = ([f"{names.get(token, f'id{token}')}:{kind}" for token, kind in frame] for frame in frames)
     special = sorted({token for frame in frames for token, _ in frame} - names.keys())
     tokens = [{"id": f"id{token}", "ids": [token], "tokens": [theirs.id_to_token(token)]} for token in special]
     return processors.TemplateProcessing(single, pair, tokens)
-
-
-def _bytes() -> tokenizers.Tokenizer:
-    vocabulary = {f"<0x{byte:02X}>": byte for byte in range(256)}
-    tokenizer = tokenizers.Tokenizer(models.BPE(vocabulary, [], byte_fallback=True))
-    tokenizer.decoder = decoders.Sequence([decoders.ByteFallback(), decoders.Fuse()])
-    return tokenizer
 
 
 def _from_sentencepiece(data: bytes) -> tokenizers.Tokenizer:

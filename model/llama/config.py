@@ -20,7 +20,7 @@ TYPES: dict[str, tuple[str, dict[str, Any]]] = {
     "qwen3": ("Qwen3ForCausalLM", {"num_key_value_heads": 32, "sliding_window": 4096, "head_dim": 128}),
 }
 _DEFAULTS = {"max_position_embeddings": 32768, "rms_norm_eps": 1e-6, "rope_theta": 10000.0, "max_window_layers": 28}
-# Keys of Transformers and of related architectures, each with the values at which it changes nothing.
+# These keys are refused, unless they have one of the listed values, which change nothing.
 _NOT_IMPLEMENTED: dict[str, tuple[Any, ...]] = {
     "hidden_act": ("silu", "swish"),
     "is_causal": (True,),
@@ -37,7 +37,7 @@ _HARMLESS_ROPE_KEYS = ("type", "rope_type", "rope_theta", "partial_rotary_factor
 
 
 class ConfigError(MastercopyError):
-    """A config that cannot be followed. Its text completes "the config.json of X"."""
+    """A config that cannot be followed. The message is printed after "the config.json of X"."""
 
 
 @dataclass(frozen=True)

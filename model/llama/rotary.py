@@ -68,7 +68,10 @@ def magnitude(rope: Mapping[str, Any]) -> float:
 
 
 class Rotary:
-    """A model's rotary positions. The frequencies are made on first use, as engines round buffers."""
+    """A model's rotary positions.
+
+    The frequencies are made on first use: engines round buffers, and tensors made with the model.
+    """
 
     def __init__(self, rope: Mapping[str, Any], head_dim: int) -> None:
         self._frequencies_on = cache(lambda device: to_device(frequencies(rope, head_dim), device))

@@ -1,6 +1,6 @@
 """Attention for a CPU, where PyTorch's fused kernel has no dropout and is slow in fp16.
 
-A tile is a chunk of queries and the keys that they can see. It is small enough for the cache.
+The work is cut into tiles that fit in the cache: a chunk of queries, and the keys that they see.
 """
 
 import math

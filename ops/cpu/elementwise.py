@@ -44,7 +44,7 @@ def dropout(input: Tensor, p: float) -> Tensor:
 
 @torch.library.custom_op("mastercopy::draw_mask", mutates_args=(), tags=(torch.Tag.nondeterministic_seeded,))
 def _draw_mask(like: Tensor, p: float) -> Tensor:
-    """Draw a mask inside a compiled graph. The generator that Inductor writes for a CPU is slower too."""
+    """Draw a mask with NumPy inside a compiled graph, as Inductor's generator is slower on a CPU."""
     return Masks(p, draw_seed()).draw(like.shape)
 
 

@@ -1,4 +1,4 @@
-"""The definition of a choice task: its rows, patterns, metrics and prediction format."""
+"""The definition of a choice task for `ChoiceTask`: its rows, patterns, metrics and predictions."""
 
 import statistics
 from collections import Counter
@@ -24,12 +24,10 @@ class Example:
     fields: Mapping[str, str]
     label: int | None  # an index into the labels, or into `choices`
     choices: tuple[str, ...] = ()  # the example's own choices, if any; a pattern sees one as `{choice}`
-    gold: Any = None  # whatever else the metrics need
+    gold: Any = None  # anything else that the metrics need, such as ReCoRD's answers
 
 
 class Dataset:
-    """A choice task, such as one of SuperGLUE's. `ChoiceTask` trains and evaluates on it."""
-
     name: str
     labels: Sequence[Any] = ()  # as the prediction file spells them
     numbers_labels = True  # whether a file may give a label's index in place of the label
@@ -44,7 +42,7 @@ class Dataset:
     ranks_candidates = False  # whether the answer is True if the first choice beats the others
     trains = True
     is_always_cloze = False  # even without --cloze-eval
-    folds_quotes = True  # SuperGLUE's published scores need this; for a task file, the run decides
+    folds_quotes = True  # SuperGLUE's published scores need folding; a task file follows the run
     own_flags: Sequence[str] = ()
     label_field = "label"
     task_file: dict[str, Any] | None = None  # the content of the user's task file, if there is one
@@ -53,7 +51,7 @@ class Dataset:
         self.args = args
         self.is_cloze = args.cloze_eval or self.is_always_cloze
         self.unknown_labels = 0
-        self.first_unknown_label = ""  # its file and line
+        self.first_unknown_label = ""  # a file and line
 
     def examples(self, rows: Iterable[Row], training: bool) -> Iterator[Example]:
         """Turn the rows of a file into examples. Outside training, yield a row's before taking the next row."""

@@ -103,7 +103,7 @@ class Encoding(ABC):
             pieces = [slots.get(index, tokens[text]) for index, text in enumerate(filled.texts)]
             for index in self._openings(filled):
                 pieces[index] = openings[filled.texts[index]]
-            # Making room for the longest answer gives all choices one context, which then runs once.
+            # With room for the longest answer, all choices share a context, which is computed once.
             answer_length = longest if rule == "longest" else len(tokens[answer])
             lengths = list(map(len, pieces))
             room = limit - self.added_tokens() - len(prefix) - answer_length

@@ -26,7 +26,7 @@ from tasks.choices.task import ChoiceTask
 from tasks.export.model_card import ROW_CLASSIFICATION, TEXT_CLASSIFICATION, write_card
 from tasks.task import Task
 
-# The pipeline imports the other two, which lie beside it only in an export.
+# An export gets these files in one folder, where the pipeline imports the other two.
 _PIPELINE_FILES = ("export/remote_pipeline.py", "export/remote_rows.py", "choices/pattern.py")
 
 
@@ -85,7 +85,7 @@ def _write_whole(source: Source, task: ChoiceTask | None, export: Export) -> Non
     auto_class = "AutoModelForSequenceClassification" if export.labels else "AutoModelForCausalLM"
     pipeline = {"impl": "remote_pipeline.RowClassificationPipeline", "pt": [auto_class]}
     names = [ROW_CLASSIFICATION if family.is_encoder else TEXT_CLASSIFICATION]
-    names += [] if export.labels else ["sentiment-analysis"]  # under this alias too, Transformers would add a head
+    names += [] if export.labels else ["sentiment-analysis"]  # this alias would add a head too
     added = {"custom_pipelines": dict.fromkeys(names, pipeline), "mastercopy_task": _description(task, export)}
     write_json(export.folder / "config.json", read_json(export.folder / "config.json") | added)
 

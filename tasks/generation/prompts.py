@@ -39,7 +39,7 @@ def request_for(prompt: str, number: int, where: str, args: Settings, spec: Mode
 
 
 def completed(prompt: str, spans: Sequence[Sequence[int]], framing: Framing) -> dict[str, Any]:
-    """Put the generated spans into the prompt. It works on the prompt's own text, which decoding would respell."""
+    """Put the generated spans into the prompt's own text, which decoding would respell."""
     fills = [framing.tokenizer.decode(tokens) for tokens in spans]
     parts = MASK.split(prompt) if MASK.search(prompt) else [prompt, ""]
     text = parts[0]

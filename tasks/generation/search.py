@@ -118,11 +118,11 @@ def extend(searches: Sequence[Search], log_probs: Tensor) -> None:
 
     ranking = scores
     if strategy.samples:  # the top scores after adding Gumbel noise are a sample without replacement
-        noise = torch.ones(scores.shape)  # drawn on the host, so that every device gets the same
+        noise = torch.ones(scores.shape)  # noise is drawn on the host, so all devices agree
         for search, rows in zip(running, noise, strict=True):
             rows[: len(search.beams)].exponential_(generator=search.generator)
         ranking = scores - to_device(noise, device).log_()
-    candidates = strategy.beams * (1 + len(running[0].ends))  # so that enough of them do not end
+    candidates = strategy.beams * (1 + len(running[0].ends))  # enough remain if some beams end
     top = ranking.flatten(1).topk(min(candidates, width * vocab_size)).indices
     report = top, scores.flatten(1).gather(1, top), log_probs.sum().expand(top.shape)
     places, top_scores, totals = torch.stack([each.double() for each in report]).tolist()

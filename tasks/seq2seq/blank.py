@@ -64,7 +64,7 @@ class Blank(GenerationTask):
         return len(texts)
 
     def fit_lengths(self) -> None:
-        # Any part of a text may be hidden. A GLM's source takes all the positions, whatever the data.
+        # A target may be as long as the whole text. A GLM's source length ignores the data.
         _, self.target_length = lengths_for(self.args, self.spec, Longest(*[self._longest] * 3))
 
     def _hide(self, text: str, seed: Sequence[int]) -> tuple[str, list[str]]:

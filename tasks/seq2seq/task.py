@@ -129,7 +129,7 @@ class Seq2Seq(GenerationTask):
         return pairs.without_treebank_escapes(text) if self._name in ("cnn_dm", "gigaword") else text
 
     def _encoded(self, texts: Sequence[str], keep_end: bool = False, continuing: bool = False) -> list[Ids]:
-        """Tokenise texts. Each keeps one token more than the model could hold, so that it still counts as too long."""
+        """Tokenise texts. An overlong text keeps one token too many, so it still counts as cut."""
         most = self.spec.config.max_position_embeddings + 1
         encoded: list[Any] = []  # int32, to halve the memory of a large corpus
         for start in range(0, len(texts), _TEXTS_AT_ONCE):
