@@ -55,7 +55,6 @@ class Sample:
         return Sample(ids(text), positions, 0 * positions, len(text), ids([read_at]), ids([0]))
 
     def scoring_last(self, count: int) -> "Sample":
-        """Return the same input, with only its last `count` targets scored."""
         return replace(self, scored=self.scored[-count:], targets=self.targets[-count:])
 
 
@@ -86,8 +85,6 @@ class PackedBatch:
 
 
 def pack(samples: Sequence[Sample], label_ids: Sequence[int] | None = None) -> PackedBatch:
-    """Lay samples end to end as one batch."""
-
     def joined(arrays: Iterable[Ids]) -> Tensor:
         return torch.from_numpy(np.concatenate(list(arrays)))
 

@@ -52,8 +52,9 @@ class BlendOrder:
     def __init__(self, weights: Sequence[Fraction]) -> None:
         self.counts = _counts_in_a_period(weights)
         self.period = sum(self.counts)
+        self.shares = [count / self.period for count in self.counts]
         self._turns = _turns(self.counts)
-        self._corpora = array("I")  # the corpus of each sample of the period, as far as it is computed
+        self._corpora = array("I")  # each sample's corpus, for the part of a period computed so far
         self._ordinals = array("I")
 
     def __getitem__(self, number: int) -> tuple[int, int]:
@@ -76,10 +77,6 @@ class BlendOrder:
             self._corpora.append(corpus)
             self._ordinals.append(ordinal)
 
-    @property
-    def shares(self) -> list[float]:
-        return [count / self.period for count in self.counts]
-
 
 @dataclass
 class BlendPosition:
@@ -88,7 +85,7 @@ class BlendPosition:
     corpora: list[str]  # each corpus's fingerprint
     weights: list[str]  # as fractions
     since: int = 0  # the sample at which these weights began
-    before: dict[str, int] = field(default_factory=dict)  # each corpus's samples before `since`, even if it has left
+    before: dict[str, int] = field(default_factory=dict)  # each corpus's samples before `since`
 
     @cached_property
     def order(self) -> BlendOrder:
@@ -109,7 +106,7 @@ class BlendPosition:
         return self.before | {corpus: self.before.get(corpus, 0) + count for corpus, count in counts}
 
     def following(self, earlier: "BlendPosition", samples: int) -> "BlendPosition":
-        """Return this blend, going on from where an `earlier` one stood after that many samples."""
+        """Return this blend, continuing from where an `earlier` one stood after `samples`."""
         if earlier.fingerprint == self.fingerprint:
             return earlier
         return replace(self, since=samples, before=earlier.given(samples))

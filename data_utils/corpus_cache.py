@@ -15,11 +15,10 @@ import xxhash
 from numpy.typing import NDArray
 
 from data_utils.long_texts import is_long
-from data_utils.quotes import fold_quotes
 from data_utils.readers.files import suffix_of
 from data_utils.readers.finding import corpus_files
 from data_utils.readers.records import read_texts
-from data_utils.tokenizer import Tokenizer
+from data_utils.tokenizer import Tokenizer, fold_quotes
 from mastercopy import MastercopyError
 from mastercopy.runtime import ranks
 from mastercopy.storage import atomic_folder, locking, partials
@@ -27,8 +26,9 @@ from mastercopy.storage.disk import CHECKSUM, ChecksummedFile, checksum, make_pr
 
 _LAYOUT_VERSION = 1
 _CHARACTERS_AT_ONCE = 1 << 20
+_CACHE_ENTRY = re.compile(r"[0-9a-f]{32}|^\.")  # the cache names every file by a hash, or hides it
 
-Parts = Iterator[tuple[NDArray[np.int32], NDArray[np.int64]]]  # tokens, with the places in them where documents end
+Parts = Iterator[tuple[NDArray[np.int32], NDArray[np.int64]]]  # tokens, and where documents end
 
 
 @dataclass(frozen=True)
@@ -50,9 +50,7 @@ Document = np.ndarray | Excerpt
 
 @dataclass(frozen=True)
 class TokenisedFile:
-    """The tokens of all documents of a corpus, in one array."""
-
-    tokens: np.ndarray
+    tokens: np.ndarray  # all documents, end to end
     ends: NDArray[np.int64]  # where each document ends
     fingerprint: str
     has_end_tokens: bool = False  # whether `tokens` holds one after each document
@@ -88,7 +86,7 @@ def tokenised(
         key = _digest(_content_hash(paths, root), tokenizer.fingerprint, *reading)
         if (cached := _open(root / key, verify)) is None:
             with locking.file_lock(root / f"{key}.lock", math.inf):
-                existed = (root / key).exists()  # asked first, as a process without a lock may publish it meanwhile
+                existed = (root / key).exists()  # checked first: another process may publish the entry
                 cached = _open(root / key, verify)
                 if existed and cached is None:
                     if (root / key / "whole").exists():
@@ -105,15 +103,12 @@ def tokenised(
 def _private_folder(cache: Path) -> Path:
     """Return a folder in the cache that only this user can enter, since tokens give their text away."""
     folder = cache / "corpora"
-    if folder.exists() and not _is_own_cache(folder):
-        folder = cache / f"corpora-{os.getuid()}"
+    if folder.exists():
+        is_own = folder.stat().st_uid == os.getuid()
+        if not (is_own and all(map(_CACHE_ENTRY.search, os.listdir(folder)))):
+            folder = cache / f"corpora-{os.getuid()}"
     make_private(folder)
     return folder
-
-
-def _is_own_cache(folder: Path) -> bool:
-    """Return whether a folder is this user's, and holds only what the cache names by a hash."""
-    return folder.stat().st_uid == os.getuid() and all(re.search(r"[0-9a-f]{32}|^\.", n) for n in os.listdir(folder))
 
 
 def _digest(*parts: object) -> str:
@@ -142,7 +137,6 @@ def _content_hash(paths: list[Path], root: Path) -> str:
 
 
 def _in_batches(documents: Iterable[str]) -> Iterator[list[str]]:
-    """Yield the documents in batches of about a million characters."""
     batch = []
     size = 0
     for document in documents:

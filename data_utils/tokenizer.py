@@ -11,9 +11,8 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from data_utils.huggingface_vocabulary import HuggingFaceVocabulary
 from data_utils.long_texts import encode_in_windows, is_long
-from data_utils.vocabularies import BERT, BPE, BYTE, CHINESE, FILE_NAMES, HUGGING_FACE, Vocabulary
+from data_utils.vocabularies import BERT, BPE, CHINESE, FILE_NAMES, HUGGING_FACE, HuggingFaceVocabulary, Vocabulary
 from mastercopy import MastercopyError
 
 _COMMAND_TEXT = {
@@ -32,7 +31,10 @@ _MASKS = ("MASK", "gMASK", "sMASK")
 _SENTENCE_END = re.compile("[.?!;:\n\u3002\uff1f\uff01\uff1b\u2026]")
 _NEVER = "(?!)"  # a regular expression that matches nothing
 _BPE_NEWLINE = "\u010a"
+# RoBERTa's first three tokens, as RoBERTa spells them and as an export does.
+_ROBERTA_STARTS = ["<s>", "<pad>", "</s>"], ["[CLS]", "<pad>", "[SEP]"]
 _SHORTEST_PART = 1 << 12
+FOLDED_QUOTES = {"\u201c": '"', "\u201d": '"', "\u2018": "'", "\u2019": "'", "\u2013": "-"}
 
 
 @dataclass(frozen=True)
@@ -54,10 +56,12 @@ class Tokenizer:
         self.spec, self.vocabulary = spec, vocabulary
         self.pieces = vocabulary.pieces()
         self.num_tokens = len(self.pieces)
+        self.has_robertas_vocabulary = spec.type == BPE and self.pieces[:3] in _ROBERTA_STARTS
         own = vocabulary if isinstance(vocabulary, HuggingFaceVocabulary) else None
         self.commands = {"eos": own.end_ids[0]} if own else self._base_commands()
         self._add_commands()
-        self.start_ids = own.start_ids if own and not spec.block_lm else []  # they begin a left-to-right text
+        self.min_vocab_size = max(self.num_tokens, max(self.commands.values()) + 1)  # rows for all ids
+        self.start_ids = own.start_ids if own and not spec.block_lm else []  # such as Llama's BOS
         self.marks_start = bool(own and own.marks_start)  # whether `continuing` changes any ids
         self.end_ids = own.end_ids if own else [self["eos"]]  # generation stops at any of these; eos is first
         strings = _COMMAND_TEXT | ({"eos": "[PAD]"} if spec.type == BERT else {})
@@ -68,13 +72,8 @@ class Tokenizer:
         self.strips_space = {strings[name] for name in _MASKS} if spec.type in (BPE, CHINESE) else set()
 
     @property
-    def has_robertas_vocabulary(self) -> bool:
-        """Return whether the vocabulary begins as RoBERTa's, in its own spelling or in that of our export."""
-        return self.spec.type == BPE and self.pieces[:3] in (["<s>", "<pad>", "</s>"], ["[CLS]", "<pad>", "[SEP]"])
-
-    @property
     def never_generated(self) -> tuple[int, ...]:
-        """Return the ids to ban. Hugging Face's glm-10b-chinese has the row of eop for gMASK too, so the two tie."""
+        """The ids to ban. Hugging Face's glm-10b-chinese gives gMASK the same row as eop."""
         may_tie = self.spec.type == CHINESE and self.spec.fix_command_token and self.spec.task_mask
         return (self["gMASK"],) if may_tie else ()
 
@@ -108,7 +107,6 @@ class Tokenizer:
             self._append("dBLOCK")
 
     def _append(self, *names: str) -> None:
-        """Assign the next free id to each of these commands that has none yet."""
         for name in names:
             if name not in self.commands:
                 self.commands[name] = self.num_tokens
@@ -121,11 +119,6 @@ class Tokenizer:
         if command not in self.commands:
             raise MastercopyError(f"this model has no {_COMMAND_TEXT[command]} token. Add --block-lm to give it one.")
         return self.commands[command]
-
-    @property
-    def min_vocab_size(self) -> int:
-        """Return the number of embedding rows needed to cover every id."""
-        return max(self.num_tokens, *(id + 1 for id in self.commands.values()))
 
     def encode(self, text: str, continuing: bool = False) -> list[int]:
         return self.encode_batch([text], continuing)[0]
@@ -204,7 +197,6 @@ class Tokenizer:
 
     @cached_property
     def fingerprint(self) -> str:
-        """Return a hash of the tokenizer's type, command ids and vocabulary."""
         return xxhash.xxh3_128_hexdigest(repr((self.spec.type, self.command_ids)).encode() + self.vocabulary.data)
 
     def record(self) -> dict[str, Any]:
@@ -214,4 +206,11 @@ class Tokenizer:
         """Return the vocabulary files that a checkpoint keeps, by name."""
         if isinstance(self.vocabulary, HuggingFaceVocabulary):
             return self.vocabulary.files
-        return {} if self.spec.type == BYTE else {FILE_NAMES[self.spec.type]: self.vocabulary.data}
+        return {FILE_NAMES[self.spec.type]: self.vocabulary.data} if self.spec.type in FILE_NAMES else {}
+
+
+def fold_quotes(text: str) -> str:
+    """Turn curly quotation marks and en dashes into ASCII, as in the 2021 models' texts."""
+    for curly, plain in FOLDED_QUOTES.items():
+        text = text.replace(curly, plain)
+    return text

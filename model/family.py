@@ -1,5 +1,6 @@
 """What the trainer asks of a model family. Nothing outside a family's folder knows its layers or their names."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -35,13 +36,12 @@ LLAMA_FLAGS = (
 
 
 def read_config(files: HuggingFaceFiles) -> dict[str, Any]:
-    """Return the model's config.json, or an empty dictionary if it has none."""
     path = None if Path(files.location).is_file() else model_file(files.location, "config.json")
     return read_json(path) if path else {}
 
 
 class HuggingFaceModel(Source):
-    """A Hugging Face model as a source of weights. Each family's subclass maps its names and its config to ours."""
+    """A Hugging Face model as a source of weights. A subclass translates its names and config."""
 
     kind = "Hugging Face model"
 
@@ -59,14 +59,13 @@ class HuggingFaceModel(Source):
 
     @abstractmethod
     def our_name(self, theirs: str) -> str | None:
-        """Return our name for one of their tensors, or None if our model has no use for it."""
+        """Return this trainer's name for a tensor in the files, or None if it is not needed."""
 
     @abstractmethod
     def describe(self, config: dict[str, Any]) -> dict[str, Any]:
         """Return the model's shape and tokenizer, as the JSON of a `RunRecord`."""
 
     def is_transposed(self, name: str) -> bool:
-        """Return whether the files hold the transpose of our tensor `name`."""
         return False
 
     def describe_tokenizer(self, kind: str, usual_vocabulary: str) -> dict[str, Any]:
@@ -80,14 +79,25 @@ class HuggingFaceModel(Source):
         return tensor.T.contiguous() if self.is_transposed(name) else tensor
 
 
+class BlockSizes(NamedTuple):
+    query_size: int  # heads * head_dim
+    qkv_weights: int
+    later_weights: int  # the weights in attention's output layer and in the MLP
+
+    @staticmethod
+    def plain(hidden: int, mlp_size: int) -> "BlockSizes":
+        """Describe a block with as many key and value heads as query heads, and an MLP of two matrices."""
+        return BlockSizes(hidden, 3 * hidden * hidden, hidden * (hidden + 2 * mlp_size))
+
+
 class Family(ABC):
     """One model architecture: how to build it, initialise it, count its FLOPs, and read and write it."""
 
     name: str  # what messages call the family
     flag_value: str | None = None  # the value of --model-family that starts a new model of this family
     is_encoder = False  # an encoder predicts no tokens, so it cannot pretrain, answer a cloze or generate
-    own_flags: Sequence[str] = ()  # of the flags that need `Fact.FAMILY_READS_IT`, those that it follows
-    can_fill_blanks = False  # whether --block-lm can turn it into a GLM
+    own_flags: Sequence[str] = ()  # the `Fact.FAMILY_READS_IT` flags that this family reads
+    can_fill_blanks = False  # whether --block-lm can turn the model into a GLM
     matrix_layers: tuple[type[nn.Module], ...]  # the layers whose weights are drawn at random
     norm_layers: tuple[type[nn.Module], ...]  # the layers whose weights start at one, and do not decay
     position_tables: Sequence[str] = ()  # the tensors that grow with --max-position-embeddings
@@ -102,16 +112,33 @@ class Family(ABC):
         """Build the model, without setting its weights. With `padded` it takes the padded tensors of a 2021 script."""
 
     @abstractmethod
+    def block_sizes(self, config: ModelConfig) -> BlockSizes:
+        """Return the numbers in a block that its FLOPs depend on."""
+
     def training_flops(self, config: ModelConfig, batch: PackedBatch) -> float:
-        """Count the operations in the matrix products of one forward and backward pass."""
+        """Count the matrix products of a forward and a backward pass, with nothing recomputed or padded.
+
+        Under LoRA the weights get no gradients, and the adapters are not counted. Otherwise nothing counts as frozen.
+        """
+        block = self.block_sizes(config)
+        # After its attention, a language model's last block works only on the scored tokens.
+        skipped = 0 if self.is_encoder else len(batch.tokens) - len(batch.scored)
+        hidden = config.hidden_size
+        block_tokens = config.num_layers * len(batch.tokens)
+        dense = block_tokens * block.qkv_weights + (block_tokens - skipped) * block.later_weights
+        attention = config.num_layers * 2 * block.query_size * sum(map(_visible_pairs, batch.sequences))
+        if config.num_classes is not None:
+            outputs = hidden + config.num_classes
+        else:
+            outputs = config.vocab_size if batch.label_ids is None else len(batch.label_ids)
+        return (4.0 if config.lora else 6.0) * (dense + len(batch.scored) * hidden * outputs) + 6.0 * attention
 
     def framing(self, tokenizer: Tokenizer) -> Framing:
-        """Return the object that frames every input of a model with this tokenizer."""
         return Framing(tokenizer)
 
-    def typed_config(self, json: dict[str, Any]) -> TransformersConfig:
+    def typed_config(self, config: dict[str, Any]) -> TransformersConfig:
         """Read the config.json that a checkpoint records. The result becomes `ModelConfig.family_config`."""
-        return TransformersConfig(json)
+        return TransformersConfig(config)
 
     def new_config(self, args: Settings, config: ModelConfig) -> ModelConfig:
         """Complete the config of a model that starts afresh, from the family's own flags."""
@@ -133,7 +160,6 @@ class Family(ABC):
         return replace(config, max_position_embeddings=positions)
 
     def remedy_for_length(self, config: ModelConfig) -> str:
-        """Say what to do about a length beyond the model's positions."""
         return "Lower the length, or raise --max-position-embeddings."
 
     def check_settings(self, args: Settings, config: ModelConfig) -> None:  # noqa: B027
@@ -186,44 +212,9 @@ class Family(ABC):
         return torch.empty(shape).normal_(std=std, generator=rng)
 
 
-class BlockSizes(NamedTuple):
-    """The numbers in a block that its FLOPs depend on."""
-
-    query_size: int  # heads * head_dim
-    qkv_weights: int
-    later_weights: int  # the weights in attention's output layer and in the MLP
-
-    @staticmethod
-    def plain(hidden: int, mlp_size: int) -> "BlockSizes":
-        """Describe a block with as many key and value heads as query heads, and an MLP of two matrices."""
-        return BlockSizes(hidden, 3 * hidden * hidden, hidden * (hidden + 2 * mlp_size))
-
-
-def transformer_flops(config: ModelConfig, batch: PackedBatch, block: BlockSizes, last_block_tokens: int) -> float:
-    """Count the matrix products of a forward and a backward pass, with nothing recomputed or padded.
-
-    After its attention, the last block works on `last_block_tokens` tokens.
-    Under LoRA the weights get no gradients, and the adapters are not counted. Otherwise nothing counts as frozen.
-    """
-    hidden = config.hidden_size
-    block_tokens = config.num_layers * len(batch.tokens)
-    after_attention = block_tokens - len(batch.tokens) + last_block_tokens
-    dense = block_tokens * block.qkv_weights + after_attention * block.later_weights
-    attention = config.num_layers * 2 * block.query_size * sum(map(_visible_pairs, batch.sequences))
-    if config.num_classes is not None:
-        outputs = hidden + config.num_classes
-    else:
-        outputs = config.vocab_size if batch.label_ids is None else len(batch.label_ids)
-    return (4.0 if config.lora else 6.0) * (dense + len(batch.scored) * hidden * outputs) + 6.0 * attention
-
-
 def _visible_pairs(sequence: SequenceInfo) -> int:
-    """Count the pairs of a query and a key that it sees."""
-
-    def causal(length: int) -> int:
-        return length * (length + 1) // 2
-
+    """Count the (query, key) pairs that attention computes. n causal tokens have comb(n + 1, 2)."""
     context, *ends = *sequence.branches, sequence.length
     endings = [end - start for start, end in zip(sequence.branches, ends, strict=True)]
-    in_context = sequence.sep**2 + causal(context) - causal(sequence.sep)
-    return in_context + sum(length * context + causal(length) for length in endings)
+    in_context = sequence.sep**2 + math.comb(context + 1, 2) - math.comb(sequence.sep + 1, 2)
+    return in_context + sum(length * context + math.comb(length + 1, 2) for length in endings)

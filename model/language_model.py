@@ -14,6 +14,8 @@ from ops.dispatch import PackedAttention, attention
 from ops.output_loss import TiedGradient
 from ops.packed_attention import AttentionBackend, PaddedAttention, prefix_mask
 
+Positions = tuple[Tensor, Tensor]  # each [tokens]: the positions, and a GLM's block positions
+
 
 class LanguageModel(Backbone):
     """A word table, a family's transformer, and an output layer. Its weights are zeros until drawn or loaded."""
@@ -25,14 +27,9 @@ class LanguageModel(Backbone):
         return self.input_table()
 
     def transform(
-        self,
-        embeddings: Tensor,
-        positions: Tensor,
-        block_positions: Tensor,
-        backend: AttentionBackend,
-        indices: Tensor | None = None,
+        self, words: Tensor, positions: Positions, backend: AttentionBackend, indices: Tensor | None
     ) -> Tensor:
-        """Turn embeddings, [tokens, hidden_size], into the final hidden states of all tokens or those at `indices`."""
+        """Turn word embeddings, [tokens, hidden_size], into the final hidden states at `indices`, or of all tokens."""
         raise NotImplementedError
 
     def add_prompt(self) -> None:
@@ -53,16 +50,16 @@ class LanguageModel(Backbone):
         table = self.output_table()
         has_loss = self.config.num_classes is None and batch.label_ids is None and batch.targets is not None
         tie = TiedGradient() if has_loss and table is self.input_table() else None
-        # One look-up serves the text and the label tokens: each would cost a gradient as large as the table.
+        # The text and the labels share one look-up, as each look-up makes a table-sized gradient.
         ids = batch.tokens if batch.label_ids is None else torch.cat([batch.tokens, batch.label_ids])
         embeddings, label_embeddings = self.input_table()(ids, tie).tensor_split([len(batch.tokens)])
         embeddings = self._with_prompt(embeddings, batch.prompt_places)
         backend = cache or PackedAttention(batch.sequences)
-        hidden = self.transform(embeddings, batch.positions, batch.block_positions, backend, batch.scored)
+        hidden = self.transform(embeddings, (batch.positions, batch.block_positions), backend, batch.scored)
         if self.config.num_classes is not None:
             return ModelOutput(logits=self.classify(hidden))
         if batch.label_ids is not None:
-            assert table is self.input_table()  # only a GLM's cloze asks for these
+            assert table is self.input_table()  # only a GLM's cloze has `label_ids`
             return ModelOutput(logits=hidden.float() @ label_embeddings.float().T)
         if batch.targets is None:
             return ModelOutput(logits=table.logits(hidden))
@@ -99,7 +96,7 @@ class PaddedModel(LanguageModel):
         places = None if prompt_pos is None else self._places(prompt_pos, shape)
         embeddings = self._with_prompt(self.input_table()(input_ids.flatten()), places)
         backend = PaddedAttention(attention, shape, visible)
-        hidden = self.transform(embeddings, positions.flatten(), block_positions.flatten(), backend)
+        hidden = self.transform(embeddings, (positions.flatten(), block_positions.flatten()), backend, None)
         return (self.output_table().parallel_logits(hidden).unflatten(0, shape),)
 
     def _places(self, prompt_pos: Tensor, shape: torch.Size) -> Tensor:

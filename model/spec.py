@@ -10,18 +10,19 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from arguments import FINETUNE, PRETRAIN, RUNS_TASK, Fact, Settings, flag_name, report_lack
+from arguments import FINETUNE, GENERATE, PRETRAIN, RUNS_TASK, Fact, Settings, flag_name, report_lack
 from data_utils.tokenizer import Tokenizer, TokenizerSpec
 from data_utils.vocabularies import BPE, CHINESE, find_vocabulary, stored_vocabulary
-from mastercopy import MastercopyError
 from mastercopy.checkpoint.source import Source
+from mastercopy.errors import MastercopyError, did_you_mean
 from mastercopy.runs.record import RunRecord
 from mastercopy.runtime import ranks
 from model.backbone import LoraConfig, ModelConfig, PromptConfig, RunOptions
 from model.family import Family
 from model.framing import Framing
-from model.registry import config_from_record, family_named, family_of
-from model.tuning.resolving import resolve_lora, resolve_prompt, tuning_flags
+from model.registry import FAMILIES, config_from_record, family_of
+
+_EVERY_LAYER = ("all", "all-linear")
 
 
 @dataclass(frozen=True)
@@ -49,15 +50,13 @@ class ModelSpec:
         return self.family.framing(self.tokenizer)
 
     def with_head(self, num_classes: int | None) -> "ModelSpec":
-        """Return the same model with a classifier head of that many outputs, or with none."""
         return replace(self, config=replace(self.config, num_classes=num_classes))
 
     def with_prompt(self, prompt: PromptConfig | None) -> "ModelSpec":
-        """Return the same model with that continuous prompt, or with none."""
         return replace(self, config=replace(self.config, prompt=prompt))
 
     def room_beside(self, length: int) -> int:
-        """Return the positions that are left for a prompt's span, or a span's prompt, if the other has this length."""
+        """Return the positions that a prompt of this length leaves its span, or the reverse."""
         return self.config.max_position_embeddings - self.framing.shared_positions(length)
 
     def run_options(self, args: Settings) -> RunOptions:
@@ -91,8 +90,8 @@ class ModelSpec:
         values |= {"seq_length": self.seq_length, "src_seq_length": self.src_seq_length}
         values |= {"attend_padding": self.attend_padding, "fold_quotes": self.fold_quotes}
         values |= {"task_mask": tokens.task_mask, "fix_command_token": tokens.fix_command_token}
-        values |= self.family.flag_values(config) | self._dropouts(args) | tuning_flags(config)
-        values["continuous_prompt"] = args.continuous_prompt  # P-tuning's other flags are read only with this one
+        values |= self.family.flag_values(config) | self._dropouts(args) | _tuning_flags(config)
+        values["continuous_prompt"] = args.continuous_prompt  # P-tuning's other flags need this flag
         values["model_family"] = self.family.flag_value or args.model_family
         return values | {"tokenizer_type": tokens.type, "pretrained_bert": self.family.is_encoder}
 
@@ -111,9 +110,12 @@ def resolve_model_spec(
         if source:
             config = _recorded_config(args, source, record.model or {}, may_change=source is not continued)
         else:
-            _refuse_forgotten_model(args, sources)
-            config = _new_config(args)
-        config = _with_tuning(args, config, source if source is continued else None)
+            config = _new_config(args, sources)
+        config = replace(config, lora=_resolve_lora(args, family_of(config), config.lora))
+        is_continued = source is not None and source is continued
+        if source and is_continued:
+            check_same_tuning(args, config, source)
+        config = replace(config, prompt=_resolve_prompt(args, config.prompt, is_continued))
         tokenizer = _tokenizer(args, config.block_lm, source) if needs_tokenizer or record.tokenizer else None
         config = replace(config, vocab_size=_vocabulary_rows(args, config, source, tokenizer))
         _check(args, config)
@@ -141,13 +143,6 @@ def _padding(args: Settings, record: RunRecord) -> tuple[bool, int | None]:
     return bool(record.from_2021 and not args.epochs), args.src_seq_length
 
 
-def _refuse_forgotten_model(args: Settings, sources: Sequence[Source]) -> None:
-    needs_training = args.program == FINETUNE or (args.program == PRETRAIN and args.lora_rank)
-    if needs_training and not sources and args.explicit.isdisjoint(("num_layers", "hidden_size")):
-        remedy = "Give a checkpoint or a Hugging Face model, or --num-layers and --hidden-size for a random one"
-        raise MastercopyError(f"--load-pretrained is missing. {remedy}.")
-
-
 def _report_unused_flags(args: Settings, config: ModelConfig, records: Sequence[RunRecord]) -> None:
     """Report the flags of the model's shape that the `records` of its sources leave without effect."""
     if not args.program:  # a user's script may read these flags itself
@@ -170,8 +165,12 @@ def _contradiction(args: Settings, name: str, source: Source, recorded: Any) -> 
     return MastercopyError(f"{problem}. Leave the flag out: the checkpoint records it.")
 
 
-def _new_config(args: Settings) -> ModelConfig:
-    family = family_named(args.model_family)
+def _new_config(args: Settings, sources: Sequence[Source]) -> ModelConfig:
+    needs_training = args.program == FINETUNE or (args.program == PRETRAIN and args.lora_rank)
+    if needs_training and not sources and args.explicit.isdisjoint(("num_layers", "hidden_size")):
+        remedy = "Give a checkpoint or a Hugging Face model, or --num-layers and --hidden-size for a random one"
+        raise MastercopyError(f"--load-pretrained is missing. {remedy}.")
+    family = next(each for each in FAMILIES.values() if each.flag_value == args.model_family)
     if args.block_lm and not family.can_fill_blanks:
         raise MastercopyError(f"--block-lm makes a GLM, and a {family.name} reads left to right. Drop one flag.")
     return family.new_config(args, _config_of_flags(args))
@@ -205,29 +204,73 @@ def _recorded_config(args: Settings, source: Source, recorded: dict[str, Any], m
     positions = config.max_position_embeddings
     if "max_position_embeddings" in args.explicit and args.max_position_embeddings > positions:
         if not may_change:
-            raise MastercopyError(
-                f"--max-position-embeddings {args.max_position_embeddings} is more than the {positions} of "
-                f"{source.location}. Only a model given to --load-pretrained can grow."
-            )
+            asked = f"--max-position-embeddings {args.max_position_embeddings}"
+            problem = f"{asked} is more than the {positions} of {source.location}"
+            raise MastercopyError(f"{problem}. Only a model given to --load-pretrained can grow.")
         positions = args.max_position_embeddings
     return family.with_positions(config, positions, args)
 
 
-def _with_tuning(args: Settings, config: ModelConfig, continued: Source | None) -> ModelConfig:
-    """Return the config with the run's adapters and prompt. The adapters of a `continued` checkpoint may not change."""
-    adapted = replace(config, lora=resolve_lora(args, family_of(config), config.lora))
-    if continued:
-        check_same_tuning(args, adapted, continued)
-    return replace(adapted, prompt=resolve_prompt(args, config.prompt, continued is not None))
-
-
 def check_same_tuning(args: Settings, config: ModelConfig, continued: Source) -> None:
-    """Refuse flags that give the model other adapters or another prompt than the checkpoint that it continues has."""
+    """Refuse flags that change the adapters or the prompt of the `continued` checkpoint."""
     model = RunRecord.of(continued).model or {}
-    recorded = tuning_flags(replace(config, lora=LoraConfig.recorded(model), prompt=PromptConfig.recorded(model)))
-    for name, value in tuning_flags(config).items():
+    recorded = _tuning_flags(replace(config, lora=LoraConfig.recorded(model), prompt=PromptConfig.recorded(model)))
+    for name, value in _tuning_flags(config).items():
         if name in args.explicit and value != recorded.get(name):
             raise _contradiction(args, name, continued, recorded.get(name) or "none")
+
+
+def _resolve_lora(args: Settings, family: Family, recorded: LoraConfig | None) -> LoraConfig | None:
+    """Return the checkpoint's adapters, with whatever the flags change."""
+    rank = recorded.rank if recorded and "lora_rank" not in args.explicit else args.lora_rank
+    if not rank:
+        return None
+    if args.freeze_transformer and args.tune_prefix_layers:
+        raise MastercopyError("--tune-prefix-layers trains weights that LoRA freezes. Drop it, or give --lora-rank 0.")
+    alpha = args.lora_alpha or (recorded.alpha if recorded and recorded.rank == rank else 2.0 * rank)
+    if recorded and "lora_modules" not in args.explicit:
+        return LoraConfig(rank, alpha, recorded.layers)
+    return LoraConfig(rank, alpha, _named_layers(args.lora_modules, family))
+
+
+def _named_layers(given: Sequence[str], family: Family) -> tuple[str, ...]:
+    """Return the layers whose name, here or in Transformers, ends in a `given` word. No word means all."""
+    words = " ".join(given).replace(",", " ").lower().split() or _EVERY_LAYER
+    chosen = set()
+    for word in words:
+        names = family.lora_layers.items()
+        found = {ours for ours, theirs in names if any(f".{each}".endswith(f".{word}") for each in (ours, theirs))}
+        if not found and word not in _EVERY_LAYER:
+            hint = did_you_mean(word, [name.rpartition(".")[2] for name in family.lora_layers])
+            known = ", ".join(family.lora_layers)
+            raise MastercopyError(f"--lora-modules {word} is not a layer that a {family.name} adapts: {known}.{hint}")
+        chosen |= found or set(family.lora_layers)
+    return tuple(name for name in family.lora_layers if name in chosen)
+
+
+def _resolve_prompt(args: Settings, recorded: PromptConfig | None, is_continued: bool) -> PromptConfig | None:
+    """Return the checkpoint's prompt, with whatever the flags change. Only a cloze task has one."""
+    if args.program not in RUNS_TASK or not args.cloze_eval:
+        return recorded if is_continued and args.program != GENERATE else None
+    if not args.continuous_prompt:
+        return recorded
+    prompt = PromptConfig(
+        recorded.prefix if recorded and "prefix_prompt" not in args.explicit else args.prefix_prompt,
+        recorded.in_slots if recorded and "num_prompt_tokens" not in args.explicit else args.num_prompt_tokens,
+        recorded.encoder if recorded and "prompt_func" not in args.explicit else args.prompt_func,
+    )
+    if not (prompt.length or recorded or is_continued):
+        raise MastercopyError("--continuous-prompt has no vectors. Add --num-prompt-tokens N or --prefix-prompt N.")
+    return prompt if prompt.length else None
+
+
+def _tuning_flags(config: ModelConfig) -> dict[str, Any]:
+    values: dict[str, Any] = {"lora_rank": 0, "continuous_prompt": config.prompt is not None}
+    if lora := config.lora:
+        values |= {"lora_rank": lora.rank, "lora_alpha": lora.alpha, "lora_modules": list(lora.layers)}
+    if prompt := config.prompt:
+        values |= {"prefix_prompt": prompt.prefix, "num_prompt_tokens": prompt.in_slots, "prompt_func": prompt.encoder}
+    return values
 
 
 def _tokenizer(args: Settings, block_lm: bool, source: Source | None) -> Tokenizer:
@@ -237,7 +280,7 @@ def _tokenizer(args: Settings, block_lm: bool, source: Source | None) -> Tokeniz
         vocabulary = args.tokenizer_path if has_file else None
     spec = TokenizerSpec(args.tokenizer_type, vocabulary)
     if args.program and not (source or block_lm or vocabulary or args.is_set("tokenizer_type")):
-        spec = TokenizerSpec(BPE)  # BERT's would lose the text's case, accents and spacing
+        spec = TokenizerSpec(BPE)  # BERT's tokenizer would lose case, accents and spacing
     if block_lm:
         spec = replace(spec, block_lm=True, task_mask=args.task_mask, fix_command_token=args.fix_command_token)
         spec = replace(spec, block_mask=args.block_mask_prob > 0)
@@ -292,10 +335,9 @@ def _vocabulary_rows(args: Settings, config: ModelConfig, source: Source | None,
     may_grow = record.tokenizer or config.block_lm != (record.model or {})["block_lm"]
     least = len(tokenizer.pieces) if may_grow else tokenizer.min_vocab_size
     if rows < least or (rows > padded and not record.tokenizer):
-        raise MastercopyError(
-            f"{source.location} has {rows} word rows, but {tokenizer.spec.type} has {tokenizer.num_tokens} tokens. "
-            "Give the --tokenizer-type and --tokenizer-model-type that it was trained with."
-        )
+        tokens = f"{tokenizer.spec.type} has {tokenizer.num_tokens} tokens"
+        remedy = "Give the --tokenizer-type and --tokenizer-model-type that it was trained with"
+        raise MastercopyError(f"{source.location} has {rows} word rows, but {tokens}. {remedy}.")
     return max(rows, tokenizer.min_vocab_size)
 
 
@@ -314,9 +356,7 @@ def _check(args: Settings, config: ModelConfig) -> None:
     report_lack(args, Fact.FAMILY_READS_IT, family.name, but_for=family.own_flags)
     if (args.tune_prefix_layers or 0) > config.num_layers:
         raise MastercopyError(f"--tune-prefix-layers is more than the model's {config.num_layers} layers.")
-    # The default length gives way to a short position table. A length that was asked for does not.
+    # Only the default --seq-length is lowered to fit a short position table.
     if args.program and "seq_length" in args.explicit and args.seq_length > config.max_position_embeddings:
-        raise MastercopyError(
-            f"--seq-length {args.seq_length} is more than the model's {config.max_position_embeddings} positions. "
-            f"{family.remedy_for_length(config)}"
-        )
+        problem = f"--seq-length {args.seq_length} is more than the model's {config.max_position_embeddings} positions"
+        raise MastercopyError(f"{problem}. {family.remedy_for_length(config)}")

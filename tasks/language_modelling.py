@@ -24,7 +24,7 @@ from tasks.metrics import Metric
 from tasks.task import DEV, STEMS, Evaluation, Task
 
 _LARGEST_EXPONENT = 700  # exp() of much more overflows a float
-_STRIDES_IN_A_WINDOW = 16  # the default stride grows with the window, so no token is read more often than this
+_STRIDES_IN_A_WINDOW = 16  # by default, no token is read more often than this
 
 
 def perplexity(loss: float) -> float:
@@ -55,8 +55,6 @@ class _ZeroShot(Task):
 
 
 class Lambada(_ZeroShot):
-    """LAMBADA: predicting the last word of each passage."""
-
     scored_by = (Metric.ACCURACY, Metric.PERPLEXITY)
 
     def load(self, split: str) -> int:
@@ -74,10 +72,9 @@ class Lambada(_ZeroShot):
             self._samples.append(self._sample((before + last)[-room:], len(last), is_whole=True))
         if not self._samples:
             raise MastercopyError(f"{self.files(split)[0]} holds no passage.")
-        self._log_protocol(
-            f"{len(self._samples):,} passages ({cut:,} shortened), right if each token of the whole last word is "
-            "the likeliest; perplexity is per last word"
-        )
+        passages_read = f"{len(self._samples):,} passages ({cut:,} shortened)"
+        rule = "right if each token of the whole last word is the likeliest"
+        self._log_protocol(f"{passages_read}, {rule}; perplexity is per last word")
         return len(self._samples)
 
     def evaluate(self, model: nn.Module, split: str) -> Evaluation:
@@ -145,10 +142,9 @@ class Perplexity(_ZeroShot):
         unit = "file" if self._whole_files else "line"
         count = sum(scored for *_, scored in self._windows)
         form = "detokenised" if any(map(self._is_tokenised, self.files(split))) else "as it is"
-        self._log_protocol(
-            f"each {unit} is one text, taken {form}; a window of {self._window} tokens "
-            f"moves by {self._stride}, and each of {count:,} tokens is scored once"
-        )
+        window = f"a window of {self._window} tokens moves by {self._stride}"
+        scoring = f"each of {count:,} tokens is scored once"
+        self._log_protocol(f"each {unit} is one text, taken {form}; {window}, and {scoring}")
         return len(self._windows)
 
     def _slide(self, length: int) -> Iterator[tuple[int, int]]:

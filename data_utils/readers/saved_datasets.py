@@ -20,7 +20,6 @@ def is_dataset(folder: Path) -> bool:
 
 
 def saved_splits(folder: Path) -> list[str]:
-    """Return the splits of a `DatasetDict`'s folder. Any other path has none."""
     index = folder / _SPLITS
     return _names(_index(index).texts("splits"), index) if os.path.isfile(index) else []
 
@@ -49,7 +48,7 @@ def saved_files(path: Path, stems: Sequence[str] = ()) -> list[Path]:
 
 
 def saved_split(path: Path, stems: Sequence[str] = ()) -> Path:
-    """Return the folder of a `DatasetDict`'s split that `stems` name, or of its only one. Return any other path."""
+    """Return the split of a `DatasetDict` that `stems` name, or its only split. Return any other path unchanged."""
     splits = saved_splits(path)
     if not splits:
         return path

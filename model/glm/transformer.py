@@ -23,8 +23,8 @@ class SelfAttention(nn.Module):
         self._attend = attention_call(options)
 
     def forward(self, hidden: Tensor, backend: AttentionBackend, indices: Tensor | None) -> Tensor:
-        query, key, value = self.query_key_value(hidden).unflatten(1, (3, -1, self.head_dim)).unbind(1)
-        return self.dense(self._attend(query, key, value, backend, indices, self.options, self.training))
+        qkv = self.query_key_value(hidden).unflatten(1, (3, -1, self.head_dim)).unbind(1)
+        return self.dense(self._attend(qkv, backend, indices, self.options, self.training))
 
 
 class MLP(nn.Module):
@@ -38,8 +38,6 @@ class MLP(nn.Module):
 
 
 class Block(nn.Module):
-    """One transformer block: attention and an MLP, each behind a layer norm and added to the residual stream."""
-
     def __init__(self, config: ModelConfig, options: RunOptions) -> None:
         super().__init__()
         self.dropout = options.hidden_dropout
@@ -59,19 +57,16 @@ class Block(nn.Module):
 
 
 class Transformer(nn.Module):
-    """The position embeddings, the blocks and the final layer norm."""
-
     def __init__(self, config: ModelConfig, options: RunOptions) -> None:
         super().__init__()
         self.options = options
-        rows = config.max_position_embeddings + config.block_lm  # a GLM's tables have one more
+        rows = config.max_position_embeddings + config.block_lm  # a GLM's tables have one more row
         self.position_embeddings = Embedding(rows, config.hidden_size)
         self.block_position_embeddings = Embedding(rows, config.hidden_size) if config.block_lm else None
         self.layers = nn.ModuleList(Block(config, options) for _ in range(config.num_layers))
         self.final_layernorm = mpu.LayerNorm(config.hidden_size)
 
     def embed(self, embeddings: Tensor, positions: Tensor, block_positions: Tensor) -> Tensor:
-        """Add the position embeddings to the word embeddings, and apply dropout."""
         hidden = embeddings + self.position_embeddings(positions)
         if self.block_position_embeddings is not None:
             hidden = hidden + self.block_position_embeddings(block_positions)

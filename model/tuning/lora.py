@@ -22,7 +22,6 @@ def is_adapter_tensor(name: str) -> bool:
 
 
 def add_adapters(model: Backbone, config: LoraConfig) -> None:
-    """Give the configured layers of each block their two factors, `lora_A` and `lora_B`."""
     for block in model.blocks():
         for name in config.layers:
             layer = block.get_submodule(name)
@@ -31,24 +30,19 @@ def add_adapters(model: Backbone, config: LoraConfig) -> None:
 
 
 def _factors(layer: Any, rank: int) -> tuple[nn.Module, nn.Module]:
-    """Build A and B. The one on the side that tensor parallelism splits is split alike, and the other is whole."""
+    """Build A and B. The factor on the layer's split side is split alike; the other is whole."""
     inputs, outputs = layer.in_features, layer.out_features
     if isinstance(layer, mpu.RowParallelLinear):
         down = mpu.RowParallelLinear(inputs, rank, bias=False, input_is_parallel=True, init_method=None)
         return down, Linear(rank, outputs, bias=False)
     if isinstance(layer, mpu.ColumnParallelLinear):
-        split: dict[str, Any] = {
-            "gather_output": False,
-            "stride": layer.stride,
-            "input_is_copied": layer.input_is_copied,
-        }
-        up = mpu.ColumnParallelLinear(rank, outputs, bias=False, init_method=None, **split)
+        alike: dict[str, Any] = {"stride": layer.stride, "input_is_copied": layer.input_is_copied}
+        up = mpu.ColumnParallelLinear(rank, outputs, bias=False, gather_output=False, init_method=None, **alike)
         return Linear(inputs, rank, bias=False, in_region=layer.input_is_copied), up
     return Linear(inputs, rank, bias=False), Linear(rank, outputs, bias=False)
 
 
 def _forward(layer: Any, scale: float, probability: float, rows: Tensor) -> Tensor:
-    """Run a linear layer, and add its adapter's update."""
     drops = probability and layer.training
     is_whole = mpu.get_model_parallel_world_size() == 1
     # Reading a child's weight here would have ZeRO-3 gather it, so ZeRO-3 is ruled out first.
@@ -99,6 +93,5 @@ class Merged(Base):
 
 
 def merged(source: Source) -> Source:
-    """Return a checkpoint with its adapters merged, or as it is if it has none."""
     config = LoraConfig.recorded(source.record.get("model", {}))
     return Merged(source, config) if config else source

@@ -1,4 +1,4 @@
-"""The definition of a choice task: its rows, patterns, metrics and prediction format."""
+"""The definition of a choice task for `ChoiceTask`: its rows, patterns, metrics and predictions."""
 
 import statistics
 from collections import Counter
@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from arguments import PREDICT, Settings
-from data_utils.quotes import fold_quotes
 from data_utils.readers.row import Row, as_integer, parse_cell
+from data_utils.tokenizer import fold_quotes
 from mastercopy import MastercopyError
 from mastercopy.runtime import ranks
 from tasks.choices.pattern import Pattern
@@ -24,12 +24,10 @@ class Example:
     fields: Mapping[str, str]
     label: int | None  # an index into the labels, or into `choices`
     choices: tuple[str, ...] = ()  # the example's own choices, if any; a pattern sees one as `{choice}`
-    gold: Any = None  # whatever else the metrics need
+    gold: Any = None  # anything else that the metrics need, such as ReCoRD's answers
 
 
 class Dataset:
-    """A choice task, such as one of SuperGLUE's. `ChoiceTask` trains and evaluates on it."""
-
     name: str
     labels: Sequence[Any] = ()  # as the prediction file spells them
     numbers_labels = True  # whether a file may give a label's index in place of the label
@@ -40,11 +38,11 @@ class Dataset:
     scored_by: Sequence[Metric] = (Metric.ACCURACY,)
     has_own_choices = False
     ends_answers = True  # whether a GLM's score for an answer includes the answer's end token
-    is_generative = False  # trained on the tokens of its one choice, and right if the model would write them
-    ranks_candidates = False  # right if its first choice beats the others
+    is_generative = False  # whether an answer is right if the model would write the one choice
+    ranks_candidates = False  # whether the answer is True if the first choice beats the others
     trains = True
     is_always_cloze = False  # even without --cloze-eval
-    folds_quotes = True  # SuperGLUE's published scores need this; for a task file, the run decides
+    folds_quotes = True  # SuperGLUE's published scores need folding; a task file follows the run
     own_flags: Sequence[str] = ()
     label_field = "label"
     task_file: dict[str, Any] | None = None  # the content of the user's task file, if there is one
@@ -53,7 +51,7 @@ class Dataset:
         self.args = args
         self.is_cloze = args.cloze_eval or self.is_always_cloze
         self.unknown_labels = 0
-        self.first_unknown_label = ""  # the file and line of the first
+        self.first_unknown_label = ""  # a file and line
 
     def examples(self, rows: Iterable[Row], training: bool) -> Iterator[Example]:
         """Turn the rows of a file into examples. Outside training, yield a row's before taking the next row."""
@@ -75,7 +73,7 @@ class Dataset:
         except MastercopyError:
             if not self.task_file:
                 raise
-            return number  # a task of the user's own has not asked for that column
+            return number  # a user's own task does not need the idx column
 
     def in_order(self, examples: Iterable[Example]) -> list[Example]:
         """Put a split's examples into the order in which they are batched."""
@@ -102,17 +100,17 @@ class Dataset:
 
     def label_index(self, choice: int) -> int:
         """Return the index of the label that the model gives by picking this choice."""
-        return choice
+        return int(choice == 0) if self.ranks_candidates else choice
 
     def label_probabilities(self, of_choices: Sequence[float]) -> Sequence[float]:
-        return of_choices
+        return [sum(of_choices[1:]), of_choices[0]] if self.ranks_candidates else of_choices
 
     def prediction(self, example: Example, index: int) -> Any:
         """Return a label as the prediction file spells it."""
         return self.labels[index] if self.labels else index
 
     def outcome(self, example: Example, index: int) -> Hashable:
-        """Return what the metrics need of one example. With fixed labels, it ends in the true and the predicted one."""
+        """Return what the metrics need. With fixed labels, that ends in (true, predicted)."""
         return example.label, index
 
     def score(self, outcomes: Counter[Any]) -> dict[str, float]:

@@ -103,7 +103,7 @@ class Encoding(ABC):
             pieces = [slots.get(index, tokens[text]) for index, text in enumerate(filled.texts)]
             for index in self._openings(filled):
                 pieces[index] = openings[filled.texts[index]]
-            # Making room for the longest answer gives all choices one context, which then runs once.
+            # With room for the longest answer, all choices share a context, which is computed once.
             answer_length = longest if rule == "longest" else len(tokens[answer])
             lengths = list(map(len, pieces))
             room = limit - self.added_tokens() - len(prefix) - answer_length
@@ -159,7 +159,6 @@ class Classifier(Encoding):
 
 
 def choose_encoding(dataset: Dataset, spec: ModelSpec) -> Encoding:
-    """Return the encoding that suits the task, its flags and the model."""
     args = dataset.args
     if not dataset.is_cloze:
         return Classifier(dataset, tuple(map(Cut, dataset.text_pair)), spec, "head")

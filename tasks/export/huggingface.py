@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from safetensors.torch import save
 
-from data_utils.huggingface_vocabulary import HuggingFaceVocabulary
+from data_utils.vocabularies import HuggingFaceVocabulary
 from mastercopy import MastercopyError
 from mastercopy.checkpoint.source import Source, View
 from mastercopy.formats.exports.tensors import Rounded, write_json
@@ -26,7 +26,7 @@ from tasks.choices.task import ChoiceTask
 from tasks.export.model_card import ROW_CLASSIFICATION, TEXT_CLASSIFICATION, write_card
 from tasks.task import Task
 
-# The pipeline imports the other two, which lie beside it only in an export.
+# An export gets these files in one folder, where the pipeline imports the other two.
 _PIPELINE_FILES = ("export/remote_pipeline.py", "export/remote_rows.py", "choices/pattern.py")
 
 
@@ -59,7 +59,6 @@ def export_model(
 
 
 def _with_head(export: Export, task: ChoiceTask | None) -> Export:
-    """Add the classifier's labels, template and length to the export, if the model has a head."""
     if task is None or not head_size(export.source):
         return export
     export = replace(export, pool_token=task.args.pool_token)
@@ -86,7 +85,7 @@ def _write_whole(source: Source, task: ChoiceTask | None, export: Export) -> Non
     auto_class = "AutoModelForSequenceClassification" if export.labels else "AutoModelForCausalLM"
     pipeline = {"impl": "remote_pipeline.RowClassificationPipeline", "pt": [auto_class]}
     names = [ROW_CLASSIFICATION if family.is_encoder else TEXT_CLASSIFICATION]
-    names += [] if export.labels else ["sentiment-analysis"]  # under this alias too, Transformers would add a head
+    names += [] if export.labels else ["sentiment-analysis"]  # this alias would add a head too
     added = {"custom_pipelines": dict.fromkeys(names, pipeline), "mastercopy_task": _description(task, export)}
     write_json(export.folder / "config.json", read_json(export.folder / "config.json") | added)
 

@@ -14,8 +14,8 @@ from torch import nn
 from arguments import Settings
 from arguments.settings import SAMPLING_FLAGS
 from data_utils.batching import Ids, Sample
-from data_utils.quotes import fold_quotes
 from data_utils.readers.finding import split_files
+from data_utils.tokenizer import fold_quotes
 from engines.microbatch import Microbatch, token_microbatch
 from mastercopy import MastercopyError
 from mastercopy.runtime import ranks
@@ -23,7 +23,7 @@ from model.spec import ModelSpec
 from tasks.evaluation import map_batches, score_on_rank_0
 from tasks.generation.decoder import Decoder, Request, strategy_of
 from tasks.seq2seq import pairs, rouge
-from tasks.seq2seq.lengths import Lengths, Longest, check_lengths, length_of_a_cut_source, lengths_for
+from tasks.seq2seq.lengths import Longest, check_lengths, length_of_a_cut_source, lengths_for
 from tasks.task import DEV, STEMS, TEST, TRAIN, Evaluation, Task
 
 NAMES = ("customization", "cnn_dm", "cnn_dm_original", "gigaword", "xsum")
@@ -37,8 +37,6 @@ class Written(NamedTuple):
 
 
 class GenerationTask(Task):
-    """The base of the tasks that generate text."""
-
     own_flags: Sequence[str] = ("data_dir", "src_seq_length", "tgt_seq_length", "label_smoothing", "attend_padding")
 
     def __init__(self, args: Settings, spec: ModelSpec) -> None:
@@ -77,15 +75,12 @@ def as_lines(texts: Iterable[str], numbers: Iterable[int]) -> str:
 
 
 def texts_of(written: Sequence[Written], limit: int) -> list[str]:
-    """Return the texts of an evaluation, and log how many are cut."""
     if count := sum(each.truncated for each in written):
         ranks.log(f"Notice: {count:,} of {len(written):,} written texts are cut, at up to {limit} tokens.")
     return [each.text for each in written]
 
 
 class Seq2Seq(GenerationTask):
-    """Generating a target from a source, scored by ROUGE."""
-
     scored_by = tuple(rouge.KINDS)
 
     def __init__(self, name: str, args: Settings, spec: ModelSpec) -> None:
@@ -134,7 +129,7 @@ class Seq2Seq(GenerationTask):
         return pairs.without_treebank_escapes(text) if self._name in ("cnn_dm", "gigaword") else text
 
     def _encoded(self, texts: Sequence[str], keep_end: bool = False, continuing: bool = False) -> list[Ids]:
-        """Tokenise texts. Each keeps one token more than the model could hold, so that it still counts as too long."""
+        """Tokenise texts. An overlong text keeps one token too many, so it still counts as cut."""
         most = self.spec.config.max_position_embeddings + 1
         encoded: list[Any] = []  # int32, to halve the memory of a large corpus
         for start in range(0, len(texts), _TEXTS_AT_ONCE):
@@ -185,7 +180,7 @@ class Seq2Seq(GenerationTask):
     def _kept_length(self, source: Ids) -> int:
         if len(source) <= self._room:
             return len(source)
-        framed = length_of_a_cut_source(Lengths(self.source_length, self.target_length), self.spec)
+        framed = length_of_a_cut_source(self.source_length, self.target_length, self.spec)
         return max(1, framed - self._frame_length)
 
     def _limit(self, prompt_length: int) -> int:
