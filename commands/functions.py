@@ -4,12 +4,15 @@ import os
 import reprlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from itertools import count, islice
+from itertools import islice, tee
 from typing import Any
+
+import numpy as np
 
 import finetune_gpt2
 import pretrain_gpt2
 from arguments import FINETUNE, PREDICT, PRETRAIN, Settings
+from arguments.inheriting import UPKEEP_FLAGS, asked_of
 from arguments.parser import keyword_flags, settings_of, with_values
 from commands.predict import BATCHES_AT_ONCE, load_model, open_predictor, predict_settings
 from data_utils.readers.row import Row, plain
@@ -18,9 +21,6 @@ from mastercopy.functions import Result
 from mastercopy.runtime import ranks
 from training.guest import as_guest, in_process_group
 from training.process import configure_process, select_device
-
-_names_in_use: set[str] = set()  # by runs whose results this process has been given
-_latest_names: dict[str, str] = {}  # what each default name last became
 
 
 def pretrain(flags: Mapping[str, Any]) -> Result:
@@ -32,22 +32,13 @@ def finetune(flags: Mapping[str, Any]) -> Result:
 
 
 def _train(program: str, run: Callable[[Settings], Result], flags: Mapping[str, Any]) -> Result:
-    args = _with_own_name(settings_of(program, keyword_flags(program, flags)))
+    args = settings_of(program, keyword_flags(program, flags))
+    if "experiment_name" not in args.decided:
+        # Another run must not replace this one's checkpoint, and the same call must find it again to resume.
+        deciding = {name: value for name, value in asked_of(args).items() if name not in UPKEEP_FLAGS}
+        args = with_values(args, {"experiment_name": f"{program}-{ranks.digest(deciding)[:8]}"})
     with as_guest(), in_process_group():
-        result = run(args)
-    _names_in_use.add(args.experiment_name)
-    return result
-
-
-def _with_own_name(args: Settings) -> Settings:
-    """Number the unnamed runs of one process, so that a new run does not replace an earlier result's checkpoint."""
-    usual = args.experiment_name
-    if "experiment_name" in args.decided:
-        return args
-    if not args.resume:
-        names = (f"{usual}-{number}" if number > 1 else usual for number in count(1))
-        _latest_names[usual] = next(name for name in names if name not in _names_in_use)
-    return with_values(args, {"experiment_name": _latest_names.get(usual, usual)})
+        return run(args)
 
 
 def predict(checkpoint: Any, rows: Iterable[Any], flags: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
@@ -72,14 +63,15 @@ def predict(checkpoint: Any, rows: Iterable[Any], flags: Mapping[str, Any]) -> I
     predictor.marks_every_row = True
 
     def labelled() -> Iterator[dict[str, Any]]:
-        read = predictor.read(_as_row(row, number) for number, row in enumerate(rows, 1))
+        originals, copies = tee(rows)
+        read = predictor.read(_as_row(row, number) for number, row in enumerate(copies, 1))
         while items := list(islice(read, BATCHES_AT_ONCE * args.batch_size)):
             with at_work():  # the caller's own code runs between these blocks
                 added = predictor.predict(model, items)
             for (row, _), values in zip(items, added, strict=True):
                 for name in (name for name, _ in row.cells if plain(name) in map(plain, values)):
                     raise row.error(f"there is a field {name!r} already, and one is to be added. Rename it")
-                yield dict(row.cells) | values
+                yield {**next(originals), **values}
 
     return labelled()
 
@@ -88,4 +80,11 @@ def _as_row(row: object, number: int) -> Row:
     if not (isinstance(row, Mapping) and all(isinstance(name, str) for name in row)):
         problem = f"row {number} is {reprlib.repr(row)}, and not a dict of named fields"
         raise MastercopyError(f'{problem}. Give a list of dicts, such as a DataFrame\'s to_dict("records").')
-    return Row(list(row.items()), f"row {number}")
+    return Row([(name, _plain_value(value)) for name, value in row.items()], f"row {number}")
+
+
+def _plain_value(value: Any) -> Any:
+    """Turn NumPy's arrays and numbers into Python's, and pandas' missing value into None."""
+    if isinstance(value, np.ndarray | np.generic):
+        return value.tolist()
+    return None if type(value).__name__ == "NAType" else value

@@ -14,10 +14,10 @@ from ops import dispatch
 
 
 class KernelOverride(TorchFunctionMode):
-    """A mode in which PyTorch's functional linear, layer norm and attention run our kernels.
+    """A mode in which PyTorch's functional linear, layer norm, dropout and attention run our kernels.
 
-    With `draws_masks` dropout does too. That is only for a model that never calls `torch.utils.checkpoint`, which
-    recomputes outside this mode and would draw other masks. `mpu.checkpoint` enters the mode both times.
+    `torch.utils.checkpoint` recomputes outside this mode, and must draw the same masks both times.
+    So dropout is PyTorch's wherever it may be recomputed, unless `draws_masks` says that only `mpu.checkpoint` is used.
     """
 
     def __init__(self, draws_masks: bool = False) -> None:
@@ -26,7 +26,7 @@ class KernelOverride(TorchFunctionMode):
         self._replacements: dict[Any, Callable[..., Tensor]] = {
             F.linear: dispatch.linear,
             F.layer_norm: dispatch.layer_norm,
-            F.dropout: dispatch.dropout if draws_masks else F.dropout,
+            F.dropout: self._dropout,
             F.scaled_dot_product_attention: self._attention,
         }
         # An outer checkpoint enters this mode again, so only checkpoints begun inside the mode count.
@@ -41,6 +41,12 @@ class KernelOverride(TorchFunctionMode):
             func = self._replacements[func]
         return func(*args, **(kwargs or {}))
 
+    def _may_draw_masks(self) -> bool:
+        return self.draws_masks or torch.compiler.is_compiling() or _runs_only_once()
+
+    def _dropout(self, *args: Any, **keywords: Any) -> Tensor:
+        return (dispatch.dropout if self._may_draw_masks() else F.dropout)(*args, **keywords)
+
     def _attention(
         self,
         query: Tensor,
@@ -54,13 +60,19 @@ class KernelOverride(TorchFunctionMode):
         if len({query.dtype, key.dtype, value.dtype}) > 1:
             query, key, value = (each.float() for each in (query, key, value))
         stock = partial(F.scaled_dot_product_attention, query, key, value, attn_mask, dropout_p, is_causal, **keywords)
-        if dropout_p and not self.draws_masks:
+        if dropout_p and not self._may_draw_masks():
             return stock()
         if query.dim() != 4 or query.shape[:2] != key.shape[:2] or (attn_mask is not None and attn_mask.requires_grad):
             with dispatch.cudnn_where_it_suits(query, key, dropout_p, is_causal):
                 return stock()
         keywords.pop("enable_gqa", None)  # keys and queries have equally many heads
         return dispatch.attention(query, key, value, attn_mask, dropout_p, is_causal, **keywords)
+
+
+def _runs_only_once() -> bool:
+    """Rule out every checkpoint. Its first run has no gradients or has hooks, and its second is in a backward pass."""
+    has_hooks = torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+    return torch.is_grad_enabled() and not has_hooks and torch._C._current_graph_task_id() == -1
 
 
 def _checkpoint_hook() -> Any:

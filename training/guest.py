@@ -4,6 +4,7 @@ import csv
 import gc
 import os
 import random
+import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
@@ -16,13 +17,15 @@ from mastercopy.runtime import device, ranks
 from mpu.groups import forget_groups
 from training.process import leave_process_group
 
+_one_at_a_time = threading.RLock()  # the random generators and the default dtype belong to the whole process
+_left_standing: set[object] = set()  # our process groups that an error has left
 _COMPILER_LIMITS = ("recompile_limit", "fail_on_recompile_limit_hit")
 
 
 @contextmanager
 def as_guest() -> Iterator[None]:
     """Run the block under PyTorch's default modes. Afterwards, undo whatever a command sets for its process."""
-    with ExitStack() as undo:
+    with _one_at_a_time, ExitStack() as undo:
         undo.callback(_set_environment, dict(os.environ))
         undo.callback(random.setstate, random.getstate())
         undo.callback(np.random.set_state, np.random.get_state())
@@ -52,7 +55,8 @@ def in_process_group() -> Iterator[None]:
 
     So does the group of several ranks after an error: others may be waiting in it, and destroying it could hang.
     """
-    is_ours = not dist.is_initialized()
+    is_ours = not dist.is_initialized() or dist.group.WORLD in _left_standing
+    _left_standing.clear()
     is_safe = ranks.launched_size() == 1
     try:
         yield
@@ -64,3 +68,5 @@ def in_process_group() -> Iterator[None]:
         device.release_cached_memory()
         if is_ours and is_safe:
             leave_process_group()
+        elif is_ours:
+            _left_standing.add(dist.group.WORLD)

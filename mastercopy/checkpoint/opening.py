@@ -1,6 +1,5 @@
 """Opening a checkpoint in a folder or a bucket. A machine's ranks share one download."""
 
-import sys
 from contextlib import suppress
 from pathlib import Path
 
@@ -94,8 +93,7 @@ def download_folder(url: Url, listed: dict[str, Listed]) -> str:
     if odd := [name for name in listed if not all(map(manifest.is_plain_name, name.split("/")))]:
         raise CheckpointError(f"{url} holds an object named {odd[0]!r}, which no file can be. Rename it.")
     own = scratch.own_share({name: each.size for name, each in listed.items()}, url)
-    if ranks.rank() == 0:
-        print(f"Downloading {url} to {folder}", file=sys.stderr, flush=True)
+    ranks.log(f"Downloading {url} to {folder}")
     with ranks.all_or_fail(), reporting_os_errors():
         for name in own:
             (folder / name).parent.mkdir(parents=True, exist_ok=True)

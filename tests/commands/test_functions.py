@@ -9,6 +9,7 @@ import signal
 import subprocess
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -21,7 +22,7 @@ import mastercopy
 from mastercopy import MastercopyError
 from tests.support import programs
 from tests.support.launch import launch, on_gpus, on_ranks
-from tests.support.programs import assert_same_files, json_lines
+from tests.support.programs import assert_same_files, assert_same_tensors, json_lines, weights
 
 SHAPE = {"tokenizer_type": "ByteTokenizer", "num_layers": 2, "hidden_size": 20, "num_attention_heads": 2}
 SHAPE |= {"max_position_embeddings": 64, "make_vocab_size_divisible_by": 1, "block_lm": True}
@@ -84,7 +85,7 @@ def test_the_functions_give_what_the_commands_give_and_leave_the_process_as_it_w
     programs.finetune("--epochs 2 --load-pretrained ck/a --experiment-name b").succeeded()
     assert_same_files(base["checkpoint"], "ck/a/3")
     assert_same_files(first["checkpoint"], "ck/b/best")
-    assert second["checkpoint"] == str(Path("checkpoints/glm-finetuned-2/best").absolute())
+    assert second["checkpoint"] == str(Path(second["checkpoint"]).absolute()) != first["checkpoint"]
     (validation,) = json_lines("runs/a/validation.jsonl")
     last_loss = programs.logged("a", "loss")[-1]
     assert base["metrics"] == {"train_loss": last_loss, "loss": validation["loss"], "ppl": validation["ppl"]}
@@ -107,8 +108,6 @@ def _as_a_rank():
     base = mastercopy.pretrain(**CORPUS, train_iters=2, zero_stage=2, fp16=True)
     with pytest.raises(MastercopyError, match="nowhere"):
         mastercopy.finetune(**CB | {"data_dir": "nowhere"}, load_pretrained=base.checkpoint, epochs=1)
-    if not was_initialised:
-        dist.destroy_process_group()  # an error leaves it standing
     split = mastercopy.finetune(**CB, load_pretrained=base.checkpoint, epochs=1, model_parallel_size=2)
     sharded = mastercopy.finetune(**CB, load_pretrained=base.checkpoint, epochs=1, zero_stage=3)
     assert dist.is_initialized() == was_initialised
@@ -122,6 +121,13 @@ def test_ranks_train_together_again_and_again_and_one_predicts_alone(in_a_group)
     (first, _), (second, rows) = on_ranks(_as_a_rank, 2) if in_a_group else launch(_as_a_rank, 2).succeeded().values
     assert first == second
     assert 10 * sum(row["prediction"] == row["label"] for row in rows) == pytest.approx(first[1]["metrics"]["accuracy"])
+
+
+class NAType:
+    """As pandas' missing value, which is neither true nor false."""
+
+    def __eq__(self, other):
+        raise TypeError("boolean value of NA is ambiguous")
 
 
 def _with_bad_input():
@@ -147,9 +153,18 @@ def _with_bad_input():
             call()
         assert _state_of_the_process() == before
     assert list(mastercopy.predict(tuned, [])) == []
+    (labelled,) = mastercopy.predict(tuned, [row | {"label": NAType(), "idx": np.int64(3)}])
+    assert (type(labelled["label"]), type(labelled["idx"])) == (NAType, np.int64)
+
+    def run(number):
+        return weights(mastercopy.finetune(**CB, **SHAPE, epochs=1, experiment_name=f"thread-{number}").checkpoint)
+
+    with ThreadPoolExecutor(2) as threads:
+        for found in threads.map(run, range(2)):
+            assert_same_tensors(found, weights(tuned))
 
 
-def test_bad_input_raises_and_never_exits():
+def test_bad_input_raises_and_threads_take_turns():
     launch(_with_bad_input, 1).succeeded()
 
 
@@ -161,15 +176,18 @@ def _signalled():
             if record.getMessage().startswith(f"iteration {step}/"):
                 signal.raise_signal(number)
 
+    step = None
     logging.getLogger("mastercopy.progress").addHandler(Signaller())
+    other = mastercopy.pretrain(**CORPUS, train_iters=1)
     before = _state_of_the_process()
     for step, number, error in ((2, signal.SIGINT, KeyboardInterrupt), (4, signal.SIGTERM, MastercopyError)):  # noqa: B007
         with pytest.raises(error):
             mastercopy.pretrain(**CORPUS, train_iters=6, resume=True)
-        assert Path(f"checkpoints/glm/{step}").is_dir()
+        assert list(Path("checkpoints").glob(f"pretrain-*/{step}"))
         assert _state_of_the_process() == before
     step = None
     finished, again = (mastercopy.pretrain(**CORPUS, train_iters=6, resume=True) for _ in range(2))
+    assert Path(other.checkpoint).parent != Path(finished.checkpoint).parent
     assert (again.checkpoint, again.metrics["loss"]) == (finished.checkpoint, finished.metrics["loss"])
     assert_same_files(finished.checkpoint, mastercopy.pretrain(**CORPUS, train_iters=6, experiment_name="x").checkpoint)
 

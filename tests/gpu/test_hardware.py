@@ -113,7 +113,7 @@ def _attention_backends():
 
     def stock_layer():
         query, key, value = recurring
-        with KernelOverride(draws_masks=True):
+        with KernelOverride():
             F.scaled_dot_product_attention(query, key[:, :1], value[:, :1], None, 0.125, True, enable_gqa=True)
 
     one_query, recurring = (qkv(tokens).transpose(1, 2).unsqueeze(1) for tokens in (1, 256))
