@@ -86,8 +86,8 @@ def build_schedule(optimizer: Any, args: Settings, iterations: int) -> Annealing
     """Build the learning-rate schedule of a run of that many iterations."""
     length = max(1, args.lr_decay_iters or iterations)
     warmup = min(args.warmup, 0.5) * length if length > 1 else 0  # the first step of a warm-up has the rate 0
-    decay = {"decay_ratio": args.lr_decay_ratio, "decay_fraction": args.lr_decay_fraction}
-    return AnnealingLR(optimizer, args.lr, warmup, length - warmup, args.lr_decay_style, -1, **decay)
+    style = (args.lr_decay_style or "constant").lower()  # a script may have set any spelling
+    return AnnealingLR(optimizer, args.lr, warmup, length, style, args.lr_decay_ratio, args.lr_decay_fraction)
 
 
 def run_step(
@@ -124,7 +124,7 @@ def _finish_step(engine: Engine, schedule: Any, values: Tensor, max_norm: float)
     """Update the weights. `values` holds this rank's loss, then any numbers whose sums over the ranks are returned."""
     scale = engine.scaler.loss_scale
     norm, (loss, *totals) = engine.update(max_norm, values)
-    # The loss is reported at the precision that it has, that of fp32.
+    # The loss was computed in fp32, so it is reported with no more digits than that.
     result = StepResult(torch.tensor(loss / ranks.world_size()).item(), norm, scale)
     if schedule is not None and not result.skipped:
         schedule.step()
@@ -178,9 +178,7 @@ def _script_spec(args: Settings, model_type: str | None, num_labels: int | None,
     return spec if model_type in (None, "generation") or args.cloze_eval else spec.with_head(num_labels or 1)
 
 
-def get_optimizer_param_groups(model: nn.Module) -> list[dict[str, Any]]:
-    """Return the trainable parameters with weight decay, and those without it."""
-    return parameter_groups(model)
+get_optimizer_param_groups = parameter_groups
 
 
 def get_optimizer(param_groups: ParamGroups, args: Args) -> FP16_Optimizer:
@@ -240,7 +238,7 @@ def train_step(
     if step.done < needed:
         return torch.tensor(float(sum_on_device(step.losses()[0])) / ranks.world_size()), 0, step.mems
     engine.script_step = None
-    totals: list[float] = []  # of all the step's losses, in each try
+    totals: list[float] = []  # the step's total loss in each try
 
     def attempt() -> StepResult:
         if totals:
@@ -255,12 +253,12 @@ def train_step(
 
 
 def _script_engine(model: nn.Module, optimizer: Any, args: Settings) -> Engine:
-    """Return the engine that is attached to a script's optimizer. A model or optimizer of its own gets a new one."""
+    """Return the engine of a script's optimizer. Make one if the script built these itself."""
     engine = notes(optimizer).get("engine")
     if engine and not isinstance(engine, DDPEngine):
         return engine
     if engine and engine.model is model:
-        engine.scaler = engine.optimizer.loss_scaler  # the script may have replaced it
+        engine.scaler = engine.optimizer.loss_scaler  # the script may have replaced the scaler
         return engine
     if is_a(model, "deepspeed", "DeepSpeedEngine"):
         raise MastercopyError("a DeepSpeed model must come from setup_model_and_optimizer to be trained here.")

@@ -35,22 +35,17 @@ def check(args: Settings) -> None:
 
 def check_complete(args: Settings, has_inherited: bool = False) -> None:
     """Raise an error for the first flag that is missing. A run that continues another may inherit it first."""
-    for problem in _gaps(args):
-        raise MastercopyError(problem)
+    if args.continuous_prompt and args.program and not args.cloze_eval:
+        raise MastercopyError("--continuous-prompt puts its vectors into a cloze pattern. Add --cloze-eval.")
+    if args.program == GENERATE and not (args.load_pretrained or args.load):
+        raise MastercopyError("--load-pretrained is missing. Give a checkpoint or a Hugging Face model.")
+    if args.program == PRETRAIN and not (args.train_data or args.data_path):
+        raise MastercopyError("--train-data is missing. Give a file, a folder or a pattern.")
+    if args.program == PRETRAIN and not args.is_set("train_iters"):
+        raise MastercopyError("--train-iters is missing. Give the number of iterations to train.")
     may_inherit_objective = args.program == PRETRAIN and args.load_pretrained and not has_inherited
     if args.bert_prob + args.gap_sentence_prob > 1 + 1e-9 and not may_inherit_objective:
         raise MastercopyError("--bert-prob and --gap-sentence-prob add up to more than 1. Lower one.")
-
-
-def _gaps(args: Settings) -> Iterator[str]:
-    if args.continuous_prompt and args.program and not args.cloze_eval:
-        yield "--continuous-prompt puts its vectors into a cloze pattern. Add --cloze-eval."
-    if args.program == GENERATE and not (args.load_pretrained or args.load):
-        yield "--load-pretrained is missing. Give a checkpoint or a Hugging Face model."
-    if args.program == PRETRAIN and not (args.train_data or args.data_path):
-        yield "--train-data is missing. Give a file, a folder or a pattern."
-    if args.program == PRETRAIN and not args.is_set("train_iters"):
-        yield "--train-iters is missing. Give the number of iterations to train."
 
 
 def _problems(args: Settings) -> Iterator[str]:

@@ -63,7 +63,7 @@ class _Document:
         self.rest: dict[str, Any] = self._normalised(read_object(Path(path)))
 
     def _normalised(self, section: dict[str, Any]) -> dict[str, Any]:
-        """Respell the keys as DeepSpeed does, and drop nulls and Transformers' "auto", which leave it to the flag."""
+        """Respell the keys as DeepSpeed does. Drop null and "auto" values, so that flags decide."""
         keys = [plain(key) for key in section]
         if repeated := [key for key in set(keys) if keys.count(key) > 1]:
             raise self.error(f"{repeated[0]} is there twice. Remove one")
@@ -103,9 +103,9 @@ def with_deepspeed_config(args: Settings) -> Settings:
     changes: dict[str, Any] = {"deepspeed": True}
     if args.deepspeed_config:
         document = _Document(args.deepspeed_config)
-        _refuse_misplaced_keys(document)
+        _refuse_misplaced_keys(document, document.rest)
         changes |= _overrides(document) | _precision(document, args) | _offload(document)
-        if args.global_batch_size:  # the accumulation follows from it, on any number of ranks
+        if args.global_batch_size:  # this flag sets the accumulation, on any number of ranks
             changes.pop("gradient_accumulation_steps", None)
         has_total = "train_batch_size" in document.rest
         changes |= _batch(document, replace(args, **changes), changes)
@@ -121,24 +121,21 @@ def with_deepspeed_config(args: Settings) -> Settings:
     return replace(settings, zero_stage=settings.zero_stage or 0)
 
 
-def _refuse_misplaced_keys(document: _Document) -> None:
-    def check(section: dict[str, Any], prefix: str) -> None:
-        for name, value in section.items():
-            key = prefix + name
-            if _PLACES.get(name, key) != key:
-                place = _PLACES[name] if "." in _PLACES[name] else "the top level"
-                raise document.error(f"DeepSpeed does not read {key}. Move it to {place}")
-            if isinstance(value, dict) and key in ("optimizer", "optimizer.params", "fp16", "zero_optimization"):
-                check(value, f"{key}.")
-
-    check(document.rest, "")
+def _refuse_misplaced_keys(document: _Document, section: dict[str, Any], prefix: str = "") -> None:
+    for name, value in section.items():
+        key = prefix + name
+        if _PLACES.get(name, key) != key:
+            place = _PLACES[name] if "." in _PLACES[name] else "the top level"
+            raise document.error(f"DeepSpeed does not read {key}. Move it to {place}")
+        if isinstance(value, dict) and key in ("optimizer", "optimizer.params", "fp16", "zero_optimization"):
+            _refuse_misplaced_keys(document, value, f"{key}.")
 
 
 def _overrides(document: _Document) -> dict[str, Any]:
     for key, reason in _REFUSED.items():
         if document.take(key):
             raise document.error(f"{key} is not supported: {reason}")
-    if document.take("compile.deepcompile"):  # it waits for a call of `engine.compile`, which we never make
+    if document.take("compile.deepcompile"):  # it needs `engine.compile`, which is never called
         report_no_effect([f"compile.deepcompile in {document.path}"], "here")
     for refusal in refusals(document.rest):
         raise document.error(refusal)

@@ -1,4 +1,4 @@
-"""Completing a command with the settings that a checkpoint records, and comparing the two."""
+"""Completing a command with the settings that a checkpoint records."""
 
 import math
 from collections.abc import Collection, Mapping
@@ -7,17 +7,7 @@ from typing import Any
 
 from arguments.checks import check, check_complete
 from arguments.parser import with_accumulation, with_tuples
-from arguments.settings import (
-    FLAGS,
-    SAMPLING_FLAGS,
-    Checkpoints,
-    Infilling,
-    Parallelism,
-    Run,
-    Settings,
-    Speed,
-    is_read_by,
-)
+from arguments.settings import FLAGS, SAMPLING_FLAGS, Infilling, Settings, is_read_by
 from mastercopy import MastercopyError
 from mastercopy.runs.record import RunRecord
 
@@ -28,17 +18,6 @@ def names_in(*groups: Any) -> set[str]:
 
 
 OBJECTIVE_FLAGS = names_in(Infilling)
-LAYOUT_FLAGS = names_in(Parallelism) | {"gradient_accumulation_steps"}
-LAUNCH_FLAGS = {
-    *("experiment_name", "save", "no_save", "resume", "resume_if_same", "overwrite", "load", "finetune"),
-    *("exit_interval", "no_load_optim", "no_load_rng", "no_load_lr_scheduler", "no_save_optim", "planned_iters"),
-}
-DESTINATION_FLAGS = {"summary_dir", "cache_dir", "report_to"}  # never inherited from another run's checkpoint
-# These change where and how fast a model is trained, and not which model comes out.
-_UPKEEP_FLAGS = names_in(Parallelism, Speed, Checkpoints, Run) - {"seed", "load_pretrained", "load", "finetune"}
-_UPKEEP_FLAGS |= {"cache_dir", "eval_batch_size", "eval_interval", "eval_iters", "planned_iters"}
-# Two runs are compared by the content of these files, and not by their paths.
-_PATH_FLAGS = {"train_data", "data_path", "data_dir", "valid_data", "test_data", "load_pretrained"}
 
 # A recorded value gives way if the command changes one of these flags.
 _DISPLACED_BY = {
@@ -55,13 +34,13 @@ _DISPLACED_BY = {
 
 
 def recorded_flags(record: RunRecord) -> dict[str, Any]:
-    """Return the values with which a checkpoint's run was made. Another program's checkpoint has none."""
+    """Return the flags of a checkpoint's run. Another program's checkpoint has none."""
     known = {name: value for name, value in record.flags.items() if name in FLAGS}
     return with_tuples((record.presumed_flags or {}) | known) if known else {}
 
 
 def inherit(args: Settings, recorded: Mapping[str, Any], names: Collection[str] = FLAGS) -> Settings:
-    """Give those of the flags `names` that the command leaves open their `recorded` values."""
+    """Take the `recorded` value of each flag in `names` that the command leaves open."""
     changed = {name for name in args.decided if getattr(args, name) != recorded.get(name, getattr(Settings, name))}
     taken = {
         name: value
@@ -77,7 +56,10 @@ def inherit(args: Settings, recorded: Mapping[str, Any], names: Collection[str] 
 
 
 def with_fitted_schedule(args: Settings, recorded: Mapping[str, Any]) -> Settings:
-    """Shrink a schedule that was chosen for a longer run, which might never leave its warm-up. A stored one stays."""
+    """Shrink a schedule chosen for a longer run, unless the checkpoint has that very schedule.
+
+    Otherwise the shorter run might never leave its warm-up.
+    """
     planned, length = args.planned_iters, args.lr_decay_iters
     if not (planned and length):
         return args
@@ -95,24 +77,3 @@ def completed(args: Settings, origin: str) -> Settings:
         return with_accumulation(args)
     except MastercopyError as error:
         raise MastercopyError(f"{error} {origin}".rstrip()) from error
-
-
-def asked_of(args: Settings) -> dict[str, Any]:
-    """Return the values that the command decides, as JSON."""
-    return {name: value for name, value in args.flag_values().items() if name in args.decided}
-
-
-def differences(args: Settings, record: RunRecord) -> list[str]:
-    """List the flags that shape the model, and in which this command differs from the recorded run's commands."""
-    before = record.asked or record.presumed_asked or {}
-    now = asked_of(args)
-    left_out = before.keys() - now.keys() - {"load"}  # a run may once have gone back to a checkpoint
-    dropped = {name: default for name, default in Settings().flag_values().items() if name in left_out}
-    ignored = _UPKEEP_FLAGS | _PATH_FLAGS.intersection(now, before)
-    if "global_batch_size" in now:
-        ignored |= {"batch_size", "gradient_accumulation_steps"}
-    return [
-        name
-        for name, value in (now | dropped).items()
-        if name not in ignored and value != before.get(name, record.flags.get(name, value))
-    ]

@@ -3,8 +3,7 @@
 from collections.abc import Container, Mapping, Sequence
 from typing import Any
 
-from arguments.conditions import Fact, Rule
-from arguments.settings import FLAGS, Resolved, Settings, flag_name, is_read_by
+from arguments.settings import FLAGS, Fact, Resolved, Rule, Settings, flag_name, is_read_by
 from mastercopy.runtime import ranks
 
 

@@ -3,10 +3,10 @@
 import math
 from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass, field, fields
+from enum import Enum
 from functools import partial
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, dataclass_transform
 
-from arguments.conditions import Fact, Rule
 from mastercopy.runtime import ranks
 
 
@@ -24,6 +24,40 @@ BELOW_ONE = Range("at least 0 and below 1", lambda value: 0 <= value < 1)
 AT_LEAST_ONE = Range("1 or more", lambda value: 1 <= value < math.inf)
 
 
+class Rule(NamedTuple):
+    """A condition on the values of a run's flags."""
+
+    holds: Callable[["Resolved"], object]
+    otherwise: str  # completes "... has no effect", and may name a value as {run.lr}
+
+
+class Fact(Enum):
+    """A condition on the machine, the model or the data. The code that finds it false calls `report_lack`.
+
+    Each value completes "... has no effect".
+    """
+
+    TASK_READS_IT = "on this task"
+    FAMILY_READS_IT = "on a {}"
+    GPU = "without a GPU"
+    AMPERE = "without an Ampere GPU or a later one"
+    TRAINING_ENGINE = "where nothing is trained"
+    ENOUGH_POSITIONS = "below the {} that the model has"
+    ADDED_POSITIONS = "where no positions are added"
+    NEW_WORD_TABLE = "on a word table that is loaded"
+    NEW_PROMPT = "on the checkpoint's trained prompt"
+    SLOTS = "on {}, whose pattern has no slots"
+    OPEN_LENGTHS = "beside --src-seq-length and --tgt-seq-length"
+    VALIDATION = "on a run that does not validate"
+    VALIDATION_SPLIT = "on a run that does not validate, and ends with its test split"
+    METRIC = "on a task that has no metric to validate by"
+    EVALUATION = "on a run that neither validates nor tests"
+    HELD_OUT_TEXT = "where nothing is held out"
+    TEXT = "on indexed corpora"
+    INDEXED_CORPUS = "without an indexed corpus"
+    ROWS = "on plain text"
+
+
 @dataclass(frozen=True)
 class Flag:
     """A flag's help and valid values, and when it has an effect."""
@@ -31,9 +65,9 @@ class Flag:
     help: str
     range: Range | None = None
     choices: Sequence[Any] | None = None
-    only: Sequence[str] = ()  # the programs that read it, if not all that read its group
-    when: Sequence["Rule[Resolved] | Fact"] = ()  # all that must hold for it to have an effect
-    names: Sequence[str] = ()  # its spellings, if not the field's name with hyphens
+    only: Sequence[str] = ()  # the programs that read the flag, if not those of its group
+    when: Sequence[Rule | Fact] = ()  # the flag has an effect only if all of these hold
+    names: Sequence[str] = ()  # the flag's spellings, if not the field's name with hyphens
     common: bool = False  # shown by --help, and not only by --help-all
 
 
@@ -66,98 +100,104 @@ SAMPLING_FLAGS = ("temperature", "top_k", "top_p")
 DEFAULT_SAVE = "checkpoints"
 _CONFIG_NAMES = ("--deepspeed_config", "--deepspeed-config", "--deepscale_config")
 
-Programs = tuple[str, ...]
-
-
-def _rule(holds: Callable[["Resolved"], object], otherwise: str) -> "Rule[Resolved]":
-    return Rule(holds, otherwise)
-
-
 _FAMILY = Fact.FAMILY_READS_IT
-_EPOCHS = _rule(lambda run: not run.only_scores, "where nothing is trained")
-_STEPS = _rule(lambda run: run.epochs if run.program == FINETUNE else run.train_iters, "where nothing is trained")
-_HAS_RUN = _rule(lambda run: not run.only_scores or run.load or run.resume, "where nothing is trained")
-_ONLY_SCORES = _rule(lambda run: run.program != FINETUNE or run.only_scores, "on a run that trains the head")
-_BATCH_IS_USED = _rule(
+_EPOCHS = Rule(lambda run: not run.only_scores, "where nothing is trained")
+_STEPS = Rule(lambda run: run.epochs if run.program == FINETUNE else run.train_iters, "where nothing is trained")
+_HAS_RUN = Rule(lambda run: not run.only_scores or run.load or run.resume, "where nothing is trained")
+_ONLY_SCORES = Rule(lambda run: run.program != FINETUNE or run.only_scores, "on a run that trains the head")
+_BATCH_IS_USED = Rule(
     lambda run: not (run.only_scores and run.eval_batch_size), "beside --eval-batch-size, where nothing is trained"
 )
-_VALIDATES = _rule(lambda run: not run.no_validation, "with --no-validation")
-_REACHES_VALIDATION = _rule(
+_VALIDATES = Rule(lambda run: not run.no_validation, "with --no-validation")
+_REACHES_VALIDATION = Rule(
     lambda run: run.eval_epoch <= (run.epochs or 0), "on a run that ends before its first validation"
 )
-_TESTS = _rule(lambda run: not run.eval_valid, "with --eval-valid")
-_EVAL_ITERS = _rule(lambda run: run.eval_iters, "with --eval-iters 0")
-_SPLITS = _rule(lambda run: not (run.valid_data and run.test_data), "beside --valid-data and --test-data")
+_TESTS = Rule(lambda run: not run.eval_valid, "with --eval-valid")
+_EVAL_ITERS = Rule(lambda run: run.eval_iters, "with --eval-iters 0")
+_SPLITS = Rule(lambda run: not (run.valid_data and run.test_data), "beside --valid-data and --test-data")
 
-_GLM = _rule(lambda run: run.block_lm, "without --block-lm")
-_LEFT_TO_RIGHT = _rule(lambda run: not run.block_lm, "on a GLM, which always reads the corpus's own documents")
-_ONE_DOCUMENT = _rule(lambda run: run.sample_one_document, "without --sample-one-document")
-_CLOZE = _rule(lambda run: run.cloze_eval, "without --cloze-eval")
-_PROMPT = _rule(lambda run: run.continuous_prompt, "without --continuous-prompt")
-_LORA = _rule(lambda run: run.lora_rank, "without --lora-rank")
-_NO_LORA = _rule(lambda run: not run.lora_rank, "with LoRA, which freezes the model already")
-_FROZEN = _rule(lambda run: run.freeze_transformer, "without --freeze-transformer")
-_CHINESE = _rule(lambda run: run.tokenizer_type == "ChineseSPTokenizer", "with {run.tokenizer_type}")
-_MOVABLE_IDS = _rule(lambda run: _CHINESE.holds(run) or run.task_mask, "with {run.tokenizer_type} and no --task-mask")
-_NAMED_VOCABULARY = _rule(
+_GLM = Rule(lambda run: run.block_lm, "without --block-lm")
+_LEFT_TO_RIGHT = Rule(lambda run: not run.block_lm, "on a GLM, which always reads the corpus's own documents")
+_ONE_DOCUMENT = Rule(lambda run: run.sample_one_document, "without --sample-one-document")
+_CLOZE = Rule(lambda run: run.cloze_eval, "without --cloze-eval")
+_PROMPT = Rule(lambda run: run.continuous_prompt, "without --continuous-prompt")
+_LORA = Rule(lambda run: run.lora_rank, "without --lora-rank")
+_NO_LORA = Rule(lambda run: not run.lora_rank, "with LoRA, which freezes the model already")
+_FROZEN = Rule(lambda run: run.freeze_transformer, "without --freeze-transformer")
+_CHINESE = Rule(lambda run: run.tokenizer_type == "ChineseSPTokenizer", "with {run.tokenizer_type}")
+_MOVABLE_IDS = Rule(lambda run: _CHINESE.holds(run) or run.task_mask, "with {run.tokenizer_type} and no --task-mask")
+_NAMED_VOCABULARY = Rule(
     lambda run: run.pretrained_bert or run.tokenizer_type not in ("ChineseSPTokenizer", "ByteTokenizer"),
     "with {run.tokenizer_type}",
 )
 
-_MIXED = _rule(lambda run: run.single_span_prob < 1, "with --single-span-prob 1")
-_SENTENCES = _rule(lambda run: run.gap_sentence_prob, "without --gap-sentence-prob")
-_SHORT_SPANS = _rule(lambda run: run.bert_prob or run.single_span_prob, "where no step masks short spans")
-_SEVERAL_SPANS = _rule(lambda run: run.bert_prob or run.gap_sentence_prob, "where no step masks several spans")
-_LONG_SPANS = _rule(
+_MIXED = Rule(lambda run: run.single_span_prob < 1, "with --single-span-prob 1")
+_SENTENCES = Rule(lambda run: run.gap_sentence_prob, "without --gap-sentence-prob")
+_SHORT_SPANS = Rule(lambda run: run.bert_prob or run.single_span_prob, "where no step masks short spans")
+_SEVERAL_SPANS = Rule(lambda run: run.bert_prob or run.gap_sentence_prob, "where no step masks several spans")
+_LONG_SPANS = Rule(
     lambda run: run.bert_prob + run.gap_sentence_prob < 1,
     "where --bert-prob and --gap-sentence-prob leave no step to a long span",
 )
 
-_WSD = _rule(lambda run: run.lr_decay_style == "wsd", "without --lr-decay-style wsd")
-_DECAYS = _rule(lambda run: run.lr_decay_style != "constant", "with --lr-decay-style constant")
-_RATE_VARIES = _rule(lambda run: _DECAYS.holds(run) or run.warmup, "with --lr-decay-style constant and --warmup 0")
-_OWN_SCHEDULE = _rule(lambda run: run.lr_decay_iters, "without --lr-decay-iters")
+_WSD = Rule(lambda run: run.lr_decay_style == "wsd", "without --lr-decay-style wsd")
+_DECAYS = Rule(lambda run: run.lr_decay_style != "constant", "with --lr-decay-style constant")
+_RATE_VARIES = Rule(lambda run: _DECAYS.holds(run) or run.warmup, "with --lr-decay-style constant and --warmup 0")
+_OWN_SCHEDULE = Rule(lambda run: run.lr_decay_iters, "without --lr-decay-iters")
 
-_SAVE = _rule(lambda run: not run.no_save, "with --no-save")
-_LOAD = _rule(lambda run: run.load, "without --load")
-_NEW_RUN = _rule(lambda run: not (run.resume or run.load), "with --resume or --load")
-_CONTINUING = _rule(lambda run: run.load or run.resume or run.resume_if_same, "without --load or --resume")
-_WHOLE_STATE = _rule(lambda run: run.resume or not run.finetune, "with --finetune, which takes only the weights")
+_SAVE = Rule(lambda run: not run.no_save, "with --no-save")
+_LOAD = Rule(lambda run: run.load, "without --load")
+_NEW_RUN = Rule(lambda run: not (run.resume or run.load), "with --resume or --load")
+_CONTINUING = Rule(lambda run: run.load or run.resume or run.resume_if_same, "without --load or --resume")
+_WHOLE_STATE = Rule(lambda run: run.resume or not run.finetune, "with --finetune, which takes only the weights")
 
-_HALF = _rule(lambda run: run.fp16 or run.bf16, "without --fp16 or --bf16")
-_DYNAMIC = _rule(lambda run: not run.loss_scale, "at a fixed --loss-scale")
-_MAY_RETRY = _rule(_DYNAMIC.holds, "at a fixed --loss-scale, where a step that overflows is skipped")
-_SKIPS = _rule(lambda run: run.on_overflow == "skip", "without --on-overflow skip")
-_RECOMPUTE = _rule(lambda run: run.checkpoint_activations, "without --checkpoint-activations")
-_DEEPSPEED = _rule(lambda run: run.deepspeed, "without --deepspeed")
-_REDUCES = _rule(
+_HALF = Rule(lambda run: run.fp16 or run.bf16, "without --fp16 or --bf16")
+_FP16 = Rule(lambda run: run.fp16, "without --fp16")
+_DYNAMIC = Rule(lambda run: not run.loss_scale, "at a fixed --loss-scale")
+_MAY_RETRY = Rule(_DYNAMIC.holds, "at a fixed --loss-scale, where a step that overflows is skipped")
+_SKIPS = Rule(lambda run: run.on_overflow == "skip", "without --on-overflow skip")
+_RECOMPUTE = Rule(lambda run: run.checkpoint_activations, "without --checkpoint-activations")
+_DEEPSPEED = Rule(lambda run: run.deepspeed, "without --deepspeed")
+_REDUCES = Rule(
     lambda run: run.deepspeed or ranks.launched_size() > run.model_parallel_size, "with one data-parallel rank"
 )
 
-_MAY_SAMPLE = _rule(lambda run: not run.select_topk, "with --select-topk")
-_MANY_PROMPTS = _rule(lambda run: run.program != GENERATE or run.input_file, "without --input-file")
+_MAY_SAMPLE = Rule(lambda run: not run.select_topk, "with --select-topk")
+_MANY_PROMPTS = Rule(lambda run: run.program != GENERATE or run.input_file, "without --input-file")
 # A choice task has no beams, and applies the penalty to its label words.
-_BEAMS = _rule(lambda run: run.num_beams > 1 or "num_beams" not in run.task_flags, "without --num-beams")
+_BEAMS = Rule(lambda run: run.num_beams > 1 or "num_beams" not in run.task_flags, "without --num-beams")
 
+# Each of these declares a flag, with the conditions that many flags share.
 flag = partial(_declare, ())
 common = partial(flag, common=True)  # shown by --help
 per_task = partial(_declare, [Fact.TASK_READS_IT])  # only the tasks that list it in `own_flags` read it
 per_finetuning = partial(per_task, only=(FINETUNE,))
 for_llama = partial(_declare, [_FAMILY])
 for_glm = partial(_declare, [_GLM])
-for_fp16 = partial(_declare, [_rule(lambda run: run.fp16, "without --fp16")], only=TRAINING)
+for_masking = partial(_declare, [_GLM, _MIXED])
+for_steps = partial(_declare, [_STEPS])
+for_prompt = partial(_declare, [Fact.TASK_READS_IT, _PROMPT])
+for_saving = partial(_declare, [_SAVE, _EPOCHS])
+for_continuing = partial(_declare, [_CONTINUING, _EPOCHS, _WHOLE_STATE])
+for_fp16 = partial(_declare, [_FP16], only=TRAINING)
+for_dynamic_scale = partial(_declare, [_FP16, _STEPS, _DYNAMIC], only=TRAINING)
+for_sampling = partial(per_task, common=True, when=[_MAY_SAMPLE])
 
 
-@dataclass(frozen=True)
+@dataclass_transform(frozen_default=True)
 class _Group:
-    programs: ClassVar[Programs] = _ALL  # that read its flags
+    """A group of flags. Each subclass becomes a frozen dataclass, and its docstring is its title in `--help`."""
+
+    programs: ClassVar[tuple[str, ...]]  # the programs that read the group's flags
+
+    def __init_subclass__(cls, programs: tuple[str, ...] = _ALL) -> None:
+        cls.programs = programs
+        dataclass(frozen=True)(cls)
 
 
-@dataclass(frozen=True)
-class Task(_Group):
+class Task(_Group, programs=RUNS_TASK):
     """task"""
 
-    programs: ClassVar[Programs] = RUNS_TASK
     task: str | None = common(None, "a task's name, such as CB, or the path of a task file")
     data_dir: str | None = per_finetuning(None, "folder of the training, validation and test files", common=True)
     cloze_eval: bool = per_task(False, "score label words in a pattern, with no classifier head", common=True)
@@ -184,11 +224,9 @@ class Task(_Group):
     unidirectional: bool = per_finetuning(False, "perplexity and LAMBADA: have a GLM read left to right", when=[_GLM])
 
 
-@dataclass(frozen=True)
-class Corpus(_Group):
+class Corpus(_Group, programs=(PRETRAIN,)):
     """corpus"""
 
-    programs: ClassVar[Programs] = (PRETRAIN,)
     train_data: tuple[str, ...] = common((), "text, JSON, CSV, Parquet or Megatron's prefixes; 0.7 A 0.3 B blends them")
     data_path: tuple[str, ...] = flag((), "Megatron's name for --train-data; without weights it blends by size")
     ignore_vocabulary: bool = flag(
@@ -227,7 +265,6 @@ class Corpus(_Group):
     )
 
 
-@dataclass(frozen=True)
 class Model(_Group):
     """model and tokenizer (taken from the checkpoint, where it records them)"""
 
@@ -272,38 +309,34 @@ class Model(_Group):
     )
 
 
-@dataclass(frozen=True)
-class Infilling(_Group):
+class Infilling(_Group, programs=(PRETRAIN,)):
     """blank infilling"""
 
-    programs: ClassVar[Programs] = (PRETRAIN,)
-    bert_prob: float = for_glm(0.5, "fraction of steps that mask short spans", SHARE, common=True, when=[_MIXED])
-    gap_sentence_prob: float = for_glm(0.0, "fraction of steps that mask whole sentences", SHARE, when=[_MIXED])
-    gap_sentence_ratio: float = for_glm(
-        0.15, "fraction of the text that masked sentences cover", SHARE, when=[_MIXED, _SENTENCES]
+    bert_prob: float = for_masking(0.5, "fraction of steps that mask short spans", SHARE, common=True)
+    gap_sentence_prob: float = for_masking(0.0, "fraction of steps that mask whole sentences", SHARE)
+    gap_sentence_ratio: float = for_masking(
+        0.15, "fraction of the text that masked sentences cover", SHARE, when=[_SENTENCES]
     )
-    gpt_infill_prob: float = for_glm(
-        0.5, "the other steps mask one long span: probability that it ends the text", SHARE, when=[_MIXED, _LONG_SPANS]
+    gpt_infill_prob: float = for_masking(
+        0.5, "the other steps mask one long span: probability that it ends the text", SHARE, when=[_LONG_SPANS]
     )
-    gpt_min_ratio: float = for_glm(
-        0.5, "smallest fraction of the text that a long span covers", SHARE, when=[_MIXED, _LONG_SPANS]
+    gpt_min_ratio: float = for_masking(
+        0.5, "smallest fraction of the text that a long span covers", SHARE, when=[_LONG_SPANS]
     )
     avg_block_length: int = for_glm(3, "Poisson mean of a short span's length", POSITIVE, when=[_SHORT_SPANS])
     block_mask_prob: float = for_glm(0.0, "probability that an input token of a short span is masked too", SHARE)
-    short_seq_prob: float = for_glm(0.0, "fraction of steps on shorter sequences", SHARE, when=[_MIXED])
+    short_seq_prob: float = for_masking(0.0, "fraction of steps on shorter sequences", SHARE)
     single_span_prob: float = for_glm(0.0, "fraction of steps that mask one short span in each sample", SHARE)
     non_sentence_start: float = for_glm(0.0, "probability that a sample starts inside a sentence", SHARE)
-    no_shuffle_block: bool = for_glm(
-        False, "generate spans left to right, not in random order", when=[_MIXED, _SEVERAL_SPANS]
+    no_shuffle_block: bool = for_masking(
+        False, "generate spans left to right, not in random order", when=[_SEVERAL_SPANS]
     )
     no_block_position: bool = for_glm(False, "give every token of a span block position 1")
 
 
-@dataclass(frozen=True)
-class Training(_Group):
+class Training(_Group, programs=TRAINING):
     """training"""
 
-    programs: ClassVar[Programs] = TRAINING
     train_iters: int = common(0, "number of iterations to train", NOT_NEGATIVE, only=(PRETRAIN,))
     epochs: int | None = common(None, "number of epochs to train; 0 only evaluates", NOT_NEGATIVE, only=(FINETUNE,))
     seq_length: int = common(
@@ -322,15 +355,13 @@ class Training(_Group):
     gradient_accumulation_steps: int = common(1, "microbatches in a step", POSITIVE, when=[_EPOCHS])
     lr: float = common(1e-4, "peak learning rate", NOT_NEGATIVE, when=[_STEPS])
     warmup: float = common(0.01, "fraction of the schedule over which the learning rate rises", SHARE, when=[_STEPS])
-    lr_decay_style: str = flag("linear", "how the learning rate falls", choices=_DECAY_STYLES, when=[_STEPS])
-    lr_decay_ratio: float = flag(
-        0.1, "the final learning rate, as a fraction of the peak", SHARE, when=[_STEPS, _DECAYS]
+    lr_decay_style: str = for_steps("linear", "how the learning rate falls", choices=_DECAY_STYLES)
+    lr_decay_ratio: float = for_steps(0.1, "the final learning rate, as a fraction of the peak", SHARE, when=[_DECAYS])
+    lr_decay_fraction: float = for_steps(
+        0.1, "wsd: fraction of the schedule, at its end, over which the rate falls", SHARE, when=[_WSD]
     )
-    lr_decay_fraction: float = flag(
-        0.1, "wsd: fraction of the schedule, at its end, over which the rate falls", SHARE, when=[_STEPS, _WSD]
-    )
-    lr_decay_iters: int | None = flag(
-        None, "length of the schedule, if not that of the run", POSITIVE, when=[_STEPS, _RATE_VARIES]
+    lr_decay_iters: int | None = for_steps(
+        None, "length of the schedule, if not that of the run", POSITIVE, when=[_RATE_VARIES]
     )
     planned_iters: int | None = flag(
         None,
@@ -339,14 +370,14 @@ class Training(_Group):
         only=(PRETRAIN,),
         when=[_OWN_SCHEDULE],
     )
-    weight_decay: float = flag(0.01, "decoupled weight decay, on matrices and embeddings", NOT_NEGATIVE, when=[_STEPS])
-    clip_grad: float = flag(1.0, "maximum gradient norm; 0 turns clipping off", NOT_NEGATIVE, when=[_STEPS])
-    optimizer: str = flag("adam", "the optimizer, which is AdamW", choices=("adam",), when=[_STEPS])
-    adam_beta1: float = flag(0.9, "decay rate of Adam's first moment", BELOW_ONE, when=[_STEPS])
-    adam_beta2: float = flag(0.999, "decay rate of Adam's second moment", BELOW_ONE, when=[_STEPS])
-    adam_eps: float = flag(1e-8, "Adam's epsilon", POSITIVE, when=[_STEPS])
-    hidden_dropout: float = flag(0.1, "dropout on embeddings and sublayer outputs", BELOW_ONE, when=[_STEPS, _FAMILY])
-    attention_dropout: float = flag(0.1, "dropout on attention probabilities", BELOW_ONE, when=[_STEPS, _FAMILY])
+    weight_decay: float = for_steps(0.01, "decoupled weight decay, on matrices and embeddings", NOT_NEGATIVE)
+    clip_grad: float = for_steps(1.0, "maximum gradient norm; 0 turns clipping off", NOT_NEGATIVE)
+    optimizer: str = for_steps("adam", "the optimizer, which is AdamW", choices=("adam",))
+    adam_beta1: float = for_steps(0.9, "decay rate of Adam's first moment", BELOW_ONE)
+    adam_beta2: float = for_steps(0.999, "decay rate of Adam's second moment", BELOW_ONE)
+    adam_eps: float = for_steps(1e-8, "Adam's epsilon", POSITIVE)
+    hidden_dropout: float = for_steps(0.1, "dropout on embeddings and sublayer outputs", BELOW_ONE, when=[_FAMILY])
+    attention_dropout: float = for_steps(0.1, "dropout on attention probabilities", BELOW_ONE, when=[_FAMILY])
     output_dropout: float = per_task(0.1, "dropout in the classifier head", BELOW_ONE, only=(FINETUNE,), when=[_EPOCHS])
     freeze_transformer: bool = flag(
         False, "train only --tune-prefix-layers, a classifier head and a prompt", when=[_EPOCHS, _NO_LORA]
@@ -354,38 +385,30 @@ class Training(_Group):
     tune_prefix_layers: int | None = flag(None, "train the first N layers", NOT_NEGATIVE, when=[_FROZEN, _EPOCHS])
 
 
-@dataclass(frozen=True)
-class Lora(_Group):
+class Lora(_Group, programs=TRAINING):
     """LoRA (taken from the checkpoint, where it records it)"""
 
-    programs: ClassVar[Programs] = TRAINING
     lora_rank: int = common(0, "freeze the model and train adapters of this rank; 0 trains it in full", NOT_NEGATIVE)
     lora_alpha: float | None = flag(None, "scale by alpha / rank; twice the rank if not given", POSITIVE, when=[_LORA])
     lora_dropout: float = flag(0.0, "dropout on the adapters' inputs", BELOW_ONE, when=[_LORA, _STEPS])
     lora_modules: tuple[str, ...] = flag((), "layers to adapt, such as q_proj v_proj; by default all", when=[_LORA])
 
 
-@dataclass(frozen=True)
-class PTuning(_Group):
+class PTuning(_Group, programs=RUNS_TASK):
     """P-tuning (taken from the checkpoint, where it records it)"""
 
-    programs: ClassVar[Programs] = RUNS_TASK
     continuous_prompt: bool = per_task(False, "add trained vectors to the cloze pattern")
-    num_prompt_tokens: int = per_task(
-        0, "vectors in the pattern's three slots", NOT_NEGATIVE, when=[_PROMPT, Fact.SLOTS]
-    )
-    prefix_prompt: int = per_task(0, "further vectors, at the start", NOT_NEGATIVE, when=[_PROMPT])
-    prompt_func: str = per_task("lstm", "the vectors' encoder", choices=("lstm", "mlp", "none"), when=[_PROMPT])
+    num_prompt_tokens: int = for_prompt(0, "vectors in the pattern's three slots", NOT_NEGATIVE, when=[Fact.SLOTS])
+    prefix_prompt: int = for_prompt(0, "further vectors, at the start", NOT_NEGATIVE)
+    prompt_func: str = for_prompt("lstm", "the vectors' encoder", choices=("lstm", "mlp", "none"))
     prompt_init: bool = per_finetuning(
         False, "start a new prompt from word embeddings", when=[_PROMPT, Fact.NEW_PROMPT]
     )
 
 
-@dataclass(frozen=True)
-class Evaluation(_Group):
+class Evaluation(_Group, programs=(FINETUNE,)):
     """evaluation"""
 
-    programs: ClassVar[Programs] = (FINETUNE,)
     valid_data: tuple[str, ...] = per_task(
         (), "validation files, or the name of a task's split", only=TRAINING, when=[Fact.VALIDATION_SPLIT]
     )
@@ -418,25 +441,21 @@ class Evaluation(_Group):
     eval_valid: bool = flag(False, "run the final evaluation on the validation split, not the test split")
 
 
-@dataclass(frozen=True)
-class Run(_Group):
+class Run(_Group, programs=TRAINING):
     """name, logs, reproducibility and debugging"""
 
-    programs: ClassVar[Programs] = TRAINING
     seed: int = common(1234, "seed of weights, data order, dropout and sampling", NOT_NEGATIVE, only=_ALL)
     deterministic: bool = flag(False, "give bit-identical results on a GPU too, at some cost in speed", only=_ALL)
     reference_kernels: bool = flag(False, "run the slow, plain version of every kernel, to rule out a bug", only=_ALL)
     experiment_name: str = common("glm", "name of the run, and of its folders")
     summary_dir: str = flag("", "logs and results go to <this>/runs/<experiment name>")
-    log_interval: int = flag(100, "iterations between lines of the log", POSITIVE, when=[_STEPS])
+    log_interval: int = for_steps(100, "iterations between lines of the log", POSITIVE)
     report_to: str | None = flag(None, "also send the metrics to Weights & Biases", choices=("wandb",))
 
 
-@dataclass(frozen=True)
-class Checkpoints(_Group):
+class Checkpoints(_Group, programs=TRAINING):
     """checkpoints"""
 
-    programs: ClassVar[Programs] = TRAINING
     load_pretrained: str | None = common(
         None, "start from a checkpoint's or Hugging Face model's weights", only=_LOADING
     )
@@ -452,27 +471,22 @@ class Checkpoints(_Group):
     finetune: bool = flag(False, "make --load take only the weights", when=[_LOAD, _EPOCHS])
     overwrite: bool = common(False, "start afresh in a used folder, moving its checkpoints aside", when=[_NEW_RUN])
     save_interval: int = common(5000, "iterations between saves", POSITIVE, only=(PRETRAIN,), when=[_SAVE, _STEPS])
-    save_epoch: int = flag(1, "epochs between saves", POSITIVE, only=(FINETUNE,), when=[_SAVE, _EPOCHS])
+    save_epoch: int = for_saving(1, "epochs between saves", POSITIVE, only=(FINETUNE,))
     save_minutes: float = flag(
         30.0, "minutes between rolling checkpoints; 0 for none", NOT_NEGATIVE, when=[_SAVE, _STEPS]
     )
-    exit_interval: int | None = flag(
-        None, "save and exit at each multiple of this many iterations", POSITIVE, when=[_STEPS]
-    )
+    exit_interval: int | None = for_steps(None, "save and exit at each multiple of this many iterations", POSITIVE)
     keep_last: int | None = common(
         None, "keep only this many numbered checkpoints; 0 keeps all", NOT_NEGATIVE, when=[_SAVE, _EPOCHS]
     )
-    async_save: bool = flag(False, "write checkpoints in the background", when=[_SAVE, _EPOCHS])
-    no_save_optim: bool = flag(False, "do not save the optimizer's state", when=[_SAVE, _EPOCHS])
-    no_save_rng: bool = flag(False, "do not save the random state", when=[_SAVE, _EPOCHS])
-    no_load_optim: bool = flag(False, "continue with a new optimizer", when=[_CONTINUING, _EPOCHS, _WHOLE_STATE])
-    no_load_rng: bool = flag(False, "continue with a new random state", when=[_CONTINUING, _EPOCHS, _WHOLE_STATE])
-    no_load_lr_scheduler: bool = flag(
-        False, "continue with the schedule at its start", when=[_CONTINUING, _EPOCHS, _WHOLE_STATE]
-    )
+    async_save: bool = for_saving(False, "write checkpoints in the background")
+    no_save_optim: bool = for_saving(False, "do not save the optimizer's state")
+    no_save_rng: bool = for_saving(False, "do not save the random state")
+    no_load_optim: bool = for_continuing(False, "continue with a new optimizer")
+    no_load_rng: bool = for_continuing(False, "continue with a new random state")
+    no_load_lr_scheduler: bool = for_continuing(False, "continue with the schedule at its start")
 
 
-@dataclass(frozen=True)
 class Precision(_Group):
     """precision"""
 
@@ -493,33 +507,27 @@ class Precision(_Group):
     loss_scale: float | None = for_fp16(
         None, "a fixed loss scale; without it, or at 0, it is dynamic", NOT_NEGATIVE, when=[_EPOCHS]
     )
-    initial_loss_scale: float = for_fp16(
-        2.0**16, "first value of the dynamic loss scale", POSITIVE, when=[_STEPS, _DYNAMIC]
+    initial_loss_scale: float = for_dynamic_scale(2.0**16, "first value of the dynamic loss scale", POSITIVE)
+    loss_scale_window: float = for_dynamic_scale(
+        1000, "steps without overflow before the loss scale doubles", AT_LEAST_ONE
     )
-    loss_scale_window: float = for_fp16(
-        1000, "steps without overflow before the loss scale doubles", AT_LEAST_ONE, when=[_STEPS, _DYNAMIC]
-    )
-    min_scale: float = for_fp16(1, "lowest value of the dynamic loss scale", POSITIVE, when=[_STEPS, _DYNAMIC])
+    min_scale: float = for_dynamic_scale(1, "lowest value of the dynamic loss scale", POSITIVE)
     on_overflow: str = for_fp16(
         "retry",
         "retry the batch at a lower loss scale, or skip it",
         choices=("retry", "skip"),
         when=[_STEPS, _MAY_RETRY],
     )
-    hysteresis: int = for_fp16(
-        2,
-        "with --on-overflow skip: overflows before the loss scale first halves",
-        POSITIVE,
-        when=[_STEPS, _DYNAMIC, _SKIPS],
+    hysteresis: int = for_dynamic_scale(
+        2, "with --on-overflow skip: overflows before the loss scale first halves", POSITIVE, when=[_SKIPS]
     )
 
 
-@dataclass(frozen=True)
 class Speed(_Group):
     """speed and memory"""
 
-    checkpoint_activations: bool = flag(
-        False, "recompute activations to save memory", only=TRAINING, when=[_STEPS, _FAMILY]
+    checkpoint_activations: bool = for_steps(
+        False, "recompute activations to save memory", only=TRAINING, when=[_FAMILY]
     )
     checkpoint_num_layers: int = flag(
         1, "layers in each recomputed segment", POSITIVE, only=TRAINING, when=[_RECOMPUTE, _STEPS]
@@ -530,7 +538,6 @@ class Speed(_Group):
     no_apex: bool = flag(False, "use PyTorch's Adam and LayerNorm even where NVIDIA Apex is installed", when=[Fact.GPU])
 
 
-@dataclass(frozen=True)
 class Parallelism(_Group):
     """parallelism"""
 
@@ -546,11 +553,9 @@ class Parallelism(_Group):
     timeout_minutes: float = flag(30, "how long a rank waits for the others before it fails", _TIMEOUT)
 
 
-@dataclass(frozen=True)
-class Decoding(_Group):
+class Decoding(_Group, programs=(*RUNS_TASK, GENERATE)):
     """decoding"""
 
-    programs: ClassVar[Programs] = (*RUNS_TASK, GENERATE)
     prompt: str | None = common(None, "a text to continue, or with masks to fill", only=(GENERATE,))
     input_file: str | None = common(None, "prompts, one on each line or row; the output is JSONL", only=(GENERATE,))
     tgt_seq_length: int | None = per_task(None, "maximum tokens to generate", POSITIVE, common=True)
@@ -560,18 +565,11 @@ class Decoding(_Group):
     length_penalty: float = per_task(0.0, "divide a score by its length to this power", _EXPONENT, when=[_BEAMS])
     no_repeat_ngram_size: int = per_task(0, "never repeat an n-gram of this size", NOT_NEGATIVE)
     select_topk: bool = per_task(False, "never sample, whatever --temperature, --top-k and --top-p say")
-    temperature: float = per_task(
-        1.0, "sample, from the logits divided by this", _TEMPERATURE, common=True, when=[_MAY_SAMPLE]
-    )
-    top_k: int = per_task(
-        0, "sample among the N likeliest", NOT_NEGATIVE, names=("--top-k", "--top_k"), common=True, when=[_MAY_SAMPLE]
-    )
-    top_p: float = per_task(
-        0.0, "nucleus sampling: mass to keep", SHARE, names=("--top-p", "--top_p"), common=True, when=[_MAY_SAMPLE]
-    )
+    temperature: float = for_sampling(1.0, "sample, from the logits divided by this", _TEMPERATURE)
+    top_k: int = for_sampling(0, "sample among the N likeliest", NOT_NEGATIVE, names=("--top-k", "--top_k"))
+    top_p: float = for_sampling(0.0, "nucleus sampling: mass to keep", SHARE, names=("--top-p", "--top_p"))
 
 
-@dataclass(frozen=True)
 class Settings(
     Task,
     Corpus,
@@ -592,9 +590,9 @@ class Settings(
 
     program: str = ""
     explicit: frozenset[str] = frozenset()  # the fields that the user gave
-    decided: frozenset[str] = frozenset()  # those, the switches that were turned off, and what DeepSpeed's file sets
+    decided: frozenset[str] = frozenset()  # `explicit`, plus switches turned off and DeepSpeed's values
     inherited: frozenset[str] = frozenset()  # the fields whose values are a checkpoint's
-    deepspeed_extra: dict[str, Any] = field(default_factory=dict)  # the part of its JSON that DeepSpeed itself reads
+    deepspeed_extra: dict[str, Any] = field(default_factory=dict)  # JSON passed on to DeepSpeed
 
     def is_set(self, name: str) -> bool:
         """Return whether the command or a checkpoint has set a field. If not, its default may be worked out."""
@@ -608,7 +606,7 @@ class Settings(
 
     @property
     def starting_model(self) -> str | None:
-        """What a new run takes its weights from."""
+        """The checkpoint or model that a new run takes its weights from."""
         return self.load_pretrained or (self.load if self.finetune else None)
 
     @property
@@ -622,9 +620,8 @@ class Settings(
         return {name: list(value) if isinstance(value, tuple) else value for name, value in values.items()}
 
 
-@dataclass(frozen=True)
 class Resolved(Settings):
-    """The values that a run's flags came to have, for the rules to read."""
+    """The settings once the model and the task have filled them in. A `Rule` reads these."""
 
     task_flags: Container[str] = ()
 

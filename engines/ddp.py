@@ -1,4 +1,4 @@
-"""Training under PyTorch's DDP, with our own fp32 masters. One rank alone trains the same way, without the DDP."""
+"""Training under PyTorch's DDP, with fp32 masters. A single rank needs no DDP wrapper."""
 
 import inspect
 from collections.abc import Iterator
@@ -46,7 +46,7 @@ class DDPEngine(Engine):
             ddp: Any = DistributedDataParallel(
                 module, process_group=group, init_sync=False, gradient_as_bucket_view=True, **sizes
             )
-        # What was summed in fp32 over microbatches is not rounded on the way.
+        # Gradients that were summed in fp32 over microbatches are averaged in fp32 too.
         if self.args.fp32_allreduce or self.accumulates_half_gradients:
             note(ddp, sums_in_fp32=True)
             ddp.register_comm_hook(group, _average_in_fp32)
@@ -97,7 +97,7 @@ def _scaled_by(engine: Engine, inner: torch.optim.Optimizer) -> FP16_Optimizer:
 def _bucket_sizes() -> Iterator[dict[str, Any]]:
     """Yield the keywords with which DDP has small buckets from its first step.
 
-    Left alone it starts with one bucket, which is reduced only once the backward pass has ended.
+    By default DDP starts with one bucket, which is reduced only once the backward pass has ended.
     """
     if "bucket_cap_mb_list" in inspect.signature(DistributedDataParallel).parameters:
         yield {"bucket_cap_mb_list": [BUCKET_MEGABYTES]}
@@ -129,7 +129,7 @@ class _FixedBuckets:
 
 
 def _average_in_fp32(group: Any, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
-    """Average a bucket over the ranks. Where earlier microbatches left fp32 sums, the result replaces those."""
+    """Average a bucket over the ranks, together with any fp32 sums of earlier microbatches."""
     half = bucket.buffer()
     weights = bucket.parameters()
     full = half.float()

@@ -29,7 +29,7 @@ class DeepSpeedEngine(Engine):
     """The engine of ZeRO stages 0 to 3. Its `model` is DeepSpeed's own engine."""
 
     model: Any
-    _max_norm: float | None = None  # it is set only during `_apply_gradients`
+    _max_norm: float | None = None  # set only during `_apply_gradients`
 
     def __init__(self, args: Settings) -> None:
         super().__init__(args)
@@ -39,7 +39,7 @@ class DeepSpeedEngine(Engine):
         if args.fp32_modules or args.fp32_layernorm or args.fp32_embedding:
             self.weight_dtype = torch.float32
         # Apex's Adam cannot run on the host. At stage 0 it makes DeepSpeed flatten the masters in a way of its own.
-        # It counts a step for each call, and stage 3 calls it once for each sub-group of the parameters.
+        # Apex also counts a step for each call, and stage 3 makes a call for each sub-group.
         self.suits_apex &= self._stage in (1, 2) and not args.cpu_optimizer
 
     def building(self) -> Any:
@@ -114,7 +114,7 @@ class DeepSpeedEngine(Engine):
             section["offload_optimizer"] = offload_settings | {"device": "cpu"}
         if not has_gpu():  # the defaults are gigabytes of buffer, sized for overlap on a GPU
             section.setdefault("reduce_bucket_size", 10**7)
-        config.setdefault("timers", {}).setdefault("throughput", {"enabled": False})  # it waits for the GPU
+        config.setdefault("timers", {}).setdefault("throughput", {"enabled": False})  # this timer waits for the GPU
         if args.fp32_allreduce:
             config["communication_data_type"] = "fp32"
         if self.accumulates_half_gradients and self._stage >= 2:

@@ -22,7 +22,8 @@ from mastercopy.runtime import ranks
 from mastercopy.runtime.device import current_device, device_name, sum_on_device, supports_bf16
 from model.family import Family
 
-MAX_FAILED_STEPS = 5  # in a row, that are not finite when no lower loss scale is left to try
+# A run fails after this many steps in a row are not finite, with no lower loss scale left to try.
+MAX_FAILED_STEPS = 5
 
 
 class StepResult(NamedTuple):
@@ -54,7 +55,7 @@ class Engine(ABC):
         self.args = args
         self.scaler = loss_scaler(args)
         self.compute_dtype = torch.float16 if args.fp16 else torch.bfloat16 if args.bf16 else torch.float32
-        self.weight_dtype = self.compute_dtype  # in which the model is built
+        self.weight_dtype = self.compute_dtype  # the dtype in which the model is built
         self.suits_apex = not args.no_apex  # whether Apex's Adam is right under this engine
         self.script_step: Any = None  # the `ScriptStep` that a script's `train_step` has begun and not finished
         self._last_scale = self.scaler.loss_scale
@@ -91,7 +92,7 @@ class Engine(ABC):
 
     @contextmanager
     def building(self) -> Iterator[None]:
-        """Create new layers on their device and in their dtype. In fp32 on the host, each rank would hold them all."""
+        """Create new layers on their device and in their dtype, to spare the host an fp32 copy."""
         usual = torch.get_default_dtype()
         torch.set_default_dtype(self.weight_dtype)
         try:
@@ -130,7 +131,7 @@ class Engine(ABC):
         return norm, sums
 
     def _watch_gradients(self, enabled: bool) -> None:
-        """Record which gradients are not finite. It costs a wait for the device, so it is on only while steps fail."""
+        """Record which gradients are not finite. Only failing steps pay for these waits."""
         if enabled and not self._gradient_hooks:
             trained = [(name, p) for name, p in unwrap(self.model).named_parameters() if p.requires_grad]
             self._gradient_hooks = [p.register_hook(partial(self._inspect, name)) for name, p in trained]
@@ -181,7 +182,7 @@ def retry_overflows(step: Callable[[], StepResult], scaler: LossScaler) -> StepR
     before = scaler.state_dict()
     result = step()
     while result.skipped and result.loss_scale > scaler.min_scale:
-        # The scale plays no part in the forward pass. If that overflowed, one try at the floor shows it.
+        # No scale can mend a loss that is not finite, so one try at the lowest scale is enough.
         lower = result.loss_scale / scaler.scale_factor if math.isfinite(result.loss) else 0
         scaler.cur_scale = max(lower, scaler.min_scale)
         rewind()

@@ -11,14 +11,15 @@ import mpu
 from arguments import Settings
 from data_utils.batching import PackedBatch, Sample, pack
 
-_BALANCED_RANKS = 8  # that share out their samples; with all ranks, the cost would grow with their number
+# Samples are balanced within groups of this many ranks, so the cost does not grow with the job.
+_BALANCED_RANKS = 8
 
 
 class Microbatch(NamedTuple):
     """The input of one forward and backward pass on one rank, with its loss function."""
 
     batch: PackedBatch
-    loss: Callable[..., Tensor]  # from the `ModelOutput` to the sum of the losses
+    loss: Callable[..., Tensor]  # maps the `ModelOutput` to the sum of the losses
     num_targets: int  # the tokens or examples in that sum
 
 

@@ -19,7 +19,6 @@ FILE_NAME = "rng.json"
 
 
 def seed_everything(seed: int) -> None:
-    """Seed the generators of Python, NumPy and PyTorch."""
     random.seed(seed)
     np.random.seed(seed % 2**32)
     mpu.model_parallel_cuda_manual_seed(seed)

@@ -22,7 +22,7 @@ class StopPoints:
     def __init__(self, wants_to_stop: Callable[[], object]) -> None:
         ranks.open_channel(ranks.STOPPING)
         self._wants_to_stop = wants_to_stop
-        self._stride = 1  # the same on all ranks, as those that share a model must vote at the same point
+        self._stride = 1  # equal on all ranks, since a model's ranks must vote at the same point
         self._passed = 0
         self._last_vote = time.monotonic()
 
@@ -33,7 +33,7 @@ class StopPoints:
             self._vote(is_busy=True)
 
     def wait_for_others(self) -> None:
-        """Go on voting until every rank has called this. Ranks that pass different numbers of points need that."""
+        """Vote until every rank has called this, since ranks may pass unequal numbers of points."""
         while self._vote(is_busy=False):
             pass
 

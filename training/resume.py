@@ -10,7 +10,7 @@ from typing import Any
 
 import utils
 from arguments import FINETUNE, GENERATE, TRAINING, Settings, flag_name
-from arguments.inheriting import asked_of, completed, differences, with_fitted_schedule
+from arguments.inheriting import completed, with_fitted_schedule
 from arguments.parser import starting_run
 from engines.microbatch import global_batch_size
 from engines.schedule import AnnealingLR
@@ -27,7 +27,7 @@ from model.initial_weights import load_initial_weights, start_prompt_from_words
 from tasks.recorded import was_finetuned
 from train_utils import UNUSED_OPTIMIZER, draw_weights
 from training import run_history
-from training.continuing import continued_settings, report_changes, settings_from_weights
+from training.continuing import asked_of, continued_settings, differences, report_changes, settings_from_weights
 from training.job import Job
 from training.log_files import FINAL_RESULTS
 from training.pretraining_data import recorded_corpus
