@@ -9,23 +9,18 @@ from typing import Any
 
 import torch
 
-from benchmarks import averaging, buckets, inference, llama, memory, reading, report, rte, steps, storage
+from benchmarks import inference, llama, memory, reading, report, rte, steps, storage
 from benchmarks.harness import compare
 from benchmarks.ratios import CONFIDENCE
 from benchmarks.subjects import POSITIONS, Setup
 from mastercopy.runtime.device import device_name, has_gpu, is_ampere_or_later
 
 _TRAINING = (rte.finetune, steps.pretrain, steps.precision, steps.ranks)
-_STORAGE = (storage.save, storage.checks, storage.sizes, buckets.bucket, averaging.average)
+_STORAGE = (storage.save, storage.checks, storage.sizes, storage.bucket, storage.average)
 _OTHERS = (steps.deterministic, memory.memory, inference.choices, inference.decode, *_STORAGE, reading.read)
 _BENCHMARKS = {each.__name__: each for each in (*_TRAINING, llama.llama, llama.frozen, *_OTHERS)}
 _NEED_SUPERGLUE = {"choices", "read", "llama", "frozen"}
 _ON_A_GPU: dict[str, Any] = {"precision": "bf16", "batch_size": 16, "seq_length": 1024, "steps": 20}
-
-
-def _processor() -> str:
-    names = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
-    return names[0] if names else device_name()
 
 
 def main() -> None:
@@ -68,7 +63,8 @@ def main() -> None:
     given = {name: getattr(options, name) for name in ("batch_size", "seq_length", "dropout", "steps")}
     chosen = {name: value for name, value in given.items() if value is not None}
     setup = replace(setup, **(_ON_A_GPU if is_ampere_or_later() else {}) | chosen)
-    hardware = device_name() if has_gpu() else f"{torch.get_num_threads()} threads of {_processor()}"
+    processors = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text()) or [device_name()]
+    hardware = device_name() if has_gpu() else f"{torch.get_num_threads()} threads of {processors[0]}"
     print(f"PyTorch {torch.__version__} on {hardware}")
     print(f"A ratio is the median of the turns' ratios to the row marked 1, with its {CONFIDENCE:.0%} interval.")
     plotted = []

@@ -29,7 +29,7 @@ class Turn:
     seconds: float
     amount: float = 1  # the work done, in the comparison's unit
     flops: float | None = None
-    memory: int | None = None  # the process's peak, unless the turn measured what it added
+    memory: int | None = None  # bytes; if None, the harness fills in the process's peak
     result: Sequence[float] = ()  # must be the same for every contender
     note: str = ""
 
@@ -72,7 +72,7 @@ def with_extra_memory(work: Callable[[], object], amount: float = 1, note: str =
     def peak_rss() -> int:
         return int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]) << 10
 
-    ctypes.CDLL(None).malloc_trim(0)  # memory that was freed but kept would hide what is taken
+    ctypes.CDLL(None).malloc_trim(0)  # otherwise `work` could reuse freed memory unseen
     Path("/proc/self/clear_refs").write_text("5")  # resets the peak
     before = peak_rss()
     return Turn(timed(work), amount, memory=max(0, peak_rss() - before), note=note)
@@ -100,7 +100,7 @@ def _launch(contender: Contender, folder: Path) -> Iterator[Callable[[], Turn]]:
     processes = []
     pipes: list[Any] = []
     threads = contender.threads or max(1, torch.get_num_threads() // contender.ranks)
-    store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)  # held here, as by torchrun
+    store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)  # as torchrun would
     shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": store.port, "WORLD_SIZE": contender.ranks}
     shared |= {"TORCHELASTIC_USE_AGENT_STORE": True, "TORCHELASTIC_RESTART_COUNT": 0}
 

@@ -30,14 +30,10 @@ def _theirs(setup: Setup, rank: int, compiled: bool) -> Iterator[Turn]:
     yield from rte.their_turns(parse(FINETUNE, _flags(setup, rank)), step, padding, setup)
 
 
-def _ours(setup: Setup, rank: int, flags: str) -> Iterator[Turn]:
-    return rte.our_turns(_flags(setup, rank, flags), setup)
-
-
 def llama(setup: Setup) -> Iterator[Comparison]:
     for rank, peer, how in ((0, "Transformers", "in full"), (_RANK, "PEFT", f"with LoRA of rank {_RANK}")):
-        turns = partial(_theirs, setup, rank), partial(_ours, setup, rank)
-        contenders = beside_peer(setup, f"{peer}, grouped by length", *turns)
+        ours = partial(rte.our_turns, setup, partial(_flags, rank=rank))
+        contenders = beside_peer(setup, f"{peer}, grouped by length", partial(_theirs, setup, rank), ours)
         title = f"{Path(setup.llama).name} on RTE {how}, batch {_BATCH}, {setup.precision}"
         yield Comparison(title, "examples", contenders, 11)
 

@@ -31,7 +31,6 @@ def _baseline(comparison: Comparison, measured: Measured) -> str:
 
 
 def table(comparison: Comparison, measured: Measured) -> str:
-    """Format a comparison as a Markdown table, with a row for each contender."""
     first = next(iter(measured.values()))
     baseline = _baseline(comparison, measured)
     unit = f"{comparison.unit}/s" if comparison.unit else "seconds"

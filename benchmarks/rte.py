@@ -56,18 +56,14 @@ def _turns(step: Callable[[int], float], sizes: Sequence[int], batch_size: int, 
     if setup.steps == 1:
         batches.sort(key=sizes.__getitem__, reverse=True)
         batches = [batches[(2 * index + 1) * len(sizes) // (2 * _TYPICAL_BATCHES)] for index in range(_TYPICAL_BATCHES)]
-
-    def train() -> float:
-        return sum(map(step, batches))
-
-    flops = train()  # this warms up
+    flops = sum(map(step, batches))  # this warms up
     examples = batch_size * len(sizes) * sum(sizes[index] for index in batches) / sum(sizes)
     while True:
-        yield Turn(timed(train), examples, flops)
+        yield Turn(timed(lambda: sum(map(step, batches))), examples, flops)
 
 
-def our_turns(flags: list[str], setup: Setup) -> Iterator[Turn]:
-    with finetuning(flags) as (trainer, job):
+def our_turns(setup: Setup, make_flags: Callable[[Setup], list[str]], more: str) -> Iterator[Turn]:
+    with finetuning([*make_flags(setup), *more.split()]) as (trainer, job):
         size = trainer.args.batch_size
         starts = range(0, job.task.load(TRAIN) - size + 1, size)
 
@@ -100,17 +96,14 @@ def their_turns(args: Settings, train: peers.Step, padding: int, setup: Setup) -
     yield from _turns(step, [batch["input_ids"].numel() for batch in batches], size, setup)
 
 
-def _ours(setup: Setup, flags: str) -> Iterator[Turn]:
-    yield from our_turns([*_flags(setup), *flags.split()], setup)
-
-
 def _theirs(setup: Setup, compiled: bool) -> Iterator[Turn]:
     train = peers.training_step(setup, "GPT2ForSequenceClassification", compiled)
     yield from their_turns(parse(FINETUNE, _flags(setup)), train, peers.PADDING, setup)
 
 
 def finetune(setup: Setup) -> Iterator[Comparison]:
-    contenders = beside_peer(setup, "Transformers, grouped by length", partial(_theirs, setup), partial(_ours, setup))
+    ours = partial(our_turns, setup, _flags)
+    contenders = beside_peer(setup, "Transformers, grouped by length", partial(_theirs, setup), ours)
     data = "RTE" if _has_files(setup) else "rows of RTE's lengths"
     title = f"Finetuning on {data}, batch {_BATCH}, {setup.precision}"
     yield Comparison(title, "examples", [*contenders, matrix_rate(setup)], 9)

@@ -1,20 +1,25 @@
-"""Benchmarks of saving, loading and converting checkpoints."""
+"""Benchmarks of saving, loading, converting and averaging checkpoints."""
 
 import os
 import shutil
+import socket
 import subprocess
 import sys
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors import safe_open
+from torch import nn
 
 import commands
 import mastercopy
-from arguments import PRETRAIN, parse
+from arguments import PRETRAIN, Settings, parse
 from benchmarks.harness import Comparison, Contender, Turn, timed, with_extra_memory
 from benchmarks.subjects import VOCABULARY, Setup, pretraining
 from mastercopy.live.state import LiveState
@@ -26,7 +31,10 @@ from training.process import init_distributed
 from utils import run_folder, save_checkpoint
 
 _RUN = "--fp16 --initial-loss-scale 1 --batch-size 1 --seq-length 8 --save saved"
-ZERO_2 = f"--zero-stage 2 {_RUN}"
+_ZERO_2 = f"--zero-stage 2 {_RUN}"
+_RANKS = 1 if gpu_count() == 1 else 2
+_BUCKET = "benchmark"
+_AVERAGED = 5  # the number of checkpoints in an average
 
 
 def _discard(folder: Path) -> None:
@@ -35,8 +43,33 @@ def _discard(folder: Path) -> None:
     os.sync()
 
 
+def _repeated(work: Callable[[], object], *discarded: str) -> Iterator[Turn]:
+    """Measure `work` in each turn, and then delete the `discarded` folders."""
+    while True:
+        turn = with_extra_memory(work)
+        for folder in discarded:
+            _discard(Path(folder))
+        yield turn
+
+
+def _write_and_sync(folder: str, size: int, block: bytes) -> None:
+    Path(folder).mkdir()
+    with Path(folder, "file").open("wb") as file:
+        for start in range(0, size, len(block)):
+            file.write(block[: size - start])
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def _unset_model(flags: list[str]) -> tuple[nn.Module, Settings]:
+    """Build a model without drawing its weights."""
+    args = parse(PRETRAIN, [*flags, "--train-data", "-", "--train-iters", "0", "--save", "saved"])
+    init_distributed(args)
+    return build_engine(args, resolve_model_spec(args), trains=False).model, args
+
+
 def _our_save(setup: Setup, flags: str = "") -> Iterator[Turn]:
-    with pretraining(setup, f"{ZERO_2} {flags}") as trainer:
+    with pretraining(setup, f"{_ZERO_2} {flags}") as trainer:
         trainer.step()
         folder = Path(str(run_folder(trainer.args).path), "timed")
         while True:
@@ -48,7 +81,7 @@ def _our_save(setup: Setup, flags: str = "") -> Iterator[Turn]:
 
 
 def _deepspeeds_save(setup: Setup) -> Iterator[Turn]:
-    with pretraining(setup, ZERO_2) as trainer:
+    with pretraining(setup, _ZERO_2) as trainer:
         trainer.step()
         engine: Any = trainer.engine.model
         command = [sys.executable, "theirs/zero_to_fp32.py", "theirs", "theirs/fp32", "--safe_serialization"]
@@ -66,30 +99,18 @@ def _deepspeeds_save(setup: Setup) -> Iterator[Turn]:
 
 def _plain_write() -> Iterator[Turn]:
     block = os.urandom(64 << 20)
-
-    def write() -> None:
-        with Path("plain/file").open("wb") as file:
-            for start in range(0, size := int(Path("size").read_text()), len(block)):
-                file.write(block[: size - start])
-            file.flush()
-            os.fsync(file.fileno())
-
-    while True:
-        Path("plain").mkdir()
-        turn = with_extra_memory(write)
-        _discard(Path("plain"))
-        yield turn
+    size = int(Path("size").read_text())
+    return _repeated(partial(_write_and_sync, "plain", size, block), "plain")
 
 
 def save(setup: Setup) -> Iterator[Comparison]:
-    count = 1 if gpu_count() == 1 else 2
     contenders = [
-        Contender("mastercopy", partial(_our_save, setup), count),
-        Contender("mastercopy --async-save, the pause", partial(_our_save, setup, "--async-save"), count),
-        Contender("DeepSpeed's save, then zero_to_fp32", partial(_deepspeeds_save, setup), count),
+        Contender("mastercopy", partial(_our_save, setup), _RANKS),
+        Contender("mastercopy --async-save, the pause", partial(_our_save, setup, "--async-save"), _RANKS),
+        Contender("DeepSpeed's save, then zero_to_fp32", partial(_deepspeeds_save, setup), _RANKS),
         Contender("A plain write and fsync of our bytes", _plain_write, is_baseline=True),
     ]
-    yield Comparison(f"Saving with the optimizer, ZeRO-2 on {count} ranks; extra memory", None, contenders, 9)
+    yield Comparison(f"Saving with the optimizer, ZeRO-2 on {_RANKS} ranks; extra memory", None, contenders, 9)
 
 
 def _checking(setup: Setup, layout: str, whole_save: bool) -> Iterator[Turn]:
@@ -108,19 +129,18 @@ def _checking(setup: Setup, layout: str, whole_save: bool) -> Iterator[Turn]:
 
 
 def checks(setup: Setup) -> Iterator[Comparison]:
-    count = 1 if gpu_count() == 1 else 2
     layouts = {"DDP": "", "ZeRO-2": "--zero-stage 2", "ZeRO-3": "--zero-stage 3"}
-    layouts["tensor parallelism"] = f"--model-parallel-size {count}"
+    layouts["tensor parallelism"] = f"--model-parallel-size {_RANKS}"
     for name, layout in layouts.items():
         parts = {"A save with the optimizer": True, "Its checks alone": False}
-        contenders = [Contender(part, partial(_checking, setup, layout, whole), count) for part, whole in parts.items()]
-        yield Comparison(f"Checking a save, {name} on {count} ranks", None, contenders, 6)
+        contenders = [
+            Contender(part, partial(_checking, setup, layout, whole), _RANKS) for part, whole in parts.items()
+        ]
+        yield Comparison(f"Checking a save, {name} on {_RANKS} ranks", None, contenders, 6)
 
 
 def _weights_alone(setup: Setup, action: str) -> Iterator[Turn]:
-    args = parse(PRETRAIN, [*setup.flags, "--block-lm", "--train-data", "-", "--train-iters", "0", "--save", "saved"])
-    init_distributed(args)
-    model = build_engine(args, resolve_model_spec(args), trains=False).model
+    model, args = _unset_model([*setup.flags, "--block-lm"])
     for parameter in model.parameters():
         parameter.data.fill_(0.1)
     save = partial(save_checkpoint, 1, model, None, None, args)
@@ -130,23 +150,13 @@ def _weights_alone(setup: Setup, action: str) -> Iterator[Turn]:
         yield with_extra_memory(work, note=note)
 
 
-def _tool(line: str, discarded: str) -> Iterator[Turn]:
-    while True:
-        turn = with_extra_memory(partial(commands.main, line.split()))
-        for folder in discarded.split():
-            _discard(Path(folder))
-        yield turn
+def _tool(line: str, *discarded: str) -> Iterator[Turn]:
+    return _repeated(partial(commands.main, line.split()), *discarded)
 
 
-def _plain_copy() -> Iterator[Turn]:
-    def copy() -> None:
-        shutil.copytree("saved", "copy")
-        os.sync()
-
-    while True:
-        turn = with_extra_memory(copy)
-        _discard(Path("copy"))
-        yield turn
+def _copy_and_sync() -> None:
+    shutil.copytree("saved", "copy")
+    os.sync()
 
 
 def sizes(setup: Setup) -> Iterator[Comparison]:
@@ -155,11 +165,125 @@ def sizes(setup: Setup) -> Iterator[Comparison]:
         export = partial(_tool, "export saved/glm out --format safetensors", "out")
         contenders = [
             Contender("save", partial(_weights_alone, each, "save")),
-            Contender("A plain copy and sync of that", _plain_copy),
+            Contender("A plain copy and sync of that", partial(_repeated, _copy_and_sync, "copy")),
             Contender("load", partial(_weights_alone, each, "load")),
             Contender("export --format safetensors", export),
             Contender("export --format glm", partial(_tool, "export saved/glm old --format glm", "saved")),
-            Contender("import of the glm export", partial(_tool, f"import old new {model_flags}", "old new")),
+            Contender("import of the glm export", partial(_tool, f"import old new {model_flags}", "old", "new")),
         ]
         largest = 4 * VOCABULARY * each.width >> 20
         yield Comparison(f"Weights alone, the largest {largest} MiB; extra memory", None, contenders, 1)
+
+
+@contextmanager
+def _server() -> Iterator[dict[str, str]]:
+    """Run moto's S3 server on this machine, and yield the variables that lead to it."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    variables = {"AWS_ENDPOINT_URL": f"http://127.0.0.1:{port}", "AWS_EC2_METADATA_DISABLED": "true"}
+    variables |= {"AWS_ACCESS_KEY_ID": "dummy", "AWS_SECRET_ACCESS_KEY": "dummy", "MASTERCOPY_STAGING_DIR": "staging"}
+    command = [sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", str(port)]
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as server:
+        try:
+            while server.poll() is None:
+                with suppress(ConnectionError), socket.create_connection(("127.0.0.1", port)):
+                    break
+                time.sleep(0.1)
+            else:
+                sys.exit("error: moto's server did not start. Install the 'test' extra.")
+            yield variables
+        finally:
+            server.kill()
+
+
+def _pause(setup: Setup, flags: str, variables: dict[str, str]) -> Iterator[Turn]:
+    os.environ.update(variables)
+    if variables:
+        import s3fs
+
+        s3fs.S3FileSystem().call_s3("create_bucket", Bucket=_BUCKET)
+    with pretraining(setup, f"{_ZERO_2} {flags}") as trainer:
+        trainer.step()
+        folder = trainer.checkpointer.folder
+        assert folder is not None
+        while True:
+            pause = timed(partial(trainer.checkpointer.save, "timed"))
+            rest = timed(trainer.checkpointer.wait)
+            ranks.run_on_rank_0(partial(folder.remove, "timed"))
+            os.sync()
+            yield Turn(pause, note=f"in place {rest:.1f} s later" if rest > 0.1 else "")
+
+
+def bucket(setup: Setup) -> Iterator[Comparison]:
+    with _server() as variables:
+        for flags in ("", "--async-save"):
+            contenders = [
+                Contender("To a folder", partial(_pause, setup, flags, {}), _RANKS),
+                Contender("To a bucket", partial(_pause, setup, f"{flags} --save s3://{_BUCKET}", variables), _RANKS),
+            ]
+            title = f"The pause for a save with the optimizer, ZeRO-2 on {_RANKS} ranks {flags}"
+            yield Comparison(title.strip(), None, contenders, 15)
+
+
+def _weight_files() -> list[Path]:
+    return sorted(Path("saved").glob("*/*/model*.safetensors"))
+
+
+def _save_sources(setup: Setup) -> None:
+    model, args = _unset_model(setup.offline_flags)
+    for iteration in range(1, _AVERAGED + 1):
+        for parameter in model.parameters():
+            parameter.data.normal_()
+        save_checkpoint(iteration, model, None, None, args)
+
+
+def _read_bytes() -> None:
+    buffer = bytearray(1 << 20)
+    for path in _weight_files():
+        with path.open("rb", buffering=0) as file:
+            while file.readinto(buffer):
+                pass
+
+
+def _read_and_write_bytes() -> None:
+    """Do only what no average can avoid: read all the files, and write and sync as many bytes as one has."""
+    _read_bytes()
+    megabytes = sum(path.stat().st_size for path in _weight_files()) // _AVERAGED >> 20
+    _write_and_sync("mean", megabytes << 20, os.urandom(1 << 20))
+
+
+def _read_tensors() -> None:
+    for path in _weight_files():
+        with safe_open(path, framework="pt", backend="pread") as file:
+            for name in file.offset_keys():
+                file.get_tensor(name)
+
+
+def _averaging(setup: Setup, work: Callable[[], None], is_cached: bool) -> Iterator[Turn]:
+    if not _weight_files():
+        _save_sources(setup)
+    while True:
+        if is_cached:
+            _read_bytes()
+        for path in [] if is_cached else _weight_files():
+            with path.open("rb") as file:
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        turn = with_extra_memory(work)
+        _discard(Path("mean"))
+        yield turn
+
+
+def average(setup: Setup) -> Iterator[Comparison]:
+    command = ["average", "saved/glm", "--last", str(_AVERAGED), "--output", "mean"]
+    for is_cached in (False, True):
+        works = {
+            "Reading their tensors with safetensors": _read_tensors,
+            "Reading their bytes into one buffer": _read_bytes,
+            "That, then a plain write and fsync": _read_and_write_bytes,
+            "mastercopy average": partial(commands.main, command),
+        }
+        contenders = [Contender(name, partial(_averaging, setup, works[name], is_cached)) for name in works]
+        place = "in the page cache" if is_cached else "on the disk"
+        largest = 4 * VOCABULARY * setup.width >> 20
+        title = f"Averaging five checkpoints {place}, the largest tensor {largest} MiB; extra memory"
+        yield Comparison(title, None, contenders, 15)

@@ -33,7 +33,7 @@ class Setup:
     compiled: bool = True  # whether `torch.compile` takes part
     baseline: Path | None = None  # another checkout to compare with
     llama: str = "HuggingFaceTB/SmolLM2-135M"  # the pretrained model of the benchmarks that need one
-    # The defaults are a CPU's.
+    # The defaults below suit a CPU.
     precision: str = "fp32"  # or "bf16"
     batch_size: int = 4  # this and `seq_length` apply to pretraining
     seq_length: int = 256
@@ -89,7 +89,7 @@ def finetuning(flags: list[str]) -> Iterator[tuple[Trainer, Finetuning]]:
     init_distributed(args)
     with decide_start(args) as start:
         spec = resolve_model_spec(args, start.sources)
-        with redirect_stderr(None):  # hides the warning about random weights, which are meant
+        with redirect_stderr(None):  # hides the warning about random weights
             job = Finetuning(args, spec, find_task(args.task), start.sources)
         with build_trainer(job.task.model_spec, job, start) as trainer:
             yield trainer, job

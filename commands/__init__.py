@@ -30,12 +30,12 @@ _COMMANDS = {
 }
 _PREFIX = __name__.removesuffix("commands")  # "mastercopy.trainer." in a wheel
 _OF_THE_OUTPUT = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EPIPE)  # errors of a write that name no file
-_WITH_CHILD_PROCESSES = ("selftest", "grid", "scripts")  # which must hear of a signal first
+_WITH_CHILD_PROCESSES = ("selftest", "grid", "scripts")  # these pass a signal on to their children
 
 
 def main(argv: Sequence[str]) -> None:
     name = argv[0] if argv else "--help"
-    if name.startswith(("--local-rank=", "--local_rank=")) and len(argv) > 1:  # launchers put it first
+    if name.startswith(("--local-rank=", "--local_rank=")) and len(argv) > 1:  # launchers put this flag first
         main([argv[1], name, *argv[2:]])
     elif name in ("-h", "--help"):
         print("usage: mastercopy COMMAND [--help]\n")

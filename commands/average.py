@@ -8,6 +8,9 @@ from typing import TYPE_CHECKING, Any
 
 from commands.reporting import checked_destination, reporting, table, tool_parser
 from mastercopy.errors import CheckpointError, MastercopyError
+from mastercopy.formats.glm_names import PROMPT_PREFIX
+from mastercopy.storage import manifest
+from mastercopy.storage.disk import checksum
 from mastercopy.storage.location import Url, as_location
 
 if TYPE_CHECKING:
@@ -66,10 +69,8 @@ def main(argv: Sequence[str]) -> None:
         listed = record["averaged"]
         report.result = {"path": str(destination), "sources": listed, "tensors": len(average.tensors)}
         rows = [(each["path"], each["iteration"] or "-", f"{each['weight']:.6g}") for each in listed]
-        report.lines = [
-            *table([("checkpoint", "iteration", "weight"), *rows]),
-            f"Wrote their average to {destination}.",
-        ]
+        report.lines = table([("checkpoint", "iteration", "weight"), *rows])
+        report.lines.append(f"Wrote their average to {destination}.")
 
 
 def _checkpoints(path: str, last: int | None) -> list[str]:
@@ -108,10 +109,9 @@ def _weights(typed: Sequence[str] | None, count: int) -> list[float]:
 
 
 def _open(path: str) -> "NativeCheckpoint":
-    """Open a checkpoint's weights. `Averaged` checks their files as it reads them, and this checks the others."""
+    """Open a checkpoint, and check its small files. `Averaged` checks the weights as it reads."""
     from mastercopy.checkpoint.opening import open_native
     from mastercopy.checkpoint.reading import FileList, NativeCheckpoint
-    from mastercopy.storage import manifest
 
     place = as_location(path)
     if not isinstance(place, Path):
@@ -128,19 +128,15 @@ def _small_files(source: "NativeCheckpoint") -> dict[str, bytes]:
 
 def _record(sources: Sequence["NativeCheckpoint"], weights: Sequence[float]) -> dict[str, Any]:
     """Return the average's record. Refuse sources whose tensors, though alike in shape, mean different things."""
-    from mastercopy.storage import manifest
-    from mastercopy.storage.disk import checksum
-
     last = sources[-1]
     for source in sources[:-1]:
         if difference := _difference(source, last):
             raise CheckpointError(f"{source.location} cannot be averaged with {last.location}: {difference}.")
 
-    def is_shared(key: str) -> bool:
-        return all(source.record.get(key) == last.record.get(key) for source in sources)
-
-    keys = [*_KEPT, *filter(is_shared, _KEPT_IF_SHARED)]
-    record = {key: last.record[key] for key in keys if key in last.record}
+    record = {key: last.record[key] for key in _KEPT if key in last.record}
+    for key in _KEPT_IF_SHARED:
+        if key in last.record and all(each.record.get(key) == last.record[key] for each in sources):
+            record[key] = last.record[key]
     if all(_task(source) == _task(last) for source in sources) and _task(last):
         record["data"] = last.record["data"]
     shares = [weight / max(weights) for weight in weights]
@@ -174,7 +170,6 @@ def _average_prompt(average: "Averaged", record: dict[str, Any]) -> None:
     """Give the average a prompt without an encoder, whose vectors are the mean of what the sources' encoders give."""
     import torch
 
-    from mastercopy.formats.glm_names import PROMPT_PREFIX
     from model.backbone import PromptConfig
     from model.tuning import prompt
 
@@ -193,7 +188,7 @@ def _task(source: "NativeCheckpoint") -> str | None:
 
 
 def _settings(source: "NativeCheckpoint") -> dict[str, Any]:
-    """Return the model's settings: those of our own record, or of the files that an import has kept."""
+    """Return the model's settings, from the record or from the config files of an import."""
     from mastercopy.formats.sources.huggingface import CONFIG_FILES, parse_json
 
     settings = dict(source.record.get("model") or {})
@@ -209,10 +204,8 @@ def _settings(source: "NativeCheckpoint") -> dict[str, Any]:
 
 def _difference(source: "NativeCheckpoint", last: "NativeCheckpoint") -> str | None:
     def tokenizer(each: "NativeCheckpoint") -> object:
-        settings = {
-            **(each.record.get("tokenizer") or {}),
-            "vocabulary": None,
-        }  # its path may differ
+        # The vocabulary's path may differ, so its files are compared instead.
+        settings = (each.record.get("tokenizer") or {}) | {"vocabulary": None}
         return settings, {name: data for name, data in _small_files(each).items() if name.startswith("tokenizer.")}
 
     one, other = _settings(source), _settings(last)

@@ -63,7 +63,6 @@ def main(argv: Sequence[str]) -> None:
 
 
 def _write_data(folder: Path) -> None:
-    """Write the pretraining corpus, and the finetuning task with its training and validation rows."""
     paragraphs = (" ".join(paragraph.split()) for text in topics.values() for paragraph in text.split("\n\n"))
     prose = dict.fromkeys(text for text in paragraphs if len(text) > 80 and text[0].isupper() and text.endswith("."))
     rows = [
@@ -99,7 +98,7 @@ def _predict(arguments: list[str]) -> None:
     from commands import predict
 
     print(f"$ mastercopy predict {printable(shlex.join(arguments))}\n", flush=True)
-    with redirect_stdout(io.TextIOWrapper(io.BytesIO(), "utf-8")) as rows:  # so that they come last
+    with redirect_stdout(io.TextIOWrapper(io.BytesIO(), "utf-8")) as rows:  # the rows are printed last
         predict.main(arguments)
     rows.seek(0)
     print(rows.read(), end="")

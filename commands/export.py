@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from functools import partial
 from typing import TYPE_CHECKING
 
-from commands.reporting import checked_destination, reporting, tool_parser
+from commands.reporting import RUN_OR_TAG_HELP, checked_destination, reporting, tool_parser
 from mastercopy.errors import MastercopyError, did_you_mean
 from mastercopy.runtime.messages import quiet
 
@@ -17,13 +17,12 @@ def main(argv: Sequence[str]) -> None:
     epilog = "If a checkpoint records no task, --format hf takes that of `mastercopy predict`'s flags, such as --task."
     parser = tool_parser("export", __doc__, epilog)
     add = parser.add_argument
-    add("source", metavar="SRC", help="a run folder (its best, else its newest) or a tag folder")
+    add("source", metavar="SRC", help=RUN_OR_TAG_HELP)
     add("destination", metavar="DST", help="a new folder or URL")
     add("--format", required=True, choices=("hf", "safetensors", "glm"), help="Transformers, plain files, or 2021 GLM")
     add("--dtype", default="fp32", choices=("fp32", "fp16", "bf16"), help="precision of the values (fp32)")
-    add(
-        "--adapter", action="store_true", help="with --format hf: write LoRA's adapters for PEFT, and do not merge them"
-    )
+    adapter = "with --format hf: write LoRA's adapters for PEFT, and do not merge them"
+    add("--adapter", action="store_true", help=adapter)
     add("--trainable-only", action="store_true", help="leave out frozen parameters and buffers")
     add("--model-parallel-size", type=int, default=1, metavar="N", help="files to split --format glm into (1)")
     options, task_flags = parser.parse_known_args(argv)
@@ -54,7 +53,7 @@ def main(argv: Sequence[str]) -> None:
             raise _not_a_flag(task_flags[0])
         dtype = DTYPES[options.dtype]
         refuse_placeholders(source)
-        # An adapter leaves out the frozen base in any case, but for the tensors that PEFT needs.
+        # An adapter's export already leaves out the frozen tensors that PEFT does not need.
         is_peft_model = options.format == "hf" and bool(source.attachment("adapter_config.json"))
         if options.trainable_only and not (is_peft_model or options.adapter):
             if options.format != "safetensors":
@@ -62,7 +61,7 @@ def main(argv: Sequence[str]) -> None:
             if not source.frozen:
                 ranks.log(f"Notice: {source.location} records no parameter as frozen.")
             source = View(source, source.tensors.keys() - source.frozen - source.buffers)
-        # Merging comes first, so that it is done in fp32.
+        # LoRA's adapters are merged in fp32, before the weights are rounded.
         rounded = Rounded(source if options.format == "safetensors" else lora.merged(source), dtype)
         with new_folder(options.destination) as folder:
             if options.format == "glm":

@@ -15,14 +15,16 @@ from urllib.parse import quote
 
 from commands.grid_summary import FINAL_RESULTS, changed_inputs, summarise
 from commands.launching import Ranks
+from commands.reporting import show
 from mastercopy.errors import MastercopyError, Parser, did_you_mean, printable, refuse_url, some_of
-from mastercopy.runtime.messages import quiet
+from mastercopy.runtime.messages import progress, quiet
 from mastercopy.storage.location import Location
 from training import signals
 from training.output import outliving_its_reader
 
 _FLAGS_FILE = "grid_flags.json"
-_KEEP_FILE = "grid_keep.txt"  # a cell's --keep, from its start until it is pruned. Without it, nothing is deleted
+# This file holds a cell's --keep until the cell is pruned. A cell without it is never pruned.
+_KEEP_FILE = "grid_keep.txt"
 _KEEP = ("all", "best", "winner")  # in order, from keeping most to keeping least
 _MOOT = ("--overwrite", "--resume-if-same")  # these flags change nothing, since a cell always resumes
 
@@ -35,7 +37,7 @@ class _Cell:
     checkpoints: Location
 
 
-def _parser() -> argparse.ArgumentParser:
+def main(argv: Sequence[str]) -> None:
     epilog = "All other flags go to `mastercopy finetune`."
     parser = Parser("mastercopy grid", description=__doc__, epilog=epilog, allow_abbrev=False)
     add = parser.add_argument
@@ -48,11 +50,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--keep", choices=_KEEP, default="best", help=keep)
     add("--summarize", nargs="+", metavar="FOLDER", help="only summarise these existing run folders")
     add("--metric", help="the metric that the summary ranks by (the first)")
-    return parser
-
-
-def main(argv: Sequence[str]) -> None:
-    options, flags = _parser().parse_known_args(_with_config(argv))
+    options, flags = parser.parse_known_args(_with_config(argv))
     flags = [flag for flag in flags if flag != "--"]
     if options.summarize:
         if flags:
@@ -153,7 +151,7 @@ def _check_metric(metric: str | None, task: str | None) -> None:
 
 
 def _check_unchanged(cell: _Cell) -> None:
-    """Refuse a cell that was begun with other flags or data, as its results would not compare with the rest."""
+    """Refuse a cell that began with other flags or data, as its results would not compare."""
     path = cell.folder / _FLAGS_FILE
     is_finished = (cell.folder / FINAL_RESULTS).exists()
     started = path.exists() and (is_finished or _has_saved(cell))
@@ -212,18 +210,14 @@ def _run(waiting: list[_Cell], ranks: int, parallel: int | None) -> list[_Cell]:
                 log = (cell.folder / "log.txt").read_text(errors="replace").strip().split("\n")
                 if status == 0 and (cell.folder / FINAL_RESULTS).exists():
                     warnings = dict.fromkeys(line for line in log if line.startswith("WARNING: "))
-                    _print_lines(f"{cell.name}: finished", *warnings)
+                    show(f"{cell.name}: finished", *warnings)
                 elif not received_at:
                     failed.append(cell)
-                    _print_lines(f"{cell.name}: FAILED with status {status}: {log[-1]}")
+                    show(f"{cell.name}: FAILED with status {status}: {log[-1]}")
         time.sleep(0.05)
     if received_at:
         raise MastercopyError("the grid was interrupted. Run the same command to continue.")
     return failed
-
-
-def _print_lines(*lines: str) -> None:
-    print(*map(printable, lines), sep="\n  ", flush=True)
 
 
 def _start(cell: _Cell, ranks: int, environment: dict[str, str]) -> Ranks:
@@ -232,7 +226,7 @@ def _start(cell: _Cell, ranks: int, environment: dict[str, str]) -> Ranks:
     is_unrecorded = not (cell.folder / _FLAGS_FILE).exists() and _has_saved(cell)
     flags = ["--resume-if-same" if flag == "--resume" and is_unrecorded else flag for flag in cell.flags]
     (cell.folder / _FLAGS_FILE).write_text(json.dumps(cell.flags))
-    _print_lines(f"{cell.name}: started, logging to {cell.folder / 'log.txt'}")
+    show(f"{cell.name}: started, logging to {cell.folder / 'log.txt'}")
     with (cell.folder / "log.txt").open("a") as log:
         return Ranks(["finetune", *flags], ranks, environment, log)
 
@@ -263,9 +257,9 @@ def _prune_cells(finished: Sequence[_Cell], winner: Path, has_failures: bool) ->
     due = {cell.name: keep for cell in finished if (keep := _recorded_keep(cell))}
     has_weights = any(cell.folder == winner and _has_best(cell) for cell in finished)
     if has_failures:
-        print("Notice: this ranking lacks the cells that failed, so the winner is not known yet.")
+        progress.info("Notice: this ranking lacks the cells that failed, so the winner is not known yet.")
     elif not has_weights and any(map(_has_best, finished)):
-        print("Notice: the best cell has no `best` checkpoint, so those of the others are kept.")
+        progress.info("Notice: the best cell has no `best` checkpoint, so those of the others are kept.")
     for cell in (cell for cell in finished if cell.name in due):
         only_winner = due[cell.name] == "winner"
         if due[cell.name] != "all":

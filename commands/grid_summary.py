@@ -11,10 +11,12 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
-from commands.reporting import table
+from commands.reporting import show, table
 from data_utils.readers.json_files import read_object
 from data_utils.readers.spreadsheets import escape_formula
 from mastercopy.errors import MastercopyError, printable
+from mastercopy.runtime.messages import progress
+from mastercopy.storage.disk import checksum
 from tasks.metrics import merit
 
 # These flags differ between runs, but are never an axis of the grid.
@@ -46,7 +48,6 @@ class Run:
         return self.provenance.get("majority_class", {}).get(self.results.get("type"), {}).get(metric)
 
     def learnt_nothing(self) -> bool:
-        """Return whether no update changed the run's weights."""
         if self.provenance:
             return self.provenance.get("updates") == 0
         log = self.folder / "log.txt"
@@ -59,7 +60,7 @@ def read_runs(paths: Sequence[Path]) -> list[Run]:
     for path in paths:
         inside = [path] if _has_results(path) else sorted(filter(_has_results, path.glob("*/")))
         if not inside and not path.is_file():
-            print(f"Notice: {printable(path)} holds no results, and is left out.")
+            progress.info(f"Notice: {printable(path)} holds no results, and is left out.")
         found += inside
     if not found:
         raise MastercopyError("none of the folders holds a results.json. Give the runs/<name> folder of a grid.")
@@ -88,8 +89,6 @@ def _read_provenance(folder: Path) -> dict[str, Any]:
 
 def changed_inputs(folder: Path) -> list[str]:
     """Return the task's files that have changed since the finished run in `folder` read them."""
-    from mastercopy.storage.disk import checksum
-
     files = _read_provenance(folder).get("files", {})
     return [name for name, recorded in files.items() if Path(name).is_file() and checksum(Path(name)) != recorded]
 
@@ -112,15 +111,16 @@ def summarise(paths: Sequence[Path], metric: str | None) -> Path:
     complete = [setting for setting in groups if len(groups[setting]) == len(all_groups[setting])]
     setting = max(complete or groups, key=lambda setting: merit(metric, means[setting]))
     best = _best_of(groups[setting], metric)
-    print(printable(f"Best cell: {best.folder.name}, with {metric} {best.results[metric]:.4f}"))
-    print(printable(f"It is the best seed of {setting}, the setting with the best mean ({means[setting]:.4f})."))
+    show(f"Best cell: {best.folder.name}, with {metric} {best.results[metric]:.4f}")
+    show(f"It is the best seed of {setting}, the setting with the best mean ({means[setting]:.4f}).")
     if poor := [each for each, group in groups.items() if _is_no_better_than_majority(group, metric)]:
         which = "every setting" if len(poor) == len(groups) else ", ".join(poor)
-        print(printable(f"Notice: the mean {metric} of {which} is no better than always giving the commonest label."))
+        notice = f"the mean {metric} of {which} is no better than always giving the commonest label"
+        progress.info(printable(f"Notice: {notice}."))
     target = Path(os.path.commonpath([run.folder.absolute().parent for run in runs]))
     _write_csv(target / "grid.csv", [run for group in groups.values() for run in group], axes, metrics)
     plot(groups, metric, target.name).savefig(target / "grid.png", dpi=120)
-    print(printable(f"Wrote {target / 'grid.csv'} and {target / 'grid.png'}"))
+    show(f"Wrote {target / 'grid.csv'} and {target / 'grid.png'}")
     return best.folder
 
 
@@ -150,8 +150,6 @@ def _group_by_setting(runs: Sequence[Run]) -> tuple[list[str], dict[str, list[Ru
 
 
 def _varied_flags(runs: Sequence[Run]) -> list[str]:
-    """Return the flags whose values differ between the runs, other than incidental ones such as the seed."""
-
     def count_distinct(subset: Sequence[Run], names: Sequence[str]) -> int:
         return len({json.dumps([run.settings.get(name) for name in names]) for run in subset})
 
@@ -162,14 +160,13 @@ def _varied_flags(runs: Sequence[Run]) -> list[str]:
     is_told_apart = count_distinct(runs, [*others, "global_batch_size", "seed"]) == len(runs)
     if is_told_apart and all(run.fixes_global_batch for run in runs):
         axes = others
-    # Without that flag the number of ranks changes the global batch.
+    # Without --global-batch-size, the number of ranks changes the global batch.
     known = [run for run in runs if run.settings["global_batch_size"]]
     with_batch = [*axes, "global_batch_size"]
     return with_batch if count_distinct(known, with_batch) > count_distinct(known, axes) else axes
 
 
 def _check_same_data(runs: Sequence[Run]) -> None:
-    """Raise if runs that are to be averaged recorded different data."""
     for one, other in pairwise(runs):
         first, second = (run.provenance.get("data", {}) for run in (one, other))
         if differing := [name for name in first if first[name] != second.get(name)]:
@@ -185,7 +182,8 @@ def _without_untrained(groups: dict[str, list[Run]]) -> dict[str, list[Run]]:
         problem = "no cell learnt anything, so there is nothing to rank"
         raise MastercopyError(f"{problem}: every step was skipped or had a rate of 0. See log.txt in each.")
     for run in untrained:
-        print(f"Notice: {printable(run.folder.name)} learnt nothing, and is left out: no update changed its weights.")
+        name = printable(run.folder.name)
+        progress.info(f"Notice: {name} learnt nothing, and is left out: no update changed its weights.")
     return {setting: runs for setting, runs in kept.items() if runs}
 
 

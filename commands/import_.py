@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from commands.reporting import checked_destination, reporting, tool_parser
+from commands.reporting import RUN_OR_TAG_HELP, checked_destination, reporting, tool_parser
 from mastercopy.errors import MastercopyError, some_of
 
 if TYPE_CHECKING:
@@ -16,7 +16,7 @@ _TOKENIZER_FLAGS = {"tokenizer_type", "tokenizer_model_type", "tokenizer_path"}
 def main(argv: Sequence[str]) -> None:
     epilog = "A 2021 GLM checkpoint records neither --num-attention-heads nor its tokenizer: add the model's flags."
     parser = tool_parser("import", __doc__, epilog)
-    parser.add_argument("source", metavar="SRC", help="a run folder (its best, else its newest) or a tag folder")
+    parser.add_argument("source", metavar="SRC", help=RUN_OR_TAG_HELP)
     parser.add_argument("destination", metavar="DST", help="a new folder or URL")
     parser.add_argument("--base", metavar="MODEL", help="the original model, from which frozen weights are restored")
     options, model_flags = parser.parse_known_args(argv)

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from commands.reporting import reporting, shares, table, tool_parser
+from commands.reporting import reporting, table, tool_parser
 from commands.verify import PATH_HELP, open_verified
 from mastercopy.errors import CheckpointError, Unsupported, some_of
 
@@ -21,7 +21,7 @@ def main(argv: Sequence[str]) -> None:
         try:
             source = open_verified(kind, where)
             found = describe(source)
-        except Unsupported:  # we cannot read it, which does not mean that it is damaged
+        except Unsupported:  # a layout that cannot be read is no sign of damage
             raise
         except CheckpointError as error:
             report.result = {"path": where, "whole": False, "problem": str(error)}
@@ -40,7 +40,10 @@ def _format_report(found: dict[str, Any], checksummed: bool) -> list[str]:
     rows = [("tensors", "count", "values", "dtype", "precision")]
     rows += [(g["name"], g["tensors"], f"{g['values']:,}", g["dtype"], g["precision"]) for g in found["groups"]]
     lines = [f"{found['path']}: {', '.join(facts)}", "", *table(rows), ""]
-    lines.append(f"{sum(found['values_by_precision'].values()):,} values: {shares(found['values_by_precision'])}")
+    counts = found["values_by_precision"]
+    total = sum(counts.values())
+    shares = (f"{count / total:.1%} {name}" for name, count in counts.items() if count)
+    lines.append(f"{total:,} values: {', '.join(shares)}")
     if found["not_finite"]:
         lines.append(f"NaN or infinity in: {some_of(found['not_finite'])}")
     if found["unread_state"]:

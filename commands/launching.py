@@ -35,7 +35,7 @@ class Ranks:
         command = [sys.executable, "-P", "-m", "mastercopy", *arguments]
         start = partial(subprocess.Popen, stdin=subprocess.DEVNULL, stdout=log, stderr=log, preexec_fn=_end_with_parent)
         shared = {**os.environ, **environment, **rendezvous}
-        if trainer.IS_CHECKOUT:  # which need not be installed
+        if trainer.IS_CHECKOUT:  # a checkout need not be installed
             shared["PYTHONPATH"] = os.pathsep.join(filter(None, [str(trainer.ROOT), os.environ.get("PYTHONPATH")]))
         self._processes = [start(command, env=shared | {"RANK": str(n), "LOCAL_RANK": str(n)}) for n in range(count)]
 
@@ -47,14 +47,13 @@ class Ranks:
             return None if None in statuses else 0
         for process in self._processes:
             try:
-                process.wait(5)  # it may be printing the cause
+                process.wait(5)  # the rank may be printing the cause
             except subprocess.TimeoutExpired:
                 process.kill()
                 process.wait()
         return failure
 
     def wait(self) -> int:
-        """Wait for the job to end, and return its `status`."""
         while (status := self.status()) is None:
             time.sleep(0.1)
         return status

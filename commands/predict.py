@@ -15,6 +15,7 @@ from torch import nn
 import mpu
 from arguments import PREDICT, Settings, report_no_effect, report_unused_flags
 from arguments.parser import flag_parser, read_flags, settings_of, with_values
+from commands.reporting import RUN_OR_TAG_HELP
 from data_utils.readers.files import lines_in_place, suffix_of
 from data_utils.readers.records import DELIMITERS, holds_rows, read_rows
 from data_utils.readers.row import Row
@@ -36,7 +37,7 @@ from training.run_log import format_metrics
 from utils import RunState, open_source
 
 _BATCH_SIZE = 16
-BATCHES_AT_ONCE = 8  # of each rank, between two writes
+BATCHES_AT_ONCE = 8  # each rank runs this many batches between two writes
 _SURVEYED_AT_ONCE = 256
 _SECONDS_BETWEEN_LINES = 60
 
@@ -54,7 +55,7 @@ def _read_command_line(argv: Sequence[str]) -> dict[str, Any]:
     parser.usage = "%(prog)s CHECKPOINT INPUT [--output FILE] [flags]"
     parser.description = f"{__doc__} The checkpoint records its task, so the other flags are seldom needed."
     add = parser.add_argument
-    add("checkpoint", metavar="CHECKPOINT", help="a run folder (its best, else its newest) or a tag folder")
+    add("checkpoint", metavar="CHECKPOINT", help=RUN_OR_TAG_HELP)
     add("input", metavar="INPUT", help="rows in CSV, TSV, Excel, JSON, Parquet or Arrow, or a text on each line")
     add("-o", "--output", metavar="FILE", help="a .csv, .tsv, .jsonl or .parquet file, if not standard output")
     return read_flags(PREDICT, parser, argv)
@@ -62,10 +63,16 @@ def _read_command_line(argv: Sequence[str]) -> dict[str, Any]:
 
 def _predict(given: dict[str, Any], standard_output: Any) -> None:
     overwrite = given.pop("overwrite", False)
-    args = _settings(given)
+    for name in ("checkpoint", "input", "output"):
+        if name != "checkpoint":
+            refuse_url(given.get(name), name.upper())
+        if given.get(name) == "":
+            raise MastercopyError(f"{name.upper()} is empty. Is a shell variable unset?")
+    args = predict_settings(given)
     path, output = Path(given["input"]), given.get("output")
     init_distributed(args)
-    writer = writer_for(output if output is not None else _usual_format(path))
+    usual_suffix = suffix_of(path) if suffix_of(path) in DELIMITERS else ".jsonl"
+    writer = writer_for(output or f"output{usual_suffix}")
     if output:
         ranks.run_on_rank_0(lambda: _check_output(Path(output), path))
     elif overwrite:
@@ -97,15 +104,6 @@ def _predict(given: dict[str, Any], standard_output: Any) -> None:
         compare_with_majority(next(iter(metrics)), metrics, predictor.majority_metrics())
 
 
-def _settings(given: dict[str, Any]) -> Settings:
-    for name in ("checkpoint", "input", "output"):
-        if name != "checkpoint":
-            refuse_url(given.get(name), name.upper())
-        if given.get(name) == "":
-            raise MastercopyError(f"{name.upper()} is empty. Is a shell variable unset?")
-    return predict_settings(given)
-
-
 def predict_settings(given: dict[str, Any]) -> Settings:
     return with_values(settings_of(PREDICT, given), {"batch_size": given.get("batch_size", _BATCH_SIZE)})
 
@@ -125,11 +123,6 @@ def load_model(source: Source, task: Task) -> nn.Module:
     return model
 
 
-def _usual_format(path: Path) -> str:
-    """Return a name whose suffix is the format of standard output: a table for a table, and else JSON Lines."""
-    return f"output{suffix_of(path)}" if suffix_of(path) in DELIMITERS else "output.jsonl"
-
-
 def _check_output(output: Path, path: Path) -> None:
     if not os.access(output.resolve().parent, os.W_OK) or (output.exists() and not output.is_file()):
         raise MastercopyError(f"--output {output} cannot be written. Name a file in a folder that exists and is yours.")
@@ -138,10 +131,10 @@ def _check_output(output: Path, path: Path) -> None:
 
 
 def _refuse_to_replace(output: Path, writer: RowWriter, added: Iterable[str]) -> None:
-    """Refuse to write over any file but one that this command could have written: the input's columns, then ours."""
+    """Refuse to write over a file, unless it has the input's columns and then the added ones."""
     if not output.exists() or not output.stat().st_size:
         return
-    marks = (INPUT_CUT, PREDICTION_CUT)  # an earlier result may lack them, or have more
+    marks = (INPUT_CUT, PREDICTION_CUT)  # an earlier result may differ in these columns
     ours = [name for name in added if name not in marks]
     names = []
     with suppress(MastercopyError, StopIteration), quiet():
@@ -177,7 +170,7 @@ def _survey(path: Path, encoding: str, predictor: Predictor, writer: RowWriter) 
 
 
 def _without_notices(chunks: Iterator[list[Item]]) -> Iterator[list[Item]]:
-    """Read in silence: the survey has printed all that there is to say of the file."""
+    """Read the chunks without logging, since `_survey` has already given the file's notices."""
     while True:
         with quiet():
             chunk = next(chunks, None)
@@ -195,7 +188,7 @@ def _opened(output: str | None, standard_output: Any) -> Iterator[BinaryIO]:
     elif output is None:
         try:
             yield standard_output.buffer
-        except BrokenPipeError:  # its reader, such as `head`, has had enough
+        except BrokenPipeError:  # the pipe's reader, such as `head`, has had enough
             discard(standard_output.fileno())
             raise SystemExit(128 + signal.SIGPIPE) from None
     else:

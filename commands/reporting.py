@@ -2,7 +2,7 @@
 
 import json
 import sys
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext, redirect_stdout
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -11,9 +11,10 @@ from typing import Any
 from mastercopy.errors import MastercopyError, Parser, printable
 from mastercopy.storage.location import Location, Url, as_location, briefly
 
+RUN_OR_TAG_HELP = "a run folder (its best, else its newest) or a tag folder"
+
 
 def tool_parser(name: str, description: str | None, epilog: str | None = None) -> Parser:
-    """Return the parser of a checkpoint tool, with its `--json` flag."""
     parser = Parser(f"mastercopy {name}", description=description, epilog=epilog, allow_abbrev=False)
     parser.add_argument("--json", action="store_true", help="print the result as JSON")
     return parser
@@ -41,20 +42,19 @@ def reporting(as_json: bool) -> Iterator[Report]:
     print(json.dumps(report.result) if as_json else "\n".join(map(printable, report.lines)))
 
 
+def show(*lines: str) -> None:
+    """Print lines with their control characters escaped, and indent all but the first."""
+    print(*map(printable, lines), sep="\n  ", flush=True)
+
+
 def table(rows: Iterable[Sequence[object]]) -> list[str]:
-    """Format rows as lines of aligned columns."""
     cells = [list(map(printable, row)) for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]
 
 
-def shares(counts: Mapping[str, int]) -> str:
-    """Format counts as percentages of their sum."""
-    return ", ".join(f"{count / max(1, sum(counts.values())):.1%} {name}" for name, count in counts.items() if count)
-
-
 def checked_destination(typed: str, *sources: str) -> Location:
-    """Return the destination that the user typed, after checking that it is new or empty and outside the `sources`."""
+    """Parse a destination, which must be new or empty, and outside the `sources`."""
     from mastercopy.storage.bucket.objects import holds_anything
 
     destination = as_location(typed, "DST")

@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 from commands.reporting import reporting, tool_parser
 from mastercopy.errors import CheckpointError, MastercopyError, Unsupported, url_scheme
+from mastercopy.storage import manifest
+from mastercopy.storage.disk import Stamp
 from mastercopy.storage.location import Location, Url, as_location
 
 if TYPE_CHECKING:
@@ -42,10 +44,8 @@ def open_verified(kind: str, where: str) -> "Source":
 
 
 def _open_ours(folder: Path, checked: set[object]) -> "Source":
-    """Open a checkpoint of ours, without hashing again a linked file that is among those `checked`."""
+    """Open a native checkpoint. A file that several tags link to is hashed only once."""
     from mastercopy.checkpoint.reading import FileList, NativeCheckpoint
-    from mastercopy.storage import manifest
-    from mastercopy.storage.disk import Stamp
 
     listed = FileList(folder)
     for name, entry in sorted(listed.files.items()):
@@ -56,7 +56,6 @@ def _open_ours(folder: Path, checked: set[object]) -> "Source":
 
 
 def _verify(path: str, checked: set[object]) -> dict[str, Any]:
-    """Check one checkpoint, and return the result for it."""
     from mastercopy.formats.sources.opening import OURS, downloaded_unless_ours, identify
     from mastercopy.tools.examine import refuse_placeholders
 
@@ -74,9 +73,7 @@ def _verify(path: str, checked: set[object]) -> dict[str, Any]:
 
 
 def _manifest_at(place: Location) -> bytes | None:
-    from mastercopy.storage.manifest import FILE_NAME
-
-    file = place / FILE_NAME
+    file = place / manifest.FILE_NAME
     with suppress(OSError, MastercopyError):
         return file.read() if isinstance(file, Url) else file.read_bytes()
     return None

@@ -46,7 +46,6 @@ def _fail(problem: str, as_json: bool) -> NoReturn:
 
 
 def _ranks_to_start() -> int:
-    """Return the number of GPUs, or 2 if there are none, limited to the usable cores (counted as at least 2)."""
     from mastercopy.runtime.device import gpu_count
     from training.hardware import usable_cores
 
@@ -60,6 +59,6 @@ def _run_in_children(argv: Sequence[str], count: int, as_json: bool) -> None:
     for number in signals.handled():
         signal.signal(number, lambda *_: job.send_signal(signal.SIGTERM))
     status = job.wait()
-    if status not in (0, 1, 128 + signal.SIGINT, -signal.SIGINT, -signal.SIGTERM):  # no rank could report it
+    if status not in (0, 1, 128 + signal.SIGINT, -signal.SIGINT, -signal.SIGTERM):  # no rank reported the crash
         _fail(f"a rank of the selftest crashed with status {status}.", as_json)
     sys.exit(status if status >= 0 else 128 - status)

@@ -12,14 +12,8 @@ from torch import Tensor, nn
 import mpu
 from arguments import Settings
 from commands.selftest.check import PRECISIONS, Check, Finding, require, skip_reason
-from mastercopy.runtime.device import (
-    allow_tf32,
-    current_device,
-    device_generator,
-    has_flash_attention,
-    has_gpu,
-    is_ampere_or_later,
-)
+from mastercopy.runtime import device
+from mastercopy.runtime.device import current_device, device_generator
 from model import ModelConfig, RunOptions
 from model.glm.transformer import Block
 from model.kv_cache import KeyValueCache
@@ -44,7 +38,13 @@ _BATCHES = {
     "GLM's prefix": [SequenceInfo(length, length * 2 // 3) for length in _UNEVEN],
     "shared context": [SequenceInfo(150, 90, (100, 117, 140)), SequenceInfo(77, 0, (60, 70))],
 }
-_DROPOUT = 0.1  # attention's usual probability, which a kernel that rounds to sixteenths misses
+# A GPU has a dropout kernel for each of these batches.
+_DROPOUT_BATCHES = (
+    [SequenceInfo(128)],  # PyTorch would choose cuDNN for this shape, as in pretraining
+    [SequenceInfo(90, 50), SequenceInfo(38)],
+    [SequenceInfo(64, 20, (30, 35, 45, 50, 60))],
+)
+_DROPOUT = 0.1  # the usual value; a kernel that rounds it to sixteenths fails the check
 _NEEDS_AMPERE = "it needs an Ampere GPU or a later one"
 
 Function = Callable[..., Tensor]
@@ -72,24 +72,24 @@ def checks() -> Iterator[Check]:
         "tied embedding": _tied_table,
         "gradient norms": _gradient_norms,
         **{f"attention: {name}": partial(_attention, sequences) for name, sequences in _BATCHES.items()},
-        "attention: dropout": _attention_dropouts,
+        "attention: dropout": lambda dtype: max(_attention_dropout(each, dtype) for each in _DROPOUT_BATCHES),
         "attention: decoding": _decoding,
     }
     for name, kernel in cases.items():
         yield Check("kernels", name, partial(_in_each_precision, kernel))
     yield Check("kernels", f"fused Adam{', Apex' if apex_adam else ''}", _adam)
-    yield Check("kernels", "--tf32", _tf32, None if is_ampere_or_later() else _NEEDS_AMPERE)
+    yield Check("kernels", "--tf32", _tf32, None if device.is_ampere_or_later() else _NEEDS_AMPERE)
     yield Check("kernels", "Triton", _triton, _why_no_triton())
     absent = {
         "bf16": skip_reason("bf16"),
-        "FlashAttention": None if has_flash_attention() else _NEEDS_AMPERE,
+        "FlashAttention": None if device.has_flash_attention() else _NEEDS_AMPERE,
         "Apex": None if apex_adam or apex_norm else "it needs a GPU and NVIDIA's compiled Apex",
     }
     yield from (Check("kernels", name, Finding, reason) for name, reason in absent.items() if reason)
 
 
 def _why_no_triton() -> str | None:
-    if not is_ampere_or_later():
+    if not device.is_ampere_or_later():
         return _NEEDS_AMPERE
     if not find_spec("triton"):
         return "Triton is not installed"
@@ -133,11 +133,10 @@ def _compare(kernel: Function, plain: Function, inputs: Sequence[Tensor], dtype:
     narrow = [each.to(dtype).to(current_device(), copy=True).requires_grad_() for each in inputs]
     wide = [each.to(dtype).double().requires_grad_() for each in inputs]
     found, wanted = kernel(*narrow), plain(*wide)
-    errors = [_error(found, wanted)]
     grad = torch.randn(wanted.shape).to(found.dtype)
     found_grads = torch.autograd.grad(found, narrow, grad.to(found.device))
     wanted_grads = torch.autograd.grad(wanted, wide, grad.double())
-    return max(*errors, *map(_error, found_grads, wanted_grads))
+    return max(_error(found, wanted), *map(_error, found_grads, wanted_grads))
 
 
 def _linear(dtype: torch.dtype) -> float:
@@ -262,11 +261,11 @@ def _gradient_norms(dtype: torch.dtype) -> float:
 
 
 def _tf32() -> Finding:
-    allow_tf32(True)
+    device.allow_tf32(True)
     try:
         error = _linear(torch.float32)
     finally:
-        allow_tf32(False)
+        device.allow_tf32(False)
     _require_within(error, torch.float16, "TF32")  # TF32 has as many digits as fp16
     return Finding(f"error {error:.0e}")
 
@@ -281,19 +280,6 @@ def _attention(sequences: Sequence[SequenceInfo], dtype: torch.dtype) -> float:
         inputs = [torch.randn(tokens, heads, size) for heads in (_HEADS, key_heads, key_heads)]
         errors.append(_compare(kernel, plain, inputs, dtype))
     return max(errors)
-
-
-def _attention_dropouts(dtype: torch.dtype) -> float:
-    """Check a rectangular batch, an uneven one with a prefix, and branches: a GPU runs each in its own way.
-
-    The first has a shape for which PyTorch would choose cuDNN, as pretraining's batches do.
-    """
-    batches = [
-        [SequenceInfo(128)],
-        [SequenceInfo(90, 50), SequenceInfo(38)],
-        [SequenceInfo(64, 20, (30, 35, 45, 50, 60))],
-    ]
-    return max(_attention_dropout(sequences, dtype) for sequences in batches)
 
 
 def _attention_dropout(sequences: Sequence[SequenceInfo], dtype: torch.dtype) -> float:
@@ -350,9 +336,9 @@ def _adam() -> Finding:
 
 
 def _compiled_layer() -> Finding:
-    """Check a compiled block and loss against plain ones. One precision must do, as each is compiled anew."""
+    """Check a compiled block and loss against plain ones, in one precision: compiling is slow."""
     mpu.initialize_model_parallel(1)  # the last run may have been tensor parallel
-    precision = "fp16" if has_gpu() else "fp32"
+    precision = "fp16" if device.has_gpu() else "fp32"
     config = ModelConfig(1, 128, 2, 256, 1, block_lm=False)
     compiled, plain = Block(config, RunOptions(compiled=True)), Block(config, RunOptions())
     names = [name for name, _ in plain.named_parameters()]
@@ -365,7 +351,7 @@ def _compiled_layer() -> Finding:
     error = _compare(partial(through, compiled), partial(through, plain), inputs, PRECISIONS[precision])
     error = max(error, _output_loss(True, PRECISIONS[precision], compiled=True))
     _require_within(error, PRECISIONS[precision], precision)
-    if has_gpu():  # a CPU's masks are not the compiler's
+    if device.has_gpu():  # on a CPU, the compiler does not draw the masks
         _require_same_masks_when_recomputed(config, PRECISIONS[precision])
     return Finding(f"error {error:.0e} in {precision}")
 

@@ -1,14 +1,15 @@
-"""Running the selftest on one rank. A check that fails or hangs on any rank ends in a report, and never in a wait."""
+"""Running the selftest on one rank. A check that fails or hangs on any rank ends in a report."""
 
 import gc
 import io
+import json
 import os
 import signal
 import sys
 import threading
 import time
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import redirect_stderr, redirect_stdout
 from functools import partial
 from pathlib import Path
@@ -19,7 +20,7 @@ import torch.distributed as dist
 
 from arguments import Settings
 from commands.selftest import kernels, storage, training
-from commands.selftest.check import FAILED, PASSED, SKIPPED, Check, CheckFailed, Finding, Report, Row
+from commands.selftest.check import FAILED, PASSED, SKIPPED, Check, CheckFailed, Finding, Row, format_report
 from mastercopy import MastercopyError
 from mastercopy.runtime import ranks
 from training import signals
@@ -32,15 +33,20 @@ STRAGGLER_SECONDS = 20  # how long a rank whose check failed waits for the other
 def run_checks(save: Path | None, local_rank: int, as_json: bool) -> None:
     """Run every check on this rank, print the report from rank 0, and exit with 1 if any failed."""
     # Libraries print from C, so standard output is kept for the report at the level of descriptors.
-    report = Report(os.fdopen(os.dup(sys.stdout.fileno()), "w"), as_json)
+    output = os.fdopen(os.dup(sys.stdout.fileno()), "w")
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
+    started = time.monotonic()
+
+    def report(rows: list[Row]) -> None:
+        print(format_report(rows, time.monotonic() - started, as_json), file=output, flush=True)
+
     with run_as_program(watched=False):
         try:
             timeout = CHECK_SECONDS / 60 + 0.5
             init_distributed(Settings(local_rank=local_rank, deterministic=True, timeout_minutes=timeout))
         except MastercopyError as error:
             if as_json and ranks.rank() == 0:
-                report.write_error(str(error))
+                print(json.dumps({"passed": False, "error": str(error)}), file=output, flush=True)
             raise
         workspace = storage.Workspace(save)
         for number in signals.handled():
@@ -52,13 +58,13 @@ def run_checks(save: Path | None, local_rank: int, as_json: bool) -> None:
         finally:
             workspace.remove()
         if ranks.rank() == 0:
-            report.write()
-    if not report.passed:
+            report(runner.rows)
+    if any(row.status == FAILED for row in runner.rows):
         sys.exit(1)
 
 
 def _interrupt(workspace: storage.Workspace, *_: object) -> NoReturn:
-    """Clean up and exit at once: unwinding would lead it into collectives that the others have left."""
+    """Clean up and exit at once. Unwinding would enter collectives that other ranks have left."""
     workspace.remove(on_this_rank=True)
     os._exit(128 + signal.SIGINT)
 
@@ -73,7 +79,7 @@ def _checks(workspace: storage.Workspace) -> Iterator[Check]:
     yield from storage.checks(workspace)
     ranks.log("Training, saving and resuming...")
     yield from training.checks(workspace.path if workspace.is_shared else None)
-    ranks.log("Compiling a layer...")  # last, as it is the likeliest to be slow
+    ranks.log("Compiling a layer...")  # this check is the slowest, so it comes last
     torch.use_deterministic_algorithms(False)
     yield kernels.compile_check()
 
@@ -86,15 +92,16 @@ def _describe(error: Exception) -> str:
 
 
 class _Runner:
-    """A runner of checks. Ranks agree through the rendezvous store, as collectives may not match after a failure."""
+    """Ranks agree on each result through the store: after a failure, collectives may not match."""
 
-    def __init__(self, report: Report, workspace: storage.Workspace) -> None:
+    def __init__(self, report: Callable[[list[Row]], None], workspace: storage.Workspace) -> None:
         self._report, self._workspace = report, workspace
+        self.rows: list[Row] = []
         self._store: Any = dist.PrefixStore("selftest", dist.distributed_c10d._get_default_store())
 
     def run(self, check: Check) -> None:
         if check.why_skipped:
-            self._report.rows.append(Row(check.group, check.name, SKIPPED, check.why_skipped))
+            self.rows.append(Row(check.group, check.name, SKIPPED, check.why_skipped))
             return
         watchdog = threading.Timer(CHECK_SECONDS, self._abort, [check, f"it did not end within {CHECK_SECONDS} s"])
         watchdog.daemon = True
@@ -105,7 +112,7 @@ class _Runner:
         watchdog.cancel()
         status, seconds = FAILED if failure else PASSED, time.monotonic() - started
         row = Row(check.group, check.name, status, failure or finding.detail, finding.tokens_per_second, seconds)
-        self._report.rows.append(row)
+        self.rows.append(row)
 
     @staticmethod
     def _attempt(check: Check) -> tuple[Finding, str]:
@@ -116,11 +123,11 @@ class _Runner:
             return Finding(), f"rank {ranks.rank()}: {' '.join(_describe(error).split())}"
         finally:
             gc.collect()  # an engine's cycles hold its GPU memory
-            gc.freeze()  # and the next collection need not look at the survivors again
+            gc.freeze()  # the next collection then skips the survivors
 
     def _first_failure(self, check: Check, own: str) -> str:
         """Wait until every rank has ended the check, and return the failure that was reported first, if any."""
-        key = str(len(self._report.rows))
+        key = str(len(self.rows))
         if own:
             self._store.compare_set(f"{key}/failure", "", own)
         self._store.add(f"{key}/ended", 1)
@@ -135,9 +142,9 @@ class _Runner:
         """Exit because some rank is stuck in a collective. The first to notice reports; the launcher ends the rest."""
         try:
             if self._store.add("reporters", 1) == 1:
-                self._report.rows.append(Row(check.group, check.name, FAILED, cause))
-                self._report.rows.append(Row(check.group, "all later checks", SKIPPED, "a rank is stuck"))
-                self._report.write()
+                self.rows.append(Row(check.group, check.name, FAILED, cause))
+                self.rows.append(Row(check.group, "all later checks", SKIPPED, "a rank is stuck"))
+                self._report(self.rows)
                 self._workspace.remove(on_this_rank=True)
             else:
                 time.sleep(3)

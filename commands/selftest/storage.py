@@ -75,14 +75,13 @@ def _check_collectives() -> Finding:
 
 
 def _check_sharing(workspace: Workspace) -> Finding:
-    """Check that every rank can see the workspace and write to it."""
     with RunFolder(workspace.path).locked():
         workspace.is_shared = True
     return Finding()
 
 
 def _check_locking(folder: Path) -> Finding:
-    """Check that a second job is locked out. The last rank plays it, since it is on another node if there is one."""
+    """The last rank plays the second job, since with several nodes it is on another one."""
     locked_out = False
     with RunFolder(folder).locked():
         if ranks.rank() == ranks.world_size() - 1:

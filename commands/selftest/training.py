@@ -19,10 +19,10 @@ from torch import Tensor
 
 import mastercopy
 import mpu
-from arguments import PRETRAIN, Settings, parse
+from arguments import PRETRAIN, parse
 from commands.selftest.check import PRECISIONS, Check, Finding, require, skip_reason
 from data_utils.batching import Sample
-from engines.microbatch import Microbatch, global_batch_size, local_shards, token_microbatch
+from engines.microbatch import Microbatch, local_shards, token_microbatch
 from mastercopy.checkpoint.precision import HALF_DTYPES, fits_in
 from mastercopy.checkpoint.reading import open_folder
 from mastercopy.live.state import LiveState
@@ -62,7 +62,7 @@ _TOLERANCES = {"fp32": 1e-3, "fp16": 1e-2, "bf16": 6e-2}
 
 
 def checks(folder: Path | None) -> Iterator[Check]:
-    """Yield the training checks, which save in `folder`. They are skipped if it is None, as the ranks share none."""
+    """Yield the training checks. They save in `folder`, which is None if the ranks share none."""
     if folder is None:
         yield Check("training", "every layout", Finding, "there is no folder to save to")
         return
@@ -100,12 +100,10 @@ class _Job(Job):
     iterations = _STEPS
     data: dict[str, str] = {}
 
-    def __init__(self, args: Settings) -> None:
-        self._size = global_batch_size(args)
-
     def next_batch(self, progress: Progress) -> tuple[int, list[Microbatch]]:
-        shards = [range(self._size)[shard] for shard in local_shards(self._size, _MICROBATCHES)]
-        return self._size, [token_microbatch([_sample(progress.iteration, n) for n in shard]) for shard in shards]
+        size = _global_batch_size()
+        shards = [range(size)[shard] for shard in local_shards(size, _MICROBATCHES)]
+        return size, [token_microbatch([_sample(progress.iteration, n) for n in shard]) for shard in shards]
 
     def save_is_due(self, progress: Progress) -> bool:
         return progress.iteration in (_HALFWAY, _STEPS)
@@ -123,7 +121,7 @@ def _train(folder: Path, name: str, flags: str, *more: str | Path) -> list[dict[
     args.deepspeed_extra.update(_DEEPSPEED)
     init_distributed(args)
     with decide_start(args) as start:
-        job = _Job(start.args)
+        job = _Job()
         spec = resolve_model_spec(start.args, start.sources, start.checkpoint)
         with build_trainer(spec, job, start) as trainer:
             while not job.is_finished(trainer.progress):  # `train` would take the signals that stop the selftest
