@@ -83,7 +83,6 @@ def draw_weights(live: LiveState, seed: int) -> None:
 
 
 def build_schedule(optimizer: Any, args: Settings, iterations: int) -> AnnealingLR:
-    """Build the learning-rate schedule of a run of that many iterations."""
     length = max(1, args.lr_decay_iters or iterations)
     warmup = min(args.warmup, 0.5) * length if length > 1 else 0  # the first step of a warm-up has the rate 0
     style = (args.lr_decay_style or "constant").lower()  # a script may have set any spelling

@@ -76,7 +76,7 @@ def open_source(path: str, prefer_best: bool = False, needs_optimizer: bool = Tr
 
 
 def opened_or_mended(open_it: Callable[[], Source], path: str, prefer_best: bool, base: str | None = None) -> Source:
-    """Call `open_it`, again if damage in `path` can be mended, and upgrade the record. Every rank must call this."""
+    """Call `open_it`, and again after mending a damaged `path`. Every rank must call this."""
 
     def mend() -> bool:
         kind, where = identify(path, prefer_best)
@@ -98,7 +98,7 @@ def _open_as_it_is(path: str, prefer_best: bool, needs_optimizer: bool) -> Sourc
     else:
         with ranks.all_or_fail():  # each node has a copy of its own
             kind, where = identify(local, prefer_best)
-    if kind == OURS:  # its ranks share the checking, and agree on the outcome
+    if kind == OURS:  # the ranks share the checking, and agree on the outcome
         return open_identified(kind, where, needs_optimizer)
     with ranks.all_or_fail():
         source = open_identified(kind, where)
@@ -116,7 +116,7 @@ def open_pretrained(args: Settings) -> Source | None:
 
 
 def open_loaded(args: Settings) -> Source:
-    """Open what `--load` names. If that is the folder of `--save`, as in many scripts, it means this run's in it."""
+    """Open what `--load` names. The folder of `--save` stands for this run's folder inside it."""
     if not args.load:
         raise MastercopyError("--load is missing. Give the folder of a checkpoint.")
     is_parent = args.save and as_location(args.load).resolve() == as_location(args.save).resolve()
@@ -181,7 +181,7 @@ def _describe_run(
 ) -> tuple[RunRecord, dict[str, bytes]]:
     """Complete a record from the live objects. Return it with the files of the random state and the tokenizer."""
     files = {} if args.no_save_rng else {random_state.FILE_NAME: random_state.capture()}
-    if isinstance(getattr(live.module, "config", None), ModelConfig):  # a wrapper such as PEFT's passes it on
+    if isinstance(getattr(live.module, "config", None), ModelConfig):  # also true under PEFT's wrapper
         base_model = live.module.origin.base_model if isinstance(live.module, Backbone) else None
         record = replace(record, model=live.module.config.record(), base_model=base_model)
         if tokenizer := live.module.tokenizer:
@@ -308,7 +308,6 @@ def get_checkpoint_iteration(load_path: str) -> tuple[str, str | int, bool, bool
 
 
 def print_rank_0(message: object) -> None:
-    """Print on rank 0 alone."""
     if ranks.rank() == 0:
         print(printable(message, keep="\n\t"), flush=True)
 
@@ -352,6 +351,5 @@ class Timers:
         return self._timers[name]
 
     def log(self, names: Iterable[str], normalizer: float = 1.0, reset: bool = True) -> None:
-        """Print the milliseconds of each named timer, divided by `normalizer`."""
         times = (f"{name}: {self(name).elapsed(reset) * 1000 / normalizer:.2f}" for name in names)
         print_rank_0(" | ".join(["time (ms)", *times]))

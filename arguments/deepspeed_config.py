@@ -56,7 +56,7 @@ _TOP_LEVEL_KEYS = UNDERSTOOD_SECTIONS | {
 
 
 class _Document:
-    """The JSON file. We remove each key that we act on, and what stays in `rest` goes to DeepSpeed."""
+    """The JSON file. Each key that becomes a setting is removed, and DeepSpeed gets the `rest`."""
 
     def __init__(self, path: str) -> None:
         self.path = path

@@ -13,7 +13,6 @@ from mastercopy.runs.record import RunRecord
 
 
 def names_in(*groups: Any) -> set[str]:
-    """Return the fields of these groups of flags."""
     return {each.name for group in groups for each in fields(group)}
 
 

@@ -11,8 +11,6 @@ from mastercopy.runtime import ranks
 
 
 class Range(NamedTuple):
-    """The numbers that a flag accepts."""
-
     description: str
     holds: Callable[[float], bool]
 
@@ -60,8 +58,6 @@ class Fact(Enum):
 
 @dataclass(frozen=True)
 class Flag:
-    """A flag's help and valid values, and when it has an effect."""
-
     help: str
     range: Range | None = None
     choices: Sequence[Any] | None = None
@@ -83,6 +79,7 @@ TRAINING = (PRETRAIN, FINETUNE)
 RUNS_TASK = (FINETUNE, PREDICT)
 _ALL = (*TRAINING, GENERATE, PREDICT)
 _LOADING = (*TRAINING, GENERATE)  # `predict` takes its checkpoint as an argument
+_READING_DATA = (*TRAINING, PREDICT)
 _TIMEOUT = Range("from 0.01 to 100000", lambda minutes: 0.01 <= minutes <= 100_000)
 _ABOVE_ONE = Range("above 1", lambda value: 1 < value < math.inf)
 _EXPONENT = Range("from -10 to 10", lambda value: abs(value) <= 10)
@@ -172,6 +169,8 @@ flag = partial(_declare, ())
 common = partial(flag, common=True)  # shown by --help
 per_task = partial(_declare, [Fact.TASK_READS_IT])  # only the tasks that list it in `own_flags` read it
 per_finetuning = partial(per_task, only=(FINETUNE,))
+for_training = partial(flag, only=TRAINING)
+for_pretraining = partial(flag, only=(PRETRAIN,))
 for_llama = partial(_declare, [_FAMILY])
 for_glm = partial(_declare, [_GLM])
 for_masking = partial(_declare, [_GLM, _MIXED])
@@ -186,7 +185,7 @@ for_sampling = partial(per_task, common=True, when=[_MAY_SAMPLE])
 
 @dataclass_transform(frozen_default=True)
 class _Group:
-    """A group of flags. Each subclass becomes a frozen dataclass, and its docstring is its title in `--help`."""
+    """A group of flags. Each subclass becomes a frozen dataclass, titled by its docstring."""
 
     programs: ClassVar[tuple[str, ...]]  # the programs that read the group's flags
 
@@ -245,10 +244,7 @@ class Corpus(_Group, programs=(PRETRAIN,)):
         when=[_MANY_PROMPTS, Fact.TEXT],
     )
     fold_quotes: bool = per_task(
-        False,
-        "make curly quotes and en dashes plain; on for the 2021 models",
-        only=(*TRAINING, PREDICT),
-        when=[Fact.TEXT],
+        False, "make curly quotes and en dashes plain; on for the 2021 models", only=_READING_DATA, when=[Fact.TEXT]
     )
     split: str = common("1000,1,1", "proportions for training, validation and test", when=[_SPLITS])
     split_by: str = flag(
@@ -276,12 +272,8 @@ class Model(_Group):
     max_position_embeddings: int = common(
         512, "number of positions; may exceed a checkpoint's", POSITIVE, when=[Fact.ENOUGH_POSITIONS]
     )
-    position_init: str = flag(
-        "random",
-        "how to initialise added positions",
-        choices=("random", "copy"),
-        only=TRAINING,
-        when=[_FAMILY, Fact.ADDED_POSITIONS],
+    position_init: str = for_training(
+        "random", "how to initialise added positions", choices=("random", "copy"), when=[_FAMILY, Fact.ADDED_POSITIONS]
     )
     rope_scaling: str | None = for_llama(None, "Llama: how to reach the added positions", choices=("linear", "yarn"))
     num_key_value_heads: int | None = for_llama(
@@ -343,7 +335,7 @@ class Training(_Group, programs=TRAINING):
         512,
         "maximum tokens in a sample; a task takes all the model's positions",
         POSITIVE,
-        only=(*TRAINING, PREDICT),
+        only=_READING_DATA,
         when=[Fact.OPEN_LENGTHS],
     )
     global_batch_size: int | None = common(
@@ -363,11 +355,10 @@ class Training(_Group, programs=TRAINING):
     lr_decay_iters: int | None = for_steps(
         None, "length of the schedule, if not that of the run", POSITIVE, when=[_RATE_VARIES]
     )
-    planned_iters: int | None = flag(
+    planned_iters: int | None = for_pretraining(
         None,
         "the run length that --lr-decay-iters was chosen for; it shrinks with a shorter one",
         POSITIVE,
-        only=(PRETRAIN,),
         when=[_OWN_SCHEDULE],
     )
     weight_decay: float = for_steps(0.01, "decoupled weight decay, on matrices and embeddings", NOT_NEGATIVE)
@@ -413,21 +404,13 @@ class Evaluation(_Group, programs=(FINETUNE,)):
         (), "validation files, or the name of a task's split", only=TRAINING, when=[Fact.VALIDATION_SPLIT]
     )
     test_data: tuple[str, ...] = per_task((), "test files, or the name of a task's split", only=TRAINING, when=[_TESTS])
-    eval_batch_size: int | None = flag(
-        None,
-        "batch size of evaluation, if not --batch-size",
-        POSITIVE,
-        only=TRAINING,
-        when=[_EVAL_ITERS, Fact.EVALUATION],
+    eval_batch_size: int | None = for_training(
+        None, "batch size of evaluation, if not --batch-size", POSITIVE, when=[_EVAL_ITERS, Fact.EVALUATION]
     )
-    eval_interval: int = common(
-        1000,
-        "iterations between validations; 0 for none",
-        NOT_NEGATIVE,
-        only=(PRETRAIN,),
-        when=[_STEPS, Fact.VALIDATION],
+    eval_interval: int = for_pretraining(
+        1000, "iterations between validations; 0 for none", NOT_NEGATIVE, common=True, when=[_STEPS, Fact.VALIDATION]
     )
-    eval_iters: int = flag(100, "batches in a validation", NOT_NEGATIVE, only=(PRETRAIN,), when=[Fact.EVALUATION])
+    eval_iters: int = for_pretraining(100, "batches in a validation", NOT_NEGATIVE, when=[Fact.EVALUATION])
     eval_epoch: int = flag(1, "epochs between validations", POSITIVE, when=[_EPOCHS, _VALIDATES, Fact.METRIC])
     no_validation: bool = flag(False, "never validate, and evaluate the last weights", when=[_EPOCHS])
     validation_metric: str | None = flag(
@@ -476,8 +459,8 @@ class Checkpoints(_Group, programs=TRAINING):
         30.0, "minutes between rolling checkpoints; 0 for none", NOT_NEGATIVE, when=[_SAVE, _STEPS]
     )
     exit_interval: int | None = for_steps(None, "save and exit at each multiple of this many iterations", POSITIVE)
-    keep_last: int | None = common(
-        None, "keep only this many numbered checkpoints; 0 keeps all", NOT_NEGATIVE, when=[_SAVE, _EPOCHS]
+    keep_last: int | None = for_saving(
+        None, "keep only this many numbered checkpoints; 0 keeps all", NOT_NEGATIVE, common=True
     )
     async_save: bool = for_saving(False, "write checkpoints in the background")
     no_save_optim: bool = for_saving(False, "do not save the optimizer's state")
@@ -495,9 +478,7 @@ class Precision(_Group):
     fp32_modules: tuple[str, ...] = common((), "patterns of layer names to keep in fp32", when=[_HALF])
     fp32_layernorm: bool = flag(False, "keep the norms in fp32", when=[_HALF])
     fp32_embedding: bool = flag(False, "keep the embeddings in fp32", when=[_HALF])
-    fp32_allreduce: bool = flag(
-        False, "sum gradients over ranks in fp32", only=TRAINING, when=[_HALF, _STEPS, _REDUCES]
-    )
+    fp32_allreduce: bool = for_training(False, "sum gradients over ranks in fp32", when=[_HALF, _STEPS, _REDUCES])
     tf32: bool = flag(
         False, "on an Ampere GPU or a later one, round the operands of fp32 products to TF32", when=[Fact.AMPERE]
     )
@@ -523,19 +504,15 @@ class Precision(_Group):
     )
 
 
-class Speed(_Group):
+class Speed(_Group, programs=TRAINING):
     """speed and memory"""
 
-    checkpoint_activations: bool = for_steps(
-        False, "recompute activations to save memory", only=TRAINING, when=[_FAMILY]
+    checkpoint_activations: bool = for_steps(False, "recompute activations to save memory", when=[_FAMILY])
+    checkpoint_num_layers: int = flag(1, "layers in each recomputed segment", POSITIVE, when=[_RECOMPUTE, _STEPS])
+    compile: bool = flag(False, "fuse the operations of each layer and of the loss with torch.compile", when=[_FAMILY])
+    no_apex: bool = flag(
+        False, "use PyTorch's Adam and LayerNorm even where NVIDIA Apex is installed", only=_ALL, when=[Fact.GPU]
     )
-    checkpoint_num_layers: int = flag(
-        1, "layers in each recomputed segment", POSITIVE, only=TRAINING, when=[_RECOMPUTE, _STEPS]
-    )
-    compile: bool = flag(
-        False, "fuse the operations of each layer and of the loss with torch.compile", only=TRAINING, when=[_FAMILY]
-    )
-    no_apex: bool = flag(False, "use PyTorch's Adam and LayerNorm even where NVIDIA Apex is installed", when=[Fact.GPU])
 
 
 class Parallelism(_Group):
@@ -547,7 +524,7 @@ class Parallelism(_Group):
     )
     deepspeed: bool = flag(False, "use DeepSpeed", names=("--deepspeed", "--deepscale"))
     deepspeed_config: str | None = flag(None, "DeepSpeed's JSON file", names=_CONFIG_NAMES, when=[_DEEPSPEED])
-    cpu_optimizer: bool = flag(False, "keep masters and moments in host memory (ZeRO stages 1 to 3)", only=TRAINING)
+    cpu_optimizer: bool = for_training(False, "keep masters and moments in host memory (ZeRO stages 1 to 3)")
     distributed_backend: str = flag("nccl", "backend on GPUs; CPUs always use gloo", choices=("nccl", "gloo"))
     local_rank: int | None = flag(None, "set by the launcher", names=("--local_rank", "--local-rank"))
     timeout_minutes: float = flag(30, "how long a rank waits for the others before it fails", _TIMEOUT)
@@ -600,7 +577,7 @@ class Settings(
 
     @property
     def samples(self) -> bool:
-        """Whether decoding samples: with a flag of sampling, or if `select_topk` has been set to false."""
+        """Whether decoding samples. A sampling flag or `--select-topk=false` asks for that."""
         is_asked = self.top_k or self.top_p or "temperature" in self.explicit or self.is_set("select_topk")
         return bool(is_asked) and not self.select_topk
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from benchmarks import inference, llama, memory, reading, report, rte, steps, storage
+from benchmarks import inference, memory, reading, report, rte, steps, storage
 from benchmarks.harness import compare
 from benchmarks.ratios import CONFIDENCE
 from benchmarks.subjects import POSITIONS, Setup
@@ -18,7 +18,7 @@ from mastercopy.runtime.device import device_name, has_gpu, is_ampere_or_later
 _TRAINING = (rte.finetune, steps.pretrain, steps.precision, steps.ranks)
 _STORAGE = (storage.save, storage.checks, storage.sizes, storage.bucket, storage.average)
 _OTHERS = (steps.deterministic, memory.memory, inference.choices, inference.decode, *_STORAGE, reading.read)
-_BENCHMARKS = {each.__name__: each for each in (*_TRAINING, llama.llama, llama.frozen, *_OTHERS)}
+_BENCHMARKS = {each.__name__: each for each in (*_TRAINING, rte.llama, rte.frozen, *_OTHERS)}
 _NEED_SUPERGLUE = {"choices", "read", "llama", "frozen"}
 _ON_A_GPU: dict[str, Any] = {"precision": "bf16", "batch_size": 16, "seq_length": 1024, "steps": 20}
 

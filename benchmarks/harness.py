@@ -36,8 +36,6 @@ class Turn:
 
 @dataclass(frozen=True)
 class Contender:
-    """One implementation in a comparison."""
-
     name: str
     turns: Callable[[], Iterator[Turn]]  # sets up and warms up before it yields the first turn
     ranks: int = 1

@@ -15,7 +15,6 @@ _DATA = "--train-data english.txt --cache-dir cache --eval-iters 0 --batch-size 
 
 
 def _peak_of(checkout: Path, program: str, flags: list[str]) -> Turn:
-    """Run one of a checkout's programs, and return its time and its peak of allocated memory."""
     command = [sys.executable, str(Path(__file__).with_name("peak_heap.py")), "peak", str(checkout / program), *flags]
     seconds = timed(partial(subprocess.run, command, check=True))
     return Turn(seconds, memory=int(Path("peak").read_text()))
@@ -39,7 +38,6 @@ def _generating(setup: Setup, checkout: Path) -> Iterator[Turn]:
 
 
 def memory(setup: Setup) -> Iterator[Comparison]:
-    """Compare the peak memory of pretraining at ZeRO stages 0 to 2, if DeepSpeed is installed, and of generation."""
     stages = range(3) if find_spec("deepspeed") else ()
     jobs = {f"ZeRO-{stage}": partial(_training, setup, stage) for stage in stages}
     jobs["generate"] = partial(_generating, setup)

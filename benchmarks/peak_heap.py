@@ -16,24 +16,21 @@ class _Mallinfo(ctypes.Structure):
     _fields_ = [(name, ctypes.c_size_t) for name in _FIELDS]
 
 
-def main() -> None:
-    _, output, *sys.argv = sys.argv
-    sys.path[0] = str(Path(sys.argv[0]).parent)
-    mallinfo = ctypes.CDLL(None).mallinfo2
-    mallinfo.restype = _Mallinfo
-    ended = threading.Event()
-    samples = []
-
-    def sample() -> None:
-        while not ended.wait(0.005):
-            heap = mallinfo()
-            samples.append(heap.uordblks + heap.hblkhd)  # in use on the heap, and in mappings of their own
-
-    threading.Thread(target=sample, daemon=True).start()
-    runpy.run_path(sys.argv[0], run_name="__main__")
-    ended.set()
-    Path(output).write_text(str(max(samples)))
+_, output, *sys.argv = sys.argv
+sys.path[0] = str(Path(sys.argv[0]).parent)
+mallinfo = ctypes.CDLL(None).mallinfo2
+mallinfo.restype = _Mallinfo
+ended = threading.Event()
+samples = []
 
 
-if __name__ == "__main__":
-    main()
+def sample() -> None:
+    while not ended.wait(0.005):
+        heap = mallinfo()
+        samples.append(heap.uordblks + heap.hblkhd)  # in use on the heap, and in mappings of their own
+
+
+threading.Thread(target=sample, daemon=True).start()
+runpy.run_path(sys.argv[0], run_name="__main__")
+ended.set()
+Path(output).write_text(str(max(samples)))

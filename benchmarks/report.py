@@ -55,7 +55,6 @@ def table(comparison: Comparison, measured: Measured) -> str:
 
 
 def plot(results: Sequence[tuple[Comparison, Measured]], path: Path) -> None:
-    """Save a bar chart of each comparison to `path`, showing medians and ranges."""
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(9, 1.8 * len(results)), layout="constrained")

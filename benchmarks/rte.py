@@ -1,7 +1,10 @@
-"""The benchmark of finetuning on RTE, or without its files on rows of the same lengths."""
+"""Benchmarks on RTE: finetuning a GLM or a pretrained Llama, and saving a LoRA run."""
 
 import json
+import os
+import shutil
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -10,17 +13,21 @@ import torch
 
 from arguments import FINETUNE, Settings, parse
 from benchmarks import peers
-from benchmarks.harness import Comparison, Turn, timed
+from benchmarks.harness import Comparison, Contender, Turn, timed
 from benchmarks.steps import beside_peer, matrix_rate
 from benchmarks.subjects import ENGLISH, Setup, finetuning
+from mastercopy.checkpoint.frozen_files import SharedFiles
+from mastercopy.live.wrappers import unwrap
 from mastercopy.runs.record import Progress
 from model.spec import resolve_model_spec
 from tasks.choices.task import ChoiceTask
 from tasks.registry import find_task
 from tasks.task import TRAIN
 from training.resume import start_from_flags
+from utils import run_folder
 
 _BATCH, _TYPICAL_BATCHES = 16, 3
+_LLAMA_BATCH, _LORA_RANK = 8, 8
 _ROWS = 2490
 # The lengths of RTE's training examples in pattern 0 and GPT-2's tokens, at every 5% from the shortest to the longest.
 _LENGTHS = (23, 35, 39, 43, 46, 49, 51, 54, 56, 59, 62, 65, 68, 72, 79, 90, 109, 126, 140, 162, 256)
@@ -37,7 +44,7 @@ def _flags(setup: Setup) -> list[str]:
 
 
 def _write_imitation(setup: Setup) -> list[str]:
-    """Write a task whose examples have as many bytes as RTE's have tokens, and return its flags."""
+    """Write a stand-in for RTE, with as many bytes as RTE has tokens, and return its flags."""
     lengths = np.interp(np.linspace(0, 1, _ROWS), np.linspace(0, 1, len(_LENGTHS)), _LENGTHS).round().astype(int)
     letters = "".join(letter for letter in ENGLISH if letter.isascii() and letter.isalpha())
     rows = [{"text": letters[n : n + length - _ADDED_TOKENS], "label": "yn"[n % 2]} for n, length in enumerate(lengths)]
@@ -56,13 +63,13 @@ def _turns(step: Callable[[int], float], sizes: Sequence[int], batch_size: int, 
     if setup.steps == 1:
         batches.sort(key=sizes.__getitem__, reverse=True)
         batches = [batches[(2 * index + 1) * len(sizes) // (2 * _TYPICAL_BATCHES)] for index in range(_TYPICAL_BATCHES)]
-    flops = sum(map(step, batches))  # this warms up
+    flops = sum(map(step, batches))  # a warm-up, which also counts the FLOPs
     examples = batch_size * len(sizes) * sum(sizes[index] for index in batches) / sum(sizes)
     while True:
         yield Turn(timed(lambda: sum(map(step, batches))), examples, flops)
 
 
-def our_turns(setup: Setup, make_flags: Callable[[Setup], list[str]], more: str) -> Iterator[Turn]:
+def _our_turns(setup: Setup, make_flags: Callable[[Setup], list[str]], more: str) -> Iterator[Turn]:
     with finetuning([*make_flags(setup), *more.split()]) as (trainer, job):
         size = trainer.args.batch_size
         starts = range(0, job.task.load(TRAIN) - size + 1, size)
@@ -75,7 +82,7 @@ def our_turns(setup: Setup, make_flags: Callable[[Setup], list[str]], more: str)
         yield from _turns(step, sizes, size, setup)
 
 
-def their_turns(args: Settings, train: peers.Step, padding: int, setup: Setup) -> Iterator[Turn]:
+def _their_turns(args: Settings, train: peers.Step, padding: int, setup: Setup) -> Iterator[Turn]:
     """Time a peer on the tokens that we would train on, in batches that are grouped by length."""
     from transformers.trainer_pt_utils import get_length_grouped_indices
 
@@ -98,12 +105,62 @@ def their_turns(args: Settings, train: peers.Step, padding: int, setup: Setup) -
 
 def _theirs(setup: Setup, compiled: bool) -> Iterator[Turn]:
     train = peers.training_step(setup, "GPT2ForSequenceClassification", compiled)
-    yield from their_turns(parse(FINETUNE, _flags(setup)), train, peers.PADDING, setup)
+    yield from _their_turns(parse(FINETUNE, _flags(setup)), train, peers.PADDING, setup)
 
 
 def finetune(setup: Setup) -> Iterator[Comparison]:
-    ours = partial(our_turns, setup, _flags)
+    ours = partial(_our_turns, setup, _flags)
     contenders = beside_peer(setup, "Transformers, grouped by length", partial(_theirs, setup), ours)
     data = "RTE" if _has_files(setup) else "rows of RTE's lengths"
     title = f"Finetuning on {data}, batch {_BATCH}, {setup.precision}"
     yield Comparison(title, "examples", [*contenders, matrix_rate(setup)], 9)
+
+
+def _llama_flags(setup: Setup, rank: int, more: str = "") -> list[str]:
+    flags = f"--task RTE --batch-size {_LLAMA_BATCH} --seq-length 256 --epochs 100 --lr 1e-5 --lora-rank {rank} {more}"
+    precision = ["--bf16"] if setup.precision == "bf16" else []
+    return [*flags.split(), *precision, "--load-pretrained", setup.llama, "--data-dir", str(setup.superglue / "RTE")]
+
+
+def _their_llama(setup: Setup, rank: int, compiled: bool) -> Iterator[Turn]:
+    step, padding = peers.llama_step(setup, rank, compiled)
+    yield from _their_turns(parse(FINETUNE, _llama_flags(setup, rank)), step, padding, setup)
+
+
+def llama(setup: Setup) -> Iterator[Comparison]:
+    for rank, peer, how in ((0, "Transformers", "in full"), (_LORA_RANK, "PEFT", f"with LoRA of rank {_LORA_RANK}")):
+        ours = partial(_our_turns, setup, partial(_llama_flags, rank=rank))
+        contenders = beside_peer(setup, f"{peer}, grouped by length", partial(_their_llama, setup, rank), ours)
+        title = f"{Path(setup.llama).name} on RTE {how}, batch {_LLAMA_BATCH}, {setup.precision}"
+        yield Comparison(title, "examples", contenders, 11)
+
+
+def _saves(setup: Setup, layers: str, is_first: bool) -> Iterator[Turn]:
+    """Save after each step. For `is_first`, forget the earlier saves, so that each is a run's first."""
+    flags = _llama_flags(setup, _LORA_RANK, f"--cloze-eval --batch-size 1 --save saved --lora-modules {layers}")
+    with finetuning(flags) as (trainer, _):
+        trained = sum(each.numel() for each in unwrap(trainer.engine.model).parameters() if each.requires_grad)
+        trainer.step()
+        trainer.save()
+        while True:
+            trainer.step()
+            if is_first:
+                trainer.checkpointer = replace(trainer.checkpointer, _shared=SharedFiles())
+            os.sync()
+            seconds = timed(trainer.save)
+            folder = Path(str(run_folder(trainer.args).path), str(trainer.progress.iteration))
+            new = sum(status.st_blocks * 512 for status in map(Path.stat, folder.iterdir()) if status.st_nlink == 1)
+            if is_first:
+                shutil.rmtree(folder)
+            os.sync()
+            # A trained value takes 12 bytes: its master and Adam's two moments.
+            yield Turn(seconds, note=f"{new / 2**20:.1f} MiB of new disk, {new / (12 * trained):.3f} times the trained")
+
+
+def frozen(setup: Setup) -> Iterator[Comparison]:
+    for layers in ("all", "q_proj,v_proj"):
+        contenders = [
+            Contender("The first checkpoint", partial(_saves, setup, layers, True)),
+            Contender("A later one", partial(_saves, setup, layers, False)),
+        ]
+        yield Comparison(f"Saving {Path(setup.llama).name}, LoRA of rank {_LORA_RANK} on {layers}", None, contenders, 9)

@@ -9,7 +9,7 @@ from pydoc_data.topics import topics
 
 import torch
 
-from arguments import FINETUNE, PRETRAIN, parse
+from arguments import FINETUNE, PRETRAIN, Settings, parse
 from model.spec import resolve_model_spec
 from tasks.registry import find_task
 from training.build import build_trainer
@@ -67,8 +67,11 @@ class Setup:
         return [*self.flags, "--block-lm", "--cloze-eval", "--task", task, "--data-dir", str(self.superglue / task)]
 
 
-def _own_name() -> list[str]:
-    return ["--no-save", "--experiment-name", os.environ["MASTER_PORT"]]
+def _join_ranks(program: str, flags: list[str]) -> Settings:
+    no_save = [] if "--save" in flags else ["--no-save"]
+    args = parse(program, [*flags, *no_save, "--experiment-name", os.environ["MASTER_PORT"]])
+    init_distributed(args)
+    return args
 
 
 @contextmanager
@@ -76,8 +79,7 @@ def pretraining(setup: Setup, flags: str) -> Iterator[Trainer]:
     corpus = Path(f"english-{os.getpid()}.txt")
     corpus.write_text(ENGLISH, encoding="utf-8")
     data = f"--train-data {corpus} --cache-dir cache --train-iters 10000 --log-interval 10000 {flags}"
-    args = parse(PRETRAIN, [*setup.offline_flags, *data.split(), *_own_name()])
-    init_distributed(args)
+    args = _join_ranks(PRETRAIN, [*setup.offline_flags, *data.split()])
     spec = resolve_model_spec(args)
     with decide_start(args) as start, build_trainer(spec, Pretraining(args, spec), start) as trainer:
         yield trainer
@@ -85,8 +87,7 @@ def pretraining(setup: Setup, flags: str) -> Iterator[Trainer]:
 
 @contextmanager
 def finetuning(flags: list[str]) -> Iterator[tuple[Trainer, Finetuning]]:
-    args = parse(FINETUNE, [*flags, *_own_name()])
-    init_distributed(args)
+    args = _join_ranks(FINETUNE, flags)
     with decide_start(args) as start:
         spec = resolve_model_spec(args, start.sources)
         with redirect_stderr(None):  # hides the warning about random weights

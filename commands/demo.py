@@ -83,7 +83,6 @@ def _write_jsonl(path: Path, rows: Iterable[Mapping[str, str]]) -> None:
 
 
 def _run(command: str, flags: list[str], ranks: int) -> None:
-    """Print a command as a user would type it, and run it on `ranks` processes."""
     launcher = f"torchrun --nproc_per_node {ranks} -m " if ranks > 1 else ""
     flags = [*flags, "--distributed-backend", "gloo"]  # two ranks can then share a single GPU
     print(f"$ {launcher}mastercopy {command} {printable(shlex.join(flags))}\n", flush=True)

@@ -254,41 +254,33 @@ def _record_keep(cell: _Cell, keep: str, is_waiting: bool) -> None:
 
 def _prune_cells(finished: Sequence[_Cell], winner: Path, has_failures: bool) -> None:
     """Prune each finished cell once, so that a later command deletes nothing that this one has kept."""
-    due = {cell.name: keep for cell in finished if (keep := _recorded_keep(cell))}
-    has_weights = any(cell.folder == winner and _has_best(cell) for cell in finished)
-    if has_failures:
-        progress.info("Notice: this ranking lacks the cells that failed, so the winner is not known yet.")
-    elif not has_weights and any(map(_has_best, finished)):
-        progress.info("Notice: the best cell has no `best` checkpoint, so those of the others are kept.")
-    for cell in (cell for cell in finished if cell.name in due):
-        only_winner = due[cell.name] == "winner"
-        if due[cell.name] != "all":
-            _prune(cell, keep_best=not only_winner or cell.folder == winner or has_failures or not has_weights)
-        if not (only_winner and has_failures):
-            (cell.folder / _KEEP_FILE).unlink()
-
-
-def _has_best(cell: _Cell) -> bool:
-    from mastercopy.runs.locating import run_at
-    from mastercopy.runs.tags import BEST
-
-    return run_at(cell.checkpoints).describe(BEST) is not None
-
-
-def _prune(cell: _Cell, keep_best: bool) -> None:
     from mastercopy.runs.locating import run_at
     from mastercopy.runs.tags import BEST
     from mastercopy.runtime import ranks
 
-    run = run_at(cell.checkpoints)
-    if not _has_best(cell):
-        return
-    try:
-        with run.locked():
-            run.track(BEST)
-            run.prune(keep=0, spare=BEST)
-            if not keep_best:
-                run.forget()
-                run.remove(BEST)
-    except (MastercopyError, OSError) as error:
-        ranks.warn(f"the checkpoints of {cell.name} could not be pruned: {error}")
+    def has_best(cell: _Cell) -> bool:
+        return run_at(cell.checkpoints).describe(BEST) is not None
+
+    def prune(cell: _Cell, keep_best: bool) -> None:
+        run = run_at(cell.checkpoints)
+        try:
+            with run.locked():
+                run.track(BEST)
+                run.prune(keep=0, spare=BEST)
+                if not keep_best:
+                    run.forget()
+                    run.remove(BEST)
+        except (MastercopyError, OSError) as error:
+            ranks.warn(f"the checkpoints of {cell.name} could not be pruned: {error}")
+
+    has_weights = any(cell.folder == winner and has_best(cell) for cell in finished)
+    if has_failures:
+        progress.info("Notice: this ranking lacks the cells that failed, so the winner is not known yet.")
+    elif not has_weights and any(map(has_best, finished)):
+        progress.info("Notice: the best cell has no `best` checkpoint, so those of the others are kept.")
+    for cell in filter(_recorded_keep, finished):
+        keep = _recorded_keep(cell)
+        if keep != "all" and has_best(cell):
+            prune(cell, keep_best=keep != "winner" or cell.folder == winner or has_failures or not has_weights)
+        if not (keep == "winner" and has_failures):
+            (cell.folder / _KEEP_FILE).unlink()

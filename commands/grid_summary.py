@@ -175,7 +175,6 @@ def _check_same_data(runs: Sequence[Run]) -> None:
 
 
 def _without_untrained(groups: dict[str, list[Run]]) -> dict[str, list[Run]]:
-    """Drop the runs that learnt nothing, with a notice for each. Raise if none is left."""
     untrained = [run for runs in groups.values() for run in runs if run.learnt_nothing()]
     kept = {setting: [run for run in runs if run not in untrained] for setting, runs in groups.items()}
     if not any(kept.values()):
@@ -202,7 +201,6 @@ def _best_of(runs: Sequence[Run], metric: str) -> Run:
 
 
 def _sort_key(value: Any) -> tuple[float, str]:
-    """Return a key that sorts numbers by value, and anything else as text."""
     try:
         return float(value), ""
     except (TypeError, ValueError):

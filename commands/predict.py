@@ -109,7 +109,6 @@ def predict_settings(given: dict[str, Any]) -> Settings:
 
 
 def open_predictor(checkpoint: str, args: Settings) -> tuple[Source, Task, Predictor]:
-    """Open a checkpoint, and rebuild the task that it records."""
     source = open_source(checkpoint, prefer_best=True, needs_optimizer=False)
     task = recorded_task(source, args)
     predictor = predictor_for(task)

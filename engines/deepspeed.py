@@ -6,7 +6,7 @@ unscale and clip just before Adam runs. So both are the same at every stage, and
 
 import copy
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -65,7 +65,7 @@ class DeepSpeedEngine(Engine):
             adam.state.clear()  # stage 0 has taken a dummy step
             adam.register_step_pre_hook(self._unscale_and_clip)
             if replicas.get_group() is not None:
-                adam.register_step_pre_hook(_ReplicaSharing(self.model))
+                adam.register_step_pre_hook(_replica_sharing_hook(self.model))
 
     @contextmanager
     def microbatch(self, is_last: bool) -> Iterator[None]:
@@ -141,27 +141,24 @@ class DeepSpeedEngine(Engine):
             raise MastercopyError(f"DeepSpeed refuses {self.args.deepspeed_config}: {problem}") from error
 
 
-class _ReplicaSharing:
-    """A hook before Adam's step, which gives the ranks of a model the same gradients for its replicas.
+def _replica_sharing_hook(model: Any) -> Callable[..., None]:
+    """Return a hook for Adam's step that gives a model's ranks the same gradients for its replicas.
 
     Those ranks partition their masters alike, so each holds the same pieces of the same replicas.
-    DeepSpeed's gradient norm counts only the first rank's, which are the ones that all then apply.
+    DeepSpeed's gradient norm counts only the first rank's gradients, so all ranks apply those.
     """
+    parameters = list(model.parameters())
+    replicas.leave_to_optimizer(parameters)
+    store = deepspeed_store(model, None, parameters)
+    assert store is not None
+    by_master: dict[Tensor, list[Tensor]] = {}  # from stage 1 on, a master holds many parameters
+    for parameter in filter(replicas.is_replica, parameters):
+        if (master := store.optimizer_param(parameter)) is not None:
+            by_master.setdefault(master, []).append(parameter)
 
-    def __init__(self, model: Any) -> None:
-        parameters = list(model.parameters())
-        replicas.leave_to_optimizer(parameters)
-        store = deepspeed_store(model, None, parameters)
-        assert store is not None
-        self._store = store
-        self._by_master: dict[Tensor, list[Tensor]] = {}  # from stage 1 on, a master is a vector of many parameters
-        for parameter in filter(replicas.is_replica, parameters):
-            if (master := self._store.optimizer_param(parameter)) is not None:
-                self._by_master.setdefault(master, []).append(parameter)
-
-    def __call__(self, adam: torch.optim.Optimizer, *_: Any) -> None:
+    def share(adam: torch.optim.Optimizer, *_: Any) -> None:
         masters = [master for group in adam.param_groups for master in group["params"] if master.grad is not None]
-        pieces = [
-            self._store.piece(each, master.grad) for master in masters for each in self._by_master.get(master, [])
-        ]
+        pieces = [store.piece(each, master.grad) for master in masters for each in by_master.get(master, [])]
         replicas.share([piece.values for piece in pieces])
+
+    return share

@@ -49,9 +49,8 @@ class Engine(ABC):
 
     def __init__(self, args: Settings) -> None:
         if args.bf16 and not supports_bf16():
-            raise MastercopyError(
-                f"--bf16 needs an Ampere GPU or a later one, and this is a {device_name()}. Use --fp16."
-            )
+            problem = f"--bf16 needs an Ampere GPU or a later one, and this is a {device_name()}"
+            raise MastercopyError(f"{problem}. Use --fp16.")
         self.args = args
         self.scaler = loss_scaler(args)
         self.compute_dtype = torch.float16 if args.fp16 else torch.bfloat16 if args.bf16 else torch.float32

@@ -47,7 +47,6 @@ def token_microbatch(samples: Sequence[Sample], label_smoothing: float = 0.0) ->
 
 
 def global_batch_size(args: Settings) -> int:
-    """Return the number of samples in a step, over all ranks."""
     per_rank = args.batch_size * args.gradient_accumulation_steps
     return args.global_batch_size or per_rank * mpu.get_data_parallel_world_size()
 

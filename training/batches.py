@@ -12,8 +12,6 @@ from training.job import Job
 
 
 class StepBatch(NamedTuple):
-    """What one rank trains on in one step."""
-
     samples: int  # the step's samples on all ranks together
     microbatches: list[Microbatch]  # in pinned memory
     counts: Counts
@@ -38,7 +36,7 @@ class Batches:
         return self._kept[position]
 
     def build_next(self, progress: Progress, samples: int) -> None:
-        """Build the batch after the present one, which has that many samples, unless the job ends first."""
+        """Build the next step's batch, if there is one. `samples` is the size of the present step."""
         later = replace(progress, iteration=progress.iteration + 1, samples=progress.samples + samples)
         if not self._job.is_finished(later):
             with suppress(MastercopyError):  # bad data fails its own step, after this one is applied and saved

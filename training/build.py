@@ -63,23 +63,14 @@ def build_trainer(spec: ModelSpec, job: Job, start: RunStart) -> Iterator[Traine
                 ranks.log(f"Notice: nothing is left to train. {limits}.")
             checkpointer.carry_over_best(run_at(start.checkpoint_folder.parent))
             log.best_results()
+        gc.freeze()  # collecting among the libraries and the data would stall a step by 0.1 s
         try:
-            with _collecting_only_new_objects():
-                yield Trainer(args, spec, job, Batches(job, spec), engine, schedule, progress, checkpointer, log)
+            yield Trainer(args, spec, job, Batches(job, spec), engine, schedule, progress, checkpointer, log)
         except BaseException:
             with suppress(Exception):  # a checkpoint on its way is worth having, whatever failed
                 checkpointer.wait()
             raise
         finally:
+            gc.unfreeze()
             checkpointer.discard_unsaved_best()
         checkpointer.wait()
-
-
-@contextmanager
-def _collecting_only_new_objects() -> Iterator[None]:
-    """Keep Python's collector from walking the libraries and the data, which stalls a step or a save by 0.1 s."""
-    gc.freeze()
-    try:
-        yield
-    finally:
-        gc.unfreeze()

@@ -38,7 +38,7 @@ class Checkpointer:
     record: RunRecord  # what all the run's checkpoints have in common
     run: RunId | None  # None if the run saves nothing
     folder: RunStore | None  # None with --no-save
-    saved_iteration: int | None = None  # the last one that has a numbered checkpoint
+    saved_iteration: int | None = None  # the last iteration that has a numbered checkpoint
     _saved_at: float = field(default_factory=time.monotonic)
     _pending: Future[None] | None = None
     _shared: SharedFiles = field(default_factory=_no_shared_files_yet)
@@ -51,9 +51,9 @@ class Checkpointer:
         return LiveState(self.state.model, self.state.optimizer)
 
     def save(self, tag: str, rolling: bool = False) -> None:
-        """Save under `tag`, once any earlier save has ended. With `--async-save` it returns before this one has.
+        """Save under `tag`, once any earlier save has ended. `--async-save` writes in the background.
 
-        Uploads go on meanwhile: it waits for one only if their backlog is full.
+        Earlier uploads go on meanwhile, and hold up this save only if their backlog is full.
         """
         assert self.folder is not None
         self._wait_for_writing()
@@ -113,7 +113,6 @@ class Checkpointer:
             write_and_publish(CheckpointWriter(draft, self._live(), {}, with_optimizer=False, shared=self._shared))
 
     def load_best(self) -> None:
-        """Put the best weights back into the model, if the run has any."""
         best = self.progress.best
         if best and best["iteration"] != self.progress.iteration:
             source = open_native(self._best_folder, needs_optimizer=False)
@@ -126,7 +125,7 @@ class Checkpointer:
             atomic_folder.remove(self._unsaved_best)
 
     def carry_over_best(self, earlier: RunStore) -> None:
-        """Copy a continued run's best checkpoint from its `earlier` folder, if it is not here. Forget a lost one."""
+        """Copy a continued run's best checkpoint from its `earlier` folder. Forget it if it is lost."""
         best = self.progress.best
         if not best or ranks.run_on_rank_0(lambda: self._holds_best(best["iteration"])):
             return

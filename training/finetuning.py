@@ -45,7 +45,7 @@ class Finetuning(Job):
             self.task = make_task(args, spec)
             self._metric = args.validation_metric or next(iter(self.task.metric_names), "")
             self._check_flags()
-            self._check_sources(sources)
+            self._check_sources(sources, record)
             self._validates = self._epochs >= args.eval_epoch and not args.no_validation and bool(self._metric)
             self._final_split = self._choose_final_split()
             self._size = self._load_splits().get(TRAIN, 0)
@@ -71,20 +71,17 @@ class Finetuning(Job):
             hint = did_you_mean(self._metric, names)
             raise MastercopyError(f"--validation-metric {self._metric} is not one of {', '.join(names)}.{hint}")
 
-    def _check_sources(self, sources: Sequence[Source]) -> None:
+    def _check_sources(self, sources: Sequence[Source], record: RunRecord) -> None:
         task = self.task
         if not self._epochs and sources:
             check_trained_for(sources[-1], task)
             return
         if not self._epochs and task.num_classes:
             raise MastercopyError("there is no trained classifier head to evaluate. Add --cloze-eval, or train one.")
-        for record in map(RunRecord.of, sources[-1:]):
-            keeps_prompt = task.prompt and task.prompt == PromptConfig.recorded(record.model or {})
-            if keeps_prompt and (record.data or {}).get("--task", task.identity()) != task.identity():
-                trained_with = f"--task {record.flags.get('task')} --pattern-id {record.flags.get('pattern_id')}"
-                ranks.warn(
-                    f"the checkpoint's prompt was trained with {trained_with}, and this task or pattern differs."
-                )
+        keeps_prompt = task.prompt and task.prompt == PromptConfig.recorded(record.model or {})
+        if keeps_prompt and (record.data or {}).get("--task", task.identity()) != task.identity():
+            trained_with = f"--task {record.flags.get('task')} --pattern-id {record.flags.get('pattern_id')}"
+            ranks.warn(f"the checkpoint's prompt was trained with {trained_with}, and this task or pattern differs.")
         if not sources:
             ranks.warn("the model starts from random weights. Give --load-pretrained to start from trained ones.")
 
@@ -181,7 +178,7 @@ class Finetuning(Job):
 
     def new_best(self, metrics: dict[str, float], progress: Progress, has_skipped: bool) -> Best | None:
         if best := progress.best:
-            # Weights that overflows kept untrained give way to the first that are trained, whatever their score.
+            # A best whose steps all overflowed gives way to trained weights, whatever their score.
             was_untrained = best.get("updates") == 0 and best["skipped"] and progress.updates > 0
             new, old = (merit(self._metric, each[self._metric]) for each in (metrics, best["metrics"]))
             if not (was_untrained or new > old):

@@ -79,7 +79,6 @@ def missing_compiler() -> str | None:
 
 
 def usable_cores() -> set[int]:
-    """Return the ids of the CPU cores that this process may run on."""
     return os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set(range(os.cpu_count() or 1))
 
 

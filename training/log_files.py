@@ -87,7 +87,6 @@ class LogFiles:
         return target
 
     def start_events(self, first_iteration: int) -> None:
-        """Open a TensorBoard event file, if tensorboardX is installed."""
         try:
             # SummaryWriter writes from a thread, and hangs the caller if that dies of a full disk.
             from tensorboardX.event_file_writer import EventsWriter
@@ -107,7 +106,6 @@ class LogFiles:
         self._events.flush()
 
     def write_scalars(self, iteration: int, scalars: Mapping[str, float]) -> None:
-        """Write the finite scalars to TensorBoard."""
         finite = {name: value for name, value in scalars.items() if math.isfinite(value)}
         values = [{"tag": f"Train/{name}", "simple_value": value} for name, value in finite.items()]
         self._write_event(iteration, summary={"value": values})

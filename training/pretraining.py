@@ -57,21 +57,17 @@ class Pretraining(Job):
         self._train = self._sampler(train, args.seed)
         self.valid = self._held_out(valid)
         self.test = self._held_out(test)
-        self._report_unused_flags(valid, test)
-
-    def changed_data(self, record: RunRecord) -> list[str]:
-        if self._args.resume_if_same:  # under that flag, other blend weights make another run
-            return super().changed_data(record)
-        return [] if self._has_same_corpora else [TRAINING_DATA]
-
-    def _report_unused_flags(self, valid: Blend | None, test: Blend | None) -> None:
-        args = self._args
         if not (valid and args.eval_iters):
             report_lack(args, Fact.VALIDATION)
         if not (test or (valid and args.eval_interval)):
             report_lack(args, Fact.EVALUATION)
         if not (valid or test):
             report_lack(args, Fact.HELD_OUT_TEXT)
+
+    def changed_data(self, record: RunRecord) -> list[str]:
+        if self._args.resume_if_same:  # here, other blend weights make another run
+            return super().changed_data(record)
+        return [] if self._has_same_corpora else [TRAINING_DATA]
 
     def _passes(self, samples: int) -> dict[str, float]:
         """Return the passes over each corpus of a blend after that many samples. A single corpus has no entry."""

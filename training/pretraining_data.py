@@ -87,7 +87,7 @@ def read_splits(args: Settings, spec: ModelSpec, is_new: bool = True) -> list[Bl
         for (flag, words), stems in zip(lists, STEMS.values(), strict=True)
     ]
     with ranks.all_or_fail():  # one rank of each node checks the cache, before any other maps it
-        if is_new and ranks.rank() == 0:  # a stored run goes on as it began
+        if is_new and ranks.rank() == 0:  # a continued run keeps the files that it began with
             for word in lists[0][1]:
                 refuse_held_out(Path(word))
         is_first = os.environ.get("LOCAL_RANK", "0") == "0"

@@ -16,7 +16,7 @@ _MATRICES = 4  # a fingerprint covers this many of the smallest matrices
 
 
 class AnotherRun(MastercopyError):
-    """Under `--resume-if-same`, the folder's run is not the one that the command asks for. It names what differs."""
+    """`--resume-if-same` found another run in the folder. The message names what differs."""
 
 
 def continue_if_same(run: Callable[[Settings], Result], args: Settings) -> Result:
@@ -35,14 +35,10 @@ def continue_if_same(run: Callable[[Settings], Result], args: Settings) -> Resul
 
 def weights_fingerprint(sources: Sequence[Source]) -> str:
     """Hash the sources' vectors and smallest matrices. They are quick to read, and any training changes some."""
-
-    def on_rank_0() -> str:
-        digest = xxhash.xxh3_128()
-        for source in sources:
-            by_size = sorted(source.tensors, key=lambda name: (source.tensors[name].nbytes, name))
-            matrices = [name for name in by_size if len(source.tensors[name].shape) > 1]
-            for name in sorted(source.tensors.keys() - matrices[_MATRICES:]):
-                digest.update(source.read(name).double().numpy().tobytes())
-        return digest.hexdigest()
-
-    return ranks.run_on_rank_0(on_rank_0)
+    digest = xxhash.xxh3_128()
+    for source in sources:
+        by_size = sorted(source.tensors, key=lambda name: (source.tensors[name].nbytes, name))
+        matrices = [name for name in by_size if len(source.tensors[name].shape) > 1]
+        for name in sorted(source.tensors.keys() - matrices[_MATRICES:]):
+            digest.update(source.read(name).double().numpy().tobytes())
+    return digest.hexdigest()

@@ -36,11 +36,9 @@ from training.run_log import summary_folder
 
 
 class Mode(Enum):
-    """The three ways in which a run can start."""
-
-    NEW = auto()  # at iteration 0, with the weights of its sources, or with random ones
-    LOAD = auto()  # where the checkpoint of --load stood
-    RESUME = auto()  # where its own latest checkpoint stood, under --resume
+    NEW = auto()  # starts at iteration 0, with its sources' weights or with random ones
+    LOAD = auto()  # continues the checkpoint of --load
+    RESUME = auto()  # continues the run's own latest checkpoint, under --resume
 
 
 @dataclass(frozen=True)
@@ -76,7 +74,7 @@ class RunStart:
         """Return a fingerprint of the weights with which the run began, unless they were random."""
         if self.checkpoint or not self.sources:
             return self.record.started_from
-        return weights_fingerprint(self.sources)
+        return ranks.run_on_rank_0(partial(weights_fingerprint, self.sources))
 
     def check_and_read_progress(self, flags: dict[str, Any], job: Job) -> Progress:
         """Return the checkpoint's iteration and data position, or zeros for a new run.
@@ -105,10 +103,7 @@ class RunStart:
         return record.progress
 
     def load(self, state: utils.RunState, label_tokens: Sequence[int] = ()) -> None:
-        """Set the weights, and for a continued run the rest of `state` too. Then close the sources.
-
-        `label_tokens` are for `--prompt-init`.
-        """
+        """Set the weights, and for a continued run the rest of `state` too. Then close the sources."""
         args = self.args
         config = unwrap(state.model).config
         if not self.sources:
@@ -150,7 +145,7 @@ class RunStart:
                 done = done if by_samples is None else by_samples
             elif by_samples is None or args.lr_decay_iters != old_decay_iters:
                 steps_left = args.lr_decay_iters - progress.iteration
-            else:  # the run's length is in samples, so the schedule's stays so too
+            else:  # the run is measured in samples, so the schedule keeps its length in samples
                 steps_left = (old_length - record.schedule["num_iters"]) * (before / now)
             if done < 1 and steps_left > 0:
                 schedule.resume_at(done, warmup, steps_left)
@@ -170,9 +165,7 @@ class RunStart:
         archive_old = partial(run_history.archive_old_checkpoints, folder, self.checkpoint_folder, archive)
         run, is_here = ranks.run_on_rank_0(archive_old)
         if is_resumed and self.checkpoint_folder:
-            run_history.check_best(
-                folder, self.checkpoint_folder, partial(utils.open_source, base=self.args.load_pretrained)
-            )
+            run_history.check_best(folder, self.checkpoint_folder, self.args.load_pretrained)
         return RunId(*run), is_here
 
 
@@ -188,8 +181,7 @@ def decide_start(args: Settings) -> Iterator[RunStart]:
     with folder.locked(resuming=args.resume) if folder else nullcontext():
         if "save" in args.explicit and not (args.no_save or args.resume or args.overwrite or args.load):
             _refuse_used_folder(args, folder)
-        open_own = partial(utils.open_source, base=args.load_pretrained)
-        latest = run_history.latest_checkpoint(folder, open_own) if folder and args.resume else None
+        latest = run_history.latest_checkpoint(folder, args.load_pretrained) if folder and args.resume else None
         start = RunStart(args, Mode.RESUME, loaded=latest) if latest else start_from_flags(args)
         try:
             asked = asked_of(args)
@@ -203,7 +195,6 @@ def decide_start(args: Settings) -> Iterator[RunStart]:
 
 
 def _completed(start: RunStart, folder: RunStore | None) -> Settings:
-    """Return the command with what it inherits."""
     args = start.args
     origin = f"{folder.path} holds no run to resume." if folder and args.resume and not args.resume_if_same else ""
     if start.checkpoint:
@@ -240,7 +231,7 @@ def _check_same_run(args: Settings, latest: Source) -> None:
 
 
 def _starting_fingerprint(args: Settings) -> str | None:
-    """Return the fingerprint of the weights that the flags name. A resumed run does without, if they do not open."""
+    """Return the fingerprint of the weights that the flags name, or None if they do not open."""
     with suppress(MastercopyError), ExitStack() as opened:
         start = start_from_flags(args)
         for source in start.sources:

@@ -1,7 +1,6 @@
 """Choosing the checkpoint that `--resume` continues, and moving aside the others in the run's folder."""
 
 import secrets
-from collections.abc import Callable
 
 from mastercopy.checkpoint.source import Source
 from mastercopy.errors import CheckpointError, DamagedCheckpoint, MastercopyError
@@ -9,18 +8,19 @@ from mastercopy.runs.store import TRACKER, RunStore
 from mastercopy.runs.tags import BEST, TAG_NAME, RunId, Tag
 from mastercopy.runtime import ranks
 from mastercopy.storage.location import Location
+from utils import open_source
 
 _AFRESH = "To start afresh, replace --resume by --overwrite."
 
 
-def latest_checkpoint(folder: RunStore, open_source: Callable[[str], Source]) -> Source | None:
+def latest_checkpoint(folder: RunStore, base: str | None) -> Source | None:
     """Open the run's latest whole checkpoint, or return None if it has saved none. Every rank must call this."""
     is_own_by_name = ranks.run_on_rank_0(lambda: _candidates(folder))
     damage: list[DamagedCheckpoint] = []
     for name, is_own in reversed(is_own_by_name.items()):
         try:
-            source = open_source(str(folder.folder(name)))
-        except DamagedCheckpoint as error:  # after any other error the checkpoint may be whole, so none is skipped
+            source = open_source(str(folder.folder(name)), base=base)
+        except DamagedCheckpoint as error:  # any other error may come from a whole checkpoint
             ranks.warn(f"resuming skips the checkpoint {folder.folder(name)}: {error}")
             damage.append(error)
             continue
@@ -121,18 +121,17 @@ def archive_old_checkpoints(folder: RunStore, continued: Location | None, stem: 
 
 
 def move_aside(folder: RunStore, names: list[str], stem: str) -> None:
-    """Move the checkpoints `names`, if any, to a new `<stem>-N` subfolder, and print a notice."""
     if names:
         ranks.log(f"Notice: moved the earlier checkpoint(s) {', '.join(names)} to {folder.set_aside(names, stem)}.")
 
 
-def check_best(folder: RunStore, continued: Location, open_source: Callable[[str], Source]) -> None:
+def check_best(folder: RunStore, continued: Location, base: str | None) -> None:
     """Move `best` aside if it is damaged, so that the run makes a new one. Every rank must call this."""
     best = folder.folder(BEST)
     if not ranks.run_on_rank_0(lambda: folder.describe(BEST) is not None and best.resolve() != continued.resolve()):
         return
     try:
-        open_source(str(best)).discard()
+        open_source(str(best), base=base).discard()
     except DamagedCheckpoint as error:
         ranks.warn(f"the best checkpoint is lost, and the next validation will make a new one: {error}")
         ranks.run_on_rank_0(lambda: move_aside(folder, [BEST], "damaged"))

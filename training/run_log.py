@@ -22,14 +22,12 @@ from mastercopy.runtime import ranks
 from mastercopy.runtime.device import peak_memory
 from mastercopy.storage.disk import replace_text
 from training.log_files import CONFIG, METRICS, RESULTS, VALIDATIONS, LogFiles
-from training.wandb_log import WandbLog
 
 _THROUGH_SCRIPT = "MASTERCOPY_SCRIPT_AT_TERMINAL"  # the output is a pipe, which a script copies to a terminal
-_FIRST_ESTIMATE = 6  # steps after which the time left is first given; the first step warms up, and does not count
+_FIRST_ESTIMATE = 6  # an extra line of the log after this many steps gives the time left
 
 
 def summary_folder(args: Settings) -> Path:
-    """Return the folder of the run's logs and results."""
     return Path(args.summary_dir, "runs", args.experiment_name)
 
 
@@ -42,6 +40,42 @@ class Work(NamedTuple):
 
     def plus(self, other: "Work") -> "Work":
         return Work(*map(sum, zip(self, other, strict=True)))
+
+
+class WandbLog:
+    """One run in Weights & Biases. It has the checkpoints' run id, so a resume continues it."""
+
+    def __init__(self, name: str, folder: Path) -> None:
+        try:
+            import wandb
+        except ImportError as error:
+            raise MastercopyError("--report-to wandb needs the wandb package. Install the 'wandb' extra.") from error
+        self._wandb: Any = wandb
+        self._name = name
+        self._folder = folder
+        self._run: Any = None
+
+    def begin(self, run: RunId | None, flags: Mapping[str, Any]) -> None:
+        usual = {"project": "mastercopy", "name": self._name, "dir": str(self._folder)}
+        chosen = {key: value for key, value in usual.items() if f"WANDB_{key.upper()}" not in os.environ}
+        identity = os.environ.get("WANDB_RUN_ID") or (run.name if run else None)
+        try:
+            # W&B's copy of the console would take the terminal from the progress bar.
+            settings = self._wandb.Settings(console="off")
+            self._run = self._wandb.init(id=identity, resume="allow", config=dict(flags), settings=settings, **chosen)
+        except (self._wandb.Error, ValueError) as error:
+            problem = f"--report-to wandb could not start a run ({' '.join(str(error).split()).rstrip('.')})"
+            raise MastercopyError(f"{problem}. Run `wandb login`, or set WANDB_MODE=offline.") from error
+        # W&B drops a step that is not later than all before it, as those after a crash are.
+        self._run.define_metric("*", step_metric="iteration")
+
+    def log(self, iteration: int, scalars: Mapping[str, float]) -> None:
+        self._run.log({**scalars, "iteration": iteration})
+
+    def close(self) -> None:
+        """End the run, as failed if an exception is on its way."""
+        if self._run:
+            self._run.finish(exit_code=int(sys.exception() is not None))
 
 
 class RunLog:
@@ -111,7 +145,6 @@ class RunLog:
 
     @contextmanager
     def progress_bar(self) -> Iterator[None]:
-        """Show a progress bar inside the block, if the output is a terminal."""
         if ranks.rank() or not (sys.stdout.isatty() or _THROUGH_SCRIPT in os.environ):
             yield
             return
@@ -121,9 +154,8 @@ class RunLog:
         console = Console(force_terminal=True, soft_wrap=True)
         description = rich.TextColumn("{task.description}")
         columns = rich.BarColumn(), rich.MofNCompleteColumn(), description, rich.TimeRemainingColumn()
-        with rich.Progress(
-            *columns, console=console, transient=_THROUGH_SCRIPT in os.environ, speed_estimate_period=600
-        ) as self._bar:
+        is_transient = _THROUGH_SCRIPT in os.environ
+        with rich.Progress(*columns, console=console, transient=is_transient, speed_estimate_period=600) as self._bar:
             self._bar.add_task("", total=self._total, completed=self._progress.iteration)
             yield
         self._bar = None
@@ -203,7 +235,6 @@ class RunLog:
             self._wandb.log(self._progress.iteration, {f"{prefix}_{name}": value for name, value in metrics.items()})
 
     def best_results(self) -> None:
-        """Write the metrics of the best validation so far, if there has been one."""
         if best := self._progress.best:
             self.write(RESULTS, json.dumps({**best["metrics"], "type": "validation", "epoch": best["epoch"]}) + "\n")
 

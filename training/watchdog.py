@@ -15,8 +15,8 @@ from training.signals import exit_now, join_in_stopping, received
 
 _RUNNING, _FINISHED, _FAILED = 0, -1, 1  # a failed rank reports its exit status
 _HEARTBEAT_SECONDS = 0.25
-_GRACE_HEARTBEATS = 8  # for the other ranks to notice the failure themselves, and tidy up
-_TIMEOUT_SECONDS = 8.0  # for a rank so stuck that even its watchdog is silent
+_GRACE_HEARTBEATS = 8  # the other ranks get this long to notice a failure and tidy up
+_TIMEOUT_SECONDS = 8.0  # a failed rank exits after this long, even if another's watchdog is stuck
 LOST_RANK = "another rank has ended with no message: it crashed or was killed, perhaps for lack of memory."
 
 
@@ -64,7 +64,6 @@ class Watchdog:
             self._thread.join()
 
     def _join(self) -> None:
-        """Wait, in the main thread, for the watchdog thread to end, and free its process group."""
         self._main_thread_waits = True
         self._wake_up.set()
         self._thread.join()

@@ -22,27 +22,20 @@ def main(argv: Sequence[str]) -> None:
     parser.add_argument("--save", metavar="DIR", help="check this folder's file system, and save there")
     parser.add_argument("--local-rank", "--local_rank", type=int, default=0, help="set by the launcher")
     options = parser.parse_args(argv)
-    if options.save == "":
-        _fail("--save is empty. Give a folder on a mounted file system.", options.json)
     try:
+        if options.save == "":
+            raise MastercopyError("--save is empty. Give a folder on a mounted file system.")
         refuse_url(options.save, "--save")
+        count = 1 if "RANK" in os.environ else _ranks_to_start()
+        if count > 1:
+            _run_in_children(argv, count)
     except MastercopyError as error:
-        _fail(str(error), options.json)
-
-    count = 1 if "RANK" in os.environ else _ranks_to_start()
-    if count > 1:
-        _run_in_children(argv, count, options.json)
-        return
+        if options.json and os.environ.get("RANK", "0") == "0":
+            print(json.dumps({"passed": False, "error": str(error)}))
+        raise
     from commands.selftest.rank import run_checks
 
     run_checks(options.save and Path(options.save), options.local_rank, options.json)
-
-
-def _fail(problem: str, as_json: bool) -> NoReturn:
-    """Raise an error. With --json, rank 0 first prints it as the result."""
-    if as_json and os.environ.get("RANK", "0") == "0":
-        print(json.dumps({"passed": False, "error": problem}))
-    raise MastercopyError(problem)
 
 
 def _ranks_to_start() -> int:
@@ -52,7 +45,7 @@ def _ranks_to_start() -> int:
     return min(gpu_count() or 2, max(2, len(usable_cores())))
 
 
-def _run_in_children(argv: Sequence[str], count: int, as_json: bool) -> None:
+def _run_in_children(argv: Sequence[str], count: int) -> NoReturn:
     """Run the selftest in `count` child processes, and exit with their status."""
     environment = {"OMP_NUM_THREADS": "1", "LOCAL_WORLD_SIZE": str(count)}
     job = Ranks(["selftest", *argv], count, environment)
@@ -60,5 +53,5 @@ def _run_in_children(argv: Sequence[str], count: int, as_json: bool) -> None:
         signal.signal(number, lambda *_: job.send_signal(signal.SIGTERM))
     status = job.wait()
     if status not in (0, 1, 128 + signal.SIGINT, -signal.SIGINT, -signal.SIGTERM):  # no rank reported the crash
-        _fail(f"a rank of the selftest crashed with status {status}.", as_json)
+        raise MastercopyError(f"a rank of the selftest crashed with status {status}.")
     sys.exit(status if status >= 0 else 128 - status)

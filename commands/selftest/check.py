@@ -11,16 +11,12 @@ import torch
 
 import mastercopy
 from commands.reporting import table
-from mastercopy.errors import printable
+from mastercopy.errors import MastercopyError, printable
 from mastercopy.runtime import ranks
 from mastercopy.runtime.device import device_name, supports_bf16
 
 PASSED, FAILED, SKIPPED = "passed", "failed", "skipped"
 PRECISIONS = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
-
-
-class CheckFailed(Exception):
-    """A check found a wrong result."""
 
 
 class Finding(NamedTuple):
@@ -39,11 +35,10 @@ class Check(NamedTuple):
 
 def require(condition: object, complaint: str) -> None:
     if not condition:
-        raise CheckFailed(complaint)
+        raise MastercopyError(complaint)
 
 
 def skip_reason(precision: str) -> str | None:
-    """Return the reason to skip the checks in this precision, or None if the device supports it."""
     return "this GPU has no bf16" if precision == "bf16" and not supports_bf16() else None
 
 

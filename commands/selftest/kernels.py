@@ -179,11 +179,9 @@ def _rms_norm(dtype: torch.dtype) -> float:
 
 def _rotation(dtype: torch.dtype) -> float:
     angles = 10 * torch.randn(200, 1, 32)
-
-    def kernel(heads: Tensor) -> Tensor:
-        return dispatch.rotate(heads, angles.cos().to(heads.device), angles.sin().to(heads.device))
-
-    plain = partial(reference.rotate, cos=angles.cos(), sin=angles.sin())
+    cos, sin = angles.cos(), angles.sin()
+    kernel = partial(dispatch.rotate, cos=cos.to(current_device()), sin=sin.to(current_device()))
+    plain = partial(reference.rotate, cos=cos, sin=sin)
     return _compare(kernel, plain, [torch.randn(200, _HEADS, 64)], dtype)
 
 
@@ -221,10 +219,7 @@ def _require_share(kept: Tensor, wanted: float) -> None:
 def _cross_entropy(dtype: torch.dtype) -> float:
     targets = torch.randint(_VOCABULARY, (24,))
     options = LossOptions(_VOCABULARY, smoothing=0.1)
-
-    def kernel(logits: Tensor) -> Tensor:
-        return dispatch.cross_entropy(logits, targets.to(logits.device), options)
-
+    kernel = partial(dispatch.cross_entropy, targets=targets.to(current_device()), options=options)
     plain = partial(reference.cross_entropy, targets=targets, options=options)
     return _compare(kernel, plain, [3 * torch.randn(len(targets), _VOCABULARY)], dtype)
 

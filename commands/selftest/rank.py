@@ -20,7 +20,7 @@ import torch.distributed as dist
 
 from arguments import Settings
 from commands.selftest import kernels, storage, training
-from commands.selftest.check import FAILED, PASSED, SKIPPED, Check, CheckFailed, Finding, Row, format_report
+from commands.selftest.check import FAILED, PASSED, SKIPPED, Check, Finding, Row, format_report
 from mastercopy import MastercopyError
 from mastercopy.runtime import ranks
 from training import signals
@@ -85,7 +85,7 @@ def _checks(workspace: storage.Workspace) -> Iterator[Check]:
 
 
 def _describe(error: Exception) -> str:
-    if isinstance(error, CheckFailed | MastercopyError):
+    if isinstance(error, MastercopyError):
         return str(error)
     place = traceback.extract_tb(error.__traceback__)[-1]
     return f"{type(error).__name__}: {error} ({'/'.join(Path(place.filename).parts[-3:])}:{place.lineno})"

@@ -33,13 +33,13 @@ class Workspace:
         parent = save.absolute() if save else Path(ranks.run_on_rank_0(tempfile.gettempdir))
         self.path = parent / f"mastercopy-selftest-{ranks.run_on_rank_0(partial(secrets.token_hex, 4))}"
         self._new_parents = [folder for folder in self.path.parents if not os.path.exists(folder)]
-        self.is_shared = False  # every rank is known to see it and write to it
+        self.is_shared = False  # whether every rank is known to see the folder and write to it
 
     def remove(self, on_this_rank: bool = False) -> None:
         """Delete the folder and the parents created for it. Only rank 0 does so, unless `on_this_rank` is set."""
         if on_this_rank or ranks.rank() == 0:
             shutil.rmtree(self.path, ignore_errors=True)
-            with suppress(OSError):  # someone else has put something there since
+            with suppress(OSError):  # a parent may have gained other files since
                 for folder in self._new_parents:
                     folder.rmdir()
 
@@ -82,16 +82,13 @@ def _check_sharing(workspace: Workspace) -> Finding:
 
 def _check_locking(folder: Path) -> Finding:
     """The last rank plays the second job, since with several nodes it is on another one."""
-    locked_out = False
+    got_in = False
     with RunFolder(folder).locked():
         if ranks.rank() == ranks.world_size() - 1:
-            try:
-                with FolderLock(folder / ".lock"):
-                    pass
-            except CheckpointError:
-                locked_out = True
-        locked_out = any(ranks.gather(locked_out))
-    require(locked_out, "its locks do not hold, so two jobs could share a folder. Mount it with flock")
+            with suppress(CheckpointError), FolderLock(folder / ".lock"):
+                got_in = True
+        got_in = any(ranks.gather(got_in))
+    require(not got_in, "its locks do not hold, so two jobs could share a folder. Mount it with flock")
     return Finding()
 
 
