@@ -18,10 +18,9 @@ from model.spec import ModelSpec, resolve_model_spec
 from tasks.evaluation import map_batches
 from tasks.generation.decoder import Decoder, Request, strategy_of
 from tasks.generation.prompts import completed, request_for
-from train_utils import build_engine
 from training.process import init_distributed, run_as_program
 from training.resume import start_from_flags
-from utils import RunState, print_rank_0
+from utils import print_rank_0
 
 Prompts = list[tuple[str, Request | None]]  # a blank line has no request
 
@@ -37,8 +36,7 @@ def main(argv: Sequence[str] | None = None) -> None:
             report_unused_flags(GENERATE, args.explicit, spec.flag_values(args))
             with ranks.all_or_fail():
                 given = _given_prompts(args, spec)
-            model = build_engine(args, spec, trains=False).model
-            start.load(RunState(model, None, None, None))
+            model = start.model_for_inference(spec)
             decoder = Decoder(model, spec.framing, args, strategy_of(args))
         size = args.batch_size * mpu.get_data_parallel_world_size()
         batches = [given[first : first + size] for first in range(0, len(given), size)]

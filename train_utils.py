@@ -12,7 +12,7 @@ from arguments import Fact, Settings, as_settings, report_lack, report_no_effect
 from engines.ddp import DDPEngine, with_masters
 from engines.engine import Engine, StepResult, retry_overflows
 from engines.microbatch import Counts, Microbatch
-from engines.optimizers import ParamGroups, parameter_groups
+from engines.optimizers import ParamGroups, build_optimizer, parameter_groups
 from engines.registry import choose_engine
 from engines.schedule import AnnealingLR
 from engines.script_step import ScriptStep
@@ -182,11 +182,11 @@ get_optimizer_param_groups = parameter_groups
 
 def get_optimizer(param_groups: ParamGroups, args: Args) -> FP16_Optimizer:
     """Build AdamW over fp32 masters, with the loss scaling that the flags ask for."""
-    return with_masters(choose_engine(as_settings(args)), param_groups)
+    engine = choose_engine(as_settings(args))
+    return with_masters(engine, build_optimizer(param_groups, engine.args, engine.suits_apex))
 
 
 def get_learning_rate_scheduler(optimizer: Any, args: Args) -> AnnealingLR:
-    """Build the learning-rate schedule of a run of `args.train_iters` iterations."""
     args = as_settings(args)
     return build_schedule(optimizer, args, args.train_iters)
 

@@ -55,15 +55,12 @@ def inherit(args: Settings, recorded: Mapping[str, Any], names: Collection[str] 
 
 
 def with_fitted_schedule(args: Settings, recorded: Mapping[str, Any]) -> Settings:
-    """Shrink a schedule chosen for a longer run, unless the checkpoint has that very schedule.
-
-    Otherwise the shorter run might never leave its warm-up.
-    """
+    """Shrink a schedule chosen for a longer run, or this run might never leave its warm-up."""
     planned, length = args.planned_iters, args.lr_decay_iters
     if not (planned and length):
         return args
     is_as_stored = (recorded.get("train_iters"), recorded.get("lr_decay_iters")) == (args.train_iters, length)
-    if 0 < args.train_iters < planned and not is_as_stored:
+    if 0 < args.train_iters < planned and not is_as_stored:  # a continued schedule stays
         length = math.ceil(length * args.train_iters / planned)
     return replace(args, lr_decay_iters=length, planned_iters=None)
 

@@ -7,6 +7,7 @@ from enum import Enum
 from functools import partial
 from typing import Any, ClassVar, NamedTuple, dataclass_transform
 
+from data_utils.vocabularies import BERT, BPE, BYTE, CHINESE, HUGGING_FACE
 from mastercopy.runtime import ranks
 
 
@@ -84,13 +85,7 @@ _TIMEOUT = Range("from 0.01 to 100000", lambda minutes: 0.01 <= minutes <= 100_0
 _ABOVE_ONE = Range("above 1", lambda value: 1 < value < math.inf)
 _EXPONENT = Range("from -10 to 10", lambda value: abs(value) <= 10)
 _TEMPERATURE = Range("0.001 or more", lambda value: 1e-3 <= value < math.inf)
-_TOKENIZERS = (
-    "BertWordPieceTokenizer",
-    "GPT2BPETokenizer",
-    "ChineseSPTokenizer",
-    "ByteTokenizer",
-    "HuggingFaceTokenizer",
-)
+_TOKENIZERS = (BERT, BPE, CHINESE, BYTE, HUGGING_FACE)
 _DECAY_STYLES = ("constant", "linear", "cosine", "exponential", "wsd")
 _LOSSES = ("cross_entropy", "hinge", "generative", "mix")
 SAMPLING_FLAGS = ("temperature", "top_k", "top_p")
@@ -121,10 +116,10 @@ _PROMPT = Rule(lambda run: run.continuous_prompt, "without --continuous-prompt")
 _LORA = Rule(lambda run: run.lora_rank, "without --lora-rank")
 _NO_LORA = Rule(lambda run: not run.lora_rank, "with LoRA, which freezes the model already")
 _FROZEN = Rule(lambda run: run.freeze_transformer, "without --freeze-transformer")
-_CHINESE = Rule(lambda run: run.tokenizer_type == "ChineseSPTokenizer", "with {run.tokenizer_type}")
+_CHINESE = Rule(lambda run: run.tokenizer_type == CHINESE, "with {run.tokenizer_type}")
 _MOVABLE_IDS = Rule(lambda run: _CHINESE.holds(run) or run.task_mask, "with {run.tokenizer_type} and no --task-mask")
 _NAMED_VOCABULARY = Rule(
-    lambda run: run.pretrained_bert or run.tokenizer_type not in ("ChineseSPTokenizer", "ByteTokenizer"),
+    lambda run: run.pretrained_bert or run.tokenizer_type not in (CHINESE, BYTE),
     "with {run.tokenizer_type}",
 )
 
@@ -286,7 +281,7 @@ class Model(_Group):
     attention_bias: bool = for_llama(False, "Llama: add biases to attention's projections")
     mlp_bias: bool = for_llama(False, "Llama: add biases to the MLP's projections")
     pretrained_bert: bool = flag(False, "finetune the BERT or RoBERTa of --tokenizer-model-type", only=(FINETUNE,))
-    tokenizer_type: str = common(_TOKENIZERS[0], "GPT-2's for a new left-to-right model", choices=_TOKENIZERS)
+    tokenizer_type: str = common(BERT, "GPT-2's for a new left-to-right model", choices=_TOKENIZERS)
     tokenizer_model_type: str | None = flag(
         None, "the vocabulary: a folder, or a model's name such as roberta", when=[_NAMED_VOCABULARY]
     )

@@ -3,15 +3,17 @@
 import argparse
 import re
 import tempfile
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
+from statistics import median
 from typing import Any
 
 import torch
 
-from benchmarks import inference, memory, reading, report, rte, steps, storage
-from benchmarks.harness import compare
-from benchmarks.ratios import CONFIDENCE
+from benchmarks import inference, memory, reading, rte, steps, storage
+from benchmarks.harness import Comparison, Turn, compare
+from benchmarks.ratios import CONFIDENCE, Ratio
 from benchmarks.subjects import POSITIONS, Setup
 from mastercopy.runtime.device import device_name, has_gpu, is_ampere_or_later
 
@@ -21,6 +23,66 @@ _OTHERS = (steps.deterministic, memory.memory, inference.choices, inference.deco
 _BENCHMARKS = {each.__name__: each for each in (*_TRAINING, rte.llama, rte.frozen, *_OTHERS)}
 _NEED_SUPERGLUE = {"choices", "read", "llama", "frozen"}
 _ON_A_GPU: dict[str, Any] = {"precision": "bf16", "batch_size": 16, "seq_length": 1024, "steps": 20}
+
+Measured = Mapping[str, Sequence[Turn]]
+
+
+def _format_number(value: float) -> str:
+    return f"{value:,.0f}" if value >= 100 else f"{value:#.3g}"
+
+
+def _values(comparison: Comparison, turns: Sequence[Turn]) -> list[float]:
+    """Return each turn's rate, or its seconds if the comparison has no unit."""
+    return [turn.amount / turn.seconds if comparison.unit else turn.seconds for turn in turns]
+
+
+def _flop_rates(turns: Sequence[Turn]) -> list[float]:
+    return [(turn.flops or 0) / turn.seconds for turn in turns]
+
+
+def _baseline(comparison: Comparison, measured: Measured) -> str:
+    """Return the name of the contender that the ratios are to."""
+    names = [each.name for each in comparison.contenders if each.is_baseline] or [comparison.contenders[0].name]
+    return max(names, key=lambda name: median(turn.amount / turn.seconds for turn in measured[name]))
+
+
+def _table(comparison: Comparison, measured: Measured) -> str:
+    first = next(iter(measured.values()))
+    baseline = _baseline(comparison, measured)
+    unit = f"{comparison.unit}/s" if comparison.unit else "seconds"
+    lines = [f"| {comparison.title} | {unit} | Range | Ratio | MiB | |", "|---|--:|--:|--:|--:|---|"]
+    for name, turns in measured.items():
+        if name == steps.LIMIT:
+            continue
+        values = _values(comparison, turns)
+        notes = [turns[-1].note]
+        if steps.LIMIT in measured and turns[0].flops:
+            limit = _flop_rates(measured[steps.LIMIT])
+            notes.append(f"{Ratio.of(_flop_rates(turns), limit).median:.0%} of {median(limit) / 1e9:,.0f} GFLOP/s")
+        if turns[0].result and turns is not first:
+            difference = max(abs(one - other) for one, other in zip(turns[0].result, first[0].result, strict=True))
+            notes.append(f"scores within {difference:.0e}")
+        spread = f"{_format_number(min(values))} to {_format_number(max(values))}" if len(values) > 1 else ""
+        ratio = "1" if name == baseline else str(Ratio.of(values, _values(comparison, measured[baseline])))
+        memory = f"{max(turn.memory or 0 for turn in turns) >> 20:,}"
+        cells = [name, _format_number(median(values)), spread, ratio, memory, "; ".join(filter(None, notes))]
+        lines.append(f"| {' | '.join(cells)} |")
+    return "\n".join(lines)
+
+
+def _plot(results: Sequence[tuple[Comparison, Measured]], path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(9, 1.8 * len(results)), layout="constrained")
+    for axes, (comparison, measured) in zip(figure.subplots(len(results), squeeze=False).flat, results, strict=True):
+        for name in reversed([name for name in measured if name != steps.LIMIT]):
+            values = _values(comparison, measured[name])
+            middle = median(values)
+            colour = "#1f6fb2" if name.startswith("mastercopy") else "#b0b0b0"
+            axes.barh(name, middle, xerr=[[middle - min(values)], [max(values) - middle]], color=colour)
+        axes.set_title(f"{comparison.title} ({comparison.unit + '/s' if comparison.unit else 'seconds'})", loc="left")
+        axes.spines[["top", "right"]].set_visible(False)
+    figure.savefig(path, dpi=100)
 
 
 def main() -> None:
@@ -72,10 +134,10 @@ def main() -> None:
         for comparison in benchmark(setup):
             with tempfile.TemporaryDirectory() as folder:
                 measured = compare(replace(comparison, turns=options.turns or comparison.turns), Path(folder))
-            print(f"\n{report.table(comparison, measured)}", flush=True)
+            print(f"\n{_table(comparison, measured)}", flush=True)
             if options.plot and benchmark in _TRAINING:
                 plotted.append((comparison, measured))
-                report.plot(plotted, options.plot)
+                _plot(plotted, options.plot)
 
 
 if __name__ == "__main__":

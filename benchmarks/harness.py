@@ -24,8 +24,6 @@ from training.hardware import refuse_unusable_gpu
 
 @dataclass(frozen=True)
 class Turn:
-    """One measurement of a contender."""
-
     seconds: float
     amount: float = 1  # the work done, in the comparison's unit
     flops: float | None = None

@@ -15,10 +15,8 @@ from tasks.evaluation import evaluating
 from tasks.generation.decoder import Decoder, Request
 from tasks.generation.search import Strategy
 from tasks.task import DEV
-from train_utils import build_engine
 from training.process import init_distributed
 from training.resume import start_from_flags
-from utils import RunState
 
 _MODEL, _NEW_TOKENS = "openai-community/gpt2", 32
 _PROMPTS = [" ".join(["The river rose in the night, and nobody in the village slept."] * (1 + n % 3)) for n in range(8)]
@@ -31,8 +29,7 @@ def _ours(count: int, beams: int) -> Iterator[Turn]:
     init_distributed(args)
     start = start_from_flags(args)
     spec = resolve_model_spec(args, start.sources)
-    model = build_engine(args, spec, trains=False).model
-    start.load(RunState(model, None, None, None))
+    model = start.model_for_inference(spec)
     requests = [Request(n, spec.framing.user_prompt(text, ""), _NEW_TOKENS) for n, text in enumerate(_PROMPTS[:count])]
     write = partial(Decoder(model, spec.framing, args, Strategy(beams, min_length=_NEW_TOKENS)).generate, requests)
     with evaluating(model):

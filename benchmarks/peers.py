@@ -53,9 +53,8 @@ def llama_step(setup: Setup, lora_rank: int, compiled: bool) -> tuple[Step, int]
     padding = model.config.pad_token_id = model.config.vocab_size - 1
     blocks = model.model.layers
     if lora_rank:
-        settings = peft.LoraConfig(
-            r=lora_rank, lora_alpha=2 * lora_rank, target_modules="all-linear", task_type="SEQ_CLS"
-        )
+        size = {"r": lora_rank, "lora_alpha": 2 * lora_rank}
+        settings = peft.LoraConfig(**size, target_modules="all-linear", task_type="SEQ_CLS")
         model = peft.get_peft_model(model, settings)
     model.to(current_device()).train()
     for block in blocks if compiled else ():  # one compiled block serves them all

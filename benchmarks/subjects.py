@@ -25,8 +25,6 @@ VOCABULARY, POSITIONS = 50304, 1024
 
 @dataclass(frozen=True)
 class Setup:
-    """The benchmarked model, how it is trained, and where its data is."""
-
     superglue: Path
     layers: int = 12
     width: int = 768

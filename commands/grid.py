@@ -278,8 +278,9 @@ def _prune_cells(finished: Sequence[_Cell], winner: Path, has_failures: bool) ->
         progress.info("Notice: this ranking lacks the cells that failed, so the winner is not known yet.")
     elif not has_weights and any(map(has_best, finished)):
         progress.info("Notice: the best cell has no `best` checkpoint, so those of the others are kept.")
-    for cell in filter(_recorded_keep, finished):
-        keep = _recorded_keep(cell)
+    for cell in finished:
+        if not (keep := _recorded_keep(cell)):
+            continue
         if keep != "all" and has_best(cell):
             prune(cell, keep_best=keep != "winner" or cell.folder == winner or has_failures or not has_weights)
         if not (keep == "winner" and has_failures):

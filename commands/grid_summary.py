@@ -94,10 +94,7 @@ def changed_inputs(folder: Path) -> list[str]:
 
 
 def summarise(paths: Sequence[Path], metric: str | None) -> Path:
-    """Print a table of the runs, and write grid.csv and grid.png.
-
-    Return the folder of the best run of the setting with the best mean.
-    """
+    """Print a table, write grid.csv and grid.png, and return the best setting's best run."""
     runs = read_runs(paths)
     metrics = _common_metrics(runs)
     metric = metric or runs[0].settings.get("validation_metric") or next(iter(metrics), "")
@@ -145,7 +142,11 @@ def _group_by_setting(runs: Sequence[Run]) -> tuple[list[str], dict[str, list[Ru
         setting = " ".join(f"{axis}={run.settings.get(axis)}" for axis in axes)
         groups.setdefault(setting, []).append(run)
     for group in groups.values():
-        _check_same_data([run for run in group if run.provenance])
+        for one, other in pairwise(run for run in group if run.provenance):
+            first, second = (run.provenance.get("data", {}) for run in (one, other))
+            if differing := [name for name in first if first[name] != second.get(name)]:
+                problem = f"{one.folder} and {other.folder} differ in {', '.join(differing)}"
+                raise MastercopyError(f"{problem}, and cannot be averaged. Summarise one task at a time.")
     return axes, groups
 
 
@@ -164,14 +165,6 @@ def _varied_flags(runs: Sequence[Run]) -> list[str]:
     known = [run for run in runs if run.settings["global_batch_size"]]
     with_batch = [*axes, "global_batch_size"]
     return with_batch if count_distinct(known, with_batch) > count_distinct(known, axes) else axes
-
-
-def _check_same_data(runs: Sequence[Run]) -> None:
-    for one, other in pairwise(runs):
-        first, second = (run.provenance.get("data", {}) for run in (one, other))
-        if differing := [name for name in first if first[name] != second.get(name)]:
-            problem = f"{one.folder} and {other.folder} differ in {', '.join(differing)}"
-            raise MastercopyError(f"{problem}, and cannot be averaged. Summarise one task at a time.")
 
 
 def _without_untrained(groups: dict[str, list[Run]]) -> dict[str, list[Run]]:

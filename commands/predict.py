@@ -29,12 +29,11 @@ from tasks.evaluation import compare_with_majority
 from tasks.prediction import INPUT_CUT, PREDICTION, PREDICTION_CUT, Item, Predictor, predictor_for
 from tasks.recorded import recorded_task
 from tasks.task import Task
-from train_utils import build_engine
 from training.output import discard
 from training.process import init_distributed, run_as_program
 from training.resume import RunStart
 from training.run_log import format_metrics
-from utils import RunState, open_source
+from utils import open_source
 
 _BATCH_SIZE = 16
 BATCHES_AT_ONCE = 8  # each rank runs this many batches between two writes
@@ -43,14 +42,6 @@ _SECONDS_BETWEEN_LINES = 60
 
 
 def main(argv: Sequence[str]) -> None:
-    standard_output = sys.stdout
-    with run_as_program():
-        given = _read_command_line(argv)
-        with redirect_stdout(sys.stderr):  # standard output holds only the rows
-            _predict(given, standard_output)
-
-
-def _read_command_line(argv: Sequence[str]) -> dict[str, Any]:
     parser = flag_parser(PREDICT, "--help-all" in argv)
     parser.usage = "%(prog)s CHECKPOINT INPUT [--output FILE] [flags]"
     parser.description = f"{__doc__} The checkpoint records its task, so the other flags are seldom needed."
@@ -58,7 +49,11 @@ def _read_command_line(argv: Sequence[str]) -> dict[str, Any]:
     add("checkpoint", metavar="CHECKPOINT", help=RUN_OR_TAG_HELP)
     add("input", metavar="INPUT", help="rows in CSV, TSV, Excel, JSON, Parquet or Arrow, or a text on each line")
     add("-o", "--output", metavar="FILE", help="a .csv, .tsv, .jsonl or .parquet file, if not standard output")
-    return read_flags(PREDICT, parser, argv)
+    standard_output = sys.stdout
+    with run_as_program():
+        given = read_flags(PREDICT, parser, argv)
+        with redirect_stdout(sys.stderr):  # standard output holds only the rows
+            _predict(given, standard_output)
 
 
 def _predict(given: dict[str, Any], standard_output: Any) -> None:
@@ -88,7 +83,8 @@ def _predict(given: dict[str, Any], standard_output: Any) -> None:
     has_bar = sys.stderr.isatty() and bool(output or not standard_output.isatty())
     with _opened(output, standard_output) as file, _progress(total, has_bar) as advance:
         writer.begin(file, predictor.columns())
-        for items in _without_notices(_chunks(path, args.data_encoding, predictor, at_once)):
+        chunks = _chunks(path, args.data_encoding, predictor, at_once)
+        while items := _next_quietly(chunks):
             writer.write([row for row, _ in items], predictor.predict(model, items))
             advance(len(items))
         writer.end()
@@ -117,9 +113,7 @@ def open_predictor(checkpoint: str, args: Settings) -> tuple[Source, Task, Predi
 
 
 def load_model(source: Source, task: Task) -> nn.Module:
-    model = build_engine(task.args, task.model_spec, trains=False).model
-    RunStart(task.args, pretrained=source).load(RunState(model, None, None, None))
-    return model
+    return RunStart(task.args, pretrained=source).model_for_inference(task.model_spec)
 
 
 def _check_output(output: Path, path: Path) -> None:
@@ -168,14 +162,9 @@ def _survey(path: Path, encoding: str, predictor: Predictor, writer: RowWriter) 
     return total
 
 
-def _without_notices(chunks: Iterator[list[Item]]) -> Iterator[list[Item]]:
-    """Read the chunks without logging, since `_survey` has already given the file's notices."""
-    while True:
-        with quiet():
-            chunk = next(chunks, None)
-        if chunk is None:
-            return
-        yield chunk
+def _next_quietly(chunks: Iterator[list[Item]]) -> list[Item]:
+    with quiet():  # `_survey` has already logged the file's notices
+        return next(chunks, [])
 
 
 @contextmanager

@@ -43,31 +43,29 @@ def open_verified(kind: str, where: str) -> "Source":
     return source
 
 
-def _open_ours(folder: Path, checked: set[object]) -> "Source":
-    """Open a native checkpoint. A file that several tags link to is hashed only once."""
-    from mastercopy.checkpoint.reading import FileList, NativeCheckpoint
-
-    listed = FileList(folder)
-    for name, entry in sorted(listed.files.items()):
-        if (key := (Stamp.of(folder / name), str(entry))) not in checked:
-            manifest.check_file(folder / name, entry, name in listed.shared)
-            checked.add(key)
-    return NativeCheckpoint(folder, listed)
-
-
 def _verify(path: str, checked: set[object]) -> dict[str, Any]:
+    """Check one checkpoint. A linked file that is among those `checked` is not hashed again."""
+    from mastercopy.checkpoint.reading import FileList, NativeCheckpoint
     from mastercopy.formats.sources.opening import OURS, downloaded_unless_ours, identify
     from mastercopy.tools.examine import refuse_placeholders
 
     kind, where = identify(downloaded_unless_ours(path))
-    is_local_tag = kind == OURS and not url_scheme(where)
-    source = _open_ours(Path(where), checked) if is_local_tag else open_verified(kind, where)
+    if kind == OURS and not url_scheme(where):
+        folder = Path(where)
+        listed = FileList(folder)
+        for name, entry in sorted(listed.files.items()):
+            if (key := (Stamp.of(folder / name), str(entry))) not in checked:
+                manifest.check_file(folder / name, entry, name in listed.shared)
+                checked.add(key)
+        source: Source = NativeCheckpoint(folder, listed)
+    else:
+        source = open_verified(kind, where)
     refuse_placeholders(source)
     if not source.is_checksummed:
         for name in source.tensors:
             source.read(name)
-            for key in source.moments.get(name, []):
-                source.read_moment(name, key)
+            for moment in source.moments.get(name, []):
+                source.read_moment(name, moment)
     source.discard()
     return {"path": source.location, "kind": source.kind, "whole": True, "checksummed": source.is_checksummed}
 

@@ -27,12 +27,12 @@ class DDPEngine(Engine):
     def set_up(self, module: nn.Module, param_groups: ParamGroups | None) -> None:
         self.model = module
         if param_groups is not None:
-            self.adopt(self.data_parallel(module), with_masters(self, param_groups))
+            self.adopt(self.data_parallel(module), build_optimizer(param_groups, self.args, self.suits_apex))
 
     def adopt(self, model: nn.Module, optimizer: Any) -> None:
-        """Take a model and an optimizer that are already built, as a script's are."""
+        """Take a model and an optimizer that are already built."""
         self.model = model
-        self.optimizer = optimizer if isinstance(optimizer, FP16_Optimizer) else _scaled_by(self, optimizer)
+        self.optimizer = optimizer if isinstance(optimizer, FP16_Optimizer) else with_masters(self, optimizer)
         self.scaler = self.optimizer.loss_scaler
         self._ddp = next((layer for layer in layers(model) if isinstance(layer, DistributedDataParallel)), None)
 
@@ -82,12 +82,8 @@ class DDPEngine(Engine):
         return norm
 
 
-def with_masters(engine: Engine, param_groups: ParamGroups) -> FP16_Optimizer:
-    """Build the run's optimizer inside a wrapper that holds the fp32 masters and the engine's loss scaler."""
-    return _scaled_by(engine, build_optimizer(param_groups, engine.args, engine.suits_apex))
-
-
-def _scaled_by(engine: Engine, inner: torch.optim.Optimizer) -> FP16_Optimizer:
+def with_masters(engine: Engine, inner: torch.optim.Optimizer) -> FP16_Optimizer:
+    """Wrap an optimizer, to give it fp32 masters and the engine's loss scaler."""
     optimizer = FP16_Optimizer(inner, dynamic_loss_scale=engine.args.fp16)
     optimizer.loss_scaler = engine.scaler
     return optimizer

@@ -3,6 +3,7 @@
 import time
 from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 
 from arguments import Settings
@@ -23,9 +24,7 @@ from mastercopy.storage.location import Location
 from training.run_log import format_metrics, summary_folder
 from utils import RunState, save_run
 
-
-def _no_shared_files_yet() -> SharedFiles:
-    return SharedFiles(never=[random_state.FILE_NAME])
+_new_shared_files = partial(SharedFiles, never=[random_state.FILE_NAME])
 
 
 @dataclass
@@ -41,7 +40,7 @@ class Checkpointer:
     saved_iteration: int | None = None  # the last iteration that has a numbered checkpoint
     _saved_at: float = field(default_factory=time.monotonic)
     _pending: Future[None] | None = None
-    _shared: SharedFiles = field(default_factory=_no_shared_files_yet)
+    _shared: SharedFiles = field(default_factory=_new_shared_files)
 
     def share_files_of(self, checkpoint: NativeCheckpoint) -> None:
         """Let later saves link the frozen tensors of the checkpoint that the run has just continued."""
@@ -157,5 +156,5 @@ class Checkpointer:
         source = open_native(folder.folder(BEST if BEST in names else names[-1]))
         record = source.record | {"run": self.run and self.run._asdict(), "tag": BEST, "rolling": False}
         draft = self.folder.new_draft(BEST) if self.folder else atomic_folder.FolderDraft(self._unsaved_best)
-        write_and_publish(CheckpointWriter(draft, source, record, source.attachments(), shared=_no_shared_files_yet()))
+        write_and_publish(CheckpointWriter(draft, source, record, source.attachments(), shared=_new_shared_files()))
         source.discard()

@@ -8,9 +8,11 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from torch import nn
+
 import utils
 from arguments import FINETUNE, GENERATE, TRAINING, Settings, flag_name
-from arguments.inheriting import completed, with_fitted_schedule
+from arguments.inheriting import OBJECTIVE_FLAGS, completed, inherit, recorded_flags, with_fitted_schedule
 from arguments.parser import starting_run
 from engines.microbatch import global_batch_size
 from engines.schedule import AnnealingLR
@@ -24,14 +26,14 @@ from mastercopy.runs.tags import RunId
 from mastercopy.runtime import ranks
 from mastercopy.storage.location import Location, as_location
 from model.initial_weights import load_initial_weights, start_prompt_from_words
-from tasks.recorded import was_finetuned
-from train_utils import UNUSED_OPTIMIZER, draw_weights
-from training import run_history
-from training.continuing import asked_of, continued_settings, differences, report_changes, settings_from_weights
+from model.spec import ModelSpec
+from tasks.recorded import was_finetuned, with_recorded_task
+from train_utils import UNUSED_OPTIMIZER, build_engine, draw_weights
+from training import rerunning, run_history
 from training.job import Job
 from training.log_files import FINAL_RESULTS
 from training.pretraining_data import recorded_corpus
-from training.rerunning import AnotherRun, weights_fingerprint
+from training.rerunning import AnotherRun
 from training.run_log import summary_folder
 
 
@@ -74,7 +76,7 @@ class RunStart:
         """Return a fingerprint of the weights with which the run began, unless they were random."""
         if self.checkpoint or not self.sources:
             return self.record.started_from
-        return ranks.run_on_rank_0(partial(weights_fingerprint, self.sources))
+        return ranks.run_on_rank_0(partial(rerunning.weights_fingerprint, self.sources))
 
     def check_and_read_progress(self, flags: dict[str, Any], job: Job) -> Progress:
         """Return the checkpoint's iteration and data position, or zeros for a new run.
@@ -97,7 +99,7 @@ class RunStart:
                 raise MastercopyError(f"{problem} Restore that, or start a new run under another --experiment-name.")
             ranks.warn(problem)
         is_over = self.mode is Mode.RESUME and job.trains and job.is_finished(record.progress)
-        report_changes(self.checkpoint, flags, args, is_over)
+        rerunning.report_changes(self.checkpoint, flags, args, is_over)
         if self.mode is Mode.RESUME and args.load and not args.resume_if_same:
             ranks.log(f"Notice: --load {args.load} is unused: --resume continues this run's latest checkpoint.")
         return record.progress
@@ -120,6 +122,11 @@ class RunStart:
             source.close()
         if args.continuous_prompt and args.prompt_init and config.prompt and self.mode is Mode.NEW:
             start_prompt_from_words(LiveState(state.model, state.optimizer), label_tokens, args)
+
+    def model_for_inference(self, spec: ModelSpec) -> nn.Module:
+        model = build_engine(self.args, spec, trains=False).model
+        self.load(utils.RunState(model, None, None, None))
+        return model
 
     def adapt_schedule(self, schedule: AnnealingLR, job: Job, progress: Progress) -> None:
         """Shorten the warm-up with the schedule. Under another global batch, spread the rest over the steps left."""
@@ -184,7 +191,7 @@ def decide_start(args: Settings) -> Iterator[RunStart]:
         latest = run_history.latest_checkpoint(folder, args.load_pretrained) if folder and args.resume else None
         start = RunStart(args, Mode.RESUME, loaded=latest) if latest else start_from_flags(args)
         try:
-            asked = asked_of(args)
+            asked = rerunning.asked_of(args)
             if latest:
                 _check_same_run(args, latest)
                 asked = (start.record.asked or {}) | asked
@@ -198,9 +205,12 @@ def _completed(start: RunStart, folder: RunStore | None) -> Settings:
     args = start.args
     origin = f"{folder.path} holds no run to resume." if folder and args.resume and not args.resume_if_same else ""
     if start.checkpoint:
-        args = continued_settings(args, start.checkpoint, is_own=start.mode is Mode.RESUME)
-    elif start.sources:
-        args = settings_from_weights(args, start.sources[-1])
+        args = rerunning.continued_settings(args, start.checkpoint, is_own=start.mode is Mode.RESUME)
+    elif start.sources and args.program == FINETUNE:
+        args = with_recorded_task(args, start.sources[-1])
+    elif start.sources:  # a GLM is pretrained further with the objective that it had
+        recorded = recorded_flags(RunRecord.of(start.sources[-1]))
+        args = inherit(args, recorded, OBJECTIVE_FLAGS) if recorded.get("block_lm") else args
     elif origin and args.program == FINETUNE and not args.task:
         raise MastercopyError(f"--task is missing. {origin}")
     if args.inherited:
@@ -211,7 +221,7 @@ def _completed(start: RunStart, folder: RunStore | None) -> Settings:
 def _check_same_run(args: Settings, latest: Source) -> None:
     """Refuse to resume a run that began with other weights or, under `--resume-if-same`, with other flags."""
     record = RunRecord.of(latest)
-    if args.resume_if_same and (changed := differences(args, record)):
+    if args.resume_if_same and (changed := rerunning.differences(args, record)):
         raise AnotherRun(", ".join(map(flag_name, changed)))
     if args.resume_if_same and (not record.has_optimizer or was_finetuned(latest) != (args.program == FINETUNE)):
         raise AnotherRun("kind of checkpoint")

@@ -60,7 +60,6 @@ def _unnamed_run(tracked: Tag | None, readable: list[Tag]) -> RunId:
 
 
 def _run_of(folder: RunStore, tags: list[Tag]) -> RunId | None:
-    """Return the folder's run id, or else that of its newest checkpoint that records one."""
     return folder.identity() or next((tag.run for tag in reversed(tags) if tag.run), None)
 
 

@@ -46,7 +46,6 @@ def _ranks_to_start() -> int:
 
 
 def _run_in_children(argv: Sequence[str], count: int) -> NoReturn:
-    """Run the selftest in `count` child processes, and exit with their status."""
     environment = {"OMP_NUM_THREADS": "1", "LOCAL_WORLD_SIZE": str(count)}
     job = Ranks(["selftest", *argv], count, environment)
     for number in signals.handled():

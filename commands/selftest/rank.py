@@ -9,25 +9,41 @@ import sys
 import threading
 import time
 import traceback
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import redirect_stderr, redirect_stdout
 from functools import partial
+from importlib import metadata
+from importlib.util import find_spec
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 import torch.distributed as dist
 
+import mastercopy
 from arguments import Settings
+from commands.reporting import table
 from commands.selftest import kernels, storage, training
-from commands.selftest.check import FAILED, PASSED, SKIPPED, Check, Finding, Row, format_report
-from mastercopy import MastercopyError
+from commands.selftest.check import Check, Finding
+from mastercopy.errors import MastercopyError, printable
 from mastercopy.runtime import ranks
+from mastercopy.runtime.device import device_name
 from training import signals
 from training.process import init_distributed, run_as_program
 
+PASSED, FAILED, SKIPPED = "passed", "failed", "skipped"
 CHECK_SECONDS = 120  # a check that takes longer has hung
 STRAGGLER_SECONDS = 20  # how long a rank whose check failed waits for the others to end theirs
+
+
+class Row(NamedTuple):
+    group: str
+    name: str
+    status: str
+    detail: str
+    tokens_per_second: float | None = None
+    seconds: float = 0.0
 
 
 def run_checks(save: Path | None, local_rank: int, as_json: bool) -> None:
@@ -38,7 +54,7 @@ def run_checks(save: Path | None, local_rank: int, as_json: bool) -> None:
     started = time.monotonic()
 
     def report(rows: list[Row]) -> None:
-        print(format_report(rows, time.monotonic() - started, as_json), file=output, flush=True)
+        print(_format_report(rows, time.monotonic() - started, as_json), file=output, flush=True)
 
     with run_as_program(watched=False):
         try:
@@ -84,13 +100,6 @@ def _checks(workspace: storage.Workspace) -> Iterator[Check]:
     yield kernels.compile_check()
 
 
-def _describe(error: Exception) -> str:
-    if isinstance(error, MastercopyError):
-        return str(error)
-    place = traceback.extract_tb(error.__traceback__)[-1]
-    return f"{type(error).__name__}: {error} ({'/'.join(Path(place.filename).parts[-3:])}:{place.lineno})"
-
-
 class _Runner:
     """Ranks agree on each result through the store: after a failure, collectives may not match."""
 
@@ -119,11 +128,15 @@ class _Runner:
         try:
             with redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):
                 return check.run(), ""
+        except MastercopyError as error:
+            problem = str(error)
         except Exception as error:
-            return Finding(), f"rank {ranks.rank()}: {' '.join(_describe(error).split())}"
+            place = traceback.extract_tb(error.__traceback__)[-1]
+            problem = f"{type(error).__name__}: {error} ({'/'.join(Path(place.filename).parts[-3:])}:{place.lineno})"
         finally:
             gc.collect()  # an engine's cycles hold its GPU memory
             gc.freeze()  # the next collection then skips the survivors
+        return Finding(), f"rank {ranks.rank()}: {' '.join(problem.split())}"
 
     def _first_failure(self, check: Check, own: str) -> str:
         """Wait until every rank has ended the check, and return the failure that was reported first, if any."""
@@ -150,3 +163,28 @@ class _Runner:
                 time.sleep(3)
         finally:
             os._exit(1)
+
+
+def _format_report(rows: list[Row], seconds: float, as_json: bool) -> str:
+    installed = {name: metadata.version(name) for name in ("torch", "deepspeed") if find_spec(name)}
+    versions = {"mastercopy": mastercopy.__version__, **installed}
+    counts = Counter(row.status for row in rows)
+    if as_json:
+        result = {
+            "passed": not counts[FAILED],
+            "device": device_name(),
+            "ranks": ranks.world_size(),
+            "versions": versions,
+            "seconds": seconds,
+            "checks": [row._asdict() for row in rows],
+        }
+        return json.dumps(result)
+    cells = [["", "check", "result", "tokens/s", ""]]
+    for row in rows:
+        speed = f"{row.tokens_per_second:8,.0f}" if row.tokens_per_second else ""
+        status = row.status.upper() if row.status == FAILED else row.status
+        cells.append([row.group, row.name, status, speed, row.detail])
+    software = ", ".join(f"{name} {version}" for name, version in versions.items())
+    title = f"{ranks.world_size()} rank(s) on {device_name()}; {software}"
+    summary = ", ".join(f"{counts[status]} {status}" for status in (PASSED, FAILED, SKIPPED))
+    return "\n".join([printable(title), *table(cells), f"{summary}, in {seconds:.0f} s."])
