@@ -156,7 +156,7 @@ def save_run(
     def save() -> None:
         with draft.opened():
             writer.write()
-            draft.submit(publish_and_prune)  # at once in a folder, and in the upload thread for a bucket
+            draft.submit(publish_and_prune)  # runs now for a folder, and after the upload for a bucket
             writer.remember_shared_files()
 
     def publish_and_prune() -> None:

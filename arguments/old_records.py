@@ -7,7 +7,7 @@ from arguments.inheriting import names_in
 from arguments.settings import Corpus, Decoding, Evaluation, Infilling, Precision, Settings, Task, Training
 from mastercopy.checkpoint.source import Source
 
-# What 0.1.0 did before these flags existed.
+# Release 0.1.0 lacked these flags, and behaved as if they had these values.
 _BEFORE_THE_FLAG = {"fold_quotes": True, "split_by": "documents", "document_end": "token"}
 _ASKABLE = names_in(Task, Corpus, Infilling, Training, Evaluation, Precision, Decoding) | {"seed", "load_pretrained"}
 # A run works these out, so their recorded values do not show that its command gave them.

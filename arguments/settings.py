@@ -558,7 +558,7 @@ class Settings(
     Parallelism,
     Decoding,
 ):
-    """What the user asked for, or a checkpoint recorded. What follows from the model is in the `ModelSpec`."""
+    """The flags' values, as given or inherited. `ModelSpec` has those that the model decides."""
 
     program: str = ""
     explicit: frozenset[str] = frozenset()  # the fields that the user gave

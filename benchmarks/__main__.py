@@ -41,7 +41,6 @@ def _flop_rates(turns: Sequence[Turn]) -> list[float]:
 
 
 def _baseline(comparison: Comparison, measured: Measured) -> str:
-    """Return the name of the contender that the ratios are to."""
     names = [each.name for each in comparison.contenders if each.is_baseline] or [comparison.contenders[0].name]
     return max(names, key=lambda name: median(turn.amount / turn.seconds for turn in measured[name]))
 

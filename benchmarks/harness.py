@@ -82,7 +82,7 @@ def _serve(contender: Contender, environment: dict[str, Any], folder: Path, pipe
     torch.set_num_threads(environment["OMP_NUM_THREADS"])
     if not has_gpu():
         refuse_unusable_gpu()
-        tune_for_cpu()  # as our programs do for themselves
+        tune_for_cpu()  # the peers get the same tuning as mastercopy
     turns = contender.turns()
     while pipe.recv():
         turn = next(turns)
@@ -96,7 +96,8 @@ def _launch(contender: Contender, folder: Path) -> Iterator[Callable[[], Turn]]:
     processes = []
     pipes: list[Any] = []
     threads = contender.threads or max(1, torch.get_num_threads() // contender.ranks)
-    store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)  # as torchrun would
+    # The parent holds the rendezvous store, as torchrun does.
+    store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
     shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": store.port, "WORLD_SIZE": contender.ranks}
     shared |= {"TORCHELASTIC_USE_AGENT_STORE": True, "TORCHELASTIC_RESTART_COUNT": 0}
 

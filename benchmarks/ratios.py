@@ -20,7 +20,7 @@ class Ratio(NamedTuple):
         ratios = sorted(value / other for value, other in zip(values, baseline, strict=True))
         count = len(ratios)
         interval = None
-        chance_below = 0.0  # that the true median lies below `ratios[index]`
+        chance_below = 0.0  # the chance that the true median lies below `ratios[index]`
         for index in range(count // 2):
             chance_below += math.comb(count, index) / 2**count
             if 1 - 2 * chance_below >= CONFIDENCE:

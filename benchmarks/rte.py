@@ -83,7 +83,7 @@ def _our_turns(setup: Setup, make_flags: Callable[[Setup], list[str]], more: str
 
 
 def _their_turns(args: Settings, train: peers.Step, padding: int, setup: Setup) -> Iterator[Turn]:
-    """Time a peer on the tokens that we would train on, in batches that are grouped by length."""
+    """Time a peer on mastercopy's own tokens, in batches that are grouped by length."""
     from transformers.trainer_pt_utils import get_length_grouped_indices
 
     task = find_task(args.task)(args, resolve_model_spec(args, start_from_flags(args).sources))

@@ -69,7 +69,7 @@ def _size(setup: Setup) -> str:
 
 
 def beside_peer(setup: Setup, peer: str, theirs: Turns, ours: Turns) -> list[Contender]:
-    """Pair a peer with mastercopy, plain and compiled. `theirs` takes whether to compile, and `ours` extra flags."""
+    """Pair a peer with mastercopy, plain and compiled, as `theirs(compiled)` and `ours(flags)`."""
     contenders = [Contender(peer, partial(theirs, False), is_baseline=True), Contender("mastercopy", partial(ours, ""))]
     if setup.compiled:
         contenders.append(Contender(f"{peer}, compiled", partial(theirs, True), is_baseline=True))

@@ -132,11 +132,9 @@ def checks(setup: Setup) -> Iterator[Comparison]:
     layouts = {"DDP": "", "ZeRO-2": "--zero-stage 2", "ZeRO-3": "--zero-stage 3"}
     layouts["tensor parallelism"] = f"--model-parallel-size {_RANKS}"
     for name, layout in layouts.items():
-        parts = {"A save with the optimizer": True, "Its checks alone": False}
-        contenders = [
-            Contender(part, partial(_checking, setup, layout, whole), _RANKS) for part, whole in parts.items()
-        ]
-        yield Comparison(f"Checking a save, {name} on {_RANKS} ranks", None, contenders, 6)
+        whole = Contender("A save with the optimizer", partial(_checking, setup, layout, True), _RANKS)
+        alone = Contender("Its checks alone", partial(_checking, setup, layout, False), _RANKS)
+        yield Comparison(f"Checking a save, {name} on {_RANKS} ranks", None, [whole, alone], 6)
 
 
 def _weights_alone(setup: Setup, action: str) -> Iterator[Turn]:

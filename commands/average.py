@@ -153,7 +153,7 @@ def _record(sources: Sequence["NativeCheckpoint"], weights: Sequence[float]) -> 
 
 
 def _record_stacked_rank(record: dict[str, Any], files: dict[str, bytes], count: int) -> None:
-    """Change LoRA's settings, ours or PEFT's, to those of `count` stacked adapters."""
+    """Change LoRA's settings, in the record or in PEFT's file, to fit `count` stacked adapters."""
     from mastercopy.formats.sources.huggingface import ADAPTER_CONFIG, parse_json
     from mastercopy.tools.stacking import stacked_peft_config
 

@@ -1,4 +1,4 @@
-"""What the trainer asks of an engine, and what is the same in all of them."""
+"""`Engine`, the interface through which a model is trained, and the code that engines share."""
 
 import math
 from abc import ABC, abstractmethod
@@ -27,13 +27,13 @@ MAX_FAILED_STEPS = 5
 
 
 class StepResult(NamedTuple):
-    """What one training step did. It is the same on every rank."""
+    """The outcome of one training step, which is the same on every rank."""
 
     loss: float
     grad_norm: float  # before clipping; not finite if the update was skipped
     loss_scale: float
     retries: int = 0  # times that the batch was run again, at a lower scale
-    counts: Counts = Counts()  # of the global batch
+    counts: Counts = Counts()  # summed over all ranks
 
     @property
     def skipped(self) -> bool:

@@ -23,7 +23,7 @@ class AnnealingLR:
     decay_ratio: float
     decay_fraction: float
     num_iters: float = 0  # the updates made so far
-    _added_iters: float = 0.0  # by `resume_at`
+    _added_iters: float = 0.0  # how far `resume_at` has stretched the schedule
 
     def __post_init__(self) -> None:
         self.step(self.num_iters)

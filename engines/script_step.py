@@ -181,14 +181,12 @@ def _bookmark() -> Callable[[], None]:
 
 
 def _copied(value: Any) -> Any:
-    """Copy the containers, tensors and arrays of a batch, because a script may change them in place."""
-
-    def copy_leaf(leaf: Any) -> Any:
-        if isinstance(leaf, Tensor):
-            return leaf.clone()
-        return leaf.copy() if isinstance(leaf, np.ndarray) else leaf
-
-    return _replace_leaves(value, copy_leaf, in_place=False)
+    """Copy a batch's containers, tensors and arrays, since a script may change them in place."""
+    if isinstance(value, tuple | list | dict | UserDict):
+        return _replace_leaves(value, _copied, in_place=False)
+    if isinstance(value, Tensor):
+        return value.clone()
+    return value.copy() if isinstance(value, np.ndarray) else value
 
 
 def _replace_leaves(value: Any, change: Callable[[Any], Any], in_place: bool = True) -> Any:

@@ -1,4 +1,4 @@
-"""What the loop asks of a job, pretraining or finetuning: its batches, and what is due after a step."""
+"""`Job`, the interface through which the loop runs pretraining or finetuning."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Container, Sequence

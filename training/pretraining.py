@@ -22,7 +22,7 @@ from tasks.language_modelling import perplexity
 from training.job import Job
 from training.pretraining_data import TRAINING_DATA, Blend, read_splits
 
-_EVALUATION_SEED = 0  # the same held-out samples for every run, so that losses compare
+_EVALUATION_SEED = 0  # every run gets the same held-out samples, so that losses compare
 
 
 class HeldOut(NamedTuple):

@@ -30,7 +30,8 @@ _UPKEEP_FLAGS = names_in(Parallelism, Speed, Checkpoints, Run) - {"seed", "load_
 _UPKEEP_FLAGS |= {"cache_dir", "eval_batch_size", "eval_interval", "eval_iters", "planned_iters"}
 # Two runs are compared by the content of these files, and not by their paths.
 _PATH_FLAGS = {"train_data", "data_path", "data_dir", "valid_data", "test_data", "load_pretrained"}
-# A finished run refuses new values of these flags. Others may change, as when it is made longer or evaluated again.
+# A finished run refuses new values of these flags, since its old results would pass for theirs.
+# Other flags may change, as when the run is made longer or evaluated again.
 _FOR_PAST_STEPS = names_in(Training) | OBJECTIVE_FLAGS
 _FOR_PAST_STEPS |= {"seed", "loss_func", "label_smoothing", "lora_dropout", "sample_one_document"}
 _FOR_PAST_STEPS -= {"train_iters", "epochs", "batch_size", "gradient_accumulation_steps", "planned_iters"}
@@ -66,7 +67,7 @@ def weights_fingerprint(sources: Sequence[Source]) -> str:
 
 
 def continued_settings(args: Settings, checkpoint: Source, is_own: bool) -> Settings:
-    """Take every setting that the command leaves open from the run that it continues, but for the layout."""
+    """Fill the flags that the command leaves open from the checkpoint, except for the layout."""
     record = RunRecord.of(checkpoint)
     if args.program == FINETUNE and not was_finetuned(checkpoint):
         problem = f"{checkpoint.location} is not a finetuning run of ours, and cannot be continued"

@@ -251,7 +251,6 @@ def _starting_fingerprint(args: Settings) -> str | None:
 
 
 def start_from_flags(args: Settings) -> RunStart:
-    """Open what `--load-pretrained` and `--load` name."""
     pretrained = utils.open_pretrained(args)
     loaded = utils.open_loaded(args) if args.load else None
     continues = loaded and not utils.loads_only_weights(args, loaded)

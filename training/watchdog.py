@@ -64,6 +64,7 @@ class Watchdog:
             self._thread.join()
 
     def _join(self) -> None:
+        """Only the main thread may call this."""
         self._main_thread_waits = True
         self._wake_up.set()
         self._thread.join()

@@ -12,9 +12,7 @@ PRECISIONS = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat
 
 
 class Finding(NamedTuple):
-    """What a check that passed has to report."""
-
-    detail: str = ""
+    detail: str = ""  # shown beside a check that has passed
     tokens_per_second: float | None = None
 
 

@@ -346,7 +346,7 @@ def _compiled_layer() -> Finding:
     error = _compare(partial(through, compiled), partial(through, plain), inputs, PRECISIONS[precision])
     error = max(error, _output_loss(True, PRECISIONS[precision], compiled=True))
     _require_within(error, PRECISIONS[precision], precision)
-    if device.has_gpu():  # on a CPU, the compiler does not draw the masks
+    if device.has_gpu():  # on a CPU, the masks are drawn outside the compiled code
         _require_same_masks_when_recomputed(config, PRECISIONS[precision])
     return Finding(f"error {error:.0e} in {precision}")
 

@@ -95,7 +95,7 @@ def _checks(workspace: storage.Workspace) -> Iterator[Check]:
     yield from storage.checks(workspace)
     ranks.log("Training, saving and resuming...")
     yield from training.checks(workspace.path if workspace.is_shared else None)
-    ranks.log("Compiling a layer...")  # this check is the slowest, so it comes last
+    ranks.log("Compiling a layer...")  # last, since compiling is the likeliest to be slow
     torch.use_deterministic_algorithms(False)
     yield kernels.compile_check()
 
