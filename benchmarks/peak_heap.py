@@ -21,7 +21,7 @@ sys.path[0] = str(Path(sys.argv[0]).parent)
 mallinfo = ctypes.CDLL(None).mallinfo2
 mallinfo.restype = _Mallinfo
 ended = threading.Event()
-samples = []
+samples: list[int] = []
 
 
 def sample() -> None:

@@ -274,7 +274,7 @@ def _averaging(setup: Setup, work: Callable[[], None], is_cached: bool) -> Itera
 def average(setup: Setup) -> Iterator[Comparison]:
     command = ["average", "saved/glm", "--last", str(_AVERAGED), "--output", "mean"]
     for is_cached in (False, True):
-        works = {
+        works: dict[str, Callable[[], None]] = {
             "Reading their tensors with safetensors": _read_tensors,
             "Reading their bytes into one buffer": _read_bytes,
             "That, then a plain write and fsync": _read_and_write_bytes,

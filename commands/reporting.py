@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 from mastercopy.errors import MastercopyError, Parser, printable
-from mastercopy.storage.bucket.objects import holds_anything
 from mastercopy.storage.location import Location, Url, as_location, briefly
 
 RUN_OR_TAG_HELP = "a run folder (its best, else its newest) or a tag folder"
@@ -56,6 +55,8 @@ def table(rows: Iterable[Sequence[object]]) -> list[str]:
 
 def checked_destination(typed: str, *sources: str) -> Location:
     """Parse a destination, which must be new or empty, and outside the `sources`."""
+    from mastercopy.storage.bucket.objects import holds_anything
+
     destination = as_location(typed, "DST")
     if isinstance(destination, Url):
         with briefly():
