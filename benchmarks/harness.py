@@ -24,20 +24,16 @@ from training.hardware import refuse_unusable_gpu
 
 @dataclass(frozen=True)
 class Turn:
-    """One measurement of a contender."""
-
     seconds: float
     amount: float = 1  # the work done, in the comparison's unit
     flops: float | None = None
-    memory: int | None = None  # the process's peak, unless the turn measured what it added
+    memory: int | None = None  # bytes; if None, the harness fills in the process's peak
     result: Sequence[float] = ()  # must be the same for every contender
     note: str = ""
 
 
 @dataclass(frozen=True)
 class Contender:
-    """One implementation in a comparison."""
-
     name: str
     turns: Callable[[], Iterator[Turn]]  # sets up and warms up before it yields the first turn
     ranks: int = 1
@@ -72,7 +68,7 @@ def with_extra_memory(work: Callable[[], object], amount: float = 1, note: str =
     def peak_rss() -> int:
         return int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]) << 10
 
-    ctypes.CDLL(None).malloc_trim(0)  # memory that was freed but kept would hide what is taken
+    ctypes.CDLL(None).malloc_trim(0)  # otherwise `work` could reuse freed memory unseen
     Path("/proc/self/clear_refs").write_text("5")  # resets the peak
     before = peak_rss()
     return Turn(timed(work), amount, memory=max(0, peak_rss() - before), note=note)
@@ -86,7 +82,7 @@ def _serve(contender: Contender, environment: dict[str, Any], folder: Path, pipe
     torch.set_num_threads(environment["OMP_NUM_THREADS"])
     if not has_gpu():
         refuse_unusable_gpu()
-        tune_for_cpu()  # as our programs do for themselves
+        tune_for_cpu()  # the peers get the same tuning as mastercopy
     turns = contender.turns()
     while pipe.recv():
         turn = next(turns)
@@ -100,7 +96,8 @@ def _launch(contender: Contender, folder: Path) -> Iterator[Callable[[], Turn]]:
     processes = []
     pipes: list[Any] = []
     threads = contender.threads or max(1, torch.get_num_threads() // contender.ranks)
-    store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)  # held here, as by torchrun
+    # The parent holds the rendezvous store, as torchrun does.
+    store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
     shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": store.port, "WORLD_SIZE": contender.ranks}
     shared |= {"TORCHELASTIC_USE_AGENT_STORE": True, "TORCHELASTIC_RESTART_COUNT": 0}
 

@@ -63,7 +63,6 @@ def main(argv: Sequence[str]) -> None:
 
 
 def _write_data(folder: Path) -> None:
-    """Write the pretraining corpus, and the finetuning task with its training and validation rows."""
     paragraphs = (" ".join(paragraph.split()) for text in topics.values() for paragraph in text.split("\n\n"))
     prose = dict.fromkeys(text for text in paragraphs if len(text) > 80 and text[0].isupper() and text.endswith("."))
     rows = [
@@ -84,7 +83,6 @@ def _write_jsonl(path: Path, rows: Iterable[Mapping[str, str]]) -> None:
 
 
 def _run(command: str, flags: list[str], ranks: int) -> None:
-    """Print a command as a user would type it, and run it on `ranks` processes."""
     launcher = f"torchrun --nproc_per_node {ranks} -m " if ranks > 1 else ""
     flags = [*flags, "--distributed-backend", "gloo"]  # two ranks can then share a single GPU
     print(f"$ {launcher}mastercopy {command} {printable(shlex.join(flags))}\n", flush=True)
@@ -99,7 +97,7 @@ def _predict(arguments: list[str]) -> None:
     from commands import predict
 
     print(f"$ mastercopy predict {printable(shlex.join(arguments))}\n", flush=True)
-    with redirect_stdout(io.TextIOWrapper(io.BytesIO(), "utf-8")) as rows:  # so that they come last
+    with redirect_stdout(io.TextIOWrapper(io.BytesIO(), "utf-8")) as rows:  # the rows are printed last
         predict.main(arguments)
     rows.seek(0)
     print(rows.read(), end="")

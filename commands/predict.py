@@ -15,6 +15,7 @@ from torch import nn
 import mpu
 from arguments import PREDICT, Settings, report_no_effect, report_unused_flags
 from arguments.parser import flag_parser, read_flags, settings_of, with_values
+from commands.reporting import RUN_OR_TAG_HELP
 from data_utils.readers.files import lines_in_place, suffix_of
 from data_utils.readers.records import DELIMITERS, holds_rows, read_rows
 from data_utils.readers.row import Row
@@ -28,44 +29,45 @@ from tasks.evaluation import compare_with_majority
 from tasks.prediction import INPUT_CUT, PREDICTION, PREDICTION_CUT, Item, Predictor, predictor_for
 from tasks.recorded import recorded_task
 from tasks.task import Task
-from train_utils import build_engine
 from training.output import discard
 from training.process import init_distributed, run_as_program
 from training.resume import RunStart
 from training.run_log import format_metrics
-from utils import RunState, open_source
+from utils import open_source
 
 _BATCH_SIZE = 16
-BATCHES_AT_ONCE = 8  # of each rank, between two writes
+BATCHES_AT_ONCE = 8  # each rank runs this many batches between two writes
 _SURVEYED_AT_ONCE = 256
 _SECONDS_BETWEEN_LINES = 60
 
 
 def main(argv: Sequence[str]) -> None:
-    standard_output = sys.stdout
-    with run_as_program():
-        given = _read_command_line(argv)
-        with redirect_stdout(sys.stderr):  # standard output holds only the rows
-            _predict(given, standard_output)
-
-
-def _read_command_line(argv: Sequence[str]) -> dict[str, Any]:
     parser = flag_parser(PREDICT, "--help-all" in argv)
     parser.usage = "%(prog)s CHECKPOINT INPUT [--output FILE] [flags]"
     parser.description = f"{__doc__} The checkpoint records its task, so the other flags are seldom needed."
     add = parser.add_argument
-    add("checkpoint", metavar="CHECKPOINT", help="a run folder (its best, else its newest) or a tag folder")
+    add("checkpoint", metavar="CHECKPOINT", help=RUN_OR_TAG_HELP)
     add("input", metavar="INPUT", help="rows in CSV, TSV, Excel, JSON, Parquet or Arrow, or a text on each line")
     add("-o", "--output", metavar="FILE", help="a .csv, .tsv, .jsonl or .parquet file, if not standard output")
-    return read_flags(PREDICT, parser, argv)
+    standard_output = sys.stdout
+    with run_as_program():
+        given = read_flags(PREDICT, parser, argv)
+        with redirect_stdout(sys.stderr):  # standard output holds only the rows
+            _predict(given, standard_output)
 
 
 def _predict(given: dict[str, Any], standard_output: Any) -> None:
     overwrite = given.pop("overwrite", False)
-    args = _settings(given)
+    for name in ("checkpoint", "input", "output"):
+        if name != "checkpoint":
+            refuse_url(given.get(name), name.upper())
+        if given.get(name) == "":
+            raise MastercopyError(f"{name.upper()} is empty. Is a shell variable unset?")
+    args = predict_settings(given)
     path, output = Path(given["input"]), given.get("output")
     init_distributed(args)
-    writer = writer_for(output if output is not None else _usual_format(path))
+    usual_suffix = suffix_of(path) if suffix_of(path) in DELIMITERS else ".jsonl"
+    writer = writer_for(output or f"output{usual_suffix}")
     if output:
         ranks.run_on_rank_0(lambda: _check_output(Path(output), path))
     elif overwrite:
@@ -81,7 +83,8 @@ def _predict(given: dict[str, Any], standard_output: Any) -> None:
     has_bar = sys.stderr.isatty() and bool(output or not standard_output.isatty())
     with _opened(output, standard_output) as file, _progress(total, has_bar) as advance:
         writer.begin(file, predictor.columns())
-        for items in _without_notices(_chunks(path, args.data_encoding, predictor, at_once)):
+        chunks = _chunks(path, args.data_encoding, predictor, at_once)
+        while items := _next_quietly(chunks):
             writer.write([row for row, _ in items], predictor.predict(model, items))
             advance(len(items))
         writer.end()
@@ -97,21 +100,11 @@ def _predict(given: dict[str, Any], standard_output: Any) -> None:
         compare_with_majority(next(iter(metrics)), metrics, predictor.majority_metrics())
 
 
-def _settings(given: dict[str, Any]) -> Settings:
-    for name in ("checkpoint", "input", "output"):
-        if name != "checkpoint":
-            refuse_url(given.get(name), name.upper())
-        if given.get(name) == "":
-            raise MastercopyError(f"{name.upper()} is empty. Is a shell variable unset?")
-    return predict_settings(given)
-
-
 def predict_settings(given: dict[str, Any]) -> Settings:
     return with_values(settings_of(PREDICT, given), {"batch_size": given.get("batch_size", _BATCH_SIZE)})
 
 
 def open_predictor(checkpoint: str, args: Settings) -> tuple[Source, Task, Predictor]:
-    """Open a checkpoint, and rebuild the task that it records."""
     source = open_source(checkpoint, prefer_best=True, needs_optimizer=False)
     task = recorded_task(source, args)
     predictor = predictor_for(task)
@@ -120,14 +113,7 @@ def open_predictor(checkpoint: str, args: Settings) -> tuple[Source, Task, Predi
 
 
 def load_model(source: Source, task: Task) -> nn.Module:
-    model = build_engine(task.args, task.model_spec, trains=False).model
-    RunStart(task.args, pretrained=source).load(RunState(model, None, None, None))
-    return model
-
-
-def _usual_format(path: Path) -> str:
-    """Return a name whose suffix is the format of standard output: a table for a table, and else JSON Lines."""
-    return f"output{suffix_of(path)}" if suffix_of(path) in DELIMITERS else "output.jsonl"
+    return RunStart(task.args, pretrained=source).model_for_inference(task.model_spec)
 
 
 def _check_output(output: Path, path: Path) -> None:
@@ -138,10 +124,10 @@ def _check_output(output: Path, path: Path) -> None:
 
 
 def _refuse_to_replace(output: Path, writer: RowWriter, added: Iterable[str]) -> None:
-    """Refuse to write over any file but one that this command could have written: the input's columns, then ours."""
+    """Refuse to write over a file, unless it has the input's columns and then the added ones."""
     if not output.exists() or not output.stat().st_size:
         return
-    marks = (INPUT_CUT, PREDICTION_CUT)  # an earlier result may lack them, or have more
+    marks = (INPUT_CUT, PREDICTION_CUT)  # an earlier result may differ in these columns
     ours = [name for name in added if name not in marks]
     names = []
     with suppress(MastercopyError, StopIteration), quiet():
@@ -176,14 +162,9 @@ def _survey(path: Path, encoding: str, predictor: Predictor, writer: RowWriter) 
     return total
 
 
-def _without_notices(chunks: Iterator[list[Item]]) -> Iterator[list[Item]]:
-    """Read in silence: the survey has printed all that there is to say of the file."""
-    while True:
-        with quiet():
-            chunk = next(chunks, None)
-        if chunk is None:
-            return
-        yield chunk
+def _next_quietly(chunks: Iterator[list[Item]]) -> list[Item]:
+    with quiet():  # `_survey` has already logged the file's notices
+        return next(chunks, [])
 
 
 @contextmanager
@@ -195,7 +176,7 @@ def _opened(output: str | None, standard_output: Any) -> Iterator[BinaryIO]:
     elif output is None:
         try:
             yield standard_output.buffer
-        except BrokenPipeError:  # its reader, such as `head`, has had enough
+        except BrokenPipeError:  # the pipe's reader, such as `head`, has had enough
             discard(standard_output.fileno())
             raise SystemExit(128 + signal.SIGPIPE) from None
     else:

@@ -1,4 +1,4 @@
-"""Training under PyTorch's DDP, with our own fp32 masters. One rank alone trains the same way, without the DDP."""
+"""Training under PyTorch's DDP, with fp32 masters. A single rank needs no DDP wrapper."""
 
 import inspect
 from collections.abc import Iterator
@@ -27,12 +27,12 @@ class DDPEngine(Engine):
     def set_up(self, module: nn.Module, param_groups: ParamGroups | None) -> None:
         self.model = module
         if param_groups is not None:
-            self.adopt(self.data_parallel(module), with_masters(self, param_groups))
+            self.adopt(self.data_parallel(module), build_optimizer(param_groups, self.args, self.suits_apex))
 
     def adopt(self, model: nn.Module, optimizer: Any) -> None:
-        """Take a model and an optimizer that are already built, as a script's are."""
+        """Take a model and an optimizer that are already built."""
         self.model = model
-        self.optimizer = optimizer if isinstance(optimizer, FP16_Optimizer) else _scaled_by(self, optimizer)
+        self.optimizer = optimizer if isinstance(optimizer, FP16_Optimizer) else with_masters(self, optimizer)
         self.scaler = self.optimizer.loss_scaler
         self._ddp = next((layer for layer in layers(model) if isinstance(layer, DistributedDataParallel)), None)
 
@@ -46,7 +46,7 @@ class DDPEngine(Engine):
             ddp: Any = DistributedDataParallel(
                 module, process_group=group, init_sync=False, gradient_as_bucket_view=True, **sizes
             )
-        # What was summed in fp32 over microbatches is not rounded on the way.
+        # Gradients that were summed in fp32 over microbatches are averaged in fp32 too.
         if self.args.fp32_allreduce or self.accumulates_half_gradients:
             note(ddp, sums_in_fp32=True)
             ddp.register_comm_hook(group, _average_in_fp32)
@@ -82,12 +82,8 @@ class DDPEngine(Engine):
         return norm
 
 
-def with_masters(engine: Engine, param_groups: ParamGroups) -> FP16_Optimizer:
-    """Build the run's optimizer inside a wrapper that holds the fp32 masters and the engine's loss scaler."""
-    return _scaled_by(engine, build_optimizer(param_groups, engine.args, engine.suits_apex))
-
-
-def _scaled_by(engine: Engine, inner: torch.optim.Optimizer) -> FP16_Optimizer:
+def with_masters(engine: Engine, inner: torch.optim.Optimizer) -> FP16_Optimizer:
+    """Wrap an optimizer, to give it fp32 masters and the engine's loss scaler."""
     optimizer = FP16_Optimizer(inner, dynamic_loss_scale=engine.args.fp16)
     optimizer.loss_scaler = engine.scaler
     return optimizer
@@ -97,7 +93,7 @@ def _scaled_by(engine: Engine, inner: torch.optim.Optimizer) -> FP16_Optimizer:
 def _bucket_sizes() -> Iterator[dict[str, Any]]:
     """Yield the keywords with which DDP has small buckets from its first step.
 
-    Left alone it starts with one bucket, which is reduced only once the backward pass has ended.
+    By default DDP starts with one bucket, which is reduced only once the backward pass has ended.
     """
     if "bucket_cap_mb_list" in inspect.signature(DistributedDataParallel).parameters:
         yield {"bucket_cap_mb_list": [BUCKET_MEGABYTES]}
@@ -129,7 +125,7 @@ class _FixedBuckets:
 
 
 def _average_in_fp32(group: Any, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
-    """Average a bucket over the ranks. Where earlier microbatches left fp32 sums, the result replaces those."""
+    """Average a bucket over the ranks, together with any fp32 sums of earlier microbatches."""
     half = bucket.buffer()
     weights = bucket.parameters()
     full = half.float()

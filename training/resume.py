@@ -8,9 +8,11 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from torch import nn
+
 import utils
 from arguments import FINETUNE, GENERATE, TRAINING, Settings, flag_name
-from arguments.inheriting import asked_of, completed, differences, with_fitted_schedule
+from arguments.inheriting import OBJECTIVE_FLAGS, completed, inherit, recorded_flags, with_fitted_schedule
 from arguments.parser import starting_run
 from engines.microbatch import global_batch_size
 from engines.schedule import AnnealingLR
@@ -24,23 +26,21 @@ from mastercopy.runs.tags import RunId
 from mastercopy.runtime import ranks
 from mastercopy.storage.location import Location, as_location
 from model.initial_weights import load_initial_weights, start_prompt_from_words
-from tasks.recorded import was_finetuned
-from train_utils import UNUSED_OPTIMIZER, draw_weights
-from training import run_history
-from training.continuing import continued_settings, report_changes, settings_from_weights
+from model.spec import ModelSpec
+from tasks.recorded import was_finetuned, with_recorded_task
+from train_utils import UNUSED_OPTIMIZER, build_engine, draw_weights
+from training import rerunning, run_history
 from training.job import Job
 from training.log_files import FINAL_RESULTS
 from training.pretraining_data import recorded_corpus
-from training.rerunning import AnotherRun, weights_fingerprint
+from training.rerunning import AnotherRun
 from training.run_log import summary_folder
 
 
 class Mode(Enum):
-    """The three ways in which a run can start."""
-
-    NEW = auto()  # at iteration 0, with the weights of its sources, or with random ones
-    LOAD = auto()  # where the checkpoint of --load stood
-    RESUME = auto()  # where its own latest checkpoint stood, under --resume
+    NEW = auto()  # starts at iteration 0, with its sources' weights or with random ones
+    LOAD = auto()  # continues the checkpoint of --load
+    RESUME = auto()  # continues the run's own latest checkpoint, under --resume
 
 
 @dataclass(frozen=True)
@@ -76,7 +76,7 @@ class RunStart:
         """Return a fingerprint of the weights with which the run began, unless they were random."""
         if self.checkpoint or not self.sources:
             return self.record.started_from
-        return weights_fingerprint(self.sources)
+        return ranks.run_on_rank_0(partial(rerunning.weights_fingerprint, self.sources))
 
     def check_and_read_progress(self, flags: dict[str, Any], job: Job) -> Progress:
         """Return the checkpoint's iteration and data position, or zeros for a new run.
@@ -99,16 +99,13 @@ class RunStart:
                 raise MastercopyError(f"{problem} Restore that, or start a new run under another --experiment-name.")
             ranks.warn(problem)
         is_over = self.mode is Mode.RESUME and job.trains and job.is_finished(record.progress)
-        report_changes(self.checkpoint, flags, args, is_over)
+        rerunning.report_changes(self.checkpoint, flags, args, is_over)
         if self.mode is Mode.RESUME and args.load and not args.resume_if_same:
             ranks.log(f"Notice: --load {args.load} is unused: --resume continues this run's latest checkpoint.")
         return record.progress
 
     def load(self, state: utils.RunState, label_tokens: Sequence[int] = ()) -> None:
-        """Set the weights, and for a continued run the rest of `state` too. Then close the sources.
-
-        `label_tokens` are for `--prompt-init`.
-        """
+        """Set the weights, and for a continued run the rest of `state` too. Then close the sources."""
         args = self.args
         config = unwrap(state.model).config
         if not self.sources:
@@ -125,6 +122,11 @@ class RunStart:
             source.close()
         if args.continuous_prompt and args.prompt_init and config.prompt and self.mode is Mode.NEW:
             start_prompt_from_words(LiveState(state.model, state.optimizer), label_tokens, args)
+
+    def model_for_inference(self, spec: ModelSpec) -> nn.Module:
+        model = build_engine(self.args, spec, trains=False).model
+        self.load(utils.RunState(model, None, None, None))
+        return model
 
     def adapt_schedule(self, schedule: AnnealingLR, job: Job, progress: Progress) -> None:
         """Shorten the warm-up with the schedule. Under another global batch, spread the rest over the steps left."""
@@ -150,7 +152,7 @@ class RunStart:
                 done = done if by_samples is None else by_samples
             elif by_samples is None or args.lr_decay_iters != old_decay_iters:
                 steps_left = args.lr_decay_iters - progress.iteration
-            else:  # the run's length is in samples, so the schedule's stays so too
+            else:  # the run is measured in samples, so the schedule keeps its length in samples
                 steps_left = (old_length - record.schedule["num_iters"]) * (before / now)
             if done < 1 and steps_left > 0:
                 schedule.resume_at(done, warmup, steps_left)
@@ -170,9 +172,7 @@ class RunStart:
         archive_old = partial(run_history.archive_old_checkpoints, folder, self.checkpoint_folder, archive)
         run, is_here = ranks.run_on_rank_0(archive_old)
         if is_resumed and self.checkpoint_folder:
-            run_history.check_best(
-                folder, self.checkpoint_folder, partial(utils.open_source, base=self.args.load_pretrained)
-            )
+            run_history.check_best(folder, self.checkpoint_folder, self.args.load_pretrained)
         return RunId(*run), is_here
 
 
@@ -188,11 +188,10 @@ def decide_start(args: Settings) -> Iterator[RunStart]:
     with folder.locked(resuming=args.resume) if folder else nullcontext():
         if "save" in args.explicit and not (args.no_save or args.resume or args.overwrite or args.load):
             _refuse_used_folder(args, folder)
-        open_own = partial(utils.open_source, base=args.load_pretrained)
-        latest = run_history.latest_checkpoint(folder, open_own) if folder and args.resume else None
+        latest = run_history.latest_checkpoint(folder, args.load_pretrained) if folder and args.resume else None
         start = RunStart(args, Mode.RESUME, loaded=latest) if latest else start_from_flags(args)
         try:
-            asked = asked_of(args)
+            asked = rerunning.asked_of(args)
             if latest:
                 _check_same_run(args, latest)
                 asked = (start.record.asked or {}) | asked
@@ -203,13 +202,15 @@ def decide_start(args: Settings) -> Iterator[RunStart]:
 
 
 def _completed(start: RunStart, folder: RunStore | None) -> Settings:
-    """Return the command with what it inherits."""
     args = start.args
     origin = f"{folder.path} holds no run to resume." if folder and args.resume and not args.resume_if_same else ""
     if start.checkpoint:
-        args = continued_settings(args, start.checkpoint, is_own=start.mode is Mode.RESUME)
-    elif start.sources:
-        args = settings_from_weights(args, start.sources[-1])
+        args = rerunning.continued_settings(args, start.checkpoint, is_own=start.mode is Mode.RESUME)
+    elif start.sources and args.program == FINETUNE:
+        args = with_recorded_task(args, start.sources[-1])
+    elif start.sources:  # a GLM is pretrained further with the objective that it had
+        recorded = recorded_flags(RunRecord.of(start.sources[-1]))
+        args = inherit(args, recorded, OBJECTIVE_FLAGS) if recorded.get("block_lm") else args
     elif origin and args.program == FINETUNE and not args.task:
         raise MastercopyError(f"--task is missing. {origin}")
     if args.inherited:
@@ -220,7 +221,7 @@ def _completed(start: RunStart, folder: RunStore | None) -> Settings:
 def _check_same_run(args: Settings, latest: Source) -> None:
     """Refuse to resume a run that began with other weights or, under `--resume-if-same`, with other flags."""
     record = RunRecord.of(latest)
-    if args.resume_if_same and (changed := differences(args, record)):
+    if args.resume_if_same and (changed := rerunning.differences(args, record)):
         raise AnotherRun(", ".join(map(flag_name, changed)))
     if args.resume_if_same and (not record.has_optimizer or was_finetuned(latest) != (args.program == FINETUNE)):
         raise AnotherRun("kind of checkpoint")
@@ -240,7 +241,7 @@ def _check_same_run(args: Settings, latest: Source) -> None:
 
 
 def _starting_fingerprint(args: Settings) -> str | None:
-    """Return the fingerprint of the weights that the flags name. A resumed run does without, if they do not open."""
+    """Return the fingerprint of the weights that the flags name, or None if they do not open."""
     with suppress(MastercopyError), ExitStack() as opened:
         start = start_from_flags(args)
         for source in start.sources:
@@ -250,7 +251,6 @@ def _starting_fingerprint(args: Settings) -> str | None:
 
 
 def start_from_flags(args: Settings) -> RunStart:
-    """Open what `--load-pretrained` and `--load` name."""
     pretrained = utils.open_pretrained(args)
     loaded = utils.open_loaded(args) if args.load else None
     continues = loaded and not utils.loads_only_weights(args, loaded)
