@@ -3,7 +3,8 @@
 from collections.abc import Container, Mapping, Sequence
 from typing import Any
 
-from arguments.settings import FLAGS, Fact, Resolved, Rule, Settings, flag_name, is_read_by
+from arguments.facts import Fact
+from arguments.settings import FLAGS, Resolved, Rule, Settings, flag_name, is_read_by
 from mastercopy.runtime import ranks
 
 

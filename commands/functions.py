@@ -12,7 +12,6 @@ import numpy as np
 import finetune_gpt2
 import pretrain_gpt2
 from arguments import FINETUNE, PREDICT, PRETRAIN, Settings
-from arguments.inheriting import UPKEEP_FLAGS, asked_of
 from arguments.parser import keyword_flags, settings_of, with_values
 from commands.predict import BATCHES_AT_ONCE, load_model, open_predictor, predict_settings
 from data_utils.readers.row import Row, plain
@@ -21,6 +20,7 @@ from mastercopy.functions import Result
 from mastercopy.runtime import ranks
 from training.guest import as_guest, in_process_group
 from training.process import configure_process, select_device
+from training.rerunning import UPKEEP_FLAGS, asked_of
 
 
 def pretrain(flags: Mapping[str, Any]) -> Result:

@@ -17,7 +17,8 @@ from mastercopy.live.loading import load_weights, materialise_lazy
 from mastercopy.live.masters import back_up_fp32
 from mastercopy.live.optimizer_loading import check_optimizer_fits, load_optimizer
 from mastercopy.live.recovery import recover, recover_frozen, warn_of_widened
-from mastercopy.live.state import LiveState, whole_module
+from mastercopy.live.state import LiveState
+from mastercopy.live.whole import whole_module
 from mastercopy.live.wrappers import unwrap
 from mastercopy.live.zero import is_partitioned
 from mastercopy.runs.locating import locate, locate_remote

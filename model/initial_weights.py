@@ -1,127 +1,24 @@
-"""Starting a model from pretrained weights, adapted to another head, prompt, adapter or table size."""
+"""Starting a model from a source's weights, and saying what was changed on the way."""
 
 from collections.abc import Sequence
 from pathlib import Path
 
 import torch
-from torch import Tensor
 
 from arguments import FINETUNE, GENERATE, PREDICT, Fact, Settings, report_lack
-from mastercopy.checkpoint.source import Source, TensorInfo
+from mastercopy.checkpoint.source import Source
 from mastercopy.errors import CheckpointError, some_of
-from mastercopy.formats.glm_names import HEAD_PREFIXES, PROMPT_PREFIX
 from mastercopy.live.loading import load_weights
 from mastercopy.live.state import LiveState
 from mastercopy.runs.record import RunRecord
 from mastercopy.runtime import ranks
 from mastercopy.runtime.hub import hub_name, is_hub_name
 from mastercopy.storage.bucket import staging
-from model.backbone import LoraConfig, ModelConfig, PromptConfig, origin_of
+from model.adapting import AdaptedSource
+from model.backbone import ModelConfig, origin_of
 from model.family import HuggingFaceModel
-from model.registry import family_of
-from model.tuning import lora, prompt
+from model.tuning import prompt
 from mpu.random import derive_seed
-
-
-class AdaptedSource(Source):
-    """A pretrained source with the changes that the `live` model needs. `changes` describes them.
-
-    Strict loading refuses any other difference.
-    """
-
-    def __init__(self, source: Source, live: LiveState, seed: int, copy_positions: bool) -> None:
-        super().__init__(source.location)
-        self._live = live
-        self._config = live.module.config
-        self._recorded = source.record.get("model", {})
-        self._family = family_of(self._config)
-        self._seed = seed
-        self._copy_positions = copy_positions
-        self.changes: list[str] = []
-        self.merges_adapter = LoraConfig.recorded(self._recorded) not in (None, self._config.lora)
-        if self.merges_adapter:
-            source = lora.merged(source)
-            self.changes.append("merged its LoRA adapters into the weights")
-        self._source = source
-        self.tensors = dict(source.tensors)
-        self.drawn = {*self._replace_head(), *self._replace_prompt(), *self._add_adapters()}
-        self.widened = source.widened - self.drawn
-        self.grown: list[str] = []  # tensors of the backbone that gain untrained values
-        for name in self._family.added_as_zeros(self._recorded):
-            if name in live.tensors and name not in self.tensors:
-                self.tensors[name] = live.tensors[name]
-                self.grown.append(name)
-                self.changes.append(f"added {name} as zeros")
-        # Without a tokenizer, the source's vocabulary is not known to be a part of the model's.
-        for name in (*self._family.position_tables, *(self._family.word_tables if live.module.tokenizer else ())):
-            if name in self.tensors and name in live.tensors:
-                self._grow(name)
-        self.adds_untrained_values = any(source.tensors.get(name) != info for name, info in self.tensors.items())
-
-    def _swap(self, prefixes: str | tuple[str, ...]) -> tuple[dict[str, TensorInfo], dict[str, TensorInfo]]:
-        """Replace the source's tensors under these prefixes by the model's. Return both sets."""
-        old = {name: self.tensors.pop(name) for name in list(self.tensors) if name.startswith(prefixes)}
-        new = {name: info for name, info in self._live.tensors.items() if name.startswith(prefixes)}
-        self.tensors |= new
-        return old, new
-
-    def _replace_head(self) -> list[str]:
-        """Replace the source's head by the model's. Return the tensors that must be drawn."""
-        old, new = self._swap(HEAD_PREFIXES)
-        if unused := [name for name in old if new.get(name) != old[name]]:
-            self.changes.append(f"left out the old head: {', '.join(unused)}")
-        if fresh := [name for name in new if old.get(name) != new[name]]:
-            self.changes.append(f"started a new head: {', '.join(fresh)}")
-        return fresh
-
-    def _replace_prompt(self) -> list[str]:
-        """Keep the source's prompt only if all of it fits, and return the prompt's tensors that must be drawn."""
-        old, new = self._swap(PROMPT_PREFIX)
-        if old == new and PromptConfig.recorded(self._recorded) in (None, self._config.prompt):
-            self.changes += [f"kept its continuous prompt of {self._config.prompt.length} vectors"] if new else []
-            return []
-        if old:
-            self.changes.append(f"left out the old continuous prompt: {some_of(old, 1)}")
-        if new:
-            self.changes.append(f"started a new continuous prompt of {self._config.prompt.length} vectors")
-        return list(new)
-
-    def _add_adapters(self) -> list[str]:
-        """List the model's LoRA adapters if the source has none, and return their tensors."""
-        if not self._config.lora or any(map(lora.is_adapter_tensor, self.tensors)):
-            return []
-        new = {name: info for name, info in self._live.tensors.items() if lora.is_adapter_tensor(name)}
-        self.tensors |= new
-        self.changes.append(f"started LoRA adapters of rank {self._config.lora.rank} on {len(new) // 2} layers")
-        return list(new)
-
-    def _grow(self, name: str) -> None:
-        old, new = self.tensors[name].shape, self._live.tensors[name].shape
-        if new[0] > old[0] and new[1:] == old[1:]:
-            self.tensors[name] = self._live.tensors[name]
-            self.grown.append(name)
-            self.changes.append(f"grew {name} from {old[0]} to {new[0]} rows")
-
-    def read(self, name: str) -> Tensor:
-        shape = self.tensors[name].shape
-        if name in self.drawn:
-            return self._draw(name)
-        if name not in self._source.tensors:
-            return torch.zeros(shape)
-        old = self._source.read(name)
-        if tuple(old.shape) == shape:
-            return old
-        if name in self._family.word_tables:
-            # A trained model's logits lie far from zero, so a row near zero would take over the softmax.
-            added = old.mean(0) + 0.1 * self._draw(name)[len(old) :]
-        elif self._copy_positions:
-            added = old[torch.arange(len(old), shape[0]) % len(old)]
-        else:
-            added = self._draw(name)[len(old) :]
-        return torch.cat([old, added])
-
-    def _draw(self, name: str) -> Tensor:
-        return self._family.initial_value(self._live.module, name, self.tensors[name].shape, self._seed)
 
 
 def load_initial_weights(live: LiveState, source: Source, args: Settings) -> None:

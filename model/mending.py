@@ -27,8 +27,8 @@ from mastercopy.storage.bucket import objects
 from mastercopy.storage.bucket.staging import Scratch
 from mastercopy.storage.disk import CHECKSUM
 from mastercopy.storage.location import Location, Url
+from model.adapting import AdaptedSource
 from model.backbone import RunOptions
-from model.initial_weights import AdaptedSource
 from model.registry import config_from_record, family_of
 
 _INDEX = "model.safetensors.index.json"

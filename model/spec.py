@@ -10,19 +10,18 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from arguments import FINETUNE, GENERATE, PRETRAIN, RUNS_TASK, Fact, Settings, flag_name, report_lack
+from arguments import FINETUNE, PRETRAIN, RUNS_TASK, Fact, Settings, flag_name, report_lack
 from data_utils.tokenizer import Tokenizer, TokenizerSpec
 from data_utils.vocabularies import BPE, CHINESE, find_vocabulary, stored_vocabulary
 from mastercopy.checkpoint.source import Source
-from mastercopy.errors import MastercopyError, did_you_mean
+from mastercopy.errors import MastercopyError
 from mastercopy.runs.record import RunRecord
 from mastercopy.runtime import ranks
 from model.backbone import LoraConfig, ModelConfig, PromptConfig, RunOptions
 from model.family import Family
 from model.framing import Framing
 from model.registry import FAMILIES, config_from_record, family_of
-
-_EVERY_LAYER = ("all", "all-linear")
+from model.tuning.resolving import resolve_lora, resolve_prompt
 
 
 @dataclass(frozen=True)
@@ -111,11 +110,11 @@ def resolve_model_spec(
             config = _recorded_config(args, source, record.model or {}, may_change=source is not continued)
         else:
             config = _new_config(args, sources)
-        config = replace(config, lora=_resolve_lora(args, family_of(config), config.lora))
+        config = replace(config, lora=resolve_lora(args, family_of(config), config.lora))
         is_continued = source is not None and source is continued
         if source and is_continued:
             check_same_tuning(args, config, source)
-        config = replace(config, prompt=_resolve_prompt(args, config.prompt, is_continued))
+        config = replace(config, prompt=resolve_prompt(args, config.prompt, is_continued))
         tokenizer = _tokenizer(args, config.block_lm, source) if needs_tokenizer or record.tokenizer else None
         config = replace(config, vocab_size=_vocabulary_rows(args, config, source, tokenizer))
         _check(args, config)
@@ -218,50 +217,6 @@ def check_same_tuning(args: Settings, config: ModelConfig, continued: Source) ->
     for name, value in _tuning_flags(config).items():
         if name in args.explicit and value != recorded.get(name):
             raise _contradiction(args, name, continued, recorded.get(name) or "none")
-
-
-def _resolve_lora(args: Settings, family: Family, recorded: LoraConfig | None) -> LoraConfig | None:
-    """Return the checkpoint's adapters, with whatever the flags change."""
-    rank = recorded.rank if recorded and "lora_rank" not in args.explicit else args.lora_rank
-    if not rank:
-        return None
-    if args.freeze_transformer and args.tune_prefix_layers:
-        raise MastercopyError("--tune-prefix-layers trains weights that LoRA freezes. Drop it, or give --lora-rank 0.")
-    alpha = args.lora_alpha or (recorded.alpha if recorded and recorded.rank == rank else 2.0 * rank)
-    if recorded and "lora_modules" not in args.explicit:
-        return LoraConfig(rank, alpha, recorded.layers)
-    return LoraConfig(rank, alpha, _named_layers(args.lora_modules, family))
-
-
-def _named_layers(given: Sequence[str], family: Family) -> tuple[str, ...]:
-    """Return the layers whose name, here or in Transformers, ends in a `given` word. No word means all."""
-    words = " ".join(given).replace(",", " ").lower().split() or _EVERY_LAYER
-    chosen = set()
-    for word in words:
-        names = family.lora_layers.items()
-        found = {ours for ours, theirs in names if any(f".{each}".endswith(f".{word}") for each in (ours, theirs))}
-        if not found and word not in _EVERY_LAYER:
-            hint = did_you_mean(word, [name.rpartition(".")[2] for name in family.lora_layers])
-            known = ", ".join(family.lora_layers)
-            raise MastercopyError(f"--lora-modules {word} is not a layer that a {family.name} adapts: {known}.{hint}")
-        chosen |= found or set(family.lora_layers)
-    return tuple(name for name in family.lora_layers if name in chosen)
-
-
-def _resolve_prompt(args: Settings, recorded: PromptConfig | None, is_continued: bool) -> PromptConfig | None:
-    """Return the checkpoint's prompt, with whatever the flags change. Only a cloze task has one."""
-    if args.program not in RUNS_TASK or not args.cloze_eval:
-        return recorded if is_continued and args.program != GENERATE else None
-    if not args.continuous_prompt:
-        return recorded
-    prompt = PromptConfig(
-        recorded.prefix if recorded and "prefix_prompt" not in args.explicit else args.prefix_prompt,
-        recorded.in_slots if recorded and "num_prompt_tokens" not in args.explicit else args.num_prompt_tokens,
-        recorded.encoder if recorded and "prompt_func" not in args.explicit else args.prompt_func,
-    )
-    if not (prompt.length or recorded or is_continued):
-        raise MastercopyError("--continuous-prompt has no vectors. Add --num-prompt-tokens N or --prefix-prompt N.")
-    return prompt if prompt.length else None
 
 
 def _tuning_flags(config: ModelConfig) -> dict[str, Any]:

@@ -63,7 +63,9 @@ def build_trainer(spec: ModelSpec, job: Job, start: RunStart) -> Iterator[Traine
                 ranks.log(f"Notice: nothing is left to train. {limits}.")
             checkpointer.carry_over_best(run_at(start.checkpoint_folder.parent))
             log.best_results()
-        gc.freeze()  # collecting among the libraries and the data would stall a step by 0.1 s
+        may_freeze = not gc.get_freeze_count()  # or the caller has frozen objects, which must stay so
+        if may_freeze:
+            gc.freeze()  # collecting among the libraries and the data would stall a step by 0.1 s
         try:
             yield Trainer(args, spec, job, Batches(job, spec), engine, schedule, progress, checkpointer, log)
         except BaseException:
@@ -71,6 +73,7 @@ def build_trainer(spec: ModelSpec, job: Job, start: RunStart) -> Iterator[Traine
                 checkpointer.wait()
             raise
         finally:
-            gc.unfreeze()
+            if may_freeze:
+                gc.unfreeze()
             checkpointer.discard_unsaved_best()
         checkpointer.wait()

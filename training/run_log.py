@@ -1,6 +1,7 @@
 """Logging a run: a progress bar or plain lines, metrics.jsonl, TensorBoard events and W&B. Only rank 0 writes."""
 
 import json
+import logging
 import math
 import os
 import sys
@@ -18,10 +19,11 @@ from engines.microbatch import global_batch_size
 from mastercopy import MastercopyError
 from mastercopy.runs.record import Progress
 from mastercopy.runs.tags import RunId
-from mastercopy.runtime import ranks
+from mastercopy.runtime import messages, ranks
 from mastercopy.runtime.device import peak_memory
 from mastercopy.storage.disk import replace_text
 from training.log_files import CONFIG, METRICS, RESULTS, VALIDATIONS, LogFiles
+from training.wandb_log import WandbLog
 
 _THROUGH_SCRIPT = "MASTERCOPY_SCRIPT_AT_TERMINAL"  # the output is a pipe, which a script copies to a terminal
 _FIRST_ESTIMATE = 6  # an extra line of the log after this many steps gives the time left
@@ -40,42 +42,6 @@ class Work(NamedTuple):
 
     def plus(self, other: "Work") -> "Work":
         return Work(*map(sum, zip(self, other, strict=True)))
-
-
-class WandbLog:
-    """One run in Weights & Biases. It has the checkpoints' run id, so a resume continues it."""
-
-    def __init__(self, name: str, folder: Path) -> None:
-        try:
-            import wandb
-        except ImportError as error:
-            raise MastercopyError("--report-to wandb needs the wandb package. Install the 'wandb' extra.") from error
-        self._wandb: Any = wandb
-        self._name = name
-        self._folder = folder
-        self._run: Any = None
-
-    def begin(self, run: RunId | None, flags: Mapping[str, Any]) -> None:
-        usual = {"project": "mastercopy", "name": self._name, "dir": str(self._folder)}
-        chosen = {key: value for key, value in usual.items() if f"WANDB_{key.upper()}" not in os.environ}
-        identity = os.environ.get("WANDB_RUN_ID") or (run.name if run else None)
-        try:
-            # W&B's copy of the console would take the terminal from the progress bar.
-            settings = self._wandb.Settings(console="off")
-            self._run = self._wandb.init(id=identity, resume="allow", config=dict(flags), settings=settings, **chosen)
-        except (self._wandb.Error, ValueError) as error:
-            problem = f"--report-to wandb could not start a run ({' '.join(str(error).split()).rstrip('.')})"
-            raise MastercopyError(f"{problem}. Run `wandb login`, or set WANDB_MODE=offline.") from error
-        # W&B drops a step that is not later than all before it, as those after a crash are.
-        self._run.define_metric("*", step_metric="iteration")
-
-    def log(self, iteration: int, scalars: Mapping[str, float]) -> None:
-        self._run.log({**scalars, "iteration": iteration})
-
-    def close(self) -> None:
-        """End the run, as failed if an exception is on its way."""
-        if self._run:
-            self._run.finish(exit_code=int(sys.exception() is not None))
 
 
 class RunLog:
@@ -145,7 +111,8 @@ class RunLog:
 
     @contextmanager
     def progress_bar(self) -> Iterator[None]:
-        if ranks.rank() or not (sys.stdout.isatty() or _THROUGH_SCRIPT in os.environ):
+        at_terminal = sys.stdout.isatty() or _THROUGH_SCRIPT in os.environ
+        if ranks.rank() or not (at_terminal and messages.progress.isEnabledFor(logging.INFO)):
             yield
             return
         from rich import progress as rich

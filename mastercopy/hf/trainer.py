@@ -12,7 +12,6 @@ from transformers.integrations.deepspeed import deepspeed_load_checkpoint
 from transformers.trainer_utils import rotate_checkpoints
 
 from mastercopy import api
-from mastercopy.checkpoint import param_groups
 from mastercopy.checkpoint.saving import CheckpointWriter, write_and_publish
 from mastercopy.checkpoint.source import Source, View
 from mastercopy.errors import CheckpointError, MastercopyError, Unsupported, refuse_url, some_of
@@ -20,10 +19,13 @@ from mastercopy.formats import trainer_folder
 from mastercopy.formats.sources.deepspeed import DeepSpeedCheckpoint
 from mastercopy.hf import folders, model_files
 from mastercopy.hf.attendance import on_all_ranks_or_rank_0
-from mastercopy.hf.model_files import flaw_of_stock_save, frozen_base, is_in_engine, model_to_save, write_model
+from mastercopy.hf.model_files import frozen_base, model_to_save, write_model
 from mastercopy.hf.restricted_loading import restricted_loading
+from mastercopy.hf.schedule import restore_schedule
+from mastercopy.hf.stock_saving import flaw_of_stock_save, is_in_engine
 from mastercopy.live import zero
 from mastercopy.live.checks import check_masters
+from mastercopy.live.dtensor import is_distributed
 from mastercopy.live.fp32_layers import keep_out_of_autocast, matching_layers
 from mastercopy.live.loading import load_weights
 from mastercopy.live.masters import set_master
@@ -31,14 +33,11 @@ from mastercopy.live.notes import split_of
 from mastercopy.live.optimizer_loading import check_optimizer_fits, load_optimizer
 from mastercopy.live.recovery import recover, recover_frozen
 from mastercopy.live.state import LiveState
-from mastercopy.live.store import is_distributed
 from mastercopy.live.wrappers import is_a, replacing
 from mastercopy.runtime import ranks
 from mastercopy.storage.atomic_folder import FolderDraft
 
 _SCHEDULE_FILE = "scheduler.pt"
-# A scheduler's state has these lists by parameter group, and some engines drop empty groups.
-_BY_GROUP = ("base_lrs", "_last_lr", "lr_lambdas", "min_lrs", "max_lrs", "base_momentums", "max_momentums")
 
 
 @dataclass
@@ -250,7 +249,7 @@ class TrainerMixin:
     def _restore_optimizer(self, state: LiveState, source: Source, folder: Path) -> None:
         stock = source if isinstance(source, DeepSpeedCheckpoint) else None
         schedule = (stock and stock.schedule) or torch.load(folder / _SCHEDULE_FILE, weights_only=True)
-        _restore_schedule(self.lr_scheduler, schedule, state, source)
+        restore_schedule(self.lr_scheduler, schedule, state, source)
         load_optimizer(state, source)
         if self.is_deepspeed_enabled:
             zero.load_loss_scale(self.model_wrapped, stock.loss_scale if stock else source.record["loss_scale"])
@@ -367,57 +366,3 @@ class TrainerMixin:
 
 class Trainer(TrainerMixin, transformers.Trainer):
     """`transformers.Trainer` with the same arguments, and `fp32_modules`."""
-
-
-def _restore_schedule(scheduler: Any, saved: dict[str, Any], state: LiveState, source: Source) -> None:
-    """Load a scheduler's saved state, matching the saved parameter groups to the optimizer's.
-
-    If the checkpoint names its groups' parameters, `load_optimizer` restores the current rates. Otherwise this does.
-    """
-    live = scheduler.state_dict()
-    if source.optimizer.groups:
-        matches = param_groups.origins(state.optimizer, source.optimizer)
-        origins = [indices[0] if indices else None for indices in matches]
-        scheduler.load_state_dict(_regrouped(saved, live, origins, len(source.optimizer.groups)))
-        return
-    rates = source.record.get("rates") or saved["_last_lr"]
-    origins = _origins_by_rate(saved, live, rates, state, source)
-    scheduler.load_state_dict(_regrouped(saved, live, origins, len(rates)))
-    for group, origin in zip(state.store.groups, origins, strict=True):
-        if origin is not None:
-            group["lr"] = rates[origin]
-
-
-def _origins_by_rate(
-    saved: dict[str, Any], live: dict[str, Any], rates: list[float], state: LiveState, source: Source
-) -> list[int | None]:
-    """Return the index of the saved group for each live group, in a checkpoint that lists rates but no names."""
-    groups = state.optimizer.groups
-    if len(rates) == len(groups):
-        return list(range(len(groups)))
-    if len(set(rates)) == 1:
-        return [0] * len(groups)
-    saved_rates = saved.get("base_lrs", [])
-    live_rates = live.get("base_lrs", [None] * len(groups))
-    if any(rate not in saved_rates and group["params"] for rate, group in zip(live_rates, groups, strict=False)):
-        raise CheckpointError(
-            f"{source.location} has rates for {len(rates)} parameter groups, and this optimizer has {len(groups)} that "
-            "do not match them. Resume with the groups and learning rates of the saved run."
-        )
-    return [saved_rates.index(rate) if rate in saved_rates else None for rate in live_rates]
-
-
-def _regrouped(saved: Any, live: Any, origins: list[int | None], saved_count: int) -> Any:
-    """Return the `saved` state with its per-group lists rearranged for the live groups.
-
-    `origins` holds each live group's saved index, or None for a group that keeps its `live` value.
-    """
-    if isinstance(saved, list) and isinstance(live, list) and len(saved) == len(live):  # chained schedules
-        return [_regrouped(*pair, origins, saved_count) for pair in zip(saved, live, strict=True)]
-    if not (isinstance(saved, dict) and isinstance(live, dict)):
-        return saved
-    result = {key: _regrouped(value, live.get(key), origins, saved_count) for key, value in saved.items()}
-    for key in _BY_GROUP:
-        if len(saved.get(key) or ()) == saved_count and len(live.get(key) or ()) == len(origins):
-            result[key] = [own if at is None else saved[key][at] for own, at in zip(live[key], origins, strict=True)]
-    return result

@@ -11,7 +11,8 @@ from mastercopy.checkpoint import param_groups
 from mastercopy.checkpoint.source import OptimizerInfo, Source
 from mastercopy.checkpoint.values import dtype_from_name, dtype_name
 from mastercopy.live import optimizers
-from mastercopy.live.store import Store, is_quantised_subclass, local_values
+from mastercopy.live.dtensor import is_quantised_subclass, local_values
+from mastercopy.live.store import Store
 from mastercopy.runtime import ranks
 
 _MOMENT, _SCALAR, _OTHER = "moment", "scalar", "other"

@@ -1,8 +1,7 @@
 """`LiveState`: a model and its optimizer in memory, presented as whole fp32 tensors by name under any layout."""
 
-from collections import OrderedDict
-from collections.abc import Callable, Container, Iterable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
@@ -15,20 +14,19 @@ from mastercopy.checkpoint.precision import HALF_DTYPES, fits_in, stored_dtype
 from mastercopy.checkpoint.source import FlatSlice, Source, TensorInfo
 from mastercopy.errors import Unsupported
 from mastercopy.live import checks, fsdp1
+from mastercopy.live.dtensor import DTensorStore, is_distributed, is_quantised_subclass
 from mastercopy.live.masters import master_of, set_master
 from mastercopy.live.notes import note, notes, split_of
 from mastercopy.live.optimizer_state import OptimizerState
 from mastercopy.live.optimizers import as_one, unreachable_state
-from mastercopy.live.store import DTensorStore, Store, is_distributed, is_quantised_subclass
-from mastercopy.live.wrappers import is_a, layers, optimizer_layers, refuse_unknown_wrappers, replacing, unwrap
+from mastercopy.live.store import Store
+from mastercopy.live.wrappers import is_a, layers, optimizer_layers, refuse_unknown_wrappers, unwrap
 from mastercopy.live.zero import is_partitioned
 from mastercopy.live.zero.stores import autotp_split, deepspeed_store
 from mastercopy.runtime import ranks
 from mastercopy.runtime.device import synchronize_devices_of
 
 _SAMPLED_VALUES = 64
-_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_state_dict_pre_hooks")
-_ENGINES = ("deepspeed.", "torch.distributed.fsdp.")
 
 
 class LiveState(checks.CheckedState):
@@ -325,52 +323,3 @@ def _packed(name: str, value: Any) -> Any:
 
 def _memory_key(tensor: Tensor) -> tuple[Any, ...]:
     return tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
-
-
-@contextmanager
-def holding(state: LiveState, value_of: Callable[[str], Tensor]) -> Iterator[Any]:
-    """Yield the bare module with each tensor replaced by `value_of(name)`.
-
-    DeepSpeed's and FSDP's hooks are removed inside the block, so using the module starts no collective.
-    """
-    stand_ins: dict[Tensor, Tensor] = {}
-    for name in state.tensors:
-        live = state.tensor(name)
-        value = value_of(name)
-        stand_ins[live] = nn.Parameter(value, live.requires_grad) if isinstance(live, nn.Parameter) else value
-    with state.unwrapped(), ExitStack() as stack:
-        for layer in state.module.modules():
-            hooks = {kind: _without_engines(vars(layer)[kind]) for kind in _HOOKS}
-            stack.enter_context(replacing(layer, **hooks))
-            for table in (layer._parameters, layer._buffers):
-                swapped = {key: live for key, live in table.items() if live in stand_ins}
-                stack.callback(table.update, swapped)
-                table.update({key: stand_ins[live] for key, live in swapped.items()})
-        yield state.module
-
-
-def _without_engines(hooks: dict[int, Any]) -> dict[int, Any]:
-    kept = {key: hook for key, hook in hooks.items() if not str(getattr(hook, "__module__", "")).startswith(_ENGINES)}
-    return OrderedDict(kept) if len(kept) < len(hooks) else hooks
-
-
-@contextmanager
-def whole_module(state: LiveState, names: Container[str], on_this_rank: bool) -> Iterator[Any]:
-    """Yield the bare module with whole fp32 copies of `names` on the CPU, and its other tensors on the meta device.
-
-    Every rank must enter. Unless `on_this_rank`, a rank only takes part in the gathers, and gets the module unchanged.
-    """
-    if not on_this_rank:
-        for name in state.tensors:
-            if name in names:
-                state.read(name)
-        yield state.module
-        return
-
-    def value_of(name: str) -> Tensor:
-        if name in names:
-            return state.read(name).to("cpu", copy=True)
-        return torch.empty(state.tensors[name].shape, dtype=state.tensors[name].dtype, device="meta")
-
-    with holding(state, value_of) as module:
-        yield module

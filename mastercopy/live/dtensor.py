@@ -1,0 +1,59 @@
+"""Parameters that are DTensors, as under FSDP2."""
+
+from typing import Any
+
+from torch import Tensor
+
+from mastercopy.live.store import Piece, Store
+from mastercopy.live.wrappers import is_a
+from mastercopy.runtime import ranks
+
+
+def is_distributed(tensor: Tensor) -> bool:
+    return is_a(tensor, "torch", "DTensor")
+
+
+def is_quantised_subclass(tensor: Tensor) -> bool:
+    """Return whether `tensor` is a wrapper subclass other than DTensor, as torchao's quantised tensors are."""
+    return hasattr(tensor, "__tensor_flatten__") and not is_distributed(tensor)
+
+
+def local_values(tensor: Any) -> Tensor:
+    return tensor.detach().to_local() if is_distributed(tensor) else tensor.detach()
+
+
+class DTensorStore(Store):
+    """A store for a model in which some or all parameters are DTensors, as under FSDP2."""
+
+    is_collective = True
+
+    def extract(self, tensor: Tensor, local: Any, key: str | None = None) -> Tensor:
+        if not is_distributed(local):
+            return local.detach()
+        return local.detach().to(local.device_mesh.device_type).full_tensor()  # the shard may be offloaded
+
+    def insert(self, tensor: Tensor, local: Any, value: Tensor, key: str | None = None) -> None:
+        if is_distributed(local):
+            from torch.distributed.tensor import distribute_tensor
+
+            # Every rank has the whole value, so each cuts out its own part and nothing is sent.
+            value = distribute_tensor(value, local.device_mesh, local.placements, src_data_rank=None).to_local()
+        local_values(local).copy_(value)
+
+    def read_weight(self, tensor: Tensor) -> Tensor:
+        return self.extract(tensor, tensor)
+
+    def _write_weight(self, tensor: Tensor, value: Tensor) -> None:
+        self.insert(tensor, tensor, value)
+
+    def weight_piece(self, tensor: Tensor) -> Piece:
+        return self.piece(tensor, tensor)
+
+    def piece(self, tensor: Tensor, local: Any, key: str | None = None) -> Piece:
+        if not is_distributed(local):
+            return super().piece(tensor, local)
+        mesh = local.device_mesh
+        sharded_dims = [dim for dim, placement in enumerate(local.placements) if not placement.is_replicate()]
+        is_unique = len(sharded_dims) == mesh.ndim and mesh.size() == ranks.world_size()
+        place = None if is_unique else f"shard {[mesh.get_coordinate()[dim] for dim in sharded_dims]}"
+        return Piece(place, local_values(local))
