@@ -30,6 +30,7 @@ from model.spec import ModelSpec
 from tasks.recorded import was_finetuned, with_recorded_task
 from train_utils import UNUSED_OPTIMIZER, build_engine, draw_weights
 from training import rerunning, run_history
+from training.continuing import continued_settings, report_changes
 from training.job import Job
 from training.log_files import FINAL_RESULTS
 from training.pretraining_data import recorded_corpus
@@ -99,7 +100,7 @@ class RunStart:
                 raise MastercopyError(f"{problem} Restore that, or start a new run under another --experiment-name.")
             ranks.warn(problem)
         is_over = self.mode is Mode.RESUME and job.trains and job.is_finished(record.progress)
-        rerunning.report_changes(self.checkpoint, flags, args, is_over)
+        report_changes(self.checkpoint, flags, args, is_over)
         if self.mode is Mode.RESUME and args.load and not args.resume_if_same:
             ranks.log(f"Notice: --load {args.load} is unused: --resume continues this run's latest checkpoint.")
         return record.progress
@@ -205,7 +206,7 @@ def _completed(start: RunStart, folder: RunStore | None) -> Settings:
     args = start.args
     origin = f"{folder.path} holds no run to resume." if folder and args.resume and not args.resume_if_same else ""
     if start.checkpoint:
-        args = rerunning.continued_settings(args, start.checkpoint, is_own=start.mode is Mode.RESUME)
+        args = continued_settings(args, start.checkpoint, is_own=start.mode is Mode.RESUME)
     elif start.sources and args.program == FINETUNE:
         args = with_recorded_task(args, start.sources[-1])
     elif start.sources:  # a GLM is pretrained further with the objective that it had

@@ -22,7 +22,7 @@ from mastercopy.hf.attendance import on_all_ranks_or_rank_0
 from mastercopy.hf.model_files import frozen_base, model_to_save, write_model
 from mastercopy.hf.restricted_loading import restricted_loading
 from mastercopy.hf.schedule import restore_schedule
-from mastercopy.hf.stock_saving import flaw_of_stock_save, is_in_engine
+from mastercopy.hf.stock_saving import flaw_of_stock_save, is_in_engine, load_own_buffers, save_own_buffers
 from mastercopy.live import zero
 from mastercopy.live.checks import check_masters
 from mastercopy.live.dtensor import is_distributed
@@ -175,7 +175,7 @@ class TrainerMixin:
             self._continue_from(Path(resume_from_checkpoint), self._resumed, state)
             self._resumed.close()
         if stock_resume:
-            model_files.load_own_buffers(self.model, Path(stock_resume))
+            load_own_buffers(self.model, Path(stock_resume))
             # Only an adapter's frozen base is still known to be as it was when the model was built.
             base = set() if state is None else frozen_base(self, state)
             self._frozen_at_start = {name: mark for name, mark in self._frozen_at_start.items() if name in base}
@@ -348,7 +348,7 @@ class TrainerMixin:
         with replacing(self, _checkpoint_plan=plan), replacing(self.args, save_total_limit=stock_limit):
             self._stock._save_checkpoint(model, trial)
         if plan.state is None:
-            model_files.save_own_buffers(self.model, folder)
+            save_own_buffers(self.model, folder)
             return
         ranks.all_sum(0)  # wait until every rank has written its random state
         record = {
