@@ -51,8 +51,10 @@ MODELS = {
 }
 
 
-def ask(jobs):
-    return colleague.ask(jobs, os.environ | HIDDEN_GPUS)
+@pytest.fixture(scope="module")
+def ask():
+    with colleague.started(os.environ | HIDDEN_GPUS) as asking:
+        yield asking
 
 
 def export(name, *flags):
@@ -75,7 +77,7 @@ def assert_agree(runs, wanted, name):
 
 
 @pytest.mark.parametrize("group", MODELS)
-def test_the_export_gives_predicts_labels_and_probabilities(group):
+def test_the_export_gives_predicts_labels_and_probabilities(ask, group):
     write_task()
     is_encoder = group == "encoders"
     for kind in {"encoders": ("bert", "roberta"), "left to right": ("llama2", "qwen2")}.get(group, ()):
@@ -119,7 +121,7 @@ def test_the_export_gives_predicts_labels_and_probabilities(group):
 
 
 @pytest.mark.long
-def test_a_task_of_one_text_takes_raw_text_and_cuts_it_alike():
+def test_a_task_of_one_text_takes_raw_text_and_cuts_it_alike(ask):
     write_task()
     Path("task.json").write_text(json.dumps(TASK | {"pattern": "{review} It was [MASK]."}))
     texts = [row["review"] for row in reviews(3)] + ODD_REVIEWS
@@ -149,7 +151,7 @@ def test_a_task_of_one_text_takes_raw_text_and_cuts_it_alike():
         "HuggingFaceTB/SmolLM2-135M --cloze-eval --pattern-id 4 --lora-rank 8",
     ],
 )
-def test_real_models_agree_with_their_exports_on_cb(shared, flags):
+def test_real_models_agree_with_their_exports_on_cb(ask, shared, flags):
     rows = json_lines(shared / "data/superglue/CB/val.jsonl")[:16]
     write_lines("cb/train.jsonl", rows[:8])
     write_lines("cb/val.jsonl", rows)
@@ -218,7 +220,7 @@ ROWS = {
 LONG = "--max-position-embeddings 160 --seq-length 160"
 
 
-def test_superglues_rows_are_read_by_the_export_as_by_predict():
+def test_superglues_rows_are_read_by_the_export_as_by_predict(ask):
     save_encoder("bert")
     cases = [
         ("COPA", f"{GLM} {LONG} --cloze-eval"),
@@ -254,7 +256,7 @@ def _fills(flags):
     generate_samples.main(flags.split())
 
 
-def test_a_glm_fills_blanks_through_generate_and_seq2seq_cards_give_predicts_texts():
+def test_a_glm_fills_blanks_through_generate_and_seq2seq_cards_give_predicts_texts(ask):
     Path("words").mkdir()
     Path("words/vocab.txt").write_text("\n".join(["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", ".", *WORDS]))
     Path("corpus.txt").write_text("the river rose in the night .\na boat was tied by the church .\n" * 20)
@@ -297,7 +299,7 @@ def test_a_glm_fills_blanks_through_generate_and_seq2seq_cards_give_predicts_tex
     assert {key: each.strip() if isinstance(each, str) else each for key, each in answers.items()} == wanted
 
 
-def test_the_exported_tokenizers_give_our_ids(shared):
+def test_the_exported_tokenizers_give_our_ids(ask, shared):
     chinese = shared / "data/chinese/cog-pretrain.model"
     cases = {
         "bert": ("BertWordPieceTokenizer", None, ""),
@@ -342,7 +344,7 @@ def test_a_head_or_a_prompt_of_an_unknown_task_is_refused():
     assert "entailment" in Path("named/config.json").read_text()
 
 
-def test_an_older_checkpoint_whose_task_file_is_lost_needs_the_flag():
+def test_an_older_checkpoint_whose_task_file_is_lost_needs_the_flag(ask):
     fixture = ROOT / "tests/fixtures/format-1-adapters"
     Path("task.json").write_text("{}")  # another file now has the recorded path
     with pytest.raises(SystemExit, match=r"--task can give: task\.json"):

@@ -17,14 +17,25 @@ import commands
 from commands.grid_summary import plot, read_runs
 from mastercopy import MastercopyError
 from mastercopy.runs.folder import RunFolder
+from tests.support.forking import fork_our_commands
+from tests.support.launch import launch, started
 from tests.support.programs import SHAPE, assert_same_files, finetune, json_lines, write_lines
 
 GRID = f"{SHAPE} --block-lm --cloze-eval --task CB --data-dir cb --pattern-id 1 --save ck --parallel 2"
 
 
+def _with_forked_cells(flags):
+    fork_our_commands()
+    commands.main(["grid", *shlex.split(f"{GRID} {flags}")])
+
+
 def grid(flags):
-    command = [sys.executable, "-m", "mastercopy", "grid", *shlex.split(f"{GRID} {flags}")]
-    return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+    return launch(_with_forked_cells, 1, flags)
+
+
+def typed(flags):
+    """The command whose grid and cells each start an interpreter."""
+    return [sys.executable, "-m", "mastercopy", "grid", *shlex.split(f"{GRID} {flags}")]
 
 
 def table(output):
@@ -34,18 +45,12 @@ def table(output):
 @pytest.mark.parametrize(("seeds", "cells"), [("1 --parallel 1", 2), pytest.param("1 2", 4, marks=pytest.mark.long)])
 def test_a_grid_killed_halfway_ends_with_the_table_of_an_unbroken_one(seeds, cells):
     flags = f"--lr 3e-3 1e-2 --seed {seeds} --epochs 12 --save-epoch 99"
-    whole = grid(f"{flags} --experiment-name whole").communicate(timeout=200)[0]
-    killed, deadline = grid(flags), time.monotonic() + 200
-    while not RunFolder("ck/glm/1e-2-1").tags():
-        assert time.monotonic() < deadline
-        time.sleep(0.01)
-    killed.kill()
-    killed.communicate()
+    whole = grid(f"{flags} --experiment-name whole").succeeded().output
+    with started(_with_forked_cells, 1, flags) as killed:
+        killed.wait_until(RunFolder("ck/glm/1e-2-1").tags)
     finished = list(Path("runs/glm").glob("*/test_results.json"))
     assert 0 < len(finished) < cells
-    again = grid(flags)
-    output = again.communicate(timeout=200)[0]
-    assert again.returncode == 0, output
+    output = grid(flags).succeeded().output
     assert output.count("started") == cells - len(finished)
     assert "Continuing" in Path("runs/glm/1e-2-1/log.txt").read_text()
     assert table(output) == table(whole)
@@ -60,13 +65,13 @@ def test_a_grid_killed_halfway_ends_with_the_table_of_an_unbroken_one(seeds, cel
 
 
 def test_a_failed_cell_fails_the_command_but_not_the_other_cells():
-    process = grid("--lr 1e-2 --seed 1 --epochs 1 --vary pattern-id=9,1,3 --keep winner")
-    output = process.communicate(timeout=200)[0]
-    assert process.returncode == 1
+    outcome = grid("--lr 1e-2 --seed 1 --epochs 1 --vary pattern-id=9,1,3 --keep winner")
+    output = outcome.output
+    assert outcome.statuses == [1]
     assert "1e-2-1-pattern-id=9: FAILED with status 1: error: --pattern-id" in output
     assert "pattern_id=3" in table(output)
     assert len(list(Path("ck/glm").glob("*/best"))) == 2  # the winner is not known yet
-    assert grid("--lr 1e-2 --seed 1 --epochs 1 --vary pattern-id=1,3 --keep winner").wait(200) == 0
+    grid("--lr 1e-2 --seed 1 --epochs 1 --vary pattern-id=1,3 --keep winner").succeeded()
     assert len(list(Path("ck/glm").glob("*/best"))) == 1
 
 
@@ -221,7 +226,7 @@ def test_control_characters_in_a_grids_names_stay_text(capsys):
 
 @pytest.mark.long
 def test_ctrl_c_lets_the_running_cells_save():
-    command = [sys.executable, "-m", "mastercopy", "grid", *shlex.split(f"{GRID} --epochs 9999 --lr 1e-2 --seed 1")]
+    command = typed("--epochs 9999 --lr 1e-2 --seed 1")
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, process_group=0) as process:
         while not RunFolder("ck/glm/1e-2-1").tags():
             assert process.poll() is None
@@ -233,9 +238,7 @@ def test_ctrl_c_lets_the_running_cells_save():
 
 def test_the_plot_has_a_title_and_the_majority_class_and_a_config_file_may_hold_the_flags():
     Path("grid.yaml").write_text("lr: [1e-2]\nseed: [1]\nepochs: 1\n")
-    process = grid("--config grid.yaml")
-    output = process.communicate(timeout=200)[0]
-    assert process.returncode == 0, output
+    subprocess.run(typed("--config grid.yaml"), check=True, timeout=200)
     (run,) = read_runs([Path("runs/glm")])
     assert run.folder.name == "1e-2-1"
     labels = [row["label"] for row in json_lines("cb/val.jsonl")]
@@ -257,7 +260,6 @@ def test_a_cell_whose_logs_are_lost_does_not_continue_with_other_flags():
     cell = "--epochs 1 --batch-size 21 --weight-decay 0.5 --lr 1e-3 --seed 1 --experiment-name glm/1e-3-1"
     finetune(cell).succeeded()
     shutil.rmtree("runs")
-    with grid("--epochs 1 --batch-size 21 --lr 1e-3 --seed 1") as process:
-        assert process.wait() == 0, process.stdout.read()
+    grid("--epochs 1 --batch-size 21 --lr 1e-3 --seed 1").succeeded()
     assert json.loads(Path("runs/glm/1e-3-1/config.json").read_text())["weight_decay"] == 0.01
     assert Path("ck/glm/1e-3-1/superseded-1/best").is_dir()

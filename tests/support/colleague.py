@@ -3,27 +3,39 @@
 To try another version of Transformers, set COLLEAGUES_PYTHON to an interpreter that has it.
 """
 
+import gc
 import json
+import multiprocessing
+import os
 import re
+import signal
 import subprocess
 import sys
-from contextlib import redirect_stdout, suppress
+from contextlib import contextmanager, redirect_stdout, suppress
 from io import StringIO
 from pathlib import Path
 
 BLOCKED = ("mastercopy", "model", "tasks", "data_utils", "arguments", "mpu", "sentencepiece", "deepspeed")
 
 
-def ask(jobs, environment):
-    """Return the result of each job: the name of a function below, and its arguments."""
-    Path("jobs.json").write_text(json.dumps(jobs))
-    environment = environment | {"HF_MODULES_CACHE": str(Path("modules").absolute())}
+@contextmanager
+def started(environment):
+    """Yield `ask`. The colleague imports the libraries once, and answers each question in a fork of that process."""
     command = [environment.get("COLLEAGUES_PYTHON", sys.executable), "-I", __file__]
-    streams = {"stdin": subprocess.DEVNULL, "capture_output": True, "text": True}
-    done = subprocess.run(command, env=environment, timeout=600, **streams)
-    assert done.returncode == 0, done.stdout[-2000:] + done.stderr[-6000:]
-    assert not re.search("MISSING|UNEXPECTED|newly initialized", done.stderr), done.stderr
-    return json.loads(Path("answers.json").read_text())
+    environment = environment | {"HF_MODULES_CACHE": "modules"}  # in the folder of each question
+    with subprocess.Popen(command, env=environment, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as server:
+
+        def ask(jobs):
+            """Return the result of each job: the name of a function below, and its arguments."""
+            Path("jobs.json").write_text(json.dumps(jobs))
+            print(Path.cwd(), file=server.stdin, flush=True)
+            status = int(server.stdout.readline())
+            said = Path("colleague.log").read_text()
+            assert status == 0, said[-8000:]
+            assert not re.search("MISSING|UNEXPECTED|newly initialized", said), said
+            return json.loads(Path("answers.json").read_text())
+
+        yield ask
 
 
 def by_pipeline(folder, rows, task="text-classification", trusts=True):
@@ -85,14 +97,31 @@ def run_card(folder, replacements=()):
     return printed.getvalue()
 
 
+def _answer(folder):
+    signal.alarm(600)
+    os.chdir(folder)
+    log = os.open("colleague.log", os.O_WRONLY | os.O_CREAT | os.O_TRUNC)
+    os.dup2(log, 1)
+    os.dup2(log, 2)
+    jobs = json.loads(Path("jobs.json").read_text())
+    with torch.no_grad():
+        answers = {key: globals()[name](*more) for key, (name, *more) in jobs.items()}
+    Path("answers.json").write_text(json.dumps(answers))
+
+
 if __name__ == "__main__":
     sys.modules |= dict.fromkeys(BLOCKED)
-    import torch
-    import transformers
+    gc.disable()
+    with redirect_stdout(sys.stderr):
+        import torch
+        import transformers
+        import transformers.pipelines
+    gc.freeze()
+    gc.enable()
 
     torch.set_num_threads(1)
-    with torch.no_grad():
-        answers = {
-            key: globals()[name](*more) for key, (name, *more) in json.loads(Path("jobs.json").read_text()).items()
-        }
-    Path("answers.json").write_text(json.dumps(answers))
+    for line in sys.stdin:
+        fork = multiprocessing.get_context("fork").Process(target=_answer, args=[line.removesuffix("\n")])
+        fork.start()
+        fork.join()
+        print(fork.exitcode, flush=True)

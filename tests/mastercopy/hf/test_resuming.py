@@ -1,10 +1,10 @@
 """The Trainer restores all that a checkpoint holds, keeps the originals, and is never worse than the stock one."""
 
 import copy
+import importlib
 import os
 import pickle
 import shutil
-import subprocess
 import sys
 import time
 from contextlib import nullcontext
@@ -412,7 +412,13 @@ def test_a_layer_stays_in_fp32_in_a_replica_of_dataparallel():
         assert torch.is_autocast_enabled("cpu")
 
 
+def _importing_anew_without(method):
+    delattr(transformers.Trainer, method)
+    for name in [name for name in sys.modules if name.startswith("mastercopy.hf")]:
+        del sys.modules[name]
+    importlib.import_module("mastercopy.hf")
+
+
 def test_a_missing_private_method_fails_the_import():
-    code = "import transformers; del transformers.Trainer._prepare_for_training; import mastercopy.hf"
-    printed = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stderr
+    printed = launch(_importing_anew_without, 1, "_prepare_for_training").output
     assert "ImportError: mastercopy.hf needs Trainer._prepare_for_training" in printed
