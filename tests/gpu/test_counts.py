@@ -23,7 +23,7 @@ from training.pretraining import Pretraining
 
 pytestmark = pytest.mark.gpu
 
-SHAPE = "--tokenizer-type ByteTokenizer --num-layers 12 --hidden-size 32 --num-attention-heads 2"
+SHAPE = "--tokenizer-type ByteTokenizer --num-layers 4 --hidden-size 32 --num-attention-heads 2"
 SHAPE += " --max-position-embeddings 128 --make-vocab-size-divisible-by 1"
 PRETRAINING = f"{SHAPE} --train-data corpus.txt --seq-length 48 --train-iters 3 --eval-iters 0"
 LLAMA = "--model-family llama --num-key-value-heads 1"
@@ -86,11 +86,11 @@ def backends(step):
 RECIPES = {
     "GPT-2": ("pretrain", f"{PRETRAINING} --bf16 --seq-length 128", "flash"),
     "GPT-2, a document a sample": ("pretrain", f"{PRETRAINING} {FP16} --sample-one-document", "varlen"),
-    "GLM": ("pretrain", f"{PRETRAINING} --block-lm --bf16", "varlen"),
+    "GLM": ("pretrain", f"{PRETRAINING} --block-lm --bf16 --num-layers 12", "varlen"),
     "GLM, every option": (
         "pretrain",
         f"{PRETRAINING} --block-lm --bert-prob 0 {FP16} {TP} --gradient-accumulation-steps 2 --checkpoint-activations "
-        "--fp32-layernorm --attention-scale 2",
+        "--fp32-layernorm --attention-scale 2 --num-layers 12",
         "varlen",
     ),
     "GLM, accumulated": ("pretrain", f"{PRETRAINING} --block-lm --bf16 --gradient-accumulation-steps 2", "varlen"),

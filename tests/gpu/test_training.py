@@ -139,6 +139,7 @@ def test_a_deterministic_run_resumes_to_the_last_bit(layout, monkeypatch):
     monkeypatch.setenv("STANDIN_ATOMICS", "1")
     ranks, layout = placed(layout)
     flags = f"--train-iters 4 --save-interval 1 --eval-iters 0 {layout} --deterministic"
+    flags += " --min-scale 64"  # each halving down to there is one more try
     run = partial(pretrain, ranks=ranks, prepare=_overflow_once, shape=f"--block-lm {SHAPE}")
     with on_gpus():
         run(f"{flags} --experiment-name whole").succeeded()

@@ -2,6 +2,7 @@
 
 import importlib
 from collections import Counter
+from types import SimpleNamespace
 from unittest import mock
 
 import numpy as np
@@ -45,8 +46,18 @@ def launch(kernel, grid, *arguments, **constants):
             return convert(values, source, target, *more)
         return torch.tensor(values).bfloat16().view(torch.uint16).numpy()
 
-    watched = mock.Mock(wraps=memory, load=load, store=store)
-    patches = mock.patch.multiple(interpreter, _interpreter=watched, _convert_float=round_to_nearest)
+    patch_language, patched = interpreter._patch_lang, {}
+
+    def patch_once(function):
+        """The interpreter would search Triton's modules again for each call of `tl.sum` and the like."""
+        if function.__module__ not in patched:
+            patched[function.__module__] = patch_language(function)
+        return patched[function.__module__]
+
+    watched = SimpleNamespace(**vars(memory) | {"load": load, "store": store})
+    patches = mock.patch.multiple(
+        interpreter, _interpreter=watched, _convert_float=round_to_nearest, _patch_lang=patch_once
+    )
     with patches, np.errstate(all="ignore"):
         kernel[grid](*arguments, **constants)
     if counts.traffic is not None:

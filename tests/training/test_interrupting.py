@@ -66,7 +66,7 @@ def _hanging_up_in_a_long_step():
 )
 def test_a_long_step_is_abandoned_and_repeated(layout, on_gpu):
     flags = f"--train-iters 2 --batch-size 1 --gradient-accumulation-steps 40 --seq-length 8 --eval-iters 0 {layout}"
-    flags += " --initial-loss-scale 8 --deterministic" * on_gpu
+    flags += " --num-layers 1" + " --initial-loss-scale 8 --deterministic" * on_gpu
     with on_gpus() if on_gpu else nullcontext():
         stopped = pretrain(flags, 2, _hanging_up_in_a_long_step).succeeded()
         assert "A signal stopped the run after iteration 1." in stopped.output

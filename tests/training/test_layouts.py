@@ -234,7 +234,7 @@ MORE_RESUMED = [
 @each(RESUMED, long=MORE_RESUMED)
 def test_resuming_is_bit_exact_with_dropout_and_across_overflows(ranks, layout):
     flags = f"{layout} --train-iters 6 --warmup 0.3 --gradient-accumulation-steps 2 --batch-size 2"
-    flags += " --loss-scale-window 2 --log-interval 2"
+    flags += " --loss-scale-window 2 --min-scale 128 --log-interval 2"  # each halving down to there is one more try
     overflow = partial(spies.poison, "transformer.layers.1.mlp.dense_h_to_4h.weight", {2, 3}, ranks - 1)
     pretrain(f"{flags} --experiment-name whole", ranks, overflow).succeeded()
     for _ in range(2):
