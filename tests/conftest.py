@@ -1,5 +1,7 @@
+import gc
 import os
 import random
+import sys
 from contextlib import closing, nullcontext, suppress
 
 import pytest
@@ -7,7 +9,7 @@ import torch
 
 from mastercopy.runtime.device import current_device, has_gpu
 from tests.support import s3
-from tests.support.launch import ROOT
+from tests.support.launch import QUICK_START, ROOT
 from tests.support.programs import write_lines
 
 with suppress(ModuleNotFoundError):  # `make test-gpu` does without
@@ -19,6 +21,15 @@ with suppress(ModuleNotFoundError):  # `make test-gpu` does without
 # Ranks outnumber the cores. A gloo thread that preempts the holder of its lock would spin for a whole time slice.
 with suppress(AttributeError, OSError):
     os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+
+# Some containers forbid bytecode files, and thousands of processes would each compile what they import.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+sys.dont_write_bytecode = False
+
+os.environ["PYTHONPATH"] += f"{os.pathsep}{QUICK_START}"
+
+# Page faults take a fifth of a small rank's time, and DeepSpeed's buckets alone cause 20,000 without huge pages.
+os.environ.setdefault("GLIBC_TUNABLES", "glibc.malloc.hugetlb=1")
 
 # Some containers turn TF32 on, and the tests hold fp32 to its own precision.
 os.environ.pop("TORCH_ALLOW_TF32_CUBLAS_OVERRIDE", None)
@@ -90,6 +101,17 @@ def store(request, monkeypatch, tmp_path):
         monkeypatch.setenv("MASTERCOPY_STAGING_DIR", "disk")  # each node's working folder has one
         with closing(s3.Store(port, monkeypatch)) as opened:
             yield opened
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """The libraries and the tests live to the end, so Python's collector need never walk them."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def pytest_generate_tests(metafunc):

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.launch import ROOT
+from tests.support.launch import QUICK_START, ROOT
 from tests.support.reviews import read_csv
 
 # The demo with few steps, which are too few to learn its task.
@@ -41,7 +41,7 @@ assert not {"arguments", "commands", "training", "mpu", "ops", "fp16", "train_ut
 
 
 def run(*command, folder=None):
-    environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+    environment = os.environ | {"PYTHONPATH": str(QUICK_START)}  # without the checkout
     done = subprocess.run(command, capture_output=True, text=True, env=environment, cwd=folder, timeout=900)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout

@@ -24,6 +24,7 @@ ROOT = Path(__file__).parents[2]
 # The fork server does not inherit sys.path. Dependencies may come by this variable too, and tests change folder.
 _paths = [ROOT, *(Path(each).resolve() for each in os.environ.get("PYTHONPATH", "").split(os.pathsep) if each)]
 os.environ["PYTHONPATH"] = os.pathsep.join(str(each) for each in dict.fromkeys(_paths) if each != standin.STARTUP)
+QUICK_START = ROOT / "tests/support/startup"
 HIDDEN_GPUS = {"CUDA_VISIBLE_DEVICES": ""}
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(["tests.support.preload"])
@@ -89,6 +90,7 @@ def _rank(function, args, environment, cwd, scratch):
     os.dup2(log, 1)
     os.dup2(log, 2)
     torch.set_num_threads(1)
+    os.fsync = os.fstat  # it still needs an open file. No test cuts the power, and a save would wait 20 times
     # As under torchrun. A rank's own workers would otherwise start a fork server, and import everything again.
     multiprocessing.set_start_method(None, force=True)
     value = function(*args)

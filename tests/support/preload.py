@@ -1,22 +1,32 @@
 """Imported once by the fork server, so that each launch costs a fork and not seconds of imports."""
+# ruff: noqa: E402
 
 import gc
+
+gc.disable()  # collections would take a fifth of the time, and leave holes in pages that each rank then has to copy
+
 import importlib
 from contextlib import suppress
+from functools import cache
 from importlib.util import find_spec
 
 import pytest  # noqa: F401
+import rich.progress  # noqa: F401
 import torch._dynamo  # noqa: F401
 
-import commands  # noqa: F401
+import commands.predict  # noqa: F401
 import finetune_gpt2  # noqa: F401
 import generate_samples  # noqa: F401
 import pretrain_gpt2  # noqa: F401
 from mastercopy.live.zero import import_deepspeed
 from mastercopy.runtime.device import gpu_count
 from tests import standin
+from tests.support import spies  # noqa: F401
 
 _IMPORTED_BY_EVERY_ENGINE = (
+    "comm.mori",
+    "runtime.determinism",
+    "utils.pin_memory",
     "module_inject.auto_ep_config",
     "module_inject.auto_ep_layer",
     "runtime.quantization.config",
@@ -40,4 +50,15 @@ if standin.is_installed() or not gpu_count():  # CUDA does not survive a fork
         get_checkpoint_conversion_mapping("bert")  # builds a table that `from_pretrained` needs
 for module in filter(find_spec, ("hypothesis", "tensorboardX", "s3fs")):
     importlib.import_module(module)
+for module in ("torch.profiler._cupti_monitor", "torch._subclasses.schema_check_mode"):
+    with suppress(ImportError):  # another version of PyTorch
+        importlib.import_module(module)
+if find_spec("s3fs"):  # each client would parse megabytes of JSON that describe the service
+    import botocore.session
+
+    botocore.session.create_loader = cache(botocore.session.create_loader)
+    dummy = {"aws_access_key_id": "dummy", "aws_secret_access_key": "dummy"}
+    botocore.session.Session().create_client("s3", "us-east-1", endpoint_url="http://127.0.0.1:9", **dummy)
 gc.freeze()
+gc.set_threshold(700)  # Python's own, which `startup/sitecustomize.py` has raised
+gc.enable()
