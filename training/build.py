@@ -12,6 +12,7 @@ from mastercopy.runs.record import RunRecord
 from mastercopy.runtime import ranks
 from model.spec import ModelSpec, check_same_tuning
 from train_utils import build_engine, build_schedule
+from training import signals
 from training.batches import Batches
 from training.checkpointer import Checkpointer
 from training.job import Job
@@ -63,8 +64,7 @@ def build_trainer(spec: ModelSpec, job: Job, start: RunStart) -> Iterator[Traine
                 ranks.log(f"Notice: nothing is left to train. {limits}.")
             checkpointer.carry_over_best(run_at(start.checkpoint_folder.parent))
             log.best_results()
-        may_freeze = not gc.get_freeze_count()  # or the caller has frozen objects, which must stay so
-        if may_freeze:
+        if signals.is_listening():  # a caller of the Python functions keeps its collector as it is
             gc.freeze()  # collecting among the libraries and the data would stall a step by 0.1 s
         try:
             yield Trainer(args, spec, job, Batches(job, spec), engine, schedule, progress, checkpointer, log)
@@ -73,7 +73,7 @@ def build_trainer(spec: ModelSpec, job: Job, start: RunStart) -> Iterator[Traine
                 checkpointer.wait()
             raise
         finally:
-            if may_freeze:
+            if signals.is_listening():
                 gc.unfreeze()
             checkpointer.discard_unsaved_best()
         checkpointer.wait()

@@ -29,6 +29,7 @@ MAIN = "main"
 BACKGROUND = "background"
 UPLOAD = "upload"
 STOPPING = "stopping"
+_SHORT_BYTES = 248
 _REPORTING_SECONDS = 2.0
 _ANSWERING_SECONDS = 0.5
 
@@ -164,12 +165,19 @@ def gather(value: T, channel: str = MAIN) -> list[T]:
     if world_size() == 1:
         return [json.loads(json.dumps(value))]
     payload = json.dumps(value).encode()
-    longest = torch.tensor([len(payload)])
-    dist.all_reduce(longest, dist.ReduceOp.MAX, group=group(channel))
-    mine = torch.frombuffer(bytearray(payload.ljust(int(longest))), dtype=torch.uint8)
+    # A short value travels with its length, in one collective.
+    parts = _all_gather(len(payload).to_bytes(8) + payload[:_SHORT_BYTES].ljust(_SHORT_BYTES), channel)
+    longest = max(int.from_bytes(part[:8]) for part in parts)
+    if longest <= _SHORT_BYTES:
+        return [json.loads(part[8:]) for part in parts]
+    return [json.loads(part) for part in _all_gather(payload.ljust(longest), channel)]
+
+
+def _all_gather(data: bytes, channel: str) -> list[bytes]:
+    mine = torch.frombuffer(bytearray(data), dtype=torch.uint8)
     everyone = [torch.empty_like(mine) for _ in range(world_size())]
     dist.all_gather(everyone, mine, group=group(channel))
-    return [json.loads(part.numpy().tobytes()) for part in everyone]
+    return [part.numpy().tobytes() for part in everyone]
 
 
 def digest(value: Any) -> str:

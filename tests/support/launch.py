@@ -1,5 +1,6 @@
 """Real ranks, in real processes, over gloo."""
 
+import gc
 import multiprocessing
 import os
 import pty
@@ -91,6 +92,7 @@ def _rank(function, args, environment, cwd, scratch):
     os.dup2(log, 2)
     torch.set_num_threads(1)
     os.fsync = os.fstat  # it still needs an open file. No test cuts the power, and a save would wait 20 times
+    gc.freeze = gc.unfreeze = lambda: None  # what the fork server has frozen stays so, and its pages shared
     # As under torchrun. A rank's own workers would otherwise start a fork server, and import everything again.
     multiprocessing.set_start_method(None, force=True)
     value = function(*args)
