@@ -28,7 +28,7 @@ from mastercopy.storage.location import Url, as_location
 
 
 def save(path: str | os.PathLike[str], model: nn.Module, optimizer: Any = None, *, extra: Any = None) -> None:
-    """Write the fp32 masters, the state of an optimizer or a list of them, and `extra`, to a folder or a URL."""
+    """Save the fp32 master weights, optimizer state and `extra` to a folder or URL. `optimizer` may be a list."""
     with ranks.all_or_fail():
         place = as_location(path)
         extra = _packed(extra)
@@ -61,10 +61,10 @@ def _packed(extra: Any) -> Any:
 def load(
     path: str | os.PathLike[str], model: nn.Module, optimizer: Any = None, *, extra_of_rank: int | None = None
 ) -> Any:
-    """Load the masters and weights, and the state of an optimizer or a list of them. Return the saved `extra`.
+    """Load a checkpoint into the model and optimizer, and return the saved `extra`. `optimizer` may be a list.
 
     As with `optimizer.load_state_dict`, each parameter group gets its saved rate and settings.
-    If the ranks saved different values of `extra`, each gets its own, or that of the saving rank `extra_of_rank`.
+    If the ranks saved different values of `extra`, each rank gets its own. `extra_of_rank` picks one rank's instead.
     """
     source = open_native(as_location(ranks.run_on_rank_0(lambda: _locate_native(path))), bool(optimizer))
     try:
@@ -90,7 +90,7 @@ def load(
 
 
 def _own_extra(source: Source, rank: int | None, continues: bool) -> Any:
-    """Return the `extra` of `rank`, by default this rank's. A lone load of weights gets rank 0's."""
+    """Return the `extra` saved by `rank`, or by this rank. A single process loading only weights gets rank 0's."""
     by_rank = [source.record.get("extra"), *source.record.get("extra_of_other_ranks", ())]
     if len(by_rank) == 1:
         return by_rank[0]
@@ -103,7 +103,7 @@ def _own_extra(source: Source, rank: int | None, continues: bool) -> Any:
 
 
 def fp32_state_dict(model: nn.Module, optimizer: Any = None) -> dict[str, Any]:
-    """Return copies of the whole fp32 masters, on the CPU of every rank. Tied names share one tensor."""
+    """Return unsharded CPU copies of the fp32 master weights, on every rank. Tied names share one tensor."""
     state = _checked_state(model, optimizer)
     tensors = {name: state.read(name).to("cpu", copy=True) for name in state.tensors}
     warn_of_widened(state)
@@ -113,7 +113,7 @@ def fp32_state_dict(model: nn.Module, optimizer: Any = None) -> dict[str, Any]:
 
 @contextmanager
 def whole_fp32(model: nn.Module, optimizer: Any = None, *, on_this_rank: bool = True) -> Iterator[Any]:
-    """Yield the unwrapped module, whose tensors are whole fp32 copies on the CPU inside the block.
+    """Yield the unwrapped module. Inside the block, its tensors are unsharded fp32 copies on the CPU.
 
     A rank that does not need the tensors can pass `on_this_rank=False` to save the memory.
     """
@@ -134,7 +134,7 @@ def remember_fp32(model: nn.Module) -> None:
 
 
 def restore_fp32(model: nn.Module, optimizer: Any = None) -> None:
-    """Undo an engine's rounding of the masters, from the fp32 backups or from the model's source files.
+    """Restore master weights that an engine rounded, from the fp32 backups or the model's source files.
 
     Call it once the engine is built. An engine or optimizer whose state could not be saved is refused here, before
     training starts.

@@ -9,7 +9,7 @@ from typing import NoReturn
 
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 _URL = re.compile(r"\s*([a-z][a-z0-9+._:-]*:)/(/?)", re.IGNORECASE)
-_PASSWORD = re.compile(r"(?<=://)[^\s/]*:\S*(?=@)")  # in a URL that a message quotes
+_PASSWORD = re.compile(r"(?<=://)[^\s/]*:\S*(?=@)")  # matches user:password in a URL
 
 
 class MastercopyError(Exception):
@@ -36,7 +36,7 @@ class Unsupported(CheckpointError):
 
 
 class Archived(MastercopyError):
-    """An object is in a store's archive, and cannot be read until it is restored."""
+    """An object is in archival storage, such as S3 Glacier, and cannot be read until it is restored."""
 
 
 def printable(text: object, keep: str = "") -> str:
@@ -54,13 +54,13 @@ def some_of(names: Iterable[str], limit: int = 5) -> str:
 
 
 def did_you_mean(word: str, known: Iterable[str], cutoff: float = 0.6, prefix: str = "") -> str:
-    """Return a sentence that suggests the known word closest to `word`, after `prefix`, or "" if none is close."""
+    """Return " Did you mean <prefix><closest known word>?", or "" if no known word is close to `word`."""
     close = difflib.get_close_matches(word, list(known), n=1, cutoff=cutoff)
     return f" Did you mean {prefix}{close[0]}?" if close else ""
 
 
 class Parser(argparse.ArgumentParser):
-    """An argument parser that raises a one-line `MastercopyError`, where argparse prints its usage and exits."""
+    """An argument parser that raises a one-line `MastercopyError` instead of printing its usage and exiting."""
 
     def error(self, message: str) -> NoReturn:
         raise MastercopyError(f"{message.removeprefix('argument ')}. See `{self.prog} --help`.")
@@ -69,7 +69,7 @@ class Parser(argparse.ArgumentParser):
 def url_scheme(path: str | os.PathLike[str] | None) -> str | None:
     """Return the scheme of a URL, such as "s3", or None for a local path."""
     found = _URL.match(os.fspath(path or ""))
-    # `Path` folds the two slashes into one, and a folder may really have such a name.
+    # `Path` turns "s3://" into "s3:/", so one slash counts as a URL too, unless a folder named "s3:" exists.
     return found[1][:-1].lower() if found and (found[2] or not os.path.isdir(found[1])) else None
 
 

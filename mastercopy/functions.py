@@ -1,4 +1,4 @@
-"""`pretrain`, `finetune` and `predict`. The trainer is imported when the first of them is called."""
+"""The Python functions `pretrain`, `finetune` and `predict`. They import the trainer on first use."""
 
 import importlib
 import os
@@ -9,10 +9,10 @@ from typing import Any
 
 @dataclass(frozen=True)
 class Result:
-    """What a run has left."""
+    """The final metrics and checkpoint of a training run."""
 
-    metrics: dict[str, float]  # of the checkpoint's validation, and with the prefix "test_" those of the test split
-    checkpoint: str | None  # the path or URL of the best checkpoint, else of the last, or None if none was saved
+    metrics: dict[str, float]  # the checkpoint's validation metrics, plus test metrics prefixed with "test_"
+    checkpoint: str | None  # path or URL of the best checkpoint (or the last, if no best); None if none was saved
 
 
 def _trainer() -> Any:
@@ -20,12 +20,12 @@ def _trainer() -> Any:
 
 
 def pretrain(**flags: Any) -> Result:
-    """Run `mastercopy pretrain`, with `train_iters=100` for `--train-iters 100`. Every rank must call this."""
+    """Run `mastercopy pretrain`. Pass `--train-iters 100` as `train_iters=100`. Every rank must call this."""
     return _trainer().pretrain(flags)
 
 
 def finetune(**flags: Any) -> Result:
-    """Run `mastercopy finetune`, with `cloze_eval=True` for `--cloze-eval`. Every rank must call this."""
+    """Run `mastercopy finetune`. Pass `--cloze-eval` as `cloze_eval=True`. Every rank must call this."""
     return _trainer().finetune(flags)
 
 

@@ -1,1 +1,1 @@
-"""One checkpoint: its format, and writing, reading and loading it."""
+"""The checkpoint format, and the code that writes and reads a single checkpoint."""

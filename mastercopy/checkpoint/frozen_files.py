@@ -1,8 +1,8 @@
 """Writing a run's frozen tensors once: later checkpoints share their files by hard links.
 
-A file is linked only while it is known to be whole. It was hashed as it was written or loaded, and is hashed again if
-its size, inode or times have changed since. A disk can damage it without changing those, so a thread hashes it now
-and then too.
+A file is linked only while it is known to be intact. It is hashed when written or loaded, and again if its size,
+inode or times have changed. A disk fault can corrupt a file without changing those, so a background thread also
+hashes it periodically.
 """
 
 import os
@@ -28,19 +28,19 @@ _COPIED_AT_ONCE = 8 << 20
 
 @dataclass
 class _SharedFile:
-    """What rank 0 knows of one file that checkpoints share."""
+    """Rank 0's record of one file that several checkpoints share by hard links."""
 
     entry: dict[str, Any]  # the size and checksum, as the manifests list them
     content: Mapping[str, TensorInfo] | bytes  # the file's tensors, or a small file's bytes
-    paths: list[Path]  # oldest first
-    stamp: Stamp | None  # taken when the file was last known to be whole
+    paths: list[Path]  # the file's path in each checkpoint, oldest first
+    stamp: Stamp | None  # the file's inode, size and times when it was last known to be intact
     hashed_at: float = field(default_factory=time.monotonic)
     is_suspect: bool = False  # whether the file failed a check in the background
 
 
 @dataclass
 class Link:
-    """A file that a save will link. It is held open, to be copied if it is pruned meanwhile."""
+    """A file that a save will hard-link. It is held open, so that it can still be copied if pruning deletes it."""
 
     path: Path
     handle: BinaryIO
@@ -50,7 +50,7 @@ class Link:
         """Link the file as `target`, or copy it where that fails, as on a file system without hard links."""
         with self.handle:
             with suppress(OSError):
-                os.link(self.path.resolve(), target)  # a hard link to a symbolic one would be symbolic too
+                os.link(self.path.resolve(), target)  # resolve first: a hard link to a symlink would be a symlink too
                 return
             with ChecksummedFile(target) as copy:
                 while chunk := self.handle.read(_COPIED_AT_ONCE):
@@ -60,17 +60,17 @@ class Link:
 
 
 class SharedFiles:
-    """The files that a run's checkpoints share: frozen tensors, and small files that repeat."""
+    """Tracks the files that a run's checkpoints share by hard links: frozen tensors, and unchanged attachments."""
 
     def __init__(self, never: Container[str] = ()) -> None:
-        self.never = never  # small files that stay each checkpoint's own, even if they repeat
+        self.never = never  # names of small files that are never shared, even if unchanged
         self._files: dict[str, _SharedFile] = {}
         self._fingerprint: str | None = None  # a digest of this rank's frozen values at the last save or load
         self._widened: set[str] = set()
         self._scrubber: threading.Thread | None = None
 
     def adopt(self, checkpoint: NativeCheckpoint, live: Source) -> None:
-        """Share the files of a checkpoint that `live` has just been loaded from. Every rank must call this."""
+        """Let saves reuse the shared files of `checkpoint`, just loaded into `live`. Every rank must call this."""
         self._fingerprint = live.frozen_fingerprint()
         self._widened = checkpoint.widened & live.frozen
         for name, entry, content, stamp in checkpoint.shared_files() if ranks.rank() == 0 else ():
@@ -98,7 +98,7 @@ class SharedFiles:
         return names, links
 
     def _link(self, name: str) -> Link | None:
-        """Open the newest copy of a file. Return None if all are gone, or it is damaged."""
+        """Open the newest copy of a shared file. Return None if no copy is left, or the newest is damaged."""
         file = self._files[name]
         file.paths = list(filter(os.path.isfile, file.paths))
         if not file.paths:
@@ -120,7 +120,7 @@ class SharedFiles:
         return None
 
     def remember(self, folder: Path, saved: dict[str, Any], contents: dict[str, Any], linked: Iterable[str]) -> None:
-        """Note the files that the manifest `saved` shares. Only rank 0 calls this, after pruning."""
+        """Record the shared files of the new checkpoint, whose manifest is `saved`. Call on rank 0, after pruning."""
         self._widened = set(saved["widened"])
         self._files = {name: self._files[name] for name in linked}
         for name, content in contents.items():

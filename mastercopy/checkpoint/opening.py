@@ -21,12 +21,12 @@ class DownloadedCheckpoint(NativeCheckpoint):
     def __init__(self, url: Url, scratch: Scratch, with_optimizer: bool, listed: dict[str, Listed]) -> None:
         super().__init__(scratch.folder, FileList(scratch.folder, with_optimizer))
         self.location = str(url)
-        self.listed = listed  # rank 0 lists the objects before the download, if some are shared files
+        self.listed = listed  # rank 0's listing from before the download; empty if no files are shared
         self._scratch = scratch
 
     def close(self) -> None:
         super().close()
-        for name in self.files.keys() - self.shared_stamps.keys():  # a save may link the shared ones
+        for name in self.files.keys() - self.shared_stamps.keys():  # keep shared files: a save may hard-link them
             if name.endswith(".safetensors"):
                 with suppress(OSError):
                     (self.folder / name).unlink()
@@ -37,7 +37,7 @@ class DownloadedCheckpoint(NativeCheckpoint):
 
 
 def open_native(place: Location, needs_optimizer: bool = True) -> NativeCheckpoint:
-    """Open a checkpoint in our format. Every rank must call this."""
+    """Open a checkpoint in mastercopy's format, downloading it if remote. Every rank must call this."""
     if isinstance(place, Path):
         return open_folder(place)
     scratch = scratch_for_each_machine()
@@ -69,7 +69,7 @@ def _manifest_on_all_ranks(url: Url) -> bytes | None:
 
 
 def _download(url: Url, scratch: Scratch, data: bytes | None, with_optimizer: bool) -> dict[str, Listed]:
-    """Download the files of the manifest `data`. Return the listing, if any are shared."""
+    """Download the files that the manifest `data` lists. On rank 0, return the bucket's listing if any are shared."""
     content = manifest.decode(data, url / manifest.FILE_NAME)
     files = manifest.needed_files(content, with_optimizer)
     sizes = {name: entry.get("bytes", 0) for name, entry in files.items()} | {manifest.FILE_NAME: 0}
@@ -86,9 +86,9 @@ def _download(url: Url, scratch: Scratch, data: bytes | None, with_optimizer: bo
 
 
 def download_folder(url: Url, listed: dict[str, Listed]) -> str:
-    """Download objects of another format, and return the folder that holds them. Every rank must call this."""
+    """Download a checkpoint of another format, and return its local folder. Every rank must call this."""
     scratch = scratch_for_each_machine()
-    _kept_until_exit.append(scratch)  # other formats are read by path, at any time
+    _kept_until_exit.append(scratch)  # readers of other formats may open the files at any later time
     folder = scratch.folder / url.name
     if odd := [name for name in listed if not all(map(manifest.is_plain_name, name.split("/")))]:
         raise CheckpointError(f"{url} holds an object named {odd[0]!r}, which no file can be. Rename it.")

@@ -17,11 +17,11 @@ from mastercopy.errors import some_of
 from mastercopy.runtime import ranks
 
 _MAX_VALUES = 1024  # a larger tensor does not go into the manifest
-# These list parameters, or choose a kernel for the device, and so belong to the running program.
+# Keys that list parameters or choose a kernel. They depend on the running program, so they are not saved.
 _NEVER_SAVED = ("params", "param_names", "foreach", "fused", "capturable", "differentiable")
 RATE_KEYS = ("lr", "initial_lr")
 _SCHEDULERS_KEYS = (*RATE_KEYS, "max_lr", "min_lr", "max_momentum", "base_momentum", "swa_lr")
-_CLASS_KEYS = ("decoupled_weight_decay", "step")  # what tells Adam from AdamW, and Apex's step count
+_CLASS_KEYS = ("decoupled_weight_decay", "step")  # keys tied to a class: Adam versus AdamW, and Apex's step count
 
 
 def _is_unsavable(value: Any) -> bool:
@@ -36,7 +36,7 @@ def _plain(value: Any) -> Any:
 
 
 def encode(group: Mapping[str, Any]) -> dict[str, Any]:
-    """Return a group's numbers, strings and small tensors as JSON.
+    """Return a parameter group's numbers, strings and small tensors as JSON.
 
     Functions and other objects are left out: they are settings that the program creates again.
     """
@@ -49,7 +49,7 @@ def encode(group: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def describe(group: Mapping[str, Any], names: Iterable[str]) -> dict[str, Any]:
-    """Return a group as `OptimizerInfo` lists it: encoded, with the parameters' names under "params"."""
+    """Encode a parameter group for `OptimizerInfo`, with the parameters' names under "params"."""
     return encode(group) | {"params": list(names)}
 
 
@@ -59,12 +59,12 @@ def unsavable_entries(groups: Sequence[Mapping[str, Any]]) -> Iterator[str]:
 
 
 def origins(live: OptimizerInfo, saved: OptimizerInfo) -> list[list[int]]:
-    """Return, for each live group, the indices of the saved groups that its parameters were in.
+    """For each parameter group of the running optimizer, return the indices of the saved groups that it overlaps.
 
-    The two need not correspond one to one, because engines drop and split groups.
+    The groups need not correspond one to one, because engines drop and split groups.
     """
     if [set(group["params"]) for group in live.groups] == [set(group["params"]) for group in saved.groups]:
-        return [[index] for index in range(len(live.groups))]  # empty groups too
+        return [[index] for index in range(len(live.groups))]  # this also matches up empty groups
     index_of = {name: index for index, group in enumerate(saved.groups) for name in group["params"]}
     return [sorted({index_of[name] for name in group["params"] if name in index_of}) for group in live.groups]
 
@@ -72,10 +72,10 @@ def origins(live: OptimizerInfo, saved: OptimizerInfo) -> list[list[int]]:
 def saved_settings(
     live: OptimizerInfo, saved: OptimizerInfo, keep: Container[str] = ()
 ) -> tuple[list[dict[str, Any]], set[str]]:
-    """Return the encoded values that each live group takes from the saved ones, and the keys that are unclear.
+    """Return the encoded settings to restore into each of the optimizer's groups, and the ambiguous keys.
 
-    A key is unclear if groups that differ on it were merged or split. From another class of optimizer, a group takes
-    only the settings that both classes have, and a scheduler's.
+    A key is ambiguous if groups that differ on it were merged or split. If the optimizer's class has changed, restore
+    only the settings that both classes have, and the scheduler's keys.
     """
     sources = origins(live, saved)
     settings: list[dict[str, Any]] = [{} for _ in live.groups]
@@ -83,7 +83,7 @@ def saved_settings(
     for number, (group, indices) in enumerate(zip(live.groups, sources, strict=True)):
         saved_groups = [saved.groups[index] for index in indices]
         siblings = [each for each, others in zip(live.groups, sources, strict=True) if set(others) & set(indices)]
-        # Other programs' files do not name the class.
+        # Other formats record no optimizer class, so an empty name counts as a match.
         is_same_class = all(saved.class_of(index) in ("", live.class_of(number)) for index in indices)
         for key, value in saved_groups[0].items() if saved_groups else ():
             is_common = key in _SCHEDULERS_KEYS or (key in group and key not in _CLASS_KEYS)
@@ -102,7 +102,7 @@ def restore(
     """Give each of `groups` its saved settings, except for the keys in `keep`. `live` describes `groups`."""
     settings, unclear = saved_settings(live, saved, keep)
     for group, encoded in zip(groups, settings, strict=True):
-        if "lr" in encoded and "initial_lr" not in {*encoded, *unclear}:  # a new scheduler would start from a stale one
+        if "lr" in encoded and "initial_lr" not in {*encoded, *unclear}:  # a scheduler would use a stale initial_lr
             group.pop("initial_lr", None)
         group |= {key: values.decode(value, device) for key, value in encoded.items()}
     if unclear:

@@ -1,4 +1,4 @@
-"""Half precision: how a checkpoint stores it, and whether values fit in it."""
+"""Helpers for half precision: the dtype that a checkpoint stores, and tests for exact rounding."""
 
 import torch
 from torch import Tensor

@@ -1,4 +1,4 @@
-"""Buffers that differ among the ranks. A checkpoint's model files hold rank 0's, and one more file the others'."""
+"""Buffers that differ among ranks. Rank 0's values go in the model files, and all others in one extra file."""
 
 from collections.abc import Container, Mapping
 
@@ -14,7 +14,7 @@ _MAX_BYTES = 2 << 30
 
 
 def gather(buffers: Mapping[str, Tensor]) -> bytes:
-    """Return the file's content on rank 0, given each rank's own `buffers`. Every rank must call this."""
+    """Gather all ranks' `buffers`, and return them as safetensors bytes on rank 0. Every rank must call this."""
     size = sum(value.nbytes for value in buffers.values()) * (ranks.world_size() - 1)
     if size > _MAX_BYTES:
         raise Unsupported(
@@ -28,10 +28,10 @@ def gather(buffers: Mapping[str, Tensor]) -> bytes:
 
 
 def with_own_buffers(source: Source, interchangeable: Container[str]) -> Source:
-    """Return `source` as this rank saved it.
+    """Return a view of `source` with the buffer values that this rank saved.
 
-    Under another number of ranks, no rank has values of its own. The `interchangeable` buffers, such as running
-    statistics, then take rank 0's. Any other is refused, unless rank 0 is the only rank.
+    If the number of ranks has changed, the `interchangeable` buffers, such as running statistics, take rank 0's
+    values. Any other per-rank buffer is an error, or only a warning in a single process.
     """
     content = source.rank_buffers()
     if content is None:

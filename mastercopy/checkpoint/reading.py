@@ -14,19 +14,19 @@ from mastercopy.runtime import ranks
 from mastercopy.storage import manifest
 from mastercopy.storage.disk import Stamp
 
-# None of these sizes in a recorded model can exceed the longest dimension of its tensors.
+# Config fields to sanity-check: none can exceed the longest dimension of the checkpoint's tensors.
 _DIMENSIONS = {
     "model": ("hidden_size", "num_attention_heads", "vocab_size", "num_classes"),
     "encoder": ("hidden_size", "num_attention_heads", "num_key_value_heads", "head_dim", "intermediate_size"),
     "lora": ("rank",),
     "prompt": ("prefix", "in_slots"),
 }
-# The same limit holds for these sizes, if the model has a position table.
+# More config fields with that limit, checked only if the model has position embeddings.
 _TABLE_ROWS = ("max_position_embeddings", "vocab_size", "type_vocab_size")
 
 
 class FileList:
-    """The files that a checkpoint's manifest lists. Without `with_optimizer`, the optimizer's are left out."""
+    """The files that a checkpoint's manifest lists. Optimizer files are included only if `with_optimizer`."""
 
     def __init__(self, folder: Path, with_optimizer: bool = True) -> None:
         self.folder = folder
@@ -36,14 +36,14 @@ class FileList:
         self.shared = {name: Stamp.of(folder / name) for name in self.content.get("shared", ()) if name in self.files}
 
     def checked(self, rank: int = 0, count: int = 1) -> "FileList":
-        """Check one of `count` shares of the files against their checksums, and return this list."""
+        """Verify the checksums of this rank's share of the files, split among `count` ranks. Return self."""
         for name in sorted(self.files)[rank % count :: count]:
             manifest.check_file(self.folder / name, self.files[name], name in self.shared)
         return self
 
 
 def open_folder(folder: Path) -> "NativeCheckpoint":
-    """Open a local checkpoint. Every rank must call this, and each checks a share of the files."""
+    """Open a local checkpoint. Every rank must call this, and each verifies a share of the checksums."""
     with ranks.all_or_fail():
         listed = FileList(folder).checked(ranks.rank(), ranks.world_size())
     with ranks.all_or_fail():
@@ -51,7 +51,7 @@ def open_folder(folder: Path) -> "NativeCheckpoint":
 
 
 class NativeCheckpoint(Source):
-    """A checkpoint in our format. Its files are checked, unless the caller passes `listed`."""
+    """A checkpoint in mastercopy's format. Opening verifies its checksums, unless the caller passes `listed`."""
 
     kind = "mastercopy checkpoint"
     is_checksummed = True
@@ -89,7 +89,7 @@ class NativeCheckpoint(Source):
             self.moments.setdefault(name, []).append(key)
 
     def tensor_files(self, stem: str) -> list[str]:
-        """Return the names of the files of the "model" or the "optimizer"."""
+        """Return the names of the safetensors files that start with `stem`, which is "model" or "optimizer"."""
         return sorted(name for name in self.files if name.startswith(stem) and name.endswith(".safetensors"))
 
     def read(self, name: str) -> Tensor:
@@ -102,7 +102,7 @@ class NativeCheckpoint(Source):
         return self._optimizer.tensors[f"{name}.{key}"]
 
     def shared_files(self) -> Iterator[tuple[str, dict[str, Any], Any, Stamp | None]]:
-        """Yield each shared file's name, its entry, its tensors or bytes, and its stamp from before it was checked."""
+        """Yield (name, manifest entry, tensors or bytes, stamp) per shared file. Stamps predate the checksum test."""
         for name, stamp in self.shared_stamps.items():
             path = self.folder / name
             content = TensorFiles([path]).tensors if name.endswith(".safetensors") else path.read_bytes()
@@ -123,7 +123,7 @@ class NativeCheckpoint(Source):
 
 
 def check_model_sizes(source: Source) -> None:
-    """Refuse recorded sizes beyond the tensors'. Building that model might take all memory."""
+    """Raise if the recorded config has sizes too large for the tensors. Building such a model could exhaust memory."""
     model = source.record.get("model") or {}
     longest = max((size for info in source.tensors.values() for size in info.shape), default=0)
     widest_norm = max((info.shape[0] for info in source.tensors.values() if len(info.shape) == 1), default=longest)

@@ -16,10 +16,10 @@ _PIECE_VALUES = 1 << 20  # a piece this small stays in the cache while it is che
 
 
 class Relay:
-    """One exchange of slices. Each rank sends from a thread per writer, so that no writer waits for another's disk.
+    """Sends tensor slices to the ranks that write them. One thread per writer keeps a slow disk from blocking others.
 
-    All ranks call `start`, each writer takes the `pieces` of its tensors in that order, and all call `finish`.
-    No collective on a GPU may come in between. A sender's copy to the host would queue behind it, while the
+    All ranks call `start`. Each writer then reads its tensors' `pieces` in the same order, and all call `finish`.
+    A GPU collective in between would deadlock: a sender's copy to the host would queue behind it, while the
     collective waits for a writer that waits for that sender.
     """
 
@@ -45,14 +45,14 @@ class Relay:
             for piece in (piece for values in slices for piece in values.split(_PIECE_VALUES)):
                 try:
                     dist.send(piece.cpu(), writer, ranks.group(self._channel))
-                except Exception as error:  # the writer must not be left waiting, and `finish` fails the save
+                except Exception as error:  # send zeros so that the writer does not hang; `finish` then raises
                     self._failures.append(error)
                     dist.send(self._filler[: len(piece)], writer, ranks.group(self._channel))
         except Exception as error:
             self._failures.append(error)
 
     def pieces(self, slices: Sequence[FlatSlice]) -> Iterator[Tensor]:
-        """Yield a tensor's values in order, in small pieces. Each is valid only until the next is requested."""
+        """Yield a tensor's values in order, in small pieces. Requesting the next piece may overwrite the last."""
         for part in slices:
             yield from self._received(part) if part.values is None else part.values.split(_PIECE_VALUES)
 

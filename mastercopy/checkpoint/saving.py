@@ -1,4 +1,4 @@
-"""Writing a source as a checkpoint: streamed tensor by tensor, with the files shared among the ranks."""
+"""Writing a `Source` as a checkpoint, one tensor at a time, with the files divided among the ranks."""
 
 import math
 from collections.abc import Container, Iterable, Iterator, Mapping
@@ -27,8 +27,8 @@ from mastercopy.storage.location import Location
 
 MAX_FILE_BYTES = 2 << 30
 _MAX_NUMPY_NUMEL = 1 << 18  # NumPy checks small tensors faster: PyTorch would start its thread pool
-_STREAM_SYNC_BYTES = 64 << 20  # a streamed source computes its next pieces during each sync
-_SMALLEST_SHARED_BYTES = 128 << 10  # damage to a shared file reaches every checkpoint, so small ones are copied
+_STREAM_SYNC_BYTES = 64 << 20  # fsync this often, while a streamed source computes its next pieces
+_SMALLEST_SHARED_BYTES = 128 << 10  # smaller files are never hard-linked: damage would reach every checkpoint
 
 
 class _Entry(NamedTuple):
@@ -42,19 +42,19 @@ class _Entry(NamedTuple):
 def save_to(
     place: Location, source: Source, record: Mapping[str, Any], files: Mapping[str, bytes], with_optimizer: bool = True
 ) -> None:
-    """Write a checkpoint that is no part of a run, and return once it is in place. Every rank must call this."""
+    """Save a standalone checkpoint, outside any run, and wait until it is published. Every rank must call this."""
     if isinstance(place, Path):
         write_and_publish(CheckpointWriter(FolderDraft(place.resolve()), source, record, files, with_optimizer))
         return
     with uploading(place) as uploads:
         earlier = find_leftovers(uploads.folder)
         write_and_publish(CheckpointWriter(uploads.new_draft(place), source, record, files, with_optimizer))
-        for leftover in earlier:  # the new checkpoint supersedes every leftover
+        for leftover in earlier:  # the new checkpoint replaces any unfinished uploads of earlier jobs
             leftover.delete()
 
 
 def write_and_publish(writer: "CheckpointWriter") -> None:
-    """Save a checkpoint without moving a tracker or pruning. Every rank must call this."""
+    """Save a checkpoint without updating the run's tracker file or pruning. Every rank must call this."""
     writer.check_and_plan()
     with writer.draft.opened():
         writer.write()
@@ -71,7 +71,7 @@ class CheckpointWriter:
     record: Mapping[str, Any]
     attachments: Mapping[str, bytes] = field(default_factory=dict)
     with_optimizer: bool = True
-    shared: SharedFiles | None = None  # if given, frozen tensors get files of their own, which a later save links
+    shared: SharedFiles | None = None  # if given, frozen tensors get separate files, which later saves hard-link
 
     def check_and_plan(self) -> None:
         """Check the source's values, and assign tensors to files and files to ranks."""
@@ -89,24 +89,24 @@ class CheckpointWriter:
             moments = [(name, key) for name in source.tensors for key in source.moments.get(name, [])]
             self._plan("optimizer", {f"{name}.{key}": (name, key) for name, key in moments})
         self._writers = {file: index % ranks.world_size() for index, file in enumerate(self._files)}
-        if not self.draft.is_shared:  # rank 0 can later link only what is on its own disk
+        if not self.draft.is_shared:  # rank 0 writes shared files, since it can hard-link only local files
             self._writers |= dict.fromkeys(self._files.keys() & self._shareable, 0)
         self._own_files = {file: self._layout[file] for file, writer in self._writers.items() if writer == ranks.rank()}
-        # Taking from the files in turn keeps every writing rank busy.
+        # Interleave the files' tensors, so that every writing rank stays busy.
         self._entries = list(filter(None, chain.from_iterable(zip_longest(*self._files.values()))))
         all_slices = {entry: source.flat_slices(entry.tensor, entry.key) for entry in self._entries}
         self._slices = {entry: slices for entry, slices in all_slices.items() if slices}
         self._snapshot: list[Tensor | None] | None = None
 
     def take_snapshot(self) -> None:
-        """Copy this rank's part to host memory, so that a thread can write it while training goes on. Optional."""
+        """Optionally copy this rank's tensors to host memory, so that a thread can write them during training."""
         self._snapshot = [_on_host(tensor) for tensor in self._gather()]
         for slices in self._slices.values():
             slices[:] = [part._replace(values=_on_host(part.values)) for part in slices]
         ranks.all_sum(0)  # creates the process groups, which only the main thread may do
 
     def write(self) -> None:
-        """Write all files into the opened draft, with the manifest last, and seal it."""
+        """Write all files into the opened draft, with the manifest last, and mark the draft complete."""
         draft = self.draft
         reports = ranks.gather((self._write_tensors(), sorted(self.source.widened)), draft.channel)
         own_files = list(self._own_files)
@@ -120,7 +120,7 @@ class CheckpointWriter:
         draft.seal(own_files, self.record)
 
     def remember_shared_files(self) -> None:
-        """Let later saves link this one's shared files. Pruning changes their stamps, so call this after it."""
+        """Record the shared files for later saves to hard-link. Call this after pruning, which changes their ctime."""
         if self.shared and self._shareable and ranks.rank() == 0:
             self.shared.remember(self.draft.folder, self._manifest, self._shareable, self._linked)
 
@@ -138,7 +138,7 @@ class CheckpointWriter:
             self._small_files[f"{stem}.safetensors.index.json"] = tensorfile.shard_index(layout)
 
     def _find_links(self, frozen: set[str]) -> None:
-        """Decide which files later saves may share, and leave out those that an earlier one has written."""
+        """Decide which files can be shared by hard link, and skip writing any that an earlier save already wrote."""
         self._linked: dict[str, Link] = {}  # only rank 0 has the links
         self._shareable: dict[str, Any] = {}
         if not (self.shared and frozen):
@@ -152,12 +152,12 @@ class CheckpointWriter:
             del (self._files if name in layout else self._small_files)[name]
 
     def _gather(self) -> Iterator[Tensor | None]:
-        """For each entry that is not relayed, yield its tensor, or None if another rank writes it."""
+        """Yield each tensor that is read whole instead of sent in slices. Yield None if another rank writes it."""
         for entry in self._entries:
             if entry in self._slices:
                 continue
             is_own = entry.file in self._own_files
-            # If one rank fails to join a tensor, the others must not go on to gather the next.
+            # If one rank fails to gather a tensor, the others must not go on to gather the next.
             with ranks.all_or_fail() if self.source.is_collective else nullcontext():
                 whole = self._read(entry) if is_own or self.source.is_collective else None
             yield whole if is_own else None
@@ -167,14 +167,14 @@ class CheckpointWriter:
         return self.source.read_moment(entry.tensor, entry.key) if entry.key else self.source.read(entry.tensor)
 
     def _own_pieces(self) -> Iterator[tuple[_Entry, Tensor]]:
-        """Yield the tensors that this rank writes, in order: relayed ones in pieces, and the others whole."""
+        """Yield the tensors that this rank writes, in order. Tensors sent in slices come in pieces, the rest whole."""
         if self.source.is_streamed:
             own = {entry.tensor: entry for file in self._own_files for entry in self._files[file]}
             for name, piece in self.source.stream(own):
                 yield own[name]._replace(info=own[name].info._replace(shape=tuple(piece.shape))), piece
             return
         wholes = self._gather() if self._snapshot is None else iter(self._snapshot)
-        # Taking the next whole tensor may be a collective, so each relay ends before whole tensors follow.
+        # Reading a whole tensor may run a collective, so each exchange of slices must finish first.
         for relayed, group in groupby(self._entries, self._slices.__contains__):
             entries = list(group)
             if relayed:
@@ -187,7 +187,7 @@ class CheckpointWriter:
         self._slices.clear()
 
     def _relayed_pieces(self, entries: list[_Entry], relay: Relay) -> Iterator[tuple[_Entry, Tensor]]:
-        """Send this rank's slices of `entries` to their writers, and yield the pieces that it writes itself."""
+        """Send this rank's slices of `entries` to the writing ranks, and yield the pieces that this rank writes."""
         relay.start((self._slices[entry], self._writers[entry.file]) for entry in entries)
         for entry in entries:
             if entry.file in self._own_files:
@@ -196,7 +196,7 @@ class CheckpointWriter:
         relay.finish()
 
     def _write_tensors(self) -> dict[str, Any]:
-        """Place the links, write this rank's tensor files, and return the written files' manifest entries."""
+        """Create the hard links, write this rank's tensor files, and return the written files' manifest entries."""
         folder = self.draft.folder
         stream = self._own_pieces()
         sync_every = _STREAM_SYNC_BYTES if self.source.is_streamed else 0
@@ -224,7 +224,7 @@ class CheckpointWriter:
         raise CheckpointError(f"{problem}. Earlier checkpoints are intact.")
 
     def _write_manifest(self, reports: list[tuple[dict[str, Any], list[str]]]) -> None:
-        """Write the small files and the manifest. `reports` has each rank's written files and widened tensors."""
+        """Write the small files and the manifest. `reports` has each rank's written files and upcast tensors' names."""
         source, folder = self.source, self.draft.folder
         files = {name: entry for written, _ in reports for name, entry in written.items()}
         files |= {name: link.entry for name, link in self._linked.items()}

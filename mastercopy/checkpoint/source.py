@@ -1,4 +1,4 @@
-"""`Source`: whole tensors by name, wherever they are held, and views that leave some out or change them."""
+"""`Source`, the interface for reading unsharded tensors by name, and views that filter or extend a source."""
 
 import math
 from abc import ABC, abstractmethod
@@ -26,17 +26,17 @@ class FlatSlice(NamedTuple):
 
     rank: int
     length: int
-    values: Tensor | None  # None on the other ranks
+    values: Tensor | None  # None except on the rank that holds the slice
 
 
 @dataclass
 class OptimizerInfo:
     """What an optimizer holds besides the state of each parameter. A field is empty if it is unknown."""
 
-    class_name: str | list[str] = ""  # a list of optimizers has a class for each group
+    class_name: str | list[str] = ""  # with several optimizers, one class name per parameter group
     groups: list[dict[str, Any]] = field(default_factory=list)  # "params" holds names, not tensors
-    # For each parameter, the state whose form is unusual: [dtype] of a moment, [dtype, *shape] of a scalar tensor,
-    # or [] for a Python number. Usually a moment has the master's dtype, and a scalar is fp32 in PyTorch's optimizers.
+    # Per parameter, the state entries of unusual type: [dtype] for a moment, [dtype, *shape] for a scalar tensor,
+    # or [] for a Python number. Usually a moment has the master weight's dtype, and a scalar is an fp32 tensor.
     forms: dict[str, dict[str, list[Any]]] = field(default_factory=dict)
 
     def class_of(self, group: int) -> str:
@@ -47,30 +47,30 @@ class OptimizerInfo:
 
 
 class Source(ABC):
-    """Whole tensors by name. They are read one at a time, so that memory stays bounded."""
+    """Provides unsharded tensors by name, from a model or from files. They are read one at a time to bound memory."""
 
     kind = "model"
     is_collective = False
     is_checksummed = False
-    is_streamed = False  # whether a save takes its tensors from `stream`
-    missing_files = ""  # describes files that are missing, although the weights can be read without them
+    is_streamed = False  # whether a save reads tensors through `stream` instead of `read`
+    missing_files = ""  # describes any missing files that are not needed to read the weights
 
     def __init__(self, location: str) -> None:
         self.location = location
         self.tensors: dict[str, TensorInfo] = {}
-        self.ties: dict[str, str] = {}  # a second name of a tensor -> the name it is stored under
+        self.ties: dict[str, str] = {}  # a tied tensor's alias -> the name it is stored under
         self.buffers: set[str] = set()
         self.frozen: set[str] = set()
         self.stored_as: dict[str, torch.dtype] = {}  # each tensor's dtype in the files of another format
-        self.widened: set[str] = set()  # read as fp32, but widened from half precision
-        self.rounded_at_start: set[str] = set()  # the widened ones whose fp32 originals were lost before training
-        self.extra_state: dict[str, Any] = {}  # the entries of `state_dict` that are no tensors, packed as JSON
-        self.layer_versions: dict[str, int] | None = None  # maps a prefix to its `_version`, unless that is 1
-        self.moments: dict[str, list[str]] = {}  # optimizer state of the parameter's shape
-        self.scalars: dict[str, dict[str, float]] = {}  # the other optimizer state, such as the step count
+        self.widened: set[str] = set()  # tensors that are read as fp32, but were upcast from half precision
+        self.rounded_at_start: set[str] = set()  # upcast tensors whose fp32 values were lost before training
+        self.extra_state: dict[str, Any] = {}  # the non-tensor entries of `state_dict`, packed as JSON
+        self.layer_versions: dict[str, int] | None = None  # module prefix -> its `_version`, for versions other than 1
+        self.moments: dict[str, list[str]] = {}  # parameter name -> its moments' keys, such as "exp_avg"
+        self.scalars: dict[str, dict[str, float]] = {}  # each parameter's scalar state, such as the step count
         self.optimizer = OptimizerInfo()
         self.unread_state: list[str] = []  # optimizer state that exists, but could not be read
-        self.unread_other: list[str] = []  # what is neither the model's nor its optimizer's, such as an EMA copy
+        self.unread_other: list[str] = []  # skipped state outside the model and optimizer, such as an EMA copy
         self.record: dict[str, Any] = {}  # model settings, training position and the like
 
     @property
@@ -79,7 +79,7 @@ class Source(ABC):
         return bool(self.moments or self.record.get("has_optimizer"))
 
     def list_stored(self, name: str, shape: tuple[int, ...], dtype: torch.dtype) -> None:
-        """Add a tensor from another format's files. Half precision is listed as fp32 and marked as widened."""
+        """Register a tensor of another format. A half-precision tensor is listed as fp32 and added to `widened`."""
         self.tensors[name] = TensorInfo(shape, stored_dtype(dtype))
         self.stored_as[name] = dtype
         if dtype in HALF_DTYPES:
@@ -88,17 +88,17 @@ class Source(ABC):
             self.widened.discard(name)
 
     def check(self, names: Iterable[str], with_optimizer: bool) -> None:  # noqa: B027
-        """Check that `names` will be read right. Files were checked when they were opened."""
+        """Raise if the tensors `names` cannot be read correctly. File sources were already checked on opening."""
 
     def check_what_was_read(self) -> None:  # noqa: B027
-        """Raise if what has been read proves to be wrong. A save calls this before it publishes."""
+        """Raise if the data read so far turns out to be corrupt. A save calls this before it publishes."""
 
     @abstractmethod
     def read(self, name: str) -> Tensor:
         """Return the whole tensor, in the dtype that `tensors` lists."""
 
     def stream(self, names: Iterable[str]) -> Iterator[tuple[str, Tensor]]:
-        """Yield these tensors in order, each whole or as flat pieces."""
+        """Yield (name, tensor) for `names` in order. A tensor may come whole or in several flat pieces."""
         return ((name, self.read(name)) for name in names)
 
     def read_moment(self, name: str, key: str) -> Tensor:
@@ -116,14 +116,14 @@ class Source(ABC):
         return []
 
     def frozen_fingerprint(self) -> str:
-        """Return a digest that changes if this rank's frozen tensors do. Those in files never change."""
+        """Return a digest of this rank's frozen tensors, to detect changes. File sources return ""."""
         return ""
 
     def close(self) -> None:  # noqa: B027
         """Close the files once the tensors are read. A network file system cannot delete an open file."""
 
     def discard(self) -> None:
-        """Close the source for good: not even its attachments are read again. A download is deleted."""
+        """Close the source and delete any downloaded copy. Attachments cannot be read afterwards."""
         self.close()
 
     def attachment(self, name: str) -> bytes | None:
@@ -131,15 +131,15 @@ class Source(ABC):
         return None
 
     def rank_buffers(self) -> bytes | None:
-        """Return the file of buffers that differ among the ranks, or None if none does. Every rank must call this."""
+        """Return the serialized buffers that differ among ranks, or None if all agree. Every rank must call this."""
         return None
 
 
 class View(Source):
-    """A source that forwards to another, optionally limited to `names`."""
+    """A wrapper around another source, optionally limited to the tensors in `names`."""
 
     def __init__(self, source: Source, names: Container[str] | None = None) -> None:
-        vars(self).update(vars(source))  # shares `widened`, which a live source fills as it is read
+        vars(self).update(vars(source))  # shares the `widened` set, which a running model's source fills when read
         self.inner = source
         self.kind = source.kind
         self.is_collective = source.is_collective

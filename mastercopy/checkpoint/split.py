@@ -1,4 +1,4 @@
-"""How a tensor-parallel layer splits a parameter. Each layer declares it, so no other code has to know."""
+"""How a tensor-parallel layer shards a parameter. Each layer declares its own `Split`."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,9 +11,9 @@ from torch import Tensor
 
 @dataclass(frozen=True)
 class Split:
-    """An even split of dimension `dim`, whose whole length is `size`, over `ranks` ranks.
+    """An even split of dimension `dim`, of unsharded length `size`, over `ranks` ranks.
 
-    The dimension consists of `stride` blocks, such as query, key and value. Each rank gets an equal share of each.
+    The dimension consists of `stride` blocks, such as query, key and value. Each block is split evenly over the ranks.
     """
 
     dim: int
@@ -50,7 +50,7 @@ class Split:
         return whole if self.ranks == 1 else self.shard(whole, dist.get_rank(self.group))
 
     def gather(self, shard: Tensor) -> Tensor:
-        """Return the whole tensor. Every rank of the group must call this."""
+        """All-gather the shards into the whole tensor. Every rank of the group must call this."""
         if self.ranks == 1:
             return shard
         shards = [shard.new_empty(shard.shape) for _ in range(self.ranks)]

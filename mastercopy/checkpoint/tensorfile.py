@@ -1,4 +1,4 @@
-"""Reading and streaming safetensors files. The safetensors package writes only from memory."""
+"""Reading safetensors files, and writing them as a stream. The safetensors package needs all tensors in memory."""
 
 import json
 from collections.abc import Container, Iterable, Mapping
@@ -39,12 +39,12 @@ _DTYPES = {
     "BOOL": torch.bool,
 }
 _CODES = {dtype: code for code, dtype in _DTYPES.items()}
-# PyTorch counts pairs of these values along the last dimension, and safetensors counts the values.
+# This dtype packs two values a byte. PyTorch's last dimension counts pairs, and safetensors counts values.
 _PACKED = torch.float4_e2m1fn_x2
 
 
 def header(tensors: Mapping[str, TensorInfo]) -> bytes:
-    """Return the header of a file whose tensors follow in this order."""
+    """Return the safetensors header for a file that holds `tensors` in the given order."""
     entries: dict[str, Any] = {"__metadata__": {"format": "pt"}}
     offset = 0
     for name, info in tensors.items():
@@ -75,7 +75,7 @@ def write_files(
 ) -> dict[str, Any]:
     """Stream tensors into the files of `layout`, sync them to disk, and return their entries for the manifest.
 
-    `pieces` yields a file's name and its next tensor, or the next part of one. The files may take turns.
+    `pieces` yields (file name, next tensor or part of a tensor). Pieces of different files may be interleaved.
     """
     with ExitStack() as stack:
         files = {name: stack.enter_context(ChecksummedFile(folder / name, sync_every)) for name in layout}
@@ -90,7 +90,7 @@ def write_files(
 def shard_files(stem: str, tensors: Mapping[str, TensorInfo], limit: int, apart: Container[str] = ()) -> Layout:
     """Divide tensors among files of at most `limit` bytes, named as Hugging Face names them.
 
-    A tensor larger than `limit` gets a file of its own. Those named in `apart` come first, and share none with others.
+    A tensor larger than `limit` gets its own file. Tensors named in `apart` come first, in separate files.
     """
     shards: list[dict[str, TensorInfo]] = [{}]
     size = 0
@@ -144,6 +144,6 @@ class TensorFiles:
         info = self.tensors[name]
         if not info.nbytes:
             return torch.empty(info.shape, dtype=info.dtype)
-        if info.dtype == _PACKED:  # the pread backend gets its shape wrong
+        if info.dtype == _PACKED:  # the pread backend returns the wrong shape for packed float4
             return safe_open(self._paths[name], framework="pt").get_tensor(name)
         return self._handles[name].get_tensor(name)

@@ -1,4 +1,4 @@
-"""Python values as JSON that gives them back exactly, with their types. It takes the place of a pickle."""
+"""Encoding Python values as JSON that preserves their exact types, as a safe replacement for pickle."""
 
 from collections import Counter, OrderedDict, deque
 from typing import Any
@@ -12,7 +12,7 @@ from mastercopy.runtime.device import current_device
 _SEQUENCES: dict[str, type] = {"tuple": tuple, "set": set, "frozenset": frozenset}
 _MAPPINGS: dict[str, type] = {"dict": dict, "OrderedDict": OrderedDict, "Counter": Counter}
 _PLAIN = (type(None), bool, int, float, str)
-_TAGGED = "mastercopy_tagged"  # the only key of a packed value that plain JSON would have changed
+_TAGGED = "mastercopy_tagged"  # the dict key that marks a value as encoded by `pack`
 _MAX_NUMEL = 1 << 22
 
 
@@ -27,9 +27,9 @@ def dtype_name(dtype: torch.dtype) -> str:
 
 
 def encode(value: Any) -> Any:
-    """Return a value as JSON, in which every object is tagged with a type. Raise `TypeError` if there is no tag.
+    """Encode a value as JSON, tagging each object with its type. Raise `TypeError` for an unsupported type.
 
-    A subclass is refused too, as it would come back as its base.
+    A subclass of a supported type is refused too, as it would be decoded as its base class.
     """
     kind = type(value)
     if kind in _PLAIN:
@@ -38,7 +38,7 @@ def encode(value: Any) -> Any:
         return [encode(each) for each in value]
     if kind in _SEQUENCES.values():
         items = [encode(each) for each in value]
-        return {kind.__name__: items if kind is tuple else sorted(items, key=repr)}  # the same on every rank
+        return {kind.__name__: items if kind is tuple else sorted(items, key=repr)}  # sets sort alike on all ranks
     if kind in _MAPPINGS.values():
         attributes = getattr(value, "__dict__", None)  # such as the `_metadata` of a state dict
         pairs = [[encode(key), encode(each)] for key, each in value.items()]
@@ -68,7 +68,7 @@ def _encode_array(tag: str, array: Any, **fields: Any) -> dict[str, Any]:
 
 
 def decode(value: Any, device: torch.device | None = None) -> Any:
-    """Reverse `encode`. A tensor that was not on the host goes to `device`, or else to this rank's device."""
+    """Reverse `encode`. Tensors saved from a GPU go to `device`, by default this rank's device."""
     if isinstance(value, list):
         return [decode(each, device) for each in value]
     if not isinstance(value, dict):
@@ -96,7 +96,7 @@ def decode(value: Any, device: torch.device | None = None) -> Any:
 
 
 def pack(value: Any) -> Any:
-    """Return a value as JSON: as it is, if plain JSON keeps it, and otherwise encoded."""
+    """Return `value` unchanged if plain JSON preserves it. Otherwise encode it with type tags."""
     return value if _is_plain(value) else {_TAGGED: encode(value)}
 
 

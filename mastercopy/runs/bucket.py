@@ -23,7 +23,7 @@ _REMEDY = "Mend that, and --resume uploads it and goes on, unless another job ha
 
 
 class RemoteRun(RunStore):
-    """A run's prefix. It is listed when first needed, and again before each upload."""
+    """A run stored under a bucket prefix. The prefix is listed when first needed, and again before each upload."""
 
     path: Url
     saves_in_background = True
@@ -32,9 +32,9 @@ class RemoteRun(RunStore):
         self.path = url
         self._uploads: Uploads | None = None
         self._small_files: dict[str, bytes | None] = {}  # files read or written since the listing
-        self._kept: list[Leftover] = []  # the leftovers that this job does not continue
-        self._taken: set[str] = set()  # numbers that hold something other than a checkpoint
-        # Why a version of a tag's manifest could not be fetched.
+        self._kept: list[Leftover] = []  # earlier jobs' local checkpoints that this job does not resume
+        self._taken: set[str] = set()  # numbered subfolders that hold something other than a checkpoint
+        # Maps (tag, version of its manifest) to the error that fetching the manifest raised.
         self._unreadable: dict[tuple[str, Listed | None], MastercopyError] = {}
 
     def folder(self, tag: str) -> Url:
@@ -44,7 +44,7 @@ class RemoteRun(RunStore):
 
     @cached_property
     def _listing(self) -> dict[str, dict[str, Listed]]:
-        """The objects in each subfolder, and under "" those of the prefix itself."""
+        """Map each subfolder's name to its objects. The key "" holds the objects directly under the prefix."""
         folders: dict[str, dict[str, Listed]] = {"": {}}
         for name, listed in self.path.listing().items():
             folder, inside = name.split("/", 1) if "/" in name else ("", name)
@@ -86,7 +86,7 @@ class RemoteRun(RunStore):
         return Tag(name, **{"iteration": presumed_iteration, **fields}, has_manifest=True)
 
     def _is_stray(self, name: str) -> bool:
-        """Return whether a subfolder holds only our files, but never became a checkpoint.
+        """Return whether a subfolder holds only mastercopy's files, but was never published as a checkpoint.
 
         A killed job's last request can land after the next job has cleaned up.
         """
@@ -94,7 +94,7 @@ class RemoteRun(RunStore):
         was_published = self.read_tracker(BEST_TRACKER) if name == BEST else self.read_tracker(TRACKER) == name
         return bool(files) and all(map(objects.OWN_FILE.fullmatch, files or ())) and not was_published
 
-    # Changing
+    # Changing the run's checkpoints
 
     def write_file(self, name: str, text: str) -> None:
         if self.read_tracker(name) != text:
@@ -108,7 +108,7 @@ class RemoteRun(RunStore):
                 self._small_files[name] = None
 
     def prepare(self, tag: str, run: RunId | None) -> str:
-        """Return the name under which to save `tag`. The store is not asked: training would wait for it."""
+        """Return the name under which to save `tag`. This makes no network request, which would stall training."""
         return self._free_name(tag, self._taken.__contains__)
 
     def make_room(self, name: str, run: RunId | None) -> None:
@@ -124,7 +124,7 @@ class RemoteRun(RunStore):
         super().make_room(name, run)
 
     def track(self, tag: str) -> None:
-        self._listing[tag] = (self.path / tag).listing()  # the tag may be newer than the listing
+        self._listing[tag] = (self.path / tag).listing()  # the cached listing may predate this checkpoint
         super().track(tag)
 
     def delete_checkpoint(self, name: str) -> None:
@@ -134,7 +134,7 @@ class RemoteRun(RunStore):
     def move_checkpoints(self, names: list[str], stem: str) -> "RemoteRun":
         number = next(number for number in count(1) if f"{stem}-{number}" not in self._listing)
         target = RemoteRun(self.path / f"{stem}-{number}")
-        for name in names:  # the latest goes last, so that a crash meanwhile leaves the run where it was
+        for name in names:  # move the latest last, so that a crash midway does not roll the run back
             objects.remove(self.path / name, objects.copy(self.path / name, target.path / name))
         self._look_again()
         target.track(names[-1])
@@ -155,7 +155,7 @@ class RemoteRun(RunStore):
             yield
 
     def _clear_leftovers(self, uploads: Uploads) -> list[Leftover]:
-        """Delete the leftovers that were never whole, or that their run has passed. Return the others."""
+        """Delete earlier jobs' local checkpoints that are incomplete or outdated, and return the rest."""
         latest = ranks.run_on_rank_0(lambda: [(tag.run, tag.iteration) for tag in self.checkpoints()[-1:]])
         reached = {run and RunId(*run): iteration for run, iteration in latest}
         kept = []
@@ -165,25 +165,25 @@ class RemoteRun(RunStore):
                 kept.append(leftover)
             else:
                 leftover.delete()
-        ranks.all_sum(0)  # no rank looks again while another is deleting
+        ranks.all_sum(0)  # a barrier, so that no rank lists the folder while another is deleting
         return kept
 
     def _recover(self) -> list[str]:
-        """Finish or undo interrupted changes. Return the numbers under which no checkpoint may be saved."""
+        """Finish or undo interrupted changes. Return the numbered subfolders that are not checkpoints."""
         self._look_again()
         if manifest.FILE_NAME in self._listing[""]:
             raise CheckpointError(f"{self.path} is a checkpoint, not a run's folder. Change --experiment-name.")
         for name, files in self._listing.items():
             # A subfolder with a lease of its own belongs to another job.
             if name and objects.UNFINISHED in files and not any(file.startswith(f"{lease.FOLDER}/") for file in files):
-                with suppress(MastercopyError):  # an old tag may be unreadable, and a reader copes with what is left
+                with suppress(MastercopyError):  # an old checkpoint may be unreadable; loading works without this
                     objects.tidy(self.path / name)
                 self._look_again()
         numbers = filter(str.isdecimal, self.entry_names())
         return [name for name in numbers if self.describe(name) is None and not self._is_stray(name)]
 
     def _upload_leftover(self, uploads: Uploads) -> bool:
-        """Upload the leftover that follows the latest checkpoint, unless it is damaged. Return False if none does."""
+        """Upload the next checkpoint that an earlier job left on disk, unless damaged. Return False if none is left."""
         candidates = [each for each in find_leftovers(uploads.folder) if each.files_by_rank()]
         latest = ranks.run_on_rank_0(self._latest_digest) if candidates else None
         following = [each for each in candidates if each.note["follows"] == latest]

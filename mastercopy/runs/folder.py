@@ -19,7 +19,7 @@ SHARING_TIMEOUT_SECONDS = 10.0
 
 
 class RunFolder(RunStore):
-    """A run's folder, which every rank must see. Users may copy, rename, link and protect what is in it."""
+    """A run's folder, which every rank must see. Users may copy, rename, link and write-protect its checkpoints."""
 
     path: Path
 
@@ -75,7 +75,7 @@ class RunFolder(RunStore):
     def why_protected(self, name: str) -> str | None:
         return atomic_folder.why_protected(self.path / name)
 
-    # Changing
+    # Changing the run's checkpoints
 
     def prepare(self, tag: str, run: RunId | None) -> str:
         """Check that the folder still belongs to this job, and return the name under which to save `tag`."""
@@ -89,7 +89,7 @@ class RunFolder(RunStore):
         return self._free_name(tag, self._holds_other_files)
 
     def _replace_inner_links(self) -> None:
-        """Give a checkpoint the files that it reaches by symbolic links into another, which may be pruned or moved."""
+        """Replace file symlinks between checkpoints with hard links or copies, as their targets may be pruned."""
         root = self.path.resolve()
         for folder in (each for each in root.glob("*") if not (each.name.startswith(".") or each.is_symlink())):
             with suppress(OSError, CheckpointError):  # the folder is protected or damaged, or holds no checkpoint
@@ -128,7 +128,7 @@ class RunFolder(RunStore):
         target.path.mkdir()
         moving = {os.path.realpath(self.path / name): name for name in names if not (self.path / name).is_symlink()}
         links = {entry: os.path.realpath(entry) for entry in self.path.glob("*") if entry.is_symlink()}
-        for name in names:  # the latest goes last, so that a crash meanwhile leaves the run where it was
+        for name in names:  # move the latest last, so that a crash midway does not roll the run back
             source = self.path / name
             if source.is_symlink():  # a moved relative link would point elsewhere
                 pointed = os.readlink(source)
@@ -136,7 +136,7 @@ class RunFolder(RunStore):
                 source.unlink()
             else:
                 _move_folder(source, target.path / name)
-        for link, pointed in links.items():  # a stale link would reach the next checkpoint of that name
+        for link, pointed in links.items():  # repoint links, or they would reach the next checkpoint of that name
             if pointed in moving and link.name not in names:
                 link.unlink()
                 link.symlink_to(Path(target.path.name, moving[pointed]))
@@ -192,7 +192,7 @@ def _broken_link(link: Path) -> str:
 
 
 def _move_folder(source: Path, target: Path) -> None:
-    """Move a folder and keep its mode. A write-protected one is made writable first, as the rename requires."""
+    """Move a folder and keep its permissions. A read-only folder is briefly made writable, as the rename requires."""
     mode = source.stat().st_mode
     is_protected = not mode & stat.S_IWUSR
     if is_protected:

@@ -17,7 +17,7 @@ def run_at(place: Location) -> RunStore:
 
 
 def locate(path: str | os.PathLike[str], prefer_best: bool = False) -> Path:
-    """Return the checkpoint folder that `path` refers to: itself, or a run folder's current one."""
+    """Resolve `path` to a checkpoint folder. A run folder resolves to its current checkpoint."""
     refuse_url(path)
     folder = atomic_folder.readable(Path(path))
     if not folder.is_dir():
@@ -29,7 +29,7 @@ def locate(path: str | os.PathLike[str], prefer_best: bool = False) -> Path:
 
 
 def locate_remote(url: Url, prefer_best: bool = False) -> Url | None:
-    """Return the URL of a checkpoint or a run's current one, or None if not in our format."""
+    """Resolve a checkpoint's or a run's URL to a checkpoint. Return None if there is none in mastercopy's format."""
     with briefly():
         if (url / manifest.FILE_NAME).read() is not None:
             return url
@@ -43,6 +43,6 @@ def locate_remote(url: Url, prefer_best: bool = False) -> Url | None:
     if tag is None:
         return None
     names = objects.contents(url / tag.name)
-    # 2021 GLM has the same tracker.
+    # The 2021 GLM codebase writes the same tracker file, so tell the formats apart by their files.
     is_ours = manifest.FILE_NAME in names or not any(name.endswith((".pt", ".bin", ".distcp")) for name in names)
     return url / tag.name if is_ours else None

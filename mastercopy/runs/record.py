@@ -1,4 +1,4 @@
-"""The `record` of a manifest, as our trainer writes it: what a checkpoint says about its run."""
+"""The `record` field of a manifest: what the trainer stores in a checkpoint about its run."""
 
 from dataclasses import asdict, dataclass, field, fields
 from typing import Any, NotRequired, TypedDict
@@ -13,18 +13,18 @@ class Best(TypedDict):
     epoch: int  # the first epoch is 0
     iteration: int
     updates: NotRequired[int]
-    skipped: NotRequired[bool]  # whether any step until then was skipped
+    skipped: NotRequired[bool]  # whether any optimizer step was skipped before this validation
 
 
 @dataclass
 class Progress:
-    """Where a run stands. It counts over all ranks, so it means the same under any layout."""
+    """A run's progress. Counts are totals over all ranks, so they stay valid if the parallel layout changes."""
 
     iteration: int = 0
     samples: int = 0
     best: Best | None = None
-    unlogged: dict[str, float] = field(default_factory=dict)  # sums since the last line of the log
-    updates: int = 0  # steps that changed the weights: not skipped, and at a rate above 0
+    unlogged: dict[str, float] = field(default_factory=dict)  # metrics summed since the last log line
+    updates: int = 0  # steps that changed the weights: not skipped, and with a learning rate above 0
     validations_since_best: int = 0
     owes_validation: bool = False  # whether a signal interrupted the validation that follows this iteration
 
@@ -35,7 +35,7 @@ class RunRecord:
 
     iteration: int = 0
     has_optimizer: bool = False
-    # Our programs record the next four fields, and a script does not.
+    # The mastercopy commands set the next four fields. A user's own script does not.
     progress: Progress | None = None
     data: dict[str, str] | None = None  # fingerprints of the training and validation data
     rolling: bool | None = None  # whether the next numbered checkpoint replaces this one
@@ -48,7 +48,7 @@ class RunRecord:
     loss_scale: dict[str, Any] | None = None
     attend_padding: bool = False
     flags: dict[str, Any] = field(default_factory=dict)
-    asked: dict[str, Any] | None = None  # the flags that the run's commands gave, with the values as given
+    asked: dict[str, Any] | None = None  # the flags that the user passed explicitly, over all resumes
     started_from: str | None = None  # a fingerprint of the weights of --load-pretrained
     blend: dict[str, Any] | None = None  # the fields of `BlendPosition`
     versions: dict[str, str] | None = None
@@ -58,9 +58,9 @@ class RunRecord:
     usual_tokenizer: dict[str, Any] | None = None
     weights_only: bool | None = None
     from_2021: bool | None = None
-    # `upgrade_record` adds these two to an opened record, and they are never stored.
-    presumed_flags: dict[str, Any] | None = None  # the run's values for flags that `flags` lacks
-    presumed_asked: dict[str, Any] | None = None  # what its command must have given, if `asked` is absent
+    # `upgrade_record` adds the next two fields when a checkpoint is opened. They are never saved.
+    presumed_flags: dict[str, Any] | None = None  # inferred values for flags that an older release did not record
+    presumed_asked: dict[str, Any] | None = None  # the inferred explicit flags, for a record without `asked`
 
     @staticmethod
     def of(source: Source) -> "RunRecord":

@@ -1,4 +1,4 @@
-"""The rules for one run's checkpoints, wherever they are kept: which are its own, which is current, which may go."""
+"""Rules shared by folders and buckets: which checkpoints belong to a run, which is current, and which to prune."""
 
 import codecs
 import json
@@ -33,35 +33,35 @@ class RunStore(ABC):
         return self.read_tag(name, int(number) if number and number.isdecimal() else 0)
 
     def checkpoints(self) -> list[Tag]:
-        """List the checkpoints, oldest first: all that are named like a tag, and this run's own under any name."""
+        """List the checkpoints, oldest first: every subfolder named like a tag, plus this run's renamed checkpoints."""
         tags = [tag for name in self.entry_names() if not name.startswith(".") and (tag := self.describe(name))]
         run = self.identity()
         tracked = self.tracked()
         has_tracker = self.read_tracker(TRACKER) is not None
 
         def may_be_own(tag: Tag) -> bool:
-            if tag.problem:  # an unreadable tag may be the tracked one under a new name
+            if tag.problem:  # an unreadable folder may be the current checkpoint, renamed
                 return (has_tracker or run is not None) and tracked in (None, tag)
             if tag == tracked:
                 return bool(tag.settings) if run is None else tag.belongs_to(run)
-            # Only an identity tells a copy of this run's checkpoint from that of an earlier try with the same settings.
+            # Only the run id can tell this run's checkpoints from an earlier run's with the same settings.
             return bool(tag.settings and tag.run) and (tag.run == run if run else has_tracker and not tracked)
 
         tags = [tag for tag in tags if TAG_NAME.fullmatch(tag.name) or may_be_own(tag)]
-        # At one iteration the numbered tag is the latest: `best` is written before it, and a copy is only a copy.
+        # Within one iteration, sort copies first, then `best`, then the numbered checkpoint, which is saved last.
         tags.sort(key=lambda tag: (tag.is_as_saved, tag.name == BEST, tag.name))
         # A checkpoint that was saved before its validation comes before all others of that iteration.
         return sorted(tags, key=lambda tag: (tag.iteration, not tag.owes_validation))
 
     def all_with_manifests(self) -> list[str]:
-        """Return the names of all subfolders that have a manifest, even a damaged one or another run's."""
+        """Return the names of all subfolders with a manifest, including damaged checkpoints and those of other runs."""
         return sorted(name for name in self.entry_names() if not name.startswith(".") and self.has_manifest(name))
 
     def tags(self) -> list[str]:
         return [tag.name for tag in self.checkpoints()]
 
     def identity(self) -> RunId | None:
-        """Return the id of the run that last saved here, from `.run.json` or else from the tracked checkpoint."""
+        """Return the id of the run that last saved here, from `.run.json` or else from the current checkpoint."""
         if stored := self._stored_identity():
             return stored
         tracked = self.tracked()
@@ -78,7 +78,7 @@ class RunStore(ABC):
         return self.describe(name) if name and manifest.is_plain_name(name) else None
 
     def tracked_tag(self, tracker: str = TRACKER) -> str | None:
-        """Return the tag in a tracker file, or None if there is no such file. Raise if it names no subfolder."""
+        """Return the subfolder that a tracker file names, or None without that file. Raise if the name is invalid."""
         tag = self.read_tracker(tracker)
         if tag is not None and not (manifest.is_plain_name(tag) and self.has_folder(tag)):
             raise CheckpointError(
@@ -88,7 +88,7 @@ class RunStore(ABC):
         return tag
 
     def current(self, prefer_best: bool = False) -> str | None:
-        """Return the tag that the run's own path stands for, or None if it has no checkpoint."""
+        """Return the name of the checkpoint to load when given the run's path, or None if the run has no checkpoint."""
         if prefer_best and (best := self.describe(BEST)):
             if best.is_link and best.problem:
                 raise CheckpointError(best.problem)
@@ -108,14 +108,14 @@ class RunStore(ABC):
         is_utf16 = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
         return raw.decode("utf-16" if is_utf16 else "utf-8-sig", "replace").strip()
 
-    # Changing
+    # Changing the run's checkpoints
 
     def _refuse_other_run(self, run: RunId | None) -> None:
         if run and self.identity() not in (None, run):
             raise CheckpointError(f"{self.path} now holds another run, so nothing was saved. Change --experiment-name.")
 
     def _free_name(self, tag: str, is_taken: Callable[[str], bool]) -> str:
-        """Give a number leading zeros while it names a folder that is not a checkpoint, and may be another job's."""
+        """Return a free name for `tag`. Add leading zeros while its number names a folder that is not a checkpoint."""
         name = tag
         while tag.isdecimal() and is_taken(name):
             name = f"0{name}"
@@ -135,7 +135,7 @@ class RunStore(ABC):
             ranks.warn(f"{self.path / name} was in the way of a new checkpoint, and is moved to {target.path}.")
 
     def track(self, tag: str) -> None:
-        """Make `tag` the current checkpoint, and update the run's identity file and the tracker of `best`."""
+        """Make `tag` the current checkpoint. Also update `.run.json` and the best checkpoint's tracker file."""
         described = self.describe(tag)
         if described and described.run and described.run != self._stored_identity():
             self.write_file(_IDENTITY, json.dumps(described.run._asdict()))
@@ -144,7 +144,7 @@ class RunStore(ABC):
         self.write_file(TRACKER, tag)
 
     def prune(self, keep: int | None, spare: str) -> None:
-        """Delete the run's numbered checkpoints except the last `keep`, and rolling ones that have a successor.
+        """Delete all but the last `keep` permanent numbered checkpoints, and any outdated rolling checkpoints.
 
         The checkpoint `spare`, copies, links and the targets of links stay. A failure is only a warning.
         """
@@ -174,7 +174,7 @@ class RunStore(ABC):
             ranks.warn_once(f"{self.path / name} could not be pruned: {error}")
 
     def set_aside(self, tags: list[str], stem: str) -> str:
-        """Move tags to a new `<stem>-N` subfolder, which is then a run folder itself, and return its path."""
+        """Move the checkpoints `tags` to a new run folder, `<stem>-N`, inside this run. Return its path."""
         target = self.move_checkpoints(tags, stem)
         if BEST in tags:
             self.delete_files((BEST_TRACKER,))
@@ -193,7 +193,7 @@ class RunStore(ABC):
     def locked(self, resuming: bool = False) -> AbstractContextManager[None]:
         """Keep other jobs out, and check that the ranks can save here. Clean up after interrupted saves.
 
-        When `resuming`, first bring here any checkpoint that an earlier job has written but not delivered.
+        When `resuming`, first upload any checkpoint that an earlier job wrote but did not upload.
         """
 
     @abstractmethod
@@ -205,23 +205,23 @@ class RunStore(ABC):
         """Return the draft in which to write the checkpoint `name`."""
 
     def begin(self, continued: NativeCheckpoint | None) -> None:  # noqa: B027
-        """Note that training begins. `continued` is the checkpoint in this store that it goes on from, if any."""
+        """Hook for the start of training. `continued` is the checkpoint in this store that the run resumes, if any."""
 
     def has_failed(self) -> bool:
         return False
 
     def wait(self) -> None:  # noqa: B027
-        """Wait until every checkpoint that was saved is in place, or raise why it is not."""
+        """Wait until every saved checkpoint has been uploaded, and raise if an upload failed."""
 
-    # What each kind of storage does in its own way
+    # Storage operations, implemented separately for folders and buckets
 
     @abstractmethod
     def folder(self, tag: str) -> Location:
-        """Return the place from which to read the checkpoint `tag`."""
+        """Return the path or URL from which to read the checkpoint `tag`."""
 
     @abstractmethod
     def entry_names(self) -> set[str]:
-        """Return the names that may be those of checkpoints."""
+        """Return the names of the run's entries that could be checkpoints."""
 
     def has_folder(self, name: str) -> bool:
         return name in self.entry_names()
@@ -241,7 +241,7 @@ class RunStore(ABC):
 
     @abstractmethod
     def delete_files(self, names: tuple[str, ...]) -> None:
-        """Delete those of these small files that exist."""
+        """Delete the named small files, ignoring any that are missing."""
 
     def why_protected(self, name: str) -> str | None:
         return None
@@ -255,4 +255,4 @@ class RunStore(ABC):
 
     @abstractmethod
     def move_checkpoints(self, names: list[str], stem: str) -> "RunStore":
-        """Move checkpoints to a new `<stem>-N` run folder, and return that."""
+        """Move checkpoints to a new `<stem>-N` run folder, and return its store."""

@@ -20,7 +20,7 @@ class RunId(NamedTuple):
     """The identity of a run, which each of its checkpoints records."""
 
     name: str
-    # Release 0.1.0 recorded no id. If it began this run, these are the last iteration that it saved, and its settings.
+    # For a run begun by release 0.1.0, which recorded no id: its last saved iteration, and its settings' digest.
     unnamed_until: int = -1
     unnamed_settings: str = ""
 
@@ -37,12 +37,12 @@ class Tag:
     name: str
     iteration: int  # from the manifest, or else from the folder's name
     has_manifest: bool = False  # whether the manifest is whole and readable
-    problem: str = ""  # why the folder cannot be examined, such as its permissions; empty if it is only damaged
+    problem: str = ""  # why the folder is unreadable, such as permissions; empty if it is merely damaged
     run: RunId | None = None
     settings: str = ""  # a digest of some settings, to tell apart runs that have no id
     saved_as: str = ""  # the folder's original name, if the manifest records it
     is_rolling: bool = False  # a rolling checkpoint is deleted once a later one exists
-    owes_validation: bool = False  # if so, a `best` of the same iteration is later
+    owes_validation: bool = False  # saved before its validation, so a `best` of the same iteration is newer
     is_link: bool = False
 
     @property
@@ -58,7 +58,7 @@ class Tag:
         return self.has_manifest and self.name.isdecimal() and not (self.is_link or self.is_renamed)
 
     def belongs_to(self, run: RunId | None) -> bool:
-        """Return whether `run` saved this checkpoint. One without a run id is judged by iteration and settings."""
+        """Return whether `run` saved this checkpoint. Without a run id, compare the iteration and settings."""
         if run is None or self.run is not None:
             return self.run == run
         return self.predates(run) and self.settings in ("", run.unnamed_settings)

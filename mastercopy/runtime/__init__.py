@@ -1,1 +1,1 @@
-"""What surrounds a process: the other ranks, its device, the hub, and its exit."""
+"""A process's environment: other ranks, its device, logging, the Hugging Face hub, and exit hooks."""

@@ -35,13 +35,13 @@ def gpu_count() -> int:
 
 
 def gpus_are_hidden() -> bool:
-    """Return whether the user has asked for no GPU. Slurm does that with the word NoDevFiles."""
+    """Return whether CUDA_VISIBLE_DEVICES hides all GPUs. Slurm sets it to NoDevFiles for that."""
     listed = os.environ.get("CUDA_VISIBLE_DEVICES")
     return listed is not None and listed.strip() in ("", "-1", "NoDevFiles")
 
 
 def unusable_gpu_error() -> MastercopyError:
-    """Say why PyTorch finds no GPU on a machine that has one, and what to do."""
+    """Build the error that explains why PyTorch cannot use this machine's GPU, and what to do."""
     problem = "this machine has an NVIDIA GPU, which PyTorch cannot use"
     if torch.version.cuda is None:
         remedy = f"torch {torch.__version__} was built without CUDA. Install a CUDA build"
@@ -61,7 +61,7 @@ def unusable_gpu_error() -> MastercopyError:
 
 
 def select_gpu(index: int) -> None:
-    """Select a GPU, and launch one kernel to learn whether this build of PyTorch has any for it."""
+    """Select a GPU, and launch one kernel to check that this build of PyTorch supports it."""
     _runtime().set_device(index)
     try:
         torch.ones(1, device=current_device())
@@ -86,7 +86,7 @@ def device_name() -> str:
 
 
 def gpu_identity() -> str:
-    """Return a name for the selected GPU that processes can compare. Slurm renumbers GPUs, so an index is no use."""
+    """Identify the selected GPU by UUID and host. Indices cannot be compared, since Slurm renumbers GPUs."""
     return f"GPU {_runtime().get_device_properties().uuid} on {socket.gethostname()}"
 
 
@@ -115,7 +115,7 @@ def synchronize_devices_of(tensors: Iterable[torch.Tensor]) -> None:
 
 
 def pinned(tensor: torch.Tensor) -> torch.Tensor:
-    """Return a host tensor in page-locked memory, from which a GPU copies while the host goes on."""
+    """Pin a CPU tensor's memory if there is a GPU, so that copies to the GPU can be asynchronous."""
     return tensor.pin_memory() if has_gpu() else tensor
 
 
@@ -127,14 +127,14 @@ def to_device(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
 
 
 def sum_on_device(values: torch.Tensor) -> torch.Tensor:
-    """Replace `values` by their sum over all ranks. On a GPU this only queues the work."""
+    """All-reduce `values` in place, summing over all ranks. On a GPU this does not block the host."""
     if ranks.world_size() > 1:
         dist.all_reduce(values)
     return values
 
 
 def peak_memory() -> int:
-    """Return this process's peak memory in bytes: of tensors on its GPU, or resident memory if it has no GPU."""
+    """Return this process's peak memory in bytes: allocated GPU memory, or resident memory without a GPU."""
     if has_gpu():
         return _runtime().max_memory_allocated()
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss << 10
@@ -154,7 +154,7 @@ def supports_bf16() -> bool:
 
 
 def is_ampere_or_later() -> bool:
-    """Return whether there is a GPU of the generations that have TF32, and that Triton supports."""
+    """Return whether there is an Ampere or later GPU, as TF32 and Triton require."""
     return has_gpu() and supports_bf16()
 
 
@@ -164,7 +164,7 @@ def has_flash_attention() -> bool:
 
 
 def allow_tf32(allowed: bool) -> None:
-    """Let a GPU round the operands of fp32 products to TF32's 10 bits of mantissa, or forbid that."""
+    """Allow or forbid TF32, which rounds the inputs of fp32 matmuls to 10 bits of mantissa."""
     torch.backends.cuda.matmul.allow_tf32 = allowed
 
 
@@ -180,17 +180,17 @@ def without_cudnn_attention() -> Iterator[None]:
 
 
 def make_deterministic() -> None:
-    """Make every kernel and collective sum in a fixed order. Call it before the first of them runs."""
+    """Make every kernel and collective sum in a fixed order. Call this before any of them runs."""
     os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
     os.environ.setdefault("NCCL_ALGO", "Ring")
     torch.use_deterministic_algorithms(True)
-    # Filling every new tensor with NaN is a debugging aid, and costs a launch each.
+    # Deterministic mode fills new tensors with NaN as a debugging aid, which costs a kernel launch per tensor.
     torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
 
 
 @contextmanager
 def keeping_settings() -> Iterator[None]:
-    """Undo `make_deterministic`, `allow_tf32`, the choice of a GPU and the seeding of the GPUs after the block."""
+    """After the block, restore PyTorch's determinism and TF32 settings, the selected GPU and the GPUs' RNG states."""
     matmul: Any = torch.backends.cuda.matmul
     precision = matmul.fp32_precision
     is_on, only_warns = (

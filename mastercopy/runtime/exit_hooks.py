@@ -1,4 +1,4 @@
-"""Cleaning up when a program must end at once, where no `finally` block runs. It imports only the standard library."""
+"""Cleanup hooks for a hard exit, which skips `finally` blocks. This module imports only the standard library."""
 
 import threading
 from collections.abc import Callable, Iterator
@@ -10,7 +10,7 @@ _hooks: list[Callable[[], object]] = []
 
 @contextmanager
 def at_sudden_exit(hook: Callable[[], object]) -> Iterator[None]:
-    """Have `run` call `hook` if the process ends inside the block. Other threads are then still at work."""
+    """Register `hook` to be called on a hard exit inside the block. Other threads may still be running then."""
     _hooks.append(hook)
     try:
         yield
@@ -19,11 +19,11 @@ def at_sudden_exit(hook: Callable[[], object]) -> Iterator[None]:
 
 
 def run() -> None:
-    """Call the hooks, the latest first. Return after a few seconds, even if one hangs."""
+    """Call the exit hooks, newest first. Return within a few seconds, even if a hook hangs."""
 
     def call_all() -> None:
         for hook in _hooks[::-1]:
-            with suppress(Exception):  # what is left is cleaned up by the next start, as after a kill
+            with suppress(Exception):  # the next start cleans up whatever a failed hook leaves
                 hook()
 
     thread = threading.Thread(target=call_all, daemon=True)

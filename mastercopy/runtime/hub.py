@@ -23,7 +23,7 @@ def hub_name(name: str) -> str:
 def is_hub_name(path: str) -> bool:
     """Return whether `path` names a model on the hub.
 
-    It does not if it or its first part exists on this disk: a mistyped path must not be looked up online.
+    Return False if `path` or its parent folder exists locally: a mistyped path must not be looked up online.
     """
     given = Path(path)
     looks_like_one = hub_name(path).count("/") == 1 and not path.startswith(("/", ".", "~"))
@@ -44,7 +44,7 @@ def model_file(model: str, file: str, download: bool = True, revision: str | Non
     if ranks.rank():
         disable_progress_bars()
     try:
-        # The cached copy comes first: a job should neither wait for the network nor change while it runs.
+        # Prefer the cached copy, so that a job neither waits for the network nor sees the model change mid-run.
         cached = hub.try_to_load_from_cache(hub_name(model), file, revision=revision)
         if cached is not None or not download:
             return Path(cached) if isinstance(cached, str) else None
@@ -56,9 +56,9 @@ def model_file(model: str, file: str, download: bool = True, revision: str | Non
 
 
 def optional_file(model: str, file: str) -> Path | None:
-    """Do as `model_file`, for a file that many models lack.
+    """Return the local path of a file that many models lack, or None if it is absent.
 
-    A mirror's plain 404 means that it is absent, and so does offline mode.
+    Unlike `model_file`, treat a mirror's plain 404 and offline mode as absence.
     """
     try:
         return model_file(model, file)
@@ -72,7 +72,7 @@ def optional_file(model: str, file: str) -> Path | None:
 
 
 def _cause_and_status(error: BaseException) -> tuple[BaseException, int | None]:
-    """The client reports any failure to reach the hub as a cache miss, with the real error as its cause."""
+    """Return the real error and its HTTP status. The hub client wraps network failures in a cache-miss error."""
     from huggingface_hub.errors import LocalEntryNotFoundError
 
     cause = error.__cause__ if isinstance(error, LocalEntryNotFoundError) and error.__cause__ else error

@@ -1,4 +1,4 @@
-"""The two loggers. Warnings go to `mastercopy`. Progress and notices go to `mastercopy.progress`, which prints them."""
+"""Two loggers: `mastercopy` for warnings, and `mastercopy.progress`, which prints progress and notices."""
 
 import logging
 import sys
@@ -8,7 +8,7 @@ from contextvars import ContextVar
 
 
 class _Printer(logging.Handler):
-    """A handler that finds its stream for each message, since a progress bar or a notebook replaces the streams."""
+    """A log handler that looks up stdout or stderr for each message, since progress bars and notebooks replace them."""
 
     def emit(self, record: logging.LogRecord) -> None:
         if record.levelno < logging.WARNING:
@@ -30,7 +30,7 @@ progress.propagate = False  # a handler of the root logger would show each line 
 
 @contextmanager
 def quiet() -> Iterator[None]:
-    """Drop this thread's progress and notices inside the block. Warnings still pass."""
+    """Silence this thread's progress messages and notices inside the block. Warnings are still logged."""
     token = _is_quiet.set(True)
     try:
         yield
@@ -39,11 +39,11 @@ def quiet() -> Iterator[None]:
 
 
 def print_warnings() -> None:
-    """Print warnings to stderr. Only our programs call this: the library's users set up their own logging."""
+    """Print warnings to stderr. Only the mastercopy commands call this: library users set up their own logging."""
     warnings.addHandler(_PRINTER)
     logging.getLogger("asyncio").addFilter(_is_not_lost_connection)
 
 
 def _is_not_lost_connection(record: logging.LogRecord) -> bool:
-    """Drop the traceback that aiohttp logs for a request that is cut off. The request is retried, or reported."""
+    """Filter out aiohttp's traceback for a dropped connection. The request is retried or reported elsewhere."""
     return not (record.exc_info and isinstance(record.exc_info[1], ConnectionError))

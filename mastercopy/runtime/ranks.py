@@ -36,7 +36,7 @@ _ANSWERING_SECONDS = 0.5
 _ERRORS = (DamagedCheckpoint, Unsupported, CheckpointError, MastercopyError)  # subclasses first
 
 _timeout: timedelta | None = None
-_channels: dict[object, dict[str, Any]] = {}  # our own groups by channel, for each default process group so far
+_channels: dict[object, dict[str, Any]] = {}  # default process group -> {channel name: gloo group}
 _reporters: dict[str, threading.Thread] = {}  # for each channel, the last thread that reported a crash
 _is_alone = ContextVar("is_alone", default=False)
 _is_unlaunched = ContextVar("is_unlaunched", default=False)
@@ -50,7 +50,7 @@ def rank() -> int:
 
 
 def rank_and_host() -> str:
-    """Name this process for a message."""
+    """Return "rank N on HOST", for error messages."""
     return f"rank {rank()} on {socket.gethostname()}"
 
 
@@ -61,7 +61,7 @@ def world_size() -> int:
 
 @contextmanager
 def alone() -> Iterator[None]:
-    """Leave the other ranks out of every collective inside the block, so that this one waits for none."""
+    """Make this module's collectives local inside the block, so that this rank waits for no other."""
     token = _is_alone.set(True)
     try:
         yield
@@ -71,7 +71,7 @@ def alone() -> Iterator[None]:
 
 @contextmanager
 def as_only_process() -> Iterator[None]:
-    """Work `alone` inside the block, and as rank 0, as if no launcher had started this process."""
+    """Act as rank 0 of a single-process job inside the block, even under a launcher."""
     token = _is_unlaunched.set(True)
     try:
         with alone():
@@ -105,9 +105,9 @@ def warn_once(message: str) -> None:
 
 
 def timeout() -> timedelta:
-    """Return how long a rank waits for the others in the process groups that we create.
+    """Return the timeout of the process groups that mastercopy creates.
 
-    Unless `set_timeout` was called, it is the timeout of the job's own group, and at least gloo's usual 30 minutes.
+    Unless `set_timeout` was called, this is the default process group's timeout, but at least 30 minutes.
     """
     if _timeout is not None:
         return _timeout
@@ -118,7 +118,7 @@ def timeout() -> timedelta:
 
 
 def set_timeout(duration: timedelta) -> None:
-    """Set the timeout of the process groups that we create. Call it before the ranks first exchange anything."""
+    """Set the timeout of the process groups that mastercopy creates. Call this before the first collective."""
     global _timeout
     _timeout = duration
 
@@ -135,7 +135,7 @@ def keeping_timeout() -> Iterator[None]:
 
 
 def group(channel: str) -> Any:
-    """Return the gloo process group of a channel. The first call creates the groups, so every rank must make it."""
+    """Return the gloo process group named `channel`. The first call creates the groups, so all ranks must make it."""
     world = dist.group.WORLD
     if world not in _channels:
         # Collectives match by order, so a second thread needs a group of its own.
@@ -144,7 +144,7 @@ def group(channel: str) -> Any:
 
 
 def open_channel(channel: str) -> None:
-    """Create a channel that only some jobs need. Every rank must call this, in its main thread."""
+    """Create an extra gloo process group named `channel`. Every rank must call this, in its main thread."""
     if world_size() > 1:
         group(MAIN)
         channels = _channels[dist.group.WORLD]
@@ -154,7 +154,7 @@ def open_channel(channel: str) -> None:
 
 @atexit.register
 def close_channels() -> None:
-    """Join gloo's threads. One that frees its last tensors while Python is shutting down aborts the process."""
+    """Destroy the gloo groups. A gloo thread that frees tensors during Python's shutdown would abort the process."""
     for channel in _channels.get(dist.group.WORLD, {}).values():
         dist.destroy_process_group(channel)
     _channels.clear()
@@ -186,7 +186,7 @@ def digest(value: Any) -> str:
 
 
 def distinct(value: T) -> list[T]:
-    """Return the different JSON values that the ranks have, rank 0's first. Only one rank sends each."""
+    """Return the distinct JSON values among all ranks, starting with rank 0's. Each value is sent only once."""
     if world_size() == 1:
         return [value]
     digests = gather(digest(value))
@@ -203,7 +203,7 @@ def union(names: Iterable[str]) -> list[str]:
 
 
 def broadcast(tensor: Tensor, sender: int = 0) -> Tensor:
-    """Return a copy of the sender's CPU tensor. Every rank must pass one of the same shape and dtype."""
+    """Return a copy of the sender's CPU tensor. Every rank must pass a tensor of the same shape and dtype."""
     copy = tensor.clone(memory_format=torch.contiguous_format)
     if world_size() > 1:
         dist.broadcast(copy.view(-1).view(torch.uint8), sender, group=group(MAIN))
@@ -230,8 +230,8 @@ def all_sum(*values: float, channel: str = MAIN) -> list[float]:
 def all_or_fail(channel: str = MAIN) -> Iterator[None]:
     """Raise on every rank if the block raises on any.
 
-    A `MastercopyError` or `OSError` waits for the other ranks to leave the block, so it must not be raised before a
-    collective inside the block.
+    On a `MastercopyError` or `OSError`, this rank waits for the others to leave the block. So raising either before a
+    collective inside the block would hang.
     """
     failure: Exception | None = None
     try:
@@ -247,7 +247,7 @@ def all_or_fail(channel: str = MAIN) -> Iterator[None]:
 
 
 def _report_crash(report: dict[str, Any], channel: str) -> None:
-    """Send a crash report to the other ranks. Wait only briefly: they may be in a collective that we never join."""
+    """Send a crash report to the other ranks. Wait only briefly, as they may be stuck in a different collective."""
     if world_size() == 1:
         return
     earlier = _reporters.get(channel)
@@ -288,7 +288,7 @@ def run_on_rank_0(function: Callable[[], T], channel: str = MAIN) -> T:
 def run_patiently(function: Callable[[], T], channel: str) -> T:
     """Run `function` on every rank, however long it takes, and raise on all if it raises on any.
 
-    The ranks go on answering each other meanwhile, so one that is frozen still ends the wait at the timeout.
+    The ranks exchange heartbeats meanwhile, so a frozen rank still triggers the process group's timeout.
     """
     if world_size() == 1:
         return function()

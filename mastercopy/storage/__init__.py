@@ -1,1 +1,1 @@
-"""Where bytes go: a folder or a bucket, written so that a crash leaves it whole or absent."""
+"""Writing to folders and buckets, so that a crash leaves a checkpoint either complete or absent."""

@@ -36,7 +36,7 @@ def staging(folder: Path) -> Path:
 
 
 def readable(folder: Path) -> Path:
-    """Return `folder`, or the old checkpoint's hidden path if a replacement is between its two renames."""
+    """Return the path to read: `folder`, or the old checkpoint's hidden path while it is being replaced."""
     if folder.exists() or not folder.name:
         return folder
     return _sibling(folder, _PREVIOUS) if _sibling(folder, _PREVIOUS).is_dir() else folder
@@ -53,7 +53,7 @@ def _rename_into_place(written: Path, folder: Path, replace: bool) -> None:
 
 @contextmanager
 def whole_or_absent(folder: Path) -> Iterator[Path]:
-    """Yield a new folder that becomes `folder` if the block succeeds. This replaces no file, and waits for no lock."""
+    """Yield a temporary folder, renamed to `folder` on success. No file is overwritten, and no lock is waited for."""
     folder = folder.resolve()
     with partials.unique(folder) as written:
         written.mkdir()
@@ -62,7 +62,7 @@ def whole_or_absent(folder: Path) -> Iterator[Path]:
 
 
 class FolderDraft(Draft):
-    """A checkpoint that is written in a hidden folder beside its place, and published by a rename."""
+    """A checkpoint that is written in a hidden folder beside its destination, and published by a rename."""
 
     place: Path
     is_shared = True
@@ -112,7 +112,7 @@ def why_protected(folder: Path) -> str | None:
         return None
     try:
         content = manifest.read(folder)
-        # The mode of a shared file is that of every checkpoint that links it.
+        # Ignore shared files: they are hard links, so their permissions are not specific to this checkpoint.
         names = [*(content["files"].keys() - content.get("shared", ())), manifest.FILE_NAME]
     except NewerFormat:
         return "has a newer format"
@@ -136,7 +136,7 @@ def _retire(old: Path, folder: Path) -> None:
 
 
 def _recover(folder: Path) -> None:
-    """Finish or undo any interrupted save or deletion of `folder`. What cannot be deleted now is tried again later."""
+    """Finish or undo any interrupted save or deletion of `folder`. Failed deletions are retried on a later call."""
     partials.delete(staging(folder))
     previous = _sibling(folder, _PREVIOUS)
     if previous.exists() and folder.exists():
@@ -159,7 +159,7 @@ def recover_all(parent: Path) -> None:
 
 
 def _delete_own_files(retired: Path, folder: Path) -> None:
-    """Delete the files that a retired checkpoint's manifest lists, and move any others back to `folder`.
+    """Delete the files that the manifest in `retired` lists, and move any other files back to `folder`.
 
     A protected or damaged checkpoint is kept whole, under a visible name.
     """

@@ -17,7 +17,7 @@ class ChecksummedFile(AbstractContextManager["ChecksummedFile"]):
     """A new file that computes its checksum as it is written. Use it in a `with` block, and call `finish` last."""
 
     def __init__(self, path: Path, sync_every: int = 0) -> None:
-        """With `sync_every`, the file is synced after that many bytes, so that `finish` has less to wait for."""
+        """With `sync_every`, call fsync each time that many bytes are written, so that `finish` waits less."""
         self._sync_every = sync_every
         self._synced = 0
         self._file = path.open("wb", buffering=_BUFFER_BYTES)
@@ -65,7 +65,7 @@ def checksum(path: Path) -> str:
 
 
 class Stamp(NamedTuple):
-    """What the file system says of a file. Any write changes it, as no tool can set the ctime back."""
+    """A file's inode, size and times. Any write changes the stamp, as no tool can set the ctime back."""
 
     inode: int
     size: int
@@ -81,7 +81,7 @@ class Stamp(NamedTuple):
         return Stamp(status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
 
     def is_same_data(self, other: "Stamp") -> bool:
-        """Return whether at most the ctime differs, as after a link was added or removed."""
+        """Return whether the stamps match except for ctime, which adding or removing a hard link changes."""
         return self._replace(ctime=other.ctime) == other
 
 
@@ -108,7 +108,7 @@ def unused_name(folder: Path, stem: str) -> Path:
 
 
 def make_private(folder: Path) -> None:
-    """Make a folder that only this user can enter, for copies of what others may not be allowed to read."""
+    """Create a folder that only this user can enter, since it may hold copies of private files."""
     folder.mkdir(0o700, parents=True, exist_ok=True)
     with suppress(OSError):  # some file systems have no modes
         folder.chmod(0o700)  # an earlier release may have left the folder public

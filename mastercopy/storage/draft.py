@@ -1,4 +1,4 @@
-"""`Draft`: a checkpoint on its way into a folder or a bucket. A save sees no other difference between the two."""
+"""`Draft`: a checkpoint being written. It hides the difference between folders and buckets from the saving code."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
@@ -17,27 +17,27 @@ class Draft(ABC):
     place: Location  # where the checkpoint is published
     folder: Path  # where the files are on this rank's disk
     is_shared: bool  # whether all ranks see the same `folder`
-    remedy: str  # what to tell a user whose disk fails
-    channel = ranks.MAIN  # a save in a thread needs collectives of its own
+    remedy: str  # the advice to add to an error message when a disk write fails
+    channel = ranks.MAIN  # the process group to use; a save in a background thread needs its own
 
     @abstractmethod
     def opened(self) -> AbstractContextManager[None]:
-        """Create the empty `folder` for the block. An error before the checkpoint is whole deletes it."""
+        """Create the empty `folder` on entry. Delete it if the block fails before the checkpoint is complete."""
 
     def seal(self, own_files: list[str], record: Mapping[str, Any]) -> None:  # noqa: B027
-        """Declare that all files and the manifest are written. `own_files` are those that this rank delivers."""
+        """Declare that all files and the manifest are written. `own_files` lists the files that this rank uploads."""
 
     def submit(self, steps: Callable[[], None]) -> None:
-        """Run the steps that follow the writing. A bucket's draft leaves them to the upload thread."""
+        """Run `steps`, which publish the written files. A draft for a bucket queues them on the upload thread."""
         steps()
 
     @abstractmethod
     def publish(self) -> None:
-        """Make the checkpoint appear at `place`, whole or not at all. Call it among the submitted steps."""
+        """Make the checkpoint appear at `place` atomically. Call this only from the steps passed to `submit`."""
 
     @abstractmethod
     def on_rank_0(self, step: Callable[..., object], *args: Any) -> None:
-        """Have rank 0 change the storage, and raise its error on every rank. Call it among the submitted steps."""
+        """Run `step` on rank 0, and raise its error on every rank. Call this only from the steps passed to `submit`."""
 
     @contextmanager
     def reporting_os_errors(self) -> Iterator[None]:

@@ -19,13 +19,13 @@ from mastercopy.storage.bucket import driver_errors
 T = TypeVar("T")
 _S3 = "s3"
 _PATIENT_ATTEMPTS = 20  # botocore waits up to 20 s before each
-_OWN_ATTEMPTS = 10  # for errors that the driver does not retry; the waits add up to 70 s
+_OWN_ATTEMPTS = 10  # attempts after errors that fsspec's driver does not retry; the waits add up to 70 s
 _BRIEF_ATTEMPTS = 3
 _FIRST_WAIT_SECONDS = 0.25
-# A server's copy is waited for this long, and then made again through this process.
+# Wait this long, plus time for the size, for a server-side copy. Then copy through this process instead.
 _COPY_SECONDS = 10.0
 _COPY_BYTES_PER_SECOND = 5 << 20
-_PARTS_AT_ONCE = 4  # each part has 50 MiB, and together they may retry 100 times
+_PARTS_AT_ONCE = 4  # 50 MiB parts transferred at once; they share a budget of 100 retries
 _PASSWORD = re.compile(r"[^/]*:.*@", re.DOTALL)
 _is_brief = ContextVar("is_brief", default=False)
 
@@ -46,7 +46,7 @@ def briefly() -> Iterator[None]:
 
 
 def as_location(path: str | os.PathLike[str], what: str = "the path") -> "Path | Url":
-    """Return a local path or a URL. An error shows only the URL's scheme, as the rest may hold a password."""
+    """Parse `path` as a `Path` or a `Url`. Errors show only a URL's scheme, as the rest may hold a password."""
     scheme = url_scheme(path)
     if scheme is None:
         return Path(path)
@@ -56,7 +56,7 @@ def as_location(path: str | os.PathLike[str], what: str = "the path") -> "Path |
     problem = f"{what} is a URL ({scheme}://...)"
     if not has_slashes:
         raise CheckpointError(f"{problem} that has lost a slash, as in a `Path`. Give it as a string, with both.")
-    if scheme in ("file", "local"):  # a local folder's links and permissions must count
+    if scheme in ("file", "local"):  # treat as a plain path, so that symlinks and permissions are respected
         return Path(rest)
     if _PASSWORD.match(rest) or "?" in rest or ("@" in host and scheme in (_S3, "http", "https")):
         remedy = "Put them in the environment, such as AWS_SECRET_ACCESS_KEY, or in fsspec's configuration."
@@ -70,14 +70,14 @@ def as_location(path: str | os.PathLike[str], what: str = "the path") -> "Path |
 
 
 def aside(name: str) -> str:
-    """Return the name under which a file is written before it is renamed, in a store that has real folders."""
+    """Return the temporary name for writing a file before its rename, in stores that have real folders."""
     folder, base = posixpath.split(name)
     return posixpath.join(folder, f".{base}.partial")
 
 
 @dataclass(frozen=True)
 class Url:
-    """An object or a prefix. Any failure is a `MastercopyError`, and never counts as damage to a checkpoint."""
+    """A remote object or prefix. Failed requests raise `MastercopyError`, and never mark a checkpoint as damaged."""
 
     text: str
 
@@ -103,7 +103,7 @@ class Url:
         """Return all objects under this prefix, by their relative names."""
 
         def find(store: Any, path: str) -> dict[str, Any]:
-            # A walk through folders would pass over an error in silence.
+            # By default, fsspec's folder walk silently ignores errors.
             options = {} if store.async_impl else {"on_error": _raise_unless_missing}
             found = store.find(path, detail=True, **options)
             return {name[len(path) + 1 :]: info for name, info in found.items() if name.startswith(f"{path}/")}
@@ -112,7 +112,7 @@ class Url:
         return {name: Listed(info["size"] or 0, repr(info)) for name, info in files.items()}
 
     def read(self) -> bytes | None:
-        """Return a small object, or None if there is none."""
+        """Return the bytes of a small object, or None if it does not exist."""
 
         def read(store: Any, path: str) -> bytes | None:
             with suppress(FileNotFoundError, NotADirectoryError):
@@ -122,7 +122,7 @@ class Url:
         return self._call("read", read)
 
     def download(self, target: Path, size: int | None) -> bool:
-        """Copy the object, which should have `size` bytes, to a local file. Return False if there is none."""
+        """Download the object, expected to have `size` bytes, to `target`. Return False if it does not exist."""
 
         def download(store: Any, path: str) -> bool:
             with suppress(FileNotFoundError):
@@ -140,7 +140,7 @@ class Url:
     def create(self, data: bytes) -> None:
         """Write an object unless it exists. S3 decides that atomically, by If-None-Match.
 
-        Only for a store that says that it lacks the condition is the object looked for first, and then written.
+        If the store reports that it has no conditional writes, check for the object first and then write it.
         """
 
         def create(store: Any, path: str) -> None:
@@ -161,12 +161,12 @@ class Url:
         self._put(lambda store, path: store.put_file(str(source), path))
 
     def copy_from(self, source: "Url") -> None:
-        """Copy another object of the same store here, and return once all of it is. The server does it, if it can."""
+        """Copy `source`, in the same store, to this URL and wait until done. A server-side copy is tried first."""
 
         def copy(store: Any, path: str) -> None:
             origin = store._strip_protocol(source.text)
             size = store.size(origin)
-            with suppress(FileNotFoundError):  # an older object of the same size would pass for the copy
+            with suppress(FileNotFoundError):  # an old object of the same size would look like the finished copy
                 store.rm_file(path)
             if not _copy_on_server(store, origin, path, size):
                 with store.open(origin, "rb") as reader, store.open(path, "wb") as writer:
@@ -187,7 +187,7 @@ class Url:
         self._call("delete", delete)
 
     def _put(self, write: Callable[[Any, str], object]) -> None:
-        """Write the object so that it appears whole or not at all, as an object store does by itself."""
+        """Write the object atomically. In stores with real folders, write to a temporary name and then rename."""
 
         def put(store: Any, path: str) -> None:
             _make_parent(store, path)
@@ -200,7 +200,7 @@ class Url:
         self._call("write", put)
 
     def _call(self, verb: str, request: Callable[[Any, str], T]) -> T:
-        """Call `request` with fsspec's file system and path. Retry a failure that may pass."""
+        """Call `request` with fsspec's file system and path. Retry transient failures."""
         scheme, _, rest = self.text.partition("://")
         attempts = _BRIEF_ATTEMPTS if _is_brief.get() else _OWN_ATTEMPTS
         attempt = 1
@@ -231,7 +231,7 @@ class Url:
 
 
 def _copy_on_server(store: Any, origin: str, path: str, size: int) -> bool:
-    """Have the server copy an object, and return whether the copy has arrived. Azure's ends after the call does."""
+    """Request a server-side copy, and return whether it completed. Poll, since Azure copies asynchronously."""
     try:
         store.cp_file(origin, path)
     except Exception as error:
@@ -271,14 +271,14 @@ def _file_system(scheme: str, host: str) -> Any:
 
 
 def _can_rename(store: Any) -> bool:
-    """Return whether a driver has an `mv` of its own. fsspec's copies and deletes, and takes names for patterns."""
+    """Return whether the driver overrides `mv`. fsspec's default copies and deletes, and treats names as globs."""
     import fsspec
 
     return type(store).mv is not fsspec.AbstractFileSystem.mv
 
 
 def _make_parent(store: Any, path: str) -> None:
-    """Make a real folder. The drivers of object stores, which are asynchronous, would create a mistyped bucket."""
+    """Create the parent folder, except in object stores (async drivers), where that could create a mistyped bucket."""
     if not store.async_impl:
         store.makedirs(posixpath.dirname(path), exist_ok=True)
 

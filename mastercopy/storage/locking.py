@@ -1,4 +1,4 @@
-"""File locks, so that one process at a time writes in a place. The kernel releases an `flock` when its process ends."""
+"""File locks that allow one writer at a time. The kernel releases an `flock` when its process ends."""
 
 import errno
 import fcntl
@@ -53,7 +53,7 @@ def _is_at(file: BinaryIO, path: Path) -> bool:
 def file_lock(path: Path, seconds: float | None = None) -> Iterator[None]:
     """Hold the lock file `path` during the block, and remove it afterwards. Without `flock`, run the block unlocked.
 
-    Wait for the lock at most `seconds`, or by default as long as the ranks wait for each other.
+    Wait at most `seconds` for the lock. The default is the timeout of the ranks' collectives.
     """
     deadline = time.monotonic() + (seconds or ranks.timeout().total_seconds())
     while (file := _try_lock(path)) is None:
@@ -95,12 +95,12 @@ def _holder_file(path: Path) -> Path:
 
 
 def job_token() -> str:
-    """Return a new name for the holder of a lock, which also tells a user where to find it."""
+    """Return a unique token for a lock's holder. The token names the process and host, for error messages."""
     return f"process {os.getpid()} on {socket.gethostname()}, job {secrets.token_hex(4)}"
 
 
 class FolderLock:
-    """A lock that one job holds on the folder of the lock file `path`. A second job is refused, and does not wait."""
+    """An exclusive lock on the folder that contains the lock file `path`. A second job fails at once."""
 
     def __init__(self, path: Path) -> None:
         self._path = path

@@ -32,7 +32,7 @@ _FIELDS = {
 
 
 def encode(content: dict[str, Any]) -> bytes:
-    """Return the bytes of a manifest. Its last field is a checksum of the others, so that damage to it is detected."""
+    """Serialize a manifest. Its last field is a checksum of the other fields, to detect damage."""
     body = {"format_version": FORMAT_VERSION, **content}
     digest = xxhash.xxh3_128_hexdigest(json.dumps(body).encode())
     return json.dumps({**body, CHECKSUM: digest}, indent=1).encode() + b"\n"
@@ -51,7 +51,7 @@ def read(folder: Path) -> dict[str, Any]:
 
 
 def decode(raw: bytes | None, path: object) -> dict[str, Any]:
-    """Validate the bytes of the manifest at `path`, which are None if there is none."""
+    """Parse and validate a manifest's bytes. `raw` is None if the file at `path` is missing."""
     if raw is None:
         raise DamagedCheckpoint(f"{path} is missing, so the checkpoint is incomplete. {_REMEDY}")
     try:
@@ -87,7 +87,7 @@ def _refuse_newer(path: object, version: float) -> None:
 
 
 def _unreadable(path: Path, error: OSError) -> MastercopyError:
-    """Build the error for an unreadable file. It is no `CheckpointError`, so that a resume does not skip it."""
+    """Build the error for an unreadable file. It is not a `CheckpointError`, so a resume stops instead of skipping."""
     return MastercopyError(f"{path} cannot be read: {error.strerror}. Check its permissions and its disk.")
 
 
@@ -107,7 +107,7 @@ def is_plain_name(name: str) -> bool:
 def check_file(path: Path, entry: dict[str, Any], is_shared: bool = False, shown: object = None) -> None:
     """Check a file's size and checksum against its manifest entry. Raise `DamagedCheckpoint` if they differ.
 
-    The error names `shown`, if the file is a copy of that.
+    For a downloaded copy, pass the original's location as `shown`, and the error names that location.
     """
     try:
         size = path.stat().st_size

@@ -13,7 +13,7 @@ from mastercopy.storage.location import Location
 
 @contextmanager
 def new_folder(place: Location) -> Iterator[Path]:
-    """Yield a local folder to write in, whose files appear at `place` if the block succeeds."""
+    """Yield a local folder to write in. Its files appear at `place` if the block succeeds."""
     if isinstance(place, Path):
         with atomic_folder.whole_or_absent(place) as folder:
             yield folder
@@ -24,7 +24,7 @@ def new_folder(place: Location) -> Iterator[Path]:
         files = [path.relative_to(scratch.folder).as_posix() for path in scratch.folder.rglob("*") if path.is_file()]
         objects.tidy(place)
         objects.announce(place, files)
-        # Other programs take a config or a tracker to mean that the rest is there, so those go last.
+        # Upload config and tracker files last: other programs take them as a sign that the folder is complete.
         for name in sorted(files, key=lambda name: name.endswith(("config.json", "iteration.txt"))):
             (place / name).upload(scratch.folder / name)
         (place / objects.UNFINISHED).delete()

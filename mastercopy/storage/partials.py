@@ -1,4 +1,4 @@
-"""Files and folders that are still being written. They are deleted however their writer ends, even by a kill."""
+"""Partials: files and folders still being written. They are cleaned up even if their writer is killed."""
 
 import os
 import re
@@ -16,9 +16,9 @@ import xxhash
 from mastercopy.runtime.exit_hooks import at_sudden_exit
 from mastercopy.storage import locking
 
-# The lock file of `unique`, which names its machine, or of a checkpoint's staging folder.
+# Matches two kinds of lock file: a partial file's (with a machine id), and a staging folder's.
 _LOCK = re.compile(r"(\..+\.partial-([0-9a-f]{4})[0-9a-f]{8})\.lock|(\..+)\.saving", re.DOTALL)
-_IDLE_SECONDS = 3600  # another machine's partial is kept until it is this idle, as its lock may not be visible here
+_IDLE_SECONDS = 3600  # keep another machine's partial until idle this long: its lock may be invisible here
 _DOOMED = ".deleting"
 
 
@@ -27,7 +27,7 @@ def _machine() -> str:
 
 
 def delete(path: Path) -> None:
-    """Delete a partial. A folder is renamed first, so that its writer can no longer publish what is left of it."""
+    """Delete a partial file or folder. A folder is renamed first, so its writer cannot publish it half deleted."""
     doomed = path.with_name(path.name + _DOOMED)
     shutil.rmtree(doomed, ignore_errors=True)
     with suppress(OSError):
@@ -50,7 +50,7 @@ def temporary(path: Path) -> Iterator[Path]:
 
 @contextmanager
 def unique(target: Path) -> Iterator[Path]:
-    """Yield an unused hidden path beside `target`, for a file or a folder that is renamed to it once it is whole."""
+    """Yield an unused hidden path beside `target`. The caller writes there, then renames the result to `target`."""
     delete_abandoned(target.parent)
     path = target.with_name(f".{target.name}.partial-{_machine()}{secrets.token_hex(4)}")
     with locking.file_lock(path.with_name(f"{path.name}.lock")), temporary(path):
@@ -58,7 +58,7 @@ def unique(target: Path) -> Iterator[Path]:
 
 
 def delete_abandoned(parent: Path) -> None:
-    """Delete the partials in `parent` whose writers were killed. Each has left a lock file that nobody holds."""
+    """Delete the partial files and folders that killed writers left in `parent`, found by their unheld lock files."""
     for lock in parent.glob(".*"):
         if found := _LOCK.fullmatch(lock.name):
             path = parent / (found[1] or f"{found[3]}.partial")

@@ -23,13 +23,13 @@ from mastercopy.storage import manifest
 from mastercopy.storage.disk import CHECKSUM
 
 _AVERAGED = {torch.float32: np.float32, torch.float64: np.float64}
-_VALUES_AT_ONCE = 1 << 15  # their sum stays in the processor's cache
+_VALUES_AT_ONCE = 1 << 15  # sum this many values at a time, to stay in the CPU's cache
 _PIECE_VALUES = 1 << 18
 _PIECES_AHEAD = 96
 
 
 class _HashedFile:
-    """A safetensors file whose checksum is taken from the reads themselves, as far as those come in order."""
+    """Reads a safetensors file and hashes it in the same pass, as long as the reads are sequential."""
 
     def __init__(self, path: Path, entry: dict[str, Any]) -> None:
         self._path = path
@@ -56,7 +56,7 @@ class _HashedFile:
             os.posix_fadvise(self._file.fileno(), offset, size, os.POSIX_FADV_WILLNEED)
 
     def check(self) -> None:
-        """Hash what has not been, and raise if the file is damaged."""
+        """Hash the rest of the file, and raise if its checksum does not match."""
         with self._file:
             size = os.fstat(self._file.fileno()).st_size
             while self._hashed < size:
@@ -67,9 +67,9 @@ class _HashedFile:
 
 
 class Averaged(Source):
-    """The mean of checkpoints that were opened unchecked.
+    """The weighted mean of checkpoints. Their checksums are verified while reading, instead of on opening.
 
-    Floats are summed in float64 and rounded once. A buffer of another type, such as a counter, is the last source's.
+    Floats are summed in float64 and rounded once. Other buffers, such as counters, come from the last checkpoint.
     """
 
     is_streamed = True
@@ -89,7 +89,7 @@ class Averaged(Source):
         self._sources = sources
         self._weights = [weight / max(weights) for weight in weights]
         self._total_weight = math.fsum(self._weights)
-        # The sources that count, each with its part of the whole.
+        # Pairs of (checkpoint, normalized weight), leaving out zero weights.
         self.shares = [(each, w / self._total_weight) for each, w in zip(sources, self._weights, strict=True) if w]
         self._computed: dict[str, Callable[[], Tensor]] = {}
         self._files = [
@@ -101,7 +101,7 @@ class Averaged(Source):
         self._thread = ThreadPoolExecutor(1, "mastercopy-average")
 
     def compute(self, name: str, shape: tuple[int, ...], function: Callable[[], Tensor]) -> None:
-        """Take a tensor from `function`, in place of the mean of its values."""
+        """Use `function` to compute the tensor `name`, instead of averaging it."""
         self.tensors[name] = TensorInfo(shape, self.tensors[name].dtype)
         self._computed[name] = function
 
@@ -109,7 +109,7 @@ class Averaged(Source):
         return torch.cat([piece.flatten() for _, piece in self.stream([name])]).view(self.tensors[name].shape)
 
     def stream(self, names: Iterable[str]) -> Iterator[tuple[str, Tensor]]:
-        """Yield the means in pieces. A thread sums the next ones while the caller writes."""
+        """Yield the averaged tensors in pieces. A thread computes the next pieces while the caller writes."""
         ahead: deque[tuple[str, Future[Tensor]]] = deque()
         for name in names:
             if name in self._computed:
@@ -135,7 +135,7 @@ class Averaged(Source):
         files = [
             (file_of[name], weight) for file_of, weight in zip(self._file_of, self._weights, strict=True) if weight
         ]
-        with np.errstate(all="ignore"):  # the save names a tensor that is not finite
+        with np.errstate(all="ignore"):  # the save reports any non-finite tensor by name
             for first in range(0, len(mean), _VALUES_AT_ONCE):
                 part = mean[first : first + _VALUES_AT_ONCE]
                 total, term = self._sums[:, : len(part)]

@@ -38,14 +38,14 @@ def _as_double(chunk: Tensor) -> Tensor:
 def precision_of(source: Source, name: str, value: Tensor) -> str:
     """Classify the precision of a tensor's values.
 
-    It is "half" or "exact" if the tensor is stored in half precision or in any other dtype but fp32. An fp32 tensor is
+    Return "half" for a tensor stored in half precision, and "exact" for other non-fp32 dtypes. An fp32 tensor is
     "true fp32", "widened bf16", "widened fp16", "partly widened", or "constant" if its values cannot tell.
     """
     stored = source.stored_as.get(name, value.dtype)
     if stored != torch.float32:
         return "half" if stored in HALF_DTYPES else "exact"
     finite = [chunk.nan_to_num(0, 0, 0) for chunk in _chunks(value)] if value.isnan().any() else _chunks(value)
-    # bf16 first: its values mostly fit fp16 too, while the reverse is rare.
+    # Try bf16 first: bf16 values mostly fit fp16 too, while the reverse is rare.
     half = next((half for half in ("bf16", "fp16") if all(fits_in(chunk, _HALVES[half]) for chunk in finite)), None)
     if half is None:
         return "partly widened" if name in source.widened else "true fp32"
@@ -56,7 +56,7 @@ def precision_of(source: Source, name: str, value: Tensor) -> str:
 def placeholders(source: Source) -> list[str]:
     """Return the names of parameters that were saved as empty tensors, as ZeRO-3 leaves them in a model."""
     empty = [name for name, info in source.tensors.items() if info.shape == (0,) and name not in source.buffers]
-    return [] if source.is_checksummed else empty  # our own saves refuse placeholders
+    return [] if source.is_checksummed else empty  # mastercopy never saves placeholders
 
 
 def refuse_placeholders(source: Source) -> None:
@@ -136,9 +136,9 @@ def _difference(one: Tensor, other: Tensor) -> dict[str, Any] | None:
 
 
 def _by_common_name(source: Source, other: Source) -> dict[str, str]:
-    """Map the names by which to compare `source` with `other` to the names of its tensors.
+    """Map normalized tensor names, which match those of `other` where possible, to the names in `source`.
 
-    PEFT's additions are dropped, and so is a first part, such as `bert.`, that `other` lacks.
+    Normalizing drops what PEFT adds to a name, and a leading prefix such as `bert.` that `other` lacks.
     """
     names = {plain_name(alias): name for alias, name in ({n: n for n in source.tensors} | source.ties).items()}
     theirs = {plain_name(name) for name in (*other.tensors, *other.ties)}

@@ -14,21 +14,21 @@ from mastercopy.tools.averaging import Averaged
 
 _FACTOR = re.compile(r"\.lora_(?:embedding_)?([AB])(?:\.[^.]+)?(?:\.weight)?(?<!\.bias)$")
 _BIAS = re.compile(r"\.lora_B(?:\.[^.]+)?\.bias$")
-# PEFT's tensors that reach the weights or the prompt only through a product or a network.
+# Matches PEFT tensors that affect the model nonlinearly, so that their element-wise mean would be wrong.
 _NOT_LINEAR = re.compile(r"\.(lora|hada|lokr|oft|vera)_|prompt_encoder\..*\b(mlp_head|lstm_head|transform)\.")
-# The files of the last three hold the prompt itself.
+# Supported PEFT methods. The three prompt methods save the final prompt, which can be averaged directly.
 _PEFT_TYPES = ("LORA", "IA3", "LN_TUNING", "TRAINABLE_TOKENS", "PROMPT_TUNING", "PREFIX_TUNING", "P_TUNING")
 _LORA_VARIANTS = (
     *("use_dora", "use_qalora", "use_bdlora", "target_parameters"),
     *("arrow_config", "kasa_config", "monteclora_config", "velora_config"),
 )
-_PLAIN_STARTS = (True, False, "gaussian", "orthogonal", "eva")  # the others change the base model, by the rank
+_PLAIN_STARTS = (True, False, "gaussian", "orthogonal", "eva")  # other inits alter the base model, depending on rank
 
 
 def average_adapters(average: Averaged, settings: Mapping[str, Any]) -> None:
-    """Make the average's adapters give the mean of its sources' updates, or refuse them.
+    """Stack the LoRA factors in `average`, so that they give the mean update. Raise for unsupported adapters.
 
-    `settings` are those of the sources' model. LoRA's rank grows by a factor of `len(average.shares)`.
+    `settings` is the checkpoints' model or PEFT config. LoRA's rank grows by a factor of `len(average.shares)`.
     """
     if variant := _unsupported_setting(settings):
         raise _refusal(f"adapters with {variant}")

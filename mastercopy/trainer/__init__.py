@@ -1,7 +1,7 @@
-"""The trainer as a package, so that names such as `utils` and `model` never meet a user's own.
+"""Exposes the trainer as a package, so that its `utils` and `model` never clash with a user's modules.
 
-A wheel holds a copy of the repository's root here, with its imports qualified (`hatch_build.py`).
-In a checkout, the root's own files are imported under this package's name, and qualified as they are read.
+In a wheel, this folder holds a copy of the repository's root, with imports rewritten by `hatch_build.py`.
+In a checkout, the root's files are imported under this package's name, and their imports are rewritten on load.
 """
 
 import re
@@ -26,7 +26,7 @@ def qualified(source: str) -> str:
 
 
 class _QualifyingLoader(SourceFileLoader):
-    """The finder and loader of this package's modules in a checkout."""
+    """An import hook for checkouts, which rewrites each trainer module's imports as it is loaded."""
 
     @classmethod
     def find_spec(cls, name: str, path: Sequence[str] | None, target: object = None) -> ModuleSpec | None:

@@ -1,4 +1,4 @@
-"""What the errors of fsspec's drivers mean. s3fs turns each of S3's into an `OSError`, whose cause has S3's code."""
+"""Classifying the errors of fsspec's drivers. s3fs wraps S3 errors in an `OSError`, with the S3 code in its cause."""
 
 import errno
 import os
@@ -7,10 +7,10 @@ import re
 _SECRET_VARIABLE = re.compile("SECRET|TOKEN|PASSWORD|KEY")
 _LASTING = (ImportError, NotImplementedError, TypeError, ValueError, FileNotFoundError, PermissionError)
 _LASTING_ERRNOS = (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EFBIG, errno.EISDIR, errno.ENOTDIR, errno.EEXIST)
-# botocore retries a request until its headers arrive. It raises these from a body, which it does not retry.
+# Errors raised while reading a response body. botocore retries only until the headers arrive, so not these.
 _BODY_ERRORS = {"IncompleteReadError", "ResponseStreamingError", "AioReadTimeoutError", "FlexibleChecksumError"}
 _S3_NOT_OFFERED = ("NotImplemented", "501", "MethodNotAllowed", "405", "XNotImplemented", "UnsupportedOperation")
-_S3_CONFLICT = ("ConditionalRequestConflict", "OperationAborted", "409")  # a rival write is still under way
+_S3_CONFLICT = ("ConditionalRequestConflict", "OperationAborted", "409")  # another write is still under way
 
 
 def _s3_code(error: BaseException) -> str | None:
@@ -19,7 +19,7 @@ def _s3_code(error: BaseException) -> str | None:
 
 
 def may_pass(error: Exception) -> bool:
-    """Return whether a failed request may succeed if it is repeated, and its driver has not repeated it already."""
+    """Return whether the error is transient, and the driver has not already retried the request."""
     if code := _s3_code(error):
         return code in _S3_CONFLICT
     kinds = type(error).__mro__
@@ -29,12 +29,12 @@ def may_pass(error: Exception) -> bool:
 
 
 def means_exists(error: Exception) -> bool:
-    """Return whether a conditional write has lost."""
+    """Return whether a conditional write failed because the object already exists."""
     return isinstance(error, FileExistsError) or _s3_code(error) in ("PreconditionFailed", "412")
 
 
 def means_not_offered(error: Exception) -> bool:
-    """Return whether the store or its driver lacks what was asked of it, such as a condition or a copy."""
+    """Return whether the error means an unsupported operation, such as a conditional write or server-side copy."""
     if code := _s3_code(error):
         names_the_header = code in ("InvalidArgument", "InvalidRequest") and "none-match" in str(error).lower()
         return code in _S3_NOT_OFFERED or names_the_header
@@ -48,7 +48,7 @@ def means_archived(error: Exception) -> bool:
 
 
 def without_secrets(error: Exception) -> str:
-    """Return a driver's message without the password or query of a URL, or the value of a secret variable."""
+    """Return the error's message, with URL passwords, URL queries and secret environment values removed."""
     text = re.sub(r"(?<=://)\S*@|(?<=\S)\?[^\s\"']+", "", " ".join(str(error).split()))
     for name, value in os.environ.items():
         if _SECRET_VARIABLE.search(name) and len(value.strip()) >= 8:

@@ -1,10 +1,10 @@
 """A lease on a prefix, so that one job at a time writes there.
 
-No kernel releases it when its job is killed. So the holder writes its object again every few seconds, and a
-newcomer watches that: it is refused if the object changes, and takes over if it does not. No clocks are compared.
+Nothing releases a lease when its job is killed. So the holder rewrites the lease object every few seconds. A new
+job watches that object: it is refused if the object changes, and takes over if not. No clocks are compared.
 
-The objects are numbered, and the highest is the lease. Taking over creates the next, which only one job can do.
-A silent job may wake and write its own again, so from then on a higher one is always left there, marked as released.
+Lease objects are numbered, and the highest counts. Taking over creates the next number, which only one job can do.
+A stalled job may wake and rewrite its old object. So after a takeover, a higher one always stays, marked as released.
 """
 
 import json
@@ -33,9 +33,9 @@ class _Seen(NamedTuple):
 
 
 class Lease:
-    """The lease of one job. Entering it also proves that the prefix can be listed, written and read.
+    """One job's exclusive right to write under a prefix. Entering also tests list, write and read access.
 
-    One process enters it. The job's others can check it, given its `holder`.
+    Only one process enters the lease. The job's other processes can check it, given the same `holder` token.
     """
 
     def __init__(self, prefix: Url, holder: str | None = None) -> None:
@@ -96,7 +96,7 @@ class Lease:
             probe.delete()
 
     def _wait_for_expiry(self) -> _Seen | None:
-        """Return the lease of a holder that is gone, or None if there is none. Raise if its holder is alive."""
+        """Wait for the current lease to expire, and return it (None if absent). Raise if its holder is alive."""
         seen = self._current()
         started = time.monotonic()
         while seen and not _has_ended(seen.content) and time.monotonic() - started < EXPIRY_SECONDS:
@@ -154,7 +154,7 @@ def _kernel() -> str | None:
 
 
 def _has_ended(content: dict[str, Any]) -> bool:
-    """Return whether the holder has released the lease, or ran on this machine and is gone. Then nobody need wait."""
+    """Return whether the lease is certainly free: released, or held by a dead process on this machine."""
     if content.get("released"):
         return True
     if _kernel() is None or content.get("kernel") != _kernel():

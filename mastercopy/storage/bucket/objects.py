@@ -1,10 +1,10 @@
-"""Writing, replacing and deleting one checkpoint in a store that cannot rename, so that it is always whole or absent.
+"""Atomically writing, replacing and deleting one checkpoint in an object store, which cannot rename.
 
 A checkpoint exists once its manifest does, which is one atomic write. While it is being replaced, the new files are
-under `.incoming/`, named by their checksums, and a reader looks there first. They get their own names afterwards.
+under `.incoming/`, named by their checksums, and a reader looks there first. They get their final names afterwards.
 
-Before any change, `.unfinished` lists the objects that it may leave behind. So `tidy` can finish or undo it after a
-crash, and never deletes an object that we did not write.
+Before any change, `.unfinished` lists the objects that the change may leave behind. So `tidy` can finish or undo it
+after a crash, and never deletes an object that mastercopy did not write.
 """
 
 import json
@@ -24,7 +24,7 @@ UNFINISHED = ".unfinished"
 OWN_FILE = re.compile(r"(model|optimizer)[-\w]*\.safetensors(\.index\.json)?|rng\.json|tokenizer\w*\.(json|model)")
 _INCOMING = ".incoming/"
 
-Files = Mapping[str, Mapping[str, Any]]  # a manifest's entries
+Files = Mapping[str, Mapping[str, Any]]  # each file's name -> its manifest entry (size and checksum)
 
 
 def _incoming(entry: Mapping[str, Any]) -> str:
@@ -36,7 +36,7 @@ def contents(url: Url) -> dict[str, Listed]:
 
 
 def holds_anything(url: Url) -> bool:
-    """Return whether there is more under a prefix than an unfinished first upload has left."""
+    """Return whether the prefix holds any objects besides the remains of an interrupted first upload."""
     names = contents(url).keys()
     return bool(names - _left_behind(url)) if UNFINISHED in names and manifest.FILE_NAME not in names else bool(names)
 
@@ -46,7 +46,7 @@ def read_manifest(url: Url) -> dict[str, Any]:
 
 
 def download(url: Url, name: str, entry: dict[str, Any], target: Path) -> None:
-    for is_last_try in (False, True):  # the damage may be the transfer's
+    for is_last_try in (False, True):  # try twice, in case the transfer corrupted the file
         if not any((url / each).download(target, entry.get("bytes")) for each in (_incoming(entry), name)):
             target.unlink(missing_ok=True)
         try:
@@ -62,7 +62,7 @@ def announce(url: Url, names: Iterable[str]) -> None:
 
 
 def begin(url: Url, files: Files) -> dict[str, str]:
-    """Announce a checkpoint. Return the name under which to upload each of its files."""
+    """List a new checkpoint's objects in `.unfinished`, and return the name under which to upload each file."""
     present = tidy(url)
     if manifest.FILE_NAME in present:
         try:
@@ -82,7 +82,7 @@ def begin(url: Url, files: Files) -> dict[str, str]:
 
 
 def commit(url: Url, data: bytes, uploaded: Mapping[str, str]) -> dict[str, Listed]:
-    """Write the manifest `data`, once the store lists each file under the name in `uploaded`. Return the listing."""
+    """Check that every file was uploaded in full, then write the manifest `data`. Return the new listing."""
     present = contents(url)
     for name, entry in json.loads(data)["files"].items():
         if uploaded[name] not in present or present[uploaded[name]].size != entry["bytes"]:
@@ -92,14 +92,14 @@ def commit(url: Url, data: bytes, uploaded: Mapping[str, str]) -> dict[str, List
 
 
 def remove(url: Url, names: Iterable[str]) -> None:
-    """Delete a checkpoint's manifest, and then its objects `names`."""
+    """Delete a checkpoint: first its manifest, then the objects in `names`."""
     announce(url, names)
     (url / manifest.FILE_NAME).delete()
     tidy(url)
 
 
 def copy(url: Url, target: Url) -> list[str]:
-    """Copy all objects of a checkpoint, even a damaged one, with the manifest last. Return their names."""
+    """Copy all objects of a checkpoint, even if damaged, with the manifest last. Return their names."""
     names = sorted(tidy(url), key=lambda name: name == manifest.FILE_NAME)
     for name in names:
         (target / name).copy_from(url / name)
@@ -107,14 +107,14 @@ def copy(url: Url, target: Url) -> list[str]:
 
 
 def tidy(url: Url) -> dict[str, Listed]:
-    """Finish or undo a change, whichever its manifest says, and return what is then under the prefix."""
+    """Finish or undo an interrupted change, so that the objects match the manifest. Return the new listing."""
     present = contents(url)
     if UNFINISHED not in present and aside(UNFINISHED) not in present:
         return present
     surplus = _left_behind(url) | {name for name in present if name.startswith(_INCOMING)}
     try:
         files = read_manifest(url)["files"] if manifest.FILE_NAME in present else {}
-    except (CheckpointError, Archived):  # nothing is known to be surplus
+    except (CheckpointError, Archived):  # without a readable manifest, no file is safe to delete
         files, surplus = {}, {UNFINISHED}
     for name, entry in files.items():
         if _incoming(entry) in present:

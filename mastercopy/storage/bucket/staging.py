@@ -37,7 +37,7 @@ def reporting_os_errors() -> Iterator[None]:
 class Scratch:
     """A private local folder. The ranks of one machine share it if they give the same `name`.
 
-    It is deleted when the last of them releases or drops it. If they are killed, the machine's next one deletes it.
+    The folder is deleted once every rank has released it. After a kill, the machine's next `Scratch` deletes it.
     """
 
     def __init__(self, name: str | None = None) -> None:
@@ -53,7 +53,7 @@ class Scratch:
             _delete_abandoned(parent)
 
     def own_share(self, sizes: dict[str, int], what: object) -> list[str]:
-        """Check that the files fit, and return those that this rank should fetch. Every rank must call this."""
+        """Check the free disk space, and return the files that this rank downloads. Every rank must call this."""
         with ranks.all_or_fail():
             neighbours = sorted(int(lock.suffix[1:]) for lock in _locks(self.folder))
             needed = sum(sizes.values())

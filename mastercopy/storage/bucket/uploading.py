@@ -24,28 +24,28 @@ from mastercopy.storage.disk import CHECKSUM, check_writable, checksum, make_pri
 from mastercopy.storage.draft import Draft
 from mastercopy.storage.location import Listed, Url
 
-# The most checkpoints that wait on the local disk. An epoch may end with two: `best` and a numbered one.
+# The most checkpoints that may await upload. An epoch may end with two: `best` and a numbered one.
 MAX_BACKLOG = 2
 NOTE = ".upload-{rank}.json"  # each rank writes this beside its files, once the whole checkpoint is written
 
 
 class Uploads:
-    """One job's uploads under a prefix, which a thread on each rank makes one after another."""
+    """The queue of one job's uploads to a prefix. Each rank runs them in order, on one background thread."""
 
     def __init__(self, prefix: Url, lease: Lease) -> None:
         self.lease = lease
         self.folder = staging.root() / "uploads" / ranks.digest([str(prefix), os.environ.get("AWS_ENDPOINT_URL")])
-        self.last_digest: str | None = None  # on rank 0, the checksum of the manifest that the next one follows
+        self.last_digest: str | None = None  # the checksum of the previous checkpoint's manifest; rank 0 only
         self.remedy = "Mend that and save again, or copy its files there, with manifest.json last."
         self.is_logged = False
         self.failure: CheckpointError | None = None
         self._thread = ThreadPoolExecutor(1, "mastercopy-upload")
         self._backlog: deque[Future[None]] = deque()
-        self._uploaded: deque[Path] = deque()  # folders that hold at most shared files, for the next save to link
-        self._whole: dict[Url, tuple[str, Listed]] = {}  # objects of shared files, with their checksums
+        self._uploaded: deque[Path] = deque()  # uploaded folders, kept so that the next save can hard-link shared files
+        self._whole: dict[Url, tuple[str, Listed]] = {}  # each intact shared file's URL -> (checksum, metadata)
 
     def new_draft(self, place: Url) -> "BucketDraft":
-        """Wait until the backlog has room for one more checkpoint. Every rank must call this."""
+        """Wait for room in the upload queue, then return a new draft. Every rank must call this."""
         while self._backlog and (len(self._backlog) >= MAX_BACKLOG or self._backlog[0].done()):
             if not self._backlog[0].done():
                 ranks.warn_once("training waits for an upload, as saves come faster than those. Save less often.")
@@ -57,7 +57,7 @@ class Uploads:
 
     def _run(self, draft: "BucketDraft", steps: Callable[[], None]) -> None:
         """Run the steps that publish a draft. Delete its local copy only if they succeed."""
-        if self.failure:  # a later checkpoint stays on the disk too
+        if self.failure:  # after one failed upload, later checkpoints also stay on the local disk
             raise self.failure
         started = time.monotonic()
         try:
@@ -69,7 +69,7 @@ class Uploads:
         with suppress(OSError):
             for name in (NOTE.format(rank=ranks.rank()), *{*draft.own_files, manifest.FILE_NAME} - set(draft.shared)):
                 (draft.folder / name).unlink(missing_ok=True)
-        ranks.gather(None, ranks.UPLOAD)  # the ranks of a node share the folder
+        ranks.gather(None, ranks.UPLOAD)  # a barrier, since the ranks of a node share the folder
         if ranks.rank() == 0 and draft.shared:
             self._uploaded.append(draft.folder)
         with suppress(OSError):
@@ -82,11 +82,11 @@ class Uploads:
             self._backlog.popleft().result()
 
     def trust(self, url: Url, files: objects.Files, listed: Mapping[str, Listed]) -> None:
-        """Note that the objects of these shared files were whole when they were `listed`."""
+        """Record that these shared files were intact under `url` when the listing `listed` was taken."""
         self._whole |= {url / name: (files[name][CHECKSUM], listed[name]) for name in files.keys() & listed.keys()}
 
     def whole_copy(self, target: Url, digest: str) -> Url | None:
-        """Return a trusted object that has this checksum and has not been written since. Prefer `target` itself."""
+        """Return an uploaded object with this checksum that is unchanged since `trust` recorded it. Prefer `target`."""
         newest_first = [url for url, (known, _) in reversed(self._whole.items()) if known == digest]
         for url in sorted(newest_first, key=lambda url: url != target):
             if url.parent.listing().get(url.name) == self._whole[url][1]:
@@ -101,13 +101,13 @@ class Uploads:
     def close(self) -> None:
         self._thread.shutdown()
         self.delete_uploaded()
-        with suppress(OSError):  # the folder holds a checkpoint that was not uploaded
+        with suppress(OSError):  # fails if the folder still holds a checkpoint that was not uploaded
             self.folder.rmdir()
 
 
 @contextmanager
 def uploading(prefix: Url) -> Iterator[Uploads]:
-    """Lease a prefix, and yield its uploads. The block ends once all are done. Every rank must call this."""
+    """Lease `prefix` and yield its upload queue. On exit, wait for all uploads. Every rank must call this."""
     with ExitStack() as stack:
         holder = ranks.run_on_rank_0(lambda: stack.enter_context(Lease(prefix)).holder)
         uploads = Uploads(prefix, Lease(prefix, holder))
@@ -122,7 +122,7 @@ def uploading(prefix: Url) -> Iterator[Uploads]:
 
 
 class BucketDraft(Draft):
-    """A checkpoint that each rank writes on its own disk, and that is published by uploading its manifest last."""
+    """A checkpoint that the ranks write to their local disks and then upload, with the manifest last."""
 
     place: Url
     is_shared = False
@@ -150,7 +150,7 @@ class BucketDraft(Draft):
             yield
 
     def seal(self, own_files: list[str], record: Mapping[str, Any]) -> None:
-        """Write a note beside the files, so that a later job can upload them if this one does not."""
+        """Mark the local files as complete with a JSON note, so that a later job can finish the upload."""
         self.own_files = own_files
         note = {"tag": self.place.name, "run": record.get("run"), "iteration": record.get("iteration")}
         with ranks.all_or_fail(self.channel), self.reporting_os_errors():
@@ -181,7 +181,7 @@ class BucketDraft(Draft):
         return ranks.gather(result, ranks.UPLOAD)[0]
 
     def _begin(self) -> tuple[dict[str, str], list[str], list[str]]:
-        """Return each file's object name, the files that the store has copied itself, and the shared files."""
+        """Start an upload. Return each file's object name, the files that need no upload, and the shared files."""
         content = json.loads(self.manifest)
         names = objects.begin(self.place, content["files"])
         shared = content.get("shared", [])
@@ -197,7 +197,7 @@ class BucketDraft(Draft):
 
     def _send(self, names: Mapping[str, str]) -> None:
         for name, remote_name in names.items():
-            self._uploads.lease.confirm()  # the name may by now be that of another job's file
+            self._uploads.lease.confirm()  # without the lease, this could overwrite another job's file
             (self.place / remote_name).upload(self.folder / name)
 
     def _commit(self, names: dict[str, str]) -> None:
@@ -208,16 +208,16 @@ class BucketDraft(Draft):
 
 @dataclass
 class Leftover:
-    """A checkpoint that an earlier job left on the ranks' disks, as it ended before the upload did."""
+    """A checkpoint left on the ranks' local disks by an earlier job that ended before uploading it."""
 
     folder: Path
-    # Its "tag", "run" and "iteration", and the digest of the manifest that it "follows". Empty if it was never whole.
+    # Keys: tag, run, iteration, and follows (the previous manifest's digest). Empty for an unfinished save.
     note: dict[str, Any] = field(default_factory=dict)
     manifest: str = ""
     holders: dict[tuple[str, int], int] = field(default_factory=dict)  # a file's name and size -> a rank that has it
 
     def files_by_rank(self) -> dict[str, int] | None:
-        """Return the rank that should upload each file, or None if some file is on none of their disks."""
+        """Map each file to the rank that should upload it. Return None if the checkpoint is incomplete or abandoned."""
         if not self.manifest or "follows" not in self.note or "abandoned" in self.note:
             return None
         files = [(name, entry["bytes"]) for name, entry in json.loads(self.manifest)["files"].items()]
@@ -240,7 +240,7 @@ class Leftover:
 
 
 def find_leftovers(parent: Path) -> list[Leftover]:
-    """Return the leftovers in every rank's `parent`. Every rank must call this."""
+    """Find the checkpoints left in `parent` on any rank's disk, not yet uploaded. Every rank must call this."""
     found: dict[str, Leftover] = {}
     with ranks.all_or_fail():
         own = {folder.name: _describe_leftover(folder) for folder in sorted(parent.glob("*")) if folder.is_dir()}
