@@ -5,9 +5,9 @@ PROMPT_PREFIX = "prompt_spell."
 
 
 def optimizer_groups(names: list[str]) -> list[list[str]]:
-    """Split names into the groups in which a 2021 checkpoint stores its unnamed optimizer tensors.
+    """Split parameter names into the two optimizer groups of a 2021 GLM checkpoint, which stores no names.
 
-    The first has the matrices, and the second the biases and layer norms.
+    The first group holds the weight matrices. The second holds the biases and layer norms.
     """
     second = [name for name in names if name.endswith(".bias") or "layernorm" in name.lower()]
     return [[name for name in names if name not in second], second]

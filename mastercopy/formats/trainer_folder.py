@@ -1,7 +1,7 @@
 """The layout of a `checkpoint-N` folder of `mastercopy.hf.Trainer`.
 
-It holds Transformers' own files, plus a mastercopy checkpoint in a subfolder. That is published last and lists the
-checksums of the other files, so it also tells whether the folder is whole.
+The folder holds Transformers' own files, plus a mastercopy checkpoint in a subfolder. The subfolder is written last
+and lists the checksums of the other files, so it also shows whether the folder is complete.
 """
 
 import os
@@ -27,7 +27,7 @@ def is_ours(folder: Path) -> bool:
 
 
 def stock_optimizer_files(folder: Path) -> dict[str, str]:
-    """Find the optimizer state that Transformers' own code saved in `folder`. Return its file name by engine."""
+    """Find the optimizer state that Transformers' own code saved in `folder`. Return {engine: file name}."""
     return {engine: path.name for pattern, engine in _STOCK_OPTIMIZER_FILES.items() for path in folder.glob(pattern)}
 
 

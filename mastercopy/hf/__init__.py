@@ -1,4 +1,4 @@
-"""Transformers' Trainer, saving exact fp32 weights and resuming under any engine and number of ranks."""
+"""A Transformers Trainer that saves exact fp32 weights, and resumes under any engine and number of ranks."""
 
 import transformers
 
@@ -6,7 +6,7 @@ from mastercopy.hf.trainer import Trainer, TrainerMixin
 
 __all__ = ["Trainer", "TrainerMixin"]
 
-# What the mixin overrides or calls. An override of a method that Transformers has renamed would never run.
+# Private Trainer methods that `TrainerMixin` overrides or calls. If one were renamed, our override would never run.
 _PRIVATE_METHODS = (
     "_get_output_dir",
     "_load_best_model",

@@ -1,4 +1,4 @@
-"""Finding out whether all ranks have called `save_model`. The stock Trainer lets rank 0 call it alone under DDP."""
+"""Detecting whether all ranks called `save_model`. Under DDP, Transformers' Trainer lets rank 0 call it alone."""
 
 import os
 import time
@@ -16,15 +16,15 @@ _calls_at_step: Counter[int] = Counter()
 
 
 def on_all_ranks_or_rank_0(step: int, save: Callable[[], None]) -> None:
-    """Run `save` on all ranks if they all call this in time, and else on rank 0 as if it were the only one.
+    """Run `save` on all ranks if they all call this in time. Otherwise run it on rank 0 alone, as a single process.
 
-    A late rank waits until rank 0 is done. The ranks meet through the store, since a collective cannot be cancelled.
+    A late rank waits for rank 0 to finish. Ranks meet in the c10d store, because a collective cannot be cancelled.
     """
     if ranks.world_size() == 1:
         save()
         return
     _calls_at_step[step] += 1
-    attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT")  # torchrun's store outlives a restart
+    attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT")  # torchrun's store keeps its keys across restarts
     call = f"mastercopy/{attempt}/{step}/{_calls_at_step[step]}"
     store = dist.PrefixStore(call, dist.distributed_c10d._get_default_store())
     if ranks.rank() != 0:
@@ -47,7 +47,7 @@ def _wait_for_verdict(store: dist.Store) -> str:
         store.add("present", 1)
         store.wait(["verdict"], ranks.timeout())
         return store.get("verdict").decode()
-    except dist.DistNetworkError:  # rank 0 hosted the store, and has exited
+    except dist.DistNetworkError:  # rank 0, which hosted the c10d store, has exited
         return _ALONE
 
 

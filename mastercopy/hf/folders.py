@@ -17,7 +17,7 @@ _START_AFRESH = "Leave resume_from_checkpoint out to start afresh."
 
 
 def check_stock_engine(folder: Path, engine: str) -> None:
-    """Refuse stock optimizer state from another engine: it would be ignored, or not found."""
+    """Raise if Transformers saved the folder's optimizer state under another engine, as it would not be loaded."""
     saved_under = list(trainer_folder.stock_optimizer_files(folder))
     if saved_under and engine not in saved_under:
         raise CheckpointError(
@@ -27,9 +27,9 @@ def check_stock_engine(folder: Path, engine: str) -> None:
 
 
 def open_portable_state(folder: Path) -> Source | None:
-    """Open the masters and moments in a folder of our Trainer, or of the stock Trainer under ZeRO.
+    """Open the fp32 masters and moments that mastercopy's Trainer, or Transformers' under ZeRO, saved in `folder`.
 
-    Return None if only the stock code can resume from the folder. Every rank must call this.
+    Return None if only Transformers' own code can resume from the folder. Every rank must call this.
     """
     if not (folder / "trainer_state.json").exists():
         raise DamagedCheckpoint(f"{folder} has no trainer_state.json. Give a whole checkpoint-N folder of a Trainer.")
@@ -47,7 +47,7 @@ def open_portable_state(folder: Path) -> Source | None:
 
 
 def find_on_each_node(given: bool | str | Path, output_dir: str) -> Path:
-    """Return the folder that the stock code is to resume, where no rank sees the others' disks."""
+    """Return the checkpoint folder to resume from under `save_on_each_node`, where nodes share no disk."""
     with ranks.all_or_fail():
         found = get_last_checkpoint(output_dir) if given is True and os.path.isdir(output_dir) else given
         if not found or found is True:
@@ -61,7 +61,7 @@ def find_on_each_node(given: bool | str | Path, output_dir: str) -> Path:
 
 
 def open_latest(run: Path) -> tuple[Path, Source | None]:
-    """Return the newest whole `checkpoint-N` folder, and its portable state if it has one.
+    """Return the newest complete `checkpoint-N` folder, and the result of `open_portable_state` for it.
 
     Damaged folders are skipped and renamed. Any other error stops the run.
     """
@@ -87,7 +87,7 @@ def _set_aside(folder: Path, reason: str) -> None:
 
 
 def prepare_for_saving(folder: Path, is_ours: bool) -> None:
-    """Rename any earlier folder of this name. Every rank must call this."""
+    """Move an existing `folder` aside, so that a save does not overwrite it. Every rank must call this."""
     _set_aside(folder, "superseded")
     if is_ours:  # an empty subfolder marks the checkpoint as unfinished
         ranks.run_on_rank_0(lambda: (folder / trainer_folder.STATE).mkdir(parents=True))

@@ -1,4 +1,4 @@
-"""Which tensors go into a model's own files and which into our checkpoint, and writing the former from fp32 copies."""
+"""Choosing which tensors go into a model's `save_pretrained` files, and writing those files in fp32."""
 
 import warnings
 from collections.abc import Container, Mapping
@@ -21,7 +21,7 @@ from mastercopy.runtime import ranks
 
 
 def model_to_save(trainer: Any) -> Any:
-    """Return `trainer.model` inside its engine, or as it is if the program has put another model there."""
+    """Return the model to save: the engine-wrapped model, unless the user replaced `trainer.model` or merged PEFT."""
     model = unwrap(trainer.model)
     if is_a(model, "peft", "PeftModel") and not model.active_peft_config.is_prompt_learning:
         base = model.get_base_model()
@@ -34,28 +34,28 @@ def model_to_save(trainer: Any) -> Any:
 
 
 def frozen_base(trainer: Any, state: LiveState) -> set[str]:
-    """Return the frozen tensors that an adapter's files leave out: none for other models. All ranks must call this."""
+    """Return the names of the frozen tensors that PEFT does not save (none without PEFT). All ranks must call this."""
     model = state.module
     has_adapters = is_a(model, "peft", "PeftModel") or getattr(model, "_hf_peft_config_loaded", False)
     if not (has_adapters and hasattr(model, "save_pretrained")):
         return set()
     methods = (type(model).save_pretrained, type(trainer)._save)
     if not all(method.__module__.startswith(("peft.", "transformers.")) for method in methods):
-        return set()  # custom saving code may need the base too, for example to merge the adapter into it
+        return set()  # custom saving code may need the base model too, for example to merge the adapter into it
     return state.frozen - set(ranks.run_on_rank_0(lambda: _saved_by_peft(state)))
 
 
 def _saved_by_peft(state: LiveState) -> list[str]:
-    """Return the names of the tensors that PEFT would save, by asking it with stand-ins that take no memory.
+    """Return the names of the tensors that PEFT would save, by calling PEFT on dummy tensors that take no memory.
 
-    Besides trained tensors, it saves frozen adapters and resized embeddings.
+    Besides trained tensors, PEFT saves frozen adapters and resized embeddings.
     """
     from peft import get_peft_model_state_dict
 
     infos = state.tensors.items()
     blanks = {name: torch.zeros((), dtype=dtype, device="cpu").expand(shape) for name, (shape, dtype) in infos}
     names = {blank.data_ptr(): name for name, blank in blanks.items()}
-    saved = [name for name in state.tensors if name.startswith("prompt_encoder.")]  # PEFT saves their output
+    saved = [name for name in state.tensors if name.startswith("prompt_encoder.")]  # PEFT saves the encoder's output
     with holding(state, blanks.__getitem__) as model, warnings.catch_warnings():
         warnings.simplefilter("ignore")  # the save itself will issue the same warnings
         for adapter, config in model.peft_config.items():
@@ -66,7 +66,7 @@ def _saved_by_peft(state: LiveState) -> list[str]:
 
 
 def write_model(trainer: Any, state: LiveState, names: Container[str], folder: str) -> None:
-    """Gather the tensors `names` in fp32, and write the model's own files on rank 0. Every rank must call this."""
+    """Gather the tensors `names` in fp32, and write the Hugging Face files on rank 0. Every rank must call this."""
     with whole_module(state, names, on_this_rank=ranks.rank() == 0) as model:
         warn_of_widened(state)
         ranks.run_on_rank_0(lambda: _write(trainer, model, folder))
@@ -75,7 +75,7 @@ def write_model(trainer: Any, state: LiveState, names: Container[str], folder: s
 def _write(trainer: Any, model: Any, folder: str) -> None:
     with ExitStack() as stack:
         stack.enter_context(replacing(trainer, model=model))
-        # A model that was sharded as it loaded would gather its tensors again, and wait for the other ranks.
+        # Clear `distributed_config`, or saving would gather the tensors again and hang waiting for the other ranks.
         for layer in model.modules():
             config = vars(layer).get("config")
             if getattr(config, "distributed_config", None) is not None:
@@ -91,7 +91,7 @@ def _write(trainer: Any, model: Any, folder: str) -> None:
 
 
 def frozen_fingerprints(state: LiveState) -> dict[str, int]:
-    """Return a fingerprint of this rank's part of each frozen weight. Nothing is gathered."""
+    """Return a hash of this rank's shard of each frozen weight, without any communication."""
     names = sorted(state.frozen)
     pieces = (state.store.weight_piece(state.tensor(name)).values for name in names)
     return dict(zip(names, fingerprints(pieces), strict=True))
@@ -104,10 +104,10 @@ def unchanged_frozen(state: LiveState, earlier: Mapping[str, int]) -> set[str]:
 
 
 class WithFrozen(View):
-    """A view of a checkpoint's weights that omits the frozen ones which the model already has.
+    """A view of a checkpoint's weights that omits the frozen weights which the model already holds.
 
-    Weights that `source` leaves out are read from the model's own files in `folder`. A saved frozen weight that is only
-    a rounding of the model's is skipped, as the model's is the exact one. Every rank must create this view.
+    Weights missing from `source` are read from the Hugging Face files in `folder`. If a saved frozen weight is only a
+    rounding of the model's weight, the model keeps its exact value. Every rank must create this view.
     """
 
     def __init__(self, source: Source, folder: Path, state: LiveState) -> None:
@@ -118,7 +118,7 @@ class WithFrozen(View):
         frozen_and_widened = state.frozen & self.widened
         doubtful = [name for name in state.tensors if name in self._from_files or name in frozen_and_widened]
         self.tensors = {name: info for name, info in self.tensors.items() if name not in doubtful}
-        self.present = set(doubtful)  # the checkpoint has these, even if they need no loading
+        self.present = set(doubtful)  # names that count as loaded, even if the view omits them
         differing = [name for name in doubtful if self._differs(name, state)]
         for name in ranks.union(differing):
             self.tensors[name] = state.tensors[name]._replace(shape=tuple(self.read(name).shape))

@@ -1,4 +1,4 @@
-"""Letting the stock code read a checkpoint without running what its pickles name.
+"""Letting Transformers' own code load a checkpoint, without running any code that its pickles refer to.
 
 DeepSpeed passes `weights_only=False` to `torch.load`, and `torch.distributed.checkpoint` calls `pickle.load`.
 """
@@ -25,7 +25,7 @@ from mastercopy.runtime import ranks
 _VARIABLES = {"TORCH_FORCE_WEIGHTS_ONLY_LOAD": "1", "TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD": "0"}
 _DCP = "torch.distributed.checkpoint"
 _METADATA_CLASSES = "Metadata MetadataIndex StorageMeta BytesStorageMetadata ChunkStorageMetadata TensorStorageMetadata"
-# All that a `.metadata` file names, besides dtypes. They only hold data.
+# The only globals that a DCP `.metadata` pickle may refer to. All are plain data types.
 _IN_METADATA = {
     *(f"{_DCP}.metadata.{name}" for name in (*_METADATA_CLASSES.split(), "TensorProperties", "_MEM_FORMAT_ENCODING")),
     f"{_DCP}.filesystem._StorageInfo",
@@ -50,12 +50,12 @@ def _load_metadata(file: IO[bytes]) -> Any:
 
 @contextmanager
 def restricted_loading(folder: Path, under_deepspeed: bool) -> Iterator[None]:
-    """Restrict every unpickler that the stock code uses inside the block. Every rank must enter.
+    """Restrict the unpicklers of PyTorch and DeepSpeed to safe classes inside the block. Every rank must enter.
 
-    A file of `folder` that would fail is refused first, by all ranks and by its name.
+    The files in `folder` are scanned on entry, so that an unsafe file raises on all ranks, with its name.
     """
     allowed = [pkgutil.resolve_name(name) for name in zero.PICKLED_CLASSES] if under_deepspeed else []
-    # Skip classes that the program has allowed itself: the block's end would remove them.
+    # Skip classes that the user has already allowed: `safe_globals` would disallow them on exit.
     allowed = [each for each in allowed if each not in torch.serialization.get_safe_globals()]
     with ExitStack() as stack:
         for name, value in _VARIABLES.items():
@@ -64,7 +64,7 @@ def restricted_loading(folder: Path, under_deepspeed: bool) -> Iterator[None]:
         stack.enter_context(replacing(filesystem, pickle=SimpleNamespace(load=_load_metadata)))
         stack.enter_context(torch.serialization.safe_globals(allowed))
         with ranks.all_or_fail():
-            # A rank checks its share of the files.
+            # The ranks divide the files among themselves.
             files = sorted(folder.glob("global_step*/**/*.pt" if under_deepspeed else f"*/{METADATA}"))
             for path in files[ranks.rank() :: ranks.world_size()]:
                 _refuse_code_in(path)

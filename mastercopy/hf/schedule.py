@@ -1,4 +1,4 @@
-"""Restoring a learning-rate scheduler. Its state has lists by parameter group, and some engines drop empty groups."""
+"""Restoring a learning-rate scheduler, even if the optimizer's parameter groups differ from the saved ones."""
 
 from typing import Any
 
@@ -7,14 +7,14 @@ from mastercopy.checkpoint.source import Source
 from mastercopy.errors import CheckpointError
 from mastercopy.live.state import LiveState
 
-# A scheduler's state has these lists by parameter group, and some engines drop empty groups.
+# Scheduler state with one item per parameter group. Some engines drop empty groups, so these lists need remapping.
 _BY_GROUP = ("base_lrs", "_last_lr", "lr_lambdas", "min_lrs", "max_lrs", "base_momentums", "max_momentums")
 
 
 def restore_schedule(scheduler: Any, saved: dict[str, Any], state: LiveState, source: Source) -> None:
     """Load a scheduler's saved state, matching the saved parameter groups to the optimizer's.
 
-    If the checkpoint names its groups' parameters, `load_optimizer` restores the current rates. Otherwise this does.
+    Also set the learning rates, unless `source` lists its groups' parameters, in which case `load_optimizer` does.
     """
     live = scheduler.state_dict()
     if source.optimizer.groups:
@@ -33,7 +33,7 @@ def restore_schedule(scheduler: Any, saved: dict[str, Any], state: LiveState, so
 def _origins_by_rate(
     saved: dict[str, Any], live: dict[str, Any], rates: list[float], state: LiveState, source: Source
 ) -> list[int | None]:
-    """Return the index of the saved group for each live group, in a checkpoint that lists rates but no names."""
+    """Return each optimizer group's index among the saved groups, when only their learning rates were saved."""
     groups = state.optimizer.groups
     if len(rates) == len(groups):
         return list(range(len(groups)))
@@ -50,9 +50,9 @@ def _origins_by_rate(
 
 
 def _regrouped(saved: Any, live: Any, origins: list[int | None], saved_count: int) -> Any:
-    """Return the `saved` state with its per-group lists rearranged for the live groups.
+    """Return the scheduler state `saved` with its per-group lists reordered for the current optimizer's groups.
 
-    `origins` holds each live group's saved index, or None for a group that keeps its `live` value.
+    `origins` gives each current group's index among the saved groups, or None to keep its value from `live`.
     """
     if isinstance(saved, list) and isinstance(live, list) and len(saved) == len(live):  # chained schedules
         return [_regrouped(*pair, origins, saved_count) for pair in zip(saved, live, strict=True)]

@@ -1,4 +1,4 @@
-"""Leaving a save to Transformers' own code: deciding whether that would be exact, and adding what it omits."""
+"""Falling back to Transformers' own saving code: checking that it would be exact, and saving the buffers it omits."""
 
 from pathlib import Path
 from typing import Any
@@ -18,7 +18,7 @@ _BUFFERS = "buffers_{rank}.safetensors"
 
 
 def flaw_of_stock_save(trainer: Any) -> str | None:
-    """Return what would be wrong with the weights that the stock code saves, or None. Every rank must call this."""
+    """Return why Transformers' own code would save the weights wrongly, or None. Every rank must call this."""
     parameters = list(trainer.model.parameters())
     try:
         refuse_unknown_wrappers(trainer.model_wrapped)
@@ -35,7 +35,7 @@ def flaw_of_stock_save(trainer: Any) -> str | None:
         if any(map(is_partitioned, parameters)) and not gathers:
             return "would stay in shards"
     plain = [each for each in parameters if type(each) is nn.Parameter and not (each.is_meta or is_partitioned(each))]
-    # Before an engine has broadcast rank 0's weights, each rank may have drawn a new layer differently.
+    # Until an engine has broadcast rank 0's weights, each rank may hold its own random values for a new layer.
     is_prepared = trainer.model_wrapped is not trainer.model
     if is_prepared and len(ranks.distinct(fingerprints(each.detach() for each in plain))) > 1:
         return "would be only rank 0's part of the model"
@@ -43,12 +43,12 @@ def flaw_of_stock_save(trainer: Any) -> str | None:
 
 
 def is_in_engine(trainer: Any) -> bool:
-    """Return whether the model to save is the module of a DeepSpeed engine, from which the stock code takes it."""
+    """Return whether the model to save is inside a DeepSpeed engine, whose module Transformers would then save."""
     return is_a(model_to_save(trainer), "deepspeed", "DeepSpeedEngine")
 
 
 def _has_finer_values(trainer: Any) -> bool:
-    """Return whether a half-precision weight is the rounding of a master, or of the value that it was loaded with."""
+    """Return whether any half-precision weight has a more precise value: an fp32 master, or a pretrained original."""
     parameters = list(trainer.model.parameters())
     half = [each for each in parameters if each.dtype in HALF_DTYPES]
     engine = trainer.model_wrapped
@@ -70,7 +70,7 @@ def _buffers(model: nn.Module) -> dict[str, Tensor]:
 
 
 def save_own_buffers(model: nn.Module, folder: Path) -> None:
-    """Write each rank's buffers if they differ, as the stock code keeps only rank 0's. Every rank must call this."""
+    """Save each rank's buffers if they differ, as Transformers saves only rank 0's. Every rank must call this."""
     buffers = _buffers(model)
     if len(ranks.distinct(fingerprints(buffers.values()))) > 1:
         with ranks.all_or_fail():

@@ -1,4 +1,4 @@
-"""The methods of Transformers' Trainer that save and resume."""
+"""Overrides of the methods with which Transformers' Trainer saves and resumes."""
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -42,10 +42,10 @@ _SCHEDULE_FILE = "scheduler.pt"
 
 @dataclass
 class _SavePlan:
-    """The parts of a save that passed our checks. Transformers' own (stock) code saves the rest."""
+    """What mastercopy will write in one save. Transformers' own ("stock") code writes the rest."""
 
     state: LiveState | None = None
-    model_names: frozenset[str] = frozenset()  # the tensors that go into the model's own files
+    model_names: frozenset[str] = frozenset()  # the tensors that go into the Hugging Face model files
     state_names: frozenset[str] = frozenset()  # the tensors that go into the mastercopy checkpoint
     with_optimizer: bool = False
 
@@ -57,7 +57,7 @@ def _is_sharded_at_load(model: Any) -> bool:
 class TrainerMixin:
     """A mixin that gives a Transformers Trainer exact fp32 checkpoints, which resume under any engine.
 
-    Put it before a subclass of that Trainer: `class Mine(TrainerMixin, Seq2SeqTrainer)`. Layers that match
+    List it before the Trainer class: `class Mine(TrainerMixin, Seq2SeqTrainer)`. Layers that match
     `fp32_modules` keep fp32 weights and arithmetic under mixed precision.
     """
 
@@ -81,12 +81,12 @@ class TrainerMixin:
         settings = [each for each in given if isinstance(each, transformers.TrainingArguments)]
         for each in settings:
             refuse_url(each.output_dir, "output_dir")
-        # Bypass the stock refusal to save the optimizer of a model that was sharded as it loaded.
+        # Transformers refuses a model that was sharded on loading unless `save_only_model` is set, so set it briefly.
         is_sharded = any(isinstance(each, torch.nn.Module) and _is_sharded_at_load(each) for each in given)
         with replacing(settings[0], save_only_model=True) if settings and is_sharded else nullcontext():
             super().__init__(*args, **keywords)
         self._fp32_modules = [fp32_modules] if isinstance(fp32_modules, str) else list(fp32_modules)
-        matching_layers(self.model, self._fp32_modules)  # a misspelt pattern fails now
+        matching_layers(self.model, self._fp32_modules)  # called only to reject a misspelt pattern early
         if self._fp32_modules and self.is_fsdp_enabled and (self.args.fp16 or self.args.bf16):
             raise Unsupported("fp32_modules is not supported under FSDP, which rounds whole units. Use ZeRO or DDP.")
         if ranks.launched_size() != self.args.world_size:
@@ -110,12 +110,12 @@ class TrainerMixin:
         if self.args.save_on_each_node:
             raise Unsupported("save_on_each_node is not supported. Give output_dir a folder that all nodes share.")
         state = LiveState(model_to_save(self), self.optimizer)
-        # Each rank may have initialised a new layer differently. The engine will broadcast rank 0's.
+        # Before training, ranks may hold different random values for a new layer. The engine will broadcast rank 0's.
         state.weights_may_differ = self.model_wrapped is self.model and not self.state.global_step
         return state
 
     def _leave_to_stock(self, what: str, reason: object) -> None:
-        """Warn once that the stock code will save `what`, or raise if it cannot do so either."""
+        """Warn once that Transformers' own code will save `what`. Raise if Transformers cannot save it either."""
         saves_optimizer = not self.args.save_only_model and self.args.save_strategy != "no"
         if saves_optimizer and _is_sharded_at_load(self.model):
             remedy = "Transformers' own code cannot save this optimizer either: set save_only_model."
@@ -169,21 +169,21 @@ class TrainerMixin:
             prepared = self._stock._prepare_for_training(max_steps, train_dataloader, stock_resume)
 
         state = self._attach_to_engine(restores_masters=builds_engine and not stock_resume)
-        if state is not None:  # weights that the resume then changes must be saved again
+        if state is not None:  # hash before resuming, so that frozen weights which the resume changes are saved again
             self._frozen_at_start = model_files.frozen_fingerprints(state)
         if self._resumed is not None and resume_from_checkpoint:
             self._continue_from(Path(resume_from_checkpoint), self._resumed, state)
             self._resumed.close()
         if stock_resume:
             load_own_buffers(self.model, Path(stock_resume))
-            # Only an adapter's frozen base is still known to be as it was when the model was built.
+            # Transformers' resume may have changed any frozen weight, except those of a PEFT adapter's base model.
             base = set() if state is None else frozen_base(self, state)
             self._frozen_at_start = {name: mark for name, mark in self._frozen_at_start.items() if name in base}
         self._checks_first_step = self.is_deepspeed_enabled and state is not None
         return prepared
 
     def _maybe_log_save_evaluate(self, *args: Any, **keywords: Any) -> None:
-        """Check the masters after the first step, as a callback may have set weights directly."""
+        """After the first step, check that the masters match the weights, which a callback may have set directly."""
         if self._checks_first_step:
             self._checks_first_step = False
             try:
@@ -194,7 +194,7 @@ class TrainerMixin:
         self._stock._maybe_log_save_evaluate(*args, **keywords)
 
     def _attach_to_engine(self, restores_masters: bool) -> LiveState | None:
-        """Return the live state of the engine that was just built, or None if its layout is unsupported."""
+        """Return a `LiveState` for the newly built engine, or None if mastercopy does not support its layout."""
         try:
             state = self._live_state()
             self._refuse_hidden_masters(state)
@@ -211,7 +211,7 @@ class TrainerMixin:
         return state
 
     def _refuse_hidden_masters(self, state: LiveState) -> None:
-        """Raise for an optimizer whose masters we cannot find, or that moves them away from the weights."""
+        """Raise if the optimizer's fp32 masters cannot be found, or if its `eval()` would change them alone."""
         trained = [name for name in state.tensors if name not in state.frozen and name not in state.buffers]
         tensors = [state.tensor(name) for name in trained]
         if state.store.other_trained_params(tensors) and (half := list(filter(state.is_only_half, trained))):
@@ -224,7 +224,7 @@ class TrainerMixin:
             )
 
     def _continue_from(self, folder: Path, source: Source, state: LiveState | None) -> None:
-        """Restore the weights, optimizer and schedule from `folder`. The stock code restores what we cannot."""
+        """Restore the weights, optimizer and schedule from `folder`, falling back to Transformers' own loading."""
         saved_by_stock = isinstance(source, DeepSpeedCheckpoint)
         if saved_by_stock and (state is None or state.unreachable_state):
             self._resume_by_stock(folder)
@@ -276,7 +276,7 @@ class TrainerMixin:
     # Saving
 
     def _plan(self, for_checkpoint: bool) -> _SavePlan:
-        """Run every check before anything is written, and return what we can save."""
+        """Decide what mastercopy can save, running every check before anything is written."""
         try:
             state = self._live_state()
             base = frozen_base(self, state)
@@ -284,7 +284,7 @@ class TrainerMixin:
             state_names: frozenset[str] = frozenset()
             if for_checkpoint:
                 unchanged = model_files.unchanged_frozen(state, self._frozen_at_start)
-                # An adapter's files are not read on a resume, so all that they hold goes into our checkpoint.
+                # A resume does not read PEFT's adapter files, so their tensors must also go into our checkpoint.
                 state_names = frozenset(state.tensors.keys() - (unchanged & base if base else unchanged))
             names = [name for name in state.tensors if name in model_names or name in state_names]
             recover_frozen(state, names)
@@ -302,7 +302,7 @@ class TrainerMixin:
         return plan
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
-        """Save the model's own files in fp32.
+        """Save the Hugging Face model files in fp32.
 
         Every rank must call this, except that rank 0 may call it alone if each rank holds the whole model.
         """
@@ -319,7 +319,7 @@ class TrainerMixin:
     def _save_model(self, output_dir: str | None, _internal_call: bool) -> None:
         plan = self._checkpoint_plan or self._plan(for_checkpoint=False)
         if plan.state is None:
-            # Under DeepSpeed the stock code would save the engine's module, whatever `model` now is.
+            # Under DeepSpeed, Transformers saves the engine's module even if `self.model` has been replaced.
             is_outside = self.is_deepspeed_enabled and not is_in_engine(self)
             model = model_to_save(self)
             model = self.model if model is self.model_wrapped else model
@@ -342,7 +342,7 @@ class TrainerMixin:
         folder = run / f"checkpoint-{self.state.global_step}"
         if not self.args.save_on_each_node:
             folders.prepare_for_saving(folder, is_ours=plan.state is not None)
-        # Older checkpoints must not be deleted before our part is written.
+        # Turn off Transformers' deletion of old checkpoints until the mastercopy subfolder is written.
         limit = self.args.save_total_limit
         stock_limit = limit if plan.state is None else None
         with replacing(self, _checkpoint_plan=plan), replacing(self.args, save_total_limit=stock_limit):
@@ -365,4 +365,4 @@ class TrainerMixin:
 
 
 class Trainer(TrainerMixin, transformers.Trainer):
-    """`transformers.Trainer` with the same arguments, and `fp32_modules`."""
+    """`transformers.Trainer` with exact fp32 checkpoints. It takes the same arguments, plus `fp32_modules`."""

@@ -1,1 +1,1 @@
-"""Reading and writing the masters and moments of a model that is being trained."""
+"""Reading and writing the fp32 master weights and optimizer moments of a model in memory."""

@@ -1,7 +1,7 @@
-"""Checks that the values a store finds really are the model's state. Each is a collective, and fails on all ranks.
+"""Checks that a `Store` has found the model's real state. Each check is a collective, and raises on all ranks.
 
-They compare the store's answers with independent evidence: the weights that the model computes with, the other ranks'
-copies, and the sizes that the layers declare.
+The checks compare the store's values with independent evidence: the weights that the forward pass uses, the other
+ranks' copies, and the sizes that the layers declare.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -22,13 +22,13 @@ from mastercopy.live.store import Piece, Store
 from mastercopy.live.zero.stores import AutoTpSplit
 from mastercopy.runtime import ranks
 
-_COLUMNS = 1021  # no usual row length lines up with a prime
-_VALUES_AT_ONCE_ON_A_CPU = 1 << 17  # few enough to stay in the cache until compared
+_COLUMNS = 1021  # a prime, so that the checksum's rows do not line up with a weight's rows
+_VALUES_AT_ONCE_ON_A_CPU = 1 << 17  # small enough to stay in the CPU cache during a comparison
 _VALUES_AT_ONCE_ON_A_GPU = 1 << 25
 
 
 class CheckedState(Source):
-    """What the checks read of a model in memory. `LiveState` implements it, and calls the checks."""
+    """The part of `LiveState`'s interface that the checks in this module use."""
 
     store: Store
     splits: dict[str, Split | AutoTpSplit]
@@ -54,7 +54,7 @@ def check_same_tensors(state: CheckedState) -> None:
 
 
 def check_whole_shapes(state: CheckedState) -> None:
-    """Check that no linear or embedding weight is only one rank's share of the size that its layer declares."""
+    """Raise if a linear or embedding weight looks like a shard of the size that its layer declares."""
     if ranks.world_size() == 1:
         return
     for name, info in state.tensors.items():
@@ -74,15 +74,15 @@ def check_whole_shapes(state: CheckedState) -> None:
 
 
 def check_masters(state: CheckedState, names: Iterable[str], overwriting: bool = False) -> None:
-    """Check that each master rounds to the weight that the model computes with.
+    """Check that each fp32 master rounds to the weight that the forward pass uses.
 
-    With `overwriting`, both are about to be replaced. A weight that was changed directly then passes, provided that its
-    address proves that we have found the right master.
+    `overwriting` means that masters and weights are about to be replaced. A mismatch is then allowed if the weight's
+    memory address proves that the right master was found.
     """
     store = state.store
     with ranks.all_or_fail():
         pairs = [(name, pair) for name in names for pair in store.master_weight_pairs(state.tensor(name))]
-        verdicts = [_rounds(*pair) for _, pair in pairs]  # read last, to keep the GPU busy
+        verdicts = [_rounds(*pair) for _, pair in pairs]  # queue all checks before reading any, to avoid GPU syncs
         failed = [each for each, holds in zip(pairs, verdicts, strict=True) if not holds]
         wrong = dict.fromkeys(name for name, pair in failed if not _was_widened(*pair))
         wrong_names = [name for name in wrong if not (overwriting and store.is_linked(state.tensor(name)))]
@@ -96,12 +96,12 @@ def check_masters(state: CheckedState, names: Iterable[str], overwriting: bool =
 
 
 def _was_widened(master: Tensor, weight: Tensor) -> bool:
-    """Return whether a weight is its master's rounding, which `model.float()` has since made fp32."""
+    """Return whether `weight` is `master` rounded to half precision and then upcast, as by `model.float()`."""
     return weight.dtype == torch.float32 and rounds_to(master.to(weight.device), weight)
 
 
 def differing_replicas(state: CheckedState, pieces: Iterable[tuple[tuple[str, str], Piece]]) -> list[tuple[str, str]]:
-    """Return the (name, role) labels of those `pieces` whose replicas on different ranks have different values."""
+    """Return the (name, role) labels of the `pieces` whose values differ between ranks that hold replicas."""
     if ranks.world_size() == 1:
         return []
     shared = {label: piece for label, piece in pieces if piece.place and piece.values.numel()}
@@ -111,7 +111,7 @@ def differing_replicas(state: CheckedState, pieces: Iterable[tuple[tuple[str, st
         split = state.splits.get(name)
         place = f"{piece.place} of shard {dist.get_rank(split.group)}" if split else str(piece.place)
         by_place.setdefault(place, []).append([name, role, number])
-    # Exchange one digest per place, and the individual hashes only for places where the digests differ.
+    # Exchange one digest per `place` (shard position). Send per-tensor hashes only where the digests differ.
     summaries = ranks.gather({place: ranks.digest(entries) for place, entries in by_place.items()})
     disputed = [place for place in by_place if len({each[place] for each in summaries if place in each}) > 1]
     seen: dict[tuple[str, str, str], int] = {}
@@ -125,7 +125,7 @@ def differing_replicas(state: CheckedState, pieces: Iterable[tuple[tuple[str, st
 
 
 def _weight_pieces(state: CheckedState, names: Iterable[str]) -> Iterator[tuple[tuple[str, str], Piece]]:
-    """Yield this rank's labelled piece of each master, and of each weight that the master's piece does not cover."""
+    """Yield ((name, role), this rank's shard) for each master, and for each weight not sharded like its master."""
     for name in names:
         tensor = state.tensor(name)
         piece = state.store.weight_piece(tensor)
@@ -133,14 +133,14 @@ def _weight_pieces(state: CheckedState, names: Iterable[str]) -> Iterator[tuple[
         master_piece = None if master is None else state.store.piece(tensor, master)
         if master_piece is not None:
             yield (name, "master"), master_piece
-        if master_piece is None or master_piece.place != piece.place:  # or the master's hash covers the weight
+        if master_piece is None or master_piece.place != piece.place:  # otherwise the master's hash is enough
             yield (name, "weight"), piece
 
 
 def check_replicas(state: CheckedState, names: Iterable[str]) -> list[str]:
     """Check that ranks agree on every tensor that several of them hold.
 
-    Return the names of those that differ and are allowed to, such as buffers.
+    Return the names of the tensors that differ but are allowed to, such as buffers.
     """
     first, *others = ranks.distinct(state.extra_state)
     if uneven := [name for other in others for name in first | other if repr(first.get(name)) != repr(other.get(name))]:
@@ -207,7 +207,7 @@ def fingerprints(tensors: Iterable[Tensor]) -> list[int]:
     found = [xxhash.xxh3_64_intdigest(tensor_bytes(each)) if each.is_cpu else _weighted_sum(each) for each in tensors]
     sums = [each for each in found if isinstance(each, Tensor)]
     stacked = torch.stack([each.to(sums[0].device) for each in sums]) if sums else torch.empty(0, device="cpu")
-    on_host = iter(stacked.tolist())  # synchronises only once
+    on_host = iter(stacked.tolist())  # one GPU sync for all tensors
     return [next(on_host) if isinstance(each, Tensor) else each for each in found]
 
 

@@ -14,7 +14,7 @@ def is_distributed(tensor: Tensor) -> bool:
 
 
 def is_quantised_subclass(tensor: Tensor) -> bool:
-    """Return whether `tensor` is a wrapper subclass other than DTensor, as torchao's quantised tensors are."""
+    """Return whether `tensor` is a wrapper subclass other than DTensor, such as a torchao quantised tensor."""
     return hasattr(tensor, "__tensor_flatten__") and not is_distributed(tensor)
 
 
@@ -30,13 +30,13 @@ class DTensorStore(Store):
     def extract(self, tensor: Tensor, local: Any, key: str | None = None) -> Tensor:
         if not is_distributed(local):
             return local.detach()
-        return local.detach().to(local.device_mesh.device_type).full_tensor()  # the shard may be offloaded
+        return local.detach().to(local.device_mesh.device_type).full_tensor()  # the shard may be offloaded to CPU
 
     def insert(self, tensor: Tensor, local: Any, value: Tensor, key: str | None = None) -> None:
         if is_distributed(local):
             from torch.distributed.tensor import distribute_tensor
 
-            # Every rank has the whole value, so each cuts out its own part and nothing is sent.
+            # Every rank has the full value, so each takes its own shard without communication.
             value = distribute_tensor(value, local.device_mesh, local.placements, src_data_rank=None).to_local()
         local_values(local).copy_(value)
 

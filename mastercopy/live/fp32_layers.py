@@ -16,8 +16,8 @@ from mastercopy.runtime import device
 def matching_layers(module: nn.Module, patterns: Iterable[str]) -> set[nn.Module]:
     """Return the layers that own a parameter whose dotted name matches one of the glob `patterns`, ignoring case.
 
-    A pattern is matched against whole components of the names. If that finds nothing, it may match any substring. Raise
-    if a pattern matches no layer.
+    A pattern is first matched against whole dot-separated components of the names, and failing that against any
+    substring. Raise if a pattern matches no layer.
     """
     owners = {
         f".{path}.{name}.".lower(): layer
@@ -51,7 +51,7 @@ def keep_out_of_autocast(layer: nn.Module) -> None:
 
 
 def _disable_autocast(layer: Any, inputs: Any, keywords: Any) -> Any:
-    # Cover both device types: a DataParallel replica has no parameters that would tell us its device.
+    # Turn autocast off on both CPU and GPU: a DataParallel replica has no parameters that would reveal its device.
     before = {kind: torch.is_autocast_enabled(kind) for kind in ("cpu", device.GPU_TYPE)}
     note(layer, autocast_before=before)
     for kind in before:

@@ -1,4 +1,4 @@
-"""Support for FullyShardedDataParallel (FSDP1). Every use of its private names is in this module.
+"""Support for FullyShardedDataParallel (FSDP1). Only this module uses FSDP1's private attributes.
 
 Each FSDP unit concatenates its parameters into one flat parameter, of which each rank keeps a shard.
 """
@@ -21,12 +21,12 @@ from mastercopy.runtime import ranks
 def handles_in(model: nn.Module) -> list[Any]:
     units: list[Any] = [module for module in model.modules() if is_fsdp1(module)]
     for unit in units:
-        unit.check_is_root()  # FSDP sets itself up, as in a first forward pass
+        unit.check_is_root()  # triggers FSDP's lazy initialisation, as a first forward pass would
     return [unit._handle for unit in units if unit._handle is not None]
 
 
 def _parameters(handle: Any) -> list[nn.Parameter]:
-    """Return the unit's original parameters, or empty stand-ins if FSDP dropped them (no `use_orig_params`)."""
+    """Return an FSDP unit's original parameters. Without `use_orig_params` FSDP drops them, so return empty dummies."""
     flat = handle.flat_param
     if flat._params is not None:
         return flat._params
@@ -37,7 +37,7 @@ def _parameters(handle: Any) -> list[nn.Parameter]:
 
 @contextmanager
 def without_units(module: nn.Module, handles: list[Any]) -> Iterator[None]:
-    """Give `module`, inside the block, the layers and parameter names that it had before FSDP wrapped it."""
+    """Temporarily restore the layers and parameter names that `module` had before FSDP wrapped it."""
     with ExitStack() as stack:
         for layer in list(module.modules()) if handles else []:
             children = {name: child.module if is_fsdp1(child) else child for name, child in layer._modules.items()}  # type: ignore[union-attr]
@@ -50,7 +50,7 @@ def without_units(module: nn.Module, handles: list[Any]) -> Iterator[None]:
                 owned[layer, name] = owned[first_layer, first_name]
             for (layer, name), parameter in owned.items():
                 layer._parameters[name] = parameter
-                if name in vars(layer):  # a view of the flat parameter, which would hide the entry
+                if name in vars(layer):  # FSDP's view of the flat parameter would shadow `_parameters[name]`
                     stack.callback(vars(layer).update, {name: vars(layer).pop(name)})
         yield
 
@@ -62,7 +62,7 @@ def refuse_flattened(name: str, tensor: Tensor) -> None:
 
 class _Place(NamedTuple):
     handle: Any
-    number: int  # among the unit's parameters
+    number: int  # the parameter's index in its FSDP unit
     shape: tuple[int, ...]
     parts: list[Part]
 
@@ -76,7 +76,7 @@ class _Place(NamedTuple):
 
 
 class Fsdp1Store(FlatStore):
-    """The store for FSDP1, whose shards are the masters. Buffers and ignored parameters are plain tensors."""
+    """The `Store` for FSDP1, whose flat shards serve as the masters. Buffers and ignored parameters are unsharded."""
 
     def __init__(self, optimizer: Any, handles: list[Any]) -> None:
         super().__init__(optimizer)
@@ -135,10 +135,10 @@ class Fsdp1Store(FlatStore):
         return self.extract(tensor, self._places[tensor].shard) if tensor in self._places else tensor.detach()
 
     def _read_without_master(self, tensor: Tensor) -> tuple[Tensor, bool]:
-        return best_fp32_weight(self._from_shards(tensor), tensor)  # a gathered copy may be rounded
+        return best_fp32_weight(self._from_shards(tensor), tensor)  # FSDP's all-gathered copy may be rounded
 
     def begin_writing(self) -> None:
-        for handle in self._handles:  # the outermost unit stays gathered after a forward pass
+        for handle in self._handles:  # the root FSDP unit stays all-gathered after a forward pass
             handle.reshard(free_unsharded_flat_param=not handle.needs_unshard())
 
     def _write_weight(self, tensor: Tensor, value: Tensor) -> None:

@@ -1,4 +1,4 @@
-"""Loading weights. It is strict: a source must hold exactly what the model holds.
+"""Loading weights into a model. Loading is strict: the checkpoint's names and shapes must match the model's.
 
 As in `load_state_dict`, a module's own hooks may resize, rename or derive its tensors.
 """
@@ -24,7 +24,7 @@ _USUAL_LOADERS = (nn.Module._load_from_state_dict, nn.modules.batchnorm._NormBas
 
 
 def differences(expected: Mapping[str, TensorInfo], found: Mapping[str, TensorInfo]) -> str:
-    """Describe how the names and shapes that were found differ from those expected. Return "" if they do not."""
+    """Describe the missing, unexpected and wrongly shaped tensors in `found`. Return "" if there are none."""
     differing = [name for name in expected if name in found and found[name].shape != expected[name].shape]
     misshapen = [f"{n} is {list(found[n].shape)} there and {list(expected[n].shape)} here" for n in differing]
     findings = {
@@ -40,7 +40,7 @@ def _misfit(location: str, problems: str) -> CheckpointError:
 
 
 class _TiedLike(View):
-    """A source with the model's ties. Some formats record none, and store a tensor under each name."""
+    """A view of `source` whose tied weights follow the model's. Some formats store a copy under each tied name."""
 
     def __init__(self, source: Source, state: LiveState) -> None:
         super().__init__(source)
@@ -65,7 +65,7 @@ def load_weights(state: LiveState, source: Source, may_lack: Container[str] = ()
     if problems and not has_hooks:
         raise _misfit(source.location, problems)
     takes_part = has_hooks or bool(source.extra_state) or bool(ranks.union(_differing_computed(state, source)))
-    # Shards must be in place before a hook derives anything from them.
+    # Load sharded tensors before running load hooks, which may derive other tensors from them.
     hooks_run_last = takes_part and bool(state.sharded)
     hooks_run_first = takes_part and (problems or not hooks_run_last)
     if hooks_run_first:
@@ -91,7 +91,7 @@ def load_weights(state: LiveState, source: Source, may_lack: Container[str] = ()
 
 
 def _load_by_module(state: LiveState, source: Source, absent: set[str], problems: str) -> None:
-    """Let the module load all that is not sharded. If names or shapes differ and it refuses them, undo that."""
+    """Load the unsharded tensors with `load_state_dict`. If it rejects mismatched names or shapes, roll back."""
     names = [name for name in state.tensors if name not in state.sharded] if problems else []
     before = {name: state.tensor(name).detach().to("cpu", copy=True) for name in names}
     shards = {name for name in state.sharded if source.tensors.get(name) == state.tensors[name]}
@@ -106,7 +106,7 @@ def _load_by_module(state: LiveState, source: Source, absent: set[str], problems
 
 
 def _set_by_hooks(state: LiveState, source: Source, names: list[str]) -> dict[str, Tensor]:
-    """Return those of the weights `names` to which the module's own load has given other values than the saved ones."""
+    """Return the weights among `names` that the module's load hooks set to something other than the saved value."""
     found = {}
     for name in (name for name in names if name not in state.sharded):
         weight = state.tensor(name).detach()
@@ -117,7 +117,7 @@ def _set_by_hooks(state: LiveState, source: Source, names: list[str]) -> dict[st
 
 
 def _differing_computed(state: LiveState, source: Source) -> list[str]:
-    """Return the entries that the module computes for its `state_dict`, and that are not the saved ones."""
+    """Return the names of computed `state_dict` entries (not parameters or buffers) that differ from `source`."""
     names = [name for name in state.tensors if state.owner(name) is None and name in source.tensors]
     with state.unwrapped():
         live = {uncompiled_name(key): value for key, value in state.module.state_dict().items()} if names else {}
@@ -125,7 +125,7 @@ def _differing_computed(state: LiveState, source: Source) -> list[str]:
 
 
 def _has_load_hooks(layer: nn.Module) -> bool:
-    """Return whether loading a layer does more than copy its tensors. An engine's hooks do not count."""
+    """Return whether loading a layer does more than copy its tensors. Hooks from `torch.distributed` are ignored."""
     hooks = (*layer._load_state_dict_pre_hooks.values(), *layer._load_state_dict_post_hooks.values())
     origins = (str(getattr(getattr(hook, "hook", hook), "__module__", "")) for hook in hooks)
     return (
@@ -136,7 +136,7 @@ def _has_load_hooks(layer: nn.Module) -> bool:
 
 
 def materialise_lazy(module: nn.Module, source: Source) -> None:
-    """Give the saved values to the tensors of lazy layers, which have no shape before their first forward pass."""
+    """Materialise lazy layers from the saved tensors, as they have no shape before their first forward pass."""
     for key, tensor in module.state_dict(keep_vars=True).items():
         if is_lazy(tensor) and uncompiled_name(key) in source.tensors:
             tensor.materialize(source.tensors[uncompiled_name(key)].shape)
@@ -144,7 +144,7 @@ def materialise_lazy(module: nn.Module, source: Source) -> None:
 
 
 def _call_load_state_dict(state: LiveState, source: Source, left_out: Container[str]) -> None:
-    """Load all but `left_out` through the module. Raise `RuntimeError` if the source does not fit."""
+    """Call `load_state_dict` with every tensor not in `left_out`. Raise `RuntimeError` if the source does not fit."""
     with state.unwrapped():
         live = state.module.state_dict()
         keys = {uncompiled_name(key): key for key in live}
@@ -159,7 +159,7 @@ def _call_load_state_dict(state: LiveState, source: Source, left_out: Container[
                 entries[key] = value.to(live[key].dtype) if is_half else value
         entries |= {keys.get(name, name): values.unpack(value) for name, value in source.extra_state.items()}
         entries._metadata = dict(getattr(live, "_metadata", {}))
-        if (versions := source.layer_versions) is not None:  # hooks read a layer by its saved version
+        if (versions := source.layer_versions) is not None:  # load hooks need each layer's saved version
             for path, each in entries._metadata.items():
                 entries._metadata[path] = each | {"version": versions.get(uncompiled_name(f"{path}."), 1)}
         if not omitted:

@@ -1,4 +1,4 @@
-"""The fp32 value of a half-precision tensor: its master, or a backup from before it was rounded."""
+"""The fp32 value kept for a half-precision tensor: the optimizer's master, or a backup made before rounding."""
 
 from collections.abc import Iterable
 
@@ -32,7 +32,7 @@ def skip_fp32_backups(tensors: Iterable[Tensor]) -> None:
 def best_fp32_value(half: Tensor, backup: Tensor | None) -> tuple[Tensor, bool]:
     """Return the fp32 value of `half`, and whether all of it is exact.
 
-    Each element comes from the backup if that still rounds to `half`, and is otherwise widened from `half`.
+    Each element comes from `backup` if it still rounds to the element of `half`. Other elements are upcast from `half`.
     """
     if backup is None:
         return half.float(), False

@@ -1,4 +1,4 @@
-"""Loading an optimizer's state and settings, and refusing state that it could not continue from."""
+"""Loading an optimizer's state and settings, after checking that the optimizer can resume from them."""
 
 from collections.abc import Container
 from functools import cache, partial
@@ -18,7 +18,7 @@ _TRIAL_SIZE = 256  # a dummy parameter's longest side; some optimizers treat sma
 
 
 def check_optimizer_fits(state: LiveState, source: Source, keep: Container[str] = ()) -> None:
-    """Refuse state that the optimizer would ignore or misread. Call it before anything is loaded."""
+    """Raise if the optimizer would ignore or misread the state in `source`. Call this before loading anything."""
     with ranks.all_or_fail():
         if state.unreachable_state:
             names = some_of(state.unreachable_state)
@@ -54,7 +54,7 @@ def _check_keys(optimizer: Any, group: dict[str, Any], names: list[str], state: 
             )
         if saved and expected is None:
             shape = tuple(min(size, _TRIAL_SIZE) for size in state.optimizer_state.optimizer_params[name].shape)
-            # An optimizer may drop a key after its first step, so only the keys that this shape adds must be there.
+            # An optimizer may drop keys after its first step, so require only the keys that a vector would not get.
             needed, for_a_vector = keys_for_shape(shape[-2:]), keys_for_shape((_TRIAL_SIZE,))
             if lacking := sorted((needed or set()) - (for_a_vector or needed or set()) - saved):
                 raise CheckpointError(
@@ -65,9 +65,9 @@ def _check_keys(optimizer: Any, group: dict[str, Any], names: list[str], state: 
 
 
 def _check_flat_scalars(state: LiveState, source: Source) -> None:
-    """Refuse to put parameters into one flat vector, which has one value of each scalar, if theirs differ.
+    """Raise if parameters that share one flat vector were saved with different values of an optimizer scalar.
 
-    Scalars that follow from the step count may differ where that does.
+    A flat vector has one value per scalar. Parameters with different step counts are not compared.
     """
     seen: dict[tuple[int, str, float | None], float] = {}
     for name, param in state.optimizer_state.optimizer_params.items():
@@ -82,11 +82,11 @@ def _check_flat_scalars(state: LiveState, source: Source) -> None:
 
 
 def _fits(saved: set[str], expected: frozenset[str] | None, saved_class: str, live_class: str) -> bool:
-    """Return whether a parameter's saved state keys suit the optimizer. `expected` is None if its keys are unknown."""
+    """Return whether a parameter's saved state keys suit the optimizer. `expected` is None for an unknown optimizer."""
     if expected is None:
         return saved_class in ("", live_class)
     surplus = saved - expected
-    if saved_class == live_class:  # a program may store its own values beside the optimizer's
+    if saved_class == live_class:  # allow extra keys, which the user's code may have added to the state
         surplus &= set(optimizers.OPTIONAL_STATE_KEYS.values())
     return expected <= saved and not surplus
 

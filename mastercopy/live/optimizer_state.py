@@ -1,4 +1,4 @@
-"""Listing all of a live optimizer's state by parameter name, and writing it back."""
+"""Reading and writing an in-memory optimizer's state by parameter name."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property
@@ -16,15 +16,15 @@ from mastercopy.live.store import Store
 from mastercopy.runtime import ranks
 
 _MOMENT, _SCALAR, _OTHER = "moment", "scalar", "other"
-RECOMPUTED = ("RMS",)  # Adafactor's RMS differs among ZeRO's ranks, and each step computes it anew
-_Form = Sequence[Any]  # the name of a tensor's dtype, then a scalar's shape. It is empty for a Python number.
-_Entry = Sequence[Any]  # a key of a parameter's state, then its description
+RECOMPUTED = ("RMS",)  # state that may differ between ranks: Adafactor recomputes RMS at every step
+_Form = Sequence[Any]  # how a state value is stored: (dtype name, *a scalar's shape), or () for a Python number
+_Entry = Sequence[Any]  # (key, kind, content, form), which describes one entry of a parameter's optimizer state
 
 
 class OptimizerState:
     """The moments, scalars and parameter groups of an optimizer, by parameter name.
 
-    Constructing one is a collective. All ranks then have the same lists, even of state that only some of them hold.
+    The constructor is a collective. Afterwards every rank lists all the state, even state that other ranks hold.
     """
 
     def __init__(self, store: Store, tensors: Mapping[str, Tensor]) -> None:
@@ -55,7 +55,7 @@ class OptimizerState:
                 self._add_entry(name, *entry)
 
     def _agreed(self, name: str, versions: Sequence[Sequence[_Entry]]) -> Iterator[_Entry]:
-        """Yield the entries of a parameter's state that all ranks agree on, and list the others as unreadable."""
+        """Yield the entries of a parameter's state that all ranks agree on. Add the others to `self.unreadable`."""
         by_key = [{entry[0]: entry for entry in version} for version in versions]
         for key in sorted(set().union(*by_key)):
             found = [version.get(key) for version in by_key]
@@ -70,7 +70,7 @@ class OptimizerState:
         return tuple((key, *self._describe(name, key, state[key])) for key in sorted(state) if state[key] is not None)
 
     def _describe(self, name: str, key: str, value: Any) -> tuple[str, Any, _Form | None]:
-        """Return a value's kind, its content (a moment's dtype or a scalar's number), and its form if unusual."""
+        """Describe a state value as (kind, a moment's dtype or a scalar's number, `_Form` or None if the default)."""
         tensor = self._tensors[name]
         if isinstance(value, int | float):
             return _SCALAR, value, () if self._usual_form(name) else None
@@ -114,7 +114,7 @@ class OptimizerState:
         return {*self.moments.get(name, ()), *self.scalars.get(name, ())}
 
     def orphaned_state(self) -> Iterator[str]:
-        """Yield descriptions of what the optimizer trains or keeps that belongs to no parameter of the model."""
+        """Yield a description of each optimizer parameter or state entry that belongs to no parameter of the model."""
         if others := self._store.other_trained_params(self._tensors.values()):
             shape = list(self._store.shape(others[0]))
             more = f" ({len(others)} in all)" if len(others) > 1 else ""
@@ -125,7 +125,7 @@ class OptimizerState:
                 yield "the state of a tensor no longer trained" if isinstance(key, Tensor) else f"state[{key!r}]"
 
     def missing_state(self) -> Iterator[str]:
-        """Yield the names of absent state. A parameter that never had a gradient needs none."""
+        """Yield "name.key" for each parameter that lacks expected state. A parameter never stepped needs no state."""
         if not (self.moments or self.scalars or self._store.has_stepped):
             return
         for group, described in zip(self._store.groups, self.info.groups, strict=True):
@@ -139,28 +139,28 @@ class OptimizerState:
         """Return whether the optimizer must have updated this parameter at least once."""
         tensor = self._tensors[name]
         param = self.optimizer_params[name]
-        if self._store.has_stepped and param.shape != self._store.shape(tensor):  # a vector is stepped as a whole
+        if self._store.has_stepped and param.shape != self._store.shape(tensor):  # a step updates a whole flat vector
             return True
         if param.grad is None or not self._store.has_state_here(tensor):
             return False
-        # Between a backward pass and its step, a parameter may have its first gradient.
+        # A gradient does not prove a step, which may be yet to come. So check the count of in-place writes too.
         return param._version >= self._fewest_writes and self._gradients_are_finite
 
     @cached_property
     def _fewest_writes(self) -> int:
-        """PyTorch counts the in-place writes to each tensor, and every step makes at least one."""
+        """Return the lowest `_version` (count of in-place writes) among the parameters that have optimizer state."""
         return min((param._version for name, param in self.optimizer_params.items() if self.keys(name)), default=0)
 
     @cached_property
     def _gradients_are_finite(self) -> bool:
-        """Return whether all local gradients are finite. If they are not, the step was skipped."""
+        """Return whether all of this rank's gradients are finite. A step with inf or NaN gradients is skipped."""
         gradients = (param.grad for param in self.optimizer_params.values() if param.grad is not None)
         return all(local_values(gradient).isfinite().all() for gradient in gradients)
 
     def write(self, source: Source, shard_of: Callable[[str, Tensor], Tensor]) -> None:
-        """Replace the state of every parameter by the source's. This is not a collective.
+        """Replace every parameter's optimizer state with the state in `source`. This is not a collective.
 
-        `shard_of` returns this rank's tensor-parallel shard of a named whole tensor.
+        `shard_of(name, tensor)` returns this rank's tensor-parallel shard of a full tensor.
         """
         self._store.clear_state()
         saved_classes, classes = source.optimizer.classes_by_param(), self.info.classes_by_param()
@@ -178,7 +178,7 @@ class OptimizerState:
                 self._store.write_scalar(param, key, self._as_tensor(name, key, value, form) if form else value)
 
     def _as_tensor(self, name: str, key: str, value: float, form: _Form) -> Tensor:
-        """Return a scalar as a tensor of the given form, on the device where the optimizer expects it."""
+        """Return a scalar as a tensor with the dtype and shape in `form`, on the device that the optimizer expects."""
         group = self._store.group(self.optimizer_params[name])
         is_fused = group.get("fused") or group.get("capturable")
         stays_on_host = (key == "step" or self._usual_form(name)) and not is_fused

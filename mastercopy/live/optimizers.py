@@ -1,4 +1,4 @@
-"""Which state each kind of optimizer keeps, and a list of optimizers presented as one."""
+"""Finding which state an optimizer keeps, and wrapping several optimizers as one."""
 
 import inspect
 import re
@@ -20,7 +20,7 @@ _ADAM_NAMES = re.compile(r"(Fused|DeepSpeedCPU)Adam")
 
 
 def pytorch_base(optimizer: Any) -> type | None:
-    """Return the PyTorch optimizer class that `optimizer` is or derives from, or None if that is only `Optimizer`."""
+    """Return the nearest `torch.optim` class that `optimizer` is an instance of, or None if that is `Optimizer`."""
     bases = [base for base in type(optimizer).__mro__ if base.__module__.startswith("torch.optim.")]
     return bases[0] if len(bases) > 1 else None
 
@@ -51,16 +51,16 @@ def _step_a_dummy(kind: type, shape: tuple[int, ...], settings: dict[str, Any]) 
 
 
 def keys_for_shape(optimizer: Any, group: dict[str, Any], shape: tuple[int, ...]) -> frozenset[str] | None:
-    """Return the state keys that any optimizer creates for a parameter of this shape, or None if that cannot be tried.
+    """Step a dummy parameter of `shape` and return its state keys, or None if the optimizer fails on the dummy.
 
-    Adafactor, for one, factors a matrix's moments and not those of ZeRO's flat vector.
+    Keys can depend on the shape: Adafactor factors a matrix's moments, but not the moments of ZeRO's flat vector.
     """
     try:
         accepted = inspect.signature(type(optimizer)).parameters
         settings = {key: group[key] for key in optimizer.defaults if key in accepted}
         with torch.random.fork_rng(devices=[]):
             return _step_a_dummy(type(optimizer), shape, settings)
-    except Exception:  # the optimizer is another package's code, which may need a GPU or a closure
+    except Exception:  # a third-party optimizer may need a GPU or a closure
         return None
 
 
@@ -71,7 +71,7 @@ def unreachable_state(given: Any, innermost: Any) -> Iterator[str]:
     """
     if isinstance(given, OptimizerList):
         for each, inner in zip(given.given, given.innermost, strict=True):
-            yield from unreachable_state(each, inner if innermost is given else innermost)  # an engine has its own
+            yield from unreachable_state(each, inner if innermost is given else innermost)  # an engine replaces `inner`
         return
     if innermost is not None and not (hasattr(innermost, "param_groups") and hasattr(innermost, "state")):
         yield f"all that {type(innermost).__name__} holds, as it is not a PyTorch optimizer"
@@ -83,14 +83,14 @@ def unreachable_state(given: Any, innermost: Any) -> Iterator[str]:
 
 
 def _own_state(layer: Any, innermost: Any) -> Iterator[str]:
-    """Yield the names of attributes or `state_dict` entries in which `layer` keeps state of its own."""
+    """Yield the attributes or `state_dict` keys in which `layer`, an optimizer or its wrapper, keeps extra state."""
     state = getattr(innermost, "state", None)
     for name, value in vars(layer).items():
         if name == "optimizer" or value is state or name in ("param_groups", "defaults"):
             continue
         leaves = tree_leaves(value)
         has_optimizer = any(isinstance(leaf, Optimizer) and leaf.state is not state for leaf in leaves)
-        # A wrapper's tensors are slow weights or the like. An optimizer's own may be scratch space.
+        # Tensors count as state only on a wrapper, like Lookahead's slow weights. On an optimizer they may be scratch.
         has_tensors = any(isinstance(leaf, Tensor) and not leaf.requires_grad for leaf in leaves)
         if has_optimizer or (layer is not innermost and (has_tensors or name == "state")):
             yield name
@@ -107,7 +107,7 @@ def _own_state(layer: Any, innermost: Any) -> Iterator[str]:
 
 
 class OptimizerList:
-    """Several optimizers, such as Muon beside AdamW. Their groups and state are not copied."""
+    """Several optimizers, such as Muon and AdamW, presented as one. Their groups and state are shared, not copied."""
 
     def __init__(self, optimizers: Sequence[Any]) -> None:
         self.given = list(optimizers)
@@ -133,7 +133,7 @@ class OptimizerList:
         self._owners |= {id(each): optimizer for each in (group, *group["params"])}
 
     def owner(self, group_or_param: Any) -> Any:
-        """Return the optimizer that a group or a parameter belongs to. Any other key is looked for in their states."""
+        """Return the optimizer that owns a parameter group, a parameter or any other key of an optimizer's `state`."""
         holders = (each for each in self.innermost if group_or_param in each.state)
         return self._owners.get(id(group_or_param)) or next(holders)
 
@@ -159,7 +159,7 @@ class _StateOfAll(MutableMapping[Any, Any]):
         return sum(map(len, self._states))
 
     def get(self, param: Any, default: Any = None) -> Any:
-        return self._owner(param).state.get(param, default)  # indexing would add an entry
+        return self._owner(param).state.get(param, default)  # `state` is a defaultdict: indexing adds an entry
 
 
 def as_one(optimizer: Any) -> Any:

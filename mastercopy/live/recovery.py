@@ -23,9 +23,9 @@ from mastercopy.runtime import ranks
 
 
 class AsLoaded(View):
-    """A view of weight files that renames, joins and splits tensors as Transformers does when it loads them.
+    """A view of weight files that renames, joins and splits tensors as `from_pretrained` does.
 
-    One conversion is held in memory at a time. The listed shape of a converted tensor is that of its first input.
+    Only the latest conversion is cached. `tensors` lists a converted tensor with the shape of its first input.
     """
 
     def __init__(self, files: Source, model: Any) -> None:
@@ -43,7 +43,7 @@ class AsLoaded(View):
         own_names = {plain_name(name): True for name, _ in (*model.named_parameters(), *model.named_buffers())}
         for stored in sorted(files.tensors, key=dot_natural_key):
             name, pattern = rename_source_key(stored, renamings, converters, model.base_model_prefix, own_names)
-            if name not in own_names and stored in own_names:  # Transformers too ignores a rule that matches by mistake
+            if name not in own_names and stored in own_names:  # a rule matched by mistake; Transformers ignores it too
                 name, pattern = stored, None
             self._inputs[name].append((stored, pattern))
             targets = self._converters[pattern].target_patterns if pattern else [name]
@@ -61,7 +61,7 @@ class AsLoaded(View):
             return self.inner.read(stored)
         try:
             value = self._convert(first, pattern)[name]
-        except Exception as error:  # the conversions are each model's own code
+        except Exception as error:  # a conversion runs model-specific code, which can raise anything
             raise CheckpointError(f"{name} cannot be made from the tensors of {self.location} ({error!r}).") from error
         return (value[0] if isinstance(value, list) else value).contiguous()
 
@@ -92,7 +92,7 @@ def _source_files(model: nn.Module) -> list[Source]:
 
 
 class _Search:
-    """This rank's search for a tensor's original fp32 values, in its fp32 backup and in the model's files."""
+    """Looks for a tensor's original fp32 values on this rank, in its fp32 backup and in the model's files."""
 
     def __init__(self, state: LiveState) -> None:
         self._state = state
@@ -112,7 +112,7 @@ class _Search:
         return [found for each in (name, *aliases) for found in self._files.candidates(each)]
 
     def is_stored_as_half(self, name: str) -> bool:
-        """Return whether the files hold the tensor only in the same half-precision dtype as the model does."""
+        """Return whether the model's files hold the tensor only in the half-precision dtype that the model uses."""
         dtypes = {source.stored_as[stored] for source, stored in self._stored(name)}
         return dtypes <= set(HALF_DTYPES) and dtypes == {self._state.store.dtype(self._state.tensor(name))}
 
@@ -122,7 +122,7 @@ class _Search:
         return self.backup(name) is not None or (bool(self._stored(name)) and not self.is_stored_as_half(name))
 
     def original(self, name: str, weight: Tensor) -> Tensor | None:
-        """Return original values that equal `weight` or round to it, or None.
+        """Return the original fp32 values of `weight` from its backup or the model's files, or None if none match.
 
         Rows that were added after loading are taken from `weight`.
         """
@@ -132,7 +132,7 @@ class _Search:
         for source, stored in self._stored(name):
             try:
                 value = source.read(stored).to(weight.dtype)
-            except CheckpointError:  # the tensor is then reported as lost
+            except CheckpointError:  # skip an unreadable tensor, as if the files lacked it
                 continue
             if value.dim() and weight.dim() and value.shape[1:] == weight.shape[1:] and len(value) != len(weight):
                 value = torch.cat([value[: len(weight)], weight[len(value) :]])
@@ -142,10 +142,10 @@ class _Search:
 
 
 def recover(state: LiveState, names: Iterable[str]) -> None:
-    """Restore each of `names` from its fp32 backup, or else from the model's files, if those values round to it."""
+    """Restore the fp32 values of the rounded tensors `names`, from their backups or else from the model's files."""
     names = list(names)
     search = _Search(state)
-    # Reading is a collective, so a rank that cannot see the files must still read what the others do.
+    # Reading a weight is a collective, so all ranks must use the same list, even ranks that cannot see the files.
     recoverable = ranks.union(name for name in names if search.may_be_recoverable(name))
     accounted_for = set(ranks.union(name for name in names if search.is_stored_as_half(name)))
     if recoverable:
@@ -157,9 +157,9 @@ def recover(state: LiveState, names: Iterable[str]) -> None:
 
 
 def _recover_one(state: LiveState, search: _Search, name: str) -> bool:
-    """Restore one tensor, and return whether any rank found its original.
+    """Restore one tensor's fp32 values, and return whether any rank found them.
 
-    If only some ranks find it, all take the first one's copy, so that the replicas stay equal.
+    If only some ranks find the values, the first of those ranks broadcasts them, so that replicas stay equal.
     """
     weight = state.read_weight(name).cpu()
     original = search.original(name, weight)
@@ -176,7 +176,7 @@ def _recover_one(state: LiveState, search: _Search, name: str) -> bool:
 
 
 def _mark_lost(state: LiveState, names: list[str], has_files: bool) -> None:
-    """Mark and report the tensors that Transformers loaded straight into ZeRO-3's half-precision partitions."""
+    """Mark and warn of the tensors whose fp32 values were lost when `from_pretrained` loaded them under ZeRO-3."""
 
     def is_rounded(name: str) -> bool:
         values = state.store.weight_piece(state.tensor(name)).values
@@ -184,7 +184,7 @@ def _mark_lost(state: LiveState, names: list[str], has_files: bool) -> None:
 
     partitioned = [name for name in names if is_partitioned(state.tensor(name))]
     loaded = [name for name in partitioned if getattr(state.tensor(name), "_is_hf_initialized", False)]
-    # A copied or resized tensor lacks `_is_hf_initialized`. Without the files, it looks new.
+    # A copied or resized tensor loses `_is_hf_initialized`. Without files to compare with, suspect every tensor.
     suspects = partitioned if loaded and not has_files else loaded
     everyone = ranks.distinct([name for name in suspects if is_rounded(name)])
     lost = set.intersection(*map(set, everyone))
@@ -199,7 +199,7 @@ def _mark_lost(state: LiveState, names: list[str], has_files: bool) -> None:
 
 
 def recover_frozen(state: LiveState, names: Iterable[str]) -> None:
-    """Try to restore those of `names` that exist only in half precision. Each tensor is tried only once."""
+    """Try to restore fp32 values for the tensors in `names` that have only half precision. Each is tried once."""
     only_half = filter(state.is_only_half, names)
     untried = ranks.union(name for name in only_half if not notes(state.tensor(name)).get("recovery_tried"))
     for name in untried:
@@ -209,7 +209,7 @@ def recover_frozen(state: LiveState, names: Iterable[str]) -> None:
 
 
 def warn_of_widened(state: LiveState) -> None:
-    """Warn of inexact tensors, except those that ZeRO-3 rounded: the start has reported them."""
+    """Warn of tensors that exist only in half precision, except those already reported when ZeRO-3 loaded them."""
     if widened := ranks.union(sorted(state.widened - state.rounded_at_start)):
         remedy = "Call mastercopy.remember_fp32(model) before the model is rounded."
         if all(name in state.tensors and master_of(state.tensor(name)) is not None for name in widened):

@@ -1,4 +1,4 @@
-"""`LiveState`: a model and its optimizer in memory, presented as whole fp32 tensors by name under any layout."""
+"""`LiveState`: a model and its optimizer in memory, presented as named, unsharded fp32 tensors under any engine."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -32,8 +32,8 @@ _SAMPLED_VALUES = 64
 class LiveState(checks.CheckedState):
     """A `Source` that reads and writes the masters and moments of a model in memory.
 
-    Constructing one is a collective. Under a sharded layout so is every read: all ranks must call, in the same order.
-    The constructor raises `Unsupported` for a layout that we do not understand.
+    The constructor is a collective, and raises `Unsupported` for an unknown layout. If the model is sharded, every read
+    is a collective too, so all ranks must read the same tensors in the same order.
     """
 
     def __init__(self, model: nn.Module, optimizer: Any = None) -> None:
@@ -43,7 +43,7 @@ class LiveState(checks.CheckedState):
         self.scan()
 
     def scan(self) -> None:
-        """Find the model's tensors and the optimizer's state. Call it again once the model has resized a tensor."""
+        """Index the model's tensors and the optimizer's state. Call this again after the model resizes a tensor."""
         super().__init__("the model")
         self._live: dict[str, Tensor] = {}
         self._owners: dict[Tensor, nn.Module] = {}
@@ -63,7 +63,7 @@ class LiveState(checks.CheckedState):
                 self._list_tensor(name)
         checks.check_same_tensors(self)
         checks.check_whole_shapes(self)
-        # The module holds only a shard or a placeholder of these. ZeRO-1 and 2 keep its weights whole.
+        # Tensors of which the module holds only a shard or a placeholder. ZeRO-1 and ZeRO-2 do not shard weights.
         self.sharded = {name for name, tensor in self._live.items() if name in self.splits or self._is_shard(tensor)}
         self.is_collective = self.store.is_collective or bool(self.splits)
 
@@ -82,7 +82,7 @@ class LiveState(checks.CheckedState):
         return fsdp1.without_units(self.module, self._fsdp_handles)
 
     def _find_tensors(self) -> None:
-        """List the model's tensors by name. Further names of the same tensor become ties."""
+        """Index the model's tensors by name. A tensor's second and later names are recorded in `self.ties`."""
         with self.unwrapped():
             entries = self.module.state_dict(keep_vars=True)
             for layer in self.module.modules():
@@ -103,7 +103,7 @@ class LiveState(checks.CheckedState):
             else:
                 self.ties[name] = names[tensor]
         self._find_detached()
-        synchronize_devices_of(self._live.values())  # an engine may still be moving weights on streams of its own
+        synchronize_devices_of(self._live.values())  # an engine may still be copying weights on its own GPU streams
 
     def _find_detached(self) -> None:
         """Replace detached `state_dict` entries by the parameters or buffers whose memory they share.
@@ -144,7 +144,7 @@ class LiveState(checks.CheckedState):
         if not self._fsdp_handles:
             fsdp1.refuse_flattened(name, tensor)
         shape = self.store.shape(tensor)
-        # A module may keep an empty parameter of its own, to know its device.
+        # Not every empty parameter is a ZeRO-3 placeholder: some modules keep one just to track their device.
         is_empty = shape == (0,) and isinstance(tensor, nn.Parameter)
         if is_empty and (name.endswith(("weight", "bias")) or self._is_hollow()):
             remedy = "Pass the engine or its own module."
@@ -169,7 +169,7 @@ class LiveState(checks.CheckedState):
         return self._live[name]
 
     def owner(self, name: str) -> nn.Module | None:
-        """Return the layer that holds a tensor, or None if `state_dict` computes it, so that it cannot be written."""
+        """Return the layer that holds a tensor, or None for a computed `state_dict` entry, which cannot be written."""
         return self._owners.get(self._live[name])
 
     def is_trained(self, name: str) -> bool:
@@ -180,13 +180,13 @@ class LiveState(checks.CheckedState):
         return self.store.dtype(tensor) in HALF_DTYPES and master_of(tensor) is None and not self.is_trained(name)
 
     def interchangeable_buffers(self) -> set[str]:
-        """Return the buffers for which rank 0's values serve any rank: running statistics, and those DDP broadcasts."""
+        """Return the buffers that any rank can load from rank 0's copy: running statistics, and DDP-broadcast ones."""
         if any(isinstance(each, DistributedDataParallel) and each.broadcast_buffers for each in layers(self.model)):
             return self.buffers
         return {name for name in self.buffers if isinstance(self.owner(name), nn.modules.batchnorm._NormBase)}
 
     def drop_unused_backups(self, names: Iterable[str]) -> None:
-        """Free each fp32 backup whose values the engine, or the tensor itself, now holds."""
+        """Free each fp32 backup that is redundant because the tensor has a master or is no longer in half precision."""
         for tensor in map(self.tensor, names):
             master = self.store.live_master(tensor)
             is_held = master is not None or self.store.dtype(tensor) not in HALF_DTYPES
@@ -222,11 +222,11 @@ class LiveState(checks.CheckedState):
         return self._gather_whole(name, value)
 
     def read_weight(self, name: str) -> Tensor:
-        """Return the whole weight that the model computes with. Half precision is widened to fp32."""
+        """Return the unsharded weight that the forward pass uses, upcast to fp32 if it is in half precision."""
         return self._gather_whole(name, self.store.read_weight(self._live[name]))
 
     def local_moment(self, name: str, key: str) -> Tensor:
-        """Return this rank's tensor that contains the moment, or an empty tensor if the rank holds none of it."""
+        """Return this rank's optimizer tensor that contains a parameter's moment `key`. Empty if the rank has none."""
         if self.store.has_state_here(self._live[name]):
             return self.store.optimizer.state[self.optimizer_state.optimizer_params[name]][key]
         return torch.empty(0, dtype=self.optimizer_state.moments[name][key])
@@ -248,9 +248,9 @@ class LiveState(checks.CheckedState):
         return self.store.flat_slices(tensor, local, key)
 
     def frozen_fingerprint(self) -> str:
-        """Hash how often each frozen tensor was written, and an even sample of this rank's values.
+        """Return a hash that detects changes to frozen tensors, from their write counts and a sample of their values.
 
-        Nothing but `write` should change them. The sample shows an engine that does, at a tiny part of the cost.
+        Only `write` should change a frozen tensor. The sample cheaply catches an engine that changes one too.
         """
         names = [name for name in self.tensors if name in self.frozen]
         pieces = [self.store.weight_piece(self._live[name]).values.reshape(-1) for name in names]
@@ -267,7 +267,7 @@ class LiveState(checks.CheckedState):
 
     @contextmanager
     def writing(self) -> Iterator[None]:
-        """Enter the context that `write` needs: it checks the layout on entry and the new weights on exit.
+        """Wrap calls to `write`: check the masters on entry, and verify the written weights on exit.
 
         All ranks must make the same writes.
         """
@@ -280,9 +280,9 @@ class LiveState(checks.CheckedState):
         self.store.end_writing()
 
     def write(self, name: str, value: Tensor, widened: bool = False) -> None:
-        """Set a tensor's master and working weight from the whole `value`. This is not a collective.
+        """Set a tensor's fp32 master and model weight from the unsharded `value`. This is not a collective.
 
-        `widened` says that `value` was widened from half precision.
+        `widened` says that `value` was upcast from half precision.
         """
         tensor = self._live[name]
         shard = self._own_shard(name, value)
@@ -292,7 +292,7 @@ class LiveState(checks.CheckedState):
         if widened and name in self.frozen and not self.is_trained(name):
             backup = master_of(tensor)
             if backup is not None and not backup.requires_grad and fits_in(backup, self.store.dtype(tensor)):
-                set_master(tensor, None)  # the backup adds nothing to the weight
+                set_master(tensor, None)  # the backup is no more precise than the weight
 
     def mark_rounded_at_start(self, name: str, rounded: bool = True) -> None:
         note(self._live[name], rounded_at_start=rounded)
@@ -302,7 +302,7 @@ class LiveState(checks.CheckedState):
             self.rounded_at_start.discard(name)
 
     def write_optimizer(self, source: Source) -> None:
-        """Replace the state of the optimizer's parameters by the source's. This is not a collective."""
+        """Replace the optimizer's per-parameter state with the state in `source`. This is not a collective."""
         self.optimizer_state.write(source, self._own_shard)
 
     def _own_shard(self, name: str, value: Tensor) -> Tensor:
@@ -310,7 +310,7 @@ class LiveState(checks.CheckedState):
 
 
 def uncompiled_name(key: str) -> str:
-    """Return a key of `state_dict` without the prefix that a part gets when it is compiled on its own."""
+    """Return a `state_dict` key without the `_orig_mod.` that `torch.compile` adds for a compiled submodule."""
     return key.replace("_orig_mod.", "")
 
 

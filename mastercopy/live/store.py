@@ -1,4 +1,4 @@
-"""`Store`: the operations on a parameter that every engine must support, for whole tensors and for flat partitions."""
+"""`Store` and `FlatStore`: one interface to a parameter's weight, fp32 master and moments under any engine."""
 
 from collections.abc import Iterable
 from typing import Any, NamedTuple
@@ -18,25 +18,25 @@ from mastercopy.runtime import ranks
 class Piece(NamedTuple):
     """The part of a tensor that one rank holds. Ranks that report the same `place` must hold the same values."""
 
-    place: str | None  # None if no other rank can hold them
+    place: str | None  # identifies the shard; None if no other rank holds a replica
     values: Tensor
 
 
 def best_fp32_weight(weight: Tensor, tensor: Tensor) -> tuple[Tensor, bool]:
-    """Return `weight`, refined by the fp32 backup of `tensor` if it is in half precision, and whether it is exact."""
+    """Return the most precise values known for `weight`, using the fp32 backup of `tensor`, and whether exact."""
     backup = master_of(tensor)
     if weight.dtype in HALF_DTYPES:
         return best_fp32_value(weight, backup)
-    if backup is not None and rounds_to(backup.detach(), weight.to(backup.device)):  # widened, as by `model.float()`
+    if backup is not None and rounds_to(backup.detach(), weight.to(backup.device)):  # upcast by `model.float()`
         return backup.detach().to(weight.device), True
     return weight, True
 
 
 class Store:
-    """Access to the fp32 masters and optimizer moments of a model, where each rank holds them whole.
+    """Reads and writes a model's fp32 masters and optimizer moments. This base class assumes that none is sharded.
 
-    Engines that partition them subclass this. Values that are read or written are whole with respect to data
-    parallelism, but are still tensor-parallel shards. The methods share these arguments:
+    Engines that shard them have subclasses. Values that are read or written are unsharded across data-parallel
+    ranks, but are still tensor-parallel shards. The methods share these arguments:
 
     `tensor` is a parameter or buffer of the model.
     `key` names a moment, such as "exp_avg". None means the master.
@@ -44,7 +44,7 @@ class Store:
     """
 
     is_collective = False
-    has_stepped = False  # only an engine can tell, not a plain optimizer
+    has_stepped = False  # stays False for a plain optimizer; only an engine counts its steps
 
     def __init__(self, optimizer: Any, masters: dict[Tensor, Tensor] | None = None) -> None:
         self.optimizer = optimizer
@@ -64,7 +64,7 @@ class Store:
     def optimizer_param(self, tensor: Tensor) -> Tensor | None:
         """Return the tensor that keys this parameter's optimizer state, or None if the optimizer does not train it.
 
-        This is the parameter itself, its fp32 master, or a flat vector that contains either.
+        The key is the parameter itself, its fp32 master, or a flat vector that contains either.
         """
         if tensor in self._group_of:
             return tensor
@@ -75,11 +75,11 @@ class Store:
         return self._group_of[param]
 
     def optimizer_of(self, group: dict[str, Any]) -> Any:
-        """Return the optimizer that steps a group. A model may have several."""
+        """Return the optimizer that owns a parameter group. A model may have several optimizers."""
         return self.optimizer.owner(group) if isinstance(self.optimizer, OptimizerList) else self.optimizer
 
     def live_master(self, tensor: Tensor) -> Tensor | None:
-        """Return the separate tensor in which the optimizer updates this parameter's master, or None."""
+        """Return the optimizer's tensor that contains this parameter's master, or None if it has no separate master."""
         param = self.optimizer_param(tensor)
         if param is not None and param is not tensor:
             return param
@@ -97,7 +97,7 @@ class Store:
         return local.detach()
 
     def flat_slices(self, tensor: Tensor, local: Tensor, key: str | None = None) -> list[FlatSlice]:
-        """Return each rank's slice of the master or moment, or [] unless it is partitioned over all ranks."""
+        """Return each rank's slice of the master or moment. Return [] if it is not sharded over all ranks."""
         return []
 
     def insert(self, tensor: Tensor, local: Tensor, value: Tensor, key: str | None = None) -> None:
@@ -109,7 +109,7 @@ class Store:
         return tensor.detach()
 
     def read_master(self, tensor: Tensor) -> tuple[Tensor, bool]:
-        """Return the whole master, and whether it is exact rather than widened from half precision."""
+        """Return the unsharded master, and whether it is exact rather than upcast from half precision."""
         master = self.live_master(tensor)
         if master is not None:
             return self.extract(tensor, master), master.dtype not in HALF_DTYPES
@@ -119,13 +119,13 @@ class Store:
         return best_fp32_weight(self.read_weight(tensor), tensor)
 
     def begin_writing(self) -> None:
-        """Drop whatever the engine has cached from the present weights."""
+        """Prepare for writing weights: drop any copies of the old weights that the engine has cached."""
 
     def end_writing(self) -> None:
-        """Rebuild the caches that the engine expects to find."""
+        """Finish writing weights: rebuild the caches that the engine expects."""
 
     def write_master(self, tensor: Tensor, value: Tensor) -> None:
-        """Set the master, or the fp32 backup if there is no master, and the working weight to `value`."""
+        """Write `value` to the model's weight and to its fp32 master. Without a master, keep an fp32 backup."""
         master = self.live_master(tensor)
         if master is not None:
             self.insert(tensor, master, value)
@@ -142,7 +142,7 @@ class Store:
         if tensor.dtype in HALF_DTYPES and not notes(tensor).get("for_inference"):
             set_master(tensor, value.to("cpu", torch.float32, copy=True))
 
-    # Local values for the checks to compare. None of these is a collective.
+    # This rank's values, which `checks.py` compares. None of these methods is a collective.
 
     def weight_piece(self, tensor: Tensor) -> Piece:
         return Piece("whole", tensor.detach())
@@ -157,7 +157,7 @@ class Store:
         return [] if master is None else [(self.piece(tensor, master).values, self.weight_piece(tensor).values)]
 
     def is_linked(self, tensor: Tensor) -> bool:
-        """Return whether the weight's address shows that the engine updates it from the master that we found."""
+        """Return whether the weight's memory address proves that the engine updates it from `live_master(tensor)`."""
         return True
 
     # The optimizer's state
@@ -167,14 +167,14 @@ class Store:
         return self.optimizer_param(tensor) is not None
 
     def optimizer_state(self, param: Tensor) -> dict[str, Any]:
-        """Return this rank's state for an optimizer parameter, with any step count from its group."""
+        """Return this rank's optimizer state for `param`, adding the step count if its group keeps that (Apex)."""
         state = dict(self.optimizer.state.get(param, {}))
         if state and self._counts_steps_by_group(param):
             state["step"] = self._group_of[param].get("step", 0)
         return state
 
     def moment_shape(self, tensor: Tensor, key: str) -> tuple[int, ...]:
-        """Return the shape of `local` for state that has one value per element of the parameter."""
+        """Return the shape of this rank's optimizer tensor that contains the parameter's moment `key`."""
         param = self.optimizer_param(tensor)
         assert param is not None
         return tuple(param.shape)
@@ -187,7 +187,7 @@ class Store:
         self.optimizer.state.clear()
 
     def write_moment(self, tensor: Tensor, key: str, value: Tensor, dtype: torch.dtype | None) -> None:
-        """Set a moment from its whole `value`. A new moment gets `dtype`, or else the optimizer parameter's dtype."""
+        """Set a moment from its unsharded `value`. A new moment gets `dtype`, or by default its parameter's dtype."""
         param = self.optimizer_param(tensor)
         assert param is not None
         state = self.optimizer.state[param]
@@ -205,28 +205,28 @@ class Store:
             self.optimizer.state[param][key] = value
 
     def _counts_steps_by_group(self, param: Tensor) -> bool:
-        """Apex's optimizers keep their step count in `param_groups`."""
+        """Return whether the optimizer keeps its step count in `param_groups`, as Apex's optimizers do."""
         return type(self.optimizer_of(self._group_of[param])).__module__.startswith("apex.")
 
 
 class Part(NamedTuple):
-    """A contiguous range of a flattened parameter, and its position in the vector of the rank that holds it."""
+    """A contiguous range of a flattened parameter, with the rank that holds it and its offset in that rank's vector."""
 
     rank: int
-    start: int  # the position in the parameter
+    start: int  # the start index in the flattened parameter
     length: int
-    offset: int  # the position in the rank's vector
+    offset: int  # the start index in the rank's flat vector
 
     def in_vector(self, vector: Tensor) -> Tensor:
         return vector.detach().view(-1)[self.offset : self.offset + self.length]
 
     def in_param(self, whole: Tensor) -> Tensor:
-        """Return this range of the whole parameter. It is a view if the parameter is contiguous."""
+        """Return this part's range of the unsharded parameter `whole`, as a view if `whole` is contiguous."""
         return whole.detach().reshape(-1)[self.start : self.start + self.length]
 
 
 class FlatStore(Store):
-    """A store for flat, partitioned vectors. Subclasses say which rank holds which part of a parameter."""
+    """A `Store` for engines that shard flat vectors. Subclasses say which rank holds which part of a parameter."""
 
     is_collective = True
 
@@ -235,7 +235,7 @@ class FlatStore(Store):
         raise NotImplementedError
 
     def process_group(self, tensor: Tensor) -> Any:
-        """Return the group of ranks that the parameter is partitioned over, or None if each holds it whole."""
+        """Return the process group that the parameter is sharded over, or None if it is not sharded."""
         raise NotImplementedError
 
     def device(self, tensor: Tensor) -> torch.device:

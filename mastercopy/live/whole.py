@@ -1,4 +1,4 @@
-"""Contexts in which a sharded module temporarily holds whole tensors, for code that knows nothing of sharding."""
+"""Context managers that temporarily put unsharded tensors into a sharded module, for code unaware of sharding."""
 
 from collections import OrderedDict
 from collections.abc import Callable, Container, Iterator
@@ -17,7 +17,7 @@ _ENGINES = ("deepspeed.", "torch.distributed.fsdp.")
 
 @contextmanager
 def holding(state: LiveState, value_of: Callable[[str], Tensor]) -> Iterator[Any]:
-    """Yield the bare module with each tensor replaced by `value_of(name)`.
+    """Yield the unwrapped module, with each tensor temporarily replaced by `value_of(name)`.
 
     DeepSpeed's and FSDP's hooks are removed inside the block, so using the module starts no collective.
     """
@@ -44,9 +44,9 @@ def _without_engines(hooks: dict[int, Any]) -> dict[int, Any]:
 
 @contextmanager
 def whole_module(state: LiveState, names: Container[str], on_this_rank: bool) -> Iterator[Any]:
-    """Yield the bare module with whole fp32 copies of `names` on the CPU, and its other tensors on the meta device.
+    """Yield the unwrapped module with unsharded fp32 CPU copies of `names`, and its other tensors on the meta device.
 
-    Every rank must enter. Unless `on_this_rank`, a rank only takes part in the gathers, and gets the module unchanged.
+    Every rank must enter. If `on_this_rank` is False, the rank only joins the gathers and gets the module unchanged.
     """
     if not on_this_rank:
         for name in state.tensors:

@@ -10,7 +10,7 @@ from torch.nn.parallel import DataParallel, DistributedDataParallel
 
 from mastercopy.errors import Unsupported
 
-# Modules that shard weights, or keep their masters, in ways that we do not read.
+# Unsupported wrapper classes, by package. They shard weights or keep masters in ways that we cannot read.
 _REFUSED = {
     "colossalai": ("GeminiDDP", "LowLevelZeroModel", "HybridParallelModule"),
     "deepspeed": ("InferenceEngine",),
@@ -22,19 +22,19 @@ _REFUSED = {
 
 
 class ModuleWrapper(nn.Module):
-    """Base class of wrappers whose `module` is the real model, and which add no prefix to its tensor names."""
+    """Base class of model wrappers that keep the real model in `module`, and add no prefix to its tensor names."""
 
     module: nn.Module
 
 
 class OptimizerWrapper:
-    """Base class of wrappers whose `optimizer` holds all moments, and whose masters are attached to the weights."""
+    """Base class of optimizer wrappers that keep all moments in `optimizer`, and attach the masters to the weights."""
 
     optimizer: Any
 
 
 def is_a(value: object, package: str, *class_names: str) -> bool:
-    """Return whether `value` is an instance of one of the named classes of `package`, without importing it."""
+    """Return whether `value` is an instance of one of the named classes, without importing `package`."""
     kind: Any = type(value)
     return _derives(kind, package, class_names)
 

@@ -1,4 +1,4 @@
-"""Weights in the format of the 2021 GLM codebase, under the tag `release`."""
+"""Exporting weights in the format of the 2021 GLM codebase, as a checkpoint named `release`."""
 
 import io
 import tempfile
@@ -54,7 +54,7 @@ def write_glm2021(source: Source, folder: Path, model_parallel_size: int) -> Non
 
 
 def _on_disk(tensor: Tensor, path: Path) -> Tensor:
-    """Return a copy of `tensor` mapped from `path`. `torch.save` needs all tensors at once, which may exceed memory."""
+    """Return a copy of `tensor` memory-mapped from `path`. `torch.save` takes all tensors at once, too many for RAM."""
     path.write_bytes(tensor_bytes(tensor))
     return torch.from_file(str(path), size=tensor.numel(), dtype=tensor.dtype).view(tensor.shape)
 

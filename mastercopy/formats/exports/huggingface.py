@@ -17,7 +17,7 @@ from mastercopy.formats.sources.huggingface import ADAPTER_CONFIG, parse_json, r
 from mastercopy.runtime import ranks
 from mastercopy.runtime.hub import model_file
 
-# Types whose files hold their parameters unchanged. Any other is exported only if PEFT's own file confirms this.
+# Adapter types that PEFT saves unchanged. Other types are exported only if they match a file that PEFT saved.
 _PLAIN_TYPES = ("LORA", "IA3", "LOHA", "LOKR", "OFT", "LN_TUNING", "TRAINABLE_TOKENS")
 _EMBEDDING = re.compile(
     r".*\.(embed_tokens|lm_head|word_embeddings|wte|embed_in|embed_out|shared)(\.base_layer)?\.weight"
@@ -25,7 +25,7 @@ _EMBEDDING = re.compile(
 
 
 def write_with_own_config(source: Source, folder: Path, dtype: torch.dtype) -> None:
-    """Write a model or adapter in Hugging Face's format, with the configuration that the source carries."""
+    """Write a model or adapter in Hugging Face's format, using the config file stored with `source`."""
     if adapter := source.attachment(ADAPTER_CONFIG):
         settings = parse_json(adapter, f"the {ADAPTER_CONFIG} of {source.location}")
         is_live = adapters_in(source.tensors)
@@ -35,7 +35,7 @@ def write_with_own_config(source: Source, folder: Path, dtype: torch.dtype) -> N
     elif config := source.attachment("config.json"):
         settings = parse_json(config, f"the config.json of {source.location}")
         settings.pop("torch_dtype", None)
-        # Transformers restores only the ties that the configuration asks for.
+        # Transformers ties weights on loading only if the config says so. Otherwise each alias needs its own copy.
         aliases = source.ties if settings.get("tie_word_embeddings") is False else {}
         write_tensors(source, {name: name for name in source.tensors} | aliases, folder)
         write_json(folder / "config.json", settings | {"dtype": dtype_name(dtype)})
@@ -44,11 +44,11 @@ def write_with_own_config(source: Source, folder: Path, dtype: torch.dtype) -> N
 
 
 def _by_saved_name(source: Source, settings: Mapping[str, Any]) -> dict[str, str]:
-    """Map each name that belongs in the adapter's file to the source's name for that tensor."""
+    """Map each tensor name that the adapter file needs to that tensor's name in `source`."""
     stored = {name: name for name in source.tensors} | source.ties
     trained = [name for name in source.tensors if name not in source.frozen and name not in source.buffers]
     adapter = _trained_adapter(source, trained)
-    # A copy in `modules_to_save` may take the name of another tensor, so the adapter's own come last.
+    # A `modules_to_save` copy may get the same saved name as a base tensor. Adapter tensors go last, so they win.
     ordered = sorted(stored, key=lambda name: belongs_to(name, adapter))
     available = {saved_name(name, adapter, settings): stored[name] for name in ordered}
     if expected := source.record.get(adapters.RECORD_KEY):
@@ -67,7 +67,7 @@ def _by_saved_name(source: Source, settings: Mapping[str, Any]) -> dict[str, str
 
 
 def _trained_adapter(source: Source, trained: list[str]) -> str:
-    """Return the adapter to export. Of several, only the default has its configuration saved."""
+    """Return the name of the adapter to export. With several adapters, only "default" has a saved config."""
     present = adapters_in(source.tensors)
     active = adapters_in(trained) or present
     if len(present) > 1 and active != {adapters.DEFAULT}:
@@ -77,7 +77,7 @@ def _trained_adapter(source: Source, trained: list[str]) -> str:
 
 
 def _check_against(source: Source, available: Mapping[str, str], expected: Mapping[str, list[int]]) -> None:
-    """Check that the source has every tensor in `expected`, the names and shapes in PEFT's own file."""
+    """Raise unless `source` has a tensor for every name and shape in `expected`, which describes PEFT's file."""
     shapes = {name: list(source.tensors[stored].shape) for name, stored in available.items()}
     # Under ZeRO-3 PEFT's file may hold empty placeholders.
     fitting = {name for name, shape in shapes.items() if expected.get(name) in ([0], shape)}
@@ -89,15 +89,15 @@ def _check_against(source: Source, available: Mapping[str, str], expected: Mappi
 
 
 def _resized_embeddings(source: Source, stored: Mapping[str, str], settings: Mapping[str, Any]) -> set[str]:
-    """Return the embeddings whose size differs from the base model's vocabulary, or all if that is unknown.
+    """Return the embedding tables whose row count is not the base model's vocabulary size (all, if that is unknown).
 
-    They cannot be loaded from the base model, so the export must include them.
+    A resized table cannot be loaded from the base model, so the export must include it.
     """
     embeddings = {name: source.tensors[stored[name]].shape[0] for name in stored if _EMBEDDING.fullmatch(name)}
     base = str(settings.get("base_model_name_or_path"))
     try:
         path = model_file(base, "config.json", download=False)
-    except MastercopyError:  # the path of a folder on another machine
+    except MastercopyError:  # `base` may be a folder on another machine
         path = None
     size = read_json(path).get("vocab_size") if path else None
     if size is None and embeddings:

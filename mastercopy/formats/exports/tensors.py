@@ -1,4 +1,4 @@
-"""Weights as plain safetensors files, in a chosen precision."""
+"""Exporting weights as plain safetensors files, in a chosen precision."""
 
 import json
 from pathlib import Path
@@ -39,7 +39,7 @@ class Rounded(View):
 def write_tensors(source: Source, names: dict[str, str], folder: Path, stem: str = "model") -> None:
     """Write tensors as `<stem>.safetensors`. `names` maps each name in the file to the source's name.
 
-    A large model is sharded, with an index. Any other stem, such as an adapter's, stays in one file.
+    With the stem "model", large output is sharded and gets an index. Any other stem gives a single file.
     """
     infos = {stored: source.tensors[name] for stored, name in names.items()}
     layout = tensorfile.shard_files(stem, infos, saving.MAX_FILE_BYTES if stem == "model" else 1 << 62)

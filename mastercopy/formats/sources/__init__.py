@@ -1,1 +1,1 @@
-"""Readers of whole tensors, with one module for each checkpoint format."""
+"""Readers that return unsharded tensors, with one module for each checkpoint format."""

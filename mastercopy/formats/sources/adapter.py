@@ -1,4 +1,4 @@
-"""A PEFT adapter's tensors: their names in PEFT's own file, and completing a checkpoint from that file."""
+"""Mapping a PEFT adapter's tensor names to those in PEFT's file, and adding that file's tensors to a checkpoint."""
 
 import re
 from collections.abc import Iterable, Mapping
@@ -9,9 +9,9 @@ from mastercopy.checkpoint.source import Completed, Source
 from mastercopy.formats.sources import huggingface
 from mastercopy.formats.sources.huggingface import ADAPTER_CONFIG, holds_weights, model_folder
 
-RECORD_KEY = "adapter_tensors"  # the shapes of the tensors in PEFT's file, by name
+RECORD_KEY = "adapter_tensors"  # key of the checkpoint metadata that maps PEFT's tensor names to shapes
 DEFAULT = "default"
-# The dictionaries in which PEFT's layers keep something for each adapter.
+# Matches the per-adapter dictionaries of PEFT's layers, such as `lora_A`, and captures the adapter's name.
 _BY_ADAPTER = re.compile(
     r"(?:^|\.)(?:lora_(?:embedding_)?[AB]|lora_magnitude_vector|modules_to_save|trainable_tokens_delta|prompt_encoder"
     r"|ia3_l|hada_w\d_[ab]|lokr_w\d(?:_[ab])?|oft_R|vera_lambda_[bd]|ln_tuning_layers)\.(?!(?:weight|bias)$)([^.]+)"
@@ -19,7 +19,7 @@ _BY_ADAPTER = re.compile(
 
 
 def with_peft_file(source: Source) -> Source:
-    """Add any frozen tensors that only PEFT saved in a Trainer's folder, such as a resized embedding."""
+    """Add to `source` the frozen tensors, such as a resized embedding, found only in its Trainer folder's PEFT file."""
     places = (Path(source.location), Path(source.location).parent)
     folder = next((model_folder(place) for place in places if (place / "trainer_state.json").is_file()), None)
     adapters = adapters_in(source.tensors)
@@ -35,14 +35,14 @@ def with_peft_file(source: Source) -> Source:
     added = [name for name, info in files.tensors.items() if name not in known and info.shape != (0,)]
     trained = [name for name in source.tensors if name not in source.frozen and adapters_in([name])]
     if not all(saved_names(name) & files.tensors.keys() for name in trained):
-        added = []  # PEFT may have computed them from the trained tensors, so they are not known to be frozen
+        added = []  # the extra tensors may be derived from trained ones, so they may not be frozen
     completed = Completed(source, files, added)
     completed.record = source.record | {RECORD_KEY: {name: list(info.shape) for name, info in files.tensors.items()}}
     return completed
 
 
 def adapters_in(names: Iterable[str]) -> set[str]:
-    """Return the names of the adapters that these tensors of a live model belong to."""
+    """Return the adapter names that occur in `names`, which are tensor names of an in-memory PEFT model."""
     adapters = set()
     for name in names:
         if found := _BY_ADAPTER.search(name):
@@ -63,8 +63,8 @@ def stores_its_prompt(settings: Mapping[str, Any]) -> bool:
 
 
 def saved_name(name: str, adapter: str, settings: Mapping[str, Any]) -> str:
-    """Return the name that a live tensor has in `adapter_model.safetensors`."""
-    # Transformers' `add_adapter` does not wrap the model, but saves it as if PEFT had. It cannot add prompts.
+    """Convert a tensor's name in the in-memory model to its name in `adapter_model.safetensors`."""
+    # Transformers' `add_adapter` (never used for prompts) omits PEFT's name prefix in memory, but saves with it.
     if not name.startswith("base_model.") and "num_virtual_tokens" not in settings:
         name = f"base_model.model.{name}"
     if not belongs_to(name, adapter):

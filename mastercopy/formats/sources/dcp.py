@@ -17,7 +17,7 @@ from mastercopy.errors import CheckpointError, Unsupported, some_of
 from mastercopy.formats.sources.dcp_files import METADATA, DcpFiles
 from mastercopy.formats.sources.huggingface import read_json, saved_file
 
-# Transformers' Trainer saves two checkpoints in its folder.
+# Transformers' Trainer saves the model and the optimizer as two DCP checkpoints, in these subfolders.
 TRAINER_MODEL, _TRAINER_OPTIMIZER = "pytorch_model_fsdp_0", "optimizer_0"
 _MODEL_KEYS = ("model", "module", "state_dict", "model_state", "model_state_dict")
 _PROGRESS_KEYS = {"train_state", "dataloader", "lr_scheduler", "scheduler", "rng_state"}
@@ -30,9 +30,9 @@ def holds_dcp(folder: Path) -> bool:
 
 
 class DistributedCheckpoint(Source):
-    """A DCP checkpoint. Programs nest their state differently, so its parts are recognised by their keys.
+    """A DCP checkpoint. Programs nest their state differently, so the model and optimizer are found by key names.
 
-    An optimizer's `root` is the prefix of its keys, such as "optimizer.".
+    In the methods, `root` is the prefix of an optimizer's keys, such as "optimizer.".
     """
 
     kind = "PyTorch distributed checkpoint"
@@ -75,7 +75,7 @@ class DistributedCheckpoint(Source):
             self.record["iteration"] = int(numbers[0])
 
     def _list_optimizers(self, groups_by_root: dict[str, list[dict[str, Any]]], left_over: set[str]) -> None:
-        """List each optimizer's state. Two that name the same parameter are both left unread."""
+        """Register each optimizer's state. If two optimizers name the same parameter, skip both and report them."""
         named = {root: self._named_by(root, groups) for root, groups in groups_by_root.items()}
         claims = {root: names & self.tensors.keys() for root, names in named.items()}
         claims |= {root: set() for root, names in claims.items() if self._trains_another_model(root, names, left_over)}
@@ -91,14 +91,14 @@ class DistributedCheckpoint(Source):
                 self._list_groups(groups)
 
     def _trains_another_model(self, root: str, names: set[str], left_over: set[str]) -> bool:
-        """Recognise, say, a `critic_optimizer` whose tensors belong to a part called `critic`."""
+        """Return whether the optimizer at `root` trains a second model, as `critic_optimizer` trains `critic`."""
         part = re.sub(r"[._]?opt\w*\.$", "", root) + "."
         if not names or any(key.startswith(part) for key in self._keys.values()):
             return False
         return any(key.startswith(part) and key.endswith(f".{min(names)}") for key in left_over)
 
     def _named_by(self, root: str, groups: list[dict[str, Any]]) -> set[str]:
-        """Return the names of an optimizer's parameters, leaving out those that it knows only by number."""
+        """Return the names of the parameters of the optimizer at `root`, skipping any saved only as an index."""
         listed = {str(name) for group in groups for name in _names_in(group)}
         with_state = {rest.rpartition(".")[0] for rest in self._entries_under(f"{root}state.")}
         return {name for name in listed | with_state if not name.isdecimal()}
@@ -107,7 +107,7 @@ class DistributedCheckpoint(Source):
         return {key.removeprefix(prefix): key for key in self._optimizer.paths if key.startswith(prefix)}
 
     def _read_groups(self, root: str) -> list[dict[str, Any]]:
-        """Return an optimizer's `param_groups`, in whichever of three forms they were saved."""
+        """Return an optimizer's `param_groups`, whether saved as one entry, by group or by parameter."""
         if f"{root}param_groups" in self._optimizer.paths:  # before PyTorch 2.3 the list was one entry
             return list(self._optimizer.read(f"{root}param_groups"))
         groups: dict[str, dict[str, Any]] = {}
@@ -123,7 +123,7 @@ class DistributedCheckpoint(Source):
         return list(alike.values())
 
     def _list_state(self, root: str, groups: list[dict[str, Any]]) -> None:
-        # A plain `optimizer.state_dict()` has numbers for names, unless it was given `named_parameters()`.
+        # A plain `optimizer.state_dict()` keys its state by index. It has names only if given `named_parameters()`.
         names: dict[str, str] = {}
         for group in groups:
             names.update(zip(map(str, group["params"]), group.get("param_names", ()), strict=False))
@@ -133,7 +133,7 @@ class DistributedCheckpoint(Source):
                 self.unread_state.append(key)
 
     def _list_entry(self, name: str, part: str, key: str) -> bool:
-        """List one entry of a parameter's state if it is a moment or a number, and return whether it was listed."""
+        """Register one entry of a parameter's optimizer state. Return False unless it is a new moment or scalar."""
         if name not in self.tensors or (name, part) in self._moment_keys or part in self.scalars.get(name, ()):
             return False
         info = self._optimizer.tensors.get(key)
@@ -153,7 +153,7 @@ class DistributedCheckpoint(Source):
             self.optimizer.groups += named
 
     def _find_ties(self) -> None:
-        """DCP has no ties, so take a tensor without state to be tied to an equal, trained one."""
+        """Infer tied weights, which DCP does not record: tie a tensor without moments to an equal, trained tensor."""
         trained_infos = {self.tensors[name] for name in self.moments}
         stateless = [name for name, info in self.tensors.items() if name not in self.moments and info in trained_infos]
         infos = {self.tensors[name] for name in stateless}
@@ -168,7 +168,7 @@ class DistributedCheckpoint(Source):
             self.frozen = self.tensors.keys() - trained  # the files cannot tell buffers from frozen tensors
 
     def _fingerprint(self, name: str) -> tuple[TensorInfo, bytes] | None:
-        """Hash a tensor, unless it is constant and so may equal another by chance."""
+        """Hash a tensor. Return None for a constant tensor, which may equal another by chance."""
         value = self.read(name).flatten()
         if (value == value[:1]).all():
             return None
@@ -200,9 +200,9 @@ def _number(files: DcpFiles, key: str) -> float | None:
 
 
 def _model_keys(paths: dict[str, tuple[str, ...]]) -> dict[str, str]:
-    """Return the DCP key of each of the model's tensors, by the tensor's name.
+    """Map the name of each of the model's tensors to its DCP key.
 
-    If no single part of the checkpoint has a name like "model", all tensors count as the model's.
+    Unless exactly one outermost key is named like "model", all tensors are taken to be the model's.
     """
     paths = {key: path for key, path in paths.items() if not _PROGRESS_KEYS & set(path[:-1])}
     roots = set()

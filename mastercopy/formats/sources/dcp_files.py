@@ -1,4 +1,4 @@
-"""Reading `torch.distributed.checkpoint` (DCP) files: entries by key, tensors from chunks."""
+"""Reading the entries of a `torch.distributed.checkpoint` (DCP) folder, joining each tensor from its chunks."""
 
 import math
 from pathlib import Path
@@ -32,8 +32,8 @@ class DcpFiles:
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self.paths: dict[str, tuple[Any, ...]] = {}  # each key -> the keys that led to it in the nested dictionary
-        self.tensors: dict[str, TensorInfo] = {}  # the other entries are pickled objects
+        self.paths: dict[str, tuple[Any, ...]] = {}  # flat key -> its path of keys in the nested state dict
+        self.tensors: dict[str, TensorInfo] = {}  # the entries that are tensors; all others are pickled objects
         self._chunks: dict[str, list[_Chunk]] = {}
         self._places: dict[tuple[str, tuple[int, ...]], _Place] = {}
         path = folder / METADATA
@@ -97,7 +97,7 @@ class DcpFiles:
 
 
 def _cover_exactly(chunks: list[_Chunk], shape: tuple[int, ...]) -> bool:
-    """Cut the tensor at every chunk's edges. Each cell must then be in exactly one chunk."""
+    """Return whether `chunks` tile a tensor of `shape`, with no gap or overlap."""
     spans = [[(start, start + size) for start, size in zip(*chunk, strict=True)] for chunk in chunks]
     if any(len(span) != len(shape) for span in spans):
         return False

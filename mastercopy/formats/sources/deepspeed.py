@@ -1,4 +1,4 @@
-"""The readers for DeepSpeed's own checkpoints, at any ZeRO stage. They do not need DeepSpeed."""
+"""Readers for DeepSpeed's own checkpoints, at any ZeRO stage. DeepSpeed need not be installed."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -32,9 +32,9 @@ UNIVERSAL_FOLDER = "zero"
 
 
 class DeepSpeedCheckpoint(Source):
-    """What DeepSpeed's `save_checkpoint` wrote.
+    """A checkpoint written by DeepSpeed's `save_checkpoint`.
 
-    Opening it checks each master against the weight that was saved with it. ZeRO-3 saves no such weights.
+    The constructor checks each fp32 master against its saved weight, except under ZeRO-3, which saves no weights.
     """
 
     format_name = "checkpoint"
@@ -69,7 +69,7 @@ class DeepSpeedCheckpoint(Source):
         self._list_weights(first)
         self._list_frozen(models)
         self._list_optimizer(first)
-        # Under ZeRO-3 a frozen parameter that the save left out is still listed, as a placeholder.
+        # ZeRO-3 lists an empty placeholder for each frozen parameter that it did not save. Drop those entries.
         self.tensors = {name: info for name, info in self.tensors.items() if info.shape != (0,) or name in self.buffers}
         self.ties = {alias: name for alias, name in self.ties.items() if name in self.tensors}
         if holds_placeholder(first.get("lr_scheduler")):
@@ -79,7 +79,7 @@ class DeepSpeedCheckpoint(Source):
         self.record = {"iteration": int(first.get("global_steps", 0)), "has_optimizer": bool(self.moments)}
 
     def _register(self, name: str, shape: tuple[int, ...], dtype: torch.dtype, read: Callable[[], Tensor]) -> None:
-        """List a tensor and the function that reads it, replacing any earlier entry of that name."""
+        """Record a tensor's shape, dtype and reader function, replacing any earlier entry for `name`."""
         self.list_stored(name, shape, dtype)
         self._readers[name, MASTER] = read
 
@@ -91,7 +91,7 @@ class DeepSpeedCheckpoint(Source):
         for name, weight in self._weights.items():
             if name in self.ties:
                 continue
-            # Stage 0 lists no ties, but they share their memory.
+            # Stage 0 does not record tied weights, so detect them by their shared memory.
             owner = seen.setdefault((weight.data_ptr(), weight.shape, weight.stride()), name)
             if owner != name and self._stage == 0 and weight.numel():
                 self.ties[name] = owner
@@ -113,7 +113,7 @@ class DeepSpeedCheckpoint(Source):
             self._register(name, tuple(shape), fragments[0].dtype, partial(flat_groups.joined, fragments, shape))
 
     def _list_optimizer(self, model: Mapping[str, Any]) -> None:
-        """List the masters, in place of their weights, and the moments."""
+        """Register the fp32 masters, which replace the half weights, and the optimizer's moments."""
         files = numbered_files(self._folder, r".*zero_pp_rank_(\d+)_mp_rank_00_?optim_states\.pt")
         if files:
             self._list_partitioned([read_pickle(path)["optimizer_state_dict"] for path in files], _shapes_of(model))
@@ -139,7 +139,7 @@ class DeepSpeedCheckpoint(Source):
     def _register_moments(self, name: str, readers: Mapping[str, Callable[[], Tensor]], step: int) -> None:
         if readers:
             self.moments[name] = list(readers)
-            if step or "exp_avg_sq" in readers:  # Lion counts no steps
+            if step or "exp_avg_sq" in readers:  # the Lion optimizer keeps no step count
                 self.scalars[name] = {"step": step}
             self._readers |= {(name, key): read for key, read in readers.items()}
 
@@ -150,7 +150,7 @@ class DeepSpeedCheckpoint(Source):
             self.ties.pop(name, None)
         self.frozen |= self.tensors.keys() - self.buffers - set(trained)
         flats = iter(shapes)
-        for group in groups:  # a group's "params" are flat vectors, of which ZeRO-3 may make several
+        for group in groups:  # "params" lists flat vectors, and ZeRO-3 may make several for one group
             names = [name for _ in group["params"] for name in next(flats, ())]
             self.optimizer.groups.append(param_groups.describe(group, names))
         self.unread_state += param_groups.unsavable_entries(groups)
@@ -166,7 +166,7 @@ class DeepSpeedCheckpoint(Source):
             )
 
     def _list_unnamed(self, optimizer: Mapping[str, Any]) -> None:
-        """List stage 0's masters. They have no names, so each goes to the weight that it rounds to."""
+        """Register stage 0's fp32 masters. They are saved without names, so match each to the weight it rounds to."""
         inner = optimizer.get("optimizer_state_dict", optimizer)
         self.unread_state += sorted({key for state in inner.get("state", {}).values() for key in state})
         separate = [master for group in optimizer.get("fp32_groups", []) for master in group]
@@ -177,7 +177,7 @@ class DeepSpeedCheckpoint(Source):
         for stored in masters:
             rest = stored.flatten()
             candidates = [name for name in waiting if not separate or self.tensors[name].shape == stored.shape]
-            # A group is usually in the model's order. Any other order takes more passes.
+            # One pass is enough if the masters are in the model's order. Any other order takes more passes.
             while len(shorter := self._match_leading(rest, candidates, waiting)) < len(rest):
                 rest = shorter
             if rest.any():
@@ -186,7 +186,7 @@ class DeepSpeedCheckpoint(Source):
         self.frozen.update(waiting)
 
     def _match_leading(self, masters: Tensor, candidates: list[str], waiting: list[str]) -> Tensor:
-        """Assign the start of the flat `masters` to each waiting candidate that it rounds to, and return the rest."""
+        """Match the front of the flat vector `masters` to the weights that it rounds to. Return the unmatched rest."""
         for name in candidates:
             weight = borrowed(self._weights[name])
             master = masters[: weight.numel()]
@@ -212,7 +212,7 @@ def _shapes_of(model: Mapping[str, Any]) -> Shapes:
 
 
 def _rounds_to(master: Tensor, weight: Tensor) -> bool:
-    """Return whether `master` rounds to `weight`. NaN matches NaN, since a run that diverged has it in both."""
+    """Return whether `master` rounds to `weight`. NaN matches NaN, because a diverged run has NaN in both."""
     rounded = master.to(weight.dtype)
     if rounded.shape != weight.shape:
         return False
@@ -227,7 +227,7 @@ def _stage_of(model: Mapping[str, Any]) -> int:
 
 
 def _read_universal(path: Path, shape: tuple[int, ...]) -> Tensor:
-    """Read one tensor in `shape`. Stages 1 and 2 save it in a dictionary, and stage 3 as a flat tensor."""
+    """Read one tensor of a universal checkpoint. Stages 1 and 2 save it inside a dict, and stage 3 flattened."""
     content = read_saved(path)
     tensor = content.get("param") if isinstance(content, dict) else content
     if not isinstance(tensor, Tensor) or tensor.numel() != math.prod(shape):
@@ -236,9 +236,9 @@ def _read_universal(path: Path, shape: tuple[int, ...]) -> Tensor:
 
 
 class UniversalCheckpoint(DeepSpeedCheckpoint):
-    """What DeepSpeed's `ds_to_universal` wrote: a folder for each parameter.
+    """A checkpoint written by DeepSpeed's `ds_to_universal`, which has a folder for each parameter.
 
-    Frozen weights and buffers come from the model's files, because the converter's copies are merely widened.
+    Frozen weights and buffers are read from the model files, because the converter only upcasts them to fp32.
     """
 
     format_name = "universal checkpoint"
@@ -246,7 +246,7 @@ class UniversalCheckpoint(DeepSpeedCheckpoint):
     def _list_optimizer(self, model: Mapping[str, Any]) -> None:
         common = read_pickle(self._folder / UNIVERSAL_FOLDER / "optimizer_state.pt")
         shapes = _shapes_of(model)
-        # Stage 3 has no step for each parameter, but it keeps the whole optimizer of rank 0.
+        # Stage 3 saves no step count per parameter, so take the counts from its copy of rank 0's optimizer state.
         states = flat_groups.group_states(common["optimizer_state_dict"]) if self._stage == 3 else [{}] * len(shapes)
         for group, state in zip(shapes, states, strict=True):
             for name, shape in group.items():
@@ -265,7 +265,7 @@ class UniversalCheckpoint(DeepSpeedCheckpoint):
         moments = {key: folder / f"{key}.pt" for key in MOMENTS}
         absent = [path for path in moments.values() if not path.exists()]
         weight = self._weights.get(name)
-        # Where the converter finds no master, it widens the weight and writes no moments.
+        # If `ds_to_universal` finds no master, it upcasts the weight instead and writes no moments.
         if len(absent) == len(MOMENTS) and weight is not None and weight.numel() and fits_in(master, weight.dtype):
             self.unread_state.append(f"the {'master and ' if weight.dtype in HALF_DTYPES else ''}moments of {name}")
             return

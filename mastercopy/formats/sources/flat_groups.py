@@ -1,4 +1,4 @@
-"""ZeRO's optimizer files, in which the tensors of a group are concatenated and divided among the ranks."""
+"""Reading ZeRO's optimizer files, in which each parameter group is one flat vector sharded over the ranks."""
 
 import math
 import re
@@ -14,11 +14,11 @@ from mastercopy.formats.sources.pickles import borrowed
 
 MASTER = "master"
 MOMENTS = ("exp_avg", "exp_avg_sq")
-Shapes = Sequence[Mapping[str, tuple[int, ...]]]  # for each flat group, the shapes of its tensors in their order
+Shapes = Sequence[Mapping[str, tuple[int, ...]]]  # for each flat vector, its tensors' names and shapes in order
 
 
 def numbered_files(folder: Path, pattern: str) -> list[Path]:
-    """Return the files that match `pattern`, ordered by the rank that it captures. Raise if there is a gap."""
+    """Return the files matching `pattern`, sorted by the rank number that it captures. Raise if a rank is skipped."""
     found = {int(match[1]): path for path in folder.iterdir() if (match := re.fullmatch(pattern, path.name))}
     if absent := sorted(set(range(len(found))) - set(found)):
         raise DamagedCheckpoint(f"{folder} has {found[max(found)].name} but no such file for rank {absent[0]}.")
@@ -26,7 +26,7 @@ def numbered_files(folder: Path, pattern: str) -> list[Path]:
 
 
 def group_states(base: Any) -> list[dict[str, Any]]:
-    """Return the state of each flat group from an optimizer's `state_dict`."""
+    """Return the optimizer state of each flat vector, given the optimizer's `state_dict` as `base`."""
     if isinstance(base, list):  # DeepSpeed's "elastic" form, the default in 2021
         return base
     steps = [(index, group.get("step", 0)) for group in base["param_groups"] for index in group["params"]]
@@ -34,7 +34,7 @@ def group_states(base: Any) -> list[dict[str, Any]]:
 
 
 class ZeroGroups:
-    """The masters and moments in all ranks' files. Subclasses `read` a moment, or `MASTER`."""
+    """The fp32 masters and moments in all ranks' ZeRO files. Subclasses define `read(name, key)`."""
 
     masters_key: str
     optimizer_key: str
@@ -42,7 +42,7 @@ class ZeroGroups:
     def __init__(self, ranks: Sequence[Mapping[str, Any]]) -> None:
         first = ranks[0]
         _check_count(first.get("partition_count", len(ranks)), len(ranks))
-        self._places: dict[str, tuple[int, int, tuple[int, ...]]] = {}  # where each tensor lies
+        self._places: dict[str, tuple[int, int, tuple[int, ...]]] = {}  # name -> flat location and shape
         self._pieces: dict[str, list[list[Tensor]]] = {MASTER: [rank[self.masters_key] for rank in ranks]}
         masters = self._pieces[MASTER][0]
         states = [group_states(rank.get(self.optimizer_key, [])) for rank in ranks]
@@ -95,7 +95,7 @@ class FlatGroups(ZeroGroups):
 
 
 class Stage3Groups(ZeroGroups):
-    """The layout of stage 3: each rank holds an equal, padded piece of every parameter, concatenated."""
+    """The layout of stage 3: each rank's vector concatenates an equal, padded shard of every parameter."""
 
     masters_key = "fp32_flat_groups"
     optimizer_key = "optimizer_state_dict"
@@ -108,7 +108,7 @@ class Stage3Groups(ZeroGroups):
                 size = -(-math.prod(shape) // len(ranks))
                 self._places[name] = start, size, shape
                 start += size
-        # These files hold no weights to compare the masters with. Only their sizes can confirm the layout.
+        # ZeRO-3 files hold no weights to check the masters against, so only the sizes can confirm the layout.
         for key, pieces in self._pieces.items():
             for rank, flats in enumerate(pieces):
                 if (held := sum(map(len, flats))) != start:
@@ -123,12 +123,12 @@ class Stage3Groups(ZeroGroups):
 
 
 def joined(pieces: Sequence[Tensor], shape: Sequence[int]) -> Tensor:
-    """Return a tensor of `shape` from the ranks' pieces of it, dropping the padding."""
+    """Concatenate the ranks' shards into a tensor of `shape`, dropping the padding."""
     return torch.cat([borrowed(piece.flatten()) for piece in pieces])[: math.prod(shape)].view(tuple(shape))
 
 
 def _slice_across(pieces: Sequence[Tensor], start: int, length: int, name: str) -> Tensor:
-    """Return `length` values from `start` of the concatenation of `pieces`, without building all of it."""
+    """Return `torch.cat(pieces)[start : start + length]`, without building the full concatenation."""
     stop = start + length
     parts = []
     for piece in pieces:

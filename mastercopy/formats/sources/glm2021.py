@@ -1,4 +1,4 @@
-"""The reader for checkpoints of the 2021 GLM codebase. It recovers the fp32 masters from their optimizer state."""
+"""The reader for checkpoints of the 2021 GLM codebase. It recovers the fp32 masters from the optimizer state."""
 
 import re
 from collections.abc import Mapping
@@ -18,7 +18,7 @@ from mastercopy.formats.sources.pickles import borrowed, read_pickle, tensors_in
 from mastercopy.runtime import ranks
 
 MODEL_FILES = "mp_rank_*_model_states.pt"
-# The files do not say how a tensor was split. Name ending -> dimension and stride.
+# Name suffix -> (dimension, stride) of a tensor's tensor-parallel split, which the files do not record.
 _SPLITS = {
     "word_embeddings.weight": (0, 1),
     "query_key_value.weight": (0, 3),
@@ -45,7 +45,7 @@ def _own_name(name: str) -> str:
 
 
 def holds_glm(folder: Path) -> bool:
-    """DeepSpeed uses the same file names, so its files count only if they hold GLM's tensors."""
+    """Return whether `folder` is a 2021 GLM checkpoint. DeepSpeed uses the same file names, so check the contents."""
     files = sorted(folder.glob(MODEL_FILES))
     content = read_pickle(files[0]) if files else {}
     if not isinstance(content.get("module"), dict):
@@ -80,7 +80,7 @@ class _Shard:
         self.step = self._flat.steps[0]
 
     def _read_optimizer(self, optimizer: Mapping[str, Any]) -> None:
-        """Read the optimizer state in the model file. It has no names, so it is matched to the weights by position."""
+        """Read the optimizer state saved in the model file. Its tensors are unnamed, so match them by position."""
         self.scaler = optimizer.get("loss_scaler")
         inner = optimizer.get("optimizer_state_dict", optimizer)
         if "fp32_groups_flat" in optimizer:  # DeepSpeed's fp16 optimizer without ZeRO
@@ -107,7 +107,7 @@ class _Shard:
         return self._flat.read(name, key) if self._flat else borrowed(self._state[name, key])
 
     def masters_match_weights(self) -> bool:
-        """Return whether every weight has a master that rounds to it. Unnamed masters are trusted only then."""
+        """Return whether every weight has a master that rounds to it. The unnamed masters are used only if so."""
         return all(
             self.has(name, "master") and torch.equal(self.read(name, "master").to(weight.dtype), borrowed(weight))
             for name, weight in self.weights.items()
@@ -179,7 +179,7 @@ class Glm2021Checkpoint(Source):
         return record
 
     def _model_settings(self) -> dict[str, Any]:
-        """Return the model settings that the tensors' shapes imply. The number of heads is not among them."""
+        """Infer the model's settings from its tensors' shapes. The number of attention heads cannot be inferred."""
         shape: dict[str, Any] = {}
         if positions := self.tensors.get("transformer.position_embeddings.weight"):
             block_lm = "transformer.block_position_embeddings.weight" in self.tensors

@@ -37,7 +37,7 @@ def holds_weights(folder: Path) -> bool:
 
 
 def model_folder(folder: Path) -> Path:
-    """Return the folder in which `save_pretrained(folder)` put its files. A non-default adapter gets a subfolder."""
+    """Return where `save_pretrained(folder)` wrote its files: `folder`, or a non-default adapter's subfolder."""
     adapters = [path.parent for path in folder.glob(f"*/{ADAPTER_CONFIG}")]
     is_in_subfolder = len(adapters) == 1 and (folder / "trainer_state.json").is_file() and not holds_weights(folder)
     return adapters[0] if is_in_subfolder else folder
@@ -57,7 +57,7 @@ def weight_files(model: str, download: bool = True, revision: str | None = None)
     def is_local(name: str) -> bool:
         return any(model_file(model, file, False, revision) for file in (name, f"{name}.index.json"))
 
-    # A cached form comes first: asking the hub for another would fail offline.
+    # Try file formats that are already cached first: asking the hub for another format would fail offline.
     for name in sorted(WEIGHT_FILES, key=is_local, reverse=True):
         if single := model_file(model, name, download, revision):
             return [single]
@@ -73,7 +73,7 @@ def weight_files(model: str, download: bool = True, revision: str | None = None)
 
 
 class HuggingFaceFiles(Source):
-    """The tensors in a Hugging Face model's or adapter's weight files, under the names that they have there."""
+    """The tensors in the weight files of a Hugging Face model or adapter, under their saved names."""
 
     kind = "Hugging Face model"
 

@@ -66,8 +66,8 @@ _FORMATS = (
 def identify(path: str, prefer_best: bool = False, prefer_masters: bool = False) -> tuple[str, str]:
     """Return the format at `path`, and the folder (or file, or model name) that holds the tensors.
 
-    A Trainer saves both rounded weights and DeepSpeed's or FSDP's files. `prefer_masters` chooses the latter.
-    A URL must have been through `downloaded_unless_ours`.
+    A Trainer's folder may hold both rounded weights and DeepSpeed's or FSDP's files. `prefer_masters` picks the latter.
+    Pass a URL through `downloaded_unless_ours` first.
     """
     given = as_location(path)
     if isinstance(given, Url):
@@ -78,7 +78,7 @@ def identify(path: str, prefer_best: bool = False, prefer_masters: bool = False)
     try:
         folder = locate(path, prefer_best)
     except CheckpointError:
-        refuse_if_known(given)  # Megatron-LM uses the same name for its tracker
+        refuse_if_known(given)  # `locate` may have failed on Megatron-LM's tracker file, which is named like ours
         raise
     if (folder / manifest.FILE_NAME).exists():
         return OURS, str(folder)
@@ -91,7 +91,7 @@ def identify(path: str, prefer_best: bool = False, prefer_masters: bool = False)
         refuse_if_known(folder)
     if holds_dcp(folder) and (prefer_masters or not has_weights):
         return DCP, str(folder)
-    # Without its manifest, our checkpoint is known by the tracker above it or by its other files.
+    # A mastercopy checkpoint that lost its manifest is recognised by its run's tracker file, or by its other files.
     lost_manifest = folder != given or any(folder.glob("optimizer*.safetensors")) or (folder / "rng.json").exists()
     if any((model_folder(folder) / name).exists() for name in CONFIG_FILES) or (has_weights and not lost_manifest):
         return HUGGING_FACE, str(folder)
@@ -106,13 +106,13 @@ def identify(path: str, prefer_best: bool = False, prefer_masters: bool = False)
 
 
 def _deepspeed_tag(folder: Path) -> Path:
-    """Return the subfolder that a DeepSpeed tracker file names, or the folder itself if there is no tracker."""
+    """Return the subfolder named in DeepSpeed's `latest` or `latest_universal` file, or `folder` if it has neither."""
     problems = []
     for tracker in _DEEPSPEED_TRACKERS:
         try:
             if (folder / tracker).is_file() and (tag := RunFolder(folder).tracked_tag(tracker)):
                 return folder / tag
-        except CheckpointError as error:  # the original is often deleted once it is converted
+        except CheckpointError as error:  # `latest` often names a checkpoint that was deleted after conversion
             problems.append(str(error))
     if problems:
         raise DamagedCheckpoint(problems[0])
@@ -120,7 +120,7 @@ def _deepspeed_tag(folder: Path) -> Path:
 
 
 def downloaded_unless_ours(path: str, prefer_best: bool = False) -> str:
-    """Return `path` or, if it is the URL of another program's checkpoint, a local copy. Every rank must call this."""
+    """Return a downloaded copy if `path` is another program's checkpoint URL, else `path`. All ranks must call this."""
     url = as_location(path)
     if not isinstance(url, Url):
         return str(url) if url_scheme(path) else path
@@ -129,7 +129,7 @@ def downloaded_unless_ours(path: str, prefer_best: bool = False) -> str:
 
 
 def _other_format(url: Url, prefer_best: bool) -> dict[str, Listed] | None:
-    """List the objects of a prefix's current checkpoint. Return None if it is in our format."""
+    """List the files to download for the current checkpoint at `url`. Return None for a mastercopy checkpoint."""
     listed = objects.contents(url)
     if not listed:
         raise CheckpointError(f"{url} does not exist, or is not a folder. Give the folder of the checkpoint.")
@@ -173,7 +173,7 @@ def open_any(
 
 
 def refuse_if_known(path: Path) -> None:
-    """Raise `Unsupported`, naming the format, if a file or folder is in one that we do not read."""
+    """Raise `Unsupported`, naming the format, if `path` is in a known format that mastercopy cannot read."""
     for name, patterns, remedy in _FORMATS:
         in_folder = path.is_dir() and any(any(path.glob(pattern)) for pattern in patterns)
         if in_folder or (path.is_file() and any(map(path.match, patterns))):

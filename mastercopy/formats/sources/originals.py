@@ -1,4 +1,4 @@
-"""Finding, in the files that a model came from, the fp32 values of weights that have since been rounded."""
+"""Finding the original fp32 values of rounded weights, in the files that the model was loaded from."""
 
 import re
 from collections.abc import Iterable
@@ -11,19 +11,19 @@ from mastercopy.errors import CheckpointError
 
 
 def plain_name(name: str) -> str:
-    """Return a tensor's name without what PEFT adds to it, and with old BERT's gamma and beta as weight and bias."""
+    """Normalise a tensor's name: drop PEFT's wrappers, and rename old BERT's gamma and beta to weight and bias."""
     name = re.sub(r"(^|\.)base_model\.model\.", r"\1", name)
     name = re.sub(r"\.(base_layer|original_module)(?=\.)", "", name)
     return re.sub(r"\.beta$", ".bias", re.sub(r"\.gamma$", ".weight", name))
 
 
 def _ending(name: str) -> str:
-    """Return the last two components of a tensor's plain name, such as "q_proj.weight"."""
+    """Return the last two components of a tensor's normalised name, such as "q_proj.weight"."""
     return ".".join(plain_name(name).split(".")[-2:])
 
 
 class Originals:
-    """An index of the tensors in `sources`, for finding the one that a model's weight was loaded from."""
+    """An index of the tensors in `sources`, used to find the tensor that a model's weight was loaded from."""
 
     def __init__(self, sources: Iterable[Source]) -> None:
         self._by_ending: dict[str, list[tuple[Source, str]]] = {}
@@ -43,13 +43,13 @@ class Originals:
         return found
 
     def of(self, name: str, rounded: Tensor) -> Tensor | None:
-        """Return the first full-precision candidate whose values all round to `rounded`, or None."""
+        """Return the first full-precision tensor that matches `name` and rounds to `rounded`, or None."""
         values = (source.read(stored) for source, stored in self.candidates(name) if stored not in source.widened)
         return next((value for value in values if rounds_to(value, rounded.cpu())), None)
 
 
 class WithOriginals(View):
-    """A source whose widened tensors are replaced by those of `base` that round to them."""
+    """A view of `source` in which tensors upcast from half precision are replaced by their originals in `base`."""
 
     def __init__(self, source: Source, base: Source) -> None:
         super().__init__(source)

@@ -1,7 +1,7 @@
-"""Reading other programs' `torch.save` files and pickles without running anything they name.
+"""Reading other programs' `torch.save` files and pickles without running any code that they refer to.
 
-`torch.load` either refuses a foreign object or runs it, so the two containers of `torch.save` are opened here.
-Their tensors are memory-mapped, and `borrowed` releases the pages after use.
+`torch.load` either refuses an unknown class or runs its code, so this module parses the zip and legacy formats itself.
+Tensors in the zip format are memory-mapped, and `borrowed` releases their pages after use.
 """
 
 import ctypes
@@ -24,7 +24,7 @@ from mastercopy.errors import CheckpointError, DamagedCheckpoint, Unsupported, s
 from mastercopy.formats.sources.unpickling import Unpickler, UnreadTensor
 
 _ZIP_MAGIC = b"PK\x03\x04"
-_ZIP_ENTRY = struct.Struct("<26xHH")  # a header ends with the lengths of its name and padding
+_ZIP_ENTRY = struct.Struct("<26xHH")  # the last two fields of a zip entry's header: name and padding lengths
 _LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
 _MADV_PAGEOUT = 21
 _MIN_BYTES = 1 << 20
@@ -52,14 +52,14 @@ def _start_of(entry: zipfile.ZipInfo, file: IO[bytes]) -> int:
 
 
 def _load_zip(file: IO[bytes], whole: Any) -> Any:
-    """Load a zip file of `torch.save`. Its tensors are views of `whole`, a storage with the bytes of `file`."""
+    """Load a `torch.save` zip file. The tensors returned are views of `whole`, a storage with the bytes of `file`."""
     entries = {entry.filename.partition("/")[2]: entry for entry in zipfile.ZipFile(file).infolist()}
 
     def record(name: str) -> bytes:
         entry = entries[name]
         file.seek(_start_of(entry, file))
         data = file.read(entry.file_size)
-        if entry.CRC not in (0, zlib.crc32(data)):  # `ZipFile.read` refuses the 0 that means no CRC
+        if entry.CRC not in (0, zlib.crc32(data)):  # 0 means no CRC was saved, which `ZipFile.read` would reject
             raise zipfile.BadZipFile
         return data
 
@@ -93,7 +93,7 @@ def _load_legacy(file: IO[bytes]) -> Any:
 
 
 def read_saved(path: Path) -> Any:
-    """Return what `torch.save` wrote to a file. Tensors are memory-mapped, unless it is in the legacy format."""
+    """Load a `torch.save` file. Tensors are memory-mapped, except in the format from before PyTorch 1.6."""
     with _explain_errors(path), path.open("rb") as file:
         is_zip = file.read(len(_ZIP_MAGIC)) == _ZIP_MAGIC
         file.seek(0)
@@ -103,7 +103,7 @@ def read_saved(path: Path) -> Any:
 
 
 def read_saved_part(path: Path, offset: int, length: int) -> Any:
-    """Return what `torch.save` wrote to a byte range of a file, after checking any CRCs that it has."""
+    """Load `torch.save` data from a byte range of a file, after verifying its CRCs if it has any."""
     with _explain_errors(path), path.open("rb") as file:
         file.seek(offset)
         data = bytearray(file.read(length))
@@ -142,7 +142,7 @@ def page_out(address: int, size: int) -> None:
 
 
 def borrowed(mapped: Tensor) -> Tensor:
-    """Return a view of a memory-mapped tensor, whose pages are reclaimed when the view is garbage-collected."""
+    """Return a view of a memory-mapped tensor. The pages are released when the view is garbage-collected."""
     view = mapped.detach()
     weakref.finalize(view, page_out, view.data_ptr(), view.nbytes)
     return view

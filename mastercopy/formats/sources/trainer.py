@@ -1,4 +1,4 @@
-"""The reader for a `checkpoint-N` folder that our Trainer wrote."""
+"""The reader for a `checkpoint-N` folder written by `mastercopy.hf.Trainer`."""
 
 import math
 from collections.abc import Iterable
@@ -16,9 +16,9 @@ from mastercopy.formats.trainer_folder import open_state
 
 
 class TrainerCheckpoint(Completed):
-    """Our Trainer's saved state, completed by the frozen tensors in Transformers' own files.
+    """The state that `mastercopy.hf.Trainer` saved, plus the frozen tensors from Transformers' model files.
 
-    Tensors have the live model's names. A PEFT model's frozen base is in neither place, and so is left out.
+    Tensors are named as in the in-memory model. A PEFT model's frozen base is never saved, so it is absent.
     """
 
     def __init__(self, folder: Path) -> None:
@@ -40,9 +40,9 @@ class TrainerCheckpoint(Completed):
 
 
 def _frozen_part(state: Source, files: Source, listed: list[str] | None) -> tuple[Source, list[str]]:
-    """Return a source of the tensors that `state` leaves out, and their names.
+    """Return a source that holds the frozen tensors missing from `state`, and the names of those tensors.
 
-    `listed` has the names that the checkpoint recorded. It is None for earlier releases, which recorded none.
+    `listed` is the checkpoint's own list of those names, or None if an earlier release saved it without a list.
     """
 
     def beyond_state(source: Source) -> list[str]:
@@ -55,11 +55,11 @@ def _frozen_part(state: Source, files: Source, listed: list[str] | None) -> tupl
     if listed is not None and files.tensors.keys() >= set(listed):
         return files, listed
     if listed is None and _count(files, beyond_state(files)) == _count(state, not_in(files)):
-        return files, []  # the files hold the same values, if under other names
+        return files, []  # the files add no values to `state`, though their names may differ
     if model_class(Path(files.location)):
         files = ReloadedModel(Path(files.location))
     frozen = beyond_state(files) if listed is None else listed
-    # Without a list, a renamed tensor cannot be told from a frozen one.
+    # If the checkpoint does not list its frozen tensors, a renamed tensor looks the same as a frozen one.
     absent = not_in(files) if listed is None and frozen else [name for name in frozen if name not in files.tensors]
     if absent:
         raise CheckpointError(
@@ -74,7 +74,7 @@ def _count(source: Source, names: Iterable[str]) -> int:
 
 
 def model_class(folder: Path) -> Any:
-    """Return the Transformers class that saved the folder, or None if it is not installed. No saved code is run."""
+    """Return the Transformers class named in the folder's config.json, or None if unavailable. Runs no saved code."""
     if not (folder / "config.json").is_file() or not find_spec("transformers"):
         return None
     import transformers
@@ -89,7 +89,7 @@ class ReloadedModel(Source):
 
     def __init__(self, folder: Path) -> None:
         super().__init__(str(folder))
-        # The configuration may name an attention kernel, which Transformers would download and run.
+        # Force eager attention: the config may name an attention kernel that Transformers would download and run.
         safely = {"use_safetensors": True, "trust_remote_code": False, "attn_implementation": "eager"}
         load = model_class(folder).from_pretrained
         model, report = load(folder, dtype=torch.float32, output_loading_info=True, **safely)

@@ -1,4 +1,4 @@
-"""An unpickler that imports nothing and runs nothing that a file names.
+"""A safe unpickler, which never imports or calls the classes and functions that a file refers to.
 
 It builds plain data and dense tensors. Any other object becomes a `Placeholder`.
 """
@@ -31,7 +31,7 @@ _DTYPES = {str(value): value for value in vars(torch).values() if isinstance(val
 
 
 class Placeholder:
-    """A stand-in for another program's object. It keeps what the file says about the object, and runs nothing."""
+    """An inert stand-in for a pickled object of an unknown class. It keeps the pickled arguments and state."""
 
     __slots__ = ("__dict__", "pickled_arguments", "pickled_state")
     pickled_name = ""  # the name of the class or function, with its module
@@ -76,7 +76,7 @@ def _placeholder_class(name: str) -> type[Placeholder]:
 
 
 def _tensor(storage: _Storage, offset: int, size: Any, stride: Any, _grad: Any, _hooks: Any, flags: Any = None) -> Any:
-    if flags or storage.dtype is None:  # a conjugate or negated view
+    if flags or storage.dtype is None:  # `flags` marks a conjugate or negated view
         return UnreadTensor()
     return storage.data.view(storage.dtype).as_strided(size, stride, offset)
 
@@ -118,11 +118,11 @@ _BUILDERS: dict[str, Any] = {
 }
 
 
-# Not the C unpickler: it sizes its memo by a number in the file, so one damaged byte can exhaust memory.
+# Subclass the pure-Python unpickler. The C version trusts a memo size in the file, so a bad byte can exhaust memory.
 class Unpickler(pickle._Unpickler):
     """A safe unpickler. `storage(key, size)` returns the bytes of a `torch.save` storage."""
 
-    # A bytearray is read as bytes. Python would first fill one with zeros, to whatever length a damaged file gives.
+    # Read a bytearray as bytes. Python would first allocate and zero it, at whatever length a damaged file claims.
     dispatch = dict(pickle._Unpickler.dispatch)
     dispatch[pickle.BYTEARRAY8[0]] = dispatch[pickle.BINBYTES8[0]]
 
@@ -135,12 +135,12 @@ class Unpickler(pickle._Unpickler):
         if full_name in _DTYPES:
             return _DTYPES[full_name]
         if build := _BUILDERS.get(full_name):
-            # A pickle can set attributes on what it names, so it gets a function of its own.
+            # A pickle can set attributes on what we return, so wrap the shared builder in a new function.
             return lambda *arguments: build(*arguments)
         return _placeholder_class(full_name)
 
     def persistent_load(self, saved: Any) -> Any:
-        if saved[0] == "module":  # the class of a whole pickled module, with its source code
+        if saved[0] == "module":  # a pickled `nn.Module`'s class, which PyTorch saves with its source code
             return saved[1]
         if self._storage is None:
             raise pickle.UnpicklingError("a tensor where none belongs")

@@ -1,4 +1,4 @@
-"""DeepSpeed's import, configuration and loss scale. Every use of its private names is in this package."""
+"""Importing and configuring DeepSpeed, and saving its loss scale. Only `live.zero` uses DeepSpeed's private names."""
 
 import logging
 import os
@@ -15,10 +15,10 @@ from mastercopy.runtime import ranks
 from mastercopy.runtime.device import has_gpu
 
 TESTED_VERSION = "0.20.3"
-# Older versions mark a gradient norm that is not finite as -1, square that, and take the step.
+# Older versions report a non-finite gradient norm as -1, then square it, and so fail to skip the step.
 _OLDEST_SAFE_VERSION = "0.19.8"
 _SCALER_FIELDS = ("cur_scale", "cur_iter", "last_overflow_iter", "cur_hysteresis")
-# The classes that DeepSpeed's own checkpoints pickle. They only hold data.
+# The classes that DeepSpeed pickles into its checkpoints. They only hold data, so they are safe to load.
 PICKLED_CLASSES = (
     "deepspeed.runtime.fp16.loss_scaler:DynamicLossScaler",
     "deepspeed.runtime.fp16.loss_scaler:LossScaler",
@@ -38,9 +38,9 @@ def import_deepspeed() -> Any:
         raise MastercopyError(f"DeepSpeed does not import ({error}). Install the 'deepspeed' extra.") from error
     _check_version(deepspeed.__version__)
     deepspeed.utils.logger.setLevel(logging.ERROR)
-    # DeepSpeed calls collectives by names that PyTorch deprecates, which no user can fix.
+    # DeepSpeed calls deprecated `torch.distributed` functions. Hide the warnings, which a user cannot fix.
     warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)
-    warnings.filterwarnings("ignore", r"barrier\(\): using the device under current context")  # the device is right
+    warnings.filterwarnings("ignore", r"barrier\(\): using the device under current context")  # a harmless warning
     if on_cpu:
         deepspeed.get_accelerator().is_fp16_supported = lambda: True
         deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
@@ -77,7 +77,7 @@ def is_partitioned(tensor: Tensor) -> bool:
 
 
 def use_autocast(config: dict[str, Any], model: nn.Module) -> None:
-    """Change a half-precision `config` and `model` to fp32 weights under autocast, so that a layer can opt out."""
+    """Switch DeepSpeed's `config` and `model` from half weights to fp32 with autocast, so layers can stay in fp32."""
     dtype = next((name for name in ("fp16", "bf16") if config.get(name, {}).get("enabled") is True), None)
     if dtype is None:
         return
@@ -90,7 +90,7 @@ def use_autocast(config: dict[str, Any], model: nn.Module) -> None:
 
 
 def _scalers(engine: Any) -> tuple[Any, Any]:
-    """Return DeepSpeed's own dynamic loss scaler, and PyTorch's under autocast. Either may be None."""
+    """Return (DeepSpeed's dynamic loss scaler, PyTorch's `GradScaler` under autocast). Either may be None."""
     zero = engine.optimizer
     own = getattr(zero, "loss_scaler", None) or getattr(zero, "loss_scale_config", None)
     stage0_scaler = getattr(engine, "torch_autocast_z0_gradscaler", None)

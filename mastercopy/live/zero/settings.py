@@ -11,18 +11,18 @@ from mastercopy.live.notes import split_of
 from mastercopy.live.wrappers import is_a
 from mastercopy.live.zero import is_tested_version
 
-# Sections with an `enabled` key that leave weights, masters and moments where we look for them.
+# Config sections that are safe to enable: the stores can still find the weights, masters and moments.
 UNDERSTOOD_SECTIONS = {
     *("fp16", "bf16", "bfloat16", "torch_autocast", "hybrid_engine", "tensor_parallel", "pipeline"),
     *("data_efficiency", "autotuning", "activation_checkpointing", "checkpoint", "datastates", "aio"),
     *("tensorboard", "wandb", "csv_monitor", "comet", "comms_logger", "flops_profiler", "timers"),
 }
-# Keys of `zero_optimization`, without their `stage3_`.
+# Supported keys of `zero_optimization`, without their `stage3_` prefix.
 UNDERSTOOD_ZERO_KEYS = {
-    # These change where state is kept, and the stores handle that.
+    # These settings move the state, in ways that the `Store` classes handle.
     *("stage", "sub_group_size", "round_robin_gradients", "parameter_alignment", "zero_hpz_partition_size"),
     *("offload_optimizer", "offload_param", "cpu_offload", "cpu_offload_param", "save_muon_momentum_buffer_in_memory"),
-    "zero_quantized_nontrainable_weights",  # refused by the store, once a weight is really quantised
+    "zero_quantized_nontrainable_weights",  # `Stage3Store` raises if a weight is actually quantised
     # These control how gradients and weights are communicated, and how long gathered copies are kept.
     *("contiguous_gradients", "reduce_scatter", "reduce_bucket_size", "use_multi_rank_bucket_allreduce"),
     *("allgather_partitions", "allgather_bucket_size", "allgather_sequential", "overlap_comm", "compute_grad_norm"),
@@ -42,7 +42,7 @@ REFUSED_ZERO_KEYS = {
 
 
 def refusals(config: Mapping[str, Any]) -> Iterator[str]:
-    """Yield the reason for refusing each setting that is unknown, or that puts state where we cannot read it."""
+    """Yield an error message for each DeepSpeed setting that is unknown, or that puts state where we cannot read it."""
 
     def section(*path: str) -> Mapping[str, Any]:
         found: Any = config
@@ -67,7 +67,7 @@ def refusals(config: Mapping[str, Any]) -> Iterator[str]:
     if section("expert_parallel").get("enabled"):
         yield "expert_parallel is not supported: each rank holds other experts"
     for key in sorted(config.keys() - UNDERSTOOD_SECTIONS - {"expert_parallel"}):
-        # The tested version ignores every other section, such as one of the user's own.
+        # The tested DeepSpeed version ignores unknown sections, such as a user's own. Another version may not.
         if section(key).get("enabled") and not is_tested_version():
             yield f"{key} is not supported: it is not a setting that mastercopy knows"
 

@@ -1,4 +1,4 @@
-"""The base store for all ZeRO stages, and the store for stage 0, where each parameter has its own master."""
+"""The base `Store` for DeepSpeed engines, and the `Store` for ZeRO stage 0 with one fp32 master per parameter."""
 
 from itertools import chain
 from typing import Any
@@ -13,13 +13,13 @@ MUON_MOMENTUM = "momentum_buffer"
 
 
 class EngineStore(Store):
-    """A store for a DeepSpeed engine, which also knows whether the engine has taken a step."""
+    """The base `Store` for a DeepSpeed engine. It also tracks whether the engine has taken a step."""
 
     engine: Any = None
 
     @property
     def has_stepped(self) -> bool:  # type: ignore[override]
-        if self.engine is None or self.engine.torch_autocast_enabled():  # PyTorch's scaler skips steps uncounted
+        if self.engine is None or self.engine.torch_autocast_enabled():  # `GradScaler`'s skips are not counted
             return False
         return self._steps_taken() > notes(self.engine).get("steps_before_loading", 0)
 
@@ -32,7 +32,7 @@ class EngineStore(Store):
             note(self.engine, steps_before_loading=self._steps_taken())
 
     def chooses_dtype(self, tensor: Tensor, key: str) -> bool:
-        """Return True for Muon's momentum, which has the dtype in which the engine keeps or sends gradients."""
+        """Return whether DeepSpeed decides this moment's dtype: Muon's momentum takes the gradients' dtype."""
         is_muon = is_a(self.optimizer, "deepspeed", "MuonWithAuxAdam") and getattr(tensor, "use_muon", False)
         return is_muon and key == MUON_MOMENTUM
 

@@ -1,4 +1,4 @@
-"""Stores for the DeepSpeed layouts that keep each parameter group's masters in one vector: mainly stages 1 and 2."""
+"""`Store` classes for DeepSpeed layouts with one flat master vector per parameter group, mainly ZeRO-1 and ZeRO-2."""
 
 from collections.abc import Iterable
 from itertools import accumulate, pairwise
@@ -13,7 +13,7 @@ from mastercopy.runtime import ranks
 
 
 class _GroupStore(EngineStore, FlatStore):
-    """A store in which each group's vector is split evenly over the ranks, or is whole (FusedAdam at stage 0)."""
+    """A `Store` with one flat vector per parameter group, sharded evenly (or unsharded, for FusedAdam at stage 0)."""
 
     def __init__(self, zero: Any) -> None:
         super().__init__(zero.optimizer)
@@ -24,7 +24,7 @@ class _GroupStore(EngineStore, FlatStore):
         self._half_vectors: dict[Tensor, Tensor] = {}
 
     def add_group(self, index: int, parameters: list[Tensor], halves: Tensor, group: Any, paddings: Any = None) -> None:
-        """Record where the parameters of group `index` are in its vector, which the ranks of `group` share.
+        """Record where each parameter of group `index` lies in the flat vector, which is sharded over `group`'s ranks.
 
         `halves` is this rank's slice of the half-precision weights. `paddings[index]` has each parameter's padding.
         """
@@ -72,11 +72,11 @@ class _GroupStore(EngineStore, FlatStore):
 
     def clear_state(self) -> None:
         super().clear_state()
-        self._zero._hp_optimizer_states_linked = False  # DeepSpeed finds the moments again at the next step
+        self._zero._hp_optimizer_states_linked = False  # makes DeepSpeed relink the moments at the next step
 
 
 class Stage2Store(_GroupStore):
-    """Stages 1 and 2. Without offload, each holder of a matrix keeps all of its Muon momentum."""
+    """The `Store` for ZeRO-1 and 2. Without offload, a rank with any part of a matrix has its full Muon momentum."""
 
     def __init__(self, zero: Any) -> None:
         super().__init__(zero)
@@ -100,7 +100,7 @@ class Stage2Store(_GroupStore):
         self._momentum_sizes[self._flat_masters[parameters[0]]] = filled.get(ranks.rank(), 0)
 
     def _copies(self, tensor: Tensor, key: str | None) -> list[Part]:
-        """Return the ranks' whole copies of a parameter's Muon momentum, or [] for any other state."""
+        """Return the location of each rank's full copy of a parameter's Muon momentum. Return [] for other keys."""
         return self._momentum_parts.get(tensor, []) if key == MUON_MOMENTUM else []
 
     def parts(self, tensor: Tensor, key: str | None) -> list[Part]:

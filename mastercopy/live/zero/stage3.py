@@ -26,7 +26,7 @@ class Stage3Store(EngineStore):
         super().__init__(zero.optimizer if zero is not None else None)
         self._zero = zero
         self._had_gathered = False
-        self._places: dict[Tensor, tuple[int, int]] = {}  # the sub-group, and the offset in its vectors
+        self._places: dict[Tensor, tuple[int, int]] = {}  # parameter -> (sub-group index, offset in its flat vector)
         if zero is None:
             return
         if zero.swap_optimizer or getattr(zero, "backup_optimizer", None) is not None:
@@ -34,7 +34,7 @@ class Stage3Store(EngineStore):
         for index, parameters in enumerate(zero.fp16_groups):
             for parameter in parameters:
                 self._places[parameter] = index, zero.grad_position[zero.get_param_id(parameter)][1]
-        # Between steps DeepSpeed leaves the optimizer's own lists of parameters empty.
+        # Between steps DeepSpeed empties each group's "params" list, so map flat vectors to their groups here.
         flats = enumerate(zero.fp32_partitioned_groups_flat)
         self._group_of = {flat: self.groups[zero.sub_group_to_group_id[index]] for index, flat in flats}
 
@@ -72,15 +72,15 @@ class Stage3Store(EngineStore):
         self._piece_in(tensor, local).copy_(_padded_piece(tensor, value))
 
     def read_weight(self, tensor: Any) -> Tensor:
-        """Gather the weight with DeepSpeed's own code, so that the result does not depend on our idea of the layout."""
+        """All-gather the weight with DeepSpeed's own code, so that the result is independent of our layout logic."""
         if not is_partitioned(tensor) or _is_gathered(tensor):
             return tensor.detach()
         secondary = tensor.ds_secondary_tensor
         tensor.all_gather()
         whole = tensor.detach().clone()
         tensor.partition()
-        tensor.ds_secondary_tensor = secondary  # partitioning has made a new secondary piece
-        if secondary is not None:  # under ZeRO++ a forward pass gathers the secondary pieces instead
+        tensor.ds_secondary_tensor = secondary  # undo `partition()`'s replacement of the ZeRO++ secondary shard
+        if secondary is not None:  # under ZeRO++ the forward pass gathers the secondary shards instead
             start = len(secondary) * dist.get_rank(tensor.ds_zero_param_process_group)
             own_range = whole.view(-1)[start : start + len(secondary)]
             own_range.copy_(secondary[: len(own_range)])
@@ -101,27 +101,27 @@ class Stage3Store(EngineStore):
         return _gather(tensor, piece), exact
 
     def _own_weights(self, tensor: Any) -> Tensor:
-        """Return this rank's piece of a weight. A frozen one's gathered copy counts: merging LoRA changes only that."""
+        """Return this rank's weight shard. If frozen, cut it from the gathered copy, which a LoRA merge changes."""
         if tensor not in self._places and self._has_exact_copy(tensor):
             return _padded_piece(tensor, tensor.detach()).to(tensor.ds_tensor.device)
         return tensor.ds_tensor.detach()
 
     def _has_exact_copy(self, tensor: Any) -> bool:
-        """Return whether a weight is gathered. Quantised or under autocast, that copy is coarser than the pieces."""
+        """Return whether the weight has an exact all-gathered copy. Quantisation and autocast make the copy inexact."""
         is_coarser = self._quantises or hasattr(tensor, "comm_dtype")
         return _is_gathered(tensor) and not is_coarser
 
     def begin_writing(self) -> None:
-        cache = self._zero or getattr(self.engine, "optimizer", None)  # an engine for inference caches too
+        cache = self._zero or getattr(self.engine, "optimizer", None)  # an inference-only engine also caches weights
         self._had_gathered = any(map(_is_gathered, getattr(cache, "persistent_parameters", ())))
         if cache is not None:
             cache.empty_partition_cache()
 
     def end_writing(self) -> None:
-        """Gather the small, persistent parameters again if they were gathered before, or if weights are quantised.
+        """All-gather ZeRO-3's persistent parameters again if they were gathered before, or if weights are quantised.
 
-        A step leaves them gathered, which under quantisation changes what they compute. Otherwise they must stay
-        partitioned until the first step: that is how the engine learns which other layers use them.
+        A step leaves them gathered, and under quantisation that affects the results. In other cases they must stay
+        sharded until the first step, during which the engine learns which other layers use them.
         """
         if self._zero is not None and (self._had_gathered or self._quantises):
             self._zero.checkpoint_event_epilogue()
@@ -163,7 +163,7 @@ class Stage3Store(EngineStore):
         return halves is not None and self._piece_in(tensor, halves).data_ptr() == tensor.ds_tensor.data_ptr()
 
     def clear_state(self) -> None:
-        """Clear the state, but zero Muon's momentum buffers in place: the engine made them and keeps references."""
+        """Clear the optimizer state. Muon's momentum buffers are zeroed in place, as the engine holds references."""
         params = {self.optimizer_param(tensor) for tensor in self._places if self.chooses_dtype(tensor, MUON_MOMENTUM)}
         kept = {param: self.optimizer.state[param][MUON_MOMENTUM] for param in params}
         super().clear_state()

@@ -1,7 +1,7 @@
-"""Finding a DeepSpeed engine's masters and moments: its store, and how AutoTP splits them.
+"""Choosing the `Store` for a DeepSpeed engine, and finding how its automatic tensor parallelism (AutoTP) shards.
 
-The flat partitions are read directly. DeepSpeed's `safe_*` calls do nothing at stage 0, turn -0.0 into +0.0 at
-stage 2, read other parameters' values under `round_robin_gradients`, and fail at stage 3 on uneven sizes.
+The stores read the flat partitions directly, because DeepSpeed's `safe_*` functions do nothing at stage 0, turn -0.0
+into +0.0 at stage 2, read the wrong parameter under `round_robin_gradients`, and fail at stage 3 on uneven sizes.
 """
 
 import math
@@ -51,7 +51,7 @@ def deepspeed_store(model: nn.Module, optimizer: Any, tensors: Sequence[Tensor])
 
 def _store_of(zero: Any, engine: Any, tensors: Sequence[Tensor]) -> EngineStore | None:
     if zero is not None:
-        # DeepSpeed's own subclasses, such as ZenFlow's, keep state elsewhere.
+        # Match DeepSpeed's exact class, because its subclasses, such as ZenFlow's, keep their state elsewhere.
         kind = next(base.__name__ for base in type(zero).__mro__ if base.__module__.startswith("deepspeed."))
         if kind not in _STORES:
             raise Unsupported(f"DeepSpeed's {kind} is not supported. Use plain ZeRO, at any stage.")
@@ -65,7 +65,7 @@ def _store_of(zero: Any, engine: Any, tensors: Sequence[Tensor]) -> EngineStore 
 
 @dataclass
 class AutoTpSplit:
-    """How DeepSpeed's automatic tensor parallelism splits a parameter. The methods are `Split`'s."""
+    """How DeepSpeed's automatic tensor parallelism (AutoTP) shards a parameter. Its methods mirror `Split`'s."""
 
     shards: Any  # the `ParamAffineMap` that AutoTP keeps for universal checkpoints
     group: Any
