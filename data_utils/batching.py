@@ -21,23 +21,23 @@ def ids(values: Any) -> Ids:
 
 
 def prompt_tokens(start: int, stop: int) -> Ids:
-    """Return the tokens that stand for these vectors of the continuous prompt in a `Sample`."""
+    """Return the negative ids that stand for continuous-prompt vectors `start` to `stop` in a `Sample`."""
     return ~np.arange(start, stop, dtype=np.int64)
 
 
 @dataclass(frozen=True)
 class Sample:
-    """One sequence for the model. `sep` and `branches` are those of `SequenceInfo`.
+    """One input sequence for the model. See `SequenceInfo` for `sep` and `branches`.
 
-    A token below zero, as `prompt_tokens` gives them, stands for a vector of the continuous prompt.
+    A negative token id (see `prompt_tokens`) stands for a vector of the continuous prompt.
     """
 
     tokens: Ids
     positions: Ids
     block_positions: Ids
     sep: int
-    scored: Ids  # [scored]: the indices of the tokens whose output is needed; one may be listed twice
-    targets: Ids  # [scored]: the token that each of those should predict
+    scored: Ids  # [scored]: indices of the tokens whose output is needed; an index may repeat
+    targets: Ids  # [scored]: the token id that each scored position should predict
     branches: tuple[int, ...] = ()
 
     @staticmethod
@@ -45,7 +45,7 @@ class Sample:
         """Make a causal sample that predicts each token of `text` from index `first_target` on."""
         tokens = ids(text)
         positions = np.arange(len(tokens) - 1)
-        scored = positions[first_target - 1 :][tokens[first_target:] >= 0]  # a prompt's vector is never predicted
+        scored = positions[first_target - 1 :][tokens[first_target:] >= 0]  # prompt vectors are never targets
         return Sample(tokens[:-1], positions, 0 * positions, 0, scored, tokens[scored + 1])
 
     @staticmethod
@@ -60,18 +60,18 @@ class Sample:
 
 @dataclass(frozen=True)
 class PackedBatch:
-    """The model's input: several samples' fields, joined. The first three are [tokens], and `scored` indexes them."""
+    """The model's input: samples concatenated without padding. `scored` indexes the three [tokens] fields."""
 
     tokens: Tensor
     positions: Tensor
     block_positions: Tensor
     sequences: tuple[SequenceInfo, ...]
     scored: Tensor
-    targets: Tensor | None  # None asks for logits over the vocabulary, and not the targets' log-probabilities
-    label_ids: Tensor | None = None  # asks for the logits of these tokens alone
+    targets: Tensor | None  # if None, the model returns logits instead of the targets' log-probabilities
+    label_ids: Tensor | None = None  # if set, the model computes logits for these token ids only
     label_smoothing: float = 0.0
-    sums_losses: bool = False  # asks for the sum of the targets' losses, which costs less than each one's
-    prompt_places: Tensor | None = None  # [2, count]: the index of each replaced token, and of its prompt vector
+    sums_losses: bool = False  # return only the summed loss, which is cheaper than per-token losses
+    prompt_places: Tensor | None = None  # [2, count]: indices into `tokens`, and the prompt vector for each
 
     def to(self, device: torch.device) -> "PackedBatch":
         return self._map(lambda tensor: to_device(tensor, device))
@@ -104,7 +104,7 @@ def pack(samples: Sequence[Sample], label_ids: Sequence[int] | None = None) -> P
 
 
 def share_context(choices: Sequence[Sample]) -> list[Sample]:
-    """Join neighbouring samples that begin alike into one with branches, so that their context runs once.
+    """Merge consecutive samples with a common prefix into a branched sample, so the prefix is computed once.
 
     The scored tokens keep their order.
     """
@@ -136,5 +136,5 @@ def _branched(shared: int, group: list[Sample]) -> Sample:
     targets = np.concatenate([sample.targets for sample in group])
     tokens, positions = joined([s.tokens for s in group]), joined([s.positions for s in group])
     block_positions = joined([s.block_positions for s in group])
-    branches = tuple(starts) if len(tokens) > shared else ()  # endings of one token add no input
+    branches = tuple(starts) if len(tokens) > shared else ()  # one-token answers add no input tokens
     return Sample(tokens, positions, block_positions, group[0].sep, np.concatenate(scored), targets, branches)

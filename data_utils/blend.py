@@ -1,4 +1,4 @@
-"""Weighted blends of corpora: their notation, and which corpus each sample comes from."""
+"""Weighted blends of corpora: parsing the weights, and choosing each sample's corpus."""
 
 import heapq
 import math
@@ -43,9 +43,9 @@ def parse_blend(words: Sequence[str], flag: str) -> dict[str, Fraction] | None:
 
 
 class BlendOrder:
-    """The order in which corpora take turns. At every point, each has given its share to within one sample.
+    """Interleaves corpora by weight. Each corpus always stays within one sample of its exact share.
 
-    It is Tijdeman's solution of the chairman assignment problem. Megatron's rule, which picks the corpus that is
+    This is Tijdeman's solution of the chairman assignment problem. Megatron's rule, which picks the corpus that is
     furthest behind, can stray by more than one. The order repeats, so a resume does not replay the whole run.
     """
 
@@ -58,14 +58,14 @@ class BlendOrder:
         self._ordinals = array("I")
 
     def __getitem__(self, number: int) -> tuple[int, int]:
-        """Return the corpus of sample `number`, and how many samples that corpus has given before it."""
+        """Return the corpus index for sample `number`, and how many earlier samples came from that corpus."""
         periods, index = divmod(number, self.period)
         self._extend(index + 1)
         corpus = self._corpora[index]
         return corpus, periods * self.counts[corpus] + self._ordinals[index]
 
     def given(self, samples: int) -> list[int]:
-        """Return how many of the first `samples` each corpus gives."""
+        """Count how many of the first `samples` samples come from each corpus."""
         periods, length = divmod(samples, self.period)
         self._extend(length)
         in_last_period = Counter(self._corpora[:length])
@@ -80,12 +80,12 @@ class BlendOrder:
 
 @dataclass
 class BlendPosition:
-    """A blend's order in a run whose weights may have changed. Each corpus goes on from where it stood."""
+    """Tracks a run's position in each corpus of a blend, even if a resume changes the weights."""
 
     corpora: list[str]  # each corpus's fingerprint
-    weights: list[str]  # as fractions
-    since: int = 0  # the sample at which these weights began
-    before: dict[str, int] = field(default_factory=dict)  # each corpus's samples before `since`
+    weights: list[str]  # each corpus's weight as a fraction, such as "7/10"
+    since: int = 0  # the sample number at which these weights took effect
+    before: dict[str, int] = field(default_factory=dict)  # samples drawn before `since`, by corpus fingerprint
 
     @cached_property
     def order(self) -> BlendOrder:
@@ -96,24 +96,24 @@ class BlendPosition:
         return ranks.digest([self.corpora, self.order.counts]) if len(self.corpora) > 1 else self.corpora[0]
 
     def __getitem__(self, number: int) -> tuple[int, int]:
-        """Return the corpus of the run's sample `number`, and how many samples that corpus has given before it."""
+        """Return the corpus index for the run's sample `number`, and that corpus's count of earlier samples."""
         corpus, ordinal = self.order[number - self.since]
         return corpus, self.before.get(self.corpora[corpus], 0) + ordinal
 
     def given(self, samples: int) -> dict[str, int]:
-        """Return how many of the run's first `samples` each corpus gives."""
+        """Count how many of the run's first `samples` samples come from each corpus, by fingerprint."""
         counts = zip(self.corpora, self.order.given(max(0, samples - self.since)), strict=True)
         return self.before | {corpus: self.before.get(corpus, 0) + count for corpus, count in counts}
 
     def following(self, earlier: "BlendPosition", samples: int) -> "BlendPosition":
-        """Return this blend, continuing from where an `earlier` one stood after `samples`."""
+        """Return a position that uses this blend's weights after `samples` samples of the `earlier` blend."""
         if earlier.fingerprint == self.fingerprint:
             return earlier
         return replace(self, since=samples, before=earlier.given(samples))
 
 
 def _counts_in_a_period(weights: Sequence[Fraction]) -> list[int]:
-    """Return whole numbers in proportion to the weights: exactly, or else to a millionth of their sum, and never 0."""
+    """Turn the weights into positive integer counts. Their ratios are exact, or rounded to about a millionth."""
     total = sum(weights)
     shares = [weight / total for weight in weights]
     period = min(math.lcm(*(share.denominator for share in shares)), _LONGEST_PERIOD)
@@ -125,9 +125,9 @@ def _counts_in_a_period(weights: Sequence[Fraction]) -> list[int]:
 
 
 def _turns(counts: Sequence[int]) -> Iterator[tuple[int, int]]:
-    """Yield each sample's corpus and ordinal: of the corpora that are far enough behind, the one that is due first."""
+    """Yield (corpus, index within that corpus) for one period, picking the eligible corpus that is due first."""
     period = sum(counts)
-    parts = max(2, 2 * len(counts) - 2)  # no corpus strays by more than 1 - 1 / parts
+    parts = max(2, 2 * len(counts) - 2)  # each corpus stays within 1 - 1 / parts samples of its share
     given = [0] * len(counts)
 
     def ready_at(corpus: int) -> tuple[int, int]:

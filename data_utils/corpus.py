@@ -10,20 +10,20 @@ from data_utils.batching import Ids, ids
 from data_utils.corpus_cache import Document, Excerpt, TokenisedFile
 from mastercopy import MastercopyError
 
-_NEAR = 0.25  # a held-out part's size may change by this fraction, to end at a document's border
-_FEWEST_HELD_OUT = 128  # a held-out part has at least this many tokens, or 1% of a small corpus
-_STRETCH = 256  # tokens that `share_of` reads in one place
+_NEAR = 0.25  # a held-out split may grow or shrink by this fraction to end on a document boundary
+_FEWEST_HELD_OUT = 128  # a held-out split has at least this many tokens, or 1% of a small corpus
+_STRETCH = 256  # tokens in each window that `share_of` samples
 _TRAIN_ON_ALL = "Use --split 1,0,0 to train on all."
 WHOLE = slice(0, None)
 
 
 class Corpus:
-    """The documents of some tokenised files: all of them, or those whose indices `subset` lists, in its order."""
+    """The documents of several tokenised files. If given, `subset` selects and orders them by index."""
 
     def __init__(
         self, files: Sequence[TokenisedFile], subset: Ids | None = None, ends: Ids | None = None, cut: slice = WHOLE
     ) -> None:
-        """A `subset` needs `ends`: where its documents end, if each is followed by an end token.
+        """With `subset`, also pass `ends`: each document's end offset, counting one end token per document.
 
         `cut` says where the corpus begins in its first document, and where it stops in its last.
         """
@@ -59,7 +59,7 @@ class Corpus:
     def stream(self, start: int, length: int, end_token: int) -> tuple[Ids, list[int]]:
         """Return `length` tokens of the concatenated documents from `start` on, wrapping around at the end.
 
-        Each document is followed by `end_token`. The indices of those end tokens are returned too.
+        Each document is followed by `end_token`. Also return the indices of these end tokens.
         """
         parts: list[np.ndarray] = []
         places = []
@@ -76,7 +76,7 @@ class Corpus:
         return ids(np.concatenate(parts)[:length]), [place for place in places if place < length]
 
     def share_of(self, token: int) -> float:
-        """Estimate the fraction of the corpus that is this token, from 256 stretches that are spread evenly."""
+        """Estimate the fraction of the corpus's tokens that equal `token`, from 256 evenly spaced windows."""
         starts = range(0, self.size, max(_STRETCH, self.size // 256))
         stretches = [self.stream(start, min(_STRETCH, self.size - start), -1)[0] for start in starts]
         return float(np.mean(np.concatenate(stretches) == token))
@@ -89,9 +89,9 @@ class Corpus:
         return Corpus(self._files, self._subset[order], np.diff(self.ends, prepend=0)[order].cumsum())
 
     def split_by_documents(self, shares: Sequence[float], name: str = "the corpus") -> list["Corpus | None"]:
-        """Split the documents in proportion to `shares`, of which the first is for training.
+        """Split the documents in proportion to `shares`. The first share is the training split.
 
-        A held-out share of zero becomes None, and any other gets at least one document.
+        A held-out split is None if its share is zero. Otherwise it gets at least one document.
         """
         counts = [max(1, round(len(self) * share / sum(shares))) if share else 0 for share in shares[1:]]
         if sum(counts) >= len(self):
@@ -100,7 +100,7 @@ class Corpus:
         return self._parts([self._start_of(index) for index in np.cumsum([0, len(self) - sum(counts), *counts])])
 
     def split_by_tokens(self, shares: Sequence[float], name: str = "the corpus") -> list["Corpus | None"]:
-        """Split the tokens in proportion to `shares`. A document is cut only if none of its ends is near."""
+        """Split the tokens in proportion to `shares`, at a document boundary whenever one is near."""
         least = max(2, min(_FEWEST_HELD_OUT, self.size // 100))
         borders = [self.size]
         for share in reversed(shares[1:]):
@@ -114,29 +114,29 @@ class Corpus:
         return self._parts([0, *borders])
 
     def _border_near(self, position: int, slack: float, latest: int) -> int:
-        """Return a document's border within `slack` of `position` and not after `latest`, or else `position`."""
+        """Snap `position` to a document boundary, if one is within `slack` tokens and not after `latest`."""
         index = self.document_at(position)
         start, end = self._start_of(index), int(self.ends[index])
         near = [each for each in (start, end) if 0 < each <= latest and abs(each - position) <= slack]
-        # A part does not begin with a document's end token.
+        # When cutting inside a document, never start a split on the end token.
         return min(near, key=lambda each: abs(each - position), default=min(position, max(start, end - 2)))
 
     def _parts(self, borders: Sequence[int]) -> list["Corpus | None"]:
         return [self._part(start, stop) if start < stop else None for start, stop in pairwise(borders)]
 
     def _part(self, start: int, stop: int) -> "Corpus":
-        """Return the tokens from `start` to `stop`, which gain an end token if they stop inside a document."""
+        """Return tokens `start` to `stop` as a corpus. A document that `stop` cuts gets an extra end token."""
         first, last = self.document_at(start), self.document_at(stop - 1)
         ends = self.ends[first : last + 1]
         is_cut = stop < ends[-1]
-        if start or is_cut:  # otherwise a large corpus is spared a copy of `ends`
+        if start or is_cut:  # avoids copying a large `ends` array when no offset changes
             ends = np.minimum(ends, stop + 1) - start
         cut = slice(start - self._start_of(first), stop - self._start_of(last) if is_cut else None)
         return Corpus(self._files, self._subset[first : last + 1], ends, cut)
 
 
 def _joined_ends(files: Sequence[TokenisedFile]) -> Ids:
-    """Return where the files' documents end if they are joined, each with an end token."""
+    """Return each document's end offset in the concatenated files, counting one end token per document."""
     parts: list[Ids] = []
     for file in files:
         ends = file.ends if file.has_end_tokens else file.ends + np.arange(1, len(file.ends) + 1)

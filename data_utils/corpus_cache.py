@@ -26,14 +26,14 @@ from mastercopy.storage.disk import CHECKSUM, ChecksummedFile, checksum, make_pr
 
 _LAYOUT_VERSION = 1
 _CHARACTERS_AT_ONCE = 1 << 20
-_CACHE_ENTRY = re.compile(r"[0-9a-f]{32}|^\.")  # the cache names every file by a hash, or hides it
+_CACHE_ENTRY = re.compile(r"[0-9a-f]{32}|^\.")  # a cache file's name holds a hash or starts with a dot
 
-Parts = Iterator[tuple[NDArray[np.int32], NDArray[np.int64]]]  # tokens, and where documents end
+Parts = Iterator[tuple[NDArray[np.int32], NDArray[np.int64]]]  # chunks of (token ids, document end offsets)
 
 
 @dataclass(frozen=True)
 class Excerpt:
-    """A stretch of tokens that can be counted and sliced as an array can. Only what is sliced is read."""
+    """A lazy range of tokens that supports `len` and slicing. Tokens are read only when sliced."""
 
     read: Callable[[slice], np.ndarray]
     places: range
@@ -53,13 +53,13 @@ class TokenisedFile:
     tokens: np.ndarray  # all documents, end to end
     ends: NDArray[np.int64]  # where each document ends
     fingerprint: str
-    has_end_tokens: bool = False  # whether `tokens` holds one after each document
+    has_end_tokens: bool = False  # whether `tokens` has an end token after each document
 
     def bounds(self, index: int) -> tuple[int, int]:
         return int(self.ends[index - 1]) if index else 0, int(self.ends[index])
 
     def document(self, index: int) -> Document:
-        """Return a document without its end token. Only the part of it that is used is read."""
+        """Return a document's tokens, without the end token. They are read from disk lazily."""
         return self.tokens[slice(*self.bounds(index))]
 
 
@@ -72,10 +72,10 @@ def tokenised(
     encoding: str = "utf-8",
     folds_quotes: bool = False,
 ) -> TokenisedFile:
-    """Return the tokens of the corpus `name`, a file, folder or pattern. Tokenise it first if it is not cached.
+    """Return the tokens of corpus `name` (a file, folder or glob), tokenising it first on a cache miss.
 
     Any number of processes may call this at once: one tokenises, and the others wait. On a file system without locks
-    each tokenises, and the first to finish wins. With `verify`, damaged tokens are found by checksum and made again.
+    each tokenises, and the first to finish wins. With `verify`, a cache entry that fails its checksum is rebuilt.
     """
     paths = corpus_files(name)
     documents = (text for path in paths for _, text in read_texts(path, text_key or "text", encoding))
@@ -86,7 +86,7 @@ def tokenised(
         key = _digest(_content_hash(paths, root), tokenizer.fingerprint, *reading)
         if (cached := _open(root / key, verify)) is None:
             with locking.file_lock(root / f"{key}.lock", math.inf):
-                existed = (root / key).exists()  # checked first: another process may publish the entry
+                existed = (root / key).exists()  # check before opening: another process may publish it
                 cached = _open(root / key, verify)
                 if existed and cached is None:
                     if (root / key / "whole").exists():
@@ -101,7 +101,7 @@ def tokenised(
 
 
 def _private_folder(cache: Path) -> Path:
-    """Return a folder in the cache that only this user can enter, since tokens give their text away."""
+    """Return a cache folder that only this user can read, because tokens can be decoded back to the text."""
     folder = cache / "corpora"
     if folder.exists():
         is_own = folder.stat().st_uid == os.getuid()
@@ -118,7 +118,7 @@ def _digest(*parts: object) -> str:
 def _content_hash(paths: list[Path], root: Path) -> str:
     """Return a hash of the files' content, which is cached in a stamp file under `root`.
 
-    The files are read again only if a size or a time has changed. That includes the ctime, which no tool can set back.
+    The files are hashed again only if a size, mtime or ctime has changed. Tools cannot set the ctime back.
     """
     stats = [(path.resolve(), path.stat()) for path in paths]
     states = [(path, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for path, stat in stats]
@@ -126,7 +126,7 @@ def _content_hash(paths: list[Path], root: Path) -> str:
 
     def read() -> str | None:
         text = stamp.read_text(errors="replace") if stamp.exists() else ""
-        return text if re.fullmatch("[0-9a-f]{32}", text) else None  # a stamp may be cut short
+        return text if re.fullmatch("[0-9a-f]{32}", text) else None  # the stamp file may be truncated
 
     if digest := read():
         return digest
@@ -150,14 +150,14 @@ def _in_batches(documents: Iterable[str]) -> Iterator[list[str]]:
 
 
 def _build(folder: Path, parts: Parts) -> TokenisedFile | None:
-    """Write the tokens into `folder`, and open it. Return None if there are none."""
+    """Write a cache entry into `folder` and memory-map it. Return None if there are no tokens."""
     try:
         with atomic_folder.whole_or_absent(folder) as new:
             _write_tokens(new, parts)
     except OSError:
-        if _open(folder, verify=True) is None:  # a whole entry means that another process was first
+        if _open(folder, verify=True) is None:  # a valid entry means that another process wrote it first
             raise
-    for leftover in folder.parent.glob(f"{atomic_folder.staging(folder).name}*"):  # killed processes leave these
+    for leftover in folder.parent.glob(f"{atomic_folder.staging(folder).name}*"):  # left by killed processes
         partials.delete(leftover)
     return _open(folder, verify=False)
 
@@ -190,7 +190,7 @@ def _write_tokens(folder: Path, parts: Parts) -> None:
             ends.write((count + ends_in_part).data)
             count += len(part)
         token_entry, end_entry = tokens.finish(), ends.finish()
-    if count:  # without this file the entry does not open
+    if count:  # the "whole" file marks the entry as complete; an empty corpus gets none
         fingerprint = _digest(token_entry[CHECKSUM], end_entry[CHECKSUM])
         write_file(folder / "whole", f"{token_entry['bytes']} {end_entry['bytes']} {fingerprint}".encode())
 

@@ -12,8 +12,8 @@ from data_utils.tokenizer import Tokenizer
 from data_utils.windows import truncate_at_sentence, window_start
 
 SHORTEST_CROP = 32
-_SIZING_SAMPLES = 64  # a step's first 64 texts set its long span's length, so that all ranks agree
-_STEP, _TEXT, _SPANS = range(3)  # independent random streams
+_SIZING_SAMPLES = 64  # a step's first 64 texts set the length of its long (gMASK) span, so that all ranks agree
+_STEP, _TEXT, _SPANS = range(3)  # ids of three independent random number streams
 
 
 @dataclass(frozen=True)
@@ -37,10 +37,10 @@ class Objectives:
 def infilling_sample(
     part_a: Tokens, blanks: Sequence[tuple[int, Tokens]], tokenizer: Tokenizer, close: bool = True
 ) -> Sample:
-    """Build a sample from Part A, which already holds its mask tokens, and the spans that fill them.
+    """Build an infilling sample from the masked text `part_a` and the spans that fill its masks.
 
     `blanks` holds (position of the mask, tokens of the span), in the order of generation.
-    With `close`, each span's targets end with the eop token.
+    With `close`, each span's targets end with the end-of-piece (eop) token.
     """
     sep = len(part_a)
     tokens, positions, blocks = [ids(part_a)], [np.arange(sep)], [np.zeros(sep, np.int64)]
@@ -87,9 +87,9 @@ def mask_suffix(text: Ids, start: int, tokenizer: Tokenizer) -> Sample:
 
 @dataclass
 class BlankInfilling:
-    """The sampler of GLM's pretraining.
+    """Draws the blank-infilling samples for GLM pretraining.
 
-    The objective and the lengths that a step's samples share depend only on the seed and the step.
+    A step's objective, crop length and long-span length depend only on the seed and the step.
     A sample's text and spans are drawn from the seed and the sample's number.
     """
 
@@ -103,7 +103,7 @@ class BlankInfilling:
         return np.random.default_rng([self.seed, stream, number])
 
     def plan(self, step: int) -> tuple[str, int | None, float]:
-        """Return a step's objective, the length to crop its texts to, and a draw in [0, 1) that sizes a long span."""
+        """Draw a step's objective, its crop length, and a number in [0, 1) that sets the gMASK span's length."""
         settings = self.settings
         rng = self._rng(_STEP, step)
         single_draw, objective_draw, crop_draw, size_draw = rng.random(4).tolist()
@@ -130,15 +130,15 @@ class BlankInfilling:
         return samples
 
     def _long_span(self, numbers: range, crop: int | None, size_draw: float) -> int:
-        """Size a step's long span, between a share of its shortest text and its longest text."""
-        if (numbers, crop) not in self._lengths:  # cached, since each microbatch of the step needs these
+        """Return a step's gMASK span length: between `gpt_min_ratio` of its shortest text and its longest text."""
+        if (numbers, crop) not in self._lengths:  # cached, because every microbatch of the step needs the lengths
             self._lengths = {(numbers, crop): [len(text) for each in numbers for text in self._texts(each, crop)]}
         lengths = self._lengths[numbers, crop] or [0]
         shortest = max(1, int(self.settings.gpt_min_ratio * min(lengths)))
         return shortest + int(size_draw * max(0, max(lengths) - 1 - shortest))
 
     def _texts(self, number: int, crop: int | None) -> list[Ids]:
-        """Draw the text of sample `number`. With `crop`, return windows of it: its CLS and at most `crop` tokens."""
+        """Draw the text of sample `number`. With `crop`, cut it into windows of CLS plus up to `crop` tokens."""
         rng = self._rng(_TEXT, number)
         text = self.draw_text(number, rng)
         if crop is None:

@@ -1,16 +1,16 @@
-"""Encoding a long text in overlapping windows, since a tokenizer takes about 100 bytes for each character it is given.
+"""Tokenising a long text in overlapping windows, since tokenizers need about 100 bytes of memory per character.
 
-The ids near a window's edges may differ from those of the whole text, so two windows are joined in the middle of their
-overlap. The overlap is encoded on its own too. Its ids must end as the first window's do, and start as the second's do.
-That shows that neither edge reaches the middle, and where the middle is in both windows, without character offsets.
+Ids near a window's edge may differ from the whole text's ids, so two windows are joined in the middle of their
+overlap. The overlap is also tokenised alone. Its ids must match the first window's end and the second's start.
+A match shows that neither edge affects the middle. It also locates the middle without character offsets.
 """
 
 from collections.abc import Callable, Iterator
 
 WINDOW = 1 << 20  # the most characters that a tokenizer gets at once
-_OVERLAP = 1 << 12  # characters
-_MOST_SHIFTS = 1 << 8  # characters in the longest token that repeats, as in a run of dashes
-_MOST_TRIMMED = 16  # characters
+_OVERLAP = 1 << 12  # the fewest characters that two consecutive windows share
+_MOST_SHIFTS = 1 << 8  # the most overlap lengths to try: covers the longest repeating token, such as dashes
+_MOST_TRIMMED = 16  # an overlap must start with the same ids after up to this many characters are cut off its end
 _FEW_IDS = 8
 
 Encode = Callable[[str], list[int]]
@@ -21,7 +21,7 @@ def is_long(text: str) -> bool:
 
 
 def encode_in_windows(encode: Encode, text: str, start: int, stop: int) -> Iterator[list[int]]:
-    """Yield `encode(text[start:stop])` in parts. A window that cannot be joined to the next one is doubled."""
+    """Yield the ids of `text[start:stop]` in chunks. A window doubles in size if it cannot join the next window."""
     end = min(start + WINDOW, stop)
     ids = encode(text[start:end])
     done = 0  # how many of this window's ids were already yielded
@@ -46,9 +46,9 @@ def encode_in_windows(encode: Encode, text: str, start: int, stop: int) -> Itera
 
 
 def _find_overlap(encode: Encode, window: str, ids: list[int]) -> tuple[int, list[int]] | None:
-    """Return the length and the ids of a tail of the window at which it can be joined, or None if there is none.
+    """Find a suffix of `window` that can overlap the next window. Return its length and ids, or None.
 
-    In text that repeats, such as "aaaa", only a tail that starts where a token does will agree, so several are tried.
+    In repetitive text such as "aaaa", the ids match only if the suffix starts on a token, so several are tried.
     """
     for characters in range(_OVERLAP, _OVERLAP + _MOST_SHIFTS):
         tail = window[-characters:]
@@ -58,10 +58,10 @@ def _find_overlap(encode: Encode, window: str, ids: list[int]) -> tuple[int, lis
             break
     else:
         return None
-    # White space, or one unknown word, has too few ids to show whether the next letter would begin a word.
+    # Whitespace or one unknown word gives too few ids to compare, so append a letter and compare again.
     if len(overlap) < _FEW_IDS and not _ends_with(encode(f"{window}a"), encode(f"{tail}a")[skipped:]):
         return None
-    # How a unigram model cuts the start of a run of one letter depends on where the run ends.
+    # A unigram model splits a repeated letter according to where the repeats end, so try several ends.
     if not all(_starts_alike(encode(tail[:-trimmed]), overlap) for trimmed in range(1, _MOST_TRIMMED + 1)):
         return None
     return characters, overlap

@@ -1,4 +1,4 @@
-"""Training on Megatron's .bin and .idx pairs. A sample is checked against the run's tokenizer."""
+"""Reading Megatron's .bin/.idx corpora, with a spot check that the ids match the run's tokenizer."""
 
 from collections import Counter
 from dataclasses import dataclass, replace
@@ -13,23 +13,23 @@ from data_utils.tokenizer import Tokenizer
 from mastercopy import MastercopyError
 from mastercopy.runtime import ranks
 
-_SAMPLES = 128  # the check reads this many windows, and as many ends of documents
+_SAMPLES = 128  # the tokenizer check reads this many windows, and this many document endings
 _WINDOW = 256
 _FEWEST_ENDINGS = 8  # an unknown id counts as an end token only if this many documents end in it
-_EDGE = 3  # tokens at each end of a window, where it may cut a word or a character
+_EDGE = 3  # tokens ignored at each end of a window, which may cut a word or a character
 _MOST_RETOKENISED = 0.01
-_LEAST_SKEW = 20  # natural text's commonest token occurs at least this many times as often as its median
-_UNKNOWN_PIECE = "\u2047"  # SentencePiece's text for a character that it lacks
+_LEAST_SKEW = 20  # in natural text, the top token count is at least this many times the median count
+_UNKNOWN_PIECE = "\u2047"  # what SentencePiece decodes an unknown character to
 _REMEDY = "Give the --tokenizer-type and --tokenizer-model-type that it was made with"
 
 
 @dataclass(frozen=True)
 class IndexedFile(TokenisedFile):
-    """The ids of a pair. Checking all at the start would be slow, so `read` checks them."""
+    """A Megatron .bin/.idx corpus. `read` range-checks the ids lazily, because a full scan would be slow."""
 
     path: str = ""
     vocabulary_size: int = 0
-    end_token: int = -1  # `document` leaves out this token at a document's end
+    end_token: int = -1  # `document` strips this id from the end of each document
 
     def document(self, index: int) -> Excerpt:
         start, stop = self.bounds(index)
@@ -47,7 +47,7 @@ class IndexedFile(TokenisedFile):
 
 
 def open_indexed(prefix: str, tokenizer: Tokenizer, judge_vocabulary: bool = True) -> IndexedFile:
-    """Map a pair. Refuse it if it is cut or damaged, or if a sample shows it to be of another vocabulary."""
+    """Memory-map a .bin/.idx pair. Refuse a damaged pair, or one whose ids seem to come from another tokenizer."""
     tokens, ends = map_pair(prefix)
     file = IndexedFile(tokens, ends, "", path=f"{prefix}.bin", vocabulary_size=tokenizer.min_vocab_size)
     starts = _spaced(len(tokens), len(tokens) // _WINDOW + 1)
@@ -70,32 +70,32 @@ def open_indexed(prefix: str, tokenizer: Tokenizer, judge_vocabulary: bool = Tru
 
 
 def _spaced(count: int, wanted: int) -> list[int]:
-    """Return `wanted` numbers below `count`, evenly spaced from 0, or `_SAMPLES` if that is fewer."""
+    """Return `min(wanted, _SAMPLES)` evenly spaced indices in range(count)."""
     chosen = min(wanted, _SAMPLES)
     return [index * count // chosen for index in range(chosen)]
 
 
 def _texts(window: Ids, start: int, ends: np.ndarray) -> list[Ids]:
-    """Cut a window into its documents' parts, each without its last token."""
+    """Split a window of tokens at document boundaries, and drop the last token of each piece."""
     first, last = np.searchsorted(ends, [start, start + len(window)], "right")
     return [part[:-1] for part in np.split(window, ends[first:last] - start) if len(part) > 1]
 
 
 def _end_token(endings: list[int], texts: list[Ids], tokenizer: Tokenizer) -> int | None:
-    """Return the id that the preprocessor put after each document, or None if it put none."""
+    """Return the end-of-document id that Megatron's preprocessor appended, or None if there is none."""
     token, count = Counter(endings).most_common(1)[0]
     if token in tokenizer.end_ids:
         return token if 2 * count > len(endings) else None
     is_only_at_ends = count == len(endings) >= _FEWEST_ENDINGS and not any(token in text for text in texts)
-    # A full stop may be the last token of every document too.
+    # Every document may also end in a full stop, which must not be taken for an end token.
     is_last_id = all(text.max() < token for text in texts)
     return token if is_only_at_ends and texts and (is_last_id or not tokenizer.ends_sentence[token]) else None
 
 
 def _judge_vocabulary(prefix: str, texts: list[Ids], tokenizer: Tokenizer, has_foreign_end: bool) -> None:
-    """Decode the texts and encode them again. The right tokenizer gives the same ids, and another does not.
+    """Check the tokenizer by decoding and re-encoding the texts. Only the right tokenizer reproduces the ids.
 
-    New ids above the corpus's highest do not count: it may have been made with only the first part of this vocabulary.
+    Ids above the sample's highest are ignored: the corpus may have been made with a prefix of this vocabulary.
     """
     if not texts:
         return

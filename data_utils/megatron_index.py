@@ -1,4 +1,4 @@
-"""Finding and mapping Megatron's indexed corpora: PREFIX.bin holds bare ids, and PREFIX.idx says where each text is."""
+"""Finding and memory-mapping Megatron corpora: PREFIX.bin holds token ids, and PREFIX.idx their offsets."""
 
 import errno
 import glob
@@ -17,7 +17,7 @@ from mastercopy.runtime import ranks
 
 _MAGIC = b"MMIDIDX\0\0"
 _OLDER_MAGIC = b"TNTIDX"
-_HEADER = struct.Struct("<9sQBQQ")  # the magic, the version, the type of an id, the sequences, the documents + 1
+_HEADER = struct.Struct("<9sQBQQ")  # magic, version, dtype code, sequence count, document count + 1
 _ID_TYPES = {1: "<u1", 2: "<i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
 _SUFFIXES = (".idx", ".bin")
 _CHECKED_AT_ONCE = 1 << 16
@@ -25,14 +25,14 @@ _COPY_AGAIN = "Copy both files again, or make them again with Megatron's preproc
 
 
 def indexed_prefixes(name: str) -> list[str]:
-    """Return the prefixes of the pairs that a prefix, file, folder or pattern stands for. For text there are none."""
+    """Return the prefixes of the .bin/.idx pairs that `name` matches. A text corpus gives an empty list."""
     if not os.path.lexists(name) and any(os.path.lexists(name + suffix) for suffix in _SUFFIXES):
         return [name]
     if all(os.path.lexists(name + suffix) for suffix in _SUFFIXES):
         ranks.warn_once(f"{name} is read, and not the pair with that prefix. For the pair, give {name}.idx.")
     matches = [name] if os.path.lexists(name) else glob.glob(name, recursive=True)
     inside = [str(path) for match in matches if os.path.isdir(match) for path in Path(match).rglob("*.idx")]
-    if not matches:  # it may be a pattern of prefixes
+    if not matches:  # `name` may be a glob of prefixes, without a suffix
         return [path.removesuffix(".idx") for path in sorted(glob.glob(f"{name}.idx", recursive=True))]
     if not any(map(_is_indexed, [*matches, *inside])):
         return []
@@ -44,7 +44,7 @@ def indexed_prefixes(name: str) -> list[str]:
 
 
 def _is_indexed(path: str) -> bool:
-    """Return whether a file is one of a pair, or an index without its .bin. A text may have either suffix too."""
+    """Return whether a file is part of a Megatron corpus, even an incomplete one. The suffix alone is no proof."""
     stem, suffix = os.path.splitext(path)
     if suffix not in _SUFFIXES:
         return False
@@ -54,7 +54,7 @@ def _is_indexed(path: str) -> bool:
 
 
 def map_pair(prefix: str) -> tuple[np.ndarray, NDArray[np.int64]]:
-    """Check a pair's whole index. Return its mapped ids, and where each non-empty document ends."""
+    """Validate a .bin/.idx pair. Return the memory-mapped ids, and the end offset of each non-empty document."""
     index, data = (Path(prefix + suffix) for suffix in _SUFFIXES)
     try:
         id_type, lengths, offsets, firsts = _map_index(index)
@@ -78,7 +78,7 @@ def map_pair(prefix: str) -> tuple[np.ndarray, NDArray[np.int64]]:
 
 
 def _map_index(index: Path) -> tuple[np.dtype, np.ndarray, np.ndarray, np.ndarray]:
-    """Return the ids' type, each sequence's length and offset in bytes, and each document's first sequence."""
+    """Read an .idx file: the id dtype, the sequences' lengths and byte offsets, and each document's first sequence."""
     with index.open("rb") as file:
         header = file.read(_HEADER.size)
     if header.startswith(_OLDER_MAGIC):
@@ -107,7 +107,7 @@ def _map_index(index: Path) -> tuple[np.dtype, np.ndarray, np.ndarray, np.ndarra
 
 
 def _sequence_ends(index: Path, lengths: np.ndarray, offsets: np.ndarray, id_bytes: int) -> NDArray[np.int64]:
-    """Return where each sequence ends, in tokens. Check that each begins where the one before it ends."""
+    """Return each sequence's end offset in tokens, and check that the sequences are contiguous."""
     ends = np.empty(len(lengths), np.int64)
     for first in range(0, len(lengths), _CHECKED_AT_ONCE):
         part = slice(first, first + _CHECKED_AT_ONCE)
@@ -121,7 +121,7 @@ def _sequence_ends(index: Path, lengths: np.ndarray, offsets: np.ndarray, id_byt
 
 
 def _document_ends(index: Path, ends: NDArray[np.int64], firsts: np.ndarray) -> NDArray[np.int64]:
-    if len(firsts) > 1:  # with no borders, each sequence is a document, as it always is to Megatron's GPT
+    if len(firsts) > 1:  # without document boundaries, each sequence is a document, as in Megatron's GPT
         if firsts[0] != 0 or firsts[-1] != len(ends) or (firsts[1:] < firsts[:-1]).any():
             raise MastercopyError(f"{index} is damaged: its documents do not divide its sequences. {_COPY_AGAIN}")
         if len(firsts) != len(ends) + 1 or (firsts[1:] == firsts[:-1]).any():

@@ -36,9 +36,9 @@ def draw_lengths(total: int, mean: float, rng: Generator) -> list[int]:
 
 
 def place_randomly(lengths: Sequence[int], text: Ids, tokenizer: Tokenizer, rng: Generator) -> list[Span]:
-    """Place spans of the given lengths so that none touches another or crosses a document border.
+    """Place spans of the given lengths at random, without touching each other or crossing a document boundary.
 
-    Each document takes spans up to MASK_RATIO of its length, and the longest takes all that remain.
+    Each document is masked up to MASK_RATIO of its length. The longest document takes all remaining spans.
     The result is sorted, and empty if the spans do not fit.
     """
     documents = sorted(_documents(text, tokenizer, len(text) - 1), key=lambda span: span[1] - span[0])
@@ -52,7 +52,7 @@ def place_randomly(lengths: Sequence[int], text: Ids, tokenizer: Tokenizer, rng:
         free = stop - start - int(here.sum()) - (count - 1)
         if free < 0:
             return []
-        taken_before = (here + 1).cumsum() - (here + 1)  # by the earlier spans, each with a gap of one token
+        taken_before = (here + 1).cumsum() - (here + 1)  # tokens used by earlier spans, plus a gap after each
         starts = start + np.sort(rng.integers(free + 1, size=count)) + taken_before
         spans += zip(starts.tolist(), (starts + here).tolist(), strict=True)
     return sorted(spans)

@@ -1,4 +1,4 @@
-"""The tokenizer: a base vocabulary plus GLM's command tokens, at the ids that the 2021 models expect."""
+"""The tokenizer: a base vocabulary plus GLM's special ("command") tokens, at the 2021 models' ids."""
 
 import re
 from collections.abc import Callable, Iterator, Sequence
@@ -31,7 +31,7 @@ _MASKS = ("MASK", "gMASK", "sMASK")
 _SENTENCE_END = re.compile("[.?!;:\n\u3002\uff1f\uff01\uff1b\u2026]")
 _NEVER = "(?!)"  # a regular expression that matches nothing
 _BPE_NEWLINE = "\u010a"
-# RoBERTa's first three tokens, as RoBERTa spells them and as an export does.
+# RoBERTa's first three tokens: their original spelling, then their spelling in an exported model.
 _ROBERTA_STARTS = ["<s>", "<pad>", "</s>"], ["[CLS]", "<pad>", "[SEP]"]
 _SHORTEST_PART = 1 << 12
 FOLDED_QUOTES = {"\u201c": '"', "\u201d": '"', "\u2018": "'", "\u2019": "'", "\u2013": "-"}
@@ -42,7 +42,7 @@ class TokenizerSpec:
     """The settings that define a tokenizer, as a checkpoint records them."""
 
     type: str
-    vocabulary: str | None = None  # the name or path that it was loaded from
+    vocabulary: str | None = None  # the name or path that the vocabulary was loaded from
     block_lm: bool = False
     task_mask: bool = False
     block_mask: bool = False
@@ -50,7 +50,7 @@ class TokenizerSpec:
 
 
 class Tokenizer:
-    """A vocabulary with command tokens, whose ids are looked up by name: `tokenizer["eos"]`."""
+    """A vocabulary plus special ("command") tokens, whose ids are looked up by name: `tokenizer["eos"]`."""
 
     def __init__(self, spec: TokenizerSpec, vocabulary: Vocabulary) -> None:
         self.spec, self.vocabulary = spec, vocabulary
@@ -60,12 +60,12 @@ class Tokenizer:
         own = vocabulary if isinstance(vocabulary, HuggingFaceVocabulary) else None
         self.commands = {"eos": own.end_ids[0]} if own else self._base_commands()
         self._add_commands()
-        self.min_vocab_size = max(self.num_tokens, max(self.commands.values()) + 1)  # rows for all ids
-        self.start_ids = own.start_ids if own and not spec.block_lm else []  # such as Llama's BOS
-        self.marks_start = bool(own and own.marks_start)  # whether `continuing` changes any ids
+        self.min_vocab_size = max(self.num_tokens, max(self.commands.values()) + 1)  # embedding rows needed
+        self.start_ids = own.start_ids if own and not spec.block_lm else []  # each text's prefix, such as BOS
+        self.marks_start = bool(own and own.marks_start)  # whether a text's start is tokenised differently
         self.end_ids = own.end_ids if own else [self["eos"]]  # generation stops at any of these; eos is first
         strings = _COMMAND_TEXT | ({"eos": "[PAD]"} if spec.type == BERT else {})
-        # A model's own tokenizer finds its own end token in a text.
+        # A Hugging Face tokenizer already recognises its end token in text, so eos is left out for it.
         self.command_ids = {strings[name]: id for name, id in self.commands.items() if not (own and name == "eos")}
         self.command_strings = {id: string for string, id in self.command_ids.items()}
         self._command_pattern = re.compile("|".join(map(re.escape, self.command_ids)) or _NEVER)
@@ -73,7 +73,7 @@ class Tokenizer:
 
     @property
     def never_generated(self) -> tuple[int, ...]:
-        """The ids to ban. Hugging Face's glm-10b-chinese gives gMASK the same row as eop."""
+        """Ids to ban in generation. Hugging Face's glm-10b-chinese gives gMASK the same embedding as eop."""
         may_tie = self.spec.type == CHINESE and self.spec.fix_command_token and self.spec.task_mask
         return (self["gMASK"],) if may_tie else ()
 
@@ -89,7 +89,7 @@ class Tokenizer:
         return {name: self.pieces.index(piece) for name, piece in pieces.items() if piece in self.pieces}
 
     def _add_commands(self) -> None:
-        """Append the remaining command tokens, in the order of the 2021 code."""
+        """Give ids to the special tokens that the base vocabulary lacks, in the 2021 code's order."""
         spec = self.spec
         self._append("eos")
         if spec.type == CHINESE:
@@ -97,7 +97,7 @@ class Tokenizer:
         if not spec.block_lm:
             return
         if spec.type == CHINESE:
-            # The Chinese models skip an id here. Unless it is counted, the next token gets the id of eop.
+            # The Chinese models skip an id here. Without `fix_command_token`, the next token reuses eop's id.
             self.commands |= {"sop": self.num_tokens + 1, "eop": self.num_tokens + 2}
             self.num_tokens += 3 if spec.fix_command_token else 2
         self._append("sop", "eop", "ENC", "MASK", "sep", "unk")
@@ -124,9 +124,9 @@ class Tokenizer:
         return self.encode_batch([text], continuing)[0]
 
     def encode_batch(self, texts: Sequence[str], continuing: bool = False) -> list[list[int]]:
-        """Encode texts without adding any tokens. A command's string becomes its id, and blank text has no ids.
+        """Encode texts without adding BOS or EOS. A string such as "[MASK]" becomes its id. Blank text gives [].
 
-        Texts that are `continuing` will follow other tokens, so they get no space that only a text's start would.
+        Set `continuing` for texts that follow other tokens, so that no leading space is added to them.
         """
         spans = [[] if is_long(text) else list(self._spans_between_commands(text)) for text in texts]
         parts = [text[start:stop] for text, own in zip(texts, spans, strict=True) for start, stop, _ in own]
@@ -142,9 +142,9 @@ class Tokenizer:
     def encode_in_parts(
         self, text: str, continuing: bool = False, fold: Callable[[str], str] = str
     ) -> Iterator[list[int]]:
-        """Yield the ids of a text of any length, in bounded memory. Every part but the last has thousands of ids.
+        """Yield a long text's ids in chunks, using bounded memory. Each chunk but the last has thousands of ids.
 
-        `fold` replaces single characters. It is applied to a window at a time, which spares a copy of the whole text.
+        `fold` must map single characters. It runs on one window at a time, to avoid copying the whole text.
         """
 
         def encode(window: str) -> list[int]:
@@ -161,7 +161,7 @@ class Tokenizer:
             yield part
 
     def _spans_between_commands(self, text: str) -> Iterator[tuple[int, int, list[int]]]:
-        """Yield the bounds of each stretch of plain text, with the id of the command after it, if any."""
+        """Split a text at its special tokens. Yield each plain span's start and stop, and the special id after it."""
         if text.isspace():
             return
         start = 0
@@ -174,7 +174,7 @@ class Tokenizer:
         yield start, len(text), []
 
     def started(self, ids: list[int]) -> list[int]:
-        """Put the start tokens before a text's ids, unless it was written with them, as a chat template does."""
+        """Prepend the start tokens (BOS), unless `ids` already begins with them, as after a chat template."""
         return ids if ids[: len(self.start_ids)] == self.start_ids else self.start_ids + ids
 
     def decode(self, ids: Sequence[int]) -> str:
@@ -210,7 +210,7 @@ class Tokenizer:
 
 
 def fold_quotes(text: str) -> str:
-    """Turn curly quotation marks and en dashes into ASCII, as in the 2021 models' texts."""
+    """Turn curly quotation marks and en dashes into ASCII, as in the 2021 models' training data."""
     for curly, plain in FOLDED_QUOTES.items():
         text = text.replace(curly, plain)
     return text

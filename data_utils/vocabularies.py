@@ -1,4 +1,4 @@
-"""The base vocabularies: WordPiece, byte-level BPE, SentencePiece, bytes, or a model's own."""
+"""The base vocabularies: WordPiece, byte-level BPE, SentencePiece, bytes, and Hugging Face tokenizers."""
 
 import json
 from collections.abc import Callable, Sequence
@@ -28,9 +28,9 @@ _STAGES = ("normalizer", "pre_tokenizer", "decoder")
 
 
 class Vocabulary(Protocol):
-    """A mapping between text and ids that knows nothing of command tokens."""
+    """A mapping between text and token ids, without GLM's special tokens."""
 
-    data: bytes  # the content of the file that a checkpoint keeps
+    data: bytes  # the vocabulary file's content, which is saved in checkpoints
 
     def pieces(self) -> list[str]:
         """Return the string of each id."""
@@ -90,14 +90,14 @@ class _SentencePiece:
 
 
 class HuggingFaceVocabulary:
-    """A Hugging Face model's own tokenizer. `files` holds its files unchanged, to be saved."""
+    """A Hugging Face model's tokenizer. `files` keeps the original files, to be saved in checkpoints."""
 
     def __init__(self, read: Callable[[str], bytes | None]) -> None:
         self.files = {name: data for name in HUGGING_FACE_FILES if (data := read(name)) is not None}
         if _TOKENIZER not in self.files:
             remedy = "Transformers writes one: AutoTokenizer.from_pretrained(folder).save_pretrained(folder)"
             raise MastercopyError(f"it holds no {_TOKENIZER}. {remedy}.")
-        if _GENERATION not in self.files and (config := read("config.json")):  # Transformers' fallback
+        if _GENERATION not in self.files and (config := read("config.json")):  # the same fallback as Transformers
             ids = {key: value for key, value in parse_json(config, "config.json").items() if key.endswith("_token_id")}
             self.files[_GENERATION] = json.dumps(ids).encode()
         self.data = self.files[_TOKENIZER]
@@ -107,7 +107,7 @@ class HuggingFaceVocabulary:
         self._continuing = tokenizers.Tokenizer.from_str(json.dumps(description | stages))
         self.stages = {"opening": {stage: description.get(stage) for stage in _STAGES}, "continuing": stages}
         self.marks_start = self.encode(["a"]) != self.encode(["a"], continuing=True)
-        sample = self._opening.encode("a")  # its leading special tokens, such as BOS, start every text
+        sample = self._opening.encode("a")  # shows which special tokens, such as BOS, start every text
         self.start_ids = sample.ids[: [*sample.special_tokens_mask, 0].index(0)]
         self.end_ids = self._find_end_ids()
 
@@ -115,7 +115,7 @@ class HuggingFaceVocabulary:
         return parse_json(self.files[name], name) if name in self.files else {}
 
     def _find_end_ids(self) -> list[int]:
-        """Return the token that ends a text, and after it any others at which generation stops."""
+        """Return the EOS id, followed by any other ids that stop generation."""
         token = self._json(_SETTINGS).get("eos_token") or self._json(_SPECIAL_TOKENS).get("eos_token")
         text = token.get("content") if isinstance(token, dict) else token
         own = self._opening.token_to_id(text) if isinstance(text, str) else None
@@ -139,9 +139,9 @@ class HuggingFaceVocabulary:
 
 
 def _without_added_space(stage: Any) -> Any:
-    """Return a tokenizer's stage, changed so that it adds no leading space and strips none.
+    """Rewrite one stage of tokenizer.json, such as the normalizer, to neither add nor strip a leading space.
 
-    Llama 2 adds one, but a piece that continues a text must not: "," would become " ,".
+    Llama 2 adds a leading space, which is wrong in the middle of a text: "," would become " ,".
     """
     if isinstance(stage, list):
         return [kept for each in stage if (kept := _without_added_space(each)) is not None]
@@ -202,9 +202,9 @@ def _models_own(name: str | None) -> Vocabulary:
 
 
 def kind_for_gpt2(name: str) -> str:
-    """Return BPE, or HUGGING_FACE if a GPT-2's folder has a tokenizer that is not byte-level."""
+    """Return the tokenizer type for a GPT-2 model: BPE if its tokenizer is byte-level, else HUGGING_FACE."""
     path = model_file(name, FILE_NAMES[BPE])
-    with suppress(Exception):  # the tokenizers library raises bare Exception, which `find_vocabulary` reports
+    with suppress(Exception):  # `find_vocabulary` reports an unreadable tokenizer later
         return HUGGING_FACE if path and not _is_byte_level(tokenizers.Tokenizer.from_file(str(path))) else BPE
     return BPE
 
@@ -214,7 +214,7 @@ def _is_byte_level(tokenizer: tokenizers.Tokenizer) -> bool:
 
 
 def _find_tokenizer(kind: str, name: str) -> tokenizers.Tokenizer:
-    """Load a tokenizer from the 2021 code's cache folder, or else from a model's tokenizer.json or vocabulary files."""
+    """Load a tokenizer. Try the 2021 code's cache folder, then tokenizer.json, then the vocabulary files."""
     files = ["vocab.txt"] if kind == BERT else ["vocab.json", "merges.txt"]
     paths: list[Path | None] = [_CACHE_OF_2021 / f"{name}-{file}" for file in files]
     if not all(path and path.is_file() for path in paths):

@@ -1,4 +1,4 @@
-"""Choosing the text of pretraining samples. Each depends only on the seed and the sample's number."""
+"""Choosing the text of each pretraining sample, from only the seed and the sample's number."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -18,11 +18,11 @@ from data_utils.tokenizer import Tokenizer
 
 class Sampler(Protocol):
     def samples(self, step: int, everyone: range, own: range) -> list[Sample]:
-        """Return the samples numbered `own`. `everyone` holds the numbers of the step's samples on all ranks."""
+        """Return this rank's samples. `own` holds their numbers, and `everyone` the step's numbers on all ranks."""
 
 
 def permuted_index(index: int, count: int, key: int) -> int:
-    """Return entry `index` of the permutation `key` of range(count), by a Feistel network."""
+    """Return entry `index` of a pseudorandom permutation of range(count), using a Feistel network seeded by `key`."""
     half = ((count - 1).bit_length() + 1) // 2
     mask = (1 << half) - 1
     while True:
@@ -36,7 +36,7 @@ def permuted_index(index: int, count: int, key: int) -> int:
 
 @dataclass
 class CausalSampler:
-    """The windows of one corpus, for causal pretraining.
+    """Draws fixed-length token windows from one corpus, for causal pretraining.
 
     Each epoch cuts the corpus into windows from a new offset, and visits each window once, in a new order.
     """
@@ -45,8 +45,8 @@ class CausalSampler:
     tokenizer: Tokenizer
     length: int
     seed: int
-    one_document: bool  # whether a window is split into a sample for each document
-    at_every_end_token: bool = False  # whether it is also split at end tokens inside a document
+    one_document: bool  # whether to split each window into one sample per document
+    at_every_end_token: bool = False  # whether to also split windows at end tokens inside a document
 
     def window(self, number: int) -> list[Sample]:
         eos = self.tokenizer["eos"]
@@ -62,7 +62,7 @@ class CausalSampler:
 
 @dataclass
 class CausalBlend:
-    """The sampler of causal pretraining. Each corpus of the blend gives its windows in its own order."""
+    """Draws causal pretraining samples from a weighted blend, with one `CausalSampler` per corpus."""
 
     samplers: Sequence[CausalSampler]
     order: BlendPosition
@@ -74,7 +74,7 @@ class CausalBlend:
 
 @dataclass
 class DocumentSampler:
-    """The source of texts for GLM's pretraining: whole documents where they fit, each between CLS and EOS."""
+    """Draws texts for GLM pretraining: whole documents where they fit, each between CLS and EOS."""
 
     corpus: Corpus
     tokenizer: Tokenizer
@@ -83,7 +83,7 @@ class DocumentSampler:
     non_sentence_start: float  # the probability that a window may start in the middle of a sentence
 
     def draw(self, rng: Generator) -> Ids:
-        """Return at most `length` tokens of documents drawn in proportion to their length, cut at sentence borders."""
+        """Draw documents, weighted by length, to fill up to `length` tokens. Cuts prefer sentence boundaries."""
         cls, eos = self.tokenizer["ENC"], self.tokenizer["eos"]
         parts: list[Ids] = []
         room = self.length
@@ -102,7 +102,7 @@ class DocumentSampler:
 
 
 def window_start(text: Document, length: int, tokenizer: Tokenizer, rng: Generator, anywhere: float = 0.0) -> int:
-    """Draw the start of a window, and move it to a nearby sentence start, except with probability `anywhere`."""
+    """Draw a window's start and snap it to a nearby sentence start. `anywhere` is the chance of not snapping."""
     start = int(rng.integers(max(0, len(text) - length) + 1))
     if rng.random() < anywhere or start == 0:
         return start
@@ -117,7 +117,7 @@ def window_start(text: Document, length: int, tokenizer: Tokenizer, rng: Generat
 
 
 def truncate_at_sentence(text: Ids, length: int, tokenizer: Tokenizer) -> Ids:
-    """Cut the text to at most `length` tokens, at the end of a sentence unless that leaves less than half of them."""
+    """Truncate to at most `length` tokens. Cut at a sentence end if that keeps at least half of `length`."""
     if len(text) <= length:
         return text
     ends = np.flatnonzero(tokenizer.ends_sentence[text[:length]]) + 1

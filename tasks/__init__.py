@@ -1,1 +1,1 @@
-"""What a model is trained on and evaluated with."""
+"""The tasks that a model is finetuned and evaluated on."""

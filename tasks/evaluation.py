@@ -22,7 +22,7 @@ _stop_points: ContextVar[StopPoints | None] = ContextVar("stop_points", default=
 
 @contextmanager
 def interruptible(points: StopPoints) -> Iterator[None]:
-    """Let an evaluation inside the block raise `Interrupted`, before any forward pass."""
+    """Let evaluations inside the block raise `Interrupted` before a forward pass, if the run must stop."""
     token = _stop_points.set(points)
     try:
         yield
@@ -31,21 +31,21 @@ def interruptible(points: StopPoints) -> Iterator[None]:
 
 
 def stop_point() -> None:
-    """Pass a stop point. Call this only inside `evaluating` or `score_on_rank_0`."""
+    """Raise `Interrupted` if the run must stop. Call this only inside `evaluating` or `score_on_rank_0`."""
     if points := _stop_points.get():
         points.reach()
 
 
 @contextmanager
 def _uneven_work() -> Iterator[None]:
-    """Let the ranks pass different numbers of stop points inside the block."""
+    """Let ranks call `stop_point` unequal numbers of times inside the block, by waiting for all at its end."""
     yield
     if points := _stop_points.get():
         points.wait_for_others()
 
 
 def score_on_rank_0(score: Callable[[], Result]) -> Result:
-    """Run `score`, which may pass stop points, on rank 0 alone. Return its JSON result on every rank."""
+    """Run `score` on rank 0 and return its JSON-serialisable result on every rank. It may call `stop_point`."""
     with _uneven_work():
         result: Any = None if ranks.rank() else score()
     return ranks.gather(result)[0]
@@ -64,28 +64,28 @@ def evaluating(model: nn.Module) -> Iterator[None]:
 
 
 def run_model(model: nn.Module, batch: PackedBatch, *more: Any) -> Any:
-    """Pass a stop point, move a batch to the device, and return the model's `ModelOutput` for it."""
+    """Check for a stop request, then run a forward pass on the device and return the `ModelOutput`."""
     stop_point()
     return model(batch.to(current_device()), *more)
 
 
 def gather_data_parallel(value: Result) -> list[Result]:
-    """Return the JSON value of each data-parallel rank, on every rank."""
+    """All-gather a JSON-serialisable value, and return one entry per data-parallel rank."""
     return ranks.gather(value)[:: mpu.get_model_parallel_world_size()]
 
 
 def map_batches(
     model: nn.Module, items: Sequence[Item], batch_size: int, process: Callable[[Sequence[Item]], list[Result]]
 ) -> list[Result]:
-    """Apply `process` to batches of `items`, and return its JSON results in order, on every rank.
+    """Run `process` on batches of `items`, split among the data-parallel ranks. Return all results on every rank.
 
-    The batches are the same under any layout.
+    Results must be JSON-serialisable, and keep the items' order. The batches do not depend on the number of ranks.
     """
     batches = [items[start : start + batch_size] for start in range(0, len(items), batch_size)]
     size = mpu.get_data_parallel_world_size()
     rank = mpu.get_data_parallel_rank()
     with evaluating(model):
-        # Under ZeRO-3 a forward pass is a collective, so a rank that has run out repeats an item.
+        # Under ZeRO-3 a forward pass is a collective, so a rank with no batch left reruns the first item.
         rounds = range(rank, len(batches) + rank, size)
         results = [process(batches[index] if index < len(batches) else items[:1]) for index in rounds]
     by_rank = gather_data_parallel(results)
@@ -93,6 +93,6 @@ def map_batches(
 
 
 def compare_with_majority(metric: str, scores: Mapping[str, float], majority: Mapping[str, float]) -> None:
-    """Warn if `scores` are no better by `metric` than `majority`, those of always giving the commonest label."""
+    """Warn if the model's `metric` is no better than the baseline of always predicting the commonest label."""
     if metric in majority and merit(metric, scores[metric]) <= merit(metric, majority[metric]):
         ranks.warn(f"that is no better than always answering the commonest label: {metric} {majority[metric]:.4f}.")

@@ -24,7 +24,7 @@ from tasks.metrics import Metric
 from tasks.task import DEV, STEMS, Evaluation, Task
 
 _LARGEST_EXPONENT = 700  # exp() of much more overflows a float
-_STRIDES_IN_A_WINDOW = 16  # by default, no token is read more often than this
+_STRIDES_IN_A_WINDOW = 16  # the default stride is at least 1/16 of a window, which bounds the cost
 
 
 def perplexity(loss: float) -> float:
@@ -104,7 +104,7 @@ def detokenised(text: str) -> str:
 
 
 class Perplexity(_ZeroShot):
-    """Perplexity over a sliding window, of whole files as in WikiText, or of each line."""
+    """Sliding-window perplexity. Each line is one document, or with `whole_files` each file, as in WikiText."""
 
     scored_by = (Metric.MEAN_LOSS, Metric.PERPLEXITY, Metric.ADJUSTED_PERPLEXITY)
     own_flags = (*_ZeroShot.own_flags, "overlapping_eval")
@@ -148,7 +148,7 @@ class Perplexity(_ZeroShot):
         return len(self._windows)
 
     def _slide(self, length: int) -> Iterator[tuple[int, int]]:
-        """Yield the end of each window, and how many of its last tokens are new."""
+        """Yield each window's end offset, and how many of its final tokens no earlier window has scored."""
         ends = [*range(self._window, length, self._stride), length] if length > 1 else []
         return ((end, end - done) for done, end in pairwise([1, *ends]))
 

@@ -1,4 +1,4 @@
-"""The metrics: which way each one improves, and the arithmetic of SuperGLUE's."""
+"""Metric names, whether higher or lower is better, and the functions that compute SuperGLUE's metrics."""
 
 import math
 import re
@@ -8,13 +8,13 @@ from collections import Counter
 from enum import Enum
 from typing import Any
 
-Tally = Counter[tuple[Any, Any]]  # how often each label got each prediction
+Tally = Counter[tuple[Any, Any]]  # counts of (true label, prediction) pairs
 LOWER_IS_BETTER = True
-_OTHER_PROGRAMS_LOSSES = ("loss", "ppl", "perplexity")  # `grid --summarize` may read others' results
+_OTHER_PROGRAMS_LOSSES = ("loss", "ppl", "perplexity")  # suffixes of lower-is-better metrics in external results
 
 
 class Metric(Enum):
-    """A metric's name in the results, and whether lower is better. A new metric is one line here."""
+    """A metric's key in the results, and whether lower is better. Add a member to declare a new metric."""
 
     ACCURACY = "accuracy"
     MACRO_F1 = "f1-macro"
@@ -32,7 +32,7 @@ class Metric(Enum):
 
 
 def merit(key: str, value: float) -> float:
-    """Turn a metric's value into one for which higher is better, and NaN worst. Every ranking goes through this."""
+    """Return a sort key for a metric's value: higher is better, and NaN is worst. Use it for every ranking."""
     if math.isnan(value):
         return -math.inf
     declared = {metric.key: metric.lower_is_better for metric in Metric}

@@ -1,4 +1,4 @@
-"""Predicting for a user's rows, a few at a time, and scoring those that have labels."""
+"""Predicting on a user's rows in small batches, and scoring the rows that have labels."""
 
 from abc import ABC, abstractmethod
 from collections import Counter, deque
@@ -20,41 +20,41 @@ from tasks.task import Task
 PREDICTION, PROBABILITY = "prediction", "probability"
 INPUT_CUT, PREDICTION_CUT = "input_truncated", "prediction_truncated"
 
-Item = tuple[Row, Any]  # a row, and what the task has read from it
+Item = tuple[Row, Any]  # (input row, the task's parsed form of that row)
 
 
 class Predictor(ABC):
-    """A task's predictions for one file. All its rows must pass through `survey` before `columns` is asked for."""
+    """Predicts a task's outputs for one file. Pass every row to `survey` before calling `columns`."""
 
     key_fields: Sequence[str]  # every row has one of these fields
     own_flags: Container[str]
-    labelled = 0  # how many predictions the metrics cover
-    shortened = 0  # how many rows `survey` found too long; a column then marks them
-    marks_every_row = False  # whether the marking column is always added, as without a survey
-    unfinished = 0  # how many written texts reached their limit
+    labelled = 0  # how many predictions had a label and were scored
+    shortened = 0  # how many rows `survey` found too long; if any, the output gets `input_truncated`
+    marks_every_row = False  # always add the `input_truncated` column, for callers that skip `survey`
+    unfinished = 0  # how many generated texts hit the length limit
 
     @abstractmethod
     def read(self, rows: Iterable[Row]) -> Iterator[Item]:
-        """Check each row, and take from it what `predict` needs."""
+        """Validate each row, and yield it with the parsed input that `predict` needs."""
 
     @abstractmethod
     def survey(self, items: Sequence[Item]) -> None:
-        """Check that the model can read these rows, and count those of which it would read only a part."""
+        """Validate the rows before predicting, and count how many will be truncated."""
 
     @abstractmethod
     def columns(self) -> dict[str, Any]:
-        """Return the columns that `predict` adds, each with a value of its type."""
+        """Return the names of the columns that `predict` adds, each with an example value of the right type."""
 
     @abstractmethod
     def predict(self, model: nn.Module, items: Sequence[Item]) -> list[dict[str, Any]]:
-        """Return the added values for the file's next rows. Every rank must call this."""
+        """Predict the next rows, and return each row's new columns. Every rank must call this."""
 
     @abstractmethod
     def metrics(self) -> dict[str, float]:
-        """Return the scores of the labelled rows so far. There must have been one."""
+        """Return the metrics over the labelled rows so far. At least one row must have had a label."""
 
     def majority_metrics(self) -> dict[str, float]:
-        """Return the scores of always answering those rows' commonest label, if the task has labels."""
+        """Return the metrics of always predicting the commonest label, or {} if the task has no fixed labels."""
         return {}
 
     def _mark(self, is_shortened: bool) -> dict[str, bool]:
@@ -76,7 +76,7 @@ class _Choosing(Predictor):
         self.own_flags = task.own_flags
         self._outcomes: Counter[Any] = Counter()
         self._first: Example | None = None
-        self._has_lists = False  # whether a row may hold several examples, making each cell a list
+        self._has_lists = False  # whether rows may hold several examples, so that output cells are lists
 
     def read(self, rows: Iterable[Row]) -> Iterator[Item]:
         taken: deque[tuple[Row, list[Example]]] = deque()

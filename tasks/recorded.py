@@ -1,4 +1,4 @@
-"""The task that a checkpoint was finetuned on, rebuilt from its record so that no flag or file is needed."""
+"""Rebuilding a checkpoint's finetuning task from its saved metadata, so that no flag or file is needed."""
 
 import json
 from collections.abc import Sequence
@@ -19,7 +19,7 @@ from tasks.choices.task_file import TaskFile
 from tasks.registry import MakeTask, find_task, is_built_in
 from tasks.task import STEMS, Task
 
-# The flags that decide how a task presents a row to the model, and how it reads the answer.
+# The flags that decide how a task formats the model's input and interprets its output.
 TASK_FLAGS = (
     *("task", "cloze_eval", "pattern_id", "multi_token", "pool_token", "truncation", "wsc_negative", "seq_length"),
     *("src_seq_length", "tgt_seq_length", "attend_padding", "length_penalty", "min_tgt_length", "num_beams"),
@@ -33,7 +33,7 @@ def was_finetuned(source: Source) -> bool:
 
 
 def recorded_task(source: Source, args: Settings) -> Task:
-    """Build the checkpoint's task, with whatever the flags change. Every rank must call this."""
+    """Build the task that the checkpoint was finetuned on. Given flags override it. Every rank must call this."""
     args = with_recorded_task(args, source)
     task = task_maker(args, [source])(args, resolve_model_spec(args, [source]))
     check_trained_for(source, task)
@@ -41,7 +41,7 @@ def recorded_task(source: Source, args: Settings) -> Task:
 
 
 def with_recorded_task(args: Settings, source: Source) -> Settings:
-    """Inherit a finetuned model's task flags. Further training inherits only the pattern."""
+    """Fill `args` with a finetuned checkpoint's task flags. More training inherits only the pattern and pooling."""
     if not was_finetuned(source):
         return args
     record = RunRecord.of(source)
@@ -53,7 +53,7 @@ def with_recorded_task(args: Settings, source: Source) -> Settings:
         return inherit(args, recorded, ("cloze_eval", "pool_token"))
     is_asked = not {"select_topk", *SAMPLING_FLAGS}.isdisjoint(record.asked or ())
     if not is_asked and all(recorded[name] == getattr(Settings, name) for name in SAMPLING_FLAGS):
-        del recorded["select_topk"]  # sampling that no flag asked for is not inherited
+        del recorded["select_topk"]  # do not inherit sampling unless the user asked for it
     names_other_data = args.data_dir or {*args.valid_data, *args.test_data} - STEMS.keys()
     return inherit(args, recorded, TASK_FLAGS + (() if names_other_data else _DATA_FLAGS))
 
@@ -64,7 +64,7 @@ def _kind(task: str) -> str | None:
 
 
 def task_maker(args: Settings, sources: Sequence[Source]) -> MakeTask:
-    """Return the task's constructor. A task inherited from the last source needs no task file."""
+    """Return the task's constructor. A task inherited from a checkpoint uses the task file saved in it."""
     if "task" not in args.inherited:
         if sources and not args.task:
             remedy = "Give --task, and the --cloze-eval and --pattern-id to use"
@@ -85,7 +85,7 @@ def _lost_task_file(source: Source, args: Settings, problem: str) -> MastercopyE
 
 
 def check_trained_for(source: Source, task: Task) -> None:
-    """Refuse to score a task with a head that was not trained on it. Warn if the flags have changed the task."""
+    """Refuse a classifier head that was trained on another task. Warn if the flags differ from the trained task."""
     if task.num_classes:
         _check_head(source, task)
     if not was_finetuned(source):
@@ -108,7 +108,7 @@ def _reads_same_fields(recorded: dict[str, str], task: Task) -> bool:
 
 
 def _description(identity: str) -> list[object]:
-    """Return the pattern, the labels and their words in a choice task's identity. Another kind of task has none."""
+    """Parse [pattern, labels, label words] from `ChoiceTask.identity()`. Other tasks give three Nones."""
     return json.loads(identity)[1:] if identity.startswith("[") else [None] * 3
 
 

@@ -1,4 +1,4 @@
-"""Tasks by name. A new task is a file and an entry here."""
+"""Looking up tasks by name. To add a task, write its module and register it here."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -33,7 +33,7 @@ def is_built_in(name: str) -> bool:
 
 
 def find_task(name: str | None) -> MakeTask:
-    """Return the constructor of the task that `--task` names, by its name or the path of its task file."""
+    """Return the constructor for `--task`, which is a built-in task's name or a task file's path."""
     known = ", ".join(_TASKS)
     if not name:
         raise MastercopyError(f"--task is missing. Give one of {known}, or the path of a task file.")

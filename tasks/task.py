@@ -1,4 +1,4 @@
-"""What finetuning needs of a task."""
+"""The interface that every finetuning task implements."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -15,7 +15,7 @@ from model.spec import ModelSpec
 from tasks.metrics import Metric
 
 TRAIN, DEV, TEST = "train", "dev", "test"
-STEMS = {TRAIN: ("train",), DEV: ("val", "dev", "validation", "valid"), TEST: ("test",)}  # each split's names
+STEMS = {TRAIN: ("train",), DEV: ("val", "dev", "validation", "valid"), TEST: ("test",)}  # accepted file stems
 
 
 class Evaluation(NamedTuple):
@@ -26,13 +26,13 @@ class Evaluation(NamedTuple):
 class Task(ABC):
     """A finetuning task: it reads its splits, turns examples into microbatches, and evaluates a model."""
 
-    scored_by: Sequence[Metric]  # the first picks the best epoch
+    scored_by: Sequence[Metric]  # the task's metrics; the first one selects the best epoch
     num_classes: int | None = None  # outputs of a classifier head, if the task needs one
     label_tokens: Sequence[int] = ()  # the tokens of a cloze pattern's label words
-    prompt: PromptConfig | None = None  # the continuous prompt, if the task has places for one
+    prompt: PromptConfig | None = None  # the continuous prompt, if the task's pattern uses one
     trains = True
     own_flags: Sequence[str] = ()  # the `per_task` flags that this task reads
-    task_file: dict[str, Any] | None = None  # the content of the user's task file, if there is one
+    task_file: dict[str, Any] | None = None  # the parsed JSON of a user-defined task, if any
 
     def __init__(self, args: Settings, spec: ModelSpec) -> None:
         self.args = args
@@ -54,33 +54,33 @@ class Task(ABC):
         """Score the model on a loaded split. Every rank must call this."""
 
     def fit_lengths(self) -> None:  # noqa: B027
-        """Work out the lengths that no flag gives, once all the run's splits are loaded."""
+        """Derive from the data any sequence lengths that no flag sets. Call this after loading all splits."""
 
     def flag_values(self) -> dict[str, Any]:
-        """Return the values that the task has worked out for flags, which a checkpoint records."""
+        """Return the flag values that the task derived itself, to be saved in the checkpoint."""
         return {}
 
     def identity(self) -> str:
-        """Describe the task's settings that must stay the same when a run is continued."""
+        """Return a string of the task settings that must not change when a run resumes."""
         return str(self.args.task).lower()
 
     def fingerprints(self, split: str) -> dict[str, str]:
-        """Return named fingerprints of whatever else decides a split's examples, beside `identity` and its files."""
+        """Return named fingerprints of anything besides `identity()` and the files that affects a split's examples."""
         return {}
 
     def is_labelled(self, split: str) -> bool:
         return True
 
     def majority_metrics(self, split: str) -> dict[str, float]:
-        """Return the scores of always answering a loaded split's commonest label, if the task has labels."""
+        """Return the metrics of always predicting the split's commonest label, or {} without fixed labels."""
         return {}
 
     def training_length(self, example: int) -> int:
-        """Estimate a training example's tokens, so that a batch can be balanced over the ranks."""
+        """Estimate a training example's length in tokens, to balance each batch across the ranks."""
         return 1
 
     def microbatch(self, examples: Sequence[int], epoch: int) -> Microbatch:
-        """Make a microbatch of the training examples with these indices. There may be none."""
+        """Build a microbatch from the training examples at these indices. `examples` may be empty."""
         raise NotImplementedError
 
     @property

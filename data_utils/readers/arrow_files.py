@@ -80,20 +80,20 @@ def _open_arrow(raw: BinaryIO, only: str | None) -> tuple[Any, Iterator[Any]]:
         batches = map(reader.get_batch, range(reader.num_record_batches))
     elif tail == _END_OF_STREAM:
         batches = reader = pyarrow.ipc.open_stream(raw)
-    else:  # Arrow would read a stream that is cut between two batches as a whole one
+    else:  # Arrow would silently accept a stream that is truncated between two batches
         raise ValueError("its end is missing")
 
     def checked() -> Iterator[Any]:
         for whole in batches:
             batch = whole.select(_wanted(reader.schema, only) or range(whole.num_columns))
-            batch.validate(full=True)  # Arrow trusts a file's offsets, and a damaged one would crash it
+            batch.validate(full=True)  # Arrow does not check offsets, and a corrupt offset would crash it
             yield from (batch.slice(start, _BATCH_ROWS) for start in range(0, len(batch), _BATCH_ROWS))
 
     return reader.schema, checked()
 
 
 def _as_list(column: Any) -> list[Any]:
-    """Return a column's values. Python's times end at microseconds, so a column of finer ones becomes text."""
+    """Convert an Arrow column to a list. Nanosecond times become text, since Python stops at microseconds."""
     try:
         return (column.cast("string") if getattr(column.type, "unit", None) == "ns" else column).to_pylist()
     except _NO_PYTHON_VALUE:
@@ -101,7 +101,7 @@ def _as_list(column: Any) -> list[Any]:
 
 
 def _as_value(scalar: Any) -> Any:
-    """Return a value. A part that Python cannot hold, such as the year 10000, becomes text."""
+    """Convert an Arrow scalar to Python. Values that Python cannot hold, such as the year 10000, become text."""
     import pyarrow
 
     with suppress(*_NO_PYTHON_VALUE):

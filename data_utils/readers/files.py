@@ -18,7 +18,7 @@ import xz
 from mastercopy import MastercopyError
 
 MAX_LINE_CHARACTERS = 256 << 20
-# Python's own bz2 and lzma stop in silence at a damaged or padded second stream.
+# The standard library's bz2 and lzma stop silently at a damaged or padded second stream.
 OPENERS: dict[str, Any] = {
     ".gz": gzip.open,
     ".bz2": lambda path: import_module("pyarrow").input_stream(path, compression="bz2"),
@@ -44,7 +44,7 @@ def out_of_memory(path: Path) -> MastercopyError:
 
 @contextmanager
 def reading(path: Path) -> Iterator[None]:
-    """Report a lack of memory, a disk error or a file that does not open. Let other errors pass."""
+    """Turn out-of-memory and OS errors from reading `path` into `MastercopyError`. Re-raise all others."""
     try:
         yield
     except MastercopyError:
@@ -59,7 +59,7 @@ def reading(path: Path) -> Iterator[None]:
 
 
 def read_lines(path: Path, encoding: str | None = None, keep_endings: bool = False) -> Iterator[tuple[int, str]]:
-    """Yield each line with its number. `encoding` is the user's, for data files; a byte-order mark overrides it."""
+    """Yield (line number, line) pairs. A byte-order mark in the file overrides `encoding`."""
     number = 0
     try:
         with reading(path):
@@ -67,7 +67,7 @@ def read_lines(path: Path, encoding: str | None = None, keep_endings: bool = Fal
                 yield number, line if keep_endings else line.rstrip("\r\n")
     except MastercopyError:
         raise
-    except Exception as error:  # each decompressor has errors of its own
+    except Exception as error:  # each decompressor raises its own exception types
         where = f" after line {number}" if number else ""
         raise MastercopyError(f"{path} is damaged{where}, or not text ({error}). Copy it again.") from error
 
@@ -105,7 +105,7 @@ def nonblank_lines(path: Path, encoding: str) -> Iterator[tuple[int, str]]:
 
 
 def lines_in_place(path: Path, encoding: str) -> Iterator[tuple[int, str]]:
-    """Yield every line up to the last that is not blank, so that result N belongs to line N. A blank one is empty."""
+    """Yield numbered lines, with blank lines as "" so that output N matches line N. Drop trailing blank lines."""
     last = 0
     for number, line in nonblank_lines(path, encoding):
         yield from ((blank, "") for blank in range(last + 1, number))

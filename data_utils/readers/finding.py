@@ -22,7 +22,7 @@ _SPLIT_NAME = re.compile(r"(?<![a-z])(train|test|val|valid|validation|dev)(?![a-
 
 
 def corpus_files(name: str) -> list[Path]:
-    """Return the files that `name` stands for, sorted by name. It may be a file, a folder or a glob pattern."""
+    """Expand a file, folder or glob pattern into a corpus's data files, sorted by name."""
     matches = [name] if os.path.lexists(name) else sorted(glob.glob(name, recursive=True))
     if not matches:
         remedy = "Give the path of a file or a folder, or a pattern."
@@ -46,7 +46,7 @@ def _is_not_data(path: Path) -> bool:
 
 
 def refuse_held_out(folder: Path) -> None:
-    """Refuse a folder that holds a training split and, under a name of the same form, a held-out one."""
+    """Refuse a folder that mixes training and held-out files, such as train.jsonl and test.jsonl."""
     forms: dict[str, dict[bool, Path]] = {}
     for file in _files_under(folder, []) if os.path.isdir(folder) else ():
         name = re.sub(r"-[0-9]+-of-[0-9]+(-\w+)?", "", file.relative_to(folder).as_posix().lower())
@@ -59,7 +59,7 @@ def refuse_held_out(folder: Path) -> None:
 
 
 def _files_under(folder: Path, skipped: list[str]) -> list[Path]:
-    """List a folder's files recursively. READMEs and the like, and links that loop, are added to `skipped` instead."""
+    """List a folder's data files recursively. Append non-data files and symlink loops to `skipped`."""
     if is_saved(folder):
         return saved_files(folder)
     files = []
@@ -74,7 +74,7 @@ def _files_under(folder: Path, skipped: list[str]) -> list[Path]:
 def split_files(folder: Path, stems: Sequence[str], suffixes: Sequence[str]) -> list[Path]:
     """Return the file that holds a dataset split, or its numbered shards.
 
-    The first stem with the first suffix is the official name. It is preferred to any other, and it is also
+    The official file name is `stems[0] + suffixes[0]`. That path is preferred to any other, and is also
     returned if nothing matches.
     """
     official = folder / f"{stems[0]}{suffixes[0]}"
@@ -107,7 +107,7 @@ def split_files(folder: Path, stems: Sequence[str], suffixes: Sequence[str]) -> 
 
 
 def _exports_first(paths: list[Path]) -> list[Path]:
-    """Leave out a workbook or an Arrow file that was exported to another format, as train.xlsx to train.csv."""
+    """Drop workbooks and Arrow files that have a converted copy, such as train.xlsx beside train.csv."""
     originals = {path for path in paths if suffix_of(path) in (".arrow", *WORKBOOK_SUFFIXES)}
     copies = {path.name.partition(".")[0]: path for path in paths if path not in originals}
     for path in (path for path in originals if path.stem in copies):

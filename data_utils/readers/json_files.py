@@ -18,7 +18,7 @@ _NOT_SPACE = re.compile(r"\S")
 
 
 class WrittenFloat(float):
-    """A number that remembers how the file spelt it, such as 1.10."""
+    """A float that keeps its spelling in the file, such as 1.10."""
 
     def __init__(self, text: str) -> None:
         self.text = text
@@ -51,7 +51,7 @@ def _unique_fields(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def _all_fields(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    """Keep both values of a repeated field. `Row` refuses them only if that field is read."""
+    """Build a JSON object that keeps duplicate keys. `Row` rejects conflicting values only when they are read."""
     fields = dict(pairs)
     return fields if all(fields[name] is value for name, value in pairs) else RepeatingObject(pairs)
 
@@ -61,7 +61,7 @@ _ROW_DECODER = _decoder(parse_float=WrittenFloat, parse_constant=WrittenFloat, o
 
 
 def _values(text: str, path: Path, line: int = 1, decoder: json.JSONDecoder = _ROW_DECODER) -> Iterator[Any]:
-    """Yield the JSON values in a text that begins at `line` of the file."""
+    """Yield each JSON value in `text`. `line` is the text's first line number in the file, for errors."""
     end = 0
     try:
         while start := _NOT_SPACE.search(text, end):

@@ -18,9 +18,9 @@ ROW_SUFFIXES = (".jsonl", ".json", ".ndjson", *DELIMITERS, ".parquet", ".arrow",
 
 
 def read_rows(path: Path, *keys: str, encoding: str = "utf-8", only_key: bool = False) -> Iterator[Row]:
-    """Yield the rows of a file or a saved dataset. Each has one of the fields `keys`.
+    """Yield the rows of a file or a saved dataset. A table's header must name one of the columns `keys`.
 
-    With `only_key`, the other fields may be left out.
+    With `only_key`, columns other than `keys[0]` may be skipped.
     """
     for file in saved_files(path):
         suffix = suffix_of(file)

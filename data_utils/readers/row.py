@@ -21,7 +21,7 @@ _OTHER_SPELLING = {"true": "1", "false": "0", "1": "true", "0": "false"}
 
 
 class BadCell(str):
-    """An unusable value, such as a sheet's #N/A. It is an error only if its field is read."""
+    """An unusable cell value, such as a spreadsheet's #N/A. It raises an error only if its field is read."""
 
     problem: str
 
@@ -33,15 +33,15 @@ class BadCell(str):
 
 
 class Numeral(str):
-    """A number in a workbook, which does not record whether `1`, `01` or `1.0` was typed."""
+    """An Excel number as text. Excel does not record whether `1`, `01` or `1.0` was typed."""
 
 
 class PaddedNumeral(str):
-    """A workbook's number with the zeros that its format shows. It matches a label spelt the same."""
+    """An Excel number padded with the zeros that its cell format shows, such as `007` or `1.50`."""
 
 
 class RepeatingObject(dict[str, Any]):
-    """A JSON object in which a name comes twice."""
+    """A JSON object with a duplicate key. `pairs` keeps every (key, value) pair."""
 
     def __init__(self, pairs: list[tuple[str, Any]]) -> None:
         super().__init__(pairs)
@@ -60,7 +60,7 @@ class Row:
     where: str
     is_table: bool = False
     arrow: Any = None  # for a Parquet or Arrow file: the batch, and the row's index in the batch
-    class_names: Mapping[str, Sequence[str]] = field(default_factory=dict)  # by column
+    class_names: Mapping[str, Sequence[str]] = field(default_factory=dict)  # each column's class names
 
     @staticmethod
     def of(value: object, where: str) -> "Row":
@@ -72,7 +72,7 @@ class Row:
         return MastercopyError(f"{self.where}: {problem}.")
 
     def get(self, name: str) -> Any:
-        """Return a field's value, or None. The columns `name.a` and `name.b` count as one object."""
+        """Return a field's value, or None. Columns such as `name.a` and `name.b` are returned as one dict."""
         first, *others = _named(self.cells, name) or [None]
         for other in (other for other in others if other != first):
             both = f"{reprlib.repr(first)} and {reprlib.repr(other)}"
@@ -96,7 +96,7 @@ class Row:
         return value
 
     def text(self, name: str) -> str:
-        """Return a field as text. A number or a date counts as text, as in a table, but pandas' NaN does not."""
+        """Return a field as text. Numbers and dates are converted, but pandas' NaN is an error."""
         value = self._class_name(name) or self.get(name)
         if isinstance(value, Number | date) and value == value:
             value = _spelling(value)
@@ -122,16 +122,16 @@ class Row:
         return next(iter(_named(self.class_names.items(), name)), ()) if self.class_names else ()
 
     def _class_name(self, name: str) -> str | None:
-        """Return the file's own name for the class number in a field, if it has one."""
+        """Return the class name that the file's metadata gives to a field's integer value, or None."""
         classes = self._classes(name)
         return class_name(classes, self.get(name)) if classes else None
 
     def choice(self, name: str, options: Sequence[object], numbered: bool = False) -> int:
-        """Return the index of the field's value among `options`. With `numbered`, it may be that index itself."""
+        """Return the index of the field's value in `options`. With `numbered`, the field may hold the index."""
         value = self._require(name, self.get(name), str | Number | date, "a label")
         known = list(map(str, options))
         classes = self._classes(name)
-        # COPA's options are positions, which Hugging Face's files call choice1 and choice2.
+        # COPA's labels are the positions 0 and 1, which Hugging Face's files name choice1 and choice2.
         are_positions = isinstance(next(iter(options), None), int) and not all(_matches(c, known) for c in classes)
         if classes and not are_positions and isinstance(value, int):
             value = self._class_name(name)
@@ -149,7 +149,7 @@ class Row:
         return found[0]
 
     def label(self, name: str, options: Sequence[object], numbered: bool = False) -> int | None:
-        """Return the same as `choice`, or None if the field is empty or holds Hugging Face's -1."""
+        """Return the label's index in `options`, or None if the field is empty or -1 (Hugging Face's "no label")."""
         is_minus_one = as_integer(self.get(name)) == -1
         is_none = is_minus_one and (self._classes(name) or -1 not in map(as_integer, options))
         return self.choice(name, options, numbered) if self.has(name) and not is_none else None
@@ -169,7 +169,7 @@ def _spelling(value: Any) -> str:
 
 
 def _matches(value: Any, labels: list[str]) -> list[int]:
-    """Return the indices of the labels that a value may mean, by the strictest rule that fits."""
+    """Return the indices of the labels that match `value`. Looser spellings are tried only if stricter ones fail."""
     text = _spelling(value).strip()
     has_lost_spelling = type(value) in (float, Numeral) or (isinstance(value, PaddedNumeral) and text not in labels)
     if has_lost_spelling:
@@ -180,7 +180,7 @@ def _matches(value: Any, labels: list[str]) -> list[int]:
         return [labels.index(text)]
     if found := [index for index, label in enumerate(labels) if plain(label) == plain(text)]:
         return found
-    if re.match("0[0-9]", text):  # programs drop a leading zero, but none adds one
+    if re.match("0[0-9]", text):  # "01" does not match "1": programs may drop a leading zero, but never add one
         return []
     whole = plain(as_integer(text))
     loose = [plain(as_integer(label)) for label in labels]
@@ -200,7 +200,7 @@ def as_integer(value: Any) -> Any:
 
 
 def parse_cell(cell: Any) -> Any:
-    """Parse text that holds a list or an object, as JSON, Python or NumPy write it. Return anything else unchanged."""
+    """Parse a cell that holds a list or dict in JSON, Python or NumPy syntax. Return other cells unchanged."""
     if isinstance(cell, str) and cell.lstrip().startswith(("[", "{")):
         with suppress(ValueError, RecursionError):
             return json.loads(cell)

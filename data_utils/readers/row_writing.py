@@ -18,29 +18,29 @@ from data_utils.readers.row import Row, class_name, pairs_of, plain
 from data_utils.readers.spreadsheets import escape_formula
 from mastercopy.errors import MastercopyError, printable
 
-Column = tuple[str, int]  # a name, and how many earlier columns have that name
+Column = tuple[str, int]  # (column name, number of earlier columns with the same name)
 _GROUP_BYTES = 4 << 20  # the size of a Parquet file's row groups
 
 
 class RowWriter(ABC):
-    """A writer of one file. Rows may differ in their fields, so `survey` all before `begin`."""
+    """Writes rows to one file. Pass every row to `survey` before calling `begin`, since their fields may differ."""
 
     can_repeat_names = False
 
     def __init__(self, name: str) -> None:
         self.name = name
-        self.columns: dict[Column, str] = {}  # the place of each column's first row
+        self.columns: dict[Column, str] = {}  # where in the input each column first appears
 
     def survey(self, rows: Sequence[Row]) -> None:
-        """Note the columns of these rows, and refuse any that the format cannot hold."""
+        """Record the columns of these rows, and refuse values that the output format cannot hold."""
         for row in rows:
             for column in self._by_column(row):
                 self.columns.setdefault(column, row.where)
 
     def _by_column(self, row: Row) -> dict[Column, Any]:
-        """Return a row's values. Where names cannot repeat, a second `note` becomes `note_2`.
+        """Return a row's values by column. If the format needs unique names, a second `note` becomes `note_2`.
 
-        A class number becomes the class's name, as only Parquet can store the names apart.
+        Class numbers become class names, because only Parquet can store the names as metadata.
         """
         taken = {name for name, _ in row.cells}
         seen: Counter[str] = Counter()
@@ -62,12 +62,12 @@ class RowWriter(ABC):
                 raise MastercopyError(f"{where}: {problem}. Rename it.")
 
     def begin(self, file: BinaryIO, added: Mapping[str, Any]) -> None:
-        """Start the file. `added` has a value of the right type for each added column."""
+        """Start the file. `added` maps each new column's name to an example value, which sets its type."""
         self.file = file
 
     @abstractmethod
     def write(self, rows: Sequence[Row], added: Sequence[Mapping[str, Any]]) -> None:
-        """Write rows, each followed by its added values."""
+        """Write each row's own columns, followed by its new columns from `added`."""
 
     def end(self) -> None:
         self.file.flush()
@@ -92,7 +92,7 @@ class _Table(RowWriter):
         self._line.seek(0)
         self._line.truncate()
         self._writer.writerow(cells)
-        line = self._line.getvalue().removesuffix("\r\n")  # with LF endings, csv leaves a CR unquoted
+        line = self._line.getvalue().removesuffix("\r\n")  # if told to end lines in LF, csv would not quote a CR
         line = printable(line, keep="\t") if self._is_terminal else line
         self.file.write(f"{line}\n".encode(errors="backslashreplace"))
 
@@ -110,7 +110,7 @@ class _Parquet(RowWriter):
 
         super().__init__(name)
         self._arrow = pyarrow
-        self._schema: Any = None  # covers only the user's columns
+        self._schema: Any = None  # the schema of the input's columns, without the added columns
         self._waiting: list[Any] = []
         self._waiting_bytes = 0
 
@@ -197,7 +197,7 @@ def _as_cell(value: Any) -> str:
 
 
 def _as_json(value: Any) -> str:
-    """Return JSON in which numbers are spelt as they were read."""
+    """Serialise a value as JSON, keeping each float's spelling from the input file."""
     if isinstance(value, WrittenFloat):
         return value.text
     if isinstance(value, float) and not math.isfinite(value):  # JSON has no NaN or infinity
@@ -210,5 +210,5 @@ def _as_json(value: Any) -> str:
 
 
 def _as_text(value: Any) -> str:
-    """Spell one of Parquet's values that JSON has no type for, such as a date, a decimal or bytes."""
+    """Convert a value that has no JSON type, such as a date, to text. Bytes become base64."""
     return base64.b64encode(value).decode() if isinstance(value, bytes) else str(value)

@@ -13,7 +13,7 @@ _SPLITS = "dataset_dict.json"
 
 
 def is_dataset(folder: Path) -> bool:
-    """Return whether a folder holds a `Dataset`. Folders of other files may have a state.json too."""
+    """Return whether a folder holds a saved Hugging Face `Dataset`. A state.json alone is not enough."""
     if not os.path.isfile(folder / _STATE):
         return False
     return (folder / "dataset_info.json").is_file() or any(folder.glob("*.arrow"))
@@ -29,9 +29,9 @@ def is_saved(folder: Path) -> bool:
 
 
 def saved_files(path: Path, stems: Sequence[str] = ()) -> list[Path]:
-    """Return a saved dataset's files, or else `path` itself. Of a `DatasetDict`, take the split that `stems` name.
+    """Return a saved dataset's Arrow files, or [path] for any other path. `stems` picks a `DatasetDict`'s split.
 
-    Only the files that the dataset lists count: `map` and earlier saves leave others beside them.
+    Only files listed in state.json are returned, because `map` and earlier saves leave stray files behind.
     """
     path = saved_split(path, stems)
     if not is_dataset(path):
@@ -48,7 +48,7 @@ def saved_files(path: Path, stems: Sequence[str] = ()) -> list[Path]:
 
 
 def saved_split(path: Path, stems: Sequence[str] = ()) -> Path:
-    """Return the split of a `DatasetDict` that `stems` name, or its only split. Return any other path unchanged."""
+    """Return the folder of the `DatasetDict` split named in `stems`. Return any other path unchanged."""
     splits = saved_splits(path)
     if not splits:
         return path

@@ -1,8 +1,8 @@
-"""Keeping the text that we write into a CSV file from becoming a spreadsheet's formula."""
+"""Escaping CSV output so that spreadsheets do not run a cell as a formula."""
 
 import re
 
-_FORMULA = re.compile(r"\s*[-=+@\uff0d\uff1d\uff0b\uff20]|[\t\r]")  # the full-width signs count too
+_FORMULA = re.compile(r"\s*[-=+@\uff0d\uff1d\uff0b\uff20]|[\t\r]")  # includes the full-width forms of - = + @
 _NUMBER = re.compile(r"[-+][0-9]+(\.[0-9]+)?")
 
 

@@ -24,13 +24,13 @@ class _Header(NamedTuple):
 
 
 def table_rows(path: Path, keys: Sequence[str], usual_delimiter: str, encoding: str) -> Iterator[Row]:
-    """Yield a table's rows. The header is the first row, other than a title, that names one of the fields `keys`."""
+    """Yield the rows of a CSV or TSV file. The header is the first non-title row that names one of `keys`."""
     csv.field_size_limit(MAX_LINE_CHARACTERS)
 
     def lines(start: int = 0) -> Iterator[str]:
         return (line for _, line in islice(read_lines(path, encoding, keep_endings=True), start, None))
 
-    top = list(islice(lines(), 5 * MAX_TITLE_LINES))  # with room for blank lines and wrapped names
+    top = list(islice(lines(), 5 * MAX_TITLE_LINES))  # allows for blank lines and multi-line column names
     names, _, end, dialect = _find_header(path, top, keys, usual_delimiter)
     if dialect.delimiter == "\t":
         rows = tsv_cells(path, lambda: lines(end), end, dialect, len(names))
@@ -47,12 +47,12 @@ def table_rows(path: Path, keys: Sequence[str], usual_delimiter: str, encoding: 
 
 
 def names_a_key(names: Iterable[str], keys: Sequence[str]) -> bool:
-    """Return whether one of the names is a key, or a `key.part`."""
+    """Return whether any column name equals one of `keys`, or has the form `key.part`."""
     return any(re.fullmatch(rf"{re.escape(plain(key))}(\.\w+)*", plain(name)) for name in names for key in keys)
 
 
 def is_header_again(cells: list[str], names: list[str], where: str) -> bool:
-    """Return whether a row repeats the header, as in joined files. Refuse one that has the names in another order."""
+    """Return whether a row repeats the header, as in concatenated files. Refuse a reordered header."""
     if len(cells) < 2 or plain(cells[0]) not in map(plain, names):
         return False
     if cells != names and sorted(map(plain, cells)) == sorted(map(plain, names)):
@@ -63,11 +63,11 @@ def is_header_again(cells: list[str], names: list[str], where: str) -> bool:
 def _csv_cells(
     path: Path, lines: Iterator[str], number: int, dialect: Any, width: int
 ) -> Iterator[tuple[str, list[str]]]:
-    """Yield the place and the cells of each row in the lines after line `number`."""
+    """Yield each CSV row's location and cells. `lines` starts after line `number` of the file."""
     for line in lines:
         where = f"{path}, line {number + 1}"
         reader = csv.reader(chain([line], lines), dialect, strict=True)
-        is_text = width == 1 and not line.startswith('"') and line.strip(", \r\n")  # in one column, a comma is text
+        is_text = width == 1 and not line.startswith('"') and line.strip(", \r\n")  # one column: commas are text
         try:
             cells = [line.rstrip("\r\n")] if is_text else next(reader)
         except csv.Error:
@@ -86,11 +86,11 @@ def _find_header(path: Path, top: list[str], keys: Sequence[str], usual_delimite
         problem = f"no header names the column {keys[0]!r} (the file starts with {top[starts[0]].strip()[:80]!r})"
         raise MastercopyError(f"{path}, line 1: {problem}. Name the columns in a line above the rows.")
     if not any(header.names[1:]) and (wider := next((h for h in candidates if _heads_several_columns(h, top)), None)):
-        # A lone name is either a title, or the header of one column with a sentence below.
+        # A line with one name is either a title above the real header, or the header of a one-column table.
         is_next = starts.index(wider.start) == starts.index(header.start) + 1
         has_same_delimiter = wider.dialect.delimiter == header.dialect.delimiter
         is_unspaced = not wider.dialect.skipinitialspace
-        if sum((is_next, has_same_delimiter, is_unspaced)) >= 2:  # each is a sign of a header
+        if sum((is_next, has_same_delimiter, is_unspaced)) >= 2:  # two of these three signs mark `wider` as the header
             header = wider
         else:
             ranks.log(f"Notice: {path}, line {wider.start + 1} is read as a text. If it is the header, put it first.")
@@ -100,20 +100,20 @@ def _find_header(path: Path, top: list[str], keys: Sequence[str], usual_delimite
 
 
 def _heads_several_columns(header: _Header, top: list[str]) -> bool:
-    """Return whether this header has several names, and half of the rows below are as wide."""
+    """Return whether the header has several columns, and at least half of the rows below have as many."""
     rows = filter(any, csv.reader(top[header.end :], header.dialect))
     are_full = [is_full_row(row, len(header.names)) for row in rows]
     return any(header.names[1:]) and 0 < len(are_full) <= 2 * sum(are_full)
 
 
 def _as_header(top: list[str], start: int, keys: Sequence[str], usual_delimiter: str) -> _Header | None:
-    """Parse a row with the delimiter that yields most columns. Return None if it names no key."""
+    """Parse line `start` as a header, with the delimiter that gives most columns. Return None if it names no key."""
     headers = []
     for delimiter in (usual_delimiter, *",;\t|"):
         reader = csv.reader(top[start:], delimiter=delimiter, skipinitialspace=True, strict=True)
         try:
             names = next(reader)
-        except csv.Error:  # a stray quotation mark, or a space after one
+        except csv.Error:  # a stray quotation mark, or a space after a closing quote
             reader = csv.reader([top[start]], delimiter=delimiter, skipinitialspace=True)
             names = next(reader)
         if names_a_key(names, keys):

@@ -1,6 +1,6 @@
-"""Splitting a TSV file into cells. Some programs quote a cell as in CSV, and to others a quotation mark is text.
+"""Splitting a TSV file into cells. Some programs quote cells as in CSV; others write quotation marks as plain text.
 
-Most rows can be read in only one way. For any other, the rest of the file must show which program wrote it.
+Most rows parse in only one way. An ambiguous row follows the quoting style seen in the rest of the file.
 """
 
 import csv
@@ -18,32 +18,32 @@ _NOT_TEXT = re.compile(r"[-+.0-9eE]*|NA|NULL|\\N")  # numbers and nulls are neve
 
 
 class _TsvReading(NamedTuple):
-    """A row's cells, read with its quotation marks as text and, if possible, as quotes."""
+    """Two parses of a TSV row: `bare` treats quotation marks as text, and `unquoted` as CSV quoting."""
 
     kind: Literal["bare", "quoted", "either", "open", "cut", "joining", "indented"]
     bare: list[str]
     unquoted: list[str]
-    length: int = 1  # the row's lines, if its marks are taken as quotes
+    length: int = 1  # how many lines the row spans when parsed with CSV quoting
 
 
 @dataclass
 class _Habits:
-    """What a file's unambiguous rows show of the program that wrote it."""
+    """The quoting style of a TSV file, inferred from its unambiguous rows."""
 
     quotes: bool = False
     leaves_marks_bare: bool = False
     has_empty_first_cell: bool = False
-    bare_texts: set[tuple[int, bool]] = field(default_factory=set)  # each is (column, has a comma)
-    quoted_texts: set[tuple[int, bool]] = field(default_factory=set)  # the same, if quoted
+    bare_texts: set[tuple[int, bool]] = field(default_factory=set)  # (column, has a comma) for unquoted text cells
+    quoted_texts: set[tuple[int, bool]] = field(default_factory=set)  # (column, has a comma) for quoted text cells
 
 
 def tsv_cells(
     path: Path, lines: Callable[[], Iterator[str]], number: int, dialect: Any, width: int
 ) -> Iterator[tuple[str, list[str]]]:
-    """Yield each row's place and cells. `lines` returns those after line `number`, and may be called twice.
+    """Yield each TSV row's location and cells. `lines()` yields the lines after line `number`, and may run twice.
 
-    Some programs quote a cell as in CSV, and to others a quotation mark is text. If a row can be read
-    in both ways, the rest of the file must show which kind of program wrote it.
+    Some programs quote cells as in CSV, and others write quotation marks as plain text. A row that parses
+    both ways follows the quoting style seen in the rest of the file.
     """
     habits = cache(lambda: _habits(lines(), dialect, width))
     (rest,) = tee(lines(), 1)  # a further `tee` of `rest` looks ahead without advancing it
@@ -102,7 +102,7 @@ def _habits(lines: Iterator[str], dialect: Any, width: int) -> _Habits:
             texts = [(column, cell) for column, cell in enumerate(bare) if not _NOT_TEXT.fullmatch(cell)]
             habits.bare_texts |= {(column, "," in cell) for column, cell in texts if not cell.startswith('"')}
         if kind == "either":
-            # A program quotes all texts of a column, or those with a comma (Excel), or only where needed.
+            # Programs quote every text in a column, or only texts with a comma (Excel), or only where needed.
             pairs = enumerate(zip(bare, unquoted, strict=True))
             cells = [(column, cell) for column, (written, cell) in pairs if cell and cell != written]
             habits.quoted_texts |= {(column, comma) for column, cell in cells for comma in (True, "," in cell)}
@@ -110,7 +110,7 @@ def _habits(lines: Iterator[str], dialect: Any, width: int) -> _Habits:
 
 
 def _choose_reading(row: _TsvReading, habits: Callable[[], _Habits], where: str) -> tuple[list[str], int]:
-    """Return a row's cells and its number of lines."""
+    """Choose between a row's plain and quoted parses. Return the cells, and how many lines they span."""
     if row.kind == "bare":
         return row.bare, 1
     if row.kind == "quoted":

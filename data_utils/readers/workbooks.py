@@ -1,4 +1,4 @@
-"""Reading the table in an Excel workbook. Its cells become text, as a CSV file's are."""
+"""Reading the table in an Excel workbook. Every cell is converted to text, as if read from CSV."""
 
 import re
 import warnings
@@ -20,8 +20,8 @@ _READ = (".xlsx", ".xlsm")
 WORKBOOK_SUFFIXES = (*_READ, ".xls", ".xlsb", ".ods")
 MAX_UNPACKED_BYTES = 1 << 30
 _LFS_POINTER_BYTES = 200
-_MAX_ROWS = 1 << 20  # as in Excel
-_ESCAPED_CONTROL = re.compile("_x(00[01][0-9A-F])_")  # a workbook escapes a CR, which XML would lose
+_MAX_ROWS = 1 << 20  # Excel's own limit on a sheet's rows
+_ESCAPED_CONTROL = re.compile("_x(00[01][0-9A-F])_")  # Excel's escapes for control characters, such as CR
 _UNCOMPUTED = "a formula that was never computed. Recalculate and save the workbook, or write the value as text"
 
 Sheet = dict[int, dict[int, str]]  # the cells that are not empty, by row and column
@@ -53,7 +53,7 @@ def workbook_rows(path: Path, keys: Sequence[str]) -> Iterator[Row]:
 
 
 def _find_header(sheet: Sheet, keys: Sequence[str]) -> int | None:
-    """Return the number of the first row that names a key. A name alone above a wider header is a title."""
+    """Return the header's row number: the first row that names one of `keys`, preferring rows with several cells."""
     top = list(sheet)[: MAX_TITLE_LINES + 1]
     found = [number for number in top if names_a_key(sheet[number].values(), keys)]
     return min(found, key=lambda number: len(sheet[number]) == 1, default=None)
@@ -87,7 +87,7 @@ def _opened(path: Path) -> BinaryIO:
 
 
 def _cells(sheet: Any, path: Path) -> Iterator[Any]:
-    sheet.reset_dimensions()  # some programs state too small a size, at which openpyxl would stop
+    sheet.reset_dimensions()  # some programs record too small a sheet size, and openpyxl would stop early
     for number, row in enumerate(sheet.iter_rows()):
         if number >= _MAX_ROWS:
             raise MastercopyError(f"{path} has over {_MAX_ROWS:,} rows in a sheet. Save it as CSV.")
@@ -104,7 +104,7 @@ def _read_sheet(book: Any, title: str, path: Path) -> Sheet:
             sheet.setdefault(cell.row, {})[cell.column] = text
     computed = _cells(book(data_only=True)[title], path) if formulas else ()
     results = [cell for cell in computed if (cell.row, cell.column) in formulas]
-    if any(cell.value != 0 for cell in results):  # XlsxWriter stores 0 for every formula
+    if any(cell.value != 0 for cell in results):  # all zeros means uncomputed: XlsxWriter stores 0
         for cell in results:
             sheet[cell.row][cell.column] = _as_text(cell)
     return sheet
@@ -126,7 +126,7 @@ def _as_text(cell: Any) -> str:
 
 
 def _as_number(value: float, number_format: str) -> str:
-    """Spell a number with the zeros that a format such as `000` or `0.0` shows, but never round it."""
+    """Format a number as text. Keep the zeros of a cell format such as `000` or `0.0`, but never round."""
     if zeros := re.fullmatch(r"00+|0+\.(0+)", number_format):
         shown = f"{value:0{len(number_format)}.{len(zeros[1] or '')}f}"
         if float(shown) == value:

@@ -1,4 +1,4 @@
-"""The definition of a choice task for `ChoiceTask`: its rows, patterns, metrics and predictions."""
+"""The base class that defines a multiple-choice dataset: its rows, patterns, metrics and predictions."""
 
 import statistics
 from collections import Counter
@@ -19,42 +19,42 @@ from tasks.metrics import Metric, accuracy, macro_f1
 class Example:
     """One question with its choices, as read from a file."""
 
-    where: str  # file and line
+    where: str  # the example's file and line, for error messages
     idx: Any
     fields: Mapping[str, str]
     label: int | None  # an index into the labels, or into `choices`
-    choices: tuple[str, ...] = ()  # the example's own choices, if any; a pattern sees one as `{choice}`
+    choices: tuple[str, ...] = ()  # per-example choices, if any; each fills `{choice}` in a pattern
     gold: Any = None  # anything else that the metrics need, such as ReCoRD's answers
 
 
 class Dataset:
     name: str
-    labels: Sequence[Any] = ()  # as the prediction file spells them
+    labels: Sequence[Any] = ()  # the label values, as written in the prediction file
     numbers_labels = True  # whether a file may give a label's index in place of the label
     key_fields: Sequence[str]  # every row has one of these fields
-    text_fields: Mapping[str, str] = {}  # each pattern field's column, if a row is one example
+    text_fields: Mapping[str, str] = {}  # pattern field -> input column, for one example per row
     patterns: Sequence[Pattern]
-    text_pair: tuple[str, str]  # the classifier's two texts
+    text_pair: tuple[str, str]  # templates of the two texts that a classifier head reads
     scored_by: Sequence[Metric] = (Metric.ACCURACY,)
     has_own_choices = False
     ends_answers = True  # whether a GLM's score for an answer includes the answer's end token
-    is_generative = False  # whether an answer is right if the model would write the one choice
-    ranks_candidates = False  # whether the answer is True if the first choice beats the others
+    is_generative = False  # whether the label is True if greedy decoding reproduces the single choice
+    ranks_candidates = False  # whether the label is True if the first choice outscores the others
     trains = True
-    is_always_cloze = False  # even without --cloze-eval
-    folds_quotes = True  # SuperGLUE's published scores need folding; a task file follows the run
+    is_always_cloze = False  # whether to score by cloze even without --cloze-eval
+    folds_quotes = True  # curly quotes become ASCII, as SuperGLUE's published scores need; task files use the flag
     own_flags: Sequence[str] = ()
     label_field = "label"
-    task_file: dict[str, Any] | None = None  # the content of the user's task file, if there is one
+    task_file: dict[str, Any] | None = None  # the parsed JSON of a user-defined task, if any
 
     def __init__(self, args: Settings) -> None:
         self.args = args
         self.is_cloze = args.cloze_eval or self.is_always_cloze
         self.unknown_labels = 0
-        self.first_unknown_label = ""  # a file and line
+        self.first_unknown_label = ""  # file and line of the first unknown label
 
     def examples(self, rows: Iterable[Row], training: bool) -> Iterator[Example]:
-        """Turn the rows of a file into examples. Outside training, yield a row's before taking the next row."""
+        """Turn rows into examples. Unless `training`, yield all of a row's examples before reading the next row."""
         fold = fold_quotes if self.folds_quotes else str
         first_blank = None
         blanks = 0
@@ -73,18 +73,18 @@ class Dataset:
         except MastercopyError:
             if not self.task_file:
                 raise
-            return number  # a user's own task does not need the idx column
+            return number  # user-defined tasks do not need a valid idx column
 
     def in_order(self, examples: Iterable[Example]) -> list[Example]:
         """Put a split's examples into the order in which they are batched."""
         return list(examples)
 
     def is_nested(self, row: Row) -> bool:
-        """Return whether a row is of a form that holds any number of examples."""
+        """Return whether a row uses a nested format, which may hold several examples."""
         return False
 
     def use_prompt(self) -> None:
-        """Change whatever differs in a run with a continuous prompt."""
+        """Adapt the dataset, such as its patterns, to a run with a continuous prompt."""
 
     def label_words(self) -> Sequence[str]:
         """Return the word that fills the pattern's blank for each label."""
@@ -99,27 +99,27 @@ class Dataset:
         return [f" {choice}" for choice in example.choices] if self.has_own_choices else self.label_words()
 
     def label_index(self, choice: int) -> int:
-        """Return the index of the label that the model gives by picking this choice."""
+        """Convert the index of the model's chosen answer to a label index."""
         return int(choice == 0) if self.ranks_candidates else choice
 
     def label_probabilities(self, of_choices: Sequence[float]) -> Sequence[float]:
         return [sum(of_choices[1:]), of_choices[0]] if self.ranks_candidates else of_choices
 
     def prediction(self, example: Example, index: int) -> Any:
-        """Return a label as the prediction file spells it."""
+        """Return the value to write in the prediction file for label `index`."""
         return self.labels[index] if self.labels else index
 
     def outcome(self, example: Example, index: int) -> Hashable:
-        """Return what the metrics need. With fixed labels, that ends in (true, predicted)."""
+        """Summarise one prediction for `score`. With fixed labels, the tuple must end in (true, predicted)."""
         return example.label, index
 
     def score(self, outcomes: Counter[Any]) -> dict[str, float]:
-        """Return the metrics, from how often each `outcome` occurred."""
+        """Compute the metrics from counts of the values that `outcome` returned."""
         functions = {Metric.ACCURACY: accuracy, Metric.MACRO_F1: macro_f1}
         return {metric.key: functions[metric](outcomes) for metric in self.scored_by}
 
     def majority_score(self, outcomes: Counter[Any]) -> dict[str, float]:
-        """Return the metrics that the same examples would get from always answering their commonest label."""
+        """Return the metrics of a baseline that always predicts the commonest true label in `outcomes`."""
         if not self.labels:
             return {}
         commonest = statistics.mode(outcome[-2] for outcome in outcomes.elements())
@@ -134,7 +134,7 @@ class Dataset:
         return [{"idx": example.idx, "label": self.prediction(example, index)} for example, index in pairs]
 
     def label_of(self, row: Row) -> int | None:
-        """Return a row's label, if it has one. `predict` counts an unknown label, and treats it as missing."""
+        """Return a row's label index, or None. The `predict` command counts unknown labels instead of raising."""
         try:
             return row.label(self.label_field, self.labels, self.numbers_labels)
         except MastercopyError:
@@ -151,7 +151,7 @@ def has_parts(row: Row) -> bool:
 
 
 def index_of(row: Row, default: int, part: str = "idx") -> int | str:
-    """Return a row's `idx` as a number, or as text if it is not one. If `idx` is an object, return its field `part`."""
+    """Return a row's `idx` (an int if possible), or `default`. If `idx` is an object, use its field `part`."""
     row, name = (row.row("idx"), part) if has_parts(row) else (row, "idx")
     if not row.has(name):
         return default

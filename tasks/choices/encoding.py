@@ -1,4 +1,4 @@
-"""Turning an example into the model's samples: one for all its choices, or one for each."""
+"""Turning an example into model inputs: either one sample per choice, or one sample for all choices."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
@@ -32,26 +32,26 @@ class Text:
 
 @dataclass
 class Encoding(ABC):
-    """A way to present a task's examples to a model."""
+    """Turns a choice task's examples into model inputs."""
 
     dataset: Dataset
     pattern: Pattern
     spec: ModelSpec
-    scoring: str  # the name by which an exported pipeline knows this encoding
-    label_ids: list[int] | None = None  # the label words' tokens, if their logits are the scores
+    scoring: str  # this encoding's name in an exported pipeline's config
+    label_ids: list[int] | None = None  # the label words' token ids, if their logits are the scores
     prompt: PromptConfig | None = None
     sums_tokens = False  # whether a choice's score is the log-likelihood of its scored tokens
 
     @abstractmethod
     def added_tokens(self) -> int:
-        """Return how many tokens a sample has beyond the pattern's pieces and the answer."""
+        """Return how many special tokens `sample` adds to the pattern and the answer."""
 
     @abstractmethod
     def sample(self, text: Text) -> Sample:
-        """Add the special tokens to a text, and mark those to score."""
+        """Add the special tokens to a tokenised text, and mark which positions to score."""
 
     def answers(self, example: Example) -> Sequence[str]:
-        """Return the answer of each sample that the example needs."""
+        """Return the answer texts to score for an example, one per sample."""
         return self.dataset.answers(example)
 
     def encode(self, examples: Sequence[Example]) -> list[list[Text]]:
@@ -67,7 +67,7 @@ class Encoding(ABC):
         return [list(self._fit(example, choices, tokens, openings)) for example, choices in pairs]
 
     def _openings(self, filled: Filled) -> list[int]:
-        """Return the indices of the pieces that begin a text: none, if the blank comes first."""
+        """Return the indices of the pattern pieces that start a text. The list is empty if the blank comes first."""
         first = next((index for index, text in enumerate(filled.texts) if text or index == filled.blank), 0)
         return [first] if filled.texts[first] else []
 
@@ -85,10 +85,10 @@ class Encoding(ABC):
 
     @cached_property
     def prompt_places(self) -> tuple[Ids, dict[int, Ids]]:
-        """Return the prompt's prefix, and its tokens in each slot by the slot's index in the pattern."""
+        """Return the continuous prompt's prefix tokens, and a map from each slot's pattern index to its tokens."""
         prefix, length = (self.prompt.prefix, self.prompt.length) if self.prompt else (0, 0)
         slots = slot_indices(self.pattern)
-        per_slot = -(-(length - prefix) // max(1, len(slots)))  # rounded up, so the last may get fewer
+        per_slot = -(-(length - prefix) // max(1, len(slots)))  # rounded up; later slots may get fewer
         borders = [min(length, prefix + number * per_slot) for number in range(len(slots) + 1)]
         return prompt_tokens(0, prefix), {slot: prompt_tokens(*borders[n : n + 2]) for n, slot in enumerate(slots)}
 
@@ -103,7 +103,7 @@ class Encoding(ABC):
             pieces = [slots.get(index, tokens[text]) for index, text in enumerate(filled.texts)]
             for index in self._openings(filled):
                 pieces[index] = openings[filled.texts[index]]
-            # With room for the longest answer, all choices share a context, which is computed once.
+            # Reserving room for the longest answer gives all choices the same context, which is computed once.
             answer_length = longest if rule == "longest" else len(tokens[answer])
             lengths = list(map(len, pieces))
             room = limit - self.added_tokens() - len(prefix) - answer_length
@@ -118,7 +118,7 @@ class Encoding(ABC):
 
 
 class Cloze(Encoding):
-    """A cloze with a sample for each choice, whose score is the likelihood of that answer in the blank."""
+    """Cloze scoring with one sample per choice. A choice's score is its log-likelihood in the blank."""
 
     sums_tokens = True
 
@@ -133,7 +133,7 @@ class Cloze(Encoding):
 
 
 class LabelWords(Cloze):
-    """A cloze with one-token label words: one sample, whose logits at the blank score them all."""
+    """Cloze scoring for one-token label words. One sample's logits at the blank score every label."""
 
     sums_tokens = False
 
@@ -142,7 +142,7 @@ class LabelWords(Cloze):
 
 
 class Classifier(Encoding):
-    """The classifier's input: the example's two texts side by side, framed as the model's family does it."""
+    """Input for a classifier head: the example's two texts, joined with the model family's special tokens."""
 
     def _openings(self, filled: Filled) -> list[int]:
         return [0, 1]
@@ -172,13 +172,13 @@ def choose_encoding(dataset: Dataset, spec: ModelSpec) -> Encoding:
     if not dataset.has_own_choices and len(words) != len(dataset.labels):
         raise MastercopyError(f"{dataset.name} has {len(dataset.labels)} labels, but {len(words)} label words.")
     has_label_tokens = not (dataset.has_own_choices or args.multi_token) and all(len(word) == 1 for word in words)
-    if has_label_tokens and spec.framing.fills_blanks:  # otherwise the logits would ignore the text after the blank
+    if has_label_tokens and spec.framing.fills_blanks:  # a causal LM's logits would miss the text after the blank
         return LabelWords(dataset, pattern, spec, "label_words", [word[0] for word in words], prompt)
     return Cloze(dataset, pattern, spec, spec.framing.name, prompt=prompt)
 
 
 def _pattern_and_prompt(dataset: Dataset, asked: PromptConfig | None) -> tuple[Pattern, PromptConfig | None]:
-    """Return the pattern, and as much of the prompt as it has places for. Unused slots are taken out."""
+    """Return the pattern and the continuous prompt. Drop unused slots, and prompt vectors that have no slot."""
     if asked:
         dataset.use_prompt()
     pattern = dataset.patterns[dataset.args.pattern_id]

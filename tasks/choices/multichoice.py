@@ -1,4 +1,4 @@
-"""`--task multichoice`: zero-shot evaluation of rows that bring their own text and choices."""
+"""`--task multichoice`: zero-shot evaluation in which each row supplies a text and its choices."""
 
 from collections.abc import Iterable, Iterator, Sequence
 

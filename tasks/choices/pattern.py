@@ -3,7 +3,7 @@
 A pattern is a tuple of pieces, each tokenised on its own. In a piece, `{name}` is a field of the example and
 `{name-}` is that field without its trailing punctuation.
 
-An export carries a copy of this file, so it imports only Python's own modules.
+This file is copied into exported models, so it may import only the standard library.
 """
 
 import string
@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 
 class Cut(str):
-    """A piece that may be shortened."""
+    """A piece of a pattern that may be truncated to fit the sequence length."""
 
 
 class _Marker(str):
@@ -20,20 +20,20 @@ class _Marker(str):
 
 
 BLANK = _Marker("[MASK]")
-SEGMENT = _Marker("")  # divides the two segments that the 2021 truncation rule weighs against each other
-SLOT = _Marker("[SLOT]")  # takes vectors of a continuous prompt; a pattern has three of them, or none
+SEGMENT = _Marker("")  # splits a pattern in two; the 2021 truncation rule shortens the longer segment
+SLOT = _Marker("[SLOT]")  # a place for continuous-prompt vectors; a pattern has three slots or none
 _MARKERS: dict[str, str] = {"blank": BLANK, "segment": SEGMENT, "slot": SLOT}
 Pattern = tuple[str, ...]
 
 
 class Filled(NamedTuple):
-    texts: list[str]  # one for each piece; empty for the markers
+    texts: list[str]  # the filled-in text of each pattern piece; markers such as BLANK give ""
     blank: int  # the index of BLANK, or -1
-    cuttable: list[tuple[int, int]]  # the index and the segment of each piece that may be shortened
+    cuttable: list[tuple[int, int]]  # (piece index, segment number) of each piece that may be truncated
 
 
 def pattern_to_json(pattern: Pattern) -> list[list[str]]:
-    """Return each piece as its kind and its text."""
+    """Serialise a pattern as a list of [kind, text] pairs, one per piece."""
     markers = {id(marker): kind for kind, marker in _MARKERS.items()}
     return [[markers.get(id(piece), "cut" if isinstance(piece, Cut) else "text"), str(piece)] for piece in pattern]
 
@@ -70,8 +70,8 @@ def fill(pattern: Pattern, fields: Mapping[str, str]) -> Filled:
 def shortened(lengths: Sequence[int], cuttable: Sequence[tuple[int, int]], room: int, rule: str) -> list[int] | None:
     """Return the pieces' lengths after cutting them to a total of at most `room`, or None if that is impossible.
 
-    Tokens are removed one at a time: from the longest cuttable piece if `rule` is "longest", and otherwise,
-    as in 2021, from the last cuttable piece of the segment that has more cuttable tokens.
+    Tokens are removed one at a time. If `rule` is "longest", they come from the longest cuttable piece.
+    Otherwise they come from the last cuttable piece of the segment with more cuttable tokens, as in the 2021 code.
     """
     kept = list(lengths)
     for _ in range(sum(kept) - room):

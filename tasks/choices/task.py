@@ -1,4 +1,4 @@
-"""Training and evaluating on any choice dataset."""
+"""Training and evaluating on any multiple-choice or classification dataset."""
 
 import json
 import math
@@ -36,7 +36,7 @@ _FLAGS = ("cloze_eval", "pattern_id", "multi_token", "few_superglue", "valid_dat
 _PROMPT_FLAGS = ("continuous_prompt", "num_prompt_tokens", "prefix_prompt", "prompt_func", "prompt_init")
 ABSENT_CHOICE = -10000.0
 
-Choice = tuple[int, Sequence[float]]  # the index that the model picks, and the probability of each
+Choice = tuple[int, Sequence[float]]  # (index of the model's pick, probability of each option)
 
 
 class ChoiceTask(Task):
@@ -65,7 +65,7 @@ class ChoiceTask(Task):
         self.length_penalty = args.length_penalty if compares_answers else 0.0
         if compares_answers:
             self.own_flags += ["length_penalty"]
-        # With one answer and one piece to cut, both rules cut the same tokens.
+        # --truncation matters only if there are several answers or several pieces that can be cut.
         if compares_answers or sum(isinstance(piece, Cut) for piece in self.encoding.pattern if piece) > 1:
             self.own_flags += ["truncation"]
         self.examples: dict[str, list[Example]] = {}
@@ -118,7 +118,7 @@ class ChoiceTask(Task):
         return self.dataset.majority_score(Counter(self.dataset.outcome(each, 0) for each in self.examples[split]))
 
     def batch(self, examples: Sequence[list[Text]]) -> tuple[PackedBatch, Callable[[ModelOutput], Tensor]]:
-        """Pack examples, and return the batch with the function that turns the model's output into their scores."""
+        """Pack examples into a batch. Also return a function that maps the model's output to choice scores."""
         sums_tokens = self.encoding.sums_tokens
         samples = [[self.encoding.sample(text) for text in choices] for choices in examples]
         packed = chain.from_iterable(map(share_context, samples) if sums_tokens else samples)
@@ -158,7 +158,7 @@ class ChoiceTask(Task):
     def _choose(self, model: nn.Module, examples: Sequence[list[Text]]) -> list[Choice | None]:
         scores = self.scores(model, examples).cpu().double()
         probabilities = scores.softmax(1)
-        if self.dataset.is_generative and self.args.program == PREDICT:  # report P(writing the choice)
+        if self.dataset.is_generative and self.args.program == PREDICT:  # report P(generating the choice)
             batch, scores_of = self.batch(examples)
             written = scores_of(run_model(model, batch)).cpu().double().exp()
             probabilities = torch.cat([1 - written, written], 1)
@@ -166,7 +166,7 @@ class ChoiceTask(Task):
         return [None if math.isnan(sum(shares)) else (best, shares) for best, shares in pairs]
 
     def choose(self, model: nn.Module, examples: Sequence[Example], texts: Sequence[list[Text]]) -> list[Choice]:
-        """Return each example's label and the labels' probabilities. Every rank must call this."""
+        """Return each example's predicted label index and label probabilities. Every rank must call this."""
         results = map_batches(model, texts, self.eval_batch_size, partial(self._choose, model))
         if None in results:
             where = examples[results.index(None)].where
@@ -183,8 +183,8 @@ class ChoiceTask(Task):
 
 
 def choice_scores(output: Tensor, scored: Sequence[Sequence[int]], length_penalty: float) -> Tensor:
-    """Sum the values of the scored tokens into [examples, choices]. `scored` counts the tokens of each choice."""
-    # Each choice is padded to the longest with the index of a zero, so that the launches do not grow with the batch.
+    """Sum per-token scores into [examples, choices]. `scored` holds each choice's number of tokens."""
+    # One gather, padded with zeros, serves all choices, so kernel launches do not grow with the batch size.
     counts = pad_sequence([torch.tensor(example) for example in scored], batch_first=True)
     is_scored = torch.arange(int(counts.max())) < counts.unsqueeze(2)
     indices = (is_scored.flatten().cumsum(0) * is_scored.flatten()).view(is_scored.shape)

@@ -23,7 +23,7 @@ class TaskFile(Dataset):
     numbers_labels = False
 
     def __init__(self, path: Path, args: Settings, content: dict[str, Any] | None = None) -> None:
-        """Read the file at `path`, unless a checkpoint has kept its `content`."""
+        """Read the task file at `path`, or use `content`, the copy saved in a checkpoint."""
         super().__init__(args)
         self.name = path.name.partition(".")[0]
         self.task_file = content or read_object(path)
@@ -34,7 +34,7 @@ class TaskFile(Dataset):
                 raise spec.error(problem.rstrip(".?"))
         words = spec.row("labels")
         written = sorted((label for label, _ in words.cells), key=lambda label: (plain(label), label.strip()))
-        self.labels = [label.strip() for label in written]  # a head needs a fixed order
+        self.labels = [label.strip() for label in written]  # sorted, since a classifier head needs a fixed order
         self._words = [words.text(label).strip() for label in written]
         if len(set(self.labels)) < max(2, len(self.labels)) or not all([*self.labels, *self._words]):
             raise spec.error("'labels' must map two or more distinct labels to a word each")

@@ -1,4 +1,4 @@
-"""`export --format hf` of our own models: the family's files, the task's pipeline and prompt, and a model card."""
+"""`export --format hf` for mastercopy checkpoints: the model, the task's pipeline and prompt, and a model card."""
 
 import shutil
 from dataclasses import replace
@@ -26,16 +26,16 @@ from tasks.choices.task import ChoiceTask
 from tasks.export.model_card import ROW_CLASSIFICATION, TEXT_CLASSIFICATION, write_card
 from tasks.task import Task
 
-# An export gets these files in one folder, where the pipeline imports the other two.
+# These files are copied into the export's folder. remote_pipeline.py imports the other two.
 _PIPELINE_FILES = ("export/remote_pipeline.py", "export/remote_rows.py", "choices/pattern.py")
 
 
 def export_model(
     source: Source, task: Task | None, folder: Path, destination: Location, dtype: torch.dtype, as_adapter: bool
 ) -> None:
-    """Write a checkpoint into `folder`, which will become `destination`."""
+    """Export a checkpoint into the staging `folder`. The caller then moves it to `destination`."""
     choices = task if isinstance(task, ChoiceTask) else None
-    whole = lora.Base(source) if as_adapter else lora.merged(source)  # merging comes before rounding
+    whole = lora.Base(source) if as_adapter else lora.merged(source)  # merge LoRA before casting to `dtype`
     left_out = {name for name in whole.tensors if name.startswith(PROMPT_PREFIX)}
     if task is None and (left_out or head_size(source)):
         part = "continuous prompt" if left_out else "classifier head"
@@ -64,7 +64,7 @@ def _with_head(export: Export, task: ChoiceTask | None) -> Export:
     export = replace(export, pool_token=task.args.pool_token)
     template = family_of(export.shape).classifier_template(task.tokenizer, export.pool_token)
     dataset = task.dataset
-    # Training leaves room for the most special tokens that a text could get, and Transformers for those that it gets.
+    # Training reserves the worst-case number of special tokens; Transformers' max_length counts the actual number.
     special = sum(token >= 0 for token, _ in (template.pair if dataset.text_pair[1] else template.single))
     length = task.spec.seq_length - task.encoding.added_tokens() + special
     labels = ["choice"] if dataset.has_own_choices else list(map(str, dataset.labels))
@@ -74,7 +74,7 @@ def _with_head(export: Export, task: ChoiceTask | None) -> Export:
 def _write_whole(source: Source, task: ChoiceTask | None, export: Export) -> None:
     family = family_of(export.shape)
     family.write_huggingface(export)
-    # Transformers' own pipeline serves a BERT, unless the task's rows need more than their texts joined.
+    # A BERT uses Transformers' built-in pipeline, unless the task's rows need custom preprocessing.
     if task is None or export.tokenizer is None or (family.is_encoder and task.dataset.text_fields):
         return
     for name in _PIPELINE_FILES:
@@ -85,13 +85,13 @@ def _write_whole(source: Source, task: ChoiceTask | None, export: Export) -> Non
     auto_class = "AutoModelForSequenceClassification" if export.labels else "AutoModelForCausalLM"
     pipeline = {"impl": "remote_pipeline.RowClassificationPipeline", "pt": [auto_class]}
     names = [ROW_CLASSIFICATION if family.is_encoder else TEXT_CLASSIFICATION]
-    names += [] if export.labels else ["sentiment-analysis"]  # this alias would add a head too
+    names += [] if export.labels else ["sentiment-analysis"]  # the stock alias would add an untrained head
     added = {"custom_pipelines": dict.fromkeys(names, pipeline), "mastercopy_task": _description(task, export)}
     write_json(export.folder / "config.json", read_json(export.folder / "config.json") | added)
 
 
 def _description(task: ChoiceTask, export: Export) -> dict[str, Any]:
-    """Return what the exported pipeline needs to know to score a row as the task does."""
+    """Return the settings that the exported pipeline needs to reproduce the task's scores."""
     dataset, encoding, tokenizer = task.dataset, task.encoding, task.tokenizer
     prefix, slots = encoding.prompt_places
     vocabulary = tokenizer.vocabulary

@@ -1,4 +1,4 @@
-"""An export's README.md: what the model is, and the code that calls it."""
+"""Writing an exported model's README.md, with a description and example code."""
 
 import json
 import re
@@ -20,7 +20,7 @@ from tasks.task import Task
 TEXT_CLASSIFICATION, ROW_CLASSIFICATION = "text-classification", "row-classification"
 _TRUST = ", trust_remote_code=True"
 _CANDIDATES = {"candidates": [{"text": "the river"}]}
-# An example row for each task whose rows hold more than texts.
+# An example input row for each task whose rows are more than plain text columns.
 _ROWS: dict[str, dict[str, Any]] = {
     "COPA": {"premise": "It rained.", "question": "effect", "choice1": "We got wet.", "choice2": "We sang."},
     "MultiRC": {"paragraph": "It rained.", "question": "What fell?", "answer": "Rain"},
@@ -31,9 +31,9 @@ _ROWS: dict[str, dict[str, Any]] = {
 
 
 def write_card(source: Source, task: Task | None, export: Export, destination: Location, base: str | None) -> None:
-    """Write the card. `base` names the model under an adapter."""
+    """Write the model card, README.md. `base` names the base model if the export is an adapter."""
     record = RunRecord.of(source)
-    folder = _literal(str(destination) if isinstance(destination, Path) else destination.name)  # a URL is downloaded
+    folder = _literal(str(destination) if isinstance(destination, Path) else destination.name)  # URL: a local copy
     choices = task if isinstance(task, ChoiceTask) and export.tokenizer else None
     is_on_hub_model = base is not None and not (export.folder / "base").exists()
     if export.tokenizer is None:
@@ -51,7 +51,7 @@ def write_card(source: Source, task: Task | None, export: Export, destination: L
     header: dict[str, Any] = {"library_name": "peft" if base else "transformers", "tags": ["mastercopy"]}
     header["pipeline_tag"] = TEXT_CLASSIFICATION if choices or export.labels else "text-generation"
     has_hub_name = re.fullmatch(r"[\w.-]+/[\w.-]+", started_from) and is_hub_name(started_from)
-    if has_hub_name and model_file(started_from, "config.json", download=False):  # looks in the cache
+    if has_hub_name and model_file(started_from, "config.json", download=False):  # checks only the local cache
         header["base_model"] = started_from
     parts = [
         "\n".join(["---", *(f"{key}: {json.dumps(value)}" for key, value in header.items()), "---"]),
@@ -84,7 +84,7 @@ def _classifying(task: ChoiceTask | None, export: Export, folder: str) -> list[s
     columns = {field: f"<{column}>" for field, column in dataset.text_fields.items()} if dataset else {}
     name, trust, settings = TEXT_CLASSIFICATION, _TRUST, "top_k=None"
     row: Any = "<text>"
-    if task is None or (is_encoder and columns):  # Transformers' own pipeline
+    if task is None or (is_encoder and columns):  # use Transformers' built-in pipeline
         trust = "" if is_encoder else _TRUST
         settings += ", truncation=True"
         if task:
@@ -113,7 +113,7 @@ def _classifying(task: ChoiceTask | None, export: Export, folder: str) -> list[s
 
 def _pattern_note(task: ChoiceTask, columns: dict[str, str]) -> str:
     text = "".join("[PROMPT]" if piece is SLOT else piece for piece in task.encoding.pattern)
-    is_spaced = all(word.startswith(" ") for word in task.dataset.label_words())  # the words carry the space
+    is_spaced = all(word.startswith(" ") for word in task.dataset.label_words())  # label words hold the space
     text = text.replace(BLANK, f" {BLANK}") if is_spaced else text
     shown = re.sub(r"(?<!\{)\{(\w+)-?\}", lambda found: columns.get(found[1], f"<{found[1]}>"), text)
     words = [word.strip() for word in task.dataset.label_words()]
@@ -153,7 +153,7 @@ def _generating(task: Task | None, export: Export, folder: str) -> list[str]:
 
 
 def _decoding(task: Seq2Seq) -> dict[str, Any]:
-    """Return the run's way of decoding, as the arguments of Transformers' `generate`."""
+    """Return the run's decoding settings as keyword arguments for Transformers' `generate`."""
     args = task.args
     settings: dict[str, Any] = {"max_new_tokens": task.target_length, "do_sample": args.samples}
     positions = task.spec.config.max_position_embeddings
@@ -169,12 +169,12 @@ def _decoding(task: Seq2Seq) -> dict[str, Any]:
 
 
 def _literal(value: Any) -> str:
-    """Spell text, or rows of text and numbers, as Python."""
+    """Format a string, or a row of strings and numbers, as a Python literal."""
     return printable(json.dumps(value, ensure_ascii=False))
 
 
 def _code(text: str) -> str:
-    """Show a user's text as it is, in Markdown."""
+    """Wrap text in a Markdown code span, with enough backticks to enclose any that it contains."""
     ticks = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
     return f"{ticks} {printable(text)} {ticks}" if len(ticks) > 1 else f"`{printable(text)}`"
 

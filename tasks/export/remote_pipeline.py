@@ -1,6 +1,6 @@
-"""Classifying as `mastercopy predict` does. This file came with mastercopy's export, under Apache-2.0.
+"""A Transformers pipeline that classifies like `mastercopy predict`. Exported by mastercopy, under Apache-2.0.
 
-The task is described under `mastercopy_task` in config.json. A token below zero stands for a trained prompt vector.
+The task's settings are under `mastercopy_task` in config.json. Negative ids stand for trained prompt vectors.
 """
 
 import json
@@ -22,17 +22,17 @@ from .remote_rows import Question, question_of
 
 
 class Sample(NamedTuple):
-    """The model's input for one choice, or for all."""
+    """One input sequence, which scores either a single choice or all labels at once."""
 
     tokens: list[int]
     types: list[int]  # a BERT's token types, or a GLM's positions within the blank
-    scored: list[int]  # the indices whose output counts
+    scored: list[int]  # indices of the positions whose output is scored
     targets: list[int]
-    blank: int = 0  # the index of a GLM's mask
+    blank: int = 0  # for a GLM, the index of the [MASK] token
 
 
 class RowClassificationPipeline(Pipeline):
-    """Takes a text, or a row as a dictionary, or a list of either. `top_k=None` gives every label's probability."""
+    """Classifies a text, a row (dict), or a list of either. `top_k=None` returns every label's probability."""
 
     _load_tokenizer = True
     _load_processor = _load_image_processor = _load_video_processor = _load_feature_extractor = False
@@ -52,7 +52,7 @@ class RowClassificationPipeline(Pipeline):
 
     def __call__(self, inputs: Any, **settings: Any) -> Any:
         result = super().__call__(list(inputs) if isinstance(inputs, tuple) else inputs, **settings)
-        return [result] if isinstance(inputs, str) and "top_k" not in settings else result  # as Transformers' own does
+        return [result] if isinstance(inputs, str) and "top_k" not in settings else result  # as the stock pipeline does
 
     def _sanitize_parameters(self, **settings: Any) -> tuple[dict[str, Any], ...]:
         if unknown := settings.keys() - {"top_k", "truncation", "padding", "max_length", "trust_remote_code"}:
@@ -69,7 +69,7 @@ class RowClassificationPipeline(Pipeline):
         return self.encoders[kind].encode(text, add_special_tokens=False).ids if text.strip() else []
 
     def _samples(self, question: Question) -> Iterator[Sample]:
-        """Fill the pattern for each choice, and shorten it to the length of training."""
+        """Fill the pattern for each choice, and truncate it to the sequence length used in training."""
         spec = self.spec
         has_answers = spec["scoring"] in ("infilling", "left_to_right")
         texts = (question.answers or spec["label_words"]) if has_answers else [""] * max(1, len(question.choices))
@@ -120,7 +120,7 @@ class RowClassificationPipeline(Pipeline):
         return {"ranked": ranked if is_batch else ranked[0]}
 
     def _run(self, samples: list[Sample]) -> list[tuple[Tensor, bool]]:
-        """Return each sample's scores, and whether each of its targets is the likeliest token."""
+        """Run the model. Return each sample's scores, and whether greedy decoding would produce its targets."""
 
         def padded(rows: list[list[int]], value: int = 0) -> Tensor:
             return pad_sequence([torch.tensor(row) for row in rows], True, value).to(self.device)
@@ -151,11 +151,11 @@ class RowClassificationPipeline(Pipeline):
         return likelihood[None] / len(targets) ** self.spec["length_penalty"], torch.equal(logits.argmax(1), targets)
 
     def _rank(self, choices: tuple[str, ...], outputs: list[tuple[Tensor, bool]]) -> list[dict[str, Any]]:
-        """Return the labels with their probabilities: the model's answer first, and the others from the likeliest."""
+        """Return the labels with their probabilities: the predicted label first, then by falling probability."""
         scores = torch.cat([each for each, _ in outputs]).cpu().double()
         probabilities = scores.softmax(0).tolist()
         best = int(scores.argmax())
-        if verdict := self.spec["verdict"]:  # WSC is True if the model writes the referent, or ranks it first
+        if verdict := self.spec["verdict"]:  # WSC: True if the model generates the referent or ranks it first
             true = float(scores.exp()) if verdict == "written" else probabilities[0]
             best = int(outputs[0][1] if verdict == "written" else best == 0)
             probabilities = [1 - true, true]

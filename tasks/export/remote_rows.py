@@ -1,6 +1,6 @@
-"""From a row of a task to the fields of its pattern. This file came with mastercopy's export, under Apache-2.0.
+"""Converting a task's input row to the fields of its pattern. Exported by mastercopy, under Apache-2.0.
 
-SuperGLUE's rows are those of Hugging Face's `super_glue`, with one question in each.
+SuperGLUE rows use the format of Hugging Face's `super_glue` dataset, with one question per row.
 """
 
 import string
@@ -12,8 +12,8 @@ _PLAIN_QUOTES = str.maketrans("\u201c\u201d\u2018\u2019\u2013", "\"\"''-")
 
 class Question(NamedTuple):
     fields: dict[str, str]
-    choices: tuple[str, ...] = ()  # if it has its own
-    answers: tuple[str, ...] = ()  # what fills the blank for each of them
+    choices: tuple[str, ...] = ()  # per-question choices; empty if the task has fixed labels
+    answers: tuple[str, ...] = ()  # the text that fills the blank, for each choice
 
 
 def plain(text: str) -> str:
@@ -21,13 +21,13 @@ def plain(text: str) -> str:
 
 
 def question_of(row: Any, task: Mapping[str, Any]) -> Question:
-    """Read a row. A task of one or two columns also takes a text, or Transformers' `text` and `text_pair`."""
+    """Parse an input row. A task with one or two columns also accepts Transformers' `text`/`text_pair` input."""
     if task["columns"] is None:
         return _READERS[task["name"]](row, task)
     fold = plain if task["folds_quotes"] else str
     columns = [column for _, column in task["columns"]]
     given = {"text": row} if isinstance(row, str) else {str(key).strip().lower(): each for key, each in row.items()}
-    if not isinstance(row, str):  # of `text` and `Text`, the task's own spelling counts
+    if not isinstance(row, str):  # if keys differ only in case, prefer the task's exact column name
         given |= {column: row[column] for column in columns if column in row}
     spellings = [column if column in given else column.strip().lower() for column in columns]
     if len(columns) == 1 and given.get("text_pair") and columns != ["text_pair"]:
@@ -42,7 +42,7 @@ def _copa(row: Mapping[str, Any], task: Mapping[str, Any]) -> Question:
     choices = tuple(text[:1].lower() + text[1:] for text in (row["choice1"], row["choice2"]))
     link = {"cause": " because", "effect": ", so"}[row["question"].strip().lower()]
     answers = tuple(f" {choice.rstrip(string.punctuation)}" for choice in choices)
-    if ["text", "{link}"] not in task["pattern"]:  # the pattern asks for it
+    if ["text", "{link}"] not in task["pattern"]:  # in this pattern, the blank is the connective
         answers = (link.removeprefix(","),) * 2
     return Question({"p": row["premise"], "link": link, "c1": choices[0], "c2": choices[1]}, choices, answers)
 

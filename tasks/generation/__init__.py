@@ -1,1 +1,1 @@
-"""Generating text: the search for likely tokens, and prompts."""
+"""Text generation: prompts, the decoding loop, beam search and sampling."""

@@ -19,18 +19,18 @@ from ops.packed_attention import SequenceInfo
 from tasks.evaluation import run_model
 from tasks.generation.search import Search, Strategy, extend
 
-USUAL_LIMIT = 1024  # the most new tokens if no flag or data sets a limit: a model may never stop
+USUAL_LIMIT = 1024  # default cap on new tokens, since a model may never emit an end token
 
 
 @dataclass(frozen=True)
 class Request:
-    number: int  # the seed and this number decide what is sampled
+    number: int  # combined with the run's seed to seed this request's sampling
     prompt: Prompt
     limit: int  # the most tokens to generate at each blank
     is_shortened: bool = False  # whether the prompt's text had to be cut
 
     def cuts(self, spans: Sequence[Sequence[int]]) -> bool:
-        """Return whether any of the spans that were generated reached the limit before its end token."""
+        """Return whether any generated span hit the length limit before an end token."""
         return any(len(span) >= self.limit for span in spans)
 
 
@@ -67,7 +67,7 @@ class Decoder:
         return Search(self._strategy, self._framing.end_tokens(), request.limit, seed, request.prompt.history)
 
     def _sample(self, prompt: Prompt, done: list[list[int]]) -> Sample:
-        """Return the input whose one scored token predicts the start of the next span."""
+        """Build the input for generating the next span, from the prompt and the finished spans in `done`."""
         end = self._framing.end_tokens()[0]
         return self._framing.sample(prompt, [[*span, end] for span in (*done, [])]).scoring_last(1)
 
@@ -75,7 +75,7 @@ class Decoder:
         if self._in_lockstep:
             ranks.all_sum(1)  # tells the ranks that have finished to run one more forward pass
         logits = run_model(self._model, batch, cache).logits
-        return logits.log_softmax(1)[:, : self._framing.tokenizer.min_vocab_size]  # the rest of the table is padding
+        return logits.log_softmax(1)[:, : self._framing.tokenizer.min_vocab_size]  # drops the padding ids
 
     def _decode(self, prompts: list[Sample], searches: list[Search], max_new_tokens: int) -> None:
         num_beams = self._strategy.beams
@@ -91,7 +91,7 @@ class Decoder:
             extend(searches, log_probs)
             if all(search.done for search in searches):
                 return
-            # Rows that have nothing to do repeat a beam, or stay where they are.
+            # Keep the batch shape fixed: spare rows duplicate a beam, and finished searches do not advance.
             beams = [search.beams[row % len(search.beams)] for search in searches for row in range(num_beams)]
             moving = torch.tensor([not search.done for search in searches]).repeat_interleave(num_beams)
             cache.advance([row - row % num_beams + beam.parent for row, beam in enumerate(beams)])

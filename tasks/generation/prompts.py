@@ -14,7 +14,7 @@ from tasks.generation.decoder import USUAL_LIMIT, Request
 
 
 def request_for(prompt: str, number: int, where: str, args: Settings, spec: ModelSpec) -> Request:
-    """Tokenise a prompt, and work out how many tokens may follow it. `where` names it in errors."""
+    """Tokenise a prompt, and compute its limit on new tokens. `where` locates the prompt in error messages."""
     if SURROGATE.search(prompt):
         raise MastercopyError(f"{where}: the prompt has bytes that are not UTF-8 text.")
     if not spec.tokenizer.encode(prompt):
@@ -25,7 +25,7 @@ def request_for(prompt: str, number: int, where: str, args: Settings, spec: Mode
     if len(tokens) > positions:
         sizes = f"the prompt has {len(tokens)} tokens, and the model {positions} positions"
         raise MastercopyError(f"{where}: {sizes}. Shorten it.")
-    limits = [spec.room_beside(len(tokens) - 1), args.tgt_seq_length or positions]  # the last new token is no input
+    limits = [spec.room_beside(len(tokens) - 1), args.tgt_seq_length or positions]  # last output needs no position
     if "out_seq_length" in args.explicit:
         limits.append(args.out_seq_length - len(tokens))
     elif not args.tgt_seq_length:
@@ -39,7 +39,7 @@ def request_for(prompt: str, number: int, where: str, args: Settings, spec: Mode
 
 
 def completed(prompt: str, spans: Sequence[Sequence[int]], framing: Framing) -> dict[str, Any]:
-    """Put the generated spans into the prompt's own text, which decoding would respell."""
+    """Insert the decoded spans into the original prompt string, since decoding the prompt could alter its text."""
     fills = [framing.tokenizer.decode(tokens) for tokens in spans]
     parts = MASK.split(prompt) if MASK.search(prompt) else [prompt, ""]
     text = parts[0]

@@ -1,4 +1,4 @@
-"""Choosing the prompts' next tokens. Greedy search and plain sampling are a beam search of width one."""
+"""Choosing the next token. Greedy decoding and sampling are run as a beam search of width one."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -11,7 +11,7 @@ from torch import Tensor
 from mastercopy import MastercopyError
 from mastercopy.runtime.device import to_device
 
-_FIXED_POINT = 2.0**60  # a probability of 1, as an integer
+_FIXED_POINT = 2.0**60  # fixed-point scale: a probability of 1 becomes this integer
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class _Beam(NamedTuple):
 
 
 class Search:
-    """The state of the beam search for one prompt. `extend` it until `done` is set, then read `best`."""
+    """The beam search for one prompt. Pass it to `extend` until `done` is set, then read `best`."""
 
     def __init__(self, strategy: Strategy, ends: Sequence[int], limit: int, seed: int, history: Sequence[int] = ()):
         """Start a search for at most `limit` tokens. The n-grams of `history` count as already generated."""
@@ -54,7 +54,7 @@ class Search:
         return tokens[:-1] if tokens and tokens[-1] in self.ends else tokens
 
     def banned(self, beam: _Beam) -> list[int]:
-        """Return the tokens that may not follow a beam, as by the minimum length or the n-gram ban."""
+        """Return the tokens that may not extend a beam, such as an early end token or an n-gram repeat."""
         tokens = [*self.strategy.never_generated, *(self.ends if len(beam.tokens) < self.strategy.min_length else ())]
         if size := self.strategy.no_repeat_ngram_size:
             text = self._history + beam.tokens
@@ -64,7 +64,7 @@ class Search:
         return tokens
 
     def take(self, candidates: Iterable[tuple[int, int, float]]) -> None:
-        """Extend the beams by one token. Each candidate, from the best on, is a beam's index, a token and a score."""
+        """Extend the beams by one token. `candidates` holds (beam index, token, score), best first."""
         strategy = self.strategy
         length = len(self.beams[0].tokens) + 1
         running = []
@@ -82,7 +82,7 @@ class Search:
             self.beams = running[: strategy.beams]
 
     def _cannot_improve(self, running: Sequence[_Beam], length: int) -> bool:
-        """Return whether enough beams have finished, and no running beam scores better than the worst of them.
+        """Return whether enough beams have finished, and no running beam beats the worst finished beam.
 
         A search of width one stops as soon as its beam has finished.
         """
@@ -93,9 +93,9 @@ class Search:
 
 
 def extend(searches: Sequence[Search], log_probs: Tensor) -> None:
-    """Extend each search that is not done by one token, with one wait for the device. They share a strategy.
+    """Extend each unfinished search by one token, with one device sync. All must use the same strategy.
 
-    `log_probs` is [searches, beams, vocabulary]. Rows past a search's present beams are passed over.
+    `log_probs` is [searches, beams, vocabulary]. Rows beyond a search's current beams are ignored.
     """
     _, width, vocab_size = log_probs.shape
     device = log_probs.device
@@ -122,7 +122,7 @@ def extend(searches: Sequence[Search], log_probs: Tensor) -> None:
         for search, rows in zip(running, noise, strict=True):
             rows[: len(search.beams)].exponential_(generator=search.generator)
         ranking = scores - to_device(noise, device).log_()
-    candidates = strategy.beams * (1 + len(running[0].ends))  # enough remain if some beams end
+    candidates = strategy.beams * (1 + len(running[0].ends))  # extra candidates replace beams that end
     top = ranking.flatten(1).topk(min(candidates, width * vocab_size)).indices
     report = top, scores.flatten(1).gather(1, top), log_probs.sum().expand(top.shape)
     places, top_scores, totals = torch.stack([each.double() for each in report]).tolist()
@@ -141,7 +141,7 @@ def _sampling_distribution(scores: Tensor, strategy: Strategy) -> Tensor:
         scores = scores.masked_fill(scores < floor, -math.inf)
     if strategy.top_p:
         ordered, order = scores.softmax(-1).sort(descending=True)
-        shares = (ordered * _FIXED_POINT).long()  # a GPU's running sum of floats is not deterministic
+        shares = (ordered * _FIXED_POINT).long()  # integers, since float cumsum on a GPU is nondeterministic
         beyond = shares.cumsum(-1) - shares >= max(1, int(strategy.top_p * _FIXED_POINT))
         scores = scores.masked_fill(beyond.scatter(-1, order, beyond), -math.inf)
     return scores

@@ -1,1 +1,1 @@
-"""Tasks in which the model writes a target for a source."""
+"""Sequence-to-sequence tasks: the model generates a target text from a source text."""

@@ -64,11 +64,11 @@ class Blank(GenerationTask):
         return len(texts)
 
     def fit_lengths(self) -> None:
-        # A target may be as long as the whole text. A GLM's source length ignores the data.
+        # A target may be as long as the whole text. A GLM's source length does not depend on the data.
         _, self.target_length = lengths_for(self.args, self.spec, Longest(*[self._longest] * 3))
 
     def _hide(self, text: str, seed: Sequence[int]) -> tuple[str, list[str]]:
-        """Mask random words, with one mask for neighbours. Return the text, and the words behind each mask."""
+        """Mask random words, with one [MASK] per run of words. Return the masked text and the hidden spans."""
         words = text.split()
         hidden = np.random.default_rng(seed).permutation(len(words)) < int(self.args.blank_maskratio * len(words))
         groups = groupby(range(len(words)), hidden.__getitem__)

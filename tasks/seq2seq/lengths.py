@@ -1,4 +1,4 @@
-"""How many tokens a source and its target may have: as the flags say, or else as the data needs."""
+"""Length limits for sources and targets, taken from the flags or else derived from the data."""
 
 from typing import NamedTuple
 
@@ -7,11 +7,11 @@ from mastercopy import MastercopyError
 from model.spec import ModelSpec
 from tasks.generation.decoder import USUAL_LIMIT
 
-_HEADROOM = 2  # a written text may be this many times as long as the longest target
+_HEADROOM = 2  # generated text may be this many times as long as the longest target
 
 
 class Longest(NamedTuple):
-    """The most tokens in a framed source, in a target with its end token, and in the two of one pair."""
+    """The data's maximum token counts: a source with its template, a target with its end token, and a pair."""
 
     source: int
     target: int
@@ -19,7 +19,7 @@ class Longest(NamedTuple):
 
 
 def lengths_for(args: Settings, spec: ModelSpec, longest: Longest | None = None) -> tuple[int, int]:
-    """Return where a source and a target are cut. Without `longest`, these suit any data."""
+    """Return the (source, target) length limits. Without `longest`, use defaults that ignore the data."""
     source, target = spec.src_seq_length, args.tgt_seq_length
     positions = spec.config.max_position_embeddings
     if source and target and "src_seq_length" in args.inherited and "tgt_seq_length" in args.explicit:
@@ -38,7 +38,7 @@ def lengths_for(args: Settings, spec: ModelSpec, longest: Longest | None = None)
 
 
 def length_of_a_cut_source(source: int, target: int, spec: ModelSpec) -> int:
-    """Return the length that an overlong source is cut to, leaving room for the longest target."""
+    """Return the length to truncate an overlong source to, leaving room for the longest target."""
     return min(source, spec.room_beside(target // _HEADROOM))
 
 

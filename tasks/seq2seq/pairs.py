@@ -18,7 +18,7 @@ _ESCAPE = re.compile("|".join(_ESCAPES), re.IGNORECASE)
 class Pair(NamedTuple):
     source: str
     target: str | None
-    line: int  # the source's line number, which its generated text gets too
+    line: int  # the source's line number; its generated text is written on the same output line
 
 
 def read_aligned(sources: Path, targets: Path, needs_targets: bool, encoding: str = "utf-8") -> list[Pair]:
@@ -27,14 +27,14 @@ def read_aligned(sources: Path, targets: Path, needs_targets: bool, encoding: st
     if not needs_targets and not targets.exists():
         return [Pair(text, None, line) for line, text in source_lines.items()]
     target_lines = read_numbered(targets, encoding)
-    # A blank line could be an empty text, and skipping it would shift the pairs. It is safe to skip if the other
-    # file has it too, or if the other file has as many texts and no blank lines.
+    # A blank line could be an empty text, and skipping it would misalign the pairs. Skipping is safe if both
+    # files are blank on that line, or if the other file has as many texts and no blank lines.
     unmatched = source_lines.keys() ^ target_lines.keys()
     have_blanks = (any(not line.strip() for _, line in read_lines(path, encoding)) for path in (sources, targets))
     if unmatched and (len(source_lines) != len(target_lines) or all(have_blanks)):
         line = min(unmatched)
         lacking, other = (targets, sources) if line in source_lines else (sources, targets)
-        last_line = max(target_lines if line in source_lines else source_lines)  # in `lacking`
+        last_line = max(target_lines if line in source_lines else source_lines)  # last text in `lacking`
         if line < last_line or len(source_lines) == len(target_lines):
             raise MastercopyError(f"{lacking}, line {line} is empty, but not in {other}. Fill it, or remove both.")
         counts = f"{sources} has {len(source_lines)} lines and {targets} has {len(target_lines)}"

@@ -10,7 +10,7 @@ from tasks.evaluation import stop_point
 from tasks.metrics import Metric
 
 KINDS = {Metric.ROUGE_1: "rouge1", Metric.ROUGE_2: "rouge2", Metric.ROUGE_L: "rougeLsum"}
-# A Chinese or Japanese character, or a word of letters beyond the Latin ones.
+# Matches one Chinese or Japanese character, or a whole word in another non-Latin script.
 _OTHER_SCRIPTS = re.compile(r"([\u3040-\u9fff]|[^\W\x00-\u024f\u3040-\u9fff]+)")
 
 
@@ -31,14 +31,14 @@ class Rouge:
         self._scorer = RougeScorer(list(KINDS.values()), tokenizer=self)
 
     def tokenize(self, text: str) -> list[str]:
-        """Split a text into words as `rouge-score` does, but keep the non-Latin scripts, which it drops."""
+        """Split a text into words like `rouge-score`, but keep non-Latin words, which that package drops."""
         parts = enumerate(_OTHER_SCRIPTS.split(text.lower()))
         return [word for index, part in parts for word in ([part] if index % 2 else self._latin.tokenize(part))]
 
     def __call__(self, references: Sequence[str], written: Sequence[str]) -> dict[str, float]:
         scores = []
         for pair in zip(references, written, strict=True):
-            stop_point()  # a large split takes minutes
+            stop_point()  # allow interruption, since scoring a large split takes minutes
             scores.append(self._scorer.score(*map(_sentence_per_line, pair)))
         return {each.key: statistics.fmean(score[kind].fmeasure for score in scores) for each, kind in KINDS.items()}
 

@@ -33,7 +33,7 @@ _TEXTS_AT_ONCE = 1024
 
 class Written(NamedTuple):
     text: str
-    truncated: bool  # whether the text reached its limit before an end token
+    truncated: bool  # whether generation hit the length limit before an end token
 
 
 class GenerationTask(Task):
@@ -46,7 +46,7 @@ class GenerationTask(Task):
         self.source_length, self.target_length = lengths_for(args, spec)
 
     def flag_values(self) -> dict[str, Any]:
-        if self.args.is_set("seq_length"):  # both lengths follow from --seq-length
+        if self.args.is_set("seq_length"):  # the source and target lengths are derived from --seq-length
             return {}
         return {"src_seq_length": self.source_length, "tgt_seq_length": self.target_length}
 
@@ -57,19 +57,19 @@ class GenerationTask(Task):
 
     @abstractmethod
     def requests(self, sources: Sequence[str], first_number: int) -> list[Request]:
-        """Tokenise, shorten and frame sources as a user wrote them."""
+        """Turn raw source texts into generation requests, numbered from `first_number`."""
 
     @abstractmethod
     def write(self, model: nn.Module, sources: Sequence[str], requests: Sequence[Request]) -> list[Written]:
         """Generate the text for each source, from its request. Every rank must call this."""
 
     def score(self, targets: Sequence[str], texts: Sequence[str]) -> dict[str, float]:
-        """Return the mean scores of written texts, against targets as a user wrote them."""
+        """Return the mean metrics of the generated `texts` against the raw reference `targets`."""
         return {}
 
 
 def as_lines(texts: Iterable[str], numbers: Iterable[int]) -> str:
-    """Return the content of a file that has each text on the line of its number. Any other line is blank."""
+    """Join texts into a file's content, with each text on its given line number. Other lines are blank."""
     lines = {number: " ".join(text.splitlines()).strip() for number, text in zip(numbers, texts, strict=True)}
     return "".join(lines.get(number, "") + "\n" for number in range(1, max(lines) + 1))
 
@@ -97,7 +97,7 @@ class Seq2Seq(GenerationTask):
         self._targets: dict[str, list[Ids]] = {}
         self._references: dict[str, list[str]] = {}
         self._lines: dict[str, list[int]] = {}
-        self._articles: dict[str, str] = {}  # each XSum split's fingerprint, as its file only lists the articles
+        self._articles: dict[str, str] = {}  # a hash of each XSum split's text, which its split file does not cover
 
     @property
     def _room(self) -> int:
@@ -129,7 +129,7 @@ class Seq2Seq(GenerationTask):
         return pairs.without_treebank_escapes(text) if self._name in ("cnn_dm", "gigaword") else text
 
     def _encoded(self, texts: Sequence[str], keep_end: bool = False, continuing: bool = False) -> list[Ids]:
-        """Tokenise texts. An overlong text keeps one token too many, so it still counts as cut."""
+        """Tokenise texts. Keep up to one token more than the model's limit, so overlong texts stay detectable."""
         most = self.spec.config.max_position_embeddings + 1
         encoded: list[Any] = []  # int32, to halve the memory of a large corpus
         for start in range(0, len(texts), _TEXTS_AT_ONCE):
@@ -184,7 +184,7 @@ class Seq2Seq(GenerationTask):
         return max(1, framed - self._frame_length)
 
     def _limit(self, prompt_length: int) -> int:
-        """Return the most tokens that may be written after a prompt."""
+        """Return the most tokens that may be generated after a prompt of this length."""
         return min(self.target_length, self.spec.room_beside(prompt_length))
 
     def _request(self, number: int, source: Ids) -> Request:

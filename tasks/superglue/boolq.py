@@ -18,7 +18,7 @@ class BoolQ(Dataset):
     labels = ("false", "true")
     text_fields = {"p": "passage", "q": "question"}
     text_pair = ("{p}", "{q}")
-    patterns = tuple(wording for wording in _WORDINGS for _ in range(2))  # once with each pair of words
+    patterns = tuple(wording for wording in _WORDINGS for _ in range(2))  # each wording with No/Yes, then false/true
 
     def label_words(self) -> Sequence[str]:
         return (" false", " true") if self.args.pattern_id % 2 else (" No", " Yes")

@@ -43,6 +43,6 @@ class COPA(Dataset):
         yield from mirrored
 
     def answers(self, example: Example) -> Sequence[str]:
-        if "{link}" not in self.patterns[self.args.pattern_id]:  # the blank is the link
+        if "{link}" not in self.patterns[self.args.pattern_id]:  # the blank is "because" or "so"
             return [example.fields["link"].removeprefix(",")] * 2
         return [f" {choice.rstrip(string.punctuation)}" for choice in example.choices]

@@ -30,7 +30,7 @@ class MultiRC(Dataset):
     )
 
     def examples(self, rows: Iterable[Row], training: bool) -> Iterator[Example]:
-        numbers: dict[int, int] = {}  # numbers the passages and questions of flat rows that have no idx
+        numbers: dict[int, int] = {}  # text hash -> id, for passages and questions in rows without an idx
         for number, row in enumerate(rows):
             if not self.is_nested(row):  # Hugging Face has a row for each answer
                 texts = row.text("paragraph"), row.text("question"), row.text("answer")

@@ -12,7 +12,7 @@ from tasks.choices.pattern import BLANK, Cut
 from tasks.metrics import Metric, answer_words, word_f1
 
 _MAX_DISTRACTORS = 9
-_Query = tuple[int | str, str, list[str]]  # the idx, the text and the right answers
+_Query = tuple[int | str, str, list[str]]  # (idx, query text, correct answers)
 
 
 class ReCoRD(Dataset):
@@ -69,7 +69,7 @@ def _read_nested_row(row: Row, number: int) -> tuple[str, list[str], list[_Query
 def _passage_examples(
     row: Row, text: str, named: list[str], queries: list[_Query], training: bool, shuffler: random.Random
 ) -> Iterator[Example]:
-    """Yield an example for each query or, in training, for each right answer, placed first among some wrong ones."""
+    """Yield one example per query. In training, yield one per correct answer, with that answer as choice 0."""
     entities = sorted(set(map(fold_quotes, named)))
     if not entities or not all(entities):
         raise row.error("the passage has no entities, or one that is outside its text")

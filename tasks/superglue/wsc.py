@@ -54,7 +54,7 @@ class WSC(Dataset):
 
 
 def _target(row: Row) -> Row:
-    """Return the object that holds the two spans: `target`, or the row itself in Hugging Face's format."""
+    """Return the object with the pronoun and noun spans: `target`, or the row itself in Hugging Face's format."""
     return row if row.has("span1_text") else row.row("target")
 
 
@@ -73,9 +73,9 @@ def _mark_pronoun(row: Row, pronoun: str) -> str:
 
 
 def _candidate_groups(row: Row, referent: str, training: bool) -> list[list[str]]:
-    """Return the candidates other than the referent, as one group.
+    """Return the candidate noun phrases other than `referent`, normally as a single group.
 
-    In training, more than _MAX_CANDIDATES are split into groups of that size, and the last is filled from the start.
+    In training, a longer list is split into groups of _MAX_CANDIDATES. The last group wraps around to the start.
     """
     listed = row.rows("candidates") if row.get("candidates") else []
     others = [text for text in dict.fromkeys(fold_quotes(each.text("text")) for each in listed) if text != referent]
