@@ -1,1 +1,1 @@
-"""The engines that a model trains under, a file each, and what they share: precision, schedule and random state."""
+"""The training engines, DDP and DeepSpeed, and their shared code for precision, schedules and random state."""

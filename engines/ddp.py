@@ -1,4 +1,4 @@
-"""Training under PyTorch's DDP, with fp32 masters. A single rank needs no DDP wrapper."""
+"""Training under PyTorch's DDP, with fp32 master weights. A single rank needs no DDP wrapper."""
 
 import inspect
 from collections.abc import Iterator
@@ -22,7 +22,7 @@ BUCKET_MEGABYTES = 25
 
 
 class DDPEngine(Engine):
-    """The engine in which every data-parallel rank holds all the masters and moments."""
+    """Trains with DDP. Every data-parallel rank holds all the fp32 master weights and optimizer state."""
 
     def set_up(self, module: nn.Module, param_groups: ParamGroups | None) -> None:
         self.model = module
@@ -30,14 +30,14 @@ class DDPEngine(Engine):
             self.adopt(self.data_parallel(module), build_optimizer(param_groups, self.args, self.suits_apex))
 
     def adopt(self, model: nn.Module, optimizer: Any) -> None:
-        """Take a model and an optimizer that are already built."""
+        """Use an already built model and optimizer. A plain optimizer is wrapped in `FP16_Optimizer`."""
         self.model = model
         self.optimizer = optimizer if isinstance(optimizer, FP16_Optimizer) else with_masters(self, optimizer)
         self.scaler = self.optimizer.loss_scaler
         self._ddp = next((layer for layer in layers(model) if isinstance(layer, DistributedDataParallel)), None)
 
     def data_parallel(self, module: nn.Module) -> nn.Module:
-        """Wrap a module in DDP, with buckets that never change, if there are several data-parallel ranks."""
+        """Wrap the module in DDP with fixed gradient buckets. A single data-parallel rank skips the wrapper."""
         if mpu.get_data_parallel_world_size() == 1:
             return module
         group = mpu.get_data_parallel_group()
@@ -56,7 +56,7 @@ class DDPEngine(Engine):
     @contextmanager
     def microbatch(self, is_last: bool) -> Iterator[None]:
         weights = self.optimizer.weights
-        # A DDP that a script made itself reads only `weight.grad`.
+        # A user's own DDP wrapper reduces only `weight.grad`, so the fp32 gradient sums must move there.
         if is_last and self._ddp is not None and not notes(self._ddp).get("sums_in_fp32"):
             round_sums(weights)
         with nullcontext() if is_last or self._ddp is None else self._ddp.no_sync():
@@ -65,7 +65,7 @@ class DDPEngine(Engine):
             accumulate(weights)
         elif self._ddp is None:
             accumulate(filter(has_sum, weights))
-        else:  # the reduction has added this microbatch to the sums
+        else:  # the all-reduce has already added this microbatch's gradients to the fp32 sums
             for weight in filter(has_sum, weights):
                 weight.grad = None
 
@@ -83,7 +83,7 @@ class DDPEngine(Engine):
 
 
 def with_masters(engine: Engine, inner: torch.optim.Optimizer) -> FP16_Optimizer:
-    """Wrap an optimizer, to give it fp32 masters and the engine's loss scaler."""
+    """Wrap an optimizer so that it has fp32 master weights and uses the engine's loss scaler."""
     optimizer = FP16_Optimizer(inner, dynamic_loss_scale=engine.args.fp16)
     optimizer.loss_scaler = engine.scaler
     return optimizer
@@ -91,7 +91,7 @@ def with_masters(engine: Engine, inner: torch.optim.Optimizer) -> FP16_Optimizer
 
 @contextmanager
 def _bucket_sizes() -> Iterator[dict[str, Any]]:
-    """Yield the keywords with which DDP has small buckets from its first step.
+    """Yield DDP keyword arguments that make it use small gradient buckets from the first step.
 
     By default DDP starts with one bucket, which is reduced only once the backward pass has ended.
     """
@@ -109,9 +109,9 @@ def _bucket_sizes() -> Iterator[dict[str, Any]]:
 
 
 class _FixedBuckets:
-    """A wrapper of DDP's reducer that keeps it from regrouping the gradients after its first step.
+    """Wraps DDP's reducer to stop it from rebuilding the gradient buckets after the first step.
 
-    That would change the order of sums over three or more ranks, and so the last bit of a resumed run.
+    Rebuilding changes the order of summation on three or more ranks, so a resumed run would not be bit-exact.
     """
 
     def __init__(self, reducer: Any) -> None:

@@ -1,7 +1,7 @@
 """Training under DeepSpeed.
 
-DeepSpeed partitions, reduces and steps. It is told of no loss scale and no clipping: we scale the loss, and
-unscale and clip just before Adam runs. So both are the same at every stage, and the same as without DeepSpeed.
+DeepSpeed shards, reduces and steps, with its own loss scaling and clipping off. This module scales the loss,
+then unscales and clips just before Adam runs. Scaling and clipping thus match DDP's at every ZeRO stage.
 """
 
 import copy
@@ -26,7 +26,7 @@ from mastercopy.runtime.device import has_gpu
 
 
 class DeepSpeedEngine(Engine):
-    """The engine of ZeRO stages 0 to 3. Its `model` is DeepSpeed's own engine."""
+    """Trains with ZeRO stages 0 to 3. The `model` attribute is the engine from `deepspeed.initialize`."""
 
     model: Any
     _max_norm: float | None = None  # set only during `_apply_gradients`
@@ -35,11 +35,11 @@ class DeepSpeedEngine(Engine):
         super().__init__(args)
         self._stage = args.zero_stage or 0
         self.forward_is_collective = self._stage == 3
-        # DeepSpeed keeps all weights in one dtype, so beside fp32 layers the others are rounded as they are used.
+        # DeepSpeed stores all weights in one dtype. If any layer needs fp32, all stay fp32 and are cast on use.
         if args.fp32_modules or args.fp32_layernorm or args.fp32_embedding:
             self.weight_dtype = torch.float32
-        # Apex's Adam cannot run on the host. At stage 0 it makes DeepSpeed flatten the masters in a way of its own.
-        # Apex also counts a step for each call, and stage 3 makes a call for each sub-group.
+        # Apex's Adam cannot run on the CPU. At stage 0 it makes DeepSpeed flatten the master weights differently.
+        # Apex also advances its step count on every call, and stage 3 calls it once per sub-group.
         self.suits_apex &= self._stage in (1, 2) and not args.cpu_optimizer
 
     def building(self) -> Any:
@@ -60,9 +60,9 @@ class DeepSpeedEngine(Engine):
             self.model, optimizer, *_ = initialize(model=module, optimizer=adam, mpu=mpu, config=config)
         if adam is not None:
             self.optimizer = optimizer
-            # Stages 0 and 1 leave the gradients with the weights until the last microbatch.
+            # Stages 0 and 1 keep gradients in `weight.grad` until the last microbatch, so we sum them in fp32.
             self._summed_here = list(module.parameters()) if self._stage < 2 else []
-            adam.state.clear()  # stage 0 has taken a dummy step
+            adam.state.clear()  # discard the state from the dummy step that ZeRO stage 0 takes
             adam.register_step_pre_hook(self._unscale_and_clip)
             if replicas.get_group() is not None:
                 adam.register_step_pre_hook(_replica_sharing_hook(self.model))
@@ -84,7 +84,7 @@ class DeepSpeedEngine(Engine):
 
     def _apply_gradients(self, scaled_norm: float, max_norm: float) -> float:
         self._max_norm = max_norm
-        # From stage 1 on DeepSpeed finds the norm, and on overflow never calls Adam.
+        # From ZeRO stage 1 on, DeepSpeed computes the gradient norm, and skips Adam after an overflow.
         self._step_norm = math.inf if self._stage else scaled_norm
         if self._stage or math.isfinite(self._step_norm):
             self.model.step()
@@ -112,7 +112,7 @@ class DeepSpeedEngine(Engine):
         offload_settings = section.pop("offload_optimizer", {})
         if offload:
             section["offload_optimizer"] = offload_settings | {"device": "cpu"}
-        if not has_gpu():  # the defaults are gigabytes of buffer, sized for overlap on a GPU
+        if not has_gpu():  # DeepSpeed's default buckets take gigabytes, which pays off only on a GPU
             section.setdefault("reduce_bucket_size", 10**7)
         config.setdefault("timers", {}).setdefault("throughput", {"enabled": False})  # this timer waits for the GPU
         if args.fp32_allreduce:
@@ -142,16 +142,16 @@ class DeepSpeedEngine(Engine):
 
 
 def _replica_sharing_hook(model: Any) -> Callable[..., None]:
-    """Return a hook for Adam's step that gives a model's ranks the same gradients for its replicas.
+    """Return an Adam pre-step hook that makes replicated parameters' gradients equal across tensor-parallel ranks.
 
-    Those ranks partition their masters alike, so each holds the same pieces of the same replicas.
+    These ranks shard their master weights alike, so each holds the same slices of the same parameters.
     DeepSpeed's gradient norm counts only the first rank's gradients, so all ranks apply those.
     """
     parameters = list(model.parameters())
     replicas.leave_to_optimizer(parameters)
     store = deepspeed_store(model, None, parameters)
     assert store is not None
-    by_master: dict[Tensor, list[Tensor]] = {}  # from stage 1 on, a master holds many parameters
+    by_master: dict[Tensor, list[Tensor]] = {}  # from stage 1 on, one flat master tensor holds many parameters
     for parameter in filter(replicas.is_replica, parameters):
         if (master := store.optimizer_param(parameter)) is not None:
             by_master.setdefault(master, []).append(parameter)

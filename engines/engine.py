@@ -22,7 +22,7 @@ from mastercopy.runtime import ranks
 from mastercopy.runtime.device import current_device, device_name, sum_on_device, supports_bf16
 from model.family import Family
 
-# A run fails after this many steps in a row are not finite, with no lower loss scale left to try.
+# A run fails after this many consecutive non-finite steps, once the loss scale cannot be lowered.
 MAX_FAILED_STEPS = 5
 
 
@@ -32,8 +32,8 @@ class StepResult(NamedTuple):
     loss: float
     grad_norm: float  # before clipping; not finite if the update was skipped
     loss_scale: float
-    retries: int = 0  # times that the batch was run again, at a lower scale
-    counts: Counts = Counts()  # summed over all ranks
+    retries: int = 0  # how often the step was rerun at a lower loss scale
+    counts: Counts = Counts()  # targets, tokens and FLOPs, summed over all ranks
 
     @property
     def skipped(self) -> bool:
@@ -41,10 +41,10 @@ class StepResult(NamedTuple):
 
 
 class Engine(ABC):
-    """A way to run a model over the ranks. Build it inside `building`, then call `in_precision` and `set_up`."""
+    """Runs a model over the ranks. Build the model inside `building`, then call `in_precision` and `set_up`."""
 
-    forward_is_collective = False  # if so, every rank must run equally many forward passes
-    model: nn.Module  # what to call: the module with the engine's wrappers around it
+    forward_is_collective = False  # if true, every rank must run the same number of forward passes
+    model: nn.Module  # the module inside the engine's wrappers; call this for a forward pass
     optimizer: Any = None
 
     def __init__(self, args: Settings) -> None:
@@ -55,8 +55,8 @@ class Engine(ABC):
         self.scaler = loss_scaler(args)
         self.compute_dtype = torch.float16 if args.fp16 else torch.bfloat16 if args.bf16 else torch.float32
         self.weight_dtype = self.compute_dtype  # the dtype in which the model is built
-        self.suits_apex = not args.no_apex  # whether Apex's Adam is right under this engine
-        self.script_step: Any = None  # the `ScriptStep` that a script's `train_step` has begun and not finished
+        self.suits_apex = not args.no_apex  # whether this engine may use Apex's FusedAdam
+        self.script_step: Any = None  # the unfinished `ScriptStep` of a user's `train_step` calls, if any
         self._last_scale = self.scaler.loss_scale
         self._gradient_hooks: list[Any] = []
         self._non_finite: set[str] = set()
@@ -67,19 +67,19 @@ class Engine(ABC):
 
     @abstractmethod
     def microbatch(self, is_last: bool) -> AbstractContextManager[Any]:
-        """Surround one forward and backward pass. The last of a step averages the gradients over the ranks."""
+        """Return the context for one microbatch. A step's last microbatch averages the gradients over the ranks."""
 
     @abstractmethod
     def backward(self, loss: Tensor) -> None:
-        """Scale the loss, and add its gradients to those of the step."""
+        """Scale the loss and backpropagate, accumulating into this step's gradients."""
 
     @abstractmethod
     def _scaled_norm(self) -> Tensor | None:
-        """Queue the work that finds this rank's gradient norm. Return None if only the update itself finds it."""
+        """Return this rank's loss-scaled gradient norm without a GPU sync, or None if the update computes it."""
 
     @abstractmethod
     def _apply_gradients(self, scaled_norm: float, max_norm: float) -> float:
-        """Unscale, clip and apply the gradients unless any rank overflowed. Clear them, and update the scaler.
+        """Unscale, clip and apply the gradients, unless any rank overflowed. Then zero them and update the scaler.
 
         `scaled_norm` is the value of `_scaled_norm`, or inf if that is not finite on some rank.
         Return the norm before clipping, which must be inf or NaN after an overflow.
@@ -91,7 +91,7 @@ class Engine(ABC):
 
     @contextmanager
     def building(self) -> Iterator[None]:
-        """Create new layers on their device and in their dtype, to spare the host an fp32 copy."""
+        """Make new layers use the run's device and dtype, which avoids an fp32 copy in CPU memory."""
         usual = torch.get_default_dtype()
         torch.set_default_dtype(self.weight_dtype)
         try:
@@ -101,7 +101,7 @@ class Engine(ABC):
             torch.set_default_dtype(usual)
 
     def in_precision(self, module: nn.Module, family: Family) -> nn.Module:
-        """Return a module that was made inside `building`, wrapped so that it computes in the run's precision."""
+        """Wrap a module to compute in the run's precision. The module must have been built inside `building`."""
         args = self.args
         if self.compute_dtype == torch.float32:
             return module
@@ -114,7 +114,7 @@ class Engine(ABC):
     def update(self, max_norm: float, values: Tensor) -> tuple[float, list[float]]:
         """Apply the step's gradients. Return their norm before clipping, and the sums of `values` over all ranks.
 
-        Both come from the device in one read, so that a step waits for it only once.
+        The norm and the sums are read from the device together, so a step has only one GPU sync.
         After an overflow the norm is inf or NaN and the update is skipped. Too many such steps in a row are an error.
         """
         self._last_scale = self.scaler.loss_scale
@@ -130,7 +130,7 @@ class Engine(ABC):
         return norm, sums
 
     def _watch_gradients(self, enabled: bool) -> None:
-        """Record which gradients are not finite. Only failing steps pay for these waits."""
+        """Add or remove hooks that record non-finite gradients. They sync the GPU, so run only after a failed step."""
         if enabled and not self._gradient_hooks:
             trained = [(name, p) for name, p in unwrap(self.model).named_parameters() if p.requires_grad]
             self._gradient_hooks = [p.register_hook(partial(self._inspect, name)) for name, p in trained]
@@ -144,7 +144,7 @@ class Engine(ABC):
             self._non_finite.add(name)
 
     def divergence_error(self) -> MastercopyError:
-        """Describe a run whose steps are not finite, with the parameters affected. Every rank must call this."""
+        """Build the error for a diverged run, naming the parameters affected. Every rank must call this."""
         seen = ranks.union(sorted(self._non_finite))
         affected = [name for name, _ in unwrap(self.model).named_parameters() if name in seen]
         where = f"The first parameter affected is {affected[0]}" if affected else "No single parameter was affected"
@@ -162,7 +162,7 @@ class Engine(ABC):
 
 
 def loss_scaler(args: Settings) -> LossScaler:
-    """Build the run's loss scaler. Outside fp16 it has a scale of 1, and only detects overflow."""
+    """Build the run's loss scaler. Without --fp16 the scale is 1, and the scaler only detects overflow."""
     if not args.fp16:
         return LossScaler(1)
     if args.loss_scale:
@@ -171,7 +171,7 @@ def loss_scaler(args: Settings) -> LossScaler:
 
 
 def retry_overflows(step: Callable[[], StepResult], scaler: LossScaler) -> StepResult:
-    """Call `step` at ever lower loss scales until its gradients fit. Each try draws the same dropout masks.
+    """Retry `step` at lower loss scales until its gradients are finite. Each try uses the same dropout masks.
 
     The ranks agree on the loss and on an overflow, so they all try equally often.
     """
@@ -181,12 +181,12 @@ def retry_overflows(step: Callable[[], StepResult], scaler: LossScaler) -> StepR
     before = scaler.state_dict()
     result = step()
     while result.skipped and result.loss_scale > scaler.min_scale:
-        # No scale can mend a loss that is not finite, so one try at the lowest scale is enough.
+        # Lowering the scale cannot fix a non-finite loss, so retry only once, at the minimum scale.
         lower = result.loss_scale / scaler.scale_factor if math.isfinite(result.loss) else 0
         scaler.cur_scale = max(lower, scaler.min_scale)
         rewind()
         result = step()._replace(retries=result.retries + 1)
     if result.skipped or (result.retries and not math.isfinite(result.loss)):
-        # The scale was not the cause, and at its floor later gradients would underflow.
+        # The loss scale was not the cause. Restore it, since later gradients would underflow at the minimum.
         scaler.load_state_dict(before)
     return result

@@ -20,11 +20,11 @@ class Microbatch(NamedTuple):
 
     batch: PackedBatch
     loss: Callable[..., Tensor]  # maps the `ModelOutput` to the sum of the losses
-    num_targets: int  # the tokens or examples in that sum
+    num_targets: int  # how many tokens or examples the loss sums over
 
 
 class Counts(NamedTuple):
-    """The size of a step, on one rank or on all."""
+    """A step's numbers of targets, tokens and FLOPs, for one rank or summed over all ranks."""
 
     targets: float = 0
     tokens: float = 0
@@ -52,7 +52,7 @@ def global_batch_size(args: Settings) -> int:
 
 
 def _shards(count: int, microbatches: int, ranks: range) -> list[slice]:
-    """Return the slices of a step's `count` samples for each microbatch of these data-parallel ranks."""
+    """Split a step's `count` samples evenly, and return one slice per microbatch of the given data-parallel ranks."""
     total = microbatches * mpu.get_data_parallel_world_size()
     shards = range(microbatches * ranks.start, microbatches * ranks.stop)
     return [slice(shard * count // total, (shard + 1) * count // total) for shard in shards]

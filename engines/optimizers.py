@@ -11,16 +11,16 @@ from mastercopy.live.wrappers import unwrap
 from model.registry import FAMILIES
 from ops.dispatch import adamw
 
-# A group may hold any of its optimizer's settings. With "lr_scale", its rate is that multiple of the schedule's.
+# Optimizer parameter groups. A group's optional "lr_scale" multiplies the scheduled learning rate.
 ParamGroups = Iterable[dict[str, Any]]
 
 _PYTORCH_NORMS = nn.LayerNorm, nn.RMSNorm, nn.GroupNorm, nn.modules.batchnorm._NormBase
 
 
 def parameter_groups(model: nn.Module) -> list[dict[str, Any]]:
-    """Return two groups of trainable parameters: those with weight decay, then the biases and norms without it.
+    """Split the trainable parameters into two groups: decayed weights, then undecayed biases and norms.
 
-    A norm is known by the type of its layer: one of PyTorch's, or of a model family's.
+    Norm layers are recognised by class: PyTorch's norms, and each model family's `norm_layers`.
     """
     module = unwrap(model)
     norms = (*_PYTORCH_NORMS, *(kind for family in FAMILIES.values() for kind in family.norm_layers))

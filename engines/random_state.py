@@ -37,7 +37,7 @@ def _decode(text: str) -> Tensor:
 
 
 def bookmark() -> Callable[[], None]:
-    """Return a function that rewinds dropout's generators to where they are now."""
+    """Return a function that restores the dropout RNGs to their current state."""
     host = torch.get_rng_state()
     device = device_generator().get_state()
     streams = mpu.get_cuda_rng_tracker().get_states()
@@ -63,7 +63,7 @@ def capture() -> bytes:
 
 
 def restore(saved: bytes | None, seed: int, iteration: int) -> None:
-    """Set the generators to what `capture` saved. Under another layout, reseed them from the iteration."""
+    """Restore the RNG state from `capture`. If the ranks or device type changed, reseed from the iteration."""
     content = json.loads(saved) if saved else {}
     if content.get("layout") != _layout():
         seed_everything(derive_seed(seed, iteration))

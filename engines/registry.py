@@ -7,7 +7,7 @@ from engines.engine import Engine
 
 
 def choose_engine(args: Settings, trains: bool = True) -> Engine:
-    """Return the run's engine, still without a model. Of ZeRO's stages, only the third serves inference."""
+    """Create the engine that the flags select, with no model yet. Inference uses DeepSpeed only for ZeRO-3."""
     if args.deepspeed and (trains or args.zero_stage == 3):
         return DeepSpeedEngine(args)
     return DDPEngine(args)

@@ -1,4 +1,4 @@
-"""Recording what a script hands to `train_step`, so that a step that overflows can run again on the same batches."""
+"""Recording the inputs of `train_step`, so that a step that overflows can be rerun on the same batches."""
 
 import copy
 import random
@@ -17,7 +17,7 @@ Inputs = tuple[Any, Any, Any]  # the script's data, `args` and `mems`
 
 
 class Recording:
-    """A call's data, arguments, memories and random state, as they were when the call began.
+    """A snapshot of one `train_step` call's data, `args`, `mems` and random state, taken when the call begins.
 
     The data may be an iterator, a batch, or any nesting of those in tuples, lists and dictionaries.
     """
@@ -26,16 +26,16 @@ class Recording:
         self._originals = inputs
         self._tapes: list[_Tape] = []
         self._has_batch = False
-        self._has_other_object = False  # such as a custom loader, which cannot be rewound
+        self._has_other_object = False  # true if the data holds something that cannot be rewound, such as a loader
 
     @property
     def holds_data(self) -> bool:
-        """Whether batches were recorded, and no unrecorded object could have supplied others."""
+        """Whether the step can be replayed: batches were recorded, and the data has no unrecorded source of batches."""
         return not self._has_other_object and (self._has_batch or any(tape.recorded for tape in self._tapes))
 
     @contextmanager
     def first(self) -> Iterator[Inputs]:
-        """Yield the script's own inputs. Inside the block, their iterators are recorded."""
+        """Yield the original inputs for the first attempt, recording the batches that their iterators produce."""
         data, args, mems = self._originals
         data = _replace_leaves(data, self._taped)
         self._copies = _copied(data), copy.copy(args), _copied(mems)
@@ -48,7 +48,7 @@ class Recording:
                 tape.is_recording = False
 
     def again(self) -> Inputs:
-        """Rewind the random state. Return copies of the inputs, whose iterators now repeat."""
+        """Restore the random state, and return copies of the inputs whose iterators replay the recorded batches."""
         self._rewind()
         for tape in self._tapes:
             tape.rewind()
@@ -70,7 +70,7 @@ class _Tape:
     def __init__(self, iterator: Any) -> None:
         self.iterator = iterator
         self.is_recording = True
-        # A loader may draw random numbers, so each batch is kept with the random state that followed it.
+        # A loader may use the RNGs, so each batch is stored with the RNG state from just after it was fetched.
         self.recorded: list[tuple[Any, Callable[[], None]]] = []
         self._to_repeat: list[tuple[Any, Callable[[], None]]] = []
 
@@ -122,7 +122,7 @@ def _copied(value: Any) -> Any:
 
 
 def _replace_leaves(value: Any, change: Callable[[Any], Any], in_place: bool = True) -> Any:
-    """Apply `change` to whatever nested tuples, lists and dictionaries hold."""
+    """Apply `change` to every leaf of nested tuples, lists and dictionaries."""
     if isinstance(value, tuple):
         items = [_replace_leaves(item, change, in_place) for item in value]
         if all(new is old for new, old in zip(items, value, strict=True)):

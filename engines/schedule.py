@@ -10,8 +10,8 @@ from typing import Any
 class AnnealingLR:
     """A learning-rate schedule with warm-up and decay.
 
-    The rate rises to `start_lr` over `warmup_iter` updates, falls to `decay_ratio` of that by
-    update `planned_iters`, and then stays. In the style "wsd" (warm-up, stable, decay) it falls
+    The rate rises to `start_lr` over `warmup_iter` updates, falls to `decay_ratio * start_lr` by
+    update `planned_iters`, and then stays constant. In the style "wsd" (warm-up, stable, decay) it falls
     only in the last `decay_fraction` of the whole schedule, and linearly.
     """
 
@@ -23,7 +23,7 @@ class AnnealingLR:
     decay_ratio: float
     decay_fraction: float
     num_iters: float = 0  # the updates made so far
-    _added_iters: float = 0.0  # how far `resume_at` has stretched the schedule
+    _added_iters: float = 0.0  # updates that `resume_at` has added to the schedule's length
 
     def __post_init__(self) -> None:
         self.step(self.num_iters)
@@ -42,7 +42,7 @@ class AnnealingLR:
         return self.start_lr * (self.decay_ratio + (1 - self.decay_ratio) * left[self.decay_style])
 
     def _decay_done(self) -> float:
-        """Return how much of the decay lies behind, from 0 to 1."""
+        """Return the fraction of the decay phase that is complete, from 0 to 1."""
         start = self.warmup_iter
         if self.decay_style == "wsd":
             start = max(start, (1 - self.decay_fraction) * self._total_iters)
@@ -52,7 +52,7 @@ class AnnealingLR:
         return min(1.0, (self.num_iters - start) / span) if span > 0 else 1.0
 
     def step(self, step_num: float | None = None) -> None:
-        """Advance by one update, or to update `step_num`, and set each group's rate."""
+        """Advance by one update, or jump to `step_num`. Set every parameter group's learning rate."""
         self.num_iters = self.num_iters + 1 if step_num is None else step_num
         for group in self.optimizer.param_groups:
             group["lr"] = self.get_lr() * group.get("lr_scale", 1)

@@ -1,4 +1,4 @@
-"""The microbatches of one step of a script's own loop, which may come from several calls of `train_step`."""
+"""Gradient accumulation for a user's own training loop, where one step may span several `train_step` calls."""
 
 import math
 from collections.abc import Callable
@@ -26,26 +26,26 @@ class _Call:
 
 
 class ScriptStep:
-    """The `needed` microbatches of a step, which may come from several calls of `train_step`."""
+    """One optimizer step of `needed` microbatches, which may come from several calls of `train_step`."""
 
     def __init__(self, engine: Engine, needed: int) -> None:
         self._engine = engine
         self._needed = needed
         self._calls: list[_Call] = []
-        self.mems: Any = None  # from the last microbatch
+        self.mems: Any = None  # the `mems` that the latest forward pass returned
 
     @property
     def done(self) -> int:
         return sum(len(call.losses) for call in self._calls)
 
     def run(self, forward: Forward, inputs: Inputs, count: int, records: bool) -> None:
-        """Run `count` more microbatches forward and backward. `run_again` needs `records`."""
+        """Run `count` more microbatches forward and backward. Set `records` to allow a later `run_again`."""
         call = _Call(forward, Recording(inputs) if records else None)
         with call.recording.first() if call.recording else nullcontext(inputs) as inputs:
             self._run(call, inputs, count)
 
     def run_again(self) -> None:
-        """Repeat all the microbatches, once their gradients have been cleared."""
+        """Rerun all of this step's microbatches. The caller must have cleared the gradients."""
         calls, self._calls = self._calls, []
         for call in calls:
             assert call.recording
@@ -61,12 +61,12 @@ class ScriptStep:
             call.losses.append(loss.detach().float().view(()))
 
     def losses(self) -> Tensor:
-        """Return this rank's mean loss of the last call, and that of the whole step."""
+        """Return two mean losses on this rank: over the last `train_step` call, and over the whole step."""
         last, whole = self._calls[-1].losses, [loss for call in self._calls for loss in call.losses]
         return torch.stack([torch.stack(last).mean(), torch.stack(whole).mean()]).to(current_device(), torch.float64)
 
     def check_same_batches(self, first_loss: float, loss: float) -> None:
-        """Raise if a repeat has had other data than the first try. Every rank must call this with the same losses."""
+        """Raise if a rerun step saw different data than its first try. All ranks must call this with equal losses."""
         if not math.isfinite(first_loss + loss) or math.isclose(first_loss, loss, rel_tol=1e-4):
             return
         # Under tensor parallelism only some ranks hold the data.

@@ -1,4 +1,4 @@
-"""Places inside a step or a validation at which all ranks can agree to abandon it, because a signal has come."""
+"""Stop points: places in a step or a validation where all ranks can agree to abort after a signal."""
 
 import time
 from collections.abc import Callable
@@ -14,7 +14,7 @@ class Interrupted(Exception):
 
 
 class StopPoints:
-    """The stop points of one kind of work. Where they come quickly, the ranks vote only at every few.
+    """Lets the ranks vote on aborting a loop. If stop points are frequent, only every few points hold a vote.
 
     Every rank must construct this.
     """
@@ -22,23 +22,23 @@ class StopPoints:
     def __init__(self, wants_to_stop: Callable[[], object]) -> None:
         ranks.open_channel(ranks.STOPPING)
         self._wants_to_stop = wants_to_stop
-        self._stride = 1  # equal on all ranks, since a model's ranks must vote at the same point
+        self._stride = 1  # stop points per vote; equal on all ranks, so tensor-parallel ranks vote together
         self._passed = 0
         self._last_vote = time.monotonic()
 
     def reach(self) -> None:
-        """Pass a stop point, or raise `Interrupted` on all ranks."""
+        """Mark a stop point. If a vote is due and any rank wants to stop, raise `Interrupted` on all ranks."""
         self._passed += 1
         if self._passed >= self._stride:
             self._vote(is_busy=True)
 
     def wait_for_others(self) -> None:
-        """Vote until every rank has called this, since ranks may pass unequal numbers of points."""
+        """Keep voting until every rank has called this, since ranks may reach different numbers of stop points."""
         while self._vote(is_busy=False):
             pass
 
     def _vote(self, is_busy: bool) -> bool:
-        """Return whether any rank is busy."""
+        """All-reduce the stop requests, and raise `Interrupted` if there is one. Return whether any rank is busy."""
         is_late = time.monotonic() - self._last_vote > _SECONDS_BETWEEN_VOTES
         stopping, busy, late = ranks.all_sum(bool(self._wants_to_stop()), is_busy, is_late, channel=ranks.STOPPING)
         if stopping:

@@ -1,8 +1,8 @@
-"""Gradients: their global norm, clipping, and their sums over microbatches in fp32.
+"""Gradient norms, clipping, and fp32 accumulation over microbatches.
 
 Autograd adds each microbatch's gradient to `weight.grad` in the weight's dtype, which rounds every time.
 In bf16, a microbatch below 1/256 of the sum so far is lost altogether.
-So the sum is kept beside the weight, and a weight's whole gradient is that sum plus `weight.grad`.
+So each weight gets a separate fp32 sum, and its total gradient is that sum plus `weight.grad`.
 """
 
 import math
@@ -20,10 +20,10 @@ from ops.dispatch import gradient_norms
 
 
 def gradient_norm(parameters: Iterable[Tensor], norm_type: float = 2) -> Tensor:
-    """Return the gradient norm of the whole model, which is the same on all of its ranks.
+    """Return the whole model's gradient norm, which is equal on all tensor-parallel ranks.
 
-    Every shard of a split parameter counts, but only the first rank's copy of a replica.
-    The result is a float64 tensor beside the gradients, so that the caller decides when to wait for it.
+    Every shard of a sharded parameter counts. A replicated parameter counts only on the first rank.
+    The result is a float64 tensor on the gradients' device, so the caller decides when to sync.
     """
     trained: list[Any] = [parameter for parameter in parameters if parameter.grad is not None]
     if not trained:
@@ -34,7 +34,7 @@ def gradient_norm(parameters: Iterable[Tensor], norm_type: float = 2) -> Tensor:
         by_rank = norms.new_empty(dist.get_world_size(group), len(norms))
         dist.all_gather(list(by_rank), norms, group=group)
         shards = sum(not replicas.is_replica(each) for each in trained)
-        # The other copies count as zero. If one has overflowed, the product is NaN, and so is the norm.
+        # Count replicated parameters once. Multiplying by 0 turns another rank's overflow into a NaN norm.
         by_rank[1:, shards:].mul_(0)
         norms = by_rank
     return torch.linalg.vector_norm(norms, norm_type, dtype=torch.float64)
@@ -61,7 +61,7 @@ def clip_grad_norm(parameters: Tensor | Iterable[Tensor], max_norm: float, norm_
 
 
 def copy_all(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
-    """Copy each source to its target. A GPU does that in one launch only for lists of one dtype each."""
+    """Copy each source to its target, grouped by dtype so that a GPU needs one launch per group."""
     by_dtypes: dict[Any, list[tuple[Tensor, Tensor]]] = {}
     for target, source in zip(targets, sources, strict=True):
         by_dtypes.setdefault((target.dtype, source.dtype), []).append((target, source))
@@ -92,7 +92,7 @@ def take_sum(weight: Tensor) -> Tensor | None:
 
 
 def take_gradients(weights: Sequence[Tensor]) -> list[Tensor | None]:
-    """Return each weight's total gradient in fp32, and clear its sum. `weight.grad` is left unchanged."""
+    """Return each weight's total gradient in fp32, and clear its accumulator. `weight.grad` is left unchanged."""
     totals = []
     widened, grads = [], []
     for weight in weights:
@@ -109,7 +109,7 @@ def take_gradients(weights: Sequence[Tensor]) -> list[Tensor | None]:
 
 
 def round_sums(weights: Iterable[Tensor]) -> None:
-    """Round the sums back into `weight.grad` before the last microbatch, for a reduction that reads only `grad`."""
+    """Move the fp32 gradient sums into `weight.grad` before the last microbatch, for reducers that read only it."""
     for weight in weights:
         if (total := take_sum(weight)) is not None:
             weight.grad = total.to(weight.dtype)

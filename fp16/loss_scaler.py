@@ -12,7 +12,7 @@ class LossScaler:
 
     def __init__(self, scale: float = 1) -> None:
         self.cur_scale = scale
-        self.consecutive_overflows = 0  # counted only while the scale cannot be lowered
+        self.consecutive_overflows = 0  # counts only overflows at a scale that cannot be lowered
 
     @property
     def loss_scale(self) -> float:
@@ -39,7 +39,7 @@ class LossScaler:
 class DynamicLossScaler(LossScaler):
     """A loss scale that falls on overflow, and rises after `scale_window` steps in a row without one.
 
-    The first `delayed_shift` - 1 overflows do not lower it. That allowance is renewed when the scale rises or,
+    The first `delayed_shift` - 1 overflows do not lower the scale. That allowance is renewed when the scale rises or,
     with `consecutive_hysteresis`, after every step without overflow.
     """
 

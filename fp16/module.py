@@ -16,9 +16,9 @@ from ops.override import KernelOverride
 
 
 class FP16_Module(ModuleWrapper):
-    """A wrapper that rounds a module to `dtype`, and casts its float inputs to that and its outputs to fp32.
+    """Runs a module in half precision: casts its weights and float inputs to `dtype`, and its outputs to fp32.
 
-    The fp32 values are backed up first: `FP16_Optimizer` takes them as its masters, and a frozen
+    The fp32 weights are backed up first: `FP16_Optimizer` uses them as master weights, and a frozen
     parameter is saved from them. Layers that match `fp32_modules` keep fp32 weights and arithmetic.
     With `round_weights=False` every weight stays fp32 and is rounded as it is used.
     """
@@ -57,7 +57,7 @@ class FP16_Module(ModuleWrapper):
 
 
 def compute_dtype(layer: Any) -> torch.dtype:
-    """Return the dtype that a layer computes in, which under `fp32_modules` may not be that of its weight."""
+    """Return the dtype that a layer computes in. Under `fp32_modules` it may differ from the weight's dtype."""
     return notes(layer).get("compute_dtype", layer.weight.dtype)
 
 
@@ -69,7 +69,7 @@ def _own_floats(layer: nn.Module) -> list[Tensor]:
 def _compute_in(layer: nn.Module, dtype: torch.dtype) -> None:
     note(layer, compute_dtype=dtype)
     layer.register_forward_hook(partial(_cast_output, dtype))
-    # A half norm takes fp32 input as it is: what an fp32 layer produced may exceed the half range.
+    # A half-precision norm's input is not cast down, since an fp32 layer's output may overflow half precision.
     if dtype == torch.float32 or not (isinstance(layer, nn.LayerNorm) or getattr(layer, "takes_fp32_input", False)):
         layer.register_forward_pre_hook(partial(_cast_inputs, dtype), with_kwargs=True)
 

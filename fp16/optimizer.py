@@ -1,4 +1,4 @@
-"""An optimizer wrapper that updates fp32 masters and rounds the model's weights from them."""
+"""An optimizer wrapper that updates fp32 master weights, then copies them into the half-precision model."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -38,13 +38,13 @@ class FP16_Optimizer(OptimizerWrapper):
         if dynamic_loss_scale:
             self.loss_scaler = DynamicLossScaler(**(dynamic_loss_args or {}))
         self.overflow = False
-        self._norm: float | None = None  # None until the masters have this step's gradients
+        self._norm: float | None = None  # the gradient norm; None until the masters have this step's gradients
         self._pairs: list[tuple[Tensor, Tensor]] = []  # (the model's weight, its master)
         scaled = dynamic_loss_scale or self.loss_scale != 1
         for group in init_optimizer.param_groups:
             replicas.leave_to_optimizer(group["params"])
             for index, weight in enumerate(group["params"]):
-                # An fp32 weight is its own master, unless its gradient must stay scaled while it accumulates.
+                # An fp32 weight needs no master copy, unless loss scaling is on: its gradient must then stay scaled.
                 if weight.requires_grad and (scaled or weight.dtype in HALF_DTYPES):
                     group["params"][index] = self._add_master(weight)
 
@@ -77,11 +77,11 @@ class FP16_Optimizer(OptimizerWrapper):
 
     @property
     def weights(self) -> list[Tensor]:
-        """Return the model's parameters that have a separate master."""
+        """Return the model's parameters that have a separate fp32 master copy."""
         return [weight for weight, _ in self._pairs]
 
     def _masters(self) -> list[Tensor]:
-        """Return every tensor that the inner optimizer updates, including weights that are their own master."""
+        """Return every tensor that the inner optimizer updates: master copies, and fp32 weights that need none."""
         return [master for group in self.param_groups for master in group["params"]]
 
     def zero_grad(self, set_grads_to_None: bool = False) -> None:
@@ -112,18 +112,18 @@ class FP16_Optimizer(OptimizerWrapper):
         return self.unscale_gradients(math.inf if overflows else scaled_norm, max_norm)
 
     def gather_gradients(self) -> Tensor:
-        """Copy the gradients to the masters, still scaled, and return their norm without waiting for it."""
+        """Copy the still-scaled gradients to the master weights, and return their norm without a GPU sync."""
         for (_, master), grad in zip(self._pairs, take_gradients(self.weights), strict=True):
             master.grad = grad
         masters = self._masters()
-        norm = gradient_norm(masters)  # before sharing, which would hide another rank's overflow
+        norm = gradient_norm(masters)  # before the broadcast below, which would hide another rank's overflow
         replicas.share([each.grad for each in masters if each.grad is not None and replicas.is_replica(each)])
         return norm
 
     def unscale_gradients(self, scaled_norm: float, max_norm: float) -> float:
-        """Unscale and clip what was gathered, and return the norm before clipping.
+        """Unscale and clip the gradients from `gather_gradients`, and return their norm before clipping.
 
-        If any rank overflowed, `scaled_norm` must not be finite on any.
+        If any rank overflowed, every rank must pass a non-finite `scaled_norm`.
         """
         norm = scaled_norm / self.loss_scale
         self.overflow = not math.isfinite(norm)
@@ -147,7 +147,7 @@ class FP16_Optimizer(OptimizerWrapper):
         return norm
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        """Update the masters and round the weights from them, unless a gradient overflowed. Then update the scale."""
+        """Step the master weights and copy them to the model, unless a gradient overflowed. Update the loss scale."""
         result: Any
         if closure is not None:
             result = self.optimizer.step(lambda: self._evaluate(closure))
@@ -183,7 +183,7 @@ class FP16_Optimizer(OptimizerWrapper):
 
     @torch.no_grad()
     def _model_params_to_master_params(self) -> None:
-        """Copy weights that were changed directly to their masters. Values that still round to the weight are kept."""
+        """Copy direct edits of the weights to their fp32 masters. Unedited values keep their fp32 precision."""
         for weight, master in self._pairs:
             master.copy_(best_fp32_value(weight, master)[0])
 

@@ -1,7 +1,7 @@
-"""Keeping equal the replicas: the parameters that every tensor-parallel rank holds whole.
+"""Keeping replicas in sync. A replica is a parameter of which every tensor-parallel rank holds a full copy.
 
 Each rank computes a replica's gradient by itself, and on GPUs the results differ in their last bits.
-So every rank takes the first rank's gradient. The weights, masters and moments then stay equal to the last bit.
+So the first rank broadcasts its gradient. Weights and optimizer state then stay bit-identical.
 """
 
 from collections.abc import Iterable, Sequence
@@ -15,12 +15,12 @@ from torch.utils.weak import WeakIdKeyDictionary
 from mastercopy.runtime.device import current_device
 
 _group: Any = None
-# Maps a replica to the handle of its hook, or to None if its optimizer shares its gradient.
+# Maps a replicated parameter to its gradient hook's handle, or to None if the optimizer does the broadcast.
 _hooks = WeakIdKeyDictionary()
 
 
 def set_group(group: Any) -> None:
-    """Name the ranks that share one model. None stands for a model that is not split."""
+    """Set the tensor-parallel process group. Pass None if the model is not sharded."""
     global _group
     _group = group
 
@@ -30,16 +30,16 @@ def get_group() -> Any:
 
 
 def is_replica(parameter: Tensor) -> bool:
-    """Return whether other ranks hold the same parameter. As in Megatron, `model_parallel` marks a shard."""
+    """Return whether a parameter is replicated across tensor-parallel ranks. `model_parallel` marks a shard."""
     return _group is not None and not getattr(parameter, "model_parallel", False)
 
 
 def share(grads: Sequence[Tensor]) -> None:
-    """Overwrite `grads` with the first rank's, in one broadcast. Every rank of the model must call this."""
+    """Broadcast `grads` in place from the first tensor-parallel rank. Every rank of the group must call this."""
     grads = [grad for grad in grads if grad.numel()]
     if _group is None or not grads:
         return
-    # An offloaded optimizer has its gradients on the host, from where NCCL cannot send them.
+    # An offloaded optimizer keeps its gradients on the CPU, and NCCL can send only GPU tensors.
     flat = torch.cat([grad.reshape(-1) for grad in grads]).to(current_device())
     dist.broadcast(flat, group=_group, group_src=0)
     if dist.get_rank(_group) > 0:
@@ -48,7 +48,7 @@ def share(grads: Sequence[Tensor]) -> None:
 
 
 def share_in_backward(parameters: Iterable[Tensor]) -> None:
-    """Have the backward pass share the gradient of each replica that none of our optimizers trains.
+    """Add backward hooks that broadcast replicated parameters' gradients, unless their optimizer does so.
 
     This works with a script's own optimizer or engine, and costs a broadcast for each tensor.
     """

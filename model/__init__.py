@@ -1,4 +1,4 @@
-"""The model families, a folder each, and what they share. `model.registry` lists them."""
+"""The model families, one folder each, and their shared code. `model.registry` lists the families."""
 
 from model.backbone import ModelConfig, RunOptions
 from model.glm.model import GLMModel

@@ -1,4 +1,4 @@
-"""Adapting pretrained weights to a new run's model: another head, prompt or adapter, more positions or tokens."""
+"""Adapting pretrained weights to a model with a new head, prompt or adapter, or with more positions or tokens."""
 
 import torch
 from torch import Tensor
@@ -13,7 +13,7 @@ from model.tuning import lora
 
 
 class AdaptedSource(Source):
-    """A pretrained source with the changes that the `live` model needs. `changes` describes them.
+    """Pretrained weights, altered to fit the `live` model. `changes` describes each alteration for the log.
 
     Strict loading refuses any other difference.
     """
@@ -35,27 +35,27 @@ class AdaptedSource(Source):
         self.tensors = dict(source.tensors)
         self.drawn = {*self._replace_head(), *self._replace_prompt(), *self._add_adapters()}
         self.widened = source.widened - self.drawn
-        self.grown: list[str] = []  # tensors of the backbone that gain untrained values
+        self.grown: list[str] = []  # names of the backbone's tensors that gain untrained values
         for name in self._family.added_as_zeros(self._recorded):
             if name in live.tensors and name not in self.tensors:
                 self.tensors[name] = live.tensors[name]
                 self.grown.append(name)
                 self.changes.append(f"added {name} as zeros")
-        # Without a tokenizer, the source's vocabulary is not known to be a part of the model's.
+        # Grow the token embeddings only with a tokenizer, which ensures that the old ids keep their meaning.
         for name in (*self._family.position_tables, *(self._family.word_tables if live.module.tokenizer else ())):
             if name in self.tensors and name in live.tensors:
                 self._grow(name)
         self.adds_untrained_values = any(source.tensors.get(name) != info for name, info in self.tensors.items())
 
     def _swap(self, prefixes: str | tuple[str, ...]) -> tuple[dict[str, TensorInfo], dict[str, TensorInfo]]:
-        """Replace the source's tensors under these prefixes by the model's. Return both sets."""
+        """Swap the source's entries under these prefixes for the live model's. Return the old and new entries."""
         old = {name: self.tensors.pop(name) for name in list(self.tensors) if name.startswith(prefixes)}
         new = {name: info for name, info in self._live.tensors.items() if name.startswith(prefixes)}
         self.tensors |= new
         return old, new
 
     def _replace_head(self) -> list[str]:
-        """Replace the source's head by the model's. Return the tensors that must be drawn."""
+        """Switch to the live model's classifier head. Return the names of the tensors that need initialising."""
         old, new = self._swap(HEAD_PREFIXES)
         if unused := [name for name in old if new.get(name) != old[name]]:
             self.changes.append(f"left out the old head: {', '.join(unused)}")
@@ -64,7 +64,7 @@ class AdaptedSource(Source):
         return fresh
 
     def _replace_prompt(self) -> list[str]:
-        """Keep the source's prompt only if all of it fits, and return the prompt's tensors that must be drawn."""
+        """Keep the source's P-tuning prompt only if it matches exactly. Return the tensor names to initialise."""
         old, new = self._swap(PROMPT_PREFIX)
         if old == new and PromptConfig.recorded(self._recorded) in (None, self._config.prompt):
             self.changes += [f"kept its continuous prompt of {self._config.prompt.length} vectors"] if new else []
@@ -76,7 +76,7 @@ class AdaptedSource(Source):
         return list(new)
 
     def _add_adapters(self) -> list[str]:
-        """List the model's LoRA adapters if the source has none, and return their tensors."""
+        """Register the live model's LoRA tensors if the source has no adapters. Return the added names."""
         if not self._config.lora or any(map(lora.is_adapter_tensor, self.tensors)):
             return []
         new = {name: info for name, info in self._live.tensors.items() if lora.is_adapter_tensor(name)}
@@ -101,7 +101,7 @@ class AdaptedSource(Source):
         if tuple(old.shape) == shape:
             return old
         if name in self._family.word_tables:
-            # A trained model's logits lie far from zero, so a row near zero would take over the softmax.
+            # New rows start near the mean row: a row near zero could dominate a trained model's softmax.
             added = old.mean(0) + 0.1 * self._draw(name)[len(old) :]
         elif self._copy_positions:
             added = old[torch.arange(len(old), shape[0]) % len(old)]

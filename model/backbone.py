@@ -1,4 +1,4 @@
-"""What the models of all families share: their config, their options, their result and the classifier head."""
+"""The base model class of all families, with its config, run options, output type and classifier head."""
 
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
@@ -15,7 +15,7 @@ from ops.dispatch import dropout
 class LoraConfig:
     rank: int
     alpha: float
-    layers: tuple[str, ...]  # the adapted layers of each block, by their names inside the block
+    layers: tuple[str, ...]  # the layers that get adapters, named relative to their transformer block
 
     @staticmethod
     def recorded(model: Mapping[str, Any]) -> "LoraConfig | None":
@@ -31,8 +31,8 @@ class LoraConfig:
 class PromptConfig:
     """The continuous prompt of P-tuning."""
 
-    prefix: int  # vectors at the start of the text
-    in_slots: int  # vectors in the pattern's slots
+    prefix: int  # number of prompt vectors before the text
+    in_slots: int  # number of prompt vectors in the cloze pattern's slots
     encoder: str  # "lstm", "mlp" or "none"
 
     @staticmethod
@@ -46,7 +46,7 @@ class PromptConfig:
 
 @dataclass(frozen=True)
 class TransformersConfig:
-    """A model's config.json. A family subclasses this with typed fields, and only that family reads `json`."""
+    """Holds a model's config.json. Each family may subclass it with typed fields; only that family reads `json`."""
 
     json: dict[str, Any] = field(repr=False)  # empty for a GPT-2 or a GLM
 
@@ -57,21 +57,21 @@ class TransformersConfig:
 
 @dataclass(frozen=True)
 class ModelConfig:
-    """The model's shape: everything that decides its tensors and their meaning. A checkpoint records it."""
+    """The architecture settings, which determine the model's tensors and their meaning. Checkpoints record them."""
 
     num_layers: int
     hidden_size: int
     num_attention_heads: int
     max_position_embeddings: int
     vocab_size: int
-    block_lm: bool  # whether it fills blanks, as a GLM
+    block_lm: bool  # whether the model is a GLM, which fills in blanks
     num_classes: int | None = None  # outputs of the classifier head, if there is one
     family_config: TransformersConfig = field(default_factory=lambda: TransformersConfig({}))
     lora: LoraConfig | None = None
     prompt: PromptConfig | None = None
 
     def record(self) -> dict[str, Any]:
-        """Return the config as a checkpoint records it. Format 1 gave `family_config` the key "encoder"."""
+        """Return the config as a checkpoint's JSON. `family_config` goes under "encoder", its key since format 1."""
         record = asdict(self)
         record["encoder"] = record.pop("family_config")["json"] or None
         tuning = {name: record.pop(name) for name in ("lora", "prompt")}
@@ -79,7 +79,7 @@ class ModelConfig:
 
 
 def model_type_of(config: ModelConfig | Mapping[str, Any]) -> str:
-    """Return Transformers' `model_type` for a model's config, or for the same config as a checkpoint records it."""
+    """Return Transformers' `model_type`, given a `ModelConfig` or its JSON form from a checkpoint."""
     json = config.family_config.json if isinstance(config, ModelConfig) else config.get("encoder")
     return json["model_type"] if json else "gpt2"
 
@@ -92,22 +92,22 @@ class RunOptions:
     attention_dropout: float = 0.0
     output_dropout: float = 0.0
     attention_scale: float = 1.0
-    layers_per_checkpoint: int = 0  # 0 keeps all activations
+    layers_per_checkpoint: int = 0  # 0 turns activation checkpointing off
     compiled: bool = False
     lora_dropout: float = 0.0
 
 
 @dataclass
 class Origin:
-    loaded: set[str] = field(default_factory=set)  # the tensors that already have their values
-    drawn: set[str] = field(default_factory=set)  # the tensors that were drawn, as no checkpoint held them
-    base_model: str | None = None  # the Hugging Face model under LoRA's adapters
+    loaded: set[str] = field(default_factory=set)  # names of the tensors whose values are already loaded
+    drawn: set[str] = field(default_factory=set)  # names of newly initialised tensors, absent from the checkpoint
+    base_model: str | None = None  # the Hugging Face model that the LoRA adapters apply to
 
 
 class ModelOutput(NamedTuple):
-    """A model's result, with a row for each scored token of the batch. One of the fields is set."""
+    """A model's output, with one row per scored token of the batch. Exactly one field is set."""
 
-    logits: Tensor | None = None  # [scored, the head's classes or the batch's label tokens or the vocabulary]
+    logits: Tensor | None = None  # [scored tokens, classes or label tokens or vocabulary]
     log_probs: Tensor | None = None  # [scored]: the log-probability of each target
     loss: Tensor | None = None  # []: the sum of the targets' cross-entropies, if the batch has `sums_losses`
 
@@ -115,8 +115,8 @@ class ModelOutput(NamedTuple):
 class Backbone(nn.Module):
     """The base of every family's model. Its `forward` takes a `PackedBatch` and returns a `ModelOutput`.
 
-    With a classifier head it returns the head's logits. Otherwise the batch decides: the logits of its `label_ids` if
-    it has some, else the log-probabilities of its `targets` or their summed loss, else the logits of all words.
+    A model with a classifier head returns the head's logits. Otherwise a batch with `label_ids` gets their logits,
+    a batch with `targets` gets their log-probabilities or summed loss, and any other gets the vocabulary's logits.
 
     The head's layers are direct children, so that adding a head renames no other layer.
     """
@@ -144,6 +144,6 @@ class Backbone(nn.Module):
 
 
 def origin_of(module: nn.Module) -> Origin | None:
-    """Return a `Backbone`'s origin, even inside PEFT's wrapper. Other models have none."""
+    """Return where a `Backbone`'s weights came from, even through PEFT's wrapper. Return None for other models."""
     origin = getattr(module, "origin", None)
     return origin if isinstance(origin, Origin) else None

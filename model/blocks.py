@@ -1,4 +1,4 @@
-"""What the transformers of several families share: calling the attention kernel, and running a stack of blocks."""
+"""Transformer code that several families share: calling attention, and running a stack of blocks."""
 
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
@@ -12,19 +12,19 @@ from ops.packed_attention import AttentionBackend, select_tokens
 
 
 def attention_call(options: RunOptions) -> Callable[..., Tensor]:
-    """Return `attend`, kept out of `--compile`, so that one compiled block serves every batch."""
+    """Return `attend`, excluded from `torch.compile` so that one compiled block works for every batch."""
     return torch.compiler.disable(attend) if options.compiled else attend
 
 
 def attend(
     qkv: Sequence[Tensor], backend: AttentionBackend, indices: Tensor | None, options: RunOptions, training: bool
 ) -> Tensor:
-    """Run attention over [tokens, heads, head_dim]. Return the joined heads of all tokens, or of those at `indices`."""
+    """Attend over [tokens, heads, head_dim] and concatenate the heads. Keep only the tokens at `indices`, if given."""
     query, key, value = qkv
     if not query.dtype == key.dtype == value.dtype:  # --fp32-modules may name only some projections
         query, key, value = query.float(), key.float(), value.float()
     shrink = options.attention_scale
-    if shrink != 1:  # q·k is formed that much smaller, and enlarged again inside the softmax
+    if shrink != 1:  # divide q by this to keep q·k small; the softmax scale multiplies it back
         query = query * query.new_full((), 1 / shrink)
     probability = options.attention_dropout if training else 0.0
     with mpu.get_cuda_rng_tracker().fork() if probability else nullcontext():

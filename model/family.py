@@ -1,4 +1,4 @@
-"""What the trainer asks of a model family. Nothing outside a family's folder knows its layers or their names."""
+"""The interface of a model family. Only a family's own folder knows its layers and their names."""
 
 import math
 from abc import ABC, abstractmethod
@@ -41,7 +41,7 @@ def read_config(files: HuggingFaceFiles) -> dict[str, Any]:
 
 
 class HuggingFaceModel(Source):
-    """A Hugging Face model as a source of weights. A subclass translates its names and config."""
+    """A Hugging Face model as a source of weights. Subclasses translate the tensor names and the config."""
 
     kind = "Hugging Face model"
 
@@ -59,7 +59,7 @@ class HuggingFaceModel(Source):
 
     @abstractmethod
     def our_name(self, theirs: str) -> str | None:
-        """Return this trainer's name for a tensor in the files, or None if it is not needed."""
+        """Map a Hugging Face tensor name to mastercopy's name, or to None if the tensor is not needed."""
 
     @abstractmethod
     def describe(self, config: dict[str, Any]) -> dict[str, Any]:
@@ -69,7 +69,7 @@ class HuggingFaceModel(Source):
         return False
 
     def describe_tokenizer(self, kind: str, usual_vocabulary: str) -> dict[str, Any]:
-        """Return the record's entry for the folder's tokenizer, or for a default that flags may overrule."""
+        """Return the record's tokenizer entry: the folder's tokenizer, or a default that flags may override."""
         if any(model_file(self.location, file) for file in ("tokenizer.json", "vocab.json", "vocab.txt")):
             return {"tokenizer": {"type": kind, "vocabulary": self.location}}
         return {"usual_tokenizer": {"type": kind, "vocabulary": usual_vocabulary}}
@@ -82,7 +82,7 @@ class HuggingFaceModel(Source):
 class BlockSizes(NamedTuple):
     query_size: int  # heads * head_dim
     qkv_weights: int
-    later_weights: int  # the weights in attention's output layer and in the MLP
+    later_weights: int  # number of weights in attention's output projection and the MLP
 
     @staticmethod
     def plain(hidden: int, mlp_size: int) -> "BlockSizes":
@@ -91,34 +91,34 @@ class BlockSizes(NamedTuple):
 
 
 class Family(ABC):
-    """One model architecture: how to build it, initialise it, count its FLOPs, and read and write it."""
+    """The interface for building, initialising, importing and exporting one architecture, and counting its FLOPs."""
 
-    name: str  # what messages call the family
+    name: str  # the family's name in messages to the user
     flag_value: str | None = None  # the value of --model-family that starts a new model of this family
-    is_encoder = False  # an encoder predicts no tokens, so it cannot pretrain, answer a cloze or generate
-    own_flags: Sequence[str] = ()  # the `Fact.FAMILY_READS_IT` flags that this family reads
+    is_encoder = False  # encoders only classify: no pretraining, cloze tasks or generation
+    own_flags: Sequence[str] = ()  # the family-specific flags (`Fact.FAMILY_READS_IT`) that this family uses
     can_fill_blanks = False  # whether --block-lm can turn the model into a GLM
-    matrix_layers: tuple[type[nn.Module], ...]  # the layers whose weights are drawn at random
-    norm_layers: tuple[type[nn.Module], ...]  # the layers whose weights start at one, and do not decay
+    matrix_layers: tuple[type[nn.Module], ...]  # layer classes whose weights are initialised randomly
+    norm_layers: tuple[type[nn.Module], ...]  # layer classes whose weights start at 1 and get no weight decay
     position_tables: Sequence[str] = ()  # the tensors that grow with --max-position-embeddings
     word_tables: Sequence[str] = ()  # the tensors that grow when the tokenizer gains special tokens
-    norm_pattern = "*layernorm"  # the layers of --fp32-layernorm
-    embedding_pattern = "*_embeddings"  # the layers of --fp32-embedding
-    lora_layers: Mapping[str, str]  # a block's linear layers, each with its name in Transformers
+    norm_pattern = "*layernorm"  # matches the layers that --fp32-layernorm keeps in fp32
+    embedding_pattern = "*_embeddings"  # matches the layers that --fp32-embedding keeps in fp32
+    lora_layers: Mapping[str, str]  # maps each linear layer of a block to its name in Transformers
     huggingface_reader: Callable[[HuggingFaceFiles, dict[str, Any]], HuggingFaceModel]
 
     @abstractmethod
     def build(self, config: ModelConfig, options: RunOptions, padded: bool = False) -> Backbone:
-        """Build the model, without setting its weights. With `padded` it takes the padded tensors of a 2021 script."""
+        """Build the model with uninitialised weights. With `padded`, it has the 2021 signature, for padded tensors."""
 
     @abstractmethod
     def block_sizes(self, config: ModelConfig) -> BlockSizes:
-        """Return the numbers in a block that its FLOPs depend on."""
+        """Return the sizes of one transformer block that are needed to count its FLOPs."""
 
     def training_flops(self, config: ModelConfig, batch: PackedBatch) -> float:
-        """Count the matrix products of a forward and a backward pass, with nothing recomputed or padded.
+        """Count the matmul FLOPs of one forward and backward pass, excluding recomputation and padding.
 
-        Under LoRA the weights get no gradients, and the adapters are not counted. Otherwise nothing counts as frozen.
+        Under LoRA, weight gradients and the adapters are not counted. Otherwise all weights count as trained.
         """
         block = self.block_sizes(config)
         # After its attention, a language model's last block works only on the scored tokens.
@@ -141,19 +141,19 @@ class Family(ABC):
         return TransformersConfig(config)
 
     def new_config(self, args: Settings, config: ModelConfig) -> ModelConfig:
-        """Complete the config of a model that starts afresh, from the family's own flags."""
+        """Fill in a from-scratch model's config from the family-specific flags."""
         return config
 
     def flag_values(self, config: ModelConfig) -> dict[str, Any]:
-        """Return a model's settings under the names of the family's own flags, such as `rope_theta`."""
+        """Return the model's family-specific settings, keyed by flag name, such as `rope_theta`."""
         return {}
 
     def default_dropouts(self, config: ModelConfig) -> dict[str, float]:
-        """Return the dropout flags whose default is not the usual one for this model."""
+        """Return this model's own defaults for the dropout flags, which replace the global defaults."""
         return {}
 
     def with_positions(self, config: ModelConfig, positions: int, args: Settings) -> ModelConfig:
-        """Return a pretrained model's config with at least as many `positions`, or refuse to add them."""
+        """Return a pretrained model's config extended to `positions`. Raise if the model cannot grow that far."""
         if positions > config.max_position_embeddings and not self.position_tables:
             limit = f"the {config.max_position_embeddings} of this {self.name}, which cannot grow"
             raise MastercopyError(f"--max-position-embeddings {positions} is more than {limit}. Leave the flag out.")
@@ -163,7 +163,7 @@ class Family(ABC):
         return "Lower the length, or raise --max-position-embeddings."
 
     def check_settings(self, args: Settings, config: ModelConfig) -> None:  # noqa: B027
-        """Refuse the flags that cannot work with this model, such as a tensor parallelism that does not divide it."""
+        """Raise if a flag cannot work with this model, such as an unsuitable --model-parallel-size."""
 
     @abstractmethod
     def write_huggingface(self, export: Export) -> None:
@@ -171,14 +171,14 @@ class Family(ABC):
 
     @abstractmethod
     def huggingface_name(self, ours: str, source: Source) -> str:
-        """Return the name that one of a checkpoint's tensors has in its export."""
+        """Map a checkpoint tensor's name to its name in the Hugging Face export."""
 
     def adapter_settings(self, source: Source) -> dict[str, Any]:
-        """Return what PEFT must know of the exported model to put adapters on it."""
+        """Return the model-specific entries of PEFT's adapter_config.json."""
         return {"task_type": None if head_size(source) else "CAUSAL_LM", "fan_in_fan_out": False}
 
     def classifier_template(self, tokenizer: Tokenizer, pool_token: str) -> Template:
-        """Return the tokens that an exported tokenizer must put around one text, and around two."""
+        """Return the special tokens that an exported tokenizer must put around a single text, and around a pair."""
         frame = self.framing(tokenizer).classifier_sample
         samples = [frame(ids([FIRST]), ids(second), pool_token) for second in ([], [SECOND])]
         single, pair = ([*zip(each.tokens.tolist(), each.block_positions.tolist(), strict=True)] for each in samples)
@@ -189,11 +189,11 @@ class Family(ABC):
         return CardText(model_type_of(export.shape))
 
     def added_as_zeros(self, recorded: Mapping[str, Any]) -> Sequence[str]:
-        """Return the tensors that a pretrained model of the `recorded` shape lacks, and that start as zeros."""
+        """Name the tensors that a pretrained model with the `recorded` config lacks, and that start as zeros."""
         return ()
 
     def initial_value(self, model: Backbone, name: str, shape: tuple[int, ...], seed: int) -> Tensor:
-        """Draw a whole parameter from the seed and its name alone, so that it is the same under any layout."""
+        """Initialise an unsharded parameter from the seed and its name alone, whatever the parallel layout."""
         path, _, attribute = name.rpartition(".")
         rng = torch.Generator().manual_seed(derive_seed(seed, name))
         if lora.is_adapter_tensor(name):

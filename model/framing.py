@@ -1,4 +1,4 @@
-"""How a model's input is framed: the special tokens around a text, and where its continuation or its blank goes."""
+"""Building a model's input: the special tokens around a text, and the place of its continuation or blank."""
 
 import re
 from collections.abc import Sequence
@@ -21,47 +21,47 @@ MASK = re.compile(r"\[[gs]?MASK\]")
 
 
 class Prompt(NamedTuple):
-    """A framed text, for which the model writes one span at each blank."""
+    """A tokenised text with its special tokens. The model generates one span for each blank."""
 
     tokens: Tokens
-    blanks: Sequence[int]  # the indices of a GLM's masks, or the one index after a left-to-right text
-    history: Sequence[int] = ()  # tokens whose n-grams count as already written
+    blanks: Sequence[int]  # a GLM's mask indices; for a causal model, the index just past the text
+    history: Sequence[int] = ()  # tokens that n-gram blocking treats as already generated
 
 
 class SourceFrame(NamedTuple):
-    """What a seq2seq task puts around each source."""
+    """The tokens that a seq2seq task puts before and after each source text."""
 
     before: list[int]
     after: list[int]
-    space: str = ""  # begins the source's text
+    space: str = ""  # prepended to the source text before tokenising
 
 
 @dataclass(frozen=True)
 class Framing:
-    """The inputs of a left-to-right model. A family whose model reads another way overrides what differs."""
+    """Builds the inputs of a left-to-right model. GLM and BERT subclass this for their own input formats."""
 
     tokenizer: Tokenizer
-    name: ClassVar[str] = "left_to_right"  # tells an exported pipeline how to score a cloze
+    name: ClassVar[str] = "left_to_right"  # tells an exported pipeline how to score cloze answers
     fills_blanks: ClassVar[bool] = False  # whether the model sees the text after a blank before it writes
 
     def sample(self, prompt: Prompt, spans: Sequence[Tokens]) -> Sample:
-        """Return the sample that predicts `spans` at the prompt's first blanks. No end token is added."""
+        """Return a sample whose targets are `spans`, one per blank, in order. No end token is added."""
         return Sample.left_to_right([*prompt.tokens, *spans[0]], len(prompt.tokens))
 
     def end_tokens(self) -> list[int]:
-        """Return the tokens at which generation stops. Training ends each span with the first."""
+        """Return the token ids that stop generation. Training ends each span with the first of them."""
         return self.tokenizer.end_ids
 
     def shared_positions(self, length: int) -> int:
-        """Return how many of `length` tokens count against the positions that a prompt shares with its span."""
+        """Return how many of `length` tokens count against the position limit that a prompt and its output share."""
         return length
 
     def advanced(self, step: PackedBatch, moving: Tensor) -> PackedBatch:
-        """Move a decoding step on by one written token, in the rows where `moving` ([rows]) is true."""
+        """Advance a decoding step's positions by one token, in the rows where `moving` ([rows]) is true."""
         return replace(step, positions=step.positions + moving)
 
     def user_prompt(self, text: str, where: str) -> Prompt:
-        """Tokenise and frame a text that a user wants completed. `where` names it in errors."""
+        """Tokenise a user's prompt and add its special tokens. `where` identifies the prompt in error messages."""
         if MASK.search(text):
             problem = "a left-to-right model continues a text, and cannot fill a mask"
             raise MastercopyError(f"{where}: {problem}. Use a GLM.")
@@ -76,7 +76,7 @@ class Framing:
         return SourceFrame(self.tokenizer.start_ids, self.tokenizer.encode(cue, continuing=True))
 
     def source_prompt(self, frame: SourceFrame, source: list[int], padded_length: int) -> Prompt:
-        """Put a source into its frame. Only a GLM of 2021 attends to padding, and needs `padded_length`."""
+        """Add the frame's tokens to a source text. Only a 2021 GLM, which attends to padding, uses `padded_length`."""
         tokens = self.tokenizer.started(source + frame.after)
         return Prompt(tokens, [len(tokens)])
 
@@ -85,16 +85,16 @@ class Framing:
         return len(self.tokenizer.start_ids) or int(begins_with_blank)
 
     def cloze_sample(self, before: Ids, answer: Ids, after: Ids, scores_end: bool, scores_after: bool) -> Sample:
-        """Score an answer in a blank. A GLM follows `scores_end`, and other models `scores_after`."""
+        """Build the sample that scores `answer` in a blank. Only GLMs use `scores_end`; others use `scores_after`."""
         context = ids(self.tokenizer.started(before.tolist()) or [self.tokenizer["eos"]])
         return Sample.left_to_right(np.concatenate([context, answer, after if scores_after else ids([])]), len(context))
 
     def passage_overhead(self) -> int:
-        """Return how many more tokens `passage_sample` gives the model than a whole passage has."""
+        """Return how much longer `passage_sample`'s input is than the whole passage."""
         return len(self.tokenizer.start_ids) - 1  # the last token is only a target
 
     def passage_sample(self, text: Sequence[int], scored: int, is_whole: bool, unidirectional: bool) -> Sample:
-        """Return the sample that predicts the last `scored` tokens of a whole passage, or of a window of one."""
+        """Return the sample that predicts the last `scored` tokens of `text`, a whole passage or a window into it."""
         framed = [*self.tokenizer.start_ids, *text]
         return Sample.left_to_right(framed, len(framed) - scored)
 
@@ -113,7 +113,7 @@ class Framing:
         return replace(Sample.bidirectional(tokens, len(tokens) - 1), sep=0)  # only the last token sees all others
 
     def check_pretraining_length(self, length: int) -> None:
-        """Refuse a length at which `sampler` could build no sample."""
+        """Raise if `length` is too short for `sampler` to build a pretraining sample."""
 
     def sampler(self, corpora: list[Corpus], order: BlendPosition, args: Settings, length: int, seed: int) -> Sampler:
         """Return the source of pretraining samples, of up to `length` tokens each."""

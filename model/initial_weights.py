@@ -1,4 +1,4 @@
-"""Starting a model from a source's weights, and saying what was changed on the way."""
+"""Loading a run's initial weights, and logging how they were adapted to the model."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -22,7 +22,7 @@ from mpu.random import derive_seed
 
 
 def load_initial_weights(live: LiveState, source: Source, args: Settings) -> None:
-    """Load only the weights, from a source that may have fewer positions or tokens, or other added parts."""
+    """Load weights but no training state. The source may have a smaller embedding, or another head or adapter."""
     check_heads(live, source)
     module = live.module
     origin = origin_of(module)
@@ -45,19 +45,19 @@ def load_initial_weights(live: LiveState, source: Source, args: Settings) -> Non
 
 
 def _base_model(source: Source, adapted: AdaptedSource, config: ModelConfig) -> str | None:
-    """Return the Hugging Face model under a LoRA run's adapters, if that model is unchanged."""
+    """Return the name of the Hugging Face model that a LoRA run adapts, or None if the run has altered it."""
     record = RunRecord.of(source)
     has_same_config = ((record.model or {}).get("encoder") or {}) == config.family_config.json
     if not (config.lora and has_same_config) or adapted.grown or adapted.merges_adapter:
         return None
-    # The download of a URL is gone when the run ends.
+    # A model fetched from a URL is deleted when the run ends, so its local path cannot name the base.
     if isinstance(source, HuggingFaceModel) and not Path(source.location).is_relative_to(staging.root()):
         return hub_name(source.location) if is_hub_name(source.location) else str(Path(source.location).resolve())
     return record.base_model
 
 
 def check_heads(live: LiveState, source: Source) -> None:
-    """Check the number of attention heads, the one part of the model's shape that no tensor shows."""
+    """Raise if the source has another number of attention heads, which tensor shapes alone cannot reveal."""
     recorded = (RunRecord.of(source).model or {}).get("num_attention_heads")
     built = getattr(getattr(live.module, "config", None), "num_attention_heads", recorded)
     if recorded not in (None, built):
@@ -65,7 +65,7 @@ def check_heads(live: LiveState, source: Source) -> None:
 
 
 def start_prompt_from_words(live: LiveState, label_tokens: Sequence[int], args: Settings) -> None:
-    """Do what `--prompt-init` asks, unless a checkpoint has brought a trained prompt. Every rank must call this."""
+    """Initialise the P-tuning prompt from word embeddings, unless one was loaded. Every rank must call this."""
     module = live.module
     if module.origin.loaded and prompt.TABLE not in module.origin.drawn:
         report_lack(args, Fact.NEW_PROMPT)

@@ -1,4 +1,4 @@
-"""The keys and values of the tokens so far, so that generating one more costs one token's work."""
+"""The key-value cache, which lets each decoding step process only the newest token."""
 
 from collections.abc import Sequence
 
@@ -11,7 +11,7 @@ from ops.packed_attention import SequenceInfo
 
 
 class KeyValueCache:
-    """The `AttentionBackend` of decoding. The first pass brings the prompts, and later ones one token per row.
+    """The `AttentionBackend` for decoding. The first pass prefills the prompts; later passes add one token per row.
 
     A prompt has `beams` rows. Prompts start at column 0, and generated tokens after the longest prompt.
     """

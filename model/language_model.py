@@ -1,4 +1,4 @@
-"""What the models that predict tokens share: the way from a batch to the transformer, and on to the result."""
+"""The forward pass that all language models share: embed a batch, run the transformer, return logits or a loss."""
 
 import torch
 from torch import Tensor
@@ -18,7 +18,7 @@ Positions = tuple[Tensor, Tensor]  # each [tokens]: the positions, and a GLM's b
 
 
 class LanguageModel(Backbone):
-    """A word table, a family's transformer, and an output layer. Its weights are zeros until drawn or loaded."""
+    """Token embeddings, a family's transformer and an output layer. Weights must be initialised or loaded later."""
 
     def input_table(self) -> mpu.VocabParallelEmbedding:
         raise NotImplementedError
@@ -42,7 +42,7 @@ class LanguageModel(Backbone):
             if places is not None:
                 raise MastercopyError("the model has no continuous prompt. Build it with spell_length.")
             return embeddings
-        # The encoder runs even if this batch has no prompt, because the other ranks wait for its gradients.
+        # Run the prompt encoder even if this batch has no prompt, because other ranks wait for its gradients.
         tokens, vectors = embeddings.new_empty(2, 0, dtype=torch.long) if places is None else places
         return embeddings.index_copy(0, tokens, self.prompt_spell(vectors).to(embeddings.dtype))
 
@@ -50,7 +50,7 @@ class LanguageModel(Backbone):
         table = self.output_table()
         has_loss = self.config.num_classes is None and batch.label_ids is None and batch.targets is not None
         tie = TiedGradient() if has_loss and table is self.input_table() else None
-        # The text and the labels share one look-up, as each look-up makes a table-sized gradient.
+        # Embed the text and the labels in one look-up, as each look-up allocates a table-sized gradient.
         ids = batch.tokens if batch.label_ids is None else torch.cat([batch.tokens, batch.label_ids])
         embeddings, label_embeddings = self.input_table()(ids, tie).tensor_split([len(batch.tokens)])
         embeddings = self._with_prompt(embeddings, batch.prompt_places)
@@ -69,7 +69,7 @@ class LanguageModel(Backbone):
 
 
 class PaddedModel(LanguageModel):
-    """A language model as the scripts of the 2021 codebase call it, on padded tensors."""
+    """A language model with the 2021 call signature, which takes padded tensors."""
 
     def forward(  # type: ignore[override]
         self,
@@ -100,9 +100,9 @@ class PaddedModel(LanguageModel):
         return (self.output_table().parallel_logits(hidden).unflatten(0, shape),)
 
     def _places(self, prompt_pos: Tensor, shape: torch.Size) -> Tensor:
-        """Turn each row's positions of the prompt's vectors into indices of the flattened batch."""
+        """Convert per-row prompt positions to [2, count]: flattened token indices, and prompt vector indices."""
         rows, length = shape
-        by_row = prompt_pos.flatten(0, -2)  # it may be [batch, choices, vectors]
+        by_row = prompt_pos.flatten(0, -2)  # `prompt_pos` may be [batch, choices, vectors]
         if self.config.prompt and by_row.shape != (rows, self.config.prompt.length):
             wanted = [rows, self.config.prompt.length]
             raise MastercopyError(f"prompt_pos is {list(prompt_pos.shape)}, and must be {wanted}: rows and vectors.")

@@ -1,6 +1,6 @@
-"""Mending a frozen file from the model that its run started from. All the run's checkpoints may link that one file.
+"""Repairing a damaged file of frozen weights, which a run's checkpoints share, from the run's starting model.
 
-The manifest's checksum proves the result, so a wrong base changes nothing.
+A rebuilt file must match the manifest's checksum, so a wrong base model changes nothing.
 """
 
 import json
@@ -35,9 +35,9 @@ _INDEX = "model.safetensors.index.json"
 
 
 def mend_shared_files(place: Location, open_base: Callable[[str], Source], given: str | None) -> bool:
-    """Write a checkpoint's damaged shared files again, and return whether any was mended. Call it on rank 0 alone.
+    """Rebuild a checkpoint's damaged shared files, and return whether any was repaired. Call only on rank 0.
 
-    The base is the model `given`, or else one that the checkpoint names.
+    The files are rebuilt from the model `given`, or else from a base model that the checkpoint names.
     """
     mended = False
     with ranks.alone(), suppress(MastercopyError, OSError):  # the caller then reports the damage
@@ -60,7 +60,7 @@ def mend_shared_files(place: Location, open_base: Callable[[str], Source], given
 
 
 def _is_damaged(place: Location, folder: Path, name: str, content: dict[str, Any]) -> bool:
-    """Check one file of the checkpoint. One in a bucket is downloaded into `folder` for that."""
+    """Return whether a checkpoint file is damaged. A file in a bucket is first downloaded into `folder`."""
     try:
         entry = content["files"].get(name, {})
         if isinstance(place, Url):
@@ -73,7 +73,7 @@ def _is_damaged(place: Location, folder: Path, name: str, content: dict[str, Any
 
 
 def _bases(record: dict[str, Any], given: str | None, open_base: Callable[[str], Source]) -> Iterator[Source]:
-    """Yield those of the possible bases that open. A URL is followed only if the user gave it."""
+    """Yield each candidate base model that can be opened. A URL is tried only if the user gave it."""
     recorded = (record.get("base_model"), record.get("flags", {}).get("load_pretrained"))
     names = [given, *(name for name in recorded if isinstance(name, str) and not url_scheme(name))]
     for name in filter(None, dict.fromkeys(names)):
@@ -82,17 +82,17 @@ def _bases(record: dict[str, Any], given: str | None, open_base: Callable[[str],
 
 
 def _rewrite(path: Path, content: dict[str, Any], base: Source) -> bool:
-    """Write a file as `base` gives it, if that has the manifest's checksum. Writing in place mends every hard link."""
+    """Rebuild a file from `base` if the result has the manifest's checksum. Writing in place fixes all hard links."""
     digest = xxhash.xxh3_128()
     try:
         parts = _parts_of(path, content["record"], base)
         for part in parts():
             digest.update(part)
-    except (MastercopyError, KeyError, RuntimeError):  # `base` is another model
+    except (MastercopyError, KeyError, RuntimeError):  # `base` is not the run's starting model
         return False
     if digest.hexdigest() != content["files"][path.name][CHECKSUM]:
         return False
-    if path.is_symlink():  # the link's target is not the run's file
+    if path.is_symlink():  # do not write through a symlink: its target does not belong to the run
         path.unlink()
     path.touch()
     with path.open("r+b") as file:  # overwriting in place makes an interruption harmless
@@ -104,7 +104,7 @@ def _rewrite(path: Path, content: dict[str, Any], base: Source) -> bool:
 
 
 def _parts_of(path: Path, record: dict[str, Any], base: Source) -> Callable[[], Iterable[bytes | memoryview]]:
-    """Return a function that yields the bytes of a file, as a run that started from `base` wrote them."""
+    """Return a function that yields the bytes that a run starting from `base` would have written to `path`."""
     spec = TokenizerSpec(**record["tokenizer"])
     vocabulary = stored_vocabulary(spec.type, base.attachment) or find_vocabulary(spec.type, spec.vocabulary)
     tokenizer = Tokenizer(spec, vocabulary)
@@ -118,7 +118,7 @@ def _parts_of(path: Path, record: dict[str, Any], base: Source) -> Callable[[], 
 
 
 def _as_at_the_start(record: dict[str, Any], base: Source, tokenizer: Tokenizer) -> Source:
-    """Return `base` with what the run added to it, such as positions. The model is built on the meta device."""
+    """Return `base` adapted as at the start of the run, such as with added positions. Uses a meta-device model."""
     config, flags = config_from_record(record["model"]), record["flags"]
     with torch.device("meta"):
         module = family_of(config).build(config, RunOptions())

@@ -1,4 +1,4 @@
-"""The model families, by Transformers' `model_type`. A new family is a folder and an entry here."""
+"""The model families, keyed by Transformers' `model_type`. To add a family, add a folder and an entry here."""
 
 from collections.abc import Mapping
 from dataclasses import fields, replace
@@ -20,7 +20,7 @@ FAMILIES |= dict.fromkeys(LLAMA_TYPES, LlamaFamily())
 
 
 def family_of(config: ModelConfig | Mapping[str, Any]) -> Family:
-    """Return the family of a model's config, or of the same config as a checkpoint records it."""
+    """Return a model's family, given a `ModelConfig` or its JSON form from a checkpoint."""
     model_type = model_type_of(config)
     if model_type not in FAMILIES:
         raise CheckpointError(f"this release has no model of the type {model_type!r}. Upgrade mastercopy.")
@@ -39,7 +39,7 @@ def has_known_family(files: HuggingFaceFiles) -> bool:
 
 
 def open_huggingface(files: HuggingFaceFiles) -> Source:
-    """Present a Hugging Face model's tensors under its family's names here."""
+    """Open a Hugging Face model as a source of weights, with its tensors renamed to mastercopy's names."""
     config = read_config(files)
     model_type = config.get("model_type")
     known = f"one of {', '.join(FAMILIES)}"

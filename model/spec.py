@@ -1,6 +1,6 @@
-"""Resolving a run's model: what the checkpoint records, completed by the flags and checked against them.
+"""Choosing a run's model config and tokenizer from its checkpoint and flags, and rejecting conflicts.
 
-Only this module, and the family that it asks, read the flags of the model's shape and tokenizer.
+Only this module and the model families read the architecture and tokenizer flags.
 Everything else asks the `ModelSpec`.
 """
 
@@ -26,10 +26,10 @@ from model.tuning.resolving import resolve_lora, resolve_prompt
 
 @dataclass(frozen=True)
 class ModelSpec:
-    """A run's model, with the input settings that its checkpoint can change."""
+    """A run's model config and tokenizer, plus the input settings that may come from its checkpoint."""
 
     config: ModelConfig
-    optional_tokenizer: Tokenizer | None  # a script may bring its own
+    optional_tokenizer: Tokenizer | None  # None if a user's script supplies its own tokenizer
     seq_length: int
     attend_padding: bool = False
     src_seq_length: int | None = None
@@ -55,7 +55,7 @@ class ModelSpec:
         return replace(self, config=replace(self.config, prompt=prompt))
 
     def room_beside(self, length: int) -> int:
-        """Return the positions that a prompt of this length leaves its span, or the reverse."""
+        """Return how many positions remain for the output after a prompt of `length` tokens, or vice versa."""
         return self.config.max_position_embeddings - self.framing.shared_positions(length)
 
     def run_options(self, args: Settings) -> RunOptions:
@@ -76,7 +76,7 @@ class ModelSpec:
         return given | {name: value for name, value in defaults.items() if not args.is_set(name)}
 
     def require_language_model(self, purpose: str) -> None:
-        """Refuse a model that does not predict tokens. `purpose` names what needs one that does."""
+        """Raise if the model is an encoder. `purpose` names the feature that needs a language model."""
         if self.family.is_encoder:
             raise MastercopyError(f"{purpose} needs a language model. A {self.family.name} is only a classifier.")
 
@@ -98,10 +98,10 @@ class ModelSpec:
 def resolve_model_spec(
     args: Settings, sources: Sequence[Source] = (), continued: Source | None = None, needs_tokenizer: bool = True
 ) -> ModelSpec:
-    """Take the model from the last of `sources` that records one, or else from the flags. Every rank must call this.
+    """Resolve the model from the last source that records a config, or else the flags. Every rank must call this.
 
-    The `continued` source may not change its shape. Without `needs_tokenizer`, a model whose source
-    names no tokenizer gets none, and `--vocab-size` rows.
+    Flags may not change the architecture of `continued`, the resumed checkpoint. Without `needs_tokenizer`,
+    a source that records no tokenizer gets none, and `--vocab-size` sizes the embedding table.
     """
     source = next((each for each in reversed(sources) if "vocab_size" in (RunRecord.of(each).model or {})), None)
     record = RunRecord.of(source) if source else RunRecord()
@@ -125,9 +125,9 @@ def resolve_model_spec(
 
 
 def _seq_length(args: Settings, config: ModelConfig) -> int:
-    """Return the most tokens in a sample. Nothing is padded to it, so a task may have all the model's positions."""
+    """Return the maximum sample length. Samples are not padded, so a task defaults to the model's full context."""
     is_free = args.program in RUNS_TASK
-    is_free |= args.program == PRETRAIN and "max_position_embeddings" in args.explicit  # all positions must be trained
+    is_free |= args.program == PRETRAIN and "max_position_embeddings" in args.explicit  # train every position
     if is_free and not args.is_set("seq_length"):
         return config.max_position_embeddings
     return min(args.seq_length, config.max_position_embeddings)
@@ -143,7 +143,7 @@ def _padding(args: Settings, record: RunRecord) -> tuple[bool, int | None]:
 
 
 def _report_unused_flags(args: Settings, config: ModelConfig, records: Sequence[RunRecord]) -> None:
-    """Report the flags of the model's shape that the `records` of its sources leave without effect."""
+    """Report the architecture flags that have no effect because the loaded checkpoints decide those settings."""
     if not args.program:  # a user's script may read these flags itself
         return
     positions = config.max_position_embeddings
@@ -181,7 +181,7 @@ def _config_of_flags(args: Settings) -> ModelConfig:
 
 
 def _recorded_config(args: Settings, source: Source, recorded: dict[str, Any], may_change: bool) -> ModelConfig:
-    """Return the recorded shape. If it `may_change`, flags can add positions and blank infilling."""
+    """Return the checkpoint's model config. With `may_change`, flags can add positions and blank infilling."""
     family = family_of(recorded)
     sizes = {"num_layers": args.num_layers, "hidden_size": args.hidden_size}
     for name, given in (sizes | {"num_attention_heads": args.num_attention_heads}).items():
@@ -251,13 +251,13 @@ def _tokenizer(args: Settings, block_lm: bool, source: Source | None) -> Tokeniz
 
 def _with_distinct_ids(args: Settings, spec: TokenizerSpec) -> TokenizerSpec:
     """Give a new Chinese GLM the ids of --fix-command-token. Without that flag, two tokens share an id."""
-    # A script may build the model first, and load the weights of 2021 into it later.
+    # Keep the old ids for a user's script, which may load 2021 weights after building the model.
     is_open = args.program and spec.type == CHINESE and spec.block_lm and not args.is_set("fix_command_token")
     return replace(spec, fix_command_token=True) if is_open else spec
 
 
 def _recorded_tokenizer(args: Settings, asked: TokenizerSpec, spec: TokenizerSpec, source: Source) -> Tokenizer:
-    """Return the source's tokenizer, `spec`, with any special tokens that the flags have `asked` to add."""
+    """Build the source's recorded tokenizer from `spec`, adding any special tokens that `asked` requests."""
     if "tokenizer_type" in args.explicit and asked.type != spec.type:
         raise _contradiction(args, "tokenizer_type", source, spec.type)
     vocabulary = stored_vocabulary(spec.type, source.attachment) or find_vocabulary(spec.type, spec.vocabulary)
@@ -278,7 +278,7 @@ def _recorded_tokenizer(args: Settings, asked: TokenizerSpec, spec: TokenizerSpe
 
 
 def _vocabulary_rows(args: Settings, config: ModelConfig, source: Source | None, tokenizer: Tokenizer | None) -> int:
-    """Return the rows of the word table, and check that a source's table suits the tokenizer."""
+    """Return the embedding table's row count. Raise if a loaded table does not fit the tokenizer."""
     rows = config.vocab_size
     if tokenizer is None:
         return args.vocab_size if "vocab_size" in args.explicit else rows

@@ -1,4 +1,4 @@
-"""Model parallelism: process groups, layers that declare their own split, and random streams."""
+"""Tensor parallelism: process groups, sharded layers and per-rank random streams."""
 
 from fp16.gradients import clip_grad_norm
 from mpu.cross_entropy import vocab_parallel_cross_entropy

@@ -1,6 +1,6 @@
 """The model-parallel and data-parallel process groups.
 
-Consecutive ranks share one replica of the model. Until the groups are created, each rank is a replica of its own.
+Consecutive ranks form a model-parallel group. Until the groups are created, each rank holds the whole model.
 """
 
 from functools import cache

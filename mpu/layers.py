@@ -22,7 +22,7 @@ InitMethod = Callable[[Tensor], Any] | None
 
 class _ParallelLayer(nn.Module):
     def _add_weight(self, shape: list[int], split: Split, init_method: InitMethod, keep_whole: bool = False) -> None:
-        """Draw the whole weight and keep this rank's shard, so any layout gets the same values."""
+        """Initialise the full weight and keep this rank's shard, so any parallel layout gets the same values."""
         if init_method is None:
             shape[split.dim] = split.local_size
             own = torch.zeros(shape)
@@ -43,7 +43,7 @@ def _even_split(dim: int, size: int, stride: int) -> Split:
 
 
 class VocabParallelEmbedding(_ParallelLayer):
-    """An embedding whose rows are split over the ranks. The vocabulary need not divide: padding is never scored."""
+    """An embedding table sharded by rows. An uneven vocabulary is padded, and the padding rows are never scored."""
 
     def __init__(self, num_embeddings: int, embedding_dim: int, init_method: InitMethod = nn.init.xavier_normal_):
         super().__init__()
@@ -84,7 +84,7 @@ class VocabParallelEmbedding(_ParallelLayer):
     ) -> Tensor:
         """Return the fp32 loss of each token, or their sum. The logits of all tokens are never held at once.
 
-        Pass the `tie` that the look-up got, so that both add to one gradient of the table.
+        Pass the same `tie` as to `forward`, so that the embedding and the loss share one gradient buffer.
         """
         options = LossOptions(self.num_embeddings, smoothing, self._split.group, summed, compiled)
         hidden = mappings.copy_to_model_parallel_region(hidden.to(compute_dtype(self)))
@@ -92,7 +92,7 @@ class VocabParallelEmbedding(_ParallelLayer):
 
 
 class ColumnParallelLinear(_ParallelLayer):
-    """A linear layer whose outputs are split over the ranks. With `stride` n, each of n equal parts is split.
+    """A linear layer sharded by output. With `stride` n, each of n equal parts (such as q, k, v) is sharded.
 
     With `input_is_copied`, the caller calls `copy_to_model_parallel_region`, once for several layers.
     """
@@ -132,7 +132,7 @@ class ColumnParallelLinear(_ParallelLayer):
 
 
 class RowParallelLinear(_ParallelLayer):
-    """A linear layer whose inputs are split over the ranks. Their partial results are summed."""
+    """A linear layer sharded by input. The ranks' partial outputs are all-reduced."""
 
     def __init__(
         self,
@@ -163,7 +163,7 @@ class RowParallelLinear(_ParallelLayer):
 
 
 class Embedding(nn.Module):
-    """An embedding that every rank holds whole."""
+    """An embedding table that is replicated on every rank."""
 
     def __init__(self, num_embeddings: int, embedding_dim: int) -> None:
         super().__init__()
@@ -174,15 +174,15 @@ class Embedding(nn.Module):
 
 
 def _replicated(weight: Tensor, in_region: bool) -> Tensor:
-    """Return a weight that every rank holds whole.
+    """Return a replicated weight, whose gradient is all-reduced if `in_region`.
 
-    Inside the model-parallel region each rank finds only a part of its gradient, so there the parts are summed.
+    In the model-parallel region activations are sharded, so each rank computes only part of the gradient.
     """
     return mappings.copy_to_model_parallel_region(weight) if in_region else weight
 
 
 class Linear(nn.Module):
-    """A linear layer that every rank holds whole. With `in_region` it must have no bias."""
+    """A replicated linear layer. `in_region` all-reduces the weight's gradient, and requires `bias=False`."""
 
     def __init__(self, input_size: int, output_size: int, bias: bool = True, in_region: bool = False) -> None:
         super().__init__()
@@ -195,7 +195,7 @@ class Linear(nn.Module):
 
 
 class RMSNorm(nn.Module):
-    """RMSNorm over the last dimension. With `in_region` it normalises each rank's own heads."""
+    """RMSNorm over the last dimension. Set `in_region` for sharded inputs, to all-reduce the weight's gradient."""
 
     takes_fp32_input = True
 
@@ -210,7 +210,7 @@ class RMSNorm(nn.Module):
 
 
 class LayerNorm(nn.LayerNorm):
-    """PyTorch's layer norm, on our kernels or on Apex's."""
+    """`nn.LayerNorm`, computed by mastercopy's or Apex's kernels."""
 
     def forward(self, input: Tensor) -> Tensor:
         return layer_norm(input, self.normalized_shape, self.weight, self.bias, self.eps, may_use_apex=True)

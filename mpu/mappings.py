@@ -85,7 +85,7 @@ def broadcast_data(keys: Sequence[str], data: Mapping[str, Tensor] | None, datat
     received = {}
     for key in keys:
         own = data[key].to(device, datatype) if data is not None and groups.get_model_parallel_rank() == 0 else None
-        shape = torch.full((16,), -1, device=device)  # padded, since the other ranks do not know its length
+        shape = torch.full((16,), -1, device=device)  # fixed size, as receivers do not know the tensor's ndim
         if own is not None:
             shape[: own.dim()] = torch.tensor(own.shape)
         sizes = [size for size in broadcast(shape).tolist() if size >= 0]

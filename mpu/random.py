@@ -1,6 +1,6 @@
 """The random streams of tensor parallelism, and activation checkpointing that replays them.
 
-PyTorch's own generator runs in step on the ranks that share a model, so that they drop the same
+PyTorch's default generator is in sync across model-parallel ranks, so that they drop the same
 elements of replicated activations. A second stream, for activations that are split, differs by rank.
 """
 
@@ -80,7 +80,7 @@ def _replaying(states: dict[str, Tensor]) -> Iterator[None]:
 
 
 def checkpoint(function: Callable[..., Any], *args: Any) -> Any:
-    """Run `function` without keeping its activations, and again in the backward pass."""
+    """Run `function` without saving its activations, and recompute it in the backward pass."""
     if not torch.is_grad_enabled():
         return function(*args)
     states = _tracker.get_states()
@@ -90,5 +90,5 @@ def checkpoint(function: Callable[..., Any], *args: Any) -> Any:
         with _replaying(states) if torch.is_grad_enabled() else nullcontext(), override():
             return function(*inputs)
 
-    # ZeRO-3 works only with the re-entrant kind, which needs an input with a gradient even after frozen layers.
+    # ZeRO-3 needs re-entrant checkpointing, which needs an input that requires grad. The empty tensor is that input.
     return torch.utils.checkpoint.checkpoint(run, torch.empty(0, requires_grad=True), *args, use_reentrant=True)

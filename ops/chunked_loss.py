@@ -11,19 +11,19 @@ from torch import Tensor
 
 class LossOptions(NamedTuple):
     vocab_size: int  # logits beyond the vocabulary are padding
-    smoothing: float = 0.0  # the share of each target that is spread over the vocabulary
-    group: Any = None  # the ranks that each hold an equal slice of the logits
-    summed: bool = False  # whether the sum over the tokens is wanted, and not each token's loss
+    smoothing: float = 0.0  # label smoothing: the probability mass spread over the vocabulary
+    group: Any = None  # the process group over which the vocabulary is sharded
+    summed: bool = False  # whether to return the summed loss instead of per-token losses
     compiled: bool = False  # whether `torch.compile` may fuse the arithmetic
 
 
 class Slice(NamedTuple):
-    """This rank's columns of the logits, and the distribution that they are trained toward."""
+    """This rank's shard of the vocabulary, and the label-smoothed target distribution."""
 
     first_id: int
-    real: int  # the columns that are not padding
-    on_target: float  # the probability that only the target has
-    uniform: float  # the probability that every word has
+    real: int  # number of logit columns that are not padding
+    on_target: float  # the target token's extra probability: 1 - smoothing
+    uniform: float  # every token's base probability: smoothing / vocab_size
 
     @staticmethod
     def of(width: int, options: LossOptions) -> "Slice":
@@ -36,8 +36,8 @@ class RowKernels(NamedTuple):
     """The two passes that cross-entropy makes over a matrix of logits. Both compute in fp32.
 
     `statistics(logits, targets, slice)` returns [2, rows]: the mean logit under the target distribution, and the
-    log-sum-exp. `gradient(logits, targets, slice, normaliser, factors)` writes each row's gradient, times its factor,
-    over the logits.
+    log-sum-exp. `gradient(logits, targets, slice, normaliser, factors)` overwrites the logits with their
+    gradient, multiplying each row by its entry in `factors`.
     """
 
     statistics: Callable[[Tensor, Tensor, Slice], Tensor]
@@ -45,12 +45,12 @@ class RowKernels(NamedTuple):
 
 
 def plain_row_kernels(working_values: int) -> RowKernels:
-    """Return the kernels made of PyTorch's operators. They widen about `working_values` logits at a time."""
+    """Return kernels in plain PyTorch, which upcast about `working_values` logits to fp32 at a time."""
     return RowKernels(partial(_statistics, working_values), partial(_gradient, working_values))
 
 
 def _target_columns(targets: Tensor, part: Slice) -> tuple[Tensor, Tensor]:
-    """Return each target's column, or 0 where another rank has it, and whether this rank has it."""
+    """Return each target's column in this rank's shard (0 if absent), and a mask of the targets in the shard."""
     columns = (targets - part.first_id).unsqueeze(1)
     is_local = (columns >= 0) & (columns < part.real)
     return columns * is_local, is_local
@@ -100,7 +100,7 @@ def _fused_gradient(logits: Tensor, targets: Tensor, part: Slice, normaliser: Te
 
 
 def losses_and_normaliser(statistics: Tensor, group: Any) -> tuple[Tensor, Tensor]:
-    """Join the ranks' `statistics`, and return each token's loss and its log-sum-exp over the whole vocabulary."""
+    """All-gather `statistics`, and return each token's loss and its log-sum-exp over the whole vocabulary."""
     expected, normaliser = statistics
     if group and group.size() > 1:
         by_rank = statistics.new_empty(group.size(), *statistics.shape)
@@ -111,7 +111,7 @@ def losses_and_normaliser(statistics: Tensor, group: Any) -> tuple[Tensor, Tenso
 
 
 class ChunkedCrossEntropy(torch.autograd.Function):
-    """Each token's loss from logits that the caller already has. They are saved in their own dtype."""
+    """Per-token cross-entropy of precomputed logits, which are saved for backward without an fp32 copy."""
 
     @staticmethod
     def forward(ctx: Any, logits: Tensor, targets: Tensor, options: LossOptions, kernels: RowKernels) -> Tensor:

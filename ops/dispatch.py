@@ -1,6 +1,6 @@
-"""The one place that looks at the device and picks each kernel's backend.
+"""Choosing each operation's kernel for the device. No other module makes this choice.
 
-A choice depends on the hardware's features and the tensors alone, never on a timing, so that runs repeat.
+A choice depends only on the hardware and the tensors, never on a timing, so that runs are reproducible.
 """
 
 import importlib
@@ -28,7 +28,7 @@ from ops.varlen_attention import VarlenAttention
 _MATRIX_UNITS = {torch.float16: ("amx_fp16",), torch.bfloat16: ("avx512_bf16", "amx_bf16")}
 _CPU_FEATURES: dict[str, Any] = dict(getattr(torch.cpu, "get_capabilities", dict)())
 _HAS_ONEDNN = platform.machine() == "x86_64" and torch.backends.mkldnn.is_available()
-# oneDNN beats MKL only on the few rows of decoding, as measured on Intel's AVX-512.
+# oneDNN beats MKL only for decoding's matmuls of a few rows, as measured on Intel CPUs with AVX-512.
 _ONEDNN_DECODES = _HAS_ONEDNN and bool(_CPU_FEATURES.get("avx512_f")) and not _CPU_FEATURES.get("sse4a")
 _MOST_DECODED_ROWS = 12
 _CUDNN_LENGTH_STEP = 128
@@ -38,14 +38,14 @@ _GPU_CHUNK_LOGITS = 1 << 28
 
 _use_reference = False
 _allow_apex = True
-_PLACES = {  # each kernel's module, and the compiled extension that it needs
+_PLACES = {  # maps each Apex kernel to its module and the compiled extension that it needs
     "FusedAdam": ("apex.optimizers", "amp_C"),
     "fused_layer_norm_affine": ("apex.normalization.fused_layer_norm", "fused_layer_norm_cuda"),
 }
 
 
 def configure_kernels(use_reference: bool = False, allow_apex: bool = True) -> None:
-    """Force the plain reference of every kernel in this process, or only keep NVIDIA Apex out."""
+    """Set this process's kernel choice: `use_reference` forces the reference kernels; `allow_apex` permits Apex."""
     global _use_reference, _allow_apex
     _use_reference = use_reference
     _allow_apex = allow_apex and not use_reference
@@ -63,10 +63,10 @@ def adamw(may_use_apex: bool) -> Callable[..., torch.optim.Optimizer]:
 
 
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """Compute `F.linear` in the dtype of `input`, whatever that of the weight."""
+    """Compute `F.linear` in the dtype of `input`, even if the weight has another dtype."""
     if _use_reference:
         return reference.linear(input, weight, bias)
-    # F.linear would keep a gathered or rounded copy of a weight until the backward pass.
+    # F.linear would keep a ZeRO-3-gathered or cast copy of the weight alive until the backward pass.
     is_used_as_stored = weight.dtype == input.dtype and not is_partitioned(weight)
     if is_used_as_stored and (not input.is_cpu or _is_plain_product(input, weight)):
         return F.linear(input, weight, bias)
@@ -78,7 +78,7 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 
 
 def _is_plain_product(input: Tensor, weight: Tensor) -> bool:
-    """Return whether a CPU's `F.linear` is as fast as `_cpu_matmul`, which costs more to call.
+    """Return whether plain `F.linear` is as fast on this CPU as `_cpu_matmul`, which has more call overhead.
 
     In training the answer must not depend on the batch: the two functions deliver the weight's and
     the bias's gradients in different orders, and ZeRO sums the ranks' gradients as they arrive.
@@ -97,7 +97,7 @@ def _is_narrow(rows: int, columns: int) -> bool:
 def adapted_linear(
     rows: Tensor, weight: Tensor, bias: Tensor | None, a: Tensor, b: Tensor, scale: float
 ) -> Tensor | None:
-    """Compute a frozen linear layer with its LoRA factors in one operation. Return None where that cannot be done."""
+    """Compute a frozen linear layer and its LoRA update in one fused operation. Return None if it does not apply."""
     if _use_reference or torch.compiler.is_compiling() or rows.dim() != 2:
         return None
     is_frozen = not (weight.requires_grad or (bias is not None and bias.requires_grad))
@@ -129,7 +129,7 @@ def layer_norm(
     eps: float = 1e-5,
     may_use_apex: bool = False,
 ) -> Tensor:
-    """Compute `F.layer_norm` in the dtype of `input`, whatever that of the weight."""
+    """Compute `F.layer_norm` in the dtype of `input`, even if the weight has another dtype."""
     if weight is not None and bias is not None:
         if _use_reference:
             return reference.layer_norm(input, weight, bias, eps)
@@ -144,7 +144,7 @@ def layer_norm(
 
 
 def rms_norm(input: Tensor, weight: Tensor, eps: float) -> Tensor:
-    """Compute RMSNorm over the last dimension, in the dtype of `input`, whatever that of the weight."""
+    """Compute RMSNorm over the last dimension in the dtype of `input`, even if the weight has another dtype."""
     if _use_reference:
         return reference.rms_norm(input, weight, eps)
     if input.is_cpu and not torch.compiler.is_compiling():
@@ -166,7 +166,7 @@ def swiglu(gate: Tensor, up: Tensor) -> Tensor:
 
 
 def embedding(ids: Tensor, weight: Tensor, tie: TiedGradient | None = None) -> Tensor:
-    """Look up the rows `ids` of a table. Give `output_loss` the same `tie` if it uses the table too."""
+    """Look up embeddings. If the output layer is tied to `weight`, pass the same `tie` to `output_loss`."""
     if _use_reference:
         return reference.embedding(ids, weight)
     if tie is not None and needs_gradient(weight):
@@ -177,7 +177,7 @@ def embedding(ids: Tensor, weight: Tensor, tie: TiedGradient | None = None) -> T
 
 
 def dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
-    """Apply dropout. On a CPU the mask comes from NumPy. Elsewhere, and as the reference, this is `F.dropout`."""
+    """Apply dropout. On a CPU the mask comes from NumPy; GPUs and `--reference-kernels` use `F.dropout`."""
     if _use_reference or not (input.is_cpu and training and 0 < p < 1) or inplace:
         return F.dropout(input, p, training, inplace)
     return elementwise.dropout(input, p)
@@ -201,7 +201,7 @@ def cross_entropy(logits: Tensor, targets: Tensor, options: LossOptions) -> Tens
 def output_loss(
     hidden: Tensor, weight: Tensor, targets: Tensor, options: LossOptions, tie: TiedGradient | None = None
 ) -> Tensor:
-    """Return the fp32 cross-entropy of the logits `hidden @ weight.T`: each token's, or their sum."""
+    """Return the fp32 cross-entropy of the logits `hidden @ weight.T`, per token or summed (`options.summed`)."""
     if _use_reference:
         return reference.output_loss(hidden, weight, targets, options)
     plan = LossPlan(options, tie, _row_kernels(hidden, options), _CPU_CHUNK_LOGITS)
@@ -233,7 +233,7 @@ def triton_row_kernels() -> RowKernels | None:
         from ops import triton_loss
 
         triton_loss.try_out(device.current_device())
-    except Exception as error:  # Triton has no class for a missing compiler or driver
+    except Exception as error:  # Triton has no specific exception for a missing compiler or driver
         problem = f"{type(error).__name__}: {' '.join(str(error).split())[:200]}"
         ranks.warn(f"Triton does not run ({problem}), so the loss is slower. Install gcc and Python's headers.")
         return None
@@ -244,7 +244,7 @@ def gradient_norms(grads: list[Tensor], norm_type: float) -> Sequence[Tensor]:
     if _use_reference:
         return [reference.norm(grad, norm_type) for grad in grads]
     if norm_type == 2 and all(grad.is_cpu and grad.dtype == torch.float32 for grad in grads):
-        return [grad.flatten().dot(grad.flatten()).sqrt() for grad in grads]  # a CPU's norm uses only one core
+        return [grad.flatten().dot(grad.flatten()).sqrt() for grad in grads]  # the CPU norm kernel is single-threaded
     return torch._foreach_norm(grads, norm_type, dtype=torch.float32)
 
 
@@ -263,7 +263,7 @@ def attention(
     """
     if _use_reference:
         return reference.attention(query, key, value, attn_mask, dropout_p, is_causal, scale or query.shape[-1] ** -0.5)
-    if query.is_cpu and query.dtype not in HALF_DTYPES and not dropout_p:  # this kernel shares heads by itself
+    if query.is_cpu and query.dtype not in HALF_DTYPES and not dropout_p:  # supports grouped-query attention
         return F.scaled_dot_product_attention(
             query, key, value, attn_mask, 0.0, is_causal, scale=scale, enable_gqa=True
         )
@@ -275,11 +275,11 @@ def attention(
 
 
 def cudnn_where_it_suits(query: Tensor, key: Tensor, dropout_p: float, is_causal: bool) -> AbstractContextManager[None]:
-    """Return a context in which PyTorch's attention may choose cuDNN only if this batch suits it.
+    """Return a context that disables cuDNN attention unless cuDNN suits this batch.
 
     cuDNN builds a plan for each new shape, which takes up to a second, and on Blackwell it gives wrong results
     for a single query (pytorch#193893). It also rounds the dropout probability to sixteenths (pytorch#174245).
-    It is the fastest for causal batches of a few recurring lengths.
+    cuDNN is the fastest backend for causal batches of a few recurring lengths.
     """
     length = query.shape[-2]
     suits_cudnn = is_causal and not dropout_p and length == key.shape[-2] and length % _CUDNN_LENGTH_STEP == 0
@@ -287,12 +287,12 @@ def cudnn_where_it_suits(query: Tensor, key: Tensor, dropout_p: float, is_causal
 
 
 class PackedAttention:
-    """The `AttentionBackend` of a packed batch: it hands each call to the fastest backend that can take it."""
+    """Attention over a packed batch. Dispatches each call to the fastest backend that supports it."""
 
     def __init__(self, sequences: Sequence[SequenceInfo]) -> None:
         self._sequences = sequences
-        self._is_training = torch.is_grad_enabled()  # checkpointed layers later run under no_grad
-        self._backends: dict[tuple[Any, ...], AttentionBackend] = {}  # all layers share these
+        self._is_training = torch.is_grad_enabled()  # read now: checkpointed layers later run under no_grad
+        self._backends: dict[tuple[Any, ...], AttentionBackend] = {}  # cached, and reused by every layer
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, dropout: float, scale: float) -> Tensor:
         case = query.dtype, query.shape[1:], key.shape[1], dropout
@@ -310,7 +310,7 @@ class PackedAttention:
             return GroupedAttention(sequences, group)
         if query.is_cpu and (dropout or (query.dtype in HALF_DTYPES and needs_gradient(query))):
             return TiledAttention(sequences)
-        if query.is_cpu:  # a CPU gains from doing no work on padding, and a GPU more from launching one kernel
+        if query.is_cpu:  # skipping padding is fastest on a CPU; a GPU gains more from a single kernel launch
             return packed_attention.LoopedAttention(attention, sequences, query.device)
         # A causal batch of one length needs no padding, and may suit cuDNN, which is faster still.
         is_rectangular = len({each.length for each in sequences}) == 1 and all(each.is_causal for each in sequences)

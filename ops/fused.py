@@ -43,7 +43,7 @@ def _rotate(heads: Tensor, cos: Tensor, sin: Tensor, direction: int) -> Tensor:
 
 
 class Rotation(torch.autograd.Function):
-    """Rotating each head's pairs (i, i + head_dim / 2), in fp32. The gradient rotates back."""
+    """Applies RoPE in fp32, rotating dimension pairs (i, i + head_dim / 2). Backward is the inverse rotation."""
 
     @staticmethod
     def forward(ctx: Any, heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
@@ -57,7 +57,7 @@ class Rotation(torch.autograd.Function):
 
 
 class SwiGLU(torch.autograd.Function):
-    """`silu(gate) * up`. The backward pass computes the SiLU again, where autograd would keep it."""
+    """Computes `silu(gate) * up`. The backward pass recomputes the SiLU to save memory."""
 
     @staticmethod
     def forward(ctx: Any, gate: Tensor, up: Tensor) -> Tensor:
@@ -86,6 +86,6 @@ class AdaptedLinear(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         rows, weight, a, b, low = ctx.saved_tensors
         grad_low = grad.mm(b).mul_(ctx.scale)
-        grad_b = low.T.mm(grad).mul_(ctx.scale).T.contiguous()  # much faster than the product of the transposes
+        grad_b = low.T.mm(grad).mul_(ctx.scale).T.contiguous()  # much faster than `grad.T @ low`
         grad_rows = grad.mm(weight).addmm_(grad_low, a) if ctx.needs_input_grad[0] else None
         return grad_rows, None, None, grad_low.T.mm(rows), grad_b, None

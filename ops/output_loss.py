@@ -10,17 +10,17 @@ from torch import Tensor
 from ops.chunked_loss import LossOptions, RowKernels, Slice, losses_and_normaliser
 from ops.widened import cast
 
-# Up to this many tokens form one chunk: their logits cost less than reading the table again.
+# Up to this many tokens are not chunked: holding their logits is cheaper than rereading the output weights.
 _FEW_TOKENS = 64
-# Before the loss scale is known, the logits' gradients are this much larger, so that small ones survive in fp16.
+# Scales logit gradients computed in the forward pass, before the loss scale is known, to avoid fp16 underflow.
 _EARLY_SCALE = 2.0**15
 
 
 class TiedGradient:
-    """A link between one pass's look-up in a table and the loss that uses the table as its output layer.
+    """Lets an embedding look-up and the tied output layer share one gradient buffer in a backward pass.
 
-    The loss leaves its gradient here, in fp32, and the look-up adds its rows to that.
-    Autograd would fill a second gradient as large as the table with zeros, and add the two.
+    The loss stores its fp32 weight gradient here, and the look-up adds its own rows in place.
+    Plain autograd would allocate a second table-sized gradient, mostly zeros, and add the two.
     """
 
     is_awaited = False  # whether a `TiedEmbedding` will take the gradient
@@ -28,19 +28,19 @@ class TiedGradient:
 
 
 class LossPlan(NamedTuple):
-    """What one call of the output loss computes, and how its device does so."""
+    """The settings for one output-loss call: the loss options, and the device's kernels and chunk size."""
 
     options: LossOptions
     tie: TiedGradient | None
     rows: RowKernels
-    chunk_logits: int  # the most logits at a time
-    dtype: torch.dtype = torch.float32  # the dtype of the products' operands, and of the logits
-    alignment: int = 1  # the table is padded to a multiple of this many rows
-    rounds_products: bool = False  # a CPU cannot multiply half operands straight into fp32
+    chunk_logits: int  # the maximum number of logits in one chunk
+    dtype: torch.dtype = torch.float32  # the dtype of the matmul operands and the logits
+    alignment: int = 1  # the output weight is padded to a multiple of this many rows
+    rounds_products: bool = False  # round each matmul to half: a CPU has no half matmul with fp32 output
 
 
 class TiedEmbedding(torch.autograd.Function):
-    """A table look-up whose backward pass follows the loss's, and completes a `TiedGradient`."""
+    """An embedding look-up whose backward pass adds to the gradient that the loss left in a `TiedGradient`."""
 
     @staticmethod
     def forward(ctx: Any, ids: Tensor, weight: Tensor, tie: TiedGradient) -> Tensor:
@@ -61,7 +61,7 @@ class TiedEmbedding(torch.autograd.Function):
 
 
 def _hand_over(ctx: Any, grad_hidden: Tensor | None, grad_weight: Tensor | None) -> tuple[Tensor | None, ...]:
-    """Return a loss's gradients to autograd. A tied look-up gets the weight's gradient instead."""
+    """Return the loss's gradients to autograd. With tied embeddings, put the weight's in the `TiedGradient`."""
     if (tie := ctx.plan.tie) is not None and tie.is_awaited:
         tie.gradient = grad_weight
         grad_weight = None
@@ -69,7 +69,7 @@ def _hand_over(ctx: Any, grad_hidden: Tensor | None, grad_weight: Tensor | None)
 
 
 class _Chunks:
-    """One pass over the chunks of tokens, with the fp32 gradients that it has summed so far."""
+    """Computes logits one chunk of tokens at a time, and accumulates their gradients in fp32."""
 
     def __init__(self, hidden: Tensor, weight: Tensor, plan: LossPlan, needs_grad: tuple[bool, ...]) -> None:
         self._plan = plan
@@ -116,7 +116,7 @@ class _Chunks:
 
 
 class SummedLoss(torch.autograd.Function):
-    """The sum of the tokens' losses. Its gradients are formed with it, so the logits are computed only once."""
+    """The summed cross-entropy. The forward pass also computes the gradients, so logits are never recomputed."""
 
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, plan: LossPlan) -> Tensor:
@@ -142,7 +142,7 @@ class SummedLoss(torch.autograd.Function):
 
 
 class TokenLosses(torch.autograd.Function):
-    """Each token's loss. Only the backward pass knows their factors, so it recomputes the logits."""
+    """Per-token cross-entropy. The backward pass recomputes the logits, since only it knows each token's weight."""
 
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, plan: LossPlan) -> Tensor:

@@ -1,4 +1,4 @@
-"""Running a model that is built of PyTorch's stock layers, such as one from Transformers, on our kernels."""
+"""Redirecting PyTorch's stock layers, as in a Transformers model, to mastercopy's kernels."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
@@ -17,7 +17,7 @@ class KernelOverride(TorchFunctionMode):
     """A mode in which PyTorch's functional linear, layer norm, dropout and attention run our kernels.
 
     `torch.utils.checkpoint` recomputes outside this mode, and must draw the same masks both times.
-    So dropout is PyTorch's wherever it may be recomputed, unless `draws_masks` says that only `mpu.checkpoint` is used.
+    So code that may be recomputed keeps PyTorch's dropout. Set `draws_masks` if only `mpu.checkpoint` recomputes.
     """
 
     def __init__(self, draws_masks: bool = False) -> None:
@@ -29,11 +29,11 @@ class KernelOverride(TorchFunctionMode):
             F.dropout: self._dropout,
             F.scaled_dot_product_attention: self._attention,
         }
-        # An outer checkpoint enters this mode again, so only checkpoints begun inside the mode count.
+        # An enclosing activation checkpoint re-enters this mode on recompute, so only inner checkpoints disable it.
         self._outer_hook = _checkpoint_hook()
 
     def is_in_force(self) -> bool:
-        """Return whether kernels are replaced here. Inside a non-re-entrant checkpoint none is."""
+        """Return whether the override is active. It is off inside a non-re-entrant activation checkpoint."""
         return torch.compiler.is_compiling() or _checkpoint_hook() is self._outer_hook
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -70,19 +70,19 @@ class KernelOverride(TorchFunctionMode):
 
 
 def _runs_only_once() -> bool:
-    """Rule out every checkpoint. Its first run has no gradients or has hooks, and its second is in a backward pass."""
+    """Return whether no activation checkpoint can be active: grad is on, with no saved-tensor hook or backward."""
     has_hooks = torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
     return torch.is_grad_enabled() and not has_hooks and torch._C._current_graph_task_id() == -1
 
 
 def _checkpoint_hook() -> Any:
-    """Return the hook of an enclosing non-re-entrant checkpoint, which needs the same tensors saved in both runs."""
+    """Return an enclosing non-re-entrant checkpoint's pack hook, or None. Both its runs must save the same tensors."""
     hooks = None if torch.compiler.is_compiling() else torch._C._autograd._top_saved_tensors_default_hooks(True)
     return hooks[0] if hooks and getattr(hooks[0], "__module__", "") == "torch.utils.checkpoint" else None
 
 
 def current_override() -> Callable[[], AbstractContextManager[Any]]:
-    """Return a function that enters the override which is in force at this point of a forward pass, if any is."""
+    """Return a factory of contexts that re-enter the currently active `KernelOverride`, or do nothing if none is."""
     stack = _get_current_function_mode_stack()
     modes = [mode for mode in stack if isinstance(mode, KernelOverride) and mode.is_in_force()]
     return partial(KernelOverride, any(mode.draws_masks for mode in modes)) if modes else nullcontext

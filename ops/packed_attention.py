@@ -1,4 +1,4 @@
-"""Attention over a packed batch: its masks and two backends. Only attention sees where sequences end."""
+"""Masks and two attention backends for packed batches. Only attention needs the sequence boundaries."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -14,7 +14,7 @@ Kernel = Callable[..., Tensor]  # attention over a rectangular batch, with the a
 
 
 class SequenceInfo(NamedTuple):
-    """The length and attention pattern of one sequence. A token sees itself, earlier tokens, and the first `sep`.
+    """One sequence's length and attention pattern: causal, except that all tokens see the first `sep` tokens.
 
     Alternative endings start at `branches`. Each sees the tokens before the first ending, and no other ending.
     """
@@ -45,7 +45,7 @@ def additive_mask(visible: Tensor) -> Tensor:
 
 
 def prefix_mask(seps: Tensor, length: int) -> Tensor:
-    """Return causal masks, one for each of `seps`, in which that many first tokens are visible to all."""
+    """Return one prefix-LM mask per entry of `seps`: causal, with the first `sep` tokens visible to all."""
     positions = torch.arange(length, device=seps.device)
     return (positions < seps.view(-1, 1, 1, 1)) | (positions <= positions[:, None])
 
@@ -78,10 +78,10 @@ class LoopedAttention:
 
 @dataclass
 class PaddedAttention:
-    """The backend that pads the sequences to one length, for attention alone, and launches one kernel."""
+    """The backend that pads the sequences to equal length just for attention, so it needs one kernel launch."""
 
     kernel: Kernel
-    shape: tuple[int, ...]  # sequences and their padded length
+    shape: tuple[int, ...]  # (number of sequences, padded length)
     mask: Tensor | None
     slots: Tensor | None = None  # each token's index in the padded batch, or None if there is no padding
 

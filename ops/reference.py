@@ -1,4 +1,4 @@
-"""The plain mathematics of each kernel, which `--reference-kernels` runs and the selftest compares with.
+"""Plain reference versions of the kernels. `--reference-kernels` runs them, and the selftest compares with them.
 
 These share no code with the fast kernels. They compute in fp32, or in float64 if given that, and round once.
 """
@@ -17,7 +17,7 @@ from ops.packed_attention import SequenceInfo
 
 
 def _wide(tensor: Tensor, rounded_to: torch.dtype | None = None) -> Tensor:
-    """Widen a tensor to at least fp32, after rounding it to the dtype that its layer computes in."""
+    """Upcast a tensor to at least fp32, after first rounding it to `rounded_to`, its layer's compute dtype."""
     return tensor.to(rounded_to or tensor.dtype).to(torch.promote_types(rounded_to or tensor.dtype, torch.float32))
 
 

@@ -1,4 +1,4 @@
-"""Cross-entropy's `RowKernels` in Triton. Together they read each logit twice and write it once.
+"""Triton kernels for cross-entropy and its gradient. Together they read each logit twice and write it once.
 
 PyTorch's own kernels either round the log-probabilities to half precision, or pass fp32 copies between them.
 """
@@ -40,7 +40,7 @@ def statistics_kernel(
     expected = tl.zeros([ROWS], tl.float32)
     for start in range(0, WIDTH, COLUMNS):
         columns = start + tl.arange(0, COLUMNS)[None, :]
-        # The mask ends at the aligned width, and not at `real`, so that the loads are vectors.
+        # Mask at the aligned WIDTH rather than at `real`, so that Triton can vectorise the loads.
         values = tl.load(logits + rows[:, None] * WIDTH + columns, is_row[:, None] & (columns < WIDTH), 0)
         values = tl.where(columns < real, values.to(tl.float32), float("-inf"))
         wanted = tl.where(columns < real, uniform + tl.where(columns == target[:, None], on_target, 0.0), 0.0)

@@ -1,4 +1,4 @@
-"""FlashAttention over a packed batch, with dropout and with no padding, under any mask that a `SequenceInfo` gives.
+"""Variable-length FlashAttention over a packed batch. Supports dropout and every `SequenceInfo` mask.
 
 The kernel takes segments of queries, each with a segment of keys, and one kind of mask for all: none, or a causal one
 whose diagonal ends at the bottom right. Two calls cover our masks. In the first, each prefix attends to itself.
@@ -19,14 +19,14 @@ from ops.packed_attention import SequenceInfo, repeat_heads, select_tokens
 
 
 class _Segment(NamedTuple):
-    """Queries that attend to a `context` and to each other. Both ranges index the batch."""
+    """A run of queries that attend to each other and to `context`. Both ranges are token indices in the batch."""
 
     queries: range
     context: range = range(0)
 
 
 def _segments(sequences: Sequence[SequenceInfo]) -> tuple[list[_Segment], list[_Segment]]:
-    """Return the segments without a mask, and the causal ones. Each token is a query in exactly one."""
+    """Split a batch into bidirectional segments and causal segments. Each token is a query in exactly one."""
     prefixes, causal = [], []
     are_causal = all(sequence.sep <= 1 for sequence in sequences)  # a prefix of one token sees only itself
     start = 0
@@ -34,7 +34,7 @@ def _segments(sequences: Sequence[SequenceInfo]) -> tuple[list[_Segment], list[_
         prefix = range(start, start + (0 if are_causal else sep))
         prefixes.append(_Segment(prefix))
         ends = [start + end for end in (*branches[1:], length)]
-        causal.append(_Segment(range(prefix.stop, ends[0]), prefix))  # the first branch continues the context
+        causal.append(_Segment(range(prefix.stop, ends[0]), prefix))  # branch 1 joins the shared context
         causal += [_Segment(range(*branch), range(start, start + branches[0])) for branch in pairwise(ends)]
         start += length
     return [each for each in prefixes if each.queries], [each for each in causal if each.queries]
@@ -67,7 +67,7 @@ class _Call:
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, dropout: float, scale: float) -> Tensor:
         if self._repeats_keys and torch.is_grad_enabled():
-            # No layer keeps the copies, and their gradients are summed in fp32.
+            # Recompute the repeated keys and values in backward instead of saving them. Their gradients sum in fp32.
             return checkpoint(self._launch, query, key, value, dropout, scale, torch.float32, use_reentrant=False)
         return self._launch(query, key, value, dropout, scale, key.dtype)
 

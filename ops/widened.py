@@ -1,7 +1,7 @@
 """Linear, layer norm and embedding kernels that store half precision and can compute in fp32.
 
-PyTorch's half-precision products are up to 50 times slower than fp32 on a CPU that lacks units for
-them, and some of its CPU kernels sum in half. Here the operands are widened, the work is done in fp32
+PyTorch's half-precision matmuls are up to 50 times slower than fp32 on a CPU with no hardware for
+them, and some of its CPU kernels sum in half. Here the operands are upcast, the work is done in fp32
 and the result is rounded once, as a tensor core does. What is stored stays half, and can overflow.
 """
 
@@ -21,7 +21,7 @@ def cast(tensor: Tensor | None, *dtypes: torch.dtype) -> Any:
 
 
 class Linear(torch.autograd.Function):
-    """A linear layer over a matrix of rows. `matmul`, a function like `F.linear`, multiplies in `dtype`.
+    """A linear layer for 2-D input. `matmul`, a function like `F.linear`, multiplies in `dtype`.
 
     It saves the weight itself for the backward pass, and never a gathered or rounded copy.
     """
@@ -30,7 +30,7 @@ class Linear(torch.autograd.Function):
     def forward(
         ctx: Any, rows: Tensor, weight: Tensor, bias: Tensor | None, matmul: Callable[..., Tensor], dtype: torch.dtype
     ) -> Tensor:
-        ctx.save_for_backward(rows if ctx.needs_input_grad[1] else None, weight)  # a frozen weight needs no rows
+        ctx.save_for_backward(rows if ctx.needs_input_grad[1] else None, weight)  # a frozen weight needs no input
         ctx.matmul = matmul
         ctx.dtype = dtype
         return matmul(rows.to(dtype), cast(weight, rows.dtype, dtype), cast(bias, rows.dtype, dtype)).to(rows.dtype)
@@ -40,7 +40,7 @@ class Linear(torch.autograd.Function):
         rows, weight = ctx.saved_tensors
         wide = grad.to(ctx.dtype)
         grad_rows = ctx.matmul(wide, cast(weight, grad.dtype, ctx.dtype).T) if ctx.needs_input_grad[0] else None
-        grad_rows = cast(grad_rows, grad.dtype)  # before the next product needs the memory
+        grad_rows = cast(grad_rows, grad.dtype)  # cast now, to free memory before the next matmul
         grad_weight = ctx.matmul(wide.T, rows.T.to(ctx.dtype)) if ctx.needs_input_grad[1] else None
         grad_bias = wide.sum(0) if ctx.needs_input_grad[2] else None
         return grad_rows, cast(grad_weight, grad.dtype), cast(grad_bias, grad.dtype), None, None
@@ -64,7 +64,7 @@ class LayerNorm(torch.autograd.Function):
 
 
 class Embedding(torch.autograd.Function):
-    """A table look-up that sums each row's gradient in fp32."""
+    """An embedding look-up that sums each row's gradient in fp32."""
 
     @staticmethod
     def forward(ctx: Any, ids: Tensor, weight: Tensor) -> Tensor:

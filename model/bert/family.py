@@ -1,4 +1,4 @@
-"""The family of BERT and RoBERTa: Transformers' model on packed batches, and its files."""
+"""The BERT and RoBERTa family: runs Transformers' model on packed batches, and reads and writes its files."""
 
 import re
 from dataclasses import replace
@@ -40,7 +40,7 @@ _OF_AN_EARLIER_HEAD = ("num_labels", "_num_labels", "problem_type", "finetuning_
 
 
 class BertClassifier(Backbone):
-    """Transformers' encoder under our classifier head. It reads a batch's `block_positions` as token types."""
+    """A Transformers encoder with a classifier head. The batch's `block_positions` serve as token type ids."""
 
     def __init__(self, config: ModelConfig, options: RunOptions) -> None:
         super().__init__(config, options)
@@ -54,7 +54,7 @@ class BertClassifier(Backbone):
         settings["hidden_dropout_prob"] = options.hidden_dropout
         settings["attention_probs_dropout_prob"] = options.attention_dropout
         bert_config = transformers.AutoConfig.for_model(**settings)
-        with no_init_weights():  # the weights are always loaded, and ZeRO-3 has already partitioned them
+        with no_init_weights():  # pretrained weights are always loaded later, and ZeRO-3 has already sharded these
             self.bert = transformers.AutoModel.from_config(
                 bert_config, add_pooling_layer=False, attn_implementation="mastercopy", dtype=torch.get_default_dtype()
             )
@@ -97,13 +97,13 @@ class BertReader(HuggingFaceModel):
         is_roberta = config["model_type"] == "roberta"
         shape = {name: config[name] for name in ("hidden_size", "num_attention_heads", "vocab_size")}
         shape |= {"num_layers": config["num_hidden_layers"], "block_lm": False, "encoder": config}
-        shape["max_position_embeddings"] = config["max_position_embeddings"] - 2 * is_roberta  # RoBERTa starts at 2
+        shape["max_position_embeddings"] = config["max_position_embeddings"] - 2 * is_roberta  # RoBERTa counts from 2
         tokenizer = (BPE, "roberta") if is_roberta else (BERT, "bert-base-uncased")
         return {"model": shape, **self.describe_tokenizer(*tokenizer)}
 
 
 class BertFraming(Framing):
-    """An encoder's input, with token types. An encoder only ever classifies."""
+    """Builds BERT and RoBERTa inputs, with token type ids. These models are used only as classifiers."""
 
     def classifier_sample(self, first: Ids, second: Ids, pool_token: str) -> Sample:
         sep = self.tokenizer["sep"]

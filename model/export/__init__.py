@@ -1,1 +1,1 @@
-"""Writing a model, its tokenizer and its adapters as Hugging Face's libraries load them."""
+"""Exporting a model, its tokenizer and its adapters in Hugging Face's formats."""

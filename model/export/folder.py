@@ -1,4 +1,4 @@
-"""What the families' Hugging Face exports share: the tokenizer, the head, and the code that the folder carries."""
+"""Export code that all families share: writing the tokenizer, the config and any `trust_remote_code` files."""
 
 import shutil
 from collections.abc import Mapping, Sequence
@@ -16,14 +16,14 @@ from mastercopy.formats.exports.tensors import write_json
 from mastercopy.runtime import ranks
 from model.export.tokenizer import Template, write_tokenizer
 
-HEAD_NAMES = {"pool_layer": "dense", "multichoice_head": "out_proj"}  # as in RoBERTa, and in THUDM's GLMs
-# These keys of a recorded config.json describe the model that the run started from, and not its export.
+HEAD_NAMES = {"pool_layer": "dense", "multichoice_head": "out_proj"}  # the names in RoBERTa and THUDM's GLMs
+# These config.json keys describe the run's starting model, so an export drops them.
 _STALE = ("dtype", "torch_dtype", "custom_pipelines", "mastercopy_task")
 _REMOTE = Path(__file__).with_name("remote")
 
 
 class CardText(NamedTuple):
-    """A family's part of an export's README."""
+    """The family-specific text in an exported model's README."""
 
     kind: str
     prompt: str = "The river rose"
@@ -33,16 +33,16 @@ class CardText(NamedTuple):
 
 @dataclass(frozen=True)
 class Export:
-    """A model to write as a folder that Transformers loads, and how its task presents a text to it."""
+    """One export to a Transformers folder: the weights, the destination and the task's input format."""
 
-    source: Source  # already rounded, and without separate adapters or a prompt
+    source: Source  # the weights, already cast to `dtype`, with no separate adapters or prompt
     folder: Path
     dtype: torch.dtype
     tokenizer: Tokenizer | None
-    labels: Sequence[str] = ()  # one for each output of the head; empty if there is no head
+    labels: Sequence[str] = ()  # class names, one per output of the classifier head; empty without a head
     template: Template | None = None  # the special tokens of a classifier's input
     pool_token: str = "cls"
-    max_length: int | None = None  # the tokenizer's limit, if that is less than the model's positions
+    max_length: int | None = None  # the tokenizer's length limit, if below the model's
     folds_quotes: bool = False
 
     @property
@@ -50,7 +50,7 @@ class Export:
         return self.source.record["model"]
 
     def write_tokenizer(self, template: Template | None = None) -> None:
-        """Write the tokenizer's files. `template` is for a model without a head."""
+        """Write the tokenizer's files. `template` applies only if the export has no classifier template."""
         if self.tokenizer is None:
             ranks.warn(f"{self.source.location} records no tokenizer, so none is exported.")
             return
@@ -65,13 +65,13 @@ class Export:
         write_json(self.folder / "config.json", {**_without_stale(config), **added})
 
     def write_remote_model(self, config: Mapping[str, Any], module: str, classes: Mapping[str, str]) -> None:
-        """Write the code and config of a model that Transformers lacks. `classes` begins with the model's class."""
+        """Write the code and config of a model that Transformers lacks. List the model's class first in `classes`."""
         shutil.copyfile(_REMOTE / f"{module}.py", self.folder / f"{module}.py")
         auto_map = {auto_class: f"{module}.{name}" for auto_class, name in classes.items()}
         self.write_config({**config, "architectures": [next(iter(classes.values()))], "auto_map": auto_map})
 
     def write_left_to_right(self, config: Mapping[str, Any]) -> None:
-        """Write the tokenizer and config of a model that Transformers has, alone or under our head."""
+        """Write the tokenizer and config of a causal model that Transformers implements, with any classifier head."""
         self.write_tokenizer()
         tokens: dict[str, Any] = {"bos_token_id": None, "eos_token_id": None}
         if tokenizer := self.tokenizer:
@@ -89,7 +89,7 @@ def _without_stale(config: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def head_name(ours: str, theirs: Mapping[str, str] = HEAD_NAMES) -> str | None:
-    """Return the exported name of one of the head's tensors, or None for any other."""
+    """Return the exported name of a classifier-head tensor, or None if the tensor is not in the head."""
     layer, _, kind = ours.partition(".")
     return f"{theirs[layer]}.{kind}" if layer in theirs else None
 

@@ -25,9 +25,9 @@ _TOKENIZER_FILES = (*HUGGING_FACE_FILES, "tokenizer.model")
 
 
 def write_adapter(source: Source, base: Export, destination: Location, write_base: Callable[[Export], None]) -> str:
-    """Write the adapters into the folder of `base`, which will become `destination`. Return their base's name.
+    """Write the adapters into `base.folder`, which later moves to `destination`. Return the base model's name.
 
-    An unchanged Hugging Face base is only named. Any other base is written into `base/`, with its head.
+    An unchanged Hugging Face base model is referenced by name. Any other is written to `base/`, with its head.
     """
     record = RunRecord.of(source)
     model = record.model or {}
@@ -73,7 +73,7 @@ def _is_still_the_base(name: str, frozen: Source) -> bool:
     """Return whether the Hugging Face model `name` still has the `frozen` weights and config."""
     try:
         model = open_huggingface(HuggingFaceFiles(name))
-    except MastercopyError:  # the model is gone, or is now something else
+    except MastercopyError:  # the base model was deleted, or no longer opens as a supported model
         return False
     shape = frozen.record["model"]
     has_same_shape = all(shape.get(key) == value for key, value in model.record["model"].items())

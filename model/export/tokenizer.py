@@ -1,4 +1,4 @@
-"""Writing a tokenizer as files that Transformers loads, with the same ids for the same text."""
+"""Exporting a tokenizer for Transformers, so that a text gets the same ids there as in training."""
 
 import json
 from collections.abc import Sequence
@@ -13,15 +13,15 @@ from data_utils.vocabularies import BYTE, CHINESE, HUGGING_FACE
 from mastercopy import CheckpointError
 from mastercopy.formats.exports.tensors import write_json
 
-FIRST, SECOND = -1, -2  # in a frame, the places of the two texts
+FIRST, SECOND = -1, -2  # placeholder ids for the first and second text in a `Frame`
 _ROLES = {"eos": "eos_token", "ENC": "cls_token", "sep": "sep_token", "MASK": "mask_token", "unk": "unk_token"}
-_SPACE = "\u2581"  # as SentencePiece writes it
+_SPACE = "\u2581"  # SentencePiece's symbol for a space
 
 Frame = Sequence[tuple[int, int]]  # the tokens of a model's input, each with its token type
 
 
 class Template(NamedTuple):
-    """The special tokens that the tokenizer puts around one text, and around two."""
+    """The special tokens that the tokenizer puts around a single text, and around a pair of texts."""
 
     single: Frame
     pair: Frame
@@ -32,7 +32,7 @@ class Template(NamedTuple):
 def write_tokenizer(
     ours: Tokenizer, folder: Path, max_length: int, template: Template | None, folds_quotes: bool
 ) -> None:
-    """Write the files. A model's own tokenizer stays as it is, unless it needs a `template`."""
+    """Write the tokenizer's files. A Hugging Face tokenizer is copied unchanged, unless a `template` is given."""
     is_unchanged = ours.spec.type == HUGGING_FACE and template is None
     if is_unchanged or ours.spec.type == CHINESE:
         for name, data in ours.files().items():
@@ -58,7 +58,7 @@ def write_tokenizer(
 
 
 def _with_commands(ours: Tokenizer) -> tokenizers.Tokenizer:
-    """Return the base vocabulary plus the command tokens, with this trainer's ids and spellings."""
+    """Build a Hugging Face tokenizer from the base vocabulary and the special tokens, keeping their ids and text."""
     if ours.spec.type == CHINESE:
         theirs = _from_sentencepiece(ours.vocabulary.data)
     elif ours.spec.type == BYTE:
@@ -82,7 +82,7 @@ def _with_commands(ours: Tokenizer) -> tokenizers.Tokenizer:
 
 
 def _post_processor(theirs: tokenizers.Tokenizer, template: Template) -> processors.TemplateProcessing:
-    # A template cannot spell every token, so tokens are named by their ids.
+    # Template syntax cannot express every token's text, so tokens are named by their ids.
     names = {FIRST: "$A", SECOND: "$B"}
     frames = template.single, template.pair
     single, pair = ([f"{names.get(token, f'id{token}')}:{kind}" for token, kind in frame] for frame in frames)
@@ -99,7 +99,7 @@ def _from_sentencepiece(data: bytes) -> tokenizers.Tokenizer:
     training, normalizing = proto.trainer_spec, proto.normalizer_spec
     ids = {each.piece: id for id, each in enumerate(proto.pieces)}
     if training.model_type == training.BPE:
-        # SentencePiece joins any two pieces that make a third, those of the highest score first.
+        # SentencePiece merges any two pieces whose concatenation is a piece, highest score first.
         ranked = sorted((each for each in proto.pieces if each.type == each.NORMAL), key=lambda each: -each.score)
         halves = ((each.piece[:cut], each.piece[cut:]) for each in ranked for cut in range(1, len(each.piece)))
         merges = [(left, right) for left, right in halves if left in ids and right in ids]

@@ -1,1 +1,1 @@
-"""GPT-2 and GLM: one architecture, which for blank infilling has a second table of positions."""
+"""GPT-2 and GLM. They share one architecture, and GLM adds a second position embedding for blank infilling."""

@@ -31,7 +31,7 @@ class GLMFraming(Framing):
         return [self.tokenizer["eop"], self.tokenizer["eos"]]
 
     def shared_positions(self, length: int) -> int:
-        return 0  # a span uses block positions, and only its mask's position
+        return 0  # a generated span reuses its mask's position, and advances only block positions
 
     def advanced(self, step: PackedBatch, moving: Tensor) -> PackedBatch:
         return replace(step, block_positions=step.block_positions + moving)

@@ -1,4 +1,4 @@
-"""GLMs in Hugging Face's format: reading THUDM's folders without running their code, and writing ours."""
+"""GLMs in Hugging Face's format: reading THUDM's models without running their code, and writing exports."""
 
 from dataclasses import replace
 from typing import Any
@@ -28,11 +28,11 @@ _TOKENIZERS = {
 }
 _CHINESE_VOCABULARY = "cog-pretrain.model"
 _ADDED_TOKENS = "added_tokens.json"
-_UNUSED_IN_CHINESE = ("[UNUSED1]", "[UNUSED2]")  # they fill [UNK]'s id and a skipped id
+_UNUSED_IN_CHINESE = ("[UNUSED1]", "[UNUSED2]")  # placeholders for [UNK]'s id and for a skipped id
 
 
 class GLMReader(HuggingFaceModel):
-    """One of THUDM's GLMs, such as glm-2b. A folder that differs from theirs is refused."""
+    """Reads a GLM published by THUDM, such as glm-2b. Raises if the folder departs from THUDM's format."""
 
     def our_name(self, theirs: str) -> str:
         ours = {their_layer: our_layer for our_layer, their_layer in HEAD_NAMES.items()}
@@ -48,7 +48,7 @@ class GLMReader(HuggingFaceModel):
         positions = shape["max_position_embeddings"] + 1
         rows = {"word_embeddings.weight": shape["vocab_size"], "transformer.position_embeddings.weight": positions}
         rows["transformer.block_position_embeddings.weight"] = positions
-        for name, count in rows.items():  # loading would grow a short table in silence
+        for name, count in rows.items():  # loading would otherwise silently extend an embedding table that is too short
             wanted = [count, shape["hidden_size"]]
             found = list(self.tensors[name].shape) if name in self.tensors else "nothing"
             if found != wanted:
@@ -56,7 +56,7 @@ class GLMReader(HuggingFaceModel):
         return {"model": shape | {"block_lm": True}, "tokenizer": self._tokenizer().record(), "from_2021": True}
 
     def _tokenizer(self) -> Tokenizer:
-        """Return the tokenizer of the class that the folder names, in the variant that has the folder's ids."""
+        """Build the tokenizer that tokenizer_config.json names, with special-token ids that match added_tokens.json."""
         name = self._json("tokenizer_config.json").get("tokenizer_class")
         if not isinstance(name, str) or name not in _TOKENIZERS:
             raise self._unlike(f"has the tokenizer_class {name!r}, which is not one of {', '.join(_TOKENIZERS)}")

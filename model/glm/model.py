@@ -10,7 +10,7 @@ from ops.packed_attention import AttentionBackend
 
 
 class GLM(LanguageModel):
-    """The model that our programs train, on packed batches."""
+    """A GPT-2 or GLM that takes packed batches. mastercopy's own commands train this class."""
 
     def __init__(self, config: ModelConfig, options: RunOptions | None = None) -> None:
         super().__init__(config, options or RunOptions())
@@ -32,4 +32,4 @@ class GLM(LanguageModel):
 
 
 class GLMModel(PaddedModel, GLM):
-    """The same model as the scripts of the 2021 codebase call it, on padded tensors."""
+    """A GPT-2 or GLM with the 2021 call signature, which takes padded tensors."""

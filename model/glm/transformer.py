@@ -1,4 +1,4 @@
-"""The pre-norm transformer of GPT-2 and GLM. Hidden states are [tokens, hidden_size], with sequences end to end."""
+"""The pre-norm transformer of GPT-2 and GLM. Hidden states are [tokens, hidden_size], with sequences packed."""
 
 from torch import Tensor, nn
 
@@ -60,7 +60,7 @@ class Transformer(nn.Module):
     def __init__(self, config: ModelConfig, options: RunOptions) -> None:
         super().__init__()
         self.options = options
-        rows = config.max_position_embeddings + config.block_lm  # a GLM's tables have one more row
+        rows = config.max_position_embeddings + config.block_lm  # a GLM's position embeddings have one extra row
         self.position_embeddings = Embedding(rows, config.hidden_size)
         self.block_position_embeddings = Embedding(rows, config.hidden_size) if config.block_lm else None
         self.layers = nn.ModuleList(Block(config, options) for _ in range(config.num_layers))

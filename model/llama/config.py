@@ -1,4 +1,4 @@
-"""Reading a Llama's Transformers config. What changes the arithmetic is either implemented or refused by name."""
+"""Reading a Llama's config.json. An unsupported setting that would change the results raises an error."""
 
 import math
 from collections.abc import Mapping
@@ -9,7 +9,7 @@ from mastercopy import MastercopyError
 from model.backbone import ModelConfig, TransformersConfig
 from model.llama.rotary import ORIGINAL_LENGTH, SCALINGS
 
-# Each `model_type`, with its class in Transformers and the defaults in which it differs from `_DEFAULTS`.
+# Maps each `model_type` to its Transformers class name and its overrides of `_DEFAULTS`.
 TYPES: dict[str, tuple[str, dict[str, Any]]] = {
     "llama": ("LlamaForCausalLM", {"max_position_embeddings": 2048}),
     "mistral": (
@@ -20,7 +20,7 @@ TYPES: dict[str, tuple[str, dict[str, Any]]] = {
     "qwen3": ("Qwen3ForCausalLM", {"num_key_value_heads": 32, "sliding_window": 4096, "head_dim": 128}),
 }
 _DEFAULTS = {"max_position_embeddings": 32768, "rms_norm_eps": 1e-6, "rope_theta": 10000.0, "max_window_layers": 28}
-# These keys are refused, unless they have one of the listed values, which change nothing.
+# Unsupported config keys, each with the values that are accepted because they have no effect.
 _NOT_IMPLEMENTED: dict[str, tuple[Any, ...]] = {
     "hidden_act": ("silu", "swish"),
     "is_causal": (True,),
@@ -37,7 +37,7 @@ _HARMLESS_ROPE_KEYS = ("type", "rope_type", "rope_theta", "partial_rotary_factor
 
 
 class ConfigError(MastercopyError):
-    """A config that cannot be followed. The message is printed after "the config.json of X"."""
+    """An invalid or unsupported config.json. The message is printed after "the config.json of X"."""
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ class LlamaConfig(TransformersConfig):
     qkv_bias: bool
     output_bias: bool  # whether attention's output layer has a bias
     mlp_bias: bool
-    normalises_heads: bool  # whether each head's queries and keys pass a norm, as in Qwen3
+    normalises_heads: bool  # whether each head's queries and keys go through an RMSNorm, as in Qwen3
     is_tied: bool
     attention_dropout: float
     max_positions: int
@@ -60,7 +60,7 @@ class LlamaConfig(TransformersConfig):
 
     @staticmethod
     def of(config: dict[str, Any]) -> "LlamaConfig":
-        """Read a config.json as Transformers does. Raise `ConfigError` if we would not compute the same."""
+        """Parse a config.json as Transformers does. Raise `ConfigError` for an invalid or unsupported setting."""
         kind = config["model_type"]
         values = {**_DEFAULTS, **TYPES[kind][1], **config}
         _refuse_unimplemented(values)
@@ -96,7 +96,7 @@ class LlamaConfig(TransformersConfig):
 
     @property
     def usable_positions(self) -> int:
-        """The longest sequence. A sliding window is not implemented, so a sequence must fit inside it."""
+        """The maximum sequence length. Sliding-window attention is not implemented, so the window is a limit too."""
         return self.window or self.max_positions
 
 
@@ -149,7 +149,7 @@ def _window(values: Mapping[str, Any]) -> int | None:
 
 
 def _rope_key(config: Mapping[str, Any]) -> str:
-    """Return the key of the rotary settings. Transformers 5 reads both, and earlier ones only `rope_scaling`."""
+    """Return the config key that holds the RoPE settings. Before version 5, Transformers reads only `rope_scaling`."""
     return "rope_parameters" if config.get("rope_parameters") and not config.get("rope_scaling") else "rope_scaling"
 
 
@@ -177,7 +177,7 @@ def _rope(values: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def extended(old: LlamaConfig, positions: int, scaling: str) -> LlamaConfig:
-    """Return the config with its rotary positions stretched to `positions`. They may be scaled that way already."""
+    """Return the config with RoPE scaled to cover `positions`. `old` may already use the same kind of scaling."""
     config = old.json
     rope: dict[str, Any] = old.rope | {"rope_type": scaling}
     if scaling == "linear":

@@ -1,4 +1,4 @@
-"""The family of Llama, and a reader of its Hugging Face files."""
+"""The Llama model family, and the reader of its Hugging Face files."""
 
 from dataclasses import replace
 from typing import Any
@@ -76,7 +76,7 @@ class LlamaFamily(Family):
     def new_config(self, args: Settings, config: ModelConfig) -> ModelConfig:
         heads = config.num_attention_heads
         sizes = {"--intermediate-size": args.intermediate_size, "--layernorm-epsilon": args.layernorm_epsilon}
-        for flag, value in sizes.items():  # other families accept any value, as in 2021
+        for flag, value in sizes.items():  # checked here because other families accept any value, as in 2021
             if value is not None and not 0 < value < float("inf"):
                 raise MastercopyError(f"{flag} must be above 0, not {value}.")
         if config.hidden_size % (2 * heads):

@@ -1,4 +1,4 @@
-"""The Llama model. Hidden states are [tokens, hidden_size], with sequences end to end."""
+"""The Llama model. Hidden states are [tokens, hidden_size], with all sequences packed along the first dimension."""
 
 from torch import Tensor, nn
 
@@ -22,7 +22,7 @@ def _row(inputs: int, outputs: int, bias: bool) -> nn.Module:
 
 
 class SelfAttention(nn.Module):
-    """Grouped-query attention, with the heads split over the model-parallel ranks. Its backend rotates them."""
+    """Grouped-query attention, with the heads split over the model-parallel ranks. The backend applies RoPE."""
 
     def __init__(self, config: LlamaConfig, options: RunOptions) -> None:
         super().__init__()
@@ -94,7 +94,7 @@ class Transformer(nn.Module):
 
 
 class Llama(LanguageModel):
-    """The model that our programs train, on packed batches."""
+    """A Llama that takes packed batches. mastercopy's own commands train this class."""
 
     def __init__(self, shape: ModelConfig, options: RunOptions) -> None:
         super().__init__(shape, options)
@@ -124,4 +124,4 @@ class Llama(LanguageModel):
 
 
 class PaddedLlama(PaddedModel, Llama):
-    """The same model as the scripts of the 2021 codebase call it, on padded tensors."""
+    """A Llama with the 2021 call signature, which takes padded tensors."""

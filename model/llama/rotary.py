@@ -1,4 +1,4 @@
-"""Rotary positions: their frequencies under each kind of scaling, and applying them to queries and keys."""
+"""Rotary position embeddings (RoPE): computing the scaled frequencies, and rotating queries and keys."""
 
 import math
 from collections.abc import Mapping
@@ -13,7 +13,7 @@ from ops.dispatch import rotate
 from ops.packed_attention import AttentionBackend
 
 ORIGINAL_LENGTH = "original_max_position_embeddings"
-# For each kind of scaling, the numbers that it needs and the settings that it may have, by Transformers' names.
+# Maps each RoPE scaling type to its required keys and its optional keys, as Transformers names them.
 SCALINGS: dict[str, tuple[tuple[str, ...], tuple[str, ...]]] = {
     "default": ((), ()),
     "linear": (("factor",), ()),
@@ -26,7 +26,7 @@ SCALINGS: dict[str, tuple[tuple[str, ...], tuple[str, ...]]] = {
 
 
 def frequencies(rope: Mapping[str, Any], head_dim: int) -> Tensor:
-    """Return the fp32 angle by which each pair of a head turns from one position to the next."""
+    """Return RoPE's fp32 frequencies: the angle per position for each pair of a head's dimensions."""
     pairs = torch.arange(head_dim // 2, dtype=torch.float32, device="cpu")
     plain = 1 / rope["rope_theta"] ** (2 * pairs / head_dim)
     if rope["rope_type"] == "default":
@@ -34,7 +34,7 @@ def frequencies(rope: Mapping[str, Any], head_dim: int) -> Tensor:
     slowed = plain / rope["factor"]
     if rope["rope_type"] == "linear":
         return slowed
-    # Llama 3 and YaRN leave the fast pairs alone, slow the slowest, and blend those between.
+    # Llama 3 and YaRN keep high frequencies, scale down low ones, and interpolate in between.
     if rope["rope_type"] == "llama3":
         turns = plain * rope[ORIGINAL_LENGTH] / (2 * math.pi)
         share_slowed = (rope["high_freq_factor"] - turns) / (rope["high_freq_factor"] - rope["low_freq_factor"])
@@ -56,7 +56,7 @@ def _yarn_blended_pairs(rope: Mapping[str, Any], head_dim: int) -> tuple[float, 
 
 
 def magnitude(rope: Mapping[str, Any]) -> float:
-    """Return the factor by which YaRN enlarges queries and keys, to keep attention as sharp over more positions."""
+    """Return YaRN's scale for queries and keys, which keeps attention sharp over a longer context."""
     if rope["rope_type"] != "yarn":
         return 1.0
     if rope.get("attention_factor") is not None:
@@ -68,9 +68,9 @@ def magnitude(rope: Mapping[str, Any]) -> float:
 
 
 class Rotary:
-    """A model's rotary positions.
+    """Applies a model's rotary position embeddings (RoPE).
 
-    The frequencies are made on first use: engines round buffers, and tensors made with the model.
+    The frequencies are computed on first use, because a buffer or a tensor built with the model would be cast to half.
     """
 
     def __init__(self, rope: Mapping[str, Any], head_dim: int) -> None:

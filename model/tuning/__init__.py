@@ -1,1 +1,1 @@
-"""Training a small addition to a frozen model: LoRA's adapters and P-tuning's prompt."""
+"""Parameter-efficient finetuning: LoRA adapters and P-tuning prompts."""

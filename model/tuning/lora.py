@@ -1,4 +1,4 @@
-"""LoRA: a trained low-rank product beside each frozen linear layer, and merging it into the layer's weight."""
+"""LoRA: adding trainable low-rank adapters to frozen linear layers, and merging them into the weights."""
 
 from contextlib import nullcontext
 from functools import partial
@@ -30,7 +30,7 @@ def add_adapters(model: Backbone, config: LoraConfig) -> None:
 
 
 def _factors(layer: Any, rank: int) -> tuple[nn.Module, nn.Module]:
-    """Build A and B. The factor on the layer's split side is split alike; the other is whole."""
+    """Build LoRA's A and B. The factor on the layer's sharded side is sharded too; the other is replicated."""
     inputs, outputs = layer.in_features, layer.out_features
     if isinstance(layer, mpu.RowParallelLinear):
         down = mpu.RowParallelLinear(inputs, rank, bias=False, input_is_parallel=True, init_method=None)
@@ -45,7 +45,7 @@ def _factors(layer: Any, rank: int) -> tuple[nn.Module, nn.Module]:
 def _forward(layer: Any, scale: float, probability: float, rows: Tensor) -> Tensor:
     drops = probability and layer.training
     is_whole = mpu.get_model_parallel_world_size() == 1
-    # Reading a child's weight here would have ZeRO-3 gather it, so ZeRO-3 is ruled out first.
+    # Check for ZeRO-3 first: under ZeRO-3, reading `lora_A.weight` would trigger an all-gather.
     if is_whole and not drops and not is_partitioned(layer.weight):
         output = adapted_linear(rows, layer.weight, layer.bias, layer.lora_A.weight, layer.lora_B.weight, scale)
         if output is not None:
@@ -59,7 +59,7 @@ def _forward(layer: Any, scale: float, probability: float, rows: Tensor) -> Tens
 
 
 def initial_value(name: str, shape: tuple[int, ...], rng: torch.Generator) -> Tensor:
-    """Draw a factor as PEFT does. B is zero, so that the model starts as its base."""
+    """Initialise a LoRA factor as PEFT does. B is zero, so the adapted model starts equal to the base model."""
     if name.endswith(_B):
         return torch.zeros(shape)
     bound = shape[1] ** -0.5

@@ -1,4 +1,4 @@
-"""P-tuning: trained vectors that take the place of word embeddings. The tensors have their 2021 names."""
+"""P-tuning: trained vectors that replace word embeddings. Tensor names match the 2021 codebase's."""
 
 from collections.abc import Sequence
 
@@ -14,13 +14,13 @@ from ops.dispatch import embedding
 
 TABLE = f"{PROMPT_PREFIX}spell_embeddings.weight"
 _LSTM_LAYERS = 2
-_COMMON_WORDS = 5000  # --prompt-init draws from the ids below this
+_COMMON_WORDS = 5000  # --prompt-init treats token ids below this as common words
 
 
 class BidirectionalLSTM(nn.Module):
-    """The arithmetic and the parameters of PyTorch's LSTM, over one short sequence and in fp32.
+    """A reimplementation of `nn.LSTM` with the same parameters, for one short sequence in fp32.
 
-    `nn.LSTM` keeps a second list of its weights, which ZeRO-3 and cuDNN would both manage.
+    `nn.LSTM` itself keeps a second list of its weights, over which ZeRO-3 and cuDNN would conflict.
     """
 
     def __init__(self, size: int) -> None:
@@ -53,7 +53,7 @@ class BidirectionalLSTM(nn.Module):
 
 
 class PromptEncoder(nn.Module):
-    """A table of vectors, and the network through which they pass. Every rank holds it whole."""
+    """Computes the P-tuning prompt: embeddings, then an optional LSTM and MLP. Replicated on every rank."""
 
     def __init__(self, config: PromptConfig, size: int) -> None:
         super().__init__()
@@ -75,7 +75,7 @@ class PromptEncoder(nn.Module):
 
 
 def initial_value(name: str, shape: tuple[int, ...], config: PromptConfig, size: int, rng: torch.Generator) -> Tensor:
-    """Draw one of the prompt's parameters as PyTorch's own layers do."""
+    """Initialise a parameter of the prompt encoder as PyTorch's own layers would."""
     if name == TABLE:
         return torch.empty(shape).normal_(generator=rng)
     fan_in = 2 * size if config.encoder == "lstm" and ".mlp_head.0." in name else size
@@ -83,7 +83,7 @@ def initial_value(name: str, shape: tuple[int, ...], config: PromptConfig, size:
 
 
 def table_from_words(words: Tensor, length: int, label_tokens: Sequence[int], rng: torch.Generator) -> Tensor:
-    """Return random mixes of a common word and a label word, or of two common words."""
+    """Return `length` random blends of two embeddings: a common word and a label word (or another common word)."""
     common = range(min(_COMMON_WORDS, len(words)))
 
     def pick(ids: Sequence[int]) -> Tensor:

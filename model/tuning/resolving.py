@@ -1,4 +1,4 @@
-"""Resolving what a run adds to its model, LoRA's adapters and P-tuning's prompt, from its flags and its checkpoint."""
+"""Choosing a run's LoRA and P-tuning settings from its flags and its checkpoint."""
 
 from collections.abc import Sequence
 
@@ -11,7 +11,7 @@ _EVERY_LAYER = ("all", "all-linear")
 
 
 def resolve_lora(args: Settings, family: Family, recorded: LoraConfig | None) -> LoraConfig | None:
-    """Return the checkpoint's adapters, with whatever the flags change."""
+    """Return the run's LoRA config, or None. Flags override the checkpoint's settings."""
     rank = recorded.rank if recorded and "lora_rank" not in args.explicit else args.lora_rank
     if not rank:
         return None
@@ -24,7 +24,7 @@ def resolve_lora(args: Settings, family: Family, recorded: LoraConfig | None) ->
 
 
 def _named_layers(given: Sequence[str], family: Family) -> tuple[str, ...]:
-    """Return the layers whose name, here or in Transformers, ends in a `given` word. No word means all."""
+    """Return the layers whose own or Transformers name ends in a `given` word. An empty `given` selects all."""
     words = " ".join(given).replace(",", " ").lower().split() or _EVERY_LAYER
     chosen = set()
     for word in words:
@@ -39,7 +39,7 @@ def _named_layers(given: Sequence[str], family: Family) -> tuple[str, ...]:
 
 
 def resolve_prompt(args: Settings, recorded: PromptConfig | None, is_continued: bool) -> PromptConfig | None:
-    """Return the checkpoint's prompt, with whatever the flags change. Only a cloze task has one."""
+    """Return the run's P-tuning config, or None. Flags override the checkpoint's, but only for cloze tasks."""
     if args.program not in RUNS_TASK or not args.cloze_eval:
         return recorded if is_continued and args.program != GENERATE else None
     if not args.continuous_prompt:

@@ -16,9 +16,9 @@ from ops.cpu.elementwise import Masks, draw_seed
 from ops.packed_attention import SequenceInfo, additive_mask, attention_mask, repeat_heads
 
 _QUERY_CHUNK = 128
-# A longer sequence's probabilities are recomputed: they would add a quarter to its activations.
+# Longer sequences recompute attention probabilities in backward: saving them would add 25% to the activations.
 _LONGEST_KEPT = 256
-# On longer sequences the fused kernel is better: it skips masked keys, and keeps no probabilities.
+# The longest sequence for `GroupedAttention`. Beyond it PyTorch's kernel wins: it skips masked keys and saves less.
 LONGEST_GROUPED = 256
 
 
@@ -26,7 +26,7 @@ class _Tile(NamedTuple):
     queries: slice
     keys: slice
     mask: Tensor | None = None  # added to the scores
-    is_causal: bool = False  # whether the keys from the first query on are masked causally
+    is_causal: bool = False  # whether to mask causally, with the diagonal starting at the tile's first query
     has_blind_queries: bool = False  # whether any query sees no key, as under left padding
 
 
@@ -136,7 +136,7 @@ def _is_short(sequence: list[_Tile]) -> bool:
 
 
 def _by_token(like: Tensor, size: int) -> Tensor:
-    """Allocate [..., heads, tokens, size] with each token's heads together, which is the layout that callers want."""
+    """Allocate [..., heads, tokens, size] in token-major memory order, so that callers need not copy it."""
     *batch, heads, tokens, _ = like.shape
     return like.new_empty(*batch, tokens, heads, size).transpose(-3, -2)
 
@@ -157,7 +157,7 @@ def _causal_mask(size: int) -> Tensor:
 
 
 class GroupedAttention:
-    """The backend that trains grouped-query attention on short sequences, in fp32 and without dropout.
+    """A CPU backend for training grouped-query attention on short sequences, in fp32 and without dropout.
 
     The query heads that share a key head become rows of one matrix. That makes few, large products,
     where PyTorch's fused kernel makes many small ones.

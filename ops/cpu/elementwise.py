@@ -17,12 +17,12 @@ def _threshold(probability: float) -> int:
 
 
 def draw_seed() -> int:
-    """Draw a seed from PyTorch's generator, so that saving or forking that generator covers the masks too."""
+    """Draw a dropout seed from PyTorch's generator, so that restoring its state also reproduces NumPy's masks."""
     return int(torch.randint(1 << 62, ()))
 
 
 class Masks:
-    """A stream of dropout masks that can be drawn again from its seed. Multiplying by `factor` restores the mean."""
+    """A seeded, repeatable stream of dropout masks. Multiply the kept values by `factor`, about 1 / (1 - p)."""
 
     def __init__(self, probability: float, seed: int) -> None:
         self._threshold = _threshold(probability)

@@ -11,7 +11,7 @@ _CACHED_CPU_KERNELS = 64  # decoding reuses about 45 kernels
 
 
 def tune_for_cpu() -> None:
-    """Tune this process for good: none of this can be undone. Call it before any product."""
+    """Set up threads, kernel caches and malloc for CPU work. Irreversible; call it before the first matmul."""
     local_ranks = int(os.environ.get("LOCAL_SIZE", "1"))  # DeepSpeed's launcher sets no thread count
     if local_ranks > 1 and "OMP_NUM_THREADS" not in os.environ:
         torch.set_num_threads(max(1, torch.get_num_threads() // local_ranks))
@@ -20,7 +20,7 @@ def tune_for_cpu() -> None:
     # A packed batch has a new number of rows in nearly every step, so it fills both caches and gains little from them.
     os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", str(_CACHED_CPU_KERNELS))
     os.environ.setdefault("LRU_CACHE_CAPACITY", str(_CACHED_CPU_KERNELS))
-    # glibc returns each large tensor to the kernel when it is freed, and faulting it in again costs more than using it.
+    # By default glibc returns freed large tensors to the OS, and the page faults on reuse cost more than the compute.
     with suppress(OSError, AttributeError):
         libc = ctypes.CDLL(None)
         libc.mallopt(_M_MMAP_MAX, 0)

@@ -1,4 +1,4 @@
-"""The modelling files that an export carries, for `trust_remote_code=True`. They are copied, and never imported.
+"""Modelling files for `trust_remote_code=True`. An export copies them; mastercopy never imports them.
 
 They may import only torch and Transformers, and use only what stays the same across Transformers' versions.
 """

@@ -1,4 +1,4 @@
-"""A head on a left-to-right model, for inference. This file came with mastercopy's export, under Apache-2.0."""
+"""A classifier on a causal language model, for inference. Exported by mastercopy, under Apache-2.0."""
 
 import torch
 from torch import Tensor, nn
@@ -7,13 +7,13 @@ from transformers.modeling_outputs import SequenceClassifierOutput
 
 
 class ClassifierConfig(PretrainedConfig):
-    """`body` holds the config of the model under the head, such as a GPT-2 or a Llama."""
+    """The classifier's config. `body` holds the underlying language model's config, such as GPT-2's or Llama's."""
 
     model_type = "mastercopy_classifier"
 
 
 class LeftToRightForSequenceClassification(PreTrainedModel):
-    """The head reads the last token, which alone sees all the others. Padding may be on either side."""
+    """Classifies a text from its last token, the only one that sees all the others. Padding may be on either side."""
 
     config_class = ClassifierConfig
     base_model_prefix = "model"

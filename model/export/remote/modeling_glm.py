@@ -1,7 +1,7 @@
 """GLM for inference in Transformers. This file came with mastercopy's export, and is licensed under Apache-2.0.
 
 A GLM reads Part A, a text with masks, in both directions. It then writes Part B, a span for each mask, left to right.
-Each token has two positions: its own in Part A or that of its span's mask, and its place in the span, from 1.
+Each token has two position ids: its (or its mask's) index in Part A, and its index within its span, from 1.
 """
 
 from typing import Any
@@ -18,14 +18,14 @@ class GLMConfig(PretrainedConfig):
 
 
 class Memory:
-    """The keys and values of the tokens so far, during one call of `generate`."""
+    """The key-value cache for one call of `generate`."""
 
     def __init__(self) -> None:
         self.tokens: Tensor | None = None
         self.layers: dict[nn.Module, Tensor] = {}
 
     def follow(self, tokens: Tensor) -> int:
-        """Move each row's keys and values to the row that continues it, as beams do. Return how many tokens it has."""
+        """Reorder the cache to match the rows of `tokens`, as beam search needs. Return the cached length."""
         earlier, self.tokens = self.tokens, tokens
         if earlier is None:
             return 0
@@ -96,7 +96,7 @@ class GLMPreTrainedModel(PreTrainedModel):
 
 
 class GLMModel(GLMPreTrainedModel):
-    """The final hidden states. Unless both positions are given, Part B begins at the first <|startofpiece|>."""
+    """Computes GLM's final hidden states. Without position ids, Part B begins at the first <|startofpiece|>."""
 
     def __init__(self, config: GLMConfig) -> None:
         super().__init__(config)
@@ -113,7 +113,7 @@ class GLMModel(GLMPreTrainedModel):
         return torch.isin(input_ids, input_ids.new_tensor(self.config.mask_token_ids)) & in_part_a
 
     def layout(self, input_ids: Tensor, present: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """Return both positions, and which tokens can be attended to. The end of a span is only ever a target."""
+        """Return positions, block positions and a mask of attendable tokens. <|endofpiece|> is never attended to."""
         index = torch.arange(input_ids.shape[1], device=input_ids.device)
         is_sop = input_ids == self.config.sop_token_id
         in_part_b = is_sop.cumsum(1) > 0
@@ -194,7 +194,7 @@ class GLMForBlankInfilling(GLMPreTrainedModel, GenerationMixin):
         return super().generate(input_ids, attention_mask=present, memory=Memory(), **settings | {"use_cache": False})
 
     def _fill_every_blank(self, input_ids: Tensor, scores: Tensor) -> Tensor:
-        """After the end of a span, start the next, or end the text. Until then the text cannot end."""
+        """Force a new span after <|endofpiece|> while masks remain, and EOS after the last. Forbid EOS elsewhere."""
         sop, eop, eos = self.config.sop_token_id, self.config.eop_token_id, self.config.eos_token_id
         scores = scores.clone()
         scores[:, eop] = torch.maximum(scores[:, eop], scores[:, eos])
@@ -207,7 +207,7 @@ class GLMForBlankInfilling(GLMPreTrainedModel, GenerationMixin):
 
 
 class GLMForSequenceClassification(GLMPreTrainedModel):
-    """A head on the first token, or for any other `pool_token` on the last. With "start", that begins Part B."""
+    """Classifies from the first token if `pool_token` is "cls", else the last. With "start", the last opens Part B."""
 
     def __init__(self, config: GLMConfig) -> None:
         super().__init__(config)
