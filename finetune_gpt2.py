@@ -27,7 +27,7 @@ def main(argv: Sequence[str] | None = None) -> None:
 
 def run(args: Settings) -> Result:
     if args.task or not (args.may_continue or args.load_pretrained):
-        find_task(args.task)  # a wrong name fails now, and not after a download
+        find_task(args.task)  # reject an unknown task before any download
     join_ranks(args)
     return continue_if_same(_finetune, args)
 

@@ -27,7 +27,7 @@ Prompts = list[tuple[str, Request | None]]  # a blank line has no request
 
 def main(argv: Sequence[str] | None = None) -> None:
     with run_as_program():
-        with redirect_stdout(sys.stderr):  # standard output holds only the texts
+        with redirect_stdout(sys.stderr):  # keep standard output for the generated texts
             args = parse(GENERATE, argv)
             init_distributed(args)
             start = start_from_flags(args)

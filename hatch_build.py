@@ -11,11 +11,11 @@ from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 
 class TrainerHook(BuildHookInterface):
     def initialize(self, version: str, build_data: dict[str, Any]) -> None:
-        if version == "editable":  # that runs the checkout's own files
+        if version == "editable":  # an editable install runs the checkout's own files
             return
         root = Path(self.root)
         trainer = runpy.run_path(str(root / "mastercopy/trainer/__init__.py"))
-        self._scratch = tempfile.TemporaryDirectory()  # it lasts as long as this hook
+        self._scratch = tempfile.TemporaryDirectory()  # deleted when the hook is freed
         copy = Path(self._scratch.name)
         for name in (*trainer["PACKAGES"], "scripts", "config_tasks"):
             shutil.copytree(root / name, copy / name, ignore=shutil.ignore_patterns("__pycache__"))

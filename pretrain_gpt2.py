@@ -42,7 +42,7 @@ def _pretrain(command: Settings) -> Result:
         spec = resolve_model_spec(start.args, start.sources, start.checkpoint)
         job = Pretraining(start.args, spec, start.record)
         with build_trainer(spec, job, start) as trainer:
-            # A run with no step left still leaves a checkpoint.
+            # Save a checkpoint even if there is no step left to train.
             if job.is_finished(trainer.progress) and not trainer.progress.owes_validation:
                 trainer.save()
             test = job.evaluate(trainer.engine.model, job.test) if trainer.train() and job.test else {}

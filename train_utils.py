@@ -1,4 +1,4 @@
-"""Building a model under its engine, and taking one training step. The 2021 signatures follow at the end."""
+"""Building a model and its engine, and taking one training step. The 2021 codebase's API is at the end."""
 
 from argparse import Namespace
 from collections.abc import Callable
@@ -37,7 +37,7 @@ UNUSED_OPTIMIZER = "Notice: its optimizer state is unused. To continue that run,
 
 
 def build_engine(args: Settings, spec: ModelSpec, trains: bool = True, padded: bool = False) -> Engine:
-    """Build the model, and its optimizer if it `trains`, under the run's engine. Draw or load its weights next."""
+    """Build the model in its engine, with an optimizer if `trains`. The caller must initialise or load the weights."""
     engine = choose_engine(args, trains)
     if args.deepspeed and isinstance(engine, DDPEngine):
         report_lack(args, Fact.TRAINING_ENGINE)
@@ -64,7 +64,7 @@ def _build_module(args: Settings, spec: ModelSpec, engine: Engine, padded: bool)
 
 
 def _freeze(module: Backbone, trained_layers: int) -> None:
-    """Freeze all but the first `trained_layers` blocks, and what was added: a head, a prompt and adapters."""
+    """Freeze everything except the first `trained_layers` blocks, the head, the prompt and LoRA adapters."""
     added = (*glm_names.HEAD_PREFIXES, glm_names.PROMPT_PREFIX)
     for name, parameter in module.named_parameters():
         parameter.requires_grad_(name.startswith(added) or lora.is_adapter_tensor(name))
@@ -75,7 +75,7 @@ def _freeze(module: Backbone, trained_layers: int) -> None:
 
 
 def draw_weights(live: LiveState, seed: int) -> None:
-    """Set the masters and weights to their family's random initial values. Every rank must call this."""
+    """Randomly initialise the weights and fp32 masters, as the model family specifies. Every rank must call this."""
     family = family_of(live.module.config)
     with live.writing():
         for name, info in live.tensors.items():
@@ -84,8 +84,8 @@ def draw_weights(live: LiveState, seed: int) -> None:
 
 def build_schedule(optimizer: Any, args: Settings, iterations: int) -> AnnealingLR:
     length = max(1, args.lr_decay_iters or iterations)
-    warmup = min(args.warmup, 0.5) * length if length > 1 else 0  # the first step of a warm-up has the rate 0
-    style = (args.lr_decay_style or "constant").lower()  # a script may have set any spelling
+    warmup = min(args.warmup, 0.5) * length if length > 1 else 0  # a 1-step run would train at lr 0
+    style = (args.lr_decay_style or "constant").lower()  # a user's script may pass upper case
     return AnnealingLR(optimizer, args.lr, warmup, length, style, args.lr_decay_ratio, args.lr_decay_fraction)
 
 
@@ -99,13 +99,13 @@ def run_step(
 ) -> StepResult:
     """Run this rank's microbatches forward and backward, then update the weights. Every rank must call this.
 
-    `counts` are this rank's. The loss is normalised here and nowhere else, to the mean over all ranks' targets.
+    `counts` covers this rank only. The loss is normalised only here, to the mean over all ranks' target tokens.
     The host calls `prefetch_next_batch` while the device is still busy with the backward pass.
     """
-    model_parallel_size = mpu.get_model_parallel_world_size()  # the ranks of one model see the same samples
+    model_parallel_size = mpu.get_model_parallel_world_size()  # tensor-parallel ranks see the same samples
     values = to_device(torch.tensor([0, *counts], dtype=torch.float64), current_device())
     num_targets = (sum_on_device(values[1].clone()) / model_parallel_size).clamp(min=1)
-    # Gradients are averaged over the ranks, so each one's sum is divided by the average count.
+    # Gradients are averaged over ranks, so divide each rank's summed loss by the mean target count per rank.
     weight = (mpu.get_data_parallel_world_size() / num_targets).float()
     for number, (batch, summed_loss, _) in enumerate(microbatches, 1):
         if number > 1:
@@ -120,7 +120,7 @@ def run_step(
 
 
 def _finish_step(engine: Engine, schedule: Any, values: Tensor, max_norm: float) -> tuple[StepResult, list[float]]:
-    """Update the weights. `values` holds this rank's loss, then any numbers whose sums over the ranks are returned."""
+    """Update the weights. `values` is this rank's loss, followed by numbers to sum over ranks and return."""
     scale = engine.scaler.loss_scale
     norm, (loss, *totals) = engine.update(max_norm, values)
     # The loss was computed in fp32, so it is reported with no more digits than that.
@@ -130,7 +130,7 @@ def _finish_step(engine: Engine, schedule: Any, values: Tensor, max_norm: float)
     return result, totals
 
 
-# The signatures of the 2021 codebase, for users' own scripts. Our programs do not call them.
+# The functions below keep the 2021 codebase's API for users' scripts. mastercopy's commands do not call them.
 
 
 def get_model(
@@ -140,7 +140,7 @@ def get_model(
     num_labels: int | None = None,
     spell_length: int | None = None,
 ) -> nn.Module:
-    """Build a model with random weights, in its precision. Unless DeepSpeed is asked for, it is under DDP."""
+    """Build a model with random weights in the run's precision. Wrap it in DDP unless `args.deepspeed` is set."""
     args = as_settings(args)
     engine = DDPEngine(args)
     module = _build_module(args, _script_spec(args, model_type, num_labels, spell_length), engine, padded=True)
@@ -155,7 +155,7 @@ def setup_model_and_optimizer(
     num_labels: int | None = None,
     spell_length: int | None = None,
 ) -> tuple[nn.Module, Any, AnnealingLR]:
-    """Build a model with random weights under its engine, and return it with its optimizer and schedule."""
+    """Build a model with random weights, wrapped in DDP or DeepSpeed. Return it with its optimizer and schedule."""
     args = as_settings(args)
     engine = build_engine(args, _script_spec(args, model_type, num_labels, spell_length), padded=True)
     draw_weights(LiveState(engine.model, engine.optimizer), args.seed)
@@ -192,9 +192,9 @@ def get_learning_rate_scheduler(optimizer: Any, args: Args) -> AnnealingLR:
 
 
 def load_pretrained(model: nn.Module, checkpoint_path: str, args: Args, task_tokens: Any = None) -> None:
-    """Set the masters and the weights from a checkpoint or a Hugging Face model. Every rank must call this.
+    """Load the weights and fp32 masters from a checkpoint or a Hugging Face model. Every rank must call this.
 
-    `task_tokens` are the ids of the label words, from which `args.prompt_init` starts a new prompt.
+    `task_tokens` are the label words' ids. With `args.prompt_init`, they initialise a new prompt.
     """
     source = open_source(str(checkpoint_path), prefer_best=True)
     args = as_settings(args)
@@ -219,9 +219,9 @@ def train_step(
 ) -> tuple[Tensor, int, Any]:
     """Take one step, calling `forward_step_func(data_iterator, model, args, timers, mems)` for each microbatch.
 
-    It returns the loss averaged over microbatches and ranks, 1 if the update was skipped, and `mems`.
-    With `single_step` it runs one microbatch, and updates once enough of them have run.
-    After an overflow it calls the function again with the same batches, unless `args.on_overflow` is "skip".
+    Return the loss averaged over microbatches and ranks, 1 if the update was skipped (else 0), and `mems`.
+    With `single_step`, run one microbatch per call, and update once the accumulation is complete.
+    After an overflow, rerun `forward_step_func` on the same batches, unless `args.on_overflow` is "skip".
     """
     settings = as_settings(args)
     engine = _script_engine(model, optimizer, settings)
@@ -252,7 +252,7 @@ def train_step(
 
 
 def _script_engine(model: nn.Module, optimizer: Any, args: Settings) -> Engine:
-    """Return the engine of a script's optimizer. Make one if the script built these itself."""
+    """Return the engine attached to `optimizer`. Create one if the user's script built its own model or optimizer."""
     engine = notes(optimizer).get("engine")
     if engine and not isinstance(engine, DDPEngine):
         return engine

@@ -1,4 +1,4 @@
-"""Opening, saving and loading a run's checkpoints. The signatures of the 2021 codebase follow at the end."""
+"""Opening, saving and loading a run's checkpoints. The 2021 codebase's API is at the end."""
 
 import time
 from argparse import Namespace
@@ -45,7 +45,7 @@ from model.initial_weights import check_heads, load_initial_weights
 from model.mending import mend_shared_files
 from model.registry import open_huggingface
 
-# The flags set these keys of the optimizer's groups, so a load leaves them alone.
+# Flags set these keys of the optimizer's parameter groups, so loading a checkpoint does not overwrite them.
 _SET_BY_FLAGS = ("betas", "eps", "weight_decay", "decoupled_weight_decay", "lr_scale")
 
 
@@ -68,15 +68,15 @@ def run_folder(args: Settings) -> RunStore:
 
 
 def open_source(path: str, prefer_best: bool = False, needs_optimizer: bool = True, base: str | None = None) -> Source:
-    """Open a checkpoint of any kind, or a Hugging Face model, under our tensor names. Every rank must call this.
+    """Open any checkpoint or Hugging Face model, with mastercopy's tensor names. Every rank must call this.
 
-    A damaged frozen file is mended from the model that its run started from, which `base` may name.
+    A damaged file of frozen weights is rebuilt from the run's starting model, which `base` may name.
     """
     return opened_or_mended(partial(_open_as_it_is, path, prefer_best, needs_optimizer), path, prefer_best, base)
 
 
 def opened_or_mended(open_it: Callable[[], Source], path: str, prefer_best: bool, base: str | None = None) -> Source:
-    """Call `open_it`, and again after mending a damaged `path`. Every rank must call this."""
+    """Call `open_it`. If the checkpoint is damaged, try to repair it and call again. Every rank must call this."""
 
     def mend() -> bool:
         kind, where = identify(path, prefer_best)
@@ -96,9 +96,9 @@ def _open_as_it_is(path: str, prefer_best: bool, needs_optimizer: bool) -> Sourc
     if local == path:
         kind, where = ranks.run_on_rank_0(lambda: identify(path, prefer_best))
     else:
-        with ranks.all_or_fail():  # each node has a copy of its own
+        with ranks.all_or_fail():  # each node has downloaded its own copy
             kind, where = identify(local, prefer_best)
-    if kind == OURS:  # the ranks share the checking, and agree on the outcome
+    if kind == OURS:  # the ranks split the checksum work, and agree on the outcome
         return open_identified(kind, where, needs_optimizer)
     with ranks.all_or_fail():
         source = open_identified(kind, where)
@@ -116,7 +116,7 @@ def open_pretrained(args: Settings) -> Source | None:
 
 
 def open_loaded(args: Settings) -> Source:
-    """Open what `--load` names. The folder of `--save` stands for this run's folder inside it."""
+    """Open the checkpoint of `--load`. If `--load` equals `--save`, look in this run's subfolder first."""
     if not args.load:
         raise MastercopyError("--load is missing. Give the folder of a checkpoint.")
     is_parent = args.save and as_location(args.load).resolve() == as_location(args.save).resolve()
@@ -140,12 +140,12 @@ def save_run(
     background: bool,
     shared: SharedFiles | None = None,
 ) -> tuple[Location, Future[None] | None]:
-    """Save a checkpoint in `folder` as `record.tag`, move the tracker to it, and prune. Every rank must call this.
+    """Save the checkpoint `record.tag`, update the tracker file, and prune old saves. Every rank must call this.
 
-    Return the checkpoint's place, and the future of a `background` save, which holds any error on all ranks.
+    Return the checkpoint's location, and a future if `background`. The future raises any error on all ranks.
     """
     live = LiveState(state.model, state.optimizer)
-    # A script has no `run`, and its checkpoint joins the run that is in the folder.
+    # A user's script passes no `run`, so its checkpoint takes the run id that the folder already has.
     name, identity = ranks.run_on_rank_0(lambda: (folder.prepare(str(record.tag), run), run or folder.identity()))
     run = RunId(*identity) if identity else None
     record, files = _describe_run(replace(record, tag=name, run=run._asdict() if run else None), state, live, args)
@@ -179,9 +179,9 @@ def save_run(
 def _describe_run(
     record: RunRecord, state: RunState, live: LiveState, args: Settings
 ) -> tuple[RunRecord, dict[str, bytes]]:
-    """Complete a record from the live objects. Return it with the files of the random state and the tokenizer."""
+    """Add the model's config, schedule and loss scale to `record`. Return it with the RNG and tokenizer files."""
     files = {} if args.no_save_rng else {random_state.FILE_NAME: random_state.capture()}
-    if isinstance(getattr(live.module, "config", None), ModelConfig):  # also true under PEFT's wrapper
+    if isinstance(getattr(live.module, "config", None), ModelConfig):  # a PEFT-wrapped model passes too
         base_model = live.module.origin.base_model if isinstance(live.module, Backbone) else None
         record = replace(record, model=live.module.config.record(), base_model=base_model)
         if tokenizer := live.module.tokenizer:
@@ -209,7 +209,7 @@ def load_run(state: RunState, source: Source, args: Settings, optimizer: bool = 
             "to continue with a new optimizer, or give it to --load-pretrained."
         )
     with_schedule = state.schedule is not None and record.schedule and not args.no_load_lr_scheduler
-    # Our schedule sets the rate from the flags. PyTorch's go on from the rate that the groups hold.
+    # AnnealingLR takes the learning rate from the flags. PyTorch's schedulers need the groups' saved rate.
     keep: tuple[str, ...] = (
         _SET_BY_FLAGS if with_schedule and isinstance(state.schedule, LRScheduler) else _SET_BY_FLAGS + RATE_KEYS
     )
@@ -235,7 +235,7 @@ def load_run(state: RunState, source: Source, args: Settings, optimizer: bool = 
     ranks.log(f"Continuing {source.location} ({source.kind}) after iteration {record.iteration}.")
 
 
-# The signatures of the 2021 codebase, for users' own scripts. Our programs do not call them.
+# The functions below keep the 2021 codebase's API for users' scripts. mastercopy's commands do not call them.
 
 
 def _script_state(model: nn.Module, optimizer: Any, schedule: Any) -> RunState:
@@ -259,7 +259,7 @@ def save_checkpoint(
 ) -> None:
     """Write a checkpoint to `<save>/<experiment name>/<tag>`. Every rank must call this.
 
-    A checkpoint is always whole, agreed among the ranks and the same for every engine, so `barrier`,
+    A save is always complete, synchronised across ranks and in one format for every engine, so `barrier`,
     `only_changed_parameters` and `no_deepspeed` change nothing.
     """
     args = as_settings(args)
@@ -270,7 +270,7 @@ def save_checkpoint(
     record = RunRecord(iteration, not no_save_optim, attend_padding=flags["attend_padding"], flags=flags, tag=tag)
     state = _script_state(model, optimizer, lr_scheduler)
     folder = run_folder(args)
-    with folder.locked() if folder.saves_in_background else nullcontext():  # the block outlasts the upload
+    with folder.locked() if folder.saves_in_background else nullcontext():  # held until the upload ends
         save_run(folder, state, record, args, None, args.keep_last or None, background=False)
 
 

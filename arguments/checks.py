@@ -18,7 +18,7 @@ _PATHS = (
 
 
 def refuse_urls(args: Settings) -> None:
-    """Raise an error if a flag that takes a path was given a URL, or one that takes a URL was given a bad one."""
+    """Raise if a flag that needs a local path was given a URL, or if a checkpoint URL is invalid."""
     for name in ("save", "load", "load_pretrained"):
         as_location(getattr(args, name) or "", flag_name(name))
     for name in _PATHS:
@@ -34,7 +34,7 @@ def check(args: Settings) -> None:
 
 
 def check_complete(args: Settings, has_inherited: bool = False) -> None:
-    """Raise an error for the first flag that is missing. A run that continues another may inherit it first."""
+    """Raise for the first required flag that is missing. A continued run calls this after inheriting its flags."""
     if args.continuous_prompt and args.program and not args.cloze_eval:
         raise MastercopyError("--continuous-prompt puts its vectors into a cloze pattern. Add --cloze-eval.")
     if args.program == GENERATE and not (args.load_pretrained or args.load):
@@ -91,7 +91,7 @@ def _problems(args: Settings) -> Iterator[str]:
 def split_shares(split: str) -> list[float]:
     """Parse `--split` into the shares of training, validation and test.
 
-    If fewer than three are given and they sum to less than 1, the next gets the rest.
+    If fewer than three shares are given and they sum to less than 1, the next split gets the remainder.
     """
     parts = re.split("[,/]", split.replace(" ", ""))
     if len(parts) > 3 or not all(re.fullmatch(r"[0-9]*\.?[0-9]+", part) for part in parts) or not float(parts[0]):

@@ -1,4 +1,4 @@
-"""Flags by name: in a YAML or JSON file, such as a run's own config.json, or as a function's keywords."""
+"""Reading flags from a YAML or JSON file, such as a run's config.json, or from keyword arguments."""
 
 import json
 import os
@@ -16,7 +16,7 @@ from data_utils.readers.row import Row, plain
 from mastercopy.errors import MastercopyError, refuse_url
 from mastercopy.runtime import ranks
 
-ORIGIN = "_origin"  # in a run's config.json: which values were given, and which the run worked out
+ORIGIN = "_origin"  # the key in a run's config.json that tells given values from derived values
 SWITCH_VALUES = {
     "true": True,
     "yes": True,
@@ -39,16 +39,16 @@ Value = str | list[str] | None
 
 
 class Entry(NamedTuple):
-    """One flag of a file, as the words of a command line."""
+    """One flag from a config file, as command-line words, with its location for error messages."""
 
     where: str
     words: list[str]
 
 
 def run_config(args: Settings, values: Mapping[str, Any], global_batch_size: int) -> dict[str, Any]:
-    """Return a run's config.json, for the `values` that its flags came to have."""
+    """Build the content of a run's config.json from the final `values` of its flags."""
     defaults = Settings().flag_values()
-    # What was inherited counts as given, since a repeat of the run has no checkpoint to take it from.
+    # Inherited values count as given, since a rerun from this file has no checkpoint to inherit from.
     inherited = {name for name in args.inherited if values[name] != defaults[name] or name in _NO_FIXED_DEFAULT}
     given = (args.explicit | inherited | args.decided.intersection(_NO_FIXED_DEFAULT)) - {"local_rank"}
     derived = {name: value for name, value in values.items() if name not in given and value != defaults[name]}
@@ -57,7 +57,7 @@ def run_config(args: Settings, values: Mapping[str, Any], global_batch_size: int
 
 
 def split_config(argv: Sequence[str], lists: Container[str] = ()) -> tuple[list[Entry], list[str]]:
-    """Return the flags in the files that a command line names, and the rest of the command line.
+    """Read the `--config` files in `argv`. Return their flags, and the rest of the command line.
 
     `lists` are flags that take several values here, although they usually take one.
     """
@@ -75,7 +75,7 @@ def split_config(argv: Sequence[str], lists: Container[str] = ()) -> tuple[list[
 
 
 def _without_displaced(entries: list[Entry], later_words: Sequence[str]) -> list[Entry]:
-    """Leave out the earlier switches that later flags exclude, as `--bf16` does `--fp16`."""
+    """Drop earlier switches that conflict with later flags: a later `--bf16` drops `--fp16`."""
     pairs = (word.partition("=") for word in later_words)
     turned_on = {flag for flag, _, value in pairs if SWITCH_VALUES.get(plain(value), True)}
     return [entry for entry in entries if _EXCLUDED_BY.get(entry.words[0]) not in turned_on]
@@ -90,7 +90,7 @@ def _read(name: str, lists: Container[str]) -> Iterator[Entry]:
 
 
 def keyword_words(keywords: Mapping[str, Any]) -> list[str]:
-    """Return the command line that a function's keywords stand for. A keyword that is None is left out."""
+    """Convert keyword arguments to command-line words. Keywords set to None are left out."""
 
     def text(key: str, value: Any) -> str:
         is_switch = key in SWITCHES or _is_legacy_switch(f"--{key.replace('_', '-')}")
@@ -122,7 +122,7 @@ def _entries(values: Iterable[tuple[str, str, Value]], lists: Container[str]) ->
         takes_one = field in FLAGS and field not in lists and not isinstance(getattr(Settings, field), tuple)
         if isinstance(value, list) and takes_one:
             raise MastercopyError(f"{where}: {key} takes one value, and not a list.")
-        if value not in (None, []) and field != "local_rank":  # that is the launcher's
+        if value not in (None, []) and field != "local_rank":  # the launcher sets local_rank
             yield Entry(where, _words(flag, value or "", field in SWITCHES or _is_legacy_switch(flag)))
 
 
@@ -139,7 +139,7 @@ def _words(flag: str, value: str | list[str], is_switch: bool) -> list[str]:
 
 
 def _json_values(path: Path) -> Iterator[tuple[str, str, Value]]:
-    """Yield a JSON file's flags. Of a run's config.json, leave out those that the run would work out again."""
+    """Yield a JSON file's flags. In a run's config.json, default and derived values are yielded as None."""
     values = read_object(path)
     implied = {}
     if ORIGIN in values:
@@ -167,7 +167,7 @@ def _json_values(path: Path) -> Iterator[tuple[str, str, Value]]:
 
 
 def _yaml_values(path: Path) -> Iterator[tuple[str, str, Value]]:
-    """Yield a YAML file's flags as they are written: YAML's own types would turn the name 001 into a number."""
+    """Yield a YAML file's flags as raw strings, since YAML's typing would turn the name 001 into a number."""
     import yaml
 
     try:

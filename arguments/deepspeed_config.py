@@ -1,4 +1,4 @@
-"""DeepSpeed's JSON file. What it says about the run overrides the flags; the rest goes to DeepSpeed."""
+"""Reading DeepSpeed's JSON config. Keys that match a flag override it; the rest go to DeepSpeed."""
 
 import difflib
 from dataclasses import replace
@@ -34,9 +34,9 @@ _REFUSED = {
     "data_types.keep_in_fp32_modules": "use --fp32-modules",
     "tensor_parallel": "use --model-parallel-size",
 }
-# These tune only speed, memory or DeepSpeed's own logging and files.
+# These keys are dropped. They affect only speed, memory or DeepSpeed's own logging.
 _WITHOUT_EFFECT = ("activation_checkpointing", "steps_per_print", "optimizer.params.torch_adam")
-# DeepSpeed passes over a key that is in the wrong section, and over an unknown one at the top level.
+# Maps each key to its proper path. DeepSpeed silently ignores misplaced keys, and unknown top-level keys.
 _PLACES = {
     key.rpartition(".")[2]: key
     for key in (
@@ -56,14 +56,14 @@ _TOP_LEVEL_KEYS = UNDERSTOOD_SECTIONS | {
 
 
 class _Document:
-    """The JSON file. Each key that becomes a setting is removed, and DeepSpeed gets the `rest`."""
+    """A DeepSpeed JSON config. Keys are removed as they become settings, and DeepSpeed gets what is left in `rest`."""
 
     def __init__(self, path: str) -> None:
         self.path = path
         self.rest: dict[str, Any] = self._normalised(read_object(Path(path)))
 
     def _normalised(self, section: dict[str, Any]) -> dict[str, Any]:
-        """Respell the keys as DeepSpeed does. Drop null and "auto" values, so that flags decide."""
+        """Normalise the keys' spelling as DeepSpeed does. Drop null and "auto" values, so that the flags apply."""
         keys = [plain(key) for key in section]
         if repeated := [key for key in set(keys) if keys.count(key) > 1]:
             raise self.error(f"{repeated[0]} is there twice. Remove one")
@@ -84,7 +84,7 @@ class _Document:
         return section.pop(last, None)
 
     def switch(self, key: str) -> bool | None:
-        """Remove a key and return whether it is on, however that is spelt, or None if it is absent."""
+        """Remove a boolean key (true, false, 1 or 0) and return its value, or None if it is absent."""
         value = self.take(key)
         if value is not None and plain(value) not in ("true", "false", "1", "0"):
             raise self.error(f"{key} must be true or false, not {value!r}")
@@ -135,7 +135,7 @@ def _overrides(document: _Document) -> dict[str, Any]:
     for key, reason in _REFUSED.items():
         if document.take(key):
             raise document.error(f"{key} is not supported: {reason}")
-    if document.take("compile.deepcompile"):  # it needs `engine.compile`, which is never called
+    if document.take("compile.deepcompile"):  # DeepCompile needs `engine.compile`, which is never called
         report_no_effect([f"compile.deepcompile in {document.path}"], "here")
     for refusal in refusals(document.rest):
         raise document.error(refusal)

@@ -1,4 +1,4 @@
-"""What a flag may need of the machine, the model or the data, in order to have an effect."""
+"""Conditions on the machine, the model or the data that a flag needs in order to have an effect."""
 
 from enum import Enum
 

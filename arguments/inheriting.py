@@ -18,7 +18,7 @@ def names_in(*groups: Any) -> set[str]:
 
 OBJECTIVE_FLAGS = names_in(Infilling)
 
-# A recorded value gives way if the command changes one of these flags.
+# Each key is not inherited from a checkpoint if the command changes a flag listed beside it.
 _DISPLACED_BY = {
     "fp16": ("bf16",),
     "bf16": ("fp16",),
@@ -33,13 +33,13 @@ _DISPLACED_BY = {
 
 
 def recorded_flags(record: RunRecord) -> dict[str, Any]:
-    """Return the flags of a checkpoint's run. Another program's checkpoint has none."""
+    """Return the flags that a checkpoint records. Empty for a checkpoint that mastercopy did not train."""
     known = {name: value for name, value in record.flags.items() if name in FLAGS}
     return with_tuples((record.presumed_flags or {}) | known) if known else {}
 
 
 def inherit(args: Settings, recorded: Mapping[str, Any], names: Collection[str] = FLAGS) -> Settings:
-    """Take the `recorded` value of each flag in `names` that the command leaves open."""
+    """Use the `recorded` value for each flag in `names` that the command does not set."""
     changed = {name for name in args.decided if getattr(args, name) != recorded.get(name, getattr(Settings, name))}
     taken = {
         name: value
@@ -55,18 +55,18 @@ def inherit(args: Settings, recorded: Mapping[str, Any], names: Collection[str] 
 
 
 def with_fitted_schedule(args: Settings, recorded: Mapping[str, Any]) -> Settings:
-    """Shrink a schedule chosen for a longer run, or this run might never leave its warm-up."""
+    """Shorten a learning-rate schedule that was planned for a longer run, so that the warm-up still ends."""
     planned, length = args.planned_iters, args.lr_decay_iters
     if not (planned and length):
         return args
     is_as_stored = (recorded.get("train_iters"), recorded.get("lr_decay_iters")) == (args.train_iters, length)
-    if 0 < args.train_iters < planned and not is_as_stored:  # a continued schedule stays
+    if 0 < args.train_iters < planned and not is_as_stored:  # a resumed run keeps its schedule
         length = math.ceil(length * args.train_iters / planned)
     return replace(args, lr_decay_iters=length, planned_iters=None)
 
 
 def completed(args: Settings, origin: str) -> Settings:
-    """Check the final settings, and work out their accumulation. An error ends with the sentence `origin`."""
+    """Check the final settings, and derive the accumulation steps. `origin` is appended to any error message."""
     try:
         check(args)
         check_complete(args, has_inherited=True)

@@ -11,8 +11,8 @@ from mastercopy.errors import MastercopyError
 class LegacyFlag(NamedTuple):
     refused: bool
     reason: str
-    nargs: int | str  # how many values it takes
-    off_at_0: bool = False  # whether the value 0 leaves its feature off, and so is accepted
+    nargs: int | str  # how many values the flag takes
+    off_at_0: bool = False  # whether 0 is accepted, because it turns the feature off
 
 
 def _flags(
@@ -79,7 +79,7 @@ LEGACY_FLAGS = {
 
 
 def answer_legacy_flags(given: Mapping[str, Sequence[str]]) -> None:
-    """Raise for the first of these flags that is refused, or else give each its notice."""
+    """Raise if a `given` 2021 flag is unsupported. Otherwise log that each has no effect."""
     for name, values in given.items():
         flag = LEGACY_FLAGS[name]
         if flag.refused and not (flag.off_at_0 and not values[0].strip("0.")):

@@ -1,4 +1,4 @@
-"""Notices for the flags that have no effect on a run. None is ignored in silence."""
+"""Notices for flags that have no effect on a run, so that no flag is silently ignored."""
 
 from collections.abc import Container, Mapping, Sequence
 from typing import Any
@@ -15,7 +15,7 @@ def report_no_effect(flags: Sequence[str], reason: str) -> None:
 
 
 def report_lack(args: Settings, fact: Fact, detail: object = "", but_for: Container[str] = ()) -> None:
-    """Report the given flags that need `fact`, which the caller has found to be false."""
+    """Report that the user's flags that depend on `fact` have no effect. Call this when `fact` is false."""
     names = [name for name, flag in FLAGS.items() if fact in flag.when and name in args.explicit]
     report_no_effect([flag_name(name) for name in names if name not in but_for], fact.value.format(detail))
 
@@ -23,7 +23,7 @@ def report_lack(args: Settings, fact: Fact, detail: object = "", but_for: Contai
 def report_unused_flags(
     program: str, given: Container[str], values: Mapping[str, Any] | None = None, task_flags: Container[str] = FLAGS
 ) -> None:
-    """Report each of the `given` flags that the program lacks, or whose rules do not hold, with the first reason.
+    """Log a notice for each `given` flag that has no effect on this run, with the first reason that applies.
 
     The parser knows only the `program`. Once the model and task are known, a program calls again
     with the `values` of all flags, and with the `task_flags` that its task reads.

@@ -1,4 +1,4 @@
-"""Upgrading what release 0.1.0 recorded. A script's `save_checkpoint` still leaves out some of the same fields."""
+"""Upgrading checkpoint metadata from release 0.1.0, or from `save_checkpoint`, which omits some fields too."""
 
 import json
 from typing import Any
@@ -10,13 +10,13 @@ from mastercopy.checkpoint.source import Source
 # Release 0.1.0 lacked these flags, and behaved as if they had these values.
 _BEFORE_THE_FLAG = {"fold_quotes": True, "split_by": "documents", "document_end": "token"}
 _ASKABLE = names_in(Task, Corpus, Infilling, Training, Evaluation, Precision, Decoding) | {"seed", "load_pretrained"}
-# A run works these out, so their recorded values do not show that its command gave them.
+# A run derives these flags, so a recorded value does not show that the user gave it.
 _ASKABLE -= {"attend_padding", "src_seq_length", "seq_length", "hidden_dropout", "attention_dropout"}
 _ASKABLE -= {"train_iters", "gradient_accumulation_steps"}
 
 
 def upgrade_record(source: Source) -> Source:
-    """Fill in what the record of a source that was just opened lacks, and return the source. No file changes."""
+    """Fill in the missing fields of `source.record` in memory, and return `source`."""
     record = source.record = dict(source.record)
     if "progress" in record:  # 0.1.0 held these two counts beside `progress`, or not at all
         updates = record.get("updates", record.get("schedule", {}).get("num_iters", 0))

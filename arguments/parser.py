@@ -71,13 +71,13 @@ def flag_parser(program: str, show_all: bool = False) -> Parser:
 
 
 def parse(program: str, argv: Sequence[str] | None = None) -> Settings:
-    """Parse and check a command line. `program` is one of ours, such as PRETRAIN, or "" for a user's own script."""
+    """Parse and check a command line. `program` is a command such as PRETRAIN, or "" for a user's own script."""
     argv = sys.argv[1:] if argv is None else argv
     return settings_of(program, read_flags(program, flag_parser(program, "--help-all" in argv), argv))
 
 
 def keyword_flags(program: str, keywords: Mapping[str, Any]) -> dict[str, Any]:
-    """Return the values that a function's keywords give. Unlike a flag, a keyword may not be shortened."""
+    """Parse keyword arguments as flags. Unlike on the command line, names may not be abbreviated."""
     for name in keywords:
         if name not in (*FLAGS, "config") and f"--{name.replace('_', '-')}" not in LEGACY_FLAGS:
             hint = did_you_mean(name, (each for each in FLAGS if is_read_by(program, each)), _CLOSE)
@@ -127,14 +127,14 @@ def _values(program: str, parser: Parser, argv: Sequence[str]) -> dict[str, Any]
 
 
 def _suggestion(typed: str, program: str) -> str:
-    """Suggest one of the program's flags, if one is close. The hyphens that all begin with do not count."""
+    """Suggest a similar flag for a mistyped one, if any is close. Leading hyphens are ignored."""
     known = ["config", *(flag_name(name)[2:] for name in FLAGS if is_read_by(program, name))]
     spelt = typed.partition("=")[0].lstrip("-").replace("_", "-").lower()
     return did_you_mean(spelt, known, _CLOSE, prefix="--") if typed.startswith("-") else ""
 
 
 def settings_of(program: str, values: Mapping[str, Any]) -> Settings:
-    """Check the `values` that the user gave, and complete them."""
+    """Build validated `Settings` from the flag `values` that the user gave."""
     answer_legacy_flags({name: values[name] for name in LEGACY_FLAGS if name in values})
     given = {name: value for name, value in values.items() if name in FLAGS and value is not False}
     report_unused_flags(program, given)
@@ -151,7 +151,7 @@ def settings_of(program: str, values: Mapping[str, Any]) -> Settings:
 
 
 def _with_save_folder(args: Settings) -> Settings:
-    """Give a training run its folder, apart from the model that it starts from. A user's script has no default."""
+    """Fill in the default --save for a training command, and keep a new run from replacing its starting model."""
     if args.no_save:
         return replace(args, save=None)
     if args.program not in TRAINING:
@@ -169,7 +169,7 @@ def _with_save_folder(args: Settings) -> Settings:
 
 
 def starting_run(args: Settings) -> str | None:
-    """Return the name of the run whose weights a new one starts from, if that is in the folder of `--save` too."""
+    """Return the run name of the starting model if it lies inside `--save`, or else None."""
     if not (args.save and args.starting_model):
         return None
     path, save = Path(args.starting_model).resolve(), Path(args.save).resolve()
@@ -178,7 +178,7 @@ def starting_run(args: Settings) -> str | None:
 
 
 def with_values(args: Settings, values: Mapping[str, Any]) -> Settings:
-    """Return the settings with values that the user did not give."""
+    """Return a copy of the settings with `values` applied, without marking them as given by the user."""
     return replace(args, **values)
 
 
@@ -204,14 +204,14 @@ def as_settings(args: Settings | argparse.Namespace) -> Settings:
 
 
 def with_accumulation(args: Settings) -> Settings:
-    """Fill in the accumulation, unless it was given: the fewest microbatches that respect `--batch-size`."""
+    """Derive the accumulation steps from `--global-batch-size`, if unset: the fewest that respect `--batch-size`."""
     total = args.global_batch_size
     if total is None:
         return args
     data_parallel_size = max(1, ranks.launched_size() // args.model_parallel_size)
     per_rank = math.ceil(total / data_parallel_size)
     is_given = args.is_set("gradient_accumulation_steps")
-    if {"global_batch_size", "gradient_accumulation_steps"} & args.inherited:  # the layout may be another by now
+    if {"global_batch_size", "gradient_accumulation_steps"} & args.inherited:  # the rank count may have changed
         is_given &= args.gradient_accumulation_steps <= per_rank <= args.gradient_accumulation_steps * args.batch_size
     steps = args.gradient_accumulation_steps if is_given else math.ceil(per_rank / args.batch_size)
     if steps * args.batch_size < per_rank:
@@ -219,7 +219,7 @@ def with_accumulation(args: Settings) -> Settings:
             f"--global-batch-size {total} does not fit {data_parallel_size} data-parallel rank(s) with --batch-size "
             f"{args.batch_size} and --gradient-accumulation-steps {steps}. Leave the accumulation out."
         )
-    if args.program:  # our programs can split a batch unevenly
+    if args.program:  # mastercopy's commands can split a batch unevenly
         return replace(args, gradient_accumulation_steps=steps)
     # A user's script reads `batch_size`, and takes that many samples in every microbatch.
     while per_rank % steps and not is_given:

@@ -1,4 +1,4 @@
-"""Every flag that is implemented, in the groups that `--help` shows. The others are in `arguments.legacy`."""
+"""Every supported flag, in the groups that `--help` shows. Unsupported 2021 flags are in `arguments.legacy`."""
 
 import math
 from collections.abc import Callable, Container, Sequence
@@ -24,7 +24,7 @@ AT_LEAST_ONE = Range("1 or more", lambda value: 1 <= value < math.inf)
 
 
 class Rule(NamedTuple):
-    """A condition on the values of a run's flags."""
+    """A condition on a run's settings that must hold for a flag to have an effect."""
 
     holds: Callable[["Resolved"], object]
     otherwise: str  # completes "... has no effect", and may name a value as {run.lr}
@@ -35,9 +35,9 @@ class Flag:
     help: str
     range: Range | None = None
     choices: Sequence[Any] | None = None
-    only: Sequence[str] = ()  # the programs that read the flag, if not those of its group
+    only: Sequence[str] = ()  # the programs that read this flag; if empty, its group's programs
     when: Sequence[Rule | Fact] = ()  # the flag has an effect only if all of these hold
-    names: Sequence[str] = ()  # the flag's spellings, if not the field's name with hyphens
+    names: Sequence[str] = ()  # the flag's spellings; if empty, the field's name with hyphens
     common: bool = False  # shown by --help, and not only by --help-all
 
 
@@ -129,13 +129,13 @@ _REDUCES = Rule(
 
 _MAY_SAMPLE = Rule(lambda run: not run.select_topk, "with --select-topk")
 _MANY_PROMPTS = Rule(lambda run: run.program != GENERATE or run.input_file, "without --input-file")
-# A choice task has no beams, and applies the penalty to its label words.
+# A multiple-choice task has no beams, but still applies --length-penalty to its label words.
 _BEAMS = Rule(lambda run: run.num_beams > 1 or "num_beams" not in run.task_flags, "without --num-beams")
 
-# Each of these declares a flag, with the conditions that many flags share.
+# Shorthands for declaring flags. Each presets conditions or options that many flags share.
 flag = partial(_declare, ())
 common = partial(flag, common=True)  # shown by --help
-per_task = partial(_declare, [Fact.TASK_READS_IT])  # only the tasks that list it in `own_flags` read it
+per_task = partial(_declare, [Fact.TASK_READS_IT])  # read only by tasks that list the flag in `own_flags`
 per_finetuning = partial(per_task, only=(FINETUNE,))
 for_training = partial(flag, only=TRAINING)
 for_pretraining = partial(flag, only=(PRETRAIN,))
@@ -531,21 +531,21 @@ class Settings(
     Parallelism,
     Decoding,
 ):
-    """The flags' values, as given or inherited. `ModelSpec` has those that the model decides."""
+    """Every flag's value, as given or inherited from a checkpoint. Values that the model decides are in `ModelSpec`."""
 
     program: str = ""
     explicit: frozenset[str] = frozenset()  # the fields that the user gave
-    decided: frozenset[str] = frozenset()  # `explicit`, plus switches turned off and DeepSpeed's values
-    inherited: frozenset[str] = frozenset()  # the fields whose values are a checkpoint's
+    decided: frozenset[str] = frozenset()  # `explicit`, plus switches turned off and DeepSpeed's JSON values
+    inherited: frozenset[str] = frozenset()  # the fields whose values came from a checkpoint
     deepspeed_extra: dict[str, Any] = field(default_factory=dict)  # JSON passed on to DeepSpeed
 
     def is_set(self, name: str) -> bool:
-        """Return whether the command or a checkpoint has set a field. If not, its default may be worked out."""
+        """Return whether the command or a checkpoint set this field. An unset field may get a derived default."""
         return name in self.explicit or name in self.decided or name in self.inherited
 
     @property
     def samples(self) -> bool:
-        """Whether decoding samples. A sampling flag or `--select-topk=false` asks for that."""
+        """Whether decoding uses sampling, which a sampling flag or `--select-topk=false` turns on."""
         is_asked = self.top_k or self.top_p or "temperature" in self.explicit or self.is_set("select_topk")
         return bool(is_asked) and not self.select_topk
 
@@ -556,17 +556,17 @@ class Settings(
 
     @property
     def may_continue(self) -> bool:
-        """Whether the command may yet take its other settings from a run that it continues."""
+        """Whether this is a training command with `--resume` or `--load`, and so may inherit a checkpoint's flags."""
         return self.program in TRAINING and bool(self.resume or self.load)
 
     def flag_values(self) -> dict[str, Any]:
-        """Return every flag's value as JSON."""
+        """Return every flag's value, in JSON-compatible types."""
         values = {name: getattr(self, name) for name in FLAGS}
         return {name: list(value) if isinstance(value, tuple) else value for name, value in values.items()}
 
 
 class Resolved(Settings):
-    """The settings once the model and the task have filled them in. A `Rule` reads these."""
+    """The settings after the model and the task have filled in their values. `Rule` conditions read this class."""
 
     task_flags: Container[str] = ()
 

@@ -1,1 +1,1 @@
-"""mastercopy beside Transformers and DeepSpeed: python -m benchmarks"""
+"""Benchmarks of mastercopy against Transformers and DeepSpeed. Run `python -m benchmarks`."""

@@ -1,4 +1,4 @@
-"""Running a comparison. Each contender has its own processes, and they take turns so that drift affects all alike."""
+"""Running a benchmark. Contenders run in separate processes and take turns, so that drift affects all alike."""
 
 import ctypes
 import multiprocessing
@@ -28,7 +28,7 @@ class Turn:
     amount: float = 1  # the work done, in the comparison's unit
     flops: float | None = None
     memory: int | None = None  # bytes; if None, the harness fills in the process's peak
-    result: Sequence[float] = ()  # must be the same for every contender
+    result: Sequence[float] = ()  # outputs to compare, which should match across contenders
     note: str = ""
 
 
@@ -38,13 +38,13 @@ class Contender:
     turns: Callable[[], Iterator[Turn]]  # sets up and warms up before it yields the first turn
     ranks: int = 1
     threads: int | None = None
-    is_baseline: bool = False  # ratios are to the fastest such contender, or else to the first
+    is_baseline: bool = False  # ratios use the fastest baseline, or the first contender if none is marked
 
 
 @dataclass(frozen=True)
 class Comparison:
     title: str
-    unit: str | None  # None shows seconds, and not a rate
+    unit: str | None  # the unit of work for rates; None reports seconds instead
     contenders: Sequence[Contender]
     turns: int = 3
 
@@ -63,7 +63,7 @@ def timed(work: Callable[[], object]) -> float:
 
 
 def with_extra_memory(work: Callable[[], object], amount: float = 1, note: str = "") -> Turn:
-    """Time `work`, and record as its memory how far it raises the resident set above the starting level."""
+    """Time `work`, and record how far it raises the peak RSS above the starting level."""
 
     def peak_rss() -> int:
         return int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]) << 10
@@ -91,7 +91,7 @@ def _serve(contender: Contender, environment: dict[str, Any], folder: Path, pipe
 
 @contextmanager
 def _launch(contender: Contender, folder: Path) -> Iterator[Callable[[], Turn]]:
-    """Start a contender's processes, and yield a function that makes them take one turn."""
+    """Start a contender's processes, and yield a function that has them take one measurement."""
     context = multiprocessing.get_context("spawn")
     processes = []
     pipes: list[Any] = []
@@ -129,7 +129,7 @@ def _launch(contender: Contender, folder: Path) -> Iterator[Callable[[], Turn]]:
 
 
 def compare(comparison: Comparison, folder: Path) -> dict[str, list[Turn]]:
-    """Run the contenders in turn, with `folder` as their working directory. Return each one's turns by name."""
+    """Run the contenders alternately, in `folder`. Return the measurements by contender name."""
     turns: dict[str, list[Turn]] = {contender.name: [] for contender in comparison.contenders}
     with ExitStack() as stack:
         running: dict[str, Callable[[], Turn]] = {}

@@ -27,7 +27,7 @@ samples: list[int] = []
 def sample() -> None:
     while not ended.wait(0.005):
         heap = mallinfo()
-        samples.append(heap.uordblks + heap.hblkhd)  # in use on the heap, and in mappings of their own
+        samples.append(heap.uordblks + heap.hblkhd)  # bytes in use on the heap, plus mmapped blocks
 
 
 threading.Thread(target=sample, daemon=True).start()

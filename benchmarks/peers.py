@@ -1,6 +1,6 @@
 """The baselines: Transformers' GPT-2 and Llama, and PEFT, set up for speed.
 
-They have SDPA, a fused GELU, an aligned vocabulary, fused AdamW, no mask and no key-value cache. They clip, as we do.
+They use SDPA, fused GELU and AdamW, an aligned vocabulary, and no mask or KV cache. Both sides clip gradients.
 In bf16 they run under autocast, which keeps fp32 masters, with TF32 for what is left in fp32.
 """
 
@@ -40,7 +40,7 @@ def training_step(setup: Setup, kind: str, compiled: bool) -> Step:
 
 
 def llama_step(setup: Setup, lora_rank: int, compiled: bool) -> tuple[Step, int]:
-    """Load a Llama as a classifier, with LoRA on every linear layer if it has a rank. Return its step and padding."""
+    """Load a Llama classifier, with LoRA on all linear layers if `lora_rank`. Return its step function and pad id."""
     import peft
     import transformers
     from transformers.models.llama import modeling_llama
@@ -57,7 +57,7 @@ def llama_step(setup: Setup, lora_rank: int, compiled: bool) -> tuple[Step, int]
         settings = peft.LoraConfig(**size, target_modules="all-linear", task_type="SEQ_CLS")
         model = peft.get_peft_model(model, settings)
     model.to(current_device()).train()
-    for block in blocks if compiled else ():  # one compiled block serves them all
+    for block in blocks if compiled else ():  # all blocks share one compiled graph
         block.compile(fullgraph=True, dynamic=True)
     return _step_of(model, model, setup), padding
 

@@ -9,14 +9,14 @@ CONFIDENCE = 0.95
 
 
 class Ratio(NamedTuple):
-    """The median of the turns' ratios, with an interval that holds the true median at `CONFIDENCE`."""
+    """The median ratio of paired measurements, with its confidence interval at level `CONFIDENCE`."""
 
     median: float
-    interval: tuple[float, float] | None  # None if there are too few turns for one
+    interval: tuple[float, float] | None  # None if there are too few measurements
 
     @staticmethod
     def of(values: Sequence[float], baseline: Sequence[float]) -> "Ratio":
-        """Use the sign test's interval, which assumes nothing about the distribution. It needs six turns."""
+        """Compute the median ratio and its sign-test interval, which is distribution-free and needs six pairs."""
         ratios = sorted(value / other for value, other in zip(values, baseline, strict=True))
         count = len(ratios)
         interval = None

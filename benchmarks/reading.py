@@ -56,7 +56,7 @@ def _our_corpus(copies: int) -> Iterator[Turn]:
 
 def _our_rows(setup: Setup, copies: int) -> Iterator[Turn]:
     rows = list(map(json.loads, (setup.superglue / "RTE/train.jsonl").read_text(encoding="utf-8").splitlines()))
-    keys = ("premise", "hypothesis")  # equal texts would be tokenised only once
+    keys = ("premise", "hypothesis")  # made distinct below, since equal texts are tokenised only once
     distinct = [row | {key: f"{n} {row[key]}" for key in keys} for n in range(copies) for row in rows]
     Path(f"rows-{copies}").mkdir()
     Path(f"rows-{copies}/train.jsonl").write_text("\n".join(map(json.dumps, distinct)))

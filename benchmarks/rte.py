@@ -29,9 +29,9 @@ from utils import run_folder
 _BATCH, _TYPICAL_BATCHES = 16, 3
 _LLAMA_BATCH, _LORA_RANK = 8, 8
 _ROWS = 2490
-# The lengths of RTE's training examples in pattern 0 and GPT-2's tokens, at every 5% from the shortest to the longest.
+# RTE's training example lengths at every 5th percentile, in GPT-2 tokens with cloze pattern 0.
 _LENGTHS = (23, 35, 39, 43, 46, 49, 51, 54, 56, 59, 62, 65, 68, 72, 79, 90, 109, 126, 140, 162, 256)
-_ADDED_TOKENS = 4  # CLS, the mask, EOS and the start of Part B
+_ADDED_TOKENS = 4  # [CLS], [MASK], EOS and the token that starts GLM's answer span
 
 
 def _has_files(setup: Setup) -> bool:
@@ -44,7 +44,7 @@ def _flags(setup: Setup) -> list[str]:
 
 
 def _write_imitation(setup: Setup) -> list[str]:
-    """Write a stand-in for RTE, with as many bytes as RTE has tokens, and return its flags."""
+    """Write a synthetic task whose rows have RTE's lengths under the byte tokenizer, and return its flags."""
     lengths = np.interp(np.linspace(0, 1, _ROWS), np.linspace(0, 1, len(_LENGTHS)), _LENGTHS).round().astype(int)
     letters = "".join(letter for letter in ENGLISH if letter.isascii() and letter.isalpha())
     rows = [{"text": letters[n : n + length - _ADDED_TOKENS], "label": "yn"[n % 2]} for n, length in enumerate(lengths)]
@@ -55,9 +55,9 @@ def _write_imitation(setup: Setup) -> list[str]:
 
 
 def _turns(step: Callable[[int], float], sizes: Sequence[int], batch_size: int, setup: Setup) -> Iterator[Turn]:
-    """Time an epoch in each turn or, where a turn is one step, three batches at even quantiles of its sizes.
+    """Yield timings of a whole epoch or, if `setup.steps` is 1, of three batches at evenly spaced size quantiles.
 
-    `step` trains on a batch, and returns its FLOPs or 0. The batches count for their share of the epoch's tokens.
+    `step` trains on a batch, and returns its FLOPs or 0. Examples are counted by share of the epoch's tokens.
     """
     batches = list(range(len(sizes)))
     if setup.steps == 1:
@@ -83,7 +83,7 @@ def _our_turns(setup: Setup, make_flags: Callable[[Setup], list[str]], more: str
 
 
 def _their_turns(args: Settings, train: peers.Step, padding: int, setup: Setup) -> Iterator[Turn]:
-    """Time a peer on mastercopy's own tokens, in batches that are grouped by length."""
+    """Time a baseline library on the same tokens as mastercopy, in batches grouped by length."""
     from transformers.trainer_pt_utils import get_length_grouped_indices
 
     task = find_task(args.task)(args, resolve_model_spec(args, start_from_flags(args).sources))
@@ -136,7 +136,7 @@ def llama(setup: Setup) -> Iterator[Comparison]:
 
 
 def _saves(setup: Setup, layers: str, is_first: bool) -> Iterator[Turn]:
-    """Save after each step. For `is_first`, forget the earlier saves, so that each is a run's first."""
+    """Time a save after each step. With `is_first`, no save may reuse an earlier save's frozen weights."""
     flags = _llama_flags(setup, _LORA_RANK, f"--cloze-eval --batch-size 1 --save saved --lora-modules {layers}")
     with finetuning(flags) as (trainer, _):
         trained = sum(each.numel() for each in unwrap(trainer.engine.model).parameters() if each.requires_grad)
@@ -153,7 +153,7 @@ def _saves(setup: Setup, layers: str, is_first: bool) -> Iterator[Turn]:
             if is_first:
                 shutil.rmtree(folder)
             os.sync()
-            # A trained value takes 12 bytes: its master and Adam's two moments.
+            # A trained parameter takes 12 bytes: its fp32 master and Adam's two moments.
             yield Turn(seconds, note=f"{new / 2**20:.1f} MiB of new disk, {new / (12 * trained):.3f} times the trained")
 
 

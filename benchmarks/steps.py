@@ -37,7 +37,7 @@ def _products(setup: Setup) -> Iterator[Turn]:
 
 
 def matrix_rate(setup: Setup) -> Contender:
-    """Return the contender that only repeats a layer's largest product, which bounds any trainer's FLOP rate."""
+    """Return a contender that only repeats a layer's largest matmul: an upper bound on any trainer's FLOP rate."""
     return Contender(LIMIT, partial(_products, setup))
 
 
@@ -69,7 +69,7 @@ def _size(setup: Setup) -> str:
 
 
 def beside_peer(setup: Setup, peer: str, theirs: Turns, ours: Turns) -> list[Contender]:
-    """Pair a peer with mastercopy, plain and compiled, as `theirs(compiled)` and `ours(flags)`."""
+    """Build eager and compiled contenders for a baseline, `theirs(compiled)`, and for mastercopy, `ours(flags)`."""
     contenders = [Contender(peer, partial(theirs, False), is_baseline=True), Contender("mastercopy", partial(ours, ""))]
     if setup.compiled:
         contenders.append(Contender(f"{peer}, compiled", partial(theirs, True), is_baseline=True))

@@ -62,7 +62,7 @@ def _write_and_sync(folder: str, size: int, block: bytes) -> None:
 
 
 def _unset_model(flags: list[str]) -> tuple[nn.Module, Settings]:
-    """Build a model without drawing its weights."""
+    """Build a model without initialising its weights."""
     args = parse(PRETRAIN, [*flags, "--train-data", "-", "--train-iters", "0", "--save", "saved"])
     init_distributed(args)
     return build_engine(args, resolve_model_spec(args), trains=False).model, args
@@ -175,7 +175,7 @@ def sizes(setup: Setup) -> Iterator[Comparison]:
 
 @contextmanager
 def _server() -> Iterator[dict[str, str]]:
-    """Run moto's S3 server on this machine, and yield the variables that lead to it."""
+    """Run moto's S3 server locally, and yield the environment variables that point a client at it."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     variables = {"AWS_ENDPOINT_URL": f"http://127.0.0.1:{port}", "AWS_EC2_METADATA_DISABLED": "true"}
@@ -244,7 +244,7 @@ def _read_bytes() -> None:
 
 
 def _read_and_write_bytes() -> None:
-    """Do only what no average can avoid: read all the files, and write and sync as many bytes as one has."""
+    """Do the minimum I/O of an average: read every checkpoint, then write and fsync one checkpoint's size."""
     _read_bytes()
     megabytes = sum(path.stat().st_size for path in _weight_files()) // _AVERAGED >> 20
     _write_and_sync("mean", megabytes << 20, os.urandom(1 << 20))

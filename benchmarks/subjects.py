@@ -1,4 +1,4 @@
-"""The model that every contender runs, and our trainer set up for it, ready to be stepped by hand."""
+"""The benchmarks' model settings, and mastercopy trainers that a benchmark can step directly."""
 
 import os
 from collections.abc import Iterator
@@ -28,7 +28,7 @@ class Setup:
     superglue: Path
     layers: int = 12
     width: int = 768
-    compiled: bool = True  # whether `torch.compile` takes part
+    compiled: bool = True  # whether to include the `torch.compile` contenders
     baseline: Path | None = None  # another checkout to compare with
     llama: str = "HuggingFaceTB/SmolLM2-135M"  # the pretrained model of the benchmarks that need one
     # The defaults below suit a CPU.
@@ -36,7 +36,7 @@ class Setup:
     batch_size: int = 4  # this and `seq_length` apply to pretraining
     seq_length: int = 256
     dropout: float = 0.1
-    steps: int = 1  # the steps that one turn times
+    steps: int = 1  # training steps in one timed measurement
 
     @property
     def dtype(self) -> torch.dtype:
@@ -53,7 +53,7 @@ class Setup:
 
     @property
     def offline_flags(self) -> list[str]:
-        """The flags of the same model, with as many word rows but a tokenizer that needs no download."""
+        """Flags for the benchmark model with the byte tokenizer (no download) and a GPT-2-sized embedding."""
         return [*self._shape, "--tokenizer-type", "ByteTokenizer", "--make-vocab-size-divisible-by", str(VOCABULARY)]
 
     @property

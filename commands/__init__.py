@@ -1,4 +1,4 @@
-"""The `mastercopy` subcommands, a file each. None is imported until it is asked for."""
+"""The `mastercopy` subcommands, one module each, imported only when run."""
 
 import errno
 import importlib
@@ -29,8 +29,8 @@ _COMMANDS = {
     "export": ("commands.export", "write a checkpoint in another format"),
 }
 _PREFIX = __name__.removesuffix("commands")  # "mastercopy.trainer." in a wheel
-_OF_THE_OUTPUT = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EPIPE)  # errors of a write that name no file
-_WITH_CHILD_PROCESSES = ("selftest", "grid", "scripts")  # these pass a signal on to their children
+_OF_THE_OUTPUT = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EPIPE)  # write errors that carry no file name
+_WITH_CHILD_PROCESSES = ("selftest", "grid", "scripts")  # these commands forward signals to their children
 
 
 def main(argv: Sequence[str]) -> None:

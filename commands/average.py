@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from mastercopy.checkpoint.reading import NativeCheckpoint
     from mastercopy.tools.averaging import Averaged
 
-# An average keeps these fields of the record, which describe the model and its task.
+# The averaged checkpoint keeps these metadata fields, which describe the model and its task.
 _KEPT = ("model", "tokenizer", "attend_padding", "flags", "iteration", "left_out")
 _KEPT_IF_SHARED = ("base_model", "task_file", "extra")
 _NOT_SETTINGS = ("_name_or_path", "transformers_version", "peft_version", "dtype", "torch_dtype", "use_cache")
@@ -64,7 +64,7 @@ def main(argv: Sequence[str]) -> None:
         try:
             save_to(destination, average, record, files, with_optimizer=False)
         except CheckpointError:
-            average.check_what_was_read()  # damage is the likelier cause of a value that is not finite
+            average.check_what_was_read()  # a damaged source is the likeliest cause of a non-finite value
             raise
         listed = record["averaged"]
         report.result = {"path": str(destination), "sources": listed, "tensors": len(average.tensors)}
@@ -127,7 +127,7 @@ def _small_files(source: "NativeCheckpoint") -> dict[str, bytes]:
 
 
 def _record(sources: Sequence["NativeCheckpoint"], weights: Sequence[float]) -> dict[str, Any]:
-    """Return the average's record. Refuse sources whose tensors, though alike in shape, mean different things."""
+    """Build the average's metadata. Raise if the sources differ in model settings, tokenizer or head's task."""
     last = sources[-1]
     for source in sources[:-1]:
         if difference := _difference(source, last):
@@ -153,7 +153,7 @@ def _record(sources: Sequence["NativeCheckpoint"], weights: Sequence[float]) -> 
 
 
 def _record_stacked_rank(record: dict[str, Any], files: dict[str, bytes], count: int) -> None:
-    """Change LoRA's settings, in the record or in PEFT's file, to fit `count` stacked adapters."""
+    """Scale LoRA's rank and alpha for `count` stacked adapters, in the record and in PEFT's config file."""
     from mastercopy.formats.sources.huggingface import ADAPTER_CONFIG, parse_json
     from mastercopy.tools.stacking import stacked_peft_config
 
@@ -167,7 +167,7 @@ def _record_stacked_rank(record: dict[str, Any], files: dict[str, bytes], count:
 
 
 def _average_prompt(average: "Averaged", record: dict[str, Any]) -> None:
-    """Give the average a prompt without an encoder, whose vectors are the mean of what the sources' encoders give."""
+    """Average the outputs of the sources' prompt encoders, and store them as a prompt with no encoder."""
     import torch
 
     from model.backbone import PromptConfig
@@ -194,7 +194,7 @@ def _settings(source: "NativeCheckpoint") -> dict[str, Any]:
     settings = dict(source.record.get("model") or {})
     for name in CONFIG_FILES:
         settings |= parse_json(source.attachment(name) or b"{}", f"{source.location}/{name}")
-    # PEFT writes its sets in any order.
+    # PEFT writes its `*_modules` lists in arbitrary order, so sort them.
     return {
         key: sorted(value, key=str) if key.endswith("_modules") and isinstance(value, list) else value
         for key, value in settings.items()

@@ -21,7 +21,7 @@ _PRETRAIN = """--block-lm --tokenizer-type ByteTokenizer --num-layers 2 --hidden
 _FINETUNE = """--cloze-eval --max-position-embeddings 128 --seq-length 128 --batch-size 8 --epochs 3 --lr 1e-3
 --warmup 0.1 --eval-epoch 3 --save-epoch 100 --eval-valid --fp16 --experiment-name finetuned"""
 
-# The task: is a line Python or English? Its rows are made from two templates.
+# The demo's task is to classify a line as Python or English. Two templates generate its rows.
 _TASK = {"pattern": "{line} >[MASK]", "labels": {"python": "p", "english": "e"}}
 _TEMPLATES = {
     "python": "if {0}.is_{1}() and not self._{2}.is_{3}(): return {0}[len({2}) - 1]",
@@ -97,7 +97,7 @@ def _predict(arguments: list[str]) -> None:
     from commands import predict
 
     print(f"$ mastercopy predict {printable(shlex.join(arguments))}\n", flush=True)
-    with redirect_stdout(io.TextIOWrapper(io.BytesIO(), "utf-8")) as rows:  # the rows are printed last
+    with redirect_stdout(io.TextIOWrapper(io.BytesIO(), "utf-8")) as rows:  # hold the rows, to print them last
         predict.main(arguments)
     rows.seek(0)
     print(rows.read(), end="")

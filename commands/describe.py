@@ -1,4 +1,4 @@
-"""Telling the shell scripts about the model that a user has named: its kind, its shape and its task, a line each."""
+"""Printing a model's kind, shape and task, one per line, for the shell scripts to read."""
 
 import json
 import sys
@@ -11,13 +11,13 @@ from mastercopy.storage import manifest
 
 
 def describe(model: str) -> tuple[str, str, str]:
-    """Return "2021", "encoder" or "other"; the layers, width, heads and tokenizer; and the task, in lower case."""
+    """Return (kind, shape, task). The kind is "2021", "encoder" or "other"; shape is "layers width heads tokenizer"."""
     path = Path(model)
     if path.is_file() or any(path.glob("mp_rank_*")) or any(path.glob("*/mp_rank_*")):
         return "2021", "", ""
     if not path.exists():
         return "encoder" if "bert" in model and "://" not in model else "other", "", ""
-    with suppress(MastercopyError, OSError, ValueError, AttributeError):  # the program reports what is wrong with it
+    with suppress(MastercopyError, OSError, ValueError, AttributeError):  # training reports a bad model later
         record = _record(path)
         config = record.get("model") or {}
         is_encoder = (config.get("encoder") or config).get("model_type") in ("bert", "roberta")
@@ -29,7 +29,7 @@ def describe(model: str) -> tuple[str, str, str]:
 
 
 def _record(path: Path) -> dict[str, Any]:
-    """Return the record of a checkpoint or of a run's, or one that holds a Hugging Face folder's config."""
+    """Read a checkpoint's or run folder's record. For a Hugging Face folder, wrap its config.json as a record."""
     for folder in (path, path / "best", *sorted(path.iterdir())):
         with suppress(MastercopyError):
             return manifest.read(folder)["record"]

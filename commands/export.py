@@ -93,7 +93,7 @@ def _task(source: "Source", flags: list[str]) -> "Task | None":
     if not (given or was_finetuned(source)):
         return None
     try:
-        with quiet():  # the task's notices are about running it, not about exporting it
+        with quiet():  # the task's notices do not apply to an export
             task = recorded_task(source, settings_of(PREDICT, given))
     except MastercopyError as error:
         if given:

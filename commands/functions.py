@@ -34,7 +34,7 @@ def finetune(flags: Mapping[str, Any]) -> Result:
 def _train(program: str, run: Callable[[Settings], Result], flags: Mapping[str, Any]) -> Result:
     args = settings_of(program, keyword_flags(program, flags))
     if "experiment_name" not in args.decided:
-        # Another run must not replace this one's checkpoint, and the same call must find it again to resume.
+        # Name the run by a hash of its flags: different calls get different folders, and a repeat can resume.
         deciding = {name: value for name, value in asked_of(args).items() if name not in UPKEEP_FLAGS}
         args = with_values(args, {"experiment_name": f"{program}-{ranks.digest(deciding)[:8]}"})
     with as_guest(), in_process_group():
@@ -42,7 +42,7 @@ def _train(program: str, run: Callable[[Settings], Result], flags: Mapping[str, 
 
 
 def predict(checkpoint: Any, rows: Iterable[Any], flags: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
-    """Load the model now, and label the rows as they are asked for."""
+    """Load the model now, and return an iterator that labels the rows lazily."""
     if not isinstance(checkpoint, str | os.PathLike) or not os.fspath(checkpoint):
         raise MastercopyError(f"the checkpoint must be a path or a URL, and is {reprlib.repr(checkpoint)}.")
     with ranks.as_only_process():
@@ -84,7 +84,7 @@ def _as_row(row: object, number: int) -> Row:
 
 
 def _plain_value(value: Any) -> Any:
-    """Turn NumPy's arrays and numbers into Python's, and pandas' missing value into None."""
+    """Convert NumPy arrays and scalars to Python values, and pandas' NA to None."""
     if isinstance(value, np.ndarray | np.generic):
         return value.tolist()
     return None if type(value).__name__ == "NAType" else value

@@ -23,17 +23,17 @@ from training import signals
 from training.output import outliving_its_reader
 
 _FLAGS_FILE = "grid_flags.json"
-# This file holds a cell's --keep until the cell is pruned. A cell without it is never pruned.
+# Stores --keep for a cell (one run of the grid) until it is pruned. A cell without this file is never pruned.
 _KEEP_FILE = "grid_keep.txt"
 _KEEP = ("all", "best", "winner")  # in order, from keeping most to keeping least
-_MOOT = ("--overwrite", "--resume-if-same")  # these flags change nothing, since a cell always resumes
+_MOOT = ("--overwrite", "--resume-if-same")  # these flags have no effect, since grid runs always resume
 
 
 @dataclass(frozen=True)
 class _Cell:
     name: str
     flags: list[str]
-    folder: Path  # where the cell's logs and results go
+    folder: Path  # where this run's logs and results go
     checkpoints: Location
 
 
@@ -80,7 +80,7 @@ def main(argv: Sequence[str]) -> None:
 
 
 def _with_config(argv: Sequence[str]) -> Sequence[str]:
-    """Spell out the flags of `--config` files, so that the grid takes its own from them, and notices a change."""
+    """Expand `--config` files into flags, so that the grid can read its own options and detect changes."""
     if not any(word.startswith("--conf") for word in argv):
         return argv
     from arguments.config_file import split_config
@@ -91,7 +91,7 @@ def _with_config(argv: Sequence[str]) -> Sequence[str]:
 
 @contextmanager
 def _world_of(ranks: int) -> Iterator[None]:
-    """Pretend to have this many ranks inside the block, since that decides whether some flags are valid."""
+    """Set WORLD_SIZE to `ranks` inside the block, since some flags' validity depends on it."""
     earlier = os.environ.copy()
     os.environ["WORLD_SIZE"] = str(ranks)
     try:
@@ -134,7 +134,7 @@ def _cells(options: argparse.Namespace, flags: list[str]) -> list[_Cell]:
         cells.append(_Cell(name, own, summaries / name, checkpoints / name))
     seen: dict[str, str] = {}
     for cell in cells:
-        with quiet(), suppress(MastercopyError):  # a bad cell fails alone, when it runs
+        with quiet(), suppress(MastercopyError):  # invalid flags fail only their own run, later
             settings = json.dumps(parse(FINETUNE, cell.flags).flag_values() | {"experiment_name": None})
             if (twin := seen.setdefault(settings, cell.name)) != cell.name:
                 sys.exit(printable(f"error: the cells {twin} and {cell.name} have the same settings. Drop one value."))
@@ -151,7 +151,7 @@ def _check_metric(metric: str | None, task: str | None) -> None:
 
 
 def _check_unchanged(cell: _Cell) -> None:
-    """Refuse a cell that began with other flags or data, as its results would not compare."""
+    """Raise if this grid cell was started with other flags or data, as its results would not be comparable."""
     path = cell.folder / _FLAGS_FILE
     is_finished = (cell.folder / FINAL_RESULTS).exists()
     started = path.exists() and (is_finished or _has_saved(cell))
@@ -167,7 +167,7 @@ def _check_unchanged(cell: _Cell) -> None:
 
 
 def _slots(ranks: int, parallel: int | None) -> list[dict[str, str]]:
-    """Return the environment of each slot in which a cell can run: its threads, and its GPUs if there are any."""
+    """Return the environment variables (threads and GPUs) for each of the runs that go in parallel."""
     from mastercopy.runtime.device import env_for_gpus, visible_gpus
     from training.hardware import usable_cores
 
@@ -188,13 +188,13 @@ def _run(waiting: list[_Cell], ranks: int, parallel: int | None) -> list[_Cell]:
     free = _slots(ranks, parallel)
     failed = []
     running: dict[Ranks, tuple[_Cell, dict[str, str]]] = {}
-    received_at: list[float] = []  # when each signal to stop came
+    received_at: list[float] = []  # the arrival time of each stop signal
 
     def stop(number: int, _: object) -> None:
         received_at.append(time.monotonic())
         is_second_ctrl_c = number == signal.SIGINT and received_at[-1] - received_at[0] > signals.ECHO_SECONDS
         for job in running:
-            # A terminal has sent Ctrl-C to the cells too, and they would take SIGTERM for a second one.
+            # Avoid SIGTERM: the terminal already sent the children Ctrl-C, so they would take it as a second one.
             job.send_signal(signal.SIGKILL if is_second_ctrl_c else signal.SIGUSR1)
 
     for number in signals.handled():
@@ -222,7 +222,7 @@ def _run(waiting: list[_Cell], ranks: int, parallel: int | None) -> list[_Cell]:
 
 def _start(cell: _Cell, ranks: int, environment: dict[str, str]) -> Ranks:
     cell.folder.mkdir(parents=True, exist_ok=True)
-    # Without the record of its flags, only the cell's checkpoint can tell whether they are the same.
+    # If grid_flags.json is missing, --resume-if-same compares the flags with the checkpoint's instead.
     is_unrecorded = not (cell.folder / _FLAGS_FILE).exists() and _has_saved(cell)
     flags = ["--resume-if-same" if flag == "--resume" and is_unrecorded else flag for flag in cell.flags]
     (cell.folder / _FLAGS_FILE).write_text(json.dumps(cell.flags))
@@ -245,7 +245,7 @@ def _recorded_keep(cell: _Cell) -> str | None:
 
 
 def _record_keep(cell: _Cell, keep: str, is_waiting: bool) -> None:
-    """Record how to prune a cell that is new or not yet pruned. Of two commands, the one that keeps more wins."""
+    """Store `--keep` for a new or unpruned cell. If an earlier command's value keeps more, that value stays."""
     earlier = _recorded_keep(cell)
     if earlier or (is_waiting and not _has_saved(cell)):
         cell.folder.mkdir(parents=True, exist_ok=True)
@@ -253,7 +253,7 @@ def _record_keep(cell: _Cell, keep: str, is_waiting: bool) -> None:
 
 
 def _prune_cells(finished: Sequence[_Cell], winner: Path, has_failures: bool) -> None:
-    """Prune each finished cell once, so that a later command deletes nothing that this one has kept."""
+    """Prune each finished cell's checkpoints only once, so a later command never deletes what was kept."""
     from mastercopy.runs.locating import run_at
     from mastercopy.runs.tags import BEST
     from mastercopy.runtime import ranks

@@ -33,18 +33,18 @@ class Run:
     folder: Path
     settings: dict[str, Any]
     results: dict[str, Any]
-    provenance: dict[str, Any]  # empty for a run of the first release, or of the 2021 code
+    provenance: dict[str, Any]  # empty for runs of release 0.1.0 or of the 2021 code
     fixes_global_batch: bool  # whether it was started with --global-batch-size
 
     @property
     def split(self) -> str:
-        """Return what the results were measured on: "validation", "test", or "final" if the run does not say."""
+        """Return the split that the results came from: "validation", "test", or "final" if unknown."""
         if self.results.get("type") != "test" or self.settings.get("eval_valid"):
             return "validation"
         return str(self.results.get("split", "final"))
 
     def majority_score(self, metric: str) -> float | None:
-        """Return the score of always answering the commonest label, on the split of the run's results."""
+        """Return the majority-class baseline for `metric`, on the same split as the run's results."""
         return self.provenance.get("majority_class", {}).get(self.results.get("type"), {}).get(metric)
 
     def learnt_nothing(self) -> bool:
@@ -156,7 +156,7 @@ def _varied_flags(runs: Sequence[Run]) -> list[str]:
 
     known_to_all = [name for name in runs[0].settings if all(name in run.settings for run in runs)]
     axes = [name for name in known_to_all if name not in _INCIDENTAL and count_distinct(runs, [name]) > 1]
-    # Under --global-batch-size the accumulation follows from the number of ranks, unless the grid varies it.
+    # With --global-batch-size, accumulation depends on the rank count. It is an axis only if the grid varies it.
     others = [name for name in axes if name != "gradient_accumulation_steps"]
     is_told_apart = count_distinct(runs, [*others, "global_batch_size", "seed"]) == len(runs)
     if is_told_apart and all(run.fixes_global_batch for run in runs):
@@ -232,7 +232,7 @@ def _write_csv(path: Path, runs: Sequence[Run], axes: Sequence[str], metrics: Se
 
 
 def plot(groups: dict[str, list[Run]], metric: str, name: str) -> Any:
-    """Return a figure of each setting's scores, with a line at that of always answering the commonest label."""
+    """Plot each setting's scores, with a line at the majority-class baseline. Return the figure."""
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(7, 2 + 0.4 * len(groups)), layout="constrained")

@@ -21,7 +21,7 @@ def main(argv: Sequence[str]) -> None:
         try:
             source = open_verified(kind, where)
             found = describe(source)
-        except Unsupported:  # a layout that cannot be read is no sign of damage
+        except Unsupported:  # an unsupported format does not mean that the checkpoint is damaged
             raise
         except CheckpointError as error:
             report.result = {"path": where, "whole": False, "problem": str(error)}

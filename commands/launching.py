@@ -1,4 +1,4 @@
-"""Starting our programs as child processes on this machine."""
+"""Starting `mastercopy` commands as child processes on this machine."""
 
 import ctypes
 import os
@@ -23,7 +23,7 @@ def _end_with_parent() -> None:
 
 
 class Ranks:
-    """The processes of one `mastercopy` command, which start at once. If one fails, `status` stops the others."""
+    """Starts one child process per rank for a `mastercopy` command. If a rank fails, `status` stops the rest."""
 
     def __init__(
         self, arguments: Sequence[str], count: int, environment: Mapping[str, str], log: IO[str] | None = None
@@ -47,7 +47,7 @@ class Ranks:
             return None if None in statuses else 0
         for process in self._processes:
             try:
-                process.wait(5)  # the rank may be printing the cause
+                process.wait(5)  # give the rank time to print its error
             except subprocess.TimeoutExpired:
                 process.kill()
                 process.wait()
@@ -59,7 +59,7 @@ class Ranks:
         return status
 
     def stop(self) -> None:
-        """Have the ranks save and end, and wait for that."""
+        """Signal the ranks to save and exit, and wait for them."""
         self.send_signal(signal.SIGUSR1)
         self.wait()
 

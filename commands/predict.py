@@ -36,7 +36,7 @@ from training.run_log import format_metrics
 from utils import open_source
 
 _BATCH_SIZE = 16
-BATCHES_AT_ONCE = 8  # each rank runs this many batches between two writes
+BATCHES_AT_ONCE = 8  # batches that each rank runs between writes to the output
 _SURVEYED_AT_ONCE = 256
 _SECONDS_BETWEEN_LINES = 60
 
@@ -52,7 +52,7 @@ def main(argv: Sequence[str]) -> None:
     standard_output = sys.stdout
     with run_as_program():
         given = read_flags(PREDICT, parser, argv)
-        with redirect_stdout(sys.stderr):  # standard output holds only the rows
+        with redirect_stdout(sys.stderr):  # keep standard output for the predicted rows
             _predict(given, standard_output)
 
 
@@ -124,10 +124,10 @@ def _check_output(output: Path, path: Path) -> None:
 
 
 def _refuse_to_replace(output: Path, writer: RowWriter, added: Iterable[str]) -> None:
-    """Refuse to write over a file, unless it has the input's columns and then the added ones."""
+    """Refuse to overwrite a file, unless its columns show that it is an earlier prediction output."""
     if not output.exists() or not output.stat().st_size:
         return
-    marks = (INPUT_CUT, PREDICTION_CUT)  # an earlier result may differ in these columns
+    marks = (INPUT_CUT, PREDICTION_CUT)  # an earlier output may or may not have these columns
     ours = [name for name in added if name not in marks]
     names = []
     with suppress(MastercopyError, StopIteration), quiet():
@@ -150,7 +150,7 @@ def _chunks(path: Path, encoding: str, predictor: Predictor, size: int) -> Itera
 
 
 def _survey(path: Path, encoding: str, predictor: Predictor, writer: RowWriter) -> int:
-    """Check all rows before the model is built, show them to the writer, and count them."""
+    """Validate and count all rows before the model is built, and let the writer collect their columns."""
     total = 0
     for items in _chunks(path, encoding, predictor, _SURVEYED_AT_ONCE):
         writer.survey([row for row, _ in items])
@@ -169,14 +169,14 @@ def _next_quietly(chunks: Iterator[list[Item]]) -> list[Item]:
 
 @contextmanager
 def _opened(output: str | None, standard_output: Any) -> Iterator[BinaryIO]:
-    """Yield the file to write to. A named one appears only once it is whole, and only rank 0's is kept."""
+    """Yield the output stream. A named file appears only when complete. Ranks other than 0 get /dev/null."""
     if ranks.rank():
         with open(os.devnull, "wb") as nowhere:
             yield nowhere
     elif output is None:
         try:
             yield standard_output.buffer
-        except BrokenPipeError:  # the pipe's reader, such as `head`, has had enough
+        except BrokenPipeError:  # the reader, such as `head`, has closed the pipe
             discard(standard_output.fileno())
             raise SystemExit(128 + signal.SIGPIPE) from None
     else:
@@ -193,7 +193,7 @@ def _opened(output: str | None, standard_output: Any) -> Iterator[BinaryIO]:
 
 @contextmanager
 def _progress(total: int, has_bar: bool) -> Iterator[Callable[[int], None]]:
-    """Yield a function that counts finished rows: on a progress bar, or in a line now and then."""
+    """Yield a function that reports finished rows, on a progress bar or in periodic log lines."""
     from rich import progress as rich
     from rich.console import Console
 

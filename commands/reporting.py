@@ -1,4 +1,4 @@
-"""What the checkpoint tools share: their parser, their destination folder, and a result as text or JSON."""
+"""Helpers for the checkpoint commands: argument parsing, destination checks, and text or JSON output."""
 
 import json
 import sys

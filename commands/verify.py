@@ -44,7 +44,7 @@ def open_verified(kind: str, where: str) -> "Source":
 
 
 def _verify(path: str, checked: set[object]) -> dict[str, Any]:
-    """Check one checkpoint. A linked file that is among those `checked` is not hashed again."""
+    """Verify one checkpoint. Hard-linked files already in `checked` are not hashed again."""
     from mastercopy.checkpoint.reading import FileList, NativeCheckpoint
     from mastercopy.formats.sources.opening import OURS, downloaded_unless_ours, identify
     from mastercopy.tools.examine import refuse_placeholders
@@ -78,9 +78,9 @@ def _manifest_at(place: Location) -> bytes | None:
 
 
 def _verify_run(place: Location) -> list[dict[str, Any]]:
-    """Check every checkpoint of a run, and return their results, the current one's last. [] if it is not a run.
+    """Verify every checkpoint of a run, and return the results, current checkpoint last. [] if `place` is no run.
 
-    A job may be saving there. What it prunes or replaces meanwhile is not damaged, and its successor is checked.
+    If a running job prunes or replaces a checkpoint meanwhile, that is not damage: the new one is checked.
     """
     from mastercopy.runs.locating import run_at
     from mastercopy.runs.store import BEST_TRACKER, TRACKER

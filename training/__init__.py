@@ -1,1 +1,1 @@
-"""The one training loop, the two jobs that it runs, how a run starts, and what it writes."""
+"""The training loop, the pretraining and finetuning jobs, and a run's start-up and logs."""

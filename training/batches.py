@@ -1,4 +1,4 @@
-"""Building each step's batch ahead of it, while the device is busy with the step before."""
+"""Prefetching the next step's batch while the device is busy with the current step."""
 
 from contextlib import suppress
 from dataclasses import replace
@@ -18,9 +18,9 @@ class StepBatch(NamedTuple):
 
 
 class Batches:
-    """A job's batches. The last one built is kept, so a batch that was asked for ahead costs nothing when it is due.
+    """Builds a job's batches and caches the latest, so that a batch can be prefetched.
 
-    No thread builds them, since it would compete for the interpreter with the launching of kernels.
+    There is no background thread: it would compete with kernel launches for the GIL.
     """
 
     def __init__(self, job: Job, spec: ModelSpec) -> None:
@@ -39,7 +39,7 @@ class Batches:
         """Build the next step's batch, if there is one. `samples` is the size of the present step."""
         later = replace(progress, iteration=progress.iteration + 1, samples=progress.samples + samples)
         if not self._job.is_finished(later):
-            with suppress(MastercopyError):  # bad data fails its own step, after this one is applied and saved
+            with suppress(MastercopyError):  # bad data raises at its own step, after the current step is saved
                 self.at(later)
 
     def _build(self, progress: Progress) -> StepBatch:

@@ -1,4 +1,4 @@
-"""Setting up a `Trainer`: checking the run, building its model, loading it, and only then changing its folders."""
+"""Setting up a `Trainer`. The run's folders change only after its model has been built and loaded."""
 
 import gc
 from collections.abc import Iterator
@@ -24,12 +24,12 @@ from utils import RunState
 
 @contextmanager
 def build_trainer(spec: ModelSpec, job: Job, start: RunStart) -> Iterator[Trainer]:
-    """Yield a trainer that stands where `start` says. Afterwards, finish any background save and close the logs."""
+    """Yield a trainer loaded from `start`. On exit, finish any background save and close the logs."""
     args = start.args
     flags = spec.flag_values(args) | job.flag_values()
     report_unused_flags(args.program, args.explicit, flags, job.task_flags)
     progress = start.check_and_read_progress(flags, job)
-    if start.checkpoint:  # only now has the task decided how much of a prompt it takes
+    if start.checkpoint:  # checked this late because the task decides the prompt's length
         check_same_tuning(args, spec.config, start.checkpoint)
     is_finished = job.is_finished(progress) and not progress.owes_validation
     last_iteration = job.iterations if job.is_finished(progress) else progress.iteration + job.steps_left(progress)
@@ -64,12 +64,12 @@ def build_trainer(spec: ModelSpec, job: Job, start: RunStart) -> Iterator[Traine
                 ranks.log(f"Notice: nothing is left to train. {limits}.")
             checkpointer.carry_over_best(run_at(start.checkpoint_folder.parent))
             log.best_results()
-        if signals.is_listening():  # a caller of the Python functions keeps its collector as it is
-            gc.freeze()  # collecting among the libraries and the data would stall a step by 0.1 s
+        if signals.is_listening():  # leave the garbage collector alone in a user's own process
+            gc.freeze()  # scanning the libraries and the data would stall a step by 0.1 s
         try:
             yield Trainer(args, spec, job, Batches(job, spec), engine, schedule, progress, checkpointer, log)
         except BaseException:
-            with suppress(Exception):  # a checkpoint on its way is worth having, whatever failed
+            with suppress(Exception):  # let a background save finish, even after an error
                 checkpointer.wait()
             raise
         finally:

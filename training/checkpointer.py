@@ -29,12 +29,12 @@ _new_shared_files = partial(SharedFiles, never=[random_state.FILE_NAME])
 
 @dataclass
 class Checkpointer:
-    """The saver of one run. Every rank calls each method except `has_failed`, `is_overdue`, `discard_unsaved_best`."""
+    """Saves checkpoints. Every rank must call each method but `has_failed`, `is_overdue`, `discard_unsaved_best`."""
 
     args: Settings
     state: RunState
     progress: Progress
-    record: RunRecord  # what all the run's checkpoints have in common
+    record: RunRecord  # the fields that all of this run's checkpoints share
     run: RunId | None  # None if the run saves nothing
     folder: RunStore | None  # None with --no-save
     saved_iteration: int | None = None  # the last iteration that has a numbered checkpoint
@@ -43,7 +43,7 @@ class Checkpointer:
     _shared: SharedFiles = field(default_factory=_new_shared_files)
 
     def share_files_of(self, checkpoint: NativeCheckpoint) -> None:
-        """Let later saves link the frozen tensors of the checkpoint that the run has just continued."""
+        """Let later saves hard-link the frozen tensors' files in `checkpoint`, and not write them again."""
         self._shared.adopt(checkpoint, self._live())
 
     def _live(self) -> LiveState:
@@ -52,7 +52,7 @@ class Checkpointer:
     def save(self, tag: str, rolling: bool = False) -> None:
         """Save under `tag`, once any earlier save has ended. `--async-save` writes in the background.
 
-        Earlier uploads go on meanwhile, and hold up this save only if their backlog is full.
+        Earlier uploads to a bucket keep running, and delay this save only if their queue is full.
         """
         assert self.folder is not None
         self._wait_for_writing()
@@ -68,7 +68,7 @@ class Checkpointer:
         ranks.log(f"{'Saving' if self._pending or self.folder.saves_in_background else 'Saved'} {place}")
 
     def save_iteration(self, rolling: bool = False) -> None:
-        """Save under the iteration's number, unless that is done already or the run saves nothing."""
+        """Save a checkpoint named after the iteration, unless it is already saved or saving is off."""
         if self.args.save and self.saved_iteration != self.progress.iteration:
             self.save(str(self.progress.iteration), rolling)
             self.saved_iteration = self.progress.iteration
@@ -84,7 +84,7 @@ class Checkpointer:
         return self._pending is not None and self._pending.done() and self._pending.exception() is not None
 
     def wait(self) -> None:
-        """Wait until every checkpoint is in place, and raise the error of one that is not."""
+        """Wait for all background saves and uploads, and raise the error of any that failed."""
         self._wait_for_writing()
         if self.folder:
             self.folder.wait()
@@ -97,7 +97,7 @@ class Checkpointer:
 
     @property
     def _unsaved_best(self) -> Path:
-        """Where the best weights are until the final evaluation, under `--no-save`."""
+        """The temporary folder that holds the best weights under `--no-save`."""
         return summary_folder(self.args) / ".best"
 
     @property
@@ -119,12 +119,12 @@ class Checkpointer:
             source.discard()
 
     def discard_unsaved_best(self) -> None:
-        """Delete the best weights of a run with `--no-save`. It waits for no other rank, so it may follow an error."""
+        """Delete the temporary best weights of `--no-save`. This uses no collective, so is safe after an error."""
         if ranks.rank() == 0 and not self.args.save and self._unsaved_best.exists():
             atomic_folder.remove(self._unsaved_best)
 
     def carry_over_best(self, earlier: RunStore) -> None:
-        """Copy a continued run's best checkpoint from its `earlier` folder. Forget it if it is lost."""
+        """Copy the best checkpoint from the `earlier` run folder. If that fails, reset `progress.best`."""
         best = self.progress.best
         if not best or ranks.run_on_rank_0(lambda: self._holds_best(best["iteration"])):
             return

@@ -1,4 +1,4 @@
-"""What a run takes from the checkpoint that it starts from, and what may differ from that checkpoint."""
+"""Inheriting settings from the checkpoint that a run continues, and reporting changed flags."""
 
 from typing import Any
 
@@ -16,14 +16,14 @@ _LAUNCH_FLAGS = {
     *("experiment_name", "save", "no_save", "resume", "resume_if_same", "overwrite", "load", "finetune"),
     *("exit_interval", "no_load_optim", "no_load_rng", "no_load_lr_scheduler", "no_save_optim", "planned_iters"),
 }
-_DESTINATION_FLAGS = {"summary_dir", "cache_dir", "report_to"}  # never taken from another run
-# A finished run refuses new values of these flags, since its old results would pass for theirs.
+_DESTINATION_FLAGS = {"summary_dir", "cache_dir", "report_to"}  # inherited only from the run's own checkpoints
+# A finished run refuses changes to these flags: its old results would seem to come from the new values.
 # Other flags may change, as when the run is made longer or evaluated again.
 FOR_PAST_STEPS = names_in(Training) | OBJECTIVE_FLAGS
 
 
 def continued_settings(args: Settings, checkpoint: Source, is_own: bool) -> Settings:
-    """Fill the flags that the command leaves open from the checkpoint, except for the layout."""
+    """Fill in unset flags from the checkpoint, except for the launch and parallelism flags."""
     record = RunRecord.of(checkpoint)
     if args.program == FINETUNE and not was_finetuned(checkpoint):
         problem = f"{checkpoint.location} is not a finetuning run of ours, and cannot be continued"
@@ -33,7 +33,7 @@ def continued_settings(args: Settings, checkpoint: Source, is_own: bool) -> Sett
         raise MastercopyError(f"{problem}. Give it to --load-pretrained.")
     names = FLAGS.keys() - _LAUNCH_FLAGS - _LAYOUT_FLAGS - (set() if is_own else _DESTINATION_FLAGS)
     if {"global_batch_size", "gradient_accumulation_steps"} <= (record.asked or {}).keys():
-        names.add("gradient_accumulation_steps")  # the user's choice, which decides the rounding
+        names.add("gradient_accumulation_steps")  # the user chose this value, and it affects rounding
     return inherit(args, _recorded_settings(record), names)
 
 
@@ -42,7 +42,7 @@ def _recorded_settings(record: RunRecord) -> dict[str, Any]:
 
 
 def report_changes(checkpoint: Source, flags: dict[str, Any], args: Settings, is_finished: bool) -> None:
-    """List the flags that the command changes. Refuse any that a finished run could not apply."""
+    """Log the flags that differ from the checkpoint's. Raise if a finished run's training flags differ."""
     recorded = _recorded_settings(RunRecord.of(checkpoint))
     listed = (args.decided | _LAYOUT_FLAGS) - _LAUNCH_FLAGS - {"local_rank", "load_pretrained"}
     if "gradient_accumulation_steps" not in args.decided:

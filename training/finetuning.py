@@ -1,4 +1,4 @@
-"""The finetuning job, for any task: epochs, validation, the choice of the best, and the result files."""
+"""The finetuning job: running epochs, validating, picking the best weights and writing results."""
 
 import codecs
 import json
@@ -32,14 +32,14 @@ from training.run_log import RunLog, format_metrics
 
 
 class Finetuning(Job):
-    """Epochs over a task's training split. Building it reads and checks all the data, before any model exists."""
+    """Trains for epochs on a task. The constructor reads and checks all data, before the model is built."""
 
     def __init__(self, args: Settings, spec: ModelSpec, make_task: MakeTask, sources: Sequence[Source]) -> None:
         self._args = args
         self._epochs = args.epochs or 0
         record = RunRecord.of(sources[-1]) if sources else RunRecord()
         self._recorded_data = record.data or {}
-        # The checkpoints pass on how the model was pretrained, for whoever pretrains it further.
+        # Keep the pretraining objective's flags in the checkpoints, in case the model is pretrained further.
         self._objective = {name: value for name, value in record.flags.items() if name in OBJECTIVE_FLAGS}
         with ranks.all_or_fail():
             self.task = make_task(args, spec)
@@ -86,7 +86,7 @@ class Finetuning(Job):
             ranks.warn("the model starts from random weights. Give --load-pretrained to start from trained ones.")
 
     def _choose_final_split(self) -> str | None:
-        """Return the split of the final evaluation. With `--no-validation`, a run that has none only trains."""
+        """Choose the split for the final evaluation. Return None if a `--no-validation` run has no such split."""
         args = self._args
         if args.eval_valid:
             return DEV
@@ -102,7 +102,7 @@ class Finetuning(Job):
         return bool(named and flag in self.task.own_flags) or any(path.exists() for path in self.task.files(split))
 
     def _name_of(self, split: str) -> str:
-        """Return "training", "validation" or "test", by how the split's files were used, whatever flag names them."""
+        """Name a split by how its files were really used: "training", "validation" or "test"."""
         args = self._args
         is_chosen = args.few_superglue or args.test_data or args.valid_data
         if is_chosen and "test_data" in self.task.own_flags:
@@ -125,7 +125,7 @@ class Finetuning(Job):
         return self.task.load(split)
 
     def _load_splits(self) -> dict[str, int]:
-        """Read the splits that the run needs, take their fingerprints, and return their sizes."""
+        """Read and fingerprint the splits that the run needs. Return each split's size."""
         task = self.task
         needed = {TRAIN: self._epochs > 0, DEV: self._validates, TEST: False}
         sizes = {split: self._load(split) for split in needed if needed[split] or split == self._final_split}
@@ -178,7 +178,7 @@ class Finetuning(Job):
 
     def new_best(self, metrics: dict[str, float], progress: Progress, has_skipped: bool) -> Best | None:
         if best := progress.best:
-            # A best whose steps all overflowed gives way to trained weights, whatever their score.
+            # If overflows left the best weights untrained, any trained weights replace them, whatever the score.
             was_untrained = best.get("updates") == 0 and best["skipped"] and progress.updates > 0
             new, old = (merit(self._metric, each[self._metric]) for each in (metrics, best["metrics"]))
             if not (was_untrained or new > old):
@@ -190,7 +190,7 @@ class Finetuning(Job):
     def report(self, model: nn.Module, progress: Progress, log: RunLog) -> dict[str, float]:
         """Run the final evaluation on `model`, which holds the best weights, and write the result files.
 
-        Return the metrics of the best validation, or of a run's only evaluation, and a test's with the prefix `test_`.
+        Return the best validation's metrics (or the only evaluation's), plus test metrics prefixed `test_`.
         """
         if self._stops_early(progress) and progress.samples < self._epochs * self._size:
             cause = f"the last {progress.validations_since_best} validation(s) did not beat the best {self._metric}"
@@ -216,7 +216,7 @@ class Finetuning(Job):
         }
         log.write(PROVENANCE, json.dumps(provenance, indent=1) + "\n")
         used_as = self._name_of(split) if split else None
-        # To the 2021 code's tools, the type "test" means only that the evaluation is the final one.
+        # The 2021 codebase's tools expect the type "test" on the final evaluation, whatever its split.
         log.write(FINAL_RESULTS, json.dumps({**metrics, "type": "test", "split": used_as}) + "\n")
         if used_as is None:
             ranks.log("There is neither a test nor a validation split, so nothing is evaluated.")

@@ -1,4 +1,4 @@
-"""Running a command inside a user's own process, and leaving that process as it was."""
+"""Running a command inside a user's Python process, and restoring its global state afterwards."""
 
 import csv
 import gc
@@ -18,13 +18,13 @@ from mpu.groups import forget_groups
 from training.process import leave_process_group
 
 _one_at_a_time = threading.RLock()  # the random generators and the default dtype belong to the whole process
-_left_standing: set[object] = set()  # our process groups that an error has left
+_left_standing: set[object] = set()  # process groups that we created and could not destroy after an error
 _COMPILER_LIMITS = ("recompile_limit", "fail_on_recompile_limit_hit")
 
 
 @contextmanager
 def as_guest() -> Iterator[None]:
-    """Run the block under PyTorch's default modes. Afterwards, undo whatever a command sets for its process."""
+    """Run the block with PyTorch's default dtype and grad modes, then restore the process's global state."""
     with _one_at_a_time, ExitStack() as undo:
         undo.callback(_set_environment, dict(os.environ))
         undo.callback(random.setstate, random.getstate())
@@ -51,9 +51,9 @@ def _set_environment(variables: dict[str, str]) -> None:
 
 @contextmanager
 def in_process_group() -> Iterator[None]:
-    """Destroy the process group that the block creates, and free its model. A group of the caller's own stays.
+    """On exit, free the block's model, and destroy the process group unless the caller created it.
 
-    So does the group of several ranks after an error: others may be waiting in it, and destroying it could hang.
+    After an error on several ranks the group is kept: destroying it could hang while other ranks wait in it.
     """
     is_ours = not dist.is_initialized() or dist.group.WORLD in _left_standing
     _left_standing.clear()
@@ -64,7 +64,7 @@ def in_process_group() -> Iterator[None]:
         is_safe = True
     finally:
         forget_groups()
-        gc.collect()  # an engine's cycles hold its model
+        gc.collect()  # reference cycles in the engine keep the model alive
         device.release_cached_memory()
         if is_ours and is_safe:
             leave_process_group()

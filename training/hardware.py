@@ -13,25 +13,25 @@ from mastercopy import MastercopyError
 from mastercopy.runtime import device, ranks
 
 _PCI_DEVICES = Path("/sys/bus/pci/devices")
-_NVIDIA, _DISPLAY_CONTROLLER = "0x10de", "0x03"  # a PCI vendor, and the start of a PCI class
-_NVML_VERSION_MISMATCH = 18  # the driver was upgraded, and the machine has not been restarted since
+_NVIDIA, _DISPLAY_CONTROLLER = "0x10de", "0x03"  # a PCI vendor id, and a PCI class prefix
+_NVML_VERSION_MISMATCH = 18  # NVML's error after a driver upgrade without a reboot
 
 
 def select_local_gpu(local_rank: int) -> None:
-    """Select this rank's GPU. Under Slurm's `--gpus-per-task 1` it sees only its own, whatever its local rank."""
+    """Select this rank's GPU. The index wraps, since Slurm's `--gpus-per-task 1` shows each rank one GPU."""
     index = local_rank % device.gpu_count()
     device.select_gpu(index)
     os.environ["LOCAL_RANK"] = str(index)  # DeepSpeed selects the GPU again, by this variable
 
 
 def refuse_unusable_gpu() -> None:
-    """Raise if the machine has a GPU that the user has not hidden. Call it when PyTorch has found none."""
+    """Raise if the machine has a GPU that the user did not hide. Call this only when PyTorch finds no GPU."""
     if not device.gpus_are_hidden() and (_driver_has_gpu() or _has_gpu_without_driver()):
         raise device.unusable_gpu_error()
 
 
 def _driver_has_gpu() -> bool:
-    """Ask NVIDIA's management library, which answers under any driver and counts only this job's GPUs."""
+    """Return whether NVML finds a GPU. NVML works with any driver version, and counts only this job's GPUs."""
     try:
         nvml = ctypes.CDLL("libnvidia-ml.so.1")
     except OSError:
@@ -44,7 +44,7 @@ def _driver_has_gpu() -> bool:
 
 
 def _has_gpu_without_driver() -> bool:
-    """Look on the PCI bus. A GPU that has NVIDIA's driver, or a virtual machine's, belongs to someone else."""
+    """Return whether the PCI bus has an NVIDIA GPU that neither NVIDIA's driver nor a VM has claimed."""
     for slot in _PCI_DEVICES.glob("*"):
         with suppress(OSError):
             vendor, kind = ((slot / name).read_text().strip() for name in ("vendor", "class"))
@@ -69,7 +69,7 @@ def refuse_shared_gpus() -> None:
 
 
 def missing_compiler() -> str | None:
-    """Describe the compiler that `torch.compile` lacks on this device, with the remedy. Return None if it has one."""
+    """Name the compiler that `torch.compile` is missing, with a remedy. Return None if none is missing."""
     if device.has_gpu():  # Triton builds its launchers in C
         compilers = [os.environ["CC"]] if os.environ.get("CC") else ["gcc", "clang"]
         found = any(map(shutil.which, compilers))

@@ -12,37 +12,37 @@ from mastercopy.runs.record import Best, Progress, RunRecord
 
 
 class Job(ABC):
-    """The data of a run and its plan. A job answers the loop's questions, and never calls the loop."""
+    """A run's data, and when to validate and save. The training loop calls a job, and never the reverse."""
 
-    iterations: int  # the length of the whole run
+    iterations: int  # the total number of steps in the run
     data: dict[str, str]  # fingerprints of what must not change when a run is resumed
     trains = True  # False if the job only evaluates
     task_flags: Container[str] = FLAGS  # the task-dependent flags that this job reads
     label_tokens: Sequence[int] = ()  # the tokens of a cloze task's label words
     task_file: dict[str, Any] | None = None  # the content of a user's task file, which checkpoints record
-    blend: dict[str, Any] | None = None  # where each corpus of a pretraining run stands
+    blend: dict[str, Any] | None = None  # pretraining only: the read position in each corpus
 
     def flag_values(self) -> dict[str, Any]:
-        """Return the values that the job has worked out for flags."""
+        """Return the flag values that the job derives, such as `train_iters`."""
         return {"train_iters": self.iterations}
 
     def changed_data(self, record: RunRecord) -> list[str]:
-        """Name the parts of `data` that are not what a checkpoint was trained on."""
+        """Return the keys of `data` whose fingerprints differ from the checkpoint's."""
         recorded = record.data or {}
-        if record.run is None:  # the first release took fewer fingerprints
+        if record.run is None:  # release 0.1.0 recorded fewer fingerprints
             recorded = self.data | recorded
         return [name for name, fingerprint in self.data.items() if recorded.get(name) != fingerprint]
 
     @abstractmethod
     def next_batch(self, progress: Progress) -> tuple[int, list[Microbatch]]:
-        """Return the number of samples that the next step takes over all ranks, and this rank's microbatches."""
+        """Return the next step's global batch size, and this rank's microbatches."""
 
     @abstractmethod
     def save_is_due(self, progress: Progress) -> bool:
         """Return whether to save a numbered checkpoint after this step."""
 
     def rolling_save_is_due(self, progress: Progress) -> bool:
-        """Return whether to save a checkpoint that lasts only until the next one."""
+        """Return whether to save a rolling checkpoint, which the next save replaces."""
         return False
 
     def validation_is_due(self, progress: Progress) -> bool:
@@ -53,7 +53,7 @@ class Job(ABC):
         raise NotImplementedError
 
     def new_best(self, metrics: dict[str, float], progress: Progress, has_skipped: bool) -> Best | None:
-        """Describe a validation that beats `progress.best`. Return None if it does not, or no best is kept."""
+        """Return a new `Best` if `metrics` beat `progress.best`. Return None otherwise, or if the job keeps no best."""
         return None
 
     def steps_left(self, progress: Progress) -> int:

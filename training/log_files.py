@@ -23,7 +23,7 @@ _OUTPUTS = (CONFIG, PROVENANCE, *_LOGS_AND_RESULTS, *_PREDICTIONS, "events.out.t
 
 
 class LogFiles:
-    """The files of one summary folder, which stays locked until `close`."""
+    """Writes a run's log and result files, and locks their folder until `close`."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
@@ -58,7 +58,7 @@ class LogFiles:
     def rewind(self, iteration: int, owes_validation: bool, keep_copy: bool) -> None:
         """Drop the log lines after `iteration` and delete the results, since the run is about to repeat them.
 
-        First copy the files to `superseded-N` if there are final results, or if `keep_copy` is set and lines would go.
+        First back up the files to `superseded-N` if final results exist, or if `keep_copy` and lines would be lost.
         """
         present = [self.folder / name for name in _LOGS_AND_RESULTS if (self.folder / name).exists()]
         log_paths = [path for path in present if path.suffix == ".jsonl"]
@@ -88,7 +88,7 @@ class LogFiles:
 
     def start_events(self, first_iteration: int) -> None:
         try:
-            # SummaryWriter writes from a thread, and hangs the caller if that dies of a full disk.
+            # Avoid SummaryWriter: it hangs the caller if a full disk kills its writer thread.
             from tensorboardX.event_file_writer import EventsWriter
         except ImportError:
             ranks.log(f"Notice: tensorboardX is not installed, so there are no TensorBoard events, only {METRICS}.")
@@ -117,7 +117,7 @@ class LogFiles:
             file.write(json.dumps(finite) + "\n")
 
     def close(self) -> None:
-        with suppress(OSError):  # every event was flushed, and a failure reported, as it was written
+        with suppress(OSError):  # each write was already flushed, and its errors reported
             self._resources.close()
 
 

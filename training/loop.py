@@ -1,4 +1,4 @@
-"""The one training loop. `training.build` makes the `Trainer`."""
+"""The training loop for both pretraining and finetuning. `training.build` makes the `Trainer`."""
 
 import math
 import signal
@@ -27,12 +27,12 @@ from training.checkpointer import Checkpointer
 from training.job import Job
 from training.run_log import RunLog, Work
 
-LONG_STEP_SECONDS = 4.0  # a signal waits for a shorter step, whose ranks then meet only at its end
+LONG_STEP_SECONDS = 4.0  # a signal interrupts only longer steps; shorter ones run to their end
 
 
 @dataclass
 class Trainer:
-    """A model under its engine, with everything that it takes to run a job from `progress` to its end."""
+    """Runs a job from `progress` to its end: training steps, validations and saves."""
 
     args: Settings
     spec: ModelSpec
@@ -43,11 +43,11 @@ class Trainer:
     progress: Progress
     checkpointer: Checkpointer
     log: RunLog
-    _stop_points: StopPoints = field(default_factory=lambda: StopPoints(signals.received))  # between microbatches
-    _step_seconds: float = math.inf  # of the last step, on this rank
-    _steps_are_long: bool = True  # as the ranks have agreed
+    _stop_points: StopPoints = field(default_factory=lambda: StopPoints(signals.received))  # for stopping mid-step
+    _step_seconds: float = math.inf  # how long the last step took on this rank
+    _steps_are_long: bool = True  # whether any rank's last step exceeded LONG_STEP_SECONDS
     _skipped_steps: int = 0
-    _empty_steps: int = 0  # in a row, that had nothing to learn from
+    _empty_steps: int = 0  # consecutive steps with no target tokens
 
     def train(self) -> bool:
         """Run the job. Return True when it is finished, and False if the run stopped early with a checkpoint."""
@@ -70,7 +70,7 @@ class Trainer:
         return True
 
     def _validate_and_save(self) -> None:
-        """Do what is due after a step. A validation that is interrupted stays owed, and a resume begins with it."""
+        """Validate and save, if due. An interrupted validation is run first when the run resumes."""
         job, progress = self.job, self.progress
         if job.validation_is_due(progress):
             progress.owes_validation = True
@@ -111,7 +111,7 @@ class Trainer:
 
     @contextmanager
     def _undone_if_interrupted(self) -> Iterator[None]:
-        """Take the random state and the loss scale back to the step's start, so that a resume repeats the step."""
+        """If the step is interrupted, restore the RNG state and loss scale, so that a resume repeats it."""
         rewind = random_state.bookmark()
         loss_scale = self.engine.scaler.state_dict()
         try:
@@ -127,7 +127,7 @@ class Trainer:
             title, metrics = self.job.validate(self.engine.model, self.progress)
         self.progress.owes_validation = False
         self.log.validation(title, metrics)
-        has_skipped = self.schedule.num_iters < self.progress.iteration  # a skipped step does not move the schedule
+        has_skipped = self.schedule.num_iters < self.progress.iteration  # skips do not advance the schedule
         if best := self.job.new_best(metrics, self.progress, has_skipped):
             self.progress.best = best
             self.progress.validations_since_best = 0
@@ -137,7 +137,7 @@ class Trainer:
             self.progress.validations_since_best += 1
 
     def save(self, rolling: bool = False) -> None:
-        """Save a numbered checkpoint. In the middle of a run, one whose last step was not finite is left out."""
+        """Save a numbered checkpoint, unless the last step overflowed and the run is unfinished."""
         is_diverging = self.engine.scaler.consecutive_overflows > 0
         if self.args.save and is_diverging and not self.job.is_finished(self.progress):
             ranks.warn(f"iteration {self.progress.iteration} is not saved, as its gradients were not finite.")
@@ -145,16 +145,16 @@ class Trainer:
             self.checkpointer.save_iteration(rolling)
 
     def _vote(self) -> tuple[str | None, bool]:
-        """Return why to stop, if at all, and whether the clock asks for a checkpoint.
+        """Return the reason to stop (or None), and whether `--save-minutes` makes a checkpoint due.
 
-        The ranks vote, as signals, failed saves and the clock reach them at different times.
+        The answers are all-reduced, since ranks see signals, failed saves and the clock at different times.
         """
         received = signals.received()
         votes = received == signal.SIGINT, received != 0, self.checkpointer.has_failed(), self.checkpointer.is_overdue()
         interrupts, signalled, failures, overdue, slow = ranks.all_sum(*votes, self._step_seconds > LONG_STEP_SECONDS)
         self._steps_are_long = bool(slow)
         if failures:
-            self.checkpointer.wait()  # raises the failure
+            self.checkpointer.wait()  # raises the failed save's error
         if signalled:
             return "Ctrl-C" if interrupts else "A signal", False
         at_interval = self.args.exit_interval and self.progress.iteration % self.args.exit_interval == 0
@@ -172,7 +172,7 @@ class Trainer:
             raise signals.stopped_error(signal.SIGINT if cause == "Ctrl-C" else signal.SIGTERM)
 
     def result(self, metrics: dict[str, float]) -> Result:
-        """Return the metrics with the run's checkpoint: its best if it is finished and has one, or else its last."""
+        """Return the metrics and a checkpoint's path: the best of a finished run, or else the latest."""
         folder = self.checkpointer.folder if self.job.trains else None
         tag = BEST if self.progress.best and self.job.is_finished(self.progress) else str(self.progress.iteration)
         is_saved = folder and tag in ranks.run_on_rank_0(folder.tags)

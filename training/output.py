@@ -1,4 +1,4 @@
-"""Keeping a run alive when nobody reads its output any more. This imports only the standard library."""
+"""Keeping a run alive after its output pipe or terminal closes. Imports only the standard library."""
 
 import errno
 import os
@@ -13,13 +13,13 @@ _PATIENCE_SECONDS = 2.0
 
 
 def discard(descriptor: int) -> None:
-    """Send what is written to a file descriptor nowhere from now on."""
+    """Redirect a file descriptor to /dev/null."""
     with open(os.devnull, "wb") as nowhere:
         os.dup2(nowhere.fileno(), descriptor)
 
 
 class _Lenient:
-    """A text stream that discards what it is given once its reader has gone."""
+    """Wraps a text stream, and discards output once the pipe or terminal has closed."""
 
     def __init__(self, stream: Any) -> None:
         self._stream = stream
@@ -45,14 +45,14 @@ class _Lenient:
 
 @contextmanager
 def outliving_its_reader() -> Iterator[None]:
-    """Go on without output inside the block if a pipe or a terminal closes, as `tee` does at Ctrl-C."""
+    """Keep the block running if stdout or stderr closes, as when Ctrl-C kills `tee`."""
     streams: list[Any] = [_Lenient(sys.stdout), _Lenient(sys.stderr)]
     with redirect_stdout(streams[0]), redirect_stderr(streams[1]):
         yield
 
 
 def discard_if_blocked() -> None:
-    """Give up output that its reader does not take, as in a pager, so that printing cannot hold up a last save."""
+    """Redirect stdout or stderr to /dev/null if it is blocked, as by a pager, so the last save can proceed."""
     for descriptor in (1, 2):
         with suppress(OSError):
             if not select.select([], [descriptor], [], _PATIENCE_SECONDS)[1]:

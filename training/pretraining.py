@@ -22,11 +22,11 @@ from tasks.language_modelling import perplexity
 from training.job import Job
 from training.pretraining_data import TRAINING_DATA, Blend, read_splits
 
-_EVALUATION_SEED = 0  # every run gets the same held-out samples, so that losses compare
+_EVALUATION_SEED = 0  # every run gets the same held-out samples, so losses are comparable
 
 
 class HeldOut(NamedTuple):
-    """The validation or test documents of one corpus, and its share of their blend."""
+    """One corpus's validation or test sampler, with the corpus's share of the blend."""
 
     name: str
     share: float
@@ -34,7 +34,7 @@ class HeldOut(NamedTuple):
 
 
 class Pretraining(Job):
-    """A fixed number of iterations over a corpus or a blend. Building it tokenises any text that is not cached."""
+    """Trains for a fixed number of steps on weighted corpora. The constructor tokenises any uncached text."""
 
     def __init__(self, args: Settings, spec: ModelSpec, continued: RunRecord | None = None) -> None:
         spec.require_language_model("pretraining")
@@ -65,12 +65,12 @@ class Pretraining(Job):
             report_lack(args, Fact.HELD_OUT_TEXT)
 
     def changed_data(self, record: RunRecord) -> list[str]:
-        if self._args.resume_if_same:  # here, other blend weights make another run
+        if self._args.resume_if_same:  # with this flag, changed corpus weights count as a different run
             return super().changed_data(record)
         return [] if self._has_same_corpora else [TRAINING_DATA]
 
     def _passes(self, samples: int) -> dict[str, float]:
-        """Return the passes over each corpus of a blend after that many samples. A single corpus has no entry."""
+        """Return how many epochs of each corpus `samples` samples amount to. Empty if there is only one corpus."""
         given = self._blend.position.given(samples)
         parts = zip(self._blend.parts, self._blend.position.corpora, strict=True)
         passes = {part.name: given[corpus] * self._spec.seq_length / part.corpus.size for part, corpus in parts}
@@ -112,7 +112,7 @@ class Pretraining(Job):
     def evaluate(self, model: nn.Module, held_out: Sequence[HeldOut]) -> dict[str, float]:
         """Return the mean loss and the perplexity over `--eval-iters` held-out batches.
 
-        The corpora of a blend get as many batches each, and a loss each. The whole loss weights those by their shares.
+        Each corpus gets the same number of batches. The overall loss weights each corpus's loss by its share.
         """
         batches = math.ceil(self._args.eval_iters / len(held_out))
         losses = {each.name: self._mean_loss(model, each.sampler, batches) for each in held_out}

@@ -1,4 +1,4 @@
-"""The corpora of a pretraining run: reading those that the flags name, and splitting and weighting them."""
+"""Reading, splitting and weighting the corpora of a pretraining run."""
 
 import operator
 import os
@@ -26,12 +26,12 @@ from mastercopy.storage.disk import default_cache
 from model.spec import ModelSpec
 from tasks.task import STEMS
 
-TRAINING_DATA = "--train-data (or its --split)"  # the name of its fingerprint in a checkpoint
+TRAINING_DATA = "--train-data (or its --split)"  # the key of the training data's fingerprint in a checkpoint
 _MAX_UNKNOWN_SHARE = 0.02
 
 
 class Part(NamedTuple):
-    """One corpus of a blend. A run without weights has a blend of one."""
+    """One corpus and its sampling weight. A run without weights has a single part."""
 
     name: str
     corpus: Corpus
@@ -39,7 +39,7 @@ class Part(NamedTuple):
 
 
 class Blend:
-    """The corpora of one split, and the order in which they give samples."""
+    """A weighted mix of corpora for one split, and the order in which they are sampled."""
 
     def __init__(self, parts: Sequence[Part]) -> None:
         self.parts = parts
@@ -47,7 +47,7 @@ class Blend:
         self.shares = self.position.order.shares
 
     def go_on_from(self, record: RunRecord) -> bool:
-        """Let each corpus go on where a checkpoint left it. Return whether at most the weights have changed since."""
+        """Resume each corpus at the checkpoint's position. Return whether the corpora, weights aside, are the same."""
         fingerprint = (record.data or {}).get(TRAINING_DATA)
         if not (fingerprint and record.progress):
             return True
@@ -60,7 +60,7 @@ class Blend:
         return earlier.fingerprint == fingerprint and all(map(operator.or_, is_known, were_left_out))
 
     def _unrecorded_position(self, fingerprint: str, weights: dict[str, Fraction]) -> BlendPosition:
-        """Work out the position of a run of 0.1.0, whose record has only the blend's fingerprint and its flags."""
+        """Rebuild the data position for a release 0.1.0 checkpoint, which recorded only a fingerprint and flags."""
         if fingerprint == self.position.fingerprint:
             return self.position
         by_name = dict(zip((part.name for part in self.parts), self.position.corpora, strict=True))
@@ -73,12 +73,12 @@ class Blend:
 
 
 def recorded_corpus(record: RunRecord) -> list[str]:
-    """Return the words that named a run's training corpus, under either flag."""
+    """Return the recorded value of `--train-data`, or else of `--data-path`."""
     return record.flags["train_data"] or record.flags.get("data_path", [])
 
 
 def read_splits(args: Settings, spec: ModelSpec, is_new: bool = True) -> list[Blend | None]:
-    """Return the corpora of training, validation and test. Every rank must call this."""
+    """Return the training, validation and test blends. Every rank must call this."""
     reader = _Reader(args, spec)
     flag, words = ("--data-path", args.data_path) if args.data_path else ("--train-data", args.train_data)
     lists = [(flag, words), ("--valid-data", args.valid_data), ("--test-data", args.test_data)]
@@ -86,7 +86,7 @@ def read_splits(args: Settings, spec: ModelSpec, is_new: bool = True) -> list[Bl
         (flag, tuple(str(saved_split(Path(word), stems)) if saved_splits(Path(word)) else word for word in words))
         for (flag, words), stems in zip(lists, STEMS.values(), strict=True)
     ]
-    with ranks.all_or_fail():  # one rank of each node checks the cache, before any other maps it
+    with ranks.all_or_fail():  # one rank per node checks the cache before the other ranks memory-map it
         if is_new and ranks.rank() == 0:  # a continued run keeps the files that it began with
             for word in lists[0][1]:
                 refuse_held_out(Path(word))
@@ -110,7 +110,7 @@ def read_splits(args: Settings, spec: ModelSpec, is_new: bool = True) -> list[Bl
 
 
 def _check_is_spelt(args: Settings, name: str, unknown_share: float) -> None:
-    """Refuse a corpus that BERT's vocabulary cannot spell, unless the user has chosen that vocabulary."""
+    """Raise if too many of a corpus's tokens are [UNK]. Only warn if the user chose the vocabulary."""
     if unknown_share <= _MAX_UNKNOWN_SHARE:
         return
     problem = f"{unknown_share:.0%} of the tokens of {name} are [UNK], as the vocabulary lacks its characters"
@@ -129,7 +129,7 @@ class _Reader:
         self._reads_key = False
 
     def parts(self, flag: str, words: Sequence[str], verify: bool) -> list[Part]:
-        """Read the corpora of one flag. Without weights they are joined, but those of `--data-path` blend by size."""
+        """Read one flag's corpora. Unweighted ones are concatenated, or for `--data-path` weighted by size."""
         weights = parse_blend(words, flag)
         if weights is None:
             files = self._files(words, verify)
@@ -150,7 +150,7 @@ class _Reader:
             prefixes = indexed_prefixes(name)
             self._has_ids |= bool(prefixes)
             self._has_text |= not prefixes
-            # A shell's pattern gives both files of a pair. A text that is named twice is read twice.
+            # A shell glob names both .bin and .idx, so open each prefix once. A text named twice is read twice.
             for prefix in (prefix for prefix in prefixes if prefix not in files):
                 files[prefix] = open_indexed(prefix, self._tokenizer, verify and not args.ignore_vocabulary)
             if not prefixes:

@@ -1,4 +1,4 @@
-"""Running a process as one rank of a job: joining the other ranks, and ending all of them with one line on an error."""
+"""Running one rank of a job: joining the process group, and ending all ranks on an error."""
 
 import os
 import re
@@ -38,13 +38,13 @@ def init_distributed(args: Settings) -> None:
 
 
 def tune_process() -> None:
-    """Make the settings that cannot be undone, and so are only for a process that is a program."""
+    """Apply CPU tuning that cannot be undone. Do not call this in a user's own process."""
     if not device.has_gpu():
         tune_for_cpu()
 
 
 def configure_process(args: Settings) -> None:
-    """Choose the kernels, and seed the random streams. A checkpoint may decide these, so they follow `join_ranks`."""
+    """Choose the kernels and seed the RNGs. Separate from `join_ranks`, as a checkpoint may supply these flags."""
     configure_kernels(use_reference=args.reference_kernels, allow_apex=not args.no_apex)
     if args.deterministic:
         device.make_deterministic()
@@ -62,7 +62,7 @@ def configure_process(args: Settings) -> None:
 
 
 def select_device(args: Settings) -> None:
-    """Select this rank's GPU. Raise if the CPU would only be standing in for a GPU that does not work."""
+    """Select this rank's GPU. If the GPU is unusable, raise instead of falling back to the CPU."""
     local_rank = int(os.environ.setdefault("LOCAL_RANK", str(args.local_rank or 0)))
     if device.has_gpu():
         hardware.select_local_gpu(local_rank)
@@ -71,13 +71,13 @@ def select_device(args: Settings) -> None:
 
 
 def join_ranks(args: Settings) -> None:
-    """Set up the device and the process groups, without a collective on a GPU. A lone process gets a group too."""
+    """Set up the device and the process groups, even for a single process. Runs no GPU collective."""
     select_device(args)
     if not device.has_gpu() and "distributed_backend" in args.explicit and args.distributed_backend == "nccl":
         ranks.log("Notice: --distributed-backend nccl needs a GPU, and there is none: using gloo.")
     backend = args.distributed_backend if device.has_gpu() else "gloo"
     timeout = timedelta(minutes=args.timeout_minutes)
-    if not dist.is_initialized() or "timeout_minutes" in args.explicit:  # or a script's own timeout stands
+    if not dist.is_initialized() or "timeout_minutes" in args.explicit:  # otherwise keep the script's timeout
         ranks.set_timeout(timeout)
     is_new_group = not dist.is_initialized()
     _init_process_group(backend, timeout)
@@ -85,20 +85,20 @@ def join_ranks(args: Settings) -> None:
     if is_new_group and backend == "nccl":
         hardware.refuse_shared_gpus()
     if args.deepspeed:
-        import_deepspeed()  # a version that is refused fails now, and not after the data has been read
+        import_deepspeed()  # fail early on an unsupported version, before the data is read
     if args.cpu_optimizer:
         hardware.share_cores()
     mpu.initialize_model_parallel(args.model_parallel_size)
 
 
 def _keep_compiling() -> None:
-    """Keep a block from falling back to eager mode, whose dropout masks on a GPU are not the compiled ones.
+    """Stop `torch.compile` from falling back to eager mode, which draws different dropout masks on a GPU.
 
-    Between a checkpointed pass and its recomputation, that would give wrong gradients.
+    A fallback between a forward pass and its recomputation would give wrong gradients.
     """
     from torch._dynamo import config
 
-    config.recompile_limit = max(config.recompile_limit, 128)  # grad modes, dtypes and sizes of 1 multiply
+    config.recompile_limit = max(config.recompile_limit, 128)  # each grad mode, dtype or size 1 recompiles
     config.fail_on_recompile_limit_hit = True
 
 
@@ -108,7 +108,7 @@ def _init_process_group(backend: str, timeout: timedelta) -> None:
     one_node = int(os.environ.get("LOCAL_WORLD_SIZE", ranks.launched_size())) == ranks.launched_size()
     is_loopback = os.environ.get("MASTER_ADDR", "localhost") in ("localhost", "127.0.0.1")
     if sys.platform == "linux" and one_node and is_loopback:
-        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")  # or gloo looks the host's name up
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")  # otherwise gloo resolves the host name
     if ranks.launched_size() == 1:
         dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1, timeout=timeout)
     else:
@@ -117,7 +117,7 @@ def _init_process_group(backend: str, timeout: timedelta) -> None:
 
 
 class _Program:
-    """The state that `run_as_program` shares with `join_ranks`. A user's script calls only the second."""
+    """Watchdog state shared by `run_as_program` and `join_ranks`. A user's script gets no watchdog."""
 
     wants_watchdog = False
     watchdog: Watchdog | None = None
@@ -130,9 +130,9 @@ def _start_watchdog() -> None:
 
 @contextmanager
 def run_as_program(trains: bool = False, watched: bool = True) -> Iterator[None]:
-    """Turn a failure on any rank into one line from one rank and a non-zero exit on all. A crash adds its traceback.
+    """If any rank fails, print one error line and exit non-zero on all ranks. A crash also prints its traceback.
 
-    It destroys the process group afterwards. A program that `trains` also handles signals.
+    The process group is destroyed afterwards. With `trains`, signals are handled too.
     With `watched=False` no watchdog starts, and the caller must end ranks that wait for a failed one.
     """
     owns_group = not dist.is_initialized()
@@ -191,13 +191,13 @@ def _reporting_failures() -> Iterator[None]:
 
 
 def _print_traceback(error: BaseException | None) -> None:
-    """Print the traceback of an error that is a crash."""
+    """Print an error's traceback, unless the error is one that the user can fix."""
     if isinstance(error, Exception) and _user_message(error) is None:
         print(printable("".join(traceback.format_exception(error)), keep="\n"), end="", file=sys.stderr, flush=True)
 
 
 def _print_crash_under_way() -> None:
-    """Print the crash that the main thread is still tidying up after, when the other ranks end the job first."""
+    """Print the exception that the main thread is still unwinding, if other ranks end the job first."""
     found: Any = sys._current_exceptions().get(threading.main_thread().ident or 0)
     _print_traceback(found[1] if isinstance(found, tuple) else found)  # Python 3.11 gives a tuple
 
@@ -213,7 +213,7 @@ def _user_message(error: Exception) -> str | None:
         )
     if ranks.launched_size() == 1:
         return None
-    # These are gloo's words, for which it has no classes of error.
+    # gloo has no exception classes of its own, so match its messages.
     if isinstance(error, RuntimeError) and re.search("Timed out waiting|wait timeout after", str(error)):
         return describe_timeout()
     if isinstance(error, RuntimeError) and re.search("Connection (closed|reset) by peer|Broken pipe", str(error)):
@@ -222,7 +222,7 @@ def _user_message(error: Exception) -> str | None:
 
 
 def _fail(line: str | None, status: int) -> NoReturn:
-    if line and ranks.launched_size() > 1 and _Program.watchdog is None:  # the others must hear of it
+    if line and ranks.launched_size() > 1 and _Program.watchdog is None:  # the other ranks must be told
         with suppress(RuntimeError, ValueError, MastercopyError):
             _init_process_group("nccl" if device.has_gpu() else "gloo", timedelta(seconds=60))
             _Program.wants_watchdog = True

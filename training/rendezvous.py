@@ -1,6 +1,6 @@
-"""Giving each attempt of a job keys of its own in the launcher's store.
+"""Giving each restart of a job its own key prefix in the launcher's store.
 
-torchrun keeps its store when it restarts the ranks, so they would read the dead attempt's addresses. Its count of
+torchrun keeps its store across restarts, so new ranks would read the dead ranks' addresses. Its count of
 restarts cannot tell the attempts apart, as each node counts only its own failures.
 """
 
@@ -12,12 +12,12 @@ import torch.distributed as dist
 
 from mastercopy.errors import MastercopyError
 
-_met: list[tuple[dist.Store, int, int]] = []  # kept for the later runs of this process
+_met: list[tuple[dist.Store, int, int]] = []  # the rendezvous result, reused by later runs in this process
 
 
 def store_of_this_attempt(timeout: timedelta) -> tuple[dist.Store, int, int]:
-    """Meet the other ranks. Return a store that no earlier attempt has used, this rank, and the number of ranks."""
-    if not _met:  # a second meeting could reach rank 0's first store just as that closes
+    """Rendezvous, and return (store, rank, world size). The store has no keys from before a restart."""
+    if not _met:  # a second rendezvous could connect to rank 0's old store as it closes
         _met.append(next(dist.rendezvous("env://", timeout=timeout)))
     store, rank, size = _met[0]
     store.set_timeout(timeout)
@@ -25,14 +25,14 @@ def store_of_this_attempt(timeout: timedelta) -> tuple[dist.Store, int, int]:
     if rank == 0:
         attempt = _name_the_attempt(desk, size, timeout)
     else:
-        # No ticket is issued twice, so its answer comes from the rank 0 that is alive now.
+        # Ticket numbers are never reused, so the reply comes from the current rank 0 and not a dead one.
         attempt = desk.get(f"ticket/{desk.add('tickets', 1)}").decode()
         desk.add(f"{attempt}/joined", 1)
     return dist.PrefixStore(attempt, store), rank, size
 
 
 def _name_the_attempt(desk: dist.Store, size: int, timeout: timedelta) -> str:
-    """Answer each ticket with a new name, until all the other ranks have joined under it."""
+    """On rank 0, pick a random key prefix and hand it out until every other rank has joined."""
     attempt = secrets.token_hex(8)
     answered = max(0, desk.add("tickets", 0) - size)
     deadline = time.monotonic() + timeout.total_seconds()

@@ -1,4 +1,4 @@
-"""A command that is run again, by a script or by torchrun: it continues its own run, and no other."""
+"""Resuming when a script or torchrun repeats a command, but only if the saved run is the same run."""
 
 import os
 from collections.abc import Callable, Sequence
@@ -19,10 +19,10 @@ from training.continuing import FOR_PAST_STEPS
 
 _MATRICES = 4  # a fingerprint covers this many of the smallest matrices
 
-# These change where and how fast a model is trained, and not which model comes out.
+# These flags affect only where and how fast a model trains, not the resulting model.
 UPKEEP_FLAGS = names_in(Parallelism, Speed, Checkpoints, Run) - {"seed", "load_pretrained", "load", "finetune"}
 UPKEEP_FLAGS |= {"cache_dir", "eval_batch_size", "eval_interval", "eval_iters", "planned_iters"}
-# Two runs are compared by the content of these files, and not by their paths.
+# For these flags, runs are compared by the files' content and not by their paths.
 _PATH_FLAGS = {"train_data", "data_path", "data_dir", "valid_data", "test_data", "load_pretrained"}
 FOR_PAST_STEPS |= {"seed", "loss_func", "label_smoothing", "lora_dropout", "sample_one_document"}
 FOR_PAST_STEPS -= {"train_iters", "epochs", "batch_size", "gradient_accumulation_steps", "planned_iters"}
@@ -47,7 +47,7 @@ def continue_if_same(run: Callable[[Settings], Result], args: Settings) -> Resul
 
 
 def weights_fingerprint(sources: Sequence[Source]) -> str:
-    """Hash the sources' vectors and smallest matrices. They are quick to read, and any training changes some."""
+    """Hash the 1-D tensors and smallest matrices: they are quick to read, and any training changes some."""
     digest = xxhash.xxh3_128()
     for source in sources:
         by_size = sorted(source.tensors, key=lambda name: (source.tensors[name].nbytes, name))
@@ -58,7 +58,7 @@ def weights_fingerprint(sources: Sequence[Source]) -> str:
 
 
 def asked_of(args: Settings) -> dict[str, Any]:
-    """Return the values that the command decides, as JSON."""
+    """Return the values of the flags that the command set, in JSON-compatible types."""
     return {name: value for name, value in args.flag_values().items() if name in args.decided}
 
 
@@ -66,7 +66,7 @@ def differences(args: Settings, record: RunRecord) -> list[str]:
     """List the flags that affect the trained model and differ from the recorded run's commands."""
     before = record.asked or record.presumed_asked or {}
     now = asked_of(args)
-    left_out = before.keys() - now.keys() - {"load"}  # a run may once have gone back to a checkpoint
+    left_out = before.keys() - now.keys() - {"load"}  # an earlier command may have used --load to roll back
     dropped = {name: default for name, default in Settings().flag_values().items() if name in left_out}
     ignored = UPKEEP_FLAGS | _PATH_FLAGS.intersection(now, before)
     if "global_batch_size" in now:

@@ -1,4 +1,4 @@
-"""How a run starts: from random weights, from pretrained ones, or from a checkpoint. Only this module decides."""
+"""Deciding whether a run starts from random weights, from pretrained weights or from a checkpoint."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
@@ -46,14 +46,14 @@ class Mode(Enum):
 
 @dataclass(frozen=True)
 class RunStart:
-    """What a run starts from. Every rank must call each method."""
+    """The weights or checkpoint that a run starts from, and their loading. Every rank must call each method."""
 
-    args: Settings  # the command, completed from the sources
+    args: Settings  # the command's flags, plus those inherited from a checkpoint
     mode: Mode = Mode.NEW
     pretrained: Source | None = None
-    loaded: Source | None = None  # applied over `pretrained`
-    folder: RunStore | None = None  # where the run's own checkpoints are; locked if it saves any
-    asked: dict[str, Any] = field(default_factory=dict)  # what this command and the run's earlier ones gave
+    loaded: Source | None = None  # from --load or --resume; loaded on top of `pretrained`
+    folder: RunStore | None = None  # the run's checkpoint folder; locked if the run saves
+    asked: dict[str, Any] = field(default_factory=dict)  # flags given by this and the run's earlier commands
 
     @property
     def sources(self) -> list[Source]:
@@ -61,7 +61,7 @@ class RunStart:
 
     @property
     def checkpoint(self) -> Source | None:
-        """The checkpoint that the run continues, with its optimizer, schedule and data position. None if it is new."""
+        """The checkpoint whose optimizer, schedule and data position the run continues. None for a new run."""
         return None if self.mode is Mode.NEW else self.loaded
 
     @property
@@ -70,11 +70,11 @@ class RunStart:
 
     @property
     def record(self) -> RunRecord:
-        """What the continued checkpoint records. A new run has an empty record."""
+        """The metadata of the checkpoint being continued. Empty for a new run."""
         return RunRecord.of(self.checkpoint) if self.checkpoint else RunRecord()
 
     def started_from(self) -> str | None:
-        """Return a fingerprint of the weights with which the run began, unless they were random."""
+        """Return a fingerprint of the run's initial weights, or None if they were random."""
         if self.checkpoint or not self.sources:
             return self.record.started_from
         return ranks.run_on_rank_0(partial(rerunning.weights_fingerprint, self.sources))
@@ -82,17 +82,17 @@ class RunStart:
     def check_and_read_progress(self, flags: dict[str, Any], job: Job) -> Progress:
         """Return the checkpoint's iteration and data position, or zeros for a new run.
 
-        It refuses or warns if the data has changed since, and lists the `flags` that have.
+        Raise or warn if the data has changed since the checkpoint, and log the `flags` that have changed.
         """
         args, record = self.args, self.record
         if not self.checkpoint:
             return Progress()
-        if record.progress is None:  # a 2021 checkpoint or a script's, which counted only iterations
+        if record.progress is None:  # checkpoints from the 2021 code or a user's script have only the iteration
             updates = (record.schedule or {}).get("num_iters", 0)
             return Progress(record.iteration, record.iteration * global_batch_size(args), updates=updates)
         if changed := ", ".join(job.changed_data(record)).replace("--task", "--task (or its pattern)"):
             problem = f"{changed} changed since {self.checkpoint.location} was saved."
-            # A corpus of the same name may have changed by accident, weeks into the run.
+            # A corpus that changed under the same name may be an accident, so it never starts a new run.
             is_renamed = list(args.train_data or args.data_path) != recorded_corpus(record)
             if args.resume_if_same and (args.program == FINETUNE or is_renamed):
                 raise AnotherRun("task or data")
@@ -106,7 +106,7 @@ class RunStart:
         return record.progress
 
     def load(self, state: utils.RunState, label_tokens: Sequence[int] = ()) -> None:
-        """Set the weights, and for a continued run the rest of `state` too. Then close the sources."""
+        """Load or initialise the weights, and restore the rest of `state` for a continued run. Close the sources."""
         args = self.args
         config = unwrap(state.model).config
         if not self.sources:
@@ -130,7 +130,7 @@ class RunStart:
         return model
 
     def adapt_schedule(self, schedule: AnnealingLR, job: Job, progress: Progress) -> None:
-        """Shorten the warm-up with the schedule. Under another global batch, spread the rest over the steps left."""
+        """Refit a continued run's learning-rate schedule if the run is shorter or the global batch size changed."""
         args = self.args
         record = self.record
         before = record.global_batch_size
@@ -161,9 +161,9 @@ class RunStart:
         ranks.log(f"Notice: {change}")
 
     def archive_other_checkpoints(self, job: Job) -> tuple[RunId | None, bool]:
-        """Move aside the checkpoints in the run's folder that it does not descend from. Call it after `load`.
+        """Archive the checkpoints in the run's folder that are not part of this run's history. Call after `load`.
 
-        It returns the run's identity, and whether the checkpoint that it continues is in that folder.
+        Return the run's id, and whether the continued checkpoint is in the run's folder.
         """
         is_resumed = self.mode is Mode.RESUME
         folder = self.folder
@@ -179,9 +179,9 @@ class RunStart:
 
 @contextmanager
 def decide_start(args: Settings) -> Iterator[RunStart]:
-    """Lock the run's folder for the length of the block, and yield what the run starts from.
+    """Lock the run's folder for the duration of the block, and yield the `RunStart`.
 
-    `--resume` takes the folder's latest checkpoint. If there is none, or without it, the loading flags decide.
+    `--resume` takes the folder's latest checkpoint, if any. Otherwise `--load` and `--load-pretrained` decide.
     """
     own = utils.run_folder(args) if args.save else None
     saves = args.program != FINETUNE or args.epochs or (args.epochs is None and args.load)
@@ -209,7 +209,7 @@ def _completed(start: RunStart, folder: RunStore | None) -> Settings:
         args = continued_settings(args, start.checkpoint, is_own=start.mode is Mode.RESUME)
     elif start.sources and args.program == FINETUNE:
         args = with_recorded_task(args, start.sources[-1])
-    elif start.sources:  # a GLM is pretrained further with the objective that it had
+    elif start.sources:  # further pretraining of a GLM inherits its objective
         recorded = recorded_flags(RunRecord.of(start.sources[-1]))
         args = inherit(args, recorded, OBJECTIVE_FLAGS) if recorded.get("block_lm") else args
     elif origin and args.program == FINETUNE and not args.task:
@@ -228,7 +228,7 @@ def _check_same_run(args: Settings, latest: Source) -> None:
         raise AnotherRun("kind of checkpoint")
     model = args.starting_model
     is_renamed = args.load_pretrained not in (None, record.flags.get("load_pretrained"))
-    # A model on the hub is not asked for again, and one in the run's own folder has been moved aside.
+    # Skip the check for a hub model (no new download), and for a model that this run has archived.
     is_at_hand = model and starting_run(args) != args.experiment_name and ranks.run_on_rank_0(Path(model).exists)
     found = _starting_fingerprint(args) if record.started_from and (is_renamed or is_at_hand) else None
     is_other = found != record.started_from if found else is_renamed
@@ -242,7 +242,7 @@ def _check_same_run(args: Settings, latest: Source) -> None:
 
 
 def _starting_fingerprint(args: Settings) -> str | None:
-    """Return the fingerprint of the weights that the flags name, or None if they do not open."""
+    """Fingerprint the starting weights that the flags name. Return None if they cannot be opened."""
     with suppress(MastercopyError), ExitStack() as opened:
         start = start_from_flags(args)
         for source in start.sources:

@@ -14,13 +14,13 @@ _AFRESH = "To start afresh, replace --resume by --overwrite."
 
 
 def latest_checkpoint(folder: RunStore, base: str | None) -> Source | None:
-    """Open the run's latest whole checkpoint, or return None if it has saved none. Every rank must call this."""
+    """Open the run's latest undamaged checkpoint, or return None if it has none. Every rank must call this."""
     is_own_by_name = ranks.run_on_rank_0(lambda: _candidates(folder))
     damage: list[DamagedCheckpoint] = []
     for name, is_own in reversed(is_own_by_name.items()):
         try:
             source = open_source(str(folder.folder(name)), base=base)
-        except DamagedCheckpoint as error:  # any other error may come from a whole checkpoint
+        except DamagedCheckpoint as error:  # other errors propagate, as the checkpoint may be intact
             ranks.warn(f"resuming skips the checkpoint {folder.folder(name)}: {error}")
             damage.append(error)
             continue
@@ -53,7 +53,7 @@ def _candidates(folder: RunStore) -> dict[str, bool]:
 
 
 def _unnamed_run(tracked: Tag | None, readable: list[Tag]) -> RunId:
-    """Make up an id for a run of the first release, from the settings of its current tag or those all tags share."""
+    """Build a run id for release 0.1.0 checkpoints, which record none, from their recorded settings."""
     known = [tracked] if tracked and tracked.settings else readable
     settings = {tag.settings for tag in known if tag.settings}
     return RunId("", readable[-1].iteration if readable else -1, settings.pop() if len(settings) == 1 else "")
@@ -64,7 +64,7 @@ def _run_of(folder: RunStore, tags: list[Tag]) -> RunId | None:
 
 
 def _check_tracker(folder: RunStore, tags: list[Tag]) -> None:
-    """Report a tracker that does not name the latest checkpoint. Raise if it is unclear what to resume."""
+    """Report if the tracker file does not name the latest checkpoint. Raise if it is unclear what to resume."""
     named = folder.read_tracker(TRACKER)
     tracked = folder.tracked()
     if tracked and tags and tags[-1].iteration > tracked.iteration:
@@ -93,15 +93,15 @@ def _other_run_error(folder: RunStore, name: str) -> CheckpointError:
 
 
 def archive_old_checkpoints(folder: RunStore, continued: Location | None, stem: str) -> tuple[RunId, bool]:
-    """Move to `<stem>-N` the checkpoints that are later than the loaded one, `continued`, or of another run.
+    """Move checkpoints that are later than `continued`, or belong to another run, into `<stem>-N`.
 
-    If `continued` is not in this folder, all tags move. Return the run's id, and whether `continued` is in this folder.
+    If `continued` is elsewhere, all checkpoints move. Return the run's id, and whether `continued` is in `folder`.
     Only rank 0 calls this, once loading has succeeded.
     """
     tags = folder.checkpoints()
     own = [tag for tag in tags if continued and folder.folder(tag.name).resolve() == continued.resolve()]
     if not own:
-        # A copy that the user named stays where it is. With the new run id, it no longer counts as this run's.
+        # A checkpoint that the user renamed stays in place. The new run id marks it as another run's.
         move_aside(folder, [tag.name for tag in tags if TAG_NAME.fullmatch(tag.name)], stem)
         folder.forget()
         return RunId(secrets.token_hex(8)), False
@@ -136,5 +136,5 @@ def check_best(folder: RunStore, continued: Location, base: str | None) -> None:
         ranks.run_on_rank_0(lambda: move_aside(folder, [BEST], "damaged"))
     except CheckpointError:
         raise
-    except MastercopyError as error:  # the unreadable checkpoint may be whole, so it stays the best
+    except MastercopyError as error:  # the checkpoint may be intact, so it is kept as the best
         ranks.warn(f"the final evaluation needs the best checkpoint, unless a later epoch beats it: {error}")

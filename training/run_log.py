@@ -25,8 +25,8 @@ from mastercopy.storage.disk import replace_text
 from training.log_files import CONFIG, METRICS, RESULTS, VALIDATIONS, LogFiles
 from training.wandb_log import WandbLog
 
-_THROUGH_SCRIPT = "MASTERCOPY_SCRIPT_AT_TERMINAL"  # the output is a pipe, which a script copies to a terminal
-_FIRST_ESTIMATE = 6  # an extra line of the log after this many steps gives the time left
+_THROUGH_SCRIPT = "MASTERCOPY_SCRIPT_AT_TERMINAL"  # set when a shell script pipes the output to a terminal
+_FIRST_ESTIMATE = 6  # log an extra line after this many steps, to show the time left
 
 
 def summary_folder(args: Settings) -> Path:
@@ -34,7 +34,7 @@ def summary_folder(args: Settings) -> Path:
 
 
 class Work(NamedTuple):
-    """The tokens and FLOPs that all ranks together have trained on, and the time that it took."""
+    """Tokens and FLOPs summed over all ranks, and the time that they took."""
 
     tokens: float = 0
     flops: float = 0
@@ -66,7 +66,7 @@ class RunLog:
         self._files = LogFiles(self.folder)
 
     def begin(self, flags: Mapping[str, Any], run: RunId | None, keep_history: bool, is_finished: bool) -> None:
-        """Start the logs. Earlier ones are moved aside, or with `keep_history` cut back to the run's checkpoint."""
+        """Start the logs. Archive earlier logs, or with `keep_history` truncate them to the checkpoint's iteration."""
 
         def prepare() -> None:
             if self._wandb:
@@ -77,7 +77,7 @@ class RunLog:
                 progress = self._progress
                 self._files.rewind(progress.iteration, progress.owes_validation, keep_copy=not self._args.resume)
             self._files.start_events(self._progress.iteration + 1)
-            # A command that asks for less than has been trained does not describe the run's results.
+            # Keep the old config.json if this command asks for fewer steps than were already trained.
             asks_for_less = is_finished and flags["train_iters"] < self._progress.iteration
             if not (keep_history and asks_for_less and (self.folder / CONFIG).exists()):
                 config = run_config(self._args, flags, global_batch_size(self._args))
@@ -166,7 +166,7 @@ class RunLog:
         if self._bar:
             description = f"loss {line['loss']:.4f}  {speed}"
             self._bar.update(self._bar.task_ids[0], completed=iteration, description=description)
-        if worth_a_line and not (self._bar and _THROUGH_SCRIPT not in os.environ):  # a script's log needs the lines
+        if worth_a_line and not (self._bar and _THROUGH_SCRIPT not in os.environ):  # a script logs lines beside the bar
             parts = [f"iteration {iteration}/{self._total}", f"loss {line['loss']:.4f}", f"lr {line['lr']:.2e}"]
             if line["loss_scale"] != 1:
                 parts.append(f"loss scale {line['loss_scale']:g}")
@@ -187,7 +187,7 @@ class RunLog:
         self._record(VALIDATIONS, {"iteration": self._progress.iteration, **metrics}, scalars)
 
     def latest_metrics(self) -> dict[str, float]:
-        """Return the last step's loss, and this iteration's validation even if an earlier process ran it."""
+        """Return the last step's loss and this iteration's validation metrics, even those from before a resume."""
 
         def read() -> dict[str, float]:
             path = self.folder / VALIDATIONS

@@ -17,7 +17,7 @@ from mastercopy.runtime import exit_hooks
 from training.output import discard_if_blocked
 
 _STARTING = "the run during start-up, before any training. Run the same command again."
-ECHO_SECONDS = 0.5  # within which a wrapper such as `timeout` passes the same Ctrl-C on again
+ECHO_SECONDS = 0.5  # a repeat this soon is the same Ctrl-C, forwarded by a wrapper such as `timeout`
 _exiting = threading.RLock()
 
 
@@ -36,7 +36,7 @@ def exit_now(line: str | None, status: int) -> NoReturn:
 
     A checkpoint that is being written is deleted, and a bucket's lease is released.
     """
-    _exiting.acquire()  # of two threads, only one prints
+    _exiting.acquire()  # if two threads exit at once, only one prints
     discard_if_blocked()
     exit_hooks.run()
     with suppress(OSError):
@@ -60,7 +60,7 @@ def install_startup_handlers() -> dict[signal.Signals, Any]:
 def restore(handlers: dict[signal.Signals, Any]) -> None:
     """Reinstall the handlers that `install_startup_handlers` returned."""
     for number, handler in handlers.items():
-        signal.signal(number, signal.SIG_DFL if handler is None else handler)  # None is one that C code installed
+        signal.signal(number, signal.SIG_DFL if handler is None else handler)  # None: a handler set from C
 
 
 class _State:
@@ -77,7 +77,7 @@ _state = _State()
 
 @contextmanager
 def listening(end: Callable[[str, int], None] = exit_now, phase: str = _STARTING) -> Iterator[None]:
-    """Handle signals inside the block. One that ends the run calls `end` with a message and an exit status.
+    """Handle signals inside the block. A signal that ends the run calls `end(message, exit_status)`.
 
     A listener thread reacts too, because Python runs no handler while the main thread waits in a collective.
     """
@@ -147,13 +147,13 @@ def _end_run(number: int) -> None:
 
 @contextmanager
 def deferred() -> Iterator[None]:
-    """Make signals only request a stop, from here until `begin_phase`."""
+    """Defer signals until `begin_phase`: they then request a stop, and do not end the process."""
     if _state.is_listening or threading.current_thread() is not threading.main_thread():
         _state.phase = None
         yield
         return
 
-    # A caller's own process is never ended. Its signal is raised afterwards, and a second Ctrl-C at once.
+    # Never kill a user's own process: raise after the block, or at once on a second Ctrl-C.
     def request_stop(number: int, _: object) -> None:
         if number == signal.SIGINT and time.monotonic() - _state.interrupted_at > ECHO_SECONDS:
             raise KeyboardInterrupt
@@ -172,13 +172,13 @@ def deferred() -> Iterator[None]:
 
 
 def stopped_error(number: int) -> BaseException:
-    """Return what a function raises when a signal has stopped its run."""
+    """Return the exception that the Python API raises when a signal stops a run."""
     problem = "a signal stopped the run. Call the function again with resume=True to continue it."
     return KeyboardInterrupt() if number == signal.SIGINT else MastercopyError(problem)
 
 
 def is_listening() -> bool:
-    """Return whether this process is one of our programs, which a signal ends."""
+    """Return whether `listening` is active: true in a mastercopy command, false in a user's own process."""
     return _state.is_listening
 
 
@@ -188,7 +188,7 @@ def received() -> int:
 
 
 def join_in_stopping() -> None:
-    """Act as if another rank's deferred signal had come here too. That frees a main thread whose output is blocked."""
+    """Signal this rank's main thread because another rank got a signal. This frees a thread blocked on output."""
     if _state.is_listening and _state.phase is None and not _state.received:
         signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGUSR1)
 

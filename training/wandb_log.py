@@ -1,4 +1,4 @@
-"""`--report-to wandb`: a run's metrics in Weights & Biases. W&B's own variables choose the account and the project."""
+"""Logging metrics to Weights & Biases. The WANDB_* environment variables choose the account and project."""
 
 import os
 import sys
@@ -11,7 +11,7 @@ from mastercopy.runs.tags import RunId
 
 
 class WandbLog:
-    """One run in Weights & Biases. It has the checkpoints' run id, so a resume continues it."""
+    """A Weights & Biases run. It uses the checkpoints' run id, so resuming continues the same W&B run."""
 
     def __init__(self, name: str, folder: Path) -> None:
         try:
@@ -28,19 +28,19 @@ class WandbLog:
         chosen = {key: value for key, value in usual.items() if f"WANDB_{key.upper()}" not in os.environ}
         identity = os.environ.get("WANDB_RUN_ID") or (run.name if run else None)
         try:
-            # W&B's copy of the console would take the terminal from the progress bar.
+            # W&B's console capture would break the progress bar.
             settings = self._wandb.Settings(console="off")
             self._run = self._wandb.init(id=identity, resume="allow", config=dict(flags), settings=settings, **chosen)
         except (self._wandb.Error, ValueError) as error:
             problem = f"--report-to wandb could not start a run ({' '.join(str(error).split()).rstrip('.')})"
             raise MastercopyError(f"{problem}. Run `wandb login`, or set WANDB_MODE=offline.") from error
-        # W&B drops a step that is not later than all before it, as those after a crash are.
+        # Plot against "iteration": W&B drops steps that go backwards, as they do on a resume after a crash.
         self._run.define_metric("*", step_metric="iteration")
 
     def log(self, iteration: int, scalars: Mapping[str, float]) -> None:
         self._run.log({**scalars, "iteration": iteration})
 
     def close(self) -> None:
-        """End the run, as failed if an exception is on its way."""
+        """Finish the W&B run, and mark it as failed if an exception is propagating."""
         if self._run:
             self._run.finish(exit_code=int(sys.exception() is not None))

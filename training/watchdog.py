@@ -13,10 +13,10 @@ import torch.distributed as dist
 from mastercopy.runtime import ranks
 from training.signals import exit_now, join_in_stopping, received
 
-_RUNNING, _FINISHED, _FAILED = 0, -1, 1  # a failed rank reports its exit status
+_RUNNING, _FINISHED, _FAILED = 0, -1, 1  # a failed rank's status is its exit code, 1 or more
 _HEARTBEAT_SECONDS = 0.25
-_GRACE_HEARTBEATS = 8  # the other ranks get this long to notice a failure and tidy up
-_TIMEOUT_SECONDS = 8.0  # a failed rank exits after this long, even if another's watchdog is stuck
+_GRACE_HEARTBEATS = 8  # heartbeats that the other ranks get to notice a failure and clean up
+_TIMEOUT_SECONDS = 8.0  # a failed rank exits after this long, even if another rank is stuck
 LOST_RANK = "another rank has ended with no message: it crashed or was killed, perhaps for lack of memory."
 
 
@@ -53,7 +53,7 @@ class Watchdog:
             raise SystemExit(self._status)
 
     def fail(self, line: str | None, status: int) -> None:
-        """Report a failure, so that one rank prints why. Return if all ranks call this; otherwise end the process."""
+        """Report a failure to all ranks; one prints its `line`. Return if every rank calls this, or else exit."""
         self._report_failure(line, status)
         self._join()
 
@@ -64,7 +64,7 @@ class Watchdog:
             self._thread.join()
 
     def _join(self) -> None:
-        """Only the main thread may call this."""
+        """Wait for the watchdog thread, and destroy its group. Only the main thread may call this."""
         self._main_thread_waits = True
         self._wake_up.set()
         self._thread.join()
@@ -85,7 +85,7 @@ class Watchdog:
             exit_now(self._message, self._status)
 
     def _heartbeat(self) -> tuple[list[int], bool]:
-        """Exchange statuses. Return every rank's, and whether all main threads are waiting for their watchdogs."""
+        """All-reduce the ranks' statuses. Return them, and whether every main thread is waiting for its watchdog."""
         if not self._main_thread_waits:
             self._wake_up.wait(_HEARTBEAT_SECONDS)
             self._wake_up.clear()
@@ -108,7 +108,7 @@ class Watchdog:
                 self._shut_down(statuses, all_wait)
         except RuntimeError as error:  # gloo has lost a connection, or a rank is frozen
             if self._status == _RUNNING:
-                time.sleep(0.5)  # this rank may be about to name a cause of its own
+                time.sleep(0.5)  # give this rank time to report its own error
             cause = describe_timeout() if "Timed out" in str(error) else LOST_RANK
             exit_now(self._message or f"error: {cause}", max(self._status, _FAILED))
 
@@ -129,6 +129,6 @@ class Watchdog:
             print(self._message, file=sys.stderr, flush=True)
         self._message = None
         with suppress(RuntimeError):
-            self._group.allreduce([self._states]).wait()  # a launcher kills the other ranks as soon as one exits
+            self._group.allreduce([self._states]).wait()  # barrier: a launcher kills all ranks once one exits
         if not all_wait or self._status == _FINISHED:
             exit_now(None, status)

@@ -25,10 +25,10 @@ from ops.packed_attention import SequenceInfo
 from train_utils import get_optimizer
 from training.hardware import missing_compiler
 
-# The largest relative error allowed in each precision. In half precision it is a few roundings.
+# The largest relative error allowed in each precision. In half precision, this is a few rounding errors.
 _TOLERANCES = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 _HIDDEN, _VOCABULARY = 768, 50257
-_LOSS_TOKENS, _LOSS_WORDS = 75, 9003  # more words than one tile of the Triton kernels
+_LOSS_TOKENS, _LOSS_WORDS = 75, 9003  # a vocabulary larger than one Triton tile
 _HEADS, _HEAD_SIZES = 4, (64, 128)
 _UNEVEN = (201, 5, 130)
 _BATCHES = {
@@ -38,7 +38,7 @@ _BATCHES = {
     "GLM's prefix": [SequenceInfo(length, length * 2 // 3) for length in _UNEVEN],
     "shared context": [SequenceInfo(150, 90, (100, 117, 140)), SequenceInfo(77, 0, (60, 70))],
 }
-# A GPU has a dropout kernel for each of these batches.
+# On a GPU, each of these batches takes a different attention dropout kernel.
 _DROPOUT_BATCHES = (
     [SequenceInfo(128)],  # PyTorch would choose cuDNN for this shape, as in pretraining
     [SequenceInfo(90, 50), SequenceInfo(38)],
@@ -48,7 +48,7 @@ _DROPOUT = 0.1  # the usual value; a kernel that rounds it to sixteenths fails t
 _NEEDS_AMPERE = "it needs an Ampere GPU or a later one"
 
 Function = Callable[..., Tensor]
-Kernel = Callable[[torch.dtype], float]  # returns its largest relative error
+Kernel = Callable[[torch.dtype], float]  # tests one kernel, and returns the largest relative error
 
 
 def checks() -> Iterator[Check]:
@@ -98,7 +98,7 @@ def _why_no_triton() -> str | None:
 
 
 def _triton() -> Finding:
-    """Check that Triton runs. The loss's own checks would pass without it, on PyTorch's operators."""
+    """Check that Triton runs. The loss checks cannot tell, since they fall back to PyTorch's operators."""
     complaint = "it does not run, for the reason in the warning above. Install Python's headers, or reinstall torch"
     require(dispatch.triton_row_kernels(), complaint)
     return Finding()
@@ -122,7 +122,7 @@ def _require_within(error: float, dtype: torch.dtype, precision: str) -> None:
 
 
 def _error(found: Tensor, wanted: Tensor) -> float:
-    """Return the relative error, overall or of the worst value. A NaN counts as infinite."""
+    """Return the larger of the relative L2 error and half the relative max error. A NaN counts as infinite."""
     wanted = wanted.detach()
     difference = (found.detach().cpu().double() - wanted).nan_to_num(torch.inf)
     return max(float(difference.norm() / wanted.norm()), float(difference.abs().max() / wanted.abs().max()) / 2)
@@ -140,7 +140,7 @@ def _compare(kernel: Function, plain: Function, inputs: Sequence[Tensor], dtype:
 
 
 def _linear(dtype: torch.dtype) -> float:
-    """Check many rows, as in training, and a few, as in decoding."""
+    """Check the linear kernel on many rows, as in training, and on a few, as in decoding."""
     weight, bias = torch.randn(3 * _HIDDEN, _HIDDEN) / _HIDDEN**0.5, torch.randn(3 * _HIDDEN)
     batches = [torch.randn(count, _HIDDEN) for count in (201, 8)]
     return max(_compare(dispatch.linear, reference.linear, [rows, weight, bias], dtype) for rows in batches)
@@ -171,7 +171,7 @@ def _adapted_linear(dtype: torch.dtype) -> float:
 
 
 def _rms_norm(dtype: torch.dtype) -> float:
-    """Check hidden states, and heads. The squares of the values overflow fp16."""
+    """Check RMSNorm on hidden states and on per-head vectors, with values whose squares overflow fp16."""
     kernel, plain = (partial(each.rms_norm, eps=1e-5) for each in (dispatch, reference))
     shapes = (1000, _HIDDEN), (200, _HEADS, 64)
     return max(_compare(kernel, plain, [200 * torch.randn(each) + 99, torch.randn(each[-1])], dtype) for each in shapes)
@@ -211,7 +211,7 @@ def _dropout(dtype: torch.dtype) -> float:
 
 def _require_share(kept: Tensor, wanted: float) -> None:
     share = float(kept.float().mean())
-    # Allow five standard deviations, and the step in which FlashAttention sets the probability.
+    # Allow five standard deviations, plus 1/256 because FlashAttention rounds the dropout probability.
     allowed = 5 * (wanted * (1 - wanted) / kept.numel()) ** 0.5 + 1 / 256
     require(abs(share - wanted) < allowed, f"it keeps {share:.1%} of the values, and should keep {wanted:.1%}")
 
@@ -225,7 +225,7 @@ def _cross_entropy(dtype: torch.dtype) -> float:
 
 
 def _output_loss(summed: bool, dtype: torch.dtype, compiled: bool = False) -> float:
-    """Check several chunks of tokens, and a vocabulary that is not aligned and ends in padding."""
+    """Check the output-layer loss over several token chunks, with an unaligned, padded vocabulary."""
     targets = torch.randint(_LOSS_WORDS - 1, (_LOSS_TOKENS,))
     options = LossOptions(_LOSS_WORDS - 1, smoothing=0.1 * summed, summed=summed, compiled=compiled)
     kernel = partial(dispatch.output_loss, targets=targets.to(current_device()), options=options)
@@ -234,7 +234,7 @@ def _output_loss(summed: bool, dtype: torch.dtype, compiled: bool = False) -> fl
 
 
 def _tied_table(dtype: torch.dtype) -> float:
-    """Check a table that is both looked up and the output layer."""
+    """Check an embedding table that is tied to the output layer."""
     ids, targets = torch.randint(10, (2, _LOSS_TOKENS))
     options = LossOptions(100, summed=True)
 
@@ -261,12 +261,12 @@ def _tf32() -> Finding:
         error = _linear(torch.float32)
     finally:
         device.allow_tf32(False)
-    _require_within(error, torch.float16, "TF32")  # TF32 has as many digits as fp16
+    _require_within(error, torch.float16, "TF32")  # TF32 has the same mantissa width as fp16
     return Finding(f"error {error:.0e}")
 
 
 def _attention(sequences: Sequence[SequenceInfo], dtype: torch.dtype) -> float:
-    """Check each head size, and keys with as many heads as the queries and with half as many."""
+    """Check attention at each head size, with and without grouped key-value heads."""
     errors = []
     tokens = sum(sequence.length for sequence in sequences)
     for size, key_heads in zip(_HEAD_SIZES, (_HEADS, _HEADS // 2), strict=True):
@@ -278,7 +278,7 @@ def _attention(sequences: Sequence[SequenceInfo], dtype: torch.dtype) -> float:
 
 
 def _attention_dropout(sequences: Sequence[SequenceInfo], dtype: torch.dtype) -> float:
-    """Check against the kernel's own mask. With the identity matrix as the values, the output shows that mask."""
+    """Check attention dropout against the kernel's own mask, which is read by passing the identity as the values."""
     size = sum(sequence.length for sequence in sequences)
     kernel = _repeatable(partial(dispatch.PackedAttention(sequences).attend, dropout=_DROPOUT, scale=size**-0.5))
     identity = torch.eye(size)[:, None].repeat(1, _HEADS, 1)
@@ -295,7 +295,7 @@ def _attention_dropout(sequences: Sequence[SequenceInfo], dtype: torch.dtype) ->
 
 
 def _decoding(dtype: torch.dtype) -> float:
-    """Check one query for each row against the cache: after prompts of one length, and of several."""
+    """Check single-token attention over the KV cache, after prompts of equal and of unequal lengths."""
     errors = []
     steps = 4
     for size, lengths in itertools.product(_HEAD_SIZES, [(255, 255), _UNEVEN]):
@@ -331,7 +331,7 @@ def _adam() -> Finding:
 
 
 def _compiled_layer() -> Finding:
-    """Check a compiled block and loss against plain ones, in one precision: compiling is slow."""
+    """Check a compiled block and loss against eager mode. Only one precision is tested, as compiling is slow."""
     mpu.initialize_model_parallel(1)  # the last run may have been tensor parallel
     precision = "fp16" if device.has_gpu() else "fp32"
     config = ModelConfig(1, 128, 2, 256, 1, block_lm=False)
@@ -352,10 +352,10 @@ def _compiled_layer() -> Finding:
 
 
 def _require_same_masks_when_recomputed(config: ModelConfig, dtype: torch.dtype) -> None:
-    """Check that a block draws the same dropout masks with and without gradients, which are two compiled graphs."""
+    """Check that a compiled block draws the same dropout masks in its grad and no-grad graphs."""
     block = Block(config, RunOptions(hidden_dropout=0.5, compiled=True)).to(current_device(), dtype)
     nn.init.ones_(block.get_parameter("attention.dense.bias"))
-    nn.init.constant_(block.get_parameter("mlp.dense_4h_to_h.bias"), 2)  # all else is zero, so the masks show
+    nn.init.constant_(block.get_parameter("mlp.dense_4h_to_h.bias"), 2)  # other terms are 0, so the masks show
     run = _repeatable(partial(block, backend=dispatch.PackedAttention(_BATCHES["causal, uneven"])))
     hidden = torch.zeros(sum(_UNEVEN), config.hidden_size, dtype=dtype, device=current_device())
     with torch.no_grad():

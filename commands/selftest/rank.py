@@ -34,7 +34,7 @@ from training.process import init_distributed, run_as_program
 
 PASSED, FAILED, SKIPPED = "passed", "failed", "skipped"
 CHECK_SECONDS = 120  # a check that takes longer has hung
-STRAGGLER_SECONDS = 20  # how long a rank whose check failed waits for the others to end theirs
+STRAGGLER_SECONDS = 20  # after a failed check, how long a rank waits for the other ranks to finish it
 
 
 class Row(NamedTuple):
@@ -48,7 +48,7 @@ class Row(NamedTuple):
 
 def run_checks(save: Path | None, local_rank: int, as_json: bool) -> None:
     """Run every check on this rank, print the report from rank 0, and exit with 1 if any failed."""
-    # Libraries print from C, so standard output is kept for the report at the level of descriptors.
+    # Libraries print from C, so redirect descriptor 1 to stderr and keep the real stdout for the report.
     output = os.fdopen(os.dup(sys.stdout.fileno()), "w")
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
     started = time.monotonic()
@@ -87,8 +87,8 @@ def _interrupt(workspace: storage.Workspace, *_: object) -> NoReturn:
 
 def _checks(workspace: storage.Workspace) -> Iterator[Check]:
     ranks.log("Checking the kernels...")
-    torch.set_float32_matmul_precision("highest")  # some containers turn TF32 on, which has fp16's digits
-    torch.use_deterministic_algorithms(False)  # a run takes the fastest kernels unless it asks otherwise
+    torch.set_float32_matmul_precision("highest")  # some containers enable the less precise TF32
+    torch.use_deterministic_algorithms(False)  # test the nondeterministic kernels that runs use by default
     yield from kernels.checks()
     torch.use_deterministic_algorithms(True)
     ranks.log("Checking the ranks and the file system...")
@@ -101,7 +101,7 @@ def _checks(workspace: storage.Workspace) -> Iterator[Check]:
 
 
 class _Runner:
-    """Ranks agree on each result through the store: after a failure, collectives may not match."""
+    """Runs checks. Ranks share results through the store, since collectives may not match after a failure."""
 
     def __init__(self, report: Callable[[list[Row]], None], workspace: storage.Workspace) -> None:
         self._report, self._workspace = report, workspace
@@ -134,7 +134,7 @@ class _Runner:
             place = traceback.extract_tb(error.__traceback__)[-1]
             problem = f"{type(error).__name__}: {error} ({'/'.join(Path(place.filename).parts[-3:])}:{place.lineno})"
         finally:
-            gc.collect()  # an engine's cycles hold its GPU memory
+            gc.collect()  # reference cycles in an engine keep its GPU memory allocated
             gc.freeze()  # the next collection then skips the survivors
         return Finding(), f"rank {ranks.rank()}: {' '.join(problem.split())}"
 
@@ -152,7 +152,7 @@ class _Runner:
         return self._store.get(f"{key}/failure").decode() if self._store.check([f"{key}/failure"]) else ""
 
     def _abort(self, check: Check, cause: str) -> NoReturn:
-        """Exit because some rank is stuck in a collective. The first to notice reports; the launcher ends the rest."""
+        """Exit because a rank is stuck. The first rank to notice prints the report; the launcher kills the rest."""
         try:
             if self._store.add("reporters", 1) == 1:
                 self.rows.append(Row(check.group, check.name, FAILED, cause))

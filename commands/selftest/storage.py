@@ -1,4 +1,4 @@
-"""Checks of what the ranks share: their collectives, and the file system of the checkpoints."""
+"""Checks of the collectives, and of the file system that holds the checkpoints."""
 
 import os
 import secrets
@@ -45,7 +45,7 @@ class Workspace:
 
 
 def checks(workspace: Workspace) -> Iterator[Check]:
-    """Yield the checks of the collectives and the file system. Each must run before the next is taken."""
+    """Yield the checks of the collectives and the file system. Run each check before requesting the next."""
     yield Check("ranks", "all-reduce, all-gather, broadcast", _check_collectives)
     if ranks.world_size() < gpu_count():
         remedy = f"{ranks.world_size()} of {gpu_count()} have a rank. Launch one for each with torchrun"
@@ -81,7 +81,7 @@ def _check_sharing(workspace: Workspace) -> Finding:
 
 
 def _check_locking(folder: Path) -> Finding:
-    """The last rank plays the second job, since with several nodes it is on another one."""
+    """Check that a folder's lock keeps a second job out. The last rank tries, as it may be on another node."""
     got_in = False
     with RunFolder(folder).locked():
         if ranks.rank() == ranks.world_size() - 1:

@@ -1,4 +1,4 @@
-"""Checks that the programs' own trainer trains, saves and resumes a small model in each precision and layout."""
+"""Checks that `Trainer` trains, saves and resumes a small model in each precision and parallel layout."""
 
 import filecmp
 import json
@@ -55,14 +55,14 @@ _LAYOUTS = {
     "ZeRO-2 with offload": "--zero-stage 2 --cpu-optimizer",
     "ZeRO-3 with offload": "--zero-stage 3 --cpu-optimizer",
 }
-# DeepSpeed's defaults would keep so small a model whole, and allocate gigabytes of buffer for it.
+# With DeepSpeed's defaults, so small a model would not be sharded, and gigabytes of buffers would be allocated.
 _DEEPSPEED = {"zero_optimization": {"reduce_bucket_size": 100_000, "stage3_param_persistence_threshold": 1000}}
-# The relative error of the losses and of Adam's first moments, against the plain loop.
+# The relative error allowed in the losses and Adam's first moments, against `_plain_loop`.
 _TOLERANCES = {"fp32": 1e-3, "fp16": 1e-2, "bf16": 6e-2}
 
 
 def checks(folder: Path | None) -> Iterator[Check]:
-    """Yield the training checks. They save in `folder`, which is None if the ranks share none."""
+    """Yield the training checks, which save in `folder`. None means that the ranks share no folder."""
     if folder is None:
         yield Check("training", "every layout", Finding, "there is no folder to save to")
         return
@@ -124,7 +124,7 @@ def _train(folder: Path, name: str, flags: str, *more: str | Path) -> list[dict[
         job = _Job()
         spec = resolve_model_spec(start.args, start.sources, start.checkpoint)
         with build_trainer(spec, job, start) as trainer:
-            while not job.is_finished(trainer.progress):  # `train` would take the signals that stop the selftest
+            while not job.is_finished(trainer.progress):  # `train` would swallow the selftest's stop signals
                 trainer.step()
                 if job.save_is_due(trainer.progress):
                     trainer.save()
@@ -142,7 +142,7 @@ def _fresh_model() -> GLMModel:
 
 @cache
 def _plain_loop() -> tuple[list[float], dict[str, Tensor]]:
-    """Return the losses and first moments of the same run in fp32 on the CPU, with no engine and plain Adam."""
+    """Train a reference with plain Adam in fp32 on the CPU. Return its losses and Adam's first moments."""
     model = _fresh_model()
     losses = []
     adam = torch.optim.Adam(model.parameters(), _LR, foreach=False)
@@ -195,7 +195,7 @@ def _resumes_as_finetuned(folder: Path, layout: str) -> Finding:
 
 
 def _train_and_resume(folder: Path, flags: str, *start: str | Path) -> list[dict[str, Any]]:
-    """Train, then resume from halfway with background saves and compare. Return the unbroken run's log."""
+    """Train, resume from halfway with `--async-save`, and require equal checkpoints. Return the first run's log."""
     log = _train(folder, "unbroken", flags, *start)
     require(not any(line["skipped"] for line in log), "a step's gradients were not finite")
     _train(folder, "resumed", flags, "--async-save", "--load", folder / "unbroken" / str(_HALFWAY))
