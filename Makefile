@@ -15,9 +15,10 @@ endif
 demo: .venv/.installed
 	$(BIN)/mastercopy demo
 
-# OpenMP's idle threads would spin, on cores that the other worker needs.
+# OpenMP's idle threads would spin, on cores that the other workers need.
+# On two cores, the third worker uses the time in which tests wait for a signal or a lease.
 test: lint
-	OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses 2
+	OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses 3
 
 # The kernels, models, flags and checkpoint format, and a few whole runs against their stored losses.
 QUICK := tests/test_architecture.py tests/mastercopy/test_layers.py tests/test_compatibility.py tests/arguments tests/data_utils tests/fp16 tests/ops \

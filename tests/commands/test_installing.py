@@ -94,6 +94,7 @@ def test_the_wheel_adds_one_name_and_trains_from_python_the_command_and_a_script
         "env/bin/python",
         "install",
         "--no-deps",
+        "--no-compile",
         "--quiet",
         *Path("dist").iterdir(),
     )

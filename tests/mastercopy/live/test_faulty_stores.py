@@ -39,7 +39,7 @@ class Front:
         environ["wsgi.input"].read(int(environ.get("CONTENT_LENGTH") or 0))
         body = f"<Error><Code>{answer[1]}</Code><Message>{answer[1]}</Message></Error>".encode()
         respond(f"{answer[0]} Error", [("Content-Type", "application/xml"), ("Content-Length", str(len(body)))])
-        return [body]
+        return [] if environ["REQUEST_METHOD"] == "HEAD" else [body]  # a stray body would be retried for a minute
 
 
 @pytest.fixture
