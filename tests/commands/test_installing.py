@@ -118,7 +118,7 @@ def test_pip_installs_from_git_into_an_empty_environment():
         "--quiet",
         "--constraint",
         str(ROOT / "constraints.txt"),
-        f"mastercopy[hf] @ git+file://{ROOT}",
+        f"mastercopy[hf] @ git+file://localhost{ROOT}",  # an older pip wants a host
     )
     files = run("env/bin/pip", "show", "--files", "mastercopy").partition("Files:")[2].split()
     assert {file.split("/")[0] for file in files if ".dist-info" not in file} == {"..", "mastercopy"}
