@@ -41,4 +41,4 @@ class _QualifyingLoader(SourceFileLoader):
 
 if IS_CHECKOUT and __package__:  # the wheel's build runs this file as a script
     __path__ = [str(ROOT)]
-    sys.meta_path.insert(0, _QualifyingLoader)
+    sys.meta_path.insert(sys.meta_path.index(PathFinder), _QualifyingLoader)
