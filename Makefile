@@ -10,15 +10,19 @@ ifeq ($(origin PYTHON),command line)
 GPU_PYTHON := $(PYTHON)
 endif
 
-.PHONY: demo test test-quick test-gpu test-long lint
+.PHONY: demo test test-quick test-gpu test-long lint pytest
 
 demo: .venv/.installed
 	$(BIN)/mastercopy demo
 
+# mypy uses one core, so the tests start beside it.
+test: .venv/.installed-test
+	$(MAKE) --no-print-directory --jobs 2 lint pytest
+
 # OpenMP's idle threads would spin, on cores that the other workers need.
 # On two cores, the third worker uses the time in which tests wait for a signal or a lease.
-test: lint
-	OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses 3
+pytest: .venv/.installed-test
+	OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses 3 --dist worksteal
 
 # The kernels, models, flags and checkpoint format, and a few whole runs against their stored losses.
 QUICK := tests/test_architecture.py tests/mastercopy/test_layers.py tests/test_compatibility.py tests/arguments tests/data_utils tests/fp16 tests/ops \

@@ -303,7 +303,7 @@ def _measured(arguments):
 @pytest.mark.parametrize(
     ("rows", "given", "written"),
     [
-        (1500, "csv", "csv"),
+        (500, "csv", "csv"),
         *(
             pytest.param(10_000, *pair, marks=pytest.mark.long)
             for pair in (("csv", "csv"), ("jsonl", "parquet"), ("parquet", "jsonl"))
@@ -311,10 +311,11 @@ def _measured(arguments):
     ],
 )
 def test_ten_times_the_rows_take_ten_times_as_long_in_the_same_memory(run, rows, given, written):
-    """Each row has a kilobyte that the model does not read, so that keeping the rows would show."""
+    """Each row has a kilobyte or more that the model does not read, so that keeping the rows would show."""
+    filler = max(250, 375_000 // rows)
     results = []
     for count in (rows, 10 * rows):
-        table = [row | {"more": f"{number:04}" * 250} for number, row in enumerate(reviews(count))]
+        table = [row | {"more": f"{number:04}" * filler} for number, row in enumerate(reviews(count))]
         to_parquet = lambda path, rows: pq.write_table(pa.Table.from_pylist(rows), path)  # noqa: E731
         {"csv": write_csv, "jsonl": write_lines, "parquet": to_parquet}[given](f"new.{given}", table)
         results += launch(_measured, 1, f"{run}/ck/glm new.{given} -o out.{written}").succeeded().values

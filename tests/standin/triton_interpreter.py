@@ -1,7 +1,10 @@
 """Our Triton kernels on the stand-in. They run in Triton's interpreter, which shows each load and store."""
 
 import importlib
+import inspect
 from collections import Counter
+from dataclasses import replace
+from functools import cache
 from types import SimpleNamespace
 from unittest import mock
 
@@ -10,6 +13,12 @@ import torch
 
 from tests.standin import counts
 from tests.standin.tensors import map_tensors, on_device, tensors_in, to_host
+
+
+@cache
+def _builtins(owner):
+    """What the interpreter replaces in a module or class of Triton's. It would look for them at each launch."""
+    return inspect.getmembers(owner, importlib.import_module("triton.language.core").is_builtin)
 
 
 def launch(kernel, grid, *arguments, **constants):
@@ -54,9 +63,20 @@ def launch(kernel, grid, *arguments, **constants):
             patched[function.__module__] = patch_language(function)
         return patched[function.__module__]
 
+    def patch_builtins(owner, builder, scope):
+        for name, member in _builtins(owner):
+            interpreter._patch_attr(owner, name, member, builder, scope)
+
+    # These checks of int32 sums assert nothing outside Triton's debug mode, and take a third of the time.
+    builder = interpreter.interpreter_builder
+    builder.options = replace(builder.options, sanitize_overflow=False)
     watched = SimpleNamespace(**vars(memory) | {"load": load, "store": store})
     patches = mock.patch.multiple(
-        interpreter, _interpreter=watched, _convert_float=round_to_nearest, _patch_lang=patch_once
+        interpreter,
+        _interpreter=watched,
+        _convert_float=round_to_nearest,
+        _patch_lang=patch_once,
+        _patch_builtin=patch_builtins,
     )
     with patches, np.errstate(all="ignore"):
         kernel[grid](*arguments, **constants)

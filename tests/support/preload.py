@@ -8,6 +8,7 @@ gc.disable()  # collections would take a fifth of the time, and leave holes in p
 import importlib
 from contextlib import suppress
 from functools import cache
+from importlib import metadata
 from importlib.util import find_spec
 
 import pytest  # noqa: F401
@@ -59,6 +60,10 @@ if find_spec("s3fs"):  # each client would parse megabytes of JSON that describe
     botocore.session.create_loader = cache(botocore.session.create_loader)
     dummy = {"aws_access_key_id": "dummy", "aws_secret_access_key": "dummy"}
     botocore.session.Session().create_client("s3", "us-east-1", endpoint_url="http://127.0.0.1:9", **dummy)
+# Each save records these, and would parse the packages' metadata for them.
+metadata.version = cache(metadata.version)
+for package in filter(find_spec, ("torch", "safetensors", "tokenizers", "deepspeed")):
+    metadata.version(package)
 gc.freeze()
 gc.set_threshold(700)  # Python's own, which `startup/sitecustomize.py` has raised
 gc.enable()

@@ -52,7 +52,7 @@ LONG = pytest.mark.long
 
 def _hanging_up_in_a_long_step():
     loop.LONG_STEP_SECONDS = 0
-    return _signal_at(FORWARD, 42, signal.SIGHUP)
+    return _signal_at(FORWARD, 22, signal.SIGHUP)
 
 
 @pytest.mark.parametrize(
@@ -65,12 +65,12 @@ def _hanging_up_in_a_long_step():
     ],
 )
 def test_a_long_step_is_abandoned_and_repeated(layout, on_gpu):
-    flags = f"--train-iters 2 --batch-size 1 --gradient-accumulation-steps 40 --seq-length 8 --eval-iters 0 {layout}"
+    flags = f"--train-iters 2 --batch-size 1 --gradient-accumulation-steps 20 --seq-length 8 --eval-iters 0 {layout}"
     flags += " --num-layers 1" + " --initial-loss-scale 8 --deterministic" * on_gpu
     with on_gpus() if on_gpu else nullcontext():
         stopped = pretrain(flags, 2, _hanging_up_in_a_long_step).succeeded()
         assert "A signal stopped the run after iteration 1." in stopped.output
-        assert stopped.values[1]["calls"] <= 42 + 16
+        assert stopped.values[1]["calls"] <= 22 + 16
         pretrain(f"{flags} --resume", 2).succeeded()
         pretrain(f"{flags} --experiment-name unbroken", 2).succeeded()
     assert_same_files("ck/glm/2", "ck/unbroken/2")

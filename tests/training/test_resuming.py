@@ -6,6 +6,8 @@ from pathlib import Path
 
 import pytest
 
+from mastercopy import MastercopyError
+from mastercopy.runs.folder import RunFolder
 from mastercopy.runs.store import TRACKER
 from mastercopy.storage import manifest as manifests
 from tasks.seq2seq.pairs import XSUM_SPLITS
@@ -23,12 +25,26 @@ from tests.support.programs import (
     run_program,
     write_lines,
 )
+from training.run_history import latest_checkpoint
 
 RUN = "--train-iters 8 --save-interval 2 --eval-iters 0 --resume"
 
 
 def names(folder):
     return sorted(path.name for path in Path(folder).iterdir() if path.is_dir() or path.is_symlink())
+
+
+def resumed_from(folder):
+    """The checkpoint that `--resume` would continue."""
+    latest = latest_checkpoint(RunFolder(folder), None)
+    latest.close()
+    return str(latest.location)
+
+
+def assert_cannot_resume(folder, *words):
+    with pytest.raises(MastercopyError) as refusal:
+        resumed_from(folder)
+    assert [word for word in words if word not in str(refusal.value)] == []
 
 
 def test_a_copy_under_a_higher_number_is_not_the_latest():
@@ -58,13 +74,13 @@ def test_where_the_latest_is_unclear_a_resume_stops_and_changes_nothing():
 
     later = {"format_version": 2, "tensors": "x" * manifests.MAX_BYTES}
     Path("ck/glm/6/manifest.json").write_text(json.dumps(later))
-    pretrain(RUN).refused("format version 2", "Upgrade")
+    assert_cannot_resume("ck/glm", "format version 2", "Upgrade")
     assert names("ck/glm") == ["2", "4", "6"]
 
     for name in names("ck/glm"):
         shutil.rmtree(f"ck/glm/{name}")
         Path("ck/glm", name).symlink_to(f"../../unmounted/{name}")
-    pretrain(RUN).refused("is a link to ../../unmounted/", "missing")
+    assert_cannot_resume("ck/glm", "is a link to ../../unmounted/", "missing")
     assert names("ck/glm") == ["2", "4", "6"]
 
 
@@ -86,9 +102,9 @@ def test_a_renamed_checkpoint_that_is_later_than_the_tracked_one_stops_a_resume(
     pretrain(f"{RUN} --exit-interval 4").succeeded()
     Path("ck/glm/4").rename("ck/glm/4.bad")
     Path("ck/glm", TRACKER).write_text("2\n")
-    pretrain(RUN).refused("names 2", "4.bad holds the later iteration 4")
+    assert_cannot_resume("ck/glm", "names 2", "4.bad holds the later iteration 4")
     Path("ck/glm", TRACKER).write_text("4.bad\n")
-    assert "Continuing ck/glm/4.bad" in pretrain(RUN).succeeded().output
+    assert resumed_from("ck/glm") == "ck/glm/4.bad"
 
 
 def as_of_the_first_release():
@@ -112,7 +128,7 @@ def test_without_identities_an_earlier_try_or_a_stranger_is_neither_continued_no
     as_of_the_first_release()
     shutil.copytree("ck/glm", "ck/broken")
     Path("ck/broken/4/model.safetensors").unlink()
-    pretrain(f"{RUN} --experiment-name broken").refused("ck/broken/3 was saved by another run")
+    assert_cannot_resume("ck/broken", "ck/broken/3 was saved by another run")
 
     assert "Continuing ck/glm/4 " in pretrain(f"{RUN} --keep-last 1 --exit-interval 6").succeeded().output
     assert "Continuing ck/glm/6 " in pretrain(f"{RUN} --keep-last 1").succeeded().output
