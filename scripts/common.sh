@@ -2,7 +2,7 @@
 # Shared by the scripts beside it. docs/reference.md lists the variables that they read.
 set -eo pipefail
 
-ROOT=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
+ROOT=$(cd -P "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 if [[ -z $PYTHON && -z $VIRTUAL_ENV && -x $ROOT/.venv/bin/python ]]; then
   PYTHON=$ROOT/.venv/bin/python
 fi

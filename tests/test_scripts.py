@@ -67,6 +67,13 @@ def model_file():
     return "model.sh"
 
 
+def test_the_scripts_find_their_programs_through_a_link_to_their_folder(model_file):
+    Path("linked").symlink_to(ROOT / "scripts")
+    name, show = Path("linked/finetune_superglue.sh").absolute(), executable("show", 'echo "$@"')
+    done = script(name, model_file, CONFIGS / "task_cb.sh", PYTHON=show, MASTER_PORT="1")
+    assert f"{ROOT.resolve()}/finetune_gpt2.py" in done.stdout
+
+
 def test_every_configuration_parses_even_with_spaces_in_its_paths():
     paths = {"CHECKPOINT_PATH": "my m\u00f6dels", "DATA_ROOT": "my $data"}
     for model in CONFIGS.glob("model_*.sh"):
