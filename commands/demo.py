@@ -7,7 +7,6 @@ import shlex
 import time
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import redirect_stdout
-from itertools import product
 from pathlib import Path
 from pydoc_data.topics import topics
 
@@ -27,8 +26,6 @@ _TEMPLATES = {
     "python": "if {0}.is_{1}() and not self._{2}.is_{3}(): return {0}[len({2}) - 1]",
     "english": "When the {0} is {1} and the {2} is not {3}, its last item is returned.",
 }
-_THINGS = ("list", "file", "queue", "buffer")
-_STATES = ("empty", "closed", "sorted", "shared")
 _NEW_WORDS = ("stack", "full", "table", "open")
 
 
@@ -65,12 +62,14 @@ def main(argv: Sequence[str]) -> None:
 def _write_data(folder: Path) -> None:
     paragraphs = (" ".join(paragraph.split()) for text in topics.values() for paragraph in text.split("\n\n"))
     prose = dict.fromkeys(text for text in paragraphs if len(text) > 80 and text[0].isupper() and text.endswith("."))
+    # With only a few different words, the model would learn those and fail on new ones.
+    words = sorted({word for text in prose for word in text.split() if word.isalpha() and len(word) < 8})
+    rng = random.Random(0)
     rows = [
-        {"line": template.format(*words), "label": label}
-        for words in product(_THINGS, _STATES, repeat=2)
+        {"line": template.format(*rng.sample(words, 4)), "label": label}
+        for _ in range(256)
         for label, template in _TEMPLATES.items()
     ]
-    random.Random(0).shuffle(rows)
     folder.mkdir(parents=True, exist_ok=True)
     _write_jsonl(folder / "manual.jsonl", ({"text": text} for text in prose))
     (folder / "language.json").write_text(json.dumps(_TASK))
