@@ -64,10 +64,11 @@ def test_the_tries_that_overflowed_leave_no_trace(layout, is_on_gpus):
     flags += " --deterministic" + " --distributed-backend gloo" * (RANKS == 1)
     needs(*["deepspeed"] * ("zero" in layout))
     with on_gpus() if is_on_gpus else nullcontext():
-        pretrain(f"{flags} {TOO_HIGH}", 2).succeeded()
+        pretrain(f"{flags} --fp16 --initial-loss-scale {2**21}", 2).succeeded()
         found = logged("glm", "loss_scale")[0]
+        assert found < 2**20
         pretrain(f"{flags} --fp16 --initial-loss-scale {found} --experiment-name witness", 2).succeeded()
-    assert (logged("witness", "retries")[0], 2 ** logged("glm", "retries")[0]) == (0, 2**30 / found)
+    assert (logged("witness", "retries")[0], 2 ** logged("glm", "retries")[0]) == (0, 2**21 / found)
     assert_same_files("ck/glm/2", "ck/witness/2")
 
 

@@ -97,11 +97,16 @@ RECIPES = {
     "GLM in fp32": ("pretrain", f"{PRETRAINING} --block-lm --tf32", "efficient"),
     "COPA": ("finetune", f"{SHAPE} {FINETUNING} --block-lm {COPA} --bf16 --loss-func mix", "varlen"),
     "CB with a head": ("finetune", f"{SHAPE} {FINETUNING} --block-lm {CB} {FP16} --epochs 2", "varlen"),
-    "CB by cloze, GPT-2": ("finetune", f"{SHAPE} {FINETUNING} {CB} --cloze-eval --pattern-id 4 --bf16", "varlen"),
+    "CB by cloze, GPT-2": (
+        "finetune",
+        f"{SHAPE} {FINETUNING} {CB} --cloze-eval --pattern-id 4 --bf16 --epochs 2",
+        "varlen",
+    ),
     "Llama": ("pretrain", f"{PRETRAINING} {LLAMA} --bf16 --seq-length 128 --no-tie-embeddings", "cudnn"),
     "Llama with LoRA and a prompt": (
         "finetune",
-        f"{SHAPE} {FINETUNING} {LLAMA} {CB} --cloze-eval --bf16 --lora-rank 2 --continuous-prompt --prefix-prompt 3",
+        f"{SHAPE} {FINETUNING} {LLAMA} {CB} --cloze-eval --bf16 --lora-rank 2 --continuous-prompt --prefix-prompt 3 "
+        "--epochs 2",
         "varlen",
     ),
     "seq2seq": ("finetune", f"{SHAPE} {FINETUNING} --block-lm {SEQ2SEQ} --bf16", "varlen"),

@@ -43,7 +43,8 @@ class _Kernel:
         self._operator, self._name = operator, operator.overloadpacket.__name__
         self._reads_back = bool(_READS_BACK & set(operator.tags)) and self._name not in _INDEXING
         self._draws = torch.Tag.nondeterministic_seeded in operator.tags
-        self._widened = self._name in _WIDENED and (self._name == "mm" or not operator._schema.is_mutable)
+        self._is_mutable = operator._schema.is_mutable
+        self._widened = self._name in _WIDENED and (self._name == "mm" or not self._is_mutable)
 
     def __call__(self, *args, **keywords):
         if self._name in _VIEWS:
@@ -55,19 +56,19 @@ class _Kernel:
             given[id(host)] = tensor, host
             return host
 
-        host_args, host_keywords = map_tensors(viewed, args), map_tensors(viewed, keywords)
+        host_args, host_keywords = map_tensors(viewed, args), keywords and map_tensors(viewed, keywords)
         self._follow_cudas_rules([tensor for tensor, _ in given.values()], args, keywords)
         if "device" in host_keywords:
             host_keywords["device"] = torch.device("cpu")
         with drawing_on_device() if self._draws else contextlib.nullcontext():
             result = self._compute(host_args, host_keywords)
-        for tensor, host in given.values():
+        for tensor, host in given.values() if self._is_mutable else ():
             if host.shape != tensor.shape or host.stride() != tensor.stride():  # an `out=` tensor was resized
                 to_device(host, into=tensor)
         if self._name not in _NO_LAUNCH:
             counts.launches[self._name] += self._launches(args)
-            read = tensors_in([host_args, host_keywords | {"out": None}])
-            counts.touch(self._name, read + tensors_in(result))
+            if counts.traffic is not None:
+                counts.touch(self._name, tensors_in([host_args, host_keywords | {"out": None}, result]))
         return map_tensors(lambda host: given[id(host)][0] if id(host) in given else to_device(host), result)
 
     def _launches(self, args):
@@ -94,7 +95,7 @@ class _Kernel:
             waits = any(index.dtype == torch.bool or not on_device(index) for index in indices)
         else:
             self._refuse(on_host, scalars_too=name.startswith("_fused_"))
-            if self._operator._schema.is_mutable and args and isinstance(args[0], Tensor):
+            if on_host and self._is_mutable and args and isinstance(args[0], Tensor):
                 self._refuse(on_host[:1] if args[0].is_cpu else [], scalars_too=True)
             waits = self._reads_back and keywords.get("output_size") is None
         if waits:
@@ -103,7 +104,7 @@ class _Kernel:
             raise RuntimeError("cumsum_cuda_kernel does not have a deterministic implementation")
 
     def _refuse(self, on_host, scalars_too=False):
-        if any(scalars_too or tensor.dim() for tensor in on_host):
+        if on_host and any(scalars_too or tensor.dim() for tensor in on_host):
             raise RuntimeError(
                 f"Expected all tensors to be on the same device, but {self._operator} got {DEVICE} and cpu"
             )

@@ -10,6 +10,7 @@ CPU_KERNEL = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
 # DeepSpeed patches `torch.empty` while it builds a model.
 _empty, _set_storage = torch.empty, torch.ops.aten.set_.source_Storage_storage_offset
 _HOST = torch.device("cpu")
+_SCALARS = {int, float, bool, type(None), torch.dtype, torch.device, torch.Size}
 
 
 def on_device(value):
@@ -85,12 +86,14 @@ class _Allocation:
 
 def map_tensors(function, value):
     """For an operator's arguments and results. PyTorch's own `tree_map` would double the cost of a small kernel."""
+    if type(value) in _SCALARS:
+        return value
     if isinstance(value, Tensor):
         return function(value)
     if isinstance(value, list):
         return [map_tensors(function, each) for each in value]
-    if isinstance(value, tuple) and not isinstance(value, torch.Size):
-        return tuple(map_tensors(function, each) for each in value)
+    if isinstance(value, tuple):
+        return tuple([map_tensors(function, each) for each in value])
     if isinstance(value, dict):
         return {key: map_tensors(function, each) for key, each in value.items()}
     return value

@@ -11,3 +11,6 @@ importlib.import_module("tests.support.preload")
 for module in ("runtime.interpreter", "compiler.code_generator", "experimental.gluon"):
     with suppress(ImportError):
         importlib.import_module(f"triton.{module}")
+with suppress(ImportError, AttributeError):  # and it rewrites the source of each function at its first call
+    for name in ("sum", "max", "zeros"):
+        getattr(importlib.import_module("triton.language"), name).rewrite()

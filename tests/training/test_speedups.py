@@ -68,8 +68,9 @@ def _compiled_functions():
 
 @needs_a_compiler
 @pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.long)])
-def test_compiled_layers_and_loss_follow_plain_ones(ranks):
+def test_compiled_layers_and_loss_follow_plain_ones(ranks, monkeypatch):
     """With dropout: a CPU draws the same masks in both."""
+    monkeypatch.setenv("TORCHINDUCTOR_VEC_ISA_OK", "1")  # or a new interpreter tries out each instruction set
     flags = f"--train-iters 4 --eval-iters 0 --model-parallel-size {ranks}"
     pretrain(f"{flags} --experiment-name plain", ranks).succeeded()
     compiled = pretrain(f"{flags} --experiment-name compiled --compile", ranks, _compiled_functions).succeeded()
