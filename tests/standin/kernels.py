@@ -56,7 +56,7 @@ class _Kernel:
             given[id(host)] = tensor, host
             return host
 
-        host_args, host_keywords = map_tensors(viewed, args), keywords and map_tensors(viewed, keywords)
+        host_args, host_keywords = map_tensors(viewed, args), map_tensors(viewed, keywords)
         self._follow_cudas_rules([tensor for tensor, _ in given.values()], args, keywords)
         if "device" in host_keywords:
             host_keywords["device"] = torch.device("cpu")
@@ -95,7 +95,7 @@ class _Kernel:
             waits = any(index.dtype == torch.bool or not on_device(index) for index in indices)
         else:
             self._refuse(on_host, scalars_too=name.startswith("_fused_"))
-            if on_host and self._is_mutable and args and isinstance(args[0], Tensor):
+            if self._is_mutable and args and isinstance(args[0], Tensor):
                 self._refuse(on_host[:1] if args[0].is_cpu else [], scalars_too=True)
             waits = self._reads_back and keywords.get("output_size") is None
         if waits:
@@ -104,7 +104,7 @@ class _Kernel:
             raise RuntimeError("cumsum_cuda_kernel does not have a deterministic implementation")
 
     def _refuse(self, on_host, scalars_too=False):
-        if on_host and any(scalars_too or tensor.dim() for tensor in on_host):
+        if any(scalars_too or tensor.dim() for tensor in on_host):
             raise RuntimeError(
                 f"Expected all tensors to be on the same device, but {self._operator} got {DEVICE} and cpu"
             )

@@ -67,7 +67,7 @@ def launch(kernel, grid, *arguments, **constants):
         for name, member in _builtins(owner):
             interpreter._patch_attr(owner, name, member, builder, scope)
 
-    # These checks of int32 sums assert nothing outside Triton's debug mode, and take a third of the time.
+    # These checks of int32 sums assert nothing outside Triton's debug mode.
     builder = interpreter.interpreter_builder
     builder.options = replace(builder.options, sanitize_overflow=False)
     watched = SimpleNamespace(**vars(memory) | {"load": load, "store": store})
