@@ -47,6 +47,7 @@ def _outcome(command):
     torch.use_deterministic_algorithms(False)
     ranks.set_timeout(timedelta(minutes=30))
     printed = io.TextIOWrapper(io.BytesIO(), write_through=True)
+    shutil.rmtree("scratch", ignore_errors=True)  # also what a case that timed out has left
     Path("scratch").mkdir()
     with (
         chdir("scratch"),
@@ -62,7 +63,6 @@ def _outcome(command):
         except SystemExit as error:
             print(error.code)
         files = _files()
-    shutil.rmtree("scratch")
     lines = _TIMES.sub("", printed.buffer.getvalue().decode()).splitlines()
     effects = {
         "files": files,
