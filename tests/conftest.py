@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from mastercopy.runtime.device import current_device, has_gpu
-from tests.support import s3
+from tests.support import fork_servers, s3
 from tests.support.launch import QUICK_START, ROOT
 from tests.support.programs import write_lines
 
@@ -101,6 +101,13 @@ def store(request, monkeypatch, tmp_path):
         monkeypatch.setenv("MASTERCOPY_STAGING_DIR", "disk")  # each node's working folder has one
         with closing(s3.Store(port, monkeypatch)) as opened:
             yield opened
+
+
+def pytest_configure(config):
+    if hasattr(config, "workerinput"):
+        fork_servers.use_the_controllers()
+    elif getattr(config.option, "numprocesses", None):
+        fork_servers.start_for_workers()
 
 
 @pytest.hookimpl(wrapper=True)

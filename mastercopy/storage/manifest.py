@@ -3,6 +3,7 @@
 import json
 import os
 import re
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -33,9 +34,13 @@ _FIELDS = {
 
 def encode(content: dict[str, Any]) -> bytes:
     """Serialize a manifest. Its last field is a checksum of the other fields, to detect damage."""
-    body = {"format_version": FORMAT_VERSION, **content}
-    digest = xxhash.xxh3_128_hexdigest(json.dumps(body).encode())
-    return json.dumps({**body, CHECKSUM: digest}, indent=1).encode() + b"\n"
+    return _indented(json.dumps({"format_version": FORMAT_VERSION, **content}))
+
+
+@lru_cache(maxsize=4)  # Python indents JSON slowly, and a save reads its manifest again several times
+def _indented(body: str) -> bytes:
+    digest = xxhash.xxh3_128_hexdigest(body.encode())
+    return json.dumps(json.loads(body) | {CHECKSUM: digest}, indent=1).encode() + b"\n"
 
 
 def read(folder: Path) -> dict[str, Any]:

@@ -20,18 +20,14 @@ import torch.distributed as dist
 
 from mastercopy.runtime.device import gpu_count
 from tests import standin
+from tests.support.fork_servers import HIDDEN_GPUS, STANDIN
 
 ROOT = Path(__file__).parents[2]
 # The fork server does not inherit sys.path. Dependencies may come by this variable too, and tests change folder.
 _paths = [ROOT, *(Path(each).resolve() for each in os.environ.get("PYTHONPATH", "").split(os.pathsep) if each)]
 os.environ["PYTHONPATH"] = os.pathsep.join(str(each) for each in dict.fromkeys(_paths) if each != standin.STARTUP)
 QUICK_START = ROOT / "tests/support/startup"
-HIDDEN_GPUS = {"CUDA_VISIBLE_DEVICES": ""}
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(["tests.support.preload"])
-# DeepSpeed chooses its device as it is imported, so ranks on the stand-in are forked from a server of their own.
-_STANDIN_SERVER = forkserver.ForkServer()
-_STANDIN_SERVER.set_forkserver_preload(["tests.support.preload_standin"])
 HAS_REAL_GPU = gpu_count() > 0 and not standin.is_installed()
 _device = "cpu"
 
@@ -41,7 +37,7 @@ def on_gpus(real=HAS_REAL_GPU):
     """Ranks that are started inside the block run on the GPUs or, where there are none, on the stand-in."""
     global _device
     _device = "gpu" if real else "standin"
-    server = _STANDIN_SERVER.connect_to_new_process
+    server = STANDIN.connect_to_new_process
     try:
         with ExitStack() as stack:
             if not real:

@@ -19,6 +19,7 @@ import commands.predict  # noqa: F401
 import finetune_gpt2  # noqa: F401
 import generate_samples  # noqa: F401
 import pretrain_gpt2  # noqa: F401
+from arguments import parser
 from mastercopy.live.zero import import_deepspeed
 from mastercopy.runtime.device import gpu_count
 from tests import standin
@@ -33,6 +34,13 @@ _IMPORTED_BY_EVERY_ENGINE = (
     "runtime.quantization.config",
     "runtime.superoffload.superoffload_stage3",
     "runtime.zero.muon.muon_optimizer",
+)
+_IMPORTED_BY_PYTORCH_ON_USE = (
+    "torch.profiler._cupti_monitor",
+    "torch._subclasses.schema_check_mode",
+    "torch.utils.serialization",
+    "torch.distributed.algorithms.ddp_comm_hooks",
+    "torch.distributed.optim",
 )
 
 if standin.is_installed() or not gpu_count():  # CUDA does not survive a fork
@@ -49,9 +57,10 @@ if standin.is_installed() or not gpu_count():  # CUDA does not survive a fork
         import mastercopy.hf  # noqa: F401
 
         get_checkpoint_conversion_mapping("bert")  # builds a table that `from_pretrained` needs
-for module in filter(find_spec, ("hypothesis", "tensorboardX", "s3fs")):
-    importlib.import_module(module)
-for module in ("torch.profiler._cupti_monitor", "torch._subclasses.schema_check_mode"):
+for module in ("hypothesis", "tensorboardX", "s3fs", "rouge_score.rouge_scorer", "sklearn.metrics", "pyarrow.parquet"):
+    if find_spec(module.partition(".")[0]):
+        importlib.import_module(module)
+for module in _IMPORTED_BY_PYTORCH_ON_USE:
     with suppress(ImportError):  # another version of PyTorch
         importlib.import_module(module)
 if find_spec("s3fs"):  # each client would parse megabytes of JSON that describe the service
@@ -64,6 +73,10 @@ if find_spec("s3fs"):  # each client would parse megabytes of JSON that describe
 metadata.version = cache(metadata.version)
 for package in filter(find_spec, ("torch", "safetensors", "tokenizers", "deepspeed")):
     metadata.version(package)
+# Building a program's parser takes a twentieth of a small run. `predict` adds to its own, and so gets a new one.
+_built = {(program, False): parser.flag_parser(program) for program in ("pretrain", "finetune")}
+_build = parser.flag_parser
+parser.flag_parser = lambda program, show_all=False: _built.pop((program, show_all), None) or _build(program, show_all)
 gc.freeze()
 gc.set_threshold(700)  # Python's own, which `startup/sitecustomize.py` has raised
 gc.enable()

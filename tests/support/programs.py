@@ -29,6 +29,12 @@ def run_program(program, flags, prepare=None):
     return observed
 
 
+def run_each(program, all_flags):
+    """Several runs in one launch, which spares all but the first a new process."""
+    for flags in all_flags:
+        run_program(program, flags)
+
+
 def pretrain_flags(flags, shape=f"--block-lm {SHAPE}"):
     return f"{shape} {QUICK} --train-data corpus.txt --seq-length 48 --split 9,1,0 --eval-iters 1 {flags}"
 

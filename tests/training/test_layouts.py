@@ -14,6 +14,7 @@ from data_utils.batching import ids
 from ops import dispatch, widened
 from tests.conftest import write_data
 from tests.support import spies
+from tests.support.launch import launch
 from tests.support.models import pretrained
 from tests.support.programs import (
     NO_DROPOUT,
@@ -25,7 +26,9 @@ from tests.support.programs import (
     manifest,
     moments,
     pretrain,
+    pretrain_flags,
     relative_error,
+    run_each,
     same_bits,
     weights,
 )
@@ -177,18 +180,23 @@ ODD_LAYOUTS = [
 ]
 
 
-@each(LAYOUTS + ODD_LAYOUTS)
+def assert_saved_again(folder, base):
+    assert_same_files(folder, base)
+    assert manifest(folder)["optimizer_scalars"] == manifest(base)["optimizer_scalars"]
+
+
+@each(ODD_LAYOUTS)
 def test_a_state_loaded_and_saved_again_is_byte_identical(base, ranks, layout):
     pretrain(f"--load {base} --train-iters 4 {layout}", ranks).succeeded()
-    assert_same_files("ck/glm/4", base)
-    assert manifest("ck/glm/4")["optimizer_scalars"] == manifest(base)["optimizer_scalars"]
+    assert_saved_again("ck/glm/4", base)
 
 
 @each(LAYOUTS)
-def test_frozen_weights_keep_the_bits_they_were_loaded_with(base, ranks, layout):
-    pretrain(
-        f"--load-pretrained {base} --train-iters 2 --freeze-transformer --tune-prefix-layers 1 {layout}", ranks
-    ).succeeded()
+def test_a_state_that_is_saved_again_and_frozen_weights_keep_the_bits_they_were_loaded_with(base, ranks, layout):
+    again = f"--load {base} --train-iters 4 --experiment-name again"
+    frozen = f"--load-pretrained {base} --train-iters 2 --freeze-transformer --tune-prefix-layers 1"
+    launch(run_each, ranks, "pretrain", [pretrain_flags(f"{flags} {layout}") for flags in (again, frozen)]).succeeded()
+    assert_saved_again("ck/again/4", base)
     before, after = weights(base), weights("ck/glm/2")
     assert {name for name in before if not same_bits(before[name], after[name])} == {
         n for n in before if ".layers.0." in n

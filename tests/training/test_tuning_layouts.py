@@ -10,17 +10,19 @@ import pytest
 from tests.conftest import write_data
 from tests.gpu.support import placed
 from tests.support import llamas
-from tests.support.launch import on_gpus
+from tests.support.launch import launch, on_gpus
 from tests.support.programs import (
     NO_DROPOUT,
     assert_same_files,
     assert_same_tensors,
     finetune,
+    finetune_flags,
     logged,
     manifest,
     moments,
     pretrain,
     relative_error,
+    run_each,
     weights,
 )
 
@@ -53,8 +55,8 @@ def base(tmp_path_factory):
 
 
 def each_recipe(base, layout, ranks=1):
-    for name, flags in RECIPES.items():
-        finetune(f"{STEPS} {flags.format(base=base)} {layout} --experiment-name {name}", ranks, shape="").succeeded()
+    runs = [f"{STEPS} {flags.format(base=base)} {layout} --experiment-name {name}" for name, flags in RECIPES.items()]
+    launch(run_each, ranks, "finetune", [finetune_flags(flags, shape="") for flags in runs]).succeeded()
 
 
 def _cases():
