@@ -27,8 +27,8 @@ from mastercopy.checkpoint.reading import check_model_sizes
 from mastercopy.checkpoint.saving import CheckpointWriter
 from mastercopy.checkpoint.source import Source
 from mastercopy.errors import CheckpointError, DamagedCheckpoint, MastercopyError, printable
-from mastercopy.formats.sources.huggingface import HuggingFaceFiles
-from mastercopy.formats.sources.opening import OURS, downloaded_unless_ours, identify, open_identified
+from mastercopy.formats.imports.huggingface import HuggingFaceFiles
+from mastercopy.formats.imports.opening import OURS, downloaded_unless_ours, identify, open_identified
 from mastercopy.live.loading import load_weights
 from mastercopy.live.notes import notes
 from mastercopy.live.optimizer_loading import check_optimizer_fits, load_optimizer

@@ -74,7 +74,7 @@ def main(argv: Sequence[str]) -> None:
 
 
 def _checkpoints(path: str, last: int | None) -> list[str]:
-    from mastercopy.formats.sources.opening import OURS, identify
+    from mastercopy.formats.imports.opening import OURS, identify
     from mastercopy.runs.locating import locate_remote, run_at
 
     place = as_location(path, "SRC")
@@ -154,7 +154,7 @@ def _record(sources: Sequence["NativeCheckpoint"], weights: Sequence[float]) -> 
 
 def _record_stacked_rank(record: dict[str, Any], files: dict[str, bytes], count: int) -> None:
     """Scale LoRA's rank and alpha for `count` stacked adapters, in the record and in PEFT's config file."""
-    from mastercopy.formats.sources.huggingface import ADAPTER_CONFIG, parse_json
+    from mastercopy.formats.imports.huggingface import ADAPTER_CONFIG, parse_json
     from mastercopy.tools.stacking import stacked_peft_config
 
     if lora := (record.get("model") or {}).get("lora"):
@@ -189,7 +189,7 @@ def _task(source: "NativeCheckpoint") -> str | None:
 
 def _settings(source: "NativeCheckpoint") -> dict[str, Any]:
     """Return the model's settings, from the record or from the config files of an import."""
-    from mastercopy.formats.sources.huggingface import CONFIG_FILES, parse_json
+    from mastercopy.formats.imports.huggingface import CONFIG_FILES, parse_json
 
     settings = dict(source.record.get("model") or {})
     for name in CONFIG_FILES:

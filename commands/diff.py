@@ -14,8 +14,8 @@ def main(argv: Sequence[str]) -> None:
     parser.add_argument("second", metavar="B", help="another")
     options = parser.parse_args(argv)
 
-    from mastercopy.formats.sources.huggingface import HuggingFaceFiles
-    from mastercopy.formats.sources.opening import open_any
+    from mastercopy.formats.imports.huggingface import HuggingFaceFiles
+    from mastercopy.formats.imports.opening import open_any
     from mastercopy.tools.examine import compare
     from model.registry import has_known_family, open_huggingface
 

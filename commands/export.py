@@ -31,8 +31,8 @@ def main(argv: Sequence[str]) -> None:
     from mastercopy.formats.exports.glm2021 import write_glm2021
     from mastercopy.formats.exports.huggingface import write_with_own_config
     from mastercopy.formats.exports.tensors import DTYPES, Rounded, write_safetensors
-    from mastercopy.formats.sources.adapter import with_peft_file
-    from mastercopy.formats.sources.opening import open_any
+    from mastercopy.formats.imports.adapter import with_peft_file
+    from mastercopy.formats.imports.opening import open_any
     from mastercopy.runtime import ranks
     from mastercopy.storage.new_folder import new_folder
     from mastercopy.tools.examine import refuse_placeholders

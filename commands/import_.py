@@ -22,11 +22,11 @@ def main(argv: Sequence[str]) -> None:
     options, model_flags = parser.parse_known_args(argv)
 
     from mastercopy.checkpoint.saving import save_to
-    from mastercopy.formats.sources.adapter import with_peft_file
-    from mastercopy.formats.sources.huggingface import CONFIG_FILES
-    from mastercopy.formats.sources.opening import downloaded_unless_ours, open_any
-    from mastercopy.formats.sources.originals import WithOriginals
-    from mastercopy.formats.sources.trainer import TrainerCheckpoint
+    from mastercopy.formats.imports.adapter import with_peft_file
+    from mastercopy.formats.imports.huggingface import CONFIG_FILES
+    from mastercopy.formats.imports.opening import downloaded_unless_ours, open_any
+    from mastercopy.formats.imports.originals import WithOriginals
+    from mastercopy.formats.imports.trainer import TrainerCheckpoint
     from mastercopy.formats.trainer_folder import is_ours, stock_optimizer_files
     from mastercopy.tools.examine import refuse_placeholders
 

@@ -13,7 +13,7 @@ def main(argv: Sequence[str]) -> None:
     parser.add_argument("path", metavar="PATH", help=PATH_HELP)
     options = parser.parse_args(argv)
 
-    from mastercopy.formats.sources.opening import downloaded_unless_ours, identify
+    from mastercopy.formats.imports.opening import downloaded_unless_ours, identify
     from mastercopy.tools.examine import describe
 
     with reporting(options.json) as report:

@@ -22,7 +22,7 @@ _PROOFS = {True: "every checksum matches", False: "every tensor reads, but the f
 
 def open_verified(kind: str, where: str) -> "Source":
     """Open a checkpoint, check every checksum that it has, and raise if a part of it is missing."""
-    from mastercopy.formats.sources.opening import HUGGING_FACE, identify, open_identified
+    from mastercopy.formats.imports.opening import HUGGING_FACE, identify, open_identified
     from mastercopy.formats.trainer_folder import is_ours, open_state
 
     source = open_identified(kind, where)
@@ -46,7 +46,7 @@ def open_verified(kind: str, where: str) -> "Source":
 def _verify(path: str, checked: set[object]) -> dict[str, Any]:
     """Verify one checkpoint. Hard-linked files already in `checked` are not hashed again."""
     from mastercopy.checkpoint.reading import FileList, NativeCheckpoint
-    from mastercopy.formats.sources.opening import OURS, downloaded_unless_ours, identify
+    from mastercopy.formats.imports.opening import OURS, downloaded_unless_ours, identify
     from mastercopy.tools.examine import refuse_placeholders
 
     kind, where = identify(downloaded_unless_ours(path))

@@ -10,7 +10,7 @@ import tokenizers
 from tokenizers import decoders, models, normalizers, pre_tokenizers
 
 from mastercopy import MastercopyError
-from mastercopy.formats.sources.huggingface import parse_json
+from mastercopy.formats.imports.huggingface import parse_json
 from mastercopy.runtime.hub import model_file, optional_file
 
 BERT, BPE, CHINESE, BYTE = "BertWordPieceTokenizer", "GPT2BPETokenizer", "ChineseSPTokenizer", "ByteTokenizer"

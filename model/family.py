@@ -17,7 +17,7 @@ from data_utils.tokenizer import Tokenizer
 from mastercopy import CheckpointError, MastercopyError
 from mastercopy.checkpoint.source import Source
 from mastercopy.formats.glm_names import PROMPT_PREFIX
-from mastercopy.formats.sources.huggingface import HuggingFaceFiles, read_json
+from mastercopy.formats.imports.huggingface import HuggingFaceFiles, read_json
 from mastercopy.runtime.hub import model_file
 from model.backbone import Backbone, ModelConfig, RunOptions, TransformersConfig, model_type_of
 from model.export.folder import CardText, Export, head_size

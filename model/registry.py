@@ -6,7 +6,7 @@ from typing import Any
 
 from mastercopy import CheckpointError
 from mastercopy.checkpoint.source import Source
-from mastercopy.formats.sources.huggingface import ADAPTER_CONFIG, HuggingFaceFiles
+from mastercopy.formats.imports.huggingface import ADAPTER_CONFIG, HuggingFaceFiles
 from model.backbone import LoraConfig, ModelConfig, PromptConfig, model_type_of
 from model.bert.family import BertFamily
 from model.family import Family, read_config

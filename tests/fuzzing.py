@@ -27,8 +27,8 @@ with atheris.instrument_imports(include=OURS) if __name__ == "__main__" else nul
     from data_utils.megatron_index import map_pair
     from data_utils.readers.records import read_rows, read_texts
     from mastercopy import MastercopyError
-    from mastercopy.formats.sources.dcp_files import METADATA
-    from mastercopy.formats.sources.opening import open_any
+    from mastercopy.formats.imports.dcp_files import METADATA
+    from mastercopy.formats.imports.opening import open_any
     from mastercopy.storage import manifest
     from tasks.choices.task_file import TaskFile
     from tasks.seq2seq.pairs import read_aligned

@@ -9,7 +9,7 @@ from transformers.trainer_utils import get_last_checkpoint
 from mastercopy.checkpoint.source import Source
 from mastercopy.errors import CheckpointError, DamagedCheckpoint, Unsupported
 from mastercopy.formats import trainer_folder
-from mastercopy.formats.sources.opening import DEEPSPEED, identify, open_identified
+from mastercopy.formats.imports.opening import DEEPSPEED, identify, open_identified
 from mastercopy.runtime import ranks
 from mastercopy.storage.disk import unused_name
 

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from mastercopy.checkpoint.precision import rounds_to
 from mastercopy.checkpoint.source import Source, View
-from mastercopy.formats.sources.huggingface import HuggingFaceFiles, weight_files
+from mastercopy.formats.imports.huggingface import HuggingFaceFiles, weight_files
 from mastercopy.live.checks import fingerprints
 from mastercopy.live.recovery import AsLoaded, warn_of_widened
 from mastercopy.live.state import LiveState

@@ -17,7 +17,7 @@ import torch
 from torch.distributed.checkpoint import filesystem
 
 from mastercopy.errors import CheckpointError, some_of
-from mastercopy.formats.sources.dcp_files import METADATA
+from mastercopy.formats.imports.dcp_files import METADATA
 from mastercopy.live import zero
 from mastercopy.live.wrappers import replacing
 from mastercopy.runtime import ranks

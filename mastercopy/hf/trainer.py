@@ -16,7 +16,7 @@ from mastercopy.checkpoint.saving import CheckpointWriter, write_and_publish
 from mastercopy.checkpoint.source import Source, View
 from mastercopy.errors import CheckpointError, MastercopyError, Unsupported, refuse_url, some_of
 from mastercopy.formats import trainer_folder
-from mastercopy.formats.sources.deepspeed import DeepSpeedCheckpoint
+from mastercopy.formats.imports.deepspeed import DeepSpeedCheckpoint
 from mastercopy.hf import folders, model_files
 from mastercopy.hf.attendance import on_all_ranks_or_rank_0
 from mastercopy.hf.model_files import frozen_base, model_to_save, write_model

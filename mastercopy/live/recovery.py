@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from mastercopy.checkpoint.precision import HALF_DTYPES, fits_in, rounds_to
 from mastercopy.checkpoint.source import Source, View
 from mastercopy.errors import CheckpointError, MastercopyError, some_of
-from mastercopy.formats.sources.huggingface import HuggingFaceFiles, weight_files
-from mastercopy.formats.sources.originals import Originals, plain_name
+from mastercopy.formats.imports.huggingface import HuggingFaceFiles, weight_files
+from mastercopy.formats.imports.originals import Originals, plain_name
 from mastercopy.live.masters import master_of, set_master
 from mastercopy.live.notes import note, notes
 from mastercopy.live.state import LiveState

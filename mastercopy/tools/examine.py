@@ -14,9 +14,9 @@ from mastercopy.checkpoint.source import Source
 from mastercopy.checkpoint.values import dtype_name
 from mastercopy.errors import CheckpointError, some_of
 from mastercopy.formats.exports.tensors import DTYPES
-from mastercopy.formats.sources.huggingface import HuggingFaceFiles
-from mastercopy.formats.sources.originals import plain_name
-from mastercopy.formats.sources.pickles import read_pickle
+from mastercopy.formats.imports.huggingface import HuggingFaceFiles
+from mastercopy.formats.imports.originals import plain_name
+from mastercopy.formats.imports.pickles import read_pickle
 
 _HALVES = {name: dtype for name, dtype in DTYPES.items() if dtype in HALF_DTYPES}
 _ELEMENTS_AT_ONCE = 1 << 22

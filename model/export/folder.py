@@ -19,7 +19,7 @@ from model.export.tokenizer import Template, write_tokenizer
 HEAD_NAMES = {"pool_layer": "dense", "multichoice_head": "out_proj"}  # the names in RoBERTa and THUDM's GLMs
 # These config.json keys describe the run's starting model, so an export drops them.
 _STALE = ("dtype", "torch_dtype", "custom_pipelines", "mastercopy_task")
-_REMOTE = Path(__file__).with_name("remote")
+_REMOTE = Path(__file__).with_name("remote_code")
 
 
 class CardText(NamedTuple):

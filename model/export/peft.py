@@ -11,7 +11,7 @@ from data_utils.vocabularies import HUGGING_FACE_FILES
 from mastercopy import CheckpointError, MastercopyError
 from mastercopy.checkpoint.source import Source
 from mastercopy.formats.exports.tensors import Rounded, write_json, write_tensors
-from mastercopy.formats.sources.huggingface import ADAPTER_CONFIG, HuggingFaceFiles
+from mastercopy.formats.imports.huggingface import ADAPTER_CONFIG, HuggingFaceFiles
 from mastercopy.runs.record import RunRecord
 from mastercopy.runtime import ranks
 from mastercopy.storage.location import Location

@@ -7,7 +7,7 @@ import mpu
 from data_utils.tokenizer import Tokenizer
 from mastercopy import CheckpointError
 from mastercopy.checkpoint.source import Source
-from mastercopy.formats.sources.huggingface import HuggingFaceFiles
+from mastercopy.formats.imports.huggingface import HuggingFaceFiles
 from mastercopy.runtime import ranks
 from model.backbone import ModelConfig, RunOptions
 from model.export.folder import CardText, Export

@@ -7,7 +7,7 @@ from data_utils.tokenizer import Tokenizer, TokenizerSpec
 from data_utils.vocabularies import BPE, CHINESE, find_vocabulary
 from mastercopy import CheckpointError
 from mastercopy.formats.exports.tensors import write_json, write_tensors
-from mastercopy.formats.sources.huggingface import read_json
+from mastercopy.formats.imports.huggingface import read_json
 from mastercopy.runtime.hub import model_file, optional_file
 from model.export.folder import HEAD_NAMES, Export, head_name
 from model.export.tokenizer import FIRST, SECOND, Template

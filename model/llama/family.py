@@ -11,7 +11,7 @@ from data_utils.vocabularies import HUGGING_FACE
 from mastercopy import CheckpointError, MastercopyError
 from mastercopy.checkpoint.source import Source
 from mastercopy.formats.exports.tensors import write_tensors
-from mastercopy.formats.sources.huggingface import HuggingFaceFiles
+from mastercopy.formats.imports.huggingface import HuggingFaceFiles
 from mastercopy.runtime import ranks
 from model.backbone import ModelConfig, RunOptions
 from model.export.folder import Export, head_name

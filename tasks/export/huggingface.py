@@ -14,7 +14,7 @@ from mastercopy import MastercopyError
 from mastercopy.checkpoint.source import Source, View
 from mastercopy.formats.exports.tensors import Rounded, write_json
 from mastercopy.formats.glm_names import HEAD_PREFIXES, PROMPT_PREFIX
-from mastercopy.formats.sources.huggingface import read_json
+from mastercopy.formats.imports.huggingface import read_json
 from mastercopy.runtime import ranks
 from mastercopy.storage.location import Location
 from model.export.folder import Export, head_size, recorded_tokenizer

@@ -361,7 +361,7 @@ def test_an_older_checkpoint_whose_task_file_is_lost_needs_the_flag(ask):
 
 def test_the_code_of_an_export_imports_only_torch_and_transformers():
     files = [
-        *ROOT.glob("model/export/remote/*.py"),
+        *ROOT.glob("model/export/remote_code/*.py"),
         *ROOT.glob("tasks/export/remote_*.py"),
         ROOT / "tasks/choices/pattern.py",
     ]

@@ -14,8 +14,8 @@ from mastercopy.checkpoint.split import Split
 from mastercopy.checkpoint.tensorfile import tensor_bytes
 from mastercopy.errors import CheckpointError
 from mastercopy.formats.glm_names import HEAD_PREFIXES
-from mastercopy.formats.sources.glm2021 import model_file, split_by_name
-from mastercopy.formats.sources.pickles import page_out
+from mastercopy.formats.imports.glm2021 import model_file, split_by_name
+from mastercopy.formats.imports.pickles import page_out
 from mastercopy.runs.store import TRACKER
 from mastercopy.runs.tags import RELEASE
 from mastercopy.runtime import ranks

@@ -11,9 +11,9 @@ from mastercopy.checkpoint.source import Source
 from mastercopy.checkpoint.values import dtype_name
 from mastercopy.errors import CheckpointError, MastercopyError, some_of
 from mastercopy.formats.exports.tensors import write_json, write_tensors
-from mastercopy.formats.sources import adapter as adapters
-from mastercopy.formats.sources.adapter import adapters_in, belongs_to, saved_name, stores_its_prompt
-from mastercopy.formats.sources.huggingface import ADAPTER_CONFIG, parse_json, read_json
+from mastercopy.formats.imports import adapter as adapters
+from mastercopy.formats.imports.adapter import adapters_in, belongs_to, saved_name, stores_its_prompt
+from mastercopy.formats.imports.huggingface import ADAPTER_CONFIG, parse_json, read_json
 from mastercopy.runtime import ranks
 from mastercopy.runtime.hub import model_file
 

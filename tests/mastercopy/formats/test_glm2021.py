@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 import commands
 from data_utils.batching import pack
 from mastercopy import CheckpointError
-from mastercopy.formats.sources.pickles import read_pickle
+from mastercopy.formats.imports.pickles import read_pickle
 from tasks.choices.task import choice_scores, summed_loss
 from tests.support.launch import launch
 from tests.support.models import packed, recorded_model, sample_of

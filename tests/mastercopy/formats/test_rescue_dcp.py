@@ -18,7 +18,7 @@ from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 
 import mastercopy
 from mastercopy.errors import CheckpointError, DamagedCheckpoint
-from mastercopy.formats.sources.opening import open_any
+from mastercopy.formats.imports.opening import open_any
 from tests.support.launch import on_ranks
 from tests.support.programs import assert_same_tensors, manifest, moments, tool, weights
 

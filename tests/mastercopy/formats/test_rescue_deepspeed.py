@@ -17,7 +17,7 @@ import torch.distributed as dist
 from torch import nn
 
 from mastercopy.errors import CheckpointError, DamagedCheckpoint, Unsupported
-from mastercopy.formats.sources.opening import open_any
+from mastercopy.formats.imports.opening import open_any
 from mastercopy.live import zero
 from tests.support.launch import on_ranks
 from tests.support.programs import manifest, moments, tool, weights

@@ -19,9 +19,9 @@ import torch
 
 import mastercopy
 from mastercopy.errors import CheckpointError, Unsupported
-from mastercopy.formats.sources.opening import open_any
-from mastercopy.formats.sources.pickles import read_pickle, read_plain_pickle
-from mastercopy.formats.sources.unpickling import Placeholder
+from mastercopy.formats.imports.opening import open_any
+from mastercopy.formats.imports.pickles import read_pickle, read_plain_pickle
+from mastercopy.formats.imports.unpickling import Placeholder
 from tests.support.launch import launch
 from tests.support.programs import assert_same_tensors, tool, weights
 

@@ -147,7 +147,7 @@ def test_our_trainers_folder_is_imported_whole_with_its_moments(saved, case, lis
 
 
 def test_renamed_frozen_tensors_of_an_unknown_class_are_refused(saved, monkeypatch):
-    monkeypatch.setattr("mastercopy.formats.sources.trainer.model_class", lambda folder: None)
+    monkeypatch.setattr("mastercopy.formats.imports.trainer.model_class", lambda folder: None)
     with pytest.raises(SystemExit, match="cannot be imported whole"):
         tool("import", saved / "mixtral-experts/checkpoint-1", "rescued")
 

@@ -26,7 +26,7 @@ REFUSALS = {
 CLIENT = """
 import json, sys, time
 from mastercopy.errors import MastercopyError
-from mastercopy.formats.sources.huggingface import CONFIG_FILES, HuggingFaceFiles
+from mastercopy.formats.imports.huggingface import CONFIG_FILES, HuggingFaceFiles
 import huggingface_hub
 time.sleep = lambda seconds: None
 said = {}

@@ -5,10 +5,10 @@ from pathlib import Path
 from mastercopy.checkpoint.opening import download_folder, open_native
 from mastercopy.checkpoint.source import Source
 from mastercopy.errors import CheckpointError, DamagedCheckpoint, Unsupported, url_scheme
-from mastercopy.formats.sources import deepspeed
-from mastercopy.formats.sources.dcp import DistributedCheckpoint, holds_dcp
-from mastercopy.formats.sources.glm2021 import Glm2021Checkpoint, holds_glm
-from mastercopy.formats.sources.huggingface import CONFIG_FILES, HuggingFaceFiles, holds_weights, model_folder
+from mastercopy.formats.imports import deepspeed
+from mastercopy.formats.imports.dcp import DistributedCheckpoint, holds_dcp
+from mastercopy.formats.imports.glm2021 import Glm2021Checkpoint, holds_glm
+from mastercopy.formats.imports.huggingface import CONFIG_FILES, HuggingFaceFiles, holds_weights, model_folder
 from mastercopy.runs.bucket import RemoteRun
 from mastercopy.runs.folder import RunFolder
 from mastercopy.runs.locating import locate, locate_remote

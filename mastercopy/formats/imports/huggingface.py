@@ -9,7 +9,7 @@ from torch import Tensor
 from mastercopy.checkpoint.source import Source
 from mastercopy.checkpoint.tensorfile import TensorFiles
 from mastercopy.errors import CheckpointError
-from mastercopy.formats.sources.pickles import borrowed, read_pickle, tensors_in
+from mastercopy.formats.imports.pickles import borrowed, read_pickle, tensors_in
 from mastercopy.runtime.hub import model_file
 from mastercopy.storage.manifest import MAX_BYTES, is_plain_name
 

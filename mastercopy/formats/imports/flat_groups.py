@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from mastercopy.errors import CheckpointError, DamagedCheckpoint, Unsupported
-from mastercopy.formats.sources.pickles import borrowed
+from mastercopy.formats.imports.pickles import borrowed
 
 MASTER = "master"
 MOMENTS = ("exp_avg", "exp_avg_sq")

@@ -13,8 +13,8 @@ from mastercopy.checkpoint.source import Source, TensorInfo
 from mastercopy.checkpoint.split import Split
 from mastercopy.errors import CheckpointError
 from mastercopy.formats.glm_names import optimizer_groups
-from mastercopy.formats.sources.flat_groups import MOMENTS, FlatGroups, numbered_files
-from mastercopy.formats.sources.pickles import borrowed, read_pickle, tensors_in
+from mastercopy.formats.imports.flat_groups import MOMENTS, FlatGroups, numbered_files
+from mastercopy.formats.imports.pickles import borrowed, read_pickle, tensors_in
 from mastercopy.runtime import ranks
 
 MODEL_FILES = "mp_rank_*_model_states.pt"

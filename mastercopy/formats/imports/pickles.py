@@ -21,7 +21,7 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from mastercopy.errors import CheckpointError, DamagedCheckpoint, Unsupported, some_of
-from mastercopy.formats.sources.unpickling import Unpickler, UnreadTensor
+from mastercopy.formats.imports.unpickling import Unpickler, UnreadTensor
 
 _ZIP_MAGIC = b"PK\x03\x04"
 _ZIP_ENTRY = struct.Struct("<26xHH")  # the last two fields of a zip entry's header: name and padding lengths

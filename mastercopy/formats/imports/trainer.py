@@ -11,7 +11,7 @@ from torch import Tensor
 
 from mastercopy.checkpoint.source import Completed, Source
 from mastercopy.errors import CheckpointError, some_of
-from mastercopy.formats.sources.huggingface import ADAPTER_CONFIG, HuggingFaceFiles, model_folder, read_json, saved_file
+from mastercopy.formats.imports.huggingface import ADAPTER_CONFIG, HuggingFaceFiles, model_folder, read_json, saved_file
 from mastercopy.formats.trainer_folder import open_state
 
 

@@ -13,11 +13,11 @@ from mastercopy.checkpoint import param_groups
 from mastercopy.checkpoint.precision import HALF_DTYPES, fits_in
 from mastercopy.checkpoint.source import Source
 from mastercopy.errors import DamagedCheckpoint, Unsupported, some_of
-from mastercopy.formats.sources import flat_groups
-from mastercopy.formats.sources.flat_groups import MASTER, MOMENTS, Shapes, numbered_files
-from mastercopy.formats.sources.huggingface import saved_file
-from mastercopy.formats.sources.pickles import borrowed, read_pickle, read_saved, tensors_in
-from mastercopy.formats.sources.unpickling import holds_placeholder
+from mastercopy.formats.imports import flat_groups
+from mastercopy.formats.imports.flat_groups import MASTER, MOMENTS, Shapes, numbered_files
+from mastercopy.formats.imports.huggingface import saved_file
+from mastercopy.formats.imports.pickles import borrowed, read_pickle, read_saved, tensors_in
+from mastercopy.formats.imports.unpickling import holds_placeholder
 from mastercopy.storage.manifest import is_plain_name
 
 FILES = "*mp_rank_*_states.pt"

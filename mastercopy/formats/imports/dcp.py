@@ -14,8 +14,8 @@ from mastercopy.checkpoint.precision import stored_dtype
 from mastercopy.checkpoint.source import Source, TensorInfo
 from mastercopy.checkpoint.tensorfile import tensor_bytes
 from mastercopy.errors import CheckpointError, Unsupported, some_of
-from mastercopy.formats.sources.dcp_files import METADATA, DcpFiles
-from mastercopy.formats.sources.huggingface import read_json, saved_file
+from mastercopy.formats.imports.dcp_files import METADATA, DcpFiles
+from mastercopy.formats.imports.huggingface import read_json, saved_file
 
 # Transformers' Trainer saves the model and the optimizer as two DCP checkpoints, in these subfolders.
 TRAINER_MODEL, _TRAINER_OPTIMIZER = "pytorch_model_fsdp_0", "optimizer_0"

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from mastercopy.checkpoint.source import Completed, Source
-from mastercopy.formats.sources import huggingface
-from mastercopy.formats.sources.huggingface import ADAPTER_CONFIG, holds_weights, model_folder
+from mastercopy.formats.imports import huggingface
+from mastercopy.formats.imports.huggingface import ADAPTER_CONFIG, holds_weights, model_folder
 
 RECORD_KEY = "adapter_tensors"  # key of the checkpoint metadata that maps PEFT's tensor names to shapes
 DEFAULT = "default"

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from mastercopy.checkpoint.source import TensorInfo
 from mastercopy.errors import CheckpointError, DamagedCheckpoint, Unsupported
-from mastercopy.formats.sources.pickles import read_plain_pickle, read_saved_part
+from mastercopy.formats.imports.pickles import read_plain_pickle, read_saved_part
 from mastercopy.storage.manifest import is_plain_name
 
 METADATA = ".metadata"
