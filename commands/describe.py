@@ -32,7 +32,8 @@ def _record(path: Path) -> dict[str, Any]:
     """Read a checkpoint's or run folder's record. For a Hugging Face folder, wrap its config.json as a record."""
     for folder in (path, path / "best", *sorted(path.iterdir())):
         with suppress(MastercopyError):
-            return manifest.read(folder)["record"]
+            if "model" in (record := manifest.read(folder)["record"]):  # a Trainer's folder has a record without one
+                return record
     return {"model": json.loads((path / "config.json").read_bytes())}
 
 

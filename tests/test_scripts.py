@@ -275,6 +275,7 @@ def test_ones_own_checkpoint_needs_no_model_file_and_others_still_get_the_defaul
     assert not parse(GENERATE, flags_from("generate_block.sh", "--load-pretrained", "ck/mine")).block_lm
 
     tool("export", "ck/mine", "of-2021", "--format", "glm")
+    write_manifest("encoder/mastercopy", {})  # as our Trainer leaves it
     for name, model in (("encoder", {"model_type": "bert"}), ("google-bert/bert-base-uncased", None)):
         if model:
             write_lines(f"{name}/config.json", [model])

@@ -1,1 +1,1 @@
-"""Other programs' checkpoint files: `sources` reads them, and `exports` writes them."""
+"""Other programs' checkpoint files: `imports` reads them, and `exports` writes them."""

@@ -40,7 +40,6 @@ _IMPORTED_BY_PYTORCH_ON_USE = (
     "torch._subclasses.schema_check_mode",
     "torch.utils.serialization",
     "torch.distributed.algorithms.ddp_comm_hooks",
-    "torch.distributed.optim",
 )
 
 if standin.is_installed() or not gpu_count():  # CUDA does not survive a fork
