@@ -30,10 +30,10 @@ def describe(model: str) -> tuple[str, str, str]:
 
 def _record(path: Path) -> dict[str, Any]:
     """Read a checkpoint's or run folder's record. For a Hugging Face folder, wrap its config.json as a record."""
-    for folder in (path, path / "best", *sorted(path.iterdir())):
+    is_model = (path / "config.json").is_file()  # a Trainer's folder has one, and a checkpoint of ours inside
+    for folder in () if is_model else (path, path / "best", *sorted(path.iterdir())):
         with suppress(MastercopyError):
-            if "model" in (record := manifest.read(folder)["record"]):  # a Trainer's folder has a record without one
-                return record
+            return manifest.read(folder)["record"]
     return {"model": json.loads((path / "config.json").read_bytes())}
 
 
