@@ -22,7 +22,7 @@ from mastercopy.formats import glm_names
 from mastercopy.live.masters import skip_fp32_backups
 from mastercopy.live.notes import note, notes
 from mastercopy.live.state import LiveState
-from mastercopy.live.wrappers import is_a
+from mastercopy.live.wrappers import is_a, unwrap
 from mastercopy.runtime import ranks
 from mastercopy.runtime.device import current_device, sum_on_device, to_device
 from model.backbone import Backbone, PromptConfig
@@ -44,7 +44,9 @@ def build_engine(args: Settings, spec: ModelSpec, trains: bool = True, padded: b
         if "zero_stage" not in args.explicit:
             report_no_effect(["the ZeRO stage of --deepspeed"], Fact.TRAINING_ENGINE.value)
     module = _build_module(args, spec, engine, padded)
+    backbone: Any = unwrap(module)
     engine.set_up(module, parameter_groups(module) if trains else None)
+    backbone.restore_buffers()
     if not trains:
         skip_fp32_backups(module.parameters())
     return engine
@@ -60,16 +62,18 @@ def _build_module(args: Settings, spec: ModelSpec, engine: Engine, padded: bool)
         _freeze(module, 0)
     elif args.freeze_transformer:
         _freeze(module, args.tune_prefix_layers or 0)
-    return engine.in_precision(module, spec.family)
+    wrapped = engine.in_precision(module, spec.family)
+    module.restore_buffers()
+    return wrapped
 
 
 def _freeze(module: Backbone, trained_layers: int) -> None:
     """Freeze everything except the first `trained_layers` blocks, the head, the prompt and LoRA adapters."""
     added = (*glm_names.HEAD_PREFIXES, glm_names.PROMPT_PREFIX)
-    for name, parameter in module.named_parameters():
-        parameter.requires_grad_(name.startswith(added) or lora.is_adapter_tensor(name))
-    for block in module.blocks()[:trained_layers]:
-        block.requires_grad_(True)
+    trained = {parameter for block in module.blocks()[:trained_layers] for parameter in block.parameters()}
+    for name, tensor in module.state_dict(keep_vars=True).items():
+        if not (name.startswith(added) or lora.is_adapter_tensor(name) or tensor in trained):
+            tensor.requires_grad_(False)
     if not any(parameter.requires_grad for parameter in module.parameters()):
         raise MastercopyError("--freeze-transformer leaves nothing to train here. Add --tune-prefix-layers N.")
 
@@ -107,11 +111,16 @@ def run_step(
     num_targets = (sum_on_device(values[1].clone()) / model_parallel_size).clamp(min=1)
     # Gradients are averaged over ranks, so divide each rank's summed loss by the mean target count per rank.
     weight = (mpu.get_data_parallel_world_size() / num_targets).float()
-    for number, (batch, summed_loss, _) in enumerate(microbatches, 1):
+    for number, (batch, summed_loss, count) in enumerate(microbatches, 1):
         if number > 1:
             between_microbatches()
         with engine.microbatch(is_last=number == len(microbatches)):
-            loss = summed_loss(engine.model(batch.to(current_device()))) * weight
+            output = engine.model(batch.to(current_device()))
+            loss = summed_loss(output)
+            if output.auxiliary_loss is not None:
+                loss = loss + count * output.auxiliary_loss
+            del output  # the backward pass does not need its logits
+            loss = loss * weight
             engine.backward(loss)
         values[0].add_(loss.detach())
     prefetch_next_batch()

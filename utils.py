@@ -28,7 +28,7 @@ from mastercopy.checkpoint.saving import CheckpointWriter
 from mastercopy.checkpoint.source import Source
 from mastercopy.errors import CheckpointError, DamagedCheckpoint, MastercopyError, printable
 from mastercopy.formats.imports.huggingface import HuggingFaceFiles
-from mastercopy.formats.imports.opening import OURS, downloaded_unless_ours, identify, open_identified
+from mastercopy.formats.imports.opening import HUGGING_FACE, OURS, downloaded_unless_ours, identify, open_identified
 from mastercopy.live.loading import load_weights
 from mastercopy.live.notes import notes
 from mastercopy.live.optimizer_loading import check_optimizer_fits, load_optimizer
@@ -38,6 +38,7 @@ from mastercopy.runs.record import RunRecord
 from mastercopy.runs.store import RunStore
 from mastercopy.runs.tags import RELEASE, RunId
 from mastercopy.runtime import device, ranks
+from mastercopy.runtime.hub import pinned
 from mastercopy.storage.location import Location, Url, as_location
 from mastercopy.storage.manifest import is_plain_name
 from model.backbone import Backbone, ModelConfig, Origin, origin_of
@@ -67,12 +68,16 @@ def run_folder(args: Settings) -> RunStore:
     return run_at(as_location(str(place), "--save with --experiment-name") if isinstance(place, Url) else place)
 
 
-def open_source(path: str, prefer_best: bool = False, needs_optimizer: bool = True, base: str | None = None) -> Source:
+def open_source(
+    path: str, prefer_best: bool = False, needs_optimizer: bool = True, base: str | None = None, is_split: bool = False
+) -> Source:
     """Open any checkpoint or Hugging Face model, with mastercopy's tensor names. Every rank must call this.
 
     A damaged file of frozen weights is rebuilt from the run's starting model, which `base` may name.
+    `is_split` says that the model is for tensor parallelism.
     """
-    return opened_or_mended(partial(_open_as_it_is, path, prefer_best, needs_optimizer), path, prefer_best, base)
+    open_it = partial(_open_as_it_is, path, prefer_best, needs_optimizer, is_split)
+    return opened_or_mended(open_it, path, prefer_best, base)
 
 
 def opened_or_mended(open_it: Callable[[], Source], path: str, prefer_best: bool, base: str | None = None) -> Source:
@@ -91,10 +96,12 @@ def opened_or_mended(open_it: Callable[[], Source], path: str, prefer_best: bool
     return upgrade_record(open_it())
 
 
-def _open_as_it_is(path: str, prefer_best: bool, needs_optimizer: bool) -> Source:
+def _open_as_it_is(path: str, prefer_best: bool, needs_optimizer: bool, is_split: bool = False) -> Source:
     local = downloaded_unless_ours(path, prefer_best)
     if local == path:
         kind, where = ranks.run_on_rank_0(lambda: identify(path, prefer_best))
+        if kind == HUGGING_FACE:  # the nodes' caches may hold different commits
+            where = ranks.run_on_rank_0(partial(pinned, where))
     else:
         with ranks.all_or_fail():  # each node has downloaded its own copy
             kind, where = identify(local, prefer_best)
@@ -102,7 +109,7 @@ def _open_as_it_is(path: str, prefer_best: bool, needs_optimizer: bool) -> Sourc
         return open_identified(kind, where, needs_optimizer)
     with ranks.all_or_fail():
         source = open_identified(kind, where)
-        source = open_huggingface(source) if isinstance(source, HuggingFaceFiles) else source
+        source = open_huggingface(source, is_split) if isinstance(source, HuggingFaceFiles) else source
         check_model_sizes(source)
         return source
 
@@ -112,7 +119,8 @@ def open_pretrained(args: Settings) -> Source | None:
     name = args.load_pretrained
     if args.pretrained_bert and not name and not args.load:
         name = args.tokenizer_model_type or "bert-base-uncased"
-    return open_source(name, prefer_best=True, needs_optimizer=False) if name else None
+    is_split = args.model_parallel_size > 1
+    return open_source(name, prefer_best=True, needs_optimizer=False, is_split=is_split) if name else None
 
 
 def open_loaded(args: Settings) -> Source:
@@ -182,8 +190,9 @@ def _describe_run(
     """Add the model's config, schedule and loss scale to `record`. Return it with the RNG and tokenizer files."""
     files = {} if args.no_save_rng else {random_state.FILE_NAME: random_state.capture()}
     if isinstance(getattr(live.module, "config", None), ModelConfig):  # a PEFT-wrapped model passes too
-        base_model = live.module.origin.base_model if isinstance(live.module, Backbone) else None
-        record = replace(record, model=live.module.config.record(), base_model=base_model)
+        origin = live.module.origin if isinstance(live.module, Backbone) else Origin()
+        record = replace(record, model=live.module.config.record())
+        record = replace(record, base_model=origin.base_model, revision=origin.revision)
         if tokenizer := live.module.tokenizer:
             record = replace(record, tokenizer=tokenizer.record())
             files |= tokenizer.files()
@@ -221,6 +230,7 @@ def load_run(state: RunState, source: Source, args: Settings, optimizer: bool = 
     origin = origin_of(live.module) or Origin()
     load_weights(live, source, may_lack=origin.loaded)
     origin.base_model = record.base_model
+    origin.revision = record.revision
     if with_optimizer:
         load_optimizer(live, source, keep)
         if state.scaler:

@@ -253,12 +253,13 @@ class Model(_Group):
     no_tie_embeddings: bool = for_llama(False, "Llama: give the output layer a weight of its own")
     attention_bias: bool = for_llama(False, "Llama: add biases to attention's projections")
     mlp_bias: bool = for_llama(False, "Llama: add biases to the MLP's projections")
-    pretrained_bert: bool = flag(False, "finetune the BERT or RoBERTa of --tokenizer-model-type", only=(FINETUNE,))
+    pretrained_bert: bool = flag(False, "finetune the encoder of --tokenizer-model-type", only=(FINETUNE,))
     tokenizer_type: str = common(BERT, "GPT-2's for a new left-to-right model", choices=_TOKENIZERS)
     tokenizer_model_type: str | None = flag(
         None, "the vocabulary: a folder, or a model's name such as roberta", when=[_NAMED_VOCABULARY]
     )
     tokenizer_path: str = flag("tokenizer.model", "the SentencePiece file of ChineseSPTokenizer", when=[_CHINESE])
+    add_tokens: tuple[str, ...] = for_training((), "texts that each become one token, whose rows LoRA trains too")
     task_mask: bool = for_glm(False, "add separate [gMASK] and [sMASK] tokens")
     fix_command_token: bool = for_glm(
         False, "use the later Chinese models' token ids, as a new one does", when=[_MOVABLE_IDS]

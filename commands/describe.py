@@ -20,12 +20,18 @@ def describe(model: str) -> tuple[str, str, str]:
     with suppress(MastercopyError, OSError, ValueError, AttributeError):  # training reports a bad model later
         record = _record(path)
         config = record.get("model") or {}
-        is_encoder = (config.get("encoder") or config).get("model_type") in ("bert", "roberta")
+        is_encoder = _is_encoder(config.get("encoder") or config)
         shape = [config.get(name) for name in ("num_layers", "hidden_size", "num_attention_heads")]
         shape.append((record.get("tokenizer") or {}).get("type", "*"))
         task = record.get("flags", {}).get("task") or ""
         return "encoder" if is_encoder else "other", " ".join(map(str, shape)), task.lower()
     return "other", "", ""
+
+
+def _is_encoder(config: dict[str, Any]) -> bool:
+    """Judge by a config.json, without importing Transformers. One that a checkpoint records may say so itself."""
+    by_name = "bert" in str(config.get("model_type")) and "decoder" not in config["model_type"]
+    return config.get("mastercopy", {}).get("is_encoder", by_name or "MaskedLM" in str(config.get("architectures")))
 
 
 def _record(path: Path) -> dict[str, Any]:

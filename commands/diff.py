@@ -17,13 +17,13 @@ def main(argv: Sequence[str]) -> None:
     from mastercopy.formats.imports.huggingface import HuggingFaceFiles
     from mastercopy.formats.imports.opening import open_any
     from mastercopy.tools.examine import compare
-    from model.registry import has_known_family, open_huggingface
+    from model.registry import open_huggingface
 
     with reporting(options.json) as report:
         sources = [open_any(options.first), open_any(options.second)]
         is_ours = any("model" in source.record for source in sources)
         for index, source in enumerate(sources):
-            if is_ours and isinstance(source, HuggingFaceFiles) and has_known_family(source):
+            if is_ours and isinstance(source, HuggingFaceFiles) and source.attachment("config.json"):
                 sources[index] = open_huggingface(source)
         report.result = {"first": sources[0].location, "second": sources[1].location, **compare(*sources)}
         report.lines = _lines(report.result, *(source.location for source in sources))

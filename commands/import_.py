@@ -76,6 +76,7 @@ def main(argv: Sequence[str]) -> None:
 def _described(source: "Source", model_flags: Sequence[str]) -> tuple[dict[str, Any], dict[str, bytes]]:
     """Complete a GPT-2's or GLM's record from the flags, and return it with the tokenizer's files."""
     from arguments import flag_name, parse, report_no_effect
+    from model.export.folder import head_size
     from model.spec import resolve_model_spec
 
     args = parse("", model_flags)
@@ -85,8 +86,7 @@ def _described(source: "Source", model_flags: Sequence[str]) -> tuple[dict[str, 
         read |= {*_TOKENIZER_FLAGS, "task_mask", "fix_command_token", "block_mask_prob", "make_vocab_size_divisible_by"}
     report_no_effect([flag_name(name) for name in sorted(args.explicit - read)], "here, or without --tokenizer-type")
     spec = resolve_model_spec(args, [source], continued=source, needs_tokenizer=names_tokenizer)
-    head = source.tensors.get("multichoice_head.bias")
-    record = source.record | {"model": spec.with_head(head.shape[0] if head else None).config.record()}
+    record = source.record | {"model": spec.with_head(head_size(source) or None).config.record()}
     if not spec.optional_tokenizer:
         return record, {}
     return record | {"tokenizer": spec.tokenizer.record()}, spec.tokenizer.files()

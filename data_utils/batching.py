@@ -9,6 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from data_utils.vocabularies import FIRST, SECOND, Frame
 from mastercopy.runtime.device import pinned, to_device
 from ops.packed_attention import SequenceInfo
 
@@ -53,6 +54,13 @@ class Sample:
         """Make a sample in which all tokens see each other, and only index `read_at` is scored."""
         positions = np.arange(len(text))
         return Sample(ids(text), positions, 0 * positions, len(text), ids([read_at]), ids([0]))
+
+    @staticmethod
+    def in_frame(frame: Frame, first: Tokens, second: Tokens = ()) -> "Sample":
+        """Make a bidirectional sample of texts between special tokens. Its block positions are the token types."""
+        parts = [ids({FIRST: first, SECOND: second}.get(token, [token])) for token, _ in frame]
+        types = np.repeat([kind for _, kind in frame], list(map(len, parts)))
+        return replace(Sample.bidirectional(np.concatenate(parts)), block_positions=ids(types))
 
     def scoring_last(self, count: int) -> "Sample":
         return replace(self, scored=self.scored[-count:], targets=self.targets[-count:])

@@ -57,7 +57,7 @@ class Tokenizer:
         self.pieces = vocabulary.pieces()
         self.num_tokens = len(self.pieces)
         self.has_robertas_vocabulary = spec.type == BPE and self.pieces[:3] in _ROBERTA_STARTS
-        own = vocabulary if isinstance(vocabulary, HuggingFaceVocabulary) else None
+        own = self.own_vocabulary
         self.commands = {"eos": own.end_ids[0]} if own else self._base_commands()
         self._add_commands()
         self.min_vocab_size = max(self.num_tokens, max(self.commands.values()) + 1)  # embedding rows needed
@@ -111,6 +111,11 @@ class Tokenizer:
             if name not in self.commands:
                 self.commands[name] = self.num_tokens
                 self.num_tokens += 1
+
+    @property
+    def own_vocabulary(self) -> HuggingFaceVocabulary | None:
+        """The vocabulary, if it is a Hugging Face model's own."""
+        return self.vocabulary if isinstance(self.vocabulary, HuggingFaceVocabulary) else None
 
     def __getitem__(self, command: str) -> int:
         """Return a command token's id. gMASK and sMASK fall back to MASK if the model lacks them."""
@@ -177,6 +182,10 @@ class Tokenizer:
         """Prepend the start tokens (BOS), unless `ids` already begins with them, as after a chat template."""
         return ids if ids[: len(self.start_ids)] == self.start_ids else self.start_ids + ids
 
+    def unstarted(self, ids: list[int]) -> list[int]:
+        """Remove the start tokens, if a text was written with them."""
+        return self.started(ids)[len(self.start_ids) :]
+
     def decode(self, ids: Sequence[int]) -> str:
         parts = []
         for is_plain, run in groupby(ids, lambda id: id < len(self.pieces) and id not in self.command_strings):
@@ -204,8 +213,8 @@ class Tokenizer:
 
     def files(self) -> dict[str, bytes]:
         """Return the vocabulary files that a checkpoint keeps, by name."""
-        if isinstance(self.vocabulary, HuggingFaceVocabulary):
-            return self.vocabulary.files
+        if self.own_vocabulary:
+            return self.own_vocabulary.files
         return {FILE_NAMES[self.spec.type]: self.vocabulary.data} if self.spec.type in FILE_NAMES else {}
 
 

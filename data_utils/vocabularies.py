@@ -2,16 +2,18 @@
 
 import json
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Protocol
 
 import tokenizers
-from tokenizers import decoders, models, normalizers, pre_tokenizers
+from tokenizers import AddedToken, decoders, models, normalizers, pre_tokenizers
 
+from data_utils import huggingface_tokenizer
+from data_utils.huggingface_tokenizer import GENERATION, SETTINGS, SPECIAL_TOKENS, TOKENIZER
 from mastercopy import MastercopyError
 from mastercopy.formats.imports.huggingface import parse_json
-from mastercopy.runtime.hub import model_file, optional_file
+from mastercopy.runtime.hub import model_file
 
 BERT, BPE, CHINESE, BYTE = "BertWordPieceTokenizer", "GPT2BPETokenizer", "ChineseSPTokenizer", "ByteTokenizer"
 HUGGING_FACE = "HuggingFaceTokenizer"
@@ -19,12 +21,11 @@ FILE_NAMES = {BERT: "tokenizer.json", BPE: "tokenizer.json", HUGGING_FACE: "toke
 DEFAULT_NAMES = {BERT: "bert-base-uncased", BPE: "gpt2", CHINESE: "chinese_sentencepiece/cog-pretrain.model"}
 _SAME_VOCABULARY = {"bert-large-uncased": "bert-base-uncased", "roberta-large": "roberta", "roberta-base": "roberta"}
 _CACHE_OF_2021 = Path(".pytorch_pretrained_bert")
-_TOKENIZER = "tokenizer.json"
-_SETTINGS = "tokenizer_config.json"
-_SPECIAL_TOKENS = "special_tokens_map.json"
-_GENERATION = "generation_config.json"
-HUGGING_FACE_FILES = (_TOKENIZER, _SETTINGS, _SPECIAL_TOKENS, _GENERATION, "chat_template.jinja")
 _STAGES = ("normalizer", "pre_tokenizer", "decoder")
+FIRST, SECOND = -1, -2  # placeholder ids for the first and second text in a `Frame`
+_PLACEHOLDER = 2**31  # an id that no vocabulary has
+
+Frame = Sequence[tuple[int, int]]  # the tokens of a model's input, each with its token type
 
 
 class Vocabulary(Protocol):
@@ -90,41 +91,85 @@ class _SentencePiece:
 
 
 class HuggingFaceVocabulary:
-    """A Hugging Face model's tokenizer. `files` keeps the original files, to be saved in checkpoints."""
+    """A Hugging Face model's tokenizer, from the `files` that a checkpoint keeps. tokenizer.json decides the ids."""
 
     def __init__(self, read: Callable[[str], bytes | None]) -> None:
-        self.files = {name: data for name in HUGGING_FACE_FILES if (data := read(name)) is not None}
-        if _TOKENIZER not in self.files:
-            remedy = "Transformers writes one: AutoTokenizer.from_pretrained(folder).save_pretrained(folder)"
-            raise MastercopyError(f"it holds no {_TOKENIZER}. {remedy}.")
-        if _GENERATION not in self.files and (config := read("config.json")):  # the same fallback as Transformers
-            ids = {key: value for key, value in parse_json(config, "config.json").items() if key.endswith("_token_id")}
-            self.files[_GENERATION] = json.dumps(ids).encode()
-        self.data = self.files[_TOKENIZER]
-        description = self._json(_TOKENIZER) | {"padding": None, "truncation": None}
+        self.files = {name: data for name in huggingface_tokenizer.FILES if (data := read(name)) is not None}
+        self.data = self.files[TOKENIZER]
+        description = self.json(TOKENIZER) | {"padding": None, "truncation": None}
         self._opening = tokenizers.Tokenizer.from_str(json.dumps(description))
         stages = {stage: _without_added_space(description.get(stage)) for stage in _STAGES}
         self._continuing = tokenizers.Tokenizer.from_str(json.dumps(description | stages))
         self.stages = {"opening": {stage: description.get(stage) for stage in _STAGES}, "continuing": stages}
         self.marks_start = self.encode(["a"]) != self.encode(["a"], continuing=True)
-        sample = self._opening.encode("a")  # shows which special tokens, such as BOS, start every text
-        self.start_ids = sample.ids[: [*sample.special_tokens_mask, 0].index(0)]
+        self.added_tokens = {id: token.content for id, token in self._opening.get_added_tokens_decoder().items()}
+        self.settings = self.json(SPECIAL_TOKENS) | {key: each for key, each in self.json(SETTINGS).items() if each}
+        single = [id for id, _ in self.frames[0]]
+        self.start_ids = single[: single.index(FIRST)]  # the special tokens, such as BOS, that start every text
         self.end_ids = self._find_end_ids()
 
-    def _json(self, name: str) -> dict[str, Any]:
+    def json(self, name: str) -> dict[str, Any]:
         return parse_json(self.files[name], name) if name in self.files else {}
 
-    def _find_end_ids(self) -> list[int]:
-        """Return the EOS id, followed by any other ids that stop generation."""
-        token = self._json(_SETTINGS).get("eos_token") or self._json(_SPECIAL_TOKENS).get("eos_token")
+    @cached_property
+    def frames(self) -> tuple[Frame, Frame]:
+        """The special tokens that Transformers puts around one text, and around a pair."""
+        has_types = "token_type_ids" in self.settings.get("model_input_names", ())
+        first, second = tokenizers.Encoding(), tokenizers.Encoding()
+        first.pad(1, pad_id=_PLACEHOLDER)
+        second.pad(1, pad_id=_PLACEHOLDER + 1, pad_type_id=1)
+        frames = []
+        for framed in (self._opening.post_process(first), self._opening.post_process(first, second)):
+            ids = [{_PLACEHOLDER: FIRST, _PLACEHOLDER + 1: SECOND}.get(id, id) for id in framed.ids]
+            frames.append([(id, kind * has_types) for id, kind in zip(ids, framed.type_ids, strict=True)])
+        return frames[0], frames[1]
+
+    @property
+    def kind(self) -> str:
+        """The tokenizer type of the 2021 code that has the same algorithm, or else `HUGGING_FACE`."""
+        if isinstance(self._opening.model, models.WordPiece):
+            return BERT
+        return BPE if isinstance(self._opening.model, models.BPE) and _is_byte_level(self._opening) else HUGGING_FACE
+
+    def special_id(self, role: str) -> int | None:
+        """Return the id of the token that has a role, such as "mask_token", or None if there is none."""
+        token = self.settings.get(role)
         text = token.get("content") if isinstance(token, dict) else token
-        own = self._opening.token_to_id(text) if isinstance(text, str) else None
-        stops = self._json(_GENERATION).get("eos_token_id")
-        listed = [own, *(stops if isinstance(stops, list) else [stops])]
+        return self._opening.token_to_id(text) if isinstance(text, str) else None
+
+    def _find_end_ids(self) -> list[int]:
+        """Return the EOS id, followed by any other ids that stop generation. An encoder may have only a separator."""
+        stops = self.json(GENERATION).get("eos_token_id")
+        listed = [self.special_id("eos_token"), *(stops if isinstance(stops, list) else [stops])]
         known = [id for id in listed if isinstance(id, int) and id >= 0 and self._opening.id_to_token(id)]
+        if not known and (separator := self.special_id("sep_token")) is not None:
+            return [separator]
         if not known:
-            raise MastercopyError(f"its {_SETTINGS} names no eos_token of the vocabulary. Add one.")
+            raise MastercopyError(f"the {SETTINGS} names no eos_token that the model has. Add one.")
         return list(dict.fromkeys(known))
+
+    def with_tokens(self, texts: Sequence[str]) -> "HuggingFaceVocabulary":
+        """Return the vocabulary with each text as one token. New ones get the next ids."""
+        grown = tokenizers.Tokenizer.from_buffer(self.data)
+        new = [text for text in texts if text not in self.added_tokens.values()]
+        grown.add_tokens([AddedToken(text, normalized=False) for text in new])
+        return self._with_description(grown.to_str()) if new else self
+
+    def within(self, rows: int) -> "HuggingFaceVocabulary":
+        """Return the vocabulary without the added tokens for which a table of `rows` rows has no row."""
+        description = self.json(TOKENIZER)
+        description["added_tokens"] = [token for token in description["added_tokens"] if token["id"] < rows]
+        return self._with_description(json.dumps(description, ensure_ascii=False))
+
+    def _with_description(self, text: str) -> "HuggingFaceVocabulary":
+        files = self.files | {TOKENIZER: text.encode()}
+        files.pop("added_tokens.json", None)  # it would be out of date
+        return HuggingFaceVocabulary(files.get)
+
+    def as_gpt2s(self) -> Vocabulary | None:
+        """Return the vocabulary as the 2021 code's BPE, or None if that would change any id."""
+        is_plain = self.kind == BPE and not self.start_ids and self.added_tokens == {self.end_ids[0]: "<|endoftext|>"}
+        return _WordPieceOrBpe(_serialise(tokenizers.Tokenizer.from_buffer(self.data))) if is_plain else None
 
     def pieces(self) -> list[str]:
         by_id = {id: piece for piece, id in self._opening.get_vocab().items()}
@@ -190,23 +235,20 @@ def find_vocabulary(kind: str, name: str | None) -> Vocabulary:
 def _models_own(name: str | None) -> Vocabulary:
     if not name:
         raise MastercopyError(f"{HUGGING_FACE} needs --tokenizer-model-type, a Hugging Face model's folder or name.")
-
-    def read(file: str) -> bytes | None:
-        path = model_file(name, file) if file == FILE_NAMES[HUGGING_FACE] else optional_file(name, file)
-        return path.read_bytes() if path else None
-
+    files, probes = huggingface_tokenizer.resolve(name)
     try:
-        return HuggingFaceVocabulary(read)
-    except Exception as error:  # the tokenizers library raises bare Exception
-        raise MastercopyError(f"the tokenizer of {name} cannot be read: {error}") from error
-
-
-def kind_for_gpt2(name: str) -> str:
-    """Return the tokenizer type for a GPT-2 model: BPE if its tokenizer is byte-level, else HUGGING_FACE."""
-    path = model_file(name, FILE_NAMES[BPE])
-    with suppress(Exception):  # `find_vocabulary` reports an unreadable tokenizer later
-        return HUGGING_FACE if path and not _is_byte_level(tokenizers.Tokenizer.from_file(str(path))) else BPE
-    return BPE
+        vocabulary = HuggingFaceVocabulary(files.get)
+    except MastercopyError as error:
+        raise MastercopyError(f"the tokenizer of {name} cannot be used: {error}") from error
+    for text, ids in zip(probes, vocabulary.encode(list(probes)), strict=True):
+        if ids != probes[text]:
+            problem = f"the tokenizer of {name} reads {text!r} otherwise than its own {TOKENIZER} does"
+            raise MastercopyError(f"{problem}. Check its {SETTINGS} for settings such as split_special_tokens.")
+    count = len(vocabulary.pieces())
+    if beyond := [id for frame in vocabulary.frames for id, _ in frame if id >= count]:
+        problem = f"the tokenizer of {name} adds the token id {beyond[0]} to each text, but has only {count} tokens"
+        raise MastercopyError(f"{problem}. Correct the post_processor in its {TOKENIZER}.")
+    return vocabulary
 
 
 def _is_byte_level(tokenizer: tokenizers.Tokenizer) -> bool:

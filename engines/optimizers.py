@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from arguments import Settings
 from mastercopy.live.wrappers import unwrap
+from model.backbone import Backbone
 from model.registry import FAMILIES
 from ops.dispatch import adamw
 
@@ -24,6 +25,7 @@ def parameter_groups(model: nn.Module) -> list[dict[str, Any]]:
     """
     module = unwrap(model)
     norms = (*_PYTORCH_NORMS, *(kind for family in FAMILIES.values() for kind in family.norm_layers))
+    norms += module.own_norms() if isinstance(module, Backbone) else ()
     groups: dict[bool, list[Tensor]] = {True: [], False: []}
     for name, parameter in module.named_parameters():
         path, _, attribute = name.rpartition(".")

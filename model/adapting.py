@@ -5,7 +5,7 @@ from torch import Tensor
 
 from mastercopy.checkpoint.source import Source, TensorInfo
 from mastercopy.errors import some_of
-from mastercopy.formats.glm_names import HEAD_PREFIXES, PROMPT_PREFIX
+from mastercopy.formats.glm_names import HEAD_PREFIXES, MASKED_HEAD_PREFIX, PROMPT_PREFIX
 from mastercopy.live.state import LiveState
 from model.backbone import LoraConfig, PromptConfig
 from model.registry import family_of
@@ -33,7 +33,13 @@ class AdaptedSource(Source):
             self.changes.append("merged its LoRA adapters into the weights")
         self._source = source
         self.tensors = dict(source.tensors)
-        self.drawn = {*self._replace_head(), *self._replace_prompt(), *self._add_adapters()}
+        self.word_tables = self._family.word_tables(self._config)
+        self.drawn = {
+            *self._replace_head(),
+            *self._replace_masked_head(),
+            *self._replace_prompt(),
+            *self._add_adapters(),
+        }
         self.widened = source.widened - self.drawn
         self.grown: list[str] = []  # names of the backbone's tensors that gain untrained values
         for name in self._family.added_as_zeros(self._recorded):
@@ -42,7 +48,7 @@ class AdaptedSource(Source):
                 self.grown.append(name)
                 self.changes.append(f"added {name} as zeros")
         # Grow the token embeddings only with a tokenizer, which ensures that the old ids keep their meaning.
-        for name in (*self._family.position_tables, *(self._family.word_tables if live.module.tokenizer else ())):
+        for name in (*self._family.position_tables, *(self.word_tables if live.module.tokenizer else ())):
             if name in self.tensors and name in live.tensors:
                 self._grow(name)
         self.adds_untrained_values = any(source.tensors.get(name) != info for name, info in self.tensors.items())
@@ -63,6 +69,14 @@ class AdaptedSource(Source):
             self.changes.append(f"started a new head: {', '.join(fresh)}")
         return fresh
 
+    def _replace_masked_head(self) -> list[str]:
+        """Keep an encoder's head for masked tokens only if the live model has one. Return the names that it lacks."""
+        old, new = self._swap(MASKED_HEAD_PREFIX)
+        self.tensors |= {name: info for name, info in old.items() if name in new}  # it may still have to grow
+        if fresh := [name for name in new if name not in old]:
+            self.changes.append(f"started a new head for masked tokens: {some_of(fresh, 2)}")
+        return fresh
+
     def _replace_prompt(self) -> list[str]:
         """Keep the source's P-tuning prompt only if it matches exactly. Return the tensor names to initialise."""
         old, new = self._swap(PROMPT_PREFIX)
@@ -76,13 +90,12 @@ class AdaptedSource(Source):
         return list(new)
 
     def _add_adapters(self) -> list[str]:
-        """Register the live model's LoRA tensors if the source has no adapters. Return the added names."""
-        if not self._config.lora or any(map(lora.is_adapter_tensor, self.tensors)):
-            return []
-        new = {name: info for name, info in self._live.tensors.items() if lora.is_adapter_tensor(name)}
-        self.tensors |= new
-        self.changes.append(f"started LoRA adapters of rank {self._config.lora.rank} on {len(new) // 2} layers")
-        return list(new)
+        """Register the live model's LoRA tensors that the source lacks. Return their names."""
+        new = [name for name in self._live.tensors if lora.is_adapter_tensor(name) and name not in self.tensors]
+        self.tensors |= {name: self._live.tensors[name] for name in new}
+        if layers := sum(".lora_A." in name for name in new):
+            self.changes.append(f"started LoRA adapters of rank {self._config.lora.rank} on {layers} layers")
+        return new
 
     def _grow(self, name: str) -> None:
         old, new = self.tensors[name].shape, self._live.tensors[name].shape
@@ -100,7 +113,7 @@ class AdaptedSource(Source):
         old = self._source.read(name)
         if tuple(old.shape) == shape:
             return old
-        if name in self._family.word_tables:
+        if name in self.word_tables:
             # New rows start near the mean row: a row near zero could dominate a trained model's softmax.
             added = old.mean(0) + 0.1 * self._draw(name)[len(old) :]
         elif self._copy_positions:

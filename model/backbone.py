@@ -1,14 +1,15 @@
 """The base model class of all families, with its config, run options, output type and classifier head."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor, nn
 
 from data_utils.tokenizer import Tokenizer
 from mpu.layers import Linear
 from ops.dispatch import dropout
+from ops.packed_attention import SequenceInfo
 
 
 @dataclass(frozen=True)
@@ -16,11 +17,15 @@ class LoraConfig:
     rank: int
     alpha: float
     layers: tuple[str, ...]  # the layers that get adapters, named relative to their transformer block
+    transposed: tuple[str, ...] = ()  # those of `layers` whose weight is [inputs, outputs], as in Transformers' Conv1D
+    tokens: tuple[int, ...] = ()  # the ids whose rows of the word tables are trained too
 
     @staticmethod
     def recorded(model: Mapping[str, Any]) -> "LoraConfig | None":
-        lora = model.get("lora")
-        return LoraConfig(lora["rank"], lora["alpha"], tuple(lora["layers"])) if lora else None
+        if not (lora := model.get("lora")):
+            return None
+        lists = (tuple(lora.get(name, ())) for name in ("layers", "transposed", "tokens"))
+        return LoraConfig(lora["rank"], lora["alpha"], *lists)
 
     @property
     def scale(self) -> float:
@@ -75,13 +80,18 @@ class ModelConfig:
         record = asdict(self)
         record["encoder"] = record.pop("family_config")["json"] or None
         tuning = {name: record.pop(name) for name in ("lora", "prompt")}
+        if self.lora:
+            tuning["lora"] = {key: value for key, value in tuning["lora"].items() if value}
         return record | {name: value for name, value in tuning.items() if value}
 
 
+def transformers_json(config: ModelConfig | Mapping[str, Any]) -> dict[str, Any]:
+    """Return the model's config.json, given a `ModelConfig` or its JSON form from a checkpoint."""
+    return config.family_config.json if isinstance(config, ModelConfig) else config.get("encoder") or {}
+
+
 def model_type_of(config: ModelConfig | Mapping[str, Any]) -> str:
-    """Return Transformers' `model_type`, given a `ModelConfig` or its JSON form from a checkpoint."""
-    json = config.family_config.json if isinstance(config, ModelConfig) else config.get("encoder")
-    return json["model_type"] if json else "gpt2"
+    return transformers_json(config).get("model_type", "gpt2")
 
 
 @dataclass(frozen=True)
@@ -102,14 +112,23 @@ class Origin:
     loaded: set[str] = field(default_factory=set)  # names of the tensors whose values are already loaded
     drawn: set[str] = field(default_factory=set)  # names of newly initialised tensors, absent from the checkpoint
     base_model: str | None = None  # the Hugging Face model that the LoRA adapters apply to
+    revision: str | None = None  # the commit of the model on the hub that the weights began as
 
 
 class ModelOutput(NamedTuple):
-    """A model's output, with one row per scored token of the batch. Exactly one field is set."""
+    """A model's output, with one row per scored token of the batch. Exactly one of the first three is set."""
 
     logits: Tensor | None = None  # [scored tokens, classes or label tokens or vocabulary]
     log_probs: Tensor | None = None  # [scored]: the log-probability of each target
     loss: Tensor | None = None  # []: the sum of the targets' cross-entropies, if the batch has `sums_losses`
+    auxiliary_loss: Tensor | None = None  # []: to be added to the mean loss, such as a router's balancing loss
+
+
+class Cache(Protocol):
+    """What a model remembers between the steps of decoding."""
+
+    def advance(self, parents: Sequence[int]) -> None:
+        """Make room for the next token. Each row continues the row `parents[row]`, a beam of the same prompt."""
 
 
 class Backbone(nn.Module):
@@ -141,6 +160,21 @@ class Backbone(nn.Module):
     def blocks(self) -> list[nn.Module]:
         """Return the transformer blocks, first to last."""
         raise NotImplementedError
+
+    def word_tables(self) -> list[nn.Module]:
+        """Return the layers whose weight has a row for each token: the input table, and any output layer."""
+        raise NotImplementedError
+
+    def new_cache(self, prompts: Sequence[SequenceInfo], beams: int, max_new_tokens: int) -> Cache:
+        """Return the second argument of `forward` for decoding `beams` rows from each prompt."""
+        raise NotImplementedError
+
+    def own_norms(self) -> tuple[type[nn.Module], ...]:
+        """Return the classes of norm layer that the family does not know in advance."""
+        return ()
+
+    def restore_buffers(self) -> None:
+        """Undo an engine's rounding of buffers that must stay fp32. It is called before any weight is loaded."""
 
 
 def origin_of(module: nn.Module) -> Origin | None:

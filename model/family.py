@@ -2,9 +2,8 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -14,14 +13,13 @@ import mpu
 from arguments import Settings
 from data_utils.batching import PackedBatch, ids
 from data_utils.tokenizer import Tokenizer
-from mastercopy import CheckpointError, MastercopyError
+from data_utils.vocabularies import FIRST, SECOND
+from mastercopy import MastercopyError
 from mastercopy.checkpoint.source import Source
 from mastercopy.formats.glm_names import PROMPT_PREFIX
-from mastercopy.formats.imports.huggingface import HuggingFaceFiles, read_json
-from mastercopy.runtime.hub import model_file
 from model.backbone import Backbone, ModelConfig, RunOptions, TransformersConfig, model_type_of
 from model.export.folder import CardText, Export, head_size
-from model.export.tokenizer import FIRST, SECOND, Template
+from model.export.tokenizer import Template
 from model.framing import Framing
 from model.tuning import lora, prompt
 from mpu.random import derive_seed
@@ -33,50 +31,6 @@ LLAMA_FLAGS = (
     *("num_key_value_heads", "intermediate_size", "layernorm_epsilon", "rope_theta"),
     *("no_tie_embeddings", "attention_bias", "mlp_bias", "rope_scaling"),
 )
-
-
-def read_config(files: HuggingFaceFiles) -> dict[str, Any]:
-    path = None if Path(files.location).is_file() else model_file(files.location, "config.json")
-    return read_json(path) if path else {}
-
-
-class HuggingFaceModel(Source):
-    """A Hugging Face model as a source of weights. Subclasses translate the tensor names and the config."""
-
-    kind = "Hugging Face model"
-
-    def __init__(self, files: HuggingFaceFiles, config: dict[str, Any]) -> None:
-        super().__init__(files.location)
-        self._files = files
-        self._their_names = {ours: theirs for theirs in files.tensors if (ours := self.our_name(theirs))}
-        for ours, theirs in self._their_names.items():
-            shape = files.tensors[theirs].shape
-            self.list_stored(ours, shape[::-1] if self.is_transposed(ours) else shape, files.stored_as[theirs])
-        try:
-            self.record = self.describe(config)
-        except KeyError as error:
-            raise CheckpointError(f"the config.json of {files.location} lacks {error}.") from error
-
-    @abstractmethod
-    def our_name(self, theirs: str) -> str | None:
-        """Map a Hugging Face tensor name to mastercopy's name, or to None if the tensor is not needed."""
-
-    @abstractmethod
-    def describe(self, config: dict[str, Any]) -> dict[str, Any]:
-        """Return the model's shape and tokenizer, as the JSON of a `RunRecord`."""
-
-    def is_transposed(self, name: str) -> bool:
-        return False
-
-    def describe_tokenizer(self, kind: str, usual_vocabulary: str) -> dict[str, Any]:
-        """Return the record's tokenizer entry: the folder's tokenizer, or a default that flags may override."""
-        if any(model_file(self.location, file) for file in ("tokenizer.json", "vocab.json", "vocab.txt")):
-            return {"tokenizer": {"type": kind, "vocabulary": self.location}}
-        return {"usual_tokenizer": {"type": kind, "vocabulary": usual_vocabulary}}
-
-    def read(self, name: str) -> Tensor:
-        tensor = self._files.read(self._their_names[name])
-        return tensor.T.contiguous() if self.is_transposed(name) else tensor
 
 
 class BlockSizes(NamedTuple):
@@ -95,17 +49,14 @@ class Family(ABC):
 
     name: str  # the family's name in messages to the user
     flag_value: str | None = None  # the value of --model-family that starts a new model of this family
-    is_encoder = False  # encoders only classify: no pretraining, cloze tasks or generation
+    is_encoder = False  # encoders have no cloze tasks, and do not generate
     own_flags: Sequence[str] = ()  # the family-specific flags (`Fact.FAMILY_READS_IT`) that this family uses
     can_fill_blanks = False  # whether --block-lm can turn the model into a GLM
     matrix_layers: tuple[type[nn.Module], ...]  # layer classes whose weights are initialised randomly
     norm_layers: tuple[type[nn.Module], ...]  # layer classes whose weights start at 1 and get no weight decay
     position_tables: Sequence[str] = ()  # the tensors that grow with --max-position-embeddings
-    word_tables: Sequence[str] = ()  # the tensors that grow when the tokenizer gains special tokens
     norm_pattern = "*layernorm"  # matches the layers that --fp32-layernorm keeps in fp32
     embedding_pattern = "*_embeddings"  # matches the layers that --fp32-embedding keeps in fp32
-    lora_layers: Mapping[str, str]  # maps each linear layer of a block to its name in Transformers
-    huggingface_reader: Callable[[HuggingFaceFiles, dict[str, Any]], HuggingFaceModel]
 
     @abstractmethod
     def build(self, config: ModelConfig, options: RunOptions, padded: bool = False) -> Backbone:
@@ -114,6 +65,18 @@ class Family(ABC):
     @abstractmethod
     def block_sizes(self, config: ModelConfig) -> BlockSizes:
         """Return the sizes of one transformer block that are needed to count its FLOPs."""
+
+    @abstractmethod
+    def lora_layers(self, config: ModelConfig) -> Mapping[str, str]:
+        """Map each linear layer of a block to its name in Transformers."""
+
+    def transposed_layers(self, config: ModelConfig) -> Sequence[str]:
+        """Name those of `lora_layers` whose weight is stored as [inputs, outputs]."""
+        return ()
+
+    @abstractmethod
+    def word_tables(self, config: ModelConfig) -> Sequence[str]:
+        """Name the tensors that grow when the tokenizer gains tokens."""
 
     def training_flops(self, config: ModelConfig, batch: PackedBatch) -> float:
         """Count the matmul FLOPs of one forward and backward pass, excluding recomputation and padding.

@@ -14,6 +14,7 @@ from data_utils.batching import Ids, PackedBatch, Sample, Tokens, ids
 from data_utils.blend import BlendPosition
 from data_utils.corpus import Corpus
 from data_utils.tokenizer import Tokenizer
+from data_utils.vocabularies import Frame
 from data_utils.windows import CausalBlend, CausalSampler, Sampler
 from mastercopy import MastercopyError
 
@@ -38,11 +39,12 @@ class SourceFrame(NamedTuple):
 
 @dataclass(frozen=True)
 class Framing:
-    """Builds the inputs of a left-to-right model. GLM and BERT subclass this for their own input formats."""
+    """Builds the inputs of a left-to-right model. GLMs and encoders subclass this for their own input formats."""
 
     tokenizer: Tokenizer
     name: ClassVar[str] = "left_to_right"  # tells an exported pipeline how to score cloze answers
     fills_blanks: ClassVar[bool] = False  # whether the model sees the text after a blank before it writes
+    shares_context: ClassVar[bool] = True  # whether the model takes samples that branch into several endings
 
     def sample(self, prompt: Prompt, spans: Sequence[Tokens]) -> Sample:
         """Return a sample whose targets are `spans`, one per blank, in order. No end token is added."""
@@ -111,6 +113,11 @@ class Framing:
         """Join two texts with special tokens, and mark the token that the classifier head reads."""
         tokens = [*self.tokenizer.start_ids, *first, self.tokenizer["eos"], *second, self.tokenizer["eos"]]
         return replace(Sample.bidirectional(tokens, len(tokens) - 1), sep=0)  # only the last token sees all others
+
+    @property
+    def tokenizer_frames(self) -> tuple[Frame, Frame] | None:
+        """The frames of one text and of a pair, if a classifier's input is just what Transformers' tokenizer gives."""
+        return None
 
     def check_pretraining_length(self, length: int) -> None:
         """Raise if `length` is too short for `sampler` to build a pretraining sample."""

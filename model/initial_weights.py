@@ -12,11 +12,10 @@ from mastercopy.live.loading import load_weights
 from mastercopy.live.state import LiveState
 from mastercopy.runs.record import RunRecord
 from mastercopy.runtime import ranks
-from mastercopy.runtime.hub import hub_name, is_hub_name
 from mastercopy.storage.bucket import staging
 from model.adapting import AdaptedSource
 from model.backbone import ModelConfig, origin_of
-from model.family import HuggingFaceModel
+from model.reader import HuggingFaceModel
 from model.tuning import prompt
 from mpu.random import derive_seed
 
@@ -34,14 +33,22 @@ def load_initial_weights(live: LiveState, source: Source, args: Settings) -> Non
     origin.loaded = set(live.tensors)
     origin.drawn = adapted.drawn
     origin.base_model = _base_model(source, adapted, module.config)
+    origin.revision = RunRecord.of(source).revision
     ranks.log("; ".join([f"Loaded the weights of {source.location} ({source.kind})", *adapted.changes]) + ".")
     trains_nothing = args.program in (GENERATE, PREDICT) or (args.program == FINETUNE and not args.epochs)
     if adapted.adds_untrained_values and trains_nothing:
         ranks.warn("what was added to the model is untrained, and nothing trains it: results that use it mean little.")
-    elif frozen := [name for name in adapted.grown if name in live.frozen]:
+    elif frozen := _untrained(adapted, live):
         ranks.warn(f"what was added to {some_of(frozen)} is frozen, and stays untrained. Train it in full first.")
     if adapted.widened:
         ranks.log(f"Notice: it holds only half precision for {some_of(sorted(adapted.widened), 2)}.")
+
+
+def _untrained(adapted: AdaptedSource, live: LiveState) -> list[str]:
+    """Name the tensors that have grown and are frozen. LoRA trains the rows of --add-tokens itself."""
+    lora = live.module.config.lora
+    trained = adapted.word_tables if lora and lora.tokens else ()
+    return [name for name in adapted.grown if name in live.frozen and name not in trained]
 
 
 def _base_model(source: Source, adapted: AdaptedSource, config: ModelConfig) -> str | None:
@@ -52,7 +59,7 @@ def _base_model(source: Source, adapted: AdaptedSource, config: ModelConfig) -> 
         return None
     # A model fetched from a URL is deleted when the run ends, so its local path cannot name the base.
     if isinstance(source, HuggingFaceModel) and not Path(source.location).is_relative_to(staging.root()):
-        return hub_name(source.location) if is_hub_name(source.location) else str(Path(source.location).resolve())
+        return source.name
     return record.base_model
 
 

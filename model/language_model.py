@@ -1,18 +1,21 @@
 """The forward pass that all language models share: embed a batch, run the transformer, return logits or a loss."""
 
+from collections.abc import Sequence
+
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 import mpu
 from data_utils.batching import PackedBatch
 from fp16 import replicas
 from mastercopy import MastercopyError
+from mastercopy.runtime.device import current_device
 from model.backbone import Backbone, ModelOutput
 from model.kv_cache import KeyValueCache
 from model.tuning.prompt import PromptEncoder
 from ops.dispatch import PackedAttention, attention
 from ops.output_loss import TiedGradient
-from ops.packed_attention import AttentionBackend, PaddedAttention, prefix_mask
+from ops.packed_attention import AttentionBackend, PaddedAttention, SequenceInfo, prefix_mask
 
 Positions = tuple[Tensor, Tensor]  # each [tokens]: the positions, and a GLM's block positions
 
@@ -25,6 +28,12 @@ class LanguageModel(Backbone):
 
     def output_table(self) -> mpu.VocabParallelEmbedding:
         return self.input_table()
+
+    def word_tables(self) -> list[nn.Module]:
+        return list(dict.fromkeys([self.input_table(), self.output_table()]))
+
+    def new_cache(self, prompts: Sequence[SequenceInfo], beams: int, max_new_tokens: int) -> KeyValueCache:
+        return KeyValueCache(prompts, beams, max_new_tokens, current_device())
 
     def transform(
         self, words: Tensor, positions: Positions, backend: AttentionBackend, indices: Tensor | None

@@ -16,12 +16,13 @@ import torch
 import xxhash
 
 from data_utils.tokenizer import Tokenizer, TokenizerSpec
-from data_utils.vocabularies import find_vocabulary, stored_vocabulary
+from data_utils.vocabularies import HuggingFaceVocabulary, find_vocabulary, stored_vocabulary
 from mastercopy.checkpoint import tensorfile
 from mastercopy.checkpoint.source import Source, TensorInfo
 from mastercopy.errors import DamagedCheckpoint, MastercopyError, url_scheme
 from mastercopy.live.notes import split_of
 from mastercopy.runtime import ranks
+from mastercopy.runtime.hub import at_revision
 from mastercopy.storage import manifest
 from mastercopy.storage.bucket import objects
 from mastercopy.storage.bucket.staging import Scratch
@@ -30,6 +31,7 @@ from mastercopy.storage.location import Location, Url
 from model.adapting import AdaptedSource
 from model.backbone import RunOptions
 from model.registry import config_from_record, family_of
+from model.tokenizer_choice import fitted_vocabulary
 
 _INDEX = "model.safetensors.index.json"
 
@@ -76,6 +78,8 @@ def _bases(record: dict[str, Any], given: str | None, open_base: Callable[[str],
     """Yield each candidate base model that can be opened. A URL is tried only if the user gave it."""
     recorded = (record.get("base_model"), record.get("flags", {}).get("load_pretrained"))
     names = [given, *(name for name in recorded if isinstance(name, str) and not url_scheme(name))]
+    if revision := record.get("revision"):
+        names = [at_revision(name, revision) for name in names if name]
     for name in filter(None, dict.fromkeys(names)):
         with suppress(MastercopyError):
             yield open_base(name)
@@ -107,6 +111,9 @@ def _parts_of(path: Path, record: dict[str, Any], base: Source) -> Callable[[], 
     """Return a function that yields the bytes that a run starting from `base` would have written to `path`."""
     spec = TokenizerSpec(**record["tokenizer"])
     vocabulary = stored_vocabulary(spec.type, base.attachment) or find_vocabulary(spec.type, spec.vocabulary)
+    if isinstance(vocabulary, HuggingFaceVocabulary):
+        rows = base.record["model"]["vocab_size"]
+        vocabulary = fitted_vocabulary(vocabulary, rows, record["flags"].get("add_tokens", ()))
     tokenizer = Tokenizer(spec, vocabulary)
     if path.suffix != ".safetensors":
         return lambda: [tokenizer.files()[path.name]]
@@ -124,8 +131,8 @@ def _as_at_the_start(record: dict[str, Any], base: Source, tokenizer: Tokenizer)
         module = family_of(config).build(config, RunOptions())
     module.tokenizer = tokenizer
     tensors = {}
-    for name, parameter in module.named_parameters():
-        split, shape = split_of(parameter), tuple(parameter.shape)
+    for name, tensor in module.state_dict(keep_vars=True).items():
+        split, shape = split_of(tensor), tuple(tensor.shape)
         tensors[name] = TensorInfo(split.whole_shape(shape) if split else shape, torch.float32)
     live: Any = SimpleNamespace(module=module, tensors=tensors)
     return AdaptedSource(base, live, flags["seed"], flags.get("position_init") == "copy")

@@ -1,18 +1,16 @@
 """Choosing a run's model config and tokenizer from its checkpoint and flags, and rejecting conflicts.
 
-Only this module and the model families read the architecture and tokenizer flags.
+Only this module, `tokenizer_choice` and the model families read the architecture and tokenizer flags.
 Everything else asks the `ModelSpec`.
 """
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 from arguments import FINETUNE, PRETRAIN, RUNS_TASK, Fact, Settings, flag_name, report_lack
-from data_utils.tokenizer import Tokenizer, TokenizerSpec
-from data_utils.vocabularies import BPE, CHINESE, find_vocabulary, stored_vocabulary
+from data_utils.tokenizer import Tokenizer
 from mastercopy.checkpoint.source import Source
 from mastercopy.errors import MastercopyError
 from mastercopy.runs.record import RunRecord
@@ -21,6 +19,7 @@ from model.backbone import LoraConfig, ModelConfig, PromptConfig, RunOptions
 from model.family import Family
 from model.framing import Framing
 from model.registry import FAMILIES, config_from_record, family_of
+from model.tokenizer_choice import choose_tokenizer, contradiction, vocabulary_rows
 from model.tuning.resolving import resolve_lora, resolve_prompt
 
 
@@ -63,7 +62,7 @@ class ModelSpec:
         return RunOptions(
             hidden_dropout=dropouts["hidden_dropout"],
             attention_dropout=dropouts["attention_dropout"],
-            output_dropout=args.output_dropout,
+            output_dropout=dropouts.get("output_dropout", args.output_dropout),
             attention_scale=args.attention_scale,
             layers_per_checkpoint=args.checkpoint_num_layers if args.checkpoint_activations else 0,
             compiled=args.compile,
@@ -78,7 +77,7 @@ class ModelSpec:
     def require_language_model(self, purpose: str) -> None:
         """Raise if the model is an encoder. `purpose` names the feature that needs a language model."""
         if self.family.is_encoder:
-            raise MastercopyError(f"{purpose} needs a language model. A {self.family.name} is only a classifier.")
+            raise MastercopyError(f"{purpose} needs a language model. This one is an encoder, which reads both ways.")
 
     def flag_values(self, args: Settings) -> dict[str, Any]:
         """Return every flag's value as the run uses it, for its logs and checkpoints."""
@@ -110,13 +109,18 @@ def resolve_model_spec(
             config = _recorded_config(args, source, record.model or {}, may_change=source is not continued)
         else:
             config = _new_config(args, sources)
-        config = replace(config, lora=resolve_lora(args, family_of(config), config.lora))
+        config = replace(config, lora=resolve_lora(args, family_of(config), config))
         is_continued = source is not None and source is continued
         if source and is_continued:
             check_same_tuning(args, config, source)
         config = replace(config, prompt=resolve_prompt(args, config.prompt, is_continued))
-        tokenizer = _tokenizer(args, config.block_lm, source) if needs_tokenizer or record.tokenizer else None
-        config = replace(config, vocab_size=_vocabulary_rows(args, config, source, tokenizer))
+        tokenizer = None
+        if needs_tokenizer or record.tokenizer:
+            tokenizer = choose_tokenizer(args, config, source, is_continued)
+        config = replace(config, vocab_size=vocabulary_rows(args, config, source, tokenizer))
+        if config.lora and tokenizer and args.add_tokens:
+            added = {*config.lora.tokens, *map(tokenizer.pieces.index, args.add_tokens)}
+            config = replace(config, lora=replace(config.lora, tokens=tuple(sorted(added))))
         _check(args, config)
     _report_unused_flags(args, config, [RunRecord.of(each) for each in sources])
     attends, source_length = _padding(args, record)
@@ -156,14 +160,6 @@ def _report_unused_flags(args: Settings, config: ModelConfig, records: Sequence[
         report_lack(args, Fact.NEW_WORD_TABLE)
 
 
-def _contradiction(args: Settings, name: str, source: Source, recorded: Any) -> MastercopyError:
-    value = getattr(args, name)
-    value = " ".join(value) if isinstance(value, tuple) else value
-    given = flag_name(name) if value is True else f"{flag_name(name)} {value}"
-    problem = f"{given} contradicts {source.location}, which has {recorded}"
-    return MastercopyError(f"{problem}. Leave the flag out: the checkpoint records it.")
-
-
 def _new_config(args: Settings, sources: Sequence[Source]) -> ModelConfig:
     needs_training = args.program == FINETUNE or (args.program == PRETRAIN and args.lora_rank)
     if needs_training and not sources and args.explicit.isdisjoint(("num_layers", "hidden_size")):
@@ -188,18 +184,18 @@ def _recorded_config(args: Settings, source: Source, recorded: dict[str, Any], m
         if name not in recorded and name not in args.explicit:
             raise MastercopyError(f"{source.location} does not record {flag_name(name)}. Give that flag.")
         if name in args.explicit and given != recorded.get(name, given):
-            raise _contradiction(args, name, source, recorded[name])
+            raise contradiction(args, name, source, recorded[name])
     if args.block_lm and not recorded["block_lm"] and not (may_change and family.can_fill_blanks):
-        raise _contradiction(args, "block_lm", source, "no blank infilling")
+        raise contradiction(args, "block_lm", source, "no blank infilling")
     if args.pretrained_bert and not family.is_encoder:
-        raise _contradiction(args, "pretrained_bert", source, f"a {family.name}")
+        raise contradiction(args, "pretrained_bert", source, f"a {family.name}")
     if "model_family" in args.explicit and args.model_family != family.flag_value:
-        raise _contradiction(args, "model_family", source, f"a {family.name}")
+        raise contradiction(args, "model_family", source, f"a {family.name}")
     config = config_from_record(_config_of_flags(args).record() | recorded)
     config = replace(config, block_lm=args.block_lm or recorded["block_lm"], num_classes=None)
     for name, value in family.flag_values(config).items():
         if name in args.explicit and getattr(args, name) != value and not (may_change and name == "rope_scaling"):
-            raise _contradiction(args, name, source, value)
+            raise contradiction(args, name, source, value)
     positions = config.max_position_embeddings
     if "max_position_embeddings" in args.explicit and args.max_position_embeddings > positions:
         if not may_change:
@@ -216,7 +212,7 @@ def check_same_tuning(args: Settings, config: ModelConfig, continued: Source) ->
     recorded = _tuning_flags(replace(config, lora=LoraConfig.recorded(model), prompt=PromptConfig.recorded(model)))
     for name, value in _tuning_flags(config).items():
         if name in args.explicit and value != recorded.get(name):
-            raise _contradiction(args, name, continued, recorded.get(name) or "none")
+            raise contradiction(args, name, continued, recorded.get(name) or "none")
 
 
 def _tuning_flags(config: ModelConfig) -> dict[str, Any]:
@@ -226,74 +222,6 @@ def _tuning_flags(config: ModelConfig) -> dict[str, Any]:
     if prompt := config.prompt:
         values |= {"prefix_prompt": prompt.prefix, "num_prompt_tokens": prompt.in_slots, "prompt_func": prompt.encoder}
     return values
-
-
-def _tokenizer(args: Settings, block_lm: bool, source: Source | None) -> Tokenizer:
-    vocabulary = args.tokenizer_model_type
-    if args.tokenizer_type == CHINESE:
-        has_file = "tokenizer_path" in args.explicit or Path(args.tokenizer_path).exists()
-        vocabulary = args.tokenizer_path if has_file else None
-    spec = TokenizerSpec(args.tokenizer_type, vocabulary)
-    if args.program and not (source or block_lm or vocabulary or args.is_set("tokenizer_type")):
-        spec = TokenizerSpec(BPE)  # BERT's tokenizer would lose case, accents and spacing
-    if block_lm:
-        spec = replace(spec, block_lm=True, task_mask=args.task_mask, fix_command_token=args.fix_command_token)
-        spec = replace(spec, block_mask=args.block_mask_prob > 0)
-    record = RunRecord.of(source) if source else RunRecord()
-    if source and record.tokenizer:
-        return _recorded_tokenizer(args, spec, TokenizerSpec(**record.tokenizer), source)
-    if record.usual_tokenizer and "tokenizer_type" not in args.explicit:
-        spec = replace(spec, **record.usual_tokenizer)
-    if source is None:
-        spec = _with_distinct_ids(args, spec)
-    return Tokenizer(spec, find_vocabulary(spec.type, spec.vocabulary))
-
-
-def _with_distinct_ids(args: Settings, spec: TokenizerSpec) -> TokenizerSpec:
-    """Give a new Chinese GLM the ids of --fix-command-token. Without that flag, two tokens share an id."""
-    # Keep the old ids for a user's script, which may load 2021 weights after building the model.
-    is_open = args.program and spec.type == CHINESE and spec.block_lm and not args.is_set("fix_command_token")
-    return replace(spec, fix_command_token=True) if is_open else spec
-
-
-def _recorded_tokenizer(args: Settings, asked: TokenizerSpec, spec: TokenizerSpec, source: Source) -> Tokenizer:
-    """Build the source's recorded tokenizer from `spec`, adding any special tokens that `asked` requests."""
-    if "tokenizer_type" in args.explicit and asked.type != spec.type:
-        raise _contradiction(args, "tokenizer_type", source, spec.type)
-    vocabulary = stored_vocabulary(spec.type, source.attachment) or find_vocabulary(spec.type, spec.vocabulary)
-    # With --pretrained-bert, --tokenizer-model-type names the model.
-    names_another = asked.vocabulary not in (None, spec.vocabulary) and not args.pretrained_bert
-    is_given = not args.explicit.isdisjoint(("tokenizer_model_type", "tokenizer_path", "tokenizer_type"))
-    if names_another and is_given and find_vocabulary(spec.type, asked.vocabulary).pieces() != vocabulary.pieces():
-        name = "tokenizer_path" if spec.type == CHINESE else "tokenizer_model_type"
-        raise _contradiction(args, name, source, "another vocabulary")
-    if not spec.block_lm:
-        as_asked = replace(asked, type=spec.type, vocabulary=spec.vocabulary)
-        return Tokenizer(_with_distinct_ids(args, as_asked), vocabulary)
-    if asked.task_mask and not spec.task_mask:
-        raise _contradiction(args, "task_mask", source, "been trained without it")
-    if asked.fix_command_token and not spec.fix_command_token:
-        raise _contradiction(args, "fix_command_token", source, "been trained without it")
-    return Tokenizer(replace(spec, block_mask=spec.block_mask or asked.block_mask), vocabulary)
-
-
-def _vocabulary_rows(args: Settings, config: ModelConfig, source: Source | None, tokenizer: Tokenizer | None) -> int:
-    """Return the embedding table's row count. Raise if a loaded table does not fit the tokenizer."""
-    rows = config.vocab_size
-    if tokenizer is None:
-        return args.vocab_size if "vocab_size" in args.explicit else rows
-    multiple = args.make_vocab_size_divisible_by
-    padded = -(-tokenizer.min_vocab_size // multiple) * multiple
-    if source is None:
-        return padded
-    record = RunRecord.of(source)
-    may_grow = record.tokenizer or config.block_lm != (record.model or {})["block_lm"]
-    least = len(tokenizer.pieces) if may_grow else tokenizer.min_vocab_size
-    if rows < least or (rows > padded and not record.tokenizer):
-        tokens = f"{tokenizer.spec.type} has {tokenizer.num_tokens} tokens"
-        remedy = "Give the --tokenizer-type and --tokenizer-model-type that it was trained with"
-        raise MastercopyError(f"{source.location} has {rows} word rows, but {tokens}. {remedy}.")
-    return max(rows, tokenizer.min_vocab_size)
 
 
 def _check(args: Settings, config: ModelConfig) -> None:

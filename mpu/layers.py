@@ -50,13 +50,13 @@ class VocabParallelEmbedding(_ParallelLayer):
         self.num_embeddings = num_embeddings
         self.embedding_dim = embedding_dim
         self._split = mappings.split_over_ranks(0, num_embeddings)
-        self._first_id = get_model_parallel_rank() * self._split.local_size
+        self.first_id = get_model_parallel_rank() * self._split.local_size
         self._add_weight([num_embeddings, embedding_dim], self._split, init_method)
 
     def forward(self, input_: Tensor, tie: TiedGradient | None = None) -> Tensor:
         if self._split.ranks == 1:
             return embedding(input_, self.weight, tie)
-        own_ids = input_ - self._first_id
+        own_ids = input_ - self.first_id
         elsewhere = (own_ids < 0) | (own_ids >= self._split.local_size)
         rows = embedding(own_ids.masked_fill(elsewhere, 0), self.weight, tie)
         return mappings.reduce_from_model_parallel_region(rows.masked_fill(elsewhere.unsqueeze(-1), 0))
@@ -64,9 +64,9 @@ class VocabParallelEmbedding(_ParallelLayer):
     def parallel_logits(self, hidden: Tensor) -> Tensor:
         """Return the logits of this rank's rows, with the table as the output weight. Padding rows get -inf."""
         logits = linear(mappings.copy_to_model_parallel_region(hidden.to(compute_dtype(self))), self.weight)
-        if self._first_id + self._split.local_size <= self.num_embeddings:
+        if self.first_id + self._split.local_size <= self.num_embeddings:
             return logits
-        ids = torch.arange(self._split.local_size, device=logits.device) + self._first_id
+        ids = torch.arange(self._split.local_size, device=logits.device) + self.first_id
         return logits.masked_fill(ids >= self.num_embeddings, -math.inf)
 
     def logits(self, hidden: Tensor) -> Tensor:

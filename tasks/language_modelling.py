@@ -64,7 +64,7 @@ class Lambada(_ZeroShot):
         passages = (each for path in self.files(split) for each in read_texts(path, "text", self.args.data_encoding))
         for where, text in passages:
             context, space, word = text.rstrip().rpartition(" ")
-            before = self.tokenizer.encode(context)
+            before = self.tokenizer.unstarted(self.tokenizer.encode(context))
             last = self.tokenizer.encode(space + word, continuing=True)
             if not (before and 0 < len(last) < room):
                 raise MastercopyError(f"{where}: the text needs a context, and a last word shorter than --seq-length.")
@@ -134,7 +134,8 @@ class Perplexity(_ZeroShot):
         for path in self.files(split):
             documents = self._documents(path)
             texts = list(map(detokenised, documents)) if self._is_tokenised(path) else documents
-            for document, tokens in zip(documents, self.tokenizer.encode_batch(texts), strict=True):
+            encoded = map(self.tokenizer.unstarted, self.tokenizer.encode_batch(texts))
+            for document, tokens in zip(documents, encoded, strict=True):
                 self._words += len(document.strip().split(" ")) - 1
                 self._windows += [(tokens, end, scored) for end, scored in self._slide(len(tokens))]
         if not self._windows:

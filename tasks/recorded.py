@@ -67,7 +67,7 @@ def task_maker(args: Settings, sources: Sequence[Source]) -> MakeTask:
     """Return the task's constructor. A task inherited from a checkpoint uses the task file saved in it."""
     if "task" not in args.inherited:
         if sources and not args.task:
-            remedy = "Give --task, and the --cloze-eval and --pattern-id to use"
+            remedy = "Give --task, with --trust-head for its head, or the --cloze-eval and --pattern-id to use"
             problem = "--task is missing" if args.epochs else f"{sources[-1].location} records no task"
             raise MastercopyError(f"{problem}. {remedy}.")
         return find_task(args.task)

@@ -64,7 +64,7 @@ def test_only_the_registries_name_a_family_or_an_engine(graph):
         inside = {package, *graph.find_descendants(package)}
         return {module for each in inside for module in graph.find_modules_that_directly_import(each)} - inside
 
-    assert importers("model.bert") == {"model.registry"}
+    assert importers("model.huggingface") == {"model.registry"}
     assert importers("model.glm") == {"model.registry", "model", "commands.selftest.kernels"}
     assert importers("engines.deepspeed") == {"engines.registry"}
 
@@ -80,7 +80,7 @@ def test_settings_are_not_rewritten_and_the_models_flags_are_read_in_one_place()
         "block_lm|num_layers|hidden_size|num_attention_heads|max_position_embeddings|vocab_size|seq_length|"
         "src_seq_length|attend_padding|tokenizer_type|task_mask|fix_command_token"
     )
-    assert files_matching(rf"args\.({resolved})\b") == {"model/spec.py"}
+    assert files_matching(rf"args\.({resolved})\b") == {"model/spec.py", "model/tokenizer_choice.py"}
 
 
 def test_the_programs_do_not_go_through_the_2021_signatures():

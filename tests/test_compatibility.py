@@ -1,5 +1,6 @@
 """The two promises: programs keep working, and stored data keeps opening."""
 
+import json
 from argparse import Namespace
 
 import pytest
@@ -11,7 +12,8 @@ from mastercopy import MastercopyError
 from pretrain_gpt2 import initialize_distributed
 from tests.support import script_of_2021
 from tests.support.launch import ROOT, launch
-from tests.support.programs import NO_DROPOUT, SHAPE, assert_same_tensors, logged, manifest, run_program, weights
+from tests.support.programs import NO_DROPOUT, SHAPE, assert_same_tensors, logged, manifest, run_program, tool, weights
+from tests.support.reviews import predictions
 from train_utils import setup_model_and_optimizer, train_step
 from utils import load_checkpoint, save_checkpoint
 
@@ -86,3 +88,16 @@ def _diverging_under_its_own_scaler():
 
 def test_a_script_may_replace_the_loss_scaler():
     launch(_diverging_under_its_own_scaler, 1).succeeded()
+
+
+@pytest.mark.parametrize("model", ["bert", "roberta", "llama"])
+def test_a_run_of_1cd4138_on_a_hugging_face_model_predicts_resumes_and_exports_on_its_own_ids(model):
+    """The rows are overlong, blank or hold special tokens. Transformers would read the Llama's tokenizer otherwise."""
+    fixture = ROOT / "tests/fixtures/format-1-huggingface"
+    wanted = json.loads((fixture / "results.json").read_text())[model]  # of the release that saved it
+    found = [row["probability_entailment"] for row in predictions(f"'{fixture}/{model}/1' '{fixture}/data/val.jsonl'")]
+    assert found == pytest.approx(wanted["probabilities"], abs=1e-5)
+    flags = f"--load '{fixture}/{model}/1' --data-dir '{fixture}/data' --no-save-rng --experiment-name glm"
+    launch(run_program, 1, "finetune", flags).succeeded()
+    assert logged("glm", "loss") == pytest.approx([wanted["next loss"]], abs=1e-5)
+    assert tool("export", fixture / model / "1", "out", "--format", "hf")["path"] == "out"

@@ -37,7 +37,6 @@ class Pretraining(Job):
     """Trains for a fixed number of steps on weighted corpora. The constructor tokenises any uncached text."""
 
     def __init__(self, args: Settings, spec: ModelSpec, continued: RunRecord | None = None) -> None:
-        spec.require_language_model("pretraining")
         spec.framing.check_pretraining_length(spec.seq_length)
         if args.short_seq_prob and spec.seq_length < SHORTEST_CROP + 2:
             raise MastercopyError(f"--short-seq-prob needs a --seq-length of at least {SHORTEST_CROP + 2}.")

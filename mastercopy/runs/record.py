@@ -44,6 +44,7 @@ class RunRecord:
     model: dict[str, Any] | None = None  # the fields of `ModelConfig`; another format may lack some
     tokenizer: dict[str, Any] | None = None  # the fields of `TokenizerSpec`
     base_model: str | None = None  # the Hugging Face model that a LoRA run's frozen weights came from
+    revision: str | None = None  # the commit of the model on the hub that the weights began as
     schedule: dict[str, Any] | None = None
     loss_scale: dict[str, Any] | None = None
     attend_padding: bool = False

@@ -1,5 +1,6 @@
-"""Files of a Hugging Face model, from a folder or from the hub."""
+"""Files of a Hugging Face model, from a folder or from the hub. A hub name may end in `@revision`."""
 
+from collections.abc import Iterable
 from http import HTTPStatus
 from pathlib import Path
 
@@ -26,8 +27,45 @@ def is_hub_name(path: str) -> bool:
     Return False if `path` or its parent folder exists locally: a mistyped path must not be looked up online.
     """
     given = Path(path)
-    looks_like_one = hub_name(path).count("/") == 1 and not path.startswith(("/", ".", "~"))
+    looks_like_one = hub_name(path.partition("@")[0]).count("/") == 1 and not path.startswith(("/", ".", "~"))
     return looks_like_one and not given.exists() and not (len(given.parts) > 1 and given.parent.is_dir())
+
+
+def name_and_revision(model: str) -> tuple[str, str | None]:
+    """Split `owner/model@revision`. A folder has no revision."""
+    if Path(model).exists():
+        return model, None
+    name, _, revision = model.partition("@")
+    return hub_name(name), revision or None
+
+
+def at_revision(model: str, revision: str | None) -> str:
+    """Return a hub model's name with `revision` in place of any that it has. A path is unchanged."""
+    return f"{name_and_revision(model)[0]}@{revision}" if revision and is_hub_name(model) else model
+
+
+def pinned(model: str) -> str:
+    """Return a hub model's name as `owner/model@commit`, so that all its files come from one commit.
+
+    The commit in the cache comes first: a job then neither waits for the network nor sees the model change.
+    """
+    if Path(model).exists():
+        return model
+    import huggingface_hub as hub
+
+    name, revision = name_and_revision(model)
+
+    def cached_commit() -> str | None:
+        try:
+            return hub.resolve_revision(name, revision=revision, local_files_only=True).resolved
+        except (hub.errors.RevisionResolutionError, hub.errors.HFValidationError):
+            return None
+
+    for file in ("config.json", "adapter_config.json", "tokenizer.json", "vocab.txt"):
+        if cached_commit() or _file_unless_absent(model, file):  # the client notes the commit of any answer
+            break
+    commit = cached_commit()
+    return f"{name}@{commit}" if commit else model
 
 
 def model_file(model: str, file: str, download: bool = True, revision: str | None = None) -> Path | None:
@@ -41,34 +79,59 @@ def model_file(model: str, file: str, download: bool = True, revision: str | Non
     from huggingface_hub.errors import RemoteEntryNotFoundError
     from huggingface_hub.utils import disable_progress_bars
 
+    name, named_revision = name_and_revision(model)
+    revision = revision or named_revision
     if ranks.rank():
         disable_progress_bars()
     try:
-        # Prefer the cached copy, so that a job neither waits for the network nor sees the model change mid-run.
-        cached = hub.try_to_load_from_cache(hub_name(model), file, revision=revision)
+        cached = hub.try_to_load_from_cache(name, file, revision=revision)
         if cached is not None or not download:
             return Path(cached) if isinstance(cached, str) else None
-        return Path(hub.hf_hub_download(hub_name(model), file, revision=revision))
+        return Path(hub.hf_hub_download(name, file, revision=revision))
     except RemoteEntryNotFoundError:
         return None
     except Exception as error:  # the client's errors have no common base
         raise MastercopyError(_error_message(error, model, file)) from error
 
 
-def optional_file(model: str, file: str) -> Path | None:
-    """Return the local path of a file that many models lack, or None if it is absent.
+def _file_unless_absent(model: str, file: str) -> Path | None:
+    """As `model_file`, but take a mirror's plain 404 for the answer that the file is absent."""
+    from huggingface_hub.errors import RepositoryNotFoundError, RevisionNotFoundError
 
-    Unlike `model_file`, treat a mirror's plain 404 and offline mode as absence.
-    """
     try:
         return model_file(model, file)
     except MastercopyError as error:
-        from huggingface_hub.errors import OfflineModeIsEnabled
-
         cause, status = _cause_and_status(error.__cause__ or error)
-        if status == HTTPStatus.NOT_FOUND or isinstance(cause, OfflineModeIsEnabled):
+        if status == HTTPStatus.NOT_FOUND and not isinstance(cause, RepositoryNotFoundError | RevisionNotFoundError):
             return None
         raise
+
+
+def optional_files(model: str, files: Iterable[str]) -> dict[str, Path]:
+    """Return the local paths of those `files` that the model has.
+
+    Offline, with the hub down, or without the token of a cached model, a file that is not cached counts as absent.
+    """
+    found = {}
+    is_reachable = True
+    for file in files:
+        try:
+            path = _file_unless_absent(model, file) if is_reachable else model_file(model, file, download=False)
+        except MastercopyError as error:
+            cause, status = _cause_and_status(error.__cause__ or error)
+            is_refusal = status and status < HTTPStatus.TOO_MANY_REQUESTS
+            is_refusal = is_refusal and not model_file(model, "config.json", download=False)
+            if is_refusal or getattr(cause, "filename", None):  # the second is an error in writing the cache
+                raise
+            is_reachable = False
+            continue
+        if path:
+            found[file] = path
+    return found
+
+
+def optional_file(model: str, file: str) -> Path | None:
+    return optional_files(model, [file]).get(file)
 
 
 def _cause_and_status(error: BaseException) -> tuple[BaseException, int | None]:
@@ -84,6 +147,7 @@ def _error_message(error: Exception, model: str, file: str) -> str:
     from huggingface_hub import constants, errors
 
     cause, status = _cause_and_status(error)
+    named, model = model, model.partition("@")[0]
     uncached = f"{model} is not a folder here, its {file} is not in the cache, and"
     if isinstance(cause, errors.GatedRepoError):
         return (
@@ -91,16 +155,16 @@ def _error_message(error: Exception, model: str, file: str) -> str:
             "and log in with `hf auth login` or set HF_TOKEN."
         )
     if isinstance(cause, errors.RevisionNotFoundError):
-        return f"{model} has no such revision on Hugging Face. Check the revision."
+        return f"{named} has no such revision on Hugging Face. Check the revision."
     if isinstance(cause, errors.RepositoryNotFoundError | errors.HFValidationError) or status == HTTPStatus.NOT_FOUND:
         return (
-            f"{model} is not a folder here, and is absent from Hugging Face. Check the path or the name. "
+            f"{named} is not a folder here, and is absent from Hugging Face. Check the path or the name. "
             "For a private model, log in with `hf auth login` or set HF_TOKEN."
         )
     if status == HTTPStatus.TOO_MANY_REQUESTS:
         return f"{uncached} Hugging Face has rate-limited this machine. Try later, or set HF_TOKEN to raise the limit."
     if status in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN):
-        return f"{uncached} Hugging Face denied access (HTTP {status}). Check HF_TOKEN and its permissions."
+        return f"{uncached} Hugging Face denied access (HTTP {status}). Check HF_TOKEN, and the name."
     if isinstance(cause, errors.OfflineModeIsEnabled):
         return f"{uncached} offline mode is on. Unset HF_HUB_OFFLINE, or give a folder that holds the model."
     if isinstance(cause, OSError) and cause.filename:

@@ -15,7 +15,9 @@ from mastercopy.tools.averaging import Averaged
 _FACTOR = re.compile(r"\.lora_(?:embedding_)?([AB])(?:\.[^.]+)?(?:\.weight)?(?<!\.bias)$")
 _BIAS = re.compile(r"\.lora_B(?:\.[^.]+)?\.bias$")
 # Matches PEFT tensors that affect the model nonlinearly, so that their element-wise mean would be wrong.
-_NOT_LINEAR = re.compile(r"\.(lora|hada|lokr|oft|vera)_|prompt_encoder\..*\b(mlp_head|lstm_head|transform)\.")
+_NOT_LINEAR = re.compile(
+    r"\.(lora(?!_rows\.)|hada|lokr|oft|vera)_|prompt_encoder\..*\b(mlp_head|lstm_head|transform)\."
+)
 # Supported PEFT methods. The three prompt methods save the final prompt, which can be averaged directly.
 _PEFT_TYPES = ("LORA", "IA3", "LN_TUNING", "TRAINABLE_TOKENS", "PROMPT_TUNING", "PREFIX_TUNING", "P_TUNING")
 _LORA_VARIANTS = (

@@ -1,33 +1,26 @@
 """Writing a checkpoint's LoRA adapters as PEFT saves them."""
 
-import shutil
 from collections.abc import Callable
-from dataclasses import replace
-from pathlib import Path
 
 import torch
 
-from data_utils.vocabularies import HUGGING_FACE_FILES
 from mastercopy import CheckpointError, MastercopyError
 from mastercopy.checkpoint.source import Source
 from mastercopy.formats.exports.tensors import Rounded, write_json, write_tensors
 from mastercopy.formats.imports.huggingface import ADAPTER_CONFIG, HuggingFaceFiles
 from mastercopy.runs.record import RunRecord
 from mastercopy.runtime import ranks
-from mastercopy.storage.location import Location
+from mastercopy.runtime.hub import at_revision, is_hub_name, name_and_revision
 from model.backbone import LoraConfig
 from model.export.folder import Export, head_size
 from model.registry import family_of, open_huggingface
 from model.tuning import lora
 
-_BASE = "base"
-_TOKENIZER_FILES = (*HUGGING_FACE_FILES, "tokenizer.model")
 
+def write_adapter(source: Source, base: Export, write_base: Callable[[Export], None]) -> str | None:
+    """Write the adapters into `base.folder`.
 
-def write_adapter(source: Source, base: Export, destination: Location, write_base: Callable[[Export], None]) -> str:
-    """Write the adapters into `base.folder`, which later moves to `destination`. Return the base model's name.
-
-    An unchanged Hugging Face base model is referenced by name. Any other is written to `base/`, with its head.
+    If their base is a model on the hub, return its `owner/model@commit`. Any other is written beside them.
     """
     record = RunRecord.of(source)
     model = record.model or {}
@@ -35,48 +28,47 @@ def write_adapter(source: Source, base: Export, destination: Location, write_bas
     if config is None:
         raise CheckpointError(f"{source.location} was not trained with --lora-rank. Leave --adapter out.")
     family = family_of(model)
-    folder = base.folder
-    name = record.base_model
-    is_ours_alone = head_size(source) or model.get("prompt") or model.get("block_lm")
-    if name is None or is_ours_alone or not _is_still_the_base(name, lora.Base(source)):
-        if not isinstance(destination, Path):
-            raise CheckpointError("this adapter must name its base model by a local path. Export it to a folder.")
-        name = str(destination.resolve() / _BASE)
-        (folder / _BASE).mkdir()
-        write_base(replace(base, folder=folder / _BASE))
-        reason = "the adapter's base is no Hugging Face model as that now stands"
-        ranks.log(f"Notice: {reason}, so it is written to {name}.")
-        for file in (folder / _BASE).iterdir():
-            if file.name in _TOKENIZER_FILES:
-                shutil.copyfile(file, folder / file.name)
-    else:
+    is_ours_alone = head_size(source) or model.get("prompt") or model.get("block_lm") or family.is_encoder
+    on_hub = None if is_ours_alone else _unchanged_hub_model(record, lora.Base(source))
+    if on_hub:
+        assert base.tokenizer is not None
         base.write_tokenizer()
-    adapters = filter(lora.is_adapter_tensor, source.tensors)
-    names = {f"base_model.model.{family.huggingface_name(each, source)}": each for each in adapters}
-    write_tensors(Rounded(source, base.dtype), names, folder, "adapter_model")
-    layers = config.layers if model.get("block_lm") else [family.lora_layers[layer] for layer in config.layers]
+        base.write_generation_config(base.tokenizer.end_ids)
+    else:
+        write_base(base)
+        ranks.log(
+            "Notice: the base is local, or has a new head, tokens or positions, so it is written beside the adapter."
+        )
+    names = {f"base_model.model.{family.huggingface_name(each, source)}": each for each in lora.factors_in(source)}
+    write_tensors(Rounded(source, base.dtype), names, base.folder, "adapter_model")
+    # Only the full paths are unambiguous, where the blocks differ or a head has a layer of the same name.
+    layers = sorted({name.removeprefix("base_model.model.").partition(".lora_")[0] for name in names})
+    name, revision = name_and_revision(on_hub) if on_hub else (None, None)
     settings = {
         "peft_type": "LORA",
         "base_model_name_or_path": name,
+        "revision": revision,
         "r": config.rank,
         "lora_alpha": int(config.alpha) if float(config.alpha).is_integer() else config.alpha,
         "lora_dropout": record.flags.get("lora_dropout", 0.0),
-        "target_modules": list(layers),
+        "target_modules": layers,
         "bias": "none",
         "inference_mode": True,
     }
-    write_json(folder / ADAPTER_CONFIG, settings | family.adapter_settings(source))
-    return name
+    write_json(base.folder / ADAPTER_CONFIG, settings | family.adapter_settings(source))
+    return on_hub
 
 
-def _is_still_the_base(name: str, frozen: Source) -> bool:
-    """Return whether the Hugging Face model `name` still has the `frozen` weights and config."""
+def _unchanged_hub_model(record: RunRecord, frozen: Source) -> str | None:
+    """Return the run's starting model as `owner/model@commit`, if it is on the hub and has the `frozen` weights."""
+    if not (record.base_model and is_hub_name(record.base_model)):
+        return None
     try:
-        model = open_huggingface(HuggingFaceFiles(name))
-    except MastercopyError:  # the base model was deleted, or no longer opens as a supported model
-        return False
-    shape = frozen.record["model"]
-    has_same_shape = all(shape.get(key) == value for key, value in model.record["model"].items())
-    if not has_same_shape or model.tensors != frozen.tensors:
-        return False
-    return all(torch.equal(model.read(each), frozen.read(each)) for each in frozen.tensors)
+        files = HuggingFaceFiles(at_revision(record.base_model, record.revision))
+        model = open_huggingface(files)
+    except MastercopyError:  # the hub no longer serves it
+        return None
+    is_same = model.tensors == frozen.tensors and all(
+        torch.equal(model.read(n), frozen.read(n)) for n in frozen.tensors
+    )
+    return files.pinned if is_same else None

@@ -7,31 +7,17 @@ import mpu
 from data_utils.tokenizer import Tokenizer
 from mastercopy import CheckpointError
 from mastercopy.checkpoint.source import Source
-from mastercopy.formats.imports.huggingface import HuggingFaceFiles
-from mastercopy.runtime import ranks
 from model.backbone import ModelConfig, RunOptions
 from model.export.folder import CardText, Export
-from model.family import RUN_FLAGS, BlockSizes, Family, HuggingFaceModel
+from model.family import RUN_FLAGS, BlockSizes, Family
 from model.framing import Framing
 from model.glm.framing import GLMFraming
-from model.glm.glm_files import GLMReader, glm_name, write_glm
-from model.glm.gpt2_files import GPT2_NAMES, GPT2Reader, gpt2_name, write_gpt2
+from model.glm.glm_files import glm_name, write_glm
+from model.glm.gpt2_files import GPT2_NAMES, gpt2_name, write_gpt2
 from model.glm.model import GLM, GLMModel
 from mpu.layers import Embedding, Linear
 
 _BLOCK_POSITIONS = "transformer.block_position_embeddings.weight"
-
-
-def _open(files: HuggingFaceFiles, config: dict[str, Any]) -> HuggingFaceModel:
-    if config["model_type"] == "gpt2":
-        return GPT2Reader(files, config)
-    if "block_position_encoding" not in config:  # GLM-4 has the same `model_type`
-        problem = f"{files.location} is a GLM-4, as its config.json has no block_position_encoding"
-        raise CheckpointError(f"{problem}. That is another architecture: give a GLM such as THUDM/glm-2b, or a Llama.")
-    reader = GLMReader(files, config)
-    notice = "this GLM runs with the tanh GELU that it was trained with"
-    ranks.log(f"Notice: {notice}. Its folder's code has the exact one.")
-    return reader
 
 
 class GLMFamily(Family):
@@ -42,12 +28,15 @@ class GLMFamily(Family):
     matrix_layers = (mpu.ColumnParallelLinear, mpu.RowParallelLinear, mpu.VocabParallelEmbedding, Embedding, Linear)
     norm_layers = (mpu.LayerNorm,)
     position_tables = ("transformer.position_embeddings.weight", _BLOCK_POSITIONS)
-    word_tables = ("word_embeddings.weight",)
-    lora_layers = {ours: theirs for theirs, ours in GPT2_NAMES.items() if theirs.startswith(("attn.", "mlp."))}
-    huggingface_reader = staticmethod(_open)
 
     def build(self, config: ModelConfig, options: RunOptions, padded: bool = False) -> GLM:
         return GLMModel(config, options) if padded else GLM(config, options)
+
+    def lora_layers(self, config: ModelConfig) -> Mapping[str, str]:
+        return {ours: theirs for theirs, ours in GPT2_NAMES.items() if theirs.startswith(("attn.", "mlp."))}
+
+    def word_tables(self, config: ModelConfig) -> Sequence[str]:
+        return ["word_embeddings.weight"]
 
     def framing(self, tokenizer: Tokenizer) -> Framing:
         return GLMFraming(tokenizer) if tokenizer.spec.block_lm else Framing(tokenizer)

@@ -4,14 +4,15 @@ from dataclasses import replace
 from typing import Any
 
 from data_utils.tokenizer import Tokenizer, TokenizerSpec
-from data_utils.vocabularies import BPE, CHINESE, find_vocabulary
+from data_utils.vocabularies import BPE, CHINESE, FIRST, SECOND, find_vocabulary
 from mastercopy import CheckpointError
-from mastercopy.formats.exports.tensors import write_json, write_tensors
+from mastercopy.formats.exports.tensors import write_tensors
 from mastercopy.formats.imports.huggingface import read_json
+from mastercopy.runtime import ranks
 from mastercopy.runtime.hub import model_file, optional_file
 from model.export.folder import HEAD_NAMES, Export, head_name
-from model.export.tokenizer import FIRST, SECOND, Template
-from model.family import HuggingFaceModel
+from model.export.tokenizer import Template
+from model.reader import HuggingFaceModel
 
 # For each field of `ModelConfig`, its key and its default in THUDM's config.json.
 _GLM_SIZES = {
@@ -21,6 +22,7 @@ _GLM_SIZES = {
     "max_position_embeddings": ("max_sequence_length", 512),
     "vocab_size": ("vocab_size", 30592),
 }
+_EXPORTED_SIZES = "hidden_size", "num_attention_heads", "max_position_embeddings", "vocab_size"
 _TOKENIZERS = {
     "GLMRobertaTokenizer": TokenizerSpec(BPE, block_lm=True),
     "GLMGPT2Tokenizer": TokenizerSpec(BPE, block_lm=True, task_mask=True),
@@ -53,16 +55,20 @@ class GLMReader(HuggingFaceModel):
             found = list(self.tensors[name].shape) if name in self.tensors else "nothing"
             if found != wanted:
                 raise self._unlike(f"has {found} for {name}, where its config.json means {wanted}")
-        return {"model": shape | {"block_lm": True}, "tokenizer": self._tokenizer().record(), "from_2021": True}
+        tokenizer = self._tokenizer()
+        ranks.log(
+            "Notice: this GLM runs with the tanh GELU that it was trained with. Its folder's code has the exact one."
+        )
+        return {"model": shape | {"block_lm": True}, "tokenizer": tokenizer.record(), "from_2021": True}
 
     def _tokenizer(self) -> Tokenizer:
         """Build the tokenizer that tokenizer_config.json names, with special-token ids that match added_tokens.json."""
         name = self._json("tokenizer_config.json").get("tokenizer_class")
         if not isinstance(name, str) or name not in _TOKENIZERS:
             raise self._unlike(f"has the tokenizer_class {name!r}, which is not one of {', '.join(_TOKENIZERS)}")
-        usual = replace(_TOKENIZERS[name], vocabulary=self.location)
+        usual = replace(_TOKENIZERS[name], vocabulary=self.files.pinned)
         if usual.type == CHINESE:
-            path = model_file(self.location, _CHINESE_VOCABULARY)
+            path = model_file(self.files.pinned, _CHINESE_VOCABULARY)
             if path is None:
                 raise self._unlike(f"has no {_CHINESE_VOCABULARY}")
             usual = replace(usual, vocabulary=str(path))
@@ -83,7 +89,7 @@ class GLMReader(HuggingFaceModel):
         raise self._unlike(f"gives {string} the id {added[string]} in {_ADDED_TOKENS}, which no GLM's tokenizer does")
 
     def _json(self, name: str) -> dict[str, Any]:
-        path = optional_file(self.location, name)
+        path = optional_file(self.files.pinned, name)
         if path is None:
             raise self._unlike(f"has no {name}")
         return read_json(path)
@@ -91,6 +97,17 @@ class GLMReader(HuggingFaceModel):
     def _unlike(self, problem: str) -> CheckpointError:
         remedy = "Give a whole, unchanged folder, or the model's 2021 checkpoint with its flags"
         return CheckpointError(f"{self.location} {problem}, and so is unlike THUDM's GLMs of 2021 and 2022. {remedy}.")
+
+
+class ExportedGLMReader(HuggingFaceModel):
+    """Reads a GLM that `write_glm` exported."""
+
+    def our_name(self, theirs: str) -> str:
+        return theirs.removeprefix("glm.")
+
+    def describe(self, config: dict[str, Any]) -> dict[str, Any]:
+        shape = {name: config[name] for name in _EXPORTED_SIZES} | {"num_layers": config["num_hidden_layers"]}
+        return {"model": shape | {"block_lm": True}}
 
 
 def glm_name(ours: str) -> str:
@@ -107,9 +124,8 @@ def write_glm(export: Export) -> None:
     start, separator, end = ((tokenizer[name], 0) for name in ("ENC", "sep", "eos"))
     export.write_tokenizer(Template([start, (FIRST, 0), end], [start, (FIRST, 0), separator, (SECOND, 0), end]))
 
-    sizes = "hidden_size", "num_attention_heads", "max_position_embeddings", "vocab_size"
     config = {"model_type": "mastercopy_glm", "num_hidden_layers": export.shape["num_layers"]}
-    config |= {name: export.shape[name] for name in sizes}
+    config |= {name: export.shape[name] for name in _EXPORTED_SIZES}
     config |= {f"{name}_token_id": tokenizer[name] for name in ("sop", "eop", "eos")}
     config |= {"pad_token_id": tokenizer["eos"], "gmask_token_id": tokenizer.commands.get("gMASK")}
     config["mask_token_ids"] = sorted({tokenizer[name] for name in ("MASK", "gMASK", "sMASK")})
@@ -118,9 +134,4 @@ def write_glm(export: Export) -> None:
         config["pool_token"] = export.pool_token
         classes = {"AutoModelForSequenceClassification": "GLMForSequenceClassification"} | classes
     export.write_remote_model(config, "modeling_glm", classes)
-
-    generation: dict[str, Any] = {"eos_token_id": [tokenizer["eop"], tokenizer["eos"]]}
-    generation["pad_token_id"] = tokenizer["eos"]
-    if banned := [*tokenizer.never_generated, *range(tokenizer.min_vocab_size, export.shape["vocab_size"])]:
-        generation["suppress_tokens"] = banned
-    write_json(export.folder / "generation_config.json", generation)
+    export.write_generation_config([tokenizer["eop"], tokenizer["eos"]], pad_token_id=tokenizer["eos"])

@@ -5,12 +5,10 @@ from typing import Any
 
 from torch import Tensor
 
-from data_utils.vocabularies import kind_for_gpt2
-from mastercopy import CheckpointError
 from mastercopy.checkpoint.source import Source, TensorInfo, View
 from mastercopy.formats.exports.tensors import write_tensors
 from model.export.folder import Export, head_name, head_size
-from model.family import HuggingFaceModel
+from model.reader import HuggingFaceModel, NotOurs, has_own_output_layer
 
 GPT2_NAMES = {
     "wte": "word_embeddings",
@@ -29,6 +27,9 @@ _GPT2_ARITHMETIC: dict[str, tuple[Any, ...]] = {
     "scale_attn_weights": (True,),
     "scale_attn_by_inverse_layer_idx": (False,),
     "tie_word_embeddings": (True,),
+    "add_cross_attention": (False,),
+    "reorder_and_upcast_attn": (False,),
+    "is_causal": (True,),
 }
 _GPT2_SIZES = {
     "num_layers": "n_layer",
@@ -62,7 +63,7 @@ class GPT2Reader(HuggingFaceModel):
     def our_name(self, theirs: str) -> str | None:
         if theirs == "lm_head.weight" or theirs.endswith((".attn.bias", ".attn.masked_bias")):
             return None
-        match = re.fullmatch(r"(?:transformer\.)?(?:h\.(\d+)\.)?(.+)\.(weight|bias)", theirs)
+        match = re.fullmatch(r"(?:transformer\.|model\.)?(?:h\.(\d+)\.)?(.+)\.(weight|bias)", theirs)
         if match is None or match[2] not in GPT2_NAMES:
             return theirs
         block = f"transformer.layers.{match[1]}." if match[1] else ""
@@ -71,9 +72,13 @@ class GPT2Reader(HuggingFaceModel):
     def describe(self, config: dict[str, Any]) -> dict[str, Any]:
         for key, supported in _GPT2_ARITHMETIC.items():
             if config.get(key, supported[0]) not in supported:
-                raise CheckpointError(f"{self.location} has {key} = {config[key]!r}; it must be {supported[0]!r}.")
+                raise NotOurs(f"has {key} = {config[key]!r}")
+        if config.get("n_inner") not in (None, 4 * config["n_embd"]):
+            raise NotOurs(f"has n_inner = {config['n_inner']}")
+        if has_own_output_layer(self.files, self.their_names.get("word_embeddings.weight")):
+            raise NotOurs("has an lm_head of its own")
         shape = {ours: config[theirs] for ours, theirs in _GPT2_SIZES.items()} | {"block_lm": False}
-        return {"model": shape, **self.describe_tokenizer(kind_for_gpt2(self.location), "gpt2")}
+        return {"model": shape, **self.describe_tokenizer()}
 
 
 class _Transposed(View):

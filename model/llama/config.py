@@ -1,13 +1,13 @@
-"""Reading a Llama's config.json. An unsupported setting that would change the results raises an error."""
+"""A Llama's typed config, from the JSON that a checkpoint records. A setting that we lack raises `NotOurs`."""
 
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from mastercopy import MastercopyError
 from model.backbone import ModelConfig, TransformersConfig
 from model.llama.rotary import ORIGINAL_LENGTH, SCALINGS
+from model.reader import NotOurs
 
 # Maps each `model_type` to its Transformers class name and its overrides of `_DEFAULTS`.
 TYPES: dict[str, tuple[str, dict[str, Any]]] = {
@@ -20,24 +20,15 @@ TYPES: dict[str, tuple[str, dict[str, Any]]] = {
     "qwen3": ("Qwen3ForCausalLM", {"num_key_value_heads": 32, "sliding_window": 4096, "head_dim": 128}),
 }
 _DEFAULTS = {"max_position_embeddings": 32768, "rms_norm_eps": 1e-6, "rope_theta": 10000.0, "max_window_layers": 28}
-# Unsupported config keys, each with the values that are accepted because they have no effect.
+# The settings that Transformers' classes follow and ours do not, each with the values that have no effect.
 _NOT_IMPLEMENTED: dict[str, tuple[Any, ...]] = {
     "hidden_act": ("silu", "swish"),
     "is_causal": (True,),
     "partial_rotary_factor": (1,),
-    **dict.fromkeys(("embedding_multiplier", "residual_multiplier", "logits_scaling", "logit_scale"), (1,)),
-    **dict.fromkeys(("rope_interleaved", "use_mrope", "use_bidirectional_attention", "use_qk_norm", "alibi"), (False,)),
-    **dict.fromkeys(("num_local_experts", "num_experts"), (0, 1)),
-    **dict.fromkeys(("attention_multiplier", "attn_logit_softcapping", "final_logit_softcapping", "clip_qkv"), ()),
-    **dict.fromkeys(("attention_chunk_size", "dual_chunk_attention_config", "no_rope_layers", "per_layer_config"), ()),
-    "quantization_config": (),
+    "attention_chunk_size": (),
+    "per_layer_config": (),
 }
 _LAYER_TYPES = ("full_attention", "sliding_attention")
-_HARMLESS_ROPE_KEYS = ("type", "rope_type", "rope_theta", "partial_rotary_factor", "finetuned", ORIGINAL_LENGTH)
-
-
-class ConfigError(MastercopyError):
-    """An invalid or unsupported config.json. The message is printed after "the config.json of X"."""
 
 
 @dataclass(frozen=True)
@@ -60,7 +51,7 @@ class LlamaConfig(TransformersConfig):
 
     @staticmethod
     def of(config: dict[str, Any]) -> "LlamaConfig":
-        """Parse a config.json as Transformers does. Raise `ConfigError` for an invalid or unsupported setting."""
+        """Type a config.json. The defaults serve new models, and checkpoints that kept the file as it came."""
         kind = config["model_type"]
         values = {**_DEFAULTS, **TYPES[kind][1], **config}
         _refuse_unimplemented(values)
@@ -87,11 +78,11 @@ class LlamaConfig(TransformersConfig):
             rope=_rope(values),
         )
         if result.attention_dropout >= 1:
-            raise ConfigError(f"has attention_dropout = {result.attention_dropout}, which is not below 1")
+            raise NotOurs(f"has attention_dropout = {result.attention_dropout}, which is not below 1")
         if heads % result.key_value_heads:
-            raise ConfigError(f"has num_key_value_heads = {result.key_value_heads}, which must divide {heads} heads")
+            raise NotOurs(f"has num_key_value_heads = {result.key_value_heads}, which must divide {heads} heads")
         if result.head_dim % 2 or not result.head_dim:
-            raise ConfigError(f"has head_dim = {result.head_dim}, which rotary positions need to be even")
+            raise NotOurs(f"has head_dim = {result.head_dim}, which rotary positions need to be even")
         return result
 
     @property
@@ -99,29 +90,34 @@ class LlamaConfig(TransformersConfig):
         """The maximum sequence length. Sliding-window attention is not implemented, so the window is a limit too."""
         return self.window or self.max_positions
 
+    @property
+    def scaled_positions(self) -> int:
+        """The length that the rotary scaling was chosen for. Some configs keep the unscaled length beside it."""
+        if self.rope["rope_type"] not in ("linear", "yarn"):
+            return self.max_positions
+        return int(self.rope["factor"] * self.rope.get(ORIGINAL_LENGTH, self.max_positions))
+
 
 def llama_config(config: ModelConfig) -> LlamaConfig:
     assert isinstance(config.family_config, LlamaConfig)
     return config.family_config
 
 
-def _not_implemented(key: str, value: Any) -> ConfigError:
-    return ConfigError(f"has {key} = {str(value)[:60]}, which changes the arithmetic and is not implemented")
+def _not_implemented(key: str, value: Any) -> NotOurs:
+    return NotOurs(f"has {key} = {str(value)[:60]}, which changes the arithmetic and is not implemented")
 
 
 def _refuse_unimplemented(values: Mapping[str, Any]) -> None:
     for key, harmless in _NOT_IMPLEMENTED.items():
         if values.get(key) not in (None, {}, *harmless):
             raise _not_implemented(key, values[key])
-    if "AutoModel" in str(values.get("auto_map")):  # the folder brings its own modelling code
-        raise _not_implemented("auto_map", values["auto_map"])
 
 
 def _number(values: Mapping[str, Any], key: str) -> Any:
     if key not in values:
-        raise ConfigError(f"lacks {key}")
+        raise NotOurs(f"lacks {key}")
     if type(values[key]) not in (int, float) or not 0 < values[key] < math.inf:
-        raise ConfigError(f"has {key} = {values[key]!r:.60}, which is not a number above 0")
+        raise NotOurs(f"has {key} = {values[key]!r:.60}, which is not a number above 0")
     return values[key]
 
 
@@ -129,7 +125,7 @@ def _count(values: Mapping[str, Any], key: str, default: int | None = None) -> i
     if values.get(key) is None and default is not None:
         return default
     if not isinstance(_number(values, key), int):
-        raise ConfigError(f"has {key} = {values[key]}, which is not a whole number")
+        raise NotOurs(f"has {key} = {values[key]}, which is not a whole number")
     return values[key]
 
 
@@ -162,9 +158,8 @@ def _rope(values: Mapping[str, Any]) -> dict[str, Any]:
     if not isinstance(kind, str) or kind not in SCALINGS:
         raise _not_implemented(f"{section}.rope_type", kind)
     needed, optional = SCALINGS[kind]
-    for key, value in given.items():
-        if key not in (*needed, *optional, *_HARMLESS_ROPE_KEYS) or (key == "partial_rotary_factor" and value != 1):
-            raise _not_implemented(f"{section}.{key}", value)
+    if given.get("partial_rotary_factor", 1) != 1:
+        raise _not_implemented(f"{section}.partial_rotary_factor", given["partial_rotary_factor"])
     rope = {"rope_theta": values["rope_theta"], ORIGINAL_LENGTH: values["max_position_embeddings"], **given}
     rope[ORIGINAL_LENGTH] = values.get(ORIGINAL_LENGTH) or rope[ORIGINAL_LENGTH]
     if kind == "yarn" and rope.get("factor") is None:
@@ -172,8 +167,13 @@ def _rope(values: Mapping[str, Any]) -> dict[str, Any]:
     present = [key for key in optional if rope.get(key) is not None and key != "truncate"]
     numbers = {key: _number(rope, key) for key in ("rope_theta", *needed, *present)}
     if numbers["rope_theta"] <= 1:
-        raise ConfigError(f"has rope_theta = {numbers['rope_theta']}, which is not above 1")
+        raise NotOurs(f"has rope_theta = {numbers['rope_theta']}, which is not above 1")
     return {"rope_type": kind, **numbers, **({"truncate": rope["truncate"]} if "truncate" in rope else {})}
+
+
+def lengthened(old: LlamaConfig, positions: int) -> LlamaConfig:
+    """Return the config with more positions, and the same rotary frequencies."""
+    return _with_rope(old.json, dict(old.rope), positions)
 
 
 def extended(old: LlamaConfig, positions: int, scaling: str) -> LlamaConfig:
@@ -185,6 +185,10 @@ def extended(old: LlamaConfig, positions: int, scaling: str) -> LlamaConfig:
     else:
         rope.setdefault(ORIGINAL_LENGTH, config.get(ORIGINAL_LENGTH) or old.max_positions)
         rope["factor"] = max(rope.get("factor", 1.0), positions / rope[ORIGINAL_LENGTH])
+    return _with_rope(config, rope, positions)
+
+
+def _with_rope(config: Mapping[str, Any], rope: dict[str, Any], positions: int) -> LlamaConfig:
     section = _rope_key(config)
     beside = {"rope_theta": rope.pop("rope_theta")} if section == "rope_scaling" else {}
     return LlamaConfig.of({**config, **beside, "max_position_embeddings": positions, section: rope})

@@ -1,23 +1,22 @@
 """The Llama model family, and the reader of its Hugging Face files."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-import torch
-
 import mpu
 from arguments import Settings
-from data_utils.vocabularies import HUGGING_FACE
-from mastercopy import CheckpointError, MastercopyError
+from mastercopy import MastercopyError
 from mastercopy.checkpoint.source import Source
 from mastercopy.formats.exports.tensors import write_tensors
 from mastercopy.formats.imports.huggingface import HuggingFaceFiles
 from mastercopy.runtime import ranks
 from model.backbone import ModelConfig, RunOptions
 from model.export.folder import Export, head_name
-from model.family import LLAMA_FLAGS, RUN_FLAGS, BlockSizes, Family, HuggingFaceModel
-from model.llama.config import TYPES, ConfigError, LlamaConfig, extended, llama_config
+from model.family import LLAMA_FLAGS, RUN_FLAGS, BlockSizes, Family
+from model.llama.config import TYPES, LlamaConfig, extended, lengthened, llama_config
 from model.llama.model import Llama, PaddedLlama
+from model.reader import HuggingFaceModel, NotOurs, has_own_output_layer
 from mpu.layers import Linear, RMSNorm
 
 _WORDS = "model.embed_tokens.weight"
@@ -27,35 +26,33 @@ _LINEAR_LAYERS = (
     *("mlp.gate_proj", "mlp.up_proj", "mlp.down_proj"),
 )
 _MLP_MULTIPLE = 256
-_WINDOW_REMEDY = "Lower the length: beyond that the model needs its sliding_window, which is not implemented."
+_WINDOW_REMEDY = "Beyond that it needs its sliding_window: load its Hugging Face folder without --model-parallel-size."
 
 
 class LlamaReader(HuggingFaceModel):
-    def __init__(self, files: HuggingFaceFiles, config: dict[str, Any]) -> None:
-        try:
-            self._config = LlamaConfig.of(config)
-        except ConfigError as error:
-            raise CheckpointError(f"the config.json of {files.location} {error}.") from error
-        super().__init__(files, config)
-        is_stored_twice = self._config.is_tied and {_WORDS, _OUTPUT} <= files.tensors.keys()
-        if is_stored_twice and not torch.equal(files.read(_WORDS), files.read(_OUTPUT)):
-            problem = f"{files.location} has tie_word_embeddings = true, but its {_OUTPUT} differs from {_WORDS}"
-            raise CheckpointError(f"{problem}. Set it to false in config.json.")
+    def __init__(self, files: HuggingFaceFiles, config: dict[str, Any], is_split: bool) -> None:
+        words = next((name for name in files.tensors if name.endswith("embed_tokens.weight")), None)
+        if config.get("tie_word_embeddings") and has_own_output_layer(files, words):
+            config = config | {"tie_word_embeddings": False}  # as Transformers reads such a folder
+        self._config = LlamaConfig.of(config)
         if window := self._config.window:
-            ranks.log(f"Notice: sliding_window is not implemented, so sequences are limited to its {window} tokens.")
+            if not is_split:
+                raise NotOurs(f"has sliding_window = {window}")
+            ranks.log(f"Notice: a split model has no sliding_window, so sequences are limited to its {window} tokens.")
+        super().__init__(files, config)
 
     def our_name(self, theirs: str) -> str | None:
         if theirs.endswith("rotary_emb.inv_freq"):
             return None
         if theirs == _OUTPUT and self._config.is_tied:  # a tied tensor may be stored under either name
-            return None if _WORDS in self._files.tensors else _WORDS
+            return None if _WORDS in self.files.tensors else _WORDS
         return f"model.{theirs}" if theirs.startswith(("embed_tokens.", "layers.", "norm.")) else theirs
 
     def describe(self, config: dict[str, Any]) -> dict[str, Any]:
         shape = {name: config[name] for name in ("hidden_size", "num_attention_heads", "vocab_size")}
         shape |= {"num_layers": config["num_hidden_layers"], "max_position_embeddings": self._config.usable_positions}
         shape |= {"block_lm": False, "encoder": config}
-        return {"model": shape, **self.describe_tokenizer(HUGGING_FACE, self.location)}
+        return {"model": shape, **self.describe_tokenizer()}
 
 
 class LlamaFamily(Family):
@@ -66,12 +63,16 @@ class LlamaFamily(Family):
     norm_layers = (RMSNorm,)
     norm_pattern = "*norm"
     embedding_pattern = "embed_tokens"
-    lora_layers = {name: name for name in _LINEAR_LAYERS}
-    huggingface_reader = LlamaReader
     typed_config = staticmethod(LlamaConfig.of)
 
     def build(self, config: ModelConfig, options: RunOptions, padded: bool = False) -> Llama:
         return PaddedLlama(config, options) if padded else Llama(config, options)
+
+    def lora_layers(self, config: ModelConfig) -> Mapping[str, str]:
+        return {name: name for name in _LINEAR_LAYERS}
+
+    def word_tables(self, config: ModelConfig) -> Sequence[str]:
+        return _WORDS, _OUTPUT
 
     def new_config(self, args: Settings, config: ModelConfig) -> ModelConfig:
         heads = config.num_attention_heads
@@ -131,6 +132,9 @@ class LlamaFamily(Family):
         problem = f"--max-position-embeddings {positions} is more than the model's {old.usable_positions}"
         if old.window:
             raise MastercopyError(f"{problem}. {_WINDOW_REMEDY}")
+        if positions <= old.scaled_positions and not args.rope_scaling:
+            ranks.log(f"Notice: the model's own {kind} scaling by {old.rope['factor']:g} serves {positions} positions.")
+            return replace(config, max_position_embeddings=positions, family_config=lengthened(old, positions))
         if kind == "llama3" or kind not in ("default", args.rope_scaling or kind):
             remedy = "Leave the flag out" if kind == "llama3" else f"Give --rope-scaling {kind}"
             raise MastercopyError(f"{problem}, which are already scaled with rope_type {kind}. {remedy}.")
@@ -146,6 +150,8 @@ class LlamaFamily(Family):
     def remedy_for_length(self, config: ModelConfig) -> str:
         if llama_config(config).window:
             return _WINDOW_REMEDY
+        if llama_config(config).scaled_positions > config.max_position_embeddings:
+            return super().remedy_for_length(config)
         return "Lower the length, or raise --max-position-embeddings with --rope-scaling."
 
     def check_settings(self, args: Settings, config: ModelConfig) -> None:
@@ -160,8 +166,7 @@ class LlamaFamily(Family):
 
     def write_huggingface(self, export: Export) -> None:
         source = export.source
-        used = [name for name in source.tensors if not (export.labels and name == _OUTPUT)]
-        write_tensors(source, {self.huggingface_name(name, source): name for name in used}, export.folder)
+        write_tensors(source, {self.huggingface_name(name, source): name for name in source.tensors}, export.folder)
         config = export.shape["encoder"]
         architecture = TYPES[config["model_type"]][0]
         export.write_left_to_right(config | {"architectures": [architecture], "vocab_size": export.shape["vocab_size"]})

@@ -11,27 +11,34 @@ import mpu
 from mastercopy.checkpoint.source import Source, View
 from mastercopy.live.zero import is_partitioned
 from model.backbone import Backbone, LoraConfig
+from model.tuning.token_rows import add_trained_rows
 from mpu.layers import Linear
 from ops.dispatch import adapted_linear, dropout
 
 _A, _B = ".lora_A.weight", ".lora_B.weight"  # as in PEFT's files
+_ROWS = ".lora_rows.weight"  # what is added to the rows of `LoraConfig.tokens` in a word table
+_PLAIN_LAYERS = (nn.Linear, mpu.ColumnParallelLinear, mpu.RowParallelLinear)
 
 
 def is_adapter_tensor(name: str) -> bool:
-    return name.endswith((_A, _B))
+    return name.endswith((_A, _B, _ROWS))
 
 
 def add_adapters(model: Backbone, config: LoraConfig) -> None:
     for block in model.blocks():
+        layers: dict[str, Any] = dict(block.named_modules())
         for name in config.layers:
-            layer = block.get_submodule(name)
-            layer.lora_A, layer.lora_B = _factors(layer, config.rank)
-            layer.forward = partial(_forward, layer, config.scale, model.options.lora_dropout)
+            layer = layers.get(name)
+            if layer is not None and layer.weight.requires_grad:  # blocks may differ, and some layers are never used
+                layer.lora_A, layer.lora_B = _factors(layer, config.rank, name in config.transposed)
+                layer.forward = partial(_forward, layer, config.scale, model.options.lora_dropout)
+    if config.tokens:
+        add_trained_rows(model.word_tables(), config.tokens)
 
 
-def _factors(layer: Any, rank: int) -> tuple[nn.Module, nn.Module]:
+def _factors(layer: Any, rank: int, is_transposed: bool) -> tuple[nn.Module, nn.Module]:
     """Build LoRA's A and B. The factor on the layer's sharded side is sharded too; the other is replicated."""
-    inputs, outputs = layer.in_features, layer.out_features
+    inputs, outputs = (layer.nx, layer.nf) if is_transposed else (layer.in_features, layer.out_features)
     if isinstance(layer, mpu.RowParallelLinear):
         down = mpu.RowParallelLinear(inputs, rank, bias=False, input_is_parallel=True, init_method=None)
         return down, Linear(rank, outputs, bias=False)
@@ -46,7 +53,7 @@ def _forward(layer: Any, scale: float, probability: float, rows: Tensor) -> Tens
     drops = probability and layer.training
     is_whole = mpu.get_model_parallel_world_size() == 1
     # Check for ZeRO-3 first: under ZeRO-3, reading `lora_A.weight` would trigger an all-gather.
-    if is_whole and not drops and not is_partitioned(layer.weight):
+    if is_whole and not drops and type(layer) in _PLAIN_LAYERS and not is_partitioned(layer.weight):
         output = adapted_linear(rows, layer.weight, layer.bias, layer.lora_A.weight, layer.lora_B.weight, scale)
         if output is not None:
             return output
@@ -60,38 +67,56 @@ def _forward(layer: Any, scale: float, probability: float, rows: Tensor) -> Tens
 
 def initial_value(name: str, shape: tuple[int, ...], rng: torch.Generator) -> Tensor:
     """Initialise a LoRA factor as PEFT does. B is zero, so the adapted model starts equal to the base model."""
-    if name.endswith(_B):
+    if name.endswith((_B, _ROWS)):
         return torch.zeros(shape)
     bound = shape[1] ** -0.5
     return torch.empty(shape).uniform_(-bound, bound, generator=rng)
 
 
 class Base(View):
-    """A view of a checkpoint without its adapters."""
+    """A view of a checkpoint without its adapters. The trained rows of its word tables are added to those."""
 
     def __init__(self, source: Source) -> None:
         super().__init__(source, {name for name in source.tensors if not is_adapter_tensor(name)})
+        self.config = LoraConfig.recorded(source.record["model"])
         model = {key: value for key, value in source.record["model"].items() if key != "lora"}
         self.record = source.record | {"model": model}
+        self.widened = source.widened - _weights_with(_ROWS, source)
+
+    def read(self, name: str) -> Tensor:
+        weight = self.inner.read(name)
+        rows = name.removesuffix(".weight") + _ROWS
+        if self.config is None or rows not in self.inner.tensors:
+            return weight
+        return weight.index_add(0, torch.tensor(self.config.tokens), self.inner.read(rows))
 
 
 class Merged(Base):
     """A view of a checkpoint with its adapters added to their layers' weights, in fp32."""
 
-    def __init__(self, source: Source, config: LoraConfig) -> None:
+    def __init__(self, source: Source) -> None:
         super().__init__(source)
-        self._scale = config.scale
-        self._layers = {f"{name.removesuffix(_A)}.weight" for name in source.tensors if name.endswith(_A)}
-        self.widened = source.widened - self._layers
+        self._layers = _weights_with(_A, source)
+        self.widened -= self._layers
 
     def read(self, name: str) -> Tensor:
-        weight = self.inner.read(name)
-        if name not in self._layers:
+        weight = super().read(name)
+        if self.config is None or name not in self._layers:
             return weight
         layer = name.removesuffix(".weight")
-        return weight + self._scale * (self.inner.read(layer + _B) @ self.inner.read(layer + _A))
+        update = self.config.scale * (self.inner.read(layer + _B).float() @ self.inner.read(layer + _A).float())
+        is_transposed = layer.endswith(tuple(f".{each}" for each in self.config.transposed))
+        return weight + (update.T if is_transposed else update)
+
+
+def _weights_with(suffix: str, source: Source) -> set[str]:
+    return {f"{name.removesuffix(suffix)}.weight" for name in source.tensors if name.endswith(suffix)}
+
+
+def factors_in(source: Source) -> list[str]:
+    """Name the tensors that PEFT's file holds."""
+    return [name for name in source.tensors if name.endswith((_A, _B))]
 
 
 def merged(source: Source) -> Source:
-    config = LoraConfig.recorded(source.record.get("model", {}))
-    return Merged(source, config) if config else source
+    return Merged(source) if LoraConfig.recorded(source.record.get("model", {})) else source

@@ -10,6 +10,7 @@ import numpy as np
 
 from arguments import Fact, report_lack
 from data_utils.batching import Ids, Sample, ids, prompt_tokens
+from data_utils.vocabularies import Frame
 from mastercopy import MastercopyError
 from model.backbone import PromptConfig
 from model.spec import ModelSpec
@@ -28,6 +29,7 @@ class Text:
     answer: Ids
     truncated: bool
     prefix: Ids  # the continuous prompt's tokens before the text
+    is_pair: bool  # whether the last piece has any text, even if it has no tokens
 
 
 @dataclass
@@ -53,6 +55,10 @@ class Encoding(ABC):
     def answers(self, example: Example) -> Sequence[str]:
         """Return the answer texts to score for an example, one per sample."""
         return self.dataset.answers(example)
+
+    def room(self, filled: Filled) -> int:
+        """Return how many tokens the pattern, the prompt and the answer may have together."""
+        return self.spec.seq_length - self.added_tokens()
 
     def encode(self, examples: Sequence[Example]) -> list[list[Text]]:
         """Fill the pattern for each choice of each example, tokenise it, and shorten it to fit."""
@@ -106,7 +112,7 @@ class Encoding(ABC):
             # Reserving room for the longest answer gives all choices the same context, which is computed once.
             answer_length = longest if rule == "longest" else len(tokens[answer])
             lengths = list(map(len, pieces))
-            room = limit - self.added_tokens() - len(prefix) - answer_length
+            room = self.room(filled) - len(prefix) - answer_length
             kept = shortened(lengths, filled.cuttable, room, rule)
             if kept is None:
                 remedy = "Raise it" if limit < self.spec.config.max_position_embeddings else "The model holds no more"
@@ -114,7 +120,7 @@ class Encoding(ABC):
             if self.sums_tokens and not len(tokens[answer]):
                 raise MastercopyError(f"{example.where}: the choice {answer!r} has no tokens.")
             cut = [piece[:length] for piece, length in zip(pieces, kept, strict=True)]
-            yield Text(cut, filled.blank, tokens[answer], kept != lengths, prefix)
+            yield Text(cut, filled.blank, tokens[answer], kept != lengths, prefix, is_pair=bool(filled.texts[-1]))
 
 
 class Cloze(Encoding):
@@ -158,10 +164,39 @@ class Classifier(Encoding):
         return self.spec.framing.classifier_sample(first, second, self.dataset.args.pool_token)
 
 
+class StockClassifier(Classifier):
+    """An encoder's input exactly as Transformers' tokenizer builds it, so that an export needs no code of ours."""
+
+    def _frame(self, is_pair: bool) -> Frame:
+        frames = self.spec.framing.tokenizer_frames
+        assert frames is not None
+        return frames[is_pair]
+
+    @cached_property
+    def max_length(self) -> int:
+        """The tokenizer's length limit. A pair gets an even room: tokenizers differ on which text gets an odd token."""
+        is_odd = (self.spec.seq_length - self.added_tokens()) % 2
+        return self.spec.seq_length - is_odd * bool(self.dataset.text_pair[1])
+
+    def room(self, filled: Filled) -> int:
+        return self.max_length - sum(token >= 0 for token, _ in self._frame(bool(filled.texts[1])))
+
+    def _tokenised(self, texts: Iterable[str], continuing: bool) -> dict[str, Ids]:
+        tokens = super()._tokenised(texts, continuing)
+        blank = list(filter(str.isspace, tokens))
+        return tokens | dict(
+            zip(blank, map(ids, self.spec.tokenizer.vocabulary.encode(blank, continuing)), strict=True)
+        )
+
+    def sample(self, text: Text) -> Sample:
+        return Sample.in_frame(self._frame(text.is_pair), *text.pieces)
+
+
 def choose_encoding(dataset: Dataset, spec: ModelSpec) -> Encoding:
     args = dataset.args
     if not dataset.is_cloze:
-        return Classifier(dataset, tuple(map(Cut, dataset.text_pair)), spec, "head")
+        is_stock = spec.framing.tokenizer_frames and dataset.text_fields and args.truncation == "longest"
+        return (StockClassifier if is_stock else Classifier)(dataset, tuple(map(Cut, dataset.text_pair)), spec, "head")
     spec.require_language_model("--cloze-eval")
     if args.pattern_id >= len(dataset.patterns):
         raise MastercopyError(f"--pattern-id must be from 0 to {len(dataset.patterns) - 1} for {dataset.name}.")

@@ -120,8 +120,9 @@ class ChoiceTask(Task):
     def batch(self, examples: Sequence[list[Text]]) -> tuple[PackedBatch, Callable[[ModelOutput], Tensor]]:
         """Pack examples into a batch. Also return a function that maps the model's output to choice scores."""
         sums_tokens = self.encoding.sums_tokens
+        shares_context = sums_tokens and self.framing.shares_context
         samples = [[self.encoding.sample(text) for text in choices] for choices in examples]
-        packed = chain.from_iterable(map(share_context, samples) if sums_tokens else samples)
+        packed = chain.from_iterable(map(share_context, samples) if shares_context else samples)
         scored = [[len(sample.scored) for sample in choices] for choices in samples]
 
         def scores(output: Any) -> Tensor:

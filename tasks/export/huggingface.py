@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from safetensors.torch import save
 
-from data_utils.vocabularies import HuggingFaceVocabulary
 from mastercopy import MastercopyError
 from mastercopy.checkpoint.source import Source, View
 from mastercopy.formats.exports.tensors import Rounded, write_json
@@ -21,9 +20,12 @@ from model.export.folder import Export, head_size, recorded_tokenizer
 from model.export.peft import write_adapter
 from model.registry import family_of
 from model.tuning import lora, prompt
+from tasks.choices.encoding import StockClassifier
 from tasks.choices.pattern import pattern_to_json
 from tasks.choices.task import ChoiceTask
 from tasks.export.model_card import ROW_CLASSIFICATION, TEXT_CLASSIFICATION, write_card
+from tasks.export.proof import prove_export
+from tasks.seq2seq.task import GenerationTask
 from tasks.task import Task
 
 # These files are copied into the export's folder. remote_pipeline.py imports the other two.
@@ -33,7 +35,7 @@ _PIPELINE_FILES = ("export/remote_pipeline.py", "export/remote_rows.py", "choice
 def export_model(
     source: Source, task: Task | None, folder: Path, destination: Location, dtype: torch.dtype, as_adapter: bool
 ) -> None:
-    """Export a checkpoint into the staging `folder`. The caller then moves it to `destination`."""
+    """Export a checkpoint into the staging `folder`, and prove it. The caller then moves it to `destination`."""
     choices = task if isinstance(task, ChoiceTask) else None
     whole = lora.Base(source) if as_adapter else lora.merged(source)  # merge LoRA before casting to `dtype`
     left_out = {name for name in whole.tensors if name.startswith(PROMPT_PREFIX)}
@@ -48,14 +50,18 @@ def export_model(
     if task and not task.num_classes:
         left_out |= {name for name in whole.tensors if name.startswith(HEAD_PREFIXES)}
     weights = Rounded(View(whole, whole.tensors.keys() - left_out), dtype)
-    export = _with_head(Export(weights, folder, dtype, recorded_tokenizer(source)), choices)
+    export = Export(
+        weights, folder, dtype, recorded_tokenizer(source), decodes_plainly=isinstance(task, GenerationTask)
+    )
+    export = _with_head(export, choices)
     write_whole = partial(_write_whole, source, choices)
     if as_adapter:
-        base = write_adapter(source, export, destination, write_whole)
+        hub_base = write_adapter(source, export, write_whole)
     else:
-        base = None
+        hub_base = None
         write_whole(export)
-    write_card(source, task, export, destination, base)
+    write_card(source, task, export, destination, hub_base)
+    prove_export(source, task, export, hub_base)
 
 
 def _with_head(export: Export, task: ChoiceTask | None) -> Export:
@@ -67,6 +73,7 @@ def _with_head(export: Export, task: ChoiceTask | None) -> Export:
     # Training reserves the worst-case number of special tokens; Transformers' max_length counts the actual number.
     special = sum(token >= 0 for token, _ in (template.pair if dataset.text_pair[1] else template.single))
     length = task.spec.seq_length - task.encoding.added_tokens() + special
+    length = task.encoding.max_length if isinstance(task.encoding, StockClassifier) else length
     labels = ["choice"] if dataset.has_own_choices else list(map(str, dataset.labels))
     return replace(export, template=template, labels=labels, max_length=length, folds_quotes=dataset.folds_quotes)
 
@@ -74,8 +81,7 @@ def _with_head(export: Export, task: ChoiceTask | None) -> Export:
 def _write_whole(source: Source, task: ChoiceTask | None, export: Export) -> None:
     family = family_of(export.shape)
     family.write_huggingface(export)
-    # A BERT uses Transformers' built-in pipeline, unless the task's rows need custom preprocessing.
-    if task is None or export.tokenizer is None or (family.is_encoder and task.dataset.text_fields):
+    if task is None or export.tokenizer is None or isinstance(task.encoding, StockClassifier):
         return
     for name in _PIPELINE_FILES:
         shutil.copyfile(Path(__file__).parents[1] / name, export.folder / Path(name).name)
@@ -94,8 +100,7 @@ def _description(task: ChoiceTask, export: Export) -> dict[str, Any]:
     """Return the settings that the exported pipeline needs to reproduce the task's scores."""
     dataset, encoding, tokenizer = task.dataset, task.encoding, task.tokenizer
     prefix, slots = encoding.prompt_places
-    vocabulary = tokenizer.vocabulary
-    stages = vocabulary.stages if isinstance(vocabulary, HuggingFaceVocabulary) else {"opening": {}, "continuing": {}}
+    stages = tokenizer.own_vocabulary.stages if tokenizer.own_vocabulary else {"opening": {}, "continuing": {}}
     return {
         "name": dataset.name,
         "columns": list(dataset.text_fields.items()) or None,

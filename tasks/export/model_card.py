@@ -5,19 +5,24 @@ import re
 from pathlib import Path
 from typing import Any
 
+from data_utils.tokenizer import FOLDED_QUOTES
+from data_utils.vocabularies import FIRST
 from mastercopy.checkpoint.source import Source
 from mastercopy.errors import printable
+from mastercopy.formats.imports.huggingface import ADAPTER_CONFIG
 from mastercopy.runs.record import RunRecord
-from mastercopy.runtime.hub import is_hub_name, model_file
+from mastercopy.runtime.hub import hub_name, is_hub_name
 from mastercopy.storage.location import Location
 from model.export.folder import Export
 from model.registry import family_of
+from tasks.choices.encoding import StockClassifier
 from tasks.choices.pattern import BLANK, SLOT, fill
 from tasks.choices.task import ChoiceTask
 from tasks.seq2seq.task import Seq2Seq
 from tasks.task import Task
 
 TEXT_CLASSIFICATION, ROW_CLASSIFICATION = "text-classification", "row-classification"
+SOURCE = "<source>"
 _TRUST = ", trust_remote_code=True"
 _CANDIDATES = {"candidates": [{"text": "the river"}]}
 # An example input row for each task whose rows are more than plain text columns.
@@ -30,44 +35,50 @@ _ROWS: dict[str, dict[str, Any]] = {
 }
 
 
-def write_card(source: Source, task: Task | None, export: Export, destination: Location, base: str | None) -> None:
-    """Write the model card, README.md. `base` names the base model if the export is an adapter."""
+def classifies(task: Task | None, hub_base: str | None) -> bool:
+    """Return whether the card shows a pipeline for the task. An adapter of a model on the hub has none."""
+    return isinstance(task, ChoiceTask) and not hub_base
+
+
+def write_card(source: Source, task: Task | None, export: Export, destination: Location, hub_base: str | None) -> None:
+    """Write the model card, README.md. `hub_base` is the model on the hub that an adapter's export applies to."""
     record = RunRecord.of(source)
     folder = _literal(str(destination) if isinstance(destination, Path) else destination.name)  # URL: a local copy
-    choices = task if isinstance(task, ChoiceTask) and export.tokenizer else None
-    is_on_hub_model = base is not None and not (export.folder / "base").exists()
+    is_adapter = (export.folder / ADAPTER_CONFIG).exists()
+    tag = "text-generation"
     if export.tokenizer is None:
         use = ["Its checkpoint recorded no tokenizer, so it takes the ids of the one that it was trained with."]
-    elif export.labels or (choices and not is_on_hub_model):
-        use = _classifying(choices, export, folder)
+    elif isinstance(task, ChoiceTask) and classifies(task, hub_base):
+        tag, use = TEXT_CLASSIFICATION, _classifying(task, export, folder)
+    elif family_of(export.shape).is_encoder:
+        tag, use = "fill-mask", _filling(folder)
     else:
-        use = _generating(task, export, folder)
-        use += ["Export it without `--adapter` for a pipeline that applies its task's pattern."] if choices else []
-    if base:
-        use.append("Loading the adapters needs the `peft` package.")
-        if not is_on_hub_model:
-            use[-1] += " If you move this folder, put the new path of its `base/` into `adapter_config.json`."
-    started_from = str(record.flags.get("load_pretrained"))
-    header: dict[str, Any] = {"library_name": "peft" if base else "transformers", "tags": ["mastercopy"]}
-    header["pipeline_tag"] = TEXT_CLASSIFICATION if choices or export.labels else "text-generation"
-    has_hub_name = re.fullmatch(r"[\w.-]+/[\w.-]+", started_from) and is_hub_name(started_from)
-    if has_hub_name and model_file(started_from, "config.json", download=False):  # checks only the local cache
+        use = _generating(task, export, folder, hub_base)
+        if isinstance(task, ChoiceTask):
+            use.append("Export it without `--adapter` for a pipeline that applies its task's pattern.")
+    if is_adapter:
+        use.append("Loading the adapters needs the `peft` package. Without it, Transformers loads only their base.")
+    header: dict[str, Any] = {"library_name": "peft" if is_adapter else "transformers", "tags": ["mastercopy"]}
+    header["pipeline_tag"] = TEXT_CLASSIFICATION if export.labels else tag
+    started_from = hub_name(str(record.flags.get("load_pretrained")).partition("@")[0])
+    if record.revision and re.fullmatch(r"[\w.-]+/[\w.-]+", started_from) and is_hub_name(started_from):
         header["base_model"] = started_from
     parts = [
         "\n".join(["---", *(f"{key}: {json.dumps(value)}" for key, value in header.items()), "---"]),
         f"# {_code(destination.resolve().name)}",
-        _summary(record, task, export, base),
+        _summary(record, task, export, hub_base, is_adapter),
         "## How to call it",
         *use,
     ]
     (export.folder / "README.md").write_text("\n\n".join(parts) + "\n", encoding="utf-8")
 
 
-def _summary(record: RunRecord, task: Task | None, export: Export, base: str | None) -> str:
+def _summary(record: RunRecord, task: Task | None, export: Export, hub_base: str | None, is_adapter: bool) -> str:
     shape = export.shape
     kind = family_of(shape).card_text(export).kind
     text = f"A {_code(kind)} model of {shape['num_layers']} layers and a width of {shape['hidden_size']}"
-    text = f"LoRA adapters for {_code(base)}. That is a{text[1:]}" if base else text
+    if is_adapter:
+        text = f"LoRA adapters for {_code(hub_base) if hub_base else 'the model beside them'}. That is a{text[1:]}"
     text += ", exported by mastercopy."
     if task:
         text += f" Its task is {_code(Path(str(task.args.task)).stem)}."
@@ -78,33 +89,44 @@ def _summary(record: RunRecord, task: Task | None, export: Export, base: str | N
     return text
 
 
-def _classifying(task: ChoiceTask | None, export: Export, folder: str) -> list[str]:
-    is_encoder = family_of(export.shape).is_encoder
-    dataset = task and task.dataset
-    columns = {field: f"<{column}>" for field, column in dataset.text_fields.items()} if dataset else {}
-    name, trust, settings = TEXT_CLASSIFICATION, _TRUST, "top_k=None"
-    row: Any = "<text>"
-    if task is None or (is_encoder and columns):  # use Transformers' built-in pipeline
-        trust = "" if is_encoder else _TRUST
-        settings += ", truncation=True"
-        if task:
-            first, second = fill(task.encoding.pattern, columns).texts
-            row = {"text": first, "text_pair": second} if second else first
-    elif columns:
-        row = {column: f"<{column}>" for column in task.dataset.text_fields.values()}
-        row = row if len(row) > 1 else next(iter(row.values()))
-    else:
-        name = ROW_CLASSIFICATION if is_encoder else name
-        row = _ROWS[task.dataset.name] | (_CANDIDATES if task.dataset.ranks_candidates else {})
+def example_row(task: ChoiceTask) -> dict[str, Any]:
+    """Return a row of the task, for its card."""
+    dataset = task.dataset
+    if dataset.text_fields:
+        return {column: f"<{column}>" for column in dataset.text_fields.values()}
+    return _ROWS[dataset.name] | (_CANDIDATES if dataset.ranks_candidates else {})
+
+
+def _filling(folder: str) -> list[str]:
+    code = [
+        "from transformers import pipeline\n",
+        f'fill = pipeline("fill-mask", {folder})',
+        'print(fill(f"The river {fill.tokenizer.mask_token} in the night."))',
+    ]
+    return [_python(code)]
+
+
+def _classifying(task: ChoiceTask, export: Export, folder: str) -> list[str]:
+    dataset = task.dataset
+    columns = {field: f"<{column}>" for field, column in dataset.text_fields.items()}
+    name = ROW_CLASSIFICATION if family_of(export.shape).is_encoder else TEXT_CLASSIFICATION
+    trust, settings = _TRUST, "top_k=None"
+    row: Any = example_row(task)
+    if isinstance(task.encoding, StockClassifier):
+        name, trust, settings = TEXT_CLASSIFICATION, "", "top_k=None, truncation=True"
+        first, second = fill(task.encoding.pattern, columns).texts
+        row = {"text": first, "text_pair": second} if second else first
+    elif len(columns) == 1:
+        (row,) = row.values()
     code = [
         "from transformers import pipeline\n",
         f"classify = pipeline({_literal(name)}, {folder}{trust})",
         f"print(classify({_literal(row)}, {settings}))",
     ]
     notes = ["Give it a list, and `batch_size=`, for many rows."]
-    if labels := list(map(str, dataset.labels)) if dataset else export.labels:
+    if labels := list(map(str, dataset.labels)):
         notes.append(f"The labels are {', '.join(map(_code, labels))}.")
-    if task and task.dataset.is_cloze:
+    if dataset.is_cloze:
         notes.append(_pattern_note(task, columns))
     if trust:
         notes.append("`trust_remote_code` runs the Python files that come with the model.")
@@ -121,31 +143,69 @@ def _pattern_note(task: ChoiceTask, columns: dict[str, str]) -> str:
     return f"The pipeline puts the row into the pattern {_code(shown)}, and scores {filling} at {_code(BLANK)}."
 
 
-def _generating(task: Task | None, export: Export, folder: str) -> list[str]:
+def prompt_code(task: Task | None, export: Export) -> list[str]:
+    """Return the lines that turn `text` into `inputs`, with the ids that training or `generate` gives the model."""
     assert export.tokenizer is not None
+    own = export.tokenizer.own_vocabulary
+    fills_blanks = family_of(export.shape).framing(export.tokenizer).fills_blanks
+    plain = "tokens = tokenizer(text, add_special_tokens=False).input_ids"
+    if isinstance(task, Seq2Seq):
+        lines = _source_code(task, plain)
+    elif own and own.frames[0][-1][0] != FIRST and not fills_blanks:  # its tokenizer would end the text
+        lines = [plain, f"tokens = {export.tokenizer.start_ids} + tokens"]
+    else:
+        return ['inputs = tokenizer(text, return_tensors="pt", return_token_type_ids=False)']
+    return [
+        *lines,
+        'inputs = BatchEncoding({"input_ids": [tokens], "attention_mask": [[1] * len(tokens)]}, tensor_type="pt")',
+    ]
+
+
+def _source_code(task: Seq2Seq, tokenising: str) -> list[str]:
+    """Return the lines that frame a source. It is tokenised apart, as a tokenizer may join it to what follows."""
+    before, after, space = task.frame
+    text = f"{_literal(space)} + text.strip()" if space else "text.strip()"
+    folding = f".translate(str.maketrans({json.dumps(FOLDED_QUOTES)}))" if task.folds_quotes else ""
+    lines = [f"text = {text}{folding}", tokenising]
+    kept = task.kept_length(task.room + 1)
+    lines.append(
+        f"tokens = tokens if len(tokens) <= {task.room} else tokens[{f'-{kept}:' if task.keeps_end else f':{kept}'}]"
+    )
+    if before and not task.framing.fills_blanks:
+        lines.append(f"tokens = tokens[{len(before)} :] if tokens[: {len(before)}] == {before} else tokens")
+    shown = task.tokenizer.decode(before) + "..." + task.tokenizer.decode(after)
+    lines.append(f"tokens = {before} + tokens + {after}  # {_literal(shown)}")
+    if task.padded_length:
+        padding = f"[{task.tokenizer['eos']}] * ({task.padded_length} - len(tokens))"
+        lines.append(f"tokens += {padding}  # it was trained to attend to the padding")
+    return lines
+
+
+def _generating(task: Task | None, export: Export, folder: str, hub_base: str | None) -> list[str]:
     card = family_of(export.shape).card_text(export)
     trust = _TRUST if card.has_own_code else ""
-    text = _literal(card.prompt)
+    text = card.prompt
     settings = "max_new_tokens=20"
     notes = []
-    padding = []
     if isinstance(task, Seq2Seq):
-        before, after = map(export.tokenizer.decode, (task.frame.before, task.frame.after))
-        text = f"{_literal(f'{before}{task.frame.space}<source>{after}')}, add_special_tokens=False"
+        text = SOURCE
         settings = ", ".join(f"{name}={value}" for name, value in _decoding(task).items())
-        notes.append(f"Put a source in the place of `<source>`. It was trained on up to {task.source_length} tokens.")
+        notes.append(f"Put a source in the place of `{SOURCE}`.")
+        if task.undoes_treebank:
+            notes.append("Write it as plain text, without the Penn Treebank's escapes such as `-lrb-`.")
         if task.args.no_repeat_ngram_size:
             notes.append("Transformers also bans the n-grams of the source, which `mastercopy predict` does not.")
-        if task.spec.attend_padding:
-            text += f', padding="max_length", max_length={task.source_length}'
-            padding = ["inputs.attention_mask[:] = 1  # it was trained to attend to the padding"]
     notes += card.notes
+    prompt = prompt_code(task, export)
+    imported = ["AutoModelForCausalLM"] * (not hub_base) + ["AutoTokenizer"] + ["BatchEncoding"] * (len(prompt) > 1)
     code = [
-        "from transformers import AutoModelForCausalLM, AutoTokenizer\n",
+        *(["from peft import AutoPeftModelForCausalLM"] if hub_base else []),  # it follows the base's revision
+        f"from transformers import {', '.join(imported)}\n",
         f"tokenizer = AutoTokenizer.from_pretrained({folder}{trust})",
-        f"model = AutoModelForCausalLM.from_pretrained({folder}{trust})",
-        f'inputs = tokenizer({text}, return_tensors="pt")',
-        *padding,
+        f"model = Auto{'Peft' if hub_base else ''}ModelForCausalLM.from_pretrained({folder}{trust})",
+        *([f"model.generation_config = model.generation_config.from_pretrained({folder})"] if hub_base else []),
+        f"text = {_literal(text)}",
+        *prompt,
         f"output = model.generate(**inputs, {settings})",
         "print(tokenizer.decode(output[0, inputs.input_ids.shape[1] :], skip_special_tokens=True))",
     ]

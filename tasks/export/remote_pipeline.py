@@ -31,44 +31,19 @@ class Sample(NamedTuple):
     blank: int = 0  # for a GLM, the index of the [MASK] token
 
 
-class RowClassificationPipeline(Pipeline):
-    """Classifies a text, a row (dict), or a list of either. `top_k=None` returns every label's probability."""
+class RowEncoder:
+    """Turns a row into the model's inputs, as in training."""
 
-    _load_tokenizer = True
-    _load_processor = _load_image_processor = _load_video_processor = _load_feature_extractor = False
-
-    def __init__(self, **settings: Any) -> None:
-        super().__init__(**settings)
-        self.spec = self.model.config.mastercopy_task
-        self.pattern = pattern_from_json(self.spec["pattern"])
-        self.tokenizer.pad_token = self.tokenizer.pad_token or self.tokenizer.eos_token
-        stored = json.loads(self.tokenizer.backend_tokenizer.to_str()) | {"padding": None, "truncation": None}
-        self.encoders = {
-            kind: Tokenizer.from_str(json.dumps(stored | each)) for kind, each in self.spec["stages"].items()
-        }
-        self.prompt = None
-        if self.spec["prompt_prefix"] or self.spec["prompt_slots"]:
-            self.prompt = load_file(cached_file(self.model.config.name_or_path, "prompt.safetensors"))["vectors"]
-
-    def __call__(self, inputs: Any, **settings: Any) -> Any:
-        result = super().__call__(list(inputs) if isinstance(inputs, tuple) else inputs, **settings)
-        return [result] if isinstance(inputs, str) and "top_k" not in settings else result  # as the stock pipeline does
-
-    def _sanitize_parameters(self, **settings: Any) -> tuple[dict[str, Any], ...]:
-        if unknown := settings.keys() - {"top_k", "truncation", "padding", "max_length", "trust_remote_code"}:
-            raise TypeError(f"This pipeline has no setting {unknown.pop()!r}. It shortens and pads as in training.")
-        if (settings.get("max_length") or math.inf) < self.model.config.mastercopy_task["room"]:
-            raise ValueError("This pipeline shortens texts to the length of training. Leave max_length out.")
-        return {}, {}, {"top_k": settings["top_k"]} if "top_k" in settings else {}
-
-    def preprocess(self, row: Any) -> dict[str, Any]:
-        question = question_of(row, self.spec)
-        return {"item": {"choices": question.choices, "samples": [each._asdict() for each in self._samples(question)]}}
+    def __init__(self, spec: dict[str, Any], tokenizer: Any) -> None:
+        self.spec = spec
+        self.pattern = pattern_from_json(spec["pattern"])
+        stored = json.loads(tokenizer.backend_tokenizer.to_str()) | {"padding": None, "truncation": None}
+        self.encoders = {kind: Tokenizer.from_str(json.dumps(stored | each)) for kind, each in spec["stages"].items()}
 
     def _encode(self, text: str, kind: str = "continuing") -> list[int]:
         return self.encoders[kind].encode(text, add_special_tokens=False).ids if text.strip() else []
 
-    def _samples(self, question: Question) -> Iterator[Sample]:
+    def samples(self, question: Question) -> Iterator[Sample]:
         """Fill the pattern for each choice, and truncate it to the sequence length used in training."""
         spec = self.spec
         has_answers = spec["scoring"] in ("infilling", "left_to_right")
@@ -112,6 +87,38 @@ class RowClassificationPipeline(Pipeline):
         scored = [index - 1 for index in range(len(before), len(tokens)) if tokens[index] >= 0]
         return Sample(tokens[:-1], [0] * (len(tokens) - 1), scored, [tokens[index + 1] for index in scored])
 
+
+class RowClassificationPipeline(Pipeline):
+    """Classifies a text, a row (dict), or a list of either. `top_k=None` returns every label's probability."""
+
+    _load_tokenizer = True
+    _load_processor = _load_image_processor = _load_video_processor = _load_feature_extractor = False
+
+    def __init__(self, **settings: Any) -> None:
+        super().__init__(**settings)
+        self.spec = self.model.config.mastercopy_task
+        self.tokenizer.pad_token = self.tokenizer.pad_token or self.tokenizer.eos_token
+        self.encoder = RowEncoder(self.spec, self.tokenizer)
+        self.prompt = None
+        if self.spec["prompt_prefix"] or self.spec["prompt_slots"]:
+            self.prompt = load_file(cached_file(self.model.config.name_or_path, "prompt.safetensors"))["vectors"]
+
+    def __call__(self, inputs: Any, **settings: Any) -> Any:
+        result = super().__call__(list(inputs) if isinstance(inputs, tuple) else inputs, **settings)
+        return [result] if isinstance(inputs, str) and "top_k" not in settings else result  # as the stock pipeline does
+
+    def _sanitize_parameters(self, **settings: Any) -> tuple[dict[str, Any], ...]:
+        if unknown := settings.keys() - {"top_k", "truncation", "padding", "max_length", "trust_remote_code"}:
+            raise TypeError(f"This pipeline has no setting {unknown.pop()!r}. It shortens and pads as in training.")
+        if (settings.get("max_length") or math.inf) < self.model.config.mastercopy_task["room"]:
+            raise ValueError("This pipeline shortens texts to the length of training. Leave max_length out.")
+        return {}, {}, {"top_k": settings["top_k"]} if "top_k" in settings else {}
+
+    def preprocess(self, row: Any) -> dict[str, Any]:
+        question = question_of(row, self.spec)
+        samples = [each._asdict() for each in self.encoder.samples(question)]
+        return {"item": {"choices": question.choices, "samples": samples}}
+
     def _forward(self, inputs: dict[str, Any]) -> dict[str, Any]:
         is_batch = isinstance(inputs["item"], list)
         items = inputs["item"] if is_batch else [inputs["item"]]
@@ -132,16 +139,20 @@ class RowClassificationPipeline(Pipeline):
             inputs |= {"token_type_ids": types} if "token_type_ids" in self.tokenizer.model_input_names else {}
             return [(logits.float(), False) for logits in self.model(tokens, **inputs).logits]
         table = self.model.get_input_embeddings()
-        inputs["inputs_embeds"] = table(tokens.clamp(min=0))
+        if self.prompt is None and self.spec["scoring"] == "left_to_right":
+            inputs["input_ids"] = tokens
+        else:
+            inputs["inputs_embeds"] = table(tokens.clamp(min=0))
         if self.prompt is not None:
             inputs["inputs_embeds"][tokens < 0] = self.prompt.to(table.weight)[~tokens[tokens < 0]]
-        if self.spec["scoring"] != "left_to_right":
-            positions = torch.arange(tokens.shape[1], device=self.device) * inputs["attention_mask"]
-            blanks = padded([[each.blank] for each in samples])
-            inputs |= {"positions": torch.where(types > 0, blanks, positions), "block_positions": types}
-        hidden = self.model.base_model(**inputs).last_hidden_state
-        words = (self.model.get_output_embeddings() or table).weight
-        return [self._score(each, F.linear(row[each.scored], words)) for each, row in zip(samples, hidden, strict=True)]
+        if self.spec["scoring"] == "left_to_right":
+            logits = self.model(**inputs).logits
+            return [self._score(each, row[each.scored]) for each, row in zip(samples, logits, strict=True)]
+        positions = torch.arange(tokens.shape[1], device=self.device) * inputs["attention_mask"]
+        blanks = padded([[each.blank] for each in samples])
+        inputs |= {"positions": torch.where(types > 0, blanks, positions), "block_positions": types}
+        rows = zip(samples, self.model.base_model(**inputs).last_hidden_state, strict=True)
+        return [self._score(each, F.linear(hidden[each.scored], table.weight)) for each, hidden in rows]
 
     def _score(self, sample: Sample, logits: Tensor) -> tuple[Tensor, bool]:
         if self.spec["scoring"] == "label_words":

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -10,10 +11,10 @@ from arguments import Settings
 from data_utils.batching import PackedBatch, Sample, pack
 from engines.microbatch import empty_microbatch
 from engines.registry import choose_engine
+from mastercopy.live.wrappers import unwrap
 from mastercopy.runtime import ranks
-from mastercopy.runtime.device import current_device
+from model.backbone import Cache
 from model.framing import Framing, Prompt
-from model.kv_cache import KeyValueCache
 from mpu.random import derive_seed
 from ops.packed_attention import SequenceInfo
 from tasks.evaluation import run_model
@@ -42,6 +43,7 @@ def strategy_of(args: Settings) -> Strategy:
 class Decoder:
     def __init__(self, model: nn.Module, framing: Framing, args: Settings, strategy: Strategy) -> None:
         self._model = model
+        self._new_cache: Any = unwrap(model).new_cache
         self._framing = framing
         self._strategy = replace(strategy, never_generated=framing.tokenizer.never_generated)
         self._seed = args.seed
@@ -71,7 +73,7 @@ class Decoder:
         end = self._framing.end_tokens()[0]
         return self._framing.sample(prompt, [[*span, end] for span in (*done, [])]).scoring_last(1)
 
-    def _log_probs(self, batch: PackedBatch, cache: KeyValueCache) -> Tensor:
+    def _log_probs(self, batch: PackedBatch, cache: Cache) -> Tensor:
         if self._in_lockstep:
             ranks.all_sum(1)  # tells the ranks that have finished to run one more forward pass
         logits = run_model(self._model, batch, cache).logits
@@ -80,7 +82,7 @@ class Decoder:
     def _decode(self, prompts: list[Sample], searches: list[Search], max_new_tokens: int) -> None:
         num_beams = self._strategy.beams
         batch = replace(pack(prompts), targets=None)
-        cache = KeyValueCache(batch.sequences, num_beams, max_new_tokens, current_device())
+        cache = self._new_cache(batch.sequences, num_beams, max_new_tokens)
         log_probs = self._log_probs(batch, cache).unsqueeze(1)
         last = batch.scored.repeat_interleave(num_beams)
         rows = torch.arange(len(last))

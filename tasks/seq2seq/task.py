@@ -86,12 +86,15 @@ class Seq2Seq(GenerationTask):
     def __init__(self, name: str, args: Settings, spec: ModelSpec) -> None:
         super().__init__(args, spec)
         self._name = name
+        self.keeps_end = name == "customization"  # of a source that is too long
+        self.folds_quotes = spec.fold_quotes and name != "customization"
+        self.undoes_treebank = name in ("cnn_dm", "gigaword")
         self.own_flags = [*self.own_flags, *_DECODING_FLAGS, *SAMPLING_FLAGS]
         if name != "customization":
             self.own_flags += ["fold_quotes"]
         self.frame = self.framing.source_frame(summarises=name != "customization")
         self._frame_length = len(self.frame.before) + len(self.frame.after)
-        if self._room < 1:
+        if self.room < 1:
             raise MastercopyError("no room is left for the source. Raise --src-seq-length, or lower --tgt-seq-length.")
         self._sources: dict[str, list[Ids]] = {}
         self._targets: dict[str, list[Ids]] = {}
@@ -100,7 +103,7 @@ class Seq2Seq(GenerationTask):
         self._articles: dict[str, str] = {}  # a hash of each XSum split's text, which its split file does not cover
 
     @property
-    def _room(self) -> int:
+    def room(self) -> int:
         return self.source_length - self._frame_length
 
     @cached_property
@@ -125,8 +128,8 @@ class Seq2Seq(GenerationTask):
         return [pairs.Pair(self._cleaned(source), target and self._cleaned(target), n) for source, target, n in read]
 
     def _cleaned(self, text: str) -> str:
-        text = fold_quotes(text) if self.spec.fold_quotes and self._name != "customization" else text
-        return pairs.without_treebank_escapes(text) if self._name in ("cnn_dm", "gigaword") else text
+        text = fold_quotes(text) if self.folds_quotes else text
+        return pairs.without_treebank_escapes(text) if self.undoes_treebank else text
 
     def _encoded(self, texts: Sequence[str], keep_end: bool = False, continuing: bool = False) -> list[Ids]:
         """Tokenise texts. Keep up to one token more than the model's limit, so overlong texts stay detectable."""
@@ -138,7 +141,7 @@ class Seq2Seq(GenerationTask):
         return encoded
 
     def _encoded_sources(self, sources: Sequence[str]) -> list[Ids]:
-        return self._encoded([self.frame.space + source for source in sources], keep_end=self._name == "customization")
+        return self._encoded([self.frame.space + source for source in sources], keep_end=self.keeps_end)
 
     def load(self, split: str) -> int:
         rouge.require_package()
@@ -161,10 +164,10 @@ class Seq2Seq(GenerationTask):
             longest = Longest(max(source_sizes), max(target_sizes), max(map(sum, sizes)))
             self.source_length, self.target_length = lengths_for(self.args, self.spec, longest)
         for split, sources in self._sources.items():
-            cut = sum(len(source) > self._room for source in sources)
+            cut = sum(len(source) > self.room for source in sources)
             report = f"{self.files(split)[0]}: {len(sources):,} examples, {cut:,} sources shortened"
             if split == TRAIN:
-                rooms = (self._limit(frame + self._kept_length(source)) for source in sources)
+                rooms = (self._limit(frame + self.kept_length(len(source))) for source in sources)
                 report += f", {sum(map(operator.gt, map(len, self._targets[split]), rooms)):,} targets shortened"
             ranks.log(f"{report}.")
 
@@ -177,9 +180,10 @@ class Seq2Seq(GenerationTask):
     def is_labelled(self, split: str) -> bool:
         return bool(self._references[split])
 
-    def _kept_length(self, source: Ids) -> int:
-        if len(source) <= self._room:
-            return len(source)
+    def kept_length(self, length: int) -> int:
+        """Return how many tokens are kept of a source of `length` tokens."""
+        if length <= self.room:
+            return length
         framed = length_of_a_cut_source(self.source_length, self.target_length, self.spec)
         return max(1, framed - self._frame_length)
 
@@ -188,8 +192,8 @@ class Seq2Seq(GenerationTask):
         return min(self.target_length, self.spec.room_beside(prompt_length))
 
     def _request(self, number: int, source: Ids) -> Request:
-        length = self._kept_length(source)
-        kept = source[len(source) - length :] if self._name == "customization" else source[:length]
+        length = self.kept_length(len(source))
+        kept = source[len(source) - length :] if self.keeps_end else source[:length]
         prompt = self.framing.source_prompt(self.frame, kept.tolist(), self.padded_length)
         return Request(number, prompt, self._limit(self._frame_length + length), is_shortened=length < len(source))
 
@@ -204,7 +208,7 @@ class Seq2Seq(GenerationTask):
 
     def training_length(self, example: int) -> int:
         source, target = len(self._sources[TRAIN][example]), len(self._targets[TRAIN][example])
-        return min(source, self._room) + min(target, self.target_length)
+        return min(source, self.room) + min(target, self.target_length)
 
     def microbatch(self, examples: Sequence[int], epoch: int) -> Microbatch:
         return token_microbatch([self.sample(index) for index in examples], self.args.label_smoothing)

@@ -32,7 +32,7 @@ _CHANGES = """
 --position-init copy --rope-scaling linear --num-key-value-heads 1 --intermediate-size 12 --layernorm-epsilon 0.1
 --rope-theta 5 --no-tie-embeddings --attention-bias --mlp-bias --pretrained-bert --tokenizer-type ChineseSPTokenizer
 --tokenizer-model-type ../letters --tokenizer-path ../absent.model --task-mask --fix-command-token --vocab-size 300
---make-vocab-size-divisible-by 50
+--make-vocab-size-divisible-by 50 --add-tokens riv
 --bert-prob 0.01 --gap-sentence-prob 0.49 --gap-sentence-ratio 0.9 --gpt-infill-prob 0.01 --gpt-min-ratio 0.01
 --avg-block-length 9 --block-mask-prob 0.9 --short-seq-prob 0.9 --single-span-prob 0.9 --non-sentence-start 0.9
 --no-shuffle-block --no-block-position

@@ -15,7 +15,7 @@ from data_utils.tokenizer import Tokenizer, TokenizerSpec
 from data_utils.vocabularies import find_vocabulary
 from pretrain_gpt2 import initialize_distributed
 from tests.conftest import WORDS
-from tests.support import colleague, llamas
+from tests.support import colleague, llamas, zoo
 from tests.support.launch import HIDDEN_GPUS, ROOT, launch
 from tests.support.programs import NO_DROPOUT, SHAPE, json_lines, pretrain, run_program, tool, write_lines
 from tests.support.reviews import GLM, ODD_REVIEWS, TASK, predictions, reviews, save_encoder, train, write_task
@@ -48,6 +48,19 @@ MODELS = {
         "head-roberta": "--load-pretrained tiny-roberta",
         "head-bert-lora": "--load-pretrained tiny-bert --lora-rank 2",
     },
+    "more encoders": {
+        "head-DistilBert": "--load-pretrained distilbert",
+        "head-XLMRoberta-lora": "--load-pretrained xlm-roberta --lora-rank 2 --fold-quotes",
+        "head-ModernBert": "--load-pretrained modernbert --seq-length 55",
+    },
+    "Transformers' modules": {
+        "cloze-gemma": "--load-pretrained gemma3_text --cloze-eval",
+        "head-moe-lora": "--load-pretrained qwen3_moe --lora-rank 2",
+    },
+}
+OF_THE_ZOO = {
+    "more encoders": ("distilbert", "xlm-roberta", "modernbert"),
+    "Transformers' modules": ("gemma3_text", "qwen3_moe"),
 }
 
 
@@ -79,15 +92,19 @@ def assert_agree(runs, wanted, name):
 @pytest.mark.parametrize("group", MODELS)
 def test_the_export_gives_predicts_labels_and_probabilities(ask, group):
     write_task()
-    is_encoder = group == "encoders"
+    is_encoder = "encoders" in group
     for kind in {"encoders": ("bert", "roberta"), "left to right": ("llama2", "qwen2")}.get(group, ()):
         (save_encoder if is_encoder else llamas.save)(kind)
-    rows = reviews(6, seed=2) + [{"title": "Odd", "review": text} for text in ODD_REVIEWS]
-    if is_encoder:  # Transformers' tokenizer gives a blank second text its separator
-        rows = [row for row in rows if row["review"].strip()]
+    for kind in OF_THE_ZOO.get(group, ()):
+        zoo.save(kind, is_encoder)
+    rows = reviews(6, seed=2) + [
+        {"title": "Odd", "review": text} for text in [*ODD_REVIEWS, "<pad> <|endoftext|> <mask>"]
+    ]
+    rows.append({"title": "the boat " * 50, "review": "a field " * 40})
     write_lines("new.jsonl", rows)
     pairs = [{"text": row["title"], "text_pair": row["review"]} for row in rows]
     whole = [number for number, row in enumerate(rows) if row["review"].strip()]
+    whole = whole if is_encoder else whole[:-1]  # only their pipeline shortens two long texts as in training
     texts = [[rows[number][column] for number in whole] for column in ("title", "review")]
     jobs, wanted, others = {}, {}, {}
     for name, flags in MODELS[group].items():
@@ -108,7 +125,8 @@ def test_the_export_gives_predicts_labels_and_probabilities(ask, group):
             wanted[f"model {name}"] = [predicted[number] for number in whole]
         # Without the folder's code, Transformers must not put a random head on it.
         jobs[f"untrusted {name}"] = "pipeline_without_trust", folder
-        others[f"untrusted {name}"] = f"{name.split('-')[1].title()}ForSequenceClassification" if is_encoder else None
+        stock = name[5].upper() + name.split("-")[1][1:] if is_encoder else None
+        others[f"untrusted {name}"] = stock and f"{stock}ForSequenceClassification"
     if group == "left to right":
         jobs["plain"] = "class_without_trust", "out-cloze", "AutoModelForCausalLM"
         others["plain"] = "GPT2LMHeadModel"
@@ -148,6 +166,8 @@ def test_a_task_of_one_text_takes_raw_text_and_cuts_it_alike(ask):
         "openai-community/gpt2",
         "google-bert/bert-base-uncased",
         "FacebookAI/roberta-base --lora-rank 8",
+        "distilbert/distilbert-base-uncased",
+        "FacebookAI/xlm-roberta-base",
         "HuggingFaceTB/SmolLM2-135M --cloze-eval --pattern-id 4 --lora-rank 8",
     ],
 )
@@ -174,8 +194,8 @@ def test_a_robertas_export_can_be_trained_further():
     save_encoder("roberta")
     train("first", "--load-pretrained tiny-roberta")
     train("second", f"--load-pretrained {export('first')}")
-    first, second = (launch(_commands_of, 1, name).values for name in ("first", "second"))
-    assert first == second == [{"eos": 2, "sep": 2, "ENC": 0, "MASK": 50264, "unk": 3}]
+    first, second = (launch(_ids_in, 1, name).values for name in ("first", "second"))
+    assert first == second == [[0, 102, 50264, 2]]
 
 
 def test_an_export_that_is_trained_further_loses_its_task():
@@ -186,11 +206,11 @@ def test_an_export_that_is_trained_further_loses_its_task():
     assert configs[0].keys() - configs[1].keys() == {"custom_pipelines", "mastercopy_task"}
 
 
-def _commands_of(name):
+def _ids_in(name):
     from model.export.folder import recorded_tokenizer
     from utils import open_source
 
-    return recorded_tokenizer(open_source(f"ck/{name}")).commands
+    return recorded_tokenizer(open_source(f"ck/{name}")).encode("<s>a <mask></s>")
 
 
 WSC = {
@@ -308,7 +328,7 @@ def test_the_exported_tokenizers_give_our_ids(ask, shared):
         "chinese": ("ChineseSPTokenizer", str(chinese), f"--tokenizer-path {chinese}"),
     }
     recorded = json.loads((shared / "glm2021/tokenizers.json").read_text())[0]["encodings"]
-    texts = [each["text"] for each in recorded if each["text"].strip() and "<|endoftext|>" not in each["text"]]
+    texts = [each["text"] for each in recorded if each["text"].strip()]
     texts += ["\u6e05\u534e<n>\u5927\u5b66 [MASK]\u3002 \uff21\uff22 <s>", *(row["text"] for row in _lambada(shared))]
     jobs, wanted = {}, {}
     for name, (kind, vocabulary, flags) in cases.items():

@@ -169,7 +169,8 @@ def test_so_is_a_config_json_that_claims_ten_million_layers(model):
     config = json.loads(Path("base/config.json").read_text())
     config["n_layer" if model == "gpt2" else "num_hidden_layers"] = 10_000_000
     Path("base/config.json").write_text(json.dumps(config))
-    pretrain("--train-iters 1 --load-pretrained base", shape="").refused("num_layers = 10000000")
+    words = "far larger model than its files hold" if model == "bert" else "num_layers = 10000000"
+    pretrain("--train-iters 1 --load-pretrained base", shape="").refused(words)
 
 
 def test_inspect_reads_2021_checkpoints(shared):

@@ -5,7 +5,7 @@ from importlib.util import find_spec
 
 import pytest
 
-EXTRAS = "deepspeed transformers peft accelerate rouge_score s3fs boto3 moto flask flask_cors hypothesis".split()  # noqa: SIM905
+EXTRAS = "deepspeed peft accelerate rouge_score s3fs boto3 moto flask flask_cors hypothesis".split()  # noqa: SIM905
 _COMPLAINT = re.compile(r"No module named '(\w+)")
 
 

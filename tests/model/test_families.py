@@ -10,8 +10,8 @@ from mastercopy.formats import glm_names
 from mastercopy.live.state import LiveState
 from model import ModelConfig, RunOptions, registry
 from model.backbone import Backbone
-from model.bert.family import BertFamily
 from model.glm.family import GLMFamily
+from model.huggingface.family import EncoderFamily
 from model.spec import resolve_model_spec
 from tests.support.launch import ROOT
 from train_utils import build_engine, draw_weights, get_model, get_optimizer_param_groups
@@ -66,11 +66,11 @@ def test_a_layer_that_its_family_does_not_list_is_refused(monkeypatch):
         get_model(SMALL)
 
 
-@pytest.mark.parametrize("family", [GLMFamily(), BertFamily()])
+@pytest.mark.parametrize("family", [GLMFamily(), EncoderFamily()])
 def test_decay_is_what_released_checkpoints_were_trained_with(family):
     encoder = {"model_type": "bert", "hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
     model = family.build(ModelConfig(1, 8, 2, 16, 31, True, 3, family.typed_config(encoder)), RunOptions())
-    names = {parameter: name for name, parameter in model.named_parameters()}
+    names = {parameter: name for name, parameter in model.state_dict(keep_vars=True).items()}
     groups = [[names[each] for each in group["params"]] for group in get_optimizer_param_groups(model)]
     assert groups == glm_names.optimizer_groups(list(names.values()))
 

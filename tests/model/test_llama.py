@@ -17,7 +17,8 @@ from arguments import get_args
 from mastercopy import MastercopyError
 from mastercopy.live.notes import split_of
 from model.llama import rotary
-from model.llama.config import ConfigError, LlamaConfig
+from model.llama.config import LlamaConfig
+from model.reader import NotOurs
 from tests.support import llamas
 from tests.support.launch import launch
 from tests.support.llamas import MODELS, TEXTS, assert_close, our_logits, ours, their_logits, theirs
@@ -40,7 +41,9 @@ def _logits_and_gradients(size):
     for name in MODELS:
         model, _ = ours(f"--load-pretrained {name} --model-parallel-size {size}", distributed=True)
         (-model(llamas.batch_of()).log_probs.mean()).backward()
-        named = model.named_parameters()
+        named = [(key, each) for key, each in model.state_dict(keep_vars=True).items() if each.requires_grad]
+        named = {each: key for key, each in reversed(named)}  # a tied tensor goes by its first name
+        named = [(key, each) for each, key in named.items()]
         gradients = {key: split_of(each).gather(each.grad) if split_of(each) else each.grad for key, each in named}
         found[name] = our_logits(model), gradients
     return found
@@ -77,8 +80,8 @@ def test_loaded_and_exported_each_is_bit_equal():
         tool("export", f"ck/{name}", f"out/{name}", "--format", "hf", "--dtype", dtypes[name][0])
         assert_same_tensors(weights(f"out/{name}"), weights(name))
         assert torch.equal(their_logits(theirs(f"out/{name}")), their_logits(theirs(name)))
-        for file in ("tokenizer.json", "tokenizer_config.json", "generation_config.json"):
-            assert Path("out", name, file).read_bytes() == Path(name, file).read_bytes()
+        exported, own = (transformers.AutoTokenizer.from_pretrained(each) for each in (f"out/{name}", name))
+        assert exported("the  river, <|eot|>12").input_ids == own("the  river, <|eot|>12").input_ids
 
 
 @pytest.mark.parametrize(
@@ -95,6 +98,8 @@ def test_extended_positions_are_reported_recorded_resumed_and_exported(name, sca
     exported = theirs("out")
     rope = exported.config.rope_parameters
     assert (exported.config.max_position_embeddings, rope["rope_type"], rope["factor"]) == (384, scaling, factor)
+    older = json.loads(Path("out/config.json").read_text())  # all that Transformers 4 reads
+    assert (older["rope_theta"], older["rope_scaling"]["factor"]) == (1e4, factor)
     assert rope.get("original_max_position_embeddings") == {"qwen3": 128, "yarn": 32}.get(name)
     long = [TEXTS[0] * 3]
     assert_close(our_logits(ours("--load-pretrained ck/glm")[0], long), their_logits(exported, long))
@@ -140,34 +145,53 @@ def test_a_config_with_any_value_is_read_or_refused_clearly(kind, key, value):
     config |= {"intermediate_size": 1, "vocab_size": 9, "use_sliding_window": True, key: value}
     try:
         read = LlamaConfig.of(config)
-    except ConfigError:
+    except NotOurs:
         return
     assert rotary.frequencies(read.rope, read.head_dim).isfinite().all()
 
 
 @pytest.mark.parametrize(
-    ("changes", "words"),
+    ("changes", "is_ours"),
     [
-        ({"hidden_act": "gelu"}, "hidden_act = gelu"),
-        ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "rope_scaling.rope_type = dynamic"),
-        ({"rope_parameters": {"rope_type": "default", "mrope_section": [1]}}, "rope_parameters.mrope_section"),
-        ({"rope_scaling": {"type": "yarn", "factor": 2, "attention_factor": 0}}, "attention_factor = 0"),
-        ({"attention_dropout": 1.5}, "attention_dropout"),
-        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
-        ({"rope_interleaved": True}, "rope_interleaved"),
-        ({"quantization_config": {"bits": 4}}, "quantization_config"),
-        ({"auto_map": {"AutoModelForCausalLM": "own.Model"}}, "auto_map"),
-        ({"final_logit_softcapping": 30}, "final_logit_softcapping"),
-        ({"model_type": "gemma2"}, "model_type = 'gemma2'"),
-        ({"intermediate_size": None}, "intermediate_size"),
-        ({"tie_word_embeddings": True}, "lm_head.weight differs"),
-        ({"mlp_bias": False}, "unexpected: model.layers.0.mlp"),
+        ({"hidden_act": "gelu"}, False),
+        ({"rope_scaling": {"type": "dynamic", "factor": 2.0}}, False),
+        ({"rope_scaling": {"type": "yarn", "factor": 2.0, "attn_factor": 0.8, **llamas.ORIGINAL}}, True),
+        ({"rope_interleaved": True, "final_logit_softcapping": 3}, True),
+        ({"auto_map": {"AutoModelForCausalLM": "own.Model"}, "_attn_implementation": "someone/kernel"}, True),
+        ({"tie_word_embeddings": True}, True),
     ],
 )
-def test_what_is_not_implemented_is_refused_by_name(changes, words):
+def test_a_setting_means_what_it_means_to_transformers(changes, is_ours):
+    llamas.change_config(llamas.save("llama2"), **changes)
+    model, spec = ours("--load-pretrained llama2")
+    assert (spec.family.name == "Llama") == is_ours
+    assert "someone" not in json.dumps(spec.config.record())
+    witness = transformers.AutoModelForCausalLM.from_pretrained("llama2", attn_implementation="eager")
+    assert_close(our_logits(model), their_logits(witness))
+
+
+@pytest.mark.parametrize(
+    ("changes", "words"),
+    [
+        ({"quantization_config": {"bits": 4}}, "quantization_config"),
+        ({"model_type": "own", "auto_map": {"AutoConfig": "own.Config"}}, "model_type = 'own'.*never run"),
+        ({"model_type": "t5"}, "neither a causal language model nor an encoder"),
+        ({"intermediate_size": None}, "intermediate_size"),
+        ({"mlp_bias": False}, "unexpected: model.layers.0.mlp"),
+        ({"mlp_bias": False, "hidden_act": "gelu"}, "model.layers.0.mlp.* has no place"),
+        ({"num_hidden_layers": 10**6, "hidden_act": "gelu"}, "far larger"),
+    ],
+)
+def test_a_folder_that_cannot_be_run_is_refused_by_name(changes, words):
     llamas.change_config(llamas.save("llama2"), **changes)
     with pytest.raises(MastercopyError, match=words):
         ours("--load-pretrained llama2")
+
+
+def test_a_scaling_that_the_config_states_beside_its_old_length_is_not_applied_twice():
+    long = [TEXTS[0] * 3]
+    model, _ = ours(f"--load-pretrained {llamas.save('linear')} --max-position-embeddings 320")
+    assert_close(our_logits(model, long), their_logits(theirs("linear"), long))
 
 
 @pytest.mark.parametrize(
@@ -177,15 +201,17 @@ def test_what_is_not_implemented_is_refused_by_name(changes, words):
         ("llama2", "--rope-scaling yarn", "needs a --max-position-embeddings above"),
         ("llama3", "--max-position-embeddings 200 --rope-scaling yarn", "already scaled with rope_type llama3"),
         ("yarn", "--max-position-embeddings 200 --rope-scaling linear", "Give --rope-scaling yarn"),
-        ("mistral", "--max-position-embeddings 110", "sliding_window"),
-        ("mistral", "--seq-length 101", "sliding_window"),
+        ("mistral", "--max-position-embeddings 110 --model-parallel-size 2", "sliding_window"),
+        ("mistral", "--seq-length 101 --model-parallel-size 2", "sliding_window"),
         ("qwen2", "--num-key-value-heads 4", "contradicts qwen2, which has 2"),
         ("qwen2", "--model-family gpt2", "which has a Llama"),
         ("qwen2", "--block-lm", "no blank infilling"),
     ],
 )
 def test_flags_that_do_not_suit_the_model_are_refused(name, flags, words):
-    pretrain(f"--load-pretrained {llamas.save(name)} --train-iters 1 {flags}", shape="").refused(words)
+    pretrain(
+        f"--load-pretrained {llamas.save(name)} --train-iters 1 {flags}", 1 + ("parallel" in flags), shape=""
+    ).refused(words)
 
 
 def test_the_forms_in_which_tensors_are_published_all_load():

@@ -89,16 +89,16 @@ def test_ten_steps_follow_peft_and_both_exports_give_our_logits(family, modules,
     tool("export", "ck/glm", "adapter", "--format", "hf", "--adapter")
     assert_close(wanted, their_logits(theirs("merged")))
     assert_close(wanted, their_logits(peft.PeftModel.from_pretrained(theirs(base), "adapter")))
-    assert json.loads(Path("adapter/adapter_config.json").read_text())["base_model_name_or_path"] == str(
-        Path(base).resolve()
-    )
+    Path("adapter").rename("moved")
+    assert_close(wanted, their_logits(theirs("moved")))
+    assert json.loads(Path("moved/adapter_config.json").read_text())["base_model_name_or_path"] is None
 
 
 def test_an_adapter_on_a_changed_base_brings_that_base():
     flags = f"--load-pretrained {llamas.save('llama2')} {LORA} --max-position-embeddings 256 --rope-scaling yarn"
     pretrain(f"{flags} --train-iters 2", shape="").succeeded()
     tool("export", "ck/glm", "adapter", "--format", "hf", "--adapter")
-    exported = peft.AutoPeftModelForCausalLM.from_pretrained("adapter")
+    exported = theirs("adapter")
     assert exported.config.rope_parameters["rope_type"] == "yarn"
     assert_close(our_logits(ours("--load-pretrained ck/glm")[0]), their_logits(exported))
 
@@ -113,9 +113,8 @@ def test_a_base_that_has_changed_or_gone_since_is_not_named():
     llamas.change_config(llamas.save("llama2"), rms_norm_eps=0.5)
     tool("export", "ck/glm", "edited", "--format", "hf", "--adapter")
     for folder in ("gone", "replaced", "edited"):
-        assert_close(wanted, their_logits(peft.AutoPeftModelForCausalLM.from_pretrained(folder)))
-    with pytest.raises(MastercopyError, match="is a PEFT adapter"):
-        ours("--load-pretrained gone")
+        assert_close(wanted, their_logits(theirs(folder)))
+    assert_close(wanted, our_logits(ours("--load-pretrained gone")[0]))
 
 
 def test_a_new_run_keeps_the_adapters_or_merges_them_and_a_continued_one_cannot_change_them():

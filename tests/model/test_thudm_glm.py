@@ -130,12 +130,16 @@ def _edit(name, **changes):
 @pytest.mark.parametrize(
     ("file", "changes", "words"),
     [
-        ("config.json", {"block_position_encoding": None}, "is a GLM-4"),
+        (
+            "config.json",
+            {"block_position_encoding": None},
+            "Transformers cannot run the glm of thudm",
+        ),  # a GLM-4
         ("config.json", {"block_position_encoding": False}, "block_position_encoding that is not true"),
         ("config.json", {"max_sequence_length": 128}, "has [65, 8] for transformer.position_embeddings.weight"),
         ("config.json", {"num_layers": "1"}, "num_layers = '1'"),
         ("config.json", {"num_layers": 2}, "transformer.layers.1."),
-        ("config.json", {"model_type": "mastercopy_glm"}, "is an export of ours"),
+        ("config.json", {"model_type": "mastercopy_glm"}, "config.json of thudm lacks"),
         ("tokenizer_config.json", {"tokenizer_class": "GLMBertTokenizer"}, "'GLMBertTokenizer', which is not one of"),
         ("tokenizer_config.json", {"tokenizer_class": "GLMRobertaTokenizer"}, "not that of a GLMRobertaTokenizer"),
         ("added_tokens.json", {"[CLS]": 50260, "[MASK]": 50259}, "gives [CLS] the id 50260"),

@@ -50,7 +50,7 @@ if standin.is_installed() or not gpu_count():  # CUDA does not survive a fork
                 importlib.import_module(f"deepspeed.{module}")
     if find_spec("peft"):
         import peft  # noqa: F401
-        from transformers import BertForSequenceClassification, LlamaForCausalLM, T5EncoderModel  # noqa: F401
+        from transformers import AutoTokenizer, BertForSequenceClassification, LlamaForCausalLM, T5EncoderModel  # noqa: F401
         from transformers.conversion_mapping import get_checkpoint_conversion_mapping
 
         import mastercopy.hf  # noqa: F401

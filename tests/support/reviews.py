@@ -10,6 +10,7 @@ import torch
 
 import commands
 import model.family
+import model.huggingface.family
 from tests.conftest import sentence
 from tests.support.launch import launch
 from tests.support.programs import QUICK, SHAPE, json_lines, run_program
@@ -70,7 +71,7 @@ def save_encoder(kind):
 
 def _with_large_weights():
     """A tiny model's usual ones give every text the same scores, which would hide a wrong input."""
-    model.family.INIT_STD = 0.3
+    model.family.INIT_STD = model.huggingface.family.INIT_STD = 0.3
 
 
 def train(name, flags, ranks=1):

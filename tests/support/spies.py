@@ -25,13 +25,15 @@ def live_masters():
     seen = {}
 
     def look(trainer):
-        trained = {name: p for name, p in unwrap(trainer.engine.model).named_parameters() if p.requires_grad}
+        module = unwrap(trainer.engine.model)
+        names = {p: name for name, p in reversed(module.state_dict(keep_vars=True).items())}
+        trained = {names[p]: p for p in module.parameters() if p.requires_grad}
         if trainer.args.zero_stage:
             from deepspeed.utils import safe_get_full_fp32_param
 
             masters = {name: safe_get_full_fp32_param(parameter) for name, parameter in trained.items()}
         else:
-            order = sorted(trained, key=lambda name: name.endswith("bias") or "layernorm" in name.lower())
+            order = sorted(trained, key=lambda name: name.endswith("bias") or "norm" in name.lower())
             adam = getattr(trainer.engine.optimizer, "optimizer", trainer.engine.optimizer)
             masters = dict(zip(order, [p for group in adam.param_groups for p in group["params"]], strict=True))
         seen.update({name: master.detach().cpu().clone() for name, master in masters.items()})

@@ -298,7 +298,9 @@ def test_an_encoder_sees_what_transformers_would_show_it(kind, tokenizer):
         [r["premise"] for r in rows], [r["hypothesis"] for r in rows], padding=True, return_tensors="pt"
     )
     found = task.scores(model, task.texts["dev"]).cpu()
-    torch.testing.assert_close(found, model.cpu().multichoice_head(original(**inputs).pooler_output))
+    output = original(**inputs)  # RoBERTa's head has no use for the pooler
+    read = output.pooler_output if kind == "bert" else output.last_hidden_state
+    torch.testing.assert_close(found, model.cpu().network.classifier(read))
 
 
 @pytest.mark.parametrize(

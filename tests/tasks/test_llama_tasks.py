@@ -149,8 +149,8 @@ def test_a_new_model_may_take_a_hugging_face_tokenizer():
 @pytest.mark.parametrize(
     ("file", "content", "words"),
     [
-        ("tokenizer.json", None, "holds no tokenizer.json"),
-        ("tokenizer.json", "{}", "cannot be read"),
+        ("tokenizer.json", None, "has no tokenizer: none of tokenizer.json"),
+        ("tokenizer.json", "{}", "cannot read the tokenizer of llama2"),
         ("tokenizer_config.json", "[", "tokenizer_config.json is not a JSON object"),
     ],
 )

@@ -1,19 +1,22 @@
 """The reader for the weight files of a Hugging Face model or adapter."""
 
 import json
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from safetensors.torch import load_file
 from torch import Tensor
 
 from mastercopy.checkpoint.source import Source
 from mastercopy.checkpoint.tensorfile import TensorFiles
 from mastercopy.errors import CheckpointError
 from mastercopy.formats.imports.pickles import borrowed, read_pickle, tensors_in
-from mastercopy.runtime.hub import model_file
+from mastercopy.runtime.hub import model_file, optional_file, pinned
 from mastercopy.storage.manifest import MAX_BYTES, is_plain_name
 
 WEIGHT_FILES = ("model.safetensors", "adapter_model.safetensors", "pytorch_model.bin", "adapter_model.bin")
+ADAPTER_FILES = WEIGHT_FILES[1::2]
 ADAPTER_CONFIG = "adapter_config.json"
 CONFIG_FILES = ("config.json", ADAPTER_CONFIG)
 _ADAPTER_KIND = "PEFT adapter"
@@ -49,26 +52,26 @@ def saved_file(folder: Path, name: str) -> bytes | None:
     return path.read_bytes() if path.is_file() else None
 
 
-def weight_files(model: str, download: bool = True, revision: str | None = None) -> list[Path]:
+def weight_files(
+    model: str, download: bool = True, revision: str | None = None, kinds: Sequence[str] = WEIGHT_FILES
+) -> list[Path]:
     """Return the weight files of `model`, which is a file, a folder or a hub name, or [] if it has none."""
     if Path(model).is_file():
         return [Path(model)]
-
-    def is_local(name: str) -> bool:
-        return any(model_file(model, file, False, revision) for file in (name, f"{name}.index.json"))
-
-    # Try file formats that are already cached first: asking the hub for another format would fail offline.
-    for name in sorted(WEIGHT_FILES, key=is_local, reverse=True):
-        if single := model_file(model, name, download, revision):
-            return [single]
-        if index := model_file(model, f"{name}.index.json", download, revision):
-            listed = read_json(index).get("weight_map")
+    names = [name for kind in kinds for name in (kind, f"{kind}.index.json")]
+    # Try the files that are already cached first: asking the hub for another would fail offline.
+    for name in sorted(names, key=lambda name: not model_file(model, name, False, revision)):
+        path = model_file(model, name, download, revision)
+        if path and name in kinds:
+            return [path]
+        if path:
+            listed = read_json(path).get("weight_map")
             shards = sorted(set(map(str, listed.values()))) if isinstance(listed, dict) else []
             paths = [model_file(model, shard, download, revision) if is_plain_name(shard) else None for shard in shards]
             if None in paths:
                 absent = shards[paths.index(None)]
-                raise CheckpointError(f"{index} names {absent!r}, which is not a file of that model.")
-            return [path for path in paths if path]
+                raise CheckpointError(f"{path} names {absent!r}, which is not a file of that model.")
+            return [each for each in paths if each]
     return []
 
 
@@ -78,8 +81,9 @@ class HuggingFaceFiles(Source):
     kind = "Hugging Face model"
 
     def __init__(self, model: str, paths: list[Path] | None = None) -> None:
-        super().__init__(model)
-        self.paths = weight_files(model) if paths is None else paths
+        self.pinned = pinned(model) if paths is None else model  # a folder, or `owner/model@commit`
+        super().__init__(model if Path(model).exists() else model.partition("@")[0])
+        self.paths = weight_files(self.pinned) if paths is None else paths
         if not self.paths:
             raise CheckpointError(f"{model} holds no weights: none of {', '.join(WEIGHT_FILES)}, whole or in shards.")
         if self.paths[0].name.startswith("adapter_"):
@@ -99,10 +103,15 @@ class HuggingFaceFiles(Source):
         stored = borrowed(self._pickled[name]) if name in self._pickled else self._files.read(name)
         return stored.to(self.tensors[name].dtype)
 
+    def as_stored(self) -> dict[str, Tensor]:
+        """Return all tensors in their stored dtypes. They are mapped from their files, and must not be changed."""
+        mapped = (load_file(path) for path in self.paths if path.suffix == ".safetensors")
+        return self._pickled | {name: tensor for file in mapped for name, tensor in file.items()}
+
     def attachment(self, name: str) -> bytes | None:
         if Path(self.location).is_file():
             return None
         # Do not ask the hub for a model's adapter config, or an adapter's model config: that would fail offline.
         is_of_other_kind = name in CONFIG_FILES and (name == ADAPTER_CONFIG) != (self.kind == _ADAPTER_KIND)
-        path = model_file(self.location, name, download=not is_of_other_kind)
+        path = model_file(self.pinned, name, download=False) if is_of_other_kind else optional_file(self.pinned, name)
         return path.read_bytes() if path else None

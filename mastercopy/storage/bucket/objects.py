@@ -21,7 +21,11 @@ from mastercopy.storage.disk import CHECKSUM
 from mastercopy.storage.location import Listed, Url, aside
 
 UNFINISHED = ".unfinished"
-OWN_FILE = re.compile(r"(model|optimizer)[-\w]*\.safetensors(\.index\.json)?|rng\.json|tokenizer\w*\.(json|model)")
+OWN_FILE = re.compile(
+    r"(model|optimizer)[-\w]*\.safetensors(\.index\.json)?|rng\.json|tokenizer\w*\.(json|model)"
+    r"|(vocab|merges|tekken|added_tokens|special_tokens_map|(generation|(pre)?processor)_config)\.(json|txt)"
+    r"|(spiece|spm|sentencepiece(\.bpe)?)\.model|chat_template\.(jinja|json)"
+)
 _INCOMING = ".incoming/"
 
 Files = Mapping[str, Mapping[str, Any]]  # each file's name -> its manifest entry (size and checksum)

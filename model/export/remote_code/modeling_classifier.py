@@ -17,18 +17,19 @@ class LeftToRightForSequenceClassification(PreTrainedModel):
 
     config_class = ClassifierConfig
     base_model_prefix = "model"
+    _keys_to_ignore_on_load_unexpected = [r"^(?!model\.|dense\.|out_proj\.)"]  # the language model's output layer
 
     def __init__(self, config: ClassifierConfig) -> None:
         super().__init__(config)
         self.model = AutoModel.from_config(AutoConfig.for_model(**config.body | {"use_cache": False}))
-        size = self.model.config.hidden_size
+        size = self.model.config.get_text_config().hidden_size
         self.dense = nn.Linear(size, size)
         self.out_proj = nn.Linear(size, config.num_labels)
         self.post_init()
 
     def forward(self, input_ids: Tensor, attention_mask: Tensor | None = None) -> SequenceClassifierOutput:
         present = torch.ones_like(input_ids) if attention_mask is None else attention_mask
-        counted = present.cumsum(1)
-        hidden = self.model(input_ids, attention_mask=present, position_ids=(counted - 1).clamp(min=0))
-        last = hidden.last_hidden_state[torch.arange(len(input_ids)), counted.argmax(1)]
+        order = present.argsort(dim=1, descending=True, stable=True)  # moves the padding to the right
+        hidden = self.model(input_ids.gather(1, order), attention_mask=present.gather(1, order))
+        last = hidden.last_hidden_state[torch.arange(len(input_ids)), present.sum(1) - 1]
         return SequenceClassifierOutput(logits=self.out_proj(self.dense(last).tanh()))

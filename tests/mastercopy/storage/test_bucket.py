@@ -331,10 +331,11 @@ def test_saves_that_fail_keep_only_the_latest_copy(tmp_path, monkeypatch):
     assert [loaded(path.parent) for path in Path("disk").rglob("manifest.json")] == [3]
 
 
-def test_an_adapter_that_needs_a_local_base_is_not_exported_to_a_url(tmp_path):
+def test_an_adapter_that_needs_its_own_base_takes_it_to_a_url(tmp_path):
     pretrain("--train-iters 1 --lora-rank 2", shape=SHAPE).succeeded()
-    with pytest.raises(SystemExit, match="Export it to a folder"):
-        commands.main(["export", "ck/glm", f"memory://{tmp_path}", "--format", "hf", "--adapter"])
+    commands.main(["export", "ck/glm", f"memory://{tmp_path}", "--format", "hf", "--adapter"])
+    written = {Path(path).name for path in fsspec.filesystem("memory").ls(str(tmp_path), detail=False)}
+    assert {"adapter_model.safetensors", "model.safetensors"} <= written
 
 
 def test_no_error_quotes_a_password():

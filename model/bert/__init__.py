@@ -1,1 +1,0 @@
-"""BERT and RoBERTa, built by Transformers and finetuned under our classifier head."""

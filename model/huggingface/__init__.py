@@ -1,0 +1,1 @@
+"""Every other causal language model and encoder, run on Transformers' own modules."""
