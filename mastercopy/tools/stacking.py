@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from mastercopy.errors import CheckpointError
+from mastercopy.formats.imports.adapter import LORA_VARIANTS, PLAIN_STARTS
 from mastercopy.tools.averaging import Averaged
 
 _FACTOR = re.compile(r"\.lora_(?:embedding_)?([AB])(?:\.[^.]+)?(?:\.weight)?(?<!\.bias)$")
@@ -20,11 +21,6 @@ _NOT_LINEAR = re.compile(
 )
 # Supported PEFT methods. The three prompt methods save the final prompt, which can be averaged directly.
 _PEFT_TYPES = ("LORA", "IA3", "LN_TUNING", "TRAINABLE_TOKENS", "PROMPT_TUNING", "PREFIX_TUNING", "P_TUNING")
-_LORA_VARIANTS = (
-    *("use_dora", "use_qalora", "use_bdlora", "target_parameters"),
-    *("arrow_config", "kasa_config", "monteclora_config", "velora_config"),
-)
-_PLAIN_STARTS = (True, False, "gaussian", "orthogonal", "eva")  # other inits alter the base model, depending on rank
 
 
 def average_adapters(average: Averaged, settings: Mapping[str, Any]) -> None:
@@ -52,9 +48,9 @@ def _stacked(average: Averaged, name: str, rank_axis: int) -> Tensor:
 def _unsupported_setting(settings: Mapping[str, Any]) -> str | None:
     if (kind := settings.get("peft_type", "LORA")) not in _PEFT_TYPES:
         return f"peft_type {kind}"
-    if (start := settings.get("init_lora_weights", True)) not in _PLAIN_STARTS:
+    if (start := settings.get("init_lora_weights", True)) not in PLAIN_STARTS:
         return f"init_lora_weights {start}"
-    return next((name for name in _LORA_VARIANTS if settings.get(name)), None)
+    return next((name for name in LORA_VARIANTS if settings.get(name)), None)
 
 
 def _refusal(what: str) -> CheckpointError:

@@ -12,6 +12,7 @@ from data_utils.huggingface_tokenizer import has_tokenizer
 from data_utils.vocabularies import HUGGING_FACE
 from mastercopy import CheckpointError
 from mastercopy.checkpoint.source import View
+from mastercopy.formats.imports.adapter import LORA_VARIANTS, PLAIN_STARTS
 from mastercopy.formats.imports.huggingface import ADAPTER_CONFIG, ADAPTER_FILES, HuggingFaceFiles, weight_files
 from mastercopy.runtime.hub import at_revision, is_hub_name
 from model.backbone import ModelConfig
@@ -20,10 +21,10 @@ from model.family import Family
 _FACTOR = re.compile(r"(.+)(\.lora_[AB]\.weight)")
 # Settings under which PEFT computes more than `weight + alpha / rank * B @ A`, or changes the base as it loads.
 _NOT_PLAIN = (
-    *("use_dora", "use_qalora", "use_bdlora", "lora_bias", "rank_pattern", "alpha_pattern", "layer_replication"),
-    *("target_parameters", "alora_invocation_tokens", "arrow_config", "trainable_token_indices", "megatron_config"),
+    *LORA_VARIANTS,
+    *("lora_bias", "rank_pattern", "alpha_pattern", "layer_replication"),
+    *("alora_invocation_tokens", "trainable_token_indices", "megatron_config"),
 )
-_HARMLESS_STARTS = (True, False, None, "gaussian", "eva", "orthogonal")
 _REMEDY = "Merge it into its base with PEFT's merge_and_unload, and give the result."
 
 
@@ -107,7 +108,7 @@ class WithAdapter(View):
 
 def _refuse_unless_plain(location: str, settings: Mapping[str, Any]) -> None:
     unusual = [key for key in _NOT_PLAIN if settings.get(key)]
-    unusual += ["init_lora_weights"] if settings.get("init_lora_weights") not in _HARMLESS_STARTS else []
+    unusual += ["init_lora_weights"] if settings.get("init_lora_weights") not in (None, *PLAIN_STARTS) else []
     unusual += [
         key for key in ("r", "lora_alpha") if not isinstance(settings.get(key), int | float) or settings[key] <= 0
     ]

@@ -74,6 +74,15 @@ def test_an_adapter_that_is_more_than_lora_is_refused_by_name(settings, words):
         ours("--load-pretrained adapter")
 
 
+@pytest.mark.parametrize("variant", ["kasa_config", "monteclora_config", "velora_config"])
+def test_so_is_each_variant_that_cannot_be_averaged(variant):
+    save_adapter(llamas.save("llama2"))
+    config = Path("adapter/adapter_config.json")
+    config.write_text(json.dumps(json.loads(config.read_text()) | {variant: {"set": True}}))
+    with pytest.raises(MastercopyError, match=f"{variant}.*merge_and_unload"):
+        ours("--load-pretrained adapter")
+
+
 def test_an_adapter_for_a_layer_that_the_model_lacks_is_not_merged_into_nothing():
     save_adapter(llamas.save("llama2"))
     llamas.save("llama2", num_hidden_layers=1)

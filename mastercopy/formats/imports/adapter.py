@@ -11,6 +11,12 @@ from mastercopy.formats.imports.huggingface import ADAPTER_CONFIG, holds_weights
 
 RECORD_KEY = "adapter_tensors"  # key of the checkpoint metadata that maps PEFT's tensor names to shapes
 DEFAULT = "default"
+# Settings under which a LoRA adapter is more than a product of two factors on each layer.
+LORA_VARIANTS = (
+    *("use_dora", "use_qalora", "use_bdlora", "target_parameters"),
+    *("arrow_config", "kasa_config", "monteclora_config", "velora_config"),
+)
+PLAIN_STARTS = (True, False, "gaussian", "orthogonal", "eva")  # other inits alter the base model, depending on rank
 # Matches the per-adapter dictionaries of PEFT's layers, such as `lora_A`, and captures the adapter's name.
 _BY_ADAPTER = re.compile(
     r"(?:^|\.)(?:lora_(?:embedding_)?[AB]|lora_magnitude_vector|modules_to_save|trainable_tokens_delta|prompt_encoder"
