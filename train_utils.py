@@ -62,9 +62,7 @@ def _build_module(args: Settings, spec: ModelSpec, engine: Engine, padded: bool)
         _freeze(module, 0)
     elif args.freeze_transformer:
         _freeze(module, args.tune_prefix_layers or 0)
-    wrapped = engine.in_precision(module, spec.family)
-    module.restore_buffers()
-    return wrapped
+    return engine.in_precision(module, spec.family)
 
 
 def _freeze(module: Backbone, trained_layers: int) -> None:
@@ -153,6 +151,8 @@ def get_model(
     args = as_settings(args)
     engine = DDPEngine(args)
     module = _build_module(args, _script_spec(args, model_type, num_labels, spell_length), engine, padded=True)
+    backbone: Any = unwrap(module)
+    backbone.restore_buffers()
     draw_weights(LiveState(module), args.seed)
     return module if args.deepspeed else engine.data_parallel(module)
 

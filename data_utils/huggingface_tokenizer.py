@@ -22,7 +22,7 @@ _VOCABULARIES = (
     *("tokenizer.model", "spiece.model", "spm.model", "sentencepiece.model", "sentencepiece.bpe.model"),
 )
 _OF_A_PROCESSOR = ("preprocessor_config.json", "processor_config.json", "chat_template.json")  # of a multimodal model
-FILES: tuple[str, ...] = (
+FILES = (
     *_VOCABULARIES,
     "merges.txt",
     "added_tokens.json",
@@ -30,8 +30,8 @@ FILES: tuple[str, ...] = (
     SPECIAL_TOKENS,
     GENERATION,
     _CHAT_TEMPLATE,
+    *_OF_A_PROCESSOR,
 )
-FILES += _OF_A_PROCESSOR
 PROBE_TEXTS = (
     "The river rose in the night.",
     " It's  12,345 km;\tNOT  7.\n\nSo?",

@@ -104,7 +104,7 @@ class Merged(Base):
         if self.config is None or name not in self._layers:
             return weight
         layer = name.removesuffix(".weight")
-        update = self.config.scale * (self.inner.read(layer + _B).float() @ self.inner.read(layer + _A).float())
+        update = self.config.scale * (self.inner.read(layer + _B) @ self.inner.read(layer + _A))
         is_transposed = layer.endswith(tuple(f".{each}" for each in self.config.transposed))
         return weight + (update.T if is_transposed else update)
 
