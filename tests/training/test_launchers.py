@@ -127,6 +127,7 @@ def _timeouts(own_minutes, flags):
     initialize_distributed(get_args(["--model-parallel-size", "2", *flags]))
     groups = [mpu.get_data_parallel_group(), mpu.get_model_parallel_group(), dist.group.WORLD]
     groups += [ranks.group(ranks.MAIN), ranks.group(ranks.BACKGROUND)]
+    ranks.all_sum(0)  # a rank that ended now could leave the other still connecting
     return [group._get_backend(torch.device("cpu")).options._timeout.total_seconds() / 60 for group in groups]
 
 
