@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from arguments.legacy import LEGACY_FLAGS
-from arguments.settings import FLAGS, SWITCHES, Settings, flag_name
+from arguments.settings import FLAGS, INTERVAL_FLAGS, SWITCHES, Settings, flag_name
 from data_utils.readers.files import read_text, suffix_of
 from data_utils.readers.json_files import read_object
 from data_utils.readers.row import Row, plain
@@ -33,6 +33,7 @@ _NO_FIXED_DEFAULT = {
     *("hidden_dropout", "attention_dropout", "seq_length", "tokenizer_type"),
     *("select_topk", "fold_quotes", "fix_command_token", "attend_padding"),
 }
+_BESIDE_EPOCHS = {name: getattr(Settings, name) for name in ("train_iters", *INTERVAL_FLAGS)}
 _NULL = "tag:yaml.org,2002:null"
 
 Value = str | list[str] | None
@@ -142,6 +143,8 @@ def _json_values(path: Path) -> Iterator[tuple[str, str, Value]]:
     """Yield a JSON file's flags. In a run's config.json, default and derived values are yielded as None."""
     values = read_object(path)
     implied = {}
+    if values.get("epochs") and values.keys() >= _BESIDE_EPOCHS.keys():  # a finetuning run wrote the file
+        implied = _BESIDE_EPOCHS | {"train_iters": values.get("train_iters")}
     if ORIGIN in values:
         origin = Row.of(values.pop(ORIGIN), f"{path}, {ORIGIN}")
         implied = Settings().flag_values() | dict(origin.row("derived").cells)

@@ -13,7 +13,7 @@ from arguments.checks import check, check_complete, refuse_urls
 from arguments.config_file import SWITCH_VALUES, keyword_words, split_config
 from arguments.deepspeed_config import with_deepspeed_config
 from arguments.legacy import LEGACY_FLAGS, answer_legacy_flags
-from arguments.no_effect import report_unused_flags
+from arguments.no_effect import report_no_effect, report_unused_flags
 from arguments.settings import (
     DEFAULT_SAVE,
     FINETUNE,
@@ -99,7 +99,9 @@ def read_flags(program: str, parser: Parser, argv: Sequence[str]) -> dict[str, A
         except MastercopyError as error:
             raise MastercopyError(f"{where}: {error}") from error
     typed = _values(program, parser, rest)
-    has_own_schedule = "lr_decay_iters" in given and "lr_decay_iters" not in typed
+    if program == FINETUNE and "epochs" in typed:
+        given.pop("train_iters", None)
+    has_own_schedule = program != FINETUNE and "lr_decay_iters" in given and "lr_decay_iters" not in typed
     if has_own_schedule and typed.get("train_iters", math.inf) < given.get("train_iters", 0):
         given["planned_iters"] = given["train_iters"]
     return given | typed
@@ -142,12 +144,24 @@ def settings_of(program: str, values: Mapping[str, Any]) -> Settings:
     decided = frozenset(name for name in values if name in FLAGS and is_read_by(program, name))
     settings = Settings(program=program, explicit=frozenset(given), decided=decided, **given)
     refuse_urls(settings)
-    settings = _with_save_folder(with_deepspeed_config(settings))
+    settings = _with_save_folder(with_deepspeed_config(_with_one_length(settings)))
     check(settings)
     if settings.may_continue or (program == FINETUNE and settings.load_pretrained and settings.epochs == 0):
         return settings
     check_complete(settings)
     return with_accumulation(settings)
+
+
+def _with_one_length(args: Settings) -> Settings:
+    """Let `--train-iters` replace a finetuning command's `--epochs`, unless that only evaluates."""
+    if args.program != FINETUNE or "train_iters" not in args.explicit:
+        return args
+    if args.epochs == 0:
+        report_no_effect(["--train-iters"], "with --epochs 0")
+        return replace(args, train_iters=0)
+    report_no_effect(["--epochs"] if args.epochs else [], "beside --train-iters")
+    epochs = None if args.train_iters else 0
+    return replace(args, epochs=epochs, explicit=args.explicit - {"epochs"}, decided=args.decided | {"epochs"})
 
 
 def _with_save_folder(args: Settings) -> Settings:

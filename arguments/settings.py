@@ -62,21 +62,20 @@ _TOKENIZERS = (BERT, BPE, CHINESE, BYTE, HUGGING_FACE)
 _DECAY_STYLES = ("constant", "linear", "cosine", "exponential", "wsd")
 _LOSSES = ("cross_entropy", "hinge", "generative", "mix")
 SAMPLING_FLAGS = ("temperature", "top_k", "top_p")
+INTERVAL_FLAGS = ("eval_interval", "save_interval")
 DEFAULT_SAVE = "checkpoints"
 _CONFIG_NAMES = ("--deepspeed_config", "--deepspeed-config", "--deepscale_config")
 
 _FAMILY = Fact.FAMILY_READS_IT
 _EPOCHS = Rule(lambda run: not run.only_scores, "where nothing is trained")
-_STEPS = Rule(lambda run: run.epochs if run.program == FINETUNE else run.train_iters, "where nothing is trained")
+_STEPS = Rule(lambda run: run.epochs or run.train_iters, "where nothing is trained")
+_IN_EPOCHS = Rule(lambda run: not run.counts_iterations, "beside --train-iters")
 _HAS_RUN = Rule(lambda run: not run.only_scores or run.load or run.resume, "where nothing is trained")
 _ONLY_SCORES = Rule(lambda run: run.program != FINETUNE or run.only_scores, "on a run that trains the head")
 _BATCH_IS_USED = Rule(
     lambda run: not (run.only_scores and run.eval_batch_size), "beside --eval-batch-size, where nothing is trained"
 )
 _VALIDATES = Rule(lambda run: not run.no_validation, "with --no-validation")
-_REACHES_VALIDATION = Rule(
-    lambda run: run.eval_epoch <= (run.epochs or 0), "on a run that ends before its first validation"
-)
 _TESTS = Rule(lambda run: not run.eval_valid, "with --eval-valid")
 _EVAL_ITERS = Rule(lambda run: run.eval_iters, "with --eval-iters 0")
 _SPLITS = Rule(lambda run: not (run.valid_data and run.test_data), "beside --valid-data and --test-data")
@@ -298,7 +297,7 @@ class Infilling(_Group, programs=(PRETRAIN,)):
 class Training(_Group, programs=TRAINING):
     """training"""
 
-    train_iters: int = common(0, "number of iterations to train", NOT_NEGATIVE, only=(PRETRAIN,))
+    train_iters: int = common(0, "number of iterations to train; it replaces --epochs", NOT_NEGATIVE)
     epochs: int | None = common(None, "number of epochs to train; 0 only evaluates", NOT_NEGATIVE, only=(FINETUNE,))
     seq_length: int = common(
         512,
@@ -376,16 +375,20 @@ class Evaluation(_Group, programs=(FINETUNE,)):
     eval_batch_size: int | None = for_training(
         None, "batch size of evaluation, if not --batch-size", POSITIVE, when=[_EVAL_ITERS, Fact.EVALUATION]
     )
-    eval_interval: int = for_pretraining(
-        1000, "iterations between validations; 0 for none", NOT_NEGATIVE, common=True, when=[_STEPS, Fact.VALIDATION]
+    eval_interval: int = for_training(
+        1000,
+        "iterations between validations; 0 for none. Beside --epochs, only if given",
+        NOT_NEGATIVE,
+        common=True,
+        when=[_STEPS, Fact.VALIDATION],
     )
     eval_iters: int = for_pretraining(100, "batches in a validation", NOT_NEGATIVE, when=[Fact.EVALUATION])
-    eval_epoch: int = flag(1, "epochs between validations", POSITIVE, when=[_EPOCHS, _VALIDATES, Fact.METRIC])
+    eval_epoch: int = flag(
+        1, "epochs between validations", POSITIVE, when=[_EPOCHS, _IN_EPOCHS, _VALIDATES, Fact.METRIC]
+    )
     no_validation: bool = flag(False, "never validate, and evaluate the last weights", when=[_EPOCHS])
     validation_metric: str | None = flag(
-        None,
-        "the metric that picks the best epoch, if not the task's first",
-        when=[_EPOCHS, _VALIDATES, _REACHES_VALIDATION],
+        None, "the metric that picks the best weights, if not the task's first; or loss", when=[Fact.VALIDATION]
     )
     early_stopping: int | None = common(
         None, "stop after this many validations with no new best", POSITIVE, when=[Fact.VALIDATION]
@@ -422,8 +425,10 @@ class Checkpoints(_Group, programs=TRAINING):
     )
     finetune: bool = flag(False, "make --load take only the weights", when=[_LOAD, _EPOCHS])
     overwrite: bool = common(False, "start afresh in a used folder, moving its checkpoints aside", when=[_NEW_RUN])
-    save_interval: int = common(5000, "iterations between saves", POSITIVE, only=(PRETRAIN,), when=[_SAVE, _STEPS])
-    save_epoch: int = for_saving(1, "epochs between saves", POSITIVE, only=(FINETUNE,))
+    save_interval: int = common(
+        5000, "iterations between saves. Beside --epochs, only if given", POSITIVE, when=[_SAVE, _STEPS]
+    )
+    save_epoch: int = for_saving(1, "epochs between saves", POSITIVE, only=(FINETUNE,), when=[_IN_EPOCHS])
     save_minutes: float = flag(
         30.0, "minutes between rolling checkpoints; 0 for none", NOT_NEGATIVE, when=[_SAVE, _STEPS]
     )
@@ -551,6 +556,16 @@ class Settings(
         return bool(is_asked) and not self.select_topk
 
     @property
+    def counts_iterations(self) -> bool:
+        """Whether `--train-iters` gives the run's length. A run in epochs records how many iterations those took."""
+        return self.epochs is None and self.train_iters > 0
+
+    @property
+    def only_scores(self) -> bool:
+        """Whether this is a finetuning command that trains nothing."""
+        return self.program == FINETUNE and not (self.epochs or self.counts_iterations)
+
+    @property
     def starting_model(self) -> str | None:
         """The checkpoint or model that a new run takes its weights from."""
         return self.load_pretrained or (self.load if self.finetune else None)
@@ -570,10 +585,6 @@ class Resolved(Settings):
     """The settings after the model and the task have filled in their values. `Rule` conditions read this class."""
 
     task_flags: Container[str] = ()
-
-    @property
-    def only_scores(self) -> bool:
-        return self.program == FINETUNE and not self.epochs
 
 
 GROUPS: tuple[Any, ...] = Settings.__bases__

@@ -107,7 +107,7 @@ def _cells(options: argparse.Namespace, flags: list[str]) -> list[_Cell]:
     from utils import run_folder
 
     base = parse(FINETUNE, flags)
-    _check_metric(options.metric, base.task)
+    _check_metric(options.metric, base.task, base.validation_metric)
     if base.save is None:
         raise MastercopyError("a grid resumes its cells from their checkpoints, so drop --no-save. See also --keep.")
     summaries, checkpoints = summary_folder(base), run_folder(base).path
@@ -121,7 +121,7 @@ def _cells(options: argparse.Namespace, flags: list[str]) -> list[_Cell]:
         if "false" in values.split(","):
             flags = [flag for flag in flags if flag != f"--{name}"]
         for task in values.split(",") if name == "task" else []:
-            _check_metric(options.metric, task)
+            _check_metric(options.metric, task, base.validation_metric)
         axes.append([(name, value) for value in dict.fromkeys(values.split(","))])
     cells = []
     for lr, others, seed in product(dict.fromkeys(options.lr), product(*axes), dict.fromkeys(options.seed)):
@@ -141,11 +141,11 @@ def _cells(options: argparse.Namespace, flags: list[str]) -> list[_Cell]:
     return cells
 
 
-def _check_metric(metric: str | None, task: str | None) -> None:
+def _check_metric(metric: str | None, task: str | None, validated_by: str | None) -> None:
     from tasks.registry import metric_names
 
     names = metric_names(task)
-    if metric and metric not in names:
+    if metric and metric not in (*names, validated_by):
         known = ", ".join(names) or "none"
         raise MastercopyError(f"--metric {metric} is not among those of {task}: {known}.{did_you_mean(metric, names)}")
 

@@ -155,7 +155,9 @@ def _varied_flags(runs: Sequence[Run]) -> list[str]:
         return len({json.dumps([run.settings.get(name) for name in names]) for run in subset})
 
     known_to_all = [name for name in runs[0].settings if all(name in run.settings for run in runs)]
-    axes = [name for name in known_to_all if name not in _INCIDENTAL and count_distinct(runs, [name]) > 1]
+    counts_iterations = all(run.settings.get("epochs", 0) is None for run in runs)
+    incidental = _INCIDENTAL - ({"train_iters"} if counts_iterations else set())
+    axes = [name for name in known_to_all if name not in incidental and count_distinct(runs, [name]) > 1]
     # With --global-batch-size, accumulation depends on the rank count. It is an axis only if the grid varies it.
     others = [name for name in axes if name != "gradient_accumulation_steps"]
     is_told_apart = count_distinct(runs, [*others, "global_batch_size", "seed"]) == len(runs)

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import torch
 
-from arguments import FINETUNE, GENERATE, PREDICT, Fact, Settings, report_lack
+from arguments import GENERATE, PREDICT, Fact, Settings, report_lack
 from mastercopy.checkpoint.source import Source
 from mastercopy.errors import CheckpointError, some_of
 from mastercopy.live.loading import load_weights
@@ -35,7 +35,7 @@ def load_initial_weights(live: LiveState, source: Source, args: Settings) -> Non
     origin.base_model = _base_model(source, adapted, module.config)
     origin.revision = RunRecord.of(source).revision
     ranks.log("; ".join([f"Loaded the weights of {source.location} ({source.kind})", *adapted.changes]) + ".")
-    trains_nothing = args.program in (GENERATE, PREDICT) or (args.program == FINETUNE and not args.epochs)
+    trains_nothing = args.program in (GENERATE, PREDICT) or args.only_scores
     if adapted.adds_untrained_values and trains_nothing:
         ranks.warn("what was added to the model is untrained, and nothing trains it: results that use it mean little.")
     elif frozen := _untrained(adapted, live):

@@ -143,7 +143,7 @@ def _padding(args: Settings, record: RunRecord) -> tuple[bool, int | None]:
         return args.attend_padding, args.src_seq_length
     if record.attend_padding:
         return True, args.src_seq_length or record.flags["src_seq_length"]
-    return bool(record.from_2021 and not args.epochs), args.src_seq_length
+    return bool(record.from_2021 and (args.program != FINETUNE or args.only_scores)), args.src_seq_length
 
 
 def _report_unused_flags(args: Settings, config: ModelConfig, records: Sequence[RunRecord]) -> None:

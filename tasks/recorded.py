@@ -47,7 +47,7 @@ def with_recorded_task(args: Settings, source: Source) -> Settings:
     record = RunRecord.of(source)
     recorded = recorded_flags(record)
     is_same = _kind(args.task or recorded["task"]) == _kind(recorded["task"])
-    if args.program == FINETUNE and args.epochs:
+    if _trains(args):
         return inherit(args, recorded, ("pattern_id", "pool_token") if is_same else ())
     if not is_same:
         return inherit(args, recorded, ("cloze_eval", "pool_token"))
@@ -56,6 +56,10 @@ def with_recorded_task(args: Settings, source: Source) -> Settings:
         del recorded["select_topk"]  # do not inherit sampling unless the user asked for it
     names_other_data = args.data_dir or {*args.valid_data, *args.test_data} - STEMS.keys()
     return inherit(args, recorded, TASK_FLAGS + (() if names_other_data else _DATA_FLAGS))
+
+
+def _trains(args: Settings) -> bool:
+    return args.program == FINETUNE and not args.only_scores
 
 
 def _kind(task: str) -> str | None:
@@ -68,7 +72,7 @@ def task_maker(args: Settings, sources: Sequence[Source]) -> MakeTask:
     if "task" not in args.inherited:
         if sources and not args.task:
             remedy = "Give --task, with --trust-head for its head, or the --cloze-eval and --pattern-id to use"
-            problem = "--task is missing" if args.epochs else f"{sources[-1].location} records no task"
+            problem = "--task is missing" if _trains(args) else f"{sources[-1].location} records no task"
             raise MastercopyError(f"{problem}. {remedy}.")
         return find_task(args.task)
     name = str(args.task)

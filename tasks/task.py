@@ -1,5 +1,6 @@
 """The interface that every finetuning task implements."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from pathlib import Path
@@ -12,6 +13,7 @@ from engines.microbatch import Microbatch
 from mastercopy import MastercopyError
 from model.backbone import PromptConfig
 from model.spec import ModelSpec
+from tasks.evaluation import map_batches, run_model
 from tasks.metrics import Metric
 
 TRAIN, DEV, TEST = "train", "dev", "test"
@@ -79,9 +81,28 @@ class Task(ABC):
         """Estimate a training example's length in tokens, to balance each batch across the ranks."""
         return 1
 
-    def microbatch(self, examples: Sequence[int], epoch: int) -> Microbatch:
-        """Build a microbatch from the training examples at these indices. `examples` may be empty."""
+    def microbatch(self, examples: Sequence[int], epoch: int, split: str = TRAIN) -> Microbatch:
+        """Build a microbatch from the examples at these indices, as for training. `examples` may be empty."""
         raise NotImplementedError
+
+    def trainable_examples(self, split: str) -> int:
+        """Make a loaded, labelled split ready for `microbatch`, and return the number of its examples there."""
+        raise NotImplementedError
+
+    def mean_loss(self, model: nn.Module, split: str) -> float:
+        """Return training's loss on a held-out split, without dropout. Every rank must call this."""
+
+        def summed(examples: Sequence[int]) -> list[tuple[float, int]]:
+            batch, loss, num_targets = self.microbatch(examples, 0, split)
+            return [(float(loss(run_model(model, batch))), num_targets)]
+
+        sums = map_batches(model, range(self.trainable_examples(split)), self.eval_batch_size, summed)
+        total, count = (sum(each[part] for each in sums) for part in (0, 1))
+        if not count:
+            raise MastercopyError(f"{self.files(split)[0]} has no target to take a loss on. Use other data.")
+        if not math.isfinite(total):
+            raise MastercopyError("the held-out loss is not finite. Lower --lr; in fp16, try --bf16 or --fp32-modules.")
+        return total / count
 
     @property
     def metric_names(self) -> list[str]:

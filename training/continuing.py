@@ -4,7 +4,7 @@ from typing import Any
 
 from arguments import FINETUNE, PRETRAIN, Settings, flag_name
 from arguments.inheriting import OBJECTIVE_FLAGS, inherit, names_in, recorded_flags
-from arguments.settings import FLAGS, Parallelism, Training
+from arguments.settings import FLAGS, INTERVAL_FLAGS, Parallelism, Training
 from mastercopy import MastercopyError
 from mastercopy.checkpoint.source import Source
 from mastercopy.runs.record import RunRecord
@@ -34,6 +34,9 @@ def continued_settings(args: Settings, checkpoint: Source, is_own: bool) -> Sett
     names = FLAGS.keys() - _LAUNCH_FLAGS - _LAYOUT_FLAGS - (set() if is_own else _DESTINATION_FLAGS)
     if {"global_batch_size", "gradient_accumulation_steps"} <= (record.asked or {}).keys():
         names.add("gradient_accumulation_steps")  # the user chose this value, and it affects rounding
+    if args.program == FINETUNE:  # an interval that nobody gave does not count beside --epochs
+        unasked = INTERVAL_FLAGS - (record.asked or {}).keys()
+        names -= {name for name in unasked if record.flags.get(name) == getattr(Settings, name)}
     return inherit(args, _recorded_settings(record), names)
 
 

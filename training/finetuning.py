@@ -2,7 +2,6 @@
 
 import codecs
 import json
-import math
 from collections.abc import Sequence
 from functools import lru_cache
 from pathlib import Path
@@ -22,21 +21,24 @@ from mastercopy.storage.disk import checksum
 from model.backbone import PromptConfig
 from model.spec import ModelSpec
 from tasks.evaluation import compare_with_majority
-from tasks.metrics import merit
+from tasks.metrics import Metric, merit
 from tasks.recorded import check_trained_for
 from tasks.registry import MakeTask
-from tasks.task import DEV, TEST, TRAIN
+from tasks.task import DEV, TEST, TRAIN, Evaluation
+from training.cadence import Cadence
 from training.job import Job
 from training.log_files import FINAL_RESULTS, PROVENANCE
 from training.run_log import RunLog, format_metrics
 
+_LOSS = Metric.LOSS.key
+
 
 class Finetuning(Job):
-    """Trains for epochs on a task. The constructor reads and checks all data, before the model is built."""
+    """Trains on a task. The constructor reads and checks all data, before the model is built."""
 
     def __init__(self, args: Settings, spec: ModelSpec, make_task: MakeTask, sources: Sequence[Source]) -> None:
         self._args = args
-        self._epochs = args.epochs or 0
+        self.trains = not args.only_scores
         record = RunRecord.of(sources[-1]) if sources else RunRecord()
         self._recorded_data = record.data or {}
         # Keep the pretraining objective's flags in the checkpoints, in case the model is pretrained further.
@@ -46,26 +48,26 @@ class Finetuning(Job):
             self._metric = args.validation_metric or next(iter(self.task.metric_names), "")
             self._check_flags()
             self._check_sources(sources, record)
-            self._validates = self._epochs >= args.eval_epoch and not args.no_validation and bool(self._metric)
+            self._validates = Cadence.ever_validates(args) and not args.no_validation and bool(self._metric)
             self._final_split = self._choose_final_split()
             self._size = self._load_splits().get(TRAIN, 0)
+        self._cadence = Cadence(args, self._size, global_batch_size(args))
         if not self._validates:
             report_lack(args, Fact.VALIDATION)
         if not self._validates and self._final_split == TEST and "valid_data" in self.task.own_flags:
             report_lack(args, Fact.VALIDATION_SPLIT)
-        if self._epochs and not (self._metric or args.no_validation):
+        if self.trains and not (self._metric or args.no_validation):
             report_lack(args, Fact.METRIC)
-        self.trains = self._epochs > 0
         self.task_file = self.task.task_file
         self.label_tokens = self.task.label_tokens
         self.task_flags = self.task.own_flags
-        self.iterations = self._epochs * math.ceil(self._size / global_batch_size(args))
+        self.iterations = self._cadence.steps_left(Progress())
 
     def _check_flags(self) -> None:
-        names = self.task.metric_names
-        if self.task.trains and self._args.epochs is None:
+        names = list(dict.fromkeys([*self.task.metric_names, *[_LOSS] * self.task.trains]))
+        if self.task.trains and self._args.epochs is None and not self.trains:
             raise MastercopyError("--epochs is missing. Give the number of epochs, or 0 to only evaluate.")
-        if self._epochs and not self.task.trains:
+        if self.trains and not self.task.trains:
             raise MastercopyError(f"--task {self._args.task} only evaluates. Give --epochs 0.")
         if self._metric and self._metric not in names:
             hint = did_you_mean(self._metric, names)
@@ -73,10 +75,10 @@ class Finetuning(Job):
 
     def _check_sources(self, sources: Sequence[Source], record: RunRecord) -> None:
         task = self.task
-        if not self._epochs and sources:
+        if not self.trains and sources:
             check_trained_for(sources[-1], task)
             return
-        if not self._epochs and task.num_classes:
+        if not self.trains and task.num_classes:
             raise MastercopyError("there is no trained classifier head to evaluate. Add --cloze-eval, or train one.")
         keeps_prompt = task.prompt and task.prompt == PromptConfig.recorded(record.model or {})
         if keeps_prompt and (record.data or {}).get("--task", task.identity()) != task.identity():
@@ -92,7 +94,7 @@ class Finetuning(Job):
             return DEV
         if self._is_there(TEST, args.test_data, "test_data"):
             return TEST
-        if self._epochs and args.no_validation and not self._is_there(DEV, args.valid_data, "valid_data"):
+        if self.trains and args.no_validation and not self._is_there(DEV, args.valid_data, "valid_data"):
             return None
         if files := self.task.files(TEST):
             ranks.log(f"Notice: there is no {files[0]}, so the run ends with the validation split.")
@@ -117,7 +119,7 @@ class Finetuning(Job):
         return super().flag_values() | self._objective | self.task.flag_values()
 
     def _load(self, split: str) -> int:
-        if split == DEV and self._epochs and not self._is_there(DEV, self._args.valid_data, "valid_data"):
+        if split == DEV and self.trains and not self._is_there(DEV, self._args.valid_data, "valid_data"):
             other = ", give --valid-data" if "valid_data" in self.task.own_flags else ""
             problem = f"there is no validation split, such as {self.task.files(DEV)[0]}"
             remedy = "drop --eval-valid" if self._args.no_validation else "add --no-validation"
@@ -127,7 +129,7 @@ class Finetuning(Job):
     def _load_splits(self) -> dict[str, int]:
         """Read and fingerprint the splits that the run needs. Return each split's size."""
         task = self.task
-        needed = {TRAIN: self._epochs > 0, DEV: self._validates, TEST: False}
+        needed = {TRAIN: self.trains, DEV: self._validates, TEST: False}
         sizes = {split: self._load(split) for split in needed if needed[split] or split == self._final_split}
         task.fit_lengths()
         if self._validates and not task.is_labelled(DEV):
@@ -147,34 +149,36 @@ class Finetuning(Job):
         return patience is not None and progress.validations_since_best >= patience
 
     def steps_left(self, progress: Progress) -> int:
-        if progress.samples >= self._epochs * self._size or self._stops_early(progress):
-            return 0
-        epoch, start = divmod(progress.samples, self._size)
-        size = global_batch_size(self._args)
-        return math.ceil((self._size - start) / size) + (self._epochs - epoch - 1) * math.ceil(self._size / size)
+        return 0 if self._stops_early(progress) else self._cadence.steps_left(progress)
 
-    def fraction_done(self, progress: Progress) -> float:
-        return progress.samples / (self._epochs * self._size)
+    def fraction_done(self, progress: Progress) -> float | None:
+        return self._cadence.fraction_done(progress)
 
     def next_batch(self, progress: Progress) -> tuple[int, list[Microbatch]]:
         epoch, start = divmod(progress.samples, self._size)
-        examples = _order(self._args.seed, epoch, self._size)[start : start + global_batch_size(self._args)]
+        examples = _order(self._args.seed, epoch, self._size)[start : start + global_batch_size(self._args)].tolist()
         shards = balanced_local_shards(examples, self.task.training_length, self._args.gradient_accumulation_steps)
         return len(examples), [self.task.microbatch(shard, epoch) for shard in shards]
 
     def validation_is_due(self, progress: Progress) -> bool:
-        return self._validates and progress.samples % (self._args.eval_epoch * self._size) == 0
+        return self._validates and self._cadence.validates_at(progress)
 
     def save_is_due(self, progress: Progress) -> bool:
         ends_without_best = self.is_finished(progress) and not progress.best
-        return ends_without_best or progress.samples % (self._args.save_epoch * self._size) == 0
+        return ends_without_best or self._cadence.saves_at(progress)
 
     def rolling_save_is_due(self, progress: Progress) -> bool:
         return self._args.resume and progress.samples % self._size == 0
 
     def validate(self, model: nn.Module, progress: Progress) -> tuple[str, dict[str, float]]:
-        title = f"Validation after epoch {progress.samples // self._size} of {self._epochs}"
-        return title, self.task.evaluate(model, DEV).metrics
+        return f"Validation after {self._cadence.describe(progress)}", self._evaluate(model, DEV).metrics
+
+    def _evaluate(self, model: nn.Module, split: str) -> Evaluation:
+        """Score a split by the task's metrics, and by the loss too if that picks the best weights."""
+        metrics, files = self.task.evaluate(model, split)
+        if self._metric == _LOSS and _LOSS not in metrics and self.task.is_labelled(split):
+            metrics = metrics | {_LOSS: self.task.mean_loss(model, split)}
+        return Evaluation(metrics, files)
 
     def new_best(self, metrics: dict[str, float], progress: Progress, has_skipped: bool) -> Best | None:
         if best := progress.best:
@@ -183,7 +187,7 @@ class Finetuning(Job):
             new, old = (merit(self._metric, each[self._metric]) for each in (metrics, best["metrics"]))
             if not (was_untrained or new > old):
                 return None
-        epoch = progress.samples // self._size - 1
+        epoch = (progress.samples - 1) // self._size
         position = Best(metrics=metrics, epoch=epoch, iteration=progress.iteration)
         return position | {"updates": progress.updates, "skipped": has_skipped}
 
@@ -192,15 +196,18 @@ class Finetuning(Job):
 
         Return the best validation's metrics (or the only evaluation's), plus test metrics prefixed `test_`.
         """
-        if self._stops_early(progress) and progress.samples < self._epochs * self._size:
+        if self._stops_early(progress) and self._cadence.steps_left(progress):
             cause = f"the last {progress.validations_since_best} validation(s) did not beat the best {self._metric}"
-            ranks.log(f"--early-stopping ended the run after epoch {progress.samples // self._size}: {cause}.")
+            ranks.log(
+                f"--early-stopping ended the run after {self._cadence.name(progress.iteration, progress.samples // self._size)}: {cause}."
+            )
         best = progress.best
         updates = best.get("updates", progress.updates) if best else progress.updates
+        chosen = best and self._cadence.name(best["iteration"], best["epoch"] + 1)
         if best and progress.updates and not updates:
-            ranks.warn(f"no later epoch beat epoch {best['epoch'] + 1}, by which the weights had not yet changed.")
+            ranks.warn(f"no later weights beat those of {chosen}, by which they had not yet changed.")
         split = self._final_split
-        metrics, files = self.task.evaluate(model, split) if split else ({}, {})
+        metrics, files = self._evaluate(model, split) if split else ({}, {})
         majority = self.task.majority_metrics(split) if split else {}
         for name, text in files.items():
             log.write(name, text)
@@ -222,7 +229,7 @@ class Finetuning(Job):
             ranks.log("There is neither a test nor a validation split, so nothing is evaluated.")
             return {}
         log.final_evaluation(used_as, metrics)
-        weights = f", with the weights of epoch {best['epoch'] + 1}" if best else ""
+        weights = f", with the weights of {chosen}" if best else ""
         ranks.log(f"Final evaluation on the {used_as} split{weights}: {format_metrics(metrics) or 'nothing to score'}.")
         compare_with_majority(self._metric if self._validates else next(iter(metrics), ""), metrics, majority)
         ranks.log(f"Results and predictions are in {log.folder}")
@@ -233,5 +240,5 @@ class Finetuning(Job):
 
 
 @lru_cache(maxsize=1)
-def _order(seed: int, epoch: int, size: int) -> list[int]:
-    return np.random.default_rng([seed, epoch]).permutation(size).tolist()
+def _order(seed: int, epoch: int, size: int) -> np.ndarray:
+    return np.random.default_rng([seed, epoch]).permutation(size)

@@ -184,7 +184,7 @@ def decide_start(args: Settings) -> Iterator[RunStart]:
     `--resume` takes the folder's latest checkpoint, if any. Otherwise `--load` and `--load-pretrained` decide.
     """
     own = utils.run_folder(args) if args.save else None
-    saves = args.program != FINETUNE or args.epochs or (args.epochs is None and args.load)
+    saves = not args.only_scores or (args.epochs is None and args.load)
     folder = own if saves or args.resume else None
     with folder.locked(resuming=args.resume) if folder else nullcontext():
         if "save" in args.explicit and not (args.no_save or args.resume or args.overwrite or args.load):

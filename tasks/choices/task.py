@@ -24,6 +24,7 @@ from engines.microbatch import Microbatch, empty_microbatch, token_microbatch
 from mastercopy import MastercopyError
 from mastercopy.runtime import ranks
 from mastercopy.runtime.device import to_device
+from mastercopy.runtime.messages import quiet
 from model.backbone import ModelOutput
 from model.spec import ModelSpec
 from tasks.choices.dataset import Dataset, Example
@@ -70,6 +71,7 @@ class ChoiceTask(Task):
             self.own_flags += ["truncation"]
         self.examples: dict[str, list[Example]] = {}
         self.texts: dict[str, list[list[Text]]] = {}
+        self._as_trained: dict[str, tuple[list[Example], list[list[Text]]]] = {}
 
     def files(self, split: str) -> list[Path]:
         given = {DEV: self.args.valid_data, TEST: self.args.test_data}.get(split)
@@ -84,11 +86,14 @@ class ChoiceTask(Task):
             stems = ("dev32",) if split == DEV and self.dataset.name != "ReCoRD" else STEMS[DEV]
         return split_files(self.data_dir, stems, ROW_SUFFIXES)
 
+    def _read(self, split: str, training: bool) -> list[Example]:
+        keys = self.dataset.key_fields
+        rows = (row for path in self.files(split) for row in read_rows(path, *keys, encoding=self.args.data_encoding))
+        return self.dataset.in_order(self.dataset.examples(rows, training))
+
     def load(self, split: str) -> int:
         paths = self.files(split)
-        keys = self.dataset.key_fields
-        rows = (row for path in paths for row in read_rows(path, *keys, encoding=self.args.data_encoding))
-        examples = self.dataset.in_order(self.dataset.examples(rows, training=split == TRAIN))
+        examples = self._read(split, training=split == TRAIN)
         if not examples:
             raise MastercopyError(f"{paths[0]} holds no examples{' to train on' if split == TRAIN else ''}.")
         unlabelled = [example for example in examples if example.label is None]
@@ -136,14 +141,23 @@ class ChoiceTask(Task):
         choices = self.texts[TRAIN][example]
         return sum(map(len, choices[0].pieces)) + sum(len(text.answer) for text in choices)
 
-    def microbatch(self, examples: Sequence[int], epoch: int) -> Microbatch:
-        texts = [self.texts[TRAIN][index] for index in examples]
+    def trainable_examples(self, split: str) -> int:
+        # Training makes other examples of some rows than scoring does: in ReCoRD, one for each right answer.
+        if split not in self._as_trained:
+            with quiet():
+                examples = self._read(split, training=True)
+            self._as_trained[split] = examples, self.encoding.encode(examples)
+        return len(self._as_trained[split][0])
+
+    def microbatch(self, examples: Sequence[int], epoch: int, split: str = TRAIN) -> Microbatch:
+        labelled, encoded = (self.examples[TRAIN], self.texts[TRAIN]) if split == TRAIN else self._as_trained[split]
+        texts = [encoded[index] for index in examples]
         if not texts:
             return empty_microbatch(self.encoding.label_ids)
         if self.dataset.is_generative:
             return token_microbatch([self.encoding.sample(choices[0]) for choices in texts])
         batch, scores_of = self.batch(texts)
-        labels = torch.tensor([self.examples[TRAIN][index].label for index in examples])
+        labels = torch.tensor([labelled[index].label for index in examples])
         return Microbatch(batch, lambda output: summed_loss(scores_of(output), labels, self.args.loss_func), len(texts))
 
     def scores(self, model: nn.Module, examples: Sequence[list[Text]]) -> Tensor:

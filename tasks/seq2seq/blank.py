@@ -47,9 +47,8 @@ class Blank(GenerationTask):
         (path,) = self.files(split)
         lines = read_numbered(path, self.args.data_encoding)
         texts = list(map(_with_commands, lines.values()))
-        if split == DEV:
-            texts = [self._hide(text, [0, number])[0] for number, text in enumerate(texts)]
         self._texts[split] = texts
+        texts = self._sources(split)
         encoded = self.tokenizer.encode_batch([f" {text}" for text in texts])
         self._lines[split] = list(lines)
         self._longest = max(self._longest, *map(len, encoded))
@@ -62,6 +61,14 @@ class Blank(GenerationTask):
             raise MastercopyError(f"no line of {path} has enough words to hide one. Raise --blank-maskratio.")
         ranks.log(f"{path}: {len(texts):,} texts, {len(long):,} shortened, {short:,} too short to hide a word in.")
         return len(texts)
+
+    def _sources(self, split: str) -> list[str]:
+        """Return a split's texts as the model reads them. The validation texts get the same gaps in every run."""
+        texts = self._texts[split]
+        return [self._hide(text, [0, number])[0] for number, text in enumerate(texts)] if split == DEV else texts
+
+    def is_labelled(self, split: str) -> bool:
+        return split != TEST
 
     def fit_lengths(self) -> None:
         # A target may be as long as the whole text. A GLM's source length does not depend on the data.
@@ -79,16 +86,20 @@ class Blank(GenerationTask):
     def _prompt(self, tokens: list[int]) -> Prompt:
         return Prompt(padded(tokens, self.padded_length, self.tokenizer), mask_indices(tokens, self.tokenizer))
 
-    def sample(self, index: int, epoch: int) -> Sample | None:
-        masked, hidden = self._hide(self._texts[TRAIN][index], [self.args.seed, epoch, index])
+    def sample(self, index: int, epoch: int, split: str = TRAIN) -> Sample | None:
+        seed = [self.args.seed, epoch, index] if split == TRAIN else [0, index]
+        masked, hidden = self._hide(self._texts[split][index], seed)
         part_a, *spans = self.tokenizer.encode_batch([f" {text}" for text in (masked, *hidden)])
         prompt = self._prompt(part_a[: self.source_length])
         fitting = np.searchsorted(np.cumsum([len(span) + 1 for span in spans]), self.target_length, "right")
         blanks = list(zip(prompt.blanks, spans[:fitting], strict=False))
         return infilling_sample(prompt.tokens, blanks, self.tokenizer) if blanks else None
 
-    def microbatch(self, examples: Sequence[int], epoch: int) -> Microbatch:
-        samples = [self.sample(index, epoch) for index in examples]
+    def trainable_examples(self, split: str) -> int:
+        return len(self._texts[split])
+
+    def microbatch(self, examples: Sequence[int], epoch: int, split: str = TRAIN) -> Microbatch:
+        samples = [self.sample(index, epoch, split) for index in examples]
         return token_microbatch(list(filter(None, samples)), self.args.label_smoothing)
 
     def requests(self, sources: Sequence[str], first_number: int) -> list[Request]:
@@ -109,7 +120,7 @@ class Blank(GenerationTask):
         return written
 
     def evaluate(self, model: nn.Module, split: str) -> Evaluation:
-        sources = self._texts[split]
+        sources = self._sources(split)
         texts = texts_of(self.write(model, sources, self.requests(sources, 0)), self.target_length)
         files = {f"{split}.jsonl.hyps": as_lines(texts, self._lines[split])}
         originals = self.data_dir / ("test.txt" if split == TEST else "valid.txt")

@@ -201,17 +201,20 @@ class Seq2Seq(GenerationTask):
         encoded = self._encoded_sources([self._cleaned(source.strip()) for source in sources])
         return [self._request(number, source) for number, source in enumerate(encoded, first_number)]
 
-    def sample(self, index: int) -> Sample:
-        request = self._request(index, self._sources[TRAIN][index])
-        target = [*self._targets[TRAIN][index].tolist(), self.framing.end_tokens()[0]]
+    def sample(self, index: int, split: str = TRAIN) -> Sample:
+        request = self._request(index, self._sources[split][index])
+        target = [*self._targets[split][index].tolist(), self.framing.end_tokens()[0]]
         return self.framing.sample(request.prompt, [target[: request.limit]])
 
     def training_length(self, example: int) -> int:
         source, target = len(self._sources[TRAIN][example]), len(self._targets[TRAIN][example])
         return min(source, self.room) + min(target, self.target_length)
 
-    def microbatch(self, examples: Sequence[int], epoch: int) -> Microbatch:
-        return token_microbatch([self.sample(index) for index in examples], self.args.label_smoothing)
+    def trainable_examples(self, split: str) -> int:
+        return len(self._targets[split])
+
+    def microbatch(self, examples: Sequence[int], epoch: int, split: str = TRAIN) -> Microbatch:
+        return token_microbatch([self.sample(index, split) for index in examples], self.args.label_smoothing)
 
     def write(self, model: nn.Module, sources: Sequence[str], requests: Sequence[Request]) -> list[Written]:
         decoder = Decoder(model, self.framing, self.args, strategy_of(self.args))

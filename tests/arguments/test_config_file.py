@@ -100,7 +100,7 @@ def test_a_bad_file_is_refused_by_its_line(text, message):
         ],
         *[
             (flag, None)
-            for flag in ("--learning-rate", "--output-dir", "--num-gpus", "--num-heads", "--gpu", "--train-itrs")
+            for flag in ("--learning-rate", "--output-dir", "--num-gpus", "--num-heads", "--gpu", "--eval-itrs")
         ],
     ],
 )
