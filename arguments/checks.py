@@ -3,6 +3,7 @@
 import io
 import re
 from collections.abc import Iterator
+from datetime import date
 from pathlib import PurePath
 
 from arguments.settings import FLAGS, GENERATE, PRETRAIN, Settings, flag_name
@@ -13,7 +14,7 @@ from mastercopy.storage.location import as_location
 _PATHS = (
     *("experiment_name", "summary_dir", "cache_dir", "deepspeed_config"),
     *("task", "data_dir", "train_data", "data_path", "valid_data", "test_data", "input_file"),
-    *("tokenizer_path", "tokenizer_model_type"),
+    *("tokenizer_path", "tokenizer_model_type", "chat_template"),
 )
 
 
@@ -53,13 +54,17 @@ def _problems(args: Settings) -> Iterator[str]:
         value = getattr(args, name)
         if flag.range and value is not None and not flag.range.holds(value):
             yield f"{flag_name(name)} must be {flag.range.description}, not {value}."
-    for name in ("save", "load", "load_pretrained", "data_dir", "experiment_name", "input_file"):
+    for name in ("save", "load", "load_pretrained", "data_dir", "experiment_name", "input_file", "chat_template"):
         if getattr(args, name) == "":
             yield f"{flag_name(name)} is empty. Is a shell variable unset?"
     try:
         io.TextIOWrapper(io.BytesIO(), args.data_encoding)
     except (LookupError, ValueError):
         yield f"--data-encoding {args.data_encoding!r} is not a known encoding. Try cp1252, gb18030 or shift_jis."
+    try:
+        date.fromisoformat(args.chat_date or "2000-01-01")
+    except ValueError:
+        yield f"--chat-date {args.chat_date} is not a date. Write it as 2026-01-31."
     name_parts = PurePath(args.experiment_name)
     if name_parts.is_absolute() or ".." in name_parts.parts:
         yield "--experiment-name must stay inside the save folder: put the path in --save."

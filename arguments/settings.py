@@ -61,7 +61,16 @@ _TEMPERATURE = Range("0.001 or more", lambda value: 1e-3 <= value < math.inf)
 _TOKENIZERS = (BERT, BPE, CHINESE, BYTE, HUGGING_FACE)
 _DECAY_STYLES = ("constant", "linear", "cosine", "exponential", "wsd")
 _LOSSES = ("cross_entropy", "hinge", "generative", "mix")
+CHAT = "chat"  # the task's name
 SAMPLING_FLAGS = ("temperature", "top_k", "top_p")
+DECODING_FLAGS = (
+    "num_beams",
+    "length_penalty",
+    "min_tgt_length",
+    "no_repeat_ngram_size",
+    "select_topk",
+    *SAMPLING_FLAGS,
+)
 INTERVAL_FLAGS = ("eval_interval", "save_interval")
 DEFAULT_SAVE = "checkpoints"
 _CONFIG_NAMES = ("--deepspeed_config", "--deepspeed-config", "--deepscale_config")
@@ -126,6 +135,8 @@ _REDUCES = Rule(
     lambda run: run.deepspeed or ranks.launched_size() > run.model_parallel_size, "with one data-parallel rank"
 )
 
+_CHAT = Rule(lambda run: run.chat, "without --chat")
+_NO_CHAT = Rule(lambda run: not run.chat, "on a chat. --tgt-seq-length limits a reply")
 _MAY_SAMPLE = Rule(lambda run: not run.select_topk, "with --select-topk")
 _MANY_PROMPTS = Rule(lambda run: run.program != GENERATE or run.input_file, "without --input-file")
 # A multiple-choice task has no beams, but still applies --length-penalty to its label words.
@@ -164,8 +175,12 @@ class _Group:
 class Task(_Group, programs=RUNS_TASK):
     """task"""
 
-    task: str | None = common(None, "a task's name, such as CB, or the path of a task file")
+    task: str | None = common(None, "a task's name, such as chat or CB, or the path of a task file")
     data_dir: str | None = per_finetuning(None, "folder of the training, validation and test files", common=True)
+    chat_template: str | None = per_finetuning(
+        None, "chat: a template for a base model: chatml, a Jinja file or a chat model", common=True
+    )
+    chat_date: str | None = per_finetuning(None, "chat: the day that a template shows, if not the run's first")
     cloze_eval: bool = per_task(False, "score label words in a pattern, with no classifier head", common=True)
     pattern_id: int = per_task(0, "which of the task's patterns to use", NOT_NEGATIVE, common=True, when=[_CLOZE])
     multi_token: bool = per_task(False, "score label words by likelihood, even single tokens", when=[_CLOZE, _GLM])
@@ -193,7 +208,12 @@ class Task(_Group, programs=RUNS_TASK):
 class Corpus(_Group, programs=(PRETRAIN,)):
     """corpus"""
 
-    train_data: tuple[str, ...] = common((), "text, JSON, CSV, Parquet or Megatron's prefixes; 0.7 A 0.3 B blends them")
+    train_data: tuple[str, ...] = per_task(
+        (),
+        "conversations, or a corpus of text, rows or Megatron's prefixes; 0.7 A 0.3 B blends corpora",
+        only=TRAINING,
+        common=True,
+    )
     data_path: tuple[str, ...] = flag((), "Megatron's name for --train-data; without weights it blends by size")
     ignore_vocabulary: bool = flag(
         False, "take a Megatron corpus whose ids seem to be of another tokenizer", when=[Fact.INDEXED_CORPUS]
@@ -218,7 +238,9 @@ class Corpus(_Group, programs=(PRETRAIN,)):
         "tokens", "what --split counts", choices=("tokens", "documents"), when=[_SPLITS, Fact.HELD_OUT_TEXT]
     )
     shuffle: bool = flag(False, "split the documents at random, not in order")
-    cache_dir: str | None = flag(None, "where tokenised corpora are kept, if not ~/.cache/mastercopy", when=[Fact.TEXT])
+    cache_dir: str | None = per_task(
+        None, "where tokenised data is kept, if not ~/.cache/mastercopy", only=TRAINING, when=[Fact.TEXT]
+    )
     sample_one_document: bool = flag(False, "never let a sample span documents")
     document_end: str = flag(
         "corpus",
@@ -508,9 +530,13 @@ class Decoding(_Group, programs=(*RUNS_TASK, GENERATE)):
     """decoding"""
 
     prompt: str | None = common(None, "a text to continue, or with masks to fill", only=(GENERATE,))
+    chat: bool = common(False, "hold a conversation; on for a model that was finetuned on chats", only=(GENERATE,))
+    system_prompt: str | None = flag(None, "the conversation's system message", only=(GENERATE,), when=[_CHAT])
     input_file: str | None = common(None, "prompts, one on each line or row; the output is JSONL", only=(GENERATE,))
     tgt_seq_length: int | None = per_task(None, "maximum tokens to generate", POSITIVE, common=True)
-    out_seq_length: int = flag(256, "if given, the most tokens of prompt and output", POSITIVE, only=(GENERATE,))
+    out_seq_length: int = flag(
+        256, "if given, the most tokens of prompt and output", POSITIVE, only=(GENERATE,), when=[_NO_CHAT]
+    )
     min_tgt_length: int = per_task(0, "minimum tokens to generate", NOT_NEGATIVE)
     num_beams: int = per_task(1, "number of beams in beam search", POSITIVE, common=True)
     length_penalty: float = per_task(0.0, "divide a score by its length to this power", _EXPONENT, when=[_BEAMS])
@@ -564,6 +590,10 @@ class Settings(
     def only_scores(self) -> bool:
         """Whether this is a finetuning command that trains nothing."""
         return self.program == FINETUNE and not (self.epochs or self.counts_iterations)
+
+    @property
+    def is_chat(self) -> bool:
+        return self.chat or (self.program in RUNS_TASK and str(self.task).lower() == CHAT)
 
     @property
     def starting_model(self) -> str | None:

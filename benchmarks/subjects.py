@@ -1,7 +1,7 @@
 """The benchmarks' model settings, and mastercopy trainers that a benchmark can step directly."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, redirect_stderr
 from dataclasses import dataclass
 from pathlib import Path
@@ -31,6 +31,9 @@ class Setup:
     compiled: bool = True  # whether to include the `torch.compile` contenders
     baseline: Path | None = None  # another checkout to compare with
     llama: str = "HuggingFaceTB/SmolLM2-135M"  # the pretrained model of the benchmarks that need one
+    chat_model: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    chats: Path | None = None  # the conversations of `chat` and `prepare`
+    chat_counts: Sequence[int] = (100_000, 1_000_000)
     # The defaults below suit a CPU.
     precision: str = "fp32"  # or "bf16"
     batch_size: int = 4  # this and `seq_length` apply to pretraining

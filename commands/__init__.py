@@ -18,7 +18,7 @@ _COMMANDS = {
     "pretrain": ("pretrain_gpt2", "pretrain a GPT-2 or GLM"),
     "finetune": ("finetune_gpt2", "finetune on a task, or evaluate"),
     "predict": ("commands.predict", "label a file's rows with a finetuned model"),
-    "generate": ("generate_samples", "continue a text, or fill its masks"),
+    "generate": ("generate_samples", "continue a text, fill its masks, or chat"),
     "grid": ("commands.grid", "finetune over a grid of settings, and summarise it"),
     "scripts": ("commands.scripts", "list the shell scripts, or run one"),
     "inspect": ("commands.inspect", "show what a checkpoint really holds"),

@@ -5,7 +5,7 @@ import math
 import os
 import re
 import shutil
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain, groupby
 from pathlib import Path
@@ -54,6 +54,7 @@ class TokenisedFile:
     ends: NDArray[np.int64]  # where each document ends
     fingerprint: str
     has_end_tokens: bool = False  # whether `tokens` has an end token after each document
+    notes: bytes = b""  # what the maker of a cache entry stored beside its tokens
 
     def bounds(self, index: int) -> tuple[int, int]:
         return int(self.ends[index - 1]) if index else 0, int(self.ends[index])
@@ -72,18 +73,35 @@ def tokenised(
     encoding: str = "utf-8",
     folds_quotes: bool = False,
 ) -> TokenisedFile:
-    """Return the tokens of corpus `name` (a file, folder or glob), tokenising it first on a cache miss.
-
-    Any number of processes may call this at once: one tokenises, and the others wait. On a file system without locks
-    each tokenises, and the first to finish wins. With `verify`, a cache entry that fails its checksum is rebuilt.
-    """
+    """Return the tokens of corpus `name` (a file, folder or glob), tokenising it first on a cache miss."""
     paths = corpus_files(name)
     documents = (text for path in paths for _, text in read_texts(path, text_key or "text", encoding))
     parts = _encode(documents, tokenizer, fold_quotes if folds_quotes else str)
+    reading = text_key, codecs.lookup(encoding).name, _LAYOUT_VERSION, *([] if folds_quotes else ["as written"])
+    cached = through_cache(name, paths, (tokenizer.fingerprint, *reading), parts, cache, verify)
+    if cached is None:
+        raise MastercopyError(f"the corpus {name} holds no text.")
+    return cached
+
+
+def through_cache(
+    name: str,
+    paths: list[Path],
+    settings: Sequence[object],
+    parts: Parts,
+    cache: Path,
+    verify: bool = True,
+    notes: Callable[[], bytes] = bytes,
+) -> TokenisedFile | None:
+    """Map the tokens that `settings` make of the files `paths`. Return None if there are none.
+
+    On a cache miss, `parts` is written, and then the result of `notes`. With `verify`, a damaged entry is a miss.
+    Any number of processes may call this at once: one tokenises, and the others wait. On a file system without locks
+    each tokenises, and the first to finish wins.
+    """
     try:
         root = _private_folder(cache)
-        reading = text_key, codecs.lookup(encoding).name, _LAYOUT_VERSION, *([] if folds_quotes else ["as written"])
-        key = _digest(_content_hash(paths, root), tokenizer.fingerprint, *reading)
+        key = _digest(_content_hash(paths, root), *settings)
         if (cached := _open(root / key, verify)) is None:
             with locking.file_lock(root / f"{key}.lock", math.inf):
                 existed = (root / key).exists()  # check before opening: another process may publish it
@@ -92,11 +110,9 @@ def tokenised(
                     if (root / key / "whole").exists():
                         ranks.warn(f"the cached tokens in {root / key} are damaged, so {name} is tokenised again.")
                     shutil.rmtree(root / key, ignore_errors=True)
-                cached = cached or _build(root / key, parts)
+                cached = cached or _build(root / key, parts, notes)
     except OSError as error:
         raise MastercopyError(f"cannot tokenise {name} into {cache}: {error}. Choose another --cache-dir.") from error
-    if cached is None:
-        raise MastercopyError(f"the corpus {name} holds no text.")
     return cached
 
 
@@ -149,11 +165,11 @@ def _in_batches(documents: Iterable[str]) -> Iterator[list[str]]:
     yield batch
 
 
-def _build(folder: Path, parts: Parts) -> TokenisedFile | None:
+def _build(folder: Path, parts: Parts, notes: Callable[[], bytes]) -> TokenisedFile | None:
     """Write a cache entry into `folder` and memory-map it. Return None if there are no tokens."""
     try:
         with atomic_folder.whole_or_absent(folder) as new:
-            _write_tokens(new, parts)
+            _write_tokens(new, parts, notes)
     except OSError:
         if _open(folder, verify=True) is None:  # a valid entry means that another process wrote it first
             raise
@@ -182,7 +198,7 @@ def _encode_long(document: str, tokenizer: Tokenizer, fold: Callable[[str], str]
         yield np.array([], np.int32), np.array([0], np.int64)  # the document ends here
 
 
-def _write_tokens(folder: Path, parts: Parts) -> None:
+def _write_tokens(folder: Path, parts: Parts, notes: Callable[[], bytes]) -> None:
     count = 0
     with ChecksummedFile(folder / "tokens") as tokens, ChecksummedFile(folder / "ends") as ends:
         for part, ends_in_part in parts:
@@ -192,18 +208,24 @@ def _write_tokens(folder: Path, parts: Parts) -> None:
         token_entry, end_entry = tokens.finish(), ends.finish()
     if count:  # the "whole" file marks the entry as complete; an empty corpus gets none
         fingerprint = _digest(token_entry[CHECKSUM], end_entry[CHECKSUM])
-        write_file(folder / "whole", f"{token_entry['bytes']} {end_entry['bytes']} {fingerprint}".encode())
+        words = [token_entry["bytes"], end_entry["bytes"], fingerprint]
+        if noted := notes():
+            write_file(folder / "notes", noted)
+            words.append(xxhash.xxh3_128_hexdigest(noted))
+        write_file(folder / "whole", " ".join(map(str, words)).encode())
 
 
 def _open(folder: Path, verify: bool) -> TokenisedFile | None:
     """Memory-map a cache entry, or return None if it is missing or damaged."""
     try:
-        token_bytes, end_bytes, fingerprint = (folder / "whole").read_text().split()
+        token_bytes, end_bytes, fingerprint, *of_notes = (folder / "whole").read_text().split()
+        notes = (folder / "notes").read_bytes() if of_notes else b""
         tokens = np.memmap(folder / "tokens", np.int32, "r")
         ends = np.memmap(folder / "ends", np.int64, "r")
         whole = (tokens.nbytes, ends.nbytes) == (int(token_bytes), int(end_bytes))
+        whole &= of_notes in ([], [xxhash.xxh3_128_hexdigest(notes)])
         if whole and verify:
             whole = fingerprint == _digest(checksum(folder / "tokens"), checksum(folder / "ends"))
     except (FileNotFoundError, ValueError):
         return None
-    return TokenisedFile(np.asarray(tokens), np.asarray(ends), fingerprint) if whole else None
+    return TokenisedFile(np.asarray(tokens), np.asarray(ends), fingerprint, notes=notes) if whole else None

@@ -15,13 +15,13 @@ TOKENIZER = "tokenizer.json"
 SETTINGS = "tokenizer_config.json"
 SPECIAL_TOKENS = "special_tokens_map.json"
 GENERATION = "generation_config.json"
-_CHAT_TEMPLATE = "chat_template.jinja"
+CHAT_TEMPLATE, PROCESSORS_TEMPLATE = "chat_template.jinja", "chat_template.json"
 # A tokenizer needs one of these. Those beside tokenizer.json are kept for other programs, such as llama.cpp.
 _VOCABULARIES = (
     *(TOKENIZER, "vocab.json", "vocab.txt", "tekken.json"),
     *("tokenizer.model", "spiece.model", "spm.model", "sentencepiece.model", "sentencepiece.bpe.model"),
 )
-_OF_A_PROCESSOR = ("preprocessor_config.json", "processor_config.json", "chat_template.json")  # of a multimodal model
+_OF_A_PROCESSOR = ("preprocessor_config.json", "processor_config.json", PROCESSORS_TEMPLATE)  # of a multimodal model
 FILES = (
     *_VOCABULARIES,
     "merges.txt",
@@ -29,7 +29,7 @@ FILES = (
     SETTINGS,
     SPECIAL_TOKENS,
     GENERATION,
-    _CHAT_TEMPLATE,
+    CHAT_TEMPLATE,
     *_OF_A_PROCESSOR,
 )
 PROBE_TEXTS = (

@@ -1,16 +1,23 @@
 """The base vocabularies: WordPiece, byte-level BPE, SentencePiece, bytes, and Hugging Face tokenizers."""
 
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 import tokenizers
 from tokenizers import AddedToken, decoders, models, normalizers, pre_tokenizers
 
 from data_utils import huggingface_tokenizer
-from data_utils.huggingface_tokenizer import GENERATION, SETTINGS, SPECIAL_TOKENS, TOKENIZER
+from data_utils.huggingface_tokenizer import (
+    CHAT_TEMPLATE,
+    GENERATION,
+    PROCESSORS_TEMPLATE,
+    SETTINGS,
+    SPECIAL_TOKENS,
+    TOKENIZER,
+)
 from mastercopy import MastercopyError
 from mastercopy.formats.imports.huggingface import parse_json
 from mastercopy.runtime.hub import model_file
@@ -21,6 +28,7 @@ FILE_NAMES = {BERT: "tokenizer.json", BPE: "tokenizer.json", HUGGING_FACE: "toke
 DEFAULT_NAMES = {BERT: "bert-base-uncased", BPE: "gpt2", CHINESE: "chinese_sentencepiece/cog-pretrain.model"}
 _SAME_VOCABULARY = {"bert-large-uncased": "bert-base-uncased", "roberta-large": "roberta", "roberta-base": "roberta"}
 _CACHE_OF_2021 = Path(".pytorch_pretrained_bert")
+_OF_A_TEMPLATE = ("chat_template", "response_template", "chat_control_tokens")  # tokenizer settings
 _STAGES = ("normalizer", "pre_tokenizer", "decoder")
 FIRST, SECOND = -1, -2  # placeholder ids for the first and second text in a `Frame`
 _PLACEHOLDER = 2**31  # an id that no vocabulary has
@@ -133,9 +141,42 @@ class HuggingFaceVocabulary:
 
     def special_id(self, role: str) -> int | None:
         """Return the id of the token that has a role, such as "mask_token", or None if there is none."""
-        token = self.settings.get(role)
-        text = token.get("content") if isinstance(token, dict) else token
-        return self._opening.token_to_id(text) if isinstance(text, str) else None
+        return self._opening.token_to_id(self.special_tokens[role]) if role in self.special_tokens else None
+
+    def id_of(self, token: str) -> int:
+        return cast(int, self._opening.token_to_id(token))
+
+    @cached_property
+    def special_tokens(self) -> dict[str, str]:
+        """The text of each token that has a role, such as "bos_token"."""
+        tables = (self.settings.get(key) for key in ("extra_special_tokens", "model_specific_special_tokens"))
+        tokens = {role: token for table in tables if isinstance(table, dict) for role, token in table.items()}
+        tokens |= {role: token for role, token in self.settings.items() if role.endswith("_token")}
+        texts = {role: token.get("content") if isinstance(token, dict) else token for role, token in tokens.items()}
+        return {role: text for role, text in texts.items() if isinstance(text, str)}
+
+    @property
+    def chat_template(self) -> Any:
+        """The chat template as Transformers takes it: a text, or a list of named ones. None if there is none."""
+        if CHAT_TEMPLATE in self.files:
+            return self.files[CHAT_TEMPLATE].decode()
+        return self.settings.get("chat_template") or self.json(PROCESSORS_TEMPLATE).get("chat_template")
+
+    def with_chat_template(self, template: Any) -> "HuggingFaceVocabulary":
+        files = {name: data for name, data in self.files.items() if name not in (CHAT_TEMPLATE, PROCESSORS_TEMPLATE)}
+        settings = {key: value for key, value in self.json(SETTINGS).items() if key not in _OF_A_TEMPLATE}
+        if isinstance(template, str):
+            files[CHAT_TEMPLATE] = template.encode()
+        else:
+            settings["chat_template"] = template
+        return HuggingFaceVocabulary((files | {SETTINGS: json.dumps(settings, indent=2).encode()}).get)
+
+    def with_end_ids(self, ids: Sequence[int]) -> "HuggingFaceVocabulary":
+        """Return the vocabulary with generation stopping at `ids` too."""
+        if set(ids) <= set(self.end_ids):
+            return self
+        settings = self.json(GENERATION) | {"eos_token_id": list(dict.fromkeys([*self.end_ids, *ids]))}
+        return HuggingFaceVocabulary((self.files | {GENERATION: json.dumps(settings, indent=2).encode()}).get)
 
     def _find_end_ids(self) -> list[int]:
         """Return the EOS id, followed by any other ids that stop generation. An encoder may have only a separator."""
@@ -148,11 +189,14 @@ class HuggingFaceVocabulary:
             raise MastercopyError(f"the {SETTINGS} names no eos_token that the model has. Add one.")
         return list(dict.fromkeys(known))
 
-    def with_tokens(self, texts: Sequence[str]) -> "HuggingFaceVocabulary":
-        """Return the vocabulary with each text as one token. New ones get the next ids."""
+    def with_tokens(self, texts: Sequence[str], special: Container[str] = ()) -> "HuggingFaceVocabulary":
+        """Return the vocabulary with each text as one token. New ones get the next ids.
+
+        Transformers' pipelines leave the `special` ones out of their texts.
+        """
         grown = tokenizers.Tokenizer.from_buffer(self.data)
         new = [text for text in texts if text not in self.added_tokens.values()]
-        grown.add_tokens([AddedToken(text, normalized=False) for text in new])
+        grown.add_tokens([AddedToken(text, normalized=False, special=text in special) for text in new])
         return self._with_description(grown.to_str()) if new else self
 
     def within(self, rows: int) -> "HuggingFaceVocabulary":

@@ -16,6 +16,7 @@ from mastercopy.errors import MastercopyError
 from mastercopy.runs.record import RunRecord
 from mastercopy.runtime import ranks
 from model.backbone import LoraConfig, ModelConfig, PromptConfig, RunOptions
+from model.chat_tokenizer import chat_tokenizer
 from model.family import Family
 from model.framing import Framing
 from model.registry import FAMILIES, config_from_record, family_of
@@ -118,9 +119,14 @@ def resolve_model_spec(
         if needs_tokenizer or record.tokenizer:
             tokenizer = choose_tokenizer(args, config, source, is_continued)
         config = replace(config, vocab_size=vocabulary_rows(args, config, source, tokenizer))
-        if config.lora and tokenizer and args.add_tokens:
-            added = {*config.lora.tokens, *map(tokenizer.pieces.index, args.add_tokens)}
-            config = replace(config, lora=replace(config.lora, tokens=tuple(sorted(added))))
+        untrained = list(map(tokenizer.pieces.index, args.add_tokens)) if tokenizer else []
+        if tokenizer and args.is_chat:
+            ModelSpec(config, tokenizer, 0).require_language_model("a chat")
+            tokenizer, chat_tokens = chat_tokenizer(args, tokenizer, config, source if is_continued else None)
+            config = replace(config, vocab_size=max(config.vocab_size, tokenizer.min_vocab_size))
+            untrained += chat_tokens if args.program == FINETUNE and not args.only_scores else []
+        if config.lora and untrained:
+            config = replace(config, lora=replace(config.lora, tokens=tuple(sorted({*config.lora.tokens, *untrained}))))
         _check(args, config)
     _report_unused_flags(args, config, [RunRecord.of(each) for each in sources])
     attends, source_length = _padding(args, record)

@@ -7,12 +7,17 @@ from typing import Any
 
 from torch import nn
 
+from data_utils.chat.conversations import KEY_FIELDS, conversation_of
 from data_utils.readers.row import Row
 from mastercopy import MastercopyError
 from mastercopy.runtime import ranks
+from tasks.chat.replying import request_for_reply
+from tasks.chat.task import Chat
 from tasks.choices.dataset import Example
 from tasks.choices.encoding import Text
 from tasks.choices.task import Choice, ChoiceTask
+from tasks.evaluation import map_batches
+from tasks.generation.decoder import Decoder, strategy_of
 from tasks.seq2seq import rouge
 from tasks.seq2seq.task import GenerationTask
 from tasks.task import Task
@@ -49,9 +54,9 @@ class Predictor(ABC):
     def predict(self, model: nn.Module, items: Sequence[Item]) -> list[dict[str, Any]]:
         """Predict the next rows, and return each row's new columns. Every rank must call this."""
 
-    @abstractmethod
     def metrics(self) -> dict[str, float]:
         """Return the metrics over the labelled rows so far. At least one row must have had a label."""
+        return {}
 
     def majority_metrics(self) -> dict[str, float]:
         """Return the metrics of always predicting the commonest label, or {} if the task has no fixed labels."""
@@ -64,6 +69,8 @@ class Predictor(ABC):
 def predictor_for(task: Task) -> Predictor:
     if isinstance(task, ChoiceTask):
         return _Choosing(task)
+    if isinstance(task, Chat):
+        return _Replying(task)
     assert isinstance(task, GenerationTask)  # other tasks refuse to be built for `predict`
     return _Writing(task)
 
@@ -183,3 +190,37 @@ class _Writing(Predictor):
 
     def metrics(self) -> dict[str, float]:
         return {name: total / self.labelled for name, total in self._sums.items()}
+
+
+class _Replying(Predictor):
+    """Writes the assistant's next message. If a row ends with a reply, that is left out of the prompt."""
+
+    key_fields = KEY_FIELDS
+
+    def __init__(self, task: Chat) -> None:
+        self._task = task
+        self.own_flags = task.own_flags
+
+    def read(self, rows: Iterable[Row]) -> Iterator[Item]:
+        task = self._task
+        for number, row in enumerate(rows):
+            yield row, request_for_reply(task.template, conversation_of(row).unanswered(), number, task.args, task.spec)
+
+    def survey(self, items: Sequence[Item]) -> None:
+        self.shortened += sum(request.is_shortened for _, request in items)
+
+    def columns(self) -> dict[str, Any]:
+        return {PREDICTION: "", PREDICTION_CUT: False} | self._mark(False)
+
+    def predict(self, model: nn.Module, items: Sequence[Item]) -> list[dict[str, Any]]:
+        task = self._task
+        requests = [request for _, request in items]
+        decoder = Decoder(model, task.framing, task.args, strategy_of(task.args))
+        outputs = map_batches(model, requests, task.eval_batch_size, decoder.generate)
+        cells = [
+            {PREDICTION: task.tokenizer.decode(spans[0]).strip(), PREDICTION_CUT: request.cuts(spans)}
+            | self._mark(request.is_shortened)
+            for request, spans in zip(requests, outputs, strict=True)
+        ]
+        self.unfinished += sum(each[PREDICTION_CUT] for each in cells)
+        return cells

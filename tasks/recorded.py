@@ -7,7 +7,8 @@ from pathlib import Path
 
 from arguments import FINETUNE, Settings
 from arguments.inheriting import inherit, recorded_flags
-from arguments.settings import SAMPLING_FLAGS
+from arguments.parser import with_values
+from arguments.settings import CHAT, SAMPLING_FLAGS
 from mastercopy import MastercopyError
 from mastercopy.checkpoint.source import Source
 from mastercopy.runs.record import RunRecord
@@ -25,11 +26,20 @@ TASK_FLAGS = (
     *("src_seq_length", "tgt_seq_length", "attend_padding", "length_penalty", "min_tgt_length", "num_beams"),
     *("no_repeat_ngram_size", "select_topk", "temperature", "top_k", "top_p", "seed", "fold_quotes", "trust_head"),
 )
-_DATA_FLAGS = ("data_dir", "valid_data", "test_data", "few_superglue", "eval_valid", "data_encoding", "blank_maskratio")
+_DATA_FLAGS = (
+    *("data_dir", "train_data", "valid_data", "test_data", "few_superglue", "eval_valid"),
+    *("data_encoding", "blank_maskratio", "chat_date"),
+)
 
 
 def was_finetuned(source: Source) -> bool:
     return "--task" in (RunRecord.of(source).data or {})
+
+
+def with_recorded_chat(args: Settings, sources: Sequence[Source]) -> Settings:
+    """Turn `--chat` on for a model that was finetuned on conversations, unless the command turns it off."""
+    is_chat_model = sources and (RunRecord.of(sources[-1]).data or {}).get("--task") == CHAT
+    return with_values(args, {"chat": True}) if is_chat_model and not args.is_set("chat") else args
 
 
 def recorded_task(source: Source, args: Settings) -> Task:
@@ -54,7 +64,7 @@ def with_recorded_task(args: Settings, source: Source) -> Settings:
     is_asked = not {"select_topk", *SAMPLING_FLAGS}.isdisjoint(record.asked or ())
     if not is_asked and all(recorded[name] == getattr(Settings, name) for name in SAMPLING_FLAGS):
         del recorded["select_topk"]  # do not inherit sampling unless the user asked for it
-    names_other_data = args.data_dir or {*args.valid_data, *args.test_data} - STEMS.keys()
+    names_other_data = args.data_dir or args.train_data or {*args.valid_data, *args.test_data} - STEMS.keys()
     return inherit(args, recorded, TASK_FLAGS + (() if names_other_data else _DATA_FLAGS))
 
 

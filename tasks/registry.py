@@ -6,8 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from arguments import Settings
+from arguments.parser import with_values
+from arguments.settings import CHAT
 from mastercopy.errors import MastercopyError, did_you_mean
 from model.spec import ModelSpec
+from tasks.chat.task import Chat
 from tasks.choices.dataset import Dataset
 from tasks.choices.multichoice import MultiChoice
 from tasks.choices.task import ChoiceTask
@@ -24,7 +27,7 @@ _SUPERGLUE = boolq.BoolQ, cb.CB, copa.COPA, multirc.MultiRC, record.ReCoRD, rte.
 _DATASETS: dict[str, type[Dataset]] = {each.name.lower(): each for each in (*_SUPERGLUE, MultiChoice)}
 _TASKS: dict[str, MakeTask] = {name: partial(ChoiceTask, dataset) for name, dataset in _DATASETS.items()}
 _TASKS |= {name: partial(seq2seq.Seq2Seq, name) for name in seq2seq.NAMES}
-_TASKS |= {"blank": Blank, "lambda": Lambada, "lambada": Lambada}
+_TASKS |= {CHAT: Chat, "blank": Blank, "lambda": Lambada, "lambada": Lambada}
 _TASKS |= {"wikitext": partial(Perplexity, True), "language_model": partial(Perplexity, False)}
 
 
@@ -45,6 +48,13 @@ def find_task(name: str | None) -> MakeTask:
         return partial(ChoiceTask, partial(TaskFile, Path(name)))
     hint = did_you_mean(name.lower(), _TASKS)
     raise MastercopyError(f"--task {name} is neither a task file nor one of {known}.{hint}")
+
+
+def with_task_defaults(args: Settings, has_lora: bool) -> Settings:
+    """Give a built-in task's own defaults to the flags that neither the command nor a checkpoint sets."""
+    make: Any = _TASKS.get(str(args.task).lower(), Task)
+    defaults = getattr(make, "func", make).defaults(args, has_lora)
+    return with_values(args, {name: value for name, value in defaults.items() if not args.is_set(name)})
 
 
 def metric_names(name: str | None) -> Sequence[str]:

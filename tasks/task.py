@@ -34,6 +34,7 @@ class Task(ABC):
     prompt: PromptConfig | None = None  # the continuous prompt, if the task's pattern uses one
     trains = True
     own_flags: Sequence[str] = ()  # the `per_task` flags that this task reads
+    holds_out = False  # whether the validation split is a share of the training files
     task_file: dict[str, Any] | None = None  # the parsed JSON of a user-defined task, if any
 
     def __init__(self, args: Settings, spec: ModelSpec) -> None:
@@ -42,6 +43,11 @@ class Task(ABC):
         self.tokenizer = spec.tokenizer
         self.framing = spec.framing
         self.eval_batch_size = args.eval_batch_size or args.batch_size
+
+    @staticmethod
+    def defaults(args: Settings, has_lora: bool) -> dict[str, Any]:
+        """Return the task's own defaults for training flags, such as its learning rate."""
+        return {}
 
     @abstractmethod
     def files(self, split: str) -> list[Path]:

@@ -107,7 +107,7 @@ class Finetuning(Job):
         """Name a split by how its files were really used: "training", "validation" or "test"."""
         args = self._args
         is_chosen = args.few_superglue or args.test_data or args.valid_data
-        if is_chosen and "test_data" in self.task.own_flags:
+        if is_chosen and "test_data" in self.task.own_flags and not (split == DEV and self.task.holds_out):
             own = {self._checksums[path] for path in self.task.files(split)}
             used = self.data if self.trains else self._recorded_data
             for name, other in (("training", TRAIN), ("validation", DEV)):
@@ -121,6 +121,8 @@ class Finetuning(Job):
     def _load(self, split: str) -> int:
         if split == DEV and self.trains and not self._is_there(DEV, self._args.valid_data, "valid_data"):
             other = ", give --valid-data" if "valid_data" in self.task.own_flags else ""
+            if not self.task.files(DEV):
+                raise MastercopyError("--eval-valid has nothing to score. Give --valid-data, or drop --no-validation.")
             problem = f"there is no validation split, such as {self.task.files(DEV)[0]}"
             remedy = "drop --eval-valid" if self._args.no_validation else "add --no-validation"
             raise MastercopyError(f"{problem}. Put one there{other}, or {remedy}.")
@@ -197,10 +199,9 @@ class Finetuning(Job):
         Return the best validation's metrics (or the only evaluation's), plus test metrics prefixed `test_`.
         """
         if self._stops_early(progress) and self._cadence.steps_left(progress):
+            moment = self._cadence.name(progress.iteration, progress.samples // self._size)
             cause = f"the last {progress.validations_since_best} validation(s) did not beat the best {self._metric}"
-            ranks.log(
-                f"--early-stopping ended the run after {self._cadence.name(progress.iteration, progress.samples // self._size)}: {cause}."
-            )
+            ranks.log(f"--early-stopping ended the run after {moment}: {cause}.")
         best = progress.best
         updates = best.get("updates", progress.updates) if best else progress.updates
         chosen = best and self._cadence.name(best["iteration"], best["epoch"] + 1)

@@ -25,9 +25,11 @@ from mastercopy.runs.store import RunStore
 from mastercopy.runs.tags import RunId
 from mastercopy.runtime import ranks
 from mastercopy.storage.location import Location, as_location
+from model.backbone import LoraConfig
 from model.initial_weights import load_initial_weights, start_prompt_from_words
 from model.spec import ModelSpec
 from tasks.recorded import was_finetuned, with_recorded_task
+from tasks.registry import with_task_defaults
 from train_utils import UNUSED_OPTIMIZER, build_engine, draw_weights
 from training import rerunning, run_history
 from training.continuing import continued_settings, report_changes
@@ -184,7 +186,7 @@ def decide_start(args: Settings) -> Iterator[RunStart]:
     `--resume` takes the folder's latest checkpoint, if any. Otherwise `--load` and `--load-pretrained` decide.
     """
     own = utils.run_folder(args) if args.save else None
-    saves = not args.only_scores or (args.epochs is None and args.load)
+    saves = not with_task_defaults(args, has_lora=False).only_scores or (args.epochs is None and args.load)
     folder = own if saves or args.resume else None
     with folder.locked(resuming=args.resume) if folder else nullcontext():
         if "save" in args.explicit and not (args.no_save or args.resume or args.overwrite or args.load):
@@ -205,6 +207,9 @@ def decide_start(args: Settings) -> Iterator[RunStart]:
 def _completed(start: RunStart, folder: RunStore | None) -> Settings:
     args = start.args
     origin = f"{folder.path} holds no run to resume." if folder and args.resume and not args.resume_if_same else ""
+    if args.program == FINETUNE and not start.checkpoint:
+        has_adapters = start.sources and LoraConfig.recorded(RunRecord.of(start.sources[-1]).model or {})
+        args = with_task_defaults(args, bool(args.lora_rank if args.is_set("lora_rank") else has_adapters))
     if start.checkpoint:
         args = continued_settings(args, start.checkpoint, is_own=start.mode is Mode.RESUME)
     elif start.sources and args.program == FINETUNE:

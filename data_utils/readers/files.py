@@ -58,12 +58,17 @@ def reading(path: Path) -> Iterator[None]:
         raise
 
 
-def read_lines(path: Path, encoding: str | None = None, keep_endings: bool = False) -> Iterator[tuple[int, str]]:
-    """Yield (line number, line) pairs. A byte-order mark in the file overrides `encoding`."""
+def read_lines(
+    path: Path, encoding: str | None = None, keep_endings: bool = False, piece_size: int | None = None
+) -> Iterator[tuple[int, str]]:
+    """Yield (line number, line) pairs. A byte-order mark in the file overrides `encoding`.
+
+    With `piece_size`, a longer line comes in several pieces.
+    """
     number = 0
     try:
         with reading(path):
-            for number, line in _decoded_lines(path, encoding):
+            for number, line in _decoded_lines(path, encoding, piece_size or MAX_LINE_CHARACTERS + 1):
                 yield number, line if keep_endings else line.rstrip("\r\n")
     except MastercopyError:
         raise
@@ -72,7 +77,7 @@ def read_lines(path: Path, encoding: str | None = None, keep_endings: bool = Fal
         raise MastercopyError(f"{path} is damaged{where}, or not text ({error}). Copy it again.") from error
 
 
-def _decoded_lines(path: Path, encoding: str | None) -> Iterator[tuple[int, str]]:
+def _decoded_lines(path: Path, encoding: str | None, piece_size: int) -> Iterator[tuple[int, str]]:
     if path.is_fifo() or path.is_char_device():
         raise MastercopyError(f"{path} is a pipe or a device, which cannot be read twice. Save it to a file.")
     opener = OPENERS.get(f".{filetype.guess_extension(path)}", partial(open, mode="rb"))
@@ -85,7 +90,8 @@ def _decoded_lines(path: Path, encoding: str | None) -> Iterator[tuple[int, str]
     if re.match(r"(?i)\s*(version https://git-lfs|<!doctype html|<html)", start):
         raise MastercopyError(f"{path} is a web page or an LFS pointer. Get the raw file, or run `git lfs pull`.")
     with io.TextIOWrapper(opener(path), used, "surrogateescape", newline="") as text:
-        for number, line in enumerate(iter(lambda: text.readline(MAX_LINE_CHARACTERS + 1), ""), 1):
+        number = 1
+        for line in iter(lambda: text.readline(piece_size), ""):
             if len(line) > MAX_LINE_CHARACTERS:
                 raise MastercopyError(f"{path}, line {number}: over {MAX_LINE_CHARACTERS:,} characters. Split it.")
             if "\0" in line or (not line.isascii() and SURROGATE.search(line)):
@@ -94,6 +100,7 @@ def _decoded_lines(path: Path, encoding: str | None) -> Iterator[tuple[int, str]
                 is_binary = "\0" in start + line or filetype.archive_match(head)
                 raise MastercopyError(f"{path}, line {number}: {_BINARY if is_binary else problem}.")
             yield number, line.removeprefix("\ufeff")  # files joined by `cat` keep their byte-order marks
+            number += line[-1] in "\r\n"
 
 
 def read_text(path: Path, encoding: str | None = None) -> str:

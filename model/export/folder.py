@@ -98,6 +98,7 @@ class Export:
         settings = without_pointers(own.json(GENERATION)) if own else {}
         if self.decodes_plainly:
             settings = {key: value for key, value in settings.items() if key in ("bos_token_id", "pad_token_id")}
+            settings["do_sample"] = False  # a pipeline would otherwise sample
         settings.pop("_from_model_config", None)  # with it, config.json would override this file
         settings["eos_token_id"] = list(ends) if ends[1:] else ends[0]
         banned = [*self.tokenizer.never_generated, *range(self.tokenizer.min_vocab_size, self.shape["vocab_size"])]

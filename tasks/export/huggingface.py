@@ -20,6 +20,7 @@ from model.export.folder import Export, head_size, recorded_tokenizer
 from model.export.peft import write_adapter
 from model.registry import family_of
 from model.tuning import lora, prompt
+from tasks.chat.task import Chat
 from tasks.choices.encoding import StockClassifier
 from tasks.choices.pattern import pattern_to_json
 from tasks.choices.task import ChoiceTask
@@ -51,7 +52,7 @@ def export_model(
         left_out |= {name for name in whole.tensors if name.startswith(HEAD_PREFIXES)}
     weights = Rounded(View(whole, whole.tensors.keys() - left_out), dtype)
     export = Export(
-        weights, folder, dtype, recorded_tokenizer(source), decodes_plainly=isinstance(task, GenerationTask)
+        weights, folder, dtype, recorded_tokenizer(source), decodes_plainly=isinstance(task, GenerationTask | Chat)
     )
     export = _with_head(export, choices)
     write_whole = partial(_write_whole, source, choices)

@@ -15,9 +15,11 @@ from mastercopy.runtime.hub import hub_name, is_hub_name
 from mastercopy.storage.location import Location
 from model.export.folder import Export
 from model.registry import family_of
+from tasks.chat.task import Chat
 from tasks.choices.encoding import StockClassifier
 from tasks.choices.pattern import BLANK, SLOT, fill
 from tasks.choices.task import ChoiceTask
+from tasks.generation.decoder import USUAL_LIMIT
 from tasks.seq2seq.task import Seq2Seq
 from tasks.task import Task
 
@@ -52,6 +54,8 @@ def write_card(source: Source, task: Task | None, export: Export, destination: L
         tag, use = TEXT_CLASSIFICATION, _classifying(task, export, folder)
     elif family_of(export.shape).is_encoder:
         tag, use = "fill-mask", _filling(folder)
+    elif isinstance(task, Chat):
+        use = _chatting(task, folder, hub_base)
     else:
         use = _generating(task, export, folder, hub_base)
         if isinstance(task, ChoiceTask):
@@ -210,6 +214,28 @@ def _generating(task: Task | None, export: Export, folder: str, hub_base: str | 
         "print(tokenizer.decode(output[0, inputs.input_ids.shape[1] :], skip_special_tokens=True))",
     ]
     return [_python(code), *([" ".join(notes)] if notes else [])]
+
+
+def _chatting(task: Chat, folder: str, hub_base: str | None) -> list[str]:
+    loading = [f'chat = pipeline("text-generation", {folder})']
+    if hub_base:
+        loading = [
+            f"model = AutoPeftModelForCausalLM.from_pretrained({folder})",
+            f"model.generation_config = model.generation_config.from_pretrained({folder})",
+            f'chat = pipeline("text-generation", model, tokenizer={folder})',
+        ]
+    limit = min(USUAL_LIMIT, task.spec.config.max_position_embeddings // 2)
+    code = [
+        *(["from peft import AutoPeftModelForCausalLM"] if hub_base else []),
+        "from transformers import pipeline\n",
+        *loading,
+        'messages = [{"role": "user", "content": "Why does a river rise?"}]',
+        f'print(chat(messages, max_new_tokens={limit})[0]["generated_text"][-1]["content"])',
+    ]
+    return [
+        _python(code),
+        "It decodes greedily, and stops at the end of its turn. `do_sample=True` varies the replies.",
+    ]
 
 
 def _decoding(task: Seq2Seq) -> dict[str, Any]:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from importlib.util import find_spec
+from itertools import cycle
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -15,6 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from data_utils.batching import PackedBatch, Sample, ids, pack
+from data_utils.chat.conversations import ASSISTANT, USER, Conversation
 from data_utils.huggingface_tokenizer import PROBE_TEXTS, probe_texts
 from data_utils.readers.row import Row
 from data_utils.tokenizer import Tokenizer, fold_quotes
@@ -33,6 +35,7 @@ from model.export.folder import Export, head_size
 from model.framing import Prompt
 from model.registry import config_from_record, family_of
 from model.tuning import lora
+from tasks.chat.task import Chat
 from tasks.choices.encoding import StockClassifier, Text
 from tasks.choices.pattern import fill
 from tasks.choices.task import ChoiceTask
@@ -113,7 +116,10 @@ def _texts(task: Task | None, export: Export, tokenizer: Any, transformers: Any)
         stops = transformers.GenerationConfig.from_pretrained(export.folder).eos_token_id
         if set(stops if isinstance(stops, list) else [stops]) != set(framing.end_tokens()):
             raise _failure(f"stops at the id(s) {stops}, and not at {framing.end_tokens()}")
-        prompt = _check_prompts(task, export, tokenizer, transformers)
+        if isinstance(task, Chat):
+            prompt = _check_conversations(task, tokenizer)
+        else:
+            prompt = _check_prompts(task, export, tokenizer, transformers)
         if len(prompt.tokens) <= min(export.shape["max_position_embeddings"], _LONGEST_RUN):
             sample = framing.sample(prompt, [framing.end_tokens()[:1]])
     batch: PackedBatch = replace(pack([sample]), targets=None)
@@ -143,6 +149,17 @@ def _check_prompts(task: Task | None, export: Export, tokenizer: Any, transforme
         exec("\n".join(prompt_code(task, export)), scope)
         _require_same(scope["inputs"]["input_ids"][0].tolist(), ids(prompt.tokens).tolist(), text)
     return prompts[-1]
+
+
+def _check_conversations(task: Chat, tokenizer: Any) -> Prompt:
+    """Compare the ids that the exported template gives some conversations with ours. Return the last prompt."""
+    template = task.template
+    for texts in (PROBE_TEXTS, ["It rose."]):
+        messages = [{"role": role, "content": text} for role, text in zip(cycle((USER, ASSISTANT)), texts)]
+        ours, _ = template.prompt_ids(Conversation(messages, "a probe"), sys.maxsize)
+        theirs = tokenizer.apply_chat_template(template.in_its_style(messages), add_generation_prompt=True)
+        _require_same(theirs["input_ids"], ours, messages)
+    return Prompt(ours, [len(ours)])
 
 
 def _probe_rows(task: ChoiceTask) -> Iterator[tuple[dict[str, Any], Any, list[Text]]]:

@@ -1,6 +1,6 @@
 """Generating text for a batch of prompts together, one token at a time, with a key-value cache."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -22,6 +22,8 @@ from tasks.generation.search import Search, Strategy, extend
 
 USUAL_LIMIT = 1024  # default cap on new tokens, since a model may never emit an end token
 
+Show = Callable[[Sequence[int]], None]
+
 
 @dataclass(frozen=True)
 class Request:
@@ -41,7 +43,11 @@ def strategy_of(args: Settings) -> Strategy:
 
 
 class Decoder:
-    def __init__(self, model: nn.Module, framing: Framing, args: Settings, strategy: Strategy) -> None:
+    def __init__(
+        self, model: nn.Module, framing: Framing, args: Settings, strategy: Strategy, show: Show | None = None
+    ) -> None:
+        """After each step, `show` gets the first request's tokens so far. Beams may yet change, and are not shown."""
+        self._show = show if strategy.beams == 1 else None
         self._model = model
         self._new_cache: Any = unwrap(model).new_cache
         self._framing = framing
@@ -93,6 +99,8 @@ class Decoder:
             extend(searches, log_probs)
             if all(search.done for search in searches):
                 return
+            if self._show:
+                self._show(searches[0].best)
             # Keep the batch shape fixed: spare rows duplicate a beam, and finished searches do not advance.
             beams = [search.beams[row % len(search.beams)] for search in searches for row in range(num_beams)]
             moving = torch.tensor([not search.done for search in searches]).repeat_interleave(num_beams)

@@ -12,7 +12,7 @@ import numpy as np
 from torch import nn
 
 from arguments import Settings
-from arguments.settings import SAMPLING_FLAGS
+from arguments.settings import DECODING_FLAGS
 from data_utils.batching import Ids, Sample
 from data_utils.readers.finding import split_files
 from data_utils.tokenizer import fold_quotes
@@ -27,7 +27,6 @@ from tasks.seq2seq.lengths import Longest, check_lengths, length_of_a_cut_source
 from tasks.task import DEV, STEMS, TEST, TRAIN, Evaluation, Task
 
 NAMES = ("customization", "cnn_dm", "cnn_dm_original", "gigaword", "xsum")
-_DECODING_FLAGS = ("num_beams", "length_penalty", "min_tgt_length", "no_repeat_ngram_size", "select_topk")
 _TEXTS_AT_ONCE = 1024
 
 
@@ -89,7 +88,7 @@ class Seq2Seq(GenerationTask):
         self.keeps_end = name == "customization"  # of a source that is too long
         self.folds_quotes = spec.fold_quotes and name != "customization"
         self.undoes_treebank = name in ("cnn_dm", "gigaword")
-        self.own_flags = [*self.own_flags, *_DECODING_FLAGS, *SAMPLING_FLAGS]
+        self.own_flags = [*self.own_flags, *DECODING_FLAGS]
         if name != "customization":
             self.own_flags += ["fold_quotes"]
         self.frame = self.framing.source_frame(summarises=name != "customization")

@@ -184,7 +184,7 @@ def test_an_array_may_end_every_row_with_a_comma():
 
 
 def test_a_field_that_is_there_twice_in_an_array_is_named_by_its_values():
-    with pytest.raises(MastercopyError, match=r"a\.json, row 2: the field 'text' .* as 'b' and 'c'"):
+    with pytest.raises(MastercopyError, match=r"a\.json, line 3, row 2: the field 'text' .* as 'b' and 'c'"):
         documents("a.json", '[\n{"text": "a"},\n{"text": "b", "text": "c"}\n]')
 
 

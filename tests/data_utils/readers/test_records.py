@@ -132,7 +132,7 @@ def test_broken_files_are_refused_with_the_place(content, message):
     ("form", "reader", "error"),
     [
         ("plain", "data_utils.readers.json_files._check_nesting", MemoryError()),
-        ("array", "data_utils.readers.json_files.read_text", MemoryError()),
+        ("array", "data_utils.readers.json_files._Stream._read_more", MemoryError()),
         ("csv", "io.TextIOWrapper", MemoryError()),
         ("tsv", "csv.reader", MemoryError()),
         ("gzip", "gzip.GzipFile", OSError(errno.ENOMEM, os.strerror(errno.ENOMEM))),

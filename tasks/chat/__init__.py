@@ -1,0 +1,1 @@
+"""Finetuning on conversations, and holding one."""

@@ -1,0 +1,148 @@
+"""`--task chat`: finetuning on conversations, with the loss on the assistant's tokens alone."""
+
+from collections.abc import Sequence
+from datetime import date
+from functools import cached_property
+from itertools import groupby
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from torch import nn
+
+from arguments import FINETUNE, Settings
+from arguments.settings import DECODING_FLAGS
+from data_utils.chat.samples import NO_REPLY, READ, SHORTENED, TOO_LONG, Samples, cached_samples
+from data_utils.chat.template import ChatTemplate
+from data_utils.readers.finding import corpus_files, refuse_held_out
+from data_utils.readers.saved_datasets import is_saved, saved_files
+from engines.microbatch import Microbatch, token_microbatch
+from mastercopy import MastercopyError
+from mastercopy.runtime import ranks
+from mastercopy.storage.disk import default_cache
+from model.spec import ModelSpec
+from tasks.language_modelling import perplexity
+from tasks.metrics import Metric
+from tasks.task import DEV, STEMS, TEST, TRAIN, Evaluation, Task
+
+_GLOBAL_BATCH = 16
+_LONGEST_SHOWN = 400  # characters of each trained or untrained stretch, in the sample that a run begins with
+
+
+class Chat(Task):
+    scored_by = (Metric.LOSS, Metric.PERPLEXITY)
+
+    def __init__(self, args: Settings, spec: ModelSpec) -> None:
+        super().__init__(args, spec)
+        assert self.tokenizer.own_vocabulary is not None  # `chat_tokenizer` has seen to it
+        self._day = date.fromisoformat(args.chat_date) if args.chat_date else date.today()
+        self.template = ChatTemplate(self.tokenizer.own_vocabulary, self._day)
+        self.own_flags = ["train_data", "valid_data", "test_data", "cache_dir", "chat_template"]
+        self.own_flags += ["chat_date"] * self.template.is_dated
+        if args.program != FINETUNE:
+            self.own_flags = ["tgt_seq_length", *DECODING_FLAGS]
+        self.holds_out = not args.valid_data and (not args.no_validation or args.only_scores)
+        self._names = {TRAIN: args.train_data, DEV: args.valid_data, TEST: args.test_data}
+        self._paths: dict[str, list[Path]] = {}
+        self.samples: dict[str, Samples] = {}
+
+    @staticmethod
+    def defaults(args: Settings, has_lora: bool) -> dict[str, Any]:
+        defaults: dict[str, Any] = {"epochs": 2, "lr": 2e-4 if has_lora else 2e-5, "warmup": 0.05, "log_interval": 10}
+        if not args.is_set("gradient_accumulation_steps"):
+            replicas = max(1, ranks.launched_size() // args.model_parallel_size)
+            per_rank = args.batch_size if args.is_set("batch_size") else 1
+            defaults["global_batch_size"] = max(_GLOBAL_BATCH, per_rank * replicas)
+        return defaults
+
+    def files(self, split: str) -> list[Path]:
+        if split == DEV and self.holds_out:
+            return self.files(TRAIN)
+        if split == TRAIN and not self._names[TRAIN]:
+            raise MastercopyError("--train-data is missing. Give the file of the conversations.")
+        if split not in self._paths:
+            self._paths[split] = [path for name in self._names[split] for path in _files(name, split)]
+        return self._paths[split]
+
+    def load(self, split: str) -> int:
+        if self.holds_out and split != TEST:
+            self.samples[split] = self._divided[split]
+        else:
+            self.samples[split] = self._read(split)
+        if split == TRAIN:
+            self._show(self.samples[TRAIN])
+        elif TRAIN in self.samples and not (split == DEV and self.holds_out):
+            self._warn_of_overlap(split)
+        return len(self.samples[split])
+
+    @cached_property
+    def _divided(self) -> dict[str, Samples]:
+        whole = self._read(TRAIN)
+        is_held_out = whole.held_out()
+        if is_held_out.all():
+            problem = f"{self.files(TRAIN)[0]} has only one distinct conversation, so none can be held out"
+            raise MastercopyError(f"{problem}. Give --valid-data, or add --no-validation.")
+        ranks.log(f"Held out {int(is_held_out.sum()):,} of the samples for validation. --valid-data names others.")
+        return {TRAIN: whole.only(~is_held_out), DEV: whole.only(is_held_out)}
+
+    def _read(self, split: str) -> Samples:
+        args, paths, limit = self.args, self.files(split), self.spec.seq_length
+        cache = Path(args.cache_dir) if args.cache_dir else default_cache()
+        samples = cached_samples(paths, self.tokenizer, self.template, limit, args.data_encoding, cache)
+        sizes = f"{len(samples):,} samples of {len(samples.file.tokens):,} tokens"
+        ranks.log(f"{', '.join(self._names[split])}: {samples.events[READ][0]:,} conversations make {sizes}.")
+        described = {
+            SHORTENED: f"lost turns that do not fit into {limit:,} tokens",
+            TOO_LONG: f"are dropped, as no reply fits into {limit:,} tokens",
+            NO_REPLY: "are dropped, as they have no reply to train on",
+        }
+        for event, (count, first) in samples.events.items():
+            if event != READ:
+                what = described.get(event, f"lose their {event}, which the chat template does not show")
+                ranks.log(f"Notice: {count:,} conversation(s) {what}. The first is {first}.")
+        return samples
+
+    def _show(self, samples: Samples) -> None:
+        shown = ""
+        for is_trained, run in groupby(zip(*samples.tokens(0), strict=True), lambda pair: pair[1]):
+            text = self.tokenizer.decode([int(token) for token, _ in run])
+            half = _LONGEST_SHOWN // 2
+            text = f"{text[:half]} ... {text[-half:]}" if len(text) > _LONGEST_SHOWN else text
+            shown += f"[[{text}]]" if is_trained else text
+        ranks.log("The first sample, with its trained tokens in [[double brackets]]:")
+        for line in shown.split("\n"):
+            ranks.log(f"  | {line.expandtabs()}")
+
+    def _warn_of_overlap(self, split: str) -> None:
+        trained, held_out = (self.samples[each] for each in (TRAIN, split))
+        if count := len(np.intersect1d(trained.keys[trained.chosen], held_out.keys)):
+            where = ", ".join(self._names[split])
+            ranks.warn(f"{count:,} conversation(s) of {where} are in the training data too, which flatters its loss.")
+
+    def flag_values(self) -> dict[str, Any]:
+        return {"chat_date": self._day.isoformat()} if self.template.is_dated else {}
+
+    def fingerprints(self, split: str) -> dict[str, str]:
+        samples = self.samples[split]
+        return {f"the {split} samples (their template, length or split)": f"{samples.file.fingerprint} {len(samples)}"}
+
+    def training_length(self, example: int) -> int:
+        return self.samples[TRAIN].length(example)
+
+    def trainable_examples(self, split: str) -> int:
+        return len(self.samples[split])
+
+    def microbatch(self, examples: Sequence[int], epoch: int, split: str = TRAIN) -> Microbatch:
+        return token_microbatch([self.samples[split].sample(index) for index in examples])
+
+    def evaluate(self, model: nn.Module, split: str) -> Evaluation:
+        loss = self.mean_loss(model, split)
+        return Evaluation({Metric.LOSS.key: loss, Metric.PERPLEXITY.key: perplexity(loss)}, {})
+
+
+def _files(name: str, split: str) -> list[Path]:
+    """Expand a file, a folder, a pattern or a saved dataset."""
+    if is_saved(Path(name)):
+        return saved_files(Path(name), STEMS[split])
+    refuse_held_out(Path(name))
+    return corpus_files(name)
