@@ -20,7 +20,7 @@ from mastercopy.runtime.device import device_name, has_gpu, is_ampere_or_later
 _TRAINING = (rte.finetune, steps.pretrain, steps.precision, steps.ranks)
 _STORAGE = (storage.save, storage.checks, storage.sizes, storage.bucket, storage.average)
 _OTHERS = (steps.deterministic, memory.memory, inference.choices, inference.decode, *_STORAGE, reading.read)
-_BENCHMARKS = {each.__name__: each for each in (*_TRAINING, rte.llama, rte.frozen, chat.chat, chat.prepare, *_OTHERS)}
+BENCHMARKS = {each.__name__: each for each in (*_TRAINING, rte.llama, rte.frozen, chat.chat, chat.prepare, *_OTHERS)}
 _NEED_SUPERGLUE = {"choices", "read", "llama", "frozen"}
 _NEED_CHATS = {"chat", "prepare"}
 _ON_A_GPU: dict[str, Any] = {"precision": "bf16", "batch_size": 16, "seq_length": 1024, "steps": 20}
@@ -87,7 +87,7 @@ def _plot(results: Sequence[tuple[Comparison, Measured]], path: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
-    parser.add_argument("names", nargs="*", help=f"some of {', '.join(_BENCHMARKS)}; by default all")
+    parser.add_argument("names", nargs="*", help=f"some of {', '.join(BENCHMARKS)}; by default all")
     parser.add_argument("--superglue", type=Path, default=Path("data"), help="the folder of RTE, COPA and ReCoRD")
     parser.add_argument("--chats", type=Path, default=Path("alpaca_en.json"), help="a file of conversations")
     parser.add_argument("--layers", type=int, default=Setup.layers, help="the model's number of layers")
@@ -102,14 +102,14 @@ def main() -> None:
     parser.add_argument("--plot", type=Path, help="draw the training speeds into this PNG file")
     parser.add_argument("--baseline", type=Path, help="another checkout, whose programs `memory` runs too")
     options = parser.parse_args()
-    names = options.names or list(_BENCHMARKS)
-    if unknown := [name for name in names if name not in _BENCHMARKS]:
-        parser.error(f"{unknown[0]} is not one of {', '.join(_BENCHMARKS)}")
+    names = options.names or list(BENCHMARKS)
+    if unknown := [name for name in names if name not in BENCHMARKS]:
+        parser.error(f"{unknown[0]} is not one of {', '.join(BENCHMARKS)}")
     if _NEED_SUPERGLUE & set(names) and not (options.superglue / "RTE").is_dir():
         parser.error(f"there is no {options.superglue / 'RTE'}. Give SuperGLUE's folder to --superglue")
     if _NEED_CHATS & set(names) and not options.chats.is_file():
         parser.error(f"there is no {options.chats}. Give a file of conversations to --chats")
-    if options.plot and not any(_BENCHMARKS[name] in _TRAINING for name in names):
+    if options.plot and not any(BENCHMARKS[name] in _TRAINING for name in names):
         parser.error("--plot draws only benchmarks of training, and none is named")
     if options.baseline and not ("memory" in names and (options.baseline / "pretrain_gpt2.py").is_file()):
         parser.error("--baseline must be a checkout of mastercopy, and needs the benchmark `memory`")
@@ -134,7 +134,7 @@ def main() -> None:
     print(f"PyTorch {torch.__version__} on {hardware}")
     print(f"A ratio is the median of the turns' ratios to the row marked 1, with its {CONFIDENCE:.0%} interval.")
     plotted = []
-    for benchmark in map(_BENCHMARKS.__getitem__, names):
+    for benchmark in map(BENCHMARKS.__getitem__, names):
         for comparison in benchmark(setup):
             with tempfile.TemporaryDirectory() as folder:
                 measured = compare(replace(comparison, turns=options.turns or comparison.turns), Path(folder))

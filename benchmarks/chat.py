@@ -1,6 +1,7 @@
 """Benchmarks of finetuning on conversations: training beside TRL's `SFTTrainer`, and preparing a large file."""
 
 import json
+import os
 import shutil
 import time
 from collections.abc import Iterator
@@ -63,6 +64,9 @@ def _ours(setup: Setup, more: str) -> Iterator[Turn]:
 
 
 def _theirs(setup: Setup, settings: dict[str, Any], compiled: bool) -> Iterator[Turn]:
+    for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE"):  # or the Trainer would wrap its one process in DDP
+        del os.environ[name]
+
     import datasets
     import peft
     import transformers

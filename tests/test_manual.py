@@ -47,6 +47,7 @@ def folder(tmp_path_factory, shared):
             "data/RTE": "superglue/RTE",
             "data/news_text_document.bin": "megatron/ag_news_text_document.bin",
             "data/news_text_document.idx": "megatron/ag_news_text_document.idx",
+            "alpaca_en.json": "chat/alpaca_en.json",
             "corpus.txt": "wikitext/wiki.test.raw",
             "wiki.test.raw": "wikitext/wiki.test.raw",
             "wiki.test.tokens": "wikitext/wiki.test.tokens",

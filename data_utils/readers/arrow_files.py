@@ -94,10 +94,17 @@ def _open_arrow(raw: BinaryIO, only: str | None) -> tuple[Any, Iterator[Any]]:
 
 def _as_list(column: Any) -> list[Any]:
     """Convert an Arrow column to a list. Nanosecond times become text, since Python stops at microseconds."""
-    try:
-        return (column.cast("string") if getattr(column.type, "unit", None) == "ns" else column).to_pylist()
-    except _NO_PYTHON_VALUE:
-        return list(map(_as_value, column))
+    with suppress(*_NO_PYTHON_VALUE):
+        if getattr(column.type, "unit", None) == "ns":
+            return column.cast("string").to_pylist()
+        if not _has_nanoseconds(column.type):
+            return column.to_pylist()
+    return list(map(_as_value, column))
+
+
+def _has_nanoseconds(kind: Any) -> bool:
+    """Return whether a type has such times at any depth. Arrow gives them as pandas' objects, if that is installed."""
+    return "[ns" in str(kind)
 
 
 def _as_value(scalar: Any) -> Any:
@@ -105,7 +112,8 @@ def _as_value(scalar: Any) -> Any:
     import pyarrow
 
     with suppress(*_NO_PYTHON_VALUE):
-        return scalar.as_py()
+        if not (scalar.is_valid and _has_nanoseconds(scalar.type)):
+            return scalar.as_py()
     if isinstance(scalar, pyarrow.StructScalar):
         return RepeatingObject([(field.name, _as_value(scalar[index])) for index, field in enumerate(scalar.type)])
     if isinstance(scalar, pyarrow.ListScalar):

@@ -15,7 +15,7 @@ from arguments import parse
 from arguments.settings import FLAGS, flag_name
 from mastercopy import MastercopyError
 from tests.conftest import WORDS, write_data
-from tests.support import megatron
+from tests.support import chats, megatron
 from tests.support.launch import on_ranks
 from tests.support.outcomes import outcomes
 from tests.support.programs import SHAPE, json_lines, pretrain, write_lines
@@ -25,6 +25,7 @@ from tests.support.reviews import save_encoder
 _CHANGES = """
 --task RTE --data-dir ../other --cloze-eval --pattern-id 2 --multi-token --loss-func hinge --pool-token pad
 --truncation glm --wsc-negative --few-superglue --src-seq-length 20 --label-smoothing 0.3 --attend-padding
+--chat-template ../other.jinja --chat-date 2001-02-03 --chat --system-prompt river
 --trust-head --blank-maskratio 0.5 --overlapping-eval 7 --unidirectional
 --train-data ../other.txt --data-path ../other.txt --ignore-vocabulary --text-key other --data-encoding cp1252
 --fold-quotes --split-by documents --document-end token --split 1,1,1 --shuffle --cache-dir cache --sample-one-document
@@ -81,6 +82,7 @@ RUNS = {
     "COPA": f"{_FINETUNE} --task COPA --data-dir ../copa --seq-length 64 --load-pretrained ../ck/glm --cloze-eval",
     "WSC": f"{_FINETUNE} --task WSC --data-dir ../wsc --seq-length 64 --load-pretrained ../ck/glm --cloze-eval",
     "seq2seq": f"{_SEQ2SEQ} --load-pretrained ../ck/glm --select-topk",
+    "chat": f"{_FINETUNE} --task chat --train-data ../chats.jsonl --load-pretrained ../chat-model --seq-length 64",
     "no epochs": f"{_CLOZE} --epochs 0",
     "perplexity": f"{_ZERO_SHOT} --task wikitext --load-pretrained ../ck/gpt2",
     "LAMBADA": f"{_ZERO_SHOT} --task lambada --load-pretrained ../ck/glm",
@@ -150,6 +152,12 @@ VARIANTS = {
     "sampling": (f"{RUNS['generate']} --top-k 50", _DECODING),
     "beams": (f"{_GENERATE} --load-pretrained ../ck/terse --prompt a --num-beams 2 --select-topk", _DECODING),
     "fewer positions": (f"{_GENERATE} --load-pretrained ../ck/terse --prompt a", "--max-position-embeddings"),
+    "a dated template": (f"{RUNS['chat']} --chat-template ../other.jinja", "--chat-date"),
+    "iterations": (f"{_CLOZE} --train-iters 4", "--epochs --eval-epoch --save-epoch --eval-interval --save-interval"),
+    "a dialogue": (
+        f"{_GENERATE} --load-pretrained ../chat-model --prompt a --chat",
+        "--system-prompt --out-seq-length",
+    ),
     "a file of prompts": (f"{_GENERATE} --load-pretrained ../ck/glm --input-file ../other.txt", "--batch-size"),
 }
 SCENARIOS = {name: (command, " ".join(CHANGES)) for name, command in RUNS.items()} | VARIANTS
@@ -210,6 +218,9 @@ def inputs(tmp_path_factory):
                 own = [row | fields | {"label": index % 2} for index, row in enumerate(rows[2 * number :][:6])]
                 write_lines(f"{name}/{split}.jsonl", [row | {"text": f"It is {row['text']}"} for row in own])
         save_encoder("bert")
+        chats.save_chat_model()
+        write_lines("chats.jsonl", [{"messages": messages} for messages in chats.conversations(12)])
+        Path("other.jinja").write_text("{{ strftime_now('%Y') }}" + chats.TEMPLATE)
         write_lines("rows.jsonl", rows[:4])
         Path("other.txt").write_text("".join(f"{row['hypothesis']}\n" for row in rows))
         Path("blank").mkdir()

@@ -92,11 +92,11 @@ def test_without_locks_an_entry_that_another_process_publishes_first_is_kept(mon
     monkeypatch.setattr(fcntl, "flock", _no_flock)
     build, published = corpus_cache._build, []
 
-    def after_another(folder, parts):
+    def after_another(folder, parts, notes):
         parts = list(parts)
-        build(folder, parts)
+        build(folder, parts, notes)
         published.append((folder / "tokens").stat().st_ino)
-        return build(folder, parts)
+        return build(folder, parts, notes)
 
     monkeypatch.setattr(corpus_cache, "_build", after_another)
     assert texts(corpus_of("corpus.txt")) == Path("corpus.txt").read_text().splitlines()

@@ -1,6 +1,7 @@
 """Conversations, and tokenizers for the real chat templates in TRL's package."""
 
 import json
+import random
 import re
 from importlib.util import find_spec
 from pathlib import Path
@@ -14,12 +15,18 @@ from data_utils.chat.samples import encode
 from data_utils.chat.template import ChatTemplate
 from data_utils.readers.row import Row
 from data_utils.vocabularies import HuggingFaceVocabulary
+from tests.conftest import sentence
+from tests.support import llamas
 
 _MARKER = re.compile(r"<[|\uff5c]?/?[\w\u2581]+[|\uff5c]?>|\[/?[A-Z_]{3,}\]")
 _SCHEMA = {"type": "object", "properties": {"city": {"type": "string", "description": "where"}}, "required": ["city"]}
 TOOLS = [
     {"type": "function", "function": {"name": "weather", "description": "Tell the weather.", "parameters": _SCHEMA}}
 ]
+TEMPLATE = (
+    "{{ bos_token }}{% for m in messages %}{{ m.role[0] }}:\n{{ m.content }}<|eot|>\n{% endfor %}"
+    "{% if add_generation_prompt %}a:\n{% endif %}"
+)
 CALL = {"id": "call00001", "type": "function", "function": {"name": "weather", "arguments": {"city": "Oslo"}}}
 
 
@@ -59,6 +66,24 @@ def template_of(tokenizer, **settings):
     settings |= {"chat_template": tokenizer.chat_template, **tokenizer.special_tokens_map}
     files = {"tokenizer.json": tokenizer.backend_tokenizer.to_str(), "tokenizer_config.json": json.dumps(settings)}
     return ChatTemplate(HuggingFaceVocabulary({name: text.encode() for name, text in files.items()}.get))
+
+
+def save_chat_model(name="smollm2", template=TEMPLATE, stops=(2, 3)):
+    """A tiny Llama whose turns end with `<|eot|>`, the id 3. Its `eos_token` is 2."""
+    folder = Path(llamas.save(name, "chat-model"))
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    tokenizer.chat_template = template
+    tokenizer.save_pretrained(folder)
+    settings = {"eos_token_id": list(stops), "do_sample": True, "temperature": 5.0}
+    (folder / "generation_config.json").write_text(json.dumps(settings))
+    return str(folder)
+
+
+def conversations(count=40):
+    """Of one to three turns. Each reply repeats its question's first word, which a tiny model can learn."""
+    rng = random.Random(0)
+    questions = [[sentence(rng) for _ in range(rng.randint(1, 3))] for _ in range(count)]
+    return [[each for text in own for each in (user(text), assistant(f"so {text.split()[0]}"))] for own in questions]
 
 
 def read(**fields):
