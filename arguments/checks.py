@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from datetime import date
 from pathlib import PurePath
 
-from arguments.settings import FLAGS, GENERATE, PRETRAIN, Settings, flag_name
+from arguments.settings import FINETUNE, FLAGS, GENERATE, PRETRAIN, Settings, flag_name
 from data_utils.blend import parse_blend
 from mastercopy.errors import MastercopyError, refuse_url
 from mastercopy.storage.location import as_location
@@ -40,6 +40,8 @@ def check_complete(args: Settings, has_inherited: bool = False) -> None:
         raise MastercopyError("--continuous-prompt puts its vectors into a cloze pattern. Add --cloze-eval.")
     if args.program == GENERATE and not (args.load_pretrained or args.load):
         raise MastercopyError("--load-pretrained is missing. Give a checkpoint or a Hugging Face model.")
+    if args.program == FINETUNE and args.train_data and not args.task:
+        raise MastercopyError("--task is missing. If --train-data holds conversations, add --task chat.")
     if args.program == PRETRAIN and not (args.train_data or args.data_path):
         raise MastercopyError("--train-data is missing. Give a file, a folder or a pattern.")
     if args.program == PRETRAIN and not args.is_set("train_iters"):

@@ -153,11 +153,11 @@ def settings_of(program: str, values: Mapping[str, Any]) -> Settings:
 
 
 def _with_one_length(args: Settings) -> Settings:
-    """Let `--train-iters` replace a finetuning command's `--epochs`, unless that only evaluates."""
+    """Let `--train-iters` replace a finetuning command's `--epochs`, unless either is 0."""
     if args.program != FINETUNE or "train_iters" not in args.explicit:
         return args
-    if args.epochs == 0:
-        report_no_effect(["--train-iters"], "with --epochs 0")
+    if args.epochs == 0 or (args.epochs and not args.train_iters):  # 0 is the 2021 code's way to leave it out
+        report_no_effect(["--train-iters"], f"with --epochs {args.epochs}")
         return replace(args, train_iters=0)
     report_no_effect(["--epochs"] if args.epochs else [], "beside --train-iters")
     epochs = None if args.train_iters else 0

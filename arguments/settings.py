@@ -399,7 +399,7 @@ class Evaluation(_Group, programs=(FINETUNE,)):
     )
     eval_interval: int = for_training(
         1000,
-        "iterations between validations; 0 for none. Beside --epochs, only if given",
+        "iterations between validations; 0 for none on the way. Beside --epochs, only if given",
         NOT_NEGATIVE,
         common=True,
         when=[_STEPS, Fact.VALIDATION],

@@ -7,7 +7,8 @@ from pathlib import Path
 from arguments import Settings
 from data_utils.chat.chatml import CHATML
 from data_utils.chat.template import ChatTemplate
-from data_utils.readers.files import read_text
+from data_utils.readers.files import read_text, suffix_of
+from data_utils.readers.json_files import read_object
 from data_utils.tokenizer import Tokenizer, TokenizerSpec
 from data_utils.vocabularies import HUGGING_FACE, HuggingFaceVocabulary, find_vocabulary
 from mastercopy import MastercopyError
@@ -53,9 +54,15 @@ def _named_template(name: str) -> object:
     """Return the template of `--chat-template`: chatml, a Jinja file's text, or another model's template."""
     if name.lower() == "chatml":
         return CHATML
-    if Path(name).is_file():
-        return read_text(Path(name))
     remedy = "Give chatml, a Jinja file, or a chat model's folder or name"
+    if "{" in name:
+        raise MastercopyError(f"--chat-template takes a name, and not a template's own text. {remedy}.")
+    if Path(name).is_file() and suffix_of(Path(name)) != ".json":
+        return read_text(Path(name))
+    if Path(name).is_file():  # such as tokenizer_config.json
+        if template := read_object(Path(name)).get("chat_template"):
+            return template
+        raise MastercopyError(f"--chat-template {name} has no key chat_template. {remedy}.")
     try:
         donor = find_vocabulary(HUGGING_FACE, name)
     except MastercopyError as error:

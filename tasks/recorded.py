@@ -81,7 +81,7 @@ def task_maker(args: Settings, sources: Sequence[Source]) -> MakeTask:
     """Return the task's constructor. A task inherited from a checkpoint uses the task file saved in it."""
     if "task" not in args.inherited:
         if sources and not args.task:
-            remedy = "Give --task, with --trust-head for its head, or the --cloze-eval and --pattern-id to use"
+            remedy = "Give --task, such as chat. A classifier needs --trust-head, or --cloze-eval and --pattern-id"
             problem = "--task is missing" if _trains(args) else f"{sources[-1].location} records no task"
             raise MastercopyError(f"{problem}. {remedy}.")
         return find_task(args.task)

@@ -37,6 +37,7 @@ def continued_settings(args: Settings, checkpoint: Source, is_own: bool) -> Sett
     if args.program == FINETUNE:  # an interval that nobody gave does not count beside --epochs
         unasked = INTERVAL_FLAGS - (record.asked or {}).keys()
         names -= {name for name in unasked if record.flags.get(name) == getattr(Settings, name)}
+        names -= set() if record.flags.get("epochs") is None else {"train_iters"}  # that was worked out
     return inherit(args, _recorded_settings(record), names)
 
 

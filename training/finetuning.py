@@ -107,10 +107,13 @@ class Finetuning(Job):
         """Name a split by how its files were really used: "training", "validation" or "test"."""
         args = self._args
         is_chosen = args.few_superglue or args.test_data or args.valid_data
-        if is_chosen and "test_data" in self.task.own_flags and not (split == DEV and self.task.holds_out):
+        is_share = split == DEV and self.task.holds_out
+        if (is_chosen or is_share) and "test_data" in self.task.own_flags:
             own = {self._checksums[path] for path in self.task.files(split)}
             used = self.data if self.trains else self._recorded_data
-            for name, other in (("training", TRAIN), ("validation", DEV)):
+            uses = [("training", TRAIN), ("validation", DEV)]
+            # A share of the training files is unseen only if the run that trained on them held it out too.
+            for name, other in reversed(uses) if is_share else uses:
                 if own.intersection(used.get(f"the {other} data", "").split()):
                     return name
         return "validation" if split == DEV else "test"

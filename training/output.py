@@ -28,7 +28,8 @@ class _Lenient:
         return getattr(self._stream, name)
 
     def write(self, text: str) -> int:
-        return self._call(self._stream.write, text)
+        encoding = getattr(self._stream, "encoding", None) or "utf-8"  # a sample's text may be beyond the locale's
+        return self._call(self._stream.write, text.encode(encoding, "backslashreplace").decode(encoding))
 
     def flush(self) -> None:
         self._call(self._stream.flush)

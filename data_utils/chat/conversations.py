@@ -22,6 +22,7 @@ _ROLES = {
     **dict.fromkeys((TOOL, "observation", "function", "function_response", "tool_response", "ipython"), TOOL),
     **dict.fromkeys((_CALL, "tool_call"), _CALL),
 }
+_TEXT_FIELDS = ("content", "value", "text")
 _TEXT_PARTS = ("text", "input_text", "output_text")
 _WEIGHTS = {"0": False, "false": False, "1": True, "true": True}
 
@@ -83,6 +84,12 @@ def _first(row: Row, *names: str) -> str | None:
     return next((name for name in names if row.has(name)), None)
 
 
+def _first_named(row: Row, *names: str) -> str | None:
+    """As `_first`, but the field may be empty or null."""
+    present = {plain(name) for name, _ in row.cells}
+    return next((name for name in names if name in present), None)
+
+
 def _said(role: str, content: str) -> Message:
     return {"role": role, "content": content}
 
@@ -107,32 +114,41 @@ def _without_nulls(value: Any) -> Any:
 def _read_messages(row: Row) -> list[tuple[Message, bool]]:
     """Return each message, and whether it may be trained."""
     if name := _first(row, *_LISTS):
-        return _listed(row, name)
-    if row.has("instruction") or (row.get("instruction") is not None and row.has("input")):
-        return _alpaca(row)
-    if row.has("prompt"):
-        asked = _listed(row, "prompt") if _holds_messages(row, "prompt") else [(_said(USER, row.text("prompt")), False)]
-        return [(message, False) for message, _ in asked] + _answer(row, "completion", "response", "output")
-    if blank := next((name for name in KEY_FIELDS if row.get(name) is not None), None):
+        read = _listed(row, name)
+        return read + _answer(row) if read and read[-1][0]["role"] != ASSISTANT else read
+    if _holds_messages(row, "prompt"):
+        return [(message, False) for message, _ in _listed(row, "prompt")] + _answer(row)
+    if _first_named(row, "instruction", "prompt") and (question := _question(row)):
+        return [(message, True) for message in (*_history(row), _said(USER, question))] + _answer(row)
+    if blank := _first_named(row, *KEY_FIELDS):
         raise row.error(f"the field {blank!r} is empty. Fill it, or remove the row")
     present = some_of([name.strip() for name, _ in row.cells], 12) or "none"
     expected = "messages, conversations, instruction with output, or prompt with completion"
     raise row.error(f"no field holds a conversation (present: {present}). Name them {expected}")
 
 
-def _alpaca(row: Row) -> list[tuple[Message, bool]]:
+def _question(row: Row) -> str:
+    """Join the fields of the user's message. Some files have both the parts and a `prompt` that is made of them."""
+    texts = {name: row.text(name) for name in ("instruction", "prompt", "input", "context") if row.has(name)}
+    if "prompt" in texts and texts.get("instruction", "").strip() and texts["instruction"] in texts["prompt"]:
+        del texts["prompt"]
+    prompt = texts.get("prompt", "")
+    return "\n\n".join(
+        text for name, text in texts.items() if text.strip() and (name == "prompt" or text not in prompt)
+    )
+
+
+def _history(row: Row) -> list[Message]:
     messages = []
     for pair in _parsed(row, "history", list) if row.has("history") else ():
         if not (isinstance(pair, list | tuple) and len(pair) == 2 and all(isinstance(each, str) for each in pair)):
             raise row.error(f"the history must be pairs of a question and an answer, not {reprlib.repr(pair)}")
         messages += [_said(USER, pair[0]), _said(ASSISTANT, pair[1])]
-    texts = [row.text(name) for name in ("instruction", "input", "context") if row.has(name)]
-    messages.append(_said(USER, "\n\n".join(filter(str.strip, texts))))
-    return [(message, True) for message in messages] + _answer(row, "output", "response", "completion")
+    return messages
 
 
-def _answer(row: Row, *names: str) -> list[tuple[Message, bool]]:
-    name = _first(row, *names)
+def _answer(row: Row) -> list[tuple[Message, bool]]:
+    name = _first(row, "completion", "output", "response")
     if name is None:
         return []
     return _listed(row, name) if _holds_messages(row, name) else [(_said(ASSISTANT, row.text(name)), True)]
@@ -140,10 +156,9 @@ def _answer(row: Row, *names: str) -> list[tuple[Message, bool]]:
 
 def _holds_messages(row: Row, name: str) -> bool:
     """Return whether a field is a list of messages, and not a text. A table's cell has to spell such a list."""
-    if not row.is_table:
-        return isinstance(row.get(name), list)
-    value = parse_cell(row.get(name))
-    return bool(value) and isinstance(value, list) and all(isinstance(each, dict) and "role" in each for each in value)
+    value = parse_cell(row.get(name)) if row.is_table else row.get(name)
+    first = value[0] if isinstance(value, list) and value else None
+    return isinstance(first, dict) and not {"role", "from"}.isdisjoint(map(plain, first))
 
 
 def _listed(row: Row, name: str) -> list[tuple[Message, bool]]:
@@ -163,7 +178,11 @@ def _listed(row: Row, name: str) -> list[tuple[Message, bool]]:
 
 
 def _is_trained(item: Row, role: str) -> bool:
-    name = _first(item, "weight", "train", "loss") if role in (ASSISTANT, _CALL) else None
+    if role not in (ASSISTANT, _CALL):
+        return False
+    if name := _first(item, "mask", "masked"):
+        raise item.error(f"the field {name!r} could mean either. Give a weight of 1 to train on the message, or 0")
+    name = _first(item, "weight", "train", "training", "loss", "loss_mask")
     weight = plain(as_integer(item.get(name))) if name else "1"
     if weight not in _WEIGHTS:
         raise item.error(f"the {name} is {weight:.20}. Give 1 to train on the message, or 0 not to")
@@ -171,7 +190,7 @@ def _is_trained(item: Row, role: str) -> bool:
 
 
 def _message(item: Row, role: str) -> Message:
-    name = _first(item, "content", "value", "text") or ("value" if item.get("value") is not None else "content")
+    name = _first(item, *_TEXT_FIELDS) or _first_named(item, *_TEXT_FIELDS) or "content"
     if role == _CALL:
         return _said(ASSISTANT, "") | {"tool_calls": _calls(item, name)}
     calls = _first(item, "tool_calls", _CALL) if role == ASSISTANT else None

@@ -133,6 +133,10 @@ class ChatTemplate:
             self._style = _Style()
             self.probe(_ASKING, _ANSWERING)  # raises the template's own error, if it has one
             raise MastercopyError(f"the chat template does not show the messages' texts. {OTHER_TEMPLATE}.")
+        header = self.probe(_ASKING, _ANSWERING).partition(ANSWER)[0].removeprefix(self.probe(_ASKING))
+        if header.strip() and not any("add_generation_prompt" in each for each in self.sources.values()):
+            problem = f"the chat template ignores add_generation_prompt, so replies would begin with {header!r:.60}"
+            raise MastercopyError(f"{problem}. Have it write that for a prompt. {OTHER_TEMPLATE}.")
         thinking = _ANSWERING | {"content": f"{THOUGHT_BEGINS}\n{_RULES}\n{THOUGHT_ENDS}\n\n{ANSWER}"}
         tags = self.probe(_ASKING, thinking).partition(_QUESTION)[2].count(THOUGHT_ENDS)
         plain = self._style._replace(reasoning_apart=tags > 1)
@@ -160,6 +164,8 @@ class ChatTemplate:
             yield "tool definitions"
         if conversation.messages[0]["role"] == SYSTEM and not self._shows_system:
             yield "system prompt"
+        if any(each["role"] == SYSTEM for each in conversation.messages[1:]) and not self._shows_later_system:
+            yield "later system messages"
 
     @cached_property
     def _shows_tools(self) -> bool:
@@ -170,6 +176,10 @@ class ChatTemplate:
     @cached_property
     def _shows_system(self) -> bool:
         return self._shows([_RULES], {"role": SYSTEM, "content": _RULES}, _ASKING)
+
+    @cached_property
+    def _shows_later_system(self) -> bool:
+        return self._shows([_RULES], _ASKING, _ANSWERING, {"role": SYSTEM, "content": _RULES}, _ASKING)
 
     def tokens_in(self, text: str) -> list[str]:
         """Return the vocabulary's added tokens that a text spells, in order."""

@@ -1,6 +1,7 @@
 """Splitting an assistant's turn into the prompt that the model gets at inference, and the reply that it must write."""
 
 import re
+from collections import Counter
 from dataclasses import replace
 from os.path import commonprefix
 from typing import NamedTuple
@@ -17,7 +18,8 @@ from data_utils.chat.template import (
 
 _THINKING_ON = {"enable_thinking": True, "thinking": True}  # the templates' two names for the switch
 _PART_OF_A_TAG = re.compile(r"<[^<>\s]*\Z")
-_ANCHOR_LENGTH = 6
+_ANCHOR_LENGTH = 6  # a prompt's last characters, which are looked for in the whole conversation's text
+_LONGEST_GAP = 32  # characters between those and a reply's text, such as an empty pair of `<think>` tags
 
 
 class Turn(NamedTuple):
@@ -58,6 +60,9 @@ def turn_at(template: ChatTemplate, conversation: Conversation, index: int) -> T
     ending = template.call_ending if "tool_calls" in message else template.reply_ending
     if ending.is_rendered and ending.token in reply:
         reply = reply.rpartition(ending.token)[0]
+    called = Counter(call["function"]["name"] for call in message.get("tool_calls", ()))
+    if any(reply.count(name) < count for name, count in called.items()):
+        raise conversation.error(f"the chat template drops a tool call of message {index + 1}. Give each a turn")
     parts = {"reasoning": reasoning, "text beside a tool call": text if "tool_calls" in message else ""}
     return Turn(split.prompt, reply, ending.token, tuple(name for name, part in parts.items() if part not in reply))
 
@@ -75,8 +80,9 @@ def _split(template: ChatTemplate, conversation: Conversation) -> _Split:
     if len(shared) >= len(template.render(history).rstrip()):  # the prompt only starts the reply in another way
         return _Split(prompt, whole[len(_PART_OF_A_TAG.sub("", shared)) :], is_exact=False)
     # Otherwise the history changes once a reply follows: Mistral's system prompt moves to the last question.
-    header = commonprefix([before_text if prompt[-1:].isspace() else before_text.rstrip(), whole])
-    if not header.endswith(prompt[-_ANCHOR_LENGTH:]):
+    earlier, anchor, gap = before_text.rpartition(prompt[-_ANCHOR_LENGTH:])
+    header = earlier + anchor
+    if not whole.startswith(header) or len(gap) > _LONGEST_GAP or template.reply_ending.token in gap:
         problem = f"the chat template does not let message {len(conversation.messages)} be told from its prompt"
         raise conversation.error(f"{problem}. {OTHER_TEMPLATE}")
     return _Split(prompt, whole[len(header) :], is_exact=False)

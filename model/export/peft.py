@@ -37,7 +37,7 @@ def write_adapter(source: Source, base: Export, write_base: Callable[[Export], N
     else:
         write_base(base)
         ranks.log(
-            "Notice: the base is local, or has a new head, tokens or positions, so it is written beside the adapter."
+            "Notice: the base is local, or has a head, trained tokens or new positions, so it is written out too."
         )
     names = {f"base_model.model.{family.huggingface_name(each, source)}": each for each in lora.factors_in(source)}
     write_tensors(Rounded(source, base.dtype), names, base.folder, "adapter_model")

@@ -65,7 +65,13 @@ def write_card(source: Source, task: Task | None, export: Export, destination: L
     header: dict[str, Any] = {"library_name": "peft" if is_adapter else "transformers", "tags": ["mastercopy"]}
     header["pipeline_tag"] = TEXT_CLASSIFICATION if export.labels else tag
     started_from = hub_name(str(record.flags.get("load_pretrained")).partition("@")[0])
-    if record.revision and re.fullmatch(r"[\w.-]+/[\w.-]+", started_from) and is_hub_name(started_from):
+    has_own_base = is_adapter and not hub_base  # the model that it began as would give other outputs
+    if (
+        record.revision
+        and not has_own_base
+        and re.fullmatch(r"[\w.-]+/[\w.-]+", started_from)
+        and is_hub_name(started_from)
+    ):
         header["base_model"] = started_from
     parts = [
         "\n".join(["---", *(f"{key}: {json.dumps(value)}" for key, value in header.items()), "---"]),

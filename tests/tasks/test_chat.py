@@ -109,6 +109,15 @@ def test_the_shortest_command_has_defaults_and_shows_a_sample():
     assert again["loss"] == pytest.approx(best["loss"]), scored.output
 
 
+def test_rows_that_were_trained_on_are_not_called_held_out():
+    save_chat_model()
+    Path("own.json").write_text(json.dumps({"chat_template": f"{{{{ eos_token }}}}{TEMPLATE}"}))
+    scoring = "finetune --load-pretrained ck/glm --epochs 0 --experiment-name scored"
+    output = run(f"{CHAT} --train-iters 1 --no-validation --chat-template own.json", scoring).succeeded().output
+    assert "chat_template" not in output
+    assert "Final evaluation on the training split" in output
+
+
 QUESTIONS = [[user("river boat.")], [user("night."), assistant("so night"), user("village by the church.")]]
 
 

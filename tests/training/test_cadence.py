@@ -32,12 +32,14 @@ def test_iterations_replace_epochs_and_intervals_add_to_them():
         "--experiment-name bare --train-iters 4",
         "--experiment-name both --epochs 2 --eval-interval 4 --save-interval 5",
         "--experiment-name rare --epochs 2 --eval-interval 4 --eval-epoch 9 --save-epoch 9",
+        "--experiment-name unset --train-iters 0 --epochs 1",
         "--experiment-name none --train-iters 0",
     )
     assert (validated("steps"), saved("steps")) == ([2, 4, 6, 7], [4, 7])
     assert (validated("bare"), saved("bare")) == ([4], [4])
     assert (validated("both"), saved("both")) == ([3, 4, 6], [3, 5, 6])
     assert (validated("rare"), saved("rare")) == ([4, 6], [])
+    assert saved("unset") == [3]
     assert not Path("ck/none").exists()
     assert "Notice: --epochs has no effect beside --train-iters." in outcome.output
     assert "Validation after iteration 2 of 7" in outcome.output
@@ -51,13 +53,16 @@ def test_a_resumed_run_keeps_its_cadence_and_may_change_its_unit():
         "--experiment-name cut --resume",
         "--experiment-name epochs --epochs 1",
         "--experiment-name epochs --resume --train-iters 4",
-        "--experiment-name epochs --resume --epochs 3",
+        "--experiment-name epochs --resume --epochs 3 --exit-interval 5",
+        "--experiment-name epochs --resume",
+        "--config runs/epochs/config.json --experiment-name in-epochs",
         "--config runs/whole/config.json --experiment-name again",
     )
     assert validated("cut") == validated("again") == [2, 4, 6, 7]
     assert_same_files("ck/whole/7", "ck/cut/7")
     assert_same_files("ck/whole/7", "ck/again/7")
     assert validated("epochs") == [3, 4, 6, 9]
+    assert validated("in-epochs") == [3, 6, 9]
 
 
 def _write_pairs():

@@ -110,6 +110,11 @@ def test_each_turn_keeps_the_reasoning_that_the_template_drops_from_history():
     assert trained_texts(template, messages=messages) == wanted
 
 
+def test_two_replies_in_a_row_are_both_trained():
+    found = trained_texts(real("qwen3"), messages=[user("a"), assistant("b"), assistant("c")])
+    assert found == [f"<think>\n\n</think>\n\n{text}<|im_end|>" for text in "bc"]
+
+
 def test_a_think_tag_of_the_prompt_is_not_trained():
     messages = [user("a"), assistant("b", reasoning_content="why")]
     assert trained_texts(real("qwen3_5_think"), messages=messages) == ["why\n</think>\n\nb<|im_end|>"]
@@ -137,6 +142,12 @@ def test_what_a_template_cannot_show_is_refused_or_counted():
         encode(real("smollm2"), read(messages=calling), 1000)
     with pytest.raises(MastercopyError, match=r"line 7: the chat template fails on it: System role not supported"):
         encode(real("gemma"), read(system="s", messages=TWO_TURNS), 1000)
+    with pytest.raises(MastercopyError, match="line 7: the chat template drops a tool call of message 2"):
+        encode(real("gptoss"), read(messages=[user("a"), assistant("", tool_calls=[CALL, CALL])]), 9000)
+    with pytest.raises(MastercopyError, match="ignores add_generation_prompt"):
+        template_of(tokenizer_for(TEMPLATE.partition("{% if add_generation_prompt")[0]))
+    later = read(messages=[*TWO_TURNS[:2], {"role": "system", "content": "s"}, *TWO_TURNS[2:]])
+    assert encode(real("gptoss"), later, 9000)[1] == {READ, "later system messages"}
     thinking = read(messages=[user("a"), assistant("b", reasoning_content="why")], tools=TOOLS)
     assert encode(real("smollm2"), thinking, 1000)[1] == {READ, "reasoning", "tool definitions"}
     assert encode(real("llama3_1"), read(messages=calling), 9000)[1] == {READ, "text beside a tool call"}
