@@ -165,6 +165,7 @@ SCENARIOS = {name: (command, " ".join(CHANGES)) for name, command in RUNS.items(
 # Flags that may pass in silence, each with the reason, and a scenario in which it must change the run.
 EXEMPT = {
     "--block-lm": ("a checkpoint may record the same", "a new GPT-2"),
+    "--model-family": ("a checkpoint may record the same", "a new GPT-2"),
     "--cloze-eval": ("a checkpoint may record the same", "a classifier head"),
     "--multi-token": ("label words of several tokens are scored so anyway", "label words of one token"),
     "--eval-valid": ("a task without a test split ends so anyway", "cloze"),
@@ -219,7 +220,7 @@ def inputs(tmp_path_factory):
                 write_lines(f"{name}/{split}.jsonl", [row | {"text": f"It is {row['text']}"} for row in own])
         save_encoder("bert")
         chats.save_chat_model()
-        write_lines("chats.jsonl", [{"messages": messages} for messages in chats.conversations(12)])
+        write_lines("chats.jsonl", [{"messages": messages} for messages in chats.conversations()])
         Path("other.jinja").write_text("{{ strftime_now('%Y') }}" + chats.TEMPLATE)
         write_lines("rows.jsonl", rows[:4])
         Path("other.txt").write_text("".join(f"{row['hypothesis']}\n" for row in rows))
