@@ -23,8 +23,9 @@ from training.resume import start_from_flags
 
 _STEP, _LORA_RANK = 16, 16
 _NEIGHBOURS = 4  # conversations of about one length, so that a peer that groups by length pads next to nothing
+_GROUPED = "4 grouped by length"
 _THEIR_SETTINGS: dict[str, dict[str, Any]] = {
-    "4 grouped by length": {"per_device_train_batch_size": 4, "train_sampling_strategy": "group_by_length"},
+    _GROUPED: {"per_device_train_batch_size": 4, "train_sampling_strategy": "group_by_length"},
     "4 without padding": {"per_device_train_batch_size": 4, "padding_free": True},
     "1 at a time": {"per_device_train_batch_size": 1},
 }
@@ -118,10 +119,11 @@ def _theirs(setup: Setup, settings: dict[str, Any], compiled: bool) -> Iterator[
 
 def chat(setup: Setup) -> Iterator[Comparison]:
     contenders = [Contender("mastercopy", partial(_ours, setup, ""))]
-    for compiled in (False, True) if setup.compiled else (False,):
-        for name, settings in _THEIR_SETTINGS.items():
-            title = f"TRL, {name}{', compiled' * compiled}"
-            contenders.append(Contender(title, partial(_theirs, setup, settings, compiled), is_baseline=True))
+    # On a CPU, TRL's batches without padding are slower than its grouped ones.
+    unpadded = "4 without padding" if has_gpu() else "1 at a time"
+    for name, compiled in dict.fromkeys([(_GROUPED, False), (_GROUPED, setup.compiled), (unpadded, setup.compiled)]):
+        theirs = partial(_theirs, setup, _THEIR_SETTINGS[name], compiled)
+        contenders.append(Contender(f"TRL, {name}{', compiled' * compiled}", theirs, is_baseline=True))
     title = f"{Path(setup.chat_model).name} with LoRA of rank {_LORA_RANK}, batch {_STEP}, {setup.precision}"
     yield Comparison(title, "conversations", contenders, 7)
 
