@@ -175,13 +175,11 @@ class _Group:
 class Task(_Group, programs=RUNS_TASK):
     """task"""
 
-    task: str | None = common(None, "a task's name, such as chat or CB, or the path of a task file")
+    task: str | None = common(None, "a task's name, such as chat or CB, or a task file")
     data_dir: str | None = per_finetuning(None, "folder of the training, validation and test files", common=True)
-    chat_template: str | None = per_finetuning(
-        None, "chat: a template for a base model: chatml, a Jinja file or a chat model", common=True
-    )
+    chat_template: str | None = per_finetuning(None, "chatml, a Jinja file, or a chat model's template", common=True)
     chat_date: str | None = per_finetuning(None, "chat: the day that a template shows, if not the run's first")
-    cloze_eval: bool = per_task(False, "score label words in a pattern, with no classifier head", common=True)
+    cloze_eval: bool = per_task(False, "score label words in a pattern, with no head", common=True)
     pattern_id: int = per_task(0, "which of the task's patterns to use", NOT_NEGATIVE, common=True, when=[_CLOZE])
     multi_token: bool = per_task(False, "score label words by likelihood, even single tokens", when=[_CLOZE, _GLM])
     loss_func: str = per_finetuning(
@@ -332,10 +330,10 @@ class Training(_Group, programs=TRAINING):
         None, "samples in a step, over all ranks; sets the accumulation", POSITIVE, when=[_EPOCHS]
     )
     batch_size: int = common(
-        4, "maximum samples in a microbatch of one rank", POSITIVE, only=_ALL, when=[_BATCH_IS_USED, _MANY_PROMPTS]
+        4, "most samples in a rank's microbatch", POSITIVE, only=_ALL, when=[_BATCH_IS_USED, _MANY_PROMPTS]
     )
     gradient_accumulation_steps: int = common(1, "microbatches in a step", POSITIVE, when=[_EPOCHS])
-    lr: float = common(1e-4, "peak learning rate", NOT_NEGATIVE, when=[_STEPS])
+    lr: float = common(1e-4, "peak learning rate; chat has its own", NOT_NEGATIVE, when=[_STEPS])
     warmup: float = common(0.01, "fraction of the schedule over which the learning rate rises", SHARE, when=[_STEPS])
     lr_decay_style: str = for_steps("linear", "how the learning rate falls", choices=_DECAY_STYLES)
     lr_decay_ratio: float = for_steps(0.1, "the final learning rate, as a fraction of the peak", SHARE, when=[_DECAYS])
