@@ -131,11 +131,8 @@ def _question(row: Row) -> str:
     """Join the fields of the user's message. Some files have both the parts and a `prompt` that is made of them."""
     texts = {name: row.text(name) for name in ("instruction", "prompt", "input", "context") if row.has(name)}
     if "prompt" in texts and texts.get("instruction", "").strip() and texts["instruction"] in texts["prompt"]:
-        del texts["prompt"]
-    prompt = texts.get("prompt", "")
-    return "\n\n".join(
-        text for name, text in texts.items() if text.strip() and (name == "prompt" or text not in prompt)
-    )
+        del texts["prompt" if _first_named(row, "input") else "instruction"]  # the prompt alone may say more
+    return "\n\n".join(filter(str.strip, texts.values()))
 
 
 def _history(row: Row) -> list[Message]:

@@ -47,6 +47,11 @@ def test_every_format_gives_the_same_conversation(row):
     assert conversation.key() == read(messages=PLAIN).key() != read(messages=PLAIN[1:]).key()
 
 
+def test_a_field_is_not_lost_for_sharing_words_with_another():
+    assert read(prompt="Divide 12 by:", input="2", output="6").messages[0] == user("Divide 12 by:\n\n2")
+    assert read(instruction="Add", prompt="Add 1 and 2", output="3").messages[0] == user("Add 1 and 2")
+
+
 def test_tool_calls_get_transformers_form():
     wanted = [user("Well?"), assistant("I ask.", tool_calls=[CALL]), tool('{"rain": true}')]
     function = CALL["function"]
