@@ -41,9 +41,10 @@ def chat_tokenizer(
         vocabulary = _with_markers(vocabulary.with_chat_template(given))
     template = ChatTemplate(vocabulary)
     # Some base models come with a template that they were never trained on. They do not stop at its end token.
-    is_untrained = has_new_template or template.end_ids[0] not in vocabulary.end_ids
-    tokens = template.tokens_in("".join([template.markup(), *template.sources.values()])) if is_untrained else []
-    untrained = sorted({*map(vocabulary.id_of, tokens), *(template.end_ids if is_untrained else ())})
+    untrained = []
+    if has_new_template or template.end_ids[0] not in vocabulary.end_ids:
+        tokens = template.tokens_in("".join([template.markup(), *template.sources.values()]))
+        untrained = sorted({*map(vocabulary.id_of, tokens), *template.end_ids})
     vocabulary = vocabulary.with_end_ids(template.end_ids)
     if vocabulary is own:
         return tokenizer, untrained

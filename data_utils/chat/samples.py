@@ -4,7 +4,7 @@ import codecs
 import json
 from array import array
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -94,9 +94,8 @@ class Samples:
 
     def sample(self, index: int) -> Sample:
         tokens, is_trained = self.tokens(index)
-        positions = np.arange(len(tokens) - 1)
         scored = np.flatnonzero(is_trained[1:])
-        return Sample(tokens[:-1], positions, 0 * positions, 0, scored, tokens[scored + 1])
+        return replace(Sample.left_to_right(tokens), scored=scored, targets=tokens[scored + 1])
 
     def held_out(self) -> NDArray[np.bool_]:
         """Mark the samples of a twentieth of the distinct conversations: those with the lowest hashes.
@@ -108,7 +107,7 @@ class Samples:
         return self.keys <= distinct[count - 1]
 
     def only(self, is_chosen: NDArray[np.bool_]) -> "Samples":
-        return Samples(self.file, self.keys, self.events, np.flatnonzero(is_chosen))
+        return replace(self, chosen=np.flatnonzero(is_chosen))
 
 
 class _Encoding:

@@ -37,9 +37,10 @@ class Chat(Task):
         assert self.tokenizer.own_vocabulary is not None  # `chat_tokenizer` has seen to it
         self._day = date.fromisoformat(args.chat_date) if args.chat_date else date.today()
         self.template = ChatTemplate(self.tokenizer.own_vocabulary, self._day)
-        self.own_flags = ["train_data", "valid_data", "test_data", "cache_dir", "chat_template"]
-        self.own_flags += ["chat_date"] * self.template.is_dated
-        if args.program != FINETUNE:
+        if args.program == FINETUNE:
+            self.own_flags = ["train_data", "valid_data", "test_data", "cache_dir", "chat_template"]
+            self.own_flags += ["chat_date"] * self.template.is_dated
+        else:
             self.own_flags = ["tgt_seq_length", *DECODING_FLAGS]
         self.holds_out = not args.valid_data and (not args.no_validation or args.only_scores)
         self._names = {TRAIN: args.train_data, DEV: args.valid_data, TEST: args.test_data}
