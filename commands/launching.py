@@ -22,15 +22,26 @@ def _end_with_parent() -> None:
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
 
 
+def reserve_port() -> socket.socket:
+    """Return a socket that holds a port on 127.0.0.1. Until it is closed, the system gives that port to nobody.
+
+    A server that is told the port can still listen on it. It takes seconds to start, and a port that was merely
+    free could be gone by then.
+    """
+    holder = socket.socket()
+    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    holder.bind(("127.0.0.1", 0))
+    return holder
+
+
 class Ranks:
     """Starts one child process per rank for a `mastercopy` command. If a rank fails, `status` stops the rest."""
 
     def __init__(
         self, arguments: Sequence[str], count: int, environment: Mapping[str, str], log: IO[str] | None = None
     ) -> None:
-        with socket.socket() as probe:
-            probe.bind(("127.0.0.1", 0))
-            port = probe.getsockname()[1]
+        self._port_holder = reserve_port()
+        port = self._port_holder.getsockname()[1]
         rendezvous = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "WORLD_SIZE": str(count)}
         command = [sys.executable, "-P", "-m", "mastercopy", *arguments]
         start = partial(subprocess.Popen, stdin=subprocess.DEVNULL, stdout=log, stderr=log, preexec_fn=_end_with_parent)
@@ -43,15 +54,16 @@ class Ranks:
         """Return None while the job runs, then 0 or the exit status of a rank that failed."""
         statuses = [process.poll() for process in self._processes]
         failure = next(filter(None, statuses), None)
-        if failure is None:
-            return None if None in statuses else 0
+        if failure is None and None in statuses:
+            return None
         for process in self._processes:
             try:
                 process.wait(5)  # give the rank time to print its error
             except subprocess.TimeoutExpired:
                 process.kill()
                 process.wait()
-        return failure
+        self._port_holder.close()
+        return failure or 0
 
     def wait(self) -> int:
         while (status := self.status()) is None:

@@ -4,7 +4,6 @@ import gc
 import multiprocessing
 import os
 import pty
-import socket
 import subprocess
 import sys
 import tempfile
@@ -18,6 +17,7 @@ from unittest import mock
 import torch
 import torch.distributed as dist
 
+from commands.launching import reserve_port
 from mastercopy.runtime.device import gpu_count
 from tests import standin
 from tests.support.fork_servers import HIDDEN_GPUS, STANDIN
@@ -30,6 +30,7 @@ QUICK_START = ROOT / "tests/support/startup"
 _CONTEXT = multiprocessing.get_context("forkserver")
 HAS_REAL_GPU = gpu_count() > 0 and not standin.is_installed()
 _device = "cpu"
+_port_holders = []
 
 
 @contextmanager
@@ -49,9 +50,9 @@ def on_gpus(real=HAS_REAL_GPU):
 
 
 def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    """A port that stays reserved until the tests end, since other workers open ports all the time."""
+    _port_holders.append(reserve_port())
+    return _port_holders[-1].getsockname()[1]
 
 
 @dataclass

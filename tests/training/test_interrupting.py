@@ -24,7 +24,7 @@ from tests.support.programs import (
     pretrain,
     pretrain_flags,
 )
-from tests.training.test_launchers import PRETRAIN, address, output_of, start
+from tests.training.test_launchers import PRETRAIN, address, output_of, read_until, start
 from training import loop
 from training.rendezvous import store_of_this_attempt
 
@@ -203,7 +203,7 @@ def test_torchrun_restarts_a_run_whose_rank_is_killed():
     flags = "--train-iters 30 --save-interval 5 --eval-iters 0 --resume"
     launcher = f"torch.distributed.run --nproc_per_node 2 --max-restarts 1 {address()}"
     process = start(launcher, [PRETRAIN], pretrain_flags(flags))
-    next(line for line in process.stdout if line.startswith("Saved"))
+    read_until(process, "Saved")
     os.kill(ranks_of(process)[-1], signal.SIGKILL)
     assert "Continuing ck/glm/" in output_of(process)
     pretrain(f"{flags} --experiment-name unbroken", 2).succeeded()

@@ -4,6 +4,7 @@ import json
 import os
 import pty
 import shlex
+import socket
 import subprocess
 import sys
 import time
@@ -41,8 +42,25 @@ def output_of(process):
     return output
 
 
+def read_until(process, beginning):
+    output = ""
+    for line in process.stdout:
+        if line.startswith(beginning):
+            return
+        output += line
+    pytest.fail(f"no line begins with {beginning!r}:\n{output}")
+
+
 def address():
     return f"--master_addr 127.0.0.1 --master_port {free_port()}"
+
+
+def test_a_reserved_port_goes_to_no_other_socket_than_its_server():
+    port = free_port()
+    for _ in range(50_000):  # Linux draws from about 7,000 ports
+        with socket.create_server(("127.0.0.1", 0)) as other:
+            assert other.getsockname()[1] != port
+    assert dist.TCPStore("127.0.0.1", port, is_master=True).port == port
 
 
 def test_torch_distributed_launch():
