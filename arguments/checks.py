@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from datetime import date
 from pathlib import PurePath
 
-from arguments.settings import FINETUNE, FLAGS, GENERATE, PRETRAIN, Settings, flag_name
+from arguments.settings import FINETUNE, FLAGS, GENERATE, PRETRAIN, RUNS_TASK, Settings, flag_name
 from data_utils.blend import parse_blend
 from mastercopy.errors import MastercopyError, refuse_url
 from mastercopy.storage.location import as_location
@@ -41,7 +41,8 @@ def check_complete(args: Settings, has_inherited: bool = False) -> None:
     if args.program == GENERATE and not (args.load_pretrained or args.load):
         raise MastercopyError("--load-pretrained is missing. Give a checkpoint or a Hugging Face model.")
     if args.program == FINETUNE and args.train_data and not args.task:
-        raise MastercopyError("--task is missing. If --train-data holds conversations, add --task chat.")
+        remedy = "For a table, add --task classify, regress or multilabel. For conversations, add --task chat"
+        raise MastercopyError(f"--task is missing. {remedy}.")
     if args.program == PRETRAIN and not (args.train_data or args.data_path):
         raise MastercopyError("--train-data is missing. Give a file, a folder or a pattern.")
     if args.program == PRETRAIN and not args.is_set("train_iters"):
@@ -86,6 +87,9 @@ def _problems(args: Settings) -> Iterator[str]:
         yield "offloading the optimizer (--cpu-optimizer) needs --zero-stage 1, 2 or 3."
     if args.prompt is not None and args.input_file:
         yield "--prompt and --input-file exclude each other. Choose one."
+    if len(args.text_key) > (2 if args.program in RUNS_TASK else 1):
+        most = "one column, or two for a pair of texts" if args.program in RUNS_TASK else "one field"
+        yield f"--text-key takes {most}, and not {len(args.text_key)}. Put quotation marks around a name with spaces."
     if args.program == PRETRAIN:
         split_shares(args.split)
         for name in ("train_data", "data_path", "valid_data", "test_data"):

@@ -28,3 +28,4 @@ class Fact(Enum):
     TEXT = "on indexed corpora"
     INDEXED_CORPUS = "without an indexed corpus"
     ROWS = "on plain text"
+    HEADERS = "on files that name their own fields"

@@ -4,7 +4,17 @@ import json
 from typing import Any
 
 from arguments.inheriting import names_in
-from arguments.settings import Corpus, Decoding, Evaluation, Infilling, Precision, Settings, Task, Training
+from arguments.settings import (
+    Corpus,
+    Decoding,
+    Evaluation,
+    Infilling,
+    Precision,
+    Settings,
+    Task,
+    Training,
+    as_text_keys,
+)
 from mastercopy.checkpoint.source import Source
 
 # Release 0.1.0 lacked these flags, and behaved as if they had these values.
@@ -22,6 +32,9 @@ def upgrade_record(source: Source) -> Source:
         updates = record.get("updates", record.get("schedule", {}).get("num_iters", 0))
         counts = {"updates": updates, "validations_since_best": record.get("validations_since_best", 0)}
         record["progress"] = counts | record["progress"]
+    for name in ("flags", "asked"):
+        if "text_key" in (record.get(name) or {}):
+            record[name] = record[name] | {"text_key": as_text_keys(record[name]["text_key"])}
     if flags := record.get("flags"):
         record["global_batch_size"] = record.get("global_batch_size") or _global_batch_size(flags, source)
         record["presumed_flags"] = _BEFORE_THE_FLAG

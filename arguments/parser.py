@@ -24,6 +24,7 @@ from arguments.settings import (
     SWITCHES,
     TRAINING,
     Settings,
+    as_text_keys,
     flag_name,
     is_read_by,
 )
@@ -33,7 +34,7 @@ from mastercopy.runs.tags import TAG_NAME
 from mastercopy.runtime import ranks
 
 _SWITCHES = {flag_name(name): name for name in SWITCHES}
-_PREDICT_HELP = ("task", "cloze_eval", "pattern_id", "text_key", "batch_size", "fp16", "bf16")
+_PREDICT_HELP = ("task", "cloze_eval", "pattern_id", "text_key", "columns", "batch_size", "fp16", "bf16")
 _CLOSE = 0.8  # how alike a suggested flag must be, from 0 to 1
 
 
@@ -203,7 +204,8 @@ def with_tuples(values: dict[str, Any]) -> dict[str, Any]:
 def get_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
     """Parse a script's command line into a namespace that the script may change in place."""
     settings = parse("", argv)
-    return argparse.Namespace(**vars(settings), iteration=0, rank=ranks.rank(), world_size=ranks.launched_size())
+    values = vars(settings) | {"text_key": next(iter(settings.text_key), None)}
+    return argparse.Namespace(**values, iteration=0, rank=ranks.rank(), world_size=ranks.launched_size())
 
 
 def as_settings(args: Settings | argparse.Namespace) -> Settings:
@@ -211,6 +213,7 @@ def as_settings(args: Settings | argparse.Namespace) -> Settings:
     if isinstance(args, Settings):
         return args
     values = with_tuples({f.name: getattr(args, f.name) for f in fields(Settings) if hasattr(args, f.name)})
+    values["text_key"] = tuple(as_text_keys(values.get("text_key")))
     changed = {name for name in FLAGS.keys() & values.keys() if values[name] != getattr(Settings, name)}
     values["explicit"] = frozenset(values.get("explicit", ())) | changed
     values["deepspeed"] = values.get("deepspeed", False) or values.get("zero_stage") is not None

@@ -4,11 +4,13 @@ import math
 from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass, field, fields
 from functools import partial
+from pathlib import Path
 from typing import Any, ClassVar, NamedTuple, dataclass_transform
 
 from arguments.facts import Fact
 from data_utils.vocabularies import BERT, BPE, BYTE, CHINESE, HUGGING_FACE
 from mastercopy.runtime import ranks
+from mastercopy.storage.disk import default_cache
 
 
 class Range(NamedTuple):
@@ -175,9 +177,14 @@ class _Group:
 class Task(_Group, programs=RUNS_TASK):
     """task"""
 
-    task: str | None = common(None, "a task's name, such as chat or CB, or a task file")
+    task: str | None = common(None, "classify, regress, multilabel, chat, a benchmark such as CB, or a task file")
+    label_key: tuple[str, ...] = per_task((), "the column to predict, or several of 0 and 1", common=True)
+    columns: tuple[str, ...] = per_task((), "the columns' names, for a table without a header", when=[Fact.HEADERS])
+    class_weights: str = per_finetuning(
+        "none", "balanced: weight the loss so that rare labels count", choices=("none", "balanced"), when=[_EPOCHS]
+    )
     data_dir: str | None = per_finetuning(None, "folder of the training, validation and test files", common=True)
-    chat_template: str | None = per_finetuning(None, "chatml, a Jinja file, or a chat model's template", common=True)
+    chat_template: str | None = per_finetuning(None, "chat: chatml, a Jinja file, or a chat model's template")
     chat_date: str | None = per_finetuning(None, "chat: the day that a template shows, if not the run's first")
     cloze_eval: bool = per_task(False, "score label words in a pattern, with no head", common=True)
     pattern_id: int = per_task(0, "which of the task's patterns to use", NOT_NEGATIVE, common=True, when=[_CLOZE])
@@ -204,11 +211,11 @@ class Task(_Group, programs=RUNS_TASK):
 
 
 class Corpus(_Group, programs=(PRETRAIN,)):
-    """corpus"""
+    """data"""
 
     train_data: tuple[str, ...] = per_task(
         (),
-        "conversations, or a corpus of text, rows or Megatron's prefixes; 0.7 A 0.3 B blends corpora",
+        "a table, conversations, or a corpus of text, rows or Megatron's prefixes; 0.7 A 0.3 B blends corpora",
         only=TRAINING,
         common=True,
     )
@@ -216,10 +223,11 @@ class Corpus(_Group, programs=(PRETRAIN,)):
     ignore_vocabulary: bool = flag(
         False, "take a Megatron corpus whose ids seem to be of another tokenizer", when=[Fact.INDEXED_CORPUS]
     )
-    text_key: str | None = per_task(
-        None,
-        "the field that holds the text, if not the usual one",
-        only=(PRETRAIN, PREDICT),
+    text_key: tuple[str, ...] = per_task(
+        (),
+        "the text's column; a table may have two",
+        only=_READING_DATA,
+        common=True,
         when=[Fact.TEXT, Fact.ROWS],
     )
     data_encoding: str = flag(
@@ -332,8 +340,8 @@ class Training(_Group, programs=TRAINING):
     batch_size: int = common(
         4, "most samples in a rank's microbatch", POSITIVE, only=_ALL, when=[_BATCH_IS_USED, _MANY_PROMPTS]
     )
-    gradient_accumulation_steps: int = common(1, "microbatches in a step", POSITIVE, when=[_EPOCHS])
-    lr: float = common(1e-4, "peak learning rate; chat has its own", NOT_NEGATIVE, when=[_STEPS])
+    gradient_accumulation_steps: int = flag(1, "microbatches in a step", POSITIVE, when=[_EPOCHS])
+    lr: float = common(1e-4, "peak learning rate; some tasks have their own", NOT_NEGATIVE, when=[_STEPS])
     warmup: float = common(0.01, "fraction of the schedule over which the learning rate rises", SHARE, when=[_STEPS])
     lr_decay_style: str = for_steps("linear", "how the learning rate falls", choices=_DECAY_STYLES)
     lr_decay_ratio: float = for_steps(0.1, "the final learning rate, as a fraction of the peak", SHARE, when=[_DECAYS])
@@ -469,7 +477,7 @@ class Precision(_Group):
 
     fp16: bool = common(False, "fp16 weights and arithmetic over fp32 masters, with loss scaling")
     bf16: bool = common(False, "bf16 weights and arithmetic over fp32 masters")
-    fp32_modules: tuple[str, ...] = common((), "patterns of layer names to keep in fp32", when=[_HALF])
+    fp32_modules: tuple[str, ...] = flag((), "patterns of layer names to keep in fp32", when=[_HALF])
     fp32_layernorm: bool = flag(False, "keep the norms in fp32", when=[_HALF])
     fp32_embedding: bool = flag(False, "keep the embeddings in fp32", when=[_HALF])
     fp32_allreduce: bool = for_training(False, "sum gradients over ranks in fp32", when=[_HALF, _STEPS, _REDUCES])
@@ -590,6 +598,10 @@ class Settings(
         return self.program == FINETUNE and not (self.epochs or self.counts_iterations)
 
     @property
+    def cache_folder(self) -> Path:
+        return Path(self.cache_dir) if self.cache_dir else default_cache()
+
+    @property
     def is_chat(self) -> bool:
         return self.chat or (self.program in RUNS_TASK and str(self.task).lower() == CHAT)
 
@@ -623,6 +635,11 @@ SWITCHES = frozenset(each.name for each in fields(Settings) if each.type is bool
 def flag_name(name: str) -> str:
     """Return the flag that sets a field, such as `--num-layers` for `num_layers`."""
     return (FLAGS[name].names or [f"--{name.replace('_', '-')}"])[0]
+
+
+def as_text_keys(value: str | Sequence[str] | None) -> list[str]:
+    """Convert `text_key` from its form in a 2021 script or a record of release 0.1.0, which is one name or None."""
+    return [value] if isinstance(value, str) else list(value or ())
 
 
 def is_read_by(program: str, name: str) -> bool:

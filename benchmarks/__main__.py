@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from benchmarks import chat, inference, memory, reading, rte, steps, storage
+from benchmarks import chat, inference, memory, reading, rte, steps, storage, tables
 from benchmarks.harness import Comparison, Turn, compare
 from benchmarks.ratios import CONFIDENCE, Ratio
 from benchmarks.subjects import POSITIONS, Setup
@@ -20,9 +20,11 @@ from mastercopy.runtime.device import device_name, has_gpu, is_ampere_or_later
 _TRAINING = (rte.finetune, steps.pretrain, steps.precision, steps.ranks)
 _STORAGE = (storage.save, storage.checks, storage.sizes, storage.bucket, storage.average)
 _OTHERS = (steps.deterministic, memory.memory, inference.choices, inference.decode, *_STORAGE, reading.read)
-BENCHMARKS = {each.__name__: each for each in (*_TRAINING, rte.llama, rte.frozen, chat.chat, chat.prepare, *_OTHERS)}
+_PRETRAINED = (rte.llama, rte.frozen, chat.chat, chat.prepare, tables.tables, tables.rows)
+BENCHMARKS = {each.__name__: each for each in (*_TRAINING, *_PRETRAINED, *_OTHERS)}
 _NEED_SUPERGLUE = {"choices", "read", "llama", "frozen"}
 _NEED_CHATS = {"chat", "prepare"}
+_NEED_TABLES = {"tables", "rows"}
 _ON_A_GPU: dict[str, Any] = {"precision": "bf16", "batch_size": 16, "seq_length": 1024, "steps": 20}
 
 Measured = Mapping[str, Sequence[Turn]]
@@ -90,6 +92,7 @@ def main() -> None:
     parser.add_argument("names", nargs="*", help=f"some of {', '.join(BENCHMARKS)}; by default all")
     parser.add_argument("--superglue", type=Path, default=Path("data"), help="the folder of RTE, COPA and ReCoRD")
     parser.add_argument("--chats", type=Path, default=Path("alpaca_en.json"), help="a file of conversations")
+    parser.add_argument("--tables", type=Path, default=Setup.tables, help="the folder of banking77 and stsb")
     parser.add_argument("--layers", type=int, default=Setup.layers, help="the model's number of layers")
     parser.add_argument("--width", type=int, default=Setup.width, help="the model's hidden size; a multiple of 64")
     parser.add_argument("--llama", default=Setup.llama, help="the Llama of `llama` and `frozen`, by name or folder")
@@ -109,6 +112,8 @@ def main() -> None:
         parser.error(f"there is no {options.superglue / 'RTE'}. Give SuperGLUE's folder to --superglue")
     if _NEED_CHATS & set(names) and not options.chats.is_file():
         parser.error(f"there is no {options.chats}. Give a file of conversations to --chats")
+    if _NEED_TABLES & set(names) and not (options.tables / "banking77").is_dir():
+        parser.error(f"there is no {options.tables / 'banking77'}. Give its folder to --tables")
     if options.plot and not any(BENCHMARKS[name] in _TRAINING for name in names):
         parser.error("--plot draws only benchmarks of training, and none is named")
     if options.baseline and not ("memory" in names and (options.baseline / "pretrain_gpt2.py").is_file()):
@@ -116,7 +121,7 @@ def main() -> None:
     baseline = options.baseline and options.baseline.resolve()
     setup = Setup(options.superglue.resolve(), options.layers, options.width, not options.no_compile, baseline)
     setup = replace(setup, llama=str(Path(options.llama).resolve()) if Path(options.llama).is_dir() else options.llama)
-    setup = replace(setup, chats=options.chats.resolve())
+    setup = replace(setup, chats=options.chats.resolve(), tables=options.tables.resolve())
     for name in ("layers", "width", "batch_size", "seq_length", "steps", "turns"):
         if (value := getattr(options, name)) is not None and value < 1:
             parser.error(f"--{name.replace('_', '-')} must be 1 or more")

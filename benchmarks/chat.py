@@ -144,5 +144,5 @@ def _prepare(setup: Setup, count: int) -> Iterator[Turn]:
 
 
 def prepare(setup: Setup) -> Iterator[Comparison]:
-    contenders = [Contender(f"{count:,}", partial(_prepare, setup, count)) for count in setup.chat_counts]
+    contenders = [Contender(f"{count:,}", partial(_prepare, setup, count)) for count in setup.row_counts]
     yield Comparison("Preparing conversations, with the memory that it adds", None, contenders, 1)

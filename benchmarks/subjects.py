@@ -33,7 +33,9 @@ class Setup:
     llama: str = "HuggingFaceTB/SmolLM2-135M"  # the pretrained model of the benchmarks that need one
     chat_model: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
     chats: Path | None = None  # the conversations of `chat` and `prepare`
-    chat_counts: Sequence[int] = (100_000, 1_000_000)
+    encoder: str = "distilbert/distilbert-base-uncased"
+    tables: Path = Path("data")  # holds banking77/ and stsb/
+    row_counts: Sequence[int] = (100_000, 1_000_000)  # of the files that `prepare` and `rows` read
     # The defaults below suit a CPU.
     precision: str = "fp32"  # or "bf16"
     batch_size: int = 4  # this and `seq_length` apply to pretraining

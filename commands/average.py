@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 # The averaged checkpoint keeps these metadata fields, which describe the model and its task.
 _KEPT = ("model", "tokenizer", "attend_padding", "flags", "iteration", "left_out")
-_KEPT_IF_SHARED = ("base_model", "task_file", "extra")
+_KEPT_IF_SHARED = ("base_model", "task_file", "targets", "extra")
 _NOT_SETTINGS = ("_name_or_path", "transformers_version", "peft_version", "dtype", "torch_dtype", "use_cache")
 
 

@@ -26,6 +26,7 @@ _FLAGS_FILE = "grid_flags.json"
 # Stores --keep for a cell (one run of the grid) until it is pruned. A cell without this file is never pruned.
 _KEEP_FILE = "grid_keep.txt"
 _KEEP = ("all", "best", "winner")  # in order, from keeping most to keeping least
+_RATES = ("6e-6", "1e-5", "2e-5")  # of the 2021 code's grid
 _MOOT = ("--overwrite", "--resume-if-same")  # these flags have no effect, since grid runs always resume
 
 
@@ -41,7 +42,7 @@ def main(argv: Sequence[str]) -> None:
     epilog = "All other flags go to `mastercopy finetune`."
     parser = Parser("mastercopy grid", description=__doc__, epilog=epilog, allow_abbrev=False)
     add = parser.add_argument
-    add("--lr", nargs="+", default=["6e-6", "1e-5", "2e-5"], help="learning rates (6e-6 1e-5 2e-5)")
+    add("--lr", nargs="+", help="learning rates (6e-6 1e-5 2e-5, or around the task's own)")
     add("--seed", nargs="+", default=["1234", "5678", "3456"], help="seeds (1234 5678 3456)")
     add("--vary", action="append", default=[], metavar="FLAG=A,B", help="one more axis; a switch takes true,false")
     add("--ranks", type=int, default=1, metavar="N", help="processes of one cell (1)")
@@ -103,6 +104,7 @@ def _world_of(ranks: int) -> Iterator[None]:
 
 def _cells(options: argparse.Namespace, flags: list[str]) -> list[_Cell]:
     from arguments import FINETUNE, parse
+    from tasks.registry import task_defaults
     from training.run_log import summary_folder
     from utils import run_folder
 
@@ -123,8 +125,10 @@ def _cells(options: argparse.Namespace, flags: list[str]) -> list[_Cell]:
         for task in values.split(",") if name == "task" else []:
             _check_metric(options.metric, task, base.validation_metric)
         axes.append([(name, value) for value in dict.fromkeys(values.split(","))])
+    own_rate = task_defaults(base, has_lora=bool(base.lora_rank)).get("lr")
+    rates = options.lr or ([f"{own_rate * factor:g}" for factor in (0.5, 1, 2)] if own_rate else _RATES)
     cells = []
-    for lr, others, seed in product(dict.fromkeys(options.lr), product(*axes), dict.fromkeys(options.seed)):
+    for lr, others, seed in product(dict.fromkeys(rates), product(*axes), dict.fromkeys(options.seed)):
         name = "-".join([lr, seed, *(f"{flag}={quote(value, safe='')}" for flag, value in others)])
         varied: list[str] = []
         for flag, value in others:

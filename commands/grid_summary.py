@@ -17,7 +17,7 @@ from data_utils.readers.spreadsheets import escape_formula
 from mastercopy.errors import MastercopyError, printable
 from mastercopy.runtime.messages import progress
 from mastercopy.storage.disk import checksum
-from tasks.metrics import merit
+from tasks.metrics import baseline_answer, merit
 
 # These flags differ between runs, but are never an axis of the grid.
 _INCIDENTAL = {
@@ -112,7 +112,7 @@ def summarise(paths: Sequence[Path], metric: str | None) -> Path:
     show(f"It is the best seed of {setting}, the setting with the best mean ({means[setting]:.4f}).")
     if poor := [each for each, group in groups.items() if _is_no_better_than_majority(group, metric)]:
         which = "every setting" if len(poor) == len(groups) else ", ".join(poor)
-        notice = f"the mean {metric} of {which} is no better than always giving the commonest label"
+        notice = f"the mean {metric} of {which} is no better than always giving {baseline_answer(metric)}"
         progress.info(printable(f"Notice: {notice}."))
     target = Path(os.path.commonpath([run.folder.absolute().parent for run in runs]))
     _write_csv(target / "grid.csv", [run for group in groups.values() for run in group], axes, metrics)
@@ -251,6 +251,6 @@ def plot(groups: dict[str, list[Run]], metric: str, name: str) -> Any:
     figure.suptitle(printable(f"{name}: {split} {metric}{f' on {tasks}' if tasks else ''}"), parse_math=False)
     if baselines := sorted({score for run in runs if (score := run.majority_score(metric)) is not None}):
         for score in baselines:
-            axes.axvline(score, color="gray", linestyle="--", label=f"majority class ({score:.4g})")
+            axes.axvline(score, color="gray", linestyle="--", label=f"always {baseline_answer(metric)} ({score:.4g})")
         figure.legend(loc="outside lower right", frameon=False)
     return figure

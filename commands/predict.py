@@ -140,7 +140,7 @@ def _chunks(path: Path, encoding: str, predictor: Predictor, size: int) -> Itera
     """Read the input in lists of `size` rows. Each line of a plain text file is a row with one field."""
     keys = predictor.key_fields
     if holds_rows(path, encoding):
-        rows = read_rows(path, *keys, encoding=encoding)
+        rows = predictor.rows_of(path, encoding)
     else:
         ranks.log(f"Notice: {path} is read as plain text, with the {keys[0]!r} of one row on each line.")
         rows = (Row([(keys[0], line)], f"{path}, line {number}") for number, line in lines_in_place(path, encoding))

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from mastercopy.checkpoint.source import Source, TensorInfo
 from mastercopy.errors import some_of
-from mastercopy.formats.glm_names import HEAD_PREFIXES, MASKED_HEAD_PREFIX, PROMPT_PREFIX
+from mastercopy.formats.glm_names import HEAD_OUTPUTS, HEAD_PREFIXES, MASKED_HEAD_PREFIX, PROMPT_PREFIX
 from mastercopy.live.state import LiveState
 from model.backbone import LoraConfig, PromptConfig
 from model.registry import family_of
@@ -18,7 +18,9 @@ class AdaptedSource(Source):
     Strict loading refuses any other difference.
     """
 
-    def __init__(self, source: Source, live: LiveState, seed: int, copy_positions: bool) -> None:
+    def __init__(
+        self, source: Source, live: LiveState, seed: int, copy_positions: bool, keeps_head: bool = True
+    ) -> None:
         super().__init__(source.location)
         self._live = live
         self._config = live.module.config
@@ -35,7 +37,7 @@ class AdaptedSource(Source):
         self.tensors = dict(source.tensors)
         self.word_tables = self._family.word_tables(self._config)
         self.drawn = {
-            *self._replace_head(),
+            *self._replace_head(keeps_head),
             *self._replace_masked_head(),
             *self._replace_prompt(),
             *self._add_adapters(),
@@ -60,12 +62,14 @@ class AdaptedSource(Source):
         self.tensors |= new
         return old, new
 
-    def _replace_head(self) -> list[str]:
+    def _replace_head(self, keeps_outputs: bool) -> list[str]:
         """Switch to the live model's classifier head. Return the names of the tensors that need initialising."""
         old, new = self._swap(HEAD_PREFIXES)
-        if unused := [name for name in old if new.get(name) != old[name]]:
+        kept = {name for name in old if new.get(name) == old[name]}
+        kept -= set() if keeps_outputs else {name for name in old if name.startswith(HEAD_OUTPUTS)}
+        if unused := [name for name in old if name not in kept]:
             self.changes.append(f"left out the old head: {', '.join(unused)}")
-        if fresh := [name for name in new if old.get(name) != new[name]]:
+        if fresh := [name for name in new if name not in kept]:
             self.changes.append(f"started a new head: {', '.join(fresh)}")
         return fresh
 

@@ -20,7 +20,7 @@ from model.tuning import prompt
 from mpu.random import derive_seed
 
 
-def load_initial_weights(live: LiveState, source: Source, args: Settings) -> None:
+def load_initial_weights(live: LiveState, source: Source, args: Settings, keeps_head: bool = True) -> None:
     """Load weights but no training state. The source may have a smaller embedding, or another head or adapter."""
     check_heads(live, source)
     module = live.module
@@ -28,7 +28,7 @@ def load_initial_weights(live: LiveState, source: Source, args: Settings) -> Non
     if origin is None:
         load_weights(live, source)
         return
-    adapted = AdaptedSource(source, live, args.seed, args.position_init == "copy")
+    adapted = AdaptedSource(source, live, args.seed, args.position_init == "copy", keeps_head)
     load_weights(live, adapted, may_lack=origin.loaded)
     origin.loaded = set(live.tensors)
     origin.drawn = adapted.drawn

@@ -13,7 +13,7 @@ from data_utils.batching import PackedBatch
 from engines.stop_points import StopPoints
 from mastercopy.runtime import ranks
 from mastercopy.runtime.device import current_device
-from tasks.metrics import merit
+from tasks.metrics import baseline_answer, format_score, merit
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -93,6 +93,7 @@ def map_batches(
 
 
 def compare_with_majority(metric: str, scores: Mapping[str, float], majority: Mapping[str, float]) -> None:
-    """Warn if the model's `metric` is no better than the baseline of always predicting the commonest label."""
+    """Warn if the model's `metric` is no better than the baseline of always giving one answer."""
     if metric in majority and merit(metric, scores[metric]) <= merit(metric, majority[metric]):
-        ranks.warn(f"that is no better than always answering the commonest label: {metric} {majority[metric]:.4f}.")
+        baseline = f"{baseline_answer(metric)}: {metric} {format_score(majority[metric])}"
+        ranks.warn(f"that is no better than always answering {baseline}.")

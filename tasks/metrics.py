@@ -18,6 +18,10 @@ class Metric(Enum):
 
     ACCURACY = "accuracy"
     MACRO_F1 = "f1-macro"
+    MICRO_F1 = "f1-micro"
+    RMSE = "rmse", LOWER_IS_BETTER
+    MAE = "mae", LOWER_IS_BETTER
+    PEARSON, SPEARMAN = "pearson", "spearman"
     MULTIRC_F1, MULTIRC_EXACT, MULTIRC_ACCURACY = "f1a", "em", "acc"
     RECORD_EXACT, RECORD_F1 = "EM", "F1"
     ROUGE_1, ROUGE_2, ROUGE_L = "rouge-1", "rouge-2", "rouge-l"
@@ -37,6 +41,16 @@ def merit(key: str, value: float) -> float:
         return -math.inf
     declared = {metric.key: metric.lower_is_better for metric in Metric}
     return -value if declared.get(key, key.endswith(_OTHER_PROGRAMS_LOSSES)) else value
+
+
+def format_score(value: float) -> str:
+    """Give a score four decimals. An error in very small units gets four digits instead."""
+    return f"{value:.4g}" if 0 < abs(value) < 1e-4 else f"{value:.4f}"
+
+
+def baseline_answer(key: str) -> str:
+    """Name the constant answer that a metric's baseline gives."""
+    return "the mean" if key in (Metric.RMSE.key, Metric.MAE.key) else "the commonest label"
 
 
 def accuracy(tally: Tally) -> float:

@@ -1,25 +1,31 @@
 """Predicting on a user's rows in small batches, and scoring the rows that have labels."""
 
+import math
 from abc import ABC, abstractmethod
 from collections import Counter, deque
 from collections.abc import Container, Iterable, Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 from torch import nn
 
+from arguments import Fact, report_lack
 from data_utils.chat.conversations import KEY_FIELDS, conversation_of
+from data_utils.readers.records import read_rows
 from data_utils.readers.row import Row
-from mastercopy import MastercopyError
+from mastercopy.errors import MastercopyError, some_of
 from mastercopy.runtime import ranks
 from tasks.chat.replying import request_for_reply
 from tasks.chat.task import Chat
 from tasks.choices.dataset import Example
 from tasks.choices.encoding import Text
+from tasks.choices.row_task import REGRESSION, SINGLE_LABEL, nan_error
 from tasks.choices.task import Choice, ChoiceTask
 from tasks.evaluation import map_batches
 from tasks.generation.decoder import Decoder, strategy_of
 from tasks.seq2seq import rouge
 from tasks.seq2seq.task import GenerationTask
+from tasks.table.task import TableTask
 from tasks.task import Task
 
 PREDICTION, PROBABILITY = "prediction", "probability"
@@ -37,6 +43,9 @@ class Predictor(ABC):
     shortened = 0  # how many rows `survey` found too long; if any, the output gets `input_truncated`
     marks_every_row = False  # always add the `input_truncated` column, for callers that skip `survey`
     unfinished = 0  # how many generated texts hit the length limit
+
+    def rows_of(self, path: Path, encoding: str) -> Iterator[Row]:
+        return read_rows(path, *self.key_fields, encoding=encoding)
 
     @abstractmethod
     def read(self, rows: Iterable[Row]) -> Iterator[Item]:
@@ -69,6 +78,8 @@ class Predictor(ABC):
 def predictor_for(task: Task) -> Predictor:
     if isinstance(task, ChoiceTask):
         return _Choosing(task)
+    if isinstance(task, TableTask):
+        return _Labelling(task)
     if isinstance(task, Chat):
         return _Replying(task)
     assert isinstance(task, GenerationTask)  # other tasks refuse to be built for `predict`
@@ -101,9 +112,7 @@ class _Choosing(Predictor):
                 yield taken.popleft()
         yield from taken
         if count := self._dataset.unknown_labels:
-            known = ", ".join(map(str, self._dataset.labels))
-            notice = f"{count:,} label(s) are not one of {known}, and are not scored"
-            ranks.log(f"Notice: {notice}. The first is in {self._dataset.first_unknown_label}.")
+            _report_unknown(count, self._dataset.labels, self._dataset.first_unknown_label)
 
     def survey(self, items: Sequence[Item]) -> None:
         texts = iter(self._task.encoding.encode([example for _, of_row in items for example in of_row]))
@@ -116,10 +125,9 @@ class _Choosing(Predictor):
 
     def _values(self, example: Example, choice: Choice, texts: Sequence[Text]) -> dict[str, Any]:
         index, exact = choice
-        probabilities = [float(f"{each:.6g}") for each in exact]
+        probabilities = _rounded(exact)
         values = {PREDICTION: self._dataset.prediction(example, index), PROBABILITY: probabilities[index]}
-        by_label = zip(self._dataset.labels, probabilities, strict=False)
-        return values | {f"{PROBABILITY}_{label}": each for label, each in by_label} | self._mark(_is_cut(texts))
+        return values | _by_label(self._dataset.labels, probabilities) | self._mark(_is_cut(texts))
 
     def _cells(self, values: Sequence[dict[str, Any]], names: Iterable[str]) -> dict[str, Any]:
         if not self._has_lists:
@@ -129,7 +137,7 @@ class _Choosing(Predictor):
     def predict(self, model: nn.Module, items: Sequence[Item]) -> list[dict[str, Any]]:
         examples = [example for _, of_row in items for example in of_row]
         texts = self._task.encoding.encode(examples)
-        choices = self._task.choose(model, examples, texts)
+        choices = self._task.choose(model, examples, texts, with_probabilities=True)
         for example, (index, _) in zip(examples, choices, strict=True):
             if example.label is not None:
                 self._outcomes[self._dataset.outcome(example, index)] += 1
@@ -149,10 +157,90 @@ def _is_cut(texts: Sequence[Text]) -> bool:
     return any(text.truncated for text in texts)
 
 
+def _rounded(probabilities: Iterable[float]) -> list[float]:
+    return [float(f"{each:.6g}") for each in probabilities]
+
+
+def _by_label(labels: Iterable[object], probabilities: Iterable[float]) -> dict[str, float]:
+    return {f"{PROBABILITY}_{label}": each for label, each in zip(labels, probabilities, strict=False)}
+
+
+def _report_unknown(count: int, labels: Iterable[object], first: str) -> None:
+    notice = f"{count:,} label(s) are not one of {some_of(map(str, labels), 30)}, and are not scored"
+    ranks.log(f"Notice: {notice}. The first is in {first}.")
+
+
+class _Labelling(Predictor):
+    """Predicts a table's label, labels or number."""
+
+    def __init__(self, task: TableTask) -> None:
+        self._task = task
+        self._targets = task.targets
+        self.key_fields = task.columns.texts
+        self.own_flags = task.own_flags
+        self._scores = task.targets.new_scores()
+
+    def rows_of(self, path: Path, encoding: str) -> Iterator[Row]:
+        for number, row in enumerate(self._task.columns.rows(path, needs_labels=False)):
+            if not (number or row.is_table):
+                report_lack(self._task.args, Fact.HEADERS)
+            yield row
+
+    def read(self, rows: Iterable[Row]) -> Iterator[Item]:
+        cells = self._targets.cells(self._task.columns.labels)
+        unknown, first_unknown = 0, ""
+        for row in rows:
+            (example,) = self._task.dataset.examples([row], training=False)
+            try:
+                target = self._targets.target_of(cells.read(row), row.where)
+            except MastercopyError:
+                target, unknown, first_unknown = None, unknown + 1, first_unknown or row.where
+            yield row, (example, target)
+        cells.check()
+        if unknown:
+            known = ["the numbers"] if self._task.problem_type == REGRESSION else self._targets.labels
+            _report_unknown(unknown, known, first_unknown)
+
+    def survey(self, items: Sequence[Item]) -> None:
+        self.shortened += sum(each.truncated for each in self._task.encoding.encode([pair[0] for _, pair in items]))
+
+    def columns(self) -> dict[str, Any]:
+        return self._cells([1.0] * len(self._targets.labels)) | self._mark(False)
+
+    def _cells(self, outputs: Sequence[float]) -> dict[str, Any]:
+        targets = self._targets
+        cells = {PREDICTION: targets.shown(targets.decide(outputs))}
+        if targets.problem_type == REGRESSION:
+            return cells
+        probabilities = _rounded(outputs)
+        cells |= {PROBABILITY: max(probabilities)} if targets.problem_type == SINGLE_LABEL else {}
+        return cells | _by_label(targets.labels, probabilities)
+
+    def predict(self, model: nn.Module, items: Sequence[Item]) -> list[dict[str, Any]]:
+        task = self._task
+        texts = task.encoding.encode([example for _, (example, _) in items])
+        outputs = map_batches(model, texts, task.eval_batch_size, lambda batch: task.outputs(model, batch).tolist())
+        for (row, (_, target)), own in zip(items, outputs, strict=True):
+            if not math.isfinite(sum(own)):
+                raise nan_error(row.where)
+            if target is not None:
+                self._scores.add(target, self._targets.decide(own))
+                self.labelled += 1
+        return [self._cells(own) | self._mark(choices.truncated) for own, choices in zip(outputs, texts, strict=True)]
+
+    def metrics(self) -> dict[str, float]:
+        return self._scores.metrics()
+
+    def majority_metrics(self) -> dict[str, float]:
+        return self._scores.baseline()
+
+
 class _Writing(Predictor):
     def __init__(self, task: GenerationTask) -> None:
         self._task = task
-        self.key_fields = [task.args.text_key or "source"]
+        if len(task.args.text_key) > 1:
+            raise MastercopyError("--text-key names two fields, and this model reads one source. Name one.")
+        self.key_fields = task.args.text_key or ["source"]
         self.own_flags = [*task.own_flags, "text_key"]
         self._sums: dict[str, float] = dict.fromkeys(task.metric_names, 0.0)
         self._done = 0

@@ -15,9 +15,12 @@ from mastercopy.runs.record import RunRecord
 from mastercopy.runtime import ranks
 from model.export.folder import head_size
 from model.spec import resolve_model_spec
+from tasks.choices.row_task import RowTask
 from tasks.choices.task import ChoiceTask
 from tasks.choices.task_file import TaskFile
 from tasks.registry import MakeTask, find_task, is_built_in
+from tasks.table.targets import KINDS
+from tasks.table.task import TableTask
 from tasks.task import STEMS, Task
 
 # The flags that decide how a task formats the model's input and interprets its output.
@@ -65,7 +68,10 @@ def with_recorded_task(args: Settings, source: Source) -> Settings:
     if not is_asked and all(recorded[name] == getattr(Settings, name) for name in SAMPLING_FLAGS):
         del recorded["select_topk"]  # do not inherit sampling unless the user asked for it
     names_other_data = args.data_dir or args.train_data or {*args.valid_data, *args.test_data} - STEMS.keys()
-    return inherit(args, recorded, TASK_FLAGS + (() if names_other_data else _DATA_FLAGS))
+    names = TASK_FLAGS + (() if names_other_data else _DATA_FLAGS)
+    if record.targets:  # the file that `predict` reads is never the one that --columns described
+        names += ("text_key", "label_key") + ("columns",) * (args.program == FINETUNE and not names_other_data)
+    return inherit(args, recorded, names)
 
 
 def _trains(args: Settings) -> bool:
@@ -79,9 +85,12 @@ def _kind(task: str) -> str | None:
 
 def task_maker(args: Settings, sources: Sequence[Source]) -> MakeTask:
     """Return the task's constructor. A task inherited from a checkpoint uses the task file saved in it."""
+    targets = RunRecord.of(sources[-1]).targets if sources and not _trains(args) else None
+    if targets and targets["task"] == str(args.task).lower():
+        return partial(TableTask, KINDS[targets["task"]], recorded=targets)
     if "task" not in args.inherited:
         if sources and not args.task:
-            remedy = "Give --task, such as chat. A classifier needs --trust-head, or --cloze-eval and --pattern-id"
+            remedy = "Give --task, such as classify. To only score, add --trust-head, or --cloze-eval and --pattern-id"
             problem = "--task is missing" if _trains(args) else f"{sources[-1].location} records no task"
             raise MastercopyError(f"{problem}. {remedy}.")
         return find_task(args.task)
@@ -100,14 +109,14 @@ def _lost_task_file(source: Source, args: Settings, problem: str) -> MastercopyE
 
 def check_trained_for(source: Source, task: Task) -> None:
     """Refuse a classifier head that was trained on another task. Warn if the flags differ from the trained task."""
-    if task.num_classes:
+    if isinstance(task, RowTask) and task.num_classes:
         _check_head(source, task)
     if not was_finetuned(source):
         return
     record = RunRecord.of(source)
     data = record.data or {}
     is_same = data["--task"] == task.identity()
-    if isinstance(task, ChoiceTask):
+    if isinstance(task, RowTask):
         is_same = _description(data["--task"]) == _description(task.identity())
         is_same &= _reads_same_fields(data, task)
     if is_same or not task.trains:
@@ -117,16 +126,16 @@ def check_trained_for(source: Source, task: Task) -> None:
     ranks.warn(f"{source.location} was trained on another task, pattern or set of fields than the flags ask for.")
 
 
-def _reads_same_fields(recorded: dict[str, str], task: Task) -> bool:
-    return all(recorded.get(name, each) == each for name, each in task.fingerprints("").items())
+def _reads_same_fields(recorded: dict[str, str], task: RowTask) -> bool:
+    return all(recorded.get(name, each) == each for name, each in task.dataset.fingerprints().items())
 
 
 def _description(identity: str) -> list[object]:
-    """Parse [pattern, labels, label words] from `ChoiceTask.identity()`. Other tasks give three Nones."""
+    """Parse [pattern, labels, label words] from the identity of a `RowTask`. Other tasks give three Nones."""
     return json.loads(identity)[1:] if identity.startswith("[") else [None] * 3
 
 
-def _check_head(source: Source, task: Task) -> None:
+def _check_head(source: Source, task: RowTask) -> None:
     args, record = task.args, RunRecord.of(source)
     head = f"the head of {source.location}"
     if head_size(source) != task.num_classes:

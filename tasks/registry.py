@@ -19,6 +19,8 @@ from tasks.language_modelling import Lambada, Perplexity
 from tasks.seq2seq import task as seq2seq
 from tasks.seq2seq.blank import Blank
 from tasks.superglue import boolq, cb, copa, multirc, record, rte, wic, wsc
+from tasks.table.targets import KINDS
+from tasks.table.task import TableTask
 from tasks.task import Task
 
 MakeTask = Callable[[Settings, ModelSpec], Task]
@@ -27,6 +29,7 @@ _SUPERGLUE = boolq.BoolQ, cb.CB, copa.COPA, multirc.MultiRC, record.ReCoRD, rte.
 _DATASETS: dict[str, type[Dataset]] = {each.name.lower(): each for each in (*_SUPERGLUE, MultiChoice)}
 _TASKS: dict[str, MakeTask] = {name: partial(ChoiceTask, dataset) for name, dataset in _DATASETS.items()}
 _TASKS |= {name: partial(seq2seq.Seq2Seq, name) for name in seq2seq.NAMES}
+_TASKS |= {name: partial(TableTask, kind) for name, kind in KINDS.items()}
 _TASKS |= {CHAT: Chat, "blank": Blank, "lambda": Lambada, "lambada": Lambada}
 _TASKS |= {"wikitext": partial(Perplexity, True), "language_model": partial(Perplexity, False)}
 
@@ -50,10 +53,14 @@ def find_task(name: str | None) -> MakeTask:
     raise MastercopyError(f"--task {name} is neither a task file nor one of {known}.{hint}")
 
 
+def task_defaults(args: Settings, has_lora: bool) -> dict[str, Any]:
+    make: Any = _TASKS.get(str(args.task).lower(), Task)
+    return getattr(make, "func", make).defaults(args, has_lora)
+
+
 def with_task_defaults(args: Settings, has_lora: bool) -> Settings:
     """Give a built-in task's own defaults to the flags that neither the command nor a checkpoint sets."""
-    make: Any = _TASKS.get(str(args.task).lower(), Task)
-    defaults = getattr(make, "func", make).defaults(args, has_lora)
+    defaults = task_defaults(args, has_lora)
     return with_values(args, {name: value for name, value in defaults.items() if not args.is_set(name)})
 
 
@@ -61,5 +68,5 @@ def metric_names(name: str | None) -> Sequence[str]:
     """Return the names of a task's metrics, without building the task."""
     make: Any = find_task(name)
     kind = getattr(make, "func", make)
-    owner = _DATASETS.get(str(name).lower(), TaskFile) if kind is ChoiceTask else kind
+    owner = (_DATASETS | KINDS).get(str(name).lower(), TaskFile if kind is ChoiceTask else kind)
     return [metric.key for metric in owner.scored_by]

@@ -4,13 +4,15 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from torch import nn
 
 from arguments import Settings
 from engines.microbatch import Microbatch
 from mastercopy import MastercopyError
+from mastercopy.runs.record import RunRecord
+from mastercopy.runtime import ranks
 from model.backbone import PromptConfig
 from model.spec import ModelSpec
 from tasks.evaluation import map_batches, run_model
@@ -20,15 +22,36 @@ TRAIN, DEV, TEST = "train", "dev", "test"
 STEMS = {TRAIN: ("train",), DEV: ("val", "dev", "validation", "valid"), TEST: ("test",)}  # accepted file stems
 
 
+class Report(Protocol):
+    """What a run's final evaluation says beyond its metrics."""
+
+    def summary(self) -> list[str]:
+        """Return the lines for the log."""
+
+    def files(self) -> dict[str, str | bytes]:
+        """Return the content of the report's files, by name."""
+
+
 class Evaluation(NamedTuple):
     metrics: dict[str, float]  # empty for a split without labels
     files: dict[str, str]  # predictions, by file name
+    report: Report | None = None
+
+
+def default_batch(args: Settings, size: int) -> dict[str, Any]:
+    """Return `size` as the default global batch, or more if the ranks or their given microbatches need that."""
+    if args.is_set("gradient_accumulation_steps"):
+        return {}
+    replicas = max(1, ranks.launched_size() // args.model_parallel_size)
+    per_rank = args.batch_size if args.is_set("batch_size") else 1
+    return {"global_batch_size": max(size, per_rank * replicas)}
 
 
 class Task(ABC):
     """A finetuning task: it reads its splits, turns examples into microbatches, and evaluates a model."""
 
     scored_by: Sequence[Metric]  # the task's metrics; the first one selects the best epoch
+    breaks_ties_by: Sequence[Metric] = ()  # otherwise the earlier of two equally good validations stays the best
     num_classes: int | None = None  # outputs of a classifier head, if the task needs one
     label_tokens: Sequence[int] = ()  # the tokens of a cloze pattern's label words
     prompt: PromptConfig | None = None  # the continuous prompt, if the task's pattern uses one
@@ -75,6 +98,14 @@ class Task(ABC):
     def fingerprints(self, split: str) -> dict[str, str]:
         """Return named fingerprints of anything besides `identity()` and the files that affects a split's examples."""
         return {}
+
+    def recorded_targets(self) -> dict[str, Any] | None:
+        """Return what the task has learnt of its targets from the data, for a checkpoint to record."""
+        return None
+
+    def keeps_head(self, start: RunRecord) -> bool:
+        """Return whether to train the starting model's head further, if it has the right size."""
+        return True
 
     def is_labelled(self, split: str) -> bool:
         return True

@@ -38,12 +38,14 @@ def folder(tmp_path_factory, shared):
     folder = tmp_path_factory.mktemp("manual")
     data = shared / "data"
     with chdir(folder):
-        for name in ("scripts", "config_tasks", "tests"):
+        for name in ("scripts", "config_tasks", "tests", "examples"):
             Path(name).symlink_to(ROOT / name)
         Path("data").mkdir()
         shutil.make_archive("CB", "zip", data / "superglue", "CB")
         links = {
             "data/COPA": "superglue/COPA",
+            "data/stsb": "stsb",
+            "data/banking77": "banking77",
             "data/RTE": "superglue/RTE",
             "data/news_text_document.bin": "megatron/ag_news_text_document.bin",
             "data/news_text_document.idx": "megatron/ag_news_text_document.idx",
@@ -90,10 +92,11 @@ def test_every_page_is_listed():
     assert {path.stem for path in ROOT.glob("docs/*.md")} == {*PAGES, *TESTED_ELSEWHERE}
 
 
-def test_the_readme_runs_in_an_empty_folder(tmp_path):
+def test_the_readme_runs_with_only_the_clones_example(tmp_path):
+    (tmp_path / "examples").symlink_to(ROOT / "examples")
     printed = run_blocks("README.md", tmp_path)
     assert "Where is my package?,shipping," in printed
-    assert "I want a refund.,billing," in printed
+    assert "You charged my card too much.,billing," in printed
     assert "'label': 'shipping'" in printed
 
 

@@ -40,10 +40,11 @@ def build_trainer(spec: ModelSpec, job: Job, start: RunStart) -> Iterator[Traine
         record = RunRecord(has_optimizer=True, data=job.data, flags=flags, attend_padding=spec.attend_padding)
         record.global_batch_size = global_batch_size(args)
         record.task_file = job.task_file
+        record.targets = job.targets
         record.blend = job.blend
         record.asked = start.asked
         record.started_from = start.started_from() if job.trains and args.save else None  # this reads weights
-        start.load(state, job.label_tokens)
+        start.load(state, job.label_tokens, job.keeps_head)
         if schedule and not is_finished:
             start.adapt_schedule(schedule, job, progress)
 

@@ -12,6 +12,7 @@ from torch import nn
 
 from arguments import Fact, Settings, report_lack
 from arguments.inheriting import OBJECTIVE_FLAGS
+from arguments.parser import with_values
 from engines.microbatch import Microbatch, balanced_local_shards, global_batch_size
 from mastercopy.checkpoint.source import Source
 from mastercopy.errors import MastercopyError, did_you_mean
@@ -51,7 +52,7 @@ class Finetuning(Job):
             self._validates = Cadence.ever_validates(args) and not args.no_validation and bool(self._metric)
             self._final_split = self._choose_final_split()
             self._size = self._load_splits().get(TRAIN, 0)
-        self._cadence = Cadence(args, self._size, global_batch_size(args))
+        self._cadence = Cadence(with_values(args, self.task.flag_values()), self._size, global_batch_size(args))
         if not self._validates:
             report_lack(args, Fact.VALIDATION)
         if not self._validates and self._final_split == TEST and "valid_data" in self.task.own_flags:
@@ -59,6 +60,8 @@ class Finetuning(Job):
         if self.trains and not (self._metric or args.no_validation):
             report_lack(args, Fact.METRIC)
         self.task_file = self.task.task_file
+        self.targets = self.task.recorded_targets()
+        self.keeps_head = not self.trains or self.task.keeps_head(record)
         self.label_tokens = self.task.label_tokens
         self.task_flags = self.task.own_flags
         self.iterations = self._cadence.steps_left(Progress())
@@ -180,16 +183,17 @@ class Finetuning(Job):
 
     def _evaluate(self, model: nn.Module, split: str) -> Evaluation:
         """Score a split by the task's metrics, and by the loss too if that picks the best weights."""
-        metrics, files = self.task.evaluate(model, split)
-        if self._metric == _LOSS and _LOSS not in metrics and self.task.is_labelled(split):
-            metrics = metrics | {_LOSS: self.task.mean_loss(model, split)}
-        return Evaluation(metrics, files)
+        result = self.task.evaluate(model, split)
+        if self._metric == _LOSS and _LOSS not in result.metrics and self.task.is_labelled(split):
+            return result._replace(metrics=result.metrics | {_LOSS: self.task.mean_loss(model, split)})
+        return result
 
     def new_best(self, metrics: dict[str, float], progress: Progress, has_skipped: bool) -> Best | None:
         if best := progress.best:
             # If overflows left the best weights untrained, any trained weights replace them, whatever the score.
             was_untrained = best.get("updates") == 0 and best["skipped"] and progress.updates > 0
-            new, old = (merit(self._metric, each[self._metric]) for each in (metrics, best["metrics"]))
+            names = [self._metric, *(each.key for each in self.task.breaks_ties_by)]
+            new, old = ([merit(name, each[name]) for name in names] for each in (metrics, best["metrics"]))
             if not (was_untrained or new > old):
                 return None
         epoch = (progress.samples - 1) // self._size
@@ -211,10 +215,9 @@ class Finetuning(Job):
         if best and progress.updates and not updates:
             ranks.warn(f"no later weights beat those of {chosen}, by which they had not yet changed.")
         split = self._final_split
-        metrics, files = self._evaluate(model, split) if split else ({}, {})
+        metrics, files, report = self._evaluate(model, split) if split else Evaluation({}, {})
         majority = self.task.majority_metrics(split) if split else {}
-        for name, text in files.items():
-            log.write(name, text)
+        log.write_files(lambda: files | (report.files() if report else {}))
         provenance = {
             "updates": updates if self.trains else None,
             "global_batch_size": global_batch_size(self._args) if self.trains else None,
@@ -235,6 +238,8 @@ class Finetuning(Job):
         log.final_evaluation(used_as, metrics)
         weights = f", with the weights of {chosen}" if best else ""
         ranks.log(f"Final evaluation on the {used_as} split{weights}: {format_metrics(metrics) or 'nothing to score'}.")
+        for line in report.summary() if report else ():
+            ranks.log(line)
         compare_with_majority(self._metric if self._validates else next(iter(metrics), ""), metrics, majority)
         ranks.log(f"Results and predictions are in {log.folder}")
         of_test = {f"test_{name}": value for name, value in metrics.items() if used_as == "test"}

@@ -20,6 +20,8 @@ class Job(ABC):
     task_flags: Container[str] = FLAGS  # the task-dependent flags that this job reads
     label_tokens: Sequence[int] = ()  # the tokens of a cloze task's label words
     task_file: dict[str, Any] | None = None  # the content of a user's task file, which checkpoints record
+    targets: dict[str, Any] | None = None  # what the head of a table's task predicts, which checkpoints record
+    keeps_head: bool = True  # whether a starting model's head of the right size is trained further
     blend: dict[str, Any] | None = None  # pretraining only: the read position in each corpus
 
     def flag_values(self) -> dict[str, Any]:

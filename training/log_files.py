@@ -18,7 +18,15 @@ from mastercopy.storage.locking import FolderLock
 METRICS, VALIDATIONS, RESULTS, FINAL_RESULTS = "metrics.jsonl", "validation.jsonl", "results.json", "test_results.json"
 CONFIG, PROVENANCE = "config.json", "provenance.json"
 _LOGS_AND_RESULTS = (METRICS, VALIDATIONS, RESULTS, FINAL_RESULTS)
-_PREDICTIONS = ("*-dev.jsonl", "*-test.jsonl", "*.jsonl.hyps", "*.jsonl.refs")
+_PREDICTIONS = (
+    "*-dev.jsonl",
+    "*-test.jsonl",
+    "*.jsonl.hyps",
+    "*.jsonl.refs",
+    "report.txt",
+    "report.json",
+    "report.png",
+)
 _OUTPUTS = (CONFIG, PROVENANCE, *_LOGS_AND_RESULTS, *_PREDICTIONS, "events.out.tfevents.*")
 
 

@@ -22,7 +22,6 @@ from mastercopy import MastercopyError
 from mastercopy.runs.record import RunRecord
 from mastercopy.runtime import ranks
 from mastercopy.runtime.messages import quiet
-from mastercopy.storage.disk import default_cache
 from model.spec import ModelSpec
 from tasks.task import STEMS
 
@@ -144,7 +143,7 @@ class _Reader:
 
     def _files(self, names: Sequence[str], verify: bool) -> dict[str, TokenisedFile]:
         args = self._args
-        cache = Path(args.cache_dir) if args.cache_dir else default_cache()
+        cache = args.cache_folder
         files: dict[str, TokenisedFile] = {}
         for index, name in enumerate(names):
             prefixes = indexed_prefixes(name)
@@ -156,7 +155,7 @@ class _Reader:
             if not prefixes:
                 key = f"{name} ({index})" if name in files else name
                 reading = args.data_encoding, self._folds_quotes
-                files[key] = tokenised(name, self._tokenizer, args.text_key, cache, verify, *reading)
+                files[key] = tokenised(name, self._tokenizer, next(iter(args.text_key), None), cache, verify, *reading)
                 if args.text_key and not self._reads_key:
                     with quiet():  # the files have been listed already
                         self._reads_key = any(holds_rows(path, args.data_encoding) for path in corpus_files(name))

@@ -107,7 +107,7 @@ class RunStart:
             ranks.log(f"Notice: --load {args.load} is unused: --resume continues this run's latest checkpoint.")
         return record.progress
 
-    def load(self, state: utils.RunState, label_tokens: Sequence[int] = ()) -> None:
+    def load(self, state: utils.RunState, label_tokens: Sequence[int] = (), keeps_head: bool = True) -> None:
         """Load or initialise the weights, and restore the rest of `state` for a continued run. Close the sources."""
         args = self.args
         config = unwrap(state.model).config
@@ -119,7 +119,7 @@ class RunStart:
             if source is self.checkpoint and args.program != GENERATE:
                 utils.load_run(state, source, args)
             else:
-                load_initial_weights(LiveState(state.model, state.optimizer), source, args)
+                load_initial_weights(LiveState(state.model, state.optimizer), source, args, keeps_head)
             if source is self.pretrained and source.has_optimizer and args.program in TRAINING:
                 ranks.log(UNUSED_OPTIMIZER)
             source.close()

@@ -22,6 +22,7 @@ from mastercopy.runs.tags import RunId
 from mastercopy.runtime import messages, ranks
 from mastercopy.runtime.device import peak_memory
 from mastercopy.storage.disk import replace_text
+from tasks.metrics import format_score
 from training.log_files import CONFIG, METRICS, RESULTS, VALIDATIONS, LogFiles
 from training.wandb_log import WandbLog
 
@@ -99,6 +100,15 @@ class RunLog:
     def write(self, name: str, text: str) -> None:
         """Write a file of the summary folder atomically."""
         self._on_disk(lambda: replace_text(self.folder / name, text))
+
+    def write_files(self, make: Callable[[], Mapping[str, str | bytes]]) -> None:
+        """Write the files that `make` returns, by name. Only rank 0 calls it."""
+
+        def write() -> None:
+            for name, content in make().items():
+                replace_text(self.folder / name, content)
+
+        self._on_disk(write)
 
     def _record(self, name: str, line: Mapping[str, Any], scalars: Mapping[str, float]) -> None:
         def record() -> None:
@@ -213,4 +223,4 @@ class RunLog:
 
 
 def format_metrics(metrics: Mapping[str, float]) -> str:
-    return " | ".join(f"{name} {value:.4f}" for name, value in metrics.items())
+    return " | ".join(f"{name} {format_score(value)}" for name, value in metrics.items())

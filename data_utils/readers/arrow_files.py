@@ -132,6 +132,7 @@ def _class_names(metadata: Any) -> dict[str, list[str]]:
     """Return the names of each column's classes, which Hugging Face's `datasets` stores with the schema."""
     with suppress(ValueError, KeyError, TypeError, AttributeError, RecursionError):
         features = json.loads(metadata[b"huggingface"])["info"]["features"].items()
-        names = {column: feature.get("names") for column, feature in features if isinstance(feature, dict)}
+        items = {column: each.get("feature", each) for column, each in features if isinstance(each, dict)}  # of a list
+        names = {column: each.get("names") for column, each in items.items() if isinstance(each, dict)}
         return {column: list(map(str, each)) for column, each in names.items() if isinstance(each, list)}
     return {}

@@ -21,22 +21,22 @@ _SAVED_TOGETHER_SECONDS = 600
 _SPLIT_NAME = re.compile(r"(?<![a-z])(train|test|val|valid|validation|dev)(?![a-z])")
 
 
-def corpus_files(name: str) -> list[Path]:
+def corpus_files(name: str, kind: str = "corpus") -> list[Path]:
     """Expand a file, folder or glob pattern into a corpus's data files, sorted by name."""
     matches = [name] if os.path.lexists(name) else sorted(glob.glob(name, recursive=True))
     if not matches:
         remedy = "Give the path of a file or a folder, or a pattern."
-        raise MastercopyError(f"the corpus {name} does not exist, and matches no file. {remedy}")
+        raise MastercopyError(f"the {kind} {name} does not exist, and matches no file. {remedy}")
     files: list[Path] = []
     skipped = [match for match in matches if match != name and _is_not_data(Path(match))]
     for path in [Path(match) for match in matches if match not in skipped]:
         files += _files_under(path, skipped) if path.is_dir() else [path]
     if skipped:
-        ranks.log(f"Notice: not taken as part of the corpus {name}: {some_of(skipped)}.")
+        ranks.log(f"Notice: not taken as part of the {kind} {name}: {some_of(skipped)}.")
     if files != [Path(name)]:
-        ranks.log(f"The corpus {name} is {len(files):,} file(s): {some_of(file.name for file in files)}.")
+        ranks.log(f"The {kind} {name} is {len(files):,} file(s): {some_of(file.name for file in files)}.")
     if unreadable := [file for file in files if not file.is_file()]:
-        raise MastercopyError(f"{unreadable[0]} is a broken link, a pipe or a device. A corpus must be plain files.")
+        raise MastercopyError(f"{unreadable[0]} is a broken link, a pipe or a device. Give plain files.")
     return list(dict.fromkeys(files))
 
 

@@ -1,7 +1,7 @@
 """Reading the rows or the texts of a user's file, whichever format it is in."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import islice
 from pathlib import Path
 
@@ -17,10 +17,12 @@ DELIMITERS = {".csv": ",", ".tsv": "\t"}
 ROW_SUFFIXES = (".jsonl", ".json", ".ndjson", *DELIMITERS, ".parquet", ".arrow", *WORKBOOK_SUFFIXES)
 
 
-def read_rows(path: Path, *keys: str, encoding: str = "utf-8", only_key: bool = False) -> Iterator[Row]:
+def read_rows(
+    path: Path, *keys: str, encoding: str = "utf-8", only_key: bool = False, columns: Sequence[str] = ()
+) -> Iterator[Row]:
     """Yield the rows of a file or a saved dataset. A table's header must name one of the columns `keys`.
 
-    With `only_key`, columns other than `keys[0]` may be skipped.
+    With `only_key`, columns other than `keys[0]` may be skipped. With `columns`, a table needs no header.
     """
     for file in saved_files(path):
         suffix = suffix_of(file)
@@ -28,9 +30,9 @@ def read_rows(path: Path, *keys: str, encoding: str = "utf-8", only_key: bool = 
             if suffix in (".parquet", ".arrow") or is_parquet(file):
                 yield from arrow_rows(file, keys[0] if only_key else None)
             elif suffix in WORKBOOK_SUFFIXES:
-                yield from workbook_rows(file, keys)
+                yield from workbook_rows(file, keys, columns)
             elif suffix in DELIMITERS:
-                yield from table_rows(file, keys, DELIMITERS[suffix], encoding)
+                yield from table_rows(file, keys, DELIMITERS[suffix], encoding, columns)
             else:
                 yield from json_rows(file, encoding)
 

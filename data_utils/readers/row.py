@@ -116,21 +116,22 @@ class Row:
 
     def texts(self, name: str) -> list[str]:
         items = self._require(name, parse_cell(self.get(name)), list, "a list")
-        return [Row([(name, item)], self.where).text(name) for item in items]
+        return [Row([(name, item)], self.where, class_names=self.class_names).text(name) for item in items]
 
-    def _classes(self, name: str) -> Sequence[str]:
+    def classes(self, name: str) -> Sequence[str]:
+        """Return the names that the file's metadata gives to the numbers in a field, if it has any."""
         return next(iter(_named(self.class_names.items(), name)), ()) if self.class_names else ()
 
     def _class_name(self, name: str) -> str | None:
         """Return the class name that the file's metadata gives to a field's integer value, or None."""
-        classes = self._classes(name)
+        classes = self.classes(name)
         return class_name(classes, self.get(name)) if classes else None
 
     def choice(self, name: str, options: Sequence[object], numbered: bool = False) -> int:
         """Return the index of the field's value in `options`. With `numbered`, the field may hold the index."""
         value = self._require(name, self.get(name), str | Number | date, "a label")
         known = list(map(str, options))
-        classes = self._classes(name)
+        classes = self.classes(name)
         # COPA's labels are the positions 0 and 1, which Hugging Face's files name choice1 and choice2.
         are_positions = isinstance(next(iter(options), None), int) and not all(_matches(c, known) for c in classes)
         if classes and not are_positions and isinstance(value, int):
@@ -145,13 +146,13 @@ class Row:
             both = " or ".join(known[index] for index in found)
             raise self.error(f"the {name} {reprlib.repr(value)} may be {both}. Store it as text, spelt as one of them")
         if not found:
-            raise self.error(f"the {name} {reprlib.repr(value)} is not one of {', '.join(known)}. Correct it")
+            raise self.error(f"the {name} {reprlib.repr(value)} is not one of {some_of(known, 30)}. Correct it")
         return found[0]
 
     def label(self, name: str, options: Sequence[object], numbered: bool = False) -> int | None:
         """Return the label's index in `options`, or None if the field is empty or -1 (Hugging Face's "no label")."""
         is_minus_one = as_integer(self.get(name)) == -1
-        is_none = is_minus_one and (self._classes(name) or -1 not in map(as_integer, options))
+        is_none = is_minus_one and (self.classes(name) or -1 not in map(as_integer, options))
         return self.choice(name, options, numbered) if self.has(name) and not is_none else None
 
 

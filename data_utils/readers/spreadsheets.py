@@ -3,7 +3,7 @@
 import re
 
 _FORMULA = re.compile(r"\s*[-=+@\uff0d\uff1d\uff0b\uff20]|[\t\r]")  # includes the full-width forms of - = + @
-_NUMBER = re.compile(r"[-+][0-9]+(\.[0-9]+)?")
+_NUMBER = re.compile(r"[-+][0-9]+(\.[0-9]+)?(e[-+][0-9]+)?")
 
 
 def escape_formula(text: str) -> str:

@@ -2,6 +2,7 @@
 
 import csv
 import re
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, islice
 from pathlib import Path
@@ -10,10 +11,34 @@ from typing import Any, NamedTuple
 from data_utils.readers.files import MAX_LINE_CHARACTERS, read_lines
 from data_utils.readers.row import Row, plain
 from data_utils.readers.tsv import is_full_row, tsv_cells
-from mastercopy import MastercopyError
+from mastercopy.errors import MastercopyError, some_of
 from mastercopy.runtime import ranks
 
 MAX_TITLE_LINES = 20
+_DELIMITERS = ",;\t|"
+
+
+class NoHeader(MastercopyError):
+    """No row at a table's top names a wanted column. `cells` is the row that is likeliest to be the header."""
+
+    cells: Sequence[str]
+
+    @staticmethod
+    def of(where: object, key: str, cells: Sequence[str]) -> "NoHeader":
+        problem = f"no header names the column {key!r} (the first full row has {listed(cells)})"
+        error = NoHeader(f"{where}: {problem}. Name the columns in a row above the others.")
+        error.cells = cells
+        return error
+
+
+def listed(names: Iterable[str]) -> str:
+    """Quote columns' names or labels for a message."""
+    return some_of((repr(name if len(name) <= 60 else f"{name[:57]}...") for name in names), 30) or "none"
+
+
+def fullest(rows: Iterable[Sequence[str]]) -> list[str]:
+    """Return the filled cells of the first row that has the most of them."""
+    return max(([cell.strip() for cell in row if cell.strip()] for row in rows), key=len, default=[])
 
 
 class _Header(NamedTuple):
@@ -23,15 +48,20 @@ class _Header(NamedTuple):
     dialect: Any
 
 
-def table_rows(path: Path, keys: Sequence[str], usual_delimiter: str, encoding: str) -> Iterator[Row]:
-    """Yield the rows of a CSV or TSV file. The header is the first non-title row that names one of `keys`."""
+def table_rows(
+    path: Path, keys: Sequence[str], usual_delimiter: str, encoding: str, columns: Sequence[str] = ()
+) -> Iterator[Row]:
+    """Yield the rows of a CSV or TSV file. The header is `columns`, or the first non-title row with one of `keys`."""
     csv.field_size_limit(MAX_LINE_CHARACTERS)
 
     def lines(start: int = 0) -> Iterator[str]:
         return (line for _, line in islice(read_lines(path, encoding, keep_endings=True), start, None))
 
     top = list(islice(lines(), 5 * MAX_TITLE_LINES))  # allows for blank lines and multi-line column names
-    names, _, end, dialect = _find_header(path, top, keys, usual_delimiter)
+    if columns:
+        names, end, dialect = list(columns), 0, _dialect_without_header(path, top, usual_delimiter, len(columns))
+    else:
+        names, _, end, dialect = _find_header(path, top, keys, usual_delimiter)
     if dialect.delimiter == "\t":
         rows = tsv_cells(path, lambda: lines(end), end, dialect, len(names))
     else:
@@ -42,6 +72,9 @@ def table_rows(path: Path, keys: Sequence[str], usual_delimiter: str, encoding: 
             continue
         if not is_full_row(cells, len(names)):
             remedy = "It may be cut off" if len(cells) < len(names) else f"Quote a text with {dialect.delimiter!r}"
+            if columns:
+                problem = f"{len(cells)} cells, but --columns names {len(names)}"
+                raise MastercopyError(f"{where}: {problem}. Name every column, and remove any title.")
             raise MastercopyError(f"{where}: {len(cells)} cells under a header of {len(names)}. {remedy}.")
         yield Row(list(zip(names, cells, strict=False)), where, is_table=True)
 
@@ -83,8 +116,8 @@ def _find_header(path: Path, top: list[str], keys: Sequence[str], usual_delimite
         return _Header([], 0, len(top), csv.excel)
     candidates: Iterator[_Header] = filter(None, (_as_header(top, start, keys, usual_delimiter) for start in starts))
     if (header := next(candidates, None)) is None:
-        problem = f"no header names the column {keys[0]!r} (the file starts with {top[starts[0]].strip()[:80]!r})"
-        raise MastercopyError(f"{path}, line 1: {problem}. Name the columns in a line above the rows.")
+        rows = csv.reader(top, delimiter=_likeliest_delimiter(top, usual_delimiter))
+        raise NoHeader.of(f"{path}, line 1", keys[0], fullest(rows))
     if not any(header.names[1:]) and (wider := next((h for h in candidates if _heads_several_columns(h, top)), None)):
         # A line with one name is either a title above the real header, or the header of a one-column table.
         is_next = starts.index(wider.start) == starts.index(header.start) + 1
@@ -99,6 +132,30 @@ def _find_header(path: Path, top: list[str], keys: Sequence[str], usual_delimite
     return header
 
 
+def _widths(top: list[str], delimiter: str) -> Counter[int]:
+    """Count the rows by how many cells they have under `delimiter`."""
+    return Counter(len(row) for row in csv.reader(top, delimiter=delimiter) if "".join(row).strip())
+
+
+def _likeliest_delimiter(top: list[str], usual_delimiter: str, width: int | None = None) -> str:
+    """Return the one that gives most rows `width` cells, or else gives most rows an equal number of several."""
+
+    def fitting_rows(delimiter: str) -> tuple[int, int]:
+        widths = _widths(top, delimiter)
+        return widths[width or 0], max((rows for cells, rows in widths.items() if cells > 1), default=0)
+
+    return usual_delimiter if width == 1 else max((usual_delimiter, *_DELIMITERS), key=fitting_rows)
+
+
+def _dialect_without_header(path: Path, top: list[str], usual_delimiter: str, width: int) -> Any:
+    delimiter = _likeliest_delimiter(top, usual_delimiter, width)
+    of_semicolons = _widths(top, ";")
+    if delimiter == "," and width > 1 and len(of_semicolons) == 1 and 1 not in of_semicolons:  # such as `good;4,5`
+        problem = f"{path}: the cells may be separated by ',' or by ';'"
+        raise MastercopyError(f"{problem}. Name the columns in a line above the rows, and leave --columns out.")
+    return csv.reader([], delimiter=delimiter).dialect
+
+
 def _heads_several_columns(header: _Header, top: list[str]) -> bool:
     """Return whether the header has several columns, and at least half of the rows below have as many."""
     rows = filter(any, csv.reader(top[header.end :], header.dialect))
@@ -109,7 +166,7 @@ def _heads_several_columns(header: _Header, top: list[str]) -> bool:
 def _as_header(top: list[str], start: int, keys: Sequence[str], usual_delimiter: str) -> _Header | None:
     """Parse line `start` as a header, with the delimiter that gives most columns. Return None if it names no key."""
     headers = []
-    for delimiter in (usual_delimiter, *",;\t|"):
+    for delimiter in (usual_delimiter, *_DELIMITERS):
         reader = csv.reader(top[start:], delimiter=delimiter, skipinitialspace=True, strict=True)
         try:
             names = next(reader)

@@ -7,12 +7,13 @@ from collections.abc import Iterator, Sequence
 from datetime import datetime, time
 from decimal import Decimal
 from functools import cache, partial
+from itertools import islice
 from pathlib import Path
 from typing import Any, BinaryIO
 
 from data_utils.readers.files import read_lines, reading, suffix_of
 from data_utils.readers.row import BadCell, Numeral, PaddedNumeral, Row
-from data_utils.readers.tables import MAX_TITLE_LINES, is_header_again, names_a_key
+from data_utils.readers.tables import MAX_TITLE_LINES, NoHeader, fullest, is_header_again, names_a_key
 from mastercopy.errors import MastercopyError, some_of
 from mastercopy.runtime import ranks
 
@@ -27,29 +28,44 @@ _UNCOMPUTED = "a formula that was never computed. Recalculate and save the workb
 Sheet = dict[int, dict[int, str]]  # the cells that are not empty, by row and column
 
 
-def workbook_rows(path: Path, keys: Sequence[str]) -> Iterator[Row]:
-    """Yield the rows of the one visible sheet whose header names one of the fields `keys`."""
+def workbook_rows(path: Path, keys: Sequence[str], given_names: Sequence[str] = ()) -> Iterator[Row]:
+    """Yield the rows of the one visible sheet whose header names one of `keys`, or which has no header."""
     sheets = _read_sheets(path)
-    headers = {title: number for title, sheet in sheets.items() if (number := _find_header(sheet, keys))}
-    if len(headers) > 1:
-        problem = f"the sheets {some_of(map(repr, headers))} each have the column {keys[0]!r}"
-        raise MastercopyError(f"{path}: {problem}. Hide all but one, or save each as a workbook of its own.")
-    if not headers:
-        problem = f"no header names the column {keys[0]!r} (visible sheets with cells: {some_of(sheets) or 'none'})"
-        raise MastercopyError(f"{path}: {problem}. Name the columns in a row above the others.")
-    ((title, header),) = headers.items()
-    if len(sheets) > 1:
-        ranks.log(f"Notice: {path}: only the sheet {title!r} has the column {keys[0]!r}, and is read.")
+    title, header = _only_sheet(path, sheets) if given_names else _sheet_with_header(path, sheets, keys)
     table = {number: cells for number, cells in sheets[title].items() if number >= header}
     if above := len(sheets[title]) - len(table):
         ranks.log(f"Notice: {path}: the {above} row(s) above the header in row {header} are left out.")
     columns = sorted({column for cells in table.values() for column in cells})
-    names = [str(table[header].get(column, "")) for column in columns]
+    names = list(given_names) or [str(table[header].get(column, "")) for column in columns]
+    if len(names) != len(columns):
+        raise MastercopyError(f"{path} has {len(columns)} columns, but --columns names {len(names)}. Name every one.")
     for number, cells in table.items():
         where = f"{path}, sheet {title!r}, row {number}"
         values = [cells.get(column, "") for column in columns]
         if number > header and "".join(values).strip() and not is_header_again(values, names, where):
             yield Row(list(zip(names, values, strict=True)), where, is_table=True)
+
+
+def _only_sheet(path: Path, sheets: dict[str, Sheet]) -> tuple[str, int]:
+    if len(sheets) != 1:
+        problem = f"{path} has {len(sheets)} visible sheets with cells, and --columns describes one"
+        raise MastercopyError(f"{problem}. Leave only that one visible.")
+    return next(iter(sheets)), 0
+
+
+def _sheet_with_header(path: Path, sheets: dict[str, Sheet], keys: Sequence[str]) -> tuple[str, int]:
+    """Return the sheet's title, and its header's row number."""
+    headers = {title: number for title, sheet in sheets.items() if (number := _find_header(sheet, keys))}
+    if len(headers) > 1:
+        problem = f"the sheets {some_of(map(repr, headers))} each have the column {keys[0]!r}"
+        raise MastercopyError(f"{path}: {problem}. Hide all but one, or save each as a workbook of its own.")
+    if not headers:
+        top = (list(row.values()) for sheet in sheets.values() for row in islice(sheet.values(), MAX_TITLE_LINES + 1))
+        raise NoHeader.of(f"{path} (visible sheets with cells: {some_of(sheets) or 'none'})", keys[0], fullest(top))
+    ((title, header),) = headers.items()
+    if len(sheets) > 1:
+        ranks.log(f"Notice: {path}: only the sheet {title!r} has the column {keys[0]!r}, and is read.")
+    return title, header
 
 
 def _find_header(sheet: Sheet, keys: Sequence[str]) -> int | None:

@@ -1,6 +1,7 @@
 """Rules that depend on the names of a GPT-2's or GLM's parameters."""
 
-HEAD_PREFIXES = ("pool_layer.", "multichoice_head.")
+HEAD_OUTPUTS = "multichoice_head."  # a head's last layer
+HEAD_PREFIXES = ("pool_layer.", HEAD_OUTPUTS)
 MASKED_HEAD_PREFIX = "masked_head."  # an encoder's layers that predict masked tokens
 PROMPT_PREFIX = "prompt_spell."
 

@@ -41,6 +41,7 @@ class RunRecord:
     rolling: bool | None = None  # whether the next numbered checkpoint replaces this one
     global_batch_size: int | None = None
     task_file: dict[str, Any] | None = None  # the content of the file that --task named
+    targets: dict[str, Any] | None = None  # what a table's head predicts: its labels, or its number's mean and scale
     model: dict[str, Any] | None = None  # the fields of `ModelConfig`; another format may lack some
     tokenizer: dict[str, Any] | None = None  # the fields of `TokenizerSpec`
     base_model: str | None = None  # the Hugging Face model that a LoRA run's frozen weights came from

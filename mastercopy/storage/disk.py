@@ -94,10 +94,10 @@ def sync_folder(folder: Path) -> None:
         os.close(descriptor)
 
 
-def replace_text(path: Path, text: str) -> None:
+def replace_text(path: Path, text: str | bytes) -> None:
     """Replace a file's text atomically: readers see the old text or the new, never a part."""
     temporary = path.with_name(f".{path.name}.new")
-    write_file(temporary, text.encode())
+    write_file(temporary, text.encode() if isinstance(text, str) else text)
     os.replace(temporary, path)
     sync_folder(path.parent)
 

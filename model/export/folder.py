@@ -54,6 +54,7 @@ class Export:
     dtype: torch.dtype
     tokenizer: Tokenizer | None
     labels: Sequence[str] = ()  # class names, one per output of the classifier head; empty without a head
+    problem_type: str | None = None  # how Transformers is to read the head's outputs, if not by its default
     template: Template | None = None  # the special tokens of a classifier's input
     pool_token: str = "cls"
     max_length: int | None = None  # the tokenizer's length limit, if below the model's
@@ -77,6 +78,8 @@ class Export:
         if self.labels:
             added["id2label"] = dict(enumerate(self.labels))
             added["label2id"] = {label: index for index, label in enumerate(self.labels)}
+        if self.problem_type:
+            added["problem_type"] = self.problem_type
         write_json(self.folder / "config.json", _portable(config) | added)
 
     def write_remote_model(self, config: Mapping[str, Any], module: str, classes: Mapping[str, str]) -> None:

@@ -14,16 +14,14 @@ from arguments import FINETUNE, Settings
 from arguments.settings import DECODING_FLAGS
 from data_utils.chat.samples import NO_REPLY, READ, SHORTENED, TOO_LONG, Samples, cached_samples
 from data_utils.chat.template import ChatTemplate
-from data_utils.readers.finding import corpus_files, refuse_held_out
-from data_utils.readers.saved_datasets import is_saved, saved_files
 from engines.microbatch import Microbatch, token_microbatch
 from mastercopy import MastercopyError
 from mastercopy.runtime import ranks
-from mastercopy.storage.disk import default_cache
 from model.spec import ModelSpec
+from tasks.given_files import GivenFiles
 from tasks.language_modelling import perplexity
 from tasks.metrics import Metric
-from tasks.task import DEV, STEMS, TEST, TRAIN, Evaluation, Task
+from tasks.task import DEV, TEST, TRAIN, Evaluation, Task, default_batch
 
 _GLOBAL_BATCH = 16
 _LONGEST_SHOWN = 400  # characters of each trained or untrained stretch, in the sample that a run begins with
@@ -42,28 +40,17 @@ class Chat(Task):
             self.own_flags += ["chat_date"] * self.template.is_dated
         else:
             self.own_flags = ["tgt_seq_length", *DECODING_FLAGS]
-        self.holds_out = not args.valid_data and (not args.no_validation or args.only_scores)
-        self._names = {TRAIN: args.train_data, DEV: args.valid_data, TEST: args.test_data}
-        self._paths: dict[str, list[Path]] = {}
+        self._given = GivenFiles(args, "file of conversations")
+        self.holds_out = self._given.holds_out
         self.samples: dict[str, Samples] = {}
 
     @staticmethod
     def defaults(args: Settings, has_lora: bool) -> dict[str, Any]:
-        defaults: dict[str, Any] = {"epochs": 2, "lr": 2e-4 if has_lora else 2e-5, "warmup": 0.05, "log_interval": 10}
-        if not args.is_set("gradient_accumulation_steps"):
-            replicas = max(1, ranks.launched_size() // args.model_parallel_size)
-            per_rank = args.batch_size if args.is_set("batch_size") else 1
-            defaults["global_batch_size"] = max(_GLOBAL_BATCH, per_rank * replicas)
-        return defaults
+        defaults = {"epochs": 2, "lr": 2e-4 if has_lora else 2e-5, "warmup": 0.05, "log_interval": 10}
+        return defaults | default_batch(args, _GLOBAL_BATCH)
 
     def files(self, split: str) -> list[Path]:
-        if split == DEV and self.holds_out:
-            return self.files(TRAIN)
-        if split == TRAIN and not self._names[TRAIN]:
-            raise MastercopyError("--train-data is missing. Give the file of the conversations.")
-        if split not in self._paths:
-            self._paths[split] = [path for name in self._names[split] for path in _files(name, split)]
-        return self._paths[split]
+        return self._given.paths(split)
 
     def load(self, split: str) -> int:
         if self.holds_out and split != TEST:
@@ -88,10 +75,9 @@ class Chat(Task):
 
     def _read(self, split: str) -> Samples:
         args, paths, limit = self.args, self.files(split), self.spec.seq_length
-        cache = Path(args.cache_dir) if args.cache_dir else default_cache()
-        samples = cached_samples(paths, self.tokenizer, self.template, limit, args.data_encoding, cache)
+        samples = cached_samples(paths, self.tokenizer, self.template, limit, args.data_encoding, args.cache_folder)
         sizes = f"{len(samples):,} samples of {len(samples.file.tokens):,} tokens"
-        ranks.log(f"{', '.join(self._names[split])}: {samples.events[READ][0]:,} conversations make {sizes}.")
+        ranks.log(f"{self._given.name(split)}: {samples.events[READ][0]:,} conversations make {sizes}.")
         described = {
             SHORTENED: f"lost turns that do not fit into {limit:,} tokens",
             TOO_LONG: f"are dropped, as no reply fits into {limit:,} tokens",
@@ -117,7 +103,7 @@ class Chat(Task):
     def _warn_of_overlap(self, split: str) -> None:
         trained, held_out = (self.samples[each] for each in (TRAIN, split))
         if count := len(np.intersect1d(trained.keys[trained.chosen], held_out.keys)):
-            where = ", ".join(self._names[split])
+            where = self._given.name(split)
             ranks.warn(f"{count:,} conversation(s) of {where} are in the training data too, which flatters its loss.")
 
     def flag_values(self) -> dict[str, Any]:
@@ -139,11 +125,3 @@ class Chat(Task):
     def evaluate(self, model: nn.Module, split: str) -> Evaluation:
         loss = self.mean_loss(model, split)
         return Evaluation({Metric.LOSS.key: loss, Metric.PERPLEXITY.key: perplexity(loss)}, {})
-
-
-def _files(name: str, split: str) -> list[Path]:
-    """Expand a file, a folder, a pattern or a saved dataset."""
-    if is_saved(Path(name)):
-        return saved_files(Path(name), STEMS[split])
-    refuse_held_out(Path(name))
-    return corpus_files(name)

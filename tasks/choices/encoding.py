@@ -1,10 +1,11 @@
 """Turning an example into model inputs: either one sample per choice, or one sample for all choices."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import islice
+from itertools import chain, islice
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -18,6 +19,7 @@ from tasks.choices.dataset import Dataset, Example
 from tasks.choices.pattern import BLANK, Cut, Filled, Pattern, fill, shortened, slot_indices, without_slots
 
 _TEXTS_AT_ONCE = 4096
+NO_TOKENS = ids([])
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,34 @@ class Text:
     truncated: bool
     prefix: Ids  # the continuous prompt's tokens before the text
     is_pair: bool  # whether the last piece has any text, even if it has no tokens
+
+
+class _Answers(NamedTuple):
+    """The tokenised answers of an example. All examples with the same label words share one."""
+
+    tokens: list[Ids]
+    contexts: list[tuple[int, int]]  # the distinct pairs of (filled pattern's index, tokens reserved for the answer)
+    context_of: list[int]  # for each answer, its index in `contexts`
+
+
+@dataclass(frozen=True, slots=True)
+class Choices(Sequence[Text]):
+    """An example's text for each choice. Those that differ only in the answer are stored once."""
+
+    contexts: list[Text]  # without their answers
+    answers: _Answers
+
+    def __len__(self) -> int:
+        return len(self.answers.tokens)
+
+    def __getitem__(self, index: Any) -> Any:
+        answer = self.answers.tokens[index]
+        context = self.contexts[self.answers.context_of[index]]
+        return replace(context, answer=answer) if len(answer) else context
+
+    @property
+    def truncated(self) -> bool:
+        return any(context.truncated for context in self.contexts)
 
 
 @dataclass
@@ -60,17 +90,24 @@ class Encoding(ABC):
         """Return how many tokens the pattern, the prompt and the answer may have together."""
         return self.spec.seq_length - self.added_tokens()
 
-    def encode(self, examples: Sequence[Example]) -> list[list[Text]]:
+    def encode(self, examples: Sequence[Example]) -> list[Choices]:
         """Fill the pattern for each choice of each example, tokenise it, and shorten it to fit."""
         filled = [self._fill(example) for example in examples]
-        texts = (text for each in filled for pieces, answer in each for text in (*pieces.texts, answer))
-        tokens = self._tokenised(texts, continuing=True)
+        written = dict.fromkeys(tuple(self.answers(example)) for example in examples)
+        texts = (text for each in filled for pieces in each for text in pieces.texts)
+        tokens = self._tokenised(chain(texts, *written), continuing=True)
         openings = tokens
         if self.spec.tokenizer.marks_start:
-            first_pieces = (pieces.texts[i] for each in filled for pieces, _ in each for i in self._openings(pieces))
+            first_pieces = (pieces.texts[i] for each in filled for pieces in each for i in self._openings(pieces))
             openings = self._tokenised(first_pieces, continuing=False)
-        pairs = zip(examples, filled, strict=True)
-        return [list(self._fit(example, choices, tokens, openings)) for example, choices in pairs]
+        known: dict[tuple[object, ...], _Answers] = {}
+        encoded = []
+        for example, patterns in zip(examples, filled, strict=True):
+            key = len(patterns), *self.answers(example)
+            answers = known.get(key) or known.setdefault(key, self._answers(example, tokens))
+            contexts = [self._fit(example, patterns[i], room, tokens, openings) for i, room in answers.contexts]
+            encoded.append(Choices(contexts, answers))
+        return encoded
 
     def _openings(self, filled: Filled) -> list[int]:
         """Return the indices of the pattern pieces that start a text. The list is empty if the blank comes first."""
@@ -84,10 +121,20 @@ class Encoding(ABC):
             tokens |= zip(batch, map(ids, self.spec.tokenizer.encode_batch(batch, continuing)), strict=True)
         return tokens
 
-    def _fill(self, example: Example) -> list[tuple[Filled, str]]:
-        answers = self.answers(example)
-        pairs = zip(example.choices or [""] * len(answers), answers, strict=False)
-        return [(fill(self.pattern, {**example.fields, "choice": choice}), answer) for choice, answer in pairs]
+    def _fill(self, example: Example) -> list[Filled]:
+        return [fill(self.pattern, {**example.fields, "choice": choice}) for choice in example.choices or [""]]
+
+    def _answers(self, example: Example, tokens: dict[str, Ids]) -> _Answers:
+        texts = self.answers(example)[: len(example.choices) or None]
+        for text in (text for text in texts if self.sums_tokens and not len(tokens[text])):
+            raise MastercopyError(f"{example.where}: the choice {text!r} has no tokens.")
+        lengths = [len(tokens[text]) for text in texts]
+        if self.dataset.args.truncation == "longest":
+            # Reserving room for the longest answer gives all choices the same context, which is computed once.
+            lengths = [max(lengths)] * len(lengths)
+        needs = [(index if example.choices else 0, length) for index, length in enumerate(lengths)]
+        places = {need: place for place, need in enumerate(dict.fromkeys(needs))}
+        return _Answers([tokens[text] for text in texts], list(places), [places[need] for need in needs])
 
     @cached_property
     def prompt_places(self) -> tuple[Ids, dict[int, Ids]]:
@@ -99,28 +146,22 @@ class Encoding(ABC):
         return prompt_tokens(0, prefix), {slot: prompt_tokens(*borders[n : n + 2]) for n, slot in enumerate(slots)}
 
     def _fit(
-        self, example: Example, choices: list[tuple[Filled, str]], tokens: dict[str, Ids], openings: dict[str, Ids]
-    ) -> Iterator[Text]:
-        rule = self.dataset.args.truncation
-        limit = self.spec.seq_length
+        self, example: Example, filled: Filled, reserved: int, tokens: dict[str, Ids], openings: dict[str, Ids]
+    ) -> Text:
+        """Shorten a filled pattern so that an answer of `reserved` tokens fits beside it."""
         prefix, slots = self.prompt_places
-        longest = max(len(tokens[answer]) for _, answer in choices)
-        for filled, answer in choices:
-            pieces = [slots.get(index, tokens[text]) for index, text in enumerate(filled.texts)]
-            for index in self._openings(filled):
-                pieces[index] = openings[filled.texts[index]]
-            # Reserving room for the longest answer gives all choices the same context, which is computed once.
-            answer_length = longest if rule == "longest" else len(tokens[answer])
-            lengths = list(map(len, pieces))
-            room = self.room(filled) - len(prefix) - answer_length
-            kept = shortened(lengths, filled.cuttable, room, rule)
-            if kept is None:
-                remedy = "Raise it" if limit < self.spec.config.max_position_embeddings else "The model holds no more"
-                raise MastercopyError(f"{example.where}: too long for --seq-length {limit} even if cut. {remedy}.")
-            if self.sums_tokens and not len(tokens[answer]):
-                raise MastercopyError(f"{example.where}: the choice {answer!r} has no tokens.")
-            cut = [piece[:length] for piece, length in zip(pieces, kept, strict=True)]
-            yield Text(cut, filled.blank, tokens[answer], kept != lengths, prefix, is_pair=bool(filled.texts[-1]))
+        pieces = [slots.get(index, tokens[text]) for index, text in enumerate(filled.texts)]
+        for index in self._openings(filled):
+            pieces[index] = openings[filled.texts[index]]
+        lengths = list(map(len, pieces))
+        room = self.room(filled) - len(prefix) - reserved
+        kept = shortened(lengths, filled.cuttable, room, self.dataset.args.truncation)
+        if kept is None:
+            limit = self.spec.seq_length
+            remedy = "Raise it" if limit < self.spec.config.max_position_embeddings else "The model holds no more"
+            raise MastercopyError(f"{example.where}: too long for --seq-length {limit} even if cut. {remedy}.")
+        cut = [piece[:length] for piece, length in zip(pieces, kept, strict=True)]
+        return Text(cut, filled.blank, NO_TOKENS, kept != lengths, prefix, is_pair=bool(filled.texts[-1]))
 
 
 class Cloze(Encoding):

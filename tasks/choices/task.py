@@ -8,15 +8,12 @@ from dataclasses import replace
 from functools import partial
 from itertools import chain
 from pathlib import Path
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.nn.utils.rnn import pad_sequence
 
-from arguments import PREDICT, Settings
-from data_utils.batching import PackedBatch, pack, share_context
+from arguments import Settings
 from data_utils.readers.finding import split_files
 from data_utils.readers.records import ROW_SUFFIXES, read_rows
 from data_utils.readers.saved_datasets import saved_files
@@ -25,22 +22,21 @@ from mastercopy import MastercopyError
 from mastercopy.runtime import ranks
 from mastercopy.runtime.device import to_device
 from mastercopy.runtime.messages import quiet
-from model.backbone import ModelOutput
 from model.spec import ModelSpec
 from tasks.choices.dataset import Dataset, Example
-from tasks.choices.encoding import Text, choose_encoding
+from tasks.choices.encoding import Choices, choose_encoding
 from tasks.choices.pattern import Cut
+from tasks.choices.row_task import RowTask, nan_error
 from tasks.evaluation import map_batches, run_model
-from tasks.task import DEV, STEMS, TEST, TRAIN, Evaluation, Task
+from tasks.task import DEV, STEMS, TEST, TRAIN, Evaluation
 
 _FLAGS = ("cloze_eval", "pattern_id", "multi_token", "few_superglue", "valid_data", "test_data")
 _PROMPT_FLAGS = ("continuous_prompt", "num_prompt_tokens", "prefix_prompt", "prompt_func", "prompt_init")
-ABSENT_CHOICE = -10000.0
 
 Choice = tuple[int, Sequence[float]]  # (index of the model's pick, probability of each option)
 
 
-class ChoiceTask(Task):
+class ChoiceTask(RowTask):
     def __init__(self, make_dataset: Callable[[Settings], Dataset], args: Settings, spec: ModelSpec) -> None:
         super().__init__(args, spec)
         self.dataset = dataset = make_dataset(args)
@@ -70,8 +66,8 @@ class ChoiceTask(Task):
         if compares_answers or sum(isinstance(piece, Cut) for piece in self.encoding.pattern if piece) > 1:
             self.own_flags += ["truncation"]
         self.examples: dict[str, list[Example]] = {}
-        self.texts: dict[str, list[list[Text]]] = {}
-        self._as_trained: dict[str, tuple[list[Example], list[list[Text]]]] = {}
+        self.texts: dict[str, list[Choices]] = {}
+        self._as_trained: dict[str, tuple[list[Example], list[Choices]]] = {}
 
     def files(self, split: str) -> list[Path]:
         given = {DEV: self.args.valid_data, TEST: self.args.test_data}.get(split)
@@ -102,7 +98,7 @@ class ChoiceTask(Task):
             raise MastercopyError(f"{where}: the label is missing. Label every row, or in a test file none.")
         self.examples[split] = examples
         self.texts[split] = self.encoding.encode(examples)
-        cut = sum(any(text.truncated for text in choices) for choices in self.texts[split])
+        cut = sum(choices.truncated for choices in self.texts[split])
         names = ", ".join(map(str, paths))
         ranks.log(f"{names}: {len(examples):,} examples, {cut:,} shortened to {self.spec.seq_length} tokens.")
         return len(examples)
@@ -122,24 +118,9 @@ class ChoiceTask(Task):
             return {}
         return self.dataset.majority_score(Counter(self.dataset.outcome(each, 0) for each in self.examples[split]))
 
-    def batch(self, examples: Sequence[list[Text]]) -> tuple[PackedBatch, Callable[[ModelOutput], Tensor]]:
-        """Pack examples into a batch. Also return a function that maps the model's output to choice scores."""
-        sums_tokens = self.encoding.sums_tokens
-        shares_context = sums_tokens and self.framing.shares_context
-        samples = [[self.encoding.sample(text) for text in choices] for choices in examples]
-        packed = chain.from_iterable(map(share_context, samples) if shares_context else samples)
-        scored = [[len(sample.scored) for sample in choices] for choices in samples]
-
-        def scores(output: Any) -> Tensor:
-            if not sums_tokens and not self.dataset.has_own_choices:
-                return output.logits
-            return choice_scores(output.log_probs if sums_tokens else output.logits, scored, self.length_penalty)
-
-        return pack(list(packed), self.encoding.label_ids), scores
-
     def training_length(self, example: int) -> int:
         choices = self.texts[TRAIN][example]
-        return sum(map(len, choices[0].pieces)) + sum(len(text.answer) for text in choices)
+        return sum(map(len, choices[0].pieces)) + sum(map(len, choices.answers.tokens))
 
     def trainable_examples(self, split: str) -> int:
         # Training makes other examples of some rows than scoring does: in ReCoRD, one for each right answer.
@@ -160,7 +141,7 @@ class ChoiceTask(Task):
         labels = torch.tensor([labelled[index].label for index in examples])
         return Microbatch(batch, lambda output: summed_loss(scores_of(output), labels, self.args.loss_func), len(texts))
 
-    def scores(self, model: nn.Module, examples: Sequence[list[Text]]) -> Tensor:
+    def scores(self, model: nn.Module, examples: Sequence[Choices]) -> Tensor:
         """Return the score of each choice, as [examples, choices]."""
         batch, scores_of = self.batch(examples)
         if not self.dataset.is_generative:
@@ -170,42 +151,35 @@ class ChoiceTask(Task):
         lengths = [len(self.encoding.sample(choices[0]).scored) for choices in examples]
         return torch.tensor([[0.5, float(right.all())] for right in is_right.split(lengths)])
 
-    def _choose(self, model: nn.Module, examples: Sequence[list[Text]]) -> list[Choice | None]:
+    def _choose(self, model: nn.Module, with_probabilities: bool, examples: Sequence[Choices]) -> list[Choice | None]:
         scores = self.scores(model, examples).cpu().double()
         probabilities = scores.softmax(1)
-        if self.dataset.is_generative and self.args.program == PREDICT:  # report P(generating the choice)
+        dataset = self.dataset
+        if dataset.is_generative and with_probabilities:  # report P(generating the choice)
             batch, scores_of = self.batch(examples)
             written = scores_of(run_model(model, batch)).cpu().double().exp()
             probabilities = torch.cat([1 - written, written], 1)
-        pairs = zip(scores.argmax(1).tolist(), probabilities.tolist(), strict=True)
-        return [None if math.isnan(sum(shares)) else (best, shares) for best, shares in pairs]
+        results: list[Choice | None] = []
+        for best, shares in zip(scores.argmax(1).tolist(), probabilities.tolist(), strict=True):
+            choice = dataset.label_index(best), dataset.label_probabilities(shares) if with_probabilities else ()
+            results.append(None if math.isnan(sum(shares)) else choice)
+        return results
 
-    def choose(self, model: nn.Module, examples: Sequence[Example], texts: Sequence[list[Text]]) -> list[Choice]:
-        """Return each example's predicted label index and label probabilities. Every rank must call this."""
-        results = map_batches(model, texts, self.eval_batch_size, partial(self._choose, model))
+    def choose(
+        self, model: nn.Module, examples: Sequence[Example], texts: Sequence[Choices], with_probabilities: bool
+    ) -> list[Choice]:
+        """Return each example's predicted label index, and any label probabilities. Every rank must call this."""
+        results = map_batches(model, texts, self.eval_batch_size, partial(self._choose, model, with_probabilities))
         if None in results:
-            where = examples[results.index(None)].where
-            raise MastercopyError(f"{where}: the model's scores are NaN. In fp16, try --bf16 or --fp32-modules.")
-        dataset = self.dataset
-        return [(dataset.label_index(best), dataset.label_probabilities(each)) for best, each in filter(None, results)]
+            raise nan_error(examples[results.index(None)].where)
+        return list(filter(None, results))
 
     def evaluate(self, model: nn.Module, split: str) -> Evaluation:
         examples = self.examples[split]
-        predicted = [index for index, _ in self.choose(model, examples, self.texts[split])]
+        predicted = [index for index, _ in self.choose(model, examples, self.texts[split], with_probabilities=False)]
         lines = "".join(json.dumps(line) + "\n" for line in self.dataset.prediction_lines(examples, predicted))
         metrics = self.dataset.metrics(examples, predicted) if self.is_labelled(split) else {}
         return Evaluation(metrics, {f"{self.dataset.name.lower()}-{split}.jsonl": lines})
-
-
-def choice_scores(output: Tensor, scored: Sequence[Sequence[int]], length_penalty: float) -> Tensor:
-    """Sum per-token scores into [examples, choices]. `scored` holds each choice's number of tokens."""
-    # One gather, padded with zeros, serves all choices, so kernel launches do not grow with the batch size.
-    counts = pad_sequence([torch.tensor(example) for example in scored], batch_first=True)
-    is_scored = torch.arange(int(counts.max())) < counts.unsqueeze(2)
-    indices = (is_scored.flatten().cumsum(0) * is_scored.flatten()).view(is_scored.shape)
-    indices, counts = (to_device(each, output.device) for each in (indices, counts))
-    sums = F.pad(output.flatten(), (1, 0)).index_select(0, indices.flatten()).view(indices.shape).sum(2)
-    return (sums / counts.clamp(min=1) ** length_penalty).masked_fill(counts == 0, ABSENT_CHOICE)
 
 
 def summed_loss(scores: Tensor, labels: Tensor, kind: str) -> Tensor:

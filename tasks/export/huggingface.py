@@ -8,11 +8,12 @@ from typing import Any
 
 import torch
 from safetensors.torch import save
+from torch import Tensor
 
 from mastercopy import MastercopyError
 from mastercopy.checkpoint.source import Source, View
 from mastercopy.formats.exports.tensors import Rounded, write_json
-from mastercopy.formats.glm_names import HEAD_PREFIXES, PROMPT_PREFIX
+from mastercopy.formats.glm_names import HEAD_OUTPUTS, HEAD_PREFIXES, PROMPT_PREFIX
 from mastercopy.formats.imports.huggingface import read_json
 from mastercopy.runtime import ranks
 from mastercopy.storage.location import Location
@@ -23,21 +24,23 @@ from model.tuning import lora, prompt
 from tasks.chat.task import Chat
 from tasks.choices.encoding import StockClassifier
 from tasks.choices.pattern import pattern_to_json
-from tasks.choices.task import ChoiceTask
+from tasks.choices.row_task import REGRESSION, RowTask
 from tasks.export.model_card import ROW_CLASSIFICATION, TEXT_CLASSIFICATION, write_card
 from tasks.export.proof import prove_export
 from tasks.seq2seq.task import GenerationTask
+from tasks.table.task import TableTask
 from tasks.task import Task
 
 # These files are copied into the export's folder. remote_pipeline.py imports the other two.
 _PIPELINE_FILES = ("export/remote_pipeline.py", "export/remote_rows.py", "choices/pattern.py")
+_OUTPUT_BIAS = f"{HEAD_OUTPUTS}bias"
 
 
 def export_model(
     source: Source, task: Task | None, folder: Path, destination: Location, dtype: torch.dtype, as_adapter: bool
 ) -> None:
     """Export a checkpoint into the staging `folder`, and prove it. The caller then moves it to `destination`."""
-    choices = task if isinstance(task, ChoiceTask) else None
+    choices = task if isinstance(task, RowTask) else None
     whole = lora.Base(source) if as_adapter else lora.merged(source)  # merge LoRA before casting to `dtype`
     left_out = {name for name in whole.tensors if name.startswith(PROMPT_PREFIX)}
     if task is None and (left_out or head_size(source)):
@@ -50,6 +53,8 @@ def export_model(
         ranks.warn("the continuous prompt is left out, as it is of use only in the pattern of its task.")
     if task and not task.num_classes:
         left_out |= {name for name in whole.tensors if name.startswith(HEAD_PREFIXES)}
+    if isinstance(task, TableTask) and task.problem_type == REGRESSION:
+        whole = _InOwnUnits(whole, task.targets.mean, task.targets.scale)
     weights = Rounded(View(whole, whole.tensors.keys() - left_out), dtype)
     export = Export(
         weights, folder, dtype, recorded_tokenizer(source), decodes_plainly=isinstance(task, GenerationTask | Chat)
@@ -65,10 +70,26 @@ def export_model(
     prove_export(source, task, export, hub_base)
 
 
-def _with_head(export: Export, task: ChoiceTask | None) -> Export:
+class _InOwnUnits(View):
+    """A regression's weights, with a last layer that gives the numbers themselves and not their standard scores."""
+
+    def __init__(self, source: Source, mean: float, scale: float) -> None:
+        super().__init__(source, source.tensors.keys())
+        self._mean, self._scale = mean, scale
+        if _OUTPUT_BIAS not in source.tensors:
+            raise MastercopyError(f"the head of {source.location} has no bias to hold the mean. Use `predict`.")
+
+    def read(self, name: str) -> Tensor:
+        value = self.inner.read(name)
+        if not name.startswith(HEAD_OUTPUTS):
+            return value
+        return (value.double() * self._scale + self._mean * (name == _OUTPUT_BIAS)).float()
+
+
+def _with_head(export: Export, task: RowTask | None) -> Export:
     if task is None or not head_size(export.source):
         return export
-    export = replace(export, pool_token=task.args.pool_token)
+    export = replace(export, pool_token=task.args.pool_token, problem_type=task.problem_type)
     template = family_of(export.shape).classifier_template(task.tokenizer, export.pool_token)
     dataset = task.dataset
     # Training reserves the worst-case number of special tokens; Transformers' max_length counts the actual number.
@@ -79,7 +100,7 @@ def _with_head(export: Export, task: ChoiceTask | None) -> Export:
     return replace(export, template=template, labels=labels, max_length=length, folds_quotes=dataset.folds_quotes)
 
 
-def _write_whole(source: Source, task: ChoiceTask | None, export: Export) -> None:
+def _write_whole(source: Source, task: RowTask | None, export: Export) -> None:
     family = family_of(export.shape)
     family.write_huggingface(export)
     if task is None or export.tokenizer is None or isinstance(task.encoding, StockClassifier):
@@ -97,7 +118,7 @@ def _write_whole(source: Source, task: ChoiceTask | None, export: Export) -> Non
     write_json(export.folder / "config.json", read_json(export.folder / "config.json") | added)
 
 
-def _description(task: ChoiceTask, export: Export) -> dict[str, Any]:
+def _description(task: RowTask, export: Export) -> dict[str, Any]:
     """Return the settings that the exported pipeline needs to reproduce the task's scores."""
     dataset, encoding, tokenizer = task.dataset, task.encoding, task.tokenizer
     prefix, slots = encoding.prompt_places

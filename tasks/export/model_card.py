@@ -18,7 +18,7 @@ from model.registry import family_of
 from tasks.chat.task import Chat
 from tasks.choices.encoding import StockClassifier
 from tasks.choices.pattern import BLANK, SLOT, fill
-from tasks.choices.task import ChoiceTask
+from tasks.choices.row_task import MULTI_LABEL, REGRESSION, RowTask
 from tasks.generation.decoder import USUAL_LIMIT
 from tasks.seq2seq.task import Seq2Seq
 from tasks.task import Task
@@ -39,7 +39,7 @@ _ROWS: dict[str, dict[str, Any]] = {
 
 def classifies(task: Task | None, hub_base: str | None) -> bool:
     """Return whether the card shows a pipeline for the task. An adapter of a model on the hub has none."""
-    return isinstance(task, ChoiceTask) and not hub_base
+    return isinstance(task, RowTask) and not hub_base
 
 
 def write_card(source: Source, task: Task | None, export: Export, destination: Location, hub_base: str | None) -> None:
@@ -50,7 +50,7 @@ def write_card(source: Source, task: Task | None, export: Export, destination: L
     tag = "text-generation"
     if export.tokenizer is None:
         use = ["Its checkpoint recorded no tokenizer, so it takes the ids of the one that it was trained with."]
-    elif isinstance(task, ChoiceTask) and classifies(task, hub_base):
+    elif isinstance(task, RowTask) and classifies(task, hub_base):
         tag, use = TEXT_CLASSIFICATION, _classifying(task, export, folder)
     elif family_of(export.shape).is_encoder:
         tag, use = "fill-mask", _filling(folder)
@@ -58,7 +58,7 @@ def write_card(source: Source, task: Task | None, export: Export, destination: L
         use = _chatting(task, folder, hub_base)
     else:
         use = _generating(task, export, folder, hub_base)
-        if isinstance(task, ChoiceTask):
+        if isinstance(task, RowTask):
             use.append("Export it without `--adapter` for a pipeline that applies its task's pattern.")
     if is_adapter:
         use.append("Loading the adapters needs the `peft` package. Without it, Transformers loads only their base.")
@@ -99,7 +99,7 @@ def _summary(record: RunRecord, task: Task | None, export: Export, hub_base: str
     return text
 
 
-def example_row(task: ChoiceTask) -> dict[str, Any]:
+def example_row(task: RowTask) -> dict[str, Any]:
     """Return a row of the task, for its card."""
     dataset = task.dataset
     if dataset.text_fields:
@@ -116,7 +116,7 @@ def _filling(folder: str) -> list[str]:
     return [_python(code)]
 
 
-def _classifying(task: ChoiceTask, export: Export, folder: str) -> list[str]:
+def _classifying(task: RowTask, export: Export, folder: str) -> list[str]:
     dataset = task.dataset
     columns = {field: f"<{column}>" for field, column in dataset.text_fields.items()}
     name = ROW_CLASSIFICATION if family_of(export.shape).is_encoder else TEXT_CLASSIFICATION
@@ -134,8 +134,13 @@ def _classifying(task: ChoiceTask, export: Export, folder: str) -> list[str]:
         f"print(classify({_literal(row)}, {settings}))",
     ]
     notes = ["Give it a list, and `batch_size=`, for many rows."]
-    if labels := list(map(str, dataset.labels)):
-        notes.append(f"The labels are {', '.join(map(_code, labels))}.")
+    labels = ", ".join(_code(str(label)) for label in dataset.labels)
+    if task.problem_type == REGRESSION:
+        notes.append(f"The `score` is the predicted {labels}, in its own units.")
+    elif labels:
+        notes.append(f"The labels are {labels}.")
+    if task.problem_type == MULTI_LABEL:
+        notes.append("A text has each label whose `score` is above 0.5.")
     if dataset.is_cloze:
         notes.append(_pattern_note(task, columns))
     if trust:
@@ -143,7 +148,7 @@ def _classifying(task: ChoiceTask, export: Export, folder: str) -> list[str]:
     return [_python(code), " ".join(notes)]
 
 
-def _pattern_note(task: ChoiceTask, columns: dict[str, str]) -> str:
+def _pattern_note(task: RowTask, columns: dict[str, str]) -> str:
     text = "".join("[PROMPT]" if piece is SLOT else piece for piece in task.encoding.pattern)
     is_spaced = all(word.startswith(" ") for word in task.dataset.label_words())  # label words hold the space
     text = text.replace(BLANK, f" {BLANK}") if is_spaced else text

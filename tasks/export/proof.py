@@ -38,12 +38,12 @@ from model.tuning import lora
 from tasks.chat.task import Chat
 from tasks.choices.encoding import StockClassifier, Text
 from tasks.choices.pattern import fill
-from tasks.choices.task import ChoiceTask
+from tasks.choices.row_task import REGRESSION, RowTask, activated
 from tasks.export.model_card import classifies, example_row, prompt_code
 from tasks.seq2seq.task import Seq2Seq
 from tasks.task import Task
 
-_TOLERANCE = 1e-3  # of a probability, or of the logits' norm
+_TOLERANCE = 1e-3  # of a probability, or of the norm of logits or predicted numbers
 _MEMORY_FACTOR = 2.5  # the memory that comparing outputs may take, as a multiple of the model's size in fp32
 _LONGEST_RUN = 512  # tokens of the longest probe that the models are run on
 _PACKAGE = "mastercopy_export"  # the name under which the folder's copies of our code are imported
@@ -61,7 +61,7 @@ def prove_export(source: Source, task: Task | None, export: Export, hub_base: st
             tokenizer = from_cache(transformers.AutoTokenizer, str(folder), trust_remote_code=False)
             _check_ids(export.tokenizer, tokenizer, export)
         with _own_code(folder) as imported:
-            if isinstance(task, ChoiceTask) and tokenizer and classifies(task, hub_base):
+            if isinstance(task, RowTask) and tokenizer and classifies(task, hub_base):
                 kind = _stock_rows if isinstance(task.encoding, StockClassifier) else _pipeline_rows
                 ours, theirs = kind(task, export, tokenizer, imported)
             else:
@@ -71,8 +71,11 @@ def prove_export(source: Source, task: Task | None, export: Export, hub_base: st
                 return
             wanted = ours(_our_model(source, task, export))
             found = theirs(_their_model(export, hub_base, transformers, imported))
-    scale = 1 if classifies(task, hub_base) else wanted[wanted > -1e4].norm()
-    error = float((found.clamp(min=-1e4) - wanted.clamp(min=-1e4)).norm() / scale) if found.shape == wanted.shape else 1
+    if not classifies(task, hub_base):  # a banned token's logit may be any very low number
+        scale, found, wanted = wanted[wanted > -1e4].norm(), found.clamp(min=-1e4), wanted.clamp(min=-1e4)
+    else:
+        scale = wanted.norm() if export.problem_type == REGRESSION else torch.tensor(1)
+    error = float((found - wanted).norm() / scale) if found.shape == wanted.shape else 1
     if wanted.isnan().any() or not wanted.numel():
         ranks.log("Notice: the export's outputs are not checked: the checkpoint itself gives no numbers for a probe.")
     elif not error <= _TOLERANCE:
@@ -162,7 +165,7 @@ def _check_conversations(task: Chat, tokenizer: Any) -> Prompt:
     return Prompt(ours, [len(ours)])
 
 
-def _probe_rows(task: ChoiceTask) -> Iterator[tuple[dict[str, Any], Any, list[Text]]]:
+def _probe_rows(task: RowTask) -> Iterator[tuple[dict[str, Any], Any, Sequence[Text]]]:
     """Yield rows with their example and its encoded choices: a usual row, and odd, blank and overlong ones."""
     rows = [example_row(task)]
     if task.dataset.text_fields:
@@ -176,24 +179,25 @@ def _probe_rows(task: ChoiceTask) -> Iterator[tuple[dict[str, Any], Any, list[Te
             yield row, example, encoded
 
 
-def _is_short(task: ChoiceTask, choices: list[Text]) -> bool:
+def _is_short(task: RowTask, choices: Sequence[Text]) -> bool:
     return len(task.encoding.sample(choices[0]).tokens) <= _LONGEST_RUN
 
 
-def _our_probabilities(task: ChoiceTask, rows: Sequence[list[Text]]) -> Output:
+def _our_probabilities(task: RowTask, rows: Sequence[Sequence[Text]]) -> Output:
     def compute(model: nn.Module) -> Tensor:
         found: list[float] = []
         for choices in rows:
             batch, scores_of = task.batch([choices])
             (scores,) = scores_of(model(batch)).double()
-            shares = torch.cat([1 - scores.exp(), scores.exp()]) if task.dataset.is_generative else scores.softmax(0)
+            shares = activated(scores, task.problem_type)
+            shares = torch.cat([1 - scores.exp(), scores.exp()]) if task.dataset.is_generative else shares
             found += task.dataset.label_probabilities(shares.tolist())
         return torch.tensor(found)
 
     return compute
 
 
-def _stock_rows(task: ChoiceTask, export: Export, tokenizer: Any, _: Any) -> tuple[Output, Output]:
+def _stock_rows(task: RowTask, export: Export, tokenizer: Any, _: Any) -> tuple[Output, Output]:
     """Check the ids that Transformers' own pipeline gives the model. Return both ways to compute probabilities."""
     encoded, inputs = [], []
     for row, example, choices in list(_probe_rows(task)):
@@ -208,13 +212,14 @@ def _stock_rows(task: ChoiceTask, export: Export, tokenizer: Any, _: Any) -> tup
             encoded.append(choices)
             inputs.append(found)
 
-    def theirs(model: nn.Module) -> Tensor:
-        return torch.tensor([share for each in inputs for share in model(**each).logits[0].softmax(0).tolist()])
+    def theirs(model: Any) -> Tensor:
+        outputs = (activated(model(**each).logits[0], model.config.problem_type) for each in inputs)
+        return torch.tensor([share for each in outputs for share in each.tolist()])
 
     return _our_probabilities(task, encoded), theirs
 
 
-def _pipeline_rows(task: ChoiceTask, export: Export, tokenizer: Any, imported: Any) -> tuple[Output, Output]:
+def _pipeline_rows(task: RowTask, export: Export, tokenizer: Any, imported: Any) -> tuple[Output, Output]:
     """Check the ids that the export's pipeline gives the model. Return both ways to compute probabilities."""
     code = imported("remote_pipeline")
     spec = read_json(export.folder / "config.json")["mastercopy_task"]

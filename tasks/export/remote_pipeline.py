@@ -164,7 +164,8 @@ class RowClassificationPipeline(Pipeline):
     def _rank(self, choices: tuple[str, ...], outputs: list[tuple[Tensor, bool]]) -> list[dict[str, Any]]:
         """Return the labels with their probabilities: the predicted label first, then by falling probability."""
         scores = torch.cat([each for each, _ in outputs]).cpu().double()
-        probabilities = scores.softmax(0).tolist()
+        by_type = {"regression": scores, "multi_label_classification": scores.sigmoid()}
+        probabilities = by_type.get(self.model.config.problem_type, scores.softmax(0)).tolist()
         best = int(scores.argmax())
         if verdict := self.spec["verdict"]:  # WSC: True if the model generates the referent or ranks it first
             true = float(scores.exp()) if verdict == "written" else probabilities[0]

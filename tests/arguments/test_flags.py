@@ -10,7 +10,7 @@ from arguments.settings import FLAGS, flag_name
 from mastercopy import MastercopyError
 from tests.support.programs import pretrain
 
-OUR_DEFAULTS = {"text_key": None, "train_data": (), "valid_data": (), "test_data": ()}
+OUR_DEFAULTS = {"text_key": (), "train_data": (), "valid_data": (), "test_data": ()}
 
 
 def test_every_2021_flag_is_implemented_with_its_default_or_in_the_table(shared):

@@ -26,6 +26,7 @@ _CHANGES = """
 --task RTE --data-dir ../other --cloze-eval --pattern-id 2 --multi-token --loss-func hinge --pool-token pad
 --truncation glm --wsc-negative --few-superglue --src-seq-length 20 --label-smoothing 0.3 --attend-padding
 --chat-template ../other.jinja --chat-date 2001-02-03 --chat --system-prompt river
+--label-key kind --columns a b c --class-weights balanced
 --trust-head --blank-maskratio 0.5 --overlapping-eval 7 --unidirectional
 --train-data ../other.txt --data-path ../other.txt --ignore-vocabulary --text-key other --data-encoding cp1252
 --fold-quotes --split-by documents --document-end token --split 1,1,1 --shuffle --cache-dir cache --sample-one-document
@@ -83,6 +84,7 @@ RUNS = {
     "WSC": f"{_FINETUNE} --task WSC --data-dir ../wsc --seq-length 64 --load-pretrained ../ck/glm --cloze-eval",
     "seq2seq": f"{_SEQ2SEQ} --load-pretrained ../ck/glm --select-topk",
     "chat": f"{_FINETUNE} --task chat --train-data ../chats.jsonl --load-pretrained ../chat-model --seq-length 64",
+    "a table": f"{_FINETUNE} --task classify --train-data ../table.jsonl --load-pretrained ../ck/glm",
     "no epochs": f"{_CLOZE} --epochs 0",
     "perplexity": f"{_ZERO_SHOT} --task wikitext --load-pretrained ../ck/gpt2",
     "LAMBADA": f"{_ZERO_SHOT} --task lambada --load-pretrained ../ck/glm",
@@ -153,6 +155,7 @@ VARIANTS = {
     "beams": (f"{_GENERATE} --load-pretrained ../ck/terse --prompt a --num-beams 2 --select-topk", _DECODING),
     "fewer positions": (f"{_GENERATE} --load-pretrained ../ck/terse --prompt a", "--max-position-embeddings"),
     "a dated template": (f"{RUNS['chat']} --chat-template ../other.jinja", "--chat-date"),
+    "a regression": (f"{RUNS['a table']} --task regress --label-key size", "--class-weights"),
     "iterations": (f"{_CLOZE} --train-iters 4", "--epochs --eval-epoch --save-epoch --eval-interval --save-interval"),
     "a dialogue": (
         f"{_GENERATE} --load-pretrained ../chat-model --prompt a --chat",
@@ -223,6 +226,8 @@ def inputs(tmp_path_factory):
         write_lines("chats.jsonl", [{"messages": messages} for messages in chats.conversations()])
         Path("other.jinja").write_text("{{ strftime_now('%Y') }}" + chats.TEMPLATE)
         write_lines("rows.jsonl", rows[:4])
+        kinds = [{"label": str(n % 3 == 0), "kind": str(n % 2), "size": n % 5} for n in range(len(rows))]
+        write_lines("table.jsonl", [row | more for row, more in zip(rows, kinds, strict=True)][:12])
         Path("other.txt").write_text("".join(f"{row['hypothesis']}\n" for row in rows))
         Path("blank").mkdir()
         for split in ("train", "valid"):

@@ -249,7 +249,7 @@ def test_the_plot_has_a_title_and_the_majority_class_and_a_config_file_may_hold_
     }
     for metric, score in wanted.items():
         figure = plot({"lr=0.01": [run]}, metric, "glm")
-        (line,) = (line for line in figure.axes[0].lines if line.get_label().startswith("majority class"))
+        (line,) = (line for line in figure.axes[0].lines if line.get_label().startswith("always the commonest label"))
         assert (figure.get_suptitle(), line.get_xdata()[0]) == (f"glm: validation {metric} on CB", pytest.approx(score))
     Path("grid.yaml").write_text("lr: 1e-2\nseed: 1\nepochs: 2\n")
     with pytest.raises(SystemExit, match="was run with other flags"):

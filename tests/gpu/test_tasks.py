@@ -20,12 +20,14 @@ from tests.support.programs import (
     write_lines,
 )
 from tests.support.reviews import predictions
+from tests.support.tables import tickets
 
 pytestmark = pytest.mark.gpu
 
 CB = "--task CB --data-dir cb"
 COPA = "--task COPA --data-dir copa --cloze-eval"
 SEQ2SEQ = "--task customization --data-dir pairs --src-seq-length 24 --tgt-seq-length 8 --label-smoothing 0.1"
+TABLE = "--train-data table.jsonl --text-key message --output-dropout 0 --task"
 # The task, the layout, and whether attention goes unpadded.
 CASES = {
     "cloze, GLM": (f"--block-lm {CB} --cloze-eval --pattern-id 1", f"--zero-stage 2 {FP16}", True),
@@ -33,6 +35,9 @@ CASES = {
     "cloze with a shared context": (f"--block-lm {COPA}", f"{TP} --bf16", True),
     "head": (f"--block-lm {CB} --output-dropout 0", "--zero-stage 3 --bf16", True),
     "head, some layers in fp32": (f"{CB} --output-dropout 0", f"{FP16} --fp32-layernorm --fp32-modules layers.0", True),
+    "classify": (f"{TABLE} classify --label-key queue --class-weights balanced", "--zero-stage 2 --bf16", True),
+    "multilabel": (f"{TABLE} multilabel --label-key tags --class-weights balanced", FP16, True),
+    "regress": (f"--block-lm {TABLE} regress --label-key price", f"{TP} --bf16", True),
     "seq2seq": (f"--block-lm {SEQ2SEQ} --num-beams 2 --select-topk --no-repeat-ngram-size 2", "--zero-stage 1", False),
     "seq2seq, sampled": (f"{SEQ2SEQ} --top-p 0.9 --no-validation", f"{FP16} --deterministic", True),
 }
@@ -44,6 +49,7 @@ def write_tasks():
         {"premise": f"The {one} rose.", "choice1": f"It was {other}.", "choice2": "No.", "question": "cause"}
         for one, other in zip(words, words[::-1], strict=True)
     ]
+    write_lines("table.jsonl", tickets(24))
     Path("pairs").mkdir(exist_ok=True)
     for split in ("train", "val"):
         write_lines(f"copa/{split}.jsonl", [row | {"label": n % 2, "idx": n} for n, row in enumerate(rows * 2)])

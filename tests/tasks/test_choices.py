@@ -1,4 +1,5 @@
 import json
+import tracemalloc
 from collections import Counter
 from dataclasses import replace
 from pathlib import Path
@@ -37,6 +38,7 @@ from tests.support.programs import (
     weights,
     write_lines,
 )
+from tests.support.tables import loaded
 from training.finetuning import Finetuning
 from utils import open_source
 
@@ -315,3 +317,17 @@ def test_an_encoder_trains_on_masters_and_resumes(layout):
         finetune(f"{flags} --exit-interval 2", 2, shape="").succeeded()
     assert_same_tensors(weights("ck/glm/3"), masters)
     assert (logged("glm", "skipped"), manifest("ck/glm/3")["widened"]) == ([0, 0, 0], [])
+
+
+def test_the_memory_of_a_cloze_tasks_rows_does_not_grow_with_its_labels():
+    used = {}
+    for count in (2, 200):
+        labels = {f"c{number}": f"w{number}" for number in range(count)}
+        Path("task.json").write_text(json.dumps({"pattern": "{text} is [MASK].", "labels": labels}))
+        write_lines("train.jsonl", [{"text": f"row number {number}", "label": "c1"} for number in range(500)])
+        tracemalloc.start()
+        task = loaded("--task task.json --data-dir . --cloze-eval --block-lm", splits=["train"])
+        used[count] = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        assert len(task.texts["train"][0]) == count
+    assert used[200] < 1.3 * used[2]

@@ -58,7 +58,7 @@ def test_the_one_visible_sheet_with_the_header_is_read():
     assert documents(save(Notes=[["Read me"]], Old=[["text"], ["x"]], New=[["text"], ["a"]], hidden=["Old"])) == ["a"]
     with pytest.raises(MastercopyError, match="the sheets 'Old', 'New' each have the column 'text'"):
         documents(save(Old=[["text"], ["x"]], New=[["text"], ["a"]]))
-    with pytest.raises(MastercopyError, match=r"no header names the column 'text' .*Data"):
+    with pytest.raises(MastercopyError, match=r"Data.*no header names the column 'text'"):
         documents(save(Data=[["body"], ["a"]]))
 
 

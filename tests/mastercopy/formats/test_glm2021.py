@@ -14,7 +14,8 @@ import commands
 from data_utils.batching import pack
 from mastercopy import CheckpointError
 from mastercopy.formats.imports.pickles import read_pickle
-from tasks.choices.task import choice_scores, summed_loss
+from tasks.choices.row_task import choice_scores
+from tasks.choices.task import summed_loss
 from tests.support.launch import launch
 from tests.support.models import packed, recorded_model, sample_of
 from tests.support.programs import assert_same_tensors, finetune, manifest, moments, weights

@@ -1,0 +1,112 @@
+"""Reading a table's cells as texts, labels or numbers, however a person or a program spelt them."""
+
+import math
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any
+
+from data_utils.readers.row import Row, parse_cell, plain
+from mastercopy import MastercopyError
+
+_NO_LABEL = {"", "nan", "null", "\\n", "#n/a"}  # as pandas, databases and spreadsheets write an empty cell
+NOT_APPLICABLE = {"na", "n/a"}  # among names, these may be labels
+_MARKS = dict.fromkeys(("1", "1.0", "true", "yes", "y", "x"), True)
+_MARKS |= dict.fromkeys(("0", "0.0", "false", "no", "n"), False)
+_SEPARATOR = re.compile(r"[,;|\n]")
+_NUMBER = re.compile(r"[-+]?([0-9]+([.,][0-9]*)?|[.,][0-9]+)(e[-+]?[0-9]+)?")
+_MAY_GROUP_THOUSANDS = re.compile(r"[-+]?[1-9][0-9]{0,2},[0-9]{3}")
+
+
+def text_in(row: Row, key: str) -> str:
+    """Return a cell as text. Null and NaN count as empty."""
+    value = row.get(key)
+    return "" if value is None or value != value else row.text(key)
+
+
+def _label_in(row: Row, key: str) -> str | None:
+    text = text_in(row, key)
+    is_unlabelled = text == "-1" and row.classes(key)  # how Hugging Face's `datasets` marks that
+    return None if is_unlabelled or plain(text) in _NO_LABEL else text
+
+
+class Cells(ABC):
+    """Reads the label columns of one file's rows."""
+
+    def __init__(self, keys: Sequence[str]) -> None:
+        self._keys = keys
+        self._first: dict[str, str] = {}  # where each way of writing a cell was first met
+
+    @abstractmethod
+    def read(self, row: Row) -> list[Any] | None:
+        """Return a row's labels as they are spelt, or its number. Return None if it has not been labelled."""
+
+    def check(self) -> None:  # noqa: B027
+        """After the last row, raise if the cells could have been meant otherwise than they were read."""
+
+
+class LabelCells(Cells):
+    def read(self, row: Row) -> list[Any] | None:
+        (key,) = self._keys
+        if isinstance(row.get(key), list):
+            raise row.error(f"{key!r} holds a list. Use --task multilabel")
+        label = _label_in(row, key)
+        return None if label is None else [label]
+
+
+class LabelSetCells(Cells):
+    """Reads a list of labels from one column, or a 0 or 1 from each of several."""
+
+    def read(self, row: Row) -> list[Any] | None:
+        if len(self._keys) > 1:
+            return self._marked(row)
+        (key,) = self._keys
+        if isinstance(parse_cell(row.get(key)), list):
+            labels = row.texts(key)
+            if len(labels) > 2 and set(labels) <= {"0", "1", "0.0", "1.0", "true", "false"}:
+                raise row.error(f"{key!r} holds a 0 or 1 for each label. List the labels' names, or give each a column")
+        elif (text := _label_in(row, key)) is None:
+            return None
+        elif text.lstrip().startswith("["):
+            raise row.error(f'{key!r} holds {text!r:.60}, which is no list. Write it as ["a", "b"], or as a; b')
+        else:
+            for separator in _SEPARATOR.findall(text.strip()):
+                self._first.setdefault(separator, row.where)
+            labels = _SEPARATOR.split(text)
+        return [label.strip() for label in labels if label.strip()]
+
+    def _marked(self, row: Row) -> list[str] | None:
+        cells = {key: _label_in(row, key) for key in self._keys}
+        for key, cell in cells.items():
+            if cell is not None and plain(cell) not in _MARKS:
+                raise row.error(f"{key!r} holds {cell!r:.60}. Each of several label columns must hold 0 or 1")
+        marked = [key.strip() for key, cell in cells.items() if cell is not None and _MARKS[plain(cell)]]
+        return marked if any(cells.values()) else None
+
+    def check(self) -> None:
+        if len(self._first) > 1:
+            both = " and ".join(f"{separator!r} ({where})" for separator, where in self._first.items())
+            remedy = 'Use one of them, or write each cell as a list such as ["a, b", "c"]'
+            raise MastercopyError(f"the labels in {self._keys[0]!r} may be separated by {both}. {remedy}.")
+
+
+class NumberCells(Cells):
+    def read(self, row: Row) -> list[Any] | None:
+        (key,) = self._keys
+        cell = _label_in(row, key)
+        text = plain(cell).replace("\u2212", "-")
+        if cell is None or text in NOT_APPLICABLE:
+            return None
+        if not _NUMBER.fullmatch(text) or not math.isfinite(value := float(text.replace(",", "."))):
+            remedy = "Write it without units or thousands separators, or use --task classify"
+            raise row.error(f"{key!r} holds {cell!r:.60}, which is not a number. {remedy}")
+        if "." in text or "," in text:
+            kind = "point" if "." in text else "either" if _MAY_GROUP_THOUSANDS.fullmatch(text) else "comma"
+            self._first.setdefault(kind, f"{row.where}: {key!r} holds {text}")
+        return [value]
+
+    def check(self) -> None:
+        with_comma = self._first.get("either") or self._first.get("comma")
+        if with_comma and ("point" in self._first or "comma" not in self._first):
+            remedy = "Write the numbers with a decimal point, and no thousands separators"
+            raise MastercopyError(f"{with_comma}, whose comma may mark decimals or thousands. {remedy}.")
