@@ -96,7 +96,13 @@ def keyword_words(keywords: Mapping[str, Any]) -> list[str]:
     def text(key: str, value: Any) -> str:
         is_switch = key in SWITCHES or _is_legacy_switch(f"--{key.replace('_', '-')}")
         if not isinstance(value, str | os.PathLike | Number) or (isinstance(value, bool) and not is_switch):
-            raise MastercopyError(f"{key} cannot be {reprlib.repr(value)}. Give its value, or leave it out.")
+            shown = reprlib.repr(value) if type(value).__module__ == "builtins" else f"a {type(value).__name__}"
+            remedy = (
+                "Save the rows to a file, and give its path"
+                if key.endswith("_data")
+                else "Give its value, or leave it out"
+            )
+            raise MastercopyError(f"{key} cannot be {shown}. {remedy}.")
         return os.fsdecode(value) if isinstance(value, os.PathLike) else str(value)
 
     values = {

@@ -117,6 +117,11 @@ class Tokenizer:
         """The vocabulary, if it is a Hugging Face model's own."""
         return self.vocabulary if isinstance(self.vocabulary, HuggingFaceVocabulary) else None
 
+    @property
+    def unknown_id(self) -> int | None:
+        """The id of text that the vocabulary cannot spell, if it has one."""
+        return self.own_vocabulary.special_id("unk_token") if self.own_vocabulary else self.commands.get("unk")
+
     def __getitem__(self, command: str) -> int:
         """Return a command token's id. gMASK and sMASK fall back to MASK if the model lacks them."""
         if command in _MASKS and command not in self.commands:

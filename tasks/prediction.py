@@ -165,8 +165,9 @@ def _by_label(labels: Iterable[object], probabilities: Iterable[float]) -> dict[
     return {f"{PROBABILITY}_{label}": each for label, each in zip(labels, probabilities, strict=False)}
 
 
-def _report_unknown(count: int, labels: Iterable[object], first: str) -> None:
-    notice = f"{count:,} label(s) are not one of {some_of(map(str, labels), 30)}, and are not scored"
+def _report_unknown(count: int, labels: Sequence[object], first: str) -> None:
+    known = f"one of {some_of(map(str, labels), 30)}" if labels else "numbers"
+    notice = f"{count:,} label(s) are not {known}, and are not scored"
     ranks.log(f"Notice: {notice}. The first is in {first}.")
 
 
@@ -179,6 +180,7 @@ class _Labelling(Predictor):
         self.key_fields = task.columns.texts
         self.own_flags = task.own_flags
         self._scores = task.targets.new_scores()
+        self._trusts_labels = True
 
     def rows_of(self, path: Path, encoding: str) -> Iterator[Row]:
         for number, row in enumerate(self._task.columns.rows(path, needs_labels=False)):
@@ -190,16 +192,23 @@ class _Labelling(Predictor):
         cells = self._targets.cells(self._task.columns.labels)
         unknown, first_unknown = 0, ""
         for row in rows:
+            self._task.columns.require_texts(row)
             (example,) = self._task.dataset.examples([row], training=False)
             try:
                 target = self._targets.target_of(cells.read(row), row.where)
             except MastercopyError:
                 target, unknown, first_unknown = None, unknown + 1, first_unknown or row.where
-            yield row, (example, target)
-        cells.check()
+            has_text = any(map(str.strip, example.fields.values()))  # a run scores no other row either
+            yield row, (example, target if has_text and self._trusts_labels else None)
+        try:
+            cells.check()
+        except MastercopyError as error:
+            self._trusts_labels = False
+            ranks.log(f"Notice: the rows are not scored: {error}")
         if unknown:
-            known = ["the numbers"] if self._task.problem_type == REGRESSION else self._targets.labels
-            _report_unknown(unknown, known, first_unknown)
+            _report_unknown(
+                unknown, [] if self._task.problem_type == REGRESSION else self._targets.labels, first_unknown
+            )
 
     def survey(self, items: Sequence[Item]) -> None:
         self.shortened += sum(each.truncated for each in self._task.encoding.encode([pair[0] for _, pair in items]))

@@ -89,10 +89,12 @@ def task_maker(args: Settings, sources: Sequence[Source]) -> MakeTask:
     if targets and targets["task"] == str(args.task).lower():
         return partial(TableTask, KINDS[targets["task"]], recorded=targets)
     if "task" not in args.inherited:
+        if sources and not args.task and _trains(args):
+            raise MastercopyError("--task is missing. Give one, such as classify or chat.")
         if sources and not args.task:
-            remedy = "Give --task, such as classify. To only score, add --trust-head, or --cloze-eval and --pattern-id"
-            problem = "--task is missing" if _trains(args) else f"{sources[-1].location} records no task"
-            raise MastercopyError(f"{problem}. {remedy}.")
+            remedy = "Give the checkpoint of a finetuning run, or --task. A task file or a SuperGLUE task also needs"
+            remedy += " --trust-head, or --cloze-eval and --pattern-id"
+            raise MastercopyError(f"{sources[-1].location} records no task. {remedy}.")
         return find_task(args.task)
     name = str(args.task)
     if content := RunRecord.of(sources[-1]).task_file:

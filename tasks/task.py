@@ -56,6 +56,7 @@ class Task(ABC):
     label_tokens: Sequence[int] = ()  # the tokens of a cloze pattern's label words
     prompt: PromptConfig | None = None  # the continuous prompt, if the task's pattern uses one
     trains = True
+    has_report = False  # whether the evaluation of a labelled split comes with a `Report`
     own_flags: Sequence[str] = ()  # the `per_task` flags that this task reads
     holds_out = False  # whether the validation split is a share of the training files
     task_file: dict[str, Any] | None = None  # the parsed JSON of a user-defined task, if any

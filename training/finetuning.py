@@ -216,6 +216,9 @@ class Finetuning(Job):
             ranks.warn(f"no later weights beat those of {chosen}, by which they had not yet changed.")
         split = self._final_split
         metrics, files, report = self._evaluate(model, split) if split else Evaluation({}, {})
+        if self.task.has_report and self._validates and not report:
+            ranks.log("The test rows have no labels, so the report is on the validation rows.")
+            report = self._evaluate(model, DEV).report
         majority = self.task.majority_metrics(split) if split else {}
         log.write_files(lambda: files | (report.files() if report else {}))
         provenance = {

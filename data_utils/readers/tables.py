@@ -58,7 +58,7 @@ def table_rows(
         return (line for _, line in islice(read_lines(path, encoding, keep_endings=True), start, None))
 
     top = list(islice(lines(), 5 * MAX_TITLE_LINES))  # allows for blank lines and multi-line column names
-    if columns:
+    if columns and not any(is_among(next(csv.reader(top, delimiter=each), []), columns) for each in _DELIMITERS):
         names, end, dialect = list(columns), 0, _dialect_without_header(path, top, usual_delimiter, len(columns))
     else:
         names, _, end, dialect = _find_header(path, top, keys, usual_delimiter)
@@ -82,6 +82,12 @@ def table_rows(
 def names_a_key(names: Iterable[str], keys: Sequence[str]) -> bool:
     """Return whether any column name equals one of `keys`, or has the form `key.part`."""
     return any(re.fullmatch(rf"{re.escape(plain(key))}(\.\w+)*", plain(name)) for name in names for key in keys)
+
+
+def is_among(cells: Iterable[str], columns: Sequence[str]) -> bool:
+    """Return whether a first row is a header after all, as it holds nothing but names that `--columns` gives."""
+    names = set(map(plain, cells)) - {""}
+    return bool(names) and names <= set(map(plain, columns))
 
 
 def is_header_again(cells: list[str], names: list[str], where: str) -> bool:

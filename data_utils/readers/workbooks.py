@@ -13,7 +13,7 @@ from typing import Any, BinaryIO
 
 from data_utils.readers.files import read_lines, reading, suffix_of
 from data_utils.readers.row import BadCell, Numeral, PaddedNumeral, Row
-from data_utils.readers.tables import MAX_TITLE_LINES, NoHeader, fullest, is_header_again, names_a_key
+from data_utils.readers.tables import MAX_TITLE_LINES, NoHeader, fullest, is_among, is_header_again, names_a_key
 from mastercopy.errors import MastercopyError, some_of
 from mastercopy.runtime import ranks
 
@@ -31,6 +31,8 @@ Sheet = dict[int, dict[int, str]]  # the cells that are not empty, by row and co
 def workbook_rows(path: Path, keys: Sequence[str], given_names: Sequence[str] = ()) -> Iterator[Row]:
     """Yield the rows of the one visible sheet whose header names one of `keys`, or which has no header."""
     sheets = _read_sheets(path)
+    if any(is_among(next(iter(sheet.values())).values(), given_names) for sheet in sheets.values()):
+        given_names = ()
     title, header = _only_sheet(path, sheets) if given_names else _sheet_with_header(path, sheets, keys)
     table = {number: cells for number, cells in sheets[title].items() if number >= header}
     if above := len(sheets[title]) - len(table):

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from mastercopy import MastercopyError
 from mastercopy.checkpoint.source import Source, View
+from mastercopy.checkpoint.values import dtype_name
 from mastercopy.formats.exports.tensors import Rounded, write_json
 from mastercopy.formats.glm_names import HEAD_OUTPUTS, HEAD_PREFIXES, PROMPT_PREFIX
 from mastercopy.formats.imports.huggingface import read_json
@@ -28,11 +29,13 @@ from tasks.choices.row_task import REGRESSION, RowTask
 from tasks.export.model_card import ROW_CLASSIFICATION, TEXT_CLASSIFICATION, write_card
 from tasks.export.proof import prove_export
 from tasks.seq2seq.task import GenerationTask
+from tasks.table.targets import Targets
 from tasks.table.task import TableTask
 from tasks.task import Task
 
 # These files are copied into the export's folder. remote_pipeline.py imports the other two.
 _PIPELINE_FILES = ("export/remote_pipeline.py", "export/remote_rows.py", "choices/pattern.py")
+_COARSEST_STEP = 0.03  # between two numbers that a regression's export can give, in standard deviations
 _OUTPUT_BIAS = f"{HEAD_OUTPUTS}bias"
 
 
@@ -54,6 +57,7 @@ def export_model(
     if task and not task.num_classes:
         left_out |= {name for name in whole.tensors if name.startswith(HEAD_PREFIXES)}
     if isinstance(task, TableTask) and task.problem_type == REGRESSION:
+        _check_precision(task.targets, dtype)
         whole = _InOwnUnits(whole, task.targets.mean, task.targets.scale)
     weights = Rounded(View(whole, whole.tensors.keys() - left_out), dtype)
     export = Export(
@@ -68,6 +72,18 @@ def export_model(
         write_whole(export)
     write_card(source, task, export, destination, hub_base)
     prove_export(source, task, export, hub_base)
+
+
+def _check_precision(targets: Targets, dtype: torch.dtype) -> None:
+    """Refuse a dtype in which a regression's numbers, such as years, would be rounded to one value or overflow."""
+    limits = torch.finfo(dtype)
+    is_too_coarse = limits.eps * abs(targets.mean) > _COARSEST_STEP * targets.scale
+    if is_too_coarse or abs(targets.mean) + 4 * targets.scale > limits.max:
+        problem = f"{dtype_name(dtype)} cannot hold numbers of {targets.mean:.6g} +/- {targets.scale:.3g} finely enough"
+        remedy = (
+            "Subtract a constant from the column, and train again" if dtype == torch.float32 else "Use --dtype fp32"
+        )
+        raise MastercopyError(f"{problem}. {remedy}.")
 
 
 class _InOwnUnits(View):

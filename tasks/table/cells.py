@@ -9,13 +9,16 @@ from typing import Any
 from data_utils.readers.row import Row, parse_cell, plain
 from mastercopy import MastercopyError
 
-_NO_LABEL = {"", "nan", "null", "\\n", "#n/a"}  # as pandas, databases and spreadsheets write an empty cell
-NOT_APPLICABLE = {"na", "n/a"}  # among names, these may be labels
+# How pandas, databases and spreadsheets write a cell that has no value.
+_NO_LABEL = {"", "nan", "<na>", "null", "\\n", "#n/a", "#ref!", "#value!", "#div/0!", "#name?", "#num!"}
+NOT_APPLICABLE = {"na", "n/a", "none", "-"}  # among numbers these are missing ones, but among names they may be labels
 _MARKS = dict.fromkeys(("1", "1.0", "true", "yes", "y", "x"), True)
 _MARKS |= dict.fromkeys(("0", "0.0", "false", "no", "n"), False)
 _SEPARATOR = re.compile(r"[,;|\n]")
 _NUMBER = re.compile(r"[-+]?([0-9]+([.,][0-9]*)?|[.,][0-9]+)(e[-+]?[0-9]+)?")
-_MAY_GROUP_THOUSANDS = re.compile(r"[-+]?[1-9][0-9]{0,2},[0-9]{3}")
+_MAY_GROUP_THOUSANDS = re.compile(r"[-+]?[1-9][0-9]{0,2}[.,][0-9]{3}")
+_COLLECTION = re.compile(r"""\s*(?:[\[{]|\((?=['")])|set\()(.*)[\]})]\s*""", re.DOTALL)  # a list, set or tuple
+_BITS = {"0", "1", "0.0", "1.0", "true", "false"}
 
 
 def text_in(row: Row, key: str) -> str:
@@ -48,7 +51,7 @@ class Cells(ABC):
 class LabelCells(Cells):
     def read(self, row: Row) -> list[Any] | None:
         (key,) = self._keys
-        if isinstance(row.get(key), list):
+        if isinstance(parse_cell(row.get(key)), list):
             raise row.error(f"{key!r} holds a list. Use --task multilabel")
         label = _label_in(row, key)
         return None if label is None else [label]
@@ -61,19 +64,23 @@ class LabelSetCells(Cells):
         if len(self._keys) > 1:
             return self._marked(row)
         (key,) = self._keys
-        if isinstance(parse_cell(row.get(key)), list):
+        if isinstance(row.get(key), list):
             labels = row.texts(key)
-            if len(labels) > 2 and set(labels) <= {"0", "1", "0.0", "1.0", "true", "false"}:
-                raise row.error(f"{key!r} holds a 0 or 1 for each label. List the labels' names, or give each a column")
         elif (text := _label_in(row, key)) is None:
             return None
-        elif text.lstrip().startswith("["):
-            raise row.error(f'{key!r} holds {text!r:.60}, which is no list. Write it as ["a", "b"], or as a; b')
+        elif collection := _COLLECTION.fullmatch(text):
+            items = parse_cell(f"[{collection[1]}]")
+            if not isinstance(items, list):
+                raise row.error(f'{key!r} holds {text!r:.60}, which is no list. Write it as ["a", "b"], or as a; b')
+            labels = Row([(key, items)], row.where).texts(key)
         else:
             for separator in _SEPARATOR.findall(text.strip()):
                 self._first.setdefault(separator, row.where)
             labels = _SEPARATOR.split(text)
-        return [label.strip() for label in labels if label.strip()]
+        labels = [label.strip() for label in labels if label.strip()]
+        if len(set(labels)) < len(labels) and _BITS.issuperset(map(plain, labels)):
+            raise row.error(f"{key!r} holds a 0 or 1 for each label. List the labels' names, or give each a column")
+        return labels
 
     def _marked(self, row: Row) -> list[str] | None:
         cells = {key: _label_in(row, key) for key in self._keys}
@@ -100,13 +107,21 @@ class NumberCells(Cells):
         if not _NUMBER.fullmatch(text) or not math.isfinite(value := float(text.replace(",", "."))):
             remedy = "Write it without units or thousands separators, or use --task classify"
             raise row.error(f"{key!r} holds {cell!r:.60}, which is not a number. {remedy}")
-        if "." in text or "," in text:
-            kind = "point" if "." in text else "either" if _MAY_GROUP_THOUSANDS.fullmatch(text) else "comma"
-            self._first.setdefault(kind, f"{row.where}: {key!r} holds {text}")
+        mark = "." if "." in text else "," if "," in text else ""
+        if mark or abs(value) >= 100:
+            style = f"{mark}000" if _MAY_GROUP_THOUSANDS.fullmatch(text) else mark
+            self._first.setdefault(style, f"{row.where}: {key!r} holds {text}")
         return [value]
 
     def check(self) -> None:
-        with_comma = self._first.get("either") or self._first.get("comma")
-        if with_comma and ("point" in self._first or "comma" not in self._first):
-            remedy = "Write the numbers with a decimal point, and no thousands separators"
-            raise MastercopyError(f"{with_comma}, whose comma may mark decimals or thousands. {remedy}.")
+        """Refuse 1,200 unless other cells show that commas mark decimals, and refuse 1.200 beside only 950."""
+        styles = self._first.keys()
+        has_points = not styles.isdisjoint((".", ".000"))
+        doubt = None
+        if "," not in styles or has_points:
+            doubt = self._first.get(",000") or self._first.get(",")
+        if "" in styles and "." not in styles:
+            doubt = doubt or self._first.get(".000")
+        if doubt:
+            remedy = "Write all numbers with a decimal point, and no thousands separators"
+            raise MastercopyError(f"{doubt}, whose mark may be of decimals or thousands. {remedy}.")

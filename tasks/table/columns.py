@@ -33,31 +33,38 @@ class Columns:
         return columns
 
     def rows(self, path: Path, needs_labels: bool) -> Iterator[Row]:
-        """Yield a file's rows. Raise if it lacks one of the text columns or, with `needs_labels`, of the labels'."""
+        """Yield a file's rows. Raise if it lacks a column. Without `needs_labels`, it may lack all of the labels'."""
         wanted = [*self.texts, *self.labels] if needs_labels else self.texts
         seen: dict[str, None] = {}
         try:
             for row in read_rows(path, *wanted, encoding=self.encoding, columns=self.names):
-                has_same_fields = row.is_table or row.arrow  # a JSON row may leave its label out
-                if not (seen and has_same_fields):
-                    names = [name for name, _ in row.cells]
-                    self._require(row.where, wanted if has_same_fields else self.texts, names)
-                    seen |= dict.fromkeys(names)
+                has_all_fields = row.is_table or row.arrow  # a JSON row may leave some out
+                if not (seen and has_all_fields):
+                    seen |= dict.fromkeys(name for name, _ in row.cells)
+                    if has_all_fields:
+                        self._check(path, list(seen), needs_labels)
                 yield row
         except NoHeader as error:
             raise self._lacking(path, wanted[0], error.cells, may_lack_header=True) from error
         if not seen:
             raise MastercopyError(f"{path} holds no rows.")
-        self._require(path, wanted, list(seen))
+        self._check(path, list(seen), needs_labels)
 
-    def _require(self, where: object, keys: Sequence[str], names: Sequence[str]) -> None:
+    def _check(self, path: Path, names: Sequence[str], needs_labels: bool) -> None:
         present = set(map(plain, names))
-        for key in (key for key in keys if plain(key) not in present):
-            raise self._lacking(where, key, names)
+        has_labels = needs_labels or not present.isdisjoint(map(plain, self.labels))  # an absent one would read as 0
+        for key in (*self.texts, *(self.labels if has_labels else ())):
+            if plain(key) not in present:
+                raise self._lacking(path, key, names)
+
+    def require_texts(self, row: Row) -> None:
+        names = [name for name, _ in row.cells]
+        for key in (key for key in self.texts if plain(key) not in map(plain, names)):
+            raise self._lacking(row.where, key, names)
 
     def _lacking(self, where: object, key: str, names: Sequence[str], may_lack_header: bool = False) -> MastercopyError:
         problem = f"{where}: there is no column {key!r}. The columns are {listed(filter(None, map(str.strip, names)))}"
-        remedy = "Name the texts' with --text-key" if key in self.texts else "Name the labels' with --label-key"
+        remedy = f"Give the right name to {'--text-key' if key in self.texts else '--label-key'}"
         remedy += ", with spaces between several names" * ("," in key)
         remedy += ". If the file has no header, name all its columns with --columns" * may_lack_header
         return MastercopyError(f"{problem}. {remedy}.")
@@ -79,8 +86,4 @@ class TextColumns(Dataset):
         fold = fold_quotes if self.folds_quotes else str
         for row in rows:
             texts = {field: fold(text_in(row, key)) for field, key in self.text_fields.items()}
-            if not all(texts.values()):  # rows from Python come through no file's reader
-                names = [name for name, _ in row.cells]
-                for key in (key for key in self.text_fields.values() if plain(key) not in map(plain, names)):
-                    raise row.error(f"there is no field {key!r}. The fields are {listed(names)}")
             yield Example(row.where, None, texts, None)

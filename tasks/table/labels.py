@@ -29,9 +29,22 @@ def labels_of(table: Table) -> list[str]:
         raise MastercopyError(f"{problem}. A model needs two or more to tell apart. Check --label-key.")
     if len(labels) == uses > 3 or len(labels) > max(_FEW_LABELS, 2 * uses / 3):
         raise table.id_error(f"{len(labels):,} different values in {len(table.usable_rows()):,} rows")
+    _refuse_header(table)
+    if len(labels) > _FEW_LABELS and all(map(_NUMBER.fullmatch, labels)) and "." in "".join(labels):
+        ranks.log("Notice: the labels are decimal numbers, and each is taken as a class. See --task regress.")
     for label in (label for label in labels if plain(label) in NOT_APPLICABLE):
         ranks.log(f"Notice: {label!r} is taken as a label. If it stands for a missing one, empty those cells.")
     return labels
+
+
+def _refuse_header(table: Table) -> None:
+    """Under `--columns`, refuse a first row whose label is the only one that no other row has."""
+    counts = np.bincount(table.targets.items.astype(int))
+    first, where = next(iter(table.spellings.items()))
+    is_alone = counts[0] == 1 and counts[1:].min() > 2 and where == table.where(0)
+    if table.columns.names and table.has_header and is_alone:
+        problem = f"{where} looks like a header: no other row has the label {first!r}"
+        raise MastercopyError(f"{problem}. If it is one, leave --columns out. Otherwise move that row down.")
 
 
 def _place(label: str) -> tuple[bool, float, str]:
@@ -54,6 +67,8 @@ def check_label_sets(table: Table, labels: Sequence[str]) -> None:
     keys = table.columns.labels
     if unused := [key for key in keys if len(keys) > 1 and key.strip() not in labels]:
         raise MastercopyError(f"{table.name}: no row has a 1 under {listed(unused)}. Take that out of --label-key.")
+    if not table.is_labelled.all():
+        ranks.log("Notice: a blank row counts as not labelled. Where no label applies, write [], or 0 in a column.")
     counts = np.bincount(table.targets.owners)
     if counts.sum() == len(labels) * len(table.usable_rows()):
         raise MastercopyError(f"{table.name}: every row has all of {listed(labels)}. List only the labels that apply.")

@@ -19,7 +19,8 @@ from tasks.table.holding_out import key_of
 
 MAX_LABELS = 10_000
 _ID = re.compile(r"\s*([a-z]{0,12}[-_# ]?[0-9][-_.0-9]*|(?=.*[0-9])[-0-9a-f]{16,})\s*", re.IGNORECASE)
-_FEWEST_IDS = 5
+_FEWEST_IDS = 10
+_ROWS_JUDGED = 200  # a text column is taken for ids by this many rows at its top
 
 
 class Lists:
@@ -62,12 +63,12 @@ class Table:
         self._indices: dict[str, int] = {}
         self._wheres = Lists("B")
         keys, labelled, with_text = array("Q"), bytearray(), bytearray()
-        id_columns = dict.fromkeys(columns.texts, "")  # the text columns that have only held ids, and the latest
+        first_texts: list[dict[str, str]] = []
         for path in paths:
             cells = make_cells(columns.labels)
             for row in columns.rows(path, needs_labels):
                 texts = {key: text_in(row, key) for key in columns.texts}
-                id_columns = {key: texts[key] for key in id_columns if _ID.fullmatch(texts[key])}
+                first_texts += [texts] * (len(keys) < _ROWS_JUDGED)
                 found = cells.read(row)
                 keys.append(key_of(texts.values()))
                 with_text.append(any(map(str.strip, texts.values())))
@@ -78,9 +79,12 @@ class Table:
             cells.check()
         self.keys = np.asarray(keys)
         self.is_labelled, self.has_text = (np.frombuffer(each, bool) for each in (labelled, with_text))
-        if id_columns and len(np.unique(self.keys)) >= max(_FEWEST_IDS, 0.9 * len(self.keys)):
-            key, example = next(iter(id_columns.items()))
-            problem = f"{self.name}: the column {key!r} looks like an id, such as {example!r}, and not like text"
+        for key in columns.texts:
+            self._refuse_ids(key, [texts[key] for texts in first_texts])
+
+    def _refuse_ids(self, key: str, texts: Sequence[str]) -> None:
+        if len(set(texts)) >= max(_FEWEST_IDS, 0.9 * len(texts)) and all(map(_ID.fullmatch, texts)):
+            problem = f"{self.name}: the column {key!r} looks like an id, such as {texts[0]!r}, and not like text"
             raise MastercopyError(f"{problem}. Name another with --text-key.")
 
     def _numbered(self, found: Iterable[str | float], where: str) -> Iterable[float]:

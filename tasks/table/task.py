@@ -40,7 +40,8 @@ from tasks.task import DEV, TEST, TRAIN, Evaluation, default_batch
 _GLOBAL_BATCH, _EVAL_BATCH = 16, 64
 _EPOCHS = 3
 _FEWEST_STEPS, _MOST_EPOCHS = 300, 21  # a small table gets more epochs, to come near this many steps
-_FLAGS = ("text_key", "label_key", "columns", "fold_quotes", "pool_token", "trust_head")
+_MAX_UNKNOWN_SHARE = 0.02
+_FLAGS = ("text_key", "label_key", "columns", "fold_quotes", "pool_token")
 _TRAINING_FLAGS = ("train_data", "valid_data", "test_data", "cache_dir", "output_dropout")
 
 
@@ -69,6 +70,7 @@ class Split:
 
 class TableTask(RowTask):
     breaks_ties_by = (Metric.LOSS,)
+    has_report = True
 
     def __init__(
         self, kind: type[Targets], args: Settings, spec: ModelSpec, recorded: dict[str, Any] | None = None
@@ -98,7 +100,7 @@ class TableTask(RowTask):
         return self._kind(recorded["labels"], recorded["mean"], recorded["scale"])
 
     def _from_the_table(self) -> Targets:
-        if self.args.program != FINETUNE:
+        if self.args.program != FINETUNE or self.args.only_scores:
             problem = f"this model does not record a training with --task {self._kind.name}"
             raise MastercopyError(f"{problem}. Give the checkpoint of one, and call an export as its README.md says.")
         return self._kind(self._kind.labels_of(self._table(TRAIN)))
@@ -154,11 +156,16 @@ class TableTask(RowTask):
             table.report_left_out()
         else:
             rows = np.arange(len(table.keys))
+            under = listed(self.columns.labels)
+            ranks.log(f"Notice: {table.name} has no labels under {under}, so its rows are predicted but not scored.")
         tokens = cached_tokens(self.files(split), self.columns, split != TEST, self.encoding)
         if len(tokens) != len(table.keys):
             raise MastercopyError(f"{table.name} changed while it was read. Run the command again.")
         cut = f"{tokens.count_truncated(rows):,} shortened to {self.spec.seq_length} tokens"
         ranks.log(f"{self._given.name(split)}: {len(rows):,} rows, {cut}.")
+        if (share := tokens.share_of(self.tokenizer.unknown_id)) > _MAX_UNKNOWN_SHARE:
+            problem = f"{share:.0%} of the tokens of {table.name} are unknown to this model, and it cannot read them"
+            ranks.warn(f"{problem}. Try one for that language, or FacebookAI/xlm-roberta-base.")
         return Split(table, tokens, rows)
 
     @cached_property

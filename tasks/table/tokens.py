@@ -16,6 +16,7 @@ from tasks.table.columns import Columns
 
 _RULES_VERSION = 1  # raise it when a row would get other tokens, so that no old cache entry is used
 _CHARACTERS_AT_ONCE, _ROWS_AT_ONCE = 1 << 20, 4096
+_SAMPLED_ROWS = 1000
 _HEAD = 3  # a stored row begins with `Text.truncated`, `Text.is_pair` and its first text's length
 
 
@@ -35,6 +36,12 @@ class RowTokens:
     def length(self, row: int) -> int:
         start, stop = self.file.bounds(row)
         return stop - start
+
+    def share_of(self, token: int | None) -> float:
+        """Estimate which share of the tokens is `token`, from evenly spaced rows."""
+        rows = range(0, len(self), max(1, len(self) // _SAMPLED_ROWS))
+        sampled = np.concatenate([piece for row in rows for piece in self[row].pieces])
+        return np.count_nonzero(sampled == token) / max(1, len(sampled))
 
     def count_truncated(self, rows: Ids) -> int:
         starts = np.concatenate([[0], self.file.ends[:-1]])

@@ -49,14 +49,16 @@ def test_columns_name_those_of_a_table_without_a_header(form):
                 sheet.write_row(number, 0, row)
     else:
         separator = {"tsv": "\t", "semicolons": ";"}.get(form, ",")
-        rows = [["message", "note", "price"]] * (form == "with its header") + rows
+        rows = [["Message", "NOTE", "price"]] * (form == "with its header") + rows
         text = "".join(separator.join(map(str, row)) + "\n" for row in rows)
         Path(path).write_text(text.replace(".", ",") if form == "semicolons" else text)
     wanted = both_splits(flags_for("regress", forms.write("clean", "csv", ROWS)))
     for names in ("message note price", "message,note,price"):
         assert both_splits(f"{flags_for('regress', path)} --columns {names}") == wanted
     cause = "separated by ',' or by ';'" if form == "semicolons" else "--columns names 2"
-    assert cause in refusal(f"{flags_for('regress', path)} --text-key message --columns message price")
+    assert form == "with its header" or cause in refusal(
+        f"{flags_for('regress', path)} --text-key message --columns message price"
+    )
     if form != "with its header":
         assert "If the file has no header, name all its columns with --columns" in refusal(flags_for("regress", path))
 
@@ -66,10 +68,16 @@ def test_label_sets_may_be_lists_separated_names_or_columns():
     for separator in ("; ", ",", " | "):
         write_csv("joined.csv", [row | {"tags": separator.join(row["tags"]) or "[]"} for row in ROWS])
         assert both_splits(flags_for("multilabel", "joined.csv")) == wanted
+    for kind in (tuple, set):
+        write_csv("python.csv", [row | {"tags": repr(kind(row["tags"]))} for row in ROWS])
+        assert both_splits(flags_for("multilabel", "python.csv")) == wanted
     names = ["water", "boat", "=stone"]
     for no, yes in ((0, 1), ("FALSE", "TRUE"), ("0.0", "1.0"), ("no", "Yes")):
         write_csv("marked.csv", [row | {name: yes if name in row["tags"] else no for name in names} for row in ROWS])
         assert both_splits(f"{flags_for('multilabel', 'marked.csv')} --label-key {' '.join(names)}") == wanted
+    write_csv("test.csv", [ROWS[0] | {"water": 1, "boats": 1, "=stone": 0}])
+    flags = f"{flags_for('multilabel', 'marked.csv')} --label-key {' '.join(names)} --test-data test.csv"
+    assert "test.csv: there is no column 'boat'" in refusal(flags, ["test"])
 
 
 @pytest.mark.parametrize("missing", ["", " ", None, float("nan"), "NULL"])
@@ -77,7 +85,7 @@ def test_label_sets_may_be_lists_separated_names_or_columns():
 def test_rows_without_a_label_or_a_text_are_counted_and_left_out(task, missing, capsys):
     wanted = both_splits(flags_for(task, forms.write("clean", "csv", ROWS)))
     unlabelled = [row | {LABEL_KEYS[task]: missing} for row in tickets(2, seed=1)] + [{"message": "a", "note": "b"}]
-    write_lines("rows.jsonl", [*ROWS, *unlabelled, ROWS[0] | {"message": None, "note": " ", "queue": "lost"}])
+    write_lines("rows.jsonl", [*ROWS, *unlabelled, {"note": " ", "queue": "lost", "tags": [], "price": 1}])
     assert both_splits(flags_for(task, "rows.jsonl")) == wanted
     printed = capsys.readouterr().out
     assert "3 row(s) have no label, and are left out. The first is rows.jsonl, line 41." in printed
@@ -124,7 +132,12 @@ REFUSED = [
     ("classify", ROWS[:2], "", ["too few distinct texts", "--no-validation"]),
     ("multilabel", changed(tags=["Boat"]), "", ["'boat' (", "'Boat' ("]),
     ("multilabel", changed(tags=[0, 1, 0]), "", ["a 0 or 1 for each label"]),
+    ("multilabel", changed(tags="1,0,0"), "", ["a 0 or 1 for each label"]),
+    ("multilabel", changed(tags=[1, 1]), "", ["a 0 or 1 for each label"]),
     ("multilabel", changed(tags="[a, b]"), "", ["which is no list"]),
+    ("multilabel", changed(tags="{a,b}"), "", ["which is no list"]),
+    ("classify", ROWS, "--label-key tags", ["holds a list", "--task multilabel"]),
+    ("regress", with_column("price", lambda n: ["950", "1.200", "12.500"][n % 3]), "", ["holds 1.200", "thousands"]),
     ("multilabel", with_column("tags", lambda n: ["a, b; c", "c"][n % 2]), "", ["',' (", "';' ("]),
     ("multilabel", with_column("tags", lambda n: [n % 2, 1 - n % 2]), "", ["every row has all of"]),
     ("multilabel", ROWS, "--label-key queue price", ["must hold 0 or 1"]),
@@ -150,6 +163,16 @@ def test_without_keys_the_columns_text_and_label_are_read_or_all_are_listed():
     assert f"no column 'text'. {ALL_COLUMNS}" in refusal("--task classify --train-data rows.csv")
     write_csv("rows.csv", [{"Text": row["message"], "Label": row["queue"]} for row in ROWS])
     assert loaded("--task classify --train-data rows.csv").num_classes == 3
+
+
+def test_a_header_is_not_trained_on_under_other_names():
+    write_csv("rows.csv", [{"message": row["message"], "queue": row["queue"]} for row in ROWS])
+    assert "line 1 looks like a header" in refusal("--task classify --train-data rows.csv --columns text label")
+
+
+def test_a_few_model_names_are_text_and_no_ids():
+    write_csv("rows.csv", with_column("note", lambda n: ["iPhone 15", "PS5"][n % 2]))
+    assert refusal(flags_for("classify", "rows.csv")) == "accepted"
 
 
 def test_other_files_are_read_by_the_training_tables_labels(capsys):

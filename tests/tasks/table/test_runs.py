@@ -11,6 +11,7 @@ from sklearn import metrics
 
 import mastercopy
 from tests.support import llamas
+from tests.support.launch import launch
 from tests.support.programs import NO_DROPOUT, QUICK, SHAPE, assert_same_files, json_lines, logged, manifest, weights
 from tests.support.reviews import read_csv, write_csv
 from tests.support.tables import LABEL_KEYS, run, tickets
@@ -190,20 +191,46 @@ def test_predict_takes_other_columns_and_names_what_it_cannot_read():
     assert "1 label(s) are not" in output
     assert "Scores of the 1 that have labels" in output
     assert read_csv("out.csv")[0] == ["body", "price", "prediction"]
+    Path("commas.csv").write_text('message,price\nriver,"1,234"\n')
+    output = run("predict ck/regress commas.csv").succeeded().output
+    assert "the rows are not scored" in output
+    assert "Scores of" not in output
     run("predict ck/regress bare.csv").refused("no column 'message'", "'river boat', 'high'", "--columns")
     run("predict ck/regress new.csv --text-key message note").refused("reads 1 text column(s)")
     run("predict encoder new.csv --task classify").refused("does not record a training with --task classify")
-    with pytest.raises(mastercopy.MastercopyError, match=r"row 1: there is no field 'message'\. The fields are 'text'"):
+    with pytest.raises(
+        mastercopy.MastercopyError, match=r"row 1: there is no column 'message'\. The columns are 'text'"
+    ):
         list(mastercopy.predict("ck/regress", [{"text": "river"}]))
 
 
-def test_the_python_function_and_the_grid():
-    keys = {"text_key": ["message", "note"], "label_key": "tags"}
-    result = mastercopy.finetune(
-        task="multilabel", train_data="tickets.csv", load_pretrained="encoder", epochs=1, **keys
-    )
-    assert list(result.metrics) == ["f1-macro", "f1-micro", "accuracy", "loss"]
-    assert isinstance(next(mastercopy.predict(result.checkpoint, NEW))["prediction"], list)
+def test_a_regression_is_not_exported_in_a_dtype_that_is_too_coarse_for_it():
+    write_csv("tickets.csv", [row | {"price": 2018 + number % 5} for number, row in enumerate(ROWS)])
+    run(finetune("regress", f"{QUICK} --epochs 1"), "export ck/regress fine --format hf").succeeded()
+    for dtype in ("bf16", "fp16"):
+        run(f"export ck/regress out --format hf --dtype {dtype}").refused("finely enough", "--dtype fp32")
+
+
+def test_a_run_says_what_it_cannot_read_or_score():
+    write_csv("tickets.csv", [row | {"message": f"\u597d {row['message']}"} for row in ROWS])
+    write_csv("new.csv", [{"message": "river", "category": "water"}])
+    output = run(finetune("classify", "--epochs 1 --test-data new.csv")).succeeded().output
+    assert "20% of the tokens of tickets.csv are unknown to this model" in output
+    assert "new.csv has no labels under 'queue'" in output
+    assert "the report is on the validation rows" in output
+    assert Path("runs/classify/report.png").exists()
+    run(finetune("classify", "--epochs 0 --trust-head")).refused("does not record a training with --task classify")
+
+
+def _from_python():
+    keys = {"text_key": ["message", "note"], "label_key": "tags", "epochs": 1}
+    result = mastercopy.finetune(task="multilabel", train_data="tickets.csv", load_pretrained="encoder", **keys)
+    return list(result.metrics), next(mastercopy.predict(result.checkpoint, NEW))["prediction"]
+
+
+def test_the_python_functions_and_the_grid():
+    ((names, prediction),) = launch(_from_python, 1).succeeded().values
+    assert (names, type(prediction)) == (["f1-macro", "f1-micro", "accuracy", "loss"], list)
     run(finetune("regress", "--seed 1 --epochs 1").replace("finetune", "grid", 1)).succeeded()
     header, *rows = read_csv("runs/regress/grid.csv")
     assert header[:4] == ["run", "lr", "seed", "rmse"]
