@@ -70,7 +70,7 @@ def _prepare(setup: Setup, count: int) -> Iterator[Turn]:
         numbered = ((f"{number}: {text}", label) for number, (text, label) in enumerate(islice(cycle(rows), count)))
         csv.writer(file).writerow(header)
         csv.writer(file).writerows(numbered)
-    args = parse(FINETUNE, _flags(setup, _BANKING77, path))
+    args = parse(FINETUNE, [*_flags(setup, _BANKING77, path), "--epochs", "1"])
     spec = resolve_model_spec(args, start_from_flags(args).sources)
 
     def prepare() -> None:

@@ -84,8 +84,7 @@ class Family(ABC):
         Under LoRA, weight gradients and the adapters are not counted. Otherwise all weights count as trained.
         """
         block = self.block_sizes(config)
-        # After its attention, a language model's last block works only on the scored tokens.
-        skipped = 0 if self.is_encoder else len(batch.tokens) - len(batch.scored)
+        skipped = len(batch.tokens) - len(batch.scored) if self.skips_unscored_tokens(config) else 0
         hidden = config.hidden_size
         block_tokens = config.num_layers * len(batch.tokens)
         dense = block_tokens * block.qkv_weights + (block_tokens - skipped) * block.later_weights
@@ -95,6 +94,10 @@ class Family(ABC):
         else:
             outputs = config.vocab_size if batch.label_ids is None else len(batch.label_ids)
         return (4.0 if config.lora else 6.0) * (dense + len(batch.scored) * hidden * outputs) + 6.0 * attention
+
+    def skips_unscored_tokens(self, config: ModelConfig) -> bool:
+        """Return whether the last block, after its attention, works only on the scored tokens."""
+        return True
 
     def framing(self, tokenizer: Tokenizer) -> Framing:
         return Framing(tokenizer)

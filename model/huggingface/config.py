@@ -34,6 +34,7 @@ class Traits:
     unused: tuple[str, ...] = ()  # the parameters that a text's output does not depend on, such as a vision tower's
     first_position: int = 0  # RoBERTa counts positions from its padding id on
     packs: bool = False  # whether it gives the same outputs for samples that are packed, and not padded
+    attention_calls: int | None = None  # in a packed classifier's forward pass, if `ScoredRowsOnly` suits it
     pads: bool = True  # whether padding leaves a sample's outputs as they are; if not, each sample runs alone
     caches: bool = False  # whether it gives the same outputs with Transformers' cache
 

@@ -100,6 +100,10 @@ class TransformersFamily(Family):
         mlp_size *= experts if isinstance(experts, int) else 1
         return BlockSizes.plain(config.hidden_size, mlp_size if self.is_encoder else mlp_size * 3 // 2)
 
+    def skips_unscored_tokens(self, config: ModelConfig) -> bool:
+        traits = stock_config(config).traits
+        return bool(config.num_classes and traits.packs and traits.attention_calls)
+
     def _exported(self, export: Export) -> tuple[Any, dict[str, Any]]:
         """Return the exported model, without values, and its config.json."""
         json = export.shape["encoder"]

@@ -26,6 +26,7 @@ from model.huggingface.config import (
     stock_config,
 )
 from model.huggingface.names import Names, names_of
+from model.huggingface.scored_rows import ScoredRowsOnly
 from ops.override import KernelOverride
 from ops.packed_attention import SequenceInfo
 
@@ -144,7 +145,10 @@ class Encoder(TransformersModel):
         else:
             inputs, places = calling.padded_inputs(self.network, batch)
             scored = places[batch.scored]
-        with KernelOverride(draws_masks=True):
+        kernels = KernelOverride(draws_masks=True)
+        if self.config.num_classes and self.traits.packs:
+            kernels = inputs["backend"] = ScoredRowsOnly(batch, self.traits.attention_calls)
+        with kernels:
             if self.config.num_classes is None:
                 return self._scored(calling.token_logits(self.network, inputs, scored)[0], batch)
             logits = self.network(**inputs, return_dict=True).logits

@@ -12,6 +12,7 @@ from data_utils.batching import PackedBatch, Sample, pack
 from mastercopy import CheckpointError
 from model.huggingface import calling
 from model.huggingface.config import CLASSIFIER, Traits
+from model.huggingface.scored_rows import ScoredRowsOnly
 
 _LONG = 160  # tokens of the longest packed sample, which exceeds the usual windows of local attention
 
@@ -51,7 +52,8 @@ def probe_encoder(networks: dict[str, Any], positions: int) -> Traits:
         found.append(_probe_head(network, auto_class == CLASSIFIER, first, min(positions - first, _LONG)))
     unused = tuple(dict.fromkeys(name for traits in found for name in traits.unused))
     packs, pads = all(traits.packs for traits in found), all(traits.pads for traits in found)
-    return replace(found[0], is_encoder=True, unused=unused, packs=packs, pads=pads)
+    calls = next(filter(None, (traits.attention_calls for traits in found)), None)
+    return replace(found[0], is_encoder=True, unused=unused, packs=packs, pads=pads, attention_calls=calls)
 
 
 def _probe_head(network: Any, classifies: bool, first_position: int, longest: int) -> Traits:
@@ -76,7 +78,22 @@ def _probe_head(network: Any, classifies: bool, first_position: int, longest: in
     with torch.no_grad():
         pads = _agree(network, padded(pack(samples[1:])), logits[1:])
         packs = _holds(lambda: _agree(network, packed(), logits) and _uses_packed_attention(network, batch))
-    return replace(traits, first_position=first_position, packs=packs, pads=pads)
+        calls = _attention_calls(network, batch, first_position, logits) if packs and classifies else None
+    return replace(traits, first_position=first_position, packs=packs, pads=pads, attention_calls=calls)
+
+
+def _attention_calls(network: Any, batch: PackedBatch, first_position: int, logits: Tensor) -> int | None:
+    """Count a packed classifier's calls of attention. Return None unless it gives `logits` under `ScoredRowsOnly`."""
+
+    def agrees(kernels: ScoredRowsOnly) -> bool:
+        with kernels:
+            found = network(**calling.packed_inputs(network, batch, first_position) | {"backend": kernels}).logits
+        return bool(found.isfinite().all()) and _agree(network, found[batch.scored], logits)
+
+    counting = ScoredRowsOnly(batch, None)
+    return (
+        counting.calls if _holds(lambda: agrees(counting) and agrees(ScoredRowsOnly(batch, counting.calls))) else None
+    )
 
 
 def _uses_packed_attention(network: Any, batch: PackedBatch) -> bool:

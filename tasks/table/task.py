@@ -17,7 +17,7 @@ from arguments.parser import with_values
 from data_utils.batching import Ids
 from data_utils.readers.tables import listed
 from engines.microbatch import Microbatch, empty_microbatch, global_batch_size
-from mastercopy import MastercopyError
+from mastercopy.errors import MastercopyError, some_of
 from mastercopy.runs.record import RunRecord
 from mastercopy.runtime import ranks
 from mastercopy.runtime.device import to_device
@@ -198,8 +198,8 @@ class TableTask(RowTask):
             ranks.log(f"{targets.labels[0]!r} has {spread} in the training rows.")
             return
         counts = np.bincount(values.astype(int), minlength=len(targets.labels))
-        most, fewest = (f"{counts[each]:,} ({targets.labels[each]!r})" for each in (counts.argmax(), counts.argmin()))
-        ranks.log(f"There are {len(counts):,} labels. Their training rows number from {fewest} to {most}.")
+        rarest = f"The rarest, {targets.labels[counts.argmin()]!r}, has {counts.min():,} training row(s)"
+        ranks.log(f"There are {len(counts):,} labels: {some_of(map(repr, targets.labels))}. {rarest}.")
         if self.args.class_weights == "balanced":
             self._weights = targets.balancing_weights(values, len(split.rows))
 

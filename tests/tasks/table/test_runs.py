@@ -10,9 +10,20 @@ import transformers
 from sklearn import metrics
 
 import mastercopy
+from ops import dispatch
 from tests.support import llamas
 from tests.support.launch import launch
-from tests.support.programs import NO_DROPOUT, QUICK, SHAPE, assert_same_files, json_lines, logged, manifest, weights
+from tests.support.programs import (
+    NO_DROPOUT,
+    QUICK,
+    SHAPE,
+    assert_same_files,
+    json_lines,
+    logged,
+    manifest,
+    run_program,
+    weights,
+)
 from tests.support.reviews import read_csv, write_csv
 from tests.support.tables import LABEL_KEYS, run, tickets
 
@@ -93,7 +104,7 @@ def test_an_encoder_learns_a_table_and_its_stock_export_gives_predicts_outputs(t
     best, again = (
         json.loads(Path("runs", each).read_text()) for each in (f"{task}/results.json", "again/test_results.json")
     )
-    assert (again["loss"], again["split"]) == (pytest.approx(best["loss"]), "validation")
+    assert (again["loss"], again["split"]) == (pytest.approx(best["loss"], rel=1e-3), "validation")
     if task == "regress":
         assert [float(line[-1]) for line in read_csv("out.csv")[1:]] == [row["prediction"] for row in rows]
 
@@ -235,3 +246,15 @@ def test_the_python_functions_and_the_grid():
     header, *rows = read_csv("runs/regress/grid.csv")
     assert header[:4] == ["run", "lr", "seed", "rmse"]
     assert [row[0] for row in rows] == ["2.5e-05-1", "5e-05-1", "0.0001-1"]
+
+
+def _product_sizes():
+    sizes, linear = [], dispatch.linear
+    dispatch.linear = lambda rows, *more: sizes.append(len(rows)) or linear(rows, *more)
+    return sizes
+
+
+def test_after_the_last_attention_an_encoder_computes_only_the_rows_that_its_head_reads():
+    flags = finetune("classify", "--train-iters 1 --no-validation --no-save").removeprefix("finetune")
+    (sizes,) = launch(run_program, 1, "finetune", flags, _product_sizes).succeeded().values
+    assert sizes[-8:] == [16 * 6] * 3 + [16] * 5  # query, key and value; then the output, the MLP and the head
