@@ -159,7 +159,13 @@ def _dialect_without_header(path: Path, top: list[str], usual_delimiter: str, wi
     if delimiter == "," and width > 1 and len(of_semicolons) == 1 and 1 not in of_semicolons:  # such as `good;4,5`
         problem = f"{path}: the cells may be separated by ',' or by ';'"
         raise MastercopyError(f"{problem}. Name the columns in a line above the rows, and leave --columns out.")
-    return csv.reader([], delimiter=delimiter).dialect
+    return _dialect_like(next(filter(str.strip, top), ""), delimiter)
+
+
+def _dialect_like(line: str, delimiter: str) -> Any:
+    """Return a dialect that drops the space after each delimiter, if `line` has one after all of them."""
+    is_spaced = line.count(f"{delimiter} ") == line.count(delimiter) > 0
+    return csv.reader([], delimiter=delimiter, skipinitialspace=is_spaced).dialect
 
 
 def _heads_several_columns(header: _Header, top: list[str]) -> bool:
@@ -180,7 +186,5 @@ def _as_header(top: list[str], start: int, keys: Sequence[str], usual_delimiter:
             reader = csv.reader([top[start]], delimiter=delimiter, skipinitialspace=True)
             names = next(reader)
         if names_a_key(names, keys):
-            is_spaced = top[start].count(f"{delimiter} ") == top[start].count(delimiter) > 0
-            dialect = csv.reader([], delimiter=delimiter, skipinitialspace=is_spaced).dialect
-            headers.append(_Header(names, start, start + reader.line_num, dialect))
+            headers.append(_Header(names, start, start + reader.line_num, _dialect_like(top[start], delimiter)))
     return max(headers, key=lambda header: len(header.names), default=None)

@@ -1,6 +1,5 @@
 """Reading a table's cells as texts, labels or numbers, however a person or a program spelt them."""
 
-import math
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -18,6 +17,7 @@ _SEPARATOR = re.compile(r"[,;|\n]")
 _NUMBER = re.compile(r"[-+]?([0-9]+([.,][0-9]*)?|[.,][0-9]+)(e[-+]?[0-9]+)?")
 _MAY_GROUP_THOUSANDS = re.compile(r"[-+]?[1-9][0-9]{0,2}[.,][0-9]{3}")
 _COLLECTION = re.compile(r"""\s*(?:[\[{]|\((?=['")])|set\()(.*)[\]})]\s*""", re.DOTALL)  # a list, set or tuple
+_LARGEST = 1e100  # its square must still be a number
 _BITS = {"0", "1", "0.0", "1.0", "true", "false"}
 
 
@@ -104,7 +104,7 @@ class NumberCells(Cells):
         text = plain(cell).replace("\u2212", "-")
         if cell is None or text in NOT_APPLICABLE:
             return None
-        if not _NUMBER.fullmatch(text) or not math.isfinite(value := float(text.replace(",", "."))):
+        if not _NUMBER.fullmatch(text) or abs(value := float(text.replace(",", "."))) > _LARGEST:
             remedy = "Write it without units or thousands separators, or use --task classify"
             raise row.error(f"{key!r} holds {cell!r:.60}, which is not a number. {remedy}")
         mark = "." if "." in text else "," if "," in text else ""

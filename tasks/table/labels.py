@@ -1,5 +1,6 @@
 """Finding a table's labels, and refusing those that no model should be trained on."""
 
+import math
 import re
 import unicodedata
 from collections.abc import Sequence
@@ -55,11 +56,11 @@ def _place(label: str) -> tuple[bool, float, str]:
 def _refuse_lookalikes(spellings: dict[str, str]) -> None:
     seen: dict[str, str] = {}
     for label, where in spellings.items():
-        bare = "".join(unicodedata.normalize("NFKC", label).casefold().split())
+        bare = "".join(unicodedata.normalize("NFKC", label).casefold().split()).removesuffix(".")
         other = seen.setdefault(_WHOLE_FLOAT.sub(r"\1", bare), label)
         if other != label:
             both = f"{other!r:.80} ({spellings[other]}) and {label!r:.80} ({where})"
-            how = "in how the number is written" if _NUMBER.fullmatch(bare) else "in case or spaces"
+            how = "in how the number is written" if _NUMBER.fullmatch(bare) else "in case, spaces or a full stop"
             raise MastercopyError(f"the labels {both} differ only {how}. Spell them alike, or rename one.")
 
 
@@ -82,6 +83,10 @@ def check_numbers(table: Table) -> None:
     if values[0] == values[-1]:
         problem = f"{table.name}: every number in {key!r} is {values[0]:g}"
         raise MastercopyError(f"{problem}, so there is nothing to learn. Check --label-key.")
+    others, last = table.targets.items[:-1], table.targets.items[-1]
+    if len(others) > 4 and abs(last) > np.abs(others).max() and math.isclose(last, others.sum(), rel_tol=1e-4):
+        where = table.where(table.usable_rows()[-1])
+        raise MastercopyError(f"{where}: {key!r} holds the sum of the rows above. Remove the row of totals.")
     steps = np.diff(values)
     are_distinct_integers = (values % 1 == 0).all() and steps.all()
     counts_rows = len(values) > _FEW_LABELS and (steps == 1).all()

@@ -38,7 +38,7 @@ def test_every_form_and_order_of_a_table_gives_the_same_rows(task):
         assert both_splits(flags_for(task, path)) == wanted, form
 
 
-@pytest.mark.parametrize("form", ["csv", "tsv", "semicolons", "workbook", "with its header"])
+@pytest.mark.parametrize("form", ["csv", "spaced", "tsv", "semicolons", "workbook", "with its header"])
 def test_columns_name_those_of_a_table_without_a_header(form):
     rows = [[row["message"], row["note"], row["price"]] for row in ROWS]
     path = {"tsv": "bare.tsv", "workbook": "bare.xlsx"}.get(form, "bare.csv")
@@ -48,7 +48,7 @@ def test_columns_name_those_of_a_table_without_a_header(form):
             for number, row in enumerate(rows):
                 sheet.write_row(number, 0, row)
     else:
-        separator = {"tsv": "\t", "semicolons": ";"}.get(form, ",")
+        separator = {"tsv": "\t", "semicolons": ";", "spaced": ", "}.get(form, ",")
         rows = [["Message", "NOTE", "price"]] * (form == "with its header") + rows
         text = "".join(separator.join(map(str, row)) + "\n" for row in rows)
         Path(path).write_text(text.replace(".", ",") if form == "semicolons" else text)
@@ -120,9 +120,9 @@ REFUSED = [
     ("classify", ROWS, "--text-key message Queue", ["'queue' twice"]),
     ("classify", ROWS, "--text-key id message note", ["--text-key takes one column, or two"]),
     ("classify", ROWS, "--label-key queue price", ["takes one --label-key"]),
-    ("classify", changed(queue="Water"), "", ["'water' (rows.", "'Water' (rows.", "case or spaces"]),
-    ("classify", changed(queue="dark "), "", ["'dark' (", "'dark ' (", "case or spaces"]),
-    ("classify", with_column("queue", lambda n: ["a b", "a\u00a0 b", "c"][n % 3]), "", ["case or spaces"]),
+    ("classify", changed(queue="Water"), "", ["'water' (rows.", "'Water' (rows.", "case, spaces"]),
+    ("classify", changed(queue="dark "), "", ["'dark' (", "'dark ' (", "case, spaces"]),
+    ("classify", with_column("queue", lambda n: ["a b", "a\u00a0 b", "c"][n % 3]), "", ["case, spaces"]),
     ("classify", with_column("queue", lambda n: ["1", "2", "1.0"][n % 3]), "", ["'1' (", "'1.0' ("]),
     ("classify", ROWS, "--label-key id", ["'id' looks like an id", "40 different values in 40 rows", "'T-0'"]),
     ("classify", ROWS, "--label-key price", ["'price' looks like an id", "--task regress"]),
@@ -141,6 +141,8 @@ REFUSED = [
     ("multilabel", with_column("tags", lambda n: ["a, b; c", "c"][n % 2]), "", ["',' (", "';' ("]),
     ("multilabel", with_column("tags", lambda n: [n % 2, 1 - n % 2]), "", ["every row has all of"]),
     ("multilabel", ROWS, "--label-key queue price", ["must hold 0 or 1"]),
+    ("classify", changed(queue="dark."), "", ["'dark.' (", "a full stop"]),
+    ("regress", changed(price=sum(row["price"] for row in ROWS[:-1])), "", ["Remove the row of totals"]),
     ("regress", changed(price="$5"), "", ["'$5', which is not a number"]),
     ("regress", changed(price="1e999"), "", ["not a number"]),
     ("regress", changed(price="1,234"), "", ["holds 1,234", "decimals or thousands"]),
