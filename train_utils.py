@@ -45,7 +45,7 @@ def build_engine(args: Settings, spec: ModelSpec, trains: bool = True, padded: b
             report_no_effect(["the ZeRO stage of --deepspeed"], Fact.TRAINING_ENGINE.value)
     module = _build_module(args, spec, engine, padded)
     backbone: Any = unwrap(module)
-    engine.set_up(module, parameter_groups(module) if trains else None)
+    engine.set_up(module, parameter_groups(module, args.head_lr_scale) if trains else None)
     backbone.restore_buffers()
     if not trains:
         skip_fp32_backups(module.parameters())

@@ -50,7 +50,7 @@ class ChoiceTask(RowTask):
             self.own_flags += ["fold_quotes"]
         if not dataset.is_cloze:
             self.num_classes = 1 if dataset.has_own_choices else len(dataset.labels)
-            self.own_flags += ["pool_token", "output_dropout", "trust_head"]
+            self.own_flags += ["pool_token", "output_dropout", "head_lr_scale", "trust_head"]
         else:
             self.prompt = self.encoding.prompt
             words = self.tokenizer.encode_batch(dataset.label_words(), continuing=True)

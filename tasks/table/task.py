@@ -33,16 +33,17 @@ from tasks.table.holding_out import held_out
 from tasks.table.reading import Table
 from tasks.table.report import TableReport
 from tasks.table.scores import Target
-from tasks.table.targets import Targets
+from tasks.table.targets import LabelSets, Targets
 from tasks.table.tokens import RowTokens, cached_tokens
 from tasks.task import DEV, TEST, TRAIN, Evaluation, default_batch
 
 _GLOBAL_BATCH, _EVAL_BATCH = 16, 64
 _EPOCHS = 3
+_HEAD_RATE = 1e-3
 _FEWEST_STEPS, _MOST_EPOCHS = 300, 21  # a small table gets more epochs, to come near this many steps
 _MAX_UNKNOWN_SHARE = 0.02
 _FLAGS = ("text_key", "label_key", "columns", "fold_quotes", "pool_token")
-_TRAINING_FLAGS = ("train_data", "valid_data", "test_data", "cache_dir", "output_dropout")
+_TRAINING_FLAGS = ("train_data", "valid_data", "test_data", "cache_dir", "output_dropout", "head_lr_scale")
 
 
 @dataclass(frozen=True)
@@ -122,8 +123,13 @@ class TableTask(RowTask):
 
     @staticmethod
     def defaults(args: Settings, has_lora: bool) -> dict[str, Any]:
-        rate = 3e-4 if has_lora else 1e-3 if args.freeze_transformer and not args.tune_prefix_layers else 5e-5
+        rate = 3e-4 if has_lora else _HEAD_RATE if args.freeze_transformer and not args.tune_prefix_layers else 5e-5
         defaults = {"epochs": _EPOCHS, "lr": rate, "warmup": 0.1, "lr_decay_ratio": 0.0, "log_interval": 50}
+        if args.is_set("lr"):
+            rate = args.lr
+        if str(args.task).lower() == LabelSets.name and 0 < rate < _HEAD_RATE:
+            # Each output must pass 0.5 by itself. At the model's rate, a new head is too slow to get there.
+            defaults["head_lr_scale"] = round(_HEAD_RATE / rate, 2)
         sizes = {} if args.is_set("batch_size") else {"batch_size": _GLOBAL_BATCH, "eval_batch_size": _EVAL_BATCH}
         return defaults | sizes | default_batch(args, _GLOBAL_BATCH)
 

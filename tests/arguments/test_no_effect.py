@@ -42,7 +42,7 @@ _CHANGES = """
 --lr 0.5 --warmup 0.4 --lr-decay-style cosine --lr-decay-ratio 0.7 --lr-decay-fraction 0.9 --lr-decay-iters 50
 --weight-decay 0.5 --clip-grad 0.001 --optimizer adam --adam-beta1 0.5 --adam-beta2 0.5 --adam-eps 0.1
 --hidden-dropout 0.5 --attention-dropout 0.5 --output-dropout 0.5 --freeze-transformer --tune-prefix-layers 2
---lora-rank 3 --lora-alpha 50 --lora-dropout 0.5 --lora-modules dense --planned-iters 40
+--head-lr-scale 3 --lora-rank 3 --lora-alpha 50 --lora-dropout 0.5 --lora-modules dense --planned-iters 40
 --continuous-prompt --num-prompt-tokens 6 --prefix-prompt 2 --prompt-func mlp --prompt-init
 --valid-data ../other/val.jsonl --test-data ../other/test.jsonl --eval-batch-size 1 --eval-interval 1 --eval-iters 2
 --eval-epoch 2 --no-validation --validation-metric f1-macro --early-stopping 1 --eval-valid
@@ -67,6 +67,7 @@ _PRETRAIN = f"pretrain {_CORPUS} {_STEPS} --train-iters 4 --save-interval 2"
 _NEW_GLM = f"{_PRETRAIN} {SHAPE} --block-lm"
 _FINETUNE = f"finetune {_STEPS} --epochs 2 --batch-size 2"
 _CB = "--task CB --data-dir ../cb --seq-length 64"
+_TABLE = "--task classify --train-data ../table.jsonl"
 _CLOZE = f"{_FINETUNE} {_CB} --load-pretrained ../ck/glm --cloze-eval --pattern-id 1"
 _SEQ2SEQ = f"{_FINETUNE} --task customization --data-dir ../cb --tgt-seq-length 6"
 _ZERO_SHOT = "finetune --valid-data ../rows.jsonl"
@@ -84,7 +85,7 @@ RUNS = {
     "WSC": f"{_FINETUNE} --task WSC --data-dir ../wsc --seq-length 64 --load-pretrained ../ck/glm --cloze-eval",
     "seq2seq": f"{_SEQ2SEQ} --load-pretrained ../ck/glm --select-topk",
     "chat": f"{_FINETUNE} --task chat --train-data ../chats.jsonl --load-pretrained ../chat-model --seq-length 64",
-    "a table": f"{_FINETUNE} --task classify --train-data ../table.jsonl --load-pretrained ../ck/glm",
+    "a table": f"{_FINETUNE} {_TABLE} --load-pretrained ../ck/glm --global-batch-size 4",
     "no epochs": f"{_CLOZE} --epochs 0",
     "perplexity": f"{_ZERO_SHOT} --task wikitext --load-pretrained ../ck/gpt2",
     "LAMBADA": f"{_ZERO_SHOT} --task lambada --load-pretrained ../ck/glm",

@@ -258,3 +258,19 @@ def test_after_the_last_attention_an_encoder_computes_only_the_rows_that_its_hea
     flags = finetune("classify", "--train-iters 1 --no-validation --no-save").removeprefix("finetune")
     (sizes,) = launch(run_program, 1, "finetune", flags, _product_sizes).succeeded().values
     assert sizes[-8:] == [16 * 6] * 3 + [16] * 5  # query, key and value; then the output, the MLP and the head
+
+
+@pytest.mark.parametrize(("model", "layout", "ranks"), [("encoder", "--zero-stage 3 --bf16", 2), ("GLM", "", 1)])
+def test_a_multilabel_head_learns_at_its_own_rate_also_after_a_resume(model, layout, ranks):
+    flags = f"--save ck --train-iters 2 --warmup 0 --weight-decay 0 --no-validation --save-interval 1 {layout}"
+    run(
+        finetune("multilabel", f"{flags} --lr 0 --experiment-name start", model),
+        finetune("multilabel", flags, model),
+        f"finetune --load ck/multilabel/1 --save ck --experiment-name resumed {layout}",
+        ranks=ranks,
+    ).succeeded()
+    before, after = weights("ck/start/1"), weights("ck/multilabel/1")
+    for is_head, rate in ((True, 1e-3), (False, 5e-5)):  # Adam's first step moves a weight by the rate
+        names = [name for name in before if name.startswith(("pool_layer", "multichoice_head")) == is_head]
+        assert max((after[name] - before[name]).abs().max() for name in names) == pytest.approx(rate, rel=0.01)
+    assert_same_files("ck/multilabel/2", "ck/resumed/2")
