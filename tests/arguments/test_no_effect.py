@@ -85,7 +85,7 @@ RUNS = {
     "WSC": f"{_FINETUNE} --task WSC --data-dir ../wsc --seq-length 64 --load-pretrained ../ck/glm --cloze-eval",
     "seq2seq": f"{_SEQ2SEQ} --load-pretrained ../ck/glm --select-topk",
     "chat": f"{_FINETUNE} --task chat --train-data ../chats.jsonl --load-pretrained ../chat-model --seq-length 64",
-    "a table": f"{_FINETUNE} {_TABLE} --load-pretrained ../ck/glm --global-batch-size 4",
+    "a table": f"{_FINETUNE} {_TABLE} --load-pretrained ../ck/glm --global-batch-size 2",
     "no epochs": f"{_CLOZE} --epochs 0",
     "perplexity": f"{_ZERO_SHOT} --task wikitext --load-pretrained ../ck/gpt2",
     "LAMBADA": f"{_ZERO_SHOT} --task lambada --load-pretrained ../ck/glm",
