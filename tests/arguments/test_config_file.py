@@ -154,8 +154,9 @@ def test_on_another_number_of_ranks_a_runs_config_keeps_its_global_batch(capsys)
 
 def test_the_config_of_the_first_release_is_read():
     flags = manifest(ROOT / "tests/fixtures/format-1/2")["record"]["flags"]
-    Path("config.json").write_text(json.dumps(flags))
+    Path("config.json").write_text(json.dumps(flags | {"text_key": "body"}))  # it held one name, and no list
     found = parse(PRETRAIN, ["--config", "config.json"]).flag_values()
+    flags["text_key"] = ["body"]
     assert {name for name, value in flags.items() if found[name] != value} <= {
         "vocab_size",
         "local_rank",

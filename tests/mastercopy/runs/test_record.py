@@ -24,6 +24,12 @@ def test_counts_that_stored_records_lack_or_hold_beside_their_progress_are_read(
     assert (progress.updates, progress.validations_since_best) == (7, 3)
 
 
+def test_a_stored_text_key_is_one_name_or_none():
+    assert read(RELEASED).flags["text_key"] == []
+    record = read(RELEASED | {"flags": RELEASED["flags"] | {"text_key": "body"}, "asked": {"text_key": "body"}})
+    assert record.flags["text_key"] == record.asked["text_key"] == ["body"]
+
+
 def test_keys_of_a_later_release_are_left_out():
     assert read(RELEASED | {"later": 1}) == read(RELEASED)
 
