@@ -4,6 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from collections import Counter, deque
 from collections.abc import Container, Iterable, Iterator, Sequence
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +19,6 @@ from mastercopy.runtime import ranks
 from tasks.chat.replying import request_for_reply
 from tasks.chat.task import Chat
 from tasks.choices.dataset import Example
-from tasks.choices.encoding import Text
 from tasks.choices.row_task import REGRESSION, SINGLE_LABEL, nan_error
 from tasks.choices.task import Choice, ChoiceTask
 from tasks.evaluation import map_batches
@@ -116,18 +116,20 @@ class _Choosing(Predictor):
 
     def survey(self, items: Sequence[Item]) -> None:
         texts = iter(self._task.encoding.encode([example for _, of_row in items for example in of_row]))
-        self.shortened += sum(_is_cut([text for _ in of_row for text in next(texts)]) for _, of_row in items)
+        for _, of_row in items:
+            own = list(islice(texts, len(of_row)))
+            self.shortened += any(each.truncated for each in own)
 
     def columns(self) -> dict[str, Any]:
         if self._first is None:
             raise MastercopyError("the rows hold no question to answer.")
-        return self._cells([self._values(self._first, (0, [1.0] * max(1, len(self._dataset.labels))), [])], [])
+        return self._cells([self._values(self._first, (0, [1.0] * max(1, len(self._dataset.labels))), False)], [])
 
-    def _values(self, example: Example, choice: Choice, texts: Sequence[Text]) -> dict[str, Any]:
+    def _values(self, example: Example, choice: Choice, is_cut: bool) -> dict[str, Any]:
         index, exact = choice
         probabilities = _rounded(exact)
         values = {PREDICTION: self._dataset.prediction(example, index), PROBABILITY: probabilities[index]}
-        return values | _by_label(self._dataset.labels, probabilities) | self._mark(_is_cut(texts))
+        return values | _by_label(self._dataset.labels, probabilities) | self._mark(is_cut)
 
     def _cells(self, values: Sequence[dict[str, Any]], names: Iterable[str]) -> dict[str, Any]:
         if not self._has_lists:
@@ -142,7 +144,7 @@ class _Choosing(Predictor):
             if example.label is not None:
                 self._outcomes[self._dataset.outcome(example, index)] += 1
                 self.labelled += 1
-        values = map(self._values, examples, choices, texts)
+        values = map(self._values, examples, choices, (each.truncated for each in texts))
         names = list(self.columns())
         return [self._cells([next(values) for _ in of_row], names) for _, of_row in items]
 
@@ -151,10 +153,6 @@ class _Choosing(Predictor):
 
     def majority_metrics(self) -> dict[str, float]:
         return self._dataset.majority_score(self._outcomes)
-
-
-def _is_cut(texts: Sequence[Text]) -> bool:
-    return any(text.truncated for text in texts)
 
 
 def _rounded(probabilities: Iterable[float]) -> list[float]:

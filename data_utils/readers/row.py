@@ -16,7 +16,7 @@ from data_utils.readers.files import SURROGATE
 from mastercopy.errors import MastercopyError, some_of
 
 _PYTHON_STRING = re.compile(r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+\"""")
-_DECIMAL = re.compile(r"[-+]?[0-9]+(\.[0-9]+)?")
+DECIMAL = re.compile(r"[-+]?[0-9]+(\.[0-9]+)?")
 _OTHER_SPELLING = {"true": "1", "false": "0", "1": "true", "0": "false"}
 
 
@@ -174,7 +174,7 @@ def _matches(value: Any, labels: list[str]) -> list[int]:
     text = _spelling(value).strip()
     has_lost_spelling = type(value) in (float, Numeral) or (isinstance(value, PaddedNumeral) and text not in labels)
     if has_lost_spelling:
-        numbers = [float(label) if _DECIMAL.fullmatch(label) else None for label in labels]
+        numbers = [float(label) if DECIMAL.fullmatch(label) else None for label in labels]
         if found := [index for index, number in enumerate(numbers) if number == float(value)]:
             return found
     if text in labels:

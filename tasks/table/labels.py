@@ -7,14 +7,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from data_utils.readers.row import plain
+from data_utils.readers.row import DECIMAL, plain
 from data_utils.readers.tables import listed
 from mastercopy import MastercopyError
 from mastercopy.runtime import ranks
 from tasks.table.cells import NOT_APPLICABLE
 from tasks.table.reading import Table
 
-_NUMBER = re.compile(r"[-+]?[0-9]+(\.[0-9]+)?")
 _WHOLE_FLOAT = re.compile(r"^(-?[0-9]+)\.0+$")
 _FEW_LABELS = 20  # more than this many are taken for ids, if most rows have one of their own
 _ID_NAME = re.compile(r"(.*[-_ .])?(id|ID|Id)|.*[a-z](Id|ID)|index|idx|Unnamed: 0")
@@ -31,7 +30,7 @@ def labels_of(table: Table) -> list[str]:
     if len(labels) == uses > 3 or len(labels) > max(_FEW_LABELS, 2 * uses / 3):
         raise table.id_error(f"{len(labels):,} different values in {len(table.usable_rows()):,} rows")
     _refuse_header(table)
-    if len(labels) > _FEW_LABELS and all(map(_NUMBER.fullmatch, labels)) and "." in "".join(labels):
+    if len(labels) > _FEW_LABELS and all(map(DECIMAL.fullmatch, labels)) and "." in "".join(labels):
         ranks.log("Notice: the labels are decimal numbers, and each is taken as a class. See --task regress.")
     for label in (label for label in labels if plain(label) in NOT_APPLICABLE):
         ranks.log(f"Notice: {label!r} is taken as a label. If it stands for a missing one, empty those cells.")
@@ -49,7 +48,7 @@ def _refuse_header(table: Table) -> None:
 
 
 def _place(label: str) -> tuple[bool, float, str]:
-    is_number = _NUMBER.fullmatch(label)
+    is_number = DECIMAL.fullmatch(label)
     return not is_number, float(label) if is_number else 0, label.casefold()
 
 
@@ -60,7 +59,7 @@ def _refuse_lookalikes(spellings: dict[str, str]) -> None:
         other = seen.setdefault(_WHOLE_FLOAT.sub(r"\1", bare), label)
         if other != label:
             both = f"{other!r:.80} ({spellings[other]}) and {label!r:.80} ({where})"
-            how = "in how the number is written" if _NUMBER.fullmatch(bare) else "in case, spaces or a full stop"
+            how = "in how the number is written" if DECIMAL.fullmatch(bare) else "in case, spaces or a full stop"
             raise MastercopyError(f"the labels {both} differ only {how}. Spell them alike, or rename one.")
 
 
