@@ -7,6 +7,7 @@ if __name__ == "__main__":
 
 from argparse import Namespace
 from collections.abc import Sequence
+from functools import partial
 
 from arguments import PRETRAIN, Settings, as_settings, parse
 from mastercopy.functions import Result
@@ -16,7 +17,7 @@ from training.build import build_trainer
 from training.pretraining import Pretraining
 from training.process import configure_process, init_distributed, join_ranks, run_as_program, tune_process
 from training.rerunning import continue_if_same
-from training.resume import decide_start
+from training.resume import RunStart, run_from_start
 from training.run_log import format_metrics
 
 
@@ -33,22 +34,21 @@ def main(argv: Sequence[str] | None = None) -> None:
 
 def run(args: Settings) -> Result:
     join_ranks(args)
-    return continue_if_same(_pretrain, args)
+    return continue_if_same(partial(run_from_start, _pretrain), args)
 
 
-def _pretrain(command: Settings) -> Result:
-    with decide_start(command) as start:
-        configure_process(start.args)
-        spec = resolve_model_spec(start.args, start.sources, start.checkpoint)
-        job = Pretraining(start.args, spec, start.record)
-        with build_trainer(spec, job, start) as trainer:
-            # Save a checkpoint even if there is no step left to train.
-            if job.is_finished(trainer.progress) and not trainer.progress.owes_validation:
-                trainer.save()
-            test = job.evaluate(trainer.engine.model, job.test) if trainer.train() and job.test else {}
-            if test:
-                ranks.log(f"Test: {format_metrics(test)}")
-            return trainer.result(trainer.log.latest_metrics() | {f"test_{name}": test[name] for name in test})
+def _pretrain(start: RunStart) -> Result:
+    configure_process(start.args)
+    spec = resolve_model_spec(start.args, start.sources, start.checkpoint)
+    job = Pretraining(start.args, spec, start.record)
+    with build_trainer(spec, job, start) as trainer:
+        # Save a checkpoint even if there is no step left to train.
+        if job.is_finished(trainer.progress) and not trainer.progress.owes_validation:
+            trainer.save()
+        test = job.evaluate(trainer.engine.model, job.test) if trainer.train() and job.test else {}
+        if test:
+            ranks.log(f"Test: {format_metrics(test)}")
+        return trainer.result(trainer.log.latest_metrics() | {f"test_{name}": test[name] for name in test})
 
 
 if __name__ == "__main__":

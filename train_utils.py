@@ -26,8 +26,7 @@ from mastercopy.live.wrappers import is_a, unwrap
 from mastercopy.runtime import ranks
 from mastercopy.runtime.device import current_device, sum_on_device, to_device
 from model.backbone import Backbone, PromptConfig
-from model.initial_weights import load_initial_weights, start_prompt_from_words
-from model.registry import family_of
+from model.initial_weights import RandomWeights, load_initial_weights, start_prompt_from_words
 from model.spec import ModelSpec, resolve_model_spec
 from model.tuning import lora
 from utils import loads_only_weights, open_loaded, open_pretrained, open_source
@@ -78,10 +77,8 @@ def _freeze(module: Backbone, trained_layers: int) -> None:
 
 def draw_weights(live: LiveState, seed: int) -> None:
     """Randomly initialise the weights and fp32 masters, as the model family specifies. Every rank must call this."""
-    family = family_of(live.module.config)
     with live.writing():
-        for name, info in live.tensors.items():
-            live.write(name, family.initial_value(live.module, name, info.shape, seed))
+        live.write_from(RandomWeights(live, seed), live.tensors)
 
 
 def build_schedule(optimizer: Any, args: Settings, iterations: int) -> AnnealingLR:

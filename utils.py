@@ -22,6 +22,7 @@ from engines import random_state
 from fp16 import FP16_Optimizer, LossScaler
 from mastercopy.checkpoint import values
 from mastercopy.checkpoint.frozen_files import SharedFiles
+from mastercopy.checkpoint.opening import open_native
 from mastercopy.checkpoint.param_groups import RATE_KEYS
 from mastercopy.checkpoint.reading import check_model_sizes
 from mastercopy.checkpoint.saving import CheckpointWriter
@@ -69,14 +70,20 @@ def run_folder(args: Settings) -> RunStore:
 
 
 def open_source(
-    path: str, prefer_best: bool = False, needs_optimizer: bool = True, base: str | None = None, is_split: bool = False
+    path: str,
+    prefer_best: bool = False,
+    needs_optimizer: bool = True,
+    base: str | None = None,
+    is_split: bool = False,
+    verifies_first: bool = True,
 ) -> Source:
     """Open any checkpoint or Hugging Face model, with mastercopy's tensor names. Every rank must call this.
 
     A damaged file of frozen weights is rebuilt from the run's starting model, which `base` may name.
     `is_split` says that the model is for tensor parallelism.
+    Without `verifies_first` the load verifies the checksums, so it may raise `DamagedCheckpoint` halfway.
     """
-    open_it = partial(_open_as_it_is, path, prefer_best, needs_optimizer, is_split)
+    open_it = partial(_open_as_it_is, path, prefer_best, needs_optimizer, is_split, verifies_first)
     return opened_or_mended(open_it, path, prefer_best, base)
 
 
@@ -96,7 +103,9 @@ def opened_or_mended(open_it: Callable[[], Source], path: str, prefer_best: bool
     return upgrade_record(open_it())
 
 
-def _open_as_it_is(path: str, prefer_best: bool, needs_optimizer: bool, is_split: bool = False) -> Source:
+def _open_as_it_is(
+    path: str, prefer_best: bool, needs_optimizer: bool, is_split: bool = False, verifies_first: bool = True
+) -> Source:
     local = downloaded_unless_ours(path, prefer_best)
     if local == path:
         kind, where = ranks.run_on_rank_0(lambda: identify(path, prefer_best))
@@ -105,8 +114,8 @@ def _open_as_it_is(path: str, prefer_best: bool, needs_optimizer: bool, is_split
     else:
         with ranks.all_or_fail():  # each node has downloaded its own copy
             kind, where = identify(local, prefer_best)
-    if kind == OURS:  # the ranks split the checksum work, and agree on the outcome
-        return open_identified(kind, where, needs_optimizer)
+    if kind == OURS:
+        return open_native(as_location(where), needs_optimizer, verifies_first)
     with ranks.all_or_fail():
         source = open_identified(kind, where)
         source = open_huggingface(source, is_split) if isinstance(source, HuggingFaceFiles) else source
@@ -114,22 +123,25 @@ def _open_as_it_is(path: str, prefer_best: bool, needs_optimizer: bool, is_split
         return source
 
 
-def open_pretrained(args: Settings) -> Source | None:
+def open_pretrained(args: Settings, verifies_first: bool = True) -> Source | None:
     """Open what `--load-pretrained` or `--pretrained-bert` names, if anything."""
     name = args.load_pretrained
     if args.pretrained_bert and not name and not args.load:
         name = args.tokenizer_model_type or "bert-base-uncased"
     is_split = args.model_parallel_size > 1
-    return open_source(name, prefer_best=True, needs_optimizer=False, is_split=is_split) if name else None
+    if not name:
+        return None
+    return open_source(name, prefer_best=True, needs_optimizer=False, is_split=is_split, verifies_first=verifies_first)
 
 
-def open_loaded(args: Settings) -> Source:
+def open_loaded(args: Settings, verifies_first: bool = True) -> Source:
     """Open the checkpoint of `--load`. If `--load` equals `--save`, look in this run's subfolder first."""
     if not args.load:
         raise MastercopyError("--load is missing. Give the folder of a checkpoint.")
     is_parent = args.save and as_location(args.load).resolve() == as_location(args.save).resolve()
     own_tags = ranks.run_on_rank_0(run_folder(args).tags) if is_parent else []
-    return open_source(str(run_folder(args).path) if own_tags else args.load, base=args.load_pretrained)
+    path = str(run_folder(args).path) if own_tags else args.load
+    return open_source(path, base=args.load_pretrained, verifies_first=verifies_first)
 
 
 def loads_only_weights(args: Settings, source: Source) -> bool:
@@ -240,7 +252,8 @@ def load_run(state: RunState, source: Source, args: Settings, optimizer: bool = 
         if record.flags.get("warmup", args.warmup) != args.warmup:
             schedule.pop("warmup_iter", None)
         state.schedule.load_state_dict(schedule)
-    saved_rng = source.attachment(random_state.FILE_NAME) if rng and not args.no_load_rng else None
+    reads_rng = rng and not args.no_load_rng and ranks.rank() == 0
+    saved_rng = source.attachment(random_state.FILE_NAME) if reads_rng else None
     random_state.restore(saved_rng, args.seed, record.iteration)
     ranks.log(f"Continuing {source.location} ({source.kind}) after iteration {record.iteration}.")
 

@@ -110,12 +110,12 @@ def _weights(typed: Sequence[str] | None, count: int) -> list[float]:
 
 def _open(path: str) -> "NativeCheckpoint":
     """Open a checkpoint, and check its small files. `Averaged` checks the weights as it reads."""
-    from mastercopy.checkpoint.opening import open_native
+    from mastercopy.checkpoint.opening import open_alone
     from mastercopy.checkpoint.reading import FileList, NativeCheckpoint
 
     place = as_location(path)
     if not isinstance(place, Path):
-        return open_native(place, needs_optimizer=False)
+        return open_alone(place, needs_optimizer=False)
     source = NativeCheckpoint(place, FileList(place, with_optimizer=False))
     for name in source.files.keys() - source.tensor_files("model"):
         manifest.check_file(place / name, source.files[name])

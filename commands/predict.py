@@ -105,7 +105,7 @@ def predict_settings(given: dict[str, Any]) -> Settings:
 
 
 def open_predictor(checkpoint: str, args: Settings) -> tuple[Source, Task, Predictor]:
-    source = open_source(checkpoint, prefer_best=True, needs_optimizer=False)
+    source = open_source(checkpoint, prefer_best=True, needs_optimizer=False, verifies_first=False)
     task = recorded_task(source, args)
     predictor = predictor_for(task)
     report_unused_flags(PREDICT, args.explicit, task.spec.flag_values(task.args), predictor.own_flags)

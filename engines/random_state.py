@@ -51,7 +51,7 @@ def bookmark() -> Callable[[], None]:
 
 
 def capture() -> bytes:
-    """Return the random state of all ranks, as the contents of `FILE_NAME`. Every rank must call this."""
+    """Return the random state of all ranks, as the contents of `FILE_NAME`, on rank 0. Every rank must call this."""
     own = {
         "python": random.getstate(),
         "numpy": [part.tolist() if isinstance(part, np.ndarray) else part for part in np.random.get_state()],
@@ -59,16 +59,20 @@ def capture() -> bytes:
         "device": _encode(device_generator().get_state()),
         "streams": {name: _encode(state) for name, state in mpu.get_cuda_rng_tracker().get_states().items()},
     }
-    return json.dumps({"layout": _layout(), "ranks": ranks.gather(own)}).encode()
+    return json.dumps({"layout": _layout(), "ranks": ranks.collect(own)}).encode()
 
 
 def restore(saved: bytes | None, seed: int, iteration: int) -> None:
-    """Restore the RNG state from `capture`. If the ranks or device type changed, reseed from the iteration."""
-    content = json.loads(saved) if saved else {}
-    if content.get("layout") != _layout():
+    """Restore the RNG state from `capture`, which only rank 0 need pass. Every rank must call this.
+
+    If the ranks or the device type have changed, reseed from the iteration.
+    """
+    content = json.loads(saved) if saved and not ranks.member() else {}
+    states: list[Any] = content["ranks"] if content.get("layout") == _layout() else [None] * ranks.world_size()
+    own = ranks.exchange(states)[0]
+    if own is None:
         seed_everything(derive_seed(seed, iteration))
         return
-    own = content["ranks"][ranks.rank()]
     version, words, gaussian = own["python"]
     random.setstate((version, tuple(words), gaussian))
     np.random.set_state(tuple(own["numpy"]))

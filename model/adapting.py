@@ -1,5 +1,7 @@
 """Adapting pretrained weights to a model with a new head, prompt or adapter, or with more positions or tokens."""
 
+from contextlib import AbstractContextManager
+
 import torch
 from torch import Tensor
 
@@ -35,6 +37,7 @@ class AdaptedSource(Source):
             self.changes.append("merged its LoRA adapters into the weights")
         self._source = source
         self.tensors = dict(source.tensors)
+        self.readers = source.readers
         self.word_tables = self._family.word_tables(self._config)
         self.drawn = {
             *self._replace_head(keeps_head),
@@ -107,6 +110,9 @@ class AdaptedSource(Source):
             self.tensors[name] = self._live.tensors[name]
             self.grown.append(name)
             self.changes.append(f"grew {name} from {old[0]} to {new[0]} rows")
+
+    def streaming(self, moments: bool) -> AbstractContextManager[None]:
+        return self._source.streaming(moments)
 
     def read(self, name: str) -> Tensor:
         shape = self.tensors[name].shape

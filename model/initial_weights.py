@@ -16,8 +16,22 @@ from mastercopy.storage.bucket import staging
 from model.adapting import AdaptedSource
 from model.backbone import ModelConfig, origin_of
 from model.reader import HuggingFaceModel
+from model.registry import family_of
 from model.tuning import prompt
 from mpu.random import derive_seed
+
+
+class RandomWeights(Source):
+    """A new model's weights. Each depends only on the seed and its name, so any one rank can draw it."""
+
+    def __init__(self, live: LiveState, seed: int) -> None:
+        super().__init__("the random weights")
+        self.tensors = live.tensors
+        self._module = live.module
+        self._seed = seed
+
+    def read(self, name: str) -> torch.Tensor:
+        return family_of(self._module.config).initial_value(self._module, name, self.tensors[name].shape, self._seed)
 
 
 def load_initial_weights(live: LiveState, source: Source, args: Settings, keeps_head: bool = True) -> None:

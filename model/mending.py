@@ -43,7 +43,7 @@ def mend_shared_files(place: Location, open_base: Callable[[str], Source], given
     """
     mended = False
     with ranks.alone(), suppress(MastercopyError, OSError):  # the caller then reports the damage
-        content = objects.read_manifest(place) if isinstance(place, Url) else manifest.read(place)
+        content = manifest.read(place)
         if not content.get("shared"):
             return False
         scratch = Scratch() if isinstance(place, Url) else None

@@ -6,7 +6,7 @@ from contextlib import closing, contextmanager, suppress
 
 from arguments import report_unused_flags
 from engines.microbatch import global_batch_size
-from mastercopy.checkpoint.reading import NativeCheckpoint
+from mastercopy.checkpoint.reading import OwnCheckpoint
 from mastercopy.runs.locating import run_at
 from mastercopy.runs.record import RunRecord
 from mastercopy.runtime import ranks
@@ -51,7 +51,7 @@ def build_trainer(spec: ModelSpec, job: Job, start: RunStart) -> Iterator[Traine
         run, continues_here = start.archive_other_checkpoints(job)
         log.begin(flags, run, keep_history=continues_here, is_finished=is_finished)
         checkpointer = Checkpointer(args, state, progress, record, run, start.folder)
-        continued = start.checkpoint if continues_here and isinstance(start.checkpoint, NativeCheckpoint) else None
+        continued = start.checkpoint if continues_here and isinstance(start.checkpoint, OwnCheckpoint) else None
         if continued:
             checkpointer.share_files_of(continued)
         if start.folder and run:

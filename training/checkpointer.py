@@ -11,7 +11,7 @@ from engines import random_state
 from mastercopy import CheckpointError
 from mastercopy.checkpoint.frozen_files import SharedFiles
 from mastercopy.checkpoint.opening import open_native
-from mastercopy.checkpoint.reading import NativeCheckpoint
+from mastercopy.checkpoint.reading import OwnCheckpoint
 from mastercopy.checkpoint.saving import CheckpointWriter, write_and_publish
 from mastercopy.live.loading import load_weights
 from mastercopy.live.state import LiveState
@@ -42,7 +42,7 @@ class Checkpointer:
     _pending: Future[None] | None = None
     _shared: SharedFiles = field(default_factory=_new_shared_files)
 
-    def share_files_of(self, checkpoint: NativeCheckpoint) -> None:
+    def share_files_of(self, checkpoint: OwnCheckpoint) -> None:
         """Let later saves hard-link the frozen tensors' files in `checkpoint`, and not write them again."""
         self._shared.adopt(checkpoint, self._live())
 
@@ -114,7 +114,7 @@ class Checkpointer:
     def load_best(self) -> None:
         best = self.progress.best
         if best and best["iteration"] != self.progress.iteration:
-            source = open_native(self._best_folder, needs_optimizer=False)
+            source = open_native(self._best_folder, needs_optimizer=False, verifies_first=False)
             load_weights(self._live(), source)
             source.discard()
 

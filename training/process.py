@@ -2,6 +2,7 @@
 
 import os
 import re
+import resource
 import signal
 import sys
 import threading
@@ -38,9 +39,13 @@ def init_distributed(args: Settings) -> None:
 
 
 def tune_process() -> None:
-    """Apply CPU tuning that cannot be undone. Do not call this in a user's own process."""
+    """Tune the CPU, which cannot be undone, and allow more open files. Do not call this in a user's own process."""
     if not device.has_gpu():
         tune_for_cpu()
+    # Each gloo group has a socket to every other rank, so a few hundred ranks exceed the usual limit of 1,024.
+    most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    with suppress(ValueError, OSError):  # macOS refuses its own unlimited hard limit
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
 
 
 def configure_process(args: Settings) -> None:

@@ -1,6 +1,7 @@
 """Deciding whether a run starts from random weights, from pretrained weights or from a checkpoint."""
 
-from collections.abc import Iterator, Sequence
+import gc
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
@@ -18,6 +19,9 @@ from engines.microbatch import global_batch_size
 from engines.schedule import AnnealingLR
 from mastercopy import MastercopyError
 from mastercopy.checkpoint.source import Source
+from mastercopy.checkpoint.streaming import StreamedCheckpoint
+from mastercopy.errors import DamagedCheckpoint
+from mastercopy.functions import Result
 from mastercopy.live.state import LiveState
 from mastercopy.live.wrappers import unwrap
 from mastercopy.runs.record import Progress, RunRecord
@@ -44,6 +48,10 @@ class Mode(Enum):
     NEW = auto()  # starts at iteration 0, with its sources' weights or with random ones
     LOAD = auto()  # continues the checkpoint of --load
     RESUME = auto()  # continues the run's own latest checkpoint, under --resume
+
+
+class DamagedOnLoading(DamagedCheckpoint):
+    """Damage that showed only as the model was loaded. Nothing on the disk has been changed yet."""
 
 
 @dataclass(frozen=True)
@@ -116,10 +124,14 @@ class RunStart:
                 ranks.warn("LoRA freezes the model's random weights. Give --load-pretrained, or drop --lora-rank.")
             draw_weights(LiveState(state.model, state.optimizer), args.seed)
         for source in self.sources:
-            if source is self.checkpoint and args.program != GENERATE:
-                utils.load_run(state, source, args)
-            else:
-                load_initial_weights(LiveState(state.model, state.optimizer), source, args, keeps_head)
+            try:
+                with source.blaming_damage():
+                    if source is self.checkpoint and args.program != GENERATE:
+                        utils.load_run(state, source, args)
+                    else:
+                        load_initial_weights(LiveState(state.model, state.optimizer), source, args, keeps_head)
+            except DamagedCheckpoint as error:
+                raise DamagedOnLoading(str(error)) from error
             if source is self.pretrained and source.has_optimizer and args.program in TRAINING:
                 ranks.log(UNUSED_OPTIMIZER)
             source.close()
@@ -128,8 +140,22 @@ class RunStart:
 
     def model_for_inference(self, spec: ModelSpec) -> nn.Module:
         model = build_engine(self.args, spec, trains=False).model
-        self.load(utils.RunState(model, None, None, None))
+        state = utils.RunState(model, None, None, None)
+        try:
+            self.load(state)
+        except DamagedOnLoading:
+            self._verified().load(state)
         return model
+
+    def _verified(self) -> "RunStart":
+        """Open the checkpoints again, verified and if possible mended. Weights of another format are already loaded."""
+
+        def reopen(source: Source | None) -> Source | None:
+            if not isinstance(source, StreamedCheckpoint):
+                return None
+            return utils.open_source(source.location, needs_optimizer=False, base=self.args.load_pretrained)
+
+        return replace(self, pretrained=reopen(self.pretrained), loaded=reopen(self.loaded) or self.loaded)
 
     def adapt_schedule(self, schedule: AnnealingLR, job: Job, progress: Progress) -> None:
         """Refit a continued run's learning-rate schedule if the run is shorter or the global batch size changed."""
@@ -179,8 +205,21 @@ class RunStart:
         return RunId(*run), is_here
 
 
+def run_from_start(run: Callable[[RunStart], Result], args: Settings) -> Result:
+    """Call `run` with the run's start, whose checkpoints are read only once. Every rank must call this.
+
+    If one turns out to be damaged, begin again and verify them first, so as to mend it or take an earlier one.
+    """
+    with suppress(DamagedOnLoading), decide_start(args, verifies_first=False) as start:
+        return run(start)
+    gc.collect()  # frees the first attempt's model
+    ranks.log("Notice: a checksum did not match, so the run starts again and verifies its checkpoints first.")
+    with decide_start(args) as start:
+        return run(start)
+
+
 @contextmanager
-def decide_start(args: Settings) -> Iterator[RunStart]:
+def decide_start(args: Settings, verifies_first: bool = True) -> Iterator[RunStart]:
     """Lock the run's folder for the duration of the block, and yield the `RunStart`.
 
     `--resume` takes the folder's latest checkpoint, if any. Otherwise `--load` and `--load-pretrained` decide.
@@ -191,8 +230,10 @@ def decide_start(args: Settings) -> Iterator[RunStart]:
     with folder.locked(resuming=args.resume) if folder else nullcontext():
         if "save" in args.explicit and not (args.no_save or args.resume or args.overwrite or args.load):
             _refuse_used_folder(args, folder)
-        latest = run_history.latest_checkpoint(folder, args.load_pretrained) if folder and args.resume else None
-        start = RunStart(args, Mode.RESUME, loaded=latest) if latest else start_from_flags(args)
+        latest = None
+        if folder and args.resume:
+            latest = run_history.latest_checkpoint(folder, args.load_pretrained, verifies_first)
+        start = RunStart(args, Mode.RESUME, loaded=latest) if latest else start_from_flags(args, verifies_first)
         try:
             asked = rerunning.asked_of(args)
             if latest:
@@ -235,7 +276,8 @@ def _check_same_run(args: Settings, latest: Source) -> None:
     is_renamed = args.load_pretrained not in (None, record.flags.get("load_pretrained"))
     # Skip the check for a hub model (no new download), and for a model that this run has archived.
     is_at_hand = model and starting_run(args) != args.experiment_name and ranks.run_on_rank_0(Path(model).exists)
-    found = _starting_fingerprint(args) if record.started_from and (is_renamed or is_at_hand) else None
+    may_differ = is_renamed or is_at_hand
+    found = _starting_fingerprint(args, record.started_from) if record.started_from and may_differ else None
     is_other = found != record.started_from if found else is_renamed
     if is_other and args.resume_if_same:
         raise AnotherRun("starting model")
@@ -246,19 +288,22 @@ def _check_same_run(args: Settings, latest: Source) -> None:
         ranks.warn(f"--load-pretrained {model} is unused: the resumed run did not start from it.")
 
 
-def _starting_fingerprint(args: Settings) -> str | None:
+def _starting_fingerprint(args: Settings, expected: str) -> str | None:
     """Fingerprint the starting weights that the flags name. Return None if they cannot be opened."""
     with suppress(MastercopyError), ExitStack() as opened:
         start = start_from_flags(args)
         for source in start.sources:
             opened.callback(source.discard)
-        return start.started_from()
+        fingerprint = start.started_from()
+        for source in start.sources if fingerprint != expected else ():
+            source.verify()  # damaged weights are not another model
+        return fingerprint
     return None
 
 
-def start_from_flags(args: Settings) -> RunStart:
-    pretrained = utils.open_pretrained(args)
-    loaded = utils.open_loaded(args) if args.load else None
+def start_from_flags(args: Settings, verifies_first: bool = False) -> RunStart:
+    pretrained = utils.open_pretrained(args, verifies_first)
+    loaded = utils.open_loaded(args, verifies_first) if args.load else None
     continues = loaded and not utils.loads_only_weights(args, loaded)
     return RunStart(args, Mode.LOAD if continues else Mode.NEW, pretrained, loaded)
 

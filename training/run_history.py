@@ -1,6 +1,7 @@
 """Choosing the checkpoint that `--resume` continues, and moving aside the others in the run's folder."""
 
 import secrets
+from contextlib import closing
 
 from mastercopy.checkpoint.source import Source
 from mastercopy.errors import CheckpointError, DamagedCheckpoint, MastercopyError
@@ -13,13 +14,16 @@ from utils import open_source
 _AFRESH = "To start afresh, replace --resume by --overwrite."
 
 
-def latest_checkpoint(folder: RunStore, base: str | None) -> Source | None:
-    """Open the run's latest undamaged checkpoint, or return None if it has none. Every rank must call this."""
+def latest_checkpoint(folder: RunStore, base: str | None, verifies_first: bool) -> Source | None:
+    """Open the run's latest undamaged checkpoint, or return None if it has none. Every rank must call this.
+
+    Without `verifies_first`, damage inside a tensor is left for the load to find.
+    """
     is_own_by_name = ranks.run_on_rank_0(lambda: _candidates(folder))
     damage: list[DamagedCheckpoint] = []
     for name, is_own in reversed(is_own_by_name.items()):
         try:
-            source = open_source(str(folder.folder(name)), base=base)
+            source = open_source(str(folder.folder(name)), base=base, verifies_first=verifies_first or bool(damage))
         except DamagedCheckpoint as error:  # other errors propagate, as the checkpoint may be intact
             ranks.warn(f"resuming skips the checkpoint {folder.folder(name)}: {error}")
             damage.append(error)
@@ -130,7 +134,7 @@ def check_best(folder: RunStore, continued: Location, base: str | None) -> None:
     if not ranks.run_on_rank_0(lambda: folder.describe(BEST) is not None and best.resolve() != continued.resolve()):
         return
     try:
-        open_source(str(best), base=base).discard()
+        _verify(best, base)
     except DamagedCheckpoint as error:
         ranks.warn(f"the best checkpoint is lost, and the next validation will make a new one: {error}")
         ranks.run_on_rank_0(lambda: move_aside(folder, [BEST], "damaged"))
@@ -138,3 +142,13 @@ def check_best(folder: RunStore, continued: Location, base: str | None) -> None:
         raise
     except MastercopyError as error:  # the checkpoint may be intact, so it is kept as the best
         ranks.warn(f"the final evaluation needs the best checkpoint, unless a later epoch beats it: {error}")
+
+
+def _verify(checkpoint: Location, base: str | None) -> None:
+    """Verify a checkpoint without downloading it. If it is damaged, try to mend it."""
+    try:
+        source = open_source(str(checkpoint), base=base, verifies_first=False)
+        with closing(source):
+            source.verify()
+    except DamagedCheckpoint:
+        open_source(str(checkpoint), base=base).discard()

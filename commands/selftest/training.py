@@ -23,8 +23,8 @@ from arguments import PRETRAIN, parse
 from commands.selftest.check import PRECISIONS, Check, Finding, require, skip_reason
 from data_utils.batching import Sample
 from engines.microbatch import Microbatch, local_shards, token_microbatch
+from mastercopy.checkpoint.opening import open_native
 from mastercopy.checkpoint.precision import HALF_DTYPES, fits_in
-from mastercopy.checkpoint.reading import open_folder
 from mastercopy.live.state import LiveState
 from mastercopy.runs.record import Progress
 from mastercopy.runtime import ranks
@@ -166,7 +166,7 @@ def _plain_loop() -> tuple[list[float], dict[str, Tensor]]:
 def _follows_and_resumes(folder: Path, layout: str, precision: str) -> Finding:
     wanted_losses, wanted_moments = _plain_loop()
     log = _train_and_resume(folder, f"{layout} {_PRECISION_FLAGS[precision]}")
-    saved = open_folder(folder / "unbroken" / str(_STEPS))
+    saved = open_native(folder / "unbroken" / str(_STEPS))
     wanted = torch.cat([moment.flatten() for moment in wanted_moments.values()])
     found = torch.cat([saved.read_moment(name, "exp_avg").flatten() for name in wanted_moments])
     errors = {
@@ -187,7 +187,7 @@ def _resumes_as_finetuned(folder: Path, layout: str) -> Finding:
     flags = f"{layout} {_PRECISION_FLAGS['fp16']} --hidden-dropout 0.1 --attention-dropout 0.1"
     flags += " --freeze-transformer --tune-prefix-layers 1 --checkpoint-activations"
     log = _train_and_resume(folder, flags, "--load-pretrained", folder / "source")
-    saved = open_folder(folder / "unbroken" / str(_STEPS))
+    saved = open_native(folder / "unbroken" / str(_STEPS))
     for name, weight in source.named_parameters():
         changed = not torch.equal(saved.read(name), weight.float())
         require(changed == (".layers.0." in name), f"{name} was {'changed' if changed else 'not trained'}")

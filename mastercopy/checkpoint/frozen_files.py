@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from mastercopy.checkpoint.reading import NativeCheckpoint
+from mastercopy.checkpoint.reading import OwnCheckpoint
 from mastercopy.checkpoint.source import Source, TensorInfo
 from mastercopy.checkpoint.tensorfile import Layout
 from mastercopy.errors import CheckpointError, DamagedCheckpoint, MastercopyError
@@ -69,12 +69,12 @@ class SharedFiles:
         self._widened: set[str] = set()
         self._scrubber: threading.Thread | None = None
 
-    def adopt(self, checkpoint: NativeCheckpoint, live: Source) -> None:
+    def adopt(self, checkpoint: OwnCheckpoint, live: Source) -> None:
         """Let saves reuse the shared files of `checkpoint`, just loaded into `live`. Every rank must call this."""
         self._fingerprint = live.frozen_fingerprint()
         self._widened = checkpoint.widened & live.frozen
-        for name, entry, content, stamp in checkpoint.shared_files() if ranks.rank() == 0 else ():
-            self._files[name] = _SharedFile(entry, content, [checkpoint.folder / name], stamp)
+        for path, entry, content, stamp in checkpoint.shared_files() if ranks.rank() == 0 else ():
+            self._files[path.name] = _SharedFile(entry, content, [path], stamp)
 
     def find_links(self, source: Source, layout: Layout, small: dict[str, bytes]) -> tuple[list[str], dict[str, Link]]:
         """Return the names of the files that need not be written again, and on rank 0 their links.

@@ -1,9 +1,12 @@
-"""Opening a checkpoint in a folder or a bucket. A machine's ranks share one download."""
+"""Opening a checkpoint in a folder or a bucket."""
 
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
+from typing import TypeVar
 
-from mastercopy.checkpoint.reading import FileList, NativeCheckpoint, open_folder
+from mastercopy.checkpoint.reading import FileList, NativeCheckpoint, OwnCheckpoint
+from mastercopy.checkpoint.streaming import StreamedCheckpoint
 from mastercopy.errors import CheckpointError, DamagedCheckpoint
 from mastercopy.runtime import ranks
 from mastercopy.storage import manifest
@@ -11,22 +14,35 @@ from mastercopy.storage.bucket import objects
 from mastercopy.storage.bucket.staging import Scratch, reporting_os_errors, scratch_for_each_machine
 from mastercopy.storage.location import Listed, Location, Url
 
+T = TypeVar("T")
 _ATTEMPTS = 3
 _kept_until_exit: list[Scratch] = []
 
 
 class DownloadedCheckpoint(NativeCheckpoint):
-    """A local copy of a checkpoint in a bucket. `close` frees its space."""
+    """A local copy of a checkpoint in a bucket, for one process that reads it in any order. `close` frees its space."""
 
-    def __init__(self, url: Url, scratch: Scratch, with_optimizer: bool, listed: dict[str, Listed]) -> None:
+    def __init__(self, url: Url, data: bytes | None, with_optimizer: bool) -> None:
+        content = manifest.decode(data, url / manifest.FILE_NAME)
+        files = manifest.needed_files(content, with_optimizer)
+        self._scratch = scratch = Scratch()
+        try:
+            scratch.check_room(sum(entry.get("bytes", 0) for entry in files.values()), url)
+            listed = url.listing() if content.get("shared") else {}
+            with reporting_os_errors():
+                for name, entry in files.items():
+                    objects.download(url, name, entry, scratch.folder / name)
+                (scratch.folder / manifest.FILE_NAME).write_bytes(data or b"")
+        except BaseException:
+            scratch.release()
+            raise
         super().__init__(scratch.folder, FileList(scratch.folder, with_optimizer))
         self.location = str(url)
-        self.listed = listed  # rank 0's listing from before the download; empty if no files are shared
-        self._scratch = scratch
+        self.listed = listed
 
     def close(self) -> None:
         super().close()
-        for name in self.files.keys() - self.shared_stamps.keys():  # keep shared files: a save may hard-link them
+        for name in self.files.keys() - self.shared.keys():  # keep shared files: a save may hard-link them
             if name.endswith(".safetensors"):
                 with suppress(OSError):
                     (self.folder / name).unlink()
@@ -36,53 +52,47 @@ class DownloadedCheckpoint(NativeCheckpoint):
         self._scratch.release()
 
 
-def open_native(place: Location, needs_optimizer: bool = True) -> NativeCheckpoint:
-    """Open a checkpoint in mastercopy's format, downloading it if remote. Every rank must call this."""
+def open_native(place: Location, needs_optimizer: bool = True, verifies_first: bool = True) -> OwnCheckpoint:
+    """Open a checkpoint in mastercopy's format. Every rank must call this.
+
+    Without `verifies_first` each byte is read only once, and so a load may find damage after it has changed the model.
+    """
+    if verifies_first and ranks.world_size() == 1:
+        return open_alone(place, needs_optimizer)
+
+    def stream(data: bytes | None) -> OwnCheckpoint:
+        checkpoint = StreamedCheckpoint(place, data, needs_optimizer)
+        if verifies_first:
+            checkpoint.verify()
+        return checkpoint
+
+    return _unless_replaced(place, stream)
+
+
+def open_alone(place: Location, needs_optimizer: bool = True) -> NativeCheckpoint:
+    """Open and verify a checkpoint in a single process. One in a bucket is downloaded."""
     if isinstance(place, Path):
-        return open_folder(place)
-    scratch = scratch_for_each_machine()
-    try:
-        listed = _download_latest(place, scratch, needs_optimizer)
-    except BaseException:
-        scratch.release()
-        raise
-    with ranks.all_or_fail():
-        return DownloadedCheckpoint(place, scratch, needs_optimizer, listed)
+        return NativeCheckpoint(place)
+    return _unless_replaced(place, lambda data: DownloadedCheckpoint(place, data, needs_optimizer))
 
 
-def _download_latest(url: Url, scratch: Scratch, with_optimizer: bool) -> dict[str, Listed]:
-    data = _manifest_on_all_ranks(url)
+def _unless_replaced(place: Location, open_it: Callable[[bytes | None], T]) -> T:
+    """Call `open_it` with the manifest's bytes. Call it again if what looks like damage was a save under that name."""
+    data = _manifest_on_all_ranks(place)
     for _ in range(_ATTEMPTS):
         try:
-            return _download(url, scratch, data, with_optimizer)
-        except DamagedCheckpoint:  # the checkpoint may have been replaced meanwhile
-            earlier, data = data, _manifest_on_all_ranks(url)
+            return open_it(data)
+        except DamagedCheckpoint:
+            earlier, data = data, _manifest_on_all_ranks(place)
             if data == earlier:
                 raise
-    raise CheckpointError(f"{url} keeps being replaced while it is downloaded. Load a numbered checkpoint.")
+    raise CheckpointError(f"{place} keeps being replaced while it is read. Load a numbered checkpoint.")
 
 
-def _manifest_on_all_ranks(url: Url) -> bytes | None:
-    read = (url / manifest.FILE_NAME).read
-    text = ranks.run_on_rank_0(lambda: None if (data := read()) is None else data.decode("latin-1"))
-    return None if text is None else text.encode("latin-1")
-
-
-def _download(url: Url, scratch: Scratch, data: bytes | None, with_optimizer: bool) -> dict[str, Listed]:
-    """Download the files that the manifest `data` lists. On rank 0, return the bucket's listing if any are shared."""
-    content = manifest.decode(data, url / manifest.FILE_NAME)
-    files = manifest.needed_files(content, with_optimizer)
-    sizes = {name: entry.get("bytes", 0) for name, entry in files.items()} | {manifest.FILE_NAME: 0}
-    own = scratch.own_share(sizes, url)
+def _manifest_on_all_ranks(place: Location) -> bytes | None:
     with ranks.all_or_fail():
-        listed = url.listing() if content.get("shared") and ranks.rank() == 0 else {}
-    with ranks.all_or_fail(), reporting_os_errors():
-        for name in own:
-            if name in files:
-                objects.download(url, name, files[name], scratch.folder / name)
-            else:
-                (scratch.folder / name).write_bytes(data or b"")
-    return listed
+        data = None if ranks.member() else manifest.read_bytes(place)
+    return ranks.from_rank_0(data or b"") if ranks.gather(data is not None)[0] else None
 
 
 def download_folder(url: Url, listed: dict[str, Listed]) -> str:

@@ -27,21 +27,29 @@ def gather(buffers: Mapping[str, Tensor]) -> bytes:
     return safetensors.torch.save(tensors)
 
 
-def with_own_buffers(source: Source, interchangeable: Container[str]) -> Source:
-    """Return a view of `source` with the buffer values that this rank saved.
+class WithOwnBuffers(View):
+    """A view of `source` with the buffer values that this rank saved. `own` has those that are not rank 0's.
 
     If the number of ranks has changed, the `interchangeable` buffers, such as running statistics, take rank 0's
     values. Any other per-rank buffer is an error, or only a warning in a single process.
     """
-    content = source.rank_buffers()
-    if content is None:
-        return source
+
+    def __init__(self, source: Source, interchangeable: Container[str]) -> None:
+        super().__init__(source)
+        content = source.rank_buffers()
+        self.own = {} if content is None else _own_values(content, source, interchangeable)
+
+    def read(self, name: str) -> Tensor:
+        return self.own[name] if name in self.own else self.inner.read(name)
+
+
+def _own_values(content: bytes, source: Source, interchangeable: Container[str]) -> dict[str, Tensor]:
     by_rank: dict[int, dict[str, Tensor]] = {0: {}}
     for key, value in safetensors.torch.load(content).items():
         rank, _, name = key.partition("/")
         by_rank.setdefault(int(rank), {})[name] = value
     if len(by_rank) == ranks.world_size():
-        return _Replaced(source, by_rank[ranks.rank()])
+        return by_rank[ranks.rank()]
     if names := sorted(name for name in by_rank[1] if name in source.tensors and name not in interchangeable):
         problem = f"each of the {len(by_rank)} ranks that saved {source.location} had its own {some_of(names)}"
         if ranks.world_size() > 1:
@@ -50,13 +58,4 @@ def with_own_buffers(source: Source, interchangeable: Container[str]) -> Source:
                 "load it in one process and save it again."
             )
         ranks.warn(f"{problem}. This process takes rank 0's.")
-    return source
-
-
-class _Replaced(View):
-    def __init__(self, source: Source, tensors: Mapping[str, Tensor]) -> None:
-        super().__init__(source)
-        self._replacements = tensors
-
-    def read(self, name: str) -> Tensor:
-        return self._replacements[name] if name in self._replacements else self.inner.read(name)
+    return {}

@@ -1,10 +1,10 @@
 """Writing a `Source` as a checkpoint, one tensor at a time, with the files divided among the ranks."""
 
 import math
-from collections.abc import Container, Iterable, Iterator, Mapping
-from contextlib import nullcontext
+from collections.abc import Container, Generator, Iterable, Iterator, Mapping
+from contextlib import closing, nullcontext
 from dataclasses import dataclass, field
-from itertools import chain, groupby, starmap, zip_longest
+from itertools import chain, starmap, zip_longest
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,6 +15,7 @@ from torch import Tensor
 from mastercopy.checkpoint import rank_buffers, tensorfile
 from mastercopy.checkpoint.frozen_files import Link, SharedFiles
 from mastercopy.checkpoint.relay import Relay
+from mastercopy.checkpoint.shares import spread
 from mastercopy.checkpoint.source import Source, TensorInfo
 from mastercopy.errors import CheckpointError
 from mastercopy.runtime import ranks
@@ -88,27 +89,35 @@ class CheckpointWriter:
         if self.with_optimizer and source.moments:
             moments = [(name, key) for name in source.tensors for key in source.moments.get(name, [])]
             self._plan("optimizer", {f"{name}.{key}": (name, key) for name, key in moments})
-        self._writers = {file: index % ranks.world_size() for index, file in enumerate(self._files)}
+        self._writers = dict(zip(self._files, spread(len(self._files)), strict=True))
         if not self.draft.is_shared:  # rank 0 writes shared files, since it can hard-link only local files
             self._writers |= dict.fromkeys(self._files.keys() & self._shareable, 0)
         self._own_files = {file: self._layout[file] for file, writer in self._writers.items() if writer == ranks.rank()}
         # Interleave the files' tensors, so that every writing rank stays busy.
         self._entries = list(filter(None, chain.from_iterable(zip_longest(*self._files.values()))))
-        all_slices = {entry: source.flat_slices(entry.tensor, entry.key) for entry in self._entries}
-        self._slices = {entry: slices for entry, slices in all_slices.items() if slices}
+        self._relay = self._plan_relay()
         self._snapshot: list[Tensor | None] | None = None
+
+    def _plan_relay(self) -> Relay | None:
+        """Return None if the source gives only whole tensors, as files and DeepSpeed's AutoTP do."""
+        holdings = [holding for entry in self._entries if (holding := self.source.holding((entry.tensor, entry.key)))]
+        if len(holdings) < len(self._entries):
+            return None
+        writers = [self._writers[entry.file] for entry in self._entries]
+        return Relay(holdings, [entry.info for entry in self._entries], writers)
 
     def take_snapshot(self) -> None:
         """Optionally copy this rank's tensors to host memory, so that a thread can write them during training."""
-        self._snapshot = [_on_host(tensor) for tensor in self._gather()]
-        for slices in self._slices.values():
-            slices[:] = [part._replace(values=_on_host(part.values)) for part in slices]
+        if self._relay:
+            self._relay.take_snapshot()
+        else:
+            self._snapshot = [None if tensor is None else tensor.to("cpu", copy=True) for tensor in self._gather()]
         ranks.all_sum(0)  # creates the process groups, which only the main thread may do
 
     def write(self) -> None:
         """Write all files into the opened draft, with the manifest last, and mark the draft complete."""
         draft = self.draft
-        reports = ranks.gather((self._write_tensors(), sorted(self.source.widened)), draft.channel)
+        reports = ranks.collect((self._write_tensors(), sorted(self.source.widened)), draft.channel)
         own_files = list(self._own_files)
         with ranks.all_or_fail(draft.channel), draft.reporting_os_errors():
             if ranks.rank() == 0:
@@ -152,10 +161,8 @@ class CheckpointWriter:
             del (self._files if name in layout else self._small_files)[name]
 
     def _gather(self) -> Iterator[Tensor | None]:
-        """Yield each tensor that is read whole instead of sent in slices. Yield None if another rank writes it."""
+        """Yield each tensor whole, or None if another rank writes it."""
         for entry in self._entries:
-            if entry in self._slices:
-                continue
             is_own = entry.file in self._own_files
             # If one rank fails to gather a tensor, the others must not go on to gather the next.
             with ranks.all_or_fail() if self.source.is_collective else nullcontext():
@@ -167,50 +174,46 @@ class CheckpointWriter:
         return self.source.read_moment(entry.tensor, entry.key) if entry.key else self.source.read(entry.tensor)
 
     def _own_pieces(self) -> Iterator[tuple[_Entry, Tensor]]:
-        """Yield the tensors that this rank writes, in order. Tensors sent in slices come in pieces, the rest whole."""
+        """Yield the tensors that this rank writes, in order, from a source that is not relayed."""
         if self.source.is_streamed:
             own = {entry.tensor: entry for file in self._own_files for entry in self._files[file]}
             for name, piece in self.source.stream(own):
                 yield own[name]._replace(info=own[name].info._replace(shape=tuple(piece.shape))), piece
             return
         wholes = self._gather() if self._snapshot is None else iter(self._snapshot)
-        # Reading a whole tensor may run a collective, so each exchange of slices must finish first.
-        for relayed, group in groupby(self._entries, self._slices.__contains__):
-            entries = list(group)
-            if relayed:
-                with ranks.all_or_fail(self.draft.channel):
-                    yield from self._relayed_pieces(entries, Relay(self.draft.channel))
-                continue
-            for entry in entries:
-                if (whole := next(wholes)) is not None:
-                    yield entry, whole
-        self._slices.clear()
+        for entry in self._entries:
+            if (whole := next(wholes)) is not None:
+                yield entry, whole
 
-    def _relayed_pieces(self, entries: list[_Entry], relay: Relay) -> Iterator[tuple[_Entry, Tensor]]:
-        """Send this rank's slices of `entries` to the writing ranks, and yield the pieces that this rank writes."""
-        relay.start((self._slices[entry], self._writers[entry.file]) for entry in entries)
-        for entry in entries:
-            if entry.file in self._own_files:
-                for piece in relay.pieces(self._slices[entry]):
-                    yield entry._replace(info=TensorInfo((len(piece),), entry.info.dtype)), piece
-        relay.finish()
+    def _relayed_pieces(self, relay: Relay) -> Generator[tuple[_Entry, Tensor], None, None]:
+        for entry in (self._entries[number] for number in relay.incomplete):
+            raise self._refusal(entry, f"is a placeholder: the ranks do not hold all values of {entry.info.shape}")
+        with closing(relay.pieces()) as pieces:
+            for number, piece in pieces:
+                entry = self._entries[number]
+                yield entry._replace(info=TensorInfo((len(piece),), entry.info.dtype)), piece
 
     def _write_tensors(self) -> dict[str, Any]:
         """Create the hard links, write this rank's tensor files, and return the written files' manifest entries."""
-        folder = self.draft.folder
-        stream = self._own_pieces()
-        sync_every = _STREAM_SYNC_BYTES if self.source.is_streamed else 0
         with ranks.all_or_fail(self.draft.channel):
+            if self._relay:
+                with self._relay.serving(self.draft.channel), closing(self._relayed_pieces(self._relay)) as pieces:
+                    return self._write_files(pieces)
+            stream = self._own_pieces()
             try:
-                with self.draft.reporting_os_errors():
-                    for name, link in self._linked.items():
-                        link.place(folder / name)
-                    pieces = starmap(self._checked, stream)
-                    written = tensorfile.write_files(folder, self._own_files, pieces, sync_every)
-                self.source.check_what_was_read()
+                return self._write_files(stream)
             finally:
-                for _ in stream:  # the other ranks are waiting in the remaining gathers
+                for _ in stream if self.source.is_collective else ():  # the other ranks wait in the remaining gathers
                     pass
+
+    def _write_files(self, pieces: Iterable[tuple[_Entry, Tensor]]) -> dict[str, Any]:
+        folder = self.draft.folder
+        sync_every = _STREAM_SYNC_BYTES if self.source.is_streamed else 0
+        with self.draft.reporting_os_errors():
+            for name, link in self._linked.items():
+                link.place(folder / name)
+            written = tensorfile.write_files(folder, self._own_files, starmap(self._checked, pieces), sync_every)
+        self.source.check_what_was_read()
         return written
 
     def _checked(self, entry: _Entry, tensor: Tensor) -> tuple[str, Tensor]:
@@ -220,8 +223,11 @@ class CheckpointWriter:
             problem = "holds NaN or infinity"
         else:
             return entry.file, tensor
+        raise self._refusal(entry, problem)
+
+    def _refusal(self, entry: _Entry, problem: str) -> CheckpointError:
         problem = f"{self.draft.place} was not saved: {entry.name} {problem}"
-        raise CheckpointError(f"{problem}. Earlier checkpoints are intact.")
+        return CheckpointError(f"{problem}. Earlier checkpoints are intact.")
 
     def _write_manifest(self, reports: list[tuple[dict[str, Any], list[str]]]) -> None:
         """Write the small files and the manifest. `reports` has each rank's written files and upcast tensors' names."""
@@ -261,10 +267,6 @@ class CheckpointWriter:
             cause = str(error).replace(f"{folder}/", "").partition(" Restore it")[0]
             problem = f"{self.draft.place} was not saved, as it would not load: {cause}"
             raise CheckpointError(f"{problem} Earlier checkpoints are intact.") from error
-
-
-def _on_host(tensor: Tensor | None) -> Tensor | None:
-    return None if tensor is None else tensor.to("cpu", copy=True)
 
 
 def all_finite(tensor: Tensor) -> bool:

@@ -3,6 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Container, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -10,6 +11,8 @@ import torch
 from torch import Tensor
 
 from mastercopy.checkpoint.precision import HALF_DTYPES, stored_dtype
+from mastercopy.checkpoint.shares import Holding, Key
+from mastercopy.errors import CheckpointError, DamagedCheckpoint
 
 
 class TensorInfo(NamedTuple):
@@ -19,14 +22,6 @@ class TensorInfo(NamedTuple):
     @property
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
-
-
-class FlatSlice(NamedTuple):
-    """A contiguous slice of a flattened fp32 tensor, and the rank that holds it."""
-
-    rank: int
-    length: int
-    values: Tensor | None  # None except on the rank that holds the slice
 
 
 @dataclass
@@ -72,6 +67,7 @@ class Source(ABC):
         self.unread_state: list[str] = []  # optimizer state that exists, but could not be read
         self.unread_other: list[str] = []  # skipped state outside the model and optimizer, such as an EMA copy
         self.record: dict[str, Any] = {}  # model settings, training position and the like
+        self.readers: dict[Key, int] = {}  # the rank that must read each tensor, in order; empty if any rank may
 
     @property
     def has_optimizer(self) -> bool:
@@ -108,12 +104,37 @@ class Source(ABC):
     def moment_info(self, name: str, key: str) -> TensorInfo:
         return self.tensors[name]
 
-    def flat_slices(self, name: str, key: str | None = None) -> list[FlatSlice]:
-        """Return each rank's slice of a tensor or of its moment `key`, or [] if it must be read whole.
+    def info(self, key: Key) -> TensorInfo:
+        name, moment = key
+        return self.moment_info(name, moment) if moment else self.tensors[name]
+
+    def holding(self, key: Key) -> Holding | None:
+        """Return this rank's share of a tensor or moment, or None on all ranks if it must be read whole.
 
         This is not a collective.
         """
-        return []
+        return None
+
+    def streaming(self, moments: bool) -> AbstractContextManager[None]:
+        """Wrap this rank's reads of the weights, or of the moments, as `readers` lists them. Raise if they are damaged.
+
+        This is not a collective.
+        """
+        return nullcontext()
+
+    def verify(self) -> None:  # noqa: B027
+        """Verify the checksums that opening left to `streaming`. Every rank must call this."""
+
+    @contextmanager
+    def blaming_damage(self) -> Iterator[None]:
+        """If the block finds on all ranks that the source does not fit, first check that no header is damaged."""
+        try:
+            yield
+        except DamagedCheckpoint:
+            raise
+        except CheckpointError:
+            self.verify()
+            raise
 
     def frozen_fingerprint(self) -> str:
         """Return a digest of this rank's frozen tensors, to detect changes. File sources return ""."""
@@ -157,6 +178,13 @@ class View(Source):
 
     def moment_info(self, name: str, key: str) -> TensorInfo:
         return self.inner.moment_info(name, key)._replace(shape=self.tensors[name].shape)
+
+    def holding(self, key: Key) -> Holding | None:
+        is_unchanged = type(self).read is View.read  # a subclass that computes its tensors needs them whole
+        return self.inner.holding(key) if is_unchanged else None
+
+    def streaming(self, moments: bool) -> AbstractContextManager[None]:
+        return self.inner.streaming(moments)
 
     def attachment(self, name: str) -> bytes | None:
         return self.inner.attachment(name)

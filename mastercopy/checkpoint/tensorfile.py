@@ -1,8 +1,10 @@
 """Reading safetensors files, and writing them as a stream. The safetensors package needs all tensors in memory."""
 
 import json
-from collections.abc import Container, Iterable, Mapping
+import operator
+from collections.abc import Callable, Container, Iterable, Mapping
 from contextlib import ExitStack
+from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import Any
 
@@ -41,6 +43,7 @@ _DTYPES = {
 _CODES = {dtype: code for code, dtype in _DTYPES.items()}
 # This dtype packs two values a byte. PyTorch's last dimension counts pairs, and safetensors counts values.
 _PACKED = torch.float4_e2m1fn_x2
+_MAX_HEADER_BYTES = 100_000_000  # as in the safetensors package
 
 
 def header(tensors: Mapping[str, TensorInfo]) -> bytes:
@@ -61,13 +64,44 @@ def header(tensors: Mapping[str, TensorInfo]) -> bytes:
     return len(text).to_bytes(8, "little") + text
 
 
+def read_header(read: Callable[[int], bytes], size: int, path: object) -> tuple[int, list[Any]]:
+    """Read the header of a file of `size` bytes from its start. The safetensors package reads only local files.
+
+    Return where the first tensor begins, and the tensors in order, as JSON for `infos`.
+    """
+    try:
+        length = int.from_bytes(read(8), "little")
+        if length > min(size, _MAX_HEADER_BYTES):
+            raise ValueError("its header is too long")
+        entries = [(name, each) for name, each in json.loads(read(length)).items() if name != "__metadata__"]
+        entries.sort(key=lambda entry: entry[1]["data_offsets"])
+        listed = [(name, each["dtype"], list(map(operator.index, each["shape"]))) for name, each in entries]
+        ends = list(accumulate((info.nbytes for info in infos(listed).values()), initial=0))
+        if [each["data_offsets"] for _, each in entries] != list(map(list, pairwise(ends))):
+            raise ValueError("its tensors do not follow each other")
+        if 8 + length + ends[-1] != size:
+            raise ValueError("its tensors do not fill it")
+    except (ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:
+        raise CheckpointError(f"{path} is not a whole safetensors file ({error}).") from error
+    return 8 + length, listed
+
+
+def infos(listed: Iterable[Any]) -> dict[str, TensorInfo]:
+    return {name: _info(code, tuple(shape), name) for name, code, shape in listed}
+
+
+def flattened(tensor: Tensor) -> Tensor:
+    """Return a tensor's values in row-major order, in a form that can be viewed as bytes. Copy only if necessary."""
+    flat = tensor.resolve_conj().resolve_neg().contiguous().view(-1)
+    # A tensor of one value or none counts as contiguous with any stride.
+    return flat if len(flat) > 1 else flat.as_strided(flat.shape, (1,))
+
+
 def tensor_bytes(tensor: Tensor) -> memoryview:
     """Return a tensor's raw bytes in row-major order, without a copy if it is contiguous and on the CPU."""
     if tensor.dtype == torch.float32 and tensor.is_cpu and tensor.numel():  # the usual case, in fewer calls
         return tensor.numpy(force=True).ravel().data.cast("B")
-    flat = tensor.cpu().resolve_conj().resolve_neg().contiguous().view(-1)
-    # A tensor of one value or none counts as contiguous with any stride.
-    return flat.as_strided(flat.shape, (1,)).view(torch.uint8).numpy().data
+    return flattened(tensor.cpu()).view(torch.uint8).numpy().data
 
 
 def write_files(
@@ -113,17 +147,17 @@ def shard_index(layout: Layout) -> bytes:
     return json.dumps({"metadata": {"total_size": total}, "weight_map": weight_map}, indent=2).encode()
 
 
-def _info(part: Any, where: str) -> TensorInfo:
-    shape = tuple(part.get_shape())
-    dtype = _DTYPES.get(part.get_dtype())
+def _info(code: str, shape: tuple[int, ...], where: str) -> TensorInfo:
+    dtype = _DTYPES.get(code)
     if dtype is None or (dtype == _PACKED and shape[-1] % 2):
-        raise Unsupported(f"{where} is {part.get_dtype()} of shape {list(shape)}, which PyTorch cannot hold.")
+        raise Unsupported(f"{where} is {code} of shape {list(shape)}, which PyTorch cannot hold.")
     return TensorInfo((*shape[:-1], shape[-1] // 2) if dtype == _PACKED else shape, dtype)
 
 
 class TensorFiles:
     def __init__(self, paths: Iterable[Path]) -> None:
         self.tensors: dict[str, TensorInfo] = {}
+        self.layout: Layout = {}
         self._handles: dict[str, Any] = {}
         self._paths: dict[str, Path] = {}
         for path in paths:
@@ -131,9 +165,11 @@ class TensorFiles:
                 # A memory map would keep every page that was read in the process's resident set.
                 handle = safe_open(path, framework="pt", backend="pread")
                 for name in handle.offset_keys():
-                    self.tensors[name] = _info(handle.get_slice(name), f"{name} in {path}")
+                    part = handle.get_slice(name)
+                    self.tensors[name] = _info(part.get_dtype(), tuple(part.get_shape()), f"{name} in {path}")
                     self._handles[name] = handle
                     self._paths[name] = path
+                self.layout[path.name] = {name: self.tensors[name] for name in handle.offset_keys()}
             except (SafetensorError, OSError) as error:
                 raise CheckpointError(f"{path} is not a whole safetensors file ({error}).") from error
 

@@ -8,7 +8,8 @@ import os
 from pathlib import Path
 from typing import Any
 
-from mastercopy.checkpoint.reading import NativeCheckpoint, open_folder
+from mastercopy.checkpoint.opening import open_native
+from mastercopy.checkpoint.reading import OwnCheckpoint
 from mastercopy.errors import CheckpointError
 from mastercopy.runtime import ranks
 from mastercopy.storage import atomic_folder, manifest
@@ -42,9 +43,9 @@ def sync_and_checksum(folder: Path) -> dict[str, Any]:
     return entries
 
 
-def open_state(folder: Path) -> NativeCheckpoint:
+def open_state(folder: Path) -> OwnCheckpoint:
     """Open the mastercopy checkpoint in a Trainer's folder, and check the other files. Every rank must call this."""
-    state = open_folder(atomic_folder.readable(folder / STATE))
+    state = open_native(atomic_folder.readable(folder / STATE))
     listed = state.record.get("trainer_files", {}) if ranks.rank() == 0 else {}
     with ranks.all_or_fail():
         for name, entry in listed.items():

@@ -4,8 +4,8 @@ The checks compare the store's values with independent evidence: the weights tha
 ranks' copies, and the sizes that the layers declare.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from mastercopy.checkpoint.precision import rounds_to
 from mastercopy.checkpoint.source import Source
 from mastercopy.checkpoint.split import Split
-from mastercopy.checkpoint.tensorfile import tensor_bytes
+from mastercopy.checkpoint.tensorfile import flattened, tensor_bytes
 from mastercopy.errors import CheckpointError, Unsupported, some_of
 from mastercopy.live.optimizer_state import OptimizerState
 from mastercopy.live.store import Piece, Store
@@ -102,14 +102,13 @@ def _was_widened(master: Tensor, weight: Tensor) -> bool:
 
 def differing_replicas(state: CheckedState, pieces: Iterable[tuple[tuple[str, str], Piece]]) -> list[tuple[str, str]]:
     """Return the (name, role) labels of the `pieces` whose values differ between ranks that hold replicas."""
-    if ranks.world_size() == 1:
-        return []
-    shared = {label: piece for label, piece in pieces if piece.place and piece.values.numel()}
+    compared = (each for each in pieces if ranks.world_size() > 1 and each[1].place and each[1].values.numel())
+    shared = [(label, str(piece.place), _fingerprint(piece.values)) for label, piece in compared]
     by_place: dict[str, list[Any]] = {}
-    numbers = fingerprints(piece.values for piece in shared.values())
-    for ((name, role), piece), number in zip(shared.items(), numbers, strict=True):
+    numbers = _on_host([number for *_, number in shared])
+    for ((name, role), place, _), number in zip(shared, numbers, strict=True):
         split = state.splits.get(name)
-        place = f"{piece.place} of shard {dist.get_rank(split.group)}" if split else str(piece.place)
+        place = f"{place} of shard {dist.get_rank(split.group)}" if split else place
         by_place.setdefault(place, []).append([name, role, number])
     # Exchange one digest per `place` (shard position). Send per-tensor hashes only where the digests differ.
     summaries = ranks.gather({place: ranks.digest(entries) for place, entries in by_place.items()})
@@ -181,18 +180,36 @@ def check_optimizer(state: CheckedState, names: Iterable[str]) -> None:
         )
 
 
-def weight_fingerprint(value: Tensor, dtype: torch.dtype) -> int:
-    return fingerprints([value.to("cpu", dtype)])[0]
+class Written(NamedTuple):
+    """A range of a weight that this rank has written, and the hash that its values should have."""
+
+    part: slice  # of the flattened tensor-parallel shard
+    device: torch.device  # where the hash was computed
+    fingerprint: Tensor | int
+
+    @staticmethod
+    def of(start: int, rounded: Tensor) -> "Written":
+        return Written(slice(start, start + rounded.numel()), rounded.device, _fingerprint(rounded))
 
 
-def check_written(state: CheckedState, expected: Mapping[str, int]) -> None:
-    """Check that the weights that the next forward pass will use have the `expected` hashes."""
-    store = state.store
-    stale = []
-    for name, number in expected.items():
-        tensor = state.tensor(name)
-        if weight_fingerprint(store.read_weight(tensor), store.dtype(tensor)) != number:
-            stale.append(name)
+def check_written(state: CheckedState, written: Mapping[str, list[Written]], in_shares: Container[str]) -> None:
+    """Check that the weights that the next forward pass will use have the `written` values.
+
+    Of a tensor `in_shares` each rank knows only its own range, so the ranks also compare their whole weights.
+    """
+    found: list[Tensor | int] = []
+
+    def read_weights() -> Iterator[tuple[tuple[str, str], Piece]]:
+        for name, ranges in written.items():
+            tensor = state.tensor(name)
+            weight = flattened(state.store.read_weight(tensor).to(state.store.dtype(tensor)))
+            found.extend(_fingerprint(weight[each.part].to(each.device)) for each in ranges)
+            yield (name, "weight"), Piece("whole" if name in in_shares else None, weight)
+
+    stale = dict.fromkeys(name for name, _ in differing_replicas(state, read_weights()))
+    expected = [(name, each.fingerprint) for name, ranges in written.items() for each in ranges]
+    numbers = zip(expected, _on_host([number for _, number in expected]), _on_host(found), strict=True)
+    stale |= dict.fromkeys(name for (name, _), wanted, number in numbers if wanted != number)
     with ranks.all_or_fail():
         if stale:
             raise CheckpointError(
@@ -204,7 +221,14 @@ def check_written(state: CheckedState, expected: Mapping[str, int]) -> None:
 
 def fingerprints(tensors: Iterable[Tensor]) -> list[int]:
     """Return a hash of each tensor's bits. Hashes are comparable only among tensors on the same type of device."""
-    found = [xxhash.xxh3_64_intdigest(tensor_bytes(each)) if each.is_cpu else _weighted_sum(each) for each in tensors]
+    return _on_host([_fingerprint(each) for each in tensors])
+
+
+def _fingerprint(tensor: Tensor) -> Tensor | int:
+    return xxhash.xxh3_64_intdigest(tensor_bytes(tensor)) if tensor.is_cpu else _weighted_sum(tensor)
+
+
+def _on_host(found: list[Tensor | int]) -> list[int]:
     sums = [each for each in found if isinstance(each, Tensor)]
     stacked = torch.stack([each.to(sums[0].device) for each in sums]) if sums else torch.empty(0, device="cpu")
     on_host = iter(stacked.tolist())  # one GPU sync for all tensors

@@ -1,5 +1,6 @@
 """Parameters that are DTensors, as under FSDP2."""
 
+import math
 from typing import Any
 
 from torch import Tensor
@@ -56,4 +57,16 @@ class DTensorStore(Store):
         sharded_dims = [dim for dim, placement in enumerate(local.placements) if not placement.is_replicate()]
         is_unique = len(sharded_dims) == mesh.ndim and mesh.size() == ranks.world_size()
         place = None if is_unique else f"shard {[mesh.get_coordinate()[dim] for dim in sharded_dims]}"
-        return Piece(place, local_values(local))
+        return Piece(place, local_values(local), _start_of(local, sharded_dims))
+
+
+def _start_of(tensor: Any, sharded_dims: list[int]) -> int | None:
+    """Return where this rank's shard begins in the flattened tensor. Only a shard of whole rows is one range."""
+    if not sharded_dims:
+        return 0
+    placement = tensor.placements[sharded_dims[0]]
+    if len(sharded_dims) > 1 or type(placement).__name__ != "Shard" or placement.dim:
+        return None
+    mesh = tensor.device_mesh
+    rows = -(-len(tensor) // mesh.size(sharded_dims[0]))
+    return rows * mesh.get_coordinate()[sharded_dims[0]] * math.prod(tensor.shape[1:])

@@ -12,6 +12,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from mastercopy.errors import Unsupported
+from mastercopy.live.masters import master_of
 from mastercopy.live.notes import note, notes
 from mastercopy.live.store import FlatStore, Part, Piece, Store, best_fp32_weight
 from mastercopy.live.wrappers import is_fsdp1, replacing
@@ -135,7 +136,7 @@ class Fsdp1Store(FlatStore):
         return self.extract(tensor, self._places[tensor].shard) if tensor in self._places else tensor.detach()
 
     def _read_without_master(self, tensor: Tensor) -> tuple[Tensor, bool]:
-        return best_fp32_weight(self._from_shards(tensor), tensor)  # FSDP's all-gathered copy may be rounded
+        return best_fp32_weight(self._from_shards(tensor), master_of(tensor))  # a gathered copy may be rounded
 
     def begin_writing(self) -> None:
         for handle in self._handles:  # the root FSDP unit stays all-gathered after a forward pass

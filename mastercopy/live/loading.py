@@ -13,7 +13,7 @@ from torch.nn.parameter import is_lazy
 
 from mastercopy.checkpoint import values
 from mastercopy.checkpoint.precision import HALF_DTYPES
-from mastercopy.checkpoint.rank_buffers import with_own_buffers
+from mastercopy.checkpoint.rank_buffers import WithOwnBuffers
 from mastercopy.checkpoint.source import Source, TensorInfo, View
 from mastercopy.checkpoint.tensorfile import tensor_bytes
 from mastercopy.errors import CheckpointError, some_of
@@ -57,7 +57,8 @@ class _TiedLike(View):
 
 def load_weights(state: LiveState, source: Source, may_lack: Container[str] = ()) -> None:
     """Load a source's tensors into the model's masters and weights. Every rank must call this."""
-    source = _TiedLike(with_own_buffers(source, state.interchangeable_buffers()), state)
+    saved = _TiedLike(source, state)
+    source = WithOwnBuffers(saved, state.interchangeable_buffers())
     absent = {name for name in state.tensors if name in may_lack and name not in source.tensors}
     problems = differences({name: info for name, info in state.tensors.items() if name not in absent}, source.tensors)
     has_own_load = type(state.module).load_state_dict is not nn.Module.load_state_dict
@@ -73,13 +74,16 @@ def load_weights(state: LiveState, source: Source, may_lack: Container[str] = ()
         state.scan()
     writable = [name for name in state.tensors if name not in absent and state.owner(name) is not None]
     overruled = _set_by_hooks(state, source, writable) if hooks_run_first else {}
-    with state.writing(), ranks.all_or_fail():
-        for name in writable:
-            if name in overruled:  # a hook has set this weight, and the master must match it
-                state.write(name, overruled[name], state.store.dtype(state.tensor(name)) in HALF_DTYPES)
-            else:
-                state.write(name, source.read(name), name in source.widened)
+    with state.writing():
+        with ranks.all_or_fail():
+            for name in writable:
+                if name in overruled:  # a hook has set this weight, and the master must match it
+                    state.write(name, overruled[name], state.store.dtype(state.tensor(name)) in HALF_DTYPES)
+                    continue
+                if name in source.own:
+                    state.write(name, source.own[name], name in source.widened)
                 state.mark_rounded_at_start(name, name in source.rounded_at_start)
+        state.write_from(saved, [name for name in writable if name in source.tensors])
     if hooks_run_last:
         _load_by_module(state, source, absent, "")
     with ranks.all_or_fail():

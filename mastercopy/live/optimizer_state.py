@@ -1,6 +1,6 @@
 """Reading and writing an in-memory optimizer's state by parameter name."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -157,11 +157,12 @@ class OptimizerState:
         gradients = (param.grad for param in self.optimizer_params.values() if param.grad is not None)
         return all(local_values(gradient).isfinite().all() for gradient in gradients)
 
-    def write(self, source: Source, shard_of: Callable[[str, Tensor], Tensor]) -> None:
-        """Replace every parameter's optimizer state with the state in `source`. This is not a collective.
+    def reset_like(self, source: Source) -> dict[tuple[str, str], Tensor]:
+        """Replace every parameter's state by the scalars of `source`, and by zeros for its moments.
 
-        `shard_of(name, tensor)` returns this rank's tensor-parallel shard of a full tensor.
+        Return this rank's tensor for each (name, moment) that it holds. This is not a collective.
         """
+        local = {}
         self._store.clear_state()
         saved_classes, classes = source.optimizer.classes_by_param(), self.info.classes_by_param()
         names = [name for name, tensor in self._tensors.items() if self._store.has_state_here(tensor)]
@@ -172,10 +173,11 @@ class OptimizerState:
             own_forms = source.optimizer.forms.get(name, {}) if saved_classes.get(name) == classes[name] else {}
             for key in source.moments.get(name, []):
                 dtype = dtype_from_name(own_forms[key][0]) if key in own_forms else None
-                self._store.write_moment(tensor, key, shard_of(name, source.read_moment(name, key)), dtype)
+                local[name, key] = self._store.ensure_moment(tensor, key, dtype)
             for key, value in source.scalars.get(name, {}).items():
                 form = own_forms.get(key, self._usual_form(name))
                 self._store.write_scalar(param, key, self._as_tensor(name, key, value, form) if form else value)
+        return local
 
     def _as_tensor(self, name: str, key: str, value: float, form: _Form) -> Tensor:
         """Return a scalar as a tensor with the dtype and shape in `form`, on the device that the optimizer expects."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,9 +12,11 @@ from torch.nn.parameter import is_lazy
 
 from mastercopy.checkpoint import rank_buffers, values
 from mastercopy.checkpoint.precision import HALF_DTYPES, fits_in, stored_dtype
-from mastercopy.checkpoint.source import FlatSlice, Source, TensorInfo
+from mastercopy.checkpoint.scatter import scatter
+from mastercopy.checkpoint.shares import Holding, Key, Target
+from mastercopy.checkpoint.source import Source, TensorInfo
 from mastercopy.errors import Unsupported
-from mastercopy.live import checks, fsdp1
+from mastercopy.live import checks, fsdp1, holdings, targets
 from mastercopy.live.dtensor import DTensorStore, is_distributed, is_quantised_subclass
 from mastercopy.live.masters import master_of, set_master
 from mastercopy.live.notes import note, notes, split_of
@@ -51,7 +54,8 @@ class LiveState(checks.CheckedState):
         self._checked: set[str] = set()
         self._optimizer_checked = False
         self._from_rank_0: dict[str, Tensor] = {}
-        self._written: dict[str, int] = {}
+        self._written: dict[str, list[checks.Written]] = {}
+        self._in_shares: set[str] = set()  # the tensors of which a rank may have written only a part
         with ranks.all_or_fail():
             optimizer = as_one(self._given_optimizer)
             refuse_unknown_wrappers(self.model)
@@ -201,6 +205,7 @@ class LiveState(checks.CheckedState):
             checks.check_masters(self, unchecked)
             for name in checks.check_replicas(self, unchecked):
                 self._from_rank_0[name] = ranks.broadcast(self.read(name).cpu())
+            self.widened.update(holdings.still_widened(self, unchecked), self.rounded_at_start.intersection(unchecked))
             self._checked.update(unchecked)
         if with_optimizer and not self._optimizer_checked:
             checks.check_optimizer(self, names)
@@ -237,15 +242,13 @@ class LiveState(checks.CheckedState):
     def read_moment(self, name: str, key: str) -> Tensor:
         return self._gather_whole(name, self.store.extract(self._live[name], self.local_moment(name, key), key))
 
-    def flat_slices(self, name: str, key: str | None = None) -> list[FlatSlice]:
-        if not self.store.is_collective:
-            return []
-        tensor = self._live[name]
-        local = self.local_moment(name, key) if key else self.store.live_master(tensor)
-        may_be_widened = not key and (notes(tensor).get("loaded_from_half") or name in self.rounded_at_start)
-        if local is None or local.dtype != torch.float32 or name in self.splits or may_be_widened:
-            return []
-        return self.store.flat_slices(tensor, local, key)
+    def holding(self, key: Key) -> Holding | None:
+        name, moment = key
+        if moment:
+            return holdings.of_moment(self, name, moment)
+        if name in self._from_rank_0:
+            return holdings.of_whole(self._from_rank_0[name])
+        return holdings.of_master(self, name)
 
     def frozen_fingerprint(self) -> str:
         """Return a hash that detects changes to frozen tensors, from their write counts and a sample of their values.
@@ -274,9 +277,14 @@ class LiveState(checks.CheckedState):
         checks.check_masters(self, self._live, overwriting=True)
         self.store.begin_writing()
         self._written.clear()
+        self._in_shares.clear()
         yield
         torch.clear_autocast_cache()
-        checks.check_written(self, self._written)
+        synchronize_devices_of(self._live.values())  # another thread has written some, on its own stream
+        written = {name: self._written[name] for name in self._live if name in self._written}
+        for name in written:
+            self.store.share_weight(self._live[name])
+        checks.check_written(self, written, self._in_shares)
         self.store.end_writing()
 
     def write(self, name: str, value: Tensor, widened: bool = False) -> None:
@@ -287,12 +295,38 @@ class LiveState(checks.CheckedState):
         tensor = self._live[name]
         shard = self._own_shard(name, value)
         self.store.write_master(tensor, shard)
-        self._written[name] = checks.weight_fingerprint(shard, self.store.dtype(tensor))
-        note(tensor, loaded_from_half=widened, times_written=notes(tensor).get("times_written", 0) + 1)
+        self._written[name] = [checks.Written.of(0, shard.to("cpu", self.store.dtype(tensor)))]
+        self._note_written(name, widened)
         if widened and name in self.frozen and not self.is_trained(name):
             backup = master_of(tensor)
             if backup is not None and not backup.requires_grad and fits_in(backup, self.store.dtype(tensor)):
                 set_master(tensor, None)  # the backup is no more precise than the weight
+
+    def _note_written(self, name: str, widened: bool) -> None:
+        tensor = self._live[name]
+        note(tensor, loaded_from_half=widened, times_written=notes(tensor).get("times_written", 0) + 1)
+
+    def write_from(self, source: Source, names: Iterable[str]) -> None:
+        """Write the tensors `names`, each of which only one rank reads. Every rank must call this, in `writing`.
+
+        A rank keeps what it has already written in this block, such as its own value of a buffer.
+        """
+        with ranks.all_or_fail():
+            wanted: dict[Key, Target] = {(name, None): self._target(name, name in source.widened) for name in names}
+        self._scatter(source, wanted, moments=False)
+
+    def _scatter(self, source: Source, wanted: dict[Key, Target], moments: bool) -> None:
+        scatter(source, wanted, {name: info.shape for name, info in self.tensors.items()}, moments)
+
+    def _target(self, name: str, widened: bool) -> Target:
+        if name in self._written:
+            return targets.nowhere(self, name)
+        self._written[name] = []
+        self._note_written(name, widened)
+        target = targets.for_master(self, name, widened, self._written[name])
+        if target and self.store.is_collective and name not in self.buffers:
+            self._in_shares.add(name)
+        return target or targets.for_whole(self, name, partial(self.write, name, widened=widened))
 
     def mark_rounded_at_start(self, name: str, rounded: bool = True) -> None:
         note(self._live[name], rounded_at_start=rounded)
@@ -302,8 +336,24 @@ class LiveState(checks.CheckedState):
             self.rounded_at_start.discard(name)
 
     def write_optimizer(self, source: Source) -> None:
-        """Replace the optimizer's per-parameter state with the state in `source`. This is not a collective."""
-        self.optimizer_state.write(source, self._own_shard)
+        """Replace the optimizer's per-parameter state with the state in `source`. Every rank must call this."""
+        with ranks.all_or_fail():
+            local = self.optimizer_state.reset_like(source)
+            keys = [
+                (name, key) for name in self.optimizer_state.optimizer_params for key in source.moments.get(name, ())
+            ]
+            wanted: dict[Key, Target] = {each: self._moment_target(*each, local.get(each)) for each in keys}
+        self._scatter(source, wanted, moments=True)
+        synchronize_devices_of(local.values())
+
+    def _moment_target(self, name: str, key: str, local: Tensor | None) -> Target:
+        if local is None:
+            return targets.nowhere(self, name)
+
+        def insert(value: Tensor) -> None:
+            self.store.insert(self._live[name], local, self._own_shard(name, value), key)
+
+        return targets.for_moment(self, name, key, local) or targets.for_whole(self, name, insert)
 
     def _own_shard(self, name: str, value: Tensor) -> Tensor:
         return self.splits[name].own_shard(value) if name in self.splits else value

@@ -8,7 +8,6 @@ import torch.distributed as dist
 from torch import Tensor
 
 from mastercopy.checkpoint.precision import HALF_DTYPES, rounds_to
-from mastercopy.checkpoint.source import FlatSlice
 from mastercopy.live.masters import best_fp32_value, master_of, set_master
 from mastercopy.live.notes import notes
 from mastercopy.live.optimizers import OptimizerList
@@ -20,11 +19,11 @@ class Piece(NamedTuple):
 
     place: str | None  # identifies the shard; None if no other rank holds a replica
     values: Tensor
+    start: int | None = 0  # where `values` begin in the flattened tensor; None if they are not one range of it
 
 
-def best_fp32_weight(weight: Tensor, tensor: Tensor) -> tuple[Tensor, bool]:
-    """Return the most precise values known for `weight`, using the fp32 backup of `tensor`, and whether exact."""
-    backup = master_of(tensor)
+def best_fp32_weight(weight: Tensor, backup: Tensor | None) -> tuple[Tensor, bool]:
+    """Return the most precise values known for `weight`, using its fp32 backup, and whether they are exact."""
     if weight.dtype in HALF_DTYPES:
         return best_fp32_value(weight, backup)
     if backup is not None and rounds_to(backup.detach(), weight.to(backup.device)):  # upcast by `model.float()`
@@ -96,10 +95,6 @@ class Store:
         """Return a parameter's whole master, or its moment `key`, gathering it from each rank's `local` tensor."""
         return local.detach()
 
-    def flat_slices(self, tensor: Tensor, local: Tensor, key: str | None = None) -> list[FlatSlice]:
-        """Return each rank's slice of the master or moment. Return [] if it is not sharded over all ranks."""
-        return []
-
     def insert(self, tensor: Tensor, local: Tensor, value: Tensor, key: str | None = None) -> None:
         """Copy this rank's part of the whole `value` into `local`."""
         local.detach().copy_(value)
@@ -116,7 +111,7 @@ class Store:
         return self._read_without_master(tensor)
 
     def _read_without_master(self, tensor: Tensor) -> tuple[Tensor, bool]:
-        return best_fp32_weight(self.read_weight(tensor), tensor)
+        return best_fp32_weight(self.read_weight(tensor), master_of(tensor))
 
     def begin_writing(self) -> None:
         """Prepare for writing weights: drop any copies of the old weights that the engine has cached."""
@@ -142,7 +137,18 @@ class Store:
         if tensor.dtype in HALF_DTYPES and not notes(tensor).get("for_inference"):
             set_master(tensor, value.to("cpu", torch.float32, copy=True))
 
-    # This rank's values, which `checks.py` compares. None of these methods is a collective.
+    def writable_weight(self, tensor: Tensor) -> Piece | None:
+        """Return `weight_piece` if writing to it sets the weight. Return None if that needs `write_master`."""
+        return self.weight_piece(tensor)
+
+    def backup_shape(self, tensor: Tensor) -> tuple[int, ...] | None:
+        """Return the shape of an fp32 backup of `weight_piece`, or None if a backup must hold more than that."""
+        return self.shape(tensor) if self.weight_piece(tensor).values.shape == self.shape(tensor) else None
+
+    def share_weight(self, tensor: Tensor) -> None:
+        """Complete a weight that each rank has written only where it holds the master. This is a collective."""
+
+    # This rank's values, which are checked, saved and loaded. None of these methods is a collective.
 
     def weight_piece(self, tensor: Tensor) -> Piece:
         return Piece("whole", tensor.detach())
@@ -186,8 +192,8 @@ class Store:
     def clear_state(self) -> None:
         self.optimizer.state.clear()
 
-    def write_moment(self, tensor: Tensor, key: str, value: Tensor, dtype: torch.dtype | None) -> None:
-        """Set a moment from its unsharded `value`. A new moment gets `dtype`, or by default its parameter's dtype."""
+    def ensure_moment(self, tensor: Tensor, key: str, dtype: torch.dtype | None) -> Tensor:
+        """Return this rank's tensor that contains a moment. A new one gets `dtype`, or else its parameter's dtype."""
         param = self.optimizer_param(tensor)
         assert param is not None
         state = self.optimizer.state[param]
@@ -196,7 +202,7 @@ class Store:
             # Only `zeros_like` keeps a DTensor's placements and a convolution's memory format.
             template = param if shape == param.shape else param.new_empty(shape)
             state[key] = torch.zeros_like(template, dtype=dtype, requires_grad=False)
-        self.insert(tensor, state[key], value, key)
+        return state[key]
 
     def write_scalar(self, param: Tensor, key: str, value: Any) -> None:
         if key == "step" and self._counts_steps_by_group(param):
@@ -261,14 +267,6 @@ class FlatStore(Store):
         group = self.process_group(tensor)
         return group is not None and dist.get_world_size(group) == ranks.world_size()
 
-    def flat_slices(self, tensor: Tensor, local: Tensor, key: str | None = None) -> list[FlatSlice]:
-        if not self._spans_all_ranks(tensor):
-            return []
-        return [
-            FlatSlice(part.rank, part.length, part.in_vector(local) if part.rank == ranks.rank() else None)
-            for part in self.parts(tensor, key)
-        ]
-
     def insert(self, tensor: Tensor, local: Tensor, value: Tensor, key: str | None = None) -> None:
         part = self.own_part(tensor, key)
         part.in_vector(local).copy_(part.in_param(value))
@@ -276,4 +274,4 @@ class FlatStore(Store):
     def piece(self, tensor: Tensor, local: Tensor, key: str | None = None) -> Piece:
         part = self.own_part(tensor, key)
         place = None if self._spans_all_ranks(tensor) else f"{part.length} values from {part.start}"
-        return Piece(place, part.in_vector(local))
+        return Piece(place, part.in_vector(local), part.start)

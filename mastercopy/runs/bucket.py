@@ -7,8 +7,7 @@ from itertools import count
 
 import xxhash
 
-from mastercopy.checkpoint.opening import DownloadedCheckpoint
-from mastercopy.checkpoint.reading import NativeCheckpoint
+from mastercopy.checkpoint.reading import OwnCheckpoint
 from mastercopy.errors import Archived, CheckpointError, DamagedCheckpoint, MastercopyError
 from mastercopy.runs.store import BEST_TRACKER, TRACKER, RunStore
 from mastercopy.runs.tags import BEST, CHECKPOINT_FILES, RunId, Tag, tag_fields
@@ -16,7 +15,6 @@ from mastercopy.runtime import ranks
 from mastercopy.storage import manifest
 from mastercopy.storage.bucket import lease, objects
 from mastercopy.storage.bucket.uploading import BucketDraft, Leftover, Uploads, find_leftovers, uploading
-from mastercopy.storage.disk import checksum
 from mastercopy.storage.location import Listed, Url
 
 _REMEDY = "Mend that, and --resume uploads it and goes on, unless another job has continued the run."
@@ -128,7 +126,7 @@ class RemoteRun(RunStore):
         super().track(tag)
 
     def delete_checkpoint(self, name: str) -> None:
-        objects.remove(self.path / name, objects.read_manifest(self.path / name)["files"])
+        objects.remove(self.path / name, manifest.read(self.path / name)["files"])
         del self._listing[name]
 
     def move_checkpoints(self, names: list[str], stem: str) -> "RemoteRun":
@@ -219,7 +217,7 @@ class RemoteRun(RunStore):
         data = (self.path / tags[-1] / manifest.FILE_NAME).read() if tags else None
         return xxhash.xxh3_128_hexdigest(data or b"") if tags else None
 
-    def begin(self, continued: NativeCheckpoint | None) -> None:
+    def begin(self, continued: OwnCheckpoint | None) -> None:
         assert self._uploads is not None
         self._uploads.remedy = _REMEDY
         if self.path.text.startswith("memory:"):
@@ -228,8 +226,8 @@ class RemoteRun(RunStore):
             leftover.abandon()
             kept = f"{leftover.folder} was never uploaded, and this run does not continue it"
             ranks.warn(f"{kept}. Delete it, unless you need it.")
-        if isinstance(continued, DownloadedCheckpoint):
-            self._uploads.last_digest = checksum(continued.folder / manifest.FILE_NAME)
+        if continued:
+            self._uploads.last_digest = xxhash.xxh3_128_hexdigest(manifest.encode(continued.manifest))
             self._uploads.trust(Url(continued.location), continued.files, continued.listed)
 
     def new_draft(self, name: str) -> BucketDraft:

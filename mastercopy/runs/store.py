@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 
-from mastercopy.checkpoint.reading import NativeCheckpoint
+from mastercopy.checkpoint.reading import OwnCheckpoint
 from mastercopy.errors import CheckpointError, MastercopyError
 from mastercopy.runs.tags import BEST, TAG_NAME, RunId, Tag
 from mastercopy.runtime import ranks
@@ -204,7 +204,7 @@ class RunStore(ABC):
     def new_draft(self, name: str) -> Draft:
         """Return the draft in which to write the checkpoint `name`."""
 
-    def begin(self, continued: NativeCheckpoint | None) -> None:  # noqa: B027
+    def begin(self, continued: OwnCheckpoint | None) -> None:  # noqa: B027
         """Hook for the start of training. `continued` is the checkpoint in this store that the run resumes, if any."""
 
     def has_failed(self) -> bool:

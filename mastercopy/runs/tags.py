@@ -7,8 +7,7 @@ from typing import Any, NamedTuple
 
 from mastercopy.runtime import ranks
 from mastercopy.storage import manifest
-from mastercopy.storage.bucket import objects
-from mastercopy.storage.location import Location, Url
+from mastercopy.storage.location import Location
 
 BEST = "best"
 RELEASE = "release"
@@ -70,7 +69,7 @@ class Tag:
 @lru_cache(maxsize=1 << 16)  # every save looks at all the run's checkpoints
 def tag_fields(place: Location, *_version_of_the_file: object) -> dict[str, Any]:
     """Return the `Tag` fields that a checkpoint's manifest records. The extra arguments are only the cache's key."""
-    record = (objects.read_manifest(place) if isinstance(place, Url) else manifest.read(place))["record"]
+    record = manifest.read(place)["record"]
     flags = record.get("flags", {})
     fields: dict[str, Any] = {"run": RunId.of(record.get("run")), "is_rolling": bool(record.get("rolling"))}
     fields["saved_as"] = str(record.get("tag", ""))

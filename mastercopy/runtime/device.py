@@ -7,8 +7,8 @@ import os
 import platform
 import resource
 import socket
-from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -124,6 +124,23 @@ def to_device(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
     if tensor.is_cpu and device.type != "cpu":
         return tensor.pin_memory().to(device, non_blocking=True)
     return tensor.to(device)
+
+
+def copy_to_host(tensor: torch.Tensor) -> torch.Tensor:
+    """Return a copy on the host. From a GPU it is pinned, and is complete only after `synchronize_devices_of`."""
+    return tensor.to("cpu", non_blocking=True, copy=True)  # PyTorch pins the result of such a copy from a GPU
+
+
+def like_this_thread(function: Callable[..., None]) -> Callable[..., None]:
+    """Wrap `function` for another thread, which would otherwise not inherit the selected GPU or inference mode."""
+    index = _runtime().current_device() if _runtime().is_initialized() else None
+    is_inference = torch.is_inference_mode_enabled()
+
+    def run(*args: Any) -> None:
+        with nullcontext() if index is None else _runtime().device(index), torch.inference_mode(is_inference):
+            function(*args)
+
+    return run
 
 
 def sum_on_device(values: torch.Tensor) -> torch.Tensor:

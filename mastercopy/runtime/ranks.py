@@ -8,7 +8,7 @@ import json
 import os
 import socket
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, wait
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
@@ -57,6 +57,11 @@ def rank_and_host() -> str:
 def world_size() -> int:
     """Return the number of ranks that take part in collectives: 1 without a process group, or inside `alone`."""
     return dist.get_world_size() if dist.is_initialized() and not _is_alone.get() else 1
+
+
+def member() -> int:
+    """Return this process's rank among the `world_size` that take part in collectives."""
+    return rank() if world_size() > 1 else 0
 
 
 @contextmanager
@@ -178,6 +183,37 @@ def _all_gather(data: bytes, channel: str) -> list[bytes]:
     everyone = [torch.empty_like(mine) for _ in range(world_size())]
     dist.all_gather(everyone, mine, group=group(channel))
     return [part.numpy().tobytes() for part in everyone]
+
+
+def exchange(values: Sequence[T], channel: str = MAIN) -> list[T]:
+    """Send each rank its JSON value of `values`, and return the value from each. No rank sees what others get."""
+    payloads = [json.dumps(value).encode() for value in values]
+    if world_size() == 1:
+        return [json.loads(payloads[0])]
+    sizes = torch.tensor([len(each) for each in payloads], device="cpu")
+    arriving = torch.empty_like(sizes)
+    dist.all_to_all_single(arriving, sizes, group=group(channel))
+    sent = torch.frombuffer(bytearray().join(payloads), dtype=torch.uint8)
+    received = sent.new_empty(int(arriving.sum()))
+    dist.all_to_all_single(received, sent, arriving.tolist(), sizes.tolist(), group=group(channel))
+    return [json.loads(part.numpy().tobytes()) for part in received.split(arriving.tolist())]
+
+
+def collect(value: T, channel: str = MAIN) -> list[T]:
+    """Return every rank's JSON value on rank 0, and [] on the others."""
+    nothing: list[Any] = [None] * (world_size() - 1)
+    received = exchange([value, *nothing], channel)
+    return [] if member() else received
+
+
+def from_rank_0(data: bytes) -> bytes:
+    """Return rank 0's `data` on every rank."""
+    size = int(broadcast(torch.tensor(len(data), device="cpu")))
+    if world_size() == 1 or not size:
+        return data if size else b""
+    buffer = torch.frombuffer(bytearray(size if rank() else data), dtype=torch.uint8)
+    dist.broadcast(buffer, 0, group=group(MAIN))
+    return buffer.numpy().tobytes()
 
 
 def digest(value: Any) -> str:

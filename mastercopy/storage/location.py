@@ -121,6 +121,29 @@ class Url:
 
         return self._call("read", read)
 
+    def size(self) -> int | None:
+        """Return the object's size in bytes, or None if it does not exist."""
+
+        def size(store: Any, path: str) -> int | None:
+            with suppress(FileNotFoundError, NotADirectoryError):
+                return store.size(path) or 0
+            return None
+
+        return self._call("read", size)
+
+    def read_range(self, start: int, stop: int) -> bytes | None:
+        """Return a range of the object's bytes, fewer if the object is shorter, or None if it does not exist."""
+
+        def read(store: Any, path: str) -> bytes | None:
+            with suppress(FileNotFoundError, NotADirectoryError):
+                data = store.cat_file(path, start=start, end=stop)
+                if len(data) < stop - start and start + len(data) < store.size(path):
+                    raise ConnectionError(f"the transfer ended after {len(data)} bytes")
+                return data
+            return None
+
+        return self._call("read", read)
+
     def download(self, target: Path, size: int | None) -> bool:
         """Download the object, expected to have `size` bytes, to `target`. Return False if it does not exist."""
 

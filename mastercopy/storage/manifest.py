@@ -3,6 +3,8 @@
 import json
 import os
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -11,6 +13,7 @@ import xxhash
 
 from mastercopy.errors import CheckpointError, DamagedCheckpoint, MastercopyError, NewerFormat
 from mastercopy.storage.disk import CHECKSUM, checksum
+from mastercopy.storage.location import Location, Url
 
 FILE_NAME = "manifest.json"
 FORMAT_VERSION = 1
@@ -43,14 +46,21 @@ def _indented(body: str) -> bytes:
     return json.dumps(json.loads(body) | {CHECKSUM: digest}, indent=1).encode() + b"\n"
 
 
-def read(folder: Path) -> dict[str, Any]:
+def read(folder: Location) -> dict[str, Any]:
     """Read and validate the manifest in `folder`. The files that it lists are not checked."""
+    return decode(read_bytes(folder), folder / FILE_NAME)
+
+
+def read_bytes(folder: Location) -> bytes | None:
+    """Return the bytes of the manifest in `folder`, or None if it has none."""
     path = folder / FILE_NAME
+    if isinstance(path, Url):
+        return path.read()
     try:
         with path.open("rb") as file:
-            return decode(file.read(min(os.fstat(file.fileno()).st_size, MAX_BYTES) + 1), path)
+            return file.read(min(os.fstat(file.fileno()).st_size, MAX_BYTES) + 1)
     except FileNotFoundError:
-        return decode(None, path)
+        return None
     except OSError as error:
         raise _unreadable(path, error) from error
 
@@ -91,7 +101,7 @@ def _refuse_newer(path: object, version: float) -> None:
         raise NewerFormat(f"{path} {problem}. Upgrade mastercopy.")
 
 
-def _unreadable(path: Path, error: OSError) -> MastercopyError:
+def _unreadable(path: object, error: OSError) -> MastercopyError:
     """Build the error for an unreadable file. It is not a `CheckpointError`, so a resume stops instead of skipping."""
     return MastercopyError(f"{path} cannot be read: {error.strerror}. Check its permissions and its disk.")
 
@@ -114,16 +124,34 @@ def check_file(path: Path, entry: dict[str, Any], is_shared: bool = False, shown
 
     For a downloaded copy, pass the original's location as `shown`, and the error names that location.
     """
+    with reporting_damage(shown or path, is_shared):
+        check_size(path.stat().st_size, entry)
+        check_digest(checksum(path), entry)
+
+
+class Mismatch(Exception):
+    """How a file differs from its manifest entry. `reporting_damage` adds the file's name and the remedy."""
+
+
+def check_size(size: int, entry: dict[str, Any]) -> None:
+    if size != entry.get("bytes"):
+        raise Mismatch(f"it has {size} bytes, not {entry.get('bytes')}")
+
+
+def check_digest(digest: str, entry: dict[str, Any]) -> None:
+    if digest != entry.get(CHECKSUM):
+        raise Mismatch("its checksum does not match")
+
+
+@contextmanager
+def reporting_damage(path: object, is_shared: bool) -> Iterator[None]:
+    """Raise `DamagedCheckpoint` if the block finds that the file `path` is missing, or raises `Mismatch`."""
+    remedy = _SHARED_REMEDY if is_shared else _REMEDY
     try:
-        size = path.stat().st_size
-        if size != entry.get("bytes"):
-            problem = f"is damaged: it has {size} bytes, not {entry.get('bytes')}"
-        elif checksum(path) != entry.get(CHECKSUM):
-            problem = "is damaged: its checksum does not match"
-        else:
-            return
+        yield
+    except Mismatch as mismatch:
+        raise DamagedCheckpoint(f"{path} is damaged: {mismatch}. {remedy}") from None
     except FileNotFoundError:
-        problem = "is missing"
+        raise DamagedCheckpoint(f"{path} is missing. {remedy}") from None
     except OSError as error:
         raise _unreadable(path, error) from error
-    raise DamagedCheckpoint(f"{shown or path} {problem}. {_SHARED_REMEDY if is_shared else _REMEDY}")

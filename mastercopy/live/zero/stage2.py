@@ -65,6 +65,11 @@ class _GroupStore(EngineStore, FlatStore):
         part = self.own_part(tensor, None)
         return [(part.in_vector(self._flat_masters[tensor]), part.in_param(tensor))]
 
+    def share_weight(self, tensor: Tensor) -> None:
+        if tensor in self._flat_masters and (group := self.process_group(tensor)) is not None:
+            for part in self._parts[tensor]:
+                dist.broadcast(part.in_param(tensor), part.rank, group=group)
+
     def is_linked(self, tensor: Tensor) -> bool:
         part = self.own_part(tensor, None)
         halves = self._half_vectors[self._flat_masters[tensor]]

@@ -8,7 +8,6 @@ import torch.distributed as dist
 from torch import Tensor
 
 from mastercopy.checkpoint.precision import HALF_DTYPES
-from mastercopy.checkpoint.source import FlatSlice
 from mastercopy.errors import Unsupported
 from mastercopy.live.masters import best_fp32_value, master_of
 from mastercopy.live.store import Piece
@@ -56,17 +55,6 @@ class Stage3Store(EngineStore):
 
     def extract(self, tensor: Tensor, local: Tensor, key: str | None = None) -> Tensor:
         return _gather(tensor, self._piece_in(tensor, local))
-
-    def flat_slices(self, tensor: Any, local: Tensor, key: str | None = None) -> list[FlatSlice]:
-        peers = dist.get_process_group_ranks(tensor.ds_process_group or dist.group.WORLD)
-        if len(peers) < ranks.world_size():
-            return []
-        piece = self._piece_in(tensor, local)
-        lengths = [min(len(piece), tensor.ds_numel - start) for start in range(0, tensor.ds_numel, len(piece))]
-        return [
-            FlatSlice(peer, length, piece[:length] if peer == ranks.rank() else None)
-            for peer, length in zip(peers, lengths, strict=False)
-        ]
 
     def insert(self, tensor: Tensor, local: Tensor, value: Tensor, key: str | None = None) -> None:
         self._piece_in(tensor, local).copy_(_padded_piece(tensor, value))
@@ -142,6 +130,19 @@ class Stage3Store(EngineStore):
     def _back_up(self, tensor: Tensor, value: Tensor) -> None:
         super()._back_up(tensor, _padded_piece(tensor, value) if is_partitioned(tensor) else value)
 
+    def writable_weight(self, tensor: Any) -> Piece | None:
+        if is_partitioned(tensor):
+            if _is_gathered(tensor):
+                return None
+            tensor.ds_secondary_tensor = None
+            master = self.live_master(tensor)
+            for piece in (tensor.ds_tensor.detach(), *([] if master is None else [self._piece_in(tensor, master)])):
+                piece[_own_length(tensor) :] = 0  # DeepSpeed leaves the padding uninitialised
+        return self.weight_piece(tensor)
+
+    def backup_shape(self, tensor: Any) -> tuple[int, ...] | None:
+        return (tensor.partition_numel(),) if is_partitioned(tensor) else super().backup_shape(tensor)
+
     def weight_piece(self, tensor: Any) -> Piece:
         return _unpadded(tensor, self._own_weights(tensor)) if is_partitioned(tensor) else super().weight_piece(tensor)
 
@@ -195,7 +196,8 @@ def _padded_piece(tensor: Any, whole: Tensor) -> Tensor:
 
 def _unpadded(tensor: Any, piece: Tensor) -> Piece:
     is_unique = dist.get_world_size(tensor.ds_process_group) == ranks.world_size()
-    return Piece(None if is_unique else f"from {_own_start(tensor)}", piece[: _own_length(tensor)])
+    start = _own_start(tensor)
+    return Piece(None if is_unique else f"from {start}", piece[: _own_length(tensor)], start)
 
 
 def _gather(tensor: Any, piece: Tensor) -> Tensor:

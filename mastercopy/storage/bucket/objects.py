@@ -45,13 +45,14 @@ def holds_anything(url: Url) -> bool:
     return bool(names - _left_behind(url)) if UNFINISHED in names and manifest.FILE_NAME not in names else bool(names)
 
 
-def read_manifest(url: Url) -> dict[str, Any]:
-    return manifest.decode((url / manifest.FILE_NAME).read(), url / manifest.FILE_NAME)
+def places_of(url: Url, name: str, entry: Mapping[str, Any]) -> list[Url]:
+    """Return where a reader looks for a checkpoint's file, in order."""
+    return [url / _incoming(entry), url / name]
 
 
 def download(url: Url, name: str, entry: dict[str, Any], target: Path) -> None:
     for is_last_try in (False, True):  # try twice, in case the transfer corrupted the file
-        if not any((url / each).download(target, entry.get("bytes")) for each in (_incoming(entry), name)):
+        if not any(each.download(target, entry.get("bytes")) for each in places_of(url, name, entry)):
             target.unlink(missing_ok=True)
         try:
             return manifest.check_file(target, entry, shown=url / name)
@@ -70,7 +71,7 @@ def begin(url: Url, files: Files) -> dict[str, str]:
     present = tidy(url)
     if manifest.FILE_NAME in present:
         try:
-            replaced = read_manifest(url)["files"]
+            replaced = manifest.read(url)["files"]
         except Archived:
             replaced = list(filter(OWN_FILE.fullmatch, present))
         except CheckpointError as error:
@@ -117,7 +118,7 @@ def tidy(url: Url) -> dict[str, Listed]:
         return present
     surplus = _left_behind(url) | {name for name in present if name.startswith(_INCOMING)}
     try:
-        files = read_manifest(url)["files"] if manifest.FILE_NAME in present else {}
+        files = manifest.read(url)["files"] if manifest.FILE_NAME in present else {}
     except (CheckpointError, Archived):  # without a readable manifest, no file is safe to delete
         files, surplus = {}, {UNFINISHED}
     for name, entry in files.items():

@@ -52,15 +52,17 @@ class Scratch:
             make_private(self.folder)
             _delete_abandoned(parent)
 
+    def check_room(self, needed: int, what: object) -> None:
+        free = shutil.disk_usage(self.folder).free
+        if needed > free:
+            problem = f"{what} takes {needed / 2**30:.1f} GiB, and {root()} has {free / 2**30:.1f} free"
+            raise MastercopyError(f"{problem}. {REMEDY}")
+
     def own_share(self, sizes: dict[str, int], what: object) -> list[str]:
         """Check the free disk space, and return the files that this rank downloads. Every rank must call this."""
         with ranks.all_or_fail():
             neighbours = sorted(int(lock.suffix[1:]) for lock in _locks(self.folder))
-            needed = sum(sizes.values())
-            free = shutil.disk_usage(self.folder).free
-            if needed > free:
-                problem = f"{what} takes {needed / 2**30:.1f} GiB, and {root()} has {free / 2**30:.1f} free"
-                raise MastercopyError(f"{problem}. {REMEDY}")
+            self.check_room(sum(sizes.values()), what)
         largest_first = sorted(sizes, key=lambda name: (-sizes[name], name))
         return largest_first[neighbours.index(ranks.rank()) :: len(neighbours)]
 
