@@ -45,7 +45,7 @@ def build_engine(args: Settings, spec: ModelSpec, trains: bool = True, padded: b
     module = _build_module(args, spec, engine, padded)
     backbone: Any = unwrap(module)
     engine.set_up(module, parameter_groups(module, args.head_lr_scale) if trains else None)
-    backbone.restore_buffers()
+    backbone.restore_buffers(engine.gathered_dtype)
     if not trains:
         skip_fp32_backups(module.parameters())
     return engine
@@ -146,6 +146,8 @@ def get_model(
 ) -> nn.Module:
     """Build a model with random weights in the run's precision. Wrap it in DDP unless `args.deepspeed` is set."""
     args = as_settings(args)
+    if args.fsdp:
+        raise MastercopyError("get_model cannot shard a model for --fsdp. Call setup_model_and_optimizer.")
     engine = DDPEngine(args)
     module = _build_module(args, _script_spec(args, model_type, num_labels, spell_length), engine, padded=True)
     backbone: Any = unwrap(module)
@@ -161,7 +163,7 @@ def setup_model_and_optimizer(
     num_labels: int | None = None,
     spell_length: int | None = None,
 ) -> tuple[nn.Module, Any, AnnealingLR]:
-    """Build a model with random weights, wrapped in DDP or DeepSpeed. Return it with its optimizer and schedule."""
+    """Build a model with random weights, in the flags' engine. Return it with its optimizer and schedule."""
     args = as_settings(args)
     engine = build_engine(args, _script_spec(args, model_type, num_labels, spell_length), padded=True)
     draw_weights(LiveState(engine.model, engine.optimizer), args.seed)
@@ -267,6 +269,8 @@ def _script_engine(model: nn.Module, optimizer: Any, args: Settings) -> Engine:
         return engine
     if is_a(model, "deepspeed", "DeepSpeedEngine"):
         raise MastercopyError("a DeepSpeed model must come from setup_model_and_optimizer to be trained here.")
+    if args.fsdp:
+        raise MastercopyError("with --fsdp, the model and its optimizer must come from setup_model_and_optimizer.")
     adopted = DDPEngine(args)
     adopted.adopt(model, engine.optimizer if engine else optimizer)
     note(optimizer, engine=adopted)

@@ -9,6 +9,7 @@ from pathlib import PurePath
 from arguments.settings import FINETUNE, FLAGS, GENERATE, PRETRAIN, RUNS_TASK, Settings, flag_name
 from data_utils.blend import parse_blend
 from mastercopy.errors import MastercopyError, refuse_url
+from mastercopy.runtime import ranks
 from mastercopy.storage.location import as_location
 
 _PATHS = (
@@ -83,6 +84,13 @@ def _problems(args: Settings) -> Iterator[str]:
     for name in ("compile", "tf32"):
         if getattr(args, name) and args.reference_kernels:
             yield f"{flag_name(name)} would replace the kernels that --reference-kernels asks for. Drop one."
+    if args.fsdp and (args.deepspeed or args.zero_stage is not None):
+        yield "--fsdp and DeepSpeed (--deepspeed, --zero-stage) are two engines. Choose one."
+    if args.fsdp and args.model_parallel_size > 1:
+        yield "--fsdp does not go with --model-parallel-size. Drop one, or use --zero-stage in place of --fsdp."
+    if args.fsdp and ranks.launched_size() % (args.fsdp_shard_size or 1):
+        problem = f"--fsdp-shard-size {args.fsdp_shard_size} does not divide the number of processes"
+        yield f"{problem}, {ranks.launched_size()}. Launch a multiple of it, or leave it out to shard over all."
     if args.cpu_optimizer and not args.zero_stage:
         yield "offloading the optimizer (--cpu-optimizer) needs --zero-stage 1, 2 or 3."
     if args.prompt is not None and args.input_file:

@@ -133,6 +133,8 @@ _MAY_RETRY = Rule(_DYNAMIC.holds, "at a fixed --loss-scale, where a step that ov
 _SKIPS = Rule(lambda run: run.on_overflow == "skip", "without --on-overflow skip")
 _RECOMPUTE = Rule(lambda run: run.checkpoint_activations, "without --checkpoint-activations")
 _DEEPSPEED = Rule(lambda run: run.deepspeed, "without --deepspeed")
+_FSDP = Rule(lambda run: run.fsdp, "without --fsdp")
+_NO_FSDP = Rule(lambda run: not run.fsdp, "with --fsdp, which always sums gradients in fp32")
 _REDUCES = Rule(
     lambda run: run.deepspeed or ranks.launched_size() > run.model_parallel_size, "with one data-parallel rank"
 )
@@ -481,7 +483,9 @@ class Precision(_Group):
     fp32_modules: tuple[str, ...] = flag((), "patterns of layer names to keep in fp32", when=[_HALF])
     fp32_layernorm: bool = flag(False, "keep the norms in fp32", when=[_HALF])
     fp32_embedding: bool = flag(False, "keep the embeddings in fp32", when=[_HALF])
-    fp32_allreduce: bool = for_training(False, "sum gradients over ranks in fp32", when=[_HALF, _STEPS, _REDUCES])
+    fp32_allreduce: bool = for_training(
+        False, "sum gradients over ranks in fp32", when=[_HALF, _STEPS, _NO_FSDP, _REDUCES]
+    )
     tf32: bool = flag(
         False, "on an Ampere GPU or a later one, round the operands of fp32 products to TF32", when=[Fact.AMPERE]
     )
@@ -522,6 +526,10 @@ class Parallelism(_Group):
     """parallelism"""
 
     model_parallel_size: int = common(1, "tensor parallelism: ranks that share one copy of the model", POSITIVE)
+    fsdp: bool = common(False, "shard the weights, gradients and optimizer state with PyTorch's FSDP")
+    fsdp_shard_size: int | None = flag(
+        None, "ranks that share one copy of the model, such as a node's; by default all", POSITIVE, when=[_FSDP]
+    )
     zero_stage: int | None = common(
         None, "use DeepSpeed at this ZeRO stage", choices=(0, 1, 2, 3), when=[Fact.TRAINING_ENGINE]
     )

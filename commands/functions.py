@@ -47,7 +47,7 @@ def predict(checkpoint: Any, rows: Iterable[Any], flags: Mapping[str, Any]) -> I
         raise MastercopyError(f"the checkpoint must be a path or a URL, and is {reprlib.repr(checkpoint)}.")
     with ranks.as_only_process():
         args = predict_settings(keyword_flags(PREDICT, flags))
-    if args.model_parallel_size > 1 or args.deepspeed:
+    if args.model_parallel_size > 1 or args.deepspeed or args.fsdp:
         raise MastercopyError("this function runs a model in one process. To split one, launch `mastercopy predict`.")
 
     @contextmanager

@@ -1,1 +1,1 @@
-"""The training engines, DDP and DeepSpeed, and their shared code for precision, schedules and random state."""
+"""The training engines, DDP, FSDP and DeepSpeed, and their shared code for precision, schedules and random state."""

@@ -67,6 +67,10 @@ class DeepSpeedEngine(Engine):
             if replicas.get_group() is not None:
                 adam.register_step_pre_hook(_replica_sharing_hook(self.model))
 
+    def close(self) -> None:
+        super().close()
+        self.model.destroy()
+
     @contextmanager
     def microbatch(self, is_last: bool) -> Iterator[None]:
         self.model.set_gradient_accumulation_boundary(is_last)

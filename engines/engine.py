@@ -46,6 +46,7 @@ class Engine(ABC):
     forward_is_collective = False  # if true, every rank must run the same number of forward passes
     model: nn.Module  # the module inside the engine's wrappers; call this for a forward pass
     optimizer: Any = None
+    gathered_dtype: torch.dtype | None = None  # the weights' dtype in a forward pass, if the engine converts them
 
     def __init__(self, args: Settings) -> None:
         if args.bf16 and not supports_bf16():
@@ -84,6 +85,10 @@ class Engine(ABC):
         `scaled_norm` is the value of `_scaled_norm`, or inf if that is not finite on some rank.
         Return the norm before clipping, which must be inf or NaN after an overflow.
         """
+
+    def close(self) -> None:
+        """Undo whatever would keep the weights and masters in memory after the engine has been dropped."""
+        self._watch_gradients(False)
 
     @property
     def accumulates_half_gradients(self) -> bool:

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any, NamedTuple, Protocol
 
+import torch
 from torch import Tensor, nn
 
 from data_utils.tokenizer import Tokenizer
@@ -173,8 +174,11 @@ class Backbone(nn.Module):
         """Return the classes of norm layer that the family does not know in advance."""
         return ()
 
-    def restore_buffers(self) -> None:
-        """Undo an engine's rounding of buffers that must stay fp32. It is called before any weight is loaded."""
+    def restore_buffers(self, dtype: torch.dtype | None = None) -> None:
+        """Give every buffer its values, which an engine has rounded or never set. No weight is loaded yet.
+
+        `dtype` is that of the weights in a forward pass, if they are stored in another.
+        """
 
 
 def origin_of(module: nn.Module) -> Origin | None:

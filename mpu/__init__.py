@@ -13,6 +13,7 @@ from mpu.groups import (
     get_model_parallel_world_size,
     initialize_model_parallel,
     model_parallel_is_initialized,
+    sharding_mesh,
 )
 from mpu.layers import ColumnParallelLinear, LayerNorm, RowParallelLinear, VocabParallelEmbedding
 from mpu.mappings import (
@@ -48,5 +49,6 @@ __all__ = [
     "model_parallel_is_initialized",
     "reduce_from_model_parallel_region",
     "scatter_to_model_parallel_region",
+    "sharding_mesh",
     "vocab_parallel_cross_entropy",
 ]

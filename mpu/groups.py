@@ -1,4 +1,4 @@
-"""The model-parallel and data-parallel process groups.
+"""The model-parallel and data-parallel process groups, and FSDP's mesh.
 
 Consecutive ranks form a model-parallel group. Until the groups are created, each rank holds the whole model.
 """
@@ -6,11 +6,14 @@ Consecutive ranks form a model-parallel group. Until the groups are created, eac
 from functools import cache
 from typing import Any
 
+import torch
 import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
 
 from fp16 import replicas
 from mastercopy import MastercopyError
 from mastercopy.runtime import ranks
+from mastercopy.runtime.device import current_device
 
 _groups: dict[str, Any] = {}
 
@@ -37,6 +40,26 @@ def _new_groups(world: Any, size: int) -> dict[str, Any]:
     return {"data": data, "model": model}
 
 
+def sharding_mesh(shard_size: int | None) -> Any:
+    """Return FSDP's mesh, in which `shard_size` consecutive ranks, or else all, share one copy of the model.
+
+    Every rank must call this.
+    """
+    if not dist.is_initialized():
+        raise MastercopyError("--fsdp needs a process group. Call initialize_distributed first.")
+    return _new_mesh(dist.group.WORLD, shard_size or dist.get_world_size())
+
+
+@cache
+def _new_mesh(world: Any, size: int) -> Any:
+    kind = current_device().type
+    if size == world.size():
+        return DeviceMesh.from_group(world, kind, mesh_dim_names=("shard",))
+    grid = torch.arange(world.size()).view(-1, size)
+    groups = [dist.new_subgroups_by_enumeration(each.tolist(), timeout=ranks.timeout())[0] for each in (grid.T, grid)]
+    return DeviceMesh.from_group(groups, kind, grid, mesh_dim_names=("replicate", "shard"))
+
+
 def model_parallel_is_initialized() -> bool:
     return bool(_groups)
 
@@ -45,6 +68,7 @@ def destroy_model_parallel() -> None:
     """Forget the groups, without destroying them in `torch.distributed`."""
     forget_groups()
     _new_groups.cache_clear()
+    _new_mesh.cache_clear()
 
 
 def forget_groups() -> None:

@@ -85,7 +85,7 @@ def map_batches(
     size = mpu.get_data_parallel_world_size()
     rank = mpu.get_data_parallel_rank()
     with evaluating(model):
-        # Under ZeRO-3 a forward pass is a collective, so a rank with no batch left reruns the first item.
+        # Under FSDP and ZeRO-3 a forward pass is a collective, so a rank with no batch left reruns the first item.
         rounds = range(rank, len(batches) + rank, size)
         results = [process(batches[index] if index < len(batches) else items[:1]) for index in rounds]
     by_rank = gather_data_parallel(results)

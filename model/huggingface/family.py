@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from arguments import Settings
+from arguments.settings import TRAINING
 from data_utils.tokenizer import Tokenizer
 from mastercopy import MastercopyError
 from mastercopy.checkpoint.source import Source, TensorInfo
@@ -27,6 +28,8 @@ from model.huggingface.names import Names, names_of
 from model.huggingface.reader import stated_positions
 from model.tuning import lora
 from mpu.random import derive_seed
+
+_LAYER_DROPS = ("layerdrop", "decoder_layerdrop")  # settings for the probability that training skips a block
 
 
 class TransformersFamily(Family):
@@ -70,12 +73,17 @@ class TransformersFamily(Family):
         self._names(config.family_config.json)  # this builds models, which cannot be done inside ZeRO-3
         model = f"a {model_type_of(config)} on Transformers' modules"
         if args.model_parallel_size > 1:
-            raise MastercopyError(f"{model} cannot be split by --model-parallel-size. Use --zero-stage.")
+            raise MastercopyError(f"{model} cannot be split by --model-parallel-size. Use --fsdp.")
         if args.compile and args.program:
             raise MastercopyError(f"--compile does not go with {model}. Leave it out.")
-        if not stock_config(config).traits.pads and (args.zero_stage == 3 or args.checkpoint_activations):
+        if not stock_config(config).traits.pads and (args.fsdp or args.zero_stage == 3 or args.checkpoint_activations):
             problem = f"{model} runs each sample alone, as padding would change its outputs"
-            raise MastercopyError(f"{problem}. That excludes --zero-stage 3 and --checkpoint-activations.")
+            raise MastercopyError(f"{problem}. That excludes --fsdp, --zero-stage 3 and --checkpoint-activations.")
+        trains = args.program in TRAINING and not args.only_scores
+        for key in _LAYER_DROPS if args.fsdp and trains else ():
+            if stock_config(config).text.get(key):
+                problem = f"{model} skips layers at random, while under --fsdp all ranks must run the same ones"
+                raise MastercopyError(f"{problem}. Set {key} to 0 in its config.json.")
         if config.prompt:
             raise MastercopyError(f"--continuous-prompt does not go with {model}. Use --lora-rank.")
         for flag in DROPOUTS if self.is_encoder else DROPOUTS.keys() - {"output_dropout"}:

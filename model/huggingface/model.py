@@ -101,11 +101,11 @@ class TransformersModel(Backbone):
     def own_norms(self) -> tuple[type[nn.Module], ...]:
         return tuple({type(layer) for layer in self.network.modules() if "Norm" in type(layer).__name__})
 
-    def restore_buffers(self) -> None:
+    def restore_buffers(self, dtype: torch.dtype | None = None) -> None:
         """Give each buffer the dtype and values that `from_pretrained` would, for weights of this precision."""
-        if not any(buffer.is_floating_point() for buffer in self.network.buffers()):
+        if not list(self.network.buffers()):
             return
-        dtype = self.network.get_input_embeddings()._parameters["weight"].dtype
+        dtype = dtype or self.network.get_input_embeddings()._parameters["weight"].dtype
         fresh = meta_network(auto_class_of(self.config), network_config(self.config), dtype)
         for layer in fresh.modules():
             layer._buffers |= {k: torch.zeros_like(v, device="cpu") for k, v in layer._buffers.items() if v is not None}

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 import mpu
+from mastercopy.live.dtensor import is_distributed
 from mastercopy.runtime.device import to_device
 
 
@@ -41,7 +42,7 @@ def _read_with(table: Any, updates: _RowUpdates) -> None:
 
     def weight(layer: Any) -> Tensor:
         stored = layer._parameters["weight"]
-        if not stored.numel():  # ZeRO-3 has not gathered it, so the layer is not running
+        if is_distributed(stored) or not stored.numel():  # FSDP or ZeRO-3 has not gathered it, so the layer is idle
             return stored
         places, values = updates(getattr(layer, "first_id", 0), len(stored))
         return stored.index_add(0, places, values.to(stored.dtype))

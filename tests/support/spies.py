@@ -36,6 +36,8 @@ def live_masters():
             order = sorted(trained, key=lambda name: name.endswith("bias") or "norm" in name.lower())
             adam = getattr(trainer.engine.optimizer, "optimizer", trainer.engine.optimizer)
             masters = dict(zip(order, [p for group in adam.param_groups for p in group["params"]], strict=True))
+        if trainer.args.fsdp:
+            masters = {name: master.full_tensor() for name, master in masters.items()}
         seen.update({name: master.detach().cpu().clone() for name, master in masters.items()})
 
     after("save", look)
@@ -68,7 +70,17 @@ def poison(name, iterations, rank=0):
             due = trainer.progress.iteration + 1 in iterations and dist.get_rank() == rank
             return torch.full_like(grad, math.inf) if due else grad
 
-        unwrap(trainer.engine.model).get_parameter(name).register_hook(spoil)
+        module = unwrap(trainer.engine.model)
+        if not trainer.args.fsdp:
+            module.get_parameter(name).register_hook(spoil)
+            return
+
+        def spoil_the_gathered(*_):
+            """FSDP gathers into one and the same parameter every time."""
+            module.get_parameter(name).register_hook(spoil)
+            first_call.remove()
+
+        first_call = module.get_submodule(name.rpartition(".")[0]).register_forward_pre_hook(spoil_the_gathered)
 
     after("__init__", install)
 

@@ -36,6 +36,8 @@ from tests.support.programs import (
 ENGINES = ["", *(f"--zero-stage {stage}" for stage in range(4))]
 PRECISIONS = ["", "--fp16 --initial-loss-scale 256", "--bf16"]
 FP16, TP = PRECISIONS[1], "--model-parallel-size 2"
+HSDP = "--fsdp --fsdp-shard-size 2"
+FP32_PARTS = f"{FP16} --fp32-modules layers.0.mlp --fp32-embedding --checkpoint-activations"
 LAYOUTS = [
     (1, FP16),
     (1, "--bf16"),
@@ -50,10 +52,15 @@ LAYOUTS = [
     ),
     (4, f"{TP} {FP16} --fp32-allreduce"),
     (4, f"{TP} --zero-stage 2 --cpu-optimizer"),
-    *(
-        (2, f"{engine} {FP16} --fp32-modules layers.0.mlp --fp32-embedding --checkpoint-activations")
-        for engine in ENGINES
-    ),
+    *((2, f"{engine} {FP32_PARTS}") for engine in ENGINES),
+    (3, f"--fsdp {FP16} --checkpoint-activations"),
+    (4, f"{HSDP} --bf16"),
+]
+MORE_LAYOUTS = [
+    (1, f"--fsdp {FP16}"),
+    *((2, f"--fsdp {precision}") for precision in (*PRECISIONS, FP32_PARTS)),
+    (2, "--fsdp --fsdp-shard-size 1"),
+    (4, f"{HSDP} --checkpoint-activations"),
 ]
 # Relative error of the gradient norm and of Adam's moments, against fp32 without any engine.
 TOLERANCES = {"--fp16": 5e-3, "--bf16": 4e-2, "": 1e-4}
@@ -68,9 +75,9 @@ def each(layouts, long=()):
 
 
 def batch_of_12(ranks, layout):
-    """With two passes a step wherever that divides."""
+    """With two passes a step wherever that divides, and three under HSDP, whose last pass differs."""
     per_copy = 12 // (ranks // 2 if TP in layout else ranks)
-    passes = 2 if per_copy % 2 == 0 else 1
+    passes = 2 if per_copy % 2 == 0 else 3 if HSDP in layout else 1
     return f"{layout} --batch-size {per_copy // passes} --gradient-accumulation-steps {passes}"
 
 
@@ -147,7 +154,7 @@ def _batches():
     return steps
 
 
-@each(LAYOUTS)
+@each(LAYOUTS, long=MORE_LAYOUTS)
 @pytest.mark.parametrize("clip", [pytest.param(0, marks=pytest.mark.long), 0.05])
 def test_the_file_holds_the_live_masters_of_a_correct_run(base, plain_runs, ranks, layout, clip):
     outcome = pretrain(f"{three_steps(base, clip)} {batch_of_12(ranks, layout)}", ranks, spies.live_masters).succeeded()
@@ -191,7 +198,7 @@ def test_a_state_loaded_and_saved_again_is_byte_identical(base, ranks, layout):
     assert_saved_again("ck/glm/4", base)
 
 
-@each(LAYOUTS)
+@each(LAYOUTS, long=MORE_LAYOUTS)
 def test_a_state_that_is_saved_again_and_frozen_weights_keep_the_bits_they_were_loaded_with(base, ranks, layout):
     again = f"--load {base} --train-iters 4 --experiment-name again"
     frozen = f"--load-pretrained {base} --train-iters 2 --freeze-transformer --tune-prefix-layers 1"
@@ -211,7 +218,8 @@ def test_a_state_that_is_saved_again_and_frozen_weights_keep_the_bits_they_were_
         *((2, f"{engine} {FP16}") for engine in ENGINES),
         (4, f"{TP} --zero-stage 3 --bf16"),
         (2, "--zero-stage 2 --cpu-optimizer --bf16"),
-    ]
+    ],
+    long=[(3, f"--fsdp {FP16}")],
 )
 def test_longer_positions_at_rate_zero_keep_every_loaded_bit(base, ranks, layout):
     grow = f"--load-pretrained {base} --max-position-embeddings 101 --seq-length 100"
@@ -231,8 +239,11 @@ RESUMED = [
     *((2, f"{engine} {FP16}") for engine in ENGINES),
     (3, "--zero-stage 2"),
     (2, f"--zero-stage 2 --cpu-optimizer {FP16}"),
+    (3, f"--fsdp {FP16}"),
 ]
 MORE_RESUMED = [
+    (4, f"{HSDP} {FP16} --checkpoint-activations"),
+    (2, "--fsdp --bf16 --async-save"),
     (4, f"{TP} --zero-stage 1 {FP16} --checkpoint-activations"),
     (3, "--zero-stage 3 --bf16"),
     (2, f"--zero-stage 3 --cpu-optimizer {FP16}"),
@@ -254,10 +265,10 @@ def test_resuming_is_bit_exact_with_dropout_and_across_overflows(ranks, layout):
 
 
 def test_a_run_handed_from_layout_to_layout_follows_an_unbroken_one():
-    flags = f"--train-iters 8 --gap-sentence-prob 0.2 --bert-prob 0.4 {NO_DROPOUT}"
+    flags = f"--train-iters 10 --gap-sentence-prob 0.2 --bert-prob 0.4 {NO_DROPOUT}"
     (whole,) = pretrain(f"{flags} --batch-size 12 --experiment-name whole", 1, spies.samples_seen).succeeded().values
     seen = {}
-    for ranks, layout in ((2, "--zero-stage 2"), (2, TP), (3, "--zero-stage 3"), (1, "")):
+    for ranks, layout in ((2, "--zero-stage 2"), (2, "--fsdp"), (3, "--zero-stage 3"), (2, TP), (1, "")):
         outcome = pretrain(
             f"{flags} --resume --exit-interval 2 {batch_of_12(ranks, layout)}", ranks, spies.samples_seen
         ).succeeded()
@@ -285,7 +296,7 @@ def test_one_global_batch_gives_one_run_however_it_is_divided(run):
         assert relative_error(moments(f"ck/{name}/6"), moments("ck/one/6")) < 1e-4
 
 
-@pytest.mark.parametrize("engine", ["", "--zero-stage 2", "--zero-stage 3"])
+@pytest.mark.parametrize("engine", ["", "--zero-stage 2", "--zero-stage 3", "--fsdp"])
 def test_a_rank_left_without_samples_changes_nothing(engine):
     flags = f"--epochs 1 --lr 1e-3 {NO_DROPOUT}"  # 21 examples: the second step has one
     finetune(f"{flags} --batch-size 20 --experiment-name one").succeeded()
@@ -302,7 +313,7 @@ def _product_dtypes():
     return seen
 
 
-@pytest.mark.parametrize("engine", ENGINES)
+@pytest.mark.parametrize("engine", [*ENGINES, "--fsdp"])
 def test_only_the_named_layers_compute_in_fp32(engine):
     (seen,) = (
         pretrain(f"--train-iters 1 {FP16} --fp32-modules layers.1.mlp {engine}", 1, _product_dtypes).succeeded().values
