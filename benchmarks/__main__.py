@@ -11,14 +11,14 @@ from typing import Any
 
 import torch
 
-from benchmarks import chat, inference, memory, reading, rte, steps, storage, tables
+from benchmarks import chat, dcp, inference, memory, reading, rte, steps, storage, tables
 from benchmarks.harness import Comparison, Turn, compare
 from benchmarks.ratios import CONFIDENCE, Ratio
 from benchmarks.subjects import POSITIONS, Setup
 from mastercopy.runtime.device import device_name, has_gpu, is_ampere_or_later
 
 _TRAINING = (rte.finetune, steps.pretrain, steps.precision, steps.ranks)
-_STORAGE = (storage.save, storage.checks, storage.sizes, storage.bucket, storage.average)
+_STORAGE = (storage.save, dcp.fsdp, storage.checks, storage.sizes, storage.bucket, storage.average)
 _OTHERS = (steps.deterministic, memory.memory, inference.choices, inference.decode, *_STORAGE, reading.read)
 _PRETRAINED = (rte.llama, rte.frozen, chat.chat, chat.prepare, tables.tables, tables.rows)
 BENCHMARKS = {each.__name__: each for each in (*_TRAINING, *_PRETRAINED, *_OTHERS)}

@@ -30,9 +30,9 @@ from train_utils import build_engine
 from training.process import init_distributed
 from utils import run_folder, save_checkpoint
 
-_RUN = "--fp16 --initial-loss-scale 1 --batch-size 1 --seq-length 8 --save saved"
-_ZERO_2 = f"--zero-stage 2 {_RUN}"
-_RANKS = 1 if gpu_count() == 1 else 2
+RUN = "--fp16 --initial-loss-scale 1 --batch-size 1 --seq-length 8 --save saved"
+_ZERO_2 = f"--zero-stage 2 {RUN}"
+RANKS = 1 if gpu_count() == 1 else 2
 _BUCKET = "benchmark"
 _AVERAGED = 5  # the number of checkpoints in an average
 
@@ -43,7 +43,7 @@ def _discard(folder: Path) -> None:
     os.sync()
 
 
-def _repeated(work: Callable[[], object], *discarded: str) -> Iterator[Turn]:
+def repeated(work: Callable[[], object], *discarded: str) -> Iterator[Turn]:
     """Measure `work` in each turn, and then delete the `discarded` folders."""
     while True:
         turn = with_extra_memory(work)
@@ -68,8 +68,8 @@ def _unset_model(flags: list[str]) -> tuple[nn.Module, Settings]:
     return build_engine(args, resolve_model_spec(args), trains=False).model, args
 
 
-def _our_save(setup: Setup, flags: str = "") -> Iterator[Turn]:
-    with pretraining(setup, f"{_ZERO_2} {flags}") as trainer:
+def our_save(setup: Setup, flags: str) -> Iterator[Turn]:
+    with pretraining(setup, flags) as trainer:
         trainer.step()
         folder = Path(str(run_folder(trainer.args).path), "timed")
         while True:
@@ -97,24 +97,24 @@ def _deepspeeds_save(setup: Setup) -> Iterator[Turn]:
             yield replace(saving, seconds=saving.seconds + converting, note=note)
 
 
-def _plain_write() -> Iterator[Turn]:
+def plain_write() -> Iterator[Turn]:
     block = os.urandom(64 << 20)
     size = int(Path("size").read_text())
-    return _repeated(partial(_write_and_sync, "plain", size, block), "plain")
+    return repeated(partial(_write_and_sync, "plain", size, block), "plain")
 
 
 def save(setup: Setup) -> Iterator[Comparison]:
     contenders = [
-        Contender("mastercopy", partial(_our_save, setup), _RANKS),
-        Contender("mastercopy --async-save, the pause", partial(_our_save, setup, "--async-save"), _RANKS),
-        Contender("DeepSpeed's save, then zero_to_fp32", partial(_deepspeeds_save, setup), _RANKS),
-        Contender("A plain write and fsync of our bytes", _plain_write, is_baseline=True),
+        Contender("mastercopy", partial(our_save, setup, _ZERO_2), RANKS),
+        Contender("mastercopy --async-save, the pause", partial(our_save, setup, f"{_ZERO_2} --async-save"), RANKS),
+        Contender("DeepSpeed's save, then zero_to_fp32", partial(_deepspeeds_save, setup), RANKS),
+        Contender("A plain write and fsync of our bytes", plain_write, is_baseline=True),
     ]
-    yield Comparison(f"Saving with the optimizer, ZeRO-2 on {_RANKS} ranks; extra memory", None, contenders, 9)
+    yield Comparison(f"Saving with the optimizer, ZeRO-2 on {RANKS} ranks; extra memory", None, contenders, 9)
 
 
 def _checking(setup: Setup, layout: str, whole_save: bool) -> Iterator[Turn]:
-    with pretraining(setup, f"{_RUN} {layout}") as trainer:
+    with pretraining(setup, f"{RUN} {layout}") as trainer:
         trainer.step()
         folder = Path(str(run_folder(trainer.args).path), "timed")
 
@@ -130,11 +130,11 @@ def _checking(setup: Setup, layout: str, whole_save: bool) -> Iterator[Turn]:
 
 def checks(setup: Setup) -> Iterator[Comparison]:
     layouts = {"DDP": "", "ZeRO-2": "--zero-stage 2", "ZeRO-3": "--zero-stage 3"}
-    layouts["tensor parallelism"] = f"--model-parallel-size {_RANKS}"
+    layouts["tensor parallelism"] = f"--model-parallel-size {RANKS}"
     for name, layout in layouts.items():
-        whole = Contender("A save with the optimizer", partial(_checking, setup, layout, True), _RANKS)
-        alone = Contender("Its checks alone", partial(_checking, setup, layout, False), _RANKS)
-        yield Comparison(f"Checking a save, {name} on {_RANKS} ranks", None, [whole, alone], 6)
+        whole = Contender("A save with the optimizer", partial(_checking, setup, layout, True), RANKS)
+        alone = Contender("Its checks alone", partial(_checking, setup, layout, False), RANKS)
+        yield Comparison(f"Checking a save, {name} on {RANKS} ranks", None, [whole, alone], 6)
 
 
 def _weights_alone(setup: Setup, action: str) -> Iterator[Turn]:
@@ -149,7 +149,7 @@ def _weights_alone(setup: Setup, action: str) -> Iterator[Turn]:
 
 
 def _tool(line: str, *discarded: str) -> Iterator[Turn]:
-    return _repeated(partial(commands.main, line.split()), *discarded)
+    return repeated(partial(commands.main, line.split()), *discarded)
 
 
 def _copy_and_sync() -> None:
@@ -163,7 +163,7 @@ def sizes(setup: Setup) -> Iterator[Comparison]:
         export = partial(_tool, "export saved/glm out --format safetensors", "out")
         contenders = [
             Contender("save", partial(_weights_alone, each, "save")),
-            Contender("A plain copy and sync of that", partial(_repeated, _copy_and_sync, "copy")),
+            Contender("A plain copy and sync of that", partial(repeated, _copy_and_sync, "copy")),
             Contender("load", partial(_weights_alone, each, "load")),
             Contender("export --format safetensors", export),
             Contender("export --format glm", partial(_tool, "export saved/glm old --format glm", "saved")),
@@ -216,10 +216,10 @@ def bucket(setup: Setup) -> Iterator[Comparison]:
     with _server() as variables:
         for flags in ("", "--async-save"):
             contenders = [
-                Contender("To a folder", partial(_pause, setup, flags, {}), _RANKS),
-                Contender("To a bucket", partial(_pause, setup, f"{flags} --save s3://{_BUCKET}", variables), _RANKS),
+                Contender("To a folder", partial(_pause, setup, flags, {}), RANKS),
+                Contender("To a bucket", partial(_pause, setup, f"{flags} --save s3://{_BUCKET}", variables), RANKS),
             ]
-            title = f"The pause for a save with the optimizer, ZeRO-2 on {_RANKS} ranks {flags}"
+            title = f"The pause for a save with the optimizer, ZeRO-2 on {RANKS} ranks {flags}"
             yield Comparison(title.strip(), None, contenders, 15)
 
 

@@ -17,7 +17,7 @@ from training.batches import Batches
 from training.checkpointer import Checkpointer
 from training.job import Job
 from training.loop import Trainer
-from training.resume import RunStart
+from training.resume import DamagedOnLoading, RunStart
 from training.run_log import RunLog
 from utils import RunState
 
@@ -44,7 +44,11 @@ def build_trainer(spec: ModelSpec, job: Job, start: RunStart) -> Iterator[Traine
         record.blend = job.blend
         record.asked = start.asked
         record.started_from = start.started_from() if job.trains and args.save else None  # this reads weights
-        start.load(state, job.label_tokens, job.keeps_head)
+        try:
+            start.load(state, job.label_tokens, job.keeps_head)
+        except DamagedOnLoading:
+            engine.close()  # the run will build another
+            raise
         if schedule and not is_finished:
             start.adapt_schedule(schedule, job, progress)
 

@@ -14,7 +14,7 @@ from utils import open_source
 _AFRESH = "To start afresh, replace --resume by --overwrite."
 
 
-def latest_checkpoint(folder: RunStore, base: str | None, verifies_first: bool) -> Source | None:
+def latest_checkpoint(folder: RunStore, base: str | None, verifies_first: bool = True) -> Source | None:
     """Open the run's latest undamaged checkpoint, or return None if it has none. Every rank must call this.
 
     Without `verifies_first`, damage inside a tensor is left for the load to find.

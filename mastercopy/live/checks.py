@@ -183,30 +183,35 @@ def check_optimizer(state: CheckedState, names: Iterable[str]) -> None:
 class Written(NamedTuple):
     """A range of a weight that this rank has written, and the hash that its values should have."""
 
-    part: slice  # of the flattened tensor-parallel shard
+    start: int  # in the flattened tensor-parallel shard
+    length: int
     device: torch.device  # where the hash was computed
     fingerprint: Tensor | int
 
     @staticmethod
     def of(start: int, rounded: Tensor) -> "Written":
-        return Written(slice(start, start + rounded.numel()), rounded.device, _fingerprint(rounded))
+        return Written(start, rounded.numel(), rounded.device, _fingerprint(rounded))
 
 
 def check_written(state: CheckedState, written: Mapping[str, list[Written]], in_shares: Container[str]) -> None:
     """Check that the weights that the next forward pass will use have the `written` values.
 
-    Of a tensor `in_shares` each rank knows only its own range, so the ranks also compare their whole weights.
+    Of a tensor `in_shares` each rank knows only its own range, so the ranks also compare their replicas.
     """
+    store = state.store
     found: list[Tensor | int] = []
 
-    def read_weights() -> Iterator[tuple[tuple[str, str], Piece]]:
-        for name, ranges in written.items():
-            tensor = state.tensor(name)
-            weight = flattened(state.store.read_weight(tensor).to(state.store.dtype(tensor)))
-            found.extend(_fingerprint(weight[each.part].to(each.device)) for each in ranges)
-            yield (name, "weight"), Piece("whole" if name in in_shares else None, weight)
+    def read_back(name: str) -> Piece:
+        tensor = state.tensor(name)
+        piece = store.witness_weight(tensor) if name in in_shares else Piece(None, store.read_weight(tensor))
+        weight = flattened(piece.values.to(store.dtype(tensor)))
+        for each in written[name]:
+            values = weight[each.start - (piece.start or 0) :][: each.length]
+            found.append(_fingerprint(values.to(each.device)))
+        return piece
 
-    stale = dict.fromkeys(name for name, _ in differing_replicas(state, read_weights()))
+    weights = (((name, "weight"), read_back(name)) for name in written)
+    stale = dict.fromkeys(name for name, _ in differing_replicas(state, weights))
     expected = [(name, each.fingerprint) for name, ranges in written.items() for each in ranges]
     numbers = zip(expected, _on_host([number for _, number in expected]), _on_host(found), strict=True)
     stale |= dict.fromkeys(name for (name, _), wanted, number in numbers if wanted != number)

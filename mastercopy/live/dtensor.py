@@ -44,6 +44,10 @@ class DTensorStore(Store):
     def read_weight(self, tensor: Tensor) -> Tensor:
         return self.extract(tensor, tensor)
 
+    def witness_weight(self, tensor: Tensor) -> Piece:
+        piece = self.weight_piece(tensor)  # FSDP gathers these very shards, so a gather here would show no more
+        return super().witness_weight(tensor) if piece.start is None else piece
+
     def _write_weight(self, tensor: Tensor, value: Tensor) -> None:
         self.insert(tensor, tensor, value)
 

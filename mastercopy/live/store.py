@@ -103,6 +103,10 @@ class Store:
         """Return the values that the next forward pass will use."""
         return tensor.detach()
 
+    def witness_weight(self, tensor: Tensor) -> Piece:
+        """Return values that the next forward pass will use, found as the engine finds them. This is a collective."""
+        return Piece("whole", self.read_weight(tensor))
+
     def read_master(self, tensor: Tensor) -> tuple[Tensor, bool]:
         """Return the unsharded master, and whether it is exact rather than upcast from half precision."""
         master = self.live_master(tensor)

@@ -7,7 +7,7 @@ import torch
 import torch.utils._device
 
 from tests.standin.runtime import DEVICE, FUNCTIONS
-from tests.standin.tensors import pin
+from tests.standin.tensors import on_device, pin, to_host
 
 
 def _translated(value):
@@ -23,6 +23,18 @@ def _translating(function):
     return call
 
 
+def _pinning(to):
+    """PyTorch pins the result of a copy to the host that does not wait, with an allocator that the stand-in lacks."""
+
+    @functools.wraps(to)
+    def call(tensor, *args, **keywords):
+        if keywords.get("non_blocking") and args == ("cpu",) and on_device(tensor):
+            return pin(to_host(tensor).clone())
+        return to(tensor, *args, **keywords)
+
+    return call
+
+
 def _allocate(operator, *args, **keywords):
     return operator(*args, **keywords | {"device": DEVICE})
 
@@ -32,7 +44,7 @@ def register():
         vars(module).update(FUNCTIONS)
     torch.utils._device._device_constructors()  # `with torch.device(...)` must remember the real `torch.tensor`
     torch.tensor, torch.as_tensor = _translating(torch.tensor), _translating(torch.as_tensor)
-    torch.Tensor.to = _translating(torch.Tensor.to)
+    torch.Tensor.to = _pinning(_translating(torch.Tensor.to))
     torch.Tensor.cuda = lambda tensor, device=None, non_blocking=False: tensor.to(DEVICE, non_blocking=non_blocking)
     torch.Tensor.pin_memory = pin
     torch.Tensor.record_stream = lambda *_: None

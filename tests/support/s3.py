@@ -85,6 +85,7 @@ class Store:
         self.client = new_client(server_port, attempts=3)
         self.client.create_bucket(Bucket=self.bucket)
         self.requests = []  # "PUT ck/glm/1/model.safetensors", with COPY for a PUT that the server copies
+        self.received = []  # the size of each piece of data that the server sent
         self.before_request = lambda request: None
         self._server_port, self._port = server_port, 0
         self.come_back()
@@ -107,9 +108,9 @@ class Store:
                 self._sockets += pair
                 for one, other in (pair, pair[::-1]):
                     one.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-                    threading.Thread(target=self._forward, args=(one, other), daemon=True).start()
+                    threading.Thread(target=self._forward, args=(one, other, one is pair[1]), daemon=True).start()
 
-    def _forward(self, source, target):
+    def _forward(self, source, target, is_reply):
         with suppress(OSError):
             while data := source.recv(1 << 20):
                 if found := _REQUEST.match(data):
@@ -117,6 +118,7 @@ class Store:
                     request = f"{method} {unquote(found[2].decode()).removeprefix(f'/{self.bucket}').lstrip('/')}"
                     self.requests.append(request)
                     self.before_request(request)
+                self.received += [len(data)] * is_reply
                 target.sendall(data)
         _cut(source, target)
 

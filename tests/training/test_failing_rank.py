@@ -18,43 +18,49 @@ from tests.support.launch import on_gpus, started
 from tests.support.programs import finetune_flags, pretrain, pretrain_flags, run_program
 from training.run_log import RunLog
 
-TP, ZERO = "--model-parallel-size 2", "--zero-stage 3"
+TP, ZERO, FSDP = "--model-parallel-size 2", "--zero-stage 3", "--fsdp"
 SECONDS = 10
 # The program, its layout, the rank that fails, and the function in which it does.
 STAGES = [
-    ("save", TP, 1, "mastercopy.checkpoint.split:Split.join"),
-    ("save", ZERO, 1, "mastercopy.checkpoint.relay:Relay.__init__"),
-    ("save", f"{ZERO} --async-save", 0, "mastercopy.checkpoint.relay:Relay._received"),
+    ("save", TP, 1, "mastercopy.checkpoint.split:Split.join_in_pieces"),
+    ("save", FSDP, 1, "mastercopy.checkpoint.relay:Relay.__init__"),
+    ("save", f"{ZERO} --async-save", 0, "mastercopy.checkpoint.relay:Relay._ask"),
     ("save", "", 0, "mastercopy.storage.atomic_folder:FolderDraft._replace_old"),
-    ("load", ZERO, 1, "mastercopy.live.state:LiveState.write"),
+    ("load", FSDP, 1, "mastercopy.live.checks:Written.of"),
     ("evaluate", ZERO, 1, "tasks.choices.task:ChoiceTask.evaluate"),
     ("decode", TP, 1, "tasks.generation.decoder:Decoder.generate"),
 ]
 MORE_STAGES = [
     ("save", "", 1, "engines.random_state:capture"),
     ("save", ZERO, 1, "mastercopy.live.state:LiveState.check"),
-    ("save", ZERO, 0, "mastercopy.live.state:LiveState.flat_slices"),
+    ("save", ZERO, 0, "mastercopy.live.state:LiveState.holding"),
     ("save", "", 0, "mastercopy.runs.folder:RunFolder.prepare"),
     ("save", "", 0, "mastercopy.storage.atomic_folder:FolderDraft._lock_and_create"),
-    ("save", TP, 0, "mastercopy.checkpoint.split:Split.join"),
-    ("save", TP, 1, "mastercopy.checkpoint.split:Split.gather"),
-    ("save", f"{TP} --async-save", 1, "mastercopy.checkpoint.saving:_on_host"),
-    ("save", ZERO, 1, "mastercopy.checkpoint.relay:Relay.start"),
+    ("save", TP, 0, "mastercopy.checkpoint.split:Split.join_in_pieces"),
+    ("save", TP, 1, "mastercopy.checkpoint.relay:Relay._own_piece"),
+    ("save", f"{FSDP} --async-save", 0, "mastercopy.checkpoint.relay:Relay._own_piece"),
+    ("save", f"{TP} --async-save", 1, "mastercopy.runtime.device:copy_to_host"),
+    ("save", ZERO, 1, "mastercopy.checkpoint.relay:Relay.serving"),
     ("save", ZERO, 1, "mastercopy.checkpoint.relay:Relay.pieces"),
-    ("save", "--zero-stage 2", 0, "mastercopy.checkpoint.relay:Relay.finish"),
+    ("save", "--zero-stage 2", 0, "mastercopy.checkpoint.relay:Relay._choose_holders"),
     ("save", ZERO, 1, "mastercopy.storage.disk:ChecksummedFile.write"),
     ("save", "--async-save", 1, "mastercopy.storage.disk:ChecksummedFile.write"),
     ("save", "", 0, "mastercopy.storage.manifest:encode"),
     ("save", "", 0, "mastercopy.runs.folder:RunFolder.track"),
     ("load", "", 0, "mastercopy.runs.folder:RunFolder.checkpoints"),
-    ("load", "", 1, "mastercopy.storage.manifest:read"),
-    ("load", "", 1, "mastercopy.storage.manifest:check_file"),
-    ("load", ZERO, 0, "mastercopy.checkpoint.tensorfile:TensorFiles.read"),
-    ("load", TP, 1, "mastercopy.checkpoint.split:Split.own_shard"),
+    ("load", "", 0, "mastercopy.storage.manifest:read_bytes"),
+    ("load", "", 1, "mastercopy.storage.manifest:check_digest"),
+    ("load", ZERO, 0, "mastercopy.storage.stored_file:StoredFile.read_into"),
+    ("load", TP, 1, "mastercopy.checkpoint.split:Split.shard_in_pieces"),
+    ("load", FSDP, 1, "mastercopy.storage.stored_file:StoredFile.read_into"),
+    ("load", ZERO, 1, "mastercopy.live.checks:Written.of"),
     ("load", ZERO, 1, "mastercopy.live.state:LiveState.write_optimizer"),
     ("load", "", 1, "engines.random_state:restore"),
     ("step", "", 1, "training.loop:Trainer.step"),
     ("step", ZERO, 0, "torch:Tensor.backward"),
+    ("step", FSDP, 1, "torch:Tensor.backward"),
+    ("evaluate", FSDP, 1, "tasks.choices.task:ChoiceTask.evaluate"),
+    ("decode", FSDP, 1, "tasks.generation.decoder:Decoder.generate"),
     ("step", "", 1, "training.pretraining:Pretraining.evaluate"),
     ("evaluate", "", 1, "tasks.evaluation:gather_data_parallel"),
     ("evaluate", TP, 0, "model.glm.model:GLM.forward"),
@@ -196,7 +202,7 @@ def test_a_failure_on_one_gpu_ends_both(base):
         outcome = outcome_of(
             "save",
             placed(TP)[1],
-            partial(_fail_in, "mastercopy.checkpoint.split:Split.gather", 1, _run_out_of_memory),
+            partial(_fail_in, "mastercopy.checkpoint.relay:Relay._own_piece", 1, _run_out_of_memory),
             base,
         )
     outcome.refused("rank 1 failed", "out of memory")

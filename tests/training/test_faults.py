@@ -21,7 +21,7 @@ from tests.support.launch import started
 from tests.support.programs import assert_same_files, logged, pretrain, pretrain_flags, run_program
 
 FP16 = "--fp16 --initial-loss-scale 64"
-LAYOUTS = ["", f"--zero-stage 3 {FP16}", "--zero-stage 2 --bf16", "--model-parallel-size 2", "--zero-stage 1"]
+LAYOUTS = [f"--fsdp {FP16}", f"--zero-stage 3 {FP16}", "--zero-stage 2 --bf16", "--model-parallel-size 2", ""]
 
 
 def last_tag(tag):
@@ -73,7 +73,7 @@ def _disk_fills(victim):
 
 @pytest.mark.parametrize(
     ("victim", "flags"),
-    [(0, ""), (1, "--zero-stage 3"), (0, "--zero-stage 2"), (1, "--async-save"), (0, "--async-save --train-iters 2")],
+    [(0, ""), (1, "--zero-stage 3"), (0, "--fsdp"), (1, "--async-save"), (0, "--async-save --train-iters 2")],
 )
 def test_a_full_disk_fails_every_rank_and_spares_the_earlier_checkpoint(victim, flags):
     pretrain(f"{faults.PRETRAIN} {flags}", 2, partial(_disk_fills, victim)).refused(
