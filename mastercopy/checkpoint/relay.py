@@ -132,7 +132,8 @@ class Relay:
         for piece in pieces:
             shards.view(-1)[filled : filled + len(piece)] = piece
             filled += len(piece)
-        yield from split.join_in_pieces(list(shards), shares.PIECE_VALUES)
+        # A view would keep this tensor in memory while the next one arrives.
+        yield from (piece.clone() for piece in split.join_in_pieces(list(shards), shares.PIECE_VALUES))
 
     def _fetch(self, requests: list[_Request]) -> Generator[Tensor, None, None]:
         """Yield the piece of each request. The next few are asked for meanwhile."""

@@ -1,6 +1,7 @@
 """What a start, a save and a load cost as ranks are added. Unlike timings, counts hold on two cores."""
 
-import os
+import ctypes
+import gc
 import re
 import sys
 import threading
@@ -13,9 +14,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-import pretrain_gpt2
 import utils
-from benchmarks.harness import with_extra_memory
 from mastercopy.checkpoint import saving
 from mastercopy.runtime import ranks
 from mastercopy.storage.disk import ChecksummedFile
@@ -136,7 +135,7 @@ def test_the_ranks_read_and_draw_once_write_at_once_and_agree_in_a_fixed_number_
 
     def look(request):
         on_disk.extend(Path("disk").rglob("*.safetensors"))
-        if found := re.fullmatch(r"GET end-of-run/(\d)", request):
+        if found := re.fullmatch(r"\w+ end-of-run/(\d)", request):
             fetched[int(found[1])] = sum(store.received)
 
     store.before_request = look
@@ -184,16 +183,39 @@ def test_a_hugging_face_model_is_read_once(world):
         assert 1 <= sum(each[layout] for each in by_rank) / _size("base", "*.safetensors") <= 1.1, layout
 
 
+class _Mallinfo(ctypes.Structure):
+    _fields_ = [("numbers", ctypes.c_size_t * 10)]
+
+
+def _extra_mebibytes(work):
+    """What `work` allocates at most, beyond what stays. The resident set would also count freed memory."""
+    mallinfo = ctypes.CDLL(None).mallinfo2
+    mallinfo.restype = _Mallinfo
+
+    def allocated():
+        numbers = mallinfo().numbers
+        return numbers[4] + numbers[7]  # mapped blocks, and those in use on the heap
+
+    def sample():
+        while not ended.wait(0.001):
+            samples.append(allocated())
+
+    gc.collect()
+    ended, samples = threading.Event(), [allocated()]
+    threading.Thread(target=sample).start()
+    work()
+    ended.set()
+    return max(samples) - max(samples[0], allocated()) >> 20
+
+
 def _extra_memory(flags):
-    """In MiB: of a save, and of a load beyond what it leaves allocated."""
-    os.environ["THP_MEM_ALLOC_ENABLE"] = "0"
-    pretrain_gpt2.tune_process = lambda: None  # the allocator then gives freed tensors back
+    """Of a save, and of a load into the same model and optimizer."""
     extra, save = [], checkpointer.Checkpointer.save
 
     def measured(self, tag, *more):
-        extra.append(with_extra_memory(partial(save, self, tag, *more)).memory >> 20)
+        extra.append(_extra_mebibytes(partial(save, self, tag, *more)))
         source = utils.open_source(f"ck/glm/{tag}", verifies_first=False)
-        extra.append(with_extra_memory(partial(utils.load_run, self.state, source, self.args)).memory >> 20)
+        extra.append(_extra_mebibytes(partial(utils.load_run, self.state, source, self.args)))
 
     checkpointer.Checkpointer.save = measured
     run_program("pretrain", pretrain_flags(flags))

@@ -116,8 +116,9 @@ def _errors_after_faults():
             (load, _fails_midway(StreamedCheckpoint, "read_moment")),
             (load, _fails_midway(mastercopy.live.checks.Written, "of")),
         ]:
-            before = job.snapshot()
             save()
+            load()  # which orders the optimizer's state as the next load will
+            before = job.snapshot()
             with mock.patch.object(*fault), pytest.raises(mastercopy.MastercopyError) as raised:
                 action()
             errors.append(str(raised.value))
