@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
+from data_utils.mapping import map_array
 from data_utils.readers.files import out_of_memory
 from data_utils.readers.finding import corpus_files
 from mastercopy import MastercopyError
@@ -67,7 +68,7 @@ def map_pair(prefix: str) -> tuple[np.ndarray, NDArray[np.int64]]:
             raise MastercopyError(f"{data} {problem}: {sizes}. {_COPY_AGAIN}")
         if not needed:
             raise MastercopyError(f"the corpus {prefix} holds no text.")
-        return np.asarray(np.memmap(data, id_type, "r")), _document_ends(index, ends, firsts)
+        return map_array(data, id_type), _document_ends(index, ends, firsts)
     except MemoryError as error:
         raise out_of_memory(index) from error
     except OSError as error:
@@ -101,7 +102,7 @@ def _map_index(index: Path) -> tuple[np.dtype, np.ndarray, np.ndarray, np.ndarra
         problem = "is cut short" if size < needed else "is damaged"
         sizes = f"it has {size:,} bytes, and its header needs {needed:,}"
         raise MastercopyError(f"{index} {problem}: {sizes}. {_COPY_AGAIN}")
-    body = np.asarray(np.memmap(index, np.uint8, "r"))[_HEADER.size :]
+    body = map_array(index, np.uint8)[_HEADER.size :]
     lengths, offsets, firsts = np.split(body, [4 * sequences, 12 * sequences])
     return np.dtype(_ID_TYPES[code]), lengths.view("<i4"), offsets.view("<i8"), firsts.view("<i8")
 
