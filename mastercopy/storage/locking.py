@@ -19,6 +19,10 @@ _TAKEN = (errno.EAGAIN, errno.EACCES)  # SMB may return either
 _NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
 
 
+class LockHeld(CheckpointError):
+    """Another process held a lock for longer than this one would wait."""
+
+
 def _try_lock(path: Path, warn_without_flock: bool = False) -> BinaryIO | None:
     """Open and lock a file. Return None if another process has the lock."""
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -55,10 +59,10 @@ def file_lock(path: Path, seconds: float | None = None) -> Iterator[None]:
 
     Wait at most `seconds` for the lock. The default is the timeout of the ranks' collectives.
     """
-    deadline = time.monotonic() + (seconds or ranks.timeout().total_seconds())
+    deadline = time.monotonic() + (ranks.timeout().total_seconds() if seconds is None else seconds)
     while (file := _try_lock(path)) is None:
-        if time.monotonic() > deadline:
-            raise CheckpointError(f"another process still holds {path}. End it, or save to another folder.")
+        if time.monotonic() >= deadline:
+            raise LockHeld(f"another process still holds {path}. End it, or save to another folder.")
         time.sleep(0.02)
     with file, at_sudden_exit(path.unlink):
         try:
