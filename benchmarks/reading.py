@@ -13,7 +13,7 @@ from arguments import FINETUNE, parse
 from benchmarks.harness import Comparison, Contender, Turn, timed, with_extra_memory
 from benchmarks.subjects import ENGLISH, Setup
 from data_utils.corpus import Corpus
-from data_utils.corpus_cache import tokenised
+from data_utils.text_corpus import TextReader
 from data_utils.tokenizer import Tokenizer, TokenizerSpec
 from data_utils.vocabularies import BPE, find_vocabulary
 from model.spec import resolve_model_spec
@@ -45,7 +45,7 @@ def _our_corpus(copies: int) -> Iterator[Turn]:
     corpus.write_text("\n".join(_PARAGRAPHS * copies), encoding="utf-8")
 
     def start(cache: str) -> Corpus:
-        return Corpus([tokenised(str(corpus), tokenizer, None, Path(cache))])
+        return Corpus(TextReader(tokenizer, Path(cache)).read({"corpus": [corpus]})["corpus"])
 
     while True:
         with tempfile.TemporaryDirectory(dir=".") as cache:

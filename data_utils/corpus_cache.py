@@ -1,31 +1,28 @@
-"""Corpus files, tokenised once into memory-mapped arrays."""
+"""The cache of tokens: each entry is written once, checked, and memory-mapped."""
 
-import codecs
 import math
 import os
 import re
 import shutil
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from itertools import chain, groupby
 from pathlib import Path
 
 import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from data_utils.long_texts import is_long
+from data_utils.mapping import map_array
 from data_utils.readers.files import suffix_of
-from data_utils.readers.finding import corpus_files
-from data_utils.readers.records import read_texts
-from data_utils.tokenizer import Tokenizer, fold_quotes
 from mastercopy import MastercopyError
 from mastercopy.runtime import ranks
 from mastercopy.storage import atomic_folder, locking, partials
-from mastercopy.storage.disk import CHECKSUM, ChecksummedFile, checksum, make_private, write_file
+from mastercopy.storage.disk import CHECKSUM, ChecksummedFile, Stamp, checksum, make_private, write_file
 
-_LAYOUT_VERSION = 1
-_CHARACTERS_AT_ONCE = 1 << 20
+_HASHED_AT_ONCE = 1 << 22
+_CLOCK_TICK_SECONDS = 2  # of the coarsest file systems
 _CACHE_ENTRY = re.compile(r"[0-9a-f]{32}|^\.")  # a cache file's name holds a hash or starts with a dot
 
 Parts = Iterator[tuple[NDArray[np.int32], NDArray[np.int64]]]  # chunks of (token ids, document end offsets)
@@ -64,56 +61,81 @@ class TokenisedFile:
         return self.tokens[slice(*self.bounds(index))]
 
 
-def tokenised(
-    name: str,
-    tokenizer: Tokenizer,
-    text_key: str | None,
-    cache: Path,
-    verify: bool = True,
-    encoding: str = "utf-8",
-    folds_quotes: bool = False,
-) -> TokenisedFile:
-    """Return the tokens of corpus `name` (a file, folder or glob), tokenising it first on a cache miss."""
-    paths = corpus_files(name)
-    documents = (text for path in paths for _, text in read_texts(path, text_key or "text", encoding))
-    parts = _encode(documents, tokenizer, fold_quotes if folds_quotes else str)
-    reading = text_key, codecs.lookup(encoding).name, _LAYOUT_VERSION, *([] if folds_quotes else ["as written"])
-    cached = through_cache(name, paths, (tokenizer.fingerprint, *reading), parts, cache, verify)
-    if cached is None:
-        raise MastercopyError(f"the corpus {name} holds no text.")
-    return cached
+class TokenCache:
+    """The cached tokens in a folder. Any number of processes may use it at once.
 
-
-def through_cache(
-    name: str,
-    paths: list[Path],
-    settings: Sequence[object],
-    parts: Parts,
-    cache: Path,
-    verify: bool = True,
-    notes: Callable[[], bytes] = bytes,
-) -> TokenisedFile | None:
-    """Map the tokens that `settings` make of the files `paths`. Return None if there are none.
-
-    On a cache miss, `parts` is written, and then the result of `notes`. With `verify`, a damaged entry is a miss.
-    Any number of processes may call this at once: one tokenises, and the others wait. On a file system without locks
-    each tokenises, and the first to finish wins.
+    One process makes an entry, and the others wait up to `seconds` for it before they raise `LockHeld`.
+    On a file system without locks each makes it, and the first to finish wins.
     """
-    try:
-        root = _private_folder(cache)
-        key = _digest(_content_hash(paths, root), *settings)
-        if (cached := _open(root / key, verify)) is None:
-            with locking.file_lock(root / f"{key}.lock", math.inf):
-                existed = (root / key).exists()  # check before opening: another process may publish it
-                cached = _open(root / key, verify)
-                if existed and cached is None:
-                    if (root / key / "whole").exists():
-                        ranks.warn(f"the cached tokens in {root / key} are damaged, so {name} is tokenised again.")
-                    shutil.rmtree(root / key, ignore_errors=True)
-                cached = cached or _build(root / key, parts, notes)
-    except OSError as error:
-        raise MastercopyError(f"cannot tokenise {name} into {cache}: {error}. Choose another --cache-dir.") from error
-    return cached
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        with self._reporting_os_errors("any text"):
+            self.root = _private_folder(folder)
+
+    def tokens(
+        self,
+        name: str,
+        paths: Sequence[Path],
+        settings: Sequence[object],
+        parts: Parts,
+        notes: Callable[[], bytes] = bytes,
+        seconds: float = math.inf,
+    ) -> TokenisedFile:
+        """Map the tokens that `settings` make of the files `paths`. There may be none.
+
+        If the entry is missing or damaged, `parts` is written, and then the result of `notes`.
+        """
+        with self._reporting_os_errors(name):
+            entry = self.root / _digest(self._content_hash(paths, seconds), *settings)
+            # Only the holder of the lock hashes an entry, unless the cache is read-only and so has no locks.
+            if cached := _open(entry, may_hash=not os.access(self.root, os.W_OK)):
+                return cached
+            with locking.file_lock(entry.with_suffix(".lock"), seconds):
+                existed = entry.exists()  # check before opening: another process may publish it
+                if cached := _open(entry):
+                    return cached
+                if existed:
+                    if (entry / "whole").exists():
+                        ranks.warn(f"the cached tokens in {entry} are damaged, so {name} is tokenised again.")
+                    shutil.rmtree(entry, ignore_errors=True)
+                return _build(entry, parts, notes)
+
+    def joined_fingerprint(self, name: str, files: Sequence[TokenisedFile], seconds: float) -> str:
+        """Return the fingerprint that one entry with the documents of all `files` would have."""
+        if len(files) == 1:
+            return files[0].fingerprint
+        with self._reporting_os_errors(name):
+            return self._remembered([file.fingerprint for file in files], lambda: _hash_joined(files), seconds)
+
+    def _content_hash(self, paths: Sequence[Path], seconds: float) -> str:
+        """Hash the files, unless their sizes and times are as they were last time. Tools cannot set a ctime back."""
+        stats = [(path.resolve(), path.stat()) for path in paths]
+        states = [(path, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for path, stat in stats]
+        return self._remembered(states, lambda: _digest([(checksum(path), suffix_of(path)) for path in paths]), seconds)
+
+    def _remembered(self, key: object, compute: Callable[[], str], seconds: float) -> str:
+        """Return the hash that is stored under `key`. If there is none, compute and store it."""
+        stamp = self.root / f"{_digest(key)}.stamp"
+
+        def read() -> str | None:
+            text = stamp.read_text(errors="replace") if stamp.exists() else ""
+            return text if re.fullmatch("[0-9a-f]{32}", text) else None  # the stamp file may be truncated
+
+        if digest := read():
+            return digest
+        with locking.file_lock(stamp.with_suffix(".lock"), seconds):
+            digest = read() or compute()
+            stamp.write_text(digest)
+        return digest
+
+    @contextmanager
+    def _reporting_os_errors(self, name: str) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            problem = f"cannot tokenise {name} into {self._folder}: {error}"
+            raise MastercopyError(f"{problem}. Choose another --cache-dir.") from error
 
 
 def _private_folder(cache: Path) -> Path:
@@ -131,74 +153,35 @@ def _digest(*parts: object) -> str:
     return xxhash.xxh3_128_hexdigest(repr(parts).encode())
 
 
-def _content_hash(paths: list[Path], root: Path) -> str:
-    """Return a hash of the files' content, which is cached in a stamp file under `root`.
-
-    The files are hashed again only if a size, mtime or ctime has changed. Tools cannot set the ctime back.
-    """
-    stats = [(path.resolve(), path.stat()) for path in paths]
-    states = [(path, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for path, stat in stats]
-    stamp = root / f"{_digest(states)}.stamp"
-
-    def read() -> str | None:
-        text = stamp.read_text(errors="replace") if stamp.exists() else ""
-        return text if re.fullmatch("[0-9a-f]{32}", text) else None  # the stamp file may be truncated
-
-    if digest := read():
-        return digest
-    with locking.file_lock(stamp.with_suffix(".lock"), math.inf):
-        digest = read() or _digest([(checksum(path), suffix_of(path)) for path in paths])
-        stamp.write_text(digest)
-    return digest
+def _hash_joined(files: Sequence[TokenisedFile]) -> str:
+    tokens, ends = xxhash.xxh3_128(), xxhash.xxh3_128()
+    count = 0
+    for file in files:
+        for start in range(0, len(file.tokens), _HASHED_AT_ONCE):
+            tokens.update(file.tokens[start : start + _HASHED_AT_ONCE].data)
+        ends.update((count + file.ends).data)
+        count += len(file.tokens)
+    return _digest(tokens.hexdigest(), ends.hexdigest())
 
 
-def _in_batches(documents: Iterable[str]) -> Iterator[list[str]]:
-    batch = []
-    size = 0
-    for document in documents:
-        batch.append(document)
-        size += len(document) + 1
-        if size >= _CHARACTERS_AT_ONCE:
-            yield batch
-            batch = []
-            size = 0
-    yield batch
-
-
-def _build(folder: Path, parts: Parts, notes: Callable[[], bytes]) -> TokenisedFile | None:
-    """Write a cache entry into `folder` and memory-map it. Return None if there are no tokens."""
+def _build(folder: Path, parts: Parts, notes: Callable[[], bytes]) -> TokenisedFile:
+    """Write a cache entry into `folder` and memory-map it."""
     try:
         with atomic_folder.whole_or_absent(folder) as new:
-            _write_tokens(new, parts, notes)
+            fingerprint = _write_tokens(new, parts, notes)
+        _seal(folder, fingerprint).touch()
     except OSError:
-        if _open(folder, verify=True) is None:  # a valid entry means that another process wrote it first
+        if _open(folder) is None:  # a valid entry means that another process wrote it first
             raise
     for leftover in folder.parent.glob(f"{atomic_folder.staging(folder).name}*"):  # left by killed processes
         partials.delete(leftover)
-    return _open(folder, verify=False)
+    if (built := _open(folder)) is None:
+        raise OSError(f"{folder} was changed as soon as it was written")
+    return built
 
 
-def _encode(documents: Iterable[str], tokenizer: Tokenizer, fold: Callable[[str], str]) -> Parts:
-    for are_long, run in groupby(documents, is_long):
-        if are_long:
-            for document in run:
-                yield from _encode_long(document, tokenizer, fold)
-            continue
-        for batch in _in_batches(map(fold, run)):
-            encoded = [tokenizer.started(ids) for ids in tokenizer.encode_batch(batch) if ids]
-            lengths = np.array([len(ids) for ids in encoded], dtype=np.int64)
-            yield np.fromiter(chain.from_iterable(encoded), np.int32, lengths.sum()), lengths.cumsum()
-
-
-def _encode_long(document: str, tokenizer: Tokenizer, fold: Callable[[str], str]) -> Parts:
-    parts = tokenizer.encode_in_parts(document, fold=fold)
-    if first := next(parts, None):
-        for ids in chain([tokenizer.started(first)], parts):
-            yield np.array(ids, np.int32), np.array([], np.int64)
-        yield np.array([], np.int32), np.array([0], np.int64)  # the document ends here
-
-
-def _write_tokens(folder: Path, parts: Parts, notes: Callable[[], bytes]) -> None:
+def _write_tokens(folder: Path, parts: Parts, notes: Callable[[], bytes]) -> str:
+    """Write an entry's files, and return its fingerprint."""
     count = 0
     with ChecksummedFile(folder / "tokens") as tokens, ChecksummedFile(folder / "ends") as ends:
         for part, ends_in_part in parts:
@@ -206,26 +189,41 @@ def _write_tokens(folder: Path, parts: Parts, notes: Callable[[], bytes]) -> Non
             ends.write((count + ends_in_part).data)
             count += len(part)
         token_entry, end_entry = tokens.finish(), ends.finish()
-    if count:  # the "whole" file marks the entry as complete; an empty corpus gets none
-        fingerprint = _digest(token_entry[CHECKSUM], end_entry[CHECKSUM])
-        words = [token_entry["bytes"], end_entry["bytes"], fingerprint]
-        if noted := notes():
-            write_file(folder / "notes", noted)
-            words.append(xxhash.xxh3_128_hexdigest(noted))
-        write_file(folder / "whole", " ".join(map(str, words)).encode())
+    with suppress(OSError):  # backdate the files, so that even a write in this tick of the clock changes their stamps
+        for name in ("tokens", "ends"):
+            os.utime(folder / name, (time.time(), time.time() - _CLOCK_TICK_SECONDS))
+    fingerprint = _digest(token_entry[CHECKSUM], end_entry[CHECKSUM])
+    words = [token_entry["bytes"], end_entry["bytes"], fingerprint]
+    if noted := notes():
+        write_file(folder / "notes", noted)
+        words.append(xxhash.xxh3_128_hexdigest(noted))
+    write_file(folder / "whole", " ".join(map(str, words)).encode())
+    return fingerprint
 
 
-def _open(folder: Path, verify: bool) -> TokenisedFile | None:
-    """Memory-map a cache entry, or return None if it is missing or damaged."""
+def _seal(folder: Path, fingerprint: str) -> Path:
+    """Return the path of the empty file that marks an entry as intact. Any write to the entry changes this path."""
+    return folder / f"{_digest(fingerprint, Stamp.of(folder / 'tokens'), Stamp.of(folder / 'ends'))}.intact"
+
+
+def _open(folder: Path, may_hash: bool = True) -> TokenisedFile | None:
+    """Memory-map a cache entry, or return None if it is missing or damaged.
+
+    An entry without a seal is hashed and sealed. Without `may_hash`, it counts as missing.
+    """
     try:
         token_bytes, end_bytes, fingerprint, *of_notes = (folder / "whole").read_text().split()
         notes = (folder / "notes").read_bytes() if of_notes else b""
-        tokens = np.memmap(folder / "tokens", np.int32, "r")
-        ends = np.memmap(folder / "ends", np.int64, "r")
-        whole = (tokens.nbytes, ends.nbytes) == (int(token_bytes), int(end_bytes))
-        whole &= of_notes in ([], [xxhash.xxh3_128_hexdigest(notes)])
-        if whole and verify:
-            whole = fingerprint == _digest(checksum(folder / "tokens"), checksum(folder / "ends"))
+        tokens, ends = map_array(folder / "tokens", np.int32), map_array(folder / "ends", np.int64)
+        if (tokens.nbytes, ends.nbytes) != (int(token_bytes), int(end_bytes)):
+            return None
+        if of_notes not in ([], [xxhash.xxh3_128_hexdigest(notes)]):
+            return None
+        if not (seal := _seal(folder, fingerprint)).exists():
+            if not may_hash or fingerprint != _digest(checksum(folder / "tokens"), checksum(folder / "ends")):
+                return None
+            with suppress(OSError):  # on a full disk, the next start hashes the entry again
+                seal.touch()
     except (FileNotFoundError, ValueError):
         return None
-    return TokenisedFile(np.asarray(tokens), np.asarray(ends), fingerprint, notes=notes) if whole else None
+    return TokenisedFile(tokens, ends, fingerprint, notes=notes)

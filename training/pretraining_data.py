@@ -11,17 +11,17 @@ from arguments import Fact, Settings, report_lack
 from arguments.checks import split_shares
 from data_utils.blend import BlendPosition, parse_blend
 from data_utils.corpus import Corpus
-from data_utils.corpus_cache import TokenisedFile, tokenised
+from data_utils.corpus_cache import TokenisedFile
 from data_utils.megatron_corpus import open_indexed
 from data_utils.megatron_index import indexed_prefixes
 from data_utils.readers.finding import corpus_files, refuse_held_out
 from data_utils.readers.records import holds_rows
 from data_utils.readers.saved_datasets import saved_split, saved_splits
+from data_utils.text_corpus import TextReader
 from data_utils.vocabularies import BERT, BPE, CHINESE
 from mastercopy import MastercopyError
 from mastercopy.runs.record import RunRecord
 from mastercopy.runtime import ranks
-from mastercopy.runtime.messages import quiet
 from model.spec import ModelSpec
 from tasks.task import STEMS
 
@@ -85,14 +85,18 @@ def read_splits(args: Settings, spec: ModelSpec, is_new: bool = True) -> list[Bl
         (flag, tuple(str(saved_split(Path(word), stems)) if saved_splits(Path(word)) else word for word in words))
         for (flag, words), stems in zip(lists, STEMS.values(), strict=True)
     ]
-    with ranks.all_or_fail():  # one rank per node checks the cache before the other ranks memory-map it
+
+    def find() -> None:
         if is_new and ranks.rank() == 0:  # a continued run keeps the files that it began with
             for word in lists[0][1]:
                 refuse_held_out(Path(word))
-        is_first = os.environ.get("LOCAL_RANK", "0") == "0"
-        read = [reader.parts(*each, verify=True) for each in lists] if is_first else None
+        for each in lists:
+            reader.find(*each)
+
+    ranks.run_patiently(find, ranks.MAIN)
+    reader.tokenise()
     with ranks.all_or_fail():
-        whole, *held_out = read or [reader.parts(*each, verify=False) for each in lists]
+        whole, *held_out = [reader.parts(*each) for each in lists]
         train_share, *other_shares = split_shares(args.split)
         shares = [train_share, *(0 if own else share for own, share in zip(held_out, other_shares, strict=True))]
         splits = [[], *held_out]
@@ -119,53 +123,75 @@ def _check_is_spelt(args: Settings, name: str, unknown_share: float) -> None:
 
 
 class _Reader:
+    """Reads the corpora of all flags: call `find` for each flag, then `tokenise`, and then `parts` for each."""
+
     def __init__(self, args: Settings, spec: ModelSpec) -> None:
         self._args = args
-        self._tokenizer = spec.tokenizer
-        self._folds_quotes = spec.fold_quotes
-        self._has_text = False
-        self._has_ids = False
+        self._spec = spec
+        self._prefixes: dict[str, list[str]] = {}  # by corpus name; a text corpus has none
+        self._indexed: dict[str, TokenisedFile] = {}  # by prefix
+        self._text_paths: dict[str, list[Path]] = {}
+        self._text_tokens: dict[str, list[TokenisedFile]] = {}
         self._reads_key = False
 
-    def parts(self, flag: str, words: Sequence[str], verify: bool) -> list[Part]:
-        """Read one flag's corpora. Unweighted ones are concatenated, or for `--data-path` weighted by size."""
-        weights = parse_blend(words, flag)
-        if weights is None:
-            files = self._files(words, verify)
-            if flag != "--data-path" or len(files) == 1:
-                return [Part("", Corpus(list(files.values())), Fraction(1))] if files else []
-            corpora = {name: Corpus([file]) for name, file in files.items()}
-            return [Part(name, corpus, Fraction(corpus.size)) for name, corpus in corpora.items()]
+    def find(self, flag: str, words: Sequence[str]) -> None:
+        """Open one flag's indexed corpora, and list the files of its text corpora."""
+        weights = parse_blend(words, flag) or dict.fromkeys(words, Fraction(1))
         if unused := [name for name, weight in weights.items() if not weight]:
             ranks.log(f"Notice: {', '.join(unused)} has the weight 0, and is not read.")
-        used = {name: weight for name, weight in weights.items() if weight}
-        return [Part(name, Corpus(list(self._files([name], verify).values())), used[name]) for name in used]
+        for name, weight in weights.items():
+            if weight and name not in self._prefixes:
+                self._find_corpus(name)
 
-    def _files(self, names: Sequence[str], verify: bool) -> dict[str, TokenisedFile]:
+    def _find_corpus(self, name: str) -> None:
         args = self._args
-        cache = args.cache_folder
-        files: dict[str, TokenisedFile] = {}
+        judges_vocabulary = os.environ.get("LOCAL_RANK", "0") == "0" and not args.ignore_vocabulary  # once a node
+        self._prefixes[name] = indexed_prefixes(name)
+        for prefix in self._prefixes[name]:
+            if prefix not in self._indexed:
+                self._indexed[prefix] = open_indexed(prefix, self._spec.tokenizer, judges_vocabulary)
+        if not self._prefixes[name]:
+            paths = self._text_paths[name] = corpus_files(name)
+            if args.text_key and not self._reads_key:
+                self._reads_key = any(holds_rows(path, args.data_encoding) for path in paths)
+
+    def tokenise(self) -> None:
+        """Tokenise the text corpora of all flags together, so that the ranks have the most files to share."""
+        args, spec = self._args, self._spec
+        text_key = next(iter(args.text_key), None)
+        reader = TextReader(spec.tokenizer, args.cache_folder, text_key, args.data_encoding, spec.fold_quotes)
+        self._text_tokens = reader.read(self._text_paths)
+
+    def parts(self, flag: str, words: Sequence[str]) -> list[Part]:
+        """Return one flag's corpora. Unweighted ones are concatenated, or for `--data-path` weighted by size."""
+        if weights := parse_blend(words, flag):
+            return [Part(name, _joined(self._files([name])), weight) for name, weight in weights.items() if weight]
+        files = self._files(words)
+        if flag != "--data-path" or len(files) == 1:
+            return [Part("", _joined(files), Fraction(1))] if files else []
+        corpora = {name: Corpus(own) for name, own in files.items()}
+        return [Part(name, corpus, Fraction(corpus.size)) for name, corpus in corpora.items()]
+
+    def _files(self, names: Sequence[str]) -> dict[str, list[TokenisedFile]]:
+        """Return the files of each indexed prefix and of each text corpus."""
+        files: dict[str, list[TokenisedFile]] = {}
         for index, name in enumerate(names):
-            prefixes = indexed_prefixes(name)
-            self._has_ids |= bool(prefixes)
-            self._has_text |= not prefixes
-            # A shell glob names both .bin and .idx, so open each prefix once. A text named twice is read twice.
-            for prefix in (prefix for prefix in prefixes if prefix not in files):
-                files[prefix] = open_indexed(prefix, self._tokenizer, verify and not args.ignore_vocabulary)
-            if not prefixes:
-                key = f"{name} ({index})" if name in files else name
-                reading = args.data_encoding, self._folds_quotes
-                files[key] = tokenised(name, self._tokenizer, next(iter(args.text_key), None), cache, verify, *reading)
-                if args.text_key and not self._reads_key:
-                    with quiet():  # the files have been listed already
-                        self._reads_key = any(holds_rows(path, args.data_encoding) for path in corpus_files(name))
+            # A shell glob names both .bin and .idx, so each prefix counts once. A text named twice counts twice.
+            for prefix in self._prefixes[name]:
+                files.setdefault(prefix, [self._indexed[prefix]])
+            if not self._prefixes[name]:
+                files[f"{name} ({index})" if name in files else name] = self._text_tokens[name]
         return files
 
     def report_unused_flags(self) -> None:
         args = self._args
-        if not self._has_ids:
+        if not self._indexed:
             report_lack(args, Fact.INDEXED_CORPUS)
-        if not self._has_text:
+        if not self._text_paths:
             report_lack(args, Fact.TEXT)
         elif args.text_key and not self._reads_key:
             report_lack(args, Fact.ROWS)
+
+
+def _joined(files: dict[str, list[TokenisedFile]]) -> Corpus:
+    return Corpus([file for own in files.values() for file in own])

@@ -14,7 +14,7 @@ from data_utils.batching import Ids, Sample, ids
 from data_utils.chat.conversations import KEY_FIELDS, Conversation, conversation_of
 from data_utils.chat.template import ChatTemplate
 from data_utils.chat.turns import Turn, turn_at
-from data_utils.corpus_cache import Parts, TokenisedFile, through_cache
+from data_utils.corpus_cache import Parts, TokenCache, TokenisedFile
 from data_utils.readers.records import read_rows
 from data_utils.tokenizer import Tokenizer
 from mastercopy import MastercopyError
@@ -152,14 +152,15 @@ def cached_samples(
     settings = "chat", _RULES_VERSION, name, tokenizer.fingerprint, rendering, limit, codecs.lookup(encoding).name
     run = _Encoding()
     parts = run.parts(read_conversations(paths, encoding), template, limit)
-    file = through_cache(name, paths, settings, parts, cache, notes=run.notes)
-    if file is None and TOO_LONG in run.events:
+    file = TokenCache(cache).tokens(name, paths, settings, parts, run.notes)
+    border = file.notes.index(b"\n")
+    events = json.loads(file.notes[:border])
+    keys = np.frombuffer(file.notes, np.uint64, offset=border + 1)
+    if len(keys):
+        return Samples(file, keys, events, np.arange(len(keys)))
+    if TOO_LONG in events:
         raise MastercopyError(f"no reply in {name} fits into {limit:,} tokens with its prompt. Raise --seq-length.")
-    if file is None and NO_REPLY in run.events:
+    if NO_REPLY in events:
         fields = "an assistant's message, an output or a completion"
         raise MastercopyError(f"{name} has no reply to train on. Each row needs {fields}.")
-    if file is None:
-        raise MastercopyError(f"{name} holds no conversation.")
-    border = file.notes.index(b"\n")
-    keys = np.frombuffer(file.notes, np.uint64, offset=border + 1)
-    return Samples(file, keys, json.loads(file.notes[:border]), np.arange(len(keys)))
+    raise MastercopyError(f"{name} holds no conversation.")

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from data_utils.batching import Ids, ids
-from data_utils.corpus_cache import Parts, TokenisedFile, through_cache
+from data_utils.corpus_cache import Parts, TokenCache, TokenisedFile
 from mastercopy.runtime.messages import quiet
 from tasks.choices.dataset import Example
 from tasks.choices.encoding import NO_TOKENS, Encoding, Text
@@ -62,9 +62,8 @@ def cached_tokens(paths: Sequence[Path], columns: Columns, needs_labels: bool, e
                 stored = [_stored(text) for (text,) in encoding.encode(examples)]
                 yield np.concatenate(stored, dtype=np.int32), np.cumsum(list(map(len, stored)))
 
-    file = through_cache(", ".join(map(str, paths)), list(paths), settings, parts(), dataset.args.cache_folder)
-    assert file is not None  # every file has a row
-    return RowTokens(file)
+    cache = TokenCache(dataset.args.cache_folder)
+    return RowTokens(cache.tokens(", ".join(map(str, paths)), paths, settings, parts()))
 
 
 def _stored(text: Text) -> Ids:

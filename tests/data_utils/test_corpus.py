@@ -13,12 +13,12 @@ from hypothesis import strategies as st
 
 from data_utils import corpus_cache
 from data_utils.corpus import Corpus
-from data_utils.corpus_cache import tokenised
 from data_utils.tokenizer import Tokenizer, TokenizerSpec
 from data_utils.vocabularies import BYTE, find_vocabulary
 from data_utils.windows import CausalSampler, DocumentSampler, permuted_index
 from mastercopy import MastercopyError
 from mastercopy.runtime import ranks
+from tests.support.corpora import tokenised
 from tests.support.launch import on_ranks
 from tests.support.programs import write_lines
 
@@ -28,7 +28,8 @@ def bytes_tokenizer(block_lm=True):
 
 
 def corpus_of(*paths, tokenizer=None, key=None):
-    return Corpus([tokenised(str(path), tokenizer or bytes_tokenizer(), key, Path("cache")) for path in paths])
+    tokenizer = tokenizer or bytes_tokenizer()
+    return Corpus([file for path in paths for file in tokenised(str(path), tokenizer, text_key=key)])
 
 
 def texts(corpus):
@@ -39,9 +40,7 @@ def test_text_and_jsonl_give_documents_as_they_are_written():
     Path("a.txt").write_text("\u201cOne\u201d\n\n \ntwo\u2028lines\n")
     write_lines("b.jsonl", [{"body": "three\nlines"}, {"body": ""}])
     assert texts(corpus_of("a.txt", "b.jsonl", key="body")) == ["\u201cOne\u201d", "two\u2028lines", "three\nlines"]
-    assert (
-        texts(Corpus([tokenised("a.txt", bytes_tokenizer(), "body", Path("cache"), folds_quotes=True)]))[0] == '"One"'
-    )
+    assert texts(Corpus(tokenised("a.txt", bytes_tokenizer(), folds_quotes=True)))[0] == '"One"'
     with pytest.raises(MastercopyError, match=r"b.jsonl, line 1: the field 'text' is missing.*body"):
         corpus_of("b.jsonl")
 
@@ -74,6 +73,7 @@ def _no_flock(*_):
 def _tokenise(has_flock):
     calls, encode = [], Tokenizer.encode_batch
     Tokenizer.encode_batch = lambda *args: calls.append(1) or time.sleep(1) or encode(*args)
+    ranks.group(ranks.MAIN)
     ranks.timeout = lambda: timedelta(seconds=0.1)  # tokenising may take longer than any collective
     if not has_flock:
         fcntl.flock = _no_flock

@@ -16,11 +16,11 @@ import tokenizers
 from tokenizers import models, pre_tokenizers, trainers
 
 from data_utils import long_texts
-from data_utils.corpus_cache import tokenised
 from data_utils.tokenizer import Tokenizer, TokenizerSpec
 from data_utils.vocabularies import BERT, BPE, BYTE, CHINESE, HUGGING_FACE, find_vocabulary, stored_vocabulary
 from mastercopy.runtime.device import peak_memory
 from mastercopy.runtime.hub import model_file
+from tests.support.corpora import tokenised
 from tests.support.launch import started
 
 WINDOW = 1500
@@ -151,9 +151,9 @@ def test_a_corpus_has_the_same_tokens_and_fingerprint_in_windows(request):
     long = re.sub(r"\bobject\b", "\u201cobject\u201d", ENGLISH)
     documents = [long, "Short.", " " * 2 * WINDOW, long[:4000], long[4000:9000], "Short too.", long[:2000]]
     Path("a.jsonl").write_text("".join(json.dumps({"text": text}) + "\n" for text in documents))
-    whole = tokenised("a.jsonl", tokenizer, None, Path("whole"))
+    (whole,) = tokenised("a.jsonl", tokenizer, "whole")
     request.getfixturevalue("_small_windows")
-    windowed = tokenised("a.jsonl", tokenizer, None, Path("windowed"))
+    (windowed,) = tokenised("a.jsonl", tokenizer, "windowed")
     assert len(windowed.ends) == np.count_nonzero(windowed.tokens == tokenizer.start_ids[0]) == 6
     assert windowed.fingerprint == whole.fingerprint
 
@@ -162,7 +162,7 @@ def _tokenise_line():
     tokenizer = Tokenizer(TokenizerSpec(BPE, block_lm=True), find_vocabulary(BPE, None))
     before = peak_memory()
     start = time.perf_counter()
-    tokenised("line.txt", tokenizer, None, Path("cache"))
+    tokenised("line.txt", tokenizer)
     return time.perf_counter() - start, before / 2**20, peak_memory() / 2**20
 
 
@@ -175,7 +175,7 @@ def test_a_line_of_200_megabytes_is_tokenised_in_bounded_memory():
     Path("line.txt").write_text(passage * copies)
     with started(_tokenise_line, 1) as job:
         ((seconds, before, peak),) = job.finish(timeout=1800).succeeded().values
-    found = tokenised("line.txt", tokenizer, None, Path("cache"))
+    (found,) = tokenised("line.txt", tokenizer)
     print(f"\n{len(found.tokens):,} tokens in {seconds:.0f} s. The peak rose from {before:.0f} to {peak:.0f} MiB.")
     assert found.ends.tolist() == [len(found.tokens)]
     assert (found.tokens.reshape(copies, -1) == theirs(passage)).all()

@@ -12,10 +12,10 @@ import transformers
 
 import generate_samples
 from arguments import FINETUNE, parse
-from data_utils.corpus_cache import tokenised
 from mastercopy import MastercopyError
 from tasks.registry import find_task
 from tests.support import llamas
+from tests.support.corpora import tokenised
 from tests.support.launch import launch
 from tests.support.llamas import ours, theirs
 from tests.support.programs import finetune, json_lines, logged, manifest, pretrain, same_bits, weights, write_lines
@@ -114,7 +114,7 @@ def test_documents_and_seq2seq_pairs_begin_as_the_tokenizer_begins_a_text(name):
     sample = task.sample(0)
     assert sample.tokens.tolist() == encode("the river rose\nOutput: water")
     assert sample.targets[-1] == 2
-    corpus = tokenised("train.source", task.tokenizer, None, Path("cache"), False)
+    (corpus,) = tokenised("train.source", task.tokenizer)
     assert corpus.tokens.tolist() == encode("the river rose")
 
 
