@@ -12,6 +12,7 @@ from data_utils.vocabularies import HUGGING_FACE
 from mastercopy import CheckpointError, MastercopyError
 from mastercopy.checkpoint.source import Source
 from mastercopy.formats.imports.huggingface import HuggingFaceFiles
+from mastercopy.runtime import ranks
 from mastercopy.runtime.hub import name_and_revision
 
 _OUTPUT = "lm_head.weight"
@@ -70,5 +71,10 @@ class HuggingFaceModel(Source):
 
 
 def has_own_output_layer(files: HuggingFaceFiles, words: str | None) -> bool:
-    """Return whether a folder stores an output layer that differs from its word table, the tensor `words`."""
-    return words is not None and _OUTPUT in files.tensors and not torch.equal(files.read(words), files.read(_OUTPUT))
+    """Return whether a folder stores an output layer that differs from its word table, the tensor `words`.
+
+    Every rank must call this, and only one reads the two.
+    """
+    if words is None or _OUTPUT not in files.tensors:
+        return False
+    return ranks.run_on_rank_0(lambda: not torch.equal(files.read(words), files.read(_OUTPUT)))

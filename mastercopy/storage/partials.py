@@ -62,9 +62,9 @@ def delete_abandoned(parent: Path) -> None:
     for lock in parent.glob(".*"):
         if found := _LOCK.fullmatch(lock.name):
             path = parent / (found[1] or f"{found[3]}.partial")
-            with suppress(OSError):
+            with suppress(OSError, locking.LockHeld):  # a writer may take the lock just after it was found free
                 if locking.is_free(lock) and (found[2] == _machine() or _is_idle(lock, path)):
-                    with locking.file_lock(lock):
+                    with locking.file_lock(lock, 0):
                         delete(path)
 
 

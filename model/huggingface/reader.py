@@ -17,6 +17,7 @@ from model.huggingface.config import (
     CLASSIFIER,
     MASKED,
     TRAITS_KEY,
+    Traits,
     class_for,
     config_object,
     meta_network,
@@ -61,7 +62,16 @@ class TransformersReader(HuggingFaceModel):
                 left_out = unexpected if left_out is None else left_out & unexpected
             self._positions = stated_positions(config_object(config)) or USUAL_POSITIONS
             network = next(iter(networks.values()))
-            traits = probe_encoder(networks, self._positions) if is_encoder else probe_causal(network, files.location)
+
+            def probe() -> dict[str, Any]:
+                with blaming(problem):
+                    if is_encoder:
+                        return asdict(probe_encoder(networks, self._positions))
+                    return asdict(probe_causal(network, files.location))
+
+            # The weights are mapped from their files, so only a rank that runs the model reads them all.
+            traits = Traits.recorded({TRAITS_KEY: ranks.run_on_rank_0(probe)})
+            assert traits is not None
         output = network.get_output_embeddings()
         if config.get("tie_word_embeddings") and output and output.weight is not network.get_input_embeddings().weight:
             config["tie_word_embeddings"] = False  # the folder stores an output layer of its own

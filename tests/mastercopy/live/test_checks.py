@@ -19,6 +19,7 @@ from mastercopy.checkpoint.reading import NativeCheckpoint
 from mastercopy.live import checks
 from mastercopy.live.fsdp1 import Fsdp1Store
 from mastercopy.live.masters import set_master
+from mastercopy.live.zero.stage2 import Stage2Store
 from mastercopy.live.zero.stage3 import Stage3Store
 from mastercopy.runtime.device import current_device
 from tests.gpu.support import needs
@@ -161,14 +162,18 @@ def _cached_weights():
         mastercopy.load("other", job.model)
         torch.testing.assert_close(job.loss(), wanted, rtol=0.02 if engine == 3 else 0, atol=0)
 
-    def forget_the_secondary(self, tensor, value, write=Stage3Store._write_weight):
+    def keep_the_secondary(self, tensor, prepare=Stage3Store.writable_weight):
         secondary = tensor.ds_secondary_tensor
-        write(self, tensor, value)
+        weight = prepare(self, tensor)
         tensor.ds_secondary_tensor = secondary
+        return weight
 
     mastercopy.save("first", layers())
-    with mock.patch.object(Stage3Store, "_write_weight", forget_the_secondary), refused(r"not compute with.*ZeRO\+\+"):
+    with mock.patch.object(Stage3Store, "writable_weight", keep_the_secondary), refused(r"not compute with.*ZeRO\+\+"):
         mastercopy.load("first", job.model)
+    job = Job(2)
+    with mock.patch.object(Stage2Store, "share_weight"), refused("does not compute with the loaded values of 0.weight"):
+        mastercopy.load("other", job.model)
     job = Job("fsdp1")
     with torch.no_grad():
         job.loss()
