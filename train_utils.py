@@ -1,7 +1,7 @@
 """Building a model and its engine, and taking one training step. The 2021 codebase's API is at the end."""
 
 from argparse import Namespace
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -95,15 +95,17 @@ def run_step(
     counts: Counts,
     prefetch_next_batch: Callable[[], object] = lambda: None,
     between_microbatches: Callable[[], object] = lambda: None,
+    own_votes: Callable[[], Sequence[float]] = tuple,
 ) -> StepResult:
     """Run this rank's microbatches forward and backward, then update the weights. Every rank must call this.
 
     `counts` covers this rank only. The loss is normalised only here, to the mean over all ranks' target tokens.
     The host calls `prefetch_next_batch` while the device is still busy with the backward pass.
+    It then calls `own_votes`, whose numbers join the step's sum over the ranks, and so cost no collective.
     """
     model_parallel_size = mpu.get_model_parallel_world_size()  # tensor-parallel ranks see the same samples
-    values = to_device(torch.tensor([0, *counts], dtype=torch.float64), current_device())
-    num_targets = (sum_on_device(values[1].clone()) / model_parallel_size).clamp(min=1)
+    total_loss, num_targets = _on_device(0, counts.targets)
+    num_targets = (sum_on_device(num_targets.clone()) / model_parallel_size).clamp(min=1)
     # Gradients are averaged over ranks, so divide each rank's summed loss by the mean target count per rank.
     weight = (mpu.get_data_parallel_world_size() / num_targets).float()
     for number, (batch, summed_loss, count) in enumerate(microbatches, 1):
@@ -117,10 +119,16 @@ def run_step(
             del output  # the backward pass does not need its logits
             loss = loss * weight
             engine.backward(loss)
-        values[0].add_(loss.detach())
+        total_loss.add_(loss.detach())
     prefetch_next_batch()
+    values = torch.cat([total_loss.view(1), _on_device(*counts, *own_votes())])
     result, totals = _finish_step(engine, schedule, values, engine.args.clip_grad)
-    return result._replace(counts=Counts(*(total / model_parallel_size for total in totals)))
+    all_counts = Counts(*(total / model_parallel_size for total in totals[: len(counts)]))
+    return result._replace(counts=all_counts, votes=tuple(totals[len(counts) :]))
+
+
+def _on_device(*numbers: float) -> Tensor:
+    return to_device(torch.tensor(numbers, dtype=torch.float64), current_device())
 
 
 def _finish_step(engine: Engine, schedule: Any, values: Tensor, max_norm: float) -> tuple[StepResult, list[float]]:

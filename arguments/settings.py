@@ -525,8 +525,8 @@ class Speed(_Group, programs=TRAINING):
 class Parallelism(_Group):
     """parallelism"""
 
-    model_parallel_size: int = common(1, "tensor parallelism: ranks that share one copy of the model", POSITIVE)
-    fsdp: bool = common(False, "shard the weights, gradients and optimizer state with PyTorch's FSDP")
+    model_parallel_size: int = common(1, "tensor parallelism over this many ranks", POSITIVE)
+    fsdp: bool = common(False, "shard the model and optimizer with PyTorch's FSDP")
     fsdp_shard_size: int | None = flag(
         None, "ranks that share one copy of the model, such as a node's; by default all", POSITIVE, when=[_FSDP]
     )

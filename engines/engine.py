@@ -34,6 +34,7 @@ class StepResult(NamedTuple):
     loss_scale: float
     retries: int = 0  # how often the step was rerun at a lower loss scale
     counts: Counts = Counts()  # targets, tokens and FLOPs, summed over all ranks
+    votes: tuple[float, ...] = ()  # the caller's own numbers, summed over all ranks
 
     @property
     def skipped(self) -> bool:

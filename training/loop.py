@@ -46,6 +46,7 @@ class Trainer:
     _stop_points: StopPoints = field(default_factory=lambda: StopPoints(signals.received))  # for stopping mid-step
     _step_seconds: float = math.inf  # how long the last step took on this rank
     _steps_are_long: bool = True  # whether any rank's last step exceeded LONG_STEP_SECONDS
+    _step_votes: tuple[float, ...] = ()  # the ranks' `_own_votes` as the last step summed them, while they are recent
     _skipped_steps: int = 0
     _empty_steps: int = 0  # consecutive steps with no target tokens
 
@@ -90,9 +91,11 @@ class Trainer:
         self.engine.model.train()
         is_interruptible = self._steps_are_long and len(microbatches) > 1
         stop_point = self._stop_points.reach if is_interruptible else lambda: None
-        attempt = partial(run_step, self.engine, self.schedule, microbatches, own_counts, look_ahead, stop_point)
+        callbacks = look_ahead, stop_point, lambda: self._own_votes(time.perf_counter() - started)
+        attempt = partial(run_step, self.engine, self.schedule, microbatches, own_counts, *callbacks)
         with self._undone_if_interrupted() if is_interruptible else nullcontext():
             result = retry_overflows(attempt, self.engine.scaler) if self.args.on_overflow == "retry" else attempt()
+        self._step_votes = result.votes
         self._fail_if_steps_stay_empty(result.counts.targets)
 
         self.progress.iteration += 1
@@ -123,6 +126,7 @@ class Trainer:
 
     def validate(self) -> None:
         """Validate, log the metrics, and save the weights as `best` if they beat all earlier ones."""
+        self._step_votes = ()
         with interruptible(StopPoints(signals.received)):
             title, metrics = self.job.validate(self.engine.model, self.progress)
         self.progress.owes_validation = False
@@ -138,20 +142,32 @@ class Trainer:
 
     def save(self, rolling: bool = False) -> None:
         """Save a numbered checkpoint, unless the last step overflowed and the run is unfinished."""
+        if self.args.save:
+            self._step_votes = ()
         is_diverging = self.engine.scaler.consecutive_overflows > 0
         if self.args.save and is_diverging and not self.job.is_finished(self.progress):
             ranks.warn(f"iteration {self.progress.iteration} is not saved, as its gradients were not finite.")
         else:
             self.checkpointer.save_iteration(rolling)
 
+    def _own_votes(self, seconds_into_step: float = 0) -> tuple[bool, ...]:
+        """Return whether this rank has a Ctrl-C, any signal, a failed save, an overdue save and long steps."""
+        received = signals.received()
+        saves = self.checkpointer.has_failed(), self.checkpointer.is_overdue()
+        is_slow = max(self._step_seconds, seconds_into_step) > LONG_STEP_SECONDS
+        return received == signal.SIGINT, received != 0, *saves, is_slow
+
     def _vote(self) -> tuple[str | None, bool]:
         """Return the reason to stop (or None), and whether `--save-minutes` makes a checkpoint due.
 
-        The answers are all-reduced, since ranks see signals, failed saves and the clock at different times.
+        The answers are summed, since ranks see signals, failed saves and the clock at different times.
+        A short step has summed them already. The ranks vote again only if the next step's end may be far off,
+        or after other work. A single rank always does, at no cost.
         """
-        received = signals.received()
-        votes = received == signal.SIGINT, received != 0, self.checkpointer.has_failed(), self.checkpointer.is_overdue()
-        interrupts, signalled, failures, overdue, slow = ranks.all_sum(*votes, self._step_seconds > LONG_STEP_SECONDS)
+        votes, self._step_votes = self._step_votes, ()
+        if not votes or votes[-1] or ranks.world_size() == 1:
+            votes = tuple(ranks.all_sum(*self._own_votes()))
+        interrupts, signalled, failures, overdue, slow = votes
         self._steps_are_long = bool(slow)
         if failures:
             self.checkpointer.wait()  # raises the failed save's error

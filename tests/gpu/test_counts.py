@@ -94,6 +94,7 @@ RECIPES = {
         "varlen",
     ),
     "GLM, accumulated": ("pretrain", f"{PRETRAINING} --block-lm --bf16 --gradient-accumulation-steps 2", "varlen"),
+    "GLM under FSDP": ("pretrain", f"{PRETRAINING} --block-lm {FP16} --fsdp --global-batch-size 16", "varlen"),
     "GLM in fp32": ("pretrain", f"{PRETRAINING} --block-lm --tf32", "efficient"),
     "COPA": ("finetune", f"{SHAPE} {FINETUNING} --block-lm {COPA} --bf16 --loss-func mix", "varlen"),
     "CB with a head": ("finetune", f"{SHAPE} {FINETUNING} --block-lm {CB} {FP16} --epochs 2", "varlen"),
@@ -115,7 +116,7 @@ RECIPES = {
 
 
 @pytest.mark.parametrize("recipe", RECIPES)
-def test_a_step_waits_once_meets_the_other_hosts_once_and_pads_nothing_in_half_precision(recipe):
+def test_a_step_waits_once_meets_no_other_host_and_pads_nothing_in_half_precision(recipe):
     program, flags, backend = RECIPES[recipe]
     needs(*{"seq2seq": ["rouge_score"], "BERT": ["transformers"]}.get(recipe, []), ranks=1 + (TP in flags))
     if recipe == "BERT":
@@ -124,7 +125,7 @@ def test_a_step_waits_once_meets_the_other_hosts_once_and_pads_nothing_in_half_p
     for step in steps:
         assert sum(step["waits"].values()) == 1, step["waits"]
         # The watchdog's heartbeat has a thread of its own, and no step waits for it.
-        assert sum(count for line, count in step["host_rounds"].items() if "watchdog" not in line) == RANKS - 1
+        assert [line for line in step["host_rounds"] if "watchdog" not in line] == []
         assert step["unpinned_copies"] == {}
         # GPT-2 has its usual attention dropout, and a Llama none. PyTorch prefers cuDNN only on some GPUs.
         assert backends(step) == {backend} or (HAS_REAL_GPU and (backend, backends(step)) == ("cudnn", {"flash"}))

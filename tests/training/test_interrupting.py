@@ -62,6 +62,7 @@ def _hanging_up_in_a_long_step():
         pytest.param("--model-parallel-size 2 --fp16", True, marks=pytest.mark.gpu),
         pytest.param("", False, marks=LONG),
         pytest.param("--zero-stage 2 --bf16 --async-save", False, marks=LONG),
+        pytest.param("--fsdp --fp16 --initial-loss-scale 8", False, marks=LONG),
     ],
 )
 def test_a_long_step_is_abandoned_and_repeated(layout, on_gpu):
@@ -76,13 +77,39 @@ def test_a_long_step_is_abandoned_and_repeated(layout, on_gpu):
     assert_same_files("ck/glm/2", "ck/unbroken/2")
 
 
+def _signalled_in_steps_of(longest, place, call):
+    loop.LONG_STEP_SECONDS = longest
+    _signal_at(place, call)
+
+
+@pytest.mark.parametrize(
+    ("longest", "place", "flags", "last"),
+    [
+        (600, "training.batches:Batches.build_next", "", 3),
+        (600, "training.run_log:RunLog.step", "", 4),
+        (600, "training.run_log:RunLog.step", "--save-interval 3", 3),
+        (600, "training.run_log:RunLog.validation", "--eval-interval 1", 3),
+        (0, "training.run_log:RunLog.step", "", 3),
+    ],
+    ids=["after the backward pass", "after the update", "before a save", "after a validation", "after a long step"],
+)
+def test_a_signal_waits_for_the_next_step_only_after_the_update_of_a_short_one(longest, place, flags, last):
+    outcome = pretrain(f"--train-iters 9 {flags}", 2, partial(_signalled_in_steps_of, longest, place, 3)).succeeded()
+    assert f"A signal stopped the run after iteration {last}." in outcome.output
+    assert RunFolder("ck/glm").tags() == [str(last)]
+
+
 def _results(name):
     return [json_lines(f"runs/{name}/{file}") for file in ("validation.jsonl", "results.json", "test_results.json")]
 
 
 @pytest.mark.parametrize(
     ("layout", "call"),
-    [("", 3), pytest.param("--zero-stage 3", 9, marks=LONG), pytest.param("--model-parallel-size 2", 14, marks=LONG)],
+    [
+        ("", 3),
+        *(pytest.param(layout, 9, marks=LONG) for layout in ("--zero-stage 3", "--fsdp")),
+        pytest.param("--model-parallel-size 2", 14, marks=LONG),
+    ],
 )
 def test_an_interrupted_validation_is_made_up_for(layout, call):
     flags = f"--epochs 2 --global-batch-size 22 --batch-size {22 if 'model' in layout else 11} --eval-batch-size 1"
@@ -119,10 +146,13 @@ def test_decoding_and_its_scoring_are_interrupted_too(place):
 def _with_slow_steps():
     """Each step takes eleven minutes by rank 1's clock."""
 
-    def pass_time(trainer):
-        trainer.checkpointer._saved_at -= 11 * 60 * dist.get_rank()
+    step = loop.Trainer.step
 
-    spies.after("step", pass_time)
+    def slow_step(trainer):
+        trainer.checkpointer._saved_at -= 11 * 60 * dist.get_rank()
+        return step(trainer)
+
+    loop.Trainer.step = slow_step
 
 
 def test_a_rolling_checkpoint_follows_the_clock():
