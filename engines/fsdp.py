@@ -48,11 +48,12 @@ class FSDPEngine(Engine):
 
     def set_up(self, module: nn.Module, param_groups: ParamGroups | None) -> None:
         self.model = module
-        names = {parameter: name for name, parameter in module.named_parameters()}
+        backbone = unwrap(module)
+        names = {parameter: name for name, parameter in backbone.named_parameters()}
         self._mesh = mpu.sharding_mesh(self.args.fsdp_shard_size)
-        self._shard(unwrap(module), trains=param_groups is not None)
+        self._shard(backbone, trains=param_groups is not None)
         if param_groups is not None:
-            shards = dict(module.named_parameters())  # sharding has replaced every parameter
+            shards = dict(backbone.named_parameters())  # sharding has replaced every parameter
             groups = [group | {"params": [shards[names[each]] for each in group["params"]]} for group in param_groups]
             self.optimizer = build_optimizer(groups, self.args, self.suits_apex)
             self._trained = {name: shard for name, shard in shards.items() if shard.requires_grad}
@@ -70,6 +71,9 @@ class FSDPEngine(Engine):
         for unit in (*_separable_blocks(backbone), backbone):
             unit.register_forward_hook(_without_views)
             fully_shard(unit, mesh=self._mesh, mp_policy=policy)
+        # A rank's batch may leave a parameter unused. Where PyTorch can, it then sends zeros, and the ranks agree.
+        if hasattr(backbone, "set_reduce_scatter_unused_params"):
+            backbone.set_reduce_scatter_unused_params(True)
         backbone.register_forward_hook(_reshard_unless_training)
         backbone.to_empty(device=current_device())
 
@@ -120,6 +124,8 @@ def _separable_blocks(backbone: Backbone) -> list[nn.Module]:
     def uses(module: nn.Module) -> Counter[Tensor]:
         return Counter(parameter for _, parameter in module.named_parameters(remove_duplicate=False))
 
+    if not backbone.runs_hooks_of_blocks:
+        return []
     everywhere = uses(backbone)
     runnable = [block for block in backbone.blocks() if type(block).forward is not nn.Module.forward]
     return [block for block in runnable if all(everywhere[each] == count for each, count in uses(block).items())]

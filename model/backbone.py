@@ -141,6 +141,8 @@ class Backbone(nn.Module):
     The head's layers are direct children, so that adding a head renames no other layer.
     """
 
+    runs_hooks_of_blocks = True  # false if the model calls each block's `forward` itself
+
     def __init__(self, config: ModelConfig, options: RunOptions) -> None:
         super().__init__()
         self.config = config

@@ -51,6 +51,8 @@ _PRECISION_FLAGS = {"fp32": "", "fp16": "--fp16 --initial-loss-scale 1024", "bf1
 _LAYOUTS = {
     "data parallel": "",
     "tensor parallel": "--model-parallel-size 2",
+    "FSDP": "--fsdp",
+    "FSDP in pairs": "--fsdp --fsdp-shard-size 2",
     **{f"ZeRO-{stage}": f"--zero-stage {stage}" for stage in range(4)},
     "ZeRO-2 with offload": "--zero-stage 2 --cpu-optimizer",
     "ZeRO-3 with offload": "--zero-stage 3 --cpu-optimizer",
@@ -74,7 +76,7 @@ def checks(folder: Path | None) -> Iterator[Check]:
         for precision in PRECISIONS:
             run = partial(_follows_and_resumes, folder / f"{name} {precision}", flags, precision)
             yield Check("training", f"{name}, {precision}", run, skip_reason(precision))
-    for name in ("data parallel", "tensor parallel", "ZeRO-3"):
+    for name in ("data parallel", "tensor parallel", "FSDP", "ZeRO-3"):
         if name in usable:
             run = partial(_resumes_as_finetuned, folder / f"{name} finetuned", usable[name])
             yield Check("training", f"{name}, fp16 source, frozen, dropout", run)
@@ -84,6 +86,8 @@ def checks(folder: Path | None) -> Iterator[Check]:
 def _why_not_under(flags: str) -> str | None:
     if "--model-parallel-size" in flags and ranks.world_size() % 2:
         return "it needs an even number of ranks"
+    if "--fsdp-shard-size" in flags and (ranks.world_size() % 2 or ranks.world_size() < 4):
+        return "it needs an even number of ranks, from 4"
     if "--zero-stage" in flags and not find_spec("deepspeed"):
         return "DeepSpeed is not installed"
     return None

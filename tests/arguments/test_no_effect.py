@@ -55,6 +55,7 @@ _CHANGES = """
 --loss-scale 2 --initial-loss-scale 4 --loss-scale-window 1 --min-scale 1e9 --on-overflow skip --hysteresis 1
 --checkpoint-activations --checkpoint-num-layers 2 --compile --no-apex
 --model-parallel-size 2 --zero-stage 1 --deepspeed --deepspeed_config ../ds.json --cpu-optimizer
+--fsdp --fsdp-shard-size 2
 --distributed-backend gloo --local_rank 0 --timeout-minutes 5
 --prompt field --input-file ../other.txt --tgt-seq-length 3 --out-seq-length 9 --min-tgt-length 6 --num-beams 3
 --length-penalty 5 --no-repeat-ngram-size 1 --select-topk --temperature 50 --top-k 2 --top-p 0.01
@@ -312,3 +313,8 @@ def test_a_flag_gets_a_notice_if_and_only_if_it_changes_nothing(scenario, inputs
 
 def test_the_sum_over_ranks_gets_no_notice_where_there_are_two():
     assert "no effect" not in pretrain("--train-iters 1 --bf16 --fp32-allreduce", 2).succeeded().output
+
+
+def test_fsdp_always_sums_in_fp32_and_says_so():
+    output = pretrain("--train-iters 1 --bf16 --fp32-allreduce --fsdp").succeeded().output
+    assert "--fp32-allreduce has no effect with --fsdp" in output

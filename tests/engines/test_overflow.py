@@ -50,10 +50,11 @@ def test_a_few_shot_run_makes_every_update_of_its_fp32_twin(shared, layout):
     ("layout", "is_on_gpus"),
     [
         ("--zero-stage 2", False),
+        ("--fsdp --fsdp-shard-size 1", False),
         pytest.param(f"{TP} --checkpoint-activations", True, marks=pytest.mark.gpu),
         *(
             pytest.param(layout, is_on_gpus, marks=[pytest.mark.long, *[pytest.mark.gpu] * is_on_gpus])
-            for layout in ("", "--zero-stage 0", "--zero-stage 1", "--zero-stage 3 --cpu-optimizer")
+            for layout in ("", "--zero-stage 0", "--zero-stage 1", "--zero-stage 3 --cpu-optimizer", "--fsdp")
             for is_on_gpus in (False, True)
         ),
     ],

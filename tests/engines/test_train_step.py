@@ -127,7 +127,7 @@ def test_a_repeated_step_leaves_no_trace_in_any_kind_of_script():
 
 def test_the_ranks_repeat_together():
     cases = [("iterator", "", False), ("batch", "", True), ("batch", "--zero-stage 2", False)]
-    launch(_compare, 2, [*cases, ("iterator", "--zero-stage 3", False)]).succeeded()
+    launch(_compare, 2, [*cases, ("iterator", "--zero-stage 3", False), ("pair", "--fsdp", False)]).succeeded()
 
 
 @pytest.mark.gpu

@@ -87,7 +87,7 @@ def _generate(flags):
     return seen
 
 
-@pytest.mark.parametrize("layout", ["--fp16", "--bf16 --zero-stage 2", "--fp16 --zero-stage 3"])
+@pytest.mark.parametrize("layout", ["--fp16", "--bf16 --zero-stage 2", "--fp16 --zero-stage 3", "--bf16 --fsdp"])
 def test_generation_in_half_precision_keeps_no_fp32_copy_anywhere(layout):
     needs(*["deepspeed"] * ("zero" in layout))
     pretrain("--train-iters 0").succeeded()

@@ -133,6 +133,7 @@ def _overflow_once():
         f"{TP} --bf16 --checkpoint-activations",
         f"--zero-stage 3 {FP16}",
         pytest.param("--zero-stage 1", marks=pytest.mark.long),
+        pytest.param(f"--fsdp {FP16} --async-save", marks=pytest.mark.long),
     ],
 )
 def test_a_deterministic_run_resumes_to_the_last_bit(layout, monkeypatch):

@@ -39,7 +39,8 @@ def main(argv):
     initialize_distributed(args)
 
     model, optimizer, scheduler = setup_model_and_optimizer(args)
-    assert args.deepspeed or (
+    is_sharded = args.deepspeed or args.fsdp
+    assert is_sharded or (
         isinstance(optimizer, FP16_Optimizer) and any(isinstance(m, FP16_Module) for m in model.modules())
     )
     losses = train(model, optimizer, scheduler, args, 20)
@@ -53,7 +54,7 @@ def main(argv):
 
     model, optimizer, scheduler = setup_model_and_optimizer(args)
     load_pretrained(model, args.load, args)
-    if not args.deepspeed:
+    if not is_sharded:
         optimizer._model_params_to_master_params()
     save_checkpoint(0, model, optimizer, scheduler, args, tag="release")
     print_rank_0(get_checkpoint_iteration(args.load))

@@ -69,6 +69,8 @@ def _cases():
                 is_quick &= not on_gpu or engine in ("", "--zero-stage 3")
                 marks = [pytest.mark.gpu] * on_gpu + [pytest.mark.long] * (not is_quick)
                 yield pytest.param(engine, precision, on_gpu, marks=marks)
+    for precision in PRECISIONS:
+        yield pytest.param("--fsdp", precision, False, marks=pytest.mark.long)
     for engine in ("", "--zero-stage 3"):
         yield engine, f"{FP16} --fp32-layernorm --fp32-embedding --fp32-modules mlp", False
 
@@ -116,7 +118,24 @@ def test_a_run_passes_from_ddp_to_tensor_parallel_to_zero_3_and_follows_an_unbro
         assert frozen[0].samefile(frozen[1])
 
 
-@pytest.mark.parametrize("layout", [f"{TP} {FP16}", "--zero-stage 3 --bf16 --async-save"])
+@pytest.mark.parametrize("recipe", [pytest.param(name, marks=pytest.mark.long) for name in RECIPES])
+def test_a_run_passes_from_fsdp_to_zero_3_to_tensor_parallel_and_back(base, recipe):
+    flags = f"{STEPS} {RECIPES[recipe].format(base=base)} --global-batch-size 8 --epochs 3"
+    finetune(f"{flags} --experiment-name whole", shape="").succeeded()
+    for ranks, layout in ((3, "--fsdp"), (2, "--zero-stage 3"), (2, TP), (4, "--fsdp --fsdp-shard-size 2"), (1, "")):
+        finetune(f"{flags} {layout} --resume --exit-interval 2", ranks, shape="").succeeded()
+    assert logged("glm", "loss") == pytest.approx(logged("whole", "loss"), abs=1e-4)
+    assert relative_error(moments("ck/glm/9"), moments("ck/whole/9")) < 1e-3
+
+
+@pytest.mark.parametrize(
+    "layout",
+    [
+        f"{TP} {FP16}",
+        "--zero-stage 3 --bf16 --async-save",
+        pytest.param(f"--fsdp {FP16} --async-save", marks=pytest.mark.long),
+    ],
+)
 def test_lora_with_a_prompt_and_dropout_resumes_to_the_last_bit(base, layout):
     flags = f"{RECIPES['lora'].format(base=base)} {PROMPT} --cloze-eval --epochs 1 --global-batch-size 6 {layout}"
     flags += " --lora-dropout 0.2 --attention-dropout 0.1 --hidden-dropout 0.1"
