@@ -27,7 +27,7 @@ from model.huggingface.config import (
 )
 from model.huggingface.names import Names, names_of
 from model.huggingface.scored_rows import ScoredRowsOnly
-from ops.override import KernelOverride
+from ops.override import KernelOverride, current_override
 from ops.packed_attention import SequenceInfo
 
 # What the dropout flags set, under the names of different models.
@@ -164,12 +164,25 @@ class Encoder(TransformersModel):
         return ModelOutput(logits=torch.cat(rows))
 
 
+def _recompute_causal(block: Callable[..., Any], *inputs: Any, **keywords: Any) -> Any:
+    """Run a block under an activation checkpoint, both times with the kernels of its caller.
+
+    A re-entrant checkpoint would cut off what a block hands on beside its result, such as a router's logits.
+    """
+    override = current_override()
+
+    def run(*inputs: Any) -> Any:
+        with override():
+            return block(*inputs, **keywords)
+
+    return checkpoint(run, *inputs, use_reentrant=False, determinism_check="none")
+
+
 class CausalModel(TransformersModel):
     """A causal language model, on padded batches. As a classifier it gets our own head."""
 
     def __init__(self, config: ModelConfig, options: RunOptions) -> None:
-        # A re-entrant checkpoint would cut off what a block hands on beside its result, such as a router's logits.
-        super().__init__(config, options, partial(checkpoint, use_reentrant=False, determinism_check="none"))
+        super().__init__(config, options, _recompute_causal)
         text = stock_config(config).text
         self._has_auxiliary_loss = any(text.get(key) for key in _AUXILIARY_LOSSES)
         if self._has_auxiliary_loss:  # the model's `loss` is then only what it adds to the cross-entropy

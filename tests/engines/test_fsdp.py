@@ -135,7 +135,11 @@ def test_each_recipe_trains_and_validates_as_its_plain_run_without_deepspeed(bas
     ("precision", "on_gpu", "names"),
     [
         pytest.param("--bf16", True, ["rows", "chat"], marks=GPU),
-        *(pytest.param(each, False, RECIPES, marks=LONG) for each in (FP16, "--bf16", f"{FP16} --fp32-layernorm")),
+        (f"{FP16} --fp32-layernorm", False, ["experts"]),
+        *(
+            pytest.param(each, False, RECIPES, marks=LONG)
+            for each in (FP16, "--bf16", "--bf16 --fp32-embedding --fp32-layernorm")
+        ),
         *(pytest.param(each, True, RECIPES, marks=[LONG, GPU]) for each in (FP16, "")),
     ],
 )
