@@ -97,7 +97,11 @@ def _library_load(trainer: Trainer, folder: Path) -> None:
     mastercopy.load(folder, trainer.engine.model, trainer.engine.optimizer)
 
 
-def _their_load(trainer: Trainer, folder: Path) -> None:
+def _their_load(trainer: Trainer, folder: Path, allocates: bool = True) -> None:
+    """DCP needs the moments to exist. Unless they do, `get_state_dict` makes them by a step with zero gradients."""
+    for parameter in trainer.engine.model.parameters() if allocates else ():
+        moments = {key: torch.zeros_like(parameter) for key in ("exp_avg", "exp_avg_sq")}
+        trainer.engine.optimizer.state[parameter] = {"step": torch.zeros(()), **moments}
     state = _state(trainer)
     dcp.load(state, checkpoint_id=folder)
     module, optimizer = unwrap(trainer.engine.model), trainer.engine.optimizer
@@ -106,8 +110,8 @@ def _their_load(trainer: Trainer, folder: Path) -> None:
 
 def _loading(setup: Setup, load: Callable[[Trainer, Path], None], folder: Path, is_cached: bool) -> Iterator[Turn]:
     with pretraining(setup, _FSDP) as trainer:
-        trainer.step()  # so DCP finds the moments allocated, which a real resume would not
         while True:
+            trainer.engine.optimizer.state.clear()  # as in a job that has just started
             for path in folder.iterdir() if ranks.rank() == 0 else ():
                 with path.open("rb") as file:
                     while is_cached and file.read(1 << 20):
@@ -122,7 +126,8 @@ def _loads(setup: Setup) -> Iterator[Comparison]:
         saved = Path(name)
         compare(Comparison("", None, [Contender("", partial(_save_both, setup), _SAVING_RANKS)], 1), saved)
         loads = {
-            "DCP": (_their_load, saved / "theirs"),
+            "DCP, with the moments allocated as we do": (_their_load, saved / "theirs"),
+            "DCP, as its tutorial has it": (partial(_their_load, allocates=False), saved / "theirs"),
             "mastercopy --resume": (_resume, saved / "ours"),
             "mastercopy.load, which verifies first": (_library_load, saved / "ours"),
         }

@@ -2,7 +2,8 @@
 
 import heapq
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import pairwise
 from threading import Lock, Thread
 
 import torch
@@ -10,8 +11,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from mastercopy.checkpoint import shares
-from mastercopy.checkpoint.shares import UNCUT, Key, Share, Target, negotiate
-from mastercopy.checkpoint.source import Source
+from mastercopy.checkpoint.shares import UNCUT, Key, RangeReader, Share, Target, negotiate, piece_ranges
+from mastercopy.checkpoint.source import Source, TensorInfo
 from mastercopy.checkpoint.tensorfile import flattened
 from mastercopy.errors import CheckpointError
 from mastercopy.runtime import device, ranks
@@ -94,16 +95,10 @@ class _Scatter:
 
     def _read_and_send(self, tensor: int, unsent: dict[Share, list[int]]) -> None:
         """Send a tensor's shares, and remove each from `unsent` when it is complete."""
-        name, moment = key = self._keys[tensor]
-        whole = self._source.read_moment(name, moment) if moment else self._source.read(name)
-        if whole.numel() != math.prod(self._shapes[name]):
-            stored, shapes = ".".join(filter(None, key)), f"{list(whole.shape)} there and {list(self._shapes[name])}"
-            raise CheckpointError(f"{self._source.location} does not fit the model: {stored} is {shapes} here.")
-        whole = whole.to(self._source.info(key).dtype).reshape(self._shapes[name])
-        for shard in sorted({share.shard for share in unsent}):
+        for shard, pieces in self._shards(tensor, sorted({share.shard for share in unsent})):
             start = 0
             of_shard = [share for share in unsent if share.shard == shard]
-            for piece in self._pieces(tensor, whole, shard):
+            for piece in pieces:
                 for share in of_shard:
                     first, end = max(start, share.start), min(start + len(piece), share.start + share.length)
                     if first < end:
@@ -112,15 +107,44 @@ class _Scatter:
                         del unsent[share]
                 start += len(piece)
         if unsent:
-            raise CheckpointError(f"a rank holds values of {name} that lie outside its shape, {list(whole.shape)}.")
+            name = self._keys[tensor][0]
+            raise CheckpointError(f"a rank holds values of {name} outside its shape, {list(self._shapes[name])}.")
 
-    def _pieces(self, tensor: int, whole: Tensor, shard: int) -> Iterator[Tensor]:
+    def _shards(self, tensor: int, wanted: list[int]) -> Iterator[tuple[int, Iterable[Tensor]]]:
+        """Yield each wanted shard with its flat pieces. The tensor is read whole only if it must be."""
+        name, moment = key = self._keys[tensor]
+        info = TensorInfo(self._shapes[name], self._source.info(key).dtype)
         split = self._targets[tensor].split
-        if shard == UNCUT:
-            return iter([flattened(whole)])
-        if split:
-            return split.shard_in_pieces(whole, shard, shares.PIECE_VALUES)
-        return iter(flattened(whole).split(shares.PIECE_VALUES))
+        if wanted == [0] and not split and (read := self._source.range_reader(key, info)):
+            yield 0, self._read_in_pieces(tensor, read, math.prod(info.shape))
+            return
+        whole = self._source.read_moment(name, moment) if moment else self._source.read(name)
+        if whole.numel() != math.prod(info.shape):
+            stored, shapes = ".".join(filter(None, key)), f"{list(whole.shape)} there and {list(info.shape)}"
+            raise CheckpointError(f"{self._source.location} does not fit the model: {stored} is {shapes} here.")
+        whole = whole.to(info.dtype).reshape(info.shape)
+        for shard in wanted:
+            if shard == UNCUT:
+                yield shard, [flattened(whole)]
+            elif split:
+                yield shard, split.shard_in_pieces(whole, shard, shares.PIECE_VALUES)
+            else:
+                yield shard, flattened(whole).split(shares.PIECE_VALUES)
+
+    def _read_in_pieces(self, tensor: int, read: RangeReader, size: int) -> Iterator[Tensor]:
+        own = self._targets[tensor].share
+        for start, end in pairwise(min(cut, size) for cut in (0, own.start, own.start + own.length, size)):
+            for part in piece_ranges(end - start):
+                piece = self._room_for(tensor, start + part.start - own.start, part.stop - part.start)
+                read(start + part.start, piece)
+                yield piece
+
+    def _room_for(self, tensor: int, offset: int, length: int) -> Tensor:
+        """Return host memory for a piece. If it can, this is the piece's place at `offset` in this rank's share."""
+        memory, dtype = self._targets[tensor].memory, self._source.info(self._keys[tensor]).dtype
+        if memory is not None and memory.is_cpu and memory.dtype == dtype and 0 <= offset <= len(memory) - length:
+            return memory[offset : offset + length]
+        return torch.empty(length, dtype=dtype, device="cpu")
 
     def _deliver(self, tensor: int, share: Share, offset: int, values: Tensor) -> None:
         for root in self._roots[tensor][share]:
@@ -151,7 +175,7 @@ class _Scatter:
                 tensor, offset, length = header.tolist()
                 values = None
                 if length != _GIVEN_UP:
-                    values = torch.empty(length, dtype=self._source.info(self._keys[tensor]).dtype, device="cpu")
+                    values = self._room_for(tensor, offset, length)
                     dist.recv(values.view(torch.uint8), sender, self._group, _HEADER + 1 + tensor)
                 for child in self._children[tensor]:
                     self._send(child, tensor, offset, values)

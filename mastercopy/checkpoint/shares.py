@@ -12,6 +12,7 @@ PIECE_VALUES = 1 << 20  # a piece this small stays in the cache while it is chec
 UNCUT = -1  # as a share's `shard`: the rank needs the whole tensor, in one piece
 
 Key = tuple[str, str | None]  # a tensor's name, and a moment such as "exp_avg" or else None for the tensor itself
+RangeReader = Callable[[int, Tensor], None]  # fills flat host memory with a tensor's values from an offset on
 
 
 class Share(NamedTuple):
@@ -36,6 +37,7 @@ class Target(NamedTuple):
     share: Share
     split: Split | None
     write: Callable[[int, Tensor], None]  # takes an offset in the share and the values from there on, in order
+    memory: Tensor | None = None  # the flat share itself, if a value written there needs no other copy
 
 
 def piece_ranges(length: int) -> list[slice]:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from mastercopy.checkpoint.precision import HALF_DTYPES, stored_dtype
-from mastercopy.checkpoint.shares import Holding, Key
+from mastercopy.checkpoint.shares import Holding, Key, RangeReader
 from mastercopy.errors import CheckpointError, DamagedCheckpoint
 
 
@@ -108,6 +108,10 @@ class Source(ABC):
         name, moment = key
         return self.moment_info(name, moment) if moment else self.tensors[name]
 
+    def range_reader(self, key: Key, info: TensorInfo) -> RangeReader | None:
+        """Return a reader of parts of a tensor or moment, if it is stored as `info` says. Otherwise read it whole."""
+        return None
+
     def holding(self, key: Key) -> Holding | None:
         """Return this rank's share of a tensor or moment, or None on all ranks if it must be read whole.
 
@@ -179,9 +183,15 @@ class View(Source):
     def moment_info(self, name: str, key: str) -> TensorInfo:
         return self.inner.moment_info(name, key)._replace(shape=self.tensors[name].shape)
 
+    def _passes_on(self, key: Key) -> bool:
+        """Return whether `inner` has this tensor unchanged. A subclass that computes a tensor needs it whole."""
+        return type(self).read is View.read
+
+    def range_reader(self, key: Key, info: TensorInfo) -> RangeReader | None:
+        return self.inner.range_reader(key, info) if self._passes_on(key) else None
+
     def holding(self, key: Key) -> Holding | None:
-        is_unchanged = type(self).read is View.read  # a subclass that computes its tensors needs them whole
-        return self.inner.holding(key) if is_unchanged else None
+        return self.inner.holding(key) if self._passes_on(key) else None
 
     def streaming(self, moments: bool) -> AbstractContextManager[None]:
         return self.inner.streaming(moments)

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from mastercopy.checkpoint import rank_buffers, tensorfile
 from mastercopy.checkpoint.reading import OwnCheckpoint, check_model_sizes
-from mastercopy.checkpoint.shares import spread
+from mastercopy.checkpoint.shares import Key, RangeReader, spread
 from mastercopy.checkpoint.source import TensorInfo
 from mastercopy.errors import CheckpointError, DamagedCheckpoint
 from mastercopy.runtime import ranks
@@ -94,8 +94,17 @@ class StreamedCheckpoint(OwnCheckpoint):
         self._list_tensors()
 
     def _read_stored(self, stem: str, stored: str, info: TensorInfo) -> Tensor:
-        name, offset = self._places[stem, stored]
         tensor = torch.empty(info.shape, dtype=info.dtype, device="cpu")
+        self._fill(*self._places[stem, stored], tensor)
+        return tensor
+
+    def range_reader(self, key: Key, info: TensorInfo) -> RangeReader | None:
+        if self.info(key) != info:
+            return None
+        name, offset = self._places["optimizer" if key[1] else "model", ".".join(filter(None, key))]
+        return lambda start, values: self._fill(name, offset + start * info.dtype.itemsize, values)
+
+    def _fill(self, name: str, offset: int, tensor: Tensor) -> None:
         file = self._own.get(name)
         in_order = self._is_streaming and file is not None
         self._may_read_newer |= file is None or (isinstance(self.folder, Url) and not in_order)
@@ -104,7 +113,6 @@ class StreamedCheckpoint(OwnCheckpoint):
                 self._other = self._open(name)
             file = self._other
         file.read_into(tensorfile.tensor_bytes(tensor), offset, in_order)
-        return tensor
 
     @contextmanager
     def streaming(self, moments: bool) -> Iterator[None]:

@@ -3,6 +3,7 @@
 import math
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from mastercopy.live.store import Piece, Store
@@ -20,7 +21,8 @@ def is_quantised_subclass(tensor: Tensor) -> bool:
 
 
 def local_values(tensor: Any) -> Tensor:
-    return tensor.detach().to_local() if is_distributed(tensor) else tensor.detach()
+    with torch.no_grad():  # `to_local` then skips autograd, which costs more than all else here
+        return (tensor.to_local() if is_distributed(tensor) else tensor).detach()
 
 
 class DTensorStore(Store):

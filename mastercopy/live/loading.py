@@ -14,6 +14,7 @@ from torch.nn.parameter import is_lazy
 from mastercopy.checkpoint import values
 from mastercopy.checkpoint.precision import HALF_DTYPES
 from mastercopy.checkpoint.rank_buffers import WithOwnBuffers
+from mastercopy.checkpoint.shares import Key
 from mastercopy.checkpoint.source import Source, TensorInfo, View
 from mastercopy.checkpoint.tensorfile import tensor_bytes
 from mastercopy.errors import CheckpointError, some_of
@@ -53,6 +54,9 @@ class _TiedLike(View):
 
     def read(self, name: str) -> Tensor:
         return self.inner.read(self._stored.get(name, name))
+
+    def _passes_on(self, key: Key) -> bool:
+        return key[0] not in self._stored
 
 
 def load_weights(state: LiveState, source: Source, may_lack: Container[str] = ()) -> None:

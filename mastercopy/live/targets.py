@@ -48,7 +48,7 @@ def for_moment(state: CheckedState, name: str, key: str, local: Tensor) -> Targe
     def write(offset: int, values: Tensor) -> None:
         piece.values.view(-1)[offset : offset + len(values)].copy_(values)
 
-    return Target(*place, write)
+    return Target(*place, write, piece.values.view(-1))
 
 
 def for_master(state: CheckedState, name: str, widened: bool, written: list[Written]) -> Target | None:
@@ -92,4 +92,4 @@ def for_master(state: CheckedState, name: str, widened: bool, written: list[Writ
         for copy in copies:
             copy[part].copy_(values if copy.is_cpu else on_device)
 
-    return Target(*place, write)
+    return Target(*place, write, own.values.view(-1))

@@ -85,6 +85,8 @@ class _LocalFile:
         self._handle = io.FileIO(path)
         self.close = weakref.finalize(self, self._handle.close)
         self.size = os.fstat(self._handle.fileno()).st_size
+        if hasattr(os, "posix_fadvise"):  # the kernel then reads further ahead
+            os.posix_fadvise(self._handle.fileno(), 0, 0, os.POSIX_FADV_SEQUENTIAL)
 
     def fill(self, buffer: memoryview, offset: int, reads_ahead: bool = False) -> None:
         while len(buffer):
