@@ -125,7 +125,7 @@ def _loads(setup: Setup) -> Iterator[Comparison]:
     with tempfile.TemporaryDirectory() as name:
         saved = Path(name)
         compare(Comparison("", None, [Contender("", partial(_save_both, setup), _SAVING_RANKS)], 1), saved)
-        loads = {
+        loads: dict[str, tuple[Callable[[Trainer, Path], None], Path]] = {
             "DCP, with the moments allocated as we do": (_their_load, saved / "theirs"),
             "DCP, as its tutorial has it": (partial(_their_load, allocates=False), saved / "theirs"),
             "mastercopy --resume": (_resume, saved / "ours"),

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 import mpu
 from arguments import Settings
@@ -21,7 +21,7 @@ from engines.engine import Engine
 from engines.optimizers import ParamGroups, build_optimizer
 from fp16.gradients import clip_factor
 from mastercopy import MastercopyError
-from mastercopy.live.dtensor import local_values
+from mastercopy.live.dtensor import is_distributed, local_values
 from mastercopy.live.wrappers import unwrap
 from mastercopy.runtime.device import current_device
 from model.backbone import Backbone
@@ -60,7 +60,7 @@ class FSDPEngine(Engine):
 
     def _shard(self, backbone: Any, trains: bool) -> None:
         """Shard a model that is on the meta device, and allocate this rank's shards."""
-        from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+        from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 
         for name, parameter in backbone.named_parameters():
             if not parameter.dim():
@@ -68,11 +68,14 @@ class FSDPEngine(Engine):
             if trains and parameter.is_floating_point():
                 parameter.data = parameter.data.float()
         policy = MixedPrecisionPolicy(self.weight_dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
+        # A rank's batch may leave a parameter unused. The rank must then send zeros, or the others would wait.
+        sends_zeros = hasattr(FSDPModule, "set_reduce_scatter_unused_params")  # PyTorch 2.11 cannot
         for unit in (*_separable_blocks(backbone), backbone):
             unit.register_forward_hook(_without_views)
+            if not sends_zeros:
+                unit.register_forward_hook(_start_gradients_at_zero)
             fully_shard(unit, mesh=self._mesh, mp_policy=policy)
-        # A rank's batch may leave a parameter unused. Where PyTorch can, it then sends zeros, and the ranks agree.
-        if hasattr(backbone, "set_reduce_scatter_unused_params"):
+        if sends_zeros:
             backbone.set_reduce_scatter_unused_params(True)
         backbone.register_forward_hook(_reshard_unless_training)
         backbone.to_empty(device=current_device())
@@ -134,6 +137,19 @@ def _separable_blocks(backbone: Backbone) -> list[nn.Module]:
 def _without_views(module: nn.Module, inputs: Any, output: Any) -> Any:
     """Copy any output that is a view. Editing a view in place would drop the hook that gathers for the backward."""
     return tree_map_only(Tensor, lambda each: each.clone() if each.requires_grad and each._is_view() else each, output)
+
+
+def _start_gradients_at_zero(module: nn.Module, inputs: Any, output: Any) -> None:
+    """Give each gathered parameter a gradient of zeros when the backward pass reaches its block."""
+    gathered = [each for each in module.parameters() if each.requires_grad and not is_distributed(each)]
+
+    def start(_: Any) -> None:
+        for parameter in gathered:
+            if parameter.grad is None:
+                parameter.grad = torch.zeros_like(parameter)
+
+    outputs = [each for each in tree_leaves(output) if isinstance(each, Tensor) and each.requires_grad]
+    torch.autograd.graph.register_multi_grad_hook(outputs, start, mode="any")
 
 
 def _reshard_unless_training(backbone: Any, *_: Any) -> None:

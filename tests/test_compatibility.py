@@ -2,6 +2,7 @@
 
 import json
 from argparse import Namespace
+from pathlib import Path
 
 import pytest
 import torch
@@ -34,6 +35,15 @@ def test_a_format_1_checkpoint_opens_and_resumes():
     launch(run_program, 1, "pretrain", f"{flags} --log-interval 1 {NO_DROPOUT}").succeeded()
     assert logged("glm", "loss") == pytest.approx([5.572488, 5.540480], abs=1e-3)  # of the run that saved it
     assert logged("glm", "loss_scale") == [64, 64]
+
+
+@pytest.mark.parametrize("layout", ["--fsdp", "--zero-stage 3", "--zero-stage 1 --model-parallel-size 2"])
+def test_a_released_checkpoint_is_saved_again_with_the_same_bytes(layout):
+    fixture = ROOT / "tests/fixtures/format-1"
+    flags = f"--load '{fixture}/2' --train-data '{fixture}/corpus.txt' --split 1,0,0 --train-iters 2 {layout}"
+    launch(run_program, 2, "pretrain", f"{flags} --save ck --experiment-name glm").succeeded()
+    for name in ("model.safetensors", "optimizer.safetensors"):
+        assert Path("ck/glm/2", name).read_bytes() == (fixture / "2" / name).read_bytes()
 
 
 def test_a_format_1_llama_with_lora_and_a_prompt_opens_and_resumes():

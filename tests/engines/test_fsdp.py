@@ -323,6 +323,20 @@ def _compare_gradients_and_decoding(flags, is_encoder):
             assert decoders[0].generate(requests) == decoders[1].generate(requests)
 
 
+def _with_or_without_pytorchs_zeros(flags, has_them):
+    from torch.distributed.fsdp import FSDPModule
+
+    if not has_them:
+        del FSDPModule.set_reduce_scatter_unused_params
+    _compare_gradients_and_decoding(flags, is_encoder=False)
+
+
+@pytest.mark.parametrize("has_them", [False, pytest.param(True, marks=LONG)])
+def test_a_parameter_that_only_one_rank_uses_gets_its_gradient(has_them):
+    flags = f"--load-pretrained {zoo.save('rwkv')} {NO_DROPOUT}"
+    launch(_with_or_without_pytorchs_zeros, 2, flags, has_them).succeeded()
+
+
 def _compare_buffers(flags, is_encoder):
     plain, sharded = (llamas.ours(f"{flags} {more}", trains=True)[0] for more in ("", "--fsdp"))
     assert_same_tensors(*(dict(unwrap(each).named_buffers()) for each in (sharded, plain)))
