@@ -18,7 +18,7 @@ import torch.nn.functional as F
 import commands
 from commands.selftest import kernels, rank, training
 from engines import random_state
-from mastercopy.live.state import LiveState
+from mastercopy.checkpoint.relay import Relay
 from mastercopy.runtime import ranks
 from ops import dispatch, widened
 from tests.gpu.support import RANKS, needs, on_standin
@@ -129,8 +129,8 @@ def test_a_triton_that_is_there_and_does_not_run_fails():
 
 
 def _rounded_saves():
-    read = LiveState.read
-    LiveState.read = lambda state, name: read(state, name).half().float()
+    own_piece = Relay._own_piece
+    Relay._own_piece = lambda *args: own_piece(*args).half().float()
 
 
 def _lost_random_state():

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from mastercopy.checkpoint import relay
+from mastercopy.checkpoint import shares
 from mastercopy.live.wrappers import unwrap
 from mastercopy.runs.folder import RunFolder
 from tests.conftest import write_data
@@ -68,7 +68,7 @@ def base(tmp_path_factory):
 
 def _saving_both_ways():
     """Each checkpoint is written as the loop waits, and again in the background. Tensors go in several pieces."""
-    relay._PIECE_VALUES = 5000
+    shares.PIECE_VALUES = 5000
     save, devices = Checkpointer.save, []
 
     def twice(saver, *args, **keywords):
@@ -107,8 +107,7 @@ def test_a_run_follows_the_cpu_saves_in_both_ways_and_resumes(base, layout, sour
 
 @pytest.mark.skipif(RANKS < 2, reason="needs two GPUs")
 @pytest.mark.parametrize(("stage", "more"), [(2, ""), (3, "--freeze-transformer --tune-prefix-layers 1")])
-def test_a_save_that_mixes_gathered_and_relayed_tensors_ends(stage, more, monkeypatch):
-    """The weights are gathered, as they came in half precision or are frozen. The moments are relayed, in pieces."""
+def test_a_save_of_half_loaded_or_frozen_tensors_in_several_pieces_ends(stage, more, monkeypatch):
     needs("deepspeed")
     monkeypatch.setenv("STANDIN_PATIENCE", "15")
     wide = "--hidden-size 32 --make-vocab-size-divisible-by 262144" if stage == 2 else "--hidden-size 1024"
@@ -119,7 +118,7 @@ def test_a_save_that_mixes_gathered_and_relayed_tensors_ends(stage, more, monkey
     with on_gpus():
         pretrain(flags, 2, shape=shape).succeeded()
     assert tool("verify", "ck/glm/1")["whole"]
-    assert max(moment.numel() for moment in moments("ck/glm/1").values()) > 2 * relay._PIECE_VALUES
+    assert max(moment.numel() for moment in moments("ck/glm/1").values()) > 2 * shares.PIECE_VALUES
 
 
 def _overflow_once():

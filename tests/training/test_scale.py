@@ -180,7 +180,8 @@ def test_a_hugging_face_model_is_read_once(world):
     llamas.save("llama2", "base", hidden_size=256, intermediate_size=1024)
     by_rank = launch(_reads_of_a_hugging_face_model, world).succeeded().values
     for layout in LAYOUTS:
-        assert 1 <= sum(each[layout] for each in by_rank) / _size("base", "*.safetensors") <= 1.1, layout
+        reads = sum(each[layout] for each in by_rank) / _size("base", "*.safetensors")
+        assert 0.99 <= reads <= 1.1, layout  # the header is mapped, and so not counted
 
 
 class _Mallinfo(ctypes.Structure):

@@ -136,9 +136,9 @@ def test_a_mismatched_name_stops_the_run(base):
     from mastercopy.checkpoint.saving import save_to
 
     source = NativeCheckpoint(Path("ck/base/4"))
-    read, name = source.read, "transformer.final_layernorm.bias"
+    tensors, name = weights("ck/base/4"), "transformer.final_layernorm.bias"
     source.tensors = {f"model.{each}" if each == name else each: info for each, info in source.tensors.items()}
-    source.read = lambda each: read(each.removeprefix("model."))
+    source.read = lambda each: tensors[each.removeprefix("model.")]
     save_to(Path("renamed"), source, source.record, {}, with_optimizer=False)
     pretrain("--load-pretrained renamed --train-iters 1").refused(f"missing: {name}", f"unexpected: model.{name}")
 

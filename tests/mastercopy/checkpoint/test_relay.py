@@ -113,7 +113,7 @@ def _errors_after_faults():
         for action, fault in [
             (save, _a_writer_fails()),
             (save, _fails_midway(relay.Relay, "_own_piece")),
-            (load, _fails_midway(StreamedCheckpoint, "read_moment")),
+            (load, _fails_midway(StreamedCheckpoint, "_fill")),
             (load, _fails_midway(mastercopy.live.checks.Written, "of")),
         ]:
             save()
@@ -132,7 +132,7 @@ def test_a_rank_that_fails_midway_leaves_no_other_waiting():
     by_rank = on_ranks(_errors_after_faults, 4)
     assert by_rank[1:] == by_rank[:-1]
     for error, cause in zip(
-        by_rank[0], 2 * ["No space", "_own_piece broke", "read_moment broke", "of broke"], strict=True
+        by_rank[0], 2 * ["No space", "_own_piece broke", "_fill broke", "of broke"], strict=True
     ):
         assert cause in error
 
