@@ -1,6 +1,8 @@
 """Having Transformers read a folder's weights, under the names and in the layout of its own modules."""
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict, replace
 from typing import Any
 
@@ -8,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from mastercopy import CheckpointError
+from mastercopy.checkpoint.values import dtype_name
 from mastercopy.errors import some_of
 from mastercopy.formats.imports.huggingface import HuggingFaceFiles
 from mastercopy.runtime import ranks
@@ -40,46 +43,75 @@ def stated_positions(config: Any) -> int | None:
 
 
 class TransformersReader(HuggingFaceModel):
-    """A folder as Transformers loads it. An encoder is loaded under both its heads, and has the tensors of either."""
+    """A folder as Transformers loads it. An encoder is loaded under both its heads, and has the tensors of either.
+
+    Transformers copies what it converts, such as the experts that it stacks, and the probes read every weight.
+    So only rank 0 loads the model, and sends the others their shares.
+    """
 
     def __init__(self, files: HuggingFaceFiles, config: dict[str, Any]) -> None:
+        self.files = files
         self._values: dict[str, Tensor] = {}
-        problem = f"Transformers cannot run the {config['model_type']} of {files.location}"
-        with blaming(problem), torch.random.fork_rng(devices=[]), torch.device("cpu"):
-            torch.default_generator.manual_seed(0)  # Transformers draws the heads that the folder lacks
-            is_encoder = _is_encoder(config, files.location)
-            config = dict(config if is_encoder else _causal_part(config))
-            _check_sizes(config_object(config), files)
-            self._names = names_of(config, is_encoder)
-            stored = {self._prefixed(name): each for name, each in files.as_stored().items() if name in files.tensors}
-            dtypes = {tensor.dtype for tensor in stored.values() if tensor.is_floating_point()}
-            self._stored_dtype = dtypes.pop() if len(dtypes) == 1 else torch.float32
-            dtype = torch.float32 if is_encoder else self._stored_dtype  # an encoder is small, and is probed finely
-            networks = {}
-            left_out = None
-            for kind in self._names.auto_classes:
-                networks[kind], unexpected = self._load(kind, config, stored, dtype)
-                left_out = unexpected if left_out is None else left_out & unexpected
-            self._positions = stated_positions(config_object(config)) or USUAL_POSITIONS
-            network = next(iter(networks.values()))
-
-            def probe() -> dict[str, Any]:
-                with blaming(problem):
-                    if is_encoder:
-                        return asdict(probe_encoder(networks, self._positions))
-                    return asdict(probe_causal(network, files.location))
-
-            # The weights are mapped from their files, so only a rank that runs the model reads them all.
-            traits = Traits.recorded({TRAITS_KEY: ranks.run_on_rank_0(probe)})
-            assert traits is not None
-        output = network.get_output_embeddings()
-        if config.get("tie_word_embeddings") and output and output.weight is not network.get_input_embeddings().weight:
-            config["tie_word_embeddings"] = False  # the folder stores an output layer of its own
+        self._problem = f"Transformers cannot run the {config['model_type']} of {files.location}"
+        with self._running_transformers():
+            self._is_encoder = _is_encoder(config, files.location)
+            self._config = dict(config if self._is_encoder else _causal_part(config))
+            _check_sizes(config_object(self._config), files)
+            self._names = names_of(self._config, self._is_encoder)
+            self._positions = stated_positions(config_object(self._config)) or USUAL_POSITIONS
+        self._found = ranks.run_on_rank_0(self._examine)
+        traits = Traits.recorded({TRAITS_KEY: self._found["traits"]})
+        assert traits is not None
         self._traits = replace(traits, unused=tuple(map(self._names.ours, traits.unused)))
-        self._text = network.config.get_text_config()
-        self._layers = len(network.base_model.get_submodule(traits.blocks))
-        super().__init__(files, config)
-        self._check_left_out(sorted(left_out or ()))
+        is_untied = self._config.get("tie_word_embeddings") and self._found["has_own_output_layer"]
+        super().__init__(files, self._config | ({"tie_word_embeddings": False} if is_untied else {}))
+        self.readers = {(name, None): 0 for name in self.tensors}
+        self._check_left_out(self._found["left_out"])
+
+    @contextmanager
+    def _running_transformers(self) -> Iterator[None]:
+        with blaming(self._problem), torch.random.fork_rng(devices=[]), torch.device("cpu"):
+            torch.default_generator.manual_seed(0)  # Transformers draws the heads that the folder lacks
+            yield
+
+    def _examine(self) -> dict[str, Any]:
+        """Load and probe the model, and return as JSON what the other ranks need to know of it."""
+        with self._running_transformers():
+            networks, left_out = self._load_networks()
+            network = next(iter(networks.values()))
+            if self._is_encoder:
+                traits = probe_encoder(networks, self._positions)
+            else:
+                traits = probe_causal(network, self.files.location)
+        output, text = network.get_output_embeddings(), network.config.get_text_config()
+        heads = getattr(text, "num_attention_heads", None)
+        return {
+            "traits": asdict(traits),
+            "left_out": sorted(left_out),
+            "has_own_output_layer": bool(output and output.weight is not network.get_input_embeddings().weight),
+            "tensors": [
+                (name, each.shape, dtype_name(self._stored_dtype if each.is_floating_point() else each.dtype))
+                for name, each in self._values.items()
+            ],
+            "shape": {
+                "num_layers": len(network.base_model.get_submodule(traits.blocks)),
+                "hidden_size": text.hidden_size,
+                "num_attention_heads": heads if isinstance(heads, int) and heads else 1,
+                "max_position_embeddings": self._positions - traits.first_position,
+                "vocab_size": text.vocab_size,
+            },
+        }
+
+    def _load_networks(self) -> tuple[dict[str, Any], set[str]]:
+        """Load the model under each of its heads. Also name the tensors that none of them uses."""
+        files = self.files
+        stored = {self._prefixed(name): each for name, each in files.as_stored().items() if name in files.tensors}
+        dtypes = {tensor.dtype for tensor in stored.values() if tensor.is_floating_point()}
+        self._stored_dtype = dtypes.pop() if len(dtypes) == 1 else torch.float32
+        dtype = torch.float32 if self._is_encoder else self._stored_dtype  # an encoder is small, and is probed finely
+        loaded = {kind: self._load(kind, self._config, stored, dtype) for kind in self._names.auto_classes}
+        left_out = set.intersection(*(unexpected for _, unexpected in loaded.values()))
+        return {kind: network for kind, (network, _) in loaded.items()}, left_out
 
     def _prefixed(self, name: str) -> str:
         """Give a tensor of our classifier's export, whose body is always `model`, the prefix of its own class."""
@@ -119,33 +151,26 @@ class TransformersReader(HuggingFaceModel):
             ranks.log(f"Notice: as in Transformers, {some_of(names, 2)} of it is not used.")
 
     def list_tensors(self) -> None:
-        for name, tensor in self._values.items():
-            dtype = self._stored_dtype if tensor.is_floating_point() else tensor.dtype
-            self.list_stored(name, tuple(tensor.shape), dtype)
+        for name, shape, dtype in self._found["tensors"]:
+            self.list_stored(name, tuple(shape), getattr(torch, dtype))
 
     def our_name(self, theirs: str) -> str | None:
         """Map a name in an adapter's file, which may have been saved from the bare body."""
         names = [self._names.ours(each) for each in (self._prefixed(theirs), f"{self._names.base_prefix}.{theirs}")]
         tied_or_new = None if theirs == "lm_head.weight" else names[0]
-        return next((name for name in names if name in self._values), tied_or_new)
+        return next((name for name in names if name in self.tensors), tied_or_new)
 
     def describe(self, config: dict[str, Any]) -> dict[str, Any]:
-        heads = getattr(self._text, "num_attention_heads", None)
         traits = {
             key: list(value) if isinstance(value, tuple) else value for key, value in asdict(self._traits).items()
         }
-        shape = {
-            "num_layers": self._layers,
-            "hidden_size": self._text.hidden_size,
-            "num_attention_heads": heads if isinstance(heads, int) and heads else 1,
-            "max_position_embeddings": self._positions - self._traits.first_position,
-            "vocab_size": self._text.vocab_size,
-            "block_lm": False,
-            "encoder": config | {TRAITS_KEY: traits},
-        }
+        shape = self._found["shape"] | {"block_lm": False, "encoder": config | {TRAITS_KEY: traits}}
         return {"model": shape, **self.describe_tokenizer()}
 
     def read(self, name: str) -> Tensor:
+        if not self._values:  # a model with load hooks reads on every rank
+            with self._running_transformers():
+                self._load_networks()
         return self._values[name].to(self.tensors[name].dtype, copy=True)
 
     def close(self) -> None:

@@ -9,10 +9,12 @@ import time
 from collections import Counter
 from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
+from transformers import AutoModelForCausalLM
 
 import utils
 from mastercopy.checkpoint import saving
@@ -20,9 +22,10 @@ from mastercopy.runtime import ranks
 from mastercopy.storage.disk import ChecksummedFile
 from mastercopy.storage.location import Url
 from model.family import Family
+from model.huggingface.reader import TransformersReader
 from tests.gpu import counting
 from tests.gpu.support import RANKS
-from tests.support import llamas
+from tests.support import llamas, zoo
 from tests.support.launch import launch, on_gpus
 from tests.support.programs import assert_same_files, manifest, pretrain, pretrain_flags, run_program, weights
 from training import checkpointer, resume
@@ -182,6 +185,26 @@ def test_a_hugging_face_model_is_read_once(world):
     for layout in LAYOUTS:
         reads = sum(each[layout] for each in by_rank) / _size("base", "*.safetensors")
         assert 0.99 <= reads <= 1.1, layout  # the header is mapped, and so not counted
+
+
+def _loads_by_transformers(layouts):
+    with mock.patch.object(TransformersReader, "_load", autospec=True, side_effect=TransformersReader._load) as load:
+        for number, layout in enumerate(layouts):
+            flags = f"--load-pretrained base --train-iters 1 --lr 0 --eval-iters 0 --experiment-name {number} {layout}"
+            run_program("pretrain", pretrain_flags(flags, ""))
+    return load.call_count
+
+
+def test_only_rank_0_has_transformers_load_a_model_whose_experts_it_stacks():
+    zoo.save("qwen3_moe", folder="base")
+    layouts = ["--fsdp --lora-rank 2", "--zero-stage 3", ""]
+    assert launch(_loads_by_transformers, 3, layouts).succeeded().values == [3, 0, 0]
+    wanted = AutoModelForCausalLM.from_pretrained("base").model.layers[1].mlp.experts.gate_up_proj
+    for number in range(len(layouts)):
+        (found,) = (
+            each for name, each in weights(f"ck/{number}/1").items() if name.endswith("1.mlp.experts.gate_up_proj")
+        )
+        assert torch.equal(found, wanted)
 
 
 class _Mallinfo(ctypes.Structure):
