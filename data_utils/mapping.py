@@ -1,6 +1,7 @@
 """Memory-mapping a file without keeping it open. Python's `mmap` holds a descriptor for as long as the map lives."""
 
 import ctypes
+import errno
 import mmap
 import os
 import weakref
@@ -8,6 +9,8 @@ from pathlib import Path
 
 import numpy as np
 from numpy.typing import DTypeLike
+
+from mastercopy import MastercopyError
 
 _LIBC = ctypes.CDLL(None, use_errno=True)
 _LIBC.mmap.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_int64
@@ -23,6 +26,9 @@ def map_array(path: Path, dtype: DTypeLike) -> np.ndarray:
         if not size:
             return np.empty(0, dtype)
         address = _LIBC.mmap(None, size, mmap.PROT_READ, mmap.MAP_SHARED, file.fileno(), 0)
+        if address == _MAP_FAILED and ctypes.get_errno() == errno.ENOMEM:
+            problem = f"cannot map {path}: this process has used up its memory maps, or its address space"
+            raise MastercopyError(f"{problem}. Use fewer files, or raise vm.max_map_count or `ulimit -v`.")
         if address == _MAP_FAILED:
             raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()), str(path))
     memory = (ctypes.c_char * size).from_address(address)

@@ -25,7 +25,8 @@ from mastercopy.runtime import messages, ranks
 _LAYOUT_VERSION = 1
 _CHARACTERS_AT_ONCE = 1 << 20
 _MOST_FILES_APART = 1000  # in a corpus of more files, small neighbours share a cache entry
-_MOST_GROUPS = 4096  # each group takes two of the 65,530 maps that Linux allows a process
+_MOST_GROUPS = 4096  # of one corpus
+_MOST_GROUPS_IN_ALL = 16_384  # each takes two of the 65,530 maps that Linux allows a process
 _SMALLEST_GROUP_BYTES = 1 << 20
 
 # What a reader logged: its file's index in the group, whether it is a warning, and the text around the file's path.
@@ -47,7 +48,7 @@ class TextReader:
         if not corpora:
             return {}
         cache = ranks.run_patiently(partial(TokenCache, self.cache), ranks.MAIN)
-        groups = ranks.run_patiently(lambda: {name: _groups(paths) for name, paths in corpora.items()}, ranks.MAIN)
+        groups = ranks.run_patiently(partial(_groups_of_each, corpora), ranks.MAIN)
         every_group = list(chain.from_iterable(groups.values()))
         work = SharedWork(cache.root)
         files = work.run([partial(self._tokens, cache, work, group) for group in every_group])
@@ -104,15 +105,23 @@ def _log_remarks(paths: list[Path], file: TokenisedFile) -> None:
         log(str(paths[index]).join(around_path))
 
 
-def _groups(paths: list[Path]) -> list[list[Path]]:
-    """Divide a corpus's files into runs of neighbours, each of which becomes one cache entry.
+def _groups_of_each(corpora: Mapping[str, list[Path]]) -> dict[str, list[list[Path]]]:
+    most = _MOST_GROUPS
+    while most > 1 and sum(min(len(paths), most) for paths in corpora.values()) > _MOST_GROUPS_IN_ALL:
+        most //= 2
+    return {name: _groups(paths, most) for name, paths in corpora.items()}
 
-    Whether a file ends a group depends on its own size and a hash of its name, so a new file changes only one group.
+
+def _groups(paths: list[Path], most: int) -> list[list[Path]]:
+    """Divide a corpus's files into about `most` runs of neighbours or fewer, each of which becomes one cache entry.
+
+    Whether a file ends a group depends on its own size and a hash of its name.
+    So a new file changes only one group, unless it takes the corpus past a limit or a power of two.
     """
-    if len(paths) <= _MOST_FILES_APART:
+    if len(paths) <= min(_MOST_FILES_APART, most):
         return [[path] for path in paths]
     sizes = [path.stat().st_size for path in paths]
-    group_bytes = max(_SMALLEST_GROUP_BYTES, 1 << (sum(sizes) // _MOST_GROUPS).bit_length())  # on average
+    group_bytes = max(_SMALLEST_GROUP_BYTES, 1 << (sum(sizes) // most).bit_length())  # on average
     folder = os.path.commonpath(paths)
     groups: list[list[Path]] = [[]]
     for path, size in zip(paths, sizes, strict=True):

@@ -95,6 +95,7 @@ def read_splits(args: Settings, spec: ModelSpec, is_new: bool = True) -> list[Bl
 
     ranks.run_patiently(find, ranks.MAIN)
     reader.tokenise()
+    reader.check_ranks_agree()
     with ranks.all_or_fail():
         whole, *held_out = [reader.parts(*each) for each in lists]
         train_share, *other_shares = split_shares(args.split)
@@ -161,6 +162,14 @@ class _Reader:
         text_key = next(iter(args.text_key), None)
         reader = TextReader(spec.tokenizer, args.cache_folder, text_key, args.data_encoding, spec.fold_quotes)
         self._text_tokens = reader.read(self._text_paths)
+
+    def check_ranks_agree(self) -> None:
+        """Raise if the ranks found different tokens under one name, as they do if a node has a stale copy."""
+        files = {prefix: [file] for prefix, file in self._indexed.items()} | self._text_tokens
+        own, *others = ranks.distinct({name: each[0].fingerprint for name, each in files.items()})
+        if differing := [name for other in others for name in own | other if own.get(name) != other.get(name)]:
+            problem = f"the corpus {differing[0]} is not the same on all ranks"
+            raise MastercopyError(f"{problem}. Copy it to every node again, or put it on a shared disk.")
 
     def parts(self, flag: str, words: Sequence[str]) -> list[Part]:
         """Return one flag's corpora. Unweighted ones are concatenated, or for `--data-path` weighted by size."""

@@ -4,6 +4,7 @@ import os
 import resource
 import signal
 import time
+from contextlib import chdir
 from pathlib import Path
 
 import numpy as np
@@ -143,6 +144,29 @@ def test_small_files_share_entries_and_a_new_one_repeats_only_its_group(monkeypa
     assert len(were_read) < 400
 
 
+def test_many_corpora_share_the_limit_on_entries(monkeypatch):
+    monkeypatch.setattr(text_corpus, "_MOST_GROUPS_IN_ALL", 40)
+    for name in "abcde":
+        write_texts(name, 12, lines=1)
+    args = parse(PRETRAIN, f"{RUN} --train-data a b c d e".split())
+    assert read_splits(args, spec_of(args, tokenizer()))[0].describe().startswith("60 documents")
+    assert len(entries()) <= 40
+
+
+def _in_a_folder_of_its_own():
+    os.chdir(os.environ["RANK"])
+
+
+def test_a_stale_copy_on_one_node_is_refused():
+    for rank, lines in enumerate((30, 29)):
+        Path(str(rank)).mkdir()
+        with chdir(str(rank)):
+            write_texts("few", 2, lines)
+    pretrain(f"{RUN} --train-data few --no-save", 2, _in_a_folder_of_its_own).refused(
+        "corpus few is not the same on all ranks"
+    )
+
+
 def _killed_at_the_third_file():
     read_texts = text_corpus.read_texts
 
@@ -245,6 +269,19 @@ def test_more_shards_and_texts_open_than_the_hard_limit_of_files(count, limit, m
         write_pair(f"shards/{number}", [[[*f"Shard {number}.".encode(), 256]]])
     outcome = pretrain(f"{RUN} --train-data shards texts", 1, _with_few_descriptors).succeeded()
     assert f"training {2 * count:,} documents" in outcome.output
+
+
+def _map_more_than_the_address_space():
+    with open("sparse", "wb") as file:
+        file.truncate(1 << 40)
+    resource.setrlimit(resource.RLIMIT_AS, (1 << 39, 1 << 39))
+    with pytest.raises(MastercopyError, match=r"cannot map sparse.*vm\.max_map_count"):
+        map_array(Path("sparse"), np.int32)
+    os.remove("sparse")
+
+
+def test_a_file_that_cannot_be_mapped_names_the_limits():
+    launch(_map_more_than_the_address_space, 1).succeeded()
 
 
 def test_a_map_is_read_only_and_lasts_as_long_as_any_view():
