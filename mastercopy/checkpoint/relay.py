@@ -84,7 +84,8 @@ class Relay:
             return
         self._group = ranks.group(channel)
         failures: list[Exception] = []
-        server = Thread(target=device.like_this_thread(self._serve), args=(failures,), daemon=True)
+        spare = shares.spare_piece(info.dtype for info in self._infos)
+        server = Thread(target=device.like_this_thread(self._serve), args=(failures, spare), daemon=True)
         server.start()
         try:
             yield
@@ -97,7 +98,7 @@ class Relay:
         if failures:
             raise failures[0]
 
-    def _serve(self, failures: list[Exception]) -> None:
+    def _serve(self, failures: list[Exception], spare: Tensor) -> None:
         request = torch.empty(3, dtype=torch.int64, device="cpu")
         try:
             while True:
@@ -109,8 +110,7 @@ class Relay:
                     reply = self._own_piece(tensor, slice(start, stop)).view(torch.uint8)
                 except Exception as error:  # send zeros, so that the writer does not hang; `serving` then raises
                     failures.append(error)
-                    size = (stop - start) * self._infos[tensor].dtype.itemsize
-                    reply = torch.zeros(size, dtype=torch.uint8, device="cpu")
+                    reply = spare[: (stop - start) * self._infos[tensor].dtype.itemsize].zero_()
                 dist.send(reply, writer, self._group, _REPLY)
         except Exception as error:  # another rank has ended
             failures.append(error)

@@ -2,7 +2,7 @@
 
 import heapq
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import pairwise
 from threading import Lock, Thread
 
@@ -43,6 +43,11 @@ def _readers(source: Source, keys: list[Key]) -> dict[Key, int]:
     return readers
 
 
+def _messages(values: Tensor) -> list[Tensor]:
+    """Return the bytes in which values travel. Only an `UNCUT` tensor needs more than one message."""
+    return [part.view(torch.uint8) for part in values.split(shares.PIECE_VALUES)]
+
+
 class _Scatter:
     """The main thread reads and sends, while another receives.
 
@@ -77,7 +82,8 @@ class _Scatter:
 
     def run(self) -> None:
         awaited = sum(target.share.length > 0 for at, target in enumerate(self._targets) if at not in self._roots)
-        receiver = Thread(target=device.like_this_thread(self._receive), args=(awaited,), daemon=True)
+        spare = shares.spare_piece(self._source.info(key).dtype for key in self._keys)
+        receiver = Thread(target=device.like_this_thread(self._receive), args=(awaited, spare), daemon=True)
         receiver.start()
         for tensor, roots in self._roots.items():
             unsent = dict(roots)
@@ -87,7 +93,7 @@ class _Scatter:
             except Exception as error:
                 self._failures.append(error)
             for root in (root for of_share in unsent.values() for root in of_share):
-                self._send(root, tensor, 0, None)
+                self._send(root, tensor, 0, _GIVEN_UP, [])
         ranks.all_sum(0)  # unlike the receiver, this notices a rank that has ended
         receiver.join()
         if self._failures:
@@ -148,16 +154,14 @@ class _Scatter:
 
     def _deliver(self, tensor: int, share: Share, offset: int, values: Tensor) -> None:
         for root in self._roots[tensor][share]:
-            self._send(root, tensor, offset, values)
+            self._send(root, tensor, offset, len(values), _messages(values))
         if share == self._targets[tensor].share:
             self._write(tensor, offset, values)
 
-    def _send(self, rank: int, tensor: int, offset: int, values: Tensor | None) -> None:
-        data = None if values is None else values.view(torch.uint8)
-        header = torch.tensor([tensor, offset, _GIVEN_UP if values is None else len(values)], device="cpu")
-        dist.send(header, rank, self._group, _HEADER)
-        if data is not None:
-            dist.send(data, rank, self._group, _HEADER + 1 + tensor)
+    def _send(self, rank: int, tensor: int, offset: int, length: int, messages: Sequence[Tensor]) -> None:
+        dist.send(torch.tensor([tensor, offset, length], device="cpu"), rank, self._group, _HEADER)
+        for message in messages:
+            dist.send(message, rank, self._group, _HEADER + 1 + tensor)
 
     def _write(self, tensor: int, offset: int, values: Tensor) -> None:
         try:
@@ -166,21 +170,34 @@ class _Scatter:
         except Exception as error:  # the other ranks still need this one to send and receive
             self._failures.append(error)
 
-    def _receive(self, awaited: int) -> None:
+    def _room_to_receive(
+        self, tensor: int, offset: int, length: int, spare: Tensor
+    ) -> tuple[Tensor | None, Sequence[Tensor]]:
+        """Return memory for a piece, and its part for each message. The first is None if there is nothing to keep."""
+        if length == _GIVEN_UP:
+            return None, []
+        try:
+            values = self._room_for(tensor, offset, length)
+            return values, _messages(values)
+        except Exception as error:  # the sender must still get rid of its messages
+            self._failures.append(error)
+            size = self._source.info(self._keys[tensor]).dtype.itemsize
+            return None, [spare[: (part.stop - part.start) * size] for part in piece_ranges(length)]
+
+    def _receive(self, awaited: int, spare: Tensor) -> None:
         """Take pieces from any rank, until `awaited` shares are complete or given up."""
         header = torch.empty(3, dtype=torch.int64, device="cpu")
         try:
             while awaited:
                 sender = dist.recv(header, None, self._group, _HEADER)
                 tensor, offset, length = header.tolist()
-                values = None
-                if length != _GIVEN_UP:
-                    values = self._room_for(tensor, offset, length)
-                    dist.recv(values.view(torch.uint8), sender, self._group, _HEADER + 1 + tensor)
+                values, messages = self._room_to_receive(tensor, offset, length, spare)
+                for message in messages:
+                    dist.recv(message, sender, self._group, _HEADER + 1 + tensor)
                 for child in self._children[tensor]:
-                    self._send(child, tensor, offset, values)
+                    self._send(child, tensor, offset, length, messages)
                 if values is not None:
                     self._write(tensor, offset, values)
-                awaited -= values is None or offset + length == self._targets[tensor].share.length
+                awaited -= length == _GIVEN_UP or offset + length == self._targets[tensor].share.length
         except Exception as error:  # another rank has ended
             self._failures.append(error)

@@ -1,8 +1,9 @@
 """Which values of a tensor each rank holds, and which rank reads or writes each file."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from mastercopy.checkpoint.split import Split
@@ -42,6 +43,13 @@ class Target(NamedTuple):
 
 def piece_ranges(length: int) -> list[slice]:
     return [slice(start, min(start + PIECE_VALUES, length)) for start in range(0, length, PIECE_VALUES)]
+
+
+def spare_piece(dtypes: Iterable[torch.dtype]) -> Tensor:
+    """Return bytes enough for a piece of any of these dtypes, so that a rank out of memory can still take its turns."""
+    return torch.empty(
+        PIECE_VALUES * max((each.itemsize for each in dtypes), default=0), dtype=torch.uint8, device="cpu"
+    )
 
 
 def spread(count: int) -> list[int]:

@@ -313,6 +313,7 @@ class LiveState(checks.CheckedState):
         """
         with ranks.all_or_fail():
             wanted: dict[Key, Target] = {(name, None): self._target(name, name in source.widened) for name in names}
+        synchronize_devices_of(self._live.values())  # another thread will write some, on its own stream
         self._scatter(source, wanted, moments=False)
 
     def _scatter(self, source: Source, wanted: dict[Key, Target], moments: bool) -> None:
@@ -343,6 +344,7 @@ class LiveState(checks.CheckedState):
                 (name, key) for name in self.optimizer_state.optimizer_params for key in source.moments.get(name, ())
             ]
             wanted: dict[Key, Target] = {each: self._moment_target(*each, local.get(each)) for each in keys}
+        synchronize_devices_of(local.values())  # another thread will write some, on its own stream
         self._scatter(source, wanted, moments=True)
         synchronize_devices_of(local.values())
 

@@ -2,6 +2,7 @@
 
 import errno
 import os
+import threading
 from functools import partial
 from itertools import count
 from pathlib import Path
@@ -15,7 +16,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 import mastercopy
-from mastercopy.checkpoint import relay, saving, shares
+from mastercopy.checkpoint import relay, saving, scatter, shares
 from mastercopy.checkpoint.split import Split
 from mastercopy.checkpoint.streaming import StreamedCheckpoint
 from mastercopy.live.state import LiveState
@@ -103,6 +104,17 @@ def _fails_midway(owner, name):
     return owner, name, patched
 
 
+def _a_receiver_has_no_memory():
+    room_for = scatter._Scatter._room_for
+
+    def patched(*args):
+        if dist.get_rank() == 1 and threading.current_thread() is not threading.main_thread():
+            raise OSError(errno.ENOMEM, "no room")
+        return room_for(*args)
+
+    return scatter._Scatter, "_room_for", patched
+
+
 def _errors_after_faults():
     """A script has no watchdog to end a rank that waits, and may go on after the error."""
     shares.PIECE_VALUES = 5
@@ -115,6 +127,7 @@ def _errors_after_faults():
             (save, _fails_midway(relay.Relay, "_own_piece")),
             (load, _fails_midway(StreamedCheckpoint, "_fill")),
             (load, _fails_midway(mastercopy.live.checks.Written, "of")),
+            (load, _a_receiver_has_no_memory()),
         ]:
             save()
             load()  # which orders the optimizer's state as the next load will
@@ -132,7 +145,7 @@ def test_a_rank_that_fails_midway_leaves_no_other_waiting():
     by_rank = on_ranks(_errors_after_faults, 4)
     assert by_rank[1:] == by_rank[:-1]
     for error, cause in zip(
-        by_rank[0], 2 * ["No space", "_own_piece broke", "_fill broke", "of broke"], strict=True
+        by_rank[0], 2 * ["No space", "_own_piece broke", "_fill broke", "of broke", "no room"], strict=True
     ):
         assert cause in error
 
