@@ -23,6 +23,7 @@ from fp16.gradients import clip_factor
 from mastercopy import MastercopyError
 from mastercopy.live.dtensor import is_distributed, local_values
 from mastercopy.live.wrappers import unwrap
+from mastercopy.runtime import ranks
 from mastercopy.runtime.device import current_device
 from model.backbone import Backbone
 from ops.dispatch import gradient_norms
@@ -70,7 +71,9 @@ class FSDPEngine(Engine):
         policy = MixedPrecisionPolicy(self.weight_dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
         # A rank's batch may leave a parameter unused. The rank must then send zeros, or the others would wait.
         sends_zeros = hasattr(FSDPModule, "set_reduce_scatter_unused_params")  # PyTorch 2.11 cannot
-        for unit in (*_separable_blocks(backbone), backbone):
+        if not (blocks := _separable_blocks(backbone)):
+            ranks.log("Notice: this model's layers cannot be gathered one at a time, so --fsdp gathers all at once.")
+        for unit in (*blocks, backbone):
             unit.register_forward_hook(_without_views)
             if not sends_zeros:
                 unit.register_forward_hook(_start_gradients_at_zero)

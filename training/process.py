@@ -214,7 +214,7 @@ def _user_message(error: Exception) -> str | None:
     if isinstance(error, torch.OutOfMemoryError | MemoryError) or "DefaultCPUAllocator" in str(error):
         return (
             f"{ranks.describe_crash(error).rstrip('.')}. It is out of memory: lower --batch-size, "
-            "or add --checkpoint-activations or --fsdp."
+            "add --checkpoint-activations, or shard the model over more GPUs, as --fsdp does."
         )
     if ranks.launched_size() == 1:
         return None

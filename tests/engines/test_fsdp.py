@@ -280,6 +280,11 @@ def test_a_model_whose_ranks_could_run_different_blocks_is_refused():
     finetune(f"{flags} --epochs 0", shape="").succeeded()
 
 
+def test_a_model_that_is_gathered_whole_says_so():
+    flags = f"--load-pretrained {zoo.save('squeezebert', True)} --epochs 1 --fsdp"
+    assert "gathers all at once" in finetune(flags, 2, shape="").succeeded().output
+
+
 def _text(length):
     return torch.randint(5, 100, (length,), generator=torch.Generator().manual_seed(length)).tolist()
 
