@@ -4,6 +4,7 @@ import gc
 import multiprocessing
 import os
 import pty
+import signal
 import subprocess
 import sys
 import tempfile
@@ -80,6 +81,7 @@ class Outcome:
 
 
 def _rank(function, args, environment, cwd, scratch):
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)  # the tests may run under `nohup`
     os.environ.clear()
     os.environ.update(environment)
     os.chdir(cwd)
