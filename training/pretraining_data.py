@@ -164,11 +164,12 @@ class _Reader:
         self._text_tokens = reader.read(self._text_paths)
 
     def check_ranks_agree(self) -> None:
-        """Raise if the ranks found different tokens under one name, as they do if a node has a stale copy."""
+        """Raise if the ranks found different tokens, as they do if a node has a stale copy. Their paths may differ."""
         files = {prefix: [file] for prefix, file in self._indexed.items()} | self._text_tokens
-        own, *others = ranks.distinct({name: each[0].fingerprint for name, each in files.items()})
-        if differing := [name for other in others for name in own | other if own.get(name) != other.get(name)]:
-            problem = f"the corpus {differing[0]} is not the same on all ranks"
+        by_rank = ranks.distinct([each[0].fingerprint for each in files.values()])
+        if len(by_rank) > 1:
+            differing = (name for name, *found in zip(files, *by_rank, strict=False) if len(set(found)) > 1)
+            problem = f"the corpus {next(differing, 'as a whole')} is not the same on all ranks"
             raise MastercopyError(f"{problem}. Copy it to every node again, or put it on a shared disk.")
 
     def parts(self, flag: str, words: Sequence[str]) -> list[Part]:

@@ -2,6 +2,7 @@
 
 import os
 import resource
+import shutil
 import signal
 import time
 from contextlib import chdir
@@ -21,7 +22,7 @@ from tests.support.corpora import tokenised
 from tests.support.launch import launch
 from tests.support.megatron import write_pair
 from tests.support.models import spec_of
-from tests.support.programs import pretrain
+from tests.support.programs import pretrain, pretrain_flags, run_program
 from training.pretraining_data import read_splits
 
 RUN = "--train-iters 1 --eval-iters 0 --split 1 --cache-dir cache"
@@ -165,6 +166,16 @@ def test_a_stale_copy_on_one_node_is_refused():
     pretrain(f"{RUN} --train-data few --no-save", 2, _in_a_folder_of_its_own).refused(
         "corpus few is not the same on all ranks"
     )
+
+
+def _train_on_a_copy_of_its_own():
+    copy = shutil.copytree("few", f"copy-{os.environ['RANK']}")
+    run_program("pretrain", pretrain_flags(f"{RUN} --train-data {copy}"))
+
+
+def test_ranks_may_find_the_same_corpus_under_different_paths():
+    write_texts("few", 2, 30)
+    assert "training 60 documents" in launch(_train_on_a_copy_of_its_own, 2).succeeded().output
 
 
 def _killed_at_the_third_file():
