@@ -26,11 +26,12 @@ def map_array(path: Path, dtype: DTypeLike) -> np.ndarray:
         if not size:
             return np.empty(0, dtype)
         address = _LIBC.mmap(None, size, mmap.PROT_READ, mmap.MAP_SHARED, file.fileno(), 0)
-        if address == _MAP_FAILED and ctypes.get_errno() == errno.ENOMEM:
-            problem = f"cannot map {path}: this process has used up its memory maps, or its address space"
-            raise MastercopyError(f"{problem}. Use fewer files, or raise vm.max_map_count or `ulimit -v`.")
         if address == _MAP_FAILED:
-            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()), str(path))
+            code = ctypes.get_errno()
+            if code == errno.ENOMEM:
+                problem = f"cannot map {path}: this process has used up its memory maps, or its address space"
+                raise MastercopyError(f"{problem}. Use fewer files, or raise vm.max_map_count or `ulimit -v`.")
+            raise OSError(code, os.strerror(code), str(path))
     memory = (ctypes.c_char * size).from_address(address)
     weakref.finalize(memory, _LIBC.munmap, address, size).atexit = False  # a thread may still read during the exit
     return np.frombuffer(memoryview(memory).toreadonly(), dtype)

@@ -45,7 +45,7 @@ def _readers(source: Source, keys: list[Key]) -> dict[Key, int]:
 
 def _messages(values: Tensor) -> list[Tensor]:
     """Return the bytes in which values travel. Only an `UNCUT` tensor needs more than one message."""
-    return [part.view(torch.uint8) for part in values.split(shares.PIECE_VALUES)]
+    return [values[part].view(torch.uint8) for part in piece_ranges(len(values))]
 
 
 class _Scatter:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from mastercopy import CheckpointError
-from mastercopy.checkpoint.values import dtype_name
+from mastercopy.checkpoint.values import dtype_from_name, dtype_name
 from mastercopy.errors import some_of
 from mastercopy.formats.imports.huggingface import HuggingFaceFiles
 from mastercopy.runtime import ranks
@@ -152,7 +152,7 @@ class TransformersReader(HuggingFaceModel):
 
     def list_tensors(self) -> None:
         for name, shape, dtype in self._found["tensors"]:
-            self.list_stored(name, tuple(shape), getattr(torch, dtype))
+            self.list_stored(name, tuple(shape), dtype_from_name(dtype))
 
     def our_name(self, theirs: str) -> str | None:
         """Map a name in an adapter's file, which may have been saved from the bare body."""
