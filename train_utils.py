@@ -42,6 +42,9 @@ def build_engine(args: Settings, spec: ModelSpec, trains: bool = True, padded: b
         report_lack(args, Fact.TRAINING_ENGINE)
         if "zero_stage" not in args.explicit:
             report_no_effect(["the ZeRO stage of --deepspeed"], Fact.TRAINING_ENGINE.value)
+    if trains and args.deterministic and not args.is_rank_invariant:
+        where = "under DeepSpeed" if args.deepspeed else "in your own loop"
+        ranks.log(f"Notice: {where}, --deterministic gives the same bits only on the same number of ranks and layout.")
     module = _build_module(args, spec, engine, padded)
     backbone: Any = unwrap(module)
     engine.set_up(module, parameter_groups(module, args.head_lr_scale) if trains else None)
@@ -104,23 +107,20 @@ def run_step(
     It then calls `own_votes`, whose numbers join the step's sum over the ranks, and so cost no collective.
     """
     model_parallel_size = mpu.get_model_parallel_world_size()  # tensor-parallel ranks see the same samples
-    total_loss, num_targets = _on_device(0, counts.targets)
-    num_targets = (sum_on_device(num_targets.clone()) / model_parallel_size).clamp(min=1)
-    # Gradients are averaged over ranks, so divide each rank's summed loss by the mean target count per rank.
-    weight = (mpu.get_data_parallel_world_size() / num_targets).float()
-    for number, (batch, summed_loss, count) in enumerate(microbatches, 1):
-        if number > 1:
-            between_microbatches()
-        with engine.microbatch(is_last=number == len(microbatches)):
-            output = engine.model(batch.to(current_device()))
-            loss = summed_loss(output)
-            if output.auxiliary_loss is not None:
-                loss = loss + count * output.auxiliary_loss
-            del output  # the backward pass does not need its logits
-            loss = loss * weight
-            engine.backward(loss)
-        total_loss.add_(loss.detach())
-    prefetch_next_batch()
+    num_targets = (sum_on_device(_on_device(counts.targets))[0] / model_parallel_size).clamp(min=1)
+    weight = (engine.gradient_divisor / num_targets).float()
+
+    def run(microbatch: Microbatch) -> Tensor:
+        output = engine.model(microbatch.batch.to(current_device()))
+        loss = microbatch.loss(output)
+        if output.auxiliary_loss is not None:
+            loss = loss + microbatch.num_targets * output.auxiliary_loss
+        del output  # the backward pass does not need its logits
+        loss = loss * weight
+        engine.backward(loss)
+        return loss.detach()
+
+    total_loss = engine.run_microbatches(microbatches, run, between_microbatches, prefetch_next_batch)
     values = torch.cat([total_loss.view(1), _on_device(*counts, *own_votes())])
     result, totals = _finish_step(engine, schedule, values, engine.args.clip_grad)
     all_counts = Counts(*(total / model_parallel_size for total in totals[: len(counts)]))

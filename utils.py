@@ -168,7 +168,7 @@ def save_run(
     # A user's script passes no `run`, so its checkpoint takes the run id that the folder already has.
     name, identity = ranks.run_on_rank_0(lambda: (folder.prepare(str(record.tag), run), run or folder.identity()))
     run = RunId(*identity) if identity else None
-    record, files = _describe_run(replace(record, tag=name, run=run._asdict() if run else None), state, live, args)
+    record, files = describe_run(replace(record, tag=name, run=run._asdict() if run else None), state, live, args)
     draft = folder.new_draft(name)
     writer = CheckpointWriter(draft, live, record.to_json(), files, record.has_optimizer, shared)
     writer.check_and_plan()
@@ -196,11 +196,12 @@ def save_run(
     return draft.place, future
 
 
-def _describe_run(
+def describe_run(
     record: RunRecord, state: RunState, live: LiveState, args: Settings
 ) -> tuple[RunRecord, dict[str, bytes]]:
     """Add the model's config, schedule and loss scale to `record`. Return it with the RNG and tokenizer files."""
-    files = {} if args.no_save_rng else {random_state.FILE_NAME: random_state.capture()}
+    has_random_state = not (args.no_save_rng or args.is_rank_invariant)
+    files = {random_state.FILE_NAME: random_state.capture()} if has_random_state else {}
     if isinstance(getattr(live.module, "config", None), ModelConfig):  # a PEFT-wrapped model passes too
         origin = live.module.origin if isinstance(live.module, Backbone) else Origin()
         record = replace(record, model=live.module.config.record())

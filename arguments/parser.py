@@ -227,7 +227,7 @@ def with_accumulation(args: Settings) -> Settings:
         return args
     data_parallel_size = max(1, ranks.launched_size() // args.model_parallel_size)
     per_rank = math.ceil(total / data_parallel_size)
-    is_given = args.is_set("gradient_accumulation_steps")
+    is_given = args.is_set("gradient_accumulation_steps") and not args.is_rank_invariant
     if {"global_batch_size", "gradient_accumulation_steps"} & args.inherited:  # the rank count may have changed
         is_given &= args.gradient_accumulation_steps <= per_rank <= args.gradient_accumulation_steps * args.batch_size
     steps = args.gradient_accumulation_steps if is_given else math.ceil(per_rank / args.batch_size)

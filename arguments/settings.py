@@ -139,6 +139,13 @@ _REDUCES = Rule(
     lambda run: run.deepspeed or ranks.launched_size() > run.model_parallel_size, "with one data-parallel rank"
 )
 
+_FLOAT_SUMS = Rule(lambda run: not run.is_rank_invariant, "with --deterministic, which sums gradients as integers")
+_RANDOM_STATE = Rule(lambda run: not run.is_rank_invariant, "with --deterministic, where each step seeds its dropout")
+_SETS_MICROBATCHES = Rule(
+    lambda run: not (run.is_rank_invariant and run.global_batch_size),
+    "with --deterministic, where the global batch and --batch-size set the microbatches",
+)
+
 _CHAT = Rule(lambda run: run.chat, "without --chat")
 _NO_CHAT = Rule(lambda run: not run.chat, "on a chat. --tgt-seq-length limits a reply")
 _MAY_SAMPLE = Rule(lambda run: not run.select_topk, "with --select-topk")
@@ -342,7 +349,7 @@ class Training(_Group, programs=TRAINING):
     batch_size: int = common(
         4, "most samples in a rank's microbatch", POSITIVE, only=_ALL, when=[_BATCH_IS_USED, _MANY_PROMPTS]
     )
-    gradient_accumulation_steps: int = flag(1, "microbatches in a step", POSITIVE, when=[_EPOCHS])
+    gradient_accumulation_steps: int = flag(1, "microbatches in a step", POSITIVE, when=[_EPOCHS, _SETS_MICROBATCHES])
     lr: float = common(1e-4, "peak learning rate; some tasks have their own", NOT_NEGATIVE, when=[_STEPS])
     head_lr_scale: float = per_finetuning(1.0, "multiply a classifier head's rate by this", POSITIVE, when=[_STEPS])
     warmup: float = common(0.01, "fraction of the schedule over which the learning rate rises", SHARE, when=[_STEPS])
@@ -431,7 +438,9 @@ class Run(_Group, programs=TRAINING):
     """name, logs, reproducibility and debugging"""
 
     seed: int = common(1234, "seed of weights, data order, dropout and sampling", NOT_NEGATIVE, only=_ALL)
-    deterministic: bool = flag(False, "give bit-identical results on a GPU too, at some cost in speed", only=_ALL)
+    deterministic: bool = flag(
+        False, "give the same bits in every run, on any number of GPUs; a little slower", only=_ALL
+    )
     reference_kernels: bool = flag(False, "run the slow, plain version of every kernel, to rule out a bug", only=_ALL)
     experiment_name: str = common("glm", "name of the run, and of its folders")
     summary_dir: str = flag("", "logs and results go to <this>/runs/<experiment name>")
@@ -469,9 +478,9 @@ class Checkpoints(_Group, programs=TRAINING):
     )
     async_save: bool = for_saving(False, "write checkpoints in the background")
     no_save_optim: bool = for_saving(False, "do not save the optimizer's state")
-    no_save_rng: bool = for_saving(False, "do not save the random state")
+    no_save_rng: bool = for_saving(False, "do not save the random state", when=[_RANDOM_STATE])
     no_load_optim: bool = for_continuing(False, "continue with a new optimizer")
-    no_load_rng: bool = for_continuing(False, "continue with a new random state")
+    no_load_rng: bool = for_continuing(False, "continue with a new random state", when=[_RANDOM_STATE])
     no_load_lr_scheduler: bool = for_continuing(False, "continue with the schedule at its start")
 
 
@@ -484,7 +493,7 @@ class Precision(_Group):
     fp32_layernorm: bool = flag(False, "keep the norms in fp32", when=[_HALF])
     fp32_embedding: bool = flag(False, "keep the embeddings in fp32", when=[_HALF])
     fp32_allreduce: bool = for_training(
-        False, "sum gradients over ranks in fp32", when=[_HALF, _STEPS, _NO_FSDP, _REDUCES]
+        False, "sum gradients over ranks in fp32", when=[_HALF, _STEPS, _NO_FSDP, _FLOAT_SUMS, _REDUCES]
     )
     tf32: bool = flag(
         False, "on an Ampere GPU or a later one, round the operands of fp32 products to TF32", when=[Fact.AMPERE]
@@ -605,6 +614,11 @@ class Settings(
     def only_scores(self) -> bool:
         """Whether this is a finetuning command that trains nothing."""
         return self.program == FINETUNE and not (self.epochs or self.counts_iterations)
+
+    @property
+    def is_rank_invariant(self) -> bool:
+        """Whether the run's bits are the same on any number of data-parallel ranks."""
+        return self.deterministic and self.program in TRAINING and not self.deepspeed
 
     @property
     def cache_folder(self) -> Path:

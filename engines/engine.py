@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from typing import Any, NamedTuple
@@ -10,14 +10,16 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+import mpu
 from arguments import Settings
 from engines import random_state
-from engines.microbatch import Counts
+from engines.microbatch import Counts, Microbatch
 from engines.optimizers import ParamGroups
 from fp16 import DynamicLossScaler, FP16_Module, LossScaler
 from mastercopy import MastercopyError
 from mastercopy.live.fp32_layers import matching_layers
 from mastercopy.live.wrappers import unwrap
+from mastercopy.runs.record import Progress
 from mastercopy.runtime import ranks
 from mastercopy.runtime.device import current_device, device_name, sum_on_device, supports_bf16
 from model.family import Family
@@ -95,6 +97,11 @@ class Engine(ABC):
     def accumulates_half_gradients(self) -> bool:
         return self.weight_dtype != torch.float32 and self.args.gradient_accumulation_steps > 1
 
+    @property
+    def gradient_divisor(self) -> int:
+        """What the engine divides the sum of the ranks' gradients by."""
+        return mpu.get_data_parallel_world_size()
+
     @contextmanager
     def building(self) -> Iterator[None]:
         """Make new layers use the run's device and dtype, which avoids an fp32 copy in CPU memory."""
@@ -116,6 +123,32 @@ class Engine(ABC):
         for layer in matching_layers(module, kept_in_fp32):
             layer.float()
         return FP16_Module(module, self.compute_dtype, kept_in_fp32, self.weight_dtype != torch.float32)
+
+    @contextmanager
+    def stepping(self, progress: Progress) -> Iterator[None]:
+        """Enclose all tries of the step that follows `progress`. If it ends, record the engine's own part there."""
+        yield
+        progress.digest = None
+
+    def run_microbatches(
+        self,
+        microbatches: Sequence[Microbatch],
+        run: Callable[[Microbatch], Tensor],
+        between_microbatches: Callable[[], object],
+        prefetch_next_batch: Callable[[], object],
+    ) -> Tensor:
+        """Call `run`, which backpropagates a loss and returns it, on each microbatch.
+
+        Return a float64 number whose mean over the ranks is the step's loss.
+        """
+        total = torch.zeros((), dtype=torch.float64, device=current_device())
+        for number, microbatch in enumerate(microbatches, 1):
+            if number > 1:
+                between_microbatches()
+            with self.microbatch(is_last=number == len(microbatches)):
+                total.add_(run(microbatch))
+        prefetch_next_batch()
+        return total
 
     def update(self, max_norm: float, values: Tensor) -> tuple[float, list[float]]:
         """Apply the step's gradients. Return their norm before clipping, and the sums of `values` over all ranks.

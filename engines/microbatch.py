@@ -1,8 +1,9 @@
 """Microbatches, and how a step's samples are divided over them and over the data-parallel ranks."""
 
 import heapq
+import math
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from torch import Tensor
@@ -13,6 +14,7 @@ from data_utils.batching import PackedBatch, Sample, pack
 
 # Samples are balanced within groups of this many ranks, so the cost does not grow with the job.
 _BALANCED_RANKS = 8
+_BALANCED_MICROBATCHES = 64  # the same limit, where the groups must not depend on the ranks
 
 
 class Microbatch(NamedTuple):
@@ -51,32 +53,62 @@ def global_batch_size(args: Settings) -> int:
     return args.global_batch_size or per_rank * mpu.get_data_parallel_world_size()
 
 
-def _shards(count: int, microbatches: int, ranks: range) -> list[slice]:
-    """Split a step's `count` samples evenly, and return one slice per microbatch of the given data-parallel ranks."""
-    total = microbatches * mpu.get_data_parallel_world_size()
-    shards = range(microbatches * ranks.start, microbatches * ranks.stop)
-    return [slice(shard * count // total, (shard + 1) * count // total) for shard in shards]
+@dataclass(frozen=True)
+class Division:
+    """How a step's samples are cut into microbatches. Each data-parallel rank runs equally many consecutive ones.
+
+    If the ranks do not divide the microbatches, the last ranks also get empty ones.
+    """
+
+    microbatches: int  # on all ranks together
+    balanced: int  # how many consecutive microbatches exchange samples, to get about equally many tokens
+
+    @staticmethod
+    def for_each_rank(microbatches: int) -> "Division":
+        return Division(microbatches * mpu.get_data_parallel_world_size(), microbatches * _BALANCED_RANKS)
+
+    @staticmethod
+    def by_size(samples: int, batch_size: int) -> "Division":
+        """Make the fewest microbatches of at most `batch_size`, whatever the number of ranks."""
+        return Division(math.ceil(samples / batch_size), _BALANCED_MICROBATCHES)
+
+    @staticmethod
+    def of_step(args: Settings, samples: int) -> "Division":
+        if args.is_rank_invariant:
+            return Division.by_size(samples, args.batch_size)
+        return Division.for_each_rank(args.gradient_accumulation_steps)
+
+    def _own(self) -> range:
+        count = math.ceil(self.microbatches / mpu.get_data_parallel_world_size())
+        first = count * mpu.get_data_parallel_rank()
+        return range(first, first + count)
+
+    def _slice(self, samples: int, number: int) -> slice:
+        start, stop = (min(samples, each * samples // self.microbatches) for each in (number, number + 1))
+        return slice(start, stop)
+
+    def local_shards(self, samples: int) -> list[slice]:
+        """Return this rank's slices of a step's `samples`, one for each microbatch."""
+        return [self._slice(samples, number) for number in self._own()]
+
+    def balanced_local_shards(self, samples: Sequence[int], length: Callable[[int], int]) -> list[list[int]]:
+        """Return this rank's samples for each microbatch, so that neighbouring microbatches are about equally long."""
+        shards: dict[int, list[int]] = {}
+        for group in {number // self.balanced for number in self._own() if number < self.microbatches}:
+            numbers = range(group * self.balanced, min((group + 1) * self.balanced, self.microbatches))
+            slices = [self._slice(len(samples), number) for number in numbers]
+            theirs = samples[slices[0].start : slices[-1].stop]
+            shards |= zip(numbers, _balance(theirs, length, [each.stop - each.start for each in slices]), strict=True)
+        return [shards.get(number, []) for number in self._own()]
 
 
-def local_shards(count: int, microbatches: int) -> list[slice]:
-    """Return this rank's slices of a step's `count` samples, one for each microbatch."""
-    rank = mpu.get_data_parallel_rank()
-    return _shards(count, microbatches, range(rank, rank + 1))
-
-
-def balanced_local_shards(samples: Sequence[int], length: Callable[[int], int], microbatches: int) -> list[list[int]]:
-    """Return this rank's samples for each microbatch, so that neighbouring ranks get about equally many tokens."""
-    place = mpu.get_data_parallel_rank() % _BALANCED_RANKS
-    first_rank = mpu.get_data_parallel_rank() - place
-    neighbours = range(first_rank, min(first_rank + _BALANCED_RANKS, mpu.get_data_parallel_world_size()))
-    slices = _shards(len(samples), microbatches, neighbours)
-    theirs = samples[slices[0].start : slices[-1].stop]
-    sizes = [each.stop - each.start for each in slices]
+def _balance(samples: Sequence[int], length: Callable[[int], int], sizes: list[int]) -> list[list[int]]:
+    """Deal the samples into shards of these sizes: the longest first, each to the shard with the fewest tokens."""
     shards: list[list[int]] = [[] for _ in sizes]
     lightest = [(0, shard) for shard, size in enumerate(sizes) if size]
-    for sample in sorted(theirs, key=length, reverse=True) if len(sizes) > 1 else theirs:
+    for sample in sorted(samples, key=length, reverse=True) if len(sizes) > 1 else samples:
         tokens, shard = heapq.heappop(lightest)
         shards[shard].append(sample)
         if len(shards[shard]) < sizes[shard]:
             heapq.heappush(lightest, (tokens + length(sample), shard))
-    return shards[microbatches * place : microbatches * (place + 1)]
+    return shards

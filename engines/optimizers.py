@@ -45,7 +45,7 @@ def parameter_groups(model: nn.Module, head_lr_scale: float = 1) -> list[dict[st
 
 def _adam(groups: ParamGroups, args: Settings, may_use_apex: bool) -> torch.optim.Optimizer:
     settings = {"lr": args.lr, "eps": args.adam_eps, "weight_decay": args.weight_decay}
-    return adamw(may_use_apex)(groups, betas=(args.adam_beta1, args.adam_beta2), **settings)
+    return adamw(may_use_apex, args.is_rank_invariant)(groups, betas=(args.adam_beta1, args.adam_beta2), **settings)
 
 
 _OPTIMIZERS: dict[str, Callable[[ParamGroups, Settings, bool], torch.optim.Optimizer]] = {"adam": _adam}

@@ -13,7 +13,7 @@ from torch import Tensor
 import mpu
 from mastercopy.runtime import ranks
 from mastercopy.runtime.device import current_device, device_generator
-from mpu.random import derive_seed
+from mpu.random import MODEL_PARALLEL_STREAM, derive_seed
 
 FILE_NAME = "rng.json"
 
@@ -22,6 +22,16 @@ def seed_everything(seed: int) -> None:
     random.seed(seed)
     np.random.seed(seed % 2**32)
     mpu.model_parallel_cuda_manual_seed(seed)
+
+
+def seed_microbatch(*identity: int) -> None:
+    """Seed every generator that a forward pass may draw from, in the same way on any data-parallel rank."""
+    seed = derive_seed(*identity)
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+    torch.default_generator.manual_seed(seed)  # `torch.manual_seed` would also visit every GPU
+    device_generator().manual_seed(seed)
+    mpu.get_cuda_rng_tracker().add(MODEL_PARALLEL_STREAM, derive_seed(seed, mpu.get_model_parallel_rank()))
 
 
 def _layout() -> list[Any]:

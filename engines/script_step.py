@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from engines.engine import Engine
-from engines.replay import Inputs, Recording
+from engines.recording import Inputs, Recording
 from mastercopy import MastercopyError
 from mastercopy.runtime import ranks
 from mastercopy.runtime.device import current_device

@@ -80,6 +80,9 @@ class FP16_Optimizer(OptimizerWrapper):
         """Return the model's parameters that have a separate fp32 master copy."""
         return [weight for weight, _ in self._pairs]
 
+    def masters_by_weight(self) -> dict[Tensor, Tensor]:
+        return dict(self._pairs)
+
     def _masters(self) -> list[Tensor]:
         """Return every tensor that the inner optimizer updates: master copies, and fp32 weights that need none."""
         return [master for group in self.param_groups for master in group["params"]]

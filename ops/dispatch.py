@@ -55,9 +55,10 @@ def apex_kernel(name: str) -> Any:
     return import_apex(name) if _allow_apex and device.has_gpu() else None
 
 
-def adamw(may_use_apex: bool) -> Callable[..., torch.optim.Optimizer]:
-    """Return the constructor of the fastest AdamW."""
-    if _use_reference:
+def adamw(may_use_apex: bool, ignores_sharding: bool = False) -> Callable[..., torch.optim.Optimizer]:
+    """Return the constructor of the fastest AdamW, or of the fastest that gives a shard the whole tensor's bits."""
+    # On a CPU, the fused kernel rounds the last few values of each tensor in another way than the rest.
+    if _use_reference or (ignores_sharding and not device.has_gpu()):
         return partial(torch.optim.AdamW, foreach=False)
     return (may_use_apex and apex_kernel("FusedAdam")) or partial(torch.optim.AdamW, fused=True)
 

@@ -42,7 +42,7 @@ def default_batch(args: Settings, size: int) -> dict[str, Any]:
     """Return `size` as the default global batch, or more if the ranks or their given microbatches need that."""
     if args.is_set("gradient_accumulation_steps"):
         return {}
-    replicas = max(1, ranks.launched_size() // args.model_parallel_size)
+    replicas = 1 if args.is_rank_invariant else max(1, ranks.launched_size() // args.model_parallel_size)
     per_rank = args.batch_size if args.is_set("batch_size") else 1
     return {"global_batch_size": max(size, per_rank * replicas)}
 

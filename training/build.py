@@ -12,7 +12,7 @@ from mastercopy.runs.record import RunRecord
 from mastercopy.runtime import ranks
 from model.spec import ModelSpec, check_same_tuning
 from train_utils import build_engine, build_schedule
-from training import signals
+from training import determinism, signals
 from training.batches import Batches
 from training.checkpointer import Checkpointer
 from training.job import Job
@@ -33,6 +33,7 @@ def build_trainer(spec: ModelSpec, job: Job, start: RunStart) -> Iterator[Traine
         check_same_tuning(args, spec.config, start.checkpoint)
     is_finished = job.is_finished(progress) and not progress.owes_validation
     last_iteration = job.iterations if job.is_finished(progress) else progress.iteration + job.steps_left(progress)
+    hardware = determinism.prepare(args, start.record) if job.trains else None
     with closing(RunLog(args, progress, last_iteration)) as log:
         engine = build_engine(args, spec, job.trains)
         schedule = build_schedule(engine.optimizer, args, job.iterations) if job.trains else None
@@ -42,6 +43,7 @@ def build_trainer(spec: ModelSpec, job: Job, start: RunStart) -> Iterator[Traine
         record.task_file = job.task_file
         record.targets = job.targets
         record.blend = job.blend
+        record.hardware = hardware
         record.asked = start.asked
         record.started_from = start.started_from() if job.trains and args.save else None  # this reads weights
         try:

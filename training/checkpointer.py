@@ -24,7 +24,7 @@ from mastercopy.storage.location import Location
 from training.run_log import format_metrics, summary_folder
 from utils import RunState, save_run
 
-_new_shared_files = partial(SharedFiles, never=[random_state.FILE_NAME])
+new_shared_files = partial(SharedFiles, never=[random_state.FILE_NAME])
 
 
 @dataclass
@@ -40,7 +40,7 @@ class Checkpointer:
     saved_iteration: int | None = None  # the last iteration that has a numbered checkpoint
     _saved_at: float = field(default_factory=time.monotonic)
     _pending: Future[None] | None = None
-    _shared: SharedFiles = field(default_factory=_new_shared_files)
+    _shared: SharedFiles = field(default_factory=new_shared_files)
 
     def share_files_of(self, checkpoint: OwnCheckpoint) -> None:
         """Let later saves hard-link the frozen tensors' files in `checkpoint`, and not write them again."""
@@ -156,5 +156,5 @@ class Checkpointer:
         source = open_native(folder.folder(BEST if BEST in names else names[-1]))
         record = source.record | {"run": self.run and self.run._asdict(), "tag": BEST, "rolling": False}
         draft = self.folder.new_draft(BEST) if self.folder else atomic_folder.FolderDraft(self._unsaved_best)
-        write_and_publish(CheckpointWriter(draft, source, record, source.attachments(), shared=_new_shared_files()))
+        write_and_publish(CheckpointWriter(draft, source, record, source.attachments(), shared=new_shared_files()))
         source.discard()

@@ -13,7 +13,7 @@ from torch import nn
 from arguments import Fact, Settings, report_lack
 from arguments.inheriting import OBJECTIVE_FLAGS
 from arguments.parser import with_values
-from engines.microbatch import Microbatch, balanced_local_shards, global_batch_size
+from engines.microbatch import Division, Microbatch, global_batch_size
 from mastercopy.checkpoint.source import Source
 from mastercopy.errors import MastercopyError, did_you_mean
 from mastercopy.runs.record import Best, Progress, RunRecord
@@ -165,7 +165,7 @@ class Finetuning(Job):
     def next_batch(self, progress: Progress) -> tuple[int, list[Microbatch]]:
         epoch, start = divmod(progress.samples, self._size)
         examples = _order(self._args.seed, epoch, self._size)[start : start + global_batch_size(self._args)].tolist()
-        shards = balanced_local_shards(examples, self.task.training_length, self._args.gradient_accumulation_steps)
+        shards = Division.of_step(self._args, len(examples)).balanced_local_shards(examples, self.task.training_length)
         return len(examples), [self.task.microbatch(shard, epoch) for shard in shards]
 
     def validation_is_due(self, progress: Progress) -> bool:

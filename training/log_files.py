@@ -5,7 +5,7 @@ import math
 import os
 import shutil
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
@@ -16,8 +16,8 @@ from mastercopy.storage.disk import replace_text, unused_name
 from mastercopy.storage.locking import FolderLock
 
 METRICS, VALIDATIONS, RESULTS, FINAL_RESULTS = "metrics.jsonl", "validation.jsonl", "results.json", "test_results.json"
-CONFIG, PROVENANCE = "config.json", "provenance.json"
-_LOGS_AND_RESULTS = (METRICS, VALIDATIONS, RESULTS, FINAL_RESULTS)
+CONFIG, PROVENANCE, DIGESTS = "config.json", "provenance.json", "digests.jsonl"
+_LOGS_AND_RESULTS = (METRICS, DIGESTS, VALIDATIONS, RESULTS, FINAL_RESULTS)
 _PREDICTIONS = (
     "*-dev.jsonl",
     "*-test.jsonl",
@@ -127,6 +127,15 @@ class LogFiles:
     def close(self) -> None:
         with suppress(OSError):  # each write was already flushed, and its errors reported
             self._resources.close()
+
+
+def logged_digests(folder: Path) -> Iterator[tuple[Path, dict[int, str]]]:
+    """Yield each log of digests in a summary folder, with its digests by iteration. The newest log is first."""
+    superseded = sorted(folder.glob(f"superseded-*/{DIGESTS}"), key=lambda path: path.stat().st_mtime, reverse=True)
+    for path in filter(Path.is_file, [folder / DIGESTS, *superseded]):
+        lines = path.read_text(errors="replace").splitlines(keepends=True)
+        whole = [json.loads(line) for line in lines if _iteration_of(line) < math.inf]
+        yield path, {line["iteration"]: line["digest"] for line in whole}
 
 
 def _iteration_of(line: str) -> float:

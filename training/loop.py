@@ -57,7 +57,7 @@ class Trainer:
                 with suppress(Interrupted):
                     if not self.progress.owes_validation:
                         self.step()
-                    self._validate_and_save()
+                    self.validate_and_save()
                 cause, is_time_to_save = self._vote()
                 if cause:
                     self._stop_early(cause)
@@ -70,7 +70,7 @@ class Trainer:
         signals.begin_phase(f"the run in its final evaluation. Run the same command {advice}.")
         return True
 
-    def _validate_and_save(self) -> None:
+    def validate_and_save(self) -> None:
         """Validate and save, if due. An interrupted validation is run first when the run resumes."""
         job, progress = self.job, self.progress
         if job.validation_is_due(progress):
@@ -93,7 +93,7 @@ class Trainer:
         stop_point = self._stop_points.reach if is_interruptible else lambda: None
         callbacks = look_ahead, stop_point, lambda: self._own_votes(time.perf_counter() - started)
         attempt = partial(run_step, self.engine, self.schedule, microbatches, own_counts, *callbacks)
-        with self._undone_if_interrupted() if is_interruptible else nullcontext():
+        with self.engine.stepping(self.progress), self._undone_if_interrupted() if is_interruptible else nullcontext():
             result = retry_overflows(attempt, self.engine.scaler) if self.args.on_overflow == "retry" else attempt()
         self._step_votes = result.votes
         self._fail_if_steps_stay_empty(result.counts.targets)

@@ -12,7 +12,7 @@ import mpu
 from arguments import Fact, Settings, report_lack
 from data_utils.infilling import SHORTEST_CROP
 from data_utils.windows import Sampler
-from engines.microbatch import Microbatch, global_batch_size, local_shards, token_microbatch
+from engines.microbatch import Division, Microbatch, global_batch_size, token_microbatch
 from mastercopy import MastercopyError
 from mastercopy.runs.record import Progress, RunRecord
 from mastercopy.runtime import ranks
@@ -94,8 +94,8 @@ class Pretraining(Job):
 
     def next_batch(self, progress: Progress) -> tuple[int, list[Microbatch]]:
         indices = range(progress.samples, progress.samples + global_batch_size(self._args))
-        count = self._args.gradient_accumulation_steps
-        return len(indices), _microbatches(self._train, progress.iteration, indices, count)
+        division = Division.of_step(self._args, len(indices))
+        return len(indices), _microbatches(self._train, progress.iteration, indices, division)
 
     def validation_is_due(self, progress: Progress) -> bool:
         interval = self._args.eval_interval
@@ -119,19 +119,29 @@ class Pretraining(Job):
         by_corpus = {f"loss/{name}": own for name, own in losses.items() if len(losses) > 1}
         return {"loss": loss, "ppl": perplexity(loss), **by_corpus}
 
-    def _mean_loss(self, model: nn.Module, sampler: Sampler, batches: int) -> float:
+    def _evaluation_batch(self) -> tuple[int, Division]:
+        """Return the samples in a held-out batch over all ranks, and their division."""
         args = self._args
-        per_step = 1 if args.eval_batch_size else args.gradient_accumulation_steps
-        size = (args.eval_batch_size or 0) * mpu.get_data_parallel_world_size() or global_batch_size(args)
+        size = global_batch_size(args)
+        if not args.eval_batch_size:
+            return size, Division.of_step(args, size)
+        if args.is_rank_invariant:
+            return size, Division.by_size(size, args.eval_batch_size)
+        return args.eval_batch_size * mpu.get_data_parallel_world_size(), Division.for_each_rank(1)
+
+    def _mean_loss(self, model: nn.Module, sampler: Sampler, batches: int) -> float:
+        size, division = self._evaluation_batch()
         losses = []
-        count = 0.0
+        counts = []
         with evaluating(model):
             for step in range(batches):
-                for each in _microbatches(sampler, step, range(step * size, (step + 1) * size), per_step):
+                for each in _microbatches(sampler, step, range(step * size, (step + 1) * size), division):
                     losses.append(each.loss(run_model(model, each.batch)))
-                    count += each.num_targets
-        total = sum(torch.stack(losses).tolist())
-        total, count = map(sum, zip(*gather_data_parallel((total, count)), strict=True))
+                    counts.append(each.num_targets)
+        by_rank = gather_data_parallel(list(zip(torch.stack(losses).tolist(), counts, strict=True)))
+        scored = [(loss, count) for own in by_rank for loss, count in own if count]
+        total = math.fsum(loss for loss, _ in scored)  # exact, so the ranks' order does not matter
+        count = sum(count for _, count in scored)
         if not count:
             raise MastercopyError("the held-out texts are too short for a span. Change --split, or set --eval-iters 0.")
         if not math.isfinite(total):
@@ -140,6 +150,6 @@ class Pretraining(Job):
         return total / count
 
 
-def _microbatches(sampler: Sampler, step: int, indices: range, count: int) -> list[Microbatch]:
-    shards = local_shards(len(indices), count)
+def _microbatches(sampler: Sampler, step: int, indices: range, division: Division) -> list[Microbatch]:
+    shards = division.local_shards(len(indices))
     return [token_microbatch(sampler.samples(step, indices, indices[shard])) for shard in shards]

@@ -23,7 +23,7 @@ from mastercopy.runtime import messages, ranks
 from mastercopy.runtime.device import peak_memory
 from mastercopy.storage.disk import replace_text
 from tasks.metrics import format_score
-from training.log_files import CONFIG, METRICS, RESULTS, VALIDATIONS, LogFiles
+from training.log_files import CONFIG, DIGESTS, METRICS, RESULTS, VALIDATIONS, LogFiles
 from training.wandb_log import WandbLog
 
 _THROUGH_SCRIPT = "MASTERCOPY_SCRIPT_AT_TERMINAL"  # set when a shell script pipes the output to a terminal
@@ -159,6 +159,8 @@ class RunLog:
             "model_flops_per_second": done.flops / done.seconds,
             "peak_memory_bytes": max(ranks.gather(peak_memory())) if due else peak_memory(),
         }
+        if digest := self._progress.digest:
+            self._on_disk(lambda: self._files.append(DIGESTS, {"iteration": iteration, "digest": digest}))
         steps = iteration - self._first_iteration
         if steps == 1:
             self._warmed_up = time.monotonic()
@@ -184,6 +186,8 @@ class RunLog:
                 parts.append(f"{line['skipped']} skipped")
             if line["retries"]:
                 parts.append(f"{line['retries']} {'retry' if line['retries'] == 1 else 'retries'}")
+            if self._progress.digest:
+                parts.append(f"digest {self._progress.digest}")
             parts += [speed, f"{line['model_flops_per_second'] / 1e9:,.1f} GFLOP/s"]
             parts.append(f"peak {line['peak_memory_bytes'] / 2**30:.1f} GiB")
             if timed_steps := iteration - self._first_iteration - 1:

@@ -19,10 +19,10 @@ from torch import Tensor
 
 import mastercopy
 import mpu
-from arguments import PRETRAIN, parse
+from arguments import PRETRAIN, Settings, parse
 from commands.selftest.check import PRECISIONS, Check, Finding, require, skip_reason
 from data_utils.batching import Sample
-from engines.microbatch import Microbatch, local_shards, token_microbatch
+from engines.microbatch import Division, Microbatch, global_batch_size, token_microbatch
 from mastercopy.checkpoint.opening import open_native
 from mastercopy.checkpoint.precision import HALF_DTYPES, fits_in
 from mastercopy.live.state import LiveState
@@ -40,13 +40,15 @@ _CONFIG = ModelConfig(2, 128, 2, 128, 384, block_lm=True)
 _STEPS, _HALFWAY = 4, 2
 _MICROBATCHES = 2
 _DISTINCT_SAMPLES = 8
+_MOST_SAMPLES_ALONE = 32
 _SEED = 1
 _LR = 1e-4
 _FLAGS = f"""--block-lm --tokenizer-type ByteTokenizer --num-layers {_CONFIG.num_layers}
 --hidden-size {_CONFIG.hidden_size} --num-attention-heads {_CONFIG.num_attention_heads}
 --max-position-embeddings {_CONFIG.max_position_embeddings} --train-data - --train-iters {_STEPS} --seed {_SEED}
 --gradient-accumulation-steps {_MICROBATCHES} --lr {_LR} --lr-decay-style constant --warmup 0 --weight-decay 0
---log-interval 1 --hidden-dropout 0 --attention-dropout 0 --deterministic"""
+--log-interval 1 --hidden-dropout 0 --attention-dropout 0"""
+_DROPOUT = "--hidden-dropout 0.1 --attention-dropout 0.1"
 _PRECISION_FLAGS = {"fp32": "", "fp16": "--fp16 --initial-loss-scale 1024", "bf16": "--bf16"}
 _LAYOUTS = {
     "data parallel": "",
@@ -80,6 +82,10 @@ def checks(folder: Path | None) -> Iterator[Check]:
         if name in usable:
             run = partial(_resumes_as_finetuned, folder / f"{name} finetuned", usable[name])
             yield Check("training", f"{name}, fp16 source, frozen, dropout", run)
+    for name in ("data parallel", "FSDP", "FSDP in pairs"):
+        for precision in PRECISIONS if name in usable else ():
+            run = partial(_has_one_ranks_bits, folder / f"deterministic {precision}", usable[name], precision)
+            yield Check("training", f"{name}, --deterministic, {precision}", run, skip_reason(precision))
     yield Check("training", "from each layout to the next", partial(_changes_layout, folder / "moved", usable))
 
 
@@ -104,9 +110,12 @@ class _Job(Job):
     iterations = _STEPS
     data: dict[str, str] = {}
 
+    def __init__(self, args: Settings) -> None:
+        self._args = args
+
     def next_batch(self, progress: Progress) -> tuple[int, list[Microbatch]]:
-        size = _global_batch_size()
-        shards = [range(size)[shard] for shard in local_shards(size, _MICROBATCHES)]
+        size = global_batch_size(self._args)
+        shards = [range(size)[shard] for shard in Division.of_step(self._args, size).local_shards(size)]
         return size, [token_microbatch([_sample(progress.iteration, n) for n in shard]) for shard in shards]
 
     def save_is_due(self, progress: Progress) -> bool:
@@ -125,7 +134,7 @@ def _train(folder: Path, name: str, flags: str, *more: str | Path) -> list[dict[
     args.deepspeed_extra.update(_DEEPSPEED)
     init_distributed(args)
     with decide_start(args) as start:
-        job = _Job()
+        job = _Job(start.args)
         spec = resolve_model_spec(start.args, start.sources, start.checkpoint)
         with build_trainer(spec, job, start) as trainer:
             while not job.is_finished(trainer.progress):  # `train` would swallow the selftest's stop signals
@@ -188,7 +197,7 @@ def _follows_and_resumes(folder: Path, layout: str, precision: str) -> Finding:
 def _resumes_as_finetuned(folder: Path, layout: str) -> Finding:
     source = _fresh_model().half()
     mastercopy.save(folder / "source", source)
-    flags = f"{layout} {_PRECISION_FLAGS['fp16']} --hidden-dropout 0.1 --attention-dropout 0.1"
+    flags = f"{layout} {_PRECISION_FLAGS['fp16']} {_DROPOUT}"
     flags += " --freeze-transformer --tune-prefix-layers 1 --checkpoint-activations"
     log = _train_and_resume(folder, flags, "--load-pretrained", folder / "source")
     saved = open_native(folder / "unbroken" / str(_STEPS))
@@ -205,6 +214,20 @@ def _train_and_resume(folder: Path, flags: str, *start: str | Path) -> list[dict
     _train(folder, "resumed", flags, "--async-save", "--load", folder / "unbroken" / str(_HALFWAY))
     _require_same(folder / "resumed", folder / "unbroken", "a resumed run differs from an unbroken one")
     return log
+
+
+def _has_one_ranks_bits(folder: Path, layout: str, precision: str) -> Finding:
+    """Train on all ranks together, and require the checkpoint that each of them gets alone."""
+    samples = min(_global_batch_size(), _MOST_SAMPLES_ALONE) + 1  # the ranks get unequal shares
+    flags = f"{_PRECISION_FLAGS[precision]} {_DROPOUT} --deterministic --global-batch-size {samples}"
+    together, alone = f"together {layout}", f"rank {ranks.rank()}"
+    log = _train(folder, together, f"{flags} {layout}")
+    with ranks.as_only_process():
+        if not (folder / alone).exists():
+            _train(folder, alone, flags)
+        _require_same(folder / together, folder / alone, "alone, this rank trains to other bits than all together")
+    speed = statistics.median(line["tokens_per_second"] for line in log[1:])
+    return Finding(f"the same bits on {ranks.world_size()} rank(s) as on each alone", speed)
 
 
 def _changes_layout(folder: Path, layouts: dict[str, str]) -> Finding:

@@ -27,6 +27,9 @@ class Progress:
     updates: int = 0  # steps that changed the weights: not skipped, and with a learning rate above 0
     validations_since_best: int = 0
     owes_validation: bool = False  # whether a signal interrupted the validation that follows this iteration
+    # Only `--deterministic` sets the next two fields.
+    digest: str | None = None  # of this iteration's gradients
+    peak_exponent: int = 0  # the size of the latest gradients as a power of two, from which the next take their unit
 
 
 @dataclass
@@ -53,6 +56,7 @@ class RunRecord:
     asked: dict[str, Any] | None = None  # the flags that the user passed explicitly, over all resumes
     started_from: str | None = None  # a fingerprint of the weights of --load-pretrained
     blend: dict[str, Any] | None = None  # the fields of `BlendPosition`
+    hardware: dict[str, Any] | None = None  # under `--deterministic`: the device's name, and on a CPU its threads
     versions: dict[str, str] | None = None
     tag: str | None = None
     run: dict[str, Any] | None = None  # the fields of `RunId`

@@ -85,6 +85,12 @@ def device_name() -> str:
     return _runtime().get_device_name() if has_gpu() else f"{platform.machine()} CPU"
 
 
+def processor_name() -> str:
+    """Name the CPU, and the instruction set that PyTorch's kernels use on it."""
+    features: dict[str, Any] = getattr(torch.cpu, "get_capabilities", dict)()
+    return f"{features.get('cpu_name') or platform.machine()} ({torch.backends.cpu.get_cpu_capability()})"
+
+
 def gpu_identity() -> str:
     """Identify the selected GPU by UUID and host. Indices cannot be compared, since Slurm renumbers GPUs."""
     return f"GPU {_runtime().get_device_properties().uuid} on {socket.gethostname()}"
@@ -99,6 +105,10 @@ def visible_gpus() -> list[str]:
 def env_for_gpus(gpus: list[str]) -> dict[str, str]:
     """Return the environment variables that make a child process see only `gpus`."""
     return {"CUDA_VISIBLE_DEVICES": ",".join(gpus)}
+
+
+def current_stream() -> Any:
+    return torch.get_device_module(current_device()).current_stream()
 
 
 def synchronize() -> None:

@@ -18,7 +18,8 @@ from training.process import init_distributed
 def _bytes_held_and_left(layouts):
     found = {}
     for layout in layouts:
-        args = parse("", f"{SHAPE} {layout}".split())
+        program = "finetune" if "--deterministic" in layout else ""  # a script's loop gets no exact engine
+        args = parse(program, f"{SHAPE} {layout} {'--epochs 1' if program else ''}".split())
         init_distributed(args)
         allocated = torch.get_device_module(current_device()).memory_allocated
         before = allocated()
@@ -33,7 +34,10 @@ def _bytes_held_and_left(layouts):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("engines", [["", "--fsdp"], [f"--zero-stage {stage}" for stage in range(4)]])
+@pytest.mark.parametrize(
+    "engines",
+    [["", "--fsdp", "--deterministic", "--fsdp --deterministic"], [f"--zero-stage {stage}" for stage in range(4)]],
+)
 def test_the_weights_and_masters_are_freed(engines):
     needs(*["deepspeed"] * ("zero" in engines[0]))
     layouts = [f"{engine} {precision}" for engine in engines for precision in ("--bf16", "")]

@@ -15,7 +15,7 @@ import mpu
 from fp16 import FP16_Module
 from tests.gpu.support import RANKS, needs
 from tests.support import spies
-from tests.support.launch import on_gpus, on_ranks
+from tests.support.launch import HAS_REAL_GPU, on_gpus, on_ranks
 from tests.support.programs import assert_same_files, finetune, logged, manifest, pretrain
 
 TOO_HIGH = f"--fp16 --initial-loss-scale {2**30}"
@@ -62,7 +62,7 @@ def test_a_few_shot_run_makes_every_update_of_its_fp32_twin(shared, layout):
 def test_the_tries_that_overflowed_leave_no_trace(layout, is_on_gpus):
     """The witness starts at the scale that the other run has to find, so it draws its dropout masks only once."""
     flags = f"{layout} --train-iters 2 --gradient-accumulation-steps 2 --hidden-dropout 0.3 --eval-iters 0"
-    flags += " --deterministic" + " --distributed-backend gloo" * (RANKS == 1)
+    flags += " --deterministic" * (is_on_gpus and HAS_REAL_GPU) + " --distributed-backend gloo" * (RANKS == 1)
     needs(*["deepspeed"] * ("zero" in layout))
     with on_gpus() if is_on_gpus else nullcontext():
         pretrain(f"{flags} --fp16 --initial-loss-scale {2**21}", 2).succeeded()

@@ -134,6 +134,14 @@ def test_a_step_waits_once_meets_no_other_host_and_pads_nothing_in_half_precisio
         assert sum(update.values()) <= 20, update
 
 
+@pytest.mark.parametrize("engine", ["", "--fsdp"])
+def test_a_deterministic_step_waits_three_times_however_many_microbatches_it_has(engine):
+    flags = f"{PRETRAINING} --bf16 --deterministic --global-batch-size 11 --batch-size 2 {engine}"
+    for step in counted_steps("pretrain", flags)[0]:
+        assert sum(step["waits"].values()) == 3, step["waits"]
+        assert step["unpinned_copies"] == {}
+
+
 def test_the_launches_of_the_update_do_not_depend_on_the_depth():
     shallow, deep = (counted_steps("pretrain", f"{PRETRAINING} --bf16 --num-layers {n}")[1] for n in (1, 24))
     assert shallow == deep

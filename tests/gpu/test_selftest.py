@@ -66,6 +66,13 @@ def _nothing():
     pass
 
 
+@pytest.mark.gpu
+def test_it_finds_the_same_bits_on_all_ranks_as_on_each_alone():
+    with on_gpus():
+        outcome = launch(_selftest, RANKS, ["all ranks share", "--deterministic, fp16"], _nothing).succeeded()
+    assert outcome.output.count(f"the same bits on {RANKS} rank(s) as on each alone") == 2
+
+
 def test_the_table_has_speeds_and_says_what_was_skipped():
     outcome = launch(_selftest, 1, ["all ranks share", "locked", "data parallel, bf16", "tensor"], _nothing).succeeded()
     lines = [" ".join(line.split()) for line in outcome.output.splitlines()]
@@ -151,12 +158,18 @@ def _unequal_ranks():
     training._Job.next_batch = spoilt
 
 
+def _dropout_by_rank():
+    seed = random_state.seed_microbatch
+    random_state.seed_microbatch = lambda *identity: seed(*identity, ranks.rank())
+
+
 @pytest.mark.parametrize(
     ("plant", "name", "words"),
     [
         (_rounded_saves, "data parallel, fp32", "a resumed run differs"),
         (_lost_random_state, "data parallel, fp16 source, frozen, dropout", "a resumed run differs"),
         (_unequal_ranks, "data parallel, fp32", "off that of a plain loop"),
+        (_dropout_by_rank, "FSDP, --deterministic, bf16", "other bits than all together"),
     ],
 )
 def test_a_wrong_run_fails_its_check(plant, name, words):

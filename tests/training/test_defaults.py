@@ -9,7 +9,7 @@ import pytest
 
 from mastercopy.storage import manifest as manifests
 from tests.support import spies
-from tests.support.launch import launch, on_gpus
+from tests.support.launch import HAS_REAL_GPU, launch, on_gpus
 from tests.support.programs import (
     SHAPE,
     assert_same_files,
@@ -112,7 +112,7 @@ def test_resume_and_the_name_are_enough_to_pretrain_on():
         "--freeze-transformer --tune-prefix-layers 1 --batch-size 3 --gradient-accumulation-steps 2"
     )
     with on_gpus():
-        flags += " --deterministic"
+        flags += " --deterministic" * HAS_REAL_GPU
         run("pretrain", f"{flags} --experiment-name whole").succeeded()
         run("pretrain", f"{flags} --experiment-name cut --exit-interval 2").succeeded()
         run("pretrain", "--resume --experiment-name cut --exit-interval 4").succeeded()

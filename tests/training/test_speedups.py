@@ -5,7 +5,7 @@ import shutil
 import pytest
 
 import mpu
-from engines.microbatch import balanced_local_shards
+from engines.microbatch import Division
 from mastercopy import MastercopyError
 from tests.support.launch import on_ranks
 from tests.support.programs import assert_same_files, logged, manifest, pretrain
@@ -17,7 +17,7 @@ needs_a_compiler = pytest.mark.skipif(not shutil.which("g++"), reason="no C++ co
 
 
 def _shares():
-    return [balanced_local_shards(range(count), SIZES.__getitem__, 2) for count in (11, 3)]
+    return [Division.for_each_rank(2).balanced_local_shards(range(count), SIZES.__getitem__) for count in (11, 3)]
 
 
 def test_balanced_shares_hold_each_sample_once_and_spread_the_long_ones():
@@ -33,7 +33,9 @@ def test_a_ranks_work_on_its_share_does_not_grow_with_the_ranks(monkeypatch):
         monkeypatch.setattr(mpu, "get_data_parallel_rank", lambda: rank)
         monkeypatch.setattr(mpu, "get_data_parallel_world_size", lambda: ranks)
         looked_at = set()
-        shards = balanced_local_shards(range(5 * ranks), lambda n: looked_at.add(n) or n * 7 % 11, 2)
+        shards = Division.for_each_rank(2).balanced_local_shards(
+            range(5 * ranks), lambda n: looked_at.add(n) or n * 7 % 11
+        )
         return [sample for shard in shards for sample in shard], len(looked_at)
 
     assert sorted(sample for rank in range(21) for sample in share(rank, 21)[0]) == list(range(5 * 21))

@@ -1,0 +1,72 @@
+"""Gradients as 64-bit integers, whose sums have no order."""
+
+import math
+from typing import NamedTuple
+
+import torch
+import xxhash
+from torch import Tensor
+
+CHUNK = 1 << 23  # values converted at once, which bounds the temporary memory
+
+# A step's peak is the sum of its microbatches' largest absolute values, so no sum of gradients can exceed it.
+# These are the bits that the peak takes in units. With the fewest, a sum is still about as precise as one in fp32.
+_FEWEST_BITS, _USUAL_BITS, _MOST_BITS = 36, 50, 62
+_SMALLEST_EXPONENT = -126  # fp32 holds this power of two and its inverse
+_ROOT_BITS = 26  # for the norm, the peak is scaled to this many bits and then squared
+
+
+def exponent_above(value: float) -> int:
+    """Return the exponent of the smallest power of two that exceeds a positive `value`."""
+    return math.frexp(value)[1]
+
+
+class Unit(NamedTuple):
+    """The value of the integer 1, which is 2 ** `exponent`."""
+
+    exponent: int
+
+    @staticmethod
+    def for_peak(peak_exponent: int) -> "Unit":
+        return Unit(max(peak_exponent - _USUAL_BITS, _SMALLEST_EXPONENT))
+
+    def bits(self, peak: float) -> int:
+        return exponent_above(peak) - self.exponent
+
+    def suits(self, peak: float) -> bool:
+        """Return whether a step with this finite peak neither overflows the integers nor loses precision in them."""
+        is_fine_enough = self.bits(peak) >= _FEWEST_BITS or self.exponent == _SMALLEST_EXPONENT
+        return not peak or (is_fine_enough and self.bits(peak) <= _MOST_BITS)
+
+    def to_integers(self, values: Tensor) -> Tensor:
+        """Return `values` in units, rounded towards zero."""
+        return (values.float() * 2.0**-self.exponent).long()
+
+    def to_floats(self, integers: Tensor) -> Tensor:
+        return integers.float().mul_(2.0**self.exponent)
+
+
+class Summary(NamedTuple):
+    """Three integers that sum up a step's gradient, however it is divided among the ranks."""
+
+    total: int  # of the gradient's integers, modulo 2 ** 64
+    high: int  # the upper and the lower halves of their squares, summed apart so that neither overflows
+    low: int
+
+    @staticmethod
+    def terms(integers: Tensor, peak_bits: int) -> Tensor:
+        """Return what a flat part of the gradient adds to the three fields."""
+        terms = integers.new_zeros(3)
+        for chunk in integers.split(CHUNK):
+            squares = chunk.float().mul_(2.0 ** (_ROOT_BITS - peak_bits)).square_().long()
+            high = squares >> _ROOT_BITS
+            low = squares.sub_(high, alpha=1 << _ROOT_BITS)
+            terms += torch.stack([chunk.sum(), high.sum(), low.sum()])
+        return terms
+
+    def norm(self, peak: float) -> float:
+        return math.ldexp(math.sqrt((self.high << _ROOT_BITS) + self.low), exponent_above(peak) - _ROOT_BITS)
+
+    def digest(self) -> str:
+        """Return a short hash, which changes if any one of the gradient's integers does."""
+        return xxhash.xxh3_64_hexdigest(repr(tuple(self)).encode())
