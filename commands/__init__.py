@@ -24,6 +24,7 @@ _COMMANDS = {
     "inspect": ("commands.inspect", "show what a checkpoint really holds"),
     "verify": ("commands.verify", "exit with 0 only if a checkpoint is whole"),
     "diff": ("commands.diff", "compare two checkpoints"),
+    "replay": ("commands.replay", "train a --deterministic run again from a checkpoint, and compare every step"),
     "average": ("commands.average", "average the weights of several checkpoints"),
     "import": ("commands.import_", "convert a checkpoint of 2021 GLM, DeepSpeed, PyTorch or a Trainer"),
     "export": ("commands.export", "write a checkpoint in another format"),

@@ -1,7 +1,7 @@
 """Writing a `Source` as a checkpoint, one tensor at a time, with the files divided among the ranks."""
 
 import math
-from collections.abc import Container, Generator, Iterable, Iterator, Mapping
+from collections.abc import Callable, Container, Generator, Iterable, Iterator, Mapping
 from contextlib import closing, nullcontext
 from dataclasses import dataclass, field
 from itertools import chain, starmap, zip_longest
@@ -41,15 +41,20 @@ class _Entry(NamedTuple):
 
 
 def save_to(
-    place: Location, source: Source, record: Mapping[str, Any], files: Mapping[str, bytes], with_optimizer: bool = True
+    place: Location,
+    source: Source,
+    record: Mapping[str, Any],
+    files: Mapping[str, bytes],
+    with_optimizer: bool = True,
+    shared: SharedFiles | None = None,
 ) -> None:
     """Save a standalone checkpoint, outside any run, and wait until it is published. Every rank must call this."""
     if isinstance(place, Path):
-        write_and_publish(CheckpointWriter(FolderDraft(place.resolve()), source, record, files, with_optimizer))
+        write_and_publish(CheckpointWriter(FolderDraft(place.resolve()), source, record, files, with_optimizer, shared))
         return
     with uploading(place) as uploads:
         earlier = find_leftovers(uploads.folder)
-        write_and_publish(CheckpointWriter(uploads.new_draft(place), source, record, files, with_optimizer))
+        write_and_publish(CheckpointWriter(uploads.new_draft(place), source, record, files, with_optimizer, shared))
         for leftover in earlier:  # the new checkpoint replaces any unfinished uploads of earlier jobs
             leftover.delete()
 
@@ -117,7 +122,7 @@ class CheckpointWriter:
     def write(self) -> None:
         """Write all files into the opened draft, with the manifest last, and mark the draft complete."""
         draft = self.draft
-        reports = ranks.collect((self._write_tensors(), sorted(self.source.widened)), draft.channel)
+        reports = ranks.collect((self._stream_into(self._write_files), sorted(self.source.widened)), draft.channel)
         own_files = list(self._own_files)
         with ranks.all_or_fail(draft.channel), draft.reporting_os_errors():
             if ranks.rank() == 0:
@@ -127,6 +132,11 @@ class CheckpointWriter:
             elif not draft.is_shared:
                 self._check_readable(own_files)
         draft.seal(own_files, self.record)
+
+    def checksums(self) -> dict[str, str]:
+        """Return the checksum that each tensor file would have. This takes the place of `write`, and needs no disk."""
+        own = self._stream_into(lambda pieces: tensorfile.checksums(self._own_files, starmap(self._checked, pieces)))
+        return {name: checksum for of_rank in ranks.gather(own) for name, checksum in of_rank.items()}
 
     def remember_shared_files(self) -> None:
         """Record the shared files for later saves to hard-link. Call this after pruning, which changes their ctime."""
@@ -193,20 +203,21 @@ class CheckpointWriter:
                 entry = self._entries[number]
                 yield entry._replace(info=TensorInfo((len(piece),), entry.info.dtype)), piece
 
-    def _write_tensors(self) -> dict[str, Any]:
-        """Create the hard links, write this rank's tensor files, and return the written files' manifest entries."""
+    def _stream_into(self, consume: Callable[[Iterable[tuple[_Entry, Tensor]]], dict[str, Any]]) -> dict[str, Any]:
+        """Call `consume` with the pieces of this rank's files, while serving the other ranks theirs."""
         with ranks.all_or_fail(self.draft.channel):
             if self._relay:
                 with self._relay.serving(self.draft.channel), closing(self._relayed_pieces(self._relay)) as pieces:
-                    return self._write_files(pieces)
+                    return consume(pieces)
             stream = self._own_pieces()
             try:
-                return self._write_files(stream)
+                return consume(stream)
             finally:
                 for _ in stream if self.source.is_collective else ():  # the other ranks wait in the remaining gathers
                     pass
 
     def _write_files(self, pieces: Iterable[tuple[_Entry, Tensor]]) -> dict[str, Any]:
+        """Create the hard links, write this rank's tensor files, and return the written files' manifest entries."""
         folder = self.draft.folder
         sync_every = _STREAM_SYNC_BYTES if self.source.is_streamed else 0
         with self.draft.reporting_os_errors():

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import xxhash
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
@@ -119,6 +120,14 @@ def write_files(
             files[name].write(tensor_bytes(piece))
             del piece  # free the memory before the next piece is read
         return {name: file.finish() for name, file in files.items()}
+
+
+def checksums(layout: Layout, pieces: Iterable[tuple[str, Tensor]]) -> dict[str, str]:
+    """Return the checksum of each file that `write_files` would write."""
+    hashes = {name: xxhash.xxh3_128(header(tensors)) for name, tensors in layout.items()}
+    for name, piece in pieces:
+        hashes[name].update(tensor_bytes(piece))
+    return {name: each.hexdigest() for name, each in hashes.items()}
 
 
 def shard_files(stem: str, tensors: Mapping[str, TensorInfo], limit: int, apart: Container[str] = ()) -> Layout:
