@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 
 import torch
 
@@ -10,12 +11,14 @@ from benchmarks import peers
 from benchmarks.harness import Comparison, Contender, Turn, timed
 from benchmarks.subjects import POSITIONS, VOCABULARY, Setup, pretraining
 from data_utils.batching import Sample, pack
-from mastercopy.runtime.device import current_device, gpu_count, pinned
+from mastercopy.runtime.device import current_device, gpu_count, has_gpu, pinned
+from mastercopy.runtime.ranks import launched_size
 from model import ModelConfig
 from model.registry import family_of
 
 LIMIT = "matrix products alone"
 _WARM_UP = 3
+_LOOPBACK_BYTES = Path("/sys/class/net/lo/statistics/tx_bytes")
 _PRECISIONS = {"fp32": "", "fp16": "--fp16 --initial-loss-scale 1024", "bf16": "--bf16"}
 
 Turns = Callable[..., Iterator[Turn]]
@@ -88,10 +91,29 @@ def precision(setup: Setup) -> Iterator[Comparison]:
     yield Comparison(f"Pretraining in half precision, {_size(setup)}", "tokens", contenders, 9)
 
 
+def _with_bytes_sent(setup: Setup, flags: str) -> Iterator[Turn]:
+    """Yield turns of one step's length, with the bytes that a rank sent. Only a CPU's collectives use the loopback."""
+
+    def sent() -> int:
+        return int(_LOOPBACK_BYTES.read_text()) if _LOOPBACK_BYTES.exists() and not has_gpu() else 0
+
+    turns = _ours(setup, flags)
+    next(turns)  # the start-up's traffic does not count
+    while True:
+        before = sent()
+        turn = next(turns)
+        per_rank = (sent() - before) / setup.steps / launched_size()
+        note = f"a rank sends {per_rank / 2**20:,.0f} MiB" if per_rank else ""
+        yield Turn(turn.seconds / setup.steps, note=note)
+
+
 def deterministic(setup: Setup) -> Iterator[Comparison]:
-    flags = {"mastercopy": "--bf16", "mastercopy --deterministic": "--bf16 --deterministic"}
-    contenders = [Contender(name, partial(_ours, setup, flags[name])) for name in flags]
-    yield Comparison("Pretraining to the last bit, bf16", "tokens", contenders, 7)
+    count = 1 if gpu_count() == 1 else 2
+    for layout in ("", "--fsdp"):
+        flags = {"ordinary": layout, "--deterministic": f"{layout} --deterministic"}
+        contenders = [Contender(name, partial(_with_bytes_sent, setup, flags[name]), count, 1) for name in flags]
+        title = f"A step under {'FSDP' if layout else 'DDP'}, {count} rank(s) of {_size(setup)}, {setup.precision}"
+        yield Comparison(title, None, contenders, 11)
 
 
 def ranks(setup: Setup) -> Iterator[Comparison]:

@@ -72,5 +72,5 @@ def test_the_benchmarks_run_on_a_small_model(shared, tmp_path):
     ]  # those take a real model
     command = [sys.executable, "-m", "benchmarks", *names, *flags, "--superglue", shared / "data/superglue"]
     printed = subprocess.run(command, cwd=ROOT, check=True, stdout=subprocess.PIPE, text=True).stdout
-    assert printed.count("| Range |") == 31
+    assert printed.count("| Range |") == 32
     assert (tmp_path / "speed.png").stat().st_size
