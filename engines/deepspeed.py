@@ -2,6 +2,7 @@
 
 DeepSpeed shards, reduces and steps, with its own loss scaling and clipping off. This module scales the loss,
 then unscales and clips just before Adam runs. Scaling and clipping thus match DDP's at every ZeRO stage.
+DeepSpeed's own scaling is wrong at stage 0, where it unscales a loss that it never scaled.
 """
 
 import copy

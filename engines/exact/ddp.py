@@ -17,7 +17,7 @@ from torch import Tensor, nn
 import mpu
 from engines.ddp import DDPEngine
 from engines.exact.engine import ExactEngine
-from engines.exact.integers import CHUNK
+from engines.exact.integers import BUCKET_VALUES
 from engines.optimizers import ParamGroups
 from fp16 import replicas
 
@@ -48,7 +48,7 @@ def _buckets(weights: Iterable[Tensor]) -> list[_Bucket]:
     for weight in weights:
         if weight.numel() > room or not buckets:
             buckets.append(_Bucket([]))
-            room = CHUNK
+            room = BUCKET_VALUES
         buckets[-1].weights.append(weight)
         room -= weight.numel()
     return buckets
@@ -91,8 +91,7 @@ class ExactDDPEngine(ExactEngine, DDPEngine):
         if self.has_targets:
             gradient = bucket.take_gradients()
             self.extremes += gradient.aminmax()
-            for total, chunk in zip(bucket.total.split(CHUNK), gradient.split(CHUNK), strict=True):
-                total += self.unit.to_integers(chunk)
+            self.unit.add(bucket.total, gradient)
         if self._sends:
             bucket.sending = dist.all_reduce(bucket.total, group=mpu.get_data_parallel_group(), async_op=True)
 

@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from engines.exact.engine import ExactEngine
-from engines.exact.integers import CHUNK
+from engines.exact.integers import BUCKET_VALUES
 from engines.fsdp import FSDPEngine
 from mastercopy import MastercopyError
 from mastercopy.runtime.device import current_stream
@@ -44,7 +44,7 @@ class _ShardSum:
         if not engine.has_targets:
             by_rank.zero_()
         engine.extremes += by_rank.aminmax()
-        width = CHUNK // len(by_rank)
+        width = BUCKET_VALUES // len(by_rank)
         for total, chunk in zip(self.total.split(width), by_rank.split(width, 1), strict=True):
             integers = engine.unit.to_integers(chunk)
             if group is not None:

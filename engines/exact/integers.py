@@ -1,19 +1,25 @@
 """Gradients as 64-bit integers, whose sums have no order."""
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 import xxhash
 from torch import Tensor
 
-CHUNK = 1 << 23  # values converted at once, which bounds the temporary memory
+BUCKET_VALUES = 1 << 23  # values that are sent together. A GPU also converts this many at once
+_CPU_CHUNK = 1 << 18  # a CPU converts what fits its cache
 
 # A step's peak is the sum of its microbatches' largest absolute values, so no sum of gradients can exceed it.
 # These are the bits that the peak takes in units. With the fewest, a sum is still about as precise as one in fp32.
 _FEWEST_BITS, _USUAL_BITS, _MOST_BITS = 36, 50, 62
 _SMALLEST_EXPONENT = -126  # fp32 holds this power of two and its inverse
 _ROOT_BITS = 26  # for the norm, the peak is scaled to this many bits and then squared
+
+
+def _chunks(flat: Tensor) -> Sequence[Tensor]:
+    return flat.split(_CPU_CHUNK if flat.is_cpu else BUCKET_VALUES)
 
 
 def exponent_above(value: float) -> int:
@@ -42,6 +48,11 @@ class Unit(NamedTuple):
         """Return `values` in units, rounded towards zero."""
         return (values.float() * 2.0**-self.exponent).long()
 
+    def add(self, total: Tensor, values: Tensor) -> None:
+        """Add flat `values` to a `total` of integers."""
+        for part, chunk in zip(_chunks(total), _chunks(values), strict=True):
+            part += self.to_integers(chunk)
+
     def to_floats(self, integers: Tensor) -> Tensor:
         return integers.float().mul_(2.0**self.exponent)
 
@@ -57,7 +68,7 @@ class Summary(NamedTuple):
     def terms(integers: Tensor, peak_bits: int) -> Tensor:
         """Return what a flat part of the gradient adds to the three fields."""
         terms = integers.new_zeros(3)
-        for chunk in integers.split(CHUNK):
+        for chunk in _chunks(integers):
             squares = chunk.float().mul_(2.0 ** (_ROOT_BITS - peak_bits)).square_().long()
             high = squares >> _ROOT_BITS
             low = squares.sub_(high, alpha=1 << _ROOT_BITS)

@@ -27,13 +27,15 @@ def _summary(parts, bits):
 
 @pytest.mark.parametrize("seed", range(40))
 def test_a_sum_in_any_suitable_unit_is_the_exact_one_and_its_summary_has_no_order(seed, device, monkeypatch):
-    monkeypatch.setattr(integers, "CHUNK", 64)
+    monkeypatch.setattr(integers, "_CPU_CHUNK", 64)
     rng = random.Random(seed)
     gradients = _gradients(seed)
     peak = sum(gradients.abs().amax(1).tolist())
     unit = Unit(exponent_above(peak) - rng.choice([36, 50, 62]))
     assert unit.suits(peak)
-    total = unit.to_integers(gradients.to(device)).sum(0)
+    total = torch.zeros(gradients.shape[1], dtype=torch.int64, device=device)
+    for gradient in gradients.to(device):
+        unit.add(total, gradient)
     exact = [sum(map(Fraction, column)) for column in gradients.T.tolist()]
     for found, wanted in zip(unit.to_floats(total).tolist(), exact, strict=True):
         assert abs(Fraction(found) - wanted) <= abs(wanted) * 2**-24 + len(gradients) * peak * 2**-35
