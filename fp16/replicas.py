@@ -2,6 +2,7 @@
 
 Each rank computes a replica's gradient by itself, and on GPUs the results differ in their last bits.
 So the first rank broadcasts its gradient. Weights and optimizer state then stay bit-identical.
+An average would also change the bits of gradients that are already equal.
 """
 
 from collections.abc import Iterable, Sequence

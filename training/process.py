@@ -43,6 +43,7 @@ def tune_process() -> None:
     if not device.has_gpu():
         tune_for_cpu()
     # Each gloo group has a socket to every other rank, so a few hundred ranks exceed the usual limit of 1,024.
+    # gloo's lazy connections would need fewer, but they can hang, and cannot receive from any rank.
     most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     with suppress(ValueError, OSError):  # macOS refuses its own unlimited hard limit
         resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))

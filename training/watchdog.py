@@ -1,4 +1,7 @@
-"""A watchdog that ends all ranks when one fails, wherever the others are waiting."""
+"""A watchdog that ends all ranks when one fails, wherever the others are waiting.
+
+It takes a thread, as a rank that waits in a collective hears of no error and runs no signal handler.
+"""
 
 import sys
 import threading

@@ -254,6 +254,7 @@ class LiveState(checks.CheckedState):
         """Return a hash that detects changes to frozen tensors, from their write counts and a sample of their values.
 
         Only `write` should change a frozen tensor. The sample cheaply catches an engine that changes one too.
+        Hashing all values would take as long as the rest of a LoRA save.
         """
         names = [name for name in self.tensors if name in self.frozen]
         pieces = [self.store.weight_piece(self._live[name]).values.reshape(-1) for name in names]

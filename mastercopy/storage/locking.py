@@ -1,4 +1,7 @@
-"""File locks that allow one writer at a time. The kernel releases an `flock` when its process ends."""
+"""File locks that allow one writer at a time. The kernel releases an `flock` when its process ends.
+
+The `filelock` package will not do: when NFS renames a deleted lock file, it admits a second holder.
+"""
 
 import errno
 import fcntl

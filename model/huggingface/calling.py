@@ -58,7 +58,10 @@ def _token_types(network: Any, types: Tensor) -> Inputs:
 
 
 def packed_inputs(network: Any, batch: PackedBatch, first_position: int) -> Inputs:
-    """Return an encoder's inputs with each token in a row of its own. Only `_packed_attention` joins the rows."""
+    """Return an encoder's inputs with each token in a row of its own. Only `_packed_attention` joins the rows.
+
+    So no sample can leak into another, and Transformers' own heads still work.
+    """
     positions = batch.positions
     if first_position:  # such a model gives its padding token a fixed position, and does not count it
         is_counted = (batch.tokens != first_position - 1).long()

@@ -9,4 +9,7 @@
 5. `write_card` adds the README.
 6. `prove_export` (proof.py) has Transformers load the folder, and compares its ids and outputs with ours.
 7. The folder is renamed into place.
+
+A pipeline applies the task's pattern, and not the tokenizer. The folder can then still generate text,
+and without the folder's code `pipeline` refuses instead of adding a random head.
 """

@@ -18,7 +18,7 @@ class GLMConfig(PretrainedConfig):
 
 
 class Memory:
-    """The key-value cache for one call of `generate`."""
+    """The key-value cache for one call of `generate`. Transformers' own cache changes between versions."""
 
     def __init__(self) -> None:
         self.tokens: Tensor | None = None
