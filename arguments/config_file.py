@@ -46,15 +46,15 @@ class Entry(NamedTuple):
     words: list[str]
 
 
-def run_config(args: Settings, values: Mapping[str, Any], global_batch_size: int) -> dict[str, Any]:
-    """Build the content of a run's config.json from the final `values` of its flags."""
+def run_config(args: Settings, values: Mapping[str, Any], global_batch_size: int, run: str | None) -> dict[str, Any]:
+    """Build the content of a run's config.json from the final `values` of its flags. `run` is the run's id."""
     defaults = Settings().flag_values()
     # Inherited values count as given, since a rerun from this file has no checkpoint to inherit from.
     inherited = {name for name in args.inherited if values[name] != defaults[name] or name in _NO_FIXED_DEFAULT}
     given = (args.explicit | inherited | args.decided.intersection(_NO_FIXED_DEFAULT)) - {"local_rank"}
     derived = {name: value for name, value in values.items() if name not in given and value != defaults[name]}
     layout = {"ranks": ranks.launched_size(), "global_batch_size": global_batch_size}
-    return {**values, ORIGIN: {"given": sorted(given), "derived": derived, **layout}}
+    return {**values, ORIGIN: {"given": sorted(given), "derived": derived, **layout, "run": run}}
 
 
 def split_config(argv: Sequence[str], lists: Container[str] = ()) -> tuple[list[Entry], list[str]]:

@@ -36,7 +36,7 @@ _DATA_FLAGS = (
 
 
 def was_finetuned(source: Source) -> bool:
-    return "--task" in (RunRecord.of(source).data or {})
+    return RunRecord.of(source).is_of_finetuning
 
 
 def with_recorded_chat(args: Settings, sources: Sequence[Source]) -> Settings:

@@ -8,7 +8,7 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from mastercopy.errors import url_scheme
 from mastercopy.runtime import ranks
@@ -129,13 +129,22 @@ class LogFiles:
             self._resources.close()
 
 
-def logged_digests(folder: Path) -> Iterator[tuple[Path, dict[int, str]]]:
-    """Yield each log of digests in a summary folder, with its digests by iteration. The newest log is first."""
+class DigestLog(NamedTuple):
+    path: str
+    digests: list[tuple[int, str]]  # each iteration with its digest
+    config: dict[str, Any]  # the config.json beside it, which has the flags of the run's last start
+
+
+def digest_logs(folder: Path) -> Iterator[DigestLog]:
+    """Yield each log of digests in a summary folder, the newest first."""
     superseded = sorted(folder.glob(f"superseded-*/{DIGESTS}"), key=lambda path: path.stat().st_mtime, reverse=True)
     for path in filter(Path.is_file, [folder / DIGESTS, *superseded]):
         lines = path.read_text(errors="replace").splitlines(keepends=True)
         whole = [json.loads(line) for line in lines if _iteration_of(line) < math.inf]
-        yield path, {line["iteration"]: line["digest"] for line in whole}
+        config = {}
+        with suppress(FileNotFoundError, ValueError):
+            config = json.loads(path.with_name(CONFIG).read_text())
+        yield DigestLog(str(path), [(line["iteration"], line["digest"]) for line in whole], config)
 
 
 def _iteration_of(line: str) -> float:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from torch import nn
 
@@ -21,6 +21,7 @@ from mastercopy import MastercopyError
 from mastercopy.checkpoint.source import Source
 from mastercopy.checkpoint.streaming import StreamedCheckpoint
 from mastercopy.errors import DamagedCheckpoint
+from mastercopy.functions import Result
 from mastercopy.live.state import LiveState
 from mastercopy.live.wrappers import unwrap
 from mastercopy.runs.record import Progress, RunRecord
@@ -41,8 +42,6 @@ from training.log_files import FINAL_RESULTS
 from training.pretraining_data import recorded_corpus
 from training.rerunning import AnotherRun
 from training.run_log import summary_folder
-
-T = TypeVar("T")
 
 
 class Mode(Enum):
@@ -206,7 +205,7 @@ class RunStart:
         return RunId(*run), is_here
 
 
-def run_from_start(run: Callable[[RunStart], T], args: Settings) -> T:
+def run_from_start(run: Callable[[RunStart], Result], args: Settings) -> Result:
     """Call `run` with the run's start, whose checkpoints are read only once. Every rank must call this.
 
     If one turns out to be damaged, begin again and verify them first, so as to mend it or take an earlier one.

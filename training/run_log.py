@@ -81,7 +81,7 @@ class RunLog:
             # Keep the old config.json if this command asks for fewer steps than were already trained.
             asks_for_less = is_finished and flags["train_iters"] < self._progress.iteration
             if not (keep_history and asks_for_less and (self.folder / CONFIG).exists()):
-                config = run_config(self._args, flags, global_batch_size(self._args))
+                config = run_config(self._args, flags, global_batch_size(self._args), run.name if run else None)
                 replace_text(self.folder / CONFIG, json.dumps(config, indent=1) + "\n")
 
         self._on_disk(prepare)

@@ -76,5 +76,9 @@ class RunRecord:
             known["progress"] = Progress(**known["progress"])
         return RunRecord(**known)
 
+    @property
+    def is_of_finetuning(self) -> bool:
+        return "--task" in (self.data or {})
+
     def to_json(self) -> dict[str, Any]:
         return {name: value for name, value in asdict(self).items() if value is not None}

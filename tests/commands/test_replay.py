@@ -51,7 +51,7 @@ def _flip_a_bit_of_a_gradient(iteration):
 def test_it_names_the_step_in_which_one_bit_of_one_ranks_gradient_flipped():
     run(PRETRAIN, ranks=2, prepare=partial(_flip_a_bit_of_a_gradient, 5)).succeeded()
     output = run("replay ck/glm/2 --to 4").succeeded().output
-    assert "2 of the steps 3 to 4 are in runs/glm/digests.jsonl, and their digests are the same" in output
+    assert "The digests of 2 step(s) are those in runs/glm/digests.jsonl" in output
     assert "The weights and moments are those of ck/glm/4, byte for byte" in output
     run("replay ck/glm/2 --to 6 --output again", ranks=3).refused("step 5 is the first that differs")
     assert not Path("again").exists()
@@ -99,23 +99,53 @@ def test_it_replays_from_a_bucket_and_writes_to_it(store):
 
 
 def test_it_finds_its_own_log_and_takes_the_paths_of_what_has_moved():
-    run(PRETRAIN, f"{PRETRAIN} --seed 5 --overwrite").succeeded()
+    run(PRETRAIN, f"{PRETRAIN} --overwrite --train-iters 3").succeeded()
     Path("moved").mkdir()
     for name in ("runs", "corpus.txt"):
         Path(name).rename(Path("moved", name))
     line = "replay ck/glm/superseded-1/2 --train-data moved/corpus.txt"
     run(f"{line} --to 3").refused("nothing to compare", "--summary-dir")
     output = run(f"{line} --to 3 --summary-dir moved", f"{line} --to 5 --output unsaved").succeeded().output
-    assert "are in moved/runs/glm/superseded-1/digests.jsonl" in output
-    assert "nothing was compared" in output
+    assert "those in moved/runs/glm/superseded-1/digests.jsonl" in output
+    assert "3 step(s) were not compared" in output
     run("replay unsaved --to 6 --train-data moved/corpus.txt --output last").succeeded()
     assert contents("last") == contents("ck/glm/superseded-1/6")
 
 
+def test_it_names_the_settings_that_the_run_changed_on_its_way():
+    Path("other.txt").write_text(Path("corpus.txt").read_text()[::-1])
+    first = f"{PRETRAIN} --train-data 3 corpus.txt 1 other.txt --exit-interval 3 --resume"
+    run(first, f"{first} --train-data 1 corpus.txt 1 other.txt --lr 1e-3 --exit-interval 5").succeeded()
+    run("replay ck/glm/4 --to 5").succeeded()
+    run("replay ck/glm/2 --to 5").refused("is the first that differs", "--lr 0.01 -> 0.001")
+    run(f"{PRETRAIN} --resume --deterministic=false --train-data 1 corpus.txt 1 other.txt --lr 1e-3").succeeded()
+    run("replay ck/glm/4 --to 6").refused("step 6 differs", "(--deterministic True -> False)")
+
+
+def _damage(path):
+    content = bytearray(Path(path).read_bytes())
+    content[-1] ^= 1
+    Path(path).write_bytes(content)
+
+
+def test_a_damaged_checkpoint_is_neither_called_equal_nor_mended_but_can_be_brought_back():
+    run(PRETRAIN, f"{PRETRAIN} --load-pretrained ck/glm --lora-rank 2 --experiment-name lora").succeeded()
+    whole = contents("ck/glm/4")
+    _damage("ck/glm/4/model.safetensors")
+    _damage("ck/lora/2/model-00001-of-00002.safetensors")
+    before = files_in("ck")
+    run("replay ck/glm/2 --to 4").refused("has since been damaged", "--output")
+    assert "has since been damaged" in run("replay ck/glm/2 --to 4 --output back").succeeded().output
+    assert contents("back") == whole
+    run("replay ck/lora/2 --to 4").refused("model-00001-of-00002.safetensors")
+    assert files_in("ck") == before
+
+
 def test_what_cannot_be_replayed_is_refused():
     plain = PRETRAIN.replace("--deterministic", "--experiment-name plain")
-    run(PRETRAIN, plain, f"{PRETRAIN} --no-save-optim --experiment-name light").succeeded()
     Path("other.txt").write_text(Path("corpus.txt").read_text()[::-1])
+    blend = f"{PRETRAIN} --train-data 3 corpus.txt 1 other.txt --experiment-name blend"
+    run(PRETRAIN, plain, blend, f"{PRETRAIN} --no-save-optim --experiment-name light").succeeded()
     for arguments, words in {
         "ck/plain/2 --to 4": "was not trained with --deterministic",
         "ck/light/2 --to 4": "holds no optimizer state",
@@ -124,7 +154,12 @@ def test_what_cannot_be_replayed_is_refused():
         "ck/glm/2": "--to",
         "ck/glm/3 --to 4": "ck/glm/3",
         "'' --to 4": "CHECKPOINT is empty",
-        "ck/glm/2 --to 4 --lr 1": "takes no --lr",
+        "ck/glm/2 --to 4 --lr 1": "and no --lr",
+        "ck/glm/2 ck/glm/4 --to 4": "and no ck/glm/4",
+        "ck/glm/2 --to 4 --ouptut x": "--output?",
+        "ck/glm/2 --to 5 -o ck/glm/9": "would hold step 5",
+        "ck/glm/2 --to 5 -o corpus.txt/x": "cannot be written in",
+        "ck/blend/2 --to 4 --train-data 1 corpus.txt 1 other.txt": "changed since the checkpoint was saved",
         "ck/glm/2 --to 4 --output ck/glm/4": "is not an empty folder",
         "ck/glm/2 --to 4 --train-data other.txt": "changed since the checkpoint was saved",
     }.items():
