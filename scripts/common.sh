@@ -110,6 +110,11 @@ add_batch_size() {
   ((MP_SIZE > 0 && $1 > 0 && $1 % MP_SIZE == 0)) || fail "MP_SIZE=$MP_SIZE does not divide the $1 rank(s). Change it or N_GPU."
   local copies=$(($1 / MP_SIZE))
   local others="${EXTRA_FLAGS[*]} $MODEL_ARGS $TRAIN_ARGS $COMMON_ARGS $TASK_ARGS"
+  # With --deterministic the microbatch must not follow the ranks, so it keeps its default size.
+  if [[ $others =~ --deterministic(=true)?[[:space:]] && ! $others =~ --(gradient-accumulation-steps|deepspeed.config) ]]; then
+    [[ $others == *--global-batch-size* ]] || FLAGS+=(--global-batch-size "$BATCH_SIZE")
+    return 0
+  fi
   FLAGS+=(--batch-size $(((BATCH_SIZE + copies - 1) / copies)))
   if [[ $others == *--global-batch-size* ]]; then
     return 0

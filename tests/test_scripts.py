@@ -55,6 +55,13 @@ printf '%s\n' "$@" """
     return words[next(index for index, word in enumerate(words) if word.endswith(("_gpt2.py", "_samples.py"))) + 1 :]
 
 
+def test_with_deterministic_the_microbatch_does_not_follow_the_ranks():
+    for count in ("1", "2"):
+        flags = flags_from("finetune_superglue.sh", "model_gpt2.sh", "task_cb.sh", "--deterministic", N_GPU=count)
+        assert "--batch-size" not in flags
+        assert flags[flags.index("--global-batch-size") + 1] == "16"
+
+
 def write_manifest(folder, record):
     empty = {"files": {}, "ties": {}, "buffers": [], "frozen": [], "widened": [], "optimizer_scalars": {}}
     Path(folder).mkdir(parents=True, exist_ok=True)
