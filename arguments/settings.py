@@ -621,6 +621,10 @@ class Settings(
         return self.deterministic and self.program in TRAINING and not self.deepspeed
 
     @property
+    def keeps_layers_in_fp32(self) -> bool:
+        return bool(self.fp32_modules or self.fp32_layernorm or self.fp32_embedding)
+
+    @property
     def cache_folder(self) -> Path:
         return Path(self.cache_dir) if self.cache_dir else default_cache()
 

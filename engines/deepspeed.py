@@ -37,7 +37,7 @@ class DeepSpeedEngine(Engine):
         self._stage = args.zero_stage or 0
         self.forward_is_collective = self._stage == 3
         # DeepSpeed stores all weights in one dtype. If any layer needs fp32, all stay fp32 and are cast on use.
-        if args.fp32_modules or args.fp32_layernorm or args.fp32_embedding:
+        if args.keeps_layers_in_fp32:
             self.weight_dtype = torch.float32
         # Apex's Adam cannot run on the CPU. At stage 0 it makes DeepSpeed flatten the master weights differently.
         # Apex also advances its step count on every call, and stage 3 calls it once per sub-group.

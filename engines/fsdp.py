@@ -37,7 +37,7 @@ class FSDPEngine(Engine):
     def __init__(self, args: Settings) -> None:
         super().__init__(args)
         # FSDP gathers a block's weights in one dtype. If any layer needs fp32, all stay fp32 and are cast on use.
-        if args.fp32_modules or args.fp32_layernorm or args.fp32_embedding:
+        if args.keeps_layers_in_fp32:
             self.weight_dtype = torch.float32
         self.gathered_dtype = self.weight_dtype
         self.suits_apex = False  # Apex's Adam takes no DTensors

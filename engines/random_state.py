@@ -24,9 +24,8 @@ def seed_everything(seed: int) -> None:
     mpu.model_parallel_cuda_manual_seed(seed)
 
 
-def seed_microbatch(*identity: int) -> None:
+def seed_microbatch(seed: int) -> None:
     """Seed every generator that a forward pass may draw from, in the same way on any data-parallel rank."""
-    seed = derive_seed(*identity)
     random.seed(seed)
     np.random.seed(seed % 2**32)
     torch.default_generator.manual_seed(seed)  # `torch.manual_seed` would also visit every GPU

@@ -1,6 +1,5 @@
 """The start of a `--deterministic` run: keeping the conditions under which its bits repeat, and stating them."""
 
-import math
 from importlib import metadata
 from typing import Any
 
@@ -35,8 +34,8 @@ def prepare(args: Settings, continued: RunRecord) -> dict[str, Any] | None:
     microbatches = Division.of_step(args, samples).microbatches
     if microbatches < (replicas := mpu.get_data_parallel_world_size()):
         problem = f"a step has {microbatches} microbatch(es) for {replicas} data-parallel ranks, so some ranks idle"
-        fitting = f"--batch-size {math.ceil(samples / replicas)}"
-        ranks.log(f"Notice: {problem}. A new run with {fitting}, or with a larger global batch, would use them.")
+        smaller = f"--batch-size {samples // replicas} or " if samples >= replicas else ""
+        ranks.log(f"Notice: {problem}. A new run with {smaller}a larger global batch would use them.")
     return hardware
 
 

@@ -23,11 +23,13 @@ from arguments import PRETRAIN, Settings, parse
 from commands.selftest.check import PRECISIONS, Check, Finding, require, skip_reason
 from data_utils.batching import Sample
 from engines.microbatch import Division, Microbatch, global_batch_size, token_microbatch
+from engines.optimizers import build_optimizer
 from mastercopy.checkpoint.opening import open_native
 from mastercopy.checkpoint.precision import HALF_DTYPES, fits_in
 from mastercopy.live.state import LiveState
 from mastercopy.runs.record import Progress
 from mastercopy.runtime import ranks
+from mastercopy.runtime.device import current_device
 from model import GLMModel, ModelConfig
 from model.spec import resolve_model_spec
 from train_utils import draw_weights
@@ -82,6 +84,7 @@ def checks(folder: Path | None) -> Iterator[Check]:
         if name in usable:
             run = partial(_resumes_as_finetuned, folder / f"{name} finetuned", usable[name])
             yield Check("training", f"{name}, fp16 source, frozen, dropout", run)
+    yield Check("training", "Adam on shards, --deterministic", _adam_ignores_sharding)
     for name in ("data parallel", "FSDP", "FSDP in pairs"):
         for precision in PRECISIONS if name in usable else ():
             run = partial(_has_one_ranks_bits, folder / f"deterministic {precision}", usable[name], precision)
@@ -216,6 +219,23 @@ def _train_and_resume(folder: Path, flags: str, *start: str | Path) -> list[dict
     return log
 
 
+def _adam_ignores_sharding() -> Finding:
+    """Step a tensor whole, and in shards of a size that no kernel's vectors divide."""
+    start, *grads = torch.randn(4, 7 * 64).to(current_device())
+
+    def trained(size: int) -> Tensor:
+        shards = [each.clone().requires_grad_() for each in start.split(size)]
+        adam = build_optimizer([{"params": shards}], Settings(program=PRETRAIN, deterministic=True, lr=0.1), False)
+        for grad in grads:
+            for shard, part in zip(shards, grad.split(size), strict=True):
+                shard.grad = part.clone()
+            adam.step()
+        return torch.cat([*shards, *(adam.state[each]["exp_avg_sq"] for each in shards)])
+
+    require(torch.equal(trained(7), trained(len(start))), "its bits depend on how FSDP shards a tensor")
+    return Finding()
+
+
 def _has_one_ranks_bits(folder: Path, layout: str, precision: str) -> Finding:
     """Train on all ranks together, and require the checkpoint that each of them gets alone."""
     samples = min(_global_batch_size(), _MOST_SAMPLES_ALONE) + 1  # the ranks get unequal shares
@@ -227,7 +247,9 @@ def _has_one_ranks_bits(folder: Path, layout: str, precision: str) -> Finding:
             _train(folder, alone, flags)
         _require_same(folder / together, folder / alone, "alone, this rank trains to other bits than all together")
     speed = statistics.median(line["tokens_per_second"] for line in log[1:])
-    return Finding(f"the same bits on {ranks.world_size()} rank(s) as on each alone", speed)
+    if ranks.world_size() == 1:
+        return Finding("the same bits in two runs; other numbers of ranks need two GPUs", speed)
+    return Finding(f"the same bits on {ranks.world_size()} ranks as on each alone", speed)
 
 
 def _changes_layout(folder: Path, layouts: dict[str, str]) -> Finding:

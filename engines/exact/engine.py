@@ -3,7 +3,7 @@
 import math
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 import torch
 from torch import Tensor
@@ -12,11 +12,13 @@ import mpu
 from arguments import Settings
 from engines import random_state
 from engines.engine import Engine
+from engines.exact import limits
 from engines.exact.integers import Summary, Unit, exponent_above
 from engines.microbatch import Microbatch
 from mastercopy.runs.record import Progress
 from mastercopy.runtime import ranks
 from mastercopy.runtime.device import current_device, sum_on_device, to_device
+from mpu.random import derive_seed
 
 SKIPPED = "skipped"  # the digest of a step whose gradients were not finite
 
@@ -27,6 +29,9 @@ class ExactEngine(Engine):
     def __init__(self, args: Settings) -> None:
         super().__init__(args)
         self.suits_apex = False  # every layout must run the same Adam
+        if args.keeps_layers_in_fp32:  # FSDP then holds all weights in fp32, and DDP is to give the same bits
+            self.weight_dtype = torch.float32
+        self._seed: int | None = None  # of the latest microbatch
         self.unit = Unit(0)
         self.has_targets = True  # false during a microbatch that only keeps this rank in the collectives
         self.extremes: list[Tensor] = []  # the lowest and highest values in each part of a microbatch's gradient
@@ -51,7 +56,9 @@ class ExactEngine(Engine):
     def stepping(self, progress: Progress) -> Iterator[None]:
         self._iteration = progress.iteration
         self._peak_exponent = progress.peak_exponent
-        yield
+        is_first = self._seed is None
+        with limits.watching(self.model, lambda: self._seed) if is_first else nullcontext():
+            yield
         progress.peak_exponent = self._peak_exponent
         progress.digest = self._digest
 
@@ -100,7 +107,8 @@ class ExactEngine(Engine):
             place = count * mpu.get_data_parallel_rank() + number
             self.has_targets = microbatch.num_targets > 0
             self.extremes = []
-            random_state.seed_microbatch(self.args.seed, self._iteration, place)
+            self._seed = derive_seed(self.args.seed, self._iteration, place)
+            random_state.seed_microbatch(self._seed)
             with self.microbatch(is_last=number == count - 1):
                 loss = run(microbatch) if self.has_targets or self.forward_is_collective else None
             if self.has_targets and loss is not None:

@@ -22,7 +22,10 @@ def _row(inputs: int, outputs: int, bias: bool) -> nn.Module:
 
 
 class SelfAttention(nn.Module):
-    """Grouped-query attention, with the heads split over the model-parallel ranks. The backend applies RoPE."""
+    """Grouped-query attention, with the heads split over the model-parallel ranks. The backend applies RoPE.
+
+    q, k and v are three layers, so that their tensors and LoRA's have the names of Transformers' and PEFT's.
+    """
 
     def __init__(self, config: LlamaConfig, options: RunOptions) -> None:
         super().__init__()

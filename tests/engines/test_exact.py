@@ -88,7 +88,7 @@ def on_one_rank(request, tmp_path_factory):
         "3",
         "5",
         "2 --exit-interval 1, 1 --exit-interval 3, 3",
-        "3 --fsdp --exit-interval 1, 1 --fsdp --exit-interval 3, 4 --fsdp --fsdp-shard-size 2",
+        "1 --fsdp --exit-interval 1, 3 --fsdp --exit-interval 3, 4 --fsdp --fsdp-shard-size 2",
         pytest.param("5 --fsdp", marks=pytest.mark.long),
         pytest.param("2 --fsdp --fsdp-shard-size 1", marks=pytest.mark.long),
         pytest.param("8", marks=pytest.mark.long),
@@ -112,6 +112,7 @@ def test_the_other_tasks_and_families_give_the_same_bits_too():
     table = f"finetune {QUICK} --epochs 1 {TABLE.replace('dropout 0', 'dropout 0.1')}"
     corpus = partial(pretrain_flags, "--train-iters 2 --eval-interval 2")
     cases = {
+        "mixed": f"pretrain {corpus(SHAPE)} --fp16 --fp32-embedding",
         "llama": f"pretrain {corpus(SHAPE.replace('20', '16'))} --model-family llama --checkpoint-activations",
         "experts": f"pretrain {corpus('')} --load-pretrained {zoo.save('mixtral', attention_dropout=0.1)} --bf16",
         "encoder": f"{table} classify --label-key queue --load-pretrained {zoo.save('bert', True)}",
@@ -119,11 +120,27 @@ def test_the_other_tasks_and_families_give_the_same_bits_too():
         "prompt": f"{ours} --block-lm {COPA} --continuous-prompt --prefix-prompt 2 --freeze-transformer",
         "seq2seq": f"{ours} --block-lm {SEQ2SEQ} --top-p 0.9 --no-validation --eval-valid",
     }
+    _run_all(cases, "one", 1)
     for engine in ("", "--fsdp"):
-        _run_all(cases, f"one{engine}", 1, engine)
-        _run_all(cases, f"three{engine}", 3, engine)
+        assert "bits depend" not in _run_all(cases, f"three{engine}", 3, engine).output
         for name in cases:
-            assert_same_runs(f"{name}-three{engine}", f"{name}-one{engine}")
+            assert_same_runs(f"{name}-three{engine}", f"{name}-one")
+
+
+def test_a_model_that_cannot_keep_the_promise_says_so():
+    write_tasks()
+    table = f"finetune {QUICK} --train-iters 1 --no-validation {TABLE} classify --label-key queue {EXACT}"
+    quantised = f"{table} --load-pretrained {zoo.save('ibert', True, quant_mode=True)}"
+    assert "this model's bits depend on the number of ranks" in run(quantised).succeeded().output
+    output = run(f"{table} {SHAPE} --overwrite", prepare=_seeding_itself).succeeded().output
+    assert "this model seeds its own dropout" in output
+
+
+def _seeding_itself():
+    """As Reformer does, for its reversible layers."""
+    spies.after(
+        "__init__", lambda trainer: trainer.engine.model.register_forward_hook(lambda *_: torch.seed() and None)
+    )
 
 
 def test_tensor_parallelism_gives_the_same_bits_on_any_number_of_copies():

@@ -69,8 +69,11 @@ def _nothing():
 @pytest.mark.gpu
 def test_it_finds_the_same_bits_on_all_ranks_as_on_each_alone():
     with on_gpus():
-        outcome = launch(_selftest, RANKS, ["all ranks share", "--deterministic, fp16"], _nothing).succeeded()
-    assert outcome.output.count(f"the same bits on {RANKS} rank(s) as on each alone") == 2
+        outcome = launch(
+            _selftest, RANKS, ["all ranks share", "Adam on", "--deterministic, fp16"], _nothing
+        ).succeeded()
+    assert outcome.output.count("the same bits on 2 ranks as on each alone" if RANKS > 1 else "in two runs") == 2
+    assert "4 passed, 0 failed" in outcome.output
 
 
 def test_the_table_has_speeds_and_says_what_was_skipped():
@@ -160,7 +163,7 @@ def _unequal_ranks():
 
 def _dropout_by_rank():
     seed = random_state.seed_microbatch
-    random_state.seed_microbatch = lambda *identity: seed(*identity, ranks.rank())
+    random_state.seed_microbatch = lambda number: seed(number + ranks.rank())
 
 
 @pytest.mark.parametrize(

@@ -112,6 +112,8 @@ class _Kernel:
     def _compute(self, args, keywords):
         if self._name == "histc":  # only CUDA's takes integers
             return self._operator(args[0].double(), *args[1:], **keywords).to(args[0].dtype)
+        if self._name == "_fused_adamw_":
+            return self._compute_in_whole_vectors(args, keywords)
         dtypes = {tensor.dtype for tensor in tensors_in(args) if tensor.is_floating_point()} if self._widened else ()
         half = next((dtype for dtype in dtypes if dtype in HALF), None)
         if half is None:
@@ -121,6 +123,14 @@ class _Kernel:
         if self._name in _ATOMIC and result.is_floating_point() and has_atomics():
             reorder(result)
         return result
+
+    def _compute_in_whole_vectors(self, args, keywords):
+        """A GPU's threads all run one code. The CPU's kernel rounds the values after its last vector otherwise."""
+        lists = args[:5]
+        padded = [[torch.nn.functional.pad(each.flatten(), (0, -each.numel() % 16)) for each in own] for own in lists]
+        self._operator(*padded, *args[5:], **keywords)
+        for tensor, result in zip(tensors_in(lists), tensors_in(padded), strict=True):
+            tensor.copy_(result[: tensor.numel()].view(tensor.shape))
 
     def _compute_in_fp32(self, half, dtypes, args, keywords):
         if len(dtypes) > 1 and self._name != "native_layer_norm_backward":  # which also takes the fp32 statistics
