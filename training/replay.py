@@ -137,7 +137,7 @@ class Replay:
             raise MastercopyError(f"{problem}. Lower --to. If the run was made longer, replay a checkpoint after that.")
 
     def _compare(self, trainer: Trainer, record: RunRecord, place: str, saved: dict[str, Any]) -> None:
-        """Compare the weights and moments with a saved checkpoint's, by the checksums in its manifest, and verify it."""
+        """Compare the weights and moments with the checksums of a saved checkpoint, and verify its files."""
         live = LiveState(trainer.engine.model, trainer.engine.optimizer)
         writer = CheckpointWriter(FolderDraft(Path(str(self.last))), live, {}, shared=new_shared_files())
         writer.check_and_plan()
