@@ -81,7 +81,7 @@ def _in_a_notebook(more):
 
 def test_the_functions_give_what_the_commands_give_and_leave_the_process_as_it_was():
     (((base, first, second), rows),) = launch(_in_a_notebook, 1, {"deterministic": True}).succeeded().values
-    programs.pretrain("--train-iters 3 --experiment-name a").succeeded()
+    programs.pretrain("--train-iters 3 --experiment-name a --deterministic").succeeded()
     programs.finetune("--epochs 2 --load-pretrained ck/a --experiment-name b").succeeded()
     assert_same_files(base["checkpoint"], "ck/a/3")
     assert_same_files(first["checkpoint"], "ck/b/best")

@@ -206,14 +206,14 @@ def _passes():
     """The number of samples in each training pass of this rank."""
     from engines import microbatch
 
-    sizes, shares = [], microbatch._shards
+    sizes, share = [], microbatch.Division._slice
 
     def patched(*args):
-        found = shares(*args)
-        sizes.extend(each.stop - each.start for each in found)
+        found = share(*args)
+        sizes.append(found.stop - found.start)
         return found
 
-    microbatch._shards = patched
+    microbatch.Division._slice = patched
     return sizes
 
 
