@@ -142,20 +142,32 @@ add_run_flags() {
   [[ $0 == *evaluate_lm.sh && ! $1 =~ --(resume|load[[:space:]=]) ]] || FLAGS+=(--save "$SAVE_PATH")
 }
 
+# Recomputing activations takes a third more time, so only models above GLM's 515M get it.
+# A model whose flags give no width counts as large under DeepSpeed.
+recompute_if_large() {
+  local width
+  width=$(value_of --hidden-size 10 "${FLAGS[@]}" "${EXTRA_FLAGS[@]}")
+  [[ " ${FLAGS[*]} " != *" --checkpoint-activations"* ]] || return 0
+  if [[ $width =~ ^[0-9]+$ ]]; then ((10#$width > 1152)); else [[ ${0##*/} == ds_* ]]; fi || return 0
+  FLAGS+=(--checkpoint-activations)
+}
+
 superglue_flags() {
   start_finetune_flags
-  FLAGS+=(--data-dir "$DATA_PATH" --seq-length "$MAX_SEQ_LEN" --checkpoint-activations --eval-batch-size 16 --save-epoch 100000)
+  FLAGS+=(--data-dir "$DATA_PATH" --seq-length "$MAX_SEQ_LEN" --eval-batch-size 16 --save-epoch 100000)
   [[ "$MODEL_ARGS ${EXTRA_FLAGS[*]}" == *--pretrained-bert* ]] || FLAGS+=(--cloze-eval)
   add_flags "$MODEL_ARGS" "$TRAIN_ARGS" "$COMMON_ARGS"
+  recompute_if_large
 }
 
 seq2seq_flags() {
   start_finetune_flags
-  FLAGS+=(--data-dir "$DATA_PATH" --checkpoint-activations)
+  FLAGS+=(--data-dir "$DATA_PATH")
   [[ -z $EPOCH_SINGLE ]] || FLAGS+=(--epochs "$EPOCH_SINGLE")
   [[ -z $LR_SINGLE ]] || FLAGS+=(--lr "$LR_SINGLE")
   [[ -z $BATCH_SIZE ]] || add_batch_size $((N_GPU * NNODES))
   add_flags "$MODEL_ARGS" "$TRAIN_ARGS" "$COMMON_ARGS" "$TASK_ARGS"
+  recompute_if_large
   keep_recorded_task
 }
 

@@ -62,6 +62,22 @@ def test_with_deterministic_the_microbatch_does_not_follow_the_ranks():
         assert flags[flags.index("--global-batch-size") + 1] == "16"
 
 
+@pytest.mark.parametrize(
+    ("name", "presets", "recomputes"),
+    [
+        ("finetune_superglue.sh", "model_blocklm_base.sh task_cb.sh", False),
+        ("finetune_superglue.sh", "model_gpt2.sh task_cb.sh", False),
+        ("finetune_superglue.sh", "model_blocklm_2B.sh task_cb.sh", True),
+        ("finetune_seq2seq.sh", "model_blocklm_1.5_generation.sh seq_xsum.sh", False),
+        ("ds_finetune_seq2seq.sh", "model_blocklm_10B.sh seq_xsum.sh", True),
+        ("ds_finetune_superglue.sh", "model_blocklm_base.sh task_cb.sh", False),
+        ("ds_finetune_superglue.sh", "model_smollm2_135m.sh task_cb.sh", True),
+    ],
+)
+def test_only_a_model_that_may_be_large_recomputes_its_activations(name, presets, recomputes):
+    assert ("--checkpoint-activations" in flags_from(name, *presets.split())) == recomputes
+
+
 def write_manifest(folder, record):
     empty = {"files": {}, "ties": {}, "buffers": [], "frozen": [], "widened": [], "optimizer_scalars": {}}
     Path(folder).mkdir(parents=True, exist_ok=True)
