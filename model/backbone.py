@@ -172,6 +172,9 @@ class Backbone(nn.Module):
         """Return the second argument of `forward` for decoding `beams` rows from each prompt."""
         raise NotImplementedError
 
+    def join_layers(self) -> None:
+        """Run layers that read the same input as one. Call this only if no hook or engine handles them singly."""
+
     def own_norms(self) -> tuple[type[nn.Module], ...]:
         """Return the classes of norm layer that the family does not know in advance."""
         return ()

@@ -36,7 +36,8 @@ class KeyValueCache:
         self._next_layer += 1
         cached[:, :, :, -1] = new
         mask = self._mask[..., : self._filled] if min(self._lengths) < self._start else None
-        return attention(query[:, :, None], cached[0], cached[1], mask, scale=scale).squeeze(2)
+        # The heads that share a key head count as its queries, so that the cache is not copied for each.
+        return attention(query.unflatten(1, (key.shape[1], -1)), cached[0], cached[1], mask, scale=scale).flatten(1, 2)
 
     def _store_prompts(self, new: Tensor) -> None:
         _, _, heads, head_dim = new.shape

@@ -5,9 +5,9 @@ A choice depends only on the hardware and the tensors, never on a timing, so tha
 
 import importlib
 import platform
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
-from functools import cache, partial
+from functools import cache
 from typing import Any
 
 import torch
@@ -19,8 +19,16 @@ from mastercopy.live.zero import is_partitioned
 from mastercopy.runtime import device, ranks
 from ops import fused, packed_attention, reference, widened
 from ops.chunked_loss import ChunkedCrossEntropy, LossOptions, RowKernels, compiled_row_kernels, plain_row_kernels
-from ops.cpu import elementwise
-from ops.cpu.attention import LONGEST_GROUPED, GroupedAttention, TiledAttention, cpu_attention, needs_gradient
+from ops.cpu import elementwise, onednn
+from ops.cpu.attention import (
+    LONGEST_GROUPED,
+    QUERY_CHUNK,
+    GroupedAttention,
+    TiledAttention,
+    cpu_attention,
+    needs_gradient,
+)
+from ops.cpu.onednn import Products
 from ops.output_loss import LossPlan, SummedLoss, TiedEmbedding, TiedGradient, TokenLosses
 from ops.packed_attention import AttentionBackend, SequenceInfo, repeat_heads
 from ops.varlen_attention import VarlenAttention
@@ -28,9 +36,12 @@ from ops.varlen_attention import VarlenAttention
 _MATRIX_UNITS = {torch.float16: ("amx_fp16",), torch.bfloat16: ("avx512_bf16", "amx_bf16")}
 _CPU_FEATURES: dict[str, Any] = dict(getattr(torch.cpu, "get_capabilities", dict)())
 _HAS_ONEDNN = platform.machine() == "x86_64" and torch.backends.mkldnn.is_available()
-# oneDNN beats MKL only for decoding's matmuls of a few rows, as measured on Intel CPUs with AVX-512.
-_ONEDNN_DECODES = _HAS_ONEDNN and bool(_CPU_FEATURES.get("avx512_f")) and not _CPU_FEATURES.get("sse4a")
-_MOST_DECODED_ROWS = 12
+# With AVX-512, oneDNN beats MKL in all large fp32 products on an AMD, and on an Intel only in decoding's few rows.
+# On an AMD without AVX-512 it makes a step slower. Only AMD's processors have SSE4a.
+_ONEDNN_DECODES = _HAS_ONEDNN and bool(_CPU_FEATURES.get("avx512_f"))
+_ONEDNN_TRAINS = _ONEDNN_DECODES and bool(_CPU_FEATURES.get("sse4a")) and not _CPU_FEATURES.get("amx_tile")
+_FEWEST_ONEDNN_ROWS, _MOST_DECODED_ROWS = 4, 12
+_SMALLEST_ONEDNN_WEIGHT = 1 << 14  # a smaller one does not repay the building of a kernel
 _CUDNN_LENGTH_STEP = 128
 _VOCABULARY_ALIGNMENT = 64  # cuBLAS's fastest kernels need each row of logits aligned to this
 _CPU_CHUNK_LOGITS = 1 << 25
@@ -38,6 +49,7 @@ _GPU_CHUNK_LOGITS = 1 << 28
 
 _use_reference = False
 _allow_apex = True
+_use_onednn = False
 _PLACES = {  # maps each Apex kernel to its module and the compiled extension that it needs
     "FusedAdam": ("apex.optimizers", "amp_C"),
     "fused_layer_norm_affine": ("apex.normalization.fused_layer_norm", "fused_layer_norm_cuda"),
@@ -46,21 +58,47 @@ _PLACES = {  # maps each Apex kernel to its module and the compiled extension th
 
 def configure_kernels(use_reference: bool = False, allow_apex: bool = True) -> None:
     """Set this process's kernel choice: `use_reference` forces the reference kernels; `allow_apex` permits Apex."""
-    global _use_reference, _allow_apex
+    global _use_reference, _allow_apex, _use_onednn
     _use_reference = use_reference
     _allow_apex = allow_apex and not use_reference
+    _use_onednn = _ONEDNN_TRAINS and not (use_reference or device.has_gpu()) and _onednn_keeps_fp32()
+
+
+@cache
+def _onednn_keeps_fp32() -> bool:
+    if not (is_exact := onednn.keeps_fp32()):
+        ranks.log("Notice: oneDNN rounds fp32 products on this processor, so the slower MKL computes them.")
+    return is_exact
+
+
+def uses_onednn() -> bool:
+    return _use_onednn
+
+
+def _takes_onednn(weight: Tensor) -> bool:
+    return _use_onednn and weight.is_cpu and weight.numel() >= _SMALLEST_ONEDNN_WEIGHT
+
+
+def products_with(weight: Tensor) -> Products:
+    """Return the context in which fp32 products with this weight go to the faster library."""
+    return onednn.products if _takes_onednn(weight) else nullcontext
 
 
 def apex_kernel(name: str) -> Any:
     return import_apex(name) if _allow_apex and device.has_gpu() else None
 
 
-def adamw(may_use_apex: bool, ignores_sharding: bool = False) -> Callable[..., torch.optim.Optimizer]:
-    """Return the constructor of the fastest AdamW, or of the fastest that gives a shard the whole tensor's bits."""
+def adam_kernel(ignores_sharding: bool = False) -> dict[str, Any]:
+    """Return the settings for AdamW's fastest kernel, or for the fastest that gives a shard the whole tensor's bits."""
     # On a CPU, the fused kernel rounds the last few values of each tensor in another way than the rest.
-    if _use_reference or (ignores_sharding and not device.has_gpu()):
-        return partial(torch.optim.AdamW, foreach=False)
-    return (may_use_apex and apex_kernel("FusedAdam")) or partial(torch.optim.AdamW, fused=True)
+    is_plain = _use_reference or (ignores_sharding and not device.has_gpu())
+    return {"foreach": False} if is_plain else {"fused": True}
+
+
+def rough_dtype() -> torch.dtype:
+    """Return the dtype of the fastest products that have fp32's range, for work that needs little precision."""
+    has_units = device.supports_bf16() if device.has_gpu() else cpu_multiplies_in(torch.bfloat16)
+    return torch.bfloat16 if has_units and not _use_reference else torch.float32
 
 
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -74,8 +112,12 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     if input.dim() != 2:
         return linear(input.reshape(-1, input.shape[-1]), weight, bias).view(*input.shape[:-1], len(weight))
     dtype = torch.float32 if input.is_cpu and not cpu_multiplies_in(input.dtype) else input.dtype
-    may_use_onednn = input.is_cpu and dtype == torch.float32 and not torch.compiler.is_compiling()
-    return widened.Linear.apply(input, weight, bias, _cpu_matmul if may_use_onednn else F.linear, dtype)
+    matmul: Any = F.linear
+    if input.is_cpu and dtype == torch.float32 and not torch.compiler.is_compiling():
+        matmul = _onednn_matmul if _takes_onednn(weight) else _cpu_matmul
+    elif dtype == torch.float32 and _takes_onednn(weight):
+        matmul = onednn.linear_in_graph
+    return widened.Linear.apply(input, weight, bias, matmul, dtype)
 
 
 def _is_plain_product(input: Tensor, weight: Tensor) -> bool:
@@ -84,7 +126,7 @@ def _is_plain_product(input: Tensor, weight: Tensor) -> bool:
     In training the answer must not depend on the batch: the two functions deliver the weight's and
     the bias's gradients in different orders, and ZeRO sums the ranks' gradients as they arrive.
     """
-    if input.dtype != torch.float32:
+    if input.dtype != torch.float32 or _takes_onednn(weight):
         return False
     if torch.compiler.is_compiling():
         return True
@@ -105,7 +147,7 @@ def adapted_linear(
     has_one_dtype = rows.dtype == weight.dtype == a.dtype == b.dtype
     if not (is_frozen and has_one_dtype) or (rows.is_cpu and rows.dtype != torch.float32):
         return None
-    return fused.AdaptedLinear.apply(rows, weight, bias, a, b, scale)
+    return fused.AdaptedLinear.apply(rows, weight, bias, a, b, scale, rows.is_cpu, products_with(weight))
 
 
 def cpu_multiplies_in(dtype: torch.dtype) -> bool:
@@ -115,11 +157,17 @@ def cpu_multiplies_in(dtype: torch.dtype) -> bool:
 
 def _cpu_matmul(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
     """Compute `F.linear` in fp32."""
-    if _ONEDNN_DECODES and 4 <= len(left) <= _MOST_DECODED_ROWS and right.numel() >= 1 << 19 and right.is_contiguous():
-        return torch.ops.mkldnn._linear_pointwise(left, right, bias, "none", [], "")
+    is_decoding = _FEWEST_ONEDNN_ROWS <= len(left) <= _MOST_DECODED_ROWS and right.numel() >= 1 << 19
+    if _ONEDNN_DECODES and is_decoding and left.is_contiguous() and right.is_contiguous():
+        return onednn.linear(left, right, bias)
     if bias is None and not left.is_contiguous() and _is_narrow(len(left), len(right)):
         return F.linear(right, left).T.contiguous()  # 4 times as fast for the gradient of LoRA's B
     return F.linear(left, right, bias)
+
+
+def _onednn_matmul(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
+    has_rows = len(left) >= _FEWEST_ONEDNN_ROWS and left.numel()
+    return onednn.linear(left, right, bias) if has_rows else F.linear(left, right, bias)
 
 
 def layer_norm(
@@ -153,17 +201,28 @@ def rms_norm(input: Tensor, weight: Tensor, eps: float) -> Tensor:
     return F.rms_norm(input, input.shape[-1:], weight.to(input.dtype), eps)
 
 
-def rotate(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+def rotate(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
     """Rotate [tokens, heads, head_dim] by the angles whose fp32 cosines and sines are [tokens, 1, head_dim / 2]."""
-    return (reference.rotate if _use_reference else fused.Rotation.apply)(heads, cos, sin)
+    if _use_reference:
+        return reference.rotate(query, cos, sin), reference.rotate(key, cos, sin)
+    return fused.Rotation.apply(_layer_kernels(query), query, key, cos, sin)
 
 
-def swiglu(gate: Tensor, up: Tensor) -> Tensor:
-    if gate.dtype != up.dtype:
-        gate, up = gate.float(), up.float()
+def swiglu(*parts: Tensor) -> Tensor:
+    """Compute `silu(gate) * up` of [tokens, size], from the two or from one tensor that has them side by side."""
+    if parts[0].dtype != parts[-1].dtype:
+        parts = tuple(each.float() for each in parts)
     if _use_reference or torch.compiler.is_compiling():  # the compiler fuses the plain form
-        return reference.swiglu(gate, up)
-    return fused.SwiGLU.apply(gate, up)
+        return reference.swiglu(*fused.gate_and_up(parts))
+    return fused.SwiGLU.apply(_layer_kernels(parts[0]), *(each.contiguous() for each in parts))
+
+
+def _layer_kernels(rows: Tensor) -> fused.LayerKernels:
+    if rows.is_cpu or not triton_row_kernels():
+        return fused.PLAIN_KERNELS
+    from ops import triton_layers
+
+    return triton_layers.LAYER_KERNELS
 
 
 def embedding(ids: Tensor, weight: Tensor, tie: TiedGradient | None = None) -> Tensor:
@@ -205,11 +264,11 @@ def output_loss(
     """Return the fp32 cross-entropy of the logits `hidden @ weight.T`, per token or summed (`options.summed`)."""
     if _use_reference:
         return reference.output_loss(hidden, weight, targets, options)
-    plan = LossPlan(options, tie, _row_kernels(hidden, options), _CPU_CHUNK_LOGITS)
+    plan = LossPlan(options, tie, _row_kernels(hidden, options), _CPU_CHUNK_LOGITS, products=products_with(weight))
     if not hidden.is_cpu:
         plan = plan._replace(chunk_logits=_GPU_CHUNK_LOGITS, dtype=hidden.dtype, alignment=_VOCABULARY_ALIGNMENT)
     elif hidden.dtype == torch.bfloat16 and cpu_multiplies_in(hidden.dtype):  # fp16 could overflow
-        plan = plan._replace(dtype=hidden.dtype, rounds_products=True)
+        plan = plan._replace(dtype=hidden.dtype, rounds_products=True, products=nullcontext)
     if options.summed and torch.is_grad_enabled():
         return SummedLoss.apply(hidden, weight, targets, plan)
     losses = TokenLosses.apply(hidden, weight, targets, plan)
@@ -236,7 +295,7 @@ def triton_row_kernels() -> RowKernels | None:
         triton_loss.try_out(device.current_device())
     except Exception as error:  # Triton has no specific exception for a missing compiler or driver
         problem = f"{type(error).__name__}: {' '.join(str(error).split())[:200]}"
-        ranks.warn(f"Triton does not run ({problem}), so the loss is slower. Install gcc and Python's headers.")
+        ranks.warn(f"Triton does not run ({problem}), so training is slower. Install gcc and Python's headers.")
         return None
     return triton_loss.ROW_KERNELS
 
@@ -244,9 +303,13 @@ def triton_row_kernels() -> RowKernels | None:
 def gradient_norms(grads: list[Tensor], norm_type: float) -> Sequence[Tensor]:
     if _use_reference:
         return [reference.norm(grad, norm_type) for grad in grads]
-    if norm_type == 2 and all(grad.is_cpu and grad.dtype == torch.float32 for grad in grads):
-        return [grad.flatten().dot(grad.flatten()).sqrt() for grad in grads]  # the CPU norm kernel is single-threaded
-    return torch._foreach_norm(grads, norm_type, dtype=torch.float32)
+    if norm_type == 2 and all(grad.is_cpu and grad.dtype != torch.float64 for grad in grads):
+        return [elementwise.norm(grad) for grad in grads]
+    norms: dict[int, Tensor] = {}
+    for dtype in dict.fromkeys(grad.dtype for grad in grads):  # a GPU takes one dtype in a launch
+        alike = {index: grad for index, grad in enumerate(grads) if grad.dtype == dtype}
+        norms |= zip(alike, torch._foreach_norm(list(alike.values()), norm_type, dtype=torch.float32), strict=True)
+    return [norms[index] for index in range(len(grads))]
 
 
 def attention(
@@ -268,11 +331,20 @@ def attention(
         return F.scaled_dot_product_attention(
             query, key, value, attn_mask, 0.0, is_causal, scale=scale, enable_gqa=True
         )
-    key, value = (repeat_heads(each, query.shape[1]) for each in (key, value))
+    is_grouped = key.shape[1] < query.shape[1]
+    if is_grouped and not (_suits_flash(query) and attn_mask is None):  # other fused kernels take no grouped heads
+        key, value = (repeat_heads(each, query.shape[1]) for each in (key, value))
+        is_grouped = False
     if query.is_cpu:
         return cpu_attention(query, key, value, attn_mask, dropout_p, is_causal, scale or query.shape[-1] ** -0.5)
     with cudnn_where_it_suits(query, key, dropout_p, is_causal):
-        return F.scaled_dot_product_attention(query, key, value, attn_mask, dropout_p, is_causal, scale=scale)
+        settings = attn_mask, dropout_p, is_causal
+        return F.scaled_dot_product_attention(query, key, value, *settings, scale=scale, enable_gqa=is_grouped)
+
+
+def _suits_flash(query: Tensor) -> bool:
+    has_form = query.dtype in HALF_DTYPES and query.shape[-1] in range(8, 129, 8)
+    return has_form and not query.is_cpu and device.has_flash_attention()
 
 
 def cudnn_where_it_suits(query: Tensor, key: Tensor, dropout_p: float, is_causal: bool) -> AbstractContextManager[None]:
@@ -310,13 +382,14 @@ class PackedAttention:
         if query.is_cpu and group > 1 and are_short and not dropout and self._is_training:
             return GroupedAttention(sequences, group)
         if query.is_cpu and (dropout or (query.dtype in HALF_DTYPES and needs_gradient(query))):
-            return TiledAttention(sequences)
+            # oneDNN builds kernels for each length, which pays only if the sequences are long and equal.
+            is_even = _use_onednn and all(each.length == sequences[0].length >= QUERY_CHUNK for each in sequences)
+            return TiledAttention(sequences, onednn.products if is_even else nullcontext)
         if query.is_cpu:  # skipping padding is fastest on a CPU; a GPU gains more from a single kernel launch
             return packed_attention.LoopedAttention(attention, sequences, query.device)
         # A causal batch of one length needs no padding, and may suit cuDNN, which is faster still.
         is_rectangular = len({each.length for each in sequences}) == 1 and all(each.is_causal for each in sequences)
-        suits_flash = query.dtype in HALF_DTYPES and query.shape[-1] in range(8, 129, 8)
-        if suits_flash and not is_rectangular and device.has_flash_attention():
+        if _suits_flash(query) and not is_rectangular:
             return VarlenAttention(sequences, query.device)
         return packed_attention.PaddedAttention.of(attention, sequences, query.device)
 

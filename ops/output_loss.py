@@ -1,6 +1,7 @@
 """The output layer and cross-entropy as one operation, which forms the logits for a chunk of tokens at a time."""
 
 from collections.abc import Iterator
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -8,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ops.chunked_loss import LossOptions, RowKernels, Slice, losses_and_normaliser
+from ops.cpu.onednn import Products
 from ops.widened import cast
 
 # Up to this many tokens are not chunked: holding their logits is cheaper than rereading the output weights.
@@ -37,6 +39,7 @@ class LossPlan(NamedTuple):
     dtype: torch.dtype = torch.float32  # the dtype of the matmul operands and the logits
     alignment: int = 1  # the output weight is padded to a multiple of this many rows
     rounds_products: bool = False  # round each matmul to half: a CPU has no half matmul with fp32 output
+    products: Products = nullcontext
 
 
 class TiedEmbedding(torch.autograd.Function):
@@ -91,11 +94,16 @@ class _Chunks:
         buffer = self._table.new_empty(size, len(self._table))
         for start in range(0, max(1, tokens), size):
             hidden = self._hidden[start : start + size]
-            yield slice(start, start + size), torch.mm(hidden, self._table.T, out=buffer[: len(hidden)])
+            with self._plan.products():
+                logits = torch.mm(hidden, self._table.T, out=buffer[: len(hidden)])
+            yield slice(start, start + size), logits
 
     def add_gradients(self, rows: slice, grad_logits: Tensor) -> None:
         grad_hidden, grad_table = self._grads
-        if grad_hidden is not None:
+        if grad_hidden is not None and self._plan.products is not nullcontext:
+            with self._plan.products():  # oneDNN is a fifth faster with the long side on the left
+                grad_hidden[rows] = (self._table.T @ grad_logits.T).T
+        elif grad_hidden is not None:
             self._add_product(grad_hidden[rows], grad_logits, self._table, 0)
         if grad_table is not None:
             self._add_product(grad_table, grad_logits.T, self._hidden[rows], int(rows.start > 0))
@@ -105,7 +113,8 @@ class _Chunks:
         if self._plan.rounds_products:
             (total.add_ if beta else total.copy_)(left @ right)
         elif left.dtype == torch.float32:
-            torch.addmm(total, left, right, beta=beta, out=total)
+            with self._plan.products():
+                torch.addmm(total, left, right, beta=beta, out=total)
         else:
             torch.addmm(total, left, right, out_dtype=torch.float32, beta=beta, out=total)
 

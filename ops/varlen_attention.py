@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from mastercopy.runtime.device import to_device
-from ops.packed_attention import SequenceInfo, repeat_heads, select_tokens
+from ops.packed_attention import SequenceInfo, select_tokens
 
 
 class _Segment(NamedTuple):
@@ -92,6 +92,5 @@ class VarlenAttention:
         self._batch_order = _selection(computed_order.argsort(kind="stable"), tokens, device)
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, dropout: float, scale: float) -> Tensor:
-        key, value = (repeat_heads(each, query.shape[1]) for each in (key, value))
         outputs = [call.attend(query, key, value, dropout, scale) for call in self._calls]
         return select_tokens(torch.cat(outputs) if len(outputs) > 1 else outputs[0], self._batch_order)

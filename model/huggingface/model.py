@@ -1,6 +1,7 @@
 """One of Transformers' models as a `Backbone`."""
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -27,6 +28,7 @@ from model.huggingface.config import (
 )
 from model.huggingface.names import Names, names_of
 from model.huggingface.scored_rows import ScoredRowsOnly
+from ops.dispatch import uses_onednn
 from ops.override import KernelOverride, current_override
 from ops.packed_attention import SequenceInfo
 
@@ -179,7 +181,10 @@ def _recompute_causal(block: Callable[..., Any], *inputs: Any, **keywords: Any) 
 
 
 class CausalModel(TransformersModel):
-    """A causal language model, on padded batches. As a classifier it gets our own head."""
+    """A causal language model, on padded batches. As a classifier it gets our own head.
+
+    It is never packed: some settings act only after thousands of tokens, where no short probe would see them.
+    """
 
     def __init__(self, config: ModelConfig, options: RunOptions) -> None:
         super().__init__(config, options, _recompute_causal)
@@ -203,6 +208,11 @@ class CausalModel(TransformersModel):
         return calling.RepeatedDecoding(beams, self.config.max_position_embeddings)
 
     def forward(self, batch: PackedBatch, cache: Any = None) -> ModelOutput:
+        # In half precision, `FP16_Module` has already sent the layers to our kernels.
+        with KernelOverride() if uses_onednn() and current_override() is nullcontext else nullcontext():
+            return self._forward(batch, cache)
+
+    def _forward(self, batch: PackedBatch, cache: Any) -> ModelOutput:
         if cache:
             return ModelOutput(logits=cache.logits(self.network, batch))
         inputs, places = calling.padded_inputs(self.network, batch)

@@ -5,6 +5,7 @@ from torch import Tensor, nn
 import mpu
 from model.backbone import ModelConfig, RunOptions
 from model.blocks import attention_call, run_blocks
+from model.joined import JoinedLayers
 from model.language_model import LanguageModel, PaddedModel, Positions
 from model.llama.config import LlamaConfig, llama_config
 from model.llama.rotary import Rotary
@@ -35,6 +36,7 @@ class SelfAttention(nn.Module):
         self.k_proj = _column(config.hidden_size, config.key_value_heads * config.head_dim, config.qkv_bias)
         self.v_proj = _column(config.hidden_size, config.key_value_heads * config.head_dim, config.qkv_bias)
         self.o_proj = _row(config.heads * config.head_dim, config.hidden_size, config.output_bias)
+        self.projections = JoinedLayers(self.q_proj, self.k_proj, self.v_proj)
         self.normalises_heads = config.normalises_heads
         if config.normalises_heads:
             self.q_norm = RMSNorm(config.head_dim, config.norm_eps, in_region=True)
@@ -43,9 +45,7 @@ class SelfAttention(nn.Module):
 
     def forward(self, hidden: Tensor, backend: AttentionBackend, indices: Tensor | None) -> Tensor:
         hidden = mpu.copy_to_model_parallel_region(hidden)
-        query = self.q_proj(hidden).unflatten(1, (-1, self.head_dim))
-        key = self.k_proj(hidden).unflatten(1, (-1, self.head_dim))
-        value = self.v_proj(hidden).unflatten(1, (-1, self.head_dim))
+        query, key, value = (each.unflatten(1, (-1, self.head_dim)) for each in self.projections.apart(hidden))
         if self.normalises_heads:
             query = self.q_norm(query)
             key = self.k_norm(key)
@@ -58,10 +58,11 @@ class MLP(nn.Module):
         self.gate_proj = _column(config.hidden_size, config.mlp_size, config.mlp_bias)
         self.up_proj = _column(config.hidden_size, config.mlp_size, config.mlp_bias)
         self.down_proj = _row(config.mlp_size, config.hidden_size, config.mlp_bias)
+        self.projections = JoinedLayers(self.gate_proj, self.up_proj)
 
     def forward(self, hidden: Tensor) -> Tensor:
         hidden = mpu.copy_to_model_parallel_region(hidden)
-        return self.down_proj(swiglu(self.gate_proj(hidden), self.up_proj(hidden)))
+        return self.down_proj(swiglu(*self.projections(hidden)))
 
 
 class Block(nn.Module):
@@ -113,6 +114,11 @@ class Llama(LanguageModel):
 
     def blocks(self) -> list[nn.Module]:
         return list(self.model.layers)
+
+    def join_layers(self) -> None:
+        for layer in self.modules():
+            if isinstance(layer, SelfAttention | MLP):
+                layer.projections.join()
 
     def input_table(self) -> mpu.VocabParallelEmbedding:
         return self.model.embed_tokens

@@ -89,4 +89,4 @@ class _RotatedAttention:
         self._angles = cos, sin
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, dropout: float, scale: float) -> Tensor:
-        return self._backend.attend(rotate(query, *self._angles), rotate(key, *self._angles), value, dropout, scale)
+        return self._backend.attend(*rotate(query, key, *self._angles), value, dropout, scale)

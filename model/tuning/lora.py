@@ -1,7 +1,7 @@
 """LoRA: adding trainable low-rank adapters to frozen linear layers, and merging them into the weights."""
 
 from contextlib import nullcontext
-from functools import partial
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -26,14 +26,18 @@ def is_adapter_tensor(name: str) -> bool:
 
 def add_adapters(model: Backbone, config: LoraConfig) -> None:
     for block in model.blocks():
-        layers: dict[str, Any] = dict(block.named_modules())
-        for name in config.layers:
-            layer = layers.get(name)
-            if layer is not None and layer.weight.requires_grad:  # blocks may differ, and some layers are never used
-                layer.lora_A, layer.lora_B = _factors(layer, config.rank, name in config.transposed)
-                layer.forward = partial(_forward, layer, config.scale, model.options.lora_dropout)
+        add_to_block(block, config, model.options.lora_dropout)
     if config.tokens:
         add_trained_rows(model.word_tables(), config.tokens)
+
+
+def add_to_block(block: nn.Module, config: LoraConfig, dropout: float) -> None:
+    layers: dict[str, Any] = dict(block.named_modules())
+    for name in config.layers:
+        layer = layers.get(name)
+        if layer is not None and layer.weight.requires_grad:  # blocks may differ, and some layers are never used
+            layer.lora_A, layer.lora_B = _factors(layer, config.rank, name in config.transposed)
+            layer.forward = AdaptedForward(layer, config.scale, dropout)
 
 
 def _factors(layer: Any, rank: int, is_transposed: bool) -> tuple[nn.Module, nn.Module]:
@@ -49,20 +53,36 @@ def _factors(layer: Any, rank: int, is_transposed: bool) -> tuple[nn.Module, nn.
     return Linear(inputs, rank, bias=False), Linear(rank, outputs, bias=False)
 
 
-def _forward(layer: Any, scale: float, probability: float, rows: Tensor) -> Tensor:
-    drops = probability and layer.training
-    is_whole = mpu.get_model_parallel_world_size() == 1
-    # Check for ZeRO-3 first: under ZeRO-3, reading `lora_A.weight` would trigger an all-gather.
-    if is_whole and not drops and type(layer) in _PLAIN_LAYERS and not is_partitioned(layer.weight):
-        output = adapted_linear(rows, layer.weight, layer.bias, layer.lora_A.weight, layer.lora_B.weight, scale)
-        if output is not None:
-            return output
-    output = type(layer).forward(layer, rows)
-    if drops:
-        is_split = isinstance(layer, mpu.RowParallelLinear) and not is_whole
-        with mpu.get_cuda_rng_tracker().fork() if is_split else nullcontext():
-            rows = dropout(rows, probability)
-    return output + layer.lora_B(scale * layer.lora_A(rows))
+@dataclass(eq=False)
+class AdaptedForward:
+    """The `forward` of a layer that has LoRA's factors."""
+
+    layer: Any
+    scale: float
+    dropout: float
+
+    def may_fuse(self) -> bool:
+        """Return whether the layer and its factors may be computed as one operation."""
+        layer = self.layer
+        is_whole = mpu.get_model_parallel_world_size() == 1 and not is_partitioned(layer.weight)
+        return is_whole and not (self.dropout and layer.training) and type(layer) in _PLAIN_LAYERS
+
+    def __call__(self, rows: Tensor) -> Tensor:
+        layer = self.layer
+        if self.may_fuse():  # checked first: under ZeRO-3, reading `lora_A.weight` would trigger an all-gather
+            factors = layer.lora_A.weight, layer.lora_B.weight
+            if (output := adapted_linear(rows, layer.weight, layer.bias, *factors, self.scale)) is not None:
+                return output
+        return type(layer).forward(layer, rows) + self.update(rows)
+
+    def update(self, rows: Tensor) -> Tensor:
+        """Return what the factors add to the layer's output."""
+        layer = self.layer
+        if self.dropout and layer.training:
+            is_split = isinstance(layer, mpu.RowParallelLinear) and mpu.get_model_parallel_world_size() > 1
+            with mpu.get_cuda_rng_tracker().fork() if is_split else nullcontext():
+                rows = dropout(rows, self.dropout)
+        return layer.lora_B(self.scale * layer.lora_A(rows))
 
 
 def initial_value(name: str, shape: tuple[int, ...], rng: torch.Generator) -> Tensor:

@@ -5,6 +5,7 @@ The work is cut into tiles that fit in the cache: a chunk of queries, and the ke
 
 import math
 from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -13,9 +14,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ops.cpu.elementwise import Masks, draw_seed
+from ops.cpu.onednn import Products
 from ops.packed_attention import SequenceInfo, additive_mask, attention_mask, repeat_heads
 
-_QUERY_CHUNK = 128
+QUERY_CHUNK = 128
 # Longer sequences recompute attention probabilities in backward: saving them would add 25% to the activations.
 _LONGEST_KEPT = 256
 # The longest sequence for `GroupedAttention`. Beyond it PyTorch's kernel wins: it skips masked keys and saves less.
@@ -31,7 +33,7 @@ class _Tile(NamedTuple):
 
 
 def _chunks(length: int) -> Iterator[tuple[int, int]]:
-    return ((start, min(start + _QUERY_CHUNK, length)) for start in range(0, length, _QUERY_CHUNK))
+    return ((start, min(start + QUERY_CHUNK, length)) for start in range(0, length, QUERY_CHUNK))
 
 
 def cpu_attention(
@@ -49,13 +51,14 @@ def cpu_attention(
         keys = slice(0, min(stop, key.shape[2]) if causal else key.shape[2])
         part = None if mask is None else mask.expand(*query.shape[:3], key.shape[2])[:, :, start:stop, keys]
         tiles.append(_Tile(slice(start, stop), keys, part, causal, is_blind))
-    return _Attention.apply([tiles], dropout, scale, needs_gradient(query, key, value), query, key, value)
+    return _Attention.apply([tiles], nullcontext, dropout, scale, needs_gradient(query, key, value), query, key, value)
 
 
 class TiledAttention:
     """The backend that runs a packed batch tile by tile, and so does no work on padding."""
 
-    def __init__(self, sequences: Sequence[SequenceInfo]) -> None:
+    def __init__(self, sequences: Sequence[SequenceInfo], products: Products = nullcontext) -> None:
+        self._products = products
         self._tiles: list[list[_Tile]] = []
         first = 0
         for sequence in sequences:
@@ -70,7 +73,9 @@ class TiledAttention:
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, dropout: float, scale: float) -> Tensor:
         qkv = [repeat_heads(each, query.shape[1]).transpose(0, 1) for each in (query, key, value)]
-        return _Attention.apply(self._tiles, dropout, scale, needs_gradient(*qkv), *qkv).transpose(0, 1)
+        with self._products():
+            output = _Attention.apply(self._tiles, self._products, dropout, scale, needs_gradient(*qkv), *qkv)
+        return output.transpose(0, 1)
 
 
 def needs_gradient(*tensors: Tensor) -> bool:
@@ -81,7 +86,9 @@ class _Attention(torch.autograd.Function):
     """Attention over [..., heads, tokens, head_dim], given the tiles of each sequence."""
 
     @staticmethod
-    def forward(ctx: Any, tiles: list[list[_Tile]], p: float, scale: float, saves: bool, *qkv: Tensor) -> Tensor:
+    def forward(
+        ctx: Any, tiles: list[list[_Tile]], products: Products, p: float, scale: float, saves: bool, *qkv: Tensor
+    ) -> Tensor:
         query, key, value = qkv
         q, k, v = query.float() * scale, key.float(), value.float()
         output = _by_token(query, value.shape[-1])
@@ -99,10 +106,16 @@ class _Attention(torch.autograd.Function):
                 torch.mul(weights @ v[..., tile.keys, :], masks.factor, out=output[..., tile.queries, :])
         ctx.save_for_backward(query, key, value, *kept)
         ctx.settings = tiles, seeds, p, scale
+        ctx.products = products
         return output
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        with ctx.products():
+            return None, None, None, None, None, *_Attention._gradients(ctx, grad)
+
+    @staticmethod
+    def _gradients(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         tiles, seeds, p, scale = ctx.settings
         saved = iter(ctx.saved_tensors)
         q, k, v, grad = (each.float() for each in (next(saved), next(saved), next(saved), grad))
@@ -128,7 +141,7 @@ class _Attention(torch.autograd.Function):
                 torch.mul(grad_scores @ k[keys], scale * masks.factor, out=grad_q[queries])
                 grad_k[keys].add_(grad_scores.mT @ q[queries], alpha=scale * masks.factor)
                 grad_v[keys].add_(weights.mT @ grad[queries], alpha=masks.factor)
-        return None, None, None, None, grad_q, grad_k, grad_v
+        return grad_q, grad_k, grad_v
 
 
 def _is_short(sequence: list[_Tile]) -> bool:
@@ -145,7 +158,7 @@ def _probabilities(q: Tensor, k: Tensor, tile: _Tile) -> Tensor:
     scores = q[..., tile.queries, :] @ k[..., tile.keys, :].mT
     if tile.is_causal:
         diagonal = scores[..., tile.queries.start - tile.keys.start :]
-        diagonal.add_(_causal_mask(_QUERY_CHUNK)[: diagonal.shape[-2], : diagonal.shape[-1]])
+        diagonal.add_(_causal_mask(QUERY_CHUNK)[: diagonal.shape[-2], : diagonal.shape[-1]])
     if tile.mask is not None:
         scores.add_(tile.mask)
     return torch.ops.aten._safe_softmax(scores, -1) if tile.has_blind_queries else scores.softmax(-1)

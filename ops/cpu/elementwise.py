@@ -1,4 +1,4 @@
-"""Dropout and GELU for a CPU. NumPy draws masks many times faster than PyTorch."""
+"""Dropout, GELU and norms for a CPU. NumPy draws masks many times faster than PyTorch."""
 
 import math
 
@@ -49,6 +49,13 @@ def _draw_mask(like: Tensor, p: float) -> Tensor:
 
 
 _draw_mask.register_fake(lambda like, p: like.new_empty(like.shape, dtype=torch.uint8))
+
+
+def norm(values: Tensor) -> Tensor:
+    """Return the 2-norm in fp32. PyTorch's own kernel uses one thread for each result."""
+    if values.dtype != torch.float32:
+        values = torch.linalg.vector_norm(values, dim=-1, dtype=torch.float32)
+    return values.flatten().dot(values.flatten()).sqrt()
 
 
 def gelu_by_sigmoid(input: Tensor) -> Tensor:

@@ -104,6 +104,7 @@ RECIPES = {
         "varlen",
     ),
     "Llama": ("pretrain", f"{PRETRAINING} {LLAMA} --bf16 --seq-length 128 --no-tie-embeddings", "cudnn"),
+    "Llama in fp32": ("pretrain", f"{PRETRAINING} {LLAMA}", "efficient"),
     "Llama with LoRA and a prompt": (
         "finetune",
         f"{SHAPE} {FINETUNING} {LLAMA} {CB} --cloze-eval --bf16 --lora-rank 2 --continuous-prompt --prefix-prompt 3 "
@@ -145,6 +146,41 @@ def test_a_deterministic_step_waits_three_times_however_many_microbatches_it_has
 def test_the_launches_of_the_update_do_not_depend_on_the_depth():
     shallow, deep = (counted_steps("pretrain", f"{PRETRAINING} --bf16 --num-layers {n}")[1] for n in (1, 24))
     assert shallow == deep
+
+
+@pytest.mark.skipif(HAS_REAL_GPU, reason="the stand-in counts an operator as one launch, whatever its kernels")
+@pytest.mark.parametrize(("lora", "products"), [("", 12), ("--lora-rank 2", 32)])
+def test_a_llamas_layer_runs_its_projections_together_and_fuses_its_passes(lora, products):
+    needs("triton")
+    flags = f"{PRETRAINING} {LLAMA} --bf16 --sample-one-document {lora}"
+    shallow, deep = (Counter(counted_steps("pretrain", f"{flags} --num-layers {n}")[0][0]["launches"]) for n in (2, 3))
+    layer = deep - shallow
+    assert layer["rotation_kernel"] == 2
+    assert layer["swiglu_kernel"] == layer["swiglu_gradient_kernel"] == 1
+    assert layer["mm"] + layer["addmm"] + layer["addmm_"] == products
+
+
+def _key_heads():
+    from tests.standin import attention as standin_attention
+
+    seen, forward = set(), standin_attention._Fused.forward
+    standin_attention._Fused.forward = staticmethod(lambda *args: seen.add(args[-1].shape[1]) or forward(*args))
+    return seen
+
+
+def _train_and_write():
+    seen = _key_heads()
+    for flags in ("", "--sample-one-document"):
+        run_program("pretrain", f"{PRETRAINING} {LLAMA} --bf16 {flags}")
+    generate_samples.main(
+        ["--load-pretrained", "checkpoints/glm", "--bf16", "--prompt", "river", "--tgt-seq-length", "3"]
+    )
+    return list(seen)
+
+
+@pytest.mark.skipif(HAS_REAL_GPU, reason="it watches the stand-in's attention")
+def test_attention_gets_a_shared_key_head_only_once():
+    assert launch(_train_and_write, 1).succeeded().values == [[1]]
 
 
 def _order_of_work():

@@ -16,9 +16,11 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 from arguments import get_args
 from mastercopy import MastercopyError
 from mastercopy.live.notes import split_of
+from mastercopy.live.wrappers import unwrap
 from model.llama import rotary
 from model.llama.config import LlamaConfig
 from model.reader import NotOurs
+from ops.fused import side_by_side
 from tests.support import llamas
 from tests.support.launch import launch
 from tests.support.llamas import MODELS, TEXTS, assert_close, our_logits, ours, their_logits, theirs
@@ -247,7 +249,7 @@ def test_a_new_llama_learns_and_is_exported():
 
 def _angles_in_use(flags):
     seen, rotate = [], rotary.rotate
-    rotary.rotate = lambda heads, cos, sin: seen.append(cos) or rotate(heads, cos, sin)
+    rotary.rotate = lambda query, key, cos, sin: seen.append(cos) or rotate(query, key, cos, sin)
     our_logits(ours(flags, distributed=True, trains=True)[0])
     return seen[0]
 
@@ -257,6 +259,15 @@ def test_rotary_frequencies_stay_fp32(flags):
     (cos,) = launch(_angles_in_use, 1, f"--load-pretrained {llamas.save('llama2')} {flags}").succeeded().values
     wanted = (torch.arange(96.0, dtype=torch.float64)[:, None] * 1e4 ** -(torch.arange(4.0).double() / 4)).cos()
     torch.testing.assert_close(cos[:96, 0], wanted.float(), atol=1e-5, rtol=0)
+
+
+def test_layers_that_read_one_input_share_a_block_of_memory_even_after_a_load():
+    attention = unwrap(ours(f"--load-pretrained {llamas.save('qwen2')} --bf16")[0]).model.layers[0].self_attn
+    for name in ("weight", "bias"):
+        parts = [getattr(layer, name) for layer in (attention.q_proj, attention.k_proj, attention.v_proj)]
+        assert side_by_side(parts).data_ptr() == parts[0].data_ptr()
+        assert torch.equal(side_by_side(parts), torch.cat(parts))
+        assert torch.equal(side_by_side(parts[::-1]), torch.cat(parts[::-1]))
 
 
 def test_a_script_calls_a_llama_on_padded_tensors():

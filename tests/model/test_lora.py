@@ -174,8 +174,9 @@ def test_dropout_falls_on_the_adapters_input_alone():
     model, _ = ours(f"--load-pretrained {llamas.save('llama2')} --lora-rank 2 --lora-dropout 0.5")
     layer, seen = model.model.layers[0].mlp.up_proj, []
     layer.lora_A.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0]))
-    assert torch.equal(our_logits(model.train()), our_logits(model.eval()))  # B is zero
-    assert [float((rows == 0).float().mean()) for rows in seen] == pytest.approx([0.5], abs=0.05)
+    assert torch.equal(our_logits(model.train()), our_logits(model))  # B is zero, so other masks change nothing
+    torch.testing.assert_close(our_logits(model), our_logits(model.eval()))
+    assert [float((rows == 0).float().mean()) for rows in seen] == pytest.approx([0.5] * 3, abs=0.05)
 
 
 @pytest.mark.parametrize(

@@ -56,7 +56,7 @@ def random_sequence(rng):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
 def test_any_batch_of_prefixes_and_branches_attends_as_its_masks_say(dtype, device, monkeypatch):
-    monkeypatch.setattr(cpu_attention, "_QUERY_CHUNK", 4)
+    monkeypatch.setattr(cpu_attention, "QUERY_CHUNK", 4)
     monkeypatch.setattr(cpu_attention, "_LONGEST_KEPT", 8)
     for seed in range(60):
         rng = random.Random(seed)

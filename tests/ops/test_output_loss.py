@@ -158,7 +158,7 @@ def _compile_for(capability):
     import triton
     from triton.backends.compiler import GPUTarget
 
-    from ops import triton_loss
+    from ops import triton_layers, triton_loss
 
     driver = mock.Mock(get_current_device=lambda: 0, get_current_target=lambda: GPUTarget("cuda", capability, 32))
     triton.runtime.driver.set_active(driver)
@@ -178,6 +178,10 @@ def _compile_for(capability):
         part = Slice.of(50257, LossOptions(50257))
         _, normaliser = triton_loss.ROW_KERNELS.statistics(logits, targets, part)
         triton_loss.ROW_KERNELS.gradient(logits, targets, part, normaliser, torch.ones(3))
+        query, key, _ = torch.empty(3, 15, 64, dtype=dtype).split([9, 3, 3], 1)
+        triton_layers.LAYER_KERNELS.rotate(query, key, torch.empty(3, 1, 32), torch.empty(3, 1, 32), -1)
+        gate, up = torch.empty(3, 3072, dtype=dtype).chunk(2, 1)
+        triton_layers.LAYER_KERNELS.swiglu_gradient(triton_layers.LAYER_KERNELS.swiglu(gate, up), gate, up, gate, up)
     return found
 
 
@@ -185,5 +189,5 @@ def _compile_for(capability):
 def test_the_triton_kernels_compile_for_real_gpus_with_vector_loads_and_no_spills(capability):
     needs("triton")
     (kernels,) = launch(_compile_for, 1, capability).succeeded().values
-    assert len(kernels) == 6
+    assert len(kernels) == 15
     assert all(each["REG"] <= 128 and each["STACK"] == each["LOCAL"] == 0 for each in kernels), kernels

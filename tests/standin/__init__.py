@@ -32,6 +32,7 @@ _ADAPTERS = {
     "mastercopy.runtime.device": "product",
     "triton.knobs": "triton",
     "ops.triton_loss": "triton_loss",
+    "ops.triton_layers": "triton_layers",
     "mastercopy.trainer.ops.triton_loss": "triton_loss",
     "deepspeed.accelerator.cuda_accelerator": "deepspeed",
     "accelerate.utils.imports": "accelerate_imports",

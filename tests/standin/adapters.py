@@ -23,6 +23,10 @@ def triton_loss(module):
     module.TILE |= {"ROWS": 64}  # the interpreter takes milliseconds for each program
 
 
+def triton_layers(module):
+    module.TILE_VALUES = 1 << 16
+
+
 def pytorch(torch):
     from tests.standin import attention, autocast, collectives, cuda_names, kernels, tensors
 

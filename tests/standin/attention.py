@@ -58,6 +58,8 @@ def _scaled_dot_product(query, key, value, attn_mask=None, dropout_p=0.0, is_cau
         _require(mask.dtype in (torch.bool, query.dtype), "invalid dtype for bias: it should match query's dtype")
         mask = to_host(mask).float() if mask.dtype in HALF else to_host(mask)
     backend = _backend(query, mask)
+    if backend == "efficient" and key.shape[-3] != query.shape[-3]:  # that kernel takes no grouped heads
+        backend = "math"
     counts.attention[f"{backend} {len(query)}x{query.shape[-2]}x{key.shape[-2]}"] += 1
     if backend == "cudnn":  # PyTorch 2.11 lets it round
         dropout_p = round(16 * dropout_p) / 16
@@ -84,7 +86,9 @@ def _variable_length(query, key, value, cu_seq_q, cu_seq_k, max_q, max_k, dropou
         # FlashAttention aligns the diagonal with the bottom right corner.
         mask = torch.ones(len(q), len(k), dtype=torch.bool).tril(len(k) - len(q)) if is_causal else None
         heads_first = (each.transpose(0, 1) for each in (q, k, v))
-        return aten.scaled_dot_product_attention(*heads_first, mask, dropout_p, scale=scale).transpose(0, 1)
+        return aten.scaled_dot_product_attention(*heads_first, mask, dropout_p, scale=scale, enable_gqa=True).transpose(
+            0, 1
+        )
 
     def attend(q, k, v):
         return torch.cat(list(map(attend_one, q.split(query_lengths), k.split(key_lengths), v.split(key_lengths))))

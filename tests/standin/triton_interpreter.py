@@ -21,6 +21,11 @@ def _builtins(owner):
     return inspect.getmembers(owner, importlib.import_module("triton.language.core").is_builtin)
 
 
+def _last_address(tensor):
+    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return tensor.data_ptr() + last * tensor.element_size()
+
+
 def launch(kernel, grid, *arguments, **constants):
     if not all(map(on_device, tensors_in(arguments))):
         raise ValueError("Pointer argument cannot be accessed from Triton (cpu tensor?)")
@@ -33,7 +38,7 @@ def launch(kernel, grid, *arguments, **constants):
     def watch(addresses, mask):
         used = addresses[mask]
         for index, tensor in enumerate(tensors):
-            if len(used) and tensor.data_ptr() <= used.min() and used.max() < tensor.data_ptr() + tensor.nbytes:
+            if len(used) and tensor.data_ptr() <= used.min() and used.max() <= _last_address(tensor):
                 moved[index] += len(used) * tensor.element_size()
                 return
         if len(used):
