@@ -47,7 +47,10 @@ def build_engine(args: Settings, spec: ModelSpec, trains: bool = True, padded: b
         ranks.log(f"Notice: {where}, --deterministic gives the same bits only on the same number of ranks and layout.")
     module = _build_module(args, spec, engine, padded)
     backbone: Any = unwrap(module)
-    engine.set_up(module, parameter_groups(module, args.head_lr_scale) if trains else None)
+    if engine.may_join_layers and not padded:  # a user's script may wrap or save any layer
+        backbone.join_layers()
+    groups = parameter_groups(module, args.head_lr_scale, args.optimizer) if trains else None
+    engine.set_up(module, groups)
     backbone.restore_buffers(engine.gathered_dtype)
     if not trains:
         skip_fp32_backups(module.parameters())

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from datetime import date
 from pathlib import PurePath
 
-from arguments.settings import FINETUNE, FLAGS, GENERATE, PRETRAIN, RUNS_TASK, Settings, flag_name
+from arguments.settings import FINETUNE, FLAGS, GENERATE, MUON, PRETRAIN, RUNS_TASK, Settings, flag_name
 from data_utils.blend import parse_blend
 from mastercopy.errors import MastercopyError, refuse_url
 from mastercopy.runtime import ranks
@@ -86,6 +86,8 @@ def _problems(args: Settings) -> Iterator[str]:
             yield f"{flag_name(name)} would replace the kernels that --reference-kernels asks for. Drop one."
     if args.fsdp and (args.deepspeed or args.zero_stage is not None):
         yield "--fsdp and DeepSpeed (--deepspeed, --zero-stage) are two engines. Choose one."
+    if args.optimizer == MUON and (args.deepspeed or args.zero_stage is not None):
+        yield "--optimizer muon needs whole matrices, which DeepSpeed cuts up. Use --fsdp in place of --zero-stage."
     if args.fsdp and args.model_parallel_size > 1:
         yield "--fsdp does not go with --model-parallel-size. Drop one, or use --zero-stage in place of --fsdp."
     if args.fsdp and ranks.launched_size() % (args.fsdp_shard_size or 1):

@@ -64,6 +64,7 @@ _TOKENIZERS = (BERT, BPE, CHINESE, BYTE, HUGGING_FACE)
 _DECAY_STYLES = ("constant", "linear", "cosine", "exponential", "wsd")
 _LOSSES = ("cross_entropy", "hinge", "generative", "mix")
 CHAT = "chat"  # the task's name
+MUON = "muon"
 SAMPLING_FLAGS = ("temperature", "top_k", "top_p")
 DECODING_FLAGS = (
     "num_beams",
@@ -369,7 +370,9 @@ class Training(_Group, programs=TRAINING):
     )
     weight_decay: float = for_steps(0.01, "decoupled weight decay, on matrices and embeddings", NOT_NEGATIVE)
     clip_grad: float = for_steps(1.0, "maximum gradient norm; 0 turns clipping off", NOT_NEGATIVE)
-    optimizer: str = for_steps("adam", "the optimizer, which is AdamW", choices=("adam",))
+    optimizer: str = for_steps(
+        "adam", "AdamW, or Muon for the layers' matrices and AdamW for the rest", choices=("adam", MUON)
+    )
     adam_beta1: float = for_steps(0.9, "decay rate of Adam's first moment", BELOW_ONE)
     adam_beta2: float = for_steps(0.999, "decay rate of Adam's second moment", BELOW_ONE)
     adam_eps: float = for_steps(1e-8, "Adam's epsilon", POSITIVE)

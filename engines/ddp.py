@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -13,6 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 import mpu
 from engines.engine import Engine
 from engines.optimizers import ParamGroups, build_optimizer
+from engines.piecewise import PiecewiseUpdate
 from fp16 import FP16_Optimizer
 from fp16.gradients import accumulate, has_sum, round_sums, set_sum, take_sum
 from mastercopy.live.notes import note, notes
@@ -23,6 +24,12 @@ BUCKET_MEGABYTES = 25
 
 class DDPEngine(Engine):
     """Trains with DDP. Every data-parallel rank holds all the fp32 master weights and optimizer state."""
+
+    _update: PiecewiseUpdate | None = None  # the update that is under way, if the optimizer suits that
+
+    @property
+    def may_join_layers(self) -> bool:
+        return not (self.args.compile or self.args.keeps_layers_in_fp32)
 
     def set_up(self, module: nn.Module, param_groups: ParamGroups | None) -> None:
         self.model = module
@@ -59,7 +66,12 @@ class DDPEngine(Engine):
         # A user's own DDP wrapper reduces only `weight.grad`, so the fp32 gradient sums must move there.
         if is_last and self._ddp is not None and not notes(self._ddp).get("sums_in_fp32"):
             round_sums(weights)
-        with nullcontext() if is_last or self._ddp is None else self._ddp.no_sync():
+        with ExitStack() as stack:
+            if self._ddp is None and self.accumulates_half_gradients:  # each half gradient is then freed at once
+                for weight in weights:
+                    stack.enter_context(weight.register_post_accumulate_grad_hook(lambda each: accumulate([each])))
+            elif self._ddp is not None and not is_last:
+                stack.enter_context(self._ddp.no_sync())
             yield
         if not is_last:
             accumulate(weights)
@@ -73,9 +85,16 @@ class DDPEngine(Engine):
         self.optimizer.backward(loss, update_master_grads=False)
 
     def _scaled_norm(self) -> Tensor:
-        return self.optimizer.gather_gradients()
+        # A user's script may have put hooks on the optimizer, which would run for every piece.
+        if not (self.args.program and PiecewiseUpdate.suits(self.optimizer)):
+            return self.optimizer.gather_gradients()
+        self._update = PiecewiseUpdate(self.optimizer)
+        return self._update.scaled_norm()
 
     def _apply_gradients(self, scaled_norm: float, max_norm: float) -> float:
+        update, self._update = self._update, None
+        if update:
+            return update.apply(scaled_norm, max_norm)
         norm = self.optimizer.unscale_gradients(scaled_norm, max_norm)
         self.optimizer.step()
         self.optimizer.zero_grad(set_grads_to_None=True)

@@ -41,7 +41,7 @@ class DeepSpeedEngine(Engine):
             self.weight_dtype = torch.float32
         # Apex's Adam cannot run on the CPU. At stage 0 it makes DeepSpeed flatten the master weights differently.
         # Apex also advances its step count on every call, and stage 3 calls it once per sub-group.
-        self.suits_apex &= self._stage in (1, 2) and not args.cpu_optimizer
+        self.suits_apex = self._stage in (1, 2) and not (args.cpu_optimizer or args.no_apex)
 
     def building(self) -> Any:
         if self._stage < 3:

@@ -59,7 +59,7 @@ class Engine(ABC):
         self.scaler = loss_scaler(args)
         self.compute_dtype = torch.float16 if args.fp16 else torch.bfloat16 if args.bf16 else torch.float32
         self.weight_dtype = self.compute_dtype  # the dtype in which the model is built
-        self.suits_apex = not args.no_apex  # whether this engine may use Apex's FusedAdam
+        self.suits_apex = False  # whether this engine may use Apex's FusedAdam
         self.script_step: Any = None  # the unfinished `ScriptStep` of a user's `train_step` calls, if any
         self._last_scale = self.scaler.loss_scale
         self._gradient_hooks: list[Any] = []
@@ -101,6 +101,11 @@ class Engine(ABC):
     def gradient_divisor(self) -> int:
         """What the engine divides the sum of the ranks' gradients by."""
         return mpu.get_data_parallel_world_size()
+
+    @property
+    def may_join_layers(self) -> bool:
+        """Whether the model may run several layers as one, from weights that it keeps side by side."""
+        return False
 
     @contextmanager
     def building(self) -> Iterator[None]:
@@ -154,6 +159,7 @@ class Engine(ABC):
         """Apply the step's gradients. Return their norm before clipping, and the sums of `values` over all ranks.
 
         The norm and the sums are read from the device together, so a step has only one GPU sync.
+        The host decides whether to apply the step, so that the same code serves any optimizer, and DeepSpeed.
         After an overflow the norm is inf or NaN and the update is skipped. Too many such steps in a row are an error.
         """
         self._last_scale = self.scaler.loss_scale

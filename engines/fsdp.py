@@ -40,7 +40,6 @@ class FSDPEngine(Engine):
         if args.keeps_layers_in_fp32:
             self.weight_dtype = torch.float32
         self.gathered_dtype = self.weight_dtype
-        self.suits_apex = False  # Apex's Adam takes no DTensors
 
     @contextmanager
     def building(self) -> Iterator[None]:

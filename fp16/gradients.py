@@ -25,15 +25,19 @@ def gradient_norm(parameters: Iterable[Tensor], norm_type: float = 2) -> Tensor:
     Every shard of a sharded parameter counts. A replicated parameter counts only on the first rank.
     The result is a float64 tensor on the gradients' device, so the caller decides when to sync.
     """
-    trained: list[Any] = [parameter for parameter in parameters if parameter.grad is not None]
-    if not trained:
+    return norm_of([(each, each.grad) for each in parameters if each.grad is not None], norm_type)
+
+
+def norm_of(gradients: Sequence[tuple[Tensor, Tensor]], norm_type: float = 2) -> Tensor:
+    """Return what `gradient_norm` does, given each parameter with its gradient."""
+    if not gradients:
         return torch.zeros((), dtype=torch.float64)
-    trained.sort(key=replicas.is_replica)
-    norms = torch.stack(list(gradient_norms([each.grad for each in trained], norm_type)))
+    gradients = sorted(gradients, key=lambda pair: replicas.is_replica(pair[0]))
+    norms = torch.stack(list(gradient_norms([gradient for _, gradient in gradients], norm_type)))
     if (group := replicas.get_group()) is not None:
         by_rank = norms.new_empty(dist.get_world_size(group), len(norms))
         dist.all_gather(list(by_rank), norms, group=group)
-        shards = sum(not replicas.is_replica(each) for each in trained)
+        shards = sum(not replicas.is_replica(parameter) for parameter, _ in gradients)
         # Count replicated parameters once. Multiplying by 0 turns another rank's overflow into a NaN norm.
         by_rank[1:, shards:].mul_(0)
         norms = by_rank

@@ -10,6 +10,8 @@ from functools import cached_property
 from typing import Any
 
 from arguments import FINETUNE, PRETRAIN, RUNS_TASK, Fact, Settings, flag_name, report_lack
+from arguments.parser import with_values
+from arguments.settings import MUON
 from data_utils.tokenizer import Tokenizer
 from mastercopy.checkpoint.source import Source
 from mastercopy.errors import MastercopyError
@@ -22,6 +24,8 @@ from model.framing import Framing
 from model.registry import FAMILIES, config_from_record, family_of
 from model.tokenizer_choice import choose_tokenizer, contradiction, vocabulary_rows
 from model.tuning.resolving import resolve_lora, resolve_prompt
+
+_MUON_RATE = 0.1  # at a width of 1. It moves each singular value by 0.02, as the rate of Muon's authors does
 
 
 @dataclass(frozen=True)
@@ -93,6 +97,16 @@ class ModelSpec:
         values["continuous_prompt"] = args.continuous_prompt  # P-tuning's other flags need this flag
         values["model_family"] = self.family.flag_value or args.model_family
         return values | {"tokenizer_type": tokens.type, "pretrained_bert": self.family.is_encoder}
+
+
+def with_new_models_rate(args: Settings) -> Settings:
+    """Give Muon its default rate for training from random weights.
+
+    Its steps grow with the root of the width, so this rate changes a matrix's singular values alike at any width.
+    """
+    if args.optimizer != MUON or args.is_set("lr"):
+        return args
+    return with_values(args, {"lr": float(f"{_MUON_RATE / args.hidden_size**0.5:.2g}")})
 
 
 def resolve_model_spec(

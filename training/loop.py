@@ -50,6 +50,9 @@ class Trainer:
     _skipped_steps: int = 0
     _empty_steps: int = 0  # consecutive steps with no target tokens
 
+    def __post_init__(self) -> None:
+        self.engine.model.train()  # only once, as it visits every layer. An evaluation restores the mode
+
     def train(self) -> bool:
         """Run the job. Return True when it is finished, and False if the run stopped early with a checkpoint."""
         with signals.deferred(), self.log.progress_bar():
@@ -88,7 +91,6 @@ class Trainer:
         lr = self.schedule.get_lr()
         samples, microbatches, own_counts = self.batches.at(self.progress)
         look_ahead = partial(self.batches.build_next, self.progress, samples)
-        self.engine.model.train()
         is_interruptible = self._steps_are_long and len(microbatches) > 1
         stop_point = self._stop_points.reach if is_interruptible else lambda: None
         callbacks = look_ahead, stop_point, lambda: self._own_votes(time.perf_counter() - started)

@@ -12,7 +12,7 @@ from typing import Any
 from torch import nn
 
 import utils
-from arguments import FINETUNE, GENERATE, TRAINING, Settings, flag_name
+from arguments import FINETUNE, GENERATE, PRETRAIN, TRAINING, Settings, flag_name
 from arguments.inheriting import OBJECTIVE_FLAGS, completed, inherit, recorded_flags, with_fitted_schedule
 from arguments.parser import starting_run
 from engines.microbatch import global_batch_size
@@ -31,7 +31,7 @@ from mastercopy.runtime import ranks
 from mastercopy.storage.location import Location, as_location
 from model.backbone import LoraConfig
 from model.initial_weights import load_initial_weights, start_prompt_from_words
-from model.spec import ModelSpec
+from model.spec import ModelSpec, with_new_models_rate
 from tasks.recorded import was_finetuned, with_recorded_task
 from tasks.registry import with_task_defaults
 from train_utils import UNUSED_OPTIMIZER, build_engine, draw_weights
@@ -258,6 +258,8 @@ def _completed(start: RunStart, folder: RunStore | None) -> Settings:
     elif start.sources:  # further pretraining of a GLM inherits its objective
         recorded = recorded_flags(RunRecord.of(start.sources[-1]))
         args = inherit(args, recorded, OBJECTIVE_FLAGS) if recorded.get("block_lm") else args
+    elif args.program == PRETRAIN:
+        args = with_new_models_rate(args)
     elif origin and args.program == FINETUNE and not args.task:
         raise MastercopyError(f"--task is missing. {origin}")
     if args.inherited:

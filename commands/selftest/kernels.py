@@ -1,5 +1,6 @@
 """Checks of each fast kernel on this rank's device: its output and every gradient, against a float64 reference."""
 
+import copy
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -10,23 +11,23 @@ import torch
 from torch import Tensor, nn
 
 import mpu
-from arguments import Settings
-from commands.selftest.check import PRECISIONS, Check, Finding, require, skip_reason
+from commands.selftest import optimizers
+from commands.selftest.check import PRECISIONS, Check, Finding, relative_error, require, require_within, skip_reason
 from mastercopy.runtime import device
 from mastercopy.runtime.device import current_device, device_generator
 from model import ModelConfig, RunOptions
+from model.backbone import LoraConfig
 from model.glm.transformer import Block
+from model.joined import JoinedLayers
 from model.kv_cache import KeyValueCache
+from model.tuning.lora import add_to_block
 from ops import dispatch, reference
 from ops.chunked_loss import LossOptions
 from ops.dispatch import apex_kernel
 from ops.output_loss import TiedGradient
 from ops.packed_attention import SequenceInfo
-from train_utils import get_optimizer
 from training.hardware import missing_compiler
 
-# The largest relative error allowed in each precision. In half precision, this is a few rounding errors.
-_TOLERANCES = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 _HIDDEN, _VOCABULARY = 768, 50257
 _LOSS_TOKENS, _LOSS_WORDS = 75, 9003  # a vocabulary larger than one Triton tile
 _HEADS, _HEAD_SIZES = 4, (64, 128)
@@ -57,12 +58,13 @@ def checks() -> Iterator[Check]:
     apex_norm = apex_kernel("fused_layer_norm_affine")
     triton = ", Triton" if dispatch.triton_row_kernels() else ""
     cases: dict[str, Kernel] = {
-        "linear": _linear,
+        f"linear{', oneDNN' if dispatch.uses_onednn() else ''}": _linear,
         f"layer norm{', Apex' if apex_norm else ''}": _layer_norm,
         "linear with LoRA": _adapted_linear,
         "RMSNorm": _rms_norm,
-        "rotary positions": _rotation,
-        "SwiGLU": lambda dtype: _compare(dispatch.swiglu, reference.swiglu, [*3 * torch.randn(2, 200, _HIDDEN)], dtype),
+        f"rotary positions{triton}": _rotation,
+        f"SwiGLU{triton}": _swiglu,
+        "layers run as one": _joined_layers,
         "embedding": _embedding,
         "GELU": lambda dtype: _compare(dispatch.gelu, reference.gelu, [3 * torch.randn(200, _HIDDEN)], dtype),
         "dropout": _dropout,
@@ -77,7 +79,7 @@ def checks() -> Iterator[Check]:
     }
     for name, kernel in cases.items():
         yield Check("kernels", name, partial(_in_each_precision, kernel))
-    yield Check("kernels", f"fused Adam{', Apex' if apex_adam else ''}", _adam)
+    yield from optimizers.checks()
     yield Check("kernels", "--tf32", _tf32, None if device.is_ampere_or_later() else _NEEDS_AMPERE)
     yield Check("kernels", "Triton", _triton, _why_no_triton())
     absent = {
@@ -112,20 +114,8 @@ def compile_check() -> Check:
 def _in_each_precision(kernel: Kernel) -> Finding:
     errors = {name: kernel(dtype) for name, dtype in PRECISIONS.items() if not skip_reason(name)}
     for name, error in errors.items():
-        _require_within(error, PRECISIONS[name], name)
+        require_within(error, PRECISIONS[name], name)
     return Finding("error " + ", ".join(f"{error:.0e} in {name}" for name, error in errors.items()))
-
-
-def _require_within(error: float, dtype: torch.dtype, precision: str) -> None:
-    limit = _TOLERANCES[dtype]
-    require(error <= limit, f"in {precision} it is {error:.1e} off its reference, and {limit:.0e} is allowed")
-
-
-def _error(found: Tensor, wanted: Tensor) -> float:
-    """Return the larger of the relative L2 error and half the relative max error. A NaN counts as infinite."""
-    wanted = wanted.detach()
-    difference = (found.detach().cpu().double() - wanted).nan_to_num(torch.inf)
-    return max(float(difference.norm() / wanted.norm()), float(difference.abs().max() / wanted.abs().max()) / 2)
 
 
 def _compare(kernel: Function, plain: Function, inputs: Sequence[Tensor], dtype: torch.dtype) -> float:
@@ -136,7 +126,7 @@ def _compare(kernel: Function, plain: Function, inputs: Sequence[Tensor], dtype:
     grad = torch.randn(wanted.shape).to(found.dtype)
     found_grads = torch.autograd.grad(found, narrow, grad.to(found.device))
     wanted_grads = torch.autograd.grad(wanted, wide, grad.double())
-    return max(_error(found, wanted), *map(_error, found_grads, wanted_grads))
+    return max(relative_error(found, wanted), *map(relative_error, found_grads, wanted_grads))
 
 
 def _linear(dtype: torch.dtype) -> float:
@@ -180,9 +170,43 @@ def _rms_norm(dtype: torch.dtype) -> float:
 def _rotation(dtype: torch.dtype) -> float:
     angles = 10 * torch.randn(200, 1, 32)
     cos, sin = angles.cos(), angles.sin()
-    kernel = partial(dispatch.rotate, cos=cos.to(current_device()), sin=sin.to(current_device()))
-    plain = partial(reference.rotate, cos=cos, sin=sin)
-    return _compare(kernel, plain, [torch.randn(200, _HEADS, 64)], dtype)
+
+    def kernel(heads: Tensor) -> Tensor:
+        query, key = heads.split([_HEADS, 2], 1)  # columns of one matrix, as a joined product gives them
+        return torch.cat(dispatch.rotate(query, key, cos.to(heads.device), sin.to(heads.device)), 1)
+
+    return _compare(kernel, partial(reference.rotate, cos=cos, sin=sin), [torch.randn(200, _HEADS + 2, 64)], dtype)
+
+
+def _swiglu(dtype: torch.dtype) -> float:
+    both = 3 * torch.randn(200, 2 * _HIDDEN)
+    apart = _compare(dispatch.swiglu, reference.swiglu, both.chunk(2, 1), dtype)
+    return max(apart, _compare(dispatch.swiglu, lambda wide: reference.swiglu(*wide.chunk(2, 1)), [both], dtype))
+
+
+def _joined_layers(dtype: torch.dtype) -> float:
+    """Check three layers as one product against each alone, without LoRA and with it."""
+    errors = []
+    for lora in (None, LoraConfig(8, 16, ("0", "1", "2"))):
+        layers = nn.ModuleList(nn.Linear(_HIDDEN, outputs) for outputs in (128, 64, 64))
+        if lora:
+            add_to_block(layers, lora, dropout=0)
+        for name, parameter in layers.named_parameters():
+            nn.init.normal_(parameter, std=parameter.shape[-1] ** -0.5).requires_grad_(not lora or "lora" in name)
+        plain = copy.deepcopy(layers.to(dtype)).double()
+        joined = JoinedLayers(*layers.to(current_device()))
+        joined.join()
+        rows, grad = torch.randn(201, _HIDDEN).to(dtype), torch.randn(201, 256).to(dtype)
+        found = torch.cat(list(joined.apart(rows.to(current_device()))), 1)
+        wanted = torch.cat([layer(rows.double()) for layer in plain], 1)
+        found.backward(grad.to(found))
+        wanted.backward(grad.double())
+        pairs: Any = zip(layers.parameters(), plain.parameters(), strict=True)
+        errors += [
+            relative_error(found, wanted),
+            *(relative_error(one.grad, other.grad) for one, other in pairs if one.requires_grad),
+        ]
+    return max(errors)
 
 
 def _embedding(dtype: torch.dtype) -> float:
@@ -252,7 +276,7 @@ def _tied_table(dtype: torch.dtype) -> float:
 def _gradient_norms(dtype: torch.dtype) -> float:
     grads = [(100 * torch.randn(shape)).to(dtype) for shape in ((300, _HIDDEN), (_HIDDEN,), (1,))]
     found = dispatch.gradient_norms([grad.to(current_device()) for grad in grads], 2)
-    return max(_error(norm, grad.double().norm()) for norm, grad in zip(found, grads, strict=True))
+    return max(relative_error(norm, grad.double().norm()) for norm, grad in zip(found, grads, strict=True))
 
 
 def _tf32() -> Finding:
@@ -261,7 +285,7 @@ def _tf32() -> Finding:
         error = _linear(torch.float32)
     finally:
         device.allow_tf32(False)
-    _require_within(error, torch.float16, "TF32")  # TF32 has the same mantissa width as fp16
+    require_within(error, torch.float16, "TF32")  # TF32 has the same mantissa width as fp16
     return Finding(f"error {error:.0e}")
 
 
@@ -300,34 +324,18 @@ def _decoding(dtype: torch.dtype) -> float:
     steps = 4
     for size, lengths in itertools.product(_HEAD_SIZES, [(255, 255), _UNEVEN]):
         scale = size**-0.5
-        texts = [torch.randn(3, length + steps, _HEADS, size).to(dtype) for length in lengths]
-        by_head = [text.double().transpose(1, 2) for text in texts]
-        wanted = [reference.attention(q, k, v, None, 0.0, True, scale) for q, k, v in by_head]
+        heads = [_HEADS, *[_HEADS if size == _HEAD_SIZES[0] else _HEADS // 2] * 2]  # of queries, keys and values
+        texts = [torch.randn(length + steps, sum(heads), size).to(dtype) for length in lengths]
+        by_head = [text.double().transpose(0, 1)[None].split(heads, 1) for text in texts]
+        wanted = [reference.attention(q, k, v, None, 0.0, True, scale)[0] for q, k, v in by_head]
         cache: Any = KeyValueCache([SequenceInfo(length) for length in lengths], 1, steps, current_device())
-        cache.attend(*torch.cat([text[:, :-steps] for text in texts], 1).to(current_device()), 0.0, scale)
+        cache.attend(*torch.cat([text[:-steps] for text in texts]).to(current_device()).split(heads, 1), 0.0, scale)
         for index in range(-steps, 0):
             cache.advance(range(len(texts)))
-            found = cache.attend(*torch.stack([text[:, index] for text in texts], 1).to(current_device()), 0.0, scale)
-            errors.append(_error(found, torch.stack([each[:, index] for each in wanted])))
+            newest = torch.stack([text[index] for text in texts]).to(current_device())
+            found = cache.attend(*newest.split(heads, 1), 0.0, scale)
+            errors.append(relative_error(found, torch.stack([each[:, index] for each in wanted])))
     return max(errors)
-
-
-def _adam() -> Finding:
-    start, *grads = torch.randn(4, 300, _HIDDEN)
-    weight = nn.Parameter(start.to(current_device(), copy=True))
-    optimizer = get_optimizer([{"params": [weight]}], Settings(lr=0.1, weight_decay=0.1))
-    for grad in grads:
-        optimizer.zero_grad()
-        optimizer.backward((weight * grad.to(weight.device)).sum())
-        optimizer.step()
-    wanted = start.double()
-    plain = torch.optim.AdamW([wanted], lr=0.1, weight_decay=0.1, foreach=False)
-    for grad in grads:
-        wanted.grad = grad.double()
-        plain.step()
-    error = _error(weight.cpu() - start, wanted - start)
-    _require_within(error, torch.float32, "fp32")
-    return Finding(f"error {error:.0e} in fp32")
 
 
 def _compiled_layer() -> Finding:
@@ -345,7 +353,7 @@ def _compiled_layer() -> Finding:
     inputs = [torch.randn(sum(_UNEVEN), 128), *(0.2 * torch.randn_like(weight) for weight in plain.parameters())]
     error = _compare(partial(through, compiled), partial(through, plain), inputs, PRECISIONS[precision])
     error = max(error, _output_loss(True, PRECISIONS[precision], compiled=True))
-    _require_within(error, PRECISIONS[precision], precision)
+    require_within(error, PRECISIONS[precision], precision)
     if device.has_gpu():  # on a CPU, the masks are drawn outside the compiled code
         _require_same_masks_when_recomputed(config, PRECISIONS[precision])
     return Finding(f"error {error:.0e} in {precision}")

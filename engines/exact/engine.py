@@ -28,7 +28,6 @@ class ExactEngine(Engine):
 
     def __init__(self, args: Settings) -> None:
         super().__init__(args)
-        self.suits_apex = False  # every layout must run the same Adam
         if args.keeps_layers_in_fp32:  # FSDP then holds all weights in fp32, and DDP is to give the same bits
             self.weight_dtype = torch.float32
         self._seed: int | None = None  # of the latest microbatch
@@ -51,6 +50,10 @@ class ExactEngine(Engine):
     @property
     def gradient_divisor(self) -> int:
         return 1
+
+    @property
+    def may_join_layers(self) -> bool:
+        return False  # FSDP cannot, and DDP is to give the same bits
 
     @contextmanager
     def stepping(self, progress: Progress) -> Iterator[None]:

@@ -40,7 +40,7 @@ _CHANGES = """
 --no-shuffle-block --no-block-position
 --train-iters 1 --epochs 3 --seq-length 40 --global-batch-size 3 --batch-size 1 --gradient-accumulation-steps 2
 --lr 0.5 --warmup 0.4 --lr-decay-style cosine --lr-decay-ratio 0.7 --lr-decay-fraction 0.9 --lr-decay-iters 50
---weight-decay 0.5 --clip-grad 0.001 --optimizer adam --adam-beta1 0.5 --adam-beta2 0.5 --adam-eps 0.1
+--weight-decay 0.5 --clip-grad 0.001 --optimizer muon --adam-beta1 0.5 --adam-beta2 0.5 --adam-eps 0.1
 --hidden-dropout 0.5 --attention-dropout 0.5 --output-dropout 0.5 --freeze-transformer --tune-prefix-layers 2
 --head-lr-scale 3 --lora-rank 3 --lora-alpha 50 --lora-dropout 0.5 --lora-modules dense --planned-iters 40
 --continuous-prompt --num-prompt-tokens 6 --prefix-prompt 2 --prompt-func mlp --prompt-init
@@ -187,7 +187,6 @@ EXEMPT = {
     "--validation-metric": ("two metrics may pick the same epoch", "an early stop"),
     "--min-tgt-length": ("the texts may be long enough anyway", "beams"),
     "--data-encoding": ("ASCII reads the same in most encodings", "an old encoding"),
-    "--optimizer": ("its one value is the default", None),
     "--distributed-backend": ("CPUs use gloo anyway, and nccl gets a notice there", None),
     "--local_rank": ("launchers pass it, and not users", None),
 }

@@ -12,6 +12,7 @@ import mpu
 import pretrain_gpt2
 from arguments import PRETRAIN, parse
 from engines.engine import Engine
+from engines.piecewise import PiecewiseUpdate
 from mastercopy.live.wrappers import unwrap
 from tests.conftest import write_data
 from tests.gpu import support as gpu
@@ -288,6 +289,7 @@ def _summed_gradients(flags):
 
     spies.after("__init__", watch)
     Engine.update = compare
+    PiecewiseUpdate.suits = staticmethod(lambda _: False)  # so that the masters get all gradients at once
     with pytest.raises(StopIteration) as stopped:
         pretrain_gpt2.run(parse(PRETRAIN, flags.split()))
     return stopped.value.value

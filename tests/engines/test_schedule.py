@@ -41,8 +41,8 @@ def test_hand_worked_schedules(style, wanted):
 
 
 def _with_frozen_biases():
-    def groups(model, head_lr_scale):
-        decayed, others = parameter_groups(model, head_lr_scale)
+    def groups(*args):
+        decayed, others = parameter_groups(*args)
         return [decayed, others | {"lr_scale": 0.0}]
 
     train_utils.parameter_groups = groups

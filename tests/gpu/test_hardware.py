@@ -161,7 +161,7 @@ SUB_GROUPS = '{"zero_optimization": {"stage": 3, "sub_group_size": 1000}}'
 @pytest.mark.parametrize(
     ("layout", "used"),
     [
-        ("", {"adam", "layer norm"}),
+        ("", {"layer norm"}),
         ("--zero-stage 2", {"adam", "layer norm"}),
         ("--zero-stage 0", {"layer norm"}),
         ("--deepspeed --deepspeed_config sub-groups.json", {"layer norm"}),

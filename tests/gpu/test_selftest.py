@@ -95,6 +95,7 @@ def test_the_compiled_layer_is_checked_whole_after_a_tensor_parallel_run():
 
 
 def _bad_kernels_on_rank_1():
+    dispatch._ONEDNN_TRAINS = False  # the same check and name on any processor
     if os.environ["RANK"] == "1":
         backward, attend = widened.Linear.backward, kernels.KeyValueCache.attend
         widened.Linear.backward = lambda ctx, grad: backward(ctx, 1.01 * grad)
