@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from arguments import FINETUNE, parse
+from benchmarks import peers
 from benchmarks.harness import Comparison, Contender, Turn, timed, with_extra_memory
 from benchmarks.subjects import Setup, finetuning
 from data_utils.chat.conversations import Message
@@ -68,6 +69,7 @@ def _theirs(setup: Setup, settings: dict[str, Any], compiled: bool) -> Iterator[
     for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE"):  # or the Trainer would wrap its one process in DDP
         del os.environ[name]
 
+    peers.use_our_products()
     import datasets
     import peft
     import transformers

@@ -6,16 +6,18 @@ import os
 import re
 import sys
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
+from statistics import median
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
+from benchmarks.ratios import Ratio
 from mastercopy.runtime import ranks
 from mastercopy.runtime.device import has_gpu, peak_memory, synchronize
 from ops.cpu.tuning import tune_for_cpu
@@ -32,6 +34,9 @@ class Turn:
     note: str = ""
 
 
+Measured = Mapping[str, Sequence[Turn]]
+
+
 @dataclass(frozen=True)
 class Contender:
     name: str
@@ -39,6 +44,7 @@ class Contender:
     ranks: int = 1
     threads: int | None = None
     is_baseline: bool = False  # ratios use the fastest baseline, or the first contender if none is marked
+    is_tuned: bool = True  # whether its process gets mastercopy's allocator and caches on a CPU
 
 
 @dataclass(frozen=True)
@@ -47,6 +53,26 @@ class Comparison:
     unit: str | None  # the unit of work for rates; None reports seconds instead
     contenders: Sequence[Contender]
     turns: int = 3
+    parts: int = 1  # a turn is the sum of this many, between which the other contenders run
+    most_turns: int = 0  # up to this many are taken, until every ratio is known to within `PRECISION`
+
+    def values(self, turns: Sequence[Turn]) -> list[float]:
+        """Return each turn's rate, or its seconds if there is no unit."""
+        return [turn.amount / turn.seconds if self.unit else turn.seconds for turn in turns]
+
+    def baseline(self, measured: Measured) -> str:
+        names = [each.name for each in self.contenders if each.is_baseline] or [self.contenders[0].name]
+        return max(names, key=lambda name: median(turn.amount / turn.seconds for turn in measured[name]))
+
+    def ratio(self, name: str, measured: Measured) -> Ratio:
+        return Ratio.of(self.values(measured[name]), self.values(measured[self.baseline(measured)]))
+
+    def is_settled(self, measured: Measured) -> bool:
+        """Return whether enough turns have been taken. A contender that does no work in the unit has no ratio."""
+        count = len(measured[self.contenders[0].name])
+        if not self.turns <= count < self.most_turns:
+            return count >= self.turns
+        return all(self.ratio(name, measured).is_precise for name in measured if measured[name][0].amount)
 
 
 def timed(work: Callable[[], object]) -> float:
@@ -82,7 +108,8 @@ def _serve(contender: Contender, environment: dict[str, Any], folder: Path, pipe
     torch.set_num_threads(environment["OMP_NUM_THREADS"])
     if not has_gpu():
         refuse_unusable_gpu()
-        tune_for_cpu()  # the peers get the same tuning as mastercopy
+    if contender.is_tuned and not has_gpu():
+        tune_for_cpu()
     turns = contender.turns()
     while pipe.recv():
         turn = next(turns)
@@ -133,11 +160,20 @@ def compare(comparison: Comparison, folder: Path) -> dict[str, list[Turn]]:
     turns: dict[str, list[Turn]] = {contender.name: [] for contender in comparison.contenders}
     with ExitStack() as stack:
         running: dict[str, Callable[[], Turn]] = {}
-        for _ in range(comparison.turns):
-            for contender in comparison.contenders:
-                if comparison.turns == 1:
+        while not comparison.is_settled(turns):
+            parts: dict[str, list[Turn]] = {name: [] for name in turns}
+            for contender in [*comparison.contenders] * comparison.parts:
+                if comparison.turns == comparison.parts == 1:
                     stack.close()  # end the contenders that are done, to free their memory
                 if contender.name not in running:
                     running[contender.name] = stack.enter_context(_launch(contender, folder))
-                turns[contender.name].append(running[contender.name]())
+                parts[contender.name].append(running[contender.name]())
+            for name, own in parts.items():
+                turns[name].append(_sum(own))
     return turns
+
+
+def _sum(parts: Sequence[Turn]) -> Turn:
+    flops = sum(each.flops or 0 for each in parts) or None
+    seconds, amount = sum(each.seconds for each in parts), sum(each.amount for each in parts)
+    return replace(parts[-1], seconds=seconds, amount=amount, flops=flops)

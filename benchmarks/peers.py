@@ -5,6 +5,7 @@ In bf16 they run under autocast, which keeps fp32 masters, with TF32 for what is
 """
 
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -13,10 +14,20 @@ from torch.nn.utils.rnn import pad_sequence
 
 from benchmarks.subjects import POSITIONS, VOCABULARY, Setup
 from mastercopy.runtime.device import allow_tf32, current_device, pinned, to_device
+from ops import dispatch
+from ops.cpu import onednn
 
 PADDING = VOCABULARY - 1
+_left_open = ExitStack()
 
 Step = Callable[[dict[str, Tensor]], None]
+
+
+def use_our_products() -> None:
+    """Send all of this process's fp32 products to the library that mastercopy uses on this processor."""
+    dispatch.configure_kernels()
+    if dispatch.uses_onednn():
+        _left_open.enter_context(onednn.products())
 
 
 def training_step(setup: Setup, kind: str, compiled: bool) -> Step:

@@ -6,6 +6,7 @@ from statistics import median
 from typing import NamedTuple
 
 CONFIDENCE = 0.95
+PRECISION = 0.05  # how far from its median a precise ratio's interval reaches
 
 
 class Ratio(NamedTuple):
@@ -26,6 +27,10 @@ class Ratio(NamedTuple):
             if 1 - 2 * chance_below >= CONFIDENCE:
                 interval = ratios[index], ratios[-1 - index]
         return Ratio(median(ratios), interval)
+
+    @property
+    def is_precise(self) -> bool:
+        return self.interval is not None and all(abs(end / self.median - 1) <= PRECISION for end in self.interval)
 
     def __str__(self) -> str:
         if self.interval is None:

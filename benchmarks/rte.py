@@ -6,6 +6,7 @@ import shutil
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import cycle
 from pathlib import Path
 
 import numpy as np
@@ -14,7 +15,7 @@ import torch
 from arguments import FINETUNE, Settings, parse
 from benchmarks import peers
 from benchmarks.harness import Comparison, Contender, Turn, timed
-from benchmarks.steps import beside_peer, matrix_rate
+from benchmarks.steps import beside_peer
 from benchmarks.subjects import ENGLISH, Setup, finetuning
 from mastercopy.checkpoint.frozen_files import SharedFiles
 from mastercopy.live.wrappers import unwrap
@@ -55,7 +56,7 @@ def _write_imitation(setup: Setup) -> list[str]:
 
 
 def _turns(step: Callable[[int], float], sizes: Sequence[int], batch_size: int, setup: Setup) -> Iterator[Turn]:
-    """Yield timings of a whole epoch or, if `setup.steps` is 1, of three batches at evenly spaced size quantiles.
+    """Yield timings of a whole epoch or, if `setup.steps` is 1, of each of three batches at even quantiles of size.
 
     `step` trains on a batch, and returns its FLOPs or 0. Examples are counted by share of the epoch's tokens.
     """
@@ -63,10 +64,14 @@ def _turns(step: Callable[[int], float], sizes: Sequence[int], batch_size: int, 
     if setup.steps == 1:
         batches.sort(key=sizes.__getitem__, reverse=True)
         batches = [batches[(2 * index + 1) * len(sizes) // (2 * _TYPICAL_BATCHES)] for index in range(_TYPICAL_BATCHES)]
-    flops = sum(map(step, batches))  # a warm-up, which also counts the FLOPs
-    examples = batch_size * len(sizes) * sum(sizes[index] for index in batches) / sum(sizes)
-    while True:
-        yield Turn(timed(lambda: sum(map(step, batches))), examples, flops)
+    flops = {index: step(index) for index in batches}  # a warm-up, which also counts the FLOPs
+    for part in cycle([[index] for index in batches] if setup.steps == 1 else [batches]):
+        examples = batch_size * len(sizes) * sum(sizes[index] for index in part) / sum(sizes)
+        yield Turn(timed(partial(sum, map(step, part))), examples, sum(flops[index] for index in part))
+
+
+def _comparison(title: str, setup: Setup) -> Comparison:
+    return Comparison(f"{title}, {setup.precision}", "examples", (), parts=_TYPICAL_BATCHES if setup.steps == 1 else 1)
 
 
 def _our_turns(setup: Setup, make_flags: Callable[[Setup], list[str]], more: str) -> Iterator[Turn]:
@@ -110,10 +115,9 @@ def _theirs(setup: Setup, compiled: bool) -> Iterator[Turn]:
 
 def finetune(setup: Setup) -> Iterator[Comparison]:
     ours = partial(_our_turns, setup, _flags)
-    contenders = beside_peer(setup, "Transformers, grouped by length", partial(_theirs, setup), ours)
     data = "RTE" if _has_files(setup) else "rows of RTE's lengths"
-    title = f"Finetuning on {data}, batch {_BATCH}, {setup.precision}"
-    yield Comparison(title, "examples", [*contenders, matrix_rate(setup)], 9)
+    comparison = _comparison(f"Finetuning on {data}, batch {_BATCH}", setup)
+    return beside_peer(setup, comparison, "Transformers, grouped by length", partial(_theirs, setup), ours)
 
 
 def _llama_flags(setup: Setup, rank: int, more: str = "") -> list[str]:
@@ -130,9 +134,10 @@ def _their_llama(setup: Setup, rank: int, compiled: bool) -> Iterator[Turn]:
 def llama(setup: Setup) -> Iterator[Comparison]:
     for rank, peer, how in ((0, "Transformers", "in full"), (_LORA_RANK, "PEFT", f"with LoRA of rank {_LORA_RANK}")):
         ours = partial(_our_turns, setup, partial(_llama_flags, rank=rank))
-        contenders = beside_peer(setup, f"{peer}, grouped by length", partial(_their_llama, setup, rank), ours)
-        title = f"{Path(setup.llama).name} on RTE {how}, batch {_LLAMA_BATCH}, {setup.precision}"
-        yield Comparison(title, "examples", contenders, 11)
+        comparison = _comparison(f"{Path(setup.llama).name} on RTE {how}, batch {_LLAMA_BATCH}", setup)
+        yield from beside_peer(
+            setup, comparison, f"{peer}, grouped by length", partial(_their_llama, setup, rank), ours
+        )
 
 
 def _saves(setup: Setup, layers: str, is_first: bool) -> Iterator[Turn]:

@@ -15,9 +15,11 @@ from mastercopy.runtime.device import current_device, gpu_count, has_gpu, pinned
 from mastercopy.runtime.ranks import launched_size
 from model import ModelConfig
 from model.registry import family_of
+from ops.cpu import onednn
 
 LIMIT = "matrix products alone"
-_WARM_UP = 3
+_WARM_UP = 6  # by then the heap has stopped growing
+_FEWEST_TURNS, _MOST_TURNS = 8, 60
 _LOOPBACK_BYTES = Path("/sys/class/net/lo/statistics/tx_bytes")
 _PRECISIONS = {"fp32": "", "fp16": "--fp16 --initial-loss-scale 1024", "bf16": "--bf16"}
 
@@ -32,15 +34,19 @@ def _repeat(work: Callable[[], object], times: int) -> None:
 def _products(setup: Setup) -> Iterator[Turn]:
     rows = torch.randn(setup.batch_size * setup.seq_length, setup.width).to(current_device(), setup.dtype)
     weight = torch.randn(4 * setup.width, setup.width).to(rows)
-    repeats = 100
+    repeats = 100 if has_gpu() else 20
     products = partial(_repeat, partial(torch.nn.functional.linear, rows, weight), repeats)
-    products()
+    libraries = [products]
+    if not has_gpu() and onednn.keeps_fp32():
+        libraries.append(onednn.products()(products))
+    for each in libraries:
+        each()
     while True:
-        yield Turn(timed(products), 0, 2.0 * repeats * len(rows) * weight.numel())
+        yield Turn(min(map(timed, libraries)), 0, 2.0 * repeats * len(rows) * weight.numel())
 
 
 def matrix_rate(setup: Setup) -> Contender:
-    """Return a contender that only repeats a layer's largest matmul: an upper bound on any trainer's FLOP rate."""
+    """Return a contender that only repeats a layer's largest matmul, in the faster library. No trainer can beat it."""
     return Contender(LIMIT, partial(_products, setup))
 
 
@@ -71,24 +77,39 @@ def _size(setup: Setup) -> str:
     return f"{setup.batch_size} x {setup.seq_length} tokens"
 
 
-def beside_peer(setup: Setup, peer: str, theirs: Turns, ours: Turns) -> list[Contender]:
-    """Build eager and compiled contenders for a baseline, `theirs(compiled)`, and for mastercopy, `ours(flags)`."""
-    contenders = [Contender(peer, partial(theirs, False), is_baseline=True), Contender("mastercopy", partial(ours, ""))]
-    if setup.compiled:
-        contenders.append(Contender(f"{peer}, compiled", partial(theirs, True), is_baseline=True))
-        contenders.append(Contender("mastercopy --compile", partial(ours, "--compile")))
-    return contenders
+def _with_our_products(turns: Turns) -> Iterator[Turn]:
+    peers.use_our_products()
+    yield from turns()
+
+
+def beside_peer(setup: Setup, comparison: Comparison, peer: str, theirs: Turns, ours: Turns) -> Iterator[Comparison]:
+    """Fill in a comparison's contenders: `theirs(compiled)` and `ours(flags)`, each eager and compiled.
+
+    The peer gets our allocator and product library. On a CPU, a second comparison has it as it is installed.
+    """
+    kinds = {peer: False} | ({f"{peer}, compiled": True} if setup.compiled else {})
+    tuned = [Contender(name, partial(_with_our_products, partial(theirs, kinds[name]))) for name in kinds]
+    plain = Contender("mastercopy", partial(ours, ""))
+    compiled = [Contender("mastercopy --compile", partial(ours, "--compile"))] if setup.compiles_ours else []
+    baselines = [replace(each, is_baseline=True) for each in tuned]
+    comparison = replace(comparison, turns=_FEWEST_TURNS, most_turns=_MOST_TURNS)
+    yield replace(comparison, contenders=[*baselines, plain, *compiled, matrix_rate(setup)])
+    if not has_gpu():
+        installed = [Contender(name, partial(theirs, kinds[name]), is_baseline=True, is_tuned=False) for name in kinds]
+        yield replace(comparison, title=f"{comparison.title}, the peer as installed", contenders=[*installed, plain])
 
 
 def pretrain(setup: Setup) -> Iterator[Comparison]:
-    contenders = beside_peer(setup, "Transformers", partial(_theirs, setup), partial(_ours, setup))
-    yield Comparison(f"Pretraining, {_size(setup)}, {setup.precision}", "tokens", [*contenders, matrix_rate(setup)], 15)
+    comparison = Comparison(f"Pretraining, {_size(setup)}, {setup.precision}", "tokens", ())
+    return beside_peer(setup, comparison, "Transformers", partial(_theirs, setup), partial(_ours, setup))
 
 
 def precision(setup: Setup) -> Iterator[Comparison]:
     plain = replace(setup, precision="fp32")
     contenders = [Contender(f"mastercopy, {name}", partial(_ours, plain, _PRECISIONS[name])) for name in _PRECISIONS]
-    yield Comparison(f"Pretraining in half precision, {_size(setup)}", "tokens", contenders, 9)
+    yield Comparison(
+        f"Pretraining in half precision, {_size(setup)}", "tokens", contenders, _FEWEST_TURNS, 1, _MOST_TURNS
+    )
 
 
 def _with_bytes_sent(setup: Setup, flags: str) -> Iterator[Turn]:

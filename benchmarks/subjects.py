@@ -29,10 +29,12 @@ class Setup:
     layers: int = 12
     width: int = 768
     compiled: bool = True  # whether to include the `torch.compile` contenders
+    compiles_ours: bool = False  # whether mastercopy's --compile is among them
     baseline: Path | None = None  # another checkout to compare with
     llama: str = "HuggingFaceTB/SmolLM2-135M"  # the pretrained model of the benchmarks that need one
     chat_model: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
     chats: Path | None = None  # the conversations of `chat` and `prepare`
+    corpus: Path | None = None  # the text of `muon`
     encoder: str = "distilbert/distilbert-base-uncased"
     tables: Path = Path("data")  # holds banking77/ and stsb/
     row_counts: Sequence[int] = (100_000, 1_000_000)  # of the files that `prepare` and `rows` read
@@ -83,9 +85,10 @@ def pretraining(setup: Setup, flags: str) -> Iterator[Trainer]:
     corpus.write_text(ENGLISH, encoding="utf-8")
     data = f"--train-data {corpus} --cache-dir cache --train-iters 10000 --log-interval 10000 {flags}"
     args = _join_ranks(PRETRAIN, [*setup.offline_flags, *data.split()])
-    spec = resolve_model_spec(args)
-    with decide_start(args) as start, build_trainer(spec, Pretraining(args, spec), start) as trainer:
-        yield trainer
+    with decide_start(args) as start:
+        spec = resolve_model_spec(start.args)
+        with build_trainer(spec, Pretraining(start.args, spec), start) as trainer:
+            yield trainer
 
 
 @contextmanager

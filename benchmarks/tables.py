@@ -11,7 +11,7 @@ from pathlib import Path
 import commands
 import mastercopy
 from arguments import FINETUNE, parse
-from benchmarks import table_trainer
+from benchmarks import peers, table_trainer
 from benchmarks.harness import Comparison, Contender, Turn, timed, with_extra_memory
 from benchmarks.subjects import Setup
 from benchmarks.table_trainer import Table
@@ -43,6 +43,7 @@ def _ours(setup: Setup, table: Table) -> Iterator[Turn]:
 
 
 def _theirs(setup: Setup, table: Table) -> Iterator[Turn]:
+    peers.use_our_products()
     while True:
         tests = []
         seconds = timed(lambda: tests.append(table_trainer.train(table, setup.tables, setup.encoder)))  # noqa: B023

@@ -67,10 +67,8 @@ def test_on_a_gpu_the_benchmarks_run_in_bf16_with_no_data_and_no_download():
 def test_the_benchmarks_run_on_a_small_model(shared, tmp_path):
     flags = ["--layers", "1", "--width", "128", "--turns", "1", "--no-compile", "--plot", tmp_path / "speed.png"]
     flags += ["--llama", llamas.save("smollm2", tmp_path / "llama", max_position_embeddings=256)]
-    names = [
-        name for name in BENCHMARKS if name not in ("chat", "prepare", "tables", "rows")
-    ]  # those take a real model
+    names = [name for name in BENCHMARKS if name not in ("chat", "prepare", "tables", "rows", "muon")]  # of one size
     command = [sys.executable, "-m", "benchmarks", *names, *flags, "--superglue", shared / "data/superglue"]
     printed = subprocess.run(command, cwd=ROOT, check=True, stdout=subprocess.PIPE, text=True).stdout
-    assert printed.count("| Range |") == 32
+    assert printed.count("| Range |") == 36
     assert (tmp_path / "speed.png").stat().st_size
