@@ -45,7 +45,12 @@ class BlockSizes(NamedTuple):
 
 
 class Family(ABC):
-    """The interface for building, initialising, importing and exporting one architecture, and counting its FLOPs."""
+    """The interface for building, initialising, importing and exporting one architecture, and counting its FLOPs.
+
+    To start from random weights, a family needs a `flag_value` among the choices of `--model-family`.
+    One that does not read left to right needs a `Framing`.
+    Half precision rounds buffers too, so a model must compute in `forward` whatever has to stay fp32.
+    """
 
     name: str  # the family's name in messages to the user
     flag_value: str | None = None  # the value of --model-family that starts a new model of this family

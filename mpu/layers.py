@@ -1,4 +1,7 @@
-"""Layers whose weights are split over the model-parallel ranks."""
+"""Layers whose weights are split over the model-parallel ranks.
+
+They follow Megatron's, since DeepSpeed takes an `mpu` object but no DTensors.
+"""
 
 import math
 from collections.abc import Callable

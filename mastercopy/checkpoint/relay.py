@@ -1,4 +1,11 @@
-"""Saving: bringing each tensor from the ranks that hold its shares to the one rank that writes it."""
+"""Saving: bringing each tensor from the ranks that hold its shares to the one rank that writes it.
+
+The writer asks for the shares in pieces, and one thread on each rank answers.
+So `--async-save` pauses only to copy what each rank holds.
+
+A layout whose shares are not ranges, such as AutoTP, is gathered a whole tensor at a time instead. No pieces are sent
+during a gather: on a GPU, a sender's copy to the host would wait behind the collective, and deadlock.
+"""
 
 import math
 from collections import deque

@@ -1,4 +1,8 @@
-"""A run whose checkpoints are under a URL."""
+"""A run whose checkpoints are under a URL.
+
+The bucket holds a run folder's files, and not objects named by their content, so any tool can copy or delete one
+checkpoint.
+"""
 
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
