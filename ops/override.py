@@ -18,17 +18,19 @@ class KernelOverride(TorchFunctionMode):
 
     `torch.utils.checkpoint` recomputes outside this mode, and must draw the same masks both times.
     So code that may be recomputed keeps PyTorch's dropout. Set `draws_masks` if only `mpu.checkpoint` recomputes.
+    With `only_linear`, all but the linear layers stay PyTorch's.
     """
 
-    def __init__(self, draws_masks: bool = False) -> None:
+    def __init__(self, draws_masks: bool = False, only_linear: bool = False) -> None:
         super().__init__()
         self.draws_masks = draws_masks
-        self._replacements: dict[Any, Callable[..., Tensor]] = {
-            F.linear: dispatch.linear,
+        self.only_linear = only_linear
+        others: dict[Any, Callable[..., Tensor]] = {
             F.layer_norm: dispatch.layer_norm,
             F.dropout: self._dropout,
             F.scaled_dot_product_attention: self._attention,
         }
+        self._replacements = {F.linear: dispatch.linear} | ({} if only_linear else others)
         # An enclosing activation checkpoint re-enters this mode on recompute, so only inner checkpoints disable it.
         self._outer_hook = _checkpoint_hook()
 
@@ -85,4 +87,6 @@ def current_override() -> Callable[[], AbstractContextManager[Any]]:
     """Return a factory of contexts that re-enter the currently active `KernelOverride`, or do nothing if none is."""
     stack = _get_current_function_mode_stack()
     modes = [mode for mode in stack if isinstance(mode, KernelOverride) and mode.is_in_force()]
-    return partial(KernelOverride, any(mode.draws_masks for mode in modes)) if modes else nullcontext
+    if not modes:
+        return nullcontext
+    return partial(KernelOverride, any(mode.draws_masks for mode in modes), all(mode.only_linear for mode in modes))

@@ -209,7 +209,8 @@ class CausalModel(TransformersModel):
 
     def forward(self, batch: PackedBatch, cache: Any = None) -> ModelOutput:
         # In half precision, `FP16_Module` has already sent the layers to our kernels.
-        with KernelOverride() if uses_onednn() and current_override() is nullcontext else nullcontext():
+        needs_override = uses_onednn() and current_override() is nullcontext
+        with KernelOverride(only_linear=True) if needs_override else nullcontext():
             return self._forward(batch, cache)
 
     def _forward(self, batch: PackedBatch, cache: Any) -> ModelOutput:

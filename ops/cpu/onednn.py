@@ -31,6 +31,7 @@ def products() -> Iterator[None]:
 def linear(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
     """Compute `F.linear` of matrices."""
     if left.is_contiguous():  # this operator needs no permission, and adds the bias as it goes
+        bias = None if bias is None else bias.contiguous()  # it would ignore the strides
         return torch.ops.mkldnn._linear_pointwise(left, right, bias, "none", [], "")
     with products():
         return F.linear(left, right, bias)

@@ -1,9 +1,11 @@
 """fp32 products on oneDNN. They are forced on any x86 processor, so that every machine tests them."""
 
+import random
 from contextlib import contextmanager
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from commands.selftest import kernels
@@ -73,6 +75,27 @@ def test_its_kernels_agree_with_float64_and_leave_pytorchs_switch_alone(forced):
     for check in checks:
         assert float(check.run().detail.split()[1]) < 1e-5, check.name
     assert torch.backends.mkldnn.matmul.fp32_precision == before
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_its_operands_may_have_any_strides(seed):
+    rng = random.Random(seed)
+
+    def strided(*shape):
+        spread = torch.randn([2 * size for size in shape])[(slice(None, None, 2),) * len(shape)]
+        return rng.choice([spread, spread.contiguous(), spread.t().contiguous().t(), spread[:1].expand(shape)])
+
+    rows, inputs, outputs = (rng.choice([1, 4, 33, 130]) for _ in range(3))
+    operands = strided(rows, inputs), strided(outputs, inputs), strided(outputs)
+    wanted = F.linear(*(each.double() for each in operands)).float()
+    torch.testing.assert_close(onednn.linear(*operands), wanted, rtol=1e-4, atol=1e-4)
+
+
+def test_recomputing_a_model_of_transformers_does_not_change_its_dropout():
+    folder = zoo.save("gpt_neox", hidden_size=128, hidden_dropout=0.2, attention_dropout=0.2)
+    line = f"pretrain {pretrain_flags('--train-iters 2 --eval-iters 0 --lr 1e-3', f'--load-pretrained {folder}')}"
+    run(line, f"{line} --checkpoint-activations --experiment-name again", prepare=_forced).succeeded()
+    assert logged("again", "loss") == pytest.approx(logged("glm", "loss"), rel=1e-5)
 
 
 def test_it_is_not_used_where_it_rounds(forced, monkeypatch, caplog):
