@@ -27,7 +27,7 @@ from mastercopy.runtime import ranks
 from mastercopy.runtime.device import current_device, sum_on_device, to_device
 from model.backbone import Backbone, PromptConfig
 from model.initial_weights import RandomWeights, load_initial_weights, start_prompt_from_words
-from model.spec import ModelSpec, resolve_model_spec
+from model.spec import ModelSpec, resolve_model_spec, with_new_models_rate
 from model.tuning import lora
 from utils import loads_only_weights, open_loaded, open_pretrained, open_source
 
@@ -176,6 +176,8 @@ def setup_model_and_optimizer(
 ) -> tuple[nn.Module, Any, AnnealingLR]:
     """Build a model with random weights, in the flags' engine. Return it with its optimizer and schedule."""
     args = as_settings(args)
+    if not (args.load_pretrained or args.load):
+        args = with_new_models_rate(args)
     engine = build_engine(args, _script_spec(args, model_type, num_labels, spell_length), padded=True)
     draw_weights(LiveState(engine.model, engine.optimizer), args.seed)
     if not isinstance(engine, DDPEngine):

@@ -230,6 +230,10 @@ def load_run(state: RunState, source: Source, args: Settings, optimizer: bool = 
             f"{source.location} holds no optimizer state, so it cannot be continued exactly. Add --no-load-optim "
             "to continue with a new optimizer, or give it to --load-pretrained."
         )
+    saved_with = record.flags.get("optimizer") if record.progress else None
+    if with_optimizer and saved_with not in (None, args.optimizer):
+        problem = f"{source.location} holds the state of --optimizer {saved_with}, which {args.optimizer} cannot use"
+        raise CheckpointError(f"{problem}. Add --no-load-optim to continue with a new optimizer.")
     with_schedule = state.schedule is not None and record.schedule and not args.no_load_lr_scheduler
     # AnnealingLR takes the learning rate from the flags. PyTorch's schedulers need the groups' saved rate.
     keep: tuple[str, ...] = (

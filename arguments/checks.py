@@ -87,7 +87,7 @@ def _problems(args: Settings) -> Iterator[str]:
     if args.fsdp and (args.deepspeed or args.zero_stage is not None):
         yield "--fsdp and DeepSpeed (--deepspeed, --zero-stage) are two engines. Choose one."
     if args.optimizer == MUON and (args.deepspeed or args.zero_stage is not None):
-        yield "--optimizer muon needs whole matrices, which DeepSpeed cuts up. Use --fsdp in place of --zero-stage."
+        yield "--optimizer muon needs whole matrices, which DeepSpeed cuts up. Shard with --fsdp instead."
     if args.fsdp and args.model_parallel_size > 1:
         yield "--fsdp does not go with --model-parallel-size. Drop one, or use --zero-stage in place of --fsdp."
     if args.fsdp and ranks.launched_size() % (args.fsdp_shard_size or 1):

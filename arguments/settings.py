@@ -351,7 +351,7 @@ class Training(_Group, programs=TRAINING):
         4, "most samples in a rank's microbatch", POSITIVE, only=_ALL, when=[_BATCH_IS_USED, _MANY_PROMPTS]
     )
     gradient_accumulation_steps: int = flag(1, "microbatches in a step", POSITIVE, when=[_EPOCHS, _SETS_MICROBATCHES])
-    lr: float = common(1e-4, "peak learning rate; some tasks have their own", NOT_NEGATIVE, when=[_STEPS])
+    lr: float = common(1e-4, "peak learning rate; some tasks and Muon have their own", NOT_NEGATIVE, when=[_STEPS])
     head_lr_scale: float = per_finetuning(1.0, "multiply a classifier head's rate by this", POSITIVE, when=[_STEPS])
     warmup: float = common(0.01, "fraction of the schedule over which the learning rate rises", SHARE, when=[_STEPS])
     lr_decay_style: str = for_steps("linear", "how the learning rate falls", choices=_DECAY_STYLES)

@@ -9,6 +9,7 @@ from mastercopy import MastercopyError
 from mastercopy.checkpoint.source import Source
 from mastercopy.runs.record import RunRecord
 from mastercopy.runtime import ranks
+from model.spec import with_new_models_rate
 from tasks.recorded import was_finetuned
 
 _LAYOUT_FLAGS = names_in(Parallelism) | {"gradient_accumulation_steps"}
@@ -38,6 +39,10 @@ def continued_settings(args: Settings, checkpoint: Source, is_own: bool) -> Sett
         unasked = INTERVAL_FLAGS - (record.asked or {}).keys()
         names -= {name for name in unasked if record.flags.get(name) == getattr(Settings, name)}
         names -= set() if record.flags.get("epochs") is None else {"train_iters"}  # that was worked out
+    is_new_model = args.program == PRETRAIN and record.progress and not record.started_from
+    has_other_optimizer = "optimizer" in args.decided and args.optimizer != record.flags.get("optimizer")
+    if is_new_model and has_other_optimizer and "lr" not in (record.asked or record.presumed_asked or {}):
+        return with_new_models_rate(inherit(args, _recorded_settings(record), names - {"lr"}))  # each has its own
     return inherit(args, _recorded_settings(record), names)
 
 

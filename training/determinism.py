@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+import mastercopy
 import mpu
 from arguments import Settings
 from engines.microbatch import Division, global_batch_size
@@ -55,6 +56,7 @@ def _warn_of_changes(args: Settings, continued: RunRecord, hardware: dict[str, A
         return
     conditions = {
         "the device": (continued.hardware["device"], hardware["device"]),
+        "mastercopy": ((continued.versions or {}).get("mastercopy"), mastercopy.__version__),
         "PyTorch": ((continued.versions or {}).get("torch"), metadata.version("torch")),
         "--batch-size": (continued.flags["batch_size"], args.batch_size),
         "--model-parallel-size": (continued.flags["model_parallel_size"], args.model_parallel_size),

@@ -1,10 +1,12 @@
 """`--optimizer muon`: PyTorch's own Muon is the witness, and every layout takes the same steps."""
 
 from contextlib import nullcontext
+from pathlib import Path
 
 import pytest
 import torch
 
+from arguments import get_args
 from engines import muon
 from mastercopy.live.wrappers import unwrap
 from ops import dispatch
@@ -24,6 +26,7 @@ from tests.support.programs import (
     relative_error,
     weights,
 )
+from train_utils import setup_model_and_optimizer
 
 MUON = "--optimizer muon --global-batch-size 6 --batch-size 2 --weight-decay 0.1"
 STEPS = f"pretrain {pretrain_flags(f'{MUON} --train-iters 4 --save-interval 1 --eval-iters 0')}"
@@ -136,8 +139,13 @@ def test_a_new_model_gets_a_rate_by_its_width_which_a_resume_keeps():
     line = f"pretrain {SHAPE} --train-data corpus.txt --seq-length 16 --train-iters 2 --save ck --eval-iters 0"
     wider = f"{line} --optimizer muon --hidden-size 80 --experiment-name wider"
     loaded = f"{line} --optimizer muon --load-pretrained ck/glm --experiment-name loaded"
-    run(f"{line} --optimizer muon --exit-interval 1", f"{line} --resume", wider, loaded).succeeded()
-    rates = {name: manifest(f"ck/{name}/2")["record"]["flags"]["lr"] for name in ("glm", "wider", "loaded")}
+    adam = f"{line} --load ck/glm/1 --optimizer adam --no-load-optim --experiment-name adam"
+    back = f"{line} --load ck/adam/2 --optimizer muon --no-load-optim --experiment-name back"
+    run(f"{line} --optimizer muon --exit-interval 1", f"{line} --resume", wider, loaded, adam, back).succeeded()
+    rates = {path.name: manifest(path / "2")["record"]["flags"]["lr"] for path in Path("ck").glob("[a-z]*")}
+    script = setup_model_and_optimizer(get_args(f"{SHAPE} --optimizer muon --train-iters 2".split()))
+    assert script[2].start_lr == rates["back"] == rates["glm"]
+    assert rates["adam"] == 1e-4
     assert rates["glm"] == pytest.approx(2 * rates["wider"], rel=0.05)
     assert rates["wider"] > 1e-3 > rates["loaded"] == 1e-4
 
@@ -145,7 +153,7 @@ def test_a_new_model_gets_a_rate_by_its_width_which_a_resume_keeps():
 def test_what_muon_cannot_do_is_refused():
     run(f"{STEPS} --zero-stage 1").refused("--optimizer muon", "--fsdp")
     run(f"finetune {finetune_flags(f'{MUON} --epochs 1 --freeze-transformer')}").refused("none is trained")
-    run(f"{STEPS} --train-iters 1", f"{STEPS} --resume --optimizer adam").refused("does not fit", "momentum_buffer")
+    run(f"{STEPS} --train-iters 1", f"{STEPS} --resume --optimizer adam").refused("--optimizer muon", "--no-load-optim")
 
 
 def test_it_multiplies_in_bf16_only_where_that_is_fast(monkeypatch):
