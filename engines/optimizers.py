@@ -73,17 +73,27 @@ def _adam_settings(args: Settings) -> dict[str, Any]:
     return {"lr": args.lr, "betas": betas, "eps": args.adam_eps, "weight_decay": args.weight_decay}
 
 
+def _with_kernels(groups: ParamGroups, args: Settings) -> list[dict[str, Any]]:
+    """Choose the kernel of each group that names none. As for PyTorch, a script may pass bare parameters."""
+    listed: list[Any] = list(groups)
+    listed = listed if listed and isinstance(listed[0], dict) else [{"params": listed}]
+    for group in listed:
+        group["params"] = [group["params"]] if isinstance(group["params"], Tensor) else list(group["params"])
+        group |= adam_kernel(group["params"], args.is_rank_invariant) | group
+    return listed
+
+
 def _adam(groups: ParamGroups, args: Settings, may_use_apex: bool) -> torch.optim.Optimizer:
     if apex := may_use_apex and apex_kernel("FusedAdam"):
         return apex(groups, **_adam_settings(args))
-    return torch.optim.AdamW(list(groups), **_adam_settings(args), **adam_kernel(args.is_rank_invariant))
+    return torch.optim.AdamW(_with_kernels(groups, args), **_adam_settings(args))
 
 
 def _muon(groups: ParamGroups, args: Settings, may_use_apex: bool) -> torch.optim.Optimizer:
-    groups = list(groups)
+    groups = _with_kernels(groups, args)
     if not any("matrices" in group for group in groups):
         raise MastercopyError("--optimizer muon must know the model's layers. Call setup_model_and_optimizer.")
-    return Muon(groups, args.is_rank_invariant, **_adam_settings(args), **adam_kernel(args.is_rank_invariant))
+    return Muon(groups, args.is_rank_invariant, **_adam_settings(args))
 
 
 _OPTIMIZERS: dict[str, Callable[[ParamGroups, Settings, bool], torch.optim.Optimizer]] = {"adam": _adam, MUON: _muon}

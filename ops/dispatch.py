@@ -42,6 +42,7 @@ _ONEDNN_DECODES = _HAS_ONEDNN and bool(_CPU_FEATURES.get("avx512_f"))
 _ONEDNN_TRAINS = _ONEDNN_DECODES and bool(_CPU_FEATURES.get("sse4a")) and not _CPU_FEATURES.get("amx_tile")
 _FEWEST_ONEDNN_ROWS, _MOST_DECODED_ROWS = 4, 12
 _SMALLEST_ONEDNN_WEIGHT = 1 << 14  # a smaller one does not repay the building of a kernel
+_CPU_VECTOR_VALUES = 16
 _CUDNN_LENGTH_STEP = 128
 _VOCABULARY_ALIGNMENT = 64  # cuBLAS's fastest kernels need each row of logits aligned to this
 _CPU_CHUNK_LOGITS = 1 << 25
@@ -88,11 +89,12 @@ def apex_kernel(name: str) -> Any:
     return import_apex(name) if _allow_apex and device.has_gpu() else None
 
 
-def adam_kernel(ignores_sharding: bool = False) -> dict[str, Any]:
-    """Return the settings for AdamW's fastest kernel, or for the fastest that gives a shard the whole tensor's bits."""
-    # On a CPU, the fused kernel rounds the last few values of each tensor in another way than the rest.
-    is_plain = _use_reference or (ignores_sharding and not device.has_gpu())
-    return {"foreach": False} if is_plain else {"fused": True}
+def adam_kernel(parameters: Sequence[Tensor], ignores_sharding: bool = False) -> dict[str, Any]:
+    """Return a group's settings for AdamW's fastest kernel, or for the fastest that gives a shard the whole's bits."""
+    # A CPU's fused kernel rounds the values after a tensor's last whole vector otherwise. FSDP shards by rows.
+    has_remainders = any(each.is_cpu and each.shape[1:].numel() % _CPU_VECTOR_VALUES for each in parameters)
+    is_plain = _use_reference or (ignores_sharding and has_remainders)
+    return {"fused": not is_plain, "foreach": False}
 
 
 def rough_dtype() -> torch.dtype:

@@ -220,10 +220,10 @@ def _train_and_resume(folder: Path, flags: str, *start: str | Path) -> list[dict
 
 
 def _adam_ignores_sharding() -> Finding:
-    """Step a tensor whole, and in shards of a size that no kernel's vectors divide."""
-    start, *grads = torch.randn(4, 7 * 64).to(current_device())
+    """Step a tensor whole and in shards of 7 rows, whether or not a kernel's vectors divide its rows."""
 
-    def trained(size: int) -> Tensor:
+    def trained(values: Tensor, size: int) -> Tensor:
+        start, *grads = values
         shards = [each.clone().requires_grad_() for each in start.split(size)]
         adam = build_optimizer([{"params": shards}], Settings(program=PRETRAIN, deterministic=True, lr=0.1), False)
         for grad in grads:
@@ -232,7 +232,9 @@ def _adam_ignores_sharding() -> Finding:
             adam.step()
         return torch.cat([*shards, *(adam.state[each]["exp_avg_sq"] for each in shards)])
 
-    require(torch.equal(trained(7), trained(len(start))), "its bits depend on how FSDP shards a tensor")
+    for columns in (1, 16, 20):
+        values = torch.randn(4, 7 * 64, columns).to(current_device())
+        require(torch.equal(trained(values, 7), trained(values, 7 * 64)), "its bits depend on how FSDP shards a tensor")
     return Finding()
 
 

@@ -86,12 +86,15 @@ class ExactDDPEngine(ExactEngine, DDPEngine):
             self._add(self._waiting.pop(0))
 
     def _add(self, bucket: _Bucket) -> None:
+        is_first = bucket.total is None
         if bucket.total is None:
-            bucket.total = bucket.weights[0].new_zeros(sum(bucket.sizes), dtype=torch.int64)
+            bucket.total = bucket.weights[0].new_empty(sum(bucket.sizes), dtype=torch.int64)
         if self.has_targets:
             gradient = bucket.take_gradients()
             self.extremes += gradient.aminmax()
-            self.unit.add(bucket.total, gradient)
+            self.unit.add(bucket.total, gradient, is_first)
+        elif is_first:
+            bucket.total.zero_()
         if self._sends:
             bucket.sending = dist.all_reduce(bucket.total, group=mpu.get_data_parallel_group(), async_op=True)
 

@@ -46,12 +46,18 @@ class Unit(NamedTuple):
 
     def to_integers(self, values: Tensor) -> Tensor:
         """Return `values` in units, rounded towards zero."""
-        return (values.float() * 2.0**-self.exponent).long()
+        return self._in_units(values).long()
 
-    def add(self, total: Tensor, values: Tensor) -> None:
-        """Add flat `values` to a `total` of integers."""
+    def _in_units(self, values: Tensor) -> Tensor:
+        return values.float() * 2.0**-self.exponent
+
+    def add(self, total: Tensor, values: Tensor, is_first: bool = False) -> None:
+        """Add flat `values` to a `total` of integers. The first values overwrite it."""
         for part, chunk in zip(_chunks(total), _chunks(values), strict=True):
-            part += self.to_integers(chunk)
+            if is_first:
+                part.copy_(self._in_units(chunk))
+            else:
+                part += self.to_integers(chunk)
 
     def to_floats(self, integers: Tensor) -> Tensor:
         return integers.float().mul_(2.0**self.exponent)

@@ -33,9 +33,9 @@ def test_a_sum_in_any_suitable_unit_is_the_exact_one_and_its_summary_has_no_orde
     peak = sum(gradients.abs().amax(1).tolist())
     unit = Unit(exponent_above(peak) - rng.choice([36, 50, 62]))
     assert unit.suits(peak)
-    total = torch.zeros(gradients.shape[1], dtype=torch.int64, device=device)
-    for gradient in gradients.to(device):
-        unit.add(total, gradient)
+    total = torch.full(gradients.shape[1:], 1 << 60, device=device)
+    for number, gradient in enumerate(gradients.to(device)):
+        unit.add(total, gradient, is_first=not number)
     exact = [sum(map(Fraction, column)) for column in gradients.T.tolist()]
     for found, wanted in zip(unit.to_floats(total).tolist(), exact, strict=True):
         assert abs(Fraction(found) - wanted) <= abs(wanted) * 2**-24 + len(gradients) * peak * 2**-35
