@@ -68,11 +68,12 @@ class Comparison:
         return Ratio.of(self.values(measured[name]), self.values(measured[self.baseline(measured)]))
 
     def is_settled(self, measured: Measured) -> bool:
-        """Return whether enough turns have been taken. A contender that does no work in the unit has no ratio."""
+        """Return whether enough turns have been taken. Only the ratios of those that are no baseline count."""
         count = len(measured[self.contenders[0].name])
         if not self.turns <= count < self.most_turns:
             return count >= self.turns
-        return all(self.ratio(name, measured).is_precise for name in measured if measured[name][0].amount)
+        judged = [each.name for each in self.contenders if not each.is_baseline and measured[each.name][0].amount]
+        return all(self.ratio(name, measured).is_precise for name in judged)
 
 
 def timed(work: Callable[[], object]) -> float:

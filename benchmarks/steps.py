@@ -20,6 +20,7 @@ from ops.cpu import onednn
 LIMIT = "matrix products alone"
 _WARM_UP = 6  # by then the heap has stopped growing
 _FEWEST_TURNS, _MOST_TURNS = 8, 60
+_TURNS_AS_INSTALLED = 6  # these are slow, and their gap is wide
 _LOOPBACK_BYTES = Path("/sys/class/net/lo/statistics/tx_bytes")
 _PRECISIONS = {"fp32": "", "fp16": "--fp16 --initial-loss-scale 1024", "bf16": "--bf16"}
 
@@ -92,11 +93,12 @@ def beside_peer(setup: Setup, comparison: Comparison, peer: str, theirs: Turns, 
     plain = Contender("mastercopy", partial(ours, ""))
     compiled = [Contender("mastercopy --compile", partial(ours, "--compile"))] if setup.compiles_ours else []
     baselines = [replace(each, is_baseline=True) for each in tuned]
-    comparison = replace(comparison, turns=_FEWEST_TURNS, most_turns=_MOST_TURNS)
-    yield replace(comparison, contenders=[*baselines, plain, *compiled, matrix_rate(setup)])
+    contenders = [*baselines, plain, *compiled, matrix_rate(setup)]
+    yield replace(comparison, contenders=contenders, turns=_FEWEST_TURNS, most_turns=_MOST_TURNS)
     if not has_gpu():
         installed = [Contender(name, partial(theirs, kinds[name]), is_baseline=True, is_tuned=False) for name in kinds]
-        yield replace(comparison, title=f"{comparison.title}, the peer as installed", contenders=[*installed, plain])
+        title = f"{comparison.title}, the peer as installed"
+        yield replace(comparison, title=title, contenders=[*installed, plain], turns=_TURNS_AS_INSTALLED)
 
 
 def pretrain(setup: Setup) -> Iterator[Comparison]:

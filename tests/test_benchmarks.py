@@ -7,6 +7,7 @@ import torch
 
 from benchmarks import peers
 from benchmarks.__main__ import BENCHMARKS
+from benchmarks.harness import Comparison, Contender, Turn
 from benchmarks.ratios import Ratio
 from benchmarks.subjects import Setup
 from tests.gpu.__main__ import SMALL
@@ -30,6 +31,21 @@ def test_the_interval_holds_the_true_median_as_often_as_it_says(turns):
     samples = ([2 * rng.lognormvariate(0, 1) for _ in range(turns)] for _ in range(2000))
     intervals = [Ratio.of(sample, [1] * turns).interval for sample in samples]
     assert 0.945 <= sum(low <= 2 <= high for low, high in intervals) / 2000 <= 0.98
+
+
+def test_turns_go_on_until_the_ratio_is_within_5_percent():
+    def turns_needed(noise):
+        rng = random.Random(0)
+        contenders = [Contender("peer", None, is_baseline=True), Contender("ours", None)]
+        comparison = Comparison("", "tokens", contenders, turns=8, most_turns=300)
+        measured = {"peer": [], "ours": []}
+        while not comparison.is_settled(measured):
+            measured["peer"].append(Turn(1.1 * rng.lognormvariate(0, noise)))
+            measured["ours"].append(Turn(rng.lognormvariate(0, noise)))
+        assert comparison.ratio("ours", measured).interval[0] > 1
+        return len(measured["ours"])
+
+    assert turns_needed(0.01) == 8 < turns_needed(0.1) < 300
 
 
 def _compiled_peer(kind, precision):
