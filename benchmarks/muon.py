@@ -8,7 +8,7 @@ from benchmarks.subjects import Setup, pretraining
 from training.pretraining import Pretraining
 
 _STEPS = 600
-_ADAM_RATES = (1e-3, 2e-3, 4e-3, 8e-3)
+_ADAM_RATES = (1e-3, 2e-3, 4e-3, 8e-3, 16e-3, 32e-3)
 _MUON_STEPS = (200, 250, 300, 400)
 _FLAGS = """--num-layers 4 --hidden-size 128 --num-attention-heads 4 --max-position-embeddings 128 --seq-length 128
 --make-vocab-size-divisible-by 16 --batch-size 16 --split 95,5,0 --eval-iters 25 --warmup 0.1
