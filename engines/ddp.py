@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -11,13 +11,15 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 import mpu
+from engines.buckets import Fp32Sums
 from engines.engine import Engine
 from engines.optimizers import ParamGroups, build_optimizer
 from engines.piecewise import PiecewiseUpdate
 from fp16 import FP16_Optimizer
 from fp16.gradients import accumulate, has_sum, round_sums, set_sum, take_sum
 from mastercopy.live.notes import note, notes
-from mastercopy.live.wrappers import layers
+from mastercopy.live.wrappers import layers, unwrap
+from model.language_model import LanguageModel
 
 BUCKET_MEGABYTES = 25
 
@@ -26,6 +28,7 @@ class DDPEngine(Engine):
     """Trains with DDP. Every data-parallel rank holds all the fp32 master weights and optimizer state."""
 
     _update: PiecewiseUpdate | None = None  # the update that is under way, if the optimizer suits that
+    _sums: Fp32Sums | None = None  # if these take the place of the DDP wrapper
 
     @property
     def may_join_layers(self) -> bool:
@@ -47,6 +50,10 @@ class DDPEngine(Engine):
         """Wrap the module in DDP with fixed gradient buckets. A single data-parallel rank skips the wrapper."""
         if mpu.get_data_parallel_world_size() == 1:
             return module
+        # Our own families have no buffers for DDP to broadcast, and their blocks share no weight.
+        if self.accumulates_half_gradients and self.args.program and isinstance(unwrap(module), LanguageModel):
+            self._sums = Fp32Sums(module)
+            return module
         group = mpu.get_data_parallel_group()
         with _bucket_sizes() as sizes:
             # DDP need not broadcast the weights: every rank sets the same ones afterwards.
@@ -60,8 +67,11 @@ class DDPEngine(Engine):
         ddp.reducer = _FixedBuckets(ddp.reducer)
         return ddp
 
+    def microbatch(self, is_last: bool) -> AbstractContextManager[None]:
+        return self._sums.microbatch(is_last) if self._sums else self._microbatch(is_last)
+
     @contextmanager
-    def microbatch(self, is_last: bool) -> Iterator[None]:
+    def _microbatch(self, is_last: bool) -> Iterator[None]:
         weights = self.optimizer.weights
         # A user's own DDP wrapper reduces only `weight.grad`, so the fp32 gradient sums must move there.
         if is_last and self._ddp is not None and not notes(self._ddp).get("sums_in_fp32"):

@@ -1,19 +1,23 @@
-"""AdamW's update straight from the model's gradients, a piece of the model at a time.
+"""AdamW's update straight from the model's gradients, whose fp32 copies never exist all at once.
 
-Half-precision gradients are widened only for the piece at hand, so their fp32 copies never exist all at once.
-Adam's own kernel unscales and clips them. On a CPU, a piece stays in the cache from its widening to its rounding.
+On a GPU, one Triton kernel takes a half-precision weight from its gradient to its new value.
+Otherwise a piece of the model at a time is widened, updated by PyTorch's kernel, which unscales and clips, and rounded.
+On a CPU, a piece stays in the cache for all of that.
 """
 
 import math
 from collections.abc import Iterator
-from typing import NamedTuple
+from itertools import groupby
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from fp16 import FP16_Optimizer, replicas
 from fp16.gradients import clip_factor, copy_all, has_sum, norm_of, take_gradients
+from mastercopy.checkpoint.precision import HALF_DTYPES
 from mastercopy.runtime.device import to_device
+from ops.dispatch import one_pass_adam
 
 _GPU_PIECE_VALUES = 1 << 25
 _CPU_PIECE_VALUES = 1 << 20
@@ -23,6 +27,11 @@ class _Trained(NamedTuple):
     weight: Tensor
     master: Tensor  # the weight itself, if that is fp32 and the loss is not scaled
     gradient: Tensor  # in the weight's dtype, or in fp32 if it was summed over microbatches
+    group: int  # its index among the optimizer's groups
+
+
+def _is_plain_and_fused(group: dict[str, Any]) -> bool:
+    return group["fused"] and not (group["amsgrad"] or group["maximize"])  # a loaded group may have those
 
 
 class PiecewiseUpdate:
@@ -32,18 +41,19 @@ class PiecewiseUpdate:
     def suits(optimizer: FP16_Optimizer) -> bool:
         """Return whether the inner optimizer may be stepped once for each piece, and takes a `grad_scale`."""
         inner = optimizer.optimizer
-        return type(inner) is torch.optim.AdamW and all(group["fused"] for group in inner.param_groups)
+        return type(inner) is torch.optim.AdamW and all(map(_is_plain_and_fused, inner.param_groups))
 
     def __init__(self, optimizer: FP16_Optimizer) -> None:
         self._optimizer = optimizer
         weights = {master: weight for weight, master in optimizer.masters_by_weight().items()}
         self._trained = []
-        for master in (each for group in optimizer.param_groups for each in group["params"]):
-            weight = weights.get(master, master)
-            gradient = take_gradients([weight])[0] if has_sum(weight) else weight.grad
-            weight.grad = master.grad = None
-            if gradient is not None:
-                self._trained.append(_Trained(weight, master, gradient))
+        for number, group in enumerate(optimizer.param_groups):
+            for master in group["params"]:
+                weight = weights.get(master, master)
+                gradient = take_gradients([weight])[0] if has_sum(weight) else weight.grad
+                weight.grad = master.grad = None
+                if gradient is not None:
+                    self._trained.append(_Trained(weight, master, gradient, number))
 
     def scaled_norm(self) -> Tensor:
         norm = norm_of([(each.master, each.gradient) for each in self._trained])
@@ -56,20 +66,48 @@ class PiecewiseUpdate:
         optimizer = self._optimizer
         norm = scaled_norm / optimizer.loss_scale
         optimizer.overflow = not math.isfinite(norm)
-        if self._trained and not optimizer.overflow:
-            self._step(optimizer.loss_scale / clip_factor(norm, max_norm))
+        if not optimizer.overflow:
+            divisor = optimizer.loss_scale / clip_factor(norm, max_norm)
+            if rest := self._step_in_one_pass(divisor):
+                self._step_in_pieces(rest, divisor)
         optimizer.loss_scaler.update_scale(optimizer.overflow)
         return norm
 
     @torch.no_grad()
-    def _step(self, divisor: float) -> None:
+    def _step_in_one_pass(self, divisor: float) -> list[_Trained]:
+        """Update the weights that have such a kernel, and return the others."""
+        kernel = one_pass_adam() if any(each.weight.dtype in HALF_DTYPES for each in self._trained) else None
+        if kernel is None:
+            return self._trained
+        rest = []
+        for number, members in groupby(self._trained, lambda each: each.group):
+            group, taken = self._optimizer.param_groups[number], []
+            for each in members:
+                tensors = each.weight, each.gradient, each.master, *self._state(each.master)
+                if kernel.suit(tensors):
+                    taken.append(tensors)
+                else:
+                    rest.append(each)
+            if taken:
+                kernel.update(taken, group, 1 / divisor)
+        return rest
+
+    def _state(self, master: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        state = self._optimizer.state[master]
+        if not state:  # as PyTorch's AdamW starts it
+            state["step"] = master.new_zeros(())
+            state["exp_avg"], state["exp_avg_sq"] = torch.zeros_like(master), torch.zeros_like(master)
+        return state["exp_avg"], state["exp_avg_sq"], state["step"]
+
+    @torch.no_grad()
+    def _step_in_pieces(self, trained: list[_Trained], divisor: float) -> None:
         adam = self._optimizer.optimizer
-        scale = to_device(torch.tensor(divisor, dtype=torch.float32), self._trained[0].master.device)
+        scale = to_device(torch.tensor(divisor, dtype=torch.float32), trained[0].master.device)
         vars(adam)["grad_scale"] = None if divisor == 1 else scale  # where `GradScaler` puts it too
         try:
-            for piece in self._pieces():
+            for piece in _pieces(trained):
                 narrow = [each for each in piece if each.gradient.dtype != each.master.dtype]
-                for _, master, gradient in piece:
+                for _, master, gradient, _ in piece:
                     master.grad = gradient if gradient.dtype == master.dtype else torch.empty_like(master)
                 copy_all([each.master.grad for each in narrow], [each.gradient for each in narrow])  # type: ignore[misc]
                 adam.step()
@@ -80,16 +118,17 @@ class PiecewiseUpdate:
         finally:
             del vars(adam)["grad_scale"]
 
-    def _pieces(self) -> Iterator[list[_Trained]]:
-        """Divide the weights into pieces. Only a gradient that must be widened takes room in one."""
-        most = _CPU_PIECE_VALUES if self._trained[0].master.is_cpu else _GPU_PIECE_VALUES
-        piece: list[_Trained] = []
-        values = 0
-        for each in self._trained:
-            size = each.gradient.numel() * (each.gradient.dtype != each.master.dtype)
-            if values and values + size > most:
-                yield piece
-                piece, values = [], 0
-            piece.append(each)
-            values += size
-        yield piece
+
+def _pieces(trained: list[_Trained]) -> Iterator[list[_Trained]]:
+    """Divide the weights into pieces. Only a gradient that must be widened takes room in one."""
+    most = _CPU_PIECE_VALUES if trained[0].master.is_cpu else _GPU_PIECE_VALUES
+    piece: list[_Trained] = []
+    values = 0
+    for each in trained:
+        size = each.gradient.numel() * (each.gradient.dtype != each.master.dtype)
+        if values and values + size > most:
+            yield piece
+            piece, values = [], 0
+        piece.append(each)
+        values += size
+    yield piece

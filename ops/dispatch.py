@@ -8,6 +8,7 @@ import platform
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import cache
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -20,14 +21,8 @@ from mastercopy.runtime import device, ranks
 from ops import fused, packed_attention, reference, widened
 from ops.chunked_loss import ChunkedCrossEntropy, LossOptions, RowKernels, compiled_row_kernels, plain_row_kernels
 from ops.cpu import elementwise, onednn
-from ops.cpu.attention import (
-    LONGEST_GROUPED,
-    QUERY_CHUNK,
-    GroupedAttention,
-    TiledAttention,
-    cpu_attention,
-    needs_gradient,
-)
+from ops.cpu.attention import QUERY_CHUNK, TiledAttention, cpu_attention, needs_gradient
+from ops.cpu.grouped_attention import LONGEST_GROUPED, GroupedAttention
 from ops.cpu.onednn import Products
 from ops.output_loss import LossPlan, SummedLoss, TiedEmbedding, TiedGradient, TokenLosses
 from ops.packed_attention import AttentionBackend, SequenceInfo, repeat_heads
@@ -296,10 +291,34 @@ def triton_row_kernels() -> RowKernels | None:
 
         triton_loss.try_out(device.current_device())
     except Exception as error:  # Triton has no specific exception for a missing compiler or driver
-        problem = f"{type(error).__name__}: {' '.join(str(error).split())[:200]}"
-        ranks.warn(f"Triton does not run ({problem}), so training is slower. Install gcc and Python's headers.")
+        remedy = "Install gcc and Python's headers"
+        ranks.warn(f"Triton does not run ({_in_short(error)}), so training is slower. {remedy}.")
         return None
     return triton_loss.ROW_KERNELS
+
+
+def one_pass_adam() -> ModuleType | None:
+    """Return `ops.triton_adam` if half-precision weights are to be updated by it, and not by PyTorch's AdamW."""
+    return None if _use_reference else _checked_triton_adam()
+
+
+@cache
+def _checked_triton_adam() -> ModuleType | None:
+    """The kernel writes the master copy through bare addresses, so it must first prove itself on this GPU."""
+    if not triton_row_kernels():
+        return None
+    try:
+        from ops import triton_adam
+
+        triton_adam.try_out(device.current_device())
+    except Exception as error:
+        ranks.warn(f"Triton's AdamW fails on this GPU ({_in_short(error)}), so PyTorch's slower one runs.")
+        return None
+    return triton_adam
+
+
+def _in_short(error: Exception) -> str:
+    return f"{type(error).__name__}: {' '.join(str(error).split())[:200]}"
 
 
 def gradient_norms(grads: list[Tensor], norm_type: float) -> Sequence[Tensor]:
@@ -379,10 +398,10 @@ class PackedAttention:
         sequences = self._sequences
         if _use_reference:
             return reference.ReferenceAttention(sequences)
-        group = query.shape[1] // key.shape[1]
+        heads, key_heads = query.shape[1], key.shape[1]
         are_short = all(each.length <= LONGEST_GROUPED for each in sequences)
-        if query.is_cpu and group > 1 and are_short and not dropout and self._is_training:
-            return GroupedAttention(sequences, group)
+        if query.is_cpu and heads > key_heads and are_short and not dropout and self._is_training:
+            return GroupedAttention(sequences, heads, key_heads, onednn.products if _use_onednn else nullcontext)
         if query.is_cpu and (dropout or (query.dtype in HALF_DTYPES and needs_gradient(query))):
             # oneDNN builds kernels for each length, which pays only if the sequences are long and equal.
             is_even = _use_onednn and all(each.length == sequences[0].length >= QUERY_CHUNK for each in sequences)

@@ -100,9 +100,10 @@ def _why_no_triton() -> str | None:
 
 
 def _triton() -> Finding:
-    """Check that Triton runs. The loss checks cannot tell, since they fall back to PyTorch's operators."""
+    """Check that Triton runs. The other checks cannot tell, since they fall back to PyTorch's operators."""
     complaint = "it does not run, for the reason in the warning above. Install Python's headers, or reinstall torch"
     require(dispatch.triton_row_kernels(), complaint)
+    require(dispatch.one_pass_adam(), "its AdamW fails, for the reason in the warning above")
     return Finding()
 
 

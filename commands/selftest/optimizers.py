@@ -14,7 +14,7 @@ from engines.optimizers import build_optimizer
 from engines.piecewise import PiecewiseUpdate
 from fp16 import FP16_Optimizer
 from mastercopy.runtime.device import current_device
-from ops.dispatch import apex_kernel, rough_dtype
+from ops.dispatch import apex_kernel, one_pass_adam, rough_dtype
 
 _LOSS_SCALE, _MAX_NORM = 8.0, 300.0
 _ADAM: dict[str, Any] = {"lr": 0.1, "weight_decay": 0.1}
@@ -23,7 +23,7 @@ Update = Callable[[FP16_Optimizer], object]
 
 
 def checks() -> Iterator[Check]:
-    yield Check("kernels", "fused Adam", partial(_adam, _piecewise, False))
+    yield Check("kernels", f"fused Adam{', Triton' if one_pass_adam() else ''}", partial(_adam, _piecewise, False))
     if apex_kernel("FusedAdam"):
         yield Check("kernels", "fused Adam, Apex", partial(_adam, _whole, True))
     yield Check("kernels", "Muon", _muon)

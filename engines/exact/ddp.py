@@ -5,53 +5,26 @@ how `torch.compile` fuses, so one rank and several would differ.
 """
 
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 
 import mpu
+from engines.buckets import Bucket, in_buckets, trained_weights
 from engines.ddp import DDPEngine
 from engines.exact.engine import ExactEngine
-from engines.exact.integers import BUCKET_VALUES
 from engines.optimizers import ParamGroups
 from fp16 import replicas
 
 
-@dataclass
-class _Bucket:
-    """Weights whose gradients are converted and sent together."""
-
-    weights: list[Tensor]
-    total: Tensor | None = None  # the flat integer sum of this step's gradients
-    sending: Any = None  # the all-reduce of `total`, once it has begun
-
-    @property
-    def sizes(self) -> list[int]:
-        return [weight.numel() for weight in self.weights]
-
-    def take_gradients(self) -> Tensor:
-        """Return the weights' gradients as one flat tensor, and free them. An unused weight's is zero."""
-        gradients = [torch.zeros_like(each) if each.grad is None else each.grad for each in self.weights]
-        for weight in self.weights:
-            weight.grad = None
-        return torch.cat([each.flatten() for each in gradients]) if len(gradients) > 1 else gradients[0].flatten()
-
-
-def _buckets(weights: Iterable[Tensor]) -> list[_Bucket]:
-    buckets: list[_Bucket] = []
-    room = 0
-    for weight in weights:
-        if weight.numel() > room or not buckets:
-            buckets.append(_Bucket([]))
-            room = BUCKET_VALUES
-        buckets[-1].weights.append(weight)
-        room -= weight.numel()
-    return buckets
+def _take_gradients(bucket: Bucket) -> Tensor:
+    """Return a bucket's gradients as one flat tensor, and free them. An unused weight's is zero."""
+    gradients = [torch.zeros_like(each) if each.grad is None else each.grad for each in bucket.weights]
+    for weight in bucket.weights:
+        weight.grad = None
+    return torch.cat([each.flatten() for each in gradients]) if len(gradients) > 1 else gradients[0].flatten()
 
 
 class ExactDDPEngine(ExactEngine, DDPEngine):
@@ -62,10 +35,10 @@ class ExactDDPEngine(ExactEngine, DDPEngine):
 
     def set_up(self, module: nn.Module, param_groups: ParamGroups | None) -> None:
         super().set_up(module, param_groups)
-        trained = [each for each in module.parameters() if each.requires_grad][::-1]  # as their gradients arrive
-        self._buckets = _buckets(each for each in trained if not replicas.is_replica(each))
-        self._buckets += _buckets(filter(replicas.is_replica, trained))
-        self._waiting: list[_Bucket] = []  # the buckets that this microbatch has not yet added, in order
+        trained = trained_weights(module)
+        self._buckets = in_buckets(each for each in trained if not replicas.is_replica(each))
+        self._buckets += in_buckets(filter(replicas.is_replica, trained))
+        self._waiting: list[Bucket] = []  # the buckets that this microbatch has not yet added, in order
         # Recomputed segments that share a weight each add to its gradient, so only the pass's end shows it complete.
         if not self.args.checkpoint_activations:
             engine = weakref.proxy(self)
@@ -85,18 +58,18 @@ class ExactDDPEngine(ExactEngine, DDPEngine):
         while self._waiting and all(weight.grad is not None for weight in self._waiting[0].weights):
             self._add(self._waiting.pop(0))
 
-    def _add(self, bucket: _Bucket) -> None:
+    def _add(self, bucket: Bucket) -> None:
         is_first = bucket.total is None
         if bucket.total is None:
             bucket.total = bucket.weights[0].new_empty(sum(bucket.sizes), dtype=torch.int64)
         if self.has_targets:
-            gradient = bucket.take_gradients()
+            gradient = _take_gradients(bucket)
             self.extremes += gradient.aminmax()
             self.unit.add(bucket.total, gradient, is_first)
         elif is_first:
             bucket.total.zero_()
         if self._sends:
-            bucket.sending = dist.all_reduce(bucket.total, group=mpu.get_data_parallel_group(), async_op=True)
+            bucket.send()
 
     def _clear_sums(self) -> None:
         for bucket in self._buckets:
@@ -104,9 +77,7 @@ class ExactDDPEngine(ExactEngine, DDPEngine):
 
     def _complete_sums(self) -> None:
         for bucket in self._buckets:
-            if bucket.sending:
-                bucket.sending.wait()
-                bucket.sending = None
+            bucket.wait()
 
     def _hand_over(self) -> Iterator[Tensor]:
         masters = self.optimizer.masters_by_weight()

@@ -7,8 +7,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from engines.buckets import BUCKET_VALUES
 from engines.exact.engine import ExactEngine
-from engines.exact.integers import BUCKET_VALUES
 from engines.fsdp import FSDPEngine
 from mastercopy import MastercopyError
 from mastercopy.runtime.device import current_stream

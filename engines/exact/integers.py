@@ -8,7 +8,8 @@ import torch
 import xxhash
 from torch import Tensor
 
-BUCKET_VALUES = 1 << 23  # values that are sent together. A GPU also converts this many at once
+from engines.buckets import BUCKET_VALUES
+
 _CPU_CHUNK = 1 << 18  # a CPU converts what fits its cache
 
 # A step's peak is the sum of its microbatches' largest absolute values, so no sum of gradients can exceed it.

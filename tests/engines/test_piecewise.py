@@ -7,7 +7,7 @@ import torch
 
 from engines import piecewise
 from mastercopy.runtime.device import current_device
-from tests.gpu.support import FP16, RANKS, SHAPE, TP
+from tests.gpu.support import FP16, RANKS, SHAPE, TP, needs
 from tests.support import spies
 from tests.support.exact import run
 from tests.support.launch import HAS_REAL_GPU, on_gpus
@@ -39,6 +39,28 @@ def test_it_takes_the_steps_of_the_whole_update():
         assert relative_error(moments(f"ck/pieces{number}/1"), moments(f"ck/whole{number}/1")) < 1e-6
 
 
+def _broken_kernel():
+    from ops import triton_adam
+
+    update = triton_adam.update
+    triton_adam.update = lambda weights, group, unscale: update(weights, group, 1.001 * unscale)
+
+
+@pytest.mark.gpu
+def test_on_a_gpu_one_pass_takes_the_same_step_and_a_wrong_kernel_is_not_used():
+    needs("triton")
+    layouts = [f"{FP16} --fp32-layernorm", "--bf16 --gradient-accumulation-steps 2"]
+    line = f"pretrain {pretrain_flags('--train-iters 1 --eval-iters 0')}"
+    for name, prepare in {"kernel": None, "broken": _broken_kernel}.items():
+        lines = [f"{line} {flags} --experiment-name {name}{number}" for number, flags in enumerate(layouts)]
+        with on_gpus():
+            output = run(*lines, ranks=RANKS, prepare=prepare).succeeded().output
+        assert ("Triton's AdamW fails" in output) == (name == "broken")
+    for number in range(len(layouts)):
+        error = relative_error(moments(f"ck/kernel{number}/1"), moments(f"ck/broken{number}/1"))
+        assert error < (1e-2 if HAS_REAL_GPU else 1e-6)  # a real GPU's backward pass does not repeat its bits
+
+
 def _peak_bytes_for_a_parameter(update):
     """In the second step, when the moments exist. The batch is tiny, so its activations hardly count."""
     piecewise._GPU_PIECE_VALUES = 1 << 16  # as small beside this model as the real size is beside a real one
@@ -62,6 +84,7 @@ def _peak_bytes_for_a_parameter(update):
         (1, "", _small_pieces, 16, 16.5),
         (RANKS, "", _small_pieces, 16, 16.5),
         (1, "--gradient-accumulation-steps 2", _small_pieces, 18, 18.5),
+        (RANKS, "--gradient-accumulation-steps 2", _small_pieces, 18, 18.5),
         (1, "", _whole, 20, 20.5),
     ],
 )

@@ -9,12 +9,13 @@ from torch.nn.parallel import DistributedDataParallel
 
 import mastercopy
 from arguments import Settings, get_args
-from engines import ddp
+from engines import buckets, ddp
 from mastercopy.live.wrappers import unwrap
 from pretrain_gpt2 import initialize_distributed
-from tests.gpu.support import RANKS
+from tests.gpu.support import RANKS, TP
+from tests.support.exact import run
 from tests.support.launch import launch, on_gpus
-from tests.support.programs import moments
+from tests.support.programs import assert_same_files, logged, moments, pretrain_flags
 from train_utils import get_model, get_optimizer, get_optimizer_param_groups, setup_model_and_optimizer, train_step
 
 TINY = "--num-layers 1 --hidden-size 8 --num-attention-heads 1 --vocab-size 8 --max-position-embeddings 8"
@@ -79,6 +80,45 @@ def test_where_the_reduction_is_in_half_precision_the_sum_is_rounded_for_it(layo
 def test_on_the_gpu_path_too():
     with on_gpus():
         assert summed_gradient(RANKS, BF16, SMALL[BF16]) == pytest.approx(1 + 16 * SMALL[BF16], rel=1e-6)
+
+
+def _small_buckets():
+    """Return a list that gets, for each bucket, whether it was sent during a backward pass."""
+    buckets.BUCKET_VALUES = 1000
+    send, early = buckets.Bucket.send, []
+    buckets.Bucket.send = lambda bucket: (early.append(torch._C._current_graph_task_id() >= 0), send(bucket))
+    return early
+
+
+def _with_the_ddp_wrapper():
+    ddp.LanguageModel = type(None)
+
+
+def _accumulating(flags):
+    return f"pretrain {pretrain_flags(f'--train-iters 3 --eval-iters 0 --gradient-accumulation-steps 3 {flags}')}"
+
+
+def test_fp32_buckets_give_the_bits_of_the_ddp_wrapper_and_are_sent_early():
+    layouts = [
+        "--bf16 --fp32-layernorm",
+        "--fp16 --initial-loss-scale 1e9 --fp32-embedding --checkpoint-activations",
+        "--bf16 --optimizer muon",
+        "--bf16 --lora-rank 2",
+    ]
+    seen = {}
+    for name, prepare in {"buckets": _small_buckets, "wrapper": _with_the_ddp_wrapper}.items():
+        lines = [_accumulating(f"{flags} --experiment-name {name}{number}") for number, flags in enumerate(layouts)]
+        seen[name] = run(*lines, ranks=2, prepare=prepare).succeeded().values[0]
+    assert set(seen["buckets"]) == {True}
+    assert sum(logged("buckets1", "retries")) > 0
+    for number in range(len(layouts)):
+        assert_same_files(f"ck/buckets{number}/3", f"ck/wrapper{number}/3")
+
+
+def test_fp32_buckets_resume_to_the_same_bits():
+    line = _accumulating(f"--bf16 --save-interval 1 {TP}")
+    run(f"{line} --experiment-name whole", f"{line} --load ck/whole/1", ranks=6, prepare=_small_buckets).succeeded()
+    assert_same_files("ck/glm/3", "ck/whole/3")
 
 
 class _OlderDDP(DistributedDataParallel):

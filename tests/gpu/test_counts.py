@@ -131,8 +131,8 @@ def test_a_step_waits_once_meets_no_other_host_and_pads_nothing_in_half_precisio
         # GPT-2 has its usual attention dropout, and a Llama none. PyTorch prefers cuDNN only on some GPUs.
         assert backends(step) == {backend} or (HAS_REAL_GPU and (backend, backends(step)) == ("cudnn", {"flash"}))
     for update in updates:
-        assert update["_fused_adamw_"] == 2
-        assert sum(update.values()) <= 20, update
+        assert ("_fused_adamw_" in update) == (backend == "efficient" or "--fsdp" in flags or "--fp32-" in flags)
+        assert sum(update.values()) <= 22, update
 
 
 @pytest.mark.parametrize("engine", ["", "--fsdp"])

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from model.kv_cache import KeyValueCache
 from ops import chunked_loss, dispatch, output_loss, widened
 from ops.cpu import attention as cpu_attention
-from ops.cpu import elementwise
+from ops.cpu import elementwise, grouped_attention
 from ops.packed_attention import LoopedAttention, PaddedAttention, SequenceInfo
 from ops.reference import ReferenceAttention
 from tests.support.launch import on_gpus
@@ -55,17 +55,19 @@ def random_sequence(rng):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
-def test_any_batch_of_prefixes_and_branches_attends_as_its_masks_say(dtype, device, monkeypatch):
+@pytest.mark.parametrize("heads", [2, 4])
+def test_any_batch_of_prefixes_and_branches_attends_as_its_masks_say(heads, dtype, device, monkeypatch):
+    monkeypatch.setattr(grouped_attention, "_LENGTH_STEP", 5)
     monkeypatch.setattr(cpu_attention, "QUERY_CHUNK", 4)
     monkeypatch.setattr(cpu_attention, "_LONGEST_KEPT", 8)
     for seed in range(60):
         rng = random.Random(seed)
         sequences = [random_sequence(rng) for _ in range(rng.randint(1, 4))]
-        qkv = torch.randn(sum(each.length for each in sequences), 3, 2, 8).to(device, dtype).requires_grad_()
-        weights = torch.randn(len(qkv), 2, 8).to(device)
+        qkv = torch.randn(sum(each.length for each in sequences), heads + 4, 8).to(device, dtype).requires_grad_()
+        weights = torch.randn(len(qkv), heads, 8).to(device)
         results = []
         for backend in (dispatch.PackedAttention, ReferenceAttention):
-            output = backend(sequences).attend(*qkv.unbind(1), 0.0, 0.3)
+            output = backend(sequences).attend(*qkv.split([heads, 2, 2], 1), 0.0, 0.3)
             results.append((output, *torch.autograd.grad((output * weights).sum(), qkv)))
         tolerance = 1e-5 if dtype == torch.float32 else 1e-2
         torch.testing.assert_close(*results, atol=tolerance, rtol=tolerance, msg=str(sequences))

@@ -69,7 +69,7 @@ def forced(monkeypatch):
 def test_its_kernels_agree_with_float64_and_leave_pytorchs_switch_alone(forced):
     before = torch.backends.mkldnn.matmul.fp32_precision
     dispatch.configure_kernels()
-    names = ("linear", "layers run as one", "output loss", "tied embedding", "attention: dropout")
+    names = ("linear", "layers run as one", "output loss", "tied embedding", "attention")
     checks = [check for check in kernels.checks() if check.name.startswith(names)]
     assert "linear, oneDNN" in [check.name for check in checks]
     for check in checks:

@@ -158,7 +158,7 @@ def _compile_for(capability):
     import triton
     from triton.backends.compiler import GPUTarget
 
-    from ops import triton_layers, triton_loss
+    from ops import triton_adam, triton_layers, triton_loss
 
     driver = mock.Mock(get_current_device=lambda: 0, get_current_target=lambda: GPUTarget("cuda", capability, 32))
     triton.runtime.driver.set_active(driver)
@@ -170,7 +170,7 @@ def _compile_for(capability):
         usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", "kernel.cubin"], text=True)
         found.append({name: int(count) for name, count in re.findall(r"(REG|STACK|LOCAL):(\d+)", usage)})
         assert f".target sm_{capability}" in code["ptx"]
-        assert "ld.global.v4" in code["ptx"]
+        assert ("ld.global.v4" in code["ptx"]) != any(each is False for each in arguments)  # unless it is unaligned
 
     triton_loss.launch = build
     for dtype in TOLERANCES:
@@ -182,6 +182,9 @@ def _compile_for(capability):
         triton_layers.LAYER_KERNELS.rotate(query, key, torch.empty(3, 1, 32), torch.empty(3, 1, 32), -1)
         gate, up = torch.empty(3, 3072, dtype=dtype).chunk(2, 1)
         triton_layers.LAYER_KERNELS.swiglu_gradient(triton_layers.LAYER_KERNELS.swiglu(gate, up), gate, up, gate, up)
+    for dtypes, size in [((torch.bfloat16,) * 2, 64), ((torch.float16, torch.float32), 64), ((torch.float16,) * 2, 63)]:
+        tensors = [torch.empty(size, dtype=dtype) for dtype in (*dtypes, *[torch.float32] * 3)]
+        triton_adam.update([(*tensors, torch.zeros(()))], torch.optim.AdamW(tensors).defaults, 1)
     return found
 
 
@@ -189,5 +192,5 @@ def _compile_for(capability):
 def test_the_triton_kernels_compile_for_real_gpus_with_vector_loads_and_no_spills(capability):
     needs("triton")
     (kernels,) = launch(_compile_for, 1, capability).succeeded().values
-    assert len(kernels) == 15
+    assert len(kernels) == 18
     assert all(each["REG"] <= 128 and each["STACK"] == each["LOCAL"] == 0 for each in kernels), kernels

@@ -27,6 +27,13 @@ def triton_layers(module):
     module.TILE_VALUES = 1 << 16
 
 
+def triton_adam(module):
+    from tests.standin import triton_interpreter
+
+    module.addresses_of = triton_interpreter.addresses_of
+    module.TILE_VALUES = 1 << 14
+
+
 def pytorch(torch):
     from tests.standin import attention, autocast, collectives, cuda_names, kernels, tensors
 

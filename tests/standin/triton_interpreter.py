@@ -10,9 +10,12 @@ from unittest import mock
 
 import numpy as np
 import torch
+from torch.utils.weak import WeakIdKeyDictionary
 
 from tests.standin import counts
 from tests.standin.tensors import map_tensors, on_device, tensors_in, to_host
+
+_addressed = WeakIdKeyDictionary()
 
 
 @cache
@@ -26,23 +29,38 @@ def _last_address(tensor):
     return tensor.data_ptr() + last * tensor.element_size()
 
 
-def launch(kernel, grid, *arguments, **constants):
-    if not all(map(on_device, tensors_in(arguments))):
+def _require_device(tensors):
+    if not all(map(on_device, tensors)):
         raise ValueError("Pointer argument cannot be accessed from Triton (cpu tensor?)")
+
+
+def addresses_of(tensors):
+    """A kernel that finds these addresses in a table may use the tensors, for as long as they live."""
+    _require_device(tensors)
+    assert all(each.is_contiguous() for each in tensors)
+    _addressed.update((each, None) for each in tensors)
+    return [to_host(each).data_ptr() for each in tensors]
+
+
+def launch(kernel, grid, *arguments, **constants):
+    _require_device(tensors_in(arguments))
     counts.launches[kernel.__name__] += 1
     arguments = map_tensors(to_host, arguments)
     tensors, moved = tensors_in(arguments), Counter()
+    if "table" in kernel.arg_names:
+        tensors += map(to_host, _addressed)
+    firsts, lasts = (np.array(list(map(end, tensors)), np.int64) for end in (torch.Tensor.data_ptr, _last_address))
     interpreter = importlib.import_module("triton.runtime.interpreter")
     memory = interpreter._interpreter
 
     def watch(addresses, mask):
-        used = addresses[mask]
-        for index, tensor in enumerate(tensors):
-            if len(used) and tensor.data_ptr() <= used.min() and used.max() <= _last_address(tensor):
-                moved[index] += len(used) * tensor.element_size()
-                return
-        if len(used):
+        used = addresses[mask].astype(np.int64)
+        if not len(used):
+            return
+        (holders,) = np.nonzero((firsts <= used.min()) & (used.max() <= lasts))
+        if not len(holders):
             raise RuntimeError("CUDA error: an illegal memory access was encountered")
+        moved[holders[0]] += len(used) * tensors[holders[0]].element_size()
 
     def load(addresses, mask, *more):
         watch(addresses, mask)
@@ -87,3 +105,4 @@ def launch(kernel, grid, *arguments, **constants):
         kernel[grid](*arguments, **constants)
     if counts.traffic is not None:
         counts.traffic.extend((kernel.__name__, tuple(tensors[index].shape), size) for index, size in moved.items())
+    tensors.clear()  # the interpreter keeps `load` and `store`

@@ -4,13 +4,14 @@ import shlex
 from pathlib import Path
 
 import commands
-from engines.exact import ddp, fsdp
+from engines import buckets
+from engines.exact import fsdp
 from tests.support.launch import launch
 from tests.support.programs import assert_same_files, json_lines
 
 
 def _commands(lines, prepare):
-    ddp.BUCKET_VALUES = fsdp.BUCKET_VALUES = 3000  # a tiny model then has several buckets
+    buckets.BUCKET_VALUES = fsdp.BUCKET_VALUES = 3000  # a tiny model then has several buckets
     observed = prepare() if prepare else None
     for line in lines:
         commands.main(shlex.split(line))
