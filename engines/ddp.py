@@ -3,6 +3,8 @@
 import inspect
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
+from functools import cached_property
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -20,6 +22,7 @@ from fp16.gradients import accumulate, has_sum, round_sums, set_sum, take_sum
 from mastercopy.live.notes import note, notes
 from mastercopy.live.wrappers import layers, unwrap
 from model.language_model import LanguageModel
+from ops.dispatch import one_pass_adam
 
 BUCKET_MEGABYTES = 25
 
@@ -98,8 +101,12 @@ class DDPEngine(Engine):
         # A user's script may have put hooks on the optimizer, which would run for every piece.
         if not (self.args.program and PiecewiseUpdate.suits(self.optimizer)):
             return self.optimizer.gather_gradients()
-        self._update = PiecewiseUpdate(self.optimizer)
+        self._update = PiecewiseUpdate(self.optimizer, self._adam_kernel)
         return self._update.scaled_norm()
+
+    @cached_property
+    def _adam_kernel(self) -> ModuleType | None:
+        return one_pass_adam(self.weight_dtype, torch.float32 if self.accumulates_half_gradients else self.weight_dtype)
 
     def _apply_gradients(self, scaled_norm: float, max_norm: float) -> float:
         update, self._update = self._update, None
@@ -147,6 +154,7 @@ class _FixedBuckets:
         self._reducer = reducer
 
     def _rebuild_buckets(self) -> bool:
+        self._reducer._check_reducer_finalized()  # raises if a weight got no gradient, so that the ranks now differ
         return False
 
     def __getattr__(self, name: str) -> Any:

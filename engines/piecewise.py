@@ -8,6 +8,7 @@ On a CPU, a piece stays in the cache for all of that.
 import math
 from collections.abc import Iterator
 from itertools import groupby
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import torch
@@ -15,9 +16,7 @@ from torch import Tensor
 
 from fp16 import FP16_Optimizer, replicas
 from fp16.gradients import clip_factor, copy_all, has_sum, norm_of, take_gradients
-from mastercopy.checkpoint.precision import HALF_DTYPES
 from mastercopy.runtime.device import to_device
-from ops.dispatch import one_pass_adam
 
 _GPU_PIECE_VALUES = 1 << 25
 _CPU_PIECE_VALUES = 1 << 20
@@ -43,8 +42,10 @@ class PiecewiseUpdate:
         inner = optimizer.optimizer
         return type(inner) is torch.optim.AdamW and all(map(_is_plain_and_fused, inner.param_groups))
 
-    def __init__(self, optimizer: FP16_Optimizer) -> None:
+    def __init__(self, optimizer: FP16_Optimizer, kernel: ModuleType | None) -> None:
+        """`kernel` is what `one_pass_adam` gave."""
         self._optimizer = optimizer
+        self._kernel = kernel
         weights = {master: weight for weight, master in optimizer.masters_by_weight().items()}
         self._trained = []
         for number, group in enumerate(optimizer.param_groups):
@@ -76,8 +77,7 @@ class PiecewiseUpdate:
     @torch.no_grad()
     def _step_in_one_pass(self, divisor: float) -> list[_Trained]:
         """Update the weights that have such a kernel, and return the others."""
-        kernel = one_pass_adam() if any(each.weight.dtype in HALF_DTYPES for each in self._trained) else None
-        if kernel is None:
+        if (kernel := self._kernel) is None:
             return self._trained
         rest = []
         for number, members in groupby(self._trained, lambda each: each.group):

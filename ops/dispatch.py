@@ -297,24 +297,36 @@ def triton_row_kernels() -> RowKernels | None:
     return triton_loss.ROW_KERNELS
 
 
-def one_pass_adam() -> ModuleType | None:
-    """Return `ops.triton_adam` if half-precision weights are to be updated by it, and not by PyTorch's AdamW."""
-    return None if _use_reference else _checked_triton_adam()
+def one_pass_adam(weight_dtype: torch.dtype, gradient_dtype: torch.dtype) -> ModuleType | None:
+    """Return `ops.triton_adam` if it is to update such weights. Every rank must call this.
+
+    The kernel writes the master copy through bare addresses, so it must first prove itself on each rank's GPU.
+    The ranks choose together, as with different kernels their masters would drift apart.
+    """
+    if _use_reference or weight_dtype not in HALF_DTYPES or not device.has_gpu():
+        return None
+    problem = triton_adam_problem(weight_dtype, gradient_dtype)
+    if problems := ranks.union([f"rank {ranks.rank()} ({problem})"] if problem else []):
+        if triton_row_kernels():  # otherwise the GPU is too old, or a warning has been given
+            ranks.warn(f"Triton's AdamW fails on {problems[0]}, so PyTorch's slower one runs.")
+        return None
+    from ops import triton_adam
+
+    return triton_adam
 
 
 @cache
-def _checked_triton_adam() -> ModuleType | None:
-    """The kernel writes the master copy through bare addresses, so it must first prove itself on this GPU."""
+def triton_adam_problem(weight_dtype: torch.dtype, gradient_dtype: torch.dtype) -> str | None:
+    """Try the kernel on this rank. Return why it cannot be used, or None."""
     if not triton_row_kernels():
-        return None
+        return "Triton does not run there"
     try:
         from ops import triton_adam
 
-        triton_adam.try_out(device.current_device())
+        triton_adam.try_out(device.current_device(), weight_dtype, gradient_dtype)
     except Exception as error:
-        ranks.warn(f"Triton's AdamW fails on this GPU ({_in_short(error)}), so PyTorch's slower one runs.")
-        return None
-    return triton_adam
+        return _in_short(error)
+    return None
 
 
 def _in_short(error: Exception) -> str:

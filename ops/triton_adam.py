@@ -123,18 +123,18 @@ def update(weights: Sequence[Sequence[Tensor]], group: Mapping[str, Any], unscal
     torch.autograd.graph.increment_version([each[index] for each in weights for index in (0, 2)])
 
 
-def try_out(device: torch.device) -> None:
+def try_out(device: torch.device, weight_dtype: torch.dtype, gradient_dtype: torch.dtype) -> None:
     """Take a step with aligned and unaligned tensors. This raises unless it gives what PyTorch's AdamW gives."""
     sizes = TILE_VALUES + 8, 3, TILE_VALUES
-    values = torch.randn(2, sum(sizes), generator=torch.Generator().manual_seed(0), device="cpu").bfloat16()
+    values = torch.randn(2, sum(sizes), generator=torch.Generator().manual_seed(0), device="cpu").to(weight_dtype)
     wanted = values[0].float()
     wanted.grad = values[1].float() / 2
     adam = torch.optim.AdamW([wanted], lr=0.1, betas=(0.5, 0.999), eps=0.5, weight_decay=0.5)
     adam.step()
-    weight, gradient = (each.to(device, copy=True) for each in values)
+    weight, gradient = values[0].to(device, copy=True), values[1].to(device, gradient_dtype, copy=True)
     state = weight.float(), torch.zeros_like(weight).float(), torch.zeros_like(weight).float()
     parts = zip(*(each.split(sizes) for each in (weight, gradient, *state)), strict=True)
     update([(*each, state[0].new_zeros(())) for each in parts], adam.defaults, 0.5)
     expected = torch.stack([wanted, adam.state[wanted]["exp_avg"], adam.state[wanted]["exp_avg_sq"]])
-    if not (torch.allclose(torch.stack(state).cpu(), expected, 1e-5, 1e-6) and weight.equal(state[0].bfloat16())):
+    if not (torch.allclose(torch.stack(state).cpu(), expected, 1e-5, 1e-6) and weight.equal(state[0].to(weight_dtype))):
         raise ArithmeticError("its results differ from PyTorch's")

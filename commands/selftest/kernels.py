@@ -13,6 +13,7 @@ from torch import Tensor, nn
 import mpu
 from commands.selftest import optimizers
 from commands.selftest.check import PRECISIONS, Check, Finding, relative_error, require, require_within, skip_reason
+from mastercopy.checkpoint.precision import HALF_DTYPES
 from mastercopy.runtime import device
 from mastercopy.runtime.device import current_device, device_generator
 from model import ModelConfig, RunOptions
@@ -103,7 +104,9 @@ def _triton() -> Finding:
     """Check that Triton runs. The other checks cannot tell, since they fall back to PyTorch's operators."""
     complaint = "it does not run, for the reason in the warning above. Install Python's headers, or reinstall torch"
     require(dispatch.triton_row_kernels(), complaint)
-    require(dispatch.one_pass_adam(), "its AdamW fails, for the reason in the warning above")
+    for half in HALF_DTYPES:
+        problem = dispatch.triton_adam_problem(half, half) or dispatch.triton_adam_problem(half, torch.float32)
+        require(not problem, f"its AdamW fails ({problem})")
     return Finding()
 
 

@@ -14,7 +14,7 @@ from engines.optimizers import build_optimizer
 from engines.piecewise import PiecewiseUpdate
 from fp16 import FP16_Optimizer
 from mastercopy.runtime.device import current_device
-from ops.dispatch import apex_kernel, one_pass_adam, rough_dtype
+from ops.dispatch import apex_kernel, one_pass_adam, rough_dtype, triton_row_kernels
 
 _LOSS_SCALE, _MAX_NORM = 8.0, 300.0
 _ADAM: dict[str, Any] = {"lr": 0.1, "weight_decay": 0.1}
@@ -23,14 +23,14 @@ Update = Callable[[FP16_Optimizer], object]
 
 
 def checks() -> Iterator[Check]:
-    yield Check("kernels", f"fused Adam{', Triton' if one_pass_adam() else ''}", partial(_adam, _piecewise, False))
+    yield Check("kernels", f"fused Adam{', Triton' if triton_row_kernels() else ''}", partial(_adam, _piecewise, False))
     if apex_kernel("FusedAdam"):
         yield Check("kernels", "fused Adam, Apex", partial(_adam, _whole, True))
     yield Check("kernels", "Muon", _muon)
 
 
 def _piecewise(optimizer: FP16_Optimizer) -> None:
-    update = PiecewiseUpdate(optimizer)
+    update = PiecewiseUpdate(optimizer, one_pass_adam(torch.float16, torch.float16))
     update.apply(float(update.scaled_norm()), _MAX_NORM)
 
 

@@ -34,6 +34,7 @@ def add_trained_rows(tables: Sequence[Any], tokens: Sequence[int]) -> None:
         if stored not in updates:
             size = getattr(table, "embedding_dim", None) or table.in_features
             table.lora_rows = updates[stored] = _RowUpdates(tokens, size)
+            table.lora_rows.requires_grad_(stored.requires_grad)  # a classifier never uses its output table
         _read_with(table, updates[stored])
 
 

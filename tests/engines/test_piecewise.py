@@ -1,5 +1,6 @@
 """The update in pieces: it is the whole update, and never holds all gradients in fp32."""
 
+import os
 from functools import partial
 
 import pytest
@@ -43,11 +44,12 @@ def _broken_kernel():
     from ops import triton_adam
 
     update = triton_adam.update
-    triton_adam.update = lambda weights, group, unscale: update(weights, group, 1.001 * unscale)
+    if int(os.environ["RANK"]) == RANKS - 1:
+        triton_adam.update = lambda weights, group, unscale: update(weights, group, 1.001 * unscale)
 
 
 @pytest.mark.gpu
-def test_on_a_gpu_one_pass_takes_the_same_step_and_a_wrong_kernel_is_not_used():
+def test_on_a_gpu_one_pass_takes_the_same_step_and_no_rank_uses_it_if_it_is_wrong_on_one():
     needs("triton")
     layouts = [f"{FP16} --fp32-layernorm", "--bf16 --gradient-accumulation-steps 2"]
     line = f"pretrain {pretrain_flags('--train-iters 1 --eval-iters 0')}"
@@ -55,7 +57,7 @@ def test_on_a_gpu_one_pass_takes_the_same_step_and_a_wrong_kernel_is_not_used():
         lines = [f"{line} {flags} --experiment-name {name}{number}" for number, flags in enumerate(layouts)]
         with on_gpus():
             output = run(*lines, ranks=RANKS, prepare=prepare).succeeded().output
-        assert ("Triton's AdamW fails" in output) == (name == "broken")
+        assert (f"Triton's AdamW fails on rank {RANKS - 1} (" in output) == (name == "broken")
     for number in range(len(layouts)):
         error = relative_error(moments(f"ck/kernel{number}/1"), moments(f"ck/broken{number}/1"))
         assert error < (1e-2 if HAS_REAL_GPU else 1e-6)  # a real GPU's backward pass does not repeat its bits

@@ -121,6 +121,20 @@ def test_fp32_buckets_resume_to_the_same_bits():
     assert_same_files("ck/glm/3", "ck/whole/3")
 
 
+def _leaving_a_layer_unused():
+    initialize_distributed(get_args([]))
+    model = nn.Linear(2, 2)
+    model.unused = nn.Linear(2, 2)
+    wrapped = ddp.DDPEngine(Settings()).data_parallel(model)
+    wrapped(torch.ones(2)).sum().backward()
+    with pytest.raises(RuntimeError, match="did not receive grad"):
+        wrapped(torch.ones(2))
+
+
+def test_a_weight_without_a_gradient_is_an_error_as_under_any_ddp():
+    launch(_leaving_a_layer_unused, 2).succeeded()
+
+
 class _OlderDDP(DistributedDataParallel):
     def __init__(self, module, process_group, init_sync, gradient_as_bucket_view):
         super().__init__(module, process_group=process_group, gradient_as_bucket_view=gradient_as_bucket_view)

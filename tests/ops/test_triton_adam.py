@@ -53,7 +53,7 @@ def _one_case(kernel, rng):
 
 
 def _cases():
-    kernel = dispatch.one_pass_adam()
+    kernel = dispatch.one_pass_adam(torch.float16, torch.float16)
     kernel._MOST_TENSORS = 2
     for seed in range(30):
         torch.manual_seed(seed)

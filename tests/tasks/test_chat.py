@@ -199,6 +199,21 @@ def test_a_base_models_chat_tokens_are_trained_under_lora(template):
     run("finetune --save ck --resume --chat-template other --train-iters 60").refused("--chat-template other")
 
 
+def test_a_classifier_leaves_out_the_trained_rows_of_an_untied_output_table():
+    """They get no gradient, and DDP would then leave their whole bucket unreduced."""
+    save_chat_model("llama3", None)
+    write_lines(
+        "rows.jsonl", [{"text": f"the river rose {number} times", "label": "ab"[number % 2]} for number in range(20)]
+    )
+    chat = f"{CHAT} --train-iters 1 --lora-rank 2 --chat-template chatml"
+    classify = f"finetune --task classify --train-data rows.jsonl --load-pretrained ck/glm {QUICK} --train-iters 3"
+    run(chat, f"{classify} --batch-size 2 --experiment-name head", ranks=2).succeeded()
+    before, after = weights("ck/glm/best"), weights("ck/head/best")
+    rows = [name for name in before if "lora_rows" in name]
+    assert len(rows) == 2
+    assert [name for name in rows if not before[name].equal(after[name])] == ["model.embed_tokens.lora_rows.weight"]
+
+
 def test_a_model_that_we_pretrained_learns_to_chat():
     pretrain("--train-iters 1 --max-position-embeddings 128 --experiment-name base", shape=SHAPE).succeeded()
     _write_terse_chats()
