@@ -91,7 +91,7 @@ def main() -> None:
     parser.add_argument("--dropout", type=float, help="of every contender that trains: 0.1")
     parser.add_argument("--steps", type=int, help="steps in a turn: 1, and on a GPU 20; above 1, RTE takes an epoch")
     parser.add_argument(
-        "--turns", type=int, help="measurements of each contender; by default, until training's ratios are within 5%"
+        "--turns", type=int, help="measurements of each contender; by default, until training's ratios are within 5%%"
     )
     parser.add_argument("--no-compile", action="store_true", help="leave torch.compile out")
     parser.add_argument("--compile-ours", action="store_true", help="time our --compile on a CPU too")

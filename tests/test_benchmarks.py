@@ -1,4 +1,5 @@
 import random
+import re
 import subprocess
 import sys
 
@@ -6,7 +7,7 @@ import pytest
 import torch
 
 from benchmarks import peers
-from benchmarks.__main__ import BENCHMARKS
+from benchmarks.__main__ import BENCHMARKS, main
 from benchmarks.harness import Comparison, Contender, Turn
 from benchmarks.ratios import Ratio
 from benchmarks.subjects import Setup
@@ -46,6 +47,13 @@ def test_turns_go_on_until_the_ratio_is_within_5_percent():
         return len(measured["ours"])
 
     assert turns_needed(0.01) == 8 < turns_needed(0.1) < 300
+
+
+def test_help_names_every_benchmark(monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["benchmarks", "--help"])
+    with pytest.raises(SystemExit):
+        main()
+    assert set(BENCHMARKS) <= set(re.findall(r"\w+", capsys.readouterr().out))
 
 
 def _compiled_peer(kind, precision):
