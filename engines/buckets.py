@@ -58,6 +58,7 @@ class Fp32Sums:
     """Adds each gradient to an fp32 bucket as it arrives, and averages the buckets in a step's last microbatch.
 
     DDP would keep half-precision buckets beside those sums, at 2 more bytes a parameter.
+    A weight that a rank leaves unused counts as having a gradient of zero there.
     No weight may get its gradient twice in one backward pass, as one that two recomputed segments share does.
     """
 

@@ -21,6 +21,7 @@ from fp16 import FP16_Optimizer
 from fp16.gradients import accumulate, has_sum, round_sums, set_sum, take_sum
 from mastercopy.live.notes import note, notes
 from mastercopy.live.wrappers import layers, unwrap
+from model.backbone import Backbone
 from model.language_model import LanguageModel
 from ops.dispatch import one_pass_adam
 
@@ -53,8 +54,7 @@ class DDPEngine(Engine):
         """Wrap the module in DDP with fixed gradient buckets. A single data-parallel rank skips the wrapper."""
         if mpu.get_data_parallel_world_size() == 1:
             return module
-        # Our own families have no buffers for DDP to broadcast, and their blocks share no weight.
-        if self.accumulates_half_gradients and self.args.program and isinstance(unwrap(module), LanguageModel):
+        if self.args.program and self._suits_fp32_sums(unwrap(module)):
             self._sums = Fp32Sums(module)
             return module
         group = mpu.get_data_parallel_group()
@@ -69,6 +69,12 @@ class DDPEngine(Engine):
             ddp.register_comm_hook(group, _average_in_fp32)
         ddp.reducer = _FixedBuckets(ddp.reducer)
         return ddp
+
+    def _suits_fp32_sums(self, model: nn.Module) -> bool:
+        """These models have no changing buffers for DDP to broadcast, and their blocks share no weight."""
+        if isinstance(model, Backbone) and model.skips_blocks:  # DDP would wait for the missing gradients
+            return True
+        return isinstance(model, LanguageModel) and self.accumulates_half_gradients
 
     def microbatch(self, is_last: bool) -> AbstractContextManager[None]:
         return self._sums.microbatch(is_last) if self._sums else self._microbatch(is_last)
@@ -106,7 +112,8 @@ class DDPEngine(Engine):
 
     @cached_property
     def _adam_kernel(self) -> ModuleType | None:
-        return one_pass_adam(self.weight_dtype, torch.float32 if self.accumulates_half_gradients else self.weight_dtype)
+        has_sums = self._sums is not None or self.accumulates_half_gradients
+        return one_pass_adam(self.weight_dtype, torch.float32 if has_sums else self.weight_dtype)
 
     def _apply_gradients(self, scaled_norm: float, max_norm: float) -> float:
         update, self._update = self._update, None

@@ -142,6 +142,7 @@ class Backbone(nn.Module):
     """
 
     runs_hooks_of_blocks = True  # false if the model calls each block's `forward` itself
+    skips_blocks = False  # true if training leaves out blocks at random, so that their weights get no gradient
 
     def __init__(self, config: ModelConfig, options: RunOptions) -> None:
         super().__init__()

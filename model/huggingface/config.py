@@ -66,6 +66,11 @@ class StockConfig(TransformersConfig):
         """The settings of the text model, which a multimodal config holds apart."""
         return self.json.get("text_config") or self.json
 
+    @property
+    def layer_drop_key(self) -> str | None:
+        """The setting that makes training skip blocks at random, if one does."""
+        return next(filter(self.text.get, ("layerdrop", "decoder_layerdrop")), None)
+
 
 def stock_config(config: ModelConfig) -> StockConfig:
     assert isinstance(config.family_config, StockConfig)

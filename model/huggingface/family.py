@@ -29,8 +29,6 @@ from model.huggingface.reader import stated_positions
 from model.tuning import lora
 from mpu.random import derive_seed
 
-_LAYER_DROPS = ("layerdrop", "decoder_layerdrop")  # settings for the probability that training skips a block
-
 
 class TransformersFamily(Family):
     own_flags = ("hidden_dropout", "attention_dropout", "checkpoint_activations")
@@ -80,10 +78,9 @@ class TransformersFamily(Family):
             problem = f"{model} runs each sample alone, as padding would change its outputs"
             raise MastercopyError(f"{problem}. That excludes --fsdp, --zero-stage 3 and --checkpoint-activations.")
         trains = args.program in TRAINING and not args.only_scores
-        for key in _LAYER_DROPS if args.fsdp and trains else ():
-            if stock_config(config).text.get(key):
-                problem = f"{model} skips layers at random, while under --fsdp all ranks must run the same ones"
-                raise MastercopyError(f"{problem}. Set {key} to 0 in its config.json.")
+        if trains and (args.fsdp or args.zero_stage) and (key := stock_config(config).layer_drop_key):
+            problem = f"{model} skips layers at random, while under --fsdp or ZeRO all ranks must run the same ones"
+            raise MastercopyError(f"{problem}. Set {key} to 0 in its config.json.")
         if config.prompt:
             raise MastercopyError(f"--continuous-prompt does not go with {model}. Use --lora-rank.")
         for flag in DROPOUTS if self.is_encoder else DROPOUTS.keys() - {"output_dropout"}:

@@ -77,6 +77,7 @@ class TransformersModel(Backbone):
         stock = stock_config(config)
         self.traits = stock.traits
         self.runs_hooks_of_blocks = model_type_of(config) != "squeezebert"
+        self.skips_blocks = stock.layer_drop_key is not None
         names = names_of(stock.json, self.traits.is_encoder)
         if auto_class_of(config) not in names.auto_classes:
             purpose = "classifier head" if config.num_classes else "head for masked tokens, which pretraining needs"

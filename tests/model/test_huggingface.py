@@ -22,9 +22,9 @@ from data_utils.batching import Sample, pack
 from mastercopy import MastercopyError
 from model.framing import Prompt
 from tasks.generation.decoder import Decoder, Request, strategy_of
-from tests.gpu.support import placed
-from tests.support import llamas, spies, zoo
-from tests.support.launch import launch, on_gpus
+from tests.gpu.support import RANKS, placed
+from tests.support import exact, llamas, spies, zoo
+from tests.support.launch import HAS_REAL_GPU, launch, on_gpus
 from tests.support.llamas import assert_close, our_logits, ours, their_logits, theirs
 from tests.support.programs import (
     NO_DROPOUT,
@@ -197,6 +197,26 @@ def test_an_encoder_is_pretrained_on_masked_tokens_and_then_finetuned():
     body = [name for name in before if not name.startswith("masked_head.")]
     assert_same_tensors(*({name: each[name] for name in body} for each in (before, after)))
     assert {name.partition(".")[0] for name in after.keys() - body} == {"pool_layer", "multichoice_head"}
+
+
+@pytest.mark.parametrize("on_gpu", [False, pytest.param(True, marks=pytest.mark.gpu)])
+def test_ranks_that_skip_other_layers_sum_their_gradients_under_ddp(on_gpu):
+    line = f"pretrain {pretrain_flags('--train-iters 6 --eval-iters 0 --save-interval 3', '')}"
+    line += f" --load-pretrained {zoo.save('opt', layerdrop=0.5)}"
+    layouts = ["", "--fp16", "--bf16 --gradient-accumulation-steps 2 --checkpoint-activations"]
+    lines = [f"{line} {flags} --experiment-name drop{number}" for number, flags in enumerate(layouts)]
+    with on_gpus() if on_gpu else nullcontext():
+        exact.run(*lines, f"{line} --load ck/drop0/3", ranks=RANKS).succeeded()
+    for number in range(len(layouts)):  # a save would have refused ranks that differ
+        assert all(value.any() for name, value in moments(f"ck/drop{number}/6").items() if "fc1" in name)
+    if not (on_gpu and HAS_REAL_GPU):
+        assert_same_files("ck/glm/6", "ck/drop0/6")
+
+
+@pytest.mark.parametrize("stage", [1, 2, 3])
+def test_zero_refuses_a_model_that_skips_layers(stage):
+    flags = f"--load-pretrained {zoo.save('opt', layerdrop=0.5)} --train-iters 1 --zero-stage {stage}"
+    pretrain(flags, 2, shape="").refused("Set layerdrop to 0")
 
 
 def test_a_model_without_a_cache_decodes_and_trains_without_its_unused_tensors():
