@@ -625,7 +625,7 @@ class Settings(
 
     @property
     def keeps_layers_in_fp32(self) -> bool:
-        return bool(self.fp32_modules or self.fp32_layernorm or self.fp32_embedding)
+        return (self.fp16 or self.bf16) and bool(self.fp32_modules or self.fp32_layernorm or self.fp32_embedding)
 
     @property
     def cache_folder(self) -> Path:
