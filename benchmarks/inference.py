@@ -60,7 +60,7 @@ def decode(setup: Setup) -> Iterator[Comparison]:
 
 
 def _scoring(setup: Setup, name: str, shared: bool) -> Iterator[Turn]:
-    apart = patch("tasks.choices.task.share_context", list)
+    apart = patch("tasks.choices.row_task.share_context", list)
     with finetuning([*setup.task_flags(name), "--epochs", "0"]) as (trainer, job), evaluating(trainer.engine.model):
         task, count = job.task, _EXAMPLES[name]
         assert isinstance(task, ChoiceTask)
