@@ -152,9 +152,9 @@ def started(function, ranks, *args):
                 process.join()
 
 
-def launch(function, ranks, *args):
+def launch(function, ranks, *args, **limit):
     with started(function, ranks, *args) as job:
-        return job.finish()
+        return job.finish(**limit)
 
 
 def at_terminal(command, stdout=None, **variables):
@@ -180,6 +180,6 @@ def _joined(function, *args):
     return value
 
 
-def on_ranks(function, ranks, *args):
+def on_ranks(function, ranks, *args, **limit):
     """What `function(*args)` returns on each rank of a process group."""
-    return launch(_joined, ranks, function, *args).succeeded().values
+    return launch(_joined, ranks, function, *args, **limit).succeeded().values

@@ -83,4 +83,4 @@ def _outcomes(command_lines):
 
 def outcomes(command_lines):
     """Return the outcome of each command. They run in a subfolder, so their inputs are in `..`."""
-    return on_ranks(_outcomes, 1, command_lines)[0]
+    return on_ranks(_outcomes, 1, command_lines, timeout=900)[0]  # each may ask a hub's mirror for absent files
