@@ -130,9 +130,13 @@ def test_a_step_waits_once_meets_no_other_host_and_pads_nothing_in_half_precisio
         assert step["unpinned_copies"] == {}
         # GPT-2 has its usual attention dropout, and a Llama none. PyTorch prefers cuDNN only on some GPUs.
         assert backends(step) == {backend} or (HAS_REAL_GPU and (backend, backends(step)) == ("cudnn", {"flash"}))
+    is_one_pass = backend != "efficient" and "--fsdp" not in flags
+    has_fp32_norms = "--fp32-layernorm" in flags  # these take PyTorch's kernel beside ours
     for update in updates:
-        assert ("_fused_adamw_" in update) == (backend == "efficient" or "--fsdp" in flags or "--fp32-" in flags)
-        assert sum(update.values()) <= 22, update
+        assert update.get("_fused_adamw_", 0) == (int(has_fp32_norms) if is_one_pass else 2)
+        # A launch for each group, and one for a head's unaligned bias. Only the stand-in counts Triton's.
+        assert HAS_REAL_GPU or update.get("adam_kernel", 0) in ((2, 3) if is_one_pass else (0,))
+        assert sum(update.values()) <= (22 if has_fp32_norms else 20), update
 
 
 @pytest.mark.parametrize("engine", ["", "--fsdp"])
